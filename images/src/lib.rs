@@ -1,0 +1,1 @@
+//! Root filesystems and kernels for belljar guests.

@@ -1,0 +1,42 @@
+//! Where a rule came from.
+
+use serde::{Deserialize, Serialize};
+
+/// One of the sources that make up a policy, from the most trusted to the most specific.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Layer {
+    /// Built into belljar.
+    Default,
+    /// The machine's file, a ceiling for all others.
+    Machine,
+    /// The user's own file.
+    User,
+    /// The project's `belljar.toml`.
+    Project,
+    /// A file given with `--policy`.
+    File,
+    /// The command line, or the library's builder.
+    Flags,
+}
+
+/// The place where a rule was written.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Origin {
+    /// The layer that holds the rule.
+    pub layer: Layer,
+    /// The file, for a layer that is one.
+    pub file: Option<String>,
+    /// The line in that file, counted from 1.
+    pub line: Option<usize>,
+}
+
+impl From<Layer> for Origin {
+    fn from(layer: Layer) -> Self {
+        Self {
+            layer,
+            file: None,
+            line: None,
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Messages between the belljar supervisor and the guest agent.

@@ -1,0 +1,1 @@
+//! The egress proxy: TLS, HTTP, secrets and address checks.

@@ -1,0 +1,1 @@
+//! The workspace file server and its held changes.

@@ -1,0 +1,1 @@
+//! Black-box tests that drive the belljar binary and boot real VMs.

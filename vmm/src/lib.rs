@@ -1,0 +1,1 @@
+//! Back ends, virtio devices and the jail.
