@@ -1,0 +1,43 @@
+//! PID 1 of a belljar guest.
+//!
+//! It boots every guest to the same ready point, then does what the host asks. It enforces
+//! nothing: guest root may replace it, and the host's rules hold all the same.
+
+mod boot;
+mod files;
+mod host;
+mod java;
+mod modules;
+mod mounts;
+mod net;
+mod process;
+mod serve;
+mod trust;
+mod users;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let result = if rustix::process::getpid().is_init() {
+        boot::to_ready_point().and_then(|()| serve::until_power_off())
+    } else {
+        // The kernel runs this same binary as its `modprobe -q -- NAME`.
+        modules::modprobe(std::env::args().next_back().unwrap_or_default().as_str())
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // This reaches the console, which the host shows when a guest dies.
+            eprintln!("guest agent: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs `work` on a thread of its own, with a stack small enough to have thousands.
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new()
+        .stack_size(256 << 10)
+        .spawn(work)
+        .map(drop)
+}

@@ -1,0 +1,159 @@
+//! The guest's file systems: the kernel's own, the overlay root, and the shares.
+
+use std::ffi::CStr;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use belljar_protocol::{Mount, SHARES_TAG};
+use rustix::mount::{self, MountFlags, UnmountFlags};
+
+use crate::users::User;
+
+const NEW_ROOT: &str = "/root.new";
+const SHARES: &str = "/run/belljar/shares";
+const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// Without `redirect_dir`, package managers fail to rename the image's directories.
+const OVERLAY: &CStr = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
+
+fn attach(
+    source: impl AsRef<Path>,
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &CStr,
+) -> Result<()> {
+    fs::create_dir_all(target).with_context(|| format!("create {target}"))?;
+    mount::mount(source.as_ref(), target, kind, flags, options)
+        .with_context(|| format!("mount {kind} on {target}"))
+}
+
+/// Mounts `/dev`, `/proc` and `/sys`, and what belongs beneath them.
+pub fn kernel_filesystems() -> Result<()> {
+    for (kind, target, flags, options) in [
+        ("devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755"),
+        (
+            "devpts",
+            "/dev/pts",
+            MountFlags::NOSUID,
+            c"gid=5,mode=620,ptmxmode=666",
+        ),
+        ("tmpfs", "/dev/shm", DATA_ONLY, c"mode=1777"),
+        ("mqueue", "/dev/mqueue", DATA_ONLY, c""),
+        ("proc", "/proc", DATA_ONLY, c""),
+        ("sysfs", "/sys", DATA_ONLY, c""),
+        ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, c""),
+    ] {
+        attach(kind, target, kind, flags, options)?;
+    }
+    for (name, target) in [
+        ("fd", ""),
+        ("stdin", "/0"),
+        ("stdout", "/1"),
+        ("stderr", "/2"),
+    ] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))
+            .context("link the standard streams")?;
+    }
+    Ok(())
+}
+
+/// Lays the sandbox's disk over the image, and makes that the root.
+pub fn switch_root() -> Result<()> {
+    attach(disk("root")?, "/image", "erofs", MountFlags::RDONLY, c"")?;
+    // `discard` gives the blocks of deleted files back to the host.
+    attach(
+        disk("scratch")?,
+        "/disk",
+        "ext4",
+        MountFlags::NOATIME,
+        c"discard",
+    )?;
+    for directory in ["/disk/upper", "/disk/work"] {
+        fs::create_dir_all(directory).with_context(|| format!("create {directory}"))?;
+    }
+    attach("overlay", NEW_ROOT, "overlay", MountFlags::NOATIME, OVERLAY)?;
+    for directory in ["/dev", "/proc", "/sys"] {
+        let target = format!("{NEW_ROOT}{directory}");
+        fs::create_dir_all(&target).with_context(|| format!("create {directory}"))?;
+        mount::mount_move(directory, &target).with_context(|| format!("move {directory}"))?;
+    }
+    // The kernel refuses user namespaces under a root that is not the mount namespace's own.
+    std::env::set_current_dir(NEW_ROOT).context("enter the new root")?;
+    mount::mount_move(".", "/").context("move the new root")?;
+    chroot(".").context("change the root")?;
+
+    attach("tmpfs", "/run", "tmpfs", DATA_ONLY, c"mode=755")?;
+    for directory in ["/tmp", "/run/lock"] {
+        if fs::create_dir(directory).is_ok() {
+            fs::set_permissions(directory, fs::Permissions::from_mode(0o1777))?;
+        }
+    }
+    Ok(())
+}
+
+/// The block device with this serial number. Back ends differ in the order of their disks.
+fn disk(serial: &str) -> Result<PathBuf> {
+    for name in ["vda", "vdb"] {
+        if fs::read_to_string(format!("/sys/block/{name}/serial"))
+            .is_ok_and(|found| found.trim() == serial)
+        {
+            return Ok(Path::new("/dev").join(name));
+        }
+    }
+    bail!("no disk has the serial number `{serial}`")
+}
+
+/// Puts each share in its place, owned by `user`.
+pub fn shares(mounts: &[Mount], user: &User) -> Result<()> {
+    attach(SHARES_TAG, SHARES, "virtiofs", DATA_ONLY, c"")?;
+    // The file server shows every file with the owner of its root.
+    chown(SHARES, Some(user.uid), Some(user.gid)).context("name the owner of the shares")?;
+    for share in mounts {
+        let target = Path::new(&share.target);
+        bind(&Path::new(SHARES).join(&share.name), target, share.readonly)
+            .with_context(|| format!("mount a share on {}", target.display()))?;
+    }
+    mount::unmount(SHARES, UnmountFlags::DETACH).context("detach the root of the shares")
+}
+
+fn bind(source: &Path, target: &Path, readonly: bool) -> Result<()> {
+    if source.is_dir() {
+        fs::create_dir_all(target)?;
+    } else if !target.exists() {
+        fs::create_dir_all(target.parent().unwrap_or(target))?;
+        fs::File::create(target)?;
+    }
+    // A workspace under `/root` has to be reachable for every user.
+    for ancestor in target
+        .ancestors()
+        .skip(1)
+        .filter(|path| is_guests_own(path))
+    {
+        let mode = fs::metadata(ancestor)?.mode();
+        if mode & 0o011 != 0o011 {
+            fs::set_permissions(ancestor, fs::Permissions::from_mode(mode | 0o011))?;
+        }
+    }
+    mount::mount_bind(source, target)?;
+    if readonly {
+        mount::mount_remount(
+            target,
+            MountFlags::BIND | MountFlags::RDONLY | DATA_ONLY,
+            "",
+        )?;
+    }
+    Ok(())
+}
+
+/// Whether `path` exists outside every share, where the agent may write without touching the host.
+pub fn is_guests_own(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type != libc::FUSE_SUPER_MAGIC)
+}
+
+/// Writes all that is cached to the sandbox's disk.
+pub fn flush_root() -> Result<()> {
+    rustix::fs::syncfs(fs::File::open("/")?).context("flush the disk")
+}

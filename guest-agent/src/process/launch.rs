@@ -1,0 +1,72 @@
+//! Turns the host's request into a command: its environment, session and user.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use belljar_protocol::Exec;
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Gid, Uid};
+
+use crate::users::User;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The command for `exec`, with these descriptors as its standard streams.
+#[expect(
+    unsafe_code,
+    reason = "sessions and groups can only be set between fork and exec"
+)]
+pub fn command(
+    exec: &Exec,
+    user: &User,
+    env: &[(OsString, OsString)],
+    stdio: [OwnedFd; 3],
+) -> Result<Command> {
+    let (program, arguments) = exec.argv.split_first().context("the command is empty")?;
+    let [stdin, stdout, stderr] = stdio;
+    let mut command = Command::new(program);
+    command
+        .args(arguments)
+        .current_dir(&exec.dir)
+        .env_clear()
+        .envs([
+            ("PATH", DEFAULT_PATH),
+            ("HOME", &user.home),
+            ("USER", &user.name),
+            ("LOGNAME", &user.name),
+        ])
+        .env("PWD", &exec.dir)
+        .envs(env.iter().chain(&exec.env).cloned())
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr);
+
+    let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    let (uid, gid, has_terminal) = (
+        Uid::from_raw(user.uid),
+        Gid::from_raw(user.gid),
+        exec.terminal.is_some(),
+    );
+    let enter = move || -> io::Result<()> {
+        rustix::process::setsid()?;
+        if has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        // The agent's shield against the OOM killer is not for its children.
+        rustix::io::write(
+            rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())?,
+            b"0",
+        )?;
+        // The child has one thread, so these apply to all of it.
+        rustix::thread::set_thread_groups(&groups)?;
+        rustix::thread::set_thread_gid(gid)?;
+        Ok(rustix::thread::set_thread_uid(uid)?)
+    };
+    // SAFETY: `enter` makes only system calls: it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(enter) };
+    Ok(command)
+}
