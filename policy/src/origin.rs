@@ -1,6 +1,10 @@
 //! Where a rule came from.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
+
+use crate::syntax::Printable;
 
 /// One of the sources that make up a policy, from the most trusted to the most specific.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -39,4 +43,40 @@ impl From<Layer> for Origin {
             line: None,
         }
     }
+}
+
+impl fmt::Display for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Default => "default",
+            Self::Machine => "machine",
+            Self::User => "user",
+            Self::Project => "project",
+            Self::File => "--policy",
+            Self::Flags => "flags",
+        })
+    }
+}
+
+/// `project: belljar.toml:3`, or the layer alone.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.layer)?;
+        if let Some(file) = &self.file {
+            write!(f, ": {}", Printable(file))?;
+        }
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        Ok(())
+    }
+}
+
+/// A value, and where it was written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sourced<T> {
+    /// The value.
+    pub value: T,
+    /// Where it was written.
+    pub origin: Origin,
 }

@@ -1,0 +1,200 @@
+//! One layer of policy as it was written, in a file or as flags.
+//!
+//! The comments on these types are also what an editor shows, through the JSON Schema.
+
+mod check;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::paths::Disposition;
+use crate::syntax::{Node, Source};
+use crate::{
+    At, Error, Forbidden, GuestFile, GuestPath, HostPattern, Layer, Mode, Origin, PathPattern,
+    Rule, SecretFlag, SecretKind, Size, Span,
+};
+
+/// A belljar policy: what one sandbox may see, change and reach.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+#[schemars(title = "belljar policy")]
+pub struct Document {
+    /// The guest's image: `base`, a registry reference, `oci:DIR` or the path of a tar.
+    pub image: Option<At<String>>,
+    /// Shell commands that are run once, under this policy. The result is cached as a layer.
+    pub setup: Vec<At<String>>,
+    /// The guest's size and lifetime.
+    pub resources: Resources,
+    /// What happens to paths in the workspace, by gitignore patterns. The strictest match wins.
+    pub files: Files,
+    /// What may leave. Deny wins, and no rule means no.
+    pub network: Network,
+    /// Secrets, by the name of their variable. The guest sees only a placeholder.
+    pub secrets: BTreeMap<String, At<Secret>>,
+    /// Made-up credentials that raise an alarm when they are sent anywhere.
+    pub decoys: Decoys,
+    /// Limits for every sandbox. Only in the machine's file.
+    pub ceiling: Option<At<Ceiling>>,
+    #[serde(skip)]
+    pub(crate) source: Option<Arc<Source>>,
+}
+
+/// The `[resources]` table.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Resources {
+    /// Virtual CPUs.
+    pub cpus: Option<At<u32>>,
+    /// Memory. Units are binary.
+    pub memory: Option<At<Size>>,
+    /// The writable disk. Units are binary.
+    pub disk: Option<At<Size>>,
+    /// How long the command may run.
+    pub timeout: Option<At<Span>>,
+}
+
+/// The `[files]` table.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Files {
+    /// Not visible, and cannot be created.
+    pub hide: Vec<At<String>>,
+    /// Visible; writes fail.
+    pub readonly: Vec<At<String>>,
+    /// Writes wait for `belljar apply`.
+    pub hold: Vec<At<String>>,
+    /// Writes are kept for the next run in this directory, and never reach the host.
+    pub local: Vec<At<String>>,
+    /// Writes reach the host at once, although belljar would by default hold them or keep them local.
+    pub share: Vec<At<String>>,
+}
+
+/// The `[network]` table.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Network {
+    /// What happens where no rule speaks.
+    pub mode: Option<At<Mode>>,
+    /// Named sets of rules: `claude`, `codex`, `gemini`, `github`, `actions`, `gitlab`, `packages`, or your own.
+    pub presets: Vec<At<String>>,
+    /// What is allowed. A host without a port is allowed on 80 and 443.
+    pub allow: Option<Vec<At<Rule>>>,
+    /// What is refused, whatever allows it. A host without a port is refused on every port.
+    pub deny: Vec<At<Rule>>,
+    /// Hosts whose TLS is not inspected, for clients that pin certificates. They must be allowed too.
+    pub tunnel: Vec<At<HostPattern>>,
+}
+
+/// A `[secrets.NAME]` table. The value is the host's variable `NAME`, unless a key says otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Secret {
+    /// Read the value from this variable of the host.
+    pub variable: Option<String>,
+    /// Read the value from this file on the host.
+    pub file: Option<PathBuf>,
+    /// Read the value from the output of this program and its arguments, run on the host.
+    pub command: Option<Vec<String>>,
+    /// If the source is JSON, a pointer to the value in it, such as `/tokens/access`.
+    pub field: Option<String>,
+    /// Start without the secret when the host does not have it.
+    pub optional: bool,
+    /// The hosts that get the real value. This allows them, unless another rule narrows them.
+    pub hosts: Vec<HostPattern>,
+    /// Paths on those hosts that may carry a credential which is not this one.
+    pub other_credentials: Vec<PathPattern>,
+    /// How the value is used.
+    pub kind: SecretKind,
+    /// A file in the guest that holds the placeholder.
+    pub guest_file: Option<GuestFile>,
+}
+
+/// The `[decoys]` table.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Decoys {
+    /// Where in the guest they are planted.
+    pub files: Vec<At<GuestPath>>,
+}
+
+/// The `[ceiling]` table.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Ceiling {
+    /// What no sandbox on this machine may use.
+    pub forbid: Vec<At<Forbidden>>,
+    /// The most that any layer may allow. Unlike `network.allow`, it allows nothing by itself.
+    pub allow: Option<At<Vec<At<Rule>>>>,
+}
+
+impl Files {
+    /// Each list with its disposition, strictest first.
+    pub fn lists(&self) -> [(Disposition, &[At<String>]); 5] {
+        [
+            (Disposition::Hide, &self.hide),
+            (Disposition::Readonly, &self.readonly),
+            (Disposition::Hold, &self.hold),
+            (Disposition::Local, &self.local),
+            (Disposition::Share, &self.share),
+        ]
+    }
+
+    /// Adds a gitignore pattern to the list for `disposition`.
+    pub fn add(&mut self, disposition: Disposition, pattern: impl Into<At<String>>) {
+        let list = match disposition {
+            Disposition::Hide => &mut self.hide,
+            Disposition::Readonly => &mut self.readonly,
+            Disposition::Hold => &mut self.hold,
+            Disposition::Local => &mut self.local,
+            Disposition::Share => &mut self.share,
+        };
+        list.push(pattern.into());
+    }
+}
+
+impl Document {
+    /// Reads a policy in belljar's own format. `file_name` is for messages.
+    pub fn parse(file_name: &str, text: &str) -> Result<Self, Error> {
+        let source = Source::new(file_name, text)?;
+        let mut document: Self = Node::parse_toml(&source)?.read(&source)?;
+        document.source = Some(Arc::new(source));
+        document.check()?;
+        Ok(document)
+    }
+
+    /// Adds an allow rule, as `--allow` does.
+    pub fn allow(&mut self, rule: impl Into<At<Rule>>) {
+        self.network.allow.get_or_insert_default().push(rule.into());
+    }
+
+    /// Binds a secret, as `--secret` does. The hosts of several flags for one name add up.
+    pub fn bind_secret(&mut self, flag: SecretFlag) {
+        let secret = self
+            .secrets
+            .entry(flag.name)
+            .or_insert_with(|| Secret::default().into());
+        secret.value.hosts.extend(flag.hosts);
+    }
+
+    pub(crate) fn origin<T>(&self, layer: Layer, at: &At<T>) -> Origin {
+        let source = self.source.as_deref();
+        Origin {
+            layer,
+            file: source.map(|source| source.name.clone()),
+            line: source
+                .zip(at.span.as_ref())
+                .map(|(source, span)| source.line(span.start)),
+        }
+    }
+
+    pub(crate) fn error<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
+        match (&self.source, &at.span) {
+            (Some(source), Some(span)) => source.error(span.clone(), message),
+            _ => Error::new(message),
+        }
+    }
+}

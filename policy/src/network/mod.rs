@@ -1,0 +1,50 @@
+//! Which connections and requests may leave a sandbox.
+
+mod git;
+mod host;
+mod index;
+mod path;
+mod pattern;
+mod rule;
+mod rules;
+
+pub use git::{GitLimits, RefPattern, RepoPattern};
+pub use host::HostName;
+pub(crate) use index::RuleIndex;
+pub use path::{PathPattern, RequestPath};
+pub use pattern::{HostPattern, Hosts, Ports};
+pub use rule::{Method, Rule};
+pub use rules::{Allowed, NetworkRules, RuleRef, Verdict};
+
+/// What happens to a connection that no rule allows or denies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Mode {
+    /// It is refused.
+    #[default]
+    Enforce,
+    /// It is refused, and recorded so that a rule can be proposed.
+    Learn,
+    /// It is allowed, and recorded so that a rule can be proposed.
+    Permissive,
+    /// It waits for the user's answer.
+    Ask,
+}
+
+impl Mode {
+    /// Whether this mode can let out something that `other` would not.
+    pub(crate) fn is_wider_than(self, other: Self) -> bool {
+        let width = |mode| match mode {
+            Self::Enforce | Self::Learn => 0,
+            Self::Ask => 1,
+            Self::Permissive => 2,
+        };
+        width(self) > width(other)
+    }
+}
+
+crate::syntax::keywords!(Mode, "a mode", {
+    Enforce => "enforce",
+    Learn => "learn",
+    Permissive => "permissive",
+    Ask => "ask",
+});

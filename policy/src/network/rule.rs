@@ -1,0 +1,264 @@
+//! One entry of `allow` or `deny`: a host alone, or a table that narrows it.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{HostPattern, PathPattern, RefPattern, RepoPattern, RequestPath};
+use crate::ValueError;
+use crate::syntax::text_value;
+
+/// An HTTP method, in upper case.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Method(String);
+
+impl Method {
+    /// The method's name.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The methods that only download.
+    pub(crate) fn get_and_head() -> Vec<Self> {
+        vec![Self("GET".into()), Self("HEAD".into())]
+    }
+}
+
+impl FromStr for Method {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let name = text.trim();
+        if name.is_empty()
+            || !name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
+        {
+            return Err(ValueError::new(
+                text,
+                "an HTTP method",
+                "write one word, such as GET",
+            ));
+        }
+        Ok(Self(name.to_ascii_uppercase()))
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+text_value!(Method, { "type": "string", "examples": ["GET", "HEAD", "POST"] });
+
+/// Some hosts, and which requests to them are meant. A limit that is `None` does not narrow.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rule {
+    /// The hosts and ports.
+    pub host: HostPattern,
+    /// Only these methods.
+    pub methods: Option<Vec<Method>>,
+    /// Only these paths, and git's requests for `repos`.
+    pub paths: Option<Vec<PathPattern>>,
+    /// Only git's requests for these repositories, and `paths`.
+    pub repos: Option<Vec<RepoPattern>>,
+    /// Only pushes to these refs. An empty list is fetch only.
+    pub push: Option<Vec<RefPattern>>,
+    /// Whether a host that is named exactly may have a private address.
+    pub private: bool,
+}
+
+/// A host, and which requests to it are meant.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+struct RuleTable {
+    host: HostPattern,
+    /// Only these HTTP methods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    methods: Option<Vec<Method>>,
+    /// Only these paths. `*` stays within a segment, and `**` crosses segments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    paths: Option<Vec<PathPattern>>,
+    /// Only git's requests for these repositories.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    repos: Option<Vec<RepoPattern>>,
+    /// Only pushes to these refs. An empty list is fetch only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    push: Option<Vec<RefPattern>>,
+    /// `false` refuses a private address even though the host is named exactly.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    private: Option<bool>,
+}
+
+impl Rule {
+    /// Whether the rule can be enforced only by reading requests.
+    pub fn is_narrowed(&self) -> bool {
+        self.methods.is_some()
+            || self.paths.is_some()
+            || self.repos.is_some()
+            || self.push.is_some()
+    }
+
+    fn is_host_alone(&self) -> bool {
+        self.private && !self.is_narrowed()
+    }
+
+    /// Whether an allow of this rule covers a request to its host.
+    pub(crate) fn allows(&self, method: &str, path: &RequestPath) -> bool {
+        // Git LFS asks to download and to upload at one path, so fetch only has to leave it out.
+        let with_lfs = !self.push.as_ref().is_some_and(Vec::is_empty);
+        self.methods
+            .as_ref()
+            .is_none_or(|list| list.iter().any(|m| m.0 == method))
+            && ((self.paths.is_none() && self.repos.is_none())
+                || self
+                    .paths
+                    .iter()
+                    .flatten()
+                    .any(|pattern| pattern.matches(path))
+                || self
+                    .repos
+                    .iter()
+                    .flatten()
+                    .any(|repo| repo.matches(path, with_lfs)))
+    }
+
+    /// Whether a deny of this rule covers a request to its host, as any server might read it.
+    pub(crate) fn denies(&self, method: &str, path: &RequestPath) -> bool {
+        self.methods
+            .as_ref()
+            .is_none_or(|list| list.iter().any(|m| m.0.eq_ignore_ascii_case(method)))
+            && self
+                .paths
+                .as_ref()
+                .is_none_or(|list| list.iter().any(|p| p.may_match(path)))
+    }
+}
+
+impl From<HostPattern> for Rule {
+    fn from(host: HostPattern) -> Self {
+        Self {
+            host,
+            methods: None,
+            paths: None,
+            repos: None,
+            push: None,
+            private: true,
+        }
+    }
+}
+
+/// Reads a host alone, as a flag gives it.
+impl FromStr for Rule {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        text.parse::<HostPattern>().map(Self::from)
+    }
+}
+
+/// The host alone, or a TOML inline table.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_host_alone() {
+            return self.host.fmt(f);
+        }
+        toml::Value::try_from(self).map_err(|_| fmt::Error)?.fmt(f)
+    }
+}
+
+impl Serialize for Rule {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.is_host_alone() {
+            return self.host.serialize(serializer);
+        }
+        let Self {
+            host,
+            methods,
+            paths,
+            repos,
+            push,
+            private,
+        } = self.clone();
+        let private = (!private).then_some(false);
+        RuleTable {
+            host,
+            methods,
+            paths,
+            repos,
+            push,
+            private,
+        }
+        .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Rule {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(HostOrTable)
+    }
+}
+
+struct HostOrTable;
+
+impl<'de> Visitor<'de> for HostOrTable {
+    type Value = Rule;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a host in quotes, or a table with a `host` key")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Rule, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Rule, A::Error> {
+        let RuleTable {
+            host,
+            methods,
+            paths,
+            repos,
+            push,
+            private,
+        } = RuleTable::deserialize(MapAccessDeserializer::new(map))?;
+        for (key, length) in [
+            ("methods", methods.as_ref().map(Vec::len)),
+            ("paths", paths.as_ref().map(Vec::len)),
+            ("repos", repos.as_ref().map(Vec::len)),
+        ] {
+            if length == Some(0) {
+                return Err(de::Error::custom(format!(
+                    "`{key}` is empty, so the rule matches nothing: list some, or leave the key out to mean all"
+                )));
+            }
+        }
+        Ok(Rule {
+            host,
+            methods,
+            paths,
+            repos,
+            push,
+            private: private.unwrap_or(true),
+        })
+    }
+}
+
+impl JsonSchema for Rule {
+    fn schema_name() -> Cow<'static, str> {
+        "Rule".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let forms = [
+            generator.subschema_for::<HostPattern>(),
+            generator.subschema_for::<RuleTable>(),
+        ];
+        json_schema!({ "anyOf": forms })
+    }
+}

@@ -1,0 +1,473 @@
+//! Applies one layer after another.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+
+use super::{Layers, Notice, NoticeKind};
+use crate::document::Secret;
+use crate::paths::{Disposition, FileRule};
+use crate::syntax::expected_one_of;
+use crate::{
+    At, Document, Error, Forbidden, Layer, Mode, Origin, Policy, Resources, SecretSource,
+    SecretSpec, Sourced, presets,
+};
+
+pub(super) struct Merger<'a> {
+    layers: &'a Layers,
+    policy: Policy,
+    notices: Vec<Notice>,
+}
+
+/// The layer that is being applied.
+#[derive(Clone, Copy)]
+struct Current<'a> {
+    layer: Layer,
+    document: &'a Document,
+    trusted: bool,
+}
+
+impl Current<'_> {
+    fn origin<T>(self, at: &At<T>) -> Origin {
+        self.document.origin(self.layer, at)
+    }
+
+    fn sourced<T: Clone>(self, at: &At<T>) -> Sourced<T> {
+        Sourced {
+            value: at.value.clone(),
+            origin: self.origin(at),
+        }
+    }
+}
+
+impl<'a> Merger<'a> {
+    pub fn new(layers: &'a Layers) -> Self {
+        Self {
+            layers,
+            policy: Policy::default(),
+            notices: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, layer: Layer, document: &Document) -> Result<(), Error> {
+        let current = Current {
+            layer,
+            document,
+            trusted: self.layers.trusts(layer),
+        };
+        self.add_image_and_setup(current);
+        self.add_resources(current);
+        self.add_files(current);
+        self.add_mode(current);
+        for name in &document.network.presets {
+            self.add_preset(current, name)?;
+        }
+        self.add_rules(current);
+        self.add_secrets(current)?;
+        self.add_decoys(current);
+        self.add_ceiling(current)
+    }
+
+    pub fn finish(mut self) -> Result<(Policy, Vec<Notice>), Error> {
+        self.check_mode()?;
+        // The same rule in two layers, or in two presets, is kept where it first appears.
+        let network = &mut self.policy.network;
+        for rules in [&mut network.allow, &mut network.deny] {
+            let mut seen = HashSet::with_capacity(rules.len());
+            let first: Vec<bool> = rules.iter().map(|rule| seen.insert(&rule.value)).collect();
+            let mut first = first.into_iter();
+            rules.retain(|_| first.next() == Some(true));
+        }
+        Ok((self.policy, self.notices))
+    }
+
+    /// The gate for everything that widens: says whether the layer may, and if not, tells the user.
+    fn may_widen<T>(
+        &mut self,
+        current: Current<'_>,
+        at: &At<T>,
+        setting: impl FnOnce() -> String,
+    ) -> bool {
+        if !current.trusted {
+            self.notices.push(Notice::new(
+                NoticeKind::Untrusted,
+                &current.origin(at),
+                setting(),
+            ));
+        }
+        current.trusted
+    }
+
+    fn record<T>(&mut self, key: impl Into<String>, current: Current<'_>, at: &At<T>) {
+        self.policy.origins.insert(key.into(), current.origin(at));
+    }
+
+    fn add_image_and_setup(&mut self, current: Current<'_>) {
+        if let Some(image) = &current.document.image
+            && self.policy.image.as_ref() != Some(&image.value)
+            && self.may_widen(current, image, || format!("image {}", image.value))
+        {
+            self.policy.image = Some(image.value.clone());
+            self.record("image", current, image);
+        }
+        let earlier: HashSet<String> = self.policy.setup.iter().cloned().collect();
+        for command in &current.document.setup {
+            if !earlier.contains(&command.value)
+                && self.may_widen(current, command, || format!("setup {:?}", command.value))
+            {
+                self.record(
+                    format!("setup.{}", self.policy.setup.len()),
+                    current,
+                    command,
+                );
+                self.policy.setup.push(command.value.clone());
+            }
+        }
+    }
+
+    fn add_resources(&mut self, current: Current<'_>) {
+        self.add_resource(
+            current,
+            "cpus",
+            |layer| &layer.resources.cpus,
+            |all| &mut all.cpus,
+        );
+        self.add_resource(
+            current,
+            "memory",
+            |layer| &layer.resources.memory,
+            |all| &mut all.memory,
+        );
+        self.add_resource(
+            current,
+            "disk",
+            |layer| &layer.resources.disk,
+            |all| &mut all.disk,
+        );
+        self.add_resource(
+            current,
+            "timeout",
+            |layer| &layer.resources.timeout,
+            |all| &mut all.timeout,
+        );
+    }
+
+    fn add_resource<T: Copy + Ord + Display>(
+        &mut self,
+        current: Current<'_>,
+        key: &str,
+        written: fn(&Document) -> &Option<At<T>>,
+        slot: fn(&mut Resources) -> &mut Option<T>,
+    ) {
+        let Some(asked) = written(current.document) else {
+            return;
+        };
+        let so_far = slot(&mut self.policy.resources).or(*slot(&mut { self.layers.defaults }));
+        // Without a timeout there is no limit, so any is tighter.
+        let tightens = so_far.map_or(key == "timeout", |so_far| asked.value <= so_far);
+        if !tightens && !self.may_widen(current, asked, || format!("{key} {}", asked.value)) {
+            return;
+        }
+        let machine = self.layers.machine.as_ref();
+        let limit = machine.and_then(|machine| Some((machine, written(machine).as_ref()?)));
+        let (value, origin) = match limit {
+            Some((machine, limit)) if asked.value > limit.value => {
+                let text = format!(
+                    "{key} {} is cut to {}, the most that this machine allows",
+                    asked.value, limit.value
+                );
+                self.notices.push(Notice::new(
+                    NoticeKind::Ceiling,
+                    &current.origin(asked),
+                    text,
+                ));
+                (limit.value, machine.origin(Layer::Machine, limit))
+            }
+            _ => (asked.value, current.origin(asked)),
+        };
+        *slot(&mut self.policy.resources) = Some(value);
+        self.policy
+            .origins
+            .insert(format!("resources.{key}"), origin);
+    }
+
+    fn add_files(&mut self, current: Current<'_>) {
+        let mut rules = Vec::new();
+        for (disposition, patterns) in current.document.files.lists() {
+            // `local` lifts a default hold, and with it the user's chance to see the change.
+            let widens = match disposition {
+                Disposition::Share => Some("share"),
+                Disposition::Local => Some("local"),
+                Disposition::Hold | Disposition::Readonly | Disposition::Hide => None,
+            };
+            for at in patterns {
+                if widens
+                    .is_none_or(|key| self.may_widen(current, at, || format!("{key} {}", at.value)))
+                {
+                    rules.push(FileRule {
+                        pattern: at.value.clone(),
+                        disposition,
+                        origin: current.origin(at),
+                    });
+                }
+            }
+        }
+        // `!pattern` takes back what comes before it, so an untrusted one must have nothing there.
+        let files = &mut self.policy.files;
+        let position = if current.trusted { files.len() } else { 0 };
+        files.splice(position..position, rules);
+    }
+
+    fn add_mode(&mut self, current: Current<'_>) {
+        if let Some(mode) = &current.document.network.mode
+            && (!mode.value.is_wider_than(self.policy.network.mode)
+                || self.may_widen(current, mode, || format!("mode {}", mode.value)))
+        {
+            self.policy.network.mode = mode.value;
+            self.record("network.mode", current, mode);
+        }
+    }
+
+    fn check_mode(&self) -> Result<(), Error> {
+        let mode = self.policy.network.mode;
+        let forbidden = self
+            .policy
+            .forbids(Forbidden::Permissive)
+            .filter(|_| mode == Mode::Permissive)
+            .cloned();
+        let narrower = self.layers.machine.as_ref().and_then(|machine| {
+            let limit = machine.network.mode.as_ref()?;
+            mode.is_wider_than(limit.value)
+                .then(|| machine.origin(Layer::Machine, limit))
+        });
+        match (
+            forbidden.or(narrower),
+            self.policy.origins.get("network.mode"),
+        ) {
+            (Some(limit), Some(asked)) => Err(Error::new(format!(
+                "mode `{mode}` ({asked}) is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn add_preset(&mut self, current: Current<'_>, at: &At<String>) -> Result<(), Error> {
+        let name = &at.value;
+        if self.policy.network.presets.contains(name)
+            || !self.may_widen(current, at, || format!("preset {name}"))
+        {
+            return Ok(());
+        }
+        let built_in = presets::built_in(name).transpose()?;
+        if built_in.is_none() && current.layer == Layer::Machine {
+            let message = format!(
+                "the machine's file can name only presets with a fixed list, and users decide what `{name}` holds"
+            );
+            return Err(current.document.error(at, message));
+        }
+        let layers = self.layers;
+        let Some(document) = built_in.as_ref().or(layers.presets.get(name)) else {
+            let mut known = presets::BUILT_IN.map(|(name, _)| name).to_vec();
+            known.push(presets::PACKAGES);
+            known.extend(layers.presets.keys().map(String::as_str));
+            let message = format!(
+                "there is no preset `{name}`: {}",
+                expected_one_of(name, &known)
+            );
+            return Err(current.document.error(at, message));
+        };
+        self.policy.network.presets.push(name.clone());
+        self.add_rules(Current {
+            document,
+            ..current
+        });
+        Ok(())
+    }
+
+    fn add_rules(&mut self, current: Current<'_>) {
+        let network = &current.document.network;
+        for rule in network.allow.iter().flatten() {
+            if self.may_widen(current, rule, || format!("allow {}", rule.value)) {
+                self.policy.network.allow.push(current.sourced(rule));
+            }
+        }
+        self.policy
+            .network
+            .deny
+            .extend(network.deny.iter().map(|rule| current.sourced(rule)));
+        for host in &network.tunnel {
+            if !self.may_widen(current, host, || format!("tunnel {}", host.value)) {
+                continue;
+            }
+            // Inside a tunnel a client can ask a shared server for a host that is over the ceiling.
+            if self.policy.ceiling.allow.is_none() {
+                self.policy.network.tunnel.push(current.sourced(host));
+            } else {
+                let text = format!(
+                    "tunnel {} is ignored: where the machine limits hosts, only its file can exempt one",
+                    host.value
+                );
+                self.notices.push(Notice::new(
+                    NoticeKind::Ceiling,
+                    &current.origin(host),
+                    text,
+                ));
+            }
+        }
+    }
+
+    fn add_secrets(&mut self, current: Current<'_>) -> Result<(), Error> {
+        for (name, at) in &current.document.secrets {
+            let secret = secret_spec(name, &at.value, current.origin(at));
+            if !self.may_widen(current, at, || describe_secret(name, &secret)) {
+                continue;
+            }
+            match self.policy.secrets.get(name) {
+                Some(earlier) if earlier.origin.layer == Layer::Machine => {
+                    if *earlier
+                        != (SecretSpec {
+                            origin: earlier.origin.clone(),
+                            ..secret
+                        })
+                    {
+                        let message = format!(
+                            "secret `{name}` is bound by this machine ({}), and cannot be changed",
+                            earlier.origin
+                        );
+                        return Err(current.document.error(at, message));
+                    }
+                }
+                _ => drop(self.policy.secrets.insert(name.clone(), secret)),
+            }
+        }
+        Ok(())
+    }
+
+    fn add_decoys(&mut self, current: Current<'_>) {
+        let mut planted: HashSet<String> = self.policy.decoys.iter().cloned().collect();
+        for path in &current.document.decoys.files {
+            // A decoy is a file written into the guest, at a path that the layer chooses.
+            if planted.insert(path.value.to_string())
+                && self.may_widen(current, path, || format!("decoy {}", path.value))
+            {
+                self.record(
+                    format!("decoys.files.{}", self.policy.decoys.len()),
+                    current,
+                    path,
+                );
+                self.policy.decoys.push(path.value.to_string());
+            }
+        }
+    }
+
+    /// Runs last for a layer, so that the machine's own rules and presets are all in.
+    fn add_ceiling(&mut self, current: Current<'_>) -> Result<(), Error> {
+        let Current {
+            document, layer, ..
+        } = current;
+        if layer != Layer::Machine {
+            return match &document.ceiling {
+                Some(at) => Err(document.error(
+                    at,
+                    "[ceiling] belongs in the machine's file, /etc/belljar/policy.toml",
+                )),
+                None => Ok(()),
+            };
+        }
+        let table = document.ceiling.as_ref().map(|at| &at.value);
+        let ceiling = &mut self.policy.ceiling;
+        ceiling.forbid = table
+            .iter()
+            .flat_map(|table| &table.forbid)
+            .map(|at| current.sourced(at))
+            .collect();
+        if let Some(allow) = table.and_then(|table| table.allow.as_ref()) {
+            let value = allow
+                .value
+                .iter()
+                .map(|rule| current.sourced(rule))
+                .collect();
+            ceiling.allow = Some(Sourced {
+                value,
+                origin: current.origin(allow),
+            });
+        } else if document.network.allow.is_some() || !document.network.presets.is_empty() {
+            let mut value = self.policy.network.allow.clone();
+            let narrowed: Vec<_> = value
+                .iter()
+                .filter(|rule| rule.value.is_narrowed())
+                .map(|rule| rule.value.host.hosts.clone())
+                .collect();
+            for secret in self.policy.secrets.values() {
+                let free = secret
+                    .hosts
+                    .iter()
+                    .filter(|host| !narrowed.iter().any(|rule| rule.overlaps(&host.hosts)));
+                value.extend(free.map(|host| Sourced {
+                    value: host.clone().into(),
+                    origin: secret.origin.clone(),
+                }));
+            }
+            ceiling.allow = Some(Sourced {
+                value,
+                origin: current.origin(&At::from(())),
+            });
+        }
+        Ok(())
+    }
+}
+
+fn secret_spec(name: &str, written: &Secret, origin: Origin) -> SecretSpec {
+    let Secret {
+        variable,
+        file,
+        command,
+        field,
+        optional,
+        hosts,
+        other_credentials,
+        kind,
+        guest_file,
+    } = written.clone();
+    let source = match (file, command) {
+        (Some(file), _) => SecretSource::File(file),
+        (_, Some(command)) => SecretSource::Command(command),
+        _ => SecretSource::Variable(variable.unwrap_or_else(|| name.to_owned())),
+    };
+    SecretSpec {
+        source,
+        field,
+        optional,
+        hosts,
+        other_credentials,
+        kind,
+        guest_file,
+        origin,
+    }
+}
+
+/// Says all that trusting a secret would let happen, above all what would run on the host.
+fn describe_secret(name: &str, secret: &SecretSpec) -> String {
+    fn list(items: &[impl Display]) -> String {
+        items
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+    let source = match &secret.source {
+        SecretSource::Variable(variable) => format!("your variable {variable}"),
+        SecretSource::File(path) => format!("your file {}", path.display()),
+        SecretSource::Command(words) => format!("the output of {words:?}, run outside the sandbox"),
+    };
+    let mut text = format!("secret {name} for {}, from {source}", list(&secret.hosts));
+    if !secret.other_credentials.is_empty() {
+        text += &format!(
+            ", with other credentials on {}",
+            list(&secret.other_credentials)
+        );
+    }
+    if let Some(file) = &secret.guest_file {
+        text += &format!(", writing {} in the guest", file.path);
+    }
+    text
+}

@@ -1,0 +1,51 @@
+//! What the user should be told about a policy that can still be used.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Origin;
+use crate::syntax::Printable;
+
+/// One thing to tell the user.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Notice {
+    /// Why it is said.
+    pub kind: NoticeKind,
+    /// For [`NoticeKind::Untrusted`] the setting that was ignored, and otherwise a sentence.
+    pub text: String,
+    /// The setting that it is about.
+    pub origin: Origin,
+}
+
+/// Why a [`Notice`] is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NoticeKind {
+    /// The project's file asks for this, and `belljar trust` would grant it.
+    Untrusted,
+    /// The machine's file does not let a setting have its full effect.
+    Ceiling,
+    /// A rule is wider or weaker than it may look.
+    Warning,
+}
+
+impl Notice {
+    pub(crate) fn new(kind: NoticeKind, origin: &Origin, text: impl AsRef<str>) -> Self {
+        Self {
+            kind,
+            text: Printable(text.as_ref()).to_string(),
+            origin: origin.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, text, origin } = self;
+        match kind {
+            NoticeKind::Untrusted => write!(f, "ignored until `belljar trust`: {text} ({origin})"),
+            NoticeKind::Ceiling | NoticeKind::Warning => write!(f, "warning: {text} ({origin})"),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Where a secret comes from and where it may go. Its value is never in this crate.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::syntax::{keywords, text_value};
+use crate::{HostName, HostPattern, Origin, PathPattern, RequestPath, ValueError};
+
+/// A secret, which the guest sees only as a placeholder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SecretSpec {
+    /// Where the host reads the value.
+    pub source: SecretSource,
+    /// If the source is JSON, a pointer (RFC 6901) to the value in it.
+    #[serde(default)]
+    pub field: Option<String>,
+    /// Whether the sandbox starts without the secret when the host does not have it.
+    #[serde(default)]
+    pub optional: bool,
+    /// The hosts that get the real value. Never `*`.
+    pub hosts: Vec<HostPattern>,
+    /// Paths on those hosts that may carry a credential which is not ours.
+    pub other_credentials: Vec<PathPattern>,
+    /// How the value is used.
+    pub kind: SecretKind,
+    /// A file in the guest that holds the placeholder.
+    pub guest_file: Option<GuestFile>,
+    /// Where it was bound.
+    pub origin: Origin,
+}
+
+impl SecretSpec {
+    /// Whether the secret is for this host. One that names no port is for every allowed port.
+    pub fn binds(&self, host: &HostName, port: u16) -> bool {
+        self.hosts.iter().any(|pattern| pattern.matches(host, port))
+    }
+
+    /// Whether a request for `path` may carry someone else's credential.
+    pub fn accepts_other_credentials(&self, path: &RequestPath) -> bool {
+        self.other_credentials
+            .iter()
+            .any(|pattern| pattern.matches(path))
+    }
+}
+
+/// Where the host reads a secret's value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SecretSource {
+    /// The host's environment variable of this name.
+    Variable(String),
+    /// A file on the host.
+    File(PathBuf),
+    /// The output of a program on the host, given with its arguments. Never empty.
+    Command(Vec<String>),
+}
+
+/// How a secret's value is used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SecretKind {
+    /// It replaces its placeholder in authentication headers.
+    #[default]
+    Token,
+    /// A Google service account or refresh token, which the host exchanges for access tokens.
+    Google,
+    /// AWS keys, with which the host signs requests again.
+    Aws,
+}
+
+keywords!(SecretKind, "a kind of secret", { Token => "token", Google => "google", Aws => "aws" });
+
+/// A file in the guest that holds a secret's placeholder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table with `path` and `template`")]
+pub struct GuestFile {
+    /// Where it is put.
+    pub path: GuestPath,
+    /// Its text, in which `{}` stands for the placeholder.
+    #[serde(default = "placeholder_alone")]
+    pub template: String,
+}
+
+fn placeholder_alone() -> String {
+    "{}".into()
+}
+
+/// A file's path in the guest: absolute, or starting with `~/`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GuestPath(String);
+
+impl GuestPath {
+    /// The path as written.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for GuestPath {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let refuse = |reason| Err(ValueError::new(text, "a file in the guest", reason));
+        if !text.starts_with('/') && !text.starts_with("~/") {
+            refuse("start it with `~/` or `/`")
+        } else if text.ends_with('/')
+            || text.contains(char::is_control)
+            || text.split('/').any(|part| part == "..")
+        {
+            refuse("it must name a file, without `..` or control characters")
+        } else {
+            Ok(Self(text.to_owned()))
+        }
+    }
+}
+
+impl fmt::Display for GuestPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+text_value!(GuestPath, { "type": "string", "pattern": "^~?/", "examples": ["~/.netrc"] });
+
+/// The value of `--secret`: `NAME@HOST[,HOST]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SecretFlag {
+    /// The variable, on the host and in the guest.
+    pub name: String,
+    /// The hosts that get the real value.
+    pub hosts: Vec<HostPattern>,
+}
+
+impl FromStr for SecretFlag {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        match text.trim().split_once('@') {
+            Some((name, hosts)) if is_variable_name(name) => Ok(Self {
+                name: name.to_owned(),
+                hosts: hosts.split(',').map(str::parse).collect::<Result<_, _>>()?,
+            }),
+            // What was typed is not repeated: it may be the secret itself.
+            _ => Err(ValueError::new(
+                "...",
+                "NAME@HOST[,HOST]",
+                "give the name of a variable, not its value, then the hosts that may get it",
+            )),
+        }
+    }
+}
+
+pub(crate) fn is_variable_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
