@@ -9,6 +9,7 @@ pub mod env_file;
 mod error;
 mod network;
 mod origin;
+pub mod packages;
 pub mod paths;
 mod policy;
 pub mod presets;

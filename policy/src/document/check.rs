@@ -22,7 +22,11 @@ impl Document {
                 .map_err(|error| self.error(name, error.to_string()))?;
         }
         for rule in &self.network.deny {
-            if rule.value.repos.is_some() || rule.value.push.is_some() || !rule.value.private {
+            if rule.value.repos.is_some()
+                || rule.value.push.is_some()
+                || !rule.value.private
+                || rule.value.index.is_some()
+            {
                 let message = "a deny rule takes only `host`, `methods` and `paths`: put other limits on the allow rule";
                 return Err(self.error(rule, message));
             }
@@ -68,9 +72,9 @@ fn check_secret(name: &str, secret: &Secret) -> Result<(), &'static str> {
     } else if secret
         .hosts
         .iter()
-        .any(|pattern| pattern.hosts == Hosts::Any)
+        .any(|pattern| matches!(pattern.hosts, Hosts::Any | Hosts::Range(_)))
     {
-        Err("bound to `*`, it could be sent to anyone: name its hosts")
+        Err("bound to `*` or a range, it could be sent to anyone: name its hosts")
     } else if secret
         .guest_file
         .as_ref()

@@ -3,7 +3,9 @@
 //! Rules are filed by host, then port, then the literal start of their paths. A look-up costs one
 //! probe for each label of the name and each segment of the path, however many rules there are.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+
+use ipnet::IpNet;
 
 use super::pattern::WEB_PORTS;
 use super::{HostName, Hosts, PathPattern, Ports, RepoPattern, RequestPath, Rule};
@@ -15,6 +17,8 @@ pub(crate) struct RuleIndex {
     unstated_is_every_port: bool,
     exact: HashMap<String, ForHosts>,
     below: HashMap<String, ForHosts>,
+    ranges: HashMap<IpNet, ForHosts>,
+    range_lengths: BTreeSet<u8>,
     any: ForHosts,
 }
 
@@ -22,6 +26,8 @@ pub(crate) struct RuleIndex {
 struct ForHosts {
     narrowed: bool,
     ports: HashMap<Ports, ForPort>,
+    /// The keys of `ports` that cannot be looked up by one port.
+    port_ranges: BTreeSet<(u16, u16)>,
 }
 
 /// Positions in `RuleIndex::rules`.
@@ -51,6 +57,8 @@ impl RuleIndex {
             unstated_is_every_port,
             exact: HashMap::new(),
             below: HashMap::new(),
+            ranges: HashMap::new(),
+            range_lengths: BTreeSet::new(),
             any: ForHosts::default(),
         };
         rules.into_iter().for_each(|rule| index.insert(rule));
@@ -62,9 +70,16 @@ impl RuleIndex {
         let hosts = match &rule.host.hosts {
             Hosts::Exact(name) => self.exact.entry(name.as_str().to_owned()).or_default(),
             Hosts::Below(name) => self.below.entry(name.as_str().to_owned()).or_default(),
+            Hosts::Range(range) => {
+                self.range_lengths.insert(range.prefix_len());
+                self.ranges.entry(*range).or_default()
+            }
             Hosts::Any => &mut self.any,
         };
         hosts.narrowed |= rule.is_narrowed();
+        if let Ports::Range(first, last) = rule.host.ports {
+            hosts.port_ranges.insert((first, last));
+        }
         let port = hosts.ports.entry(rule.host.ports).or_default();
         port.samples[usize::from(rule.is_narrowed())][usize::from(rule.private)]
             .get_or_insert(position);
@@ -80,6 +95,10 @@ impl RuleIndex {
             }
         }
         self.rules.push(entry);
+    }
+
+    pub fn len(&self) -> usize {
+        self.rules.len()
     }
 
     /// Whether some rule for `host`, on any port, needs requests to be read.
@@ -121,10 +140,16 @@ impl RuleIndex {
 
     fn for_hosts(&self, host: &HostName) -> impl Iterator<Item = &ForHosts> {
         let below = host.parents().filter_map(|parent| self.below.get(parent));
+        let lengths = self.range_lengths.iter().rev();
+        let ranges = lengths.filter_map(|&length| {
+            self.ranges
+                .get(&IpNet::new(host.ip()?, length).ok()?.trunc())
+        });
         self.exact
             .get(host.as_str())
             .into_iter()
             .chain(below)
+            .chain(ranges)
             .chain([&self.any])
     }
 
@@ -136,8 +161,14 @@ impl RuleIndex {
             Some(Ports::Any),
         ];
         self.for_hosts(host).flat_map(move |hosts| {
+            let ranges = hosts
+                .port_ranges
+                .range(..=(port, u16::MAX))
+                .filter(move |&&(_, last)| port <= last);
+            let ranges = ranges.map(|&(first, last)| Ports::Range(first, last));
             keys.into_iter()
                 .flatten()
+                .chain(ranges)
                 .filter_map(|key| hosts.ports.get(&key))
         })
     }

@@ -1,8 +1,10 @@
 //! The hosts and ports that a rule is about.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
 
 use super::HostName;
 use crate::ValueError;
@@ -18,6 +20,8 @@ pub enum Hosts {
     Exact(HostName),
     /// `*.a.com`: any depth below, without `a.com` itself.
     Below(HostName),
+    /// `192.0.2.0/24`: more than one address, with the host bits clear.
+    Range(IpNet),
     /// `*`
     Any,
 }
@@ -29,11 +33,13 @@ pub enum Ports {
     Unstated,
     /// `:5432`
     One(u16),
+    /// `:8000-8099`, both ends included.
+    Range(u16, u16),
     /// `:*`
     Any,
 }
 
-/// `a.com`, `*.a.com` or `*`, with an optional `:PORT` or `:*`.
+/// `a.com`, `*.a.com`, an address, a range or `*`, with an optional `:PORT`, `:FIRST-LAST` or `:*`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HostPattern {
     /// The hosts.
@@ -48,6 +54,7 @@ impl Hosts {
         match self {
             Self::Exact(name) => name == host,
             Self::Below(name) => host.parents().any(|parent| parent == name.as_str()),
+            Self::Range(range) => host.ip().is_some_and(|ip| range.contains(&ip)),
             Self::Any => true,
         }
     }
@@ -59,6 +66,10 @@ impl Hosts {
             Self::Below(name) => {
                 self == other || (!matches!(self, Self::Exact(_)) && self.matches(name))
             }
+            Self::Range(inner) => match self {
+                Self::Range(outer) => outer.contains(inner),
+                _ => *self == Self::Any,
+            },
             Self::Any => *self == Self::Any,
         }
     }
@@ -86,13 +97,55 @@ impl HostPattern {
     pub fn exact(&self) -> Option<&HostName> {
         match &self.hosts {
             Hosts::Exact(name) => Some(name),
-            Hosts::Below(_) | Hosts::Any => None,
+            Hosts::Below(_) | Hosts::Range(_) | Hosts::Any => None,
         }
     }
 
     /// Matches as a deny, a tunnel or a secret's binding does: no port means every port.
     pub fn matches(&self, host: &HostName, port: u16) -> bool {
-        self.hosts.matches(host) && !matches!(self.ports, Ports::One(only) if only != port)
+        self.hosts.matches(host)
+            && match self.ports {
+                Ports::One(only) => port == only,
+                Ports::Range(first, last) => (first..=last).contains(&port),
+                Ports::Unstated | Ports::Any => true,
+            }
+    }
+}
+
+/// Spells a range as addresses are spelled: IPv4 inside IPv6 is IPv4.
+impl From<IpNet> for Hosts {
+    fn from(range: IpNet) -> Self {
+        const MAPPED_PREFIX_BITS: u8 = 96;
+        let range = match (range.trunc(), range.network().to_canonical()) {
+            (IpNet::V6(range), IpAddr::V4(start)) => {
+                Ipv4Net::new_assert(start, range.prefix_len() - MAPPED_PREFIX_BITS).into()
+            }
+            (range, _) => range,
+        };
+        if range.prefix_len() == range.max_prefix_len() {
+            Self::Exact(range.addr().into())
+        } else {
+            Self::Range(range)
+        }
+    }
+}
+
+impl Ports {
+    /// From `first` to `last`, if that is at least one port and 0 is not among them.
+    pub(crate) fn between(first: u16, last: u16) -> Option<Self> {
+        match first {
+            0 => None,
+            _ if first == last => Some(Self::One(first)),
+            _ => (first < last).then_some(Self::Range(first, last)),
+        }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        if text == "*" {
+            return Some(Self::Any);
+        }
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Self::between(first.parse().ok()?, last.parse().ok()?).filter(|_| !text.contains('+'))
     }
 }
 
@@ -120,28 +173,35 @@ impl FromStr for HostPattern {
             None => trimmed,
         };
         let authority = rest.strip_suffix('/').unwrap_or(rest);
-        if authority.contains('/') {
-            return Err(refuse(
-                "write the host alone. To limit paths, use { host = \"...\", paths = [\"/...\"] } \
-                 in a policy file; address ranges are not supported",
-            ));
-        }
+        let is_address =
+            authority.parse::<Ipv6Addr>().is_ok() || authority.parse::<IpNet>().is_ok();
         let (name, port) = match authority.rsplit_once(':') {
-            Some((name, port))
-                if !port.ends_with(']') && authority.parse::<Ipv6Addr>().is_err() =>
-            {
-                (name, Some(port))
-            }
+            Some((name, port)) if !port.ends_with(']') && !is_address => (name, Some(port)),
             _ => (authority, None),
         };
-        let ports = match port {
-            None => Ports::Unstated,
-            Some("*") => Ports::Any,
-            Some(digits) => match digits.parse() {
-                Ok(port @ 1..) if !digits.starts_with('+') => Ports::One(port),
-                _ => return Err(refuse("a port is a number from 1 to 65535, or `*`")),
-            },
-        };
+        let unbracketed = name
+            .strip_prefix('[')
+            .and_then(|name| name.strip_suffix(']'));
+        let range = unbracketed
+            .unwrap_or(name)
+            .parse::<IpNet>()
+            .ok()
+            .filter(|_| rest == trimmed);
+        if authority.contains('/') && range.is_none() {
+            return Err(refuse(
+                "write the host alone. To limit paths, put { host = \"...\", paths = [\"/...\"] } \
+                 in a policy file",
+            ));
+        }
+        let ports = port
+            .map_or(Some(Ports::Unstated), Ports::parse)
+            .ok_or_else(|| refuse("a port is a number from 1 to 65535, a range of them, or `*`"))?;
+        if let Some(range) = range {
+            return Ok(Self {
+                hosts: range.into(),
+                ports,
+            });
+        }
         let hosts = match name.strip_prefix("*.") {
             _ if name == "*" => Hosts::Any,
             below if below.unwrap_or(name).contains('*') || name.starts_with('.') => {
@@ -164,11 +224,14 @@ impl fmt::Display for HostPattern {
         match &self.hosts {
             Hosts::Exact(name) => f.write_str(&name.bracketed())?,
             Hosts::Below(name) => write!(f, "*.{name}")?,
+            Hosts::Range(IpNet::V4(range)) => write!(f, "{range}")?,
+            Hosts::Range(IpNet::V6(range)) => write!(f, "[{range}]")?,
             Hosts::Any => f.write_str("*")?,
         }
         match self.ports {
             Ports::Unstated => Ok(()),
             Ports::One(port) => write!(f, ":{port}"),
+            Ports::Range(first, last) => write!(f, ":{first}-{last}"),
             Ports::Any => f.write_str(":*"),
         }
     }
@@ -176,7 +239,7 @@ impl fmt::Display for HostPattern {
 
 text_value!(HostPattern, {
     "type": "string",
-    "description": "A name, `*.name` for any depth below it, or an IP address, with an optional `:PORT` or `:*`.",
+    "description": "A name, `*.name` for any depth below it, an address or a range of addresses, with an optional `:PORT`, `:FIRST-LAST` or `:*`.",
     "examples": ["example.com", "*.example.com", "db.example.com:5432"]
 });
 
@@ -195,6 +258,10 @@ mod tests {
             ("2001:db8::1", "[2001:db8::1]"),
             ("[2001:db8::1]:22", "[2001:db8::1]:22"),
             ("*:*", "*:*"),
+            ("10.1.2.3/8:8000-8099", "10.0.0.0/8:8000-8099"),
+            ("10.1.2.3/32:1-1", "10.1.2.3:1"),
+            ("2001:db8::/32", "[2001:db8::/32]"),
+            ("[::ffff:10.0.0.0/104]:22", "10.0.0.0/8:22"),
         ] {
             let pattern: HostPattern = typed.parse().unwrap();
             assert_eq!(pattern.to_string(), clean);
@@ -207,7 +274,9 @@ mod tests {
         for text in [
             "",
             "https://a.example/v1",
-            "10.0.0.0/8",
+            "https://10.0.0.1/8",
+            "10.0.0.0/33",
+            "a.example:9-1",
             "a.example:0",
             "a.example:65536",
             "a.example:",

@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{HostPattern, PathPattern, RefPattern, RepoPattern, RequestPath};
 use crate::ValueError;
+use crate::packages::IndexKind;
 use crate::syntax::text_value;
 
 /// An HTTP method, in upper case.
@@ -72,6 +73,8 @@ pub struct Rule {
     pub push: Option<Vec<RefPattern>>,
     /// Whether a host that is named exactly may have a private address.
     pub private: bool,
+    /// The answers are a package index's, and the downloads that they name are allowed too.
+    pub index: Option<IndexKind>,
 }
 
 /// A host, and which requests to it are meant.
@@ -94,6 +97,9 @@ struct RuleTable {
     /// `false` refuses a private address even though the host is named exactly.
     #[serde(skip_serializing_if = "Option::is_none")]
     private: Option<bool>,
+    /// This is a package index of that kind: allow the downloads that its answers name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<IndexKind>,
 }
 
 impl Rule {
@@ -103,6 +109,7 @@ impl Rule {
             || self.paths.is_some()
             || self.repos.is_some()
             || self.push.is_some()
+            || self.index.is_some()
     }
 
     fn is_host_alone(&self) -> bool {
@@ -150,6 +157,7 @@ impl From<HostPattern> for Rule {
             repos: None,
             push: None,
             private: true,
+            index: None,
         }
     }
 }
@@ -185,6 +193,7 @@ impl Serialize for Rule {
             repos,
             push,
             private,
+            index,
         } = self.clone();
         let private = (!private).then_some(false);
         RuleTable {
@@ -194,6 +203,7 @@ impl Serialize for Rule {
             repos,
             push,
             private,
+            index,
         }
         .serialize(serializer)
     }
@@ -226,6 +236,7 @@ impl<'de> Visitor<'de> for HostOrTable {
             repos,
             push,
             private,
+            index,
         } = RuleTable::deserialize(MapAccessDeserializer::new(map))?;
         for (key, length) in [
             ("methods", methods.as_ref().map(Vec::len)),
@@ -245,6 +256,7 @@ impl<'de> Visitor<'de> for HostOrTable {
             repos,
             push,
             private: private.unwrap_or(true),
+            index,
         })
     }
 }

@@ -1,11 +1,17 @@
 //! The decision on a connection or a request. The proxy and `belljar policy check` both ask here.
 
+use std::collections::HashSet;
 use std::fmt;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::{GitLimits, HostName, HostPattern, Hosts, RefPattern, RequestPath, Rule, RuleIndex};
+use crate::packages::{Download, IndexKind};
 use crate::{Layer, Origin, Policy, Sourced};
+
+/// How many places to download from an index may name in one sandbox's life.
+const MAX_DOWNLOADS: usize = 10_000;
 
 /// Names the rule behind a verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +62,9 @@ pub struct Allowed {
     pub tunnel: bool,
     /// The limits on a git push, if it has any. Given for a request, never for a connection.
     pub git: Option<GitLimits>,
+    /// The answer comes from a package index, and goes through a
+    /// [`LinkScanner`](crate::packages::LinkScanner). Given for a request, never for a connection.
+    pub index: Option<IndexKind>,
 }
 
 /// A policy's network rules, indexed for deciding.
@@ -69,6 +78,9 @@ pub struct NetworkRules {
     /// The hosts that have a secret, on whichever port.
     secret_hosts: RuleIndex,
     ceiling: Option<Sourced<RuleIndex>>,
+    /// What package indexes have named so far.
+    downloads: RuleIndex,
+    known_downloads: HashSet<Download>,
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +115,8 @@ impl NetworkRules {
             secret_hosts: RuleIndex::on_every_port(
                 bound().map(|(host, origin)| rule(&host.hosts.clone().into(), origin)),
             ),
+            downloads: RuleIndex::of_allows([]),
+            known_downloads: HashSet::new(),
             ceiling: policy.ceiling.allow.as_ref().map(|allow| Sourced {
                 value: RuleIndex::of_allows(allow.value.iter().cloned()),
                 origin: allow.origin.clone(),
@@ -116,6 +130,32 @@ impl NetworkRules {
             value: rule,
             origin,
         });
+    }
+
+    /// Allows a download that a package index has named. `origin` is that of the index's rule.
+    /// Denies and the ceiling still come first.
+    pub fn add_download(&mut self, download: Download, origin: &Origin) {
+        let is_open = matches!(self.connect(&download.host, download.port), Verdict::Allow(terms) if !terms.narrowed);
+        if !is_open
+            && self.downloads.len() < MAX_DOWNLOADS
+            && !self.known_downloads.contains(&download)
+        {
+            self.downloads.insert(Sourced {
+                value: download.rule(),
+                origin: origin.clone(),
+            });
+            self.known_downloads.insert(download);
+        }
+    }
+
+    /// The deny rule that covers an address, to which an allowed name has resolved.
+    pub fn denies_address(&self, ip: IpAddr, port: u16) -> Option<RuleRef> {
+        let host = ip.into();
+        let rule = self
+            .deny
+            .for_connection(&host, port)
+            .find(|rule| !rule.value.is_narrowed())?;
+        Some(RuleRef::new("deny", rule))
     }
 
     /// Whether a connection may be opened: that is, whether some request on it could be allowed.
@@ -141,6 +181,7 @@ impl NetworkRules {
     pub fn judges_requests(&self, host: &HostName) -> bool {
         self.allow.narrows(host)
             || self.deny.narrows(host)
+            || self.downloads.narrows(host)
             || self
                 .ceiling
                 .as_ref()
@@ -196,6 +237,7 @@ impl NetworkRules {
             });
         }
         let mut rules = allowing(&self.allow, question);
+        rules.extend(allowing(&self.downloads, question));
         let verb = if rules.is_empty() {
             "secret for"
         } else {
@@ -237,6 +279,7 @@ impl NetworkRules {
                 && limits.is_none_or(|limits| limits.iter().any(|rule| rule.value.private)),
             narrowed,
             tunnel: !narrowed && self.tunnel.for_connection(host, port).next().is_some(),
+            index: request.and_then(|_| rules.iter().filter_map(|rule| rule.value.index).max()),
             git: request.and_then(|_| GitLimits::new(pushes)),
         }
     }

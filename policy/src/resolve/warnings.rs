@@ -26,11 +26,12 @@ fn sample(pattern: &HostPattern) -> Option<(HostName, u16)> {
     let host = match &pattern.hosts {
         Hosts::Exact(name) => name.clone(),
         Hosts::Below(name) => format!("_any.{name}").parse().ok()?,
+        Hosts::Range(range) => range.addr().into(),
         Hosts::Any => "_any".parse().ok()?,
     };
     Some((
         host,
-        if let Ports::One(port) = pattern.ports {
+        if let Ports::One(port) | Ports::Range(port, _) = pattern.ports {
             port
         } else {
             443
@@ -127,7 +128,10 @@ fn lifted_limits(policy: &Policy, notices: &mut Vec<Notice>) {
     }
     let wide = RuleIndex::of_allows(wide.into_iter().cloned());
     let is_ceiling = |rule: &Sourced<Rule>| rule.origin.layer == Layer::Machine;
-    for rule in narrowed.into_iter().filter(|rule| !is_ceiling(rule)) {
+    for rule in narrowed
+        .into_iter()
+        .filter(|rule| !is_ceiling(rule) && rule.value.index.is_none())
+    {
         let Some((host, port)) = sample(&rule.value.host) else {
             continue;
         };

@@ -1,0 +1,152 @@
+//! The `packages` preset, which has no list of hosts: users' mirrors differ.
+//!
+//! The caller asks the user's package managers where their indexes are, and [`preset`] turns the
+//! answers into rules. An index often keeps its files on another host, which only its answers
+//! name. So the proxy puts those through a [`LinkScanner`] and allows what it finds.
+
+mod scanner;
+
+pub use scanner::LinkScanner;
+use url::Url;
+
+use crate::syntax::{Source, keywords};
+use crate::{Document, HostName, HostPattern, Method, PathPattern, Rule, ValueError};
+
+/// Where in an index's answers its downloads are named. A redirect always counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum IndexKind {
+    /// Only in redirects, as with apt and with a host of files.
+    Redirects,
+    /// In `dist.tarball` of each version.
+    Npm,
+    /// In the links of the simple repository API, as HTML or JSON.
+    Pip,
+    /// In `dl` of a sparse index's `config.json`.
+    Cargo,
+}
+
+keywords!(IndexKind, "a kind of package index", {
+    Redirects => "redirects",
+    Npm => "npm",
+    Pip => "pip",
+    Cargo => "cargo",
+});
+
+/// A place from which an index says to download.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Download {
+    pub(crate) host: HostName,
+    pub(crate) port: u16,
+    /// Everything under the link's first directory. On a host that strangers share, that is the
+    /// bucket or the account.
+    paths: PathPattern,
+}
+
+impl Download {
+    /// Reads a link or a `Location` header. One that stays on its own host gives `None`.
+    pub fn from_link(link: &str) -> Option<Self> {
+        let url = match link.trim().strip_prefix("//") {
+            Some(rest) => Url::parse(&format!("https://{rest}")),
+            None => Url::parse(link),
+        };
+        let url = url.ok()?;
+        let (host, port) = endpoint(&url)?;
+        let first = url
+            .path()
+            .strip_prefix('/')?
+            .split_once('/')
+            .map(|(first, _)| first);
+        let paths = match first {
+            Some(first) if first.contains('*') => return None,
+            Some(first) => format!("/{first}/**"),
+            None if url.path() == "/" => "/**".to_owned(),
+            None => "/*".to_owned(),
+        };
+        Some(Self {
+            host,
+            port,
+            paths: paths.parse().ok()?,
+        })
+    }
+
+    pub(crate) fn rule(&self) -> Rule {
+        Rule {
+            paths: Some(vec![self.paths.clone()]),
+            index: Some(IndexKind::Redirects),
+            ..downloads_from(&self.host, self.port)
+        }
+    }
+}
+
+fn endpoint(url: &Url) -> Option<(HostName, u16)> {
+    let port = url
+        .port_or_known_default()
+        .filter(|_| matches!(url.scheme(), "http" | "https"))?;
+    Some((url.host_str()?.parse().ok()?, port))
+}
+
+fn downloads_from(host: &HostName, port: u16) -> Rule {
+    Rule {
+        methods: Some(Method::get_and_head()),
+        ..HostPattern::for_connection(host, port).into()
+    }
+}
+
+/// A package index that the user's configuration names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Index {
+    kind: IndexKind,
+    host: HostName,
+    port: u16,
+    paths: PathPattern,
+}
+
+impl Index {
+    /// The index at `url`, which is HTTP or HTTPS.
+    pub fn new(kind: IndexKind, url: &Url) -> Result<Self, ValueError> {
+        // The URL may hold a password, so the error leaves it out.
+        let (host, port) = endpoint(url).ok_or_else(|| {
+            ValueError::new(
+                url.scheme(),
+                "a way to reach a package index",
+                "use http or https",
+            )
+        })?;
+        let paths = format!("{}/**", url.path().trim_end_matches('/')).parse()?;
+        Ok(Self {
+            kind,
+            host,
+            port,
+            paths,
+        })
+    }
+}
+
+/// The preset: `GET` and `HEAD` on each index's host, and on the downloads that the index names.
+pub fn preset(indexes: &[Index]) -> Document {
+    let source = Source::new("preset packages", "").ok().map(Into::into);
+    let mut preset = Document {
+        source,
+        ..Document::default()
+    };
+    for Index {
+        kind,
+        host,
+        port,
+        paths,
+    } in indexes
+    {
+        let rule = downloads_from(host, *port);
+        preset.allow(rule.clone());
+        // Elsewhere on the host are pages that a package's author wrote.
+        preset.allow(Rule {
+            paths: Some(vec![paths.clone()]),
+            index: Some(*kind),
+            ..rule
+        });
+    }
+    preset
+}
+
+#[cfg(test)]
+mod packages_test;

@@ -1,0 +1,144 @@
+use super::*;
+use crate::{Layer, Layers, NetworkRules, Policy, RequestPath, Verdict};
+
+fn path(text: &str) -> RequestPath {
+    text.parse().unwrap()
+}
+
+/// What `body` names, which must not depend on how it is cut into pieces.
+fn scan(kind: IndexKind, at: &str, content_type: &str, body: &str) -> Vec<String> {
+    let in_pieces = |size| -> Vec<String> {
+        let mut scanner = LinkScanner::new(kind, &path(at), content_type).unwrap();
+        let found = body
+            .as_bytes()
+            .chunks(size)
+            .flat_map(|piece| scanner.feed(piece));
+        found
+            .map(|found| format!("{}:{}{}", found.host, found.port, found.paths))
+            .collect()
+    };
+    let whole = in_pieces(body.len());
+    for size in 1..8 {
+        assert_eq!(in_pieces(size), whole, "pieces of {size}");
+    }
+    whole
+}
+
+#[test]
+fn npm_downloads_come_from_the_registrys_field_and_not_from_an_authors() {
+    let body = r#"{"readme": "\"tarball\":\"https://evil.test/a/b\"", "dist": {"tarball": "https://evil.test/a/b"},
+        "versions": {"1.0.0": {"x": {"dist": {"tarball": "https://evil.test/a/b"}},
+        "dist": {"tarball": "https:\/\/files.test\/npm\/a-1.0.0.tgz"}}}}"#;
+    assert_eq!(
+        scan(IndexKind::Npm, "/a", "application/json", body),
+        ["files.test:443/npm/**"]
+    );
+}
+
+#[test]
+fn pip_downloads_are_found_in_html_and_in_json() {
+    let html = r#"<!DOCTYPE html><link href="https://evil.test/a/b">
+        <a data-yanked="see href=https://evil.test/a/b &lt;a" href="http://files.test:8080/p/a.whl#sha256=0">a</a>
+        <A HREF='../local.whl'>b</A>"#;
+    assert_eq!(
+        scan(IndexKind::Pip, "/simple/a/", "text/html", html),
+        ["files.test:8080/p/**"]
+    );
+    let json =
+        r#"{"url": "https://evil.test/a/b", "files": [{"url": "https://files.test/a.whl"}]}"#;
+    assert_eq!(
+        scan(
+            IndexKind::Pip,
+            "/simple/a/",
+            "application/vnd.pypi.simple.v1+json",
+            json
+        ),
+        ["files.test:443/*"]
+    );
+}
+
+#[test]
+fn cargo_downloads_cover_what_its_template_can_become() {
+    for (dl, expected) in [
+        ("https://files.test/crates", "files.test:443/crates/**"),
+        ("https://files.test", "files.test:443/**"),
+        (
+            "https://files.test/c-{crate}/{version}",
+            "files.test:443/**",
+        ),
+        (
+            "https://files.test/dl/{crate}.crate",
+            "files.test:443/dl/**",
+        ),
+    ] {
+        let body = format!(r#"{{"api": "https://api.test/a/b", "dl": "{dl}"}}"#);
+        assert_eq!(
+            scan(IndexKind::Cargo, "/config.json", "", &body),
+            [expected]
+        );
+    }
+}
+
+#[test]
+fn a_scan_ends_at_a_malformed_or_endless_token() {
+    let link = r#""versions": {"1": {"dist": {"tarball": "https://files.test/a/b"}}}}"#;
+    for start in [
+        "{]".to_owned(),
+        format!(r#"{{"readme": "{}","#, "a".repeat(2 << 20)),
+    ] {
+        let mut scanner = LinkScanner::new(IndexKind::Npm, &path("/a"), "").unwrap();
+        assert_eq!(
+            [
+                scanner.feed(start.as_bytes()),
+                scanner.feed(link.as_bytes())
+            ],
+            [[], []]
+        );
+    }
+}
+
+#[test]
+fn a_named_download_opens_only_reading_under_its_directory_and_never_past_a_deny() {
+    let index = Index::new(
+        IndexKind::Pip,
+        &"https://u:p@index.test/simple/".parse().unwrap(),
+    );
+    let flags = Document::parse(
+        "f",
+        "network = { presets = ['packages'], deny = ['denied.test'] }",
+    );
+    let layers = Layers {
+        flags: flags.unwrap(),
+        presets: [("packages".to_owned(), preset(&[index.unwrap()]))].into(),
+        ..Layers::default()
+    };
+    let mut rules = NetworkRules::new(&Policy::resolve(&layers).unwrap().0);
+    for link in [
+        "https://files.test/ours/a.whl",
+        "https://denied.test/ours/a.whl",
+    ] {
+        rules.add_download(Download::from_link(link).unwrap(), &Layer::Flags.into());
+    }
+    let ask = |host: &str, method, at| match rules.request(
+        &host.parse().unwrap(),
+        443,
+        method,
+        &path(at),
+    ) {
+        Verdict::Allow(allowed) => Some(allowed.index),
+        _ => None,
+    };
+    assert_eq!(
+        ask("index.test", "GET", "/simple/a/"),
+        Some(Some(IndexKind::Pip))
+    );
+    assert_eq!(ask("index.test", "GET", "/project/a/"), Some(None));
+    assert_eq!(ask("index.test", "POST", "/simple/a/"), None);
+    assert_eq!(
+        ask("files.test", "HEAD", "/ours/b.whl"),
+        Some(Some(IndexKind::Redirects))
+    );
+    assert_eq!(ask("files.test", "PUT", "/ours/b.whl"), None);
+    assert_eq!(ask("files.test", "GET", "/theirs/b.whl"), None);
+    assert_eq!(ask("denied.test", "GET", "/ours/a.whl"), None);
+}
