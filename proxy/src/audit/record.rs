@@ -1,0 +1,173 @@
+//! One line of the audit log, and how it is put to the user.
+
+use hyper::http::request;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::target::Target;
+
+/// What a record is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    /// A connection whose requests were not seen.
+    Connect,
+    /// An HTTP request.
+    Request,
+    /// The end of a connection to a server, with the bytes that crossed it.
+    Close,
+    /// Something allowed that failed beyond the proxy.
+    Error,
+    /// The guest went past a stated limit.
+    Limit,
+    /// A placeholder or decoy was sent where it does not belong.
+    Leak,
+    /// A request for a signature from the host's SSH agent.
+    Ssh,
+    /// The user added a rule to the running sandbox.
+    Rule,
+    /// A kind that a newer belljar wrote.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What the proxy did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Decision {
+    /// It let it through.
+    Allow,
+    /// It refused.
+    Deny,
+    /// It is waiting for the user's answer.
+    Hold,
+}
+
+/// One event. It never holds a secret, a header or a query string.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// When it happened.
+    pub time: Timestamp,
+    /// What it is about.
+    pub kind: Kind,
+    /// What the proxy did.
+    pub decision: Decision,
+    /// The name that the guest dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    /// The port that the guest dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// The request's method.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    /// The request's path, without its query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// The rule that decided.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
+    /// No rule allows it. The mode or the user may have let it through all the same.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_rule: bool,
+    /// Why it was refused, or failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// What would allow it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    /// The names of the secrets that were swapped in, or of the one that leaked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
+    /// The number by which a hold is answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub question: Option<u64>,
+    /// Bytes that left the host, TLS included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent: Option<u64>,
+    /// Bytes that came back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received: Option<u64>,
+}
+
+impl Record {
+    /// A record of the present moment, with nothing optional in it.
+    pub fn new(kind: Kind, decision: Decision) -> Self {
+        Self {
+            time: Timestamp::now(),
+            kind,
+            decision,
+            host: None,
+            port: None,
+            method: None,
+            path: None,
+            rule: None,
+            no_rule: false,
+            reason: None,
+            hint: None,
+            secrets: Vec::new(),
+            question: None,
+            sent: None,
+            received: None,
+        }
+    }
+
+    /// A record of something allowed at `target`.
+    pub(crate) fn at(kind: Kind, target: &Target) -> Self {
+        Self {
+            host: Some(target.host.bracketed()),
+            port: Some(target.port),
+            ..Self::new(kind, Decision::Allow)
+        }
+    }
+
+    /// A record of an allowed request.
+    pub(crate) fn request(target: &Target, head: &request::Parts) -> Self {
+        Self {
+            method: Some(head.method.to_string()),
+            path: Some(head.uri.path().to_owned()),
+            ..Self::at(Kind::Request, target)
+        }
+    }
+
+    /// `host:port`, safe to print.
+    pub fn place(&self) -> String {
+        let host = printable(self.host.as_deref().unwrap_or("the network"));
+        match self.port {
+            Some(port) => format!("{host}:{port}"),
+            None => host,
+        }
+    }
+
+    /// The line that the user should see for a refusal, hold, failure or leak. It is safe to
+    /// print, and is the same for every repeat of the event, so repeats are easy to drop.
+    pub fn notice(&self) -> Option<String> {
+        let place = self.place();
+        let reason = self.reason.as_deref().unwrap_or("no reason recorded");
+        let hint = |lead| {
+            self.hint
+                .as_ref()
+                .map_or_else(String::new, |hint| format!(". {lead}: {hint}"))
+        };
+        let line = match (self.kind, self.decision) {
+            (Kind::Leak, _) => format!("leak: {reason} was sent to {place}"),
+            (Kind::Error, _) => format!("the connection to {place} failed ({reason})"),
+            (_, Decision::Deny) => format!("blocked {place} ({reason}){}", hint("To allow it")),
+            (_, Decision::Hold) => format!("holding {place} ({reason}){}", hint("To answer")),
+            (_, Decision::Allow) => return None,
+        };
+        Some(printable(&line))
+    }
+}
+
+/// Escapes everything but printable ASCII, so that a guest's text cannot act on a terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            ' '..='~' => shown.push(c),
+            _ => shown.extend(c.escape_default()),
+        }
+    }
+    shown
+}

@@ -1,0 +1,226 @@
+//! Checks and rewrites the heads of requests and responses, so that the server reads a request
+//! just as the proxy has judged it.
+
+use belljar_policy::HostName;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::uri::{Authority, PathAndQuery};
+use hyper::http::{request, response};
+use hyper::{Method, StatusCode, Uri, Version};
+
+use crate::refusal::Refusal;
+use crate::target::Target;
+use crate::upstream::Scheme;
+
+/// Headers that are about one hop (RFC 9110, section 7.6.1).
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "http2-settings",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "upgrade",
+];
+
+/// Headers with which some frameworks let a client restate its method or path.
+const OVERRIDES: [&str; 5] = [
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+/// A protocol that a connection may switch to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Upgrade {
+    WebSocket,
+    /// The streams of `kubectl exec` and `docker attach`.
+    Opaque,
+}
+
+/// Turns the guest's request into the one that the server gets, and returns the upgrade that it
+/// asks for. `narrowed` says that rules look at its method and path.
+pub(super) fn prepare_request(
+    head: &mut request::Parts,
+    target: &Target,
+    scheme: Scheme,
+    narrowed: bool,
+) -> Result<Option<Upgrade>, Refusal> {
+    if head.method == Method::CONNECT {
+        return Err(Refusal::forbidden("CONNECT would lead on to another host"));
+    }
+    let authority = agreed_authority(head, target)?;
+    if narrowed
+        && let Some(name) = OVERRIDES
+            .iter()
+            .find(|name| head.headers.contains_key(**name))
+    {
+        return Err(Refusal::forbidden(format!(
+            "the header {name} would get round the host's rules"
+        )));
+    }
+
+    let headers = &mut head.headers;
+    let upgrade = headers
+        .get(header::UPGRADE)
+        .cloned()
+        .and_then(|name| Some((upgrade(&name, narrowed)?, name)));
+    let trailers = tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+    strip_hop(headers).map_err(|reason| Refusal::new(StatusCode::BAD_REQUEST, reason))?;
+    if trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    if let Some((_, name)) = &upgrade {
+        set_upgrade(headers, name.clone());
+    }
+    if head.version == Version::HTTP_2 {
+        // The client sets `Host` from the URI if the server turns out to speak HTTP/1.1.
+        headers.remove(header::HOST);
+        join_cookies(headers)?;
+    } else {
+        headers.insert(header::HOST, authority.parse().map_err(malformed)?);
+    }
+
+    let path = head
+        .uri
+        .path_and_query()
+        .cloned()
+        .unwrap_or(PathAndQuery::from_static("/"));
+    if !path.path().starts_with('/') {
+        return Err(malformed("its path does not start with /"));
+    }
+    let uri = Uri::builder()
+        .scheme(scheme.as_str())
+        .authority(authority)
+        .path_and_query(path);
+    head.uri = uri.build().map_err(malformed)?;
+    head.version = Version::HTTP_11;
+    Ok(upgrade.map(|(kind, _)| kind))
+}
+
+/// Turns the server's response into the one that the guest gets.
+pub(super) fn prepare_response(head: &mut response::Parts) -> Result<(), Refusal> {
+    let upgrade = head.headers.get(header::UPGRADE).cloned();
+    strip_hop(&mut head.headers).map_err(Refusal::bad_gateway)?;
+    head.headers.remove(header::TRANSFER_ENCODING);
+    // It advertises HTTP/3 and other ports, which the guest would wait on in vain.
+    head.headers.remove(header::ALT_SVC);
+    if let Some(name) = upgrade.filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS) {
+        set_upgrade(&mut head.headers, name);
+    }
+    head.version = Version::HTTP_11;
+    Ok(())
+}
+
+/// The canonical authority of a request, if each one that it states is what the guest dialled.
+fn agreed_authority(head: &request::Parts, target: &Target) -> Result<String, Refusal> {
+    let in_uri = head
+        .uri
+        .authority()
+        .map(|authority| authority.as_str().as_bytes());
+    let in_headers = head
+        .headers
+        .get_all(header::HOST)
+        .iter()
+        .map(HeaderValue::as_bytes);
+    let mut with_port = false;
+    for stated in in_uri.into_iter().chain(in_headers) {
+        let agrees = |authority: &Authority| {
+            let host = authority.host();
+            let port = authority.as_str().strip_prefix(host);
+            host.parse::<HostName>()
+                .is_ok_and(|host| host == target.host)
+                && port.is_some_and(|port| port.is_empty() || port == format!(":{}", target.port))
+        };
+        let Some(authority) = Authority::try_from(stated).ok().filter(agrees) else {
+            // What comes before an `@` is a password, which has no place in the log.
+            let name = stated
+                .rsplit(|&byte| byte == b'@')
+                .next()
+                .unwrap_or_default();
+            let user = if name.len() < stated.len() {
+                "...@"
+            } else {
+                ""
+            };
+            return Err(Refusal::forbidden(format!(
+                "the request asks for another host, {user}{}",
+                name.escape_ascii()
+            )));
+        };
+        with_port |= authority.port().is_some();
+    }
+    Ok(if with_port {
+        target.to_string()
+    } else {
+        target.host.bracketed()
+    })
+}
+
+/// Other offers are dropped, which a client must take as a refusal to switch. After `h2c` in
+/// particular it could send requests that the proxy never sees.
+fn upgrade(name: &HeaderValue, narrowed: bool) -> Option<Upgrade> {
+    match name.as_bytes().to_ascii_lowercase().as_slice() {
+        b"websocket" => Some(Upgrade::WebSocket),
+        b"spdy/3.1" | b"tcp" if !narrowed => Some(Upgrade::Opaque),
+        _ => None,
+    }
+}
+
+fn set_upgrade(headers: &mut HeaderMap, name: HeaderValue) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, name);
+}
+
+/// Drops the headers of the last hop, and leaves the body with only one stated length.
+fn strip_hop(headers: &mut HeaderMap) -> Result<(), &'static str> {
+    let codings: Vec<_> = tokens(headers, header::TRANSFER_ENCODING).collect();
+    match codings.as_slice() {
+        [] => {}
+        [only] if only.eq_ignore_ascii_case(b"chunked") => {
+            drop(headers.remove(header::CONTENT_LENGTH))
+        }
+        _ => return Err("the only transfer coding supported is chunked"),
+    }
+    let named =
+        tokens(headers, header::CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok());
+    for name in named.collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+    for name in HOP_BY_HOP {
+        headers.remove(name);
+    }
+    Ok(())
+}
+
+/// HTTP/2 may split cookies over several headers, and HTTP/1.1 may not (RFC 9113, section 8.2.3).
+fn join_cookies(headers: &mut HeaderMap) -> Result<(), Refusal> {
+    let crumbs: Vec<_> = headers
+        .get_all(header::COOKIE)
+        .iter()
+        .map(HeaderValue::as_bytes)
+        .collect();
+    if crumbs.len() > 1 {
+        let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..])).map_err(malformed)?;
+        headers.insert(header::COOKIE, joined);
+    }
+    Ok(())
+}
+
+/// The items of a comma-separated header, over all of its lines.
+pub(crate) fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    let items = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    items
+        .map(<[u8]>::trim_ascii)
+        .filter(|item| !item.is_empty())
+}
+
+fn malformed(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::new(
+        StatusCode::BAD_REQUEST,
+        format!("the request is malformed: {cause}"),
+    )
+}

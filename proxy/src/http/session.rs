@@ -1,0 +1,114 @@
+//! Serves the requests of one connection from the guest.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use hyper::Version;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+
+use super::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES, exchange};
+use crate::proxy::Shared;
+use crate::refusal::Refusal;
+use crate::stream::BoxStream;
+use crate::target::Target;
+use crate::upstream::{Client, Scheme};
+use crate::{BoxFuture, lock};
+
+const MAX_STREAMS: u32 = 128;
+/// The guest is a moment away, so small windows cost no speed.
+const STREAM_WINDOW_BYTES: u32 = 128 << 10;
+const CONNECTION_WINDOW_BYTES: u32 = 4 * STREAM_WINDOW_BYTES;
+
+pub(crate) struct Session {
+    pub(super) shared: Arc<Shared>,
+    pub(super) target: Target,
+    pub(super) scheme: Scheme,
+    /// The answer to every request, if the connection was refused and recorded as a whole.
+    pub(super) refused: Option<Refusal>,
+    /// The user let this connection through, in `ask` mode.
+    pub(super) granted: AtomicBool,
+    had_request: AtomicBool,
+    client: OnceLock<Client>,
+    /// What carries the connection on after `101 Switching Protocols`.
+    upgrade: Mutex<Option<BoxFuture<'static, ()>>>,
+}
+
+impl Session {
+    pub fn new(
+        shared: Arc<Shared>,
+        target: Target,
+        scheme: Scheme,
+        refused: Option<Refusal>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            shared,
+            target,
+            scheme,
+            refused,
+            granted: false.into(),
+            had_request: false.into(),
+            client: OnceLock::new(),
+            upgrade: Mutex::default(),
+        })
+    }
+
+    pub fn had_request(&self) -> bool {
+        self.had_request.load(Relaxed)
+    }
+
+    pub async fn serve(self: &Arc<Self>, guest: BoxStream) -> hyper::Result<()> {
+        let service = service_fn(|request| {
+            self.had_request.store(true, Relaxed);
+            let session = Arc::clone(self);
+            Box::pin(async move { Ok::<_, Infallible>(exchange::run(&session, request).await) })
+        });
+        let mut server = auto::Builder::new(TokioExecutor::new());
+        server
+            .http1()
+            // `nc` half-closes after its request. Over TLS an end means that the client has gone,
+            // and the server should stop working for it.
+            .half_close(self.scheme == Scheme::Http)
+            .auto_date_header(false)
+            .preserve_header_case(true)
+            .max_buf_size(MAX_HEAD_BYTES as usize)
+            .max_headers(MAX_HEADERS)
+            .http2()
+            .auto_date_header(false)
+            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_send_buf_size(SEND_BUFFER_BYTES)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+        let served = server
+            .serve_connection_with_upgrades(TokioIo::new(guest), service)
+            .await;
+        if let Err(Ok(error)) = served.map_err(|error| error.downcast::<hyper::Error>()) {
+            return Err(*error);
+        }
+        let upgrade = lock(&self.upgrade).take();
+        if let Some(upgrade) = upgrade {
+            upgrade.await;
+        }
+        Ok(())
+    }
+
+    /// The connections to the server. They live no longer than the guest's does.
+    pub(super) fn client(&self, version: Version) -> &Client {
+        self.client.get_or_init(|| {
+            let dialer = Arc::clone(&self.shared.dialer);
+            Client::new(
+                dialer,
+                self.target.clone(),
+                self.scheme,
+                version == Version::HTTP_2,
+            )
+        })
+    }
+
+    pub(super) fn continue_with(&self, upgrade: BoxFuture<'static, ()>) {
+        *lock(&self.upgrade) = Some(upgrade);
+    }
+}

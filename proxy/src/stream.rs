@@ -1,0 +1,61 @@
+//! Byte streams, and joining two of them.
+
+use std::io::{self, Cursor};
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The most that TLS keeps for a peer that is not reading: one full record.
+pub(crate) const TLS_BUFFER_BYTES: usize = 16 << 10;
+const COPY_BYTES: usize = 16 << 10;
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+
+pub(crate) type BoxStream = Box<dyn Stream>;
+
+/// Puts back bytes that were read from `stream`.
+pub(crate) fn replay(read: Vec<u8>, stream: BoxStream) -> BoxStream {
+    let (reader, writer) = tokio::io::split(stream);
+    Box::new(tokio::io::join(Cursor::new(read).chain(reader), writer))
+}
+
+/// Carries bytes both ways until both have ended. The end of one way is passed on as a half-close.
+pub(crate) async fn splice(guest: BoxStream, server: BoxStream) {
+    let (from_guest, to_guest) = tokio::io::split(guest);
+    let (from_server, to_server) = tokio::io::split(server);
+    let upload = async {
+        match pump(from_guest, to_server).await {
+            // A server that has stopped reading may still have a reply on its way.
+            Ok(()) | Err(Broken::Writer) => Ok(()),
+            Err(Broken::Reader) => Err(Broken::Reader),
+        }
+    };
+    // Each side learns of the other's failure by the close; there is nobody else to tell.
+    let _ = tokio::try_join!(upload, pump(from_server, to_guest));
+}
+
+enum Broken {
+    Reader,
+    Writer,
+}
+
+async fn pump(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+) -> Result<(), Broken> {
+    let mut buffer = Vec::with_capacity(COPY_BYTES);
+    loop {
+        buffer.clear();
+        match from.read_buf(&mut buffer).await {
+            Ok(0) => break,
+            Ok(_) => {}
+            // TLS that ends without its close_notify has ended all the same.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
+            Err(_) => return Err(Broken::Reader),
+        }
+        to.write_all(&buffer).await.map_err(|_| Broken::Writer)?;
+        to.flush().await.map_err(|_| Broken::Writer)?;
+    }
+    to.shutdown().await.map_err(|_| Broken::Writer)
+}

@@ -1,0 +1,63 @@
+//! The host's own HTTP proxy, called a relay here to tell it from this one.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper::header::{HOST, PROXY_AUTHORIZATION};
+use hyper::{Request, Uri};
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::rt::TokioIo;
+
+use crate::BoxError;
+use crate::stream::BoxStream;
+use crate::target::Target;
+
+/// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, read as curl reads them.
+pub(super) struct Relays(Matcher);
+
+impl Relays {
+    pub fn new(env: &HashMap<String, String>) -> Self {
+        let variable = |name: &str| {
+            let spellings = [name.to_owned(), name.to_uppercase()];
+            let mut values = spellings.iter().filter_map(|name| env.get(name));
+            values
+                .find(|value| !value.is_empty())
+                .cloned()
+                .unwrap_or_default()
+        };
+        let matcher = Matcher::builder()
+            .https(variable("https_proxy"))
+            .http(variable("http_proxy"))
+            .all(variable("all_proxy"))
+            .no(variable("no_proxy"));
+        Self(matcher.build())
+    }
+
+    pub fn find(&self, scheme: &str, target: &Target) -> Option<Intercept> {
+        let uri: Uri = format!("{scheme}://{target}/").parse().ok()?;
+        self.0.intercept(&uri)
+    }
+}
+
+/// Asks the relay at the other end of `stream` for a tunnel to `target`.
+pub(super) async fn tunnel(
+    stream: BoxStream,
+    relay: &Intercept,
+    target: &Target,
+) -> Result<BoxStream, BoxError> {
+    let mut request = Request::connect(target.to_string()).header(HOST, target.to_string());
+    if let Some(credentials) = relay.basic_auth() {
+        request = request.header(PROXY_AUTHORIZATION, credentials);
+    }
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    let response = sender
+        .send_request(request.body(Empty::<Bytes>::new())?)
+        .await?;
+    if !response.status().is_success() {
+        return Err(format!("it answered {}", response.status()).into());
+    }
+    Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
+}

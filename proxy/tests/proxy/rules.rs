@@ -1,0 +1,320 @@
+//! What is allowed, what is refused, and what the guest and the log are told.
+
+use belljar_proxy::audit::{Decision, Kind};
+use hyper::header::HOST;
+
+use crate::mock::{Mock, WORLD_CA};
+use crate::rig::{Guest, Rig, Wire, request, tls};
+
+const ALLOW: &str = r#"network.allow = ["api.test", "other.test"]"#;
+const NARROW: &str = r#"network.allow = [
+    { host = "api.test", methods = ["GET"], paths = ["/v1/**"] },
+    { host = "git.test:8443", methods = ["GET"] },
+]"#;
+const TUNNEL: &str = r#"network = { allow = ["api.test"], tunnel = ["api.test"] }"#;
+
+#[tokio::test]
+async fn with_no_rule_the_guest_is_told_the_way_and_nothing_is_resolved_or_dialled() {
+    let mock = Mock::ok();
+    let rig = Rig::new("", mock.port).await;
+    for wire in Wire::ALL {
+        rig.get(wire, "api.test", "/")
+            .await
+            .expect(403, "To allow it: belljar allow otter api.test ");
+        rig.get(wire, "unmapped.test", "/")
+            .await
+            .expect(403, "blocked unmapped.test:");
+    }
+    assert_eq!(mock.connections(), 0);
+    assert!(rig.resolver.lookups.lock().unwrap().is_empty());
+    let records = rig.records();
+    assert_eq!(records.len(), 8);
+    assert!(
+        records
+            .iter()
+            .all(|record| record.decision == Decision::Deny && record.no_rule)
+    );
+}
+
+#[tokio::test]
+async fn an_allowed_request_is_recorded_without_its_query() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ALLOW, mock.port).await;
+    for wire in Wire::ALL {
+        rig.get(wire, "api.test", "/a?private=1")
+            .await
+            .expect(200, "ok");
+    }
+    assert!(
+        mock.seen()
+            .iter()
+            .all(|seen| seen.uri.query() == Some("private=1"))
+    );
+    let record = &rig.records()[0];
+    assert_eq!(
+        (record.kind, record.decision),
+        (Kind::Request, Decision::Allow)
+    );
+    assert_eq!(record.place(), "api.test:443");
+    assert_eq!(
+        (record.method.as_deref(), record.path.as_deref()),
+        (Some("GET"), Some("/a"))
+    );
+    assert!(record.rule.as_ref().unwrap().contains("api.test"));
+    assert!(!format!("{:?}", rig.records()).contains("private"));
+}
+
+#[tokio::test]
+async fn deny_wins_and_offers_no_way_round() {
+    let mock = Mock::ok();
+    let rig = Rig::new(
+        r#"network = { allow = ["*.wild.test"], deny = ["a.wild.test"] }"#,
+        mock.port,
+    )
+    .await;
+    for wire in Wire::TLS {
+        let reply = rig.get(wire, "a.wild.test", "/").await;
+        reply.expect(403, "deny a.wild.test");
+        assert!(!reply.text().contains("belljar allow"));
+        assert_eq!(reply.headers["x-belljar-refusal"], reply.text().trim());
+    }
+    assert_eq!(mock.connections(), 0);
+}
+
+#[tokio::test]
+async fn another_port_of_an_allowed_name_is_refused_in_words() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ALLOW, mock.port).await;
+    let mut guest = rig
+        .connect_as(Wire::Http1, "api.test", 8443, "api.test")
+        .await;
+    guest
+        .fetch(request("GET", "/", &[]))
+        .await
+        .expect(403, "belljar allow otter api.test:8443");
+    assert_eq!((mock.connections(), rig.records().len()), (0, 1));
+}
+
+#[tokio::test]
+async fn a_refused_connection_that_asks_nothing_is_recorded() {
+    let rig = Rig::new("", Mock::ok().port).await;
+    let mut live = rig.proxy.subscribe();
+    drop(rig.dial("api.test", 443));
+    assert!(
+        live.recv()
+            .await
+            .unwrap()
+            .notice()
+            .unwrap()
+            .starts_with("blocked api.test:443")
+    );
+}
+
+#[tokio::test]
+async fn a_malformed_name_is_closed_and_shown_escaped() {
+    let rig = Rig::new(ALLOW, Mock::ok().port).await;
+    assert_eq!(
+        rig.raw("api.test\x1b]52;c;\0", 80, "GET / HTTP/1.0\r\n\r\n")
+            .await,
+        ""
+    );
+    let notice = rig.records()[0].notice().unwrap();
+    assert!(
+        notice.contains(r"\u{1b}") && !notice.contains(char::is_control),
+        "{notice}"
+    );
+}
+
+#[tokio::test]
+async fn fronting_is_refused_on_every_request_of_a_connection() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ALLOW, mock.port).await;
+    for wire in Wire::ALL {
+        let mut guest = rig.connect(wire, "api.test").await;
+        guest
+            .fetch(request("GET", "/", &[]))
+            .await
+            .expect(200, "ok");
+        for authority in ["other.test", "api.test:444", "api.test.other.test"] {
+            guest.authority = authority.into();
+            guest
+                .fetch(request("GET", "/", &[]))
+                .await
+                .expect(403, "another host");
+        }
+        guest.authority = "api.test".into();
+        guest
+            .fetch(request("GET", "/", &[("host", "other.test")]))
+            .await
+            .expect(403, "another host");
+    }
+    for head in [
+        "GET http://other.test/ HTTP/1.1\r\nHost: api.test",
+        "GET / HTTP/1.1\r\nHost: other.test:hunter2@api.test",
+        "GET / HTTP/1.1\r\nHost: api.test:80x",
+        "CONNECT api.test:80 HTTP/1.1\r\nHost: api.test",
+    ] {
+        let reply = rig.raw("api.test", 80, &format!("{head}\r\n\r\n")).await;
+        assert!(
+            reply.starts_with("HTTP/1.1 403") && !reply.contains("hunter2"),
+            "{head}: {reply}"
+        );
+    }
+    assert_eq!(mock.seen().len(), Wire::ALL.len());
+}
+
+#[tokio::test]
+async fn another_name_in_the_tls_hello_is_refused_with_or_without_a_tunnel() {
+    let mock = Mock::ok();
+    for policy in [ALLOW, TUNNEL] {
+        let rig = Rig::new(policy, mock.port).await;
+        let mut guest = rig
+            .connect_as(Wire::Http1, "api.test", 443, "other.test")
+            .await;
+        guest.authority = "api.test".into();
+        guest
+            .fetch(request("GET", "/", &[]))
+            .await
+            .expect(403, "TLS asked for another name, other.test");
+    }
+    assert_eq!(mock.connections(), 0);
+}
+
+#[tokio::test]
+async fn the_server_gets_the_canonical_name() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ALLOW, mock.port).await;
+    let mut guest = rig
+        .connect_as(Wire::Http1, "API.test.", 443, "api.TEST")
+        .await;
+    guest.authority = "Api.Test.".into();
+    guest
+        .fetch(request("GET", "/", &[]))
+        .await
+        .expect(200, "ok");
+    assert_eq!(mock.seen()[0].headers[HOST], "api.test");
+}
+
+#[tokio::test]
+async fn a_narrowed_rule_lets_only_its_methods_and_paths_through() {
+    let mock = Mock::ok();
+    let rig = Rig::new(NARROW, mock.port).await;
+    for wire in Wire::ALL {
+        let mut guest = rig.connect(wire, "api.test").await;
+        guest
+            .fetch(request("GET", "/v1/a?x=/../", &[]))
+            .await
+            .expect(200, "ok");
+        for refused in [
+            request("POST", "/v1/a", &[]),
+            request("GET", "/v2/a", &[]),
+            request("GET", "/v1/../admin", &[]),
+            request("GET", "/v1/%2e%2e/admin", &[]),
+            request("GET", "/v1/..%2fadmin", &[]),
+            request("GET", "/v1/a", &[("x-http-method-override", "DELETE")]),
+        ] {
+            guest.fetch(refused).await.expect(403, "blocked api.test");
+        }
+    }
+    assert_eq!(mock.seen().len(), Wire::ALL.len());
+}
+
+#[tokio::test]
+async fn a_narrowed_rule_holds_on_any_port() {
+    let mock = Mock::ok();
+    let rig = Rig::new(NARROW, mock.port).await;
+    rig.raw("git.test", 8443, "\0\0\0\x08 not HTTP").await;
+    assert_eq!(mock.connections(), 0);
+    let mut guest = rig
+        .connect_as(Wire::Http2, "git.test", 8443, "git.test")
+        .await;
+    guest
+        .fetch(request("PUT", "/", &[]))
+        .await
+        .expect(403, "blocked");
+    guest
+        .fetch(request("GET", "/", &[]))
+        .await
+        .expect(200, "ok");
+}
+
+#[tokio::test]
+async fn where_no_rule_looks_at_paths_they_pass_as_written() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ALLOW, mock.port).await;
+    rig.get(Wire::Http1, "api.test", "/@scope%2fname//a/../b")
+        .await
+        .expect(200, "ok");
+    assert_eq!(mock.seen()[0].uri, "/@scope%2fname//a/../b");
+}
+
+#[tokio::test]
+async fn what_is_not_http_is_closed_on_the_web_ports() {
+    let mock = Mock::ok();
+    for policy in [ALLOW, TUNNEL] {
+        let rig = Rig::new(policy, mock.port).await;
+        for (port, bytes) in [
+            (443, "SSH-2.0-x\r\n"),
+            (80, "\0\0\0\x08"),
+            (443, "\x16 not TLS"),
+        ] {
+            rig.raw("api.test", port, bytes).await;
+        }
+    }
+    assert_eq!(mock.connections(), 0);
+}
+
+#[tokio::test]
+async fn a_client_that_pins_is_pointed_to_a_tunnel_and_works_through_one() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ALLOW, mock.port).await;
+    let mut live = rig.proxy.subscribe();
+    assert!(
+        tls(rig.dial("api.test", 443), &WORLD_CA.pem(), "api.test", "h2")
+            .await
+            .is_err()
+    );
+    assert!(
+        live.recv()
+            .await
+            .unwrap()
+            .notice()
+            .unwrap()
+            .contains("--tunnel api.test")
+    );
+
+    let rig = Rig::new(TUNNEL, mock.port).await;
+    let stream = tls(rig.dial("api.test", 443), &WORLD_CA.pem(), "api.test", "h2")
+        .await
+        .unwrap();
+    let mut guest = Guest::over(Box::new(stream), "https", "api.test", true).await;
+    guest
+        .fetch(request("GET", "/", &[]))
+        .await
+        .expect(200, "ok");
+    assert_eq!(rig.records()[0].kind, Kind::Connect);
+}
+
+#[tokio::test]
+async fn a_tunnel_without_a_server_name_is_refused() {
+    let mock = Mock::ok();
+    let rig = Rig::new(TUNNEL, mock.port).await;
+    // A client sends no name when it believes that it is talking to an address.
+    assert!(
+        tls(
+            rig.dial("api.test", 443),
+            &WORLD_CA.pem(),
+            "192.0.2.1",
+            "h2"
+        )
+        .await
+        .is_err()
+    );
+    assert!(
+        rig.records()[0]
+            .notice()
+            .unwrap()
+            .contains("needs the server's name")
+    );
+    assert_eq!(mock.connections(), 0);
+}
