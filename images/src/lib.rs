@@ -1,1 +1,25 @@
-//! Root filesystems and kernels for belljar guests.
+//! What a guest boots from: root filesystems made from container images, kernels, the initramfs
+//! and the empty disk. Everything is reached through a [`Store`], and every call blocks.
+
+mod cache;
+mod compression;
+mod digest;
+mod disk;
+mod error;
+mod host;
+mod image;
+mod kernel;
+mod limits;
+mod oci;
+mod progress;
+mod reference;
+mod rootfs;
+mod store;
+
+pub use error::{Error, Result};
+pub use host::packages;
+pub use image::{Image, ImageConfig, Listing};
+pub use kernel::{Kernel, KernelChoice, Modules};
+pub use progress::{Progress, Silent};
+pub use reference::BASE;
+pub use store::Store;

@@ -1,0 +1,96 @@
+//! SHA-256 digests, the names of everything in the cache.
+
+use std::fmt;
+use std::io::{self, Read};
+
+use ring::digest::{Context, SHA256};
+
+use crate::{Error, Result};
+
+/// Always 64 lower-case hexadecimal digits, so it is safe as a file name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Digest(String);
+
+impl Digest {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self::from_ring(ring::digest::digest(&SHA256, bytes.as_ref()))
+    }
+
+    /// Parses `sha256:HEX`.
+    pub fn parse(text: &str) -> Result<Self> {
+        match text.strip_prefix("sha256:") {
+            Some(hex) if hex.len() == 64 && is_hex(hex) => Ok(Self(hex.to_owned())),
+            _ => Err(Error::Unsupported(format!(
+                "{text:?} is not a SHA-256 digest, and no other kind is supported"
+            ))),
+        }
+    }
+
+    pub fn hex(&self) -> &str {
+        &self.0
+    }
+
+    /// Enough digits to tell things apart in a message or a cache key.
+    pub fn short(&self) -> &str {
+        &self.0[..16]
+    }
+
+    pub fn verify(&self, expected: &Digest, what: impl ToString) -> Result<()> {
+        if self == expected {
+            return Ok(());
+        }
+        Err(Error::DigestMismatch {
+            what: what.to_string(),
+            expected: expected.to_string(),
+            actual: self.to_string(),
+        })
+    }
+
+    fn from_ring(digest: ring::digest::Digest) -> Self {
+        Self(
+            digest
+                .as_ref()
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect(),
+        )
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sha256:{}", self.0)
+    }
+}
+
+pub(crate) fn is_hex(text: &str) -> bool {
+    text.bytes()
+        .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Digests what is read through it.
+pub(crate) struct Hashing<R> {
+    reader: R,
+    context: Context,
+}
+
+impl<R: Read> Hashing<R> {
+    pub fn new(reader: R) -> Self {
+        Self {
+            reader,
+            context: Context::new(&SHA256),
+        }
+    }
+
+    pub fn finish(self) -> Digest {
+        Digest::from_ring(self.context.finish())
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        self.context.update(&buffer[..count]);
+        Ok(count)
+    }
+}

@@ -1,0 +1,9 @@
+//! What is asked of the host's own programs and package manager.
+
+pub(crate) mod apt;
+pub(crate) mod base;
+pub mod packages;
+pub(crate) mod sources;
+mod tool;
+
+pub(crate) use tool::Tool;
