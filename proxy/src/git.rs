@@ -1,10 +1,13 @@
 //! Limits on git pushes, read from git's own protocol (gitprotocol-http(5), gitprotocol-pack(5)).
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic
+    )
 )]
 
 use belljar_policy::{GitLimits, RequestPath};

@@ -22,7 +22,7 @@ pub struct Proxy(Arc<Shared>);
 /// What all connections of a sandbox have in common.
 pub(crate) struct Shared {
     pub log: Arc<Log>,
-    pub gate: Gate,
+    pub gate: Arc<Gate>,
     pub dialer: Arc<Dialer>,
     pub authority: Authority,
     pub limits: Limits,
@@ -45,10 +45,11 @@ impl Proxy {
     pub async fn new(config: Config) -> Result<Self, Error> {
         let limits = config.limits;
         let log = Arc::new(Log::open(&config.audit_log, limits.audit_bytes)?);
+        let gate = Arc::new(Gate::new(&config, Arc::clone(&log)));
         Ok(Self(Arc::new(Shared {
-            gate: Gate::new(&config, Arc::clone(&log)),
-            dialer: Arc::new(Dialer::new(&config, Arc::clone(&log))),
+            dialer: Arc::new(Dialer::new(&config, Arc::clone(&gate), Arc::clone(&log))),
             authority: Authority::new().map_err(Error::Authority)?,
+            gate,
             log,
             limits,
             budget: Budget::new(),

@@ -1,5 +1,6 @@
 //! Why the guest does not get what it asked for, in words for both the guest and the user.
 
+use belljar_policy::RuleRef;
 use hyper::StatusCode;
 
 use crate::audit::{Decision, Kind, Record};
@@ -31,6 +32,15 @@ impl Refusal {
     /// The policy, or one of the proxy's own checks, forbids it.
     pub fn forbidden(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::FORBIDDEN, reason)
+    }
+
+    /// A deny rule or the machine's ceiling forbids it.
+    pub fn denied(rule: &RuleRef) -> Self {
+        let reason = format!("{}; {}", rule.text, rule.origin);
+        Self {
+            rule: Some(rule.to_string()),
+            ..Self::forbidden(reason)
+        }
     }
 
     /// Nothing forbids it, but nothing allows it either.

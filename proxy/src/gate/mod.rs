@@ -2,6 +2,7 @@
 
 mod ask;
 
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -93,6 +94,11 @@ impl Gate {
         self.judge(&Subject::connection(target)).err()
     }
 
+    /// The deny rule that covers an address, whichever name leads there.
+    pub fn denies_address(&self, ip: IpAddr, port: u16) -> Option<RuleRef> {
+        lock(&self.rules).denies_address(ip, port)
+    }
+
     /// Whether TLS to `target` is to be left closed.
     pub fn tunnels(&self, target: &Target) -> bool {
         self.unruled(&Subject::connection(target)).terms.tunnel
@@ -171,7 +177,7 @@ impl Gate {
     fn outranking(&self, rule: &Rule) -> Option<RuleRef> {
         let host = rule.host.exact()?;
         let port = match rule.host.ports {
-            Ports::One(port) => port,
+            Ports::One(port) | Ports::Range(port, _) => port,
             Ports::Unstated | Ports::Any => HTTPS_PORT,
         };
         match lock(&self.rules).connect(host, port) {
@@ -205,13 +211,7 @@ impl Gate {
                 terms,
                 no_rule: false,
             })),
-            (Verdict::Deny(rule), _) => {
-                let refusal = Refusal::forbidden(format!("{}; {}", rule.text, rule.origin));
-                Err(Refusal {
-                    rule: Some(rule.to_string()),
-                    ..refusal
-                })
-            }
+            (Verdict::Deny(rule), _) => Err(Refusal::denied(&rule)),
             (Verdict::NoRule, Mode::Enforce | Mode::Learn) => Err(self.no_rule(subject)),
             (Verdict::NoRule, Mode::Permissive) => Ok(Some(self.unruled(subject))),
             (Verdict::NoRule, Mode::Ask) if self.questions.is_never(&subject.target) => {

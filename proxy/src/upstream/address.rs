@@ -93,7 +93,7 @@ const V6_RANGES: &[(Ipv6Net, Class)] = &[
 ];
 
 /// The IPv4 address that an IPv6 one stands for: mapped, behind NAT64, or by 6to4.
-fn unwrapped(ip: IpAddr) -> IpAddr {
+pub(super) fn unwrapped(ip: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = ip else { return ip };
     match v6.segments() {
         [0, 0, 0, 0, 0, 0xffff, high, low]

@@ -14,13 +14,14 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_rustls::client::TlsStream;
 
-use super::address::{Class, Resolver, classify};
+use super::address::{Class, Resolver, classify, unwrapped};
 use super::meter::Meters;
 use super::relay::{self, Relays};
 use super::trust::Trust;
 use crate::audit::Log;
 use crate::config::{AddHost, Config, Limits};
 use crate::error::chain;
+use crate::gate::Gate;
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
 use crate::target::{HTTP_PORT, HTTPS_PORT, Target};
@@ -39,6 +40,7 @@ pub(crate) enum Reach {
 
 pub(crate) struct Dialer {
     sandbox: String,
+    gate: Arc<Gate>,
     fixed: HashMap<HostName, AddHost>,
     resolver: Arc<dyn Resolver>,
     relays: Relays,
@@ -49,13 +51,14 @@ pub(crate) struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(config: &Config, log: Arc<Log>) -> Self {
+    pub fn new(config: &Config, gate: Arc<Gate>, log: Arc<Log>) -> Self {
         let fixed = config
             .add_hosts
             .iter()
             .map(|entry| (entry.name.clone(), entry.clone()));
         Self {
             sandbox: config.sandbox.clone(),
+            gate,
             fixed: fixed.collect(),
             resolver: Arc::clone(&config.resolver),
             relays: Relays::new(&config.env),
@@ -75,7 +78,10 @@ impl Dialer {
     pub async fn direct(&self, target: &Target, reach: Reach) -> Result<BoxStream, Refusal> {
         self.in_time("connecting", async {
             let addresses = match self.fixed.get(&target.host) {
-                Some(fixed) => vec![SocketAddr::new(fixed.ip, fixed.port.unwrap_or(target.port))],
+                Some(fixed) => match self.denial(fixed.ip, target.port) {
+                    Some(refusal) => return Err(refusal),
+                    None => vec![SocketAddr::new(fixed.ip, fixed.port.unwrap_or(target.port))],
+                },
                 None => self.checked(target, &self.lookup(target).await?, reach)?,
             };
             self.open(target, addresses).await
@@ -193,6 +199,10 @@ impl Dialer {
         let mut open = Vec::new();
         let mut refusal = Refusal::bad_gateway("the name has no address");
         for &ip in found {
+            if let Some(denial) = self.denial(ip, target.port) {
+                refusal = denial;
+                continue;
+            }
             match classify(ip, &own) {
                 Class::Closed(what) => {
                     refusal = Refusal::forbidden(format!("it leads to {ip}, {what}"));
@@ -214,6 +224,16 @@ impl Dialer {
         } else {
             Ok(open)
         }
+    }
+
+    fn denial(&self, ip: IpAddr, port: u16) -> Option<Refusal> {
+        let mut spellings = [ip, unwrapped(ip)].into_iter();
+        let rule = spellings.find_map(|ip| self.gate.denies_address(ip, port))?;
+        let refusal = Refusal::denied(&rule);
+        Some(Refusal {
+            reason: format!("it leads to {ip}: {refusal}"),
+            ..refusal
+        })
     }
 
     async fn open(

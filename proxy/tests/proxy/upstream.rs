@@ -63,6 +63,24 @@ async fn an_allowed_name_does_not_lead_to_the_host_or_its_surroundings() {
 }
 
 #[tokio::test]
+async fn a_denied_range_holds_behind_a_name() {
+    let mock = Mock::ok();
+    let relay = relay(mock.port);
+    let policy = format!("{ALLOW}\nnetwork.deny = ['10.0.0.0/8', '127.0.0.0/8']");
+    let rig = Rig::with(&policy, mock.port, through(&relay)).await;
+    for address in ["10.0.0.5", "64:ff9b::10.0.0.5"] {
+        rig.resolve("exact.test", address);
+        rig.get(Wire::Http1, "exact.test", "/")
+            .await
+            .expect(403, "deny 10.0.0.0/8");
+    }
+    rig.get(Wire::Http1, "api.test", "/")
+        .await
+        .expect(403, "deny 127.0.0.0/8");
+    assert_eq!((relay.connections(), mock.connections()), (0, 0));
+}
+
+#[tokio::test]
 async fn a_raw_port_is_checked_after_one_lookup() {
     let mock = Mock::ok();
     let rig = Rig::new(
