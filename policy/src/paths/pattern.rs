@@ -1,0 +1,118 @@
+//! Checks gitignore patterns and compiles them.
+
+use std::path::{Path, PathBuf};
+
+use ignore::Match;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+const MAX_PATTERN_BYTES: usize = 1024;
+
+/// A pattern that is malformed, or that could never match.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("bad file pattern {pattern:?}: {problem}")]
+pub struct PatternError {
+    /// The pattern as it was written.
+    pub pattern: String,
+    /// What is wrong with it, and what to write instead.
+    pub problem: String,
+}
+
+/// Checks that `pattern` is a gitignore pattern that can match something in a workspace.
+///
+/// Git skips a line that it cannot use. Here that would leave a file unguarded, so it is an error.
+pub fn check_pattern(pattern: &str) -> Result<(), PatternError> {
+    Patterns::new([(0, pattern)]).map(drop)
+}
+
+/// Patterns that act together, as the lines of one gitignore file do.
+#[derive(Clone, Debug)]
+pub(super) struct Patterns(Gitignore);
+
+impl Patterns {
+    /// Compiles patterns, each with the number that a match of it reports.
+    pub(super) fn new<'a>(
+        patterns: impl IntoIterator<Item = (usize, &'a str)>,
+    ) -> Result<Self, PatternError> {
+        let error = |pattern: &str, problem: String| PatternError {
+            pattern: pattern.chars().take(MAX_PATTERN_BYTES).collect(),
+            problem,
+        };
+        let mut builder = GitignoreBuilder::new(".");
+        builder.allow_unclosed_class(false);
+        let mut last = "";
+        for (number, pattern) in patterns {
+            let line = normalize(pattern).map_err(|problem| error(pattern, problem.into()))?;
+            builder
+                .add_line(Some(PathBuf::from(number.to_string())), &line)
+                .map_err(|cause| error(pattern, describe(cause)))?;
+            last = pattern;
+        }
+        let compiled = builder.build();
+        compiled
+            .map(Self)
+            .map_err(|cause| error(last, describe(cause)))
+    }
+
+    /// The number of the pattern that matches `path` itself, unless a later `!` takes it back.
+    pub(super) fn matching(&self, path: &Path, is_dir: bool) -> Option<usize> {
+        match self.0.matched(path, is_dir) {
+            Match::Ignore(glob) => glob.from()?.to_str()?.parse().ok(),
+            Match::Whitelist(_) | Match::None => None,
+        }
+    }
+}
+
+/// Patterns for the directories on the way to what `pattern` matches: `/a` and `/a/b` for `a/b/c`.
+pub(super) fn ways_to(pattern: &str) -> Vec<String> {
+    let Ok(line) = normalize(pattern) else {
+        return Vec::new();
+    };
+    if line.starts_with('!') {
+        return Vec::new();
+    }
+    let line = line.trim_matches('/');
+    line.match_indices('/')
+        .map(|(end, _)| format!("/{}", &line[..end]))
+        // A slash inside `[...]` or `{...}` does not end a directory's name.
+        .filter(|way| way != "/**" && check_pattern(way).is_ok())
+        .collect()
+}
+
+fn normalize(pattern: &str) -> Result<String, &'static str> {
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err("it is longer than 1024 bytes");
+    }
+    if pattern.contains(['\0', '\n', '\r']) {
+        return Err("it holds a line break or a NUL. Give each pattern on its own");
+    }
+    if pattern.starts_with('#') {
+        return Err("a leading # starts a comment. Write \\# for a name that starts with one");
+    }
+    if pattern.starts_with(char::is_whitespace) {
+        return Err("it starts with a space. Remove it, or put \\ before it if the name has one");
+    }
+    let (negation, body) = match pattern.strip_prefix('!') {
+        Some(body) => ("!", body),
+        None => ("", pattern),
+    };
+    // Shells complete names to `./name`, which git would never match.
+    let (anchor, body) = match body.strip_prefix("./").or(body.strip_prefix('/')) {
+        Some(body) => ("/", body),
+        None => ("", body),
+    };
+    if matches!(body.trim_end(), "" | ".") {
+        return Err("it names no file. Write * for everything in the workspace");
+    }
+    let mut names = body.strip_suffix('/').unwrap_or(body).split('/');
+    if body.starts_with("~/") || names.any(|name| matches!(name, "" | "." | "..")) {
+        return Err("patterns are relative to the workspace, without ~, //, . or .. in them");
+    }
+    Ok(format!("{negation}{anchor}{body}"))
+}
+
+fn describe(error: ignore::Error) -> String {
+    match error {
+        ignore::Error::Glob { err, .. } => err,
+        other => other.to_string(),
+    }
+}
