@@ -16,6 +16,9 @@ mod reference;
 mod rootfs;
 mod store;
 
+#[cfg(test)]
+mod fixtures;
+
 pub use error::{Error, Result};
 pub use host::packages;
 pub use image::{Image, ImageConfig, Listing};

@@ -73,3 +73,44 @@ impl Named {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_image_has_one_name_and_it_reads_back_the_same() {
+        for (text, name) in [
+            ("debian", "debian:latest"),
+            ("docker://index.docker.io/library/debian:12", "debian:12"),
+            ("docker.io/me/app", "me/app:latest"),
+            (
+                "docker.io/example.test/app",
+                "docker.io/example.test/app:latest",
+            ),
+            ("localhost:5000/app", "localhost:5000/app:latest"),
+            ("base:latest", BASE),
+        ] {
+            assert_eq!(Named::parse(text).unwrap().name, name);
+            assert_eq!(Named::parse(name).unwrap().name, name);
+        }
+    }
+
+    #[test]
+    fn only_what_looks_like_a_path_is_one() {
+        let local = |path, name| {
+            Some(Local {
+                path: Path::new(path),
+                name,
+            })
+        };
+        assert_eq!(
+            Local::parse("out/root.tar.gz"),
+            local("out/root.tar.gz", None)
+        );
+        assert_eq!(Local::parse("../rootfs"), local("../rootfs", None));
+        assert_eq!(Local::parse("oci:dir:app:v1"), local("dir", Some("app:v1")));
+        // This one exists where the tests run.
+        assert_eq!(Local::parse("src"), None);
+    }
+}

@@ -7,3 +7,6 @@ pub(crate) mod sources;
 mod tool;
 
 pub(crate) use tool::Tool;
+
+#[cfg(test)]
+mod host_test;

@@ -5,6 +5,9 @@ pub(crate) mod initramfs;
 mod stock;
 mod tuned;
 
+#[cfg(test)]
+mod kernel_test;
+
 use std::convert::Infallible;
 use std::fmt;
 use std::path::PathBuf;

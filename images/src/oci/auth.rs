@@ -83,7 +83,7 @@ fn token(
     };
     let realm = parameter("realm").unwrap_or_default();
     let is_private =
-        |uri: Uri| uri.scheme_str() == Some("https") || registry.is_local && is_loopback(&uri);
+        |uri: Uri| uri.scheme_str() == Some("https") || registry.is_plain && is_loopback(&uri);
     if !realm.parse().is_ok_and(is_private) {
         return Err(registry.problem(format!(
             "its token service {realm:?} does not use HTTPS, so no login is sent"

@@ -64,8 +64,8 @@ pub(crate) fn pull(reference: &Reference, draft: Draft, user: Option<&str>) -> R
 pub(super) struct Registry<'a> {
     pub reference: &'a Reference,
     pub agent: Agent,
-    /// Only a registry on this host is spoken to without TLS.
-    pub is_local: bool,
+    /// Only a registry on this host may be spoken to without TLS.
+    pub is_plain: bool,
     authorization: Mutex<Option<String>>,
 }
 
@@ -98,17 +98,26 @@ impl<'a> Registry<'a> {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT))
             .timeout_per_write(Some(SILENCE_TIMEOUT));
+        let agent = Agent::from(config.build());
+        // A TLS server answers plain HTTP with a 400, or not at all.
+        let ping = || {
+            agent
+                .get(format!("http://{}/v2/", reference.registry()))
+                .call()
+        };
+        let is_plain =
+            is_local && ping().is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST);
         Self {
             reference,
-            agent: config.build().into(),
-            is_local,
+            agent,
+            is_plain,
             authorization: Mutex::default(),
         }
     }
 
     /// Logs in when asked to, which happens again if a token expires during a long pull.
     fn get(&self, path: &str, accept: &str) -> Result<Box<dyn Read + '_>> {
-        let scheme = if self.is_local { "http" } else { "https" };
+        let scheme = if self.is_plain { "http" } else { "https" };
         let url = format!(
             "{scheme}://{}/v2/{}/{path}",
             self.reference.resolve_registry(),

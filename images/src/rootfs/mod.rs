@@ -5,6 +5,9 @@ mod format;
 pub(crate) mod tar_stream;
 mod tree;
 
+#[cfg(test)]
+pub(crate) mod rootfs_test;
+
 use std::io::Read;
 use std::path::Path;
 

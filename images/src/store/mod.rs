@@ -2,6 +2,9 @@
 
 pub(crate) mod shelf;
 
+#[cfg(test)]
+mod store_test;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,208 @@
+//! Builds layers and images for tests. It uses nothing else of this crate, so that the black-box
+//! tests can include it too.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tar::{EntryType, Header};
+
+/// A tar, written entry by entry. Names are stored as given, however unwise.
+#[derive(Default)]
+pub struct Layer {
+    bytes: Vec<u8>,
+    /// For the next entry.
+    mode: Option<u32>,
+    owner: (u64, u64),
+}
+
+impl Layer {
+    pub fn file(self, path: &str, content: impl AsRef<[u8]>) -> Self {
+        self.entry(EntryType::Regular, path, "", content.as_ref())
+    }
+
+    pub fn dir(self, path: &str) -> Self {
+        self.entry(EntryType::Directory, path, "", b"")
+    }
+
+    pub fn symlink(self, path: &str, target: &str) -> Self {
+        self.entry(EntryType::Symlink, path, target, b"")
+    }
+
+    pub fn hard_link(self, path: &str, target: &str) -> Self {
+        self.entry(EntryType::Link, path, target, b"")
+    }
+
+    /// Sets the next entry's mode and owner.
+    pub fn with(self, mode: u32, uid: u64, gid: u64) -> Self {
+        Self {
+            mode: Some(mode),
+            owner: (uid, gid),
+            ..self
+        }
+    }
+
+    /// Gives the next entry PAX records, such as `SCHILY.xattr.NAME`.
+    pub fn pax(mut self, records: &[(&str, &[u8])]) -> Self {
+        let mut builder = tar::Builder::new(Vec::new());
+        builder
+            .append_pax_extensions(records.iter().copied())
+            .unwrap();
+        self.bytes.extend(builder.get_ref());
+        self
+    }
+
+    /// Devices get the number 259:300, which needs every part of the encoding.
+    pub fn entry(mut self, kind: EntryType, path: &str, link: &str, content: &[u8]) -> Self {
+        let mut header = Header::new_ustar();
+        if path.len() > 100 || link.len() > 100 {
+            self = self.pax(&[("path", path.as_bytes()), ("linkpath", link.as_bytes())]);
+        } else {
+            header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+            header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
+        }
+        header.set_entry_type(kind);
+        header.set_mode(
+            self.mode
+                .unwrap_or(if kind.is_dir() { 0o755 } else { 0o644 }),
+        );
+        header.set_uid(self.owner.0);
+        header.set_gid(self.owner.1);
+        header.set_mtime(1_700_000_000);
+        header.set_size(content.len() as u64);
+        header.set_device_major(259).unwrap();
+        header.set_device_minor(300).unwrap();
+        header.set_cksum();
+        self.bytes.extend(header.as_bytes());
+        self.bytes.extend(content);
+        self.bytes.resize(self.bytes.len().next_multiple_of(512), 0);
+        Self {
+            bytes: self.bytes,
+            ..Self::default()
+        }
+    }
+
+    pub fn tar(mut self) -> Vec<u8> {
+        self.bytes.extend([0; 1024]);
+        self.bytes
+    }
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub fn digest(bytes: &[u8]) -> String {
+    let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
+    sum.as_ref()
+        .iter()
+        .fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+}
+
+pub fn blob_name(bytes: &[u8]) -> String {
+    format!("blobs/{}", digest(bytes).replace(':', "/"))
+}
+
+/// An image as its parts, which a test may spoil before it packs them.
+#[derive(Clone)]
+pub struct TestImage {
+    pub config: Value,
+    /// Compressed with gzip.
+    pub layers: Vec<Vec<u8>>,
+}
+
+impl TestImage {
+    /// `settings` is the `config` of the configuration, with `Env`, `User` and the like.
+    pub fn new(layers: impl IntoIterator<Item = Layer>, settings: Value) -> Self {
+        let tars: Vec<_> = layers.into_iter().map(Layer::tar).collect();
+        let diff_ids: Vec<_> = tars.iter().map(|tar| digest(tar)).collect();
+        let rootfs = json!({ "type": "layers", "diff_ids": diff_ids });
+        Self {
+            config: json!({ "architecture": "amd64", "os": "linux", "config": settings, "rootfs": rootfs }),
+            layers: tars.iter().map(|tar| gzip(tar)).collect(),
+        }
+    }
+
+    pub fn id(&self) -> String {
+        digest(self.config.to_string().as_bytes())
+    }
+
+    pub fn manifest(&self) -> Vec<u8> {
+        let layers: Vec<_> = self
+            .layers
+            .iter()
+            .map(|layer| describe("layer.v1.tar+gzip", layer))
+            .collect();
+        let config = describe("config.v1+json", self.config.to_string().as_bytes());
+        json!({ "schemaVersion": 2, "config": config, "layers": layers })
+            .to_string()
+            .into()
+    }
+
+    /// The manifest, the configuration and the layers.
+    pub fn blobs(&self) -> Vec<Vec<u8>> {
+        [
+            vec![self.manifest(), self.config.to_string().into()],
+            self.layers.clone(),
+        ]
+        .concat()
+    }
+
+    /// The files of an OCI layout that holds this image alone.
+    pub fn layout(&self) -> Files {
+        Files::layout(
+            &[describe("manifest.v1+json", &self.manifest())],
+            self.blobs(),
+        )
+    }
+}
+
+/// A descriptor. `kind` is the end of an OCI media type.
+pub fn describe(kind: &str, blob: &[u8]) -> Value {
+    json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest(blob), "size": blob.len() })
+}
+
+pub fn index(entries: &[Value]) -> Vec<u8> {
+    json!({ "schemaVersion": 2, "manifests": entries })
+        .to_string()
+        .into()
+}
+
+/// Contents by name.
+pub struct Files(pub std::collections::BTreeMap<String, Vec<u8>>);
+
+impl Files {
+    pub fn layout(entries: &[Value], blobs: Vec<Vec<u8>>) -> Self {
+        let marker = (
+            "oci-layout".into(),
+            br#"{"imageLayoutVersion":"1.0.0"}"#.into(),
+        );
+        let blobs = blobs.into_iter().map(|blob| (blob_name(&blob), blob));
+        Self(
+            blobs
+                .chain([("index.json".into(), index(entries)), marker])
+                .collect(),
+        )
+    }
+
+    /// Returns the reference to the layout.
+    pub fn write(&self, dir: &Path) -> String {
+        fs::create_dir_all(dir.join("blobs/sha256")).unwrap();
+        for (name, content) in &self.0 {
+            fs::write(dir.join(name), content).unwrap();
+        }
+        format!("oci:{}", dir.display())
+    }
+
+    pub fn tar(&self) -> Vec<u8> {
+        self.0
+            .iter()
+            .fold(Layer::default(), |tar, (name, content)| {
+                tar.file(name, content)
+            })
+            .tar()
+    }
+}

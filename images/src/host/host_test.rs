@@ -1,0 +1,112 @@
+use super::apt::newest_version;
+use super::sources::{Distribution, Family, Source};
+use super::{Tool, packages};
+
+fn distribution(family: Family, codename: &str) -> Option<Distribution> {
+    Some(Distribution {
+        family,
+        codename: codename.into(),
+    })
+}
+
+#[test]
+fn a_derivative_counts_as_the_release_that_it_is_made_from() {
+    for (os_release, expected) in [
+        (
+            "ID=debian\nVERSION_CODENAME=bookworm\n",
+            distribution(Family::Debian, "bookworm"),
+        ),
+        (
+            "ID=\"debian\"\r\nVERSION_CODENAME='trixie'\r\n",
+            distribution(Family::Debian, "trixie"),
+        ),
+        (
+            "ID=linuxmint\nVERSION_CODENAME=wilma\nUBUNTU_CODENAME=noble",
+            distribution(Family::Ubuntu, "noble"),
+        ),
+        (
+            "ID=linuxmint\nVERSION_CODENAME=faye\nDEBIAN_CODENAME=bookworm",
+            distribution(Family::Debian, "bookworm"),
+        ),
+        ("ID=fedora\nVERSION_CODENAME=\"\"", None),
+        ("", None),
+    ] {
+        assert_eq!(Distribution::parse(os_release), expected, "{os_release}");
+    }
+}
+
+#[test]
+fn sources_that_cannot_be_the_distribution_s_are_never_contacted() {
+    let mut sources = Source::parse_all(
+        "http://mirror.test/debian/ bookworm main\n\
+         http://mirror.test/debian/ bookworm main\n\
+         http://mirror.test/debian/ bookworm non-free\n\
+         http://mirror.test/debian/ bookworm-backports main\n\
+         http://mirror.test/debian/ trixie main\n\
+         https://mirror.test/security/ stable-security main\n\
+         https://vendor.test/ bookworm stable\n\
+         https://vendor.test/ nodistro main\n\
+         https://vendor.test/flat/ / $(COMPONENT)\n\
+         cdrom://[disc]/ bookworm main\n",
+    );
+    let debian = distribution(Family::Debian, "bookworm").unwrap();
+    sources.retain(|source| debian.may_own(source));
+    assert_eq!(
+        debian.sources_list(&sources).replace(
+            "[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]",
+            "KEY"
+        ),
+        "deb KEY http://mirror.test/debian/ bookworm main\ndeb KEY https://mirror.test/security/ stable-security main\n"
+    );
+}
+
+#[test]
+fn a_mirror_s_password_is_left_out_of_the_image() {
+    let source = &Source::parse_all("https://me:p@ss@mirror.test:8443/a@b/ bookworm main")[0];
+    assert_eq!(source.anonymous().uri, "https://mirror.test:8443/a@b/");
+}
+
+#[test]
+fn the_newest_kernel_is_chosen_by_number() {
+    let names = "linux-image-cloud-amd64\nlinux-image-6.1.0-59-cloud-amd64\nlinux-image-6.12.9+deb12-cloud-amd64\n\
+                 linux-image-6.12.22+deb12-cloud-amd64\nlinux-image-6.13.1-amd64\nlinux-image-unsigned-7.0.0-1-cloud-amd64";
+    assert_eq!(
+        newest_version(names, "linux-image-", "-cloud-amd64"),
+        Some("6.12.22+deb12")
+    );
+    assert_eq!(newest_version(names, "linux-source-", ""), None);
+}
+
+#[test]
+fn a_failed_tool_is_quoted_without_its_escapes() {
+    let error = Tool::new("sh")
+        .args(["-c", r"seq 100 >&2; printf '\033[2Jbad\n' >&2; exit 3"])
+        .run()
+        .unwrap_err();
+    let message = error.to_string();
+    assert!(
+        message.starts_with("sh failed (exit status: 3):\n  90\n"),
+        "{message}"
+    );
+    assert!(message.ends_with("  100\n  \\u{1b}[2Jbad"), "{message}");
+}
+
+#[test]
+fn a_tool_inherits_no_stray_variable() {
+    assert!(std::env::var_os("CARGO_PKG_NAME").is_some());
+    assert!(!Tool::new("env").run().unwrap().contains("CARGO_PKG_NAME"));
+}
+
+#[test]
+fn a_missing_package_comes_with_the_command_that_installs_it() {
+    let error = packages::require(&["e2fsprogs", "no-such-package"]).unwrap_err();
+    assert_eq!(
+        error.missing_packages(),
+        Some(["no-such-package"].as_slice())
+    );
+    assert!(
+        error
+            .to_string()
+            .ends_with("apt-get install -y --no-install-recommends no-such-package")
+    );
+}

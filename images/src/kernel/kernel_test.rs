@@ -1,0 +1,124 @@
+use std::fs;
+
+use tempfile::TempDir;
+
+use super::tuned::unmet;
+use crate::fixtures::gzip;
+use crate::{Kernel, KernelChoice, Result, Silent, Store};
+
+/// An ELF header, one program header, and the one note that it points at.
+fn elf(note_type: u8) -> Vec<u8> {
+    let mut file = vec![0; 140];
+    file[..6].copy_from_slice(b"\x7fELF\x02\x01");
+    for (offset, value) in [
+        (32, 64),
+        (54, 56),
+        (56, 1),
+        (64, 4),
+        (72, 120),
+        (96, 20),
+        (120, 4),
+        (124, 4),
+        (128, note_type),
+    ] {
+        file[offset] = value;
+    }
+    file[132..135].copy_from_slice(b"Xen");
+    file
+}
+
+fn bzimage(payload: &[u8]) -> Vec<u8> {
+    let mut file = vec![0; 1024 + 16];
+    file[0x1f1] = 1;
+    file[0x202..0x206].copy_from_slice(b"HdrS");
+    file[0x248] = 16;
+    file[0x24c..0x250].copy_from_slice(&u32::try_from(payload.len()).unwrap().to_le_bytes());
+    [&file, payload, b"the decompressor"].concat()
+}
+
+fn load(file: &[u8]) -> Result<Vec<u8>> {
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("kernel"), file).unwrap();
+    let kernel =
+        Store::open(dir.path())?.kernel(&KernelChoice::Path(dir.path().join("kernel")), &Silent)?;
+    Ok(fs::read(kernel.vmlinux).unwrap())
+}
+
+#[test]
+fn a_kernel_is_taken_as_it_is_or_out_of_its_bzimage() {
+    let kernel = elf(18);
+    let zstd = [
+        zstd::encode_all(kernel.as_slice(), 1).unwrap(),
+        140u32.to_le_bytes().into(),
+    ]
+    .concat();
+    for file in [kernel.clone(), bzimage(&gzip(&kernel)), bzimage(&zstd)] {
+        assert_eq!(load(&file).unwrap(), kernel);
+    }
+}
+
+#[test]
+fn what_cannot_boot_is_refused_with_the_reason() {
+    for (file, expected) in [
+        (elf(17), "no PVH entry point"),
+        (bzimage(&gzip(&elf(17))), "no PVH entry point"),
+        (elf(18)[..130].to_vec(), "cut short"),
+        (
+            bzimage(b"\x02\x21\x4c\x18 lz4"),
+            "other than gzip, xz or zstd",
+        ),
+        (
+            bzimage(&gzip(&elf(18)))[..1050].to_vec(),
+            "neither an ELF file nor a bzImage",
+        ),
+        (Vec::new(), "neither an ELF file nor a bzImage"),
+    ] {
+        let error = load(&file).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn options_that_did_not_stick_are_named() {
+    let wanted = "# A comment.\nCONFIG_A=y\nCONFIG_B=y\nCONFIG_N=8\n# CONFIG_C is not set\nCONFIG_D=n\nCONFIG_E=n\n";
+    let config = "CONFIG_A=y\n# CONFIG_B is not set\nCONFIG_N=2\nCONFIG_C=y\n# CONFIG_D is not set\nCONFIG_EE=y\n";
+    assert_eq!(
+        unmet(wanted, config),
+        ["CONFIG_B=y", "CONFIG_N=8", "# CONFIG_C is not set"]
+    );
+}
+
+#[test]
+fn the_tuned_kernel_is_the_default_once_it_is_there() {
+    let dir = TempDir::new().unwrap();
+    let store = Store::open(dir.path()).unwrap();
+    assert_eq!(store.default_kernel(), (KernelChoice::Stock, false));
+    let tuned = dir.path().join(super::tuned::entry());
+    fs::create_dir(dir.path().join("kernels")).unwrap();
+    fs::write(&tuned, elf(18)).unwrap();
+    assert_eq!(
+        store
+            .kernel(&KernelChoice::Default, &Silent)
+            .unwrap()
+            .vmlinux,
+        tuned
+    );
+}
+
+#[test]
+fn the_initramfs_follows_the_agent() {
+    let dir = TempDir::new().unwrap();
+    let store = Store::open(dir.path()).unwrap();
+    let kernel = Kernel {
+        vmlinux: "vmlinux".into(),
+        modules: None,
+    };
+    for agent in ["first", "second"] {
+        let archive = fs::read(store.initramfs(&kernel, agent.as_bytes(), agent).unwrap()).unwrap();
+        let text = String::from_utf8(archive).unwrap();
+        assert!(
+            text.contains(&format!("init\0\0{agent}")) && text.contains("dev/console"),
+            "{text:?}"
+        );
+    }
+}
