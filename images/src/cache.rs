@@ -3,14 +3,18 @@
 //! The directory is its own lock. A second process that wants the same thing waits for it, and one
 //! that nobody holds was left by a process that died, so anyone may delete it.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::error::At;
 use crate::progress::Step;
 use crate::{Progress, Result};
+
+/// In a work directory, a link to the part of it that is elsewhere.
+const ANNEX: &str = "annex";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cache {
@@ -55,7 +59,7 @@ impl Cache {
                 return Ok(Work { dir, lock });
             }
             // The holder died while we waited. Its tools may take a moment longer.
-            match fs::remove_dir_all(&dir) {
+            match remove_work(&dir) {
                 Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
                 removed => removed.at("remove", &dir)?,
             }
@@ -115,6 +119,32 @@ impl Work {
         self.dir.join(name)
     }
 
+    /// A directory for build scripts, which split paths at spaces and colons. Where ours will not do,
+    /// it is made elsewhere, and still goes when ours does. Call it once.
+    pub fn build_dir(&self) -> Result<PathBuf> {
+        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
+        if self
+            .dir
+            .canonicalize()
+            .at("find", &self.dir)?
+            .as_os_str()
+            .as_bytes()
+            .iter()
+            .all(is_plain)
+        {
+            return Ok(self.dir.clone());
+        }
+        let parent = Path::new("/var/tmp");
+        let private = Permissions::from_mode(0o700);
+        let annex = tempfile::Builder::new()
+            .prefix("belljar-")
+            .permissions(private)
+            .tempdir_in(parent);
+        let annex = annex.at("create a directory in", parent)?;
+        symlink(annex.path(), self.path(ANNEX)).at("write in", &self.dir)?;
+        Ok(annex.keep())
+    }
+
     /// Writes a file here, and gives its path.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.path(name);
@@ -125,9 +155,16 @@ impl Work {
 
 impl Drop for Work {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.dir);
+        let _ = remove_work(&self.dir);
         // Closing is not enough while another thread's child holds a copy, between fork and exec.
         let _ = self.lock.unlock();
+    }
+}
+
+fn remove_work(dir: &Path) -> io::Result<()> {
+    match fs::read_link(dir.join(ANNEX)).and_then(fs::remove_dir_all) {
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Err(error),
+        _ => fs::remove_dir_all(dir),
     }
 }
 

@@ -116,7 +116,7 @@ fn bootstrap(apt: &Apt, work: &Work) -> Result<PathBuf> {
         // The user's own `PATH` would be searched inside the new root too.
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
         .env("BELLJAR_WORK", work.dir())
-        .env("TMPDIR", work.dir())
+        .env("TMPDIR", work.build_dir()?)
         .env("HOME", work.dir())
         .in_dir(work.dir())
         .run()?;

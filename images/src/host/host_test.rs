@@ -85,7 +85,7 @@ fn a_failed_tool_is_quoted_without_its_escapes() {
         .unwrap_err();
     let message = error.to_string();
     assert!(
-        message.starts_with("sh failed (exit status: 3):\n  90\n"),
+        message.starts_with("sh failed (exit status: 3):\n  86\n"),
         "{message}"
     );
     assert!(message.ends_with("  100\n  \\u{1b}[2Jbad"), "{message}");

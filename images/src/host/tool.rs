@@ -13,7 +13,8 @@ use crate::error::{At, printable};
 use crate::{Error, Result};
 
 /// How much of a failed program's output its error quotes.
-const QUOTED_LINES: usize = 12;
+const QUOTED_LINES: usize = 16;
+const QUOTED_LINE_BYTES: usize = 240;
 
 /// All that a program inherits. The rest, such as `PYTHONDONTWRITEBYTECODE`, `SOURCE_DATE_EPOCH` or
 /// `CFLAGS`, would change what it makes.
@@ -126,10 +127,11 @@ pub(super) fn search_path() -> Vec<PathBuf> {
 
 fn last_lines(output: impl Read) -> String {
     let mut lines = VecDeque::new();
-    for line in BufReader::new(output)
+    for mut line in BufReader::new(output)
         .split(b'\n')
         .map_while(io::Result::ok)
     {
+        line.truncate(QUOTED_LINE_BYTES);
         if lines.len() == QUOTED_LINES {
             lines.pop_front();
         }

@@ -57,7 +57,7 @@ fn fetch_source(work: &Work, progress: &dyn Progress) -> Result<PathBuf> {
     let tarball = tarball.ok_or_else(|| {
         Error::Unsupported(format!("{package} holds no source. Use --kernel stock"))
     })?;
-    let source = work.path("linux");
+    let source = work.build_dir()?.join("linux");
     cache::create_dirs(&source)?;
     // Headers of one graphics driver are a third of the tree.
     let options = [

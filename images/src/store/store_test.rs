@@ -467,6 +467,21 @@ fn opening_deletes_abandoned_work_and_spares_work_in_progress() {
 }
 
 #[test]
+fn a_cache_with_a_space_in_its_path_builds_elsewhere_and_cleans_up_there() {
+    let dir = TempDir::new().unwrap();
+    let work = Store::open(&dir.path().join("my cache"))
+        .unwrap()
+        .cache
+        .work("key", &Silent)
+        .unwrap();
+    let elsewhere = work.build_dir().unwrap();
+    fs::write(elsewhere.join("file"), "").unwrap();
+    assert!(!elsewhere.to_str().unwrap().contains(' '));
+    drop(work);
+    assert!(!elsewhere.exists());
+}
+
+#[test]
 fn a_new_disk_is_clean_sparse_and_fully_initialised() {
     let scene = Scene::new();
     for (name, bytes) in [
