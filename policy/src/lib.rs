@@ -7,6 +7,7 @@
 pub mod document;
 pub mod env_file;
 mod error;
+pub mod import;
 mod network;
 mod origin;
 pub mod packages;
@@ -15,7 +16,10 @@ mod policy;
 pub mod presets;
 mod resolve;
 mod secret;
+mod show;
 mod syntax;
+#[cfg(test)]
+mod testing;
 mod units;
 
 pub use document::Document;

@@ -2,7 +2,7 @@
 
 use super::{Document, Secret};
 use crate::secret::is_variable_name;
-use crate::{Error, Hosts, presets};
+use crate::{Error, Hosts, paths, presets};
 
 impl Document {
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -16,6 +16,15 @@ impl Document {
         }
         if let Some(cpus) = self.resources.cpus.as_ref().filter(|cpus| cpus.value == 0) {
             return Err(self.error(cpus, "`cpus` must be 1 or more"));
+        }
+        for pattern in self
+            .files
+            .lists()
+            .into_iter()
+            .flat_map(|(_, patterns)| patterns)
+        {
+            paths::check_pattern(&pattern.value)
+                .map_err(|error| self.error(pattern, error.to_string()))?;
         }
         for name in &self.network.presets {
             presets::check_name(&name.value)

@@ -3,13 +3,18 @@
 //! The comments on these types are also what an editor shows, through the JSON Schema.
 
 mod check;
+#[cfg(test)]
+mod document_test;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::paths::Disposition;
 use crate::syntax::{Node, Source};
@@ -132,7 +137,7 @@ pub struct Ceiling {
 }
 
 impl Files {
-    /// Each list with its disposition, strictest first.
+    /// Each list with its disposition.
     pub fn lists(&self) -> [(Disposition, &[At<String>]); 5] {
         [
             (Disposition::Hide, &self.hide),
@@ -160,10 +165,26 @@ impl Document {
     /// Reads a policy in belljar's own format. `file_name` is for messages.
     pub fn parse(file_name: &str, text: &str) -> Result<Self, Error> {
         let source = Source::new(file_name, text)?;
-        let mut document: Self = Node::parse_toml(&source)?.read(&source)?;
+        Self::from_tree(&Node::parse_toml(&source)?, source)
+    }
+
+    pub(crate) fn from_tree(root: &Node, source: Source) -> Result<Self, Error> {
+        let mut document: Self = root.read(&source)?;
         document.source = Some(Arc::new(source));
         document.check()?;
         Ok(document)
+    }
+
+    /// The JSON Schema of a policy file, with which editors complete and check one.
+    pub fn json_schema() -> String {
+        // Editors' TOML plug-ins know no later draft.
+        let generator = SchemaSettings::draft07()
+            .with_transform(RecursiveTransform(without_null))
+            .into_generator();
+        format!(
+            "{:#}\n",
+            generator.into_root_schema_for::<Self>().as_value()
+        )
     }
 
     /// Adds an allow rule, as `--allow` does.
@@ -196,5 +217,18 @@ impl Document {
             (Some(source), Some(span)) => source.error(span.clone(), message),
             _ => Error::new(message),
         }
+    }
+}
+
+/// TOML has no null, so an editor should not offer one.
+fn without_null(schema: &mut Schema) {
+    if schema.get("default").is_some_and(Value::is_null) {
+        schema.remove("default");
+    }
+    if let Some(Value::Array(types)) = schema.get_mut("type") {
+        types.retain(|name| name != "null");
+    }
+    if let Some(Value::Array(forms)) = schema.get_mut("anyOf") {
+        forms.retain(|form| form["type"] != "null");
     }
 }

@@ -7,6 +7,8 @@ mod path;
 mod pattern;
 mod rule;
 mod rules;
+#[cfg(test)]
+mod rules_test;
 
 pub use git::{GitLimits, RefPattern, RepoPattern};
 pub use host::HostName;

@@ -24,6 +24,11 @@ impl Method {
         &self.0
     }
 
+    /// The methods that HTTP calls safe, apart from `TRACE`.
+    pub(crate) fn get_head_and_options() -> Vec<Self> {
+        [Self::get_and_head(), vec![Self("OPTIONS".into())]].concat()
+    }
+
     /// The methods that only download.
     pub(crate) fn get_and_head() -> Vec<Self> {
         vec![Self("GET".into()), Self("HEAD".into())]

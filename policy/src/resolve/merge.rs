@@ -4,34 +4,30 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use super::{Layers, Notice, NoticeKind};
-use crate::document::Secret;
 use crate::paths::{Disposition, FileRule};
 use crate::syntax::expected_one_of;
-use crate::{
-    At, Document, Error, Forbidden, Layer, Mode, Origin, Policy, Resources, SecretSource,
-    SecretSpec, Sourced, presets,
-};
+use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, presets};
 
 pub(super) struct Merger<'a> {
-    layers: &'a Layers,
-    policy: Policy,
+    pub layers: &'a Layers,
+    pub policy: Policy,
     notices: Vec<Notice>,
 }
 
 /// The layer that is being applied.
 #[derive(Clone, Copy)]
-struct Current<'a> {
-    layer: Layer,
-    document: &'a Document,
+pub(super) struct Current<'a> {
+    pub layer: Layer,
+    pub document: &'a Document,
     trusted: bool,
 }
 
 impl Current<'_> {
-    fn origin<T>(self, at: &At<T>) -> Origin {
+    pub fn origin<T>(self, at: &At<T>) -> Origin {
         self.document.origin(self.layer, at)
     }
 
-    fn sourced<T: Clone>(self, at: &At<T>) -> Sourced<T> {
+    pub fn sourced<T: Clone>(self, at: &At<T>) -> Sourced<T> {
         Sourced {
             value: at.value.clone(),
             origin: self.origin(at),
@@ -81,7 +77,7 @@ impl<'a> Merger<'a> {
     }
 
     /// The gate for everything that widens: says whether the layer may, and if not, tells the user.
-    fn may_widen<T>(
+    pub fn may_widen<T>(
         &mut self,
         current: Current<'_>,
         at: &At<T>,
@@ -190,31 +186,23 @@ impl<'a> Merger<'a> {
             .insert(format!("resources.{key}"), origin);
     }
 
+    /// The strictest rule wins and a `!pattern` takes back only its own layer's, so of the five
+    /// lists only `share` can widen.
     fn add_files(&mut self, current: Current<'_>) {
-        let mut rules = Vec::new();
         for (disposition, patterns) in current.document.files.lists() {
-            // `local` lifts a default hold, and with it the user's chance to see the change.
-            let widens = match disposition {
-                Disposition::Share => Some("share"),
-                Disposition::Local => Some("local"),
-                Disposition::Hold | Disposition::Readonly | Disposition::Hide => None,
-            };
             for at in patterns {
-                if widens
-                    .is_none_or(|key| self.may_widen(current, at, || format!("{key} {}", at.value)))
+                if disposition != Disposition::Share
+                    || self.may_widen(current, at, || format!("share {}", at.value))
                 {
-                    rules.push(FileRule {
-                        pattern: at.value.clone(),
+                    let (pattern, origin) = (at.value.clone(), current.origin(at));
+                    self.policy.files.push(FileRule {
+                        pattern,
                         disposition,
-                        origin: current.origin(at),
+                        origin,
                     });
                 }
             }
         }
-        // `!pattern` takes back what comes before it, so an untrusted one must have nothing there.
-        let files = &mut self.policy.files;
-        let position = if current.trusted { files.len() } else { 0 };
-        files.splice(position..position, rules);
     }
 
     fn add_mode(&mut self, current: Current<'_>) {
@@ -224,29 +212,6 @@ impl<'a> Merger<'a> {
         {
             self.policy.network.mode = mode.value;
             self.record("network.mode", current, mode);
-        }
-    }
-
-    fn check_mode(&self) -> Result<(), Error> {
-        let mode = self.policy.network.mode;
-        let forbidden = self
-            .policy
-            .forbids(Forbidden::Permissive)
-            .filter(|_| mode == Mode::Permissive)
-            .cloned();
-        let narrower = self.layers.machine.as_ref().and_then(|machine| {
-            let limit = machine.network.mode.as_ref()?;
-            mode.is_wider_than(limit.value)
-                .then(|| machine.origin(Layer::Machine, limit))
-        });
-        match (
-            forbidden.or(narrower),
-            self.policy.origins.get("network.mode"),
-        ) {
-            (Some(limit), Some(asked)) => Err(Error::new(format!(
-                "mode `{mode}` ({asked}) is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
-            ))),
-            _ => Ok(()),
         }
     }
 
@@ -315,33 +280,6 @@ impl<'a> Merger<'a> {
         }
     }
 
-    fn add_secrets(&mut self, current: Current<'_>) -> Result<(), Error> {
-        for (name, at) in &current.document.secrets {
-            let secret = secret_spec(name, &at.value, current.origin(at));
-            if !self.may_widen(current, at, || describe_secret(name, &secret)) {
-                continue;
-            }
-            match self.policy.secrets.get(name) {
-                Some(earlier) if earlier.origin.layer == Layer::Machine => {
-                    if *earlier
-                        != (SecretSpec {
-                            origin: earlier.origin.clone(),
-                            ..secret
-                        })
-                    {
-                        let message = format!(
-                            "secret `{name}` is bound by this machine ({}), and cannot be changed",
-                            earlier.origin
-                        );
-                        return Err(current.document.error(at, message));
-                    }
-                }
-                _ => drop(self.policy.secrets.insert(name.clone(), secret)),
-            }
-        }
-        Ok(())
-    }
-
     fn add_decoys(&mut self, current: Current<'_>) {
         let mut planted: HashSet<String> = self.policy.decoys.iter().cloned().collect();
         for path in &current.document.decoys.files {
@@ -358,116 +296,4 @@ impl<'a> Merger<'a> {
             }
         }
     }
-
-    /// Runs last for a layer, so that the machine's own rules and presets are all in.
-    fn add_ceiling(&mut self, current: Current<'_>) -> Result<(), Error> {
-        let Current {
-            document, layer, ..
-        } = current;
-        if layer != Layer::Machine {
-            return match &document.ceiling {
-                Some(at) => Err(document.error(
-                    at,
-                    "[ceiling] belongs in the machine's file, /etc/belljar/policy.toml",
-                )),
-                None => Ok(()),
-            };
-        }
-        let table = document.ceiling.as_ref().map(|at| &at.value);
-        let ceiling = &mut self.policy.ceiling;
-        ceiling.forbid = table
-            .iter()
-            .flat_map(|table| &table.forbid)
-            .map(|at| current.sourced(at))
-            .collect();
-        if let Some(allow) = table.and_then(|table| table.allow.as_ref()) {
-            let value = allow
-                .value
-                .iter()
-                .map(|rule| current.sourced(rule))
-                .collect();
-            ceiling.allow = Some(Sourced {
-                value,
-                origin: current.origin(allow),
-            });
-        } else if document.network.allow.is_some() || !document.network.presets.is_empty() {
-            let mut value = self.policy.network.allow.clone();
-            let narrowed: Vec<_> = value
-                .iter()
-                .filter(|rule| rule.value.is_narrowed())
-                .map(|rule| rule.value.host.hosts.clone())
-                .collect();
-            for secret in self.policy.secrets.values() {
-                let free = secret
-                    .hosts
-                    .iter()
-                    .filter(|host| !narrowed.iter().any(|rule| rule.overlaps(&host.hosts)));
-                value.extend(free.map(|host| Sourced {
-                    value: host.clone().into(),
-                    origin: secret.origin.clone(),
-                }));
-            }
-            ceiling.allow = Some(Sourced {
-                value,
-                origin: current.origin(&At::from(())),
-            });
-        }
-        Ok(())
-    }
-}
-
-fn secret_spec(name: &str, written: &Secret, origin: Origin) -> SecretSpec {
-    let Secret {
-        variable,
-        file,
-        command,
-        field,
-        optional,
-        hosts,
-        other_credentials,
-        kind,
-        guest_file,
-    } = written.clone();
-    let source = match (file, command) {
-        (Some(file), _) => SecretSource::File(file),
-        (_, Some(command)) => SecretSource::Command(command),
-        _ => SecretSource::Variable(variable.unwrap_or_else(|| name.to_owned())),
-    };
-    SecretSpec {
-        source,
-        field,
-        optional,
-        hosts,
-        other_credentials,
-        kind,
-        guest_file,
-        origin,
-    }
-}
-
-/// Says all that trusting a secret would let happen, above all what would run on the host.
-fn describe_secret(name: &str, secret: &SecretSpec) -> String {
-    fn list(items: &[impl Display]) -> String {
-        items
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(", ")
-    }
-    let source = match &secret.source {
-        SecretSource::Variable(variable) => format!("your variable {variable}"),
-        SecretSource::File(path) => format!("your file {}", path.display()),
-        SecretSource::Command(words) => format!("the output of {words:?}, run outside the sandbox"),
-    };
-    let mut text = format!("secret {name} for {}, from {source}", list(&secret.hosts));
-    if !secret.other_credentials.is_empty() {
-        text += &format!(
-            ", with other credentials on {}",
-            list(&secret.other_credentials)
-        );
-    }
-    if let Some(file) = &secret.guest_file {
-        text += &format!(", writing {} in the guest", file.path);
-    }
-    text
 }

@@ -3,8 +3,12 @@
 //! Lists add up, and a later layer's single value replaces an earlier one's, with two exceptions.
 //! What the machine's file says is also a limit. A project that is not trusted can only tighten.
 
+mod ceiling;
 mod merge;
 mod notice;
+#[cfg(test)]
+mod resolve_test;
+mod secrets;
 mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet};

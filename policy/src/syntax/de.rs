@@ -179,6 +179,7 @@ impl<'de> Deserializer<'de> for &Node {
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
         match &self.value {
+            Value::Null => Err(de::Error::invalid_type(Unexpected::Other("null"), &visitor)),
             Value::Bool(flag) => visitor.visit_bool(*flag),
             Value::Integer(number) => visitor.visit_i64(*number),
             Value::String(text) => visitor.visit_str(text),

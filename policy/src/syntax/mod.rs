@@ -9,4 +9,4 @@ pub use de::At;
 pub use source::MAX_FILE_BYTES;
 pub(crate) use source::Source;
 pub(crate) use text::{Printable, expected_one_of, keywords, text_value};
-pub(crate) use tree::Node;
+pub(crate) use tree::{Node, Value};

@@ -1,7 +1,10 @@
 //! One tree for TOML and JSON, in which every key and value knows its place in the text.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
+use jsonc_parser::common::Ranged;
+use jsonc_parser::{CollectOptions, ParseOptions, ast};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -16,6 +19,7 @@ pub(crate) struct Node {
 
 #[derive(Debug)]
 pub(crate) enum Value {
+    Null,
     Bool(bool),
     Integer(i64),
     String(String),
@@ -34,6 +38,73 @@ impl Node {
             span: 0..0,
             value: toml_table(table.into_inner()),
         })
+    }
+
+    /// Reads JSON, with the comments and trailing commas that editors let people leave in it.
+    pub fn parse_json(source: &Source) -> Result<Self, Error> {
+        let options = ParseOptions {
+            allow_comments: true,
+            allow_trailing_commas: true,
+            allow_loose_object_property_names: false,
+            allow_missing_commas: false,
+            allow_single_quoted_strings: false,
+            allow_hexadecimal_numbers: false,
+            allow_unary_plus_numbers: false,
+            allow_bare_decimal_point_numbers: false,
+            allow_non_finite_numbers: false,
+            allow_extended_string_escapes: false,
+        };
+        let parsed = jsonc_parser::parse_to_ast(&source.text, &CollectOptions::default(), &options)
+            .map_err(|error| {
+                source.error(
+                    error.range().start..error.range().end,
+                    format!("invalid JSON: {}", error.kind()),
+                )
+            })?;
+        let value = parsed
+            .value
+            .ok_or_else(|| source.error(0..0, "there is nothing here but comments"))?;
+        Self::from_json(value, source)
+    }
+
+    pub fn as_str(&self) -> Option<&str> {
+        match &self.value {
+            Value::String(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// The value of `key`, if this is a table that has it.
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Value::Table(entries) = &self.value else {
+            return None;
+        };
+        entries
+            .iter()
+            .find(|(name, _)| name.as_str() == Some(key))
+            .map(|(_, value)| value)
+    }
+
+    fn from_json(value: ast::Value<'_>, source: &Source) -> Result<Self, Error> {
+        let span = value.start()..value.end();
+        let value = match value {
+            ast::Value::StringLit(text) => Value::String(text.value.into_owned()),
+            ast::Value::NumberLit(number) => number
+                .value
+                .parse()
+                .map_or(Value::Other("a fraction or a huge number"), Value::Integer),
+            ast::Value::BooleanLit(flag) => Value::Bool(flag.value),
+            ast::Value::NullKeyword(_) => Value::Null,
+            ast::Value::Array(array) => {
+                let items = array
+                    .elements
+                    .into_iter()
+                    .map(|item| Self::from_json(item, source));
+                Value::Array(items.collect::<Result<_, _>>()?)
+            }
+            ast::Value::Object(object) => json_table(object, source)?,
+        };
+        Ok(Self { span, value })
     }
 
     fn from_toml(value: Spanned<DeValue<'_>>) -> Self {
@@ -62,4 +133,32 @@ fn toml_table(table: DeTable<'_>) -> Value {
         (key, Node::from_toml(value))
     });
     Value::Table(entries.collect())
+}
+
+fn json_table(object: ast::Object<'_>, source: &Source) -> Result<Value, Error> {
+    let mut seen = HashSet::new();
+    let mut entries = Vec::new();
+    for property in object.properties {
+        let span = property.name.start()..property.name.end();
+        let name = property.name.into_string();
+        // The usual stand-in for a comment, where a tool takes none.
+        if name == "//" {
+            continue;
+        }
+        // Keeping either value would silently lose the other, which may be a list of denies.
+        if !seen.insert(name.clone()) {
+            return Err(source.error(
+                span,
+                format!("the key `{name}` appears twice: merge the two"),
+            ));
+        }
+        entries.push((
+            Node {
+                span,
+                value: Value::String(name),
+            },
+            Node::from_json(property.value, source)?,
+        ));
+    }
+    Ok(Value::Table(entries))
 }

@@ -1,0 +1,55 @@
+//! Short ways for tests to make a policy and to question it.
+
+use std::path::Path;
+
+use crate::paths::PathRules;
+use crate::{Document, HostName, Layers, NetworkRules, Policy, Verdict};
+
+pub fn document(text: &str) -> Document {
+    Document::parse("test.toml", text).unwrap_or_else(|error| panic!("{error}"))
+}
+
+pub fn resolve(document: Document) -> Policy {
+    let layers = Layers {
+        files: vec![document],
+        ..Layers::default()
+    };
+    Policy::resolve(&layers)
+        .unwrap_or_else(|error| panic!("{error}"))
+        .0
+}
+
+/// The verdict on `host:port`, or on `METHOD host:port/path`. The port may be left out for 443.
+pub fn verdict(policy: &Policy, question: &str) -> Verdict {
+    let rules = NetworkRules::new(policy);
+    let (method, target) = question.split_once(' ').unwrap_or(("", question));
+    let (authority, path) = target.split_at(target.find('/').unwrap_or(target.len()));
+    let (host, port) = authority.rsplit_once(':').unwrap_or((authority, "443"));
+    let (host, port): (HostName, u16) = (host.parse().unwrap(), port.parse().unwrap());
+    match method {
+        "" => rules.connect(&host, port),
+        _ => rules.request(&host, port, method, &path.parse().unwrap()),
+    }
+}
+
+/// Checks lines such as `allow a.test:22`, `deny GET a.test/x`, `none b.test` and `hide ./.env`.
+#[track_caller]
+pub fn check(policy: &Policy, expectations: &[&str]) {
+    let files = PathRules::new(&policy.files, false).unwrap();
+    for line in expectations {
+        let (expected, question) = line.split_once(' ').unwrap();
+        let found = match question.strip_prefix("./") {
+            Some(path) => files
+                .decide(Path::new(path), path.ends_with('/'))
+                .disposition
+                .to_string(),
+            None => match verdict(policy, question) {
+                Verdict::Allow(_) => "allow",
+                Verdict::Deny(_) => "deny",
+                Verdict::NoRule => "none",
+            }
+            .to_owned(),
+        };
+        assert_eq!(found, expected, "{question}, under\n{}", policy.to_toml());
+    }
+}
