@@ -21,7 +21,26 @@ pub struct PatternError {
 ///
 /// Git skips a line that it cannot use. Here that would leave a file unguarded, so it is an error.
 pub fn check_pattern(pattern: &str) -> Result<(), PatternError> {
-    Patterns::new([(0, pattern)]).map(drop)
+    add(&mut builder(), 0, pattern)
+}
+
+fn builder() -> GitignoreBuilder {
+    let mut builder = GitignoreBuilder::new(".");
+    builder.allow_unclosed_class(false);
+    builder
+}
+
+fn add(builder: &mut GitignoreBuilder, number: usize, pattern: &str) -> Result<(), PatternError> {
+    let line = normalize(pattern).map_err(|problem| error(pattern, problem.into()))?;
+    let added = builder.add_line(Some(PathBuf::from(number.to_string())), &line);
+    added
+        .map(drop)
+        .map_err(|cause| error(pattern, describe(cause)))
+}
+
+fn error(pattern: &str, problem: String) -> PatternError {
+    let pattern = pattern.chars().take(MAX_PATTERN_BYTES).collect();
+    PatternError { pattern, problem }
 }
 
 /// Patterns that act together, as the lines of one gitignore file do.
@@ -33,18 +52,9 @@ impl Patterns {
     pub(super) fn new<'a>(
         patterns: impl IntoIterator<Item = (usize, &'a str)>,
     ) -> Result<Self, PatternError> {
-        let error = |pattern: &str, problem: String| PatternError {
-            pattern: pattern.chars().take(MAX_PATTERN_BYTES).collect(),
-            problem,
-        };
-        let mut builder = GitignoreBuilder::new(".");
-        builder.allow_unclosed_class(false);
-        let mut last = "";
+        let (mut builder, mut last) = (builder(), "");
         for (number, pattern) in patterns {
-            let line = normalize(pattern).map_err(|problem| error(pattern, problem.into()))?;
-            builder
-                .add_line(Some(PathBuf::from(number.to_string())), &line)
-                .map_err(|cause| error(pattern, describe(cause)))?;
+            add(&mut builder, number, pattern)?;
             last = pattern;
         }
         let compiled = builder.build();

@@ -1,0 +1,5 @@
+//! The changes that a sandbox holds back.
+
+mod folder;
+
+pub(crate) use self::folder::Folder;
