@@ -34,14 +34,16 @@ const PRIVATE_SETTINGS: [&str; 2] = ["Acquire::http", "Acquire::https"];
 const HOST_LOGINS: &str =
     "Dir::Etc::netrc \"/etc/apt/auth.conf\";\nDir::Etc::netrcparts \"/etc/apt/auth.conf.d\";\n";
 
-pub(crate) fn make(draft: Draft) -> Result<Finished> {
-    if packages::can_install() {
-        packages::require(if packages::is_root() {
-            &packages::BASE[..1]
-        } else {
-            packages::BASE
-        })?;
+pub(crate) fn host_packages() -> &'static [&'static str] {
+    match (packages::can_install(), packages::is_root()) {
+        (false, _) => &[],
+        (true, true) => &packages::BASE[..1],
+        (true, false) => packages::BASE,
     }
+}
+
+pub(crate) fn make(draft: Draft) -> Result<Finished> {
+    packages::require(host_packages())?;
     let Some(apt) = Apt::open(draft.work, draft.progress)? else {
         return oci::pull(
             &Named::parse(FALLBACK.0)?.reference,

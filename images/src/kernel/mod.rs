@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, Work};
 use crate::host::apt::Apt;
-use crate::{Error, Progress, Result};
+use crate::{Error, Progress, Result, packages};
 
 /// Which kernel to boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,6 +105,15 @@ pub(crate) fn default(cache: &Cache) -> (KernelChoice, bool) {
     match cache.path(tuned::entry()).exists() {
         true => (KernelChoice::Tuned, true),
         false => (KernelChoice::Stock, cache.path(stock::ENTRY).exists()),
+    }
+}
+
+pub(crate) fn host_packages(cache: &Cache, choice: &KernelChoice) -> &'static [&'static str] {
+    match choice {
+        KernelChoice::Default => host_packages(cache, &default(cache).0),
+        KernelChoice::Stock => packages::STOCK_KERNEL,
+        KernelChoice::Tuned if !cache.path(tuned::entry()).exists() => packages::TUNED_KERNEL,
+        KernelChoice::Tuned | KernelChoice::Path(_) => &[],
     }
 }
 

@@ -17,6 +17,7 @@ use crate::oci::{self, Draft};
 use crate::reference::{BASE, Local, Named};
 use crate::{
     Error, Image, Kernel, KernelChoice, Listing, Progress, Result, Silent, disk, host, kernel,
+    packages,
 };
 
 /// A cache directory.
@@ -145,6 +146,24 @@ impl Store {
     /// The chosen kernel, fetched or built if it is not stored.
     pub fn kernel(&self, choice: &KernelChoice, progress: &dyn Progress) -> Result<Kernel> {
         kernel::obtain(&self.cache, choice, progress)
+    }
+
+    /// Fails with every host package that a start with this image and kernel would find missing,
+    /// those in `also` included, so that the user is asked once and not at each step.
+    pub fn require_packages(
+        &self,
+        reference: &str,
+        kernel: &KernelChoice,
+        also: &[&'static str],
+    ) -> Result<()> {
+        let makes_base = reference == BASE && self.shelf().named(BASE, None).is_none();
+        let for_image = if makes_base {
+            host::base::host_packages()
+        } else {
+            &[]
+        };
+        let for_kernel = kernel::host_packages(&self.cache, kernel);
+        packages::require(&[also, packages::DISK, for_image, for_kernel].concat())
     }
 
     /// What [`KernelChoice::Default`] stands for at present, and whether that is stored.
