@@ -1,1 +1,27 @@
 //! Back ends, virtio devices and the jail.
+//!
+//! A program calls [`init`] first in `main`. [`launch`] then turns a [`Spec`] into a running
+//! [`Machine`], whose guest reaches the caller through [`Machine::next_event`]. Every call blocks.
+
+mod backend;
+mod devices;
+mod doorbell;
+mod error;
+mod event;
+mod exit;
+mod jail;
+mod machine;
+mod process;
+mod spec;
+mod virtio;
+
+pub use backend::Backend;
+pub use backend::kvm::probe_kvm;
+pub use backend::qemu::{emulated_cmdline, find_qemu};
+pub use error::Error;
+pub use event::Event;
+pub use exit::Exit;
+pub use jail::probe_jail;
+pub use machine::{Machine, launch};
+pub use process::child::init;
+pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, check_resources};

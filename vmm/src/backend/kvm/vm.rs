@@ -1,0 +1,72 @@
+//! A KVM virtual machine together with its RAM.
+
+#![expect(unsafe_code, reason = "lends host memory to KVM")]
+
+use std::os::fd::{AsFd, FromRawFd, IntoRawFd};
+use std::sync::Arc;
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::{IoEventAddress, Kvm, VmFd};
+use rustix::mm::{Advice, madvise};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::doorbell::Doorbell;
+use crate::error::{Context, Error};
+use crate::virtio::Memory;
+
+pub struct Vm {
+    pub fd: VmFd,
+    pub memory: Memory,
+}
+
+impl Vm {
+    /// The RAM is private and anonymous, so it costs the host nothing until the guest touches it.
+    pub fn new(kvm: &Kvm, ranges: &[(GuestAddress, usize)]) -> Result<Self, Error> {
+        let fd = kvm.create_vm().context("create a KVM virtual machine")?;
+        let memory = GuestMemoryMmap::from_ranges(ranges).context("map the guest's memory")?;
+        let memory = Arc::new(memory);
+        // A vCPU can outlive this value, so the mappings stay until the process ends.
+        std::mem::forget(memory.clone());
+        for (slot, region) in (0..).zip(memory.iter()) {
+            // SAFETY: the range is one whole mapping, and this advice changes none of its bytes.
+            // A host without huge pages refuses it, and is only slower.
+            let _ =
+                unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
+            let description = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the mapping is never unmapped, overlaps no other, and is accessed only as
+            // volatile memory.
+            unsafe { fd.set_user_memory_region(description) }.context("give KVM the memory")?;
+        }
+        Ok(Self { fd, memory })
+    }
+
+    /// Has KVM raise interrupt `irq` whenever `doorbell` rings.
+    pub fn connect_interrupt(&self, doorbell: &Doorbell, irq: u32) -> Result<(), Error> {
+        let connected = self.fd.register_irqfd(&event_fd(doorbell)?, irq);
+        connected.context("connect an interrupt")
+    }
+
+    /// Has KVM ring `doorbell`, without leaving the kernel, when `value` is written to `address`.
+    pub fn connect_kick(&self, doorbell: &Doorbell, address: u64, value: u32) -> Result<(), Error> {
+        let address = IoEventAddress::Mmio(address);
+        let connected = self
+            .fd
+            .register_ioevent(&event_fd(doorbell)?, &address, value);
+        connected.context("connect a queue's notification")
+    }
+}
+
+/// The same eventfd, as the type that kvm-ioctls takes.
+fn event_fd(doorbell: &Doorbell) -> Result<EventFd, Error> {
+    let copy = doorbell.as_fd().try_clone_to_owned();
+    let copy = copy.context("copy a descriptor")?;
+    // SAFETY: the descriptor is an open eventfd, and its ownership moves here.
+    Ok(unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) })
+}

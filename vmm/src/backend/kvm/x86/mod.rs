@@ -1,0 +1,49 @@
+//! What is particular to x86-64: a PC without a BIOS, PCI or legacy timers, described by ACPI.
+
+mod acpi;
+mod boot;
+mod cpu;
+mod cpuid;
+mod generation;
+mod layout;
+mod ports;
+
+use std::io;
+
+use kvm_ioctls::{Kvm, VcpuFd};
+
+pub use self::cpuid::cpu_can_virtualise;
+pub use self::layout::{ram_ranges, virtio_slot};
+pub use self::ports::Ports;
+use super::bus::Slot;
+use super::vm::Vm;
+use crate::backend::Guest;
+use crate::doorbell::Doorbell;
+use crate::error::{Context, Error};
+
+/// Creates the interrupt controllers and the devices that are not virtio.
+pub fn create_platform(vm: &Vm) -> Result<Ports, Error> {
+    vm.fd
+        .set_tss_address(layout::KVM_TSS)
+        .context("place KVM's task state segment")?;
+    vm.fd
+        .create_irq_chip()
+        .context("create the interrupt controllers")?;
+    generation::write_new_id(&vm.memory).context("set the VM generation ID")?;
+    let serial_irq = Doorbell::new().context("create the serial port")?;
+    vm.connect_interrupt(&serial_irq, layout::SERIAL_IRQ)?;
+    Ok(Ports::new(serial_irq, Box::new(io::stdout())))
+}
+
+/// Loads the guest, and returns its CPUs, of which the first is about to enter the kernel.
+pub fn prepare_boot(
+    kvm: &Kvm,
+    vm: &Vm,
+    guest: Guest,
+    virtio: &[Slot],
+) -> Result<Vec<VcpuFd>, Error> {
+    let cpus = u8::try_from(guest.cpus).map_err(|_| Error::Cpus(guest.cpus))?;
+    acpi::write_tables(&vm.memory, cpus, virtio).context("write the ACPI tables")?;
+    let entry = boot::load(&vm.memory, guest.kernel.into(), guest.initramfs.into())?;
+    cpu::create_all(kvm, vm, cpus, entry)
+}

@@ -1,0 +1,73 @@
+//! The guest's I/O ports: the serial console, and the registers for power-off and reset.
+
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+
+use super::layout::{RESET_PORT, SERIAL_PORT, SERIAL_PORTS, SLEEP_PORT};
+use crate::doorbell::Doorbell;
+
+/// What the DSDT tells the guest to write for S5, and the FADT for a reset.
+pub const SLEEP_TYPE_OFF: u8 = 5;
+pub const RESET_VALUE: u8 = 1;
+/// The sleep control register's type field and its enable bit (ACPI 6.5, 4.8.3.7).
+const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
+
+impl Trigger for Doorbell {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.ring()
+    }
+}
+
+pub struct Ports {
+    serial: Serial<Doorbell, NoEvents, Box<dyn Write + Send>>,
+}
+
+impl Ports {
+    pub fn new(serial_irq: Doorbell, console: Box<dyn Write + Send>) -> Self {
+        Self {
+            serial: Serial::new(serial_irq, console),
+        }
+    }
+
+    pub fn read(&mut self, port: u16, data: &mut [u8]) {
+        match (serial_register(port), data) {
+            (Some(register), [byte]) => *byte = self.serial.read(register),
+            (None, [status]) if port == SLEEP_PORT => *status = 0,
+            (_, data) => data.fill(0xff),
+        }
+    }
+
+    /// Breaks if the guest asks to power off or reset.
+    pub fn write(&mut self, port: u16, data: &[u8]) -> ControlFlow<()> {
+        match (port, data) {
+            (SLEEP_PORT, [POWER_OFF]) | (RESET_PORT, [RESET_VALUE]) => {
+                return ControlFlow::Break(());
+            }
+            (_, &[byte]) => {
+                if let Some(register) = serial_register(port) {
+                    // Lost console output is no reason to stop a guest.
+                    let _ = self.serial.write(register, byte);
+                }
+            }
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn serial_register(port: u16) -> Option<u8> {
+    let register = u8::try_from(port.checked_sub(SERIAL_PORT)?).ok()?;
+    (register < SERIAL_PORTS).then_some(register)
+}

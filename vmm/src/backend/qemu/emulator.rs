@@ -1,0 +1,113 @@
+//! The process that enters QEMU's jail and then becomes QEMU.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use serde::{Deserialize, Serialize};
+
+use super::{Sockets, tsc};
+use crate::backend::{Guest, KERNEL_ARGUMENTS};
+use crate::error::{Context, Error};
+use crate::jail::Jail;
+use crate::process::child::Start;
+use crate::process::descriptors::Fd;
+use crate::virtio::{block, fs};
+
+/// The kernel's command line under emulation, for booting a bare QEMU to compare against.
+pub fn emulated_cmdline() -> String {
+    // Left to calibrate its clocks against emulated timers, the guest can hang for ever.
+    let kilohertz = tsc::kilohertz();
+    format!("{KERNEL_ARGUMENTS} tsc_early_khz={kilohertz} tsc=reliable no_timer_check")
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct EmulatorPlan {
+    pub(super) program: OsString,
+    pub(super) guest: Guest,
+    pub(super) sockets: Sockets,
+}
+
+impl EmulatorPlan {
+    pub(in crate::backend) fn run(self, start: Start) -> Result<Infallible, Error> {
+        let mut command = Command::new(&self.program);
+        for (option, value) in self.options()? {
+            command.arg(option).args(value);
+        }
+        command.stdin(File::open("/dev/null").context("open /dev/null")?);
+        let boot_files = [self.guest.kernel.as_fd(), self.guest.initramfs.as_fd()];
+        let _confined = start.confine(&Jail::for_qemu(Path::new(&self.program), &boot_files))?;
+        Err(command.exec()).context("run QEMU")
+    }
+
+    fn options(&self) -> Result<Vec<(&'static str, Option<String>)>, Error> {
+        let Guest {
+            cpus, memory_mib, ..
+        } = self.guest;
+        let threads = match self.guest.kernel_patches_itself {
+            true => "single",
+            false => "multi",
+        };
+        let path = |fd| inherit(fd).map(|fd| format!("/proc/self/fd/{fd}"));
+
+        let mut options = vec![
+            ("-nodefaults", None),
+            ("-no-user-config", None),
+            ("-no-reboot", None),
+        ];
+        let mut add = |option, value: &str| options.push((option, Some(value.to_owned())));
+        add("-display", "none");
+        add("-machine", "microvm,acpi=on,memory-backend=ram");
+        add("-accel", &format!("tcg,thread={threads}"));
+        // Five-level paging only makes each emulated page walk longer.
+        add("-cpu", "max,la57=off");
+        add("-smp", &cpus.to_string());
+        add("-m", &format!("{memory_mib}M"));
+        add(
+            "-object",
+            &format!("memory-backend-memfd,id=ram,size={memory_mib}M,share=on"),
+        );
+        add("-kernel", &path(&self.guest.kernel)?);
+        add("-initrd", &path(&self.guest.initramfs)?);
+        add("-append", &emulated_cmdline());
+        add("-chardev", "stdio,id=console,signal=off");
+        add("-serial", "chardev:console");
+        add("-global", "virtio-mmio.force-legacy=false");
+
+        let disk = format!(
+            "vhost-user-blk,num-queues=1,queue-size={}",
+            block::QUEUE_SIZE
+        );
+        let files = format!(
+            "vhost-user-fs-device,tag={},queue-size={}",
+            fs::TAG,
+            fs::QUEUE_SIZE
+        );
+        for (id, device, socket) in [
+            ("root", disk.as_str(), &self.sockets.root_disk),
+            ("scratch", disk.as_str(), &self.sockets.scratch_disk),
+            ("vsock", "vhost-user-vsock-device", &self.sockets.vsock),
+            ("files", files.as_str(), &self.sockets.fs),
+        ] {
+            add(
+                "-chardev",
+                &format!("socket,id={id},fd={}", inherit(socket)?),
+            );
+            add("-device", &format!("{device},chardev={id}"));
+        }
+        add("-device", "virtio-rng-device");
+        add("-device", "virtio-balloon-device,free-page-reporting=on");
+        Ok(options)
+    }
+}
+
+/// Lets QEMU inherit `fd`, and returns its number.
+fn inherit(fd: &Fd) -> Result<i32, Error> {
+    fcntl_setfd(fd, FdFlags::empty()).context("pass a descriptor to QEMU")?;
+    Ok(fd.as_fd().as_raw_fd())
+}

@@ -1,0 +1,101 @@
+//! The `qemu` back end: QEMU emulates the CPUs, and our machine process serves the disks, the
+//! socket device and the file system to it over vhost-user. QEMU gets no disk and no workspace.
+
+mod emulator;
+mod tsc;
+mod vhost_user;
+
+use std::convert::Infallible;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use rustix::fs::{Access, access};
+use serde::{Deserialize, Serialize};
+
+pub use self::emulator::{EmulatorPlan, emulated_cmdline};
+use super::{Guest, Launcher, Role};
+use crate::devices::DevicePlan;
+use crate::error::{Context, Error};
+use crate::jail::Jail;
+use crate::process::child::Start;
+use crate::process::descriptors::Fd;
+
+const PROGRAM: &str = "qemu-system-x86_64";
+
+/// Looks for QEMU on the `PATH`.
+pub fn find_qemu() -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        // A relative entry would run a program from the workspace.
+        .filter(|directory| directory.is_absolute())
+        .map(|directory| directory.join(PROGRAM))
+        .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
+}
+
+pub struct Qemu;
+
+impl Launcher for Qemu {
+    fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
+        let program = find_qemu().ok_or(Error::QemuMissing)?;
+        let (ours, theirs) = Sockets::pair().context("create the devices' sockets")?;
+        Ok(vec![
+            Role::QemuDevices(DevicesPlan {
+                devices,
+                sockets: ours,
+            }),
+            Role::Qemu(EmulatorPlan {
+                program: program.canonicalize().context("locate QEMU")?.into(),
+                guest,
+                sockets: theirs,
+            }),
+        ])
+    }
+}
+
+/// One end of each device's vhost-user connection.
+#[derive(Serialize, Deserialize)]
+struct Sockets {
+    root_disk: Fd,
+    scratch_disk: Fd,
+    vsock: Fd,
+    fs: Fd,
+}
+
+impl Sockets {
+    fn pair() -> std::io::Result<(Self, Self)> {
+        let pair = || UnixStream::pair().map(|(a, b)| (Fd::new(a), Fd::new(b)));
+        let (root_disk, scratch_disk, vsock, fs) = (pair()?, pair()?, pair()?, pair()?);
+        let ours = Self {
+            root_disk: root_disk.0,
+            scratch_disk: scratch_disk.0,
+            vsock: vsock.0,
+            fs: fs.0,
+        };
+        let theirs = Self {
+            root_disk: root_disk.1,
+            scratch_disk: scratch_disk.1,
+            vsock: vsock.1,
+            fs: fs.1,
+        };
+        Ok((ours, theirs))
+    }
+}
+
+/// The machine process of this back end.
+#[derive(Serialize, Deserialize)]
+pub struct DevicesPlan {
+    devices: DevicePlan,
+    sockets: Sockets,
+}
+
+impl DevicesPlan {
+    pub(super) fn run(self, start: Start) -> Result<Infallible, Error> {
+        let (devices, sockets) = (self.devices.build()?, self.sockets);
+        let confined = start.confine(&Jail::for_machine(&devices.server, &[]))?;
+        // QEMU keeps the socket device's third queue, for events, to itself.
+        vhost_user::attach(devices.vsock, 2, sockets.vsock.into())?;
+        vhost_user::attach(devices.fs, 2, sockets.fs.into())?;
+        vhost_user::attach(devices.root_disk, 1, sockets.root_disk.into())?;
+        vhost_user::attach(devices.scratch_disk, 1, sockets.scratch_disk.into())?;
+        confined.wait()
+    }
+}

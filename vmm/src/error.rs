@@ -1,0 +1,83 @@
+//! Why a machine could not start.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
+
+/// Why a machine could not start, or a back end cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No back end has this name.
+    #[error("there is no back end named {0:?}: choose kvm or qemu")]
+    UnknownBackend(String),
+    /// The number of CPUs is out of range.
+    #[error("a sandbox cannot have {0} CPUs: pass --cpus with a number from 1 to {MAX_CPUS}")]
+    Cpus(u32),
+    /// The number of bytes of memory is out of range.
+    #[error(
+        "a sandbox cannot have {} MiB of memory: pass --memory with a size from {}M to {}G",
+        .0 >> 20, MIN_MEMORY_BYTES >> 20, MAX_MEMORY_BYTES >> 30
+    )]
+    Memory(u64),
+    /// A file that the machine needs could not be opened.
+    #[error("cannot open the {what} {path:?}")]
+    Open {
+        /// What the file is for.
+        what: &'static str,
+        /// Where it should be.
+        path: PathBuf,
+        /// Why not.
+        source: io::Error,
+    },
+    /// The kernel cannot be booted. The text says why.
+    #[error("cannot load the kernel ({0}): it must be an ELF vmlinux built with CONFIG_PVH")]
+    Kernel(String),
+    /// The guest's memory is too small for what it boots.
+    #[error("the kernel and its initramfs do not fit in the guest's memory: raise --memory")]
+    BootFilesTooLarge,
+    /// Another machine has the scratch disk at this path.
+    #[error("the disk {0:?} is in use by a running sandbox: stop that one first")]
+    DiskInUse(PathBuf),
+    /// KVM cannot run a guest on this host. The text says why, and what to do.
+    #[error("KVM cannot be used: {0}")]
+    KvmUnusable(String),
+    /// QEMU is not installed.
+    #[error(
+        "qemu-system-x86_64 is not on the PATH: install QEMU (qemu-system-x86 on Debian), \
+         or run `belljar setup`"
+    )]
+    QemuMissing,
+    /// The jail cannot be had on this host. The text says why.
+    #[error("the jail is unavailable, because {0}. To run without it, pass --no-jail")]
+    JailUnavailable(String),
+    /// The program did not call [`init`](crate::init) in time.
+    #[error("the program must call belljar::init() first in main, before it starts any thread")]
+    NotInitialised,
+    /// One of the machine's processes failed while setting up, with these words.
+    #[error("{0}")]
+    Start(String),
+    /// A step failed.
+    #[error("cannot {action}")]
+    Io {
+        /// The step.
+        action: &'static str,
+        /// Why.
+        source: io::Error,
+    },
+}
+
+/// Names the step that an error came from.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: std::error::Error + Send + Sync + 'static> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::Io {
+            action,
+            source: io::Error::other(source),
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! The supervisor's handle on a running machine.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use crate::backend::Guest;
+use crate::devices::DevicePlan;
+use crate::error::{Context, Error};
+use crate::event::Event;
+use crate::exit::Exit;
+use crate::process::descriptors::Fd;
+use crate::process::monitor::Monitor;
+use crate::spec::{Spec, check_resources};
+
+/// Starts a machine, and returns once its processes are in their jails and the guest is booting.
+pub fn launch(spec: Spec) -> Result<Machine, Error> {
+    check_resources(spec.cpus, spec.memory_bytes)?;
+    let guest = Guest {
+        kernel: Fd::new(open("kernel", &spec.kernel, false)?),
+        kernel_patches_itself: spec.kernel_patches_itself,
+        initramfs: Fd::new(open("initramfs", &spec.initramfs, false)?),
+        cpus: spec.cpus,
+        memory_mib: spec.memory_bytes >> 20,
+    };
+    let scratch_disk = open("scratch disk", &spec.scratch_disk, true)?;
+    // Two guests would wreck one file system. A host without locks goes unprotected.
+    if let Err(TryLockError::WouldBlock) = scratch_disk.try_lock() {
+        return Err(Error::DiskInUse(spec.scratch_disk));
+    }
+    let (events, events_sender) = UnixStream::pair().context("create a socket pair")?;
+    let devices = DevicePlan {
+        root_disk: Fd::new(open("root disk", &spec.root_disk, false)?),
+        scratch_disk: Fd::new(scratch_disk),
+        events: Fd::new(events_sender),
+        share_config: spec.files.config,
+        share_fds: spec.files.fds.into_iter().map(Fd::new).collect(),
+    };
+    let roles = spec.backend.launcher().roles(guest, devices)?;
+    Ok(Machine {
+        monitor: Monitor::start(roles, spec.jail)?,
+        events,
+    })
+}
+
+fn open(what: &'static str, path: &Path, write: bool) -> Result<File, Error> {
+    let file = File::options().read(true).write(write).open(path);
+    file.map_err(|source| Error::Open {
+        what,
+        path: path.to_owned(),
+        source,
+    })
+}
+
+/// A running machine. Dropping it kills and reaps its processes, and they die with this one.
+pub struct Machine {
+    monitor: Monitor,
+    events: UnixStream,
+}
+
+impl Machine {
+    /// Waits for the next thing that happens. Returns `None` once the machine has ended.
+    pub fn next_event(&self) -> io::Result<Option<Event>> {
+        Event::receive(&self.events)
+    }
+
+    /// Waits until the machine has ended and its processes are reaped.
+    pub fn wait(&self) -> Exit {
+        self.monitor.wait()
+    }
+
+    /// The last 64 KiB of the serial console. This is the guest's text, not escaped.
+    pub fn console(&self) -> String {
+        self.monitor.console()
+    }
+
+    /// Ends the machine at once, as pulling its plug would. Does not wait.
+    pub fn kill(&self) {
+        self.monitor.kill();
+    }
+
+    /// The ids of the machine's processes: the one with the devices, then any other.
+    pub fn pids(&self) -> Vec<u32> {
+        self.monitor.pids().to_vec()
+    }
+}

@@ -1,0 +1,127 @@
+//! The first steps of a child process: it sheds what it inherited and takes its order.
+
+#![expect(unsafe_code, reason = "closes descriptors that nothing owns")]
+
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
+};
+
+use super::{CHILD_NAME, Order, READY, descriptors, fatal};
+use crate::error::{Context, Error};
+use crate::jail::{self, Jail};
+
+static INITIALISED: AtomicBool = AtomicBool::new(false);
+
+/// Call this first in `main`, before any thread starts.
+///
+/// A machine's processes are the calling program, run again. In those this function does their
+/// work and never returns. Anywhere else it returns at once.
+pub fn init() {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == CHILD_NAME)
+    {
+        fatal::exit_on_panic();
+        let Err(error) = run();
+        fatal::fail(None, &error);
+    }
+    INITIALISED.store(true, Ordering::Relaxed);
+}
+
+/// Without [`init`], a child would run the program's own `main`.
+pub(super) fn check_initialised() -> Result<(), Error> {
+    INITIALISED
+        .load(Ordering::Relaxed)
+        .then_some(())
+        .ok_or(Error::NotInitialised)
+}
+
+fn run() -> Result<Infallible, Error> {
+    // A jail holds the thread that enters it and those that start later, and no others.
+    let threads = std::fs::read_dir("/proc/self/task").context("list this process's threads")?;
+    if threads.count() != 1 {
+        return Err(Error::NotInitialised);
+    }
+    close_inherited().context("close inherited descriptors")?;
+    set_limits().context("set the machine's resource limits")?;
+    jail::drop_privileges().context("drop the machine's privileges")?;
+    // `/proc/self/exe` would otherwise show as "exe".
+    rustix::thread::set_name(c"belljar-machine").context("name the machine's process")?;
+
+    let link = io::stdin().as_fd().try_clone_to_owned();
+    let link = UnixStream::from(link.context("reach the supervisor")?);
+    let order: Order = descriptors::receive_message(&link).context("read the machine's plan")?;
+
+    // This outlasts `exec`, and works on a process that is stopped or taken over. It follows the
+    // thread that started us, which is the monitor's and lives as long as we do.
+    set_parent_process_death_signal(Some(Signal::KILL)).context("follow the supervisor")?;
+    if u32::try_from(Pid::as_raw(getppid())) != Ok(order.supervisor) {
+        std::process::exit(1);
+    }
+    order.role.run(Start {
+        link,
+        jail: order.jail,
+    })
+}
+
+fn close_inherited() -> io::Result<()> {
+    let inherited: Vec<i32> = std::fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .filter(|fd| *fd > libc::STDERR_FILENO)
+        .collect();
+    for fd in inherited {
+        // SAFETY: `main` has only just begun and never resumes, so nothing will use these again.
+        // The listing's own descriptor is closed already, which fails harmlessly.
+        unsafe { libc::close(fd) };
+    }
+    Ok(())
+}
+
+fn set_limits() -> io::Result<()> {
+    // Each connection and each open file of the guest's is a descriptor here.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
+    // A core dump would be a copy of the guest's memory.
+    let (current, maximum) = (Some(0), Some(0));
+    Ok(setrlimit(Resource::Core, Rlimit { current, maximum })?)
+}
+
+/// A child that is still setting up. It has one thread, and has seen nothing from the guest.
+pub struct Start {
+    link: UnixStream,
+    jail: bool,
+}
+
+impl Start {
+    /// Enters `jail`, unless the user did without, and tells the supervisor that all is well.
+    pub fn confine(mut self, jail: &Jail<'_>) -> Result<Confined, Error> {
+        if self.jail {
+            jail.enter()?;
+        }
+        self.link
+            .write_all(&READY)
+            .context("answer the supervisor")?;
+        Ok(Confined { link: self.link })
+    }
+}
+
+/// A child that may start threads and face the guest.
+pub struct Confined {
+    link: UnixStream,
+}
+
+impl Confined {
+    /// Leaves the work to the other threads, and exits when the supervisor lets go.
+    pub fn wait(mut self) -> ! {
+        // An error means the same as the end.
+        let _ = io::copy(&mut self.link, &mut io::sink());
+        std::process::exit(0)
+    }
+}

@@ -1,0 +1,116 @@
+//! Passes descriptors over a Unix stream socket: singly, or as the fields of a message.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use zerocopy::IntoBytes;
+
+/// Sends one byte, and with it a descriptor if there is one.
+pub fn send(socket: &UnixStream, byte: u8, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+    }
+    let byte = [byte];
+    let data = [IoSlice::new(&byte)];
+    retry_on_intr(|| sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+/// Waits for what [`send`] sent, or the end. The kernel drops a descriptor for which this process
+/// has no room.
+pub fn receive(socket: &UnixStream) -> io::Result<Option<(u8, Option<OwnedFd>)>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut byte = [0];
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let message =
+        retry_on_intr(|| recvmsg(socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+    let fd = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    Ok((message.bytes > 0).then_some((byte[0], fd)))
+}
+
+thread_local! {
+    /// The descriptors of the message that this thread is encoding or decoding, in the order of
+    /// its fields. serde has no other way to carry something beside the data.
+    static ATTACHED: RefCell<VecDeque<OwnedFd>> = const { RefCell::new(VecDeque::new()) };
+}
+
+/// A descriptor as a field of a message for [`send_message`].
+#[derive(Debug)]
+pub struct Fd(OwnedFd);
+
+impl Fd {
+    pub fn new(fd: impl Into<OwnedFd>) -> Self {
+        Self(fd.into())
+    }
+
+    pub fn into<T: From<OwnedFd>>(self) -> T {
+        self.0.into()
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Serialize for Fd {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let copy = self.0.try_clone().map_err(ser::Error::custom)?;
+        ATTACHED.with_borrow_mut(|fds| fds.push_back(copy));
+        serializer.serialize_unit()
+    }
+}
+
+impl<'de> Deserialize<'de> for Fd {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <()>::deserialize(deserializer)?;
+        let fd = ATTACHED.with_borrow_mut(VecDeque::pop_front);
+        fd.map(Self)
+            .ok_or_else(|| de::Error::custom("a descriptor is missing"))
+    }
+}
+
+/// Sends `message` with the descriptors in its [`Fd`] fields.
+pub fn send_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let json = serde_json::to_vec(message);
+    let fds = ATTACHED.take();
+    let json = json?;
+    socket.write_all([json.len(), fds.len()].as_bytes())?;
+    socket.write_all(&json)?;
+    fds.iter()
+        .try_for_each(|fd| send(socket, 0, Some(fd.as_fd())))
+}
+
+/// Waits for a message from [`send_message`]. It trusts the sender, which is the supervisor.
+pub fn receive_message<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+    let mut sizes = [0usize; 2];
+    socket.read_exact(sizes.as_mut_bytes())?;
+    let [json_len, fd_count] = sizes;
+    let mut json = vec![0; json_len];
+    socket.read_exact(&mut json)?;
+    let fds = (0..fd_count).map(|_| match receive(socket)? {
+        Some((_, Some(fd))) => Ok(fd),
+        Some((_, None)) => Err(io::Error::from_raw_os_error(libc::EMFILE)),
+        None => Err(io::ErrorKind::UnexpectedEof.into()),
+    });
+    ATTACHED.set(fds.collect::<io::Result<_>>()?);
+    Ok(serde_json::from_slice(&json)?)
+}

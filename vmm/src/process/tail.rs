@@ -1,0 +1,43 @@
+//! Keeps the end of a stream that may be endless.
+
+use std::collections::VecDeque;
+
+pub struct Tail {
+    bytes: VecDeque<u8>,
+    limit: usize,
+}
+
+impl Tail {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            bytes: VecDeque::new(),
+            limit,
+        }
+    }
+
+    pub fn push(&mut self, data: &[u8]) {
+        self.bytes.extend(data);
+        self.bytes
+            .drain(..self.bytes.len().saturating_sub(self.limit));
+    }
+
+    pub fn text(&mut self) -> String {
+        String::from_utf8_lossy(self.bytes.make_contiguous()).into_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_last_bytes_are_kept() {
+        let mut tail = Tail::new(4);
+        tail.push(b"ab");
+        assert_eq!(tail.text(), "ab");
+        tail.push(b"cde");
+        assert_eq!(tail.text(), "bcde");
+        tail.push(b"0123456789");
+        assert_eq!(tail.text(), "6789");
+    }
+}

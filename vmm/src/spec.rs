@@ -1,0 +1,50 @@
+//! What to launch.
+
+use std::path::PathBuf;
+
+use crate::backend::Backend;
+use crate::error::Error;
+
+/// The most virtual CPUs that a machine has.
+pub const MAX_CPUS: u32 = 64;
+/// The least memory in which both kernels boot and run a command.
+pub const MIN_MEMORY_BYTES: u64 = 128 << 20;
+/// The most memory that a machine has.
+pub const MAX_MEMORY_BYTES: u64 = 512 << 30;
+
+/// Everything that [`launch`](crate::launch) needs.
+#[derive(Debug)]
+pub struct Spec {
+    /// What runs the guest's CPUs.
+    pub backend: Backend,
+    /// An uncompressed ELF kernel with a PVH entry point.
+    pub kernel: PathBuf,
+    /// Whether the kernel rewrites its own code while it runs, as one with jump labels or modules
+    /// does. QEMU emulates that safely only if all CPUs share one thread.
+    pub kernel_patches_itself: bool,
+    /// The initramfs, whose `/init` is the guest agent.
+    pub initramfs: PathBuf,
+    /// The number of virtual CPUs.
+    pub cpus: u32,
+    /// The size of the guest's RAM, which is rounded down to whole MiB.
+    pub memory_bytes: u64,
+    /// A raw disk that the guest can only read. Its serial is `root`.
+    pub root_disk: PathBuf,
+    /// A raw disk in which the guest's discards punch holes. Its serial is `scratch`.
+    pub scratch_disk: PathBuf,
+    /// What the file server needs.
+    pub files: belljar_share::Handoff,
+    /// Whether to jail the machine's processes, and fail if that cannot be done.
+    pub jail: bool,
+}
+
+/// Refuses sizes that no machine can have, so that a caller can do so before any slow work.
+pub fn check_resources(cpus: u32, memory_bytes: u64) -> Result<(), Error> {
+    if !(1..=MAX_CPUS).contains(&cpus) {
+        return Err(Error::Cpus(cpus));
+    }
+    if !(MIN_MEMORY_BYTES..=MAX_MEMORY_BYTES).contains(&memory_bytes) {
+        return Err(Error::Memory(memory_bytes));
+    }
+    Ok(())
+}

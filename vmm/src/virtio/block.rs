@@ -1,0 +1,298 @@
+//! The block device (5.2), over a raw file.
+//!
+//! When the host has no room for a write, the request stays in the queue and is tried again, so
+//! the guest waits and sees no error.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
+    VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID,
+    VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::buffer::{Reader, Writer};
+use super::{Description, Device, Fault, MISSING_QUEUE, Ring};
+use crate::event::{Event, EventSender};
+
+pub const QUEUE_SIZE: u16 = 256;
+const SECTOR_BYTES: u64 = 512;
+const MAX_DISCARD_RANGES: u32 = 32;
+/// A hole smaller than a block of the host's file system frees nothing.
+const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
+const RETRY_AFTER: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 250_000_000,
+};
+
+/// The configuration space (5.2.4).
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Config {
+    capacity: U64,
+    size_max: U32,
+    seg_max: U32,
+    not_offered: [u8; 20],
+    max_discard_sectors: U32,
+    max_discard_seg: U32,
+    discard_sector_alignment: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    kind: U32,
+    reserved: U32,
+    sector: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct DiscardRange {
+    sector: U64,
+    sectors: U32,
+    flags: U32,
+}
+
+const STATUS_OK: u8 = 0;
+const STATUS_IO_ERROR: u8 = 1;
+const STATUS_UNSUPPORTED: u8 = 2;
+
+enum Failure {
+    Io,
+    Unsupported,
+    HostFull,
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::HostFull,
+            _ => Self::Io,
+        }
+    }
+}
+
+/// Whether the guest may change a disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    ReadOnly,
+    ReadWrite,
+}
+
+pub struct Block {
+    file: File,
+    serial: &'static str,
+    access: Access,
+    sectors: u64,
+    supervisor: EventSender,
+    retry_timer: OwnedFd,
+    retrying: bool,
+    /// The supervisor last heard that the host is full.
+    reported_full: bool,
+    /// Linux drops the pages that it failed to write back and reports that only once, so a later
+    /// `fdatasync` would succeed without them.
+    flush_failed: bool,
+}
+
+impl Block {
+    /// The guest tells its disks apart by `serial`.
+    pub fn new(
+        file: File,
+        serial: &'static str,
+        access: Access,
+        supervisor: EventSender,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            sectors: file.metadata()?.len() / SECTOR_BYTES,
+            file,
+            serial,
+            access,
+            supervisor,
+            retry_timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
+            retrying: false,
+            reported_full: false,
+            flush_failed: false,
+        })
+    }
+
+    fn execute(
+        &mut self,
+        header: &Header,
+        input: &mut Reader,
+        output: &mut Writer,
+    ) -> Result<(), Failure> {
+        let (file, sector) = (self.file.as_fd(), header.sector.get());
+        match header.kind.get() {
+            VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.access == Access::ReadOnly => {
+                Err(Failure::Io)
+            }
+            VIRTIO_BLK_T_IN => self.transfer(sector, output.remaining(), |offset| {
+                output.read_from(file, Some(offset), usize::MAX)
+            }),
+            VIRTIO_BLK_T_OUT => self.transfer(sector, input.remaining(), |offset| {
+                input.write_to(file, Some(offset), usize::MAX)
+            }),
+            VIRTIO_BLK_T_FLUSH => self.flush(),
+            VIRTIO_BLK_T_DISCARD => self.discard(input),
+            VIRTIO_BLK_T_GET_ID => {
+                let mut id = self.serial.as_bytes().to_vec();
+                id.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
+                Ok(output.write_all(&id)?)
+            }
+            _ => Err(Failure::Unsupported),
+        }
+    }
+
+    /// The offset of `sector`, if `len` bytes from there are whole sectors inside the disk.
+    fn locate(&self, sector: u64, len: u64) -> Result<u64, Failure> {
+        match sector.checked_add(len / SECTOR_BYTES) {
+            Some(end) if end <= self.sectors && len.is_multiple_of(SECTOR_BYTES) => {
+                Ok(sector * SECTOR_BYTES)
+            }
+            _ => Err(Failure::Io),
+        }
+    }
+
+    fn transfer(
+        &self,
+        sector: u64,
+        len: usize,
+        mut step: impl FnMut(u64) -> io::Result<usize>,
+    ) -> Result<(), Failure> {
+        let mut offset = self.locate(sector, len as u64)?;
+        let end = offset + len as u64;
+        while offset < end {
+            match step(offset)? {
+                0 => return Err(Failure::Io),
+                moved => offset += moved as u64,
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), Failure> {
+        self.flush_failed = self.flush_failed || self.file.sync_data().is_err();
+        if self.flush_failed {
+            return Err(Failure::Io);
+        }
+        Ok(())
+    }
+
+    fn discard(&self, input: &mut Reader) -> Result<(), Failure> {
+        if input.remaining() > MAX_DISCARD_RANGES as usize * size_of::<DiscardRange>() {
+            return Err(Failure::Io);
+        }
+        while input.remaining() > 0 {
+            let range: DiscardRange = input.read_value().ok_or(Failure::Io)?;
+            if range.flags != 0 {
+                // 5.2.6.2
+                return Err(Failure::Unsupported);
+            }
+            let len = u64::from(range.sectors.get()) * SECTOR_BYTES;
+            let offset = self.locate(range.sector.get(), len)?;
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            match fallocate(&self.file, punch, offset, len) {
+                // A discard is a hint, which a host that cannot punch the hole may ignore.
+                Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSPC) => {}
+                Err(Errno::INVAL) if len == 0 => {}
+                Err(_) => return Err(Failure::Io),
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports a change, and keeps the timer going while a write or that report is outstanding.
+    fn set_host_full(&mut self, full: bool) -> Result<(), Fault> {
+        let event = if full {
+            Event::DiskFull
+        } else {
+            Event::DiskFreed
+        };
+        if full != self.reported_full && self.supervisor.send(&event).is_ok() {
+            self.reported_full = full;
+        }
+        let retry = full || self.reported_full;
+        if std::mem::replace(&mut self.retrying, retry) || retry {
+            // Setting the timer also clears it.
+            let never = Timespec::default();
+            let timer = Itimerspec {
+                it_interval: never,
+                it_value: if retry { RETRY_AFTER } else { never },
+            };
+            timerfd_settime(&self.retry_timer, TimerfdTimerFlags::empty(), &timer)?;
+        }
+        Ok(())
+    }
+}
+
+impl Device for Block {
+    fn describe(&self) -> Description {
+        let access = match self.access {
+            Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
+            Access::ReadWrite => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
+        };
+        let config = Config {
+            capacity: self.sectors.into(),
+            // The header and the status take a descriptor each.
+            seg_max: u32::from(QUEUE_SIZE - 2).into(),
+            max_discard_sectors: u32::MAX.into(),
+            max_discard_seg: MAX_DISCARD_RANGES.into(),
+            discard_sector_alignment: DISCARD_ALIGNMENT_SECTORS.into(),
+            ..Config::new_zeroed()
+        };
+        Description {
+            name: "disk",
+            id: VIRTIO_ID_BLOCK,
+            features: 1 << VIRTIO_BLK_F_SEG_MAX | access,
+            queue_sizes: &[QUEUE_SIZE],
+            config: config.as_bytes().to_vec(),
+        }
+    }
+
+    fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
+        let ring = rings.first_mut().ok_or(MISSING_QUEUE)?;
+        while let Some(mut chain) = ring.pop()? {
+            // The last byte is the status.
+            let room = chain.writer.remaining();
+            let output = room
+                .checked_sub(1)
+                .and_then(|len| chain.writer.split_front(len));
+            let (Some(header), Some(mut output)) = (chain.reader.read_value(), output) else {
+                return Err(Fault::Driver("a disk request lacks its header or status"));
+            };
+            let status = match self.execute(&header, &mut chain.reader, &mut output) {
+                Ok(()) => STATUS_OK,
+                Err(Failure::Io) => STATUS_IO_ERROR,
+                Err(Failure::Unsupported) => STATUS_UNSUPPORTED,
+                Err(Failure::HostFull) => {
+                    ring.unpop();
+                    return self.set_host_full(true);
+                }
+            };
+            chain.writer.write_all(&[status])?;
+            ring.complete(chain.head, room - output.remaining())?;
+            ring.announce()?;
+        }
+        self.set_host_full(false)
+    }
+
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.retry_timer.as_fd())
+    }
+}
+
+#[cfg(test)]
+#[path = "block_test.rs"]
+mod tests;

@@ -1,0 +1,237 @@
+//! The guest's buffers as a reader and a writer, so that no device sees descriptor boundaries.
+
+#![expect(
+    unsafe_code,
+    reason = "system calls read and write guest memory, to which no Rust reference may exist"
+)]
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::mm::{Advice, madvise};
+use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Fault, Memory};
+
+/// The most pieces that a buffer has, which is as many as one system call takes.
+const MAX_SEGMENTS: usize = libc::UIO_MAXIOV as usize;
+
+/// A run of guest memory that lies inside one mapping.
+#[derive(Clone, Copy)]
+struct Segment {
+    address: u64,
+    len: usize,
+}
+
+/// What is left of one direction of a descriptor chain.
+#[derive(Clone)]
+pub(super) struct Buffer {
+    memory: Memory,
+    segments: VecDeque<Segment>,
+    len: usize,
+}
+
+impl Buffer {
+    pub(super) fn new(memory: Memory) -> Self {
+        Self {
+            memory,
+            segments: VecDeque::new(),
+            len: 0,
+        }
+    }
+
+    /// Appends a descriptor's range, which must be all RAM.
+    pub(super) fn push(&mut self, start: GuestAddress, len: u32) -> Result<(), Fault> {
+        let mut address = start.0;
+        for slice in self.memory.get_slices(start, len as usize) {
+            let len = slice
+                .map_err(|_| Fault::Driver("a buffer lies outside the guest's memory"))?
+                .len();
+            if self.segments.len() == MAX_SEGMENTS {
+                return Err(Fault::Driver("a buffer has too many pieces"));
+            }
+            self.segments.push_back(Segment { address, len });
+            self.len += len;
+            address = address.wrapping_add(len as u64);
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, count: usize) {
+        let mut count = count.min(self.len);
+        self.len -= count;
+        while let Some(first) = self.segments.front_mut() {
+            if first.len > count {
+                first.address += count as u64;
+                first.len -= count;
+                break;
+            }
+            count -= first.len;
+            self.segments.pop_front();
+        }
+    }
+
+    /// The segments that hold the next `limit` bytes.
+    fn leading(&self, mut limit: usize) -> impl Iterator<Item = Segment> {
+        self.segments.iter().map_while(move |segment| {
+            let len = segment.len.min(limit);
+            limit -= len;
+            (len > 0).then_some(Segment { len, ..*segment })
+        })
+    }
+
+    fn split_front(&mut self, len: usize) -> Option<Self> {
+        let front = (len <= self.len).then(|| Self {
+            memory: self.memory.clone(),
+            segments: self.leading(len).collect(),
+            len,
+        })?;
+        self.advance(len);
+        Some(front)
+    }
+
+    fn slice(&self, segment: Segment) -> io::Result<VolatileSlice<'_>> {
+        self.memory
+            .get_slice(GuestAddress(segment.address), segment.len)
+            .map_err(io::Error::other)
+    }
+
+    /// Passes the next piece, of at most `limit` bytes, to `copy`, and moves past it.
+    fn copy(&mut self, limit: usize, copy: impl FnOnce(VolatileSlice<'_>)) -> io::Result<usize> {
+        let Some(segment) = self.leading(limit).next() else {
+            return Ok(0);
+        };
+        copy(self.slice(segment)?);
+        self.advance(segment.len);
+        Ok(segment.len)
+    }
+
+    /// Moves up to `limit` bytes with `preadv2` or `pwritev2`. No offset means a stream.
+    fn transfer(
+        &mut self,
+        call: unsafe extern "C" fn(i32, *const libc::iovec, i32, libc::off_t, i32) -> isize,
+        fd: BorrowedFd<'_>,
+        offset: Option<u64>,
+        limit: usize,
+    ) -> io::Result<usize> {
+        let invalid = |_| io::Error::from_raw_os_error(libc::EINVAL);
+        let offset = offset.map_or(Ok(-1), i64::try_from).map_err(invalid)?;
+        let vectors = self
+            .leading(limit)
+            .map(|segment| {
+                Ok(libc::iovec {
+                    iov_base: self.slice(segment)?.ptr_guard_mut().as_ptr().cast(),
+                    iov_len: segment.len,
+                })
+            })
+            .collect::<io::Result<Vec<_>>>()?;
+        let count = i32::try_from(vectors.len()).map_err(invalid)?;
+        loop {
+            // SAFETY: each vector is a checked range of a mapping that `self.memory` keeps alive,
+            // and guest memory is only ever accessed as volatile.
+            let result = unsafe { call(fd.as_raw_fd(), vectors.as_ptr(), count, offset, 0) };
+            match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
+                Ok(moved) => {
+                    self.advance(moved);
+                    return Ok(moved);
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// The bytes that the driver sent.
+#[derive(Clone)]
+pub struct Reader(pub(super) Buffer);
+
+impl Reader {
+    /// How many bytes are unread.
+    pub fn remaining(&self) -> usize {
+        self.0.len
+    }
+
+    /// Copies the next value out, so that the guest cannot change it once it has been checked.
+    pub fn read_value<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
+        let mut value = T::new_zeroed();
+        self.read_exact(value.as_mut_bytes()).ok()?;
+        Some(value)
+    }
+
+    /// Splits off the next `len` bytes, if there are that many.
+    pub fn split_front(&mut self, len: usize) -> Option<Self> {
+        self.0.split_front(len).map(Self)
+    }
+
+    /// Writes up to `limit` bytes to a file at `offset`, or to a stream.
+    pub fn write_to(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        offset: Option<u64>,
+        limit: usize,
+    ) -> io::Result<usize> {
+        self.0.transfer(libc::pwritev2, fd, offset, limit)
+    }
+}
+
+impl Read for Reader {
+    fn read(&mut self, data: &mut [u8]) -> io::Result<usize> {
+        self.0.copy(data.len(), |slice| {
+            slice.copy_to(data);
+        })
+    }
+}
+
+/// The room that the driver gave for an answer.
+pub struct Writer(pub(super) Buffer);
+
+impl Writer {
+    /// How many bytes are unwritten.
+    pub fn remaining(&self) -> usize {
+        self.0.len
+    }
+
+    /// Splits off the next `len` bytes, if there are that many.
+    pub fn split_front(&mut self, len: usize) -> Option<Self> {
+        self.0.split_front(len).map(Self)
+    }
+
+    /// Reads up to `limit` bytes from a file at `offset`, or from a stream.
+    pub fn read_from(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        offset: Option<u64>,
+        limit: usize,
+    ) -> io::Result<usize> {
+        self.0.transfer(libc::preadv2, fd, offset, limit)
+    }
+
+    /// Gives the whole pages of the buffer back to the host. They then read as zero.
+    pub fn release_pages(self) -> io::Result<()> {
+        let page = rustix::param::page_size();
+        for segment in self.0.leading(usize::MAX) {
+            let start = self.0.slice(segment)?.ptr_guard_mut().as_ptr();
+            let skipped = start.align_offset(page);
+            let len = segment.len.saturating_sub(skipped) / page * page;
+            if len > 0 {
+                // SAFETY: the range lies inside the segment, so it is guest memory, which may
+                // change at any time and which stays mapped.
+                unsafe { madvise(start.add(skipped).cast(), len, Advice::LinuxDontNeed) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl io::Write for Writer {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.0.copy(data.len(), |slice| slice.copy_from(data))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

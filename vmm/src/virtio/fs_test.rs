@@ -1,0 +1,111 @@
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+
+use super::*;
+use crate::virtio::testing::*;
+
+const LOOKUP: u32 = 1;
+const FSYNC: u32 = 20;
+
+fn request(opcode: u32) -> Vec<u8> {
+    [8u32.to_le_bytes(), opcode.to_le_bytes()].concat()
+}
+
+fn header(len: u8) -> [u8; 16] {
+    let mut header = [0; 16];
+    header[0] = len;
+    header
+}
+
+/// A server that answers with the opcode, and does not finish an `FSYNC` until it is released.
+fn gated() -> (Fs, Sender<()>) {
+    let (release, released) = channel();
+    let released = Mutex::new(released);
+    let fs = Fs::new(Arc::new(move |input, reply| {
+        let [_, opcode]: [u32; 2] = input.read_value().unwrap();
+        if opcode == FSYNC {
+            let _ = released.lock().unwrap().recv();
+        }
+        reply.write_all(&opcode.to_le_bytes())?;
+        reply.finish(header(20))
+    }));
+    (fs.unwrap(), release)
+}
+
+#[test]
+fn file_data_moves_straight_between_the_guest_and_a_file() {
+    let file = Arc::new(tempfile::tempfile().unwrap());
+    let served = file.clone();
+    let mut fs = Fs::new(Arc::new(move |request, reply| {
+        request.read_exact(&mut [0; 8])?;
+        assert_eq!(request.write_to_file(served.as_fd(), 2, 5)?, 5);
+        assert_eq!(reply.capacity(), 24);
+        assert_eq!(reply.read_from_file(served.as_fd(), 3, 100)?, 4);
+        assert!(reply.read_from_file(served.as_fd(), u64::MAX, 1).is_err());
+        reply.finish(header(20))
+    }))
+    .unwrap();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    driver.offer(&[&request(LOOKUP), b"hel", b"lo, world"], &[10, 8, 22]);
+    fs.process(&mut rings).unwrap();
+    assert_eq!(driver.take().unwrap(), [&header(20)[..], b"ello"].concat());
+    let mut stored = [0; 16];
+    assert_eq!(file.read_at(&mut stored, 0).unwrap(), 7);
+    assert_eq!(&stored[..7], b"\0\0hello");
+}
+
+#[test]
+fn a_request_that_has_no_reply_is_completed_empty() {
+    let mut fs = Fs::new(Arc::new(|_, _| Ok(()))).unwrap();
+    let ([mut urgent, _], mut rings) = Driver::with_rings();
+    urgent.offer(&[&request(2)], &[]);
+    fs.process(&mut rings).unwrap();
+    assert_eq!(urgent.take().unwrap(), b"");
+}
+
+#[test]
+fn a_slow_request_holds_up_no_other() {
+    let (mut fs, release) = gated();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    driver.offer(&[&request(FSYNC)], &[20]);
+    driver.offer(&[&request(LOOKUP)], &[20]);
+    fs.process(&mut rings).unwrap();
+    assert_eq!(driver.take().unwrap()[16..], LOOKUP.to_le_bytes());
+    assert_eq!(driver.take(), None);
+
+    release.send(()).unwrap();
+    wait_readable(fs.wakeup().unwrap());
+    fs.process(&mut rings).unwrap();
+    assert_eq!(driver.take().unwrap()[16..], FSYNC.to_le_bytes());
+}
+
+#[test]
+fn settling_leaves_no_request_with_a_helper() {
+    let (mut fs, release) = gated();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    driver.offer(&[&request(FSYNC)], &[20]);
+    fs.process(&mut rings).unwrap();
+    drop(release);
+    fs.settle(&mut rings).unwrap();
+    assert!(driver.take().is_some());
+}
+
+#[test]
+fn a_guest_cannot_queue_slow_requests_without_end() {
+    let (mut fs, _release) = gated();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    let refused = (0..2000).position(|_| {
+        driver.offer(&[&request(FSYNC)], &[20]);
+        fs.process(&mut rings).is_err()
+    });
+    assert_eq!(refused, Some(1024));
+}
+
+#[test]
+fn an_overlong_request_never_reaches_the_server() {
+    let mut fs = Fs::new(Arc::new(|_, _| Ok(()))).unwrap();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    driver.offer(&[&vec![0; MAX_REQUEST_BYTES + 1]], &[16]);
+    let result = fs.process(&mut rings).and_then(|()| fs.settle(&mut rings));
+    assert!(matches!(result, Err(Fault::Driver(_))));
+}

@@ -1,0 +1,245 @@
+//! The MMIO transport (4.2): the registers through which a driver sets a device up.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use virtio_bindings::virtio_config::{
+    VIRTIO_CONFIG_S_ACKNOWLEDGE as ACKNOWLEDGE, VIRTIO_CONFIG_S_DRIVER as DRIVER,
+    VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
+    VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK, VIRTIO_F_VERSION_1,
+};
+use virtio_bindings::virtio_mmio as reg;
+use virtio_queue::QueueState;
+
+use super::ring::Interrupt;
+use super::{Device, EVENT_INDEX, Fault, Memory, Ring, Runner};
+use crate::doorbell::Doorbell;
+
+/// The register to which the driver writes a queue's index to kick it.
+pub const NOTIFY_OFFSET: u64 = reg::VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+const CONFIG_OFFSET: u64 = reg::VIRTIO_MMIO_CONFIG as u64;
+
+const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const VERSION: u32 = 2;
+const VENDOR: u32 = u32::from_le_bytes(*b"bjar");
+
+/// All that the driver has written.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Registers {
+    status: u32,
+    device_features_select: u32,
+    driver_features_select: u32,
+    driver_features: u64,
+    queue_select: u32,
+    queues: Vec<QueueState>,
+}
+
+impl Registers {
+    fn new(queue_sizes: &[u16]) -> Self {
+        let queue = |&max_size| QueueState {
+            max_size,
+            size: max_size,
+            ..QueueState::default()
+        };
+        Self {
+            queues: queue_sizes.iter().map(queue).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+/// The interrupt status register, which the device's thread sets, and the line to the guest.
+struct Line {
+    status: AtomicU32,
+    irq: Doorbell,
+}
+
+impl Interrupt for Line {
+    fn raise(&self) -> io::Result<()> {
+        self.status
+            .fetch_or(reg::VIRTIO_MMIO_INT_VRING, Ordering::SeqCst);
+        self.irq.ring()
+    }
+}
+
+/// A device behind its registers.
+pub struct Mmio {
+    runner: Runner,
+    memory: Memory,
+    registers: Registers,
+    line: Arc<Line>,
+    kicks: Vec<Doorbell>,
+}
+
+impl Mmio {
+    pub fn new(device: Box<dyn Device>, memory: Memory) -> io::Result<Self> {
+        let runner = Runner::new(device);
+        let sizes = runner.description().queue_sizes;
+        Ok(Self {
+            runner,
+            memory,
+            registers: Registers::new(sizes),
+            line: Arc::new(Line {
+                status: AtomicU32::new(0),
+                irq: Doorbell::new()?,
+            }),
+            kicks: (sizes.iter().map(|_| Doorbell::new())).collect::<io::Result<_>>()?,
+        })
+    }
+
+    /// Rings when the guest should get an edge-triggered interrupt.
+    pub fn irq(&self) -> &Doorbell {
+        &self.line.irq
+    }
+
+    /// One for each queue. A hypervisor can ring them itself on a write to [`NOTIFY_OFFSET`].
+    pub fn kicks(&self) -> &[Doorbell] {
+        &self.kicks
+    }
+
+    /// Registers are 32 bits wide (4.2.2.2). Any other access to them reads as zero.
+    pub fn read(&self, offset: u64, data: &mut [u8]) {
+        if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
+            self.runner.description().read_config(offset, data);
+        } else if let (Ok(register), 4) = (u32::try_from(offset), data.len()) {
+            data.copy_from_slice(&self.read_register(register).to_le_bytes());
+        } else {
+            data.fill(0);
+        }
+    }
+
+    /// A write that the specification does not allow at this point is ignored.
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), Fault> {
+        let (Ok(register), Ok(bytes)) = (u32::try_from(offset), data.try_into()) else {
+            return Ok(());
+        };
+        let value = u32::from_le_bytes(bytes);
+        let registers = &mut self.registers;
+        match register {
+            reg::VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_select = value,
+            reg::VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_select = value,
+            reg::VIRTIO_MMIO_DRIVER_FEATURES if registers.status == ACKNOWLEDGE | DRIVER => {
+                let half = registers.driver_features_select;
+                set_half(&mut registers.driver_features, half, value);
+            }
+            reg::VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
+            reg::VIRTIO_MMIO_QUEUE_NOTIFY => {
+                if let Some(kick) = self.kicks.get(value as usize) {
+                    kick.ring()?;
+                }
+            }
+            reg::VIRTIO_MMIO_INTERRUPT_ACK => {
+                self.line.status.fetch_and(!value, Ordering::SeqCst);
+            }
+            reg::VIRTIO_MMIO_STATUS => self.set_status(value)?,
+            // Queues are set up between these two steps (3.1.1), and are frozen from then on.
+            _ if registers.status & (FEATURES_OK | DRIVER_OK) == FEATURES_OK => {
+                if let Some(queue) = registers.queues.get_mut(registers.queue_select as usize) {
+                    write_queue_register(queue, register, value);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn read_register(&self, register: u32) -> u32 {
+        let (registers, device) = (&self.registers, self.runner.description());
+        let queue = registers.queues.get(registers.queue_select as usize);
+        match register {
+            reg::VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
+            reg::VIRTIO_MMIO_VERSION => VERSION,
+            reg::VIRTIO_MMIO_DEVICE_ID => device.id,
+            reg::VIRTIO_MMIO_VENDOR_ID => VENDOR,
+            reg::VIRTIO_MMIO_DEVICE_FEATURES => {
+                half(device.offered_features(), registers.device_features_select)
+            }
+            reg::VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
+            reg::VIRTIO_MMIO_QUEUE_READY => queue.map_or(0, |queue| queue.ready.into()),
+            reg::VIRTIO_MMIO_INTERRUPT_STATUS => self.line.status.load(Ordering::SeqCst),
+            reg::VIRTIO_MMIO_STATUS => registers.status,
+            // A length of all ones says that there is no shared memory region.
+            reg::VIRTIO_MMIO_SHM_LEN_LOW | reg::VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
+            _ => 0,
+        }
+    }
+
+    /// The driver sets one bit after another, and clears them only all at once (2.1.1).
+    fn set_status(&mut self, status: u32) -> Result<(), Fault> {
+        let before = self.registers.status;
+        if status == 0 {
+            self.runner.reset()?;
+            self.registers = Registers::new(self.runner.description().queue_sizes);
+            self.line.status.store(0, Ordering::SeqCst);
+            return Ok(());
+        }
+        match status ^ before {
+            _ if status & before != before => return Ok(()),
+            ACKNOWLEDGE | FAILED => {}
+            DRIVER if before == ACKNOWLEDGE => {}
+            FEATURES_OK if before == ACKNOWLEDGE | DRIVER && self.features_are_acceptable() => {}
+            DRIVER_OK if before == ACKNOWLEDGE | DRIVER | FEATURES_OK => self.activate()?,
+            _ => return Ok(()),
+        }
+        self.registers.status = status;
+        Ok(())
+    }
+
+    fn features_are_acceptable(&self) -> bool {
+        let accepted = self.registers.driver_features;
+        accepted & !self.runner.description().offered_features() == 0
+            && accepted & 1 << VIRTIO_F_VERSION_1 != 0
+    }
+
+    fn activate(&mut self) -> Result<(), Fault> {
+        let event_idx_enabled = self.registers.driver_features & EVENT_INDEX != 0;
+        let ready = self.registers.queues.iter().take_while(|queue| queue.ready);
+        let rings = ready.map(|&queue| {
+            let state = QueueState {
+                event_idx_enabled,
+                ..queue
+            };
+            Ring::new(state, self.memory.clone(), self.line.clone())
+        });
+        let rings = rings.collect::<Result<_, _>>()?;
+        Ok(self.runner.start(rings, self.kicks.clone())?)
+    }
+}
+
+/// The values are checked when the device is activated.
+fn write_queue_register(queue: &mut QueueState, register: u32, value: u32) {
+    match register {
+        reg::VIRTIO_MMIO_QUEUE_NUM => queue.size = u16::try_from(value).unwrap_or(0),
+        reg::VIRTIO_MMIO_QUEUE_READY => queue.ready = value == 1,
+        reg::VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut queue.desc_table, 0, value),
+        reg::VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue.desc_table, 1, value),
+        reg::VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut queue.avail_ring, 0, value),
+        reg::VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue.avail_ring, 1, value),
+        reg::VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut queue.used_ring, 0, value),
+        reg::VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue.used_ring, 1, value),
+        _ => {}
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "takes the low half")]
+fn half(whole: u64, index: u32) -> u32 {
+    match index {
+        0 => whole as u32,
+        1 => (whole >> 32) as u32,
+        _ => 0,
+    }
+}
+
+fn set_half(whole: &mut u64, index: u32, value: u32) {
+    let (low, high) = match index {
+        0 => (value, half(*whole, 1)),
+        1 => (half(*whole, 0), value),
+        _ => return,
+    };
+    *whole = u64::from(high) << 32 | u64::from(low);
+}
+
+#[cfg(test)]
+#[path = "mmio_test.rs"]
+mod tests;
