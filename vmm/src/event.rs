@@ -70,3 +70,28 @@ impl EventSender {
         &self.0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    #[test]
+    fn only_a_unix_stream_passes_for_a_connection() {
+        let (supervisor, machine) = UnixStream::pair().unwrap();
+        let file = tempfile::tempfile().unwrap();
+        let datagrams = UnixDatagram::unbound().unwrap();
+        for (byte, fd) in [
+            (CONNECTION, Some(file.as_fd())),
+            (CONNECTION, Some(datagrams.as_fd())),
+            (DISK_FULL, Some(file.as_fd())),
+            (0, None),
+        ] {
+            descriptors::send(&machine, byte, fd).unwrap();
+            assert!(Event::receive(&supervisor).is_err());
+        }
+        drop(machine);
+        assert!(Event::receive(&supervisor).unwrap().is_none());
+    }
+}

@@ -180,9 +180,13 @@ impl Driver {
 
     /// Waits for a device that runs on a thread.
     pub fn wait(&mut self) -> Vec<u8> {
-        wait_readable(self.interrupt.as_fd());
-        self.interrupt.clear().unwrap();
-        self.take().unwrap()
+        loop {
+            wait_readable(self.interrupt.as_fd());
+            self.interrupt.clear().unwrap();
+            if let Some(data) = self.take() {
+                return data;
+            }
+        }
     }
 
     pub fn poke(&self, address: u64, data: &[u8]) {

@@ -3,11 +3,14 @@
 //! QEMU is trusted no more than the guest. A message that changes anything first stops the device,
 //! so a running device never sees its memory or its queues change.
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic
+    )
 )]
 
 use std::fs::File;
@@ -46,13 +49,7 @@ pub fn attach(
     queues: usize,
     socket: UnixStream,
 ) -> std::result::Result<(), crate::Error> {
-    let session = Session {
-        runner: Runner::new(Box::new(device)),
-        features: 0,
-        memory: Memory::default(),
-        regions: Vec::new(),
-        queues: vec![Queue::default(); queues],
-    };
+    let session = Session::new(Box::new(device), queues);
     let name = format!("{}-vhost", session.runner.description().name);
     let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(session)));
     let serve = move || {
@@ -89,6 +86,16 @@ struct Session {
 }
 
 impl Session {
+    fn new(device: Box<dyn Device>, queues: usize) -> Self {
+        Self {
+            runner: Runner::new(device),
+            features: 0,
+            memory: Memory::default(),
+            regions: Vec::new(),
+            queues: vec![Queue::default(); queues],
+        }
+    }
+
     /// Applies `change` while the device is stopped, and runs it again if its queues are ready.
     fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let states = self.runner.stop().map_err(Error::ReqHandlerError)?;
@@ -308,3 +315,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         set_log_base(&VhostUserLog, File) -> ();
     }
 }
+
+#[cfg(test)]
+#[path = "vhost_user_test.rs"]
+mod tests;

@@ -89,3 +89,7 @@ fn write_start_info(
     };
     memory.write_obj(start_info, GuestAddress(layout::START_INFO))
 }
+
+#[cfg(test)]
+#[path = "boot_test.rs"]
+mod tests;

@@ -1,10 +1,13 @@
 //! The guest's I/O ports: the serial console, and the registers for power-off and reset.
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic
+    )
 )]
 
 use std::io::{self, Write};
@@ -70,4 +73,27 @@ impl Ports {
 fn serial_register(port: u16) -> Option<u8> {
     let register = u8::try_from(port.checked_sub(SERIAL_PORT)?).ok()?;
     (register < SERIAL_PORTS).then_some(register)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_two_requests_stop_the_machine_and_only_the_serial_port_prints() {
+        let (console, writer) = io::pipe().unwrap();
+        let mut ports = Ports::new(Doorbell::new().unwrap(), Box::new(writer));
+        let mut stops = Vec::new();
+        for port in 0..=u16::MAX {
+            for data in [&[][..], &[1], &[0x34], &[0x34, 1]] {
+                ports.read(port, &mut data.to_vec());
+                if ports.write(port, data).is_break() {
+                    stops.push((port, data));
+                }
+            }
+        }
+        assert_eq!(stops, [(SLEEP_PORT, &[0x34][..]), (RESET_PORT, &[1])]);
+        drop(ports);
+        assert_eq!(io::read_to_string(console).unwrap(), "\x01\x34");
+    }
 }
