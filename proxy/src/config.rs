@@ -8,10 +8,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belljar_policy::{HostName, Policy};
+use belljar_policy::{HostName, HostPattern, Policy, Ports, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::target::SSH_PORT;
 use crate::upstream::{Resolver, SystemResolver};
 
 /// Everything that a [`Proxy`](crate::Proxy) needs. It has no `Debug`: `env` holds secrets.
@@ -22,6 +23,10 @@ pub struct Config {
     pub policy: Policy,
     /// Names that are not looked up, and whose addresses are not checked.
     pub add_hosts: Vec<AddHost>,
+    /// The hosts that the host's SSH agent signs for. The policy has to allow them as well.
+    pub ssh_hosts: Vec<SshHost>,
+    /// Determines the placeholders. Keep it with a sandbox, and they outlast a restart.
+    pub seed: [u8; 32],
     /// The file that records are appended to.
     pub audit_log: PathBuf,
     /// The host's variables: the values of secrets, `HTTPS_PROXY` and its kin, and `SSL_CERT_FILE`.
@@ -42,11 +47,19 @@ impl Config {
             sandbox: sandbox.into(),
             policy,
             add_hosts: Vec::new(),
+            ssh_hosts: Vec::new(),
+            seed: Self::fresh_seed(),
             audit_log: audit_log.into(),
             env: env.collect(),
             resolver: Arc::new(SystemResolver),
             limits: Limits::default(),
         }
+    }
+
+    /// A random value for [`seed`](Self::seed).
+    pub fn fresh_seed() -> [u8; 32] {
+        let seed = ring::rand::generate(&ring::rand::SystemRandom::new());
+        seed.expect("getrandom(2) does not fail").expose()
     }
 }
 
@@ -63,7 +76,7 @@ pub struct Limits {
     pub connect: Duration,
     /// The time that a server may stay silent before its response begins. A body has no deadline.
     pub response: Duration,
-    /// The time that a secret's command may take.
+    /// The time that a secret's command or token exchange may take.
     pub secret_command: Duration,
     /// The time that `ask` mode holds a connection for an answer.
     pub answer: Duration,
@@ -135,6 +148,46 @@ impl TryFrom<String> for AddHost {
 impl From<AddHost> for String {
     fn from(entry: AddHost) -> Self {
         entry.to_string()
+    }
+}
+
+/// A server to log in to with the host's SSH keys: `HOST` or `HOST:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SshHost {
+    /// Its name.
+    pub name: HostName,
+    /// Its port.
+    pub port: u16,
+}
+
+impl SshHost {
+    /// The rule that lets the guest connect to it.
+    pub fn rule(&self) -> Rule {
+        HostPattern::for_connection(&self.name, self.port).into()
+    }
+}
+
+impl FromStr for SshHost {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let invalid = || Error::SshHost(text.to_owned());
+        let pattern: HostPattern = text.parse().map_err(|_| invalid())?;
+        let port = match pattern.ports {
+            Ports::Unstated => SSH_PORT,
+            Ports::One(port) => port,
+            Ports::Range(..) | Ports::Any => return Err(invalid()),
+        };
+        Ok(Self {
+            name: pattern.exact().ok_or_else(invalid)?.clone(),
+            port,
+        })
+    }
+}
+
+impl fmt::Display for SshHost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.name.bracketed(), self.port)
     }
 }
 

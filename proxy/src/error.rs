@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::secrets::SecretFault;
+
 /// A failure to set a proxy up, to change it, or to read its log.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -10,6 +12,31 @@ pub enum Error {
     /// The text of an [`AddHost`](crate::AddHost) is malformed.
     #[error("{0:?} is not NAME:IP or NAME:IP:PORT, such as db.example.com:10.0.0.5")]
     AddHost(String),
+    /// The text of an [`SshHost`](crate::SshHost) is malformed.
+    #[error("{0:?} is not HOST or HOST:PORT; give one server, without a user or a wildcard")]
+    SshHost(String),
+    /// The host's SSH agent cannot be lent for a server.
+    #[error("cannot use SSH keys for {host}: {reason}")]
+    Ssh {
+        /// The server.
+        host: String,
+        /// The cause, and the next step.
+        reason: String,
+    },
+    /// A secret has no usable value.
+    #[error("the secret {name} is not available")]
+    Secret {
+        /// Its name.
+        name: String,
+        /// The cause.
+        source: SecretFault,
+    },
+    /// A decoy would overwrite a file that holds a placeholder.
+    #[error("{0} is both a decoy and a secret's guest_file; take it out of [decoys]")]
+    DecoyClash(String),
+    /// There are too many placeholders and decoys to search for.
+    #[error("cannot watch for so many secrets and decoys")]
+    Canaries(#[source] Box<dyn std::error::Error + Send + Sync>),
     /// The audit log cannot be opened, read or written.
     #[error("cannot use the audit log {}", path.display())]
     AuditLog {

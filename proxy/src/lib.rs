@@ -11,9 +11,12 @@ mod connection;
 mod error;
 mod gate;
 mod git;
+mod guest;
 mod http;
 mod proxy;
 mod refusal;
+mod secrets;
+mod ssh;
 mod stream;
 mod target;
 mod upstream;
@@ -21,11 +24,14 @@ mod upstream;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use config::{AddHost, Config, Limits};
+pub use config::{AddHost, Config, Limits, SshHost};
 pub use error::Error;
 pub use gate::Answer;
-pub use proxy::{GuestFile, Proxy};
-pub use upstream::Resolver;
+pub use guest::GuestFile;
+pub use proxy::Proxy;
+pub use secrets::{SecretFault, secret_file};
+pub use ssh::SSH_AGENT_SOCKET;
+pub use upstream::{Resolver, refused_address};
 
 /// The future that a [`Resolver`] returns.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

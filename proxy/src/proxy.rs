@@ -12,7 +12,10 @@ use crate::config::{Config, Limits};
 use crate::connection;
 use crate::error::Error;
 use crate::gate::{Answer, Gate};
+use crate::guest::{GuestFile, furnish_git};
 use crate::http::Budget;
+use crate::secrets::{Redactions, Vault};
+use crate::ssh::Agent;
 use crate::upstream::Dialer;
 
 /// One sandbox's proxy. Clones share it.
@@ -29,32 +32,53 @@ pub(crate) struct Shared {
     pub budget: Budget,
     pub connections: Semaphore,
     pub requests: Arc<Semaphore>,
-}
-
-/// A file to write into the guest before its command starts.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct GuestFile {
-    /// An absolute path, or one that starts with `~/` for the home of the guest's user.
-    pub path: String,
-    /// What it holds.
-    pub contents: Vec<u8>,
+    pub vault: Vault,
+    pub redactions: Arc<Redactions>,
+    ssh: Option<Agent>,
+    guest_env: Vec<(String, String)>,
+    guest_files: Vec<GuestFile>,
 }
 
 impl Proxy {
-    /// Opens the audit log and makes the sandbox's certificate authority.
+    /// Opens the audit log, makes the sandbox's certificate authority, and reads the secrets.
     pub async fn new(config: Config) -> Result<Self, Error> {
         let limits = config.limits;
-        let log = Arc::new(Log::open(&config.audit_log, limits.audit_bytes)?);
+        let redactions = Arc::<Redactions>::default();
+        let log = Arc::new(Log::open(
+            &config.audit_log,
+            limits.audit_bytes,
+            Arc::clone(&redactions),
+        )?);
         let gate = Arc::new(Gate::new(&config, Arc::clone(&log)));
+        let vault = Vault::open(&config, Arc::clone(&redactions), Arc::clone(&log)).await?;
+        let ssh = Agent::new(&config, &gate).await?;
+
+        let (mut guest_env, mut guest_files) = Default::default();
+        vault.furnish(&mut guest_env, &mut guest_files)?;
+        furnish_git(
+            &config.policy,
+            &gate,
+            &vault,
+            &mut guest_env,
+            &mut guest_files,
+        );
+        if let Some(ssh) = &ssh {
+            ssh.furnish(&mut guest_env, &mut guest_files);
+        }
         Ok(Self(Arc::new(Shared {
             dialer: Arc::new(Dialer::new(&config, Arc::clone(&gate), Arc::clone(&log))),
             authority: Authority::new().map_err(Error::Authority)?,
-            gate,
-            log,
-            limits,
             budget: Budget::new(),
             connections: Semaphore::new(limits.connections),
             requests: Arc::new(Semaphore::new(limits.requests)),
+            log,
+            gate,
+            vault,
+            redactions,
+            limits,
+            ssh,
+            guest_env,
+            guest_files,
         })))
     }
 
@@ -65,12 +89,12 @@ impl Proxy {
 
     /// The variables that the guest's commands get.
     pub fn guest_env(&self) -> Vec<(String, String)> {
-        Vec::new()
+        self.0.guest_env.clone()
     }
 
     /// The files that the guest gets.
     pub fn guest_files(&self) -> Vec<GuestFile> {
-        Vec::new()
+        self.0.guest_files.clone()
     }
 
     /// Serves one connection of the guest's to its end. `host` is as the guest gave it, and
@@ -88,6 +112,26 @@ impl Proxy {
             Box::new(stream),
         ))
         .await;
+    }
+
+    /// Serves one connection to the guest's [`SSH_AGENT_SOCKET`](crate::SSH_AGENT_SOCKET).
+    pub async fn serve_ssh_agent(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) {
+        if let (Some(agent), Ok(_slot)) = (&self.0.ssh, self.0.connections.try_acquire()) {
+            agent.serve(Box::new(stream), &self.0.log).await;
+        }
+    }
+
+    /// Serves one connection from the guest to `port` on the host's loopback. No rule is asked:
+    /// the caller listens in the guest only for the ports that the user has opened.
+    pub async fn serve_host_port(
+        &self,
+        port: u16,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) {
+        connection::serve_host_port(&self.0, port, Box::new(stream)).await;
     }
 
     /// The records from now on, as they are written.

@@ -5,6 +5,7 @@ use std::fmt;
 use belljar_policy::{HostName, HostPattern};
 use rustls::pki_types::{InvalidDnsNameError, ServerName};
 
+pub(crate) const SSH_PORT: u16 = 22;
 pub(crate) const HTTP_PORT: u16 = 80;
 pub(crate) const HTTPS_PORT: u16 = 443;
 

@@ -4,7 +4,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use tokio::sync::broadcast;
@@ -13,6 +13,7 @@ use super::Record;
 use crate::error::Error;
 use crate::lock;
 use crate::refusal::Refusal;
+use crate::secrets::Redactions;
 
 /// The longest text that one field holds; the guest chooses much of it.
 const MAX_FIELD_BYTES: usize = 1024;
@@ -23,6 +24,7 @@ const BACKLOG: usize = 1024;
 pub(crate) struct Log {
     file: Mutex<Appender>,
     live: broadcast::Sender<Record>,
+    redactions: Arc<Redactions>,
 }
 
 struct Appender {
@@ -34,7 +36,7 @@ struct Appender {
 }
 
 impl Log {
-    pub fn open(path: &Path, limit: u64) -> Result<Self, Error> {
+    pub fn open(path: &Path, limit: u64, redactions: Arc<Redactions>) -> Result<Self, Error> {
         let file = Appender::open(path, limit).map_err(|source| Error::AuditLog {
             path: path.to_owned(),
             source,
@@ -42,6 +44,7 @@ impl Log {
         Ok(Self {
             file: Mutex::new(file),
             live: broadcast::Sender::new(BACKLOG),
+            redactions,
         })
     }
 
@@ -51,7 +54,7 @@ impl Log {
 
     /// Records something that is about to be done. If this fails, it must not be done.
     pub fn permit(&self, record: Record) -> Result<(), Refusal> {
-        let record = stamped(record);
+        let record = stamped(record, &self.redactions);
         lock(&self.file).append(&record)?;
         self.publish(record);
         Ok(())
@@ -59,7 +62,7 @@ impl Log {
 
     /// Records something that stands whether or not it can be written, such as a refusal.
     pub fn note(&self, record: Record) {
-        let record = stamped(record);
+        let record = stamped(record, &self.redactions);
         // Subscribers still hear of it, which is how the user learns that the log has failed.
         let _ = lock(&self.file).append(&record);
         self.publish(record);
@@ -71,7 +74,8 @@ impl Log {
     }
 }
 
-fn stamped(mut record: Record) -> Record {
+/// The guest may have come by a real value some other way, and the log is not to hold it even then.
+fn stamped(mut record: Record, redactions: &Redactions) -> Record {
     record.time = Timestamp::now();
     let fields = [
         &mut record.host,
@@ -80,6 +84,7 @@ fn stamped(mut record: Record) -> Record {
         &mut record.reason,
     ];
     for text in fields.into_iter().flatten() {
+        *text = redactions.apply_to_text(text);
         text.truncate(text.floor_char_boundary(MAX_FIELD_BYTES));
     }
     record
@@ -182,7 +187,7 @@ mod tests {
         std::fs::write(&path, r#"{"time":"20"#).unwrap();
         assert_eq!(read(&path).unwrap().count(), 0);
 
-        Log::open(&path, 1000)
+        Log::open(&path, 1000, Arc::default())
             .unwrap()
             .permit(record("/after"))
             .unwrap();
@@ -197,23 +202,26 @@ mod tests {
     #[test]
     fn a_full_log_stays_full_for_shorter_records() {
         let dir = tempfile::tempdir().unwrap();
-        let log = Log::open(&dir.path().join("audit"), 500).unwrap();
+        let log = Log::open(&dir.path().join("audit"), 500, Arc::default()).unwrap();
         assert!(log.permit(record(&"/long".repeat(100))).is_err());
         assert!(log.permit(record("/")).is_err());
     }
 
     #[test]
     fn a_full_disk_refuses() {
-        let log = Log::open(Path::new("/dev/full"), 1000).unwrap();
+        let log = Log::open(Path::new("/dev/full"), 1000, Arc::default()).unwrap();
         let refusal = log.permit(record("/")).unwrap_err();
         assert!(refusal.reason.contains("cannot be written"), "{refusal}");
     }
 
     #[test]
     fn long_guest_text_is_cut_between_characters() {
-        let path = stamped(record(&format!("/{}", "é".repeat(2000))))
-            .path
-            .unwrap();
+        let path = stamped(
+            record(&format!("/{}", "é".repeat(2000))),
+            &Redactions::default(),
+        )
+        .path
+        .unwrap();
         assert_eq!(path.len(), MAX_FIELD_BYTES - 1);
     }
 }

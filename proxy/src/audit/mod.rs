@@ -2,7 +2,11 @@
 
 mod log;
 mod record;
+mod suggest;
+mod summary;
 
 pub(crate) use log::Log;
 pub use log::read;
 pub use record::{Decision, Kind, Record, printable};
+pub use suggest::Suggestion;
+pub use summary::{Summary, Totals};

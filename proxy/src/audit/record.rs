@@ -14,6 +14,8 @@ pub enum Kind {
     Connect,
     /// An HTTP request.
     Request,
+    /// A connection to a port that the user opened on the host's loopback.
+    Port,
     /// The end of a connection to a server, with the bytes that crossed it.
     Close,
     /// Something allowed that failed beyond the proxy.
@@ -70,6 +72,9 @@ pub struct Record {
     /// No rule allows it. The mode or the user may have let it through all the same.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_rule: bool,
+    /// The proxy made this request itself, for a secret.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_host: bool,
     /// Why it was refused, or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
@@ -103,6 +108,7 @@ impl Record {
             path: None,
             rule: None,
             no_rule: false,
+            by_host: false,
             reason: None,
             hint: None,
             secrets: Vec::new(),
@@ -132,7 +138,12 @@ impl Record {
 
     /// `host:port`, safe to print.
     pub fn place(&self) -> String {
-        let host = printable(self.host.as_deref().unwrap_or("the network"));
+        let unnamed = if self.kind == Kind::Ssh {
+            "the SSH agent"
+        } else {
+            "the network"
+        };
+        let host = printable(self.host.as_deref().unwrap_or(unnamed));
         match self.port {
             Some(port) => format!("{host}:{port}"),
             None => host,

@@ -9,10 +9,12 @@
 
 mod hello;
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use belljar_policy::HostName;
+use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
@@ -21,6 +23,7 @@ use crate::gate::Pass;
 use crate::http::Session;
 use crate::proxy::Shared;
 use crate::refusal::Refusal;
+use crate::secrets::Watch;
 use crate::stream::{BoxStream, TLS_BUFFER_BYTES, splice};
 use crate::target::Target;
 use crate::upstream::Scheme;
@@ -38,9 +41,9 @@ pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: Bo
         port: Some(port),
         ..Record::new(Kind::Connect, Decision::Allow)
     };
-    let Ok(_slot) = shared.connections.try_acquire() else {
-        let reason = format!("{} connections are open already", shared.limits.connections);
-        return shared.log.note(Refusal::over_limit(reason).record(attempt));
+    let _slot = match slot(&shared) {
+        Ok(slot) => slot,
+        Err(refusal) => return shared.log.note(refusal.record(attempt)),
     };
     let target = match host.parse() {
         Ok(host) => Target { host, port },
@@ -64,6 +67,45 @@ pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: Bo
     }
 }
 
+pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream) {
+    let target = Target {
+        host: IpAddr::from(Ipv4Addr::LOCALHOST).into(),
+        port,
+    };
+    let attempt = Record {
+        rule: Some(format!("host port {port}")),
+        ..Record::at(Kind::Port, &target)
+    };
+    let carry = async {
+        let _slot = slot(shared)?;
+        shared.log.permit(attempt.clone())?;
+        let server = shared.dialer.loopback(&target).await?;
+        splice(
+            guest,
+            server,
+            shared
+                .vault
+                .watch(&target, attempt.clone())
+                .decided(Decision::Allow),
+            None,
+        )
+        .await;
+        Ok::<_, Refusal>(())
+    };
+    if let Err(refusal) = carry.await {
+        shared.log.note(refusal.record(attempt));
+    }
+}
+
+fn slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
+    shared.connections.try_acquire().map_err(|_| {
+        Refusal::over_limit(format!(
+            "{} connections are open already",
+            shared.limits.connections
+        ))
+    })
+}
+
 struct Connection {
     shared: Arc<Shared>,
     target: Target,
@@ -85,7 +127,7 @@ impl Connection {
             dialer.direct(&self.target, pass.reach()).await
         };
         match server.await {
-            Ok(server) => splice(guest, server).await,
+            Ok(server) => self.splice(guest, server).await,
             Err(refusal) => {
                 self.refuse(refusal);
                 self.inspect(guest, REFUSED_HELLO_WAIT).await;
@@ -115,7 +157,7 @@ impl Connection {
         if self.refused.is_none() && self.shared.gate.tunnels(&self.target) {
             self.accounted = true;
             match self.open_tunnel(asked.is_some()).await {
-                Ok(server) => return splice(guest, server).await,
+                Ok(server) => return self.splice(guest, server).await,
                 Err(refusal) => self.refuse(refusal),
             }
         }
@@ -187,6 +229,18 @@ impl Connection {
         }
     }
 
+    async fn splice(&self, guest: BoxStream, server: BoxStream) {
+        splice(guest, server, self.watch(Decision::Allow), None).await;
+    }
+
+    /// This raises the alarm at once for a placeholder in the name itself.
+    fn watch(&self, decision: Decision) -> Watch {
+        self.shared
+            .vault
+            .watch(&self.target, Record::at(Kind::Connect, &self.target))
+            .decided(decision)
+    }
+
     fn permit(&self, pass: &Pass) -> Result<(), Refusal> {
         self.shared
             .log
@@ -227,6 +281,9 @@ impl Drop for Connection {
             && let Some(refusal) = self.shared.gate.refusal(&self.target)
         {
             self.refuse(refusal);
+        }
+        if self.refused.is_some() && !had_request {
+            self.watch(Decision::Deny);
         }
     }
 }

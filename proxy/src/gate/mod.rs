@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use belljar_policy::packages::Download;
 use belljar_policy::{
-    Allowed, Layer, Mode, NetworkRules, Ports, RequestPath, Rule, RuleRef, Verdict,
+    Allowed, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule, RuleRef, Verdict,
 };
 use hyper::http::request;
 
@@ -99,6 +100,26 @@ impl Gate {
         lock(&self.rules).denies_address(ip, port)
     }
 
+    /// Whether a rule, and not just the mode, allows a connection.
+    pub fn has_rule_for(&self, target: &Target) -> bool {
+        matches!(
+            self.verdict(&Subject::connection(target)),
+            Verdict::Allow(_)
+        )
+    }
+
+    /// What a deny rule or the ceiling says against a request that needs no allow rule.
+    pub fn denial(&self, target: &Target, head: &request::Parts) -> Option<Refusal> {
+        match self
+            .subject(target, head)
+            .map(|subject| self.verdict(&subject))
+        {
+            Ok(Verdict::Allow(_) | Verdict::NoRule) => None,
+            Ok(Verdict::Deny(rule)) => Some(Refusal::denied(&rule)),
+            Err(refusal) => Some(refusal),
+        }
+    }
+
     /// Whether TLS to `target` is to be left closed.
     pub fn tunnels(&self, target: &Target) -> bool {
         self.unruled(&Subject::connection(target)).terms.tunnel
@@ -120,12 +141,7 @@ impl Gate {
         head: &request::Parts,
         granted: &AtomicBool,
     ) -> Result<Pass, Refusal> {
-        let mut subject = Subject::connection(target);
-        if lock(&self.rules).judges_requests(&target.host) {
-            let path = RequestPath::parse(head.uri.path());
-            let path = path.map_err(|error| Refusal::forbidden(error.to_string()))?;
-            subject.request = Some((head.method.to_string(), path));
-        }
+        let subject = self.subject(target, head)?;
         match self.judge(&subject)? {
             Some(pass) => Ok(pass),
             None if subject.request.is_none() && granted.load(Relaxed) => {
@@ -158,6 +174,13 @@ impl Gate {
         Ok(())
     }
 
+    /// Allows what the package index that `origin` allowed has named.
+    pub fn allow_downloads(&self, downloads: impl IntoIterator<Item = Download>, origin: &Origin) {
+        for download in downloads {
+            lock(&self.rules).add_download(download, origin);
+        }
+    }
+
     pub fn held(&self) -> Vec<Record> {
         self.questions.held()
     }
@@ -184,6 +207,16 @@ impl Gate {
             Verdict::Deny(denial) => Some(denial),
             Verdict::Allow(_) | Verdict::NoRule => None,
         }
+    }
+
+    fn subject(&self, target: &Target, head: &request::Parts) -> Result<Subject, Refusal> {
+        let mut subject = Subject::connection(target);
+        if lock(&self.rules).judges_requests(&target.host) {
+            let path = RequestPath::parse(head.uri.path());
+            let path = path.map_err(|error| Refusal::forbidden(error.to_string()))?;
+            subject.request = Some((head.method.to_string(), path));
+        }
+        Ok(subject)
     }
 
     fn verdict(&self, Subject { target, request }: &Subject) -> Verdict {

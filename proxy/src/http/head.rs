@@ -32,22 +32,14 @@ const OVERRIDES: [&str; 5] = [
     "x-rewrite-url",
 ];
 
-/// A protocol that a connection may switch to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Upgrade {
-    WebSocket,
-    /// The streams of `kubectl exec` and `docker attach`.
-    Opaque,
-}
-
-/// Turns the guest's request into the one that the server gets, and returns the upgrade that it
-/// asks for. `narrowed` says that rules look at its method and path.
+/// Turns the guest's request into the one that the server gets, and returns whether it asks
+/// for an upgrade. `narrowed` says that the host has a secret or a narrowed rule.
 pub(super) fn prepare_request(
     head: &mut request::Parts,
     target: &Target,
     scheme: Scheme,
     narrowed: bool,
-) -> Result<Option<Upgrade>, Refusal> {
+) -> Result<bool, Refusal> {
     if head.method == Method::CONNECT {
         return Err(Refusal::forbidden("CONNECT would lead on to another host"));
     }
@@ -66,13 +58,13 @@ pub(super) fn prepare_request(
     let upgrade = headers
         .get(header::UPGRADE)
         .cloned()
-        .and_then(|name| Some((upgrade(&name, narrowed)?, name)));
+        .filter(|name| may_switch_to(name, narrowed));
     let trailers = tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
     strip_hop(headers).map_err(|reason| Refusal::new(StatusCode::BAD_REQUEST, reason))?;
     if trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
-    if let Some((_, name)) = &upgrade {
+    if let Some(name) = &upgrade {
         set_upgrade(headers, name.clone());
     }
     if head.version == Version::HTTP_2 {
@@ -97,7 +89,7 @@ pub(super) fn prepare_request(
         .path_and_query(path);
     head.uri = uri.build().map_err(malformed)?;
     head.version = Version::HTTP_11;
-    Ok(upgrade.map(|(kind, _)| kind))
+    Ok(upgrade.is_some())
 }
 
 /// Turns the server's response into the one that the guest gets.
@@ -161,11 +153,12 @@ fn agreed_authority(head: &request::Parts, target: &Target) -> Result<String, Re
 
 /// Other offers are dropped, which a client must take as a refusal to switch. After `h2c` in
 /// particular it could send requests that the proxy never sees.
-fn upgrade(name: &HeaderValue, narrowed: bool) -> Option<Upgrade> {
+fn may_switch_to(name: &HeaderValue, narrowed: bool) -> bool {
     match name.as_bytes().to_ascii_lowercase().as_slice() {
-        b"websocket" => Some(Upgrade::WebSocket),
-        b"spdy/3.1" | b"tcp" if !narrowed => Some(Upgrade::Opaque),
-        _ => None,
+        b"websocket" => true,
+        // The streams of `kubectl exec` and `docker attach`.
+        b"spdy/3.1" | b"tcp" => !narrowed,
+        _ => false,
     }
 }
 

@@ -9,6 +9,7 @@
 )]
 
 mod buffer;
+mod downloads;
 mod exchange;
 mod head;
 mod reply;
@@ -20,6 +21,7 @@ use http_body_util::{BodyExt, Full};
 
 use crate::BoxError;
 pub(crate) use buffer::Budget;
+pub(crate) use head::tokens;
 pub(crate) use session::Session;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;

@@ -123,6 +123,16 @@ pub(super) fn classify(ip: IpAddr, own: &[IpAddr]) -> Class {
     }
 }
 
+/// What the proxy has against `ip`, such as "a loopback address", if anything. `exact` says that
+/// the rule which leads there names its host exactly. Nothing is dialled.
+pub fn refused_address(ip: IpAddr, exact: bool) -> io::Result<Option<&'static str>> {
+    Ok(match classify(ip, &SystemResolver.own_addresses()?) {
+        Class::Closed(what) => Some(what),
+        Class::Private if !exact => Some("a private address"),
+        Class::Private | Class::Public => None,
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

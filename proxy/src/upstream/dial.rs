@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -87,6 +87,17 @@ impl Dialer {
             self.open(target, addresses).await
         })
         .await
+    }
+
+    /// Connects to the host's own loopback, of either family, on the port of `target`.
+    pub async fn loopback(&self, target: &Target) -> Result<BoxStream, Refusal> {
+        let addresses = [
+            IpAddr::from(Ipv4Addr::LOCALHOST),
+            Ipv6Addr::LOCALHOST.into(),
+        ];
+        let addresses = addresses.map(|ip| SocketAddr::new(ip, target.port));
+        self.in_time("connecting", self.open(target, addresses.into()))
+            .await
     }
 
     /// Connects for TLS, through the host's proxy if it has one.

@@ -7,7 +7,7 @@ mod meter;
 mod relay;
 mod trust;
 
-pub use address::Resolver;
 pub(crate) use address::SystemResolver;
+pub use address::{Resolver, refused_address};
 pub(crate) use client::{Client, Scheme};
 pub(crate) use dial::{Dialer, Reach};

@@ -1,8 +1,13 @@
 //! The proxy through its public interface, against loopback mocks and a fake resolver.
 
+mod cloud;
+mod git;
 mod limits;
 mod mock;
+mod modes;
 mod protocols;
 mod rig;
 mod rules;
+mod secrets;
+mod ssh;
 mod upstream;

@@ -116,6 +116,26 @@ impl Rig {
             .insert(name.into(), addresses);
     }
 
+    /// A variable that the guest gets.
+    pub fn env(&self, name: &str) -> String {
+        self.proxy
+            .guest_env()
+            .into_iter()
+            .find(|(key, _)| key == name)
+            .unwrap()
+            .1
+    }
+
+    /// A file that the guest gets.
+    pub fn file(&self, path: &str) -> String {
+        let file = self
+            .proxy
+            .guest_files()
+            .into_iter()
+            .find(|file| file.path == path);
+        String::from_utf8(file.unwrap().contents).unwrap()
+    }
+
     pub fn records(&self) -> Vec<Record> {
         audit::read(&self.dir.path().join("audit"))
             .unwrap()
@@ -199,12 +219,12 @@ pub fn parse_policy(text: &str) -> Policy {
     .0
 }
 
-pub async fn tls(
-    stream: DuplexStream,
+pub async fn tls<S: Stream>(
+    stream: S,
     ca: &str,
     name: &str,
     protocol: &str,
-) -> io::Result<TlsStream<DuplexStream>> {
+) -> io::Result<TlsStream<S>> {
     let mut roots = rustls::RootCertStore::empty();
     roots
         .add(CertificateDer::from_pem_slice(ca.as_bytes()).unwrap())

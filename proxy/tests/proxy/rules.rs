@@ -219,6 +219,48 @@ async fn a_narrowed_rule_lets_only_its_methods_and_paths_through() {
     assert_eq!(mock.seen().len(), Wire::ALL.len());
 }
 
+/// Another way to write `text`, in which any letter may become `respell` of it.
+fn respelled(random: &mut fastrand::Rng, text: &str, respell: fn(char) -> String) -> String {
+    let spell = |c: char| {
+        if c.is_ascii_lowercase() && random.bool() {
+            respell(c)
+        } else {
+            c.into()
+        }
+    };
+    text.chars().map(spell).collect()
+}
+
+#[tokio::test]
+async fn names_and_paths_that_mean_the_same_are_judged_the_same() {
+    let mock = Mock::ok();
+    let policy = r#"[network]
+        allow = [{ host = "api.test", paths = ["/pub/**"] }, "*.wild.test"]
+        deny = [{ host = "api.test", paths = ["/pub/admin/**"] }, "a.wild.test"]"#;
+    let rig = Rig::new(policy, mock.port).await;
+    let cases = [
+        ("api.test", "/pub/file", 200),
+        ("api.test", "/pub/admin/users", 403),
+        ("api.test", "/pub//admin;x/users", 403),
+        ("api.test", "/private", 403),
+        ("a.wild.test", "/pub/file", 403),
+    ];
+    for seed in 0..200 {
+        let random = &mut fastrand::Rng::with_seed(seed);
+        let (host, path, status) = random.choice(cases).unwrap();
+        let mut name = || {
+            respelled(random, host, |c| c.to_uppercase().collect()) + [".", ""][random.usize(..2)]
+        };
+        let (dialled, stated) = (name(), name());
+        let path = respelled(random, path, |c| format!("%{:02x}", u32::from(c)));
+        let mut guest = rig
+            .connect_as(Wire::PlainHttp1, &dialled, 80, &stated)
+            .await;
+        let reply = guest.fetch(request("GET", &path, &[])).await;
+        assert_eq!(reply.status, status, "{dialled} {stated} {path}");
+    }
+}
+
 #[tokio::test]
 async fn a_narrowed_rule_holds_on_any_port() {
     let mock = Mock::ok();

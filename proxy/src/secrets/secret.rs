@@ -1,0 +1,265 @@
+//! One secret: what the guest has in its place, and how to get the real value.
+
+use std::sync::Arc;
+
+use belljar_policy::{SecretKind, SecretSource, SecretSpec};
+
+use super::aws::{self, Aws, Keys};
+use super::cookies::Issued;
+use super::google::{Account, Google};
+use super::leak::Canary;
+use super::oauth;
+use super::scrub::Redactions;
+use super::shape::{self, Random};
+use super::source::{Env, SecretFault, Sensitive, Source};
+use crate::config::Config;
+use crate::guest::GuestFile;
+use crate::proxy::Shared;
+use crate::refusal::Refusal;
+
+/// A shorter value would match ordinary text in responses, and give itself away by being swapped.
+const MIN_VALUE_BYTES: usize = 8;
+const MAX_VALUE_BYTES: usize = 16 << 10;
+const GOOGLE_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
+
+pub(super) struct Secret {
+    pub name: String,
+    pub spec: SecretSpec,
+    pub form: Form,
+    pub cookies: Issued,
+    source: Source,
+    redactions: Arc<Redactions>,
+}
+
+/// What the guest has.
+pub(super) enum Form {
+    Token(String),
+    Aws(Aws),
+    Google(Box<Google>),
+}
+
+/// A placeholder that was found in a request.
+pub(super) struct Found<'a> {
+    pub secret: &'a Secret,
+    pub placeholder: String,
+    /// Which of a Google account's tokens it stands for.
+    grant: usize,
+}
+
+impl Secret {
+    pub async fn load(
+        name: &str,
+        spec: &SecretSpec,
+        config: &Config,
+        env: Env,
+        redactions: Arc<Redactions>,
+    ) -> Result<Self, SecretFault> {
+        let source = Source::new(spec, env, config.limits.secret_command);
+        let random = &mut Random::new(&config.seed, name);
+        let form = match spec.kind {
+            SecretKind::Token => Form::Token(shape::placeholder(
+                usable(source.read().await?)?.expose(),
+                random,
+            )),
+            SecretKind::Aws => Form::Aws(Aws::new(random)),
+            SecretKind::Google => Form::Google(Box::new(Google::new(&source, random).await?)),
+        };
+        let secret = Self {
+            name: name.to_owned(),
+            spec: spec.clone(),
+            form,
+            cookies: Issued::default(),
+            source,
+            redactions,
+        };
+        // A server may echo a value that it had before this sandbox ever sent it.
+        match &secret.form {
+            Form::Token(placeholder) => {
+                drop(secret.admit(secret.source.read().await?, placeholder)?)
+            }
+            Form::Aws(aws) => drop(secret.read_keys(aws).await?),
+            Form::Google(_) => {}
+        }
+        Ok(secret)
+    }
+
+    /// Adds what the guest gets for this secret.
+    pub fn furnish(&self, env: &mut Vec<(String, String)>, files: &mut Vec<GuestFile>) {
+        let mut set = |name: &str, value: &str| env.push((name.to_owned(), value.to_owned()));
+        let in_file = match &self.form {
+            Form::Token(placeholder) => {
+                set(&self.name, placeholder);
+                placeholder.clone()
+            }
+            Form::Aws(Aws { id, key }) => {
+                set(aws::ID_VARIABLE, id);
+                set(aws::KEY_VARIABLE, key);
+                aws::credentials_file(id, key)
+            }
+            Form::Google(google) => {
+                let path = format!("/etc/belljar/{}.json", self.name);
+                let is_inline = matches!(self.source.from, SecretSource::Variable(_));
+                set(
+                    &self.name,
+                    if is_inline { &google.guest_json } else { &path },
+                );
+                set(GOOGLE_VARIABLE, &path);
+                files.push(GuestFile {
+                    path,
+                    contents: google.guest_json.clone().into(),
+                });
+                google.guest_json.clone()
+            }
+        };
+        let Some(wanted) = &self.spec.guest_file else {
+            return;
+        };
+        let contents = wanted.template.replace("{}", &in_file).into_bytes();
+        // Several secrets can share a `.netrc`.
+        match files
+            .iter_mut()
+            .find(|file| file.path == wanted.path.as_str())
+        {
+            Some(file) => file.contents.extend([b'\n'].into_iter().chain(contents)),
+            None => files.push(GuestFile {
+                path: wanted.path.to_string(),
+                contents,
+            }),
+        }
+    }
+
+    pub fn canary(&self) -> Canary {
+        Canary {
+            name: self.name.clone(),
+            description: format!("the placeholder of {}", self.name),
+            hosts: self.spec.hosts.clone(),
+            markers: match &self.form {
+                Form::Token(placeholder) => vec![placeholder.clone()],
+                Form::Aws(Aws { id, key }) => vec![id.clone(), key.clone()],
+                Form::Google(google) => google.markers.clone(),
+            },
+        }
+    }
+
+    /// This secret's placeholder, if `text` holds it.
+    pub fn find(&self, text: &str) -> Option<Found<'_>> {
+        let (placeholder, grant) = match &self.form {
+            Form::Token(placeholder)
+            | Form::Aws(Aws {
+                id: placeholder, ..
+            }) => text
+                .contains(placeholder)
+                .then_some((placeholder.as_str(), 0))?,
+            Form::Google(google) => google.presented(text)?,
+        };
+        Some(Found {
+            secret: self,
+            placeholder: placeholder.to_owned(),
+            grant,
+        })
+    }
+
+    pub async fn keys(&self, aws: &Aws) -> Result<Keys, Refusal> {
+        self.read_keys(aws)
+            .await
+            .map_err(|fault| self.unavailable(&fault))
+    }
+
+    async fn read_keys(&self, aws: &Aws) -> Result<Keys, SecretFault> {
+        let keys = Keys::read(&self.source).await?;
+        let admit_key = |key| self.admit(key, &aws.key);
+        Ok(Keys {
+            access_key_id: self.admit(keys.access_key_id, &aws.id)?,
+            secret_access_key: admit_key(keys.secret_access_key)?,
+            session_token: keys.session_token.map(admit_key).transpose()?,
+        })
+    }
+
+    /// The real access token for one of a Google account's grants.
+    pub async fn access_token(
+        &self,
+        google: &Google,
+        grant: usize,
+        shared: &Shared,
+    ) -> Result<Sensitive, Refusal> {
+        if let Some(token) = google.token(grant) {
+            return Ok(token);
+        }
+        let _turn = google.exchanging.lock().await;
+        if let Some(token) = google.token(grant) {
+            return Ok(token);
+        }
+        let unavailable = |fault| self.unavailable(&fault);
+        let account = Account::read(&self.source).await.map_err(unavailable)?;
+        let form = account.grant(&google.scope(grant)).map_err(unavailable)?;
+        let (token, lifetime) =
+            oauth::exchange(shared, &self.name, account.token_uri(), form).await?;
+        let token = self
+            .admit(token, &google.placeholder(grant))
+            .map_err(unavailable)?;
+        google.keep(grant, token.clone(), lifetime);
+        Ok(token)
+    }
+
+    /// A server has rejected the value, so nothing kept of it is used again.
+    pub fn expire(&self) {
+        self.source.expire();
+        if let Form::Google(google) = &self.form {
+            google.expire();
+        }
+    }
+
+    /// Every real value passes through here before it is used, so none is sent that would not be
+    /// swapped out of the answer.
+    fn admit(&self, real: Sensitive, placeholder: &str) -> Result<Sensitive, SecretFault> {
+        let real = usable(real)?;
+        self.redactions.add(&self.name, real.expose(), placeholder);
+        Ok(real)
+    }
+
+    fn unavailable(&self, fault: &SecretFault) -> Refusal {
+        let reason = format!("the secret {} is not available: {fault}", self.name);
+        match fault {
+            SecretFault::TimedOut(_) => Refusal::timed_out(reason),
+            _ => Refusal::bad_gateway(reason),
+        }
+    }
+}
+
+impl Found<'_> {
+    /// What takes the placeholder's place in a header.
+    pub async fn real(&self, shared: &Shared) -> Result<Sensitive, Refusal> {
+        let secret = self.secret;
+        match &secret.form {
+            Form::Token(placeholder) => {
+                let real = secret
+                    .source
+                    .read()
+                    .await
+                    .and_then(|real| secret.admit(real, placeholder));
+                real.map_err(|fault| secret.unavailable(&fault))
+            }
+            Form::Google(google) => secret.access_token(google, self.grant, shared).await,
+            Form::Aws(_) => Err(aws::unsignable(
+                "a request with its key outside Authorization",
+            )),
+        }
+    }
+}
+
+fn usable(real: Sensitive) -> Result<Sensitive, SecretFault> {
+    let text = real.expose();
+    if text.len() < MIN_VALUE_BYTES {
+        Err(SecretFault::Malformed(
+            "it is shorter than 8 bytes, so it cannot be told from ordinary text",
+        ))
+    } else if text.len() > MAX_VALUE_BYTES {
+        Err(SecretFault::Malformed("it is longer than 16 KiB"))
+    } else if text.contains(char::is_control) {
+        Err(SecretFault::Malformed(
+            "it has several lines or a control character; for JSON, name the value with `field`",
+        ))
+    } else {
+        Ok(real)
+    }
+}

@@ -1,0 +1,37 @@
+//! The forms in which a value turns up in traffic. Case is left to the matcher.
+
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
+
+/// The value itself and its usual encodings, always in the same order.
+pub(super) fn spellings(value: &str) -> Vec<Vec<u8>> {
+    let form: String = form_urlencoded::byte_serialize(value.as_bytes()).collect();
+    let url = form.replace('+', "%20");
+    let json = value.replace('\\', r"\\").replace('"', "\\\"");
+    let mut all = vec![
+        value.to_owned(),
+        url.replace("%2F", "/"),
+        url,
+        form,
+        json.replace('/', r"\/"),
+        json,
+        hex(value.as_bytes()),
+    ];
+    for engine in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
+        // Inside a longer text, a value starts at one of three offsets from a Base64 group. These
+        // are the characters that depend on the value alone.
+        for offset in 0..3 {
+            let mut text = engine.encode([&vec![0; offset], value.as_bytes()].concat());
+            text.truncate((offset + value.len()) * 4 / 3);
+            all.push(text.split_off((offset * 4).div_ceil(3).min(text.len())));
+        }
+    }
+    all.into_iter().map(String::into_bytes).collect()
+}
+
+pub(super) fn hex(bytes: &[u8]) -> String {
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    digits
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}

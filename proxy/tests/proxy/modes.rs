@@ -1,0 +1,228 @@
+//! Learning, asking, and changing the rules of a running proxy.
+
+use std::time::Duration;
+
+use belljar_proxy::audit::{Decision, Record, Suggestion};
+use belljar_proxy::{Answer, Error};
+use hyper::Response;
+use tokio::sync::broadcast::Receiver;
+
+use crate::mock::{Mock, full};
+use crate::rig::{Reply, Rig, Wire, parse_policy, request};
+
+const ASK: &str = "network = { mode = 'ask', deny = ['git.test'] }";
+
+async fn next_question(live: &mut Receiver<Record>) -> u64 {
+    loop {
+        let record = live.recv().await.unwrap();
+        if record.decision == Decision::Hold {
+            return record.question.unwrap();
+        }
+    }
+}
+
+/// A request that is held, and then answered.
+async fn answered(rig: &Rig, host: &str, answer: Answer) -> Reply {
+    let mut live = rig.proxy.subscribe();
+    let user = async {
+        rig.proxy
+            .answer(next_question(&mut live).await, answer)
+            .unwrap()
+    };
+    tokio::join!(rig.get(Wire::Http1, host, "/"), user).0
+}
+
+#[tokio::test]
+async fn permissive_keeps_denies_address_checks_and_secret_bindings() {
+    let mock = Mock::ok();
+    let policy = "network = { mode = 'permissive', deny = ['git.test', { host = 'a.wild.test', methods = ['PUT'] }] }
+                  secrets.T = { hosts = ['api.test'], command = ['echo', 'madeUpMadeUp'] }";
+    let rig = Rig::new(policy, mock.port).await;
+    let placeholder = rig.env("T");
+    rig.fetch(
+        "other.test",
+        request("GET", "/", &[("x-api-key", &placeholder)]),
+    )
+    .await
+    .expect(200, "ok");
+    assert_eq!(mock.seen()[0].headers["x-api-key"], placeholder);
+
+    rig.get(Wire::Http1, "git.test", "/")
+        .await
+        .expect(403, "deny git.test");
+    let mut guest = rig
+        .connect_as(Wire::Http1, "a.wild.test", 8443, "a.wild.test")
+        .await;
+    guest
+        .fetch(request("PUT", "/", &[]))
+        .await
+        .expect(403, "deny");
+    rig.resolve("local.test", "127.0.0.1");
+    let reply = rig
+        .raw("local.test", mock.port, "GET / HTTP/1.1\r\n\r\n")
+        .await;
+    assert!(reply.contains("a loopback address"), "{reply}");
+    assert_eq!(mock.connections(), 1);
+}
+
+#[tokio::test]
+async fn the_suggested_policy_lets_the_same_run_pass_and_no_more() {
+    let mock = Mock::ok();
+    let run = async |rig: &Rig| {
+        let mut statuses = Vec::new();
+        for (host, method, path) in [
+            ("api.test", "GET", "/v1/a"),
+            ("api.test", "POST", "/v2/b"),
+            ("other.test", "GET", "/"),
+            ("a.wild.test", "GET", "/"),
+            ("git.test", "GET", "/"),
+        ] {
+            statuses.push(rig.fetch(host, request(method, path, &[])).await.status);
+        }
+        let raw = rig.raw("other.test", 5432, "GET / HTTP/1.1\r\n\r\n").await;
+        (statuses, raw.contains("403 Forbidden"))
+    };
+    for mode in ["learn", "permissive"] {
+        let policy = format!(
+            "[network]\nmode = '{mode}'\ndeny = ['git.test']
+             allow = ['*.wild.test', 'unused.test', {{ host = 'api.test', paths = ['/v1/**'] }}]"
+        );
+        let rig = Rig::new(&policy, mock.port).await;
+        assert_eq!(
+            run(&rig).await.0[2],
+            if mode == "learn" { 403 } else { 200 }
+        );
+        rig.fetch("api.test", request("POST", "/**", &[])).await;
+        let mut suggestion = Suggestion::new(&parse_policy(&policy));
+        rig.records()
+            .iter()
+            .for_each(|record| suggestion.add(record));
+        let suggestion = suggestion.to_string();
+        assert!(
+            !suggestion.contains("unused") && !suggestion.contains("*.wild"),
+            "{suggestion}"
+        );
+
+        let rig = Rig::new(&suggestion, mock.port).await;
+        assert_eq!(
+            run(&rig).await,
+            (vec![200, 200, 200, 200, 403], false),
+            "{suggestion}"
+        );
+        rig.fetch("api.test", request("POST", "/v2/c", &[]))
+            .await
+            .expect(403, "no rule");
+    }
+}
+
+#[tokio::test]
+async fn ask_holds_until_it_is_answered_once_always_or_never() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ASK, mock.port).await;
+    answered(&rig, "other.test", Answer::Never)
+        .await
+        .expect(403, "never");
+    rig.get(Wire::Http1, "other.test", "/")
+        .await
+        .expect(403, "never");
+    rig.get(Wire::Http1, "git.test", "/")
+        .await
+        .expect(403, "deny git.test");
+    assert_eq!(mock.connections(), 0);
+
+    answered(&rig, "api.test", Answer::Once)
+        .await
+        .expect(200, "ok");
+    answered(&rig, "api.test", Answer::Always)
+        .await
+        .expect(200, "ok");
+    rig.get(Wire::Http1, "api.test", "/")
+        .await
+        .expect(200, "ok");
+    assert!(matches!(
+        rig.proxy.answer(1, Answer::Once),
+        Err(Error::NoQuestion(1))
+    ));
+}
+
+#[tokio::test]
+async fn a_new_rule_releases_all_that_was_held_for_it() {
+    let mock = Mock::ok();
+    let rig = Rig::new(ASK, mock.port).await;
+    let mut live = rig.proxy.subscribe();
+    let user = async {
+        next_question(&mut live).await;
+        next_question(&mut live).await;
+        assert_eq!((rig.proxy.held().len(), mock.connections()), (2, 0));
+        rig.proxy.allow("api.test:*".parse().unwrap()).unwrap();
+    };
+    let (web, raw, ()) = tokio::join!(
+        rig.get(Wire::Http2, "api.test", "/"),
+        rig.raw("api.test", 5432, "GET / HTTP/1.1\r\n\r\n"),
+        user
+    );
+    web.expect(200, "ok");
+    assert!(!raw.contains("belljar") && mock.connections() == 2, "{raw}");
+    assert!(rig.proxy.held().is_empty());
+}
+
+#[tokio::test]
+async fn an_unanswered_question_ends_in_a_refusal() {
+    let rig = Rig::with(ASK, Mock::ok().port, |config| {
+        config.limits.answer = Duration::from_millis(50)
+    })
+    .await;
+    rig.get(Wire::Http1, "api.test", "/")
+        .await
+        .expect(403, "nobody answered");
+    assert!(rig.proxy.held().is_empty());
+}
+
+#[tokio::test]
+async fn a_new_rule_reaches_open_connections_but_lifts_no_deny() {
+    let rig = Rig::new("network.deny = ['git.test']", Mock::ok().port).await;
+    let mut guest = rig.connect(Wire::Http1, "api.test").await;
+    guest
+        .fetch(request("GET", "/", &[]))
+        .await
+        .expect(403, "no rule");
+    rig.proxy.allow("api.test".parse().unwrap()).unwrap();
+    guest
+        .fetch(request("GET", "/", &[]))
+        .await
+        .expect(200, "ok");
+
+    assert!(matches!(
+        rig.proxy.allow("git.test".parse().unwrap()),
+        Err(Error::Denied { .. })
+    ));
+    rig.proxy.allow("*".parse().unwrap()).unwrap();
+    rig.get(Wire::Http1, "git.test", "/")
+        .await
+        .expect(403, "deny git.test");
+}
+
+#[tokio::test]
+async fn a_package_index_allows_the_downloads_that_it_redirects_to() {
+    let mock = Mock::http(|_| async {
+        let redirect = Response::builder()
+            .status(302)
+            .header("location", "https://other.test/files/a.deb");
+        redirect.body(full("moved")).unwrap()
+    });
+    let rig = Rig::new(
+        "network.allow = [{ host = 'api.test', methods = ['GET'], index = 'redirects' }]",
+        mock.port,
+    )
+    .await;
+    rig.get(Wire::Http1, "other.test", "/files/a.deb")
+        .await
+        .expect(403, "no rule");
+    rig.get(Wire::Http1, "api.test", "/pool/a.deb").await;
+    rig.get(Wire::Http1, "other.test", "/files/a.deb")
+        .await
+        .expect(302, "moved");
+    rig.fetch("other.test", request("PUT", "/files/a.deb", &[]))
+        .await
+        .expect(403, "no rule");
+}
