@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::packages::Mirrors;
 use crate::paths::FileRule;
 use crate::{HostPattern, Mode, Origin, Rule, SecretSpec, Size, Sourced, Span};
 
@@ -25,6 +26,8 @@ pub struct Policy {
     pub secrets: BTreeMap<String, SecretSpec>,
     /// Paths in the guest at which made-up credentials are planted.
     pub decoys: Vec<String>,
+    /// The guest's configuration for the preset `packages`.
+    pub mirrors: Mirrors,
     /// The machine's limits that have to be checked later than [`Policy::resolve`].
     pub ceiling: Ceiling,
     /// Where the values above that carry no origin came from, by key: `image`, `resources.cpus`,

@@ -20,23 +20,31 @@ pub(crate) struct RuleIndex {
     ranges: HashMap<IpNet, ForHosts>,
     range_lengths: BTreeSet<u8>,
     any: ForHosts,
+    /// By [`ForHosts::id`]. One table for all hosts loads much faster than a small one for each.
+    ports: HashMap<(usize, Ports), ForPort>,
+    /// A number for each literal start of a path.
+    prefixes: HashMap<String, usize>,
+    /// Rules, by [`ForPort::id`] and the number of a prefix.
+    by_prefix: HashMap<(usize, usize), Vec<usize>>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct ForHosts {
+    /// The position of the first rule for these hosts.
+    id: Option<usize>,
     narrowed: bool,
-    ports: HashMap<Ports, ForPort>,
-    /// The keys of `ports` that cannot be looked up by one port.
+    /// The ports that cannot be looked up by their number.
     port_ranges: BTreeSet<(u16, u16)>,
 }
 
 /// Positions in `RuleIndex::rules`.
 #[derive(Clone, Debug, Default)]
 struct ForPort {
+    /// The position of the first rule for these hosts and ports.
+    id: usize,
     /// The first rule of each kind that matters to a connection: narrowed or not, private or not.
     samples: [[Option<usize>; 2]; 2],
     every_path: Vec<usize>,
-    by_prefix: HashMap<String, Vec<usize>>,
     longest_prefix: usize,
 }
 
@@ -60,8 +68,14 @@ impl RuleIndex {
             ranges: HashMap::new(),
             range_lengths: BTreeSet::new(),
             any: ForHosts::default(),
+            ports: HashMap::new(),
+            prefixes: HashMap::new(),
+            by_prefix: HashMap::new(),
         };
-        rules.into_iter().for_each(|rule| index.insert(rule));
+        let rules = rules.into_iter();
+        index.rules.reserve(rules.size_hint().0);
+        index.ports.reserve(rules.size_hint().0);
+        rules.for_each(|rule| index.insert(rule));
         index
     }
 
@@ -80,7 +94,11 @@ impl RuleIndex {
         if let Ports::Range(first, last) = rule.host.ports {
             hosts.port_ranges.insert((first, last));
         }
-        let port = hosts.ports.entry(rule.host.ports).or_default();
+        let key = (*hosts.id.get_or_insert(position), rule.host.ports);
+        let port = self.ports.entry(key).or_insert_with(|| ForPort {
+            id: position,
+            ..ForPort::default()
+        });
         port.samples[usize::from(rule.is_narrowed())][usize::from(rule.private)]
             .get_or_insert(position);
         if rule.paths.is_none() && rule.repos.is_none() {
@@ -89,7 +107,9 @@ impl RuleIndex {
         let paths = rule.paths.iter().flatten().map(PathPattern::literal_prefix);
         for prefix in paths.chain(rule.repos.iter().flatten().map(RepoPattern::literal_prefix)) {
             port.longest_prefix = port.longest_prefix.max(prefix.len());
-            let filed = port.by_prefix.entry(prefix.to_owned()).or_default();
+            let unused = self.prefixes.len();
+            let prefix = *self.prefixes.entry(prefix.to_owned()).or_insert(unused);
+            let filed = self.by_prefix.entry((port.id, prefix)).or_default();
             if filed.last() != Some(&position) {
                 filed.push(position);
             }
@@ -132,7 +152,10 @@ impl RuleIndex {
                     .map(|(at, _)| at)
                     .chain([path.len()]);
                 let prefixes = ends.take_while(|&end| end <= filed.longest_prefix);
-                let by_prefix = prefixes.filter_map(|end| filed.by_prefix.get(&path[..end]));
+                let by_prefix = prefixes.filter_map(|end| {
+                    self.by_prefix
+                        .get(&(filed.id, *self.prefixes.get(&path[..end])?))
+                });
                 filed.every_path.iter().chain(by_prefix.flatten())
             })
             .map(|&position| &self.rules[position])
@@ -169,7 +192,7 @@ impl RuleIndex {
             keys.into_iter()
                 .flatten()
                 .chain(ranges)
-                .filter_map(|key| hosts.ports.get(&key))
+                .filter_map(|key| self.ports.get(&(hosts.id?, key)))
         })
     }
 }

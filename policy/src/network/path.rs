@@ -13,6 +13,7 @@
     )
 )]
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
@@ -111,10 +112,10 @@ fn strict_reading(path: &str) -> Result<String, &'static str> {
 fn loose_reading(path: &str) -> Result<String, &'static str> {
     let mut bytes = path.as_bytes().to_vec();
     for round in 0.. {
-        let decoded: Vec<u8> = percent_decode(&bytes).collect();
-        if decoded == bytes {
+        let Cow::Owned(decoded) = percent_decode(&bytes).into() else {
             break;
-        } else if round == MAX_DECODINGS {
+        };
+        if round == MAX_DECODINGS {
             return Err("it is percent-encoded too many times over");
         }
         bytes = decoded;

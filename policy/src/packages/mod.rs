@@ -1,16 +1,18 @@
 //! The `packages` preset, which has no list of hosts: users' mirrors differ.
 //!
-//! The caller asks the user's package managers where their indexes are, and [`preset`] turns the
+//! The caller asks the user's package managers where their indexes are, and [`Mirrors`] turns the
 //! answers into rules. An index often keeps its files on another host, which only its answers
 //! name. So the proxy puts those through a [`LinkScanner`] and allows what it finds.
 
+mod mirrors;
 mod scanner;
 
+pub use mirrors::Mirrors;
 pub use scanner::LinkScanner;
 use url::Url;
 
 use crate::syntax::{Source, keywords};
-use crate::{Document, HostName, HostPattern, Method, PathPattern, Rule, ValueError};
+use crate::{Document, HostName, HostPattern, Method, PathPattern, Rule};
 
 /// Where in an index's answers its downloads are named. A redirect always counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -92,59 +94,18 @@ fn downloads_from(host: &HostName, port: u16) -> Rule {
     }
 }
 
-/// A package index that the user's configuration names.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Index {
-    kind: IndexKind,
-    host: HostName,
-    port: u16,
-    paths: PathPattern,
-}
-
-impl Index {
-    /// The index at `url`, which is HTTP or HTTPS.
-    pub fn new(kind: IndexKind, url: &Url) -> Result<Self, ValueError> {
-        // The URL may hold a password, so the error leaves it out.
-        let (host, port) = endpoint(url).ok_or_else(|| {
-            ValueError::new(
-                url.scheme(),
-                "a way to reach a package index",
-                "use http or https",
-            )
-        })?;
-        let paths = format!("{}/**", url.path().trim_end_matches('/')).parse()?;
-        Ok(Self {
-            kind,
-            host,
-            port,
-            paths,
-        })
-    }
-}
-
-/// The preset: `GET` and `HEAD` on each index's host, and on the downloads that the index names.
-pub fn preset(indexes: &[Index]) -> Document {
+/// The preset's rules.
+pub(crate) fn preset(mirrors: &Mirrors) -> Document {
     let source = Source::new("preset packages", "").ok().map(Into::into);
     let mut preset = Document {
         source,
         ..Document::default()
     };
-    for Index {
-        kind,
-        host,
-        port,
-        paths,
-    } in indexes
-    {
-        let rule = downloads_from(host, *port);
-        preset.allow(rule.clone());
-        // Elsewhere on the host are pages that a package's author wrote.
-        preset.allow(Rule {
-            paths: Some(vec![paths.clone()]),
-            index: Some(*kind),
-            ..rule
-        });
-    }
+    mirrors
+        .rules
+        .iter()
+        .cloned()
+        .for_each(|rule| preset.allow(rule));
     preset
 }
 

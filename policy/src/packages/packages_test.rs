@@ -99,17 +99,19 @@ fn a_scan_ends_at_a_malformed_or_endless_token() {
 
 #[test]
 fn a_named_download_opens_only_reading_under_its_directory_and_never_past_a_deny() {
-    let index = Index::new(
+    let mut mirrors = Mirrors::default();
+    let for_guest = mirrors.add(
         IndexKind::Pip,
         &"https://u:p@index.test/simple/".parse().unwrap(),
     );
+    assert_eq!(for_guest.unwrap().as_str(), "https://index.test/simple/");
     let flags = Document::parse(
         "f",
         "network = { presets = ['packages'], deny = ['denied.test'] }",
     );
     let layers = Layers {
         flags: flags.unwrap(),
-        presets: [("packages".to_owned(), preset(&[index.unwrap()]))].into(),
+        mirrors,
         ..Layers::default()
     };
     let mut rules = NetworkRules::new(&Policy::resolve(&layers).unwrap().0);

@@ -1,7 +1,10 @@
 //! Takes the limits from the machine's file.
 
+use std::collections::HashSet;
+use std::hash::Hash;
+
 use super::merge::{Current, Merger};
-use crate::{At, Error, Forbidden, Layer, Mode, Sourced};
+use crate::{At, Error, Forbidden, Layer, Mode, Origin, Policy, Sourced};
 
 impl Merger<'_> {
     pub fn check_mode(&self) -> Result<(), Error> {
@@ -16,15 +19,10 @@ impl Merger<'_> {
             mode.is_wider_than(limit.value)
                 .then(|| machine.origin(Layer::Machine, limit))
         });
-        match (
-            forbidden.or(narrower),
-            self.policy.origins.get("network.mode"),
-        ) {
-            (Some(limit), Some(asked)) => Err(Error::new(format!(
-                "mode `{mode}` ({asked}) is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
-            ))),
-            _ => Ok(()),
-        }
+        let asked = self.policy.origins.get("network.mode");
+        forbidden
+            .or(narrower)
+            .map_or(Ok(()), |limit| Err(forbidden_mode(mode, asked, &limit)))
     }
 
     /// Runs last for a layer, so that the machine's own rules and presets are all in.
@@ -82,4 +80,60 @@ impl Merger<'_> {
         }
         Ok(())
     }
+}
+
+impl Policy {
+    /// Cuts this policy down to `machine`, the policy that the machine's file gives alone.
+    ///
+    /// [`Policy::resolve`] has done so already. This is for a policy that was put together by hand,
+    /// or stored with a sandbox before the machine's file changed.
+    pub fn confine(&mut self, machine: &Self) -> Result<(), Error> {
+        fn lower<T: Ord + Copy>(asked: &mut Option<T>, limit: Option<T>) {
+            *asked = asked.iter().copied().chain(limit).min();
+        }
+        fn add<T: Clone + Eq + Hash>(ours: &mut Vec<T>, theirs: &[T]) {
+            let known: HashSet<T> = ours.iter().cloned().collect();
+            ours.extend(theirs.iter().filter(|item| !known.contains(item)).cloned());
+        }
+        if let Some(limit) = machine.limit_on(self.network.mode) {
+            return Err(forbidden_mode(
+                self.network.mode,
+                self.origins.get("network.mode"),
+                limit,
+            ));
+        }
+        lower(&mut self.resources.cpus, machine.resources.cpus);
+        lower(&mut self.resources.memory, machine.resources.memory);
+        lower(&mut self.resources.disk, machine.resources.disk);
+        lower(&mut self.resources.timeout, machine.resources.timeout);
+        add(&mut self.network.deny, &machine.network.deny);
+        self.files
+            .retain(|rule| rule.origin.layer != Layer::Machine);
+        self.files.splice(..0, machine.files.iter().cloned());
+        if machine.ceiling.allow.is_some() {
+            self.network.tunnel.clone_from(&machine.network.tunnel);
+        }
+        self.ceiling.clone_from(&machine.ceiling);
+        Ok(())
+    }
+
+    /// Where this policy, which is the machine's alone, rules out `mode`.
+    fn limit_on(&self, mode: Mode) -> Option<&Origin> {
+        let forbidden = self
+            .forbids(Forbidden::Permissive)
+            .filter(|_| mode == Mode::Permissive);
+        forbidden.or(self
+            .origins
+            .get("network.mode")
+            .filter(|_| mode.is_wider_than(self.network.mode)))
+    }
+}
+
+fn forbidden_mode(mode: Mode, asked: Option<&Origin>, limit: &Origin) -> Error {
+    let asked = asked
+        .map(|origin| format!(" ({origin})"))
+        .unwrap_or_default();
+    Error::new(format!(
+        "mode `{mode}`{asked} is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
+    ))
 }

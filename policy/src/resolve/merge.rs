@@ -6,7 +6,7 @@ use std::fmt::Display;
 use super::{Layers, Notice, NoticeKind};
 use crate::paths::{Disposition, FileRule};
 use crate::syntax::expected_one_of;
-use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, presets};
+use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, packages, presets};
 
 pub(super) struct Merger<'a> {
     pub layers: &'a Layers,
@@ -230,6 +230,13 @@ impl<'a> Merger<'a> {
             return Err(current.document.error(at, message));
         }
         let layers = self.layers;
+        let built_in = built_in.or_else(|| {
+            (name == presets::PACKAGES).then(|| {
+                self.policy.mirrors = layers.mirrors.clone();
+                self.policy.mirrors.rules.clear();
+                packages::preset(&layers.mirrors)
+            })
+        });
         let Some(document) = built_in.as_ref().or(layers.presets.get(name)) else {
             let mut known = presets::BUILT_IN.map(|(name, _)| name).to_vec();
             known.push(presets::PACKAGES);

@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use notice::{Notice, NoticeKind};
 
+use crate::packages::Mirrors;
 use crate::{Document, Error, Layer, Policy, Resources};
 use merge::Merger;
 
@@ -27,6 +28,8 @@ pub struct Layers {
     pub machine: Option<Document>,
     /// The user's `belljar/policy.toml`.
     pub user: Option<Document>,
+    /// The rules that the user has saved for this workspace, which count as the user's.
+    pub saved: Option<Document>,
     /// The project's `belljar.toml`.
     pub project: Option<Document>,
     /// Whether the user has trusted exactly this text of the project's file.
@@ -35,12 +38,14 @@ pub struct Layers {
     pub files: Vec<Document>,
     /// The command line, or the library's builder.
     pub flags: Document,
-    /// The presets that are not built in: the user's own, and `packages`.
+    /// The user's own presets.
     pub presets: BTreeMap<String, Document>,
+    /// What the preset `packages` stands for.
+    pub mirrors: Mirrors,
 }
 
 impl Layers {
-    /// The presets that will be used, so that the caller can fill in [`Layers::presets`].
+    /// The presets that will be used, so that the caller can fill in `presets` and `mirrors`.
     pub fn presets_named(&self) -> BTreeSet<&str> {
         self.in_order()
             .filter(|&(layer, _)| self.trusts(layer))
@@ -53,6 +58,7 @@ impl Layers {
         let single = [
             (Layer::Machine, &self.machine),
             (Layer::User, &self.user),
+            (Layer::User, &self.saved),
             (Layer::Project, &self.project),
         ];
         single

@@ -28,10 +28,13 @@ pub enum NoticeKind {
     Ceiling,
     /// A rule is wider or weaker than it may look.
     Warning,
+    /// What became of a key in another tool's file.
+    Import,
 }
 
 impl Notice {
-    pub(crate) fn new(kind: NoticeKind, origin: &Origin, text: impl AsRef<str>) -> Self {
+    /// A notice whose text is escaped for a terminal.
+    pub fn new(kind: NoticeKind, origin: &Origin, text: impl AsRef<str>) -> Self {
         Self {
             kind,
             text: Printable(text.as_ref()).to_string(),
@@ -45,6 +48,7 @@ impl fmt::Display for Notice {
         let Self { kind, text, origin } = self;
         match kind {
             NoticeKind::Untrusted => write!(f, "ignored until `belljar trust`: {text} ({origin})"),
+            NoticeKind::Import => write!(f, "{text} ({origin})"),
             NoticeKind::Ceiling | NoticeKind::Warning => write!(f, "warning: {text} ({origin})"),
         }
     }

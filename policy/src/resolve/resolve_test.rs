@@ -354,3 +354,35 @@ fn shown_text_cannot_act_on_a_terminal_or_add_a_rule() {
         (command, None, None)
     );
 }
+
+#[test]
+fn a_policy_from_before_the_machines_file_is_cut_down_to_it() {
+    let machine = "resources.cpus = 2\nfiles.hide = ['key']\nnetwork = { allow = ['*.a.test'], deny = ['x.a.test'], mode = 'enforce' }";
+    let alone = Policy::resolve(&layers(machine, "", "", "")).unwrap().0;
+    let earlier = |flags| Policy::resolve(&layers("", "", "", flags)).unwrap().0;
+
+    let mut policy =
+        earlier("resources.cpus = 8\nnetwork = { allow = ['*.test'], tunnel = ['*'] }");
+    policy.confine(&alone).unwrap();
+    check(
+        &policy,
+        &[
+            "allow y.a.test",
+            "deny x.a.test",
+            "deny b.test",
+            "hide ./key",
+        ],
+    );
+    assert_eq!(
+        (policy.resources.cpus, policy.network.tunnel.len()),
+        (Some(2), 0)
+    );
+    assert!(earlier("network.mode = 'ask'").confine(&alone).is_err());
+
+    let resolved = Policy::resolve(&layers(machine, "files.hide = ['a']", "", ""))
+        .unwrap()
+        .0;
+    let mut again = resolved.clone();
+    again.confine(&alone).unwrap();
+    assert_eq!(again, resolved);
+}

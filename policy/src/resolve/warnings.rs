@@ -123,7 +123,7 @@ fn lifted_limits(policy: &Policy, notices: &mut Vec<Notice>) {
         .allow
         .iter()
         .partition(|rule| rule.value.is_narrowed());
-    if narrowed.is_empty() {
+    if narrowed.is_empty() || wide.is_empty() {
         return;
     }
     let wide = RuleIndex::of_allows(wide.into_iter().cloned());
