@@ -1,1 +1,62 @@
-//! Runs a command in its own microVM, with only the working directory and an egress proxy shared in.
+//! Runs commands in a microVM, with only a working directory and an egress proxy shared in.
+//!
+//! ```no_run
+//! use belljar::{Command, Sandbox};
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     belljar::init();
+//!     tokio::runtime::Runtime::new()?.block_on(async {
+//!         let sandbox = Sandbox::builder().workspace("my-project").start().await?;
+//!         let output = sandbox.spawn(Command::new(["uname", "-a"])).await?.output().await?;
+//!         print!("{}", String::from_utf8_lossy(&output.stdout));
+//!         sandbox.shutdown().await?;
+//!         Ok(())
+//!     })
+//! }
+//! ```
+
+mod builder;
+pub mod config;
+mod control;
+mod copy;
+mod detached;
+mod dirs;
+pub mod doctor;
+pub mod egress;
+mod error;
+mod filter;
+mod guest;
+mod process;
+mod reporter;
+mod sandbox;
+mod start;
+mod state;
+mod text;
+pub mod workspace;
+
+pub use belljar_images as images;
+pub use belljar_policy as policy;
+pub use belljar_protocol::{ExitStatus, WindowSize};
+pub use belljar_vmm::Backend;
+
+pub use builder::Builder;
+pub use detached::{Chunk, Logs, Source};
+pub use dirs::Dirs;
+pub use error::{Error, Result};
+pub use filter::TerminalFilter;
+pub use guest::Stream;
+pub use process::{Command, Output, Process, ProcessHandle, Terminal};
+pub use reporter::{Quiet, Reporter, with_host_packages};
+pub use sandbox::{Finished, Sandbox};
+pub use start::Vmm;
+pub use state::{Name, Status, StoredSandbox, Summary};
+pub use text::printable;
+
+/// Call this first in `main`, before any thread starts.
+///
+/// A sandbox's machine, and a detached one's supervisor, are this same program run again. In those
+/// processes `init` never returns.
+pub fn init() {
+    belljar_vmm::init();
+    detached::init();
+}

@@ -5,10 +5,12 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use belljar_protocol::GuestFile;
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
+use belljar_protocol::{GuestFile, TOUCH_MTIME};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
+use rustix::io::Errno;
 
 use crate::users::User;
 use crate::{mounts, net};
@@ -85,18 +87,45 @@ pub fn stand_in_for_locales(env: &[(OsString, OsString)]) {
     }
 }
 
-/// Fires the guest's watchers of each path. The file server swallows the change.
+/// Tells git to ignore owners and inode numbers, which differ between the host and the guest.
+///
+/// Otherwise each side would hash the whole tree again after the other had refreshed the index.
+pub fn configure_git() -> Result<()> {
+    const PATH: &str = "/etc/gitconfig";
+    const SETTINGS: &str = "[core]\n\tcheckStat = minimal\n";
+    let config = fs::read_to_string(PATH).unwrap_or_default();
+    if config.contains(SETTINGS) {
+        Ok(())
+    } else {
+        replace(PATH, format!("{SETTINGS}{config}"))
+    }
+}
+
+/// Fires the guest's watchers of each path, by setting a time that the file server swallows.
 pub fn touch(paths: &[OsString]) {
-    let now = Timespec {
-        tv_sec: 0,
-        tv_nsec: UTIME_NOW,
-    };
+    /// Longer than the kernel remembers that a name does not exist.
+    const NEGATIVE_ENTRY: Duration = Duration::from_millis(1100);
+    let (tv_sec, tv_nsec) = TOUCH_MTIME;
     let times = Timestamps {
-        last_access: now,
-        last_modification: now,
+        last_access: Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_OMIT,
+        },
+        last_modification: Timespec { tv_sec, tv_nsec },
     };
-    for path in paths {
-        // The path may have gone again since the host saw it change.
-        let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
+    let is_unknown = move |path: &OsString| {
+        rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW) == Err(Errno::NOENT)
+    };
+    let mut unknown: Vec<OsString> = paths
+        .iter()
+        .filter(|path| is_unknown(path))
+        .cloned()
+        .collect();
+    if !unknown.is_empty() {
+        // What is still unknown then has gone again on the host.
+        let _ = crate::spawn(move || {
+            std::thread::sleep(NEGATIVE_ENTRY);
+            unknown.retain(is_unknown);
+        });
     }
 }

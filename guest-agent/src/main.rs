@@ -4,6 +4,7 @@
 //! nothing: guest root may replace it, and the host's rules hold all the same.
 
 mod boot;
+mod copy;
 mod files;
 mod host;
 mod java;

@@ -12,7 +12,7 @@ use socket2::Socket;
 
 use crate::process::Processes;
 use crate::users::User;
-use crate::{boot, files, host, modules, mounts, net, trust};
+use crate::{boot, copy, files, host, modules, mounts, net, trust};
 
 /// A smaller lag is only the time that the host's message took to arrive.
 const CLOCK_SLACK: Duration = Duration::from_millis(500);
@@ -47,14 +47,15 @@ pub fn until_power_off() -> Result<()> {
 
     loop {
         let Call { id, request } = next_call()?;
-        if matches!(request, Request::PowerOff { .. }) {
-            answers.send(id, sandbox.handle(request));
-            return boot::power_off();
-        }
-        // These never block, and must keep their order and work while the guest is out of threads.
+
+        // These must keep their order, and work while the guest is out of threads.
         if matches!(
             request,
-            Request::Signal(..) | Request::Resize(..) | Request::Clock(_)
+            Request::Signal(..)
+                | Request::Resize(..)
+                | Request::Clock(_)
+                | Request::Quiesce { .. }
+                | Request::PowerOff
         ) {
             answers.send(id, sandbox.handle(request));
             continue;
@@ -107,6 +108,7 @@ impl Sandbox {
         // These come before the shares, so that none of them can write to the host.
         files::name_host(&setup.hostname)?;
         files::stand_in_for_locales(&setup.env);
+        files::configure_git()?;
         trust::install(&setup.ca_pem, &setup.env)?;
         mounts::shares(&setup.mounts, &user)?;
         setup
@@ -136,7 +138,19 @@ impl Sandbox {
             Request::Touch(paths) => files::touch(&paths),
             Request::Connect { port, stream } => net::ports::connect(port, stream)?,
             Request::Listen(id, address) => net::ports::listen(id, &address)?,
-            Request::PowerOff { keep_disk } => {
+            Request::CopyIn {
+                target,
+                name,
+                stream,
+            } => copy::from_host(
+                target.as_ref(),
+                name.as_ref(),
+                &User::find(&self.user)?,
+                stream,
+            )?,
+            Request::CopyOut { source, stream } => copy::to_host(source.as_ref(), stream)?,
+            Request::PowerOff => boot::power_off()?,
+            Request::Quiesce { keep_disk } => {
                 self.processes.kill_all();
                 if keep_disk {
                     mounts::flush_root()?;

@@ -7,6 +7,7 @@
 
 pub mod frame;
 mod messages;
+pub mod tree;
 
 pub use messages::*;
 
@@ -24,3 +25,6 @@ pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// Where the agent puts the sandbox's root certificate alone.
 pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/belljar.crt";
+
+/// The modification time, in seconds and nanoseconds, that a [`Request::Touch`] sets.
+pub const TOUCH_MTIME: (i64, i64) = (1, 424_242_424);

@@ -65,11 +65,29 @@ pub enum Request {
     },
     /// Listens in the guest, and opens an [`Open::Accepted`] for each connection.
     Listen(Id, ListenAddress),
-    /// Ends every process, is answered, and powers off.
-    PowerOff {
+    /// Takes a [`tree`](crate::tree) from a stream, and gives it to the default user.
+    CopyIn {
+        /// Its path, or the directory to put it in.
+        target: OsString,
+        /// Its name in such a directory.
+        name: OsString,
+        /// The stream to open.
+        stream: Id,
+    },
+    /// Sends a [`tree`](crate::tree) on a stream.
+    CopyOut {
+        /// Its path.
+        source: OsString,
+        /// The stream to open.
+        stream: Id,
+    },
+    /// Ends every process, so that all that they wrote is on the host.
+    Quiesce {
         /// Whether the disk will be used again, and so has to be flushed.
         keep_disk: bool,
     },
+    /// Powers off. Its only answer is the machine's end.
+    PowerOff,
 }
 
 /// All that makes one sandbox differ from another.

@@ -1,0 +1,215 @@
+//! Joins a guest's process to the caller's own streams, terminal and signals.
+//!
+//! The caller's descriptors are shared with other programs, so their blocking mode is left as it
+//! is, and each gets a thread.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use anyhow::{Context, Result};
+use belljar::{ExitStatus, Process, ProcessHandle, Stream, TerminalFilter};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::stdio;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Handle;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::terminal::{self, Escape, RawMode};
+
+const PIECE: usize = 64 << 10;
+
+/// Pieces of input that may wait for the guest. Keys are read on, so a hung guest can be escaped.
+const TYPED_AHEAD: usize = 4096;
+const PIPED_AHEAD: usize = 2;
+
+/// The signals that ask a command to end.
+pub struct Signals([Signal; 4]);
+
+impl Signals {
+    const CAUGHT: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+
+    pub fn catch() -> Result<Self> {
+        let [a, b, c, d] = Self::CAUGHT
+            .map(|number| signal(SignalKind::from_raw(number)).context("cannot catch signals"));
+        Ok(Self([a?, b?, c?, d?]))
+    }
+
+    pub async fn next(&mut self) -> i32 {
+        std::future::poll_fn(|cx| {
+            let arrived = self
+                .0
+                .iter_mut()
+                .position(|signal| signal.poll_recv(cx).is_ready());
+            arrived.map_or(std::task::Poll::Pending, |index| Self::CAUGHT[index].into())
+        })
+        .await
+    }
+
+    /// The exit code of a program that `signal` ended.
+    pub fn exit_code(signal: i32) -> u8 {
+        ExitStatus::Signal(u8::try_from(signal).unwrap_or_default()).code()
+    }
+}
+
+/// A process whose streams are being copied.
+pub struct Relay {
+    handle: ProcessHandle,
+    outputs: Vec<JoinHandle<io::Result<()>>>,
+    escaped: oneshot::Receiver<()>,
+    resized: Signal,
+    _raw: Option<RawMode>,
+}
+
+impl Relay {
+    /// With `on_terminal`, the caller's terminal is raw until this is dropped.
+    pub fn start(process: Process, on_terminal: bool) -> Result<Self> {
+        let Process {
+            stdin,
+            stdout,
+            stderr,
+            handle,
+            ..
+        } = process;
+        let resized = signal(SignalKind::window_change())?;
+        let raw = on_terminal
+            .then(RawMode::enter)
+            .transpose()
+            .context("cannot set up the terminal")?;
+        if raw.is_some() {
+            // The window may have changed since the process was started.
+            handle.resize(terminal::size());
+        }
+        let escaped = copy_input(stdin, raw.is_some());
+        let outputs = [(Some(stdout), stdio::stdout()), (stderr, stdio::stderr())];
+        let outputs = outputs
+            .into_iter()
+            .filter_map(|(stream, fd)| Some(copy_output(stream?, fd)))
+            .collect();
+        Ok(Self {
+            handle,
+            outputs,
+            escaped,
+            resized,
+            _raw: raw,
+        })
+    }
+
+    /// Waits for the process and all of its output. `escape` runs if the user types the sequence.
+    pub async fn until_exit(mut self, escape: impl Fn()) -> Result<ExitStatus> {
+        let exit = async {
+            let status = self.handle.wait().await?;
+            for output in self.outputs {
+                output.await?.context("cannot write the command's output")?;
+            }
+            Ok(status)
+        };
+        let events = async {
+            loop {
+                tokio::select! {
+                    _ = self.resized.recv() => self.handle.resize(terminal::size()),
+                    Ok(()) = &mut self.escaped, if !self.escaped.is_terminated() => {
+                        terminal::reset_modes();
+                        escape();
+                    }
+                }
+            }
+        };
+        tokio::select! {
+            status = exit => status,
+            never = events => never,
+        }
+    }
+}
+
+fn copy_input(mut stream: Stream, typed: bool) -> oneshot::Receiver<()> {
+    let (escape, escaped) = oneshot::channel();
+    let (pieces, mut queued) =
+        mpsc::channel::<Vec<u8>>(if typed { TYPED_AHEAD } else { PIPED_AHEAD });
+    tokio::spawn(async move {
+        while let Some(piece) = queued.recv().await {
+            stream.write_all(&piece).await?;
+        }
+        stream.shutdown().await
+    });
+    if terminal::in_background() {
+        return escaped;
+    }
+    spawn_blocking(move || {
+        let (mut buffer, mut sequence) = (vec![0; PIECE], Escape::default());
+        while let Ok(length @ 1..) = patiently(stdio::stdin(), PollFlags::IN, |fd| {
+            rustix::io::read(fd, &mut buffer)
+        }) {
+            let piece = &buffer[..length];
+            let Some(piece) = (if typed {
+                sequence.filter(piece)
+            } else {
+                Some(piece.to_vec())
+            }) else {
+                return escape.send(()).unwrap_or_default();
+            };
+            if pieces.blocking_send(piece).is_err() && !typed {
+                return;
+            }
+        }
+    });
+    escaped
+}
+
+/// When the reader goes away the stream is dropped, which breaks the pipe in the guest too.
+fn copy_output(mut stream: Stream, fd: BorrowedFd<'static>) -> JoinHandle<io::Result<()>> {
+    let runtime = Handle::current();
+    spawn_blocking(move || {
+        let (mut buffer, mut sink) = (vec![0; PIECE], Sink::new(fd));
+        while let length @ 1.. = runtime.block_on(stream.read(&mut buffer))? {
+            match sink.write(&buffer[..length]) {
+                // A closed pipe, or a terminal that has hung up.
+                Err(Errno::PIPE | Errno::IO) => break,
+                written => written?,
+            }
+        }
+        Ok(())
+    })
+}
+
+/// One of the caller's outputs. A terminal gets a guest's bytes filtered, and all else as they are.
+pub struct Sink {
+    fd: BorrowedFd<'static>,
+    filter: Option<TerminalFilter>,
+}
+
+impl Sink {
+    pub fn new(fd: BorrowedFd<'static>) -> Self {
+        Self {
+            fd,
+            filter: rustix::termios::isatty(fd).then(TerminalFilter::default),
+        }
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> rustix::io::Result<()> {
+        let filtered = self.filter.as_mut().map(|filter| filter.filter(bytes));
+        let mut rest = filtered.as_ref().map_or(bytes, String::as_bytes);
+        while !rest.is_empty() {
+            rest = &rest[patiently(self.fd, PollFlags::OUT, |fd| rustix::io::write(fd, rest))?..];
+        }
+        Ok(())
+    }
+}
+
+/// Repeats `operation` until it does not fail for the moment only.
+fn patiently(
+    fd: BorrowedFd<'_>,
+    ready: PollFlags,
+    mut operation: impl FnMut(BorrowedFd<'_>) -> rustix::io::Result<usize>,
+) -> rustix::io::Result<usize> {
+    loop {
+        match operation(fd) {
+            Err(Errno::AGAIN | Errno::INTR) => {
+                rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&fd, ready)], None))?
+            }
+            result => return result,
+        };
+    }
+}

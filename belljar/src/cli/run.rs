@@ -1,0 +1,96 @@
+//! `belljar run`.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use anyhow::Result;
+use belljar::{Builder, ExitStatus, Name, Reporter, Sandbox};
+use clap::Args;
+
+use crate::console::Console;
+use crate::options::SandboxOptions;
+use crate::relay::{Relay, Signals};
+use crate::{FAILED, network, output, terminal, workspace};
+
+#[derive(Args)]
+pub struct Run {
+    /// Name the sandbox, and keep it until `belljar rm`
+    #[arg(long)]
+    name: Option<Name>,
+    /// Run in the background, print the name, and keep the sandbox until `belljar rm`
+    #[arg(short, long)]
+    detach: bool,
+    /// Print nothing of belljar's own but errors
+    #[arg(short, long)]
+    quiet: bool,
+    /// Print how long each step of the start and the end took
+    #[arg(long)]
+    timings: bool,
+    /// The command and its arguments [default: the image's]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    options: SandboxOptions,
+}
+
+impl Run {
+    pub async fn run(self) -> Result<u8> {
+        let console = Arc::new(Console::default().quiet(self.quiet).timings(self.timings));
+        let mut builder = self.options.builder(console.clone())?.command(self.command);
+        if let Some(name) = self.name {
+            builder = builder.name(name);
+        }
+        if self.detach {
+            return detach(builder).await;
+        }
+        let mut signals = Signals::catch()?;
+        let sandbox = tokio::select! {
+            started = builder.start() => started?,
+            signal = signals.next() => return Ok(Signals::exit_code(signal)),
+        };
+
+        let attended = attend(&sandbox, &mut signals).await;
+        let finished = sandbox.shutdown().await?;
+        if attended? == Some(ExitStatus::OutOfMemory) {
+            console.notice("the guest ran out of memory, and its kernel killed the command. Give it more with --memory");
+        }
+        if !self.quiet {
+            network::report(&finished)?;
+            workspace::report(&finished).await?;
+        }
+        Ok(finished.exit_code.unwrap_or(FAILED))
+    }
+}
+
+/// Starts a sandbox in the background, with a terminal if the caller has one, and prints its name.
+pub async fn detach(builder: Builder) -> Result<u8> {
+    let sandbox = builder
+        .start_detached(terminal::wanted().map(|terminal| terminal.size))
+        .await?;
+    output::line(sandbox.name()).map(|()| 0)
+}
+
+/// Runs the main command on the caller's own streams. It has no status if the guest ended first.
+async fn attend(sandbox: &Sandbox, signals: &mut Signals) -> Result<Option<ExitStatus>> {
+    let relayed = async {
+        let terminal = terminal::wanted();
+        let process = sandbox.spawn_main(terminal).await?;
+        Relay::start(process, terminal.is_some())?
+            .until_exit(|| sandbox.interrupt(libc::SIGKILL))
+            .await
+    };
+    let interrupts = async {
+        loop {
+            sandbox.interrupt(signals.next().await);
+        }
+    };
+    tokio::select! {
+        status = relayed => match status {
+            // `shutdown` knows whether that was asked for, and reports it if not.
+            Err(error) if matches!(error.downcast_ref(), Some(belljar::Error::Died(_))) => Ok(None),
+            status => status.map(Some),
+        },
+        _ = sandbox.ended() => Ok(None),
+        never = interrupts => never,
+    }
+}

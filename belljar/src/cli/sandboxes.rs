@@ -1,0 +1,176 @@
+//! The commands that list, start, stop and remove sandboxes.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use belljar::{Dirs, Name, Status, StoredSandbox, Summary, printable};
+use clap::Subcommand;
+use jiff::tz::TimeZone;
+use serde_json::Value;
+
+use crate::console::Console;
+use crate::{FAILED, output, run};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the sandboxes
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what a sandbox is, and how it stands
+    Inspect {
+        name: Name,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Stop running sandboxes
+    Stop {
+        #[arg(required = true)]
+        names: Vec<Name>,
+    },
+    /// Run a kept sandbox's command again in the background, on the same disk
+    Start { name: Name },
+    /// Remove sandboxes, with their disks and logs
+    Rm {
+        /// Also one that runs, or that holds changes, which are then lost
+        #[arg(short, long)]
+        force: bool,
+        #[arg(required = true)]
+        names: Vec<Name>,
+    },
+    /// Remove what finished runs left. Named and detached sandboxes stay
+    Prune {
+        /// Also what holds changes, which are then lost
+        #[arg(short, long)]
+        force: bool,
+    },
+}
+
+/// The sandbox that the user named.
+pub fn open(name: &Name) -> belljar::Result<StoredSandbox> {
+    StoredSandbox::open(&Dirs::from_env()?, name)
+}
+
+impl Command {
+    pub async fn run(self) -> Result<u8> {
+        match self {
+            Self::Ls { json } => list(json),
+            Self::Inspect { name, json } => inspect(&open(&name)?.summary()?, json).map(|()| 0),
+            Self::Stop { names } => {
+                each(names.iter().map(open), async |sandbox| {
+                    sandbox.stop(libc::SIGTERM).await
+                })
+                .await
+            }
+            Self::Start { name } => {
+                run::detach(
+                    open(&name)?
+                        .resume()?
+                        .reporter(Arc::new(Console::default())),
+                )
+                .await
+            }
+            Self::Rm { force, names } => {
+                each(names.iter().map(open), async |sandbox| {
+                    sandbox.remove(force).await
+                })
+                .await
+            }
+            Self::Prune { force } => {
+                let all = StoredSandbox::list(&Dirs::from_env()?)?.into_iter().map(Ok);
+                each(all, async |sandbox| match sandbox.summary()? {
+                    Summary { kept: true, .. }
+                    | Summary {
+                        status: Status::Running,
+                        ..
+                    } => Ok(()),
+                    _ => sandbox.remove(force).await,
+                })
+                .await
+            }
+        }
+    }
+}
+
+/// Acts on every sandbox, also after one has failed.
+async fn each(
+    sandboxes: impl Iterator<Item = belljar::Result<StoredSandbox>>,
+    act: impl AsyncFn(StoredSandbox) -> belljar::Result<()>,
+) -> Result<u8> {
+    let mut code = 0;
+    for sandbox in sandboxes {
+        if let Err(error) = async { act(sandbox?).await }.await {
+            output::say(&error.with_causes());
+            code = FAILED;
+        }
+    }
+    Ok(code)
+}
+
+fn inspect(summary: &Summary, json: bool) -> Result<()> {
+    if json {
+        return output::json(summary);
+    }
+    let fields: serde_json::Map<String, Value> =
+        serde_json::from_value(serde_json::to_value(summary)?)?;
+    fields
+        .iter()
+        .filter(|(_, value)| !value.is_null())
+        .try_for_each(|(key, value)| {
+            output::line(format!(
+                "{key:11}{}",
+                printable(
+                    value
+                        .as_str()
+                        .map_or_else(|| value.to_string(), String::from)
+                )
+            ))
+        })
+}
+
+fn list(json: bool) -> Result<u8> {
+    let mut summaries = Vec::new();
+    for sandbox in StoredSandbox::list(&Dirs::from_env()?)? {
+        match sandbox.summary() {
+            Ok(summary) => summaries.push(summary),
+            Err(error) => output::say(&error.with_causes()),
+        }
+    }
+    summaries.sort_by_key(|summary| summary.created);
+    if json {
+        output::json(&summaries)?;
+    } else {
+        output::table(
+            ["NAME", "STATUS", "CREATED", "WORKSPACE", "COMMAND"],
+            summaries.into_iter().map(row),
+        )?;
+    }
+    Ok(0)
+}
+
+fn row(summary: Summary) -> [String; 5] {
+    const COMMAND_COLUMNS: usize = 40;
+    let code = summary
+        .exit_code
+        .map(|code| format!(" ({code})"))
+        .unwrap_or_default();
+    [
+        summary.name.to_string(),
+        format!("{}{code}", summary.status),
+        summary
+            .created
+            .to_zoned(TimeZone::system())
+            .strftime("%F %R")
+            .to_string(),
+        summary.workspace,
+        summary
+            .command
+            .join(" ")
+            .chars()
+            .take(COMMAND_COLUMNS)
+            .collect(),
+    ]
+}

@@ -1,0 +1,68 @@
+//! What this host can do, and why.
+
+use belljar_images::packages;
+use serde::Serialize;
+
+use crate::{Backend, Dirs, Error, Vmm};
+
+/// The state of this host.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Diagnosis {
+    /// The back end that `--vmm auto` picks.
+    pub vmm: Option<Backend>,
+    /// Whether a sandbox can start with the default options.
+    pub ready: bool,
+    /// What was looked at.
+    pub checks: Vec<Check>,
+}
+
+/// One finding.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// What was looked at.
+    pub name: &'static str,
+    /// Whether it is usable.
+    pub ok: bool,
+    /// Whether a sandbox needs it on this host.
+    pub required: bool,
+    /// What was found, and for a failure the next step.
+    pub detail: String,
+}
+
+impl Check {
+    fn new(name: &'static str, required: bool, finding: Result<String, Error>) -> Self {
+        Self {
+            name,
+            ok: finding.is_ok(),
+            required,
+            detail: finding.unwrap_or_else(|error| error.with_causes()),
+        }
+    }
+}
+
+/// Looks at the host. It starts no guest and installs nothing.
+pub fn diagnose() -> Diagnosis {
+    let vmm = Vmm::Auto.backend().ok();
+    let kvm =
+        belljar_vmm::probe_kvm().map(|()| "/dev/kvm has hardware virtualization behind it".into());
+    let qemu = belljar_vmm::find_qemu()
+        .ok_or_else(|| Error::NoQemu(packages::install_command(packages::EMULATION)));
+    let state = Dirs::from_env().and_then(|dirs| dirs.private("sandboxes"));
+    let checks = vec![
+        Check::new("kvm", false, kvm.map_err(Error::from)),
+        Check::new(
+            "qemu",
+            vmm == Some(Backend::Qemu),
+            qemu.map(|path| path.display().to_string()),
+        ),
+        Check::new("jail", true, belljar_vmm::probe_jail().map_err(Error::from)),
+        Check::new("state", true, state.map(|path| path.display().to_string())),
+    ];
+    Diagnosis {
+        vmm,
+        ready: checks.iter().all(|check| check.ok || !check.required),
+        checks,
+    }
+}

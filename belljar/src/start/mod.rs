@@ -1,0 +1,168 @@
+//! The start of a sandbox: checks, files, the machine, and the guest's set-up.
+
+mod assets;
+mod environment;
+mod machine;
+mod pinned;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use belljar_images::Store;
+use belljar_policy::{Forbidden, Policy, Span};
+use belljar_protocol::{Request, Setup};
+
+use self::assets::Boot;
+pub use self::machine::Vmm;
+use crate::builder::{Launch, Options};
+use crate::egress::Egress;
+use crate::guest::Guest;
+use crate::process::Defaults;
+use crate::sandbox::Parts;
+use crate::state::{OwnedDir, Record};
+use crate::workspace::Workspace;
+use crate::{Builder, Dirs, Error, Name, Reporter, Result, Sandbox};
+
+/// How long a guest has to become ready, and then again to set itself up.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
+const BOOT_TIMEOUT_VARIABLE: &str = "BELLJAR_BOOT_TIMEOUT";
+
+/// What the parts of a starting sandbox are told about it.
+pub(crate) struct Context<'a> {
+    pub name: &'a Name,
+    /// Its workspace is a real, absolute path by now.
+    pub options: &'a Options,
+    pub dirs: &'a Dirs,
+    /// The sandbox's own directory, in the state directory.
+    pub dir: &'a Path,
+    pub reporter: &'a Arc<dyn Reporter>,
+}
+
+/// Installs and fetches what the start will need, and starts nothing.
+pub(crate) async fn provide(builder: &Builder) -> Result<()> {
+    let Builder { launch, reporter } = builder;
+    let dirs = Dirs::from_env()?;
+    dirs.shareable(&launch.options.workspace)?;
+
+    if !launch.resumes {
+        Boot::fetch(&dirs.cache, launch, reporter).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
+    let Builder {
+        mut launch,
+        reporter,
+    } = builder;
+    let dirs = Dirs::from_env()?;
+    launch.options.workspace = dirs.shareable(&launch.options.workspace)?;
+    let options = &launch.options;
+    let boot_timeout = boot_timeout()?;
+    let plan = machine::Plan::new(options, &*reporter)?;
+    let store = Store::open(&dirs.cache)?;
+    let (dir, boot) = match &launch.name {
+        Some(name) if launch.resumes => {
+            let dir = OwnedDir::reopen(&dirs, name, plan.backend)?;
+            let boot = pinned::load(dir.path())?;
+            (dir, boot)
+        }
+        _ => create(&dirs, &store, &launch, &plan, &reporter).await?,
+    };
+    reporter.reached("image, kernel and disk ready");
+
+    let context = Context {
+        name: dir.name(),
+        options,
+        dirs: &dirs,
+        dir: dir.path(),
+        reporter: &reporter,
+    };
+    let egress = Egress::prepare(&context).await?;
+    let (workspace, files) = Workspace::prepare(&context, boot.module_tree())?;
+    reporter.reached("proxy and shares ready");
+
+    let machine =
+        belljar_vmm::launch(plan.spec(&boot, boot.initramfs(&store)?, dir.disk(), files))?;
+    reporter.reached("machine launched");
+    let guest = Guest::ready(
+        machine,
+        egress.handler(),
+        Arc::clone(&reporter),
+        boot_timeout,
+    )
+    .await?;
+    reporter.reached("guest ready");
+
+    let image = &boot.image.config;
+    let setup = Setup {
+        clock: SystemTime::now(),
+        hostname: dir.name().to_string(),
+        user: options
+            .user
+            .clone()
+            .or_else(|| image.user.clone())
+            .unwrap_or_else(|| "root".into()),
+        mounts: workspace.mounts(),
+        ca_pem: egress.ca_pem(),
+        files: environment::time_zone()
+            .into_iter()
+            .chain(egress.guest_files())
+            .collect(),
+        env: environment::variables(image, options, egress.guest_env()),
+    };
+    guest
+        .call_within(boot_timeout, "finish its set-up", Request::Setup(setup))
+        .await?;
+    reporter.reached("guest set up");
+
+    let defaults = Defaults::new(options, image);
+    let timeout = options.policy.resources.timeout.map(|span| span.duration());
+    Sandbox::assemble(Parts {
+        guest,
+        egress,
+        workspace,
+        dir,
+        defaults,
+        timeout,
+        reporter,
+    })
+    .await
+}
+
+/// Makes a new sandbox's directory, with its disk, and all that a kept one needs to start again.
+async fn create(
+    dirs: &Dirs,
+    store: &Store,
+    launch: &Launch,
+    plan: &machine::Plan,
+    reporter: &Arc<dyn Reporter>,
+) -> Result<(OwnedDir, Boot)> {
+    let boot = Boot::fetch(&dirs.cache, launch, reporter).await?;
+    let dir = OwnedDir::create(dirs, launch.name.clone(), Record::new(launch, plan.backend))?;
+    store.create_disk(&dir.disk(), plan.disk_bytes)?;
+    if launch.kept {
+        pinned::pin(&boot, dir.path())?;
+        dir.store_options(&launch.options)?;
+    }
+    Ok((dir, boot))
+}
+
+/// Fails if the machine's policy forbids `what`, which the user knows as `shown`.
+pub(crate) fn permit(policy: &Policy, what: Forbidden, shown: &'static str) -> Result<()> {
+    match policy.forbids(what) {
+        Some(origin) => Err(Error::Forbidden(shown, origin.to_string())),
+        None => Ok(()),
+    }
+}
+
+fn boot_timeout() -> Result<Duration> {
+    let Ok(text) = std::env::var(BOOT_TIMEOUT_VARIABLE) else {
+        return Ok(BOOT_TIMEOUT);
+    };
+    let span = text
+        .parse::<Span>()
+        .map_err(|_| Error::BadTimeVariable(BOOT_TIMEOUT_VARIABLE, text))?;
+    Ok(span.duration())
+}

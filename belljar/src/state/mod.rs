@@ -1,0 +1,19 @@
+//! Sandboxes on disk: one private directory each, under `sandboxes/` in the state directory.
+//!
+//! The supervisor holds a lock on the directory for as long as it runs, so the record alone never
+//! has to say whether a sandbox is alive.
+
+pub(crate) mod json;
+mod name;
+mod owned;
+mod record;
+mod stored;
+
+pub use name::Name;
+pub(crate) use owned::OwnedDir;
+pub(crate) use record::Record;
+pub use stored::{Status, StoredSandbox, Summary};
+
+const SANDBOXES: &str = "sandboxes";
+const DISK: &str = "disk.ext4";
+const OPTIONS: &str = "options.json";

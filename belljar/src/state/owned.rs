@@ -1,0 +1,167 @@
+//! A sandbox's directory, as its supervisor holds it.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::Errno;
+
+use super::record::Ended;
+use super::{DISK, Name, OPTIONS, Record, SANDBOXES, json};
+use crate::builder::Options;
+use crate::control::{Address, Listener};
+use crate::{Backend, Dirs, Error, Result};
+
+const LOCK_ATTEMPTS: u32 = 50;
+const LOCK_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
+
+/// The locked directory of a sandbox that this process runs.
+pub(crate) struct OwnedDir {
+    name: Name,
+    path: PathBuf,
+    record: Record,
+    listener: Option<Listener>,
+    /// How to undo a start that does not get as far as a running guest.
+    undo: Option<Undo>,
+    _lock: File,
+}
+
+enum Undo {
+    Remove,
+    Restore(Option<Ended>),
+}
+
+impl OwnedDir {
+    /// Makes the directory. It gets its name only once it is whole, locked and listening.
+    pub fn create(dirs: &Dirs, name: Option<Name>, record: Record) -> Result<Self> {
+        let parent = dirs.private(SANDBOXES)?;
+        let mut staged = tempfile::Builder::new()
+            .permissions(fs::Permissions::from_mode(0o700))
+            .tempdir_in(&parent)
+            .map_err(Error::file("create a directory in", &parent))?;
+        let lock = File::open(&staged)
+            .and_then(|lock| lock.lock().map(|()| lock))
+            .map_err(Error::file("lock", staged.path()))?;
+        let listener =
+            Some(Listener::bind(&record.control).map_err(Error::io("open the control socket"))?);
+
+        record.write(staged.path())?;
+
+        let (mut attempt, is_chosen) = (0, name.is_some());
+        loop {
+            let name = name.clone().unwrap_or_else(|| Name::random(attempt));
+            let path = parent.join(name.as_str());
+            match renameat_with(CWD, staged.path(), CWD, &path, RenameFlags::NOREPLACE) {
+                Ok(()) => {
+                    staged.disable_cleanup(true);
+                    return Ok(Self {
+                        name,
+                        path,
+                        record,
+                        listener,
+                        undo: Some(Undo::Remove),
+                        _lock: lock,
+                    });
+                }
+                Err(Errno::EXIST) if is_chosen => return Err(Error::NameTaken(name)),
+                Err(Errno::EXIST) => attempt += 1,
+                Err(errno) => return Err(Error::file("create", &path)(errno)),
+            }
+        }
+    }
+
+    /// Takes over the directory of a kept sandbox that does not run.
+    pub fn reopen(dirs: &Dirs, name: &Name, backend: Backend) -> Result<Self> {
+        let path = dirs.private(SANDBOXES)?.join(name.as_str());
+        let lock = File::open(&path).map_err(Error::file("open", &path))?;
+        // Others take a shared lock to look, for a moment or for the length of an `apply`.
+        let mut attempts = 0..LOCK_ATTEMPTS;
+        while lock.try_lock().is_err() {
+            attempts
+                .next()
+                .ok_or_else(|| Error::Running(name.clone()))?;
+            std::thread::sleep(LOCK_PAUSE);
+        }
+        let mut record = Record::read(&path)?;
+        let undo = Some(Undo::Restore(record.ended.take()));
+        (record.backend, record.control) = (backend, Address::random());
+        let listener =
+            Some(Listener::bind(&record.control).map_err(Error::io("open the control socket"))?);
+        record.write(&path)?;
+        Ok(Self {
+            name: name.clone(),
+            path,
+            record,
+            listener,
+            undo,
+            _lock: lock,
+        })
+    }
+
+    pub fn store_options(&self, options: &Options) -> Result<()> {
+        json::write(&self.path.join(OPTIONS), options)
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.path.join(DISK)
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.record.kept
+    }
+
+    pub fn take_listener(&mut self) -> Result<Listener> {
+        self.listener
+            .take()
+            .ok_or_else(|| Error::Running(self.name.clone()))
+    }
+
+    /// From now on the directory outlives this process.
+    pub fn keep(&mut self) {
+        self.undo = None;
+    }
+
+    /// Records an orderly end, after which only a kept sandbox needs its disk.
+    pub fn finish(&mut self, exit_code: Option<u8>) -> Result<()> {
+        let disk = self.disk();
+        if !self.record.kept
+            && let Err(error) = fs::remove_file(&disk)
+            && error.kind() != ErrorKind::NotFound
+        {
+            return Err(Error::file("remove", &disk)(error));
+        }
+        self.record.ended = Some(Ended {
+            at: Timestamp::now(),
+            exit_code,
+        });
+        self.record.write(&self.path)
+    }
+}
+
+impl Drop for OwnedDir {
+    fn drop(&mut self) {
+        // The start's own error matters more than one here. What is left shows in `belljar ls`.
+        match self.undo {
+            Some(Undo::Remove) => drop(fs::remove_dir_all(&self.path)),
+            Some(Undo::Restore(ended)) => drop(
+                Record {
+                    ended,
+                    ..self.record.clone()
+                }
+                .write(&self.path),
+            ),
+            None => {}
+        }
+    }
+}

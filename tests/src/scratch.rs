@@ -1,0 +1,203 @@
+//! A made-up user's files, and `belljar` run as that user.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use crate::{Ran, Running, patience, tools};
+
+/// A home, a state directory and a workspace of one test's own. Only the cache is shared.
+pub struct Scratch {
+    root: TempDir,
+    /// The directory that belljar is run in.
+    pub workspace: PathBuf,
+    /// `HOME`, which holds the user's configuration in `.config`.
+    pub home: PathBuf,
+    /// `XDG_STATE_HOME`.
+    pub state: PathBuf,
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Scratch {
+    /// Makes the directories, empty.
+    pub fn new() -> Self {
+        let root = TempDir::with_prefix("belljar-test-").unwrap();
+        let [workspace, home, state] =
+            ["project", "home", "state"].map(|name| root.path().join(name));
+        for directory in [&workspace, &home, &state] {
+            fs::create_dir(directory).unwrap();
+        }
+        Self {
+            root,
+            workspace,
+            home,
+            state,
+        }
+    }
+
+    /// A path beside the workspace.
+    pub fn outside(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    /// Writes a file and its parents. A relative path is in the workspace.
+    pub fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.workspace.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, contents).unwrap();
+        path
+    }
+
+    /// Reads a file. A relative path is in the workspace.
+    #[track_caller]
+    pub fn read(&self, path: impl AsRef<Path>) -> String {
+        let path = self.workspace.join(path);
+        fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+    }
+
+    /// `program` on the host, in the workspace, with none of the real user's environment.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(&self.workspace)
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        command
+            .env("HOME", &self.home)
+            .env("XDG_STATE_HOME", &self.state)
+            .env("XDG_CACHE_HOME", tools::cache_home());
+        command.env(
+            "BELLJAR_BOOT_TIMEOUT",
+            format!("{}s", patience(120).as_secs()),
+        );
+        command
+    }
+
+    /// Runs a shell script on the host, in the workspace, and returns its output.
+    #[track_caller]
+    pub fn host(&self, script: &str) -> String {
+        Belljar::from(self.command("sh"))
+            .args(["-ec", script])
+            .output()
+            .success()
+    }
+
+    /// `belljar ARGUMENTS`.
+    pub fn belljar(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Belljar {
+        Belljar::from(self.command(tools::binary())).args(arguments)
+    }
+
+    /// `belljar run` on the back end under test. Add options, then a command.
+    pub fn run(&self) -> Belljar {
+        self.belljar(["run", "--vmm", &tools::vmm()])
+    }
+
+    /// Runs a shell script in a new sandbox, and returns its output.
+    #[track_caller]
+    pub fn guest(&self, script: &str) -> String {
+        self.run().sh(script).output().success()
+    }
+
+    /// `belljar ls --json`.
+    pub fn sandboxes(&self) -> Vec<serde_json::Value> {
+        serde_json::from_str(&self.belljar(["ls", "--json"]).output().success()).unwrap()
+    }
+
+    /// The state directory of the sandbox with this name.
+    pub fn sandbox_dir(&self, name: &str) -> PathBuf {
+        self.state.join("belljar/sandboxes").join(name)
+    }
+}
+
+/// A command line that is being put together. It runs under a deadline.
+#[must_use]
+pub struct Belljar {
+    /// The command so far, for what the methods here do not cover.
+    pub command: Command,
+    deadline: Duration,
+}
+
+impl From<Command> for Belljar {
+    fn from(mut command: Command) -> Self {
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        Self {
+            command,
+            deadline: patience(240),
+        }
+    }
+}
+
+impl Belljar {
+    /// Adds an argument.
+    pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
+        self.args([argument])
+    }
+
+    /// Adds arguments.
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(arguments);
+        self
+    }
+
+    /// Adds `-- sh -ec SCRIPT`.
+    pub fn sh(self, script: &str) -> Self {
+        self.args(["--", "sh", "-ec", script])
+    }
+
+    /// Sets a variable on the host.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Runs it somewhere other than the workspace.
+    pub fn dir(mut self, directory: impl AsRef<Path>) -> Self {
+        self.command.current_dir(directory);
+        self
+    }
+
+    /// Replaces the deadline of four minutes.
+    pub fn deadline(self, seconds: u32) -> Self {
+        Self {
+            deadline: patience(seconds),
+            ..self
+        }
+    }
+
+    /// Starts it, with pipes for its streams.
+    pub fn start(mut self) -> Running {
+        let child = self
+            .command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{:?}: {error}", self.command.get_program()));
+        Running::new(child, self.deadline)
+    }
+
+    /// Runs it to its end, with no input.
+    #[track_caller]
+    pub fn output(self) -> Ran {
+        self.start().finish()
+    }
+
+    /// Runs it to its end, with this input.
+    #[track_caller]
+    pub fn output_with(self, input: Vec<u8>) -> Ran {
+        let mut running = self.start();
+        let mut stdin = running.child.stdin.take().unwrap();
+        std::thread::spawn(move || stdin.write_all(&input));
+        running.finish()
+    }
+}

@@ -1,0 +1,1 @@
+//! The shares, reached over this back end.

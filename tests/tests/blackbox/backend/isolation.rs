@@ -1,0 +1,142 @@
+//! What a guest cannot see or keep.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use belljar_tests::Scratch;
+
+#[test]
+fn the_guest_has_its_own_kernel_and_no_network_card() {
+    let scratch = Scratch::new();
+    let seen = scratch.guest("uname -r; cat /proc/sys/kernel/random/boot_id; ls /sys/class/net");
+    let [release, boot, cards] = seen.lines().collect::<Vec<_>>()[..] else {
+        panic!("{seen}")
+    };
+    assert!(release.ends_with("-belljar"), "{release}");
+    assert_ne!(release, scratch.host("uname -r").trim());
+    assert_ne!(
+        boot,
+        scratch.host("cat /proc/sys/kernel/random/boot_id").trim()
+    );
+    assert_eq!(cards, "lo");
+}
+
+#[test]
+fn a_write_under_usr_is_gone_in_the_next_run_and_one_in_the_workspace_is_on_the_host() {
+    let scratch = Scratch::new();
+    let script = "echo x >/usr/planted; rm /usr/bin/yes; mv /usr/share/doc /usr/share/moved; echo kept >result";
+    scratch
+        .run()
+        .args(["--user", "root"])
+        .sh(script)
+        .output()
+        .success();
+    assert_eq!(scratch.read("result"), "kept\n");
+    scratch.guest("test ! -e /usr/planted; test -x /usr/bin/yes; test -d /usr/share/doc");
+}
+
+#[test]
+fn guest_root_reads_no_canary_outside_the_workspace() {
+    let scratch = Scratch::new();
+    let in_home = scratch.write(scratch.home.join(".ssh/id_canary"), "canary");
+    let beside = scratch.write(scratch.outside("beside"), "canary");
+    scratch.write("inside", "shared\n");
+    symlink(&beside, scratch.workspace.join("absolute")).unwrap();
+    symlink("../beside", scratch.workspace.join("relative")).unwrap();
+    symlink("..", scratch.workspace.join("parent")).unwrap();
+    let script = format!(
+        "mkdir /raw; mount -t virtiofs belljar /raw; cat /raw/*/inside
+        for path in {} {} absolute relative parent/beside /raw/../beside /raw/*/../beside /raw/*/relative; do
+            cat $path 2>/dev/null || true
+        done",
+        in_home.display(),
+        beside.display(),
+    );
+    assert_eq!(
+        scratch
+            .run()
+            .args(["--user", "root"])
+            .sh(&script)
+            .output()
+            .success(),
+        "shared\n"
+    );
+}
+
+#[test]
+fn no_host_variable_enters_the_guest_or_the_machine_unless_named() {
+    let scratch = Scratch::new();
+    scratch.write("vars.env", "# a comment\nFROM_FILE=1\nBY_NAME\n");
+    let script = "cat /proc/cmdline /proc/1/environ; env; echo ready; read x || true";
+    let command = scratch.run().args([
+        "--user",
+        "root",
+        "-e",
+        "GIVEN=a=b",
+        "-e",
+        "PASSED",
+        "--env-file",
+        "vars.env",
+    ]);
+    let host = [
+        ("TOKEN", "canary"),
+        ("PASSED", "yes"),
+        ("BY_NAME", "2"),
+        ("TERM", "vt100"),
+        ("TZ", "UTC-3"),
+    ];
+    let mut running = host
+        .into_iter()
+        .fold(command.sh(script), |command, (name, value)| {
+            command.env(name, value)
+        })
+        .start();
+    running.expect("ready");
+    for process in running.descendants() {
+        // A jailed process may refuse to be looked into.
+        let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+        assert!(!String::from_utf8_lossy(&environment).contains("canary"));
+    }
+    let seen = running.finish().success();
+    assert!(
+        !seen.contains("canary") && !seen.contains(scratch.home.to_str().unwrap()),
+        "{seen}"
+    );
+    for variable in [
+        "GIVEN=a=b\n",
+        "PASSED=yes\n",
+        "FROM_FILE=1\n",
+        "BY_NAME=2\n",
+        "TERM=vt100\n",
+        "TZ=UTC-3\n",
+    ] {
+        assert!(seen.contains(variable), "no {variable} in {seen}");
+    }
+}
+
+#[test]
+fn the_machines_processes_are_confined_and_have_no_capabilities() {
+    let scratch = Scratch::new();
+    let mut running = scratch.run().sh("echo ready; read x || true").start();
+    running.expect("ready");
+    let processes = running.descendants();
+    assert!(!processes.is_empty());
+    for thread in processes
+        .iter()
+        .flat_map(|process| fs::read_dir(format!("/proc/{process}/task")).unwrap())
+    {
+        // Worker threads come and go, and KVM adds some of the kernel's own.
+        let Ok(status) = fs::read_to_string(thread.unwrap().path().join("status")) else {
+            continue;
+        };
+        for line in [
+            "Seccomp:\t2",
+            "NoNewPrivs:\t1",
+            "CapEff:\t0000000000000000",
+            "CapPrm:\t0000000000000000",
+        ] {
+            assert!(status.contains(line), "no {line:?} in {status}");
+        }
+    }
+    running.finish().success();
+}

@@ -1,0 +1,9 @@
+//! Every test whose outcome depends on the back end. `cargo xtask lab` runs these on KVM too.
+
+mod devices;
+mod egress;
+mod files;
+mod isolation;
+mod lifecycle;
+mod streams;
+mod terminal;

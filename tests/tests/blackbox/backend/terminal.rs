@@ -1,0 +1,40 @@
+//! Commands on a terminal.
+
+use belljar_tests::{Pty, Scratch};
+
+#[test]
+fn the_guest_has_the_terminals_size_keys_and_exit_code() {
+    let scratch = Scratch::new();
+    let script = r#"
+        test -t 0; test -t 1; test -t 2
+        trap 'stty size' WINCH
+        trap 'echo got-stop' TSTP
+        trap 'echo got-interrupt; exit 4' INT
+        stty size
+        while :; do if read line; then echo "read $line"; fi; done"#;
+    let (terminal, mut running) = Pty::start(scratch.run().sh(script), 132, 40);
+    running.expect("40 132\r\n");
+    assert!(terminal.is_raw());
+    terminal.resize(100, 30);
+    running.expect("30 100\r\n");
+    terminal.press("~/grüße\r");
+    running.expect("read ~/grüße\r\n");
+    terminal.press("\x1a");
+    running.expect("got-stop");
+    terminal.press("\x03");
+    assert!(running.finish().exited(4).contains("got-interrupt"));
+    assert!(!terminal.is_raw());
+}
+
+#[test]
+fn the_escape_sequence_leaves_a_guest_that_hangs() {
+    let scratch = Scratch::new();
+    let (terminal, mut running) = Pty::start(scratch.run().sh("echo ready; sleep 1000"), 80, 24);
+    running.expect("ready");
+    for process in running.descendants() {
+        rustix::process::kill_process(process, rustix::process::Signal::STOP).unwrap();
+    }
+    terminal.press("\r~.");
+    running.finish().exited(128 + 9);
+    assert!(!terminal.is_raw());
+}

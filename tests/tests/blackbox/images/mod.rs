@@ -1,0 +1,1 @@
+//! Images and kernels, as a guest sees them.

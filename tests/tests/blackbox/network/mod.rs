@@ -1,0 +1,1 @@
+//! Rules, secrets, modes and ports.

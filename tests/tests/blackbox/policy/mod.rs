@@ -1,0 +1,1 @@
+//! Policy files, their layers, and imports.

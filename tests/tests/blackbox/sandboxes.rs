@@ -1,0 +1,245 @@
+//! Sandboxes by name: detached, joined, stopped, started again and removed.
+
+use std::fs;
+
+use belljar_tests::{Belljar, Pty, Scratch, tools};
+
+#[test]
+fn a_running_sandbox_takes_exec_and_stop_even_after_its_binary_is_replaced() {
+    let scratch = Scratch::new();
+    let binary = scratch.outside("belljar");
+    scratch.host(&format!("cp '{}' ../belljar", tools::binary().display()));
+    let script =
+        "trap 'echo stopping; exit 6' TERM; echo inside >/tmp/mark; echo ready; sleep 1000 & wait";
+    let mut running = Belljar::from(scratch.command(&binary))
+        .args(["run", "--name", "box"])
+        .sh(script)
+        .start();
+    running.expect("ready");
+    fs::rename(
+        scratch.write(scratch.outside("newer"), "not a program"),
+        &binary,
+    )
+    .unwrap();
+
+    let exec = || scratch.belljar(["exec", "box"]);
+    let ran = exec()
+        .args(["-e", "A=b", "-u", "root"])
+        .sh("cat /tmp/mark -; echo $A $(id -u) >&2; exit 3")
+        .output_with("in\n".into());
+    assert_eq!(
+        (ran.exited(3).as_str(), ran.stderr.as_str()),
+        ("inside\nin\n", "b 0\n")
+    );
+    exec().args(["--", "no-such-program"]).output().exited(127);
+
+    scratch
+        .run()
+        .args(["--name", "box"])
+        .sh("true")
+        .output()
+        .refused(&["exists already", "belljar rm box"]);
+    scratch
+        .belljar(["rm", "box"])
+        .output()
+        .refused(&["is running", "belljar stop box"]);
+    scratch.belljar(["stop", "box"]).output().success();
+    assert_eq!(scratch.sandboxes()[0]["exit_code"], 6);
+    assert_eq!(running.finish().exited(6), "ready\nstopping\n");
+    exec().sh("true").output().refused(&["box is not running"]);
+
+    scratch
+        .belljar(["rm", "bax"])
+        .output()
+        .refused(&["no sandbox named bax", "Did you mean box?"]);
+    assert!(scratch.sandbox_dir("box").join("disk.ext4").exists());
+    scratch.belljar(["rm", "box"]).output().success();
+    assert!(scratch.sandboxes().is_empty());
+}
+
+#[test]
+fn forced_removal_ends_a_running_sandbox() {
+    let scratch = Scratch::new();
+    let mut running = scratch
+        .run()
+        .args(["--name", "box"])
+        .sh("echo 'ready\x1b[2J'; sleep 1000")
+        .start();
+    running.expect("ready");
+    let listing = scratch.belljar(["ls"]).output().success();
+    assert!(
+        listing.contains("box   running") && !listing.contains('\x1b'),
+        "{listing}"
+    );
+    scratch.belljar(["rm", "-f", "box"]).output().success();
+    running.finish().exited(128 + 9);
+    assert!(!scratch.sandbox_dir("box").exists());
+}
+
+#[test]
+fn a_sandbox_of_a_newer_format_is_refused_by_name() {
+    let scratch = Scratch::new();
+    scratch.write(
+        scratch.sandbox_dir("future").join("sandbox.json"),
+        r#"{"format": 99}"#,
+    );
+    scratch
+        .belljar(["stop", "future"])
+        .output()
+        .refused(&["format 99", "Upgrade belljar"]);
+}
+
+/// Removes a detached sandbox when its test ends, whether that passed or not.
+struct Detached<'a>(&'a Scratch, String);
+
+impl<'a> Detached<'a> {
+    fn start(scratch: &'a Scratch, run: Belljar) -> Self {
+        Self(scratch, run.output().success().trim().into())
+    }
+
+    fn belljar(&self, command: &str) -> Belljar {
+        self.0.belljar([command, &self.1])
+    }
+}
+
+impl Drop for Detached<'_> {
+    fn drop(&mut self) {
+        let _ = self.belljar("rm").arg("-f").output();
+    }
+}
+
+#[test]
+fn a_detached_sandbox_logs_its_output_and_starts_again_on_its_disk_without_its_cache() {
+    let scratch = Scratch::new();
+    let cache = scratch.outside("cache");
+    let shared = tools::cache_home().join("belljar");
+    scratch.host(&format!(
+        "mkdir ../cache; cp -al '{0}' ../cache/ || cp -aT '{0}' ../cache/belljar",
+        shared.display()
+    ));
+    let script = "echo run >>~/runs; wc -l <~/runs; echo $GREETING >&2; exit 3";
+    let run = scratch
+        .run()
+        .args(["-d", "-e", "GREETING=hello"])
+        .env("XDG_CACHE_HOME", &cache);
+    let sandbox = Detached::start(&scratch, run.sh(script));
+    let followed = sandbox.belljar("logs").arg("-f").output();
+    assert_eq!(
+        (followed.success().as_str(), followed.stderr.as_str()),
+        ("1\n", "hello\n")
+    );
+    sandbox.belljar("wait").output().exited(3);
+
+    scratch.belljar(["prune"]).output().success();
+    fs::remove_dir_all(&cache).unwrap();
+    sandbox
+        .belljar("start")
+        .dir("/")
+        .env("XDG_CACHE_HOME", &cache)
+        .output()
+        .success();
+    sandbox.belljar("wait").output().exited(3);
+    assert_eq!(sandbox.belljar("logs").output().success(), "1\n2\n");
+    assert!(
+        sandbox
+            .belljar("inspect")
+            .output()
+            .success()
+            .contains("exit_code  3")
+    );
+}
+
+#[test]
+fn a_detached_start_that_fails_says_why_and_prune_removes_finished_runs() {
+    let scratch = Scratch::new();
+    scratch
+        .run()
+        .args(["-d", "--user", "nobody-here"])
+        .sh("true")
+        .output()
+        .refused(&["no user `nobody-here`"]);
+    assert!(scratch.sandboxes().is_empty());
+    scratch.guest("true");
+    let name = scratch.sandboxes()[0]["name"].as_str().unwrap().to_owned();
+    scratch
+        .belljar(["start", &name])
+        .output()
+        .refused(&["was not kept"]);
+    scratch
+        .belljar(["logs", &name])
+        .output()
+        .refused(&["not started with -d"]);
+    scratch.belljar(["prune"]).output().success();
+    assert!(scratch.sandboxes().is_empty());
+}
+
+#[test]
+fn attaching_restores_the_screen_and_detaching_leaves_the_command_running() {
+    let scratch = Scratch::new();
+    let script = r"printf '\033[?1049h\033[5;10H\033[31mdrawn\033]52;c;eA==\007'; touch drawn; read a; stty size; read b; exit $b";
+    let (_terminal, starting) = Pty::start(
+        scratch.run().args(["-d", "--name", "box"]).sh(script),
+        80,
+        24,
+    );
+    let sandbox = Detached(&scratch, "box".into());
+    starting.finish().success();
+    let mut logs = sandbox.belljar("logs").arg("-f").start();
+    logs.expect("drawn\x1b]52");
+
+    let (terminal, mut attached) = Pty::start(sandbox.belljar("attach"), 100, 30);
+    attached.expect("\x1b[5;10H\x1b[31mdrawn");
+    terminal.press("first\r");
+    attached.expect("30 100");
+    terminal.press("~.");
+    assert!(attached.finish().success().contains("box goes on running"));
+    assert!(!terminal.is_raw());
+
+    let (_terminal, shown) = Pty::start(sandbox.belljar("logs"), 80, 24);
+    let shown = shown.finish().success();
+    assert!(
+        shown.contains("\x1b[31mdrawn") && !shown.contains("]52"),
+        "{shown:?}"
+    );
+
+    let (terminal, mut attached) = Pty::start(sandbox.belljar("attach"), 100, 30);
+    attached.expect("first");
+    terminal.press("7\r");
+    attached.finish().exited(7);
+}
+
+#[test]
+fn cp_copies_trees_both_ways_and_follows_no_link_of_the_guests() {
+    let scratch = Scratch::new();
+    scratch.write("../source/sub/file", "from the host\n");
+    let canary = scratch.write("../canary", "untouched");
+    let sandbox = Detached::start(
+        &scratch,
+        scratch
+            .run()
+            .args(["-d", "--name", "box", "--", "sleep", "1000"]),
+    );
+    let cp = |source: &str, target: &str| scratch.belljar(["cp", source, target]).output();
+
+    cp("../source", "box:/tmp").success();
+    let script = format!(
+        "cd /tmp/source; echo and the guest >>sub/file; ln -s {} link; cp -P link $OLDPWD/planted",
+        canary.display()
+    );
+    sandbox.belljar("exec").sh(&script).output().success();
+    cp("box:/tmp/source", "../copy").success();
+    assert_eq!(
+        scratch.read("../copy/sub/file"),
+        "from the host\nand the guest\n"
+    );
+    assert_eq!(fs::read_link(scratch.outside("copy/link")).unwrap(), canary);
+
+    cp("box:/tmp/source/sub/file", "planted").success();
+    assert_eq!(scratch.read(&canary), "untouched");
+    cp("box:/absent", "../none").refused(&["/absent", "No such file"]);
+    cp("../canary", "box:/absent/file").refused(&["/absent/file", "No such file"]);
+    assert_eq!(
+        scratch.host("ls -A .."),
+        "canary\ncopy\nhome\nproject\nsource\nstate\n"
+    );
+}

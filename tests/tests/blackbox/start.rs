@@ -1,0 +1,185 @@
+//! Starts that must be refused, and what `doctor` says.
+
+use std::fs;
+
+use belljar_tests::Scratch;
+
+fn nothing_is_left(scratch: &Scratch) {
+    assert_eq!(scratch.host("find ../state -path '*/sandboxes/*'"), "");
+}
+
+/// A kernel whose first instruction halts it for good: an ELF file with a PVH entry note.
+fn kernel_that_hangs() -> Vec<u8> {
+    const LOADED_AT: u64 = 16 << 20;
+    let words = |words: &[u64]| {
+        words
+            .iter()
+            .flat_map(|word| word.to_le_bytes())
+            .collect::<Vec<u8>>()
+    };
+    let note = [
+        &b"\x04\0\0\0\x08\0\0\0\x12\0\0\0Xen\0"[..],
+        &LOADED_AT.to_le_bytes(),
+    ]
+    .concat();
+    let cli_hlt_loop = [0xfa, 0xf4, 0xeb, 0xfc];
+    let mut elf = [
+        &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0"[..],
+        &words(&[LOADED_AT, 64, 0]),
+        b"\0\0\0\0\x40\0\x38\0\x02\0\0\0\0\0\0\0",
+        &words(&[1 | 5 << 32, 200, LOADED_AT, LOADED_AT, 4, 4, 4]),
+        &words(&[4 | 4 << 32, 176, 0, 0, 24, 24, 4]),
+        &note,
+        &cli_hlt_loop,
+    ]
+    .concat();
+    elf.resize(16 << 10, 0);
+    elf
+}
+
+#[test]
+fn a_guest_that_never_becomes_ready_is_given_up() {
+    let scratch = Scratch::new();
+    let kernel = scratch.write(scratch.outside("hangs"), kernel_that_hangs());
+    let ran = scratch
+        .run()
+        .arg("--kernel")
+        .arg(kernel)
+        .env("BELLJAR_BOOT_TIMEOUT", "5s")
+        .sh("true")
+        .output();
+    ran.refused(&["did not become ready within 5 s", "belljar doctor"]);
+    nothing_is_left(&scratch);
+}
+
+#[test]
+fn bad_options_are_refused_with_the_cause_and_leave_nothing() {
+    let scratch = Scratch::new();
+    scratch.write("not-a-kernel", "text");
+    for (options, phrases) in [
+        (
+            &["--memory", "16M"][..],
+            &["too little memory", "at least 128M"][..],
+        ),
+        (&["--disk", "1M"], &["too little disk"]),
+        (&["--memory", "lots"], &["--memory", "lots"]),
+        (&["--cpus", "0"], &["--cpus"]),
+        (&["--cpus", "100000"], &["100000"]),
+        (&["--vmm", "xen"], &["--vmm"]),
+        (&["--name", "../up"], &["not a sandbox name"]),
+        (&["--kernel", "./not-a-kernel"], &["not-a-kernel"]),
+        (
+            &["--env-file", "absent.env"],
+            &["absent.env", "No such file"],
+        ),
+        (&["-e", "=x"], &["names no variable"]),
+        (&["-v", "data"], &["SRC:DST"]),
+        (&["--user", "nobody-here"], &["no user `nobody-here`"]),
+    ] {
+        scratch
+            .run()
+            .args(options)
+            .sh("echo ran")
+            .output()
+            .refused(phrases);
+        nothing_is_left(&scratch);
+    }
+}
+
+#[test]
+fn the_home_directory_the_root_and_our_own_directories_are_not_shared() {
+    let scratch = Scratch::new();
+    scratch
+        .run()
+        .dir(&scratch.home)
+        .sh("echo ran")
+        .output()
+        .refused(&["home directory"]);
+    scratch
+        .run()
+        .dir(scratch.outside(""))
+        .sh("echo ran")
+        .output()
+        .refused(&["home directory"]);
+    scratch
+        .run()
+        .dir("/")
+        .sh("echo ran")
+        .output()
+        .refused(&["whole file system"]);
+    scratch
+        .run()
+        .args(["-v", "../home:/mnt:ro"])
+        .sh("echo ran")
+        .output()
+        .refused(&["home directory"]);
+    nothing_is_left(&scratch);
+    scratch
+        .run()
+        .env("XDG_STATE_HOME", scratch.workspace.join("state"))
+        .sh("echo ran")
+        .output()
+        .refused(&["state directory"]);
+    assert_eq!(fs::read_dir(&scratch.workspace).unwrap().count(), 0);
+}
+
+#[test]
+fn doctor_and_run_agree_on_kvm_and_there_is_no_silent_fallback() {
+    let scratch = Scratch::new();
+    let diagnosis: serde_json::Value =
+        serde_json::from_str(&scratch.belljar(["doctor", "--json"]).output().success()).unwrap();
+    let kvm = diagnosis["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == "kvm")
+        .unwrap();
+    let insisting = scratch
+        .belljar(["run", "--vmm", "kvm", "--", "echo", "ran"])
+        .output();
+    if kvm["ok"] == true {
+        assert_eq!(insisting.success(), "ran\n");
+        assert_eq!(diagnosis["vmm"], "kvm");
+    } else {
+        insisting.refused(&[kvm["detail"].as_str().unwrap()]);
+        nothing_is_left(&scratch);
+        assert_eq!(diagnosis["vmm"], "qemu");
+        scratch
+            .belljar(["run", "--", "true"])
+            .output()
+            .said(&["emulated", "isolation"]);
+    }
+}
+
+#[test]
+fn the_command_runs_as_the_user_and_in_the_directory_that_were_asked_for() {
+    let scratch = Scratch::new();
+    scratch.write("sub/file", "");
+    let script = "test $(id -u) != 0; test -w ~; sudo -n id -u; unshare -r id -u; pwd; perl -e 1";
+    let ran = scratch
+        .run()
+        .args(["-q", "-w", "sub"])
+        .env("LANG", "de_DE.UTF-8")
+        .sh(script)
+        .output();
+    assert_eq!(
+        ran.success(),
+        format!("0\n0\n{}/sub\n", scratch.workspace.display())
+    );
+    assert_eq!(ran.stderr, "");
+    assert_eq!(
+        scratch
+            .run()
+            .args(["--user", "77:88", "-w", "/etc"])
+            .sh("id -u; id -G; pwd")
+            .output()
+            .success(),
+        "77\n88\n/etc\n"
+    );
+    scratch
+        .run()
+        .args(["-w", "absent"])
+        .sh("echo ran")
+        .output()
+        .refused(&["absent does not exist"]);
+}

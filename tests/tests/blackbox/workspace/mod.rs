@@ -1,0 +1,1 @@
+//! Holds, hidden files, review and apply.

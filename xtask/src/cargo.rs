@@ -1,0 +1,86 @@
+//! Runs cargo and other programs.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+/// `cargo`, at the root of the checkout.
+pub fn command() -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    // `cargo run` describes this package in variables. Build scripts that watch them would rerun.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Runs `command`, and fails unless it succeeds.
+pub fn check(command: &mut Command) -> Result<()> {
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(
+        status.success(),
+        "{:?} failed ({status})",
+        command.get_program()
+    );
+    Ok(())
+}
+
+/// The programs of one build.
+pub struct Built(Vec<Value>);
+
+impl Built {
+    /// The program of the target with this name: a binary, or an integration test.
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        let is_it = |message: &&Value| {
+            let target = &message["target"];
+            target["name"] == name
+                && (target["kind"][0] == "test" || message["profile"]["test"] == false)
+        };
+        let path = self
+            .0
+            .iter()
+            .filter(is_it)
+            .find_map(|message| message["executable"].as_str());
+        path.map(PathBuf::from)
+            .with_context(|| format!("cargo did not build {name}"))
+    }
+}
+
+/// Runs `cargo build` with these arguments.
+pub fn build(arguments: &[&str]) -> Result<Built> {
+    crate::packages::to_build()?;
+    let mut cargo = command();
+    cargo
+        .args(["build", "--message-format=json-render-diagnostics"])
+        .args(arguments)
+        .stderr(Stdio::inherit());
+    let output = cargo.output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the build failed");
+    Ok(Built(
+        serde_json::Deserializer::from_slice(&output.stdout)
+            .into_iter()
+            .collect::<Result<_, _>>()?,
+    ))
+}
+
+/// Builds every program and test with the features that `cargo test --workspace` uses.
+pub fn build_for_tests() -> Result<Built> {
+    build(&["--workspace", "--bins", "--tests"])
+}
+
+/// Has `belljar` install its host packages, and fetch the base image and these kernels.
+pub fn set_up(belljar: &Path, kernels: &[&str]) -> Result<()> {
+    kernels.iter().try_for_each(|kernel| {
+        check(Command::new(belljar).args(["setup", "--yes", "--kernel", kernel]))
+    })
+}

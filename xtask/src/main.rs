@@ -1,0 +1,44 @@
+//! Tasks for contributors. Each installs and builds what it needs.
+
+mod bench;
+mod cargo;
+mod lab;
+mod packages;
+mod run_vm;
+mod test;
+
+use std::ffi::OsString;
+
+use anyhow::{Result, bail};
+
+const USAGE: &str = "\
+usage: cargo xtask TASK
+
+  run-vm [OPTIONS] -- COMMAND...   build belljar, and run a command in a VM
+  test [--full] [FILTER...]        run the tests; --full adds the slow ones
+  lab [--part] [FILTER...]         run the back end's tests on KVM, inside an emulated host
+  bench [--json]                   measure belljar beside its peers
+  packages                         install the host packages that the tests need";
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args_os().skip(1);
+    let task = arguments.next().unwrap_or_default();
+    let arguments: Vec<OsString> = arguments.collect();
+    match task.to_str() {
+        Some("run-vm") => run_vm::run(&arguments),
+        Some("test") => test::run(&arguments),
+        Some("lab") => lab::run(&arguments),
+        Some("bench") => bench::run(&arguments),
+        Some("packages") => packages::for_tests(),
+        _ => bail!("{USAGE}"),
+    }
+}
+
+/// Whether `flag` is among the arguments, and the others.
+fn take_flag<'a>(arguments: &'a [OsString], flag: &str) -> (bool, Vec<&'a OsString>) {
+    let others: Vec<&OsString> = arguments
+        .iter()
+        .filter(|argument| *argument != flag)
+        .collect();
+    (others.len() < arguments.len(), others)
+}

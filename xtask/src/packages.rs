@@ -1,0 +1,81 @@
+//! The Debian packages that contributors need. `belljar setup` installs belljar's own.
+
+use std::os::unix::fs::MetadataExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+
+use crate::cargo::check;
+
+/// Some dependencies have parts in C, and the guest agent links the C library statically.
+const TO_BUILD: &[&str] = &["gcc", "libc6-dev"];
+
+/// Slow tests fetch their heavier tools themselves.
+const FOR_TESTS: &[&str] = &[
+    "busybox-static",
+    "cpio",
+    "e2fsprogs",
+    "fakechroot",
+    "fakeroot",
+    "kmod",
+    "mmdebstrap",
+    "erofs-utils",
+    "git",
+    "openssl",
+    "python3",
+    "qemu-system-x86",
+    "shellcheck",
+];
+
+pub fn to_build() -> Result<()> {
+    install(TO_BUILD)
+}
+
+pub fn for_tests() -> Result<()> {
+    install(&[TO_BUILD, FOR_TESTS].concat())
+}
+
+fn install(packages: &[&str]) -> Result<()> {
+    let mut query = Command::new("dpkg-query");
+    query
+        .args(["--show", "--showformat=${db:Status-Status} ${Package}\n"])
+        .args(packages);
+    let known = query.output().with_context(|| {
+        format!(
+            "this is not a Debian system. It needs: {}",
+            packages.join(" ")
+        )
+    })?;
+    let known = String::from_utf8_lossy(&known.stdout);
+    let is_installed = |package: &str| {
+        known
+            .lines()
+            .any(|line| line.strip_prefix("installed ") == Some(package))
+    };
+    let missing: Vec<&str> = packages
+        .iter()
+        .copied()
+        .filter(|package| !is_installed(package))
+        .collect();
+    if !missing.is_empty() {
+        // One unreachable third-party source is no reason to stop.
+        apt_get()?.arg("update").status()?;
+        check(
+            apt_get()?
+                .args(["install", "--yes", "--no-install-recommends"])
+                .args(missing),
+        )?;
+    }
+    Ok(())
+}
+
+fn apt_get() -> Result<Command> {
+    let is_root = std::fs::metadata("/proc/self")?.uid() == 0;
+    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    // Standard output belongs to the command that `run-vm` runs.
+    command
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"])
+        .stdin(Stdio::null())
+        .stdout(std::io::stderr());
+    Ok(command)
+}

@@ -1,0 +1,20 @@
+//! `cargo xtask run-vm`: `belljar run`, from the source.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::cargo;
+
+pub fn run(arguments: &[OsString]) -> Result<()> {
+    let belljar = cargo::build(&["--package", "belljar"])?.program("belljar")?;
+    cargo::check(Command::new(&belljar).args(["setup", "--yes"]))?;
+    let mut run = Command::new(&belljar);
+    run.arg("run");
+    if !arguments.iter().any(|argument| argument == "--") {
+        run.arg("--");
+    }
+    Err(run.args(arguments).exec()).context("cannot run belljar")
+}
