@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::PatternError;
 
+use crate::Conflict;
+
 /// The result of this crate's operations.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -34,6 +36,45 @@ pub enum Error {
     Handoff(#[source] io::Error),
     #[error("the held changes in {dir:?} have format {found}, from a newer belljar. Upgrade it")]
     NewerFormat { dir: PathBuf, found: u32 },
+    #[error("nothing is held at {path:?}. `belljar diff --stat` lists what is")]
+    NothingHeld { path: PathBuf },
+    #[error(
+        "nothing was applied: {}. Keep the host's side with `belljar discard NAME PATH`, or the \
+         guest's with `belljar apply --force NAME PATH`",
+        list(conflicts)
+    )]
+    Conflicts { conflicts: Vec<(PathBuf, Conflict)> },
+    #[error("the guest has changed {path:?} since `belljar diff` showed it. Run that again first")]
+    ChangedSinceShown { path: PathBuf },
+    #[error("an earlier `belljar apply` was cut short. Run it again to finish it")]
+    Interrupted,
+    #[error("another command keeps the held changes in {dir:?} locked. Try again when it is done")]
+    Busy { dir: PathBuf },
+    #[error(
+        "{path:?} is not the top of a git repository, so it has no branches. Leave out --branch"
+    )]
+    NoRepository { path: PathBuf },
+    #[error("cannot make the ref {name:?}: {problem}")]
+    BadRef { name: String, problem: String },
+    #[error("cannot run git, which brings the guest's commits over. Install it")]
+    NoGit(#[source] io::Error),
+    #[error(
+        "nothing was applied, as the guest's commits cannot come over: `git {command}` said \
+         {message:?}. To apply only files, name them"
+    )]
+    Git { command: String, message: String },
+}
+
+fn list(conflicts: &[(PathBuf, Conflict)]) -> String {
+    const NAMED: usize = 10;
+    let named = conflicts.iter().take(NAMED);
+    let mut parts: Vec<_> = named
+        .map(|(path, why)| format!("{path:?} conflicts, as {why}"))
+        .collect();
+    if conflicts.len() > NAMED {
+        parts.push(format!("so do {} more", conflicts.len() - NAMED));
+    }
+    parts.join("; ")
 }
 
 /// Says what was being done when an I/O error came.

@@ -2,12 +2,7 @@
 //!
 //! The supervisor calls [`prepare`], keeps the [`Host`], and passes the [`Handoff`] to the machine
 //! process, which makes a [`Server`] of it and feeds that the guest's FUSE requests.
-
-#![expect(
-    dead_code,
-    unused_imports,
-    reason = "held changes cannot be read back yet"
-)]
+//! [`Held`] reads back what the server held, during the run or after it.
 
 mod config;
 mod disk;
@@ -22,6 +17,10 @@ mod transport;
 mod view;
 
 pub use error::{Error, Result};
+pub use held::{
+    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Patch, Pending,
+    Summary, printable,
+};
 pub use host::Host;
 pub use prepare::prepare;
 pub use server::{Grant, SYSCALLS, Server, TOUCH_MTIME};

@@ -92,6 +92,11 @@ impl Plan {
     fn add_workspace(&mut self, given: &Path, spec: &Spec) -> Result<()> {
         let path = fs::canonicalize(given).context("open the workspace", given)?;
         let (around, followed) = git::survey(&path).context("look for git round", &path)?;
+        if spec.review && git::uses_reftable(&around) {
+            let problem = "--review cannot bring commits back to a repository that uses reftable. \
+                           Convert it with `git refs migrate --ref-format=files`";
+            return refuse(&path, problem);
+        }
         let view = |role, path: &Path, review: bool| {
             let inside = followed
                 .iter()

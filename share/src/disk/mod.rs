@@ -13,6 +13,9 @@ pub(crate) use self::version::{Version, digest};
 /// The mode bits that a guest may put on the host: all but set-user-id and set-group-id.
 pub(crate) const SAFE_MODE: u32 = 0o1777;
 
+/// The longest path beneath a share, as for any one system call.
+pub(crate) const MAX_PATH_BYTES: usize = 4095;
+
 /// The largest file that is parsed: a git config, a pointer file or a `package.json`.
 pub(crate) const MAX_TEXT_BYTES: u64 = 1 << 20;
 

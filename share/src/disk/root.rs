@@ -5,7 +5,7 @@ use std::fs::{File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use belljar_policy::paths::Kind;
@@ -195,7 +195,11 @@ impl Root {
     }
 
     pub(crate) fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let ((from_dir, from), (to_dir, to)) = (self.split(from)?, self.split(to)?);
+        self.link_to(from, self, to)
+    }
+
+    pub(crate) fn link_to(&self, from: &Path, other: &Self, to: &Path) -> io::Result<()> {
+        let ((from_dir, from), (to_dir, to)) = (self.split(from)?, other.split(to)?);
         Ok(fs::linkat(from_dir, from, to_dir, to, AtFlags::empty())?)
     }
 
@@ -230,6 +234,14 @@ impl Root {
         })?;
         let mut children_first = doomed.iter().rev();
         children_first.try_for_each(|(path, is_dir)| self.remove(path, *is_dir))
+    }
+
+    /// Removes all that is in this directory.
+    pub(crate) fn clear(&self) -> io::Result<()> {
+        let names = self.list(Path::new(""))?;
+        names
+            .iter()
+            .try_for_each(|name| self.remove_all(Path::new(name)))
     }
 
     /// Removes the directories at and beneath `path` that hold nothing but directories.

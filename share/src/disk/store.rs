@@ -80,9 +80,23 @@ impl Store {
 
     /// Removes what a killed server left unfinished. No server may be running.
     pub(crate) fn sweep(&self) -> io::Result<()> {
-        let names = self.drafts.list(Path::new(""))?;
-        let mut paths = names.iter().map(Path::new);
-        paths.try_for_each(|path| self.drafts.remove_all(path))
+        self.drafts.clear()
+    }
+
+    /// Drops every change. The marks go first, since one that is left alone means a deletion.
+    pub(crate) fn clear(&self) -> io::Result<()> {
+        self.marks.clear()?;
+        self.tree.clear()
+    }
+
+    /// Whether the store has none of the guest's files. It may still have deletions.
+    pub(crate) fn is_empty(&self) -> bool {
+        let mut has_files = false;
+        let walked = self.tree.walk(Path::new(""), |_, meta| {
+            has_files |= !meta.is_dir();
+            Ok(!has_files)
+        });
+        walked.is_ok() && !has_files
     }
 
     pub(crate) fn is_marked(&self, path: &Path) -> io::Result<bool> {

@@ -78,6 +78,10 @@ impl Version {
         self.content == digest(bytes)
     }
 
+    pub(crate) fn has_content_of(&self, other: &Self) -> bool {
+        self.content == other.content
+    }
+
     /// Whether the version stays the same when the file's time changes.
     pub(crate) fn is_hashed(&self) -> bool {
         !self.content.contains('@')

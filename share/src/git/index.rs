@@ -14,10 +14,9 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 
 use super::{Config, Surroundings, path_of, pointer_target};
-use crate::disk::{Root, is, parent};
+use crate::disk::{MAX_PATH_BYTES, Root, is, parent};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
-const MAX_PATH_BYTES: usize = 4096;
 /// The times, device, inode, mode, owner and size that open each entry.
 const STAT_BYTES: usize = 40;
 const EXTENDED_FLAG: u16 = 0x4000;
@@ -52,13 +51,22 @@ pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path))
 }
 
 /// The git directory of the checkout at `root`, where that lies beneath it.
-pub(super) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
+pub(crate) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
     let Some(text) = root.text(Path::new(".git")) else {
         return root.has_dir(Path::new(".git")).ok()?.then(|| ".git".into());
     };
     let target = workspace.join(pointer_target(&text)?);
     let dir: PathBuf = target.strip_prefix(workspace).ok()?.components().collect();
     root.has_dir(&dir).ok()?.then_some(dir)
+}
+
+/// Whether the workspace's repository keeps its refs in a form that we cannot read.
+pub(crate) fn uses_reftable(around: &Surroundings) -> bool {
+    let git_dir = match &around.outer {
+        Some(outer) => outer.path.clone(),
+        None => around.workspace.join(".git"),
+    };
+    git_dir.join("reftable/tables.list").exists()
 }
 
 pub(super) fn uses_sha256(root: &Root, git_dir: &Path) -> bool {
@@ -95,7 +103,10 @@ fn read_entries<'a>(
             name.len()
         };
         name.truncate(name.len().checked_sub(dropped)?);
-        let length = input.iter().take(MAX_PATH_BYTES).position(|&b| b == 0)?;
+        let length = input
+            .iter()
+            .take(MAX_PATH_BYTES + 1)
+            .position(|&b| b == 0)?;
         name.extend(input.split_off(..length)?);
         let used = before - input.len();
         input.split_off(..if version == 4 { 1 } else { 8 - used % 8 })?;

@@ -5,6 +5,8 @@ mod follow;
 mod harmless;
 mod index;
 mod outer;
+mod refs;
+mod scratch;
 mod syntax;
 
 use std::ffi::OsStr;
@@ -14,8 +16,10 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::config::{Config, Edit};
 pub(crate) use self::follow::Follower;
 pub(crate) use self::harmless::is_harmless;
-pub(crate) use self::index::tracked_paths;
+pub(crate) use self::index::{own_git_dir, tracked_paths, uses_reftable};
 pub(crate) use self::outer::{Surroundings, survey};
+pub(crate) use self::refs::{Refs, is_ref_name, loose_refs, object_id, packed_refs};
+pub(crate) use self::scratch::Scratch;
 
 /// A path as git stores it.
 pub(crate) fn path_of(bytes: &[u8]) -> &Path {

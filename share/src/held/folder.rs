@@ -120,6 +120,15 @@ impl Folder {
         parsed.context("read", &self.path.join(name))
     }
 
+    /// Removes a record for good, if it is there.
+    pub(super) fn delete(&self, name: &str) -> Result<()> {
+        let removed = match self.root.remove(Path::new(name), false) {
+            Err(error) if is(&error, Errno::NOENT) => Ok(()),
+            other => other.and_then(|()| self.root.sync_dir(Path::new(""))),
+        };
+        removed.context("remove", &self.path.join(name))
+    }
+
     /// Replaces a record in one step. If `durable`, it is on the disk when this returns.
     pub(super) fn write(&self, name: &str, value: &impl Serialize, durable: bool) -> Result<()> {
         let write = || {

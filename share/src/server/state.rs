@@ -18,12 +18,10 @@ use super::descriptors::Descriptors;
 use super::listing::Listings;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, top_of};
 use crate::config::ShareConfig;
-use crate::disk::{fail, is};
+use crate::disk::{MAX_PATH_BYTES, fail, is};
 use crate::host::{Broker, Target};
 use crate::view::{Entry, Layer, View};
 
-/// The longest path beneath a share, as for any one system call.
-const MAX_PATH_BYTES: usize = 4095;
 /// How old our reading of the host's guarded files may be when the guest writes near them.
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -8,7 +8,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::{Entry, Layer, View};
-use crate::disk::{Draft, PendingMark, fail, is, kind_of, parent};
+use crate::disk::{Draft, MAX_PATH_BYTES, PendingMark, fail, is, kind_of, parent};
 
 /// What the guest sees beneath a directory, parents first, by paths relative to it.
 pub(crate) type Contents = Vec<(PathBuf, Entry)>;
@@ -169,6 +169,9 @@ impl View {
             for name in self.names(&old_dir, &dir)? {
                 let inner = inner_dir.join(name);
                 let (old, new) = (from.join(&inner), to.join(&inner));
+                if new.as_os_str().len() > MAX_PATH_BYTES {
+                    return fail(Errno::NAMETOOLONG);
+                }
                 if let Some(meta) = self.host.stat(&old)? {
                     let scope = self.rules.step(dir.scope, &old, kind_of(&meta));
                     let stays = match self.rules.decision(scope).disposition {
