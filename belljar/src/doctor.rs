@@ -1,6 +1,6 @@
 //! What this host can do, and why.
 
-use belljar_images::packages;
+use belljar_images::{BASE, KernelChoice, Store, packages};
 use serde::Serialize;
 
 use crate::{Backend, Dirs, Error, Vmm};
@@ -50,7 +50,7 @@ pub fn diagnose() -> Diagnosis {
     let qemu = belljar_vmm::find_qemu()
         .ok_or_else(|| Error::NoQemu(packages::install_command(packages::EMULATION)));
     let state = Dirs::from_env().and_then(|dirs| dirs.private("sandboxes"));
-    let checks = vec![
+    let mut checks = vec![
         Check::new("kvm", false, kvm.map_err(Error::from)),
         Check::new(
             "qemu",
@@ -60,9 +60,44 @@ pub fn diagnose() -> Diagnosis {
         Check::new("jail", true, belljar_vmm::probe_jail().map_err(Error::from)),
         Check::new("state", true, state.map(|path| path.display().to_string())),
     ];
+    match Dirs::from_env().and_then(|dirs| Ok(Store::open(&dirs.cache)?)) {
+        Ok(store) => checks.extend(cache_checks(&store)),
+        Err(error) => checks.push(Check::new("cache", true, Err(error))),
+    }
     Diagnosis {
         vmm,
         ready: checks.iter().all(|check| check.ok || !check.required),
         checks,
     }
+}
+
+/// What is not stored yet is no failure: the first run fetches it, if the host has the packages.
+fn cache_checks(store: &Store) -> [Check; 3] {
+    let tools = store
+        .require_packages(BASE, &KernelChoice::Default, &[])
+        .map_err(Error::from);
+    let stored = |name, what: &dyn std::fmt::Display, ok| Check {
+        name,
+        ok,
+        required: false,
+        detail: match ok {
+            true => format!("{what} is in the cache"),
+            false => format!("{what} is fetched by the first run, or by: belljar setup"),
+        },
+    };
+    let (kernel, has_kernel) = store.default_kernel();
+    let has_base = store
+        .list()
+        .into_iter()
+        .flatten()
+        .any(|listing| listing.names.iter().any(|name| name == BASE));
+    [
+        Check::new(
+            "tools",
+            true,
+            tools.map(|()| "the host has the packages that a start needs".into()),
+        ),
+        stored("image", &BASE, has_base),
+        stored("kernel", &kernel, has_kernel),
+    ]
 }

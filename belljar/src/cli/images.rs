@@ -1,14 +1,24 @@
 //! The commands that fill and empty the cache.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use belljar::images::{BASE, KernelChoice, Store};
+use belljar::images::{BASE, Image, KernelChoice, Listing, Store};
 use belljar::{Dirs, Vmm, with_host_packages};
 use clap::Subcommand;
+use indicatif::HumanBytes;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde_json::json;
 
 use crate::console::Console;
+use crate::{FAILED, output};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(ImageCommand),
     /// Fetch what a first run would: host packages, the base image and a kernel
     Setup {
         /// Install host packages without asking
@@ -20,21 +30,137 @@ pub enum Command {
     },
 }
 
+#[derive(Subcommand)]
+pub enum ImageCommand {
+    /// Get what a name stands for now, and print its id
+    Pull {
+        /// A registry reference, or `base` to make that afresh
+        name: String,
+    },
+    /// Store an image from a file, and print its id
+    Import {
+        /// An OCI archive or layout, the output of `docker save`, or a tar of a root filesystem
+        path: PathBuf,
+        /// Its name [default: the one that it carries, or else its path]
+        #[arg(short, long, value_name = "NAME")]
+        tag: Option<String>,
+    },
+    /// List the stored images
+    #[command(alias = "list")]
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove names, and an image with its last one
+    #[command(alias = "remove")]
+    Rm {
+        /// Names, or ids to remove an image with all its names
+        #[arg(required = true)]
+        images: Vec<String>,
+    },
+}
+
 impl Command {
     pub async fn run(self) -> Result<u8> {
-        let Self::Setup { yes, kernel } = self;
-        let (console, store) = (
-            Console::default().install_unasked(yes),
-            Store::open(&Dirs::from_env()?.cache)?,
-        );
-        let kernel = kernel.unwrap_or(KernelChoice::Default);
         tokio::task::block_in_place(|| {
-            with_host_packages(&console, || {
-                store.require_packages(BASE, &kernel, Vmm::Auto.host_packages())
-            })?;
-            with_host_packages(&console, || store.image(BASE, &console))?;
-            with_host_packages(&console, || store.kernel(&kernel, &console))?;
-            Ok(0)
+            let store = Store::open(&Dirs::from_env()?.cache)?;
+            match self {
+                Self::Image(command) => command.run(&store),
+                Self::Setup { yes, kernel } => {
+                    set_up(&store, &kernel.unwrap_or_default(), yes).map(|()| 0)
+                }
+            }
         })
     }
+}
+
+impl ImageCommand {
+    fn run(self, store: &Store) -> Result<u8> {
+        let console = Console::default();
+        match self {
+            Self::Pull { name } => {
+                output::line(with_host_packages(&console, || store.pull(&name, &console))?.id)?
+            }
+            Self::Import { path, tag } => {
+                let (name, image) = store.import(&path, tag.as_deref(), &console)?;
+                output::say(&format!("stored as {}", belljar::printable(name)));
+                output::line(image.id)?;
+            }
+            Self::Ls { json: true } => {
+                output::json(&store.list()?.iter().map(to_json).collect::<Vec<_>>())?
+            }
+            Self::Ls { json: false } => {
+                output::table(
+                    ["NAME", "ID", "SIZE", "STORED"],
+                    store.list()?.iter().flat_map(rows),
+                )?;
+            }
+            Self::Rm { images } => return Ok(remove(store, &images)),
+        }
+        Ok(0)
+    }
+}
+
+/// One that cannot be removed does not save the rest.
+fn remove(store: &Store, images: &[String]) -> u8 {
+    let mut code = 0;
+    for error in images.iter().filter_map(|image| store.remove(image).err()) {
+        output::say(&format!("{:#}", anyhow::Error::from(error)));
+        code = FAILED;
+    }
+    code
+}
+
+fn set_up(store: &Store, kernel: &KernelChoice, install_unasked: bool) -> Result<()> {
+    let console = Console::default().install_unasked(install_unasked);
+    with_host_packages(&console, || {
+        store.require_packages(BASE, kernel, Vmm::Auto.host_packages())
+    })?;
+    let vmlinux = store.kernel(kernel, &console)?.vmlinux;
+    let image = store.image(BASE, &console)?;
+    output::say(&format!(
+        "ready, with the image {BASE} ({}) and the kernel {}",
+        short_id(&image),
+        vmlinux.display()
+    ));
+    Ok(())
+}
+
+fn rows(listing: &Listing) -> Vec<[String; 4]> {
+    let stored = stored(listing)
+        .to_zoned(TimeZone::system())
+        .strftime("%F %R")
+        .to_string();
+    let row = |name: &str| {
+        [
+            name.into(),
+            short_id(&listing.image).into(),
+            HumanBytes(listing.bytes).to_string(),
+            stored.clone(),
+        ]
+    };
+    match listing.names.as_slice() {
+        [] => vec![row("-")],
+        names => names.iter().map(|name| row(name)).collect(),
+    }
+}
+
+fn to_json(listing: &Listing) -> serde_json::Value {
+    json!({
+        "id": listing.image.id,
+        "names": listing.names,
+        "bytes": listing.bytes,
+        "stored": stored(listing),
+        "layout": listing.image.layout().to_string_lossy(),
+        "config": listing.image.config,
+    })
+}
+
+fn stored(listing: &Listing) -> Timestamp {
+    listing.stored.try_into().unwrap_or_default()
+}
+
+fn short_id(image: &Image) -> &str {
+    &image.id["sha256:".len()..][..12]
 }

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use super::{Kernel, Modules};
-use crate::cache::Cache;
+use crate::cache::{self, Cache, Work};
 use crate::compression::Compression;
 use crate::digest::Digest;
 use crate::error::At;
@@ -43,14 +44,14 @@ pub(crate) fn obtain(
     cache.ensure(
         &format!("initramfs/{}.cpio", key.short()),
         &Silent,
-        |_, path| {
+        |work, path| {
             let mut archive = Cpio::default();
             archive.add("dev", DIRECTORY, (0, 0), &[]);
             archive.add("dev/console", CHARACTER_DEVICE, CONSOLE, &[]);
             archive.add("init", PROGRAM, (0, 0), agent);
             if let Some(modules) = &kernel.modules {
                 archive.add("modules", DIRECTORY, (0, 0), &[]);
-                for (position, module) in load_order(modules)?.iter().enumerate() {
+                for (position, module) in load_order(modules, work)?.iter().enumerate() {
                     let name = module.file_prefix().unwrap_or_default().to_string_lossy();
                     let content = decompress(module).at("read", module)?;
                     archive.add(
@@ -67,9 +68,12 @@ pub(crate) fn obtain(
 }
 
 /// `modprobe` knows soft dependencies too, such as the checksum that EROFS asks for by alias.
-fn load_order(modules: &Modules) -> Result<Vec<PathBuf>> {
+fn load_order(modules: &Modules, work: &Work) -> Result<Vec<PathBuf>> {
     packages::require(packages::STOCK_KERNEL)?;
-    let root = modules.dir.ancestors().nth(3).unwrap_or(&modules.dir);
+    // It looks only under a root's `lib/modules`, and a kept sandbox has its tree elsewhere.
+    let trees = work.path("lib/modules");
+    cache::create_dirs(&trees)?;
+    symlink(&modules.dir, trees.join(&modules.release)).at("write in", &trees)?;
     let plan = Tool::new("modprobe")
         .args([
             "--show-depends",
@@ -79,7 +83,7 @@ fn load_order(modules: &Modules) -> Result<Vec<PathBuf>> {
             &modules.release,
             "--dirname",
         ])
-        .arg(root)
+        .arg(work.dir())
         .arg("--all")
         .args(BOOT_MODULES)
         .run()?;

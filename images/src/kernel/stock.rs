@@ -11,7 +11,7 @@ use crate::host::sources::Family;
 use crate::progress::Step;
 use crate::{Error, Progress, Result, packages};
 
-/// Holds `vmlinux` and `lib/modules/RELEASE`, and so is a root for `depmod` and `modprobe`.
+/// Holds `vmlinux` and `lib/modules/RELEASE`, and so is a root for `depmod`.
 pub(super) const ENTRY: &str = "kernels/stock";
 
 pub(super) fn obtain(cache: &Cache, progress: &dyn Progress) -> Result<Kernel> {

@@ -1,0 +1,151 @@
+//! What a real guest sees of an image.
+
+use serde_json::json;
+use tar::EntryType;
+
+use super::fixtures::{Layer, TestImage, blob_name, gzip};
+use super::{Scratch, User, busybox, inert, shell_layer};
+
+/// `vfs_cap_data`, revision 2, effective, for `CAP_DAC_OVERRIDE` and `CAP_FOWNER`. Those two bits
+/// make a newline, which a careless reader of PAX records would split at.
+const CAPABILITIES: [u8; 20] = [
+    1, 0, 0, 2, 0x0a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+];
+
+#[test]
+fn whiteouts_hide_files_and_links_owners_set_id_bits_and_capabilities_are_kept() {
+    let lower = shell_layer()
+        .file("t/a", "1")
+        .file("t/d/old", "1")
+        .file("t/real/old", "1")
+        .symlink("t/link", "/t/real");
+    let lower = lower
+        .with(0o6751, 12, 70_000)
+        .file("t/set-id", "x")
+        .hard_link("t/twin", "t/set-id");
+    let upper = Layer::default()
+        .file("t/.wh.a", "")
+        .dir("t/d")
+        .file("t/d/new", "2")
+        .file("t/d/.wh..wh..opq", "");
+    let upper = upper
+        .file("t/link/new", "2")
+        .hard_link("t/triplet", "t/twin");
+    let upper =
+        upper
+            .entry(EntryType::Block, "t/disk", "", b"")
+            .entry(EntryType::Fifo, "t/pipe", "", b"");
+    let upper = upper
+        .pax(&[("SCHILY.xattr.security.capability", &CAPABILITIES)])
+        .with(0o755, 0, 0)
+        .file("capable/cat", busybox());
+    let upper = (0..2000).fold(upper, |layer, number| {
+        layer.file(&format!("many/{number:020}"), format!("{number}\n"))
+    });
+
+    let user = User::new();
+    let image = TestImage::new([lower, upper], json!({ "User": "1234" }))
+        .layout()
+        .write(&user.outside("layout"));
+    let script = "cd /t; find . | sort | xargs
+        stat -c '%a %u %g %h %Y' set-id; stat -c %i set-id twin triplet | uniq | wc -l; stat -c '%F %t:%T' disk pipe
+        cat /proc/self/status | grep CapEff; /capable/cat /proc/self/status | grep CapEff
+        cat /many/* | awk '{ sum += $1 } END { print NR, sum }'";
+    assert_eq!(
+        user.run_in(&image).sh(script).output().success(),
+        ". ./d ./d/new ./disk ./link ./pipe ./real ./real/new ./real/old ./set-id ./triplet ./twin\n\
+         6751 12 70000 3 1700000000\n1\nblock special file 103:12c\nfifo 0:0\n\
+         CapEff:\t0000000000000000\nCapEff:\t000000000000000a\n2000 1999000\n"
+    );
+}
+
+#[test]
+fn the_images_env_user_entrypoint_and_cmd_count_and_options_override_them() {
+    let accounts = shell_layer().file(
+        "etc/passwd",
+        "root:x:0:0::/root:/bin/sh\napp:x:501:502::/srv:/bin/sh\n",
+    );
+    let settings = json!({
+        "Env": ["PATH=/bin", "A=from=image", "B=kept"],
+        "User": "app",
+        "Entrypoint": ["sh", "-c", "echo $(id -u):$(id -g) $HOME $A $B \"$@\"", "entry"],
+        "Cmd": ["default", "words"],
+    });
+    let user = User::new();
+    let archive = user.write(
+        user.outside("app.tar"),
+        TestImage::new([accounts], settings).layout().tar(),
+    );
+    user.image(["import", archive.to_str().unwrap(), "--tag", "app"])
+        .output()
+        .success();
+
+    assert_eq!(
+        user.run_in("app").output().success(),
+        "501:502 /srv from=image kept default words\n"
+    );
+    let overridden = user
+        .run_in("app")
+        .args(["--user", "root", "-e", "A=flag", "--", "mine"]);
+    assert_eq!(overridden.output().success(), "0:0 /root flag kept mine\n");
+}
+
+#[test]
+fn a_plain_root_tar_runs_as_root_and_outlives_its_removal() {
+    let user = User::new();
+    user.write(
+        "root.tar.gz",
+        gzip(&shell_layer().file("late", "still here\n").tar()),
+    );
+    let mut running = user
+        .run_in("root.tar.gz")
+        .sh("id -u; read _; cat /late")
+        .start();
+    running.expect("0\n");
+    user.image(["rm", "root.tar.gz"]).output().success();
+    assert_eq!(user.entries("images"), 0);
+    running.write("\n");
+    assert_eq!(running.finish().success(), "0\nstill here\n");
+}
+
+#[test]
+fn bad_images_are_refused_with_the_cause_and_leave_nothing() {
+    let (user, image) = (User::new(), inert("x"));
+    let mut tampered = image.layout();
+    tampered.0.get_mut(&blob_name(&image.layers[1])).unwrap()[20] ^= 1;
+    user.write("tampered.tar", tampered.tar());
+    user.write("cut.tar", &shell_layer().tar()[..100_000]);
+    user.write("page.tar", "<html>Sign in</html>");
+    for (reference, phrases) in [
+        ("missing.tar", ["missing.tar", "No such file"]),
+        ("oci:missing", ["missing", "No such file"]),
+        (
+            "tampered.tar",
+            ["should have the digest", "download the image again"],
+        ),
+        (
+            "cut.tar",
+            ["ends in the middle", "download the image again"],
+        ),
+        ("page.tar", ["page.tar", "not a tar file"]),
+        ("Not A Name", ["is not an image name", "oci:DIR"]),
+    ] {
+        user.run_in(reference).sh("true").output().refused(&phrases);
+        user.assert_nothing_is_left();
+    }
+}
+
+/// Holds for `base`, whoever made it.
+pub const BASE_CHECKS: &str = r#"
+    test "$(id -un):$(id -u):$(sudo id -u)" = user:1000:0
+    test "$(stat -c %U ~ /etc/shadow | xargs) $(stat -c %G /etc/shadow) $(stat -c %a /usr/bin/sudo)" = "user root shadow 4755"
+    git --version; curl --version; ssh -V
+    python3 -v -c 'import json, ssl, venv' 2>/tmp/imports
+    grep -q 'json/__pycache__.* matches' /tmp/imports
+    if grep 'bytecode is stale\|^# code object from .*\.py$' /tmp/imports; then exit 1; fi
+    echo checked"#;
+
+#[test]
+fn base_has_its_tools_a_user_with_sudo_and_compiled_python() {
+    assert!(Scratch::new().guest(BASE_CHECKS).ends_with("checked\n"));
+}

@@ -1,0 +1,167 @@
+//! A small HTTP server on loopback, and the answers of a registry that holds one image.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use super::fixtures::{TestImage, digest};
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub target: String,
+    pub host: String,
+    pub authorization: Option<String>,
+    pub body: String,
+}
+
+#[derive(Default)]
+pub struct Reply {
+    pub status: u16,
+    pub header: Option<String>,
+    pub body: Vec<u8>,
+    pub fault: Option<Fault>,
+}
+
+/// What happens after half of the body.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    HangUp,
+    Stall,
+}
+
+impl Reply {
+    pub fn ok(body: impl Into<Vec<u8>>) -> Self {
+        Self {
+            status: 200,
+            body: body.into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn with_header(status: u16, header: String) -> Self {
+        Self {
+            status,
+            header: Some(header),
+            ..Self::default()
+        }
+    }
+
+    pub fn failure(status: u16, message: &str) -> Self {
+        let body = serde_json::json!({ "errors": [{ "code": "X", "message": message }] });
+        Self {
+            status,
+            ..Self::ok(body.to_string())
+        }
+    }
+
+    /// As a registry in which `image` has the tag `v1`.
+    pub fn of(image: &TestImage, request: &Request) -> Self {
+        match request.target.rsplit('/').next().unwrap() {
+            "" => Self::ok("{}"),
+            "v1" => Self::ok(image.manifest()),
+            wanted => {
+                let blob = image
+                    .blobs()
+                    .into_iter()
+                    .find(|blob| digest(blob) == wanted);
+                blob.map_or_else(|| Self::failure(404, "manifest unknown"), Self::ok)
+            }
+        }
+    }
+}
+
+pub struct Mock {
+    /// `127.0.0.1:PORT`.
+    pub address: String,
+    requests: Arc<Mutex<Vec<Request>>>,
+}
+
+impl Mock {
+    /// Serves until the tests end.
+    pub fn start(answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mock = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            requests: Arc::default(),
+        };
+        let (requests, answer) = (Arc::clone(&mock.requests), Arc::new(answer));
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let (requests, answer) = (Arc::clone(&requests), Arc::clone(&answer));
+                thread::spawn(move || {
+                    let request = read_request(&stream)?;
+                    requests.lock().unwrap().push(request.clone());
+                    write_reply(&stream, answer(&request)).ok()
+                });
+            }
+        });
+        mock
+    }
+
+    pub fn reference(&self) -> String {
+        format!("{}/team/app:v1", self.address)
+    }
+
+    /// The requests so far that have `part` in their target.
+    pub fn requests(&self, part: &str) -> Vec<Request> {
+        self.requests
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|request| request.target.contains(part))
+            .cloned()
+            .collect()
+    }
+}
+
+fn read_request(stream: &TcpStream) -> Option<Request> {
+    let mut reader = BufReader::new(stream);
+    let head: Vec<String> = reader
+        .by_ref()
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let header = |wanted: &str| {
+        let mut fields = head.iter().filter_map(|line| line.split_once(": "));
+        fields
+            .find(|(name, _)| name.eq_ignore_ascii_case(wanted))
+            .map(|(_, value)| value.to_owned())
+    };
+    let length = header("content-length").map_or(0, |length| length.parse().unwrap());
+    Some(Request {
+        target: head.first()?.split(' ').nth(1)?.into(),
+        host: header("host")?,
+        authorization: header("authorization"),
+        body: std::io::read_to_string(reader.take(length)).ok()?,
+    })
+}
+
+fn write_reply(
+    mut stream: &TcpStream,
+    Reply {
+        status,
+        header,
+        body,
+        fault,
+    }: Reply,
+) -> std::io::Result<()> {
+    let header = header.map(|header| header + "\r\n").unwrap_or_default();
+    write!(
+        stream,
+        "HTTP/1.1 {status} -\r\n{header}Connection: close\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    )?;
+    stream.write_all(
+        &body[..if fault.is_some() {
+            body.len() / 2
+        } else {
+            body.len()
+        }],
+    )?;
+    match fault {
+        Some(Fault::Stall) => stream.read(&mut [0]).map(drop),
+        Some(Fault::HangUp) | None => Ok(()),
+    }
+}

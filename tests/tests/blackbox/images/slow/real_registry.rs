@@ -1,0 +1,207 @@
+//! Pulls from Debian's `docker-registry`, and imports, of what `skopeo` wrote.
+
+use std::path::PathBuf;
+
+use belljar_tests::{Belljar, Running, tools};
+use serde_json::{Value, json};
+
+use crate::images::fixtures::{Layer, TestImage};
+use crate::images::mock_registry::{Mock, Reply};
+use crate::images::pulls::{BASIC, helper_for};
+use crate::images::{User, shell_layer};
+
+/// Unpacked and not installed, which would start a registry as a service.
+fn programs() -> PathBuf {
+    tools::cached("registry-1", |directory| {
+        let script = "wanted='docker-registry skopeo'
+            apt-get download $wanted $(apt-get install -s --no-install-recommends $wanted | awk '/^Inst/ { print $2 }')
+            for deb in *.deb; do dpkg-deb -x $deb .; rm $deb; done";
+        tools::install(directory, script);
+    })
+}
+
+/// A user with an image in `oci:layout`, and a key and a certificate for 127.0.0.1.
+fn publisher() -> User {
+    let user = User::new();
+    let upper = Layer::default()
+        .file(".wh.old", "")
+        .file("new", "from the registry\n");
+    let settings = json!({ "Cmd": ["/bin/sh", "-c", "test ! -e /old && cat /new"] });
+    TestImage::new([shell_layer().file("old", ""), upper], settings)
+        .layout()
+        .write(&user.workspace.join("layout"));
+    user.host(
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
+         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE",
+    );
+    user
+}
+
+fn program(user: &User, name: &str) -> Belljar {
+    let libraries = format!(
+        "{0}/usr/lib/x86_64-linux-gnu:{0}/lib/x86_64-linux-gnu",
+        programs().display()
+    );
+    let merged = Belljar::from(user.command("sh")).args(["-c", r#"exec "$0" "$@" 2>&1"#]);
+    merged
+        .arg(programs().join("usr/bin").join(name))
+        .env("LD_LIBRARY_PATH", libraries)
+}
+
+fn copy(user: &User, options: &[&str], destination: &str) {
+    let copy =
+        program(user, "skopeo").args(["--insecure-policy", "copy", "--dest-tls-verify=false"]);
+    copy.args(options)
+        .args(["oci:layout", destination])
+        .output()
+        .success();
+}
+
+/// Starts a registry with these additions to its configuration, and gives its address.
+fn registry(user: &User, tls: Value, auth: Value) -> (Running, String) {
+    let storage = json!({ "filesystem": { "rootdirectory": user.outside("registry") } });
+    let mut config = json!({ "version": 0.1, "storage": storage, "http": { "addr": "127.0.0.1:0", "tls": tls } });
+    if !auth.is_null() {
+        config["auth"] = auth;
+    }
+    let config = user.write("registry.yml", config.to_string());
+    let mut running = program(user, "docker-registry")
+        .arg("serve")
+        .arg(config)
+        .deadline(900)
+        .start();
+    running.expect("listening on 127.0.0.1:");
+    let log = running.stdout();
+    let address = log
+        .split("listening on ")
+        .nth(1)
+        .unwrap()
+        .split([',', '"'])
+        .next()
+        .unwrap()
+        .to_owned();
+    (running, address)
+}
+
+#[test]
+fn an_anonymous_pull_runs_in_oci_docker_and_zstd_forms() {
+    let user = publisher();
+    let (_registry, address) = registry(&user, json!({}), Value::Null);
+    let forms: [(_, &[_]); 3] = [
+        ("zstd", &["--dest-compress-format=zstd"]),
+        ("oci", &[]),
+        ("docker", &["--format=v2s2"]),
+    ];
+    for (form, options) in forms {
+        let reference = format!("{address}/{form}:v1");
+        copy(&user, options, &format!("docker://{reference}"));
+        let puller = User::new();
+        assert_eq!(
+            puller.run_in(&reference).output().success(),
+            "from the registry\n"
+        );
+        let layout = puller.images()[0]["layout"].as_str().unwrap().to_owned();
+        assert_eq!(
+            puller.host(&format!("grep -rl 'tar+zstd' {layout}/blobs | wc -l")) == "1\n",
+            form == "zstd"
+        );
+    }
+}
+
+#[test]
+fn a_password_from_a_helper_opens_a_tls_registry_whose_certificate_is_trusted() {
+    let user = publisher();
+    user.host(r#"perl -e 'print "me:", crypt("made-up", q($2b$04$abcdefghijklmnopqrstuu)), "\n"' >htpasswd"#);
+    let tls = json!({ "certificate": "cert.pem", "key": "key.pem" });
+    let (_registry, address) = registry(
+        &user,
+        tls,
+        json!({ "htpasswd": { "realm": "test", "path": "htpasswd" } }),
+    );
+    let reference = format!("{address}/app:v1");
+    copy(
+        &user,
+        &["--dest-creds=me:made-up"],
+        &format!("docker://{reference}"),
+    );
+
+    let trusting = || {
+        user.pull(&reference)
+            .env("SSL_CERT_FILE", user.workspace.join("cert.pem"))
+            .output()
+    };
+    trusting().refused(&["401", "docker login"]);
+    user.install_helper(&helper_for(&address, "me", "wrong"));
+    trusting().refused(&["401"]);
+    user.install_helper(&helper_for(&address, "me", "made-up"));
+    user.pull(&reference).output().refused(&["certificate"]);
+    trusting().success();
+}
+
+#[test]
+fn a_token_from_the_named_service_opens_the_registry() {
+    let user = publisher();
+    let certificate = user.host("openssl x509 -in cert.pem -outform der | base64 -w0");
+    user.write(
+        "header",
+        json!({ "typ": "JWT", "alg": "RS256", "x5c": [certificate] }).to_string(),
+    );
+    let access = json!([{ "type": "repository", "name": "app", "actions": ["pull", "push"] }]);
+    user.write(
+        "claims",
+        json!({ "iss": "test", "aud": "test", "exp": 1u64 << 33, "access": access }).to_string(),
+    );
+    let token = user.host(
+        r#"encode() { basenc --base64url -w0 | tr -d =; }; body=$(encode <header).$(encode <claims)
+           printf %s.%s "$body" "$(printf %s "$body" | openssl dgst -sha256 -sign key.pem | encode)""#,
+    );
+    let service = Mock::start(move |request| match request.authorization.as_deref() {
+        Some(BASIC) => Reply::ok(json!({ "token": token }).to_string()),
+        _ => Reply::failure(401, "who are you"),
+    });
+    let realm = format!("http://{}/token", service.address);
+    let auth = json!({ "token": { "realm": realm, "service": "test", "issuer": "test", "rootcertbundle": "cert.pem" } });
+    let (_registry, address) = registry(&user, json!({}), auth);
+    let reference = format!("{address}/app:v1");
+    copy(
+        &user,
+        &["--dest-creds=me:made-up"],
+        &format!("docker://{reference}"),
+    );
+
+    user.pull(&reference)
+        .output()
+        .refused(&["who are you", "docker login"]);
+    user.configure_docker(json!({ "auths": { &address: { "auth": &BASIC[6..] } } }));
+    user.pull(&reference).output().success();
+}
+
+#[test]
+fn skopeo_s_archives_are_read_and_it_reads_our_layouts() {
+    let user = publisher();
+    copy(&user, &[], "docker-archive:saved.tar:example.test/saved:v1");
+    copy(&user, &[], "oci-archive:oci.tar:v1");
+    user.image(["import", "saved.tar"])
+        .output()
+        .said(&["stored as example.test/saved:v1"]);
+    for reference in ["example.test/saved:v1", "oci.tar"] {
+        let puller = if reference.ends_with(".tar") {
+            &User::new()
+        } else {
+            &user
+        };
+        assert_eq!(
+            puller
+                .run_in(reference)
+                .dir(&user.workspace)
+                .output()
+                .success(),
+            "from the registry\n"
+        );
+    }
+    let layout = format!("oci:{}", user.images()[0]["layout"].as_str().unwrap());
+    program(&user, "skopeo")
+        .args(["--insecure-policy", "copy", &layout, "dir:exported"])
+        .output()
+        .success();
+}
