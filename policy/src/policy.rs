@@ -96,6 +96,10 @@ pub enum Forbidden {
     Volumes,
     /// The `qemu` back end.
     Emulation,
+    /// `--add-host`
+    AddHost,
+    /// `--host-port`
+    HostPorts,
 }
 
 crate::syntax::keywords!(Forbidden, "something that can be forbidden", {
@@ -103,4 +107,6 @@ crate::syntax::keywords!(Forbidden, "something that can be forbidden", {
     NoJail => "no-jail",
     Volumes => "volumes",
     Emulation => "emulation",
+    AddHost => "add-host",
+    HostPorts => "host-ports",
 });

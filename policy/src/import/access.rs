@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::Outcome;
-use super::host_path::{HostPath, escape};
+use super::host_path::{HostPath, exact_pattern};
 use super::reader::{Field, Reader};
 use crate::paths::Disposition;
 use crate::{At, Error};
@@ -220,7 +220,10 @@ impl Access {
             patterns.push(placed(state, format!("{at}/*")));
         }
         for (name, child) in &tree.children {
-            let (inner, path) = (self.step(state, child), format!("{at}{}", escape(name)));
+            let (inner, path) = (
+                self.step(state, child),
+                format!("{at}{}", exact_pattern(name)),
+            );
             if inner.open.value || self.opens_beneath(child, inner) {
                 // As in git, a path can be taken back only if its directory is.
                 if !state.open.value {

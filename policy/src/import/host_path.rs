@@ -73,7 +73,7 @@ impl HostPath {
             names.map(|name| format!("/{name}")).collect()
         };
         if let Ok(inside) = self.literal.strip_prefix(workspace) {
-            return vec![escape(inside) + &spell(&self.glob)];
+            return vec![exact_pattern(inside) + &spell(&self.glob)];
         }
         let Ok(way_down) = workspace.strip_prefix(&self.literal) else {
             return Vec::new();
@@ -132,7 +132,7 @@ impl HostPath {
 }
 
 /// The anchored gitignore pattern for exactly this relative path. The root is the empty string.
-pub(super) fn escape(path: &Path) -> String {
+pub fn exact_pattern(path: &Path) -> String {
     let mut pattern = String::new();
     for name in path {
         pattern.push('/');

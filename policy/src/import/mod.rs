@@ -19,6 +19,7 @@ mod srt;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use host_path::exact_pattern;
 pub use report::{Finding, Outcome};
 use serde::Serialize;
 
