@@ -89,7 +89,7 @@ fn reaches(share: &Path, target: &Path) -> bool {
 }
 
 /// Resolves the links in as much of `path` as exists.
-fn real(path: &Path) -> PathBuf {
+pub(crate) fn real(path: &Path) -> PathBuf {
     let resolve = |existing: &Path| {
         Some(
             existing

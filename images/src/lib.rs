@@ -24,5 +24,5 @@ pub use host::packages;
 pub use image::{Image, ImageConfig, Listing};
 pub use kernel::{Kernel, KernelChoice, Modules};
 pub use progress::{Progress, Silent};
-pub use reference::BASE;
+pub use reference::{BASE, local_path};
 pub use store::Store;

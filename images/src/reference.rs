@@ -12,6 +12,11 @@ const ARCHIVE_ENDINGS: [&str; 7] = [
     ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst", ".tar.xz", ".txz",
 ];
 
+/// The tar or the directory that `reference` names on this host, if it names one.
+pub fn local_path(reference: &str) -> Option<&Path> {
+    Local::parse(reference).map(|local| local.path)
+}
+
 /// An image on this host: a tar, or the directory of an OCI layout.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Local<'a> {

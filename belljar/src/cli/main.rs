@@ -1,5 +1,6 @@
 //! The `belljar` command: a thin layer over the library.
 
+mod check;
 mod console;
 mod copy;
 mod doctor;

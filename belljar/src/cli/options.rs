@@ -100,8 +100,8 @@ impl SandboxOptions {
 
     pub fn builder(&self, reporter: Arc<dyn Reporter>) -> Result<Builder> {
         let (policy, notices) = self.load_policy()?;
-        for notice in notices {
-            reporter.notice(&notice.to_string());
+        for line in config::summarise(&notices) {
+            reporter.notice(&line);
         }
         let mut builder = Sandbox::builder()
             .policy(policy)

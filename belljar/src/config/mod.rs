@@ -1,11 +1,28 @@
-//! Reads the files that make up a policy.
+//! Reads the files that make up a policy. What they mean is up to [`belljar_policy`].
 
-use std::io::Read;
+mod file;
+mod guard;
+mod packages;
+mod store;
+
+use std::io;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::{Document, Layers, MAX_FILE_BYTES, Notice, Policy};
+use belljar_policy::import::{Import, Outcome};
+use belljar_policy::{Document, Layer, Layers, Notice, NoticeKind, Origin, Policy, presets};
 
+pub use self::file::{env_file, import};
+pub use self::guard::in_workspace;
+pub(crate) use self::packages::guest_files;
+pub use self::store::{Project, save_allow, save_preset};
 use crate::Dirs;
+use crate::dirs::real;
+
+/// The project's file, in the workspace.
+pub const PROJECT_FILE: &str = "belljar.toml";
+const MACHINE_FILE: &str = "/etc/belljar/policy.toml";
+/// Names the machine's file where there is none in `/etc`, so it can never replace a real one.
+const MACHINE_VARIABLE: &str = "BELLJAR_MACHINE_POLICY";
 
 /// Why there is no policy.
 #[derive(Debug, thiserror::Error)]
@@ -13,39 +30,178 @@ use crate::Dirs;
 pub enum Error {
     /// A file cannot be read as text.
     #[error("cannot read {0:?}")]
-    Read(PathBuf, #[source] std::io::Error),
+    Read(PathBuf, #[source] io::Error),
+    /// A preset or a record of trust cannot be stored.
+    #[error("cannot write {0:?}")]
+    Write(PathBuf, #[source] io::Error),
     /// A file has a mistake.
     #[error(transparent)]
     Policy(#[from] belljar_policy::Error),
+    /// A preset's name is malformed.
+    #[error(transparent)]
+    Value(#[from] belljar_policy::ValueError),
+    /// The name belongs to a preset of belljar's own.
+    #[error("`{0}` is a built-in preset. Choose another name")]
+    ReservedPreset(String),
+    /// Saving would lose a preset.
+    #[error(
+        "there is a preset `{0}` already. Add to it with --preset {0}, or replace it with --force"
+    )]
+    PresetExists(String),
+    /// The state directory is unusable.
+    #[error(transparent)]
+    State(Box<crate::Error>),
 }
 
 /// The policy for a sandbox in `workspace`, and what the user should be told about it.
+///
+/// The layers are the machine's file, the user's, the project's, each of `files`, and `flags`.
 pub fn load(
-    _dirs: &Dirs,
-    _workspace: &Path,
+    dirs: &Dirs,
+    workspace: &Path,
     files: &[PathBuf],
     flags: Document,
 ) -> Result<(Policy, Vec<Notice>), Error> {
-    let parse = |path: &PathBuf| Ok(Document::parse(&path.to_string_lossy(), &read(path)?)?);
-    let files = files.iter().map(parse).collect::<Result<_, Error>>()?;
-    Ok(Policy::resolve(&Layers {
+    let workspace = &real(workspace);
+    let mut layers = standing_layers(dirs, workspace, Project::read(dirs, workspace)?.as_ref())?;
+    layers.flags = flags;
+    let (mut policy, notices) = resolve(dirs, workspace, layers, files)?;
+    guard::what_policy_points_at(&mut policy, workspace, files);
+    Ok((policy, notices))
+}
+
+/// The policy that `files` and `flags` give without the machine's, the user's and the project's.
+pub fn load_alone(
+    dirs: &Dirs,
+    workspace: &Path,
+    files: &[PathBuf],
+    flags: Document,
+) -> Result<(Policy, Vec<Notice>), Error> {
+    resolve(
+        dirs,
+        &real(workspace),
+        Layers {
+            flags,
+            ..Layers::default()
+        },
         files,
-        flags,
+    )
+}
+
+/// Cuts `policy` down to the machine's file as that is now. Every start does this.
+pub(crate) fn confine(policy: &mut Policy) -> Result<(), Error> {
+    if let Some(machine) = machine()? {
+        let layers = Layers {
+            machine: Some(machine),
+            ..Layers::default()
+        };
+        policy.confine(&Policy::resolve(&layers)?.0)?;
+    }
+    Ok(())
+}
+
+fn machine() -> Result<Option<Document>, Error> {
+    let home = std::env::home_dir().unwrap_or_default();
+    match (
+        file::layer(Path::new(MACHINE_FILE), &home)?,
+        std::env::var_os(MACHINE_VARIABLE),
+    ) {
+        (None, Some(named)) if !named.is_empty() => {
+            let path = Path::new(&named);
+            file::parse(path, &file::read(path)?, &home).map(Some)
+        }
+        (found, _) => Ok(found),
+    }
+}
+
+/// The layers that apply without being named.
+fn standing_layers(
+    dirs: &Dirs,
+    workspace: &Path,
+    project: Option<&Project>,
+) -> Result<Layers, Error> {
+    Ok(Layers {
+        defaults: crate::start::least_defaults(),
+        machine: machine()?,
+        user: file::layer(&dirs.config.join("policy.toml"), &dirs.home)?,
+        saved: store::saved_allows(dirs, workspace)?,
+        project: project.map(|project| project.document.clone()),
+        project_trusted: project.is_some_and(|project| project.is_trusted),
         ..Layers::default()
-    })?)
+    })
 }
 
-/// The variables of an `--env-file`. A name without a value stands for the host's.
-pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
-    Ok(belljar_policy::env_file::parse(
-        &path.to_string_lossy(),
-        &read(path)?,
-    )?)
+fn resolve(
+    dirs: &Dirs,
+    workspace: &Path,
+    mut layers: Layers,
+    files: &[PathBuf],
+) -> Result<(Policy, Vec<Notice>), Error> {
+    let mut notices = Vec::new();
+    for path in files {
+        let import = import(dirs, workspace, path)?;
+        notices.extend(report(path, &import));
+        layers.files.push(import.document);
+    }
+    let named: Vec<String> = layers
+        .presets_named()
+        .into_iter()
+        .map(str::to_owned)
+        .collect();
+    layers.presets = store::presets(dirs, &named)?;
+    if named.iter().any(|name| name == presets::PACKAGES) {
+        layers.mirrors = packages::ask(dirs, workspace, &mut notices)?;
+    }
+    let (policy, more) = Policy::resolve(&layers)?;
+    notices.extend(more);
+    Ok((policy, notices))
 }
 
-/// Reads one byte more than the parsers accept, so that they refuse what is too long.
-fn read(path: &Path) -> Result<String, Error> {
-    let read =
-        || std::io::read_to_string(std::fs::File::open(path)?.take(MAX_FILE_BYTES as u64 + 1));
-    read().map_err(|error| Error::Read(path.into(), error))
+/// What a run should say of an imported file: all but the keys that have nothing to do with it.
+fn report(path: &Path, import: &Import) -> Vec<Notice> {
+    let relevant = import
+        .report
+        .iter()
+        .filter(|finding| finding.warning || finding.outcome != Outcome::Dropped);
+    let notices = relevant.map(|finding| {
+        let file = Some(path.to_string_lossy().into_owned());
+        let origin = Origin {
+            layer: Layer::File,
+            file,
+            line: Some(finding.line),
+        };
+        let kind = if finding.warning {
+            NoticeKind::Warning
+        } else {
+            NoticeKind::Import
+        };
+        Notice::new(
+            kind,
+            &origin,
+            format!("{}: {}: {}", finding.key, finding.outcome, finding.reason),
+        )
+    });
+    notices.collect()
+}
+
+/// The lines to show at a start. Of each kind only the first few are given, so that a large file
+/// cannot push the others out of sight.
+pub fn summarise(notices: &[Notice]) -> Vec<String> {
+    const MOST_OF_A_KIND: usize = 12;
+    let mut lines = Vec::new();
+    for kind in [
+        NoticeKind::Import,
+        NoticeKind::Warning,
+        NoticeKind::Ceiling,
+        NoticeKind::Untrusted,
+    ] {
+        let mut of_kind = notices.iter().filter(|notice| notice.kind == kind);
+        lines.extend(of_kind.by_ref().take(MOST_OF_A_KIND).map(Notice::to_string));
+        if let more @ 1.. = of_kind.count() {
+            lines.push(format!(
+                "and {more} more like these: `belljar policy show` lists them all"
+            ));
+        }
+    }
+    lines
 }

@@ -73,6 +73,7 @@ pub(super) fn variables(
     from_image
         .chain(inherited)
         .chain(trust)
+        .chain(options.policy.mirrors.env.iter().map(pair))
         .chain(named)
         .chain(placeholders.into_iter().map(pair))
         .collect()

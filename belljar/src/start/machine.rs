@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use belljar_images::packages;
-use belljar_policy::{Forbidden, Size};
+use belljar_policy::{Forbidden, Resources, Size};
 use belljar_share::Handoff;
 use belljar_vmm::{Backend, MIN_MEMORY_BYTES, Spec};
 use serde::{Deserialize, Serialize};
@@ -130,6 +130,16 @@ fn at_least(resource: &'static str, size: Option<Size>, least: u64) -> Result<Op
             least: format!("{}M", least / MIB),
         }),
         _ => Ok(size.map(|size| size.bytes() / MIB * MIB)),
+    }
+}
+
+/// The resources that a sandbox gets unasked on any back end.
+pub(crate) fn least_defaults() -> Resources {
+    Resources {
+        cpus: Some(default_cpus(Backend::Qemu)),
+        memory: Some(Size::from_bytes(DEFAULT_MEMORY)),
+        disk: Some(Size::from_bytes(DEFAULT_DISK)),
+        timeout: None,
     }
 }
 

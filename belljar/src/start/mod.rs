@@ -15,6 +15,7 @@ use belljar_protocol::{Request, Setup};
 
 use self::assets::Boot;
 pub use self::machine::Vmm;
+pub(crate) use self::machine::least_defaults;
 use crate::builder::{Launch, Options};
 use crate::egress::Egress;
 use crate::guest::Guest;
@@ -58,6 +59,7 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
     } = builder;
     let dirs = Dirs::from_env()?;
     launch.options.workspace = dirs.shareable(&launch.options.workspace)?;
+    crate::config::confine(&mut launch.options.policy)?;
     let options = &launch.options;
     let boot_timeout = boot_timeout()?;
     let plan = machine::Plan::new(options, &*reporter)?;
@@ -108,6 +110,7 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         ca_pem: egress.ca_pem(),
         files: environment::time_zone()
             .into_iter()
+            .chain(crate::config::guest_files(&options.policy)?)
             .chain(egress.guest_files())
             .collect(),
         env: environment::variables(image, options, egress.guest_env()),

@@ -1,0 +1,138 @@
+//! Reads one policy or environment file.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{self, Path};
+
+use belljar_policy::import::{self, Context, Import};
+use belljar_policy::{Document, MAX_FILE_BYTES};
+
+use super::Error;
+use crate::Dirs;
+use crate::dirs::real;
+
+/// The variables of an `--env-file`. A name without a value stands for the host's.
+pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
+    Ok(belljar_policy::env_file::parse(
+        &path.to_string_lossy(),
+        &read(path)?,
+    )?)
+}
+
+/// Reads a policy file of any format, for a sandbox in `workspace`.
+pub fn import(dirs: &Dirs, workspace: &Path, path: &Path) -> Result<Import, Error> {
+    let directory = real(&directory_of(path));
+    let context = Context {
+        workspace: &real(workspace),
+        home: &real(&dirs.home),
+        directory: &directory,
+        resolve_links: &real,
+    };
+    let mut import = import::read(&path.to_string_lossy(), &read(path)?, context)?;
+    anchor(&mut import.document, &directory, &dirs.home);
+    Ok(import)
+}
+
+/// Reads a layer in belljar's own format, if its file is there.
+pub(super) fn layer(path: &Path, home: &Path) -> Result<Option<Document>, Error> {
+    read_if_present(path)?
+        .map(|text| parse(path, &text, home))
+        .transpose()
+}
+
+pub(super) fn parse(path: &Path, text: &str, home: &Path) -> Result<Document, Error> {
+    let mut document = Document::parse(&path.to_string_lossy(), text)?;
+    anchor(&mut document, &directory_of(path), home);
+    Ok(document)
+}
+
+fn directory_of(file: &Path) -> path::PathBuf {
+    let mut directory = path::absolute(file).unwrap_or_else(|_| file.to_owned());
+    directory.pop();
+    directory
+}
+
+/// Makes the host paths in a file absolute, so that they mean the same wherever belljar is run.
+fn anchor(document: &mut Document, directory: &Path, home: &Path) {
+    let absolute = |path: &Path| -> path::PathBuf {
+        path.strip_prefix("~")
+            .map_or_else(|_| directory.join(path), |rest| home.join(rest))
+            .components()
+            .collect()
+    };
+    let absolute_text = |text: &str| absolute(Path::new(text)).to_string_lossy().into_owned();
+    for secret in document
+        .secrets
+        .values_mut()
+        .map(|secret| &mut secret.value)
+    {
+        secret.file = secret.file.as_deref().map(absolute);
+        for (position, word) in secret.command.iter_mut().flatten().enumerate() {
+            let is_program = position == 0 && word.contains('/');
+            if is_program
+                || ["./", "../", "~/"]
+                    .iter()
+                    .any(|start| word.starts_with(start))
+            {
+                *word = absolute_text(word);
+            }
+        }
+    }
+    if let Some(image) = document.image.as_mut().map(|image| &mut image.value) {
+        if let Some(layout) = image.strip_prefix("oci:") {
+            *image = format!("oci:{}", absolute_text(layout));
+        } else if image.starts_with("~/") || belljar_images::local_path(image).is_some() {
+            *image = absolute_text(image);
+        }
+    }
+}
+
+/// Reads a file that the user named, which may be a pipe.
+pub(super) fn read(path: &Path) -> Result<String, Error> {
+    File::open(path)
+        .and_then(text)
+        .map_err(|error| Error::Read(path.into(), error))
+}
+
+/// Reads a file that belljar looks for by itself. Only a name that is not there means no rules: a
+/// broken link, or a file that cannot be read, may have held denies.
+pub(super) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
+    if path
+        .symlink_metadata()
+        .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    {
+        return Ok(None);
+    }
+    let read = || {
+        // Opening a FIFO would otherwise wait for ever.
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+            .open(path)?;
+        if file.metadata()?.is_file() {
+            text(file)
+        } else {
+            Err(io::Error::other("it is not a regular file"))
+        }
+    };
+    read()
+        .map(Some)
+        .map_err(|error| Error::Read(path.into(), error))
+}
+
+fn text(file: File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    if file
+        .take(MAX_FILE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)?
+        > MAX_FILE_BYTES
+    {
+        return Err(io::Error::other("it is over the limit of 4 MB"));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = before.split(|&byte| byte == b'\n').count();
+        io::Error::other(format!("line {line} is not UTF-8. Save the file as UTF-8"))
+    })
+}

@@ -1,0 +1,157 @@
+//! cargo's sparse registries. Stable cargo cannot print its configuration, so that is read here.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use belljar_policy::packages::IndexKind;
+use serde::Deserialize;
+
+use super::{Answer, Found, Host};
+use crate::config::file;
+
+/// cargo looks in every directory above a project, so this serves whichever user and `CARGO_HOME`.
+const GUEST_FILE: &str = "/.cargo/config.toml";
+const DEFAULT_SOURCE: &str = "crates-io";
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    source: BTreeMap<String, Entry>,
+    registries: BTreeMap<String, Entry>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+struct Entry {
+    replace_with: Option<String>,
+    #[serde(alias = "registry")]
+    index: Option<String>,
+}
+
+pub(super) struct Registries {
+    /// Where dependencies without a `registry` key come from.
+    default: String,
+    is_replaced: bool,
+    named: BTreeMap<String, String>,
+}
+
+impl Registries {
+    pub fn ask(host: &Host) -> Answer<Self> {
+        let config = read_config(host)?;
+        let indexes = config
+            .registries
+            .into_iter()
+            .filter_map(|(name, entry)| Some((name, entry.index?)));
+        let mut named: BTreeMap<_, _> = indexes.collect();
+        named.extend(host.variables.iter().filter_map(|(variable, value)| {
+            let name = variable
+                .to_str()?
+                .strip_prefix("CARGO_REGISTRIES_")?
+                .strip_suffix("_INDEX")?;
+            Some((
+                name.to_lowercase().replace('_', "-"),
+                value.to_str()?.to_owned(),
+            ))
+        }));
+        let replacement = |name: &&str| config.source.get(*name)?.replace_with.as_deref();
+        let chain =
+            std::iter::successors(Some(DEFAULT_SOURCE), replacement).take(config.source.len() + 1);
+        let source = chain.last().unwrap_or(DEFAULT_SOURCE);
+        let is_replaced = source != DEFAULT_SOURCE;
+        let default = match config
+            .source
+            .get(source)
+            .and_then(|entry| entry.index.as_ref())
+            .or(named.get(source))
+        {
+            Some(index) if is_replaced => index.clone(),
+            _ if is_replaced => return Err(format!("its source `{source}` is no registry")),
+            _ => built_in_index(host)?,
+        };
+        Ok(Self {
+            default,
+            is_replaced,
+            named,
+        })
+    }
+
+    pub fn apply(self, found: &mut Found) {
+        let mut for_guest = |name: &str, index: &str| {
+            let url = index
+                .strip_prefix("sparse+")
+                .and_then(|url| found.add(IndexKind::Cargo, url));
+            if url.is_none() {
+                found.warnings.push(format!("cargo's registry `{name}` is not a sparse one, and git needs more than GET: allow it by name"));
+            }
+            url.map(|url| toml::Value::from(format!("sparse+{url}")))
+        };
+        let mut text = String::new();
+        if let Some(index) = for_guest(DEFAULT_SOURCE, &self.default).filter(|_| self.is_replaced) {
+            text += &format!(
+                "source.{DEFAULT_SOURCE}.replace-with = \"host-mirror\"\nsource.host-mirror.registry = {index}\n"
+            );
+        }
+        for (name, index) in &self.named {
+            if let Some(index) = for_guest(name, index) {
+                text += &format!(
+                    "registries.{}.index = {index}\n",
+                    toml::Value::from(name.as_str())
+                );
+            }
+        }
+        if !text.is_empty() {
+            found.mirrors.files.insert(GUEST_FILE.into(), text);
+        }
+    }
+}
+
+fn read_config(host: &Host) -> Answer<Config> {
+    let home = host
+        .variable("CARGO_HOME")
+        .map_or_else(|| host.home.join(".cargo"), PathBuf::from);
+    // Where both are there, cargo takes the older name.
+    for path in ["config", "config.toml"].map(|name| host.directory.path().join(&home).join(name)) {
+        if let Some(text) = file::read_if_present(&path).map_err(|error| error.to_string())? {
+            // The parser's message would quote a line, which may hold a token.
+            return toml::from_str(&text)
+                .map_err(|_| format!("{path:?} is not a valid configuration"));
+        }
+    }
+    Ok(Config::default())
+}
+
+/// cargo's own default is not in any file. But when it is given a proxy of a kind that does not
+/// exist, it fails before it opens any connection, and says what it was about to fetch.
+fn built_in_index(host: &Host) -> Answer<String> {
+    const MANIFEST: &str =
+        "package.name = 'ask'\nlib.path = 'lib.rs'\ndependencies.any = '1'\n[workspace]\n";
+    let directory = host.directory.path().join("cargo");
+    let prepare = || {
+        fs::create_dir(&directory).and_then(|()| fs::write(directory.join("Cargo.toml"), MANIFEST))
+    };
+    prepare().map_err(|error| format!("cannot write in {directory:?}: {error}"))?;
+    let mut command = host.command(&["cargo", "fetch"]);
+    command
+        .current_dir(&directory)
+        .env("CARGO_HOME", &directory)
+        .envs([
+            ("CARGO_HTTP_PROXY", "none://none"),
+            ("no_proxy", ""),
+            ("NO_PROXY", ""),
+            ("CARGO_NET_OFFLINE", "false"),
+            ("CARGO_NET_RETRY", "0"),
+            ("CARGO_REGISTRIES_CRATES_IO_PROTOCOL", "sparse"),
+            ("CARGO_TERM_COLOR", "never"),
+        ]);
+    let messages = host.run(command)?.stderr;
+    let url = messages.split('`').find_map(|quoted| {
+        quoted
+            .strip_suffix("config.json")
+            .filter(|url| url.starts_with("http"))
+    });
+    Ok(format!(
+        "sparse+{}",
+        url.ok_or("`cargo fetch` on the host does not say where its index is")?
+    ))
+}
