@@ -5,5 +5,6 @@ mod egress;
 mod files;
 mod isolation;
 mod lifecycle;
+mod machine;
 mod streams;
 mod terminal;

@@ -1,0 +1,111 @@
+//! The machine's processes, and how the back end meets a host or a guest that fails.
+
+use std::fs;
+use std::process::Command;
+
+use belljar_tests::tools::{self, is_alive};
+use belljar_tests::{Belljar, Scratch, eventually, patience};
+use rustix::process::{Pid, Signal, getpgid, kill_process};
+
+const WAIT: &str = "echo ready; read x || true";
+
+/// `belljar run` on the back end under test, which `wrapper` starts with `exec "$@"`.
+fn run_through(mut wrapper: Command, script: &str) -> Belljar {
+    wrapper.args(["-ec", script, "-"]).arg(tools::binary());
+    Belljar::from(wrapper).args(["run", "--vmm", &tools::vmm()])
+}
+
+fn open_files(process: Pid) -> Vec<String> {
+    let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+    let targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+    targets.map(|path| path.display().to_string()).collect()
+}
+
+#[test]
+fn the_machine_inherits_nothing_and_dies_with_belljar_even_when_stopped() {
+    let scratch = Scratch::new();
+    scratch.write(scratch.outside("canary"), "canary");
+    let leaky = run_through(scratch.command("sh"), r#"exec "$@" 7<../canary"#);
+    let mut running = leaky.sh(WAIT).start();
+    running.expect("ready");
+    let belljar = Pid::from_child(&running.child);
+    let holds = |process, name| open_files(process).iter().any(|path| path.contains(name));
+    assert!(holds(belljar, "/canary"));
+
+    let processes = running.descendants();
+    for &process in &processes {
+        assert!(!holds(process, "/canary"));
+        assert_eq!(fs::read(format!("/proc/{process}/environ")).unwrap(), b"");
+        // The terminal's signals go to belljar's group.
+        assert_ne!(getpgid(Some(process)), getpgid(Some(belljar)));
+        kill_process(process, Signal::STOP).unwrap();
+    }
+    // Only one process has the sandbox's files, so QEMU does not.
+    let own = scratch.outside("").display().to_string();
+    let holders = processes.iter().filter(|process| holds(**process, &own));
+    assert_eq!(holders.count(), 1);
+
+    running.signal(Signal::KILL);
+    eventually("every process is gone", patience(2), || {
+        !processes.iter().copied().any(is_alive)
+    });
+    running.finish().exited(-9);
+}
+
+#[test]
+fn a_full_host_disk_pauses_the_guest_and_loses_nothing() {
+    let scratch = Scratch::new();
+    // The mount is private to this one process, and needs no root.
+    let mut private = scratch.command("unshare");
+    private.args(["--map-root-user", "--mount", "sh"]);
+    let small_disk = r#"mount -t tmpfs -o size=32M,mode=700 small "$XDG_STATE_HOME"
+        fallocate -l 24M "$XDG_STATE_HOME/ballast"; exec "$@""#;
+    let script = "data() { yes belljar | head -c 12M; }
+        data | dd of=/var/tmp/file bs=1M conv=fsync status=none; echo synced
+        echo 3 >/proc/sys/vm/drop_caches; data | cmp - /var/tmp/file; echo intact";
+    let mut running = run_through(private, small_disk)
+        .args(["--user", "root", "--disk", "64M"])
+        .sh(script)
+        .start();
+    running.expect_error("the guest is paused");
+    assert_eq!(running.stdout(), "");
+
+    let (belljar, state) = (running.child.id(), scratch.state.display());
+    fs::remove_file(format!("/proc/{belljar}/root{state}/ballast")).unwrap();
+    let ran = running.finish();
+    assert_eq!(ran.success(), "synced\nintact\n");
+    ran.said(&["the guest goes on"]);
+}
+
+#[test]
+fn a_guest_that_resets_ends_the_machine() {
+    let restart = "import ctypes; ctypes.CDLL(None).reboot(0x1234567)";
+    let ran = Scratch::new()
+        .run()
+        .args(["--user", "root", "--", "python3", "-S", "-c", restart])
+        .output();
+    ran.refused(&["the guest ended unexpectedly"]);
+}
+
+#[test]
+fn a_device_works_again_after_its_driver_resets_it() {
+    let script = "cd /sys/bus/virtio/drivers/virtio_rng; device=$(echo virtio*)
+        echo $device >unbind; echo $device >bind; head -c 16 /dev/hwrng | wc -c";
+    let scratch = Scratch::new();
+    let ran = scratch.run().args(["--user", "root"]).sh(script).output();
+    assert_eq!(ran.success(), "16\n");
+}
+
+#[test]
+fn memory_past_the_device_hole_is_usable_and_kvm_has_a_generation_id() {
+    let script = r#"awk '/^Node.*zone/ { zone = $4 } zone == "Normal" && /present/ { print $2 / 256 }' /proc/zoneinfo
+        grep -qs kvm-clock /sys/devices/system/clocksource/*/available_clocksource || exit 0
+        ls -d /sys/bus/platform/drivers/vmgenid/VMGENCTR:00 >/dev/null"#;
+    let scratch = Scratch::new();
+    let ran = scratch
+        .run()
+        .args(["--memory", "3200M"])
+        .sh(script)
+        .output();
+    assert_eq!(ran.success(), "128\n");
+}
