@@ -1,6 +1,8 @@
 //! What this host can do, and why.
 
-use belljar_images::{BASE, KernelChoice, Store, packages};
+use std::path::PathBuf;
+
+use belljar_images::{BASE, KernelChoice, Silent, Store, packages};
 use serde::Serialize;
 
 use crate::{Backend, Dirs, Error, Vmm};
@@ -13,6 +15,8 @@ pub struct Diagnosis {
     pub vmm: Option<Backend>,
     /// Whether a sandbox can start with the default options.
     pub ready: bool,
+    /// The default kernel's file, if it is in the cache.
+    pub kernel_path: Option<PathBuf>,
     /// What was looked at.
     pub checks: Vec<Check>,
 }
@@ -60,13 +64,23 @@ pub fn diagnose() -> Diagnosis {
         Check::new("jail", true, belljar_vmm::probe_jail().map_err(Error::from)),
         Check::new("state", true, state.map(|path| path.display().to_string())),
     ];
+    let mut kernel_path = None;
     match Dirs::from_env().and_then(|dirs| Ok(Store::open(&dirs.cache)?)) {
-        Ok(store) => checks.extend(cache_checks(&store)),
+        Ok(store) => {
+            checks.extend(cache_checks(&store));
+            if let (choice, true) = store.default_kernel() {
+                kernel_path = store
+                    .kernel(&choice, &Silent)
+                    .ok()
+                    .map(|kernel| kernel.vmlinux);
+            }
+        }
         Err(error) => checks.push(Check::new("cache", true, Err(error))),
     }
     Diagnosis {
         vmm,
         ready: checks.iter().all(|check| check.ok || !check.required),
+        kernel_path,
         checks,
     }
 }

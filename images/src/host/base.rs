@@ -14,7 +14,8 @@ use crate::reference::Named;
 use crate::store::shelf::Finished;
 use crate::{ImageConfig, Result, limits};
 
-const PACKAGES: &str = "ca-certificates,curl,git,less,netbase,openssh-client,procps,python3,python3-venv,sudo,xz-utils";
+const PACKAGES: &str = "bzip2,ca-certificates,curl,e2fsprogs,git,kmod,less,mount,nano,netbase,\
+    openssh-client,patch,procps,python3,python3-venv,sudo,tzdata,unzip,xz-utils";
 
 /// `customize.sh` creates this user.
 const USER: &str = "user";
