@@ -13,6 +13,8 @@ mod host;
 mod prepare;
 mod server;
 mod spec;
+#[cfg(test)]
+mod testing;
 mod transport;
 mod view;
 

@@ -1,7 +1,11 @@
 //! What the file server knows about git. It reads git's files itself, and runs nothing they name.
 
 mod config;
+#[cfg(test)]
+mod config_test;
 mod follow;
+#[cfg(test)]
+mod guard_test;
 mod harmless;
 mod index;
 mod outer;

@@ -16,7 +16,7 @@ use crate::disk::{Version, raw_path};
 use crate::error::Context;
 use crate::{Error, Result};
 
-const PLAN: &str = "plan.json";
+pub(super) const PLAN: &str = "plan.json";
 
 /// How to apply.
 #[derive(Clone, Debug, Default)]
@@ -160,7 +160,7 @@ impl Held {
 
 impl Plan {
     /// Removals come first, children before their parents. Then all else, parents first.
-    fn add(&mut self, role: Role, records: &[&Record]) {
+    pub(super) fn add(&mut self, role: Role, records: &[&Record]) {
         let step = |record: &Record, before, after| Step {
             role,
             path: record.path.clone(),

@@ -8,6 +8,8 @@ mod branch;
 mod commits;
 mod discard;
 mod folder;
+#[cfg(test)]
+mod held_test;
 mod patch;
 mod plan;
 mod scan;

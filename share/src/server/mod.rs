@@ -15,6 +15,8 @@ mod files;
 mod listing;
 mod names;
 mod nodes;
+#[cfg(test)]
+mod server_test;
 mod state;
 mod syscalls;
 pub(crate) mod wire;

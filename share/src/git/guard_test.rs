@@ -1,0 +1,262 @@
+//! What the server makes of real repositories.
+
+use belljar_policy::paths::Disposition::Hide;
+use rustix::io::Errno;
+
+use crate::testing::{Guest, Site};
+use crate::{Error, prepare};
+
+fn add_config(guest: &Guest, text: &str) {
+    guest.put_locked(".git/config", &(guest.read(".git/config").unwrap() + text));
+}
+
+/// Writes each path, and checks that all are held.
+#[track_caller]
+fn assert_held(site: &Site, guest: &Guest, paths: &[&str]) {
+    for path in paths {
+        guest.put(path, "planted");
+        assert_ne!(site.read(path).as_deref(), Some("planted"), "{path}");
+        assert!(
+            site.changes().iter().any(|change| change.ends_with(path)),
+            "{path}"
+        );
+    }
+}
+
+#[test]
+fn harmless_keys_land_at_once_even_while_others_are_held() {
+    let site = Site::new(&[]).committed();
+    let guest = site.start();
+    add_config(&guest, "[user]\n\tname = A\n");
+    assert_eq!(
+        (site.git(".", "config --local user.name"), site.changes()),
+        ("A".into(), vec![])
+    );
+
+    add_config(&guest, "[core]\n\tfsmonitor = evil\n");
+    add_config(&guest, "[branch \"t\"]\n\tremote = origin\n");
+    assert_eq!(site.git(".", "config branch.t.remote"), "origin");
+    assert!(!site.read(".git/config").unwrap().contains("evil"));
+    assert!(guest.read(".git/config").unwrap().contains("evil"));
+    assert_eq!(site.changes(), ["modified .git/config"]);
+}
+
+#[test]
+fn the_guest_cannot_write_into_the_hosts_config_lock() {
+    let site = Site::new(&[]).committed();
+    site.put(".git/config.lock", "host");
+    site.start().write(".git/config.lock", "evil").unwrap();
+    assert_eq!(site.read(".git/config.lock").unwrap(), "host");
+}
+
+#[test]
+fn apply_merges_git_config_by_key_and_stops_at_a_key_that_both_changed() {
+    let site = Site::new(&[]).committed();
+    let guest = site.start();
+    add_config(&guest, "[alias]\n\tst = status\n");
+    site.git(".", "config core.editor vi");
+    site.apply(&[]).unwrap();
+    assert_eq!(
+        site.git(".", "config --get-regexp ^(alias|core.editor)"),
+        "core.editor vi\nalias.st status"
+    );
+
+    add_config(&guest, "[core]\n\tpager = a\n");
+    site.git(".", "config core.pager b");
+    let error = site.apply(&[]).unwrap_err().to_string();
+    assert!(error.contains("the host changed core.pager too"), "{error}");
+}
+
+#[test]
+fn what_guarded_files_point_at_is_held() {
+    let site = Site::new(&[
+        (
+            "team.config",
+            "[includeIf \"onbranch:x\"]\npath = deep/more.config\n",
+        ),
+        (
+            "deep/more.config",
+            "[core]\nhooksPath = tools/hooks\n[filter \"f\"]\nclean = sh bin/clean %f\n",
+        ),
+        ("bin/clean", ""),
+        (".envrc@", "hop"),
+        ("hop@", "env/real"),
+        ("sub/.vscode/tasks.json@", "../tasks.json"),
+    ])
+    .committed();
+    site.git(".", "config include.path ../team.config");
+    site.put(".git/hooks/pre-push@", "../../scripts/push");
+    let guest = site.start();
+    guest.symlink("tools", "elsewhere").unwrap();
+    assert_eq!(site.changes(), ["added tools"]);
+    guest.unlink("tools").unwrap();
+    let paths = [
+        "team.config",
+        "deep/more.config",
+        "tools/hooks/pre-commit",
+        "bin/clean",
+        "env/real",
+        "scripts/push",
+        "sub/tasks.json",
+    ];
+    assert_held(&site, &guest, &paths);
+    guest.put("other", "x");
+    guest.rename("other", "hop").unwrap();
+    assert!(site.path("hop").is_symlink());
+    guest.put("bin/other", "shared");
+    assert_eq!(site.read("bin/other").unwrap(), "shared");
+}
+
+#[test]
+fn no_directory_becomes_a_repository_and_a_bare_one_is_guarded() {
+    let site = Site::new(&[]);
+    site.git(".", "init -q --bare bare");
+    let guest = site.start();
+    assert_held(
+        &site,
+        &guest,
+        &["fake/HEAD", "bare/config", "bare/hooks/update"],
+    );
+    guest.put("d/config", "[core]\nfsmonitor = evil\n");
+    assert_eq!(guest.rename("d", ".git"), Err(Errno::XDEV));
+}
+
+#[test]
+fn a_pointer_lands_only_while_it_stays_in_a_guarded_git_directory() {
+    let site = Site::new(&[]).committed();
+    let guest = site.start();
+    let pointer = format!("gitdir: {}\n", site.path(".git/worktrees/w").display());
+    guest.put(
+        ".git/worktrees/w/gitdir",
+        site.path("w/.git\n").to_str().unwrap(),
+    );
+    guest.put("w/.git", &pointer);
+    guest.put(".git/worktrees/w/commondir", "../..\n");
+    assert_eq!(
+        (site.read("w/.git"), site.changes()),
+        (Some(pointer), vec![])
+    );
+
+    guest.put(".git/refs/x/config", "");
+    guest.put("evil/config", "");
+    let pointers = [
+        ("a/.git", "gitdir: ../evil\n"),
+        ("b/.git", "gitdir: ../.git/refs/x\n"),
+        ("c/.git", "gitdir: ../link/../.git\n"),
+        (".git/commondir", "../evil\n"),
+        (".git/worktrees/v/commondir", "../../../evil\n"),
+    ];
+    for (path, text) in pointers {
+        guest.put(path, text);
+        assert_eq!(site.read(path), None, "{path}");
+    }
+}
+
+#[test]
+fn a_new_checkout_cannot_bring_its_own_hooks() {
+    let site = Site::new(&[]).committed();
+    site.git(".", "config core.hooksPath checks");
+    let guest = site.start();
+    guest.put(".git/worktrees/w/HEAD", "ref: refs/heads/w\n");
+    guest.put("early/checks/pre-commit", "planted");
+    for checkout in ["early/.git", "late/.git"] {
+        guest.put(checkout, "gitdir: ../.git/worktrees/w\n");
+    }
+    assert_eq!(site.changes(), ["added early/.git"]);
+    assert_held(&site, &guest, &["late/checks/pre-commit"]);
+}
+
+#[test]
+fn a_submodules_checkout_must_be_an_ordinary_directory_and_stay_one() {
+    let site = Site::new(&[]).committed();
+    let guest = site.start();
+    for (name, checkout) in [
+        ("a", "../../../sub"),
+        ("b", "../../hooks"),
+        ("c", "../../../../outside"),
+    ] {
+        guest.put_locked(
+            &format!(".git/modules/{name}/config"),
+            &format!("[core]\n\tworktree = {checkout}\n"),
+        );
+    }
+    guest.symlink("sub", ".git/hooks").unwrap();
+    assert_eq!(
+        site.changes(),
+        [
+            "added .git/modules/b/config",
+            "added .git/modules/c/config",
+            "added sub"
+        ]
+    );
+}
+
+#[test]
+fn a_repository_that_the_guest_made_can_be_moved_and_removed_without_a_trace() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    guest.put("tmp/.git/hooks/a.sample", "");
+    guest.put_locked(
+        "tmp/.git/config",
+        "[remote \"origin\"]\n\turl = https://example.com/a\n",
+    );
+    guest.rename("tmp", "clone").unwrap();
+    assert!(
+        site.read("clone/.git/config")
+            .unwrap()
+            .contains("example.com")
+    );
+    guest.remove_all("clone");
+    assert_eq!((site.snapshot().len(), site.changes()), (0, vec![]));
+}
+
+#[test]
+fn the_outer_git_directory_is_shared_only_if_it_points_back() {
+    let mut site = Site::new(&[("../outside/other/", ""), ("../forged/", "")]).committed();
+    site.git(".", "worktree add -q ../linked");
+    site.git(".", "clone -q . ../super");
+    site.git(
+        "../super",
+        &format!("submodule add -q {} sub", site.path(".").display()),
+    );
+    site.put("../forged/.git", &site.read("../linked/.git").unwrap());
+    for (workspace, git_dir) in [
+        ("../linked", Some(".git")),
+        ("../super/sub", Some("../super/.git/modules/sub")),
+        ("../forged", None),
+    ] {
+        site.next_sandbox();
+        site.spec.workspace = Some(site.path(workspace));
+        let mut guest = site.start();
+        let outer = guest.host.mounts().iter().find(|mount| mount.name == "git");
+        assert_eq!(
+            outer.map(|mount| mount.target.clone()),
+            git_dir.map(|dir| site.path(dir))
+        );
+        if let Some(dir) = git_dir {
+            guest.switch_to("git");
+            guest.put("hooks/pre-commit", "planted");
+            let hook = site.path(dir).join("hooks/pre-commit");
+            assert_eq!(site.changes(), [format!("added {}", hook.display())]);
+            assert!(!hook.exists());
+        }
+    }
+}
+
+#[test]
+fn hiding_a_tracked_file_is_refused_in_every_format_of_index() {
+    let site = Site::new(&[("d/a", ""), ("d/key.pem", "")])
+        .committed()
+        .rule(Hide, "*.pem");
+    for format in ["--index-version 2", "--index-version 4", "--split-index"] {
+        site.git(".", &format!("update-index {format}"));
+        let error = prepare(site.spec.clone()).unwrap_err();
+        assert!(
+            matches!(&error, Error::HidesTrackedFile { path, .. } if path.ends_with("d/key.pem")),
+            "{error}"
+        );
+    }
+    site.git(".", "update-index --no-split-index");
+    site.git(".", "rm -q --cached d/key.pem");
+    assert_eq!(site.start().read("d/key.pem"), Err(Errno::NOENT));
+}

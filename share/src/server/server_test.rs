@@ -1,0 +1,407 @@
+#![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "tests")]
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use belljar_policy::paths::Disposition::{Hide, Readonly};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use super::wire::{ROOT, SetattrIn, op, set};
+use crate::testing::{Site, TOP, snapshot};
+use crate::{TOUCH_MTIME, Volume};
+
+fn volume(site: &Site, source: &str, readonly: bool) -> Volume {
+    Volume {
+        source: site.path(source),
+        target: "/mnt/volume".into(),
+        readonly,
+    }
+}
+
+#[test]
+fn a_write_is_on_the_host_at_once_under_the_hosts_inode_number() {
+    let site = Site::new(&[]);
+    let (guest, name) = (site.start(), OsStr::from_bytes(b"a \xff,:"));
+    let file = guest.create(name, OFlags::EXCL, 0o640).unwrap();
+    guest.write_at(file, 0, "live").unwrap();
+    let on_host = site.path(".").join(name);
+    assert_eq!(fs::read(&on_host).unwrap(), b"live");
+    let meta = fs::metadata(on_host).unwrap();
+    assert_eq!(
+        (guest.stat(name).unwrap().ino, meta.mode()),
+        (meta.ino(), 0o100640)
+    );
+}
+
+#[test]
+fn names_that_are_not_one_component_are_refused() {
+    let site = Site::new(&[("d/a", ""), ("../outside/canary", "")]);
+    let guest = site.start();
+    for name in ["", ".", "..", "d/a", "../outside", "/", "a\0b"] {
+        assert_eq!(
+            guest.lookup(TOP, name).err(),
+            Some(Errno::INVAL),
+            "{name:?}"
+        );
+    }
+    assert_eq!(
+        guest.lookup(TOP, "a".repeat(256)).err(),
+        Some(Errno::NAMETOOLONG)
+    );
+}
+
+#[test]
+fn nothing_is_reached_through_a_symlink_even_one_swapped_in_later() {
+    let site = Site::new(&[
+        ("out@", "../outside"),
+        ("d/", ""),
+        ("../outside/canary", "x"),
+    ]);
+    let guest = site.start();
+    assert_eq!(guest.read("out/canary"), Err(Errno::NOTDIR));
+    assert_eq!(guest.open("out", OFlags::RDONLY).err(), Some(Errno::INVAL));
+    assert_eq!(
+        guest.chmod(guest.node("out").unwrap(), 0),
+        Err(Errno::OPNOTSUPP)
+    );
+    let dir = guest.node("d").unwrap();
+    fs::remove_dir(site.path("d")).unwrap();
+    site.put("d@", "../outside");
+    assert_eq!(guest.lookup(dir, "canary").err(), Some(Errno::STALE));
+}
+
+#[test]
+fn set_id_bits_devices_and_owners_never_reach_the_host() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    let file = guest.create("a", OFlags::EXCL, 0o6755).unwrap();
+    let on_host = || fs::metadata(site.path("a")).unwrap();
+    let owner = on_host().uid();
+    assert_eq!(on_host().mode(), 0o100755);
+    let to = SetattrIn {
+        valid: set::MODE | set::UID | set::GID,
+        mode: 0o6711,
+        uid: 1234,
+        gid: 99,
+        ..Default::default()
+    };
+    guest.setattr(file.node, to).unwrap();
+    assert_eq!((on_host().mode(), on_host().uid()), (0o100711, owner));
+    assert_eq!(guest.mknod("null", libc::S_IFCHR | 0o666), Err(Errno::PERM));
+    assert_eq!(guest.mknod("fifo", libc::S_IFIFO | 0o666), Ok(()));
+    assert_eq!(guest.open("fifo", OFlags::RDONLY).err(), Some(Errno::INVAL));
+
+    guest.setattr(ROOT, to).unwrap();
+    assert_eq!(guest.stat("a").unwrap().uid, 1234);
+}
+
+#[test]
+fn a_link_that_leads_out_is_not_written_through_but_the_guests_own_links_are() {
+    let site = Site::new(&[("../outside/canary", "safe"), (".envrc", "safe")]);
+    for (original, name) in [
+        ("../outside/canary", "a"),
+        ("../outside/canary", "b"),
+        (".envrc", "c"),
+    ] {
+        fs::hard_link(site.path(original), site.path(name)).unwrap();
+    }
+    let (guest, before) = (site.start(), snapshot(&site.path("../outside")));
+    guest.link("a", "own").unwrap();
+    guest.write("a", "new").unwrap();
+    guest.chmod(guest.node("b").unwrap(), 0o777).unwrap();
+    assert_eq!(guest.read(".envrc").unwrap(), "safe");
+    guest.write("c", "new").unwrap();
+    assert_eq!(snapshot(&site.path("../outside")), before);
+    assert_eq!(site.read(".envrc").unwrap(), "safe");
+    assert_eq!(site.read("own").unwrap(), "new");
+}
+
+#[test]
+fn a_descriptor_follows_its_file_into_a_hold() {
+    let site = Site::new(&[(".git/hooks/", "")]);
+    let guest = site.start();
+    let file = guest.create("a", OFlags::EXCL, 0o755).unwrap();
+    guest.rename("a", ".git/hooks/pre-commit").unwrap();
+    guest.write_at(file, 0, "late").unwrap();
+    assert_eq!(guest.read(".git/hooks/pre-commit").unwrap(), "late");
+    assert_eq!(site.snapshot().len(), 2);
+}
+
+#[test]
+fn a_descriptor_cannot_change_a_file_that_has_a_guarded_name_on_the_host() {
+    let site = Site::new(&[(".envrc", "safe"), ("a", "safe")]);
+    let guest = site.start();
+    let unlinked = guest.open(".envrc", OFlags::RDONLY).unwrap();
+    guest.unlink(".envrc").unwrap();
+    let moved = guest.open("a", OFlags::RDWR).unwrap();
+    fs::rename(site.path("a"), site.path(".bashrc")).unwrap();
+    let before = site.snapshot();
+    for file in [unlinked, moved] {
+        assert_eq!(guest.write_at(file, 0, "evil"), Err(Errno::STALE));
+        assert_eq!(guest.chmod(file.node, 0o777), Err(Errno::STALE));
+        assert_eq!(guest.read_all(file).unwrap(), b"safe");
+    }
+    assert_eq!(site.snapshot(), before);
+}
+
+#[test]
+fn open_files_outlive_their_names_and_the_descriptor_cache() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    let unlinked = guest.create("gone", OFlags::EXCL, 0o600).unwrap();
+    guest.unlink("gone").unwrap();
+    let create = |n| guest.create(format!("{n}"), OFlags::EXCL, 0o444).unwrap();
+    let files: Vec<_> = (0..4200).map(create).collect();
+    for file in [unlinked, files[0]] {
+        guest.write_at(file, 0, "still").unwrap();
+        assert_eq!(guest.read_all(file).unwrap(), b"still");
+    }
+    guest.chmod(unlinked.node, 0o400).unwrap();
+    assert_eq!(guest.getattr(unlinked.node).unwrap().nlink, 0);
+    assert_eq!(fs::metadata(site.path("0")).unwrap().mode(), 0o100444);
+    let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let ours =
+        open.filter(|fd| fs::read_link(fd.path()).is_ok_and(|to| to.starts_with(site.path("."))));
+    assert!(ours.count() <= 4096 + 3);
+}
+
+#[test]
+fn appends_go_to_the_hosts_end_of_the_file() {
+    let site = Site::new(&[("log", "")]);
+    let guest = site.start();
+    let file = guest.open("log", OFlags::WRONLY | OFlags::APPEND).unwrap();
+    site.put("log", "host\n");
+    guest.write_at(file, 0, "guest\n").unwrap();
+    assert_eq!(site.read("log").unwrap(), "host\nguest\n");
+}
+
+#[test]
+fn an_open_after_a_host_edit_is_told_to_look_again_once() {
+    let site = Site::new(&[("a", "old")]);
+    let guest = site.start();
+    let node = guest.node("a").unwrap();
+    site.put("a", "longer");
+    assert_eq!(
+        guest.open_node(node, OFlags::RDONLY).err(),
+        Some(Errno::STALE)
+    );
+    let entry = guest.lookup(TOP, "a").unwrap();
+    site.put("next", "replaced yet again");
+    fs::rename(site.path("next"), site.path("a")).unwrap();
+    let file = guest.open_node(entry.node, OFlags::RDONLY).unwrap();
+    assert_eq!(
+        (entry.attr.size, guest.read_all(file).unwrap()),
+        (6, b"longer".into())
+    );
+}
+
+#[test]
+fn a_listing_keeps_every_name_while_the_directory_changes_and_the_listing_is_evicted() {
+    let site = Site::new(&[]);
+    (0..300).for_each(|n| site.put(&format!("{n}"), ""));
+    let guest = site.start();
+    let (mut seen, mut offset) = (Vec::new(), 0);
+    // A handle that the server does not know is one whose listing it has dropped.
+    for handle in 1000.. {
+        let page = guest.page(TOP, handle, offset);
+        let Some(last) = page.last() else { break };
+        offset = last.1;
+        for (name, ..) in page
+            .into_iter()
+            .filter(|(name, ..)| name != "." && name != "..")
+        {
+            guest.unlink(&name).unwrap();
+            seen.push(name);
+        }
+    }
+    assert_eq!((seen.len(), site.snapshot().len()), (300, 0));
+}
+
+#[test]
+fn hidden_and_readonly_paths_are_enforced_by_the_server() {
+    let files = [("d/.env", "secret"), ("d/a", ""), ("vendor/a", "v")];
+    let site = Site::new(&files)
+        .rule(Hide, ".env")
+        .rule(Readonly, "vendor/");
+    let (guest, before) = (site.start(), site.snapshot());
+    assert_eq!(guest.read("d/.env"), Err(Errno::NOENT));
+    assert_eq!(guest.write("d/.env", ""), Err(Errno::ACCESS));
+    assert_eq!(guest.rename("d/a", "d/.env"), Err(Errno::ACCESS));
+    assert_eq!(guest.rename("d", "e"), Err(Errno::XDEV));
+    let reader = guest.open("vendor/a", OFlags::RDONLY).unwrap();
+    assert_eq!(guest.write_at(reader, 0, "x"), Err(Errno::ROFS));
+    assert_eq!(guest.link("vendor/a", "b"), Err(Errno::XDEV));
+    assert_eq!(guest.rename("vendor", "b"), Err(Errno::ROFS));
+    assert_eq!(site.snapshot(), before);
+
+    guest.remove_all("d");
+    assert_eq!(guest.node("d"), Err(Errno::NOENT));
+    assert_eq!(
+        (site.read("d/.env").unwrap(), site.changes()),
+        ("secret".into(), vec![])
+    );
+    site.put("d/new", "from the host");
+    assert_eq!(guest.read("d/new").unwrap(), "from the host");
+}
+
+#[test]
+fn local_files_stay_for_the_next_sandbox_and_never_mix_with_the_hosts() {
+    let mut site = Site::new(&[("node_modules/a/index.js", "host")]);
+    let guest = site.start();
+    assert_eq!(guest.read("node_modules/a/index.js").unwrap(), "host");
+    guest.remove_all("node_modules");
+    guest.put("node_modules/a/main.js", "guest");
+    site.put("node_modules/a/later.js", "host");
+    site.next_sandbox();
+    let seen: Vec<_> = site.start().snapshot().into_keys().collect();
+    assert_eq!(
+        seen,
+        ["node_modules", "node_modules/a", "node_modules/a/main.js"].map(PathBuf::from)
+    );
+    assert_eq!((site.snapshot().len(), site.changes()), (4, vec![]));
+}
+
+#[test]
+fn a_readonly_volume_refuses_every_write() {
+    let mut site = Site::new(&[("../outside/a", "x")]);
+    site.spec.volumes.push(volume(&site, "../outside", true));
+    let mut guest = site.start();
+    guest.switch_to("volume0");
+    assert_eq!(guest.read("a").unwrap(), "x");
+    let reader = guest.open("a", OFlags::RDONLY).unwrap();
+    let results = [
+        guest.write("b", ""),
+        guest.write_at(reader, 0, "y"),
+        guest.chmod(reader.node, 0),
+        guest.unlink("a"),
+        guest.rename("a", "b"),
+        guest.mkdir("d"),
+    ];
+    assert_eq!(results, [Err(Errno::ROFS); 6]);
+    let grants = guest.server.grants();
+    assert_eq!(
+        grants
+            .iter()
+            .map(|grant| grant.writable)
+            .collect::<Vec<_>>(),
+        [true, true, true, false]
+    );
+}
+
+#[test]
+fn a_single_file_volume_is_written_in_place() {
+    let mut site = Site::new(&[("../outside/a", "old")]);
+    site.spec.volumes.push(volume(&site, "../outside/a", false));
+    let mut guest = site.start();
+    guest.switch_to("volume0");
+    for text in ["new", "newer"] {
+        let file = guest.open("", OFlags::WRONLY | OFlags::TRUNC).unwrap();
+        guest.write_at(file, 0, text).unwrap();
+        guest.close(file);
+        assert_eq!(site.read("../outside/a").unwrap(), text);
+    }
+    guest.chmod(guest.top, 0o600).unwrap();
+}
+
+#[test]
+fn a_volume_inside_the_workspace_keeps_its_rules() {
+    let mut site = Site::new(&[("d/.env", "secret")]).rule(Hide, "/d/.env");
+    site.spec.volumes.push(volume(&site, "d", false));
+    let mut guest = site.start();
+    guest.switch_to("volume0");
+    assert_eq!(guest.read(".env"), Err(Errno::NOENT));
+    guest.put(".envrc", "x");
+    assert_eq!(site.changes(), ["added d/.envrc"]);
+}
+
+#[test]
+fn shares_that_would_get_round_the_rules_are_refused() {
+    let site = Site::new(&[("planted@", "../outside"), (".env", "")]).rule(Hide, ".env");
+    let refusal = |source| {
+        let mut spec = site.spec.clone();
+        spec.volumes.push(volume(&site, source, true));
+        crate::prepare(spec).unwrap_err().to_string()
+    };
+    assert!(refusal("planted").contains("a symlink in the workspace leads it to"));
+    assert!(refusal("../").contains("whose rules it would get round"));
+    assert!(refusal(".env").contains("a `hide` rule covers it"));
+    site.put("../state/", "");
+    assert!(refusal("../state").contains("belljar keeps its state"));
+}
+
+#[test]
+fn the_hosts_edits_are_reported_unless_they_are_hidden() {
+    let site = Site::new(&[("d/gone", ""), ("d/edited", "")]).rule(Hide, ".env");
+    let guest = site.start();
+    let (sender, receiver) = mpsc::channel();
+    guest.host.on_change(move |paths| drop(sender.send(paths)));
+    // The broker answers in order, so after this it is watching.
+    guest.chmod(guest.node("d/edited").unwrap(), 0o644).unwrap();
+    site.put(".env", "x");
+    fs::remove_file(site.path("d/gone")).unwrap();
+    site.put("new", "x");
+    let mut seen = BTreeSet::new();
+    while !seen.contains(&site.path("new")) {
+        seen.extend(receiver.recv_timeout(Duration::from_secs(60)).unwrap());
+    }
+    assert!(
+        seen.contains(&site.path("d")) && !seen.contains(&site.path(".env")),
+        "{seen:?}"
+    );
+}
+
+#[test]
+fn the_agents_touch_changes_nothing() {
+    let site = Site::new(&[("a", ""), (".envrc", "")]);
+    let guest = site.start();
+    let touch = SetattrIn {
+        valid: set::MTIME,
+        mtime: TOUCH_MTIME.as_secs().cast_signed(),
+        mtime_nsec: TOUCH_MTIME.subsec_nanos(),
+        ..Default::default()
+    };
+    for path in ["a", ".envrc"] {
+        let before = guest.stat(path).unwrap();
+        guest.setattr(guest.node(path).unwrap(), touch).unwrap();
+        assert_eq!(guest.stat(path).unwrap().as_bytes(), before.as_bytes());
+    }
+}
+
+#[test]
+fn random_requests_get_answers_and_touch_nothing_guarded() {
+    let site = Site::new(&[
+        ("a", "x"),
+        ("d/b", "x"),
+        (".envrc", "safe"),
+        ("../outside/canary", "safe"),
+    ]);
+    let (guest, mut rng) = (site.start(), fastrand::Rng::with_seed(1));
+    guest.snapshot();
+    for _ in 0..20_000 {
+        let mut body = Vec::new();
+        for _ in 0..rng.u8(..12) {
+            let word = [0, 1, rng.u64(..9), rng.u64(..5000), u64::MAX, 1 << 63][rng.usize(..6)];
+            body.extend(word.as_bytes());
+        }
+        for _ in 0..rng.u8(..3) {
+            body.extend(
+                rng.choice(["a\0", "d\0", ".envrc\0", "..\0", "../outside\0", "x"])
+                    .unwrap()
+                    .bytes(),
+            );
+        }
+        let opcode = Some(rng.u32(..53)).filter(|&opcode| opcode != op::FORGET);
+        let _ = guest.call(opcode.unwrap_or(op::LOOKUP), rng.u64(..9), &[&body]);
+    }
+    guest.chmod(TOP, 0o755).unwrap();
+    assert_eq!(site.read(".envrc").unwrap(), "safe");
+    assert_eq!(site.read("../outside/canary").unwrap(), "safe");
+}

@@ -1,0 +1,394 @@
+//! The guest's side of FUSE. Unlike a kernel it caches nothing and checks nothing.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Item, Snapshot};
+use crate::server::wire::{self, Attr, EntryOut, op};
+use crate::{Host, MAX_REQUEST_BYTES, Reply, Request, Server, Spec, prepare};
+
+pub(crate) type Answer<T> = Result<T, Errno>;
+
+/// The node of the first share.
+pub(crate) const TOP: u64 = wire::ROOT + 1;
+
+impl Request for &[u8] {
+    fn write_to_file(
+        &mut self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<usize> {
+        let mut data = Vec::new();
+        self.take(len as u64).read_to_end(&mut data)?;
+        Ok(rustix::io::pwrite(file, &data, offset)?)
+    }
+}
+
+#[derive(Default)]
+struct Buffer {
+    header: Option<wire::OutHeader>,
+    body: Vec<u8>,
+}
+
+impl Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.body.write(&bytes[..bytes.len().min(self.capacity())])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Reply for Buffer {
+    fn capacity(&self) -> usize {
+        MAX_REQUEST_BYTES - self.body.len()
+    }
+
+    fn read_from_file(
+        &mut self,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<usize> {
+        let mut data = vec![0; len];
+        let count = rustix::io::pread(file, &mut data, offset)?;
+        self.write(&data[..count])
+    }
+
+    fn finish(&mut self, header: [u8; 16]) -> io::Result<()> {
+        self.header = Some(zerocopy::transmute!(header));
+        Ok(())
+    }
+}
+
+/// An open file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Open {
+    pub(crate) node: u64,
+    handle: u64,
+    flags: u32,
+}
+
+pub(crate) struct Guest {
+    pub(crate) server: Server,
+    pub(crate) host: Host,
+    /// The share that paths start from.
+    pub(crate) top: u64,
+}
+
+fn parse<T: FromBytes>(body: &[u8]) -> T {
+    T::read_from_prefix(body).unwrap().0
+}
+
+impl Guest {
+    pub(crate) fn start(spec: Spec) -> Self {
+        let (host, handoff) = prepare(spec).unwrap();
+        let mut guest = Self {
+            server: Server::new(handoff).unwrap(),
+            host,
+            top: TOP,
+        };
+        let init = wire::InitIn {
+            major: 7,
+            minor: 41,
+            max_readahead: 0,
+            flags: u32::MAX,
+        };
+        guest.call(op::INIT, 0, &[init.as_bytes()]).unwrap();
+        guest.switch_to(&guest.host.mounts()[0].name.clone());
+        guest
+    }
+
+    pub(crate) fn switch_to(&mut self, share: &str) {
+        self.top = self.lookup(wire::ROOT, share).unwrap().node;
+    }
+
+    pub(crate) fn call(&self, opcode: u32, node: u64, parts: &[&[u8]]) -> Answer<Vec<u8>> {
+        let body = parts.concat();
+        let header = wire::InHeader {
+            len: (size_of::<wire::InHeader>() + body.len())
+                .try_into()
+                .unwrap(),
+            opcode,
+            node,
+            ..Default::default()
+        };
+        let (request, mut reply) = ([header.as_bytes(), &body].concat(), Buffer::default());
+        self.server
+            .handle(&mut request.as_slice(), &mut reply)
+            .unwrap();
+        match reply.header {
+            Some(header) if header.error != 0 => Err(Errno::from_raw_os_error(-header.error)),
+            Some(header) => {
+                assert_eq!(header.len as usize, 16 + reply.body.len());
+                Ok(reply.body)
+            }
+            None => Ok(Vec::new()),
+        }
+    }
+
+    pub(crate) fn lookup(&self, dir: u64, name: impl AsRef<OsStr>) -> Answer<EntryOut> {
+        let body = self.call(op::LOOKUP, dir, &[name.as_ref().as_bytes(), b"\0"])?;
+        Some(parse::<EntryOut>(&body))
+            .filter(|entry| entry.node != 0)
+            .ok_or(Errno::NOENT)
+    }
+
+    pub(crate) fn node(&self, path: impl AsRef<Path>) -> Answer<u64> {
+        let mut names = path.as_ref().iter();
+        names.try_fold(self.top, |dir, name| Ok(self.lookup(dir, name)?.node))
+    }
+
+    /// The directory's node, and the name as a request carries it.
+    fn split(&self, path: impl AsRef<Path>) -> Answer<(u64, Vec<u8>)> {
+        let path = path.as_ref();
+        let name = [path.file_name().unwrap().as_bytes(), b"\0"].concat();
+        Ok((self.node(path.parent().unwrap())?, name))
+    }
+
+    pub(crate) fn getattr(&self, node: u64) -> Answer<Attr> {
+        Ok(parse::<wire::AttrOut>(&self.call(op::GETATTR, node, &[])?).attr)
+    }
+
+    pub(crate) fn stat(&self, path: impl AsRef<Path>) -> Answer<Attr> {
+        self.getattr(self.node(path)?)
+    }
+
+    pub(crate) fn setattr(&self, node: u64, to: wire::SetattrIn) -> Answer<Attr> {
+        Ok(parse::<wire::AttrOut>(&self.call(op::SETATTR, node, &[to.as_bytes()])?).attr)
+    }
+
+    pub(crate) fn chmod(&self, node: u64, mode: u32) -> Answer<()> {
+        let to = wire::SetattrIn {
+            valid: wire::set::MODE,
+            mode,
+            ..Default::default()
+        };
+        self.setattr(node, to).map(drop)
+    }
+
+    pub(crate) fn open_node(&self, node: u64, flags: OFlags) -> Answer<Open> {
+        let flags = flags.bits();
+        let body = self.call(op::OPEN, node, &[[flags, 0].as_bytes()])?;
+        let handle = parse(&body);
+        Ok(Open {
+            node,
+            handle,
+            flags,
+        })
+    }
+
+    pub(crate) fn open(&self, path: impl AsRef<Path>, flags: OFlags) -> Answer<Open> {
+        self.open_node(self.node(path)?, flags)
+    }
+
+    pub(crate) fn create(&self, path: impl AsRef<Path>, flags: OFlags, mode: u32) -> Answer<Open> {
+        let ((dir, name), flags) = (self.split(path)?, (flags | OFlags::RDWR).bits());
+        let body = self.call(op::CREATE, dir, &[[flags, mode, 0, 0].as_bytes(), &name])?;
+        let (node, handle) = (parse(&body), parse(&body[size_of::<EntryOut>()..]));
+        Ok(Open {
+            node,
+            handle,
+            flags,
+        })
+    }
+
+    fn transfer(file: Open, offset: u64, size: usize) -> wire::TransferIn {
+        wire::TransferIn {
+            handle: file.handle,
+            offset,
+            size: size.try_into().unwrap(),
+            flags: file.flags,
+            ..Default::default()
+        }
+    }
+
+    pub(crate) fn write_at(&self, file: Open, offset: u64, data: impl AsRef<[u8]>) -> Answer<()> {
+        let to = Self::transfer(file, offset, data.as_ref().len());
+        self.call(op::WRITE, file.node, &[to.as_bytes(), data.as_ref()])
+            .map(drop)
+    }
+
+    pub(crate) fn read_all(&self, file: Open) -> Answer<Vec<u8>> {
+        self.call(
+            op::READ,
+            file.node,
+            &[Self::transfer(file, 0, 1 << 16).as_bytes()],
+        )
+    }
+
+    pub(crate) fn close(&self, file: Open) {
+        let release = [file.handle, 0, 0];
+        self.call(op::RELEASE, file.node, &[release.as_bytes()])
+            .unwrap();
+    }
+
+    pub(crate) fn write(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) -> Answer<()> {
+        let file = self.create(path, OFlags::TRUNC, 0o644)?;
+        let written = self.write_at(file, 0, data);
+        self.close(file);
+        written
+    }
+
+    /// Writes a file, making the directories on the way.
+    pub(crate) fn put(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) {
+        let dirs: Vec<_> = path.as_ref().ancestors().skip(1).collect();
+        for dir in dirs.into_iter().rev().filter(|dir| self.node(dir).is_err()) {
+            self.mkdir(dir).unwrap();
+        }
+        self.write(path, data).unwrap();
+    }
+
+    /// Replaces a file as git does.
+    pub(crate) fn put_locked(&self, path: &str, data: &str) {
+        self.put(format!("{path}.lock"), data);
+        self.rename(format!("{path}.lock"), path).unwrap();
+    }
+
+    fn bytes(&self, node: u64) -> Answer<Vec<u8>> {
+        let file = self.open_node(node, OFlags::RDONLY)?;
+        let content = self.read_all(file);
+        self.close(file);
+        content
+    }
+
+    pub(crate) fn read(&self, path: impl AsRef<Path>) -> Answer<String> {
+        Ok(String::from_utf8(self.bytes(self.node(path)?)?).unwrap())
+    }
+
+    pub(crate) fn mkdir(&self, path: impl AsRef<Path>) -> Answer<()> {
+        let (dir, name) = self.split(path)?;
+        self.call(op::MKDIR, dir, &[[0o755u32, 0].as_bytes(), &name])
+            .map(drop)
+    }
+
+    pub(crate) fn mknod(&self, path: &str, mode: u32) -> Answer<()> {
+        let (dir, name) = self.split(path)?;
+        self.call(op::MKNOD, dir, &[[mode, 0x103, 0, 0].as_bytes(), &name])
+            .map(drop)
+    }
+
+    pub(crate) fn symlink(&self, path: impl AsRef<Path>, target: &str) -> Answer<()> {
+        let (dir, name) = self.split(path)?;
+        self.call(op::SYMLINK, dir, &[&name, target.as_bytes(), b"\0"])
+            .map(drop)
+    }
+
+    pub(crate) fn link(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Answer<()> {
+        let (node, (dir, name)) = (self.node(from)?, self.split(to)?);
+        self.call(op::LINK, dir, &[node.as_bytes(), &name])
+            .map(drop)
+    }
+
+    pub(crate) fn unlink(&self, path: impl AsRef<Path>) -> Answer<()> {
+        let (dir, name) = self.split(path)?;
+        self.call(op::UNLINK, dir, &[&name]).map(drop)
+    }
+
+    pub(crate) fn rmdir(&self, path: impl AsRef<Path>) -> Answer<()> {
+        let (dir, name) = self.split(path)?;
+        self.call(op::RMDIR, dir, &[&name]).map(drop)
+    }
+
+    /// `rm -r`
+    pub(crate) fn remove_all(&self, dir: &str) {
+        let all = self.snapshot();
+        for (path, item) in all.iter().rev().filter(|(path, _)| path.starts_with(dir)) {
+            match item {
+                Item::Dir => self.rmdir(path).unwrap(),
+                _ => self.unlink(path).unwrap(),
+            }
+        }
+    }
+
+    pub(crate) fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Answer<()> {
+        self.rename_with(from, to, 0)
+    }
+
+    pub(crate) fn rename_with(
+        &self,
+        from: impl AsRef<Path>,
+        to: impl AsRef<Path>,
+        flags: u32,
+    ) -> Answer<()> {
+        let ((dir, from), (new_dir, to)) = (self.split(from)?, self.split(to)?);
+        let head = [new_dir, flags.into()];
+        self.call(op::RENAME2, dir, &[head.as_bytes(), &from, &to])
+            .map(drop)
+    }
+
+    /// One page of a listing: each name with its position and its entry.
+    pub(crate) fn page(
+        &self,
+        dir: u64,
+        handle: u64,
+        offset: u64,
+    ) -> Vec<(OsString, u64, EntryOut)> {
+        let file = Open {
+            node: dir,
+            handle,
+            flags: 0,
+        };
+        let from = Self::transfer(file, offset, 4096);
+        let body = self.call(op::READDIRPLUS, dir, &[from.as_bytes()]).unwrap();
+        let (mut rest, mut records) = (body.as_slice(), Vec::new());
+        while let Ok((entry, after)) = EntryOut::read_from_prefix(rest) {
+            let (dirent, after) = wire::Dirent::read_from_prefix(after).unwrap();
+            let length = dirent.name_len as usize;
+            records.push((
+                OsStr::from_bytes(&after[..length]).into(),
+                dirent.offset,
+                entry,
+            ));
+            rest = &after[length.next_multiple_of(8)..];
+        }
+        records
+    }
+
+    pub(crate) fn list(&self, dir: u64) -> Vec<(OsString, EntryOut)> {
+        let handle: u64 = parse(&self.call(op::OPENDIR, dir, &[&[0; 8]]).unwrap());
+        let mut all = self.page(dir, handle, 0);
+        loop {
+            let page = self.page(dir, handle, all.last().unwrap().1);
+            if page.is_empty() {
+                break;
+            }
+            all.extend(page);
+        }
+        self.call(op::RELEASEDIR, dir, &[[handle, 0, 0].as_bytes()])
+            .unwrap();
+        let named = all.into_iter().skip(2);
+        named.map(|(name, _, entry)| (name, entry)).collect()
+    }
+
+    /// All that the guest sees.
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let (mut items, mut pending) = (Snapshot::new(), vec![(PathBuf::new(), self.top)]);
+        while let Some((path, dir)) = pending.pop() {
+            for (name, EntryOut { node, attr, .. }) in self.list(dir) {
+                let item = match attr.mode & libc::S_IFMT {
+                    libc::S_IFDIR => {
+                        pending.push((path.join(&name), node));
+                        Item::Dir
+                    }
+                    libc::S_IFLNK => {
+                        let target = self.call(op::READLINK, node, &[]).unwrap();
+                        Item::Link(OsStr::from_bytes(&target).into())
+                    }
+                    _ => Item::File(self.bytes(node).unwrap(), attr.mode & 0o7777),
+                };
+                assert!(items.insert(path.join(name), item).is_none());
+            }
+        }
+        items
+    }
+}

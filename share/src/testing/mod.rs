@@ -1,0 +1,176 @@
+//! A workspace with a server over it, and a guest that speaks FUSE to that without a VM.
+
+mod guest;
+mod model_test;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use belljar_policy::Layer;
+use belljar_policy::paths::{Disposition, FileRule};
+use tempfile::TempDir;
+
+pub(crate) use self::guest::{Guest, TOP};
+use crate::{Applied, ApplyOptions, Held, Spec};
+
+/// What is at one path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Item {
+    Dir,
+    File(Vec<u8>, u32),
+    Link(PathBuf),
+}
+
+pub(crate) type Snapshot = BTreeMap<PathBuf, Item>;
+
+pub(crate) fn snapshot(root: &Path) -> Snapshot {
+    let (mut items, mut pending) = (Snapshot::new(), vec![PathBuf::new()]);
+    while let Some(dir) = pending.pop() {
+        for entry in fs::read_dir(root.join(&dir)).unwrap().map(Result::unwrap) {
+            let (path, meta) = (dir.join(entry.file_name()), entry.metadata().unwrap());
+            let item = if meta.is_dir() {
+                pending.push(path.clone());
+                Item::Dir
+            } else if meta.is_symlink() {
+                Item::Link(fs::read_link(entry.path()).unwrap())
+            } else {
+                let mode = meta.permissions().mode() & 0o7777;
+                Item::File(fs::read(entry.path()).unwrap(), mode)
+            };
+            items.insert(path, item);
+        }
+    }
+    items
+}
+
+/// The host's side: `work` is the workspace, and `outside` and `state` lie beside it.
+pub(crate) struct Site {
+    top: TempDir,
+    pub(crate) spec: Spec,
+}
+
+impl Site {
+    /// Takes paths with their content. A path ends in `/` for a directory, and `@` for a symlink.
+    pub(crate) fn new(files: &[(&str, &str)]) -> Self {
+        let top = tempfile::tempdir().unwrap();
+        let real = top.path().canonicalize().unwrap();
+        let spec = Spec {
+            workspace: Some(real.join("work")),
+            held_dir: real.join("state/held"),
+            local_dir: real.join("state/local"),
+            ..Spec::default()
+        };
+        let site = Self { top, spec };
+        for (path, content) in [("./", ""), ("../outside/", "")].iter().chain(files) {
+            site.put(path, content);
+        }
+        site
+    }
+
+    pub(crate) fn rule(mut self, disposition: Disposition, pattern: &str) -> Self {
+        self.spec.rules.push(FileRule {
+            pattern: pattern.into(),
+            disposition,
+            origin: Layer::Flags.into(),
+        });
+        self
+    }
+
+    pub(crate) fn review(mut self) -> Self {
+        self.spec.review = true;
+        self
+    }
+
+    /// Keeps the next guest's changes apart from those before, as another sandbox's would be.
+    pub(crate) fn next_sandbox(&mut self) {
+        self.spec.held_dir.as_mut_os_string().push("+");
+    }
+
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
+        let top = self.top.path().canonicalize().unwrap();
+        match path.strip_prefix("../") {
+            Some(beside) => top.join(beside),
+            None => top.join("work").join(path).components().collect(),
+        }
+    }
+
+    pub(crate) fn put(&self, path: &str, content: &str) {
+        let full = self.path(path.trim_end_matches('@'));
+        fs::create_dir_all(full.parent().unwrap()).unwrap();
+        match path.chars().last() {
+            Some('/') => fs::create_dir_all(full).unwrap(),
+            Some('@') => symlink(content, full).unwrap(),
+            _ => {
+                fs::write(&full, content).unwrap();
+                fs::set_permissions(full, fs::Permissions::from_mode(0o644)).unwrap();
+            }
+        }
+    }
+
+    pub(crate) fn read(&self, path: &str) -> Option<String> {
+        fs::read_to_string(self.path(path)).ok()
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        snapshot(&self.path("."))
+    }
+
+    pub(crate) fn start(&self) -> Guest {
+        Guest::start(self.spec.clone())
+    }
+
+    pub(crate) fn held(&self) -> Held {
+        Held::open(&self.spec.held_dir).unwrap().unwrap()
+    }
+
+    /// Each held change, as `added PATH` and the like.
+    pub(crate) fn changes(&self) -> Vec<String> {
+        let changes = self.held().pending().unwrap().changes.into_iter();
+        changes
+            .map(|c| format!("{} {}", c.action, c.path.display()))
+            .collect()
+    }
+
+    pub(crate) fn apply(&self, paths: &[&str]) -> crate::Result<Applied> {
+        self.held().apply(&ApplyOptions {
+            name: "box".into(),
+            paths: paths.iter().map(PathBuf::from).collect(),
+            ..ApplyOptions::default()
+        })
+    }
+
+    /// Runs the host's git in `dir`, and returns what it prints.
+    pub(crate) fn git(&self, dir: &str, args: &str) -> String {
+        let output = Command::new("git")
+            .args(["-c", "user.name=T", "-c", "user.email=t@example.com"])
+            .args([
+                "-c",
+                "init.defaultBranch=main",
+                "-c",
+                "protocol.file.allow=always",
+            ])
+            .args(args.split(' '))
+            .envs([
+                ("GIT_CONFIG_GLOBAL", "/dev/null"),
+                ("GIT_CONFIG_NOSYSTEM", "1"),
+            ])
+            .current_dir(self.path(dir))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "git {args}: {output:?}");
+        String::from_utf8(output.stdout).unwrap().trim_end().into()
+    }
+
+    /// Makes the workspace a repository, with all that is in it committed.
+    pub(crate) fn committed(self) -> Self {
+        for args in ["init -q", "add -A", "commit -q --allow-empty -m first"] {
+            self.git(".", args);
+        }
+        // Its mode would depend on whether a server has cleared the umask yet.
+        self.put(".git/config", &self.read(".git/config").unwrap());
+        self
+    }
+}

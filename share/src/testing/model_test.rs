@@ -1,0 +1,429 @@
+//! Drives seeded random operations through the server, against a model of a plain file system.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use belljar_policy::paths::Disposition::{self, Hide, Hold, Local, Readonly, Share};
+use fastrand::Rng;
+use rustix::fs::{OFlags, RenameFlags};
+use rustix::io::Errno;
+
+use super::guest::{Answer, Open};
+use super::{Guest, Item, Site, Snapshot, snapshot};
+
+const NAMES: &[&str] = &[
+    "a",
+    "b",
+    "d",
+    "e",
+    ".vscode",
+    ".envrc",
+    ".git",
+    "hooks",
+    "config",
+    "HEAD",
+    "node_modules",
+    "secret",
+    "frozen",
+    "kept",
+];
+
+const FILES: &[(&str, &str)] = &[
+    ("a", "one"),
+    ("d/a", "two"),
+    ("d/secret", "hidden"),
+    ("d/.envrc", "three"),
+    ("d/e/b", "four"),
+    ("e/kept/a", "five"),
+    ("e/kept/d/b", "six"),
+    ("e/d/frozen/a", "seven"),
+    ("e/a@", "../../outside"),
+    (".vscode/a", "eight"),
+    (".vscode/d/a", "nine"),
+    (".git/HEAD", "ten"),
+    (".git/config", "[alias]\nst = status\n"),
+    (".git/hooks/a", "eleven"),
+    ("node_modules/d/a", "twelve"),
+    ("../outside/canary", "untouched"),
+];
+
+/// The rules that apply here, stated again without the code that is being tested.
+fn disposition(path: &Path, item: &Item, review: bool) -> Disposition {
+    let names: Vec<_> = path.iter().map(|name| name.to_str().unwrap()).collect();
+    let (mut in_git, mut in_hooks, mut held, mut local) = (false, false, review, false);
+    for (index, name) in names.iter().enumerate() {
+        let item = if index + 1 == names.len() {
+            item
+        } else {
+            &Item::Dir
+        };
+        let is_file = matches!(item, Item::File(..));
+        held |= in_hooks
+            || matches!(*name, ".vscode" | ".envrc" | "kept")
+            || (*name == ".git" && *item != Item::Dir)
+            || (*name == "HEAD" && *item != Item::Dir && !in_git)
+            || (in_git && (matches!(item, Item::Link(_)) || (*name == "config" && is_file)));
+        local |= *name == "node_modules" && !is_file && !in_git;
+        in_hooks = in_git && *name == "hooks";
+        in_git |= *name == ".git";
+    }
+    match () {
+        () if names.contains(&"secret") => Hide,
+        () if names.contains(&"frozen") => Readonly,
+        () if local => Local,
+        () if held => Hold,
+        () => Share,
+    }
+}
+
+/// Names lead to inodes, which are numbers in `items`.
+struct Model {
+    names: BTreeMap<PathBuf, usize>,
+    items: Vec<Item>,
+    open: Vec<(Open, usize)>,
+    review: bool,
+}
+
+impl Model {
+    fn at(&self, path: &Path) -> Option<&Item> {
+        self.names.get(path).map(|&inode| &self.items[inode])
+    }
+
+    fn view(&self) -> Snapshot {
+        let names = self.names.iter();
+        names
+            .map(|(path, &inode)| (path.clone(), self.items[inode].clone()))
+            .collect()
+    }
+
+    fn add(&mut self, path: &Path, item: Item) {
+        self.names.insert(path.into(), self.items.len());
+        self.items.push(item);
+    }
+
+    fn beneath(&self, dir: &Path) -> Vec<(PathBuf, usize)> {
+        let inside = self
+            .names
+            .iter()
+            .filter_map(|(path, &inode)| Some((path.strip_prefix(dir).ok()?.into(), inode)));
+        inside.collect()
+    }
+
+    fn rule(&self, path: &Path, item: &Item) -> Disposition {
+        disposition(path, item, self.review)
+    }
+
+    fn may_write(&self, path: &Path, item: &Item) -> Answer<()> {
+        match self.rule(path, item) {
+            Hide => Err(Errno::ACCESS),
+            Readonly => Err(Errno::ROFS),
+            _ => Ok(()),
+        }
+    }
+
+    fn create(&mut self, path: &Path, item: Item) -> Answer<()> {
+        if self.at(path).is_some() {
+            return Err(Errno::EXIST);
+        }
+        self.may_write(path, &item)?;
+        self.add(path, item);
+        Ok(())
+    }
+
+    fn remove(&mut self, path: &Path) -> Answer<()> {
+        self.may_write(path, self.at(path).unwrap())?;
+        if self.beneath(path).len() > 1 {
+            return Err(Errno::NOTEMPTY);
+        }
+        self.names.remove(path);
+        Ok(())
+    }
+
+    fn may_rename(&self, from: &Path, to: &Path, exchange: bool) -> bool {
+        let (source, target) = (self.at(from).unwrap(), self.at(to));
+        let fits = match target {
+            Some(target) if exchange => {
+                !from.starts_with(to) && self.may_write(from, target).is_ok()
+            }
+            Some(target) => {
+                (*source == Item::Dir) == (*target == Item::Dir) && self.beneath(to).len() == 1
+            }
+            None => !exchange,
+        };
+        let writable = [(from, source), (to, source)]
+            .into_iter()
+            .chain(target.map(|item| (to, item)));
+        fits && !to.starts_with(from) && { writable }
+            .all(|(path, item)| self.may_write(path, item).is_ok())
+    }
+
+    fn rename(&mut self, from: &Path, to: &Path, exchange: bool) {
+        let (moved, displaced) = (self.beneath(from), self.beneath(to));
+        self.names
+            .retain(|path, _| !path.starts_with(from) && !path.starts_with(to));
+        let (inode, item) = (moved[0].1, self.items[moved[0].1].clone());
+        if self.rule(from, &item) != self.rule(to, &item) {
+            // The file is copied to another layer, and leaves its other links behind.
+            let copy = self.items.len();
+            self.names
+                .values_mut()
+                .filter(|other| **other == inode)
+                .for_each(|other| *other = copy);
+            self.items.push(item);
+        }
+        let back = displaced
+            .into_iter()
+            .filter(|_| exchange)
+            .map(|entry| (from, entry));
+        for (dir, (inner, inode)) in moved.into_iter().map(|entry| (to, entry)).chain(back) {
+            self.names.insert(dir.iter().chain(&inner).collect(), inode);
+        }
+    }
+}
+
+struct Run {
+    rng: Rng,
+    guest: Guest,
+    model: Model,
+}
+
+impl Run {
+    fn existing(&mut self, wanted: fn(&Item) -> bool) -> Option<PathBuf> {
+        let names = self.model.names.iter();
+        let paths: Vec<_> = names
+            .filter(|(_, inode)| wanted(&self.model.items[**inode]))
+            .collect();
+        self.rng.choice(paths).map(|(path, _)| path.clone())
+    }
+
+    fn any_path(&mut self) -> PathBuf {
+        let dir = self
+            .existing(|item| *item == Item::Dir)
+            .filter(|_| self.rng.u8(..4) > 0);
+        dir.unwrap_or_default()
+            .join(self.rng.choice(NAMES).unwrap())
+    }
+
+    /// Takes one step, and says what it was.
+    fn step(&mut self) -> Option<String> {
+        let is_file = |item: &Item| matches!(item, Item::File(..));
+        let (path, choice) = (self.any_path(), self.rng.u8(..20));
+        let (what, got, expected) = match choice {
+            0..3 => {
+                let got = self
+                    .guest
+                    .create(&path, OFlags::EXCL, 0o644)
+                    .map(|file| self.guest.close(file));
+                (
+                    "create",
+                    got,
+                    self.model.create(&path, Item::File(Vec::new(), 0o644)),
+                )
+            }
+            3..6 => (
+                "mkdir",
+                self.guest.mkdir(&path),
+                self.model.create(&path, Item::Dir),
+            ),
+            6 => {
+                let got = self.guest.symlink(&path, "../outside");
+                (
+                    "symlink",
+                    got,
+                    self.model.create(&path, Item::Link("../outside".into())),
+                )
+            }
+            7..10 => {
+                let path = self.existing(|_| true)?;
+                let got = match self.model.at(&path)? {
+                    Item::Dir => self.guest.rmdir(&path),
+                    _ => self.guest.unlink(&path),
+                };
+                assert_eq!(got, self.model.remove(&path), "remove {path:?}");
+                return Some(format!("remove {path:?}: {got:?}"));
+            }
+            10..14 => return self.rename(&path, choice == 10),
+            14 => {
+                let from = self.existing(is_file)?;
+                let got = self.guest.link(&from, &path);
+                let item = self.model.at(&from)?;
+                let rules = (self.model.rule(&from, item), self.model.rule(&path, item));
+                let legal =
+                    self.model.at(&path).is_none() && rules.0 == rules.1 && rules.0 != Readonly;
+                assert!(
+                    got.is_ok() == legal || got == Err(Errno::EXIST),
+                    "link {from:?} {path:?}: {got:?}"
+                );
+                self.model
+                    .names
+                    .extend(got.ok().map(|()| (path.clone(), self.model.names[&from])));
+                return Some(format!("link {from:?} {path:?}: {got:?}"));
+            }
+            15..17 => {
+                let path = self.existing(is_file)?;
+                let got = self.guest.open(&path, OFlags::RDWR);
+                self.model
+                    .open
+                    .extend(got.ok().map(|file| (file, self.model.names[&path])));
+                assert_eq!(
+                    got.map(drop),
+                    self.model.may_write(&path, self.model.at(&path)?)
+                );
+                return Some(format!("open {path:?}: {got:?}"));
+            }
+            _ => return self.use_open_file(),
+        };
+        // The host may still have a directory of that name, which only guarded files keep there.
+        if (got, expected) == (Err(Errno::EXIST), Ok(())) && what != "mkdir" {
+            self.model.names.remove(&path);
+        } else {
+            assert_eq!(got, expected, "{what} {path:?}");
+        }
+        Some(format!("{what} {path:?}: {got:?}"))
+    }
+
+    fn rename(&mut self, to: &Path, exchange: bool) -> Option<String> {
+        let from = self.existing(|_| true)?;
+        let to = if exchange {
+            &self.existing(|_| true)?
+        } else {
+            to
+        };
+        // A kernel never asks to rename a file onto itself.
+        if self.model.names.get(to) == self.model.names.get(&from) {
+            return None;
+        }
+        let flags = if exchange {
+            RenameFlags::EXCHANGE.bits()
+        } else {
+            0
+        };
+        let got = self.guest.rename_with(&from, to, flags);
+        let what = format!("rename {from:?} {to:?} {flags}: {got:?}");
+        let legal = self.model.may_rename(&from, to, exchange);
+        assert!(got.is_ok() == legal || got == Err(Errno::XDEV), "{what}");
+        if got.is_ok() {
+            self.model.rename(&from, to, exchange);
+        }
+        Some(what)
+    }
+
+    fn use_open_file(&mut self) -> Option<String> {
+        let index = self.rng.choice(0..self.model.open.len())?;
+        let (file, inode) = self.model.open[index];
+        let Item::File(content, mode) = &mut self.model.items[inode] else {
+            unreachable!("only files are opened");
+        };
+        match self.rng.u8(..5) {
+            0 => self.guest.close(self.model.open.swap_remove(index).0),
+            1 => {
+                *mode = 0o600 | self.rng.u32(..0o200);
+                self.guest.chmod(file.node, *mode | 0o6000).unwrap();
+            }
+            _ => {
+                let data = format!("<{}>", self.rng.u16(..));
+                self.guest
+                    .write_at(file, content.len() as u64, &data)
+                    .unwrap();
+                content.extend(data.bytes());
+                assert_eq!(&self.guest.read_all(file).unwrap(), content);
+            }
+        }
+        Some(format!("use {file:?}"))
+    }
+}
+
+#[track_caller]
+fn assert_same(got: &Snapshot, expected: &Snapshot, what: &str) {
+    let differs = |path: &&PathBuf| got.get(*path) != expected.get(*path);
+    if let Some(path) = got.keys().chain(expected.keys()).find(differs) {
+        panic!(
+            "{what}: {path:?} is {:?}, not {:?}",
+            got.get(path),
+            expected.get(path)
+        );
+    }
+}
+
+fn check(seed: u64) {
+    let review = seed.is_multiple_of(3);
+    let mut site = Site::new(FILES)
+        .rule(Hide, "secret")
+        .rule(Readonly, "frozen")
+        .rule(Hold, "kept");
+    site.spec.review = review;
+    fs::hard_link(site.path("../outside/canary"), site.path("b")).unwrap();
+    let only = |mut all: Snapshot, wanted: &[Disposition]| {
+        all.retain(|path, item| wanted.contains(&disposition(path, item, review)));
+        all
+    };
+    let guarded = || only(site.snapshot(), &[Hold, Local, Readonly, Hide]);
+    let (guarded_before, outside_before) = (guarded(), snapshot(&site.path("../outside")));
+
+    let mut model = Model {
+        names: BTreeMap::new(),
+        items: Vec::new(),
+        open: Vec::new(),
+        review,
+    };
+    for (path, item) in only(site.snapshot(), &[Share, Hold, Local, Readonly]) {
+        model.add(&path, item);
+    }
+    let (rng, guest) = (Rng::with_seed(seed), site.start());
+    let mut run = Run { rng, guest, model };
+    println!("seed {seed}");
+    for _ in 0..120 {
+        let Some(step) = run.step() else { continue };
+        println!("{step}");
+        assert_same(&run.guest.snapshot(), &run.model.view(), "the guest's view");
+        assert_same(&guarded(), &guarded_before, "a guarded name");
+    }
+    assert_same(
+        &snapshot(&site.path("../outside")),
+        &outside_before,
+        "outside",
+    );
+
+    // A file cannot replace a directory that keeps a hidden or a local one.
+    let changes = site.held().pending().unwrap().changes;
+    let blocked = changes
+        .into_iter()
+        .filter(|change| change.conflict.is_some());
+    for change in blocked {
+        assert_eq!(change.conflict, Some(crate::Conflict::Occupied));
+        site.held().discard(&[change.path]).unwrap();
+    }
+    let before = run.guest.snapshot();
+    site.apply(&[]).unwrap();
+    assert_eq!(site.changes(), [""; 0]);
+    let landed = |all| only(all, &[Share, Hold, Readonly]);
+    assert_same(
+        &landed(run.guest.snapshot()),
+        &landed(site.snapshot()),
+        "after apply",
+    );
+    let files = |mut all: Snapshot| {
+        all.retain(|_, item| *item != Item::Dir);
+        landed(all)
+    };
+    assert_same(&files(site.snapshot()), &files(before), "what landed");
+    let never = |all| only(all, &[Local, Readonly, Hide]);
+    assert_same(
+        &never(site.snapshot()),
+        &never(guarded_before),
+        "what never lands",
+    );
+}
+
+#[test]
+fn random_operations_act_as_on_a_plain_file_system_and_change_no_guarded_name() {
+    (0..9).for_each(check);
+}
+
+mod slow {
+    #[test]
+    fn many_more_random_operations_hold_the_same_invariants() {
+        (9..200).for_each(super::check);
+    }
+}
