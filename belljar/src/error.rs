@@ -42,6 +42,11 @@ pub enum Error {
     ForeignState(PathBuf),
     #[error("cannot share {path:?}: {reason}. Use a project's own directory")]
     Unshareable { path: PathBuf, reason: String },
+    #[error(
+        "{0} holds changes that would be lost. See them with `belljar diff {0}`, then apply or \
+         discard them, or pass -f"
+    )]
+    HoldsChanges(Name),
     #[error("{0} is forbidden on this machine, by {1}. Ask its administrator")]
     Forbidden(&'static str, String),
     #[error("{given} is too little {resource} for a guest. Give it at least {least}")]

@@ -116,7 +116,6 @@ impl Sandbox {
             timeout,
             Arc::clone(&reporter),
         ));
-        workspace.attach(&guest, &mut tasks);
         egress.attach(&guest, &mut tasks).await?;
         let console = Arc::default();
         let service = control::Service {
@@ -128,6 +127,7 @@ impl Sandbox {
         };
         tasks.spawn(dir.take_listener()?.serve(service));
         dir.keep();
+        workspace.attach(&guest, &mut tasks);
         Ok(Self {
             tasks,
             guest,
@@ -222,7 +222,7 @@ impl Sandbox {
         Ok(Finished {
             name: self.dir.name().clone(),
             exit_code,
-            workspace: workspace?,
+            workspace,
             egress,
         })
     }

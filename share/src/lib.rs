@@ -20,8 +20,8 @@ mod view;
 
 pub use error::{Error, Result};
 pub use held::{
-    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Patch, Pending,
-    Summary, printable,
+    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Passed, Patch,
+    Pending, Summary,
 };
 pub use host::Host;
 pub use prepare::prepare;

@@ -18,6 +18,7 @@ const FOR_TESTS: &[&str] = &[
     "fakechroot",
     "fakeroot",
     "kmod",
+    "libacl1-dev",
     "mmdebstrap",
     "erofs-utils",
     "git",
@@ -25,6 +26,7 @@ const FOR_TESTS: &[&str] = &[
     "python3",
     "qemu-system-x86",
     "shellcheck",
+    "strace",
 ];
 
 pub fn to_build() -> Result<()> {

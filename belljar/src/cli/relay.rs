@@ -4,7 +4,7 @@
 //! is, and each gets a thread.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 use belljar::{ExitStatus, Process, ProcessHandle, Stream, TerminalFilter};
@@ -61,6 +61,8 @@ pub struct Relay {
     escaped: oneshot::Receiver<()>,
     resized: Signal,
     _raw: Option<RawMode>,
+    /// Standard input is read until this closes. What is typed later is for belljar's own prompts.
+    _reading: io::PipeWriter,
 }
 
 impl Relay {
@@ -82,7 +84,8 @@ impl Relay {
             // The window may have changed since the process was started.
             handle.resize(terminal::size());
         }
-        let escaped = copy_input(stdin, raw.is_some());
+        let (stopped, reading) = io::pipe()?;
+        let escaped = copy_input(stdin, raw.is_some(), stopped);
         let outputs = [(Some(stdout), stdio::stdout()), (stderr, stdio::stderr())];
         let outputs = outputs
             .into_iter()
@@ -94,6 +97,7 @@ impl Relay {
             escaped,
             resized,
             _raw: raw,
+            _reading: reading,
         })
     }
 
@@ -124,7 +128,7 @@ impl Relay {
     }
 }
 
-fn copy_input(mut stream: Stream, typed: bool) -> oneshot::Receiver<()> {
+fn copy_input(mut stream: Stream, typed: bool, stopped: io::PipeReader) -> oneshot::Receiver<()> {
     let (escape, escaped) = oneshot::channel();
     let (pieces, mut queued) =
         mpsc::channel::<Vec<u8>>(if typed { TYPED_AHEAD } else { PIPED_AHEAD });
@@ -139,9 +143,11 @@ fn copy_input(mut stream: Stream, typed: bool) -> oneshot::Receiver<()> {
     }
     spawn_blocking(move || {
         let (mut buffer, mut sequence) = (vec![0; PIECE], Escape::default());
-        while let Ok(length @ 1..) = patiently(stdio::stdin(), PollFlags::IN, |fd| {
-            rustix::io::read(fd, &mut buffer)
-        }) {
+        while has_input(&stopped)
+            && let Ok(length @ 1..) = patiently(stdio::stdin(), PollFlags::IN, |fd| {
+                rustix::io::read(fd, &mut buffer)
+            })
+        {
             let piece = &buffer[..length];
             let Some(piece) = (if typed {
                 sequence.filter(piece)
@@ -156,6 +162,13 @@ fn copy_input(mut stream: Stream, typed: bool) -> oneshot::Receiver<()> {
         }
     });
     escaped
+}
+
+/// Waits until standard input can be read, or says that it no longer should be.
+fn has_input(stopped: &io::PipeReader) -> bool {
+    let mut fds =
+        [stopped.as_fd(), stdio::stdin()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    rustix::io::retry_on_intr(|| poll(&mut fds, None)).is_ok() && fds[0].revents().is_empty()
 }
 
 /// When the reader goes away the stream is dropped, which breaks the pipe in the guest too.

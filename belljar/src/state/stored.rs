@@ -233,6 +233,6 @@ impl StoredSandbox {
         if !force {
             workspace::check_nothing_held(&self)?;
         }
-        fs::remove_dir_all(&self.path).map_err(Error::file("remove", &self.path))
+        Ok(workspace::Held::remove_dir(&self.path)?)
     }
 }

@@ -1,32 +1,49 @@
-//! A sandbox's shares: the workspace and any volumes.
+//! A sandbox's shares: the workspace and any volumes, and the changes that it holds back.
+
+mod leftovers;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use belljar_policy::Forbidden;
-use belljar_protocol::Mount;
-pub use belljar_share::{Error, Volume};
+use belljar_protocol::{Mount, Request};
+pub use belljar_share::{
+    Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind, Patch,
+    Pending, Summary, Volume,
+};
 use belljar_share::{Handoff, Host, Spec};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use self::leftovers::Leftovers;
 use crate::guest::Guest;
 use crate::start::{Context, permit};
 use crate::text::os_path;
-use crate::{Builder, Result, StoredSandbox};
+use crate::{Builder, Reporter, Result, StoredSandbox};
 
 const HELD: &str = "held";
+
+/// Batches of the host's edits that wait for the guest. One that falls further behind misses some.
+const QUEUED_EDITS: usize = 64;
+/// With the longest paths, this many still fit in one message.
+const TOUCHES_PER_CALL: usize = 512;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Options {
     volumes: Vec<StoredVolume>,
+    review: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct StoredVolume {
     #[serde(with = "os_path")]
-    source: std::path::PathBuf,
+    source: PathBuf,
     #[serde(with = "os_path")]
-    target: std::path::PathBuf,
+    target: PathBuf,
     readonly: bool,
 }
 
@@ -45,16 +62,28 @@ impl Builder {
         });
         self
     }
+
+    /// Holds every write to the workspace, so that the host's files stay as they are until they
+    /// are applied.
+    pub fn review(mut self, review: bool) -> Self {
+        self.launch.options.files.review = review;
+        self
+    }
 }
 
-/// What happened in the workspace.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Summary {}
+impl StoredSandbox {
+    /// The changes that it holds back. `None` if it never got as far as sharing anything.
+    pub fn held(&self) -> Result<Option<Held>> {
+        Ok(Held::open(&self.path().join(HELD))?)
+    }
+}
 
 /// The supervisor's side of one running sandbox's file server.
 pub(crate) struct Workspace {
     host: Host,
+    held_dir: PathBuf,
+    leftovers: Leftovers,
+    reporter: Arc<dyn Reporter>,
 }
 
 impl Workspace {
@@ -78,15 +107,28 @@ impl Workspace {
             });
         }
         let key = Sha256::digest(options.workspace.as_os_str().as_encoded_bytes());
+        let local_dir = context.dirs.private("local")?.join(format!("{key:x}"));
+        let (held_dir, review) = (context.dir.join(HELD), options.files.review);
+        let mut leftovers = Leftovers::new(&local_dir, context.name);
+        // A review starts from the host's files, and a sandbox that starts again from its own.
+        if !review && !held_dir.exists() {
+            leftovers.take_over(context, &held_dir);
+        }
         let (host, handoff) = belljar_share::prepare(Spec {
             workspace: Some(options.workspace.clone()),
             rules: options.policy.files.clone(),
-            review: false,
+            review,
             volumes,
-            held_dir: context.dir.join(HELD),
-            local_dir: context.dirs.private("local")?.join(format!("{key:x}")),
+            held_dir: held_dir.clone(),
+            local_dir,
         })?;
-        Ok((Self { host }, handoff))
+        let workspace = Self {
+            host,
+            held_dir,
+            leftovers,
+            reporter: Arc::clone(context.reporter),
+        };
+        Ok((workspace, handoff))
     }
 
     pub fn mounts(&self) -> Vec<Mount> {
@@ -100,16 +142,61 @@ impl Workspace {
             .collect()
     }
 
-    /// Starts what runs beside a guest that has been set up.
-    pub fn attach(&mut self, _guest: &Guest, _tasks: &mut JoinSet<()>) {}
+    /// Starts what runs beside a guest that has been set up, in a sandbox that is there to stay.
+    pub fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) {
+        self.leftovers.confirm(&*self.reporter);
+        let (sender, mut edits) = mpsc::channel::<Vec<PathBuf>>(QUEUED_EDITS);
+        self.host
+            .on_change(move |paths| drop(sender.try_send(paths)));
+        let guest = guest.clone();
+        tasks.spawn(async move {
+            while let Some(paths) = edits.recv().await {
+                for some in paths.chunks(TOUCHES_PER_CALL) {
+                    let touch = Request::Touch(some.iter().map(OsString::from).collect());
+                    // That fails only once the guest has ended, which is reported elsewhere.
+                    let _ = guest.call(touch).await;
+                }
+            }
+        });
+    }
 
-    /// Called once the machine has gone.
-    pub fn finish(&mut self) -> Result<Summary> {
-        Ok(Summary {})
+    /// Called once the machine has gone. The command's exit code stands, whatever happens here.
+    pub fn finish(&mut self) -> Summary {
+        let summary = Held::open(&self.held_dir)
+            .and_then(|held| held.map(|mut held| held.summary()).transpose());
+        match summary {
+            Ok(summary) => {
+                let summary = summary.unwrap_or_default();
+                if !summary.pending.is_empty() {
+                    self.leftovers.leave();
+                }
+                summary
+            }
+            Err(error) => {
+                warn(
+                    &*self.reporter,
+                    "the workspace's changes cannot be listed",
+                    &error,
+                );
+                Summary::default()
+            }
+        }
     }
 }
 
+fn warn(reporter: &dyn Reporter, what: &str, error: &dyn std::error::Error) {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    reporter.notice(&causes.fold(what.to_owned(), |text, cause| format!("{text}: {cause}")));
+}
+
 /// Fails if removing `sandbox` would lose changes that it holds.
-pub(crate) fn check_nothing_held(_sandbox: &StoredSandbox) -> Result<()> {
-    Ok(())
+pub(crate) fn check_nothing_held(sandbox: &StoredSandbox) -> Result<()> {
+    let pending = sandbox
+        .held()
+        .and_then(|held| Ok(held.map(|mut held| held.pending()).transpose()?));
+    // Changes that cannot be read, as when the workspace has moved, may be there all the same.
+    if pending.is_ok_and(|pending| pending.is_none_or(|pending| pending.is_empty())) {
+        return Ok(());
+    }
+    Err(crate::Error::HoldsChanges(sandbox.name().clone()))
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::commits::Delivered;
 use super::plan::Step;
 use super::scan::{Conflict, Record, Tree, held_version};
-use super::{Held, SHOWN, Selection, lock};
+use super::{Held, LOCK_PATIENCE, SHOWN, Selection, lock};
 use crate::config::Role;
 use crate::disk::{Version, raw_path};
 use crate::error::Context;
@@ -67,7 +67,7 @@ impl Held {
     /// Lands held changes on the host: all that are asked for, or none. If an earlier `apply` was
     /// cut short, this finishes that first.
     pub fn apply(&mut self, options: &ApplyOptions) -> Result<Applied> {
-        let _lock = lock(&self.folder)?;
+        let _lock = lock(&self.folder, LOCK_PATIENCE)?;
         let mut applied = self.resume()?;
         let all = self.pending()?;
         let selection = match self.select(&options.paths, &all) {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::commits::DELIVERED;
 use super::scan::Tree;
-use super::{Held, SHOWN, Selection, lock};
+use super::{Held, LOCK_PATIENCE, SHOWN, Selection, lock};
 use crate::disk::parent;
 use crate::error::Context;
 use crate::{Error, Result};
@@ -13,7 +13,7 @@ use crate::{Error, Result};
 impl Held {
     /// Drops what is held at and beneath `paths`, or all, and returns how many changes that were.
     pub fn discard(&mut self, paths: &[PathBuf]) -> Result<usize> {
-        let _lock = lock(&self.folder)?;
+        let _lock = lock(&self.folder, LOCK_PATIENCE)?;
         let all = self.pending()?;
         if all.interrupted {
             return Err(Error::Interrupted);

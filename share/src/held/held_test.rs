@@ -232,8 +232,17 @@ fn the_next_run_takes_over_what_was_left_held() {
     site.put(".claude/c", "the host's");
 
     site.next_sandbox();
-    assert_eq!(first.pass_to(&site.spec.held_dir).unwrap(), 2);
-    assert_eq!(rival.pass_to(&site.spec.held_dir).unwrap(), 0);
+    let passed = Held::open(first.folder.path())
+        .unwrap()
+        .unwrap()
+        .pass_to(&site.spec.held_dir);
+    assert_eq!(first.pending().unwrap().changes.len(), 2);
+    passed.unwrap().unwrap().confirm().unwrap();
+    let passed = Held::open(rival.folder.path())
+        .unwrap()
+        .unwrap()
+        .pass_to(&site.spec.held_dir);
+    assert!(passed.unwrap().is_none());
     assert!(first.pending().unwrap().is_empty() && !rival.pending().unwrap().is_empty());
     assert_eq!(site.start().read(".claude/c").unwrap(), "the host's");
     assert_eq!(site.changes(), ["modified .claude/a", "deleted .claude/b"]);

@@ -29,10 +29,11 @@ use rustix::io::Errno;
 pub use self::apply::{Applied, ApplyOptions};
 pub use self::commits::HeldRef;
 pub(crate) use self::folder::Folder;
-pub use self::patch::{Line, LineKind, Patch, printable};
+pub use self::patch::{Line, LineKind, Patch};
 use self::scan::Tree;
 pub use self::scan::{Action, Change, Conflict};
 pub use self::summary::Summary;
+pub use self::take_over::Passed;
 use crate::config::Role;
 use crate::disk::{Root, digest, is};
 use crate::error::Context;
@@ -126,7 +127,7 @@ impl Held {
         Ok(Some(Self { folder, trees }))
     }
 
-    /// Deletes a `held_dir` or a `local_dir`, even if a guest has made parts of it unreadable.
+    /// Deletes a directory with held or local files in it, even those that a guest made unreadable.
     pub fn remove_dir(dir: &Path) -> Result<()> {
         let root = match Root::new(dir) {
             Err(error) if is(&error, Errno::NOENT) => return Ok(()),
@@ -250,12 +251,12 @@ impl Held {
 }
 
 /// Stops the guest's writes, and any other command, until the result is dropped.
-fn lock(folder: &Folder) -> Result<File> {
+fn lock(folder: &Folder, patience: Duration) -> Result<File> {
     let acquire = || {
         let (file, start) = (folder.lock_file()?, Instant::now());
         loop {
             match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
-                Err(Errno::WOULDBLOCK) if start.elapsed() < LOCK_PATIENCE => {
+                Err(Errno::WOULDBLOCK) if start.elapsed() < patience => {
                     std::thread::sleep(Duration::from_millis(2));
                 }
                 Err(Errno::WOULDBLOCK) => return Ok(None),

@@ -127,7 +127,7 @@ fn escape(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
 }
 
 /// A path that a guest may have chosen, as one line of plain text.
-pub fn printable(path: &Path) -> String {
+fn printable(path: &Path) -> String {
     escape(path.as_os_str().as_bytes(), |_| false)
 }
 

@@ -1,27 +1,54 @@
 //! Passes what one run left held on to the next run in the same directory.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use super::scan::{Record, Tree};
 use super::{Folder, Held, SHOWN, lock};
-use crate::Result;
 use crate::disk::{SAFE_MODE, Store, Version, parent};
 use crate::error::Context;
+use crate::{Error, Result};
+
+/// Changes that two sandboxes have, while the second starts. If it fails to, the first keeps them.
+#[derive(Debug)]
+#[must_use]
+pub struct Passed {
+    from: Held,
+    /// How many changes they are.
+    pub count: usize,
+    _lock: File,
+}
+
+impl Passed {
+    /// Drops them from the first sandbox.
+    pub fn confirm(self) -> Result<()> {
+        let Held { folder, trees } = &self.from;
+        for tree in trees {
+            let cleared = tree.store().and_then(Store::clear);
+            cleared.context("move held changes from", folder.path())?;
+        }
+        folder.delete(SHOWN)
+    }
+}
 
 impl Held {
-    /// Moves these changes into `held_dir`, of a sandbox that is about to start in the same
-    /// workspace, and returns how many they were. This sandbox must have ended.
+    /// Copies these changes into `held_dir`, of a sandbox that is about to start in the same
+    /// workspace. This sandbox must have ended.
     ///
-    /// Nothing moves if it was under review, if an `apply` was cut short, or if the other sandbox
-    /// has a change of its own to one of the same files.
-    pub fn pass_to(&mut self, held_dir: &Path) -> Result<usize> {
-        let _lock = lock(&self.folder)?;
+    /// Nothing is passed if it was under review, if an `apply` runs or was cut short, or if the
+    /// other sandbox has a change of its own to one of the same files.
+    pub fn pass_to(mut self, held_dir: &Path) -> Result<Option<Passed>> {
+        let lock = match lock(&self.folder, Duration::ZERO) {
+            Err(Error::Busy { .. }) => return Ok(None),
+            other => other?,
+        };
         let pending = self.pending()?;
         if self.is_review() || pending.is_empty() || pending.interrupted || !pending.refs.is_empty()
         {
-            return Ok(0);
+            return Ok(None);
         }
         let mut moves = Vec::new();
         let trees = self
@@ -35,7 +62,7 @@ impl Held {
                 continue;
             };
             if tree.overlaps(&store).context("read", held_dir)? {
-                return Ok(0);
+                return Ok(None);
             }
             moves.push((tree, store));
         }
@@ -43,12 +70,11 @@ impl Held {
             tree.link_into(store)
                 .context("move held changes to", held_dir)?;
         }
-        for (tree, _) in &moves {
-            let cleared = tree.store().and_then(Store::clear);
-            cleared.context("move held changes from", self.folder.path())?;
-        }
-        self.folder.delete(SHOWN)?;
-        Ok(pending.changes.len())
+        Ok(Some(Passed {
+            count: pending.changes.len(),
+            from: self,
+            _lock: lock,
+        }))
     }
 }
 

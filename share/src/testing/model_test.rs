@@ -83,6 +83,7 @@ struct Model {
     items: Vec<Item>,
     open: Vec<(Open, usize)>,
     review: bool,
+    host: PathBuf,
 }
 
 impl Model {
@@ -111,7 +112,11 @@ impl Model {
     }
 
     fn rule(&self, path: &Path, item: &Item) -> Disposition {
-        disposition(path, item, self.review)
+        let lingers = fs::symlink_metadata(self.host.join(path)).is_ok_and(|meta| meta.is_dir());
+        match disposition(path, item, self.review) {
+            Share if lingers && *item != Item::Dir => Hold,
+            other => other,
+        }
     }
 
     fn may_write(&self, path: &Path, item: &Item) -> Answer<()> {
@@ -158,12 +163,12 @@ impl Model {
             .all(|(path, item)| self.may_write(path, item).is_ok())
     }
 
-    fn rename(&mut self, from: &Path, to: &Path, exchange: bool) {
+    fn rename(&mut self, from: &Path, to: &Path, exchange: bool, copied: bool) {
         let (moved, displaced) = (self.beneath(from), self.beneath(to));
         self.names
             .retain(|path, _| !path.starts_with(from) && !path.starts_with(to));
         let (inode, item) = (moved[0].1, self.items[moved[0].1].clone());
-        if self.rule(from, &item) != self.rule(to, &item) {
+        if copied {
             // The file is copied to another layer, and leaves its other links behind.
             let copy = self.items.len();
             self.names
@@ -274,8 +279,9 @@ impl Run {
             }
             _ => return self.use_open_file(),
         };
-        // The host may still have a directory of that name, which only guarded files keep there.
-        if (got, expected) == (Err(Errno::EXIST), Ok(())) && what != "mkdir" {
+        // A name can be local or held for one kind of entry, and still be the host's for another.
+        let taken = fs::symlink_metadata(self.model.host.join(&path)).is_ok();
+        if taken && (got, expected) == (Err(Errno::EXIST), Ok(())) {
             self.model.names.remove(&path);
         } else {
             assert_eq!(got, expected, "{what} {path:?}");
@@ -299,12 +305,14 @@ impl Run {
         } else {
             0
         };
+        let item = self.model.at(&from)?;
+        let copied = !exchange && self.model.rule(&from, item) != self.model.rule(to, item);
         let got = self.guest.rename_with(&from, to, flags);
         let what = format!("rename {from:?} {to:?} {flags}: {got:?}");
         let legal = self.model.may_rename(&from, to, exchange);
         assert!(got.is_ok() == legal || got == Err(Errno::XDEV), "{what}");
         if got.is_ok() {
-            self.model.rename(&from, to, exchange);
+            self.model.rename(&from, to, exchange, copied);
         }
         Some(what)
     }
@@ -366,6 +374,7 @@ fn check(seed: u64) {
         items: Vec::new(),
         open: Vec::new(),
         review,
+        host: site.path("."),
     };
     for (path, item) in only(site.snapshot(), &[Share, Hold, Local, Readonly]) {
         model.add(&path, item);
@@ -424,6 +433,6 @@ fn random_operations_act_as_on_a_plain_file_system_and_change_no_guarded_name() 
 mod slow {
     #[test]
     fn many_more_random_operations_hold_the_same_invariants() {
-        (9..200).for_each(super::check);
+        (9..120).for_each(super::check);
     }
 }

@@ -19,8 +19,23 @@ impl View {
 
     /// The layer for a new entry at `path`, with the directories on the way made there.
     pub(super) fn place(&self, path: &Path, kind: Kind) -> io::Result<Layer> {
-        let layer = Layer::for_writes(self.disposition(path, kind))?;
+        let layer = self.layer_for(path, kind)?;
         self.make_way(layer, parent(path))?;
+        Ok(layer)
+    }
+
+    /// A shared directory that the guest removed lingers on the host while it has guarded files
+    /// in it. A file that takes its name has to wait too.
+    fn layer_for(&self, path: &Path, kind: Kind) -> io::Result<Layer> {
+        let layer = Layer::for_writes(self.disposition(path, kind))?;
+        if let (Layer::Host, Some(held)) = (layer, &self.held)
+            && kind != Kind::Directory
+            && self.host.has_dir(path)?
+            && self.disposition(path, Kind::Directory) == Disposition::Share
+            && held.is_marked(path)?
+        {
+            return Ok(Layer::Held);
+        }
         Ok(layer)
     }
 
@@ -75,9 +90,7 @@ impl View {
     /// Adds the name `to` to a file that is already in the layer that writes to it go to.
     pub(crate) fn link(&self, from: &Path, source: &Entry, to: &Path) -> io::Result<()> {
         let kind = crate::disk::kind_of(&source.meta);
-        if Layer::for_writes(self.disposition(to, kind))? != source.layer
-            || source.is_guarded_original()
-        {
+        if self.layer_for(to, kind)? != source.layer || source.is_guarded_original() {
             return fail(Errno::XDEV);
         }
         self.create(to, kind, |root| root.link(from, to))

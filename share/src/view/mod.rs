@@ -174,6 +174,7 @@ impl View {
             }
         };
         let mut on_host = self.host.stat(path)?.map(|meta| entry(Layer::Host, meta));
+        let mut lingers = false;
         if let Some(found) = &on_host
             && matches!(
                 found.disposition,
@@ -183,12 +184,15 @@ impl View {
             if !self.is_removed(path, found)? {
                 return Ok(on_host);
             }
-            on_host = None;
+            (on_host, lingers) = (None, true);
         }
         for (layer, store) in self.stores() {
             let Some(mut kept) = store.tree.stat(path)?.map(|meta| entry(layer, meta)) else {
                 continue;
             };
+            if lingers && kept.disposition == Disposition::Share && !kept.meta.is_dir() {
+                kept.disposition = Disposition::Hold;
+            }
             // A store also has the directories on the way to its files, and those are not its own.
             if Layer::for_writes(kept.disposition).ok() == Some(layer) {
                 if let Some(host) = on_host.filter(|host| host.meta.is_dir() && kept.meta.is_dir())

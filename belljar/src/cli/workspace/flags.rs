@@ -1,22 +1,37 @@
-//! The flags and commands that concern shared files.
+//! The flags that concern shared files.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use belljar::policy::Document;
-use belljar::policy::paths::Disposition;
+use belljar::policy::paths::{Disposition, check_pattern};
 use belljar::workspace::Volume;
-use belljar::{Builder, Finished, printable};
-use clap::{Args, Subcommand};
+use belljar::{Builder, printable};
+use clap::Args;
 
 #[derive(Args)]
 #[group(id = "files")]
 pub struct Flags {
-    /// Refuse writes to the paths that match this gitignore pattern
+    /// Hide the paths that match this gitignore pattern
+    #[arg(long, value_name = "GLOB")]
+    hide: Vec<String>,
+    /// Refuse writes to the paths that match
     #[arg(long, value_name = "GLOB")]
     readonly: Vec<String>,
+    /// Hold writes to the paths that match, until `belljar apply`
+    #[arg(long, value_name = "GLOB")]
+    hold: Vec<String>,
+    /// Keep writes to the paths that match for the next run, and never give them to the host
+    #[arg(long, value_name = "GLOB")]
+    local: Vec<String>,
+    /// Share the paths that match, although belljar would hold them or keep them local
+    #[arg(long, value_name = "GLOB")]
+    share: Vec<String>,
+    /// Hold every write, until `belljar apply`
+    #[arg(long)]
+    pub review: bool,
     /// Share a further directory or file
     #[arg(short, long, value_name = "SRC:DST[:ro]")]
     volume: Vec<OsString>,
@@ -25,14 +40,24 @@ pub struct Flags {
 impl Flags {
     /// Adds the flags that are policy.
     pub fn write(&self, document: &mut Document) -> Result<()> {
-        for pattern in &self.readonly {
-            document.files.add(Disposition::Readonly, pattern.clone());
+        for (disposition, patterns) in [
+            (Disposition::Hide, &self.hide),
+            (Disposition::Readonly, &self.readonly),
+            (Disposition::Hold, &self.hold),
+            (Disposition::Local, &self.local),
+            (Disposition::Share, &self.share),
+        ] {
+            for pattern in patterns {
+                check_pattern(pattern).with_context(|| format!("--{disposition}"))?;
+                document.files.add(disposition, pattern.clone());
+            }
         }
         Ok(())
     }
 
     /// Applies the flags that are not.
     pub fn apply(&self, builder: Builder) -> Result<Builder> {
+        let builder = builder.review(self.review);
         self.volume
             .iter()
             .try_fold(builder, |builder, flag| Ok(builder.volume(volume(flag)?)))
@@ -58,18 +83,4 @@ fn volume(flag: &OsStr) -> Result<Volume> {
         target: path(&paths[colon + 1..]),
         readonly,
     })
-}
-
-#[derive(Subcommand)]
-pub enum Command {}
-
-impl Command {
-    pub async fn run(self) -> Result<u8> {
-        match self {}
-    }
-}
-
-/// The workspace's part of the summary at exit.
-pub async fn report(_finished: &Finished) -> Result<()> {
-    Ok(())
 }
