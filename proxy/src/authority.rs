@@ -58,13 +58,20 @@ impl Authority {
     }
 
     /// What it takes to answer the guest as `target`.
-    pub fn server_config(&self, target: &Target) -> Result<Arc<ServerConfig>, BoxError> {
+    pub fn server_config(
+        &self,
+        target: &Target,
+        prefer_http2: bool,
+    ) -> Result<Arc<ServerConfig>, BoxError> {
         let key = PrivatePkcs8KeyDer::from(self.server_key.serialize_der());
         let mut config = ServerConfig::builder_with_provider(tls_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![self.issue(target)?.der().clone()], key.into())?;
         config.alpn_protocols = vec![ALPN_HTTP2.into(), ALPN_HTTP1.into(), b"http/1.0".into()];
+        if !prefer_http2 {
+            config.alpn_protocols.swap(0, 1);
+        }
         // This serves one connection, so there is nothing to resume.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

@@ -6,6 +6,7 @@
 
 pub mod audit;
 mod authority;
+mod buffers;
 mod config;
 mod connection;
 mod error;

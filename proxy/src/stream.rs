@@ -6,8 +6,6 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::secrets::{Watch, WebSocketScrubber};
 
-/// The most that TLS keeps for a peer that is not reading: one full record.
-pub(crate) const TLS_BUFFER_BYTES: usize = 16 << 10;
 const COPY_BYTES: usize = 16 << 10;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}

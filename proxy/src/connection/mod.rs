@@ -19,16 +19,19 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::audit::{Decision, Kind, Record};
+use crate::buffers::Buffers;
 use crate::gate::Pass;
 use crate::http::Session;
 use crate::proxy::Shared;
 use crate::refusal::Refusal;
 use crate::secrets::Watch;
-use crate::stream::{BoxStream, TLS_BUFFER_BYTES, splice};
+use crate::stream::{BoxStream, splice};
 use crate::target::Target;
 use crate::upstream::Scheme;
 use hello::Hello;
 
+/// Room for the framing of HTTP and TLS round one piece of a body.
+const RECORD_OVERHEAD: usize = 128;
 /// How long a client has to start on HTTP or TLS, where nothing else may pass.
 const HELLO_WAIT: Duration = Duration::from_secs(60);
 /// The same on a refused port. It is short because the client may be waiting for the server to
@@ -56,6 +59,9 @@ pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: Bo
     let mut connection = Connection {
         shared: Arc::clone(&shared),
         target,
+        buffers: Buffers::for_crowd(
+            shared.limits.connections - shared.connections.available_permits(),
+        ),
         refused: None,
         session: None,
         accounted: false,
@@ -109,6 +115,7 @@ fn slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
 struct Connection {
     shared: Arc<Shared>,
     target: Target,
+    buffers: Buffers,
     /// Once this is set nothing goes upstream, and the connection stays only to say why.
     refused: Option<Refusal>,
     session: Option<Arc<Session>>,
@@ -166,7 +173,11 @@ impl Connection {
             host: asked.unwrap_or_else(|| self.target.host.clone()),
             ..self.target
         };
-        let config = match self.shared.authority.server_config(&shown) {
+        let config = match self
+            .shared
+            .authority
+            .server_config(&shown, self.buffers.prefer_http2)
+        {
             Ok(config) => config,
             Err(error) => {
                 return self.refuse(Refusal::forbidden(format!(
@@ -174,8 +185,9 @@ impl Connection {
                 )));
             }
         };
-        let handshake = TlsAcceptor::from(config)
-            .accept_with(guest, |tls| tls.set_buffer_limit(Some(TLS_BUFFER_BYTES)));
+        let handshake = TlsAcceptor::from(config).accept_with(guest, |tls| {
+            tls.set_buffer_limit(Some(self.buffers.piece + RECORD_OVERHEAD))
+        });
         match Box::pin(async { Ok(Box::new(handshake.await?) as BoxStream) }).await {
             Ok(guest) => self.http(guest, Scheme::Https).await,
             Err(error) => self.handshake_failed(&error),
@@ -217,6 +229,7 @@ impl Connection {
             self.target.clone(),
             scheme,
             self.refused.clone(),
+            self.buffers,
         );
         match self.session.insert(session).serve(guest).await {
             Err(error) if error.is_parse_too_large() => {

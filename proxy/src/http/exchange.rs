@@ -10,6 +10,7 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 
 use super::downloads::Downloads;
+use super::pace::paced;
 use super::{Body, Session, head, reply};
 use crate::BoxError;
 use crate::audit::{Decision, Record};
@@ -110,7 +111,7 @@ impl Exchange<'_> {
         if let Some(downloads) = downloads {
             body = downloads.follow(&head, body, &shared.gate);
         }
-        Ok(Response::from_parts(head, body))
+        Ok(Response::from_parts(head, paced(body)))
     }
 
     /// Puts the request to the rules, and a git push to their limits.

@@ -12,6 +12,7 @@ mod buffer;
 mod downloads;
 mod exchange;
 mod head;
+mod pace;
 mod reply;
 mod session;
 

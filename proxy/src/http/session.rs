@@ -10,6 +10,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 
 use super::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES, exchange};
+use crate::buffers::Buffers;
 use crate::proxy::Shared;
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
@@ -30,6 +31,7 @@ pub(crate) struct Session {
     pub(super) refused: Option<Refusal>,
     /// The user let this connection through, in `ask` mode.
     pub(super) granted: AtomicBool,
+    buffers: Buffers,
     had_request: AtomicBool,
     client: OnceLock<Client>,
     /// What carries the connection on after `101 Switching Protocols`.
@@ -42,12 +44,14 @@ impl Session {
         target: Target,
         scheme: Scheme,
         refused: Option<Refusal>,
+        buffers: Buffers,
     ) -> Arc<Self> {
         Arc::new(Self {
             shared,
             target,
             scheme,
             refused,
+            buffers,
             granted: false.into(),
             had_request: false.into(),
             client: OnceLock::new(),
@@ -104,6 +108,7 @@ impl Session {
                 self.target.clone(),
                 self.scheme,
                 version == Version::HTTP_2,
+                self.buffers,
             )
         })
     }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::source::Sensitive;
 use crate::audit::Record;
+use crate::buffers::Buffers;
 use crate::http::full;
 use crate::proxy::Shared;
 use crate::refusal::Refusal;
@@ -59,7 +60,13 @@ pub(super) async fn exchange(
         ..Record::request(&target, &head)
     })?;
 
-    let client = Client::new(Arc::clone(&shared.dialer), target, Scheme::Https, false);
+    let client = Client::new(
+        Arc::clone(&shared.dialer),
+        target,
+        Scheme::Https,
+        false,
+        Buffers::SMALL,
+    );
     let round_trip = async {
         let response = client
             .send(Request::from_parts(head, body), Reach::Private)

@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,19 +17,19 @@ use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::{self, connect::Connected};
 use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, ReadBuf};
 
 use super::{Dialer, Reach};
 use crate::BoxFuture;
+use crate::buffers::Buffers;
 use crate::error::chain;
 use crate::http::{ALPN_HTTP1, ALPN_HTTP2, Body, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
 use crate::target::Target;
 
-/// What a server may send ahead of a guest that is not reading. The connection's window is
-/// several streams' worth, so that one stalled response does not stall the others.
-const STREAM_WINDOW_BYTES: u32 = 512 << 10;
-const CONNECTION_WINDOW_BYTES: u32 = 4 * STREAM_WINDOW_BYTES;
+/// A connection's window is several streams' worth, so one stalled response stalls no other.
+const WINDOWS_PER_CONNECTION: u32 = 8;
 const IDLE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,11 +62,18 @@ struct Route {
     relay: Option<Intercept>,
     /// Rules are only ever added, so private ranges stay open once a rule has opened them.
     private: AtomicBool,
+    piece: usize,
 }
 
 impl Client {
     /// `http2` says that the guest speaks it. Over TLS the server may still choose HTTP/1.1.
-    pub fn new(dialer: Arc<Dialer>, target: Target, scheme: Scheme, http2: bool) -> Self {
+    pub fn new(
+        dialer: Arc<Dialer>,
+        target: Target,
+        scheme: Scheme,
+        http2: bool,
+        buffers: Buffers,
+    ) -> Self {
         let plain = scheme == Scheme::Http;
         let relay = dialer.relay("http", &target).filter(|_| plain && !http2);
         let route = Arc::new(Route {
@@ -74,6 +82,7 @@ impl Client {
             scheme,
             http2,
             relay,
+            piece: buffers.piece,
             private: false.into(),
         });
         let pool = legacy::Client::builder(TokioExecutor::new())
@@ -85,8 +94,8 @@ impl Client {
             .http2_only(plain && http2)
             .http2_max_header_list_size(MAX_HEAD_BYTES)
             .http2_max_send_buf_size(SEND_BUFFER_BYTES)
-            .http2_initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .http2_initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .http2_initial_stream_window_size(buffers.window)
+            .http2_initial_connection_window_size(buffers.window * WINDOWS_PER_CONNECTION)
             .build(Connector(Arc::clone(&route)));
         Self { pool, route }
     }
@@ -159,6 +168,7 @@ impl Route {
             stream: TokioIo::new(stream),
             http2,
             relayed: self.relay.is_some(),
+            piece: self.piece,
         })
     }
 }
@@ -186,6 +196,7 @@ struct Link {
     stream: TokioIo<BoxStream>,
     http2: bool,
     relayed: bool,
+    piece: usize,
 }
 
 impl legacy::connect::Connection for Link {
@@ -203,11 +214,15 @@ impl Read for Link {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        buf: ReadBufCursor<'_>,
+        mut buf: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
+        let mut piece = [MaybeUninit::uninit(); Buffers::LARGE.piece];
+        let mut piece = ReadBuf::uninit(&mut piece[..buf.remaining().min(self.piece)]);
+        let outcome = Pin::new(self.stream.inner_mut()).poll_read(cx, &mut piece);
+        buf.put_slice(piece.filled());
         // Many servers close without TLS's close_notify, and clients take that as the end of a
         // body that has no length. HTTP's own framing still catches any other truncation.
-        match Pin::new(&mut self.stream).poll_read(cx, buf) {
+        match outcome {
             Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 Poll::Ready(Ok(()))
             }

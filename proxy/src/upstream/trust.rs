@@ -11,7 +11,10 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use crate::refusal::Refusal;
-use crate::stream::{BoxStream, TLS_BUFFER_BYTES};
+use crate::stream::BoxStream;
+
+/// The most that TLS keeps for a server that is not reading: one full record.
+const TLS_BUFFER_BYTES: usize = 16 << 10;
 
 pub(super) struct Trust {
     file: Option<PathBuf>,

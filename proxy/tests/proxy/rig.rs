@@ -234,7 +234,7 @@ pub async fn tls<S: Stream>(
         .unwrap()
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.alpn_protocols = vec![protocol.into()];
+    config.alpn_protocols = protocol.split(' ').map(Into::into).collect();
     TlsConnector::from(Arc::new(config))
         .connect(name.to_owned().try_into().unwrap(), stream)
         .await
@@ -270,7 +270,11 @@ impl Guest {
     ) -> Self {
         let io = TokioIo::new(stream);
         let sender = if http2 {
-            let (sender, connection) = http2::handshake(TokioExecutor::new(), io).await.unwrap();
+            let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+                .initial_stream_window_size(128 << 10)
+                .handshake(io)
+                .await
+                .unwrap();
             tokio::spawn(connection);
             Sender::Http2(sender)
         } else {
