@@ -25,6 +25,8 @@ pub struct Config {
     pub add_hosts: Vec<AddHost>,
     /// The hosts that the host's SSH agent signs for. The policy has to allow them as well.
     pub ssh_hosts: Vec<SshHost>,
+    /// The ports of the host's loopback that are open to the guest.
+    pub host_ports: Vec<u16>,
     /// Determines the placeholders. Keep it with a sandbox, and they outlast a restart.
     pub seed: [u8; 32],
     /// The file that records are appended to.
@@ -48,6 +50,7 @@ impl Config {
             policy,
             add_hosts: Vec::new(),
             ssh_hosts: Vec::new(),
+            host_ports: Vec::new(),
             seed: Self::fresh_seed(),
             audit_log: audit_log.into(),
             env: env.collect(),

@@ -6,7 +6,7 @@ use belljar_policy::Rule;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, broadcast};
 
-use crate::audit::{Log, Record};
+use crate::audit::{Alarms, Log, Record};
 use crate::authority::Authority;
 use crate::config::{Config, Limits};
 use crate::connection;
@@ -35,6 +35,7 @@ pub(crate) struct Shared {
     pub vault: Vault,
     pub redactions: Arc<Redactions>,
     ssh: Option<Agent>,
+    host_ports: Vec<u16>,
     guest_env: Vec<(String, String)>,
     guest_files: Vec<GuestFile>,
 }
@@ -50,6 +51,14 @@ impl Proxy {
             Arc::clone(&redactions),
         )?);
         let gate = Arc::new(Gate::new(&config, Arc::clone(&log)));
+        for &port in &config.host_ports {
+            if let Some(denial) = gate.denies_loopback(port) {
+                return Err(Error::Denied {
+                    rule: format!("the host's port {port}"),
+                    by: denial.to_string(),
+                });
+            }
+        }
         let vault = Vault::open(&config, Arc::clone(&redactions), Arc::clone(&log)).await?;
         let ssh = Agent::new(&config, &gate).await?;
 
@@ -77,6 +86,7 @@ impl Proxy {
             redactions,
             limits,
             ssh,
+            host_ports: config.host_ports,
             guest_env,
             guest_files,
         })))
@@ -124,14 +134,16 @@ impl Proxy {
         }
     }
 
-    /// Serves one connection from the guest to `port` on the host's loopback. No rule is asked:
-    /// the caller listens in the guest only for the ports that the user has opened.
+    /// Serves one connection from the guest to `port` on the host's loopback. It is closed
+    /// unless that is one of [`Config::host_ports`].
     pub async fn serve_host_port(
         &self,
         port: u16,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) {
-        connection::serve_host_port(&self.0, port, Box::new(stream)).await;
+        if self.0.host_ports.contains(&port) {
+            connection::serve_host_port(&self.0, port, Box::new(stream)).await;
+        }
     }
 
     /// The records from now on, as they are written.
@@ -155,7 +167,8 @@ impl Proxy {
     }
 
     /// Completes the log once the guest has ended, with the bytes of connections still open.
-    pub fn finish(&self) {
+    pub fn finish(&self) -> Alarms {
         self.0.dialer.settle();
+        self.0.log.alarms()
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use jiff::Timestamp;
 use tokio::sync::broadcast;
 
-use super::Record;
+use super::{Alarms, Record};
 use crate::error::Error;
 use crate::lock;
 use crate::refusal::Refusal;
@@ -25,6 +25,7 @@ pub(crate) struct Log {
     file: Mutex<Appender>,
     live: broadcast::Sender<Record>,
     redactions: Arc<Redactions>,
+    alarms: Mutex<Alarms>,
 }
 
 struct Appender {
@@ -44,12 +45,17 @@ impl Log {
         Ok(Self {
             file: Mutex::new(file),
             live: broadcast::Sender::new(BACKLOG),
+            alarms: Mutex::default(),
             redactions,
         })
     }
 
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {
         self.live.subscribe()
+    }
+
+    pub fn alarms(&self) -> Alarms {
+        lock(&self.alarms).clone()
     }
 
     /// Records something that is about to be done. If this fails, it must not be done.
@@ -69,6 +75,7 @@ impl Log {
     }
 
     fn publish(&self, record: Record) {
+        lock(&self.alarms).add(&record);
         // An error says only that nobody is listening.
         let _ = self.live.send(record);
     }

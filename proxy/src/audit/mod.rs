@@ -9,4 +9,4 @@ pub(crate) use log::Log;
 pub use log::read;
 pub use record::{Decision, Kind, Record, printable};
 pub use suggest::Suggestion;
-pub use summary::{Summary, Totals};
+pub use summary::{Alarms, Summary, Totals};

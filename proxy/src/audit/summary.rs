@@ -1,10 +1,37 @@
-//! A log added up by host.
+//! A log added up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use super::{Decision, Kind, Record};
+
+/// How many different leaks [`Alarms`] names.
+const MAX_LEAKS: usize = 20;
+
+/// What the user should hear of a run at its end. It is kept in memory, so it is complete even
+/// where the log is not.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Alarms {
+    /// How many connections and requests were refused.
+    pub refused: u64,
+    /// How many met no rule, whether or not the mode let them through.
+    pub unruled: u64,
+    /// The notices of the first leaks.
+    pub leaks: BTreeSet<String>,
+}
+
+impl Alarms {
+    pub(super) fn add(&mut self, record: &Record) {
+        if record.kind != Kind::Leak {
+            self.refused += u64::from(record.decision == Decision::Deny);
+            self.unruled += u64::from(record.no_rule && record.decision != Decision::Hold);
+        } else if self.leaks.len() < MAX_LEAKS {
+            self.leaks.extend(record.notice());
+        }
+    }
+}
 
 /// What happened at one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -22,7 +49,7 @@ pub struct Totals {
 }
 
 /// Adds up records by host.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize)]
 pub struct Summary(BTreeMap<String, Totals>);
 
 impl Summary {

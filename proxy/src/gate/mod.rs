@@ -2,7 +2,7 @@
 
 mod ask;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -98,6 +98,14 @@ impl Gate {
     /// The deny rule that covers an address, whichever name leads there.
     pub fn denies_address(&self, ip: IpAddr, port: u16) -> Option<RuleRef> {
         lock(&self.rules).denies_address(ip, port)
+    }
+
+    /// The deny rule or ceiling that covers a port of the host's own loopback.
+    pub fn denies_loopback(&self, port: u16) -> Option<RuleRef> {
+        match lock(&self.rules).connect(&IpAddr::from(Ipv4Addr::LOCALHOST).into(), port) {
+            Verdict::Deny(denial) => Some(denial),
+            Verdict::Allow(_) | Verdict::NoRule => None,
+        }
     }
 
     /// Whether a rule, and not just the mode, allows a connection.

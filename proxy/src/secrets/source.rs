@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use belljar_policy::{SecretSource, SecretSpec};
+use belljar_policy::{SecretKind, SecretSource, SecretSpec};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
@@ -92,28 +92,36 @@ pub(super) struct Source {
     stale: AtomicBool,
 }
 
-/// The file that `spec` is read from, if it is one: `~/` is `home`, and a relative path starts at
-/// the policy file that holds it.
-pub fn secret_file(spec: &SecretSpec, home: Option<&Path>) -> Option<PathBuf> {
-    let SecretSource::File(path) = &spec.source else {
-        return None;
-    };
-    Some(match (path.strip_prefix("~"), home) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => {
-            let policy_dir = spec
-                .origin
-                .file
-                .as_deref()
-                .and_then(|file| Path::new(file).parent());
-            policy_dir.unwrap_or(Path::new("")).join(path)
+/// The file that `spec` is read from, if it is one, given the host's variables.
+///
+/// A relative path starts at the policy file that holds it. A Google account's variable may name
+/// a file, as `GOOGLE_APPLICATION_CREDENTIALS` does.
+pub fn secret_file(spec: &SecretSpec, env: &HashMap<String, String>) -> Option<PathBuf> {
+    match &spec.source {
+        SecretSource::File(path) => Some(match (path.strip_prefix("~"), env.get("HOME")) {
+            (Ok(rest), Some(home)) => Path::new(home).join(rest),
+            _ => {
+                let policy_dir = spec
+                    .origin
+                    .file
+                    .as_deref()
+                    .and_then(|file| Path::new(file).parent());
+                policy_dir.unwrap_or(Path::new("")).join(path)
+            }
+        }),
+        SecretSource::Variable(name) if spec.kind == SecretKind::Google => {
+            // Whatever could be a damaged key must not be taken for a path, which errors quote.
+            env.get(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_file())
         }
-    })
+        SecretSource::Variable(_) | SecretSource::Command(_) => None,
+    }
 }
 
 impl Source {
     pub fn new(spec: &SecretSpec, env: Env, deadline: Duration) -> Self {
-        let file = secret_file(spec, env.get("HOME").map(Path::new));
+        let file = secret_file(spec, &env);
         Self {
             from: file.map_or_else(|| spec.source.clone(), SecretSource::File),
             env,

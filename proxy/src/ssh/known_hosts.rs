@@ -39,6 +39,7 @@ impl KnownHost {
                 .arg("-f")
                 .arg(file)
                 .stdin(Stdio::null());
+            search.envs(env.get_key_value("PATH"));
             let output = search
                 .output()
                 .await
