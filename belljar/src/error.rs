@@ -87,6 +87,20 @@ pub enum Error {
     #[error("{0}")]
     Refused(String),
 
+    #[error(
+        "{0:?} is not [HOST_PORT:]GUEST_PORT. Ports are TCP, and published on the loopback alone"
+    )]
+    BadPorts(String),
+    #[error("cannot listen on 127.0.0.1:{}: {cause}. Choose another port, or 0:{} for any", ports.host, ports.guest)]
+    Publish {
+        ports: crate::egress::Publish,
+        cause: io::Error,
+    },
+    #[error(
+        "the secret {name} is read from {path:?}, which the guest can reach. Move that out of the shares, or hide it"
+    )]
+    SecretShared { name: String, path: PathBuf },
+
     #[error("there is no command to run, and the image names none. Put one after `--`")]
     NoCommand,
     #[error("{0}: command not found in the guest")]

@@ -8,6 +8,7 @@
 //! | `BELLJAR_TEST_VMM` | the back end; by default `auto` |
 //! | `BELLJAR_TEST_PATIENCE` | a factor for every deadline; by default 1 |
 
+pub mod mocks;
 mod pty;
 mod running;
 mod scratch;

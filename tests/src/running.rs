@@ -85,6 +85,11 @@ impl Running {
         self.stdout.text()
     }
 
+    /// Its standard error so far.
+    pub fn stderr(&self) -> String {
+        self.stderr.text()
+    }
+
     /// Waits until its standard output contains `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {

@@ -22,6 +22,7 @@ const FOR_TESTS: &[&str] = &[
     "mmdebstrap",
     "erofs-utils",
     "git",
+    "openssh-client",
     "openssl",
     "python3",
     "qemu-system-x86",

@@ -1,30 +1,38 @@
-//! A sandbox's way out: the proxy, and what the user hears from it.
+//! A sandbox's way out and its ways in: the proxy, ports, and what the user hears of them.
 
-use std::collections::HashSet;
-use std::path::PathBuf;
+mod control;
+mod notices;
+mod ports;
+mod sources;
+mod stored;
+
 use std::sync::Arc;
 
-use belljar_protocol::GuestFile;
-pub use belljar_proxy::{AddHost, Error, audit};
-use belljar_proxy::{Config, Proxy};
+use belljar_policy::{Layer, Sourced};
+use belljar_protocol::{GuestFile, ListenAddress};
+pub use belljar_proxy::audit::Alarms as Summary;
+pub use belljar_proxy::{AddHost, Answer, Error, SshHost, audit, refused_address};
+use belljar_proxy::{Config, Proxy, SSH_AGENT_SOCKET};
 use serde::{Deserialize, Serialize};
-use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::control::Channel;
+pub use self::control::Watch;
+pub(crate) use self::control::{Controller, Request};
+use self::notices::Notices;
+pub use self::ports::Publish;
+use self::ports::{Bound, Ports};
 use crate::guest::{EgressHandler, Guest};
 use crate::start::Context;
-use crate::{Builder, Reporter, Result, StoredSandbox};
-
-const AUDIT_LOG: &str = "audit.jsonl";
-
-/// How many different refusals the user is shown. The audit log has the rest.
-const MOST_NOTICES: usize = 20;
+use crate::{Builder, Result, Stream};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Options {
     add_hosts: Vec<AddHost>,
+    published: Vec<Publish>,
+    host_ports: Vec<u16>,
+    ssh_hosts: Vec<SshHost>,
 }
 
 impl Builder {
@@ -33,52 +41,72 @@ impl Builder {
         self.launch.options.network.add_hosts.push(host);
         self
     }
-}
 
-impl StoredSandbox {
-    /// The file that [`audit::read`] reads.
-    pub fn audit_log(&self) -> PathBuf {
-        self.path().join(AUDIT_LOG)
+    /// Makes a port of the guest reachable on the host's loopback.
+    pub fn publish(mut self, ports: Publish) -> Self {
+        self.launch.options.network.published.push(ports);
+        self
+    }
+
+    /// Makes a port of the host's loopback reachable on the guest's.
+    pub fn host_port(mut self, port: u16) -> Self {
+        let ports = &mut self.launch.options.network.host_ports;
+        ports.extend(Some(port).filter(|port| !ports.contains(port)));
+        self
+    }
+
+    /// Allows SSH to a server, and has the host's SSH agent sign logins to it.
+    pub fn ssh(mut self, host: SshHost) -> Self {
+        self.launch.options.network.ssh_hosts.push(host);
+        self
     }
 }
 
-/// What happened on the network.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Summary {}
-
-/// What the control socket can ask about the network.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Request {}
-
-/// Answers [`Request`]s.
-#[derive(Clone)]
-pub(crate) struct Controller;
-
-impl Controller {
-    pub async fn attend(&self, request: Request, _channel: Channel) -> Result<()> {
-        match request {}
-    }
-}
-
-/// The proxy of one running sandbox.
+/// The proxy and the ports of one running sandbox.
 pub(crate) struct Egress {
     proxy: Proxy,
-    reporter: Arc<dyn Reporter>,
+    options: Options,
+    notices: Notices,
+    /// Bound before the guest boots, so that a port which is taken fails the start at once.
+    bound: Vec<Bound>,
+    ports: Arc<Ports>,
 }
 
 impl Egress {
     pub async fn prepare(context: &Context<'_>) -> Result<Self> {
-        let options = context.options;
+        let options = context.options.network.clone();
+        let mut policy = context.options.policy.clone();
+        policy
+            .network
+            .allow
+            .extend(options.ssh_hosts.iter().map(|host| Sourced {
+                value: host.rule(),
+                origin: Layer::Flags.into(),
+            }));
         let mut config = Config::new(
             context.name.as_str(),
-            options.policy.clone(),
-            context.dir.join(AUDIT_LOG),
+            policy,
+            context.dir.join(stored::AUDIT_LOG),
         );
-        config.add_hosts.clone_from(&options.network.add_hosts);
+        config.seed = stored::keep(context.dir, &config.policy)?;
+        config.add_hosts.clone_from(&options.add_hosts);
+        config.host_ports.clone_from(&options.host_ports);
+        config.ssh_hosts.clone_from(&options.ssh_hosts);
+        sources::keep_from_guest(context.options, &mut config)?;
+
+        let bound = options
+            .published
+            .iter()
+            .map(|&ports| Bound::new(ports))
+            .collect::<Result<_>>()?;
+        let proxy = Proxy::new(config).await?;
+        let notices = Notices::new(&proxy, Arc::clone(context.reporter));
         Ok(Self {
-            proxy: Proxy::new(config).await?,
-            reporter: Arc::clone(context.reporter),
+            proxy,
+            options,
+            notices,
+            bound,
+            ports: Arc::default(),
         })
     }
 
@@ -99,36 +127,64 @@ impl Egress {
     }
 
     pub fn guest_files(&self) -> impl Iterator<Item = GuestFile> {
-        self.proxy.guest_files().into_iter().map(|file| GuestFile {
+        let files = self.proxy.guest_files().into_iter();
+        files.map(|file| GuestFile {
             path: file.path,
             contents: file.contents,
         })
     }
 
     /// Starts what runs beside a guest that has been set up.
-    pub async fn attach(&mut self, _guest: &Guest, tasks: &mut JoinSet<()>) -> Result<()> {
-        let (mut records, reporter) = (self.proxy.subscribe(), Arc::clone(&self.reporter));
-        tasks.spawn(async move {
-            let mut shown = HashSet::new();
-            while shown.len() < MOST_NOTICES {
-                match records.recv().await.map(|record| record.notice()) {
-                    Ok(Some(notice)) if shown.insert(notice.clone()) => reporter.notice(&notice),
-                    Err(RecvError::Closed) => return,
-                    _ => {}
-                }
-            }
-            reporter.notice("further refusals are only in the audit log");
-        });
+    pub async fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) -> Result<()> {
+        tasks.spawn(self.notices.follow());
+        for bound in self.bound.drain(..) {
+            let Publish { host, guest: port } = self.ports.serve(bound, guest.clone());
+            self.notices
+                .say(&format!("the guest's port {port} is at 127.0.0.1:{host}"));
+        }
+        self.ports.attach(guest);
+        for &port in &self.options.host_ports {
+            let connections = guest.listen(ListenAddress::Port(port)).await?;
+            let serve = move |proxy: Proxy, stream| async move {
+                proxy.serve_host_port(port, stream).await
+            };
+            tasks.spawn(serve_each(connections, self.proxy.clone(), serve));
+        }
+        if !self.options.ssh_hosts.is_empty() {
+            let connections = guest
+                .listen(ListenAddress::Socket(SSH_AGENT_SOCKET.into()))
+                .await?;
+            let serve = |proxy: Proxy, stream| async move { proxy.serve_ssh_agent(stream).await };
+            tasks.spawn(serve_each(connections, self.proxy.clone(), serve));
+        }
         Ok(())
     }
 
     pub fn controller(&self) -> Controller {
-        Controller
+        Controller {
+            proxy: self.proxy.clone(),
+            ports: Arc::clone(&self.ports),
+        }
     }
 
     /// Called once the machine has gone.
     pub fn finish(&self) -> Summary {
-        self.proxy.finish();
-        Summary {}
+        let alarms = self.proxy.finish();
+        self.notices.flush();
+        alarms
+    }
+}
+
+async fn serve_each<F>(
+    mut connections: mpsc::Receiver<Stream>,
+    proxy: Proxy,
+    serve: impl Fn(Proxy, Stream) -> F,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let mut open = JoinSet::new();
+    while let Some(stream) = connections.recv().await {
+        open.spawn(serve(proxy.clone(), stream));
+        while open.try_join_next().is_some() {}
     }
 }

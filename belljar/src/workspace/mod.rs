@@ -38,6 +38,12 @@ pub(crate) struct Options {
     review: bool,
 }
 
+impl Options {
+    pub fn volume_sources(&self) -> impl Iterator<Item = &std::path::Path> {
+        self.volumes.iter().map(|volume| volume.source.as_path())
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct StoredVolume {
     #[serde(with = "os_path")]

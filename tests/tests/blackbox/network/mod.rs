@@ -1,1 +1,28 @@
 //! Rules, secrets, modes and ports.
+
+use std::path::PathBuf;
+
+use belljar_tests::Scratch;
+use serde_json::Value;
+
+/// `belljar audit --json`.
+pub fn audit(scratch: &Scratch, name: &str) -> Vec<Value> {
+    let lines = scratch
+        .belljar(["audit", name, "--json"])
+        .output()
+        .success();
+    lines
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+/// Makes the bare repositories `me/app.git` and `me/lib.git`, and returns their root.
+pub fn forge(scratch: &Scratch) -> PathBuf {
+    scratch.host(
+        "git init -q -b main ../seed && cd ../seed && echo the app > README && git add .
+         git -c user.name=Someone -c user.email=someone@example.com commit -qm Start
+         git clone -q --bare . ../forge/me/app.git && git clone -q --bare . ../forge/me/lib.git",
+    );
+    scratch.outside("forge")
+}

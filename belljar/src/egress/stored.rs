@@ -1,0 +1,64 @@
+//! What the network leaves in a sandbox's directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use belljar_policy::{Policy, SecretSource};
+use belljar_proxy::Config;
+use belljar_proxy::audit::{self, Suggestion};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, StoredSandbox};
+
+pub(super) const AUDIT_LOG: &str = "audit.jsonl";
+const NETWORK: &str = "network.json";
+
+#[derive(Serialize, Deserialize)]
+struct Network {
+    /// Keeps the placeholders that a kept disk holds valid over a restart. It is no secret.
+    seed: [u8; 32],
+    /// What the audit log is to be read against.
+    policy: Policy,
+}
+
+fn read(dir: &Path) -> Result<Network> {
+    let path = dir.join(NETWORK);
+    let read = || -> std::io::Result<_> { Ok(serde_json::from_slice(&fs::read(&path)?)?) };
+    read().map_err(Error::file("read", &path))
+}
+
+/// Stores the policy that a run starts with, and returns the sandbox's seed.
+pub(super) fn keep(dir: &Path, policy: &Policy) -> Result<[u8; 32]> {
+    let seed = read(dir).map_or_else(|_| Config::fresh_seed(), |earlier| earlier.seed);
+    let mut policy = policy.clone();
+    for (name, secret) in &mut policy.secrets {
+        // A command's arguments could be secret themselves, and only the hosts matter here.
+        secret.source = SecretSource::Variable(name.clone());
+    }
+    // This is on the way to every start, and nothing depends on it, so it is not synced.
+    let path = dir.join(NETWORK);
+    let write = || fs::write(&path, serde_json::to_vec(&Network { seed, policy })?);
+    write().map_err(Error::file("write", &path))?;
+    Ok(seed)
+}
+
+impl StoredSandbox {
+    /// The file that [`audit::read`] reads.
+    pub fn audit_log(&self) -> PathBuf {
+        self.path().join(AUDIT_LOG)
+    }
+
+    /// The least that a policy must allow for what this sandbox did, or tried to do.
+    pub fn suggestion(&self) -> Result<Suggestion> {
+        let mut suggestion = Suggestion::new(&read(self.path())?.policy);
+        for record in audit::read(&self.audit_log())? {
+            match record {
+                Ok(record) => suggestion.add(&record),
+                // What a crash cut short was never acted on.
+                Err(super::Error::AuditRecord { .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(suggestion)
+    }
+}

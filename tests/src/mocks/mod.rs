@@ -1,0 +1,22 @@
+//! Servers on the host's loopback that stand in for the outside world.
+
+mod git;
+mod http;
+
+use std::net::{TcpListener, TcpStream};
+
+pub use git::git_backend;
+pub use http::{Mock, Reply, Seen, reply};
+
+/// Hands each connection to `handler` on a thread of its own, and returns the port.
+pub fn tcp(handler: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let handler = handler.clone();
+            std::thread::spawn(move || handler(stream));
+        }
+    });
+    port
+}
