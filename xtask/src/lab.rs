@@ -43,12 +43,10 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     let [equipment, workspace] = ["equipment", "workspace"].map(|name| directory.path().join(name));
     fs::create_dir(&workspace)?;
     copy_cache(&cache_home.join("belljar"), &equipment.join("cache"))?;
-    for (name, program) in [
-        ("belljar", belljar.as_path()),
-        ("blackbox", &blackbox),
-        ("mke2fs", Path::new("/sbin/mke2fs")),
-    ] {
-        copy_program(name, program, &equipment)?;
+    // Stripped, because the lab reads them through an emulated CPU.
+    for (name, program) in [("belljar", &belljar), ("blackbox", &blackbox)] {
+        let mut strip = Command::new("strip");
+        cargo::check(strip.arg("-o").arg(equipment.join(name)).arg(program))?;
     }
 
     let mut lab = Command::new(&belljar);
@@ -95,25 +93,6 @@ fn copy_cache(cache: &Path, copy: &Path) -> Result<()> {
             .args(entries)
             .arg(copy),
     )
-}
-
-/// Copies a program, and the libraries that it needs in case the base image lacks them.
-fn copy_program(name: &str, program: &Path, equipment: &Path) -> Result<()> {
-    let (programs, libraries) = (equipment.join("bin"), equipment.join("lib"));
-    [&programs, &libraries]
-        .into_iter()
-        .try_for_each(fs::create_dir_all)?;
-    let mut strip = Command::new("strip");
-    cargo::check(strip.arg("-o").arg(programs.join(name)).arg(program))?;
-    for line in output(Command::new("ldd").arg(program))?.lines() {
-        if let [library, "=>", path, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
-            && !library.contains('/')
-        {
-            fs::copy(path, libraries.join(library))
-                .with_context(|| format!("cannot copy {path}"))?;
-        }
-    }
-    Ok(())
 }
 
 fn output(command: &mut Command) -> Result<String> {

@@ -1,11 +1,8 @@
 # shellcheck shell=sh
 # Runs as root inside the lab: turns it into a host with KVM, then runs the tests named in "$@".
 
-# The base image has no modprobe, but the agent gives the kernel one.
-"$(cat /proc/sys/kernel/modprobe)" -q -- kvm-amd
-
-cp --no-clobber /lab/lib/* /usr/lib/x86_64-linux-gnu/ || true
-cp /lab/bin/* /usr/local/bin/
+modprobe kvm-amd
+cp /lab/belljar /lab/blackbox /usr/local/bin/
 
 # Kernels and images are read in place. What belljar adds to the cache stays on the lab's disk.
 export XDG_CACHE_HOME=/var/cache/lab
@@ -18,4 +15,5 @@ for entry in /lab/cache/*; do
 done
 
 export BELLJAR_TEST_BINARY=/usr/local/bin/belljar BELLJAR_TEST_VMM=kvm BELLJAR_TEST_PATIENCE=6
-exec blackbox --test-threads=1 --exact "$@"
+# A failure is printed at once, in case the lab freezes later.
+exec blackbox --test-threads=1 --nocapture --exact "$@"
