@@ -98,8 +98,8 @@ impl Policy {
         file.text
     }
 
-    /// A `!pattern` takes back only its own layer's patterns, but in one list it takes back all that
-    /// come before it. So the layers that have one go first.
+    /// A `!pattern` takes back only its own file's patterns, but in one list it takes back all that
+    /// come before it. So the files that have one go first.
     fn file_rules(&self, disposition: Disposition) -> Vec<&FileRule> {
         let mut rules: Vec<_> = self
             .files
@@ -107,8 +107,10 @@ impl Policy {
             .filter(|rule| rule.disposition == disposition)
             .collect();
         let negations = rules.iter().filter(|rule| rule.pattern.starts_with('!'));
-        let negating: BTreeSet<_> = negations.map(|rule| rule.origin.layer).collect();
-        rules.sort_by_key(|rule| !negating.contains(&rule.origin.layer));
+        let negating: BTreeSet<_> = negations
+            .map(|rule| (rule.origin.layer, &rule.origin.file))
+            .collect();
+        rules.sort_by_key(|rule| !negating.contains(&(rule.origin.layer, &rule.origin.file)));
         rules
     }
 

@@ -8,7 +8,7 @@ use belljar::policy::{
     HostName, HostPattern, Method, Mode, NetworkRules, Origin, Policy, Ports, RequestPath, RuleRef,
     Verdict,
 };
-use belljar::{config, printable};
+use belljar::{config, egress, printable};
 use clap::Args;
 use serde::Serialize;
 
@@ -69,7 +69,7 @@ impl Check {
             .iter()
             .for_each(|line| output::say(line));
         let answer = match &self.path {
-            Some(path) => file(&policy, false, here, path)?,
+            Some(path) => file(&policy, self.options.files.review, here, path)?,
             None => network(
                 &policy,
                 self.url.as_deref().unwrap_or_default(),
@@ -167,8 +167,7 @@ fn network(policy: &Policy, text: &str, method: &Method) -> Result<Answer> {
     let Some(ip) = host.ip() else {
         return Ok(answer);
     };
-    let refusal =
-        belljar_proxy::refused_address(ip, exact).context("cannot list the host's addresses")?;
+    let refusal = egress::refused_address(ip, exact).context("cannot list the host's addresses")?;
     Ok(refusal.map_or(answer, |reason| {
         Answer::because("deny", format!("{host} is {reason}"))
     }))

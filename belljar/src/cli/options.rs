@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use belljar::images::KernelChoice;
-use belljar::policy::{Document, Notice, Policy, Size, Span};
+use belljar::policy::{Document, Layer, Notice, Policy, Size, Span};
 use belljar::{Builder, Dirs, Reporter, Sandbox, Vmm, config, printable};
 use clap::Args;
 
@@ -90,12 +90,17 @@ impl SandboxOptions {
     /// The policy that the files and the flags give in the current directory.
     pub fn load_policy(&self) -> Result<(Policy, Vec<Notice>)> {
         let workspace = std::env::current_dir().context("cannot find the current directory")?;
-        Ok(config::load(
+        let (mut policy, notices) = config::load(
             &Dirs::from_env()?,
             &workspace,
             &self.policy.files,
             self.document()?,
-        )?)
+        )?;
+        // A guest that added a bare name to one would get that variable of the host's next time.
+        for path in &self.process.env_file {
+            config::hold_file(&mut policy, &workspace, path, Layer::Flags);
+        }
+        Ok((policy, notices))
     }
 
     pub fn builder(&self, reporter: Arc<dyn Reporter>) -> Result<Builder> {

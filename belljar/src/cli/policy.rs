@@ -7,13 +7,13 @@ use anyhow::{Context, Result, bail, ensure};
 use belljar::config::{self, PROJECT_FILE, Project};
 use belljar::policy::import::Format;
 use belljar::policy::{Document, Layers, NoticeKind, Policy};
-use belljar::{Dirs, printable};
+use belljar::{Dirs, Name, printable};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
 use crate::check::Check;
 use crate::options::SandboxOptions;
-use crate::{console, output};
+use crate::{console, output, sandboxes};
 
 #[derive(Args)]
 #[group(id = "layers")]
@@ -66,10 +66,15 @@ pub enum PolicyCommand {
         #[arg(long)]
         json: bool,
     },
+    /// Print the least that a policy must allow for a sandbox's run to pass
+    Suggest { name: Name },
     /// Keep the network rules that these options give as a preset of your own
     SavePreset {
         #[arg(id = "preset_name", value_name = "NAME")]
         name: String,
+        /// Add what `policy suggest` gives for this sandbox
+        #[arg(long, value_name = "SANDBOX")]
+        from: Option<Name>,
         /// Replace a preset of that name
         #[arg(short, long)]
         force: bool,
@@ -102,12 +107,27 @@ impl Command {
                 }
             }
             PolicyCommand::Import { file, json } => import(&dirs, &here, &file, json),
+            PolicyCommand::Suggest { name } => output::line(suggestion(&name)?.trim_end()),
             PolicyCommand::SavePreset {
                 name,
+                from,
                 force,
                 options,
             } => {
-                let flags = options.document()?;
+                let mut flags = options.document()?;
+                if let Some(sandbox) = from {
+                    let suggested =
+                        Document::parse(sandbox.as_str(), &suggestion(&sandbox)?)?.network;
+                    suggested
+                        .allow
+                        .into_iter()
+                        .flatten()
+                        .for_each(|rule| flags.allow(rule.value));
+                    flags
+                        .network
+                        .tunnel
+                        .extend(suggested.tunnel.into_iter().map(|host| host.value.into()));
+                }
                 let (policy, notices) =
                     config::load_alone(&dirs, &here, &options.policy.files, flags)?;
                 config::summarise(&notices)
@@ -129,6 +149,10 @@ impl Command {
         }
         .map(|()| 0)
     }
+}
+
+fn suggestion(sandbox: &Name) -> Result<String> {
+    Ok(sandboxes::open(sandbox)?.suggestion()?.to_string())
 }
 
 /// The policy goes to standard output and the report to standard error, so the one can be saved.

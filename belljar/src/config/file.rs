@@ -22,7 +22,8 @@ pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
 
 /// Reads a policy file of any format, for a sandbox in `workspace`.
 pub fn import(dirs: &Dirs, workspace: &Path, path: &Path) -> Result<Import, Error> {
-    let directory = real(&directory_of(path));
+    let directory = directory_of(path);
+    let directory = super::guard::link_itself(&directory).unwrap_or_else(|| real(&directory));
     let context = Context {
         workspace: &real(workspace),
         home: &real(&dirs.home),
@@ -98,10 +99,7 @@ pub(super) fn read(path: &Path) -> Result<String, Error> {
 /// Reads a file that belljar looks for by itself. Only a name that is not there means no rules: a
 /// broken link, or a file that cannot be read, may have held denies.
 pub(super) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
-    if path
-        .symlink_metadata()
-        .is_err_and(|error| error.kind() == ErrorKind::NotFound)
-    {
+    if is_absent(path) {
         return Ok(None);
     }
     let read = || {
@@ -119,6 +117,11 @@ pub(super) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
     read()
         .map(Some)
         .map_err(|error| Error::Read(path.into(), error))
+}
+
+pub(super) fn is_absent(path: &Path) -> bool {
+    path.symlink_metadata()
+        .is_err_and(|error| error.kind() == ErrorKind::NotFound)
 }
 
 fn text(file: File) -> io::Result<String> {

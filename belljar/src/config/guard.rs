@@ -1,68 +1,87 @@
 //! Keeps what a policy points at out of the guest's reach.
 //!
-//! `belljar.toml` is held by its name. But a `--policy` file, a secret's file or a local image
-//! can have any name, and a guest that rewrote one would decide what the next run may do.
+//! `belljar.toml` is held by its name. But a `--policy` file, an `--env-file`, or the target of a
+//! link among the user's dotfiles can have any name, and a guest that rewrote one would decide what
+//! the next run may do.
 
+use std::collections::BTreeSet;
 use std::path::{self, Path, PathBuf};
 
+use belljar_policy::import::exact_pattern;
 use belljar_policy::paths::{Disposition, FileRule};
 use belljar_policy::{Layer, Origin, Policy, SecretSource};
 
 use crate::dirs::real;
 
-/// Adds a rule for each such path that lies in the workspace.
-pub(super) fn what_policy_points_at(policy: &mut Policy, workspace: &Path, files: &[PathBuf]) {
-    let mut rules = Vec::new();
-    let mut guard = |path: &Path, disposition, origin: &Origin| {
-        let patterns = places(path, workspace)
-            .into_iter()
-            .map(|place| belljar_policy::import::exact_pattern(&place));
-        rules.extend(patterns.map(|pattern| FileRule {
-            pattern,
-            disposition,
-            origin: origin.clone(),
-        }));
+/// As many as Linux follows in one path.
+const MAX_LINKS: usize = 40;
+
+/// Holds the file at `path` if it lies in the workspace, and likewise each symlink on the way to it.
+pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Layer) {
+    let origin = Origin {
+        file: Some(path.to_string_lossy().into_owned()),
+        ..layer.into()
     };
-    for path in files {
-        let file = Some(path.to_string_lossy().into_owned());
-        guard(
-            path,
-            Disposition::Hold,
-            &Origin {
-                file,
-                ..Layer::File.into()
-            },
-        );
-    }
+    policy
+        .files
+        .extend(rules(&real(workspace), path, Disposition::Hold, &origin));
+}
+
+/// Holds a local image that a file names, and hides each secret's file.
+pub(super) fn what_policy_points_at(policy: &mut Policy, workspace: &Path) {
     if let Some(path) = policy.image.as_deref().and_then(belljar_images::local_path)
         && let Some(origin) = policy
             .origins
             .get("image")
             .filter(|origin| origin.file.is_some())
     {
-        guard(path, Disposition::Hold, origin);
+        policy
+            .files
+            .extend(rules(workspace, path, Disposition::Hold, origin));
     }
     for secret in policy.secrets.values() {
         if let SecretSource::File(path) = &secret.source {
-            guard(path, Disposition::Hide, &secret.origin);
+            policy
+                .files
+                .extend(rules(workspace, path, Disposition::Hide, &secret.origin));
         }
     }
-    policy.files.extend(rules);
 }
 
-/// Where `path` is in the workspace: the file itself, and each symlink on the way to it.
-fn places(path: &Path, workspace: &Path) -> Vec<PathBuf> {
-    let Ok(path) = path::absolute(path) else {
-        return Vec::new();
-    };
-    let links = path.ancestors().filter(|step| step.is_symlink());
-    let links = links.filter_map(|link| Some(real(link.parent()?).join(link.file_name()?)));
-    let inside = links
-        .chain([real(&path)])
-        .filter_map(|place| Some(place.strip_prefix(workspace).ok()?.to_owned()));
+fn rules(
+    workspace: &Path,
+    path: &Path,
+    disposition: Disposition,
+    origin: &Origin,
+) -> Vec<FileRule> {
+    let mut places = BTreeSet::new();
+    let mut to_follow = Vec::from_iter(path::absolute(path));
+    while let Some(path) = to_follow.pop().filter(|_| places.len() <= MAX_LINKS) {
+        for link in path.ancestors().filter_map(link_itself) {
+            if let (Ok(target), Some(directory)) = (link.read_link(), link.parent())
+                && places.insert(link.clone())
+            {
+                to_follow.push(directory.join(target));
+            }
+        }
+    }
+    places.extend(path::absolute(path).map(|path| real(&path)));
+    let inside = places
+        .iter()
+        .filter_map(|place| place.strip_prefix(workspace).ok())
+        .filter(|place| !place.as_os_str().is_empty());
     inside
-        .filter(|place| !place.as_os_str().is_empty())
+        .map(|place| FileRule {
+            pattern: exact_pattern(place),
+            disposition,
+            origin: origin.clone(),
+        })
         .collect()
+}
+
+/// `path` with every symlink resolved but its own last name.
+pub(super) fn link_itself(path: &Path) -> Option<PathBuf> {
+    Some(real(path.parent()?).join(path.file_name()?))
 }
 
 /// Where `path` leads in `workspace`, whether or not it exists, or `None` if it leads out.

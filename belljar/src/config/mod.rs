@@ -12,7 +12,7 @@ use belljar_policy::import::{Import, Outcome};
 use belljar_policy::{Document, Layer, Layers, Notice, NoticeKind, Origin, Policy, presets};
 
 pub use self::file::{env_file, import};
-pub use self::guard::in_workspace;
+pub use self::guard::{hold_file, in_workspace};
 pub(crate) use self::packages::guest_files;
 pub use self::store::{Project, save_allow, save_preset};
 use crate::Dirs;
@@ -20,6 +20,7 @@ use crate::dirs::real;
 
 /// The project's file, in the workspace.
 pub const PROJECT_FILE: &str = "belljar.toml";
+const USER_FILE: &str = "policy.toml";
 const MACHINE_FILE: &str = "/etc/belljar/policy.toml";
 /// Names the machine's file where there is none in `/etc`, so it can never replace a real one.
 const MACHINE_VARIABLE: &str = "BELLJAR_MACHINE_POLICY";
@@ -37,6 +38,11 @@ pub enum Error {
     /// A file has a mistake.
     #[error(transparent)]
     Policy(#[from] belljar_policy::Error),
+    /// The project's file leads to one of the user's own, whose text must not be quoted.
+    #[error(
+        "{0:?} is a link out of the workspace, to something that is not a valid policy. To see why: belljar policy show --policy FILE, in another directory"
+    )]
+    LinkedOut(PathBuf),
     /// A preset's name is malformed.
     #[error(transparent)]
     Value(#[from] belljar_policy::ValueError),
@@ -66,7 +72,14 @@ pub fn load(
     let mut layers = standing_layers(dirs, workspace, Project::read(dirs, workspace)?.as_ref())?;
     layers.flags = flags;
     let (mut policy, notices) = resolve(dirs, workspace, layers, files)?;
-    guard::what_policy_points_at(&mut policy, workspace, files);
+    guard::what_policy_points_at(&mut policy, workspace);
+    let users = store::preset_files(dirs)
+        .chain([dirs.config.join(USER_FILE)])
+        .map(|path| (path, Layer::User));
+    let named = files.iter().map(|path| (path.clone(), Layer::File));
+    for (path, layer) in users.chain(named).chain([(machine_file(), Layer::Default)]) {
+        hold_file(&mut policy, workspace, &path, layer);
+    }
     Ok((policy, notices))
 }
 
@@ -100,17 +113,22 @@ pub(crate) fn confine(policy: &mut Policy) -> Result<(), Error> {
     Ok(())
 }
 
-fn machine() -> Result<Option<Document>, Error> {
-    let home = std::env::home_dir().unwrap_or_default();
-    match (
-        file::layer(Path::new(MACHINE_FILE), &home)?,
-        std::env::var_os(MACHINE_VARIABLE),
-    ) {
-        (None, Some(named)) if !named.is_empty() => {
-            let path = Path::new(&named);
-            file::parse(path, &file::read(path)?, &home).map(Some)
+fn machine_file() -> PathBuf {
+    match std::env::var_os(MACHINE_VARIABLE) {
+        Some(named) if !named.is_empty() && file::is_absent(Path::new(MACHINE_FILE)) => {
+            named.into()
         }
-        (found, _) => Ok(found),
+        _ => MACHINE_FILE.into(),
+    }
+}
+
+fn machine() -> Result<Option<Document>, Error> {
+    let path = machine_file();
+    match file::layer(&path, &std::env::home_dir().unwrap_or_default())? {
+        None if path != Path::new(MACHINE_FILE) => {
+            Err(Error::Read(path, io::ErrorKind::NotFound.into()))
+        }
+        found => Ok(found),
     }
 }
 
@@ -123,7 +141,7 @@ fn standing_layers(
     Ok(Layers {
         defaults: crate::start::least_defaults(),
         machine: machine()?,
-        user: file::layer(&dirs.config.join("policy.toml"), &dirs.home)?,
+        user: file::layer(&dirs.config.join(USER_FILE), &dirs.home)?,
         saved: store::saved_allows(dirs, workspace)?,
         project: project.map(|project| project.document.clone()),
         project_trusted: project.is_some_and(|project| project.is_trusted),

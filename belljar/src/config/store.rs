@@ -33,7 +33,14 @@ impl Project {
         };
         let digest = format!("{:x}", Sha256::digest(&text));
         let pinned = file::read_if_present(&per_workspace(dirs, "trust", &workspace)?)?;
-        let document = file::parse(&path, &text, &dirs.home)?;
+        // A repository could link it to a file of credentials, to have a line of that printed in a log.
+        let document = file::parse(&path, &text, &dirs.home).map_err(|error| {
+            if real(&path).starts_with(&workspace) {
+                error
+            } else {
+                Error::LinkedOut(path.clone())
+            }
+        })?;
         Ok(Some(Self {
             is_trusted: pinned.as_ref() == Some(&digest),
             path,
@@ -133,6 +140,16 @@ fn preset_file(dirs: &Dirs, name: &str) -> Result<PathBuf, Error> {
     Ok(dirs.config.join("presets").join(format!("{name}.toml")))
 }
 
+pub(super) fn preset_files(dirs: &Dirs) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(dirs.config.join("presets"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    entries
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|end| end == "toml"))
+}
+
 /// Those of `names` that are the user's own. If one is unknown, the names of the others come too,
 /// so that the error can suggest the nearest.
 pub(super) fn presets(dirs: &Dirs, names: &[String]) -> Result<BTreeMap<String, Document>, Error> {
@@ -140,19 +157,8 @@ pub(super) fn presets(dirs: &Dirs, names: &[String]) -> Result<BTreeMap<String, 
     for name in names.iter().filter(|name| !presets::is_reserved(name)) {
         let path = preset_file(dirs, name)?;
         let Some(text) = file::read_if_present(&path)? else {
-            let files = fs::read_dir(dirs.config.join("presets"))
-                .into_iter()
-                .flatten()
-                .flatten();
-            let others = files.filter_map(|entry| {
-                Some(
-                    entry
-                        .file_name()
-                        .to_str()?
-                        .strip_suffix(".toml")?
-                        .to_owned(),
-                )
-            });
+            let others =
+                preset_files(dirs).filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned()));
             return Ok(others
                 .filter(|other| other != name)
                 .map(|other| (other, Document::default()))

@@ -8,7 +8,7 @@ mod stored;
 
 use std::sync::Arc;
 
-use belljar_policy::{Layer, Sourced};
+use belljar_policy::{Forbidden, Layer, Sourced};
 use belljar_protocol::{GuestFile, ListenAddress};
 pub use belljar_proxy::audit::Alarms as Summary;
 pub use belljar_proxy::{AddHost, Answer, Error, SshHost, audit, refused_address};
@@ -23,7 +23,7 @@ use self::notices::Notices;
 pub use self::ports::Publish;
 use self::ports::{Bound, Ports};
 use crate::guest::{EgressHandler, Guest};
-use crate::start::Context;
+use crate::start::{Context, permit};
 use crate::{Builder, Result, Stream};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,6 +76,12 @@ impl Egress {
     pub async fn prepare(context: &Context<'_>) -> Result<Self> {
         let options = context.options.network.clone();
         let mut policy = context.options.policy.clone();
+        if !options.add_hosts.is_empty() {
+            permit(&policy, Forbidden::AddHost, "--add-host")?;
+        }
+        if !options.host_ports.is_empty() {
+            permit(&policy, Forbidden::HostPorts, "--host-port")?;
+        }
         policy
             .network
             .allow
@@ -90,6 +96,14 @@ impl Egress {
         );
         config.seed = stored::keep(context.dir, &config.policy)?;
         config.add_hosts.clone_from(&options.add_hosts);
+        let mirrors = config.policy.mirrors.loopback.iter();
+        config
+            .add_hosts
+            .extend(mirrors.map(|(name, address)| AddHost {
+                name: name.clone(),
+                ip: address.ip(),
+                port: Some(address.port()),
+            }));
         config.host_ports.clone_from(&options.host_ports);
         config.ssh_hosts.clone_from(&options.ssh_hosts);
         sources::keep_from_guest(context.options, &mut config)?;

@@ -24,7 +24,8 @@ const PERMISSIONS: &[(&str, Fate)] = &[
 
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     let context = reader.context;
-    let is_users = context.directory == (context.resolve_links)(&context.home.join(".claude"));
+    let is_users = (context.resolve_links)(context.directory)
+        == (context.resolve_links)(&context.home.join(".claude"));
     let repository = context
         .directory
         .parent()

@@ -62,7 +62,8 @@ pub struct Context<'a> {
     pub workspace: &'a Path,
     /// The user's home directory, likewise.
     pub home: &'a Path,
-    /// The directory that holds the file, likewise.
+    /// The directory that holds the file. Its last name is as the user wrote it, even if that is a
+    /// symlink: a repository must not be able to make its `.claude` pass for something else.
     pub directory: &'a Path,
     /// Gives an absolute path with its symlinks resolved, as far as it exists.
     pub resolve_links: &'a dyn Fn(&Path) -> PathBuf,

@@ -57,7 +57,7 @@ pub struct RequestPath {
 }
 
 impl RequestPath {
-    /// Reads a request's target, such as `/a/b?c`. A path with a `.` or `..` segment is refused,
+    /// Reads a request's target, such as `/a/b?c`. A path with a `..` segment is refused,
     /// however that is encoded, and so is one with a NUL.
     pub fn parse(target: &str) -> Result<Self, ValueError> {
         let path = target.split_once('?').map_or(target, |(path, _query)| path);
@@ -83,7 +83,7 @@ impl RequestPath {
     }
 
     /// The path as the most forgiving server would read it: decoded, in lower case, and without
-    /// empty segments or parameters. The root is the empty string.
+    /// parameters, `.` or empty segments. The root is the empty string.
     pub fn loosest_reading(&self) -> &str {
         &self.loose
     }
@@ -131,8 +131,9 @@ fn loose_reading(path: &str) -> Result<String, &'static str> {
             .next()
             .unwrap_or_default()
         {
-            b"" => {}
-            b"." | b".." => return Err("it holds a `.` or `..` segment"),
+            // apt asks flat repositories for `/./Packages`.
+            b"" | b"." => {}
+            b".." => return Err("it holds a `..` segment"),
             name => {
                 reading.push('/');
                 reading.extend(percent_encode(name, ESCAPED));
@@ -232,10 +233,9 @@ mod tests {
     }
 
     #[test]
-    fn dot_segments_are_refused_in_every_disguise() {
+    fn parent_segments_are_refused_in_every_disguise() {
         for path in [
             "/a/../b",
-            "/a/./b",
             "/a/..",
             "/a/%2e%2E/b",
             "/a/.%2e/b",
@@ -270,6 +270,9 @@ mod tests {
             ("/v1/**", "/v1", true, true),
             ("/v1/**", "/v1/", true, true),
             ("/v1/**", "/v1/a%2Fb", true, true),
+            ("/v1/**", "/v1/./a", true, true),
+            ("/v1/*/a", "/v1/%2e/a", false, true),
+            ("/admin/**", "/./admin", false, true),
             ("/v1/**", "/v10", false, false),
             ("/**", "/", true, true),
             ("/", "/", true, true),

@@ -135,7 +135,12 @@ impl NetworkRules {
     /// Allows a download that a package index has named. `origin` is that of the index's rule.
     /// Denies and the ceiling still come first.
     pub fn add_download(&mut self, download: Download, origin: &Origin) {
-        let is_open = matches!(self.connect(&download.host, download.port), Verdict::Allow(terms) if !terms.narrowed);
+        // A download's rule opens private addresses and follows redirects, which a plain allow must
+        // not come to do.
+        let is_open = self
+            .allow
+            .for_connection(&download.host, download.port)
+            .any(|rule| !rule.value.is_narrowed());
         if !is_open
             && self.downloads.len() < MAX_DOWNLOADS
             && !self.known_downloads.contains(&download)

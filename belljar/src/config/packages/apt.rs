@@ -11,6 +11,8 @@ use belljar_policy::packages::IndexKind;
 
 use super::{Answer, Found, Host};
 
+const GUEST_DIRECTORY: &str = "/etc/apt/host-sources.d";
+
 pub(super) struct Sources {
     urls: BTreeSet<String>,
     /// The text of each file that lists some, and its extension, which tells its format.
@@ -72,10 +74,13 @@ impl Sources {
         if !self.is_users_own && !urls.iter().any(|url| found.mirrors.is_loopback(url)) {
             return;
         }
+        let settings = format!(
+            "Dir::Etc::sourcelist \"/dev/null\";\nDir::Etc::sourceparts \"{GUEST_DIRECTORY}\";\n"
+        );
         found
             .mirrors
             .files
-            .insert("/etc/apt/sources.list".into(), String::new());
+            .insert("/etc/apt/apt.conf.d/90host-sources".into(), settings);
         for (number, (text, extension)) in self.files.iter().enumerate() {
             // A comment may hold an old entry, with its password.
             let lines = text
@@ -84,10 +89,10 @@ impl Sources {
             let text = lines
                 .map(|line| for_guest(line.split(" #").next().unwrap_or(line), found))
                 .collect();
-            found.mirrors.files.insert(
-                format!("/etc/apt/sources.list.d/host-{number}.{extension}"),
-                text,
-            );
+            found
+                .mirrors
+                .files
+                .insert(format!("{GUEST_DIRECTORY}/{number}.{extension}"), text);
         }
     }
 }

@@ -21,6 +21,12 @@ impl Registries {
         settings.retain(|key, _| {
             key == "registry" || (key.starts_with('@') && key.ends_with(":registry"))
         });
+        if !settings.contains_key("registry") {
+            return Err(
+                "it does not tell a registry whose URL holds a password. Move that to `_auth`"
+                    .into(),
+            );
+        }
         Ok(Self(settings))
     }
 
