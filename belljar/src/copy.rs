@@ -1,10 +1,13 @@
 //! Copies files between the host and a running sandbox.
 
-use std::fs;
+use std::ffi::OsString;
 use std::io::{self, BufReader, BufWriter, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use belljar_protocol::{Request, tree};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio_util::io::SyncIoBridge;
 
@@ -26,15 +29,16 @@ impl StoredSandbox {
     ///
     /// If `target` is a directory, the copy goes inside it. Symbolic links are copied as links.
     pub async fn copy_in(&self, source: &Path, target: &Path) -> Result<()> {
-        fs::symlink_metadata(source).map_err(Error::file("copy", source))?;
+        let name = own_name(source)?;
+        let dir = open_directory(source.parent().unwrap_or(source))
+            .map_err(Error::file("copy", source))?;
         let transfer = Transfer::In {
             target: OsText::from(&target),
-            name: OsText::from(&own_name(source)?),
+            name: OsText::from(&name),
         };
-        let path = source.to_owned();
         self.transfer(transfer, source, move |stream| {
             let mut stream = BufWriter::new(stream);
-            tree::send(&path, &mut stream).and_then(|()| stream.flush())
+            tree::send(dir.as_fd(), &name, &mut stream).and_then(|()| stream.flush())
         })
         .await
     }
@@ -44,26 +48,27 @@ impl StoredSandbox {
     /// If `target` is a directory, the copy goes inside it. It may replace a file but no directory
     /// that holds anything. A link at `target` is replaced, since a guest may have made it.
     pub async fn copy_out(&self, source: &Path, target: &Path) -> Result<()> {
-        let is_directory = fs::symlink_metadata(target).is_ok_and(|found| found.is_dir());
-        let target = if is_directory {
-            target.join(own_name(source)?)
-        } else {
-            target.to_owned()
+        let (dir, name) = match open_directory(target) {
+            Ok(dir) => (dir, own_name(source)?),
+            Err(error) if target.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                return Err(Error::file("copy into", target)(error));
+            }
+            Err(_) => (
+                open_directory(target.parent().unwrap_or(target))
+                    .map_err(Error::file("create", target))?,
+                own_name(target)?,
+            ),
         };
-        let staged = tempfile::tempdir_in(target.with_file_name("."))
-            .map_err(Error::file("create", &target))?;
-        let item = staged.path().join("item");
-        let path = item.clone();
-        let receive = move |stream| tree::receive(&mut BufReader::new(stream), &path, &|_| Ok(()));
+        let receive =
+            move |stream| tree::receive(&mut BufReader::new(stream), dir.as_fd(), &name, None);
         self.transfer(
             Transfer::Out {
                 source: OsText::from(&source),
             },
-            &target,
+            target,
             receive,
         )
-        .await?;
-        fs::rename(item, &target).map_err(Error::file("create", &target))
+        .await
     }
 
     async fn transfer(
@@ -102,15 +107,29 @@ fn is_cut(error: &io::Error) -> bool {
     )
 }
 
-fn own_name(path: &Path) -> Result<std::ffi::OsString> {
-    let name = std::path::absolute(path)
-        .ok()
-        .and_then(|path| path.file_name().map(ToOwned::to_owned));
+fn own_name(path: &Path) -> Result<OsString> {
+    let name = path.file_name().map(ToOwned::to_owned);
     name.ok_or_else(|| {
         Error::Refused(format!(
             "{path:?} does not end in a name. Name the file or directory to copy"
         ))
     })
+}
+
+fn open_directory(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    match openat2(
+        CWD,
+        Path::new(".").join(path),
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    ) {
+        Err(Errno::LOOP) => Err(io::Error::other(
+            "the path goes through a symbolic link, which a guest may have made. Give the real path",
+        )),
+        opened => Ok(opened?),
+    }
 }
 
 /// The supervisor's part: hands the client a stream to the agent, and then the agent's verdict.

@@ -31,6 +31,7 @@ mod reporter;
 mod sandbox;
 mod start;
 mod state;
+mod stop;
 mod text;
 pub mod workspace;
 
@@ -50,6 +51,7 @@ pub use reporter::{Quiet, Reporter, with_host_packages};
 pub use sandbox::{Finished, Sandbox};
 pub use start::Vmm;
 pub use state::{Name, Status, StoredSandbox, Summary};
+pub use stop::Interrupter;
 pub use text::printable;
 
 /// Call this first in `main`, before any thread starts.

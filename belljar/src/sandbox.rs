@@ -1,10 +1,11 @@
 //! A running sandbox, from its start to its end.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use belljar_protocol::Request;
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -15,16 +16,14 @@ use crate::process::{Defaults, Spawner};
 use crate::state::OwnedDir;
 use crate::workspace::{self, Workspace};
 use crate::{
-    Builder, Command, Error, ExitStatus, Name, Process, ProcessHandle, Reporter, Result, Terminal,
-    control,
+    Builder, Command, Error, ExitStatus, Interrupter, Name, Process, Reporter, Result, Terminal,
+    control, stop,
 };
 
-/// How long processes have between the signal that asks them to end and `SIGKILL`.
-const GRACE: Duration = Duration::from_secs(10);
-/// How long a guest has to act on `SIGKILL`, or to power off, before its machine is killed.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
+/// How long a guest has to power off before its machine is killed.
+const POWER_OFF: Duration = Duration::from_secs(5);
 /// How long a guest has to write back what it has cached.
-const FLUSH: Duration = Duration::from_secs(120);
+const FLUSH: Duration = Duration::from_secs(60);
 /// How often the guest is told the time, so that it catches up after the host has slept.
 const CLOCK_PERIOD: Duration = Duration::from_secs(2);
 const TIMED_OUT: u8 = 124;
@@ -33,11 +32,15 @@ const TIMED_OUT: u8 = 124;
 pub struct Sandbox {
     // Fields are dropped in this order, so the machine is dead before its directory is let go.
     tasks: JoinSet<()>,
+    /// What must go on for as long as the machine does.
+    oversight: JoinSet<()>,
     guest: OwnedGuest,
     spawner: Spawner,
-    main: OnceLock<ProcessHandle>,
+    /// The exit code that stands for a main command which could not be started.
+    false_start: OnceLock<u8>,
     console: Arc<OnceLock<Console>>,
-    stop: Arc<Stop>,
+    interrupter: Interrupter,
+    progress: Arc<stop::Progress>,
     egress: Egress,
     workspace: Workspace,
     reporter: Arc<dyn Reporter>,
@@ -68,18 +71,6 @@ pub(crate) struct Parts {
     pub reporter: Arc<dyn Reporter>,
 }
 
-/// Requests to end a sandbox early, and the first one's cause.
-struct Stop {
-    requests: mpsc::UnboundedSender<i32>,
-    cause: OnceLock<Cause>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Cause {
-    Asked,
-    TimedOut,
-}
-
 impl Sandbox {
     /// Begins to describe a sandbox.
     pub fn builder() -> Builder {
@@ -101,40 +92,38 @@ impl Sandbox {
             defaults,
             signals: broadcast::Sender::new(4),
         };
-        let (requests, requested) = mpsc::unbounded_channel();
-        let stop = Arc::new(Stop {
-            requests: requests.clone(),
-            cause: OnceLock::new(),
-        });
-
-        let mut tasks = JoinSet::new();
-        tasks.spawn(keep_time(guest.clone()));
-        tasks.spawn(enforce_stop(
+        let progress = Arc::default();
+        let (interrupter, enforce) = stop::enforcer(
             spawner.clone(),
-            Arc::clone(&stop),
-            requested,
+            Arc::clone(&progress),
             timeout,
             Arc::clone(&reporter),
-        ));
+        );
+
+        let (mut tasks, mut oversight) = (JoinSet::new(), JoinSet::new());
+        oversight.spawn(enforce);
+        tasks.spawn(keep_time(guest.clone()));
         egress.attach(&guest, &mut tasks).await?;
         let console = Arc::default();
         let service = control::Service {
             name: dir.name().clone(),
             console: Arc::clone(&console),
             spawner: spawner.clone(),
-            stop: requests,
+            interrupter: interrupter.clone(),
             egress: egress.controller(),
         };
-        tasks.spawn(dir.take_listener()?.serve(service));
+        oversight.spawn(dir.take_listener()?.serve(service));
         dir.keep();
         workspace.attach(&guest, &mut tasks);
         Ok(Self {
             tasks,
+            oversight,
             guest,
             spawner,
-            main: OnceLock::new(),
+            false_start: OnceLock::new(),
             console,
-            stop,
+            interrupter,
+            progress,
             egress,
             workspace,
             reporter,
@@ -158,10 +147,11 @@ impl Sandbox {
 
     /// Starts the main command: the builder's, or else the image's. Its exit code is recorded.
     pub async fn spawn_main(&self, terminal: Option<Terminal>) -> Result<Process> {
-        let process = self
+        let spawned = self
             .spawn(self.spawner.defaults.main.clone().terminal(terminal))
-            .await?;
-        self.main.get_or_init(|| process.handle.clone());
+            .await;
+        let process = spawned.inspect_err(|error| _ = self.false_start.set(error.exit_code()))?;
+        self.progress.main.get_or_init(|| process.handle.clone());
         self.reporter.reached("command started");
         Ok(process)
     }
@@ -171,13 +161,9 @@ impl Sandbox {
         self.spawner.spawn(command).await
     }
 
-    /// Asks every process that was spawned to end, with `signal`.
-    ///
-    /// They are killed after ten seconds, or at a further `SIGINT` or `SIGKILL`. The machine is
-    /// killed five seconds after that, unless [`shutdown`](Self::shutdown) has begun.
-    pub fn interrupt(&self, signal: i32) {
-        // Closed once the machine has been killed.
-        let _ = self.stop.requests.send(signal);
+    /// What stops it early. It works during [`shutdown`](Self::shutdown) too.
+    pub fn interrupter(&self) -> Interrupter {
+        self.interrupter.clone()
     }
 
     /// Waits until the guest has ended by itself or been killed, and says why.
@@ -192,31 +178,38 @@ impl Sandbox {
         self.reporter.reached("command ended");
         self.tasks.shutdown().await;
         let keep_disk = self.dir.is_kept();
-        let cause = self.stop.cause.get().copied();
+        self.progress.flushing.store(keep_disk, Relaxed);
         let quiesced = self
             .guest
             .call_within(FLUSH, "end its processes", Request::Quiesce { keep_disk })
             .await;
         if keep_disk {
-            let _ = timeout(LAST_CHANCE, self.guest.call(Request::PowerOff)).await;
+            let _ = timeout(POWER_OFF, self.guest.call(Request::PowerOff)).await;
         }
         self.guest.abandon("the sandbox has ended");
         self.guest.gone().await;
+        self.oversight.shutdown().await;
         self.reporter.reached("machine gone");
 
         let status = self
+            .progress
             .main
             .get()
             .map(|main| main.status().unwrap_or(ExitStatus::Signal(9)));
-        let exit_code = if cause == Some(Cause::TimedOut) {
-            Some(TIMED_OUT)
-        } else {
-            status.map(ExitStatus::code)
-        };
+        let false_start = self.false_start.get().copied().filter(|_| status.is_none());
+        let timed_out = self.progress.timed_out.load(Relaxed).then_some(TIMED_OUT);
+        let exit_code = timed_out.or(status.map(ExitStatus::code)).or(false_start);
         let (workspace, egress) = (self.workspace.finish(), self.egress.finish());
-        // A guest that had to be killed was asked to end, so it did not die.
-        if cause.is_none() {
-            quiesced?;
+        match quiesced {
+            Err(error) if !self.progress.stopping.load(Relaxed) => return Err(error),
+            // A guest that had to be killed was asked to end, so it did not die.
+            Err(error) if keep_disk => self.reporter.notice(&format!(
+                "writes to the guest's disk that were not synced may be lost: {error}"
+            )),
+            _ => {}
+        }
+        if false_start.is_some() {
+            self.dir.release();
         }
         self.dir.finish(exit_code)?;
         Ok(Finished {
@@ -235,41 +228,4 @@ async fn keep_time(guest: Guest) {
             return;
         }
     }
-}
-
-/// Waits for a request to stop or for the time limit, then sees to it that the guest does stop.
-async fn enforce_stop(
-    spawner: Spawner,
-    stop: Arc<Stop>,
-    mut requests: mpsc::UnboundedReceiver<i32>,
-    limit: Option<Duration>,
-    reporter: Arc<dyn Reporter>,
-) {
-    // The monotonic clock stands still while the host sleeps.
-    let (cause, signal) = match timeout(limit.unwrap_or(Duration::MAX), requests.recv()).await {
-        Ok(signal) => (Cause::Asked, signal.unwrap_or(libc::SIGTERM)),
-        Err(_) => (Cause::TimedOut, libc::SIGTERM),
-    };
-    stop.cause.get_or_init(|| cause);
-    // Sending fails only where no process runs.
-    let _ = spawner.signals.send(signal);
-    if cause == Cause::TimedOut {
-        reporter.notice(
-            "the time limit is reached, so the command is being stopped. --timeout sets it",
-        );
-    }
-    if signal != libc::SIGKILL {
-        let insisted = async {
-            while !matches!(
-                requests.recv().await,
-                Some(libc::SIGINT | libc::SIGKILL) | None
-            ) {}
-        };
-        let _ = timeout(GRACE, insisted).await;
-        let _ = spawner.signals.send(libc::SIGKILL);
-    }
-    sleep(LAST_CHANCE).await;
-    spawner
-        .guest
-        .abandon("the guest did not stop when asked, so it was killed");
 }

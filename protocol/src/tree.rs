@@ -1,8 +1,8 @@
 //! A file or a directory tree as a stream, for copying between the host and a guest.
 //!
-//! The receiver only ever creates new names, each inside a directory that it has just made, so no
-//! stream can make it follow a link or replace a file. Only files, directories and symbolic links
-//! are carried, with their permissions but no set-id bit.
+//! Either end may lie in a share, where the guest can swap names meanwhile. So every step is one
+//! name in an open directory, no link is followed, and the receiver only creates new names. Files,
+//! directories and symbolic links are carried, with their permissions but no set-id bit.
 
 #![deny(
     clippy::unwrap_used,
@@ -11,19 +11,24 @@
     clippy::panic
 )]
 
-use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
+use rustix::fs::{self as at, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use serde::{Deserialize, Serialize};
 
 use crate::frame;
 
 /// How deep directories may nest.
-const DEEPEST: usize = 256;
+const DEEPEST: usize = 128;
 const PERMISSIONS: u32 = 0o755;
+const PLAIN: OFlags = OFlags::NOFOLLOW
+    .union(OFlags::CLOEXEC)
+    .union(OFlags::NONBLOCK);
 
 #[derive(Serialize, Deserialize)]
 enum Node {
@@ -41,79 +46,127 @@ enum Node {
     },
 }
 
-/// Writes what is at `path`. Sockets and devices inside a directory are left out.
-pub fn send(path: &Path, stream: &mut impl Write) -> io::Result<()> {
-    let metadata = fs::symlink_metadata(path)?;
-    let mode = metadata.mode();
-    if metadata.is_symlink() {
+/// Writes `name` in `dir`. Sockets and devices inside a directory are left out.
+pub fn send(dir: BorrowedFd<'_>, name: &OsStr, stream: &mut impl Write) -> io::Result<()> {
+    send_within(DEEPEST, dir, name, stream)
+}
+
+fn send_within(
+    depth: usize,
+    dir: BorrowedFd<'_>,
+    name: &OsStr,
+    stream: &mut impl Write,
+) -> io::Result<()> {
+    if let Ok(target) = at::readlinkat(dir, name, []) {
         return put(
             stream,
             &Node::Link {
-                target: fs::read_link(path)?.into(),
+                target: OsString::from_vec(target.into_bytes()),
             },
         );
     }
+    let file = File::from(at::openat(dir, name, PLAIN, Mode::empty())?);
+    let (metadata, mode) = (file.metadata()?, at::fstat(&file)?.st_mode);
     if metadata.is_file() {
-        let (file, length) = (File::open(path)?, metadata.len());
-        put(stream, &Node::File { mode, length })?;
-        return copy_exactly(file, stream, length);
+        put(
+            stream,
+            &Node::File {
+                mode,
+                length: metadata.len(),
+            },
+        )?;
+        return copy_exactly(file, stream, metadata.len());
     }
-    let entries = fs::read_dir(path)?;
+    let entries = at::Dir::read_from(&file)?;
     put(stream, &Node::Directory { mode })?;
     for entry in entries {
         let entry = entry?;
-        let kind = entry.file_type()?;
-        if kind.is_file() || kind.is_dir() || kind.is_symlink() {
-            put(stream, &Some(entry.file_name()))?;
-            send(&entry.path(), stream)?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let is_carried = matches!(
+            entry.file_type(),
+            FileType::RegularFile | FileType::Directory | FileType::Symlink | FileType::Unknown
+        );
+        if is_carried && is_name(name) {
+            put(stream, &Some(name))?;
+            send_within(deeper(depth)?, file.as_fd(), name, stream)?;
         }
     }
     put(stream, &None::<OsString>)
 }
 
-/// Creates `path`, which must not exist, and calls `created` for it and all that is in it.
+/// Receives `name` in `dir`, whole or not at all, and gives it to `owner`.
+///
+/// It may replace what a rename would: a file, a link, or an empty directory.
 pub fn receive(
     stream: &mut impl Read,
-    path: &Path,
-    created: &impl Fn(&Path) -> io::Result<()>,
+    dir: BorrowedFd<'_>,
+    name: &OsStr,
+    owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
-    receive_within(DEEPEST, stream, path, created)
+    let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), name);
+    let staged = format!(".belljar-copy-{unique:x}");
+    let received = receive_within(DEEPEST, stream, dir, staged.as_ref(), owner)
+        .and_then(|()| Ok(at::renameat(dir, &staged, dir, name)?));
+    if received.is_err() {
+        // It may not have been created at all. Neither call follows a link.
+        let path = format!("/proc/self/fd/{}/{staged}", dir.as_raw_fd());
+        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+    }
+    received
 }
 
 fn receive_within(
     depth: usize,
     stream: &mut impl Read,
-    path: &Path,
-    created: &impl Fn(&Path) -> io::Result<()>,
+    dir: BorrowedFd<'_>,
+    name: &OsStr,
+    owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
     match frame::read(&mut *stream, frame::MAX_GUEST_MESSAGE)? {
-        Node::Link { target } => symlink(target, path)?,
+        Node::Link { target } => at::symlinkat(target, dir, name)?,
         Node::File { mode, length } => {
-            let mut file = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(mode & PERMISSIONS)
-                .open(path)?;
+            let flags = PLAIN | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+            let mut file = File::from(at::openat(
+                dir,
+                name,
+                flags,
+                Mode::from(mode & PERMISSIONS),
+            )?);
             copy_exactly(stream, &mut file, length)?;
         }
         Node::Directory { mode } => {
-            let depth = depth.checked_sub(1).ok_or_else(|| {
-                io::Error::other(format!("directories nest more than {DEEPEST} deep"))
-            })?;
-            fs::create_dir(path)?;
+            at::mkdirat(dir, name, Mode::from(mode & PERMISSIONS) | Mode::RWXU)?;
+            let inner = at::openat(dir, name, PLAIN | OFlags::DIRECTORY, Mode::empty())?;
             while let Some(name) =
                 frame::read::<Option<OsString>>(&mut *stream, frame::MAX_GUEST_MESSAGE)?
             {
-                if Path::new(&name).file_name() != Some(&name) {
+                if !is_name(&name) {
                     return Err(io::Error::other(format!("{name:?} is not a file name")));
                 }
-                receive_within(depth, stream, &path.join(name), created)?;
+                receive_within(deeper(depth)?, stream, inner.as_fd(), &name, owner)?;
             }
-            // Its owner can always remove it again.
-            fs::set_permissions(path, Permissions::from_mode(mode & PERMISSIONS | 0o700))?;
         }
     }
-    created(path)
+    if let Some((uid, gid)) = owner {
+        at::chownat(
+            dir,
+            name,
+            Some(Uid::from_raw(uid)),
+            Some(Gid::from_raw(gid)),
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?;
+    }
+    Ok(())
+}
+
+fn is_name(name: &OsStr) -> bool {
+    Path::new(name).file_name() == Some(name)
+}
+
+fn deeper(depth: usize) -> io::Result<usize> {
+    depth
+        .checked_sub(1)
+        .ok_or_else(|| io::Error::other(format!("directories nest more than {DEEPEST} deep")))
 }
 
 fn put(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -128,7 +129,21 @@ pub struct Belljar {
 }
 
 impl From<Command> for Belljar {
+    #[expect(
+        unsafe_code,
+        reason = "a child's signals can only be reset between fork and exec"
+    )]
     fn from(mut command: Command) -> Self {
+        // belljar leaves ignored signals ignored, and whatever runs the tests may ignore these.
+        let heed_signals = || {
+            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                // SAFETY: the default action involves no handler of ours.
+                unsafe { libc::signal(signal, libc::SIG_DFL) };
+            }
+            Ok(())
+        };
+        // SAFETY: the closure only makes system calls that are safe after a fork.
+        unsafe { command.pre_exec(heed_signals) };
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -8,7 +8,7 @@ use belljar::Reporter;
 use belljar::images::{Progress, packages};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::output::say;
+use crate::output::{say, say_briefly};
 
 /// The command line's [`Reporter`].
 #[derive(Default)]
@@ -97,7 +97,7 @@ impl Progress for Console {
 impl Reporter for Console {
     fn notice(&self, text: &str) {
         if !self.quiet {
-            say(text);
+            say_briefly(text);
         }
     }
 

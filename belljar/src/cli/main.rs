@@ -13,6 +13,7 @@ mod processes;
 mod relay;
 mod run;
 mod sandboxes;
+mod signals;
 mod terminal;
 mod workspace;
 

@@ -2,6 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::LazyLock;
+use std::sync::mpsc::{Sender, SyncSender, channel, sync_channel};
+use std::time::Duration;
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
@@ -20,6 +23,26 @@ pub fn say(text: &str) {
     };
     // There is nowhere left to report a failure.
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// As [`say`], but a guest that has filled a stalled pipe cannot hold the caller up.
+///
+/// The line is still written once there is room, unless too many others wait before it.
+pub fn say_briefly(text: &str) {
+    const PATIENCE: Duration = Duration::from_millis(500);
+    static WRITER: LazyLock<SyncSender<(String, Sender<()>)>> = LazyLock::new(|| {
+        let (sender, lines) = sync_channel::<(String, Sender<()>)>(64);
+        std::thread::spawn(move || {
+            lines
+                .into_iter()
+                .for_each(|(text, _written_when_dropped)| say(&text))
+        });
+        sender
+    });
+    let (written, done) = channel();
+    if WRITER.try_send((text.into(), written)).is_ok() {
+        let _ = done.recv_timeout(PATIENCE);
+    }
 }
 
 /// Prints a line of a command's result.

@@ -10,8 +10,9 @@ use rustix::stdio;
 use tokio::sync::Notify;
 
 use crate::options::ProcessFlags;
-use crate::relay::{Relay, Signals, Sink};
+use crate::relay::{Relay, Sink};
 use crate::sandboxes::open;
+use crate::signals::Signals;
 use crate::{output, terminal};
 
 #[derive(Subcommand)]

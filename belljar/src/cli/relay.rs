@@ -25,35 +25,6 @@ const PIECE: usize = 64 << 10;
 const TYPED_AHEAD: usize = 4096;
 const PIPED_AHEAD: usize = 2;
 
-/// The signals that ask a command to end.
-pub struct Signals([Signal; 4]);
-
-impl Signals {
-    const CAUGHT: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
-
-    pub fn catch() -> Result<Self> {
-        let [a, b, c, d] = Self::CAUGHT
-            .map(|number| signal(SignalKind::from_raw(number)).context("cannot catch signals"));
-        Ok(Self([a?, b?, c?, d?]))
-    }
-
-    pub async fn next(&mut self) -> i32 {
-        std::future::poll_fn(|cx| {
-            let arrived = self
-                .0
-                .iter_mut()
-                .position(|signal| signal.poll_recv(cx).is_ready());
-            arrived.map_or(std::task::Poll::Pending, |index| Self::CAUGHT[index].into())
-        })
-        .await
-    }
-
-    /// The exit code of a program that `signal` ended.
-    pub fn exit_code(signal: i32) -> u8 {
-        ExitStatus::Signal(u8::try_from(signal).unwrap_or_default()).code()
-    }
-}
-
 /// A process whose streams are being copied.
 pub struct Relay {
     handle: ProcessHandle,
@@ -104,11 +75,12 @@ impl Relay {
     /// Waits for the process and all of its output. `escape` runs if the user types the sequence.
     pub async fn until_exit(mut self, escape: impl Fn()) -> Result<ExitStatus> {
         let exit = async {
-            let status = self.handle.wait().await?;
+            let mut status = self.handle.wait().await.map_err(anyhow::Error::from);
             for output in self.outputs {
-                output.await?.context("cannot write the command's output")?;
+                let written = output.await?.context("cannot pass on the command's output");
+                status = status.and_then(|status| written.map(|()| status));
             }
-            Ok(status)
+            status
         };
         let events = async {
             loop {

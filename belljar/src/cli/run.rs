@@ -2,14 +2,17 @@
 
 use std::ffi::OsString;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use belljar::{Builder, ExitStatus, Name, Reporter, Sandbox};
 use clap::Args;
+use tokio::time::timeout;
 
 use crate::console::Console;
 use crate::options::SandboxOptions;
-use crate::relay::{Relay, Signals};
+use crate::relay::Relay;
+use crate::signals::Signals;
 use crate::{FAILED, network, output, terminal, workspace};
 
 #[derive(Args)]
@@ -49,8 +52,15 @@ impl Run {
             signal = signals.next() => return Ok(Signals::exit_code(signal)),
         };
 
-        let attended = attend(&sandbox, &mut signals).await;
+        let interrupter = sandbox.interrupter();
+        let interrupts = tokio::spawn(async move {
+            loop {
+                interrupter.interrupt(signals.next().await);
+            }
+        });
+        let attended = attend(&sandbox).await;
         let finished = sandbox.shutdown().await?;
+        interrupts.abort();
         if attended? == Some(ExitStatus::OutOfMemory) {
             console.notice("the guest ran out of memory, and its kernel killed the command. Give it more with --memory");
         }
@@ -71,26 +81,21 @@ pub async fn detach(builder: Builder) -> Result<u8> {
 }
 
 /// Runs the main command on the caller's own streams. It has no status if the guest ended first.
-async fn attend(sandbox: &Sandbox, signals: &mut Signals) -> Result<Option<ExitStatus>> {
+async fn attend(sandbox: &Sandbox) -> Result<Option<ExitStatus>> {
+    /// How long the output that a dead guest left has to be read.
+    const LAST_OUTPUT: Duration = Duration::from_secs(2);
     let relayed = async {
         let terminal = terminal::wanted();
         let process = sandbox.spawn_main(terminal).await?;
         Relay::start(process, terminal.is_some())?
-            .until_exit(|| sandbox.interrupt(libc::SIGKILL))
+            .until_exit(|| sandbox.interrupter().interrupt(libc::SIGKILL))
             .await
     };
-    let interrupts = async {
-        loop {
-            sandbox.interrupt(signals.next().await);
-        }
-    };
+    let mut relayed = std::pin::pin!(relayed);
     tokio::select! {
-        status = relayed => match status {
-            // `shutdown` knows whether that was asked for, and reports it if not.
-            Err(error) if matches!(error.downcast_ref(), Some(belljar::Error::Died(_))) => Ok(None),
-            status => status.map(Some),
-        },
-        _ = sandbox.ended() => Ok(None),
-        never = interrupts => never,
+    biased;
+    // `shutdown` knows whether that was asked for, and reports it if not.
+    _ = sandbox.ended() => Ok(timeout(LAST_OUTPUT, relayed).await.ok().and_then(Result::ok)),
+    status = &mut relayed => status.map(Some),
     }
 }

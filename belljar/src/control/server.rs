@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::net::SocketAddrUnix;
 use tokio::net::UnixListener;
-use tokio::sync::mpsc;
+
 use tokio::task::JoinSet;
 use uuid::Uuid;
 
@@ -14,7 +14,7 @@ use super::channel::{self, Channel};
 use super::{Address, FORMAT, Hello, Request};
 use crate::detached::Console;
 use crate::process::{Control, End, Spawner};
-use crate::{Error, Name, Process, Result, copy, egress};
+use crate::{Error, Interrupter, Name, Process, Result, copy, egress};
 
 const BACKLOG: i32 = 128;
 
@@ -30,7 +30,7 @@ pub(crate) struct Service {
     pub name: Name,
     pub console: Arc<OnceLock<Console>>,
     pub spawner: Spawner,
-    pub stop: mpsc::UnboundedSender<i32>,
+    pub interrupter: Interrupter,
     pub egress: egress::Controller,
 }
 
@@ -106,8 +106,7 @@ impl Service {
             },
             Ok(Request::Copy(transfer)) => copy::attend(&self.spawner, transfer, &channel).await,
             Ok(Request::Stop { signal }) => {
-                // Closed if the sandbox is being stopped already.
-                let _ = self.stop.send(signal);
+                self.interrupter.interrupt(signal);
                 channel.reply(Ok(())).await
             }
             Ok(Request::Egress(request)) => self.egress.attend(request, channel).await,

@@ -17,9 +17,17 @@ pub(crate) fn init() {
     {
         return;
     }
+    close_inherited();
     let voice = Arc::new(Voice::default());
     let code = supervise(&voice).map_or_else(|error| voice.fail(error), |()| 0);
     std::process::exit(code.into());
+}
+
+/// A lock or a pipe of the starter's would otherwise stay open for as long as the sandbox runs.
+#[expect(unsafe_code, reason = "inherited descriptors have no owner to drop")]
+fn close_inherited() {
+    // SAFETY: this runs first in `main`, so nothing in this process owns a descriptor above 2.
+    unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) };
 }
 
 /// Speaks to the starter until the command runs, and from then on in the sandbox's log.
@@ -97,13 +105,13 @@ async fn attend(sandbox: &Sandbox, size: Option<WindowSize>, voice: &Voice) -> R
     report(&Report::Started(sandbox.name().clone()));
     let interrupts = async {
         while terminated.recv().await.is_some() {
-            sandbox.interrupt(libc::SIGTERM);
+            sandbox.interrupter().interrupt(libc::SIGTERM);
         }
     };
     tokio::select! {
         () = finished => {}
         () = interrupts => {}
-        _ = sandbox.ended() => {}
+
     }
     Ok(())
 }

@@ -58,7 +58,16 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         reporter,
     } = builder;
     let dirs = Dirs::from_env()?;
-    launch.options.workspace = dirs.shareable(&launch.options.workspace)?;
+    let workspace = dirs.shareable(&launch.options.workspace)?;
+    // Another sandbox's guest may have put a link in its place.
+    if launch.resumes && workspace != launch.options.workspace {
+        let reason = format!("it now leads to {workspace:?}");
+        return Err(Error::Unshareable {
+            path: launch.options.workspace,
+            reason,
+        });
+    }
+    launch.options.workspace = workspace;
     crate::config::confine(&mut launch.options.policy)?;
     let options = &launch.options;
     let boot_timeout = boot_timeout()?;

@@ -13,7 +13,7 @@ use super::record::Ended;
 use super::{DISK, Name, OPTIONS, Record, SANDBOXES, json};
 use crate::builder::Options;
 use crate::control::{Address, Listener};
-use crate::{Backend, Dirs, Error, Result};
+use crate::{Backend, Dirs, Error, Result, StoredSandbox, workspace};
 
 const LOCK_ATTEMPTS: u32 = 50;
 const LOCK_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
@@ -26,6 +26,7 @@ pub(crate) struct OwnedDir {
     listener: Option<Listener>,
     /// How to undo a start that does not get as far as a running guest.
     undo: Option<Undo>,
+    is_new: bool,
     _lock: File,
 }
 
@@ -63,6 +64,7 @@ impl OwnedDir {
                         record,
                         listener,
                         undo: Some(Undo::Remove),
+                        is_new: true,
                         _lock: lock,
                     });
                 }
@@ -97,6 +99,7 @@ impl OwnedDir {
             record,
             listener,
             undo,
+            is_new: false,
             _lock: lock,
         })
     }
@@ -130,6 +133,17 @@ impl OwnedDir {
     /// From now on the directory outlives this process.
     pub fn keep(&mut self) {
         self.undo = None;
+    }
+
+    /// Stops keeping a new sandbox whose command never ran, and frees its name if it holds nothing.
+    pub fn release(&mut self) {
+        if self.is_new && self.record.kept {
+            self.record.kept = false;
+            let stored = StoredSandbox::at(self.name.clone(), self.path.clone());
+            self.undo = workspace::check_nothing_held(&stored)
+                .ok()
+                .map(|()| Undo::Remove);
+        }
     }
 
     /// Records an orderly end, after which only a kept sandbox needs its disk.

@@ -67,6 +67,10 @@ pub struct Summary {
 }
 
 impl StoredSandbox {
+    pub(super) fn at(name: Name, path: PathBuf) -> Self {
+        Self { name, path }
+    }
+
     /// Every sandbox, in the order of their names.
     pub fn list(dirs: &Dirs) -> Result<Vec<Self>> {
         let parent = dirs.private(SANDBOXES)?;

@@ -6,8 +6,9 @@ mod stdio;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
-use std::io::{ErrorKind, PipeWriter};
+use std::io::{BufRead, BufReader, ErrorKind, PipeWriter};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -37,7 +38,7 @@ struct Table {
 struct Started {
     pid: Pid,
     terminal: Option<Arc<OwnedFd>>,
-    oom_kills_before: Option<u64>,
+
     state: State,
 }
 
@@ -79,7 +80,10 @@ impl Processes {
         let (child_ends, ours) = stdio::open(exec, user).context("make the standard streams")?;
         let mut command = launch::command(exec, user, env, child_ends)?;
         let (ended, alive) = std::io::pipe()?;
-        let oom_kills_before = oom_kills();
+        // Connected first, so that a command never runs when the host is told that it failed.
+        let terminal = ours.terminal();
+        ours.connect(ended)
+            .context("connect the standard streams")?;
 
         // Held across the start, so that the reaper never meets a child that is not listed yet.
         let mut table = self.table();
@@ -88,26 +92,18 @@ impl Processes {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Outcome::NotFound),
             Err(error) => return Ok(Outcome::NotExecutable(error.to_string())),
         };
-        let (pid, terminal, state) = (
-            Pid::from_child(&child),
-            ours.terminal(),
-            State::Running { _alive: alive },
-        );
+        let (pid, state) = (Pid::from_child(&child), State::Running { _alive: alive });
         table.started.insert(
             exec.process,
             Started {
                 pid,
                 terminal,
-                oom_kills_before,
                 state,
             },
         );
         table.has_children = true;
         self.changed.notify_all();
-        drop((table, command));
 
-        ours.connect(ended)
-            .context("connect the standard streams")?;
         Ok(Outcome::Done)
     }
 
@@ -198,18 +194,23 @@ impl Table {
         };
         let byte = |number: i32| number.to_le_bytes()[0];
         process.state = State::Ended(match status.terminating_signal() {
-            Some(libc::SIGKILL) if oom_kills() > process.oom_kills_before => {
-                ExitStatus::OutOfMemory
-            }
+            Some(libc::SIGKILL) if was_killed_for_memory(pid) => ExitStatus::OutOfMemory,
             Some(signal) => ExitStatus::Signal(byte(signal)),
             None => ExitStatus::Code(status.exit_status().map_or(u8::MAX, byte)),
         });
     }
 }
 
-fn oom_kills() -> Option<u64> {
-    fs::read_to_string("/proc/vmstat")
-        .ok()?
-        .lines()
-        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+fn was_killed_for_memory(pid: Pid) -> bool {
+    let log = fs::File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/kmsg");
+    let verdict = format!("Killed process {pid} ");
+    log.is_ok_and(|log| {
+        BufReader::new(log)
+            .lines()
+            .map_while(Result::ok)
+            .any(|line| line.contains(&verdict))
+    })
 }

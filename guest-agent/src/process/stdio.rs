@@ -5,6 +5,7 @@ use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use belljar_protocol::{Exec, Id, Open, WindowSize};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,6 +18,9 @@ use crate::users::User;
 
 /// More than a pipe or a terminal can hold, so all that a process wrote before it ended.
 const LEFTOVER_LIMIT: usize = 2 << 20;
+
+/// How long in all to wait for children that pass the output on, as `exec > >(tee log)` makes one.
+const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
 
 /// The agent's ends of a process's streams.
 pub struct Ends {
@@ -112,6 +116,7 @@ impl Ends {
                 source,
                 ended: Arc::clone(&ended),
                 leftover: None,
+                patience: LEFTOVER_WAIT,
             };
             crate::spawn(move || drop(host::send(output, &stream)))?;
         }
@@ -125,6 +130,7 @@ struct Output {
     ended: Arc<PipeReader>,
     /// How much more may be read, once the process has ended.
     leftover: Option<usize>,
+    patience: Duration,
 }
 
 impl Read for Output {
@@ -137,10 +143,15 @@ impl Read for Output {
             rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
             self.leftover = (!watched[1].revents().is_empty()).then_some(LEFTOVER_LIMIT);
         }
-        if let Some(leftover) = self.leftover
-            && (leftover == 0 || poll(&mut watched[..1], Some(&Timespec::default()))? == 0)
-        {
-            return Ok(0);
+        if let Some(leftover) = self.leftover {
+            let (since, patience) = (
+                Instant::now(),
+                Timespec::try_from(self.patience).map_err(io::Error::other)?,
+            );
+            if leftover == 0 || poll(&mut watched[..1], Some(&patience))? == 0 {
+                return Ok(0);
+            }
+            self.patience = self.patience.saturating_sub(since.elapsed());
         }
         let length = match rustix::io::read(&self.source, buffer) {
             // A terminal's way to say that its last user has gone.

@@ -3,6 +3,7 @@
 use std::fs;
 
 use belljar_tests::{Belljar, Pty, Scratch, tools};
+use rustix::process::Signal;
 
 #[test]
 fn a_running_sandbox_takes_exec_and_stop_even_after_its_binary_is_replaced() {
@@ -158,6 +159,11 @@ fn a_detached_start_that_fails_says_why_and_prune_removes_finished_runs() {
         .sh("true")
         .output()
         .refused(&["no user `nobody-here`"]);
+    scratch
+        .run()
+        .args(["-d", "--", "no-such-program"])
+        .output()
+        .exited(127);
     assert!(scratch.sandboxes().is_empty());
     scratch.guest("true");
     let name = scratch.sandboxes()[0]["name"].as_str().unwrap().to_owned();
@@ -236,10 +242,47 @@ fn cp_copies_trees_both_ways_and_follows_no_link_of_the_guests() {
 
     cp("box:/tmp/source/sub/file", "planted").success();
     assert_eq!(scratch.read(&canary), "untouched");
+    std::os::unix::fs::symlink("../home", scratch.workspace.join("out")).unwrap();
+    for target in ["out/", "out/file"] {
+        cp("box:/tmp/source/sub/file", target).refused(&["symbolic link"]);
+    }
     cp("box:/absent", "../none").refused(&["/absent", "No such file"]);
     cp("../canary", "box:/absent/file").refused(&["/absent/file", "No such file"]);
     assert_eq!(
         scratch.host("ls -A .."),
         "canary\ncopy\nhome\nproject\nsource\nstate\n"
     );
+}
+
+#[test]
+fn nohup_keeps_a_hangup_away_from_the_command() {
+    let scratch = Scratch::new();
+    let nohup = Belljar::from(scratch.command("nohup"))
+        .arg(tools::binary())
+        .arg("run");
+    let mut running = nohup
+        .sh("trap 'exit 1' HUP; trap 'exit 2' TERM; echo ready; sleep 1000 & wait")
+        .start();
+    running.expect("ready");
+    let status = fs::read_to_string(format!("/proc/{}/status", running.child.id())).unwrap();
+    let ignored = status
+        .lines()
+        .find_map(|line| line.strip_prefix("SigIgn:\t"))
+        .unwrap();
+    assert_eq!(u64::from_str_radix(ignored, 16).unwrap() & 1, 1);
+    running.signal(Signal::HUP);
+    running.signal(Signal::TERM);
+    running.finish().exited(2);
+}
+
+#[test]
+fn the_time_limit_holds_although_the_guest_ignores_it_and_has_filled_standard_error() {
+    let scratch = Scratch::new();
+    let (_unread, writer) = std::io::pipe().unwrap();
+    let mut run = scratch
+        .run()
+        .args(["--timeout", "3s"])
+        .sh("trap '' TERM; yes >&2");
+    run.command.stderr(writer);
+    run.output().exited(124);
 }

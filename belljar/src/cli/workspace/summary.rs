@@ -12,7 +12,7 @@ use super::diff::{self, Style};
 use super::{apply, count, discard, open};
 use crate::console::ask;
 use crate::output::say;
-use crate::relay::Signals;
+use crate::signals::Signals;
 use crate::terminal;
 
 /// How many files a list names. `belljar diff` has them all.

@@ -48,8 +48,9 @@ fn a_reader_that_goes_away_breaks_the_commands_pipe() {
 }
 
 #[test]
-fn a_command_ends_without_waiting_for_the_children_that_it_left() {
-    assert_eq!(Scratch::new().guest("sleep 1000 & echo done"), "done\n");
+fn a_command_ends_without_the_children_that_it_left_but_with_what_they_pass_on() {
+    let script = "sleep 1000 & mkfifo /tmp/pipe; (read line; echo $line; read line || echo last) </tmp/pipe & exec 3>/tmp/pipe; echo first >&3";
+    assert_eq!(Scratch::new().guest(script), "first\nlast\n");
 }
 
 #[test]
