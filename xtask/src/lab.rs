@@ -53,6 +53,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     lab.current_dir(&workspace)
         .env("XDG_CONFIG_HOME", directory.path().join("config"))
         .env("XDG_STATE_HOME", directory.path().join("state"))
+        .env("BELLJAR_BOOT_TIMEOUT", "10m")
         .args(["run", "-q", "--vmm", "qemu", "--kernel", "stock"])
         // With more than one emulated CPU, nested guests hang or the lab crashes.
         .args(["--cpus", "1", "--memory", "4G", "--user", "root"])

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
 };
+use vmm_sys_util::signal::{Error as SignalError, block_signal};
 
 use super::{CHILD_NAME, Order, READY, descriptors, fatal};
 use crate::error::{Context, Error};
@@ -48,6 +49,7 @@ fn run() -> Result<Infallible, Error> {
     if threads.count() != 1 {
         return Err(Error::NotInitialised);
     }
+    block_stop_signals().context("block signals")?;
     close_inherited().context("close inherited descriptors")?;
     set_limits().context("set the machine's resource limits")?;
     jail::drop_privileges().context("drop the machine's privileges")?;
@@ -68,6 +70,18 @@ fn run() -> Result<Infallible, Error> {
         link,
         jail: order.jail,
     })
+}
+
+/// A service manager signals every process at once, but the machine must outlast the command's
+/// grace period. QEMU installs handlers of its own, so these are blocked rather than ignored.
+fn block_stop_signals() -> io::Result<()> {
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        match block_signal(signal) {
+            Ok(()) | Err(SignalError::SignalAlreadyBlocked(_)) => {}
+            Err(error) => return Err(io::Error::other(error.to_string())),
+        }
+    }
+    Ok(())
 }
 
 fn close_inherited() -> io::Result<()> {

@@ -73,6 +73,9 @@ enum Failure {
     Io,
     Unsupported,
     HostFull,
+    /// Linux drops the pages that it failed to write back and says so only once. A second try
+    /// would succeed without them, so the guest cannot be allowed to go on.
+    Flush(io::Error),
 }
 
 impl From<io::Error> for Failure {
@@ -101,9 +104,6 @@ pub struct Block {
     retrying: bool,
     /// The supervisor last heard that the host is full.
     reported_full: bool,
-    /// Linux drops the pages that it failed to write back and reports that only once, so a later
-    /// `fdatasync` would succeed without them.
-    flush_failed: bool,
 }
 
 impl Block {
@@ -123,12 +123,11 @@ impl Block {
             retry_timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
             retrying: false,
             reported_full: false,
-            flush_failed: false,
         })
     }
 
     fn execute(
-        &mut self,
+        &self,
         header: &Header,
         input: &mut Reader,
         output: &mut Writer,
@@ -144,7 +143,7 @@ impl Block {
             VIRTIO_BLK_T_OUT => self.transfer(sector, input.remaining(), |offset| {
                 input.write_to(file, Some(offset), usize::MAX)
             }),
-            VIRTIO_BLK_T_FLUSH => self.flush(),
+            VIRTIO_BLK_T_FLUSH => self.file.sync_data().map_err(Failure::Flush),
             VIRTIO_BLK_T_DISCARD => self.discard(input),
             VIRTIO_BLK_T_GET_ID => {
                 let mut id = self.serial.as_bytes().to_vec();
@@ -178,14 +177,6 @@ impl Block {
                 0 => return Err(Failure::Io),
                 moved => offset += moved as u64,
             }
-        }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> Result<(), Failure> {
-        self.flush_failed = self.flush_failed || self.file.sync_data().is_err();
-        if self.flush_failed {
-            return Err(Failure::Io);
         }
         Ok(())
     }
@@ -276,6 +267,7 @@ impl Device for Block {
                 Ok(()) => STATUS_OK,
                 Err(Failure::Io) => STATUS_IO_ERROR,
                 Err(Failure::Unsupported) => STATUS_UNSUPPORTED,
+                Err(Failure::Flush(error)) => return Err(Fault::Flush(error)),
                 Err(Failure::HostFull) => {
                     ring.unpop();
                     return self.set_host_full(true);

@@ -46,13 +46,12 @@ impl Disk {
     }
 
     /// Processes the queue on a thread where the host fails `call` with `error`.
-    fn process_failing(&mut self, call: libc::c_long, error: i32) {
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                refuse(call, error).unwrap();
-                self.process();
-            });
-        });
+    fn process_failing(&mut self, call: libc::c_long, error: i32) -> Result<(), Fault> {
+        let process = || {
+            refuse(call, error).unwrap();
+            self.block.process(&mut self.rings)
+        };
+        std::thread::scope(|scope| scope.spawn(process).join().unwrap())
     }
 
     fn status(&mut self) -> Option<u8> {
@@ -192,9 +191,9 @@ fn a_full_host_holds_the_write_and_the_flush_behind_it_until_there_is_room() {
         let mut disk = Disk::new(Access::ReadWrite);
         disk.offer(VIRTIO_BLK_T_OUT, 0, &[7; 512], 0);
         disk.offer(VIRTIO_BLK_T_FLUSH, 0, &[], 0);
-        disk.process_failing(libc::SYS_pwritev2, full);
+        disk.process_failing(libc::SYS_pwritev2, full).unwrap();
         wait_readable(disk.block.wakeup().unwrap());
-        disk.process_failing(libc::SYS_pwritev2, full);
+        disk.process_failing(libc::SYS_pwritev2, full).unwrap();
         assert_eq!(disk.status(), None);
         assert!(matches!(disk.supervisor.event(), Some(Event::DiskFull)));
         assert!(disk.supervisor.event().is_none());
@@ -209,10 +208,10 @@ fn a_full_host_holds_the_write_and_the_flush_behind_it_until_there_is_room() {
 }
 
 #[test]
-fn after_one_failed_flush_none_claims_success() {
+fn a_flush_that_the_host_fails_is_never_acknowledged_and_ends_the_machine() {
     let mut disk = Disk::new(Access::ReadWrite);
     disk.offer(VIRTIO_BLK_T_FLUSH, 0, &[], 0);
-    disk.process_failing(libc::SYS_fdatasync, libc::ENOSPC);
-    assert_eq!(disk.status(), Some(STATUS_IO_ERROR));
-    assert_eq!(disk.run(VIRTIO_BLK_T_FLUSH, 0, &[], 0).0, STATUS_IO_ERROR);
+    let result = disk.process_failing(libc::SYS_fdatasync, libc::ENOSPC);
+    assert!(matches!(result, Err(Fault::Flush(_))));
+    assert_eq!(disk.status(), None);
 }

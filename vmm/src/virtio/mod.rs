@@ -97,13 +97,18 @@ impl Description {
     }
 }
 
-/// Why a device cannot go on. It ends the machine: no honest driver causes one.
+/// Why a device cannot go on. It ends the machine.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error("the guest corrupted a queue")]
     Queue(#[from] virtio_queue::Error),
     #[error("the guest's driver broke the protocol: {0}")]
     Driver(&'static str),
+    #[error(
+        "the host could not save the guest's latest writes; check the disk that holds the state \
+         directory"
+    )]
+    Flush(#[source] io::Error),
     #[error(transparent)]
     Host(#[from] io::Error),
 }

@@ -53,6 +53,22 @@ fn the_machine_inherits_nothing_and_dies_with_belljar_even_when_stopped() {
 }
 
 #[test]
+fn a_signal_to_every_process_still_gives_the_command_its_grace() {
+    let scratch = Scratch::new();
+    let script = "trap 'echo saved >result; exit 3' TERM; echo ready; sleep 1000 & wait";
+    let mut running = scratch.run().sh(script).start();
+    running.expect("ready");
+    for process in running.descendants() {
+        for signal in [Signal::HUP, Signal::INT, Signal::TERM] {
+            kill_process(process, signal).unwrap();
+        }
+    }
+    running.signal(Signal::TERM);
+    running.finish().exited(3);
+    assert_eq!(scratch.read("result"), "saved\n");
+}
+
+#[test]
 fn a_full_host_disk_pauses_the_guest_and_loses_nothing() {
     let scratch = Scratch::new();
     // The mount is private to this one process, and needs no root.
