@@ -17,7 +17,7 @@ usage: cargo xtask TASK
   run-vm [OPTIONS] -- COMMAND...   build belljar, and run a command in a VM
   test [--full] [FILTER...]        run the tests; --full adds the slow ones
   lab [--part] [FILTER...]         run the back end's tests on KVM, inside an emulated host
-  bench [--json]                   measure belljar beside its peers
+  bench [--json] [--debug]         measure belljar beside its peers; --debug takes the tests' build
   packages                         install the host packages that the tests need";
 
 fn main() -> Result<()> {

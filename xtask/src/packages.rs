@@ -25,6 +25,7 @@ const FOR_TESTS: &[&str] = &[
     "openssh-client",
     "openssl",
     "python3",
+    "python3-venv",
     "qemu-system-x86",
     "shellcheck",
     "strace",

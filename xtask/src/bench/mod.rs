@@ -87,9 +87,18 @@ fn time(command: &mut Command) -> Result<f64> {
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let (as_json, others) = take_flag(arguments, "--json");
-    ensure!(others.is_empty(), "usage: cargo xtask bench [--json]");
+    let is_debug = others == ["--debug"];
+    ensure!(
+        is_debug || others.is_empty(),
+        "usage: cargo xtask bench [--json] [--debug]"
+    );
     packages::for_tests()?;
-    let belljar = cargo::build(&["--release", "--package", "belljar"])?.program("belljar")?;
+    let built = if is_debug {
+        cargo::build_for_tests()
+    } else {
+        cargo::build(&["--release", "--package", "belljar"])
+    };
+    let belljar = built?.program("belljar")?;
     cargo::set_up(&belljar, &["tuned"])?;
     let rows = [start::emulated(&belljar)?];
 
