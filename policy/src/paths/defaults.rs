@@ -21,6 +21,8 @@ pub enum Reason {
     GitSettings,
     /// A file or link that sends git to another directory.
     GitPointer,
+    /// The plan of a rebase or the like, which can name commands.
+    GitSequence,
     /// A name that would turn its directory into a repository.
     GitRepository,
     /// A file that a shell reads when it starts or changes directory.
@@ -49,6 +51,7 @@ impl fmt::Display for Reason {
             Self::GitHook => "git runs hooks",
             Self::GitConfig | Self::GitSettings => "git config can name programs to run",
             Self::GitPointer => "it sends git to another directory",
+            Self::GitSequence => "`git rebase --continue` runs what it lists",
             Self::GitRepository => "git would trust the config and hooks beside it",
             Self::Shell => "shells run it",
             Self::Editor => "editors run what it configures",
@@ -81,8 +84,12 @@ pub const GUARDED_NAMES: &[(&str, Reason)] = &[
     (".gitconfig", Reason::GitSettings),
     (".husky", Reason::GitHook),
     (".idea", Reason::Editor),
+    (".lazy.lua", Reason::Editor),
+    (".lefthook", Reason::GitHook),
+    (".lefthook-local", Reason::GitHook),
     (".mcp.json", Reason::Agent),
     (".nvim.lua", Reason::Editor),
+    (".nvimrc", Reason::Editor),
     (".pre-commit-config.yaml", Reason::GitHook),
     (".profile", Reason::Shell),
     (".vimrc", Reason::Editor),
@@ -113,6 +120,10 @@ pub(super) enum Place {
     GitWorktrees,
     /// In `refs` or `logs`, where users choose the names.
     GitRefs,
+    /// `refs` in a submodule's git directory, or a submodule of that name.
+    GitInnerRefs,
+    /// A git directory's `remotes` or `branches`, the old way to name remotes.
+    GitRemotes,
     /// A git directory's `hooks`.
     GitHooks,
     /// Anywhere else in a git directory. Submodules have theirs here, at any depth.
@@ -160,11 +171,25 @@ pub(super) fn step(
     } else if name == b"HEAD" && !is_dir {
         // Git takes no directory for a repository without it.
         (Place::Checkout, Some(Reason::GitRepository))
+    } else if is_lefthook_config(name) {
+        (Place::Checkout, Some(Reason::GitHook))
     } else if name.ends_with(b".code-workspace") {
         (Place::Checkout, Some(Reason::Editor))
     } else {
         (Place::Checkout, by_name)
     }
+}
+
+fn is_lefthook_config(name: &[u8]) -> bool {
+    let ending = name
+        .strip_prefix(b".")
+        .unwrap_or(name)
+        .strip_prefix(b"lefthook");
+    let ending = ending.map(|ending| ending.strip_prefix(b"-local").unwrap_or(ending));
+    matches!(
+        ending,
+        Some(b".yml" | b".yaml" | b".toml" | b".json" | b".jsonc")
+    )
 }
 
 fn step_in_git(parent: Place, name: &[u8], kind: Kind) -> (Place, Option<Reason>) {
@@ -173,6 +198,7 @@ fn step_in_git(parent: Place, name: &[u8], kind: Kind) -> (Place, Option<Reason>
     match (parent, kind) {
         (Place::GitHooks, Kind::File) if name.ends_with(b".sample") => (Place::GitInside, None),
         (Place::GitHooks, _) => held(Reason::GitHook),
+        (Place::GitRemotes, _) => held(Reason::GitSettings),
         (_, Kind::Symlink) => held(Reason::GitPointer),
         (_, Kind::File) if is("commondir") => held(Reason::GitPointer),
         // A branch may be called `config`, and `refs/remotes/origin` has a `HEAD`. Without
@@ -183,6 +209,15 @@ fn step_in_git(parent: Place, name: &[u8], kind: Kind) -> (Place, Option<Reason>
         (Place::GitWorktrees, Kind::Directory) => (Place::GitTop, None),
         (Place::GitTop, Kind::Directory) if is("refs") || is("logs") => (Place::GitRefs, None),
         (Place::GitTop, Kind::Directory) if is("worktrees") => (Place::GitWorktrees, None),
+        (_, Kind::Directory) if is("refs") => (Place::GitInnerRefs, None),
+        (_, Kind::Directory)
+            if parent != Place::GitInnerRefs && (is("remotes") || is("branches")) =>
+        {
+            (Place::GitRemotes, None)
+        }
+        (_, Kind::Directory) if is("rebase-merge") || is("rebase-apply") || is("sequencer") => {
+            held(Reason::GitSequence)
+        }
         (_, Kind::File) if is("config") || is("config.worktree") => held(Reason::GitConfig),
         // The host's git renames its lock file over the config, with whatever is in it by then.
         (_, Kind::File) if is("config.lock") || is("config.worktree.lock") => {

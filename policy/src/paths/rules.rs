@@ -24,6 +24,7 @@ pub struct PathRules {
     followed: HashSet<PathBuf>,
     followed_ways: HashSet<PathBuf>,
     git_dirs: HashSet<PathBuf>,
+    followed_bytes: usize,
 }
 
 /// What reading a guarded file shows about another path.
@@ -108,7 +109,22 @@ impl PathRules {
             Followed::GitDir => self.git_dirs.insert(path.into()),
             Followed::Way => false,
         };
-        self.followed_ways.extend(path.ancestors().map(Into::into));
+        for way in path.ancestors() {
+            if !self.followed_ways.insert(way.into()) {
+                break;
+            }
+            self.followed_bytes += size_of::<PathBuf>() + way.as_os_str().len();
+        }
+    }
+
+    /// About how much memory the followed paths take.
+    pub fn followed_bytes(&self) -> usize {
+        self.followed_bytes
+    }
+
+    /// Whether `path` is followed, or lies on the way to one that is.
+    pub fn leads_to_followed(&self, path: &Path) -> bool {
+        self.followed_ways.contains(path)
     }
 
     /// Decides for a file or directory, given by its path from the workspace.

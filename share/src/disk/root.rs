@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -125,17 +125,31 @@ impl Root {
 
     /// The names in a directory, and none if there is no such directory.
     pub(crate) fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
-        let Some(dir) = optional(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY))? else {
-            return Ok(Vec::new());
-        };
         let mut names = Vec::new();
+        self.each_name(path, |name, _| names.push(name.into()))?;
+        Ok(names)
+    }
+
+    /// Calls `visit` with each name in a directory, and whether that may be a directory itself.
+    pub(crate) fn each_name(
+        &self,
+        path: &Path,
+        mut visit: impl FnMut(&OsStr, bool),
+    ) -> io::Result<()> {
+        let Some(dir) = optional(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY))? else {
+            return Ok(());
+        };
         for entry in fs::Dir::new(dir)? {
-            let name = entry?.file_name().to_bytes().to_vec();
-            if name != b"." && name != b".." {
-                names.push(OsString::from_vec(name));
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            if name != "." && name != ".." {
+                visit(
+                    name,
+                    matches!(entry.file_type(), FileType::Directory | FileType::Unknown),
+                );
             }
         }
-        Ok(names)
+        Ok(())
     }
 
     /// Calls `visit` for all that is beneath `path`, parents first. It enters where `visit` agrees.

@@ -133,6 +133,15 @@ impl Config {
         keys.take_while(move |key| key.section.name == name)
     }
 
+    pub(crate) fn has_remote(&self, name: &[u8]) -> bool {
+        let section = Section {
+            name: "remote".into(),
+            sub: Some(name.into()),
+        };
+        let name = "url".into();
+        self.values.contains_key(&Key { section, name })
+    }
+
     /// The value that counts, for a key without a subsection.
     pub(crate) fn last(&self, section: &str, name: &str) -> Option<&[u8]> {
         let matching = self.settings().filter(|(key, _)| key.is(section, name));

@@ -120,7 +120,7 @@ fn only_keys_that_run_nothing_and_redirect_nothing_are_harmless() {
     };
     for text in [
         "[User]\nName = A",
-        "[branch \"a.b\"]\nremote = origin\nmerge = refs/heads/a",
+        "[branch \"a.b\"]\nremote = .\nmerge = refs/heads/a",
         "[remote \"o\"]\nurl = git@example.com:a/b.git\nfetch = +refs/heads/*:refs/remotes/o/*",
     ] {
         assert!(harmless("", text), "{text}");
@@ -128,6 +128,8 @@ fn only_keys_that_run_nothing_and_redirect_nothing_are_harmless() {
     for text in [
         "[core]\nfsmonitor = x",
         "[core]\nhooksPath = x",
+        "[core]\nbare = true",
+        "[branch \"a\"]\npushRemote = unknown",
         "[diff]\nexternal = x",
         "[filter \"a\"]\nclean = x",
         "[include]\npath = x",

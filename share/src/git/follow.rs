@@ -2,7 +2,8 @@
 //! names, hook directories, included configs and the programs that configs name.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::{Followed, GUARDED_NAMES};
@@ -59,6 +60,13 @@ impl<'a> Follower<'a> {
 
     pub(crate) fn finish(self) -> Vec<(PathBuf, Followed)> {
         self.found.into_iter().collect()
+    }
+
+    /// Whether [`directory`](Self::directory) could find anything because of this name.
+    pub(crate) fn starts_at(name: &OsStr) -> bool {
+        name == ".git"
+            || name == "HEAD"
+            || GUARDED_NAMES.iter().any(|(guarded, _)| name == *guarded)
     }
 
     /// Follows the guarded names that lie directly in `dir`.
@@ -131,6 +139,7 @@ impl<'a> Follower<'a> {
         };
         for dir in [dir].into_iter().chain(common.as_deref()) {
             self.found.insert((dir.into(), Followed::GitDir));
+            self.shared_hooks(dir);
             self.repository(dir, checkout);
             self.submodules(dir);
         }
@@ -140,7 +149,7 @@ impl<'a> Follower<'a> {
         self.search(dir.join("hooks"));
         for name in ["config", "config.worktree"] {
             self.search(dir.join(name));
-            self.config(&dir.join(name), checkout, 0);
+            self.config(&dir.join(name), [checkout, dir], 0);
         }
     }
 
@@ -156,12 +165,13 @@ impl<'a> Follower<'a> {
             let bulk = ["objects", "refs", "logs"]
                 .iter()
                 .any(|name| dir.ends_with(name));
-            Ok(!bulk || root.text(&dir.with_file_name("config")).is_none())
+            let readable = meta.mode() & 0o500 == 0o500;
+            Ok(readable && (!bulk || root.text(&dir.with_file_name("config")).is_none()))
         });
     }
 
-    /// Follows one config file, as a git that runs in `checkout` would read it.
-    pub(super) fn config(&mut self, path: &Path, checkout: &Path, depth: usize) {
+    /// Follows one config file, as the git of a checkout and its git directory would read it.
+    pub(super) fn config(&mut self, path: &Path, [checkout, git_dir]: [&Path; 2], depth: usize) {
         let real = self.resolve(Path::new(""), path);
         let text = real.and_then(|real| self.root.text(&real));
         let Some(config) = text.and_then(|text| Config::parse(&text)) else {
@@ -172,6 +182,8 @@ impl<'a> Follower<'a> {
             if key.is("core", "hookspath") {
                 self.target(checkout, &named);
                 if named.is_relative() {
+                    // Hooks run in the git directory when it is pushed to, or if it is bare.
+                    self.target(git_dir, &named);
                     self.relative_hooks.push(named.into());
                 }
             } else if key.is("core", "worktree") {
@@ -180,7 +192,7 @@ impl<'a> Follower<'a> {
                 // Whether a condition holds can change while the guest runs, so all count.
                 let included = self.target(parent(path), &named);
                 if let Some(included) = included.filter(|_| depth < MAX_INCLUDE_DEPTH) {
-                    self.config(&included, checkout, depth + 1);
+                    self.config(&included, [checkout, git_dir], depth + 1);
                 }
             } else if COMMAND_KEYS.contains(&&*key.name) {
                 self.command(value, checkout);

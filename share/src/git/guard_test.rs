@@ -26,6 +26,7 @@ fn assert_held(site: &Site, guest: &Guest, paths: &[&str]) {
 #[test]
 fn harmless_keys_land_at_once_even_while_others_are_held() {
     let site = Site::new(&[]).committed();
+    site.git(".", "remote add origin /nowhere");
     let guest = site.start();
     add_config(&guest, "[user]\n\tname = A\n");
     assert_eq!(
@@ -81,6 +82,7 @@ fn what_guarded_files_point_at_is_held() {
         ("bin/clean", ""),
         (".envrc@", "hop"),
         ("hop@", "env/real"),
+        ("never/entered/.envrc@", "../../far"),
         ("sub/.vscode/tasks.json@", "../tasks.json"),
     ])
     .committed();
@@ -94,10 +96,12 @@ fn what_guarded_files_point_at_is_held() {
         "team.config",
         "deep/more.config",
         "tools/hooks/pre-commit",
+        ".git/tools/hooks/update",
         "bin/clean",
         "env/real",
         "scripts/push",
         "sub/tasks.json",
+        "far",
     ];
     assert_held(&site, &guest, &paths);
     guest.put("other", "x");
@@ -259,4 +263,19 @@ fn hiding_a_tracked_file_is_refused_in_every_format_of_index() {
     site.git(".", "update-index --no-split-index");
     site.git(".", "rm -q --cached d/key.pem");
     assert_eq!(site.start().read("d/key.pem"), Err(Errno::NOENT));
+}
+
+#[test]
+fn the_guest_cannot_keep_the_next_run_from_following() {
+    let site = Site::new(&[("deep/more.config", ""), ("plain/", "")]).committed();
+    site.git(".", "config include.path ../deep/more.config");
+    let guest = site.start();
+    for (dir, mode) in [(".git/hooks", 0o500), ("deep", 0o500), ("plain", 0)] {
+        let node = guest.node(dir).unwrap();
+        guest.chmod(node, 0).unwrap();
+        assert_eq!(guest.getattr(node).unwrap().mode & 0o777, mode, "{dir}");
+        guest.chmod(node, 0o755).unwrap();
+    }
+    add_config(&guest, &format!("[user]\nname={}\n", "a".repeat(500_000)));
+    assert_eq!(site.changes(), ["modified .git/config"]);
 }

@@ -13,7 +13,6 @@ const ANY_VALUE: &[&str] = &[
     "branch.autosetuprebase",
     "color.ui",
     "core.autocrlf",
-    "core.bare",
     "core.eol",
     "core.filemode",
     "core.ignorecase",
@@ -55,28 +54,26 @@ pub(crate) fn is_harmless(edit: &Edit, host: &Config) -> bool {
     let (section, name) = (&edit.key.section, &edit.key.name);
     let sub = if section.sub.is_some() { ".*" } else { "" };
     let shape = format!("{}{sub}.{name}", section.name);
-    let all = |check: fn(&[u8]) -> bool| {
+    let all = |check: &dyn Fn(&[u8]) -> bool| {
         let mut values = edit.values.iter();
         values.all(|value| value.as_deref().is_some_and(check))
     };
     match shape.as_str() {
-        "branch.*.remote" | "branch.*.pushremote" => all(is_remote_name),
-        "remote.*.fetch" => all(writes_only_tracking_refs),
+        "core.bare" => all(&|value| value == b"false"),
+        // Git takes an address or a path in place of a remote's name too.
+        "branch.*.remote" | "branch.*.pushremote" => {
+            all(&|name| name == b"." || host.has_remote(name))
+        }
+        "remote.*.fetch" => all(&writes_only_tracking_refs),
         // `.gitmodules` is shared and names the same address.
-        "submodule.*.url" => all(is_plain_address),
+        "submodule.*.url" => all(&is_plain_address),
         // A clone gets its first remote. Any later one could take the place of the user's own.
         "remote.*.url" => {
             let has_remote = host.keys_in("remote").any(|key| key.name == "url");
-            !has_remote && all(is_plain_address)
+            !has_remote && all(&is_plain_address)
         }
         shape => ANY_VALUE.contains(&shape),
     }
-}
-
-/// Git takes an address in place of a remote's name too.
-fn is_remote_name(value: &[u8]) -> bool {
-    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
-    value.iter().all(plain) && !value.starts_with(b"-") && value != b".."
 }
 
 fn writes_only_tracking_refs(refspec: &[u8]) -> bool {

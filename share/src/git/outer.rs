@@ -47,7 +47,7 @@ pub(crate) fn survey(workspace: &Path) -> io::Result<(Surroundings, Vec<(PathBuf
 
     let mut follower = Follower::new(&root, top, &around);
     for config in user_configs().iter().filter_map(|path| relative(path)) {
-        follower.config(&config, &here, 0);
+        follower.config(&config, [&here; 2], 0);
     }
     if around.outer.is_some() {
         follower.checkout(&here);

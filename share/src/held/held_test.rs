@@ -61,15 +61,29 @@ fn a_patch_is_in_gits_format_and_cannot_act_on_a_terminal() {
     let guest = site.start();
     guest.put(".envrc", b"a\r\n\x1b[2Kevil\rfine\xff\xe2\x80\xae");
     guest.unlink(".vscode/old").unwrap();
-    guest.put(".vscode/bin\nary", "\0");
+    guest.put(".vscode/bin\nary", "\0\n");
     let expected = "\
 diff --git a/.envrc b/.envrc\n--- a/.envrc\n+++ b/.envrc\n@@ -1,2 +1,2 @@\n a\r\n-b\n\
 +\\u{1b}[2Kevil\\rfine\\xff\\u{202e}\n\\ No newline at end of file\n\
 diff --git a/.vscode/bin\\nary b/.vscode/bin\\nary\nnew file mode 100644\n\
-Binary files /dev/null and b/.vscode/bin\\nary differ\n\
+--- /dev/null\n+++ b/.vscode/bin\\nary\n@@ -0,0 +1,1 @@\n+\\u{0}\n\
 diff --git a/.vscode/old b/.vscode/old\ndeleted file mode 100644\n\
 --- a/.vscode/old\n+++ /dev/null\n@@ -1,1 +0,0 @@\n-x\n";
     assert_eq!(patches(&site), expected);
+}
+
+#[test]
+fn a_hook_that_is_too_large_to_show_needs_force() {
+    let site = Site::new(&[]).review();
+    let guest = site.start();
+    for path in [".envrc", "data"] {
+        let file = guest.create(path, OFlags::EXCL, 0o644).unwrap();
+        guest.write_at(file, 9 << 20, "evil").unwrap();
+    }
+    assert_eq!(patches(&site).matches("Binary files").count(), 2);
+    let error = site.apply(&[]).unwrap_err().to_string();
+    assert!(error.contains("too large to show"), "{error}");
+    site.apply(&["data"]).unwrap();
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::disk::{Root, Version, is};
 use crate::error::Context;
 use crate::{Error, Result};
 
-const MAX_SHOWN_BYTES: u64 = 8 << 20;
+pub(super) const MAX_SHOWN_BYTES: u64 = 8 << 20;
 const CONTEXT_LINES: usize = 3;
 /// After this long the search for the shortest diff settles for a longer, equally true one.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
@@ -189,7 +189,9 @@ impl Held {
             version.map_or("/dev/null".into(), |_| format!("{side}/{name}"))
         };
         let (from, to) = (side(host, 'a'), side(held, 'b'));
-        let text = |side: Option<Vec<u8>>| side.filter(|bytes| !bytes.contains(&0));
+        // A shell runs a script with a NUL in it, so that must not keep a hook from being shown.
+        let guarded = tree.view.rules.scope(path, change.kind).guard().is_some();
+        let text = |side: Option<Vec<u8>>| side.filter(|bytes| guarded || !bytes.contains(&0));
         let (Some(old), Some(new)) = (text(old), text(new)) else {
             header(format!("Binary files {from} and {to} differ"));
             patch.binary = true;

@@ -46,6 +46,8 @@ pub enum Conflict {
     Key(String),
     /// A file is to replace a directory in which the host has other files.
     Occupied,
+    /// The host would run it, and it is too large for `diff` to show.
+    Unseen,
 }
 
 impl fmt::Display for Conflict {
@@ -53,6 +55,7 @@ impl fmt::Display for Conflict {
         match self {
             Self::File => f.write_str("the host changed it too"),
             Self::Key(key) => write!(f, "the host changed {key} too"),
+            Self::Unseen => f.write_str("it is too large to show, and the host would run it"),
             Self::Occupied => f.write_str("the host has other files in this directory"),
         }
     }
@@ -187,7 +190,8 @@ impl Tree {
             if self.view.host.has_dir(dir)?
                 && !self.view.rules.scope(dir, Kind::Directory).in_git_dir()
             {
-                self.view.follow(dir);
+                // Here that only explains why a path is held.
+                let _ = self.view.follow(dir);
             }
         }
 
@@ -215,8 +219,17 @@ impl Tree {
     /// copied over the host's: commits come over as objects and refs.
     fn repository_of(&self, path: &Path) -> io::Result<Option<PathBuf>> {
         let (rules, host) = (&self.view.rules, &self.view.host);
-        let scope = rules.scope(path, Kind::File);
-        if !scope.in_git_dir() || scope.guard().is_some() {
+        let scope = rules.scope(path, Kind::Directory);
+        let guard = match scope.guard() {
+            // Under review, a rebase is part of the guest's own working state.
+            Some(Reason::GitSequence) if self.view.config.review => None,
+            guard => guard.or(rules.scope(path, Kind::File).guard()),
+        };
+        let is_held = rules
+            .decision(rules.scope(parent(path), Kind::Directory))
+            .disposition
+            == Disposition::Hold;
+        if !scope.in_git_dir() || guard.is_some() || !is_held {
             return Ok(None);
         }
         for dir in parent(path).ancestors() {
@@ -273,8 +286,18 @@ impl Tree {
         };
         if record.conflict.is_some() {
             self.merge_config(&mut record, mark.as_ref());
+        } else if record.differs && self.is_unseen(&record.path)? {
+            record.conflict = Some(Conflict::Unseen);
         }
         Ok(record)
+    }
+
+    fn is_unseen(&self, path: &Path) -> io::Result<bool> {
+        let held = self.store()?.tree.stat(path)?;
+        Ok(
+            held.is_some_and(|meta| meta.is_file() && meta.len() > super::patch::MAX_SHOWN_BYTES)
+                && self.view.rules.scope(path, Kind::File).guard().is_some(),
+        )
     }
 
     /// Resolves a conflict in a git config, where the two sides have changed different keys.

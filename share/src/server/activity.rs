@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::hash::BuildHasher;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::Disposition;
@@ -38,7 +39,13 @@ pub(crate) fn scripts_digest(root: &Root, path: &Path) -> Option<String> {
     struct Package {
         scripts: Option<serde_json::Value>,
     }
-    let text = path.ends_with("package.json").then(|| root.text(path))??;
+    let meta = path
+        .ends_with("package.json")
+        .then(|| root.stat(path))?
+        .ok()??;
+    let Some(text) = root.text(path) else {
+        return Some(format!("{}.{}", meta.ctime(), meta.ctime_nsec()));
+    };
     match serde_json::from_slice::<Package>(&text) {
         Ok(package) => Some(digest(package.scripts?.to_string().as_bytes())),
         // Package managers read more than we do, so any change to such a file counts.

@@ -125,7 +125,13 @@ impl State {
                 .set_len(size.cast_unsigned())?;
         }
         if has(set::MODE) {
-            self.change(id, place.as_ref(), Change::Mode(to.mode))?;
+            let mode = match place.as_ref().filter(|place| place.entry.meta.is_dir()) {
+                Some(dir) => self.view(dir.view)?.directory_mode(&dir.path, to.mode),
+                None => to.mode,
+            };
+            self.change(id, place.as_ref(), Change::Mode(mode))?;
+            // Guarded files in it may have become readable.
+            self.nodes.get_mut(id)?.followed = None;
         }
         if has(set::ATIME | set::MTIME) {
             let time = |given, now, seconds, nanos: u32| match (has(given), has(now)) {

@@ -405,3 +405,29 @@ fn random_requests_get_answers_and_touch_nothing_guarded() {
     assert_eq!(site.read(".envrc").unwrap(), "safe");
     assert_eq!(site.read("../outside/canary").unwrap(), "safe");
 }
+
+#[test]
+fn a_removed_directory_does_not_carry_its_hidden_file_to_another_path() {
+    let site = Site::new(&[("d/sub/key", "secret")]).rule(Hide, "d/sub/key");
+    let guest = site.start();
+    guest.rmdir("d/sub").unwrap();
+    assert_eq!(guest.rename("d", "e"), Err(Errno::XDEV));
+}
+
+#[test]
+fn installed_packages_move_with_their_directory_unless_a_rule_covers_something_in_them() {
+    let files = [("a/node_modules/host", ""), ("b/node_modules/key", "")];
+    let site = Site::new(&files).rule(Hide, "b/node_modules/key");
+    let guest = site.start();
+    for dir in ["a/node_modules", "b/node_modules"] {
+        guest.remove_all(dir);
+        guest.put(format!("{dir}/guest"), "");
+    }
+    guest.rename("a", "c").unwrap();
+    let seen = ["guest", "host"].map(|name| guest.node(format!("c/node_modules/{name}")).is_ok());
+    assert_eq!(
+        (seen, site.path("c/node_modules/host").exists()),
+        ([true, false], true)
+    );
+    assert_eq!(guest.rename("b", "d"), Err(Errno::XDEV));
+}

@@ -255,30 +255,33 @@ impl State {
             return fail(Errno::ROFS);
         }
         match self.locate_if_named(id)? {
-            Some(place) => self.follow(id, &place, FOLLOW_INTERVAL),
+            Some(place) => {
+                self.view_mut(place.view)?.follow_everywhere()?;
+                self.follow(id, &place, FOLLOW_INTERVAL)
+            }
             None => Ok(()),
         }
     }
 
     /// Follows the guarded files in each directory down to a node, unless that is recent.
     fn follow(&mut self, id: NodeId, place: &Place, interval: Duration) -> io::Result<()> {
-        let mut at = Some(id);
-        let mut due = Vec::new();
+        let (mut at, mut due, mut renewed) = (Some(id), Vec::new(), Vec::new());
         let mut is_due = true;
         for path in place.path.ancestors() {
             // Above the top of a volume there are no nodes, and the top's time counts.
-            if let Some(node) = at.and_then(|id| self.nodes.get_mut(id).ok()) {
+            if let Some(node) = at.and_then(|id| self.nodes.get(id).ok()) {
                 let is_dir = node.format == FileType::Directory || node.names.is_empty();
                 is_due = is_dir && node.followed.is_none_or(|time| time.elapsed() > interval);
-                if is_due {
-                    node.followed = Some(Instant::now());
-                }
+                renewed.extend(at.filter(|_| is_due));
                 at = node.names.first().map(|(parent, _)| *parent);
             }
             due.extend(is_due.then_some(path));
         }
         let view = self.view_mut(place.view)?;
-        due.into_iter().rev().for_each(|dir| view.follow(dir));
+        due.into_iter().rev().try_for_each(|dir| view.follow(dir))?;
+        for id in renewed {
+            self.nodes.get_mut(id)?.followed = Some(Instant::now());
+        }
         Ok(())
     }
 

@@ -35,6 +35,7 @@ const FILES: &[(&str, &str)] = &[
     ("d/secret", "hidden"),
     ("d/.envrc", "three"),
     ("d/e/b", "four"),
+    ("e/e/d/b", "hidden by its path"),
     ("e/kept/a", "five"),
     ("e/kept/d/b", "six"),
     ("e/d/frozen/a", "seven"),
@@ -59,6 +60,7 @@ fn disposition(path: &Path, item: &Item, review: bool) -> Disposition {
             &Item::Dir
         };
         let is_file = matches!(item, Item::File(..));
+        held |= matches!(item, Item::Link(_)) && Path::new("e/e/d").starts_with(path);
         held |= in_hooks
             || matches!(*name, ".vscode" | ".envrc" | "kept")
             || (*name == ".git" && *item != Item::Dir)
@@ -69,7 +71,7 @@ fn disposition(path: &Path, item: &Item, review: bool) -> Disposition {
         in_git |= *name == ".git";
     }
     match () {
-        () if names.contains(&"secret") => Hide,
+        () if names.contains(&"secret") || path.starts_with("e/e/d/b") => Hide,
         () if names.contains(&"frozen") => Readonly,
         () if local => Local,
         () if held => Hold,
@@ -358,6 +360,7 @@ fn check(seed: u64) {
     let review = seed.is_multiple_of(3);
     let mut site = Site::new(FILES)
         .rule(Hide, "secret")
+        .rule(Hide, "e/e/d/b")
         .rule(Readonly, "frozen")
         .rule(Hold, "kept");
     site.spec.review = review;

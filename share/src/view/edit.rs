@@ -77,7 +77,10 @@ impl View {
 
     pub(crate) fn make_dir(&self, path: &Path, mode: u32) -> io::Result<()> {
         self.create(path, Kind::Directory, |root| {
-            match (root.make_dir(path, mode), &self.held) {
+            match (
+                root.make_dir(path, self.directory_mode(path, mode)),
+                &self.held,
+            ) {
                 // The guest removed this shared directory, but guarded files kept it on the host.
                 (Err(error), Some(held)) if is(&error, Errno::EXIST) && held.is_marked(path)? => {
                     held.unmark(path)

@@ -12,8 +12,8 @@ use super::{Entry, Layer, View};
 use crate::disk::{Draft, MAX_TEXT_BYTES, SAFE_MODE, Version, is, parent};
 use crate::git::{self, Config, Edit};
 
-/// What lands can add paths to the rules for good, so past this many it is held instead.
-const MAX_FOLLOWED_FOR_GUEST: usize = 100_000;
+/// A config that we land stays far below the size up to which the next run can follow it.
+const MAX_LANDED_BYTES: usize = 128 << 10;
 
 impl View {
     /// The default that holds `entry`, if that is all that does.
@@ -99,7 +99,10 @@ impl View {
                 !host.conflicts_with(e, &base) && self.is_harmless_edit(path, e, &host)
             });
             if !edits.is_empty() {
-                locked.write_all(host.edited(&edits).ok_or(Errno::INVAL)?.text())?;
+                let edited = host
+                    .edited(&edits)
+                    .filter(|new| new.text().len() <= MAX_LANDED_BYTES);
+                locked.write_all(edited.ok_or(Errno::INVAL)?.text())?;
                 self.host
                     .rename(&lock, &self.host, path, RenameFlags::empty())?;
             }
@@ -126,7 +129,6 @@ impl View {
         }
         for edit in edits.iter().filter(|edit| edit.key.is("core", "worktree")) {
             if let Some(checkout) = self.submodule_checkout(path, edit) {
-                self.followed_for_guest += checkout.iter().count();
                 self.rules.follow(&checkout, Followed::Way);
             }
         }
@@ -135,8 +137,7 @@ impl View {
 
     fn is_harmless_edit(&self, path: &Path, edit: &Edit, host: &Config) -> bool {
         if edit.key.is("core", "worktree") {
-            let has_room = self.followed_for_guest < MAX_FOLLOWED_FOR_GUEST;
-            return has_room && self.submodule_checkout(path, edit).is_some();
+            return self.has_room_to_follow() && self.submodule_checkout(path, edit).is_some();
         }
         git::is_harmless(edit, host)
     }
@@ -185,7 +186,7 @@ impl View {
             let mut follower = self.follower();
             follower.pointer(parent(path), &text);
             followed = follower.finish();
-            if self.followed_for_guest + followed.len() > MAX_FOLLOWED_FOR_GUEST {
+            if !self.has_room_to_follow() {
                 return Ok(());
             }
             for (target, what) in &followed {
@@ -201,7 +202,7 @@ impl View {
         draft.write(&text, mode & 0o666)?;
         draft.publish(&self.host, path)?;
         self.release(path)?;
-        self.followed_for_guest += followed.len();
+
         for (target, what) in followed {
             self.rules.follow(&target, what);
         }

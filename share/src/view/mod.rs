@@ -18,10 +18,12 @@ use belljar_policy::paths::{Disposition, Kind, PathRules, Scope};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::config::ViewConfig;
+use crate::config::{Role, ViewConfig};
 use crate::disk::{Root, Store, kind_of, parent};
 use crate::git::Follower;
 use crate::host::Broker;
+
+const MAX_FOLLOWED_BYTES: usize = 32 << 20;
 
 /// Where an entry is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,7 +73,8 @@ pub(crate) struct View {
     pub(crate) local: Option<Store>,
     /// Git configs that hold nothing but the guest's own harmless keys.
     own_configs: HashSet<PathBuf>,
-    followed_for_guest: usize,
+    /// Whether the guarded files of every directory have been followed.
+    surveyed: bool,
     /// In the server, the line to the supervisor, which knows this view by `index`.
     broker: Option<Arc<Broker>>,
     index: usize,
@@ -91,7 +94,7 @@ impl View {
             held,
             local,
             own_configs: HashSet::new(),
-            followed_for_guest: 0,
+            surveyed: false,
             broker: None,
             index: 0,
         })
@@ -132,15 +135,60 @@ impl View {
     }
 
     /// Reads the guarded files in `dir`, and guards what they point at.
-    pub(crate) fn follow(&mut self, dir: &Path) {
+    pub(crate) fn follow(&mut self, dir: &Path) -> io::Result<()> {
         if self.held.is_none() {
-            return;
+            return Ok(());
         }
         let mut follower = self.follower();
         follower.directory(dir);
         for (path, what) in follower.finish() {
+            if !self.has_room_to_follow() {
+                return Err(Errno::NOMEM.into());
+            }
             self.rules.follow(&path, what);
         }
+        Ok(())
+    }
+
+    /// The guest can make ever more repositories, and what is followed stays so.
+    fn has_room_to_follow(&self) -> bool {
+        self.rules.followed_bytes() < MAX_FOLLOWED_BYTES
+    }
+
+    /// Follows the guarded files in every directory, once. A symlink in one that the guest never
+    /// enters may lead to a file that it writes, so this comes before its first write. It reads
+    /// only names, and a run that writes nothing never waits for it.
+    pub(crate) fn follow_everywhere(&mut self) -> io::Result<()> {
+        if self.surveyed || self.config.role != Role::Workspace || self.config.review {
+            return Ok(());
+        }
+        let mut pending = vec![PathBuf::new()];
+        while let Some(dir) = pending.pop() {
+            let scope = self.rules.scope(&dir, Kind::Directory);
+            let is_local = self.rules.decision(scope).disposition == Disposition::Local;
+            if is_local || scope.in_git_dir() {
+                continue;
+            }
+            let mut has_guarded = false;
+            // What we cannot list is no work of the guest's: see `directory_mode`.
+            let _ = self.host.each_name(&dir, |name, may_be_dir| {
+                has_guarded |= Follower::starts_at(name);
+                pending.extend(may_be_dir.then(|| dir.join(name)));
+            });
+            if has_guarded {
+                self.follow(&dir)?;
+            }
+        }
+        self.surveyed = true;
+        Ok(())
+    }
+
+    /// The mode that the guest may give a directory. The next run has to read guarded files through
+    /// some, and would otherwise not know what they point at.
+    pub(crate) fn directory_mode(&self, path: &Path, mode: u32) -> u32 {
+        let in_git_dir = self.rules.scope(path, Kind::Directory).in_git_dir();
+        let is_read = in_git_dir || self.rules.leads_to_followed(path);
+        mode | if is_read { 0o500 } else { 0 }
     }
 
     fn follower(&self) -> Follower<'_> {

@@ -1,5 +1,6 @@
 //! Renames, within a layer and between layers.
 
+use std::fs::Metadata;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -118,7 +119,7 @@ impl View {
         target: Option<Entry>,
         flags: RenameFlags,
     ) -> io::Result<Contents> {
-        let contents = self.movable_contents(from, source, to)?;
+        let (contents, packages) = self.movable_contents(from, source, to)?;
         let layer = self.place(to, Kind::Directory)?;
         if layer == Layer::Host {
             match self.host.rename(from, &self.host, to, flags) {
@@ -143,6 +144,13 @@ impl View {
                     .rename(from, &store.tree, to, RenameFlags::empty())?;
             }
         }
+        for inner in packages {
+            let (store, old) = (self.store(Layer::Local)?, from.join(&inner));
+            if store.is_marked(&old)? {
+                store.mark_only(&to.join(inner))?.set()?;
+                store.unmark(&old)?;
+            }
+        }
         for (inner, _) in &contents {
             if self.own_configs.remove(&from.join(inner)) {
                 self.own_configs.insert(to.join(inner));
@@ -153,13 +161,20 @@ impl View {
 
     /// What is in a directory, or `EXDEV` if renaming it would change any entry's disposition or
     /// move a guarded file of the host's. `mv` then copies, and each file meets the rules alone.
-    fn movable_contents(&self, from: &Path, source: &Entry, to: &Path) -> io::Result<Contents> {
+    ///
+    /// The host's installed packages do move along. All that is in them is returned as well.
+    fn movable_contents(
+        &self,
+        from: &Path,
+        source: &Entry,
+        to: &Path,
+    ) -> io::Result<(Contents, Vec<PathBuf>)> {
         let new_scope = self.rules.scope(to, kind_of(&source.meta));
         if self.rules.decision(new_scope).disposition != source.disposition {
             return fail(Errno::XDEV);
         }
         let moves_on_host = source.disposition == Disposition::Share;
-        let mut contents = Vec::new();
+        let (mut contents, mut packages) = (Vec::new(), Vec::new());
         let mut pending = Vec::new();
         if source.meta.is_dir() && self.held.is_some() {
             pending.push((PathBuf::new(), source.clone(), new_scope));
@@ -172,10 +187,21 @@ impl View {
                 if new.as_os_str().len() > MAX_PATH_BYTES {
                     return fail(Errno::NAMETOOLONG);
                 }
+                let found = self.find_in(dir.scope, &old)?;
                 if let Some(meta) = self.host.stat(&old)? {
                     let scope = self.rules.step(dir.scope, &old, kind_of(&meta));
-                    let stays = match self.rules.decision(scope).disposition {
-                        Disposition::Share => !moves_on_host,
+                    let decision = self.rules.decision(scope);
+                    let stays = match decision.disposition {
+                        // A directory that the guest has removed lingers for its guarded files.
+                        Disposition::Share => {
+                            !moves_on_host || found.as_ref().is_none_or(|e| e.layer != Layer::Host)
+                        }
+                        Disposition::Local if moves_on_host && decision.reason.is_some() => {
+                            if dir.disposition != Disposition::Local {
+                                packages.extend(self.movable_packages(from, &inner, &meta, to)?);
+                            }
+                            false
+                        }
                         Disposition::Hold | Disposition::Local => {
                             moves_on_host && !self.is_own_config(&old, &new)?
                         }
@@ -185,7 +211,7 @@ impl View {
                         return fail(Errno::XDEV);
                     }
                 }
-                let Some(entry) = self.find_in(dir.scope, &old)? else {
+                let Some(entry) = found else {
                     continue;
                 };
                 let scope = self.rules.step(new_scope, &new, kind_of(&entry.meta));
@@ -198,7 +224,31 @@ impl View {
                 contents.push((inner, entry));
             }
         }
-        Ok(contents)
+        Ok((contents, packages))
+    }
+
+    /// All that the host has in the packages at `from/inner`, even what the guest no longer sees.
+    fn movable_packages(
+        &self,
+        from: &Path,
+        inner: &Path,
+        meta: &Metadata,
+        to: &Path,
+    ) -> io::Result<Vec<PathBuf>> {
+        let mut all = Vec::new();
+        let mut visit = |old: &Path, meta: &Metadata| {
+            let inner = old.strip_prefix(from).unwrap_or(old);
+            let is_local =
+                |path: &Path| self.disposition(path, kind_of(meta)) == Disposition::Local;
+            if !is_local(old) || !is_local(&to.join(inner)) {
+                return fail(Errno::XDEV);
+            }
+            all.push(inner.into());
+            Ok(true)
+        };
+        visit(&from.join(inner), meta)?;
+        self.host.walk(&from.join(inner), visit)?;
+        Ok(all)
     }
 
     /// Takes a held or local entry, and all in it, off the host's files, so that it can move.
@@ -222,8 +272,11 @@ impl View {
         if a.0.starts_with(b.0) {
             return fail(Errno::INVAL);
         }
-        let in_a = self.movable_contents(a.0, a.1, b.0)?;
-        let in_b = self.movable_contents(b.0, b.1, a.0)?;
+        let (in_a, packages_a) = self.movable_contents(a.0, a.1, b.0)?;
+        let (in_b, packages_b) = self.movable_contents(b.0, b.1, a.0)?;
+        if !packages_a.is_empty() || !packages_b.is_empty() {
+            return fail(Errno::XDEV);
+        }
         let entries = in_a.iter().chain(&in_b).map(|(_, entry)| entry);
         if entries
             .chain([b.1])
