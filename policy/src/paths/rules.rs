@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::defaults::{self, Place, Reason, SCRATCH_PREFIX};
 use super::pattern::{self, PatternError, Patterns};
 use super::{Disposition, FileRule, Kind};
+use crate::Layer;
 
 /// Decides the disposition of every path beneath one directory.
 ///
@@ -15,7 +16,7 @@ use super::{Disposition, FileRule, Kind};
 #[derive(Clone, Debug, Default)]
 pub struct PathRules {
     rules: Vec<FileRule>,
-    /// One for each disposition and layer, so that a `!` takes back only its own layer's rules.
+    /// One for each disposition and source, so that a `!` takes back only its own source's rules.
     groups: Vec<Patterns>,
     /// Where a symlink would lead round a rule.
     detours: Option<Patterns>,
@@ -77,7 +78,13 @@ impl PathRules {
     ///
     /// [`PathRules::default`] has no defaults either: it shares everything.
     pub fn new(rules: &[FileRule], review: bool) -> Result<Self, PatternError> {
-        let key = |rule: &FileRule| (rule.disposition.strictness(), rule.origin.layer);
+        let key = |rule: &FileRule| {
+            (
+                rule.disposition.strictness(),
+                rule.origin.layer,
+                rule.origin.file.clone(),
+            )
+        };
         let keys: BTreeSet<_> = rules.iter().map(key).collect();
         let groups = keys.into_iter().map(|wanted| {
             let members = rules.iter().enumerate().filter(|(_, r)| key(r) == wanted);
@@ -176,8 +183,9 @@ impl PathRules {
         if kind == Kind::Symlink && scope.held.is_none() && self.is_on_a_way(path) {
             scope.held = Some(Reason::Detour);
         }
-        let lifted = matched.is_some() || self.strictness(parent.rule) == Some(0);
-        scope.packages |= defaults::is_packages(name, kind) && !lifted && !scope.in_git_dir();
+        scope.packages |= defaults::is_packages(name, kind)
+            && !scope.in_git_dir()
+            && !self.lifts_packages(path, matched);
         scope.scratch |= name
             .get(..SCRATCH_PREFIX.len())
             .is_some_and(|start| start.eq_ignore_ascii_case(SCRATCH_PREFIX.as_bytes()));
@@ -217,6 +225,20 @@ impl PathRules {
 
     fn strictness(&self, rule: Option<usize>) -> Option<u8> {
         Some(self.rules.get(rule?)?.disposition.strictness())
+    }
+
+    /// A project's `hold` may be untrusted, and would let an `apply` land what otherwise never does.
+    fn lifts_packages(&self, path: &Path, matched: Option<usize>) -> bool {
+        let rule = |index: Option<usize>| self.rules.get(index?);
+        let is_shared = |dir: &Path| {
+            let mut rules = self
+                .groups
+                .iter()
+                .filter_map(|group| rule(group.matching(dir, true)));
+            dir.file_name().is_some() && rules.any(|rule| rule.disposition == Disposition::Share)
+        };
+        rule(matched).is_some_and(|rule| rule.origin.layer != Layer::Project)
+            || path.ancestors().any(is_shared)
     }
 
     fn is_on_a_way(&self, path: &Path) -> bool {

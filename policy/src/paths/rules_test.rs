@@ -121,6 +121,22 @@ fn the_strictest_rule_wins_and_share_lifts_only_defaults() {
 }
 
 #[test]
+fn a_projects_hold_does_not_lift_the_local_default() {
+    let mut hold = rule(Hold, "*");
+    check(
+        &PathRules::new(&[hold.clone()], false).unwrap(),
+        Hold,
+        &["node_modules/a"],
+    );
+    hold.origin = Layer::Project.into();
+    check(
+        &PathRules::new(&[hold], false).unwrap(),
+        Local,
+        &["node_modules/a"],
+    );
+}
+
+#[test]
 fn review_holds_even_what_a_rule_shares() {
     let rules = PathRules::new(&[rule(Share, ".vscode/")], true).unwrap();
     check(&rules, Hold, &["a", ".git/HEAD", ".vscode/x"]);
