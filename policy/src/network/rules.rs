@@ -12,6 +12,8 @@ use crate::{Layer, Origin, Policy, Sourced};
 
 /// How many places to download from an index may name in one sandbox's life.
 const MAX_DOWNLOADS: usize = 10_000;
+/// Stands for the file in the origin of such a place.
+const DOWNLOAD_SOURCE: &str = "named by a package index";
 
 /// Names the rule behind a verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,8 +137,7 @@ impl NetworkRules {
     /// Allows a download that a package index has named. `origin` is that of the index's rule.
     /// Denies and the ceiling still come first.
     pub fn add_download(&mut self, download: Download, origin: &Origin) {
-        // A download's rule opens private addresses and follows redirects, which a plain allow must
-        // not come to do.
+        // A download's rule follows redirects, which a plain allow must not come to do.
         let is_open = self
             .allow
             .for_connection(&download.host, download.port)
@@ -145,10 +146,13 @@ impl NetworkRules {
             && self.downloads.len() < MAX_DOWNLOADS
             && !self.known_downloads.contains(&download)
         {
-            self.downloads.insert(Sourced {
-                value: download.rule(),
-                origin: origin.clone(),
-            });
+            // A download may redirect once more, as to a bucket. There the chain ends.
+            let value = download.rule(origin.file.as_deref() != Some(DOWNLOAD_SOURCE));
+            let origin = Origin {
+                file: Some(DOWNLOAD_SOURCE.into()),
+                ..origin.layer.into()
+            };
+            self.downloads.insert(Sourced { value, origin });
             self.known_downloads.insert(download);
         }
     }

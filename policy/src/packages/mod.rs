@@ -71,10 +71,12 @@ impl Download {
         })
     }
 
-    pub(crate) fn rule(&self) -> Rule {
+    /// No user has named this host, so it gets no private address.
+    pub(crate) fn rule(&self, follows_redirects: bool) -> Rule {
         Rule {
             paths: Some(vec![self.paths.clone()]),
-            index: Some(IndexKind::Redirects),
+            index: follows_redirects.then_some(IndexKind::Redirects),
+            private: false,
             ..downloads_from(&self.host, self.port)
         }
     }

@@ -144,3 +144,25 @@ fn a_named_download_opens_only_reading_under_its_directory_and_never_past_a_deny
     assert_eq!(ask("files.test", "GET", "/theirs/b.whl"), None);
     assert_eq!(ask("denied.test", "GET", "/ours/a.whl"), None);
 }
+
+#[test]
+fn a_download_opens_no_private_address_and_a_chain_of_them_ends() {
+    let mut rules = NetworkRules::new(&Policy::default());
+    let mut origin = Layer::Flags.into();
+    for (host, index) in [
+        ("first.test", Some(IndexKind::Redirects)),
+        ("second.test", None),
+    ] {
+        rules.add_download(
+            Download::from_link(&format!("https://{host}/a/b")).unwrap(),
+            &origin,
+        );
+        let Verdict::Allow(terms) =
+            rules.request(&host.parse().unwrap(), 443, "GET", &path("/a/b"))
+        else {
+            panic!("{host}")
+        };
+        assert_eq!((terms.exact, terms.index), (false, index));
+        origin = terms.rule.origin;
+    }
+}
