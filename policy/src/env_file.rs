@@ -20,6 +20,13 @@ pub fn parse(file_name: &str, text: &str) -> Result<Vec<(String, Option<String>)
             "a variable cannot hold a NUL: save the file as UTF-8",
         ));
     }
+    let mut returns = source.text.match_indices('\r').map(|(offset, _)| offset);
+    if let Some(offset) = returns.find(|&offset| !source.text[offset..].starts_with("\r\n")) {
+        return Err(source.discreet_error(
+            offset,
+            "a line ends in CR alone: save the file with LF or CRLF",
+        ));
+    }
     let mut variables = Vec::new();
     let mut rest = source.text.trim_start();
     while !rest.is_empty() {
@@ -161,6 +168,7 @@ mod tests {
             ("B='a' canary", 7),
             ("B canary", 3),
             ("=canary", 1),
+            ("#\rB=canary", 2),
             ("B=canary\0", 9),
         ] {
             let message = parse(".env", &format!("A=1\n{line}\n"))
