@@ -1,0 +1,79 @@
+"""Makes one tiny package each for apt, npm, pip and cargo, and their indexes.
+
+The indexes go in ./index and the packages in ./files, which every index says is on files.test.
+"""
+
+import hashlib
+import io
+import json
+import pathlib
+import subprocess
+import tarfile
+import zipfile
+
+FILES = "http://files.test"
+
+
+def write(path, data):
+    path = pathlib.Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+def tarball(members):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, text in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+    return packed.getvalue()
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def apt():
+    control = "Package: jam\nVersion: 1.0\nArchitecture: all\nMaintainer: nobody\nDescription: jam\n"
+    write("deb/DEBIAN/control", control)
+    write("deb/usr/share/jam", "jam from apt\n")
+    deb = write("files/apt/jam.deb", "")
+    subprocess.run(["dpkg-deb", "--root-owner-group", "--build", "deb", deb], check=True)
+    place = f"Filename: jam.deb\nSize: {deb.stat().st_size}\nSHA256: {sha256(deb)}\n"
+    write("index/apt/Packages", control + place)
+    write("index/apt/jam.deb.redirect", f"{FILES}/apt/jam.deb")
+
+
+def npm():
+    manifest = {"name": "jam", "version": "1.0.0"}
+    members = {"package/package.json": json.dumps(manifest), "package/index.js": "console.log('jam from npm')"}
+    write("files/npm/jam.tgz", tarball(members))
+    manifest["dist"] = {"tarball": f"{FILES}/npm/jam.tgz"}
+    manifest["by_its_author"] = {"dist": {"tarball": "http://stranger.test/npm/jam.tgz"}}
+    write("index/npm/jam", json.dumps({"name": "jam", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest}}))
+
+
+def pip():
+    name = "jam-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(write(f"files/pip/{name}", ""), "w") as wheel:
+        wheel.writestr("jam.py", "print('jam from pip')")
+        wheel.writestr("jam-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: jam\nVersion: 1.0\n")
+        wheel.writestr("jam-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("jam-1.0.dist-info/RECORD", "")
+    write("index/simple/jam/index.html", f'<!DOCTYPE html><a href="{FILES}/pip/{name}">{name}</a>')
+
+
+def cargo():
+    members = {"jam-1.0.0/Cargo.toml": '[package]\nname = "jam"\nversion = "1.0.0"', "jam-1.0.0/src/lib.rs": "pub fn spread() {}"}
+    crate = write("files/cargo/jam/1.0.0/download", tarball(members))
+    write("index/cargo/config.json", json.dumps({"dl": f"{FILES}/cargo"}))
+    entry = {"name": "jam", "vers": "1.0.0", "deps": [], "features": {}, "cksum": sha256(crate), "yanked": False}
+    write("index/cargo/3/j/jam", json.dumps(entry))
+
+
+apt()
+npm()
+pip()
+cargo()

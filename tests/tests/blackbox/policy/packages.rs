@@ -1,0 +1,232 @@
+//! `--preset packages`, with the real package managers on the host and in the guest.
+
+mod slow {
+    use std::fs;
+    use std::path::{Path, PathBuf};
+    use std::process::Command;
+
+    use belljar_tests::mocks::{Mock, reply};
+    use belljar_tests::{Belljar, Scratch};
+
+    use crate::policy::{assert_has, policy};
+
+    /// A directory is answered with its `index.html`, and `NAME.redirect` holds a `Location`.
+    fn serve(root: PathBuf) -> Mock {
+        Mock::start(move |seen| {
+            let path = root.join(seen.path.trim_start_matches('/'));
+            match (
+                fs::read_to_string(path.with_added_extension("redirect")),
+                fs::read(path.join("index.html")),
+                fs::read(&path),
+            ) {
+                (Ok(location), ..) => reply(302, &[("location", &location)], ""),
+                (_, Ok(page), _) => reply(200, &[("content-type", "text/html")], page),
+                (.., Ok(file)) => reply(200, &[("content-type", "application/octet-stream")], file),
+                _ => reply(404, &[], ""),
+            }
+        })
+    }
+
+    /// Two mirrors, and a user whose own configuration names the first.
+    struct User {
+        scratch: Scratch,
+        index: Mock,
+        files: Mock,
+    }
+
+    impl User {
+        /// `index_host` gives the mirror's name in the user's configuration, from its port.
+        fn new(index_host: fn(u16) -> String) -> Self {
+            let scratch = Scratch::new();
+            scratch.write(
+                scratch.outside("mirrors/make.py"),
+                include_str!("mirrors.py"),
+            );
+            scratch.host("cd ../mirrors; umask 022; python3 make.py");
+            let [index, files] =
+                ["index", "files"].map(|name| serve(scratch.outside("mirrors").join(name)));
+            let url = format!("http://{}", index_host(index.port));
+            let sources = scratch.home.join("apt.list");
+            for (name, text) in [
+                ("apt.list", format!("deb [trusted=yes] {url}/apt ./\n")),
+                (
+                    "apt.conf",
+                    format!("Dir::Etc::sourcelist {sources:?};\nDir::Etc::sourceparts \"-\";\n"),
+                ),
+                (".npmrc", format!("registry={url}/npm/\n")),
+                (
+                    ".config/pip/pip.conf",
+                    format!(
+                        "[global]\nindex-url = {url}/simple\ntrusted-host =\n  index.test\n  files.test\n"
+                    ),
+                ),
+                (
+                    ".cargo/config.toml",
+                    format!(
+                        "source.crates-io.replace-with = 'ours'\nsource.ours.registry = 'sparse+{url}/cargo/'\n"
+                    ),
+                ),
+            ] {
+                scratch.write(scratch.home.join(name), text);
+            }
+            Self {
+                scratch,
+                index,
+                files,
+            }
+        }
+
+        fn with_preset(&self, command: Belljar) -> Belljar {
+            command
+                .env("APT_CONFIG", self.scratch.home.join("apt.conf"))
+                .args(["--preset", "packages"])
+        }
+
+        /// Runs `script`, which must fetch from the second host, after finding that host closed.
+        fn install(&self, volumes: &[(PathBuf, &str)], script: &str) -> String {
+            let volumes = volumes.iter().flat_map(|(source, target)| {
+                ["-v".to_owned(), format!("{}:{target}:ro", source.display())]
+            });
+            let script = format!(
+                "refused() {{ test $(curl -s -o /dev/null -w '%{{http_code}}' \"$@\") = 403; }}
+                 refused http://files.test/npm/jam.tgz
+                 cd /tmp; {script}
+                 for name in apt npm pip cargo; do refused -d data http://files.test/$name/a; done
+                 refused http://files.test/theirs/a
+                 refused http://stranger.test/npm/jam.tgz
+                 refused -X PUT http://index.test/npm/jam"
+            );
+            let run = self.files.behind(
+                &["files.test", "stranger.test"],
+                self.index.behind(&["index.test"], self.scratch.run()),
+            );
+            let output = self
+                .with_preset(run)
+                .args(volumes)
+                .sh(&script)
+                .deadline(900)
+                .output()
+                .success();
+            let downloads = self.files.seen();
+            assert!(
+                matches!(&downloads[..], [only] if only.method == "GET"),
+                "{downloads:?}"
+            );
+            output
+        }
+    }
+
+    fn by_name(_port: u16) -> String {
+        "index.test".into()
+    }
+
+    /// A path that a script prints, in the real user's environment.
+    fn host_path(script: &str) -> PathBuf {
+        let printed = Belljar::from(Command::new("sh"))
+            .args(["-ec", script])
+            .output()
+            .success();
+        Path::new(printed.trim()).canonicalize().unwrap()
+    }
+
+    const APT: &str =
+        "sudo apt-get -qq update >&2; sudo apt-get -qq install jam >&2; cat /usr/share/jam";
+
+    #[test]
+    fn apt_installs_from_the_users_mirror_which_redirects() {
+        assert_eq!(User::new(by_name).install(&[], APT), "jam from apt\n");
+    }
+
+    #[test]
+    fn npm_installs_from_the_users_registry_and_its_download_host() {
+        let node = (host_path("node -p process.execPath"), "/usr/local/bin/node");
+        let npm = (
+            host_path("echo $(dirname $(realpath $(command -v npm)))/.."),
+            "/opt/npm",
+        );
+        let script = "node /opt/npm/bin/npm-cli.js install --no-audit --no-fund --no-update-notifier jam >&2; node -e 'require(\"jam\")'";
+        assert_eq!(
+            User::new(by_name).install(&[node, npm], script),
+            "jam from npm\n"
+        );
+    }
+
+    #[test]
+    fn pip_installs_from_an_index_on_the_hosts_loopback_and_its_download_host() {
+        let script = "python3 /usr/share/python-wheels/pip-*.whl/pip install --disable-pip-version-check --target lib jam >&2
+                      PYTHONPATH=lib python3 -c 'import jam'";
+        assert_eq!(
+            User::new(|port| format!("127.0.0.1:{port}")).install(&[], script),
+            "jam from pip\n"
+        );
+    }
+
+    #[test]
+    fn cargo_builds_with_the_users_registry_and_its_download_host() {
+        let toolchain = (host_path("rustc --print sysroot"), "/opt/rust");
+        let script = "PATH=/opt/rust/bin:$PATH; cargo new -q --vcs none --lib app; cd app; echo 'jam = \"1\"' >> Cargo.toml
+                      echo 'pub use jam::spread;' > src/lib.rs; cargo check -q; echo built";
+        assert_eq!(User::new(by_name).install(&[toolchain], script), "built\n");
+    }
+
+    #[test]
+    fn the_workspaces_settings_and_programs_have_no_say_and_no_password_is_passed_on() {
+        let user = User::new(|_| "me:canary@index.test".into());
+        let scratch = &user.scratch;
+        scratch.write(
+            scratch.home.join(".npmrc"),
+            "registry=http://index.test/npm/\n//index.test/npm/:_authToken=canary",
+        );
+        scratch.write(".npmrc", "registry=http://planted.test/");
+        scratch.write("pip.conf", "[install]\nindex-url = http://planted.test/");
+        scratch.write(
+            ".cargo/config.toml",
+            "registries.planted.index = 'sparse+http://planted.test/'",
+        );
+        scratch.host("mkdir bin; for name in npm pip3 apt-get; do printf '#!/bin/sh\\ntouch %s/ran' $PWD > bin/$name; done; chmod +x bin/*");
+        let search = format!(
+            "{}/bin:{}",
+            scratch.workspace.display(),
+            std::env::var("PATH").unwrap()
+        );
+        let show = user
+            .with_preset(policy(scratch, "show --json"))
+            .env("PATH", search)
+            .env("PIP_CONFIG_FILE", scratch.workspace.join("pip.conf"));
+        let ran = show.output();
+        let shown = ran.success();
+        assert_has(&shown, &["/apt/**", "/npm/**", "/simple/**", "/cargo/**"]);
+        assert!(
+            !shown.contains("planted") && !shown.contains("canary"),
+            "{shown}"
+        );
+        assert!(!scratch.workspace.join("ran").exists());
+        ran.said(&["stays on the host"]);
+    }
+
+    #[test]
+    fn with_no_configuration_each_tool_tells_its_own_default() {
+        let scratch = Scratch::new();
+        let tools = host_path("echo $(rustc --print sysroot)/bin");
+        let search = format!("{}:{}", tools.display(), std::env::var("PATH").unwrap());
+        let shown = policy(&scratch, "show --preset packages")
+            .env("PATH", search)
+            .output()
+            .success();
+        assert_has(
+            &shown,
+            &[
+                "index = \"redirects\"",
+                "index = \"npm\"",
+                "index = \"pip\"",
+                "index = \"cargo\"",
+            ],
+        );
+
+        let without_tools = policy(&scratch, "show --preset packages")
+            .env("PATH", scratch.home.join("empty"))
+            .output();
+        assert!(!without_tools.success().contains("allow"));
+        without_tools.said(&["nothing is allowed for npm: the host has no `npm`"]);
+    }
+}
