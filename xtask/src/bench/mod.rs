@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: belljar beside a peer, measured in the same run.
 
 mod start;
+mod workspace;
 
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
@@ -100,7 +101,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     };
     let belljar = built?.program("belljar")?;
     cargo::set_up(&belljar, &["tuned"])?;
-    let rows = [start::emulated(&belljar)?];
+    let rows = [start::emulated(&belljar)?, workspace::huge(&belljar)?];
 
     if as_json {
         let rows = rows.map(|row| {

@@ -1,1 +1,254 @@
 //! The shares, reached over this back end.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+
+use belljar_tests::{Belljar, Scratch, tools};
+
+#[test]
+fn git_and_a_python_test_suite_work_in_a_real_repository() {
+    let scratch = Scratch::new();
+    scratch.write("sums.py", "def add(a, b):\n    return a + b\n");
+    scratch.write(
+        "test_sums.py",
+        "import sums, unittest\n\
+         class Sums(unittest.TestCase):\n    \
+             def test_add(self): self.assertEqual(sums.add(1, 2), 3)\n",
+    );
+    scratch.write(".gitignore", "__pycache__/\n");
+    let log = scratch.write("log", "host\n");
+    // Git hashes a file that is as new as its index, whatever the file system.
+    scratch.host(
+        "touch -d 2020-01-01 * .gitignore
+         git init -q && git config user.name T && git config user.email t@example.com
+         git add -A && git commit -qm first",
+    );
+    let owner = fs::metadata(&log).unwrap().uid();
+
+    let output = scratch.guest(
+        r#"test "$(id -u)" != 0
+           index=$(cksum < .git/index)
+           test -z "$(git status --porcelain)"
+           test "$index" = "$(cksum < .git/index)"
+           python3 -m unittest 2>&1 | tail -1
+           echo guest >> log
+           printf '#!/bin/sh\necho ran\n' > s && chmod +x s && ln -s s l && ./l
+           git status --porcelain
+           git add -A && git commit -qm second"#,
+    );
+    assert_eq!(output, "OK\nran\n M log\n?? l\n?? s\n");
+    assert_eq!(scratch.read("log"), "host\nguest\n");
+    assert_eq!(fs::metadata(&log).unwrap().uid(), owner);
+    assert_eq!(
+        scratch.host(
+            "git status --porcelain; git fsck --strict; git log --format=%s; readlink l; ./s"
+        ),
+        "second\nfirst\ns\nran\n"
+    );
+}
+
+#[test]
+fn guest_root_gets_past_no_rule_of_any_share() {
+    let mut scratch = Scratch::new();
+    scratch.workspace = scratch.outside(OsStr::from_bytes(b"a b,c:d \xff"));
+    scratch.write("vendor/lib", "vendored");
+    let canary = scratch.write(scratch.outside("canary"), "untouched");
+    fs::hard_link(&canary, scratch.workspace.join("linked")).unwrap();
+    let read_only = scratch.write(scratch.outside("ro/file"), "read only");
+    let single = scratch.write(scratch.outside("single"), "one ");
+    fs::create_dir(scratch.outside("rw")).unwrap();
+
+    let output = scratch
+        .run()
+        .args(["--user", "root", "--readonly", "vendor/"])
+        .args([
+            "-v",
+            "../ro:/mnt/ro:ro",
+            "-v",
+            "../rw:/mnt/rw",
+            "-v",
+            "../single:/mnt/single",
+        ])
+        // Root owns these, so for most users they are somebody else's.
+        .args(["-v", "/usr/share/common-licenses:/mnt/foreign:ro"])
+        .sh(
+            r#"fails() { if sh -c "$1" 2>/dev/null; then echo "worked: $1"; fi; }
+               python3 -c 'import ctypes; REMOUNT_BIND = 32 | 4096
+exit(ctypes.CDLL(None).mount(None, b"/mnt/ro", None, REMOUNT_BIND, None))'
+               for file in /mnt/ro/file vendor/lib; do
+                   cat $file; echo
+                   fails "echo x >> $file"; fails "rm $file"; fails "chmod 777 $file"
+                   fails "mv $file moved"; fails "ln $file hard"; fails "touch $file.new"
+               done
+               fails 'mknod null c 1 3'
+               grep -q . /mnt/foreign/*
+               echo written > /mnt/rw/file; echo two >> /mnt/single
+               echo changed > linked; cat linked
+               echo > "$(printf 'odd \377')"
+               touch setid; chown 1234:1234 setid; chmod 6755 setid"#,
+        )
+        .output()
+        .success();
+    assert_eq!(output, "read only\nvendored\nchanged\n");
+    let contents = [
+        read_only,
+        "vendor/lib".into(),
+        canary,
+        single,
+        scratch.outside("rw/file"),
+    ];
+    assert_eq!(
+        contents.map(|path| scratch.read(path)),
+        [
+            "read only",
+            "vendored",
+            "untouched",
+            "one two\n",
+            "written\n"
+        ]
+    );
+    assert_eq!(scratch.read(OsStr::from_bytes(b"odd \xff")), "\n");
+    let [setid, ours] =
+        ["setid", "."].map(|name| fs::metadata(scratch.workspace.join(name)).unwrap());
+    assert_eq!((setid.mode(), setid.uid()), (0o100755, ours.uid()));
+}
+
+const STORM: &str = r#"
+import fcntl, mmap, os, sqlite3
+
+def together(count, work):
+    for number in range(count):
+        if os.fork() == 0:
+            work(number)
+            os._exit(0)
+    assert [os.wait()[1] for _ in range(count)] == [0] * count
+
+def replace(number):
+    for _ in range(12):
+        with open(f"tmp{number}", "w") as file: file.write("x" * (100 + number) + "end")
+        os.rename(f"tmp{number}", "target")
+        with open("target") as file: assert file.read().endswith("end")
+together(16, replace)
+
+def insert(number):
+    db = sqlite3.connect("db", timeout=600, isolation_level=None)
+    db.execute("pragma synchronous=off")
+    for _ in range(25): db.execute("insert into t values (?, randomblob(3000))", (number,))
+    db.close()
+db = sqlite3.connect("db")
+db.executescript("pragma journal_mode=wal; create table t(n, b)")
+db.close()
+together(4, insert)
+db = sqlite3.connect("db")
+print(*db.execute("pragma integrity_check").fetchone(), *db.execute("select count(*) from t").fetchone())
+
+with open("mapped", "w+b") as file:
+    file.truncate(5000)
+    with mmap.mmap(file.fileno(), 0) as pages: pages[4090:4100] = b"0123456789"
+
+with open("gone", "w+") as file, open("gone") as other:
+    fcntl.flock(file, fcntl.LOCK_EX)
+    try: fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError: print("locked")
+    os.unlink("gone")
+    os.fchmod(file.fileno(), 0o600)
+    print("unlinked", file=file, flush=True)
+    print(other.read(), end="")
+"#;
+
+#[test]
+fn renames_sqlite_mappings_and_locks_hold_up_under_many_writers() {
+    let scratch = Scratch::new();
+    scratch.write("storm.py", STORM);
+    assert_eq!(
+        scratch.guest("python3 storm.py"),
+        "ok 100\nlocked\nunlinked\n"
+    );
+    assert_eq!(&scratch.read("mapped")[4090..4100], "0123456789");
+    assert!(scratch.read("target").ends_with("end"));
+}
+
+#[test]
+fn an_open_sees_the_hosts_latest_content() {
+    let scratch = Scratch::new();
+    scratch.write("file", "0\n");
+    let script = r#"while read -r turn; do read -r line < file; echo "$turn=$line."; done"#;
+    let mut running = scratch.run().sh(script).start();
+    for (turn, content) in ["0", "1", "much longer", "2", "replaced"]
+        .into_iter()
+        .enumerate()
+    {
+        let new = scratch.write(
+            if turn < 3 { "file" } else { "new" },
+            format!("{content}\n"),
+        );
+        fs::rename(new, scratch.workspace.join("file")).unwrap();
+        running.write(&format!("{turn}\n"));
+        running.expect(&format!("{turn}={content}."));
+    }
+    running.finish().success();
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn fifty_thousand_files_are_all_listed_and_thousands_open_with_few_descriptors() {
+        let scratch = Scratch::new();
+        for number in 0..50_000 {
+            scratch.write(format!("{}/{number}", number % 7), "");
+        }
+        let script = r#"find . -type f | wc -l
+            ulimit -n 4000
+            python3 -c 'files = [open(f"0/{n}", "r+b", 0) for n in range(0, 21000, 7)]
+print(sum(file.write(b"x") for file in files))'"#;
+        let limited = Belljar::from(scratch.command("sh"))
+            .args(["-c", r#"ulimit -n 1024 && exec "$@""#, "sh"])
+            .arg(tools::binary())
+            .args(["run", "--vmm", &tools::vmm()]);
+        assert_eq!(
+            limited.sh(script).deadline(900).output().success(),
+            "50000\n3000\n"
+        );
+    }
+
+    #[test]
+    fn the_hosts_memory_levels_off_over_twenty_thousand_listings() {
+        let scratch = Scratch::new();
+        for number in 0..10 {
+            scratch.write(format!("d/file{number}"), "");
+        }
+        let script = r#"exec python3 -uc 'import os, sys
+for line in sys.stdin:
+    assert all(len(os.listdir("d")) == 10 for _ in range(int(line)))
+    print("listed", line, end="")'"#;
+        let mut running = scratch.run().sh(script).deadline(1800).start();
+        // The guest's memory is shared, so it is no part of this figure.
+        let mut private_kib_after = |listings: u32| {
+            running.write(&format!("{listings}\n"));
+            running.expect(&format!("listed {listings}\n"));
+            let status = |pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+            let ours = running
+                .descendants()
+                .into_iter()
+                .map(status)
+                .filter(|text| !text.contains("qemu"));
+            let kib = |text: String| {
+                let line = text.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+                line.unwrap()
+                    .trim_end_matches("kB")
+                    .trim()
+                    .parse::<u64>()
+                    .unwrap()
+            };
+            ours.map(kib).sum::<u64>()
+        };
+        let (early, late) = (private_kib_after(2_000), private_kib_after(18_000));
+        assert!(
+            early > 0 && late < early + 512,
+            "{early} KiB, then {late} KiB"
+        );
+    }
+}

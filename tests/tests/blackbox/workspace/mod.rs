@@ -1,1 +1,40 @@
-//! Holds, hidden files, review and apply.
+//! Holds, hidden and local files, review, and the commands that land or drop what is held.
+
+mod conformance;
+mod git;
+mod holds;
+mod planting;
+mod review;
+
+use belljar_tests::Scratch;
+
+/// A repository with these files committed, and a user who can commit more.
+fn repository(files: &[(&str, &str)]) -> Scratch {
+    let scratch = Scratch::new();
+    for (path, content) in files {
+        scratch.write(path, content);
+    }
+    scratch.host(
+        "git init -q -b main && git config user.name T && git config user.email t@example.com
+         git add -A && git commit -q --allow-empty -m first",
+    );
+    scratch
+}
+
+/// What a sandbox holds, as `added PATH` and the like.
+fn held(scratch: &Scratch, name: &str) -> Vec<String> {
+    let json = scratch.belljar(["diff", "--json", name]).output().success();
+    let diff: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let changes = diff["changes"].as_array().unwrap().iter();
+    changes
+        .map(|change| {
+            ["action", "path"]
+                .map(|key| change[key].as_str().unwrap())
+                .join(" ")
+        })
+        .collect()
+}
+
+fn exists(scratch: &Scratch, path: &str) -> bool {
+    scratch.workspace.join(path).symlink_metadata().is_ok()
+}

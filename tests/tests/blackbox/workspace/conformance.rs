@@ -1,0 +1,112 @@
+//! pjdfstest and fsx, on a shared directory and on a held one.
+
+use std::path::PathBuf;
+
+use belljar_tests::{Belljar, Scratch, tools};
+
+const FSX: &str = "
+flen = 131072
+[opsize]
+max = 16384
+[weights]
+close_open = 1
+read = 10
+write = 10
+mapread = 10
+mapwrite = 10
+invalidate = 1
+truncate = 2
+fsync = 0.05
+posix_fallocate = 1
+punch_hole = 1
+sendfile = 1
+copy_file_range = 1
+";
+
+/// A sandbox with `program` on its path, and the directories `shared` and `held`.
+fn sandbox(scratch: &Scratch, program: PathBuf) -> Belljar {
+    scratch.host("mkdir shared held");
+    let volume = format!("{}:/opt/tools:ro", program.join("bin").display());
+    scratch
+        .run()
+        .args(["--user", "root", "--hold", "/held", "-v", &volume])
+        .deadline(7200)
+}
+
+fn fsx(operations: u32) {
+    let install = "CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --root . fsx@0.3.2";
+    let program = tools::cached("fsx-0.3.2", |dir| tools::install(dir, install));
+    let scratch = Scratch::new();
+    scratch.write("fsx.toml", FSX);
+    let sandbox = sandbox(&scratch, program);
+    scratch.write("held/file", "the host's");
+    let script = format!(
+        "for dir in shared held; do /opt/tools/fsx -f fsx.toml -N {operations} -S 1 -P /tmp $dir/file; done"
+    );
+    let output = sandbox.sh(&script).output().success();
+    assert_eq!(
+        output.matches("All operations completed A-OK!").count(),
+        2,
+        "{output}"
+    );
+    assert_eq!(scratch.read("held/file"), "the host's");
+}
+
+#[test]
+fn fsx_runs_clean_with_mmap() {
+    fsx(1_000);
+}
+
+mod slow {
+    use super::*;
+
+    /// The ends of the names of the cases that fail by design.
+    const FAIL_BY_DESIGN: &[&str] = &[
+        // Devices never reach the host, so `mknod` refuses them.
+        "::block",
+        "::char",
+        // `chown` changes nothing, so the case's second user never gets a file of its own.
+        "chmod::clear_isgid_bit",
+        "mkdir::uid_gid_eq_euid_egid",
+        "mkfifo::uid_gid_eq_euid_egid",
+        "mknod::uid_gid_eq_euid_egid",
+        "open::uid_gid_eq_euid_egid",
+    ];
+
+    const PJDFSTEST: &str = r#"
+[features]
+posix_fallocate = {}
+rename_ctime = {}
+utime_now = {}
+utimensat = {}
+[settings]
+naptime = 0.02
+[dummy_auth]
+entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
+"#;
+
+    #[test]
+    fn fsx_runs_clean_for_a_hundred_thousand_operations() {
+        fsx(100_000);
+    }
+
+    #[test]
+    fn pjdfstest_fails_only_on_devices_owners_and_set_id_bits() {
+        let install = "cargo install --quiet --debug --root . pjdfstest@0.2.2";
+        let program = tools::cached("pjdfstest-0.2.2", |dir| tools::install(dir, install));
+        let scratch = Scratch::new();
+        scratch.write("pjdfstest.toml", PJDFSTEST);
+        let script = "for dir in shared held; do
+            /opt/tools/pjdfstest -c pjdfstest.toml -s /tmp -p $PWD/$dir > $dir.log 2>&1 || true
+        done";
+        sandbox(&scratch, program).sh(script).output().success();
+
+        for log in ["shared.log", "held.log"].map(|name| scratch.read(name)) {
+            let failed = log.lines().filter_map(|line| line.strip_suffix("FAILED"));
+            let by_design = |case: &&str| FAIL_BY_DESIGN.iter().any(|end| case.ends_with(end));
+            let surprises: Vec<_> = failed.map(str::trim).filter(|c| !by_design(c)).collect();
+            assert!(surprises.is_empty(), "{surprises:#?}\n{log}");
+            assert!(log.contains(" 293 passed"), "{log}");
+        }
+    }
+}

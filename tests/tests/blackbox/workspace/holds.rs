@@ -1,0 +1,282 @@
+//! The five dispositions, the summary, and `diff`, `apply` and `discard`.
+
+use std::fs;
+
+use belljar_tests::{Belljar, Pty, Scratch, tools};
+
+use super::{exists, held, repository};
+
+#[test]
+fn each_disposition_works_as_a_flag_and_as_a_key_and_the_changes_can_be_settled() {
+    let scratch = repository(&[("Makefile", "old\n"), ("vendor/a", "v\n"), ("d/a", "")]);
+    scratch.write("d/.env", "secret");
+    scratch.write("key.pem", "secret");
+    scratch.write(
+        scratch.outside("policy.toml"),
+        "[files]\nhide = ['*.pem']\nhold = ['notes']\nreadonly = ['vendor/']\nlocal = ['target/']\nshare = ['.idea/']\n",
+    );
+    let ran = scratch
+        .run()
+        .args(["--name", "box", "--policy", "../policy.toml", "--hide", ".env"])
+        .args(["--hold", "Makefile", "--local", "out/", "--share", ".vscode/"])
+        .sh(r#"fails() { if sh -c "$1" 2>/dev/null; then echo "worked: $1"; fi; }
+               fails 'cat d/.env'; fails 'cat key.pem'; fails 'touch new.pem'; fails 'rm vendor/a'
+               ls -A d; rm -rf d; test ! -e d
+               mkdir .vscode .idea target out
+               for file in Makefile notes .envrc build.rs .vscode/a .idea/a target/a out/a; do echo new > $file; done
+               printf '\033]52;c;x\007' > "$(printf '.git/hooks/\033[2J')"
+               cat Makefile out/a"#)
+        .output();
+    assert_eq!(ran.success(), "a\nnew\nnew\n");
+    ran.said(&[
+        "4 files changed",
+        "before your next command runs them:\n  Makefile\n  build.rs\n",
+        "4 changes held",
+        ".envrc (shells run it)",
+        "Makefile (the rule \"Makefile\" holds it; git tracks it)",
+        "belljar apply box",
+    ]);
+    let on_host = [
+        ".vscode/a",
+        ".idea/a",
+        "d/.env",
+        "d/a",
+        "notes",
+        ".envrc",
+        "target",
+        "out",
+    ];
+    assert_eq!(
+        on_host.map(|path| exists(&scratch, path)),
+        [true, true, true, false, false, false, false, false]
+    );
+
+    let belljar = |arguments: &str| scratch.belljar(arguments.split(' ')).output();
+    let patch = belljar("diff box").success();
+    assert!(
+        patch.contains("--- a/Makefile\n+++ b/Makefile\n@@ -1,1 +1,1 @@\n-old\n+new\n"),
+        "{patch}"
+    );
+    assert!(!(patch + &ran.stderr + &belljar("diff box --stat").success()).contains('\x1b'));
+    assert!(
+        belljar("diff box Makefile --color always")
+            .success()
+            .contains("\x1b[32m+new")
+    );
+    belljar("rm box").refused(&["box holds changes", "-f"]);
+
+    scratch.write("Makefile", "the host's\n");
+    belljar("apply box").refused(&["nothing was applied", "\"Makefile\" conflicts"]);
+    assert!(!exists(&scratch, "notes"));
+    belljar("apply box typo").refused(&["nothing is held at"]);
+    belljar("apply box notes").success();
+    belljar("discard box .git .envrc").success();
+    assert_eq!(held(&scratch, "box"), ["modified Makefile"]);
+    assert_eq!(scratch.read("Makefile"), "the host's\n");
+    belljar("apply --force box").success();
+    assert_eq!(
+        [scratch.read("Makefile"), scratch.read("notes")],
+        ["new\n", "new\n"]
+    );
+    belljar("rm box").success();
+}
+
+#[test]
+fn a_bad_pattern_or_a_hidden_tracked_file_stops_the_start() {
+    let scratch = repository(&[(".env", "tracked")]);
+    let run = |flag, pattern| scratch.run().args([flag, pattern]).sh("true").output();
+    run("--hold", "[a").refused(&["--hold", "\"[a\"", "unclosed"]);
+    run("--hide", "../a").refused(&["relative to the workspace"]);
+    run("--hide", ".env").refused(&["git tracks", "git rm --cached"]);
+    assert!(scratch.sandboxes().is_empty());
+}
+
+#[test]
+fn a_checkout_that_changes_a_held_file_is_clean_in_this_run_and_the_next() {
+    let scratch = repository(&[
+        (".claude/skills/a.md", "main\n"),
+        (".gitignore", "node_modules/\n"),
+    ]);
+    scratch.write("node_modules/a/index.js", "host\n");
+    scratch.host("git checkout -qb other; echo other > .claude/skills/a.md; git commit -qam other; git checkout -q main");
+    let first = scratch
+        .run()
+        .sh("git checkout -q other; git status --porcelain
+             rm -rf node_modules; mkdir -p node_modules/.b; echo guest > node_modules/.b/index.js
+             mv node_modules/.b node_modules/b")
+        .output();
+    assert_eq!(first.success(), "");
+    first.said(&[".claude/skills/a.md (coding agents run what it configures; git tracks it)"]);
+    assert_eq!(scratch.read(".claude/skills/a.md"), "main\n");
+
+    // A start that fails takes nothing with it.
+    scratch
+        .run()
+        .args(["--hide", "a.md"])
+        .sh("true")
+        .output()
+        .refused(&["git tracks"]);
+    let second = scratch
+        .run()
+        .sh("git status --porcelain; cat node_modules/*/index.js")
+        .output();
+    assert_eq!(second.success(), "guest\n");
+    second.said(&["took over 1 held change from"]);
+    assert_eq!(scratch.host("cat node_modules/*/index.js"), "host\n");
+    scratch
+        .belljar(["prune"])
+        .output()
+        .refused(&["holds changes"]);
+    let left = scratch.sandboxes();
+    assert_eq!(left.len(), 1);
+    scratch
+        .belljar(["apply", left[0]["name"].as_str().unwrap()])
+        .output()
+        .success();
+    assert_eq!(scratch.host("git status --porcelain"), "");
+}
+
+#[test]
+fn a_terminal_is_offered_to_show_and_apply_what_is_held() {
+    let scratch = Scratch::new();
+    let (terminal, mut running) =
+        Pty::start(scratch.run().sh("echo fine > .envrc; exit 3"), 100, 30);
+    running.expect("[k]eep");
+    terminal.press("s\n");
+    running.until("the patch, and the question again", |running| {
+        running
+            .stdout()
+            .split_once("+fine")
+            .is_some_and(|(_, after)| after.contains("[k]eep"))
+    });
+    assert!(!exists(&scratch, ".envrc"));
+    terminal.press("a\n");
+    running.finish().exited(3);
+    assert_eq!(scratch.read(".envrc"), "fine\n");
+}
+
+const WATCHER: &str = r#"
+import ctypes, os, struct
+libc = ctypes.CDLL(None)
+events = libc.inotify_init()
+IN_MODIFY = 2
+watches = {libc.inotify_add_watch(events, path.encode(), IN_MODIFY): path for path in ["src", "saved"]}
+with open("src/own", "w") as file: file.write("own")
+while True:
+    data = os.read(events, 4096)
+    while data:
+        watch, _, _, length = struct.unpack("iIII", data[:16])
+        name, data = data[16:16 + length].rstrip(b"\0").decode(), data[16 + length:]
+        path = os.path.join(watches[watch], name).rstrip("/")
+        print(path, open(path).read() if os.path.isfile(path) else sorted(os.listdir(path)), flush=True)
+        if name == "last": exit()
+"#;
+
+#[test]
+fn the_hosts_edits_fire_the_guests_watchers() {
+    let scratch = Scratch::new();
+    scratch.write("watch.py", WATCHER);
+    scratch.write("src/a", "old");
+    scratch.write("saved", "old");
+    let mut running = scratch
+        .run()
+        .args(["--hide", ".env"])
+        .sh("exec python3 watch.py")
+        .start();
+    running.expect("src/own own\n");
+    scratch.write("src/.env", "secret");
+    let edited = scratch.write("src/a", "new");
+    let modified = || fs::metadata(&edited).unwrap().modified().unwrap();
+    let before = modified();
+    running.expect("src/a new\n");
+    assert_eq!(modified(), before);
+    scratch.host("printf renamed > saved~ && mv saved~ saved && rm src/a");
+    running.expect("saved renamed\n");
+    running.expect("src ['own']\n");
+    scratch.write("src/last", "created");
+    let output = running.finish().success();
+    assert_eq!(output.matches("src/own").count(), 1, "{output}");
+    assert!(!output.contains(".env"), "{output}");
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn an_apply_that_is_killed_is_finished_by_the_next_with_what_diff_showed() {
+        let scratch = Scratch::new();
+        let names: Vec<_> = (0..600)
+            .map(|number| format!(".vscode/{number:03}"))
+            .collect();
+        for name in &names {
+            scratch.write(name, "old\n");
+        }
+        let script = "for file in .vscode/*; do echo new > $file; done";
+        scratch
+            .run()
+            .args(["--name", "box"])
+            .sh(script)
+            .output()
+            .success();
+        assert_eq!(held(&scratch, "box").len(), names.len());
+
+        // strace kills it in the middle of the renames, which a signal from here could miss.
+        let killed = Belljar::from(scratch.command("strace"))
+            .args(["-f", "-o", "/dev/null", "-e", "trace=renameat2"])
+            .args(["-e", "inject=renameat2:signal=KILL:when=300"])
+            .arg(tools::binary())
+            .args(["apply", "box"]);
+        killed.output().exited(-9);
+        let count = |content| {
+            names
+                .iter()
+                .filter(|name| scratch.read(name) == content)
+                .count()
+        };
+        assert!(count("old\n") > 0 && count("new\n") > 0);
+        assert_eq!(count("old\n") + count("new\n"), names.len());
+
+        let resumed = scratch.belljar(["apply", "box"]).output();
+        resumed.success();
+        resumed.said(&["cut short", "applied 600 changes"]);
+        assert_eq!(
+            (count("new\n"), scratch.host("ls -A")),
+            (600, ".vscode\n".into())
+        );
+    }
+
+    #[test]
+    fn a_full_disk_fails_a_held_write_or_an_apply_and_loses_nothing() {
+        let scratch = Scratch::new();
+        let script = r#"
+            mount -t tmpfs -o size=24m state "$XDG_STATE_HOME"
+            mount -t tmpfs -o size=1m workspace . && cd "$PWD"
+            echo host > .envrc
+            "$0" run --vmm "$1" --disk 1G -- sh -c '
+                echo guest > .envrc; mkdir .vscode
+                fallocate -l 100M .vscode/huge 2>&1 | grep -o "No space left"
+                head -c 2M /dev/zero > .vscode/huge'
+            box=$(ls "$XDG_STATE_HOME/belljar/sandboxes")
+            "$0" apply $box || echo "refused with $?"
+            ls -A; cat .envrc
+            head -c 30M /dev/zero > "$XDG_STATE_HOME/filler" || true
+            "$0" apply $box .envrc || echo "refused with $?"
+            ls -A; cat .envrc
+            rm "$XDG_STATE_HOME/filler"
+            "$0" apply $box .envrc; cat .envrc"#;
+        let ran = Belljar::from(scratch.command("unshare"))
+            .args(["--map-root-user", "--mount", "sh", "-ec", script])
+            .arg(tools::binary())
+            .arg(tools::vmm())
+            .output();
+        let refused = "refused with 125\n.envrc\nhost\n";
+        assert_eq!(
+            ran.success(),
+            format!("No space left\n{refused}{refused}guest\n")
+        );
+        ran.said(&[
+            ".vscode/huge\": No space left",
+            "plan.json\": No space left",
+        ]);
+    }
+}
