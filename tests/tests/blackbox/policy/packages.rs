@@ -153,7 +153,7 @@ mod slow {
 
     #[test]
     fn pip_installs_from_an_index_on_the_hosts_loopback_and_its_download_host() {
-        let script = "python3 /usr/share/python-wheels/pip-*.whl/pip install --disable-pip-version-check --target lib jam >&2
+        let script = "python3 $(ls /usr/share/python-wheels/pip-*.whl)/pip install --disable-pip-version-check --target lib jam >&2
                       PYTHONPATH=lib python3 -c 'import jam'";
         assert_eq!(
             User::new(|port| format!("127.0.0.1:{port}")).install(&[], script),
