@@ -158,7 +158,7 @@ pub(super) fn step(
         };
         return (place, inherited);
     }
-    if is(".git") {
+    if is(".git") && !matches!(parent, Place::GitHooks | Place::GitRemotes) {
         return (Place::GitTop, (!is_dir).then_some(Reason::GitPointer));
     }
     let by_name = GUARDED_NAMES.iter().find(|(guarded, _)| is(guarded));

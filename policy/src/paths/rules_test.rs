@@ -32,6 +32,7 @@ fn what_the_host_would_run_is_held_at_any_depth() {
         ".git/hooks/pre-commit",
         ".git/hooks/x.sample@",
         ".git/hooks@",
+        ".git/hooks/.git/a",
         ".GIT/Hooks/pre-commit",
         ".git/config",
         ".git/config.lock",
