@@ -39,7 +39,11 @@ impl Cache {
     pub fn work(&self, key: &str, progress: &dyn Progress) -> Result<Work> {
         let dir = self.path("tmp").join(key);
         loop {
-            create_dirs(&dir)?;
+            create_dirs(&self.path("tmp"))?;
+            match DirBuilder::new().mode(0o700).create(&dir) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => created.at("create", &dir)?,
+            }
             let lock = match File::open(&dir) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 opened => opened.at("open", &dir)?,

@@ -12,5 +12,6 @@ chmod 440 "$root/etc/sudoers.d/user"
 echo belljar >"$root/etc/hostname"
 
 # The host's proxies and passwords served the bootstrap, and stay out of the image.
+rm -f "$root"/etc/apt/sources.list.d/*
 cat "$BELLJAR_WORK/guest-sources.list" >"$root/etc/apt/sources.list"
 cat "$BELLJAR_WORK/guest-apt.conf" >"$root/etc/apt/apt.conf.d/99mmdebstrap"

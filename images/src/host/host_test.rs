@@ -110,3 +110,12 @@ fn a_missing_package_comes_with_the_command_that_installs_it() {
             .ends_with("apt-get install -y --no-install-recommends no-such-package")
     );
 }
+
+#[test]
+fn a_program_in_the_user_s_path_cannot_shadow_the_system_s() {
+    let path = super::tool::system_first("/home/me/project/bin:bin::/usr/lib/ccache".as_ref());
+    assert_eq!(
+        path,
+        "/usr/lib/ccache:/usr/sbin:/usr/bin:/sbin:/bin:/home/me/project/bin"
+    );
+}

@@ -1,8 +1,8 @@
 //! The Debian packages that each step needs on the host, and their installation.
 
-use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::{env, io};
 
 use super::tool::search_path;
 use crate::error::At;
@@ -47,7 +47,7 @@ fn evidence(package: &str) -> &str {
 /// Those of `packages` that this host lacks. One that is not listed above must bring a program of
 /// its own name.
 pub fn missing<'a>(packages: &[&'a str]) -> Vec<&'a str> {
-    let dirs = search_path();
+    let dirs: Vec<_> = env::split_paths(&search_path()).collect();
     let is_missing = |package: &&str| !dirs.iter().any(|dir| dir.join(evidence(package)).is_file());
     packages.iter().copied().filter(is_missing).collect()
 }
@@ -87,6 +87,7 @@ fn apt_get(arguments: &[&str]) -> Result<()> {
             "-oDPkg::Lock::Timeout=300",
         ])
         .args(arguments)
+        .env("PATH", search_path())
         .stdin(Stdio::null())
         .stdout(io::stderr())
         .status()

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -57,7 +57,7 @@ impl Tool {
                 .iter()
                 .filter_map(|name| Some((name, env::var_os(name)?))),
         );
-        command.env("PATH", env::join_paths(search_path()).unwrap_or_default());
+        command.env("PATH", search_path());
         Self {
             name: program.into(),
             command,
@@ -115,14 +115,33 @@ impl Tool {
     }
 }
 
-/// The user's `PATH` and the system's. Relative entries could lead into the workspace, and go.
-pub(super) fn search_path() -> Vec<PathBuf> {
-    let own = env::var_os("PATH").unwrap_or_default();
+pub(super) fn search_path() -> OsString {
+    system_first(&env::var_os("PATH").unwrap_or_default())
+}
+
+/// The user's own directories may lead into a workspace, where a guest could plant a program. So they
+/// come after the system's, and relative ones go.
+pub(super) fn system_first(path: &OsStr) -> OsString {
     let system = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
-    env::split_paths(&own)
+    let mut dirs: Vec<_> = env::split_paths(path)
         .filter(|dir| dir.is_absolute())
         .chain(system)
-        .collect()
+        .collect();
+    let is_system = |dir: &Path| {
+        [
+            "/usr/lib",
+            "/usr/local/bin",
+            "/usr/local/sbin",
+            "/usr/sbin",
+            "/usr/bin",
+            "/sbin",
+            "/bin",
+        ]
+        .iter()
+        .any(|top| dir.starts_with(top))
+    };
+    dirs.sort_by_key(|dir| !is_system(dir));
+    env::join_paths(dirs).unwrap_or_default()
 }
 
 fn last_lines(output: impl Read) -> String {

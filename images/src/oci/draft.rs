@@ -1,6 +1,7 @@
 //! An image in the making: its layers are gathered in a work directory, verified, and streamed
 //! into the EROFS.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -161,6 +162,17 @@ impl<'a> Draft<'a> {
         });
         drop(step);
         std::mem::replace(&mut lock().1, Ok(()))?;
+        // The sizes decide how far the layers may expand, so they must be true.
+        for layer in layers {
+            let path = self.blob_path(&layer.digest);
+            if fs::metadata(&path).at("inspect", &path)?.len() != layer.size {
+                let what = format!("layer {}", layer.digest.short());
+                return Err(Error::damaged(
+                    what,
+                    "it is not the size that its manifest says",
+                ));
+            }
+        }
         self.finish(config, layers)
     }
 
@@ -214,7 +226,11 @@ impl<'a> Draft<'a> {
     fn build(&self, layers: &[Blob], expected: &[Digest]) -> Result<Vec<Digest>> {
         let packed = layers.iter().map(|layer| layer.size).sum();
         let step = Step::begin(self.progress, "Building the root filesystem", Some(packed));
-        let mut unpacked = limits::expansion(packed).budget();
+        let distinct: BTreeMap<_, _> = layers
+            .iter()
+            .map(|layer| (&layer.digest, layer.size))
+            .collect();
+        let mut unpacked = limits::expansion(distinct.values().sum()).budget();
         let mut builder = Builder::create(&self.dir.join(EROFS))?;
         let mut diff_ids = Vec::new();
         for (index, layer) in layers.iter().enumerate() {

@@ -490,6 +490,14 @@ fn what_exceeds_a_limit_is_refused() {
 }
 
 #[test]
+fn a_small_layer_cannot_imply_directories_without_bound() {
+    let deep = (0..600).fold(layer(), |layer, top| {
+        layer.file(&format!("{top}/{}f", "a/".repeat(2000)), "")
+    });
+    check_refused(deep.tar(), "memory for its directory tree");
+}
+
+#[test]
 fn a_mutated_layer_gives_an_error_or_a_sound_image() {
     let mut rng = fastrand::Rng::with_seed(11);
     let seed = layer()

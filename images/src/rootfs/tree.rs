@@ -15,6 +15,10 @@ use crate::{Error, Result};
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
+/// Roughly the bytes of memory that a node takes, beside its name and attributes.
+const NODE_COST: u64 = 128;
+const DIRECTORY_COST: u64 = 512;
+
 pub(super) type NodeId = usize;
 pub(super) const ROOT: NodeId = 0;
 
@@ -147,7 +151,7 @@ impl Tree {
                 self.nodes[old.node].attributes = node.attributes;
                 old.node
             }
-            _ => self.push(node),
+            _ => self.push(node)?,
         };
         self.link(parent, name, id)
     }
@@ -266,7 +270,7 @@ impl Tree {
             }
             _ if !create || found.is_some_and(|link| link.layer == self.layer) => return Ok(false),
             _ => {
-                let id = self.push(implied_directory());
+                let id = self.push(implied_directory())?;
                 self.link(here, name, id)?;
                 trail.push(id);
             }
@@ -274,9 +278,15 @@ impl Tree {
         Ok(true)
     }
 
-    fn push(&mut self, node: Node) -> NodeId {
+    fn push(&mut self, node: Node) -> Result<NodeId> {
+        let is_directory = matches!(node.kind, Kind::Directory(_));
+        self.metadata.spend(if is_directory {
+            DIRECTORY_COST
+        } else {
+            NODE_COST
+        })?;
         self.nodes.push(node);
-        self.nodes.len() - 1
+        Ok(self.nodes.len() - 1)
     }
 
     fn link(&mut self, parent: NodeId, name: &[u8], node: NodeId) -> Result<()> {

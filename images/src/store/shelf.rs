@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,9 @@ const SUMMARY: &str = "summary.json";
 
 /// Goes up when an older belljar's images would be wrong for this one. They are then made again.
 const FORMAT: u32 = 1;
+
+/// How long an image outlives a name that moved on, for the starts that have just been given its path.
+const GRACE: Duration = Duration::from_secs(600);
 
 /// As many digits of an id as `image ls` shows.
 const SHORTEST_ID: usize = 12;
@@ -114,7 +118,7 @@ impl Shelf<'_> {
         })
     }
 
-    /// Publishes an image under `name`. The image that had the name goes, unless it has another.
+    /// Publishes an image under `name`. Those that lost their last name a while ago go.
     pub fn put(
         self,
         work: &Work,
@@ -146,7 +150,17 @@ impl Shelf<'_> {
         )?;
         cache::flush(&record)?;
         cache::publish(&record, &self.name_file(name))?;
-        previous.map_or(Ok(()), |previous| self.collect(work, &previous.id))?;
+        if let Some(previous) = previous.and_then(|previous| Digest::parse(&previous.id).ok()) {
+            let dir = File::open(self.image_dir(&previous));
+            // If it is gone already, it needs no grace.
+            let _ = dir.and_then(|dir| dir.set_modified(SystemTime::now()));
+        }
+        for id in self.ids()? {
+            let changed = fs::metadata(self.image_dir(&id)).and_then(|dir| dir.modified());
+            if changed.is_ok_and(|changed| changed.elapsed().is_ok_and(|age| age > GRACE)) {
+                self.collect(work, &id.to_string())?;
+            }
+        }
         Ok(stored)
     }
 

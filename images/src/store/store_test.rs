@@ -345,6 +345,13 @@ fn bad_images_are_refused_with_their_cause() {
     refuse_tar(&files.tar(), "longer than its manifest says");
     files.0.remove(&blob_name(&sample("2").layers[0]));
     refuse_tar(&files.tar(), "it lacks blobs/sha256/");
+
+    let mut manifest: Value = serde_json::from_slice(&sample("2").manifest()).unwrap();
+    manifest["layers"][0]["size"] = (1 << 30).into();
+    let manifest = manifest.to_string().into_bytes();
+    let entries = [describe("manifest.v1+json", &manifest)];
+    let boastful = Files::layout(&entries, [sample("2").blobs(), vec![manifest]].concat());
+    refuse_tar(&boastful.tar(), "not the size that its manifest says");
 }
 
 #[test]
@@ -374,6 +381,14 @@ fn a_path_is_read_again_only_when_it_has_changed() {
 
     scene.file("root.tar", lower().file("etc/new", "").tar());
     assert_eq!(contents(&scene.image(&path).erofs).len(), 4);
+
+    // A start may be about to open the old one, so that goes only with a later change.
+    assert!(first.erofs.exists());
+    fs::File::open(first.layout())
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
+    scene.import(&sample("2"), "other");
     assert!(!first.erofs.exists());
 }
 

@@ -85,7 +85,8 @@ fn setup_names_all_missing_packages_at_once_and_installs_them_only_when_told() {
     )
     .unwrap();
     let script = format!(
-        "export COVERED=\"$(realpath {programs})\" PATH=$PWD/bin:/usr/bin:/bin
+        "export COVERED=\"$(realpath {programs})\" PATH=/usr/bin:/bin
+         mount --bind bin/apt-get /usr/bin/apt-get
          for program in $COVERED; do mount --bind /dev/null $program; done
          exec \"$0\" setup --kernel stock \"$@\""
     );

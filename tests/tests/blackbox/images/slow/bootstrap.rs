@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 
 use belljar_tests::{Belljar, Scratch, eventually, patience, tools};
 use rustix::process::{Signal, geteuid};
@@ -12,6 +13,35 @@ use crate::images::mock_registry::{Mock, Reply};
 
 /// Has no account, and so no subordinate ids. Tests that are not root stay who they are.
 const STRANGER: u32 = 54_321;
+
+const PASSWORD: &str = "made-up-mirror-password";
+
+/// An apt with no lists, a third party's source, and the host's own behind mirrors with a password.
+fn configure_apt(scratch: &Scratch, vendor: &Mock) -> PathBuf {
+    let mut sources = format!("deb http://{}/ stable main\n", vendor.address);
+    let own = "mkdir lists; apt-get indextargets --format '$(REPO_URI) $(RELEASE)' \
+               'Created-By: Packages' 'Component: main' \"Origin: $(. /etc/os-release; echo ${NAME%% *})\" | sort -u";
+    for line in scratch.host(own).lines() {
+        let (archive, suite) = line.split_once(' ').unwrap();
+        let location = format!("Location: {}", archive.trim_end_matches('/'));
+        let mirror = Mock::start(move |request| {
+            Reply::with_header(302, format!("{location}{}", request.target))
+        });
+        sources += &format!(
+            "deb http://me:{PASSWORD}@{}/ {suite} main\n",
+            mirror.address
+        );
+    }
+    let sources = scratch.write("sources.list", sources);
+    let settings = format!(
+        r#"Dir::State::Lists "{}/lists"; Dir::Etc::SourceList "{}"; Dir::Etc::SourceParts "/dev/null";
+           Acquire::http::Proxy::127.0.0.1 "DIRECT"; Acquire::http::Proxy::unused.test "http://me:{PASSWORD}@127.0.0.1:1";
+        "#,
+        scratch.workspace.display(),
+        sources.display()
+    );
+    scratch.write("apt.conf", settings)
+}
 
 #[test]
 fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
@@ -24,20 +54,8 @@ fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
         }
     }
 
-    // The host's sources, one of a third party, and no lists.
     let vendor = Mock::start(|_| Reply::failure(404, ""));
-    scratch.host("mkdir lists sources; cp -r /etc/apt/sources.list.d/. sources");
-    scratch.write(
-        "sources/vendor.list",
-        format!("deb http://{}/ stable main\n", vendor.address),
-    );
-    let places = scratch.workspace.display();
-    let apt_config = scratch.write(
-        "apt.conf",
-        format!(
-            "Dir::State::Lists \"{places}/lists\";\nDir::Etc::SourceParts \"{places}/sources\";\n"
-        ),
-    );
+    let apt_config = configure_apt(&scratch, &vendor);
 
     let first_run = |script: &str| {
         let mut command = scratch.command(&binary);
@@ -78,12 +96,14 @@ fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
         scratch.host("cd ~/.cache/belljar; ls images | wc -l; ls kernels; ls -A tmp"),
         "1\nstock\n"
     );
+    let search = format!("grep -c {PASSWORD} ~/.cache/belljar/images/*/root.erofs || true");
+    assert_eq!(scratch.host(&search), "0\n");
 }
 
 #[test]
 fn apt_installs_a_package_in_base() {
     let scratch = Scratch::new();
-    let sites = scratch.guest("apt-get indextargets --format '$(SITE)' | cut -d/ -f3 | sort -u");
+    let sites = scratch.guest("grep -o '://[^/]*' /etc/apt/sources.list | cut -c4- | sort -u");
     let run = sites
         .lines()
         .fold(scratch.run(), |run, site| run.args(["--allow", site]));
