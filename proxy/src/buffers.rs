@@ -4,7 +4,7 @@
 //! few connections get large ones, and those that open in a crowd get small ones.
 
 /// How many open connections are not yet a crowd.
-const FEW: usize = 16;
+const FEW: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Buffers {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 
 use belljar_policy::{
-    HostName, HostPattern, Layer, NetworkRules, Policy, RequestPath, Rule, Verdict,
+    Document, HostName, HostPattern, Layer, NetworkRules, Policy, RequestPath, Rule, Verdict,
 };
 
 use super::{Decision, Kind, Record};
@@ -53,10 +53,7 @@ impl Suggestion {
         match (record.kind, host.zip(record.port)) {
             (Kind::Rule, _) => {
                 let text = record.rule.clone().unwrap_or_default();
-                if let Some(rule) = text
-                    .strip_prefix("allow ")
-                    .and_then(|rule| rule.parse::<Rule>().ok())
-                {
+                if let Some(rule) = text.strip_prefix("allow ").and_then(read_rule) {
                     self.rules.add_allow(rule.clone(), Layer::Flags.into());
                     self.written.insert(text, rule);
                 }
@@ -136,6 +133,14 @@ impl Suggestion {
                 })
             })
     }
+}
+
+/// Reads what a [`Rule`] prints: a host, or an inline table.
+fn read_rule(text: &str) -> Option<Rule> {
+    text.parse().ok().or_else(|| {
+        let document = Document::parse("rule", &format!("network.allow = [{text}]")).ok()?;
+        Some(document.network.allow?.pop()?.value)
+    })
 }
 
 impl fmt::Display for Suggestion {

@@ -21,7 +21,8 @@ const MAX_HELD: usize = 256;
 pub enum Answer {
     /// Let this one through.
     Once,
-    /// Allow its host for as long as the sandbox runs.
+    /// Allow its host for as long as the sandbox runs, or just its method and path if the host has a
+    /// narrowed rule.
     Always,
     /// Refuse it, and ask no more about its host and port.
     Never,
@@ -90,20 +91,18 @@ impl Questions {
     }
 
     /// Delivers an answer, and returns what it was about if that is still held.
-    pub fn answer(&self, number: u64, answer: Answer) -> Option<Target> {
+    pub fn answer(&self, number: u64, answer: Answer) -> Option<Subject> {
         let mut state = lock(&self.state);
-        let Held {
-            subject: Subject { target, .. },
-            reply,
-            ..
-        } = state.held.remove(&number)?;
+        let Held { subject, reply, .. } = state.held.remove(&number)?;
         if answer == Answer::Never {
-            state.held.retain(|_, held| held.subject.target != target);
-            state.never.insert(target.clone());
+            state
+                .held
+                .retain(|_, held| held.subject.target != subject.target);
+            state.never.insert(subject.target.clone());
         }
         // The guest may have hung up this very moment; the answer stands.
         let _ = reply.send(answer);
-        Some(target)
+        Some(subject)
     }
 
     /// Withdraws the questions that need no answer any more.

@@ -194,13 +194,34 @@ impl Gate {
     }
 
     pub fn answer(&self, question: u64, answer: Answer) -> Result<(), Error> {
-        let target = self
+        let subject = self
             .questions
             .answer(question, answer)
             .ok_or(Error::NoQuestion(question))?;
         match answer {
-            Answer::Always => self.allow(target.pattern().into()),
+            Answer::Always => self
+                .rule_for(&subject)
+                .map_or(Ok(()), |rule| self.allow(rule)),
             Answer::Once | Answer::Never => Ok(()),
+        }
+    }
+
+    /// The least rule that allows `subject` for good. One for all of a narrowed host would lift its
+    /// limits, and a `*` in the guest's path would be a wildcard.
+    fn rule_for(&self, subject: &Subject) -> Option<Rule> {
+        let whole = subject.target.pattern().into();
+        match &subject.request {
+            Some((method, path)) if self.has_rule_for(&subject.target) => Some(Rule {
+                methods: Some(vec![method.parse().ok()?]),
+                paths: Some(vec![
+                    path.as_str()
+                        .parse()
+                        .ok()
+                        .filter(|_| !path.loosest_reading().contains('*'))?,
+                ]),
+                ..whole
+            }),
+            _ => Some(whole),
         }
     }
 
@@ -267,7 +288,13 @@ impl Gate {
             Some((method, path)) => format!("no rule allows {method} {}", path.as_str()),
             None => "no rule allows it".to_owned(),
         };
-        Refusal::no_rule(reason, &self.sandbox, &subject.target)
+        let mut refusal = Refusal::no_rule(reason, &self.sandbox, &subject.target);
+        if self.has_rule_for(&subject.target) {
+            refusal.hint = refusal.hint.map(|whole| {
+                format!("widen the host's rule, or lift all of its limits with {whole}")
+            });
+        }
+        refusal
     }
 
     async fn ask(&self, subject: &Subject, attempt: Record) -> Result<Pass, Refusal> {

@@ -12,6 +12,21 @@ use hyper::http::{request, response};
 use super::Body;
 use crate::gate::{Gate, Pass};
 
+/// How the names of the headers that an index may see begin. Repository managers build their links
+/// from various others, with which the guest could choose the host that gets allowed.
+const PLAIN_HEADERS: [&str; 10] = [
+    "accept",
+    "authorization",
+    "cache-control",
+    "content-",
+    "git-protocol",
+    "host",
+    "if-",
+    "range",
+    "transfer-encoding",
+    "user-agent",
+];
+
 /// A request to a package index, whose answer is still to come.
 pub(super) struct Downloads {
     kind: IndexKind,
@@ -24,6 +39,14 @@ impl Downloads {
     /// If the request goes to an index, asks for an answer that can be read.
     pub fn expect(pass: &Pass, head: &mut request::Parts) -> Option<Self> {
         let kind = pass.terms.index?;
+        let others = head.headers.keys().filter(|name| {
+            !PLAIN_HEADERS
+                .iter()
+                .any(|plain| name.as_str().starts_with(plain))
+        });
+        for name in others.cloned().collect::<Vec<_>>() {
+            head.headers.remove(name);
+        }
         let listing = RequestPath::parse(head.uri.path())
             .ok()
             .filter(|path| LinkScanner::wants(kind, path));

@@ -20,6 +20,9 @@ use crate::refusal::Refusal;
 use crate::secrets::{Bound, Watch};
 use crate::stream::splice;
 
+/// A reason may quote the guest, at any length.
+const MAX_REASON_BYTES: usize = 512;
+
 pub(super) async fn run(session: &Session, request: Request<Incoming>) -> Response<Body> {
     let (head, body) = request.into_parts();
     let attempt = Record::request(&session.target, &head);
@@ -33,10 +36,35 @@ pub(super) async fn run(session: &Session, request: Request<Incoming>) -> Respon
         watch: Some(watch),
         report: None,
     };
-    match exchange.forward(head).await {
+    let Ok(slot) = Arc::clone(&session.shared.requests).try_acquire_owned() else {
+        let reason = format!(
+            "{} requests are in progress already",
+            session.shared.limits.requests
+        );
+        // A leak in the head is still reported.
+        drop(exchange.take_body(Decision::Deny));
+        return exchange.refuse(Refusal::over_limit(reason));
+    };
+    let slot = Arc::new(slot);
+    let response = match exchange.forward(head).await {
         Ok(response) => response,
-        Err(refusal) => exchange.refuse(refusal).await,
-    }
+        Err(refusal) => {
+            let is_report = exchange.report.is_some();
+            let response = exchange.refuse(refusal);
+            match reply::drain(exchange.take_body(Decision::Deny)).await {
+                // Git hangs on a report that comes before the end of its pack.
+                Some(rest) if is_report => rest.await,
+                Some(rest) => {
+                    let slot = Arc::clone(&slot);
+                    tokio::spawn(async move { (rest.await, slot) });
+                }
+                None => {}
+            }
+            response
+        }
+    };
+    // The request is in progress for as long as its response's body lives.
+    response.map(|body| paced(body, slot))
 }
 
 struct Exchange<'a> {
@@ -61,14 +89,6 @@ impl Exchange<'_> {
         if let Some(refusal) = refused {
             return Err(refusal.clone());
         }
-        let slot = Arc::clone(&shared.requests)
-            .try_acquire_owned()
-            .map_err(|_| {
-                Refusal::over_limit(format!(
-                    "{} requests are in progress already",
-                    shared.limits.requests
-                ))
-            })?;
         let client = self.session.client(head.version);
         let upgrades =
             head::prepare_request(&mut head, target, *scheme, shared.gate.inspects(target))?;
@@ -91,6 +111,9 @@ impl Exchange<'_> {
             self.attempt.secrets =
                 Box::pin(bound.authorize(&mut head, &mut self.body, *scheme, shared)).await?;
         }
+        if let Some(credentials) = client.relay_credentials() {
+            shared.vault.conceal(credentials, &mut head)?;
+        }
         shared.log.permit(pass.record(self.attempt.clone()))?;
 
         let request = Request::from_parts(head, self.take_body(Decision::Allow));
@@ -99,19 +122,16 @@ impl Exchange<'_> {
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
             self.switch_protocols(guest_side, &mut head, bound.as_ref())?;
         }
-        // The request is in progress for as long as its response's body lives.
-        let body = body.map_err(move |error| {
-            let _held = &slot;
-            BoxError::from(error)
-        });
-        let mut body = body.boxed_unsync();
+        let mut body = body.map_err(BoxError::from).boxed_unsync();
         if let Some(bound) = bound {
             body = bound.protect(&mut head, body, &self.attempt.secrets)?;
+        } else if client.relay_credentials().is_some() {
+            body = shared.vault.scrub(&mut head, body)?;
         }
         if let Some(downloads) = downloads {
             body = downloads.follow(&head, body, &shared.gate);
         }
-        Ok(Response::from_parts(head, paced(body)))
+        Ok(Response::from_parts(head, body))
     }
 
     /// Puts the request to the rules, and a git push to their limits.
@@ -185,12 +205,15 @@ impl Exchange<'_> {
         watched.boxed_unsync()
     }
 
-    async fn refuse(mut self, mut refusal: Refusal) -> Response<Body> {
+    fn refuse(&mut self, mut refusal: Refusal) -> Response<Body> {
         let Session {
             shared, refused, ..
         } = self.session;
         // The reason may quote the server.
         refusal.reason = shared.redactions.apply_to_text(&refusal.reason);
+        refusal
+            .reason
+            .truncate(refusal.reason.floor_char_boundary(MAX_REASON_BYTES));
         let record = refusal.record(self.attempt.clone());
         let response = self
             .report
@@ -199,7 +222,6 @@ impl Exchange<'_> {
         if refused.is_none() {
             shared.log.note(record);
         }
-        reply::drain(self.take_body(Decision::Deny)).await;
         response
     }
 }

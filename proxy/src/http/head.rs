@@ -23,14 +23,17 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// Headers with which some frameworks let a client restate its method or path.
-const OVERRIDES: [&str; 5] = [
+/// Headers and query keys with which some frameworks let a client restate its request.
+const OVERRIDE_HEADERS: [&str; 7] = [
+    "forwarded",
+    "x-forwarded-host",
     "x-http-method",
     "x-http-method-override",
     "x-method-override",
     "x-original-url",
     "x-rewrite-url",
 ];
+const OVERRIDE_KEYS: [&str; 3] = ["_method", "$httpheaders", "$httpmethod"];
 
 /// Turns the guest's request into the one that the server gets, and returns whether it asks
 /// for an upgrade. `narrowed` says that the host has a secret or a narrowed rule.
@@ -44,13 +47,9 @@ pub(super) fn prepare_request(
         return Err(Refusal::forbidden("CONNECT would lead on to another host"));
     }
     let authority = agreed_authority(head, target)?;
-    if narrowed
-        && let Some(name) = OVERRIDES
-            .iter()
-            .find(|name| head.headers.contains_key(**name))
-    {
+    if narrowed && let Some(name) = restatement(head) {
         return Err(Refusal::forbidden(format!(
-            "the header {name} would get round the host's rules"
+            "{name} would get round the host's rules"
         )));
     }
 
@@ -149,6 +148,19 @@ fn agreed_authority(head: &request::Parts, target: &Target) -> Result<String, Re
     } else {
         target.host.bracketed()
     })
+}
+
+fn restatement(head: &request::Parts) -> Option<String> {
+    // Behind CGI, `_` and `-` are the same in a header's name.
+    let mut names = head
+        .headers
+        .keys()
+        .map(|name| name.as_str().replace('_', "-"));
+    let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    let mut keys = query.map(|(key, _)| key.to_ascii_lowercase());
+    names
+        .find(|name| OVERRIDE_HEADERS.contains(&name.as_str()))
+        .or_else(|| keys.find(|key| OVERRIDE_KEYS.contains(&key.as_str())))
 }
 
 /// Other offers are dropped, which a client must take as a refusal to switch. After `h2c` in

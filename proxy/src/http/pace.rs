@@ -4,20 +4,23 @@
 //! hundreds of stalled connections that is most of the proxy's memory.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::Body;
 use crate::BoxError;
 
-pub(super) fn paced(body: Body) -> Body {
+/// `slot` is held for as long as the body lives.
+pub(super) fn paced(body: Body, slot: Arc<OwnedSemaphorePermit>) -> Body {
     Paced {
         body,
         written: None,
+        _slot: slot,
     }
     .boxed_unsync()
 }
@@ -26,6 +29,7 @@ struct Paced {
     body: Body,
     /// Resolves when the last piece has been dropped.
     written: Option<oneshot::Receiver<()>>,
+    _slot: Arc<OwnedSemaphorePermit>,
 }
 
 struct Piece {

@@ -10,7 +10,7 @@ use super::{Body, full};
 use crate::audit::Record;
 use crate::refusal::Refusal;
 
-/// How much of a refused request's body is read, and for how long.
+/// How much of a refused request's body is read before it is answered, and for how long.
 const DRAIN_BYTES: usize = 1 << 20;
 const DRAIN_WAIT: Duration = Duration::from_secs(2);
 
@@ -32,16 +32,23 @@ pub(super) fn refusal(refusal: &Refusal, record: &Record) -> Response<Body> {
     response
 }
 
-/// Reads a body that goes nowhere. Many clients read no response until they have sent it all.
-pub(super) async fn drain(mut body: Body) {
-    let read = async {
+/// Reads the start of a body that goes nowhere, so that a leak in it is known before the answer.
+/// Returns what reads the rest: many clients take no response until they have sent it all.
+pub(super) async fn drain(mut body: Body) -> Option<impl Future<Output = ()>> {
+    let start = async {
         let mut bytes = 0;
-        while bytes < DRAIN_BYTES
-            && let Some(Ok(frame)) = body.frame().await
-        {
-            bytes += frame.data_ref().map_or(0, bytes::Bytes::len);
+        while bytes < DRAIN_BYTES {
+            bytes += body
+                .frame()
+                .await?
+                .ok()?
+                .data_ref()
+                .map_or(0, bytes::Bytes::len);
         }
+        Some(())
     };
-    // Past the limits the rest stays unread, and the connection ends after the response.
-    let _ = tokio::time::timeout(DRAIN_WAIT, read).await;
+    tokio::time::timeout(DRAIN_WAIT, start)
+        .await
+        .unwrap_or(Some(()))?;
+    Some(async move { while let Some(Ok(_)) = body.frame().await {} })
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use belljar_policy::RequestPath;
 use hyper::StatusCode;
-use hyper::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{
+    AUTHORIZATION, COOKIE, HeaderMap, HeaderName, HeaderValue, SEC_WEBSOCKET_PROTOCOL,
+};
 use hyper::http::{request, response};
 
 use super::aws;
@@ -17,8 +19,11 @@ use crate::proxy::Shared;
 use crate::refusal::Refusal;
 use crate::upstream::Scheme;
 
-/// A `Basic` credential that is longer than this by more than its secret is not worth remembering.
-const MAX_BASIC_EXTRA_BYTES: usize = 256;
+/// What a header may hold beside a placeholder: a scheme, or else a user name or other protocols.
+/// A server that quotes the start of a bad header could be made to cut a padded value short, and
+/// part of a value is not swapped out.
+const MAX_SCHEME_BYTES: usize = 32;
+const MAX_PADDING_BYTES: usize = 128;
 /// How many placeholders one request may carry, so that swapping cannot inflate it without bound.
 const MAX_SWAPS: usize = 16;
 
@@ -181,23 +186,34 @@ impl<'a> Bound<'a> {
 
     async fn swap(&self, carrier: Carrier<'_>, shared: &Shared) -> Result<HeaderValue, Refusal> {
         let Carrier {
+            name,
             mut presented,
             found,
             ..
         } = carrier;
+        let is_roomy = presented.basic || name == SEC_WEBSOCKET_PROTOCOL;
+        let ours: usize = found.iter().map(|found| found.placeholder.len()).sum();
+        if presented.text.len()
+            > ours
+                + if is_roomy {
+                    MAX_PADDING_BYTES
+                } else {
+                    MAX_SCHEME_BYTES
+                }
+        {
+            return Err(Refusal::forbidden(format!(
+                "the header {name} holds too much beside its placeholder"
+            )));
+        }
         let original = presented.encoded();
-        let mut extra = presented.text.len();
         for found in found {
-            extra = extra.saturating_sub(found.placeholder.len());
             presented.text = presented
                 .text
                 .replace(&found.placeholder, found.real(shared).await?.expose());
         }
         if presented.basic {
             let encoded = presented.encoded();
-            if extra <= MAX_BASIC_EXTRA_BYTES {
-                self.redactions.add_basic(&encoded, &original);
-            }
+            self.redactions.add_basic(&encoded, &original);
             presented.text = format!("Basic {encoded}");
         }
         let mut value = HeaderValue::try_from(presented.text)

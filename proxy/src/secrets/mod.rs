@@ -31,7 +31,7 @@ use std::sync::Arc;
 
 use belljar_policy::HostName;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::http::request;
+use hyper::http::{request, response};
 use hyper::{Method, Response};
 
 use crate::audit::{Log, Record};
@@ -148,6 +148,32 @@ impl Vault {
             secrets,
             redactions: &self.redactions,
         })
+    }
+
+    /// Readies a request that the host's proxy reads, and that carries its `credentials`. Its error
+    /// pages may quote them, so the response must go through [`scrub`](Self::scrub).
+    pub fn conceal(
+        &self,
+        credentials: &HeaderValue,
+        head: &mut request::Parts,
+    ) -> Result<(), Refusal> {
+        let encoded = credentials
+            .to_str()
+            .unwrap_or_default()
+            .rsplit(' ')
+            .next()
+            .unwrap_or_default();
+        if encoded.is_empty() || !self.redactions.add("the host's proxy", encoded, "x") {
+            return Err(Refusal::bad_gateway(
+                "the password of the host's proxy cannot be kept from the guest",
+            ));
+        }
+        scrub::prepare_request(&mut head.headers);
+        Ok(())
+    }
+
+    pub fn scrub(&self, head: &mut response::Parts, body: Body) -> Result<Body, Refusal> {
+        scrub::scrub_response(head, body, &self.redactions)
     }
 
     /// Starts to look for leaks in what `attempt` sends to `target`.

@@ -213,8 +213,8 @@ impl Secret {
     /// swapped out of the answer.
     fn admit(&self, real: Sensitive, placeholder: &str) -> Result<Sensitive, SecretFault> {
         let real = usable(real)?;
-        self.redactions.add(&self.name, real.expose(), placeholder);
-        Ok(real)
+        let added = self.redactions.add(&self.name, real.expose(), placeholder);
+        added.then_some(real).ok_or(SecretFault::Churning)
     }
 
     fn unavailable(&self, fault: &SecretFault) -> Refusal {

@@ -21,6 +21,9 @@ const MAX_SOURCE_BYTES: u64 = 1 << 20;
 /// A command's output is reused for this many times as long as the command took. A cheap command
 /// is thus always fresh, and one that calls a server or prompts the user runs seldom.
 const REUSE_FACTOR: u32 = 50;
+/// A command that has given a new value this many times in a row mints one on each run. Every value
+/// has to be remembered, so such a command's output is reused for as long as any.
+const MINTING_RUNS: u32 = 8;
 const MAX_REUSE: Duration = Duration::from_mins(5);
 
 /// Secret text. It has no `Debug` or `Display`, so it cannot end up in a message by accident.
@@ -60,6 +63,9 @@ pub enum SecretFault {
     /// The command hung.
     #[error("its command did not finish in {0:?}")]
     TimedOut(Duration),
+    /// It has had more values of late than can be swapped out of responses.
+    #[error("its value has changed too many times in the last hours")]
+    Churning,
     /// There is nothing in it.
     #[error("it is empty")]
     Empty,
@@ -77,7 +83,7 @@ impl SecretFault {
         match self {
             Self::File(_, error) | Self::Spawn(_, error) => error.kind() == io::ErrorKind::NotFound,
             Self::Unset(_) | Self::Failed(..) | Self::Empty | Self::NoField(_) => true,
-            Self::TimedOut(_) | Self::Malformed(_) => false,
+            Self::TimedOut(_) | Self::Churning | Self::Malformed(_) => false,
         }
     }
 }
@@ -87,9 +93,15 @@ pub(super) struct Source {
     pub env: Env,
     field: Option<String>,
     deadline: Duration,
-    /// A command's last output, and until when it is reused.
-    output: Mutex<Option<(Sensitive, Instant)>>,
+    output: Mutex<Option<Output>>,
     stale: AtomicBool,
+}
+
+/// What a command gave when it last ran.
+struct Output {
+    text: Sensitive,
+    reused_until: Instant,
+    changes_in_a_row: u32,
 }
 
 /// The file that `spec` is read from, if it is one, given the host's variables.
@@ -171,15 +183,31 @@ impl Source {
     async fn output_of(&self, words: &[String]) -> Result<Sensitive, SecretFault> {
         // Held over the run, so that a burst of requests starts the command once.
         let mut last = self.output.lock().await;
-        last.take_if(|(_, until)| self.stale.swap(false, Relaxed) || *until <= Instant::now());
-        if let Some((output, _)) = &*last {
-            return Ok(output.clone());
+        if self.stale.swap(false, Relaxed)
+            && let Some(last) = &mut *last
+        {
+            last.reused_until = Instant::now();
+        }
+        if let Some(last) = last
+            .as_ref()
+            .filter(|last| Instant::now() < last.reused_until)
+        {
+            return Ok(last.text.clone());
         }
         let started = Instant::now();
-        let output = self.run(words).await?;
-        let until = Instant::now() + (started.elapsed() * REUSE_FACTOR).min(MAX_REUSE);
-        *last = Some((output.clone(), until));
-        Ok(output)
+        let text = self.run(words).await?;
+        let changed = last.as_ref().filter(|last| last.text != text);
+        let changes_in_a_row = changed.map_or(0, |last| last.changes_in_a_row.saturating_add(1));
+        let reuse = match changes_in_a_row {
+            MINTING_RUNS.. => MAX_REUSE,
+            _ => (started.elapsed() * REUSE_FACTOR).min(MAX_REUSE),
+        };
+        *last = Some(Output {
+            text: text.clone(),
+            reused_until: Instant::now() + reuse,
+            changes_in_a_row,
+        });
+        Ok(text)
     }
 
     async fn run(&self, words: &[String]) -> Result<Sensitive, SecretFault> {

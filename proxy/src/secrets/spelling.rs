@@ -11,9 +11,12 @@ pub(super) fn spellings(value: &str) -> Vec<Vec<u8>> {
     let mut all = vec![
         value.to_owned(),
         url.replace("%2F", "/"),
+        url.replace("%7E", "~"),
         url,
         form,
         json.replace('/', r"\/"),
+        json.replace('+', r"\u002B"), // .NET
+        json.replace('=', r"\u003d"), // Gson
         json,
         hex(value.as_bytes()),
     ];

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::header::PROXY_AUTHORIZATION;
+use hyper::header::{HeaderValue, PROXY_AUTHORIZATION};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::{self, connect::Connected};
@@ -100,6 +100,11 @@ impl Client {
         Self { pool, route }
     }
 
+    /// What each request carries for the host's proxy to read.
+    pub fn relay_credentials(&self) -> Option<&HeaderValue> {
+        self.route.relay.as_ref()?.basic_auth()
+    }
+
     pub async fn send(
         &self,
         mut request: Request<Body>,
@@ -108,7 +113,7 @@ impl Client {
         self.route
             .private
             .fetch_or(reach == Reach::Private, Relaxed);
-        if let Some(credentials) = self.route.relay.as_ref().and_then(Intercept::basic_auth) {
+        if let Some(credentials) = self.relay_credentials() {
             request
                 .headers_mut()
                 .insert(PROXY_AUTHORIZATION, credentials.clone());

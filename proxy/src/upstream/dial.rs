@@ -155,9 +155,10 @@ impl Dialer {
             Refusal::bad_gateway(format!("the host's proxy {}: {cause}", relay.uri()))
         };
         self.in_time("connecting to the host's proxy", async {
-            // Behind a proxy, outside names often do not resolve. Those that do are checked.
-            if let Ok(found) = self.lookup(target).await {
-                self.checked(target, &found, reach)?;
+            // Behind a proxy, outside names often do not resolve. Those that do are checked,
+            // and as the proxy picks an address for itself, each of them has to be open.
+            for ip in self.lookup(target).await.unwrap_or_default() {
+                self.checked(target, &[ip], reach)?;
             }
             let (encrypted, usual_port) = match relay.uri().scheme_str() {
                 Some("http") => (false, HTTP_PORT),

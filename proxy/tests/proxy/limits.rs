@@ -69,6 +69,23 @@ async fn headers_past_the_limit_get_a_431() {
 }
 
 #[tokio::test]
+async fn a_refusal_quotes_little_of_the_guest() {
+    let rig = Rig::new(ALLOW, Mock::ok().port).await;
+    let reply = rig
+        .raw(
+            "api.test",
+            80,
+            &format!("GET / HTTP/1.1\r\nHost: {}\r\n\r\n", "é".repeat(30_000)),
+        )
+        .await;
+    assert!(
+        reply.contains("another host") && reply.len() < 2000,
+        "{} bytes",
+        reply.len()
+    );
+}
+
+#[tokio::test]
 async fn what_does_not_fit_in_the_log_is_refused() {
     let mock = Mock::ok();
     let rig = Rig::with(ALLOW, mock.port, |config| config.limits.audit_bytes = 2000).await;

@@ -146,6 +146,33 @@ async fn ask_holds_until_it_is_answered_once_always_or_never() {
 }
 
 #[tokio::test]
+async fn always_on_a_narrowed_host_lifts_none_of_its_limits() {
+    let policy = "network = { mode = 'ask', allow = [{ host = 'git.test', repos = ['me/app'], push = [] }] }";
+    let rig = Rig::new(policy, Mock::ok().port).await;
+    answered(&rig, "git.test", Answer::Always)
+        .await
+        .expect(200, "ok");
+    rig.get(Wire::Http1, "git.test", "/")
+        .await
+        .expect(200, "ok");
+    rig.fetch(
+        "git.test",
+        request("POST", "/me/app.git/git-receive-pack", &[]),
+    )
+    .await
+    .expect(403, "only fetches");
+
+    let mut suggestion = Suggestion::new(&parse_policy(policy));
+    rig.records()
+        .iter()
+        .for_each(|record| suggestion.add(record));
+    assert!(
+        suggestion.to_string().contains(r#"paths = ["/"]"#),
+        "{suggestion}"
+    );
+}
+
+#[tokio::test]
 async fn a_new_rule_releases_all_that_was_held_for_it() {
     let mock = Mock::ok();
     let rig = Rig::new(ASK, mock.port).await;
@@ -218,7 +245,16 @@ async fn a_package_index_allows_the_downloads_that_it_redirects_to() {
     rig.get(Wire::Http1, "other.test", "/files/a.deb")
         .await
         .expect(403, "no rule");
-    rig.get(Wire::Http1, "api.test", "/pool/a.deb").await;
+    rig.fetch(
+        "api.test",
+        request(
+            "GET",
+            "/pool/a.deb",
+            &[("x-outside-url", "https://evil.test")],
+        ),
+    )
+    .await;
+    assert!(!mock.seen()[0].headers.contains_key("x-outside-url"));
     rig.get(Wire::Http1, "other.test", "/files/a.deb")
         .await
         .expect(302, "moved");

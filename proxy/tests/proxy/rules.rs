@@ -211,6 +211,9 @@ async fn a_narrowed_rule_lets_only_its_methods_and_paths_through() {
             request("GET", "/v1/../admin", &[]),
             request("GET", "/v1/%2e%2e/admin", &[]),
             request("GET", "/v1/..%2fadmin", &[]),
+            request("GET", "/v1/a?_method=DELETE", &[]),
+            request("GET", "/v1/a", &[("x_http_method_override", "DELETE")]),
+            request("GET", "/v1/a", &[("x-forwarded-host", "other.test")]),
             request("GET", "/v1/a", &[("x-http-method-override", "DELETE")]),
         ] {
             guest.fetch(refused).await.expect(403, "blocked api.test");

@@ -136,7 +136,7 @@ async fn only_authentication_headers_are_swapped() {
 }
 
 #[tokio::test]
-async fn a_secret_is_not_sent_in_the_clear_or_in_a_query() {
+async fn a_secret_is_not_sent_in_the_clear_in_a_query_or_amid_padding() {
     let mock = Mock::ok();
     let (rig, placeholder) = rig(&mock).await;
     let mut guest = rig.connect(Wire::PlainHttp1, "api.test").await;
@@ -147,6 +147,10 @@ async fn a_secret_is_not_sent_in_the_clear_or_in_a_query() {
     rig.get(Wire::Http1, "api.test", &format!("/?api_key={placeholder}"))
         .await
         .expect(403, "only swapped in headers");
+    let padded = format!("{}{placeholder}", "a ".repeat(50));
+    rig.fetch("api.test", request("GET", "/", &[("x-api-key", &padded)]))
+        .await
+        .expect(403, "too much beside");
     assert_eq!(mock.connections(), 0);
 }
 

@@ -48,6 +48,7 @@ async fn an_allowed_name_does_not_lead_to_the_host_or_its_surroundings() {
         ("127.0.0.1 ::1", "a loopback address"),
         ("::ffff:127.0.0.1", "a loopback address"),
         ("169.254.169.254", "metadata address"),
+        ("203.0.113.8 127.0.0.1", "a loopback address"),
         ("fe80::1", "a link-local address"),
         ("203.0.113.7", "the host's own addresses"),
     ] {
@@ -164,6 +165,15 @@ async fn a_refusal_by_the_hosts_proxy_is_a_502_without_its_password() {
     let reply = rig.get(Wire::Http1, "exact.test", "/").await;
     reply.expect(502, "the host's proxy gave no tunnel: it answered 407");
     assert!(!reply.text().contains("me:pw"));
+}
+
+#[tokio::test]
+async fn an_error_page_of_the_hosts_proxy_does_not_show_its_password() {
+    let relay = crate::protocols::canned("HTTP/1.1 400 Bad\r\n\r\nYou sent: Basic bWU6cHc=.");
+    let rig = Rig::with(ALLOW, relay.port, through(&relay)).await;
+    rig.get(Wire::PlainHttp1, "exact.test", "/")
+        .await
+        .expect(400, "Basic xxxxxxxx.");
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@ mod websocket;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
@@ -18,9 +19,11 @@ use crate::lock;
 pub(super) use body::{prepare_request, scrub_response};
 pub(crate) use websocket::WebSocketScrubber;
 
-/// How many of one secret's earlier values are still swapped out.
-const MAX_VALUES: usize = 64;
-/// The same for whole `Basic` credentials. Older ones are still caught by their value's spellings.
+/// How many values of one secret are swapped out. The guest can hasten rotation, so one is only
+/// forgotten when it has long been out of use. Until then no new one is taken on.
+const MAX_VALUES: usize = 512;
+const OUT_OF_USE: Duration = Duration::from_hours(6);
+/// How many whole `Basic` credentials are kept. Older ones are caught by their value's spellings.
 const MAX_CREDENTIALS: usize = 16;
 /// Past this, a full automaton would take megabytes.
 const MAX_DFA_BYTES: usize = 4096;
@@ -31,7 +34,7 @@ pub(crate) struct Redactions(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    values: VecDeque<Swap>,
+    values: Vec<Swap>,
     credentials: VecDeque<Swap>,
     needles: Arc<Needles>,
 }
@@ -40,21 +43,57 @@ struct Swap {
     secret: String,
     real: String,
     stand_in: String,
+    used: Instant,
+}
+
+impl Swap {
+    fn new(secret: &str, real: &str, placeholder: &str) -> Self {
+        let stand_in = placeholder.chars().cycle().take(real.len()).collect();
+        Self {
+            secret: secret.to_owned(),
+            real: real.to_owned(),
+            stand_in,
+            used: Instant::now(),
+        }
+    }
 }
 
 impl Redactions {
-    /// Must come before `real` is sent anywhere.
-    pub(super) fn add(&self, secret: &str, real: &str, placeholder: &str) {
+    /// Must come before `real` is sent anywhere. If this returns false, it must not be sent.
+    #[must_use]
+    pub(super) fn add(&self, secret: &str, real: &str, placeholder: &str) -> bool {
         let mut state = lock(&self.0);
-        if remember(&mut state.values, MAX_VALUES, secret, real, placeholder) {
-            state.rebuild();
+        if let Some(known) = state.values.iter_mut().find(|swap| swap.real == real) {
+            known.used = Instant::now();
+            return true;
         }
+        let is_full = |state: &State| {
+            state
+                .values
+                .iter()
+                .filter(|swap| swap.secret == secret)
+                .count()
+                >= MAX_VALUES
+        };
+        if is_full(&state) {
+            state
+                .values
+                .retain(|swap| swap.secret != secret || swap.used.elapsed() < OUT_OF_USE);
+        }
+        if is_full(&state) {
+            return false;
+        }
+        state.values.push(Swap::new(secret, real, placeholder));
+        state.rebuild();
+        true
     }
 
     /// Has the Base64 that was sent come back as just what the guest had sent in its place.
     pub(super) fn add_basic(&self, sent: &str, original: &str) {
         let mut state = lock(&self.0);
-        if remember(&mut state.credentials, MAX_CREDENTIALS, "", sent, original) {
+        if state.credentials.iter().all(|swap| swap.real != sent) {
+            state.credentials.push_front(Swap::new("", sent, original));
+            state.credentials.truncate(MAX_CREDENTIALS);
             state.rebuild();
         }
     }
@@ -75,32 +114,6 @@ impl Redactions {
     }
 }
 
-/// Makes the swap the newest of its secret's, and returns whether it is new.
-fn remember(
-    swaps: &mut VecDeque<Swap>,
-    limit: usize,
-    secret: &str,
-    real: &str,
-    placeholder: &str,
-) -> bool {
-    let known = swaps
-        .iter()
-        .position(|swap| swap.real == real)
-        .and_then(|at| swaps.remove(at));
-    let is_new = known.is_none();
-    swaps.push_front(known.unwrap_or_else(|| Swap {
-        secret: secret.to_owned(),
-        real: real.to_owned(),
-        stand_in: placeholder.chars().cycle().take(real.len()).collect(),
-    }));
-    let mut kept = 0;
-    swaps.retain(|swap| {
-        kept += usize::from(swap.secret == secret);
-        swap.secret != secret || kept <= limit
-    });
-    is_new
-}
-
 impl State {
     fn rebuild(&mut self) {
         let values = self.values.iter().flat_map(|swap| {
@@ -117,9 +130,10 @@ impl State {
 }
 
 struct Needles {
-    /// What to find, in lower case and in order, with what to put in its place.
+    /// What to find, in lower case, with what to put in its place.
     swaps: Vec<(Vec<u8>, Vec<u8>)>,
     longest: usize,
+    only_token_bytes: bool,
     matcher: Option<AhoCorasick>,
 }
 
@@ -151,6 +165,7 @@ impl Needles {
             .build(swaps.iter().map(|(real, _)| real));
         Self {
             longest: lengths().max().unwrap_or(0),
+            only_token_bytes: swaps.iter().all(|(real, _)| real.iter().all(is_token_byte)),
             matcher: matcher.ok(),
             swaps,
         }
@@ -184,21 +199,27 @@ impl Needles {
         settled
     }
 
-    /// The first offset, from `from` on, after which `bytes` are the start of a longer needle.
+    /// Where the last word of `bytes` starts, from `from` on, as far as a needle could span it.
+    ///
+    /// This must not depend on what the values are. If only a true start of one were held back, a
+    /// guest that has a server send its guesses could read a value off the way that they arrive.
     fn open_tail(&self, bytes: &[u8], from: usize) -> usize {
         let first = from.max(bytes.len().saturating_sub(self.longest));
-        let tail = bytes.get(first..).unwrap_or_default().to_ascii_lowercase();
-        let opens = |start: &[u8]| {
-            let after = self
-                .swaps
-                .partition_point(|(real, _)| real.as_slice() <= start);
-            self.swaps
-                .get(after)
-                .is_some_and(|(real, _)| real.starts_with(start))
+        let ends_word = |byte: &u8| {
+            if self.only_token_bytes {
+                !is_token_byte(byte)
+            } else {
+                byte.is_ascii_control()
+            }
         };
-        let offset = (0..tail.len()).find(|&offset| tail.get(offset..).is_some_and(opens));
-        offset.map_or(bytes.len(), |offset| first + offset)
+        let tail = bytes.get(first..).unwrap_or_default();
+        first + tail.iter().rposition(ends_word).map_or(0, |at| at + 1)
     }
+}
+
+/// What tokens and their encodings are made of. A password may hold anything but a control.
+fn is_token_byte(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || br"-_.+/=~%:\".contains(byte)
 }
 
 #[cfg(test)]

@@ -15,12 +15,12 @@ use super::stream::Scrubber;
 use super::*;
 use crate::BoxError;
 
-const REAL: &str = "real/Made+Up=secret?0123456789";
+const REAL: &str = "real/Made+Up=secret~0123456789";
 const PLACEHOLDER: &str = "PLACEHOLDERplaceholderPLACEHOL";
 
 fn redactions() -> Arc<Redactions> {
     let redactions = Arc::<Redactions>::default();
-    redactions.add("T", REAL, PLACEHOLDER);
+    assert!(redactions.add("T", REAL, PLACEHOLDER));
     redactions
 }
 
@@ -101,11 +101,15 @@ fn any_value_in_any_pieces_is_swapped_and_nothing_else_changes() {
         let random = &mut Rng::with_seed(seed);
         // Two letters make values that overlap themselves.
         let real: String = (0..random.usize(8..24))
-            .map(|_| random.char('a'..='b'))
+            .map(|_| {
+                random
+                    .choice(['a', if seed % 2 == 0 { 'b' } else { '!' }])
+                    .unwrap()
+            })
             .collect();
         let placeholder = "P".repeat(real.len());
         let redactions = Arc::<Redactions>::default();
-        redactions.add("T", &real, &placeholder);
+        assert!(redactions.add("T", &real, &placeholder));
         let sent = text(random, &real);
         let got = stream(&redactions, &cut(random, sent.as_bytes()));
         assert_eq!(got, sent.replace(&real, &placeholder), "seed {seed}");
@@ -126,9 +130,11 @@ fn encoded_values_are_swapped_too() {
         }
     }
     for encoded in [
-        "real%2FMade%2BUp%3Dsecret%3F0123456789",
-        "real%2fMade%2bUp%3dsecret%3f0123456789",
-        r"real\/Made+Up=secret?0123456789",
+        "real%2FMade%2BUp%3Dsecret%7E0123456789",
+        "real%2fMade%2bUp%3dsecret%7e0123456789",
+        r"real\/Made+Up=secret~0123456789",
+        r"real/Made\u002BUp=secret~0123456789",
+        r"real/Made+Up\u003dsecret~0123456789",
         &REAL.to_uppercase(),
     ] {
         assert!(swapped(encoded).starts_with(PLACEHOLDER), "{encoded}");
@@ -138,17 +144,27 @@ fn encoded_values_are_swapped_too() {
 }
 
 #[test]
-fn only_what_could_start_a_value_is_held_back() {
-    let mut scrubber = Scrubber::new(redactions());
-    assert_eq!(scrubber.feed(b"data: real\n\n", false), b"data: real\n\n");
-    assert_eq!(scrubber.feed(b"data: real", false), b"data: ");
+fn what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one() {
+    let passed = |text: &str| {
+        Scrubber::new(redactions())
+            .feed(text.as_bytes(), false)
+            .len()
+    };
+    assert_eq!(passed("data: real\n\n"), 12);
+    assert_eq!(passed(r#"{"a":"real"}"#), 12);
+    for len in 1..REAL.len() {
+        assert_eq!(
+            passed(&format!("is {}", &REAL[..len])),
+            passed(&format!("is {}", "x".repeat(len)))
+        );
+    }
 }
 
 #[test]
 fn a_value_that_rotates_mid_stream_is_swapped_and_so_is_the_old_one() {
     let redactions = redactions();
     let mut scrubber = Scrubber::new(Arc::clone(&redactions));
-    redactions.add("T", &format!("{REAL}-longer"), PLACEHOLDER);
+    assert!(redactions.add("T", &format!("{REAL}-longer"), PLACEHOLDER));
     let got = [
         scrubber.feed(format!("{REAL} {REAL}").as_bytes(), false),
         scrubber.feed(b"-longer", true),
@@ -160,16 +176,14 @@ fn a_value_that_rotates_mid_stream_is_swapped_and_so_is_the_old_one() {
 }
 
 #[test]
-fn one_secrets_rotations_do_not_push_another_out() {
+fn rotation_cannot_push_a_recent_value_out() {
     let redactions = redactions();
-    for round in 0..=MAX_VALUES {
-        redactions.add("OTHER", &format!("rotated-{round:03}"), "otherotherX");
-    }
-    assert_eq!(
-        redactions.apply_to_text(&format!("{REAL} rotated-001")),
-        format!("{PLACEHOLDER} otherotherX")
-    );
-    assert_eq!(lock(&redactions.0).values.len(), MAX_VALUES + 1);
+    let earlier = (1..MAX_VALUES).map(|round| Swap::new("T", &format!("rotated-{round}"), "x"));
+    lock(&redactions.0).values.extend(earlier);
+    assert!(!redactions.add("T", "one-too-many", PLACEHOLDER));
+    assert!(redactions.add("T", REAL, PLACEHOLDER));
+    assert!(redactions.add("OTHER", "another-secret", PLACEHOLDER));
+    assert_eq!(redactions.apply_to_text(REAL), PLACEHOLDER);
 }
 
 #[tokio::test]
