@@ -22,6 +22,7 @@ pub(crate) use self::control::{Controller, Request};
 use self::notices::Notices;
 pub use self::ports::Publish;
 use self::ports::{Bound, Ports};
+pub(crate) use self::sources::withhold;
 use crate::guest::{EgressHandler, Guest};
 use crate::start::{Context, permit};
 use crate::{Builder, Result, Stream};

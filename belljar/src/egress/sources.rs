@@ -3,10 +3,11 @@
 //! A file in a share would give the value away. Worse, the guest could turn it into a link to any
 //! other file of the user's, or rewrite a command that the host then runs.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::SecretSource;
 use belljar_policy::paths::{Disposition, PathRules};
+use belljar_policy::{SecretKind, SecretSource};
 use belljar_proxy::{Config, secret_file};
 
 use crate::builder::Options;
@@ -16,6 +17,29 @@ struct Shares {
     workspace: PathBuf,
     rules: Option<PathRules>,
     volumes: Vec<PathBuf>,
+}
+
+/// Drops the variables that were passed to the guest although they are a secret's. It has to come
+/// before the options are stored or sent: that a placeholder would win in the end is not enough.
+pub(crate) fn withhold(options: &mut Options) {
+    const AWS: [&str; 3] = [
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+    ];
+    for (secret, spec) in &options.policy.secrets {
+        let mut names = vec![secret.as_str()];
+        if let SecretSource::Variable(variable) = &spec.source {
+            names.push(variable);
+        }
+        names.extend(AWS.iter().filter(|_| spec.kind == SecretKind::Aws));
+        options.env.retain(|(name, value)| {
+            let (name, value) = (OsString::from(name.clone()), OsString::from(value.clone()));
+            // The user may stand in for an optional secret with a value that the host does not have.
+            let stands_in = spec.optional && std::env::var_os(&name) != Some(value);
+            stands_in || !names.iter().any(|known| name == **known)
+        });
+    }
 }
 
 pub(super) fn keep_from_guest(options: &Options, config: &mut Config) -> Result<()> {
@@ -37,34 +61,48 @@ pub(super) fn keep_from_guest(options: &Options, config: &mut Config) -> Result<
     for (name, secret) in &config.policy.secrets {
         let mut paths = Vec::from_iter(secret_file(secret, &config.env));
         if let SecretSource::Command(words) = &secret.source {
-            // The command runs in `/`.
+            // A path can be a whole word, or part of a script or an option. The command runs in `/`.
+            let parts = words.iter().flat_map(|word| {
+                word.split(|c: char| c.is_whitespace() || "=:'\"<;()".contains(c))
+            });
+            let named = words
+                .iter()
+                .map(String::as_str)
+                .chain(parts.filter(|part| part.starts_with('/')));
             paths.extend(
-                words
-                    .iter()
-                    .filter(|word| word.contains('/'))
-                    .map(|word| Path::new("/").join(word)),
+                named
+                    .filter(|text| text.contains('/'))
+                    .map(|text| Path::new("/").join(text)),
             );
         }
-        if let Some(path) = paths.into_iter().find(|path| shares.reach(path)) {
+        if let Some(path) = paths.into_iter().find(|path| shares.hold(path)) {
             return Err(Error::SecretShared {
                 name: name.clone(),
                 path,
             });
         }
     }
-    // An activated virtual environment, or `node_modules/.bin`, puts the workspace on the path.
-    if let Some(path) = config.env.get_mut("PATH") {
-        let is_safe = |dir: &&str| dir.starts_with('/') && !shares.reach(Path::new(dir));
-        *path = path
+    // A virtual environment or direnv puts the workspace on `PATH`, `PYTHONPATH` and the like.
+    config.env.retain(|name, value| {
+        let is_safe = |item: &&str| !(item.starts_with('/') && shares.hold(Path::new(item)));
+        if name.starts_with("SSL_CERT_") || value.split(':').all(|item| is_safe(&item)) {
+            return true;
+        }
+        *value = value
             .split(':')
             .filter(is_safe)
             .collect::<Vec<_>>()
             .join(":");
-    }
+        !value.is_empty()
+    });
     Ok(())
 }
 
 impl Shares {
+    fn hold(&self, path: &Path) -> bool {
+        self.reach(path) || path.canonicalize().is_ok_and(|real| real == self.workspace)
+    }
+
     /// Whether the guest can see `path`, or change any step on the way to it.
     fn reach(&self, path: &Path) -> bool {
         let Ok(path) = std::path::absolute(path) else {

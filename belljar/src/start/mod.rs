@@ -69,6 +69,7 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
     }
     launch.options.workspace = workspace;
     crate::config::confine(&mut launch.options.policy)?;
+    crate::egress::withhold(&mut launch.options);
     let options = &launch.options;
     let boot_timeout = boot_timeout()?;
     let plan = machine::Plan::new(options, &*reporter)?;

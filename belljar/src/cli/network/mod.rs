@@ -6,7 +6,7 @@ mod watch;
 use anyhow::Result;
 use belljar::egress::{AddHost, Publish, SshHost};
 use belljar::policy::{Document, HostPattern, Mode, Rule, SecretFlag};
-use belljar::{Builder, Finished, Name};
+use belljar::{Builder, Dirs, Finished, Name, config, printable};
 use clap::{Args, Subcommand};
 
 use crate::{output, sandboxes};
@@ -89,6 +89,9 @@ pub enum Command {
     Watch(watch::Watch),
     /// Allow a host in a running sandbox
     Allow {
+        /// Also allow it in later sandboxes in the same directory
+        #[arg(long)]
+        save: bool,
         name: Name,
         /// a.com, a.com:5432 or *.a.com
         host: Rule,
@@ -107,7 +110,7 @@ impl Command {
         match self {
             Self::Audit(audit) => audit.run()?,
             Self::Watch(watch) => watch.run().await?,
-            Self::Allow { name, host } => allow(&name, host).await?,
+            Self::Allow { save, name, host } => allow(&name, host, save).await?,
             Self::Port { name, ports } => {
                 let ports = sandboxes::open(&name)?.publish(ports).await?;
                 output::line(format_args!("127.0.0.1:{}", ports.host))?;
@@ -117,9 +120,27 @@ impl Command {
     }
 }
 
-async fn allow(name: &Name, rule: Rule) -> Result<()> {
-    sandboxes::open(name)?.allow(rule.clone()).await?;
-    output::say(&format!("{name} may now reach {rule}"));
+async fn allow(name: &Name, rule: Rule, save: bool) -> Result<()> {
+    let sandbox = sandboxes::open(name)?;
+    match sandbox.allow(rule.clone()).await {
+        Ok(()) => output::say(&format!("{name} may now reach {rule}")),
+        Err(belljar::Error::NotRunning(_)) if save => {}
+        Err(belljar::Error::NotRunning(_)) => {
+            anyhow::bail!(
+                "{name} is not running. To allow {rule} in later sandboxes in its directory, add --save"
+            )
+        }
+        Err(error) => return Err(error.into()),
+    }
+    if save {
+        let workspace = sandbox.summary()?.workspace;
+        let file = config::save_allow(&Dirs::from_env()?, workspace.as_ref(), &rule)?;
+        output::say(&format!(
+            "later sandboxes in {} may reach {rule}; it is saved in {}",
+            printable(workspace),
+            printable(file)
+        ));
+    }
     Ok(())
 }
 
