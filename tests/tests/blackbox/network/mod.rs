@@ -1,9 +1,21 @@
 //! Rules, secrets, modes and ports.
 
+mod git;
+mod modes;
+mod ports;
+mod rules;
+mod secrets;
+mod slow;
+
 use std::path::PathBuf;
 
 use belljar_tests::Scratch;
 use serde_json::Value;
+
+/// A made-up secret.
+const TOKEN: &str = "tok_madeUpMadeUpMadeUp0123456789";
+/// `x:TOKEN`, as `Basic` carries it.
+const TOKEN_IN_BASIC: &str = "Basic eDp0b2tfbWFkZVVwTWFkZVVwTWFkZVVwMDEyMzQ1Njc4OQ==";
 
 /// `belljar audit --json`.
 pub fn audit(scratch: &Scratch, name: &str) -> Vec<Value> {
@@ -25,4 +37,14 @@ pub fn forge(scratch: &Scratch) -> PathBuf {
          git clone -q --bare . ../forge/me/app.git && git clone -q --bare . ../forge/me/lib.git",
     );
     scratch.outside("forge")
+}
+
+/// Writes a policy file outside the workspace, and returns the flag that names it.
+fn policy(scratch: &Scratch, text: &str) -> String {
+    format!(
+        "--policy={}",
+        scratch
+            .write(scratch.outside("policy.toml"), text)
+            .display()
+    )
 }

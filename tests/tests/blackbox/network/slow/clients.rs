@@ -1,0 +1,64 @@
+//! Clients with trust stores, and ideas about proxies, of their own.
+
+use belljar_tests::Scratch;
+use belljar_tests::mocks::{Mock, reply};
+
+use super::with_clients;
+use crate::network::TOKEN;
+
+#[test]
+fn node_requests_gh_and_a_jvm_reach_the_mock_with_no_proxy_variable() {
+    let scratch = Scratch::new();
+    let mock = Mock::start(|request| {
+        let answer = serde_json::json!({ "seen": request.header("authorization") });
+        reply(
+            200,
+            &[("content-type", "application/json")],
+            answer.to_string(),
+        )
+    });
+    scratch.write(
+        "fetch.mjs",
+        "const authorization = `Bearer ${process.env.GH_TOKEN}`;
+         const response = await fetch('https://api.github.com/node', { headers: { authorization } });
+         console.log('node', (await response.json()).seen === authorization);",
+    );
+    scratch.write(
+        "get.py",
+        "import os, requests
+authorization = 'Bearer ' + os.environ['GH_TOKEN']
+response = requests.get('https://api.github.com/requests', headers={'Authorization': authorization})
+print('requests', response.json()['seen'] == authorization)",
+    );
+    let ran = mock
+        .behind(&["api.github.com"], with_clients(&scratch))
+        .args(["--secret=GH_TOKEN@api.github.com", "--env=GH_NO_UPDATE_NOTIFIER=1", "--env=GH_TELEMETRY=false"])
+        .env("GH_TOKEN", TOKEN)
+        // keytool is the one program of a JRE that fetches a URL. That the answer is no CRL does not matter.
+        .sh(r#"test -z "$https_proxy$HTTPS_PROXY$all_proxy$ALL_PROXY"
+               node fetch.mjs
+               python3 get.py
+               test "$(gh api gh --jq .seen)" = "token $GH_TOKEN" && echo gh
+               /usr/lib/jvm/default-java/bin/keytool -J-Xint -printcrl -file https://api.github.com/jvm >&2 || true
+               openssl s_client -connect api.github.com:443 -x509_strict -verify_return_error \
+                   -verify_hostname api.github.com < /dev/null >&2 && echo strict"#)
+        .output();
+    assert_eq!(ran.success(), "node true\nrequests True\ngh\nstrict\n");
+    for (path, scheme) in [
+        ("/node", "Bearer"),
+        ("/requests", "Bearer"),
+        ("/gh", "token"),
+    ] {
+        assert_eq!(
+            mock.request(path).header("authorization"),
+            format!("{scheme} {TOKEN}")
+        );
+    }
+    assert!(
+        mock.seen()
+            .iter()
+            .any(|seen| seen.header("user-agent").starts_with("Java/")),
+        "{}",
+        ran.stderr
+    );
+}
