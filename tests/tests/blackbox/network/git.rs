@@ -26,6 +26,7 @@ fn an_ssh_remote_works_with_a_bound_token_and_pushes_keep_to_their_limits() {
         .behind(&["git.test"], scratch.run())
         .arg(policy(&scratch, rules))
         .env("T", TOKEN)
+        .deadline(600)
         // The file is large enough for git to probe first, and then stream its pack.
         .sh(
             "git clone -q git@git.test:me/app.git /tmp/app && cd /tmp/app
