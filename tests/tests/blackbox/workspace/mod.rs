@@ -5,6 +5,7 @@ mod git;
 mod holds;
 mod planting;
 mod review;
+mod slow;
 
 use belljar_tests::Scratch;
 

@@ -1,0 +1,63 @@
+//! The file server under many files and many requests.
+
+use std::fs;
+
+use belljar_tests::{Belljar, Scratch, tools};
+
+#[test]
+fn fifty_thousand_files_are_all_listed_and_thousands_open_with_few_descriptors() {
+    let scratch = Scratch::new();
+    for number in 0..50_000 {
+        scratch.write(format!("{}/{number}", number % 7), "");
+    }
+    let script = r#"find . -type f | wc -l
+            ulimit -n 4000
+            python3 -c 'files = [open(f"0/{n}", "r+b", 0) for n in range(0, 21000, 7)]
+print(sum(file.write(b"x") for file in files))'"#;
+    let limited = Belljar::from(scratch.command("sh"))
+        .args(["-c", r#"ulimit -n 1024 && exec "$@""#, "sh"])
+        .arg(tools::binary())
+        .args(["run", "--vmm", &tools::vmm()]);
+    assert_eq!(
+        limited.sh(script).deadline(900).output().success(),
+        "50000\n3000\n"
+    );
+}
+
+#[test]
+fn the_hosts_memory_levels_off_over_twenty_thousand_listings() {
+    let scratch = Scratch::new();
+    for number in 0..10 {
+        scratch.write(format!("d/file{number}"), "");
+    }
+    let script = r#"exec python3 -uc 'import os, sys
+for line in sys.stdin:
+    assert all(len(os.listdir("d")) == 10 for _ in range(int(line)))
+    print("listed", line, end="")'"#;
+    let mut running = scratch.run().sh(script).deadline(1800).start();
+    // The guest's memory is shared, so it is no part of this figure.
+    let mut private_kib_after = |listings: u32| {
+        running.write(&format!("{listings}\n"));
+        running.expect(&format!("listed {listings}\n"));
+        let status = |pid| fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        let ours = running
+            .descendants()
+            .into_iter()
+            .map(status)
+            .filter(|text| !text.contains("qemu"));
+        let kib = |text: String| {
+            let line = text.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+            line.unwrap()
+                .trim_end_matches("kB")
+                .trim()
+                .parse::<u64>()
+                .unwrap()
+        };
+        ours.map(kib).sum::<u64>()
+    };
+    let (early, late) = (private_kib_after(2_000), private_kib_after(18_000));
+    assert!(
+        early > 0 && late < early + 512,
+        "{early} KiB, then {late} KiB"
+    );
+}
