@@ -29,9 +29,9 @@ fn git_and_a_python_test_suite_work_in_a_real_repository() {
 
     let output = scratch.guest(
         r#"test "$(id -u)" != 0
-           index=$(cksum < .git/index)
+           index=$(sha1sum < .git/index)
            test -z "$(git status --porcelain)"
-           test "$index" = "$(cksum < .git/index)"
+           test "$index" = "$(sha1sum < .git/index)"
            python3 -m unittest 2>&1 | tail -1
            echo guest >> log
            printf '#!/bin/sh\necho ran\n' > s && chmod +x s && ln -s s l && ./l
