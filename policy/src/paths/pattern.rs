@@ -21,7 +21,13 @@ pub struct PatternError {
 ///
 /// Git skips a line that it cannot use. Here that would leave a file unguarded, so it is an error.
 pub fn check_pattern(pattern: &str) -> Result<(), PatternError> {
-    add(&mut builder(), 0, pattern)
+    // Only classes, alternatives and escapes can be malformed, and parsing a glob is slow.
+    if pattern.contains(['[', ']', '{', '}', '\\']) {
+        return add(&mut builder(), 0, pattern);
+    }
+    normalize(pattern)
+        .map(drop)
+        .map_err(|problem| error(pattern, problem.into()))
 }
 
 fn builder() -> GitignoreBuilder {
