@@ -6,7 +6,7 @@ cp /lab/belljar /lab/blackbox /usr/local/bin/
 
 # Kernels and images are read in place. What belljar adds to the cache stays on the lab's disk.
 export XDG_CACHE_HOME=/var/cache/lab
-mkdir -p -m 700 "$XDG_CACHE_HOME/belljar"
+install -d -m 700 "$XDG_CACHE_HOME/belljar"
 for entry in /lab/cache/*; do
     case $entry in
     */images | */kernels) ln -s "$entry" "$XDG_CACHE_HOME/belljar/" ;;
