@@ -71,6 +71,9 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
     crate::config::confine(&mut launch.options.policy)?;
     crate::egress::withhold(&mut launch.options);
     let options = &launch.options;
+    if !options.policy.setup.is_empty() {
+        reporter.notice("this version does not run the policy's `setup` commands. Use an image that has the tools, with --image");
+    }
     let boot_timeout = boot_timeout()?;
     let plan = machine::Plan::new(options, &*reporter)?;
     let store = Store::open(&dirs.cache)?;
