@@ -44,6 +44,7 @@ pub(crate) struct Options {
     pub no_jail: bool,
     pub files: workspace::Options,
     pub network: egress::Options,
+    pub recipe: crate::recipe::Options,
 }
 
 impl Builder {

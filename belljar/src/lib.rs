@@ -15,19 +15,24 @@
 //! }
 //! ```
 
+pub mod build;
 mod builder;
 pub mod config;
 mod control;
 mod copy;
 mod detached;
 mod dirs;
+mod docker;
 pub mod doctor;
 pub mod egress;
 mod error;
 mod filter;
 mod guest;
+pub mod job;
 mod process;
+pub mod recipe;
 mod reporter;
+pub mod runner;
 mod sandbox;
 mod start;
 mod state;

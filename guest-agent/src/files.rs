@@ -58,8 +58,14 @@ pub fn place(file: &GuestFile, user: &User) -> Result<()> {
         file.path
     );
     replace(&path, &file.contents)?;
+    let runnable = if file.contents.starts_with(b"#!") {
+        0o755
+    } else {
+        0o644
+    };
+    let visible = if in_home.is_some() { 0o700 } else { 0o777 };
+    fs::set_permissions(&path, fs::Permissions::from_mode(runnable & visible))?;
     if in_home.is_some() {
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
         for created in missing.into_iter().chain([path.as_path()]) {
             chown(created, Some(user.uid), Some(user.gid))?;
         }

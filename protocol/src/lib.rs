@@ -17,6 +17,9 @@ pub const VERSION: u32 = 1;
 /// The host's vsock port.
 pub const PORT: u32 = 1024;
 
+/// The host's vsock port for FUSE, where the machine has no virtio-fs device.
+pub const FILES_PORT: u32 = 1025;
+
 /// The tag of the virtio-fs device that carries every share.
 pub const SHARES_TAG: &str = "belljar";
 

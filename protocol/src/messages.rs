@@ -125,7 +125,7 @@ pub struct Mount {
 pub struct GuestFile {
     /// Absolute, for a file that all can read, or `~/…` for one private to the default user.
     pub path: String,
-    /// What it holds.
+    /// What it holds. A script, which begins with `#!`, is made executable.
     pub contents: Vec<u8>,
 }
 

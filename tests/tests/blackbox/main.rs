@@ -1,9 +1,14 @@
 //! Black-box tests. Those in a module named `slow` run only under `cargo xtask test --full`.
 
+mod agents;
 mod backend;
+mod builds;
+mod docker;
 mod images;
+mod jobs;
 mod network;
 mod policy;
+mod runners;
 mod sandboxes;
 mod start;
 mod workspace;

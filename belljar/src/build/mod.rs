@@ -1,0 +1,1 @@
+//! Layers made by running commands in a VM.
