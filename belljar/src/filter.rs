@@ -12,23 +12,31 @@
 
 use std::fmt::Write;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use vte::{Params, Parser, Perform};
+
+use crate::desktop::LONGEST_TEXT;
 
 /// The longest title or link, in bytes. One that is longer is dropped.
 const LONGEST_STRING: usize = 4096;
+/// More than the longest copy takes in Base64, so that one which is cut short is still too long.
+const BUFFER: usize = LONGEST_TEXT / 2 * 3;
 
 /// Passes text, colours, cursor movement, titles, links, and the mouse, paste and key modes.
 ///
 /// It drops the clipboard, file transfer, printing, window control, notifications, passing through
 /// to an outer terminal, and every query whose answer would type text of the guest's choosing.
 pub struct TerminalFilter {
-    parser: Box<Parser<LONGEST_STRING>>,
+    parser: Box<Parser<BUFFER>>,
+    copied: Option<String>,
 }
 
 impl Default for TerminalFilter {
     fn default() -> Self {
         Self {
             parser: Box::new(Parser::new_with_size()),
+            copied: None,
         }
     }
 }
@@ -36,24 +44,35 @@ impl Default for TerminalFilter {
 impl TerminalFilter {
     /// What to show for the next bytes of output. A sequence may be split over any number of calls.
     pub fn filter(&mut self, output: &[u8]) -> String {
-        let mut safe = Safe(String::with_capacity(output.len()));
+        let mut safe = Safe {
+            shown: String::with_capacity(output.len()),
+            copied: &mut self.copied,
+        };
         self.parser.advance(&mut safe, output);
-        safe.0
+        safe.shown
+    }
+
+    /// The text that the output last tried to put on the clipboard, if it has since the last call.
+    pub fn take_copied(&mut self) -> Option<String> {
+        self.copied.take()
     }
 }
 
-struct Safe(String);
+struct Safe<'a> {
+    shown: String,
+    copied: &'a mut Option<String>,
+}
 
-impl Safe {
+impl Safe<'_> {
     fn push_ascii(&mut self, bytes: impl IntoIterator<Item = u8>) {
-        self.0.extend(bytes.into_iter().map(char::from));
+        self.shown.extend(bytes.into_iter().map(char::from));
     }
 }
 
-impl Perform for Safe {
+impl Perform for Safe<'_> {
     fn print(&mut self, character: char) {
         if !character.is_control() {
-            self.0.push(character);
+            self.shown.push(character);
         }
     }
 
@@ -74,7 +93,7 @@ impl Perform for Safe {
                 | ([b'#'], b'3'..=b'6' | b'8')
         );
         if draws && !ignore {
-            self.0.push('\x1b');
+            self.shown.push('\x1b');
             self.push_ascii(intermediates.iter().copied().chain([last]));
         }
     }
@@ -92,7 +111,7 @@ impl Perform for Safe {
             return;
         }
         let is_marker = |byte: &u8| (b'<'..=b'?').contains(byte);
-        self.0.push_str("\x1b[");
+        self.shown.push_str("\x1b[");
         self.push_ascii(intermediates.iter().copied().filter(is_marker));
         // The parser gives no parameter as a single 0, which means the same to a terminal.
         if params.len() > 1 || first != 0 {
@@ -105,7 +124,7 @@ impl Perform for Safe {
                     } else {
                         ""
                     };
-                    let _ = write!(self.0, "{separator}{number}");
+                    let _ = write!(self.shown, "{separator}{number}");
                 }
             }
         }
@@ -115,10 +134,16 @@ impl Perform for Safe {
                 .copied()
                 .filter(|byte| !is_marker(byte)),
         );
-        self.0.push(action);
+        self.shown.push(action);
     }
 
     fn osc_dispatch(&mut self, params: &[&[u8]], bell_terminated: bool) {
+        if let [b"52", _, encoded] = params
+            && let Ok(text) = STANDARD.decode(encoded)
+            && (1..=LONGEST_TEXT).contains(&text.len())
+        {
+            *self.copied = String::from_utf8(text).ok();
+        }
         let harmless = match params {
             // Titles, the end of a link, and the marks of a shell's prompt.
             [b"0" | b"1" | b"2", _, ..] | [b"8", _, b""] | [b"133", ..] => true,
@@ -134,13 +159,13 @@ impl Perform for Safe {
         };
         let whole = params.iter().map(|param| param.len()).sum::<usize>() < LONGEST_STRING;
         if harmless && whole {
-            self.0.push_str("\x1b]");
-            self.0.extend(
+            self.shown.push_str("\x1b]");
+            self.shown.extend(
                 String::from_utf8_lossy(&params.join(&b';'))
                     .chars()
                     .filter(|character| !character.is_control()),
             );
-            self.0
+            self.shown
                 .push_str(if bell_terminated { "\x07" } else { "\x1b\\" });
         }
     }

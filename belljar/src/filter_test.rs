@@ -77,3 +77,18 @@ fn filtering_twice_changes_nothing_more() {
         );
     }
 }
+
+#[test]
+fn a_copy_is_kept_for_the_user_to_decide_and_a_paste_is_not() {
+    let mut filter = TerminalFilter::default();
+    assert_eq!(
+        filter.filter(b"a\x1b]52;c;b25l\x07\x1b]52;;dHdv\x1b\\b"),
+        "ab"
+    );
+    assert_eq!(filter.take_copied().as_deref(), Some("two"));
+    let too_long = format!("\x1b]52;c;{}\x07", "eHh4".repeat(LONGEST_TEXT));
+    for sequence in ["\x1b]52;c;?\x07", "\x1b]52;c;\x07", &too_long] {
+        assert_eq!(filter.filter(sequence.as_bytes()), "");
+        assert_eq!(filter.take_copied(), None);
+    }
+}

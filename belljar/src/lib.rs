@@ -20,6 +20,7 @@ mod builder;
 pub mod config;
 mod control;
 mod copy;
+pub mod desktop;
 mod detached;
 mod dirs;
 mod docker;

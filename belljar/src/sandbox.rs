@@ -9,6 +9,7 @@ use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::desktop::{self, Inbox};
 use crate::detached::Console;
 use crate::egress::{self, Egress};
 use crate::guest::{Guest, OwnedGuest};
@@ -16,8 +17,8 @@ use crate::process::{Defaults, Spawner};
 use crate::state::OwnedDir;
 use crate::workspace::{self, Workspace};
 use crate::{
-    Builder, Command, Error, ExitStatus, Interrupter, Name, Process, Reporter, Result, Terminal,
-    control, stop,
+    Builder, Command, Error, ExitStatus, Interrupter, Name, Process, Reporter, Result,
+    StoredSandbox, Terminal, control, stop,
 };
 
 /// How long a guest has to power off before its machine is killed.
@@ -42,6 +43,8 @@ pub struct Sandbox {
     interrupter: Interrupter,
     progress: Arc<stop::Progress>,
     egress: Egress,
+    desktop: Inbox,
+    stored: StoredSandbox,
     workspace: Workspace,
     reporter: Arc<dyn Reporter>,
     dir: OwnedDir,
@@ -59,6 +62,8 @@ pub struct Finished {
     pub workspace: workspace::Summary,
     /// What happened on the network.
     pub egress: egress::Summary,
+    /// What the guest asked of the desktop, and nobody answered.
+    pub requests: Vec<desktop::Request>,
 }
 
 pub(crate) struct Parts {
@@ -104,6 +109,9 @@ impl Sandbox {
         oversight.spawn(enforce);
         tasks.spawn(keep_time(guest.clone()));
         egress.attach(&guest, &mut tasks).await?;
+        let desktop = Inbox::new(dir.name().clone(), Arc::clone(&reporter));
+        tasks.spawn(desktop.listen(&guest).await?);
+        let stored = StoredSandbox::open(&crate::Dirs::from_env()?, dir.name())?;
         let console = Arc::default();
         let service = control::Service {
             name: dir.name().clone(),
@@ -111,6 +119,7 @@ impl Sandbox {
             spawner: spawner.clone(),
             interrupter: interrupter.clone(),
             egress: egress.controller(),
+            desktop: desktop.clone(),
         };
         oversight.spawn(dir.take_listener()?.serve(service));
         dir.keep();
@@ -125,6 +134,8 @@ impl Sandbox {
             interrupter,
             progress,
             egress,
+            desktop,
+            stored,
             workspace,
             reporter,
             dir,
@@ -134,6 +145,12 @@ impl Sandbox {
     /// The sandbox's name, given or made up.
     pub fn name(&self) -> &Name {
         self.dir.name()
+    }
+
+    /// The sandbox as any other process would see it. Through this, files are copied, the audit log
+    /// is [watched](StoredSandbox::watch), and hosts are allowed.
+    pub fn stored(&self) -> &StoredSandbox {
+        &self.stored
     }
 
     pub(crate) fn dir(&self) -> &std::path::Path {
@@ -217,6 +234,7 @@ impl Sandbox {
             exit_code,
             workspace,
             egress,
+            requests: self.desktop.finish(),
         })
     }
 }

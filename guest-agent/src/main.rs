@@ -5,6 +5,7 @@
 
 mod boot;
 mod copy;
+mod desktop;
 mod files;
 mod host;
 mod java;
@@ -21,6 +22,8 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let result = if rustix::process::getpid().is_init() {
         boot::to_ready_point().and_then(|()| serve::until_power_off())
+    } else if let Some(code) = desktop::stand_in() {
+        return code;
     } else {
         // The kernel runs this same binary as its `modprobe -q -- NAME`.
         modules::modprobe(std::env::args().next_back().unwrap_or_default().as_str())

@@ -5,6 +5,7 @@
 //! [`Answer`]. Every other connection is a byte stream in [`frame`]s. No message from the guest
 //! can change what the sandbox is allowed to do.
 
+pub mod desktop;
 pub mod frame;
 mod messages;
 pub mod tree;

@@ -3,6 +3,7 @@
 mod check;
 mod console;
 mod copy;
+mod desktop;
 mod doctor;
 mod images;
 mod network;

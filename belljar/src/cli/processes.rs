@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 
 use anyhow::{Context, Result};
-use belljar::{Name, Process, Source};
+use belljar::{Name, Process, Source, StoredSandbox};
 use clap::Subcommand;
 use rustix::stdio;
 use tokio::sync::Notify;
@@ -13,7 +13,7 @@ use crate::options::ProcessFlags;
 use crate::relay::{Relay, Sink};
 use crate::sandboxes::open;
 use crate::signals::Signals;
-use crate::{output, terminal};
+use crate::{desktop, output, terminal};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -35,6 +35,8 @@ pub enum Command {
         follow: bool,
         name: Name,
     },
+    /// Answer what a sandbox asks of the desktop: pages to open, and text to copy
+    Requests(desktop::Requests),
     /// Wait until a sandbox ends, and exit with its command's code
     Wait { name: Name },
 }
@@ -49,6 +51,7 @@ impl Command {
             } => exec(&name, &process, command).await,
             Self::Attach { name } => attach(&name).await,
             Self::Logs { follow, name } => logs(&name, follow).await,
+            Self::Requests(requests) => requests.run().await,
             Self::Wait { name } => {
                 let sandbox = open(&name)?;
                 sandbox.wait().await?;
@@ -72,26 +75,28 @@ async fn exec(name: &Name, flags: &ProcessFlags, argv: Vec<OsString>) -> Result<
     if let Some(user) = &flags.user {
         command = command.user(user);
     }
-    let process = open(name)?.exec(command).await?;
+    let sandbox = open(name)?;
+    let process = sandbox.exec(command).await?;
     let (handle, mut signals) = (process.handle.clone(), Signals::catch()?);
     // The first signal is passed on. Leaving, at a second one or at the escape, hangs the command up.
     let insisted = async {
         handle.signal(signals.next().await);
         signals.next().await;
     };
-    Ok(relay(process, terminal.is_some(), insisted)
+    Ok(relay(&sandbox, process, terminal.is_some(), insisted)
         .await?
         .unwrap_or(Signals::exit_code(libc::SIGHUP)))
 }
 
 async fn attach(name: &Name) -> Result<u8> {
-    let process = open(name)?.attach().await?;
+    let sandbox = open(name)?;
+    let process = sandbox.attach().await?;
     let on_terminal = process.stderr.is_none() && terminal::wanted().is_some();
     let mut signals = Signals::catch()?;
     let signalled = async {
         signals.next().await;
     };
-    let code = relay(process, on_terminal, signalled).await?;
+    let code = relay(&sandbox, process, on_terminal, signalled).await?;
     if code.is_none() {
         output::say(&format!(
             "{name} goes on running. To return: belljar attach {name}"
@@ -102,13 +107,14 @@ async fn attach(name: &Name) -> Result<u8> {
 
 /// The process's exit code, or `None` if the user escapes or `leave` ends first.
 async fn relay(
+    sandbox: &StoredSandbox,
     process: Process,
     on_terminal: bool,
     leave: impl Future<Output = ()>,
 ) -> Result<Option<u8>> {
     let escaped = Notify::new();
     tokio::select! {
-        status = Relay::start(process, on_terminal)?.until_exit(|| escaped.notify_one()) => Ok(Some(status?.code())),
+        status = Relay::start(process, on_terminal)?.answering(sandbox).until_exit(|| escaped.notify_one()) => Ok(Some(status?.code())),
         () = leave => Ok(None),
         () = escaped.notified() => Ok(None),
     }

@@ -5,19 +5,21 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use belljar::{ExitStatus, Process, ProcessHandle, Stream, TerminalFilter};
+use belljar::{ExitStatus, Process, ProcessHandle, StoredSandbox, Stream, TerminalFilter};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::terminal::{self, Escape, RawMode};
+use crate::terminal::{self, Escape, RawMode, Typed};
+use crate::{desktop, output};
 
 const PIECE: usize = 64 << 10;
 
@@ -25,13 +27,25 @@ const PIECE: usize = 64 << 10;
 const TYPED_AHEAD: usize = 4096;
 const PIPED_AHEAD: usize = 2;
 
+/// What the streams bring up for belljar itself.
+enum Event {
+    Leave,
+    /// The user wants to answer requests. No key is read until the sender is dropped.
+    Requests(oneshot::Sender<()>),
+    /// The output tried to put this on the clipboard.
+    Copied(String),
+}
+
 /// A process whose streams are being copied.
 pub struct Relay {
     handle: ProcessHandle,
     outputs: Vec<JoinHandle<io::Result<()>>>,
-    escaped: oneshot::Receiver<()>,
+    events: mpsc::Receiver<Event>,
+    sandbox: Option<StoredSandbox>,
+    /// Held while the user is asked, so that the guest cannot draw over the question.
+    screen: Arc<Mutex<()>>,
     resized: Signal,
-    _raw: Option<RawMode>,
+    raw: Option<RawMode>,
     /// Standard input is read until this closes. What is typed later is for belljar's own prompts.
     _reading: io::PipeWriter,
 }
@@ -56,20 +70,33 @@ impl Relay {
             handle.resize(terminal::size());
         }
         let (stopped, reading) = io::pipe()?;
-        let escaped = copy_input(stdin, raw.is_some(), stopped);
+        let ((raise, events), screen) = (mpsc::channel(4), Arc::default());
+        copy_input(stdin, raw.is_some(), stopped, raise.clone());
         let outputs = [(Some(stdout), stdio::stdout()), (stderr, stdio::stderr())];
         let outputs = outputs
             .into_iter()
-            .filter_map(|(stream, fd)| Some(copy_output(stream?, fd)))
+            .filter_map(|(stream, fd)| {
+                Some(copy_output(stream?, fd, Arc::clone(&screen), raise.clone()))
+            })
             .collect();
         Ok(Self {
             handle,
             outputs,
-            escaped,
+            events,
+            sandbox: None,
+            screen,
             resized,
-            _raw: raw,
+            raw,
             _reading: reading,
         })
+    }
+
+    /// Lets the user answer this sandbox's requests for the desktop.
+    pub fn answering(self, sandbox: &StoredSandbox) -> Self {
+        Self {
+            sandbox: Some(sandbox.clone()),
+            ..self
+        }
     }
 
     /// Waits for the process and all of its output. `escape` runs if the user types the sequence.
@@ -86,22 +113,62 @@ impl Relay {
             loop {
                 tokio::select! {
                     _ = self.resized.recv() => self.handle.resize(terminal::size()),
-                    Ok(()) = &mut self.escaped, if !self.escaped.is_terminated() => {
-                        terminal::reset_modes();
-                        escape();
+                    Some(event) = self.events.recv() => match (event, &self.sandbox, &self.raw) {
+                        (Event::Leave, ..) => {
+                            terminal::reset_modes();
+                            escape();
+                        }
+                        (Event::Requests(_reading_goes_on), Some(sandbox), Some(raw)) => {
+                            let _paused = self.screen.lock().await;
+                            if let Err(error) = answer_requests(sandbox, raw, &self.handle).await {
+                                output::say(&format!("{error:#}"));
+                            }
+                        }
+                        // A refused copy is dropped, as every other sequence that acts on the host is.
+                        (Event::Copied(text), Some(sandbox), _) => drop(sandbox.request_copy(text).await),
+                        _ => {}
                     }
                 }
             }
         };
-        tokio::select! {
+        let status = tokio::select! {
             status = exit => status,
             never = events => never,
+        };
+        while let Ok(event) = self.events.try_recv() {
+            if let (Event::Copied(text), Some(sandbox)) = (event, &self.sandbox) {
+                drop(sandbox.request_copy(text).await);
+            }
         }
+        status
     }
 }
 
-fn copy_input(mut stream: Stream, typed: bool, stopped: io::PipeReader) -> oneshot::Receiver<()> {
-    let (escape, escaped) = oneshot::channel();
+async fn answer_requests(
+    sandbox: &StoredSandbox,
+    raw: &RawMode,
+    process: &ProcessHandle,
+) -> Result<()> {
+    let suspended = raw.suspend()?;
+    let answered = desktop::answer_all(sandbox).await;
+    drop(suspended);
+    // A change of size makes a full-screen program draw itself again.
+    let size = terminal::size();
+    process.resize(belljar::WindowSize {
+        rows: size.rows.saturating_add(1),
+        ..size
+    });
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    process.resize(size);
+    answered
+}
+
+fn copy_input(
+    mut stream: Stream,
+    typed: bool,
+    stopped: io::PipeReader,
+    raise: mpsc::Sender<Event>,
+) {
     let (pieces, mut queued) =
         mpsc::channel::<Vec<u8>>(if typed { TYPED_AHEAD } else { PIPED_AHEAD });
     tokio::spawn(async move {
@@ -111,7 +178,7 @@ fn copy_input(mut stream: Stream, typed: bool, stopped: io::PipeReader) -> onesh
         stream.shutdown().await
     });
     if terminal::in_background() {
-        return escaped;
+        return;
     }
     spawn_blocking(move || {
         let (mut buffer, mut sequence) = (vec![0; PIECE], Escape::default());
@@ -121,19 +188,26 @@ fn copy_input(mut stream: Stream, typed: bool, stopped: io::PipeReader) -> onesh
             })
         {
             let piece = &buffer[..length];
-            let Some(piece) = (if typed {
+            let meant = if typed {
                 sequence.filter(piece)
             } else {
-                Some(piece.to_vec())
-            }) else {
-                return escape.send(()).unwrap_or_default();
+                Typed::Keys(piece.to_vec())
             };
-            if pieces.blocking_send(piece).is_err() && !typed {
-                return;
+            match meant {
+                Typed::Keys(keys) => {
+                    if pieces.blocking_send(keys).is_err() && !typed {
+                        return;
+                    }
+                }
+                Typed::Leave => return drop(raise.blocking_send(Event::Leave)),
+                Typed::Requests => {
+                    let (answering, answered) = oneshot::channel();
+                    drop(raise.blocking_send(Event::Requests(answering)));
+                    let _ = answered.blocking_recv();
+                }
             }
         }
     });
-    escaped
 }
 
 /// Waits until standard input can be read, or says that it no longer should be.
@@ -144,12 +218,23 @@ fn has_input(stopped: &io::PipeReader) -> bool {
 }
 
 /// When the reader goes away the stream is dropped, which breaks the pipe in the guest too.
-fn copy_output(mut stream: Stream, fd: BorrowedFd<'static>) -> JoinHandle<io::Result<()>> {
+fn copy_output(
+    mut stream: Stream,
+    fd: BorrowedFd<'static>,
+    screen: Arc<Mutex<()>>,
+    raise: mpsc::Sender<Event>,
+) -> JoinHandle<io::Result<()>> {
     let runtime = Handle::current();
     spawn_blocking(move || {
         let (mut buffer, mut sink) = (vec![0; PIECE], Sink::new(fd));
         while let length @ 1.. = runtime.block_on(stream.read(&mut buffer))? {
-            match sink.write(&buffer[..length]) {
+            let turn = sink.filter.is_some().then(|| screen.blocking_lock());
+            let written = sink.write(&buffer[..length]);
+            drop(turn);
+            if let Some(text) = sink.filter.as_mut().and_then(TerminalFilter::take_copied) {
+                drop(raise.blocking_send(Event::Copied(text)));
+            }
+            match written {
                 // A closed pipe, or a terminal that has hung up.
                 Err(Errno::PIPE | Errno::IO) => break,
                 written => written?,

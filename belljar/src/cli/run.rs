@@ -67,6 +67,7 @@ impl Run {
         if !self.quiet {
             network::report(&finished)?;
             workspace::report(&finished).await?;
+            crate::desktop::report(&finished);
         }
         Ok(finished.exit_code.unwrap_or(FAILED))
     }
@@ -88,6 +89,7 @@ async fn attend(sandbox: &Sandbox) -> Result<Option<ExitStatus>> {
         let terminal = terminal::wanted();
         let process = sandbox.spawn_main(terminal).await?;
         Relay::start(process, terminal.is_some())?
+            .answering(sandbox.stored())
             .until_exit(|| sandbox.interrupter().interrupt(libc::SIGKILL))
             .await
     };

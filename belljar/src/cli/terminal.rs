@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use belljar::{Terminal, WindowSize};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
 static RAW: AtomicBool = AtomicBool::new(false);
 
@@ -63,6 +63,29 @@ impl RawMode {
         RAW.store(true, Ordering::Relaxed);
         Ok(Self(before))
     }
+
+    /// Lets the user type lines to belljar itself, until the result is dropped.
+    pub fn suspend(&self) -> io::Result<Suspended> {
+        let raw = termios::tcgetattr(io::stdin())?;
+        let mut lines = self.0.clone();
+        // Ctrl-C at a question must not stop the command.
+        lines.local_modes.remove(LocalModes::ISIG);
+        termios::tcsetattr(io::stdin(), OptionalActions::Now, &lines)?;
+        // The guest may have keys sent as escape sequences. The terminal keeps a stack of such modes.
+        io::stderr().write_all(b"\x1b[>0u\n")?;
+        Ok(Suspended(raw))
+    }
+}
+
+/// A pause in [`RawMode`].
+pub struct Suspended(Termios);
+
+impl Drop for Suspended {
+    fn drop(&mut self) {
+        // These fail only for a terminal that has been closed.
+        let _ = io::stderr().write_all(b"\x1b[<u");
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
+    }
 }
 
 impl Drop for RawMode {
@@ -73,7 +96,17 @@ impl Drop for RawMode {
     }
 }
 
-/// Finds Enter, `~`, `.` in what the user types, as `ssh` does. `~~` types one tilde.
+/// What the user meant by some keys.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Typed {
+    Keys(Vec<u8>),
+    /// Enter, `~`, `.`
+    Leave,
+    /// Enter, `~`, `?`
+    Requests,
+}
+
+/// Finds escape sequences in what the user types, as `ssh` does. `~~` types one tilde.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Escape {
     #[default]
@@ -83,12 +116,15 @@ pub enum Escape {
 }
 
 impl Escape {
-    /// The keys to pass on, or `None` once the sequence is complete.
-    pub fn filter(&mut self, typed: &[u8]) -> Option<Vec<u8>> {
+    pub fn filter(&mut self, typed: &[u8]) -> Typed {
         let mut passed = Vec::with_capacity(typed.len());
         for &key in typed {
             match (*self, key) {
-                (Self::Tilde, b'.') => return None,
+                (Self::Tilde, b'.') => return Typed::Leave,
+                (Self::Tilde, b'?') => {
+                    *self = Self::LineStart;
+                    return Typed::Requests;
+                }
                 (Self::LineStart, b'~') => {
                     *self = Self::Tilde;
                     continue;
@@ -103,7 +139,7 @@ impl Escape {
                 Self::MidLine
             };
         }
-        Some(passed)
+        Typed::Keys(passed)
     }
 }
 
@@ -111,17 +147,20 @@ impl Escape {
 mod tests {
     use super::*;
 
-    fn typed(keys: &str) -> Option<String> {
+    fn typed(keys: &str) -> String {
         let mut escape = Escape::default();
-        let passed: Option<Vec<Vec<u8>>> = keys.bytes().map(|key| escape.filter(&[key])).collect();
-        Some(String::from_utf8(passed?.concat()).unwrap())
+        let meant = keys.bytes().map(|key| match escape.filter(&[key]) {
+            Typed::Keys(keys) => String::from_utf8(keys).unwrap(),
+            other => format!("<{other:?}>"),
+        });
+        meant.collect()
     }
 
     #[test]
-    fn only_a_tilde_and_a_dot_at_the_start_of_a_line_escape() {
-        assert_eq!(typed("ls\r~."), None);
-        assert_eq!(typed("~."), None);
-        assert_eq!(typed("ls ~.\r~/bin/x\r").unwrap(), "ls ~.\r~/bin/x\r");
-        assert_eq!(typed("\r~~.").unwrap(), "\r~.");
+    fn only_a_tilde_at_the_start_of_a_line_escapes() {
+        assert_eq!(typed("ls\r~."), "ls\r<Leave>");
+        assert_eq!(typed("~?a~?"), "<Requests>a~?");
+        assert_eq!(typed("ls ~.\r~/bin/x\r"), "ls ~.\r~/bin/x\r");
+        assert_eq!(typed("\r~~."), "\r~.");
     }
 }

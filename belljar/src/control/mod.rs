@@ -15,7 +15,7 @@ pub(crate) use self::channel::Channel;
 pub(crate) use self::client::{call, remote_process};
 pub(crate) use self::server::{Listener, Service};
 use crate::copy::Transfer;
-use crate::{Command, Error, egress};
+use crate::{Command, Error, desktop, egress};
 
 /// Raised when a request or a reply changes. A supervisor serves every version up to its own.
 const FORMAT: u32 = 1;
@@ -59,6 +59,8 @@ pub(crate) enum Request {
     Stop { signal: i32 },
     /// Concerns the network.
     Egress(egress::Request),
+    /// Concerns what the guest asks of the desktop.
+    Desktop(desktop::Call),
 }
 
 /// An [`Error`] on its way to the client.

@@ -14,7 +14,7 @@ use super::channel::{self, Channel};
 use super::{Address, FORMAT, Hello, Request};
 use crate::detached::Console;
 use crate::process::{Control, End, Spawner};
-use crate::{Error, Interrupter, Name, Process, Result, copy, egress};
+use crate::{Error, Interrupter, Name, Process, Result, copy, desktop, egress};
 
 const BACKLOG: i32 = 128;
 
@@ -32,6 +32,7 @@ pub(crate) struct Service {
     pub spawner: Spawner,
     pub interrupter: Interrupter,
     pub egress: egress::Controller,
+    pub desktop: desktop::Inbox,
 }
 
 impl Listener {
@@ -110,6 +111,7 @@ impl Service {
                 channel.reply(Ok(())).await
             }
             Ok(Request::Egress(request)) => self.egress.attend(request, channel).await,
+            Ok(Request::Desktop(call)) => self.desktop.attend(call, channel).await,
             Err(error) => channel.reply(Err(error)).await,
         }
     }

@@ -40,6 +40,9 @@ pub fn listen(id: Id, address: &ListenAddress) -> Result<()> {
             )
         }),
         ListenAddress::Socket(path) => {
+            if path == belljar_protocol::desktop::SOCKET {
+                crate::desktop::install()?;
+            }
             let listener = UnixListener::bind(path).with_context(|| format!("listen on {path}"))?;
             fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
             pass(listener.into())

@@ -3,6 +3,7 @@
 mod agents;
 mod backend;
 mod builds;
+mod desktop;
 mod docker;
 mod images;
 mod jobs;
