@@ -126,8 +126,17 @@ impl Watcher {
                     .zip(&hold.path)
                     .map(|(method, path)| format!(" ({method} {path})"));
                 let request = printable(&request.collect::<String>());
+                let is_push = hold
+                    .path
+                    .as_ref()
+                    .is_some_and(|path| path.contains("git-receive-pack"));
+                let push = if is_push {
+                    ", and push to any ref there"
+                } else {
+                    ""
+                };
                 output::say(&format!(
-                    "may {name} reach {}{request}? Type once, always or never",
+                    "may {name} reach {}{request}{push}? Type once, always or never",
                     hold.place()
                 ));
                 self.asked = Some((sandbox, question));
