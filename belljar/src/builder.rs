@@ -4,10 +4,12 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use belljar_images::KernelChoice;
+use belljar_images::{Image, KernelChoice};
 use belljar_policy::Policy;
+use belljar_protocol::Purpose;
 use serde::{Deserialize, Serialize};
 
+use crate::build::Layer;
 use crate::text::{OsText, os_path};
 use crate::{Name, Quiet, Reporter, Result, Sandbox, Vmm, egress, start, workspace};
 
@@ -45,6 +47,27 @@ pub(crate) struct Options {
     pub files: workspace::Options,
     pub network: egress::Options,
     pub recipe: crate::recipe::Options,
+    pub layers: Vec<Layer>,
+    pub docker: bool,
+    /// For the sandbox of one build step, the image so far.
+    #[serde(skip)]
+    pub step: Option<Image>,
+}
+
+impl Options {
+    /// Whether this is a build step, which gets neither the workspace nor the user's settings.
+    pub fn is_step(&self) -> bool {
+        self.step.is_some()
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        if self.is_step() {
+            return Purpose::Step;
+        }
+        Purpose::Commands {
+            docker: self.docker,
+        }
+    }
 }
 
 impl Builder {

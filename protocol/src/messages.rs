@@ -109,6 +109,18 @@ pub struct Setup {
     pub env: Vec<(OsString, OsString)>,
 }
 
+/// What a sandbox is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// The user's commands.
+    Commands {
+        /// Whether they get a Docker engine, which the image has to have.
+        docker: bool,
+    },
+    /// One step of a build, whose changes become a layer.
+    Step,
+}
+
 /// One entry of the file server's root, and its place in the guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Mount {
