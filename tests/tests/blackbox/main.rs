@@ -5,6 +5,7 @@ mod backend;
 mod builds;
 mod desktop;
 mod docker;
+mod everyday;
 mod images;
 mod jobs;
 mod network;

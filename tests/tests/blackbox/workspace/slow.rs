@@ -61,3 +61,32 @@ for line in sys.stdin:
         "{early} KiB, then {late} KiB"
     );
 }
+
+#[test]
+fn npm_ci_and_then_npm_test_in_a_second_run_leave_the_hosts_node_modules_alone() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "jam/package.json",
+        r#"{"name": "jam", "version": "1.0.0", "bin": "jam.sh"}"#,
+    );
+    scratch.write("jam/jam.sh", "#!/bin/sh\necho jam ran\n");
+    scratch.write("package.json", r#"{"scripts": {"test": "jam"}}"#);
+    scratch.write(
+        ".npmrc",
+        "offline=true\naudit=false\nfund=false\nupdate-notifier=false\n",
+    );
+    let volumes = scratch.host(
+        "npm pack -s ./jam >&2 && npm install -s ./jam-1.0.0.tgz && echo host > node_modules/jam/jam.sh
+         echo \"-v$(node -p process.execPath):/usr/local/bin/node:ro\"
+         echo \"-v$(realpath $(dirname $(realpath $(command -v npm)))/..):/opt/npm:ro\"",
+    );
+    let npm = |command: &str| {
+        let run = scratch.run().args(volumes.lines()).deadline(1200);
+        run.sh(&format!("node /opt/npm/bin/npm-cli.js {command}"))
+            .output()
+            .success()
+    };
+    assert!(npm("ci").contains("added 1 package"));
+    assert_eq!(npm("test -s"), "jam ran\n");
+    assert_eq!(scratch.read("node_modules/jam/jam.sh"), "host\n");
+}

@@ -1,9 +1,9 @@
 //! Clients with trust stores, and ideas about proxies, of their own.
 
-use belljar_tests::Scratch;
 use belljar_tests::mocks::{Mock, reply};
+use belljar_tests::{Scratch, tools};
 
-use super::with_clients;
+use super::{unpack, with_clients};
 use crate::network::TOKEN;
 
 #[test]
@@ -61,4 +61,42 @@ print('requests', response.json()['seen'] == authorization)",
         "{}",
         ran.stderr
     );
+}
+
+#[test]
+fn chromium_reads_an_https_page_once_certutil_has_told_it_of_the_proxy() {
+    let dir = tools::cached("chromium-1", |dir| {
+        unpack(
+            dir,
+            "/dev/null",
+            "base-files dash coreutils chromium-headless-shell libnss3-tools fonts-dejavu-core",
+        );
+        let finish = "echo root:x:0:0::/root:/bin/sh > root/etc/passwd
+                      tar -cf image.tar -C root --owner=0 --group=0 . && rm -r root";
+        tools::install(dir, finish);
+    });
+    let (scratch, mock) = (
+        Scratch::new(),
+        Mock::start(|_| {
+            reply(
+                200,
+                &[("content-type", "text/html")],
+                "<script>document.write(6 * 7)</script>",
+            )
+        }),
+    );
+    let page = include_str!("../../../../../docs/friction.md");
+    let trust = page
+        .split("```sh\n")
+        .find(|block| block.contains("certutil -d"));
+    let script = format!(
+        "{}
+         /usr/lib/chromium/chromium-headless-shell --no-sandbox --disable-gpu --disable-quic --no-first-run \
+             --disable-background-networking --disable-component-update --dump-dom https://site.test/",
+        trust.unwrap().split("```").next().unwrap()
+    );
+    let run = scratch.run().arg("--image").arg(dir.join("image.tar"));
+    let run = mock.behind(&["site.test"], run).arg("--allow=site.test");
+    let shown = run.deadline(1200).sh(&script).output().success();
+    assert!(shown.contains(">42<"), "{shown}");
 }

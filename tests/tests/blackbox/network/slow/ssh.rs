@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use belljar_tests::{Belljar, Scratch, eventually, mocks, patience, tools};
+use belljar_tests::{Belljar, Pty, Scratch, eventually, mocks, patience, tools};
 
 use super::unpack;
 use crate::network::audit;
@@ -108,4 +108,71 @@ fn the_hosts_key_logs_in_to_the_named_hosts_and_to_no_other() {
         scratch.host("SSH_AUTH_SOCK=../agent ssh-add -l | wc -l"),
         "1\n"
     );
+}
+
+/// An `ssh` to this same host, where `belljar` is on the path and the scratch home is the user's.
+fn from_laptop(scratch: &Scratch) -> Belljar {
+    // A made-up account, in namespaces of its own, works alike for root and for anyone else.
+    const SSHD: &str = r#"cd "$(dirname "$0")"
+        mount --bind passwd /etc/passwd; mount --bind group /etc/group
+        LD_LIBRARY_PATH=$1/usr/lib/x86_64-linux-gnu exec unshare --map-user=65534 --map-group=65534 \
+            "$1/usr/sbin/sshd" -i -e -f "$PWD/sshd_config""#;
+    let (root, home) = (scratch.outside(""), scratch.home.display());
+    let settings = format!(
+        "HostKey {0}id\nAuthorizedKeysFile {0}id.pub\nStrictModes no\nLogLevel ERROR
+         SetEnv PATH={1}:/usr/bin:/bin:/usr/sbin:/sbin XDG_STATE_HOME={2} XDG_CACHE_HOME={3} BELLJAR_BOOT_TIMEOUT=10m",
+        root.display(),
+        tools::binary().parent().unwrap().display(),
+        scratch.state.display(),
+        tools::cache_home().display()
+    );
+    scratch.write("../sshd_config", settings);
+    scratch.write("../passwd", format!("me:*:65534:65534::{home}:/bin/sh\n"));
+    scratch.write("../group", "me:x:65534:\n");
+    let sshd = scratch.write("../sshd.sh", SSHD);
+    scratch.host("test -e ../id || ssh-keygen -q -N '' -t ed25519 -f ../id");
+    let server = format!("unshare -rm sh -e {sshd:?} {:?}", openssh_server());
+    Belljar::from(scratch.command("ssh"))
+        .args(["-t", "-F", "/dev/null", "-i", "../id", "-l", "me"])
+        .args([
+            "-oStrictHostKeyChecking=no",
+            "-oUserKnownHostsFile=/dev/null",
+        ])
+        .arg(format!("-oProxyCommand={server}"))
+}
+
+#[test]
+fn a_sandbox_outlives_an_ssh_session_and_the_next_one_reaches_its_screen_port_and_clipboard() {
+    let scratch = Scratch::new();
+    scratch.write("index.html", "the dev server");
+    scratch.write(
+        "main.sh",
+        "python3 -um http.server -b 127.0.0.1 3000 & read -r line; echo $line | pbcopy; read -r line",
+    );
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = free.local_addr().unwrap().port();
+    drop(free);
+    let start = format!(
+        "cd {:?} && belljar run -d --name box --timeout 10m --vmm {} -p {port}:3000 -- sh main.sh",
+        scratch.workspace,
+        tools::vmm()
+    );
+    let (_terminal, first) = Pty::start(from_laptop(&scratch).args(["host", &start]), 120, 30);
+    first.finish().success();
+
+    let forward = format!("-L{}:127.0.0.1:{port}", scratch.outside("port").display());
+    let attach = from_laptop(&scratch).args([&forward, "host", "belljar attach box"]);
+    let (terminal, mut second) = Pty::start(attach, 120, 30);
+    second.expect("Serving HTTP");
+    let page = scratch.host("curl -fsS --unix-socket ../port http://localhost/");
+    assert_eq!(page, "the dev server");
+    terminal.press("one\r");
+    second.expect("asks to copy 4 bytes");
+    // The first tilde is for ssh.
+    terminal.press("~~?");
+    second.expect("[y/N]");
+    terminal.press("y\r");
+    second.expect("\x1b]52;c;b25lCg==\x07");
+    terminal.press("\r");
+    second.finish().success();
 }
