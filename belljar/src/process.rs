@@ -203,6 +203,8 @@ impl ProcessHandle {
 #[derive(Clone)]
 pub(crate) struct Defaults {
     pub main: Command,
+    /// A build step has no user at hand, and must leave nothing of ours in its layer.
+    pub has_desktop: bool,
     dir: PathBuf,
 }
 
@@ -216,6 +218,7 @@ impl Defaults {
         });
         Self {
             main,
+            has_desktop: !options.is_step(),
             dir: within(options.workspace.clone(), options.workdir.clone()),
         }
     }

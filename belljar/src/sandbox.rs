@@ -110,7 +110,9 @@ impl Sandbox {
         tasks.spawn(keep_time(guest.clone()));
         egress.attach(&guest, &mut tasks).await?;
         let desktop = Inbox::new(dir.name().clone(), Arc::clone(&reporter));
-        tasks.spawn(desktop.listen(&guest).await?);
+        if spawner.defaults.has_desktop {
+            tasks.spawn(desktop.listen(&guest).await?);
+        }
         let stored = StoredSandbox::open(&crate::Dirs::from_env()?, dir.name())?;
         let console = Arc::default();
         let service = control::Service {
@@ -151,6 +153,10 @@ impl Sandbox {
     /// is [watched](StoredSandbox::watch), and hosts are allowed.
     pub fn stored(&self) -> &StoredSandbox {
         &self.stored
+    }
+
+    pub(crate) fn guest(&self) -> &Guest {
+        &self.guest
     }
 
     pub(crate) fn dir(&self) -> &std::path::Path {

@@ -36,6 +36,16 @@ pub(crate) struct Options {
     ssh_hosts: Vec<SshHost>,
 }
 
+impl Options {
+    /// The part that a build step gets.
+    pub fn for_step(&self) -> Self {
+        Self {
+            add_hosts: self.add_hosts.clone(),
+            ..Self::default()
+        }
+    }
+}
+
 impl Builder {
     /// Gives a name an address without looking it up or checking it. This allows nothing.
     pub fn add_host(mut self, host: AddHost) -> Self {
