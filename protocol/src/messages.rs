@@ -107,6 +107,8 @@ pub struct Setup {
     pub files: Vec<GuestFile>,
     /// The environment that every process starts from. Later entries win.
     pub env: Vec<(OsString, OsString)>,
+    /// What the sandbox is for.
+    pub purpose: Purpose,
 }
 
 /// What a sandbox is for.

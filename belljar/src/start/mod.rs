@@ -58,7 +58,11 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         reporter,
     } = builder;
     let dirs = Dirs::from_env()?;
-    let workspace = dirs.shareable(&launch.options.workspace)?;
+    // A step of a build shares nothing.
+    let workspace = match launch.options.is_step() {
+        true => crate::dirs::real(&launch.options.workspace),
+        false => dirs.shareable(&launch.options.workspace)?,
+    };
     // Another sandbox's guest may have put a link in its place.
     if launch.resumes && workspace != launch.options.workspace {
         let reason = format!("it now leads to {workspace:?}");
@@ -71,9 +75,6 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
     crate::config::confine(&mut launch.options.policy)?;
     crate::egress::withhold(&mut launch.options);
     let options = &launch.options;
-    if !options.policy.setup.is_empty() {
-        reporter.notice("this version does not run the policy's `setup` commands. Use an image that has the tools, with --image");
-    }
     let boot_timeout = boot_timeout()?;
     let plan = machine::Plan::new(options, &*reporter)?;
     let store = Store::open(&dirs.cache)?;
@@ -121,12 +122,12 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
             .unwrap_or_else(|| "root".into()),
         mounts: workspace.mounts(),
         ca_pem: egress.ca_pem(),
-        files: environment::time_zone()
-            .into_iter()
+        files: environment::host_files(options)
             .chain(crate::config::guest_files(&options.policy)?)
             .chain(egress.guest_files())
             .collect(),
         env: environment::variables(image, options, egress.guest_env()),
+        purpose: options.purpose(),
     };
     guest
         .call_within(boot_timeout, "finish its set-up", Request::Setup(setup))

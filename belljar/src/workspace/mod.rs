@@ -117,11 +117,11 @@ impl Workspace {
         let (held_dir, review) = (context.dir.join(HELD), options.files.review);
         let mut leftovers = Leftovers::new(&local_dir, context.name);
         // A review starts from the host's files, and a sandbox that starts again from its own.
-        if !review && !held_dir.exists() {
+        if !review && !options.is_step() && !held_dir.exists() {
             leftovers.take_over(context, &held_dir);
         }
         let (host, handoff) = belljar_share::prepare(Spec {
-            workspace: Some(options.workspace.clone()),
+            workspace: (!options.is_step()).then(|| options.workspace.clone()),
             rules: options.policy.files.clone(),
             review,
             volumes,
