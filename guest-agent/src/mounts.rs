@@ -112,11 +112,29 @@ pub fn shares(mounts: &[Mount], user: &User) -> Result<()> {
     // The file server shows every file with the owner of its root.
     chown(SHARES, Some(user.uid), Some(user.gid)).context("name the owner of the shares")?;
     for share in mounts {
-        let target = Path::new(&share.target);
+        let target = &place_of(share, user)?;
         bind(&Path::new(SHARES).join(&share.name), target, share.readonly)
             .with_context(|| format!("mount a share on {}", target.display()))?;
     }
     mount::unmount(SHARES, UnmountFlags::DETACH).context("detach the root of the shares")
+}
+
+/// Where a share goes. The directories that lead to one in the home become the user's.
+fn place_of(share: &Mount, user: &User) -> Result<PathBuf> {
+    let Ok(in_home) = Path::new(&share.target).strip_prefix("~") else {
+        return Ok(share.target.clone().into());
+    };
+    let target = Path::new(&user.home).join(in_home);
+    let missing: Vec<&Path> = target
+        .ancestors()
+        .take_while(|path| !path.exists())
+        .collect();
+    for directory in missing.into_iter().rev() {
+        fs::create_dir_all(directory)
+            .and_then(|()| chown(directory, Some(user.uid), Some(user.gid)))
+            .with_context(|| format!("create {}", directory.display()))?;
+    }
+    Ok(target)
 }
 
 fn bind(source: &Path, target: &Path, readonly: bool) -> Result<()> {
