@@ -16,6 +16,8 @@ pub struct Policy {
     pub image: Option<String>,
     /// Shell commands whose result is cached as a layer over the image.
     pub setup: Vec<String>,
+    /// Whether the guest has a Docker engine.
+    pub docker: bool,
     /// The guest's size and lifetime.
     pub resources: Resources,
     /// What happens to paths in the workspace.

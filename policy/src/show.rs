@@ -19,6 +19,11 @@ impl Policy {
         let mut file = File::default();
         file.value("image", self.image.as_ref(), self.origins.get("image"));
         file.list("setup", self.numbered("setup", &self.setup));
+        file.value(
+            "docker",
+            self.docker.then_some(true),
+            self.origins.get("docker"),
+        );
 
         file.table("resources", None);
         let origin = |key| self.origins.get(&format!("resources.{key}"));

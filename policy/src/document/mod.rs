@@ -5,6 +5,7 @@
 mod check;
 #[cfg(test)]
 mod document_test;
+mod embedded;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -32,6 +33,8 @@ pub struct Document {
     pub image: Option<At<String>>,
     /// Shell commands that are run once, under this policy. The result is cached as a layer.
     pub setup: Vec<At<String>>,
+    /// Whether the guest has a Docker engine of its own.
+    pub docker: Option<At<bool>>,
     /// The guest's size and lifetime.
     pub resources: Resources,
     /// What happens to paths in the workspace, by gitignore patterns. The strictest match wins.

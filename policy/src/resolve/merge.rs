@@ -51,6 +51,7 @@ impl<'a> Merger<'a> {
             trusted: self.layers.trusts(layer),
         };
         self.add_image_and_setup(current);
+        self.add_docker(current);
         self.add_resources(current);
         self.add_files(current);
         self.add_mode(current);
@@ -117,6 +118,16 @@ impl<'a> Merger<'a> {
                 );
                 self.policy.setup.push(command.value.clone());
             }
+        }
+    }
+
+    fn add_docker(&mut self, current: Current<'_>) {
+        if let Some(docker) = &current.document.docker
+            && docker.value != self.policy.docker
+            && (!docker.value || self.may_widen(current, docker, || "docker".into()))
+        {
+            self.policy.docker = docker.value;
+            self.record("docker", current, docker);
         }
     }
 
