@@ -262,7 +262,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds what makes the directory an OCI layout.
-    fn seal(self, config: Configuration, layers: &[Blob]) -> Result<Finished> {
+    pub(super) fn seal(self, config: Configuration, layers: &[Blob]) -> Result<Finished> {
         let describe = |kind: MediaType, blob: &Blob| json!({ "mediaType": kind, "digest": blob.digest.to_string(), "size": blob.size });
         let describe_layer = |layer: &Blob| {
             let kind = match self.open_blob(&layer.digest)?.1 {
@@ -300,14 +300,18 @@ impl<'a> Draft<'a> {
         Finished::seal(id.digest, self.dir, config.settings)
     }
 
-    fn open_blob(&self, digest: &Digest) -> Result<(File, Compression)> {
+    pub(super) fn open_blob(&self, digest: &Digest) -> Result<(File, Compression)> {
         let path = self.blob_path(digest);
         let file = File::open(&path).at("open", &path)?;
         let compression = Compression::of_file(&file).at("read", &path)?;
         Ok((file, compression))
     }
 
-    fn blob_path(&self, digest: &Digest) -> PathBuf {
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub(super) fn blob_path(&self, digest: &Digest) -> PathBuf {
         self.dir.join("blobs/sha256").join(digest.hex())
     }
 }

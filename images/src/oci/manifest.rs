@@ -1,13 +1,15 @@
 //! Finds this host's image among indexes and manifests, wherever they are kept.
 
+use std::fs::{self, File};
 use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use oci_spec::image::{Arch, Descriptor, ImageManifest, Os};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::digest::Digest;
-use crate::error::printable;
+use crate::error::{At, printable};
 use crate::limits::{self, Limit};
 use crate::{Error, Result};
 
@@ -35,6 +37,33 @@ pub(super) trait Source: Sync {
 
     fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
         self.blob(digest)
+    }
+}
+
+/// The directory of a stored image.
+#[derive(Clone, Copy)]
+pub(super) struct Layout<'a>(pub &'a Path);
+
+impl Layout<'_> {
+    pub fn index(self) -> Result<Vec<u8>> {
+        let path = self.0.join("index.json");
+        fs::read(&path).at("read", &path)
+    }
+
+    /// Its configuration and its layers.
+    pub fn read(self) -> Result<(Vec<u8>, Vec<Blob>)> {
+        resolve(&self, self.index()?)
+    }
+
+    pub fn blob_path(self, digest: &Digest) -> PathBuf {
+        self.0.join("blobs/sha256").join(digest.hex())
+    }
+}
+
+impl Source for Layout<'_> {
+    fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
+        let path = self.blob_path(digest);
+        Ok(Box::new(File::open(&path).at("open", &path)?))
     }
 }
 

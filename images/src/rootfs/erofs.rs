@@ -80,7 +80,16 @@ impl Writer {
         })
     }
 
-    pub fn finish(self, tree: &Tree) -> Result<()> {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Cuts off the inodes of an earlier [`finish`](Self::finish), which would show through holes.
+    pub fn resume(&self) -> Result<()> {
+        self.file.set_len(self.end).at("write", &self.path)
+    }
+
+    pub fn finish(&self, tree: &Tree) -> Result<()> {
         let layout = Layout::of(tree).at("write", &self.path)?;
         self.erase_unreachable(tree, &layout)
             .at("write", &self.path)?;

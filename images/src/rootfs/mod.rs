@@ -2,6 +2,7 @@
 
 mod erofs;
 mod format;
+mod read;
 pub(crate) mod tar_stream;
 mod tree;
 
@@ -30,6 +31,7 @@ impl Builder {
 
     /// Applies an uncompressed tar, called `what` in errors, on top of those before it.
     pub fn add_layer(&mut self, layer: impl Read, what: &str) -> Result<()> {
+        self.image.resume()?;
         self.tree.begin_layer();
         let mut tar = TarStream::new(layer);
         while let Some(entry) = tar.next().map_err(|error| Error::reading(what, error))? {
@@ -38,7 +40,8 @@ impl Builder {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<()> {
+    /// Makes the image whole. Further layers can be added, and it then has to be finished again.
+    pub fn finish(&self) -> Result<()> {
         self.image.finish(&self.tree)
     }
 

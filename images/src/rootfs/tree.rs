@@ -116,6 +116,10 @@ impl Tree {
         &self.nodes
     }
 
+    pub fn find(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
+        self.child(parent, name).map(|link| link.node)
+    }
+
     pub fn begin_layer(&mut self) {
         self.layer += 1;
     }

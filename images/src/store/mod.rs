@@ -1,5 +1,6 @@
 //! The cache of images, kernels and disk templates, which any number of processes may share.
 
+mod builds;
 pub(crate) mod shelf;
 
 #[cfg(test)]
@@ -9,6 +10,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+pub use self::builds::Tag;
 use self::shelf::{Finished, Shelf};
 use crate::cache::{Cache, Work};
 use crate::digest::Digest;
@@ -227,12 +229,12 @@ fn in_context<T>(reference: &str, step: impl FnOnce() -> Result<T>) -> Result<T>
     })
 }
 
-/// A name that an import may take: not one that reads as a path, or that vouches for a digest.
+/// A name that an import or a build may take: not one that reads as a path, or that vouches for a digest.
 fn parse_tag(text: &str) -> Result<String> {
     let named = Named::parse(text)?;
     if Local::parse(text).is_some() || named.reference.digest().is_some() {
         return Err(Error::Unsupported(format!(
-            "{text:?} cannot name an import. Use NAME[:TAG]"
+            "{text:?} cannot name a stored image. Use NAME[:TAG]"
         )));
     }
     Ok(named.name)

@@ -91,6 +91,18 @@ impl Shelf<'_> {
         (record.stamp.as_deref() == stamp).then(|| self.get(&Digest::parse(&record.id).ok()?))?
     }
 
+    /// The names whose stamp starts with `prefix`.
+    pub fn stamped(self, prefix: &str) -> Result<Vec<String>> {
+        let mut records = self.names()?;
+        records.retain(|record| {
+            record
+                .stamp
+                .as_ref()
+                .is_some_and(|it| it.starts_with(prefix))
+        });
+        Ok(records.into_iter().map(|record| record.name).collect())
+    }
+
     /// The one image whose id starts with `text`.
     pub fn by_id(self, text: &str) -> Option<Digest> {
         let hex = text.strip_prefix("sha256:").unwrap_or(text);

@@ -67,7 +67,7 @@ fn an_import_with_an_unusable_name_stores_nothing() {
     let pinned = format!("app@{}", inert("2").id());
     user.image(["import", "one.tar", "-t", &pinned])
         .output()
-        .refused(&["cannot name an import"]);
+        .refused(&["cannot name a stored image"]);
     user.assert_nothing_is_left();
 }
 

@@ -4,13 +4,7 @@ use serde_json::json;
 use tar::EntryType;
 
 use super::fixtures::{Layer, TestImage, blob_name, gzip};
-use super::{Scratch, User, busybox, inert, shell_layer};
-
-/// `vfs_cap_data`, revision 2, effective, for `CAP_DAC_OVERRIDE` and `CAP_FOWNER`. Those two bits
-/// make a newline, which a careless reader of PAX records would split at.
-const CAPABILITIES: [u8; 20] = [
-    1, 0, 0, 2, 0x0a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
-];
+use super::{CAPABILITIES, Scratch, User, busybox, inert, shell_layer};
 
 #[test]
 fn whiteouts_hide_files_and_links_owners_set_id_bits_and_capabilities_are_kept() {

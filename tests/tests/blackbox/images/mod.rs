@@ -3,11 +3,11 @@
 mod commands;
 mod first_run;
 #[path = "../../../../images/src/fixtures.rs"]
-mod fixtures;
+pub mod fixtures;
 mod guest;
 mod mock_registry;
 mod pulls;
-mod slow;
+pub mod slow;
 
 use std::fs;
 use std::ops::Deref;
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use self::fixtures::{Layer, TestImage};
 
 /// A made-up user with a cache of their own, which borrows only the kernels of the real one.
-struct User(Scratch);
+pub struct User(Scratch);
 
 impl Deref for User {
     type Target = Scratch;
@@ -31,7 +31,7 @@ impl Deref for User {
 }
 
 impl User {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let user = Self(Scratch::new());
         fs::create_dir_all(user.cache()).unwrap();
         symlink(
@@ -42,30 +42,38 @@ impl User {
         user
     }
 
-    fn cache(&self) -> PathBuf {
+    pub fn cache(&self) -> PathBuf {
         self.outside("cache/belljar")
     }
 
-    fn own(&self, command: Belljar) -> Belljar {
+    pub fn own(&self, command: Belljar) -> Belljar {
         command.env("XDG_CACHE_HOME", self.outside("cache"))
     }
 
     /// `belljar image ARGUMENTS`.
-    fn image<const N: usize>(&self, arguments: [&str; N]) -> Belljar {
+    pub fn image<const N: usize>(&self, arguments: [&str; N]) -> Belljar {
         self.own(self.belljar(["image"])).args(arguments)
     }
 
     /// `belljar run --image REFERENCE`.
-    fn run_in(&self, reference: &str) -> Belljar {
+    pub fn run_in(&self, reference: &str) -> Belljar {
         self.own(self.run()).args(["--image", reference])
     }
 
-    fn images(&self) -> Vec<Value> {
+    pub fn images(&self) -> Vec<Value> {
         serde_json::from_str(&self.image(["ls", "--json"]).output().success()).unwrap()
     }
 
+    /// Stores `image` under `name`.
+    pub fn import(&self, name: &str, image: &TestImage) {
+        let layout = image.layout().write(&self.outside(name));
+        self.image(["import", &layout, "--tag", name])
+            .output()
+            .success();
+    }
+
     /// Looks without running belljar, which would sweep up first.
-    fn entries(&self, folder: &str) -> usize {
+    pub fn entries(&self, folder: &str) -> usize {
         fs::read_dir(self.cache().join(folder)).map_or(0, Iterator::count)
     }
 
@@ -79,17 +87,23 @@ impl User {
     }
 }
 
-fn busybox() -> Vec<u8> {
+pub fn busybox() -> Vec<u8> {
     fs::read("/bin/busybox").expect("the package busybox-static")
 }
 
 /// The least that can run a script: a static shell that has every other command built in.
-fn shell_layer() -> Layer {
+pub fn shell_layer() -> Layer {
     Layer::default()
         .with(0o755, 0, 0)
         .file("bin/busybox", busybox())
         .symlink("bin/sh", "busybox")
 }
+
+/// `vfs_cap_data`, revision 2, effective, for `CAP_DAC_OVERRIDE` and `CAP_FOWNER`. Those two bits
+/// make a newline, which a careless reader of PAX records would split at.
+pub const CAPABILITIES: [u8; 20] = [
+    1, 0, 0, 2, 0x0a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+];
 
 /// An image that cannot run anything, for tests that boot no guest.
 fn inert(text: &str) -> TestImage {

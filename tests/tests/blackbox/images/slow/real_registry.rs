@@ -37,7 +37,8 @@ fn publisher() -> User {
     user
 }
 
-fn program(user: &User, name: &str) -> Belljar {
+/// skopeo or the registry, with its errors in its output.
+pub fn program(user: &User, name: &str) -> Belljar {
     let libraries = format!(
         "{0}/usr/lib/x86_64-linux-gnu:{0}/lib/x86_64-linux-gnu",
         programs().display()
