@@ -60,12 +60,16 @@ impl Options {
         self.step.is_some()
     }
 
+    pub fn has_docker(&self) -> bool {
+        self.docker || self.policy.docker
+    }
+
     pub fn purpose(&self) -> Purpose {
         if self.is_step() {
             return Purpose::Step;
         }
         Purpose::Commands {
-            docker: self.docker,
+            docker: self.has_docker(),
         }
     }
 }

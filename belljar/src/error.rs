@@ -14,6 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[expect(missing_docs, reason = "each variant's message is its description")]
 pub enum Error {
     #[error(transparent)]
+    Build(#[from] crate::build::Error),
+    #[error(transparent)]
     Config(#[from] crate::config::Error),
     #[error(transparent)]
     Egress(#[from] crate::egress::Error),
@@ -57,7 +59,7 @@ pub enum Error {
     },
     #[error("QEMU is not installed, and this host needs it to run a guest. Run: {0}")]
     NoQemu(String),
-    #[error("{0:?} is not a back end. Use auto, kvm or qemu")]
+    #[error("{0:?} is not a back end. Use auto, kvm, qemu or firecracker")]
     UnknownVmm(String),
     #[error("{0} is {1:?}, which is not a time such as 90s. Correct it, or unset it")]
     BadTimeVariable(&'static str, String),

@@ -7,7 +7,8 @@ use std::time::Duration;
 use belljar_protocol::{Open, PORT, frame};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-const PIECE: usize = 64 << 10;
+/// The most that one frame carries.
+pub const PIECE: usize = 64 << 10;
 const HEADER: usize = size_of::<frame::Header>();
 
 /// The kernel gives up after two seconds, which a busy or suspended host can exceed.
@@ -20,10 +21,16 @@ const SO_CONNECT_TIMEOUT: libc::c_int = 6;
 
 /// Opens a connection and says what it is for.
 pub fn open(purpose: &Open) -> io::Result<Socket> {
+    let socket = connect(PORT)?;
+    (&socket).write_all(&frame::encode(purpose)?)?;
+    Ok(socket)
+}
+
+/// Connects to one of the host's ports.
+pub fn connect(port: u32) -> io::Result<Socket> {
     let socket = Socket::new(Domain::VSOCK, Type::STREAM, None)?;
     extend_connect_timeout(&socket)?;
-    socket.connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, PORT))?;
-    (&socket).write_all(&frame::encode(purpose)?)?;
+    socket.connect(&SockAddr::vsock(libc::VMADDR_CID_HOST, port))?;
     Ok(socket)
 }
 
@@ -58,6 +65,23 @@ pub fn send(mut source: impl Read, mut host: impl Write) -> io::Result<()> {
         if length == 0 {
             return Ok(());
         }
+    }
+}
+
+/// Makes each write a frame. It never ends the stream, so what fails half way is seen as cut.
+pub struct Frames<W>(pub W);
+
+impl<W: Write> Write for Frames<W> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        if !data.is_empty() {
+            self.0.write_all(&frame::header(data.len())?)?;
+            self.0.write_all(data)?;
+        }
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 

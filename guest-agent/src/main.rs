@@ -6,9 +6,12 @@
 mod boot;
 mod copy;
 mod desktop;
+mod disks;
+mod docker;
 mod files;
 mod host;
 mod java;
+mod layer;
 mod modules;
 mod mounts;
 mod net;
@@ -24,6 +27,8 @@ fn main() -> ExitCode {
         boot::to_ready_point().and_then(|()| serve::until_power_off())
     } else if let Some(code) = desktop::stand_in() {
         return code;
+    } else if let Some(result) = docker::stand_in() {
+        result
     } else {
         // The kernel runs this same binary as its `modprobe -q -- NAME`.
         modules::modprobe(std::env::args().next_back().unwrap_or_default().as_str())

@@ -6,10 +6,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use belljar_protocol::{Answer, Call, Id, Open, Outcome, Request, Setup, VERSION, frame};
+use belljar_protocol::{Answer, Call, Id, Open, Outcome, Purpose, Request, Setup, VERSION, frame};
 use rustix::time::{ClockId, Timespec, clock_settime};
 use socket2::Socket;
 
+use crate::disks::Disks;
+use crate::docker::Engine;
+use crate::layer::{self, Baseline};
 use crate::process::Processes;
 use crate::users::User;
 use crate::{boot, copy, files, host, modules, mounts, net, trust};
@@ -98,17 +101,28 @@ struct Sandbox {
     user: String,
     env: Vec<(OsString, OsString)>,
     processes: Arc<Processes>,
+    /// Only a build step has one.
+    baseline: Option<Baseline>,
 }
 
 impl Sandbox {
     fn set_up(setup: Setup) -> Result<Self> {
         set_clock(setup.clock)?;
+        let disks = Disks::hold()?;
         mounts::switch_root()?;
         let user = User::find(&setup.user)?;
         // These come before the shares, so that none of them can write to the host.
         files::name_host(&setup.hostname)?;
-        files::stand_in_for_locales(&setup.env);
-        files::configure_git()?;
+        let is_step = setup.purpose == Purpose::Step;
+        if is_step {
+            layer::uncover_run()?;
+        } else {
+            files::stand_in_for_locales(&setup.env);
+            files::configure_git()?;
+        }
+        let engine = (setup.purpose == Purpose::Commands { docker: true })
+            .then(|| Engine::prepare(&disks, &setup.ca_pem, &setup.env))
+            .transpose()?;
         trust::install(&setup.ca_pem, &setup.env)?;
         mounts::shares(&setup.mounts, &user)?;
         setup
@@ -116,10 +130,16 @@ impl Sandbox {
             .iter()
             .try_for_each(|file| files::place(file, &user))?;
         modules::answer_requests()?;
+        let processes = Processes::start()?;
+        if let Some(engine) = engine {
+            engine.serve(Arc::clone(&processes))?;
+        }
+        let baseline = is_step.then(|| Baseline::take(disks, setup.ca_pem));
         Ok(Self {
             user: setup.user,
             env: setup.env,
-            processes: Processes::start()?,
+            processes,
+            baseline: baseline.transpose()?,
         })
     }
 
@@ -149,6 +169,11 @@ impl Sandbox {
                 stream,
             )?,
             Request::CopyOut { source, stream } => copy::to_host(source.as_ref(), stream)?,
+            Request::ExportLayer(stream) => {
+                let baseline = self.baseline.as_ref().context("this is no build step")?;
+                self.processes.kill_all();
+                baseline.export(stream)?;
+            }
             Request::PowerOff => boot::power_off()?,
             Request::Quiesce { keep_disk } => {
                 self.processes.kill_all();

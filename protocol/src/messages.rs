@@ -88,6 +88,8 @@ pub enum Request {
     },
     /// Powers off. Its only answer is the machine's end.
     PowerOff,
+    /// Ends a build step's processes, and sends their changes on this stream, as an OCI layer's tar.
+    ExportLayer(Id),
 }
 
 /// All that makes one sandbox differ from another.

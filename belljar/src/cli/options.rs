@@ -23,6 +23,8 @@ pub struct SandboxOptions {
     pub policy: policy::Flags,
     #[command(flatten, next_help_heading = "Command")]
     pub process: ProcessFlags,
+    #[command(flatten, next_help_heading = "Image")]
+    image: ImageFlags,
     #[command(flatten, next_help_heading = "Machine")]
     machine: MachineFlags,
 }
@@ -44,14 +46,21 @@ pub struct ProcessFlags {
 }
 
 #[derive(Args)]
-struct MachineFlags {
+struct ImageFlags {
     /// A registry reference, oci:DIR, or the path of a tar [default: base]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
+    /// Give the guest a Docker engine of its own, whose containers are under the same rules
+    #[arg(long)]
+    docker: bool,
+}
+
+#[derive(Args)]
+pub struct MachineFlags {
     /// stock, tuned, or the path of a kernel [default: tuned once it is built]
     #[arg(long)]
     kernel: Option<KernelChoice>,
-    /// The back end: auto, kvm or qemu
+    /// The back end: auto, kvm, qemu or firecracker
     #[arg(long, default_value = "auto")]
     vmm: Vmm,
     /// The guest's CPUs [default: up to 4, or 1 under emulation]
@@ -75,12 +84,9 @@ impl SandboxOptions {
     /// The layer of policy that the flags make.
     pub fn document(&self) -> Result<Document> {
         let mut document = Document::default();
-        let machine = &self.machine;
-        document.image = machine.image.clone().map(Into::into);
-        document.resources.cpus = machine.cpus.map(Into::into);
-        document.resources.memory = machine.memory.map(Into::into);
-        document.resources.disk = machine.disk.map(Into::into);
-        document.resources.timeout = machine.timeout.map(Into::into);
+        document.image = self.image.image.clone().map(Into::into);
+        document.docker = self.image.docker.then(|| true.into());
+        self.machine.write(&mut document);
         self.network.write(&mut document)?;
         self.files.write(&mut document)?;
         self.policy.write(&mut document)?;
@@ -108,11 +114,8 @@ impl SandboxOptions {
         for line in config::summarise(&notices) {
             reporter.notice(&line);
         }
-        let mut builder = Sandbox::builder()
-            .policy(policy)
-            .reporter(reporter)
-            .vmm(self.machine.vmm)
-            .jail(!self.machine.no_jail);
+        let builder = Sandbox::builder().policy(policy).reporter(reporter);
+        let mut builder = self.machine.apply(builder);
         for (name, value) in self.process.variables()? {
             builder = builder.env(name, value);
         }
@@ -122,10 +125,23 @@ impl SandboxOptions {
         if let Some(user) = &self.process.user {
             builder = builder.user(user);
         }
-        if let Some(kernel) = &self.machine.kernel {
-            builder = builder.kernel(kernel.clone());
-        }
         self.network.apply(self.files.apply(builder)?)
+    }
+}
+
+impl MachineFlags {
+    /// Adds the flags that are policy.
+    pub fn write(&self, document: &mut Document) {
+        document.resources.cpus = self.cpus.map(Into::into);
+        document.resources.memory = self.memory.map(Into::into);
+        document.resources.disk = self.disk.map(Into::into);
+        document.resources.timeout = self.timeout.map(Into::into);
+    }
+
+    /// Applies the flags that are not.
+    pub fn apply(&self, builder: Builder) -> Builder {
+        let kernel = self.kernel.clone().unwrap_or_default();
+        builder.vmm(self.vmm).jail(!self.no_jail).kernel(kernel)
     }
 }
 

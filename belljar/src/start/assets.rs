@@ -7,7 +7,7 @@ use belljar_images::{BASE, Image, Kernel, KernelChoice, Store};
 use belljar_share::Volume;
 
 use crate::builder::Launch;
-use crate::{Error, Reporter, Result, with_host_packages};
+use crate::{Error, Reporter, Result, build, with_host_packages};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/belljar-guest-agent"));
 const AGENT_ID: &str = env!("BELLJAR_AGENT_ID");
@@ -26,12 +26,23 @@ impl Boot {
         reporter: &Arc<dyn Reporter>,
     ) -> Result<Self> {
         let store = Store::open(cache)?;
-        let reference = launch
-            .options
-            .policy
-            .image
-            .clone()
-            .unwrap_or_else(|| BASE.into());
+        let mut boot = Self::without_layers(store.clone(), launch, reporter).await?;
+        if !launch.options.is_step() {
+            boot.image = build::with_layers(store, boot.image, launch, reporter).await?;
+        }
+        Ok(boot)
+    }
+
+    async fn without_layers(
+        store: Store,
+        launch: &Launch,
+        reporter: &Arc<dyn Reporter>,
+    ) -> Result<Self> {
+        let step = launch.options.step.clone();
+        let reference = match (&step, &launch.options.policy.image) {
+            (Some(image), _) => image.id.clone(),
+            (None, named) => named.clone().unwrap_or_else(|| BASE.into()),
+        };
         let (kernel, reporter) = (launch.kernel.clone(), Arc::clone(reporter));
         let for_backend = launch.options.vmm.host_packages();
         let fetch = move || {
@@ -39,7 +50,10 @@ impl Boot {
             with_host_packages(reporter, || {
                 store.require_packages(&reference, &kernel, for_backend)
             })?;
-            let image = with_host_packages(reporter, || store.image(&reference, reporter))?;
+            let image = match step {
+                Some(image) => image,
+                None => with_host_packages(reporter, || store.image(&reference, reporter))?,
+            };
             let is_users = matches!(kernel, KernelChoice::Path(_));
             let kernel = with_host_packages(reporter, || store.kernel(&kernel, reporter))?;
             Ok(Self {

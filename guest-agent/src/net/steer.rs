@@ -71,7 +71,15 @@ fn program(map: &OwnedFd) -> Vec<Instruction> {
         op(LOAD, 2, 6, PROTOCOL, 0),
         op(PASS_UNLESS, 2, 0, 0, libc::IPPROTO_TCP),
         op(LOAD, 2, 6, LOCAL_IP4, 0),
-        op(PASS_IF, 2, 0, 0, i32::from_le_bytes(AGENT.octets())),
+        // Those are the agent's /16, where Docker's networks are too, and the loopback's /8.
+        op(AND, 2, 0, 0, 0xffff),
+        op(
+            PASS_IF,
+            2,
+            0,
+            0,
+            i32::from_le_bytes(AGENT.octets()) & 0xffff,
+        ),
         op(AND, 2, 0, 0, 0xff),
         op(PASS_IF, 2, 0, 0, 127),
         // Fetch the listener, which is the map's entry 0.

@@ -13,7 +13,8 @@ use rustix::process::{Gid, Uid};
 
 use crate::users::User;
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// For an image that sets none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The command for `exec`, with these descriptors as its standard streams.
 #[expect(

@@ -15,8 +15,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use belljar_protocol::{Exec, ExitStatus, Id, Outcome, WindowSize};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
+pub use self::launch::DEFAULT_PATH;
 use crate::users::User;
 
 /// How long killed processes get to close their files before the power goes.
@@ -105,6 +106,15 @@ impl Processes {
         self.changed.notify_all();
 
         Ok(Outcome::Done)
+    }
+
+    /// Starts a process of the agent's own. The result becomes readable when that has ended.
+    pub fn start_service(&self, command: &mut std::process::Command) -> std::io::Result<OwnedFd> {
+        let mut table = self.table();
+        let pid = Pid::from_child(&command.spawn()?);
+        table.has_children = true;
+        self.changed.notify_all();
+        Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
     }
 
     /// Blocks until the process has ended, and forgets it.

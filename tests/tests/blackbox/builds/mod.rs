@@ -1,1 +1,105 @@
 //! `setup`, and `belljar image build`.
+
+mod copy;
+mod dockerfile;
+mod setup;
+mod slow;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+
+use belljar_tests::{Belljar, tools};
+use serde_json::{Value, json};
+
+use crate::images::fixtures::TestImage;
+use crate::images::{User, shell_layer};
+
+/// A user who has the image `small`: a shell, the account `app`, and `/lib` as a link.
+fn user() -> User {
+    let user = User::new();
+    let root = shell_layer()
+        .file(
+            "etc/passwd",
+            "root:x:0:0::/root:/bin/sh\napp:x:500:600::/home/app:/bin/sh\n",
+        )
+        .file("etc/group", "root:x:0:\nstaff:x:50:\n")
+        .dir("usr/lib")
+        .symlink("lib", "usr/lib");
+    let settings = json!({ "Cmd": ["/bin/sh"], "Labels": null, "StopSignal": "SIGINT" });
+    user.import("small", &TestImage::new([root], settings));
+    user
+}
+
+/// `belljar image build`, of this Dockerfile in the workspace.
+fn build(user: &User, dockerfile: &str) -> Belljar {
+    user.write("Dockerfile", dockerfile);
+    user.image(["build", "--vmm", &tools::vmm()])
+}
+
+/// The flag for a policy file that has these `setup` commands, and then `rest`.
+fn setup(user: &User, commands: &[&str], rest: &str) -> String {
+    let text = format!("setup = {}\n{rest}", json!(commands));
+    let path = user.write(user.outside("policy.toml"), text);
+    format!("--policy={}", path.display())
+}
+
+/// A stored image, read as any OCI tool would.
+struct Stored {
+    config: Value,
+    layers: Vec<Vec<u8>>,
+}
+
+impl Stored {
+    /// The one with a name or an id that contains `part`.
+    fn find(user: &User, part: &str) -> Self {
+        let images = user.images();
+        let has_part =
+            |image: &&Value| format!("{} {}", image["id"], image["names"]).contains(part.trim());
+        let image = images.iter().find(has_part).expect("the image");
+        let layout = Path::new(image["layout"].as_str().unwrap());
+        let blob = |descriptor: &Value| {
+            let name = descriptor["digest"].as_str().unwrap().replace(':', "/");
+            fs::read(layout.join("blobs").join(name)).unwrap()
+        };
+        let parse = |bytes: Vec<u8>| serde_json::from_slice::<Value>(&bytes).unwrap();
+        let index = parse(fs::read(layout.join("index.json")).unwrap());
+        let manifest = parse(blob(&index["manifests"][0]));
+        Self {
+            config: parse(blob(&manifest["config"])),
+            layers: manifest["layers"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(blob)
+                .collect(),
+        }
+    }
+
+    /// The last layer's entries, each as `MODE UID:GID` and its content or its link's target.
+    fn top(&self) -> BTreeMap<String, String> {
+        let mut tar = tar::Archive::new(self.layers.last().unwrap().as_slice());
+        let entries = tar.entries().unwrap().map(|entry| {
+            let mut entry = entry.unwrap();
+            let header = entry.header();
+            let (mode, uid, gid) = (
+                header.mode().unwrap(),
+                header.uid().unwrap(),
+                header.gid().unwrap(),
+            );
+            let mut rest = entry.link_name_bytes().unwrap_or_default().into_owned();
+            entry.read_to_end(&mut rest).unwrap();
+            let text = format!("{mode:o} {uid}:{gid} {}", String::from_utf8_lossy(&rest));
+            (
+                entry.path().unwrap().display().to_string(),
+                text.trim().into(),
+            )
+        });
+        entries.collect()
+    }
+
+    fn top_names(&self) -> String {
+        Vec::from_iter(self.top().into_keys()).join(" ")
+    }
+}

@@ -1,8 +1,11 @@
 //! The commands that fill and empty the cache.
 
-use std::path::PathBuf;
+mod build;
 
-use anyhow::Result;
+use std::io::{self, BufWriter, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
 use belljar::images::{BASE, Image, KernelChoice, Listing, Store};
 use belljar::{Dirs, Vmm, with_host_packages};
 use clap::Subcommand;
@@ -10,13 +13,14 @@ use indicatif::HumanBytes;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde_json::json;
+use tokio::task::block_in_place;
 
 use crate::console::Console;
 use crate::{FAILED, output};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Pull, import, list and remove images
+    /// Pull, import, build, list and remove images
     #[command(subcommand)]
     Image(ImageCommand),
     /// Fetch what a first run would: host packages, the base image and a kernel
@@ -32,6 +36,14 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
+    /// Build a Dockerfile, with each RUN in a sandbox under the policy, and print the image's id
+    Build(Box<build::Build>),
+    #[command(flatten)]
+    Store(StoreCommand),
+}
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
     /// Get what a name stands for now, and print its id
     Pull {
         /// A registry reference, or `base` to make that afresh
@@ -45,6 +57,16 @@ pub enum ImageCommand {
         #[arg(short, long, value_name = "NAME")]
         tag: Option<String>,
     },
+    /// Write an image as an OCI archive, which skopeo and `docker load` read
+    Save {
+        /// Its name or id
+        image: String,
+        /// The file to write [default: standard output]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Remove the cached steps of builds, and the images made for `setup`, recipes and Docker
+    Prune,
     /// List the stored images
     #[command(alias = "list")]
     Ls {
@@ -63,19 +85,18 @@ pub enum ImageCommand {
 
 impl Command {
     pub async fn run(self) -> Result<u8> {
-        tokio::task::block_in_place(|| {
-            let store = Store::open(&Dirs::from_env()?.cache)?;
-            match self {
-                Self::Image(command) => command.run(&store),
-                Self::Setup { yes, kernel } => {
-                    set_up(&store, &kernel.unwrap_or_default(), yes).map(|()| 0)
-                }
+        let store = || anyhow::Ok(Store::open(&Dirs::from_env()?.cache)?);
+        match self {
+            Self::Image(ImageCommand::Build(build)) => build.run().await,
+            Self::Image(ImageCommand::Store(command)) => block_in_place(|| command.run(&store()?)),
+            Self::Setup { yes, kernel } => {
+                block_in_place(|| set_up(&store()?, &kernel.unwrap_or_default(), yes)).map(|()| 0)
             }
-        })
+        }
     }
 }
 
-impl ImageCommand {
+impl StoreCommand {
     fn run(self, store: &Store) -> Result<u8> {
         let console = Console::default();
         match self {
@@ -86,6 +107,13 @@ impl ImageCommand {
                 let (name, image) = store.import(&path, tag.as_deref(), &console)?;
                 output::say(&format!("stored as {}", belljar::printable(name)));
                 output::line(image.id)?;
+            }
+            Self::Save { image, output } => save(store, &image, output.as_deref())?,
+            Self::Prune => {
+                let (images, steps) = store.prune()?;
+                output::say(&format!(
+                    "removed layered images: {images}, cached steps: {steps}"
+                ));
             }
             Self::Ls { json: true } => {
                 output::json(&store.list()?.iter().map(to_json).collect::<Vec<_>>())?
@@ -100,6 +128,30 @@ impl ImageCommand {
         }
         Ok(0)
     }
+}
+
+/// A file appears whole or not at all.
+fn save(store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
+    let Some(path) = path else {
+        ensure!(
+            !io::stdout().is_terminal(),
+            "an archive is not for a terminal. Pass -o FILE"
+        );
+        return Ok(store.save(image, BufWriter::new(io::stdout().lock()))?);
+    };
+    let failed = || format!("cannot write {path:?}");
+    ensure!(
+        path.is_file() || !path.exists(),
+        "{}: it is not a regular file. Leave out -o, and redirect",
+        failed()
+    );
+    let file =
+        tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path)).with_context(failed)?;
+    store.save(image, BufWriter::new(&file))?;
+    file.persist(path)
+        .map(drop)
+        .map_err(io::Error::from)
+        .with_context(failed)
 }
 
 /// One that cannot be removed does not save the rest.

@@ -1,0 +1,244 @@
+//! A build's context: a directory of the host, less what `.dockerignore` and the policy keep out.
+//!
+//! A guest may have written it, so everything is opened beneath its root, through no link.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use belljar_images::{FileInfo, FileKind, Files};
+use belljar_policy::Policy;
+use belljar_policy::paths::{Disposition, PathRules};
+use globset::{Glob, GlobBuilder, GlobSet};
+use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+use super::Mistake;
+use crate::dirs::real;
+use crate::{Error, Result};
+
+const MOST_PATTERNS: usize = 10_000;
+const MOST_PATTERN_BYTES: usize = 4096;
+
+pub(super) struct Context {
+    root: File,
+    path: PathBuf,
+    ignore: Ignore,
+    workspace: PathBuf,
+    rules: PathRules,
+}
+
+impl Context {
+    pub fn open(given: &Path, ignore: Ignore, workspace: &Path, policy: &Policy) -> Result<Self> {
+        let path = given.canonicalize().map_err(Error::file("open", given))?;
+        let workspace = real(workspace);
+        let absolute = std::path::absolute(given).map_err(Error::file("open", given))?;
+        let is_guests_link = |step: &Path| {
+            step.is_symlink()
+                && step
+                    .parent()
+                    .is_some_and(|dir| real(dir).starts_with(&workspace))
+        };
+        if !path.starts_with(&workspace) && absolute.ancestors().any(is_guests_link) {
+            return Err(Error::Refused(format!(
+                "a link in the workspace leads {given:?} to {path:?}. If you mean that, name it"
+            )));
+        }
+        let rules = PathRules::new(&policy.files, false)
+            .map_err(|error| Error::Refused(error.to_string()))?;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = rustix::fs::open(&path, flags, Mode::empty());
+        Ok(Self {
+            root: root.map_err(Error::file("open", given))?.into(),
+            path,
+            ignore,
+            workspace,
+            rules,
+        })
+    }
+
+    fn beneath(&self, path: &Path, flags: OFlags) -> rustix::io::Result<File> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        let path = Path::new(".").join(path);
+        rustix::fs::openat2(&self.root, path, flags, Mode::empty(), resolve).map(File::from)
+    }
+
+    /// What a guest may not see in the workspace, it may not see in an image either.
+    fn is_hidden(&self, path: &Path, is_dir: bool) -> bool {
+        let whole = self.path.join(path);
+        let inside = whole.strip_prefix(&self.workspace);
+        inside.is_ok_and(|path| self.rules.decide(path, is_dir).disposition == Disposition::Hide)
+    }
+
+    /// An ignored directory stays for the sake of what an exception brings back in it.
+    fn is_ignored(&self, path: &Path, is_dir: bool) -> io::Result<bool> {
+        if !self.ignore.excludes(path) {
+            return Ok(false);
+        }
+        let mut directories = Vec::from_iter(is_dir.then(|| path.to_owned()));
+        while let Some(directory) = directories.pop() {
+            if !self.ignore.may_spare_in(&directory) {
+                continue;
+            }
+            for child in self
+                .list(&directory)?
+                .iter()
+                .map(|name| directory.join(name))
+            {
+                if !self.ignore.excludes(&child) {
+                    return Ok(false);
+                }
+                if self
+                    .beneath(&child, OFlags::PATH | OFlags::DIRECTORY)
+                    .is_ok()
+                {
+                    directories.push(child);
+                }
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Files for Context {
+    fn info(&self, path: &Path) -> io::Result<Option<FileInfo>> {
+        let file = match self.beneath(path, OFlags::PATH) {
+            Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
+            file => file?,
+        };
+        let metadata = file.metadata()?;
+        let kind = if metadata.is_dir() {
+            FileKind::Directory
+        } else if metadata.is_file() {
+            FileKind::File(metadata.len())
+        } else if metadata.is_symlink() {
+            let target = rustix::fs::readlinkat(&file, "", Vec::new())?;
+            FileKind::Symlink(OsString::from_vec(target.into_bytes()).into())
+        } else {
+            return Ok(None);
+        };
+        if self.is_hidden(path, metadata.is_dir()) || self.is_ignored(path, metadata.is_dir())? {
+            return Ok(None);
+        }
+        Ok(Some(FileInfo::new(
+            kind,
+            metadata.mode() & 0o7777,
+            metadata.mtime(),
+        )))
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        let entries = Dir::new(self.beneath(path, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+        let mut names = entries
+            .map(|entry| Ok(OsString::from_vec(entry?.file_name().to_bytes().into())))
+            .collect::<io::Result<Vec<_>>>()?;
+        names.retain(|name| name != "." && name != "..");
+        names.sort();
+        Ok(names)
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Box<dyn Read + '_>> {
+        // It may have become a named pipe since it was listed.
+        Ok(Box::new(
+            self.beneath(path, OFlags::RDONLY | OFlags::NONBLOCK)?,
+        ))
+    }
+}
+
+/// The rules of a `.dockerignore`. The last pattern that matches a path, or a parent of it, decides.
+#[derive(Default)]
+pub(super) struct Ignore {
+    patterns: GlobSet,
+    is_exception: Vec<bool>,
+    /// Of each exception, the leading names that have no wildcard.
+    spared: Vec<PathBuf>,
+}
+
+impl Ignore {
+    pub fn parse(text: &str) -> Result<Self, Mistake> {
+        let (mut ignore, mut globs) = (Self::default(), Vec::new());
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            let exception = line.trim().strip_prefix('!');
+            let pattern = cleaned(exception.unwrap_or(line).trim());
+            if line.starts_with('#') || pattern.as_os_str().is_empty() {
+                continue;
+            }
+            if globs.len() == MOST_PATTERNS {
+                return Err(Mistake::new(
+                    number,
+                    format!("there are over {MOST_PATTERNS} patterns"),
+                ));
+            }
+            let mut text = pattern.to_string_lossy().into_owned();
+            // To Docker, `**.log` is any depth too.
+            if let Some(rest) = text
+                .strip_prefix("**")
+                .filter(|rest| !rest.starts_with('/'))
+            {
+                text = format!("**/*{rest}");
+            }
+            globs.push(glob(&text).map_err(|reason| Mistake::new(number, reason))?);
+            ignore.is_exception.push(exception.is_some());
+            let plain = pattern
+                .iter()
+                .take_while(|name| !has_wildcard(&name.to_string_lossy()));
+            ignore.spared.extend(exception.map(|_| plain.collect()));
+        }
+        ignore.patterns = GlobSet::new(globs).map_err(|_| {
+            Mistake::new(
+                1,
+                "the patterns are too complex together. Use fewer wildcards",
+            )
+        })?;
+        Ok(ignore)
+    }
+
+    fn excludes(&self, path: &Path) -> bool {
+        let steps = path.ancestors().filter(|step| !step.as_os_str().is_empty());
+        let last = steps.flat_map(|step| self.patterns.matches(step)).max();
+        last.is_some_and(|last| !self.is_exception[last])
+    }
+
+    fn may_spare_in(&self, directory: &Path) -> bool {
+        let overlaps =
+            |start: &PathBuf| start.starts_with(directory) || directory.starts_with(start);
+        self.spared.iter().any(overlaps)
+    }
+}
+
+pub(super) fn has_wildcard(text: &str) -> bool {
+    text.contains(['*', '?', '[', '\\'])
+}
+
+/// A pattern of Docker's, in which braces are ordinary characters.
+pub(super) fn glob(pattern: &str) -> Result<Glob, String> {
+    if pattern.len() > MOST_PATTERN_BYTES {
+        return Err(format!("a pattern is over {MOST_PATTERN_BYTES} bytes"));
+    }
+    let escaped = pattern.replace('{', "[{]").replace('}', "[}]");
+    let glob = GlobBuilder::new(&escaped).literal_separator(true).build();
+    glob.map_err(|error| {
+        format!(
+            "`{}` is no pattern: {}",
+            super::abridged(pattern),
+            error.kind()
+        )
+    })
+}
+
+/// `path` relative to the root, with no `.` or `..` in it.
+pub(super) fn cleaned(path: impl AsRef<Path>) -> PathBuf {
+    let mut clean = PathBuf::new();
+    for part in path.as_ref().components() {
+        match part {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => drop(clean.pop()),
+            _ => {}
+        }
+    }
+    clean
+}

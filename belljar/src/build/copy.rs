@@ -1,0 +1,357 @@
+//! `COPY` and `WORKDIR`, which need no guest: files go from one tree straight into a layer's tar.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use belljar_images::{FileInfo, FileKind, Files, LayerWriter};
+use globset::GlobSet;
+use sha2::{Digest, Sha256};
+
+use super::context::{cleaned, glob, has_wildcard};
+use crate::{Error, Result};
+
+/// As many as an image may have.
+const MOST_ENTRIES: usize = 4_000_000;
+const MOST_ACCOUNTS_BYTES: u64 = 16 << 20;
+
+/// What a `COPY` takes.
+#[derive(Default)]
+pub(super) struct Selection {
+    /// Each directory comes before what is in it.
+    items: Vec<Item>,
+    /// How many sources there were, and whether any was a directory.
+    sources: usize,
+    has_directory: bool,
+}
+
+struct Item {
+    source: PathBuf,
+    /// Its path within the target directory.
+    name: PathBuf,
+    info: FileInfo,
+}
+
+/// Where a `COPY` puts it.
+#[derive(Debug)]
+pub(super) struct Placement {
+    /// An absolute path.
+    pub target: PathBuf,
+    /// Whether the target was written as a directory.
+    pub is_directory: bool,
+    pub chown: Option<String>,
+    pub chmod: Option<u32>,
+}
+
+impl Selection {
+    /// Finds `patterns` in `files`, which messages call `origin`.
+    pub fn find(files: &dyn Files, patterns: &[String], origin: &str) -> Result<Self> {
+        let mut selection = Self::default();
+        for pattern in patterns {
+            for path in matches(files, pattern)? {
+                let source = files.resolve(&path).map_err(Error::file("copy", &path))?;
+                let info = files.info(&source).map_err(Error::file("copy", &path))?;
+                let info =
+                    info.ok_or_else(|| Error::Refused(format!("{path:?} is not in {origin}")))?;
+                selection.add(files, &path, source, info)?;
+            }
+        }
+        match selection.sources {
+            0 => Err(Error::Refused(format!("nothing matches in {origin}"))),
+            _ => Ok(selection),
+        }
+    }
+
+    /// Of a directory, only the contents are taken.
+    fn add(
+        &mut self,
+        files: &dyn Files,
+        named: &Path,
+        source: PathBuf,
+        info: FileInfo,
+    ) -> Result<()> {
+        self.sources += 1;
+        if info.kind != FileKind::Directory {
+            let name = named.file_name().unwrap_or_default().into();
+            self.items.push(Item { source, name, info });
+            return Ok(());
+        }
+        self.has_directory = true;
+        let mut directories = vec![(source, PathBuf::new())];
+        while let Some((directory, within)) = directories.pop() {
+            for child in files
+                .list(&directory)
+                .map_err(Error::file("copy", &directory))?
+            {
+                let (source, name) = (directory.join(&child), within.join(&child));
+                let Some(info) = files.info(&source).map_err(Error::file("copy", &source))? else {
+                    continue;
+                };
+                if info.kind == FileKind::Directory {
+                    directories.push((source.clone(), name.clone()));
+                }
+                self.items.push(Item { source, name, info });
+            }
+            if self.items.len() > MOST_ENTRIES {
+                return Err(Error::Refused(format!("that is over {MOST_ENTRIES} files")));
+            }
+        }
+        Ok(())
+    }
+
+    /// A digest of names, modes and content. Times are left out, since a checkout changes them.
+    pub fn fingerprint(&self, files: &dyn Files) -> Result<String> {
+        self.read(files, |_, content| {
+            io::copy(content, &mut io::sink()).map(drop)
+        })
+    }
+
+    /// Writes the layer that puts the selection on `image`, and returns the fingerprint of what it read.
+    pub fn write(
+        &self,
+        files: &dyn Files,
+        image: &dyn Files,
+        placement: &Placement,
+        layer: File,
+    ) -> Result<String> {
+        let mut output = Output::new(image, placement.chown.as_deref(), layer)?;
+        let failed = || Error::file("copy to", &placement.target);
+        let target = image.resolve(&placement.target).map_err(failed())?;
+        let exists = output.is_directory(&target).map_err(failed())? == Some(true);
+        let is_directory = placement.is_directory || self.has_directory || exists;
+        if !is_directory && self.sources > 1 {
+            return Err(Error::Refused(
+                "there are several sources, so end the target with a /".into(),
+            ));
+        }
+        let directory = if is_directory {
+            &target
+        } else {
+            target.parent().unwrap_or(&target)
+        };
+        output.make_directories(directory).map_err(failed())?;
+
+        let fingerprint = self.read(files, |item, content| {
+            let path = if is_directory {
+                target.join(&item.name)
+            } else {
+                target.clone()
+            };
+            let mut info = item.info.clone();
+            info.owner = output.owner.unwrap_or(info.owner);
+            info.mode = placement.chmod.unwrap_or(info.mode);
+            output.add(&path, info, content)
+        })?;
+        output.finish().map(|()| fingerprint)
+    }
+
+    fn read(
+        &self,
+        files: &dyn Files,
+        mut visit: impl FnMut(&Item, &mut dyn Read) -> io::Result<()>,
+    ) -> Result<String> {
+        let mut digest =
+            Sha256::new_with_prefix(format!("{} {}", self.sources, self.has_directory));
+        for item in &self.items {
+            digest.update(format!(
+                "{:?} {:?} {:o}\n",
+                item.name, item.info.kind, item.info.mode
+            ));
+            let content: io::Result<Box<dyn Read>> = match item.info.kind {
+                FileKind::File(size) => files
+                    .open(&item.source)
+                    .map(|it| Box::new(it.take(size)) as _),
+                _ => Ok(Box::new(io::empty())),
+            };
+            content
+                .and_then(|content| visit(item, &mut Digesting(content, &mut digest)))
+                .map_err(Error::file("copy", &item.source))?;
+        }
+        Ok(format!("{:x}", digest.finalize()))
+    }
+}
+
+/// Writes the layer that gives `image` a directory, which is empty if it has that already.
+pub(super) fn make_directory(
+    image: &dyn Files,
+    path: &Path,
+    user: &str,
+    layer: File,
+) -> Result<()> {
+    let mut output = Output::new(image, None, layer)?;
+    // A stage may name its user before it makes it.
+    output.owner = owner(image, user).ok();
+    let made = image
+        .resolve(path)
+        .and_then(|real| output.make_directories(&real));
+    made.map_err(Error::file("make", path))?;
+    output.finish()
+}
+
+/// The paths that fit `pattern`. One with no wildcard is its own match, whether or not it exists.
+fn matches(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
+    let mut found = vec![PathBuf::new()];
+    for part in cleaned(pattern).iter().map(|part| part.to_string_lossy()) {
+        if !has_wildcard(&part) {
+            found.iter_mut().for_each(|path| path.push(&*part));
+            continue;
+        }
+        let fits = GlobSet::new([glob(&part).map_err(Error::Refused)?]);
+        let fits = fits.map_err(|_| Error::Refused("the pattern is too complex".into()))?;
+        for parent in std::mem::take(&mut found) {
+            let names = files
+                .resolve(&parent)
+                .and_then(|real| match files.info(&real)? {
+                    Some(info) if info.kind == FileKind::Directory => files.list(&real),
+                    _ => Ok(Vec::new()),
+                });
+            let names = names.map_err(Error::file("list", &parent))?;
+            found.extend(
+                names
+                    .iter()
+                    .filter(|name| fits.is_match(name))
+                    .map(|name| parent.join(name)),
+            );
+            if found.len() > MOST_ENTRIES {
+                return Err(Error::Refused(format!("that is over {MOST_ENTRIES} files")));
+            }
+        }
+    }
+    if has_wildcard(pattern) {
+        found
+            .retain(|path| !matches!(files.resolve(path).and_then(|it| files.info(&it)), Ok(None)));
+    }
+    Ok(found)
+}
+
+/// A layer that is being written, and the image beneath it.
+struct Output<'a> {
+    image: &'a dyn Files,
+    writer: LayerWriter,
+    owner: Option<(u32, u32)>,
+    /// The directories that the image lacks.
+    made: HashSet<PathBuf>,
+    /// For hard links, by the source's inode.
+    first_names: HashMap<usize, PathBuf>,
+}
+
+impl<'a> Output<'a> {
+    fn new(image: &'a dyn Files, chown: Option<&str>, layer: File) -> Result<Self> {
+        Ok(Self {
+            image,
+            writer: LayerWriter::new(layer),
+            owner: chown.map(|spec| owner(image, spec)).transpose()?,
+            made: HashSet::new(),
+            first_names: HashMap::new(),
+        })
+    }
+
+    /// `None` if nothing is there.
+    fn is_directory(&self, path: &Path) -> io::Result<Option<bool>> {
+        let info = self.image.info(path)?;
+        Ok(info
+            .map(|info| info.kind == FileKind::Directory)
+            .or(self.made.contains(path).then_some(true)))
+    }
+
+    fn make_directories(&mut self, path: &Path) -> io::Result<()> {
+        let now = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_secs();
+        let mut info = FileInfo::new(FileKind::Directory, 0o755, now.cast_signed());
+        info.owner = self.owner.unwrap_or_default();
+        let mut reached = PathBuf::new();
+        for name in path {
+            reached.push(name);
+            if self.is_directory(&reached)? != Some(true) {
+                self.add(&reached, info.clone(), &mut io::empty())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A directory goes into what the image has there, even through a link, as at `/lib`.
+    fn add(&mut self, path: &Path, mut info: FileInfo, content: &mut dyn Read) -> io::Result<()> {
+        let is_directory = info.kind == FileKind::Directory;
+        let real = match (path.parent(), path.file_name()) {
+            (Some(parent), Some(name)) if !is_directory => self.image.resolve(parent)?.join(name),
+            _ => self.image.resolve(path)?,
+        };
+        match self.is_directory(&real)? {
+            Some(found) if found != is_directory => {
+                let there = if found { "a directory" } else { "a file" };
+                return Err(io::Error::other(format!(
+                    "the image has {there} at {:?}",
+                    Path::new("/").join(real)
+                )));
+            }
+            Some(true) if real != path => return Ok(()),
+            None if is_directory => drop(self.made.insert(real.clone())),
+            _ => {}
+        }
+        if let Some(inode) = info.inode.filter(|_| !is_directory) {
+            let first = self
+                .first_names
+                .entry(inode)
+                .or_insert_with(|| real.clone());
+            if *first != real {
+                info.kind = FileKind::HardLink(first.clone());
+            }
+        }
+        self.writer.add(&real, &info, content)
+    }
+
+    fn finish(self) -> Result<()> {
+        self.writer.finish().map_err(Error::io("write the layer"))
+    }
+}
+
+/// The ids for `USER[:GROUP]`, each a number or a name in the image's own files.
+fn owner(image: &dyn Files, spec: &str) -> Result<(u32, u32)> {
+    let ids = |table: &str, name: &str| {
+        if let Ok(id) = name.parse() {
+            return Ok((id, id));
+        }
+        let mut text = Vec::new();
+        // An image without the file has no names.
+        let _ = (image
+            .resolve(table.as_ref())
+            .and_then(|path| image.open(&path)))
+        .and_then(|file| file.take(MOST_ACCOUNTS_BYTES).read_to_end(&mut text));
+        let found = String::from_utf8_lossy(&text).lines().find_map(|line| {
+            let mut fields = line
+                .strip_prefix(name)?
+                .strip_prefix(':')?
+                .split(':')
+                .skip(1);
+            let id: u32 = fields.next()?.parse().ok()?;
+            Some((
+                id,
+                fields.next().and_then(|gid| gid.parse().ok()).unwrap_or(id),
+            ))
+        });
+        let found = found.or((name == "root").then_some((0, 0)));
+        found.ok_or_else(|| {
+            Error::Refused(format!(
+                "{name:?} is not in the image's {table}. Give a number"
+            ))
+        })
+    };
+    match spec.split_once(':') {
+        Some((user, group)) => Ok((ids("/etc/passwd", user)?.0, ids("/etc/group", group)?.0)),
+        None => ids("/etc/passwd", spec),
+    }
+}
+
+struct Digesting<'a, R>(R, &'a mut Sha256);
+
+impl<R: Read> Read for Digesting<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.update(&buffer[..count]);
+        Ok(count)
+    }
+}

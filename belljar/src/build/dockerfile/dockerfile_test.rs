@@ -1,0 +1,166 @@
+//! What Dockerfiles mean, and which are refused.
+
+use super::*;
+
+fn actions(text: &str) -> Vec<Action> {
+    let stages = Dockerfile::parse(text).unwrap().stages.into_iter();
+    let instructions = stages.flat_map(|stage| stage.instructions);
+    instructions.map(|instruction| instruction.action).collect()
+}
+
+fn script(text: &str) -> Action {
+    Action::Run(Program::Script(text.into()))
+}
+
+fn expand(word: &str) -> Result<String, String> {
+    let lookup = |name: &str| match name {
+        "A" => Some("one two".into()),
+        "EMPTY" => Some(String::new()),
+        "BIG" => Some("x".repeat(100_000)),
+        _ => None,
+    };
+    Expander::new('\\').expand(word, &lookup)
+}
+
+#[test]
+fn continuations_skip_comments_and_blank_lines_however_the_file_was_saved() {
+    let text = "# syntax=any\nfrom a\n  run one \\  \n# comment\n\n  two # kept\nRUN\t[\"x\", \"y z\"]\nRUN [ -f x ]\\";
+    let expected = [
+        script("one   two # kept"),
+        Action::Run(Program::Argv(vec!["x".into(), "y z".into()])),
+        script("[ -f x ]"),
+    ];
+    assert_eq!(actions(text), expected);
+    assert_eq!(
+        actions(&format!("\u{feff}{}", text.replace('\n', "\r\n"))),
+        expected
+    );
+    assert_eq!(
+        actions("# escape=`\nFROM a\nRUN a\\ `\nb"),
+        [script("a\\ b")]
+    );
+    assert_eq!(actions("\n# escape=`\nFROM a\nRUN a `"), [script("a `")]);
+}
+
+#[test]
+fn env_has_two_forms() {
+    let env = |pairs: &[(&str, &str)]| {
+        Action::Env(pairs.iter().map(|&(a, b)| (a.into(), b.into())).collect())
+    };
+    assert_eq!(
+        actions("FROM a\nENV A=\"x y\" B=x\\ y C= D==\nENV OLD x  y=z"),
+        [
+            env(&[("A", "\"x y\""), ("B", "x\\ y"), ("C", ""), ("D", "=")]),
+            env(&[("OLD", "x  y=z")])
+        ]
+    );
+}
+
+#[test]
+fn words_expand_as_in_a_shell() {
+    for (word, expected) in [
+        ("$A/${A}s$UNSET", "one two/one twos"),
+        (r#"'$A' "$A" \$A "\$A\n" '\'"#, r"$A one two $A $A\n \"),
+        ("${EMPTY:-a}${EMPTY-b}${UNSET-c}", "ac"),
+        ("${EMPTY:+a}${EMPTY+b}${A:+c}${UNSET+d}", "bc"),
+        ("${UNSET:-${A:?}}", "one two"),
+        ("5$ \"it's\" ü}", "5$ it's ü}"),
+    ] {
+        assert_eq!(expand(word).as_deref(), Ok(expected), "{word}");
+    }
+    assert_eq!(
+        expand("${EMPTY:?give one}").unwrap_err(),
+        "EMPTY is not set: \"give one\""
+    );
+}
+
+#[test]
+fn what_cannot_be_built_is_refused_by_name_with_its_line() {
+    for (text, reason) in [
+        ("add a b", "ADD is not supported"),
+        ("HEALTHCHECK NONE", "HEALTHCHECK is not supported"),
+        ("VOLUME \\\n /data", "VOLUME is not supported"),
+        ("&& make", "`&&` is not an instruction"),
+        (
+            "RUN --mount=type=cache,target=/c make",
+            "RUN --mount is not supported",
+        ),
+        ("RUN cat <<-'EOF'\nEOF", "here-document"),
+        ("RUN", "RUN needs an argument"),
+        ("RUN []", "names no program"),
+        ("COPY --parents a b", "COPY --parents is not supported"),
+        ("COPY --from a b", "--from needs =VALUE"),
+        ("COPY a", "a source and a target"),
+        ("ENV A=x y", "`y` is not NAME=VALUE"),
+        ("ENV A=\"x", "a closing \" is missing"),
+        ("USER ${A#x}", "'#' is not supported"),
+        ("SHELL bash -c", "a JSON list"),
+        ("FROM b AS A", "an earlier stage is named a"),
+        ("FROM b AS 1", "cannot name a stage"),
+        ("FROM b c", "FROM IMAGE AS NAME"),
+        ("\x1b[2J", r"\u{1b}"),
+    ] {
+        let mistake = Dockerfile::parse(&format!("FROM a AS a\n\n{text}")).unwrap_err();
+        assert!(
+            mistake.line == 3 && mistake.reason.contains(reason),
+            "{text}: {mistake}"
+        );
+    }
+    for (text, reason) in [
+        ("", "no FROM"),
+        ("ARG A", "no FROM"),
+        ("RUN x", "before the first FROM"),
+    ] {
+        assert!(Dockerfile::parse(text).unwrap_err().reason.contains(reason));
+    }
+    assert_eq!(actions("FROM a\nRUN echo '<<EOF' $((1<<2))").len(), 1);
+}
+
+#[test]
+fn size_nesting_and_expansion_have_limits() {
+    for (text, reason) in [
+        (" ".repeat(MOST_BYTES + 1), "over 1 MiB"),
+        (
+            "FROM a\n".repeat(MOST_INSTRUCTIONS + 1),
+            "over 1000 instructions",
+        ),
+        (
+            format!("FROM {}", "${A:-".repeat(100_000)),
+            "nested over 16 deep",
+        ),
+    ] {
+        assert!(
+            Dockerfile::parse(&text)
+                .unwrap_err()
+                .reason
+                .contains(reason)
+        );
+    }
+    assert!(expand("$BIG$BIG").unwrap_err().contains("over 128 KiB"));
+    assert!(
+        expand(&"${BIG:+}".repeat(200))
+            .unwrap_err()
+            .contains("over 16 MiB")
+    );
+}
+
+#[test]
+fn any_text_gives_a_dockerfile_or_one_of_its_lines() {
+    let pieces = [
+        "FROM a", "\nRUN ", "\nCOPY ", "\nENV ", "\nARG ", "--from=", "--", "\\", "\n", "\r", " ",
+        "\"", "'", "${", "$", "}", ":", "-", "=", "[", "]", "#", "<<", "é", "\u{a0}", "A", "\0",
+    ];
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let tail: String = (0..random.usize(..12))
+            .filter_map(|_| random.choice(pieces))
+            .collect();
+        let text = format!("FROM a{tail}");
+        if let Err(mistake) = Dockerfile::parse(&text) {
+            assert!(
+                (1..=text.lines().count()).contains(&mistake.line),
+                "{text:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,366 @@
+//! Builds the image that a Dockerfile describes: which stages are needed, and what each starts from.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use belljar_images::{Image, Store, Tag, local_path};
+use belljar_policy::Policy;
+
+use super::context::{Context, Ignore};
+use super::dockerfile::{Action, Dockerfile, Expander, MOST_BYTES, Mistake, Section};
+use super::instructions::Assembly;
+use super::stage::SharedStage;
+use super::step::Workshop;
+use super::{Error as BuildError, abridged};
+use crate::{Builder, Dirs, Error, Result, printable, with_host_packages};
+
+const PLATFORM: &str = "linux/amd64";
+
+/// What to build. Begin with [`ImageBuild::new`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ImageBuild {
+    /// The directory that `COPY` reads.
+    pub context: PathBuf,
+    /// The default is `Dockerfile` in the context.
+    pub dockerfile: Option<PathBuf>,
+    /// The image's name. The default is `build:` and the start of its id.
+    pub tag: Option<Tag>,
+    /// The stage to build. The default is the last.
+    pub target: Option<String>,
+    /// Values for `ARG`s.
+    pub arguments: BTreeMap<String, String>,
+    /// Whether to run every step again.
+    pub no_cache: bool,
+    /// Whether the reporter gets each step's output as it comes. If not, a failure has its end.
+    pub shows_output: bool,
+}
+
+impl ImageBuild {
+    /// A build of the Dockerfile in `context`.
+    pub fn new(context: impl Into<PathBuf>) -> Self {
+        Self {
+            context: context.into(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Builder {
+    /// Builds a Dockerfile, stores the image, and returns that with its name.
+    ///
+    /// Each `RUN` is a sandbox with this builder's policy, back end, kernel and added hosts.
+    pub async fn build_image(self, request: ImageBuild) -> Result<(Tag, Image)> {
+        let options = &self.launch.options;
+        let default = || request.context.join("Dockerfile");
+        let path = request.dockerfile.clone().unwrap_or_else(default);
+        let file = Dockerfile::parse(&read(&path)?).map_err(in_file(&path))?;
+        let ignore = ignore_file(&request.context, &path)?;
+        let context = Context::open(
+            &request.context,
+            ignore,
+            &options.workspace,
+            &options.policy,
+        )?;
+        let mut workshop = Workshop::new(&self.launch, &self.reporter);
+        workshop.is_live = request.shows_output;
+        let mut build = Build {
+            store: Store::open(&Dirs::from_env()?.cache)?,
+            context: Arc::new(context),
+            expander: Expander::new(file.escape),
+            globals: platform_arguments(),
+            policy: options.policy.clone(),
+            built: BTreeMap::new(),
+            request,
+            workshop,
+        };
+        let stage = build.stages(&file, &path).await?;
+
+        let (store, tag) = (build.store, build.request.tag);
+        let stored = stage.with(move |stage, reporter| {
+            let by_id = || format!("build:{}", &stage.id()["sha256:".len()..][..12]).parse();
+            let tag = tag.map_or_else(by_id, Ok)?;
+            let image = store.put(stage, &tag, reporter)?;
+            Ok((tag, image))
+        });
+        stored.await
+    }
+}
+
+/// What a `FROM` or a `COPY --from` names.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Origin {
+    Stage(usize),
+    Image(String),
+    Scratch,
+}
+
+/// A build in progress.
+pub(super) struct Build {
+    pub request: ImageBuild,
+    pub policy: Policy,
+    pub workshop: Workshop,
+    pub context: Arc<Context>,
+    pub expander: Expander,
+    /// The `ARG`s before the first `FROM`.
+    pub globals: BTreeMap<String, String>,
+    store: Store,
+    built: BTreeMap<Origin, SharedStage>,
+}
+
+/// The stages that one needs.
+struct Needs {
+    base: Origin,
+    /// By the line of the `COPY`.
+    sources: BTreeMap<usize, Origin>,
+}
+
+impl Build {
+    async fn stages(&mut self, file: &Dockerfile, path: &Path) -> Result<SharedStage> {
+        let target = self.target(file)?;
+        let plan = self.plan(file, target).map_err(in_file(path))?;
+        self.remark_on_unused_arguments(file);
+        for (index, needs) in plan {
+            let section = &file.stages[index];
+            let at = |line, text: &str| {
+                let (path, instruction) = (path.to_owned(), abridged(text));
+                move |source: Error| BuildError::Instruction {
+                    path,
+                    line,
+                    instruction,
+                    source: source.into(),
+                }
+            };
+            let opened = self.open(&needs.base).await.and_then(Assembly::new);
+            let mut assembly = opened.map_err(at(section.line, "FROM"))?;
+            for instruction in &section.instructions {
+                let failed = || at(instruction.line, &instruction.text);
+                let source = match needs.sources.get(&instruction.line) {
+                    Some(origin) => Some(self.source(origin).await.map_err(failed())?),
+                    None => None,
+                };
+                assembly
+                    .apply(self, instruction, source)
+                    .await
+                    .map_err(failed())?;
+            }
+            self.built.insert(Origin::Stage(index), assembly.finish());
+        }
+        self.source(&Origin::Stage(target)).await
+    }
+
+    fn target(&self, file: &Dockerfile) -> Result<usize> {
+        let Some(target) = &self.request.target else {
+            return Ok(file.stages.len() - 1);
+        };
+        named(&file.stages, target).ok_or_else(|| {
+            let names: Vec<_> = file
+                .stages
+                .iter()
+                .filter_map(|it| it.name.as_deref())
+                .collect();
+            let known = match names.is_empty() {
+                true => "Name one with FROM IMAGE AS NAME".into(),
+                false => format!("The stages are {}", names.join(", ")),
+            };
+            Error::Refused(format!("no stage is named {target:?}. {known}"))
+        })
+    }
+
+    /// The stages that `target` depends on, in order.
+    fn plan(
+        &mut self,
+        file: &Dockerfile,
+        target: usize,
+    ) -> Result<BTreeMap<usize, Needs>, Mistake> {
+        for (line, (name, default)) in &file.arguments {
+            let value = match (self.request.arguments.get(name), default) {
+                (Some(given), _) => given.clone(),
+                (None, Some(default)) => self.global(default, *line)?,
+                (None, None) => continue,
+            };
+            self.globals.insert(name.clone(), value);
+        }
+        let (mut plan, mut wanted) = (BTreeMap::new(), BTreeSet::from([target]));
+        while let Some(index) = wanted.pop_last() {
+            let needs = self.needs(&file.stages, index)?;
+            for origin in needs.sources.values().chain([&needs.base]) {
+                if let Origin::Stage(earlier) = origin {
+                    wanted.insert(*earlier);
+                }
+            }
+            plan.insert(index, needs);
+        }
+        Ok(plan)
+    }
+
+    fn needs(&mut self, stages: &[Section], index: usize) -> Result<Needs, Mistake> {
+        let (section, earlier) = (&stages[index], &stages[..index]);
+        if let Some(platform) = &section.platform
+            && !["", PLATFORM].contains(&self.global(platform, section.line)?.as_str())
+        {
+            return Err(Mistake::new(
+                section.line,
+                format!("only {PLATFORM} can be built"),
+            ));
+        }
+        let base = origin(
+            earlier,
+            &self.global(&section.base, section.line)?,
+            section.line,
+        )?;
+        let mut sources = BTreeMap::new();
+        for instruction in &section.instructions {
+            let (line, Action::Copy(transfer)) = (instruction.line, &instruction.action) else {
+                continue;
+            };
+            let Some(from) = &transfer.from else { continue };
+            let from = self.global(from, line)?;
+            let source = match from.parse().ok().or_else(|| named(stages, &from)) {
+                Some(stage) if stage < index => Origin::Stage(stage),
+                Some(_) => {
+                    return Err(Mistake::new(
+                        line,
+                        "COPY --from can only name an earlier stage",
+                    ));
+                }
+                None => origin(earlier, &from, line)?,
+            };
+            sources.insert(line, source);
+        }
+        Ok(Needs { base, sources })
+    }
+
+    fn global(&mut self, word: &str, line: usize) -> Result<String, Mistake> {
+        let expanded = self
+            .expander
+            .expand(word, &|name| self.globals.get(name).cloned());
+        expanded.map_err(|reason| Mistake::new(line, reason))
+    }
+
+    fn remark_on_unused_arguments(&self, file: &Dockerfile) {
+        let instructions = file.stages.iter().flat_map(|stage| &stage.instructions);
+        let inner = instructions.flat_map(|instruction| match &instruction.action {
+            Action::Arg(arguments) => arguments.as_slice(),
+            _ => &[],
+        });
+        let outer = file.arguments.iter().map(|(_, argument)| argument);
+        let declared: BTreeSet<&String> = outer.chain(inner).map(|(name, _)| name).collect();
+        for name in self
+            .request
+            .arguments
+            .keys()
+            .filter(|name| !declared.contains(name))
+        {
+            let text = format!(
+                "no ARG is named {}, so its value is not used",
+                printable(name)
+            );
+            self.workshop.reporter.notice(&text);
+        }
+    }
+
+    /// A stage to read files from.
+    async fn source(&mut self, origin: &Origin) -> Result<SharedStage> {
+        if let Some(stage) = self.built.get(origin) {
+            return Ok(stage.clone());
+        }
+        let stage = self.open(origin).await?;
+        self.built.insert(origin.clone(), stage.clone());
+        Ok(stage)
+    }
+
+    /// A new stage that starts from `origin`.
+    async fn open(&self, origin: &Origin) -> Result<SharedStage> {
+        let (store, built) = (self.store.clone(), self.built.get(origin).cloned());
+        let origin = origin.clone();
+        SharedStage::open(&self.workshop.reporter, move |reporter| {
+            match (built, origin) {
+                (Some(built), _) => Ok(built.now(|stage| stage.fork())?),
+                (None, Origin::Image(name)) => {
+                    let image = with_host_packages(reporter, || store.image(&name, reporter))?;
+                    Ok(store.stage(Some(&image))?)
+                }
+                (None, _) => Ok(store.stage(None)?),
+            }
+        })
+        .await
+    }
+}
+
+fn named(stages: &[Section], name: &str) -> Option<usize> {
+    let name = Some(name.to_ascii_lowercase());
+    stages.iter().position(|stage| stage.name == name)
+}
+
+fn origin(earlier: &[Section], text: &str, line: usize) -> Result<Origin, Mistake> {
+    match named(earlier, text) {
+        Some(index) => Ok(Origin::Stage(index)),
+        None if text == "scratch" => Ok(Origin::Scratch),
+        None if text.is_empty() => Err(Mistake::new(
+            line,
+            "the image's name is empty. Give its ARG a value",
+        )),
+        // It could name any tar of the user's, and a guest may have written the Dockerfile.
+        None if local_path(text).is_some() => Err(Mistake::new(
+            line,
+            "a Dockerfile cannot name an image by its path. Give it a name with: belljar image import PATH --tag NAME",
+        )),
+        None => Ok(Origin::Image(text.into())),
+    }
+}
+
+fn platform_arguments() -> BTreeMap<String, String> {
+    let (os, architecture) = PLATFORM.split_once('/').unwrap_or_default();
+    let parts = [("PLATFORM", PLATFORM), ("OS", os), ("ARCH", architecture)];
+    let for_side = |side| parts.map(|(part, value)| (format!("{side}{part}"), value.into()));
+    ["BUILD", "TARGET"].into_iter().flat_map(for_side).collect()
+}
+
+/// The Dockerfile's own, such as `ci.Dockerfile.dockerignore`, comes before the context's.
+fn ignore_file(context: &Path, dockerfile: &Path) -> Result<Ignore> {
+    let candidates = [
+        dockerfile.with_added_extension("dockerignore"),
+        context.join(".dockerignore"),
+    ];
+    match candidates
+        .iter()
+        .find(|path| path.symlink_metadata().is_ok())
+    {
+        Some(path) => Ignore::parse(&read(path)?).map_err(in_file(path)),
+        None => Ok(Ignore::default()),
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    let read = || {
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut bytes = Vec::new();
+        if file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)? > MOST_BYTES {
+            return Err(io::Error::other(format!(
+                "it is over {} MiB",
+                MOST_BYTES >> 20
+            )));
+        }
+        let text = String::from_utf8(bytes)
+            .ok()
+            .filter(|text| !text.contains('\0'));
+        text.ok_or_else(|| io::Error::other("it is not UTF-8 text. Save it as UTF-8"))
+    };
+    read().map_err(Error::file("read", path))
+}
+
+fn in_file(path: &Path) -> impl FnOnce(Mistake) -> Error {
+    let path = path.to_owned();
+    move |mistake| BuildError::Dockerfile { path, mistake }.into()
+}

@@ -1,0 +1,150 @@
+//! `COPY`, which needs no guest.
+
+use super::{Stored, build, user};
+use crate::images::User;
+
+#[track_caller]
+fn copied(user: &User, instructions: &str) -> Stored {
+    let id = build(user, &format!("FROM small\n{instructions}"))
+        .output()
+        .success();
+    Stored::find(user, &id)
+}
+
+#[test]
+fn sources_and_targets_mean_what_they_do_in_docker() {
+    let user = user();
+    user.host("mkdir -p src/lib 'a dir'; touch src/a.c src/b.c src/lib/x.so 'a dir/f'; ln -s src/a.c link");
+    for (instructions, names) in [
+        ("COPY src/a.c /new/name", "new new/name"),
+        ("COPY src/a.c /new/", "new new/a.c"),
+        ("COPY src/a.c /etc", "etc/a.c"),
+        ("COPY link /", "link"),
+        ("COPY s*/?.c none* /lib/", "usr/lib/a.c usr/lib/b.c"),
+        ("COPY src /", "a.c b.c usr/lib/x.so"),
+        ("WORKDIR /w\nWORKDIR x\nCOPY ./src/lib .", "w/x/x.so"),
+        ("ARG D='a dir'\nCOPY [\"$D\", \"/$D\"]", "a dir a dir/f"),
+        ("COPY --from=small /lib/../../bin/sh /shell", "shell"),
+    ] {
+        assert_eq!(
+            copied(&user, instructions).top_names(),
+            names,
+            "{instructions}"
+        );
+    }
+    for (instructions, cause) in [
+        ("COPY src/*.c /one", "end the target with a /"),
+        ("COPY none* /", "nothing matches"),
+        (
+            "COPY src /etc/passwd",
+            "the image has a file at \"/etc/passwd\"",
+        ),
+        (
+            "COPY --chown=nobody src /",
+            "\"nobody\" is not in the image's /etc/passwd",
+        ),
+        ("COPY --chmod=u+x src /", "not an octal mode"),
+    ] {
+        let dockerfile = format!("FROM small\n{instructions}");
+        build(&user, &dockerfile)
+            .output()
+            .refused(&["Dockerfile:2: COPY", cause]);
+    }
+}
+
+#[test]
+fn owners_are_roots_or_the_stages_unless_chown_and_chmod_say_otherwise() {
+    let user = user();
+    user.host("echo text >file; chmod 640 file");
+    for (instructions, entry) in [
+        ("COPY file /f", "640 0:0 text"),
+        ("COPY --chown=app --chmod=4755 file /f", "4755 500:600 text"),
+        ("COPY --chown=7:staff file /f", "640 7:50 text"),
+        (
+            "COPY --chown=7 file /f\nFROM scratch\nCOPY --from=0 /f /f",
+            "640 7:7 text",
+        ),
+    ] {
+        assert_eq!(
+            copied(&user, instructions).top()["f"],
+            entry,
+            "{instructions}"
+        );
+    }
+}
+
+#[test]
+fn no_link_or_dots_lead_out_of_the_context() {
+    let user = user();
+    let canary = user.write(user.outside("secrets/canary"), "made-up secret");
+    user.host(&format!(
+        "ln -s {} absolute; ln -s ../secrets relative; mkfifo pipe",
+        canary.display()
+    ));
+    for source in [
+        "absolute",
+        "relative",
+        "relative/canary",
+        "../secrets/canary",
+        "rel*/*",
+        "abs*",
+        "pipe",
+    ] {
+        let ran = build(&user, &format!("FROM scratch\nCOPY {source} /")).output();
+        ran.refused(&["in the build's context"]);
+    }
+    let all = copied(&user, "COPY . /").top();
+    assert_eq!(all["relative"], "777 0:0 ../secrets");
+    assert!(all.values().all(|entry| !entry.contains("made-up")));
+
+    let through_link =
+        build(&user, "FROM scratch\nCOPY . /").args(["-f", "Dockerfile", "relative"]);
+    through_link
+        .output()
+        .refused(&["a link in the workspace leads"]);
+    build(&user, "FROM oci:../small")
+        .output()
+        .refused(&["Dockerfile:1", "by its path"]);
+}
+
+#[test]
+fn dockerignore_and_the_policys_hidden_files_stay_out() {
+    let user = user();
+    user.host(
+        "mkdir -p logs/keep src/logs out; ln -s .env alias
+         touch .env a.tmp src/b.tmp src/c.bak src/logs/d logs/e logs/keep/f out/g '{x}'",
+    );
+    user.write("belljar.toml", "files.hide = ['.env']");
+    let ignored = "\u{feff}# comment\r\n*ocker*\r\n*.tmp\r\n**/*.bak\r\n /logs/ \r\n!logs/keep/f\r\n./out\r\n{x}\r\n*.toml";
+    user.write(".dockerignore", ignored);
+    assert_eq!(
+        copied(&user, "COPY . /").top_names(),
+        "alias logs logs/keep logs/keep/f src src/b.tmp src/logs src/logs/d"
+    );
+    for source in [".env", "alias", "out/g"] {
+        let ran = build(&user, &format!("FROM small\nCOPY {source} /")).output();
+        ran.refused(&["is not in the build's context"]);
+    }
+    user.write("Dockerfile.dockerignore", "*\n!out");
+    assert_eq!(copied(&user, "COPY . /").top_names(), "out out/g");
+    user.write("Dockerfile.dockerignore", "a\n[b");
+    build(&user, "FROM small")
+        .output()
+        .refused(&["dockerignore:2:", "no pattern"]);
+}
+
+#[test]
+fn a_copy_is_cached_until_a_name_a_mode_or_content_changes() {
+    let user = user();
+    let is_cached = |change: &str| {
+        user.host(change);
+        let ran = build(&user, "FROM small\nCOPY src /src").output();
+        ran.success();
+        ran.stderr.contains("COPY src /src (cached)")
+    };
+    assert!(!is_cached("mkdir src; echo 1 >src/a"));
+    assert!(is_cached("touch -d yesterday src/a; touch other"));
+    for change in ["echo 2 >src/a", "chmod +x src/a", "mv src/a src/b"] {
+        assert!(!is_cached(change), "{change}");
+    }
+}

@@ -1,0 +1,135 @@
+//! Whole Dockerfiles.
+
+use serde_json::json;
+
+use super::{Stored, build, user};
+
+pub const STAGES: &str = r#"
+ARG BASE=small WHO=nobody
+FROM ${BASE} AS tools
+ARG WHO
+ENV GREETING="hello, $WHO"
+WORKDIR /out
+SHELL ["/bin/sh", "-ec"]
+RUN echo "$GREETING from $PWD" | tee message; \
+    # A comment does not end the command.
+    ln message twin; mkdir -p /run/made; rm /etc/group
+
+FROM small AS unused
+RUN exit 1
+
+FROM tools AS final
+USER app
+WORKDIR /home/app
+COPY --from=tools --chown=app /out/ copy/
+RUN ["/bin/sh", "-c", "id -u >me; echo ${WHO:-no argument} >>me"]
+ENTRYPOINT ["/bin/sh", "-c"]
+CMD ["cd /home/app; cat copy/twin me; stat -c %h copy/twin; echo $GREETING; test ! -e /etc/group"]
+"#;
+
+#[test]
+fn stages_run_in_guests_and_a_second_build_runs_nothing() {
+    let user = user();
+    let built = || build(&user, STAGES).args(["-t", "app:v1", "--build-arg", "WHO=you"]);
+    let first = built().output();
+    first.said(&["| hello, you from /out", "stored as app:v1"]);
+    assert_eq!(
+        user.run_in("app:v1").output().success(),
+        "hello, you from /out\n500\nno argument\n2\nhello, you\n"
+    );
+
+    let second = built().output();
+    assert_eq!(second.success(), first.success());
+    assert_eq!(second.stderr.matches("(cached)").count(), 3);
+    let tools = built().args(["--target", "tools"]).output().success();
+    assert_eq!(
+        Stored::find(&user, &tools).top_names(),
+        "etc etc/.wh.group out out/message out/twin run run/made"
+    );
+}
+
+#[test]
+fn a_failed_run_is_named_by_its_line_and_stores_no_image() {
+    let user = user();
+    let failed = build(&user, "FROM small\n\nRUN echo the cause; exit 4")
+        .arg("-q")
+        .output();
+    failed.refused(&[
+        "Dockerfile:3: RUN echo the cause; exit 4: it exited with 4",
+        "| the cause",
+    ]);
+    assert_eq!(
+        [
+            user.entries("steps"),
+            user.entries("tmp"),
+            user.images().len()
+        ],
+        [0, 0, 1]
+    );
+}
+
+#[test]
+fn settings_reach_the_configuration_and_survive_save_and_import() {
+    let user = user();
+    let dockerfile = "FROM small\nARG PORT=80\nENV A=1 B=2\nENV A=3 C=$A\nLABEL \"a b\"=c\n\
+                      EXPOSE $PORT 53/udp\nUSER app:staff\nWORKDIR /etc\nENTRYPOINT serve $A";
+    let built =
+        build(&user, dockerfile).args(["-t", "app", "--build-arg", "PORT", "--build-arg=TYPO=1"]);
+    let built = built.env("PORT", "8080").output();
+    built.said(&["no ARG is named TYPO"]);
+    let stored = Stored::find(&user, &built.success());
+    let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let expected = json!({
+        "Env": ["A=3", "B=2", "C=1", path], "Labels": { "a b": "c" }, "User": "app:staff",
+        "ExposedPorts": { "53/udp": {}, "8080/tcp": {} }, "WorkingDir": "/etc",
+        "Entrypoint": ["/bin/sh", "-c", "serve $A"], "Cmd": [], "StopSignal": "SIGINT",
+    });
+    assert_eq!(
+        (&stored.config["config"], stored.layers.len()),
+        (&expected, 1)
+    );
+
+    user.image(["save", "app", "-o", "app.tar"])
+        .output()
+        .success();
+    user.image(["rm", "app"]).output().success();
+    let imported = user.image(["import", "app.tar"]).output();
+    assert_eq!(imported.success(), built.success());
+    imported.said(&["stored as app:latest"]);
+    user.image(["save", "absent", "-o", "absent.tar"])
+        .output()
+        .refused(&["no image"]);
+    assert_eq!(user.host("ls -A"), "Dockerfile\napp.tar\n");
+}
+
+#[test]
+fn mistakes_are_refused_before_any_step_runs() {
+    let user = user();
+    let check = |dockerfile: &str, flags: &[&str], phrases: &[&str]| {
+        let ran = build(&user, &format!("FROM small AS one\nRUN true\n{dockerfile}"))
+            .args(flags)
+            .output();
+        ran.refused(phrases);
+        assert!(!ran.stderr.contains("RUN true"));
+    };
+    check("\nADD a b", &[], &["Dockerfile:4: ADD is not supported"]);
+    check(
+        "COPY --from=one a b",
+        &[],
+        &["Dockerfile:3:", "an earlier stage"],
+    );
+    check(
+        "FROM --platform=linux/arm64 small",
+        &[],
+        &["only linux/amd64"],
+    );
+    check(
+        "",
+        &["--target", "two"],
+        &["no stage is named \"two\". The stages are one"],
+    );
+    check("", &["-t", "Upper"], &["not an image name"]);
+    check("", &["-p", "80"], &["a build's steps do not get this"]);
+    check("", &["-f", "absent"], &["cannot read \"absent\""]);
+    check("", &["-f", "."], &["not a regular file"]);
+}

@@ -1,0 +1,196 @@
+//! The policy's `setup`, as cached layers.
+
+use belljar_tests::Scratch;
+use belljar_tests::mocks::Mock;
+use serde_json::{Value, json};
+
+use super::{Stored, setup, user};
+use crate::images::fixtures::TestImage;
+use crate::images::{CAPABILITIES, User, busybox, shell_layer};
+
+#[test]
+fn a_layer_has_every_kind_of_change_and_a_second_start_runs_nothing() {
+    let lower = [
+        "gone",
+        "tree/old",
+        "replaced/old",
+        "moved/deep/old",
+        "moved/gone",
+        "to-file/old",
+        "to-dir",
+        "kept",
+    ];
+    let lower = lower.iter().fold(shell_layer(), |layer, name| {
+        layer.file(&format!("t/{name}"), name)
+    });
+    let lower = lower
+        .pax(&[("SCHILY.xattr.security.capability", &CAPABILITIES)])
+        .with(0o755, 0, 0)
+        .file("capable/old", busybox());
+    let user = User::new();
+    user.import("lower", &TestImage::new([lower], json!({})));
+    let step = "set -e; cd /t; rm -r gone tree replaced to-file to-dir moved/gone
+        mkdir replaced to-dir; echo new | tee replaced/new to-file; mv moved renamed
+        chown 12:70000 kept; chmod 6751 kept; ln kept twin; mkfifo pipe; ln -s $(seq -s ./ 60) long
+        mv /capable/old /capable/cat; cat /proc/sys/kernel/random/uuid >/stamp; sleep 1000 &";
+    let script = "cd /t; find . | sort | xargs; cat renamed/deep/old to-file
+        stat -c '%a %u %g %h' twin; stat -c %F pipe to-dir; test $(readlink long) = $(seq -s ./ 60)
+        /capable/cat /proc/self/status | grep CapEff; cat /stamp";
+    let run = || {
+        let run = user
+            .run_in("lower")
+            .args([&setup(&user, &[step], ""), "--user=1234"]);
+        run.sh(script).output()
+    };
+
+    let first = run();
+    first.said(&["Running setup, once: set -e; cd /t;"]);
+    let expected = ". ./kept ./long ./pipe ./renamed ./renamed/deep ./renamed/deep/old ./replaced \
+                    ./replaced/new ./to-dir ./to-file ./twin\nmoved/deep/oldnew\n6751 12 70000 2\n\
+                    fifo\ndirectory\nCapEff:\t000000000000000a\n";
+    assert!(first.success().starts_with(expected), "{}", first.text());
+    let second = run();
+    assert_eq!(second.success(), first.success());
+    assert!(!second.stderr.contains("setup") && !second.stderr.contains("Building"));
+    assert_eq!(user.sandboxes().len(), 2, "a step leaves no sandbox");
+}
+
+#[test]
+fn a_step_is_under_the_policy_and_nothing_of_its_sandbox_is_in_its_layer() {
+    let (user, mock) = (User::new(), Mock::text("fetched"));
+    let shared = Scratch::new()
+        .belljar(["image", "ls", "--json"])
+        .output()
+        .success();
+    let shared: Vec<Value> = serde_json::from_str(&shared).unwrap();
+    let base = shared
+        .iter()
+        .find(|image| image["names"].as_array().unwrap().contains(&json!("base")));
+    let layout = base.expect("`belljar setup` has run")["layout"]
+        .as_str()
+        .unwrap();
+    user.image(["import", layout, "--tag", "base"])
+        .output()
+        .success();
+    user.write("canary", "");
+
+    // Only the sandbox's certificate and one other are left, which makes the update quick.
+    let step = format!(
+        r#"set -e; test ! -e {}; test -z "$GREETING$TZ"; test -s ~/.netrc; test -s ~/.aws/credentials
+        curl -fsS -H "Authorization: Bearer $TOKEN" https://files.test/tool >tool
+        if curl -fsS https://other.test; then exit 1; fi
+        echo x | sudo tee -a /etc/hosts /etc/resolv.conf ~/.netrc; cp /etc/ssl/certs/ca-certificates.crt copy.pem
+        sudo sed -i -n '/^mozilla/{{p;q}}' /etc/ca-certificates.conf; sudo rm /etc/ssl/certs/*; sudo update-ca-certificates
+        curl -fsS https://files.test/again; sed -n 2p /usr/local/share/ca-certificates/belljar.crt | rev >reversed"#,
+        user.workspace.display()
+    );
+    let rest = r#"decoys.files = ["~/.aws/credentials"]
+        [secrets.TOKEN]
+        hosts = ["files.test"]
+        guest_file = { path = "~/.netrc", template = "{}" }"#;
+    let run = user
+        .own(user.run())
+        .args([&setup(&user, &[&step], rest), "-e", "GREETING=hello"]);
+    let run = mock.behind(&["files.test", "other.test"], run);
+    let ran = run
+        .env("TOKEN", "made-up-token")
+        .env("TZ", "UTC")
+        .sh("cat ~/tool")
+        .output();
+    assert_eq!(ran.success(), "fetched");
+    ran.said(&["blocked other.test:443"]);
+    assert_eq!(
+        mock.request("/tool").header("authorization"),
+        "Bearer made-up-token"
+    );
+
+    let layer = Stored::find(&user, "base+setup").top();
+    let outside = |name: &&String| !name.starts_with("etc/ssl/certs/") && !name.starts_with("run");
+    assert_eq!(
+        Vec::from_iter(layer.keys().filter(outside)),
+        [
+            "etc",
+            "etc/ca-certificates.conf",
+            "etc/ssl",
+            "etc/ssl/certs",
+            "home",
+            "home/user",
+            "home/user/copy.pem",
+            "home/user/reversed",
+            "home/user/tool",
+            "tmp",
+        ]
+    );
+    let line: String = layer["home/user/reversed"].chars().rev().take(64).collect();
+    for (name, entry) in &layer {
+        assert!(
+            !entry.contains(&line) && !format!("{name}{entry}").contains("belljar"),
+            "{name}"
+        );
+    }
+    let roots = |name: &str| layer[name].matches("BEGIN CERTIFICATE").count();
+    assert_eq!(roots("etc/ssl/certs/ca-certificates.crt"), 1);
+    assert!(roots("home/user/copy.pem") > 10);
+}
+
+#[test]
+fn a_failed_step_shows_its_output_and_the_steps_before_it_stay_cached() {
+    let user = user();
+    let good = "echo kept >/kept";
+    let bad = r"touch /half; echo to output; printf 'to errors\033[2J\n' >&2; exit 3";
+    let run = |commands: &[&str]| user.run_in("small").arg(setup(&user, commands, ""));
+    let failed = run(&[good, bad]).sh("true").output();
+    failed.refused(&[
+        "the policy's setup",
+        "exited with 3",
+        "| to output",
+        r"| to errors\u{1b}[2J",
+    ]);
+    assert_eq!(
+        [
+            user.entries("steps"),
+            user.entries("tmp"),
+            user.images().len()
+        ],
+        [1, 0, 1]
+    );
+    let sandboxes = user.sandboxes();
+    failed.said(&[&format!(
+        "belljar audit {}",
+        sandboxes[0]["name"].as_str().unwrap()
+    )]);
+
+    let mended = run(&[good]).sh("cat /kept; test ! -e /half").output();
+    assert_eq!(mended.success(), "kept\n");
+    assert!(!mended.stderr.contains("Running setup"));
+    user.image(["prune"])
+        .output()
+        .said(&["layered images: 1, cached steps: 1"]);
+    assert_eq!([user.entries("steps"), user.images().len()], [0, 1]);
+}
+
+#[test]
+fn after_a_step_is_killed_two_starts_at_once_share_one_run_of_it() {
+    let user = user();
+    let (arrived, arrivals) = std::sync::mpsc::channel();
+    let port = belljar_tests::mocks::tcp(move |stream| arrived.send(stream).unwrap());
+    let step = "nc gate.test 7 >/stamp; cat /proc/sys/kernel/random/uuid >/stamp";
+    let flags = [
+        setup(&user, &[step], "network.allow = ['gate.test:7']"),
+        format!("--add-host=gate.test:127.0.0.1:{port}"),
+    ];
+    let start = || user.run_in("small").args(&flags).sh("cat /stamp").start();
+    let arrival = || arrivals.recv_timeout(belljar_tests::patience(240)).unwrap();
+
+    let killed = start();
+    let _held = arrival();
+    let mut both = [start(), start()];
+    both.iter_mut()
+        .for_each(|run| run.expect_error("Waiting for another belljar"));
+    killed.signal(rustix::process::Signal::KILL);
+    drop(arrival());
+    let [first, second] = both.map(|run| run.finish().success());
+    assert_eq!((first.len(), &first), (37, &second));
+    assert_eq!([user.entries("steps"), user.entries("tmp")], [1, 0]);
+    assert!(arrivals.try_recv().is_err());
+}

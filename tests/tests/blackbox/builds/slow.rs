@@ -1,0 +1,103 @@
+//! Built images in other programs' hands, and limits that take a while to reach.
+
+use belljar_tests::{Belljar, tools};
+
+use super::dockerfile::STAGES;
+use super::{build, setup, user};
+use crate::images::slow::real_registry::program;
+
+#[test]
+fn skopeo_and_umoci_read_a_built_image() {
+    let umoci = tools::cached("umoci-1", |directory| {
+        tools::install(
+            directory,
+            "apt-get download umoci; dpkg-deb -x umoci*.deb .",
+        );
+    });
+    let user = user();
+    build(&user, STAGES).args(["-t", "app"]).output().success();
+    user.image(["save", "app", "-o", "app.tar"])
+        .output()
+        .success();
+    for source in ["docker-archive:app.tar", "oci-archive:app.tar"] {
+        let copy = ["--insecure-policy", "copy", source, "oci:layout:app"];
+        program(&user, "skopeo").args(copy).output().success();
+    }
+    let unpack = Belljar::from(user.command(umoci.join("usr/bin/umoci")));
+    let unpack = unpack.args(["unpack", "--rootless", "--image", "layout:app", "bundle"]);
+    unpack.output().success();
+    assert_eq!(
+        user.host("cd bundle/rootfs; cat out/twin; stat -c %h out/twin; ls . etc run"),
+        "hello, nobody from /out\n2\n.:\nbin\netc\nhome\nlib\nout\nrun\nusr\n\netc:\npasswd\n\nrun:\nmade\n"
+    );
+}
+
+#[test]
+fn a_step_that_hangs_overflows_or_fakes_a_whiteout_fails_and_caches_nothing() {
+    let user = user();
+    for (step, flag, cause) in [
+        ("sleep 1000", "--timeout=5s", "ran past the time limit"),
+        (
+            "truncate -s 1G /sparse",
+            "--disk=64M",
+            "larger than its disk",
+        ),
+        ("touch /etc/.wh.passwd", "-q", "would delete a file"),
+    ] {
+        let run = user
+            .run_in("small")
+            .args([&setup(&user, &[step], ""), flag]);
+        run.sh("true").output().refused(&[cause]);
+        assert_eq!([user.entries("steps"), user.entries("tmp")], [0, 0]);
+    }
+}
+
+#[test]
+fn a_layer_that_a_secret_helped_to_make_is_not_given_to_a_sandbox_without_it() {
+    let user = user();
+    let policy = setup(&user, &["echo ${TOKEN:+logged in} >/state"], "");
+    let run = || {
+        user.run_in("small")
+            .arg(&policy)
+            .env("TOKEN", "made-up-token")
+    };
+    let with_secret = run().args([
+        "--secret=TOKEN@files.test",
+        "--add-host=files.test:127.0.0.1:9",
+    ]);
+    assert_eq!(
+        with_secret.sh("cat /state").output().success(),
+        "logged in\n"
+    );
+    assert_eq!(run().sh("cat /state").output().success(), "\n");
+}
+
+#[test]
+fn a_kept_sandbox_starts_on_its_own_image_after_its_tag_was_rebuilt_and_pruned() {
+    let user = user();
+    let tag = |version: &str| {
+        user.write("version", version);
+        build(&user, "FROM small\nCOPY version /")
+            .args(["-t", "app"])
+            .output()
+            .success()
+    };
+    let first = tag("one\n");
+    let run = user.run_in("app").args([
+        "-d",
+        "--name=kept",
+        &setup(&user, &["cp /version /layer"], ""),
+    ]);
+    run.sh("cat /version /layer").output().success();
+    user.belljar(["wait", "kept"]).output().success();
+
+    tag("two\n");
+    user.image(["rm", first.trim()]).output().success();
+    user.image(["prune"]).output().success();
+    user.own(user.belljar(["start", "kept"])).output().success();
+    user.belljar(["wait", "kept"]).output().success();
+    assert_eq!(
+        user.belljar(["logs", "kept"]).output().success(),
+        "one\n".repeat(4)
+    );
+}

@@ -1,0 +1,112 @@
+//! Debian's Docker, with images from a loopback registry. The first test installs it in the cache.
+
+use std::fs;
+
+use belljar_tests::mocks::{Mock, reply};
+use belljar_tests::{Belljar, Scratch};
+use serde_json::json;
+
+use crate::images::fixtures::{TestImage, digest};
+use crate::images::shell_layer;
+
+/// A shell, the host's curl, and a bundle with no root in it.
+fn image(scratch: &Scratch) -> TestImage {
+    let files = scratch.host(r"echo /usr/bin/curl; ldd /usr/bin/curl | grep -o '/[^ ]*'");
+    let root = files.lines().fold(shell_layer(), |layer, path| {
+        layer
+            .with(0o755, 0, 0)
+            .file(&path[1..], fs::read(path).unwrap())
+    });
+    let root = root.file("etc/ssl/certs/ca-certificates.crt", "# own\n");
+    TestImage::new([root], json!({}))
+}
+
+/// Is the registry that has `registry.test/app:v1`, and a web server.
+fn outside_world(scratch: &Scratch) -> Mock {
+    let image = image(scratch);
+    let blobs: Vec<_> = image
+        .blobs()
+        .into_iter()
+        .map(|blob| (digest(&blob), blob))
+        .collect();
+    Mock::start(move |seen| {
+        let wanted = seen.path.rsplit('/').next().unwrap();
+        let found = blobs.iter().find(|(digest, _)| digest == wanted);
+        match found.or(blobs.first().filter(|_| wanted == "v1")) {
+            Some((digest, blob)) => {
+                let kind = ("content-type", "application/vnd.oci.image.manifest.v1+json");
+                reply(
+                    200,
+                    &[kind, ("docker-content-digest", digest)],
+                    blob.clone(),
+                )
+            }
+            None => reply(200, &[], format!("outside {}\n", seen.path)),
+        }
+    })
+}
+
+fn run(scratch: &Scratch, mock: &Mock) -> Belljar {
+    let run = scratch
+        .run()
+        .args(["--docker", "--allow=registry.test", "--allow=files.test"]);
+    let run = mock.behind(&["registry.test", "files.test", "other.test"], run);
+    run.deadline(3600)
+}
+
+#[test]
+fn containers_and_builds_are_under_the_rules_and_trust_the_certificate_without_keeping_it() {
+    let scratch = Scratch::new();
+    let mock = outside_world(&scratch);
+    scratch.write(
+        "Dockerfile",
+        "FROM registry.test/app:v1\nRUN env -i /usr/bin/curl -fsS https://files.test/build >/fetched\n",
+    );
+    let script = r#"
+        for kit in 0 1; do DOCKER_BUILDKIT=$kit docker build -q --no-cache -t built$kit . >&2; done
+        docker run --rm built0 cat /fetched; docker run --rm built1 cat /fetched
+        for image in built0 built1; do docker save $image | grep -ac -F "$(sed -n 2p $NODE_EXTRA_CA_CERTS)" || true; done
+        docker run --rm -u 1000 --read-only -v "$PWD:/w" built0 sh -ec '
+            curl -fsS https://files.test/run >/w/written; curl -fsS https://other.test || echo refused'
+        docker run -d --name host --network host built0 sleep 1000 >&2
+        docker exec host sh -ec 'curl -fsS https://files.test/exec; echo $REQUESTS_CA_BUNDLE'
+        docker info -f '{{.Driver}} {{index .DriverStatus 0}}'"#;
+    let ran = run(&scratch, &mock).sh(script).output();
+    assert_eq!(
+        ran.success(),
+        "outside /build\noutside /build\n0\n0\nrefused\noutside /exec\n\
+         /etc/ssl/certs/ca-certificates.crt\noverlay2 [Backing Filesystem extfs]\n"
+    );
+    ran.said(&["blocked other.test:443"]);
+    assert_eq!(scratch.read("written"), "outside /run\n");
+    assert!(mock.seen().iter().all(|seen| seen.path != "/"));
+}
+
+#[test]
+fn containers_reach_each_other_and_a_published_port_captures_nothing_outbound() {
+    let scratch = Scratch::new();
+    let mock = outside_world(&scratch);
+    let script = r#"
+        get='curl -fsS --retry 100 --retry-delay 1 --retry-all-errors'
+        docker network create ours >&2
+        docker run -d --name web --network ours -p 80:80 registry.test/app:v1 \
+            sh -c 'echo inside >/index.html; httpd -f' >&2
+        mkdir ~/site; echo guest >~/site/index.html; python3 -m http.server -d ~/site 8000 >&2 &
+        $get localhost; $get http://files.test/guest
+        docker run --rm --network ours registry.test/app:v1 sh -ec "$get web; $get http://files.test/own"
+        docker run --rm --add-host up:host-gateway registry.test/app:v1 sh -ec "$get up; $get up:8000""#;
+    assert_eq!(
+        run(&scratch, &mock).sh(script).output().success(),
+        "inside\noutside /guest\ninside\noutside /own\ninside\nguest\n"
+    );
+}
+
+#[test]
+fn an_engine_that_cannot_start_says_why_and_starts_once_that_is_mended() {
+    let scratch = Scratch::new();
+    let script = "sudo mkdir -p /etc/docker; echo broken | sudo tee /etc/docker/daemon.json >&2
+        if docker ps; then exit 1; fi; sudo rm /etc/docker/daemon.json; docker ps -q";
+    let ran = run(&scratch, &Mock::text("")).sh(script).output();
+    assert_eq!(ran.success(), "");
+    ran.said(&["the guest's Docker engine ended", "daemon.json"]);
+}
