@@ -24,6 +24,8 @@ pub enum Error {
     #[error(transparent)]
     Machine(#[from] belljar_vmm::Error),
     #[error(transparent)]
+    Recipe(#[from] crate::recipe::Error),
+    #[error(transparent)]
     Workspace(#[from] crate::workspace::Error),
 
     #[error("cannot {action} {path:?}")]

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use belljar::config::{self, PROJECT_FILE, Project};
 use belljar::policy::import::Format;
-use belljar::policy::{Document, Layers, NoticeKind, Policy};
+use belljar::policy::{Document, Layers, Notice, NoticeKind, Policy};
+use belljar::recipe::Recipe;
 use belljar::{Dirs, Name, printable};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -38,6 +39,28 @@ impl Flags {
     }
 }
 
+#[derive(Args)]
+pub struct RecipeFlag {
+    /// Set the sandbox up for this coding agent, whatever the command
+    #[arg(long, value_name = "AGENT[@VERSION]")]
+    recipe: Option<String>,
+}
+
+impl RecipeFlag {
+    pub fn load(&self) -> Result<Option<Recipe>> {
+        Ok(self.recipe.as_deref().map(Recipe::load).transpose()?)
+    }
+
+    /// The policy that `options` give, with what the recipe would add to it.
+    pub fn policy(&self, options: &SandboxOptions) -> Result<(Policy, Vec<Notice>)> {
+        let (mut policy, mut notices) = options.load_policy()?;
+        if let Some(recipe) = self.load()? {
+            notices.extend(recipe.add_to(&mut policy)?);
+        }
+        Ok((policy, notices))
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Show, question, import or save rules
@@ -54,6 +77,8 @@ pub enum PolicyCommand {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        recipe: RecipeFlag,
         #[command(flatten)]
         options: SandboxOptions,
     },
@@ -95,8 +120,12 @@ impl Command {
         };
         match command {
             PolicyCommand::Check(check) => return check.run(&here),
-            PolicyCommand::Show { json, options } => {
-                let (policy, notices) = options.load_policy()?;
+            PolicyCommand::Show {
+                json,
+                recipe,
+                options,
+            } => {
+                let (policy, notices) = recipe.policy(&options)?;
                 notices
                     .iter()
                     .for_each(|notice| output::say(&notice.to_string()));

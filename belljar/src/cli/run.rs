@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use belljar::recipe::Recipe;
 use belljar::{Builder, ExitStatus, Name, Reporter, Sandbox};
 use clap::Args;
 use tokio::time::timeout;
@@ -13,7 +14,7 @@ use crate::console::Console;
 use crate::options::SandboxOptions;
 use crate::relay::Relay;
 use crate::signals::Signals;
-use crate::{FAILED, network, output, terminal, workspace};
+use crate::{FAILED, network, output, policy, terminal, workspace};
 
 #[derive(Args)]
 pub struct Run {
@@ -29,7 +30,12 @@ pub struct Run {
     /// Print how long each step of the start and the end took
     #[arg(long)]
     timings: bool,
-    /// The command and its arguments [default: the image's]
+    /// The coding agent to run: claude, codex, gemini, or a recipe of your own
+    #[arg(value_name = "AGENT[@VERSION]", conflicts_with = "recipe")]
+    agent: Option<String>,
+    #[command(flatten)]
+    recipe: policy::RecipeFlag,
+    /// The command and its arguments, or the agent's arguments [default: the image's]
     #[arg(last = true)]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -39,7 +45,15 @@ pub struct Run {
 impl Run {
     pub async fn run(self) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet).timings(self.timings));
-        let mut builder = self.options.builder(console.clone())?.command(self.command);
+        let agent = self.agent.as_deref().map(Recipe::load).transpose()?;
+        let command = match &agent {
+            Some(agent) => agent.command(self.command),
+            None => self.command,
+        };
+        let mut builder = self.options.builder(console.clone())?.command(command);
+        if let Some(recipe) = agent.or(self.recipe.load()?) {
+            builder = builder.recipe(recipe);
+        }
         if let Some(name) = self.name {
             builder = builder.name(name);
         }

@@ -48,14 +48,14 @@ pub(super) fn parse(path: &Path, text: &str, home: &Path) -> Result<Document, Er
     Ok(document)
 }
 
-fn directory_of(file: &Path) -> path::PathBuf {
+pub(super) fn directory_of(file: &Path) -> path::PathBuf {
     let mut directory = path::absolute(file).unwrap_or_else(|_| file.to_owned());
     directory.pop();
     directory
 }
 
 /// Makes the host paths in a file absolute, so that they mean the same wherever belljar is run.
-fn anchor(document: &mut Document, directory: &Path, home: &Path) {
+pub(super) fn anchor(document: &mut Document, directory: &Path, home: &Path) {
     let absolute = |path: &Path| -> path::PathBuf {
         path.strip_prefix("~")
             .map_or_else(|_| directory.join(path), |rest| home.join(rest))
@@ -98,7 +98,7 @@ pub(super) fn read(path: &Path) -> Result<String, Error> {
 
 /// Reads a file that belljar looks for by itself. Only a name that is not there means no rules: a
 /// broken link, or a file that cannot be read, may have held denies.
-pub(super) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
+pub(crate) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
     if is_absent(path) {
         return Ok(None);
     }

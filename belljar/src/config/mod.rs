@@ -1,5 +1,6 @@
 //! Reads the files that make up a policy. What they mean is up to [`belljar_policy`].
 
+pub(crate) mod embedded;
 mod file;
 mod guard;
 mod packages;
@@ -11,9 +12,10 @@ use std::path::{Path, PathBuf};
 use belljar_policy::import::{Import, Outcome};
 use belljar_policy::{Document, Layer, Layers, Notice, NoticeKind, Origin, Policy, presets};
 
+pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};
-pub(crate) use self::packages::guest_files;
+pub(crate) use self::packages::{Host, guest_files};
 pub use self::store::{Project, save_allow, save_preset};
 use crate::Dirs;
 use crate::dirs::real;
@@ -74,6 +76,7 @@ pub fn load(
     let (mut policy, notices) = resolve(dirs, workspace, layers, files)?;
     guard::what_policy_points_at(&mut policy, workspace);
     let users = store::preset_files(dirs)
+        .chain(crate::recipe::user_files(dirs))
         .chain([dirs.config.join(USER_FILE)])
         .map(|path| (path, Layer::User));
     let named = files.iter().map(|path| (path.clone(), Layer::File));

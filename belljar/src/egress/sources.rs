@@ -11,7 +11,7 @@ use belljar_policy::{SecretKind, SecretSource};
 use belljar_proxy::{Config, secret_file};
 
 use crate::builder::Options;
-use crate::{Error, Result};
+use crate::{Error, Result, recipe};
 
 struct Shares {
     workspace: PathBuf,
@@ -58,6 +58,12 @@ pub(super) fn keep_from_guest(options: &Options, config: &mut Config) -> Result<
             .filter_map(|source| source.canonicalize().ok())
             .collect(),
     };
+    if let Some((name, path)) = recipe::login_files(options).find(|(_, path)| shares.hold(path)) {
+        return Err(Error::SecretShared {
+            name: name.into(),
+            path: path.into(),
+        });
+    }
     for (name, secret) in &config.policy.secrets {
         let mut paths = Vec::from_iter(secret_file(secret, &config.env));
         if let SecretSource::Command(words) = &secret.source {

@@ -1,7 +1,200 @@
-//! Recipes for coding agents.
+//! Recipes: how a coding agent is installed, signed in, set up and started in a sandbox.
+//!
+//! ```no_run
+//! # async fn example() -> belljar::Result<()> {
+//! use belljar::{Sandbox, recipe::Recipe};
+//!
+//! let recipe = Recipe::load("claude")?;
+//! let command = recipe.prompt_command("Make the tests pass")?;
+//! let sandbox = Sandbox::builder().recipe(recipe).command(command).start().await?;
+//! let output = sandbox.spawn_main(None).await?.output().await?;
+//! # Ok(())
+//! # }
+//! ```
 
+mod catalog;
+mod definition;
+mod error;
+mod furnish;
+mod git;
+mod home;
+mod install;
+mod login;
+#[cfg(test)]
+mod recipe_test;
+mod redact;
+mod settings;
+mod start;
+
+use std::ffi::{OsStr, OsString};
+
+use belljar_policy::{
+    Layer, NetworkRules, Notice, NoticeKind, Origin, Policy, Rule, Sourced, Verdict,
+};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Options {}
+pub(crate) use self::catalog::files as user_files;
+use self::definition::Definition;
+pub use self::error::Error;
+pub(crate) use self::furnish::guest_files;
+use self::home::Home;
+pub(crate) use self::install::install;
+pub(crate) use self::start::{Options, adopt, announce, history, login_files, variables};
+use crate::{Builder, Dirs, Result};
+
+/// Where the scripts for a recipe's `programs` go.
+const PROGRAMS: &str = "/usr/local/bin";
+
+/// One coding agent: a built-in recipe, the user's file of that name, or the one over the other.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recipe {
+    name: String,
+    definition: Definition,
+    copies_settings: bool,
+}
+
+impl Recipe {
+    /// Reads the recipe `NAME`, or `NAME@VERSION` for another version of its agent.
+    pub fn load(name: &str) -> Result<Self> {
+        Self::load_from(&Dirs::from_env()?, name)
+    }
+
+    fn load_from(dirs: &Dirs, name: &str) -> Result<Self> {
+        let (name, version) = match name.split_once('@') {
+            Some((name, version)) => (name, Some(version)),
+            None => (name, None),
+        };
+        let mut recipe = Self {
+            name: name.into(),
+            definition: catalog::find(dirs, name)?,
+            copies_settings: true,
+        };
+        if let Some(version) = version
+            && recipe.definition.version.replace(version.into()).is_none()
+        {
+            return Err(recipe.invalid("it has no `version` to replace").into());
+        }
+        let definition = &recipe.definition;
+        definition
+            .check()
+            .and_then(|()| install::check(definition))
+            .and_then(|()| definition.logins().iter().try_for_each(login::check))
+            .map_err(|problem| recipe.invalid(problem))?;
+        Ok(recipe)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What starts the agent with its permission prompts off, followed by `arguments`.
+    pub fn command(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Vec<OsString> {
+        let arguments = arguments.into_iter().map(|word| word.as_ref().to_owned());
+        self.words().map(OsString::from).chain(arguments).collect()
+    }
+
+    /// What has the agent work on `prompt` with no terminal, and then exit.
+    pub fn prompt_command(&self, prompt: &str) -> Result<Vec<String>> {
+        if self.definition.prompt.is_empty() {
+            let problem = "it has no `prompt`, so it cannot run unattended";
+            return Err(self.invalid(problem).into());
+        }
+        let arguments = self.definition.prompt.iter();
+        let arguments = arguments.map(|word| word.replace("{prompt}", prompt));
+        Ok(self.words().chain(arguments).collect())
+    }
+
+    /// Neither finds nor leaves any history, as suits a run that must not affect the next.
+    #[must_use]
+    pub fn without_history(mut self) -> Self {
+        self.definition.history.clear();
+        self
+    }
+
+    /// Copies none of the user's instructions, skills and settings, nor git's name and address.
+    #[must_use]
+    pub fn without_settings(mut self) -> Self {
+        self.copies_settings = false;
+        self
+    }
+
+    /// Adds its hosts and the user's login to `policy`, as a start would, to show what that gives.
+    pub fn add_to(&self, policy: &mut Policy) -> Result<Vec<Notice>> {
+        let dirs = Dirs::from_env()?;
+        let home = Home::new(&dirs, &self.definition);
+        let missing = login::bind(self, &home, policy).err();
+        let missing = missing
+            .map(|error| Notice::new(NoticeKind::Warning, &self.origin(), error.to_string()));
+        Ok(missing.into_iter().chain(self.add_rules(policy)).collect())
+    }
+
+    /// The command, with a path that does not depend on the image's `PATH`.
+    fn words(&self) -> impl Iterator<Item = String> {
+        let words = self.definition.command.iter().enumerate();
+        words.map(|(position, word)| {
+            match position == 0 && self.definition.programs.contains_key(word) {
+                true => format!("{PROGRAMS}/{word}"),
+                false => word.clone(),
+            }
+        })
+    }
+
+    /// Adds its rules, and says which of its hosts stay closed all the same.
+    fn add_rules(&self, policy: &mut Policy) -> Vec<Notice> {
+        let origin = self.origin();
+        let sourced = |rule: &Rule| Sourced {
+            value: rule.clone(),
+            origin: origin.clone(),
+        };
+        let network = &mut policy.network;
+        // Allows add up, so a whole host would lift the limits that the user has put on it.
+        let is_limited = |rule: &Rule| {
+            let mut narrowed = network.allow.iter().filter(|it| it.value.is_narrowed());
+            !rule.is_narrowed() && narrowed.any(|it| it.value.host == rule.host)
+        };
+        let allows = self.definition.allow.iter();
+        let allows: Vec<_> = allows.filter(|it| !is_limited(it)).map(sourced).collect();
+        network.allow.extend(allows);
+        network
+            .deny
+            .extend(self.definition.deny.iter().map(sourced));
+
+        let rules = NetworkRules::new(policy);
+        let bound = policy.secrets.values().filter(|it| it.origin == origin);
+        let allowed = self.definition.allow.iter().map(|rule| &rule.host);
+        let hosts = bound.flat_map(|secret| &secret.hosts).chain(allowed);
+        let closed = hosts.filter_map(|pattern| match rules.connect(pattern.exact()?, 443) {
+            Verdict::Deny(rule) => Some(format!("{pattern} stays closed ({})", rule.origin)),
+            _ => None,
+        });
+        closed
+            .map(|text| Notice::new(NoticeKind::Warning, &origin, text))
+            .collect()
+    }
+
+    fn origin(&self) -> Origin {
+        Origin {
+            file: Some(format!("recipe {}", self.name)),
+            ..Layer::Flags.into()
+        }
+    }
+
+    fn invalid(&self, problem: impl Into<String>) -> Error {
+        Error::Invalid {
+            name: self.name.clone(),
+            problem: problem.into(),
+        }
+    }
+}
+
+impl Builder {
+    /// Installs an agent and gives it its hosts, the user's login and settings, and its history.
+    ///
+    /// The hosts are added to the policy at the start. Without a [`command`](Self::command), the
+    /// agent is the main command.
+    pub fn recipe(mut self, recipe: Recipe) -> Self {
+        self.launch.options.recipe = Options::new(recipe);
+        self
+    }
+}

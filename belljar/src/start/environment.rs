@@ -85,6 +85,7 @@ pub(super) fn variables(
         .chain(inherited)
         .chain(trust)
         .chain(options.policy.mirrors.env.iter().map(pair))
+        .chain(crate::recipe::variables(options).map(pair))
         .chain(named)
         .chain(placeholders.into_iter().map(pair))
         .collect()

@@ -23,7 +23,7 @@ use crate::process::Defaults;
 use crate::sandbox::Parts;
 use crate::state::{OwnedDir, Record};
 use crate::workspace::Workspace;
-use crate::{Builder, Dirs, Error, Name, Reporter, Result, Sandbox};
+use crate::{Builder, Dirs, Error, Name, Quiet, Reporter, Result, Sandbox, recipe};
 
 /// How long a guest has to become ready, and then again to set itself up.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -44,10 +44,19 @@ pub(crate) struct Context<'a> {
 pub(crate) async fn provide(builder: &Builder) -> Result<()> {
     let Builder { launch, reporter } = builder;
     let dirs = Dirs::from_env()?;
-    dirs.shareable(&launch.options.workspace)?;
+    let workspace = dirs.shareable(&launch.options.workspace)?;
 
     if !launch.resumes {
-        Boot::fetch(&dirs.cache, launch, reporter).await?;
+        let mut launch = Launch {
+            options: launch.options.clone(),
+            kernel: launch.kernel.clone(),
+            ..Launch::default()
+        };
+        launch.options.workspace = workspace;
+        // The start itself does this again, and has the say.
+        settle(&mut launch, &dirs, &Quiet)?;
+        recipe::install(&mut launch.options, &dirs, reporter).await?;
+        Boot::fetch(&dirs.cache, &launch, reporter).await?;
     }
     Ok(())
 }
@@ -72,11 +81,13 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         });
     }
     launch.options.workspace = workspace;
-    crate::config::confine(&mut launch.options.policy)?;
-    crate::egress::withhold(&mut launch.options);
-    let options = &launch.options;
+    settle(&mut launch, &dirs, &*reporter)?;
     let boot_timeout = boot_timeout()?;
-    let plan = machine::Plan::new(options, &*reporter)?;
+    let plan = machine::Plan::new(&launch.options, &*reporter)?;
+    if !launch.resumes {
+        recipe::install(&mut launch.options, &dirs, &reporter).await?;
+    }
+    let options = &launch.options;
     let store = Store::open(&dirs.cache)?;
     let (dir, boot) = match &launch.name {
         Some(name) if launch.resumes => {
@@ -97,11 +108,13 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
     };
     let egress = Egress::prepare(&context).await?;
     let (workspace, files) = Workspace::prepare(&context, boot.module_tree())?;
+    recipe::announce(options, &*reporter);
     reporter.reached("proxy and shares ready");
 
     let machine =
         belljar_vmm::launch(plan.spec(&boot, boot.initramfs(&store)?, dir.disk(), files))?;
     reporter.reached("machine launched");
+    let agents_files = recipe::guest_files(&context, &egress.guest_env());
     let guest = Guest::ready(
         machine,
         egress.handler(),
@@ -124,6 +137,7 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         ca_pem: egress.ca_pem(),
         files: environment::host_files(options)
             .chain(crate::config::guest_files(&options.policy)?)
+            .chain(agents_files)
             .chain(egress.guest_files())
             .collect(),
         env: environment::variables(image, options, egress.guest_env()),
@@ -146,6 +160,18 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         reporter,
     })
     .await
+}
+
+/// Gives the policy its last form. This comes before the options are stored, or reach any guest.
+fn settle(launch: &mut Launch, dirs: &Dirs, reporter: &dyn Reporter) -> Result<()> {
+    crate::config::confine(&mut launch.options.policy)?;
+    if !launch.resumes {
+        for line in recipe::adopt(&mut launch.options, dirs)? {
+            reporter.notice(&line);
+        }
+    }
+    crate::egress::withhold(&mut launch.options);
+    Ok(())
 }
 
 /// Makes a new sandbox's directory, with its disk, and all that a kept one needs to start again.

@@ -1,9 +1,10 @@
 //! A sandbox's shares: the workspace and any volumes, and the changes that it holds back.
 
+mod exposure;
 mod leftovers;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_policy::Forbidden;
@@ -18,13 +19,17 @@ use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+pub(crate) use self::exposure::was_ever_shared;
 use self::leftovers::Leftovers;
 use crate::guest::Guest;
 use crate::start::{Context, permit};
 use crate::text::os_path;
-use crate::{Builder, Reporter, Result, StoredSandbox};
+use crate::{Builder, Dirs, Reporter, Result, StoredSandbox};
 
 const HELD: &str = "held";
+const LOCAL: &str = "local";
+/// Stands for the home of the guest's user in a volume's target, which has to be absolute.
+pub(crate) const GUEST_HOME: &str = "/~";
 
 /// Batches of the host's edits that wait for the guest. One that falls further behind misses some.
 const QUEUED_EDITS: usize = 64;
@@ -39,7 +44,7 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    pub fn volume_sources(&self) -> impl Iterator<Item = &std::path::Path> {
+    pub fn volume_sources(&self) -> impl Iterator<Item = &Path> {
         self.volumes.iter().map(|volume| volume.source.as_path())
     }
 }
@@ -97,6 +102,7 @@ impl Workspace {
     pub fn prepare(context: &Context<'_>, module_tree: Option<Volume>) -> Result<(Self, Handoff)> {
         let options = context.options;
         let mut volumes = Vec::from_iter(module_tree);
+        volumes.extend(crate::recipe::history(options, context.dirs)?);
         for StoredVolume {
             source,
             target,
@@ -105,15 +111,17 @@ impl Workspace {
         {
             permit(&options.policy, Forbidden::Volumes, "-v")?;
             let source = options.workspace.join(source);
-            context.dirs.shareable(&source)?;
+            let real = context.dirs.shareable(&source)?;
+            if !readonly {
+                exposure::record(context.dirs, &real)?;
+            }
             volumes.push(Volume {
                 source,
                 target,
                 readonly,
             });
         }
-        let key = Sha256::digest(options.workspace.as_os_str().as_encoded_bytes());
-        let local_dir = context.dirs.private("local")?.join(format!("{key:x}"));
+        let local_dir = local_dir(context.dirs, &options.workspace)?;
         let (held_dir, review) = (context.dir.join(HELD), options.files.review);
         let mut leftovers = Leftovers::new(&local_dir, context.name);
         // A review starts from the host's files, and a sandbox that starts again from its own.
@@ -128,6 +136,9 @@ impl Workspace {
             held_dir: held_dir.clone(),
             local_dir,
         })?;
+        for outer in host.mounts().iter().filter(|mount| mount.name == "git") {
+            exposure::record(context.dirs, &outer.target)?;
+        }
         let workspace = Self {
             host,
             held_dir,
@@ -142,7 +153,10 @@ impl Workspace {
         mounts
             .map(|mount| Mount {
                 name: mount.name.clone(),
-                target: mount.target.clone().into(),
+                target: match mount.target.strip_prefix(GUEST_HOME) {
+                    Ok(in_home) => Path::new("~").join(in_home).into(),
+                    Err(_) => mount.target.clone().into(),
+                },
                 readonly: mount.readonly,
             })
             .collect()
@@ -188,6 +202,17 @@ impl Workspace {
             }
         }
     }
+}
+
+/// The name under which the state directory keeps things about `directory`.
+pub(crate) fn key(directory: &Path) -> String {
+    let digest = Sha256::digest(directory.as_os_str().as_encoded_bytes());
+    format!("{digest:x}")
+}
+
+/// Where the `local` files of `workspace` are kept between runs.
+pub(crate) fn local_dir(dirs: &Dirs, workspace: &Path) -> Result<PathBuf> {
+    Ok(dirs.private(LOCAL)?.join(key(workspace)))
 }
 
 fn warn(reporter: &dyn Reporter, what: &str, error: &dyn std::error::Error) {

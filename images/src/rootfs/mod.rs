@@ -2,6 +2,7 @@
 
 mod erofs;
 mod format;
+mod lookup;
 mod read;
 pub(crate) mod tar_stream;
 mod tree;

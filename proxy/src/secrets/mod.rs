@@ -69,7 +69,7 @@ impl Vault {
         log: Arc<Log>,
     ) -> Result<Self, Error> {
         let env = Arc::new(config.env.clone());
-        let mut secrets = Vec::new();
+        let (mut secrets, mut faults) = (Vec::new(), Vec::new());
         for (name, spec) in &config.policy.secrets {
             match Secret::load(
                 name,
@@ -82,13 +82,16 @@ impl Vault {
             {
                 Ok(secret) => secrets.push(secret),
                 Err(fault) if spec.optional && fault.is_absence() => {}
-                Err(source) => {
-                    return Err(Error::Secret {
-                        name: name.clone(),
-                        source,
-                    });
-                }
+                Err(fault) => faults.push((name.clone(), fault)),
             }
+        }
+        let mut faults = faults.into_iter();
+        if let Some((name, fault)) = faults.next() {
+            let source = match faults.len() {
+                0 => fault,
+                _ => SecretFault::WithOthers(faults.map(|(name, _)| name).collect(), fault.into()),
+            };
+            return Err(Error::Secret { name, source });
         }
         let planted = config
             .policy

@@ -72,6 +72,9 @@ pub enum SecretFault {
     /// The JSON has no string where `field` points.
     #[error("its source is not JSON with a string at {0}")]
     NoField(String),
+    /// Further secrets, which are named, are not available either.
+    #[error("nor is {}. As for the first", .0.join(", nor "))]
+    WithOthers(Vec<String>, #[source] Box<Self>),
     /// The value is not of the form that its kind needs.
     #[error("{0}")]
     Malformed(&'static str),
@@ -83,7 +86,7 @@ impl SecretFault {
         match self {
             Self::File(_, error) | Self::Spawn(_, error) => error.kind() == io::ErrorKind::NotFound,
             Self::Unset(_) | Self::Failed(..) | Self::Empty | Self::NoField(_) => true,
-            Self::TimedOut(_) | Self::Churning | Self::Malformed(_) => false,
+            Self::TimedOut(_) | Self::Churning | Self::Malformed(_) | Self::WithOthers(..) => false,
         }
     }
 }

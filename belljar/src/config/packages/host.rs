@@ -23,15 +23,17 @@ use crate::dirs::real;
 const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 
-pub(super) struct Host {
+pub(crate) struct Host {
     pub home: PathBuf,
     pub variables: BTreeMap<OsString, OsString>,
     /// In the state directory, since these tools also read the directories above, and anyone can
     /// write to those above a temporary one.
     pub directory: TempDir,
+    /// How long one command may take.
+    pub deadline: Duration,
 }
 
-pub(super) struct Output {
+pub(crate) struct Output {
     pub succeeded: bool,
     pub stdout: String,
     pub stderr: String,
@@ -50,6 +52,7 @@ impl Host {
             home: dirs.home.clone(),
             variables,
             directory,
+            deadline: DEADLINE,
         })
     }
 
@@ -111,7 +114,7 @@ impl Host {
             .stderr(stderr.try_clone()?)
             .spawn()?;
         let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).and_then(|process| {
-            let deadline = Timespec::try_from(DEADLINE).ok();
+            let deadline = Timespec::try_from(self.deadline).ok();
             rustix::io::retry_on_intr(|| {
                 poll(
                     &mut [PollFd::new(&process, PollFlags::IN)],

@@ -14,7 +14,7 @@ use belljar_policy::{Layer, Notice, NoticeKind, Origin, Policy};
 use belljar_protocol::GuestFile;
 use url::Url;
 
-use self::host::Host;
+pub(crate) use self::host::Host;
 use super::Error;
 use crate::Dirs;
 

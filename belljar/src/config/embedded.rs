@@ -1,0 +1,39 @@
+//! The policy inside a job's or a runner's file.
+
+use std::path::{Path, PathBuf};
+
+use belljar_policy::{Document, Layers, Notice, Policy};
+use serde::de::DeserializeOwned;
+
+use super::{Error, file};
+use crate::Dirs;
+
+/// Reads a file whose top-level `keys` make a `T`, and whose other keys make a policy.
+pub(crate) fn read<T: DeserializeOwned>(
+    dirs: &Dirs,
+    path: &Path,
+    keys: &[&str],
+) -> Result<(Document, T), Error> {
+    let (mut document, own) =
+        Document::parse_with(&path.to_string_lossy(), &file::read(path)?, keys)?;
+    file::anchor(&mut document, &file::directory_of(path), &dirs.home);
+    Ok((document, own))
+}
+
+/// The policy of the machine's file, the user's, `document` and each of `files`.
+///
+/// A project's file has no say, since it comes with the code that is to be confined.
+pub(crate) fn load(
+    dirs: &Dirs,
+    workspace: &Path,
+    document: Document,
+    files: &[PathBuf],
+) -> Result<(Policy, Vec<Notice>), Error> {
+    let layers = Layers {
+        files: vec![document],
+        ..super::standing_layers(dirs, workspace, None)?
+    };
+    let (mut policy, notices) = super::resolve(dirs, workspace, layers, files)?;
+    super::guard::what_policy_points_at(&mut policy, workspace);
+    Ok((policy, notices))
+}

@@ -1,0 +1,105 @@
+//! One login, shared by the host and its sandboxes.
+
+use std::sync::{Arc, Mutex};
+
+use belljar_tests::mocks::{Mock, reply};
+use belljar_tests::{Belljar, Scratch};
+
+use super::{SHELL_AGENT, in_hours, recipe, sign_in};
+
+fn access(generation: u32) -> String {
+    format!("access_madeUpMadeUpMadeUp{generation}")
+}
+
+fn refresh(generation: u32) -> String {
+    format!("refresh_madeUpMadeUpMadeUp{generation}")
+}
+
+/// Takes only the newest access token. A refresh token works once, and ends the tokens before it.
+fn service() -> Mock {
+    let newest = Arc::new(Mutex::new(0));
+    Mock::start(move |request| {
+        let mut newest = newest.lock().unwrap();
+        if request.path == "/token" && request.body == refresh(*newest).as_bytes() {
+            *newest += 1;
+            reply(
+                200,
+                &[],
+                format!("{} {}", access(*newest), refresh(*newest)),
+            )
+        } else if request.header("authorization") == format!("Bearer {}", access(*newest)) {
+            reply(200, &[], format!("served {newest}\n"))
+        } else {
+            reply(401, &[], "signed out\n")
+        }
+    })
+}
+
+#[test]
+fn two_sandboxes_and_the_host_keep_working_on_one_login_whose_refresh_token_no_guest_has() {
+    let (scratch, service) = (Scratch::new(), service());
+    recipe(&scratch, SHELL_AGENT);
+    sign_in(&scratch, &access(0), &refresh(0), in_hours(7));
+    let script = r#"while read -r _; do curl -sS -H "Authorization: Bearer $MINE_TOKEN" https://api.test/; done
+                    env; find ~ /etc/belljar /run -type f -readable -exec cat {} + 2>&1 || true"#;
+    let start = |flag| {
+        let run = service.behind(&["api.test"], scratch.run()).deadline(600);
+        run.args([flag, "mine", "--", script]).start()
+    };
+    let mut guests = [start("--timeout=8h"), start("--timeout=6h")];
+    let on_host = |arguments: String| {
+        let url = format!("http://127.0.0.1:{}", service.port);
+        scratch.host(&format!("curl -fsS {}", arguments.replace("URL", &url)))
+    };
+    for generation in 0..3 {
+        let served = format!("served {generation}\n");
+        for guest in &mut guests {
+            guest.write("\n");
+            guest.expect(&served);
+        }
+        let header = format!("Authorization: Bearer {}", access(generation));
+        assert_eq!(on_host(format!("-H '{header}' URL")), served);
+        let renewed = on_host(format!("-d {} URL/token", refresh(generation)));
+        let (access, refresh) = renewed.split_once(' ').unwrap();
+        sign_in(&scratch, access, refresh, in_hours(7));
+    }
+    let [long, short] = guests.map(|guest| guest.finish());
+    for ran in [&long, &short] {
+        let seen = ran.success();
+        assert!(
+            seen.contains("MINE_TOKEN=") && !seen.contains("madeUpMadeUp"),
+            "{seen}"
+        );
+        // The host has no key, and a placeholder for one would outrank the login.
+        assert!(!seen.contains("MINE_KEY") && !seen.contains("signed out"));
+    }
+    long.said(&["expires in 7 h", "For a long run, export MINE_KEY"]);
+    assert!(!short.stderr.contains("expires"), "{}", short.stderr);
+}
+
+#[test]
+fn a_kept_sandbox_starts_again_without_its_recipes_file_and_names_the_secrets_that_are_missing() {
+    let (scratch, service) = (Scratch::new(), service());
+    recipe(&scratch, SHELL_AGENT);
+    let secrets = |command: Belljar| {
+        let command = command.env("SSL_CERT_FILE", service.ca.path());
+        command.env("MINE_KEY", access(0)).env("OTHER", access(9))
+    };
+    let script = r#"echo again >> ~/runs; test -z "${MINE_TOKEN-}"
+                    curl -sS -H "Authorization: Bearer $MINE_KEY" https://api.test/ >> ~/runs; cp ~/runs ."#;
+    let run = service.behind(&["api.test"], secrets(scratch.run()));
+    let run = run.args(["--name=kept", "--secret=OTHER@api.test", "--env=MINE_KEY"]);
+    let run = run.arg(format!("--env=MINE_TOKEN={}", access(8)));
+    run.args(["mine", "--", script]).output().success();
+    let options = scratch.read(scratch.sandbox_dir("kept").join("options.json"));
+    assert!(options.contains("MINE_KEY") && !options.contains("madeUpMadeUp"));
+
+    recipe(&scratch, "not a recipe any more");
+    let start = || scratch.belljar(["start", "kept"]);
+    start()
+        .output()
+        .refused(&["the secret MINE_KEY is not available", "OTHER"]);
+    secrets(start()).output().success();
+    scratch.belljar(["wait", "kept"]).output().success();
+    assert_eq!(scratch.read("runs"), "again\nserved 0\n".repeat(2));
+}

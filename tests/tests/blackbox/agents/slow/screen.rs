@@ -1,0 +1,137 @@
+//! An agent's full-screen interface, as a user of tmux sees it.
+
+use std::time::{Duration, Instant};
+
+use belljar_tests::{Belljar, Scratch, patience};
+
+use crate::agents::api::{self, Step};
+use crate::agents::real::{Agent, CLAUDE, CODEX, run};
+
+/// A tmux server of the test's own, with one shell in it.
+struct Tmux<'a>(&'a Scratch);
+
+impl<'a> Tmux<'a> {
+    /// The shell has `run`'s variables, and its command line in `$RUN`.
+    fn start(scratch: &'a Scratch, run: &Belljar) -> Self {
+        let (tmux, run) = (Self(scratch), &run.command);
+        let words = [run.get_program()].into_iter().chain(run.get_args());
+        let words: Vec<_> = words.map(|word| word.to_str().unwrap()).collect();
+        let mut server = tmux.command().env("RUN", words.join(" "));
+        for (name, value) in run.get_envs() {
+            server = server.env(name.to_str().unwrap(), value.unwrap());
+        }
+        let server = server.env("BELLJAR", words[0]).env("PS1", "host> ");
+        let session = ["new-session", "-d", "-x100", "-y30", "exec sh"];
+        server.args(session).output().success();
+        tmux
+    }
+
+    fn command(&self) -> Belljar {
+        let tmux = Belljar::from(self.0.command("tmux")).env("LANG", "C.UTF-8");
+        let tmux = tmux.env("SHELL", "/bin/sh").args(["-f/dev/null", "-S"]);
+        tmux.arg(self.0.outside("tmux"))
+    }
+
+    fn press(&self, keys: &[&str]) {
+        self.command()
+            .arg("send-keys")
+            .args(keys)
+            .output()
+            .success();
+    }
+
+    fn screen(&self) -> String {
+        self.command()
+            .args(["capture-pane", "-p"])
+            .output()
+            .success()
+    }
+
+    #[track_caller]
+    fn until(&self, what: &str, holds: impl Fn(&str) -> bool) {
+        let deadline = Instant::now() + patience(600);
+        let mut screen = self.screen();
+        while !holds(&screen) {
+            assert!(
+                Instant::now() < deadline,
+                "waited in vain for {what}:\n{screen}"
+            );
+            std::thread::sleep(Duration::from_millis(250));
+            screen = self.screen();
+        }
+        println!("--- {what}\n{}", screen.trim_end());
+    }
+
+    #[track_caller]
+    fn expect(&self, text: &str) {
+        self.until(text, |screen| screen.contains(text));
+    }
+
+    /// Both agents draw a rule across the window.
+    #[track_caller]
+    fn expect_width(&self, columns: usize) {
+        self.expect(&format!("\n{}\n", "─".repeat(columns)));
+    }
+}
+
+impl Drop for Tmux<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.belljar(["rm", "-f", "screen"]).output();
+        let _ = self.command().arg("kill-server").output();
+    }
+}
+
+/// `ready` is on the screen once the agent takes a prompt, which no dialog may come before.
+fn check(agent: &Agent, ready: &str) {
+    let model = api::model(&[Step::Shell("echo edited > notes.txt")]);
+    let scratch = Scratch::new();
+    let run = agent.with_key(run(&scratch, &model));
+    let tmux = Tmux::start(&scratch, &run.args(["-d", "--name=screen", agent.name]));
+    let attach = "$BELLJAR attach screen; echo left with $?";
+    tmux.press(&[&format!("$RUN && {attach}"), "Enter"]);
+    tmux.expect(ready);
+    tmux.expect_width(100);
+
+    tmux.press(&["Tidy the notes"]);
+    tmux.expect("Tidy the notes");
+    tmux.press(&["Enter"]);
+    tmux.expect(api::LAST_WORDS);
+    assert_eq!(scratch.read("notes.txt"), "edited\n");
+
+    let resize = tmux.command().args(["resize-window", "-x120", "-y36"]);
+    resize.output().success();
+    tmux.expect_width(120);
+
+    tmux.press(&["Enter", "~."]);
+    tmux.expect("left with 0");
+    tmux.press(&["clear", "Enter"]);
+    tmux.until("an empty screen", |screen| screen.trim() == "host>");
+    tmux.press(&[attach, "Enter"]);
+    tmux.expect(api::LAST_WORDS);
+    tmux.expect_width(120);
+
+    // The first Ctrl-C only drops what has been typed, so it is the agent that got it.
+    tmux.press(&["second thoughts"]);
+    tmux.expect("second thoughts");
+    tmux.press(&["C-c"]);
+    tmux.until("no draft", |screen| !screen.contains("second thoughts"));
+    assert_eq!(scratch.sandboxes()[0]["status"], "running");
+    tmux.until("the end", |screen| {
+        let has_left = screen.contains("left with 0");
+        if !has_left && screen.contains(ready) {
+            tmux.press(&["C-c"]);
+        }
+        has_left
+    });
+    scratch.belljar(["wait", "screen"]).output().success();
+}
+
+#[test]
+fn claude_opens_with_no_dialog_and_follows_typing_resizing_detaching_and_ctrl_c() {
+    check(&CLAUDE, "bypass permissions on");
+}
+
+#[test]
+fn codex_opens_with_no_dialog_and_follows_typing_resizing_detaching_and_ctrl_c() {
+    check(&CODEX, "Ask Codex to do anything");
+}
