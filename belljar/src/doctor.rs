@@ -11,9 +11,9 @@ use crate::{Backend, Dirs, Error, Vmm};
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
-    /// The back end that `--vmm auto` picks.
+    /// The back end that was asked about, or else the one that `--vmm auto` picks.
     pub vmm: Option<Backend>,
-    /// Whether a sandbox can start with the default options.
+    /// Whether a sandbox can start on it, with the default options.
     pub ready: bool,
     /// The default kernel's file, if it is in the cache.
     pub kernel_path: Option<PathBuf>,
@@ -48,19 +48,30 @@ impl Check {
 
 /// Looks at the host. It starts no guest and installs nothing.
 pub fn diagnose() -> Diagnosis {
-    let vmm = Vmm::Auto.backend().ok();
-    let kvm =
-        belljar_vmm::probe_kvm().map(|()| "/dev/kvm has hardware virtualization behind it".into());
+    diagnose_for(Vmm::Auto)
+}
+
+/// As [`diagnose`], for sandboxes on the back end that `choice` means.
+pub fn diagnose_for(choice: Vmm) -> Diagnosis {
+    let vmm = match choice {
+        Vmm::Auto => choice.backend().ok(),
+        Vmm::Only(backend) => Some(backend),
+    };
+    let probed = |name, backend: Backend| {
+        let finding = backend.probe(true).map_err(Error::from);
+        Check::new(name, choice == Vmm::Only(backend), finding)
+    };
     let qemu = belljar_vmm::find_qemu()
         .ok_or_else(|| Error::NoQemu(packages::install_command(packages::EMULATION)));
     let state = Dirs::from_env().and_then(|dirs| dirs.private("sandboxes"));
     let mut checks = vec![
-        Check::new("kvm", false, kvm.map_err(Error::from)),
+        probed("kvm", Backend::Kvm),
         Check::new(
             "qemu",
             vmm == Some(Backend::Qemu),
             qemu.map(|path| path.display().to_string()),
         ),
+        probed("firecracker", Backend::Firecracker),
         Check::new("jail", true, belljar_vmm::probe_jail().map_err(Error::from)),
         Check::new("state", true, state.map(|path| path.display().to_string())),
     ];

@@ -1,5 +1,7 @@
 //! The guest's file systems: the kernel's own, the overlay root, and the shares.
 
+mod relay;
+
 use std::ffi::CStr;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot, symlink};
@@ -9,10 +11,13 @@ use anyhow::{Context, Result, bail};
 use belljar_protocol::{Mount, SHARES_TAG};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
+pub use self::relay::settle;
 use crate::users::User;
 
 const NEW_ROOT: &str = "/root.new";
 const SHARES: &str = "/run/belljar/shares";
+/// The virtio device type of virtio-fs, as sysfs shows it.
+const VIRTIO_FS: &str = "0x001a";
 const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// Without `redirect_dir`, package managers fail to rename the image's directories.
@@ -62,10 +67,10 @@ pub fn kernel_filesystems() -> Result<()> {
 
 /// Lays the sandbox's disk over the image, and makes that the root.
 pub fn switch_root() -> Result<()> {
-    attach(disk("root")?, "/image", "erofs", MountFlags::RDONLY, c"")?;
+    attach(disk(true)?, "/image", "erofs", MountFlags::RDONLY, c"")?;
     // `discard` gives the blocks of deleted files back to the host.
     attach(
-        disk("scratch")?,
+        disk(false)?,
         "/disk",
         "ext4",
         MountFlags::NOATIME,
@@ -94,21 +99,32 @@ pub fn switch_root() -> Result<()> {
     Ok(())
 }
 
-/// The block device with this serial number. Back ends differ in the order of their disks.
-fn disk(serial: &str) -> Result<PathBuf> {
+/// The read-only disk or the other one. Back ends differ in their disks' order and serial numbers.
+fn disk(read_only: bool) -> Result<PathBuf> {
     for name in ["vda", "vdb"] {
-        if fs::read_to_string(format!("/sys/block/{name}/serial"))
-            .is_ok_and(|found| found.trim() == serial)
+        if fs::read_to_string(format!("/sys/block/{name}/ro"))
+            .is_ok_and(|flag| (flag.trim() == "1") == read_only)
         {
             return Ok(Path::new("/dev").join(name));
         }
     }
-    bail!("no disk has the serial number `{serial}`")
+    bail!("the machine needs one read-only disk and one writable one")
+}
+
+fn has_virtio_fs() -> Result<bool> {
+    let devices = fs::read_dir("/sys/bus/virtio/devices").context("list the devices")?;
+    Ok(devices.flatten().any(|device| {
+        fs::read_to_string(device.path().join("device")).is_ok_and(|kind| kind.trim() == VIRTIO_FS)
+    }))
 }
 
 /// Puts each share in its place, owned by `user`.
 pub fn shares(mounts: &[Mount], user: &User) -> Result<()> {
-    attach(SHARES_TAG, SHARES, "virtiofs", DATA_ONLY, c"")?;
+    if has_virtio_fs()? {
+        attach(SHARES_TAG, SHARES, "virtiofs", DATA_ONLY, c"")?;
+    } else {
+        relay::mount(SHARES)?;
+    }
     // The file server shows every file with the owner of its root.
     chown(SHARES, Some(user.uid), Some(user.gid)).context("name the owner of the shares")?;
     for share in mounts {

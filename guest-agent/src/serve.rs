@@ -177,6 +177,7 @@ impl Sandbox {
             Request::PowerOff => boot::power_off()?,
             Request::Quiesce { keep_disk } => {
                 self.processes.kill_all();
+                mounts::settle();
                 if keep_disk {
                     mounts::flush_root()?;
                 }

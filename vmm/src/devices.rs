@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Context, Error};
 use crate::event::EventSender;
 use crate::process::descriptors::Fd;
+use crate::relay::Relay;
 use crate::virtio::block::{Access, Block};
 use crate::virtio::fs::Fs;
 use crate::virtio::vsock::Vsock;
@@ -18,8 +19,9 @@ pub struct DevicePlan {
     pub root_disk: Fd,
     pub scratch_disk: Fd,
     pub events: Fd,
-    pub share_config: Vec<u8>,
-    pub share_fds: Vec<Fd>,
+    pub files: FilesPlan,
+    /// Whether the shares travel over vsock, with no file system device.
+    pub relays_files: bool,
 }
 
 /// The devices, not yet attached. None has started a thread.
@@ -27,22 +29,18 @@ pub struct Devices {
     pub root_disk: Block,
     pub scratch_disk: Block,
     pub vsock: Vsock,
-    pub fs: Fs,
-    /// The server behind `fs`, which knows what the jail must leave open.
+    pub fs: Option<Fs>,
+    /// The server behind the shares, which knows what the jail must leave open.
     pub server: Arc<Server>,
 }
 
 impl DevicePlan {
     pub fn build(self) -> Result<Devices, Error> {
-        let handoff = Handoff {
-            config: self.share_config,
-            fds: self.share_fds.into_iter().map(Fd::into).collect(),
+        let server = self.files.build()?;
+        let (fs, relay) = match self.relays_files {
+            true => (None, Some(relay_to(server.clone()))),
+            false => (Some(device_for(server.clone())?), None),
         };
-        let server = Arc::new(Server::new(handoff).context("start the file server")?);
-        let handler = server.clone();
-        let fs = Fs::new(Arc::new(move |request, reply| {
-            handler.handle(request, reply)
-        }));
         let events = EventSender::new(self.events.into()).context("set up the event socket")?;
         let disk = |file: Fd, serial, access| {
             Block::new(file.into(), serial, access, events.clone()).context("set up a disk")
@@ -50,9 +48,47 @@ impl DevicePlan {
         Ok(Devices {
             root_disk: disk(self.root_disk, "root", Access::ReadOnly)?,
             scratch_disk: disk(self.scratch_disk, "scratch", Access::ReadWrite)?,
-            vsock: Vsock::new(events).context("set up the socket device")?,
-            fs: fs.context("set up the file system device")?,
+            vsock: Vsock::new(events, relay).context("set up the socket device")?,
+            fs,
             server,
         })
     }
+}
+
+/// A [`Handoff`] that can be sent to another process.
+#[derive(Serialize, Deserialize)]
+pub struct FilesPlan {
+    config: Vec<u8>,
+    fds: Vec<Fd>,
+}
+
+impl FilesPlan {
+    pub fn new(handoff: Handoff) -> Self {
+        Self {
+            config: handoff.config,
+            fds: handoff.fds.into_iter().map(Fd::new).collect(),
+        }
+    }
+
+    pub fn build(self) -> Result<Arc<Server>, Error> {
+        let handoff = Handoff {
+            config: self.config,
+            fds: self.fds.into_iter().map(Fd::into).collect(),
+        };
+        let server = Server::new(handoff).context("start the file server")?;
+        Ok(Arc::new(server))
+    }
+}
+
+pub fn relay_to(server: Arc<Server>) -> Relay {
+    Relay::new(Arc::new(move |request, reply| {
+        server.handle(request, reply)
+    }))
+}
+
+fn device_for(server: Arc<Server>) -> Result<Fs, Error> {
+    Fs::new(Arc::new(move |request, reply| {
+        server.handle(request, reply)
+    }))
+    .context("set up the file system device")
 }

@@ -10,7 +10,7 @@ use crate::spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 #[non_exhaustive]
 pub enum Error {
     /// No back end has this name.
-    #[error("there is no back end named {0:?}: choose kvm or qemu")]
+    #[error("there is no back end named {0:?}: choose kvm, qemu or firecracker")]
     UnknownBackend(String),
     /// The number of CPUs is out of range.
     #[error("a sandbox cannot have {0} CPUs: pass --cpus with a number from 1 to {MAX_CPUS}")]
@@ -49,6 +49,39 @@ pub enum Error {
          or run `belljar setup`"
     )]
     QemuMissing,
+    /// Firecracker is not installed.
+    #[error(
+        "firecracker is not on the PATH: install a release of Firecracker, or set \
+         BELLJAR_FIRECRACKER to the path of its binary"
+    )]
+    FirecrackerMissing,
+    /// The path that the user gave for Firecracker names no program.
+    #[error(
+        "BELLJAR_FIRECRACKER is {0:?}, which is not the absolute path of a program: set it to \
+         that of Firecracker's binary"
+    )]
+    FirecrackerPath(PathBuf),
+    /// The user's Firecracker is too old, or does not run.
+    #[error(
+        "cannot use {program:?}: {problem}. Install Firecracker {oldest} or later, or name \
+         another binary in BELLJAR_FIRECRACKER"
+    )]
+    FirecrackerUnusable {
+        /// Its binary.
+        program: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+        /// The oldest release that will do.
+        oldest: String,
+    },
+    /// The number of CPUs is too high for Firecracker.
+    #[error("Firecracker cannot run {given} CPUs: pass --cpus with a number from 1 to {most}")]
+    FirecrackerCpus {
+        /// The number that was asked for.
+        given: u32,
+        /// Firecracker's limit.
+        most: u32,
+    },
     /// The jail cannot be had on this host. The text says why.
     #[error("the jail is unavailable, because {0}. To run without it, pass --no-jail")]
     JailUnavailable(String),

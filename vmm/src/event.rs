@@ -47,14 +47,20 @@ impl Event {
     }
 }
 
-/// The machine's end of the socket. It never blocks, so a slow supervisor holds up no device.
+/// The machine's end of the socket.
 #[derive(Clone)]
 pub(crate) struct EventSender(Arc<UnixStream>);
 
 impl EventSender {
+    /// One that never blocks, so that a slow supervisor holds up no device.
     pub(crate) fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self(Arc::new(socket)))
+    }
+
+    /// One that waits for a slow supervisor.
+    pub(crate) fn blocking(socket: UnixStream) -> Self {
+        Self(Arc::new(socket))
     }
 
     pub(crate) fn send(&self, event: &Event) -> io::Result<()> {

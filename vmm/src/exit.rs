@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 /// How a machine ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {
-    /// The guest powered off or reset. A kernel panic resets too, so this does not mean success.
+    /// The guest powered off, halted or reset. A kernel panic resets too, so this does not mean success.
     Stopped,
     /// [`Machine::kill`](crate::Machine::kill) ended it.
     Killed,

@@ -12,6 +12,7 @@ mod exit;
 mod jail;
 mod machine;
 mod process;
+mod relay;
 mod spec;
 mod virtio;
 

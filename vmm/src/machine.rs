@@ -6,13 +6,16 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use crate::backend::Guest;
-use crate::devices::DevicePlan;
+use crate::devices::{DevicePlan, FilesPlan};
 use crate::error::{Context, Error};
 use crate::event::Event;
 use crate::exit::Exit;
 use crate::process::descriptors::Fd;
 use crate::process::monitor::Monitor;
 use crate::spec::{Spec, check_resources};
+
+/// Set to 1, it makes every back end carry the shares over vsock, as Firecracker has to.
+const RELAY_VARIABLE: &str = "BELLJAR_RELAY_FILES";
 
 /// Starts a machine, and returns once its processes are in their jails and the guest is booting.
 pub fn launch(spec: Spec) -> Result<Machine, Error> {
@@ -23,6 +26,7 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
         initramfs: Fd::new(open("initramfs", &spec.initramfs, false)?),
         cpus: spec.cpus,
         memory_mib: spec.memory_bytes >> 20,
+        socket_dir: spec.socket_dir.into(),
     };
     let scratch_disk = open("scratch disk", &spec.scratch_disk, true)?;
     // Two guests would wreck one file system. A host without locks goes unprotected.
@@ -34,8 +38,8 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
         root_disk: Fd::new(open("root disk", &spec.root_disk, false)?),
         scratch_disk: Fd::new(scratch_disk),
         events: Fd::new(events_sender),
-        share_config: spec.files.config,
-        share_fds: spec.files.fds.into_iter().map(Fd::new).collect(),
+        files: FilesPlan::new(spec.files),
+        relays_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
     };
     let roles = spec.backend.launcher().roles(guest, devices)?;
     Ok(Machine {

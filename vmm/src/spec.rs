@@ -28,10 +28,12 @@ pub struct Spec {
     pub cpus: u32,
     /// The size of the guest's RAM, which is rounded down to whole MiB.
     pub memory_bytes: u64,
-    /// A raw disk that the guest can only read. Its serial is `root`.
+    /// A raw disk that the guest can only read.
     pub root_disk: PathBuf,
-    /// A raw disk in which the guest's discards punch holes. Its serial is `scratch`.
+    /// A raw disk that the guest can write.
     pub scratch_disk: PathBuf,
+    /// A private path at which the machine may keep a directory of sockets while it runs.
+    pub socket_dir: PathBuf,
     /// What the file server needs.
     pub files: belljar_share::Handoff,
     /// Whether to jail the machine's processes, and fail if that cannot be done.

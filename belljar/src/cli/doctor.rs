@@ -1,8 +1,8 @@
 //! `belljar doctor`.
 
 use anyhow::Result;
-use belljar::Backend;
-use belljar::doctor::diagnose;
+use belljar::doctor::diagnose_for;
+use belljar::{Backend, Vmm};
 use clap::Args;
 
 use crate::{FAILED, output};
@@ -12,11 +12,14 @@ pub struct Doctor {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// The back end that sandboxes are to use: auto, kvm, qemu or firecracker
+    #[arg(long, default_value = "auto")]
+    vmm: Vmm,
 }
 
 impl Doctor {
     pub fn run(self) -> Result<u8> {
-        let diagnosis = diagnose();
+        let diagnosis = diagnose_for(self.vmm);
         if self.json {
             output::json(&diagnosis)?;
         } else {
@@ -28,9 +31,10 @@ impl Doctor {
                 } else {
                     "no"
                 };
-                output::line(format!("{:7}{verdict:8}{}", check.name, check.detail))?;
+                output::line(format!("{:13}{verdict:8}{}", check.name, check.detail))?;
             }
             output::line(match (diagnosis.ready, diagnosis.vmm) {
+                (true, _) if self.vmm != Vmm::Auto => "\nSandboxes can use that back end.",
                 (true, Some(Backend::Qemu)) => {
                     "\nSandboxes will use the qemu back end, since KVM is not usable. It emulates the CPU, which is\nabout 20 times slower, and QEMU does not promise isolation in that mode, so it runs in a jail."
                 }

@@ -88,6 +88,10 @@ impl Plan {
                 reporter.notice("no usable KVM, so the guest is emulated: slow, and QEMU promises no isolation in this mode (see `belljar doctor`)");
             }
         }
+        // The packages of a back end are installed later in the start, if the user agrees.
+        if options.vmm.host_packages().is_empty() {
+            backend.probe(!options.no_jail)?;
+        }
         let cpus = resources.cpus.unwrap_or_else(|| default_cpus(backend));
         belljar_vmm::check_resources(cpus, memory_bytes)?;
         Ok(Self {
@@ -114,6 +118,7 @@ impl Plan {
             cpus: self.cpus,
             memory_bytes: self.memory_bytes,
             root_disk: boot.image.erofs.clone(),
+            socket_dir: scratch_disk.with_extension("sockets"),
             scratch_disk,
             files,
             jail: self.jail,

@@ -1,12 +1,16 @@
 //! The back ends: what runs the guest's CPUs, and how the devices are attached to it.
 
+mod firecracker;
 pub mod kvm;
 pub mod qemu;
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
 use crate::devices::DevicePlan;
@@ -17,18 +21,28 @@ use crate::process::descriptors::Fd;
 /// What runs the guest's CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Backend {
     /// belljar's own VMM, on hardware virtualisation.
     Kvm,
     /// QEMU's `microvm`, under software emulation.
     Qemu,
+    /// The user's own Firecracker, on hardware virtualisation.
+    Firecracker,
 }
 
 impl Backend {
+    /// Describes what this host has for the back end, or says why it cannot run here, with or
+    /// without a jail. No guest is started.
+    pub fn probe(self, jail: bool) -> Result<String, Error> {
+        self.launcher().probe(jail)
+    }
+
     pub(crate) fn launcher(self) -> &'static dyn Launcher {
         match self {
             Self::Kvm => &kvm::Kvm,
             Self::Qemu => &qemu::Qemu,
+            Self::Firecracker => &firecracker::Firecracker,
         }
     }
 }
@@ -38,6 +52,7 @@ impl fmt::Display for Backend {
         f.pad(match self {
             Self::Kvm => "kvm",
             Self::Qemu => "qemu",
+            Self::Firecracker => "firecracker",
         })
     }
 }
@@ -49,6 +64,7 @@ impl FromStr for Backend {
         match name {
             "kvm" => Ok(Self::Kvm),
             "qemu" => Ok(Self::Qemu),
+            "firecracker" => Ok(Self::Firecracker),
             _ => Err(Error::UnknownBackend(name.to_owned())),
         }
     }
@@ -56,7 +72,10 @@ impl FromStr for Backend {
 
 /// The supervisor's side of a back end.
 pub(crate) trait Launcher {
-    /// Divides a machine among processes. The one that has the devices comes first.
+    /// See [`Backend::probe`].
+    fn probe(&self, jail: bool) -> Result<String, Error>;
+
+    /// Divides a machine among processes. The one that has the file server comes first.
     fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error>;
 }
 
@@ -66,14 +85,33 @@ pub(crate) enum Role {
     Kvm(kvm::Plan),
     QemuDevices(qemu::DevicesPlan),
     Qemu(qemu::EmulatorPlan),
+    FirecrackerSockets(firecracker::SocketsPlan),
+    Firecracker(firecracker::VmmPlan),
 }
 
 impl Role {
     /// What to call the process in an error.
     pub(crate) fn name(&self) -> &'static str {
         match self {
-            Self::Kvm(_) | Self::QemuDevices(_) => "the machine",
+            Self::Kvm(_) | Self::QemuDevices(_) | Self::FirecrackerSockets(_) => "the machine",
             Self::Qemu(_) => "QEMU",
+            Self::Firecracker(_) => "Firecracker",
+        }
+    }
+
+    /// A directory that the process may make, and cannot remove.
+    pub(crate) fn leftovers(&self) -> Option<PathBuf> {
+        match self {
+            Self::Firecracker(plan) => plan.socket_dir(),
+            _ => None,
+        }
+    }
+
+    /// Builds the part of the jail that takes the child's privileges, before it drops them.
+    pub(crate) fn isolate(&mut self) -> Result<(), Error> {
+        match self {
+            Self::Firecracker(plan) => plan.isolate(),
+            _ => Ok(()),
         }
     }
 
@@ -83,6 +121,8 @@ impl Role {
             Self::Kvm(plan) => plan.run(start),
             Self::QemuDevices(plan) => plan.run(start),
             Self::Qemu(plan) => plan.run(start),
+            Self::FirecrackerSockets(plan) => plan.run(start),
+            Self::Firecracker(plan) => plan.run(start),
         }
     }
 }
@@ -95,6 +135,20 @@ pub(crate) struct Guest {
     pub initramfs: Fd,
     pub cpus: u32,
     pub memory_mib: u64,
+    pub socket_dir: OsString,
+}
+
+/// Looks for a program on the `PATH`.
+fn find_program(name: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        // A relative entry would run a program from the workspace.
+        .filter(|directory| directory.is_absolute())
+        .map(|directory| directory.join(name))
+        .find(|path| is_program(path))
+}
+
+fn is_program(path: &Path) -> bool {
+    path.is_file() && access(path, Access::EXEC_OK).is_ok()
 }
 
 /// The kernel's command line on every back end. Nothing of the user's is ever on it.

@@ -16,13 +16,19 @@ use crate::error::{Context, Error};
 /// Before this version, a confined process can move no file to another directory.
 const REQUIRED: ABI = ABI::V2;
 /// What later versions add up to this one is used wherever the kernel has it.
-const WANTED: ABI = ABI::V6;
+const WANTED: ABI = ABI::V9;
+/// From this version on, Landlock decides which Unix sockets can be reached by path.
+pub const COVERS_SOCKETS: i32 = ABI::V9 as i32;
 
 #[derive(Clone, Copy)]
 pub enum Right {
     Read,
     Write,
     Run,
+    /// Using a device node that exists.
+    Device,
+    /// Making Unix sockets, and connecting to them.
+    Sockets,
 }
 
 /// A file, or a directory with all that is beneath it.
@@ -38,8 +44,12 @@ impl Right {
         let devices = AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev;
         match self {
             Self::Read => read,
-            Self::Write => read | (AccessFs::from_write(WANTED) & !devices),
+            Self::Write => {
+                read | (AccessFs::from_write(WANTED) & !devices & !AccessFs::ResolveUnix)
+            }
             Self::Run => read | AccessFs::Execute,
+            Self::Device => AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
+            Self::Sockets => AccessFs::MakeSock | AccessFs::ResolveUnix,
         }
     }
 }

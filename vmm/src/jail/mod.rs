@@ -1,9 +1,12 @@
-//! The jails round the machine process and round QEMU: Landlock for files, seccomp for the rest.
-//! Neither needs a privilege or a namespace.
+//! The jails round the machine process, QEMU and Firecracker: Landlock for files, seccomp for the
+//! rest. None needs a privilege, and only Firecracker's uses namespaces.
 
 mod files;
 #[cfg(test)]
+mod firecracker_test;
+#[cfg(test)]
 mod jail_test;
+mod root;
 mod syscalls;
 
 use std::io;
@@ -18,13 +21,16 @@ use rustix::thread::{
 };
 
 use self::files::{Grant, Right};
+pub use self::root::Root;
 use self::syscalls::Allowed;
 #[cfg(test)]
 pub use self::syscalls::refuse;
 use crate::error::{Context, Error};
 
-/// Where a dynamically linked QEMU finds its libraries, its modules and its firmware.
+const KVM: &str = "/dev/kvm";
+const LIBRARY_CACHE: &str = "/etc/ld.so.cache";
 const SYSTEM_LIBRARIES: [&str; 5] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib"];
+/// Where QEMU keeps its modules and its firmware, beneath its prefix.
 const QEMU_LIBRARIES: [&str; 2] = ["lib", "lib64"];
 const QEMU_DATA: [&str; 2] = ["share/qemu", "share/seabios"];
 
@@ -32,6 +38,8 @@ const QEMU_DATA: [&str; 2] = ["share/qemu", "share/seabios"];
 pub struct Jail<'a> {
     grants: Vec<Grant<'a>>,
     syscalls: Allowed,
+    /// Set if the process may connect to sockets, and has no root of its own to hide the others.
+    needs_socket_rules: Option<&'a io::Error>,
 }
 
 impl<'a> Jail<'a> {
@@ -47,24 +55,51 @@ impl<'a> Jail<'a> {
         Self {
             grants: shares.map(grant).collect(),
             syscalls: Allowed::for_machine(ioctls),
+            needs_socket_rules: None,
         }
+    }
+
+    /// Also lets the process accept connections, on the listeners that it is given.
+    pub fn accepting(mut self) -> Self {
+        self.syscalls.any(&[libc::SYS_accept4]);
+        self
     }
 
     /// For QEMU: its own installation and what it boots, to read. It can write no file.
     pub fn for_qemu(program: &Path, boot_files: &[BorrowedFd<'a>]) -> Self {
         let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
-        let mut grants = vec![
-            Grant::Path(program.to_owned(), Right::Run),
-            Grant::Path("/etc/ld.so.cache".into(), Right::Read),
-        ];
-        grants.extend(SYSTEM_LIBRARIES.map(|path| Grant::Path(path.into(), Right::Run)));
+        let mut grants = to_run(program);
         grants.extend(QEMU_LIBRARIES.map(|path| Grant::Path(prefix.join(path), Right::Run)));
         grants.extend(QEMU_DATA.map(|path| Grant::Path(prefix.join(path), Right::Read)));
         grants.extend(boot_files.iter().map(|fd| Grant::Open(*fd, Right::Read)));
         Self {
             grants,
             syscalls: Allowed::for_qemu(),
+            needs_socket_rules: None,
         }
+    }
+
+    /// For Firecracker in `root`: enough to start, and no more. It adds seccomp filters of its own.
+    pub fn for_firecracker(program: &Path, root: &'a Root) -> Self {
+        Self {
+            grants: to_run(program),
+            syscalls: Allowed::for_firecracker(),
+            needs_socket_rules: match root {
+                Root::Refused(error) => Some(error),
+                Root::Host | Root::Own => None,
+            },
+        }
+    }
+
+    /// Also lets Firecracker run a VM, from these files and with sockets in its working directory.
+    pub fn with_vm(mut self, to_read: &[BorrowedFd<'a>], disk: BorrowedFd<'a>) -> Self {
+        let to_read = to_read.iter().map(|fd| Grant::Open(*fd, Right::Read));
+        self.grants.extend(to_read.chain([
+            Grant::Open(disk, Right::Write),
+            Grant::Path(KVM.into(), Right::Device),
+            Grant::Path(".".into(), Right::Sockets),
+        ]));
+        self
     }
 
     /// Confines this thread, and those that it starts, for good. Returns Landlock's ABI version.
@@ -72,11 +107,31 @@ impl<'a> Jail<'a> {
         // rustix reads the auxiliary vector on first use, which it could not do from inside.
         rustix::param::page_size();
         let abi = files::restrict(&self.grants)?;
+        if let Some(error) = self.needs_socket_rules
+            && abi < files::COVERS_SOCKETS
+        {
+            return Err(Error::JailUnavailable(format!(
+                "nothing here can keep Firecracker from other programs' sockets: this host \
+                 refuses it a mount namespace ({error}), and its Landlock (ABI {abi}) does not \
+                 cover sockets. Allow unprivileged user namespaces, or use a kernel with ABI {}",
+                files::COVERS_SOCKETS
+            )));
+        }
         self.syscalls.enforce().map_err(|error| {
             Error::JailUnavailable(format!("the kernel refused a seccomp filter ({error})"))
         })?;
         Ok(abi)
     }
+}
+
+/// What it takes to run a program, which may be linked dynamically.
+fn to_run(program: &Path) -> Vec<Grant<'static>> {
+    let mut grants = vec![
+        Grant::Path(program.to_owned(), Right::Run),
+        Grant::Path(LIBRARY_CACHE.into(), Right::Read),
+    ];
+    grants.extend(SYSTEM_LIBRARIES.map(|path| Grant::Path(path.into(), Right::Run)));
+    grants
 }
 
 /// Gives up every capability, even as root, and any way of getting one back.

@@ -1,6 +1,7 @@
 //! The seccomp half of a jail: which system calls a process can make. Any other gives `EPERM`.
 //!
-//! No list has a call that opens a socket to anywhere, starts a process, or acts on another one.
+//! No list has a call that opens a network socket, starts a process, or acts on another one, but
+//! for the two signals of Firecracker's. Only that one has Unix sockets that can be connected.
 //! None changes a file's mode, times or attributes either, not even through a descriptor: Landlock
 //! does not cover those, and lets any file be opened for neither reading nor writing.
 
@@ -71,8 +72,8 @@ const MACHINE: &[c_long] = &[
     libc::SYS_timerfd_settime,
 ];
 
-/// What it takes to load QEMU and for it to emulate. Landlock decides what it can open or run.
-const QEMU: &[c_long] = &[
+/// What it takes to load and run another program. Landlock decides what it can open or run.
+const PROGRAM: &[c_long] = &[
     libc::SYS_dup3,
     libc::SYS_execve,
     libc::SYS_faccessat,
@@ -110,6 +111,30 @@ const QEMU: &[c_long] = &[
     #[cfg(target_arch = "x86_64")]
     libc::SYS_readlink,
 ];
+
+/// What Firecracker needs besides, whether it is built with musl or with glibc.
+const FIRECRACKER: &[c_long] = &[
+    libc::SYS_accept4,
+    libc::SYS_bind,
+    libc::SYS_connect,
+    libc::SYS_dup,
+    libc::SYS_fdatasync,
+    libc::SYS_fsync,
+    libc::SYS_listen,
+    libc::SYS_mincore,
+    libc::SYS_msync,
+    libc::SYS_seccomp,
+    libc::SYS_timerfd_create,
+    libc::SYS_timerfd_settime,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_stat,
+];
+
+/// The byte of an `ioctl` request that names its driver, and KVM's value there.
+const IOCTL_TYPE: i32 = 0xff00;
+const IOCTL_TYPE_KVM: i32 = 0xae00;
+/// `SIGRTMIN` as musl has it, with which Firecracker interrupts a vCPU.
+const MUSL_SIGRTMIN: i32 = 35;
 
 /// Not `F_SETOWN` and its kin, which aim a signal at any process.
 const FCNTL_COMMANDS: [i32; 10] = [
@@ -154,6 +179,12 @@ fn null(index: u8) -> Argument {
     }
 }
 
+/// The first two arguments of `socket` or `socketpair`.
+fn unix_stream() -> [Argument; 2] {
+    let kind = !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+    [int(0, libc::AF_UNIX), bits(1, kind, libc::SOCK_STREAM)]
+}
+
 /// For each allowed call, the forms that it may take. No forms means any.
 #[derive(Default)]
 pub struct Allowed(BTreeMap<c_long, Vec<Vec<Argument>>>);
@@ -167,12 +198,7 @@ impl Allowed {
             allowed.only(call, &[bits(2, libc::PROT_EXEC, 0)]);
         }
         // A datagram pair could send to any socket that has a path.
-        let stream = bits(
-            1,
-            !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK),
-            libc::SOCK_STREAM,
-        );
-        allowed.only(libc::SYS_socketpair, &[int(0, libc::AF_UNIX), stream]);
+        allowed.only(libc::SYS_socketpair, &unix_stream());
         for &value in ioctls.iter().chain(&[libc::FIONBIO]) {
             allowed.only(libc::SYS_ioctl, &[Argument { value, ..int(1, 0) }]);
         }
@@ -181,11 +207,30 @@ impl Allowed {
 
     pub fn for_qemu() -> Self {
         let mut allowed = Self::common();
-        allowed.any(QEMU);
+        allowed.any(PROGRAM);
         // Older Landlock lets `O_TRUNC` through.
         let read_only = bits(2, libc::O_ACCMODE | libc::O_TRUNC, libc::O_RDONLY);
         allowed.only(libc::SYS_openat, &[read_only]);
         allowed.only(libc::SYS_prctl, &[int(0, libc::PR_SET_TIMERSLACK)]);
+        allowed
+    }
+
+    pub fn for_firecracker() -> Self {
+        let mut allowed = Self::common();
+        allowed.any(PROGRAM);
+        allowed.any(FIRECRACKER);
+        allowed.only(libc::SYS_openat, &[bits(2, libc::O_TRUNC, 0)]);
+        #[cfg(target_arch = "x86_64")]
+        allowed.only(libc::SYS_open, &[bits(1, libc::O_TRUNC, 0)]);
+        allowed.only(libc::SYS_socket, &unix_stream());
+        allowed.only(libc::SYS_ioctl, &[bits(1, IOCTL_TYPE, IOCTL_TYPE_KVM)]);
+        let value = libc::FIONBIO;
+        allowed.only(libc::SYS_ioctl, &[Argument { value, ..int(1, 0) }]);
+        allowed.only(libc::SYS_prctl, &[int(0, libc::PR_SET_NO_NEW_PRIVS)]);
+        // musl signals a thread by its id alone. Landlock keeps that inside from Linux 6.12 on.
+        for signal in [libc::SIGABRT, MUSL_SIGRTMIN] {
+            allowed.only(libc::SYS_tkill, &[int(1, signal)]);
+        }
         allowed
     }
 
@@ -207,7 +252,7 @@ impl Allowed {
     }
 
     /// Allows `calls`. One that is limited to some forms, before or after, stays limited.
-    fn any(&mut self, calls: &[c_long]) {
+    pub fn any(&mut self, calls: &[c_long]) {
         for call in calls {
             self.0.entry(*call).or_default();
         }

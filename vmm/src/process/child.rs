@@ -52,13 +52,17 @@ fn run() -> Result<Infallible, Error> {
     block_stop_signals().context("block signals")?;
     close_inherited().context("close inherited descriptors")?;
     set_limits().context("set the machine's resource limits")?;
-    jail::drop_privileges().context("drop the machine's privileges")?;
     // `/proc/self/exe` would otherwise show as "exe".
     rustix::thread::set_name(c"belljar-machine").context("name the machine's process")?;
 
     let link = io::stdin().as_fd().try_clone_to_owned();
     let link = UnixStream::from(link.context("reach the supervisor")?);
-    let order: Order = descriptors::receive_message(&link).context("read the machine's plan")?;
+    let mut order: Order =
+        descriptors::receive_message(&link).context("read the machine's plan")?;
+    if order.jail {
+        order.role.isolate()?;
+    }
+    jail::drop_privileges().context("drop the machine's privileges")?;
 
     // This outlasts `exec`, and works on a process that is stopped or taken over. It follows the
     // thread that started us, which is the monitor's and lives as long as we do.

@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::io::retry_on_intr;
+use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -15,6 +15,8 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use zerocopy::IntoBytes;
+
+use crate::error::{Context, Error};
 
 /// Sends one byte, and with it a descriptor if there is one.
 pub fn send(socket: &UnixStream, byte: u8, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
@@ -62,6 +64,17 @@ impl Fd {
 
     pub fn into<T: From<OwnedFd>>(self) -> T {
         self.0.into()
+    }
+
+    /// Lets the program that this process becomes inherit it, and returns its number.
+    pub fn inherit(&self) -> Result<i32, Error> {
+        fcntl_setfd(self, FdFlags::empty()).context("pass a descriptor on")?;
+        Ok(self.0.as_raw_fd())
+    }
+
+    /// As [`Fd::inherit`], but returns a path by which that program can open the file.
+    pub fn inherited_path(&self) -> Result<String, Error> {
+        Ok(format!("/proc/self/fd/{}", self.inherit()?))
     }
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread;
@@ -22,6 +23,13 @@ use crate::exit::Exit;
 
 const CONSOLE_BYTES: usize = 64 << 10;
 const LAST_WORDS_BYTES: usize = 2 << 10;
+
+/// The last that Linux prints when it halts, or is to power off a machine that cannot, as
+/// Firecracker's cannot. The machine would then stand still for ever.
+const HALTED: [&str; 2] = [
+    "reboot: System halted\r\n",
+    "reboot: Power off not available: System halted instead\r\n",
+];
 
 /// A machine's processes. Dropping it kills and reaps them.
 pub struct Monitor {
@@ -94,6 +102,15 @@ impl Shared {
     }
 }
 
+/// Why a machine's processes are ended.
+#[derive(PartialEq)]
+enum Cause {
+    /// The member with this index has ended.
+    Member(usize),
+    Halted,
+    Killed,
+}
+
 struct Family {
     members: Vec<Member>,
     /// The standard output of every member.
@@ -107,7 +124,7 @@ impl Family {
         let (console, console_writer) = quiet_pipe().context("create the console's pipe")?;
         let mut members = roles
             .iter()
-            .map(|role| Member::spawn(role.name(), &console_writer))
+            .map(|role| Member::spawn(role, &console_writer))
             .collect::<io::Result<Vec<_>>>()
             .context("start the machine's process")?;
         let supervisor = std::process::id();
@@ -139,18 +156,18 @@ impl Family {
     }
 
     fn watch(mut self, shared: &Shared) -> Exit {
-        let first = self.first_to_end(shared);
+        let first = self.wait_for_end(shared);
         let mut failure = None;
         for (index, member) in self.members.iter_mut().enumerate() {
-            let is_first = matches!(first, Ok(Some(first)) if first == index);
+            let is_first = first.as_ref().ok() == Some(&Cause::Member(index));
             // One failure can bring on another, so the machine, which is listed first, is heard first.
             failure = failure.or(member.end(is_first));
         }
         while keep(&self.console, &mut shared.console()) {}
         match (first, failure) {
-            (Ok(None), _) => Exit::Killed,
+            (Ok(Cause::Killed), _) => Exit::Killed,
             (_, Some(failure)) => failure,
-            (Ok(Some(_)), None) => Exit::Stopped,
+            (Ok(_), None) => Exit::Stopped,
             (Err(error), None) => Exit::Failed {
                 process: "the machine's monitor",
                 status: None,
@@ -159,8 +176,8 @@ impl Family {
         }
     }
 
-    /// Collects output until a member ends, and returns its index, or `None` if asked to kill.
-    fn first_to_end(&mut self, shared: &Shared) -> io::Result<Option<usize>> {
+    /// Collects output until there is cause to end the machine.
+    fn wait_for_end(&mut self, shared: &Shared) -> io::Result<Cause> {
         loop {
             let ends = self.members.iter().map(|member| member.pidfd.as_fd());
             let words = self.members.iter().map(|member| member.stderr.as_fd());
@@ -171,11 +188,14 @@ impl Family {
                 .collect();
             retry_on_intr(|| poll(&mut watched, None))?;
             match watched.iter().position(|fd| !fd.revents().is_empty()) {
-                Some(index) if index < self.members.len() => return Ok(Some(index)),
-                Some(index) if index == self.members.len() => return Ok(None),
+                Some(index) if index < self.members.len() => return Ok(Cause::Member(index)),
+                Some(index) if index == self.members.len() => return Ok(Cause::Killed),
                 _ => {}
             }
             keep(&self.console, &mut shared.console());
+            if HALTED.iter().any(|line| shared.console().ends_with(line)) {
+                return Ok(Cause::Halted);
+            }
             for member in &mut self.members {
                 keep(&member.stderr, &mut member.last_words);
             }
@@ -191,10 +211,11 @@ struct Member {
     stderr: PipeReader,
     _stderr_writer: PipeWriter,
     last_words: Tail,
+    leftovers: Option<PathBuf>,
 }
 
 impl Member {
-    fn spawn(name: &'static str, console: &PipeWriter) -> io::Result<Self> {
+    fn spawn(role: &Role, console: &PipeWriter) -> io::Result<Self> {
         let (link, stdin) = UnixStream::pair()?;
         let (stderr, stderr_writer) = quiet_pipe()?;
         // This path is the running program, even after an upgrade has replaced its file.
@@ -211,13 +232,14 @@ impl Member {
         let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
             .inspect_err(|_| drop(kill_and_reap(&mut child)))?;
         Ok(Self {
-            name,
+            name: role.name(),
             child,
             pidfd,
             link,
             stderr,
             _stderr_writer: stderr_writer,
             last_words: Tail::new(LAST_WORDS_BYTES),
+            leftovers: role.leftovers(),
         })
     }
 
@@ -251,6 +273,8 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         let _ = kill_and_reap(&mut self.child);
+        // Usually it was never made.
+        let _ = self.leftovers.as_ref().map(std::fs::remove_dir_all);
     }
 }
 

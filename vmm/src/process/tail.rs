@@ -21,6 +21,11 @@ impl Tail {
             .drain(..self.bytes.len().saturating_sub(self.limit));
     }
 
+    pub fn ends_with(&self, end: &str) -> bool {
+        let last = self.bytes.iter().rev().take(end.len());
+        last.eq(end.as_bytes().iter().rev())
+    }
+
     pub fn text(&mut self) -> String {
         String::from_utf8_lossy(self.bytes.make_contiguous()).into_owned()
     }
@@ -39,5 +44,6 @@ mod tests {
         assert_eq!(tail.text(), "bcde");
         tail.push(b"0123456789");
         assert_eq!(tail.text(), "6789");
+        assert!(tail.ends_with("89") && !tail.ends_with("8") && !tail.ends_with("56789"));
     }
 }

@@ -148,7 +148,7 @@ fn random_chains_make_no_device_panic_or_write_outside_its_buffers() {
             )
             .unwrap(),
         ),
-        Box::new(Vsock::new(events).unwrap()),
+        Box::new(Vsock::new(events, None).unwrap()),
         Box::new(
             Fs::new(Arc::new(|request, reply| {
                 io::copy(request, reply).map(drop)

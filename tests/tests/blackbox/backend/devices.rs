@@ -5,6 +5,8 @@ use std::os::unix::fs::MetadataExt;
 
 use belljar_tests::{Scratch, eventually, patience};
 
+use super::on_firecracker;
+
 const MIB: u64 = 1 << 20;
 
 #[test]
@@ -21,9 +23,10 @@ fn the_guest_has_the_cpus_memory_and_devices_that_it_was_given() {
         .sh(script)
         .output();
     // Two disks, entropy, balloon, vsock and the file system.
+    let file_system = if on_firecracker() { "" } else { " 0x001a" };
     assert_eq!(
         ran.success(),
-        "2\n1\n64\n0x0002 0x0002 0x0004 0x0005 0x0013 0x001a\n"
+        format!("2\n1\n64\n0x0002 0x0002 0x0004 0x0005 0x0013{file_system}\n")
     );
 }
 
@@ -63,9 +66,14 @@ fn a_full_disk_gives_enospc_and_deleting_gives_the_space_back_to_the_host() {
     assert!((40 * MIB..=65 * MIB).contains(&used()), "{}", used());
     running.write("\n");
     running.expect("freed");
-    eventually("the space is given back", patience(60), || {
-        used() < 16 * MIB
-    });
+    if on_firecracker() {
+        // Its disks take no discards.
+        assert!((40 * MIB..=65 * MIB).contains(&used()), "{}", used());
+    } else {
+        eventually("the space is given back", patience(60), || {
+            used() < 16 * MIB
+        });
+    }
     running.finish().success();
 }
 

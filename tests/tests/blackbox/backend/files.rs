@@ -5,10 +5,30 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use belljar_tests::Scratch;
+use belljar_tests::{Belljar, Scratch};
 
-#[test]
-fn git_and_a_python_test_suite_work_in_a_real_repository() {
+type Run = fn(&Scratch) -> Belljar;
+
+/// Makes two tests of each function: one as the back end carries the shares, and one relayed.
+macro_rules! both_ways {
+    ($($name:ident,)*) => {
+        mod direct {
+            $(#[test] fn $name() { super::$name(super::Scratch::run) })*
+        }
+        mod relayed {
+            $(#[test] fn $name() { super::$name(crate::backend::run_relayed) })*
+        }
+    };
+}
+
+both_ways! {
+    git_and_a_python_test_suite_work_in_a_real_repository,
+    guest_root_gets_past_no_rule_of_any_share,
+    renames_sqlite_mappings_and_locks_hold_up_under_many_writers,
+    an_open_sees_the_hosts_latest_content,
+}
+
+fn git_and_a_python_test_suite_work_in_a_real_repository(run: Run) {
     let scratch = Scratch::new();
     scratch.write("sums.py", "def add(a, b):\n    return a + b\n");
     scratch.write(
@@ -27,8 +47,7 @@ fn git_and_a_python_test_suite_work_in_a_real_repository() {
     );
     let owner = fs::metadata(&log).unwrap().uid();
 
-    let output = scratch.guest(
-        r#"test "$(id -u)" != 0
+    let script = r#"test "$(id -u)" != 0
            index=$(sha1sum < .git/index)
            test -z "$(git status --porcelain)"
            test "$index" = "$(sha1sum < .git/index)"
@@ -36,8 +55,8 @@ fn git_and_a_python_test_suite_work_in_a_real_repository() {
            echo guest >> log
            printf '#!/bin/sh\necho ran\n' > s && chmod +x s && ln -s s l && ./l
            git status --porcelain
-           git add -A && git commit -qm second"#,
-    );
+           git add -A && git commit -qm second"#;
+    let output = run(&scratch).sh(script).output().success();
     assert_eq!(output, "OK\nran\n M log\n?? l\n?? s\n");
     assert_eq!(scratch.read("log"), "host\nguest\n");
     assert_eq!(fs::metadata(&log).unwrap().uid(), owner);
@@ -49,8 +68,7 @@ fn git_and_a_python_test_suite_work_in_a_real_repository() {
     );
 }
 
-#[test]
-fn guest_root_gets_past_no_rule_of_any_share() {
+fn guest_root_gets_past_no_rule_of_any_share(run: Run) {
     let mut scratch = Scratch::new();
     scratch.workspace = scratch.outside(OsStr::from_bytes(b"a b,c:d \xff"));
     scratch.write("vendor/lib", "vendored");
@@ -60,8 +78,7 @@ fn guest_root_gets_past_no_rule_of_any_share() {
     let single = scratch.write(scratch.outside("single"), "one ");
     fs::create_dir(scratch.outside("rw")).unwrap();
 
-    let output = scratch
-        .run()
+    let output = run(&scratch)
         .args(["--user", "root", "--readonly", "vendor/"])
         .args([
             "-v",
@@ -158,24 +175,22 @@ with open("gone", "w+") as file, open("gone") as other:
     print(other.read(), end="")
 "#;
 
-#[test]
-fn renames_sqlite_mappings_and_locks_hold_up_under_many_writers() {
+fn renames_sqlite_mappings_and_locks_hold_up_under_many_writers(run: Run) {
     let scratch = Scratch::new();
     scratch.write("storm.py", STORM);
     assert_eq!(
-        scratch.guest("python3 storm.py"),
+        run(&scratch).sh("python3 storm.py").output().success(),
         "ok 100\nlocked\nunlinked\n"
     );
     assert_eq!(&scratch.read("mapped")[4090..4100], "0123456789");
     assert!(scratch.read("target").ends_with("end"));
 }
 
-#[test]
-fn an_open_sees_the_hosts_latest_content() {
+fn an_open_sees_the_hosts_latest_content(run: Run) {
     let scratch = Scratch::new();
     scratch.write("file", "0\n");
     let script = r#"while read -r turn; do read -r line < file; echo "$turn=$line."; done"#;
-    let mut running = scratch.run().sh(script).start();
+    let mut running = run(&scratch).sh(script).start();
     for (turn, content) in ["0", "1", "much longer", "2", "replaced"]
         .into_iter()
         .enumerate()

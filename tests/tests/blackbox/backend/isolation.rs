@@ -44,8 +44,13 @@ fn guest_root_reads_no_canary_outside_the_workspace() {
     symlink(&beside, scratch.workspace.join("absolute")).unwrap();
     symlink("../beside", scratch.workspace.join("relative")).unwrap();
     symlink("..", scratch.workspace.join("parent")).unwrap();
+    // A relay's root cannot be mounted twice, so `relay.rs` sends it raw requests instead.
+    let by_the_root = match super::on_firecracker() {
+        true => "cat inside",
+        false => "mkdir /raw; mount -t virtiofs belljar /raw; cat /raw/*/inside",
+    };
     let script = format!(
-        "mkdir /raw; mount -t virtiofs belljar /raw; cat /raw/*/inside
+        "{by_the_root}
         for path in {} {} absolute relative parent/beside /raw/../beside /raw/*/../beside /raw/*/relative; do
             cat $path 2>/dev/null || true
         done",

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use belljar_tests::{Belljar, Scratch, tools};
 
+use crate::backend::run_relayed;
+
 const FSX: &str = "
 flen = 131072
 [opsize]
@@ -23,22 +25,26 @@ sendfile = 1
 copy_file_range = 1
 ";
 
+type Run = fn(&Scratch) -> Belljar;
+
 /// A sandbox with `program` on its path, and the directories `shared` and `held`.
-fn sandbox(scratch: &Scratch, program: PathBuf) -> Belljar {
+fn sandbox(run: Run, scratch: &Scratch, program: PathBuf) -> Belljar {
     scratch.host("mkdir shared held");
     let volume = format!("{}:/opt/tools:ro", program.join("bin").display());
-    scratch
-        .run()
+    run(scratch)
         .args(["--user", "root", "--hold", "/held", "-v", &volume])
         .deadline(7200)
 }
 
-fn fsx(operations: u32) {
+fn fsx_program() -> PathBuf {
     let install = "CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --root . fsx@0.3.2";
-    let program = tools::cached("fsx-0.3.2", |dir| tools::install(dir, install));
+    tools::cached("fsx-0.3.2", |dir| tools::install(dir, install))
+}
+
+fn fsx(run: Run, operations: u32) {
     let scratch = Scratch::new();
     scratch.write("fsx.toml", FSX);
-    let sandbox = sandbox(&scratch, program);
+    let sandbox = sandbox(run, &scratch, fsx_program());
     scratch.write("held/file", "the host's");
     let script = format!(
         "for dir in shared held; do /opt/tools/fsx -f fsx.toml -N {operations} -S 1 -P /tmp $dir/file; done"
@@ -54,7 +60,12 @@ fn fsx(operations: u32) {
 
 #[test]
 fn fsx_runs_clean_with_mmap() {
-    fsx(1_000);
+    fsx(Scratch::run, 1_000);
+}
+
+#[test]
+fn fsx_runs_clean_when_relayed() {
+    fsx(run_relayed, 1_000);
 }
 
 mod slow {
@@ -87,25 +98,56 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 
     #[test]
     fn fsx_runs_clean_for_a_hundred_thousand_operations() {
-        fsx(100_000);
+        fsx(Scratch::run, 100_000);
     }
 
     #[test]
     fn pjdfstest_fails_only_on_devices_owners_and_set_id_bits() {
+        pjdfstest(Scratch::run);
+    }
+
+    #[test]
+    fn pjdfstest_fails_on_nothing_more_when_relayed() {
+        pjdfstest(run_relayed);
+    }
+
+    /// The lab has no compiler, so it runs this outside first.
+    #[test]
+    fn both_tools_install_and_start() {
+        for program in [
+            fsx_program().join("bin/fsx"),
+            pjdfstest_program().join("bin/pjdfstest"),
+        ] {
+            Belljar::from(Scratch::new().command(program))
+                .dir("/")
+                .arg("--help")
+                .output()
+                .success();
+        }
+    }
+
+    fn pjdfstest_program() -> PathBuf {
         let install = "cargo install --quiet --debug --root . pjdfstest@0.2.2";
-        let program = tools::cached("pjdfstest-0.2.2", |dir| tools::install(dir, install));
+        tools::cached("pjdfstest-0.2.2", |dir| tools::install(dir, install))
+    }
+
+    fn pjdfstest(run: Run) {
         let scratch = Scratch::new();
         scratch.write("pjdfstest.toml", PJDFSTEST);
         let script = "for dir in shared held; do
             /opt/tools/pjdfstest -c pjdfstest.toml -s /tmp -p $PWD/$dir > $dir.log 2>&1 || true
         done";
-        sandbox(&scratch, program).sh(script).output().success();
+        sandbox(run, &scratch, pjdfstest_program())
+            .sh(script)
+            .output()
+            .success();
 
         for log in ["shared.log", "held.log"].map(|name| scratch.read(name)) {
             let failed = log.lines().filter_map(|line| line.strip_suffix("FAILED"));
             let by_design = |case: &&str| FAIL_BY_DESIGN.iter().any(|end| case.ends_with(end));
             let surprises: Vec<_> = failed.map(str::trim).filter(|c| !by_design(c)).collect();
             assert!(surprises.is_empty(), "{surprises:#?}\n{log}");
+            println!("{}", log.lines().last().unwrap());
             assert!(log.contains(" 293 passed"), "{log}");
         }
     }

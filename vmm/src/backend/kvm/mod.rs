@@ -28,6 +28,10 @@ use crate::virtio::entropy::Entropy;
 pub struct Kvm;
 
 impl Launcher for Kvm {
+    fn probe(&self, _jail: bool) -> Result<String, Error> {
+        probe_kvm().map(|()| "/dev/kvm has hardware virtualization behind it".to_owned())
+    }
+
     fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
         probe_kvm()?;
         Ok(vec![Role::Kvm(Plan { guest, devices })])
@@ -44,14 +48,16 @@ pub struct Plan {
 impl Plan {
     pub(super) fn run(self, start: Start) -> Result<Infallible, Error> {
         let devices = self.devices.build()?;
-        let virtio: Vec<Box<dyn Device>> = vec![
+        let mut virtio: Vec<Box<dyn Device>> = vec![
             Box::new(devices.root_disk),
             Box::new(devices.scratch_disk),
             Box::new(devices.vsock),
-            Box::new(devices.fs),
             Box::new(Entropy),
             Box::new(Balloon),
         ];
+        if let Some(fs) = devices.fs {
+            virtio.push(Box::new(fs));
+        }
         let kvm = kvm_ioctls::Kvm::new().context("open /dev/kvm")?;
         let vm = Vm::new(&kvm, &arch::ram_ranges(self.guest.memory_mib << 20))?;
         let ports = arch::create_platform(&vm)?;

@@ -3,12 +3,11 @@
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::io::{FdFlags, fcntl_setfd};
 use serde::{Deserialize, Serialize};
 
 use super::{Sockets, tsc};
@@ -16,7 +15,6 @@ use crate::backend::{Guest, KERNEL_ARGUMENTS};
 use crate::error::{Context, Error};
 use crate::jail::Jail;
 use crate::process::child::Start;
-use crate::process::descriptors::Fd;
 use crate::virtio::{block, fs};
 
 /// The kernel's command line under emulation, for booting a bare QEMU to compare against.
@@ -31,6 +29,7 @@ pub struct EmulatorPlan {
     pub(super) program: OsString,
     pub(super) guest: Guest,
     pub(super) sockets: Sockets,
+    pub(super) has_fs: bool,
 }
 
 impl EmulatorPlan {
@@ -53,7 +52,6 @@ impl EmulatorPlan {
             true => "single",
             false => "multi",
         };
-        let path = |fd| inherit(fd).map(|fd| format!("/proc/self/fd/{fd}"));
 
         let mut options = vec![
             ("-nodefaults", None),
@@ -72,8 +70,8 @@ impl EmulatorPlan {
             "-object",
             &format!("memory-backend-memfd,id=ram,size={memory_mib}M,share=on"),
         );
-        add("-kernel", &path(&self.guest.kernel)?);
-        add("-initrd", &path(&self.guest.initramfs)?);
+        add("-kernel", &self.guest.kernel.inherited_path()?);
+        add("-initrd", &self.guest.initramfs.inherited_path()?);
         add("-append", &emulated_cmdline());
         add("-chardev", "stdio,id=console,signal=off");
         add("-serial", "chardev:console");
@@ -88,15 +86,16 @@ impl EmulatorPlan {
             fs::TAG,
             fs::QUEUE_SIZE
         );
-        for (id, device, socket) in [
+        let files = ("files", files.as_str(), &self.sockets.fs);
+        let devices = [
             ("root", disk.as_str(), &self.sockets.root_disk),
             ("scratch", disk.as_str(), &self.sockets.scratch_disk),
             ("vsock", "vhost-user-vsock-device", &self.sockets.vsock),
-            ("files", files.as_str(), &self.sockets.fs),
-        ] {
+        ];
+        for (id, device, socket) in devices.into_iter().chain(self.has_fs.then_some(files)) {
             add(
                 "-chardev",
-                &format!("socket,id={id},fd={}", inherit(socket)?),
+                &format!("socket,id={id},fd={}", socket.inherit()?),
             );
             add("-device", &format!("{device},chardev={id}"));
         }
@@ -104,10 +103,4 @@ impl EmulatorPlan {
         add("-device", "virtio-balloon-device,free-page-reporting=on");
         Ok(options)
     }
-}
-
-/// Lets QEMU inherit `fd`, and returns its number.
-fn inherit(fd: &Fd) -> Result<i32, Error> {
-    fcntl_setfd(fd, FdFlags::empty()).context("pass a descriptor to QEMU")?;
-    Ok(fd.as_fd().as_raw_fd())
 }

@@ -9,11 +9,10 @@ use std::convert::Infallible;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
 pub use self::emulator::{EmulatorPlan, emulated_cmdline};
-use super::{Guest, Launcher, Role};
+use super::{Guest, Launcher, Role, find_program};
 use crate::devices::DevicePlan;
 use crate::error::{Context, Error};
 use crate::jail::Jail;
@@ -24,19 +23,20 @@ const PROGRAM: &str = "qemu-system-x86_64";
 
 /// Looks for QEMU on the `PATH`.
 pub fn find_qemu() -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        // A relative entry would run a program from the workspace.
-        .filter(|directory| directory.is_absolute())
-        .map(|directory| directory.join(PROGRAM))
-        .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
+    find_program(PROGRAM)
 }
 
 pub struct Qemu;
 
 impl Launcher for Qemu {
+    fn probe(&self, _jail: bool) -> Result<String, Error> {
+        Ok(find_qemu().ok_or(Error::QemuMissing)?.display().to_string())
+    }
+
     fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
         let program = find_qemu().ok_or(Error::QemuMissing)?;
         let (ours, theirs) = Sockets::pair().context("create the devices' sockets")?;
+        let has_fs = !devices.relays_files;
         Ok(vec![
             Role::QemuDevices(DevicesPlan {
                 devices,
@@ -46,6 +46,7 @@ impl Launcher for Qemu {
                 program: program.canonicalize().context("locate QEMU")?.into(),
                 guest,
                 sockets: theirs,
+                has_fs,
             }),
         ])
     }
@@ -93,7 +94,9 @@ impl DevicesPlan {
         let confined = start.confine(&Jail::for_machine(&devices.server, &[]))?;
         // QEMU keeps the socket device's third queue, for events, to itself.
         vhost_user::attach(devices.vsock, 2, sockets.vsock.into())?;
-        vhost_user::attach(devices.fs, 2, sockets.fs.into())?;
+        if let Some(fs) = devices.fs {
+            vhost_user::attach(fs, 2, sockets.fs.into())?;
+        }
         vhost_user::attach(devices.root_disk, 1, sockets.root_disk.into())?;
         vhost_user::attach(devices.scratch_disk, 1, sockets.scratch_disk.into())?;
         confined.wait()

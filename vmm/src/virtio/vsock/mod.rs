@@ -1,5 +1,6 @@
 //! The socket device (5.10). Only the guest opens connections, and each ends in a Unix socket
-//! whose other end goes to the supervisor. The host's own `AF_VSOCK` plays no part.
+//! whose other end goes to the supervisor, or to the file relay. The host's own `AF_VSOCK` plays
+//! no part.
 
 mod connection;
 mod credit;
@@ -14,10 +15,12 @@ use std::os::fd::BorrowedFd;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
 
+pub use self::mux::HOST_PORT;
 use self::mux::Mux;
 use self::packet::{GUEST_CID, Header};
 use super::{Description, Device, Fault, MISSING_QUEUE, Ring};
 use crate::event::EventSender;
+use crate::relay::Relay;
 
 /// How many packets go one way before the other way, and the sockets, get a look.
 const BATCH: usize = 64;
@@ -25,9 +28,9 @@ const BATCH: usize = 64;
 pub struct Vsock(Mux);
 
 impl Vsock {
-    /// Each connection goes to `supervisor` as an event.
-    pub fn new(supervisor: EventSender) -> io::Result<Self> {
-        Mux::new(supervisor).map(Self)
+    /// Each connection goes to `supervisor` as an event, or on the relay's port to `relay`.
+    pub fn new(supervisor: EventSender, relay: Option<Relay>) -> io::Result<Self> {
+        Mux::new(supervisor, relay).map(Self)
     }
 
     /// Takes one packet from the guest, and says whether there was one.

@@ -13,9 +13,10 @@ use rustix::io::retry_on_intr;
 use super::connection::{Connection, Outcome};
 use super::packet::{GUEST_CID, HOST_CID, Header, OP_REQUEST, OP_RESET, TYPE_STREAM};
 use crate::event::{Event, EventSender};
+use crate::relay::{FILES_PORT, Relay};
 use crate::virtio::buffer::{Reader, Writer};
 
-/// The one port of the host that takes connections.
+/// The port on which the supervisor takes connections.
 pub const HOST_PORT: u32 = 1024;
 pub const MAX_CONNECTIONS: usize = 1024;
 /// A guest that provokes resets and takes none loses those past this many.
@@ -23,6 +24,8 @@ pub const MAX_RESETS: usize = 2 * MAX_CONNECTIONS;
 
 /// Names a connection. Unlike the guest's port, it is never used again.
 type Id = u64;
+/// The guest's port and the host's.
+type Ports = (u32, u32);
 /// The supervisor's socket, among the connections' in the epoll set.
 const SUPERVISOR: Id = 0;
 
@@ -37,10 +40,11 @@ struct Entry {
 pub struct Mux {
     epoll: OwnedFd,
     supervisor: EventSender,
+    relay: Option<Relay>,
     /// New connections that wait while the supervisor's socket is full.
     undelivered: VecDeque<Event>,
     entries: HashMap<Id, Entry>,
-    by_port: HashMap<u32, Id>,
+    by_port: HashMap<Ports, Id>,
     last_id: Id,
     /// The connections that have something for the guest, in the order that they get to send.
     turns: VecDeque<Id>,
@@ -48,7 +52,7 @@ pub struct Mux {
 }
 
 impl Mux {
-    pub fn new(supervisor: EventSender) -> io::Result<Self> {
+    pub fn new(supervisor: EventSender, relay: Option<Relay>) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let writable = EventFlags::OUT | EventFlags::ET;
         epoll::add(
@@ -60,6 +64,7 @@ impl Mux {
         Ok(Self {
             epoll,
             supervisor,
+            relay,
             undelivered: VecDeque::new(),
             entries: HashMap::new(),
             by_port: HashMap::new(),
@@ -94,20 +99,21 @@ impl Mux {
 
     /// Acts on one packet from the guest.
     pub fn receive(&mut self, header: &Header, payload: Reader) {
-        let port = header.src_port.get();
+        let ports = (header.src_port.get(), header.dst_port.get());
+        let is_open = ports.1 == HOST_PORT || (ports.1 == FILES_PORT && self.relay.is_some());
         let is_ours = header.src_cid == GUEST_CID
             && header.dst_cid == HOST_CID
-            && header.dst_port == HOST_PORT
+            && is_open
             && header.kind == TYPE_STREAM;
-        let outcome = match self.by_port.get(&port) {
+        let outcome = match self.by_port.get(&ports) {
             _ if !is_ours => Outcome::Closed,
             Some(&id) => self.route(id, header, payload),
-            None if header.op == OP_REQUEST => self.connect(header),
+            None if header.op == OP_REQUEST => self.connect(ports, header),
             None => Outcome::Closed,
         };
         if outcome == Outcome::Closed {
             if is_ours {
-                self.close(port);
+                self.close(ports);
             }
             if header.op != OP_RESET && self.resets.len() < MAX_RESETS {
                 self.resets.push_back(header.reply(OP_RESET));
@@ -157,7 +163,7 @@ impl Mux {
         outcome
     }
 
-    fn connect(&mut self, request: &Header) -> Outcome {
+    fn connect(&mut self, ports: Ports, request: &Header) -> Outcome {
         if self.entries.len().max(self.undelivered.len()) >= MAX_CONNECTIONS {
             return Outcome::Closed;
         }
@@ -173,9 +179,12 @@ impl Mux {
             queued: false,
         };
         self.entries.insert(id, entry);
-        self.by_port.insert(request.src_port.get(), id);
+        self.by_port.insert(ports, id);
         self.review(id);
-        self.undelivered.push_back(Event::Connection(far));
+        match &mut self.relay {
+            Some(relay) if ports.1 == FILES_PORT => relay.serve(far),
+            _ => self.undelivered.push_back(Event::Connection(far)),
+        }
         self.deliver();
         Outcome::Open
     }
@@ -198,8 +207,8 @@ impl Mux {
         }
     }
 
-    fn close(&mut self, port: u32) {
-        let Some(id) = self.by_port.remove(&port) else {
+    fn close(&mut self, ports: Ports) {
+        let Some(id) = self.by_port.remove(&ports) else {
             return;
         };
         if let Some(entry) = self.entries.get_mut(&id) {

@@ -42,7 +42,7 @@ impl Guest {
         let (supervisor, events) = Supervisor::new();
         let ([receive, transmit], rings) = Driver::with_rings();
         Self {
-            vsock: Vsock::new(events).unwrap(),
+            vsock: Vsock::new(events, None).unwrap(),
             rings,
             receive,
             transmit,
@@ -242,8 +242,9 @@ fn connections_take_turns() {
 
 #[test]
 fn anything_but_a_stream_to_the_one_port_is_reset() {
-    let changes: [fn(&mut Header); 5] = [
+    let changes: [fn(&mut Header); 6] = [
         |header| header.dst_port = 22.into(),
+        |header| header.dst_port = crate::relay::FILES_PORT.into(),
         |header| header.dst_cid = 1.into(),
         |header| header.src_cid = 4.into(),
         |header| header.kind = 2.into(),
