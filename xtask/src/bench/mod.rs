@@ -1,130 +1,225 @@
 //! `cargo xtask bench`: belljar beside a peer, measured in the same run.
 
+mod exec;
+mod firecracker;
+mod report;
+mod samples;
 mod start;
 mod workspace;
 
 use std::ffi::OsString;
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Result, ensure};
-use serde_json::json;
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
-use crate::{cargo, packages, take_flag};
+use self::samples::{Pair, Samples};
+use crate::lab::{self, Lab, output};
+use crate::{cargo, packages};
 
-/// One comparison of times, in seconds.
+const ROUNDS: usize = 15;
+/// How this program, run again inside the lab, is told to measure and to print raw samples.
+const INSIDE: &str = "--inside-the-lab";
+
+/// One comparison.
 struct Row {
+    /// What selects it on the command line.
+    key: &'static str,
     name: &'static str,
-    ours: Samples,
-    peer: Samples,
-    /// The highest acceptable ratio of our median to the peer's.
-    target: f64,
+    target: Target,
+    measure: Measure,
 }
 
-/// Measurements, in ascending order.
-struct Samples(Vec<f64>);
-
-impl Samples {
-    fn new(mut seconds: Vec<f64>) -> Self {
-        seconds.sort_by(f64::total_cmp);
-        Self(seconds)
-    }
-
-    fn quartile(&self, which: usize) -> f64 {
-        self.0[(self.0.len() - 1) * which / 4]
-    }
-
-    fn median(&self) -> f64 {
-        self.quartile(2)
-    }
-
-    fn describe(&self) -> String {
-        format!(
-            "{:.3} s ({:.3} to {:.3})",
-            self.median(),
-            self.quartile(1),
-            self.quartile(3)
-        )
-    }
+enum Target {
+    /// The highest acceptable ratio of our median time to the peer's.
+    Ratio(f64),
+    /// The highest acceptable median of ours, for a row that measures memory.
+    Mebibytes(f64),
 }
 
-impl Row {
-    /// Times the two commands by turns, so that a change in the host's load affects both.
-    fn race(
-        name: &'static str,
-        target: f64,
-        ours: &mut Command,
-        peer: &mut Command,
-    ) -> Result<Self> {
-        const ROUNDS: usize = 15;
-        let mut round = || Ok((time(ours)?, time(peer)?));
-        // The first round fills the caches.
-        round()?;
-        let (ours, peer) = (0..ROUNDS)
-            .map(|_| round())
-            .collect::<Result<(Vec<f64>, Vec<f64>)>>()?;
-        Ok(Self {
-            name,
-            ours: Samples::new(ours),
-            peer: Samples::new(peer),
-            target,
-        })
-    }
-
-    fn ratio(&self) -> f64 {
-        self.ours.median() / self.peer.median()
-    }
-
-    fn met(&self) -> bool {
-        self.ratio() <= self.target
-    }
+enum Measure {
+    /// It needs only this `belljar`.
+    Anywhere(fn(&Path) -> Result<Pair>),
+    /// It needs Firecracker, and KVM: the host's, or else the lab's.
+    OnKvm(fn(&firecracker::Kit) -> Result<Pair>),
 }
 
-fn time(command: &mut Command) -> Result<f64> {
-    let start = Instant::now();
-    cargo::check(command.stdin(Stdio::null()).stdout(Stdio::null()))?;
-    Ok(start.elapsed().as_secs_f64())
-}
+const ROWS: [Row; 9] = [
+    Row {
+        key: "start",
+        name: "`belljar run -- true`, emulated, beside a bare QEMU boot",
+        target: Target::Ratio(2.0),
+        measure: Measure::Anywhere(start::emulated),
+    },
+    Row {
+        key: "huge",
+        name: "`belljar run -- true` among 500,000 files, beside 5",
+        target: Target::Ratio(1.1),
+        measure: Measure::Anywhere(workspace::huge),
+    },
+    Row {
+        key: "exec",
+        name: "`belljar exec NAME -- true`, beside `belljar run -- true`",
+        target: Target::Ratio(0.1),
+        measure: Measure::Anywhere(exec::warm),
+    },
+    Row {
+        key: "kvm-boot",
+        name: "boot to init and exit, beside a bare Firecracker with the same kernel and init",
+        target: Target::Ratio(1.0),
+        measure: Measure::OnKvm(firecracker::boot),
+    },
+    Row {
+        key: "kvm-memory",
+        name: "our two processes' own memory, guest RAM aside, beside Firecracker's",
+        target: Target::Mebibytes(10.0),
+        measure: Measure::OnKvm(firecracker::memory),
+    },
+    Row {
+        key: "kvm-run",
+        name: "`belljar run -- true` on `kvm`, beside `firecracker`",
+        target: Target::Ratio(1.0),
+        measure: Measure::OnKvm(firecracker::run),
+    },
+    Row {
+        key: "kvm-write",
+        name: "writing 16 MiB to the workspace on `kvm`, beside `firecracker`",
+        target: Target::Ratio(1.0),
+        measure: Measure::OnKvm(firecracker::write),
+    },
+    Row {
+        key: "kvm-read",
+        name: "reading 16 MiB from the workspace on `kvm`, beside `firecracker`",
+        target: Target::Ratio(1.0),
+        measure: Measure::OnKvm(firecracker::read),
+    },
+    Row {
+        key: "kvm-files",
+        name: "`grep -r` in 100 files of the workspace on `kvm`, beside `firecracker`",
+        target: Target::Ratio(1.0),
+        measure: Measure::OnKvm(firecracker::small_files),
+    },
+];
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
-    let (as_json, others) = take_flag(arguments, "--json");
-    let is_debug = others == ["--debug"];
+    let words = arguments.iter().map(|word| word.to_string_lossy());
+    let (flags, keys): (Vec<_>, Vec<_>) = words.partition(|word| word.starts_with('-'));
+    let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
+    let known_flags = (flags.iter()).all(|flag| ["--json", "--debug", INSIDE].contains(&&**flag));
     ensure!(
-        is_debug || others.is_empty(),
-        "usage: cargo xtask bench [--json] [--debug]"
+        known_flags && (keys.iter()).all(|key| ROWS.iter().any(|row| row.key == key)),
+        "usage: cargo xtask bench [--json] [--debug] [ROW...]\nrows: {}",
+        ROWS.map(|row| row.key).join(" ")
     );
-    packages::for_tests()?;
-    let built = if is_debug {
-        cargo::build_for_tests()
-    } else {
-        cargo::build(&["--release", "--package", "belljar"])
-    };
-    let belljar = built?.program("belljar")?;
-    cargo::set_up(&belljar, &["tuned"])?;
-    let rows = [start::emulated(&belljar)?, workspace::huge(&belljar)?];
-
-    if as_json {
-        let rows = rows.map(|row| {
-            json!({"name": row.name, "ours": row.ours.median(), "peer": row.peer.median(), "target": row.target, "met": row.met()})
-        });
-        println!("{:#}", json!(rows));
-        return Ok(());
+    let rows: Vec<&Row> = (ROWS.iter())
+        .filter(|row| keys.is_empty() || keys.iter().any(|key| key == row.key))
+        .collect();
+    if has(INSIDE) {
+        return measure_inside_the_lab(&rows);
     }
-    println!(
-        "| what | ours: median (quartiles) | peer | ratio | target | met |\n|---|---|---|---|---|---|"
-    );
+
+    packages::for_tests()?;
+    // With the tests among the targets, the dependencies are the ones already built for them.
+    let profile: &[&str] = match has("--debug") {
+        true => &["--test", "blackbox"],
+        false => &["--release"],
+    };
+    let targets = ["--workspace", "--bin", "belljar", "--example", "boot"];
+    let built = cargo::build(&[&targets, profile].concat())?;
+    let belljar = built.program("belljar")?;
+    cargo::set_up(&belljar, &["tuned"])?;
+
+    let mut on_kvm = measure_on_kvm(&rows, &belljar, built.program("boot")?)?.into_iter();
+    let mut results = Vec::new();
     for row in rows {
-        let (ours, peer, met) = (
-            row.ours.describe(),
-            row.peer.describe(),
-            if row.met() { "yes" } else { "no" },
-        );
-        println!(
-            "| {} | {ours} | {peer} | {:.2} | {} | {met} |",
-            row.name,
-            row.ratio(),
-            row.target
-        );
+        let pair = match row.measure {
+            Measure::Anywhere(measure) => Some(measure(&belljar)?),
+            Measure::OnKvm(_) => on_kvm.next(),
+        };
+        results.push((row, pair));
+    }
+    match has("--json") {
+        true => report::json(&results),
+        false => report::table(&results),
     }
     Ok(())
+}
+
+/// The results of those of `rows` that need KVM, or none if there is no Firecracker.
+fn measure_on_kvm(rows: &[&Row], belljar: &Path, boot: PathBuf) -> Result<Vec<Pair>> {
+    let keys = rows
+        .iter()
+        .filter(|row| matches!(row.measure, Measure::OnKvm(_)));
+    let keys: Vec<&str> = keys.map(|row| row.key).collect();
+    if keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    let Ok(peer) = lab::find_firecracker().inspect_err(|error| eprintln!("{error}")) else {
+        return Ok(Vec::new());
+    };
+    let scratch = tempfile::tempdir()?;
+    let kit = firecracker::Kit {
+        belljar: belljar.into(),
+        boot,
+        firecracker: peer.canonicalize()?,
+        initramfs: start::initramfs(scratch.path(), start::RESTART)?,
+    };
+    if diagnosis(belljar)?["vmm"] == "kvm" {
+        return measure_with(&kit, rows);
+    }
+
+    eprintln!("this host has no usable KVM, so the kvm rows are measured in the lab, emulated");
+    let lab = Lab::new(belljar)?;
+    lab.add_program("boot", &kit.boot)?;
+    lab.add_program("firecracker", &kit.firecracker)?;
+    lab.add_program("xtask", &std::env::current_exe()?)?;
+    lab.add_file("init.cpio", &kit.initramfs)?;
+    let mut printed = Vec::new();
+    lab.run(
+        &[vec!["xtask", "bench", INSIDE], keys].concat(),
+        &mut printed,
+    )?;
+    let samples: Vec<[Vec<f64>; 2]> = serde_json::from_slice(&printed)?;
+    let pair = |[ours, peer]: [Vec<f64>; 2]| Pair {
+        ours: Samples::new(ours),
+        peer: Samples::new(peer),
+    };
+    Ok(samples.into_iter().map(pair).collect())
+}
+
+fn measure_inside_the_lab(rows: &[&Row]) -> Result<()> {
+    let program = |name| Path::new(lab::PROGRAMS).join(name);
+    let kit = firecracker::Kit {
+        belljar: program("belljar"),
+        boot: program("boot"),
+        firecracker: program("firecracker"),
+        initramfs: Path::new(lab::FILES).join("init.cpio"),
+    };
+    let pairs = measure_with(&kit, rows)?.into_iter();
+    let samples: Vec<_> = pairs.map(|pair| [pair.ours.0, pair.peer.0]).collect();
+    println!("{}", serde_json::to_string(&samples)?);
+    Ok(())
+}
+
+fn measure_with(kit: &firecracker::Kit, rows: &[&Row]) -> Result<Vec<Pair>> {
+    let measure = |row: &&Row| match row.measure {
+        Measure::OnKvm(measure) => Some(measure(kit).context(row.key)),
+        Measure::Anywhere(_) => None,
+    };
+    rows.iter().filter_map(measure).collect()
+}
+
+/// What `belljar doctor` finds.
+fn diagnosis(belljar: &Path) -> Result<Value> {
+    let json = output(Command::new(belljar).args(["doctor", "--json"]))?;
+    Ok(serde_json::from_str(&json)?)
+}
+
+/// The file of the default kernel, which is the tuned one.
+fn kernel(belljar: &Path) -> Result<String> {
+    let path = diagnosis(belljar)?["kernel_path"]
+        .as_str()
+        .map(String::from);
+    path.context("doctor names no kernel")
 }

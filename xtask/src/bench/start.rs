@@ -4,20 +4,24 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
-use super::Row;
+use super::{Pair, ROUNDS};
 use crate::cargo::check;
+use crate::lab::output;
 
-/// An init that only powers off: `reboot(MAGIC1, MAGIC2, LINUX_REBOOT_CMD_POWER_OFF)`.
+/// The commands of `reboot(2)`. Firecracker's machine can only be reset.
+const POWER_OFF: u32 = 0x4321_fedc;
+pub const RESTART: u32 = 0x0123_4567;
+
+/// An init that only calls `reboot(MAGIC1, MAGIC2, COMMAND)`.
 const INIT: &str = "
 .globl _start
 _start:
     mov $169, %eax
     mov $0xfee1dead, %edi
     mov $0x28121969, %esi
-    mov $0x4321fedc, %edx
+    mov $COMMAND, %edx
     syscall
 ";
 
@@ -25,7 +29,7 @@ _start:
 const BARE_QEMU: &str = "-nodefaults -no-user-config -no-reboot -display none -serial stdio \
     -machine microvm,acpi=on -accel tcg -cpu max,la57=off -smp 1 -m 2048M";
 
-pub fn emulated(belljar: &Path) -> Result<Row> {
+pub fn emulated(belljar: &Path) -> Result<Pair> {
     let scratch = belljar.with_file_name("bench");
     fs::create_dir_all(&scratch)?;
     let run = |command: &[&str]| {
@@ -40,15 +44,11 @@ pub fn emulated(belljar: &Path) -> Result<Row> {
     };
     fs::create_dir_all(scratch.join("workspace"))?;
 
-    let diagnosis: Value =
-        serde_json::from_str(&output(Command::new(belljar).args(["doctor", "--json"]))?)?;
-    let kernel = diagnosis["kernel_path"]
-        .as_str()
-        .context("doctor names no kernel")?;
+    let kernel = super::kernel(belljar)?;
     let mut bare = Command::new("qemu-system-x86_64");
     bare.args(BARE_QEMU.split(' '))
-        .args(["-kernel", kernel, "-initrd"])
-        .arg(initramfs(&scratch)?);
+        .args(["-kernel", &kernel, "-initrd"])
+        .arg(initramfs(&scratch, POWER_OFF)?);
     bare.arg("-append")
         .arg(output(&mut run(&["cat", "/proc/cmdline"]))?.trim());
     // QEMU exits with 0 after a panic too.
@@ -58,29 +58,12 @@ pub fn emulated(belljar: &Path) -> Result<Row> {
         "the bare guest did not reach its init:\n{console}"
     );
 
-    Row::race(
-        "`belljar run -- true`, emulated, beside a bare QEMU boot",
-        2.0,
-        &mut run(&["true"]),
-        &mut bare,
-    )
+    Pair::race(ROUNDS, &mut run(&["true"]), &mut bare)
 }
 
-fn initramfs(scratch: &Path) -> Result<PathBuf> {
-    fs::write(scratch.join("init.s"), INIT)?;
+pub fn initramfs(scratch: &Path, command: u32) -> Result<PathBuf> {
+    fs::write(scratch.join("init.s"), format!("COMMAND = {command}{INIT}"))?;
     let script = "cc -static -nostdlib -o init init.s && echo init | cpio --create --quiet --format=newc >init.cpio";
     check(Command::new("sh").args(["-c", script]).current_dir(scratch))?;
     Ok(scratch.join("init.cpio"))
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(
-        output.status.success(),
-        "{command:?} failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(String::from_utf8(output.stdout)?)
 }

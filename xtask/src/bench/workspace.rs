@@ -6,11 +6,11 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::Row;
+use super::{Pair, ROUNDS};
 
 const FILES_PER_DIRECTORY: usize = 500;
 
-pub fn huge(belljar: &Path) -> Result<Row> {
+pub fn huge(belljar: &Path) -> Result<Pair> {
     let scratch = belljar.with_file_name("bench");
     let run_among = |files: usize| -> Result<Command> {
         let workspace = scratch.join(format!("{files}-files"));
@@ -30,10 +30,5 @@ pub fn huge(belljar: &Path) -> Result<Row> {
         run.envs(["XDG_STATE_HOME", "XDG_CONFIG_HOME"].map(|name| (name, &scratch)));
         Ok(run)
     };
-    Row::race(
-        "`belljar run -- true` among 500,000 files, beside 5",
-        1.1,
-        &mut run_among(500_000)?,
-        &mut run_among(5)?,
-    )
+    Pair::race(ROUNDS, &mut run_among(500_000)?, &mut run_among(5)?)
 }

@@ -1,8 +1,8 @@
 # shellcheck shell=sh
-# Runs as root inside the lab: turns it into a host with KVM, then runs the tests named in "$@".
+# Runs as root inside the lab: turns it into a host with KVM, then runs "$@".
 
 modprobe kvm-amd
-cp /lab/belljar /lab/blackbox /usr/local/bin/
+cp /lab/bin/* /usr/local/bin/
 
 # Kernels and images are read in place. What belljar adds to the cache stays on the lab's disk.
 export XDG_CACHE_HOME=/var/cache/lab
@@ -13,7 +13,8 @@ for entry in /lab/cache/*; do
     *) cp -R "$entry" "$XDG_CACHE_HOME/belljar/" ;;
     esac
 done
+if [ -d /lab/belljar-tests ]; then
+    cp -R /lab/belljar-tests "$XDG_CACHE_HOME/"
+fi
 
-export BELLJAR_TEST_BINARY=/usr/local/bin/belljar BELLJAR_TEST_VMM=kvm BELLJAR_TEST_PATIENCE=6
-# A failure is printed at once, in case the lab freezes later.
-exec blackbox --test-threads=1 --nocapture --exact "$@"
+exec "$@"

@@ -1,0 +1,40 @@
+//! Boots a kernel on the `kvm` back end with any initramfs, and prints the console once the guest
+//! has ended. `cargo xtask bench` times it beside a bare Firecracker.
+//!
+//!     boot KERNEL INITRAMFS ROOT_DISK SCRATCH_DISK
+
+use std::error::Error;
+use std::path::PathBuf;
+
+use belljar_vmm::{Backend, Exit, Spec};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    belljar_vmm::init();
+    let paths: Vec<PathBuf> = std::env::args_os().skip(1).map(Into::into).collect();
+    let [kernel, initramfs, root_disk, scratch_disk] = <[PathBuf; 4]>::try_from(paths)
+        .map_err(|_| "usage: boot KERNEL INITRAMFS ROOT_DISK SCRATCH_DISK")?;
+    let state = tempfile::tempdir()?;
+    let (_shares, files) = belljar_share::prepare(belljar_share::Spec {
+        held_dir: state.path().join("held"),
+        ..Default::default()
+    })?;
+    let machine = belljar_vmm::launch(Spec {
+        backend: Backend::Kvm,
+        kernel,
+        kernel_patches_itself: false,
+        initramfs,
+        cpus: 1,
+        memory_bytes: 256 << 20,
+        root_disk,
+        scratch_disk,
+        socket_dir: state.path().join("sockets"),
+        files,
+        jail: true,
+    })?;
+    let exit = machine.wait();
+    print!("{}", machine.console());
+    match exit {
+        Exit::Stopped => Ok(()),
+        other => Err(other.to_string().into()),
+    }
+}

@@ -1,0 +1,74 @@
+//! Measuring two things by turns.
+
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::Result;
+
+use crate::cargo::check;
+
+/// Measurements, in ascending order.
+pub struct Samples(pub Vec<f64>);
+
+impl Samples {
+    pub fn new(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        Self(values)
+    }
+
+    fn quartile(&self, which: usize) -> f64 {
+        self.0[(self.0.len() - 1) * which / 4]
+    }
+
+    pub fn median(&self) -> f64 {
+        self.quartile(2)
+    }
+
+    pub fn describe(&self, unit: &str) -> String {
+        let [low, median, high] = [1, 2, 3].map(|which| self.quartile(which));
+        format!("{median:.3} {unit} ({low:.3} to {high:.3})")
+    }
+}
+
+/// Our measurements and the peer's.
+pub struct Pair {
+    pub ours: Samples,
+    pub peer: Samples,
+}
+
+impl Pair {
+    /// Measures the two by turns, so that a change in the host's load affects both.
+    pub fn by_turns(
+        rounds: usize,
+        mut ours: impl FnMut() -> Result<f64>,
+        mut peer: impl FnMut() -> Result<f64>,
+    ) -> Result<Self> {
+        let mut round = || Ok((ours()?, peer()?));
+        // The first round fills the caches.
+        round()?;
+        let (ours, peer) = (0..rounds).map(|_| round()).collect::<Result<_>>()?;
+        Ok(Self {
+            ours: Samples::new(ours),
+            peer: Samples::new(peer),
+        })
+    }
+
+    /// Times two commands.
+    pub fn race(rounds: usize, ours: &mut Command, peer: &mut Command) -> Result<Self> {
+        let run = |command: &mut Command| {
+            time(|| check(command.stdin(Stdio::null()).stdout(Stdio::null())))
+        };
+        Self::by_turns(rounds, || run(ours), || run(peer))
+    }
+
+    pub fn ratio(&self) -> f64 {
+        self.ours.median() / self.peer.median()
+    }
+}
+
+/// The seconds that `work` takes.
+pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}
