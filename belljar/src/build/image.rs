@@ -352,6 +352,11 @@ fn read(path: &Path) -> Result<String> {
                 MOST_BYTES >> 20
             )));
         }
+        if bytes.contains(&b'\r') && !bytes.contains(&b'\n') {
+            return Err(io::Error::other(
+                "its lines end in CR alone. Save it with LF or CRLF",
+            ));
+        }
         let text = String::from_utf8(bytes)
             .ok()
             .filter(|text| !text.contains('\0'));

@@ -206,7 +206,7 @@ impl Assembly {
         let description = json!({ "directory": path, "user": user }).to_string();
         let Some(claim) = self
             .stage
-            .begin(description, !build.request.no_cache)
+            .begin(description, None, !build.request.no_cache)
             .await?
         else {
             return Ok(());
@@ -248,7 +248,7 @@ impl Assembly {
     async fn begin(&self, build: &Build, text: &str, description: String) -> Result<Option<Claim>> {
         let claim = self
             .stage
-            .begin(description, !build.request.no_cache)
+            .begin(description, Some(&build.policy), !build.request.no_cache)
             .await?;
         let remark = if claim.is_some() { "" } else { " (cached)" };
         build

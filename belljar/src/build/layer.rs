@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use super::abridged;
 use super::stage::{SharedStage, blocking};
-use super::step::{Step, Workshop, logins};
+use super::step::{Step, Workshop, logins, rules};
 use crate::builder::{Launch, Options};
 use crate::text::os_path;
 use crate::{Builder, Command, Dirs, Error, Reporter, Result, config, printable};
@@ -85,7 +85,7 @@ impl Layer {
     ) -> Result<()> {
         let [for_archives, for_commands] = self.descriptions()?;
         if !self.archives.is_empty()
-            && let Some(claim) = stage.begin(for_archives, true).await?
+            && let Some(claim) = stage.begin(for_archives, None, true).await?
         {
             let archives = self.archives.clone();
             let add = stage.with(move |stage, reporter| {
@@ -97,7 +97,11 @@ impl Layer {
         let settings = stage.now(|stage| json!([stage.settings.env, stage.settings.user]));
         if !self.commands.is_empty()
             && let Some(claim) = stage
-                .begin(format!("{settings} {for_commands}"), true)
+                .begin(
+                    format!("{settings} {for_commands}"),
+                    Some(&self.policy),
+                    true,
+                )
                 .await?
         {
             workshop
@@ -159,15 +163,18 @@ pub(crate) async fn with_layers(
     }
     let descriptions = layers.iter().map(Layer::descriptions);
     let descriptions = descriptions.collect::<Result<Vec<_>>>()?;
-    let key = format!(
-        "{:x}",
-        Sha256::digest(json!([base.id, descriptions]).to_string())
-    );
     let mut parts = vec![options.policy.image.as_deref().unwrap_or(BASE)];
     parts.extend(layers.iter().map(|layer| layer.name.as_str()));
     parts.dedup();
-    let name = format!("{}:{}", parts.join("+"), &key[..12]);
-    if let Some(image) = store.layered(&name, &key) {
+    let label = |rules: Vec<String>| {
+        let text = json!([base.id, descriptions, rules]).to_string();
+        let key = format!("{:x}", Sha256::digest(text));
+        (format!("{}:{}", parts.join("+"), &key[..12]), key)
+    };
+    let narrow = label(layers.iter().map(|layer| rules(&layer.policy)).collect());
+    let general = label(Vec::new());
+    let stored = |(name, key): &(String, String)| store.layered(name, key);
+    if let Some(image) = stored(&narrow).or_else(|| stored(&general)) {
         return Ok(image);
     }
 
@@ -185,9 +192,11 @@ pub(crate) async fn with_layers(
             source: source.into(),
         })?;
     }
-    stage
-        .with(move |stage, reporter| Ok(store.put_layered(stage, &name, &key, reporter)?))
-        .await
+    let put = stage.with(move |stage, reporter| {
+        let (name, key) = if stage.is_narrow() { narrow } else { general };
+        Ok(store.put_layered(stage, &name, &key, reporter)?)
+    });
+    put.await
 }
 
 /// From the bottom up. Each `setup` command is a layer, so that adding one does not repeat the rest.

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use belljar_images::{Claim, Stage};
+use belljar_policy::Policy;
 
+use super::step::rules;
 use crate::{Error, Reporter, Result};
 
 #[derive(Clone)]
@@ -38,9 +40,15 @@ impl SharedStage {
         blocking(move || this.now(|stage| work(stage, &*this.reporter))).await
     }
 
-    /// See [`Stage::begin`].
-    pub async fn begin(&self, description: String, reuse: bool) -> Result<Option<Claim>> {
-        self.with(move |stage, reporter| Ok(stage.begin(&description, reuse, reporter)?))
+    /// See [`Stage::begin`]. A step that runs in a guest has a policy.
+    pub async fn begin(
+        &self,
+        description: String,
+        policy: Option<&Policy>,
+        reuse: bool,
+    ) -> Result<Option<Claim>> {
+        let rules = policy.map(rules).unwrap_or_default();
+        self.with(move |stage, reporter| Ok(stage.begin(&description, &rules, reuse, reporter)?))
             .await
     }
 }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use belljar_images::{Claim, Image, KernelChoice};
-use belljar_policy::{Mode, Policy};
+use belljar_policy::{Mode, Policy, Rule, Sourced};
 use belljar_protocol::Request;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -40,8 +40,8 @@ pub(super) struct Step {
 
 /// The part of a policy that belongs in a step's cache key.
 ///
-/// What a login fetched must not reach a sandbox that lacks the login. The rules are left out, or
-/// each `--allow` would install everything again.
+/// What a login fetched must not reach a sandbox that lacks the login. The [`rules`] are left out,
+/// or each `--allow` would install everything again.
 pub(super) fn logins(policy: &Policy) -> Value {
     let secrets = policy.secrets.iter();
     secrets
@@ -54,6 +54,27 @@ pub(super) fn logins(policy: &Policy) -> Value {
             ])
         })
         .collect()
+}
+
+/// What decides whether a connection is refused. A step that met a refusal is cached under this too.
+///
+/// It may well have succeeded, as `curl … | sh` does, and other rules must not inherit its result.
+pub(super) fn rules(policy: &Policy) -> String {
+    let bare =
+        |rules: &[Sourced<Rule>]| Value::from_iter(rules.iter().map(|rule| json!(rule.value)));
+    let network = &policy.network;
+    let ceiling = policy
+        .ceiling
+        .allow
+        .as_ref()
+        .map(|allow| bare(&allow.value));
+    json!([
+        network.mode,
+        bare(&network.allow),
+        bare(&network.deny),
+        ceiling
+    ])
+    .to_string()
 }
 
 impl Workshop {
@@ -80,7 +101,7 @@ impl Workshop {
     }
 
     /// Adds what `step` changes to `stage` and to the cache. If it fails, neither changes.
-    pub async fn run(&self, stage: &SharedStage, claim: Claim, step: Step) -> Result<()> {
+    pub async fn run(&self, stage: &SharedStage, mut claim: Claim, step: Step) -> Result<()> {
         let image = stage
             .with(|stage, reporter| Ok(stage.bootable(reporter)?))
             .await?;
@@ -88,14 +109,14 @@ impl Workshop {
             .activity
             .as_ref()
             .map(|what| Shown::begin(&*self.reporter, what));
-        self.in_sandbox(image, &claim, step).await?;
+        self.in_sandbox(image, &mut claim, step).await?;
         drop(shown);
         stage
             .with(|stage, reporter| Ok(stage.commit(claim, reporter)?))
             .await
     }
 
-    async fn in_sandbox(&self, image: Image, claim: &Claim, step: Step) -> Result<()> {
+    async fn in_sandbox(&self, image: Image, claim: &mut Claim, step: Step) -> Result<()> {
         let most_bytes = largest_layer(&image, &step.policy)?;
         let is_learning = step.policy.network.mode != Mode::Enforce;
         // Declared first, so that the sandbox has ended when this is dropped.
@@ -118,6 +139,9 @@ impl Workshop {
         let ending = match status {
             _ if finished.exit_code == Some(TIMED_OUT) => "ran past the time limit".into(),
             ExitStatus::Code(0) => {
+                if finished.egress.refused > 0 {
+                    claim.narrow();
+                }
                 if is_learning {
                     litter.0 = None;
                     let advice = "for the rules that this step needs: belljar policy suggest";

@@ -71,16 +71,24 @@ pub struct Stage {
     recorded: usize,
     /// The root filesystem, and how many layers are in it.
     root: Option<(rootfs::Builder, usize)>,
+    is_narrow: bool,
     work: Work,
 }
 
 /// The sole right to make one step's layer. Dropping it leaves the cache as it was.
 pub struct Claim {
     work: Work,
-    entry: PathBuf,
+    /// Where the layer is cached for every build, and for those under the same rules alone.
+    entries: [PathBuf; 2],
+    is_narrow: bool,
 }
 
 impl Claim {
+    /// Keeps the layer from builds under other rules, which might have given another.
+    pub fn narrow(&mut self) {
+        self.is_narrow = true;
+    }
+
     /// The empty file to write the layer's uncompressed tar to.
     pub fn file(&self) -> Result<File> {
         let path = self.work.path(NEW_LAYER);
@@ -102,6 +110,7 @@ impl Stage {
             history: Vec::new(),
             recorded: 0,
             root: None,
+            is_narrow: false,
             work: cache.work(&key, &Silent)?,
         };
         if let Some(base) = base {
@@ -149,7 +158,7 @@ impl Stage {
                 diff_id.clone(),
             )?;
         }
-        fork.settings = self.settings.clone();
+        (fork.settings, fork.is_narrow) = (self.settings.clone(), self.is_narrow);
         (fork.history, fork.recorded) = (self.history.clone(), self.recorded);
         Ok(fork)
     }
@@ -159,29 +168,48 @@ impl Stage {
         Digest::of(self.diff_ids.join(" ")).to_string()
     }
 
+    /// Whether any of its steps holds only under that step's rules.
+    pub fn is_narrow(&self) -> bool {
+        self.is_narrow
+    }
+
     /// Takes a step from the cache if `reuse` allows that, or else returns the right to make it.
     ///
     /// `description` has to hold all that decides the step's result, but for the files beneath.
-    /// While another process makes the same step, this waits.
+    /// `rules` count only for a step that was [narrowed](Claim::narrow). While another process makes the same step, this waits.
     pub fn begin(
         &mut self,
         description: &str,
+        rules: &str,
         reuse: bool,
         progress: &dyn Progress,
     ) -> Result<Option<Claim>> {
         let key = Digest::of(format!("{FORMAT} {} {description}", self.content_id()));
         let work = self.cache.work(&format!("step-{}", key.hex()), progress)?;
-        let entry = self.cache.path(STEPS).join(key.hex());
+        let narrow = Digest::of(format!("{key} {rules}"));
+        let entries = [key, narrow].map(|key| self.cache.path(STEPS).join(key.hex()));
         // An entry that is damaged, or is being pruned, is made again.
-        if reuse && self.push_entry(&entry).is_some() {
-            return Ok(None);
+        for is_narrow in [true, false] {
+            if reuse && self.push_entry(&entries[usize::from(is_narrow)]).is_some() {
+                self.is_narrow |= is_narrow;
+                return Ok(None);
+            }
         }
-        Ok(Some(Claim { work, entry }))
+        Ok(Some(Claim {
+            work,
+            entries,
+            is_narrow: false,
+        }))
     }
 
     /// Adds the layer that was written to [`Claim::file`], and caches it if it proves sound.
     pub fn commit(&mut self, claim: Claim, progress: &dyn Progress) -> Result<()> {
-        let Claim { work, entry } = claim;
+        let Claim {
+            work,
+            entries,
+            is_narrow,
+        } = claim;
+        self.is_narrow |= is_narrow;
         let (written, made) = (work.path(NEW_LAYER), work.path("entry"));
         let mut tar = Hashing::new(File::open(&written).at("open", &written)?);
         let size = io::copy(
@@ -196,9 +224,12 @@ impl Stage {
         self.root(progress)?;
 
         cache::flush(&made)?;
+        let [general, narrow] = &entries;
+        let entry = if is_narrow { narrow } else { general };
         // There is seldom one to replace.
-        let _ = fs::rename(&entry, work.path("replaced"));
-        cache::publish(&made, &entry)
+        let _ = fs::rename(narrow, work.path("replaced-narrow"));
+        let _ = fs::rename(entry, work.path("replaced"));
+        cache::publish(&made, entry)
     }
 
     /// Notes in the image's history what made the last change.

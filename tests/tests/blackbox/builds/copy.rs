@@ -127,6 +127,8 @@ fn dockerignore_and_the_policys_hidden_files_stay_out() {
     }
     user.write("Dockerfile.dockerignore", "*\n!out");
     assert_eq!(copied(&user, "COPY . /").top_names(), "out out/g");
+    user.write("Dockerfile.dockerignore", "a\rb\r");
+    build(&user, "FROM small").output().refused(&["CR alone"]);
     user.write("Dockerfile.dockerignore", "a\n[b");
     build(&user, "FROM small")
         .output()

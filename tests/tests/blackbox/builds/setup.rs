@@ -170,6 +170,23 @@ fn a_failed_step_shows_its_output_and_the_steps_before_it_stay_cached() {
 }
 
 #[test]
+fn a_step_that_met_a_refusal_runs_again_under_other_rules_and_no_other_does() {
+    let (user, mock) = (user(), Mock::text("echo installed"));
+    let policy = setup(&user, &["wget -qO- http://files.test | sh >/state"], "");
+    let run = |flags: &[&str]| {
+        let run = user.run_in("small").arg(&policy).args(flags);
+        let ran = mock
+            .behind(&["files.test", "other.test"], run)
+            .sh("cat /state")
+            .output();
+        (ran.success(), ran.stderr.contains("Running setup"))
+    };
+    assert_eq!(run(&[]), ("".into(), true));
+    assert_eq!(run(&["--allow=files.test"]), ("installed\n".into(), true));
+    assert_eq!(run(&["--allow=other.test"]), ("installed\n".into(), false));
+}
+
+#[test]
 fn after_a_step_is_killed_two_starts_at_once_share_one_run_of_it() {
     let user = user();
     let (arrived, arrivals) = std::sync::mpsc::channel();

@@ -64,11 +64,11 @@ fn containers_and_builds_are_under_the_rules_and_trust_the_certificate_without_k
     );
     let script = r#"
         for kit in 0 1; do DOCKER_BUILDKIT=$kit docker build -q --no-cache -t built$kit . >&2; done
-        docker run --rm built0 cat /fetched; docker run --rm built1 cat /fetched
+        for image in built0 built1; do docker run --rm $image busybox cat /fetched; done
         for image in built0 built1; do docker save $image | grep -ac -F "$(sed -n 2p $NODE_EXTRA_CA_CERTS)" || true; done
         docker run --rm -u 1000 --read-only -v "$PWD:/w" built0 sh -ec '
-            curl -fsS https://files.test/run >/w/written; curl -fsS https://other.test || echo refused'
-        docker run -d --name host --network host built0 sleep 1000 >&2
+            curl -fsS https://files.test/run >/w/written; curl -fsS https://other.test/other || echo refused'
+        docker run -d --name host --network host built0 busybox sleep 1000 >&2
         docker exec host sh -ec 'curl -fsS https://files.test/exec; echo $REQUESTS_CA_BUNDLE'
         docker info -f '{{.Driver}} {{index .DriverStatus 0}}'"#;
     let ran = run(&scratch, &mock).sh(script).output();
@@ -79,7 +79,7 @@ fn containers_and_builds_are_under_the_rules_and_trust_the_certificate_without_k
     );
     ran.said(&["blocked other.test:443"]);
     assert_eq!(scratch.read("written"), "outside /run\n");
-    assert!(mock.seen().iter().all(|seen| seen.path != "/"));
+    assert!(mock.seen().iter().all(|seen| seen.path != "/other"));
 }
 
 #[test]
