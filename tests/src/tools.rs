@@ -72,6 +72,21 @@ pub fn install(directory: &Path, script: &str) {
         .success();
 }
 
+/// The `bin` directory of conda-forge's package `name`, in this version.
+#[track_caller]
+pub fn conda(name: &str, version: &str) -> PathBuf {
+    let script = format!(
+        "command -v micromamba || {{ echo 'this test needs micromamba, to install {name}' >&2; exit 1; }}
+         micromamba create -y -q -p \"$PWD/env\" --override-channels -c conda-forge {name}={version}"
+    );
+    cached(&format!("{name}-{version}"), |dir| install(dir, &script)).join("env/bin")
+}
+
+/// A path in this repository.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
 /// Whether this process runs. One that only waits to be reaped does not.
 pub fn is_alive(pid: Pid) -> bool {
     fs::read_to_string(format!("/proc/{pid}/status"))

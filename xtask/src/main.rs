@@ -14,11 +14,12 @@ use anyhow::{Result, bail};
 const USAGE: &str = "\
 usage: cargo xtask TASK
 
-  run-vm [OPTIONS] -- COMMAND...   build belljar, and run a command in a VM
-  test [--full] [FILTER...]        run the tests; --full adds the slow ones
-  lab [--part] [FILTER...]         run the back end's tests on KVM, inside an emulated host
-  bench [--json] [--debug]         measure belljar beside its peers; --debug takes the tests' build
-  packages                         install the host packages that the tests need";
+  run-vm [OPTIONS] -- COMMAND...       build belljar, and run a command in a VM
+  test [--full] [FILTER...]            run the tests; --full adds the slow ones
+  lab [--vmm V] [--part] [FILTER...]   run the back end's tests on kvm or firecracker, inside an emulated host
+  bench [--json] [--debug] [ROW...]    measure belljar beside its peers; --debug takes the tests' build
+  nomad                                dispatch jobs to a real Nomad cluster on the loopback, and kill a client
+  packages                             install the host packages that the tests need";
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args_os().skip(1);
@@ -26,9 +27,13 @@ fn main() -> Result<()> {
     let arguments: Vec<OsString> = arguments.collect();
     match task.to_str() {
         Some("run-vm") => run_vm::run(&arguments),
+        Some("test") if take_flag(&arguments, "--full").0 => {
+            packages::for_slow_tests().and_then(|()| test::run(&arguments))
+        }
         Some("test") => test::run(&arguments),
         Some("lab") => lab::run(&arguments),
         Some("bench") => bench::run(&arguments),
+        Some("nomad") => test::run(&["--full".into(), "jobs::slow::nomad::".into()]),
         Some("packages") => packages::for_tests(),
         _ => bail!("{USAGE}"),
     }

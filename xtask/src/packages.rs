@@ -29,14 +29,25 @@ const FOR_TESTS: &[&str] = &[
     "qemu-system-x86",
     "shellcheck",
     "strace",
+    "tmux",
 ];
+
+/// A browser for a job's report, `ip` for a network namespace, and the checker of systemd's units.
+const FOR_SLOW_TESTS: &[&str] = &["chromium", "iproute2", "systemd"];
 
 pub fn to_build() -> Result<()> {
     install(TO_BUILD)
 }
 
 pub fn for_tests() -> Result<()> {
-    install(&[TO_BUILD, FOR_TESTS].concat())
+    // Debian's npm would clash with one that came with another Node.js.
+    let has_npm = Command::new("npm").arg("--version").output().is_ok();
+    let npm: &[&str] = if has_npm { &[] } else { &["npm"] };
+    install(&[TO_BUILD, FOR_TESTS, npm].concat())
+}
+
+pub fn for_slow_tests() -> Result<()> {
+    install(FOR_SLOW_TESTS)
 }
 
 fn install(packages: &[&str]) -> Result<()> {
