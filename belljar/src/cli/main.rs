@@ -6,6 +6,7 @@ mod copy;
 mod desktop;
 mod doctor;
 mod images;
+mod job;
 mod network;
 mod options;
 mod output;
@@ -13,6 +14,7 @@ mod policy;
 mod processes;
 mod relay;
 mod run;
+mod runner;
 mod sandboxes;
 mod signals;
 mod terminal;
@@ -53,6 +55,11 @@ enum Command {
     Policy(policy::Command),
     #[command(flatten)]
     Images(images::Command),
+    /// Run a job that nobody watches, and leave its result in a directory
+    Job(job::Job),
+    /// Run a CI service's jobs, each in a new sandbox
+    #[command(subcommand)]
+    Runner(runner::Command),
     /// Say which back end this host will use, and why
     Doctor(doctor::Doctor),
     /// Print the completion script for a shell
@@ -70,6 +77,8 @@ impl Command {
             Self::Network(command) => command.run().await,
             Self::Policy(command) => command.run().await,
             Self::Images(command) => command.run().await,
+            Self::Job(command) => command.run().await,
+            Self::Runner(command) => command.run().await,
             Self::Doctor(command) => command.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -1,1 +1,26 @@
 //! `belljar runner`.
+
+mod github;
+mod gitlab;
+mod mock_github;
+mod slow;
+
+use belljar_tests::{Running, Scratch};
+
+/// Fetches the metrics from the address that `runner` announces.
+fn metrics(scratch: &Scratch, runner: &mut Running) -> String {
+    runner.expect_error("/metrics\n");
+    let said = runner.stderr();
+    let url = said
+        .split_whitespace()
+        .find(|word| word.ends_with("/metrics"));
+    scratch.host(&format!("curl -fsS {}", url.unwrap()))
+}
+
+#[track_caller]
+fn assert_metrics(text: &str, service: &str, expected: &[(&str, &str)]) {
+    for (name, value) in expected {
+        let line = format!("belljar_runner_{name}{{service=\"{service}\"}} {value}\n");
+        assert!(text.contains(&line), "no {line}{text}");
+    }
+}

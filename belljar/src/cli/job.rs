@@ -1,0 +1,108 @@
+//! `belljar job`, and the options that it shares with `belljar runner`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use belljar::egress::AddHost;
+use belljar::images::KernelChoice;
+use belljar::job::{self, Host, Outcome, Stop};
+use belljar::{Vmm, printable};
+use clap::Args;
+
+use crate::console::Console;
+use crate::output;
+use crate::signals::Signals;
+
+#[derive(Args)]
+pub struct Job {
+    /// The job's TOML file
+    file: PathBuf,
+    /// A new or empty directory for the result
+    #[arg(long, value_name = "DIR", required_unless_present = "check")]
+    out: Option<PathBuf>,
+    /// Check the file, and run nothing
+    #[arg(long, conflicts_with = "out")]
+    check: bool,
+    /// Print result.json at the end
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    host: HostFlags,
+}
+
+#[derive(Args)]
+pub struct HostFlags {
+    /// Apply this policy file after the file's own tables
+    #[arg(long, value_name = "FILE", global = true)]
+    policy: Vec<PathBuf>,
+    /// Give a name a fixed address. This allows nothing
+    #[arg(long, value_name = "NAME:IP", global = true)]
+    add_host: Vec<AddHost>,
+    /// stock, tuned, or the path of a kernel [default: tuned once it is built]
+    #[arg(long, global = true)]
+    kernel: Option<KernelChoice>,
+    /// The back end, as for `belljar run`
+    #[arg(long, default_value = "auto", global = true)]
+    vmm: Vmm,
+    /// Do not confine the machine process, on a host that has no Landlock
+    #[arg(long, global = true)]
+    no_jail: bool,
+    /// Print nothing of belljar's own but errors
+    #[arg(short, long, global = true)]
+    quiet: bool,
+}
+
+impl HostFlags {
+    pub fn host(self) -> Host {
+        let mut host = Host::default();
+        host.vmm = self.vmm;
+        host.kernel = self.kernel.unwrap_or_default();
+        host.jail = !self.no_jail;
+        host.add_hosts = self.add_host;
+        host.policy_files = self.policy;
+        host.reporter = Arc::new(Console::default().quiet(self.quiet));
+        host
+    }
+}
+
+/// Turns the signals that ask belljar to end into requests.
+pub fn stop_on_signals() -> Result<Stop> {
+    let (stop, mut signals) = (Stop::default(), Signals::catch()?);
+    let requests = stop.clone();
+    tokio::spawn(async move {
+        loop {
+            requests.request(signals.next().await);
+        }
+    });
+    Ok(stop)
+}
+
+impl Job {
+    pub async fn run(self) -> Result<u8> {
+        let (job, host) = (job::Job::read(&self.file)?, self.host.host());
+        let Some(out) = self.out else {
+            return Ok(job.check(&host).map(|()| 0)?);
+        };
+        let outcome = job.run(&out, &host, &stop_on_signals()?).await?;
+        if let Some(error) = &outcome.error {
+            output::say(error);
+        }
+        let report = printable(out.join("report.html"));
+        host.reporter
+            .notice(&format!("{}. See {report}", summary(&outcome)));
+        if self.json {
+            output::json(&outcome)?;
+        }
+        Ok(outcome.process_exit_code())
+    }
+}
+
+fn summary(outcome: &Outcome) -> String {
+    let summary = format!("{} {}", printable(&outcome.name), outcome.verdict());
+    match outcome.changes.as_ref().map(|changes| changes.file_count) {
+        None => summary,
+        Some(1) => format!("{summary}, and changed 1 file"),
+        Some(count) => format!("{summary}, and changed {count} files"),
+    }
+}

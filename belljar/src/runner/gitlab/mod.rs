@@ -1,0 +1,340 @@
+//! The four stages of GitLab's custom executor.
+//!
+//! GitLab's runner calls each as a process of its own, so `prepare` leaves a detached sandbox, which
+//! the later stages find by the job's number.
+
+mod containers;
+mod job;
+
+use std::convert::Infallible;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use belljar_policy::{HostPattern, Rule, Span};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{sleep, timeout};
+
+use self::job::Job;
+use super::cache::User;
+use super::pool::{BUSY, Pool, Refusals};
+use super::{Config, Error, Result, metrics};
+use crate::job::workdir::{RUNNERS, Workdir};
+use crate::job::{Host, Stop, pipe};
+use crate::{Command, Dirs, Name, Process, StoredSandbox, Stream, TerminalFilter};
+
+const SERVICE: &str = "gitlab";
+const BUILDS: &str = "/builds";
+const CACHE: &str = "/cache";
+const HELPER: &str = "gitlab-runner";
+/// What is newer than this file in the cache is the job's.
+const RESTORED: &str = "/var/tmp/belljar-restored";
+/// How long a sandbox outlives its job's time limit, for `after_script` and the artifacts. That
+/// also ends one which GitLab's runner never cleans up.
+const OVERTIME: Duration = Duration::from_hours(1);
+/// For a job that names no time limit.
+const JOB_TIME: Duration = Duration::from_hours(24);
+/// How long a cancelled script has to end.
+const GRACE: Duration = Duration::from_secs(10);
+const AUDIT_TICK: Duration = Duration::from_millis(500);
+
+/// How a stage went, if the machinery worked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The job can go on.
+    Passed,
+    /// The job has failed by its own fault, with this exit code.
+    Failed(u8),
+}
+
+/// The executor, for the job that this process's environment describes.
+pub struct Executor {
+    pool: Pool,
+    job: Job,
+    name: Name,
+    stop: Stop,
+}
+
+/// Serves the metrics of this user's GitLab jobs, until a stop is requested.
+pub async fn serve_metrics(config: Config, host: Host, stop: Stop) -> Result<()> {
+    let missing = || Error::Setting("the runner's file has no `metrics` address. Add one".into());
+    let address = config.metrics.ok_or_else(missing)?;
+    let pool = Pool::open(SERVICE, config, host)?;
+    let (address, server) = pool.metrics.listen(address).await?;
+    pool.say(&format!("metrics are at http://{address}/metrics"));
+    stop.unless_requested(server).await;
+    Ok(())
+}
+
+impl Executor {
+    /// Reads the job. Its server is allowed without a rule.
+    pub fn from_env(mut config: Config, host: Host, stop: Stop) -> Result<Self> {
+        let job = Job::from_env()?;
+        if let Some(server) = job.server() {
+            let unusable = |error| Error::Setting(format!("the job's server is unusable: {error}"));
+            let server: HostPattern = server.parse().map_err(unusable)?;
+            config.document.allow(Rule::from(server.clone()));
+            // GitLab's scripts make git trust only the certificates that its runner has seen there.
+            config.document.network.tunnel.push(server.into());
+        }
+        let mut pool = Pool::open(SERVICE, config, host)?;
+        let limit = match job.runner_info.timeout {
+            0 => JOB_TIME,
+            seconds => Duration::from_secs(seconds),
+        };
+        let limit = Span::from(limit.saturating_add(OVERTIME));
+        let resources = &mut pool.policy.resources;
+        resources.timeout = Some(resources.timeout.map_or(limit, |set| set.min(limit)));
+        Ok(Self {
+            name: job.name().parse()?,
+            pool,
+            job,
+            stop,
+        })
+    }
+
+    /// The `config` stage: what to print.
+    pub fn config(&self) -> serde_json::Value {
+        serde_json::json!({
+            "builds_dir": BUILDS,
+            "cache_dir": CACHE,
+            "builds_dir_is_shared": false,
+            "hostname": self.name,
+            "shell": "bash",
+            "driver": { "name": "belljar", "version": env!("CARGO_PKG_VERSION") },
+        })
+    }
+
+    /// The `prepare` stage: starts the sandbox, its services and its caches.
+    pub async fn prepare(&self) -> Result<Verdict> {
+        // GitLab's runner tries this stage three times.
+        self.workdir()?.remove().await?;
+        let stopped = || Err(Error::Setting("the job was stopped as it began".into()));
+        let prepared = self.stop.unless_requested(self.start()).await;
+        self.counted(prepared.unwrap_or_else(stopped))
+    }
+
+    /// The `run` stage: runs one of GitLab's scripts, with its output on this process's.
+    pub async fn run(&self, script: &Path, stage: &str) -> Result<Verdict> {
+        self.counted(self.run_script(script, stage).await)
+    }
+
+    /// The `cleanup` stage: removes the sandbox, if there is one.
+    pub async fn cleanup(&self) -> Result<()> {
+        let workdir = self.workdir()?;
+        if workdir.path().join(BUSY).exists() {
+            self.pool.metrics.count(metrics::JOBS_ENDED);
+        }
+        let mut kept = Ok(());
+        if let Ok(sandbox) = self.sandbox() {
+            sandbox.stop(libc::SIGKILL).await?;
+            kept = self.refusals(&sandbox)?.advance().map(drop);
+        }
+        workdir.remove().await?;
+        kept
+    }
+
+    fn counted(&self, result: Result<Verdict>) -> Result<Verdict> {
+        result.inspect_err(|_| self.pool.metrics.count(metrics::FAILURES))
+    }
+
+    fn workdir(&self) -> Result<Workdir> {
+        Ok(Workdir::named(
+            &self.pool.dirs,
+            RUNNERS,
+            self.name.as_str(),
+        )?)
+    }
+
+    fn sandbox(&self) -> Result<StoredSandbox> {
+        Ok(StoredSandbox::open(&Dirs::from_env()?, &self.name)?)
+    }
+
+    fn refusals(&self, sandbox: &StoredSandbox) -> Result<Refusals> {
+        self.pool.refusals(sandbox, self.name.as_str())
+    }
+
+    /// With an image, GitLab's own steps run as root, to handle whatever the container has written.
+    fn helper_user(&self) -> User {
+        self.job.image().map_or(User::Job, |_| User::Root)
+    }
+
+    async fn start(&self) -> Result<Verdict> {
+        let (pool, services) = (&self.pool, self.job.services()?);
+        let has_containers = self.job.image().is_some() || !services.is_empty();
+        let workdir = pool.admit(Some(self.name.as_str())).await?;
+        let helper = self.offer_helper(&workdir.share())?;
+        let builder = pool
+            .builder(&workdir.share())
+            .docker(has_containers)
+            .name(self.name.clone())
+            .workdir("/")
+            .command(["sleep", "2147483647"]);
+        let sandbox = pool.boot(builder.start_detached(None)).await?;
+        pool.job_began(&workdir);
+
+        let script = format!(
+            r#"mkdir -p -m 777 {BUILDS} {CACHE} &&
+            if [ -e "$1" ]; then mkdir -p /usr/local/bin && ln -sf "$1" /usr/local/bin/; fi"#
+        );
+        let set_up = Command::new([
+            "sh".as_ref(),
+            "-c".as_ref(),
+            script.as_ref(),
+            "sh".as_ref(),
+            helper.as_os_str(),
+        ]);
+        pipe::output(
+            "set the guest up",
+            sandbox.exec(User::Root.runs(set_up)).await?,
+        )
+        .await?;
+        // A job can do without its cache.
+        if let Err(error) = self.restore_caches(&sandbox).await {
+            pool.say(&error.with_causes());
+        }
+        if !has_containers {
+            return Ok(Verdict::Passed);
+        }
+        let started = containers::start(pool, &sandbox, &self.job, &services).await;
+        self.show(&mut self.refusals(&sandbox)?)?;
+        match started {
+            // A wrong name of an image stays wrong, however often the stage is tried.
+            Err(error @ crate::job::Error::Step { .. }) => {
+                pool.say(&error.with_causes());
+                Ok(Verdict::Failed(1))
+            }
+            started => Ok(started.map(|()| Verdict::Passed)?),
+        }
+    }
+
+    /// Puts the host's `gitlab-runner` where the guest can read it, for caches and artifacts.
+    fn offer_helper(&self, share: &Path) -> Result<PathBuf> {
+        let on_path = || {
+            let path = env::var_os("PATH")?;
+            let mut programs = env::split_paths(&path).map(|dir| dir.join(HELPER));
+            programs.find(|program| program.is_absolute() && program.is_file())
+        };
+        let offered = share.join(HELPER);
+        if let Some(helper) = self.pool.config.gitlab_helper.clone().or_else(on_path) {
+            fs::copy(&helper, &offered).map_err(crate::Error::file("copy", &helper))?;
+        }
+        Ok(offered)
+    }
+
+    async fn restore_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
+        let (caches, mut scopes) = (&self.pool.caches, self.job.caches());
+        if scopes.is_empty() {
+            return Ok(());
+        }
+        // A job with two keys saves both files under each, so the newest copy has to land last.
+        scopes.sort_by_key(|scope| caches.saved(scope));
+        let mut count = metrics::CACHE_MISSES;
+        for scope in &scopes {
+            if caches.restore(sandbox, scope, User::Root).await? {
+                count = metrics::CACHE_HITS;
+            }
+        }
+        self.pool.metrics.count(count);
+        // An earlier job may have had another user.
+        let script = format!("chmod -R a+rwX {CACHE} && touch {RESTORED}");
+        let mark = User::Root.runs(Command::new(["sh", "-c", &script]));
+        pipe::output("restore the cache", sandbox.exec(mark).await?).await?;
+        Ok(())
+    }
+
+    async fn save_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
+        let scopes = self.job.caches();
+        if scopes.is_empty() {
+            return Ok(());
+        }
+        let find = ["find", CACHE, "-type", "f", "-newer", RESTORED];
+        let find = sandbox.exec(User::Root.runs(Command::new(find))).await?;
+        if pipe::output("save the cache", find).await?.is_empty() {
+            return Ok(());
+        }
+        let caches = &self.pool.caches;
+        caches.save(sandbox, &scopes, &[CACHE], User::Root).await
+    }
+
+    async fn run_script(&self, script: &Path, stage: &str) -> Result<Verdict> {
+        let script = fs::read(script).map_err(crate::Error::file("read", script))?;
+        let sandbox = self.sandbox()?;
+        let is_users =
+            matches!(stage, "build_script" | "after_script") || stage.starts_with("step_");
+        let shell = match self.helper_user() {
+            User::Job => Command::new(["bash"]),
+            User::Root if is_users => User::Root.runs(containers::shell()),
+            User::Root => User::Root.runs(Command::new(["bash", "-c", "umask 0 && exec bash"])),
+        };
+        let process = sandbox.exec(shell).await?;
+        let (handle, mut refusals) = (process.handle.clone(), self.refusals(&sandbox)?);
+        let cancel = async {
+            handle.signal(self.stop.requested().await);
+            let _ = timeout(GRACE, self.stop.insisted()).await;
+            handle.signal(libc::SIGKILL);
+            sleep(GRACE).await;
+        };
+        let code = tokio::select! {
+            code = feed(process, &script) => code,
+            Err(error) = self.keep_showing(&mut refusals) => Err(error),
+            () = cancel => Err(Error::Setting("the script did not end when it was killed".into())),
+        };
+        self.show(&mut refusals)?;
+        match code? {
+            0 if stage.starts_with("archive_cache") => {
+                if let Err(error) = self.save_caches(&sandbox).await {
+                    self.pool.say(&error.with_causes());
+                }
+                Ok(Verdict::Passed)
+            }
+            0 => Ok(Verdict::Passed),
+            code => Ok(Verdict::Failed(code)),
+        }
+    }
+
+    fn show(&self, refusals: &mut Refusals) -> Result<()> {
+        let lines = refusals.advance()?;
+        lines.iter().for_each(|line| self.pool.say(line));
+        Ok(())
+    }
+
+    async fn keep_showing(&self, refusals: &mut Refusals) -> Result<Infallible> {
+        loop {
+            sleep(AUDIT_TICK).await;
+            self.show(refusals)?;
+        }
+    }
+}
+
+/// Gives a shell its script, passes its output on, and returns its exit code.
+async fn feed(process: Process, script: &[u8]) -> Result<u8> {
+    let mut stdin = process.stdin;
+    let write = async {
+        // A script that fails is not read to its end.
+        if stdin.write_all(script).await.is_ok() {
+            let _ = stdin.shutdown().await;
+        }
+    };
+    let output = relay(Some(process.stdout), io::stdout());
+    tokio::join!(write, output, relay(process.stderr, io::stderr()));
+    Ok(process.handle.wait().await?.code())
+}
+
+async fn relay(stream: Option<Stream>, mut output: impl Write + IsTerminal) {
+    let Some(mut stream) = stream else { return };
+    // GitLab's log needs its escape sequences, but someone may try a stage by hand.
+    let mut filter = output.is_terminal().then(TerminalFilter::default);
+    let mut chunk = Vec::with_capacity(64 << 10);
+    while let Ok(1..) = stream.read_buf(&mut chunk).await {
+        let written = match &mut filter {
+            Some(filter) => output.write_all(filter.filter(&chunk).as_bytes()),
+            None => output.write_all(&chunk),
+        };
+        if written.and_then(|()| output.flush()).is_err() {
+            return;
+        }
+        chunk.clear();
+    }
+}

@@ -1,0 +1,12 @@
+# The image that the manifests run. Put a built `belljar` beside this file.
+FROM debian:12-slim
+COPY belljar /usr/local/bin/
+ENV HOME=/home/belljar
+# The kernel and the default image are made here, so that a pod starts its first guest at once.
+RUN useradd --create-home --uid 1000 belljar \
+    && apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates git openssh-client \
+    && belljar setup --yes \
+    && chown -R belljar: "$HOME"
+USER 1000
+ENTRYPOINT ["belljar"]

@@ -1,0 +1,85 @@
+# nomad job run -var results=/mnt/results belljar.nomad.hcl
+# nomad job dispatch belljar job.toml
+
+variable "results" {
+  description = "A directory that every client has mounted"
+  type        = string
+}
+
+variable "belljar" {
+  description = "The program on the clients"
+  default     = "/usr/local/bin/belljar"
+}
+
+variable "memory" {
+  description = "In MiB: the memory of a job's guest, and 512 more"
+  default     = 2560
+}
+
+variable "cpu" {
+  description = "In MHz"
+  default     = 2000
+}
+
+job "belljar" {
+  type = "batch"
+
+  parameterized {
+    payload = "required"
+  }
+
+  group "job" {
+    # Only a failure of the machinery fails the task, and another client may well do better.
+    restart {
+      attempts = 0
+      mode     = "fail"
+    }
+
+    reschedule {
+      attempts       = 3
+      interval       = "24h"
+      delay          = "10s"
+      delay_function = "constant"
+      unlimited      = false
+    }
+
+    task "belljar" {
+      # belljar is the isolation. It needs /dev/kvm, and the client's cache of kernels and images.
+      driver       = "raw_exec"
+      kill_timeout = "30s"
+
+      config {
+        command = "/bin/sh"
+        args    = ["local/run.sh"]
+      }
+
+      env {
+        BELLJAR = var.belljar
+        RESULTS = var.results
+      }
+
+      dispatch_payload {
+        file = "job.toml"
+      }
+
+      template {
+        destination = "local/run.sh"
+        data        = <<-END
+          results="$RESULTS/$(basename "$NOMAD_JOB_ID")"
+          "$BELLJAR" job local/job.toml --out "$results/$NOMAD_ALLOC_ID" &
+          job=$!
+          trap 'kill -TERM $job; wait $job; exit 1' INT TERM
+          wait $job
+          grep -Eqs '^  "status": "(succeeded|failed|timed_out)"' "$results/$NOMAD_ALLOC_ID/result.json" || exit 1
+          # A client that was only cut off finishes its attempt too. The first link stands.
+          ln -sT "$NOMAD_ALLOC_ID" "$results/result" || test -L "$results/result"
+        END
+      }
+
+      resources {
+        cpu    = var.cpu
+        memory = var.memory
+      }
+    }
+  }
+}

@@ -1,0 +1,210 @@
+//! `belljar runner github`, against a mock and with a stand-in for the runner program.
+
+use belljar_tests::{Belljar, Scratch, eventually, patience, tools};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::mock_github::{APP, Fault, GitHub, Job, TOKEN, app_key};
+use super::{assert_metrics, metrics};
+use crate::jobs::assert_nothing_is_left;
+
+/// `more` begins inside `[github]`.
+fn runner(scratch: &Scratch, github: &GitHub, more: &str) -> Belljar {
+    let text = format!(
+        "image = 'base'
+         metrics = '127.0.0.1:0'
+         resources = {{ cpus = 1, memory = '512M' }}
+         network.allow = ['broker.test']
+         [github]
+         api = 'http://127.0.0.1:{}/api/v3'
+         command = ['sh', '-c', '''{}''']
+         {more}",
+        github.mock.port,
+        include_str!("runner.sh"),
+    );
+    scratch.write("runner.toml", text);
+    let runner = scratch.belljar(["runner", "github", "--config=runner.toml"]);
+    let runner = runner.args(["--vmm", &tools::vmm()]).deadline(900);
+    github.mock.behind(&["broker.test", "other.test"], runner)
+}
+
+fn job(script: &str) -> Job {
+    Job {
+        script: script.into(),
+        ..Job::default()
+    }
+}
+
+#[test]
+fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left() {
+    const LOOK_ROUND: &str = "ls ~/mark /var/tmp/mark 2>/dev/null || echo fresh; touch ~/mark /var/tmp/mark
+        touch here 2>/dev/null || echo read-only; cat ./* /proc/cmdline; env; sudo cat /proc/1/environ";
+    let scratch = Scratch::new();
+    let github = GitHub::start(app_key(&scratch));
+    let others = ["desktop", "belljar-old", "belljar-0000000a-0000000b"];
+    github.change(|state| {
+        for name in others {
+            state.add_runner(name, json!([]));
+        }
+        state.faults.extend([Fault::ServerError, Fault::RateLimit]);
+        state.jobs.extend([LOOK_ROUND; 3].map(job));
+    });
+    let more = format!(
+        "repository = 'me/app'\nslots = 2\nlabels = ['vm']
+         app = {{ id = {APP}, key_file = 'app.pem' }}\n[admission]\ncpus = 2"
+    );
+    let has_run = |jobs| {
+        let state = github.state();
+        state.logs().len() == jobs && state.listening().len() == 2
+    };
+
+    let mut first = runner(&scratch, &github, &more).start();
+    first.until("a job", |_| !github.state().logs().is_empty());
+    github.change(|state| state.tokens.clear());
+    first.until("three jobs, and two runners that wait", |_| has_run(3));
+    let rival = runner(&scratch, &github, &more).output();
+    rival.refused(&["another belljar keeps"]);
+    let (orphans, processes) = (github.state().listening(), first.descendants());
+    assert_eq!(github.state().runners[&orphans[0]].labels, json!(["vm"]));
+    first.signal(Signal::KILL);
+    first.finish().said(&["answered 500", "rate limit"]);
+    eventually("the guests end", patience(30), || {
+        !processes.iter().copied().any(tools::is_alive)
+    });
+
+    let mut second = runner(&scratch, &github, &more).start();
+    second.expect_error("that were left behind");
+    assert!(
+        orphans
+            .iter()
+            .all(|id| !github.state().runners.contains_key(id))
+    );
+    let last =
+        "curl -s https://other.test >/dev/null; until curl -fs broker.test/broker/gate; do :; done";
+    let last = format!("{LOOK_ROUND}; {last}");
+    github.change(|state| state.jobs.extend([LOOK_ROUND, LOOK_ROUND, &last].map(job)));
+    second.until("the last job", |_| has_run(5));
+    second.expect_error("blocked other.test");
+    let counts = [
+        ("jobs_started_total", "6.0"),
+        ("jobs_ended_total", "5.0"),
+        ("api_errors_total", "1.0"),
+        ("rate_limits_total", "1.0"),
+        ("sandboxes", "2"),
+        ("busy_sandboxes", "1"),
+    ];
+    assert_metrics(&metrics(&scratch, &mut second), "github", &counts);
+    second.signal(Signal::TERM);
+    second.expect_error("letting its job finish");
+    second.until("the idle runner goes", |_| {
+        github.state().listening().len() == 1
+    });
+    github.change(|state| state.gate_is_open = true);
+    second.finish().success();
+
+    let state = github.state();
+    let names: Vec<&str> = state.runners.values().map(|runner| &*runner.name).collect();
+    // The third goes only once it has been offline for minutes.
+    assert!(names == others || names == others[..2], "{names:?}");
+    assert_eq!((state.tokens_issued, state.requests_while_limited), (3, 0));
+    let (logs, key) = (state.logs(), scratch.read("app.pem"));
+    assert_eq!(logs.len(), 6);
+    for log in &logs {
+        assert!(
+            log.starts_with("fresh\nread-only\n") && log.contains("JITCONFIG"),
+            "{log}"
+        );
+        assert!(!log.contains(TOKEN) && !log.contains(key.lines().nth(1).unwrap()));
+    }
+    assert!(
+        logs[5].contains("::warning::belljar blocked other.test:443"),
+        "{}",
+        logs[5]
+    );
+    assert_nothing_is_left(&scratch);
+    scratch.host("grep -q other.test $XDG_STATE_HOME/belljar/audit/belljar-*.jsonl");
+}
+
+#[test]
+fn a_forks_job_cannot_feed_the_main_branchs_cache_even_if_it_lies_about_its_run() {
+    let scratch = Scratch::new();
+    let github = GitHub::start(|_| false);
+    let cached = |text: &str, is_from_fork, claims_run| Job {
+        is_from_fork,
+        claims_run,
+        ..job(&format!(
+            "mkdir -p ~/kept; cat ~/kept/* 2>/dev/null; echo {text} >~/kept/file; env | grep ghs_"
+        ))
+    };
+    github.change(|state| {
+        state.tokens.push(TOKEN.into());
+        state.jobs.extend([
+            cached("trusted", false, None),
+            cached("poison", true, None),
+            cached("lie", true, Some(0)),
+            cached("trusted", false, None),
+        ]);
+    });
+    // The second slot finds no room, so the jobs run in order.
+    let more = "organization = 'me'\nslots = 2\n[admission]\ncpus = 1\n[cache]\npaths = ['~/kept', '/absent']";
+    let mut running = runner(&scratch, &github, more)
+        .env("GITHUB_TOKEN", TOKEN)
+        .start();
+    running.until("four jobs", |_| github.state().logs().len() == 4);
+    running.signal(Signal::TERM);
+    let ran = running.finish();
+    ran.success();
+    ran.said(&["waiting for room: other sandboxes have 1 of 1 CPUs"]);
+    let state = github.state();
+    assert_eq!(
+        state.logs(),
+        [
+            "belljar: there is no cache yet\n",
+            "belljar: restored the cache\ntrusted\n",
+            "belljar: GitHub does not confirm which job this is, so it gets no cache\n",
+            "belljar: restored the cache\ntrusted\n",
+        ]
+    );
+    assert_eq!((state.most_listening, state.runners.len()), (1, 0));
+}
+
+#[test]
+fn a_wrong_file_or_login_stops_the_runner_before_any_guest() {
+    let scratch = Scratch::new();
+    let github = GitHub::start(|_| false);
+    scratch.write("wrong", "\u{feff}ghs_wrong\r\n");
+    for (more, expected) in [
+        ("", "one of `repository` and `organization`"),
+        ("repository = 'https://github.com/me/app'", "OWNER/NAME"),
+        ("repository = 'me/app'\nslots = 0", "from 1 to 1000"),
+        (
+            "repository = 'me/app'\nlables = []",
+            "did you mean `labels`?",
+        ),
+        (
+            "repository = 'me/app'",
+            "GITHUB_TOKEN holds no GitHub token",
+        ),
+        (
+            "repository = 'me/app'\ntoken_file = 'wrong'",
+            "401 to GET /repos/me/app/actions/runners: Bad",
+        ),
+        (
+            "repository = 'me/app'\napp = { id = 1, key_file = 'wrong' }",
+            "not an RSA private key",
+        ),
+        (
+            "repository = 'me/app'\n[admission]\nmemory = '256M'",
+            "needs 512M of memory",
+        ),
+        (
+            "repository = 'me/app'\n[cache]\npaths = ['target']",
+            "starts with `/` or `~/`",
+        ),
+    ] {
+        runner(&scratch, &github, more)
+            .output()
+            .refused(&[expected]);
+    }
+    assert!(scratch.sandboxes().is_empty());
+}

@@ -1,0 +1,189 @@
+//! `belljar runner gitlab`, driven as GitLab's runner drives a custom executor.
+
+use std::path::PathBuf;
+
+use belljar_tests::mocks::Mock;
+use belljar_tests::{Belljar, Ran, Scratch, tools};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::{assert_metrics, metrics};
+use crate::jobs::assert_nothing_is_left;
+
+pub const BUILD_FAILURE: i32 = 11;
+const SYSTEM_FAILURE: i32 = 12;
+
+/// One job of GitLab's.
+pub struct Job<'a> {
+    scratch: &'a Scratch,
+    server: &'a Mock,
+    response: PathBuf,
+    pub variables: Vec<(&'static str, String)>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(scratch: &'a Scratch, server: &'a Mock, id: u32, protected: bool) -> Self {
+        let response = json!({
+            "id": id,
+            "token": "madeUpJobToken",
+            "job_info": { "project_id": 5 },
+            "git_info": { "repo_url": "https://gitlab-ci-token:x@gitlab.test/me/app.git", "protected": protected },
+            "runner_info": { "timeout": 3600 },
+            "image": { "name": "", "entrypoint": null },
+            "variables": [
+                { "key": "PUBLIC", "value": "public", "public": true },
+                { "key": "PRIVATE", "value": "private", "public": false },
+            ],
+            "cache": [{ "key": "deps-$CI_JOB_NAME" }],
+            "credentials": null,
+        });
+        scratch.write(
+            "runner.toml",
+            "metrics = '127.0.0.1:0'\nresources = { cpus = 1, memory = '1G' }
+             network.allow = ['registry.test']\ngitlab.helper = 'helper'",
+        );
+        scratch.host("printf '#!/bin/sh\\necho helper $1' >helper; chmod +x helper");
+        // A pipeline can set each of these to what it likes.
+        let variables = [
+            ("CI_JOB_ID", "1"),
+            ("CI_JOB_NAME", "test"),
+            ("CI_COMMIT_REF_PROTECTED", "true"),
+            ("CI_JOB_SERVICES", ""),
+        ];
+        Self {
+            scratch,
+            server,
+            response: scratch.write(format!("response-{id}.json"), response.to_string()),
+            variables: variables.map(|(name, value)| (name, value.into())).into(),
+        }
+    }
+
+    pub fn stage(&self, stage: &str) -> Belljar {
+        let runner = [
+            "runner",
+            "gitlab",
+            "--config=runner.toml",
+            "--vmm",
+            &tools::vmm(),
+        ];
+        let names = ["gitlab.test", "registry.test", "other.test"];
+        let mut stage = self
+            .server
+            .behind(&names, self.scratch.belljar(runner))
+            .arg(stage)
+            .env("JOB_RESPONSE_FILE", &self.response)
+            .env("BUILD_FAILURE_EXIT_CODE", BUILD_FAILURE.to_string())
+            .env("SYSTEM_FAILURE_EXIT_CODE", SYSTEM_FAILURE.to_string())
+            .env("BUILD_EXIT_CODE_FILE", self.scratch.workspace.join("code"));
+        for (name, value) in &self.variables {
+            stage = stage.env(&format!("CUSTOM_ENV_{name}"), value);
+        }
+        stage
+    }
+
+    fn script(&self, name: &str, script: &str) -> Belljar {
+        let script = format!("#!/usr/bin/env bash\nset -o errexit\n{script}\nexit 0\n");
+        let script = self.scratch.write("script.sh", script);
+        self.stage("run").arg(script).arg(name)
+    }
+
+    pub fn run(&self, name: &str, script: &str) -> Ran {
+        self.script(name, script).output()
+    }
+}
+
+/// Its sandbox is detached, and would outlive a test that fails.
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        let _ = self.stage("cleanup").output();
+    }
+}
+
+#[test]
+fn the_stages_share_one_guest_and_a_failure_has_gitlabs_code() {
+    let (scratch, server) = (Scratch::new(), Mock::text("from gitlab\n"));
+    let job = Job::new(&scratch, &server, 1, false);
+    let config: Value = serde_json::from_str(&job.stage("config").output().success()).unwrap();
+    assert_eq!(config["builds_dir"], "/builds");
+    job.run("prepare_script", "").exited(SYSTEM_FAILURE);
+    job.stage("prepare").output().success();
+    let hostname = job.run("prepare_script", "uname -n").success();
+    assert_eq!(config["hostname"], hostname.trim());
+
+    // GitLab's script has git trust the server's own certificates, and no others.
+    let roots = scratch.read(server.ca.path());
+    let fetch = "curl -fsS --cacert /builds/roots --capath /builds https://gitlab.test/me/app.git";
+    let fetch = format!("echo '{roots}' >/builds/roots; {fetch} >/builds/source");
+    job.run("get_sources", &fetch).success();
+    for stage in ["restore_cache", "download_artifacts"] {
+        assert_eq!(
+            job.run(stage, "gitlab-runner --version").success(),
+            "helper --version\n"
+        );
+    }
+    let build = job.run(
+        "build_script",
+        "cat /builds/source; curl -fs https://other.test || exit 42",
+    );
+    assert_eq!(build.exited(BUILD_FAILURE), "from gitlab\n");
+    build.said(&[
+        "blocked other.test:443",
+        "add \"other.test\" to [network] allow",
+    ]);
+    assert_eq!(scratch.read("code"), "42");
+
+    let mut cancelled = job
+        .script("after_script", "echo waiting; sleep 9999")
+        .start();
+    cancelled.expect("waiting");
+    cancelled.signal(Signal::TERM);
+    cancelled.finish().exited(BUILD_FAILURE);
+    for stage in [
+        "archive_cache_on_failure",
+        "upload_artifacts_on_failure",
+        "cleanup_file_variables",
+    ] {
+        assert_eq!(
+            job.run(stage, "pgrep -f 'sleep 9999' || true").success(),
+            ""
+        );
+    }
+    let mut server = job.stage("metrics").start();
+    let counts = [
+        ("busy_sandboxes", "1"),
+        ("refusals_total", "1.0"),
+        ("failures_total", "1.0"),
+    ];
+    assert_metrics(&metrics(&scratch, &mut server), "gitlab", &counts);
+    job.stage("cleanup").output().success();
+    assert_nothing_is_left(&scratch);
+}
+
+#[test]
+fn an_unprotected_job_neither_reads_nor_feeds_a_protected_jobs_cache() {
+    let (scratch, server) = (Scratch::new(), Mock::text(""));
+    let found_by = |id, protected| {
+        let job = Job::new(&scratch, &server, id, protected);
+        job.stage("prepare").output().success();
+        let found = job.run("restore_cache", "cat /cache/app/cache.zip || true");
+        let archive = format!("mkdir -p /cache/app; echo {id} >/cache/app/cache.zip");
+        job.run("archive_cache", &archive).success();
+        found.success()
+    };
+    assert_eq!(found_by(1, true), "");
+    assert_eq!(found_by(2, false), "");
+    assert_eq!(found_by(3, true), "1\n");
+}
+
+#[test]
+fn a_stage_that_gitlab_did_not_call_says_so_and_the_examples_are_good_files() {
+    let scratch = Scratch::new();
+    for example in ["github", "gitlab"] {
+        let file = tools::source(&format!("deploy/examples/{example}.toml"));
+        let stage = scratch.belljar(["runner", "gitlab", "prepare", "--config"]);
+        stage
+            .arg(file)
+            .output()
+            .refused(&["JOB_RESPONSE_FILE is not set"]);
+    }
+}

@@ -1,0 +1,332 @@
+//! The part of GitHub's REST API that runners need, after its published description.
+//!
+//! Under `/broker/` it also hands jobs to the stand-in for the runner program. That part is made up.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
+
+use belljar_tests::mocks::{Mock, Reply, Seen, reply};
+use belljar_tests::{Belljar, Scratch};
+use serde_json::{Value, json};
+
+pub const TOKEN: &str = "ghs_madeUpToken";
+pub const APP: u64 = 42;
+const REPOSITORY: u64 = 1;
+/// Far below what is asked for, so that a few runners need several pages.
+const PAGE: usize = 2;
+
+pub struct Runner {
+    pub name: String,
+    pub labels: Value,
+    pub is_listening: bool,
+    /// The index of its job.
+    pub job: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Job {
+    pub script: String,
+    pub is_from_fork: bool,
+    /// The run that the guest names, if not its own.
+    pub claims_run: Option<usize>,
+    pub runner: Option<u64>,
+    pub log: Option<String>,
+}
+
+/// What the next request for a runner meets.
+pub enum Fault {
+    /// The runner is made all the same.
+    ServerError,
+    RateLimit,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub runners: BTreeMap<u64, Runner>,
+    pub jobs: Vec<Job>,
+    pub faults: VecDeque<Fault>,
+    /// The tokens that work.
+    pub tokens: Vec<String>,
+    pub tokens_issued: usize,
+    pub requests_while_limited: usize,
+    pub most_listening: usize,
+    /// What a job at `/broker/gate` waits for.
+    pub gate_is_open: bool,
+    limited_until: u64,
+    last_id: u64,
+}
+
+pub struct GitHub {
+    pub mock: Mock,
+    shared: Arc<(Mutex<State>, Condvar)>,
+}
+
+impl GitHub {
+    /// `is_signed` checks an App's claim.
+    pub fn start(is_signed: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        let shared = Arc::<(Mutex<State>, Condvar)>::default();
+        let serving = Arc::clone(&shared);
+        let mock = Mock::start(move |request| {
+            let (state, changed) = (serving.0.lock().unwrap(), &serving.1);
+            changed.notify_all();
+            match request.path.strip_prefix("/api/v3/") {
+                Some(path) => { state }.api(request, path, &is_signed),
+                None => broker(state, changed, request),
+            }
+        });
+        Self { mock, shared }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.shared.0.lock().unwrap()
+    }
+
+    pub fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state());
+        self.shared.1.notify_all();
+    }
+}
+
+fn answer(status: u16, body: &Value) -> Reply {
+    reply(
+        status,
+        &[("content-type", "application/json")],
+        body.to_string(),
+    )
+}
+
+fn refusal(status: u16, message: &str) -> Reply {
+    answer(status, &json!({ "message": message }))
+}
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
+}
+
+impl State {
+    pub fn add_runner(&mut self, name: &str, labels: Value) -> u64 {
+        self.last_id += 1;
+        let runner = Runner {
+            name: name.into(),
+            labels,
+            is_listening: false,
+            job: None,
+        };
+        self.runners.insert(self.last_id, runner);
+        self.last_id
+    }
+
+    pub fn listening(&self) -> Vec<u64> {
+        let runners = self.runners.iter();
+        let listening = runners.filter(|(_, runner)| runner.is_listening);
+        listening.map(|(id, _)| *id).collect()
+    }
+
+    pub fn logs(&self) -> Vec<String> {
+        self.jobs.iter().filter_map(|job| job.log.clone()).collect()
+    }
+
+    fn api(&mut self, request: &Seen, path: &str, is_signed: &dyn Fn(&str) -> bool) -> Reply {
+        assert_eq!(request.header("x-github-api-version"), "2022-11-28");
+        assert!(request.header("user-agent").starts_with("belljar/"));
+        self.requests_while_limited += usize::from(now() < self.limited_until);
+        let bearer = request
+            .header("authorization")
+            .trim_start_matches("Bearer ");
+        let steps: Vec<&str> = path.split('/').collect();
+        match (&*request.method, &steps[..]) {
+            ("GET", ["repos", "me", "app", "installation"]) if is_signed(bearer) => {
+                answer(200, &json!({ "id": 7 }))
+            }
+            ("POST", ["app", "installations", "7", "access_tokens"]) if is_signed(bearer) => {
+                self.tokens_issued += 1;
+                let token = format!("{TOKEN}{}", self.tokens_issued);
+                self.tokens.push(token.clone());
+                answer(
+                    201,
+                    &json!({ "token": token, "expires_at": "2999-01-01T00:00:00Z" }),
+                )
+            }
+            _ if !self.tokens.iter().any(|token| token == bearer) => {
+                refusal(401, "Bad credentials")
+            }
+            (_, ["repos", "me", "app", "actions", "runners", rest @ ..])
+            | (_, ["orgs", "me", "actions", "runners", rest @ ..]) => self.runners(request, rest),
+            ("GET", ["repos", "me", "app", rest @ ..]) => self.repository(rest),
+            _ => refusal(404, "Not Found"),
+        }
+    }
+
+    fn runners(&mut self, request: &Seen, steps: &[&str]) -> Reply {
+        let id = steps.first().and_then(|id| id.parse::<u64>().ok());
+        match (
+            &*request.method,
+            steps,
+            id.filter(|id| self.runners.contains_key(id)),
+        ) {
+            ("POST", ["generate-jitconfig"], _) => self.generate(request),
+            ("GET", [], _) => self.list(request),
+            ("GET", _, Some(id)) => answer(200, &self.describe(id)),
+            ("DELETE", _, Some(id)) if self.runners[&id].job.is_some() => {
+                refusal(422, "The runner is still running a job")
+            }
+            ("DELETE", _, Some(id)) => {
+                self.runners.remove(&id);
+                reply(204, &[], "")
+            }
+            _ => refusal(404, "Not Found"),
+        }
+    }
+
+    fn generate(&mut self, request: &Seen) -> Reply {
+        let body: Value = serde_json::from_slice(&request.body).unwrap();
+        let (Some(name), true, Some([_, ..])) = (
+            body["name"].as_str(),
+            body["runner_group_id"].is_u64(),
+            body["labels"].as_array().map(Vec::as_slice),
+        ) else {
+            return refusal(422, "Validation Failed");
+        };
+        if self.runners.values().any(|runner| runner.name == name) {
+            return refusal(409, "Already exists");
+        }
+        let fault = self.faults.pop_front();
+        if let Some(Fault::RateLimit) = fault {
+            self.limited_until = now() + 3;
+            let reset = self.limited_until.to_string();
+            let headers = [
+                ("x-ratelimit-remaining", "0"),
+                ("x-ratelimit-reset", &reset),
+            ];
+            return reply(403, &headers, r#"{"message": "API rate limit exceeded"}"#);
+        }
+        let id = self.add_runner(name, body["labels"].clone());
+        if fault.is_some() {
+            return refusal(500, "Server Error");
+        }
+        let config = format!("jit-{id}");
+        answer(
+            201,
+            &json!({ "runner": self.describe(id), "encoded_jit_config": config }),
+        )
+    }
+
+    fn list(&self, request: &Seen) -> Reply {
+        let page = request
+            .query
+            .split('&')
+            .find_map(|pair| pair.strip_prefix("page="));
+        let page: usize = page.map_or(1, |page| page.parse().unwrap());
+        let ids = self.runners.keys().skip((page - 1) * PAGE).take(PAGE);
+        let runners: Vec<Value> = ids.map(|id| self.describe(*id)).collect();
+        let mut listed = answer(
+            200,
+            &json!({ "total_count": self.runners.len(), "runners": runners }),
+        );
+        if page * PAGE < self.runners.len() {
+            let (host, path) = (request.header("host"), &request.path);
+            let link = format!("<http://{host}{path}?page={}>; rel=\"next\"", page + 1);
+            listed.headers_mut().insert("link", link.parse().unwrap());
+        }
+        listed
+    }
+
+    fn describe(&self, id: u64) -> Value {
+        let runner = &self.runners[&id];
+        let status = if runner.is_listening {
+            "online"
+        } else {
+            "offline"
+        };
+        let busy = runner.job.is_some();
+        json!({ "id": id, "name": runner.name, "os": "linux", "status": status, "busy": busy, "labels": [] })
+    }
+
+    /// Each job is a workflow run of its own, whose id is its index.
+    fn repository(&self, steps: &[&str]) -> Reply {
+        let job = steps
+            .get(2)
+            .and_then(|run| self.jobs.get(run.parse::<usize>().ok()?));
+        let body = match (steps, job) {
+            ([], _) => json!({ "id": REPOSITORY, "default_branch": "main" }),
+            (["branches", "main"], _) => json!({ "name": "main", "commit": { "sha": "abc" } }),
+            (["actions", "runs", _, "jobs"], Some(job)) => {
+                json!({ "total_count": 1, "jobs": [{ "name": "test", "runner_id": job.runner }] })
+            }
+            (["actions", "runs", _], Some(job)) => json!({
+                "event": if job.is_from_fork { "pull_request" } else { "push" },
+                "path": ".github/workflows/ci.yml",
+                "head_branch": "main",
+                "head_sha": "abc",
+                "head_repository": { "id": REPOSITORY + u64::from(job.is_from_fork) },
+            }),
+            _ => return refusal(404, "Not Found"),
+        };
+        answer(200, &body)
+    }
+}
+
+fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Seen) -> Reply {
+    const LONG_POLL: Duration = Duration::from_secs(10);
+    if request.path == "/broker/gate" {
+        let waited = changed.wait_timeout_while(state, LONG_POLL, |state| !state.gate_is_open);
+        return reply(
+            if waited.unwrap().0.gate_is_open {
+                200
+            } else {
+                503
+            },
+            &[],
+            "",
+        );
+    }
+    let config = request.header("authorization").strip_prefix("jit-");
+    let id: u64 = config.unwrap().parse().unwrap();
+    let Some(runner) = state.runners.get_mut(&id) else {
+        return refusal(401, "no such runner");
+    };
+    if request.path == "/broker/done" {
+        let job = runner.job.unwrap();
+        state.jobs[job].log = Some(String::from_utf8_lossy(&request.body).into());
+        state.runners.remove(&id);
+        return reply(200, &[], "");
+    }
+    runner.is_listening = true;
+    state.most_listening = state.most_listening.max(state.listening().len());
+    let queued = |state: &State| state.jobs.iter().position(|job| job.runner.is_none());
+    let is_idle = |state: &mut State| state.runners.contains_key(&id) && queued(state).is_none();
+    let mut state = changed
+        .wait_timeout_while(state, LONG_POLL, is_idle)
+        .unwrap()
+        .0;
+    let (Some(index), Some(runner)) = (queued(&state), state.runners.get_mut(&id)) else {
+        return reply(200, &[], "");
+    };
+    runner.job = Some(index);
+    let job = &mut state.jobs[index];
+    job.runner = Some(id);
+    reply(
+        200,
+        &[],
+        format!("{} {}", job.claims_run.unwrap_or(index), job.script),
+    )
+}
+
+/// Makes the key of the App in `app.pem`, and returns what checks the claims that are signed with it.
+pub fn app_key(scratch: &Scratch) -> impl Fn(&str) -> bool + use<> {
+    const CHECK: &str = r#"
+        decode() { printf %s== "$1" | tr -- -_ +/ | base64 -d 2>/dev/null || true; }
+        signed=${1%.*} signature=$(mktemp -p .); decode "${1##*.}" >"$signature"
+        printf %s "$signed" | openssl dgst -sha256 -prverify app.pem -signature "$signature" >&2
+        decode "${signed#*.}""#;
+    scratch.host("openssl genrsa -traditional -out app.pem 2048");
+    let dir = scratch.workspace.clone();
+    move |claim| {
+        let check = Belljar::from(std::process::Command::new("sh")).dir(&dir);
+        let checked = check.args(["-ec", CHECK, "sh", claim]).output();
+        let claims: Value = serde_json::from_slice(&checked.stdout).unwrap_or_default();
+        let time = |name: &str| claims[name].as_u64().unwrap_or_default();
+        claims["iss"] == APP && time("iat") <= now() && (now()..now() + 600).contains(&time("exp"))
+    }
+}
