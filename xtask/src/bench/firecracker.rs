@@ -175,12 +175,13 @@ pub fn memory(kit: &Kit) -> Result<Pair> {
     let place = Place::new(kit)?;
     // One sandbox at a time, or the two would split the pages of our program between them.
     let turn = |vmm, program: &PathBuf| {
-        let shell = Shell::start(&place, vmm)?;
+        let (shell, program) = (Shell::start(&place, vmm)?, program.canonicalize()?);
         let runs_it = |process: &u32| {
-            fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == *program)
+            fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == program)
         };
-        let processes = shell.processes()?.into_iter();
-        processes.filter(runs_it).map(own_mebibytes).sum()
+        let processes: Vec<_> = shell.processes()?.into_iter().filter(runs_it).collect();
+        ensure!(!processes.is_empty(), "no process runs {program:?}");
+        processes.into_iter().map(own_mebibytes).sum()
     };
     Pair::by_turns(
         3,
