@@ -116,3 +116,42 @@ fn word(message: &[u8], offset: usize) -> u32 {
     let bytes = message.get(offset..).and_then(<[u8]>::first_chunk);
     bytes.copied().map_or(0, u32::from_le_bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Type};
+
+    use super::*;
+
+    /// Whether the next request could be taken while the host has this one.
+    fn can_be_overtaken(opcode: u32, flags: i32) -> bool {
+        let (device, mut kernel) = Socket::pair(Domain::UNIX, Type::DGRAM, None).unwrap();
+        let (connection, mut host) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
+        let fuse = Fuse {
+            device: OwnedFd::from(device).into(),
+            turn: Mutex::default(),
+        };
+        let (mut request, mut reply) = ([0; 64], [0; REPLY_HEADER_BYTES]);
+        request[OPCODE_OFFSET..][..4].copy_from_slice(&opcode.to_le_bytes());
+        request[RELEASE_FLAGS_OFFSET..][..4].copy_from_slice(&flags.to_le_bytes());
+        reply[0] = 16;
+        kernel.write_all(&request).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| fuse.carry_one(&connection, &mut [0; 100]).unwrap());
+            host.read_exact(&mut request).unwrap();
+            let is_free = fuse.turn.try_lock().is_ok();
+            host.write_all(&reply).unwrap();
+            assert_eq!(kernel.read(&mut request).unwrap(), reply.len());
+            is_free
+        })
+    }
+
+    #[test]
+    fn only_a_writers_close_holds_up_the_next_request() {
+        const WRITE: u32 = 16;
+        assert!(!can_be_overtaken(RELEASE, libc::O_WRONLY | libc::O_APPEND));
+        assert!(!can_be_overtaken(RELEASE, libc::O_RDWR));
+        assert!(can_be_overtaken(RELEASE, libc::O_RDONLY));
+        assert!(can_be_overtaken(WRITE, libc::O_RDWR));
+    }
+}

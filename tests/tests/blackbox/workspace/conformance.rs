@@ -136,13 +136,16 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
         scratch.write("pjdfstest.toml", PJDFSTEST);
         let script = "for dir in shared held; do
             /opt/tools/pjdfstest -c pjdfstest.toml -s /tmp -p $PWD/$dir > $dir.log 2>&1 || true
+            echo $dir
         done";
-        sandbox(run, &scratch, pjdfstest_program())
+        let mut running = sandbox(run, &scratch, pjdfstest_program())
             .sh(script)
-            .output()
-            .success();
+            .start();
 
-        for log in ["shared.log", "held.log"].map(|name| scratch.read(name)) {
+        // Each directory's counts are printed as they come, or the lab would seem to be frozen.
+        for directory in ["shared", "held"] {
+            running.expect(directory);
+            let log = scratch.read(format!("{directory}.log"));
             let failed = log.lines().filter_map(|line| line.strip_suffix("FAILED"));
             let by_design = |case: &&str| FAIL_BY_DESIGN.iter().any(|end| case.ends_with(end));
             let surprises: Vec<_> = failed.map(str::trim).filter(|c| !by_design(c)).collect();
@@ -150,5 +153,6 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
             println!("{}", log.lines().last().unwrap());
             assert!(log.contains(" 293 passed"), "{log}");
         }
+        running.finish().success();
     }
 }
