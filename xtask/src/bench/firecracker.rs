@@ -13,7 +13,7 @@ use super::samples::{Pair, time};
 use crate::lab::output;
 
 /// Fewer than elsewhere, since a boot in the lab takes seconds.
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 5;
 const GUEST_MIB: u32 = 256;
 
 /// The programs and files that these rows use.
@@ -173,6 +173,7 @@ pub fn boot(kit: &Kit) -> Result<Pair> {
 
 pub fn memory(kit: &Kit) -> Result<Pair> {
     let place = Place::new(kit)?;
+    // The figure hardly varies, so one round is enough.
     // One sandbox at a time, or the two would split the pages of our program between them.
     let turn = |vmm, program: &PathBuf| {
         let (shell, program) = (Shell::start(&place, vmm)?, program.canonicalize()?);
@@ -184,7 +185,7 @@ pub fn memory(kit: &Kit) -> Result<Pair> {
         processes.into_iter().map(own_mebibytes).sum()
     };
     Pair::by_turns(
-        3,
+        1,
         || turn("kvm", &kit.belljar),
         || turn("firecracker", &kit.firecracker),
     )

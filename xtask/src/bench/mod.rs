@@ -203,11 +203,16 @@ fn measure_inside_the_lab(rows: &[&Row]) -> Result<()> {
 }
 
 fn measure_with(kit: &firecracker::Kit, rows: &[&Row]) -> Result<Vec<Pair>> {
-    let measure = |row: &&Row| match row.measure {
-        Measure::OnKvm(measure) => Some(measure(kit).context(row.key)),
-        Measure::Anywhere(_) => None,
-    };
-    rows.iter().filter_map(measure).collect()
+    let mut pairs = Vec::new();
+    for row in rows {
+        if let Measure::OnKvm(measure) = row.measure {
+            let pair = measure(kit).context(row.key)?;
+            // Each can take minutes.
+            eprintln!("{}", report::line(row, Some(&pair)));
+            pairs.push(pair);
+        }
+    }
+    Ok(pairs)
 }
 
 /// What `belljar doctor` finds.

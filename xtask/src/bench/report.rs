@@ -35,18 +35,21 @@ pub fn table(results: &Results<'_>) {
     println!("| row | what | ours: median (quartiles) | peer | ratio | target | met |");
     println!("|---|---|---|---|---|---|---|");
     for (row, pair) in results {
-        let (unit, target) = match row.target {
-            Target::Ratio(most) => ("s", most.to_string()),
-            Target::Mebibytes(most) => ("MiB", format!("{most} MiB")),
-        };
-        let Row { key, name, .. } = row;
-        let Some(pair) = pair else {
-            println!("| `{key}` | {name} | | | | {target} | not measured |");
-            continue;
-        };
-        let (ours, peer) = (pair.ours.describe(unit), pair.peer.describe(unit));
-        let met = if row.target.is_met(pair) { "yes" } else { "no" };
-        let ratio = pair.ratio();
-        println!("| `{key}` | {name} | {ours} | {peer} | {ratio:.2} | {target} | {met} |");
+        println!("{}", line(row, pair.as_ref()));
     }
+}
+
+pub fn line(row: &Row, pair: Option<&Pair>) -> String {
+    let (unit, target) = match row.target {
+        Target::Ratio(most) => ("s", most.to_string()),
+        Target::Mebibytes(most) => ("MiB", format!("{most} MiB")),
+    };
+    let Row { key, name, .. } = row;
+    let Some(pair) = pair else {
+        return format!("| `{key}` | {name} | | | | {target} | not measured |");
+    };
+    let (ours, peer) = (pair.ours.describe(unit), pair.peer.describe(unit));
+    let met = if row.target.is_met(pair) { "yes" } else { "no" };
+    let ratio = pair.ratio();
+    format!("| `{key}` | {name} | {ours} | {peer} | {ratio:.2} | {target} | {met} |")
 }
