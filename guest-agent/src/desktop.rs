@@ -109,7 +109,10 @@ fn ask(verb: &str, mut payload: impl Read) -> Result<()> {
     let mut reply = String::new();
     let read = host.read_to_string(&mut reply);
     match reply.as_str() {
-        ACCEPTED => Ok(eprintln!("belljar: {ACCEPTED}")),
+        ACCEPTED => {
+            eprintln!("belljar: {ACCEPTED}");
+            Ok(())
+        }
         "" => read
             .map_err(Into::into)
             .and_then(|_| bail!("the host did not answer")),

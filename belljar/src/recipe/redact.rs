@@ -171,8 +171,8 @@ impl Redactor {
                     .map(|(at, _)| at..at + value.len()),
             );
         }
-        let shaped = SHAPED.find_iter(text);
-        found.extend(shaped.filter_map(|it| (digits(it.as_str()) > 0).then(|| it.range())));
+        let shaped = SHAPED.find_iter(text).filter(|it| digits(it.as_str()) > 0);
+        found.extend(shaped.map(|it| it.range()));
         found.extend(PASSWORD.captures_iter(text).filter_map(|it| password(&it)));
         let labelled = LABELLED.captures_iter(text);
         found.extend(labelled.filter_map(|it| labelled_value(&it, kind)));
@@ -180,7 +180,10 @@ impl Redactor {
             // What follows `@` and the like pins a version.
             let runs = RANDOM.captures_iter(text).filter(|it| it.get(1).is_none());
             let runs = runs.filter_map(|it| it.get(2));
-            found.extend(runs.filter_map(|it| is_random(it.as_str()).then(|| it.range())));
+            found.extend(
+                runs.filter(|it| is_random(it.as_str()))
+                    .map(|it| it.range()),
+            );
         }
         found.retain(|range| text[range.clone()] != *REMOVED);
         found.sort_by_key(|range| range.start);

@@ -15,13 +15,12 @@ fn a_job_gives_its_commits_files_logs_and_connections_and_tells_of_its_end() {
     scratch.host("git branch topic && git clone -q --bare . ../forge/app.git");
     let (forge, web) = (scratch.outside("forge"), Mock::text("fetched\n"));
     let forge = Mock::start(move |request| git_backend(&forge, request));
-    let script = format!(
+    let script =
         "git branch --show-current; echo $GREETING >&2; grep -r madeUpPass[w]ord .git || true
          echo two >>kept.txt; git commit -qam 'Add a line'
          rm gone.txt; printf '\\0\\1' >new.bin; echo 'rm -rf ~' >.envrc
          mkdir build; curl -fsS https://files.test/a >build/got.txt
-         curl -fs https://other.test || echo '<script>refused'"
-    );
+         curl -fs https://other.test || echo '<script>refused'";
     let text = format!(
         "repository = 'http://me:{PASSWORD}@127.0.0.1:{}/app.git'\nrevision = 'topic'\n{}
          collect = ['build/']
