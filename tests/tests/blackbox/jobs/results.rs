@@ -30,7 +30,7 @@ fn a_job_gives_its_commits_files_logs_and_connections_and_tells_of_its_end() {
          webhook = 'http://127.0.0.1:{}/hook'
          command = ['sh', '-c', 'cat >told-$BELLJAR_JOB_STATUS']",
         forge.port,
-        command(&script),
+        command(script),
         web.port,
     );
     let ran = web.behind(&["files.test", "other.test"], job(&scratch, &text));
