@@ -2,6 +2,8 @@
 //!
 //! Each case starts the proxy in a process of its own. This one plays both the guest and the server.
 
+#[expect(dead_code, reason = "the other benchmark uses the rest")]
+mod alone;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/proxy/mock.rs"]
 mod mock;
@@ -9,25 +11,23 @@ mod mock;
 #[path = "../tests/proxy/rig.rs"]
 mod rig;
 
-use std::path::Path;
-use std::process::{ExitCode, Stdio};
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use belljar_proxy::{Config, Proxy};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::Response;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::io::AsyncReadExt;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::Barrier;
 use tokio::task::JoinSet;
 
-use mock::{Mock, WORLD_CA};
+use alone::Alone;
+use mock::Mock;
 use rig::{Guest, request};
 
-const TARGET_BYTES: u64 = 64 << 20;
+const TARGET_BYTES: u64 = 64_000_000;
 const PLAIN: &str = "network.allow = ['api.test']";
 const SECRET: &str =
     "secrets.T = { hosts = ['api.test'], command = ['echo', 'madeUpMadeUpMadeUp'] }";
@@ -96,54 +96,30 @@ async fn main() -> ExitCode {
         },
     )
     .unwrap();
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if let [role, dir, port, policy] = arguments.as_slice()
-        && role == "proxy"
-    {
-        serve(Path::new(dir), port, policy).await;
-    }
-    let filter = arguments.iter().find(|argument| !argument.starts_with('-'));
+    alone::play_the_proxy_if_asked().await;
+    let filter = std::env::args()
+        .skip(1)
+        .find(|argument| !argument.starts_with('-'));
     let mut outcome = ExitCode::SUCCESS;
     for case in CASES
         .iter()
-        .filter(|case| filter.is_none_or(|word| case.name.contains(word)))
+        .filter(|case| filter.as_ref().is_none_or(|word| case.name.contains(word)))
     {
         let (peak, code, took) = measure(case).await;
         let speed =
             (case.connections * case.bytes_each) as f64 / f64::from(1 << 20) / took.as_secs_f64();
         println!(
-            "{:45} {:11} peak {:3} MiB, of which code {:2} MiB {speed:6.0} MiB/s",
+            "{:45} {:11} peak {:3} MB, of which code {:2} MB {speed:6.0} MiB/s",
             case.name,
             case.protocols,
-            peak >> 20,
-            code >> 20
+            peak.div_ceil(1_000_000),
+            code.div_ceil(1_000_000)
         );
         if case.held_to_target && peak >= TARGET_BYTES {
             outcome = ExitCode::FAILURE;
         }
     }
     outcome
-}
-
-async fn serve(dir: &Path, port: &str, policy: &str) -> ! {
-    let mut config = Config::new("bench", rig::parse_policy(policy), dir.join("audit"));
-    config.env.insert(
-        "SSL_CERT_FILE".into(),
-        dir.join("roots.pem").display().to_string(),
-    );
-    config
-        .add_hosts
-        .push(format!("api.test:127.0.0.1:{port}").parse().unwrap());
-    config.limits.connect = Duration::from_mins(5);
-    let proxy = Proxy::new(config).await.unwrap();
-    let listener = UnixListener::bind(dir.join("socket")).unwrap();
-    std::fs::write(dir.join("ca.pem"), proxy.ca_pem()).unwrap();
-    println!();
-    loop {
-        let (stream, _) = listener.accept().await.unwrap();
-        let proxy = proxy.clone();
-        tokio::spawn(async move { proxy.serve("api.test", 443, stream).await });
-    }
 }
 
 /// The proxy's peak resident size and the part of it that is code, in bytes, and the time that the transfers took.
@@ -157,26 +133,18 @@ async fn measure(case: &'static Case) -> (u64, u64, Duration) {
         });
         Response::new(body)
     });
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::write(dir.path().join("roots.pem"), WORLD_CA.pem()).unwrap();
-    let mut proxy = tokio::process::Command::new(std::env::current_exe().unwrap())
-        .arg("proxy")
-        .arg(dir.path())
-        .args([&mock.port.to_string(), case.policy])
-        .stdout(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()
-        .unwrap();
-    proxy.stdout.as_mut().unwrap().read_u8().await.unwrap();
-    let ca = std::fs::read_to_string(dir.path().join("ca.pem")).unwrap();
+    let proxy = Alone::start(&mock, case.policy).await;
 
     let all_open = Arc::new(Barrier::new(case.connections + 1));
     let mut downloads = JoinSet::new();
     for _ in 0..case.connections {
-        let stream = UnixStream::connect(dir.path().join("socket"))
-            .await
-            .unwrap();
-        downloads.spawn(download(case, stream, ca.clone(), Arc::clone(&all_open)));
+        let stream = proxy.dial().await;
+        downloads.spawn(download(
+            case,
+            stream,
+            proxy.ca.clone(),
+            Arc::clone(&all_open),
+        ));
     }
     all_open.wait().await;
     tokio::time::sleep(STALL).await;
@@ -185,7 +153,8 @@ async fn measure(case: &'static Case) -> (u64, u64, Duration) {
     downloads.join_all().await;
     let took = started.elapsed();
 
-    let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.id().unwrap())).unwrap();
+    let status =
+        std::fs::read_to_string(format!("/proc/{}/status", proxy.process.id().unwrap())).unwrap();
     let bytes = |field| {
         let size = status
             .lines()

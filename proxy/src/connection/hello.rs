@@ -40,6 +40,8 @@ pub(super) async fn sniff(mut stream: BoxStream) -> (Hello, BoxStream) {
         Ok(_) => Hello::Other,
         Err(_) => Hello::Nothing,
     };
+    // These stay for as long as the connection does.
+    seen.shrink_to_fit();
     (hello, replay(seen, stream))
 }
 

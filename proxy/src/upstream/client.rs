@@ -17,8 +17,9 @@ use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::{self, connect::Connected};
 use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::io::{AsyncRead, ReadBuf};
+use tokio::io::{AsyncRead, BufReader, ReadBuf};
 
+use super::records::{Frugal, by_record};
 use super::{Dialer, Reach};
 use crate::BoxFuture;
 use crate::buffers::Buffers;
@@ -30,6 +31,7 @@ use crate::target::Target;
 
 /// A connection's window is several streams' worth, so one stalled response stalls no other.
 const WINDOWS_PER_CONNECTION: u32 = 8;
+const READ_AHEAD_BYTES: usize = 128 << 10;
 const IDLE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,9 +166,14 @@ impl Route {
                 } else {
                     &[ALPN_HTTP1]
                 };
-                let stream = dialer.tls(target, reach, offer).await?;
+                let is_small = self.piece == Buffers::SMALL.piece;
+                let adapt = if is_small { by_record } else { read_ahead };
+                let stream = dialer.tls(target, reach, offer, adapt).await?;
                 http2 = stream.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2);
-                Box::new(stream)
+                match is_small {
+                    true => Box::new(Frugal(stream)),
+                    false => Box::new(stream),
+                }
             }
         };
         Ok(Link {
@@ -176,6 +183,11 @@ impl Route {
             piece: self.piece,
         })
     }
+}
+
+/// rustls reads 4 KiB at a time, which would be four system calls for a record.
+fn read_ahead(stream: BoxStream) -> BoxStream {
+    Box::new(BufReader::with_capacity(READ_AHEAD_BYTES, stream))
 }
 
 #[derive(Clone)]

@@ -119,17 +119,18 @@ impl Dialer {
         .await
     }
 
-    /// Connects and verifies the server, offering `protocols` by ALPN.
+    /// Connects and verifies the server, offering `protocols` by ALPN. `adapt` goes beneath TLS.
     pub(super) async fn tls(
         &self,
         target: &Target,
         reach: Reach,
         protocols: &[&[u8]],
+        adapt: fn(BoxStream) -> BoxStream,
     ) -> Result<TlsStream<BoxStream>, Refusal> {
         let name = target
             .server_name()
             .map_err(|error| Refusal::bad_gateway(error.to_string()))?;
-        let stream = self.for_tls(target, reach).await?;
+        let stream = adapt(self.for_tls(target, reach).await?);
         self.in_time(
             "the TLS handshake",
             self.trust.handshake(name, protocols, stream),

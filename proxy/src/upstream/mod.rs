@@ -4,6 +4,7 @@ mod address;
 mod client;
 mod dial;
 mod meter;
+mod records;
 mod relay;
 mod trust;
 
