@@ -44,6 +44,7 @@ pub(crate) struct Options {
     pub user: Option<String>,
     pub vmm: Vmm,
     pub no_jail: bool,
+    pub no_template: bool,
     pub files: workspace::Options,
     pub network: egress::Options,
     pub recipe: crate::recipe::Options,
@@ -159,6 +160,13 @@ impl Builder {
     /// Whether the machine process is jailed, as it is by default.
     pub fn jail(mut self, jail: bool) -> Self {
         self.launch.options.no_jail = !jail;
+        self
+    }
+
+    /// Whether the guest may start from a template, as it does by default on KVM. Guests of one
+    /// template share the pages of memory that none of them has changed.
+    pub fn template(mut self, template: bool) -> Self {
+        self.launch.options.no_template = !template;
         self
     }
 

@@ -1,8 +1,11 @@
 //! The part of booting that is the same in every guest, and the end of it.
 
 use std::fs;
+use std::io::Write;
 
 use anyhow::{Context, Result};
+use rustix::io::Errno;
+use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
 
@@ -20,6 +23,21 @@ pub fn to_ready_point() -> Result<()> {
     };
     setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")?;
     net::start()
+}
+
+/// Makes every later random byte depend on `seed`. A new generation ID does that too, but in the
+/// background, and so perhaps only after the first program has started.
+#[expect(unsafe_code, reason = "no crate wraps this request")]
+pub fn reseed(seed: &[u8]) -> Result<()> {
+    const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 7);
+    let mut pool = fs::File::create("/dev/urandom").context("open the random pool")?;
+    pool.write_all(seed).context("add to the random pool")?;
+    // SAFETY: this request takes no argument.
+    match unsafe { ioctl(&pool, NoArg::<RNDRESEEDCRNG>::new()) } {
+        // A generator that has not started yet will start from the pool.
+        Ok(()) | Err(Errno::NODATA) => Ok(()),
+        Err(error) => Err(error).context("reseed the random generator"),
+    }
 }
 
 /// Switches the machine off.

@@ -1,16 +1,13 @@
-//! Files that the agent writes into the root, and events that it raises for shared ones.
+//! Files that the agent writes into the root.
 
 use std::ffi::OsString;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use belljar_protocol::{GuestFile, TOUCH_MTIME};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
-use rustix::io::Errno;
+use belljar_protocol::GuestFile;
 
 use crate::users::User;
 use crate::{mounts, net};
@@ -104,34 +101,5 @@ pub fn configure_git() -> Result<()> {
         Ok(())
     } else {
         replace(PATH, format!("{SETTINGS}{config}"))
-    }
-}
-
-/// Fires the guest's watchers of each path, by setting a time that the file server swallows.
-pub fn touch(paths: &[OsString]) {
-    /// Longer than the kernel remembers that a name does not exist.
-    const NEGATIVE_ENTRY: Duration = Duration::from_millis(1100);
-    let (tv_sec, tv_nsec) = TOUCH_MTIME;
-    let times = Timestamps {
-        last_access: Timespec {
-            tv_sec: 0,
-            tv_nsec: UTIME_OMIT,
-        },
-        last_modification: Timespec { tv_sec, tv_nsec },
-    };
-    let is_unknown = move |path: &OsString| {
-        rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW) == Err(Errno::NOENT)
-    };
-    let mut unknown: Vec<OsString> = paths
-        .iter()
-        .filter(|path| is_unknown(path))
-        .cloned()
-        .collect();
-    if !unknown.is_empty() {
-        // What is still unknown then has gone again on the host.
-        let _ = crate::spawn(move || {
-            std::thread::sleep(NEGATIVE_ENTRY);
-            unknown.retain(is_unknown);
-        });
     }
 }

@@ -8,6 +8,7 @@ mod copy;
 mod desktop;
 mod disks;
 mod docker;
+mod edits;
 mod files;
 mod host;
 mod java;

@@ -4,11 +4,14 @@ mod relay;
 
 use std::ffi::CStr;
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use belljar_protocol::{Mount, SHARES_TAG};
+use rustix::fs::{Mode, OFlags};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
 pub use self::relay::settle;
@@ -105,6 +108,10 @@ fn disk(read_only: bool) -> Result<PathBuf> {
         if fs::read_to_string(format!("/sys/block/{name}/ro"))
             .is_ok_and(|flag| (flag.trim() == "1") == read_only)
         {
+            // A template's disks are empty, until the kernel has heard of this sandbox's.
+            while fs::read_to_string(format!("/sys/block/{name}/size"))?.trim() == "0" {
+                std::thread::sleep(Duration::from_micros(200));
+            }
             return Ok(Path::new("/dev").join(name));
         }
     }
@@ -118,8 +125,9 @@ fn has_virtio_fs() -> Result<bool> {
     }))
 }
 
-/// Puts each share in its place, owned by `user`.
-pub fn shares(mounts: &[Mount], user: &User) -> Result<()> {
+/// Puts each share in its place, owned by `user`. Returns the root that they all have, which no
+/// path leads to any more.
+pub fn shares(mounts: &[Mount], user: &User) -> Result<OwnedFd> {
     if has_virtio_fs()? {
         attach(SHARES_TAG, SHARES, "virtiofs", DATA_ONLY, c"")?;
     } else {
@@ -132,7 +140,9 @@ pub fn shares(mounts: &[Mount], user: &User) -> Result<()> {
         bind(&Path::new(SHARES).join(&share.name), target, share.readonly)
             .with_context(|| format!("mount a share on {}", target.display()))?;
     }
-    mount::unmount(SHARES, UnmountFlags::DETACH).context("detach the root of the shares")
+    let root = rustix::fs::open(SHARES, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    mount::unmount(SHARES, UnmountFlags::DETACH).context("detach the root of the shares")?;
+    Ok(root)
 }
 
 /// Where a share goes. The directories that lead to one in the home become the user's.

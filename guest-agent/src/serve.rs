@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{BufReader, Write};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -15,7 +16,7 @@ use crate::docker::Engine;
 use crate::layer::{self, Baseline};
 use crate::process::Processes;
 use crate::users::User;
-use crate::{boot, copy, files, host, modules, mounts, net, trust};
+use crate::{boot, copy, edits, files, host, modules, mounts, net, trust};
 
 /// A smaller lag is only the time that the host's message took to arrive.
 const CLOCK_SLACK: Duration = Duration::from_millis(500);
@@ -101,12 +102,15 @@ struct Sandbox {
     user: String,
     env: Vec<(OsString, OsString)>,
     processes: Arc<Processes>,
+    /// The root of the file system that has them all.
+    shares: OwnedFd,
     /// Only a build step has one.
     baseline: Option<Baseline>,
 }
 
 impl Sandbox {
     fn set_up(setup: Setup) -> Result<Self> {
+        boot::reseed(&setup.seed)?;
         set_clock(setup.clock)?;
         let disks = Disks::hold()?;
         mounts::switch_root()?;
@@ -124,7 +128,7 @@ impl Sandbox {
             .then(|| Engine::prepare(&disks, &setup.ca_pem, &setup.env))
             .transpose()?;
         trust::install(&setup.ca_pem, &setup.env)?;
-        mounts::shares(&setup.mounts, &user)?;
+        let shares = mounts::shares(&setup.mounts, &user)?;
         setup
             .files
             .iter()
@@ -139,6 +143,7 @@ impl Sandbox {
             user: setup.user,
             env: setup.env,
             processes,
+            shares,
             baseline: baseline.transpose()?,
         })
     }
@@ -155,7 +160,8 @@ impl Sandbox {
             Request::Resize(process, size) => self.processes.resize(process, size)?,
             Request::Clock(now) if now > SystemTime::now() + CLOCK_SLACK => set_clock(now)?,
             Request::Clock(_) => {}
-            Request::Touch(paths) => files::touch(&paths),
+            Request::Touch(paths) => edits::touch(&paths),
+            Request::ForgetNames => edits::forget_names(&self.shares)?,
             Request::Connect { port, stream } => net::ports::connect(port, stream)?,
             Request::Listen(id, address) => net::ports::listen(id, &address)?,
             Request::CopyIn {

@@ -102,6 +102,8 @@ pub enum Forbidden {
     AddHost,
     /// `--host-port`
     HostPorts,
+    /// Starting from a template. Every guest boots instead.
+    Templates,
 }
 
 crate::syntax::keywords!(Forbidden, "something that can be forbidden", {
@@ -111,4 +113,5 @@ crate::syntax::keywords!(Forbidden, "something that can be forbidden", {
     Emulation => "emulation",
     AddHost => "add-host",
     HostPorts => "host-ports",
+    Templates => "templates",
 });

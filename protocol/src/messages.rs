@@ -54,8 +54,10 @@ pub enum Request {
     Resize(Id, WindowSize),
     /// Moves the clock forward to this time, if it has fallen behind.
     Clock(SystemTime),
-    /// Raises file events for paths that changed on the host.
+    /// Looks up again the paths that changed on the host, and raises file events for them.
     Touch(Vec<OsString>),
+    /// Drops what is cached of every name in the shares, since the host has lost count of its edits.
+    ForgetNames,
     /// Joins a stream to a port on the guest's loopback.
     Connect {
         /// The port.
@@ -95,6 +97,8 @@ pub enum Request {
 /// All that makes one sandbox differ from another.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
+    /// Random bytes, which part this guest's generator from those of its template's other guests.
+    pub seed: [u8; 32],
     /// The host's time.
     pub clock: SystemTime,
     /// The guest's host name.

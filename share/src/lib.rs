@@ -23,7 +23,7 @@ pub use held::{
     Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Passed, Patch,
     Pending, Summary,
 };
-pub use host::Host;
+pub use host::{Edits, Host};
 pub use prepare::prepare;
 pub use server::{Grant, SYSCALLS, Server, TOUCH_MTIME};
 pub use spec::{Mount, Spec, Volume};

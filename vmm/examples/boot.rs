@@ -30,6 +30,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         socket_dir: state.path().join("sockets"),
         files,
         jail: true,
+        templates: None,
     })?;
     let exit = machine.wait();
     print!("{}", machine.console());

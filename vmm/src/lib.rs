@@ -23,6 +23,6 @@ pub use error::Error;
 pub use event::Event;
 pub use exit::Exit;
 pub use jail::probe_jail;
-pub use machine::{Machine, launch};
+pub use machine::{Machine, Origin, launch};
 pub use process::child::init;
-pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, check_resources};
+pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, Templates, check_resources};

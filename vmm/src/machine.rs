@@ -3,7 +3,7 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::backend::Guest;
 use crate::devices::{DevicePlan, FilesPlan};
@@ -41,10 +41,19 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
         files: FilesPlan::new(spec.files),
         relays_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
     };
-    let roles = spec.backend.launcher().roles(guest, devices)?;
+    let launcher = spec.backend.launcher();
+    let resume = |templates| launcher.resume(&guest, &devices, spec.jail, templates);
+    let resumed = spec.templates.as_ref().map_or(Ok(None), resume);
+    let boot = || Monitor::start(launcher.roles(guest, devices)?, spec.jail);
+    let (monitor, origin) = match resumed {
+        Ok(Some((monitor, template))) => (monitor, Origin::Template(template)),
+        Ok(None) => (boot()?, Origin::Cold),
+        Err(error) => (boot()?, Origin::ColdAfter(error)),
+    };
     Ok(Machine {
-        monitor: Monitor::start(roles, spec.jail)?,
+        monitor,
         events,
+        origin,
     })
 }
 
@@ -57,13 +66,30 @@ fn open(what: &'static str, path: &Path, write: bool) -> Result<File, Error> {
     })
 }
 
+/// How a guest was started.
+#[derive(Debug)]
+pub enum Origin {
+    /// It booted.
+    Cold,
+    /// It booted, because a template could not be made or used.
+    ColdAfter(Error),
+    /// It went on from the template in this directory, which is made again if it is removed.
+    Template(PathBuf),
+}
+
 /// A running machine. Dropping it kills and reaps its processes, and they die with this one.
 pub struct Machine {
     monitor: Monitor,
     events: UnixStream,
+    origin: Origin,
 }
 
 impl Machine {
+    /// How its guest was started.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
     /// Waits for the next thing that happens. Returns `None` once the machine has ended.
     pub fn next_event(&self) -> io::Result<Option<Event>> {
         Event::receive(&self.events)

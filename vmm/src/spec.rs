@@ -1,6 +1,7 @@
 //! What to launch.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::backend::Backend;
 use crate::error::Error;
@@ -38,6 +39,20 @@ pub struct Spec {
     pub files: belljar_share::Handoff,
     /// Whether to jail the machine's processes, and fail if that cannot be done.
     pub jail: bool,
+    /// Lets a back end that has templates start the guest from one.
+    pub templates: Option<Templates>,
+}
+
+/// Where guests that were stopped at their ready point are kept.
+///
+/// The guest must reach that point without an answer from any device, and then connect to the host.
+/// Its disks may appear empty until a moment after that.
+#[derive(Debug)]
+pub struct Templates {
+    /// A directory that holds nothing else, and that no guest can reach. It is made if need be.
+    pub dir: PathBuf,
+    /// How long the guest of a new template has to become ready.
+    pub patience: Duration,
 }
 
 /// Refuses sizes that no machine can have, so that a caller can do so before any slow work.

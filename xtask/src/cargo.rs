@@ -39,12 +39,12 @@ pub fn check(command: &mut Command) -> Result<()> {
 pub struct Built(Vec<Value>);
 
 impl Built {
-    /// The program of the target with this name: a binary, or an integration test.
+    /// The program of the target with this name: a binary, an example, a benchmark or a test.
     pub fn program(&self, name: &str) -> Result<PathBuf> {
         let is_it = |message: &&Value| {
             let target = &message["target"];
             target["name"] == name
-                && (target["kind"][0] == "test" || message["profile"]["test"] == false)
+                && (target["kind"][0] != "bin" || message["profile"]["test"] == false)
         };
         let path = self
             .0

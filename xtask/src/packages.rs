@@ -50,7 +50,7 @@ pub fn for_slow_tests() -> Result<()> {
     install(FOR_SLOW_TESTS)
 }
 
-fn install(packages: &[&str]) -> Result<()> {
+pub fn install(packages: &[&str]) -> Result<()> {
     let mut query = Command::new("dpkg-query");
     query
         .args(["--show", "--showformat=${db:Status-Status} ${Package}\n"])

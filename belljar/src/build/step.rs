@@ -83,6 +83,7 @@ impl Workshop {
             workspace: launch.options.workspace.clone(),
             vmm: launch.options.vmm,
             no_jail: launch.options.no_jail,
+            no_template: launch.options.no_template,
             network: launch.options.network.for_step(),
             ..Options::default()
         };

@@ -78,6 +78,9 @@ pub struct MachineFlags {
     /// Do not confine the machine process, on a host that has no Landlock
     #[arg(long)]
     no_jail: bool,
+    /// Boot the guest, and share no memory with others that start from a template
+    #[arg(long)]
+    no_template: bool,
 }
 
 impl SandboxOptions {
@@ -141,7 +144,8 @@ impl MachineFlags {
     /// Applies the flags that are not.
     pub fn apply(&self, builder: Builder) -> Builder {
         let kernel = self.kernel.clone().unwrap_or_default();
-        builder.vmm(self.vmm).jail(!self.no_jail).kernel(kernel)
+        let builder = builder.vmm(self.vmm).kernel(kernel);
+        builder.jail(!self.no_jail).template(!self.no_template)
     }
 }
 

@@ -12,13 +12,15 @@ use std::time::{Duration, SystemTime};
 use belljar_images::Store;
 use belljar_policy::{Forbidden, Policy, Span};
 use belljar_protocol::{Request, Setup};
+use belljar_vmm::Templates;
+use rustix::io::retry_on_intr;
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use self::assets::Boot;
 pub use self::machine::Vmm;
 pub(crate) use self::machine::least_defaults;
 use crate::builder::{Launch, Options};
 use crate::egress::Egress;
-use crate::guest::Guest;
 use crate::process::Defaults;
 use crate::sandbox::Parts;
 use crate::state::{OwnedDir, Record};
@@ -28,6 +30,8 @@ use crate::{Builder, Dirs, Error, Name, Quiet, Reporter, Result, Sandbox, recipe
 /// How long a guest has to become ready, and then again to set itself up.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 const BOOT_TIMEOUT_VARIABLE: &str = "BELLJAR_BOOT_TIMEOUT";
+/// A directory in the cache.
+const TEMPLATES: &str = "templates";
 
 /// What the parts of a starting sandbox are told about it.
 pub(crate) struct Context<'a> {
@@ -111,21 +115,23 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
     recipe::announce(options, &*reporter);
     reporter.reached("proxy and shares ready");
 
-    let machine =
-        belljar_vmm::launch(plan.spec(&boot, boot.initramfs(&store)?, dir.disk(), files))?;
-    reporter.reached("machine launched");
-    let agents_files = recipe::guest_files(&context, &egress.guest_env());
-    let guest = Guest::ready(
-        machine,
-        egress.handler(),
-        Arc::clone(&reporter),
-        boot_timeout,
-    )
-    .await?;
+    let templates = Templates {
+        dir: dirs.cache.join(TEMPLATES),
+        patience: boot_timeout,
+    };
+    let spec = plan.spec(&boot, boot.initramfs(&store)?, dir.disk(), files, templates);
+    // The first to be polled starts the machine, and the second works while that boots.
+    let (guest, agents_files) = tokio::join!(
+        biased;
+        machine::launch(spec, egress.handler(), &reporter, boot_timeout),
+        async { recipe::guest_files(&context, &egress.guest_env()) },
+    );
+    let guest = guest?;
     reporter.reached("guest ready");
 
     let image = &boot.image.config;
     let setup = Setup {
+        seed: seed()?,
         clock: SystemTime::now(),
         hostname: dir.name().to_string(),
         user: options
@@ -198,6 +204,14 @@ pub(crate) fn permit(policy: &Policy, what: Forbidden, shown: &'static str) -> R
         Some(origin) => Err(Error::Forbidden(shown, origin.to_string())),
         None => Ok(()),
     }
+}
+
+fn seed() -> Result<[u8; 32]> {
+    let mut seed = [0; 32];
+    // A request of this size is never cut short.
+    retry_on_intr(|| getrandom(&mut seed, GetRandomFlags::empty()))
+        .map_err(Error::io("draw random bytes"))?;
+    Ok(seed)
 }
 
 fn boot_timeout() -> Result<Duration> {

@@ -1,14 +1,14 @@
 //! A sandbox's shares: the workspace and any volumes, and the changes that it holds back.
 
+mod edits;
 mod exposure;
 mod leftovers;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_policy::Forbidden;
-use belljar_protocol::{Mount, Request};
+use belljar_protocol::Mount;
 pub use belljar_share::{
     Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind, Patch,
     Pending, Summary, Volume,
@@ -16,7 +16,6 @@ pub use belljar_share::{
 use belljar_share::{Handoff, Host, Spec};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 pub(crate) use self::exposure::was_ever_shared;
@@ -30,11 +29,6 @@ const HELD: &str = "held";
 const LOCAL: &str = "local";
 /// Stands for the home of the guest's user in a volume's target, which has to be absolute.
 pub(crate) const GUEST_HOME: &str = "/~";
-
-/// Batches of the host's edits that wait for the guest. One that falls further behind misses some.
-const QUEUED_EDITS: usize = 64;
-/// With the longest paths, this many still fit in one message.
-const TOUCHES_PER_CALL: usize = 512;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -165,19 +159,7 @@ impl Workspace {
     /// Starts what runs beside a guest that has been set up, in a sandbox that is there to stay.
     pub fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) {
         self.leftovers.confirm(&*self.reporter);
-        let (sender, mut edits) = mpsc::channel::<Vec<PathBuf>>(QUEUED_EDITS);
-        self.host
-            .on_change(move |paths| drop(sender.try_send(paths)));
-        let guest = guest.clone();
-        tasks.spawn(async move {
-            while let Some(paths) = edits.recv().await {
-                for some in paths.chunks(TOUCHES_PER_CALL) {
-                    let touch = Request::Touch(some.iter().map(OsString::from).collect());
-                    // That fails only once the guest has ended, which is reported elsewhere.
-                    let _ = guest.call(touch).await;
-                }
-            }
-        });
+        tasks.spawn(edits::pass_on(&self.host, guest.clone()));
     }
 
     /// Called once the machine has gone. The command's exit code stands, whatever happens here.

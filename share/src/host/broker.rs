@@ -37,6 +37,8 @@ pub(super) enum Call {
     Change(Target, Change),
     /// Comes with the descriptor of a file that has no name in any view.
     ChangeOpen(Change),
+    /// Succeeds if every change in this directory will be reported.
+    Vouch(Target),
     /// The guest now knows this directory. It has no answer.
     Watch {
         view: usize,
@@ -85,11 +87,11 @@ impl Change {
 /// A file, in terms that mean the same in both processes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Target {
-    view: usize,
+    pub(super) view: usize,
     layer: Layer,
     #[serde(with = "raw_path")]
-    path: PathBuf,
-    ino: u64,
+    pub(super) path: PathBuf,
+    pub(super) ino: u64,
 }
 
 impl Target {
@@ -172,6 +174,11 @@ impl Broker {
 
     pub(crate) fn change_open(&self, file: &File, how: Change) -> io::Result<()> {
         self.call(&Call::ChangeOpen(how), &[file.as_fd()])?;
+        self.result()
+    }
+
+    pub(crate) fn vouch(&self, dir: Target) -> io::Result<()> {
+        self.call(&Call::Vouch(dir), &[])?;
         self.result()
     }
 

@@ -6,7 +6,6 @@ mod watch;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
@@ -17,6 +16,7 @@ use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 
 use self::broker::Call;
 pub(crate) use self::broker::{Broker, Change, Target};
+pub use self::watch::Edits;
 pub(crate) use self::watch::echo;
 use self::watch::{Listener, Watcher};
 use crate::Mount;
@@ -70,11 +70,11 @@ impl Host {
         &self.mounts
     }
 
-    /// Has `listener` called with the guest's paths of files that the host changes. The guest
-    /// is to set their modification time to [`TOUCH_MTIME`](crate::TOUCH_MTIME).
+    /// Has `listener` called with what the host changes. The guest trusts what it knows of most
+    /// files for minutes, so none of it may be dropped.
     ///
     /// The listener must not wait for the guest. Only the first one counts.
-    pub fn on_change(&self, listener: impl Fn(Vec<PathBuf>) + Send + Sync + 'static) {
+    pub fn on_change(&self, listener: impl Fn(Edits) + Send + Sync + 'static) {
         let _ = self.listener.set(Box::new(listener));
     }
 }
@@ -120,7 +120,8 @@ fn serve(
         }
         if called {
             match broker::receive(socket) {
-                Some((Call::Watch { view, dir }, _)) => watcher.add(views, view, dir),
+                Some((Call::Watch { view, dir }, _)) => drop(watcher.add(views, view, dir)),
+                Some((Call::Vouch(dir), _)) => broker::answer(socket, &watcher.vouch(views, dir)),
                 Some((Call::Change(target, how), _)) => {
                     broker::answer(socket, &target.open(views).and_then(|file| how.make(&file)));
                 }

@@ -3,10 +3,10 @@
 //! inotify also reports what the server writes for the guest, whose watchers have fired already.
 //! So the server sends an echo of each path that it changes, and those events are dropped.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Read;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -15,10 +15,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use belljar_policy::paths::{Disposition, Kind};
+use rustix::fs::FsWord;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
 
+use super::Target;
 use crate::config::ShareConfig;
-use crate::disk::{kind_of, parent};
+use crate::disk::{fail, kind_of, parent};
 use crate::git::path_of;
 use crate::view::View;
 
@@ -31,7 +34,30 @@ const MAX_ECHOES: usize = 65_536;
 /// How long a removal by the guest explains an event.
 const ECHO_NANOS: i64 = 2_000_000_000;
 
-pub(super) type Listener = Box<dyn Fn(Vec<PathBuf>) + Send + Sync>;
+/// File systems that only this kernel changes, by their `f_type`: ext2 to ext4, XFS, Btrfs, tmpfs,
+/// overlayfs, F2FS, ZFS and bcachefs. Nothing reports another machine's change to a network's.
+const LOCAL_FILE_SYSTEMS: [FsWord; 8] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0x0102_1994,
+    0x794c_7630,
+    0xf2f5_2010,
+    0x2fc1_2fc1,
+    0xca45_1a4e,
+];
+
+/// What the host has changed.
+#[derive(Debug, Default)]
+pub struct Edits {
+    /// The guest's paths. It is to look each up again, and then to set its modification time to
+    /// [`TOUCH_MTIME`](crate::TOUCH_MTIME).
+    pub paths: Vec<PathBuf>,
+    /// Whether more may have changed, so that the guest must forget every name that it has cached.
+    pub is_partial: bool,
+}
+
+pub(super) type Listener = Box<dyn Fn(Edits) + Send + Sync>;
 
 fn key(view: usize, path: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -58,7 +84,9 @@ pub(super) struct Watcher {
     watched: HashMap<i32, (usize, PathBuf)>,
     echo_pipe: File,
     echoes: HashMap<u64, i64>,
-    pending: BTreeSet<(usize, PathBuf)>,
+    /// Each path that had an event, and whether a directory was moved to or from it.
+    pending: BTreeMap<(usize, PathBuf), bool>,
+    overflowed: bool,
     due: Option<Instant>,
 }
 
@@ -75,7 +103,8 @@ impl Watcher {
             watched: HashMap::new(),
             echo_pipe,
             echoes: HashMap::new(),
-            pending: BTreeSet::new(),
+            pending: BTreeMap::new(),
+            overflowed: false,
             due: None,
         }
     }
@@ -91,10 +120,10 @@ impl Watcher {
         Some(due.saturating_duration_since(Instant::now()))
     }
 
-    pub(super) fn add(&mut self, views: &[View], view: usize, dir: PathBuf) {
-        let (Some(inotify), Some(opened)) = (&self.inotify, views.get(view)) else {
-            return;
-        };
+    /// Reports the changes in a directory under this path from now on, and returns it, open.
+    pub(super) fn add(&mut self, views: &[View], view: usize, dir: PathBuf) -> io::Result<File> {
+        let inotify = self.inotify.as_ref().ok_or(Errno::MFILE)?;
+        let host = &views.get(view).ok_or(Errno::INVAL)?.host;
         let events = WatchFlags::MODIFY
             | WatchFlags::ATTRIB
             | WatchFlags::CREATE
@@ -102,11 +131,44 @@ impl Watcher {
             | WatchFlags::MOVE
             | WatchFlags::ONLYDIR
             | WatchFlags::EXCL_UNLINK;
-        if self.watched.len() < MAX_WATCHES
-            && let Ok((_open, name)) = opened.host.pin(&dir)
-            && let Ok(watch) = inotify::add_watch(inotify, name, events)
-        {
-            self.watched.insert(watch, (view, dir));
+        let (open, name) = host.pin(&dir)?;
+        let watch = inotify::add_watch(inotify, name, events)?;
+        let is_full = self.watched.len() >= MAX_WATCHES;
+        match self.watched.get(&watch).cloned() {
+            None if is_full => {
+                inotify::remove_watch(inotify, watch)?;
+                return fail(Errno::NOSPC);
+            }
+            None => drop(self.watched.insert(watch, (view, dir))),
+            Some((known_view, _)) if known_view != view => return fail(Errno::EXIST),
+            Some((_, known)) if known == dir => {}
+            Some((_, known)) => {
+                // One watch has one path, and a mount can give a directory two.
+                let ino = open.metadata()?.ino();
+                if host.stat(&known)?.is_some_and(|other| other.ino() == ino) {
+                    return fail(Errno::EXIST);
+                }
+                self.follow_move(view, &known, &dir);
+            }
+        }
+        Ok(open)
+    }
+
+    fn follow_move(&mut self, view: usize, from: &Path, to: &Path) {
+        for (_, path) in self.watched.values_mut().filter(|(of, _)| *of == view) {
+            if let Ok(inner) = path.strip_prefix(from) {
+                *path = to.iter().chain(inner).collect();
+            }
+        }
+    }
+
+    /// Succeeds if this very directory is watched, and no change to it can pass inotify by.
+    pub(super) fn vouch(&mut self, views: &[View], dir: Target) -> io::Result<()> {
+        let open = self.add(views, dir.view, dir.path)?;
+        let kind = rustix::fs::fstatfs(&open)?.f_type;
+        match open.metadata()?.ino() == dir.ino && LOCAL_FILE_SYSTEMS.contains(&kind) {
+            true => Ok(()),
+            false => fail(Errno::NOTSUP),
         }
     }
 
@@ -116,18 +178,22 @@ impl Watcher {
         };
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
-        while self.pending.len() < MAX_PENDING
-            && let Ok(event) = reader.next()
-        {
+        // Whatever has been read into the buffer must be taken from it, or it is lost.
+        while let Ok(event) = reader.next() {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                self.pending.extend(self.watched.values().cloned());
+                self.overflowed = true;
+                for dir in self.watched.values() {
+                    self.pending.entry(dir.clone()).or_default();
+                }
             } else if event.events().contains(ReadFlags::IGNORED) {
                 self.watched.remove(&event.wd());
             } else if let (Some((view, dir)), Some(name)) =
                 (self.watched.get(&event.wd()), event.file_name())
             {
                 let path = dir.join(path_of(name.to_bytes()));
-                self.pending.insert((*view, path));
+                let moves = ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO;
+                *self.pending.entry((*view, path)).or_default() |=
+                    event.events().contains(ReadFlags::ISDIR) && event.events().intersects(moves);
             }
             // One buffer at a time, so that a busy directory cannot keep the broker waiting.
             if reader.is_buffer_empty() {
@@ -160,43 +226,66 @@ impl Watcher {
         }
         self.due = None;
         self.read_echoes();
-        let mut touched = BTreeSet::new();
-        for (index, path) in std::mem::take(&mut self.pending) {
-            let Some(path) = views
-                .get(index)
-                .and_then(|v| self.to_touch(index, v, &path))
-            else {
+        let (mut touched, mut is_partial) = (BTreeSet::new(), std::mem::take(&mut self.overflowed));
+        for ((index, path), is_moved_dir) in std::mem::take(&mut self.pending) {
+            let Some(view) = views.get(index) else {
                 continue;
             };
-            let places = self.places.iter().filter(|(s, _)| s.view == Some(index));
-            touched.extend(places.filter_map(|(share, target)| {
-                let inner = path.strip_prefix(&share.prefix).ok()?;
-                Some(target.iter().chain(inner).collect::<PathBuf>())
-            }));
+            let Ok(meta) = view.host.stat(&path) else {
+                is_partial = true;
+                continue;
+            };
+            // The guest must not even learn a hidden name. One that is gone may have been either kind.
+            let kinds = meta
+                .as_ref()
+                .map_or([Kind::Directory, Kind::File], |meta| [kind_of(meta); 2]);
+            let [as_dir, as_file] =
+                kinds.map(|kind| view.disposition(&path, kind) == Disposition::Hide);
+            if as_file || self.is_echo(index, &path, meta.as_ref()) {
+                continue;
+            }
+            // What is in a moved directory, and a file's other links, have changed without an event.
+            is_partial |=
+                is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
+            if as_dir {
+                // If it was a file, the guest may know it.
+                is_partial = true;
+                continue;
+            }
+            touched.extend(self.in_guest(index, &path));
+            if meta.is_none() {
+                touched.extend(self.in_guest(index, parent(&path)));
+            }
         }
-        if let Some(listener) = self.listener.get().filter(|_| !touched.is_empty()) {
-            listener(touched.into_iter().collect());
+        if let Some(listener) = self
+            .listener
+            .get()
+            .filter(|_| is_partial || !touched.is_empty())
+        {
+            let paths = touched.into_iter().collect();
+            listener(Edits { paths, is_partial });
         }
     }
 
-    /// What the guest should touch for an event at `path`: that, or its directory if it is gone.
-    fn to_touch<'a>(&self, index: usize, view: &View, path: &'a Path) -> Option<&'a Path> {
-        let meta = view.host.stat(path).ok()?;
-        // The guest must not even learn a hidden name.
-        let kind = meta.as_ref().map_or(Kind::Directory, kind_of);
-        if view.disposition(path, kind) == Disposition::Hide {
-            return None;
-        }
-        let changed = meta
-            .as_ref()
-            .map_or(now().saturating_sub(ECHO_NANOS), |meta| {
-                let seconds = meta.ctime().saturating_mul(1_000_000_000);
-                seconds.saturating_add(meta.ctime_nsec())
-            });
-        let echoed = self.echoes.get(&key(index, path));
-        if echoed.is_some_and(|&time| time >= changed) {
-            return None;
-        }
-        Some(if meta.is_some() { path } else { parent(path) })
+    fn in_guest(&self, view: usize, path: &Path) -> impl Iterator<Item = PathBuf> {
+        let places = self
+            .places
+            .iter()
+            .filter(move |(s, _)| s.view == Some(view));
+        places.filter_map(move |(share, target)| {
+            let inner = path.strip_prefix(&share.prefix).ok()?;
+            Some(target.iter().chain(inner).collect())
+        })
+    }
+
+    /// Whether the guest itself made the last change at `path`, where `meta` is now.
+    fn is_echo(&self, view: usize, path: &Path, meta: Option<&Metadata>) -> bool {
+        let changed = meta.map_or(now().saturating_sub(ECHO_NANOS), |meta| {
+            let seconds = meta.ctime().saturating_mul(1_000_000_000);
+            seconds.saturating_add(meta.ctime_nsec())
+        });
+        self.echoes
+            .get(&key(view, path))
+            .is_some_and(|&time| time >= changed)
     }
 }

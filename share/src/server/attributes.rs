@@ -9,6 +9,7 @@ use belljar_policy::paths::Disposition;
 use rustix::fs::{UTIME_NOW, UTIME_OMIT};
 use rustix::io::Errno;
 
+use super::leases::SHORT_SECONDS;
 use super::nodes::{NodeId, Stamp};
 use super::state::{Place, State};
 use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
@@ -19,9 +20,6 @@ use crate::view::Layer;
 /// guest's kernel tell the file's watchers.
 pub const TOUCH_MTIME: Duration = Duration::new(1, 424_242_424);
 
-/// virtio-fs cannot take back what it has said, so the guest trusts it for only this long.
-pub(super) const VALID_SECONDS: u64 = 1;
-
 /// Programs size their buffers by this, and each of their writes is a round trip.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;
 
@@ -29,9 +27,9 @@ fn narrow(value: impl TryInto<u32>) -> u32 {
     value.try_into().unwrap_or(u32::MAX)
 }
 
-fn valid(attr: Attr) -> AttrOut {
+fn valid_for(valid: u64, attr: Attr) -> AttrOut {
     AttrOut {
-        valid: VALID_SECONDS,
+        valid,
         attr,
         ..Default::default()
     }
@@ -70,10 +68,11 @@ impl State {
                 self.attr(id, &meta, false)?
             }
         };
+        let seconds = self.lifetime(id, place)?;
         Ok(EntryOut {
             node: id,
-            entry_valid: VALID_SECONDS,
-            attr_valid: VALID_SECONDS,
+            entry_valid: seconds,
+            attr_valid: seconds,
             attr,
             ..Default::default()
         })
@@ -81,18 +80,22 @@ impl State {
 
     pub(super) fn getattr(&mut self, id: NodeId) -> io::Result<AttrOut> {
         if id == ROOT {
-            return Ok(valid(Attr {
-                // No file system gives a file this number, so no share's top has it.
-                ino: u64::MAX,
-                mode: libc::S_IFDIR | 0o555,
-                nlink: 1,
-                uid: self.owner.0,
-                gid: self.owner.1,
-                ..Default::default()
-            }));
+            return Ok(valid_for(
+                SHORT_SECONDS,
+                Attr {
+                    // No file system gives a file this number, so no share's top has it.
+                    ino: u64::MAX,
+                    mode: libc::S_IFDIR | 0o555,
+                    nlink: 1,
+                    uid: self.owner.0,
+                    gid: self.owner.1,
+                    ..Default::default()
+                },
+            ));
         }
         let place = self.locate_if_named(id)?;
-        Ok(valid(self.entry_out(id, place.as_ref())?.attr))
+        let entry = self.entry_out(id, place.as_ref())?;
+        Ok(valid_for(entry.attr_valid, entry.attr))
     }
 
     pub(super) fn setattr(&mut self, id: NodeId, to: &SetattrIn) -> io::Result<AttrOut> {

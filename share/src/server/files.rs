@@ -63,7 +63,7 @@ pub(super) fn sync(file: &File, how: &FsyncIn) -> io::Result<()> {
     }
 }
 
-fn is_settled(meta: &Metadata) -> bool {
+pub(super) fn is_settled(meta: &Metadata) -> bool {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     now.as_secs().cast_signed().saturating_sub(meta.ctime()) > CLOCK_TICK_SECONDS
 }

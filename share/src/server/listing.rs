@@ -130,6 +130,10 @@ impl State {
         reply: &mut impl Reply,
     ) -> io::Result<()> {
         let dir = (id != ROOT).then(|| self.enter(id)).transpose()?;
+        let is_watched = match &dir {
+            Some(dir) if plus => self.is_watched(id, dir)?,
+            _ => false,
+        };
         let known = self
             .listings
             .get(from.handle, id)
@@ -167,7 +171,7 @@ impl State {
             if !page.fits(name.as_ref()) {
                 break;
             }
-            match self.describe(id, dir.as_ref(), name, plus) {
+            match self.describe(id, dir.as_ref(), name, plus, is_watched) {
                 Ok(Some(entry)) => page.push(*position, name.as_ref(), &entry),
                 Ok(None) => {}
                 // The guest asks again from here, and then gets the error.
@@ -185,6 +189,7 @@ impl State {
         dir: Option<&Place>,
         name: &FileName,
         plus: bool,
+        is_watched: bool,
     ) -> io::Result<Option<EntryOut>> {
         let Some(dir) = dir else {
             return self.lookup_share(name).map(Some);
@@ -202,6 +207,7 @@ impl State {
         };
         if plus && self.nodes.check_room().is_ok() {
             let child = self.remember((id, name.clone()), &place)?;
+            self.nodes.get_mut(child)?.is_reported = is_watched;
             return self.entry_out(child, Some(&place)).map(Some);
         }
         let meta = place.entry.merged.as_ref().unwrap_or(&place.entry.meta);

@@ -12,6 +12,9 @@ mod args;
 mod attributes;
 mod descriptors;
 mod files;
+mod leases;
+#[cfg(test)]
+mod leases_test;
 mod listing;
 mod names;
 mod nodes;

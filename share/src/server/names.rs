@@ -9,8 +9,8 @@ use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::args::FileName;
-use super::attributes::VALID_SECONDS;
 use super::files::{WRITER, has};
+use super::leases::SHORT_SECONDS;
 use super::nodes::{Backing, Name, NodeId, top_of};
 use super::state::{Place, State};
 use super::wire::{CreateIn, EntryOut, OpenOut, ROOT};
@@ -47,16 +47,18 @@ impl State {
             return self.lookup_share(&name);
         }
         let dir = self.enter(parent)?;
+        let is_watched = self.is_watched(parent, &dir)?;
         let Some(place) = self.find(&dir, &name)? else {
             self.end_retry(pid);
             // With node 0 the guest remembers that nothing is there, which spares most of the
             // round trips of an interpreter that searches for its modules.
             return Ok(EntryOut {
-                entry_valid: VALID_SECONDS,
+                entry_valid: SHORT_SECONDS,
                 ..Default::default()
             });
         };
         let id = self.remember((parent, name), &place)?;
+        self.nodes.get_mut(id)?.is_reported = is_watched;
         // A second try at opening must not fail because the host has replaced the file again.
         if self.is_retrying(pid)
             && !self.descriptors.has(id)

@@ -80,6 +80,10 @@ pub(super) struct Node {
     pub(super) cached: Option<Stamp>,
     /// When the guarded files in this directory were last followed.
     pub(super) followed: Option<Instant>,
+    /// Whether the supervisor vouched for this directory, when it had that stamp.
+    pub(super) watched: Option<(Stamp, bool)>,
+    /// Whether it had done so for this file's directory, when the guest last looked the file up.
+    pub(super) is_reported: bool,
 }
 
 impl Node {
@@ -96,6 +100,8 @@ impl Node {
             told: None,
             cached: None,
             followed: None,
+            watched: None,
+            is_reported: false,
         }
     }
 
@@ -177,6 +183,7 @@ impl Nodes {
         self.take_name(&name);
         if let Some(node) = self.nodes.get_mut(&id) {
             node.names.push(name.clone());
+            node.is_reported = false;
             self.by_name.insert(name, id);
         }
     }

@@ -342,7 +342,9 @@ fn the_hosts_edits_are_reported_unless_they_are_hidden() {
     let site = Site::new(&[("d/gone", ""), ("d/edited", "")]).rule(Hide, ".env");
     let guest = site.start();
     let (sender, receiver) = mpsc::channel();
-    guest.host.on_change(move |paths| drop(sender.send(paths)));
+    guest
+        .host
+        .on_change(move |edits| drop(sender.send(edits.paths)));
     // The broker answers in order, so after this it is watching.
     guest.chmod(guest.node("d/edited").unwrap(), 0o644).unwrap();
     site.put(".env", "x");

@@ -17,6 +17,8 @@ use crate::devices::DevicePlan;
 use crate::error::Error;
 use crate::process::child::Start;
 use crate::process::descriptors::Fd;
+use crate::process::monitor::Monitor;
+use crate::spec::Templates;
 
 /// What runs the guest's CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,12 +79,24 @@ pub(crate) trait Launcher {
 
     /// Divides a machine among processes. The one that has the file server comes first.
     fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error>;
+
+    /// Starts the machine from a template, and says which. After `None` or an error it can still boot.
+    fn resume(
+        &self,
+        _guest: &Guest,
+        _devices: &DevicePlan,
+        _jail: bool,
+        _templates: &Templates,
+    ) -> Result<Option<(Monitor, PathBuf)>, Error> {
+        Ok(None)
+    }
 }
 
 /// What one process of a machine does, with all that it needs for that.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Role {
     Kvm(kvm::Plan),
+    KvmTemplate(kvm::MakerPlan),
     QemuDevices(qemu::DevicesPlan),
     Qemu(qemu::EmulatorPlan),
     FirecrackerSockets(firecracker::SocketsPlan),
@@ -94,6 +108,7 @@ impl Role {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Kvm(_) | Self::QemuDevices(_) | Self::FirecrackerSockets(_) => "the machine",
+            Self::KvmTemplate(_) => "the template's machine",
             Self::Qemu(_) => "QEMU",
             Self::Firecracker(_) => "Firecracker",
         }
@@ -119,6 +134,7 @@ impl Role {
     pub(crate) fn run(self, start: Start) -> Result<Infallible, Error> {
         match self {
             Self::Kvm(plan) => plan.run(start),
+            Self::KvmTemplate(plan) => plan.run(start),
             Self::QemuDevices(plan) => plan.run(start),
             Self::Qemu(plan) => plan.run(start),
             Self::FirecrackerSockets(plan) => plan.run(start),

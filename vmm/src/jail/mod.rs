@@ -59,6 +59,13 @@ impl<'a> Jail<'a> {
         }
     }
 
+    /// For the machine that makes a template: no file but those that it has open, and all of KVM.
+    pub fn for_template() -> Self {
+        let mut jail = Self::with_shares(std::iter::empty(), &[]);
+        jail.syscalls.all_of_kvm();
+        jail
+    }
+
     /// Also lets the process accept connections, on the listeners that it is given.
     pub fn accepting(mut self) -> Self {
         self.syscalls.any(&[libc::SYS_accept4]);

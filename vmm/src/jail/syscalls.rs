@@ -223,7 +223,7 @@ impl Allowed {
         #[cfg(target_arch = "x86_64")]
         allowed.only(libc::SYS_open, &[bits(1, libc::O_TRUNC, 0)]);
         allowed.only(libc::SYS_socket, &unix_stream());
-        allowed.only(libc::SYS_ioctl, &[bits(1, IOCTL_TYPE, IOCTL_TYPE_KVM)]);
+        allowed.all_of_kvm();
         let value = libc::FIONBIO;
         allowed.only(libc::SYS_ioctl, &[Argument { value, ..int(1, 0) }]);
         allowed.only(libc::SYS_prctl, &[int(0, libc::PR_SET_NO_NEW_PRIVS)]);
@@ -256,6 +256,10 @@ impl Allowed {
         for call in calls {
             self.0.entry(*call).or_default();
         }
+    }
+
+    pub fn all_of_kvm(&mut self) {
+        self.only(libc::SYS_ioctl, &[bits(1, IOCTL_TYPE, IOCTL_TYPE_KVM)]);
     }
 
     /// Adds a form that `call` may take.

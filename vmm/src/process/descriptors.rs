@@ -101,6 +101,13 @@ impl<'de> Deserialize<'de> for Fd {
     }
 }
 
+/// A copy of `message`, with descriptors of its own.
+pub fn duplicate<T: Serialize + DeserializeOwned>(message: &T) -> io::Result<T> {
+    let copy = serde_json::to_vec(message).and_then(|json| serde_json::from_slice(&json));
+    ATTACHED.take();
+    Ok(copy?)
+}
+
 /// Sends `message` with the descriptors in its [`Fd`] fields.
 pub fn send_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let json = serde_json::to_vec(message);

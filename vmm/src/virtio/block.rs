@@ -228,28 +228,32 @@ impl Block {
     }
 }
 
+pub fn description(access: Access, sectors: u64) -> Description {
+    let access = match access {
+        Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
+        Access::ReadWrite => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
+    };
+    let config = Config {
+        capacity: sectors.into(),
+        // The header and the status take a descriptor each.
+        seg_max: u32::from(QUEUE_SIZE - 2).into(),
+        max_discard_sectors: u32::MAX.into(),
+        max_discard_seg: MAX_DISCARD_RANGES.into(),
+        discard_sector_alignment: DISCARD_ALIGNMENT_SECTORS.into(),
+        ..Config::new_zeroed()
+    };
+    Description {
+        name: "disk",
+        id: VIRTIO_ID_BLOCK,
+        features: 1 << VIRTIO_BLK_F_SEG_MAX | access,
+        queue_sizes: &[QUEUE_SIZE],
+        config: config.as_bytes().to_vec(),
+    }
+}
+
 impl Device for Block {
     fn describe(&self) -> Description {
-        let access = match self.access {
-            Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
-            Access::ReadWrite => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
-        };
-        let config = Config {
-            capacity: self.sectors.into(),
-            // The header and the status take a descriptor each.
-            seg_max: u32::from(QUEUE_SIZE - 2).into(),
-            max_discard_sectors: u32::MAX.into(),
-            max_discard_seg: MAX_DISCARD_RANGES.into(),
-            discard_sector_alignment: DISCARD_ALIGNMENT_SECTORS.into(),
-            ..Config::new_zeroed()
-        };
-        Description {
-            name: "disk",
-            id: VIRTIO_ID_BLOCK,
-            features: 1 << VIRTIO_BLK_F_SEG_MAX | access,
-            queue_sizes: &[QUEUE_SIZE],
-            config: config.as_bytes().to_vec(),
-        }
+        description(self.access, self.sectors)
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {

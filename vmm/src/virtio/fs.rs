@@ -101,20 +101,24 @@ impl Fs {
     }
 }
 
+pub fn description() -> Description {
+    let request_queues = 1u32;
+    let mut config = TAG.as_bytes().to_vec();
+    config.resize(TAG_BYTES, 0);
+    config.extend(request_queues.to_le_bytes());
+    Description {
+        name: "files",
+        id: VIRTIO_ID_FS,
+        features: 0,
+        // The high-priority queue, then the request queue.
+        queue_sizes: &[QUEUE_SIZE, QUEUE_SIZE],
+        config,
+    }
+}
+
 impl Device for Fs {
     fn describe(&self) -> Description {
-        let request_queues = 1u32;
-        let mut config = TAG.as_bytes().to_vec();
-        config.resize(TAG_BYTES, 0);
-        config.extend(request_queues.to_le_bytes());
-        Description {
-            name: "files",
-            id: VIRTIO_ID_FS,
-            features: 0,
-            // The high-priority queue, then the request queue.
-            queue_sizes: &[QUEUE_SIZE, QUEUE_SIZE],
-            config,
-        }
+        description()
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {

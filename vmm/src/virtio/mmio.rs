@@ -55,11 +55,16 @@ struct Line {
     irq: Doorbell,
 }
 
+impl Line {
+    fn signal(&self, cause: u32) -> io::Result<()> {
+        self.status.fetch_or(cause, Ordering::SeqCst);
+        self.irq.ring()
+    }
+}
+
 impl Interrupt for Line {
     fn raise(&self) -> io::Result<()> {
-        self.status
-            .fetch_or(reg::VIRTIO_MMIO_INT_VRING, Ordering::SeqCst);
-        self.irq.ring()
+        self.signal(reg::VIRTIO_MMIO_INT_VRING)
     }
 }
 
@@ -96,6 +101,16 @@ impl Mmio {
     /// One for each queue. A hypervisor can ring them itself on a write to [`NOTIFY_OFFSET`].
     pub fn kicks(&self) -> &[Doorbell] {
         &self.kicks
+    }
+
+    /// The kind of device (5).
+    pub fn id(&self) -> u32 {
+        self.runner.description().id
+    }
+
+    /// Tells the driver that the configuration space has changed (2.5).
+    pub fn announce_config(&self) -> io::Result<()> {
+        self.line.signal(reg::VIRTIO_MMIO_INT_CONFIG)
     }
 
     /// Registers are 32 bits wide (4.2.2.2). Any other access to them reads as zero.

@@ -1,55 +1,102 @@
-//! Prints the results. A row without one lacked its peer.
+//! Prints the results.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Pair, Row, Target};
+use super::Pair;
+use super::rows::{Row, Target};
 
-type Results<'a> = [(&'a Row, Option<Pair>)];
+/// Ten times the work may take ten times as much, and a tenth more for noise.
+const MOST_GROWTH: f64 = 11.0;
 
-impl Target {
-    fn is_met(&self, pair: &Pair) -> bool {
-        match *self {
-            Self::Ratio(most) => pair.ratio() <= most,
-            Self::Mebibytes(most) => pair.ours.median() <= most,
+pub const HEADER: &str = "| row | what | ours: median (quartiles) | peer | ratio | target | met |
+|---|---|---|---|---|---|---|";
+
+/// One line of the table.
+pub struct Line {
+    key: String,
+    name: &'static str,
+    unit: &'static str,
+    target: Target,
+    /// `None` if the peer is absent.
+    pair: Option<Pair>,
+}
+
+impl Line {
+    pub fn new(row: &Row, pair: Option<Pair>) -> Self {
+        Self {
+            key: row.key.into(),
+            name: row.name,
+            unit: row.unit,
+            target: row.target,
+            pair,
         }
     }
-}
 
-pub fn json(results: &Results<'_>) {
-    let rows = results.iter().map(|(row, pair)| {
-        let pair = pair.as_ref();
-        let (Target::Ratio(target) | Target::Mebibytes(target)) = row.target;
-        json!({
-            "key": row.key,
-            "name": row.name,
-            "ours": pair.map(|pair| pair.ours.median()),
-            "peer": pair.map(|pair| pair.peer.median()),
-            "target": target,
-            "met": pair.map(|pair| row.target.is_met(pair)),
-        })
-    });
-    println!("{:#}", json!(rows.collect::<Vec<_>>()));
-}
-
-pub fn table(results: &Results<'_>) {
-    println!("| row | what | ours: median (quartiles) | peer | ratio | target | met |");
-    println!("|---|---|---|---|---|---|---|");
-    for (row, pair) in results {
-        println!("{}", line(row, pair.as_ref()));
+    pub fn growth(row: &Row, whole: &Pair, tenth: Pair) -> Self {
+        let (ours, peer) = (whole.ours.clone(), tenth.ours);
+        Self {
+            key: format!("{}-growth", row.key),
+            name: "ours, beside ours on a tenth of that",
+            target: Target::Ratio(MOST_GROWTH),
+            ..Self::new(row, Some(Pair { ours, peer }))
+        }
     }
-}
 
-pub fn line(row: &Row, pair: Option<&Pair>) -> String {
-    let (unit, target) = match row.target {
-        Target::Ratio(most) => ("s", most.to_string()),
-        Target::Mebibytes(most) => ("MiB", format!("{most} MiB")),
-    };
-    let Row { key, name, .. } = row;
-    let Some(pair) = pair else {
-        return format!("| `{key}` | {name} | | | | {target} | not measured |");
-    };
-    let (ours, peer) = (pair.ours.describe(unit), pair.peer.describe(unit));
-    let met = if row.target.is_met(pair) { "yes" } else { "no" };
-    let ratio = pair.ratio();
-    format!("| `{key}` | {name} | {ours} | {peer} | {ratio:.2} | {target} | {met} |")
+    fn is_met(&self) -> Option<bool> {
+        let pair = self.pair.as_ref()?;
+        Some(match self.target {
+            Target::Ratio(most) => pair.ratio()? <= most,
+            Target::Added(most) => pair.ours.median() - pair.peer()?.median() < most,
+            Target::AtMost(most) => pair.ours.median() <= most,
+            Target::None => return None,
+        })
+    }
+
+    pub fn json(&self) -> Value {
+        let pair = self.pair.as_ref();
+        let (target, kind) = match self.target {
+            Target::Ratio(most) => (Some(most), Some("ratio")),
+            Target::Added(most) => (Some(most), Some("added")),
+            Target::AtMost(most) => (Some(most), Some("ours")),
+            Target::None => (None, None),
+        };
+        json!({
+            "key": self.key,
+            "name": self.name,
+            "unit": self.unit,
+            "ours": pair.map(|pair| pair.ours.median()),
+            "peer": pair.and_then(Pair::peer).map(|peer| peer.median()),
+            "target": target,
+            "target_is": kind,
+            "met": self.is_met(),
+        })
+    }
+
+    pub fn text(&self) -> String {
+        let Self {
+            key, name, unit, ..
+        } = self;
+        let target = match self.target {
+            Target::Ratio(most) => most.to_string(),
+            Target::Added(most) => format!("{} ms more", most * 1000.0),
+            Target::AtMost(most) => format!("{most} {unit}"),
+            Target::None => String::new(),
+        };
+        let Some(pair) = &self.pair else {
+            return format!("| `{key}` | {name} | | | | {target} | not measured |");
+        };
+        let ours = pair.ours.describe(unit);
+        let peer = pair
+            .peer()
+            .map(|peer| peer.describe(unit))
+            .unwrap_or_default();
+        let ratio = pair
+            .ratio()
+            .map(|ratio| format!("{ratio:.2}"))
+            .unwrap_or_default();
+        let met = self
+            .is_met()
+            .map_or("", |met| if met { "yes" } else { "no" });
+        format!("| `{key}` | {name} | {ours} | {peer} | {ratio} | {target} | {met} |")
+    }
 }

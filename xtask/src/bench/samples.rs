@@ -8,6 +8,7 @@ use anyhow::Result;
 use crate::cargo::check;
 
 /// Measurements, in ascending order.
+#[derive(Clone)]
 pub struct Samples(pub Vec<f64>);
 
 impl Samples {
@@ -26,7 +27,16 @@ impl Samples {
 
     pub fn describe(&self, unit: &str) -> String {
         let [low, median, high] = [1, 2, 3].map(|which| self.quartile(which));
-        format!("{median:.3} {unit} ({low:.3} to {high:.3})")
+        let (scale, unit) = match unit {
+            "s" if median < 0.1 => (1000.0, "ms"),
+            _ => (1.0, unit),
+        };
+        let [low, median, high] = [low, median, high].map(|value| value * scale);
+        let digits = if median < 10.0 { 2 } else { 1 };
+        match self.0.len() {
+            1 => format!("{median:.digits$} {unit}"),
+            _ => format!("{median:.digits$} {unit} ({low:.digits$} to {high:.digits$})"),
+        }
     }
 }
 
@@ -53,6 +63,11 @@ impl Pair {
         })
     }
 
+    /// One measurement of ours, with no peer.
+    pub fn alone(value: f64) -> Self {
+        Self::from([vec![value], Vec::new()])
+    }
+
     /// Times two commands.
     pub fn race(rounds: usize, ours: &mut Command, peer: &mut Command) -> Result<Self> {
         let run = |command: &mut Command| {
@@ -61,8 +76,21 @@ impl Pair {
         Self::by_turns(rounds, || run(ours), || run(peer))
     }
 
-    pub fn ratio(&self) -> f64 {
-        self.ours.median() / self.peer.median()
+    pub fn peer(&self) -> Option<&Samples> {
+        (!self.peer.0.is_empty()).then_some(&self.peer)
+    }
+
+    pub fn ratio(&self) -> Option<f64> {
+        Some(self.ours.median() / self.peer()?.median())
+    }
+}
+
+impl From<[Vec<f64>; 2]> for Pair {
+    fn from([ours, peer]: [Vec<f64>; 2]) -> Self {
+        Self {
+            ours: Samples::new(ours),
+            peer: Samples::new(peer),
+        }
     }
 }
 

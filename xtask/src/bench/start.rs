@@ -1,4 +1,4 @@
-//! The time to start and end a sandbox, beside a bare boot of the same kernel.
+//! The time to start and end a sandbox, beside a bare boot or another start.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Pair, ROUNDS};
+use super::place::Place;
+use super::{Kit, Pair, ROUNDS};
 use crate::cargo::check;
 use crate::lab::output;
 
@@ -29,28 +30,14 @@ _start:
 const BARE_QEMU: &str = "-nodefaults -no-user-config -no-reboot -display none -serial stdio \
     -machine microvm,acpi=on -accel tcg -cpu max,la57=off -smp 1 -m 2048M";
 
-pub fn emulated(belljar: &Path) -> Result<Pair> {
-    let scratch = belljar.with_file_name("bench");
-    fs::create_dir_all(&scratch)?;
-    let run = |command: &[&str]| {
-        let mut run = Command::new(belljar);
-        run.args(["run", "-q", "--vmm", "qemu", "--kernel", "tuned", "--"])
-            .args(command);
-        // The user's own policy and sandboxes stay out of it.
-        run.current_dir(scratch.join("workspace"))
-            .env("XDG_STATE_HOME", &scratch)
-            .env("XDG_CONFIG_HOME", &scratch);
-        run
-    };
-    fs::create_dir_all(scratch.join("workspace"))?;
-
-    let kernel = super::kernel(belljar)?;
+pub fn emulated(kit: &Kit) -> Result<Pair> {
+    let (place, kernel) = (Place::new(kit)?, super::kernel(&kit.belljar)?);
     let mut bare = Command::new("qemu-system-x86_64");
     bare.args(BARE_QEMU.split(' '))
         .args(["-kernel", &kernel, "-initrd"])
-        .arg(initramfs(&scratch, POWER_OFF)?);
+        .arg(initramfs(place.root.path(), POWER_OFF)?);
     bare.arg("-append")
-        .arg(output(&mut run(&["cat", "/proc/cmdline"]))?.trim());
+        .arg(output(&mut place.run("--vmm qemu -- cat /proc/cmdline"))?.trim());
     // QEMU exits with 0 after a panic too.
     let console = output(&mut bare)?;
     ensure!(
@@ -58,7 +45,22 @@ pub fn emulated(belljar: &Path) -> Result<Pair> {
         "the bare guest did not reach its init:\n{console}"
     );
 
-    Pair::race(ROUNDS, &mut run(&["true"]), &mut bare)
+    Pair::race(ROUNDS, &mut place.run("--vmm qemu -- true"), &mut bare)
+}
+
+pub fn from_template(kit: &Kit) -> Result<Pair> {
+    let place = Place::new(kit)?;
+    let mut cold = place.run("--vmm kvm --no-template -- true");
+    Pair::race(5, &mut place.run("--vmm kvm -- true"), &mut cold)
+}
+
+pub fn huge(kit: &Kit) -> Result<Pair> {
+    let [many, few] = [Place::new(kit)?, Place::new(kit)?];
+    for (place, files) in [(&many, 500_000), (&few, 5)] {
+        (0..files).try_for_each(|number| place.write(&format!("{}/{number}", number / 500), ""))?;
+    }
+    many.host("sync")?;
+    Pair::race(ROUNDS, &mut many.run("-- true"), &mut few.run("-- true"))
 }
 
 pub fn initramfs(scratch: &Path, command: u32) -> Result<PathBuf> {

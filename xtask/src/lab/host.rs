@@ -34,10 +34,7 @@ impl Lab {
     /// One with `belljar`, the base image and both kernels.
     pub fn new(belljar: &Path) -> Result<Self> {
         cargo::set_up(belljar, &["tuned", "stock"])?;
-        let cache_home = match std::env::var_os("XDG_CACHE_HOME") {
-            Some(directory) => PathBuf::from(directory),
-            None => std::env::home_dir().context("no home")?.join(".cache"),
-        };
+        let cache_home = cache_home()?;
         let lab = Self {
             belljar: belljar.into(),
             directory: TempDir::with_prefix_in("belljar-lab-", &cache_home)?,
@@ -102,6 +99,13 @@ impl Lab {
             .args(["--", "sh", "-ec", include_str!("start.sh"), "lab"])
             .args(command);
         watch(&mut lab, output)
+    }
+}
+
+pub fn cache_home() -> Result<PathBuf> {
+    match std::env::var_os("XDG_CACHE_HOME") {
+        Some(directory) => Ok(directory.into()),
+        None => Ok(std::env::home_dir().context("no home")?.join(".cache")),
     }
 }
 

@@ -9,11 +9,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use self::host::{FILES, Lab, PROGRAMS, find_firecracker};
+pub use self::host::{FILES, Lab, PROGRAMS, cache_home, find_firecracker};
 use crate::{cargo, packages};
 
-/// Between them these use every device, two CPUs, both kernels, the jail and a power-off.
-const PART: [&str; 5] = [
+/// Between them these use every device, two CPUs, both kernels, the jail, a template and a power-off.
+const PART: [&str; 6] = [
+    "templates::two_guests_draw_other_random_bytes_and_have_their_own_clock_disk_and_secrets",
     "devices::the_guest_has_the_cpus_memory_and_devices_that_it_was_given",
     "devices::the_stock_kernel_boots_and_loads_modules_when_they_are_needed",
     "devices::memory_that_the_guest_frees_goes_back_to_the_host",

@@ -9,6 +9,7 @@ mod lifecycle;
 mod machine;
 mod relay;
 mod streams;
+mod templates;
 mod terminal;
 
 use belljar_tests::{Belljar, Scratch, tools};

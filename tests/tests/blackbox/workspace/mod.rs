@@ -1,6 +1,7 @@
 //! Holds, hidden and local files, review, and the commands that land or drop what is held.
 
 mod conformance;
+mod edits;
 mod git;
 mod holds;
 mod planting;

@@ -9,6 +9,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
 use super::arch::Ports;
 use super::vm::Vm;
 use crate::error::{Context, Error};
@@ -26,9 +28,17 @@ impl Slot {
     pub const BYTES: u32 = 0x1000;
 }
 
+/// A driver sets a device up in about 40 writes.
+const MAX_JOURNAL: usize = 4096;
+
+/// Every write to a device's registers so far: its address, and its bytes.
+pub type Journal = Vec<(u64, Vec<u8>)>;
+
 pub struct Bus {
     virtio: Vec<(Slot, Mutex<Mmio>)>,
     ports: Mutex<Ports>,
+    /// Only a machine that will become a template keeps one.
+    journal: Option<Mutex<Journal>>,
 }
 
 impl Bus {
@@ -48,7 +58,37 @@ impl Bus {
             virtio.push((slot, Mutex::new(mmio)));
         }
         let ports = Mutex::new(ports);
-        Ok(Self { virtio, ports })
+        Ok(Self {
+            virtio,
+            ports,
+            journal: None,
+        })
+    }
+
+    pub fn keep_journal(&mut self) {
+        self.journal = Some(Mutex::default());
+    }
+
+    pub fn journal(&self) -> Journal {
+        self.journal
+            .as_ref()
+            .map(|journal| lock(journal).clone())
+            .unwrap_or_default()
+    }
+
+    /// Sets the devices up as another machine's driver did, through the same checks. That machine's
+    /// disks were empty, so the guest is then told to look at them again.
+    pub fn replay(&self, journal: &Journal) -> Result<(), Fault> {
+        for (address, data) in journal {
+            self.write(*address, data)?;
+        }
+        for (_, device) in &self.virtio {
+            let device = lock(device);
+            if device.id() == VIRTIO_ID_BLOCK {
+                device.announce_config()?;
+            }
+        }
+        Ok(())
     }
 
     pub fn read(&self, address: u64, data: &mut [u8]) {
@@ -59,6 +99,12 @@ impl Bus {
     }
 
     pub fn write(&self, address: u64, data: &[u8]) -> Result<(), Fault> {
+        if let Some(mut journal) = self.journal.as_ref().map(lock) {
+            if journal.len() == MAX_JOURNAL {
+                return Err(Fault::Driver("it wrote to the devices too often"));
+            }
+            journal.push((address, data.to_vec()));
+        }
         match self.find(address) {
             Some((mut device, offset)) => device.write(offset, data),
             None => Ok(()),
@@ -66,14 +112,17 @@ impl Bus {
     }
 
     pub fn ports(&self) -> MutexGuard<'_, Ports> {
-        self.ports.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.ports)
     }
 
     fn find(&self, address: u64) -> Option<(MutexGuard<'_, Mmio>, u64)> {
         self.virtio.iter().find_map(|(slot, device)| {
             let offset = address.checked_sub(slot.address.into())?;
-            let lock = || device.lock().unwrap_or_else(PoisonError::into_inner);
-            (offset < Slot::BYTES.into()).then(|| (lock(), offset))
+            (offset < Slot::BYTES.into()).then(|| (lock(device), offset))
         })
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,29 +1,39 @@
 //! The `kvm` back end: our own VMM, with every device in its one process.
 
+mod board;
 mod bus;
 mod probe;
+mod ram;
+mod template;
 mod vcpu;
 mod vm;
 mod x86;
 
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::bus::Bus;
+use self::board::{Board, Virtio, open_kvm};
 pub use self::probe::probe_kvm;
-use self::vm::Vm;
+use self::template::Entry;
+pub use self::template::MakerPlan;
+use self::vcpu::Running;
 use self::x86 as arch;
 use super::{Guest, Launcher, Role};
 use crate::devices::DevicePlan;
 use crate::error::{Context, Error};
 use crate::jail::Jail;
 use crate::process::child::Start;
-use crate::process::fatal;
-use crate::virtio::Device;
+use crate::process::descriptors::duplicate;
+use crate::process::monitor::Monitor;
+use crate::spec::Templates;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::entropy::Entropy;
+
+/// A template holds the kernel's table of pages, which takes a 64th of the memory.
+const LARGEST_TEMPLATE_MIB: u64 = 32 << 10;
 
 pub struct Kvm;
 
@@ -34,7 +44,36 @@ impl Launcher for Kvm {
 
     fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
         probe_kvm()?;
-        Ok(vec![Role::Kvm(Plan { guest, devices })])
+        Ok(vec![Role::Kvm(Plan {
+            guest,
+            devices,
+            template: None,
+        })])
+    }
+
+    fn resume(
+        &self,
+        guest: &Guest,
+        devices: &DevicePlan,
+        jail: bool,
+        templates: &Templates,
+    ) -> Result<Option<(Monitor, PathBuf)>, Error> {
+        if guest.memory_mib > LARGEST_TEMPLATE_MIB {
+            return Ok(None);
+        }
+        let entry = Entry::new(&templates.dir, guest, !devices.relays_files);
+        let entry = entry.context("name a template")?;
+        let Some(files) = entry.obtain(guest, jail, templates.patience)? else {
+            return Ok(None);
+        };
+        let plan = Plan {
+            guest: duplicate(guest).context("copy a descriptor")?,
+            devices: duplicate(devices).context("copy a descriptor")?,
+            template: Some(files),
+        };
+        let monitor =
+            Monitor::start(vec![Role::Kvm(plan)], jail).inspect_err(|_| entry.give_up())?;
+        Ok(Some((monitor, entry.path)))
     }
 }
 
@@ -43,36 +82,44 @@ impl Launcher for Kvm {
 pub struct Plan {
     guest: Guest,
     devices: DevicePlan,
+    template: Option<template::Files>,
 }
 
 impl Plan {
     pub(super) fn run(self, start: Start) -> Result<Infallible, Error> {
         let devices = self.devices.build()?;
-        let mut virtio: Vec<Box<dyn Device>> = vec![
-            Box::new(devices.root_disk),
-            Box::new(devices.scratch_disk),
-            Box::new(devices.vsock),
-            Box::new(Entropy),
-            Box::new(Balloon),
-        ];
-        if let Some(fs) = devices.fs {
-            virtio.push(Box::new(fs));
+        let virtio = Virtio {
+            root_disk: Box::new(devices.root_disk),
+            scratch_disk: Box::new(devices.scratch_disk),
+            vsock: Box::new(devices.vsock),
+            entropy: Box::new(Entropy),
+            balloon: Box::new(Balloon),
+            fs: devices.fs.map(|fs| Box::new(fs) as _),
+        };
+        let memory = ram::new(&arch::ram_ranges(self.guest.memory_mib << 20));
+        let memory = memory.context("map the guest's memory")?;
+        let saved = self.template.map(|files| files.load(&memory)).transpose();
+        let saved = saved.context("load the template")?;
+        let board = Board::new(&open_kvm()?, memory, self.guest.cpus, virtio)?;
+        match &saved {
+            None => board.load(self.guest)?,
+            Some(saved) => {
+                let restored =
+                    saved
+                        .machine
+                        .restore(&board.vm, &board.vcpus, &mut board.bus.ports());
+                restored.context("restore the template")?;
+            }
         }
-        let kvm = kvm_ioctls::Kvm::new().context("open /dev/kvm")?;
-        let vm = Vm::new(&kvm, &arch::ram_ranges(self.guest.memory_mib << 20))?;
-        let ports = arch::create_platform(&vm)?;
-        let slots: Vec<_> = (0..).map(arch::virtio_slot).take(virtio.len()).collect();
-        let bus = Bus::new(&vm, virtio.into_iter().zip(slots.iter().copied()), ports)?;
-        let vcpus = arch::prepare_boot(&kvm, &vm, self.guest, &slots)?;
-        drop(kvm);
 
         let confined = start.confine(&Jail::for_machine(&devices.server, &[vcpu::KVM_RUN]))?;
-        let bus = Arc::new(bus);
-        for (index, vcpu) in vcpus.into_iter().enumerate() {
-            let bus = bus.clone();
-            fatal::spawn(&format!("vcpu{index}"), move || vcpu::run(vcpu, &bus))
-                .context("start a vCPU's thread")?;
+        if let Some(saved) = saved {
+            board
+                .bus
+                .replay(&saved.devices)
+                .context("set the devices up")?;
         }
+        Running::start(board.vcpus, &Arc::new(board.bus))?;
         confined.wait()
     }
 }

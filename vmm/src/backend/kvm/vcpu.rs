@@ -1,11 +1,17 @@
-//! Runs one virtual CPU, and handles what makes it leave the guest.
+//! Runs the virtual CPUs, and handles what makes one leave the guest.
 
-use std::convert::Infallible;
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::bus::Bus;
+use crate::error::{Context, Error};
+use crate::process::fatal;
 use crate::virtio::Fault;
 
 /// `_IO(KVMIO, 0x80)`: the only KVM request that the jail allows.
@@ -24,8 +30,46 @@ pub enum VcpuError {
     Device(#[from] Fault),
 }
 
+/// The CPUs' threads.
+pub struct Running {
+    threads: Vec<JoinHandle<VcpuFd>>,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Running {
+    pub fn start(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>) -> Result<Self, Error> {
+        let stopping = Arc::new(AtomicBool::new(false));
+        let start = |(index, vcpu)| {
+            let (bus, stopping) = (Arc::clone(bus), Arc::clone(&stopping));
+            fatal::spawn(&format!("vcpu{index}"), move || run(vcpu, &bus, &stopping))
+        };
+        let threads: io::Result<_> = vcpus.into_iter().enumerate().map(start).collect();
+        let threads = threads.context("start a vCPU's thread")?;
+        Ok(Self { threads, stopping })
+    }
+
+    /// Stops each CPU between two instructions, and gives it back.
+    pub fn stop(self) -> io::Result<Vec<VcpuFd>> {
+        extern "C" fn interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+        register_signal_handler(SIGRTMIN(), interrupt)?;
+        self.stopping.store(true, Ordering::SeqCst);
+        let running = || self.threads.iter().filter(|thread| !thread.is_finished());
+        // A signal that comes while a thread is outside KVM has no effect, so it is repeated.
+        while running().next().is_some() {
+            // This fails only for a thread that has just ended.
+            running().for_each(|thread| _ = thread.kill(SIGRTMIN()));
+            thread::sleep(Duration::from_micros(200));
+        }
+        let panicked = |_| io::Error::other("a vCPU's thread panicked");
+        let threads = self.threads.into_iter();
+        threads
+            .map(|thread| thread.join().map_err(panicked))
+            .collect()
+    }
+}
+
 /// Ends the process when the guest powers off or resets: a machine boots only once.
-pub fn run(mut vcpu: VcpuFd, bus: &Bus) -> Result<Infallible, VcpuError> {
+fn run(mut vcpu: VcpuFd, bus: &Bus, stopping: &AtomicBool) -> Result<VcpuFd, VcpuError> {
     loop {
         match vcpu.run() {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
@@ -40,7 +84,12 @@ pub fn run(mut vcpu: VcpuFd, bus: &Bus) -> Result<Infallible, VcpuError> {
             Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => break,
             Ok(exit) => return Err(VcpuError::Unhandled(format!("{exit:?}"))),
             // A signal came, or this CPU has just been woken by another.
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
+                // Only here has KVM finished the instruction that caused the last exit.
+                if stopping.load(Ordering::SeqCst) {
+                    return Ok(vcpu);
+                }
+            }
             Err(error) => return Err(VcpuError::Run(error.into())),
         }
     }

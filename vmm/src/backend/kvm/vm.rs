@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{IoEventAddress, Kvm, VmFd};
-use rustix::mm::{Advice, madvise};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::doorbell::Doorbell;
@@ -21,18 +20,12 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// The RAM is private and anonymous, so it costs the host nothing until the guest touches it.
-    pub fn new(kvm: &Kvm, ranges: &[(GuestAddress, usize)]) -> Result<Self, Error> {
+    pub fn new(kvm: &Kvm, memory: GuestMemoryMmap) -> Result<Self, Error> {
         let fd = kvm.create_vm().context("create a KVM virtual machine")?;
-        let memory = GuestMemoryMmap::from_ranges(ranges).context("map the guest's memory")?;
         let memory = Arc::new(memory);
         // A vCPU can outlive this value, so the mappings stay until the process ends.
         std::mem::forget(memory.clone());
         for (slot, region) in (0..).zip(memory.iter()) {
-            // SAFETY: the range is one whole mapping, and this advice changes none of its bytes.
-            // A host without huge pages refuses it, and is only slower.
-            let _ =
-                unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
             let description = kvm_userspace_memory_region {
                 slot,
                 flags: 0,

@@ -84,16 +84,20 @@ impl Vsock {
     }
 }
 
+pub fn description() -> Description {
+    Description {
+        name: "vsock",
+        id: VIRTIO_ID_VSOCK,
+        features: 0,
+        // Receive, transmit and events, of which there are none.
+        queue_sizes: &[256, 256, 8],
+        config: GUEST_CID.to_le_bytes().to_vec(),
+    }
+}
+
 impl Device for Vsock {
     fn describe(&self) -> Description {
-        Description {
-            name: "vsock",
-            id: VIRTIO_ID_VSOCK,
-            features: 0,
-            // Receive, transmit and events, of which there are none.
-            queue_sizes: &[256, 256, 8],
-            config: GUEST_CID.to_le_bytes().to_vec(),
-        }
+        description()
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {

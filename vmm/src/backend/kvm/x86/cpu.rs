@@ -16,6 +16,10 @@ const FAST_STRINGS: u64 = 1;
 const MSR_MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 /// Without this, Linux takes all memory for uncached and leaves the page attribute table off.
 const MTRR_ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
+const FIRST_MSRS: [(u32, u64); 2] = [
+    (MSR_MISC_ENABLE, FAST_STRINGS),
+    (MSR_MTRR_DEFAULT_TYPE, MTRR_ENABLED_WRITE_BACK),
+];
 
 const CR0_PROTECTED_MODE: u64 = 1;
 const RFLAGS_ALWAYS_SET: u64 = 1 << 1;
@@ -24,47 +28,37 @@ const SEGMENT_DATA: u8 = 0x3;
 const SEGMENT_BUSY_TSS: u8 = 0xb;
 const TSS_LIMIT: u32 = 0x67;
 
-/// The first CPU starts at `entry`. KVM holds the others until the guest wakes them.
-pub fn create_all(
-    kvm: &Kvm,
-    vm: &Vm,
-    count: u8,
-    entry: GuestAddress,
-) -> Result<Vec<VcpuFd>, Error> {
+/// KVM holds all but the first until the guest wakes them.
+pub fn create_cpus(kvm: &Kvm, vm: &Vm, count: u32) -> Result<Vec<VcpuFd>, Error> {
     let supported = kvm
         .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
         .context("ask KVM for the CPU's features")?;
     let deadline_timer = kvm.check_extension(Cap::TscDeadlineTimer);
-    let create = |index: u8| {
+    let create = |index: u32| {
         let vcpu = vm.fd.create_vcpu(index.into()).context("create a vCPU")?;
         let identity = Identity {
-            index: index.into(),
-            count: count.into(),
+            index,
+            count,
             deadline_timer,
         };
         let leaves = cpuid::tailor(supported.as_slice(), identity);
         let leaves =
             kvm_bindings::CpuId::from_entries(&leaves).context("list a vCPU's features")?;
         vcpu.set_cpuid2(&leaves).context("set a vCPU's features")?;
-        set_msrs(&vcpu).context("set a vCPU's model-specific registers")?;
-        if index == 0 {
-            point_at_kernel(&vcpu, entry).context("set the first vCPU's registers")?;
-        }
+        set_msrs(&vcpu, &FIRST_MSRS).context("set a vCPU's model-specific registers")?;
         Ok(vcpu)
     };
     (0..count).map(create).collect()
 }
 
-fn set_msrs(vcpu: &VcpuFd) -> io::Result<()> {
-    let entries = [
-        (MSR_MISC_ENABLE, FAST_STRINGS),
-        (MSR_MTRR_DEFAULT_TYPE, MTRR_ENABLED_WRITE_BACK),
-    ]
-    .map(|(index, data)| kvm_msr_entry {
+/// Sets each register, by its index, to its value.
+pub fn set_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> io::Result<()> {
+    let entry = |&(index, data): &(u32, u64)| kvm_msr_entry {
         index,
         data,
         ..Default::default()
-    });
+    };
+    let entries: Vec<_> = values.iter().map(entry).collect();
     let msrs = Msrs::from_entries(&entries).map_err(io::Error::other)?;
     match entries.get(vcpu.set_msrs(&msrs)?) {
         Some(refused) => Err(io::Error::other(format!(
@@ -77,7 +71,7 @@ fn set_msrs(vcpu: &VcpuFd) -> io::Result<()> {
 
 /// PVH starts in 32-bit protected mode without paging, with flat segments and the start
 /// information in `ebx`. The kernel loads a descriptor table of its own before it needs one.
-fn point_at_kernel(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_ioctls::Error> {
+pub fn point_at_kernel(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_ioctls::Error> {
     let flat = |selector, type_| kvm_segment {
         selector,
         type_,

@@ -7,14 +7,17 @@ mod cpuid;
 mod generation;
 mod layout;
 mod ports;
+mod state;
 
 use std::io;
 
-use kvm_ioctls::{Kvm, VcpuFd};
+use kvm_ioctls::VcpuFd;
 
+pub use self::cpu::create_cpus;
 pub use self::cpuid::cpu_can_virtualise;
 pub use self::layout::{ram_ranges, virtio_slot};
 pub use self::ports::Ports;
+pub use self::state::{Baseline, State};
 use super::bus::Slot;
 use super::vm::Vm;
 use crate::backend::Guest;
@@ -35,15 +38,12 @@ pub fn create_platform(vm: &Vm) -> Result<Ports, Error> {
     Ok(Ports::new(serial_irq, Box::new(io::stdout())))
 }
 
-/// Loads the guest, and returns its CPUs, of which the first is about to enter the kernel.
-pub fn prepare_boot(
-    kvm: &Kvm,
-    vm: &Vm,
-    guest: Guest,
-    virtio: &[Slot],
-) -> Result<Vec<VcpuFd>, Error> {
-    let cpus = u8::try_from(guest.cpus).map_err(|_| Error::Cpus(guest.cpus))?;
+/// Loads the guest, and leaves the first of its CPUs about to enter the kernel.
+pub fn prepare_boot(vm: &Vm, vcpus: &[VcpuFd], guest: Guest, virtio: &[Slot]) -> Result<(), Error> {
+    let (Ok(cpus), Some(first)) = (u8::try_from(vcpus.len()), vcpus.first()) else {
+        return Err(Error::Cpus(guest.cpus));
+    };
     acpi::write_tables(&vm.memory, cpus, virtio).context("write the ACPI tables")?;
     let entry = boot::load(&vm.memory, guest.kernel.into(), guest.initramfs.into())?;
-    cpu::create_all(kvm, vm, cpus, entry)
+    cpu::point_at_kernel(first, entry).context("set the first vCPU's registers")
 }

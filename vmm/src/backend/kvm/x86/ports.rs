@@ -25,6 +25,17 @@ pub const RESET_VALUE: u8 = 1;
 /// The sleep control register's type field and its enable bit (ACPI 6.5, 4.8.3.7).
 const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
+/// A 16550's registers. The first two are the divisor's while its bit is set in the line control.
+const DIVISOR_LOW: u8 = 0;
+const DIVISOR_HIGH: u8 = 1;
+const INTERRUPT_ENABLE: u8 = 1;
+const LINE_CONTROL: u8 = 3;
+const MODEM_CONTROL: u8 = 4;
+const DIVISOR_ACCESS: u8 = 1 << 7;
+
+/// Writes to the serial port's registers.
+pub type Settings = Vec<(u8, u8)>;
+
 impl Trigger for Doorbell {
     type E = io::Error;
 
@@ -42,6 +53,29 @@ impl Ports {
         Self {
             serial: Serial::new(serial_irq, console),
         }
+    }
+
+    /// The serial port's settings. It has no input, and its output never waits.
+    pub fn settings(&self) -> Settings {
+        let state = self.serial.state();
+        vec![
+            (LINE_CONTROL, DIVISOR_ACCESS),
+            (DIVISOR_LOW, state.baud_divisor_low),
+            (DIVISOR_HIGH, state.baud_divisor_high),
+            (LINE_CONTROL, 0),
+            (INTERRUPT_ENABLE, state.interrupt_enable),
+            (MODEM_CONTROL, state.modem_control),
+            (LINE_CONTROL, state.line_control),
+        ]
+    }
+
+    pub fn apply(&mut self, settings: &Settings) -> io::Result<()> {
+        for &(register, value) in settings {
+            self.serial
+                .write(register, value)
+                .map_err(io::Error::other)?;
+        }
+        Ok(())
     }
 
     pub fn read(&mut self, port: u16, data: &mut [u8]) {
