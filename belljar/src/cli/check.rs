@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use crate::options::SandboxOptions;
 use crate::output;
+use crate::policy::RecipeFlag;
 
 #[derive(Args)]
 pub struct Check {
@@ -29,6 +30,8 @@ pub struct Check {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    recipe: RecipeFlag,
     #[command(flatten)]
     options: SandboxOptions,
 }
@@ -64,7 +67,7 @@ impl Answer {
 
 impl Check {
     pub fn run(self, here: &Path) -> Result<u8> {
-        let (policy, notices) = self.options.load_policy()?;
+        let (policy, notices) = self.recipe.policy(&self.options)?;
         config::summarise(&notices)
             .iter()
             .for_each(|line| output::say(line));

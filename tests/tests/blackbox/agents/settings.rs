@@ -47,7 +47,7 @@ fn the_guest_gets_the_users_files_and_name_without_their_secrets_and_is_told_whe
     symlink(linked, mine.join("skills/linked.md")).unwrap();
     scratch.host(
         r#"git init -q; mkfifo ../moved/skills/pipe
-           git config --global user.name 'Some "One"'; git config --global user.email home@example.com
+           git config --global user.name 'Some "One" Else'; git config --global user.email home@example.com
            git config --global http.extraHeader canary
            git config --global "includeIf.gitdir:$PWD/.path" work; git config -f ~/work user.email work@example.com"#,
     );
@@ -63,7 +63,7 @@ fn the_guest_gets_the_users_files_and_name_without_their_secrets_and_is_told_whe
     assert!(!seen.contains("canary"), "{seen}");
     for text in [
         "skilled",
-        r#"Some "One" <work@example.com>"#,
+        r#"Some "One" Else <work@example.com>"#,
         "a made-up terminal",
         "Be brief.",
         "belljar allow told HOST",
