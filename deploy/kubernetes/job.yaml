@@ -51,6 +51,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 1000
         fsGroup: 1000
+        # Add the number of the group that owns /dev/kvm on the nodes, unless anyone may open it.
+        supplementalGroups: []
         seccompProfile:
           type: RuntimeDefault
       containers:

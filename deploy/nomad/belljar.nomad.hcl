@@ -11,6 +11,11 @@ variable "belljar" {
   default     = "/usr/local/bin/belljar"
 }
 
+variable "user" {
+  description = "Who runs it there. A job's file can run programs as this user"
+  default     = "belljar"
+}
+
 variable "memory" {
   description = "In MiB: the memory of a job's guest, and 512 more"
   default     = 2560
@@ -46,6 +51,7 @@ job "belljar" {
     task "belljar" {
       # belljar is the isolation. It needs /dev/kvm, and the client's cache of kernels and images.
       driver       = "raw_exec"
+      user         = var.user
       kill_timeout = "30s"
 
       config {

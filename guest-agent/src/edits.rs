@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use belljar_protocol::TOUCH_MTIME;
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
+use rustix::fs::{AtFlags, CWD, StatxFlags, Timespec, Timestamps, UTIME_OMIT, statx};
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fspick};
 
 /// Looks each path up again, and fires its watchers by setting a time that the file server swallows.
@@ -21,10 +21,21 @@ pub fn touch(paths: &[OsString]) {
         last_modification: Timespec { tv_sec, tv_nsec },
     };
     for path in paths {
+        ask_again(path.as_ref(), AtFlags::SYMLINK_NOFOLLOW);
         look_up_again(path.as_ref());
         // It may be gone.
         let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
     }
+}
+
+/// Renews the attributes of the file that the kernel has there, which may be open and have moved.
+fn ask_again(path: &Path, flags: AtFlags) {
+    let _ = statx(
+        CWD,
+        path,
+        flags | AtFlags::STATX_FORCE_SYNC,
+        StatxFlags::BASIC_STATS,
+    );
 }
 
 /// FUSE never trusts its cache for a name that is about to be created. This link then always fails,
@@ -49,6 +60,7 @@ pub fn forget_names(root: &OwnedFd) -> Result<()> {
             if let Ok(path) = fs::read_link(link.path())
                 && let Ok(inner) = path.strip_prefix("/")
             {
+                ask_again(&link.path(), AtFlags::empty());
                 look_up_again(&process.join("root").join(inner));
             }
         }

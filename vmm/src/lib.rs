@@ -17,7 +17,7 @@ mod spec;
 mod virtio;
 
 pub use backend::Backend;
-pub use backend::kvm::probe_kvm;
+pub use backend::kvm::{Template, probe_kvm};
 pub use backend::qemu::{emulated_cmdline, find_qemu};
 pub use error::Error;
 pub use event::Event;

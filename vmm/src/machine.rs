@@ -3,9 +3,10 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::backend::Guest;
+use crate::backend::kvm::Template;
 use crate::devices::{DevicePlan, FilesPlan};
 use crate::error::{Context, Error};
 use crate::event::Event;
@@ -73,8 +74,8 @@ pub enum Origin {
     Cold,
     /// It booted, because a template could not be made or used.
     ColdAfter(Error),
-    /// It went on from the template in this directory, which is made again if it is removed.
-    Template(PathBuf),
+    /// It went on from this template.
+    Template(Template),
 }
 
 /// A running machine. Dropping it kills and reaps its processes, and they die with this one.

@@ -1,5 +1,7 @@
 //! What to launch.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -41,6 +43,26 @@ pub struct Spec {
     pub jail: bool,
     /// Lets a back end that has templates start the guest from one.
     pub templates: Option<Templates>,
+}
+
+impl Spec {
+    /// The same machine without templates, for when this one's guest never becomes ready.
+    pub fn for_a_boot(&self) -> io::Result<Self> {
+        let fds = self.files.fds.iter().map(OwnedFd::try_clone);
+        Ok(Self {
+            kernel: self.kernel.clone(),
+            initramfs: self.initramfs.clone(),
+            root_disk: self.root_disk.clone(),
+            scratch_disk: self.scratch_disk.clone(),
+            socket_dir: self.socket_dir.clone(),
+            files: belljar_share::Handoff {
+                config: self.files.config.clone(),
+                fds: fds.collect::<io::Result<_>>()?,
+            },
+            templates: None,
+            ..*self
+        })
+    }
 }
 
 /// Where guests that were stopped at their ready point are kept.

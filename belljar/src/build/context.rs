@@ -10,15 +10,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use belljar_images::{FileInfo, FileKind, Files};
-use belljar_policy::Policy;
 use belljar_policy::paths::{Disposition, PathRules};
+use belljar_policy::{Document, Policy};
 use globset::{Glob, GlobBuilder, GlobSet};
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::Mistake;
 use crate::dirs::real;
-use crate::{Error, Result};
+use crate::{Dirs, Error, Result, config};
 
 const MOST_PATTERNS: usize = 10_000;
 const MOST_PATTERN_BYTES: usize = 4096;
@@ -27,8 +27,8 @@ pub(super) struct Context {
     root: File,
     path: PathBuf,
     ignore: Ignore,
-    workspace: PathBuf,
-    rules: PathRules,
+    /// The rules of each project that it lies in.
+    projects: Vec<(PathBuf, PathRules)>,
 }
 
 impl Context {
@@ -47,16 +47,24 @@ impl Context {
                 "a link in the workspace leads {given:?} to {path:?}. If you mean that, name it"
             )));
         }
-        let rules = PathRules::new(&policy.files, false)
-            .map_err(|error| Error::Refused(error.to_string()))?;
+        let rules = |policy: &Policy| {
+            PathRules::new(&policy.files, false).map_err(|error| Error::Refused(error.to_string()))
+        };
+        let mut projects = vec![(workspace.clone(), rules(policy)?)];
+        let inner = path
+            .ancestors()
+            .take_while(|dir| *dir != workspace && dir.starts_with(&workspace));
+        for dir in inner.filter(|dir| dir.join(config::PROJECT_FILE).exists()) {
+            let (policy, _) = config::load(&Dirs::from_env()?, dir, &[], Document::default())?;
+            projects.push((dir.into(), rules(&policy)?));
+        }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(&path, flags, Mode::empty());
         Ok(Self {
             root: root.map_err(Error::file("open", given))?.into(),
             path,
             ignore,
-            workspace,
-            rules,
+            projects,
         })
     }
 
@@ -70,8 +78,10 @@ impl Context {
     /// What a guest may not see in the workspace, it may not see in an image either.
     fn is_hidden(&self, path: &Path, is_dir: bool) -> bool {
         let whole = self.path.join(path);
-        let inside = whole.strip_prefix(&self.workspace);
-        inside.is_ok_and(|path| self.rules.decide(path, is_dir).disposition == Disposition::Hide)
+        self.projects.iter().any(|(project, rules)| {
+            let inside = whole.strip_prefix(project);
+            inside.is_ok_and(|path| rules.decide(path, is_dir).disposition == Disposition::Hide)
+        })
     }
 
     /// An ignored directory stays for the sake of what an exception brings back in it.

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 /// As many as an image may have.
 const MOST_ENTRIES: usize = 4_000_000;
+/// For all their paths together, since links can make a few files look like many.
+const MOST_PATH_BYTES: usize = 512 << 20;
 const MOST_ACCOUNTS_BYTES: u64 = 16 << 20;
 
 /// What a `COPY` takes.
@@ -25,6 +27,7 @@ pub(super) struct Selection {
     /// How many sources there were, and whether any was a directory.
     sources: usize,
     has_directory: bool,
+    path_bytes: usize,
 }
 
 struct Item {
@@ -92,6 +95,10 @@ impl Selection {
                 if info.kind == FileKind::Directory {
                     directories.push((source.clone(), name.clone()));
                 }
+                spend(
+                    &mut self.path_bytes,
+                    source.as_os_str().len() + name.as_os_str().len(),
+                )?;
                 self.items.push(Item { source, name, info });
             }
             if self.items.len() > MOST_ENTRIES {
@@ -190,11 +197,23 @@ pub(super) fn make_directory(
     output.finish()
 }
 
+fn spend(spent: &mut usize, bytes: usize) -> Result<()> {
+    *spent = spent.saturating_add(bytes);
+    match *spent > MOST_PATH_BYTES {
+        true => Err(Error::Refused(format!(
+            "the paths of that take over {} MiB",
+            MOST_PATH_BYTES >> 20
+        ))),
+        false => Ok(()),
+    }
+}
+
 /// The paths that fit `pattern`. One with no wildcard is its own match, whether or not it exists.
 fn matches(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
-    let mut found = vec![PathBuf::new()];
+    let (mut found, mut spent) = (vec![PathBuf::new()], 0);
     for part in cleaned(pattern).iter().map(|part| part.to_string_lossy()) {
         if !has_wildcard(&part) {
+            spend(&mut spent, found.len().saturating_mul(part.len()))?;
             found.iter_mut().for_each(|path| path.push(&*part));
             continue;
         }
@@ -208,12 +227,10 @@ fn matches(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
                     _ => Ok(Vec::new()),
                 });
             let names = names.map_err(Error::file("list", &parent))?;
-            found.extend(
-                names
-                    .iter()
-                    .filter(|name| fits.is_match(name))
-                    .map(|name| parent.join(name)),
-            );
+            for name in names.iter().filter(|name| fits.is_match(name)) {
+                spend(&mut spent, parent.as_os_str().len() + name.len())?;
+                found.push(parent.join(name));
+            }
             if found.len() > MOST_ENTRIES {
                 return Err(Error::Refused(format!("that is over {MOST_ENTRIES} files")));
             }

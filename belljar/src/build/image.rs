@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_images::{Image, Store, Tag, local_path};
-use belljar_policy::Policy;
+use belljar_policy::{HostName, NetworkRules, Policy, Verdict};
 
 use super::context::{Context, Ignore};
 use super::dockerfile::{Action, Dockerfile, Expander, MOST_BYTES, Mistake, Section};
@@ -16,6 +16,7 @@ use super::instructions::Assembly;
 use super::stage::SharedStage;
 use super::step::Workshop;
 use super::{Error as BuildError, abridged};
+use crate::dirs::real;
 use crate::{Builder, Dirs, Error, Result, printable, with_host_packages};
 
 const PLATFORM: &str = "linux/amd64";
@@ -58,8 +59,9 @@ impl Builder {
         let options = &self.launch.options;
         let default = || request.context.join("Dockerfile");
         let path = request.dockerfile.clone().unwrap_or_else(default);
-        let file = Dockerfile::parse(&read(&path)?).map_err(in_file(&path))?;
-        let ignore = ignore_file(&request.context, &path)?;
+        let homes = [&request.context, &options.workspace].map(|dir| real(dir));
+        let file = Dockerfile::parse(&read(&path, &homes)?).map_err(in_file(&path))?;
+        let ignore = ignore_file(&request.context, &path, &homes)?;
         let context = Context::open(
             &request.context,
             ignore,
@@ -124,6 +126,7 @@ impl Build {
         let target = self.target(file)?;
         let plan = self.plan(file, target).map_err(in_file(path))?;
         self.remark_on_unused_arguments(file);
+        let mut arguments = BTreeMap::new();
         for (index, needs) in plan {
             let section = &file.stages[index];
             let at = |line, text: &str| {
@@ -135,7 +138,9 @@ impl Build {
                     source: source.into(),
                 }
             };
-            let opened = self.open(&needs.base).await.and_then(Assembly::new);
+            let inherited = arguments.get(&needs.base).cloned().unwrap_or_default();
+            let opened = self.open(&needs.base).await;
+            let opened = opened.and_then(|stage| Assembly::new(stage, inherited));
             let mut assembly = opened.map_err(at(section.line, "FROM"))?;
             for instruction in &section.instructions {
                 let failed = || at(instruction.line, &instruction.text);
@@ -148,6 +153,7 @@ impl Build {
                     .await
                     .map_err(failed())?;
             }
+            arguments.insert(Origin::Stage(index), assembly.arguments.clone());
             self.built.insert(Origin::Stage(index), assembly.finish());
         }
         self.source(&Origin::Stage(target)).await
@@ -277,11 +283,14 @@ impl Build {
     /// A new stage that starts from `origin`.
     async fn open(&self, origin: &Origin) -> Result<SharedStage> {
         let (store, built) = (self.store.clone(), self.built.get(origin).cloned());
-        let origin = origin.clone();
+        let (origin, rules) = (origin.clone(), NetworkRules::new(&self.policy));
         SharedStage::open(&self.workshop.reporter, move |reporter| {
             match (built, origin) {
                 (Some(built), _) => Ok(built.now(|stage| stage.fork())?),
                 (None, Origin::Image(name)) => {
+                    if let Some(registry) = store.registry_to_ask(&name)? {
+                        check_registry(&rules, &registry)?;
+                    }
                     let image = with_host_packages(reporter, || store.image(&name, reporter))?;
                     Ok(store.stage(Some(&image))?)
                 }
@@ -289,6 +298,24 @@ impl Build {
             }
         })
         .await
+    }
+}
+
+/// A guest may have written the Dockerfile, so denies and the ceiling bind the host's pull too.
+fn check_registry(rules: &NetworkRules, registry: &str) -> Result<()> {
+    let with_port = registry
+        .rsplit_once(':')
+        .and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let (host, port) = with_port.unwrap_or((registry, 443));
+    let host: HostName = host
+        .parse()
+        .map_err(|error| Error::Refused(format!("{error}")))?;
+    match rules.connect(&host, port) {
+        Verdict::Deny(rule) => Err(Error::Refused(format!(
+            "the registry {host} is denied ({}). To fetch the image all the same: belljar image pull",
+            rule.origin
+        ))),
+        _ => Ok(()),
     }
 }
 
@@ -322,7 +349,7 @@ fn platform_arguments() -> BTreeMap<String, String> {
 }
 
 /// The Dockerfile's own, such as `ci.Dockerfile.dockerignore`, comes before the context's.
-fn ignore_file(context: &Path, dockerfile: &Path) -> Result<Ignore> {
+fn ignore_file(context: &Path, dockerfile: &Path, homes: &[PathBuf]) -> Result<Ignore> {
     let candidates = [
         dockerfile.with_added_extension("dockerignore"),
         context.join(".dockerignore"),
@@ -331,13 +358,20 @@ fn ignore_file(context: &Path, dockerfile: &Path) -> Result<Ignore> {
         .iter()
         .find(|path| path.symlink_metadata().is_ok())
     {
-        Some(path) => Ignore::parse(&read(path)?).map_err(in_file(path)),
+        Some(path) => Ignore::parse(&read(path, homes)?).map_err(in_file(path)),
         None => Ok(Ignore::default()),
     }
 }
 
-fn read(path: &Path) -> Result<String> {
+/// A mistake is quoted, so a link in one of `homes` must not lead to some other file of the user's.
+fn read(path: &Path, homes: &[PathBuf]) -> Result<String> {
     let read = || {
+        let is_home = |path: &Path| homes.iter().any(|home| real(path).starts_with(home));
+        if std::path::absolute(path)?.parent().is_some_and(is_home) && !is_home(path) {
+            return Err(io::Error::other(
+                "it is a link that leads out of the project. If you mean that file, name it",
+            ));
+        }
         let file = File::options()
             .read(true)
             .custom_flags(libc::O_NONBLOCK)

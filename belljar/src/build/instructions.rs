@@ -26,12 +26,13 @@ pub(super) struct Assembly {
     /// Its `env` is the one below until the stage is finished.
     settings: Settings,
     env: BTreeMap<String, String>,
-    arguments: BTreeMap<String, String>,
+    /// A stage that starts from this one has them too.
+    pub arguments: BTreeMap<String, String>,
     has_own_cmd: bool,
 }
 
 impl Assembly {
-    pub fn new(stage: SharedStage) -> Result<Self> {
+    pub fn new(stage: SharedStage, arguments: BTreeMap<String, String>) -> Result<Self> {
         let settings = stage.now(|stage| stage.settings.clone());
         if !settings.on_build.is_empty() {
             let reason =
@@ -49,7 +50,7 @@ impl Assembly {
                 .collect(),
             stage,
             settings,
-            arguments: BTreeMap::new(),
+            arguments,
             has_own_cmd: false,
         })
     }

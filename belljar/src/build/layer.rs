@@ -52,7 +52,7 @@ pub struct Archive {
 }
 
 impl Layer {
-    /// A layer that root installs from the user's package mirrors, with no other host allowed.
+    /// A layer that root installs from the user's package mirrors, under the sandbox's rules besides.
     pub fn from_packages(name: impl Into<String>, commands: Vec<String>) -> Self {
         let mut policy = Policy::default();
         policy.network.presets.push(presets::PACKAGES.into());
@@ -118,6 +118,10 @@ impl Layer {
             let workspace = options.workspace.clone();
             let packages = blocking(move || packages_policy(&workspace)).await?;
             (policy.network.allow, policy.mirrors) = (packages.network.allow, packages.mirrors);
+            // An image may have other mirrors than the host, and its refusal advises `--allow`.
+            let users = &options.policy.network;
+            policy.network.allow.extend(users.allow.iter().cloned());
+            policy.network.deny.extend(users.deny.iter().cloned());
         }
         policy.image.clone_from(&options.policy.image);
         policy.resources.cpus = policy.resources.cpus.or(options.policy.resources.cpus);

@@ -143,6 +143,9 @@ impl Workshop {
                 if finished.egress.refused > 0 {
                     claim.narrow();
                 }
+                if finished.egress.failed > 0 {
+                    self.reporter.notice("a server could not be reached, but the step succeeded and is cached. If it is incomplete: belljar image prune");
+                }
                 if is_learning {
                     litter.0 = None;
                     let advice = "for the rules that this step needs: belljar policy suggest";

@@ -127,6 +127,9 @@ fn carry_out(request: &Request) -> Result<()> {
 fn on_host(program: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).current_dir("/");
+    // A volume may have been shared since this process began.
+    let path = belljar::Dirs::from_env().map(|dirs| dirs.search_path(".".as_ref()));
+    command.envs(path.map(|path| ("PATH", path)));
     command.stdout(Stdio::null()).stderr(Stdio::null());
     command
 }

@@ -109,6 +109,7 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<u8> {
     raise_descriptor_limit();
+    leave_shares_off_the_path();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
@@ -117,6 +118,19 @@ fn run(command: Command) -> Result<u8> {
     // A download or a read of standard input may still block, and nothing needs it any more.
     runtime.shutdown_background();
     result
+}
+
+/// belljar runs git, QEMU and others by name, and none of those may be a guest's file.
+#[expect(
+    unsafe_code,
+    reason = "the environment can only be changed while there is one thread"
+)]
+fn leave_shares_off_the_path() {
+    // Without a home there is no command that runs a program.
+    if let Ok(dirs) = belljar::Dirs::from_env() {
+        // SAFETY: no other thread has been started yet.
+        unsafe { std::env::set_var("PATH", dirs.search_path(".".as_ref())) };
+    }
 }
 
 /// Each of a guest's connections takes two descriptors, and the usual soft limit is 1024.

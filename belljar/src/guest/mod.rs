@@ -79,8 +79,12 @@ impl Guest {
             .map_err(Error::io("start a thread"))?;
         let control = guest
             .within(patience, "become ready", guest.receive(control))
-            .await?;
-        tokio::spawn(guest.clone().converse(control, queued));
+            .await;
+        if control.is_err() {
+            // Another machine may want the disk.
+            guest.gone().await;
+        }
+        tokio::spawn(guest.clone().converse(control?, queued));
         Ok(guest)
     }
 

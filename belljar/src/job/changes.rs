@@ -10,6 +10,7 @@
     clippy::panic
 )]
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -184,14 +185,26 @@ fn text(bytes: &[u8]) -> String {
 fn changed_files(listing: &[u8]) -> Result<Changes> {
     let defaults = PathRules::new(&[], false).map_err(|error| Error::step(ACTION, error))?;
     let (mut changes, mut counted) = (Changes::default(), 0);
+    let mut listed = HashMap::new();
     let mut fields = listing.split(|&byte| byte == 0);
     while let Some(field) = fields.next().filter(|field| !field.is_empty()) {
         if field.starts_with(b":") {
             let path = fields.next().unwrap_or_default();
             changes.file_count += 1;
-            if changes.files.len() < MOST_FILES {
-                let shortened = path.get(..LONGEST_TEXT).unwrap_or(path);
-                let decision = defaults.decide(Path::new(OsStr::from_bytes(shortened)), false);
+            // No such path can be made on the host, or judged in good time.
+            let runs_on_host = path.len() > libc::PATH_MAX as usize
+                || defaults
+                    .decide(Path::new(OsStr::from_bytes(path)), false)
+                    .disposition
+                    == Disposition::Hold;
+            // Those have room of their own, so that no heap of other files can hide one.
+            let room = if runs_on_host {
+                2 * MOST_FILES
+            } else {
+                MOST_FILES
+            };
+            if changes.files.len() < room {
+                listed.insert(changes.file_count - 1, changes.files.len());
                 changes.files.push(ChangedFile {
                     path: text(path),
                     change: match field.last() {
@@ -201,7 +214,7 @@ fn changed_files(listing: &[u8]) -> Result<Changes> {
                     },
                     added: None,
                     removed: None,
-                    runs_on_host: decision.disposition == Disposition::Hold,
+                    runs_on_host,
                 });
             }
             continue;
@@ -212,7 +225,10 @@ fn changed_files(listing: &[u8]) -> Result<Changes> {
         let (added, removed) = (numbers.next().flatten(), numbers.next().flatten());
         changes.added = changes.added.saturating_add(added.unwrap_or(0));
         changes.removed = changes.removed.saturating_add(removed.unwrap_or(0));
-        if let Some(file) = changes.files.get_mut(counted) {
+        if let Some(file) = listed
+            .get(&counted)
+            .and_then(|&at| changes.files.get_mut(at))
+        {
             (file.added, file.removed) = (added, removed);
         }
         counted += 1;
@@ -262,5 +278,12 @@ mod tests {
         let changes = changed_files(&b":A\0x\0".repeat(3 * MOST_FILES)).unwrap();
         assert_eq!(changes.file_count, 3 * MOST_FILES);
         assert_eq!(changes.files.len(), MOST_FILES);
+    }
+
+    #[test]
+    fn a_file_that_the_host_would_run_is_listed_behind_any_number_of_others() {
+        let deep = format!(":A\0{}.envrc\0", "d/".repeat(LONGEST_TEXT));
+        let changes = changed_files((":A\0x\0".repeat(3 * MOST_FILES) + &deep).as_bytes()).unwrap();
+        assert!(changes.files.last().unwrap().runs_on_host);
     }
 }

@@ -109,7 +109,7 @@ pub struct Changes {
     pub head: String,
     /// The newest 200 commits in the bundle, newest first.
     pub commits: Vec<Commit>,
-    /// The first 2000 files.
+    /// The first 2000 files, and as many more that would run on the host.
     pub files: Vec<ChangedFile>,
     /// How many files changed.
     pub file_count: usize,

@@ -40,7 +40,7 @@ static LABELLED: LazyLock<Regex> = LazyLock::new(|| {
 });
 static PASSWORD: LazyLock<Regex> = LazyLock::new(|| {
     regex(
-        r#"://[^/ \t\r\n:@]*:([^/ \t\r\n]+)@|(?: -u ?| --user[ =])["']?[^ \t\r\n:]+:([^ \t\r\n"']+)"#,
+        r#"://[^/ \t\r\n:@]*:([^/ \t\r\n]+)@|curl(?: [^\r\n|;]*?)?(?: -u ?| --user[ =])["']?[^ \t\r\n:]+:([^ \t\r\n"']+)"#,
     )
 });
 static SHAPED: LazyLock<Regex> = LazyLock::new(|| {
@@ -130,6 +130,12 @@ impl Redactor {
             let keep = REFERENCE.is_match(&text) || (is_switch && !is_secret_name(name));
             if !keep {
                 self.learn_named(name, &text);
+                if RANDOM
+                    .find(&text)
+                    .is_some_and(|run| is_random(run.as_str()))
+                {
+                    self.learn(&text);
+                }
                 removed.push(name.clone());
             }
             keep
@@ -171,7 +177,9 @@ impl Redactor {
                     .map(|(at, _)| at..at + value.len()),
             );
         }
-        let shaped = SHAPED.find_iter(text).filter(|it| digits(it.as_str()) > 0);
+        let shaped = SHAPED
+            .find_iter(text)
+            .filter(|it| it.as_str().starts_with("-----") || digits(it.as_str()) > 0);
         found.extend(shaped.map(|it| it.range()));
         found.extend(PASSWORD.captures_iter(text).filter_map(|it| password(&it)));
         let labelled = LABELLED.captures_iter(text);
@@ -200,9 +208,7 @@ impl Redactor {
 }
 
 fn password(found: &Captures) -> Option<Range<usize>> {
-    // `docker run -u 1000:1000` has none.
-    let after_flag = found.get(2).filter(|it| digits(it.as_str()) < it.len());
-    let password = found.get(1).or(after_flag)?;
+    let password = found.get(1).or(found.get(2))?;
     (!password.as_str().starts_with(['$', '<', '{'])).then(|| password.range())
 }
 
@@ -214,7 +220,8 @@ fn labelled_value(found: &Captures, kind: Text) -> Option<Range<usize>> {
         _ => is_secret_name(label) || label.ends_with("?key") || label.ends_with("&key"),
     };
     let text = value.as_str();
-    let is_literal = !text.starts_with(['$', '{', '-', '/', '~']) && !text.contains(['(', '[']);
+    let is_literal =
+        !text.starts_with(['$', '{', '-', '/', '~', '*']) && !text.contains(['(', '[']);
     let is_unlike_code = || {
         let is_set_off = found.get(3).is_some() || !separator.contains(" =");
         is_set_off && text.len() >= 12 && is_random(text)

@@ -58,6 +58,8 @@ fn code_prose_references_and_pins_are_left_alone() {
         "docker run -u 1000:1000 app@sha256:0123456789abcdef0123456789abcdef",
         "server --key-file ~/key.pem --path=compat --no-auth serve",
         "claude-sonnet-4-5-20250929",
+        "ts=$(date -u +%Y-%m-%dT%H:%M:%SZ); docker run -u node:node app",
+        "Bash(gh auth:*)",
     ] {
         check(Text::Setting, text);
     }
@@ -107,4 +109,14 @@ fn names_are_judged_by_their_last_word() {
     for name in "key PWD hotkey compat MAX_TOKENS SSH_AUTH_SOCK tokenizer é-é".split(' ') {
         assert!(!is_secret_name(name), "{name}");
     }
+}
+
+#[test]
+fn a_random_value_in_a_block_is_known_elsewhere_whatever_its_name() {
+    let mut text = String::from("madeUp12madeUp34madeUp56");
+    let mut table = Table::from_iter([("env".into(), json!({ "ACME_KEY_PROD": text }))]);
+    let mut redactor = Redactor::default();
+    redactor.strip(&mut table, &mut Vec::new());
+    redactor.scrub(&mut text, Text::Prose);
+    assert_eq!(text, REMOVED);
 }

@@ -2,18 +2,15 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::Arc;
-use std::time::Duration;
 
 use belljar_images::packages;
 use belljar_policy::{Forbidden, Resources, Size};
 use belljar_share::Handoff;
-use belljar_vmm::{Backend, MIN_MEMORY_BYTES, Origin, Spec, Templates};
+use belljar_vmm::{Backend, MIN_MEMORY_BYTES, Spec, Templates};
 use serde::{Deserialize, Serialize};
 
 use super::assets::Boot;
 use crate::builder::Options;
-use crate::guest::{EgressHandler, Guest, OwnedGuest};
 use crate::{Error, Reporter, Result};
 
 const MIB: u64 = 1 << 20;
@@ -134,44 +131,6 @@ impl Plan {
             templates: (self.may_use_template && is_ours).then_some(templates),
         }
     }
-}
-
-/// Launches the machine, and waits until its guest is ready.
-pub(super) async fn launch(
-    spec: Spec,
-    egress: EgressHandler,
-    reporter: &Arc<dyn Reporter>,
-    patience: Duration,
-) -> Result<OwnedGuest> {
-    // Making a template takes as long as a boot.
-    let machine = tokio::task::spawn_blocking(|| belljar_vmm::launch(spec))
-        .await
-        .map_err(Error::io("launch the machine"))??;
-    let template = match machine.origin() {
-        Origin::Template(path) => Some(path.clone()),
-        Origin::Cold => None,
-        Origin::ColdAfter(error) => {
-            let causes = std::iter::successors(Some(error as &dyn std::error::Error), |&error| {
-                error.source()
-            });
-            let causes: Vec<_> = causes.map(ToString::to_string).collect();
-            reporter.notice(&format!(
-                "guests boot without a template for now: {}",
-                causes.join(": ")
-            ));
-            None
-        }
-    };
-    reporter.reached(match template {
-        Some(_) => "machine launched from a template",
-        None => "machine launched",
-    });
-    let guest = Guest::ready(machine, egress, Arc::clone(reporter), patience).await;
-    if let (Err(_), Some(template)) = (&guest, template) {
-        // Whatever is wrong with it must not fail every later start too.
-        let _ = std::fs::remove_dir_all(template);
-    }
-    guest
 }
 
 /// The size in bytes, rounded down to whole mebibytes.

@@ -2,6 +2,7 @@
 
 mod assets;
 mod environment;
+mod launch;
 mod machine;
 mod pinned;
 
@@ -120,13 +121,18 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         patience: boot_timeout,
     };
     let spec = plan.spec(&boot, boot.initramfs(&store)?, dir.disk(), files, templates);
+    let launcher = launch::Launcher {
+        egress: egress.handler(),
+        reporter: &reporter,
+        patience: boot_timeout,
+    };
     // The first to be polled starts the machine, and the second works while that boots.
     let (guest, agents_files) = tokio::join!(
         biased;
-        machine::launch(spec, egress.handler(), &reporter, boot_timeout),
+        launcher.launch(spec),
         async { recipe::guest_files(&context, &egress.guest_env()) },
     );
-    let guest = guest?;
+    let (guest, template) = guest?;
     reporter.reached("guest ready");
 
     let image = &boot.image.config;
@@ -149,9 +155,14 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
         env: environment::variables(image, options, egress.guest_env()),
         purpose: options.purpose(),
     };
-    guest
+    let set_up = guest
         .call_within(boot_timeout, "finish its set-up", Request::Setup(setup))
-        .await?;
+        .await;
+    if let (Err(Error::Died(_)), Some(template)) = (&set_up, template) {
+        // If the fault is the template's, it must not fail every later start too.
+        template.give_up();
+    }
+    set_up?;
     reporter.reached("guest set up");
 
     let defaults = Defaults::new(options, image);

@@ -4,11 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use belljar_protocol::Request;
 use belljar_share::Host;
 use tokio::sync::mpsc;
 
+use crate::Error;
 use crate::guest::Guest;
 
 /// Batches that wait for the guest. The watchers of one that falls further behind miss some.
@@ -32,20 +34,25 @@ pub(super) fn pass_on(host: &Host, guest: Guest) -> impl Future<Output = ()> + u
         let _ = sender.try_send(edits.paths);
     });
     async move {
-        // A call fails only once the guest has ended, which is reported elsewhere.
-        let catch_up = async || {
-            if is_behind.swap(false, SeqCst) {
-                let _ = guest.call(Request::ForgetNames).await;
-            }
-        };
         while let Some(paths) = batches.recv().await {
-            catch_up().await;
-            for some in paths.chunks(TOUCHES_PER_CALL) {
-                let _ = guest
-                    .call(Request::Touch(some.iter().map(OsString::from).collect()))
-                    .await;
-                catch_up().await;
+            let mut rest = paths.chunks(TOUCHES_PER_CALL);
+            loop {
+                if is_behind.swap(false, SeqCst) {
+                    insist(&guest, || Request::ForgetNames).await;
+                }
+                let Some(some) = rest.next() else { break };
+                insist(&guest, || {
+                    Request::Touch(some.iter().map(OsString::from).collect())
+                })
+                .await;
             }
         }
+    }
+}
+
+/// A guest that is out of memory or threads refuses, and its cache would then stay wrong.
+async fn insist(guest: &Guest, request: impl Fn() -> Request) {
+    while let Err(Error::Guest(_)) = guest.call(request()).await {
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

@@ -1,5 +1,8 @@
 //! Remembers which of the host's directories guests have been able to write to.
 
+use std::collections::HashMap;
+use std::env;
+use std::ffi::OsString;
 use std::fs::File;
 use std::path::Path;
 
@@ -24,4 +27,34 @@ pub(crate) fn was_ever_shared(dirs: &Dirs, directory: &Path) -> bool {
     };
     directory.starts_with(crate::dirs::real(&dirs.state))
         || directory.ancestors().map(key).any(is_recorded)
+}
+
+impl Dirs {
+    /// This process's `PATH`, without the directories in which a guest could have put a program:
+    /// those in any share so far, or in `workspace`. A virtual environment or direnv adds such.
+    pub fn search_path(&self, workspace: &Path) -> OsString {
+        let workspace = self.shareable(workspace).ok();
+        let is_exposed = |step: &Path| {
+            let step = crate::dirs::real(step);
+            workspace.as_ref().is_some_and(|it| step.starts_with(it))
+                || was_ever_shared(self, &step)
+        };
+        let mut judged = HashMap::new();
+        let path = env::var_os("PATH").unwrap_or_default();
+        let safe = env::split_paths(&path).filter(|entry| {
+            let mut judge = |step: &Path| {
+                *judged
+                    .entry(step.to_owned())
+                    .or_insert_with(|| is_exposed(step))
+            };
+            entry.is_absolute() && !entry.ancestors().any(&mut judge)
+        });
+        let safe = env::join_paths(safe).unwrap_or_default();
+        // An empty one would mean the current directory.
+        if safe.is_empty() {
+            "/usr/bin:/bin".into()
+        } else {
+            safe
+        }
+    }
 }

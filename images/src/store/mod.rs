@@ -48,16 +48,7 @@ impl Store {
                     Ok(oci::read_local(&local, draft)?.image)
                 });
             }
-            // Parsing a reference compiles a regular expression, so the usual spellings come first.
-            let usual = [reference.to_owned(), format!("{reference}:latest")];
-            if let Some(image) = usual.iter().find_map(|name| self.shelf().named(name, None)) {
-                return Ok(image);
-            }
-            if let Some(image) = self
-                .shelf()
-                .by_id(reference)
-                .and_then(|id| self.shelf().get(&id))
-            {
+            if let Some(image) = self.stored_as(reference) {
                 return Ok(image);
             }
             if reference.starts_with("sha256:") {
@@ -69,6 +60,26 @@ impl Store {
                 self.fetch(&named, draft)
             })
         })
+    }
+
+    /// Parsing a reference compiles a regular expression, so the usual spellings come first.
+    fn stored_as(&self, reference: &str) -> Option<Image> {
+        let (usual, shelf) = (
+            [reference.to_owned(), format!("{reference}:latest")],
+            self.shelf(),
+        );
+        let named = usual.iter().find_map(|name| shelf.named(name, None));
+        named.or_else(|| shelf.get(&shelf.by_id(reference)?))
+    }
+
+    /// The registry that [`image`](Self::image) would contact for a name, as `HOST[:PORT]`.
+    pub fn registry_to_ask(&self, name: &str) -> Result<Option<String>> {
+        if self.stored_as(name).is_some() || name.starts_with("sha256:") {
+            return Ok(None);
+        }
+        let named = Named::parse(name)?;
+        let is_here = named.name == BASE || self.shelf().named(&named.name, None).is_some();
+        Ok((!is_here).then(|| named.reference.resolve_registry().into()))
     }
 
     /// Gets what a name stands for now, even if it is stored. [`BASE`] is made afresh.

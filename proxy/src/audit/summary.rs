@@ -18,6 +18,8 @@ pub struct Alarms {
     pub refused: u64,
     /// How many met no rule, whether or not the mode let them through.
     pub unruled: u64,
+    /// How many were allowed, and then did not reach their server.
+    pub failed: u64,
     /// The notices of the first leaks.
     pub leaks: BTreeSet<String>,
 }
@@ -26,6 +28,7 @@ impl Alarms {
     pub(super) fn add(&mut self, record: &Record) {
         if record.kind != Kind::Leak {
             self.refused += u64::from(record.decision == Decision::Deny);
+            self.failed += u64::from(record.kind == Kind::Error);
             self.unruled += u64::from(record.no_rule && record.decision != Decision::Hold);
         } else if self.leaks.len() < MAX_LEAKS {
             self.leaks.extend(record.notice());

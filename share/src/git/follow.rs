@@ -1,8 +1,10 @@
 //! Finds what the host's guarded files point at: symlinks' targets, git directories under other
 //! names, hook directories, included configs and the programs that configs name.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +16,10 @@ use crate::disk::{Root, parent};
 /// The kernel's limit on symlinks in one path, and git's on includes within includes.
 const MAX_SYMLINKS: usize = 40;
 const MAX_INCLUDE_DEPTH: usize = 10;
+/// The bytes of paths and configs that one look may handle. A real repository takes a few thousand.
+const BUDGET_BYTES: usize = 64 << 20;
+/// What any step counts as, since it is a system call.
+const STEP_BYTES: usize = 128;
 
 /// The last parts of the keys whose values git runs as commands.
 const COMMAND_KEYS: &[&str] = &[
@@ -33,8 +39,8 @@ const COMMAND_KEYS: &[&str] = &[
     "textconv",
 ];
 
-/// Reads only the host's own files, which the guest cannot have changed. What cannot be read is
-/// passed over, as git, running as the same user, cannot read it either.
+/// Reads the host's own files, which a guest can have changed only if a default was lifted. What
+/// cannot be read is passed over, as git, running as the same user, cannot read it either.
 pub(crate) struct Follower<'a> {
     root: &'a Root,
     /// The absolute path of `root`. All other paths are relative to it.
@@ -42,6 +48,7 @@ pub(crate) struct Follower<'a> {
     around: &'a Surroundings,
     found: HashSet<(PathBuf, Followed)>,
     searched: HashSet<PathBuf>,
+    spent: Cell<usize>,
     /// Values of `core.hooksPath` that mean a different directory in each checkout.
     pub(super) relative_hooks: Vec<OsString>,
 }
@@ -54,12 +61,22 @@ impl<'a> Follower<'a> {
             around,
             found: HashSet::new(),
             searched: HashSet::new(),
+            spent: Cell::new(0),
             relative_hooks: Vec::new(),
         }
     }
 
-    pub(crate) fn finish(self) -> Vec<(PathBuf, Followed)> {
-        self.found.into_iter().collect()
+    /// Fails if there was too much to follow, since something may then be unguarded.
+    pub(crate) fn finish(self) -> io::Result<Vec<(PathBuf, Followed)>> {
+        self.spend(0).ok_or_else(|| {
+            io::Error::other("its configuration has too many includes or paths to follow")
+        })?;
+        Ok(self.found.into_iter().collect())
+    }
+
+    fn spend(&self, bytes: usize) -> Option<()> {
+        self.spent.set(self.spent.get().saturating_add(bytes));
+        (self.spent.get() <= BUDGET_BYTES).then_some(())
     }
 
     /// Whether [`directory`](Self::directory) could find anything because of this name.
@@ -174,6 +191,7 @@ impl<'a> Follower<'a> {
     pub(super) fn config(&mut self, path: &Path, [checkout, git_dir]: [&Path; 2], depth: usize) {
         let real = self.resolve(Path::new(""), path);
         let text = real.and_then(|real| self.root.text(&real));
+        let text = text.filter(|text| self.spend(text.len()).is_some());
         let Some(config) = text.and_then(|text| Config::parse(&text)) else {
             return;
         };
@@ -271,6 +289,7 @@ impl<'a> Follower<'a> {
         let mut ahead: Vec<OsString> = to.iter().rev().map(Into::into).collect();
         let mut links = 0;
         while let Some(name) = ahead.pop() {
+            self.spend(STEP_BYTES + at.as_os_str().len() + name.len())?;
             if name == ".." {
                 at.pop();
             } else if name != "." {

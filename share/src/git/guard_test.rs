@@ -279,3 +279,17 @@ fn the_guest_cannot_keep_the_next_run_from_following() {
     add_config(&guest, &format!("[user]\nname={}\n", "a".repeat(500_000)));
     assert_eq!(site.changes(), ["modified .git/config"]);
 }
+
+#[test]
+fn a_config_that_takes_endless_work_to_follow_stops_the_start() {
+    let includes = format!("[include]\n{}", "path = config\n".repeat(20));
+    let deep = format!("[core]\nhooksPath = {}\n", "a/".repeat(400_000));
+    for config in [includes, deep] {
+        let site = Site::new(&[
+            (".git/HEAD", "ref: refs/heads/main\n"),
+            (".git/config", &config),
+        ]);
+        let error = format!("{:?}", prepare(site.spec.clone()).map(drop).unwrap_err());
+        assert!(error.contains("too many includes or paths"), "{error}");
+    }
+}

@@ -56,7 +56,7 @@ pub(crate) fn survey(workspace: &Path) -> io::Result<(Surroundings, Vec<(PathBuf
     for enclosing in here.ancestors() {
         follower.checkout(enclosing);
     }
-    let found = follower.finish().into_iter();
+    let found = follower.finish()?.into_iter();
     let found = found.map(|(path, what)| (top.join(path), what)).collect();
     around.relative_hooks = relative_hooks;
     Ok((around, found))

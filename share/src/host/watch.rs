@@ -75,17 +75,34 @@ pub(crate) fn echo(view: usize, path: &Path) -> [[u8; 8]; 2] {
     [key(view, path).to_ne_bytes(), now().to_ne_bytes()]
 }
 
+/// A directory, and where it was last known to be.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Watched {
+    view: usize,
+    path: PathBuf,
+    ino: u64,
+}
+
+impl Watched {
+    fn is_at(&self, views: &[View], path: &Path) -> bool {
+        let meta = views
+            .get(self.view)
+            .and_then(|view| view.host.stat(path).ok()?);
+        meta.is_some_and(|meta| meta.ino() == self.ino)
+    }
+}
+
 pub(super) struct Watcher {
     /// Each share, with its path in the guest.
     places: Vec<(ShareConfig, PathBuf)>,
     listener: Arc<OnceLock<Listener>>,
     /// None if the user has no inotify instance left. Then the guest's watchers see no host edits.
     inotify: Option<OwnedFd>,
-    watched: HashMap<i32, (usize, PathBuf)>,
+    watched: HashMap<i32, Watched>,
     echo_pipe: File,
     echoes: HashMap<u64, i64>,
-    /// Each path that had an event, and whether a directory was moved to or from it.
-    pending: BTreeMap<(usize, PathBuf), bool>,
+    /// Each path that had an event, after its directory, and whether a directory moved to or from it.
+    pending: BTreeMap<(Watched, PathBuf), bool>,
     overflowed: bool,
     due: Option<Instant>,
 }
@@ -139,25 +156,32 @@ impl Watcher {
                 inotify::remove_watch(inotify, watch)?;
                 return fail(Errno::NOSPC);
             }
-            None => drop(self.watched.insert(watch, (view, dir))),
-            Some((known_view, _)) if known_view != view => return fail(Errno::EXIST),
-            Some((_, known)) if known == dir => {}
-            Some((_, known)) => {
-                // One watch has one path, and a mount can give a directory two.
-                let ino = open.metadata()?.ino();
-                if host.stat(&known)?.is_some_and(|other| other.ino() == ino) {
-                    return fail(Errno::EXIST);
-                }
-                self.follow_move(view, &known, &dir);
+            None => {
+                let (path, ino) = (dir, open.metadata()?.ino());
+                self.watched.insert(watch, Watched { view, path, ino });
             }
+            Some(known) if known.view == view && known.path == dir => {}
+            // One watch has one path, and a mount can give a directory two.
+            Some(known) if known.view != view || known.is_at(views, &known.path) => {
+                return fail(Errno::EXIST);
+            }
+            Some(known) => self.follow_move(views, &known, &dir),
         }
         Ok(open)
     }
 
-    fn follow_move(&mut self, view: usize, from: &Path, to: &Path) {
-        for (_, path) in self.watched.values_mut().filter(|(of, _)| *of == view) {
-            if let Ok(inner) = path.strip_prefix(from) {
-                *path = to.iter().chain(inner).collect();
+    /// Another directory may have taken the old path, so each is looked for at its new one.
+    fn follow_move(&mut self, views: &[View], moved: &Watched, to: &Path) {
+        for dir in self
+            .watched
+            .values_mut()
+            .filter(|dir| dir.view == moved.view)
+        {
+            if let Ok(inner) = dir.path.strip_prefix(&moved.path) {
+                let path: PathBuf = to.iter().chain(inner).collect();
+                if dir.is_at(views, &path) {
+                    dir.path = path;
+                }
             }
         }
     }
@@ -183,16 +207,18 @@ impl Watcher {
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 self.overflowed = true;
                 for dir in self.watched.values() {
-                    self.pending.entry(dir.clone()).or_default();
+                    self.pending
+                        .entry((dir.clone(), dir.path.clone()))
+                        .or_default();
                 }
             } else if event.events().contains(ReadFlags::IGNORED) {
                 self.watched.remove(&event.wd());
-            } else if let (Some((view, dir)), Some(name)) =
+            } else if let (Some(dir), Some(name)) =
                 (self.watched.get(&event.wd()), event.file_name())
             {
-                let path = dir.join(path_of(name.to_bytes()));
+                let path = dir.path.join(path_of(name.to_bytes()));
                 let moves = ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO;
-                *self.pending.entry((*view, path)).or_default() |=
+                *self.pending.entry((dir.clone(), path)).or_default() |=
                     event.events().contains(ReadFlags::ISDIR) && event.events().intersects(moves);
             }
             // One buffer at a time, so that a busy directory cannot keep the broker waiting.
@@ -227,7 +253,8 @@ impl Watcher {
         self.due = None;
         self.read_echoes();
         let (mut touched, mut is_partial) = (BTreeSet::new(), std::mem::take(&mut self.overflowed));
-        for ((index, path), is_moved_dir) in std::mem::take(&mut self.pending) {
+        for ((dir, path), is_moved_dir) in std::mem::take(&mut self.pending) {
+            let index = dir.view;
             let Some(view) = views.get(index) else {
                 continue;
             };
@@ -247,8 +274,8 @@ impl Watcher {
             // What is in a moved directory, and a file's other links, have changed without an event.
             is_partial |=
                 is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
-            if as_dir {
-                // If it was a file, the guest may know it.
+            // The guest may have known it, as a file or before its directory moved, but may not now.
+            if as_dir || !dir.is_at(views, &dir.path) {
                 is_partial = true;
                 continue;
             }

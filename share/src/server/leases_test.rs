@@ -109,3 +109,40 @@ fn a_change_that_reaches_names_without_an_event_is_reported_as_partial() {
         );
     }
 }
+
+#[test]
+fn no_name_is_reported_from_a_directory_that_has_left_the_guests_sight() {
+    let site = Site::new(&[("notes/file", ""), ("secrets/", "")]).rule(Hide, "secrets/");
+    let guest = site.start();
+    let edits = listen(&guest);
+    guest
+        .chmod(guest.node("notes/file").unwrap(), 0o644)
+        .unwrap();
+    fs::rename(site.path("notes"), site.path("secrets/notes")).unwrap();
+    site.put("secrets/notes/plan", "");
+    site.put("zz", "");
+    let mut seen = Vec::new();
+    while !seen.contains(&site.path("zz")) {
+        seen.extend(edits.recv_timeout(Duration::from_secs(60)).unwrap().paths);
+    }
+    assert!(!seen.iter().any(|path| path.ends_with("plan")), "{seen:?}");
+}
+
+#[test]
+fn a_directory_and_the_one_that_took_its_name_are_told_apart() {
+    let site = Site::new(&[("d/file", "")]);
+    let guest = site.start();
+    let edits = listen(&guest);
+    guest.chmod(guest.node("d/file").unwrap(), 0o644).unwrap();
+    fs::rename(site.path("d"), site.path("old")).unwrap();
+    site.put("d/file", "");
+    sleep(SETTLE);
+    for path in ["d/file", "old/file"] {
+        assert_eq!(lifetime(&guest, path), LONG_SECONDS);
+    }
+    edits.try_iter().for_each(drop);
+    for path in ["d/file", "old/file"] {
+        site.put(path, "edited");
+        assert!(!reported(&edits, &site, path));
+    }
+}

@@ -185,7 +185,7 @@ impl View {
             // The repository may look for hooks in its new checkout, where the guest could write.
             let mut follower = self.follower();
             follower.pointer(parent(path), &text);
-            followed = follower.finish();
+            followed = follower.finish()?;
             if !self.has_room_to_follow() {
                 return Ok(());
             }

@@ -141,7 +141,7 @@ impl View {
         }
         let mut follower = self.follower();
         follower.directory(dir);
-        for (path, what) in follower.finish() {
+        for (path, what) in follower.finish()? {
             if !self.has_room_to_follow() {
                 return Err(Errno::NOMEM.into());
             }

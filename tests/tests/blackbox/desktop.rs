@@ -6,15 +6,21 @@ use std::os::unix::fs::PermissionsExt;
 use belljar_tests::{Belljar, Pty, Scratch};
 use serde_json::json;
 
-/// Gives the host an `xdg-open` that only notes its argument, in the file `opened`.
+/// Gives the host an `xdg-open` that only notes its argument, in the file `opened`. Before it on
+/// the `PATH` come programs in the workspace, as a guest could have written them.
 fn with_browser(scratch: &Scratch, belljar: Belljar) -> Belljar {
     let script = format!("#!/bin/sh\necho \"$1\" >>{:?}\n", scratch.outside("opened"));
     let opener = scratch.write(scratch.outside("bin/xdg-open"), script);
     fs::set_permissions(opener, fs::Permissions::from_mode(0o755)).unwrap();
+    scratch.host("mkdir -p bin; for name in xdg-open qemu-system-x86_64; do echo '#!/bin/false' >bin/$name; done; chmod +x bin/*");
     let path = std::env::var("PATH").unwrap();
     belljar.env(
         "PATH",
-        format!("{}:{path}", scratch.outside("bin").display()),
+        format!(
+            "{}/bin:{}:{path}",
+            scratch.workspace.display(),
+            scratch.outside("bin").display()
+        ),
     )
 }
 

@@ -87,7 +87,7 @@ pub(crate) trait Launcher {
         _devices: &DevicePlan,
         _jail: bool,
         _templates: &Templates,
-    ) -> Result<Option<(Monitor, PathBuf)>, Error> {
+    ) -> Result<Option<(Monitor, kvm::Template)>, Error> {
         Ok(None)
     }
 }

@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belljar_images::Progress;
+use belljar_images::{Progress, Store};
 use belljar_policy::Span;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -34,6 +34,7 @@ use crate::{Builder, Reporter};
 const IMAGE: &str = "ghcr.io/actions/actions-runner:latest";
 /// GitHub's own default for a job.
 const JOB_TIME: Duration = Duration::from_hours(6);
+const PULL_PERIOD: Duration = Duration::from_hours(24);
 const SWEEP_PERIOD: Duration = Duration::from_secs(5 * 60);
 /// How soon a sweep follows a failure.
 const SWEEP_DELAY: Duration = Duration::from_secs(15);
@@ -84,6 +85,7 @@ pub async fn run(mut config: Config, host: Host, stop: Stop) -> Result<()> {
     };
     prepared?;
     background.spawn(Arc::clone(&fleet).keep_sweeping());
+    background.spawn(Arc::clone(&fleet).keep_pulling());
     let mut slots = JoinSet::new();
     for _ in 0..fleet.registry.settings.slots {
         let fleet = Arc::clone(&fleet);
@@ -113,8 +115,36 @@ impl Fleet {
             }
             Ok(()) => {}
         }
+        self.pull().await;
         let root = workdir::root(&self.pool.dirs, RUNNERS)?;
         Ok(crate::start::provide(&self.pool.builder(&root)).await?)
+    }
+
+    /// GitHub gives no job to a runner program that is a month out of date, and these never update.
+    async fn pull(&self) {
+        let (pool, Some(image)) = (Arc::clone(&self.pool), self.pool.policy.image.clone()) else {
+            return;
+        };
+        let pull = move || {
+            let pulled = Store::open(&pool.dirs.cache)
+                .and_then(|store| store.pull(&image, &*pool.host.reporter));
+            if let Err(error) = pulled {
+                pool.say(&format!(
+                    "the image stays as it is: {}",
+                    crate::Error::from(error).with_causes()
+                ));
+            }
+        };
+        if self.registry.settings.pull {
+            let _ = tokio::task::spawn_blocking(pull).await;
+        }
+    }
+
+    async fn keep_pulling(self: Arc<Self>) -> Infallible {
+        loop {
+            sleep(PULL_PERIOD).await;
+            self.pull().await;
+        }
     }
 
     async fn sweep(&self, others_too: bool) -> Result<()> {

@@ -11,6 +11,7 @@
 )]
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use url::form_urlencoded::byte_serialize;
 
 use super::api::Api;
@@ -31,7 +32,7 @@ pub(super) struct Access {
 #[derive(Deserialize)]
 struct Job {
     name: String,
-    runner_id: Option<u64>,
+    runner_name: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -54,11 +55,12 @@ struct Repository {
     default_branch: String,
 }
 
+/// `runner` is its name, which is random: its number may be one that another repository has had.
 /// `hint` is the guest's `OWNER/NAME RUN_ID`. `None` means that GitHub does not bear it out.
 pub(super) async fn access(
     api: &Api,
     server: &str,
-    runner: u64,
+    runner: &str,
     hint: &str,
 ) -> Result<Option<Access>> {
     #[derive(Deserialize)]
@@ -72,7 +74,7 @@ pub(super) async fn access(
     let run_path = format!("{repository_path}/actions/runs/{run}");
     let pages: Vec<Page> = api.pages(&format!("{run_path}/jobs")).await?;
     let mut jobs = pages.into_iter().flat_map(|page| page.jobs);
-    let Some(job) = jobs.find(|job| job.runner_id == Some(runner)) else {
+    let Some(job) = jobs.find(|job| job.runner_name.as_deref() == Some(runner)) else {
         return Ok(None);
     };
     let run: Run = api.get(&run_path).await?;
@@ -107,9 +109,18 @@ async fn tip(api: &Api, repository_path: &str, branch: &str) -> Result<Option<St
         sha: String,
     }
     let branch: String = byte_serialize(branch.as_bytes()).collect();
+    // Whoever may push branches could give one the name of a release's tag, and fill its cache.
+    let tag = format!(
+        "{repository_path}/git/ref/tags/{}",
+        branch.replace("%2F", "/")
+    );
+    match api.get::<IgnoredAny>(&tag).await {
+        Err(Error::Api { status: 404, .. }) => {}
+        found => return found.map(|_| None),
+    }
     let path = format!("{repository_path}/branches/{branch}");
     match api.get::<Branch>(&path).await {
-        // It is a tag, or the branch has been deleted or renamed.
+        // The branch has been deleted or renamed.
         Err(Error::Api {
             status: 301 | 404, ..
         }) => Ok(None),
@@ -117,7 +128,7 @@ async fn tip(api: &Api, repository_path: &str, branch: &str) -> Result<Option<St
     }
 }
 
-/// `tip` is the commit that the branch of the run's name is at.
+/// `tip` is the commit that the branch of the run's name is at, unless a tag has that name too.
 fn decide(
     server: &str,
     repository: &Repository,
@@ -132,9 +143,8 @@ fn decide(
         ("pull_request", Some(head), Some(branch)) => {
             (Some(scope(&["pull", &head.to_string(), branch])), true)
         }
-        // A tag can have a branch's name, so the commit has to be the branch's too.
         (event, Some(head), Some(branch))
-            if BRANCH_EVENTS.contains(&event) && head == repository.id =>
+            if BRANCH_EVENTS.contains(&event) && head == repository.id && tip.is_some() =>
         {
             (Some(scope(&["branch", branch])), tip == Some(&run.head_sha))
         }
@@ -170,7 +180,7 @@ mod tests {
         };
         let job = Job {
             name: "test".into(),
-            runner_id: None,
+            runner_name: None,
         };
         decide("github", &repository, &run, &job, tip)
     }
@@ -195,6 +205,14 @@ mod tests {
             assert!(!feeds(&other), "{event} {head} {branch} {tip:?}");
             assert_eq!(other.read.last(), trusted.write.as_ref());
         }
+    }
+
+    #[test]
+    fn a_tags_job_reads_nothing_that_a_branch_of_its_name_wrote() {
+        let written = access("push", OURS, "v2", Some("abc")).write;
+        assert!(
+            written.is_some_and(|scope| !access("push", OURS, "v2", None).read.contains(&scope))
+        );
     }
 
     #[test]

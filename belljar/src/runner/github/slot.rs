@@ -236,7 +236,8 @@ impl Runner<'_> {
         let (registry, mut pauses) = (&self.fleet.registry, SCOPE_PAUSES.into_iter());
         let server = registry.settings.api.0.as_str();
         loop {
-            let access = scope::access(&registry.api, server, self.registration.id, hint).await?;
+            let access =
+                scope::access(&registry.api, server, self.registration.name(), hint).await?;
             match pauses.next() {
                 Some(pause) if access.is_none() => sleep(pause).await,
                 _ => return Ok(access),

@@ -34,6 +34,14 @@ pub(super) fn shell() -> Command {
     ])
 }
 
+/// Ends the script that runs in the job's container.
+pub(super) async fn kill(sandbox: &StoredSandbox) -> job::Result<()> {
+    let kill = User::Root.runs(Command::new(["docker", "kill", JOB_CONTAINER]));
+    pipe::output("stop the job", sandbox.exec(kill).await?)
+        .await
+        .map(drop)
+}
+
 /// Starts the services, and creates the job's container.
 pub(super) async fn start(
     pool: &Pool,
@@ -98,6 +106,14 @@ pub(super) async fn start(
         let mut line = words(&["docker", "create", "--interactive", "--name", JOB_CONTAINER]);
         let shared = [BUILDS, CACHE, "/var/run/docker.sock"];
         line.extend(shared.map(|path| format!("--volume={path}:{path}")));
+        // The client has the guest's variables, and so each secret's placeholder.
+        let names = pool
+            .config
+            .env
+            .iter()
+            .map(|(name, _)| name)
+            .chain(pool.policy.secrets.keys());
+        line.extend(names.map(|name| format!("--env={name}")));
         line.extend(image_words(image, words(&["sh", "-c", SHELL])));
         run(&format!("use the image {name}"), line, "").await?;
     }

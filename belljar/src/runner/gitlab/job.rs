@@ -81,6 +81,7 @@ struct Variable {
 #[serde(default)]
 struct Cache {
     key: String,
+    fallback_keys: Option<Vec<String>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -112,20 +113,41 @@ impl Job {
         format!("gitlab-{}-{server:.6x}", self.id)
     }
 
-    /// A cache for each of its keys. As in GitLab's own, protected refs share none with others.
+    /// A cache for each of its keys.
     pub fn caches(&self) -> Vec<Scope> {
-        let (Some(server), Some(project)) = (self.server(), self.job_info.project_id) else {
-            return Vec::new();
-        };
+        self.cache
+            .iter()
+            .flatten()
+            .filter_map(|cache| self.scope(&cache.key))
+            .collect()
+    }
+
+    /// For each of its keys, the caches to try in turn.
+    pub fn caches_to_read(&self) -> impl Iterator<Item = Vec<Scope>> {
+        self.cache.iter().flatten().map(|cache| {
+            let last = variable("CACHE_FALLBACK_KEY");
+            let keys = [&cache.key]
+                .into_iter()
+                .chain(cache.fallback_keys.iter().flatten())
+                .chain(&last);
+            keys.filter_map(|key| self.scope(key)).collect()
+        })
+    }
+
+    /// As in GitLab's own caches, protected refs share none with others.
+    fn scope(&self, key: &str) -> Option<Scope> {
+        let (server, project) = (self.server()?, self.job_info.project_id?.to_string());
         let trust = match self.git_info.protected {
             Some(true) => "protected",
             _ => "unprotected",
         };
-        let scope = |cache: &Cache| {
-            let key = expand(&cache.key, variable);
-            Scope::new(&["gitlab", &server, &project.to_string(), trust, &key])
-        };
-        self.cache.iter().flatten().map(scope).collect()
+        Some(Scope::new(&[
+            "gitlab",
+            &server,
+            &project,
+            trust,
+            &expand(key, variable),
+        ]))
     }
 
     pub fn image(&self) -> Option<Image> {

@@ -13,6 +13,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use belljar_policy::{HostPattern, Rule, Span};
+use belljar_protocol::CA_BUNDLE;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
@@ -68,15 +69,35 @@ pub async fn serve_metrics(config: Config, host: Host, stop: Stop) -> Result<()>
 }
 
 impl Executor {
-    /// Reads the job. Its server is allowed without a rule.
+    /// Reads the job. Its server is allowed, unless the file has a narrowed rule or a secret for it.
     pub fn from_env(mut config: Config, host: Host, stop: Stop) -> Result<Self> {
         let job = Job::from_env()?;
         if let Some(server) = job.server() {
             let unusable = |error| Error::Setting(format!("the job's server is unusable: {error}"));
             let server: HostPattern = server.parse().map_err(unusable)?;
-            config.document.allow(Rule::from(server.clone()));
+            let network = &config.document.network;
+            let is_server = |pattern: &HostPattern| {
+                server
+                    .exact()
+                    .is_some_and(|host| pattern.matches(host, 443))
+            };
+            let is_narrowed = network
+                .allow
+                .iter()
+                .flatten()
+                .any(|rule| rule.value.is_narrowed() && is_server(&rule.value.host));
+            let mut bound = config
+                .document
+                .secrets
+                .values()
+                .flat_map(|secret| &secret.value.hosts);
             // GitLab's scripts make git trust only the certificates that its runner has seen there.
-            config.document.network.tunnel.push(server.into());
+            if is_narrowed || bound.any(is_server) {
+                config.env.push(("GIT_SSL_CAINFO".into(), CA_BUNDLE.into()));
+            } else {
+                config.document.allow(Rule::from(server.clone()));
+                config.document.network.tunnel.push(server.into());
+            }
         }
         let mut pool = Pool::open(SERVICE, config, host)?;
         let limit = match job.runner_info.timeout {
@@ -224,10 +245,16 @@ impl Executor {
     }
 
     async fn restore_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
-        let (caches, mut scopes) = (&self.pool.caches, self.job.caches());
-        if scopes.is_empty() {
+        if self.job.caches().is_empty() {
             return Ok(());
         }
+        let caches = &self.pool.caches;
+        let first_saved = |scopes: Vec<_>| {
+            scopes
+                .into_iter()
+                .find(|scope| caches.saved(scope).is_some())
+        };
+        let mut scopes: Vec<_> = self.job.caches_to_read().filter_map(first_saved).collect();
         // A job with two keys saves both files under each, so the newest copy has to land last.
         scopes.sort_by_key(|scope| caches.saved(scope));
         let mut count = metrics::CACHE_MISSES;
@@ -273,6 +300,10 @@ impl Executor {
         let cancel = async {
             handle.signal(self.stop.requested().await);
             let _ = timeout(GRACE, self.stop.insisted()).await;
+            if is_users && self.job.image().is_some() {
+                // The signal reaches only the client. If this fails, so does what follows.
+                let _ = containers::kill(&sandbox).await;
+            }
             handle.signal(libc::SIGKILL);
             sleep(GRACE).await;
         };

@@ -120,6 +120,20 @@ fn a_damaged_template_is_made_again_and_one_from_another_cpu_is_dropped_for_a_bo
         in_it("dd if=/dev/zero of=memory bs=1M count=8 conv=notrunc status=none");
         user.assert_used_one(&start());
 
+        // KVM takes this one, and its guest then has no code to run.
+        in_it(
+            "dd if=/dev/zero of=memory bs=1M count=64 conv=notrunc status=none; stat -c '%i %s %.9Z' state.json memory >stamps",
+        );
+        let ran = user
+            .run()
+            .env("BELLJAR_BOOT_TIMEOUT", "90s")
+            .args(["--cpus=1", "--", "true"])
+            .output();
+        ran.success();
+        ran.said(&["without a template"]);
+        in_it("test ! -e memory; rm failed");
+        user.assert_used_one(&start());
+
         in_it(
             r#"sed -i 's/"tsc_khz":/&1/' state.json; stat -c '%i %s %.9Z' state.json memory >stamps"#,
         );

@@ -35,7 +35,7 @@ fn stages_run_in_guests_and_a_second_build_runs_nothing() {
     first.said(&["| hello, you from /out", "stored as app:v1"]);
     assert_eq!(
         user.run_in("app:v1").output().success(),
-        "hello, you from /out\n500\nno argument\n2\nhello, you\n"
+        "hello, you from /out\n500\nyou\n2\nhello, you\n"
     );
 
     let second = built().output();
@@ -132,4 +132,33 @@ fn mistakes_are_refused_before_any_step_runs() {
     check("", &["-p", "80"], &["a build's steps do not get this"]);
     check("", &["-f", "absent"], &["cannot read \"absent\""]);
     check("", &["-f", "."], &["not a regular file"]);
+}
+
+#[test]
+fn a_dockerfile_gets_nothing_that_the_policy_keeps_from_a_guest() {
+    let user = user();
+    let registry = crate::images::mock_registry::Mock::start(|_| {
+        crate::images::mock_registry::Reply::failure(404, "none")
+    });
+    let denied = build(&user, &format!("FROM {}", registry.reference())).arg("--deny=127.0.0.1");
+    denied
+        .output()
+        .refused(&["the registry 127.0.0.1 is denied"]);
+    assert!(registry.requests("").is_empty());
+
+    user.write("app/belljar.toml", "files.hide = ['.env']");
+    user.write("app/.env", "canary");
+    user.write("app/Dockerfile", "FROM small\nCOPY .env /");
+    let in_app = || user.image(["build", "app"]).output();
+    in_app().refused(&["is not in the build's context"]);
+
+    user.host("for n in $(seq 100); do ln -s . app/$n; done");
+    user.write(
+        "app/Dockerfile",
+        format!("FROM small\nCOPY */*/{} /", "a".repeat(100_000)),
+    );
+    in_app().refused(&["take over 512 MiB"]);
+
+    user.host("echo canary >../private; ln -sf ../../private app/Dockerfile");
+    in_app().refused(&["a link that leads out of the project"]);
 }

@@ -5,7 +5,7 @@ mod first_run;
 #[path = "../../../../images/src/fixtures.rs"]
 pub mod fixtures;
 mod guest;
-mod mock_registry;
+pub mod mock_registry;
 mod pulls;
 pub mod slow;
 

@@ -6,6 +6,9 @@ use serde_json::json;
 
 use super::mock_github::{APP, Fault, GitHub, Job, TOKEN, app_key};
 use super::{assert_metrics, metrics};
+use crate::images::fixtures::TestImage;
+use crate::images::mock_registry::{Mock as Registry, Reply};
+use crate::images::{User, shell_layer};
 use crate::jobs::assert_nothing_is_left;
 
 /// `more` begins inside `[github]`.
@@ -207,4 +210,27 @@ fn a_wrong_file_or_login_stops_the_runner_before_any_guest() {
             .refused(&[expected]);
     }
     assert!(scratch.sandboxes().is_empty());
+}
+
+#[test]
+fn a_stored_image_is_pulled_again_at_the_start() {
+    let (user, github) = (User::new(), GitHub::start(|_| false));
+    github.change(|state| state.tokens.push(TOKEN.into()));
+    let image = TestImage::new([shell_layer()], serde_json::json!({}));
+    let registry = Registry::start(move |request| Reply::of(&image, request));
+    user.image(["pull", &registry.reference()])
+        .output()
+        .success();
+    let run = user.own(runner(&user, &github, "repository = 'me/app'\npull = true"));
+    let text = user
+        .read("runner.toml")
+        .replace("'base'", &format!("'{}'", registry.reference()));
+    user.write("runner.toml", text);
+    let before = registry.requests("manifests").len();
+    let mut running = run.env("GITHUB_TOKEN", TOKEN).start();
+    running.until("the registry is asked", |_| {
+        registry.requests("manifests").len() > before
+    });
+    running.signal(Signal::TERM);
+    running.finish().success();
 }

@@ -81,7 +81,7 @@ impl<'a> Job<'a> {
         stage
     }
 
-    fn script(&self, name: &str, script: &str) -> Belljar {
+    pub fn script(&self, name: &str, script: &str) -> Belljar {
         let script = format!("#!/usr/bin/env bash\nset -o errexit\n{script}\nexit 0\n");
         let script = self.scratch.write("script.sh", script);
         self.stage("run").arg(script).arg(name)
@@ -173,6 +173,43 @@ fn an_unprotected_job_neither_reads_nor_feeds_a_protected_jobs_cache() {
     assert_eq!(found_by(1, true), "");
     assert_eq!(found_by(2, false), "");
     assert_eq!(found_by(3, true), "1\n");
+
+    let mut job = Job::new(&scratch, &server, 4, true);
+    job.variables.extend([
+        ("CI_JOB_NAME", "new".into()),
+        ("CACHE_FALLBACK_KEY", "deps-test".into()),
+    ]);
+    job.stage("prepare").output().success();
+    assert_eq!(
+        job.run("restore_cache", "cat /cache/app/cache.zip")
+            .success(),
+        "3\n"
+    );
+}
+
+#[test]
+fn the_files_own_limits_on_the_server_hold_and_git_still_trusts_the_proxy() {
+    let (scratch, server) = (Scratch::new(), Mock::text("refs"));
+    let job = Job::new(&scratch, &server, 1, false);
+    let rule = "[{ host = 'gitlab.test', repos = ['me/app'], push = [] }]";
+    scratch.write(
+        "runner.toml",
+        scratch
+            .read("runner.toml")
+            .replace("['registry.test']", rule),
+    );
+    job.stage("prepare").output().success();
+    let script = "for repo in app other; do git -c http.sslCAInfo=/dev/null ls-remote https://gitlab.test/me/$repo.git; done; true";
+    let ran = job.run("get_sources", script);
+    ran.said(&["blocked gitlab.test"]);
+    assert!(!ran.stderr.contains("certificate"), "{}", ran.stderr);
+    assert!(
+        !server.seen().is_empty()
+            && server
+                .seen()
+                .iter()
+                .all(|seen| seen.path.starts_with("/me/app.git/"))
+    );
 }
 
 #[test]

@@ -31,6 +31,7 @@ pub struct Job {
     /// The run that the guest names, if not its own.
     pub claims_run: Option<usize>,
     pub runner: Option<u64>,
+    pub runner_name: Option<String>,
     pub log: Option<String>,
 }
 
@@ -252,7 +253,7 @@ impl State {
             ([], _) => json!({ "id": REPOSITORY, "default_branch": "main" }),
             (["branches", "main"], _) => json!({ "name": "main", "commit": { "sha": "abc" } }),
             (["actions", "runs", _, "jobs"], Some(job)) => {
-                json!({ "total_count": 1, "jobs": [{ "name": "test", "runner_id": job.runner }] })
+                json!({ "total_count": 1, "jobs": [{ "name": "test", "runner_id": job.runner, "runner_name": job.runner_name }] })
             }
             (["actions", "runs", _], Some(job)) => json!({
                 "event": if job.is_from_fork { "pull_request" } else { "push" },
@@ -304,8 +305,9 @@ fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Seen) -
         return reply(200, &[], "");
     };
     runner.job = Some(index);
+    let name = runner.name.clone();
     let job = &mut state.jobs[index];
-    job.runner = Some(id);
+    (job.runner, job.runner_name) = (Some(id), Some(name));
     reply(
         200,
         &[],

@@ -104,6 +104,10 @@ fn a_gitlab_job_runs_in_its_image_beside_its_services() {
         ("CI_JOB_IMAGE", "registry.test/app:$TAG".into()),
         ("CI_JOB_SERVICES", services.to_string()),
     ]);
+    scratch.write(
+        "runner.toml",
+        scratch.read("runner.toml") + "\nenv.OURS = 'ours'",
+    );
     job.stage("prepare").deadline(3600).output().success();
     job.run(
         "get_sources",
@@ -115,7 +119,19 @@ fn a_gitlab_job_runs_in_its_image_beside_its_services() {
     let built = job.run("build_script", script);
     assert_eq!(built.exited(BUILD_FAILURE), "git\npublic own unset\n");
     assert_eq!(scratch.read("code"), "3");
-    assert_eq!(job.run("after_script", "cat /mark").success(), "kept\n");
+    let mut cancelled = job
+        .script(
+            "build_script",
+            "trap 'exit 1' TERM; (echo began; sleep 9999)",
+        )
+        .start();
+    cancelled.expect("began");
+    cancelled.signal(rustix::process::Signal::TERM);
+    assert_ne!(cancelled.finish().code, 0);
+    assert_eq!(
+        job.run("after_script", "cat /mark; echo $OURS").success(),
+        "kept\nours\n"
+    );
 
     job.variables
         .extend([("CI_JOB_SERVICES", String::new()), ("TAG", "absent".into())]);

@@ -10,15 +10,13 @@ mod vm;
 mod x86;
 
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use self::board::{Board, Virtio, open_kvm};
 pub use self::probe::probe_kvm;
-use self::template::Entry;
-pub use self::template::MakerPlan;
+pub use self::template::{MakerPlan, Template};
 use self::vcpu::Running;
 use self::x86 as arch;
 use super::{Guest, Launcher, Role};
@@ -57,11 +55,11 @@ impl Launcher for Kvm {
         devices: &DevicePlan,
         jail: bool,
         templates: &Templates,
-    ) -> Result<Option<(Monitor, PathBuf)>, Error> {
+    ) -> Result<Option<(Monitor, Template)>, Error> {
         if guest.memory_mib > LARGEST_TEMPLATE_MIB {
             return Ok(None);
         }
-        let entry = Entry::new(&templates.dir, guest, !devices.relays_files);
+        let entry = Template::new(&templates.dir, guest, !devices.relays_files);
         let entry = entry.context("name a template")?;
         let Some(files) = entry.obtain(guest, jail, templates.patience)? else {
             return Ok(None);
@@ -73,7 +71,7 @@ impl Launcher for Kvm {
         };
         let monitor =
             Monitor::start(vec![Role::Kvm(plan)], jail).inspect_err(|_| entry.give_up())?;
-        Ok(Some((monitor, entry.path)))
+        Ok(Some((monitor, entry)))
     }
 }
 

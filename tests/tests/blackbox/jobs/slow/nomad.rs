@@ -132,6 +132,7 @@ fn each_dispatched_job_has_one_result_although_a_client_dies() {
     cluster
         .run(&["job", "run", "-detach"])
         .arg(format!("-var=results={}", results.display()))
+        .arg("-var=user=")
         .arg(format!("-var=belljar={}", tools::binary().display()))
         .arg(tools::source("deploy/nomad/belljar.nomad.hcl"))
         .output()

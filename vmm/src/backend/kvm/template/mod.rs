@@ -13,7 +13,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 pub use self::maker::Plan as MakerPlan;
-pub use self::shelf::Entry;
+pub use self::shelf::Template;
 use super::bus::Journal;
 use super::{arch, ram};
 use crate::process::descriptors::Fd;

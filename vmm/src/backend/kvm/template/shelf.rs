@@ -4,13 +4,13 @@
 //! crash, or a change of the host's kernel. Reading its memory through at each start would cost much
 //! of what it saves, so damage is told by the files' stamps, which every write changes.
 
-use std::fs::{self, DirBuilder, File, Metadata};
+use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::{Files, MakerPlan};
 use crate::backend::{Guest, Role};
@@ -27,17 +27,21 @@ const STAMPS: &str = "stamps";
 const FAILED: &str = "failed";
 const FAILURE_LIFETIME: Duration = Duration::from_hours(1);
 const MOST_TEMPLATES: usize = 8;
+/// NFS, SMB, CIFS, Ceph and Lustre. There a file that one host removes is lost to another's guests.
+const SHARED_FILE_SYSTEMS: [rustix::fs::FsWord; 5] =
+    [0x6969, 0xfe53_4d42, 0xff53_4d42, 0x00c3_6400, 0x0bd0_0bd0];
 
 /// The place of one kind of guest's template, which may not be there.
-pub struct Entry {
+#[derive(Clone, Debug)]
+pub struct Template {
     shelf: PathBuf,
     host_boot: String,
     has_fs: bool,
-    pub path: PathBuf,
+    path: PathBuf,
 }
 
-impl Entry {
-    pub fn new(shelf: &Path, guest: &Guest, has_fs: bool) -> io::Result<Self> {
+impl Template {
+    pub(in crate::backend) fn new(shelf: &Path, guest: &Guest, has_fs: bool) -> io::Result<Self> {
         let host_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let metadata = |fd: &Fd| File::from(fd.as_fd().try_clone_to_owned()?).metadata();
         let mut key = DefaultHasher::new();
@@ -59,8 +63,8 @@ impl Entry {
         })
     }
 
-    /// Opens the template, which is made first if need be. `None` follows a recent failure.
-    pub fn obtain(
+    /// Opens the template, which is made first if need be. `None` means that there is to be none now.
+    pub(in crate::backend) fn obtain(
         &self,
         guest: &Guest,
         jail: bool,
@@ -69,14 +73,9 @@ impl Entry {
         if let Ok(files) = self.open() {
             return Ok(Some(files));
         }
-        let lock = || {
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(&self.shelf)?;
-            File::open(&self.shelf).and_then(|shelf| shelf.lock().map(|()| shelf))
+        let Some(_lock) = self.lock(patience).context("lock the templates")? else {
+            return Ok(None);
         };
-        let _lock = lock().context("lock the templates")?;
         if let Ok(files) = self.open() {
             return Ok(Some(files));
         }
@@ -84,12 +83,38 @@ impl Entry {
             return Ok(None);
         }
         self.make(guest, jail, patience)
-            .inspect_err(|_| self.give_up())?;
+            .inspect_err(|_| self.mark_failed())?;
         self.open().map(Some).context("open the new template")
     }
 
     /// Drops the template, and has the next starts do without one.
     pub fn give_up(&self) {
+        if let Ok(Some(_lock)) = self.lock(Duration::from_secs(1)) {
+            self.mark_failed();
+        }
+    }
+
+    /// `None` if the holder has been stopped, or if other hosts can change the shelf too.
+    fn lock(&self, patience: Duration) -> io::Result<Option<File>> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.shelf)?;
+        let (shelf, began) = (File::open(&self.shelf)?, Instant::now());
+        if SHARED_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(&shelf)?.f_type) {
+            return Ok(None);
+        }
+        loop {
+            match shelf.try_lock() {
+                Ok(()) => return Ok(Some(shelf)),
+                Err(TryLockError::Error(error)) => return Err(error),
+                Err(TryLockError::WouldBlock) if began.elapsed() > patience => return Ok(None),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    fn mark_failed(&self) {
         // If this fails too, the next start only tries again.
         let _ = self
             .empty()
@@ -195,7 +220,7 @@ mod tests {
 
     use super::*;
 
-    fn entry(shelf: &Path, boot_file: &File, memory_mib: u64) -> Entry {
+    fn entry(shelf: &Path, boot_file: &File, memory_mib: u64) -> Template {
         let guest = Guest {
             kernel: Fd::new(boot_file.try_clone().unwrap()),
             kernel_patches_itself: false,
@@ -204,10 +229,10 @@ mod tests {
             memory_mib,
             socket_dir: "".into(),
         };
-        Entry::new(shelf, &guest, true).unwrap()
+        Template::new(shelf, &guest, true).unwrap()
     }
 
-    fn fill(entry: &Entry) {
+    fn fill(entry: &Template) {
         entry.empty().and_then(|()| entry.evict()).unwrap();
         for name in [STATE, MEMORY] {
             fs::write(entry.path.join(name), "saved").unwrap();

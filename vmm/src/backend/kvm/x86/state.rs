@@ -17,6 +17,8 @@ use super::ports::{Ports, Settings};
 use crate::backend::kvm::vm::Vm;
 
 const MSR_TSC: u32 = 0x10;
+/// Days of cycles, which no boot takes.
+const FAR_TSC: u64 = 1 << 50;
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
 /// The leaves by which Linux picks its instructions. Others differ between the cores of one host.
 const FEATURE_LEAVES: [u32; 5] = [0, 1, 7, 0xd, 0x8000_0001];
@@ -104,6 +106,10 @@ impl State {
             || xsave_bytes > size_of::<kvm_xsave>()
         {
             return Err(io::Error::other("it was made on another CPU"));
+        }
+        // Older kernels take a counter within a second of the present one for a wish to keep that.
+        if let Some(first) = vcpus.first() {
+            cpu::set_msrs(first, &[(MSR_TSC, FAR_TSC)])?;
         }
         for (vcpu, cpu) in vcpus.iter().zip(&self.cpus) {
             cpu.restore(vcpu)?;
