@@ -5,6 +5,8 @@
 
 /// How many open connections are not yet a crowd.
 const FEW: usize = 8;
+/// More than a browser or a package manager opens.
+const MANY: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Buffers {
@@ -19,7 +21,7 @@ pub(crate) struct Buffers {
 impl Buffers {
     /// hyper doubles its buffer whenever a read fills it, hence one byte less than a power of two.
     pub const LARGE: Self = Self {
-        piece: (32 << 10) - 1,
+        piece: (64 << 10) - 1,
         window: 512 << 10,
         prefer_http2: true,
     };
@@ -31,10 +33,13 @@ impl Buffers {
 
     /// For a new connection, which makes `open` of them.
     pub fn for_crowd(open: usize) -> Self {
-        if open <= FEW {
-            Self::LARGE
-        } else {
-            Self::SMALL
+        match open {
+            ..=FEW => Self::LARGE,
+            _ if open <= MANY => Self::SMALL,
+            _ => Self {
+                piece: 1 << 10,
+                ..Self::SMALL
+            },
         }
     }
 }

@@ -14,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::Body;
 use crate::BoxError;
+use crate::buffers::Buffers;
 
 /// `slot` is held for as long as the body lives.
 pub(super) fn paced(body: Body, slot: Arc<OwnedSemaphorePermit>) -> Body {
@@ -59,6 +60,11 @@ impl hyper::body::Body for Paced {
             frame.map_data(|data| {
                 let (sender, receiver) = oneshot::channel();
                 self.written = Some(receiver);
+                // A small piece would keep the whole of hyper's read buffer from being used again.
+                let data = match data.len() <= Buffers::SMALL.piece {
+                    true => Bytes::copy_from_slice(&data),
+                    false => data,
+                };
                 Bytes::from_owner(Piece {
                     data,
                     _written: sender,

@@ -31,7 +31,7 @@ use crate::target::Target;
 
 /// A connection's window is several streams' worth, so one stalled response stalls no other.
 const WINDOWS_PER_CONNECTION: u32 = 8;
-const READ_AHEAD_BYTES: usize = 128 << 10;
+const READ_AHEAD_BYTES: usize = 64 << 10;
 const IDLE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -166,7 +166,7 @@ impl Route {
                 } else {
                     &[ALPN_HTTP1]
                 };
-                let is_small = self.piece == Buffers::SMALL.piece;
+                let is_small = self.piece <= Buffers::SMALL.piece;
                 let adapt = if is_small { by_record } else { read_ahead };
                 let stream = dialer.tls(target, reach, offer, adapt).await?;
                 http2 = stream.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2);
@@ -181,6 +181,7 @@ impl Route {
             http2,
             relayed: self.relay.is_some(),
             piece: self.piece,
+            failure: None,
         })
     }
 }
@@ -214,6 +215,8 @@ struct Link {
     http2: bool,
     relayed: bool,
     piece: usize,
+    /// What came after bytes that had to be passed on first.
+    failure: Option<io::Error>,
 }
 
 impl legacy::connect::Connection for Link {
@@ -227,6 +230,27 @@ impl legacy::connect::Connection for Link {
     }
 }
 
+impl Link {
+    /// Takes all that has arrived. TLS gives one record at a time, and each piece costs a wake-up.
+    fn fill(&mut self, cx: &mut Context<'_>, piece: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if let Some(error) = self.failure.take() {
+            return Poll::Ready(Err(error));
+        }
+        loop {
+            let before = piece.filled().len();
+            match Pin::new(self.stream.inner_mut()).poll_read(cx, piece) {
+                Poll::Ready(Ok(())) if piece.filled().len() > before && piece.remaining() > 0 => {
+                    continue;
+                }
+                outcome if before == 0 => return outcome,
+                Poll::Ready(Err(error)) => self.failure = Some(error),
+                _ => {}
+            }
+            return Poll::Ready(Ok(()));
+        }
+    }
+}
+
 impl Read for Link {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -235,7 +259,7 @@ impl Read for Link {
     ) -> Poll<io::Result<()>> {
         let mut piece = [MaybeUninit::uninit(); Buffers::LARGE.piece];
         let mut piece = ReadBuf::uninit(&mut piece[..buf.remaining().min(self.piece)]);
-        let outcome = Pin::new(self.stream.inner_mut()).poll_read(cx, &mut piece);
+        let outcome = self.fill(cx, &mut piece);
         buf.put_slice(piece.filled());
         // Many servers close without TLS's close_notify, and clients take that as the end of a
         // body that has no length. HTTP's own framing still catches any other truncation.

@@ -73,13 +73,16 @@ impl Activity {
         }
     }
 
-    /// Neither a full log nor a full disk may fail the guest's write.
     pub(super) fn record(&mut self, view: &View, place: &Place, existed: bool) {
-        let (path, entry) = (&place.path, &place.entry);
-        if entry.disposition != Disposition::Share {
-            return;
+        if place.entry.disposition == Disposition::Share {
+            self.unechoed.push((place.view, place.path.clone()));
+            self.log(view, place, existed);
         }
-        self.unechoed.push((place.view, path.clone()));
+    }
+
+    /// Neither a full log nor a full disk may fail the guest's write.
+    pub(super) fn log(&mut self, view: &View, place: &Place, existed: bool) {
+        let (path, entry) = (&place.path, &place.entry);
         let counts = !entry.meta.is_dir() && !entry.scope.in_git_dir();
         if !counts
             || view.config.role != Role::Workspace

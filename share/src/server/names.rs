@@ -310,11 +310,12 @@ impl State {
         self.after_unlinking(displaced);
         for (inner, entry) in renamed? {
             if entry.disposition == Disposition::Share {
-                self.note_change(
-                    &source.beside(source.path.join(&inner), entry.clone()),
-                    true,
-                )?;
-                self.note_change(&source.beside(to_path.join(&inner), entry), false)?;
+                // These raise no event, and an echo could only hide the host's next edit.
+                let view = self.views.get(source.view).ok_or(Errno::IO)?;
+                let [old, new] = [&source.path, &to_path]
+                    .map(|dir| source.beside(dir.join(&inner), entry.clone()));
+                self.activity.log(view, &old, true);
+                self.activity.log(view, &new, false);
             }
         }
         Ok(())

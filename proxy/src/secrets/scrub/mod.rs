@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
 
 use super::spelling::spellings;
 use crate::lock;
@@ -27,6 +27,8 @@ const OUT_OF_USE: Duration = Duration::from_hours(6);
 const MAX_CREDENTIALS: usize = 16;
 /// Past this, a full automaton would take megabytes.
 const MAX_DFA_BYTES: usize = 4096;
+/// This many random bytes are all a token's once in 170 tries.
+const PROBE_BYTES: usize = 4;
 
 /// Every real value that the proxy has handled, with its stand-in.
 #[derive(Default)]
@@ -132,6 +134,7 @@ impl State {
 struct Needles {
     /// What to find, in lower case, with what to put in its place.
     swaps: Vec<(Vec<u8>, Vec<u8>)>,
+    shortest: usize,
     longest: usize,
     only_token_bytes: bool,
     matcher: Option<AhoCorasick>,
@@ -164,6 +167,7 @@ impl Needles {
             }))
             .build(swaps.iter().map(|(real, _)| real));
         Self {
+            shortest: lengths().min().unwrap_or(0),
             longest: lengths().max().unwrap_or(0),
             only_token_bytes: swaps.iter().all(|(real, _)| real.iter().all(is_token_byte)),
             matcher: matcher.ok(),
@@ -185,7 +189,7 @@ impl Needles {
             self.open_tail(bytes, 0)
         };
         let mut from = 0;
-        while let Some(found) = matcher.find(aho_corasick::Input::new(&*bytes).range(from..))
+        while let Some(found) = self.find(matcher, bytes, from)
             && found.start() < settled
             && let Some((_, stand_in)) = self.swaps.get(found.pattern().as_usize())
             && let Some(place) = bytes.get_mut(found.range())
@@ -197,6 +201,33 @@ impl Needles {
             }
         }
         settled
+    }
+
+    /// The first value from `from` on. The matcher takes a step for every byte, so where all values are
+    /// tokens it gets only the words that may be long enough. Which those are depends on no value.
+    fn find(&self, matcher: &AhoCorasick, bytes: &[u8], mut from: usize) -> Option<Match> {
+        if !self.only_token_bytes || self.shortest < 2 * PROBE_BYTES {
+            return matcher.find(Input::new(bytes).range(from..));
+        }
+        // A value that starts before the next probe's stretch covers all of this probe.
+        let stride = self.shortest - PROBE_BYTES + 1;
+        loop {
+            let end = from + self.shortest;
+            let probe = bytes.get(end - PROBE_BYTES..end)?;
+            if !probe
+                .iter()
+                .fold(true, |all, byte| all & is_token_byte(byte))
+            {
+                from += stride;
+                continue;
+            }
+            let rest = bytes.get(end..)?.iter();
+            let end = end + rest.take_while(|byte| is_token_byte(byte)).count();
+            if let Some(found) = matcher.find(Input::new(bytes).range(from..end)) {
+                return Some(found);
+            }
+            from = end;
+        }
     }
 
     /// Where the last word of `bytes` starts, from `from` on, as far as a needle could span it.
@@ -219,7 +250,22 @@ impl Needles {
 
 /// What tokens and their encodings are made of. A password may hold anything but a control.
 fn is_token_byte(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || br"-_.+/=~%:\".contains(byte)
+    // A table, since this is asked of bulk data and must not branch.
+    static IS_TOKEN: [bool; 256] = {
+        let (mut table, mut byte) = ([false; 256], 0_u8);
+        while byte < 128 {
+            let is_mark = matches!(
+                byte,
+                b'-' | b'_' | b'.' | b'+' | b'/' | b'=' | b'~' | b'%' | b':' | b'\\'
+            );
+            #[expect(clippy::indexing_slicing, reason = "this runs at compile time")]
+            let entry = &mut table[byte as usize];
+            *entry = is_mark || byte.is_ascii_alphanumeric();
+            byte += 1;
+        }
+        table
+    };
+    IS_TOKEN.get(usize::from(*byte)) == Some(&true)
 }
 
 #[cfg(test)]

@@ -343,3 +343,36 @@ async fn websocket_frames_that_cannot_be_searched_end_the_connection() {
         );
     }
 }
+
+#[test]
+fn skipping_short_words_finds_all_that_a_search_of_every_byte_does() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    for _ in 0..5000 {
+        let mut word = || {
+            (0..rng.usize(8..14))
+                .map(|_| b"ab"[rng.usize(..2)])
+                .collect::<Vec<u8>>()
+        };
+        let values = [word(), word()];
+        let needles =
+            super::Needles::new(values.iter().map(|value| (value.clone(), b"x".to_vec())));
+        let mut text = Vec::new();
+        for _ in 0..rng.usize(..12) {
+            let piece: &[u8] = [
+                &b" "[..],
+                b"\xff\n ",
+                b"a",
+                b"abba",
+                &values[0],
+                &values[1][1..],
+                &values[1],
+            ][rng.usize(..7)];
+            text.extend_from_slice(piece);
+        }
+        let matcher = needles.matcher.as_ref().unwrap();
+        for from in 0..=text.len() {
+            let everywhere = matcher.find(aho_corasick::Input::new(&text).range(from..));
+            assert_eq!(needles.find(matcher, &text, from), everywhere);
+        }
+    }
+}

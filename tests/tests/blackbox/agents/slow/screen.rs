@@ -119,7 +119,8 @@ fn check(agent: &Agent, ready: &str) {
     tmux.until("the end", |screen| {
         let has_left = screen.contains("left with 0");
         if !has_left && screen.contains(ready) {
-            tmux.press(&["C-c"]);
+            // Claude Code ends only at a second one within a moment.
+            tmux.press(&["C-c", "C-c"]);
         }
         has_left
     });

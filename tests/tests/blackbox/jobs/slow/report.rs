@@ -13,7 +13,7 @@ fn a_guests_markup_stays_text_in_the_browser() {
         markup='"><img src=x onerror=alert(1)><script>document.title=1'
         echo "</pre></span>$markup</script>" | tee "$markup" kept.txt
         git add .; git commit -qm "$markup"
-        curl -s --path-as-is 'https://files.test/<img>' >/dev/null"#;
+        curl -s --path-as-is 'https://files.test/"quoted"' >/dev/null"#;
     let text = format!(
         "repository = 'project'\ncollect = ['*img*']\n{}network.allow = [{{ host = 'files.test', paths = ['/a'] }}]",
         command(script)
