@@ -293,3 +293,12 @@ fn a_config_that_takes_endless_work_to_follow_stops_the_start() {
         assert!(error.contains("too many includes or paths"), "{error}");
     }
 }
+
+#[test]
+fn a_directory_in_place_of_a_removed_config_does_not_undo_the_removal() {
+    let site = Site::new(&[]).committed();
+    let guest = site.start();
+    guest.unlink(".git/config").unwrap();
+    assert_eq!(guest.mkdir(".git/config"), Err(Errno::EXIST));
+    assert_eq!(site.changes(), ["deleted .git/config"]);
+}

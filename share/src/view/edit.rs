@@ -82,7 +82,11 @@ impl View {
                 &self.held,
             ) {
                 // The guest removed this shared directory, but guarded files kept it on the host.
-                (Err(error), Some(held)) if is(&error, Errno::EXIST) && held.is_marked(path)? => {
+                (Err(error), Some(held))
+                    if is(&error, Errno::EXIST)
+                        && root.has_dir(path)?
+                        && held.is_marked(path)? =>
+                {
                     held.unmark(path)
                 }
                 (made, _) => made,
