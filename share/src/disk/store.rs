@@ -99,6 +99,11 @@ impl Store {
         walked.is_ok() && !has_files
     }
 
+    /// Whether it has ever had an entry of this directory, or a mark for one.
+    pub(crate) fn has_any_in(&self, dir: &Path) -> io::Result<bool> {
+        Ok(self.tree.has_dir(dir)? || self.marks.has_dir(&folder(dir))?)
+    }
+
     pub(crate) fn is_marked(&self, path: &Path) -> io::Result<bool> {
         let named = path.file_name().is_some();
         Ok(named && self.marks.stat(&mark_name(path))?.is_some())

@@ -6,12 +6,14 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
 
 use belljar_policy::paths::Disposition;
 
 use super::files::is_settled;
 use super::nodes::{NodeId, Stamp};
 use super::state::{Place, State};
+use super::wire::{OPEN_CACHE_DIR, OPEN_KEEP_CACHE};
 use crate::config::Role;
 use crate::view::{Entry, Layer};
 
@@ -51,6 +53,27 @@ impl State {
         let is_watched = self.broker.vouch(dir.target()).is_ok();
         self.nodes.get_mut(id)?.watched = Some((stamp, is_watched));
         Ok(is_watched)
+    }
+
+    /// The flags for opening a directory. The guest may keep a listing that is the host's alone, for
+    /// as long as that is unchanged and the lifetimes which came with it last.
+    pub(super) fn listing_flags(&mut self, id: NodeId, dir: &Place) -> io::Result<u32> {
+        let mut is_plain = self.is_watched(id, dir)?;
+        for (_, store) in self.view(dir.view)?.stores() {
+            is_plain = is_plain && !store.has_any_in(&dir.path)?;
+        }
+        let (stamp, listed) = (
+            Stamp::of_inode(&dir.entry.meta),
+            &mut self.nodes.get_mut(id)?.listed,
+        );
+        if is_plain
+            && listed
+                .is_some_and(|(then, at)| then == stamp && at.elapsed().as_secs() < LONG_SECONDS)
+        {
+            return Ok(OPEN_CACHE_DIR | OPEN_KEEP_CACHE);
+        }
+        *listed = is_plain.then(|| (stamp, Instant::now()));
+        Ok(if is_plain { OPEN_CACHE_DIR } else { 0 })
     }
 
     pub(super) fn lifetime(&self, id: NodeId, place: Option<&Place>) -> io::Result<u64> {

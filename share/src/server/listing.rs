@@ -112,12 +112,12 @@ fn without_node(ino: u64, mode: u32) -> EntryOut {
 
 impl State {
     pub(super) fn open_dir(&mut self, id: NodeId) -> io::Result<OpenOut> {
-        if id != ROOT {
-            self.enter(id)?;
-        }
+        let dir = (id != ROOT).then(|| self.enter(id)).transpose()?;
+        let flags = dir.map_or(Ok(0), |dir| self.listing_flags(id, &dir))?;
         self.listings.last_handle += 1;
         Ok(OpenOut {
             handle: self.listings.last_handle,
+            flags,
             ..Default::default()
         })
     }

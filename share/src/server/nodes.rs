@@ -82,7 +82,9 @@ pub(super) struct Node {
     pub(super) followed: Option<Instant>,
     /// Whether the supervisor vouched for this directory, when it had that stamp.
     pub(super) watched: Option<(Stamp, bool)>,
-    /// Whether it had done so for this file's directory, when the guest last looked the file up.
+    /// When the guest last read this directory afresh, and its stamp then.
+    pub(super) listed: Option<(Stamp, Instant)>,
+    /// Whether the supervisor had vouched for this file's directory, when the guest last looked the file up.
     pub(super) is_reported: bool,
 }
 
@@ -101,6 +103,7 @@ impl Node {
             cached: None,
             followed: None,
             watched: None,
+            listed: None,
             is_reported: false,
         }
     }

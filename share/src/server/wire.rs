@@ -70,6 +70,7 @@ pub(crate) mod set {
 }
 
 pub(crate) const OPEN_KEEP_CACHE: u32 = 1 << 1;
+pub(crate) const OPEN_CACHE_DIR: u32 = 1 << 3;
 /// A write of a mapped page, whose file handle and flags are only a guess.
 pub(crate) const WRITE_CACHE: u32 = 1 << 0;
 pub(crate) const FSYNC_DATA_ONLY: u32 = 1 << 0;

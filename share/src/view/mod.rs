@@ -121,7 +121,7 @@ impl View {
         Ok(store.as_ref().ok_or(Errno::ROFS)?)
     }
 
-    fn stores(&self) -> impl Iterator<Item = (Layer, &Store)> {
+    pub(crate) fn stores(&self) -> impl Iterator<Item = (Layer, &Store)> {
         let stores = [(Layer::Held, &self.held), (Layer::Local, &self.local)];
         stores
             .into_iter()

@@ -22,7 +22,7 @@ fn image(kit: &Kit, part: Part) -> Result<Place<'_>> {
     output(place.run("-- sh -ec").arg(pack))?;
     place.host(&format!(
         "mkdir ../files; tar -xf files.tar -C ../files; umoci init --layout ../oci; umoci new --image ../oci:big
-        for layer in $(seq {}); do umoci insert --rootless --image ../oci:big ../files /$layer; done
+        for layer in $(seq {}); do umoci insert --rootless --image ../oci:big \"$PWD/../files\" /$layer; done
         umoci gc --layout ../oci; sync",
         part.of(LAYERS)
     ))?;

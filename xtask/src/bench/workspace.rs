@@ -72,12 +72,25 @@ pub const GREP: Work = Work {
     ..STATUS
 };
 pub const UNTAR: Work = Work {
+    before: FORGET,
     script: "tar -xf tree.tar --no-same-owner --no-same-permissions -C $(mktemp -d -p .)",
     ..STATUS
 };
 
 fn repository(place: &Place<'_>, part: Part) -> Result<()> {
-    for number in 0..part.of(FILES) {
+    // virtiofsd keeps a descriptor for each file that the guest knows.
+    let descriptors = place
+        .host("ulimit -Hn")?
+        .trim()
+        .parse()
+        .unwrap_or(usize::MAX);
+    let files = FILES.min(descriptors / 10 * 9);
+    if files < FILES {
+        eprintln!(
+            "virtiofsd may have only {descriptors} descriptors here, so the tree has {files} files"
+        );
+    }
+    for number in 0..part.of(files) {
         let directory = number / FILES_PER_DIRECTORY;
         let text = format!("let value_{number} = compute({number});\n").repeat(20 + number % 100);
         place.write(

@@ -150,7 +150,10 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
             let by_design = |case: &&str| FAIL_BY_DESIGN.iter().any(|end| case.ends_with(end));
             let surprises: Vec<_> = failed.map(str::trim).filter(|c| !by_design(c)).collect();
             assert!(surprises.is_empty(), "{surprises:#?}\n{log}");
-            println!("{}", log.lines().last().unwrap());
+            println!(
+                "{}",
+                log.lines().rfind(|line| line.contains(" passed")).unwrap()
+            );
             assert!(log.contains(" 293 passed"), "{log}");
         }
         running.finish().success();

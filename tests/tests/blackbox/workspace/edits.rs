@@ -88,3 +88,29 @@ fn stat_sees_edits_whose_events_overflowed_the_queue() {
     running.signal(Signal::CONT);
     assert_edits_are_seen(running);
 }
+
+#[test]
+fn a_listing_is_never_older_than_the_hosts_or_the_guests_last_change() {
+    let scratch = Scratch::new();
+    ["d/a", "d/.envrc"]
+        .iter()
+        .for_each(|path| drop(scratch.write(path, "")));
+    let settle = || sleep(Duration::from_millis(3100));
+    settle();
+    let script =
+        r#"while read -r step change; do $change; echo "$step" $(ls -A d) $(ls -A d); done"#;
+    let mut running = scratch.run().arg("--name=box").sh(script).start();
+    let mut expect = |step: &str, change: &str, names: &str| {
+        running.write(&format!("{step} {change}\n"));
+        running.expect(&format!("{step} {names} {names}\n"));
+    };
+    expect("1", ":", ".envrc a");
+    // As `tar` and `rsync` do, this puts the directory's time back.
+    scratch.host("touch -r d ../time; touch d/b; touch -r ../time d");
+    settle();
+    expect("2", ":", ".envrc a b");
+    expect("3", "rm d/.envrc", "a b");
+    scratch.belljar(["discard", "box"]).output().success();
+    expect("4", "sleep 1.1", ".envrc a b");
+    running.finish().success();
+}
