@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod chart;
 mod lab;
 mod packages;
 mod run_vm;
@@ -18,6 +19,7 @@ usage: cargo xtask TASK
   test [--full] [FILTER...]            run the tests; --full adds the slow ones
   lab [--vmm V] [--part] [FILTER...]   run the back end's tests on kvm or firecracker, inside an emulated host
   bench [--json] [--debug] [ROW...]    measure belljar beside its peers; --debug takes the tests' build
+  chart                                draw the table of docs/performance.md again
   nomad                                dispatch jobs to a real Nomad cluster on the loopback, and kill a client
   packages                             install the host packages that the tests need";
 
@@ -33,6 +35,7 @@ fn main() -> Result<()> {
         Some("test") => test::run(&arguments),
         Some("lab") => lab::run(&arguments),
         Some("bench") => bench::run(&arguments),
+        Some("chart") => chart::run(),
         Some("nomad") => test::run(&["--full".into(), "jobs::slow::nomad::".into()]),
         Some("packages") => packages::for_tests(),
         _ => bail!("{USAGE}"),

@@ -18,7 +18,13 @@ impl Samples {
     }
 
     fn quartile(&self, which: usize) -> f64 {
-        self.0[(self.0.len() - 1) * which / 4]
+        // Both round away from the middle, so that few samples never look closer than they are.
+        let quarters = (self.0.len() - 1) * which;
+        self.0[if which > 2 {
+            quarters.div_ceil(4)
+        } else {
+            quarters / 4
+        }]
     }
 
     pub fn median(&self) -> f64 {
