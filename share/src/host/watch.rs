@@ -33,6 +33,8 @@ const MAX_PENDING: usize = 16_384;
 const MAX_ECHOES: usize = 65_536;
 /// How long a removal by the guest explains an event.
 const ECHO_NANOS: i64 = 2_000_000_000;
+/// How soon after one of the guest's writes to a file another may well follow.
+const BURST_NANOS: i64 = 100_000_000;
 
 /// File systems that only this kernel changes, by their `f_type`: ext2 to ext4, XFS, Btrfs, tmpfs,
 /// overlayfs, F2FS, ZFS and bcachefs. Nothing reports another machine's change to a network's.
@@ -269,6 +271,13 @@ impl Watcher {
             let [as_dir, as_file] =
                 kinds.map(|kind| view.disposition(&path, kind) == Disposition::Hide);
             if as_file || self.is_echo(index, &path, meta.as_ref()) {
+                continue;
+            }
+            // The echo of a write that is under way has not been sent yet, so this can wait for it.
+            let echoed = self.echoes.get(&key(index, &path));
+            if echoed.is_some_and(|&time| (0..BURST_NANOS).contains(&now().saturating_sub(time))) {
+                self.pending.insert((dir, path), is_moved_dir);
+                self.due = Some(Instant::now() + SETTLE_TIME);
                 continue;
             }
             // What is in a moved directory, and a file's other links, have changed without an event.

@@ -146,3 +146,15 @@ fn a_directory_and_the_one_that_took_its_name_are_told_apart() {
         assert!(!reported(&edits, &site, path));
     }
 }
+
+#[test]
+fn a_hosts_edit_just_after_the_guests_own_is_still_reported() {
+    let site = Site::new(&[("d/file", "")]);
+    let guest = site.start();
+    let edits = listen(&guest);
+    guest.chmod(guest.node("d/file").unwrap(), 0o600).unwrap();
+    // File times move on with the kernel's tick.
+    sleep(Duration::from_millis(20));
+    site.put("d/file", "the host's");
+    assert!(!reported(&edits, &site, "d/file"));
+}

@@ -37,8 +37,9 @@ pub struct Work {
 
 pub const WRITE: Work = Work {
     fill: |_, _| Ok(()),
-    before: "rm -f large",
-    script: "dd if=/dev/zero of=large bs=1M count=$MIB status=none",
+    // virtiofsd cannot remove a file that the other side has just replaced.
+    before: "read -r own </etc/hostname; rm -f $own",
+    script: "dd if=/dev/zero of=$own bs=1M count=$MIB status=none",
     rounds: 5,
 };
 pub const READ: Work = Work {
