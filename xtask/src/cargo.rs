@@ -43,8 +43,9 @@ impl Built {
     pub fn program(&self, name: &str) -> Result<PathBuf> {
         let is_it = |message: &&Value| {
             let target = &message["target"];
-            target["name"] == name
-                && (target["kind"][0] != "bin" || message["profile"]["test"] == false)
+            // A library's and a binary's unit tests are programs of the same name.
+            let is_test_target = target["kind"][0] == "test" || target["kind"][0] == "bench";
+            target["name"] == name && (is_test_target || message["profile"]["test"] == false)
         };
         let path = self
             .0
