@@ -68,3 +68,10 @@ pub fn init() {
     belljar_vmm::init();
     detached::init();
 }
+
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::build::fuzz::dockerfile;
+    pub use crate::guest::fuzz::agent;
+}

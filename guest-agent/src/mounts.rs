@@ -135,6 +135,7 @@ pub fn shares(mounts: &[Mount], user: &User) -> Result<OwnedFd> {
     }
     // The file server shows every file with the owner of its root.
     chown(SHARES, Some(user.uid), Some(user.gid)).context("name the owner of the shares")?;
+    read_further_ahead().context("set how far the shares are read ahead")?;
     for share in mounts {
         let target = &place_of(share, user)?;
         bind(&Path::new(SHARES).join(&share.name), target, share.readonly)
@@ -143,6 +144,16 @@ pub fn shares(mounts: &[Mount], user: &User) -> Result<OwnedFd> {
     let root = rustix::fs::open(SHARES, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     mount::unmount(SHARES, UnmountFlags::DETACH).context("detach the root of the shares")?;
     Ok(root)
+}
+
+/// Makes it the most that one request carries. The default is an eighth of that.
+fn read_further_ahead() -> std::io::Result<()> {
+    let device = fs::metadata(SHARES)?.dev();
+    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+    fs::write(
+        format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"),
+        "1024",
+    )
 }
 
 /// Where a share goes. The directories that lead to one in the home become the user's.

@@ -17,7 +17,8 @@ mod reference;
 mod rootfs;
 mod store;
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
+#[cfg_attr(not(test), expect(dead_code, reason = "fuzzing uses only a part"))]
 mod fixtures;
 
 pub use error::{Error, Result};
@@ -29,3 +30,9 @@ pub use oci::{Claim, Settings, Stage};
 pub use progress::{Progress, Silent};
 pub use reference::{BASE, local_path};
 pub use store::{Store, Tag};
+
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::rootfs::fuzz::layers;
+}

@@ -199,6 +199,9 @@ fn malformed() -> Refusal {
     Refusal::forbidden("the push does not follow git's protocol")
 }
 
+#[cfg(feature = "fuzz")]
+#[path = "git_fuzz.rs"]
+pub(crate) mod fuzz;
 #[cfg(test)]
 #[path = "git_test.rs"]
 mod tests;

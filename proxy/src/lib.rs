@@ -53,3 +53,11 @@ fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("another task panicked with this lock")
 }
+
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::git::fuzz::push;
+    pub use crate::secrets::fuzz::responses;
+    pub use crate::ssh::fuzz::ssh_request;
+}

@@ -13,7 +13,7 @@ mod host;
 mod prepare;
 mod server;
 mod spec;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 mod testing;
 mod transport;
 mod view;
@@ -28,3 +28,10 @@ pub use prepare::prepare;
 pub use server::{Grant, SYSCALLS, Server, TOUCH_MTIME};
 pub use spec::{Mount, Spec, Volume};
 pub use transport::{Handoff, MAX_REQUEST_BYTES, Reply, Request};
+
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::git::fuzz::git_files;
+    pub use crate::testing::fuzz::fuse;
+}

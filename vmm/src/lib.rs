@@ -26,3 +26,10 @@ pub use jail::probe_jail;
 pub use machine::{Machine, Origin, launch};
 pub use process::child::init;
 pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, Templates, check_resources};
+
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::virtio::fuzz::{block, mmio};
+    pub use crate::virtio::vsock::fuzz::vsock;
+}

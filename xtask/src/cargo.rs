@@ -1,15 +1,47 @@
 //! Runs cargo and other programs.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+/// The root of the checkout.
+pub fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
+}
+
 /// `cargo`, at the root of the checkout.
 pub fn command() -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    at_the_root(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+}
+
+/// A program from the registry, which is built on first use and kept in the tests' cache.
+pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
+    let home = crate::lab::cache_home()?.join(format!("belljar-tests/{name}-{version}"));
+    let program = home.join("bin").join(name);
+    if !program.exists() {
+        crate::packages::to_build()?;
+        let mut install = command();
+        install.args([
+            "install",
+            "--locked",
+            "--debug",
+            name,
+            "--version",
+            version,
+            "--root",
+        ]);
+        check(install.arg(&home).env_remove("CARGO_TARGET_DIR"))?;
+    }
+    Ok(program)
+}
+
+/// `program`, which is cargo or runs it.
+pub fn at_the_root(program: impl AsRef<OsStr>) -> Command {
+    let mut cargo = Command::new(program);
+    cargo.current_dir(root());
     // `cargo run` describes this package in variables. Build scripts that watch them would rerun.
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]

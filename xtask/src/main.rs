@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod chart;
+mod fuzz;
 mod lab;
 mod packages;
 mod run_vm;
@@ -19,6 +20,7 @@ usage: cargo xtask TASK
   test [--full] [FILTER...]            run the tests; --full adds the slow ones
   lab [--vmm V] [--part] [FILTER...]   run the back end's tests on kvm or firecracker, inside an emulated host
   bench [--json] [--debug] [ROW...]    measure belljar beside its peers; --debug takes the tests' build
+  fuzz [--seconds N] [TARGET...]       fuzz each parser, for ten minutes by default
   chart                                draw the table of docs/performance.md again
   nomad                                dispatch jobs to a real Nomad cluster on the loopback, and kill a client
   packages                             install the host packages that the tests need";
@@ -35,6 +37,7 @@ fn main() -> Result<()> {
         Some("test") => test::run(&arguments),
         Some("lab") => lab::run(&arguments),
         Some("bench") => bench::run(&arguments),
+        Some("fuzz") => fuzz::run(&arguments),
         Some("chart") => chart::run(),
         Some("nomad") => test::run(&["--full".into(), "jobs::slow::nomad::".into()]),
         Some("packages") => packages::for_tests(),

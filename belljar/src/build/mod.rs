@@ -12,6 +12,8 @@ mod step;
 
 use std::path::PathBuf;
 
+#[cfg(feature = "fuzz")]
+pub(crate) use self::dockerfile::fuzz;
 pub use self::dockerfile::{Dockerfile, Mistake};
 pub use self::image::ImageBuild;
 pub(crate) use self::layer::with_layers;

@@ -1,7 +1,10 @@
 //! `belljar runner`.
 
+use std::env;
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::{env, fs};
+use std::process::{self, Stdio};
 
 use anyhow::{Context, Result};
 use belljar::runner::gitlab::{self, Executor, Verdict};
@@ -46,6 +49,9 @@ enum Stage {
     Run { script: PathBuf, stage: String },
     /// Remove the job's sandbox, as `cleanup_exec`
     Cleanup,
+    /// Boot a sandbox for the next job. `cleanup` starts this
+    #[command(hide = true)]
+    Spare,
     /// Serve the metrics of this user's jobs
     Metrics,
 }
@@ -75,7 +81,8 @@ impl GitLab {
             Stage::Config => return output::json(&executor()?.config()).map(|()| 0),
             Stage::Prepare => executor()?.prepare().await?,
             Stage::Run { script, stage } => executor()?.run(&script, &stage).await?,
-            Stage::Cleanup => return Ok(executor()?.cleanup().await.map(|()| 0)?),
+            Stage::Cleanup => return clean_up(&executor()?).await.map(|()| 0),
+            Stage::Spare => return Ok(executor()?.keep_spare().await.map(|()| 0)?),
             Stage::Metrics => {
                 return Ok(gitlab::serve_metrics(config, host, stop)
                     .await
@@ -91,6 +98,26 @@ impl GitLab {
         }
         Ok(gitlab_code("BUILD_FAILURE_EXIT_CODE").unwrap_or(1))
     }
+}
+
+/// GitLab waits for this stage, so the spare is left to a process of its own.
+async fn clean_up(executor: &Executor) -> Result<()> {
+    executor.cleanup().await?;
+    let response = env::var_os("JOB_RESPONSE_FILE").filter(|_| executor.wants_spare());
+    let Some(response) = response else {
+        return Ok(());
+    };
+    let mut words: Vec<_> = env::args_os().skip(1).collect();
+    if let Some(stage) = words.iter_mut().rfind(|word| *word == "cleanup") {
+        *stage = "spare".into();
+    }
+    let mut spare = process::Command::new("/proc/self/exe");
+    spare.arg0("belljar").args(words).process_group(0);
+    // GitLab's runner removes the file as soon as this stage has ended.
+    let response = File::open(&response).with_context(|| format!("cannot read {response:?}"))?;
+    spare.env("JOB_RESPONSE_FILE", "/dev/stdin").stdin(response);
+    let started = spare.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    started.map(drop).context("cannot start a spare")
 }
 
 fn gitlab_code(variable: &str) -> Option<u8> {

@@ -1,6 +1,8 @@
 //! The supervisor's link to a running guest: calls to its agent, and streams from it.
 
 mod exchange;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod post_mortem;
 mod stream;
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use uuid::Uuid;
 
 use crate::workspace::{self, Held};
-use crate::{Dirs, Error, Result, StoredSandbox};
+use crate::{Dirs, Error, Name, Result, StoredSandbox};
 
 pub(crate) const JOBS: &str = "jobs";
 pub(crate) const RUNNERS: &str = "runners";
@@ -95,7 +95,8 @@ pub(crate) struct Workdir {
 }
 
 impl Workdir {
-    fn lock(dirs: &Dirs, path: PathBuf) -> Result<Self> {
+    /// The one at `path`, unless another process holds it.
+    pub fn lock(dirs: &Dirs, path: PathBuf) -> Result<Self> {
         let lock = File::open(&path).map_err(Error::file("open", &path))?;
         lock.try_lock().map_err(Error::file("lock", &path))?;
         Ok(Self {
@@ -117,6 +118,12 @@ impl Workdir {
     /// Its top, which no guest sees.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Its name, as that of a sandbox.
+    pub fn name(&self) -> Result<Name> {
+        let name = self.path.file_name().unwrap_or_default();
+        name.to_string_lossy().parse()
     }
 
     /// The part that is a sandbox's workspace.

@@ -66,6 +66,7 @@ impl Default for CacheKeys {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 struct GitLabKeys {
     helper: Option<PathBuf>,
+    spare: Option<bool>,
 }
 
 /// A runner's configuration. The default serves GitLab, with the default image.
@@ -80,6 +81,8 @@ pub struct Config {
     pub(super) github: Option<github::Settings>,
     /// The `gitlab-runner` program that guests get.
     pub(super) gitlab_helper: Option<PathBuf>,
+    /// Whether to boot a sandbox for the next job. By default, only where there are no templates.
+    pub(super) gitlab_spare: Option<bool>,
 }
 
 impl Config {
@@ -111,6 +114,7 @@ impl Config {
             cache: keys.cache,
             github: keys.github.map(github).transpose()?,
             gitlab_helper: keys.gitlab.helper.as_deref().map(on_host),
+            gitlab_spare: keys.gitlab.spare,
             document,
         })
     }

@@ -68,23 +68,39 @@ impl Pool {
         self.host.reporter.notice(text);
     }
 
-    /// Waits until the host has room for one more sandbox, and claims it.
-    pub async fn admit(&self, name: Option<&str>) -> Result<Workdir> {
+    /// Waits until the host has room for one more sandbox, and claims it. Before each try it asks
+    /// `instead` for a sandbox that has its room already.
+    pub async fn admit<F: Future<Output = Result<Option<Workdir>>>>(
+        &self,
+        name: Option<&str>,
+        instead: impl Fn() -> F,
+    ) -> Result<Workdir> {
         let mut has_waited = false;
         loop {
-            let workdirs = Workdirs::open(&self.dirs, RUNNERS).await?;
-            let (claimed, free) = (Claim::of(&workdirs.used), admission::free_memory()?);
-            let Some(obstacle) = self.claim.obstacle(claimed, self.budget, free) else {
-                let workdir = workdirs.create(name)?;
-                return self.claim.stake(workdir.path()).map(|()| workdir);
+            if let Some(workdir) = instead().await? {
+                return Ok(workdir);
+            }
+            let obstacle = match self.try_admit(name).await? {
+                Ok(workdir) => return Ok(workdir),
+                Err(obstacle) => obstacle,
             };
-            drop(workdirs);
             if !std::mem::replace(&mut has_waited, true) {
                 self.say(&format!("waiting for room: {obstacle}"));
                 self.metrics.count(metrics::WAITS);
             }
             tokio::time::sleep(ADMISSION_PAUSE).await;
         }
+    }
+
+    /// Claims room for one more sandbox, or says why there is none.
+    pub async fn try_admit(&self, name: Option<&str>) -> Result<Result<Workdir, String>> {
+        let workdirs = Workdirs::open(&self.dirs, RUNNERS).await?;
+        let (claimed, free) = (Claim::of(&workdirs.used), admission::free_memory()?);
+        if let Some(obstacle) = self.claim.obstacle(claimed, self.budget, free) {
+            return Ok(Err(obstacle));
+        }
+        let workdir = workdirs.create(name)?;
+        self.claim.stake(workdir.path()).map(|()| Ok(workdir))
     }
 
     pub fn builder(&self, workspace: &Path) -> Builder {

@@ -2,6 +2,8 @@
 
 mod erofs;
 mod format;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod lookup;
 mod read;
 pub(crate) mod tar_stream;

@@ -45,6 +45,8 @@ use crate::target::{HTTPS_PORT, Target};
 pub(crate) use bound::Bound;
 use leak::Canaries;
 pub(crate) use leak::Watch;
+#[cfg(feature = "fuzz")]
+pub(crate) use scrub::fuzz;
 pub(crate) use scrub::{Redactions, WebSocketScrubber};
 use secret::{Form, Secret};
 use shape::Random;

@@ -14,6 +14,8 @@
     )
 )]
 
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod known_hosts;
 mod wire;
 

@@ -81,7 +81,7 @@ fn take_u32(input: &mut &[u8]) -> Option<usize> {
 }
 
 /// Returns what follows the entries.
-fn read_entries<'a>(
+pub(super) fn read_entries<'a>(
     index: &'a [u8],
     id_bytes: usize,
     visit: &mut impl FnMut(&Path),
@@ -133,7 +133,7 @@ fn take_varint(input: &mut &[u8]) -> Option<usize> {
 }
 
 /// The id of the file that holds most of a split index's entries.
-fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<String> {
+pub(super) fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<String> {
     loop {
         let signature = extensions.split_off(..4)?;
         let length = take_u32(&mut extensions)?;

@@ -4,6 +4,8 @@ mod config;
 #[cfg(test)]
 mod config_test;
 mod follow;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod guard_test;
 mod harmless;

@@ -1,6 +1,11 @@
 //! A workspace with a server over it, and a guest that speaks FUSE to that without a VM.
 
+#![cfg_attr(not(test), expect(dead_code, reason = "fuzzing uses only a part"))]
+
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod guest;
+#[cfg(test)]
 mod model_test;
 
 use std::collections::BTreeMap;
@@ -13,7 +18,9 @@ use belljar_policy::Layer;
 use belljar_policy::paths::{Disposition, FileRule};
 use tempfile::TempDir;
 
-pub(crate) use self::guest::{Guest, TOP};
+pub(crate) use self::guest::Guest;
+#[cfg(test)]
+pub(crate) use self::guest::TOP;
 use crate::{Applied, ApplyOptions, Held, Spec};
 
 /// What is at one path.

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use belljar_share::{MAX_REQUEST_BYTES, Reply, Request};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
@@ -25,6 +26,8 @@ const TAG_BYTES: usize = 36;
 pub const QUEUE_SIZE: u16 = 512;
 
 const REPLY_HEADER_BYTES: usize = 16;
+/// A program that walks a tree asks again within this time, even on an emulated CPU.
+const LINGER: Duration = Duration::from_micros(500);
 const HELPERS: usize = 4;
 /// A request that can move more than this is worth a thread switch.
 const LARGE_BYTES: usize = 256 << 10;
@@ -143,6 +146,10 @@ impl Device for Fs {
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         Some(self.answered.as_fd())
+    }
+
+    fn linger(&self) -> Duration {
+        LINGER
     }
 
     fn settle(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {

@@ -18,16 +18,20 @@ pub mod block;
 mod buffer;
 pub mod entropy;
 pub mod fs;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 pub mod mmio;
 mod ring;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzz"))]
 pub mod testing;
 pub mod vsock;
+mod waiter;
 mod worker;
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -57,6 +61,11 @@ pub trait Device: Send {
     /// A descriptor that is readable when the host's side has work for [`Device::process`].
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// How long its thread stays awake after a request, for the next one.
+    fn linger(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// Completes what was taken from the rings, after which their positions are the whole state.

@@ -1,5 +1,8 @@
 //! The guest's side of a virtqueue, for testing devices without a hypervisor.
 
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic)]
+#![cfg_attr(not(test), expect(dead_code, reason = "fuzzing uses only a part"))]
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
@@ -214,6 +217,7 @@ impl Driver {
     }
 }
 
+#[cfg(test)]
 pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);

@@ -5,10 +5,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rustix::event::{PollFd, PollFlags};
 use virtio_queue::QueueState;
 
+use super::waiter::Waiter;
 use super::{Description, Device, Fault, Ring};
 use crate::doorbell::Doorbell;
 use crate::process::fatal;
@@ -98,11 +98,12 @@ fn serve(
         .chain(wakeup.as_ref().map(AsFd::as_fd))
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
         .collect();
+    let mut waiter = Waiter::new(device.linger());
     loop {
         device.process(rings)?;
         rings.iter_mut().try_for_each(Ring::announce)?;
 
-        retry_on_intr(|| poll(&mut watched, None))?;
+        waiter.wait(&mut watched)?;
         let mut signalled = watched.iter().map(|fd| !fd.revents().is_empty());
         if signalled.next() == Some(true) {
             device.settle(rings)?;

@@ -7,6 +7,8 @@
     clippy::panic
 )]
 
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod lines;
 mod words;
 

@@ -36,7 +36,8 @@ impl Fleet {
     /// Keeps one runner at a time, until a stop is requested.
     pub(super) async fn keep_slot(&self) {
         let mut backoff = Backoff::default();
-        while let Some(admitted) = self.stop.unless_requested(self.pool.admit(None)).await {
+        let admit = || self.pool.admit(None, || async { Ok(None) });
+        while let Some(admitted) = self.stop.unless_requested(admit()).await {
             let served = async {
                 let workdir = admitted?;
                 let served = self.serve(&workdir).await;

@@ -5,6 +5,7 @@
 
 mod containers;
 mod job;
+mod spare;
 
 use std::convert::Infallible;
 use std::io::{self, IsTerminal, Write};
@@ -23,7 +24,7 @@ use super::pool::{BUSY, Pool, Refusals};
 use super::{Config, Error, Result, metrics};
 use crate::job::workdir::{RUNNERS, Workdir};
 use crate::job::{Host, Stop, pipe};
-use crate::{Command, Dirs, Name, Process, StoredSandbox, Stream, TerminalFilter};
+use crate::{Backend, Builder, Command, Name, Process, StoredSandbox, Stream, TerminalFilter};
 
 const SERVICE: &str = "gitlab";
 const BUILDS: &str = "/builds";
@@ -55,6 +56,8 @@ pub struct Executor {
     job: Job,
     name: Name,
     stop: Stop,
+    /// Whether the sandbox's time limit has room for a spare's wait.
+    has_overtime: bool,
 }
 
 /// Serves the metrics of this user's GitLab jobs, until a stop is requested.
@@ -109,6 +112,7 @@ impl Executor {
         resources.timeout = Some(resources.timeout.map_or(limit, |set| set.min(limit)));
         Ok(Self {
             name: job.name().parse()?,
+            has_overtime: resources.timeout == Some(limit),
             pool,
             job,
             stop,
@@ -156,20 +160,43 @@ impl Executor {
         kept
     }
 
+    /// Whether [`keep_spare`](Self::keep_spare) should follow the `cleanup` stage.
+    pub fn wants_spare(&self) -> bool {
+        let has_templates = || matches!(self.pool.host.vmm.backend(), Ok(Backend::Kvm));
+        let wanted = self.pool.config.gitlab_spare;
+        self.has_overtime && wanted.unwrap_or_else(|| !has_templates())
+    }
+
+    /// Boots a sandbox for the next job that is like this one. This can take ten minutes, since it
+    /// also removes a spare that no job has taken.
+    pub async fn keep_spare(&self) -> Result<()> {
+        spare::keep(&self.pool, self.builder()?).await
+    }
+
     fn counted(&self, result: Result<Verdict>) -> Result<Verdict> {
         result.inspect_err(|_| self.pool.metrics.count(metrics::FAILURES))
     }
 
     fn workdir(&self) -> Result<Workdir> {
-        Ok(Workdir::named(
-            &self.pool.dirs,
-            RUNNERS,
-            self.name.as_str(),
-        )?)
+        let spare = spare::taken_by(&self.pool.dirs, &self.name)?;
+        let name = spare.as_deref().unwrap_or(self.name.as_str());
+        Ok(Workdir::named(&self.pool.dirs, RUNNERS, name)?)
     }
 
     fn sandbox(&self) -> Result<StoredSandbox> {
-        Ok(StoredSandbox::open(&Dirs::from_env()?, &self.name)?)
+        let name = self.workdir()?.name()?;
+        Ok(StoredSandbox::open(&self.pool.dirs, &name)?)
+    }
+
+    fn has_containers(&self) -> Result<bool> {
+        Ok(self.job.image().is_some() || !self.job.services()?.is_empty())
+    }
+
+    /// The job's sandbox, but for its name and its workspace.
+    fn builder(&self) -> Result<Builder> {
+        let builder = self.pool.builder(Path::new(""));
+        let builder = builder.docker(self.has_containers()?).workdir("/");
+        Ok(builder.command(["sleep", "2147483647"]))
     }
 
     fn refusals(&self, sandbox: &StoredSandbox) -> Result<Refusals> {
@@ -183,20 +210,22 @@ impl Executor {
 
     async fn start(&self) -> Result<Verdict> {
         let (pool, services) = (&self.pool, self.job.services()?);
-        let has_containers = self.job.image().is_some() || !services.is_empty();
-        let workdir = pool.admit(Some(self.name.as_str())).await?;
+        let shape = spare::shape(&self.builder()?)?;
+        let spare = || spare::take(&pool.dirs, &self.name, &shape);
+        let workdir = pool.admit(Some(self.name.as_str()), spare).await?;
         let helper = self.offer_helper(&workdir.share())?;
-        let builder = pool
-            .builder(&workdir.share())
-            .docker(has_containers)
-            .name(self.name.clone())
-            .workdir("/")
-            .command(["sleep", "2147483647"]);
-        let sandbox = pool.boot(builder.start_detached(None)).await?;
+        let sandbox = if workdir.name()? == self.name {
+            let builder = self.builder()?.workspace(workdir.share());
+            let start = builder.name(self.name.clone()).start_detached(None);
+            pool.boot(start).await?
+        } else {
+            self.sandbox()?
+        };
         pool.job_began(&workdir);
 
         let script = format!(
             r#"mkdir -p -m 777 {BUILDS} {CACHE} &&
+            echo "$2" >/proc/sys/kernel/hostname && echo "127.0.1.1 $2" >>/etc/hosts &&
             if [ -e "$1" ]; then mkdir -p /usr/local/bin && ln -sf "$1" /usr/local/bin/; fi"#
         );
         let set_up = Command::new([
@@ -205,6 +234,7 @@ impl Executor {
             script.as_ref(),
             "sh".as_ref(),
             helper.as_os_str(),
+            self.name.as_str().as_ref(),
         ]);
         pipe::output(
             "set the guest up",
@@ -215,7 +245,7 @@ impl Executor {
         if let Err(error) = self.restore_caches(&sandbox).await {
             pool.say(&error.with_causes());
         }
-        if !has_containers {
+        if !self.has_containers()? {
             return Ok(Verdict::Passed);
         }
         let started = containers::start(pool, &sandbox, &self.job, &services).await;

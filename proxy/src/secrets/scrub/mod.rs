@@ -4,6 +4,8 @@
 //! state stay true, and nothing has to be buffered to correct them.
 
 mod body;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod grpc;
 mod stream;
 mod websocket;

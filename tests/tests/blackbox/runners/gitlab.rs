@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use belljar_tests::mocks::Mock;
-use belljar_tests::{Belljar, Ran, Scratch, tools};
+use belljar_tests::{Belljar, Ran, Scratch, eventually, patience, tools};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ impl<'a> Job<'a> {
         scratch.write(
             "runner.toml",
             "metrics = '127.0.0.1:0'\nresources = { cpus = 1, memory = '1G' }
-             network.allow = ['registry.test']\ngitlab.helper = 'helper'",
+             network.allow = ['registry.test']\ngitlab = { helper = 'helper', spare = false }",
         );
         scratch.host("printf '#!/bin/sh\\necho helper $1' >helper; chmod +x helper");
         // A pipeline can set each of these to what it likes.
@@ -185,6 +185,44 @@ fn an_unprotected_job_neither_reads_nor_feeds_a_protected_jobs_cache() {
             .success(),
         "3\n"
     );
+}
+
+#[test]
+fn a_job_takes_the_spare_that_the_last_one_left_unless_the_policy_has_changed() {
+    let (scratch, server) = (Scratch::new(), Mock::text(""));
+    let jobs = [1, 2, 3].map(|id| Job::new(&scratch, &server, id, false));
+    let edit =
+        |from, to| scratch.write("runner.toml", scratch.read("runner.toml").replace(from, to));
+    let names = || -> Vec<Value> {
+        let sandboxes = scratch.sandboxes().into_iter();
+        sandboxes.map(|sandbox| sandbox["name"].clone()).collect()
+    };
+    let leave_a_spare = |job: &Job<'_>| {
+        edit("spare = false", "spare = true");
+        job.stage("cleanup").output().success();
+        eventually("a spare", patience(120), || names().len() == 1);
+        edit("spare = true", "spare = false");
+        names()
+    };
+    jobs[0].stage("prepare").output().success();
+    jobs[0].run("build_script", "touch /builds/first").success();
+
+    let spare = leave_a_spare(&jobs[0]);
+    jobs[1].stage("prepare").output().success();
+    assert_eq!(names(), spare);
+    let seen = jobs[1]
+        .run("build_script", "ls /builds; uname -n")
+        .success();
+    assert!(seen.starts_with("gitlab-2-"), "{seen}");
+
+    let spare = leave_a_spare(&jobs[1]);
+    edit("['registry.test']", "[]");
+    jobs[2].stage("prepare").output().success();
+    assert!(names().len() == 1 && names() != spare);
+    let fetch = jobs[2].run("build_script", "curl -fs https://registry.test");
+    fetch.exited(BUILD_FAILURE);
+    jobs[2].stage("cleanup").output().success();
+    assert_nothing_is_left(&scratch);
 }
 
 #[test]

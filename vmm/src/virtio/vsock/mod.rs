@@ -4,6 +4,8 @@
 
 mod connection;
 mod credit;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod mux;
 mod packet;
 #[cfg(test)]

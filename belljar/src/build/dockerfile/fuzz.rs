@@ -1,0 +1,22 @@
+//! A fuzzing harness for the Dockerfile reader.
+
+use arbitrary::{Result, Unstructured};
+
+use super::{Dockerfile, Expander};
+
+/// Any text. A mistake names a line that exists, and Windows' line ends change nothing.
+pub fn dockerfile(input: &mut Unstructured<'_>) -> Result<()> {
+    let text = String::from_utf8_lossy(input.bytes(input.len())?);
+    let parsed = Dockerfile::parse(&text);
+    if let Err(mistake) = &parsed {
+        assert!((1..=text.split(['\n', '\r']).count()).contains(&mistake.line));
+    }
+    if !text.contains('\r') {
+        assert_eq!(Dockerfile::parse(&text.replace('\n', "\r\n")), parsed);
+    }
+    let lookup = |name: &str| name.len().is_multiple_of(2).then(|| format!("${name} '"));
+    let mut expander = Expander::new('\\');
+    text.lines()
+        .for_each(|line| drop(expander.expand(line, &lookup)));
+    Ok(())
+}

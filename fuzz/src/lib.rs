@@ -1,0 +1,30 @@
+//! The fuzzing harnesses. `cargo xtask fuzz` gives them to libFuzzer, and the tests here run each on
+//! its files in `seeds/` and on seeded changes of those.
+//!
+//! A harness panics where a promise is broken. One that needs a crate's private parts lives in that
+//! crate, beside what it tests.
+
+mod importers;
+mod network;
+#[cfg(test)]
+mod seeded_test;
+mod terminal;
+
+use arbitrary::{Result, Unstructured};
+pub use belljar::fuzz::{agent, dockerfile};
+pub use belljar_images::fuzz::layers;
+pub use belljar_proxy::fuzz::push;
+pub use belljar_share::fuzz::{fuse, git_files};
+pub use belljar_vmm::fuzz::{block, mmio, vsock};
+
+pub use crate::importers::importers;
+pub use crate::network::network;
+pub use crate::terminal::terminal;
+
+/// Takes what it needs from the input. An error says only that the input ran out.
+pub type Harness = fn(&mut Unstructured<'_>) -> Result<()>;
+
+/// Runs `harness` on one input.
+pub fn run(harness: Harness, bytes: &[u8]) {
+    let _ = harness(&mut Unstructured::new(bytes));
+}

@@ -1,0 +1,55 @@
+//! What the proxy reads with our own code, but for pushes.
+
+use arbitrary::{Result, Unstructured};
+use belljar::desktop::Request;
+use belljar_policy::packages::{IndexKind, LinkScanner};
+use belljar_policy::{HostName, RequestPath};
+use belljar_proxy::fuzz::{responses, ssh_request};
+
+/// The first byte chooses among responses, ssh agent requests, package indexes, names and paths.
+pub fn network(input: &mut Unstructured<'_>) -> Result<()> {
+    let choice = input.bytes(1)?[0] % 4;
+    if choice == 0 {
+        return responses(input);
+    }
+    let bytes = input.bytes(input.len())?;
+    match choice {
+        1 => ssh_request(bytes),
+        2 => scan_an_index(bytes),
+        _ => read_as_a_name(&String::from_utf8_lossy(bytes)),
+    }
+    Ok(())
+}
+
+fn scan_an_index(bytes: &[u8]) {
+    let path = RequestPath::parse("/config.json").unwrap();
+    for (kind, content_type) in [
+        (IndexKind::Npm, "json"),
+        (IndexKind::Cargo, "json"),
+        (IndexKind::Pip, "json"),
+        (IndexKind::Pip, "html"),
+    ] {
+        let mut scanner = LinkScanner::new(kind, &path, content_type).unwrap();
+        let found = bytes.chunks(9).flat_map(|piece| scanner.feed(piece));
+        assert!(found.count() <= bytes.len());
+    }
+}
+
+/// What is canonical has one reading.
+fn read_as_a_name(text: &str) {
+    if let Ok(name) = text.parse::<HostName>() {
+        assert_eq!(name.bracketed().parse::<HostName>().unwrap(), name);
+        let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_' | '.' | ':');
+        assert!(name.as_str().chars().all(is_plain), "{name:?}");
+    }
+    if let Ok(path) = RequestPath::parse(text) {
+        assert_eq!(RequestPath::parse(path.as_str()).unwrap(), path);
+        assert!(
+            !path.as_str().split('/').any(|step| step == ".."),
+            "{path:?}"
+        );
+    }
+    if let Ok(request) = Request::open(text.as_bytes()) {
+        assert!(!request.headline().contains(char::is_control));
+    }
+}

@@ -1,0 +1,63 @@
+//! A fuzzing harness for the framings through which a secret could come back.
+
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic)]
+
+use std::pin::pin;
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Waker};
+
+use arbitrary::{Result, Unstructured};
+use hyper::header::{HeaderMap, HeaderValue, SEC_WEBSOCKET_EXTENSIONS};
+
+use super::grpc::Messages;
+use super::stream::Scrubber;
+use super::{Redactions, WebSocketScrubber};
+
+const REAL: &str = "madeUpRealValue7";
+
+static REDACTIONS: LazyLock<Arc<Redactions>> = LazyLock::new(|| {
+    let redactions = Redactions::default();
+    assert!(redactions.add("T", REAL, "standIn"));
+    Arc::new(redactions)
+});
+
+/// Any bytes, with each `$` made the secret, as a body, as gRPC and as WebSocket frames.
+pub fn responses(input: &mut Unstructured<'_>) -> Result<()> {
+    let step = input.int_in_range(1..=40)?;
+    let parts: Vec<_> = input
+        .bytes(input.len())?
+        .split(|&byte| byte == b'$')
+        .collect();
+    let bytes = parts.join(REAL.as_bytes());
+    let has_secret = |bytes: &[u8]| {
+        bytes
+            .windows(REAL.len())
+            .any(|part| part == REAL.as_bytes())
+    };
+
+    let mut scrubber = Scrubber::new(Arc::clone(&REDACTIONS));
+    let mut body: Vec<u8> = bytes
+        .chunks(step)
+        .flat_map(|piece| scrubber.feed(piece, false))
+        .collect();
+    body.extend(scrubber.feed(&[], true));
+    assert!(!has_secret(&body) && body == REDACTIONS.apply(&bytes));
+
+    let mut messages = Messages::default();
+    let passed = bytes
+        .chunks(step)
+        .map_while(|piece| messages.feed(piece, &mut scrubber).ok());
+    assert!(passed.flatten().count() <= bytes.len());
+
+    let deflate = HeaderValue::from_static("permessage-deflate");
+    let headers = HeaderMap::from_iter([(SEC_WEBSOCKET_EXTENSIONS, deflate)]);
+    let (frames, mut passed) = (
+        WebSocketScrubber::new(&headers, Arc::clone(&REDACTIONS)),
+        Vec::new(),
+    );
+    let ended = pin!(frames.ok().unwrap().pump(bytes.as_slice(), &mut passed))
+        .poll(&mut Context::from_waker(Waker::noop()))
+        .is_ready();
+    assert!(ended && !has_secret(&passed));
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! A fuzzing harness for the ssh agent's requests.
+
+#![allow(clippy::panic)]
+
+use super::wire::Request;
+
+/// No bytes that a fuzzer finds carry a host's signature.
+pub fn ssh_request(message: &[u8]) {
+    if let Some(Request::Bind(bind)) = Request::parse(message) {
+        assert!(!bind.is_signed_by_host());
+    }
+}

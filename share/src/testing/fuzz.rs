@@ -1,0 +1,159 @@
+//! A fuzzing harness for the FUSE server.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use arbitrary::{Result, Unstructured};
+use belljar_policy::paths::Disposition;
+
+use super::{Item, Site, Snapshot, snapshot};
+use crate::server::wire::{self, op};
+
+const SECRET: &str = "made-up secret";
+const FILES: [(&str, &str); 10] = [
+    ("a", "x"),
+    ("d/b", "x"),
+    ("d/key", SECRET),
+    (".envrc", "safe"),
+    (".git/HEAD", "ref: refs/heads/main\n"),
+    (".git/hooks/pre-commit", "safe"),
+    ("vendor/b", "safe"),
+    ("out@", "../outside"),
+    ("canary@", "../outside/canary"),
+    ("../outside/canary", SECRET),
+];
+const NAMES: [&str; 17] = [
+    "a",
+    "b",
+    "d",
+    "e",
+    "key",
+    ".envrc",
+    ".git",
+    "hooks",
+    "pre-commit",
+    "vendor",
+    "out",
+    "canary",
+    "node_modules",
+    "..",
+    ".",
+    "",
+    "../outside/canary",
+];
+/// Each request's fields: a `n`ode, a `q`uantity of 64 bits, a `w`ord of 32, a `s`tring, `d`ata.
+const LAYOUTS: [(u32, &str); 27] = [
+    (op::LOOKUP, "s"),
+    (op::FORGET, "q"),
+    (op::GETATTR, ""),
+    (op::SETATTR, "wwqqqqqqwwwwwwww"),
+    (op::READLINK, ""),
+    (op::SYMLINK, "ss"),
+    (op::MKNOD, "wwwws"),
+    (op::MKDIR, "wws"),
+    (op::UNLINK, "s"),
+    (op::RMDIR, "s"),
+    (op::RENAME, "nss"),
+    (op::RENAME2, "nwwss"),
+    (op::LINK, "ns"),
+    (op::OPEN, "ww"),
+    (op::CREATE, "wwwws"),
+    (op::READ, "qqwwqww"),
+    (op::WRITE, "qqwwqwwd"),
+    (op::RELEASE, "qwwq"),
+    (op::OPENDIR, "ww"),
+    (op::READDIR, "qqwwqww"),
+    (op::READDIRPLUS, "qqwwqww"),
+    (op::RELEASEDIR, "qwwq"),
+    (op::BATCH_FORGET, "wwnqnq"),
+    (op::FALLOCATE, "qqqww"),
+    (op::LSEEK, "qqww"),
+    (op::COPY_FILE_RANGE, "qqnqqqq"),
+    (op::STATFS, ""),
+];
+
+/// Any requests. No reply holds a secret, and the host gets no change that a rule forbids.
+pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
+    let site = Site::new(&FILES).rule(Disposition::Hide, "key");
+    let site = site.rule(Disposition::Readonly, "/vendor/");
+    let (before, guest) = (guarded(&site), site.start());
+    for path in [
+        "a",
+        "d/b",
+        ".envrc",
+        ".git/hooks/pre-commit",
+        "vendor/b",
+        "out",
+        "canary",
+    ] {
+        guest.node(path).unwrap();
+    }
+    while let Ok((opcode, node, body)) = request(input) {
+        let reply = guest.call(opcode, node, &[&body]).unwrap_or_default();
+        assert!(
+            !reply
+                .windows(SECRET.len())
+                .any(|part| part == SECRET.as_bytes())
+        );
+    }
+    drop(guest);
+    unlock(&site.path("../"));
+    assert_eq!(guarded(&site), before);
+    site.held().pending().unwrap();
+    Ok(())
+}
+
+fn request(input: &mut Unstructured<'_>) -> Result<(u32, u64, Vec<u8>)> {
+    let &(opcode, layout) = input.choose(&LAYOUTS)?;
+    let node = |input: &mut Unstructured<'_>| input.int_in_range(wire::ROOT - 1..=19);
+    let (target, mut body) = (node(input)?, Vec::new());
+    for field in layout.bytes() {
+        // A size is small or invalid, since one between would fill the disk.
+        let number = |input: &mut Unstructured<'_>| match input.int_in_range(0..=7)? {
+            0..=2 => Ok(0),
+            3 | 4 => input.int_in_range(1..=8),
+            5 | 6 => input.int_in_range(0..=0xffff),
+            _ => input.choose(&[u64::MAX, 1 << 63]).copied(),
+        };
+        match field {
+            b'n' => body.extend(node(input)?.to_le_bytes()),
+            b'q' => body.extend(number(input)?.to_le_bytes()),
+            b'w' => body.extend(&number(input)?.to_le_bytes()[..4]),
+            b's' => body.extend(input.choose(&NAMES)?.bytes().chain([0])),
+            _ => body.extend(b"exec bad"),
+        }
+    }
+    match input.bytes(1)? {
+        [255] => body.truncate(input.choose_index(body.len() + 1)?),
+        [254] if !layout.contains('q') => body = input.arbitrary()?,
+        [253] => return Ok((input.int_in_range(18..=42)?, target, body)),
+        _ => {}
+    }
+    Ok((opcode, target, body))
+}
+
+/// All that is outside, hidden, read-only or held.
+fn guarded(site: &Site) -> [Snapshot; 2] {
+    let mut inside = site.snapshot();
+    inside.retain(|path, item| {
+        let has_hooks = path.to_string_lossy().contains(".git/hooks/") && *item != Item::Dir;
+        has_hooks || path.starts_with("vendor") || path.ends_with("key") || path.ends_with(".envrc")
+    });
+    [inside, snapshot(&site.path("../outside"))]
+}
+
+/// Makes all beneath `path` readable and removable again, and finds no set-id bit there.
+fn unlock(path: &Path) {
+    let meta = path.symlink_metadata().unwrap();
+    assert!(meta.is_dir() || meta.mode() & 0o6000 == 0, "{path:?}");
+    let needed = if meta.is_dir() { 0o700 } else { 0o400 };
+    if !meta.is_symlink() {
+        fs::set_permissions(path, fs::Permissions::from_mode(meta.mode() | needed)).unwrap();
+    }
+    if meta.is_dir() {
+        fs::read_dir(path)
+            .unwrap()
+            .for_each(|entry| unlock(&entry.unwrap().path()));
+    }
+}
