@@ -87,6 +87,16 @@ impl Apt {
             })
     }
 
+    /// The version of a package that [`unpack`](Self::unpack) would get.
+    pub fn version(&self, package: &str) -> Result<String> {
+        let show = ["show", "--no-all-versions", package];
+        let fields = self.tool("apt-cache").args(show).run()?;
+        let version = fields.lines().find_map(|line| line.strip_prefix("Version: "));
+        version
+            .map(Into::into)
+            .ok_or_else(|| Error::Unsupported(format!("apt knows no version of {package}")))
+    }
+
     /// Downloads a package, verified by apt, and unpacks its files into `dir`.
     pub fn unpack(&self, package: &str, dir: &Path) -> Result<()> {
         let debs = self.dir.join("debs");

@@ -23,7 +23,7 @@ use crate::{Error, Progress, Result, packages};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum KernelChoice {
-    /// `Tuned` once it has been built, and `Stock` until then.
+    /// `Tuned` if it came with the program or has been built, and otherwise `Stock`.
     #[default]
     Default,
     /// The distribution's prebuilt kernel, with its modules.
@@ -102,7 +102,7 @@ pub(crate) fn obtain(
 }
 
 pub(crate) fn default(cache: &Cache) -> (KernelChoice, bool) {
-    match cache.path(tuned::entry()).exists() {
+    match tuned::find(cache).is_some() {
         true => (KernelChoice::Tuned, true),
         false => (KernelChoice::Stock, cache.path(stock::ENTRY).exists()),
     }
@@ -112,7 +112,7 @@ pub(crate) fn host_packages(cache: &Cache, choice: &KernelChoice) -> &'static [&
     match choice {
         KernelChoice::Default => host_packages(cache, &default(cache).0),
         KernelChoice::Stock => packages::STOCK_KERNEL,
-        KernelChoice::Tuned if !cache.path(tuned::entry()).exists() => packages::TUNED_KERNEL,
+        KernelChoice::Tuned if tuned::find(cache).is_none() => packages::TUNED_KERNEL,
         KernelChoice::Tuned | KernelChoice::Path(_) => &[],
     }
 }

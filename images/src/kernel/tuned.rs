@@ -17,6 +17,9 @@ use crate::{Error, Progress, Result, packages};
 /// Every file of `kernel-config/`, joined by the build script.
 const FRAGMENTS: &str = include_str!(concat!(env!("OUT_DIR"), "/kernel.config"));
 
+/// Where a release has its files, beside the `bin` that holds the program.
+const BUNDLE: &str = "lib/belljar";
+
 /// Named by the options alone, so that a change to a comment builds nothing.
 pub(super) fn entry() -> String {
     format!(
@@ -25,20 +28,32 @@ pub(super) fn entry() -> String {
     )
 }
 
+/// The kernel that came with this program in a release, or else the one in the cache.
+pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
+    let program = std::env::current_exe().ok();
+    let prefix = program.as_deref().and_then(|path| path.ancestors().nth(2));
+    let bundled = prefix.map(|prefix| prefix.join(BUNDLE).join(entry()));
+    (bundled.into_iter().chain([cache.path(entry())])).find(|path| path.exists())
+}
+
 pub(super) fn obtain(cache: &Cache, progress: &dyn Progress) -> Result<PathBuf> {
+    if let Some(vmlinux) = find(cache) {
+        return Ok(vmlinux);
+    }
     cache.ensure(&entry(), progress, |work, vmlinux| {
         packages::require(packages::TUNED_KERNEL)?;
-        let source = fetch_source(work, progress)?;
+        let (source, origin) = fetch_source(work, progress)?;
         let _step = Step::begin(
             progress,
             "Building the tuned kernel, once (some minutes)",
             None,
         );
-        build(&source, vmlinux)
+        build(&source, &origin, vmlinux)
     })
 }
 
-fn fetch_source(work: &Work, progress: &dyn Progress) -> Result<PathBuf> {
+/// The source tree, and its package as `NAME=VERSION`.
+fn fetch_source(work: &Work, progress: &dyn Progress) -> Result<(PathBuf, String)> {
     let apt = open_apt(work, progress)?;
     let package = format!("linux-source-{}", apt.newest("linux-source-", "")?);
     let _step = Step::begin(progress, &format!("Fetching {package}"), None);
@@ -72,16 +87,18 @@ fn fetch_source(work: &Work, progress: &dyn Progress) -> Result<PathBuf> {
         .arg(tarball)
         .in_dir(&source)
         .run()?;
-    Ok(source)
+    Ok((source, format!("{package}={}", apt.version(&package)?)))
 }
 
-fn build(source: &Path, vmlinux: &Path) -> Result<()> {
+fn build(source: &Path, origin: &str, vmlinux: &Path) -> Result<()> {
     // The user's and the host's names would otherwise show in the guest's /proc/version.
     let make = || {
         Tool::new("make")
             .arg("--silent")
             .env("KBUILD_BUILD_USER", "belljar")
             .env("KBUILD_BUILD_HOST", "belljar")
+            // So each copy of the kernel names its source, for `uname -v` and `cargo xtask dist`.
+            .env("KBUILD_BUILD_VERSION", format!("1 {origin}"))
             .in_dir(source)
     };
     let (wanted, config) = (source.join("belljar.config"), source.join(".config"));
