@@ -25,10 +25,42 @@ use crate::frame;
 
 /// How deep directories may nest.
 const DEEPEST: usize = 128;
+/// The most that one tree may have, so that a sender who never ends cannot fill a disk unseen.
+const MOST: Room = Room {
+    bytes: 128 << 30,
+    entries: 4_000_000,
+};
 const PERMISSIONS: u32 = 0o755;
 const PLAIN: OFlags = OFlags::NOFOLLOW
     .union(OFlags::CLOEXEC)
     .union(OFlags::NONBLOCK);
+
+/// What a receiver will still take.
+struct Room {
+    bytes: u64,
+    entries: u64,
+}
+
+impl Room {
+    fn take(&mut self, node: &Node) -> io::Result<()> {
+        let bytes = match node {
+            Node::File { length, .. } => *length,
+            Node::Directory { .. } | Node::Link { .. } => 0,
+        };
+        let left = self
+            .bytes
+            .checked_sub(bytes)
+            .zip(self.entries.checked_sub(1));
+        (self.bytes, self.entries) = left.ok_or_else(|| {
+            io::Error::other(format!(
+                "it has more than {} GiB or {} entries. Copy it in parts",
+                MOST.bytes >> 30,
+                MOST.entries
+            ))
+        })?;
+        Ok(())
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 enum Node {
@@ -105,7 +137,8 @@ pub fn receive(
 ) -> io::Result<()> {
     let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), name);
     let staged = format!(".belljar-copy-{unique:x}");
-    let received = receive_within(DEEPEST, stream, dir, staged.as_ref(), owner)
+    let mut room = MOST;
+    let received = receive_within(DEEPEST, &mut room, stream, dir, staged.as_ref(), owner)
         .and_then(|()| Ok(at::renameat(dir, &staged, dir, name)?));
     if received.is_err() {
         // It may not have been created at all. Neither call follows a link.
@@ -117,12 +150,15 @@ pub fn receive(
 
 fn receive_within(
     depth: usize,
+    room: &mut Room,
     stream: &mut impl Read,
     dir: BorrowedFd<'_>,
     name: &OsStr,
     owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
-    match frame::read(&mut *stream, frame::MAX_GUEST_MESSAGE)? {
+    let node = frame::read(&mut *stream, frame::MAX_GUEST_MESSAGE)?;
+    room.take(&node)?;
+    match node {
         Node::Link { target } => at::symlinkat(target, dir, name)?,
         Node::File { mode, length } => {
             let flags = PLAIN | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
@@ -143,7 +179,7 @@ fn receive_within(
                 if !is_name(&name) {
                     return Err(io::Error::other(format!("{name:?} is not a file name")));
                 }
-                receive_within(deeper(depth)?, stream, inner.as_fd(), &name, owner)?;
+                receive_within(deeper(depth)?, room, stream, inner.as_fd(), &name, owner)?;
             }
         }
     }

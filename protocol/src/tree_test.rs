@@ -112,3 +112,19 @@ fn endless_nesting_is_refused() {
     let error = receive_in(tempfile::tempdir().unwrap().path(), wire.as_slice()).unwrap_err();
     assert!(error.to_string().contains("128 deep"), "{error}");
 }
+
+#[test]
+fn a_tree_past_the_limits_is_refused_before_its_data_is_read() {
+    let (root, length) = (tempfile::tempdir().unwrap(), MOST.bytes + 1);
+    let wire = frame::encode(&Node::File {
+        mode: 0o644,
+        length,
+    })
+    .unwrap();
+    let error = receive_in(root.path(), wire.as_slice()).unwrap_err();
+    assert!(error.to_string().contains("128 GiB"), "{error}");
+    assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
+
+    let mut room = Room { entries: 1, ..MOST };
+    assert!(room.take(&DIRECTORY).is_ok() && room.take(&FILE).is_err());
+}

@@ -13,6 +13,7 @@ mod pty;
 mod running;
 mod scratch;
 pub mod tools;
+pub mod usage;
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,5 @@
 //! A command under test, while it runs and once it has ended.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 
-use crate::holds_within;
+use crate::{holds_within, usage};
 
 /// What a stream has given so far.
 #[derive(Default)]
@@ -77,7 +76,7 @@ impl Running {
 
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
+        rustix::process::kill_process(self.pid(), signal).unwrap();
     }
 
     /// Its standard output so far.
@@ -115,23 +114,12 @@ impl Running {
 
     /// The processes that it has started, at any depth.
     pub fn descendants(&self) -> Vec<Pid> {
-        let parent_of = |pid: i32| -> Option<i32> {
-            let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-            status
-                .lines()
-                .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-        };
-        let ours = Pid::from_child(&self.child).as_raw_nonzero().get();
-        let all = fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        all.filter(|pid| {
-            std::iter::successors(parent_of(*pid), |pid| parent_of(*pid))
-                .any(|ancestor| ancestor == ours)
-        })
-        .filter_map(Pid::from_raw)
-        .collect()
+        usage::descendants(self.pid())
+    }
+
+    /// Its process id.
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
     }
 
     /// Ends its input, and waits for its end.

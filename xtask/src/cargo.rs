@@ -7,6 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+const CARGO_DENY: &str = "0.22.3";
+
 /// The root of the checkout.
 pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
@@ -36,6 +38,12 @@ pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
         check(install.arg(&home).env_remove("CARGO_TARGET_DIR"))?;
     }
     Ok(program)
+}
+
+/// Checks the dependencies against `deny.toml`.
+pub fn deny() -> Result<()> {
+    let mut deny = at_the_root(tool("cargo-deny", CARGO_DENY)?);
+    check(deny.args(["--locked", "check", "licenses", "bans", "sources"]))
 }
 
 /// `program`, which is cargo or runs it.

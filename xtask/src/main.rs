@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod chart;
+mod dist;
 mod fuzz;
 mod lab;
 mod packages;
@@ -21,6 +22,10 @@ usage: cargo xtask TASK
   lab [--vmm V] [--part] [FILTER...]   run the back end's tests on kvm or firecracker, inside an emulated host
   bench [--json] [--debug] [ROW...]    measure belljar beside its peers; --debug takes the tests' build
   fuzz [--seconds N] [TARGET...]       fuzz each parser, for ten minutes by default
+  soak [MINUTES]                       keep one sandbox busy, for an hour by default, and start 300 in a row
+  deny                                 check the crates' licences, sources and duplicates
+  dist                                 make a tarball and a .deb
+  fresh [WAY...]                       install by deb, tarball, cargo and readme, each in a new Debian root
   chart                                draw the table of docs/performance.md again
   nomad                                dispatch jobs to a real Nomad cluster on the loopback, and kill a client
   packages                             install the host packages that the tests need";
@@ -38,6 +43,10 @@ fn main() -> Result<()> {
         Some("lab") => lab::run(&arguments),
         Some("bench") => bench::run(&arguments),
         Some("fuzz") => fuzz::run(&arguments),
+        Some("soak") => test::soak(&arguments),
+        Some("deny") => cargo::deny(),
+        Some("dist") => dist::run(),
+        Some("fresh") => dist::try_fresh(&arguments),
         Some("chart") => chart::run(),
         Some("nomad") => test::run(&["--full".into(), "jobs::slow::nomad::".into()]),
         Some("packages") => packages::for_tests(),

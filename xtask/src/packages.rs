@@ -17,6 +17,7 @@ const FOR_TESTS: &[&str] = &[
     "e2fsprogs",
     "fakechroot",
     "fakeroot",
+    "g++",
     "kmod",
     "libacl1-dev",
     "mmdebstrap",

@@ -21,9 +21,10 @@ mod terminal;
 mod workspace;
 
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// The exit code when belljar itself fails.
@@ -64,6 +65,11 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    Man {
+        /// The directory for them, such as ~/.local/share/man/man1
+        dir: PathBuf,
+    },
 }
 
 impl Command {
@@ -85,6 +91,10 @@ impl Command {
                 clap_complete::generate(shell, &mut Cli::command(), "belljar", &mut script);
                 output::line(String::from_utf8(script)?.trim_end()).map(|()| 0)
             }
+            Self::Man { dir } => std::fs::create_dir_all(&dir)
+                .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
+                .map(|()| 0)
+                .with_context(|| format!("cannot write man pages in {dir:?}")),
         }
     }
 }

@@ -6,6 +6,7 @@ mod launch;
 mod machine;
 mod pinned;
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -24,7 +25,7 @@ use crate::builder::{Launch, Options};
 use crate::egress::Egress;
 use crate::process::Defaults;
 use crate::sandbox::Parts;
-use crate::state::{OwnedDir, Record};
+use crate::state::{self, OwnedDir, Record};
 use crate::workspace::Workspace;
 use crate::{Builder, Dirs, Error, Name, Quiet, Reporter, Result, Sandbox, recipe};
 
@@ -200,12 +201,18 @@ async fn create(
     reporter: &Arc<dyn Reporter>,
 ) -> Result<(OwnedDir, Boot)> {
     let boot = Boot::fetch(&dirs.cache, launch, reporter).await?;
-    let dir = OwnedDir::create(dirs, launch.name.clone(), Record::new(launch, plan.backend))?;
-    store.create_disk(&dir.disk(), plan.disk_bytes)?;
-    if launch.kept {
-        pinned::pin(&boot, dir.path())?;
-        dir.store_options(&launch.options)?;
-    }
+    let record = Record::new(launch, plan.backend);
+    let dir = OwnedDir::create(dirs, launch.name.clone(), record, |dir| {
+        let disk = dir.join(state::DISK);
+        store.create_disk(&disk, plan.disk_bytes)?;
+        if launch.kept {
+            let synced = File::open(&disk).and_then(|disk| disk.sync_data());
+            synced.map_err(Error::file("write", &disk))?;
+            pinned::pin(&boot, dir)?;
+            state::json::write(&dir.join(state::OPTIONS), &launch.options)?;
+        }
+        Ok(())
+    })?;
     Ok((dir, boot))
 }
 

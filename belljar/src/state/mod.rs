@@ -7,13 +7,15 @@ pub(crate) mod json;
 mod name;
 mod owned;
 mod record;
+mod staging;
 mod stored;
 
 pub use name::Name;
 pub(crate) use owned::OwnedDir;
 pub(crate) use record::Record;
+pub(crate) use staging::Staging;
 pub use stored::{Status, StoredSandbox, Summary};
 
 const SANDBOXES: &str = "sandboxes";
-const DISK: &str = "disk.ext4";
-const OPTIONS: &str = "options.json";
+pub(crate) const DISK: &str = "disk.ext4";
+pub(crate) const OPTIONS: &str = "options.json";

@@ -2,16 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
-use rustix::io::Errno;
 
 use super::record::Ended;
-use super::{DISK, Name, OPTIONS, Record, SANDBOXES, json};
-use crate::builder::Options;
+use super::{DISK, Name, Record, SANDBOXES, Staging, staging};
 use crate::control::{Address, Listener};
 use crate::{Backend, Dirs, Error, Result, StoredSandbox, workspace};
 
@@ -36,28 +32,27 @@ enum Undo {
 }
 
 impl OwnedDir {
-    /// Makes the directory. It gets its name only once it is whole, locked and listening.
-    pub fn create(dirs: &Dirs, name: Option<Name>, record: Record) -> Result<Self> {
+    /// Makes the directory. It gets its name only once it is filled, locked and listening.
+    pub fn create(
+        dirs: &Dirs,
+        name: Option<Name>,
+        record: Record,
+        fill: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Self> {
         let parent = dirs.private(SANDBOXES)?;
-        let mut staged = tempfile::Builder::new()
-            .permissions(fs::Permissions::from_mode(0o700))
-            .tempdir_in(&parent)
-            .map_err(Error::file("create a directory in", &parent))?;
-        let lock = File::open(&staged)
-            .and_then(|lock| lock.lock().map(|()| lock))
-            .map_err(Error::file("lock", staged.path()))?;
+        let staged =
+            Staging::new(&parent).map_err(Error::file("create a directory in", &parent))?;
         let listener =
             Some(Listener::bind(&record.control).map_err(Error::io("open the control socket"))?);
-
+        fill(staged.path())?;
         record.write(staged.path())?;
 
         let (mut attempt, is_chosen) = (0, name.is_some());
         loop {
             let name = name.clone().unwrap_or_else(|| Name::random(attempt));
             let path = parent.join(name.as_str());
-            match renameat_with(CWD, staged.path(), CWD, &path, RenameFlags::NOREPLACE) {
-                Ok(()) => {
-                    staged.disable_cleanup(true);
+            match staged.rename(&path) {
+                Ok(lock) => {
                     return Ok(Self {
                         name,
                         path,
@@ -68,9 +63,11 @@ impl OwnedDir {
                         _lock: lock,
                     });
                 }
-                Err(Errno::EXIST) if is_chosen => return Err(Error::NameTaken(name)),
-                Err(Errno::EXIST) => attempt += 1,
-                Err(errno) => return Err(Error::file("create", &path)(errno)),
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                    return Err(Error::file("create", &path)(error));
+                }
+                Err(_) if is_chosen => return Err(Error::NameTaken(name)),
+                Err(_) => attempt += 1,
             }
         }
     }
@@ -102,10 +99,6 @@ impl OwnedDir {
             is_new: false,
             _lock: lock,
         })
-    }
-
-    pub fn store_options(&self, options: &Options) -> Result<()> {
-        json::write(&self.path.join(OPTIONS), options)
     }
 
     pub fn name(&self) -> &Name {
@@ -167,7 +160,7 @@ impl Drop for OwnedDir {
     fn drop(&mut self) {
         // The start's own error matters more than one here. What is left shows in `belljar ls`.
         match self.undo {
-            Some(Undo::Remove) => drop(fs::remove_dir_all(&self.path)),
+            Some(Undo::Remove) => drop(staging::remove(&self.path)),
             Some(Undo::Restore(ended)) => drop(
                 Record {
                     ended,

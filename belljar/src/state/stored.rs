@@ -9,7 +9,7 @@ use belljar_vmm::Backend;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Name, OPTIONS, Record, SANDBOXES, json};
+use super::{Name, OPTIONS, Record, SANDBOXES, json, staging};
 use crate::builder::Launch;
 use crate::control::{self, Channel, Request};
 use crate::{Builder, Command, Dirs, Error, Process, Result, workspace};
@@ -237,6 +237,6 @@ impl StoredSandbox {
         if !force {
             workspace::check_nothing_held(&self)?;
         }
-        Ok(workspace::Held::remove_dir(&self.path)?)
+        staging::remove(&self.path)
     }
 }

@@ -91,7 +91,9 @@ impl Apt {
     pub fn version(&self, package: &str) -> Result<String> {
         let show = ["show", "--no-all-versions", package];
         let fields = self.tool("apt-cache").args(show).run()?;
-        let version = fields.lines().find_map(|line| line.strip_prefix("Version: "));
+        let version = fields
+            .lines()
+            .find_map(|line| line.strip_prefix("Version: "));
         version
             .map(Into::into)
             .ok_or_else(|| Error::Unsupported(format!("apt knows no version of {package}")))

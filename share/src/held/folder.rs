@@ -64,8 +64,17 @@ impl Folder {
             }
         }
         let format = FORMAT;
-        // This is on the path of every start, so it waits for no disk.
+        // This is on the path of every start, so it reaches the disk while the guest boots.
         folder.write(MANIFEST, &Manifest { format, views }, false)?;
+        let written = [path.join(MANIFEST), path.to_owned()];
+        let sync = move || {
+            written
+                .iter()
+                .try_for_each(|path| File::open(path)?.sync_all())
+        };
+        std::thread::Builder::new()
+            .spawn(sync)
+            .context("write", path)?;
         Ok(folder)
     }
 

@@ -1,4 +1,5 @@
-//! What surrounds the sandbox itself: completions, the library's example, and the page of answers.
+//! What surrounds the sandbox itself: completions, man pages, the library's example, and the
+//! pages that name tests.
 
 use belljar_tests::{Belljar, Scratch, tools};
 
@@ -24,6 +25,26 @@ fn bash_completes_commands_and_options_and_other_shells_get_a_script() {
 }
 
 #[test]
+fn every_command_has_a_man_page_with_its_options() {
+    let scratch = Scratch::new();
+    scratch.belljar(["man", "man/man1"]).output().success();
+    assert!(
+        scratch
+            .read("man/man1/belljar.1")
+            .contains("belljar\\-run(1)")
+    );
+    assert!(
+        scratch
+            .read("man/man1/belljar-policy-check.1")
+            .contains("\\-\\-path")
+    );
+    scratch
+        .belljar(["man", "man/man1/belljar.1"])
+        .output()
+        .refused(&["cannot write man pages"]);
+}
+
+#[test]
 fn the_librarys_example_runs_commands_moves_files_and_hears_of_a_refusal() {
     let scratch = Scratch::new();
     let example = tools::binary().with_file_name("examples/embed");
@@ -32,6 +53,36 @@ fn the_librarys_example_runs_commands_moves_files_and_hears_of_a_refusal() {
         printed,
         "exit code 0: hello from the guest\napple\npear\nDeny example.com\ncopied out: SECRET PLAN\n"
     );
+}
+
+#[test]
+fn each_promise_on_the_security_page_names_tests_that_exist() {
+    let scratch = Scratch::new();
+    let root = tools::source("");
+    let page = include_str!("../../../docs/security.md");
+    let (_, promises) = page.split_once("\n## What is promised\n").unwrap();
+    let rows = promises.split("\n## ").next().unwrap().lines();
+    for row in rows.filter(|row| row.starts_with("| ") && !row.starts_with("| promise")) {
+        let named: Vec<_> = row
+            .rsplit('|')
+            .nth(1)
+            .unwrap()
+            .split('`')
+            .skip(1)
+            .step_by(2)
+            .collect();
+        assert!(!named.is_empty(), "{row}");
+        for test in named {
+            let grep = Belljar::from(scratch.command("grep")).dir(&root);
+            let found = grep.args([
+                "-rqF",
+                "--include=*.rs",
+                "--exclude-dir=target",
+                &format!("fn {test}("),
+            ]);
+            assert_eq!(found.output().code, 0, "{test}");
+        }
+    }
 }
 
 #[test]

@@ -202,7 +202,7 @@ fn diagnosis(belljar: &Path) -> Result<Value> {
 }
 
 /// The file of the default kernel, which is the tuned one.
-fn kernel(belljar: &Path) -> Result<String> {
+pub fn kernel(belljar: &Path) -> Result<String> {
     let path = diagnosis(belljar)?["kernel_path"]
         .as_str()
         .map(String::from);

@@ -26,6 +26,7 @@ const PART: [&str; 6] = [
 const OUTSIDE_ONLY: [&str; 2] = ["backend::firecracker::", "backend::files::relayed::"];
 
 /// These are slow even outside, so the lab runs them only when a filter names them.
+const NAMED_ONLY: [&str; 3] = [CONFORMANCE, "hostile::", "faults::"];
 const CONFORMANCE: &str = "workspace::conformance::";
 const CONFORMANCE_TOOLS: [&str; 2] = ["fsx-", "pjdfstest-"];
 const INSTALL_TOOLS: &str = "workspace::conformance::slow::both_tools_install_and_start";
@@ -59,7 +60,7 @@ impl Options {
 
     fn selects(&self, test: &str) -> bool {
         let named = self.filters.iter().any(|filter| test.contains(filter));
-        if test.starts_with(CONFORMANCE) {
+        if NAMED_ONLY.iter().any(|module| test.starts_with(module)) {
             return named && !self.part;
         }
         !OUTSIDE_ONLY.iter().any(|module| test.starts_with(module))
@@ -119,7 +120,11 @@ pub fn output(command: &mut Command) -> Result<String> {
 
 /// The full names of the tests to run.
 fn select(blackbox: &Path, options: &Options) -> Result<Vec<String>> {
-    let listing = output(Command::new(blackbox).args(["--list", "backend::", CONFORMANCE]))?;
+    let listing = output(
+        Command::new(blackbox)
+            .args(["--list", "backend::"])
+            .args(NAMED_ONLY),
+    )?;
     let all = || (listing.lines()).filter_map(|line| line.strip_suffix(": test"));
     let exists = |name: &&str| all().any(|test| test.ends_with(name));
     ensure!(PART.iter().all(exists), "a test of the part was renamed");

@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use tempfile::TempDir;
 
 use super::Answer;
 use crate::Dirs;
 use crate::config::Error;
 use crate::dirs::real;
+use crate::state::Staging;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
@@ -28,7 +28,7 @@ pub(crate) struct Host {
     pub variables: BTreeMap<OsString, OsString>,
     /// In the state directory, since these tools also read the directories above, and anyone can
     /// write to those above a temporary one.
-    pub directory: TempDir,
+    pub directory: Staging,
     /// How long one command may take.
     pub deadline: Duration,
 }
@@ -44,7 +44,7 @@ impl Host {
         let parent = dirs
             .private("scratch")
             .map_err(|error| Error::State(error.into()))?;
-        let directory = TempDir::new_in(&parent).map_err(|error| Error::Write(parent, error))?;
+        let directory = Staging::new(&parent).map_err(|error| Error::Write(parent, error))?;
         // The home directory cannot be a sandbox's workspace, but `policy show` may be run there.
         let workspace = (!real(&dirs.home).starts_with(workspace)).then_some(workspace);
         let variables = without_workspace(env::vars_os().collect(), workspace);
@@ -67,7 +67,7 @@ impl Host {
         let mut command = Command::new(words[0]);
         command
             .args(&words[1..])
-            .current_dir(&self.directory)
+            .current_dir(self.directory.path())
             .env_clear()
             .envs(&self.variables);
         // Plain messages, on one line, and no looking for updates.
@@ -105,8 +105,8 @@ impl Host {
 
     fn wait_for(&self, command: &mut Command) -> io::Result<Output> {
         let [mut stdout, mut stderr] = [
-            tempfile::tempfile_in(&self.directory)?,
-            tempfile::tempfile_in(&self.directory)?,
+            tempfile::tempfile_in(self.directory.path())?,
+            tempfile::tempfile_in(self.directory.path())?,
         ];
         let mut child = command
             .stdin(Stdio::null())

@@ -24,7 +24,7 @@ fn repository(files: &[(&str, &str)]) -> Scratch {
 }
 
 /// What a sandbox holds, as `added PATH` and the like.
-fn held(scratch: &Scratch, name: &str) -> Vec<String> {
+pub fn held(scratch: &Scratch, name: &str) -> Vec<String> {
     let json = scratch.belljar(["diff", "--json", name]).output().success();
     let diff: serde_json::Value = serde_json::from_str(&json).unwrap();
     let changes = diff["changes"].as_array().unwrap().iter();

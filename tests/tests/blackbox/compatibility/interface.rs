@@ -1,0 +1,142 @@
+//! The commands, flags, policy keys and JSON fields, against `tests/fixtures/interface.txt`.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use belljar_tests::{Scratch, tools};
+use serde_json::Value;
+
+use super::stored::Stored;
+
+type Lines = BTreeSet<String>;
+
+/// Each prints JSON in the fixture's workspace.
+const JSON: [(&str, &str); 14] = [
+    ("ls", "belljar ls --json"),
+    ("inspect", "belljar inspect kept --json"),
+    ("diff", "belljar diff kept --json"),
+    ("audit", "belljar audit kept --json"),
+    ("audit --totals", "belljar audit kept --json --totals"),
+    ("doctor", "belljar doctor --json"),
+    ("image ls", "belljar image ls --json"),
+    ("policy show", "belljar policy show --json --policy $FIXTURES/policy.toml"),
+    ("policy check", "belljar policy check --json trusted.test; belljar policy check --json other.test || true"),
+    ("policy check --path", "belljar policy check --json --path .envrc; belljar policy check --json --hold a --path a"),
+    ("policy import", r#"echo '{"sandbox": {"enabled": true, "network": {"allowedDomains": ["a.test"]}}}' >s.json; belljar policy import --json s.json"#),
+    ("trust", "belljar trust --json"),
+    (
+        "requests",
+        "belljar run -d --name asks -- sh -c 'xdg-open https://a.test/; echo text | xclip; touch asked; sleep 60' >&2
+         until [ -e asked ]; do sleep 0.1; done; belljar requests asks --json; belljar rm -f asks >&2",
+    ),
+    (
+        "job",
+        r#"printf '%s\n' 'directory = "project"' 'collect = ["new"]' 'image = "base"' >../job.toml
+           echo 'command = ["sh", "-c", "touch new; curl -s http://denied.test/"]' >>../job.toml
+           XDG_CACHE_HOME=$REAL_CACHE belljar job ../job.toml --out ../out --json -q"#,
+    ),
+];
+
+/// A command, its flags and their fixed values, and the same for those beneath it.
+fn commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
+    let command = [&["belljar"], words].concat().join(" ");
+    let help = scratch.belljar(words).arg("-h").output().success();
+    for section in help.split("\n\n") {
+        // Wrapped descriptions are indented further.
+        let entries = section
+            .lines()
+            .skip(1)
+            .filter(|line| !line.starts_with("       "));
+        for entry in entries.filter_map(|line| line.trim().split("  ").next()) {
+            if entry.starts_with('-') {
+                let flags = entry.split([' ', ',']).filter(|word| word.starts_with('-'));
+                let value = if entry.contains('<') { " VALUE" } else { "" };
+                lines.extend(
+                    flags.map(|flag| format!("{command} {}{value}", flag.trim_end_matches('.'))),
+                );
+            } else if section.starts_with("Commands:") && entry != "help" {
+                commands(scratch, &[words, &[entry]].concat(), lines);
+            }
+        }
+    }
+    lines.retain(|line| !line.ends_with(" -h") && !line.ends_with(" --help"));
+    lines.insert(command);
+}
+
+fn fields(path: &str, value: &Value, lines: &mut Lines) {
+    let kind = match value {
+        Value::Object(object) => {
+            return (object.iter())
+                .for_each(|(key, value)| fields(&format!("{path}.{key}"), value, lines));
+        }
+        Value::Array(array) if !array.is_empty() => {
+            return (array.iter()).for_each(|value| fields(&format!("{path}[]"), value, lines));
+        }
+        Value::Array(_) | Value::Null => "",
+        Value::Bool(_) => " boolean",
+        Value::Number(_) => " number",
+        Value::String(_) => " string",
+    };
+    lines.insert(format!("{path}{kind}"));
+}
+
+/// Every key, and every fixed value, that `schema` allows at `path`.
+fn keys(path: &str, schema: &Value, root: &Value, lines: &mut Lines) {
+    for (word, value) in schema.as_object().into_iter().flatten() {
+        match (word.as_str(), value) {
+            ("$ref", Value::String(target)) => {
+                keys(path, root.pointer(&target[1..]).unwrap(), root, lines)
+            }
+            ("properties", Value::Object(properties)) => {
+                properties.iter().for_each(|(key, schema)| {
+                    lines.insert(format!("{path}.{key}"));
+                    keys(&format!("{path}.{key}"), schema, root, lines);
+                })
+            }
+            ("anyOf" | "oneOf", Value::Array(choices)) => choices
+                .iter()
+                .for_each(|choice| keys(path, choice, root, lines)),
+            ("items", _) => keys(path, value, root, lines),
+            ("additionalProperties", _) => keys(&format!("{path}.NAME"), value, root, lines),
+            ("const", _) => _ = lines.insert(format!("{path} = {value}")),
+            ("enum", Value::Array(values)) => {
+                lines.extend(values.iter().map(|value| format!("{path} = {value}")))
+            }
+            _ => {}
+        }
+    }
+}
+
+#[test]
+fn no_command_flag_policy_key_or_json_field_is_removed() {
+    let (stored, mut today) = (Stored::new(), Lines::new());
+    commands(&stored.0, &[], &mut today);
+    let schema =
+        serde_json::from_str(&stored.0.belljar(["policy", "schema"]).output().success()).unwrap();
+    keys("policy ", &schema, &schema, &mut today);
+    for (name, script) in JSON {
+        let script = stored
+            .script(script)
+            .env("FIXTURES", tools::source("tests/fixtures/0.1.0"));
+        let printed = script
+            .env("REAL_CACHE", tools::cache_home())
+            .output()
+            .success();
+        for value in serde_json::Deserializer::from_str(&printed).into_iter() {
+            fields(&format!("json {name}: "), &value.unwrap(), &mut today);
+        }
+    }
+
+    let file = fs::read_to_string(tools::source("tests/fixtures/interface.txt")).unwrap();
+    let promised: Lines = file.lines().map(String::from).collect();
+    let only = |these: &Lines, those| Vec::from_iter(these.difference(those).cloned()).join("\n");
+    let (removed, added) = (only(&promised, &today), only(&today, &promised));
+    assert!(
+        removed.is_empty(),
+        "programs may rely on these, so put them back:\n{removed}"
+    );
+    assert!(
+        added.is_empty(),
+        "add these to tests/fixtures/interface.txt:\n{added}"
+    );
+}

@@ -1,0 +1,157 @@
+//! The state that version 0.1.0 left. `tests/fixtures/0.1.0/make.sh` says what is in it.
+
+use std::fs;
+
+use belljar_tests::{Belljar, tools};
+use serde_json::{Value, json};
+
+use crate::images::fixtures::TestImage;
+use crate::images::{User, shell_layer};
+
+/// The fixture, unpacked.
+pub struct Stored(pub User);
+
+impl Stored {
+    pub fn new() -> Self {
+        let (user, image) = (User::new(), TestImage::new([shell_layer()], json!({})));
+        user.import("shell", &image);
+        let tar = Belljar::from(user.command("tar")).args(["--no-same-owner", "-C", "..", "-xf"]);
+        tar.arg(tools::source("tests/fixtures/0.1.0/stored.tar.gz"))
+            .output()
+            .success();
+        user.host(
+            "for pinned in ../state/belljar/sandboxes/*/pinned; do
+                 cp ../cache/belljar/images/*/root.erofs $pinned
+                 ln -s \"$(ls -t \"$XDG_CACHE_HOME\"/belljar/kernels/tuned-* | head -n1)\" $pinned/vmlinux
+             done",
+        );
+        Self(user)
+    }
+
+    /// A shell script in the fixture's workspace, where `belljar` is the one under test.
+    pub fn script(&self, script: &str) -> Belljar {
+        let enter = r#"mount --bind .. /mnt; cd /mnt/project; belljar() { "$0" "$@"; }
+            export HOME=/mnt/home XDG_STATE_HOME=/mnt/state XDG_CACHE_HOME=/mnt/cache TOKEN=tok_madeUpAnotherOne0123456"#;
+        Belljar::from(self.0.command("unshare"))
+            .args([
+                "--map-root-user",
+                "--mount",
+                "sh",
+                "-ec",
+                &format!("{enter}\n{script}"),
+            ])
+            .arg(tools::binary())
+    }
+
+    #[track_caller]
+    fn text(&self, script: &str) -> String {
+        self.script(script).output().success()
+    }
+
+    /// These fields of each object in an array.
+    #[track_caller]
+    fn fields(&self, script: &str, array: &str, names: &[&str]) -> Vec<String> {
+        let json: Value = serde_json::from_str(&self.text(script)).unwrap();
+        let line = |item: &Value| {
+            Vec::from_iter(
+                names
+                    .iter()
+                    .map(|name| item[name].to_string().replace('"', "")),
+            )
+            .join(" ")
+        };
+        let mut lines = Vec::from_iter(
+            json.pointer(array)
+                .unwrap()
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(line),
+        );
+        lines.sort();
+        lines
+    }
+}
+
+#[test]
+fn sandboxes_are_listed_and_start_again_on_their_disks_with_their_options() {
+    let stored = Stored::new();
+    assert_eq!(
+        stored.fields(
+            "belljar ls --json",
+            "",
+            &["workspace", "status", "exit_code", "kept"]
+        ),
+        [
+            "/mnt/other exited 3 false",
+            "/mnt/project died null true",
+            "/mnt/project exited 0 true",
+            "/mnt/project exited 0 true"
+        ]
+    );
+    assert_eq!(stored.text("belljar logs kept"), "first run\n");
+    let again = stored.text("for name in kept died; do belljar start $name >&2; belljar wait $name || echo $?; done; belljar logs kept");
+    assert!(
+        again.starts_with("7\n8\n") && again.ends_with("on the disk\nnew\nlocal\nhello\n"),
+        "{again}"
+    );
+}
+
+#[test]
+fn held_changes_are_shown_applied_and_taken_over() {
+    let stored = Stored::new();
+    assert_eq!(
+        stored.fields("belljar diff --json kept", "/changes", &["action", "path"]),
+        [
+            "added .vscode/link",
+            "added .vscode/tool",
+            "deleted .idea/gone",
+            "modified .envrc"
+        ]
+    );
+    let applied = "belljar apply kept; belljar apply review; test -x .vscode/link; ls .idea; cat .envrc .vscode/tool notes";
+    assert_eq!(stored.text(applied), "new\nadded\nreviewed\n");
+    let later = "belljar run -- sh -c 'cat node_modules/local'; cd ../other; belljar run -- sh -c 'cat .envrc'";
+    assert_eq!(stored.text(later), "local\nleft\n");
+}
+
+#[test]
+fn the_audit_log_trust_saved_allows_and_presets_still_count() {
+    let stored = Stored::new();
+    let log = stored.text("belljar audit kept --json");
+    let first: Value = serde_json::from_str(log.lines().next().unwrap()).unwrap();
+    assert_eq!(
+        ["decision", "host", "path"].map(|field| first[field].clone()),
+        ["deny", "denied.test", "/page"]
+    );
+    assert_eq!(log.lines().count(), 2);
+    stored.text(
+        "for host in trusted saved preset; do belljar policy check --preset work $host.test; done",
+    );
+    stored
+        .script("belljar policy check --allow denied.test denied.test")
+        .output()
+        .exited(1);
+}
+
+#[test]
+fn a_newer_format_is_refused_by_name_and_is_left_as_it_is() {
+    let stored = Stored::new();
+    for (name, file, command) in [
+        ("review", "sandbox.json", "start"),
+        ("kept", "held/manifest.json", "apply"),
+    ] {
+        let path = stored.0.sandbox_dir(name).join(file);
+        let mut json: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        json["format"] = 999.into();
+        fs::write(&path, json.to_string()).unwrap();
+        let ran = stored.script(&format!("belljar {command} {name}")).output();
+        ran.refused(&["newer", "999"]);
+        stored
+            .script(&format!("belljar rm {name}"))
+            .output()
+            .exited(125);
+        assert_eq!(fs::read_to_string(path).unwrap(), json.to_string());
+    }
+    assert!(stored.text("belljar ls").contains("died"));
+}

@@ -1,0 +1,129 @@
+//! Kills of a sandbox's processes as it starts, runs and stops.
+
+use std::time::{Duration, Instant};
+
+use belljar_tests::{Running, Scratch, tools};
+
+use super::{Fault, Phase};
+use crate::workspace::held;
+
+/// Writes to the guest's disk and to a held, a local and a shared directory, and prints each number
+/// once it is synced. If the host has left a number in `promised`, it checks up to that one.
+const WRITER: &str = r#"
+    places="/var/tmp/disk .vscode node_modules shared"
+    if read promised <promised; then
+        for place in $places; do for n in $(seq $promised); do read found <$place/$n; [ $found = $n ]; done; done
+        exit 7
+    fi 2>/dev/null
+    mkdir $places; sync /var/tmp .
+    while n=$((n + 1)); do
+        for place in $places; do echo $n >$place/$n; done
+        sync $(printf "%s/$n " $places) $places
+        echo $n
+    done"#;
+const RUN: Duration = Duration::from_secs(1);
+
+fn launch(scratch: &Scratch, fault: &Fault) -> Running {
+    let run = ["run", "--vmm", &tools::vmm(), "--name=box", "--disk=64M"];
+    fault.belljar(scratch, &run).sh(WRITER).start()
+}
+
+fn launch_and_wait(scratch: &Scratch, fault: &Fault) -> Running {
+    let mut running = launch(scratch, fault);
+    running.expect("1\n");
+    running
+}
+
+/// All that was promised is there, the sandbox starts again, and removing it leaves nothing.
+fn check(scratch: &Scratch, fault: &Fault, running: Running) {
+    let ran = running.finish();
+    assert!(
+        [-9, 125, 137, 143].contains(&ran.code),
+        "{}: {}",
+        ran.code,
+        ran.stderr
+    );
+    assert!(
+        ran.code != 125 || ran.stderr.contains("SIGKILL"),
+        "{}",
+        ran.stderr
+    );
+    fault.assert_nothing_runs();
+    let promised = ran.text().lines().count();
+    scratch.write("promised", format!("{promised}\n"));
+    if scratch.sandboxes().is_empty() {
+        assert_eq!(promised, 0);
+        launch(scratch, fault).finish().exited(7);
+    } else {
+        let changes = if promised > 0 {
+            held(scratch, "box")
+        } else {
+            Vec::new()
+        };
+        for number in 1..=promised {
+            assert!(
+                changes.contains(&format!("added .vscode/{number}")),
+                "{changes:?}"
+            );
+            assert_eq!(
+                scratch.read(format!("shared/{number}")),
+                format!("{number}\n")
+            );
+        }
+        fault.belljar(scratch, &["start", "box"]).output().success();
+        scratch.belljar(["wait", "box"]).output().exited(7);
+    }
+    scratch.belljar(["rm", "-f", "box"]).output().success();
+    fault.assert_nothing_runs();
+    let left = "find ../state/belljar/sandboxes -mindepth 1; find .. -type s -o -name '.belljar*' -o -name '.tmp*'";
+    assert_eq!(scratch.host(left), "");
+}
+
+/// How long a start and a stop take when nothing disturbs them.
+fn rehearse() -> (Duration, Duration) {
+    let (scratch, began) = (Scratch::new(), Instant::now());
+    let mut running = scratch
+        .run()
+        .args(["--name=box", "--disk=64M"])
+        .sh(WRITER)
+        .start();
+    running.expect("1\n");
+    let (start, began) = (began.elapsed(), Instant::now());
+    scratch.belljar(["stop", "box"]).output().success();
+    (start, began.elapsed())
+}
+
+pub fn start() -> Phase {
+    let (length, _) = rehearse();
+    Box::new(move |fault| {
+        let scratch = Scratch::new();
+        let running = launch(&scratch, fault);
+        // The host's own part is the first hundredth of a start, and gets a fifth of the kills.
+        let hit = fault.strike(running.pid(), length.mul_f64(fault.moment.powi(2)))?;
+        check(&scratch, fault, running);
+        Some(hit)
+    })
+}
+
+pub fn run() -> Phase {
+    Box::new(|fault| {
+        let scratch = Scratch::new();
+        let running = launch_and_wait(&scratch, fault);
+        let hit = fault.strike(running.pid(), RUN)?;
+        check(&scratch, fault, running);
+        Some(hit)
+    })
+}
+
+pub fn stop() -> Phase {
+    let (_, length) = rehearse();
+    Box::new(move |fault| {
+        let scratch = Scratch::new();
+        let running = launch_and_wait(&scratch, fault);
+        let stop = fault.belljar(&scratch, &["stop", "box"]).start();
+        let hit = fault.strike(running.pid(), length);
+        stop.finish().success();
+        check(&scratch, fault, running);
+        hit
+    })
+}

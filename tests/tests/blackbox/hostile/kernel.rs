@@ -1,0 +1,117 @@
+//! A guest whose kernel is broken, or is no Linux at all.
+
+use belljar_tests::tools;
+
+use super::Trial;
+
+#[test]
+fn a_kernel_panic_is_named_with_the_kernels_own_words() {
+    // Linux panics when its first process dies, and 6 is no instruction.
+    let program = r#"
+import time
+start, end = next([int(at, 16) for at in line.split()[0].split("-")] for line in open("/proc/1/maps") if "r-xp" in line)
+with open("/proc/1/mem", "wb") as agent:
+    agent.seek(start)
+    agent.write(b"\6" * (end - start))
+time.sleep(1000)"#;
+    let mut trial = Trial::new();
+    let run = trial.run().args(["--", "python3", "-Sc", program]);
+    let ran = trial.endure(run, |_, _| {});
+    ran.refused(&["Its kernel panicked", "Attempted to kill init"]);
+}
+
+/// 32-bit code that starts the disk at `device`, if one is there, and claims more requests than
+/// its ring has places. The registers are those of virtio 1.2, section 4.2.2.
+fn overrun_a_disk(device: u32) -> Vec<u8> {
+    const RING: u32 = 0x80_0000;
+    let registers = [
+        (0x70, 3),
+        (0x24, 1),
+        (0x20, 1),
+        (0x70, 11),
+        (0x38, 16),
+        (0x80, RING),
+        (0x90, RING + 0x1000),
+        (0xa0, RING + 0x2000),
+        (0x44, 1),
+        (0x70, 15),
+    ];
+    let stores = (registers
+        .map(|(offset, value)| (device + offset, value))
+        .into_iter())
+    .chain([(RING + 0x1000, 0x8000 << 16), (device + 0x50, 0)]);
+    let store = |(address, value): (u32, u32)| {
+        [
+            &[0xc7, 0x05][..],
+            &address.to_le_bytes(),
+            &value.to_le_bytes(),
+        ]
+        .concat()
+    };
+    let stores: Vec<u8> = stores.flat_map(store).collect();
+    let (compare, skip_unless_equal) =
+        ([0x83, 0x3d], [2, 0x75, u8::try_from(stores.len()).unwrap()]);
+    [
+        &compare[..],
+        &(device + 8).to_le_bytes(),
+        &skip_unless_equal,
+        &stores,
+    ]
+    .concat()
+}
+
+/// An ELF kernel that runs `code` by PVH, and then spins.
+fn kernel_of(code: &[u8]) -> Vec<u8> {
+    const LOAD: u64 = 0x100_0000;
+    const NOTE: u64 = 64 + 2 * 56;
+    const CODE: u64 = NOTE + 24;
+    let size = CODE + code.len() as u64 + 2;
+    let pair = |low: u64, high: u64| low | high << 32;
+    let header = [
+        0x0001_0102_464c_457f,
+        0,
+        pair(0x3e_0002, 1),
+        LOAD + CODE,
+        64,
+        0,
+        pair(0, 0x38_0040),
+        2,
+    ];
+    let load = [pair(1, 7), 0, LOAD, LOAD, size, size, 0x1000];
+    let notes = [pair(4, 4), NOTE, LOAD + NOTE, LOAD + NOTE, 24, 24, 4];
+    let entry = [
+        pair(4, 8),
+        pair(18, u32::from_le_bytes(*b"Xen\0").into()),
+        LOAD + CODE,
+    ];
+    let words = [&header[..], &load, &notes, &entry].concat();
+    let head: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
+    let mut file = [&head, code, &[0xeb, 0xfe]].concat();
+    // QEMU reads this much of any kernel.
+    file.resize(16 << 10, 0);
+    file
+}
+
+#[test]
+fn a_kernel_that_corrupts_a_ring_ends_its_machine_and_the_device_is_named() {
+    // Where Firecracker, our own VMM and QEMU have their devices.
+    let places = [
+        (0xc000_0000, 0x1000),
+        (0xd000_0000, 0x1000),
+        (0xfeb0_0000, 0x200),
+    ];
+    let devices = places
+        .into_iter()
+        .flat_map(|(first, stride)| (0..24).map(move |slot| first + slot * stride));
+    let code: Vec<u8> = devices.flat_map(overrun_a_disk).collect();
+    let mut trial = Trial::new();
+    let kernel = trial
+        .scratch
+        .write(trial.scratch.outside("vmlinux"), kernel_of(&code));
+    let run = trial.run().arg("--kernel").arg(kernel).sh("true");
+    run.output().refused(match tools::vmm().as_str() {
+        "firecracker" => &["Firecracker failed"],
+        _ => &["disk", "the guest corrupted a queue"],
+    });
+    trial.check_the_bystander();
+}

@@ -1,0 +1,51 @@
+//! A guest that uses up what it was given.
+
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::Signal;
+
+use super::{NAME, Trial};
+
+#[test]
+fn a_fork_bomb_stays_in_the_guest_and_a_signal_still_ends_it() {
+    let mut trial = Trial::new();
+    let run = trial
+        .run()
+        .sh("set +e; bomb() { while :; do (bomb) & done; }; bomb & read x");
+    let ran = trial.endure(run, |trial, running| {
+        running.until("the guest runs out", |running| {
+            running.stderr().contains("Cannot fork") || running.stderr().contains("out of memory")
+        });
+        trial.check_the_bystander();
+        running.signal(Signal::TERM);
+    });
+    assert_ne!(ran.code, 0);
+    trial.scratch.belljar(["rm", NAME]).output().success();
+}
+
+#[test]
+fn memory_that_no_kill_can_free_ends_the_guest_and_is_named() {
+    let mut trial = Trial::new();
+    let script = "mount -t ramfs none /mnt; echo -1000 >/proc/self/oom_score_adj; exec cat /dev/zero >/mnt/all";
+    let ran = trial.endure(trial.run().sh(script), |_, _| {});
+    ran.refused(&["ran out of memory", "--memory"]);
+}
+
+#[test]
+fn writes_to_every_block_of_the_disk_and_past_its_end_take_no_more_than_its_size() {
+    let mut trial = Trial::new();
+    let script = "for disk in /dev/vd?; do dd if=/dev/urandom of=$disk bs=1M conv=fsync status=none || true; done; echo done; read x";
+    let run = trial.run().arg("--disk=32M").sh(script);
+    let ran = trial.endure(run, |trial, running| {
+        running.expect("done");
+        let disk = trial
+            .scratch
+            .sandbox_dir(NAME)
+            .join("disk.ext4")
+            .metadata()
+            .unwrap();
+        assert_eq!(disk.len(), 32 << 20);
+        assert!((32 << 20..33 << 20).contains(&(disk.blocks() * 512)));
+    });
+    ran.said(&["No space left on device"]);
+}
