@@ -46,13 +46,8 @@ impl Check {
     }
 }
 
-/// Looks at the host. It starts no guest and installs nothing.
-pub fn diagnose() -> Diagnosis {
-    diagnose_for(Vmm::Auto)
-}
-
-/// As [`diagnose`], for sandboxes on the back end that `choice` means.
-pub fn diagnose_for(choice: Vmm) -> Diagnosis {
+/// Looks at the host, for sandboxes on the back end that `choice` means. It starts no guest and installs nothing.
+pub fn diagnose(choice: Vmm) -> Diagnosis {
     let vmm = match choice {
         Vmm::Auto => choice.backend().ok(),
         Vmm::Only(backend) => Some(backend),

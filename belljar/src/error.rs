@@ -129,12 +129,7 @@ impl Error {
 
     /// The message and all of its causes, on one line.
     pub fn with_causes(&self) -> String {
-        let causes =
-            std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
-        causes
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(": ")
+        crate::text::causes(self)
     }
 
     pub(crate) fn file<E: Into<io::Error>>(

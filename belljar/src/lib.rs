@@ -27,6 +27,7 @@ mod docker;
 pub mod doctor;
 pub mod egress;
 mod error;
+mod files;
 mod filter;
 mod guest;
 pub mod job;
@@ -41,10 +42,9 @@ mod stop;
 mod text;
 pub mod workspace;
 
-pub use belljar_images as images;
 pub use belljar_policy as policy;
 pub use belljar_protocol::{ExitStatus, WindowSize};
-pub use belljar_vmm::Backend;
+pub use belljar_vmm::{Backend, Error as MachineError};
 
 pub use builder::Builder;
 pub use detached::{Chunk, Logs, Source};
@@ -59,6 +59,14 @@ pub use start::Vmm;
 pub use state::{Name, Status, StoredSandbox, Summary};
 pub use stop::Interrupter;
 pub use text::printable;
+
+/// The store of images and kernels.
+pub mod images {
+    pub use belljar_images::{
+        BASE, Error, Image, ImageConfig, Kernel, KernelChoice, Listing, Modules, Progress, Result,
+        Store, Tag, packages,
+    };
+}
 
 /// Call this first in `main`, before any thread starts.
 ///

@@ -61,7 +61,7 @@ pub struct Finished {
     /// What happened in the workspace.
     pub workspace: workspace::Summary,
     /// What happened on the network.
-    pub egress: egress::Summary,
+    pub egress: egress::audit::Alarms,
     /// What the guest asked of the desktop, and nobody answered.
     pub requests: Vec<desktop::Request>,
 }
@@ -229,7 +229,8 @@ impl Sandbox {
             Err(error) if keep_disk => self.reporter.notice(&format!(
                 "writes to the guest's disk that were not synced may be lost: {error}"
             )),
-            _ => {}
+            Err(error) => self.reporter.notice(&error.to_string()),
+            Ok(_) => {}
         }
         if false_start.is_some() {
             self.dir.release();

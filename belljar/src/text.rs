@@ -17,6 +17,12 @@ pub fn printable(text: impl AsRef<OsStr>) -> String {
     shown
 }
 
+/// An error's message and all of its causes, on one line.
+pub(crate) fn causes(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
+}
+
 /// A path or an argument in JSON: a string where it is UTF-8, and otherwise an array of bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]

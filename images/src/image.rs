@@ -25,6 +25,7 @@ impl Image {
 
 /// The parts of an OCI configuration that count.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ImageConfig {
     /// `NAME=VALUE` pairs.
     pub env: Vec<String>,
@@ -38,6 +39,7 @@ pub struct ImageConfig {
 
 /// One image of [`Store::list`](crate::Store::list).
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Listing {
     /// The image itself.
     pub image: Image,

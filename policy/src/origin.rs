@@ -9,6 +9,7 @@ use crate::syntax::Printable;
 /// One of the sources that make up a policy, from the most trusted to the most specific.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Layer {
     /// Built into belljar.
     Default,

@@ -11,6 +11,7 @@ use crate::{HostPattern, Mode, Origin, Rule, SecretSpec, Size, Sourced, Span};
 /// Everything that a sandbox may do. The default lets nothing out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Policy {
     /// The guest's image.
     pub image: Option<String>,
@@ -50,6 +51,7 @@ impl Policy {
 /// The guest's size and lifetime. `None` leaves the choice to belljar.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Resources {
     /// Virtual CPUs.
     pub cpus: Option<u32>,
@@ -64,6 +66,7 @@ pub struct Resources {
 /// The network's rules, with presets spelled out. [`NetworkRules`](crate::NetworkRules) decides by them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Network {
     /// What happens where no rule speaks.
     pub mode: Mode,
@@ -80,6 +83,7 @@ pub struct Network {
 /// The machine's limits.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Ceiling {
     /// What may not be used.
     pub forbid: Vec<Sourced<Forbidden>>,
@@ -89,6 +93,7 @@ pub struct Ceiling {
 
 /// Something that the machine's file can rule out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Forbidden {
     /// `--mode permissive`
     Permissive,

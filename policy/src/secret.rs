@@ -12,6 +12,7 @@ use crate::{HostName, HostPattern, Origin, PathPattern, RequestPath, ValueError}
 
 /// A secret, which the guest sees only as a placeholder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct SecretSpec {
     /// Where the host reads the value.
     pub source: SecretSource,
@@ -50,6 +51,7 @@ impl SecretSpec {
 /// Where the host reads a secret's value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum SecretSource {
     /// The host's environment variable of this name.
     Variable(String),
@@ -61,6 +63,7 @@ pub enum SecretSource {
 
 /// How a secret's value is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum SecretKind {
     /// It replaces its placeholder in authentication headers.
     #[default]
@@ -76,6 +79,7 @@ keywords!(SecretKind, "a kind of secret", { Token => "token", Google => "google"
 /// A file in the guest that holds a secret's placeholder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `path` and `template`")]
+#[non_exhaustive]
 pub struct GuestFile {
     /// Where it is put.
     pub path: GuestPath,
@@ -127,6 +131,7 @@ text_value!(GuestPath, { "type": "string", "pattern": "^~?/", "examples": ["~/.n
 
 /// The value of `--secret`: `NAME@HOST[,HOST]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SecretFlag {
     /// The variable, on the host and in the guest.
     pub name: String,

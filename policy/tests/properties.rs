@@ -144,11 +144,10 @@ fn machine(rng: &mut Rng, negates: bool) -> Document {
 }
 
 fn all_layers(rng: &mut Rng, negates: [bool; 5]) -> Layers {
+    let mut defaults = Resources::default();
+    defaults.cpus = Some(2);
     Layers {
-        defaults: Resources {
-            cpus: Some(2),
-            ..Resources::default()
-        },
+        defaults,
         machine: rng.bool().then(|| machine(rng, negates[0])),
         user: Some(layer(rng, negates[1], "T", &[])),
         project: Some(layer(rng, negates[2], "T", &[])),

@@ -1,17 +1,16 @@
 //! Builds the image that a Dockerfile describes: which stages are needed, and what each starts from.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_images::{Image, Store, Tag, local_path};
 use belljar_policy::{HostName, NetworkRules, Policy, Verdict};
 
-use super::context::{Context, Ignore};
+use super::context::Context;
 use super::dockerfile::{Action, Dockerfile, Expander, MOST_BYTES, Mistake, Section};
+use super::ignore::Ignore;
 use super::instructions::Assembly;
 use super::stage::SharedStage;
 use super::step::Workshop;
@@ -372,20 +371,8 @@ fn read(path: &Path, homes: &[PathBuf]) -> Result<String> {
                 "it is a link that leads out of the project. If you mean that file, name it",
             ));
         }
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)?;
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let mut bytes = Vec::new();
-        if file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)? > MOST_BYTES {
-            return Err(io::Error::other(format!(
-                "it is over {} MiB",
-                MOST_BYTES >> 20
-            )));
-        }
+        let bytes =
+            crate::files::read_within(crate::files::open_regular(path)?, MOST_BYTES as u64)?;
         if bytes.contains(&b'\r') && !bytes.contains(&b'\n') {
             return Err(io::Error::other(
                 "its lines end in CR alone. Save it with LF or CRLF",

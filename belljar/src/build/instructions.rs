@@ -8,10 +8,11 @@ use belljar_images::{Claim, Files, Progress, Settings, Stage};
 use serde_json::json;
 
 use super::abridged;
-use super::context::cleaned;
-use super::copy::{self, Placement, Selection};
+use super::copy::{Placement, Selection};
 use super::dockerfile::{Action, Argument, Instruction, Lookup, Program, Transfer};
+use super::ignore::cleaned;
 use super::image::Build;
+use super::overlay;
 use super::stage::{SharedStage, blocking};
 use super::step::{Step, logins};
 use crate::{Command, Error, Result};
@@ -213,7 +214,7 @@ impl Assembly {
             return Ok(());
         };
         let made = self.stage.with(move |stage, reporter| {
-            copy::make_directory(stage.files(reporter)?, &path, &user, claim.file()?)?;
+            overlay::make_directory(stage.files(reporter)?, &path, &user, claim.file()?)?;
             Ok(stage.commit(claim, reporter)?)
         });
         made.await

@@ -15,7 +15,7 @@ use super::stage::{SharedStage, blocking};
 use super::step::{Step, Workshop, logins, rules};
 use crate::builder::{Launch, Options};
 use crate::text::os_path;
-use crate::{Builder, Command, Dirs, Error, Reporter, Result, config, printable};
+use crate::{Command, Dirs, Error, Reporter, Result, config, printable};
 
 const SETUP: &str = "setup";
 
@@ -142,14 +142,6 @@ impl Layer {
             policy,
             activity: Some(activity),
         })
-    }
-}
-
-impl Builder {
-    /// Adds a layer. Layers go on top of the image and Docker, and beneath the policy's `setup`.
-    pub fn layer(mut self, layer: Layer) -> Self {
-        self.launch.options.layers.push(layer);
-        self
     }
 }
 

@@ -3,21 +3,23 @@
 mod context;
 mod copy;
 mod dockerfile;
+mod ignore;
 mod image;
 mod instructions;
 mod layer;
 mod output;
+mod overlay;
 mod stage;
 mod step;
 
 use std::path::PathBuf;
 
+pub use self::dockerfile::Mistake;
 #[cfg(feature = "fuzz")]
 pub(crate) use self::dockerfile::fuzz;
-pub use self::dockerfile::{Dockerfile, Mistake};
 pub use self::image::ImageBuild;
 pub(crate) use self::layer::with_layers;
-pub use self::layer::{Archive, Layer};
+pub(crate) use self::layer::{Archive, Layer};
 use crate::Name;
 
 /// Why an image or a layer could not be built. Text from a guest is already escaped.

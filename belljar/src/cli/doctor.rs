@@ -1,7 +1,7 @@
 //! `belljar doctor`.
 
 use anyhow::Result;
-use belljar::doctor::diagnose_for;
+use belljar::doctor::diagnose;
 use belljar::{Backend, Vmm};
 use clap::Args;
 
@@ -19,7 +19,7 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn run(self) -> Result<u8> {
-        let diagnosis = diagnose_for(self.vmm);
+        let diagnosis = diagnose(self.vmm);
         if self.json {
             output::json(&diagnosis)?;
         } else {

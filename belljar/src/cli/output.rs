@@ -52,7 +52,9 @@ pub fn line(text: impl Display) -> Result<()> {
 
 /// Prints a command's result as JSON.
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(serde_json::to_string_pretty(value)?)
+    let mut stdout = io::BufWriter::new(io::stdout());
+    serde_json::to_writer_pretty(&mut stdout, value).map_err(io::Error::from)?;
+    Ok(writeln!(stdout).and_then(|()| stdout.flush())?)
 }
 
 /// Prints aligned columns. Every cell is escaped.

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path};
 
 use belljar_policy::import::{self, Context, Import};
@@ -102,19 +101,8 @@ pub(crate) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
     if is_absent(path) {
         return Ok(None);
     }
-    let read = || {
-        // Opening a FIFO would otherwise wait for ever.
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-            .open(path)?;
-        if file.metadata()?.is_file() {
-            text(file)
-        } else {
-            Err(io::Error::other("it is not a regular file"))
-        }
-    };
-    read()
+    crate::files::open_regular(path)
+        .and_then(text)
         .map(Some)
         .map_err(|error| Error::Read(path.into(), error))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::{Document, Layers, Notice, NoticeKind, Policy, Rule, presets};
@@ -95,10 +95,7 @@ fn per_workspace(dirs: &Dirs, kind: &str, workspace: &Path) -> Result<PathBuf, E
     let directory = dirs
         .private(kind)
         .map_err(|error| Error::State(error.into()))?;
-    Ok(directory.join(format!(
-        "{:x}",
-        Sha256::digest(workspace.as_os_str().as_encoded_bytes())
-    )))
+    Ok(directory.join(crate::workspace::key(workspace)))
 }
 
 fn allows_file(dirs: &Dirs, workspace: &Path) -> Result<PathBuf, Error> {
@@ -197,15 +194,8 @@ pub fn save_preset(
     Ok(path)
 }
 
-/// Replaces the file in one step, so that no reader sees half of one.
 fn replace(path: &Path, text: &str) -> Result<(), Error> {
-    let write = || -> io::Result<()> {
-        let directory = path.parent().unwrap_or(path);
-        fs::create_dir_all(directory)?;
-        let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_data()?;
-        Ok(file.persist(path).map(drop)?)
-    };
-    write().map_err(|error| Error::Write(path.into(), error))
+    fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| crate::files::replace(path, text.as_bytes()))
+        .map_err(|error| Error::Write(path.into(), error))
 }

@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use belljar_policy::{Forbidden, Layer, Sourced};
 use belljar_protocol::{GuestFile, ListenAddress};
-pub use belljar_proxy::audit::Alarms as Summary;
 pub use belljar_proxy::{AddHost, Answer, Error, SshHost, audit, refused_address};
 use belljar_proxy::{Config, Proxy, SSH_AGENT_SOCKET};
 use serde::{Deserialize, Serialize};
@@ -193,7 +192,7 @@ impl Egress {
     }
 
     /// Called once the machine has gone.
-    pub fn finish(&self) -> Summary {
+    pub fn finish(&self) -> audit::Alarms {
         let alarms = self.proxy.finish();
         self.notices.flush();
         alarms

@@ -8,6 +8,7 @@ use belljar_proxy::Config;
 use belljar_proxy::audit::{self, Suggestion};
 use serde::{Deserialize, Serialize};
 
+use crate::state::json;
 use crate::{Error, Result, StoredSandbox};
 
 pub(super) const AUDIT_LOG: &str = "audit.jsonl";
@@ -22,9 +23,7 @@ struct Network {
 }
 
 fn read(dir: &Path) -> Result<Network> {
-    let path = dir.join(NETWORK);
-    let read = || -> std::io::Result<_> { Ok(serde_json::from_slice(&fs::read(&path)?)?) };
-    read().map_err(Error::file("read", &path))
+    json::read(&dir.join(NETWORK))
 }
 
 /// Stores the policy that a run starts with, and returns the sandbox's seed.

@@ -1,12 +1,5 @@
 //! Matches what the guest sends with what the host is waiting for, and drops the rest.
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
-)]
-
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -16,12 +9,15 @@ use belljar_protocol::{Answer, Id, Open, Outcome, VERSION, frame};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::Stream;
 
 /// A connection that has not said what it is for by then is closed.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Connections that no listener has taken yet. The guest may have closed them, so its own limit is none.
+const MOST_WAITING: usize = 1024;
 
 /// Takes a guest's outbound connection: the host name as the guest gave it, the port, the bytes.
 pub(crate) type EgressHandler = Arc<dyn Fn(String, u16, Stream) + Send + Sync>;
@@ -30,6 +26,7 @@ pub(crate) type EgressHandler = Arc<dyn Fn(String, u16, Stream) + Send + Sync>;
 pub(super) struct Exchange {
     expected: Mutex<Expected>,
     egress: EgressHandler,
+    waiting: Semaphore,
 }
 
 #[derive(Default)]
@@ -49,7 +46,15 @@ impl Exchange {
             control: Some(sender),
             ..Expected::default()
         });
-        (Self { expected, egress }, control)
+        let waiting = Semaphore::new(MOST_WAITING);
+        (
+            Self {
+                expected,
+                egress,
+                waiting,
+            },
+            control,
+        )
     }
 
     fn expected(&self) -> MutexGuard<'_, Expected> {
@@ -108,6 +113,7 @@ impl Exchange {
                 .ok(),
             Open::Accepted(id) => {
                 let listener = self.expected().listeners.get(&id)?.clone();
+                let _place = self.waiting.try_acquire().ok()?;
                 listener.send(Stream::new(socket)).await.ok()
             }
             Open::Egress { host, port } => {

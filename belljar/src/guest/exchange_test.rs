@@ -1,5 +1,3 @@
-#![allow(clippy::unwrap_used)]
-
 use tokio::io::AsyncWriteExt;
 
 use super::*;
@@ -67,4 +65,24 @@ fn calls_that_the_guest_never_answers_do_not_pile_up() {
         drop(exchange.expect_answer());
     }
     assert!(exchange.expected().answers.len() < 100);
+}
+
+#[tokio::test]
+async fn connections_that_a_listener_does_not_take_wait_only_up_to_the_limit() {
+    let (exchange, _control) = exchange();
+    let (id, _never_read) = exchange.expect_connections();
+    let _others = exchange
+        .waiting
+        .try_acquire_many(u32::try_from(MOST_WAITING).unwrap() - 1);
+    assert!(admits(&exchange, Open::Accepted(id)).await);
+    tokio::select! {
+        biased;
+        _ = admits(&exchange, Open::Accepted(id)) => panic!("it did not wait"),
+        admitted = async {
+            while exchange.waiting.available_permits() > 0 {
+                tokio::task::yield_now().await;
+            }
+            admits(&exchange, Open::Accepted(id)).await
+        } => assert!(!admitted),
+    }
 }

@@ -1,5 +1,7 @@
 //! A fuzzing harness for the agent's protocol: connections, answers, streams and copied trees.
 
+#![expect(clippy::unwrap_used, reason = "a harness reports by panicking")]
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsFd;

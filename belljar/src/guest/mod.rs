@@ -1,5 +1,12 @@
 //! The supervisor's link to a running guest: calls to its agent, and streams from it.
 
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
 mod exchange;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;

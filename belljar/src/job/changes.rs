@@ -249,7 +249,6 @@ fn commits(log: &[u8]) -> Vec<Commit> {
 }
 
 #[cfg(test)]
-#[expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 mod tests {
     use super::*;
 

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
@@ -83,16 +83,7 @@ impl<'a> Home<'a> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let (path, resolve) = (self.resolve(path)?, ResolveFlags::NO_SYMLINKS);
         let file = File::from(openat2(CWD, path, flags, Mode::empty(), resolve)?);
-        let metadata = file.metadata()?;
-        if !metadata.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        if metadata.len() > limit {
-            return Err(io::Error::other(format!("it is over {} MiB", limit >> 20)));
-        }
-        io::read_to_string(file.take(limit)).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData => io::Error::other("it is not UTF-8 text"),
-            _ => error,
-        })
+        let bytes = crate::files::read_within(crate::files::regular(file)?, limit)?;
+        String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))
     }
 }

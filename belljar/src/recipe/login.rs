@@ -36,12 +36,9 @@ pub(super) fn check(login: &Login) -> Result<(), String> {
 }
 
 fn spec(login: &Login, file: Option<PathBuf>) -> Result<SecretSpec, String> {
-    let secret = Secret {
-        file,
-        field: login.field.clone(),
-        hosts: login.hosts.clone(),
-        ..Secret::default()
-    };
+    let mut secret = Secret::default();
+    (secret.file, secret.field) = (file, login.field.clone());
+    secret.hosts.clone_from(&login.hosts);
     let mut layers = Layers::default();
     let secrets = &mut layers.flags.secrets;
     secrets.insert(login.name.clone(), secret.into());
@@ -98,7 +95,7 @@ fn is_on_host(spec: &SecretSpec) -> bool {
         (SecretSource::File(_), Some(field)) => document(spec)
             .is_some_and(|json| text_at(&json, field).is_some_and(|value| !value.is_empty())),
         (SecretSource::File(path), None) => path.exists(),
-        (SecretSource::Command(_), _) => true,
+        _ => true,
     }
 }
 

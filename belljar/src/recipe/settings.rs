@@ -1,6 +1,6 @@
 //! An agent's JSON or TOML settings, and the changes that a recipe makes to them.
 
-use jsonc_parser::{JsonValue, ParseOptions};
+use jsonc_parser::ParseOptions;
 use serde_json::{Map, Value};
 
 use super::definition::{Pointer, Settings};
@@ -29,12 +29,11 @@ impl Format {
         match self {
             Self::Toml => toml::from_str(text).ok(),
             Self::Json => {
-                let parsed = jsonc_parser::parse_to_value(text, &ParseOptions::default()).ok()?;
-                match parsed.map(from_jsonc) {
-                    Some(Value::Object(table)) => Some(table),
-                    Some(_) => None,
-                    None => Some(Table::new()),
-                }
+                let parsed = jsonc_parser::parse_to_serde_value::<Option<Table>>(
+                    text,
+                    &ParseOptions::default(),
+                );
+                parsed.ok().map(Option::unwrap_or_default)
             }
         }
     }
@@ -43,20 +42,6 @@ impl Format {
         match self {
             Self::Toml => toml::to_string(table).ok(),
             Self::Json => serde_json::to_string_pretty(table).ok(),
-        }
-    }
-}
-
-fn from_jsonc(value: JsonValue) -> Value {
-    match value {
-        JsonValue::Null => Value::Null,
-        JsonValue::Boolean(truth) => truth.into(),
-        JsonValue::Number(text) => text.parse().map_or(Value::Null, Value::Number),
-        JsonValue::String(text) => text.into(),
-        JsonValue::Array(items) => items.into_iter().map(from_jsonc).collect(),
-        JsonValue::Object(entries) => {
-            let entries = entries.into_iter();
-            entries.map(|(key, it)| (key, from_jsonc(it))).collect()
         }
     }
 }

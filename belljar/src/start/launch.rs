@@ -54,9 +54,7 @@ impl Launcher<'_> {
     }
 
     fn say_why_not(&self, error: &dyn std::error::Error) {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        let text = "guests boot without a template for now".to_owned();
-        self.reporter
-            .notice(&causes.fold(text, |text, cause| format!("{text}: {cause}")));
+        let why = crate::text::causes(error);
+        (self.reporter).notice(&format!("guests boot without a template for now: {why}"));
     }
 }

@@ -147,12 +147,11 @@ fn at_least(resource: &'static str, size: Option<Size>, least: u64) -> Result<Op
 
 /// The resources that a sandbox gets unasked on any back end.
 pub(crate) fn least_defaults() -> Resources {
-    Resources {
-        cpus: Some(default_cpus(Backend::Qemu)),
-        memory: Some(Size::from_bytes(DEFAULT_MEMORY)),
-        disk: Some(Size::from_bytes(DEFAULT_DISK)),
-        timeout: None,
-    }
+    let mut least = Resources::default();
+    least.cpus = Some(default_cpus(Backend::Qemu));
+    least.memory = Some(Size::from_bytes(DEFAULT_MEMORY));
+    least.disk = Some(Size::from_bytes(DEFAULT_DISK));
+    least
 }
 
 fn default_cpus(backend: Backend) -> u32 {

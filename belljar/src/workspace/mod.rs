@@ -198,8 +198,7 @@ pub(crate) fn local_dir(dirs: &Dirs, workspace: &Path) -> Result<PathBuf> {
 }
 
 fn warn(reporter: &dyn Reporter, what: &str, error: &dyn std::error::Error) {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    reporter.notice(&causes.fold(what.to_owned(), |text, cause| format!("{text}: {cause}")));
+    reporter.notice(&format!("{what}: {}", crate::text::causes(error)));
 }
 
 /// Fails if removing `sandbox` would lose changes that it holds.

@@ -22,6 +22,7 @@ use crate::{Error, Progress, Result, packages};
 /// Which kernel to boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum KernelChoice {
     /// `Tuned` if it came with the program or has been built, and otherwise `Stock`.
     #[default]

@@ -31,21 +31,25 @@ impl std::fmt::Display for Tag {
 
 impl Store {
     /// Begins an image on top of a stored one, or of nothing.
+    #[doc(hidden)]
     pub fn stage(&self, base: Option<&Image>) -> Result<Stage> {
         Stage::new(&self.cache, base)
     }
 
     /// Stores what `stage` has become. It is used up.
+    #[doc(hidden)]
     pub fn put(&self, stage: &mut Stage, tag: &Tag, progress: &dyn Progress) -> Result<Image> {
         stage.finish(&tag.0, None, progress)
     }
 
     /// What [`put_layered`](Self::put_layered) stored under this name and key. It costs two small reads.
+    #[doc(hidden)]
     pub fn layered(&self, name: &str, key: &str) -> Option<Image> {
         self.shelf().named(name, Some(&format!("{LAYERED}{key}")))
     }
 
     /// As [`put`](Self::put), for an image that is made again whenever it is missing.
+    #[doc(hidden)]
     pub fn put_layered(
         &self,
         stage: &mut Stage,

@@ -73,6 +73,7 @@ impl Store {
     }
 
     /// The registry that [`image`](Self::image) would contact for a name, as `HOST[:PORT]`.
+    #[doc(hidden)]
     pub fn registry_to_ask(&self, name: &str) -> Result<Option<String>> {
         if self.stored_as(name).is_some() || name.starts_with("sha256:") {
             return Ok(None);
@@ -186,11 +187,13 @@ impl Store {
 
     /// An uncompressed cpio archive with `agent` as `/init`, `/dev/console`, and the modules that
     /// `kernel` needs to boot as `/modules/NNN-NAME.ko`. `agent_id` must change when `agent` does.
+    #[doc(hidden)]
     pub fn initramfs(&self, kernel: &Kernel, agent: &[u8], agent_id: &str) -> Result<PathBuf> {
         kernel::initramfs::obtain(&self.cache, kernel, agent, agent_id)
     }
 
     /// Creates an empty, sparse ext4 disk at `path`, which must not exist.
+    #[doc(hidden)]
     pub fn create_disk(&self, path: &Path, bytes: u64) -> Result<()> {
         disk::create(&self.cache, path, bytes)
     }

@@ -28,6 +28,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[schemars(title = "belljar policy")]
+#[non_exhaustive]
 pub struct Document {
     /// The guest's image: `base`, a registry reference, `oci:DIR` or the path of a tar.
     pub image: Option<At<String>>,
@@ -54,6 +55,7 @@ pub struct Document {
 /// The `[resources]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
 pub struct Resources {
     /// Virtual CPUs.
     pub cpus: Option<At<u32>>,
@@ -68,6 +70,7 @@ pub struct Resources {
 /// The `[files]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
 pub struct Files {
     /// Not visible, and cannot be created.
     pub hide: Vec<At<String>>,
@@ -84,6 +87,7 @@ pub struct Files {
 /// The `[network]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
 pub struct Network {
     /// What happens where no rule speaks.
     pub mode: Option<At<Mode>>,
@@ -100,6 +104,7 @@ pub struct Network {
 /// A `[secrets.NAME]` table. The value is the host's variable `NAME`, unless a key says otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
 pub struct Secret {
     /// Read the value from this variable of the host.
     pub variable: Option<String>,
@@ -124,6 +129,7 @@ pub struct Secret {
 /// The `[decoys]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
 pub struct Decoys {
     /// Where in the guest they are planted.
     pub files: Vec<At<GuestPath>>,
@@ -132,6 +138,7 @@ pub struct Decoys {
 /// The `[ceiling]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
 pub struct Ceiling {
     /// What no sandbox on this machine may use.
     pub forbid: Vec<At<Forbidden>>,

@@ -30,6 +30,7 @@ use reader::{Field, Reader};
 /// Whose policy file something is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Format {
     /// belljar's own.
     Belljar,
@@ -71,6 +72,7 @@ pub struct Context<'a> {
 
 /// A policy file of any format, as a layer.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Import {
     /// What the file turned out to be.
     pub format: Format,

@@ -8,6 +8,7 @@ use crate::syntax::Printable;
 
 /// One key, or one entry of a list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Finding {
     /// Its line in the file.
     pub line: usize,
@@ -24,6 +25,7 @@ pub struct Finding {
 /// What became of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Outcome {
     /// It is in the policy.
     CarriedOver,

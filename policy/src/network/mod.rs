@@ -20,6 +20,7 @@ pub use rules::{Allowed, NetworkRules, RuleRef, Verdict};
 
 /// What happens to a connection that no rule allows or denies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Mode {
     /// It is refused.
     #[default]

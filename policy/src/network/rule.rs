@@ -65,6 +65,7 @@ text_value!(Method, { "type": "string", "examples": ["GET", "HEAD", "POST"] });
 
 /// Some hosts, and which requests to them are meant. A limit that is `None` does not narrow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Rule {
     /// The hosts and ports.
     pub host: HostPattern,
@@ -108,6 +109,15 @@ struct RuleTable {
 }
 
 impl Rule {
+    /// The rule, narrowed to one method and these paths.
+    pub fn only(self, method: Method, paths: Vec<PathPattern>) -> Self {
+        Self {
+            methods: Some(vec![method]),
+            paths: Some(paths),
+            ..self
+        }
+    }
+
     /// Whether the rule can be enforced only by reading requests.
     pub fn is_narrowed(&self) -> bool {
         self.methods.is_some()

@@ -52,6 +52,7 @@ pub enum Verdict {
 
 /// The terms on which something is allowed.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Allowed {
     /// The most specific rule that allows it.
     pub rule: RuleRef,

@@ -23,6 +23,7 @@ use crate::RequestPath;
 const MAX_TOKEN_BYTES: usize = 1 << 20;
 
 /// Reads one answer of a package index.
+#[doc(hidden)]
 pub struct LinkScanner {
     /// `None` once the answer has turned out to be malformed.
     body: Option<Body>,

@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 use super::Kind;
 
 /// How the names of belljar's own temporary files in a workspace begin. They are always hidden.
+#[doc(hidden)]
 pub const SCRATCH_PREFIX: &str = ".belljar-tmp-";
 
 /// Why belljar itself gives a path its disposition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Reason {
     /// A git hook, or the configuration of a tool that installs itself as one.
     GitHook,
@@ -67,6 +69,7 @@ impl fmt::Display for Reason {
 }
 
 /// The names that are held at any depth, with all that is beneath them. Git's own come on top.
+#[doc(hidden)]
 pub const GUARDED_NAMES: &[(&str, Reason)] = &[
     (".bash_aliases", Reason::Shell),
     (".bash_login", Reason::Shell),

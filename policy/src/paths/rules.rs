@@ -30,6 +30,7 @@ pub struct PathRules {
 
 /// What reading a guarded file shows about another path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[doc(hidden)]
 pub enum Followed {
     /// The host runs or reads it as it would the guarded file.
     Target,
@@ -52,6 +53,7 @@ pub struct PathDecision<'a> {
 
 /// All that a path passes on to its children, so that a listing decides each in one step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct Scope {
     place: Place,
     held: Option<Reason>,

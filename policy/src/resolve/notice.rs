@@ -9,6 +9,7 @@ use crate::syntax::Printable;
 
 /// One thing to tell the user.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Notice {
     /// Why it is said.
     pub kind: NoticeKind,
@@ -21,6 +22,7 @@ pub struct Notice {
 /// Why a [`Notice`] is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum NoticeKind {
     /// The project's file asks for this, and `belljar trust` would grant it.
     Untrusted,

@@ -9,6 +9,7 @@ use crate::target::Target;
 /// What a record is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Kind {
     /// A connection whose requests were not seen.
     Connect,
@@ -36,6 +37,7 @@ pub enum Kind {
 /// What the proxy did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Decision {
     /// It let it through.
     Allow,
@@ -47,6 +49,7 @@ pub enum Decision {
 
 /// One event. It never holds a secret, a header or a query string.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Record {
     /// When it happened.
     pub time: Timestamp,

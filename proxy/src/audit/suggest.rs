@@ -126,11 +126,8 @@ impl Suggestion {
                     _ => path.clone(),
                 };
                 let paths: BTreeSet<_> = paths.iter().map(widen).collect();
-                Some(Rule {
-                    methods: Some(vec![method.parse().ok()?]),
-                    paths: Some(paths.iter().filter_map(|path| path.parse().ok()).collect()),
-                    ..host.clone().into()
-                })
+                let paths = paths.iter().filter_map(|path| path.parse().ok()).collect();
+                Some(Rule::from(host.clone()).only(method.parse().ok()?, paths))
             })
     }
 }

@@ -38,6 +38,7 @@ impl Alarms {
 
 /// What happened at one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Totals {
     /// Requests and connections that were let through.
     pub allowed: u64,

@@ -18,6 +18,7 @@ const MAX_HELD: usize = 256;
 /// The user's word on something held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Answer {
     /// Let this one through.
     Once,

@@ -209,18 +209,16 @@ impl Gate {
     /// The least rule that allows `subject` for good. One for all of a narrowed host would lift its
     /// limits, and a `*` in the guest's path would be a wildcard.
     fn rule_for(&self, subject: &Subject) -> Option<Rule> {
-        let whole = subject.target.pattern().into();
+        let whole = Rule::from(subject.target.pattern());
         match &subject.request {
-            Some((method, path)) if self.has_rule_for(&subject.target) => Some(Rule {
-                methods: Some(vec![method.parse().ok()?]),
-                paths: Some(vec![
-                    path.as_str()
-                        .parse()
-                        .ok()
-                        .filter(|_| !path.loosest_reading().contains('*'))?,
-                ]),
-                ..whole
-            }),
+            Some((method, path)) if self.has_rule_for(&subject.target) => {
+                let path = path
+                    .as_str()
+                    .parse()
+                    .ok()
+                    .filter(|_| !path.loosest_reading().contains('*'))?;
+                Some(whole.only(method.parse().ok()?, vec![path]))
+            }
             _ => Some(whole),
         }
     }
@@ -274,12 +272,12 @@ impl Gate {
                 no_rule: false,
             })),
             (Verdict::Deny(rule), _) => Err(Refusal::denied(&rule)),
-            (Verdict::NoRule, Mode::Enforce | Mode::Learn) => Err(self.no_rule(subject)),
             (Verdict::NoRule, Mode::Permissive) => Ok(Some(self.unruled(subject))),
             (Verdict::NoRule, Mode::Ask) if self.questions.is_never(&subject.target) => {
                 Err(never())
             }
             (Verdict::NoRule, Mode::Ask) => Ok(None),
+            (Verdict::NoRule, _) => Err(self.no_rule(subject)),
         }
     }
 

@@ -63,6 +63,7 @@ impl Secret {
             )),
             SecretKind::Aws => Form::Aws(Aws::new(random)),
             SecretKind::Google => Form::Google(Box::new(Google::new(&source, random).await?)),
+            _ => return Err(SecretFault::Malformed("the proxy does not know its kind")),
         };
         let secret = Self {
             name: name.to_owned(),

@@ -130,7 +130,7 @@ pub fn secret_file(spec: &SecretSpec, env: &HashMap<String, String>) -> Option<P
                 .map(PathBuf::from)
                 .filter(|path| path.is_file())
         }
-        SecretSource::Variable(_) | SecretSource::Command(_) => None,
+        _ => None,
     }
 }
 
@@ -156,6 +156,7 @@ impl Source {
                 let output = timeout(self.deadline, self.output_of(words)).await;
                 output.map_err(|_| SecretFault::TimedOut(self.deadline))??
             }
+            _ => return Err(SecretFault::Malformed("the proxy does not know its source")),
         };
         if let Some(pointer) = &self.field {
             let json: Option<serde_json::Value> = serde_json::from_str(text.expose()).ok();

@@ -2,12 +2,13 @@
 
 use std::fs::{File, Metadata};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::SCRATCH_PREFIX;
-use rustix::fs::RenameFlags;
+use rustix::fs::{RenameFlags, SeekFrom, seek};
+use rustix::io::Errno;
 
 use super::{Root, SAFE_MODE};
 
@@ -49,9 +50,9 @@ impl<'a> Draft<'a> {
         if !meta.is_file() {
             return self.root.make_node(&self.path, meta.mode());
         }
-        let mut copy = self.write(&[], meta.mode())?;
+        let copy = self.write(&[], meta.mode())?;
         if data {
-            io::copy(&mut from.open_regular(path)?, &mut copy)?;
+            copy_data(&from.open_regular(path)?, &copy)?;
         }
         Ok(())
     }
@@ -71,4 +72,20 @@ impl Drop for Draft<'_> {
             let _ = self.root.remove(&self.path, false);
         }
     }
+}
+
+/// Copies into an empty file. Holes stay holes, since a guest makes a terabyte of them at no cost.
+pub(crate) fn copy_data(mut source: &File, mut target: &File) -> io::Result<()> {
+    let (length, mut end) = (source.metadata()?.len(), 0);
+    while end < length {
+        let start = match seek(source, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => break,
+            start => start?,
+        };
+        end = seek(source, SeekFrom::Hole(start))?;
+        source.seek(io::SeekFrom::Start(start))?;
+        target.seek(io::SeekFrom::Start(start))?;
+        io::copy(&mut source.take(end.saturating_sub(start)), &mut target)?;
+    }
+    target.set_len(length)
 }

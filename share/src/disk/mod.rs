@@ -1,20 +1,38 @@
 //! The host's file system, reached only beneath directories that are already open.
 
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
 mod draft;
 mod root;
 mod store;
 mod version;
 
-pub(crate) use self::draft::Draft;
+pub(crate) use self::draft::{Draft, copy_data};
 pub(crate) use self::root::{Root, kind_of, name_of};
 pub(crate) use self::store::{Mark, PendingMark, Store};
-pub(crate) use self::version::{Version, digest};
+pub(crate) use self::version::{Version, digest, hashed_bytes};
 
 /// The mode bits that a guest may put on the host: all but set-user-id and set-group-id.
 pub(crate) const SAFE_MODE: u32 = 0o1777;
 
 /// The longest path beneath a share, as for any one system call.
 pub(crate) const MAX_PATH_BYTES: usize = 4095;
+
+/// The most names in such a path. Deciding for a path costs up to the square of their number.
+const MAX_PATH_NAMES: usize = 128;
+
+/// Fails for a path that is too long or too deep.
+pub(crate) fn check_path(path: &std::path::Path) -> std::io::Result<()> {
+    if path.as_os_str().len() > MAX_PATH_BYTES || path.iter().nth(MAX_PATH_NAMES).is_some() {
+        return fail(rustix::io::Errno::NAMETOOLONG);
+    }
+    Ok(())
+}
 
 /// The largest file that is parsed: a git config, a pointer file or a `package.json`.
 pub(crate) const MAX_TEXT_BYTES: u64 = 1 << 20;

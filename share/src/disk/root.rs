@@ -14,6 +14,9 @@ use rustix::io::Errno;
 
 use super::{MAX_TEXT_BYTES, fail, is, parent};
 
+/// The most names in one directory.
+const MAX_NAMES: usize = 4_000_000;
+
 /// An open directory. The paths that its methods take are relative to it; the empty one is itself.
 #[derive(Debug)]
 pub(crate) struct Root(OwnedFd);
@@ -126,7 +129,12 @@ impl Root {
     /// The names in a directory, and none if there is no such directory.
     pub(crate) fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
-        self.each_name(path, |name, _| names.push(name.into()))?;
+        self.each_name(path, |name, _| {
+            names.extend((names.len() <= MAX_NAMES).then(|| name.into()))
+        })?;
+        if names.len() > MAX_NAMES {
+            return fail(Errno::NOMEM);
+        }
         Ok(names)
     }
 

@@ -28,6 +28,14 @@ pub(crate) fn digest(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
 }
 
+/// How much is read to tell the version of this entry.
+pub(crate) fn hashed_bytes(meta: &Metadata) -> u64 {
+    match meta.len() {
+        length @ ..=MAX_HASHED_BYTES if meta.is_file() => length,
+        _ => 0,
+    }
+}
+
 impl Version {
     pub(crate) const DIRECTORY: Self = Self {
         mode: libc::S_IFDIR,

@@ -20,6 +20,8 @@ const MAX_INCLUDE_DEPTH: usize = 10;
 const BUDGET_BYTES: usize = 64 << 20;
 /// What any step counts as, since it is a system call.
 const STEP_BYTES: usize = 128;
+/// No smaller config has too many settings.
+const WITHIN_LIMITS_BYTES: u64 = 100_000;
 
 /// The last parts of the keys whose values git runs as commands.
 const COMMAND_KEYS: &[&str] = &[
@@ -69,7 +71,9 @@ impl<'a> Follower<'a> {
     /// Fails if there was too much to follow, since something may then be unguarded.
     pub(crate) fn finish(self) -> io::Result<Vec<(PathBuf, Followed)>> {
         self.spend(0).ok_or_else(|| {
-            io::Error::other("its configuration has too many includes or paths to follow")
+            io::Error::other(
+                "its configuration is too large, or has too many includes or paths to follow",
+            )
         })?;
         Ok(self.found.into_iter().collect())
     }
@@ -190,9 +194,14 @@ impl<'a> Follower<'a> {
     /// Follows one config file, as the git of a checkout and its git directory would read it.
     pub(super) fn config(&mut self, path: &Path, [checkout, git_dir]: [&Path; 2], depth: usize) {
         let real = self.resolve(Path::new(""), path);
-        let text = real.and_then(|real| self.root.text(&real));
+        let text = real.as_ref().and_then(|real| self.root.text(real));
         let text = text.filter(|text| self.spend(text.len()).is_some());
         let Some(config) = text.and_then(|text| Config::parse(&text)) else {
+            // Git refuses a broken config too, but it reads one that is only past our limits.
+            let meta = real.and_then(|real| self.root.stat(&real).ok()?);
+            if meta.is_some_and(|meta| meta.is_file() && meta.len() > WITHIN_LIMITS_BYTES) {
+                self.spend(usize::MAX);
+            }
             return;
         };
         for (key, value) in config.settings().filter(|(_, value)| !value.is_empty()) {

@@ -1,5 +1,11 @@
 //! A fuzzing harness for the files of git's that a guest can write.
 
+#![expect(
+    clippy::unwrap_used,
+    clippy::indexing_slicing,
+    reason = "a harness reports by panicking"
+)]
+
 use arbitrary::{Result, Unstructured};
 
 use super::index::{read_entries, shared_index};

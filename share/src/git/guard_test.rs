@@ -284,7 +284,8 @@ fn the_guest_cannot_keep_the_next_run_from_following() {
 fn a_config_that_takes_endless_work_to_follow_stops_the_start() {
     let includes = format!("[include]\n{}", "path = config\n".repeat(20));
     let deep = format!("[core]\nhooksPath = {}\n", "a/".repeat(400_000));
-    for config in [includes, deep] {
+    let (many, large) = ("[a]\n".repeat(60_000), "#".repeat(2 << 20));
+    for config in [includes, deep, many, large] {
         let site = Site::new(&[
             (".git/HEAD", "ref: refs/heads/main\n"),
             (".git/config", &config),

@@ -1,13 +1,6 @@
 //! Reads the names in a git index (gitformat-index(5)). `git ls-files` would run the
 //! repository's `core.fsmonitor`.
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
-)]
-
 use std::io;
 use std::path::{Path, PathBuf};
 

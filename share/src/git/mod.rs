@@ -1,5 +1,12 @@
 //! What the file server knows about git. It reads git's files itself, and runs nothing they name.
 
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
 mod config;
 #[cfg(test)]
 mod config_test;

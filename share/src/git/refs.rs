@@ -1,12 +1,5 @@
 //! Reads refs from their files (gitrepository-layout(5)).
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
-)]
-
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;

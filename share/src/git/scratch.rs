@@ -9,6 +9,8 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
 use super::index::uses_sha256;
 use crate::disk::Root;
 use crate::error::Context;
@@ -16,6 +18,13 @@ use crate::{Error, Result};
 
 /// A pack's signature, version and number of objects.
 const PACK_HEADER_BYTES: usize = 12;
+
+/// A few of a guest's objects can stand for billions of files.
+const LIMITS: [(Resource, u64); 3] = [
+    (Resource::Data, 4 << 30),
+    (Resource::Fsize, 64 << 30),
+    (Resource::Cpu, 1800),
+];
 
 /// Sees the guest's objects and the host's. It is deleted when dropped.
 pub(crate) struct Scratch {
@@ -88,7 +97,10 @@ impl Scratch {
 
     fn command(&self, args: &[&str]) -> Command {
         let mut git = Command::new("git");
-        git.args(args).current_dir(&self.dir).env_clear();
+        git.args(args)
+            .current_dir(&self.dir)
+            .env_clear()
+            .stdout(Stdio::piped());
         git.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "TZ"));
         git.envs([
             ("GIT_DIR", "."),
@@ -110,7 +122,18 @@ impl Scratch {
     }
 
     fn finish(mut git: Command, input: File) -> Result<Vec<u8>> {
-        let output = git.stdin(input).output().map_err(Error::NoGit)?;
+        let git = git.stdin(input).stderr(Stdio::piped());
+        let child = git.spawn().map_err(Error::NoGit)?;
+        for (resource, most) in LIMITS {
+            let (current, maximum) = (Some(most), Some(most));
+            // This fails only if git has ended, or if the user's own limit is lower.
+            let _ = prlimit(
+                Some(Pid::from_child(&child)),
+                resource,
+                Rlimit { current, maximum },
+            );
+        }
+        let output = child.wait_with_output().map_err(Error::NoGit)?;
         if output.status.success() {
             return Ok(output.stdout);
         }
@@ -121,10 +144,14 @@ impl Scratch {
                 .unwrap_or_default()
                 .to_string_lossy()
                 .into(),
-            message: String::from_utf8_lossy(output.stderr.trim_ascii())
-                .chars()
-                .take(1000)
-                .collect(),
+            message: format!(
+                "{} ({})",
+                String::from_utf8_lossy(output.stderr.trim_ascii()),
+                output.status
+            )
+            .chars()
+            .take(1000)
+            .collect(),
         })
     }
 
@@ -173,4 +200,13 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.dir);
     }
+}
+
+#[test]
+fn git_runs_with_limited_memory() {
+    let scratch = Scratch {
+        dir: tempfile::tempdir().unwrap().keep(),
+    };
+    let ask = "alias.ask=!for _ in $(seq 100); do grep -h 'data size *4294967296' /proc/$PPID/limits && break; sleep 0.1; done";
+    assert_ne!(scratch.line(&["-c", ask, "ask"]).unwrap(), "");
 }

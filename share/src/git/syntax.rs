@@ -1,12 +1,5 @@
 //! The grammar of git's config files (git-config(1), "Syntax"). Tests hold it against git itself.
 
-#![deny(
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::indexing_slicing,
-    clippy::panic
-)]
-
 use std::ops::Range;
 
 use super::config::{Section, Value};

@@ -20,6 +20,7 @@ pub(super) const PLAN: &str = "plan.json";
 
 /// How to apply.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ApplyOptions {
     /// The sandbox's name. Its commits arrive under `refs/belljar/NAME/`.
     pub name: String,
@@ -31,8 +32,19 @@ pub struct ApplyOptions {
     pub branch: Option<String>,
 }
 
+impl ApplyOptions {
+    /// For all that the sandbox of this name holds.
+    pub fn new(name: impl ToString) -> Self {
+        Self {
+            name: name.to_string(),
+            ..Self::default()
+        }
+    }
+}
+
 /// What an `apply` did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Applied {
     /// How many of the listed changes reached the checkout.
     pub files: usize,
@@ -70,7 +82,7 @@ impl Held {
         let _lock = lock(&self.folder, LOCK_PATIENCE)?;
         let mut applied = self.resume()?;
         let all = self.pending()?;
-        let selection = match self.select(&options.paths, &all) {
+        let selection = match self.select(&options.paths, Some(&all)) {
             Err(Error::NothingHeld { .. }) if applied.resumed => return Ok(applied),
             other => other?,
         };

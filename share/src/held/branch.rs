@@ -12,10 +12,12 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use super::scan::{Record, Tree, readable};
 use super::{Held, Selection};
 use crate::config::Role;
-use crate::disk::{Version, parent};
+use crate::disk::{Version, copy_data, parent};
 use crate::error::Context;
 use crate::git::{self, Scratch};
 use crate::{Error, Result};
+
+const MAX_COMMITTED_BYTES: u64 = 2 << 30;
 
 /// The guest's `.gitignore` files, read as they are needed.
 struct Ignores<'a> {
@@ -70,11 +72,13 @@ impl Tree {
         if kind == Kind::Symlink {
             return copy.write_all(held.read_link(path)?.as_os_str().as_bytes());
         }
-        io::copy(
-            &mut readable(held, path, || held.open_regular(path))?,
-            &mut copy,
-        )
-        .map(drop)
+        let source = readable(held, path, || held.open_regular(path))?;
+        if source.metadata()?.len() > MAX_COMMITTED_BYTES {
+            return Err(io::Error::other(
+                "it is over 2 GiB. Discard it, or leave out --branch",
+            ));
+        }
+        copy_data(&source, &copy)
     }
 }
 

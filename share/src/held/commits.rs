@@ -1,13 +1,13 @@
 //! Brings the commits of a guest under review over to the host, as objects and refs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::apply::Plan;
 use super::plan::Step;
-use super::scan::Tree;
+use super::scan::{Tree, too_much};
 use super::{ApplyOptions, Held, Selection};
 use crate::config::Role;
 use crate::disk::{Version, digest, parent};
@@ -18,6 +18,8 @@ use crate::{Error, Result};
 /// The ids that `apply` has brought over. The guest keeps its own refs, so that it can go on.
 pub(super) const DELIVERED: &str = "delivered.json";
 pub(super) type Delivered = BTreeMap<String, String>;
+
+const MAX_MOVED: usize = 10_000;
 
 /// A ref that the guest has moved.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,6 +97,9 @@ impl Tree {
             .iter()
             .filter(|(name, id)| host.get(*name) != Some(id));
         let moved = moved.filter_map(|(name, id)| Some((short_name(name)?.into(), id.clone())));
+        if moved.clone().nth(MAX_MOVED).is_some() {
+            return Err(too_much(format_args!("{MAX_MOVED} refs")));
+        }
         let head = self.head_file(git_dir);
         let detached = self
             .guest_text(&head)
@@ -106,16 +111,19 @@ impl Tree {
     }
 
     /// Adds the steps that write a loose ref, and the directories that it needs.
-    fn plan_ref(&self, git_dir: &Path, name: &str, id: &str, plan: &mut Plan) -> io::Result<()> {
+    fn plan_ref(
+        &self,
+        git_dir: &Path,
+        name: &str,
+        id: &str,
+        plan: &mut Plan,
+        planned: &mut HashSet<PathBuf>,
+    ) -> io::Result<()> {
         let (host, role) = (&self.view.host, self.view.config.role);
         let (path, text) = (git_dir.join(name), format!("{id}\n").into_bytes());
         let way: Vec<_> = parent(&path).ancestors().collect();
         for dir in way.into_iter().rev() {
-            let planned = plan
-                .steps
-                .iter()
-                .any(|step| step.role == role && step.path == dir);
-            if !planned && !host.has_dir(dir)? {
+            if planned.insert(dir.into()) && !host.has_dir(dir)? {
                 plan.steps.push(Step {
                     role,
                     path: dir.into(),
@@ -218,8 +226,10 @@ impl Held {
                 }
                 let tips: Vec<_> = wanted.values().map(String::as_str).collect();
                 scratch.deliver(&tips, known.values())?;
+                let steps = plan.steps.iter().filter(|step| step.role == role);
+                let mut planned = steps.map(|step| step.path.clone()).collect();
                 for (name, id) in &wanted {
-                    tree.plan_ref(git_dir, name, id, plan)
+                    tree.plan_ref(git_dir, name, id, plan, &mut planned)
                         .context("write a ref in", &place)?;
                 }
             }
@@ -229,16 +239,20 @@ impl Held {
 }
 
 fn check_ref(name: String, known: &Refs, may_exist: bool) -> Result<String> {
-    let nested = |other: &&String| {
-        let (ours, theirs) = (Path::new(&name), Path::new(other));
-        (ours.starts_with(theirs) || theirs.starts_with(ours)) && !(may_exist && ours == theirs)
-    };
+    let above = name.match_indices('/').map(|(end, _)| &name[..end]);
+    let mut clashing = above
+        .chain((!may_exist).then_some(&*name))
+        .filter(|other| known.contains_key(*other));
+    // '0' is the character after '/'.
+    let mut beneath = known
+        .range(format!("{name}/")..format!("{name}0"))
+        .map(|(other, _)| &**other);
     let problem = if !git::is_ref_name(&name)
         || name.starts_with("refs/heads/-")
         || name == "refs/heads/HEAD"
     {
         "git allows no such name. Choose another".into()
-    } else if let Some(other) = known.keys().find(nested) {
+    } else if let Some(other) = clashing.next().or(beneath.next()) {
         format!("{other} exists. Choose another name, or delete that")
     } else {
         return Ok(name);

@@ -12,14 +12,18 @@ use crate::{Error, Result};
 
 impl Held {
     /// Drops what is held at and beneath `paths`, or all, and returns how many changes that were.
-    pub fn discard(&mut self, paths: &[PathBuf]) -> Result<usize> {
+    /// `None` means that too much was held to count.
+    pub fn discard(&mut self, paths: &[PathBuf]) -> Result<Option<usize>> {
         let _lock = lock(&self.folder, LOCK_PATIENCE)?;
-        let all = self.pending()?;
-        if all.interrupted {
+        if self.is_interrupted()? {
             return Err(Error::Interrupted);
         }
-        let selection = self.select(paths, &all)?;
-        let chosen = self.listed(&selection)?;
+        let all = match self.pending() {
+            Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::FileTooLarge => None,
+            all => Some(all?),
+        };
+        let selection = self.select(paths, all.as_ref())?;
+        let chosen = all.map(|_| self.listed(&selection)).transpose()?;
         for tree in &self.trees {
             let dropped = tree.discard(&selection);
             dropped.context("update the held changes in", self.folder.path())?;
@@ -29,7 +33,7 @@ impl Held {
             self.folder.delete(SHOWN)?;
             self.folder.delete(DELIVERED)?;
         }
-        Ok(chosen.changes.len() + chosen.refs.len())
+        Ok(chosen.map(|chosen| chosen.changes.len() + chosen.refs.len()))
     }
 }
 

@@ -100,7 +100,7 @@ fn apply_and_discard_go_by_path() {
         .discard(&["x/.claude/c".into(), site.path(".idea/d/old")]);
     assert_eq!(
         (dropped.unwrap(), site.changes()),
-        (2, vec!["added .vscode/b".into()])
+        (Some(2), vec!["added .vscode/b".into()])
     );
     assert_eq!(site.read(".vscode/d/a").unwrap(), "new");
     assert_eq!(guest.read(".idea/d/old").unwrap(), "old");

@@ -3,6 +3,13 @@
 //! All of this runs in the supervisor, on files that a guest wrote. It reaches them, and the
 //! workspace, only through [`Root`], and runs no program that the workspace names.
 
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
 mod apply;
 mod branch;
 mod commits;
@@ -10,6 +17,8 @@ mod discard;
 mod folder;
 #[cfg(test)]
 mod held_test;
+#[cfg(test)]
+mod limits_test;
 mod patch;
 mod plan;
 mod scan;
@@ -17,13 +26,12 @@ mod summary;
 mod take_over;
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 
 pub use self::apply::{Applied, ApplyOptions};
@@ -56,6 +64,7 @@ pub struct Held {
 
 /// What waits for `apply`.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Pending {
     /// Files, in the order of their paths. A directory is listed only if nothing in it is.
     pub changes: Vec<Change>,
@@ -162,7 +171,7 @@ impl Held {
     /// Here and elsewhere, a relative path starts from the workspace.
     pub fn show(&mut self, paths: &[PathBuf]) -> Result<Pending> {
         let all = self.pending()?;
-        let selection = self.select(paths, &all)?;
+        let selection = self.select(paths, Some(&all))?;
         let chosen = self.listed(&selection)?;
         let earlier = self
             .folder
@@ -228,7 +237,7 @@ impl Held {
     }
 
     /// Fails for a path at which nothing is held, since that is most likely a slip.
-    fn select(&self, paths: &[PathBuf], all: &Pending) -> Result<Selection> {
+    fn select(&self, paths: &[PathBuf], all: Option<&Pending>) -> Result<Selection> {
         let workspace = self.workspace().unwrap_or(Path::new("/"));
         let mut chosen = Vec::new();
         for path in paths {
@@ -239,9 +248,12 @@ impl Held {
                     other => absolute.push(other),
                 }
             }
-            let files = all.changes.iter().map(|change| &change.path);
-            let mut held = files.chain(all.refs.iter().map(|held| &held.repository));
-            if !held.any(|held| workspace.join(held).starts_with(&absolute)) {
+            let is_held = |all: &Pending| {
+                let files = all.changes.iter().map(|change| &change.path);
+                let mut held = files.chain(all.refs.iter().map(|held| &held.repository));
+                held.any(|held| workspace.join(held).starts_with(&absolute))
+            };
+            if !all.is_none_or(is_held) {
                 return Err(Error::NothingHeld { path: path.clone() });
             }
             chosen.push(absolute);
@@ -255,11 +267,11 @@ fn lock(folder: &Folder, patience: Duration) -> Result<File> {
     let acquire = || {
         let (file, start) = (folder.lock_file()?, Instant::now());
         loop {
-            match rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive) {
-                Err(Errno::WOULDBLOCK) if start.elapsed() < patience => {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) if start.elapsed() < patience => {
                     std::thread::sleep(Duration::from_millis(2));
                 }
-                Err(Errno::WOULDBLOCK) => return Ok(None),
+                Err(TryLockError::WouldBlock) => return Ok(None),
                 other => return other.map(|()| Some(file)).map_err(io::Error::from),
             }
         }

@@ -47,6 +47,7 @@ pub struct Line {
 
 /// What applying one change would do to the host's file, in git's format.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Patch {
     /// The lines, headers first.
     pub lines: Vec<Line>,
@@ -91,11 +92,15 @@ impl Patch {
         );
         self.push(LineKind::Hunk, header);
         for (tag, in_old, in_new) in ops.iter().map(DiffOp::as_tag_tuple) {
+            let (old, new) = (
+                old.get(in_old).unwrap_or_default(),
+                new.get(in_new).unwrap_or_default(),
+            );
             if tag == DiffTag::Equal {
-                self.push_content(LineKind::Context, ' ', &old[in_old]);
+                self.push_content(LineKind::Context, ' ', old);
             } else {
-                self.push_content(LineKind::Removed, '-', &old[in_old]);
-                self.push_content(LineKind::Added, '+', &new[in_new]);
+                self.push_content(LineKind::Removed, '-', old);
+                self.push_content(LineKind::Added, '+', new);
             }
         }
     }

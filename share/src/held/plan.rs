@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::Held;
 use super::scan::{Conflict, readable};
 use crate::config::Role;
-use crate::disk::{Draft, Root, SAFE_MODE, Version, digest, parent, raw_path};
+use crate::disk::{Draft, Root, SAFE_MODE, Version, copy_data, digest, parent, raw_path};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -164,8 +164,8 @@ impl Slots<'_> {
                 if let Some(text) = &step.text {
                     file.write_all(text)?;
                 } else {
-                    let mut source = readable(held, &step.path, || held.open_regular(&step.path))?;
-                    io::copy(&mut source, &mut file)?;
+                    let source = readable(held, &step.path, || held.open_regular(&step.path))?;
+                    copy_data(&source, &file)?;
                     // Other files get the present time, so that `make` sees them as new.
                     if !after.is_hashed() {
                         file.set_modified(source.metadata()?.modified()?)?;

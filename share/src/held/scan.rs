@@ -11,13 +11,26 @@ use belljar_policy::paths::{Disposition, Kind, Reason};
 use serde::Serialize;
 
 use crate::config::Role;
-use crate::disk::{MAX_TEXT_BYTES, Mark, Root, SAFE_MODE, Store, Version, kind_of, parent};
+use crate::disk::{
+    MAX_TEXT_BYTES, Mark, Root, SAFE_MODE, Store, Version, hashed_bytes, kind_of, parent,
+};
 use crate::git::Config;
 use crate::view::{Layer, View};
+
+/// The most that is compared. Holes and hard links count in full, since they are read in full.
+const MAX_BYTES: u64 = 64 << 30;
+const MAX_ENTRIES: usize = 2_000_000;
+
+/// More is held than `limit`. `discard` still works.
+pub(super) fn too_much(limit: impl fmt::Display) -> io::Error {
+    let text = format!("over {limit} are held. Drop some with `belljar discard NAME PATH`");
+    io::Error::new(io::ErrorKind::FileTooLarge, text)
+}
 
 /// What `apply` would do at a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Action {
     /// Create it.
     Added,
@@ -39,6 +52,7 @@ impl fmt::Display for Action {
 
 /// Why a change cannot simply land.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Conflict {
     /// The host has changed, created or removed the file too.
     File,
@@ -174,10 +188,20 @@ impl Tree {
     pub(super) fn scan(&mut self) -> io::Result<()> {
         let store = self.store()?;
         let mut paths: BTreeMap<PathBuf, Option<Mark>> = BTreeMap::new();
+        let mut bytes = 0;
         store.tree.walk(Path::new(""), |path, meta| {
-            paths.insert(path.into(), None);
+            bytes += hashed_bytes(meta);
+            if paths.len() <= MAX_ENTRIES {
+                paths.insert(path.into(), None);
+            }
             open_up(&store.tree, path, meta).map(|()| true)
         })?;
+        if paths.len() > MAX_ENTRIES || bytes > MAX_BYTES {
+            return Err(too_much(format_args!(
+                "{MAX_ENTRIES} entries or {} GiB",
+                MAX_BYTES >> 30
+            )));
+        }
         let marks = store.all_marks()?.into_iter();
         paths.extend(marks.map(|mark| (mark.path.clone(), Some(mark))));
 

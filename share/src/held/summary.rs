@@ -56,6 +56,7 @@ const RUN_BY_TOOLS: &[&str] = &[
 
 /// What the last start of a sandbox did to its workspace.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Summary {
     /// How many shared files it created, changed or removed, outside git directories.
     pub changed: usize,

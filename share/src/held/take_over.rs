@@ -40,6 +40,7 @@ impl Held {
     ///
     /// Nothing is passed if it was under review, if an `apply` runs or was cut short, or if the
     /// other sandbox has a change of its own to one of the same files.
+    #[doc(hidden)]
     pub fn pass_to(mut self, held_dir: &Path) -> Result<Option<Passed>> {
         let lock = match lock(&self.folder, Duration::ZERO) {
             Err(Error::Busy { .. }) => return Ok(None),

@@ -1,6 +1,7 @@
 //! Looking names up, and making, moving and removing them.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +17,9 @@ use super::state::{Place, State};
 use super::wire::{CreateIn, EntryOut, OpenOut, ROOT};
 use crate::disk::{SAFE_MODE, fail, is};
 use crate::view::Entry;
+
+/// Each write to a file looks at all of its names.
+const MAX_LINKS: u64 = 4096;
 
 impl Place {
     /// Another place in the same share.
@@ -203,6 +207,9 @@ impl State {
         let kind = crate::disk::kind_of(&source.entry.meta);
         if kind == Kind::Directory {
             return fail(Errno::PERM);
+        }
+        if source.entry.meta.nlink() >= MAX_LINKS {
+            return fail(Errno::MLINK);
         }
         let view = self.view(dir.view)?;
         if source.share != dir.share {

@@ -1,5 +1,3 @@
-#![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "tests")]
-
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;

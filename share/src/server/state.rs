@@ -18,7 +18,7 @@ use super::descriptors::Descriptors;
 use super::listing::Listings;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, top_of};
 use crate::config::ShareConfig;
-use crate::disk::{MAX_PATH_BYTES, fail, is};
+use crate::disk::{MAX_PATH_BYTES, check_path, fail, is};
 use crate::host::{Broker, Target};
 use crate::view::{Entry, Layer, View};
 
@@ -48,10 +48,7 @@ impl Place {
     /// The path of `name` in this directory.
     pub(super) fn child(&self, name: impl AsRef<Path>) -> io::Result<PathBuf> {
         let path = self.path.join(name);
-        if path.as_os_str().len() > MAX_PATH_BYTES {
-            return fail(Errno::NAMETOOLONG);
-        }
-        Ok(path)
+        check_path(&path).map(|()| path)
     }
 }
 

@@ -3,6 +3,13 @@
 //! Everything here goes by path, and decides anew each time. So no way of getting a name, and no
 //! descriptor from earlier, gets round the rules.
 
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
 mod edit;
 mod land;
 mod rename;

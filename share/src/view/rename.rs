@@ -9,7 +9,10 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::{Entry, Layer, View};
-use crate::disk::{Draft, MAX_PATH_BYTES, PendingMark, fail, is, kind_of, parent};
+use crate::disk::{Draft, PendingMark, check_path, fail, is, kind_of, parent};
+
+/// A directory with more in it is moved by `mv`, one file at a time.
+const MAX_MOVED: usize = 1_000_000;
 
 /// What the guest sees beneath a directory, parents first, by paths relative to it.
 pub(crate) type Contents = Vec<(PathBuf, Entry)>;
@@ -184,8 +187,9 @@ impl View {
             for name in self.names(&old_dir, &dir)? {
                 let inner = inner_dir.join(name);
                 let (old, new) = (from.join(&inner), to.join(&inner));
-                if new.as_os_str().len() > MAX_PATH_BYTES {
-                    return fail(Errno::NAMETOOLONG);
+                check_path(&new)?;
+                if contents.len() + packages.len() > MAX_MOVED {
+                    return fail(Errno::XDEV);
                 }
                 let found = self.find_in(dir.scope, &old)?;
                 if let Some(meta) = self.host.stat(&old)? {
@@ -240,7 +244,7 @@ impl View {
             let inner = old.strip_prefix(from).unwrap_or(old);
             let is_local =
                 |path: &Path| self.disposition(path, kind_of(meta)) == Disposition::Local;
-            if !is_local(old) || !is_local(&to.join(inner)) {
+            if !is_local(old) || !is_local(&to.join(inner)) || all.len() > MAX_MOVED {
                 return fail(Errno::XDEV);
             }
             all.push(inner.into());

@@ -89,16 +89,11 @@ fn block_stop_signals() -> io::Result<()> {
 }
 
 fn close_inherited() -> io::Result<()> {
-    let inherited: Vec<i32> = std::fs::read_dir("/proc/self/fd")?
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .filter(|fd| *fd > libc::STDERR_FILENO)
-        .collect();
-    for fd in inherited {
-        // SAFETY: `main` has only just begun and never resumes, so nothing will use these again.
-        // The listing's own descriptor is closed already, which fails harmlessly.
-        unsafe { libc::close(fd) };
+    // SAFETY: `main` has only just begun and never resumes, so nothing will use these again.
+    match unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
-    Ok(())
 }
 
 fn set_limits() -> io::Result<()> {

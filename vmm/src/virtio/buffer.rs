@@ -130,7 +130,8 @@ impl Buffer {
         let count = i32::try_from(vectors.len()).map_err(invalid)?;
         loop {
             // SAFETY: each vector is a checked range of a mapping that `self.memory` keeps alive,
-            // and guest memory is only ever accessed as volatile.
+            // and guest memory is only ever accessed as volatile. Both callers, which are in this
+            // file, pass a call that touches nothing but those ranges.
             let result = unsafe { call(fd.as_raw_fd(), vectors.as_ptr(), count, offset, 0) };
             match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
                 Ok(moved) => {

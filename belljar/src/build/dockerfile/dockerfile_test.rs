@@ -1,7 +1,5 @@
 //! What Dockerfiles mean, and which are refused.
 
-#![allow(clippy::unwrap_used, clippy::indexing_slicing)]
-
 use super::*;
 
 fn actions(text: &str) -> Vec<Action> {

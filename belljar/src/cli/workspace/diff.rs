@@ -9,7 +9,9 @@ use belljar::printable;
 use belljar::workspace::{Change, Held, HeldRef, LineKind, Patch, Pending};
 use clap::builder::styling::{self, AnsiColor};
 use clap::{Args, ColorChoice};
-use serde_json::json;
+use serde::ser::{Error as _, SerializeSeq};
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
 
 use crate::output::{self, say};
 
@@ -136,26 +138,45 @@ fn print_stat(held: &Held, pending: &Pending) -> Result<()> {
     output::table(["CHANGE", "PATH", "LINES", "WHY"], rows)
 }
 
+/// Makes each patch only as it is printed, since together they can be far larger than the files.
+struct WithPatches<'a>(&'a Held, &'a [Change]);
+
+impl Serialize for WithPatches<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut changes = serializer.serialize_seq(Some(self.1.len()))?;
+        for change in self.1 {
+            let failed = |error| S::Error::custom(belljar::Error::from(error).with_causes());
+            let patch = self.0.patch(change).map_err(failed)?;
+            changes.serialize_element(&json!({
+                "path": change.path.to_string_lossy(),
+                "action": change.action,
+                "kind": change.kind,
+                "reason": change.reason,
+                "tracked": change.tracked,
+                "conflict": change.conflict.as_ref().map(ToString::to_string),
+                "binary": patch.binary,
+                "insertions": patch.count(LineKind::Added),
+                "deletions": patch.count(LineKind::Removed),
+                "patch": patch.lines.iter().flat_map(|line| [&line.text, "\n"]).collect::<String>(),
+            }))?;
+        }
+        changes.end()
+    }
+}
+
 fn print_json(held: &Held, pending: &Pending) -> Result<()> {
-    let mut changes = Vec::new();
-    for change in &pending.changes {
-        let patch = held.patch(change)?;
-        changes.push(json!({
-            "path": change.path.to_string_lossy(),
-            "action": change.action,
-            "kind": change.kind,
-            "reason": change.reason,
-            "tracked": change.tracked,
-            "conflict": change.conflict.as_ref().map(ToString::to_string),
-            "binary": patch.binary,
-            "insertions": patch.count(LineKind::Added),
-            "deletions": patch.count(LineKind::Removed),
-            "patch": patch.lines.iter().flat_map(|line| [&line.text, "\n"]).collect::<String>(),
-        }));
+    #[derive(Serialize)]
+    struct Diff<'a> {
+        changes: WithPatches<'a>,
+        refs: Vec<Value>,
+        interrupted: bool,
     }
     let refs = pending.refs.iter().map(|moved| {
         json!({"repository": moved.repository.to_string_lossy(), "name": moved.name, "id": moved.id})
     });
-    let refs: Vec<_> = refs.collect();
-    output::json(&json!({"changes": changes, "refs": refs, "interrupted": pending.interrupted}))
+    output::json(&Diff {
+        changes: WithPatches(held, &pending.changes),
+        refs: refs.collect(),
+        interrupted: pending.interrupted,
+    })
 }

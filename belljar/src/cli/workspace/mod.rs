@@ -74,16 +74,9 @@ impl Command {
                 force,
             } => {
                 let (mut held, paths) = changes.open()?;
-                let name = changes.name.to_string();
-                apply(
-                    &mut held,
-                    &ApplyOptions {
-                        name,
-                        paths,
-                        force,
-                        branch,
-                    },
-                )?;
+                let mut options = ApplyOptions::new(&changes.name);
+                (options.paths, options.force, options.branch) = (paths, force, branch);
+                apply(&mut held, &options)?;
             }
             Self::Discard(changes) => {
                 let (mut held, paths) = changes.open()?;
@@ -121,7 +114,7 @@ fn apply(held: &mut Held, options: &ApplyOptions) -> Result<()> {
 fn discard(held: &mut Held, paths: &[PathBuf]) -> Result<()> {
     say(&format!(
         "discarded {}",
-        count(held.discard(paths)?, "change")
+        (held.discard(paths)?).map_or("the changes".into(), |number| count(number, "change"))
     ));
     Ok(())
 }

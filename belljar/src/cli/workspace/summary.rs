@@ -95,10 +95,7 @@ async fn offer(name: &Name) -> Result<bool> {
             None | Some("" | "k" | "keep") => return Ok(false),
             Some("s" | "show") => diff::print(&mut open(name)?, &[], &Style::default())?,
             Some("a" | "apply") => {
-                let options = ApplyOptions {
-                    name: name.to_string(),
-                    ..ApplyOptions::default()
-                };
+                let options = ApplyOptions::new(name);
                 return apply(&mut open(name)?, &options).map(|()| true);
             }
             Some("d" | "discard") => return discard(&mut open(name)?, &[]).map(|()| true),

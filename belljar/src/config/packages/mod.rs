@@ -99,7 +99,10 @@ pub(crate) fn guest_files(policy: &Policy) -> Result<Vec<GuestFile>, Error> {
         })
     });
     let copied = copies.iter().map(|path| {
-        let contents = std::fs::read(path).map_err(|error| Error::Read(path.clone(), error))?;
+        let read = |file| crate::files::read_within(file, 4 << 20);
+        let contents = crate::files::open_regular(path)
+            .and_then(read)
+            .map_err(|error| Error::Read(path.clone(), error))?;
         Ok(GuestFile {
             path: path.to_string_lossy().into_owned(),
             contents,

@@ -38,8 +38,11 @@ fn token(text: &str) -> Option<String> {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(crate::Error::file("read", path))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    let bytes = fs::File::open(path).and_then(|file| crate::files::read_within(file, 1 << 20));
+    let bytes = bytes.map_err(crate::Error::file("read", path))?;
+    Ok(String::from_utf8_lossy(&bytes)
+        .trim_start_matches('\u{feff}')
+        .into())
 }
 
 /// The signed claim with which an App asks for its tokens: a JSON Web Token, by RS256.

@@ -3,20 +3,18 @@
 //! GitLab's runner calls each as a process of its own, so `prepare` leaves a detached sandbox, which
 //! the later stages find by the job's number.
 
+mod caches;
 mod containers;
 mod job;
+mod script;
 mod spare;
 
-use std::convert::Infallible;
-use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
 use belljar_policy::{HostPattern, Rule, Span};
 use belljar_protocol::CA_BUNDLE;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{sleep, timeout};
 
 use self::job::Job;
 use super::cache::User;
@@ -24,23 +22,17 @@ use super::pool::{BUSY, Pool, Refusals};
 use super::{Config, Error, Result, metrics};
 use crate::job::workdir::{RUNNERS, Workdir};
 use crate::job::{Host, Stop, pipe};
-use crate::{Backend, Builder, Command, Name, Process, StoredSandbox, Stream, TerminalFilter};
+use crate::{Backend, Builder, Command, Name, StoredSandbox};
 
 const SERVICE: &str = "gitlab";
 const BUILDS: &str = "/builds";
 const CACHE: &str = "/cache";
 const HELPER: &str = "gitlab-runner";
-/// What is newer than this file in the cache is the job's.
-const RESTORED: &str = "/var/tmp/belljar-restored";
 /// How long a sandbox outlives its job's time limit, for `after_script` and the artifacts. That
 /// also ends one which GitLab's runner never cleans up.
 const OVERTIME: Duration = Duration::from_hours(1);
 /// For a job that names no time limit.
 const JOB_TIME: Duration = Duration::from_hours(24);
-/// How long a cancelled script has to end.
-const GRACE: Duration = Duration::from_secs(10);
-const AUDIT_TICK: Duration = Duration::from_millis(500);
-
 /// How a stage went, if the machinery worked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -272,130 +264,5 @@ impl Executor {
             fs::copy(&helper, &offered).map_err(crate::Error::file("copy", &helper))?;
         }
         Ok(offered)
-    }
-
-    async fn restore_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
-        if self.job.caches().is_empty() {
-            return Ok(());
-        }
-        let caches = &self.pool.caches;
-        let first_saved = |scopes: Vec<_>| {
-            scopes
-                .into_iter()
-                .find(|scope| caches.saved(scope).is_some())
-        };
-        let mut scopes: Vec<_> = self.job.caches_to_read().filter_map(first_saved).collect();
-        // A job with two keys saves both files under each, so the newest copy has to land last.
-        scopes.sort_by_key(|scope| caches.saved(scope));
-        let mut count = metrics::CACHE_MISSES;
-        for scope in &scopes {
-            if caches.restore(sandbox, scope, User::Root).await? {
-                count = metrics::CACHE_HITS;
-            }
-        }
-        self.pool.metrics.count(count);
-        // An earlier job may have had another user.
-        let script = format!("chmod -R a+rwX {CACHE} && touch {RESTORED}");
-        let mark = User::Root.runs(Command::new(["sh", "-c", &script]));
-        pipe::output("restore the cache", sandbox.exec(mark).await?).await?;
-        Ok(())
-    }
-
-    async fn save_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
-        let scopes = self.job.caches();
-        if scopes.is_empty() {
-            return Ok(());
-        }
-        let find = ["find", CACHE, "-type", "f", "-newer", RESTORED];
-        let find = sandbox.exec(User::Root.runs(Command::new(find))).await?;
-        if pipe::output("save the cache", find).await?.is_empty() {
-            return Ok(());
-        }
-        let caches = &self.pool.caches;
-        caches.save(sandbox, &scopes, &[CACHE], User::Root).await
-    }
-
-    async fn run_script(&self, script: &Path, stage: &str) -> Result<Verdict> {
-        let script = fs::read(script).map_err(crate::Error::file("read", script))?;
-        let sandbox = self.sandbox()?;
-        let is_users =
-            matches!(stage, "build_script" | "after_script") || stage.starts_with("step_");
-        let shell = match self.helper_user() {
-            User::Job => Command::new(["bash"]),
-            User::Root if is_users => User::Root.runs(containers::shell()),
-            User::Root => User::Root.runs(Command::new(["bash", "-c", "umask 0 && exec bash"])),
-        };
-        let process = sandbox.exec(shell).await?;
-        let (handle, mut refusals) = (process.handle.clone(), self.refusals(&sandbox)?);
-        let cancel = async {
-            handle.signal(self.stop.requested().await);
-            let _ = timeout(GRACE, self.stop.insisted()).await;
-            if is_users && self.job.image().is_some() {
-                // The signal reaches only the client. If this fails, so does what follows.
-                let _ = containers::kill(&sandbox).await;
-            }
-            handle.signal(libc::SIGKILL);
-            sleep(GRACE).await;
-        };
-        let code = tokio::select! {
-            code = feed(process, &script) => code,
-            Err(error) = self.keep_showing(&mut refusals) => Err(error),
-            () = cancel => Err(Error::Setting("the script did not end when it was killed".into())),
-        };
-        self.show(&mut refusals)?;
-        match code? {
-            0 if stage.starts_with("archive_cache") => {
-                if let Err(error) = self.save_caches(&sandbox).await {
-                    self.pool.say(&error.with_causes());
-                }
-                Ok(Verdict::Passed)
-            }
-            0 => Ok(Verdict::Passed),
-            code => Ok(Verdict::Failed(code)),
-        }
-    }
-
-    fn show(&self, refusals: &mut Refusals) -> Result<()> {
-        let lines = refusals.advance()?;
-        lines.iter().for_each(|line| self.pool.say(line));
-        Ok(())
-    }
-
-    async fn keep_showing(&self, refusals: &mut Refusals) -> Result<Infallible> {
-        loop {
-            sleep(AUDIT_TICK).await;
-            self.show(refusals)?;
-        }
-    }
-}
-
-/// Gives a shell its script, passes its output on, and returns its exit code.
-async fn feed(process: Process, script: &[u8]) -> Result<u8> {
-    let mut stdin = process.stdin;
-    let write = async {
-        // A script that fails is not read to its end.
-        if stdin.write_all(script).await.is_ok() {
-            let _ = stdin.shutdown().await;
-        }
-    };
-    let output = relay(Some(process.stdout), io::stdout());
-    tokio::join!(write, output, relay(process.stderr, io::stderr()));
-    Ok(process.handle.wait().await?.code())
-}
-
-async fn relay(stream: Option<Stream>, mut output: impl Write + IsTerminal) {
-    let Some(mut stream) = stream else { return };
-    // GitLab's log needs its escape sequences, but someone may try a stage by hand.
-    let mut filter = output.is_terminal().then(TerminalFilter::default);
-    let mut chunk = Vec::with_capacity(64 << 10);
-    while let Ok(1..) = stream.read_buf(&mut chunk).await {
-        let written = match &mut filter {
-            Some(filter) => output.write_all(filter.filter(&chunk).as_bytes()),
-            None => output.write_all(&chunk),
-        };
-        if written.and_then(|()| output.flush()).is_err() {
-            return;
-        }
-        chunk.clear();
     }
 }

@@ -49,7 +49,11 @@ fn a_job_and_a_runner_are_still_good() {
         .success();
     let gitlab = scratch
         .belljar(["runner", "gitlab", "--config"])
-        .arg(files.join("gitlab.toml"));
+        .arg(files.join("gitlab.toml"))
+        .env(
+            "JOB_RESPONSE_FILE",
+            scratch.write("job.json", r#"{"id": 1}"#),
+        );
     assert!(
         gitlab
             .arg("config")

@@ -11,7 +11,7 @@ fn with_no_room_a_start_and_a_request_are_refused_and_what_is_stored_stays_and_c
         run() { "$0" run --vmm "$VMM" --disk 64M "$@"; }
         fill() { cat /dev/zero >>"$XDG_STATE_HOME/filler" 2>/dev/null || true; }
         names() { ls -A "$XDG_STATE_HOME/belljar/sandboxes"; }
-        run -- sh -c 'echo held >.envrc'; holder=$(names)
+        run -- sh -c 'echo held >.envrc'
 
         run "$@" -- sh -c 'touch up; until [ -e full ]; do sleep 0.2; done
             curl -s -o /dev/null -w "%{http_code}\n" http://api.test/' &
@@ -21,10 +21,9 @@ fn with_no_room_a_start_and_a_request_are_refused_and_what_is_stored_stays_and_c
         fill; before=$(names)
         run -- true || echo "refused with $?"
         [ "$before" = "$(names)" ]
-        "$0" ls --json >/dev/null; "$0" diff $holder | grep -c +held
-        for name in $(names); do [ $name = $holder ] || "$0" rm $name; done
+        "$0" prune >&2; names | wc -l
         rm "$XDG_STATE_HOME/filler"
-        "$0" apply $holder; cat .envrc; run -- echo works"#;
+        "$0" apply $(names); cat .envrc; run -- echo works"#;
     let shell = Belljar::from(scratch.command("unshare"))
         .args(["--map-root-user", "--mount", "sh", "-ec", script])
         .arg(tools::binary())

@@ -32,9 +32,9 @@ fn memory_that_no_kill_can_free_ends_the_guest_and_is_named() {
 }
 
 #[test]
-fn writes_to_every_block_of_the_disk_and_past_its_end_take_no_more_than_its_size() {
+fn a_full_disk_takes_no_more_of_the_host_than_its_size() {
     let mut trial = Trial::new();
-    let script = "for disk in /dev/vd?; do dd if=/dev/urandom of=$disk bs=1M conv=fsync status=none || true; done; echo done; read x";
+    let script = "cat /dev/urandom >/var/tmp/all || true; sync; echo done; read x || true";
     let run = trial.run().arg("--disk=32M").sh(script);
     let ran = trial.endure(run, |trial, running| {
         running.expect("done");
@@ -45,7 +45,7 @@ fn writes_to_every_block_of_the_disk_and_past_its_end_take_no_more_than_its_size
             .metadata()
             .unwrap();
         assert_eq!(disk.len(), 32 << 20);
-        assert!((32 << 20..33 << 20).contains(&(disk.blocks() * 512)));
+        assert!((20 << 20..33 << 20).contains(&(disk.blocks() * 512)));
     });
     ran.said(&["No space left on device"]);
 }

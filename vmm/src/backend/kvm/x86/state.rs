@@ -99,6 +99,7 @@ impl State {
     }
 
     /// The guest's clocks go on from where they stood, and it is told of its new generation ID.
+    #[expect(unsafe_code, reason = "restores each CPU")]
     pub fn restore(&self, vm: &Vm, vcpus: &[VcpuFd], ports: &mut Ports) -> io::Result<()> {
         let xsave_bytes = usize::try_from(vm.fd.check_extension_int(Cap::Xsave2)).unwrap_or(0);
         if Model::of(vcpus)? != self.model
@@ -112,7 +113,8 @@ impl State {
             cpu::set_msrs(first, &[(MSR_TSC, FAR_TSC)])?;
         }
         for (vcpu, cpu) in vcpus.iter().zip(&self.cpus) {
-            cpu.restore(vcpu)?;
+            // SAFETY: the size of the extended state is checked above.
+            unsafe { cpu.restore(vcpu) }?;
         }
         for chip in &self.chips {
             vm.fd.set_irqchip(chip)?;
@@ -170,11 +172,15 @@ impl Cpu {
 
     /// The order counts. The special registers say what mode the APIC is in, the APIC whether its
     /// timer takes a deadline, and setting the general registers clears the pending events.
+    ///
+    /// # Safety
+    ///
+    /// KVM's extended state must be no larger than `kvm_xsave`.
     #[expect(
         unsafe_code,
         reason = "KVM decides how much of the extended state it reads"
     )]
-    fn restore(&self, vcpu: &VcpuFd) -> io::Result<()> {
+    unsafe fn restore(&self, vcpu: &VcpuFd) -> io::Result<()> {
         vcpu.set_mp_state(self.activity)?;
         vcpu.set_regs(&self.general)?;
         vcpu.set_sregs(&self.special)?;

@@ -1,0 +1,150 @@
+//! Writes the tar of a new layer.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use tar::{EntryType, Header};
+
+use crate::compression::{CHUNK, Compression};
+use crate::rootfs::tar_stream::{EntryKind, TarStream};
+
+use crate::{FileInfo, FileKind};
+
+/// A layer that is being written.
+pub struct LayerWriter(tar::Builder<BufWriter<File>>);
+
+impl LayerWriter {
+    /// A writer into an empty file.
+    pub fn new(file: File) -> Self {
+        Self(tar::Builder::new(BufWriter::with_capacity(CHUNK, file)))
+    }
+
+    /// Adds an entry at a relative path. Only a regular file's `content` is read, up to its size.
+    pub fn add(&mut self, path: &Path, info: &FileInfo, content: impl Read) -> io::Result<()> {
+        if path.iter().any(|name| name.as_bytes().starts_with(b".wh.")) {
+            return Err(io::Error::other(
+                "in a layer, a name that begins with `.wh.` would delete a file",
+            ));
+        }
+        let keys: Vec<String> = info
+            .xattrs
+            .iter()
+            .map(|(name, _)| format!("SCHILY.xattr.{}", String::from_utf8_lossy(name)))
+            .collect();
+        let values = info.xattrs.iter().map(|(_, value)| value.as_slice());
+        let mut records: Vec<(&str, &[u8])> = keys.iter().map(String::as_str).zip(values).collect();
+
+        let mut header = Header::new_gnu();
+        let (kind, size) = match info.kind {
+            FileKind::Directory => (EntryType::Directory, 0),
+            FileKind::File(size) => (EntryType::Regular, size),
+            FileKind::Symlink(_) => (EntryType::Symlink, 0),
+            FileKind::HardLink(_) => (EntryType::Link, 0),
+            FileKind::CharDevice(..) => (EntryType::Char, 0),
+            FileKind::BlockDevice(..) => (EntryType::Block, 0),
+            FileKind::Fifo => (EntryType::Fifo, 0),
+        };
+        match &info.kind {
+            FileKind::Symlink(target) | FileKind::HardLink(target) => {
+                let target = target.as_os_str().as_bytes();
+                if header.set_link_name_literal(target).is_err() {
+                    records.push(("linkpath", target));
+                }
+            }
+            &FileKind::CharDevice(major, minor) | &FileKind::BlockDevice(major, minor) => {
+                header.set_device_major(major)?;
+                header.set_device_minor(minor)?;
+            }
+            _ => {}
+        }
+        header.set_entry_type(kind);
+        header.set_size(size);
+        header.set_mode(info.mode);
+        header.set_uid(info.owner.0.into());
+        header.set_gid(info.owner.1.into());
+        header.set_mtime(info.mtime.try_into().unwrap_or(0));
+        if !records.is_empty() {
+            self.0.append_pax_extensions(records)?;
+        }
+        let mut content = content.take(size);
+        self.0.append_data(&mut header, path, &mut content)?;
+        match content.limit() {
+            0 => Ok(()),
+            _ => Err(io::Error::other("it shrank while it was being read")),
+        }
+    }
+
+    /// Adds what is in the top directory of a tar, such as npm's `package/`, beneath `target`.
+    ///
+    /// Root owns it, and all may read it.
+    pub fn add_archive(&mut self, archive: File, target: &Path) -> io::Result<()> {
+        let place = |path: &[u8]| {
+            let parts = Path::new(OsStr::from_bytes(path)).components();
+            let inside = parts.filter(|part| *part != Component::CurDir).skip(1);
+            let parts = target.components().chain(inside);
+            PathBuf::from_iter(parts.filter(|part| *part != Component::RootDir))
+        };
+        let mut tar = TarStream::new(Compression::of_file(&archive)?.decode(archive)?);
+        while let Some(entry) = tar.next()? {
+            let kind = match entry.kind {
+                EntryKind::Directory => FileKind::Directory,
+                EntryKind::File { size, .. } => FileKind::File(size),
+                EntryKind::Symlink(to) => FileKind::Symlink(OsStr::from_bytes(&to).into()),
+                EntryKind::HardLink(to) => FileKind::HardLink(place(&to)),
+                _ => return Err(io::Error::other("it holds a device or a named pipe")),
+            };
+            let runs = kind == FileKind::Directory || entry.attributes.mode & 0o111 != 0;
+            let mode = if runs { 0o755 } else { 0o644 };
+            let info = FileInfo::new(kind, mode, entry.attributes.mtime);
+            self.add(&place(&entry.path), &info, &mut tar)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the tar.
+    pub fn finish(self) -> io::Result<()> {
+        self.0.into_inner()?.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Seek;
+
+    use super::*;
+    use crate::fixtures::{Layer, gzip};
+
+    fn repacked(archive: Layer) -> io::Result<Vec<String>> {
+        let (mut packed, mut layer) = (tempfile::tempfile()?, tempfile::tempfile()?);
+        packed.write_all(&gzip(&archive.tar()))?;
+        packed.rewind()?;
+        let mut writer = LayerWriter::new(layer.try_clone()?);
+        writer.add_archive(packed, "/opt/tool".as_ref())?;
+        writer.finish()?;
+        layer.rewind()?;
+        let mut tar = TarStream::new(layer);
+        let entries = std::iter::from_fn(|| tar.next().unwrap()).map(|entry| {
+            let (path, attributes) = (entry.path.escape_ascii(), entry.attributes);
+            format!("{path} {:o} {}", attributes.mode, attributes.uid)
+        });
+        Ok(entries.collect())
+    }
+
+    #[test]
+    fn an_archive_lands_beneath_its_target_as_roots_and_readable_by_all() {
+        let archive = Layer::default()
+            .with(0o4700, 7, 7)
+            .file("./package/bin/run", "x");
+        let archive = archive.with(0o600, 7, 7).file("package/data", "y");
+        assert_eq!(
+            repacked(archive).unwrap(),
+            ["opt/tool/bin/run 755 0", "opt/tool/data 644 0"]
+        );
+        for name in ["package/../../etc/passwd", "package/.wh.old"] {
+            assert!(repacked(Layer::default().file(name, "")).is_err(), "{name}");
+        }
+    }
+}
