@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use belljar_tests::mocks::Mock;
 use belljar_tests::{Scratch, tools};
 use serde_json::Value;
 
@@ -10,13 +11,20 @@ use super::stored::Stored;
 
 type Lines = BTreeSet<String>;
 
+/// Adds what the fixture lacks: a commit, a conflict, and a request that is allowed.
+const LIVE: &str = r#"
+    git init -q; git config user.name T; git config user.email t@example.com; git commit -qm first --allow-empty
+    XDG_CACHE_HOME=$REAL_CACHE belljar run --name live --image base --review --secret TOKEN@api.test "$@" -- sh -ec '
+        echo guest >notes; git commit -qm second --allow-empty; curl -fsS -H "X-Api-Key: $TOKEN" https://api.test/'
+    echo host >notes"#;
+
 /// Each prints JSON in the fixture's workspace.
 const JSON: [(&str, &str); 14] = [
     ("ls", "belljar ls --json"),
     ("inspect", "belljar inspect kept --json"),
-    ("diff", "belljar diff kept --json"),
-    ("audit", "belljar audit kept --json"),
-    ("audit --totals", "belljar audit kept --json --totals"),
+    ("diff", "belljar diff live --json"),
+    ("audit", "belljar audit kept --json; belljar audit live --json"),
+    ("audit --totals", "belljar audit live --json --totals"),
     ("doctor", "belljar doctor --json"),
     ("image ls", "belljar image ls --json"),
     ("policy show", "belljar policy show --json --policy $FIXTURES/policy.toml"),
@@ -93,7 +101,7 @@ fn keys(path: &str, schema: &Value, root: &Value, lines: &mut Lines) {
                     keys(&format!("{path}.{key}"), schema, root, lines);
                 })
             }
-            ("anyOf" | "oneOf", Value::Array(choices)) => choices
+            ("allOf" | "anyOf" | "oneOf", Value::Array(choices)) => choices
                 .iter()
                 .for_each(|choice| keys(path, choice, root, lines)),
             ("items", _) => keys(path, value, root, lines),
@@ -114,6 +122,9 @@ fn no_command_flag_policy_key_or_json_field_is_removed() {
     let schema =
         serde_json::from_str(&stored.0.belljar(["policy", "schema"]).output().success()).unwrap();
     keys("policy ", &schema, &schema, &mut today);
+    let mock = Mock::text("served");
+    let live = stored.script(LIVE).env("REAL_CACHE", tools::cache_home());
+    mock.behind(&["api.test"], live).output().success();
     for (name, script) in JSON {
         let script = stored
             .script(script)

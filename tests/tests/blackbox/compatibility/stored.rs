@@ -31,7 +31,7 @@ impl Stored {
     /// A shell script in the fixture's workspace, where `belljar` is the one under test.
     pub fn script(&self, script: &str) -> Belljar {
         let enter = r#"mount --bind .. /mnt; cd /mnt/project; belljar() { "$0" "$@"; }
-            export HOME=/mnt/home XDG_STATE_HOME=/mnt/state XDG_CACHE_HOME=/mnt/cache TOKEN=tok_madeUpAnotherOne0123456"#;
+            export HOME=/mnt/home XDG_STATE_HOME=/mnt/state XDG_CACHE_HOME=/mnt/cache TOKEN=tok_madeUpOther00123456789"#;
         Belljar::from(self.0.command("unshare"))
             .args([
                 "--map-root-user",
@@ -146,7 +146,7 @@ fn a_newer_format_is_refused_by_name_and_is_left_as_it_is() {
         json["format"] = 999.into();
         fs::write(&path, json.to_string()).unwrap();
         let ran = stored.script(&format!("belljar {command} {name}")).output();
-        ran.refused(&["newer", "999"]);
+        ran.refused(&["format 999", "Upgrade"]);
         stored
             .script(&format!("belljar rm {name}"))
             .output()

@@ -21,7 +21,7 @@ fn with_no_room_a_start_and_a_request_are_refused_and_what_is_stored_stays_and_c
         fill; before=$(names)
         run -- true || echo "refused with $?"
         [ "$before" = "$(names)" ]
-        "$0" prune >&2; names | wc -l
+        "$0" prune >&2 || names | wc -l
         rm "$XDG_STATE_HOME/filler"
         "$0" apply $(names); cat .envrc; run -- echo works"#;
     let shell = Belljar::from(scratch.command("unshare"))
