@@ -14,6 +14,7 @@ const TO_BUILD: &[&str] = &["gcc", "libc6-dev"];
 const FOR_TESTS: &[&str] = &[
     "busybox-static",
     "cpio",
+    "curl",
     "e2fsprogs",
     "fakechroot",
     "fakeroot",

@@ -52,9 +52,38 @@ pub fn line(text: impl Display) -> Result<()> {
 
 /// Prints a command's result as JSON.
 pub fn json(value: &impl Serialize) -> Result<()> {
-    let mut stdout = io::BufWriter::new(io::stdout());
+    let mut stdout = Ascii(io::BufWriter::new(io::stdout()));
     serde_json::to_writer_pretty(&mut stdout, value).map_err(io::Error::from)?;
     Ok(writeln!(stdout).and_then(|()| stdout.flush())?)
+}
+
+/// Prints JSON on one line.
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    Ok(writeln!(
+        Ascii(io::stdout().lock()),
+        "{}",
+        serde_json::to_string(value)?
+    )?)
+}
+
+/// Escapes what JSON may leave raw, since a terminal acts on some of that. Each write is whole text.
+struct Ascii<W>(W);
+
+impl<W: Write> Write for Ascii<W> {
+    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
+        let mut ascii = Vec::with_capacity(text.len());
+        for unit in String::from_utf8_lossy(text).encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte @ ..=b'~') => ascii.push(byte),
+                _ => write!(ascii, "\\u{unit:04x}")?,
+            }
+        }
+        self.0.write_all(&ascii).map(|()| text.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// Prints aligned columns. Every cell is escaped.
@@ -69,4 +98,15 @@ pub fn table<const N: usize>(
         column.set_padding((0, 2));
     }
     line(table.trim_fmt())
+}
+
+#[test]
+fn json_holds_no_character_that_a_terminal_acts_on_and_reads_back_the_same() {
+    let (text, mut printed) = (
+        "\u{9d}52;c;x\u{9c}\u{7f}\u{202e}\x1b é 🫙",
+        Ascii(Vec::new()),
+    );
+    serde_json::to_writer_pretty(&mut printed, text).unwrap();
+    assert!(printed.0.iter().all(|byte| (b' '..=b'~').contains(byte)));
+    assert_eq!(serde_json::from_slice::<String>(&printed.0).unwrap(), text);
 }

@@ -81,18 +81,28 @@ impl Command {
             }
             Self::Prune { force } => {
                 let all = StoredSandbox::list(&Dirs::from_env()?)?.into_iter().map(Ok);
-                each(all, async |sandbox| match sandbox.summary()? {
-                    Summary { kept: true, .. }
-                    | Summary {
-                        status: Status::Running,
-                        ..
-                    } => Ok(()),
-                    _ => sandbox.remove(force).await,
+                each(all, async |sandbox| {
+                    let name = sandbox.name().clone();
+                    let prune = async {
+                        let Summary { kept, status, .. } = sandbox.summary()?;
+                        match kept || status == Status::Running {
+                            true => Ok(()),
+                            false => sandbox.remove(force).await,
+                        }
+                    };
+                    prune
+                        .await
+                        .or_else(|error| if has_gone(&name) { Ok(()) } else { Err(error) })
                 })
                 .await
             }
         }
     }
+}
+
+/// Whether another command has removed it since it was listed.
+fn has_gone(name: &Name) -> bool {
+    matches!(open(name), Err(belljar::Error::NoSuchSandbox { .. }))
 }
 
 /// Acts on every sandbox, also after one has failed.
@@ -136,6 +146,7 @@ fn list(json: bool) -> Result<u8> {
     for sandbox in StoredSandbox::list(&Dirs::from_env()?)? {
         match sandbox.summary() {
             Ok(summary) => summaries.push(summary),
+            Err(_) if has_gone(sandbox.name()) => {}
             Err(error) => output::say(&error.with_causes()),
         }
     }

@@ -23,7 +23,7 @@ pub(crate) struct OwnedDir {
     /// How to undo a start that does not get as far as a running guest.
     undo: Option<Undo>,
     is_new: bool,
-    _lock: File,
+    lock: File,
 }
 
 enum Undo {
@@ -60,7 +60,7 @@ impl OwnedDir {
                         listener,
                         undo: Some(Undo::Remove),
                         is_new: true,
-                        _lock: lock,
+                        lock,
                     });
                 }
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => {
@@ -97,7 +97,7 @@ impl OwnedDir {
             listener,
             undo,
             is_new: false,
-            _lock: lock,
+            lock,
         })
     }
 
@@ -160,7 +160,7 @@ impl Drop for OwnedDir {
     fn drop(&mut self) {
         // The start's own error matters more than one here. What is left shows in `belljar ls`.
         match self.undo {
-            Some(Undo::Remove) => drop(staging::remove(&self.path)),
+            Some(Undo::Remove) => drop(staging::remove(&self.path, &self.lock)),
             Some(Undo::Restore(ended)) => drop(
                 Record {
                     ended,

@@ -5,7 +5,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -57,11 +57,23 @@ impl Drop for Staging {
     }
 }
 
-/// Deletes a directory that the caller has locked. Its name goes first, so no half of it is ever seen.
-pub(super) fn remove(dir: &Path) -> Result<()> {
-    let aside = dir.with_file_name(hidden_name());
-    fs::rename(dir, &aside).map_err(Error::file("remove", dir))?;
-    dir.parent().into_iter().for_each(sweep);
+/// Deletes the directory that `lock` holds. Its name goes first, so no half of it is ever seen.
+pub(super) fn remove(dir: &Path, lock: &File) -> Result<()> {
+    let (parent, aside) = (dir.with_file_name(""), dir.with_file_name(hidden_name()));
+    let put_aside = || {
+        // Since `lock` was taken, another process may have removed it, and a third reused its name.
+        let alone = File::open(&parent)?;
+        alone.lock()?;
+        match dir.metadata()?.ino() == lock.metadata()?.ino() {
+            true => fs::rename(dir, &aside),
+            false => Ok(()),
+        }
+    };
+    match put_aside() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        moved => moved.map_err(Error::file("remove", dir))?,
+    }
+    sweep(&parent);
     Ok(Held::remove_dir(&aside)?)
 }
 
@@ -97,10 +109,13 @@ mod tests {
         );
         let live = Staging::new(parent.path()).unwrap();
         fs::create_dir_all(left.join("inner")).unwrap();
-        Staging::new(parent.path()).unwrap().rename(&named).unwrap();
+        let lock = Staging::new(parent.path()).unwrap().rename(&named).unwrap();
         assert!(!left.exists() && live.path().exists() && named.exists());
-        drop(live);
-        remove(&named).unwrap();
+        remove(&named, &lock).unwrap();
+        let next = live.rename(&named).unwrap();
+        remove(&named, &lock).unwrap();
+        assert!(named.exists());
+        remove(&named, &next).unwrap();
         assert_eq!(fs::read_dir(&parent).unwrap().count(), 0);
     }
 }

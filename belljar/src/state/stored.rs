@@ -231,12 +231,12 @@ impl StoredSandbox {
         if force && self.is_running()? {
             self.stop(libc::SIGKILL).await?;
         }
-        let _stopped = self
+        let stopped = self
             .hold_stopped()?
             .ok_or_else(|| Error::Running(self.name.clone()))?;
         if !force {
             workspace::check_nothing_held(&self)?;
         }
-        staging::remove(&self.path)
+        staging::remove(&self.path, &stopped)
     }
 }

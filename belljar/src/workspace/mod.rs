@@ -169,6 +169,13 @@ impl Workspace {
         match summary {
             Ok(summary) => {
                 let summary = summary.unwrap_or_default();
+                if let Some(error) = &summary.unlisted {
+                    warn(
+                        &*self.reporter,
+                        "the held changes cannot be listed",
+                        &**error,
+                    );
+                }
                 if !summary.pending.is_empty() {
                     self.leftovers.leave();
                 }

@@ -1,10 +1,11 @@
 //! Which addresses an allowed name may lead to.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs};
 
 use belljar_policy::HostName;
 use ipnet::{Ipv4Net, Ipv6Net};
+use tokio::sync::Semaphore;
 
 use crate::BoxFuture;
 
@@ -23,8 +24,14 @@ pub(crate) struct SystemResolver;
 impl Resolver for SystemResolver {
     fn lookup<'a>(&'a self, name: &'a HostName) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
         Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
-            Ok(found.map(|address| address.ip()).collect())
+            // Each lookup holds a thread until the resolver answers, even if its caller has gone.
+            static THREADS: Semaphore = Semaphore::const_new(24);
+            let (thread, name) = (THREADS.acquire().await, name.clone());
+            let lookup = tokio::task::spawn_blocking(move || {
+                let (found, _thread) = ((name.as_str(), 0).to_socket_addrs(), thread);
+                Ok(found?.map(|address| address.ip()).collect())
+            });
+            lookup.await?
         })
     }
 

@@ -177,9 +177,13 @@ impl<'a> Follower<'a> {
     fn submodules(&mut self, git_dir: &Path) {
         let root = self.root;
         let _ = root.walk(&git_dir.join("modules"), |dir, meta| {
-            let config = meta.is_dir().then(|| root.text(&dir.join("config")));
-            if let Some(config) = config.flatten().and_then(|text| Config::parse(&text)) {
-                let named = config.last("core", "worktree").map(path_of);
+            let file = dir.join("config");
+            if meta.is_dir() && matches!(root.stat(&file), Ok(Some(meta)) if meta.is_file()) {
+                let config = root.text(&file).and_then(|text| Config::parse(&text));
+                let named = config
+                    .as_ref()
+                    .and_then(|config| config.last("core", "worktree"))
+                    .map(path_of);
                 let checkout = named.and_then(|path| self.resolve(dir, path));
                 self.repository(dir, checkout.as_deref().unwrap_or(dir));
             }

@@ -285,11 +285,9 @@ fn a_config_that_takes_endless_work_to_follow_stops_the_start() {
     let includes = format!("[include]\n{}", "path = config\n".repeat(20));
     let deep = format!("[core]\nhooksPath = {}\n", "a/".repeat(400_000));
     let (many, large) = ("[a]\n".repeat(60_000), "#".repeat(2 << 20));
-    for config in [includes, deep, many, large] {
-        let site = Site::new(&[
-            (".git/HEAD", "ref: refs/heads/main\n"),
-            (".git/config", &config),
-        ]);
+    let own = [&includes, &deep, &many, &large].map(|config| (".git/config", config));
+    for (path, config) in own.into_iter().chain([(".git/modules/m/config", &large)]) {
+        let site = Site::new(&[(".git/HEAD", "ref: refs/heads/main\n"), (path, config)]);
         let error = format!("{:?}", prepare(site.spec.clone()).map(drop).unwrap_err());
         assert!(error.contains("too many includes or paths"), "{error}");
     }

@@ -15,15 +15,21 @@ fn hollow(guest: &Guest, path: &str, bytes: u64) {
 
 #[test]
 fn too_much_to_compare_is_refused_and_can_be_discarded_by_path() {
-    let site = Site::new(&[]).review();
+    let site = Site::new(&[]);
     let guest = site.start();
-    guest.put("wanted", "work");
-    guest.mkdir("big").unwrap();
-    (0..257).for_each(|number| hollow(&guest, &format!("big/{number}"), 256 << 20));
-    let error = format!("{:?}", site.held().pending().unwrap_err());
+    guest.put(".envrc", "work");
+    guest.put("Makefile", "shared");
+    guest.mkdir(".zed").unwrap();
+    (0..257).for_each(|number| hollow(&guest, &format!(".zed/{number}"), 256 << 20));
+    let summary = site.held().summary().unwrap();
+    assert_eq!(
+        summary.would_run,
+        ["Makefile"].map(std::path::PathBuf::from)
+    );
+    let error = format!("{:?}", summary.unlisted);
     assert!(error.contains("64 GiB"), "{error}");
-    assert_eq!(site.held().discard(&["big".into()]).unwrap(), None);
-    assert_eq!(site.changes(), ["added wanted"]);
+    assert_eq!(site.held().discard(&[".zed".into()]).unwrap(), None);
+    assert_eq!(site.changes(), ["added .envrc"]);
 }
 
 #[test]

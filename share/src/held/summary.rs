@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use belljar_policy::paths::Kind;
 
@@ -66,6 +67,8 @@ pub struct Summary {
     pub would_run: Vec<PathBuf>,
     /// What is held.
     pub pending: Pending,
+    /// Why what is held could not be listed, if so.
+    pub unlisted: Option<Arc<crate::Error>>,
 }
 
 fn is_run_by_tools(path: &Path) -> bool {
@@ -77,10 +80,12 @@ fn is_run_by_tools(path: &Path) -> bool {
 impl Held {
     /// Sums up the sandbox's last start.
     pub fn summary(&mut self) -> Result<Summary> {
-        let mut summary = Summary {
-            pending: self.pending()?,
-            ..Summary::default()
-        };
+        let mut summary = Summary::default();
+        // A guest can make this fail, which must not hide what it did to shared files.
+        match self.pending() {
+            Ok(pending) => summary.pending = pending,
+            Err(error) => summary.unlisted = Some(Arc::new(error)),
+        }
         let Ok(tree) = self.tree(Role::Workspace) else {
             return Ok(summary);
         };

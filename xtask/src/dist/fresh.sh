@@ -30,21 +30,22 @@ tarball) cp "$offered" "$root/srv/belljar.tar.gz" ;;
     mkdir "$root/opt/rust"
     ;;
 esac
+printf '#!/bin/sh\nexit 101\n' | install -m 755 /dev/stdin "$root/usr/sbin/policy-rc.d"
 echo 'new ALL=(ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/new"
 
-project='mkdir project && cd project'
-boot='belljar run -- sh -c "uname -r >release" && cat release'
+project='mkdir project; cd project'
+boot='belljar run -- sh -c "uname -r >release"; cat release'
 # shellcheck disable=SC2016
 case $way in
-deb) steps="sudo apt-get update -qq && sudo apt-get install -qqy /srv/belljar.deb >/dev/null && sudo rm /etc/sudoers.d/new
+deb) steps="sudo apt-get update -qq; sudo apt-get install -qqy /srv/belljar.deb >/dev/null; sudo rm /etc/sudoers.d/new
     $project; $boot; grep -q belljar release
     test -s /usr/share/man/man1/belljar-run.1.gz; test -s /usr/share/bash-completion/completions/belljar" ;;
 tarball) steps="mkdir .local; tar -xf /srv/belljar.tar.gz -C .local --strip-components=1; belljar setup --yes
     $project; $boot; grep -q belljar release" ;;
-cargo) steps="sudo apt-get update -qq && sudo apt-get install -qqy --no-install-recommends gcc libc6-dev >/dev/null
+cargo) steps="sudo apt-get update -qq; sudo apt-get install -qqy --no-install-recommends gcc libc6-dev >/dev/null
     cargo install --quiet --locked --git file:///srv/belljar belljar; rm -rf /srv/belljar/*; belljar setup --yes
     $project; $boot" ;;
-readme) steps='sudo apt-get update -qq && sudo apt-get install -qqy --no-install-recommends gcc libc6-dev >/dev/null
+readme) steps='sudo apt-get update -qq; sudo apt-get install -qqy --no-install-recommends gcc libc6-dev >/dev/null
     cd /srv/belljar; cargo xtask run-vm -- uname -a; cargo xtask test' ;;
 esac
 
@@ -56,8 +57,14 @@ unshare --mount sh -euc '
     cd "$root"
     [ ! -d opt/rust ] || mount --bind -o ro "$toolchain" opt/rust
     mount -t proc proc proc
-    mount --rbind /dev dev
-    mount --rbind /sys sys
+    mount -t tmpfs -o mode=755 dev dev
+    mkdir dev/pts dev/shm
+    for name in null zero full random urandom tty kvm; do [ ! -e /dev/$name ] || cp -a /dev/$name dev; done
+    mount -t devpts -o newinstance,ptmxmode=666 pts dev/pts
+    mount -t tmpfs shm dev/shm
+    ln -s pts/ptmx /proc/self/fd dev
+    ln -s fd/0 dev/stdin; ln -s fd/1 dev/stdout; ln -s fd/2 dev/stderr
+    mount --bind -o ro /sys sys
     pivot_root . mnt
     umount --lazy /mnt
     cd /home/new

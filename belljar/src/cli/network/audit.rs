@@ -38,7 +38,7 @@ impl Audit {
             summary.add(&record);
             match (self.totals, self.json) {
                 (true, _) => {}
-                (false, true) => output::line(json(&record)?)?,
+                (false, true) => output::json_line(&record)?,
                 (false, false) => row(&record).map_or(Ok(()), output::line)?,
             }
         }
@@ -63,18 +63,6 @@ fn totals(summary: &Summary) -> Result<()> {
         ["HOST", "ALLOWED", "DENIED", "LEAKS", "SENT", "RECEIVED"],
         rows,
     )
-}
-
-/// A line of JSON in ASCII alone. JSON itself lets through C1 controls, which terminals act on.
-pub fn json(value: &impl serde::Serialize) -> Result<String> {
-    let mut line = String::new();
-    for unit in serde_json::to_string(value)?.encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte @ b' '..=b'~') => line.push(byte.into()),
-            _ => line += &format!("\\u{unit:04x}"),
-        }
-    }
-    Ok(line)
 }
 
 /// A record as a line of the table. Bytes are shown only in the totals.

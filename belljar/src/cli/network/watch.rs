@@ -102,7 +102,7 @@ impl Watcher {
         if self.json {
             let mut value = serde_json::to_value(record)?;
             value["sandbox"] = name.as_str().into();
-            output::line(audit::json(&value)?)?;
+            output::json_line(&value)?;
         } else if let Some(row) = audit::row(record) {
             output::line(format_args!("{name}  {row}"))?;
         }

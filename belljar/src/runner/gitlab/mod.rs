@@ -156,7 +156,10 @@ impl Executor {
     pub fn wants_spare(&self) -> bool {
         let has_templates = || matches!(self.pool.host.vmm.backend(), Ok(Backend::Kvm));
         let wanted = self.pool.config.gitlab_spare;
-        self.has_overtime && wanted.unwrap_or_else(|| !has_templates())
+        // A spare would read its secrets in this job's environment, and lend them to the next.
+        self.has_overtime
+            && self.pool.policy.secrets.is_empty()
+            && wanted.unwrap_or_else(|| !has_templates())
     }
 
     /// Boots a sandbox for the next job that is like this one. This can take ten minutes, since it
