@@ -18,6 +18,8 @@ pub(crate) fn init() {
         return;
     }
     close_inherited();
+    // `ps` and `top` would show it as `exe`.
+    let _ = rustix::thread::set_name(c"belljar");
     let voice = Arc::new(Voice::default());
     let code = supervise(&voice).map_or_else(|error| voice.fail(error), |()| 0);
     std::process::exit(code.into());

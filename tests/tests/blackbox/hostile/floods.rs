@@ -136,6 +136,7 @@ fn endless_output_of_a_detached_guest_keeps_its_log_to_the_limit() {
         usage::read(*process, "environ").contains(&state) && *process != trial.bystander.pid()
     };
     let supervisor = usage::processes().find(is_it).unwrap();
+    assert_eq!(usage::read(supervisor, "comm"), "belljar\n");
     let peak = Peak::watch(supervisor);
     trial.scratch.write("go", "");
     trial.check_the_bystander();
