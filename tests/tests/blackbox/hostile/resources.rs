@@ -11,15 +11,14 @@ fn a_fork_bomb_stays_in_the_guest_and_a_signal_still_ends_it() {
     let mut trial = Trial::new();
     let run = trial
         .run()
-        .sh("set +e; bomb() { while :; do (bomb) & done; }; bomb & read x");
+        .sh("set +e; bomb() { while :; do (bomb) & done; }; bomb & exec sleep 1000");
     let ran = trial.endure(run, |trial, running| {
-        running.until("the guest runs out", |running| {
-            running.stderr().contains("Cannot fork") || running.stderr().contains("out of memory")
-        });
+        running.expect_error("Cannot fork");
         trial.check_the_bystander();
         running.signal(Signal::TERM);
     });
-    assert_ne!(ran.code, 0);
+    ran.exited(128 + 15);
+    assert!(!ran.stderr.contains("did not stop"), "{}", ran.stderr);
     trial.scratch.belljar(["rm", NAME]).output().success();
 }
 
