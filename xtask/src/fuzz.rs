@@ -10,7 +10,9 @@ use crate::{cargo, lab, packages};
 const CARGO_FUZZ: &str = "0.13.2";
 const DEFAULT_SECONDS: &str = "600";
 /// An input that takes longer, or has more allocated at once, is a finding too.
-const LIMITS: [&str; 3] = ["-timeout=20", "-malloc_limit_mb=256", "-max_len=4096"];
+const LIMITS: [&str; 2] = ["-timeout=20", "-malloc_limit_mb=256"];
+/// Long inputs come from the start, or a slow target would never get beyond a few operations.
+const LENGTHS: [&str; 2] = ["-max_len=4096", "-len_control=0"];
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let words: Vec<_> = arguments
@@ -68,6 +70,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         fuzz.arg(corpus).args(seeds.exists().then_some(seeds));
         fuzz.arg("--")
             .args(LIMITS)
+            .args(LENGTHS)
             .arg(format!("-max_total_time={seconds}"));
         cargo::check(&mut fuzz).with_context(|| {
             format!("{target} has a finding. Mend it, and move its input from fuzz/artifacts/ to fuzz/seeds/")

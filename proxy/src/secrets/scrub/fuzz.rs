@@ -58,6 +58,39 @@ pub fn responses(input: &mut Unstructured<'_>) -> Result<()> {
     let ended = pin!(frames.ok().unwrap().pump(bytes.as_slice(), &mut passed))
         .poll(&mut Context::from_waker(Waker::noop()))
         .is_ready();
-    assert!(ended && !has_secret(&passed));
+    assert!(
+        ended
+            && !messages_of(&passed)
+                .iter()
+                .any(|message| has_secret(message))
+    );
     Ok(())
+}
+
+/// What a client would read in these frames. A header's bytes are no part of that.
+fn messages_of(mut frames: &[u8]) -> Vec<Vec<u8>> {
+    let (mut messages, mut message) = (Vec::new(), Vec::new());
+    while let [first, length, rest @ ..] = frames {
+        let extra = match length {
+            126 => 2,
+            127 => 8,
+            _ => 0,
+        };
+        let (long, rest) = rest.split_at(extra);
+        let long = long
+            .iter()
+            .map(|&byte| usize::from(byte))
+            .reduce(|high, low| high << 8 | low);
+        let payload;
+        (payload, frames) = rest.split_at(long.unwrap_or(usize::from(*length)));
+        let (is_last, is_control) = (first & 0x80 != 0, first & 0x08 != 0);
+        if is_control {
+            messages.push(payload.to_vec());
+            continue;
+        }
+        message.extend(payload);
+        messages.extend(is_last.then(|| std::mem::take(&mut message)));
+    }
+    messages.push(message);
+    messages
 }
