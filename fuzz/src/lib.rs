@@ -26,5 +26,13 @@ pub type Harness = fn(&mut Unstructured<'_>) -> Result<()>;
 
 /// Runs `harness` on one input.
 pub fn run(harness: Harness, bytes: &[u8]) {
+    ignore_broken_pipes();
     let _ = harness(&mut Unstructured::new(bytes));
+}
+
+/// As Rust's own `main` does. libFuzzer's does not.
+#[expect(unsafe_code, reason = "no safe call sets a signal's action")]
+fn ignore_broken_pipes() {
+    // SAFETY: ignoring a signal involves no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
 }

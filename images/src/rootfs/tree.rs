@@ -273,6 +273,8 @@ impl Tree {
                 }
             }
             _ if !create || found.is_some_and(|link| link.layer == self.layer) => return Ok(false),
+            // Only a link's target can name this. In a later layer it would read as a deletion.
+            _ if name.starts_with(WHITEOUT) => return Ok(false),
             _ => {
                 let id = self.push(implied_directory())?;
                 self.link(here, name, id)?;
