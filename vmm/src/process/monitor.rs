@@ -258,7 +258,11 @@ impl Member {
 
     /// The link broke with `error`. What the process said before it ended explains more.
     fn start_failure(&mut self, error: io::Error) -> Error {
-        let exit = self.end(false);
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        let exit = self.end(matches!(
+            error.kind(),
+            BrokenPipe | ConnectionReset | UnexpectedEof
+        ));
         match (self.last_words.text().trim(), exit) {
             ("", Some(exit)) => Error::Start(exit.to_string()),
             ("", None) => Error::Io {
