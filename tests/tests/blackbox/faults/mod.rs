@@ -48,7 +48,9 @@ impl Fault {
             nth => *usage::descendants(supervisor).get(nth - 1)?,
         };
         let name = usage::read(victim, "comm").trim().to_owned();
-        (tools::is_alive(victim) && kill_process(victim, Signal::KILL).is_ok()).then_some(name).filter(|name| name != "prlimit")
+        (tools::is_alive(victim) && kill_process(victim, Signal::KILL).is_ok())
+            .then_some(name)
+            .filter(|name| name != "prlimit")
     }
 
     fn assert_nothing_runs(&self) {

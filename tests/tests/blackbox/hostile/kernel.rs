@@ -25,6 +25,7 @@ time.sleep(1000)"#;
 fn overrun_a_disk(device: u32) -> Vec<u8> {
     const RING: u32 = 0x80_0000;
     let registers = [
+        (0x70, 1),
         (0x70, 3),
         (0x24, 1),
         (0x20, 1),
@@ -49,15 +50,10 @@ fn overrun_a_disk(device: u32) -> Vec<u8> {
         .concat()
     };
     let stores: Vec<u8> = stores.flat_map(store).collect();
-    let (compare, skip_unless_equal) =
-        ([0x83, 0x3d], [2, 0x75, u8::try_from(stores.len()).unwrap()]);
-    [
-        &compare[..],
-        &(device + 8).to_le_bytes(),
-        &skip_unless_equal,
-        &stores,
-    ]
-    .concat()
+    let is_a_disk = [&[0x83, 0x3d][..], &(device + 8).to_le_bytes(), &[2]].concat();
+    let length = u32::try_from(stores.len()).unwrap().to_le_bytes();
+    let skip_if_not = [&[0x0f, 0x85][..], &length].concat();
+    [is_a_disk, skip_if_not, stores].concat()
 }
 
 /// An ELF kernel that runs `code` by PVH, and then spins.
@@ -65,7 +61,9 @@ fn kernel_of(code: &[u8]) -> Vec<u8> {
     const LOAD: u64 = 0x100_0000;
     const NOTE: u64 = 64 + 2 * 56;
     const CODE: u64 = NOTE + 24;
-    let size = CODE + code.len() as u64 + 2;
+    // It writes to a port as it goes round, so that the lab's one CPU comes back to its host.
+    const SPIN: [u8; 4] = [0xe6, 0x80, 0xeb, 0xfc];
+    let size = CODE + (code.len() + SPIN.len()) as u64;
     let pair = |low: u64, high: u64| low | high << 32;
     let header = [
         0x0001_0102_464c_457f,
@@ -86,7 +84,7 @@ fn kernel_of(code: &[u8]) -> Vec<u8> {
     ];
     let words = [&header[..], &load, &notes, &entry].concat();
     let head: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
-    let mut file = [&head, code, &[0xeb, 0xfe]].concat();
+    let mut file = [&head, code, &SPIN].concat();
     // QEMU reads this much of any kernel.
     file.resize(16 << 10, 0);
     file
