@@ -9,6 +9,7 @@ trap 'rm -rf --one-file-system "$top"' EXIT
 root=$top/root
 # shellcheck disable=SC1091
 suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
+# shellcheck disable=SC2016
 sources=$(apt-get indextargets --format '$(REPO_URI) $(RELEASE)' 'Origin: Debian' 'Component: main' | sort -u | sed 's/.*/deb & main/')
 echo "$sources" | mmdebstrap --quiet --variant=minbase --include=sudo,ca-certificates "$suite" "$root" -
 chroot "$root" useradd --create-home --skel /dev/null --shell /bin/sh new 2>/dev/null
