@@ -5,7 +5,7 @@ ENV HOME=/home/belljar
 # The kernel and the default image are made here, so that a pod starts its first guest at once.
 RUN useradd --create-home --uid 1000 belljar \
     && apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates git openssh-client \
+    && apt-get install -y --no-install-recommends ca-certificates git npm openssh-client \
     && belljar setup --yes \
     && chown -R belljar: "$HOME"
 USER 1000

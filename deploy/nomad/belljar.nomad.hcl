@@ -8,7 +8,7 @@ variable "results" {
 
 variable "belljar" {
   description = "The program on the clients"
-  default     = "/usr/local/bin/belljar"
+  default     = "/usr/bin/belljar"
 }
 
 variable "user" {

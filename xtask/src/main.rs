@@ -26,7 +26,7 @@ usage: cargo xtask TASK
   deny                                 check the crates' licences, sources and duplicates
   dist                                 make a tarball and a .deb
   fresh [WAY...]                       install by deb, tarball, cargo and readme, each in a new Debian root
-  chart                                draw the table of docs/performance.md again
+  chart                                draw the chart of docs/performance.md from its table
   nomad                                dispatch jobs to a real Nomad cluster on the loopback, and kill a client
   packages                             install the host packages that the tests need";
 

@@ -11,7 +11,8 @@ root=$top/root
 suite=$(. /etc/os-release && echo "$VERSION_CODENAME")
 # shellcheck disable=SC2016
 sources=$(apt-get indextargets --format '$(REPO_URI) $(RELEASE)' 'Origin: Debian' 'Component: main' | sort -u | sed 's/.*/deb & main/')
-echo "$sources" | mmdebstrap --quiet --variant=minbase --include=sudo,ca-certificates "$suite" "$root" -
+apt-config dump --format '%f "%v";%n' Acquire::http Acquire::https Acquire::Check-Date Acquire::Check-Valid-Until >"$top/apt.conf"
+echo "$sources" | mmdebstrap --quiet --variant=minbase --include=sudo,ca-certificates --aptopt="$top/apt.conf" "$suite" "$root" -
 chroot "$root" useradd --create-home --skel /dev/null --shell /bin/sh new 2>/dev/null
 
 # The package managers' settings, with the certificates that their mirrors may need.
@@ -19,7 +20,6 @@ bring() { if [ -e "$1" ]; then mkdir -p "$(dirname "$root$2")" && cp -RLT "$1" "
 for path in /etc/resolv.conf /etc/pip.conf /etc/npmrc /usr/local/share/ca-certificates; do bring $path $path; done
 bring "$home/.cargo/config.toml" /.cargo/config.toml
 printf '127.0.0.1 localhost %s\n' "$(uname -n)" >"$root/etc/hosts"
-apt-config dump --format '%f "%v";%n' Acquire::http Acquire::https >"$root/etc/apt/apt.conf.d/99host"
 chroot "$root" update-ca-certificates >/dev/null
 
 case $way in

@@ -15,6 +15,21 @@ use crate::lab::output;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DOCS: &str = "share/doc/belljar";
+/// The manual, and all that it links to.
+const PAGES: [&str; 12] = [
+    "README.md",
+    "SECURITY.md",
+    "ARCHITECTURE.md",
+    "LICENSE",
+    "docs",
+    "deploy",
+    "kernel-config",
+    "belljar/examples",
+    "belljar/recipes",
+    "policy/presets",
+    "share/src/git/harmless.rs",
+    "tests/fixtures/README.md",
+];
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "share/bash-completion/completions/belljar"),
     ("fish", "share/fish/vendor_completions.d/belljar.fish"),
@@ -92,15 +107,7 @@ fn fill(prefix: &Path, belljar: &Path) -> Result<()> {
     check(Command::new("gzip").arg("-9nr").arg(&pages))?;
 
     let docs = prefix.join(DOCS);
-    for name in [
-        "README.md",
-        "SECURITY.md",
-        "ARCHITECTURE.md",
-        "LICENSE",
-        "docs",
-        "deploy",
-        "kernel-config",
-    ] {
+    for name in PAGES {
         copy(&cargo::root().join(name), &docs.join(name))?;
     }
     licences::add(&docs, &kernel)
@@ -125,7 +132,7 @@ Priority: optional
 Installed-Size: {kib}
 Depends: libc6 (>= {libc}), libgcc-s1, ca-certificates, e2fsprogs, fakechroot, fakeroot, mmdebstrap
 Recommends: git, qemu-system-x86
-Suggests: kmod
+Suggests: kmod, npm
 Description: run a coding agent or a CI job in its own microVM
  Only the working directory and an egress proxy are shared in. Every rule is
  enforced on the host, so it holds against root in the guest.
