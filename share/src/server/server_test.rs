@@ -77,6 +77,15 @@ fn nothing_is_reached_through_a_symlink_even_one_swapped_in_later() {
 }
 
 #[test]
+fn the_top_directory_stays_open_to_its_owner() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    guest.chmod(TOP, 0).unwrap();
+    assert_eq!(fs::metadata(site.path("")).unwrap().mode() & 0o777, 0o500);
+    guest.chmod(TOP, 0o755).unwrap();
+}
+
+#[test]
 fn set_id_bits_devices_and_owners_never_reach_the_host() {
     let site = Site::new(&[]);
     let guest = site.start();

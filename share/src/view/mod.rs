@@ -191,10 +191,12 @@ impl View {
     }
 
     /// The mode that the guest may give a directory. The next run has to read guarded files through
-    /// some, and would otherwise not know what they point at.
+    /// some, and would otherwise not know what they point at. The top is opened through itself, so
+    /// its mode could not be put back.
     pub(crate) fn directory_mode(&self, path: &Path, mode: u32) -> u32 {
         let in_git_dir = self.rules.scope(path, Kind::Directory).in_git_dir();
-        let is_read = in_git_dir || self.rules.leads_to_followed(path);
+        let is_read =
+            path.as_os_str().is_empty() || in_git_dir || self.rules.leads_to_followed(path);
         mode | if is_read { 0o500 } else { 0 }
     }
 
