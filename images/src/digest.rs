@@ -47,13 +47,7 @@ impl Digest {
     }
 
     fn from_ring(digest: ring::digest::Digest) -> Self {
-        Self(
-            digest
-                .as_ref()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        )
+        Self(hex::encode(digest))
     }
 }
 

@@ -97,9 +97,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 
 pub fn digest(bytes: &[u8]) -> String {
     let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
-    sum.as_ref()
-        .iter()
-        .fold("sha256:".into(), |text, byte| format!("{text}{byte:02x}"))
+    format!("sha256:{}", hex::encode(sum))
 }
 
 pub fn blob_name(bytes: &[u8]) -> String {

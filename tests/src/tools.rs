@@ -82,6 +82,11 @@ pub fn conda(name: &str, version: &str) -> PathBuf {
     cached(&format!("{name}-{version}"), |dir| install(dir, &script)).join("env/bin")
 }
 
+/// A directory with `bin/node` and `bin/npm`, and their libraries, that works as a guest's volume.
+pub fn node() -> PathBuf {
+    conda("nodejs", "22").with_file_name("")
+}
+
 /// A path in this repository.
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)

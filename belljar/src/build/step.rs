@@ -13,10 +13,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use super::output::Transcript;
 use super::stage::SharedStage;
 use crate::builder::{Launch, Options};
+use crate::sandbox::TIMED_OUT;
 use crate::workspace::Held;
 use crate::{Builder, Command, Error, ExitStatus, Reporter, Result, Sandbox, Vmm};
-
-const TIMED_OUT: u8 = 124;
 
 /// What all the steps of one build have in common.
 pub(super) struct Workshop {

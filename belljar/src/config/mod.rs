@@ -5,6 +5,7 @@ mod file;
 mod guard;
 mod packages;
 mod store;
+mod trust;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,8 @@ pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};
 pub(crate) use self::packages::{Host, guest_files};
-pub use self::store::{Project, save_allow, save_preset};
+pub use self::store::{save_allow, save_preset};
+pub use self::trust::Project;
 use crate::Dirs;
 use crate::dirs::real;
 

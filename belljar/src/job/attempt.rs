@@ -9,11 +9,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use super::changes::{Base, Recorder};
-use super::outcome::{MACHINERY, TIMED_OUT};
+use super::outcome::MACHINERY;
 use super::results::{AUDIT, Results, STDERR, STDOUT};
 use super::trail::Trail;
 use super::workdir::{JOBS, Workdirs};
 use super::{Host, Job, Result, Status, Stop, logs};
+use crate::sandbox::TIMED_OUT;
 use crate::{Builder, Dirs, Error, ExitStatus, Process, Sandbox, Stream};
 
 const TICK: Duration = Duration::from_secs(1);

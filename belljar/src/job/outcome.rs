@@ -11,9 +11,9 @@ use serde::Serialize;
 use super::{Job, trail};
 use crate::Backend;
 use crate::egress::audit::{Decision, Kind, Record, Totals};
+use crate::sandbox::TIMED_OUT;
 
 const FORMAT: u32 = 1;
-pub(super) const TIMED_OUT: u8 = 124;
 pub(super) const MACHINERY: u8 = 125;
 /// A guest chooses the names, so there is a limit to how many are listed.
 const MOST_HOSTS: usize = 500;

@@ -18,7 +18,7 @@ pub(super) fn spellings(value: &str) -> Vec<Vec<u8>> {
         json.replace('+', r"\u002B"), // .NET
         json.replace('=', r"\u003d"), // Gson
         json,
-        hex(value.as_bytes()),
+        hex::encode(value),
     ];
     for engine in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
         // Inside a longer text, a value starts at one of three offsets from a Base64 group. These
@@ -30,11 +30,4 @@ pub(super) fn spellings(value: &str) -> Vec<Vec<u8>> {
         }
     }
     all.into_iter().map(String::into_bytes).collect()
-}
-
-pub(super) fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
 }

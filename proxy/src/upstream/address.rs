@@ -9,6 +9,8 @@ use tokio::sync::Semaphore;
 
 use crate::BoxFuture;
 
+const MOST_LOOKUPS: usize = 24;
+
 /// The host's view of names and addresses.
 pub trait Resolver: Send + Sync {
     /// The addresses of `name`, best first.
@@ -23,16 +25,11 @@ pub(crate) struct SystemResolver;
 
 impl Resolver for SystemResolver {
     fn lookup<'a>(&'a self, name: &'a HostName) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
-        Box::pin(async move {
-            // Each lookup holds a thread until the resolver answers, even if its caller has gone.
-            static THREADS: Semaphore = Semaphore::const_new(24);
-            let (thread, name) = (THREADS.acquire().await, name.clone());
-            let lookup = tokio::task::spawn_blocking(move || {
-                let (found, _thread) = ((name.as_str(), 0).to_socket_addrs(), thread);
-                Ok(found?.map(|address| address.ip()).collect())
-            });
-            lookup.await?
-        })
+        let name = name.clone();
+        Box::pin(on_a_thread(move || {
+            let found = (name.as_str(), 0).to_socket_addrs()?;
+            Ok(found.map(|address| address.ip()).collect())
+        }))
     }
 
     fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
@@ -41,6 +38,19 @@ impl Resolver for SystemResolver {
             .map(if_addrs::Interface::ip)
             .collect())
     }
+}
+
+/// Each lookup holds a thread until the resolver answers, even if its caller has gone.
+async fn on_a_thread(
+    lookup: impl FnOnce() -> io::Result<Vec<IpAddr>> + Send + 'static,
+) -> io::Result<Vec<IpAddr>> {
+    static THREADS: Semaphore = Semaphore::const_new(MOST_LOOKUPS);
+    let thread = THREADS.acquire().await;
+    let work = move || {
+        let _thread = thread;
+        lookup()
+    };
+    tokio::task::spawn_blocking(work).await?
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,7 +152,24 @@ pub fn refused_address(ip: IpAddr, exact: bool) -> io::Result<Option<&'static st
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
     use super::*;
+
+    #[tokio::test]
+    async fn lookups_that_hang_take_few_threads_although_their_callers_give_up() {
+        let mut answers = Vec::new();
+        for _ in 0..100 {
+            let (answer, awaited) = mpsc::channel();
+            let lookup = on_a_thread(move || awaited.recv().map_err(io::Error::other));
+            let given_up = tokio::time::timeout(Duration::ZERO, lookup).await;
+            assert!(given_up.is_err());
+            answers.push(answer);
+        }
+        let answered = answers.iter().filter(|answer| answer.send(vec![]).is_ok());
+        assert_eq!(answered.count(), MOST_LOOKUPS);
+    }
 
     #[test]
     fn every_spelling_of_an_address_gets_its_class() {

@@ -70,6 +70,21 @@ async fn an_aws_request_is_signed_again_over_the_same_headers() {
 }
 
 #[tokio::test]
+async fn aws_keys_may_come_from_a_credential_process() {
+    let mock = Mock::ok();
+    let printed = r#"{"Version": 1, "AccessKeyId": "ASIAMADEUPMADEUP2345", "SecretAccessKey": "madeUp/Secret+Key", "SessionToken": "madeUpSession==", "Expiration": "2030-01-01T00:00:00+00:00"}"#;
+    let policy = format!(
+        "secrets.AWS = {{ kind = 'aws', hosts = ['api.test'], command = ['/bin/echo', '{printed}'] }}"
+    );
+    let rig = Rig::with(&policy, mock.port, |_| {}).await;
+    aws_call(&rig, "AWS4-HMAC-SHA256", "sqs", &[], "").await;
+    let headers = &mock.seen()[0].headers;
+    let authorization = headers["authorization"].to_str().unwrap();
+    assert!(authorization.contains("Credential=ASIAMADEUPMADEUP2345/"));
+    assert_eq!(headers["x-amz-security-token"], "madeUpSession==");
+}
+
+#[tokio::test]
 async fn aws_forms_that_cannot_be_signed_are_refused_by_name() {
     let mock = Mock::ok();
     let rig = aws_rig(&mock).await;

@@ -135,7 +135,7 @@ pub(super) fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<Str
             let id = body
                 .get(..id_bytes)
                 .filter(|id| id.iter().any(|&b| b != 0))?;
-            return Some(id.iter().map(|byte| format!("{byte:02x}")).collect());
+            return Some(hex::encode(id));
         }
     }
 }

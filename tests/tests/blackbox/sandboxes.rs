@@ -115,7 +115,8 @@ fn a_detached_sandbox_logs_its_output_and_starts_again_on_its_disk_without_its_c
     let cache = scratch.outside("cache");
     let shared = tools::cache_home().join("belljar");
     scratch.host(&format!(
-        "mkdir ../cache; cp -al '{0}' ../cache/ || cp -aT '{0}' ../cache/belljar",
+        "mkdir -p ../cache/belljar; cd ../cache/belljar; for part in images kernels names; do
+            cp -al '{0}'/$part . || {{ rm -rf $part; cp -a '{0}'/$part .; }}; done",
         shared.display()
     ));
     let script = "echo run >>~/runs; wc -l <~/runs; echo $GREETING >&2; exit 3";

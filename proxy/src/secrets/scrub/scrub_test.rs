@@ -139,8 +139,7 @@ fn encoded_values_are_swapped_too() {
     ] {
         assert!(swapped(encoded).starts_with(PLACEHOLDER), "{encoded}");
     }
-    let hex = |text: &str| crate::secrets::spelling::hex(text.as_bytes());
-    assert_eq!(swapped(&hex(REAL)), hex(PLACEHOLDER));
+    assert_eq!(swapped(&hex::encode(REAL)), hex::encode(PLACEHOLDER));
 }
 
 #[test]

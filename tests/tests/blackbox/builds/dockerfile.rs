@@ -135,6 +135,16 @@ fn mistakes_are_refused_before_any_step_runs() {
 }
 
 #[test]
+fn a_huge_sparse_file_is_refused_before_it_is_read() {
+    let user = user();
+    user.host("truncate -s 129G huge");
+    let ran = build(&user, "FROM small\nCOPY huge /")
+        .deadline(20)
+        .output();
+    ran.refused(&["Dockerfile:2:", "over 128 GiB"]);
+}
+
+#[test]
 fn a_dockerfile_gets_nothing_that_the_policy_keeps_from_a_guest() {
     let user = user();
     let registry = crate::images::mock_registry::Mock::start(|_| {

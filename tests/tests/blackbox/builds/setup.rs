@@ -1,7 +1,7 @@
 //! The policy's `setup`, as cached layers.
 
 use belljar_tests::Scratch;
-use belljar_tests::mocks::Mock;
+use belljar_tests::mocks::{self, Mock};
 use serde_json::{Value, json};
 
 use super::{Stored, setup, user};
@@ -167,6 +167,19 @@ fn a_failed_step_shows_its_output_and_the_steps_before_it_stay_cached() {
         .output()
         .said(&["layered images: 1, cached steps: 1"]);
     assert_eq!([user.entries("steps"), user.images().len()], [0, 1]);
+}
+
+#[test]
+fn a_step_that_succeeds_although_its_server_is_down_says_so() {
+    let (user, port) = (user(), mocks::tcp(drop));
+    let rule = "network.allow = ['files.test']";
+    let policy = setup(&user, &["wget -qO- http://files.test | sh"], rule);
+    let run = user.run_in("small").arg(&policy);
+    let run = run.arg(format!("--add-host=files.test:127.0.0.1:{port}"));
+    let ran = run.sh("true").output();
+    ran.success();
+    let notice = "a server could not be reached, but the step succeeded and is cached";
+    assert!(ran.stderr.contains(notice), "{}", ran.stderr);
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod slow {
     use std::process::Command;
 
     use belljar_tests::mocks::{Mock, reply};
-    use belljar_tests::{Belljar, Scratch};
+    use belljar_tests::{Belljar, Scratch, tools};
 
     use crate::policy::{assert_has, policy};
 
@@ -139,14 +139,9 @@ mod slow {
 
     #[test]
     fn npm_installs_from_the_users_registry_and_its_download_host() {
-        let node = (host_path("node -p process.execPath"), "/usr/local/bin/node");
-        let npm = (
-            host_path("echo $(dirname $(realpath $(command -v npm)))/.."),
-            "/opt/npm",
-        );
-        let script = "node /opt/npm/bin/npm-cli.js install --no-audit --no-fund --no-update-notifier jam >&2; node -e 'require(\"jam\")'";
+        let script = "PATH=$PATH:/opt/node/bin; npm install --no-audit --no-fund --no-update-notifier jam >&2; node -e 'require(\"jam\")'";
         assert_eq!(
-            User::new(by_name).install(&[node, npm], script),
+            User::new(by_name).install(&[(tools::node(), "/opt/node")], script),
             "jam from npm\n"
         );
     }

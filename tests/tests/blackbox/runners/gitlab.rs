@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use belljar_tests::mocks::Mock;
-use belljar_tests::{Belljar, Ran, Scratch, eventually, patience, tools};
-use rustix::process::Signal;
+use belljar_tests::{Belljar, Ran, Scratch, eventually, patience, tools, usage};
+use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 
 use super::{assert_metrics, metrics};
@@ -223,6 +223,23 @@ fn a_job_takes_the_spare_that_the_last_one_left_unless_the_policy_has_changed() 
     fetch.exited(BUILD_FAILURE);
     jobs[2].stage("cleanup").output().success();
     assert_nothing_is_left(&scratch);
+}
+
+#[test]
+fn no_spare_takes_one_jobs_secret_to_the_next() {
+    let (scratch, server) = (Scratch::new(), Mock::text(""));
+    let job = Job::new(&scratch, &server, 1, false);
+    let config = scratch.read("runner.toml").replace("false", "true");
+    let secret = "secrets.TOKEN.hosts = ['registry.test']";
+    scratch.write("runner.toml", format!("{config}\n{secret}"));
+    let cleanup = job.stage("cleanup").env("TOKEN", "tok_madeUp0123456789");
+    cleanup.output().success();
+    // A spare's process is there before `cleanup` ends, and long before its sandbox is.
+    let is_here = |process: &Pid| {
+        let directory = std::fs::read_link(format!("/proc/{}/cwd", process.as_raw_pid()));
+        directory.is_ok_and(|directory| directory == scratch.workspace)
+    };
+    assert_eq!(usage::processes().find(is_here), None);
 }
 
 #[test]

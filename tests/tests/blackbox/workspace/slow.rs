@@ -75,14 +75,11 @@ fn npm_ci_and_then_npm_test_in_a_second_run_leave_the_hosts_node_modules_alone()
         ".npmrc",
         "offline=true\naudit=false\nfund=false\nupdate-notifier=false\n",
     );
-    let volumes = scratch.host(
-        "npm pack -s ./jam >&2 && npm install -s ./jam-1.0.0.tgz && echo host > node_modules/jam/jam.sh
-         echo \"-v$(node -p process.execPath):/usr/local/bin/node:ro\"
-         echo \"-v$(realpath $(dirname $(realpath $(command -v npm)))/..):/opt/npm:ro\"",
-    );
+    scratch.host("npm pack -s ./jam && npm install -s ./jam-1.0.0.tgz && echo host > node_modules/jam/jam.sh");
+    let node = format!("-v{}:/opt/node:ro", tools::node().display());
     let npm = |command: &str| {
-        let run = scratch.run().args(volumes.lines()).deadline(1200);
-        run.sh(&format!("node /opt/npm/bin/npm-cli.js {command}"))
+        let run = scratch.run().arg(&node).deadline(1200);
+        run.sh(&format!("PATH=$PATH:/opt/node/bin; npm {command}"))
             .output()
             .success()
     };

@@ -12,7 +12,7 @@ fn systemd_accepts_the_units() {
     // It insists that the programs exist.
     let script = format!(
         "for unit in '{}'/*.service '{0}'/*.timer; do
-             sed -E 's,=/usr/(local/)?bin/[a-z-]+,=/bin/true,' \"$unit\" >\"${{unit##*/}}\"
+             sed -E 's,=/usr/bin/[a-z-]+,=/bin/true,' \"$unit\" >\"${{unit##*/}}\"
          done
          systemd-analyze verify --recursive-errors=no ./* 2>&1 && ls | wc -l",
         tools::source("deploy/systemd").display()
