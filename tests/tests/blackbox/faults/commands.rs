@@ -75,6 +75,7 @@ pub fn import() -> Phase {
         let was_killed = running.finish().code == -9;
         fault.assert_nothing_runs();
         assert!(user.images().is_empty() || fs::read(&root).unwrap() == whole);
+        assert_eq!(user.entries("tmp"), 0);
         import().output().success();
         assert!(fs::read(&root).unwrap() == whole);
         assert_eq!(["tmp", "images"].map(|folder| user.entries(folder)), [0, 1]);
