@@ -82,6 +82,9 @@ pub fn conda(name: &str, version: &str) -> PathBuf {
     cached(&format!("{name}-{version}"), |dir| install(dir, &script)).join("env/bin")
 }
 
+/// Lets a guest's shell run the [`node`] at `/opt/node`, which would look for its settings at the host's path.
+pub const USE_NODE: &str = "export PATH=$PATH:/opt/node/bin OPENSSL_CONF=/dev/null";
+
 /// A directory with `bin/node` and `bin/npm`, and their libraries, that works as a guest's volume.
 pub fn node() -> PathBuf {
     conda("nodejs", "22").with_file_name("")

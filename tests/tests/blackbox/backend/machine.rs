@@ -41,7 +41,7 @@ fn the_machine_inherits_nothing_and_dies_with_belljar_even_when_stopped() {
         assert!(!holds(process, "/canary"));
         assert_eq!(fs::read(format!("/proc/{process}/environ")).unwrap(), b"");
         // The terminal's signals go to belljar's group.
-        assert_ne!(getpgid(Some(process)), getpgid(Some(belljar)));
+        assert!(processes.contains(&getpgid(Some(process)).unwrap()));
         kill_process(process, Signal::STOP).unwrap();
     }
     // Only one process has the sandbox's files, so QEMU does not. Firecracker has just the disk.

@@ -139,9 +139,12 @@ mod slow {
 
     #[test]
     fn npm_installs_from_the_users_registry_and_its_download_host() {
-        let script = "PATH=$PATH:/opt/node/bin; npm install --no-audit --no-fund --no-update-notifier jam >&2; node -e 'require(\"jam\")'";
+        let script = "npm install --no-audit --no-fund --no-update-notifier jam >&2; node -e 'require(\"jam\")'";
         assert_eq!(
-            User::new(by_name).install(&[(tools::node(), "/opt/node")], script),
+            User::new(by_name).install(
+                &[(tools::node(), "/opt/node")],
+                &format!("{}; {script}", tools::USE_NODE)
+            ),
             "jam from npm\n"
         );
     }

@@ -79,7 +79,7 @@ fn npm_ci_and_then_npm_test_in_a_second_run_leave_the_hosts_node_modules_alone()
     let node = format!("-v{}:/opt/node:ro", tools::node().display());
     let npm = |command: &str| {
         let run = scratch.run().arg(&node).deadline(1200);
-        run.sh(&format!("PATH=$PATH:/opt/node/bin; npm {command}"))
+        run.sh(&format!("{}; npm {command}", tools::USE_NODE))
             .output()
             .success()
     };
