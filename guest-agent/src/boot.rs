@@ -22,7 +22,22 @@ pub fn to_ready_point() -> Result<()> {
         maximum: Some(1 << 20),
     };
     setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")?;
+    limit_tasks().context("limit the number of tasks")?;
     net::start()
+}
+
+/// At Linux's own limit, small processes take all the memory first. A fork bomb then sees no error,
+/// and the guest is too busy reclaiming to pass on a signal.
+fn limit_tasks() -> Result<()> {
+    const SETTING: &str = "/proc/sys/kernel/threads-max";
+    let most = fs::read_to_string(SETTING)?.trim_end().parse::<u64>()? / 2;
+    fs::write(SETTING, most.to_string())?;
+    // The rest is for root, and so for our own threads.
+    let for_a_user = Rlimit {
+        current: Some(most / 4 * 3),
+        maximum: Some(most),
+    };
+    Ok(setrlimit(Resource::Nproc, for_a_user)?)
 }
 
 /// Makes every later random byte depend on `seed`. A new generation ID does that too, but in the

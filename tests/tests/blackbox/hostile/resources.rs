@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use belljar_tests::usage::GUEST_MIB;
 use rustix::process::Signal;
 
 use super::{NAME, Trial};
@@ -20,6 +21,17 @@ fn a_fork_bomb_stays_in_the_guest_and_a_signal_still_ends_it() {
     ran.exited(128 + 15);
     assert!(!ran.stderr.contains("did not stop"), "{}", ran.stderr);
     trial.scratch.belljar(["rm", NAME]).output().success();
+}
+
+#[test]
+fn small_processes_meet_their_limit_while_there_is_memory_left() {
+    let mut trial = Trial::new();
+    let script = "mkfifo /tmp/never; (while :; do read x </tmp/never & done) || true
+        while read name kib unit; do [ $name != MemFree: ] || echo $kib; done </proc/meminfo";
+    let ran = trial.endure(trial.run().sh(script), |_, _| {});
+    ran.said(&["Cannot fork"]);
+    let free_mib = ran.success().trim().parse::<u64>().unwrap() >> 10;
+    assert!(free_mib > GUEST_MIB / 3, "{free_mib}");
 }
 
 #[test]
