@@ -30,12 +30,16 @@ pub fn to_ready_point() -> Result<()> {
 /// and the guest is too busy reclaiming to pass on a signal.
 fn limit_tasks() -> Result<()> {
     const SETTING: &str = "/proc/sys/kernel/threads-max";
-    let most = fs::read_to_string(SETTING)?.trim_end().parse::<u64>()? / 2;
-    fs::write(SETTING, most.to_string())?;
+    let room = fs::read_to_string(SETTING)?.trim_end().parse::<u64>()? / 2;
+    // The kernel's own threads count too, and it has several for each CPU.
+    let present = u64::from(rustix::system::sysinfo().procs);
+    fs::write(SETTING, (room + present).to_string())?;
+    // A large guest would run out of ids first. A kernel that is built for small machines refuses.
+    let _ = fs::write("/proc/sys/kernel/pid_max", "4194304");
     // The rest is for root, and so for our own threads.
     let for_a_user = Rlimit {
-        current: Some(most / 4 * 3),
-        maximum: Some(most),
+        current: Some(room / 4 * 3),
+        maximum: Some(room),
     };
     Ok(setrlimit(Resource::Nproc, for_a_user)?)
 }

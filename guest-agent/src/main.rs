@@ -50,4 +50,15 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
         .stack_size(256 << 10)
         .spawn(work)
         .map(drop)
+        .map_err(explain_start)
+}
+
+/// Linux says only "try again" when there is no room for a process or a thread.
+fn explain_start(error: std::io::Error) -> std::io::Error {
+    match error.kind() {
+        std::io::ErrorKind::WouldBlock => std::io::Error::other(
+            "the guest has too many processes. End some, or give it more with --memory",
+        ),
+        _ => error,
+    }
 }

@@ -184,6 +184,17 @@ impl Guest {
         }
     }
 
+    /// As [`call`](Self::call), but asks again while the guest refuses, as it does when it is out of
+    /// memory or threads.
+    pub async fn insist(&self, request: impl Fn() -> Request) -> Result<Outcome> {
+        loop {
+            match self.call(request()).await {
+                Err(Error::Guest(_)) => tokio::time::sleep(Duration::from_secs(1)).await,
+                answer => return answer,
+            }
+        }
+    }
+
     /// As [`call`](Self::call), but kills a guest that takes longer than `patience` to do `what`.
     pub async fn call_within(
         &self,

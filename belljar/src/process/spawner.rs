@@ -136,7 +136,7 @@ async fn follow(
         }
     };
     let outcome = tokio::select! {
-        outcome = guest.call(Request::Wait(process)) => outcome,
+        outcome = guest.insist(|| Request::Wait(process)) => outcome,
         never = pass_controls => never,
     };
     ending.send_replace(Some(match outcome {

@@ -4,13 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
 use belljar_protocol::Request;
 use belljar_share::Host;
 use tokio::sync::mpsc;
 
-use crate::Error;
 use crate::guest::Guest;
 
 /// Batches that wait for the guest. The watchers of one that falls further behind miss some.
@@ -37,22 +35,15 @@ pub(super) fn pass_on(host: &Host, guest: Guest) -> impl Future<Output = ()> + u
         while let Some(paths) = batches.recv().await {
             let mut rest = paths.chunks(TOUCHES_PER_CALL);
             loop {
+                // A call that was lost would leave the guest's cache wrong.
                 if is_behind.swap(false, SeqCst) {
-                    insist(&guest, || Request::ForgetNames).await;
+                    let _ = guest.insist(|| Request::ForgetNames).await;
                 }
                 let Some(some) = rest.next() else { break };
-                insist(&guest, || {
-                    Request::Touch(some.iter().map(OsString::from).collect())
-                })
-                .await;
+                let _ = guest
+                    .insist(|| Request::Touch(some.iter().map(OsString::from).collect()))
+                    .await;
             }
         }
-    }
-}
-
-/// A guest that is out of memory or threads refuses, and its cache would then stay wrong.
-async fn insist(guest: &Guest, request: impl Fn() -> Request) {
-    while let Err(Error::Guest(_)) = guest.call(request()).await {
-        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }

@@ -91,7 +91,11 @@ impl Processes {
         let child = match command.spawn() {
             Ok(child) => child,
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Outcome::NotFound),
-            Err(error) => return Ok(Outcome::NotExecutable(error.to_string())),
+            Err(error) => {
+                return Ok(Outcome::NotExecutable(
+                    crate::explain_start(error).to_string(),
+                ));
+            }
         };
         let (pid, state) = (Pid::from_child(&child), State::Running { _alive: alive });
         table.started.insert(

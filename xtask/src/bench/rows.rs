@@ -129,7 +129,7 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         key: "status",
-        name: "`git status` on 20,000 files, beside virtiofsd",
+        name: "`git status` on a large tree, beside virtiofsd",
         unit: "s",
         target: Target::Ratio(0.5),
         needs: Needs::Program(workspace::VIRTIOFSD, "qemu-system-common"),
@@ -145,7 +145,7 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         key: "grep",
-        name: "`grep -r` in 20,000 files, beside virtiofsd",
+        name: "`grep -r` in that tree, beside virtiofsd",
         unit: "s",
         target: Target::Ratio(0.5),
         needs: Needs::Program(workspace::VIRTIOFSD, "qemu-system-common"),
@@ -153,7 +153,7 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         key: "untar",
-        name: "unpacking 20,000 files, beside virtiofsd",
+        name: "unpacking that tree, beside virtiofsd",
         unit: "s",
         target: Target::Ratio(0.5),
         needs: Needs::Program(workspace::VIRTIOFSD, "qemu-system-common"),

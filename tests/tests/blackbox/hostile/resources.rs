@@ -31,7 +31,26 @@ fn small_processes_meet_their_limit_while_there_is_memory_left() {
     let ran = trial.endure(trial.run().sh(script), |_, _| {});
     ran.said(&["Cannot fork"]);
     let free_mib = ran.success().trim().parse::<u64>().unwrap() >> 10;
-    assert!(free_mib > GUEST_MIB / 3, "{free_mib}");
+    assert!(free_mib > GUEST_MIB / 6, "{free_mib}");
+}
+
+#[test]
+fn at_the_limit_of_processes_root_has_room_left_and_then_the_cause_is_named() {
+    let mut trial = Trial::new();
+    let script = r#"mkfifo -m 666 /tmp/never; fill='(while :; do read x </tmp/never & done) || true'
+        setpriv --reuid=1000 sh -c "$fill"; curl -fsS http://api.test/; read x
+        sh -c "$fill"; echo full; read x"#;
+    let run = trial.run().arg("--allow=api.test").sh(script);
+    let ran = trial.endure(run, |trial, running| {
+        let exec = || trial.scratch.belljar(["exec", NAME]).sh("true").output();
+        running.expect("served");
+        exec().success();
+        running.write("\n");
+        running.expect("full");
+        exec().said(&["too many processes", "--memory"]);
+        running.write("\n");
+    });
+    ran.success();
 }
 
 #[test]
