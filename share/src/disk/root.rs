@@ -128,11 +128,15 @@ impl Root {
 
     /// The names in a directory, and none if there is no such directory.
     pub(crate) fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        self.list_at_most(path, MAX_NAMES)
+    }
+
+    fn list_at_most(&self, path: &Path, most: usize) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
         self.each_name(path, |name, _| {
-            names.extend((names.len() <= MAX_NAMES).then(|| name.into()))
+            names.extend((names.len() <= most).then(|| name.into()))
         })?;
-        if names.len() > MAX_NAMES {
+        if names.len() > most {
             return fail(Errno::NOMEM);
         }
         Ok(names)
@@ -315,5 +319,21 @@ impl From<OwnedFd> for Root {
 impl AsFd for Root {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_with_too_many_names_is_refused_and_not_cut_short() {
+        let dir = tempfile::tempdir().unwrap();
+        let (root, top) = (Root::new(dir.path()).unwrap(), Path::new(""));
+        for name in ["a", "b", "c"] {
+            root.create(Path::new(name), 0o600).unwrap();
+        }
+        assert_eq!(root.list_at_most(top, 3).unwrap().len(), 3);
+        assert!(is(&root.list_at_most(top, 2).unwrap_err(), Errno::NOMEM));
     }
 }

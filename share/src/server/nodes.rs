@@ -244,3 +244,24 @@ impl Nodes {
         ids.filter(|&id| !self.is_top(id)).collect()
     }
 }
+
+#[cfg(test)]
+mod slow {
+    use super::*;
+    use crate::disk::is;
+
+    #[test]
+    fn a_guest_that_forgets_nothing_runs_out_of_names() {
+        let meta = tempfile::tempfile().unwrap().metadata().unwrap();
+        let mut nodes = Nodes::new(Vec::new());
+        let file = nodes.insert(Node::new(0, Layer::Host, &meta, 1));
+        let name = FileName::new("a".as_ref()).unwrap();
+        for directory in 0..4_000_000 {
+            nodes.check_room().unwrap();
+            nodes.add_name(file, (directory, name.clone()));
+        }
+        assert!(is(&nodes.check_room().unwrap_err(), Errno::NOMEM));
+        nodes.take_name(&(0, name));
+        nodes.check_room().unwrap();
+    }
+}
