@@ -16,6 +16,7 @@ const FLAGS: &str = "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static";
 fn main() -> Result<(), Box<dyn Error>> {
     for input in [
         "../guest-agent",
+        "../logging",
         "../protocol",
         "../Cargo.toml",
         "../Cargo.lock",

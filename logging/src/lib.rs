@@ -1,0 +1,1 @@
+//! Debug logs: filtering, escaping, rate limits and size limits.
