@@ -1,0 +1,14 @@
+//! Logging in the command line and the supervisor: filters, stderr and each sandbox's log file.
+
+mod filter;
+mod line;
+mod log_file;
+mod storage;
+mod subscriber;
+#[cfg(test)]
+mod tests;
+
+pub use filter::{Error, Options};
+pub use log_file::LogFile;
+pub use storage::{read, remove};
+pub use subscriber::{init, layer};
