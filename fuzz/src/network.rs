@@ -1,10 +1,10 @@
 //! What the proxy reads with our own code, but for pushes.
 
 use arbitrary::{Result, Unstructured};
-use belljar::desktop::Request;
 use belljar_policy::packages::{IndexKind, LinkScanner};
 use belljar_policy::{HostName, RequestPath};
 use belljar_proxy::fuzz::{responses, ssh_request};
+use belljar_sandbox::desktop::Request;
 
 /// The first byte chooses among responses, ssh agent requests, package indexes, names and paths.
 pub fn network(input: &mut Unstructured<'_>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The terminal filter.
 
 use arbitrary::{Result, Unstructured};
-use belljar::{TerminalFilter, printable};
+use belljar_sandbox::{TerminalFilter, printable};
 
 /// Any output. What passes has no string for a device, no clipboard and no 8-bit control, however
 /// it was cut into pieces, and a second filter has nothing more to take.

@@ -4,8 +4,8 @@
 //! guest has had it: a second sandbox, without a network, turns it into a patch and a bundle.
 //!
 //! ```no_run
-//! # async fn example() -> Result<(), belljar::job::Error> {
-//! use belljar::job::{Host, Job, Stop};
+//! # async fn example() -> Result<(), belljar_sandbox::job::Error> {
+//! use belljar_sandbox::job::{Host, Job, Stop};
 //!
 //! let job = Job::read("nightly.toml".as_ref())?;
 //! let outcome = job.run("result".as_ref(), &Host::default(), &Stop::default()).await?;

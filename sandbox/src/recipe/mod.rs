@@ -1,8 +1,8 @@
 //! Recipes: how a coding agent is installed, signed in, set up and started in a sandbox.
 //!
 //! ```no_run
-//! # async fn example() -> belljar::Result<()> {
-//! use belljar::{Sandbox, recipe::Recipe};
+//! # async fn example() -> belljar_sandbox::Result<()> {
+//! use belljar_sandbox::{Sandbox, recipe::Recipe};
 //!
 //! let recipe = Recipe::load("claude")?;
 //! let command = recipe.prompt_command("Make the tests pass")?;
