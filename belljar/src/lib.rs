@@ -15,4 +15,6 @@
 //! }
 //! ```
 
+#[cfg(feature = "jobs")]
+pub use belljar_jobs::{job, runner};
 pub use belljar_sandbox::*;

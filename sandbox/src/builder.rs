@@ -8,6 +8,7 @@ use belljar_images::{Image, KernelChoice};
 use belljar_policy::Policy;
 use belljar_protocol::Purpose;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::build::Layer;
 use crate::text::{OsText, os_path};
@@ -174,6 +175,18 @@ impl Builder {
     pub fn reporter(mut self, reporter: Arc<dyn Reporter>) -> Self {
         self.reporter = reporter;
         self
+    }
+
+    /// Installs and fetches what a start will need, and starts nothing.
+    pub async fn prefetch(&self) -> Result<()> {
+        start::provide(self).await
+    }
+
+    /// Returns a digest of the request and of belljar's version.
+    pub fn fingerprint(&self) -> Result<String> {
+        let request = serde_json::to_vec(&(env!("CARGO_PKG_VERSION"), &self.launch));
+        let request = request.map_err(crate::Error::io("encode the sandbox's options"))?;
+        Ok(format!("{:x}", Sha256::digest(request)))
     }
 
     /// Fetches what is missing and boots the guest. A start that fails leaves nothing behind.

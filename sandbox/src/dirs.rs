@@ -35,7 +35,7 @@ impl Dirs {
     }
 
     /// The directory `name` in the state directory, which is made if need be, and kept private.
-    pub(crate) fn private(&self, name: &str) -> Result<PathBuf> {
+    pub fn private(&self, name: &str) -> Result<PathBuf> {
         let directory = self.state.join(name);
         fs::DirBuilder::new()
             .recursive(true)
@@ -56,7 +56,7 @@ impl Dirs {
     }
 
     /// The real path of `path`, unless sharing it would give a guest the home directory or ours.
-    pub(crate) fn shareable(&self, path: &Path) -> Result<PathBuf> {
+    pub fn shareable(&self, path: &Path) -> Result<PathBuf> {
         let path = path.canonicalize().map_err(Error::file("share", path))?;
         let refuse = |reason: String| {
             Err(Error::Unshareable {

@@ -132,10 +132,8 @@ impl Error {
         crate::text::causes(self)
     }
 
-    pub(crate) fn file<E: Into<io::Error>>(
-        action: &'static str,
-        path: &Path,
-    ) -> impl FnOnce(E) -> Self {
+    /// Returns a function for `map_err` that names the failed action and its file.
+    pub fn file<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> Self {
         move |source| Self::File {
             action,
             path: path.to_owned(),
@@ -143,7 +141,8 @@ impl Error {
         }
     }
 
-    pub(crate) fn io<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+    /// Returns a function for `map_err` that names the failed action.
+    pub fn io<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |source| Self::Io {
             action,
             source: source.into(),

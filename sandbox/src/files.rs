@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 /// Opens a regular file. A FIFO is refused, where a plain open would wait for ever.
-pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
+pub fn open_regular(path: &Path) -> io::Result<File> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     regular(File::options().read(true).custom_flags(flags).open(path)?)
 }
@@ -19,7 +19,7 @@ pub(crate) fn regular(file: File) -> io::Result<File> {
 }
 
 /// All of `file`, unless that is over `limit` bytes, which is a whole number of MiB.
-pub(crate) fn read_within(file: File, limit: u64) -> io::Result<Vec<u8>> {
+pub fn read_within(file: File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     match file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
         true => Err(io::Error::other(format!("it is over {} MiB", limit >> 20))),

@@ -28,7 +28,7 @@ const FLUSH: Duration = Duration::from_secs(60);
 /// How often the guest is told the time, so that it catches up after the host has slept.
 const CLOCK_PERIOD: Duration = Duration::from_secs(2);
 /// The exit code when the time limit has run out.
-pub(crate) const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 
 /// A guest that is running. Dropping it kills the guest; [`shutdown`](Self::shutdown) is gentler.
 pub struct Sandbox {

@@ -9,7 +9,7 @@ use super::{Error, file};
 use crate::Dirs;
 
 /// Reads a file whose top-level `keys` make a `T`, and whose other keys make a policy.
-pub(crate) fn read<T: DeserializeOwned>(
+pub fn read<T: DeserializeOwned>(
     dirs: &Dirs,
     path: &Path,
     keys: &[&str],
@@ -23,7 +23,7 @@ pub(crate) fn read<T: DeserializeOwned>(
 /// The policy of the machine's file, the user's, `document` and each of `files`.
 ///
 /// A project's file has no say, since it comes with the code that is to be confined.
-pub(crate) fn load(
+pub fn load(
     dirs: &Dirs,
     workspace: &Path,
     document: Document,

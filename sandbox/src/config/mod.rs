@@ -1,6 +1,6 @@
 //! Reads the files that make up a policy. What they mean is up to [`belljar_policy`].
 
-pub(crate) mod embedded;
+pub mod embedded;
 mod file;
 mod guard;
 mod packages;

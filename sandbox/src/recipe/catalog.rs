@@ -11,9 +11,15 @@ use super::definition::Definition;
 use crate::{Dirs, Result, config};
 
 pub(super) const BUILT_IN: [(&str, &str); 3] = [
-    ("claude", include_str!("../../../belljar/recipes/claude.toml")),
+    (
+        "claude",
+        include_str!("../../../belljar/recipes/claude.toml"),
+    ),
     ("codex", include_str!("../../../belljar/recipes/codex.toml")),
-    ("gemini", include_str!("../../../belljar/recipes/gemini.toml")),
+    (
+        "gemini",
+        include_str!("../../../belljar/recipes/gemini.toml"),
+    ),
 ];
 
 pub(super) fn find(dirs: &Dirs, name: &str) -> Result<Definition> {

@@ -3,7 +3,7 @@
 //! The supervisor holds a lock on the directory for as long as it runs, so the record alone never
 //! has to say whether a sandbox is alive.
 
-pub(crate) mod json;
+pub mod json;
 mod name;
 mod owned;
 mod record;

@@ -131,6 +131,11 @@ impl StoredSandbox {
         Record::read(&self.path)
     }
 
+    /// Returns the directory that the sandbox shares.
+    pub fn workspace(&self) -> Result<PathBuf> {
+        Ok(self.record()?.workspace)
+    }
+
     /// What it is, and how it stands.
     pub fn summary(&self) -> Result<Summary> {
         // In this order, a sandbox that ends just now is never taken for one that died.

@@ -200,7 +200,7 @@ pub(crate) fn key(directory: &Path) -> String {
 }
 
 /// Where the `local` files of `workspace` are kept between runs.
-pub(crate) fn local_dir(dirs: &Dirs, workspace: &Path) -> Result<PathBuf> {
+pub fn local_dir(dirs: &Dirs, workspace: &Path) -> Result<PathBuf> {
     Ok(dirs.private(LOCAL)?.join(key(workspace)))
 }
 
