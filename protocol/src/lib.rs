@@ -13,7 +13,7 @@ pub mod tree;
 pub use messages::*;
 
 /// Raised whenever a message changes its encoding.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The host's vsock port.
 pub const PORT: u32 = 1024;

@@ -115,6 +115,40 @@ pub struct Setup {
     pub env: Vec<(OsString, OsString)>,
     /// What the sandbox is for.
     pub purpose: Purpose,
+    /// How much the guest agent logs from now on. Until then it logs warnings and errors.
+    pub log_level: LogLevel,
+}
+
+/// The most verbose level that the guest agent logs to the serial console.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LogLevel {
+    /// Nothing.
+    Off,
+    /// Failures that end the sandbox.
+    Error,
+    /// Also all other failures.
+    Warn,
+    /// Also the total time of the set-up.
+    Info,
+    /// Also each step of the set-up, and failures of single connections.
+    Debug,
+    /// Also each request.
+    Trace,
+}
+
+impl LogLevel {
+    /// Returns the level that is displayed as `name`, such as a `LevelFilter` of the `tracing`
+    /// crate. An unknown name means [`Off`](Self::Off).
+    pub fn from_name(name: impl ToString) -> Self {
+        match name.to_string().to_ascii_lowercase().as_str() {
+            "error" => Self::Error,
+            "warn" => Self::Warn,
+            "info" => Self::Info,
+            "debug" => Self::Debug,
+            "trace" => Self::Trace,
+            _ => Self::Off,
+        }
+    }
 }
 
 /// What a sandbox is for.

@@ -155,6 +155,7 @@ pub(crate) async fn sandbox(builder: Builder) -> Result<Sandbox> {
             .collect(),
         env: environment::variables(image, options, egress.guest_env()),
         purpose: options.purpose(),
+        log_level: belljar_protocol::LogLevel::from_name(belljar_logging::child_level()),
     };
     let set_up = guest
         .call_within(boot_timeout, "finish its set-up", Request::Setup(setup))
