@@ -12,8 +12,8 @@ use belljar_policy::{HostName, HostPattern, Policy, Ports, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::resolver::{Resolver, SystemResolver};
 use crate::target::SSH_PORT;
-use crate::upstream::{Resolver, SystemResolver};
 
 /// Everything that a [`Proxy`](crate::Proxy) needs. It has no `Debug`: `env` holds secrets.
 pub struct Config {

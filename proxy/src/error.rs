@@ -2,8 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
-
-use crate::secrets::SecretFault;
+use std::time::Duration;
 
 /// A failure to set a proxy up, to change it, or to read its log.
 #[derive(Debug, thiserror::Error)]
@@ -77,4 +76,54 @@ pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
     let mut causes: Vec<String> = causes.map(ToString::to_string).collect();
     causes.dedup();
     causes.join(": ")
+}
+
+/// Why a secret has no usable value. Its own text is safe to show the guest; its source is not.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SecretFault {
+    /// The host has no such variable.
+    #[error("the host's variable {0} is not set; export it, or take the secret out of the policy")]
+    Unset(String),
+    /// The file cannot be read.
+    #[error("cannot read its file {}", .0.display())]
+    File(PathBuf, #[source] io::Error),
+    /// The command cannot be run.
+    #[error("cannot run its command {0:?}")]
+    Spawn(String, #[source] io::Error),
+    /// The command failed. The source is the last line of its standard error.
+    #[error("its command failed ({0})")]
+    Failed(
+        std::process::ExitStatus,
+        #[source] Option<Box<dyn std::error::Error + Send + Sync>>,
+    ),
+    /// The command hung.
+    #[error("its command did not finish in {0:?}")]
+    TimedOut(Duration),
+    /// It has had more values of late than can be swapped out of responses.
+    #[error("its value has changed too many times in the last hours")]
+    Churning,
+    /// There is nothing in it.
+    #[error("it is empty")]
+    Empty,
+    /// The JSON has no string where `field` points.
+    #[error("its source is not JSON with a string at {0}")]
+    NoField(String),
+    /// Further secrets, which are named, are not available either.
+    #[error("nor is {}. As for the first", .0.join(", nor "))]
+    WithOthers(Vec<String>, #[source] Box<Self>),
+    /// The value is not of the form that its kind needs.
+    #[error("{0}")]
+    Malformed(&'static str),
+}
+
+impl SecretFault {
+    /// Whether the host simply does not have the secret, which an optional one allows.
+    pub(crate) fn is_absence(&self) -> bool {
+        match self {
+            Self::File(_, error) | Self::Spawn(_, error) => error.kind() == io::ErrorKind::NotFound,
+            Self::Unset(_) | Self::Failed(..) | Self::Empty | Self::NoField(_) => true,
+            Self::TimedOut(_) | Self::Churning | Self::Malformed(_) | Self::WithOthers(..) => false,
+        }
+    }
 }

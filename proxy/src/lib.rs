@@ -1,8 +1,32 @@
 //! The egress proxy: the only way out of a sandbox.
 //!
-//! It serves byte streams, each with the name and port that the guest dialled, and knows nothing
-//! of VMs. `connection` decides how a stream is carried, `gate` whether it may be, and `upstream`
-//! is the only module that resolves a name or opens a socket.
+//! The proxy serves byte streams, each with the host name and port that the guest dialled. It knows
+//! nothing of VMs. Start reading at [`Proxy::serve`].
+//!
+//! # Layers
+//!
+//! A module imports only from the modules that are listed below it.
+//!
+//! | layer | module | job |
+//! |---|---|---|
+//! | API | `proxy` | builds the parts, and is the supervisor's handle to them |
+//! | | `gitconfig` | writes the guest's git configuration |
+//! | serving | `connection` | detects a connection's protocol, and terminates TLS |
+//! | | `session` | checks, records and forwards each HTTP request |
+//! | | `splice` | copies bytes for connections that are not HTTP |
+//! | | `shared` | the state that all of a sandbox's connections share |
+//! | services | `ssh` | filters the guest's requests to the host's SSH agent |
+//! | | `git` | checks the refs of a git push |
+//! | | `secrets` | swaps real values into requests, and detects leaks |
+//! | | `upstream` | checks addresses, and dials. No other module opens a TCP connection |
+//! | | `authority` | issues the certificates that the guest sees |
+//! | decisions | `gate` | applies the policy's rules and mode |
+//! | | `audit` | writes and reads the audit log |
+//! | | `scrub` | swaps real values out of responses and audit records |
+//! | basics | `config`, `resolver` | the proxy's settings, and name lookup |
+//! | | `http` | the body type and limits that client and server share |
+//! | | `refusal`, `error` | errors for the guest, and errors for the caller |
+//! | | `buffers`, `guest`, `stream`, `target` | small shared types |
 
 pub mod audit;
 mod authority;
@@ -12,11 +36,17 @@ mod connection;
 mod error;
 mod gate;
 mod git;
+mod gitconfig;
 mod guest;
 mod http;
 mod proxy;
 mod refusal;
+mod resolver;
+mod scrub;
 mod secrets;
+mod session;
+mod shared;
+mod splice;
 mod ssh;
 mod stream;
 mod target;
@@ -26,13 +56,14 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use config::{AddHost, Config, Limits, SshHost};
-pub use error::Error;
+pub use error::{Error, SecretFault};
 pub use gate::Answer;
 pub use guest::GuestFile;
 pub use proxy::Proxy;
-pub use secrets::{SecretFault, secret_file};
+pub use resolver::Resolver;
+pub use secrets::secret_file;
 pub use ssh::SSH_AGENT_SOCKET;
-pub use upstream::{Resolver, refused_address};
+pub use upstream::refused_address;
 
 /// The future that a [`Resolver`] returns.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -58,6 +89,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[doc(hidden)]
 pub mod fuzz {
     pub use crate::git::fuzz::push;
-    pub use crate::secrets::fuzz::responses;
+    pub use crate::scrub::fuzz::responses;
     pub use crate::ssh::fuzz::ssh_request;
 }

@@ -8,36 +8,26 @@ use tokio::sync::{Semaphore, broadcast};
 
 use crate::audit::{Alarms, Log, Record};
 use crate::authority::Authority;
-use crate::config::{Config, Limits};
+use crate::config::Config;
 use crate::connection;
 use crate::error::Error;
 use crate::gate::{Answer, Gate};
-use crate::guest::{GuestFile, furnish_git};
+use crate::gitconfig;
+use crate::guest::{GuestFile, GuestSetup};
 use crate::http::Budget;
-use crate::secrets::{Redactions, Vault};
+use crate::scrub::Redactions;
+use crate::secrets::{TokenClient, Vault};
+use crate::shared::Shared;
 use crate::ssh::Agent;
 use crate::upstream::Dialer;
 
 /// One sandbox's proxy. Clones share it.
 #[derive(Clone)]
-pub struct Proxy(Arc<Shared>);
-
-/// What all connections of a sandbox have in common.
-pub(crate) struct Shared {
-    pub log: Arc<Log>,
-    pub gate: Arc<Gate>,
-    pub dialer: Arc<Dialer>,
-    pub authority: Authority,
-    pub limits: Limits,
-    pub budget: Budget,
-    pub connections: Semaphore,
-    pub requests: Arc<Semaphore>,
-    pub vault: Vault,
-    pub redactions: Arc<Redactions>,
-    ssh: Option<Agent>,
-    host_ports: Vec<u16>,
-    guest_env: Vec<(String, String)>,
-    guest_files: Vec<GuestFile>,
+pub struct Proxy {
+    shared: Arc<Shared>,
+    ssh: Option<Arc<Agent>>,
+    host_ports: Arc<[u16]>,
+    guest: Arc<GuestSetup>,
 }
 
 impl Proxy {
@@ -59,52 +49,62 @@ impl Proxy {
                 });
             }
         }
-        let vault = Vault::open(&config, Arc::clone(&redactions), Arc::clone(&log)).await?;
+        let dialer = Arc::new(Dialer::new(&config, Arc::clone(&gate), Arc::clone(&log)));
+        let token_client = Arc::new(TokenClient {
+            gate: Arc::clone(&gate),
+            dialer: Arc::clone(&dialer),
+            log: Arc::clone(&log),
+            timeout: limits.secret_command,
+        });
+        let vault = Vault::open(
+            &config,
+            Arc::clone(&redactions),
+            Arc::clone(&log),
+            token_client,
+        )
+        .await?;
         let ssh = Agent::new(&config, &gate).await?;
 
-        let (mut guest_env, mut guest_files) = Default::default();
-        vault.furnish(&mut guest_env, &mut guest_files)?;
-        furnish_git(
-            &config.policy,
-            &gate,
-            &vault,
-            &mut guest_env,
-            &mut guest_files,
-        );
+        let mut guest = GuestSetup::default();
+        vault.add_to_guest(&mut guest)?;
+        gitconfig::add_to_guest(&config.policy, &gate, &vault, &mut guest);
         if let Some(ssh) = &ssh {
-            ssh.furnish(&mut guest_env, &mut guest_files);
+            ssh.add_to_guest(&mut guest);
         }
-        Ok(Self(Arc::new(Shared {
-            dialer: Arc::new(Dialer::new(&config, Arc::clone(&gate), Arc::clone(&log))),
+
+        let shared = Shared {
             authority: Authority::new().map_err(Error::Authority)?,
             budget: Budget::new(),
             connections: Semaphore::new(limits.connections),
             requests: Arc::new(Semaphore::new(limits.requests)),
             log,
             gate,
+            dialer,
             vault,
             redactions,
             limits,
-            ssh,
-            host_ports: config.host_ports,
-            guest_env,
-            guest_files,
-        })))
+        };
+        Ok(Self {
+            shared: Arc::new(shared),
+            ssh: ssh.map(Arc::new),
+            host_ports: config.host_ports.into(),
+            guest: Arc::new(guest),
+        })
     }
 
     /// The certificate that the guest must trust.
     pub fn ca_pem(&self) -> &str {
-        self.0.authority.pem()
+        self.shared.authority.pem()
     }
 
     /// The variables that the guest's commands get.
     pub fn guest_env(&self) -> Vec<(String, String)> {
-        self.0.guest_env.clone()
+        self.guest.env.clone()
     }
 
     /// The files that the guest gets.
     pub fn guest_files(&self) -> Vec<GuestFile> {
-        self.0.guest_files.clone()
+        self.guest.files.clone()
     }
 
     /// Serves one connection of the guest's to its end. `host` is as the guest gave it, and
@@ -116,7 +116,7 @@ impl Proxy {
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) {
         Box::pin(connection::serve(
-            Arc::clone(&self.0),
+            Arc::clone(&self.shared),
             host,
             port,
             Box::new(stream),
@@ -129,8 +129,8 @@ impl Proxy {
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) {
-        if let (Some(agent), Ok(_slot)) = (&self.0.ssh, self.0.connections.try_acquire()) {
-            agent.serve(Box::new(stream), &self.0.log).await;
+        if let (Some(agent), Ok(_slot)) = (&self.ssh, self.shared.connections.try_acquire()) {
+            agent.serve(Box::new(stream), &self.shared.log).await;
         }
     }
 
@@ -141,34 +141,34 @@ impl Proxy {
         port: u16,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) {
-        if self.0.host_ports.contains(&port) {
-            connection::serve_host_port(&self.0, port, Box::new(stream)).await;
+        if self.host_ports.contains(&port) {
+            connection::serve_host_port(&self.shared, port, Box::new(stream)).await;
         }
     }
 
     /// The records from now on, as they are written.
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {
-        self.0.log.subscribe()
+        self.shared.log.subscribe()
     }
 
     /// Allows more from now on. Deny rules and the machine's ceiling still come first.
     pub fn allow(&self, rule: Rule) -> Result<(), Error> {
-        self.0.gate.allow(rule)
+        self.shared.gate.allow(rule)
     }
 
     /// What `ask` mode is holding, oldest first.
     pub fn held(&self) -> Vec<Record> {
-        self.0.gate.held()
+        self.shared.gate.held()
     }
 
     /// Answers the hold whose [`Record::question`] is `question`.
     pub fn answer(&self, question: u64, answer: Answer) -> Result<(), Error> {
-        self.0.gate.answer(question, answer)
+        self.shared.gate.answer(question, answer)
     }
 
     /// Completes the log once the guest has ended, with the bytes of connections still open.
     pub fn finish(&self) -> Alarms {
-        self.0.dialer.settle();
-        self.0.log.alarms()
+        self.shared.dialer.settle();
+        self.shared.log.alarms()
     }
 }

@@ -3,7 +3,6 @@
 use belljar_policy::RuleRef;
 use hyper::StatusCode;
 
-use crate::audit::{Decision, Kind, Record};
 use crate::target::Target;
 
 /// A connection or request that goes no further.
@@ -76,23 +75,5 @@ impl Refusal {
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
         self
-    }
-
-    /// Completes the record of what was attempted with this outcome.
-    pub fn record(&self, attempt: Record) -> Record {
-        let (kind, decision) = match self.status {
-            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => (Kind::Error, Decision::Allow),
-            StatusCode::SERVICE_UNAVAILABLE => (Kind::Limit, Decision::Deny),
-            _ => (attempt.kind, Decision::Deny),
-        };
-        Record {
-            kind,
-            decision,
-            rule: self.rule.clone(),
-            reason: Some(self.reason.clone()),
-            hint: self.hint.clone(),
-            no_rule: self.no_rule,
-            ..attempt
-        }
     }
 }

@@ -41,3 +41,11 @@ impl fmt::Display for Target {
         write!(f, "{}:{}", self.host.bracketed(), self.port)
     }
 }
+
+/// How far the rule that allowed a name opens the host's surroundings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Public,
+    /// The rule names the host exactly, so private ranges are open too.
+    Private,
+}

@@ -13,7 +13,7 @@ use super::{Alarms, Record};
 use crate::error::Error;
 use crate::lock;
 use crate::refusal::Refusal;
-use crate::secrets::Redactions;
+use crate::scrub::Redactions;
 
 /// The longest text that one field holds; the guest chooses much of it.
 const MAX_FIELD_BYTES: usize = 1024;
@@ -72,6 +72,11 @@ impl Log {
         // Subscribers still hear of it, which is how the user learns that the log has failed.
         let _ = lock(&self.file).append(&record);
         self.publish(record);
+    }
+
+    /// Records that `attempt` was refused, or failed.
+    pub fn record_refusal(&self, attempt: Record, refusal: &Refusal) {
+        self.note(attempt.refused(refusal));
     }
 
     fn publish(&self, record: Record) {

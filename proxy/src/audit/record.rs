@@ -1,9 +1,11 @@
 //! One line of the audit log, and how it is put to the user.
 
+use hyper::StatusCode;
 use hyper::http::request;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::refusal::Refusal;
 use crate::target::Target;
 
 /// What a record is about.
@@ -139,7 +141,25 @@ impl Record {
         }
     }
 
-    /// `host:port`, safe to print.
+    /// Returns this record of an attempt, with `refusal` as its outcome.
+    pub(crate) fn refused(self, refusal: &Refusal) -> Self {
+        let (kind, decision) = match refusal.status {
+            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => (Kind::Error, Decision::Allow),
+            StatusCode::SERVICE_UNAVAILABLE => (Kind::Limit, Decision::Deny),
+            _ => (self.kind, Decision::Deny),
+        };
+        Self {
+            kind,
+            decision,
+            rule: refusal.rule.clone(),
+            reason: Some(refusal.reason.clone()),
+            hint: refusal.hint.clone(),
+            no_rule: refusal.no_rule,
+            ..self
+        }
+    }
+
+    /// Returns `host:port`, escaped for printing.
     pub fn place(&self) -> String {
         let unnamed = if self.kind == Kind::Ssh {
             "the SSH agent"

@@ -21,11 +21,12 @@ use tokio_rustls::TlsAcceptor;
 use crate::audit::{Decision, Kind, Record};
 use crate::buffers::Buffers;
 use crate::gate::Pass;
-use crate::http::Session;
-use crate::proxy::Shared;
 use crate::refusal::Refusal;
 use crate::secrets::Watch;
-use crate::stream::{BoxStream, splice};
+use crate::session::Session;
+use crate::shared::Shared;
+use crate::splice::splice;
+use crate::stream::BoxStream;
 use crate::target::Target;
 use crate::upstream::Scheme;
 use hello::Hello;
@@ -46,14 +47,13 @@ pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: Bo
     };
     let _slot = match slot(&shared) {
         Ok(slot) => slot,
-        Err(refusal) => return shared.log.note(refusal.record(attempt)),
+        Err(refusal) => return shared.log.record_refusal(attempt, &refusal),
     };
     let target = match host.parse() {
         Ok(host) => Target { host, port },
         Err(error) => {
-            return shared
-                .log
-                .note(Refusal::forbidden(format!("{error}")).record(attempt));
+            let refusal = Refusal::forbidden(format!("{error}"));
+            return shared.log.record_refusal(attempt, &refusal);
         }
     };
     let mut connection = Connection {
@@ -99,7 +99,7 @@ pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream
         Ok::<_, Refusal>(())
     };
     if let Err(refusal) = carry.await {
-        shared.log.note(refusal.record(attempt));
+        shared.log.record_refusal(attempt, &refusal);
     }
 }
 
@@ -274,7 +274,7 @@ impl Connection {
         if self.refused.is_none() {
             self.shared
                 .log
-                .note(refusal.record(Record::at(Kind::Connect, &self.target)));
+                .record_refusal(Record::at(Kind::Connect, &self.target), &refusal);
             self.refused = Some(refusal);
         }
         self.accounted = true;

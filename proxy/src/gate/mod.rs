@@ -17,8 +17,7 @@ use crate::config::Config;
 use crate::error::Error;
 use crate::lock;
 use crate::refusal::Refusal;
-use crate::target::{HTTPS_PORT, Target};
-use crate::upstream::Reach;
+use crate::target::{HTTPS_PORT, Reach, Target};
 pub use ask::Answer;
 use ask::Questions;
 

@@ -1,5 +1,4 @@
-//! HTTP/1.1 and HTTP/2 between the guest and one server. Each request is judged on its own, and
-//! bodies are streamed.
+//! The HTTP types, limits and helpers that the proxy's client and server sides share.
 
 #![deny(
     clippy::unwrap_used,
@@ -8,22 +7,15 @@
     clippy::panic
 )]
 
-mod buffer;
-mod downloads;
-mod exchange;
-mod head;
-mod pace;
-mod reply;
-mod session;
+mod budget;
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
+use hyper::header::{HeaderMap, HeaderName};
 
 use crate::BoxError;
-pub(crate) use buffer::Budget;
-pub(crate) use head::tokens;
-pub(crate) use session::Session;
+pub(crate) use budget::Budget;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
@@ -40,4 +32,13 @@ pub(crate) fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into())
         .map_err(BoxError::from)
         .boxed_unsync()
+}
+
+/// The items of a comma-separated header, over all of its lines.
+pub(crate) fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    let items = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    items
+        .map(<[u8]>::trim_ascii)
+        .filter(|item| !item.is_empty())
 }

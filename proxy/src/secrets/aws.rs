@@ -14,7 +14,8 @@ use hyper::http::request;
 use serde::Deserialize;
 
 use super::shape::{ALPHANUMERIC, Random, UPPER};
-use super::source::{SecretFault, Sensitive, Source};
+use super::source::{Sensitive, Source};
+use crate::error::SecretFault;
 use crate::http::{Body, Budget};
 use crate::refusal::Refusal;
 

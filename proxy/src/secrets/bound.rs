@@ -12,11 +12,10 @@ use hyper::http::{request, response};
 
 use super::aws;
 use super::credentials::{self, Presented, Role};
-use super::scrub::{self, Redactions, WebSocketScrubber};
 use super::secret::{Form, Found, Secret};
-use crate::http::Body;
-use crate::proxy::Shared;
+use crate::http::{Body, Budget};
 use crate::refusal::Refusal;
+use crate::scrub::{self, Redactions, WebSocketScrubber};
 use crate::upstream::Scheme;
 
 /// What a header may hold beside a placeholder: a scheme, or else a user name or other protocols.
@@ -49,7 +48,7 @@ impl<'a> Bound<'a> {
         head: &mut request::Parts,
         body: &mut Body,
         scheme: Scheme,
-        shared: &Shared,
+        budget: &Budget,
     ) -> Result<Vec<String>, Refusal> {
         let carriers = self.carriers(head)?;
         let used: BTreeSet<_> = carriers
@@ -70,7 +69,7 @@ impl<'a> Bound<'a> {
                 Some(account) => signer = Some(account),
                 None => {
                     let line = carrier.line;
-                    let swapped = self.swap(carrier, shared).await?;
+                    let swapped = self.swap(carrier).await?;
                     head.headers
                         .values_mut()
                         .skip(line)
@@ -81,7 +80,7 @@ impl<'a> Bound<'a> {
         }
         // Last, since the signature covers the other headers.
         if let Some((secret, account)) = signer {
-            aws::sign_again(&secret.keys(account).await?, head, body, &shared.budget).await?;
+            aws::sign_again(&secret.keys(account).await?, head, body, budget).await?;
         }
         Ok(used.into_iter().collect())
     }
@@ -184,7 +183,7 @@ impl<'a> Bound<'a> {
         ))
     }
 
-    async fn swap(&self, carrier: Carrier<'_>, shared: &Shared) -> Result<HeaderValue, Refusal> {
+    async fn swap(&self, carrier: Carrier<'_>) -> Result<HeaderValue, Refusal> {
         let Carrier {
             name,
             mut presented,
@@ -209,7 +208,7 @@ impl<'a> Bound<'a> {
         for found in found {
             presented.text = presented
                 .text
-                .replace(&found.placeholder, found.real(shared).await?.expose());
+                .replace(&found.placeholder, found.real().await?.expose());
         }
         if presented.basic {
             let encoded = presented.encoded();

@@ -16,7 +16,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::shape::{ALPHANUMERIC, HEX, Random, jwt_part};
-use super::source::{SecretFault, Sensitive, Source};
+use super::source::{Sensitive, Source};
+use crate::error::SecretFault;
 use crate::lock;
 use crate::refusal::Refusal;
 

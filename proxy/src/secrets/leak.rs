@@ -10,8 +10,8 @@ use aho_corasick::{AhoCorasick, BuildError};
 use belljar_policy::HostPattern;
 use hyper::http::request;
 
-use super::spelling::spellings;
 use crate::audit::{Decision, Kind, Log, Record};
+use crate::scrub::spellings;
 use crate::target::Target;
 
 /// A long marker is known by this much of its end, which is the random part of any placeholder.

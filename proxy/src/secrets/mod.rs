@@ -21,11 +21,9 @@ mod decoy;
 mod google;
 mod leak;
 mod oauth;
-mod scrub;
 mod secret;
 mod shape;
 mod source;
-mod spelling;
 
 use std::sync::Arc;
 
@@ -36,21 +34,19 @@ use hyper::{Method, Response};
 
 use crate::audit::{Log, Record};
 use crate::config::Config;
-use crate::error::Error;
-use crate::guest::GuestFile;
-use crate::http::{Body, full};
-use crate::proxy::Shared;
+use crate::error::{Error, SecretFault};
+use crate::guest::{GuestFile, GuestSetup};
+use crate::http::{Body, Budget, full};
 use crate::refusal::Refusal;
+use crate::scrub::{self, Redactions};
 use crate::target::{HTTPS_PORT, Target};
 pub(crate) use bound::Bound;
 use leak::Canaries;
 pub(crate) use leak::Watch;
-#[cfg(feature = "fuzz")]
-pub(crate) use scrub::fuzz;
-pub(crate) use scrub::{Redactions, WebSocketScrubber};
+pub(crate) use oauth::TokenClient;
 use secret::{Form, Secret};
 use shape::Random;
-pub use source::{SecretFault, secret_file};
+pub use source::secret_file;
 
 const MAX_TOKEN_REQUEST_BYTES: usize = 64 << 10;
 
@@ -69,6 +65,7 @@ impl Vault {
         config: &Config,
         redactions: Arc<Redactions>,
         log: Arc<Log>,
+        token_client: Arc<TokenClient>,
     ) -> Result<Self, Error> {
         let env = Arc::new(config.env.clone());
         let (mut secrets, mut faults) = (Vec::new(), Vec::new());
@@ -79,6 +76,7 @@ impl Vault {
                 config,
                 Arc::clone(&env),
                 Arc::clone(&redactions),
+                Arc::clone(&token_client),
             )
             .await
             {
@@ -113,23 +111,17 @@ impl Vault {
         })
     }
 
-    /// Adds the placeholders and decoys to what the guest gets.
-    pub fn furnish(
-        &self,
-        env: &mut Vec<(String, String)>,
-        files: &mut Vec<GuestFile>,
-    ) -> Result<(), Error> {
+    /// Gives the guest the placeholders and decoys. Fails if a decoy has the path of a secret's file.
+    pub fn add_to_guest(&self, guest: &mut GuestSetup) -> Result<(), Error> {
         for secret in &self.secrets {
-            secret.furnish(env, files);
+            secret.add_to_guest(guest);
         }
-        if let Some(decoy) = self
-            .decoys
-            .iter()
-            .find(|decoy| files.iter().any(|file| file.path == decoy.path))
-        {
-            return Err(Error::DecoyClash(decoy.path.clone()));
+        for decoy in &self.decoys {
+            if guest.files.iter().any(|file| file.path == decoy.path) {
+                return Err(Error::DecoyClash(decoy.path.clone()));
+            }
         }
-        files.extend(self.decoys.iter().cloned());
+        guest.files.extend(self.decoys.iter().cloned());
         Ok(())
     }
 
@@ -198,7 +190,7 @@ impl Vault {
         target: &Target,
         head: &request::Parts,
         body: &mut Body,
-        shared: &Shared,
+        budget: &Budget,
     ) -> Result<Option<Response<Body>>, Refusal> {
         if head.method != Method::POST
             || !google::ENDPOINTS.contains(&(target.host.as_str(), head.uri.path()))
@@ -209,15 +201,14 @@ impl Vault {
             let Form::Google(google) = &secret.form else {
                 continue;
             };
-            let form = shared
-                .budget
+            let form = budget
                 .peek(body, "a token request", MAX_TOKEN_REQUEST_BYTES, |_| {
                     Ok(false)
                 })
                 .await?;
             if let Some(grant) = google.requested(&form)? {
                 // Now, so that a bad account fails where the library expects it to.
-                secret.access_token(google, grant, shared).await?;
+                secret.access_token(google, grant).await?;
                 let mut response = Response::new(full(google.token_response(grant)));
                 response
                     .headers_mut()

@@ -1,6 +1,7 @@
 //! The host's own request to an OAuth token endpoint.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_TYPE;
@@ -8,13 +9,13 @@ use hyper::{Request, Uri};
 use serde::Deserialize;
 
 use super::source::Sensitive;
-use crate::audit::Record;
+use crate::audit::{Log, Record};
 use crate::buffers::Buffers;
+use crate::gate::Gate;
 use crate::http::full;
-use crate::proxy::Shared;
 use crate::refusal::Refusal;
-use crate::target::{HTTPS_PORT, Target};
-use crate::upstream::{Client, Reach, Scheme};
+use crate::target::{HTTPS_PORT, Reach, Target};
+use crate::upstream::{Client, Dialer, Scheme};
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 
@@ -26,88 +27,96 @@ struct Answer {
     error: Option<String>,
 }
 
-/// Posts `form` for the secret `name`, and returns the token with its lifetime in seconds.
-///
-/// The endpoint comes from the user's credentials, so it needs no allow rule; denies still hold.
-pub(super) async fn exchange(
-    shared: &Shared,
-    name: &str,
-    endpoint: &str,
-    form: String,
-) -> Result<(Sensitive, Option<u64>), Refusal> {
-    let failed = |cause: &str| {
-        Refusal::bad_gateway(format!("the token exchange for {name} failed: {cause}"))
-    };
-    let target = endpoint
-        .parse()
-        .ok()
-        .as_ref()
-        .and_then(target_of)
-        .ok_or_else(|| failed("token_uri is not an https URL"))?;
-    let request = Request::post(endpoint)
-        .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-        .body(full(form));
-    let (head, body) = request
-        .map_err(|error| failed(&error.to_string()))?
-        .into_parts();
-    if let Some(denial) = shared.gate.denial(&target, &head) {
-        return Err(failed(&denial.reason));
-    }
-    shared.log.permit(Record {
-        rule: Some(format!("the token exchange for {name}")),
-        secrets: vec![name.to_owned()],
-        by_host: true,
-        ..Record::request(&target, &head)
-    })?;
+/// Exchanges a secret's long-lived credentials for an access token.
+pub(crate) struct TokenClient {
+    pub gate: Arc<Gate>,
+    pub dialer: Arc<Dialer>,
+    pub log: Arc<Log>,
+    /// The time limit for one whole exchange.
+    pub timeout: Duration,
+}
 
-    let client = Client::new(
-        Arc::clone(&shared.dialer),
-        target,
-        Scheme::Https,
-        false,
-        Buffers::SMALL,
-    );
-    let round_trip = async {
-        let response = client
-            .send(Request::from_parts(head, body), Reach::Private)
-            .await;
-        let (head, body) = response
-            .map_err(|refusal| failed(&refusal.reason))?
+impl TokenClient {
+    /// Posts `form` for the secret `name`, and returns the token with its lifetime in seconds.
+    ///
+    /// The endpoint comes from the user's credentials, so it needs no allow rule. Deny rules still
+    /// apply.
+    pub(super) async fn exchange(
+        &self,
+        name: &str,
+        endpoint: &str,
+        form: String,
+    ) -> Result<(Sensitive, Option<u64>), Refusal> {
+        let failed = |cause: &str| {
+            Refusal::bad_gateway(format!("the token exchange for {name} failed: {cause}"))
+        };
+        let target =
+            https_target(endpoint).ok_or_else(|| failed("token_uri is not an https URL"))?;
+        let (head, body) = Request::post(endpoint)
+            .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+            .body(full(form))
+            .map_err(|error| failed(&error.to_string()))?
             .into_parts();
-        let body = Limited::new(body, MAX_ANSWER_BYTES)
-            .collect()
-            .await
-            .map_err(|error| failed(&error.to_string()))?;
-        Ok::<_, Refusal>((head.status, body.to_bytes()))
-    };
-    let outcome = tokio::time::timeout(shared.limits.secret_command, round_trip).await;
-    let (status, body) = outcome.map_err(|_| failed("no answer came in time"))??;
-    match serde_json::from_slice(&body).unwrap_or_default() {
-        Answer {
-            access_token: Some(token),
-            expires_in,
-            ..
-        } if status.is_success() => Ok((token, expires_in)),
-        // Only the error's code is passed on. Its description may quote what was sent.
-        Answer { error, .. } => {
-            let code = error.filter(|code| {
-                code.len() < 40
-                    && code
-                        .bytes()
-                        .all(|byte| byte.is_ascii_lowercase() || byte == b'_')
-            });
-            Err(failed(&format!(
-                "{status}, {}",
-                code.as_deref().unwrap_or("with no token")
-            )))
+
+        if let Some(denial) = self.gate.denial(&target, &head) {
+            return Err(failed(&denial.reason));
         }
+        self.log.permit(Record {
+            rule: Some(format!("the token exchange for {name}")),
+            secrets: vec![name.to_owned()],
+            by_host: true,
+            ..Record::request(&target, &head)
+        })?;
+
+        let dialer = Arc::clone(&self.dialer);
+        let client = Client::new(dialer, target, Scheme::Https, false, Buffers::SMALL);
+        let round_trip = async {
+            let (head, body) = client
+                .send(Request::from_parts(head, body), Reach::Private)
+                .await
+                .map_err(|refusal| failed(&refusal.reason))?
+                .into_parts();
+            let body = Limited::new(body, MAX_ANSWER_BYTES)
+                .collect()
+                .await
+                .map_err(|error| failed(&error.to_string()))?;
+            Ok::<_, Refusal>((head.status, body.to_bytes()))
+        };
+        let Ok(result) = tokio::time::timeout(self.timeout, round_trip).await else {
+            return Err(failed("no answer came in time"));
+        };
+        let (status, body) = result?;
+
+        // A body that does not parse has no token, which is reported below.
+        let response: Answer = serde_json::from_slice(&body).unwrap_or_default();
+        if status.is_success()
+            && let Some(token) = response.access_token
+        {
+            return Ok((token, response.expires_in));
+        }
+        // Only the error's code is passed on. Its description may quote the credentials.
+        let code = response.error.filter(|code| is_error_code(code));
+        let code = code.as_deref().unwrap_or("with no token");
+        Err(failed(&format!("{status}, {code}")))
     }
 }
 
-fn target_of(uri: &Uri) -> Option<Target> {
-    let host = uri.host().filter(|_| uri.scheme_str() == Some("https"))?;
+/// Returns whether `text` looks like an OAuth error code, such as `invalid_grant`.
+fn is_error_code(text: &str) -> bool {
+    text.len() < 40
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+}
+
+/// Returns the host and port of `url`, or `None` if it is not an `https` URL.
+fn https_target(url: &str) -> Option<Target> {
+    let uri: Uri = url.parse().ok()?;
+    if uri.scheme_str() != Some("https") {
+        return None;
+    }
     Some(Target {
-        host: host.parse().ok()?,
+        host: uri.host()?.parse().ok()?,
         port: uri.port_u16().unwrap_or(HTTPS_PORT),
     })
 }

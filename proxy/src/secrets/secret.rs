@@ -8,14 +8,14 @@ use super::aws::{self, Aws, Keys};
 use super::cookies::Issued;
 use super::google::{Account, Google};
 use super::leak::Canary;
-use super::oauth;
-use super::scrub::Redactions;
+use super::oauth::TokenClient;
 use super::shape::{self, Random};
-use super::source::{Env, SecretFault, Sensitive, Source};
+use super::source::{Env, Sensitive, Source};
 use crate::config::Config;
-use crate::guest::GuestFile;
-use crate::proxy::Shared;
+use crate::error::SecretFault;
+use crate::guest::GuestSetup;
 use crate::refusal::Refusal;
+use crate::scrub::Redactions;
 
 /// A shorter value would match ordinary text in responses, and give itself away by being swapped.
 const MIN_VALUE_BYTES: usize = 8;
@@ -29,6 +29,7 @@ pub(super) struct Secret {
     pub cookies: Issued,
     source: Source,
     redactions: Arc<Redactions>,
+    token_client: Arc<TokenClient>,
 }
 
 /// What the guest has.
@@ -53,6 +54,7 @@ impl Secret {
         config: &Config,
         env: Env,
         redactions: Arc<Redactions>,
+        token_client: Arc<TokenClient>,
     ) -> Result<Self, SecretFault> {
         let source = Source::new(spec, env, config.limits.secret_command);
         let random = &mut Random::new(&config.seed, name);
@@ -72,6 +74,7 @@ impl Secret {
             cookies: Issued::default(),
             source,
             redactions,
+            token_client,
         };
         // A server may echo a value that it had before this sandbox ever sent it.
         match &secret.form {
@@ -84,48 +87,43 @@ impl Secret {
         Ok(secret)
     }
 
-    /// Adds what the guest gets for this secret.
-    pub fn furnish(&self, env: &mut Vec<(String, String)>, files: &mut Vec<GuestFile>) {
-        let mut set = |name: &str, value: &str| env.push((name.to_owned(), value.to_owned()));
-        let in_file = match &self.form {
+    /// Gives the guest this secret's placeholder, in variables and in the secret's `guest_file`.
+    pub fn add_to_guest(&self, guest: &mut GuestSetup) {
+        let text_for_file = match &self.form {
             Form::Token(placeholder) => {
-                set(&self.name, placeholder);
+                guest.set_env(&self.name, placeholder);
                 placeholder.clone()
             }
             Form::Aws(Aws { id, key }) => {
-                set(aws::ID_VARIABLE, id);
-                set(aws::KEY_VARIABLE, key);
+                guest.set_env(aws::ID_VARIABLE, id);
+                guest.set_env(aws::KEY_VARIABLE, key);
                 aws::credentials_file(id, key)
             }
             Form::Google(google) => {
                 let path = format!("/etc/belljar/{}.json", self.name);
                 let is_inline = matches!(self.source.from, SecretSource::Variable(_));
-                set(
+                guest.set_env(
                     &self.name,
                     if is_inline { &google.guest_json } else { &path },
                 );
-                set(GOOGLE_VARIABLE, &path);
-                files.push(GuestFile {
-                    path,
-                    contents: google.guest_json.clone().into(),
-                });
+                guest.set_env(GOOGLE_VARIABLE, &path);
+                guest.add_file(&path, google.guest_json.clone());
                 google.guest_json.clone()
             }
         };
-        let Some(wanted) = &self.spec.guest_file else {
+
+        let Some(guest_file) = &self.spec.guest_file else {
             return;
         };
-        let contents = wanted.template.replace("{}", &in_file).into_bytes();
-        // Several secrets can share a `.netrc`.
-        match files
-            .iter_mut()
-            .find(|file| file.path == wanted.path.as_str())
-        {
-            Some(file) => file.contents.extend([b'\n'].into_iter().chain(contents)),
-            None => files.push(GuestFile {
-                path: wanted.path.to_string(),
-                contents,
-            }),
+        let path = guest_file.path.as_str();
+        let contents = guest_file.template.replace("{}", &text_for_file);
+        // Several secrets can share one file, such as `.netrc`.
+        match guest.files.iter_mut().find(|file| file.path == path) {
+            Some(file) => {
+                file.contents.push(b'\n');
+                file.contents.extend(contents.as_bytes());
+            }
+            None => guest.add_file(path, contents),
         }
     }
 
@@ -177,12 +175,7 @@ impl Secret {
     }
 
     /// The real access token for one of a Google account's grants.
-    pub async fn access_token(
-        &self,
-        google: &Google,
-        grant: usize,
-        shared: &Shared,
-    ) -> Result<Sensitive, Refusal> {
+    pub async fn access_token(&self, google: &Google, grant: usize) -> Result<Sensitive, Refusal> {
         if let Some(token) = google.token(grant) {
             return Ok(token);
         }
@@ -193,8 +186,10 @@ impl Secret {
         let unavailable = |fault| self.unavailable(&fault);
         let account = Account::read(&self.source).await.map_err(unavailable)?;
         let form = account.grant(&google.scope(grant)).map_err(unavailable)?;
-        let (token, lifetime) =
-            oauth::exchange(shared, &self.name, account.token_uri(), form).await?;
+        let (token, lifetime) = self
+            .token_client
+            .exchange(&self.name, account.token_uri(), form)
+            .await?;
         let token = self
             .admit(token, &google.placeholder(grant))
             .map_err(unavailable)?;
@@ -229,7 +224,7 @@ impl Secret {
 
 impl Found<'_> {
     /// What takes the placeholder's place in a header.
-    pub async fn real(&self, shared: &Shared) -> Result<Sensitive, Refusal> {
+    pub async fn real(&self) -> Result<Sensitive, Refusal> {
         let secret = self.secret;
         match &secret.form {
             Form::Token(placeholder) => {
@@ -240,7 +235,7 @@ impl Found<'_> {
                     .and_then(|real| secret.admit(real, placeholder));
                 real.map_err(|fault| secret.unavailable(&fault))
             }
-            Form::Google(google) => secret.access_token(google, self.grant, shared).await,
+            Form::Google(google) => secret.access_token(google, self.grant).await,
             Form::Aws(_) => Err(aws::unsignable(
                 "a request with its key outside Authorization",
             )),

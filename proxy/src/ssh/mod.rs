@@ -29,7 +29,7 @@ use crate::audit::{Decision, Kind, Log, Record};
 use crate::config::Config;
 use crate::error::Error;
 use crate::gate::Gate;
-use crate::guest::GuestFile;
+use crate::guest::GuestSetup;
 use crate::refusal::Refusal;
 use crate::stream::{BoxStream, Stream};
 use crate::target::Target;
@@ -91,14 +91,11 @@ impl Agent {
         }))
     }
 
-    /// Adds the socket and the hosts' keys to what the guest gets.
-    pub fn furnish(&self, env: &mut Vec<(String, String)>, files: &mut Vec<GuestFile>) {
-        env.push(("SSH_AUTH_SOCK".to_owned(), SSH_AGENT_SOCKET.to_owned()));
-        let contents: String = self.hosts.iter().map(KnownHost::lines).collect();
-        files.push(GuestFile {
-            path: GUEST_KNOWN_HOSTS.to_owned(),
-            contents: contents.into(),
-        });
+    /// Gives the guest the agent's socket path and the servers' public keys.
+    pub fn add_to_guest(&self, guest: &mut GuestSetup) {
+        guest.set_env("SSH_AUTH_SOCK", SSH_AGENT_SOCKET);
+        let entries: String = self.hosts.iter().map(KnownHost::lines).collect();
+        guest.add_file(GUEST_KNOWN_HOSTS, entries);
     }
 
     pub async fn serve(&self, mut guest: BoxStream, log: &Log) {
@@ -107,7 +104,7 @@ impl Agent {
             Ok(agent) => agent,
             Err(error) => {
                 let reason = format!("the host's SSH agent does not answer: {error}");
-                return log.note(Refusal::bad_gateway(reason).record(attempt()));
+                return log.record_refusal(attempt(), &Refusal::bad_gateway(reason));
             }
         };
         let mut session = None;
@@ -124,7 +121,7 @@ impl Agent {
                     let attempt = session
                         .as_ref()
                         .map_or_else(attempt, |session| Record::at(Kind::Ssh, session.target));
-                    log.note(refusal.record(attempt));
+                    log.record_refusal(attempt, &refusal);
                     Ok(vec![wire::FAILURE])
                 }
             };

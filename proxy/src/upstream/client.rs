@@ -19,15 +19,15 @@ use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, BufReader, ReadBuf};
 
+use super::Dialer;
 use super::records::{Frugal, by_record};
-use super::{Dialer, Reach};
 use crate::BoxFuture;
 use crate::buffers::Buffers;
 use crate::error::chain;
 use crate::http::{ALPN_HTTP1, ALPN_HTTP2, Body, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
-use crate::target::Target;
+use crate::target::{Reach, Target};
 
 /// A connection's window is several streams' worth, so one stalled response stalls no other.
 const WINDOWS_PER_CONNECTION: u32 = 8;

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_rustls::client::TlsStream;
 
-use super::address::{Class, Resolver, classify, unwrapped};
+use super::address::{Class, classify, unwrapped};
 use super::meter::Meters;
 use super::relay::{self, Relays};
 use super::trust::Trust;
@@ -23,20 +23,13 @@ use crate::config::{AddHost, Config, Limits};
 use crate::error::chain;
 use crate::gate::Gate;
 use crate::refusal::Refusal;
+use crate::resolver::Resolver;
 use crate::stream::BoxStream;
-use crate::target::{HTTP_PORT, HTTPS_PORT, Target};
+use crate::target::{HTTP_PORT, HTTPS_PORT, Reach, Target};
 
 /// How long one address has before the next is tried beside it (RFC 8305, section 5).
 const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
-
-/// How far the rule that allowed a name opens the host's surroundings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
-    Public,
-    /// The rule names the host exactly, so private ranges are open too.
-    Private,
-}
 
 pub(crate) struct Dialer {
     sandbox: String,

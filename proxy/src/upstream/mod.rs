@@ -8,7 +8,6 @@ mod records;
 mod relay;
 mod trust;
 
-pub(crate) use address::SystemResolver;
-pub use address::{Resolver, refused_address};
+pub use address::refused_address;
 pub(crate) use client::{Client, Scheme};
-pub(crate) use dial::{Dialer, Reach};
+pub(crate) use dial::Dialer;

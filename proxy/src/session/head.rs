@@ -7,6 +7,7 @@ use hyper::http::uri::{Authority, PathAndQuery};
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, Uri, Version};
 
+use crate::http::tokens;
 use crate::refusal::Refusal;
 use crate::target::Target;
 use crate::upstream::Scheme;
@@ -212,15 +213,6 @@ fn join_cookies(headers: &mut HeaderMap) -> Result<(), Refusal> {
         headers.insert(header::COOKIE, joined);
     }
     Ok(())
-}
-
-/// The items of a comma-separated header, over all of its lines.
-pub(crate) fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
-    let lines = headers.get_all(name).into_iter();
-    let items = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
-    items
-        .map(<[u8]>::trim_ascii)
-        .filter(|item| !item.is_empty())
 }
 
 fn malformed(cause: impl std::fmt::Display) -> Refusal {

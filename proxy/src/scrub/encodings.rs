@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 
 /// The value itself and its usual encodings, always in the same order.
-pub(super) fn spellings(value: &str) -> Vec<Vec<u8>> {
+pub(crate) fn spellings(value: &str) -> Vec<Vec<u8>> {
     let form: String = form_urlencoded::byte_serialize(value.as_bytes()).collect();
     let url = form.replace('+', "%20");
     let json = value.replace('\\', r"\\").replace('"', "\\\"");

@@ -9,8 +9,8 @@ use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use hyper::http::{request, response};
 
-use super::Body;
 use crate::gate::{Gate, Pass};
+use crate::http::Body;
 
 /// How the names of the headers that an index may see begin. Repository managers build their links
 /// from various others, with which the guest could choose the host that gets allowed.

@@ -11,14 +11,15 @@ use hyper_util::rt::TokioIo;
 
 use super::downloads::Downloads;
 use super::pace::paced;
-use super::{Body, Session, head, reply};
+use super::{Session, head, reply};
 use crate::BoxError;
 use crate::audit::{Decision, Record};
 use crate::gate::Pass;
 use crate::git::{self, Rejection};
+use crate::http::Body;
 use crate::refusal::Refusal;
 use crate::secrets::{Bound, Watch};
-use crate::stream::splice;
+use crate::splice::splice;
 
 /// A reason may quote the guest, at any length.
 const MAX_REASON_BYTES: usize = 512;
@@ -97,7 +98,7 @@ impl Exchange<'_> {
             target,
             &head,
             &mut self.body,
-            shared,
+            &shared.budget,
         ))
         .await?
         {
@@ -109,7 +110,8 @@ impl Exchange<'_> {
         let bound = shared.vault.bound(target);
         if let Some(bound) = &bound {
             self.attempt.secrets =
-                Box::pin(bound.authorize(&mut head, &mut self.body, *scheme, shared)).await?;
+                Box::pin(bound.authorize(&mut head, &mut self.body, *scheme, &shared.budget))
+                    .await?;
         }
         if let Some(credentials) = client.relay_credentials() {
             shared.vault.conceal(credentials, &mut head)?;
@@ -214,13 +216,13 @@ impl Exchange<'_> {
         refusal
             .reason
             .truncate(refusal.reason.floor_char_boundary(MAX_REASON_BYTES));
-        let record = refusal.record(self.attempt.clone());
+        let record = self.attempt.clone().refused(&refusal);
         let response = self
             .report
             .take()
             .unwrap_or_else(|| reply::refusal(&refusal, &record));
         if refused.is_none() {
-            shared.log.note(record);
+            shared.log.record_refusal(self.attempt.clone(), &refusal);
         }
         response
     }

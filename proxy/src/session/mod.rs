@@ -1,5 +1,18 @@
 //! Serves the requests of one connection from the guest.
 
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
+mod downloads;
+mod exchange;
+mod head;
+mod pace;
+mod reply;
+
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,10 +22,10 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 
-use super::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES, exchange};
 use crate::buffers::Buffers;
-use crate::proxy::Shared;
+use crate::http::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
 use crate::refusal::Refusal;
+use crate::shared::Shared;
 use crate::stream::BoxStream;
 use crate::target::Target;
 use crate::upstream::{Client, Scheme};
@@ -24,13 +37,13 @@ const STREAM_WINDOW_BYTES: u32 = 128 << 10;
 const CONNECTION_WINDOW_BYTES: u32 = 4 * STREAM_WINDOW_BYTES;
 
 pub(crate) struct Session {
-    pub(super) shared: Arc<Shared>,
-    pub(super) target: Target,
-    pub(super) scheme: Scheme,
+    shared: Arc<Shared>,
+    target: Target,
+    scheme: Scheme,
     /// The answer to every request, if the connection was refused and recorded as a whole.
-    pub(super) refused: Option<Refusal>,
+    refused: Option<Refusal>,
     /// The user let this connection through, in `ask` mode.
-    pub(super) granted: AtomicBool,
+    granted: AtomicBool,
     buffers: Buffers,
     had_request: AtomicBool,
     client: OnceLock<Client>,
@@ -100,7 +113,7 @@ impl Session {
     }
 
     /// The connections to the server. They live no longer than the guest's does.
-    pub(super) fn client(&self, version: Version) -> &Client {
+    fn client(&self, version: Version) -> &Client {
         self.client.get_or_init(|| {
             let dialer = Arc::clone(&self.shared.dialer);
             Client::new(
@@ -113,7 +126,7 @@ impl Session {
         })
     }
 
-    pub(super) fn continue_with(&self, upgrade: BoxFuture<'static, ()>) {
+    fn continue_with(&self, upgrade: BoxFuture<'static, ()>) {
         *lock(&self.upgrade) = Some(upgrade);
     }
 }

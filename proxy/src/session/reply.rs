@@ -6,8 +6,8 @@ use http_body_util::BodyExt;
 use hyper::Response;
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 
-use super::{Body, full};
 use crate::audit::Record;
+use crate::http::{Body, full};
 use crate::refusal::Refusal;
 
 /// How much of a refused request's body is read before it is answered, and for how long.

@@ -3,7 +3,18 @@
 //! A stand-in is always as long as what it replaces, so the lengths that HTTP, gRPC and WebSocket
 //! state stay true, and nothing has to be buffered to correct them.
 
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic
+    )
+)]
+
 mod body;
+mod encodings;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
 mod grpc;
@@ -16,9 +27,9 @@ use std::time::{Duration, Instant};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
 
-use super::spelling::spellings;
 use crate::lock;
-pub(super) use body::{prepare_request, scrub_response};
+pub(crate) use body::{prepare_request, scrub_response};
+pub(crate) use encodings::spellings;
 pub(crate) use websocket::WebSocketScrubber;
 
 /// How many values of one secret are swapped out. The guest can hasten rotation, so one is only
@@ -65,7 +76,7 @@ impl Swap {
 impl Redactions {
     /// Must come before `real` is sent anywhere. If this returns false, it must not be sent.
     #[must_use]
-    pub(super) fn add(&self, secret: &str, real: &str, placeholder: &str) -> bool {
+    pub fn add(&self, secret: &str, real: &str, placeholder: &str) -> bool {
         let mut state = lock(&self.0);
         if let Some(known) = state.values.iter_mut().find(|swap| swap.real == real) {
             known.used = Instant::now();
@@ -93,7 +104,7 @@ impl Redactions {
     }
 
     /// Has the Base64 that was sent come back as just what the guest had sent in its place.
-    pub(super) fn add_basic(&self, sent: &str, original: &str) {
+    pub fn add_basic(&self, sent: &str, original: &str) {
         let mut state = lock(&self.0);
         if state.credentials.iter().all(|swap| swap.real != sent) {
             state.credentials.push_front(Swap::new("", sent, original));

@@ -12,9 +12,9 @@ use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::Body;
 use crate::BoxError;
 use crate::buffers::Buffers;
+use crate::http::Body;
 
 /// `slot` is held for as long as the body lives.
 pub(super) fn paced(body: Body, slot: Arc<OwnedSemaphorePermit>) -> Body {
