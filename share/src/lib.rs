@@ -1,37 +1,50 @@
 //! The workspace file server and its held changes.
 //!
 //! The supervisor calls [`prepare`], keeps the [`Host`], and passes the [`Handoff`] to the machine
-//! process, which makes a [`Server`] of it and feeds that the guest's FUSE requests.
-//! [`Held`] reads back what the server held, during the run or after it.
+//! process. That process builds a [`Server`] from it and feeds the server the guest's FUSE
+//! requests. [`Held`] reads the changes that the server held back, during the run or after it.
+//!
+//! # Where the code runs
+//!
+//! | folder | runs in | contains |
+//! |---|---|---|
+//! | `jailed/` | the machine process, inside its jail | the FUSE server, and every write that it makes for the guest |
+//! | `supervisor/` | the supervisor or the command line, with all of the user's rights | [`prepare`], the broker, the watcher of host edits, and `diff`, `apply` and `discard` |
+//! | `common/` | both | confined file access, read access to a view, git config parsing, and the messages between the two sides |
+//!
+//! `jailed` and `supervisor` import `common` and never each other. Code in `jailed` and `common`
+//! may make only the system calls in [`SYSCALLS`], unless its comment says that it does not work in
+//! the jail. Code in `supervisor` assumes that the guest has taken over the machine process.
+//!
+//! Start with `common/view.rs`, which defines the crate's terms. Then read `jailed/fuse/mod.rs`,
+//! `supervisor/host/broker.rs` and `supervisor/held/apply.rs`.
+//!
+//! Logs may contain file names. They never contain file contents or git config values, which
+//! includes the paths that a git config names.
 
-mod config;
-mod disk;
+mod common;
 mod error;
-mod git;
-mod held;
-mod host;
-mod prepare;
-mod server;
-mod spec;
+mod jailed;
+mod supervisor;
 #[cfg(any(test, feature = "fuzz"))]
 mod testing;
-mod transport;
-mod view;
 
+pub use common::config::Handoff;
 pub use error::{Error, Result};
-pub use held::{
+pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
+pub use jailed::syscalls::SYSCALLS;
+pub use jailed::transport::{MAX_REQUEST_BYTES, Reply, Request};
+pub use supervisor::held::{
     Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Passed, Patch,
     Pending, Summary,
 };
-pub use host::{Edits, Host};
-pub use prepare::prepare;
-pub use server::{Grant, SYSCALLS, Server, TOUCH_MTIME};
-pub use spec::{Mount, Spec, Volume};
-pub use transport::{Handoff, MAX_REQUEST_BYTES, Reply, Request};
+pub use supervisor::host::{Edits, Host};
+pub use supervisor::prepare::prepare;
+pub use supervisor::spec::{Mount, Spec, Volume};
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]
 pub mod fuzz {
-    pub use crate::git::fuzz::git_files;
     pub use crate::testing::fuzz::fuse;
+    pub use crate::testing::git_fuzz::git_files;
 }

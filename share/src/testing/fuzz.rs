@@ -8,7 +8,7 @@ use arbitrary::{Result, Unstructured};
 use belljar_policy::paths::Disposition;
 
 use super::{Item, Site, Snapshot, snapshot};
-use crate::server::wire::{self, op};
+use crate::jailed::fuse::wire::{self, op};
 
 const SECRET: &str = "made-up secret";
 const FILES: [(&str, &str); 10] = [

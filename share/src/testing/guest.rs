@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Item, Snapshot};
-use crate::server::wire::{self, Attr, EntryOut, op};
+use crate::jailed::fuse::wire::{self, Attr, EntryOut, op};
 use crate::{Host, MAX_REQUEST_BYTES, Reply, Request, Server, Spec, prepare};
 
 pub(crate) type Answer<T> = Result<T, Errno>;

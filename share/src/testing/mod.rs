@@ -4,6 +4,8 @@
 
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
+#[cfg(feature = "fuzz")]
+pub(crate) mod git_fuzz;
 mod guest;
 #[cfg(test)]
 mod model_test;

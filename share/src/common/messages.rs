@@ -1,0 +1,87 @@
+//! The messages that the jailed server sends to the supervisor: broker calls and write notices.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::disk::raw_path;
+use super::view::Layer;
+
+/// The size limit of an encoded [`Call`]. It fits the longest path with every byte escaped.
+pub(crate) const MAX_CALL_BYTES: usize = 32 << 10;
+
+/// A request to the broker, sent as one packet of JSON. The reply is an errno, or 0 for success.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Call {
+    /// Changes the mode or times of a file in a view.
+    Change(Target, Change),
+    /// Changes the mode or times of a file that has no name in any view. The file's descriptor is
+    /// attached to the packet.
+    ChangeOpen(Change),
+    /// Watches a directory, and succeeds only if every change in it will be reported.
+    Vouch(Target),
+    /// Watches a directory that the guest has looked up. This call has no reply.
+    Watch {
+        view: usize,
+        #[serde(with = "raw_path")]
+        dir: PathBuf,
+    },
+}
+
+/// A change to a file's metadata that the jail forbids the server to make itself.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Change {
+    Mode(u32),
+    /// The access and modification times, in seconds and nanoseconds as `utimensat` takes them.
+    Times([(i64, i64); 2]),
+}
+
+/// Identifies a file in a way that both processes understand.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Target {
+    /// The index of the view.
+    pub(crate) view: usize,
+    pub(crate) layer: Layer,
+    #[serde(with = "raw_path")]
+    pub(crate) path: PathBuf,
+    /// The expected inode number. The call fails if another file has replaced this one.
+    pub(crate) ino: u64,
+}
+
+impl Target {
+    pub(crate) fn new(view: usize, layer: Layer, path: &Path, ino: u64) -> Self {
+        Self {
+            view,
+            layer,
+            path: path.into(),
+            ino,
+        }
+    }
+}
+
+/// Tells the supervisor that the guest has just changed a path, so that the watcher does not report
+/// the change back to the guest. It holds a [`path_key`] and the time from [`now_nanos`].
+pub(crate) type WriteNotice = [[u8; 8]; 2];
+
+/// Returns the notice for a change that the guest has just made at `path`.
+pub(crate) fn write_notice(view: usize, path: &Path) -> WriteNotice {
+    [
+        path_key(view, path).to_ne_bytes(),
+        now_nanos().to_ne_bytes(),
+    ]
+}
+
+/// Returns a hash of a path in a view. Both processes compute the same value.
+pub(crate) fn path_key(view: usize, path: &Path) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (view, path).hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Returns the time in nanoseconds since 1970, or 0 if the clock is set earlier than that.
+pub(crate) fn now_nanos() -> i64 {
+    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    since.as_nanos().try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,15 @@
+//! Code that runs both inside the jail and in the supervisor or the command line.
+
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
+pub(crate) mod change_log;
+pub(crate) mod config;
+pub(crate) mod disk;
+pub(crate) mod git;
+pub(crate) mod messages;
+pub(crate) mod view;

@@ -1,0 +1,113 @@
+//! A bounded cache of open files. A file that still has a name can always be opened again.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use super::nodes::NodeId;
+use crate::common::disk::fail;
+
+const MAX_DESCRIPTORS: usize = 4096;
+
+#[derive(Debug)]
+pub(super) struct Descriptor {
+    pub(super) file: Arc<File>,
+    pub(super) writable: bool,
+    appends: bool,
+    /// Whether this is the only way left to a file that the guest has open.
+    pinned: bool,
+    last_use: u64,
+}
+
+impl Descriptor {
+    /// Appending on the host keeps the lines of the host's and the guest's writers whole.
+    pub(super) fn set_appends(&mut self, appends: bool) -> io::Result<()> {
+        if self.appends != appends {
+            let mut flags = OFlags::NONBLOCK;
+            flags.set(OFlags::APPEND, appends);
+            rustix::fs::fcntl_setfl(&self.file, flags)?;
+            self.appends = appends;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Descriptors {
+    open: HashMap<NodeId, Descriptor>,
+    limit: usize,
+    pinned: usize,
+    clock: u64,
+}
+
+impl Descriptors {
+    /// Takes half of what this process may open. The other devices need the rest.
+    pub(super) fn new() -> Self {
+        let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let half = usize::try_from(allowed / 2).unwrap_or(usize::MAX);
+        Self {
+            open: HashMap::new(),
+            limit: half.clamp(8, MAX_DESCRIPTORS),
+            pinned: 0,
+            clock: 0,
+        }
+    }
+
+    pub(super) fn has(&self, id: NodeId) -> bool {
+        self.open.contains_key(&id)
+    }
+
+    pub(super) fn get(&mut self, id: NodeId) -> Option<&mut Descriptor> {
+        self.clock += 1;
+        let descriptor = self.open.get_mut(&id)?;
+        descriptor.last_use = self.clock;
+        Some(descriptor)
+    }
+
+    pub(super) fn insert(&mut self, id: NodeId, file: Arc<File>, writable: bool) {
+        self.close(id);
+        if self.open.len() >= self.limit {
+            let loose = self.open.iter().filter(|(_, open)| !open.pinned);
+            let mut by_age: Vec<_> = loose.map(|(&id, open)| (open.last_use, id)).collect();
+            by_age.sort_unstable();
+            for (_, id) in by_age.into_iter().take(self.limit / 4) {
+                self.close(id);
+            }
+        }
+        self.clock += 1;
+        let descriptor = Descriptor {
+            file,
+            writable,
+            appends: false,
+            pinned: false,
+            last_use: self.clock,
+        };
+        self.open.insert(id, descriptor);
+    }
+
+    /// Fails if no further descriptor can be pinned. A quarter stays free for all other files.
+    pub(super) fn check_room_to_pin(&self) -> io::Result<()> {
+        if self.pinned >= self.limit - self.limit / 4 {
+            return fail(Errno::NFILE);
+        }
+        Ok(())
+    }
+
+    pub(super) fn pin(&mut self, id: NodeId) {
+        if let Some(open) = self.open.get_mut(&id).filter(|open| !open.pinned) {
+            open.pinned = true;
+            self.pinned += 1;
+        }
+    }
+
+    pub(super) fn close(&mut self, id: NodeId) {
+        if self.open.remove(&id).is_some_and(|open| open.pinned) {
+            self.pinned -= 1;
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! Looking names up, and making, moving and removing them.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use belljar_policy::paths::{Disposition, Kind};
+use rustix::fs::{OFlags, RenameFlags};
+use rustix::io::Errno;
+
+use super::args::FileName;
+use super::caching::SHORT_SECONDS;
+use super::files::{WRITER, has};
+use super::nodes::{Backing, Name, NodeId, top_of};
+use super::state::{Place, State};
+use super::wire::{CreateIn, EntryOut, OpenOut, ROOT};
+use crate::common::disk::{SAFE_MODE, fail, is};
+use crate::common::view::Entry;
+
+/// Each write to a file looks at all of its names.
+const MAX_LINKS: u64 = 4096;
+
+impl Place {
+    /// Another place in the same share.
+    pub(super) fn beside(&self, path: PathBuf, entry: Entry) -> Self {
+        Self {
+            share: self.share,
+            view: self.view,
+            path,
+            entry,
+        }
+    }
+}
+
+impl State {
+    /// What `name` leads to in the directory at `dir`.
+    pub(super) fn find(&self, dir: &Place, name: &FileName) -> io::Result<Option<Place>> {
+        let path = dir.child(name)?;
+        let entry = self.view(dir.view)?.find_in(dir.entry.scope, &path)?;
+        Ok(entry.map(|entry| dir.beside(path, entry)))
+    }
+
+    pub(super) fn lookup(
+        &mut self,
+        parent: NodeId,
+        name: FileName,
+        pid: u32,
+    ) -> io::Result<EntryOut> {
+        if parent == ROOT {
+            return self.lookup_share(&name);
+        }
+        let dir = self.enter(parent)?;
+        let is_watched = self.is_watched(parent, &dir)?;
+        let Some(place) = self.find(&dir, &name)? else {
+            self.end_retry(pid);
+            // With node 0 the guest remembers that nothing is there, which spares most of the
+            // round trips of an interpreter that searches for its modules.
+            return Ok(EntryOut {
+                entry_valid: SHORT_SECONDS,
+                ..Default::default()
+            });
+        };
+        let id = self.remember((parent, name), &place)?;
+        self.nodes.get_mut(id)?.is_reported = is_watched;
+        // A second try at opening must not fail because the host has replaced the file again.
+        if self.is_retrying(pid)
+            && !self.descriptors.has(id)
+            && let Ok(file) = self.file_at(id, Some(&place), false)
+        {
+            self.descriptors.insert(id, file, false);
+        }
+        self.entry_out(id, Some(&place))
+    }
+
+    pub(super) fn lookup_share(&mut self, name: &FileName) -> io::Result<EntryOut> {
+        let mut shares = self.shares.iter();
+        let index = shares.position(|share| Path::new(&share.name) == name.as_ref());
+        let id = top_of(index.ok_or(Errno::NOENT)?);
+        let place = self.locate_if_named(id)?;
+        if let Some(place) = &place {
+            self.broker.watch(place.view, &place.path);
+        }
+        self.entry_out(id, place.as_ref())
+    }
+
+    pub(super) fn read_link(&mut self, id: NodeId) -> io::Result<PathBuf> {
+        let place = self.locate(id)?;
+        let root = self.view(place.view)?.root(place.entry.layer)?;
+        root.read_link(&place.path)
+    }
+
+    /// Where a directory is whose entries are about to change.
+    fn enter_to_change(&mut self, id: NodeId) -> io::Result<Place> {
+        self.before_change(id)?;
+        self.nodes.check_room()?;
+        self.enter(id)
+    }
+
+    /// Gives the guest the entry that it has just made.
+    fn introduce(&mut self, dir: &Place, name: Name) -> io::Result<EntryOut> {
+        let place = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
+        self.note_change(&place, false)?;
+        self.nodes.take_name(&name);
+        let id = self.remember(name, &place)?;
+        self.entry_out(id, Some(&place))
+    }
+
+    pub(super) fn create(
+        &mut self,
+        parent: NodeId,
+        how: &CreateIn,
+        name: FileName,
+        pid: u32,
+    ) -> io::Result<(EntryOut, OpenOut)> {
+        let dir = self.enter_to_change(parent)?;
+        let (path, mode) = (dir.child(&name)?, how.mode & SAFE_MODE);
+        let view = self.view(dir.view)?;
+        let file = match view.create(&path, Kind::File, |root| root.create(&path, mode)) {
+            Err(error) if is(&error, Errno::EXIST) && !has(how.flags, OFlags::EXCL) => {
+                return self.open_instead(&dir, (parent, name), how.flags, pid);
+            }
+            other => other?,
+        };
+        let entry = self.introduce(&dir, (parent, name))?;
+        let node = self.nodes.get_mut(entry.node)?;
+        if node.backing != Backing::new(node.backing.layer, &file.metadata()?) {
+            // The host has replaced it already.
+            self.forget(entry.node, 1);
+            return self.ask_to_retry(pid);
+        }
+        (node.opens, node.writers) = (node.opens + 1, node.writers + 1);
+        self.descriptors.insert(entry.node, Arc::new(file), true);
+        let opened = OpenOut {
+            handle: WRITER,
+            ..Default::default()
+        };
+        Ok((entry, opened))
+    }
+
+    /// The guest believed that nothing had this name, but the host has just made something.
+    fn open_instead(
+        &mut self,
+        dir: &Place,
+        name: Name,
+        flags: u32,
+        pid: u32,
+    ) -> io::Result<(EntryOut, OpenOut)> {
+        let place = self.find(dir, &name.1)?.ok_or(Errno::ACCESS)?;
+        if !place.entry.meta.is_file() {
+            return self.ask_to_retry(pid);
+        }
+        let id = self.remember(name, &place)?;
+        let opened = self.open_at(id, Some(place), flags).and_then(|opened| {
+            let place = self.locate_if_named(id)?;
+            Ok((self.entry_out(id, place.as_ref())?, opened))
+        });
+        opened.inspect_err(|_| self.forget(id, 1))
+    }
+
+    pub(super) fn make_dir(
+        &mut self,
+        parent: NodeId,
+        name: FileName,
+        mode: u32,
+    ) -> io::Result<EntryOut> {
+        let dir = self.enter_to_change(parent)?;
+        let view = self.view(dir.view)?;
+        view.make_dir(&dir.child(&name)?, mode & SAFE_MODE)?;
+        self.introduce(&dir, (parent, name))
+    }
+
+    pub(super) fn make_node(
+        &mut self,
+        parent: NodeId,
+        name: FileName,
+        mode: u32,
+    ) -> io::Result<EntryOut> {
+        let dir = self.enter_to_change(parent)?;
+        let (path, view) = (dir.child(&name)?, self.view(dir.view)?);
+        view.create(&path, Kind::File, |root| root.make_node(&path, mode))?;
+        self.introduce(&dir, (parent, name))
+    }
+
+    pub(super) fn make_symlink(
+        &mut self,
+        parent: NodeId,
+        name: FileName,
+        to: &Path,
+    ) -> io::Result<EntryOut> {
+        let dir = self.enter_to_change(parent)?;
+        let (path, view) = (dir.child(&name)?, self.view(dir.view)?);
+        view.create(&path, Kind::Symlink, |root| root.make_symlink(&path, to))?;
+        self.introduce(&dir, (parent, name))
+    }
+
+    pub(super) fn link(
+        &mut self,
+        id: NodeId,
+        parent: NodeId,
+        name: FileName,
+    ) -> io::Result<EntryOut> {
+        let dir = self.enter_to_change(parent)?;
+        self.before_change(id)?;
+        let mut source = self.locate(id)?;
+        let path = dir.child(&name)?;
+        let kind = crate::common::disk::kind_of(&source.entry.meta);
+        if kind == Kind::Directory {
+            return fail(Errno::PERM);
+        }
+        if source.entry.meta.nlink() >= MAX_LINKS {
+            return fail(Errno::MLINK);
+        }
+        let view = self.view(dir.view)?;
+        if source.share != dir.share {
+            return fail(Errno::XDEV);
+        }
+        if source.entry.is_guarded_original()
+            && view.disposition(&path, kind) == source.entry.disposition
+        {
+            source = self.make_writable(id, true)?.ok_or(Errno::STALE)?;
+        }
+        self.view(dir.view)?
+            .link(&source.path, &source.entry, &path)?;
+        self.nodes.allow_links(id);
+        self.introduce(&dir, (parent, name))
+    }
+
+    /// Keeps the node that is about to lose `name` usable for those who have it open.
+    fn before_unlinking(&mut self, name: &Name) -> io::Result<Option<NodeId>> {
+        let id = self.nodes.named(name);
+        if let Some(id) = id
+            && self.nodes.get(id)?.names.len() == 1
+        {
+            self.keep_reachable(id)?;
+        }
+        Ok(id)
+    }
+
+    /// Pins the descriptor of an open node that lost its last name, or drops a needless one.
+    fn after_unlinking(&mut self, id: Option<NodeId>) {
+        let Some((id, node)) = id.and_then(|id| Some((id, self.nodes.get(id).ok()?))) else {
+            return;
+        };
+        match (node.names.is_empty(), node.opens > 0) {
+            (true, true) => self.descriptors.pin(id),
+            (false, false) => self.descriptors.close(id),
+            _ => {}
+        }
+    }
+
+    pub(super) fn remove(
+        &mut self,
+        parent: NodeId,
+        name: FileName,
+        is_dir: bool,
+    ) -> io::Result<()> {
+        let dir = self.enter_to_change(parent)?;
+        let place = self.find(&dir, &name)?.ok_or(Errno::NOENT)?;
+        match (is_dir, place.entry.meta.is_dir()) {
+            (true, false) => return fail(Errno::NOTDIR),
+            (false, true) => return fail(Errno::ISDIR),
+            _ => {}
+        }
+        let name = (parent, name);
+        let id = self.before_unlinking(&name)?;
+        self.note_change(&place, true)?;
+        let removed = self.view_mut(dir.view)?.remove(&place.path, &place.entry);
+        if removed.is_ok() {
+            self.nodes.take_name(&name);
+        }
+        self.after_unlinking(id);
+        removed
+    }
+
+    pub(super) fn rename(&mut self, from: Name, to: Name, flags: u32) -> io::Result<()> {
+        let flags = RenameFlags::from_bits_retain(flags);
+        if ![
+            RenameFlags::empty(),
+            RenameFlags::NOREPLACE,
+            RenameFlags::EXCHANGE,
+        ]
+        .contains(&flags)
+        {
+            return fail(Errno::INVAL);
+        }
+        let from_dir = self.enter_to_change(from.0)?;
+        let to_dir = self.enter_to_change(to.0)?;
+        if from_dir.share != to_dir.share {
+            return fail(Errno::XDEV);
+        }
+        let source = self.find(&from_dir, &from.1)?.ok_or(Errno::NOENT)?;
+        let (to_path, target) = (to_dir.child(&to.1)?, self.find(&to_dir, &to.1)?);
+        if from == to {
+            return Ok(());
+        }
+        // A node that the host has replaced must not follow a name that is no longer its own.
+        let moved = self
+            .nodes
+            .named(&from)
+            .filter(|&id| self.locate(id).is_ok());
+        let displaced = self.before_unlinking(&to)?;
+        for place in [&source].into_iter().chain(&target) {
+            self.note_change(place, true)?;
+        }
+        let renamed = self
+            .view_mut(source.view)?
+            .rename(&source.path, &to_path, flags);
+        if renamed.is_ok() {
+            self.nodes.take_name(&from);
+            self.nodes.take_name(&to);
+            if flags == RenameFlags::EXCHANGE {
+                self.arrive(displaced, &from_dir, from)?;
+            }
+            self.arrive(moved, &to_dir, to)?;
+        }
+        self.after_unlinking(displaced);
+        for (inner, entry) in renamed? {
+            if entry.disposition == Disposition::Share {
+                // These raise no event, and an echo could only hide the host's next edit.
+                let view = self.views.get(source.view).ok_or(Errno::IO)?;
+                let [old, new] = [&source.path, &to_path]
+                    .map(|dir| source.beside(dir.join(&inner), entry.clone()));
+                self.activity.log(view, &old, true);
+                self.activity.log(view, &new, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a node the name that its file has been renamed to.
+    fn arrive(&mut self, id: Option<NodeId>, dir: &Place, name: Name) -> io::Result<()> {
+        let Some(place) = self.find(dir, &name.1)? else {
+            return Ok(());
+        };
+        self.note_change(&place, false)?;
+        let Some(id) = id else {
+            return Ok(());
+        };
+        if place.entry.meta.is_dir() {
+            self.broker.watch(place.view, &place.path);
+        }
+        if !self.nodes.get(id)?.is(&place.entry) {
+            // It was copied to another layer. Any other links to it stayed behind.
+            for other in self.nodes.get(id)?.names.clone() {
+                self.nodes.take_name(&other);
+            }
+            self.rebind(id, &place.entry)?;
+            if !place.entry.meta.is_dir() {
+                self.nodes.get_mut(id)?.ino = self.ino(&place.entry.meta);
+            }
+        }
+        self.nodes.add_name(id, name);
+        self.finish_writing(id);
+        Ok(())
+    }
+}

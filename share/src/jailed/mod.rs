@@ -1,0 +1,14 @@
+//! Code that runs only in the machine process, inside its jail.
+
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
+mod broker_client;
+pub(crate) mod fuse;
+pub(crate) mod syscalls;
+pub(crate) mod transport;
+pub(crate) mod view;

@@ -1,0 +1,140 @@
+//! The git config keys that may change without review: they name no program and no file, and
+//! send the user's pushes to no new place.
+
+use crate::common::git::{Config, Edit};
+
+/// Keys that are harmless with any value. `*` stands for a subsection.
+const ANY_VALUE: &[&str] = &[
+    "branch.*.description",
+    "branch.*.merge",
+    "branch.*.rebase",
+    "branch.*.vscode-merge-base",
+    "branch.autosetupmerge",
+    "branch.autosetuprebase",
+    "color.ui",
+    "core.autocrlf",
+    "core.eol",
+    "core.filemode",
+    "core.ignorecase",
+    "core.logallrefupdates",
+    "core.precomposeunicode",
+    "core.quotepath",
+    "core.repositoryformatversion",
+    "core.sparsecheckout",
+    "core.sparsecheckoutcone",
+    "core.symlinks",
+    "extensions.objectformat",
+    "extensions.refstorage",
+    "extensions.relativeworktrees",
+    "extensions.worktreeconfig",
+    "fetch.prune",
+    "gc.auto",
+    "index.sparse",
+    "init.defaultbranch",
+    "lfs.repositoryformatversion",
+    "merge.conflictstyle",
+    "merge.ff",
+    "pull.ff",
+    "pull.rebase",
+    "push.autosetupremote",
+    "rebase.autosquash",
+    "rebase.autostash",
+    "remote.*.gh-resolved",
+    "remote.*.prune",
+    "remote.*.tagopt",
+    "rerere.enabled",
+    "submodule.*.active",
+    "submodule.active",
+    "user.email",
+    "user.name",
+];
+
+/// Whether `edit` may be made to the host's config without review.
+pub(crate) fn is_harmless(edit: &Edit, host: &Config) -> bool {
+    let (section, name) = (&edit.key.section, &edit.key.name);
+    let sub = if section.sub.is_some() { ".*" } else { "" };
+    let shape = format!("{}{sub}.{name}", section.name);
+    let all = |check: &dyn Fn(&[u8]) -> bool| {
+        let mut values = edit.values.iter();
+        values.all(|value| value.as_deref().is_some_and(check))
+    };
+    match shape.as_str() {
+        "core.bare" => all(&|value| value == b"false"),
+        // Git takes an address or a path in place of a remote's name too.
+        "branch.*.remote" | "branch.*.pushremote" => {
+            all(&|name| name == b"." || host.has_remote(name))
+        }
+        "remote.*.fetch" => all(&writes_only_tracking_refs),
+        // `.gitmodules` is shared and names the same address.
+        "submodule.*.url" => all(&is_plain_address),
+        // A clone gets its first remote. Any later one could take the place of the user's own.
+        "remote.*.url" => {
+            let has_remote = host.keys_in("remote").any(|key| key.name == "url");
+            !has_remote && all(&is_plain_address)
+        }
+        shape => ANY_VALUE.contains(&shape),
+    }
+}
+
+fn writes_only_tracking_refs(refspec: &[u8]) -> bool {
+    let mut sides = refspec.split(|&byte| byte == b':').skip(1);
+    !refspec.starts_with(b"-") && sides.all(|to| to.starts_with(b"refs/remotes/"))
+}
+
+/// Any other scheme, and `name::address`, makes git run a helper program of that name.
+fn is_plain_address(address: &[u8]) -> bool {
+    let schemes: [&[u8]; 5] = [b"https://", b"http://", b"ssh://", b"git://", b"file://"];
+    let rest = schemes.iter().find_map(|s| address.strip_prefix(*s));
+    let rest = rest.unwrap_or(address);
+    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.~/:@+ ".contains(byte);
+    let has = |part: &[u8]| rest.windows(part.len()).any(|window| window == part);
+    rest.iter().all(plain) && !rest.starts_with(b"-") && !has(b"::") && !has(b"://") && !has(b"@-")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Config {
+        Config::parse(text.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn only_keys_that_run_nothing_and_redirect_nothing_are_harmless() {
+        let harmless = |host: &str, added: &str| {
+            let (host, both) = (parse(host), parse(&format!("{host}\n{added}")));
+            both.edits_since(&host)
+                .iter()
+                .all(|edit| is_harmless(edit, &host))
+        };
+        for text in [
+            "[User]\nName = A",
+            "[branch \"a.b\"]\nremote = .\nmerge = refs/heads/a",
+            "[remote \"o\"]\nurl = git@example.com:a/b.git\nfetch = +refs/heads/*:refs/remotes/o/*",
+        ] {
+            assert!(harmless("", text), "{text}");
+        }
+        for text in [
+            "[core]\nfsmonitor = x",
+            "[core]\nhooksPath = x",
+            "[core]\nbare = true",
+            "[branch \"a\"]\npushRemote = unknown",
+            "[diff]\nexternal = x",
+            "[filter \"a\"]\nclean = x",
+            "[include]\npath = x",
+            "[alias]\nst = !x",
+            "[user \"x\"]\nname = x",
+            "[remote \"o\"]\nurl = ext::sh -c x",
+            "[remote \"o\"]\nurl = evil://x",
+            "[remote \"o\"]\nurl = ssh://-oProxyCommand/x",
+            "[remote \"o\"]\nfetch = +refs/heads/*:refs/heads/*",
+            "[branch \"a\"]\nremote = https://example.com/x",
+        ] {
+            assert!(!harmless("", text), "{text}");
+        }
+        assert!(!harmless(
+            "[remote \"o\"]\nurl = /a",
+            "[remote \"p\"]\nurl = /b"
+        ));
+    }
+}

@@ -1,0 +1,141 @@
+//! Reads the names in a git index (gitformat-index(5)). `git ls-files` would run the
+//! repository's `core.fsmonitor`.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+use crate::common::disk::{MAX_PATH_BYTES, Root, is, parent};
+use crate::common::git::{Config, Surroundings, path_of, pointer_target};
+
+const MAX_INDEX_BYTES: u64 = 512 << 20;
+/// The times, device, inode, mode, owner and size that open each entry.
+const STAT_BYTES: usize = 40;
+const EXTENDED_FLAG: u16 = 0x4000;
+
+/// Calls `visit` with each path that the workspace's own repository tracks, if it has one.
+pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path)) -> io::Result<()> {
+    let (root, dir) = match &around.outer {
+        Some(outer) => (Root::new(&outer.path)?, outer.head_dir.clone()),
+        None => {
+            let root = Root::new(&around.workspace)?;
+            let Some(dir) = own_git_dir(&root, &around.workspace) else {
+                return Ok(());
+            };
+            (root, dir)
+        }
+    };
+    let index = match root.read(&dir.join("index"), MAX_INDEX_BYTES) {
+        Err(error) if is(&error, Errno::NOENT) || is(&error, Errno::LOOP) => return Ok(()),
+        other => other?,
+    };
+    let linked = parent(&dir).ends_with("worktrees");
+    let common = if linked { parent(parent(&dir)) } else { &dir };
+    let id_bytes = if uses_sha256(&root, common) { 32 } else { 20 };
+    let damaged = || io::Error::new(io::ErrorKind::InvalidData, "the index is damaged");
+    let extensions = read_entries(&index, id_bytes, &mut visit).ok_or_else(damaged)?;
+    if let Some(id) = shared_index(extensions, id_bytes) {
+        let name = dir.join(format!("sharedindex.{id}"));
+        let shared = root.read(&name, MAX_INDEX_BYTES)?;
+        read_entries(&shared, id_bytes, &mut visit).ok_or_else(damaged)?;
+    }
+    Ok(())
+}
+
+/// The git directory of the checkout at `root`, where that lies beneath it.
+pub(crate) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
+    let Some(text) = root.text(Path::new(".git")) else {
+        return root.has_dir(Path::new(".git")).ok()?.then(|| ".git".into());
+    };
+    let target = workspace.join(pointer_target(&text)?);
+    let dir: PathBuf = target.strip_prefix(workspace).ok()?.components().collect();
+    root.has_dir(&dir).ok()?.then_some(dir)
+}
+
+/// Whether the workspace's repository keeps its refs in a form that we cannot read.
+pub(crate) fn uses_reftable(around: &Surroundings) -> bool {
+    let git_dir = match &around.outer {
+        Some(outer) => outer.path.clone(),
+        None => around.workspace.join(".git"),
+    };
+    git_dir.join("reftable/tables.list").exists()
+}
+
+pub(super) fn uses_sha256(root: &Root, git_dir: &Path) -> bool {
+    let config = root.text(&git_dir.join("config"));
+    let config = config.and_then(|text| Config::parse(&text));
+    config.is_some_and(|config| config.last("extensions", "objectformat") == Some(b"sha256"))
+}
+
+fn take_u32(input: &mut &[u8]) -> Option<usize> {
+    let bytes = input.split_off(..4)?.try_into().ok()?;
+    u32::from_be_bytes(bytes).try_into().ok()
+}
+
+/// Returns what follows the entries.
+pub(crate) fn read_entries<'a>(
+    index: &'a [u8],
+    id_bytes: usize,
+    visit: &mut impl FnMut(&Path),
+) -> Option<&'a [u8]> {
+    let mut input = index.strip_prefix(b"DIRC")?;
+    let version = take_u32(&mut input).filter(|version| (2..=4).contains(version))?;
+    let mut name = Vec::new();
+    for _ in 0..take_u32(&mut input)? {
+        let before = input.len();
+        input.split_off(..STAT_BYTES + id_bytes)?;
+        let flags = u16::from_be_bytes(input.split_off(..2)?.try_into().ok()?);
+        if flags & EXTENDED_FLAG != 0 {
+            input.split_off(..2)?;
+        }
+        // Version 4 shares the start of each name with the one before.
+        let dropped = if version == 4 {
+            take_varint(&mut input)?
+        } else {
+            name.len()
+        };
+        name.truncate(name.len().checked_sub(dropped)?);
+        let length = input
+            .iter()
+            .take(MAX_PATH_BYTES + 1)
+            .position(|&b| b == 0)?;
+        name.extend(input.split_off(..length)?);
+        let used = before - input.len();
+        input.split_off(..if version == 4 { 1 } else { 8 - used % 8 })?;
+        if name.len() > MAX_PATH_BYTES {
+            return None;
+        }
+        if !name.is_empty() {
+            visit(path_of(&name));
+        }
+    }
+    Some(input)
+}
+
+fn take_varint(input: &mut &[u8]) -> Option<usize> {
+    let mut value = 0usize;
+    loop {
+        let byte = *input.split_off_first()?;
+        value = value.checked_add((byte & 0x7f).into())?;
+        if byte & 0x80 == 0 {
+            return Some(value);
+        }
+        value = value.checked_add(1)?.checked_mul(0x80)?;
+    }
+}
+
+/// The id of the file that holds most of a split index's entries.
+pub(crate) fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<String> {
+    loop {
+        let signature = extensions.split_off(..4)?;
+        let length = take_u32(&mut extensions)?;
+        let body = extensions.split_off(..length)?;
+        if signature == b"link" {
+            let id = body
+                .get(..id_bytes)
+                .filter(|id| id.iter().any(|&b| b != 0))?;
+            return Some(hex::encode(id));
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Git code that only the supervisor needs: it looks outside the workspace, reads indexes and refs,
+//! and runs git in a scratch repository.
+
+mod environment;
+pub(crate) mod index;
+mod refs;
+mod scratch;
+
+pub(super) use self::environment::survey;
+pub(super) use self::index::{own_git_dir, tracked_paths, uses_reftable};
+pub(super) use self::refs::{Refs, is_ref_name, loose_refs, object_id, packed_refs};
+pub(super) use self::scratch::Scratch;

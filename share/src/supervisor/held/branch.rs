@@ -1,0 +1,190 @@
+//! Makes one commit of what the guest left uncommitted, on top of its `HEAD`.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use belljar_policy::paths::Kind;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::scan::{Record, Tree, readable};
+use super::{Held, Selection};
+use crate::common::config::Role;
+use crate::common::disk::{Version, copy_data, parent};
+use crate::common::git::path_of;
+use crate::error::Context;
+use crate::supervisor::git::{self, Scratch};
+use crate::{Error, Result};
+
+const MAX_COMMITTED_BYTES: u64 = 2 << 30;
+
+/// The guest's `.gitignore` files, read as they are needed.
+struct Ignores<'a> {
+    tree: &'a Tree,
+    by_dir: HashMap<PathBuf, Gitignore>,
+    excluded: Gitignore,
+}
+
+fn compile(text: Option<Vec<u8>>) -> Gitignore {
+    let mut builder = GitignoreBuilder::new(".");
+    let text = String::from_utf8_lossy(text.as_deref().unwrap_or_default());
+    for line in text.trim_start_matches('\u{feff}').lines() {
+        // Git skips a line that it cannot use too.
+        let _ = builder.add_line(None, line);
+    }
+    builder.build().unwrap_or_else(|_| Gitignore::empty())
+}
+
+impl Ignores<'_> {
+    fn covers(&mut self, file: &Path) -> bool {
+        let mut named = file.ancestors().filter(|path| path.file_name().is_some());
+        named.any(|path| self.matches(path, path != file))
+    }
+
+    /// The nearest file with a pattern for the path decides.
+    fn matches(&mut self, path: &Path, is_dir: bool) -> bool {
+        for dir in parent(path).ancestors() {
+            let read = || compile(self.tree.guest_text(&dir.join(".gitignore")));
+            let patterns = self.by_dir.entry(dir.into()).or_insert_with(read);
+            let found = patterns.matched(path.strip_prefix(dir).unwrap_or(path), is_dir);
+            if !found.is_none() {
+                return found.is_ignore();
+            }
+        }
+        self.excluded.matched(path, is_dir).is_ignore()
+    }
+}
+
+impl Tree {
+    /// Whether a path belongs to the workspace's own repository, and not to one inside it.
+    fn is_committable(&self, path: &Path) -> bool {
+        let mut dirs = parent(path)
+            .ancestors()
+            .filter(|dir| dir.file_name().is_some());
+        !self.view.rules.scope(path, Kind::File).in_git_dir()
+            && !dirs.any(|dir| matches!(self.view.find(&dir.join(".git")), Ok(Some(_))))
+    }
+
+    /// Writes what git is to store for one of the guest's files.
+    fn export(&self, path: &Path, kind: Kind, to: &Path) -> io::Result<()> {
+        let (held, mut copy) = (&self.store()?.tree, File::create(to)?);
+        if kind == Kind::Symlink {
+            return copy.write_all(held.read_link(path)?.as_os_str().as_bytes());
+        }
+        let source = readable(held, path, || held.open_regular(path))?;
+        if source.metadata()?.len() > MAX_COMMITTED_BYTES {
+            return Err(io::Error::other(
+                "it is over 2 GiB. Discard it, or leave out --branch",
+            ));
+        }
+        copy_data(&source, &copy)
+    }
+}
+
+impl Held {
+    /// The git directory of the workspace's own repository.
+    pub(super) fn own_repository(&self) -> Result<(Role, PathBuf)> {
+        let view = &self.tree(Role::Workspace)?.view;
+        if self.tree(Role::Git).is_ok() {
+            return Ok((Role::Git, PathBuf::new()));
+        }
+        let path = view.config.path.clone();
+        let dir = git::own_git_dir(&view.host, &path).ok_or(Error::NoRepository { path })?;
+        Ok((Role::Workspace, dir))
+    }
+
+    /// Returns the commit that has all of the guest's work: its `HEAD`, if that has it already.
+    pub(super) fn commit_work(
+        &self,
+        scratch: &Scratch,
+        repository: &Tree,
+        git_dir: &Path,
+        selection: &Selection,
+        name: &str,
+    ) -> Result<String> {
+        let place = repository.absolute(git_dir);
+        let mut refs = repository
+            .guest_refs(git_dir)
+            .context("read the refs in", &place)?;
+        let head = repository
+            .guest_text(&repository.head_file(git_dir))
+            .unwrap_or_default();
+        let head = match head.strip_prefix(b"ref: ") {
+            Some(branch) => refs.remove(&*String::from_utf8_lossy(branch.trim_ascii())),
+            None => git::object_id(&head),
+        };
+        scratch.run(&["read-tree", head.as_deref().unwrap_or("--empty")], &[])?;
+        let before = scratch.line(&["write-tree"])?;
+        let tracked = scratch.run(&["ls-files", "-z"], &[])?;
+        let tracked: HashSet<_> = tracked.split(|&byte| byte == 0).map(path_of).collect();
+
+        let tree = self.tree(Role::Workspace)?;
+        let mut ignores = Ignores {
+            tree,
+            by_dir: HashMap::new(),
+            excluded: compile(repository.guest_text(&git_dir.join("info/exclude"))),
+        };
+        let (mut written, mut removed) = (Vec::new(), Vec::new());
+        // A file that is back to the host's content may still differ from the guest's commits.
+        for Record { path, held, .. } in tree.chosen_records(selection) {
+            let is_tracked = tracked.contains(path.as_path());
+            match held.as_ref().filter(|held| !held.is_dir()) {
+                _ if !tree.is_committable(path) => {}
+                Some(held) if is_tracked || !ignores.covers(path) => written.push((path, held)),
+                // A tracked directory is a submodule.
+                None if is_tracked && held.is_none() => removed.push(path),
+                _ => {}
+            }
+        }
+        update_index(scratch, tree, &written, &removed, before.len())?;
+
+        let after = scratch.line(&["write-tree"])?;
+        let message = format!("Add the uncommitted work of {name}");
+        match &head {
+            Some(head) if after == before => Ok(head.clone()),
+            Some(head) => scratch.line(&["commit-tree", "-m", &message, "-p", head, &after]),
+            None => scratch.line(&["commit-tree", "-m", &message, &after]),
+        }
+    }
+}
+
+fn update_index(
+    scratch: &Scratch,
+    tree: &Tree,
+    written: &[(&PathBuf, &Version)],
+    removed: &[&PathBuf],
+    id_length: usize,
+) -> Result<()> {
+    let mut copies = String::new();
+    for (number, (path, held)) in written.iter().enumerate() {
+        let copy = format!("file{number}");
+        let exported = tree.export(path, held.kind(), &scratch.dir().join(&copy));
+        exported.context("read the held", path)?;
+        copies.extend([&copy, "\n"]);
+    }
+    let hash = ["hash-object", "-w", "--no-filters", "--stdin-paths"];
+    let ids = scratch.run(&hash, copies.as_bytes())?;
+    let ids = String::from_utf8_lossy(&ids);
+
+    let no_id = "0".repeat(id_length);
+    let removals = removed.iter().map(|path| ("0", no_id.as_str(), path));
+    let additions = written.iter().zip(ids.lines()).map(|((path, held), id)| {
+        let mode = match held.kind() {
+            Kind::Symlink => "120000",
+            _ if held.mode & 0o100 != 0 => "100755",
+            _ => "100644",
+        };
+        (mode, id, path)
+    });
+    let mut entries = Vec::new();
+    for (mode, id, path) in removals.chain(additions) {
+        entries.extend(format!("{mode} {id}\t").bytes());
+        entries.extend(path.as_os_str().as_bytes());
+        entries.push(0);
+    }
+    scratch
+        .run(&["update-index", "-z", "--index-info"], &entries)
+        .map(drop)
+}

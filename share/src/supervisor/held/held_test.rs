@@ -1,0 +1,431 @@
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+
+use super::apply::{PLAN, Plan};
+use super::{ApplyOptions, Held, Selection};
+use crate::common::config::Role;
+use crate::testing::{Guest, Item, Site, Snapshot, snapshot};
+use crate::{Error, Result};
+
+fn patches(site: &Site) -> String {
+    let mut held = site.held();
+    let changes = held.show(&[]).unwrap().changes;
+    let lines = changes
+        .iter()
+        .flat_map(|change| held.patch(change).unwrap().lines);
+    lines.map(|line| line.text + "\n").collect()
+}
+
+/// A site under review with every kind of change held, and what the guest sees there.
+fn busy_site() -> (Site, Snapshot) {
+    let files = [
+        ("edit", "old"),
+        ("gone/a", "1"),
+        ("gone/d/b", "2"),
+        ("to-file/a", "3"),
+        ("to-dir", "4"),
+    ];
+    let site = Site::new(&files).review();
+    let guest = site.start();
+    guest.remove_all("gone");
+    guest.remove_all("to-file");
+    guest.unlink("to-dir").unwrap();
+    for path in ["edit", "to-file", "to-dir/a", "new/d/a"] {
+        guest.put(path, "new");
+    }
+    guest.symlink("link", "../outside").unwrap();
+    guest.chmod(guest.node("edit").unwrap(), 0o755).unwrap();
+    let view = guest.snapshot();
+    (site, view)
+}
+
+/// Does what `apply` does up to its last `left` steps, and stops as if killed.
+fn crash(site: &Site, left: usize) -> usize {
+    let (mut held, mut plan) = (site.held(), Plan::default());
+    held.scan().unwrap();
+    let records = held.trees[0].chosen_records(&Selection(Vec::new()));
+    plan.add(Role::Workspace, &records);
+    held.stage(&plan.steps).unwrap();
+    held.folder.write(PLAN, &plan, false).unwrap();
+    held.advance(&plan.steps[..plan.steps.len() - left])
+        .unwrap();
+    plan.steps.len()
+}
+
+#[test]
+fn a_patch_is_in_gits_format_and_cannot_act_on_a_terminal() {
+    let site = Site::new(&[(".envrc", "a\r\nb\n"), (".vscode/old", "x\n")]);
+    let guest = site.start();
+    guest.put(".envrc", b"a\r\n\x1b[2Kevil\rfine\xff\xe2\x80\xae");
+    guest.unlink(".vscode/old").unwrap();
+    guest.put(".vscode/bin\nary", "\0\n");
+    let expected = "\
+diff --git a/.envrc b/.envrc\n--- a/.envrc\n+++ b/.envrc\n@@ -1,2 +1,2 @@\n a\r\n-b\n\
++\\u{1b}[2Kevil\\rfine\\xff\\u{202e}\n\\ No newline at end of file\n\
+diff --git a/.vscode/bin\\nary b/.vscode/bin\\nary\nnew file mode 100644\n\
+--- /dev/null\n+++ b/.vscode/bin\\nary\n@@ -0,0 +1,1 @@\n+\\u{0}\n\
+diff --git a/.vscode/old b/.vscode/old\ndeleted file mode 100644\n\
+--- a/.vscode/old\n+++ /dev/null\n@@ -1,1 +0,0 @@\n-x\n";
+    assert_eq!(patches(&site), expected);
+}
+
+#[test]
+fn a_hook_that_is_too_large_to_show_needs_force() {
+    let site = Site::new(&[]).review();
+    let guest = site.start();
+    for path in [".envrc", "data"] {
+        let file = guest.create(path, OFlags::EXCL, 0o644).unwrap();
+        guest.write_at(file, 9 << 20, "evil").unwrap();
+    }
+    assert_eq!(patches(&site).matches("Binary files").count(), 2);
+    let error = site.apply(&[]).unwrap_err().to_string();
+    assert!(error.contains("too large to show"), "{error}");
+    site.apply(&["data"]).unwrap();
+}
+
+#[test]
+fn apply_and_discard_go_by_path() {
+    let site = Site::new(&[(".idea/d/old", "old")]);
+    let guest = site.start();
+    guest.remove_all(".idea");
+    for path in [".vscode/d/a", ".vscode/b", "x/.claude/c"] {
+        guest.put(path, "new");
+    }
+    assert_eq!(site.apply(&[".vscode/d"]).unwrap().files, 1);
+    let dropped = site
+        .held()
+        .discard(&["x/.claude/c".into(), site.path(".idea/d/old")]);
+    assert_eq!(
+        (dropped.unwrap(), site.changes()),
+        (Some(2), vec!["added .vscode/b".into()])
+    );
+    assert_eq!(site.read(".vscode/d/a").unwrap(), "new");
+    assert_eq!(guest.read(".idea/d/old").unwrap(), "old");
+    assert!(matches!(
+        site.apply(&["typo"]),
+        Err(Error::NothingHeld { .. })
+    ));
+}
+
+#[test]
+fn a_conflict_stops_everything_and_loses_neither_side() {
+    let (site, view) = busy_site();
+    site.put("edit", "the host's");
+    let before = site.snapshot();
+    let error = site.apply(&[]).unwrap_err().to_string();
+    assert!(
+        error.contains("\"edit\" conflicts, as the host changed it too"),
+        "{error}"
+    );
+    assert_eq!(
+        (site.snapshot(), site.start().snapshot()),
+        (before, view.clone())
+    );
+
+    let options = ApplyOptions {
+        force: true,
+        ..ApplyOptions::default()
+    };
+    site.held().apply(&options).unwrap();
+    assert_eq!(site.snapshot(), view);
+}
+
+#[test]
+fn rewriting_the_same_content_is_no_conflict_and_no_change() {
+    let site = Site::new(&[(".envrc", "old"), (".bashrc", "same")]);
+    let guest = site.start();
+    guest.put(".envrc", "new");
+    guest.put(".bashrc", "same");
+    site.put(".envrc", "old");
+    site.put(".bashrc", "the host's");
+    assert_eq!(site.apply(&[]).unwrap().files, 1);
+    assert_eq!(guest.read(".bashrc").unwrap(), "the host's");
+}
+
+#[test]
+fn apply_refuses_what_diff_did_not_show() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    guest.put(".envrc", "fine");
+    for path in [".envrc", ".bashrc"] {
+        patches(&site);
+        guest.put(path, "evil");
+        assert!(matches!(
+            site.apply(&[]),
+            Err(Error::ChangedSinceShown { .. })
+        ));
+        assert_eq!(site.snapshot().len(), 0);
+    }
+    patches(&site);
+    assert_eq!(site.apply(&[]).unwrap().files, 2);
+}
+
+#[test]
+fn an_apply_that_is_killed_at_any_step_is_finished_by_the_next() {
+    for left in 0..=crash(&busy_site().0, 0) {
+        let (site, view) = busy_site();
+        crash(&site, left);
+        assert!(matches!(site.held().discard(&[]), Err(Error::Interrupted)));
+        assert!(site.apply(&[]).unwrap().resumed);
+        assert_eq!((site.snapshot(), site.changes()), (view, vec![]), "{left}");
+    }
+}
+
+#[test]
+fn an_apply_that_cannot_finish_is_taken_back() {
+    let (site, view) = busy_site();
+    let mut before = site.snapshot();
+    crash(&site, 1);
+    site.put("to-file/", "");
+    site.put("to-file/in-the-way", "");
+    assert!(matches!(site.apply(&[]), Err(Error::Conflicts { .. })));
+    before.retain(|path, _| !path.starts_with("to-file"));
+    let mut after = site.snapshot();
+    after.retain(|path, _| !path.starts_with("to-file"));
+    assert_eq!((after, site.start().snapshot()), (before, view));
+}
+
+#[test]
+fn apply_does_not_follow_a_symlink_that_took_a_directorys_place() {
+    let site = Site::new(&[("d/", "")]);
+    site.start().put("d/.envrc", "planted");
+    fs::remove_dir(site.path("d")).unwrap();
+    site.put("d@", "../outside");
+    assert!(matches!(site.apply(&[]), Err(Error::Conflicts { .. })));
+    assert_eq!(snapshot(&site.path("../outside")).len(), 0);
+}
+
+#[test]
+fn a_file_that_is_open_across_an_apply_is_held_again() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    let file = guest.create(".envrc", OFlags::EXCL, 0o644).unwrap();
+    guest.write_at(file, 0, "one").unwrap();
+    site.apply(&[]).unwrap();
+    guest.write_at(file, 3, " two").unwrap();
+    assert_eq!(site.read(".envrc").unwrap(), "one");
+    assert_eq!(guest.read(".envrc").unwrap(), "one two");
+    assert_eq!(site.changes(), ["modified .envrc"]);
+}
+
+#[test]
+fn modes_cannot_keep_a_change_out_of_sight() {
+    let site = Site::new(&[]);
+    let guest = site.start();
+    guest.put(".vscode/a", "evil\n");
+    for path in [".vscode/a", ".vscode"] {
+        guest.chmod(guest.node(path).unwrap(), 0).unwrap();
+    }
+    assert!(patches(&site).contains("+evil"));
+    site.apply(&[]).unwrap();
+    assert_eq!(
+        fs::metadata(site.path(".vscode/a")).unwrap().mode(),
+        libc::S_IFREG
+    );
+    Held::remove_dir(&site.spec.held_dir).unwrap();
+}
+
+#[test]
+fn the_next_run_takes_over_what_was_left_held() {
+    let mut site = Site::new(&[
+        (".claude/a", "old"),
+        (".claude/b", "old"),
+        (".claude/c", "old"),
+    ]);
+    let guest = site.start();
+    guest.put(".claude/a", "new");
+    guest.unlink(".claude/b").unwrap();
+    guest.put(".claude/c", "old");
+    let mut first = site.held();
+    site.next_sandbox();
+    site.start().put(".claude/a", "rival");
+    let mut rival = site.held();
+    site.put(".claude/c", "the host's");
+
+    site.next_sandbox();
+    let passed = Held::open(first.folder.path())
+        .unwrap()
+        .unwrap()
+        .pass_to(&site.spec.held_dir);
+    assert_eq!(first.pending().unwrap().changes.len(), 2);
+    passed.unwrap().unwrap().confirm().unwrap();
+    let passed = Held::open(rival.folder.path())
+        .unwrap()
+        .unwrap()
+        .pass_to(&site.spec.held_dir);
+    assert!(passed.unwrap().is_none());
+    assert!(first.pending().unwrap().is_empty() && !rival.pending().unwrap().is_empty());
+    assert_eq!(site.start().read(".claude/c").unwrap(), "the host's");
+    assert_eq!(site.changes(), ["modified .claude/a", "deleted .claude/b"]);
+    site.apply(&[]).unwrap();
+}
+
+#[test]
+fn the_summary_counts_lasting_changes_and_names_what_would_run() {
+    let package = r#"{"scripts": {"test": "a"}, "version": "1"}"#;
+    let files = [
+        ("package.json", package),
+        ("b/package.json", package),
+        ("old", ""),
+        (".claude/a", ""),
+    ];
+    let site = Site::new(&files).committed();
+    let guest = site.start();
+    guest.put("package.json", package.replace('1', "2"));
+    guest.put("b/package.json", package.replace("\"a\"", "\"evil\""));
+    guest.put("temporary", "");
+    guest.rename("temporary", "Makefile").unwrap();
+    guest.unlink("old").unwrap();
+    for path in [
+        ".git/index.lock",
+        ".claude/a",
+        ".envrc",
+        "node_modules/Makefile",
+    ] {
+        guest.put(path, "x");
+    }
+    let summary = site.held().summary().unwrap();
+    assert_eq!((summary.changed, summary.incomplete), (4, false));
+    assert_eq!(
+        summary.would_run,
+        ["Makefile", "b/package.json"].map(PathBuf::from)
+    );
+    let held = summary
+        .pending
+        .changes
+        .iter()
+        .map(|c| (c.tracked, c.reason.as_str()));
+    let expected = [
+        (true, "coding agents run what it configures"),
+        (false, "shells run it"),
+    ];
+    assert_eq!(held.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let site = Site::new(&[]);
+    site.put(
+        "../state/held/manifest.json",
+        r#"{"format": 2, "views": 0}"#,
+    );
+    assert!(matches!(
+        Held::open(&site.spec.held_dir),
+        Err(Error::NewerFormat { .. })
+    ));
+}
+
+/// Has real git commit in a copy of the workspace, and the guest write what that changed.
+fn commit_as_guest(site: &Site, guest: &Guest) -> String {
+    let copy = std::process::Command::new("cp")
+        .arg("-a")
+        .args([site.path("."), site.path("../copy")])
+        .status();
+    assert!(copy.unwrap().success());
+    site.put("../copy/a", "committed");
+    site.git("../copy", "commit -qam work");
+    let before = site.snapshot();
+    for (path, item) in snapshot(&site.path("../copy")) {
+        if let (Item::File(content, _), true) = (&item, before.get(&path) != Some(&item)) {
+            guest.put(path, content);
+        }
+    }
+    site.git("../copy", "rev-parse HEAD")
+}
+
+fn branch(site: &Site, name: &str) -> Result<Vec<String>> {
+    let options = ApplyOptions {
+        name: "box".into(),
+        branch: Some(name.into()),
+        ..ApplyOptions::default()
+    };
+    Ok(site.held().apply(&options)?.refs)
+}
+
+#[test]
+fn commits_come_over_as_objects_and_refs_and_never_as_files() {
+    let site = Site::new(&[("a", "old")]).committed().review();
+    site.git(
+        ".",
+        &format!(
+            "config core.fsmonitor >{}",
+            site.path("../outside/fired").display()
+        ),
+    );
+    let (guest, before) = (site.start(), site.snapshot());
+    let id = {
+        site.git(".", "config --rename-section core off");
+        let id = commit_as_guest(&site, &guest);
+        site.git(".", "config --rename-section off core");
+        id
+    };
+    assert_eq!(
+        (site.snapshot(), site.changes()),
+        (before.clone(), vec!["modified a".into()])
+    );
+
+    assert_eq!(site.apply(&[]).unwrap().refs, ["refs/belljar/box/main"]);
+    assert!(site.held().pending().unwrap().is_empty());
+    assert_eq!(site.read("../outside/fired"), None);
+    let after = site.snapshot();
+    let changed: Vec<_> = before
+        .iter()
+        .filter(|(path, item)| after.get(*path) != Some(item))
+        .collect();
+    assert_eq!(
+        changed.iter().map(|(path, _)| *path).collect::<Vec<_>>(),
+        [Path::new("a")]
+    );
+    assert_eq!(site.git(".", "rev-parse belljar/box/main"), id);
+    site.git(".", "fsck --strict");
+}
+
+#[test]
+fn a_forged_object_does_not_come_over() {
+    let site = Site::new(&[("a", "old")]).committed().review();
+    let guest = site.start();
+    commit_as_guest(&site, &guest);
+    let object = |name| {
+        let id = site.git("../copy", &format!("rev-parse {name}"));
+        format!(".git/objects/{}/{}", &id[..2], &id[2..])
+    };
+    guest.put(
+        object("HEAD:a"),
+        fs::read(site.path(&object("HEAD~:a"))).unwrap(),
+    );
+    assert!(matches!(site.apply(&[]), Err(Error::Git { .. })));
+    assert_eq!(site.read("a").unwrap(), "old");
+    assert_eq!(site.git(".", "for-each-ref refs/belljar"), "");
+}
+
+#[test]
+fn a_branch_gets_all_the_work_and_the_checkout_none() {
+    let site = Site::new(&[("a", "old"), ("gone", ""), (".gitignore", "out/\n")])
+        .committed()
+        .review();
+    let guest = site.start();
+    let id = commit_as_guest(&site, &guest);
+    guest.unlink("gone").unwrap();
+    guest.put("d/new", "uncommitted");
+    guest.put("out/ignored", "");
+    guest.symlink("link", "a").unwrap();
+    assert_eq!(
+        branch(&site, "agent/work").unwrap(),
+        ["refs/belljar/box/main", "refs/heads/agent/work"]
+    );
+    assert_eq!(site.git(".", "status --porcelain"), "");
+    assert_eq!(site.git(".", "rev-parse agent/work~"), id);
+    assert_eq!(
+        site.git(".", "diff --name-status main agent/work"),
+        "M\ta\nA\td/new\nD\tgone\nA\tlink"
+    );
+    for name in ["main", "agent", "a..b", "-x"] {
+        assert!(
+            matches!(branch(&site, name), Err(Error::BadRef { .. })),
+            "{name}"
+        );
+    }
+}

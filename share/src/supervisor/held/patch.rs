@@ -1,0 +1,218 @@
+//! A held change as a unified diff that is safe to print.
+
+use std::fmt::Write;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use belljar_policy::paths::Kind;
+use rustix::io::Errno;
+use similar::{Algorithm, DiffOp, DiffTag};
+
+use super::scan::readable;
+use super::{Change, Held};
+use crate::common::disk::{Root, Version, is};
+use crate::error::Context;
+use crate::{Error, Result};
+
+pub(super) const MAX_SHOWN_BYTES: u64 = 8 << 20;
+const CONTEXT_LINES: usize = 3;
+/// After this long the search for the shortest diff settles for a longer, equally true one.
+const SEARCH_TIME: Duration = Duration::from_secs(1);
+
+/// What a line of a patch is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LineKind {
+    /// About the file as a whole.
+    Header,
+    /// The `@@` line that opens a hunk.
+    Hunk,
+    /// The same on both sides.
+    Context,
+    /// Only the host has it.
+    Removed,
+    /// Only the held change has it.
+    Added,
+}
+
+/// One line of a patch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Line {
+    /// What it is.
+    pub kind: LineKind,
+    /// The whole line without its line feed. Whatever would act on a terminal is escaped.
+    pub text: String,
+}
+
+/// What applying one change would do to the host's file, in git's format.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Patch {
+    /// The lines, headers first.
+    pub lines: Vec<Line>,
+    /// Whether the content is left out, as either side is binary or larger than 8 MiB.
+    pub binary: bool,
+}
+
+impl Patch {
+    /// How many lines are of this kind.
+    pub fn count(&self, kind: LineKind) -> usize {
+        self.lines.iter().filter(|line| line.kind == kind).count()
+    }
+
+    fn push(&mut self, kind: LineKind, text: String) {
+        self.lines.push(Line { kind, text });
+    }
+
+    fn push_content(&mut self, kind: LineKind, sign: char, lines: &[&[u8]]) {
+        for line in lines {
+            let (body, end) = match line {
+                [body @ .., b'\r', b'\n'] => (body, "\r"),
+                [body @ .., b'\n'] => (body, ""),
+                body => (*body, ""),
+            };
+            self.push(kind, format!("{sign}{}{end}", escape(body, |c| c == '\t')));
+            if !line.ends_with(b"\n") {
+                self.push(LineKind::Context, r"\ No newline at end of file".into());
+            }
+        }
+    }
+
+    fn push_hunk(&mut self, ops: &[DiffOp], old: &[&[u8]], new: &[&[u8]]) {
+        let range = |side: fn(&DiffOp) -> std::ops::Range<usize>| {
+            let count: usize = ops.iter().map(|op| side(op).len()).sum();
+            let first = ops.iter().map(side).find(|range| !range.is_empty());
+            format!("{},{count}", first.map_or(0, |range| range.start + 1))
+        };
+        let header = format!(
+            "@@ -{} +{} @@",
+            range(DiffOp::old_range),
+            range(DiffOp::new_range)
+        );
+        self.push(LineKind::Hunk, header);
+        for (tag, in_old, in_new) in ops.iter().map(DiffOp::as_tag_tuple) {
+            let (old, new) = (
+                old.get(in_old).unwrap_or_default(),
+                new.get(in_new).unwrap_or_default(),
+            );
+            if tag == DiffTag::Equal {
+                self.push_content(LineKind::Context, ' ', old);
+            } else {
+                self.push_content(LineKind::Removed, '-', old);
+                self.push_content(LineKind::Added, '+', new);
+            }
+        }
+    }
+}
+
+/// Characters that move the cursor, reorder text or cannot be seen, and so could hide a change.
+fn is_deceptive(c: char) -> bool {
+    c.is_control()
+        || matches!(
+            c,
+            '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{61c}' | '\u{2028}'..='\u{202e}'
+        )
+        || matches!(c, '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}')
+}
+
+fn escape(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if is_deceptive(c) && !keep(c) {
+                text.extend(c.escape_default());
+            } else {
+                text.push(c);
+            }
+        }
+        let _ = write!(text, "{}", chunk.invalid().escape_ascii());
+    }
+    text
+}
+
+/// A path that a guest may have chosen, as one line of plain text.
+fn printable(path: &Path) -> String {
+    escape(path.as_os_str().as_bytes(), |_| false)
+}
+
+/// The content of one side, or `None` if it cannot be shown.
+fn content(root: &Root, path: &Path, version: Option<&Version>) -> io::Result<Option<Vec<u8>>> {
+    match version {
+        Some(version) if version.is_regular() => match root.read(path, MAX_SHOWN_BYTES) {
+            Err(error) if is(&error, Errno::FBIG) || is(&error, Errno::ACCESS) => Ok(None),
+            other => other.map(Some),
+        },
+        Some(version) if version.kind() == Kind::Symlink => {
+            Ok(Some(root.read_link(path)?.as_os_str().as_bytes().into()))
+        }
+        _ => Ok(Some(Vec::new())),
+    }
+}
+
+impl Held {
+    /// The patch for one of the changes that [`show`](Self::show) returned.
+    pub fn patch(&self, change: &Change) -> Result<Patch> {
+        let (tree, record) = (self.tree(change.role)?, &change.record);
+        let (path, host, held) = (&record.path, record.host.as_ref(), record.held.as_ref());
+        let old = content(&tree.view.host, path, host).context("read", &tree.absolute(path))?;
+        let new = match &record.merged {
+            Some(merged) => Some(merged.clone()),
+            None => {
+                let read = |root| readable(root, path, || content(root, path, held));
+                let new = tree.store().and_then(|store| read(&store.tree));
+                let new = new.context("read the held", &change.path)?;
+                // What is shown must be what `apply` checks against.
+                if let (Some(text), Some(held)) = (&new, held.filter(|held| !held.is_dir()))
+                    && !held.has_content(text)
+                {
+                    let path = change.path.clone();
+                    return Err(Error::ChangedSinceShown { path });
+                }
+                new
+            }
+        };
+
+        let mut patch = Patch::default();
+        let name = printable(change.path.strip_prefix("/").unwrap_or(&change.path));
+        let mut header = |text| patch.push(LineKind::Header, text);
+        header(format!("diff --git a/{name} b/{name}"));
+        let mode = |version: &Version| match version.kind() {
+            Kind::Symlink => libc::S_IFLNK,
+            _ => version.mode,
+        };
+        match (host.map(mode), held.map(mode)) {
+            (None, Some(mode)) => header(format!("new file mode {mode:06o}")),
+            (Some(mode), None) => header(format!("deleted file mode {mode:06o}")),
+            (Some(old), Some(new)) if old != new && record.merged.is_none() => {
+                header(format!("old mode {old:06o}"));
+                header(format!("new mode {new:06o}"));
+            }
+            _ => {}
+        }
+        let side = |version: Option<_>, side| {
+            version.map_or("/dev/null".into(), |_| format!("{side}/{name}"))
+        };
+        let (from, to) = (side(host, 'a'), side(held, 'b'));
+        // A shell runs a script with a NUL in it, so that must not keep a hook from being shown.
+        let guarded = tree.view.rules.scope(path, change.kind).guard().is_some();
+        let text = |side: Option<Vec<u8>>| side.filter(|bytes| guarded || !bytes.contains(&0));
+        let (Some(old), Some(new)) = (text(old), text(new)) else {
+            header(format!("Binary files {from} and {to} differ"));
+            patch.binary = true;
+            return Ok(patch);
+        };
+        if old != new {
+            header(format!("--- {from}"));
+            header(format!("+++ {to}"));
+        }
+        let [old, new] =
+            [&old, &new].map(|text| text.split_inclusive(|&b| b == b'\n').collect::<Vec<_>>());
+        let deadline = Some(Instant::now() + SEARCH_TIME);
+        let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
+        for hunk in similar::group_diff_ops(ops, CONTEXT_LINES) {
+            patch.push_hunk(&hunk, &old, &new);
+        }
+        Ok(patch)
+    }
+}

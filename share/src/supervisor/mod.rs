@@ -1,0 +1,14 @@
+//! Code that runs only outside the jail: in the supervisor or the command line.
+
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic
+)]
+
+pub(crate) mod git;
+pub(crate) mod held;
+pub(crate) mod host;
+pub(crate) mod prepare;
+pub(crate) mod spec;
