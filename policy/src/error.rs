@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::syntax::Printable;
+use crate::printable::Printable;
 
 /// One value (a host, a size, a path) that cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,19 +1,40 @@
-//! Rule types, layering and matching: text in, decisions out.
+//! Parses and merges sandbox policies, and decides what a policy allows.
 //!
-//! Each file, and the command line, is a [`Document`]. [`Policy::resolve`] folds the [`Layers`]
-//! into one [`Policy`], which [`NetworkRules`] and [`paths`] compile into something that decides.
-//! Nothing here reads a file, a variable or the clock.
+//! Each policy file, and the command line, is parsed into a [`Document`]. [`Policy::resolve`]
+//! merges the documents ([`Layers`]) into one [`Policy`]. [`NetworkRules`] then decides on
+//! connections and requests, and [`paths::PathRules`] on workspace paths.
+//!
+//! This crate does no I/O: it reads no file, environment variable or clock, and it logs nothing.
+//!
+//! # Modules
+//!
+//! A module imports only from the rows above its own.
+//!
+//! | modules | job |
+//! |---|---|
+//! | `printable` | escapes untrusted text for a terminal |
+//! | `error`, `origin` | errors, and the file and line that a rule came from |
+//! | `syntax`, `names` | parse TOML and JSON with source positions, and validate names |
+//! | `units`, `network`, [`paths`], [`env_file`] | sizes and durations, hosts and network rules, file rules and their matching, `.env` files |
+//! | `secret`, [`packages`] | secrets and package mirrors, which refer to hosts and rules |
+//! | `policy` | the merged [`Policy`], which is plain data |
+//! | [`document`], `network_rules`, `show` | one policy file as written, network decisions, and printing a policy as TOML |
+//! | [`presets`], [`import`] | make documents from presets and from other tools' files |
+//! | `resolve` | merges documents into a policy |
 
 pub mod document;
 pub mod env_file;
 mod error;
 pub mod import;
+mod names;
 mod network;
+mod network_rules;
 mod origin;
 pub mod packages;
 pub mod paths;
 mod policy;
 pub mod presets;
+mod printable;
 mod resolve;
 mod secret;
 mod show;
@@ -25,9 +46,10 @@ mod units;
 pub use document::Document;
 pub use error::{Error, Location, ValueError};
 pub use network::{
-    Allowed, GitLimits, HostName, HostPattern, Hosts, Method, Mode, NetworkRules, PathPattern,
-    Ports, RefPattern, RepoPattern, RequestPath, Rule, RuleRef, Verdict,
+    GitLimits, HostName, HostPattern, Hosts, Method, Mode, PathPattern, Ports, RefPattern,
+    RepoPattern, RequestPath, Rule,
 };
+pub use network_rules::{Allowed, NetworkRules, RuleRef, Verdict};
 pub use origin::{Layer, Origin, Sourced};
 pub use policy::{Ceiling, Forbidden, Network, Policy, Resources};
 pub use resolve::{Layers, Notice, NoticeKind};

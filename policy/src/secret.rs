@@ -7,6 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::names::is_variable_name;
 use crate::syntax::{keywords, text_value};
 use crate::{HostName, HostPattern, Origin, PathPattern, RequestPath, ValueError};
 
@@ -156,11 +157,4 @@ impl FromStr for SecretFlag {
             )),
         }
     }
-}
-
-pub(crate) fn is_variable_name(name: &str) -> bool {
-    name.starts_with(|c: char| !c.is_ascii_digit())
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }

@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 use serde::Serialize;
 
 use crate::paths::{Disposition, FileRule};
-use crate::syntax::Printable;
+use crate::printable::Printable;
 use crate::{Origin, Policy, Rule, SecretKind, SecretSource, SecretSpec, Sourced};
 
 /// Comments line up at this column, unless a line is longer.
@@ -233,7 +233,7 @@ fn write_value(value: &toml::Value, f: &mut fmt::Formatter<'_>) -> fmt::Result {
             for c in text.chars() {
                 match c {
                     '"' | '\\' | '\n' | '\t' => write!(f, "{}", c.escape_debug())?,
-                    _ if Printable::keeps(c) => f.write_char(c)?,
+                    _ if Printable::is_safe(c) => f.write_char(c)?,
                     _ => write!(f, "\\U{:08X}", u32::from(c))?,
                 }
             }

@@ -1,8 +1,8 @@
 //! The mistakes in a document that its types cannot rule out.
 
 use super::{Document, Secret};
-use crate::secret::is_variable_name;
-use crate::{Error, Hosts, paths, presets};
+use crate::names::{check_preset_name, is_variable_name};
+use crate::{Error, Hosts, paths};
 
 impl Document {
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -27,8 +27,7 @@ impl Document {
                 .map_err(|error| self.error(pattern, error.to_string()))?;
         }
         for name in &self.network.presets {
-            presets::check_name(&name.value)
-                .map_err(|error| self.error(name, error.to_string()))?;
+            check_preset_name(&name.value).map_err(|error| self.error(name, error.to_string()))?;
         }
         for rule in &self.network.deny {
             if rule.value.repos.is_some()

@@ -8,7 +8,7 @@ use super::reader::Fate::{Grant, Holds, Read, Unrelated};
 use super::reader::{Fate, Field, Reader, Table};
 use super::srt;
 use crate::document::Secret;
-use crate::secret::is_variable_name;
+use crate::names::is_variable_name;
 use crate::{Error, GuestFile, HostPattern, Hosts};
 
 const CREDENTIALS: &[(&str, Fate)] = &[

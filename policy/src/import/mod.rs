@@ -6,12 +6,9 @@
 mod access;
 mod claude;
 mod codex;
-mod codex_network;
-mod codex_profile;
 mod credentials;
 mod host_path;
 mod mxc;
-mod mxc_network;
 mod reader;
 mod report;
 mod srt;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::syntax::Printable;
+use crate::printable::Printable;
 
 /// One key, or one entry of a list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,22 +1,19 @@
-//! Which connections and requests may leave a sandbox.
+//! The types that network rules are made of: hosts, ports, methods, paths and git limits.
 
 mod git;
 mod host;
-mod index;
+mod index_kind;
 mod path;
 mod pattern;
 mod rule;
-mod rules;
-#[cfg(test)]
-mod rules_test;
 
 pub use git::{GitLimits, RefPattern, RepoPattern};
 pub use host::HostName;
-pub(crate) use index::RuleIndex;
+pub use index_kind::IndexKind;
 pub use path::{PathPattern, RequestPath};
+pub(crate) use pattern::WEB_PORTS;
 pub use pattern::{HostPattern, Hosts, Ports};
 pub use rule::{Method, Rule};
-pub use rules::{Allowed, NetworkRules, RuleRef, Verdict};
 
 /// What happens to a connection that no rule allows or denies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -9,9 +9,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{HostPattern, PathPattern, RefPattern, RepoPattern, RequestPath};
+use super::{HostPattern, IndexKind, PathPattern, RefPattern, RepoPattern, RequestPath};
 use crate::ValueError;
-use crate::packages::IndexKind;
 use crate::syntax::text_value;
 
 /// An HTTP method, in upper case.

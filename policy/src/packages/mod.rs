@@ -11,28 +11,8 @@ pub use mirrors::Mirrors;
 pub use scanner::LinkScanner;
 use url::Url;
 
-use crate::syntax::{Source, keywords};
-use crate::{Document, HostName, HostPattern, Method, PathPattern, Rule};
-
-/// Where in an index's answers its downloads are named. A redirect always counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum IndexKind {
-    /// Only in redirects, as with apt and with a host of files.
-    Redirects,
-    /// In `dist.tarball` of each version.
-    Npm,
-    /// In the links of the simple repository API, as HTML or JSON.
-    Pip,
-    /// In `dl` of a sparse index's `config.json`.
-    Cargo,
-}
-
-keywords!(IndexKind, "a kind of package index", {
-    Redirects => "redirects",
-    Npm => "npm",
-    Pip => "pip",
-    Cargo => "cargo",
-});
+pub use crate::network::IndexKind;
+use crate::{HostName, HostPattern, Method, PathPattern, Rule};
 
 /// A place from which an index says to download.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -94,21 +74,6 @@ fn downloads_from(host: &HostName, port: u16) -> Rule {
         methods: Some(Method::get_and_head()),
         ..HostPattern::for_connection(host, port).into()
     }
-}
-
-/// The preset's rules.
-pub(crate) fn preset(mirrors: &Mirrors) -> Document {
-    let source = Source::new("preset packages", "").ok().map(Into::into);
-    let mut preset = Document {
-        source,
-        ..Document::default()
-    };
-    mirrors
-        .rules
-        .iter()
-        .cloned()
-        .for_each(|rule| preset.allow(rule));
-    preset
 }
 
 #[cfg(test)]

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{Layer, Layers, NetworkRules, Policy, RequestPath, Verdict};
+use crate::{Document, Layer, Layers, NetworkRules, Policy, RequestPath, Verdict};
 
 fn path(text: &str) -> RequestPath {
     text.parse().unwrap()

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use super::{Layers, Notice, NoticeKind};
 use crate::paths::{Disposition, FileRule};
 use crate::syntax::expected_one_of;
-use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, packages, presets};
+use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, presets};
 
 pub(super) struct Merger<'a> {
     pub layers: &'a Layers,
@@ -245,7 +245,7 @@ impl<'a> Merger<'a> {
             (name == presets::PACKAGES).then(|| {
                 self.policy.mirrors = layers.mirrors.clone();
                 self.policy.mirrors.rules.clear();
-                packages::preset(&layers.mirrors)
+                presets::from_mirrors(&layers.mirrors)
             })
         });
         let Some(document) = built_in.as_ref().or(layers.presets.get(name)) else {

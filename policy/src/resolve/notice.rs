@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::Origin;
-use crate::syntax::Printable;
+use crate::printable::Printable;
 
 /// One thing to tell the user.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -1,7 +1,7 @@
 //! Points out rules that are wider, or do less, than they look.
 
 use super::{Notice, NoticeKind};
-use crate::network::RuleIndex;
+use crate::network_rules::RuleIndex;
 use crate::{
     HostName, HostPattern, Hosts, Layer, Method, NetworkRules, Policy, Ports, Rule, Sourced,
     Verdict,

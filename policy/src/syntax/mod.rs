@@ -8,5 +8,5 @@ mod tree;
 pub use de::At;
 pub use source::MAX_FILE_BYTES;
 pub(crate) use source::Source;
-pub(crate) use text::{Printable, expected_one_of, keywords, text_value};
+pub(crate) use text::{expected_one_of, keywords, text_value};
 pub(crate) use tree::{Node, Value};

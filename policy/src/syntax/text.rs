@@ -1,28 +1,5 @@
 //! Values that are written as one string: the same in a flag, a file and the stored policy.
 
-use std::fmt::{self, Write};
-
-/// Shows text from a file or a guest so that it cannot act on a terminal or start a new line.
-pub(crate) struct Printable<'a>(pub &'a str);
-
-impl Printable<'_> {
-    pub fn keeps(c: char) -> bool {
-        "\\\"'".contains(c) || c.escape_debug().len() == 1
-    }
-}
-
-impl fmt::Display for Printable<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| {
-            if Self::keeps(c) {
-                f.write_char(c)
-            } else {
-                write!(f, "{}", c.escape_debug())
-            }
-        })
-    }
-}
-
 /// Suggests the candidate nearest to a mistyped word, or lists them all if none is near.
 pub(crate) fn expected_one_of(word: &str, candidates: &[&str]) -> String {
     const NEAR: f64 = 0.7;

@@ -7,9 +7,10 @@ use std::collections::{BTreeSet, HashMap};
 
 use ipnet::IpNet;
 
-use super::pattern::WEB_PORTS;
-use super::{HostName, Hosts, PathPattern, Ports, RepoPattern, RequestPath, Rule};
 use crate::Sourced;
+use crate::network::{
+    HostName, Hosts, PathPattern, Ports, RepoPattern, RequestPath, Rule, WEB_PORTS,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) struct RuleIndex {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::codex::{Base, Files, report_base};
-use super::codex_network::Network;
-use super::host_path::HostPath;
-use super::reader::Fate::{Read, Unrelated};
-use super::reader::{Fate, Field, Reader, Table};
+use super::network::Network;
+use super::{Base, Files, report_base};
 use crate::Error;
+use crate::import::host_path::HostPath;
+use crate::import::reader::Fate::{Read, Unrelated};
+use crate::import::reader::{Fate, Field, Reader, Table};
 use crate::syntax::expected_one_of;
 
 const PROFILE: &[(&str, Fate)] = &[

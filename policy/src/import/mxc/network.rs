@@ -2,10 +2,10 @@
 
 use ipnet::IpNet;
 
-use super::Outcome;
-use super::reader::Fate::{Grant, Holds, Read, Unenforceable};
-use super::reader::{Fate, Field, Reader, Table};
-use super::srt::address_range;
+use crate::import::Outcome;
+use crate::import::reader::Fate::{Grant, Holds, Read, Unenforceable};
+use crate::import::reader::{Fate, Field, Reader, Table};
+use crate::import::srt::address_range;
 use crate::{Error, HostPattern, Hosts, Ports};
 
 pub(super) const OWN_PROXY: Fate = Unenforceable(

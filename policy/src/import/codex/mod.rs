@@ -1,15 +1,18 @@
 //! Codex's `config.toml`: the older `sandbox_mode`, and permission profiles.
 
+mod network;
+mod profile;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::access::{Access, Overlap};
-use super::codex_network::Network;
-use super::codex_profile::with_profile;
-use super::host_path::HostPath;
-use super::reader::Fate::{Grant, Holds, Read};
-use super::reader::{Fate, Field, Reader, Table};
+use self::network::Network;
+use self::profile::with_profile;
 use crate::Error;
+use crate::import::access::{Access, Overlap};
+use crate::import::host_path::HostPath;
+use crate::import::reader::Fate::{Grant, Holds, Read};
+use crate::import::reader::{Fate, Field, Reader, Table};
 
 pub(super) const MARKS: &[&str] = &[
     "sandbox_mode",

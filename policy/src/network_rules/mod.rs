@@ -1,12 +1,17 @@
 //! The decision on a connection or a request. The proxy and `belljar policy check` both ask here.
 
+mod index;
+#[cfg(test)]
+mod rules_test;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GitLimits, HostName, HostPattern, Hosts, RefPattern, RequestPath, Rule, RuleIndex};
+pub(crate) use self::index::RuleIndex;
+use crate::network::{GitLimits, HostName, HostPattern, Hosts, RefPattern, RequestPath, Rule};
 use crate::packages::{Download, IndexKind};
 use crate::{Layer, Origin, Policy, Sourced};
 

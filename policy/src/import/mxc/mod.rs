@@ -1,13 +1,14 @@
 //! Microsoft's MXC: a one-shot request, or the SDK's `SandboxPolicy`.
 
+mod network;
+
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use super::access::{Access, Overlap};
-use super::host_path::HostPath;
-use super::mxc_network;
-use super::reader::Fate::{Grant, Holds, Read, Unenforceable, Unrelated};
-use super::reader::{Fate, Field, Reader};
+use crate::import::access::{Access, Overlap};
+use crate::import::host_path::HostPath;
+use crate::import::reader::Fate::{Grant, Holds, Read, Unenforceable, Unrelated};
+use crate::import::reader::{Fate, Field, Reader};
 use crate::{Error, Mode, Size};
 
 pub(super) const MARKS: &[&str] = &[
@@ -119,10 +120,10 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
         timeout(reader, field)?;
     }
     filesystem(reader, root, request.get("filesystem"))?;
-    mxc_network::import(reader, request.get("network"))?;
+    network::import(reader, request.get("network"))?;
     reader.table(
         request.get("runtimeConfig"),
-        &[("networkProxy", mxc_network::OWN_PROXY)],
+        &[("networkProxy", network::OWN_PROXY)],
     )?;
     reader.table(request.get("ui"), UI)?;
     let profile = Unenforceable(

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::Outcome;
-use super::reader::Fate::{Grant, Holds, Read, Unenforceable, Unrelated};
-use super::reader::{Fate, Field, Reader, Table};
+use crate::import::Outcome;
+use crate::import::reader::Fate::{Grant, Holds, Read, Unenforceable, Unrelated};
+use crate::import::reader::{Fate, Field, Reader, Table};
 use crate::syntax::Value;
 use crate::{Error, HostPattern, Hosts, Method, Ports, Rule, ValueError};
 

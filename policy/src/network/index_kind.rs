@@ -1,0 +1,24 @@
+//! The values of a rule's `index` key.
+
+use crate::syntax::keywords;
+
+/// The kind of a package index, which says where its responses list download URLs.
+/// A redirect counts as a download URL for every kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum IndexKind {
+    /// Only in redirects, as with apt and with a plain file server.
+    Redirects,
+    /// In `dist.tarball` of each version.
+    Npm,
+    /// In the links of the simple repository API, as HTML or JSON.
+    Pip,
+    /// In `dl` of a sparse index's `config.json`.
+    Cargo,
+}
+
+keywords!(IndexKind, "a kind of package index", {
+    Redirects => "redirects",
+    Npm => "npm",
+    Pip => "pip",
+    Cargo => "cargo",
+});
