@@ -4,6 +4,7 @@
 //! user never named, and that is what the dotenv crates do.
 
 use crate::Error;
+use crate::error::ErrorKind;
 use crate::syntax::Source;
 
 /// The variables in `text`, in order. A name alone gives `None`: take the host's value.
@@ -11,29 +12,33 @@ use crate::syntax::Source;
 /// An error gives the place but never quotes the file, which may hold secrets.
 pub fn parse(file_name: &str, text: &str) -> Result<Vec<(String, Option<String>)>, Error> {
     let source = Source::new(file_name, text)?;
-    let fail = |(rest, message): Mistake<'_>| {
-        source.discreet_error(source.text.len() - rest.len(), message)
+    let error_at = |offset: usize, message: &str| {
+        source.error_without_excerpt(ErrorKind::InvalidEnvFile, offset, message)
     };
     if let Some(offset) = source.text.find('\0') {
-        return Err(source.discreet_error(
+        return Err(error_at(
             offset,
-            "a variable cannot hold a NUL: save the file as UTF-8",
+            "a variable cannot contain a NUL: save the file as UTF-8",
         ));
     }
-    let mut returns = source.text.match_indices('\r').map(|(offset, _)| offset);
-    if let Some(offset) = returns.find(|&offset| !source.text[offset..].starts_with("\r\n")) {
-        return Err(source.discreet_error(
-            offset,
-            "a line ends in CR alone: save the file with LF or CRLF",
-        ));
+    for (offset, _) in source.text.match_indices('\r') {
+        if !source.text[offset..].starts_with("\r\n") {
+            return Err(error_at(
+                offset,
+                "a line ends in CR alone: save the file with LF or CRLF",
+            ));
+        }
     }
+
     let mut variables = Vec::new();
     let mut rest = source.text.trim_start();
     while !rest.is_empty() {
         if rest.starts_with('#') {
             rest = split_line(rest).1;
         } else {
-            let (variable, after) = assignment(rest).map_err(fail)?;
+            let (variable, after) = assignment(rest).map_err(|(remaining, message)| {
+                error_at(source.text.len() - remaining.len(), message)
+            })?;
             variables.push(variable);
             rest = after;
         }

@@ -1,6 +1,7 @@
 //! Named sets of network rules. Each is a policy file that holds only `[network]` rules.
 
 use crate::document::Network;
+use crate::error::ErrorKind;
 pub use crate::names::check_preset_name as check_name;
 use crate::packages::Mirrors;
 use crate::syntax::Source;
@@ -37,9 +38,12 @@ pub fn parse(file_name: &str, text: &str) -> Result<Document, Error> {
         ..Document::default()
     };
     if preset != rules_alone {
-        return Err(Error::new(format!(
-            "{file_name}: a preset holds only `allow`, `deny` and `tunnel`, under [network]"
-        )));
+        return Err(Error::new(
+            ErrorKind::InvalidPreset,
+            format!(
+                "{file_name}: a preset holds only `allow`, `deny` and `tunnel`, under [network]"
+            ),
+        ));
     }
     Ok(preset)
 }

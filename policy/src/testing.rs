@@ -2,11 +2,29 @@
 
 use std::path::Path;
 
+use crate::import::{self, Context, Import};
 use crate::paths::PathRules;
-use crate::{Document, HostName, Layers, NetworkRules, Policy, Verdict};
+use crate::{Document, Error, HostName, Layers, NetworkRules, Policy, Verdict};
 
 pub fn document(text: &str) -> Document {
     Document::parse("test.toml", text).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Imports `text` as a file in `directory`. The workspace is `/home/me/app`, and `/link` is a
+/// symlink to it.
+pub fn import_from(directory: &str, text: &str) -> Result<Import, Error> {
+    let workspace = Path::new("/home/me/app");
+    let resolve_links = |path: &Path| match path.strip_prefix("/link") {
+        Ok(rest) => workspace.join(rest),
+        Err(_) => path.to_owned(),
+    };
+    let context = Context {
+        workspace,
+        home: Path::new("/home/me"),
+        directory: Path::new(directory),
+        resolve_links: &resolve_links,
+    };
+    import::read("theirs", text, context)
 }
 
 pub fn resolve(document: Document) -> Policy {

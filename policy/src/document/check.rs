@@ -8,14 +8,14 @@ impl Document {
     pub(crate) fn check(&self) -> Result<(), Error> {
         for text in self.image.iter().chain(&self.setup) {
             if text.value.trim().is_empty() || text.value.contains('\0') {
-                return Err(self.error(
+                return Err(self.invalid(
                     text,
                     "an image or a setup command cannot be empty or hold a NUL",
                 ));
             }
         }
         if let Some(cpus) = self.resources.cpus.as_ref().filter(|cpus| cpus.value == 0) {
-            return Err(self.error(cpus, "`cpus` must be 1 or more"));
+            return Err(self.invalid(cpus, "`cpus` must be 1 or more"));
         }
         for pattern in self
             .files
@@ -24,10 +24,11 @@ impl Document {
             .flat_map(|(_, patterns)| patterns)
         {
             paths::check_pattern(&pattern.value)
-                .map_err(|error| self.error(pattern, error.to_string()))?;
+                .map_err(|error| self.invalid(pattern, error.to_string()))?;
         }
         for name in &self.network.presets {
-            check_preset_name(&name.value).map_err(|error| self.error(name, error.to_string()))?;
+            check_preset_name(&name.value)
+                .map_err(|error| self.invalid(name, error.to_string()))?;
         }
         for rule in &self.network.deny {
             if rule.value.repos.is_some()
@@ -36,12 +37,12 @@ impl Document {
                 || rule.value.index.is_some()
             {
                 let message = "a deny rule takes only `host`, `methods` and `paths`: put other limits on the allow rule";
-                return Err(self.error(rule, message));
+                return Err(self.invalid(rule, message));
             }
         }
         for (name, secret) in &self.secrets {
             check_secret(name, &secret.value)
-                .map_err(|reason| self.error(secret, format!("secret `{name}`: {reason}")))?;
+                .map_err(|reason| self.invalid(secret, format!("secret `{name}`: {reason}")))?;
         }
         Ok(())
     }

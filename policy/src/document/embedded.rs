@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 
 use super::Document;
+use crate::error::ErrorKind;
 use crate::syntax::{Node, Source, Value, expected_one_of};
 use crate::{At, Error};
 
@@ -35,7 +36,7 @@ impl Document {
                     name => {
                         let hint = expected_one_of(name, &[keys, &POLICY_KEYS].concat());
                         let message = format!("unknown key `{name}`: {hint}");
-                        return Err(source.error(key.span, message));
+                        return Err(source.error(ErrorKind::UnknownKey, key.span, message));
                     }
                 }
             }
@@ -50,6 +51,6 @@ impl Document {
 
     /// An error that points at a value which [`parse_with`](Self::parse_with) gave.
     pub fn mistake<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
-        self.error(at, message)
+        self.invalid(at, message)
     }
 }

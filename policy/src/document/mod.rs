@@ -17,6 +17,7 @@ use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::error::ErrorKind;
 use crate::paths::Disposition;
 use crate::syntax::{Node, Source};
 use crate::{
@@ -222,11 +223,22 @@ impl Document {
         }
     }
 
-    pub(crate) fn error<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
+    /// Creates an error that points at `at`, if that value was read from a file.
+    pub(crate) fn error<T>(
+        &self,
+        kind: ErrorKind,
+        at: &At<T>,
+        message: impl Into<String>,
+    ) -> Error {
         match (&self.source, &at.span) {
-            (Some(source), Some(span)) => source.error(span.clone(), message),
-            _ => Error::new(message),
+            (Some(source), Some(span)) => source.error(kind, span.clone(), message),
+            _ => Error::new(kind, message),
         }
+    }
+
+    /// Creates an error that says that the value `at` is invalid.
+    pub(crate) fn invalid<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
+        self.error(ErrorKind::InvalidSetting, at, message)
     }
 }
 

@@ -1,25 +1,9 @@
 use super::*;
-use crate::testing::{check, resolve, verdict};
+use crate::testing::{check, import_from, resolve, verdict};
 use crate::{Mode, Policy, SecretSource, Verdict};
 
-/// The workspace is `/home/me/app`, and `/link` is a symlink to it.
-fn read_in(directory: &str, text: &str) -> Result<Import, Error> {
-    let workspace = Path::new("/home/me/app");
-    let resolve_links = |path: &Path| {
-        path.strip_prefix("/link")
-            .map_or(path.to_owned(), |rest| workspace.join(rest))
-    };
-    let context = Context {
-        workspace,
-        home: Path::new("/home/me"),
-        directory: Path::new(directory),
-        resolve_links: &resolve_links,
-    };
-    read("theirs", text, context)
-}
-
 fn import(text: &str) -> Import {
-    read_in("/etc", text).unwrap_or_else(|error| panic!("{error}"))
+    import_from("/etc", text).unwrap_or_else(|error| panic!("{error}"))
 }
 
 fn policy(text: &str) -> Policy {
@@ -148,13 +132,13 @@ fn a_mistake_or_a_restriction_that_cannot_be_enforced_is_an_error_with_its_place
             "cannot enforce",
         ),
     ] {
-        let message = read_in("/etc", text).unwrap_err().to_string();
+        let message = import_from("/etc", text).unwrap_err().to_string();
         assert!(
             message.starts_with(&format!("theirs:{place}: ")) && message.contains(cause),
             "{text}\n{message}"
         );
     }
-    assert!(read_in("/etc", &"{\"a\":".repeat(100_000)).is_err());
+    assert!(import_from("/etc", &"{\"a\":".repeat(100_000)).is_err());
 }
 
 #[test]
@@ -222,7 +206,7 @@ fn a_relative_path_starts_where_claude_code_starts_it() {
         ("/home/me/.claude", "share ./key"),
     ] {
         check(
-            &resolve(read_in(directory, settings).unwrap().document),
+            &resolve(import_from(directory, settings).unwrap().document),
             &[expected],
         );
     }
@@ -263,7 +247,7 @@ fn a_masked_credential_is_bound_only_where_the_source_would_send_it() {
         &["none api.a.test:443", "none c.test", "hide ./.token"],
     );
     assert!(
-        read_in("/home/me/app/.claude", settings)
+        import_from("/home/me/app/.claude", settings)
             .unwrap()
             .document
             .secrets

@@ -20,6 +20,7 @@ pub use host_path::exact_pattern;
 pub use report::{Finding, Outcome};
 use serde::Serialize;
 
+use crate::error::ErrorKind;
 use crate::syntax::{Node, Source};
 use crate::{Document, Error};
 use reader::{Field, Reader};
@@ -152,7 +153,7 @@ fn json_format(root: &Node, source: &Source) -> Result<Format, Error> {
     ];
     let found = formats.into_iter().find(|(marks, _)| has_any(root, marks));
     found.map(|(_, format)| format).ok_or_else(|| {
-        source.error(
+        source.error(ErrorKind::UnknownFormat,
             root.span.start..root.span.start,
             "this JSON is no policy that belljar reads: expected Claude Code's `sandbox` or `permissions`, \
              sandbox-runtime's `network.allowedDomains`, or MXC's `process`. belljar's own format is TOML",

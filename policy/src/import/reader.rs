@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 
 use super::{Context, Finding, Format, Outcome};
+use crate::error::ErrorKind;
 use crate::syntax::{Node, Source, Value, expected_one_of};
 use crate::{At, Document, Error, Hosts, Rule};
 
@@ -116,6 +117,7 @@ impl<'a> Reader<'a> {
         let found = words.iter().find(|word| **word == text).copied();
         found.ok_or_else(|| {
             self.source.error(
+                ErrorKind::InvalidSetting,
                 field.node.span.clone(),
                 format!("unknown value `{text}`: {}", expected_one_of(&text, words)),
             )
@@ -244,7 +246,11 @@ impl<'a> Reader<'a> {
         // MXC refuses unknown keys itself.
         if names.iter().any(is_slip) || (self.format == Format::Mxc && !has_others) {
             let message = format!("unknown key `{key}`: {}", expected_one_of(key, &names));
-            return Err(self.source.error(field.place.span.clone(), message));
+            return Err(self.source.error(
+                ErrorKind::UnknownKey,
+                field.place.span.clone(),
+                message,
+            ));
         }
         if has_others {
             self.unrelated(field, "it is not about the sandbox");
@@ -294,18 +300,21 @@ impl<'a> Reader<'a> {
         self.note(field, Outcome::Dropped, false, reason);
     }
 
+    /// Creates an error that says that `field` is invalid.
     pub fn error(&self, field: &Field<'_>, message: impl std::fmt::Display) -> Error {
-        self.source.error(
-            field.place.span.clone(),
-            format!("{}: {message}", field.name),
-        )
+        let message = format!("{}: {message}", field.name);
+        self.source
+            .error(ErrorKind::InvalidSetting, field.place.span.clone(), message)
     }
 
+    /// Creates an error that says that belljar cannot enforce the restriction in `field`.
     pub fn unenforceable(&self, field: &Field<'_>, reason: impl std::fmt::Display) -> Error {
-        self.error(
-            field,
-            format_args!("belljar cannot enforce this restriction: {reason}"),
-        )
+        let message = format!(
+            "{}: belljar cannot enforce this restriction: {reason}",
+            field.name
+        );
+        self.source
+            .error(ErrorKind::Unenforceable, field.place.span.clone(), message)
     }
 
     /// Carries over a grant of network access.

@@ -17,6 +17,13 @@ pub struct PatternError {
     pub problem: String,
 }
 
+impl PatternError {
+    /// Returns a stable code that names the problem.
+    pub fn code(&self) -> &'static str {
+        "file_pattern_invalid"
+    }
+}
+
 /// Checks that `pattern` is a gitignore pattern that can match something in a workspace.
 ///
 /// Git skips a line that it cannot use. Here that would leave a file unguarded, so it is an error.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::hash::Hash;
 
 use super::merge::{Current, Merger};
+use crate::error::ErrorKind;
 use crate::{At, Error, Forbidden, Layer, Mode, Origin, Policy, Sourced};
 
 impl Merger<'_> {
@@ -32,7 +33,7 @@ impl Merger<'_> {
         } = current;
         if layer != Layer::Machine {
             return match &document.ceiling {
-                Some(at) => Err(document.error(
+                Some(at) => Err(document.invalid(
                     at,
                     "[ceiling] belongs in the machine's file, /etc/belljar/policy.toml",
                 )),
@@ -133,7 +134,10 @@ fn forbidden_mode(mode: Mode, asked: Option<&Origin>, limit: &Origin) -> Error {
     let asked = asked
         .map(|origin| format!(" ({origin})"))
         .unwrap_or_default();
-    Error::new(format!(
-        "mode `{mode}`{asked} is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
-    ))
+    Error::new(
+        ErrorKind::ModeForbidden,
+        format!(
+            "mode `{mode}`{asked} is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
+        ),
+    )
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use super::{Layers, Notice, NoticeKind};
+use crate::error::ErrorKind;
 use crate::paths::{Disposition, FileRule};
 use crate::syntax::expected_one_of;
 use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, presets};
@@ -238,7 +239,7 @@ impl<'a> Merger<'a> {
             let message = format!(
                 "the machine's file can name only presets with a fixed list, and users decide what `{name}` holds"
             );
-            return Err(current.document.error(at, message));
+            return Err(current.document.invalid(at, message));
         }
         let layers = self.layers;
         let built_in = built_in.or_else(|| {
@@ -256,7 +257,9 @@ impl<'a> Merger<'a> {
                 "there is no preset `{name}`: {}",
                 expected_one_of(name, &known)
             );
-            return Err(current.document.error(at, message));
+            return Err(current
+                .document
+                .error(ErrorKind::PresetNotFound, at, message));
         };
         self.policy.network.presets.push(name.clone());
         self.add_rules(Current {

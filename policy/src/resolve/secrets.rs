@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use super::merge::{Current, Merger};
 use crate::document::Secret;
+use crate::error::ErrorKind;
 use crate::{Error, Layer, Origin, SecretSource, SecretSpec};
 
 impl Merger<'_> {
@@ -25,7 +26,7 @@ impl Merger<'_> {
                             "secret `{name}` is bound by this machine ({}), and cannot be changed",
                             earlier.origin
                         );
-                        return Err(current.document.error(at, message));
+                        return Err(current.document.error(ErrorKind::SecretLocked, at, message));
                     }
                 }
                 _ => drop(self.policy.secrets.insert(name.clone(), secret)),

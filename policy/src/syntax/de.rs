@@ -15,6 +15,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::tree::{Node, Value};
 use super::{Source, expected_one_of};
 use crate::Error;
+use crate::error::ErrorKind;
 
 /// The name by which [`At`] asks this deserializer for a value's place.
 const AT: &str = "$belljar::At";
@@ -87,15 +88,22 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
 impl Node {
     /// Reads this node of `source` as a `T`.
     pub fn read<T: DeserializeOwned>(&self, source: &Source) -> Result<T, Error> {
-        T::deserialize(self).map_err(|Mistake { message, span }| {
-            source.error(span.unwrap_or_else(|| self.span.clone()), message)
-        })
+        T::deserialize(self).map_err(
+            |Mistake {
+                 kind,
+                 message,
+                 span,
+             }| {
+                source.error(kind, span.unwrap_or_else(|| self.span.clone()), message)
+            },
+        )
     }
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub(crate) struct Mistake {
+    kind: ErrorKind,
     message: String,
     span: Option<Range<usize>>,
 }
@@ -111,6 +119,7 @@ impl Mistake {
 impl de::Error for Mistake {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self {
+            kind: ErrorKind::InvalidSetting,
             message: message.to_string(),
             span: None,
         }
@@ -129,10 +138,11 @@ impl de::Error for Mistake {
     }
 
     fn unknown_field(key: &str, expected: &'static [&'static str]) -> Self {
-        Self::custom(format!(
-            "unknown key `{key}`: {}",
-            expected_one_of(key, expected)
-        ))
+        Self {
+            kind: ErrorKind::UnknownKey,
+            message: format!("unknown key `{key}`: {}", expected_one_of(key, expected)),
+            span: None,
+        }
     }
 
     fn missing_field(key: &'static str) -> Self {

@@ -10,6 +10,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::Source;
 use crate::Error;
+use crate::error::ErrorKind;
 
 #[derive(Debug)]
 pub(crate) struct Node {
@@ -32,8 +33,13 @@ pub(crate) enum Value {
 
 impl Node {
     pub fn parse_toml(source: &Source) -> Result<Self, Error> {
-        let table = DeTable::parse(&source.text)
-            .map_err(|error| source.error(error.span().unwrap_or_default(), error.message()))?;
+        let table = DeTable::parse(&source.text).map_err(|error| {
+            source.error(
+                ErrorKind::InvalidSyntax,
+                error.span().unwrap_or_default(),
+                error.message(),
+            )
+        })?;
         Ok(Self {
             span: 0..0,
             value: toml_table(table.into_inner()),
@@ -57,13 +63,18 @@ impl Node {
         let parsed = jsonc_parser::parse_to_ast(&source.text, &CollectOptions::default(), &options)
             .map_err(|error| {
                 source.error(
+                    ErrorKind::InvalidSyntax,
                     error.range().start..error.range().end,
                     format!("invalid JSON: {}", error.kind()),
                 )
             })?;
-        let value = parsed
-            .value
-            .ok_or_else(|| source.error(0..0, "there is nothing here but comments"))?;
+        let value = parsed.value.ok_or_else(|| {
+            source.error(
+                ErrorKind::InvalidSyntax,
+                0..0,
+                "there is nothing here but comments",
+            )
+        })?;
         Self::from_json(value, source)
     }
 
@@ -148,6 +159,7 @@ fn json_table(object: ast::Object<'_>, source: &Source) -> Result<Value, Error> 
         // Keeping either value would silently lose the other, which may be a list of denies.
         if !seen.insert(name.clone()) {
             return Err(source.error(
+                ErrorKind::InvalidSyntax,
                 span,
                 format!("the key `{name}` appears twice: merge the two"),
             ));
