@@ -1,15 +1,16 @@
-//! Reads `--env-file`: the `.env` files that shells, Docker and dotenv libraries share.
+//! Parses `--env-file`: the `.env` format that shells, Docker and dotenv libraries share.
 //!
-//! Nothing is expanded. A file that could say `A=$SECRET` would bring in host variables that the
-//! user never named, and that is what the dotenv crates do.
+//! Variables are not expanded. The dotenv crates do expand them, which would let `A=$SECRET` copy
+//! host variables into the guest that the user never named.
 
 use crate::Error;
 use crate::error::ErrorKind;
 use crate::syntax::Source;
 
-/// The variables in `text`, in order. A name alone gives `None`: take the host's value.
+/// Returns the variables in `text`, in order. The value is `None` for a name without `=`, which
+/// means that the host's value should be used.
 ///
-/// An error gives the place but never quotes the file, which may hold secrets.
+/// An error has a location but never quotes the file, which may contain secrets.
 pub fn parse(file_name: &str, text: &str) -> Result<Vec<(String, Option<String>)>, Error> {
     let source = Source::new(file_name, text)?;
     let error_at = |offset: usize, message: &str| {
@@ -36,7 +37,7 @@ pub fn parse(file_name: &str, text: &str) -> Result<Vec<(String, Option<String>)
         if rest.starts_with('#') {
             rest = split_line(rest).1;
         } else {
-            let (variable, after) = assignment(rest).map_err(|(remaining, message)| {
+            let (variable, after) = parse_assignment(rest).map_err(|(remaining, message)| {
                 error_at(source.text.len() - remaining.len(), message)
             })?;
             variables.push(variable);
@@ -47,46 +48,49 @@ pub fn parse(file_name: &str, text: &str) -> Result<Vec<(String, Option<String>)
     Ok(variables)
 }
 
-/// The text from the mistake on, and what is wrong.
-type Mistake<'a> = (&'a str, &'static str);
-/// A value, and the text after it.
-type Parsed<'a, T> = Result<(T, &'a str), Mistake<'a>>;
+/// The text that remains at the position of the error, and the error message.
+type ParseError<'a> = (&'a str, &'static str);
+/// A parsed value, and the text that follows it.
+type Parsed<'a, T> = Result<(T, &'a str), ParseError<'a>>;
 
 const BLANKS: [char; 2] = [' ', '\t'];
 
+/// Splits `text` before its first newline.
 fn split_line(text: &str) -> (&str, &str) {
     text.split_at(text.find('\n').unwrap_or(text.len()))
 }
 
-fn assignment(text: &str) -> Parsed<'_, (String, Option<String>)> {
+/// Parses `[export] NAME[=VALUE]`, up to the end of the line.
+fn parse_assignment(text: &str) -> Parsed<'_, (String, Option<String>)> {
     let text = match text.strip_prefix("export") {
         Some(rest) if rest.starts_with(BLANKS) => rest.trim_start_matches(BLANKS),
         _ => text,
     };
-    let in_name = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
-    let (name, rest) = text.split_at(text.find(|c| !in_name(c)).unwrap_or(text.len()));
+    let is_name_char = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    let (name, rest) = text.split_at(text.find(|c| !is_name_char(c)).unwrap_or(text.len()));
     if !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') {
         return Err((
             text,
             "expected NAME=VALUE, with a name that starts with a letter or `_`",
         ));
     }
-    match rest.trim_start_matches(BLANKS).strip_prefix('=') {
-        Some(rest) => value(rest).map(|(value, rest)| ((name.to_owned(), Some(value)), rest)),
-        None => Ok((
-            (name.to_owned(), None),
-            end_of_line(rest, "expected `=` after the name")?,
-        )),
+    if let Some(rest) = rest.trim_start_matches(BLANKS).strip_prefix('=') {
+        let (value, rest) = parse_value(rest)?;
+        Ok(((name.to_owned(), Some(value)), rest))
+    } else {
+        let rest = expect_end_of_line(rest, "expected `=` after the name")?;
+        Ok(((name.to_owned(), None), rest))
     }
 }
 
-fn value(text: &str) -> Parsed<'_, String> {
+/// Parses the text after `=`: a quoted value, or the rest of the line without its comment.
+fn parse_value(text: &str) -> Parsed<'_, String> {
     let start = text.trim_start_matches(BLANKS);
     if start.starts_with(['"', '\'']) {
-        let (value, rest) = quoted(start)?;
+        let (value, rest) = parse_quoted(start)?;
         return Ok((
             value,
-            end_of_line(rest, "expected the line to end after the closing quote")?,
+            expect_end_of_line(rest, "expected the line to end after the closing quote")?,
         ));
     }
     let (line, rest) = split_line(text);
@@ -97,8 +101,9 @@ fn value(text: &str) -> Parsed<'_, String> {
     Ok((value.trim_ascii().to_owned(), rest))
 }
 
-/// Reads from an opening quote to its closing one, which may be on a later line.
-fn quoted(text: &str) -> Parsed<'_, String> {
+/// Parses from an opening quote to its closing quote, which may be on a later line. Backslash
+/// escapes work only in double quotes.
+fn parse_quoted(text: &str) -> Parsed<'_, String> {
     let mut chars = text.chars();
     let quote = chars.next();
     let mut value = String::new();
@@ -107,16 +112,16 @@ fn quoted(text: &str) -> Parsed<'_, String> {
             _ if Some(c) == quote => return Ok((value, chars.as_str())),
             '\r' if chars.as_str().starts_with('\n') => {}
             '\\' if quote == Some('"') => {
-                let meaning = match chars.clone().next() {
+                let unescaped = match chars.clone().next() {
                     Some('n') => Some('\n'),
                     Some('r') => Some('\r'),
                     Some('t') => Some('\t'),
                     next => next.filter(|&c| "\"\\$`".contains(c)),
                 };
-                if meaning.is_some() {
+                if unescaped.is_some() {
                     chars.next();
                 }
-                value.push(meaning.unwrap_or('\\'));
+                value.push(unescaped.unwrap_or('\\'));
             }
             _ => value.push(c),
         }
@@ -124,7 +129,8 @@ fn quoted(text: &str) -> Parsed<'_, String> {
     Err((text, "this quote is never closed"))
 }
 
-fn end_of_line<'a>(text: &'a str, message: &'static str) -> Result<&'a str, Mistake<'a>> {
+/// Skips to the end of the line. Fails with `message` if anything but blanks or a comment is left.
+fn expect_end_of_line<'a>(text: &'a str, message: &'static str) -> Result<&'a str, ParseError<'a>> {
     let text = text.trim_start_matches(BLANKS);
     let (line, rest) = split_line(text);
     if line.trim().is_empty() || line.starts_with('#') {
@@ -139,7 +145,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn values_are_read_as_a_shell_user_expects() {
+    fn value_syntax() {
         for (line, value) in [
             ("A=b c", Some("b c")),
             ("export A=b", Some("b")),
@@ -167,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_placed_but_not_quoted() {
+    fn errors_do_not_quote_the_file() {
         for (line, column) in [
             ("B=\"canary", 3),
             ("B='a' canary", 7),

@@ -1,4 +1,4 @@
-//! Where a rule came from.
+//! Records the layer, file and line that a rule came from.
 
 use std::fmt;
 
@@ -13,9 +13,9 @@ use crate::printable::Printable;
 pub enum Layer {
     /// Built into belljar.
     Default,
-    /// The machine's file, a ceiling for all others.
+    /// The system policy, `/etc/belljar/policy.toml`, which limits all other layers.
     Machine,
-    /// The user's own file.
+    /// The user's own policy file.
     User,
     /// The project's `belljar.toml`.
     Project,
@@ -25,12 +25,12 @@ pub enum Layer {
     Flags,
 }
 
-/// The place where a rule was written.
+/// The layer, file and line where a rule was written.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Origin {
-    /// The layer that holds the rule.
+    /// The layer that contains the rule.
     pub layer: Layer,
-    /// The file, for a layer that is one.
+    /// The file name, if the layer is a file.
     pub file: Option<String>,
     /// The line in that file, counted from 1.
     pub line: Option<usize>,
@@ -59,7 +59,7 @@ impl fmt::Display for Layer {
     }
 }
 
-/// `project: belljar.toml:3`, or the layer alone.
+/// Displays as `project: belljar.toml:3`, or as the layer's name if there is no file.
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.layer)?;
@@ -73,11 +73,11 @@ impl fmt::Display for Origin {
     }
 }
 
-/// A value, and where it was written.
+/// A value with its origin.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Sourced<T> {
     /// The value.
     pub value: T,
-    /// Where it was written.
+    /// Where the value was written.
     pub origin: Origin,
 }

@@ -1,4 +1,4 @@
-//! The one value that all files and flags come down to.
+//! The merged policy: the result of combining all policy files and flags.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,10 @@ use crate::packages::Mirrors;
 use crate::paths::FileRule;
 use crate::{HostPattern, Mode, Origin, Rule, SecretSpec, Size, Sourced, Span};
 
-/// Everything that a sandbox may do. The default lets nothing out.
+/// Everything that a sandbox may do. The default policy allows no network access.
+///
+/// A kept sandbox stores this type as JSON, so the serde names of its fields, and of every type
+/// inside it, must not change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -19,36 +22,38 @@ pub struct Policy {
     pub setup: Vec<String>,
     /// Whether the guest has a Docker engine.
     pub docker: bool,
-    /// The guest's size and lifetime.
+    /// The guest's CPUs, memory, disk and timeout.
     pub resources: Resources,
-    /// What happens to paths in the workspace.
+    /// The rules for paths in the workspace.
     pub files: Vec<FileRule>,
-    /// What may leave.
+    /// The rules for outbound connections.
     pub network: Network,
     /// Secrets, by the name of their variable in the guest.
     pub secrets: BTreeMap<String, SecretSpec>,
-    /// Paths in the guest at which made-up credentials are planted.
+    /// The guest paths at which fake credentials are written.
     pub decoys: Vec<String>,
     /// The guest's configuration for the preset `packages`.
     pub mirrors: Mirrors,
-    /// The machine's limits that have to be checked later than [`Policy::resolve`].
+    /// The system policy's limits that can only be checked after [`Policy::resolve`].
     pub ceiling: Ceiling,
-    /// Where the values above that carry no origin came from, by key: `image`, `resources.cpus`,
-    /// `setup.0`.
+    /// The origins of the fields above that do not store their own, by key: `image`,
+    /// `resources.cpus`, `setup.0`.
     pub origins: BTreeMap<String, Origin>,
 }
 
 impl Policy {
-    /// Where the machine's file forbids `what`, if it does.
-    pub fn forbids(&self, what: Forbidden) -> Option<&Origin> {
-        let mut entries = self.ceiling.forbid.iter();
-        entries
-            .find(|entry| entry.value == what)
-            .map(|entry| &entry.origin)
+    /// Returns the origin of the system policy's entry that forbids `feature`, if there is one.
+    pub fn forbids(&self, feature: Forbidden) -> Option<&Origin> {
+        let entry = self
+            .ceiling
+            .forbid
+            .iter()
+            .find(|entry| entry.value == feature)?;
+        Some(&entry.origin)
     }
 }
 
-/// The guest's size and lifetime. `None` leaves the choice to belljar.
+/// The guest's CPUs, memory, disk and timeout. `None` selects belljar's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -63,35 +68,35 @@ pub struct Resources {
     pub timeout: Option<Span>,
 }
 
-/// The network's rules, with presets spelled out. [`NetworkRules`](crate::NetworkRules) decides by them.
+/// The network rules, with presets expanded. [`NetworkRules`](crate::NetworkRules) evaluates them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Network {
-    /// What happens where no rule speaks.
+    /// What to do when no rule matches.
     pub mode: Mode,
-    /// The presets whose rules are among those below.
+    /// The names of the presets that were expanded into the lists below.
     pub presets: Vec<String>,
-    /// What is allowed.
+    /// The allow rules.
     pub allow: Vec<Sourced<Rule>>,
-    /// What is refused, whatever allows it.
+    /// The deny rules, which override allow rules.
     pub deny: Vec<Sourced<Rule>>,
     /// Hosts whose TLS is not inspected.
     pub tunnel: Vec<Sourced<HostPattern>>,
 }
 
-/// The machine's limits.
+/// The limits that the system policy sets for every sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Ceiling {
-    /// What may not be used.
+    /// The features that no sandbox may use.
     pub forbid: Vec<Sourced<Forbidden>>,
-    /// If set, nothing outside these rules leaves, in any mode.
+    /// If set, traffic that matches none of these rules is denied, in every mode.
     pub allow: Option<Sourced<Vec<Sourced<Rule>>>>,
 }
 
-/// Something that the machine's file can rule out.
+/// A feature that the system policy can forbid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Forbidden {
@@ -99,7 +104,7 @@ pub enum Forbidden {
     Permissive,
     /// `--no-jail`
     NoJail,
-    /// `-v`
+    /// Sharing more host directories with `-v`.
     Volumes,
     /// The `qemu` back end.
     Emulation,
@@ -111,7 +116,7 @@ pub enum Forbidden {
     Templates,
 }
 
-crate::syntax::keywords!(Forbidden, "something that can be forbidden", {
+crate::syntax::impl_keyword_enum!(Forbidden, "something that can be forbidden", {
     Permissive => "permissive",
     NoJail => "no-jail",
     Volumes => "volumes",

@@ -1,4 +1,4 @@
-//! Named sets of network rules. Each is a policy file that holds only `[network]` rules.
+//! Presets are named sets of network rules. Each is a policy file that has only `[network]` rules.
 
 use crate::document::Network;
 use crate::error::ErrorKind;
@@ -7,7 +7,7 @@ use crate::packages::Mirrors;
 use crate::syntax::Source;
 use crate::{Document, Error};
 
-/// The preset that has no list of its own: it is made from the user's package managers' set-up.
+/// The name of the preset that is generated from the user's package manager configuration.
 pub const PACKAGES: &str = "packages";
 
 /// The name and text of each preset that comes with belljar.
@@ -20,15 +20,15 @@ pub const BUILT_IN: [(&str, &str); 6] = [
     ("gitlab", include_str!("../presets/gitlab.toml")),
 ];
 
-/// Whether `name` is belljar's own, so that no user's preset can have it.
+/// Returns whether `name` belongs to a built-in preset, so that a user's preset cannot use it.
 pub fn is_reserved(name: &str) -> bool {
     name == PACKAGES || BUILT_IN.iter().any(|(built_in, _)| *built_in == name)
 }
 
-/// Reads a preset's file.
+/// Parses a preset file. Fails if the file has anything but `allow`, `deny` and `tunnel`.
 pub fn parse(file_name: &str, text: &str) -> Result<Document, Error> {
     let preset = Document::parse(file_name, text)?;
-    let rules_alone = Document {
+    let rules_only = Document {
         network: Network {
             mode: None,
             presets: Vec::new(),
@@ -37,17 +37,18 @@ pub fn parse(file_name: &str, text: &str) -> Result<Document, Error> {
         source: preset.source.clone(),
         ..Document::default()
     };
-    if preset != rules_alone {
+    if preset != rules_only {
         return Err(Error::new(
             ErrorKind::InvalidPreset,
             format!(
-                "{file_name}: a preset holds only `allow`, `deny` and `tunnel`, under [network]"
+                "{file_name}: a preset can contain only `allow`, `deny` and `tunnel`, under [network]"
             ),
         ));
     }
     Ok(preset)
 }
 
+/// Parses the built-in preset called `name`. Returns `None` if there is no such preset.
 pub(crate) fn built_in(name: &str) -> Option<Result<Document, Error>> {
     let (_, text) = BUILT_IN.iter().find(|(built_in, _)| *built_in == name)?;
     Some(parse(&format!("preset {name}"), text))

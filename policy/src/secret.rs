@@ -1,4 +1,5 @@
-//! Where a secret comes from and where it may go. Its value is never in this crate.
+//! Describes where a secret is read from and which hosts may receive it. This crate never sees a
+//! secret's value.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::names::is_variable_name;
-use crate::syntax::{keywords, text_value};
+use crate::syntax::{impl_keyword_enum, impl_string_serde};
 use crate::{HostName, HostPattern, Origin, PathPattern, RequestPath, ValueError};
 
 /// A secret, which the guest sees only as a placeholder.
@@ -25,23 +26,24 @@ pub struct SecretSpec {
     pub optional: bool,
     /// The hosts that get the real value. Never `*`.
     pub hosts: Vec<HostPattern>,
-    /// Paths on those hosts that may carry a credential which is not ours.
+    /// Paths on those hosts where a request may carry a credential other than this secret.
     pub other_credentials: Vec<PathPattern>,
     /// How the value is used.
     pub kind: SecretKind,
     /// A file in the guest that holds the placeholder.
     pub guest_file: Option<GuestFile>,
-    /// Where it was bound.
+    /// Where the secret was defined.
     pub origin: Origin,
 }
 
 impl SecretSpec {
-    /// Whether the secret is for this host. One that names no port is for every allowed port.
+    /// Returns whether the secret may be sent to `host` on `port`. A pattern without a port matches
+    /// every port.
     pub fn binds(&self, host: &HostName, port: u16) -> bool {
         self.hosts.iter().any(|pattern| pattern.matches(host, port))
     }
 
-    /// Whether a request for `path` may carry someone else's credential.
+    /// Returns whether a request for `path` may carry a credential other than this secret.
     pub fn accepts_other_credentials(&self, path: &RequestPath) -> bool {
         self.other_credentials
             .iter()
@@ -66,16 +68,16 @@ pub enum SecretSource {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SecretKind {
-    /// It replaces its placeholder in authentication headers.
+    /// The value replaces its placeholder in authentication headers.
     #[default]
     Token,
     /// A Google service account or refresh token, which the host exchanges for access tokens.
     Google,
-    /// AWS keys, with which the host signs requests again.
+    /// AWS keys, which the host uses to re-sign requests.
     Aws,
 }
 
-keywords!(SecretKind, "a kind of secret", { Token => "token", Google => "google", Aws => "aws" });
+impl_keyword_enum!(SecretKind, "a kind of secret", { Token => "token", Google => "google", Aws => "aws" });
 
 /// A file in the guest that holds a secret's placeholder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -85,11 +87,11 @@ pub struct GuestFile {
     /// Where it is put.
     pub path: GuestPath,
     /// Its text, in which `{}` stands for the placeholder.
-    #[serde(default = "placeholder_alone")]
+    #[serde(default = "default_template")]
     pub template: String,
 }
 
-fn placeholder_alone() -> String {
+fn default_template() -> String {
     "{}".into()
 }
 
@@ -98,7 +100,7 @@ fn placeholder_alone() -> String {
 pub struct GuestPath(String);
 
 impl GuestPath {
-    /// The path as written.
+    /// Returns the path as it was written.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -108,14 +110,14 @@ impl FromStr for GuestPath {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let refuse = |reason| Err(ValueError::new(text, "a file in the guest", reason));
+        let invalid = |reason| Err(ValueError::new(text, "a file in the guest", reason));
         if !text.starts_with('/') && !text.starts_with("~/") {
-            refuse("start it with `~/` or `/`")
+            invalid("start it with `~/` or `/`")
         } else if text.ends_with('/')
             || text.contains(char::is_control)
             || text.split('/').any(|part| part == "..")
         {
-            refuse("it must name a file, without `..` or control characters")
+            invalid("it must name a file, without `..` or control characters")
         } else {
             Ok(Self(text.to_owned()))
         }
@@ -128,7 +130,7 @@ impl fmt::Display for GuestPath {
     }
 }
 
-text_value!(GuestPath, { "type": "string", "pattern": "^~?/", "examples": ["~/.netrc"] });
+impl_string_serde!(GuestPath, { "type": "string", "pattern": "^~?/", "examples": ["~/.netrc"] });
 
 /// The value of `--secret`: `NAME@HOST[,HOST]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -149,11 +151,11 @@ impl FromStr for SecretFlag {
                 name: name.to_owned(),
                 hosts: hosts.split(',').map(str::parse).collect::<Result<_, _>>()?,
             }),
-            // What was typed is not repeated: it may be the secret itself.
+            // The error does not quote the input, which may be the secret's value.
             _ => Err(ValueError::new(
                 "...",
                 "NAME@HOST[,HOST]",
-                "give the name of a variable, not its value, then the hosts that may get it",
+                "give the name of a variable, not its value, then the hosts that may receive it",
             )),
         }
     }

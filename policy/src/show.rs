@@ -1,4 +1,4 @@
-//! Writes a policy as a policy file, with the origin of each rule beside it.
+//! Prints a policy as a policy file, with each rule's origin in a comment beside it.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Write};
@@ -13,12 +13,12 @@ use crate::{Origin, Policy, Rule, SecretKind, SecretSource, SecretSpec, Sourced}
 const COMMENT_COLUMN: usize = 44;
 
 impl Policy {
-    /// This policy as a file that decides the same when it is read back. Presets are spelled out.
-    /// The ceiling is in comments, since only the machine's file may hold one.
+    /// Returns a policy file that gives the same decisions as this policy. Presets are expanded.
+    /// The ceiling is written as comments, because only the system policy may contain one.
     pub fn to_toml(&self) -> String {
-        let mut file = File::default();
+        let mut file = TomlWriter::default();
         file.value("image", self.image.as_ref(), self.origins.get("image"));
-        file.list("setup", self.numbered("setup", &self.setup));
+        file.list("setup", self.with_indexed_origins("setup", &self.setup));
         file.value(
             "docker",
             self.docker.then_some(true),
@@ -40,7 +40,7 @@ impl Policy {
             Disposition::Hold,
             Disposition::Share,
         ] {
-            let rules = self.file_rules(disposition).into_iter();
+            let rules = self.sorted_file_rules(disposition).into_iter();
             file.list(
                 &disposition.to_string(),
                 rules.map(|rule| (&rule.pattern, Some(&rule.origin))),
@@ -53,40 +53,46 @@ impl Policy {
             Some(self.network.mode),
             self.origins.get("network.mode"),
         );
-        file.list("allow", sourced(&self.network.allow));
-        file.list("deny", sourced(&self.network.deny));
-        file.list("tunnel", sourced(&self.network.tunnel));
+        file.list("allow", with_origins(&self.network.allow));
+        file.list("deny", with_origins(&self.network.deny));
+        file.list("tunnel", with_origins(&self.network.tunnel));
 
         for (name, secret) in &self.secrets {
             file.secret(name, secret);
         }
         file.table("decoys", None);
-        file.list("files", self.numbered("decoys.files", &self.decoys));
+        file.list(
+            "files",
+            self.with_indexed_origins("decoys.files", &self.decoys),
+        );
 
-        let mut ceiling = File::default();
+        file.text + &self.ceiling_as_comments()
+    }
+
+    /// Returns the `[ceiling]` table as comment lines, or an empty string if there is no ceiling.
+    fn ceiling_as_comments(&self) -> String {
+        let mut ceiling = TomlWriter::default();
         ceiling.table("ceiling", None);
-        ceiling.list("forbid", sourced(&self.ceiling.forbid));
+        ceiling.list("forbid", with_origins(&self.ceiling.forbid));
         match &self.ceiling.allow {
             Some(allow) if allow.value.is_empty() => {
                 ceiling.value("allow", Some::<[Rule; 0]>([]), Some(&allow.origin))
             }
-            allow => ceiling.list(
-                "allow",
-                sourced(allow.as_ref().map_or(&[], |allow| &allow.value)),
-            ),
+            Some(allow) => ceiling.list("allow", with_origins(&allow.value)),
+            None => {}
         }
-        if !ceiling.text.is_empty() {
-            file.text
-                .push_str("\n# On this machine, whatever is allowed above:\n");
-            file.text
-                .extend(ceiling.text.lines().map(|line| format!("# {line}\n")));
+        if ceiling.text.is_empty() {
+            return String::new();
         }
-        file.text
+
+        let mut text = String::from("\n# The system policy also sets these limits:\n");
+        text.extend(ceiling.text.lines().map(|line| format!("# {line}\n")));
+        text
     }
 
-    /// The network's rules alone, as a preset's file.
+    /// Returns a preset file that has only this policy's network rules.
     pub fn to_preset(&self) -> String {
-        let mut file = File::default();
+        let mut file = TomlWriter::default();
         file.table("network", None);
         file.list(
             "allow",
@@ -103,9 +109,11 @@ impl Policy {
         file.text
     }
 
-    /// A `!pattern` takes back only its own file's patterns, but in one list it takes back all that
-    /// come before it. So the files that have one go first.
-    fn file_rules(&self, disposition: Disposition) -> Vec<&FileRule> {
+    /// Returns the file rules for `disposition`, in the order in which they must be printed.
+    ///
+    /// A `!pattern` negates only the patterns of its own file, but in one printed list it would
+    /// negate all earlier patterns. So the files that have a negation come first.
+    fn sorted_file_rules(&self, disposition: Disposition) -> Vec<&FileRule> {
         let mut rules: Vec<_> = self
             .files
             .iter()
@@ -119,7 +127,8 @@ impl Policy {
         rules
     }
 
-    fn numbered<'a>(
+    /// Pairs each item with the origin that `origins` stores under `KEY.INDEX`.
+    fn with_indexed_origins<'a>(
         &'a self,
         key: &'a str,
         items: &'a [String],
@@ -127,32 +136,35 @@ impl Policy {
         items
             .iter()
             .enumerate()
-            .map(move |(number, item)| (item, self.origins.get(&format!("{key}.{number}"))))
+            .map(move |(index, item)| (item, self.origins.get(&format!("{key}.{index}"))))
     }
 }
 
-fn sourced<T>(items: &[Sourced<T>]) -> impl Iterator<Item = (&T, Option<&Origin>)> {
+fn with_origins<T>(items: &[Sourced<T>]) -> impl Iterator<Item = (&T, Option<&Origin>)> {
     items.iter().map(|item| (&item.value, Some(&item.origin)))
 }
 
+/// Builds the text of a TOML file, and leaves out empty tables, lists and values.
 #[derive(Default)]
-struct File<'a> {
+struct TomlWriter<'a> {
     text: String,
-    /// A table's header, which is written only if something follows it.
-    header: Option<(String, Option<&'a Origin>)>,
+    /// The current table's header, which is written only when the table gets its first line.
+    pending_header: Option<(String, Option<&'a Origin>)>,
 }
 
-impl<'a> File<'a> {
+impl<'a> TomlWriter<'a> {
+    /// Starts a new table.
     fn table(&mut self, name: &str, origin: Option<&'a Origin>) {
-        self.header = Some((format!("[{name}]"), origin));
+        self.pending_header = Some((format!("[{name}]"), origin));
     }
 
+    /// Writes one line, with `origin` as its comment.
     fn line(&mut self, line: &str, origin: Option<&Origin>) {
-        if let Some((header, origin)) = self.header.take() {
+        if let Some((pending_header, origin)) = self.pending_header.take() {
             if !self.text.is_empty() {
                 self.text.push('\n');
             }
-            self.line(&header, origin);
+            self.line(&pending_header, origin);
         }
         self.text += &match origin {
             Some(origin) => format!("{line:COMMENT_COLUMN$} # {origin}\n"),
@@ -160,12 +172,14 @@ impl<'a> File<'a> {
         };
     }
 
+    /// Writes `key = value`, unless the value is `None`.
     fn value(&mut self, key: &str, value: Option<impl Serialize>, origin: Option<&Origin>) {
         if let Some(value) = value {
-            self.line(&format!("{key} = {}", Inline(value)), origin);
+            self.line(&format!("{key} = {}", InlineValue(value)), origin);
         }
     }
 
+    /// Writes a list with one item on each line, unless the list is empty.
     fn list<'o>(
         &mut self,
         key: &str,
@@ -174,11 +188,14 @@ impl<'a> File<'a> {
         let mut items = items.peekable();
         if items.peek().is_some() {
             self.line(&format!("{key} = ["), None);
-            items.for_each(|(item, origin)| self.line(&format!("  {},", Inline(item)), origin));
+            for (item, origin) in items {
+                self.line(&format!("  {},", InlineValue(item)), origin);
+            }
             self.line("]", None);
         }
     }
 
+    /// Writes a `[secrets.NAME]` table, without the keys that have their default value.
     fn secret(&mut self, name: &str, secret: &'a SecretSpec) {
         let SecretSpec {
             source,
@@ -192,34 +209,29 @@ impl<'a> File<'a> {
         } = secret;
         self.table(&format!("secrets.{name}"), Some(origin));
         match source {
-            SecretSource::Variable(variable) => {
-                self.value("variable", (variable != name).then_some(variable), None)
-            }
+            SecretSource::Variable(variable) if variable == name => {}
+            SecretSource::Variable(variable) => self.value("variable", Some(variable), None),
             SecretSource::File(path) => self.value("file", Some(path.to_string_lossy()), None),
             SecretSource::Command(words) => self.value("command", Some(words), None),
         }
         self.value("field", field.as_ref(), None);
         self.value("optional", optional.then_some(true), None);
         self.value("hosts", Some(hosts), None);
-        self.value(
-            "other_credentials",
-            Some(other_credentials).filter(|paths| !paths.is_empty()),
-            None,
-        );
-        self.value(
-            "kind",
-            Some(kind).filter(|&&kind| kind != SecretKind::default()),
-            None,
-        );
+        if !other_credentials.is_empty() {
+            self.value("other_credentials", Some(other_credentials), None);
+        }
+        if *kind != SecretKind::default() {
+            self.value("kind", Some(kind), None);
+        }
         self.value("guest_file", guest_file.as_ref(), None);
     }
 }
 
-/// A TOML value on one line. The `toml` crate leaves in C1 controls and direction marks, which
-/// would let a project's file act on the terminal or hide part of a rule.
-struct Inline<T>(T);
+/// Displays a TOML value on one line. The `toml` crate does not escape C1 controls and direction
+/// marks, with which a project's file could send commands to the terminal or hide part of a rule.
+struct InlineValue<T>(T);
 
-impl<T: Serialize> fmt::Display for Inline<T> {
+impl<T: Serialize> fmt::Display for InlineValue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_value(&toml::Value::try_from(&self.0).map_err(|_| fmt::Error)?, f)
     }

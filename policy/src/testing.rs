@@ -1,4 +1,4 @@
-//! Short ways for tests to make a policy and to question it.
+//! Test helpers that build a policy and check its decisions.
 
 use std::path::Path;
 
@@ -6,6 +6,7 @@ use crate::import::{self, Context, Import};
 use crate::paths::PathRules;
 use crate::{Document, Error, HostName, Layers, NetworkRules, Policy, Verdict};
 
+/// Parses `text` as a policy file. Panics if it is invalid.
 pub fn document(text: &str) -> Document {
     Document::parse("test.toml", text).unwrap_or_else(|error| panic!("{error}"))
 }
@@ -27,6 +28,7 @@ pub fn import_from(directory: &str, text: &str) -> Result<Import, Error> {
     import::read("theirs", text, context)
 }
 
+/// Resolves a policy whose only layer is `document`. Panics if that fails.
 pub fn resolve(document: Document) -> Policy {
     let layers = Layers {
         files: vec![document],
@@ -37,37 +39,39 @@ pub fn resolve(document: Document) -> Policy {
         .0
 }
 
-/// The verdict on `host:port`, or on `METHOD host:port/path`. The port may be left out for 443.
-pub fn verdict(policy: &Policy, question: &str) -> Verdict {
+/// Returns the verdict for `host:port` or `METHOD host:port/path`. The port defaults to 443.
+pub fn verdict(policy: &Policy, query: &str) -> Verdict {
     let rules = NetworkRules::new(policy);
-    let (method, target) = question.split_once(' ').unwrap_or(("", question));
+    let (method, target) = query.split_once(' ').unwrap_or(("", query));
     let (authority, path) = target.split_at(target.find('/').unwrap_or(target.len()));
     let (host, port) = authority.rsplit_once(':').unwrap_or((authority, "443"));
-    let (host, port): (HostName, u16) = (host.parse().unwrap(), port.parse().unwrap());
+    let host: HostName = host.parse().unwrap();
+    let port: u16 = port.parse().unwrap();
     match method {
         "" => rules.connect(&host, port),
         _ => rules.request(&host, port, method, &path.parse().unwrap()),
     }
 }
 
-/// Checks lines such as `allow a.test:22`, `deny GET a.test/x`, `none b.test` and `hide ./.env`.
+/// Asserts expectations such as `allow a.test:22`, `deny GET a.test/x`, `none b.test` (no rule
+/// matches) and `hide ./.env`.
 #[track_caller]
 pub fn check(policy: &Policy, expectations: &[&str]) {
     let files = PathRules::new(&policy.files, false).unwrap();
     for line in expectations {
-        let (expected, question) = line.split_once(' ').unwrap();
-        let found = match question.strip_prefix("./") {
+        let (expected, query) = line.split_once(' ').unwrap();
+        let found = match query.strip_prefix("./") {
             Some(path) => files
                 .decide(Path::new(path), path.ends_with('/'))
                 .disposition
                 .to_string(),
-            None => match verdict(policy, question) {
+            None => match verdict(policy, query) {
                 Verdict::Allow(_) => "allow",
                 Verdict::Deny(_) => "deny",
                 Verdict::NoRule => "none",
             }
             .to_owned(),
         };
-        assert_eq!(found, expected, "{question}, under\n{}", policy.to_toml());
+        assert_eq!(found, expected, "{query}, under\n{}", policy.to_toml());
     }
 }

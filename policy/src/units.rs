@@ -1,23 +1,23 @@
-//! Sizes and lengths of time, as people type them.
+//! Parses and displays sizes and durations, such as `2G` and `90s`.
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
 use crate::ValueError;
-use crate::syntax::text_value;
+use crate::syntax::impl_string_serde;
 
 /// A number of bytes. Every unit is binary: `2g`, `2GB` and `2 GiB` are the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Size(u64);
 
 impl Size {
-    /// That many bytes.
+    /// Creates a size from a number of bytes.
     pub const fn from_bytes(bytes: u64) -> Self {
         Self(bytes)
     }
 
-    /// The size in bytes.
+    /// Returns the size in bytes.
     pub const fn bytes(self) -> u64 {
         self.0
     }
@@ -27,17 +27,17 @@ impl FromStr for Size {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let refuse = |reason| Err(ValueError::new(text, "a size", reason));
+        let invalid = |reason| Err(ValueError::new(text, "a size", reason));
         let trimmed = text.trim();
         match parse_size::Config::new().with_binary().parse_size(trimmed) {
-            Ok(0) => refuse("it must be above zero"),
-            // Whoever writes `512` means megabytes or gigabytes, and we cannot know which.
+            Ok(0) => invalid("it must be above zero"),
+            // A small number without a unit, such as `512`, could mean megabytes or gigabytes.
             Ok(bytes) if bytes < 1 << 20 && trimmed.ends_with(|c: char| c.is_ascii_digit()) => {
-                refuse("add a unit, as in 512M or 2G")
+                invalid("add a unit, as in 512M or 2G")
             }
             Ok(bytes) if bytes <= 1 << 50 => Ok(Self(bytes)),
-            Ok(_) | Err(parse_size::Error::PosOverflow) => refuse("the most is 1024T"),
-            Err(_) => refuse("write a number and a unit, as in 512M or 2G"),
+            Ok(_) | Err(parse_size::Error::PosOverflow) => invalid("the maximum is 1024T"),
+            Err(_) => invalid("write a number and a unit, as in 512M or 2G"),
         }
     }
 }
@@ -52,17 +52,17 @@ impl fmt::Display for Size {
     }
 }
 
-text_value!(Size, { "type": "string", "examples": ["512M", "2G"] });
+impl_string_serde!(Size, { "type": "string", "examples": ["512M", "2G"] });
 
-/// A length of time, such as `90s`, `8h` or `1h 30m`. A bare number is seconds.
+/// A duration, such as `90s`, `8h` or `1h 30m`. A number without a unit means seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span(Duration);
 
 impl Span {
-    /// Far from where adding to a clock overflows.
-    const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
+    /// About ten years, which can be added to a clock reading without overflow.
+    const MAX: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
 
-    /// The length of time.
+    /// Returns the span as a [`Duration`].
     pub const fn duration(self) -> Duration {
         self.0
     }
@@ -70,7 +70,7 @@ impl Span {
 
 impl From<Duration> for Span {
     fn from(duration: Duration) -> Self {
-        Self(duration.clamp(Duration::from_nanos(1), Self::LONGEST))
+        Self(duration.clamp(Duration::from_nanos(1), Self::MAX))
     }
 }
 
@@ -78,17 +78,17 @@ impl FromStr for Span {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let refuse = |reason| Err(ValueError::new(text, "a length of time", reason));
-        // Lower case also keeps `30M` from meaning months.
-        let mut spelling = text.trim().to_lowercase();
-        if spelling.chars().all(|c| c.is_ascii_digit() || c == '.') {
-            spelling.push('s');
+        let invalid = |reason| Err(ValueError::new(text, "a length of time", reason));
+        // Lower-casing also stops `30M` from meaning 30 months.
+        let mut normalized = text.trim().to_lowercase();
+        if normalized.chars().all(|c| c.is_ascii_digit() || c == '.') {
+            normalized.push('s');
         }
-        match humantime::parse_duration(&spelling) {
-            Ok(Duration::ZERO) => refuse("it must be above zero; leave it out for no limit"),
-            Ok(duration) if duration <= Self::LONGEST => Ok(Self(duration)),
-            Ok(_) => refuse("the most is 10 years"),
-            Err(_) => refuse("write a number and a unit, as in 90s, 30m or 8h"),
+        match humantime::parse_duration(&normalized) {
+            Ok(Duration::ZERO) => invalid("it must be above zero; leave it out for no limit"),
+            Ok(duration) if duration <= Self::MAX => Ok(Self(duration)),
+            Ok(_) => invalid("the maximum is 10 years"),
+            Err(_) => invalid("write a number and a unit, as in 90s, 30m or 8h"),
         }
     }
 }
@@ -99,14 +99,14 @@ impl fmt::Display for Span {
     }
 }
 
-text_value!(Span, { "type": "string", "examples": ["30m", "8h"] });
+impl_string_serde!(Span, { "type": "string", "examples": ["30m", "8h"] });
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn sizes_mean_the_same_however_they_are_typed() {
+    fn size_spellings() {
         for text in [
             "2g",
             "2G",
@@ -123,7 +123,7 @@ mod tests {
     }
 
     #[test]
-    fn unusable_sizes_are_refused() {
+    fn invalid_sizes() {
         for text in [
             "", "G", "0", "0G", "-1G", "512", "2X", "2G2", "9999999T", "1e30",
         ] {
@@ -132,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn spans_mean_the_same_however_they_are_typed() {
+    fn span_spellings() {
         for text in [
             "90m",
             "90M",
@@ -147,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn unusable_spans_are_refused() {
+    fn invalid_spans() {
         for text in [
             "",
             "h",

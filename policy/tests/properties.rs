@@ -1,18 +1,18 @@
-//! What must hold for every policy, tried on hundreds of generated ones.
+//! Property tests, each run on hundreds of randomly generated policies.
 
 use std::path::Path;
 
 use belljar_policy::paths::{Disposition, PathRules};
 use belljar_policy::{
-    Document, Forbidden, HostName, Layers, Mode, NetworkRules, Policy, Ports, RequestPath,
-    Resources, Verdict,
+    Document, Forbidden, HostName, Layers, Method, Mode, NetworkRules, PathPattern, Policy, Ports,
+    RequestPath, Resources, Rule, Verdict,
 };
 use fastrand::Rng;
 
 const SEEDS: u64 = 200;
-const QUESTIONS: usize = 60;
+const QUERIES: usize = 60;
 
-// Few names, so that rules often meet.
+// The lists are short, so that rules often overlap.
 const HOSTS: &[&str] = &["a.test", "x.a.test", "y.x.a.test", "b.test", "192.0.2.1"];
 const HOST_PATTERNS: &[&str] = &[
     "a.test",
@@ -65,7 +65,8 @@ fn pick<'a>(rng: &mut Rng, choices: &[&'a str]) -> &'a str {
     choices[rng.usize(..choices.len())]
 }
 
-fn list(
+/// Returns a TOML list of generated items, with a length in `lengths`.
+fn random_list(
     rng: &mut Rng,
     lengths: std::ops::Range<usize>,
     mut item: impl FnMut(&mut Rng) -> String,
@@ -74,21 +75,23 @@ fn list(
     format!("[{}]", items.join(", "))
 }
 
-fn words(rng: &mut Rng, lengths: std::ops::Range<usize>, choices: &[&str]) -> String {
-    list(rng, lengths, |rng| format!("'{}'", pick(rng, choices)))
+/// Returns a TOML list of strings picked from `choices`.
+fn random_strings(rng: &mut Rng, lengths: std::ops::Range<usize>, choices: &[&str]) -> String {
+    random_list(rng, lengths, |rng| format!("'{}'", pick(rng, choices)))
 }
 
-fn rule(rng: &mut Rng, is_allow: bool) -> String {
+/// Returns a network rule as a TOML inline table.
+fn random_rule(rng: &mut Rng, is_allow: bool) -> String {
     let mut keys = vec![format!(
         "host = '{}{}'",
         pick(rng, HOST_PATTERNS),
         pick(rng, PORTS)
     )];
     let limits = [
-        format!("methods = {}", words(rng, 1..3, &["GET", "POST"])),
-        format!("paths = {}", words(rng, 1..3, PATH_PATTERNS)),
-        format!("repos = {}", words(rng, 1..2, &["me/app", "me/*"])),
-        format!("push = {}", words(rng, 0..2, &["agent/*", "*"])),
+        format!("methods = {}", random_strings(rng, 1..3, &["GET", "POST"])),
+        format!("paths = {}", random_strings(rng, 1..3, PATH_PATTERNS)),
+        format!("repos = {}", random_strings(rng, 1..2, &["me/app", "me/*"])),
+        format!("push = {}", random_strings(rng, 0..2, &["agent/*", "*"])),
         "private = false".to_owned(),
     ];
     keys.extend(
@@ -100,12 +103,22 @@ fn rule(rng: &mut Rng, is_allow: bool) -> String {
     format!("{{ {} }}", keys.join(", "))
 }
 
-/// One layer. `negates` lets its file patterns take each other back.
-fn layer(rng: &mut Rng, negates: bool, secret: &str, extra: &[String]) -> Document {
+/// Generates one layer from a random half of all settings and of the `extra` lines. With
+/// `with_negations`, some file patterns start with `!`.
+fn random_layer(rng: &mut Rng, with_negations: bool, secret: &str, extra: &[String]) -> Document {
     let mut lines = vec![
-        format!("network.allow = {}", list(rng, 0..5, |rng| rule(rng, true))),
-        format!("network.deny = {}", list(rng, 0..2, |rng| rule(rng, false))),
-        format!("network.tunnel = {}", words(rng, 0..2, HOST_PATTERNS)),
+        format!(
+            "network.allow = {}",
+            random_list(rng, 0..5, |rng| random_rule(rng, true))
+        ),
+        format!(
+            "network.deny = {}",
+            random_list(rng, 0..2, |rng| random_rule(rng, false))
+        ),
+        format!(
+            "network.tunnel = {}",
+            random_strings(rng, 0..2, HOST_PATTERNS)
+        ),
         format!(
             "network.mode = '{}'",
             pick(rng, &["enforce", "learn", "ask", "permissive"])
@@ -117,59 +130,69 @@ fn layer(rng: &mut Rng, negates: bool, secret: &str, extra: &[String]) -> Docume
         format!("decoys.files = ['~/{}']", rng.u8(..)),
         format!(
             "secrets.{secret}.hosts = {}",
-            words(rng, 1..3, &HOST_PATTERNS[..6])
+            random_strings(rng, 1..3, &HOST_PATTERNS[..6])
         ),
     ];
     for key in ["hide", "readonly", "hold", "local", "share"] {
         let pattern = |rng: &mut Rng| {
             format!(
                 "'{}{}'",
-                if negates && rng.u8(..3) == 0 { "!" } else { "" },
+                if with_negations && rng.u8(..3) == 0 {
+                    "!"
+                } else {
+                    ""
+                },
                 pick(rng, FILE_PATTERNS)
             )
         };
-        lines.push(format!("files.{key} = {}", list(rng, 0..3, pattern)));
+        lines.push(format!("files.{key} = {}", random_list(rng, 0..3, pattern)));
     }
     lines.extend_from_slice(extra);
     lines.retain(|_| rng.bool());
     Document::parse("generated.toml", &lines.join("\n")).unwrap()
 }
 
-fn machine(rng: &mut Rng, negates: bool) -> Document {
+fn random_system_policy(rng: &mut Rng, with_negations: bool) -> Document {
     let ceiling = [
-        format!("ceiling.allow = {}", list(rng, 0..6, |rng| rule(rng, true))),
+        format!(
+            "ceiling.allow = {}",
+            random_list(rng, 0..6, |rng| random_rule(rng, true))
+        ),
         "ceiling.forbid = ['permissive']".to_owned(),
     ];
-    layer(rng, negates, "MACHINE", &ceiling)
+    random_layer(rng, with_negations, "MACHINE", &ceiling)
 }
 
-fn all_layers(rng: &mut Rng, negates: [bool; 5]) -> Layers {
+fn random_layers(rng: &mut Rng, with_negations: [bool; 5]) -> Layers {
     let mut defaults = Resources::default();
     defaults.cpus = Some(2);
     Layers {
         defaults,
-        machine: rng.bool().then(|| machine(rng, negates[0])),
-        user: Some(layer(rng, negates[1], "T", &[])),
-        project: Some(layer(rng, negates[2], "T", &[])),
+        machine: rng
+            .bool()
+            .then(|| random_system_policy(rng, with_negations[0])),
+        user: Some(random_layer(rng, with_negations[1], "T", &[])),
+        project: Some(random_layer(rng, with_negations[2], "T", &[])),
         project_trusted: rng.bool(),
-        files: vec![layer(rng, negates[3], "T", &[])],
-        flags: layer(rng, negates[4], "U", &[]),
+        files: vec![random_layer(rng, with_negations[3], "T", &[])],
+        flags: random_layer(rng, with_negations[4], "U", &[]),
         ..Layers::default()
     }
 }
 
+/// A random connection, or a request if `request` is set.
 #[derive(Debug)]
-struct Question {
+struct Query {
     host: HostName,
     port: u16,
     request: Option<(&'static str, RequestPath)>,
 }
 
-/// Whether an answer allows each of: passing at all, private addresses, a
-/// tunnel, bytes that are not HTTP, and pushes to two refs.
+/// What a verdict permits, in this order: any traffic, private addresses, a tunnel, traffic that is
+/// not HTTP, a push to `main`, and a push to `agent/a`.
 type Grants = [bool; 6];
 
-impl Question {
+impl Query {
     fn new(rng: &mut Rng) -> Self {
         Self {
             host: pick(rng, HOSTS).parse().unwrap(),
@@ -183,6 +206,23 @@ impl Question {
         }
     }
 
+    /// Matches one allow rule directly, without the index.
+    fn is_allowed_by(&self, rule: &Rule) -> bool {
+        if !rule.host.matches(&self.host, self.port) {
+            return false;
+        }
+        if rule.host.ports == Ports::Unstated && ![80, 443].contains(&self.port) {
+            return false;
+        }
+        let Some((method, path)) = &self.request else {
+            return true;
+        };
+        let has_method =
+            |methods: &Vec<Method>| methods.iter().any(|each| each.as_str() == *method);
+        let has_path = |paths: &Vec<PathPattern>| paths.iter().any(|each| each.matches(path));
+        rule.methods.as_ref().is_none_or(has_method) && rule.paths.as_ref().is_none_or(has_path)
+    }
+
     fn verdict(&self, rules: &NetworkRules) -> Verdict {
         match &self.request {
             Some((method, path)) => rules.request(&self.host, self.port, method, path),
@@ -190,10 +230,10 @@ impl Question {
         }
     }
 
-    /// What gets through if the mode, or a user who says yes to everything, lifts all that it can.
+    /// Returns what is permitted in `mode`, if the user answers yes to every question.
     fn grants(&self, rules: &NetworkRules, mode: Mode) -> Grants {
-        let terms = match self.verdict(rules) {
-            Verdict::Allow(terms) => terms,
+        let allowed = match self.verdict(rules) {
+            Verdict::Allow(allowed) => allowed,
             Verdict::NoRule if matches!(mode, Mode::Permissive | Mode::Ask) => rules.unruled(
                 &self.host,
                 self.port,
@@ -201,19 +241,20 @@ impl Question {
             ),
             _ => return Grants::default(),
         };
-        let pushes = |name| terms.git.as_ref().is_none_or(|git| git.allows_push(name));
+        let pushes = |name| allowed.git.as_ref().is_none_or(|git| git.allows_push(name));
         [
             true,
-            terms.exact,
-            terms.tunnel,
-            !terms.narrowed,
+            allowed.exact,
+            allowed.tunnel,
+            !allowed.narrowed,
             pushes("refs/heads/main"),
             pushes("refs/heads/agent/a"),
         ]
     }
 }
 
-fn strictness(policy: &Policy) -> Vec<usize> {
+/// Returns a rank for the disposition of each of [`FILES`]. A higher rank is stricter.
+fn file_strictness(policy: &Policy) -> Vec<usize> {
     use Disposition::{Hide, Hold, Local, Readonly, Share};
     let rules = PathRules::new(&policy.files, false).unwrap();
     let rank = |found| {
@@ -228,12 +269,13 @@ fn strictness(policy: &Policy) -> Vec<usize> {
         .collect()
 }
 
-/// Runs `property` on each seed, which it may turn down, and insists that most are not.
+/// Runs `property` with each seed. The property returns `None` to skip an invalid policy. Panics
+/// unless most seeds give a valid one.
 fn for_all(property: impl Fn(u64, &mut Rng) -> Option<()>) {
-    let tried = (0..SEEDS)
+    let valid = (0..SEEDS)
         .filter(|&seed| property(seed, &mut Rng::with_seed(seed)).is_some())
         .count();
-    assert!(tried as u64 > SEEDS / 2, "only {tried} policies were valid");
+    assert!(valid as u64 > SEEDS / 2, "only {valid} policies were valid");
 }
 
 fn resolve(layers: &Layers) -> Option<Policy> {
@@ -241,35 +283,35 @@ fn resolve(layers: &Layers) -> Option<Policy> {
 }
 
 #[test]
-fn an_untrusted_project_never_turns_a_denial_into_an_allow() {
+fn untrusted_project_never_widens() {
     for_all(|seed, rng| {
         let layers = Layers {
             project_trusted: false,
-            ..all_layers(rng, [true; 5])
+            ..random_layers(rng, [true; 5])
         };
-        let (with, without) = (
-            resolve(&layers)?,
-            resolve(&Layers {
-                project: None,
-                ..layers
-            })?,
-        );
-        let (rules_with, rules_without) = (NetworkRules::new(&with), NetworkRules::new(&without));
-        for question in (0..QUESTIONS).map(|_| Question::new(rng)) {
-            let after = question.grants(&rules_with, with.network.mode);
-            let before = question.grants(&rules_without, without.network.mode);
+        let with = resolve(&layers)?;
+        let without = resolve(&Layers {
+            project: None,
+            ..layers
+        })?;
+        let rules_with = NetworkRules::new(&with);
+        let rules_without = NetworkRules::new(&without);
+
+        for query in (0..QUERIES).map(|_| Query::new(rng)) {
+            let after = query.grants(&rules_with, with.network.mode);
+            let before = query.grants(&rules_without, without.network.mode);
             assert!(
                 after
                     .iter()
                     .zip(before)
                     .all(|(&after, before)| before || !after),
-                "seed {seed}: {question:?}"
+                "seed {seed}: {query:?}"
             );
         }
         assert!(
-            strictness(&with)
+            file_strictness(&with)
                 .iter()
-                .zip(strictness(&without))
+                .zip(file_strictness(&without))
                 .all(|(&after, before)| after >= before),
             "seed {seed}"
         );
@@ -284,61 +326,61 @@ fn an_untrusted_project_never_turns_a_denial_into_an_allow() {
                 .is_none_or(|before| with.resources.timeout.unwrap() <= before),
             "seed {seed}"
         );
-        let rest = |policy: Policy| (policy.image, policy.setup, policy.secrets, policy.decoys);
-        assert_eq!(rest(with), rest(without), "seed {seed}");
+        let other_fields =
+            |policy: Policy| (policy.image, policy.setup, policy.secrets, policy.decoys);
+        assert_eq!(other_fields(with), other_fields(without), "seed {seed}");
         Some(())
     });
 }
 
 #[test]
-fn nothing_lifts_the_ceiling() {
+fn ceiling_always_applies() {
     for_all(|seed, rng| {
-        let machine = machine(rng, true);
+        let machine = random_system_policy(rng, true);
         let policy = resolve(&Layers {
             machine: Some(machine.clone()),
             project_trusted: true,
-            ..all_layers(rng, [true; 5])
+            ..random_layers(rng, [true; 5])
         })?;
         let mut rules = NetworkRules::new(&policy);
         rules.add_allow("*:*".parse().unwrap(), belljar_policy::Layer::Flags.into());
 
-        // The machine's hosts and denies as an ordinary policy, which knows nothing of ceilings.
-        let mut most = Document::default();
-        most.network.deny = machine.network.deny.clone();
+        // Build an ordinary policy, without a ceiling, from the system policy's hosts and denies.
+        let mut limit_policy = Document::default();
+        limit_policy.network.deny = machine.network.deny.clone();
         match machine
             .ceiling
             .as_ref()
             .and_then(|ceiling| ceiling.value.allow.clone())
         {
-            Some(allow) => most.network.allow = Some(allow.value),
+            Some(allow) => limit_policy.network.allow = Some(allow.value),
             None if machine.network.allow.is_some() => {
-                (most.network.allow, most.secrets) =
-                    (machine.network.allow.clone(), machine.secrets.clone());
+                limit_policy.network.allow = machine.network.allow.clone();
+                limit_policy.secrets = machine.secrets.clone();
             }
-            None => most.allow("*:*".parse::<belljar_policy::Rule>().unwrap()),
+            None => limit_policy.allow("*:*".parse::<Rule>().unwrap()),
         }
-        most.files = machine.files.clone();
-        most.files.share = vec!["*".to_owned().into()];
-        let most = resolve(&Layers {
-            flags: most,
+        limit_policy.files = machine.files.clone();
+        limit_policy.files.share = vec!["*".to_owned().into()];
+        let limit_policy = resolve(&Layers {
+            flags: limit_policy,
             ..Layers::default()
         })
         .unwrap();
-        let most_rules = NetworkRules::new(&most);
-        for question in (0..QUESTIONS).map(|_| Question::new(rng)) {
-            let (got, limit) = (
-                question.grants(&rules, Mode::Permissive),
-                question.grants(&most_rules, Mode::Enforce),
-            );
+        let limit_rules = NetworkRules::new(&limit_policy);
+        for query in (0..QUERIES).map(|_| Query::new(rng)) {
+            let got = query.grants(&rules, Mode::Permissive);
+            let limit = query.grants(&limit_rules, Mode::Enforce);
+            // Compare the grants for any traffic and for the two pushes.
             assert!(
                 [0, 4, 5].iter().all(|&grant| limit[grant] || !got[grant]),
-                "seed {seed}: {question:?}"
+                "seed {seed}: {query:?}"
             );
         }
         assert!(
-            strictness(&policy)
+            file_strictness(&policy)
                 .iter()
-                .zip(strictness(&most))
+                .zip(file_strictness(&limit_policy))
                 .all(|(&got, limit)| got >= limit),
             "seed {seed}"
         );
@@ -358,32 +400,38 @@ fn nothing_lifts_the_ceiling() {
     });
 }
 
+/// A printed policy gives the same decisions when it is parsed again.
 #[test]
-fn what_is_shown_decides_the_same_when_it_is_read_back() {
+fn to_toml_round_trip() {
     for_all(|seed, rng| {
         let negating = rng.usize(..5);
-        let layers = all_layers(rng, std::array::from_fn(|layer| layer == negating));
+        let layers = random_layers(rng, std::array::from_fn(|layer| layer == negating));
         let policy = resolve(&layers)?;
         let shown = Document::parse("shown.toml", &policy.to_toml()).unwrap();
-        // The ceiling is shown in comments: it stays with the machine.
+        // The ceiling is printed only as comments, so the system policy is passed again.
         let read_back = resolve(&Layers {
             machine: layers.machine,
             files: vec![shown],
             ..Layers::default()
         })
         .unwrap();
-        let (rules, rules_read_back) = (NetworkRules::new(&policy), NetworkRules::new(&read_back));
-        for question in (0..QUESTIONS).map(|_| Question::new(rng)) {
+        let rules = NetworkRules::new(&policy);
+        let rules_read_back = NetworkRules::new(&read_back);
+        for query in (0..QUERIES).map(|_| Query::new(rng)) {
             for mode in [Mode::Enforce, Mode::Permissive] {
                 assert_eq!(
-                    question.grants(&rules, mode),
-                    question.grants(&rules_read_back, mode),
-                    "seed {seed}: {question:?}"
+                    query.grants(&rules, mode),
+                    query.grants(&rules_read_back, mode),
+                    "seed {seed}: {query:?}"
                 );
             }
         }
-        assert_eq!(strictness(&policy), strictness(&read_back), "seed {seed}");
-        let rest = |policy: Policy| {
+        assert_eq!(
+            file_strictness(&policy),
+            file_strictness(&read_back),
+            "seed {seed}"
+        );
+        let other_fields = |policy: Policy| {
             let secrets: Vec<_> = policy
                 .secrets
                 .into_iter()
@@ -398,47 +446,30 @@ fn what_is_shown_decides_the_same_when_it_is_read_back() {
                 secrets,
             )
         };
-        assert_eq!(rest(policy), rest(read_back), "seed {seed}");
+        assert_eq!(other_fields(policy), other_fields(read_back), "seed {seed}");
         Some(())
     });
 }
 
 #[test]
-fn the_index_finds_what_trying_each_rule_would() {
+fn index_matches_linear_scan() {
     for_all(|seed, rng| {
         let text = format!(
             "network.allow = {}",
-            list(rng, 1..12, |rng| rule(rng, false))
+            random_list(rng, 1..12, |rng| random_rule(rng, false))
         );
         let policy = resolve(&Layers {
             flags: Document::parse("generated.toml", &text).unwrap(),
             ..Layers::default()
         })?;
         let rules = NetworkRules::new(&policy);
-        for question in (0..QUESTIONS).map(|_| Question::new(rng)) {
-            let expected = policy
-                .network
-                .allow
-                .iter()
-                .map(|rule| &rule.value)
-                .any(|rule| {
-                    rule.host.matches(&question.host, question.port)
-                        && (rule.host.ports != Ports::Unstated
-                            || [80, 443].contains(&question.port))
-                        && question.request.as_ref().is_none_or(|(method, path)| {
-                            rule.methods
-                                .as_ref()
-                                .is_none_or(|list| list.iter().any(|each| each.as_str() == *method))
-                                && rule
-                                    .paths
-                                    .as_ref()
-                                    .is_none_or(|list| list.iter().any(|each| each.matches(path)))
-                        })
-                });
+        for query in (0..QUERIES).map(|_| Query::new(rng)) {
+            let allow = &policy.network.allow;
+            let expected = allow.iter().any(|rule| query.is_allowed_by(&rule.value));
             assert_eq!(
-                matches!(question.verdict(&rules), Verdict::Allow(_)),
+                matches!(query.verdict(&rules), Verdict::Allow(_)),
                 expected,
-                "seed {seed}: {question:?}"
+                "seed {seed}: {query:?}"
             );
         }
         Some(())

@@ -78,7 +78,8 @@ mod slow {
         "b.test/.a.test",
     ];
 
-    fn case(rng: &mut Rng) -> Value {
+    /// Generates settings, and a host and port to check against them.
+    fn random_case(rng: &mut Rng) -> Value {
         let mut patterns = |count| -> Vec<String> {
             let pattern = |_| {
                 let from = if rng.u8(..8) == 0 {
@@ -102,6 +103,7 @@ mod slow {
         })
     }
 
+    /// Runs a program in `directory` and returns its stdout. Panics if it fails.
     fn run(directory: &Path, program: &str, args: &[&str]) -> Vec<u8> {
         let output = Command::new(program)
             .args(args)
@@ -116,7 +118,8 @@ mod slow {
         output.stdout
     }
 
-    fn their_answers(cases: &[Value]) -> Vec<Value> {
+    /// Installs sandbox-runtime in a temporary directory, and returns its verdict on each case.
+    fn sandbox_runtime_verdicts(cases: &[Value]) -> Vec<Value> {
         let scratch = tempfile::tempdir().unwrap();
         let directory = scratch.path();
         fs::write(directory.join("package.json"), "{}").unwrap();
@@ -141,17 +144,17 @@ mod slow {
         serde_json::from_slice(&run(directory, "node", &["ask.mjs"])).unwrap()
     }
 
-    /// `Ok` if belljar allows it, and otherwise why not.
-    fn our_answer(case: &Value) -> Result<(), &'static str> {
-        let place = Path::new("/workspace");
+    /// Returns `Ok` if the imported policy allows the case's host, and otherwise the reason.
+    fn belljar_verdict(case: &Value) -> Result<(), &'static str> {
+        let directory = Path::new("/workspace");
         let context = Context {
-            workspace: place,
-            home: place,
-            directory: place,
+            workspace: directory,
+            home: directory,
+            directory,
             resolve_links: &Path::to_owned,
         };
         let import = import::read("settings", &case["settings"].to_string(), context)
-            .map_err(|_| "a deny entry is no host")?;
+            .map_err(|_| "a deny entry is not a valid host")?;
         let (policy, _) = Policy::resolve(&Layers {
             files: vec![import.document],
             ..Layers::default()
@@ -174,17 +177,19 @@ mod slow {
         }
     }
 
+    /// belljar may deny what sandbox-runtime allows, but only for a known reason.
     #[test]
-    fn an_import_differs_from_sandbox_runtime_only_on_the_strict_side() {
+    fn import_never_allows_more() {
         let mut rng = Rng::with_seed(1);
-        let cases: Vec<Value> = (0..CASES).map(|_| case(&mut rng)).collect();
-        let answers = their_answers(&cases);
+        let cases: Vec<Value> = (0..CASES).map(|_| random_case(&mut rng)).collect();
+        let answers = sandbox_runtime_verdicts(&cases);
         assert_eq!(answers.len(), CASES);
 
-        let (mut both_allow, mut both_deny) = (0, 0);
+        let mut both_allow = 0;
+        let mut both_deny = 0;
         let mut differences: BTreeMap<&str, Vec<&Value>> = BTreeMap::new();
         for (case, theirs) in cases.iter().zip(&answers) {
-            match (our_answer(case), theirs["allowed"] == true) {
+            match (belljar_verdict(case), theirs["allowed"] == true) {
                 (Ok(()), true) => both_allow += 1,
                 (Err(_), false) => both_deny += 1,
                 (Ok(()), false) => panic!("belljar allows more than sandbox-runtime: {case}"),

@@ -3,8 +3,8 @@ use crate::MAX_FILE_BYTES;
 use crate::testing::{document, resolve};
 
 #[test]
-fn a_mistake_gives_its_place_and_the_way_out() {
-    for (text, place, advice) in [
+fn errors_have_location_and_advice() {
+    for (text, location, advice) in [
         ("[network]\nalow = []", "2:1", "did you mean `allow`?"),
         ("[netwrok]", "1:2", "did you mean `network`?"),
         ("zzz = 1", "1:1", "expected one of `image`"),
@@ -65,14 +65,14 @@ fn a_mistake_gives_its_place_and_the_way_out() {
     ] {
         let message = Document::parse("p.toml", text).unwrap_err().to_string();
         assert!(
-            message.starts_with(&format!("p.toml:{place}: ")) && message.contains(advice),
+            message.starts_with(&format!("p.toml:{location}: ")) && message.contains(advice),
             "{text}\n{message}"
         );
     }
 }
 
 #[test]
-fn an_error_quotes_the_line_without_its_escapes() {
+fn excerpt_is_escaped() {
     let message = Document::parse("p.toml", "\"a\\u001b]52\" = 1 # \u{9b}2J")
         .unwrap_err()
         .to_string();
@@ -80,15 +80,16 @@ fn an_error_quotes_the_line_without_its_escapes() {
     assert!(!message.contains(['\x1b', '\u{9b}']), "{message:?}");
 }
 
+/// A byte order mark, CRLF line ends and other spellings of a value do not change the policy.
 #[test]
-fn a_file_as_people_save_it_gives_the_same_policy() {
+fn bom_crlf_and_loose_spellings() {
     let clean = "[resources]\nmemory = '2G'\n[network]\nmode = 'learn'\nallow = ['a.test', 'xn--bcher-kva.test']\n";
     let typed = "\u{feff}[resources]\r\nmemory = '2 GiB'\r\n[network]\r\nmode = 'Learn'\r\nallow = ['https://A.test./', 'Bücher.test',]";
     assert_eq!(resolve(document(typed)), resolve(document(clean)));
 }
 
 #[test]
-fn a_file_past_the_limits_is_refused() {
+fn size_and_nesting_limits() {
     let large = "#".repeat(MAX_FILE_BYTES + 1);
     assert!(
         Document::parse("p.toml", &large)
@@ -106,7 +107,7 @@ fn a_file_past_the_limits_is_refused() {
 }
 
 #[test]
-fn the_published_schema_is_the_one_that_the_types_give() {
+fn published_schema_is_current() {
     let published = include_str!("../../../docs/policy.schema.json");
     assert!(
         published == Document::json_schema(),

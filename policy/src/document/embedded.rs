@@ -1,13 +1,13 @@
-//! Files that hold a policy beside keys of their own, as a job's file does.
+//! Parses files that mix policy keys with keys of their own, such as a job file.
 
 use serde::de::DeserializeOwned;
 
 use super::Document;
 use crate::error::ErrorKind;
-use crate::syntax::{Node, Source, Value, expected_one_of};
+use crate::syntax::{Node, Source, Value, spelling_hint};
 use crate::{At, Error};
 
-/// The keys of a [`Document`] that such a file may have.
+/// The keys of a [`Document`] that a file with keys of its own may have.
 const POLICY_KEYS: [&str; 8] = [
     "image",
     "setup",
@@ -20,27 +20,30 @@ const POLICY_KEYS: [&str; 8] = [
 ];
 
 impl Document {
-    /// Reads a file whose top-level `keys` make a `T`, and whose other keys make a policy.
+    /// Parses a file into a policy and a `T`. The top-level keys listed in `keys` go to the `T`,
+    /// and all others to the policy.
     pub fn parse_with<T: DeserializeOwned>(
         file_name: &str,
         text: &str,
         keys: &[&str],
     ) -> Result<(Self, T), Error> {
         let source = Source::new(file_name, text)?;
-        let (mut own, mut policy) = (Vec::new(), Vec::new());
+        let mut own = Vec::new();
+        let mut policy = Vec::new();
         if let Value::Table(entries) = Node::parse_toml(&source)?.value {
             for (key, value) in entries {
                 match key.as_str().unwrap_or_default() {
                     name if keys.contains(&name) => own.push((key, value)),
                     name if POLICY_KEYS.contains(&name) => policy.push((key, value)),
                     name => {
-                        let hint = expected_one_of(name, &[keys, &POLICY_KEYS].concat());
+                        let hint = spelling_hint(name, &[keys, &POLICY_KEYS].concat());
                         let message = format!("unknown key `{name}`: {hint}");
                         return Err(source.error(ErrorKind::UnknownKey, key.span, message));
                     }
                 }
             }
         }
+
         let table = |entries| Node {
             span: 0..0,
             value: Value::Table(entries),
@@ -49,7 +52,7 @@ impl Document {
         Ok((Self::from_tree(&table(policy), source)?, own))
     }
 
-    /// An error that points at a value which [`parse_with`](Self::parse_with) gave.
+    /// Creates an error that points at a value which [`parse_with`](Self::parse_with) returned.
     pub fn mistake<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
         self.invalid(at, message)
     }

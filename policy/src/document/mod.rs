@@ -1,11 +1,12 @@
-//! One layer of policy as it was written, in a file or as flags.
+//! One layer of a policy as it was written, in a file or as flags.
 //!
-//! The comments on these types are also what an editor shows, through the JSON Schema.
+//! The doc comments on the types that derive `JsonSchema` are published in
+//! `docs/policy.schema.json`, and editors show them. Regenerate that file when you change one.
 
-mod check;
 #[cfg(test)]
 mod document_test;
 mod embedded;
+mod validate;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -148,7 +149,7 @@ pub struct Ceiling {
 }
 
 impl Files {
-    /// Each list with its disposition.
+    /// Returns each list of patterns with its disposition.
     pub fn lists(&self) -> [(Disposition, &[At<String>]); 5] {
         [
             (Disposition::Hide, &self.hide),
@@ -173,24 +174,25 @@ impl Files {
 }
 
 impl Document {
-    /// Reads a policy in belljar's own format. `file_name` is for messages.
+    /// Parses a policy in belljar's own format. `file_name` is used in error messages.
     pub fn parse(file_name: &str, text: &str) -> Result<Self, Error> {
         let source = Source::new(file_name, text)?;
         Self::from_tree(&Node::parse_toml(&source)?, source)
     }
 
+    /// Deserializes and validates a document from its syntax tree.
     pub(crate) fn from_tree(root: &Node, source: Source) -> Result<Self, Error> {
         let mut document: Self = root.read(&source)?;
         document.source = Some(Arc::new(source));
-        document.check()?;
+        document.validate()?;
         Ok(document)
     }
 
-    /// The JSON Schema of a policy file, with which editors complete and check one.
+    /// Returns the JSON Schema of a policy file, which editors use for completion and validation.
     pub fn json_schema() -> String {
-        // Editors' TOML plug-ins know no later draft.
+        // Editors' TOML plug-ins support no draft later than 7.
         let generator = SchemaSettings::draft07()
-            .with_transform(RecursiveTransform(without_null))
+            .with_transform(RecursiveTransform(remove_null))
             .into_generator();
         format!(
             "{:#}\n",
@@ -203,7 +205,7 @@ impl Document {
         self.network.allow.get_or_insert_default().push(rule.into());
     }
 
-    /// Binds a secret, as `--secret` does. The hosts of several flags for one name add up.
+    /// Adds a secret, as `--secret` does. Repeated flags for one name add to its hosts.
     pub fn bind_secret(&mut self, flag: SecretFlag) {
         let secret = self
             .secrets
@@ -212,6 +214,7 @@ impl Document {
         secret.value.hosts.extend(flag.hosts);
     }
 
+    /// Returns the origin of the value `at`, when this document is used as `layer`.
     pub(crate) fn origin<T>(&self, layer: Layer, at: &At<T>) -> Origin {
         let source = self.source.as_deref();
         Origin {
@@ -242,15 +245,15 @@ impl Document {
     }
 }
 
-/// TOML has no null, so an editor should not offer one.
-fn without_null(schema: &mut Schema) {
+/// Removes `null` from a schema. TOML has no null, so an editor should not suggest it.
+fn remove_null(schema: &mut Schema) {
     if schema.get("default").is_some_and(Value::is_null) {
         schema.remove("default");
     }
     if let Some(Value::Array(types)) = schema.get_mut("type") {
         types.retain(|name| name != "null");
     }
-    if let Some(Value::Array(forms)) = schema.get_mut("anyOf") {
-        forms.retain(|form| form["type"] != "null");
+    if let Some(Value::Array(alternatives)) = schema.get_mut("anyOf") {
+        alternatives.retain(|alternative| alternative["type"] != "null");
     }
 }

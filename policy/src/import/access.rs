@@ -1,8 +1,9 @@
-//! Turns rules about the host's paths into gitignore patterns for the workspace.
+//! Converts rules about host paths into gitignore patterns for the workspace.
 //!
-//! The other tools say what may be read and written, and let a narrower rule reopen part of a
-//! wider one. Here what may not be read becomes `hide`, what may not be written `readonly`, and a
-//! reopened path a `!pattern`.
+//! The other tools list the paths that may be read and written, and let a rule for a subdirectory
+//! override the rule for its parent. A path that may not be read becomes a `hide` pattern, a path
+//! that may not be written becomes a `readonly` pattern, and an allowed path inside a denied one
+//! becomes a `!pattern`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,53 +14,57 @@ use super::reader::{Field, Reader};
 use crate::paths::Disposition;
 use crate::{At, Error};
 
-/// Deeper than any real path, and shallow enough to recurse over.
+/// The maximum number of components in a path. It exceeds any real path, and bounds the recursion.
 const MAX_DEPTH: usize = 100;
 
-/// How a closed path and an open one beneath it combine.
+/// Which rule wins when an allowed path is beneath a denied path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Overlap {
     NarrowerWins,
     DenyWins,
 }
 
-/// Where one kind of access, reading or writing, is open and closed.
-pub(super) struct Access {
-    closed_as: Disposition,
+/// The host paths on which one kind of access, reading or writing, is allowed and denied.
+pub(super) struct AccessRules {
+    /// The disposition that a denied path gets.
+    denied_as: Disposition,
     overlap: Overlap,
-    /// Whether access is open where nothing else speaks, and the key that says so.
+    /// Whether access is allowed where no rule matches, with the position of the key that says so.
     default: At<bool>,
-    root: Tree,
-    /// Nothing reopens what a wildcard closes.
-    globs: Vec<At<String>>,
+    root: PathTree,
+    /// The denied patterns that have wildcards. No allow rule overrides them.
+    denied_globs: Vec<At<String>>,
 }
 
+/// A trie of path components.
 #[derive(Default)]
-struct Tree {
-    open: Option<At<bool>>,
-    children: BTreeMap<PathBuf, Tree>,
+struct PathTree {
+    /// The rule for exactly this path, if there is one.
+    allowed: Option<At<bool>>,
+    children: BTreeMap<PathBuf, PathTree>,
 }
 
-impl Access {
-    pub fn reading(default: At<bool>, overlap: Overlap) -> Self {
+impl AccessRules {
+    pub fn for_reads(default: At<bool>, overlap: Overlap) -> Self {
         Self {
-            closed_as: Disposition::Hide,
+            denied_as: Disposition::Hide,
             overlap,
             default,
-            root: Tree::default(),
-            globs: Vec::new(),
+            root: PathTree::default(),
+            denied_globs: Vec::new(),
         }
     }
 
-    pub fn writing(default: At<bool>, overlap: Overlap) -> Self {
+    pub fn for_writes(default: At<bool>, overlap: Overlap) -> Self {
         Self {
-            closed_as: Disposition::Readonly,
-            ..Self::reading(default, overlap)
+            denied_as: Disposition::Readonly,
+            ..Self::for_reads(default, overlap)
         }
     }
 
-    fn result(&self, open: bool) -> &'static str {
-        match (self.closed_as, open) {
+    /// Returns the report's word for a path that is allowed or denied.
+    fn describe(&self, allowed: bool) -> &'static str {
+        match (self.denied_as, allowed) {
             (Disposition::Hide, true) => "visible",
             (Disposition::Hide, false) => "hidden",
             (_, true) => "writable",
@@ -67,49 +72,53 @@ impl Access {
         }
     }
 
-    /// Opens or closes a path without a report. Of two rules for one path, the closing one wins.
-    pub fn set(&mut self, path: &Path, open: At<bool>) {
+    /// Allows or denies `path` without reporting it. If one path gets both, the deny wins.
+    pub fn set(&mut self, path: &Path, allowed: At<bool>) {
         let names = path.iter().skip(1).take(MAX_DEPTH);
         let tree = names.fold(&mut self.root, |tree, name| {
             tree.children.entry(name.into()).or_default()
         });
-        if tree.open.as_ref().is_none_or(|earlier| earlier.value) {
-            tree.open = Some(open);
+        if tree.allowed.as_ref().is_none_or(|earlier| earlier.value) {
+            tree.allowed = Some(allowed);
         }
     }
 
-    /// Carries over a grant. Symlinks are not followed: a guest may have planted them.
-    pub fn open(&mut self, reader: &mut Reader<'_>, field: &Field<'_>, path: &HostPath) {
-        let Some(path) = path
+    /// Allows `path` and reports the result. Symlinks are not followed, because a guest may have
+    /// created them.
+    pub fn allow(&mut self, reader: &mut Reader<'_>, field: &Field<'_>, path: &HostPath) {
+        let literal = path
             .as_literal()
-            .filter(|path| path.iter().count() < MAX_DEPTH)
-        else {
-            return reader.dropped(
+            .filter(|path| path.iter().count() < MAX_DEPTH);
+        let Some(path) = literal else {
+            return reader.report_dropped(
                 field,
                 "a grant with a wildcard is not carried over: name its directory",
             );
         };
-        let (workspace, result) = (reader.context.workspace, self.result(true));
+
+        let workspace = reader.context.workspace;
+        let result = self.describe(true);
         self.set(path, field.at(true));
         if path.starts_with(workspace) {
-            reader.carried(field, format!("{result} in the workspace"));
+            reader.report_carried_over(field, format!("{result} in the workspace"));
         } else if workspace.starts_with(path) {
             let result = format!(
                 "the workspace is {result}; the rest of this path is outside the VM (share it with -v)"
             );
-            reader.note(field, Outcome::CarriedOver, true, result);
+            reader.report_outcome(field, Outcome::CarriedOver, true, result);
         } else if ["/tmp", "/var/tmp"]
             .iter()
-            .any(|scratch| path == Path::new(scratch))
+            .any(|temp_dir| path == Path::new(temp_dir))
         {
-            reader.holds(field, "the guest has its own");
+            reader.report_already_true(field, "the guest has its own");
         } else {
-            reader.dropped(field, "this path is outside the VM: share it with -v");
+            reader.report_dropped(field, "this path is outside the VM: share it with -v");
         }
     }
 
-    /// Carries over a restriction, under the path as written and as its symlinks resolve.
-    pub fn close(
+    /// Denies `path`, both as written and with its symlinks resolved, and reports the result. Fails
+    /// if the path is too deep or its wildcards cannot be converted.
+    pub fn deny(
         &mut self,
         reader: &mut Reader<'_>,
         field: &Field<'_>,
@@ -122,124 +131,140 @@ impl Access {
                 format_args!("the path is over {MAX_DEPTH} levels deep"),
             ));
         }
-        let forms = path
-            .spelled_out()
-            .ok_or_else(|| reader.unenforceable(field, "write each `**` between slashes"))?;
-        let mut starts = vec![
+        let expansions = path
+            .expand_double_stars()
+            .ok_or_else(|| reader.unenforceable_error(field, "write each `**` between slashes"))?;
+        let mut prefixes = vec![
             path.literal.clone(),
             (reader.context.resolve_links)(&path.literal),
         ];
-        starts.dedup();
+        prefixes.dedup();
+
         let mut reaches_workspace = false;
-        for literal in starts {
+        for literal in prefixes {
             if path.glob.is_empty() {
                 reaches_workspace |=
                     literal.starts_with(workspace) || workspace.starts_with(&literal);
                 self.set(&literal, field.at(false));
                 continue;
             }
-            // Web frameworks have directories that are really named `[id]`.
+            // Web frameworks have directories that are literally named `[id]`, so deny that name
+            // too.
             if path.glob.iter().all(|name| !name.contains(['*', '?'])) {
                 self.set(&literal.join(path.glob.join("/")), field.at(false));
             }
-            for form in &forms {
+            for expansion in &expansions {
                 let patterns = HostPath {
                     literal: literal.clone(),
-                    glob: form.glob.clone(),
+                    glob: expansion.glob.clone(),
                 }
                 .glob_patterns(workspace);
                 reaches_workspace |= !patterns.is_empty();
-                self.globs
+                self.denied_globs
                     .extend(patterns.into_iter().map(|pattern| field.at(pattern)));
             }
         }
+
         if reaches_workspace {
-            reader.carried(field, format!("{} in the workspace", self.result(false)));
+            reader.report_carried_over(field, format!("{} in the workspace", self.describe(false)));
         } else {
-            reader.holds(field, "this path is outside the VM anyway");
+            reader.report_already_true(field, "this path is outside the VM anyway");
         }
         Ok(())
     }
 
-    /// Writes the patterns into the document. `field` gets the warning if all is closed.
+    /// Adds the patterns to the document. If the whole workspace is denied, reports a warning at
+    /// `field`.
     pub fn finish(self, reader: &mut Reader<'_>, field: &Field<'_>) {
-        let empty = Tree::default();
+        // Walk down from `/` to the workspace.
+        let empty = PathTree::default();
         let mut tree = &self.root;
-        let mut state = self.step(
+        let mut state = self.child_state(
             State {
-                open: &self.default,
+                allowed: &self.default,
                 is_final: false,
             },
             tree,
         );
         for name in reader.context.workspace.iter().skip(1) {
             tree = tree.children.get(Path::new(name)).unwrap_or(&empty);
-            state = self.step(state, tree);
+            state = self.child_state(state, tree);
         }
+
         let mut patterns = Vec::new();
-        self.emit(tree, state, "", &mut patterns);
-        if !state.open.value && !self.opens_beneath(tree, state) {
+        self.write_patterns(tree, state, "", &mut patterns);
+        if !state.allowed.value && !self.has_allowed_descendant(tree, state) {
             let mut field = field.clone();
             field.name = "(the file as a whole)".into();
-            reader.note(
+            reader.report_outcome(
                 &field,
                 Outcome::CarriedOver,
                 true,
-                format!("all of the workspace is {}", self.result(false)),
+                format!("all of the workspace is {}", self.describe(false)),
             );
         }
-        for pattern in patterns.into_iter().chain(self.globs.iter().cloned()) {
-            reader.document.files.add(self.closed_as, pattern);
+        for pattern in patterns
+            .into_iter()
+            .chain(self.denied_globs.iter().cloned())
+        {
+            reader.document.files.add(self.denied_as, pattern);
         }
     }
 
-    fn step<'t>(&self, above: State<'t>, tree: &'t Tree) -> State<'t> {
-        match &tree.open {
-            Some(open) if !above.is_final => State {
-                open,
-                is_final: !open.value && self.overlap == Overlap::DenyWins,
+    /// Returns the state of the path at `tree`, given the state of its parent.
+    fn child_state<'t>(&self, parent: State<'t>, tree: &'t PathTree) -> State<'t> {
+        match &tree.allowed {
+            Some(allowed) if !parent.is_final => State {
+                allowed,
+                is_final: !allowed.value && self.overlap == Overlap::DenyWins,
             },
-            _ => above,
+            _ => parent,
         }
     }
 
-    fn opens_beneath(&self, tree: &Tree, state: State<'_>) -> bool {
+    /// Returns whether access is allowed anywhere beneath the path at `tree`.
+    fn has_allowed_descendant(&self, tree: &PathTree, state: State<'_>) -> bool {
         tree.children.values().any(|child| {
-            let state = self.step(state, child);
-            state.open.value || self.opens_beneath(child, state)
+            let state = self.child_state(state, child);
+            state.allowed.value || self.has_allowed_descendant(child, state)
         })
     }
 
-    /// The patterns for what is inside the directory `at`, which no earlier pattern matches.
-    fn emit(&self, tree: &Tree, state: State<'_>, at: &str, patterns: &mut Vec<At<String>>) {
-        let placed = |state: State<'_>, value| At {
+    /// Appends the patterns for the content of `directory`, which no earlier pattern matches.
+    fn write_patterns(
+        &self,
+        tree: &PathTree,
+        state: State<'_>,
+        directory: &str,
+        patterns: &mut Vec<At<String>>,
+    ) {
+        let with_position = |state: State<'_>, value| At {
             value,
-            span: state.open.span.clone(),
+            span: state.allowed.span.clone(),
         };
-        if !state.open.value {
-            patterns.push(placed(state, format!("{at}/*")));
+        if !state.allowed.value {
+            patterns.push(with_position(state, format!("{directory}/*")));
         }
         for (name, child) in &tree.children {
-            let (inner, path) = (
-                self.step(state, child),
-                format!("{at}{}", exact_pattern(name)),
-            );
-            if inner.open.value || self.opens_beneath(child, inner) {
-                // As in git, a path can be taken back only if its directory is.
-                if !state.open.value {
-                    patterns.push(placed(inner, format!("!{path}")));
+            let child_state = self.child_state(state, child);
+            let path = format!("{directory}{}", exact_pattern(name));
+            if child_state.allowed.value || self.has_allowed_descendant(child, child_state) {
+                // As in git, a path can be re-included only if its parent directory is.
+                if !state.allowed.value {
+                    patterns.push(with_position(child_state, format!("!{path}")));
                 }
-                self.emit(child, inner, &path, patterns);
-            } else if state.open.value {
-                patterns.push(placed(inner, path));
+                self.write_patterns(child, child_state, &path, patterns);
+            } else if state.allowed.value {
+                patterns.push(with_position(child_state, path));
             }
         }
     }
 }
 
+/// The access that applies to a path, from its own rule or from its nearest ancestor's.
 #[derive(Clone, Copy)]
 struct State<'t> {
-    open: &'t At<bool>,
-    /// Closed, and nothing beneath can reopen it.
+    allowed: &'t At<bool>,
+    /// Whether the path is denied, and no rule beneath it can override that.
     is_final: bool,
 }

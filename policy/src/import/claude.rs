@@ -1,56 +1,59 @@
-//! Claude Code's `settings.json`: the `sandbox` block, and the permission rules that feed it.
+//! Imports Claude Code's `settings.json`: the `sandbox` block, and the permission rules that also
+//! configure the sandbox.
 
 use std::path::Path;
 
 use super::host_path::HostPath;
-use super::reader::Fate::{Read, Unrelated};
-use super::reader::{Fate, Field, Reader};
-use super::srt::{self, Files};
+use super::reader::KeyAction::{Parse, Unrelated};
+use super::reader::{Field, KeyAction, Reader};
+use super::srt::{self, FileAccess};
 use crate::{Error, HostPattern, Hosts, Ports};
 
-pub(super) const MARKS: &[&str] = &["sandbox", "permissions"];
+pub(super) const IDENTIFYING_KEYS: &[&str] = &["sandbox", "permissions"];
 
-const PROMPTS: &str = "it is about the agent's prompts, which Claude Code handles itself";
+const PROMPTS: &str = "it is about the coding agent's prompts, which Claude Code handles itself";
 
-const SETTINGS: &[(&str, Fate)] = &[("sandbox", Read), ("permissions", Read)];
+const SETTINGS: &[(&str, KeyAction)] = &[("sandbox", Parse), ("permissions", Parse)];
 
-const PERMISSIONS: &[(&str, Fate)] = &[
-    ("allow", Read),
-    ("deny", Read),
-    ("additionalDirectories", Read),
+const PERMISSIONS: &[(&str, KeyAction)] = &[
+    ("allow", Parse),
+    ("deny", Parse),
+    ("additionalDirectories", Parse),
     ("ask", Unrelated(PROMPTS)),
     ("defaultMode", Unrelated(PROMPTS)),
 ];
 
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     let context = reader.context;
-    let is_users = (context.resolve_links)(context.directory)
+    let is_user_settings = (context.resolve_links)(context.directory)
         == (context.resolve_links)(&context.home.join(".claude"));
-    let repository = context
-        .directory
-        .parent()
-        .filter(|_| !is_users && context.directory.ends_with(".claude"));
-    let base = if is_users {
+    // Set if the file is a repository's `.claude/settings.json`, which Claude Code trusts less.
+    let repository = if !is_user_settings && context.directory.ends_with(".claude") {
+        context.directory.parent()
+    } else {
+        None
+    };
+    let base = if is_user_settings {
         context.directory
     } else {
         repository.unwrap_or(context.workspace)
     };
 
-    let settings = reader.settings(Some(root), SETTINGS)?;
-    let mut files = Files::new(root);
+    let settings = reader.mixed_table(Some(root), SETTINGS)?;
+    let mut files = FileAccess::new(root);
     files.write.set(context.workspace, root.at(true));
-    let permissions = reader.settings(settings.get("permissions"), PERMISSIONS)?;
+    let permissions = reader.mixed_table(settings.get("permissions"), PERMISSIONS)?;
     for entry in reader.items(permissions.get("allow"))? {
-        allow(reader, &entry, &mut files, base)?;
+        import_allow(reader, &entry, &mut files, base)?;
     }
     for entry in reader.items(permissions.get("deny"))? {
-        deny(reader, &entry, &mut files, base)?;
+        import_deny(reader, &entry, &mut files, base)?;
     }
     for entry in reader.items(permissions.get("additionalDirectories"))? {
-        let path = srt::path(reader, &entry, context.workspace)?;
-        files.write.open(reader, &entry, &path);
+        let path = srt::read_path(reader, &entry, context.workspace)?;
+        files.write.allow(reader, &entry, &path);
     }
-    srt::sandbox(
+    srt::import_sandbox(
         reader,
         settings.get("sandbox"),
         &mut files,
@@ -61,7 +64,8 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
     Ok(())
 }
 
-/// The rules that feed the sandbox. The rest govern the agent's own tools.
+/// A permission rule, such as `Read(.env)`. `Other` rules govern the coding agent's own tools, and
+/// not its sandbox.
 enum Permission<'a> {
     Domain(&'a str),
     Read(&'a str),
@@ -86,10 +90,11 @@ impl<'a> Permission<'a> {
     }
 }
 
-fn allow(
+/// Imports one entry of `permissions.allow`.
+fn import_allow(
     reader: &mut Reader<'_>,
     entry: &Field<'_>,
-    files: &mut Files,
+    files: &mut FileAccess,
     base: &Path,
 ) -> Result<(), Error> {
     match Permission::parse(&reader.read::<String>(entry)?) {
@@ -107,21 +112,24 @@ fn allow(
                     .into(),
                 );
             }
-            Ok(_) => reader.dropped(entry, "Claude Code takes only a host's name here"),
-            Err(error) => reader.dropped(entry, error.to_string()),
+            Ok(_) => reader.report_dropped(entry, "Claude Code accepts only a host name here"),
+            Err(error) => reader.report_dropped(entry, error.to_string()),
         },
-        Permission::Edit(path) => files
-            .write
-            .open(reader, entry, &rule_path(reader, path, base)),
-        Permission::Read(_) | Permission::Other => reader.unrelated(entry, PROMPTS),
+        Permission::Edit(path) => {
+            files
+                .write
+                .allow(reader, entry, &parse_rule_path(reader, path, base))
+        }
+        Permission::Read(_) | Permission::Other => reader.report_unrelated(entry, PROMPTS),
     }
     Ok(())
 }
 
-fn deny(
+/// Imports one entry of `permissions.deny`.
+fn import_deny(
     reader: &mut Reader<'_>,
     entry: &Field<'_>,
-    files: &mut Files,
+    files: &mut FileAccess,
     base: &Path,
 ) -> Result<(), Error> {
     let rule: String = reader.read(entry)?;
@@ -131,33 +139,34 @@ fn deny(
         Permission::Domain(domain) => {
             let host: HostPattern = domain
                 .parse()
-                .map_err(|error| reader.unenforceable(entry, error))?;
+                .map_err(|error| reader.unenforceable_error(entry, error))?;
             reader.deny(entry, host.into());
             return Ok(());
         }
         Permission::Other => {
-            reader.dropped(entry, "it limits one of the agent's tools and not its sandbox, so only Claude Code itself applies it");
+            reader.report_dropped(entry, "it limits one of the coding agent's tools and not its sandbox, so only Claude Code itself applies it");
             return Ok(());
         }
     };
-    // These are gitignore patterns, in which a lone name matches at any depth.
-    let is_lone_name = !path
+    // These are gitignore patterns, in which a name without a directory matches at any depth.
+    let is_bare_name = !path
         .trim_end_matches("/**")
         .trim_end_matches('/')
         .contains('/')
         && !path.starts_with(['~', '/'])
         && !path.starts_with("./")
         && ![".", ".."].contains(&path.split('/').next().unwrap_or(path));
-    let path = if is_lone_name {
+    let path = if is_bare_name {
         format!("**/{path}")
     } else {
         path.to_owned()
     };
-    access.close(reader, entry, &rule_path(reader, &path, base))
+    access.deny(reader, entry, &parse_rule_path(reader, &path, base))
 }
 
-/// Unlike in the `sandbox` block, `/x` is relative to the settings and only `//x` is absolute.
-fn rule_path(reader: &Reader<'_>, path: &str, base: &Path) -> HostPath {
+/// Parses the path in a permission rule. Unlike in the `sandbox` block, `/x` is relative to `base`,
+/// and only `//x` is absolute.
+fn parse_rule_path(reader: &Reader<'_>, path: &str, base: &Path) -> HostPath {
     match path.strip_prefix('/') {
         Some(rest) if !rest.starts_with('/') => {
             HostPath::parse(&format!("./{rest}"), base, reader.context.home)

@@ -1,26 +1,27 @@
-//! The `credentials` block of Claude Code and sandbox-runtime. A masked credential becomes a secret.
+//! Imports the `credentials` block of Claude Code and sandbox-runtime. A masked credential becomes
+//! a secret.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::access::Access;
-use super::reader::Fate::{Grant, Holds, Read, Unrelated};
-use super::reader::{Fate, Field, Reader, Table};
+use super::access::AccessRules;
+use super::reader::KeyAction::{AlreadyTrue, DroppedGrant, Parse, Unrelated};
+use super::reader::{Field, KeyAction, Reader, Table};
 use super::srt;
 use crate::document::Secret;
 use crate::names::is_variable_name;
 use crate::{Error, GuestFile, HostPattern, Hosts};
 
-const CREDENTIALS: &[(&str, Fate)] = &[
-    ("files", Read),
-    ("envVars", Read),
+const CREDENTIALS: &[(&str, KeyAction)] = &[
+    ("files", Parse),
+    ("envVars", Parse),
     (
         "allowPlaintextInject",
-        Grant("a secret is sent only over TLS"),
+        DroppedGrant("a secret is sent only over TLS"),
     ),
     (
         "awsPairs",
-        Grant("bind AWS keys in a belljar policy, with kind = \"aws\""),
+        DroppedGrant("bind AWS keys in a belljar policy, with kind = \"aws\""),
     ),
     (
         "sigv4",
@@ -28,34 +29,37 @@ const CREDENTIALS: &[(&str, Fate)] = &[
     ),
 ];
 
-const ENTRY: &[(&str, Fate)] = &[
-    ("path", Read),
-    ("name", Read),
-    ("mode", Read),
-    ("injectHosts", Read),
-    ("extract", Read),
-    ("decode", Holds("a placeholder has its value's shape")),
+const ENTRY: &[(&str, KeyAction)] = &[
+    ("path", Parse),
+    ("name", Parse),
+    ("mode", Parse),
+    ("injectHosts", Parse),
+    ("extract", Parse),
+    ("decode", AlreadyTrue("a placeholder has its value's shape")),
     (
         "maskClaims",
-        Holds("a placeholder holds nothing of the real value"),
+        AlreadyTrue("a placeholder holds nothing of the real value"),
     ),
     (
         "maskDuplicates",
-        Holds("the real value never enters the guest"),
+        AlreadyTrue("the real value never enters the guest"),
     ),
     (
         "onExtractNoMatch",
-        Holds("the real value never enters the guest"),
+        AlreadyTrue("the real value never enters the guest"),
     ),
 ];
 
-/// Each masked credential can be bound to each allowed host, so the product needs a limit.
+/// The maximum number of masked credentials, and of `injectHosts` in each. Every credential can be
+/// bound to every allowed host, so the product of the two needs a limit.
 const MAX_MASKED: usize = 100;
 
+/// Imports the block. Unless `may_bind` is set, masked credentials are dropped instead of becoming
+/// secrets.
 pub(super) fn import(
     reader: &mut Reader<'_>,
     block: Option<&Field<'_>>,
-    read: &mut Access,
+    read_access: &mut AccessRules,
     base: &Path,
     may_bind: bool,
 ) -> Result<(), Error> {
@@ -63,7 +67,7 @@ pub(super) fn import(
     let mut masked = Vec::new();
     let mut denied = BTreeSet::new();
     for entry in reader.items(block.get("envVars"))? {
-        let (keys, is_masked) = open(reader, &entry)?;
+        let (keys, is_masked) = read_entry(reader, &entry)?;
         let name: String = reader.read(
             keys.get("name")
                 .ok_or_else(|| reader.error(&entry, "`name` is missing"))?,
@@ -73,30 +77,35 @@ pub(super) fn import(
         } else if is_masked {
             masked.push((entry, keys, name, Secret::default()));
         } else {
-            reader.holds(&entry, "no host variable enters the VM unless it is named");
+            reader.report_already_true(&entry, "no host variable enters the VM unless it is named");
             denied.insert(name);
         }
     }
+
     let mut denied_files = Vec::new();
     for entry in reader.items(block.get("files"))? {
-        let (keys, is_masked) = open(reader, &entry)?;
-        let path = srt::path(
+        let (keys, is_masked) = read_entry(reader, &entry)?;
+        let path = srt::read_path(
             reader,
             keys.get("path")
                 .ok_or_else(|| reader.error(&entry, "`path` is missing"))?,
             base,
         )?;
-        // Masked or denied, the real file is not for the guest.
-        read.close(reader, &entry, &path)?;
+        // The guest must not read the real file, whether it is masked or denied.
+        read_access.deny(reader, &entry, &path)?;
+        if !is_masked {
+            denied_files.push(path.literal);
+            continue;
+        }
         match path.as_literal().and_then(|path| file_secret(reader, path)) {
-            _ if !is_masked => denied_files.push(path.literal),
             Some((name, secret)) => masked.push((entry, keys, name, secret)),
-            None => reader.dropped(
+            None => reader.report_dropped(
                 &entry,
                 "only a file in the home directory, outside the workspace, gets a placeholder",
             ),
         }
     }
+
     if let Some((entry, ..)) = masked.get(MAX_MASKED) {
         return Err(reader.error(
             entry,
@@ -107,38 +116,39 @@ pub(super) fn import(
         let is_denied_file =
             |file: &std::path::PathBuf| denied_files.iter().any(|denied| file.starts_with(denied));
         if !may_bind {
-            reader.dropped(
+            reader.report_dropped(
                 &entry,
                 "Claude Code ignores `mask` in a repository's settings",
             );
         } else if denied.contains(&name) || secret.file.as_ref().is_some_and(is_denied_file) {
-            reader.dropped(&entry, "another entry denies it");
+            reader.report_dropped(&entry, "another entry denies it");
         } else if keys.get("extract").is_some() {
-            reader.dropped(&entry, "belljar masks whole values, and `extract` takes a part: bind that part as a secret of its own");
+            reader.report_dropped(&entry, "belljar masks whole values, and `extract` takes a part: bind that part as a secret of its own");
         } else {
-            bind(reader, &entry, &keys, name, secret)?;
+            add_secret(reader, &entry, &keys, name, secret)?;
         }
     }
     Ok(())
 }
 
-/// An entry's keys, and whether its mode is `mask`.
-fn open<'n>(reader: &mut Reader<'_>, entry: &Field<'n>) -> Result<(Table<'n>, bool), Error> {
+/// Returns an entry's fields, and whether its mode is `mask`.
+fn read_entry<'n>(reader: &mut Reader<'_>, entry: &Field<'n>) -> Result<(Table<'n>, bool), Error> {
     let keys = reader.table(Some(entry), ENTRY)?;
     let mode = keys
         .get("mode")
         .ok_or_else(|| reader.error(entry, "`mode` is missing"))?;
-    let is_masked = reader.word(mode, &["deny", "mask"])? == "mask";
+    let is_masked = reader.read_keyword(mode, &["deny", "mask"])? == "mask";
     Ok((keys, is_masked))
 }
 
-/// A secret that appears at the same place in the guest's home as in the host's.
+/// Returns a name and a secret for the file at `path`. The placeholder goes to the same path in the
+/// guest's home directory. Returns `None` unless the file is in the host's home directory and
+/// outside the workspace.
 fn file_secret(reader: &Reader<'_>, path: &Path) -> Option<(String, Secret)> {
-    let in_home = path
-        .strip_prefix(reader.context.home)
-        .ok()
-        .filter(|_| !path.starts_with(reader.context.workspace))?
-        .to_str()?;
+    if path.starts_with(reader.context.workspace) {
+        return None;
+    }
+    let in_home = path.strip_prefix(reader.context.home).ok()?.to_str()?;
     let guest_file = Some(GuestFile {
         path: format!("~/{in_home}").parse().ok()?,
         template: "{}".into(),
@@ -154,7 +164,9 @@ fn file_secret(reader: &Reader<'_>, path: &Path) -> Option<(String, Secret)> {
     Some((format!("FILE_{}", name.to_ascii_uppercase()), secret))
 }
 
-fn bind(
+/// Adds `secret` to the document, for the hosts that are both in its `injectHosts` and allowed by
+/// the file. Drops the secret if there is no such host.
+fn add_secret(
     reader: &mut Reader<'_>,
     entry: &Field<'_>,
     keys: &Table<'_>,
@@ -171,26 +183,21 @@ fn bind(
             format_args!("`injectHosts` can list at most {MAX_MASKED} hosts"),
         ));
     }
-    // Here a binding also allows its hosts, so it is cut down to what the file allows anyway.
+
+    // In belljar a secret also allows its hosts, so keep only the hosts that the file allows anyway.
     let mut hosts = BTreeSet::new();
-    for allowed in reader
-        .document
-        .network
-        .allow
-        .iter()
-        .flatten()
-        .map(|rule| &rule.value.host)
-    {
-        for wanted in wanted
-            .iter()
-            .filter(|wanted| wanted.hosts.overlaps(&allowed.hosts))
-        {
+    for rule in reader.document.network.allow.iter().flatten() {
+        let allowed = &rule.value.host;
+        for wanted in &wanted {
+            if !wanted.hosts.overlaps(&allowed.hosts) {
+                continue;
+            }
             let narrower = if wanted.hosts.covers(&allowed.hosts) {
                 allowed
             } else {
                 wanted
             };
-            if matches!(narrower.hosts, Hosts::Exact(_) | Hosts::Below(_)) {
+            if matches!(narrower.hosts, Hosts::Exact(_) | Hosts::Subdomains(_)) {
                 hosts.insert(HostPattern {
                     hosts: narrower.hosts.clone(),
                     ports: allowed.ports,
@@ -199,14 +206,15 @@ fn bind(
         }
     }
     if hosts.is_empty() {
-        reader.dropped(
+        reader.report_dropped(
             entry,
-            "this file allows no host, by name, that could get it",
+            "this file allows no named host that could receive it",
         );
         return Ok(());
     }
+
     let names: Vec<String> = hosts.iter().map(ToString::to_string).collect();
-    reader.carried(entry, format!("secret {name} for {}", names.join(", ")));
+    reader.report_carried_over(entry, format!("secret {name} for {}", names.join(", ")));
     let secret = Secret {
         hosts: hosts.into_iter().collect(),
         optional: true,

@@ -1,8 +1,8 @@
-//! A path or glob on the host, as other tools write it, and what it matches in the workspace.
+//! Parses host paths and globs as other tools write them, and converts them to workspace patterns.
 
 use std::path::{Component, Path, PathBuf};
 
-/// An absolute path on the host: the names that are spelled out, then any that hold wildcards.
+/// An absolute path on the host, split before its first component that has a wildcard.
 #[derive(Clone, Debug)]
 pub(super) struct HostPath {
     pub literal: PathBuf,
@@ -10,6 +10,7 @@ pub(super) struct HostPath {
 }
 
 impl HostPath {
+    /// Creates a path without wildcards, and resolves `.` and `..` in it lexically.
     pub fn literal(path: impl AsRef<Path>) -> Self {
         let mut literal = PathBuf::from("/");
         for part in path.as_ref().components() {
@@ -25,7 +26,7 @@ impl HostPath {
         }
     }
 
-    /// Reads a path that may start with `~`, be relative to `base`, and hold wildcards.
+    /// Parses a path that may start with `~`, be relative to `base`, and contain wildcards.
     pub fn parse(text: &str, base: &Path, home: &Path) -> Self {
         let (start, rest) = match text.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => (home, rest),
@@ -36,18 +37,19 @@ impl HostPath {
             .split('/')
             .filter(|name| !["", "."].contains(name))
             .collect();
-        // A rule covers what is beneath its path anyway.
+        // A trailing `**` is redundant, because a rule applies to everything beneath its path.
         while names.pop_if(|last| *last == "**").is_some() {}
+
         let has_class = |name: &str| {
             name.split_once('[')
                 .is_some_and(|(_, rest)| rest.contains(']'))
         };
-        let plain = names
+        let literal_count = names
             .iter()
             .take_while(|name| !name.contains(['*', '?']) && !has_class(name))
             .count();
         let glob = names
-            .split_off(plain)
+            .split_off(literal_count)
             .into_iter()
             .map(str::to_owned)
             .collect();
@@ -57,14 +59,15 @@ impl HostPath {
         }
     }
 
+    /// Returns the path, if it has no wildcards.
     pub fn as_literal(&self) -> Option<&Path> {
         self.glob.is_empty().then_some(&self.literal)
     }
 
-    /// The patterns that match in `workspace` what this glob matches on the host.
+    /// Returns the gitignore patterns that match the same paths in `workspace` as this glob does.
     pub fn glob_patterns(&self, workspace: &Path) -> Vec<String> {
         // Braces and backslashes are plain characters in the other tools.
-        let spell = |names: &[String]| -> String {
+        let to_pattern = |names: &[String]| -> String {
             let names = names.iter().map(|name| {
                 name.replace('\\', "\\\\")
                     .replace('{', "\\{")
@@ -73,65 +76,69 @@ impl HostPath {
             names.map(|name| format!("/{name}")).collect()
         };
         if let Ok(inside) = self.literal.strip_prefix(workspace) {
-            return vec![exact_pattern(inside) + &spell(&self.glob)];
+            return vec![exact_pattern(inside) + &to_pattern(&self.glob)];
         }
-        let Ok(way_down) = workspace.strip_prefix(&self.literal) else {
+        let Ok(path_to_workspace) = workspace.strip_prefix(&self.literal) else {
             return Vec::new();
         };
-        // How much of the glob can have been used up by the time it reaches the workspace.
+
+        // The glob starts above the workspace, so match it against each directory on the path down.
+        // `reached[n]` is true if the directories so far can consume the glob's first `n` components.
         let mut reached = vec![false; self.glob.len() + 1];
         reached[0] = true;
-        for directory in way_down {
+        for directory in path_to_workspace {
             let mut next = vec![false; reached.len()];
             next[self.glob.len()] = reached[self.glob.len()];
-            for (used, name) in self.glob.iter().enumerate() {
-                if reached[used] && name == "**" {
-                    (next[used], reached[used + 1]) = (true, true);
-                } else if reached[used] {
-                    let name = spell(std::slice::from_ref(name)).replacen("/!", "/\\!", 1);
-                    next[used + 1] |=
+            for (consumed, name) in self.glob.iter().enumerate() {
+                if reached[consumed] && name == "**" {
+                    // `**` either matches this directory, or matches nothing.
+                    next[consumed] = true;
+                    reached[consumed + 1] = true;
+                } else if reached[consumed] {
+                    let name = to_pattern(std::slice::from_ref(name)).replacen("/!", "/\\!", 1);
+                    next[consumed + 1] |=
                         fast_glob::glob_match(&name[1..], directory.as_encoded_bytes());
                 }
             }
             reached = next;
         }
-        let rests = (0..reached.len())
-            .filter(|&used| reached[used])
-            .map(|used| &self.glob[used..]);
-        rests
-            .map(|rest| {
-                if rest.is_empty() {
-                    "/*".to_owned()
-                } else {
-                    spell(rest)
-                }
-            })
-            .collect()
+
+        let mut patterns = Vec::new();
+        for consumed in (0..reached.len()).filter(|&consumed| reached[consumed]) {
+            match &self.glob[consumed..] {
+                [] => patterns.push("/*".to_owned()),
+                rest => patterns.push(to_pattern(rest)),
+            }
+        }
+        patterns
     }
 
-    /// A `**` inside a name crosses directories in the other tools, which takes two globs here.
-    pub fn spelled_out(&self) -> Option<Vec<Self>> {
-        let crosses = |name: &String| name.contains("**") && name != "**";
-        let Some(at) = self.glob.iter().position(crosses) else {
+    /// Returns equivalent globs in which every `**` is a whole component. In the other tools `a**b`
+    /// also crosses directories, which takes two globs here: `a*b` and `a*/**/*b`. Returns `None`
+    /// if the glob has more than one such `**`.
+    pub fn expand_double_stars(&self) -> Option<Vec<Self>> {
+        let has_inner_double_star = |name: &String| name.contains("**") && name != "**";
+        let Some(at) = self.glob.iter().position(has_inner_double_star) else {
             return Some(vec![self.clone()]);
         };
         let (before, after) = self.glob[at].split_once("**")?;
-        if after.contains("**") || self.glob[at + 1..].iter().any(crosses) {
+        if after.contains("**") || self.glob[at + 1..].iter().any(has_inner_double_star) {
             return None;
         }
-        let forms = [
+        let replacements = [
             vec![format!("{before}*{after}")],
             vec![format!("{before}*"), "**".into(), format!("*{after}")],
         ];
-        let with = |form: Vec<String>| Self {
+        let replace_component = |replacement: Vec<String>| Self {
             literal: self.literal.clone(),
-            glob: [&self.glob[..at], &form, &self.glob[at + 1..]].concat(),
+            glob: [&self.glob[..at], &replacement, &self.glob[at + 1..]].concat(),
         };
-        Some(forms.map(with).into())
+        Some(replacements.map(replace_component).into())
     }
 }
 
-/// The anchored gitignore pattern for exactly this relative path. The root is the empty string.
+/// Returns the anchored gitignore pattern that matches exactly this relative path. For the root it
+/// returns the empty string.
 pub fn exact_pattern(path: &Path) -> String {
     let mut pattern = String::new();
     for name in path {

@@ -26,12 +26,13 @@ fn assert_reports(text: &str, expected: &[&str]) {
     }
 }
 
+/// Imports a sandbox-runtime file whose `filesystem` table has the given keys.
 fn srt_files(lists: &str) -> Policy {
     policy(&format!(r#"{{"filesystem": {{{lists}}}}}"#))
 }
 
 #[test]
-fn the_format_is_recognised_from_the_content() {
+fn format_detection() {
     for (text, format) in [
         ("", Format::Belljar),
         ("[network]", Format::Belljar),
@@ -55,10 +56,11 @@ fn the_format_is_recognised_from_the_content() {
     }
 }
 
+/// Covers invalid files, and restrictions that belljar cannot enforce.
 #[test]
-fn a_mistake_or_a_restriction_that_cannot_be_enforced_is_an_error_with_its_place() {
-    for (text, place, cause) in [
-        ("{}", "1:1", "no policy that belljar reads"),
+fn errors_have_location_and_cause() {
+    for (text, location, cause) in [
+        ("{}", "1:1", "not a known policy format"),
         ("{\"sandbox\": {\n\"network\" {}}}", "2:11", "invalid JSON"),
         (
             r#"{"sandbox": {"network": {"deniedDomain": []}}}"#,
@@ -134,7 +136,7 @@ fn a_mistake_or_a_restriction_that_cannot_be_enforced_is_an_error_with_its_place
     ] {
         let message = import_from("/etc", text).unwrap_err().to_string();
         assert!(
-            message.starts_with(&format!("theirs:{place}: ")) && message.contains(cause),
+            message.starts_with(&format!("theirs:{location}: ")) && message.contains(cause),
             "{text}\n{message}"
         );
     }
@@ -142,7 +144,7 @@ fn a_mistake_or_a_restriction_that_cannot_be_enforced_is_an_error_with_its_place
 }
 
 #[test]
-fn every_key_of_claude_codes_settings_is_reported() {
+fn claude_reports_every_key() {
     let settings = r#"{"model": "x", "sandbox": {"enabled": true, "allowUnsandboxedCommands": false,
         "excludedCommands": ["docker *"], "brandNew": 1,
         "network": {"allowedDomains": ["a.test", "b.test:8443"]},
@@ -172,7 +174,7 @@ fn every_key_of_claude_codes_settings_is_reported() {
 }
 
 #[test]
-fn claude_codes_permission_rules_feed_the_policy() {
+fn claude_permission_rules() {
     let settings = r#"{"permissions": {
         "allow": ["WebFetch(domain:A.test.)", "WebFetch(domain:*.b.test)", "WebFetch(domain:c-*.test)", "WebFetch", "Edit(./docs/**)"],
         "deny": ["WebFetch(domain:x.b.test)", "Read(.env)", "Read(./key)", "Read(/secrets/**)", "Read(//etc/passwd)",
@@ -197,8 +199,9 @@ fn claude_codes_permission_rules_feed_the_policy() {
     );
 }
 
+/// The base of a relative path depends on the settings file's directory, as in Claude Code.
 #[test]
-fn a_relative_path_starts_where_claude_code_starts_it() {
+fn claude_relative_paths() {
     let settings = r#"{"sandbox": {"filesystem": {"denyRead": ["./key"]}}}"#;
     for (directory, expected) in [
         ("/home/me/app/.claude", "hide ./key"),
@@ -212,8 +215,9 @@ fn a_relative_path_starts_where_claude_code_starts_it() {
     }
 }
 
+/// A masked credential is bound only to the hosts that the source would send it to.
 #[test]
-fn a_masked_credential_is_bound_only_where_the_source_would_send_it() {
+fn masked_credential_hosts() {
     let settings = r#"{"sandbox": {"network": {"allowedDomains": ["*.a.test:8443", "b.test"]}, "credentials": {
         "envVars": [{"name": "T", "mode": "mask", "injectHosts": ["api.a.test", "c.test"]}, {"name": "ALL", "mode": "mask"},
                     {"name": "D", "mode": "mask"}, {"name": "D", "mode": "deny"}, {"name": "X", "mode": "mask", "extract": "(.)"}],
@@ -255,8 +259,9 @@ fn a_masked_credential_is_bound_only_where_the_source_would_send_it() {
     );
 }
 
+/// An allow entry that never matched in the source is dropped, but such a deny entry applies.
 #[test]
-fn a_grant_that_the_source_never_matched_is_dropped_but_such_a_deny_holds() {
+fn srt_non_canonical_hosts() {
     let settings = r#"{"network": {"allowedDomains": ["https://a.test/", "bücher.test", "*", "localhost", "*.B.test"],
         "deniedDomains": ["X.b.test."], "deniedResolvedAddresses": ["10.0.0.0/8"]}}"#;
     check(
@@ -281,7 +286,7 @@ fn a_grant_that_the_source_never_matched_is_dropped_but_such_a_deny_holds() {
 }
 
 #[test]
-fn only_what_sandbox_runtime_lets_be_written_is_writable() {
+fn srt_write_rules() {
     check(
         &srt_files(r#""allowWrite": []"#),
         &["readonly ./a", "readonly ./d/e"],
@@ -314,8 +319,9 @@ fn only_what_sandbox_runtime_lets_be_written_is_writable() {
     );
 }
 
+/// An allowed subdirectory overrides its denied parent, but not a denied wildcard.
 #[test]
-fn a_narrower_grant_reopens_reading_but_not_past_a_wildcard() {
+fn srt_read_rules() {
     let with = |lists: &str| srt_files(&format!(r#""allowWrite": ["."], {lists}"#));
     check(&with(r#""denyRead": ["~"]"#), &["hide ./a"]);
     check(
@@ -344,7 +350,7 @@ fn a_narrower_grant_reopens_reading_but_not_past_a_wildcard() {
 }
 
 #[test]
-fn codexs_modes_keep_their_limits() {
+fn codex_sandbox_modes() {
     check(
         &policy("sandbox_mode = 'read-only'\nsandbox_workspace_write.network_access = true"),
         &["readonly ./a", "none a.test"],
@@ -370,13 +376,13 @@ fn codexs_modes_keep_their_limits() {
 }
 
 #[test]
-fn codexs_domains_count_only_with_its_network_on() {
+fn codex_domains_need_network_on() {
     let with = |rest: &str| format!("sandbox_mode = 'workspace-write'\n{rest}");
     let on = "sandbox_workspace_write.network_access = true\n";
-    let early = "[permissions.network]\nenabled = true\nallowed_domains = ['a.test']";
-    check(&policy(&with(early)), &["none a.test"]);
+    let legacy_proxy = "[permissions.network]\nenabled = true\nallowed_domains = ['a.test']";
+    check(&policy(&with(legacy_proxy)), &["none a.test"]);
     check(
-        &policy(&with(&format!("{on}{early}"))),
+        &policy(&with(&format!("{on}{legacy_proxy}"))),
         &["allow a.test", "none b.test"],
     );
     check(
@@ -391,7 +397,7 @@ fn codexs_domains_count_only_with_its_network_on() {
 }
 
 #[test]
-fn a_codex_profile_overrides_the_one_it_extends() {
+fn codex_profile_overrides_parent() {
     let policy = policy(
         "default_permissions = 'child'
          features.network_proxy = true
@@ -426,13 +432,14 @@ fn a_codex_profile_overrides_the_one_it_extends() {
         ],
     );
     assert!(
-        matches!(verdict(&policy, "a.test"), Verdict::Allow(terms) if !terms.exact),
+        matches!(verdict(&policy, "a.test"), Verdict::Allow(allowed) if !allowed.exact),
         "Codex refuses private addresses"
     );
 }
 
+/// A profile that extends nothing makes only the paths that it lists visible.
 #[test]
-fn a_codex_profile_that_extends_nothing_shows_only_what_it_lists() {
+fn codex_profile_without_parent() {
     let policy = policy(
         "default_permissions = 'p'\n[permissions.p.filesystem]\n':minimal' = 'read'\n':workspace_roots'.src = 'read'",
     );
@@ -440,7 +447,7 @@ fn a_codex_profile_that_extends_nothing_shows_only_what_it_lists() {
 }
 
 #[test]
-fn an_mxc_request_keeps_its_ranges_ports_and_paths() {
+fn mxc_ranges_ports_and_paths() {
     let request = r#"{"version": "1.0.0", "process": {"commandLine": "x", "timeout": 90000},
         "processContainer": {"captureDenials": {"mode": "allow"}}, "wslc": {"cpuCount": 3, "memoryMb": 1024},
         "filesystem": {"readwritePaths": ["/home/me/app", "C:\\work"], "readonlyPaths": ["/home/me/app/vendor"], "deniedPaths": ["~/app/[id]"]},
@@ -479,8 +486,9 @@ fn an_mxc_request_keeps_its_ranges_ports_and_paths() {
     );
 }
 
+/// The host lists are imported, and paths that the file does not list are hidden.
 #[test]
-fn mxcs_older_shape_keeps_its_host_lists_and_hides_what_is_not_listed() {
+fn mxc_older_format() {
     let with = |network: &str| {
         policy(&format!(
             r#"{{"version": "0.7.0-alpha", "network": {{{network}}}}}"#

@@ -1,7 +1,10 @@
-//! Reads the policy files of other sandboxes, and says what became of each key.
+//! Imports the policy files of other sandbox tools, and reports how each key was handled.
 //!
-//! An import never allows more than its source did. So a grant that has no equal here is dropped
-//! with a warning, and a restriction that has none is an error.
+//! An import never allows more than its source did. So a grant that belljar has no equivalent for
+//! is dropped with a warning, and a restriction that it has no equivalent for is an error.
+//!
+//! `claude`, `srt`, `codex` and `mxc` each import one format. They all walk the file with `reader`,
+//! and convert path rules with `access` and `host_path`.
 
 mod access;
 mod claude;
@@ -25,12 +28,12 @@ use crate::syntax::{Node, Source};
 use crate::{Document, Error};
 use reader::{Field, Reader};
 
-/// Whose policy file something is.
+/// The tool that a policy file was written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Format {
-    /// belljar's own.
+    /// belljar's own format.
     Belljar,
     /// Claude Code's `settings.json`.
     ClaudeCode,
@@ -54,36 +57,38 @@ impl fmt::Display for Format {
     }
 }
 
-/// Where things are on the host. Other tools name the host's paths, and belljar the workspace's.
+/// The host's directories. Other tools' rules use host paths, which the importer converts to paths
+/// relative to the workspace.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     /// The workspace, as an absolute path without symlinks.
     pub workspace: &'a Path,
-    /// The user's home directory, likewise.
+    /// The user's home directory, as an absolute path without symlinks.
     pub home: &'a Path,
-    /// The directory that holds the file. Its last name is as the user wrote it, even if that is a
-    /// symlink: a repository must not be able to make its `.claude` pass for something else.
+    /// The directory that contains the file. Its last component is as the user wrote it, even if it
+    /// is a symlink, so that a repository cannot disguise its `.claude` as another directory.
     pub directory: &'a Path,
-    /// Gives an absolute path with its symlinks resolved, as far as it exists.
+    /// Resolves the symlinks in the part of an absolute path that exists.
     pub resolve_links: &'a dyn Fn(&Path) -> PathBuf,
 }
 
-/// A policy file of any format, as a layer.
+/// A policy file of any format, converted to a layer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Import {
-    /// What the file turned out to be.
+    /// The detected format.
     pub format: Format,
-    /// Its rules. Each still knows its line in the file.
+    /// The converted rules, each with its line in the original file.
     pub document: Document,
-    /// What became of each key, in the file's order. Empty for belljar's own format.
+    /// How each key was handled, in the file's order. Empty for belljar's own format.
     pub report: Vec<Finding>,
 }
 
-/// Reads a policy file, recognising its format from the content. `file_name` is for messages.
+/// Parses a policy file, and detects its format from the content. `file_name` is used in error
+/// messages.
 pub fn read(file_name: &str, text: &str, context: Context<'_>) -> Result<Import, Error> {
     let source = Source::new(file_name, text)?;
-    // No TOML file starts with either.
+    // No TOML file starts with `{` or with the `/` of a JSON comment.
     let is_json = source.text.trim_start().starts_with(['{', '/']);
     let root = if is_json {
         Node::parse_json(&source)
@@ -91,10 +96,11 @@ pub fn read(file_name: &str, text: &str, context: Context<'_>) -> Result<Import,
         Node::parse_toml(&source)
     }?;
     let format = if is_json {
-        json_format(&root, &source)?
+        detect_json_format(&root, &source)?
     } else {
-        toml_format(&root)
+        detect_toml_format(&root)
     };
+
     let import = match format {
         Format::Belljar => {
             let document = Document::from_tree(&root, source)?;
@@ -109,11 +115,12 @@ pub fn read(file_name: &str, text: &str, context: Context<'_>) -> Result<Import,
         Format::Codex => codex::import,
         Format::Mxc => mxc::import,
     };
+
     let mut reader = Reader::new(&source, context, format);
     import(&mut reader, &Field::root(&root))?;
     let (mut document, report) = reader.finish();
     document.source = Some(source.into());
-    document.check()?;
+    document.validate()?;
     Ok(Import {
         format,
         document,
@@ -121,14 +128,14 @@ pub fn read(file_name: &str, text: &str, context: Context<'_>) -> Result<Import,
     })
 }
 
-/// Whether the file has any of these keys, each a path with dots.
-fn has_any(root: &Node, keys: &[&str]) -> bool {
+/// Returns whether the file has any of `keys`, which are dotted paths such as `network.egress`.
+fn has_any_key(root: &Node, keys: &[&str]) -> bool {
     keys.iter()
         .any(|key| key.split('.').try_fold(root, Node::get).is_some())
 }
 
-fn toml_format(root: &Node) -> Format {
-    const OURS: &[&str] = &[
+fn detect_toml_format(root: &Node) -> Format {
+    const BELLJAR_KEYS: &[&str] = &[
         "image",
         "setup",
         "resources",
@@ -138,24 +145,26 @@ fn toml_format(root: &Node) -> Format {
         "decoys",
         "ceiling",
     ];
-    if has_any(root, codex::MARKS) && !has_any(root, OURS) {
+    if has_any_key(root, codex::IDENTIFYING_KEYS) && !has_any_key(root, BELLJAR_KEYS) {
         Format::Codex
     } else {
         Format::Belljar
     }
 }
 
-fn json_format(root: &Node, source: &Source) -> Result<Format, Error> {
+fn detect_json_format(root: &Node, source: &Source) -> Result<Format, Error> {
     let formats = [
-        (claude::MARKS, Format::ClaudeCode),
-        (srt::MARKS, Format::SandboxRuntime),
-        (mxc::MARKS, Format::Mxc),
+        (claude::IDENTIFYING_KEYS, Format::ClaudeCode),
+        (srt::IDENTIFYING_KEYS, Format::SandboxRuntime),
+        (mxc::IDENTIFYING_KEYS, Format::Mxc),
     ];
-    let found = formats.into_iter().find(|(marks, _)| has_any(root, marks));
+    let found = formats
+        .into_iter()
+        .find(|(keys, _)| has_any_key(root, keys));
     found.map(|(_, format)| format).ok_or_else(|| {
         source.error(ErrorKind::UnknownFormat,
             root.span.start..root.span.start,
-            "this JSON is no policy that belljar reads: expected Claude Code's `sandbox` or `permissions`, \
+            "this JSON is not a known policy format: expected Claude Code's `sandbox` or `permissions`, \
              sandbox-runtime's `network.allowedDomains`, or MXC's `process`. belljar's own format is TOML",
         )
     })

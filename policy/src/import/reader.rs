@@ -1,18 +1,19 @@
-//! What all importers share: walking a file so that no key goes unreported.
+//! The code that all importers share. [`Reader`] walks a file, builds the [`Document`], and makes
+//! sure that every key appears in the report.
 
 use serde::de::DeserializeOwned;
 
 use super::{Context, Finding, Format, Outcome};
 use crate::error::ErrorKind;
-use crate::syntax::{Node, Source, Value, expected_one_of};
+use crate::syntax::{Node, Source, Value, spelling_hint};
 use crate::{At, Document, Error, Hosts, Rule};
 
-/// A value in the file, and the name under which it is reported.
+/// A value in the file, with the name that the report uses for it.
 #[derive(Clone)]
 pub(super) struct Field<'a> {
     pub name: String,
-    /// Its key, or the value itself in a list.
-    place: &'a Node,
+    /// The node that errors and reports point at: the value's key, or the value itself in a list.
+    anchor: &'a Node,
     pub node: &'a Node,
 }
 
@@ -20,20 +21,20 @@ impl<'a> Field<'a> {
     pub fn root(node: &'a Node) -> Self {
         Self {
             name: String::new(),
-            place: node,
+            anchor: node,
             node,
         }
     }
 
-    /// `value`, placed at this field.
+    /// Returns `value` with this field's position.
     pub fn at<T>(&self, value: T) -> At<T> {
         At {
             value,
-            span: Some(self.place.span.clone()),
+            span: Some(self.anchor.span.clone()),
         }
     }
 
-    /// Whether the value asks for nothing.
+    /// Returns whether the value is null, false, empty, `"none"` or `"deny"`.
     pub fn is_off(&self) -> bool {
         match &self.node.value {
             Value::Null | Value::Bool(false) => true,
@@ -45,22 +46,23 @@ impl<'a> Field<'a> {
     }
 }
 
-/// What an importer does with a key that it knows. Each but the first carries its reason.
+/// How an importer handles a key that it knows. Each string is the reason that the user is shown.
 #[derive(Clone, Copy)]
-pub(super) enum Fate {
-    /// The importer reads it, and reports on it.
-    Read,
-    /// A VM gives this anyway.
-    Holds(&'static str),
-    /// Unless it is off, it grants something that is not carried over.
-    Grant(&'static str),
-    /// It neither grants nor restricts.
+pub(super) enum KeyAction {
+    /// The importer parses the key, and reports on it itself.
+    Parse,
+    /// The VM already behaves as the key asks.
+    AlreadyTrue(&'static str),
+    /// The key grants something that belljar does not. Unless it is off, it is dropped with a
+    /// warning.
+    DroppedGrant(&'static str),
+    /// The key neither grants nor restricts anything.
     Unrelated(&'static str),
-    /// Unless it is off, it restricts in a way that belljar cannot.
+    /// The key is a restriction that belljar cannot enforce. Unless it is off, the import fails.
     Unenforceable(&'static str),
 }
 
-/// The keys of a table whose fate is [`Fate::Read`].
+/// The fields of a table whose action is [`KeyAction::Parse`].
 #[derive(Default)]
 pub(super) struct Table<'a>(Vec<(&'a str, Field<'a>)>);
 
@@ -73,11 +75,13 @@ impl<'a> Table<'a> {
     }
 }
 
+/// The state of one import.
 pub(super) struct Reader<'a> {
     source: &'a Source,
     pub context: Context<'a>,
     pub format: Format,
     pub document: Document,
+    /// Each finding, with the byte offset of its key.
     report: Vec<(usize, Finding)>,
 }
 
@@ -92,6 +96,7 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Returns the document, and the findings in the file's order.
     pub fn finish(mut self) -> (Document, Vec<Finding>) {
         self.report.sort_by_key(|&(offset, _)| offset);
         (
@@ -103,28 +108,37 @@ impl<'a> Reader<'a> {
         )
     }
 
+    /// Deserializes the field's value.
     pub fn read<T: DeserializeOwned>(&self, field: &Field<'_>) -> Result<T, Error> {
         field.node.read(self.source)
     }
 
-    pub fn flag(&self, field: Option<&Field<'_>>) -> Result<Option<bool>, Error> {
+    /// Deserializes a Boolean field, if it is present.
+    pub fn read_bool(&self, field: Option<&Field<'_>>) -> Result<Option<bool>, Error> {
         field.map(|field| self.read(field)).transpose()
     }
 
-    /// Reads a string that must be one of `words`.
-    pub fn word(&self, field: &Field<'_>, words: &[&'static str]) -> Result<&'static str, Error> {
+    /// Reads a string that must be one of `keywords`.
+    pub fn read_keyword(
+        &self,
+        field: &Field<'_>,
+        keywords: &[&'static str],
+    ) -> Result<&'static str, Error> {
         let text: String = self.read(field)?;
-        let found = words.iter().find(|word| **word == text).copied();
+        let found = keywords
+            .iter()
+            .find(|read_keyword| **read_keyword == text)
+            .copied();
         found.ok_or_else(|| {
             self.source.error(
                 ErrorKind::InvalidSetting,
                 field.node.span.clone(),
-                format!("unknown value `{text}`: {}", expected_one_of(&text, words)),
+                format!("unknown value `{text}`: {}", spelling_hint(&text, keywords)),
             )
         })
     }
 
-    /// The entries of a list, if there is one. An empty list is reported here.
+    /// Returns the items of a list, or none if the list is absent. Reports an empty list.
     pub fn items<'n>(&mut self, list: Option<&Field<'n>>) -> Result<Vec<Field<'n>>, Error> {
         let Some(list) = list else {
             return Ok(Vec::new());
@@ -133,7 +147,7 @@ impl<'a> Reader<'a> {
             return Err(self.error(list, "expected a list, in [brackets]"));
         };
         if items.is_empty() {
-            self.holds(list, "the list is empty");
+            self.report_already_true(list, "the list is empty");
         }
         let named = items.iter().enumerate().map(|(position, node)| {
             let label = [Some(node), node.get("path"), node.get("name")]
@@ -146,14 +160,15 @@ impl<'a> Reader<'a> {
             };
             Field {
                 name,
-                place: node,
+                anchor: node,
                 node,
             }
         });
         Ok(named.collect())
     }
 
-    /// The entries of a table whose keys the user chooses, if there is one.
+    /// Returns the non-null entries of a table whose keys the user chooses, or none if the table is
+    /// absent.
     pub fn entries<'n>(
         &self,
         table: Option<&Field<'n>>,
@@ -168,8 +183,8 @@ impl<'a> Reader<'a> {
         let given = entries
             .iter()
             .filter(|(_, node)| !matches!(node.value, Value::Null));
-        let named = given.filter_map(|(place, node)| {
-            let key = place.as_str()?;
+        let named = given.filter_map(|(anchor, node)| {
+            let key = anchor.as_str()?;
             let is_bare = key
                 .chars()
                 .all(|c| c.is_alphanumeric() || "_-$".contains(c));
@@ -178,84 +193,88 @@ impl<'a> Reader<'a> {
             } else {
                 format!("{}{dot}{key:?}", table.name)
             };
-            Some((key, Field { name, place, node }))
+            Some((key, Field { name, anchor, node }))
         });
         Ok(named.collect())
     }
 
-    /// Opens a table that is all about the sandbox, so that an unknown key may matter.
+    /// Applies the action in `keys` to each key of a table, and returns the fields to parse. The
+    /// table has only sandbox settings, so an unknown key may matter, and gets a warning.
     pub fn table<'n>(
         &mut self,
         table: Option<&Field<'n>>,
-        keys: &[(&str, Fate)],
+        keys: &[(&str, KeyAction)],
     ) -> Result<Table<'n>, Error> {
-        self.open(table, keys, false)
+        self.read_table(table, keys, false)
     }
 
-    /// Opens a table that also holds the tool's other settings.
-    pub fn settings<'n>(
+    /// Like [`Self::table`], for a table that also has the tool's other settings. An unknown key
+    /// gets no warning.
+    pub fn mixed_table<'n>(
         &mut self,
         table: Option<&Field<'n>>,
-        keys: &[(&str, Fate)],
+        keys: &[(&str, KeyAction)],
     ) -> Result<Table<'n>, Error> {
-        self.open(table, keys, true)
+        self.read_table(table, keys, true)
     }
 
-    fn open<'n>(
+    fn read_table<'n>(
         &mut self,
         table: Option<&Field<'n>>,
-        keys: &[(&str, Fate)],
-        has_others: bool,
+        keys: &[(&str, KeyAction)],
+        has_other_settings: bool,
     ) -> Result<Table<'n>, Error> {
-        let mut to_read = Vec::new();
+        let mut to_parse = Vec::new();
         for (key, field) in self.entries(table)? {
-            match keys
-                .iter()
-                .find(|(known, _)| *known == key)
-                .map(|&(_, fate)| fate)
-            {
-                Some(Fate::Read) => to_read.push((key, field)),
-                Some(Fate::Holds(reason)) => self.holds(&field, reason),
-                Some(Fate::Grant(_) | Fate::Unenforceable(_)) if field.is_off() => {
-                    self.holds(&field, "it is off here too")
+            let known = keys.iter().find(|(name, _)| *name == key);
+            match known.map(|&(_, action)| action) {
+                Some(KeyAction::Parse) => to_parse.push((key, field)),
+                Some(KeyAction::AlreadyTrue(reason)) => self.report_already_true(&field, reason),
+                Some(KeyAction::DroppedGrant(_) | KeyAction::Unenforceable(_))
+                    if field.is_off() =>
+                {
+                    self.report_already_true(&field, "it is off here too")
                 }
-                Some(Fate::Grant(reason)) => self.dropped(&field, reason),
-                Some(Fate::Unrelated(reason)) => self.unrelated(&field, reason),
-                Some(Fate::Unenforceable(reason)) => return Err(self.unenforceable(&field, reason)),
-                None => self.unknown(key, &field, keys, has_others)?,
+                Some(KeyAction::DroppedGrant(reason)) => self.report_dropped(&field, reason),
+                Some(KeyAction::Unrelated(reason)) => self.report_unrelated(&field, reason),
+                Some(KeyAction::Unenforceable(reason)) => {
+                    return Err(self.unenforceable_error(&field, reason));
+                }
+                None => self.handle_unknown_key(key, &field, keys, has_other_settings)?,
             }
         }
-        Ok(Table(to_read))
+        Ok(Table(to_parse))
     }
 
-    /// These tools gain keys every month, so an unknown one is only reported. A slip of the
-    /// keyboard is different: it would lose a restriction that its author relies on.
-    fn unknown(
+    /// Reports an unknown key, because these tools gain new keys every month. Fails instead if the
+    /// key looks like a typo of a known key, since a typo would lose a restriction that its author
+    /// relies on.
+    fn handle_unknown_key(
         &mut self,
         key: &str,
         field: &Field<'_>,
-        keys: &[(&str, Fate)],
-        has_others: bool,
+        keys: &[(&str, KeyAction)],
+        has_other_settings: bool,
     ) -> Result<(), Error> {
         let names: Vec<&str> = keys.iter().map(|&(name, _)| name).collect();
-        let is_slip = |known: &&str| {
-            let slips = if known.len() < 10 { 1 } else { 2 };
-            key.len().abs_diff(known.len()) <= slips
-                && strsim::osa_distance(&key.to_lowercase(), &known.to_lowercase()) <= slips
+        let is_typo_of = |known: &&str| {
+            let max_edits = if known.len() < 10 { 1 } else { 2 };
+            key.len().abs_diff(known.len()) <= max_edits
+                && strsim::osa_distance(&key.to_lowercase(), &known.to_lowercase()) <= max_edits
         };
         // MXC refuses unknown keys itself.
-        if names.iter().any(is_slip) || (self.format == Format::Mxc && !has_others) {
-            let message = format!("unknown key `{key}`: {}", expected_one_of(key, &names));
+        if names.iter().any(is_typo_of) || (self.format == Format::Mxc && !has_other_settings) {
+            let message = format!("unknown key `{key}`: {}", spelling_hint(key, &names));
             return Err(self.source.error(
                 ErrorKind::UnknownKey,
-                field.place.span.clone(),
+                field.anchor.span.clone(),
                 message,
             ));
         }
-        if has_others {
-            self.unrelated(field, "it is not about the sandbox");
+        if has_other_settings {
+            self.report_unrelated(field, "it is not about the sandbox");
         } else {
-            self.dropped(
+            self.report_dropped(
                 field,
                 "belljar does not know this key; if it restricts something, that is not enforced",
             );
@@ -263,15 +282,17 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    pub fn note(
+    /// Adds a finding for `field` to the report.
+    pub fn report_outcome(
         &mut self,
         field: &Field<'_>,
         outcome: Outcome,
         warning: bool,
         reason: impl Into<String>,
     ) {
-        let offset = field.place.span.start;
-        let (line, key) = (self.source.line(offset), field.name.clone());
+        let offset = field.anchor.span.start;
+        let line = self.source.line(offset);
+        let key = field.name.clone();
         self.report.push((
             offset,
             Finding {
@@ -284,64 +305,71 @@ impl<'a> Reader<'a> {
         ));
     }
 
-    pub fn carried(&mut self, field: &Field<'_>, result: impl Into<String>) {
-        self.note(field, Outcome::CarriedOver, false, result);
+    /// Reports that `field` was converted to the rule that `result` describes.
+    pub fn report_carried_over(&mut self, field: &Field<'_>, result: impl Into<String>) {
+        self.report_outcome(field, Outcome::CarriedOver, false, result);
     }
 
-    pub fn holds(&mut self, field: &Field<'_>, reason: impl Into<String>) {
-        self.note(field, Outcome::AlreadyTrue, false, reason);
+    /// Reports that `field` needs no rule.
+    pub fn report_already_true(&mut self, field: &Field<'_>, reason: impl Into<String>) {
+        self.report_outcome(field, Outcome::AlreadyTrue, false, reason);
     }
 
-    pub fn dropped(&mut self, field: &Field<'_>, reason: impl Into<String>) {
-        self.note(field, Outcome::Dropped, true, reason);
+    /// Reports, with a warning, that `field` was left out.
+    pub fn report_dropped(&mut self, field: &Field<'_>, reason: impl Into<String>) {
+        self.report_outcome(field, Outcome::Dropped, true, reason);
     }
 
-    pub fn unrelated(&mut self, field: &Field<'_>, reason: impl Into<String>) {
-        self.note(field, Outcome::Dropped, false, reason);
+    /// Reports, without a warning, that `field` was left out because it has no effect.
+    pub fn report_unrelated(&mut self, field: &Field<'_>, reason: impl Into<String>) {
+        self.report_outcome(field, Outcome::Dropped, false, reason);
     }
 
     /// Creates an error that says that `field` is invalid.
     pub fn error(&self, field: &Field<'_>, message: impl std::fmt::Display) -> Error {
         let message = format!("{}: {message}", field.name);
-        self.source
-            .error(ErrorKind::InvalidSetting, field.place.span.clone(), message)
+        self.source.error(
+            ErrorKind::InvalidSetting,
+            field.anchor.span.clone(),
+            message,
+        )
     }
 
     /// Creates an error that says that belljar cannot enforce the restriction in `field`.
-    pub fn unenforceable(&self, field: &Field<'_>, reason: impl std::fmt::Display) -> Error {
+    pub fn unenforceable_error(&self, field: &Field<'_>, reason: impl std::fmt::Display) -> Error {
         let message = format!(
             "{}: belljar cannot enforce this restriction: {reason}",
             field.name
         );
         self.source
-            .error(ErrorKind::Unenforceable, field.place.span.clone(), message)
+            .error(ErrorKind::Unenforceable, field.anchor.span.clone(), message)
     }
 
-    /// Carries over a grant of network access.
+    /// Adds an allow rule to the document and reports it. Drops a rule for the host's loopback.
     pub fn allow(&mut self, field: &Field<'_>, rule: Rule) {
         let is_loopback = |name: &crate::HostName| {
             name.as_str() == "localhost" || name.ip().is_some_and(|ip| ip.is_loopback())
         };
         if rule.host.exact().is_some_and(is_loopback) {
-            return self.dropped(
+            return self.report_dropped(
                 field,
                 "the guest has its own loopback; open one of the host's ports with --host-port",
             );
         }
         if matches!(rule.host.hosts, Hosts::Range(_)) {
             let result = format!(
-                "allow {rule}, but only for public addresses that are dialled as such: allow names by name"
+                "allow {rule}, but only for direct connections to public addresses: a host name needs its own rule"
             );
-            self.note(field, Outcome::CarriedOver, true, result);
+            self.report_outcome(field, Outcome::CarriedOver, true, result);
         } else {
-            self.carried(field, format!("allow {rule}"));
+            self.report_carried_over(field, format!("allow {rule}"));
         }
         self.document.allow(field.at(rule));
     }
 
-    /// Carries over a denial of network access.
+    /// Adds a deny rule to the document and reports it.
     pub fn deny(&mut self, field: &Field<'_>, rule: Rule) {
-        self.carried(field, format!("deny {rule}"));
+        self.report_carried_over(field, format!("deny {rule}"));
         self.document.network.deny.push(field.at(rule));
     }
 }

@@ -1,4 +1,4 @@
-//! What became of one key of an imported file.
+//! The report on how each key of an imported file was handled.
 
 use std::fmt;
 
@@ -6,32 +6,32 @@ use serde::Serialize;
 
 use crate::printable::Printable;
 
-/// One key, or one entry of a list.
+/// The result of importing one key, or one entry of a list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    /// Its line in the file.
+    /// The key's line in the file.
     pub line: usize,
-    /// Its name, with dots between levels, and for an entry of a list the value after it.
+    /// The key's dotted path. For an entry of a list, the entry's value follows.
     pub key: String,
-    /// What became of it.
+    /// How the key was handled.
     pub outcome: Outcome,
-    /// The rule that it became, or why it became none.
+    /// The rule that the key became, or the reason why it became none.
     pub reason: String,
-    /// Something that worked under the other tool may not work here.
+    /// Whether something that worked with the other tool may not work in belljar.
     pub warning: bool,
 }
 
-/// What became of a key.
+/// How a key was handled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It is in the policy.
+    /// The key was converted to part of the policy.
     CarriedOver,
-    /// It holds in a VM without any rule.
+    /// The VM already behaves as the key asks, so no rule is needed.
     AlreadyTrue,
-    /// It is left out.
+    /// The key was left out.
     Dropped,
 }
 

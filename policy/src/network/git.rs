@@ -1,13 +1,13 @@
-//! Limits on git over HTTP: which repositories, and which refs a push may change.
+//! Limits on git over HTTP: which repositories may be used, and which refs a push may change.
 
 use std::fmt;
 use std::str::FromStr;
 
 use super::{PathPattern, RequestPath};
 use crate::ValueError;
-use crate::syntax::text_value;
+use crate::syntax::impl_string_serde;
 
-/// What follows a repository's path in git's smart HTTP protocol (gitprotocol-http(5)).
+/// The suffixes that follow a repository's path in git's smart HTTP protocol (gitprotocol-http(5)).
 const ENDPOINTS: [&str; 3] = ["/info/refs", "/git-upload-pack", "/git-receive-pack"];
 
 /// A repository's path on its host, such as `me/app` or `me/*`.
@@ -15,18 +15,25 @@ const ENDPOINTS: [&str; 3] = ["/info/refs", "/git-upload-pack", "/git-receive-pa
 pub struct RepoPattern(PathPattern);
 
 impl RepoPattern {
-    /// Whether `path` is one of git's requests for this repository, named with or without `.git`.
+    /// Returns whether `path` is a git request for this repository, with or without `.git`.
+    /// Git LFS requests match only if `with_lfs` is set.
     pub(crate) fn matches(&self, path: &RequestPath, with_lfs: bool) -> bool {
-        let lfs = path.as_str().split_once("/info/lfs/").filter(|_| with_lfs);
-        ENDPOINTS
+        let path = path.as_str();
+        let mut repo = ENDPOINTS
             .iter()
-            .find_map(|endpoint| path.as_str().strip_suffix(endpoint))
-            .or(lfs.map(|(repo, _)| repo))
-            .and_then(|repo| RequestPath::parse(repo.strip_suffix(".git").unwrap_or(repo)).ok())
-            .is_some_and(|repo| self.0.matches(&repo))
+            .find_map(|endpoint| path.strip_suffix(endpoint));
+        if repo.is_none() && with_lfs {
+            repo = path.split_once("/info/lfs/").map(|(repo, _)| repo);
+        }
+        let Some(repo) = repo else {
+            return false;
+        };
+        let repo = repo.strip_suffix(".git").unwrap_or(repo);
+        RequestPath::parse(repo).is_ok_and(|repo| self.0.matches(&repo))
     }
 
-    /// Whole segments with which every match starts. The last is left out: it may gain `.git`.
+    /// Returns the whole segments that every matching path starts with. The repository's last
+    /// segment is left out, because a request may add `.git` to it.
     pub(crate) fn literal_prefix(&self) -> &str {
         self.0
             .literal_prefix()
@@ -45,7 +52,7 @@ impl FromStr for RepoPattern {
             return Err(ValueError::new(
                 text,
                 "a repository",
-                "write its path alone, as in me/app",
+                "write only its path, as in me/app",
             ));
         }
         format!("/{path}").parse().map(Self)
@@ -58,9 +65,10 @@ impl fmt::Display for RepoPattern {
     }
 }
 
-text_value!(RepoPattern, { "type": "string", "examples": ["me/app", "me/*"] });
+impl_string_serde!(RepoPattern, { "type": "string", "examples": ["me/app", "me/*"] });
 
-/// Branches (`agent/*`), or any refs if it starts with `refs/`. Wildcards are those of a path.
+/// A pattern for branch names (`agent/*`), or for full ref names if it starts with `refs/`. It has
+/// the same wildcards as a [`PathPattern`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RefPattern(String);
 
@@ -80,8 +88,8 @@ impl FromStr for RefPattern {
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let pattern = text.trim();
-        let special = |c: char| c.is_control() || " ~^:?[\\{!".contains(c);
-        if pattern.is_empty() || pattern.contains(special) {
+        let is_forbidden = |c: char| c.is_control() || " ~^:?[\\{!".contains(c);
+        if pattern.is_empty() || pattern.contains(is_forbidden) {
             let reason = "write a branch such as agent/*, or a full name such as refs/tags/v*";
             return Err(ValueError::new(text, "a ref pattern", reason));
         }
@@ -95,29 +103,35 @@ impl fmt::Display for RefPattern {
     }
 }
 
-text_value!(RefPattern, { "type": "string", "examples": ["agent/*", "refs/tags/v*"] });
+impl_string_serde!(RefPattern, { "type": "string", "examples": ["agent/*", "refs/tags/v*"] });
 
-/// The refs that a push may change. The repository is already checked, by the request's path.
+/// The refs that a push may change. The repository has already been checked, through the request's
+/// path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GitLimits {
-    /// The rules' list and the ceiling's. A ref must be on each.
+    /// The list from the allow rules and the list from the ceiling. A ref must match every list.
     lists: Vec<Vec<RefPattern>>,
 }
 
 impl GitLimits {
+    /// Combines the lists that are set. Returns `None` if none is, so that pushes are not limited.
     pub(crate) fn new(lists: impl IntoIterator<Item = Option<Vec<RefPattern>>>) -> Option<Self> {
         let lists: Vec<_> = lists.into_iter().flatten().collect();
-        (!lists.is_empty()).then_some(Self { lists })
+        if lists.is_empty() {
+            None
+        } else {
+            Some(Self { lists })
+        }
     }
 
-    /// Whether no push at all is allowed.
+    /// Returns whether every push is refused.
     pub fn fetch_only(&self) -> bool {
         self.lists.iter().any(Vec::is_empty)
     }
 
-    /// Whether a push may create, move or delete the ref of this full name (`refs/heads/main`).
+    /// Returns whether a push may create, move or delete the ref `full_name` (`refs/heads/main`).
     pub fn allows_push(&self, full_name: &str) -> bool {
-        // git refuses such a name too, but a server that keeps refs as files might not.
+        // Git refuses a name with `..` too, but a server that stores refs as files might not.
         !full_name.contains("..")
             && self
                 .lists

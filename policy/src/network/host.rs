@@ -1,4 +1,4 @@
-//! A host's name or address, in its one canonical spelling. Parses guest bytes.
+//! Normalises host names and IP addresses. This module parses bytes from the guest.
 #![cfg_attr(
     not(test),
     deny(
@@ -14,19 +14,19 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use crate::ValueError;
-use crate::syntax::text_value;
+use crate::syntax::impl_string_serde;
 
 // RFC 1035, section 2.3.4.
 const MAX_NAME_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
-/// A character takes up to four bytes before it is turned into ASCII.
+/// The limit before conversion to ASCII, when each character may take up to four bytes.
 const MAX_INPUT_BYTES: usize = 4 * (MAX_NAME_BYTES + 1);
 
-/// A DNS name or an IP address. Two that mean the same host are equal.
+/// A DNS name or an IP address. Two spellings of the same host compare equal.
 ///
-/// A name is lower-case ASCII (Punycode for an international one) without a trailing dot. Every
-/// numeric form of an IPv4 address becomes dotted decimal, as does one mapped into IPv6. An IPv6
-/// address is compressed and has no brackets.
+/// A name is lower-case ASCII (Punycode for an international name) without a trailing dot. Every
+/// numeric form of an IPv4 address becomes dotted decimal, as does an IPv4-mapped IPv6 address. An
+/// IPv6 address is compressed and has no brackets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HostName {
     text: String,
@@ -34,17 +34,17 @@ pub struct HostName {
 }
 
 impl HostName {
-    /// The canonical spelling.
+    /// Returns the canonical spelling.
     pub fn as_str(&self) -> &str {
         &self.text
     }
 
-    /// The address, if this is one and not a name.
+    /// Returns the IP address, or `None` for a DNS name.
     pub fn ip(&self) -> Option<IpAddr> {
         self.ip
     }
 
-    /// The spelling for a URL or for `host:port`: an IPv6 address gets its brackets.
+    /// Returns the spelling for a URL or for `host:port`, in which an IPv6 address has brackets.
     pub fn bracketed(&self) -> String {
         match self.ip {
             Some(IpAddr::V6(_)) => format!("[{self}]"),
@@ -52,7 +52,7 @@ impl HostName {
         }
     }
 
-    /// The names that this one is below, nearest first. An address is below none.
+    /// Returns the parent domains, nearest first: `b.c` and `c` for `a.b.c`. An address has none.
     pub(crate) fn parents(&self) -> impl Iterator<Item = &str> {
         let name = if self.ip.is_some() { "" } else { self.as_str() };
         name.match_indices('.')
@@ -74,13 +74,13 @@ impl FromStr for HostName {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let refuse = |reason: &str| ValueError::new(text, "a host name", reason);
+        let invalid = |reason: &str| ValueError::new(text, "a host name", reason);
         if text.len() > MAX_INPUT_BYTES {
-            return Err(refuse("it is over 253 characters"));
+            return Err(invalid("it is over 253 characters"));
         }
         // A URL's host may be percent-encoded, but no resolver would read it that way.
         if text.contains('%') {
-            return Err(refuse("it holds `%`"));
+            return Err(invalid("it contains `%`"));
         }
         if let Ok(ip) = text.parse::<Ipv6Addr>() {
             return Ok(IpAddr::V6(ip).into());
@@ -89,14 +89,15 @@ impl FromStr for HostName {
             Ok(url::Host::Ipv4(ip)) => return Ok(IpAddr::V4(ip).into()),
             Ok(url::Host::Ipv6(ip)) => return Ok(IpAddr::V6(ip).into()),
             Ok(url::Host::Domain(name)) => name,
-            Err(url::ParseError::EmptyHost) => return Err(refuse("it is empty")),
+            Err(url::ParseError::EmptyHost) => return Err(invalid("it is empty")),
             Err(url::ParseError::InvalidIpv4Address | url::ParseError::InvalidIpv6Address) => {
-                return Err(refuse(
+                return Err(invalid(
                     "it looks like an IP address, but is not a valid one",
                 ));
             }
-            Err(_) => return Err(refuse(CHARACTERS)),
+            Err(_) => return Err(invalid(INVALID_CHARACTERS)),
         };
+
         if name.ends_with('.') {
             name.pop();
         }
@@ -104,14 +105,16 @@ impl FromStr for HostName {
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         {
-            Err(refuse(CHARACTERS))
+            Err(invalid(INVALID_CHARACTERS))
         } else if name.len() > MAX_NAME_BYTES {
-            Err(refuse("it is over 253 characters"))
+            Err(invalid("it is over 253 characters"))
         } else if name
             .split('.')
             .any(|label| label.is_empty() || label.len() > MAX_LABEL_BYTES)
         {
-            Err(refuse("each part between dots has 1 to 63 characters"))
+            Err(invalid(
+                "each part between dots must have 1 to 63 characters",
+            ))
         } else {
             Ok(Self {
                 text: name,
@@ -121,7 +124,7 @@ impl FromStr for HostName {
     }
 }
 
-const CHARACTERS: &str = "a name holds only letters, digits, `-`, `_` and dots";
+const INVALID_CHARACTERS: &str = "a name can contain only letters, digits, `-`, `_` and dots";
 
 impl fmt::Display for HostName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -129,14 +132,14 @@ impl fmt::Display for HostName {
     }
 }
 
-text_value!(HostName, { "type": "string" });
+impl_string_serde!(HostName, { "type": "string" });
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn spellings_of_one_host_are_equal() {
+    fn equivalent_spellings() {
         for (canonical, spellings) in [
             (
                 "a.example",
@@ -173,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn what_could_be_read_in_two_ways_is_refused() {
+    fn ambiguous_names_are_invalid() {
         let long_label = format!("{}.example", "a".repeat(64));
         let long_name = "a.".repeat(127) + "b";
         for text in [
@@ -208,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn an_error_does_not_pass_on_escapes_or_bulk() {
+    fn error_is_escaped_and_truncated() {
         let text = format!("\x1b]52;c;{}", "A".repeat(5000));
         let message = text.parse::<HostName>().unwrap_err().to_string();
         assert!(

@@ -1,6 +1,6 @@
 //! The values of a rule's `index` key.
 
-use crate::syntax::keywords;
+use crate::syntax::impl_keyword_enum;
 
 /// The kind of a package index, which says where its responses list download URLs.
 /// A redirect counts as a download URL for every kind.
@@ -16,7 +16,7 @@ pub enum IndexKind {
     Cargo,
 }
 
-keywords!(IndexKind, "a kind of package index", {
+impl_keyword_enum!(IndexKind, "a kind of package index", {
     Redirects => "redirects",
     Npm => "npm",
     Pip => "pip",

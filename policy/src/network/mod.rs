@@ -15,34 +15,34 @@ pub(crate) use pattern::WEB_PORTS;
 pub use pattern::{HostPattern, Hosts, Ports};
 pub use rule::{Method, Rule};
 
-/// What happens to a connection that no rule allows or denies.
+/// What to do with a connection that no rule allows or denies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
-    /// It is refused.
+    /// Refuse the connection.
     #[default]
     Enforce,
-    /// It is refused, and recorded so that a rule can be proposed.
+    /// Refuse the connection, and record it so that a rule can be suggested.
     Learn,
-    /// It is allowed, and recorded so that a rule can be proposed.
+    /// Allow the connection, and record it so that a rule can be suggested.
     Permissive,
-    /// It waits for the user's answer.
+    /// Make the connection wait for the user's answer.
     Ask,
 }
 
 impl Mode {
-    /// Whether this mode can let out something that `other` would not.
-    pub(crate) fn is_wider_than(self, other: Self) -> bool {
-        let width = |mode| match mode {
+    /// Returns whether this mode can allow a connection that `other` would refuse.
+    pub(crate) fn is_more_permissive_than(self, other: Self) -> bool {
+        let rank = |mode| match mode {
             Self::Enforce | Self::Learn => 0,
             Self::Ask => 1,
             Self::Permissive => 2,
         };
-        width(self) > width(other)
+        rank(self) > rank(other)
     }
 }
 
-crate::syntax::keywords!(Mode, "a mode", {
+crate::syntax::impl_keyword_enum!(Mode, "a mode", {
     Enforce => "enforce",
     Learn => "learn",
     Permissive => "permissive",

@@ -1,8 +1,11 @@
-//! A request's path, and the patterns that match it. Parses guest bytes.
+//! Normalises request paths and matches them against patterns. This module parses bytes from the
+//! guest.
 //!
-//! Servers differ on whether `%2F` and `\` separate segments, and on `//`, `;parameters` and case.
-//! Refusing all of those would break npm's scoped packages and GitLab's API. So a path keeps two
-//! readings, the strictest and the loosest: an allow must match both, and a deny either.
+//! Servers disagree on whether `%2F` and `\` separate segments, and on how to treat `//`,
+//! `;parameters` and case. Refusing all such paths would break npm's scoped packages and GitLab's
+//! API. So a path is stored in two normal forms: the strict form changes as little as possible, and
+//! the loose form applies every such rewrite. An allow rule must match both forms, and a deny rule
+//! only needs to match one.
 #![cfg_attr(
     not(test),
     deny(
@@ -22,13 +25,14 @@ use percent_encoding::{
 };
 
 use crate::ValueError;
-use crate::syntax::text_value;
+use crate::syntax::impl_string_serde;
 
 const MAX_PATH_BYTES: usize = 16 * 1024;
-/// How many times a chain of servers might decode one path.
+/// The maximum levels of percent-encoding. Each server in a chain might decode the path once.
 const MAX_DECODINGS: usize = 4;
 
-/// What RFC 3986, section 3.3, does not allow in a path. It includes all glob syntax but `*`.
+/// The bytes that RFC 3986, section 3.3, does not allow in a path. They include all glob syntax
+/// except `*`.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'.')
@@ -57,90 +61,94 @@ pub struct RequestPath {
 }
 
 impl RequestPath {
-    /// Reads a request's target, such as `/a/b?c`. A path with a `..` segment is refused,
-    /// however that is encoded, and so is one with a NUL.
+    /// Parses a request target, such as `/a/b?c`. Fails if the path has a `..` segment or a NUL, in
+    /// any encoding.
     pub fn parse(target: &str) -> Result<Self, ValueError> {
         let path = target.split_once('?').map_or(target, |(path, _query)| path);
-        let refuse = |reason| ValueError::new(path, "a path with one meaning", reason);
+        let invalid = |reason| ValueError::new(path, "an unambiguous path", reason);
         if !path.starts_with('/') {
-            return Err(refuse("it must start with `/`"));
+            return Err(invalid("it must start with `/`"));
         }
         if path.len() > MAX_PATH_BYTES {
-            return Err(refuse("it is over 16 KiB"));
+            return Err(invalid("it is over 16 KiB"));
         }
         if path.contains(|c: char| c == '#' || c.is_ascii_control()) {
-            return Err(refuse("it holds `#` or a control character"));
+            return Err(invalid("it contains `#` or a control character"));
         }
         Ok(Self {
-            strict: strict_reading(path).map_err(refuse)?,
-            loose: loose_reading(path).map_err(refuse)?,
+            strict: normalize_strict(path).map_err(invalid)?,
+            loose: normalize_loose(path).map_err(invalid)?,
         })
     }
 
-    /// The path, normalised as in RFC 3986, section 6.2.2.
+    /// Returns the strict form: the path normalised as in RFC 3986, section 6.2.2.
     pub fn as_str(&self) -> &str {
         &self.strict
     }
 
-    /// The path as the most forgiving server would read it: decoded, in lower case, and without
-    /// parameters, `.` or empty segments. The root is the empty string.
+    /// Returns the loose form, which is how the most lenient server would read the path: decoded,
+    /// in lower case, and without parameters, `.` or empty segments. The root is the empty string.
     pub fn loosest_reading(&self) -> &str {
         &self.loose
     }
 }
 
-fn strict_reading(path: &str) -> Result<String, &'static str> {
+/// Decodes unreserved characters, upper-cases the other escapes, and encodes bytes that a path may
+/// not contain.
+fn normalize_strict(path: &str) -> Result<String, &'static str> {
     const BAD_ESCAPE: &str = "a `%` is not followed by two hex digits";
     let mut pieces = path.split('%');
-    let mut reading =
+    let mut normalized =
         percent_encode(pieces.next().unwrap_or_default().as_bytes(), ESCAPED).to_string();
     for piece in pieces {
         let (hex, rest) = piece.split_at_checked(2).ok_or(BAD_ESCAPE)?;
         match u8::from_str_radix(hex, 16) {
             Ok(_) if hex.starts_with('+') => return Err(BAD_ESCAPE),
             Ok(byte) if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => {
-                reading.push(byte.into())
+                normalized.push(byte.into())
             }
-            Ok(byte) => reading.push_str(percent_encode_byte(byte)),
+            Ok(byte) => normalized.push_str(percent_encode_byte(byte)),
             Err(_) => return Err(BAD_ESCAPE),
         }
-        reading.extend(percent_encode(rest.as_bytes(), ESCAPED));
+        normalized.extend(percent_encode(rest.as_bytes(), ESCAPED));
     }
-    Ok(reading)
+    Ok(normalized)
 }
 
-fn loose_reading(path: &str) -> Result<String, &'static str> {
+/// Computes the form that [`RequestPath::loosest_reading`] describes.
+fn normalize_loose(path: &str) -> Result<String, &'static str> {
     let mut bytes = path.as_bytes().to_vec();
     for round in 0.. {
         let Cow::Owned(decoded) = percent_decode(&bytes).into() else {
             break;
         };
         if round == MAX_DECODINGS {
-            return Err("it is percent-encoded too many times over");
+            return Err("it is percent-encoded too many times");
         }
         bytes = decoded;
     }
     if bytes.contains(&0) {
-        return Err("it holds a NUL");
+        return Err("it contains a NUL");
     }
+
     bytes.make_ascii_lowercase();
-    let mut reading = String::new();
+    let mut normalized = String::new();
     for segment in bytes.split(|byte| b"/\\".contains(byte)) {
-        match segment
+        let without_parameters = segment
             .split(|&byte| byte == b';')
             .next()
-            .unwrap_or_default()
-        {
+            .unwrap_or_default();
+        match without_parameters {
             // apt asks flat repositories for `/./Packages`.
             b"" | b"." => {}
-            b".." => return Err("it holds a `..` segment"),
+            b".." => return Err("it contains a `..` segment"),
             name => {
-                reading.push('/');
-                reading.extend(percent_encode(name, ESCAPED));
+                normalized.push('/');
+                normalized.extend(percent_encode(name, ESCAPED));
             }
         }
     }
-    Ok(reading)
+    Ok(normalized)
 }
 
 impl FromStr for RequestPath {
@@ -162,17 +170,17 @@ impl fmt::Display for RequestPath {
 pub struct PathPattern(RequestPath);
 
 impl PathPattern {
-    /// Whether `path` matches however a server reads it. This is the test for an allow.
+    /// Returns whether both forms of `path` match. Allow rules use this test.
     pub fn matches(&self, path: &RequestPath) -> bool {
-        glob(&self.0.strict, &path.strict) && glob(&self.0.loose, &path.loose)
+        glob_matches(&self.0.strict, &path.strict) && glob_matches(&self.0.loose, &path.loose)
     }
 
-    /// Whether some server could read `path` as a match. This is the test for a deny.
-    pub(crate) fn may_match(&self, path: &RequestPath) -> bool {
-        glob(&self.0.strict, &path.strict) || glob(&self.0.loose, &path.loose)
+    /// Returns whether at least one form of `path` matches. Deny rules use this test.
+    pub(crate) fn matches_either_form(&self, path: &RequestPath) -> bool {
+        glob_matches(&self.0.strict, &path.strict) || glob_matches(&self.0.loose, &path.loose)
     }
 
-    /// Whole segments with which the loosest reading of every match starts.
+    /// Returns the whole segments that the loose form of every matching path starts with.
     pub(crate) fn literal_prefix(&self) -> &str {
         match self.0.loose.split_once('*') {
             Some((before, _)) => before.rsplit_once('/').map_or("", |(whole, _)| whole),
@@ -181,8 +189,9 @@ impl PathPattern {
     }
 }
 
-/// `/a/**` covers `/a` too, since servers treat that and `/a/` alike.
-fn glob(pattern: &str, text: &str) -> bool {
+/// Matches `text` against a glob. `/a/**` also matches `/a`, because servers treat `/a` and `/a/`
+/// alike.
+fn glob_matches(pattern: &str, text: &str) -> bool {
     fast_glob::glob_match(pattern, text)
         || pattern
             .strip_suffix("/**")
@@ -193,13 +202,11 @@ impl FromStr for PathPattern {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let refuse = |reason| Err(ValueError::new(text, "a path pattern", reason));
+        let invalid = |reason| Err(ValueError::new(text, "a path pattern", reason));
         if text.contains('?') {
-            refuse("rules do not look at the query, and `?` is no wildcard")
+            invalid("rules ignore the query, and `?` is not a wildcard")
         } else if text.contains(['{', '[']) {
-            refuse(
-                "the only wildcards are `*` and `**`. Percent-encode a bracket that is meant as it stands",
-            )
+            invalid("the only wildcards are `*` and `**`. Percent-encode a literal bracket")
         } else {
             RequestPath::parse(text.trim()).map(Self)
         }
@@ -212,14 +219,14 @@ impl fmt::Display for PathPattern {
     }
 }
 
-text_value!(PathPattern, { "type": "string", "pattern": "^/", "examples": ["/v1/**"] });
+impl_string_serde!(PathPattern, { "type": "string", "pattern": "^/", "examples": ["/v1/**"] });
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn spellings_of_one_path_are_equal() {
+    fn equivalent_spellings() {
         for (typed, clean) in [
             ("/a/b?token=1", "/a/b"),
             ("/%61/%7e", "/a/~"),
@@ -232,8 +239,9 @@ mod tests {
         }
     }
 
+    /// Covers `..` in every encoding, NULs, bad escapes and control characters.
     #[test]
-    fn parent_segments_are_refused_in_every_disguise() {
+    fn unsafe_paths_are_invalid() {
         for path in [
             "/a/../b",
             "/a/..",
@@ -258,13 +266,14 @@ mod tests {
     }
 
     #[test]
-    fn an_error_leaves_out_the_query() {
+    fn error_omits_the_query() {
         let error = RequestPath::parse("/../a?token=canary").unwrap_err();
         assert!(!error.to_string().contains("canary"));
     }
 
+    /// An allow rule must match both forms of a path, and a deny rule either form.
     #[test]
-    fn an_allow_needs_both_readings_and_a_deny_either() {
+    fn strict_and_loose_matching() {
         for (pattern, path, allows, denies) in [
             ("/v1/**", "/v1/a/b", true, true),
             ("/v1/**", "/v1", true, true),
@@ -289,7 +298,7 @@ mod tests {
         ] {
             let pattern: PathPattern = pattern.parse().unwrap();
             let path = RequestPath::parse(path).unwrap();
-            let found = (pattern.matches(&path), pattern.may_match(&path));
+            let found = (pattern.matches(&path), pattern.matches_either_form(&path));
             assert_eq!(found, (allows, denies), "{pattern} on {path}");
         }
     }

@@ -1,4 +1,4 @@
-//! The hosts and ports that a rule is about.
+//! Patterns for the hosts and ports that a rule applies to.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
@@ -8,9 +8,9 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::HostName;
 use crate::ValueError;
-use crate::syntax::text_value;
+use crate::syntax::impl_string_serde;
 
-/// What an allow rule opens when it names no port.
+/// The ports that an allow rule opens when it names no port.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// The host part of a [`HostPattern`].
@@ -18,8 +18,8 @@ pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 pub enum Hosts {
     /// `a.com`
     Exact(HostName),
-    /// `*.a.com`: any depth below, without `a.com` itself.
-    Below(HostName),
+    /// `*.a.com`: subdomains at any depth, but not `a.com` itself.
+    Subdomains(HostName),
     /// `192.0.2.0/24`: more than one address, with the host bits clear.
     Range(IpNet),
     /// `*`
@@ -29,7 +29,8 @@ pub enum Hosts {
 /// The port part of a [`HostPattern`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Ports {
-    /// None is written. An allow rule opens 80 and 443; anything else covers every port.
+    /// No port was written. An allow rule then opens 80 and 443, and any other use matches every
+    /// port.
     Unstated,
     /// `:5432`
     One(u16),
@@ -49,21 +50,21 @@ pub struct HostPattern {
 }
 
 impl Hosts {
-    /// Whether `host` is one of these.
+    /// Returns whether `host` is one of these hosts.
     pub fn matches(&self, host: &HostName) -> bool {
         match self {
             Self::Exact(name) => name == host,
-            Self::Below(name) => host.parents().any(|parent| parent == name.as_str()),
+            Self::Subdomains(name) => host.parents().any(|parent| parent == name.as_str()),
             Self::Range(range) => host.ip().is_some_and(|ip| range.contains(&ip)),
             Self::Any => true,
         }
     }
 
-    /// Whether every host of `other` is one of these.
+    /// Returns whether every host that `other` matches is one of these hosts.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         match other {
             Self::Exact(name) => self.matches(name),
-            Self::Below(name) => {
+            Self::Subdomains(name) => {
                 self == other || (!matches!(self, Self::Exact(_)) && self.matches(name))
             }
             Self::Range(inner) => match self {
@@ -74,13 +75,14 @@ impl Hosts {
         }
     }
 
+    /// Returns whether some host matches both patterns.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.covers(other) || other.covers(self)
     }
 }
 
 impl HostPattern {
-    /// The narrowest pattern, as a user would write it, that allows `host` on `port`.
+    /// Returns the narrowest pattern that allows `host` on `port`, as a user would write it.
     pub fn for_connection(host: &HostName, port: u16) -> Self {
         let ports = if WEB_PORTS.contains(&port) {
             Ports::Unstated
@@ -93,15 +95,16 @@ impl HostPattern {
         }
     }
 
-    /// The host, if the pattern names just one.
+    /// Returns the host, if the pattern names exactly one.
     pub fn exact(&self) -> Option<&HostName> {
         match &self.hosts {
             Hosts::Exact(name) => Some(name),
-            Hosts::Below(_) | Hosts::Range(_) | Hosts::Any => None,
+            Hosts::Subdomains(_) | Hosts::Range(_) | Hosts::Any => None,
         }
     }
 
-    /// Matches as a deny, a tunnel or a secret's binding does: no port means every port.
+    /// Returns whether the pattern matches `host` on `port`. A pattern without a port matches every
+    /// port, which is the meaning for denies, tunnels and secrets.
     pub fn matches(&self, host: &HostName, port: u16) -> bool {
         self.hosts.matches(host)
             && match self.ports {
@@ -112,7 +115,7 @@ impl HostPattern {
     }
 }
 
-/// Spells a range as addresses are spelled: IPv4 inside IPv6 is IPv4.
+/// Normalises a range as [`HostName`] does an address: an IPv4-mapped IPv6 range becomes IPv4.
 impl From<IpNet> for Hosts {
     fn from(range: IpNet) -> Self {
         const MAPPED_PREFIX_BITS: u8 = 96;
@@ -131,21 +134,28 @@ impl From<IpNet> for Hosts {
 }
 
 impl Ports {
-    /// From `first` to `last`, if that is at least one port and 0 is not among them.
+    /// Returns the ports from `first` to `last`, or `None` if that range is empty or includes 0.
     pub(crate) fn between(first: u16, last: u16) -> Option<Self> {
-        match first {
-            0 => None,
-            _ if first == last => Some(Self::One(first)),
-            _ => (first < last).then_some(Self::Range(first, last)),
+        if first == 0 || first > last {
+            None
+        } else if first == last {
+            Some(Self::One(first))
+        } else {
+            Some(Self::Range(first, last))
         }
     }
 
+    /// Parses `PORT`, `FIRST-LAST` or `*`.
     fn parse(text: &str) -> Option<Self> {
         if text == "*" {
             return Some(Self::Any);
         }
+        // Rust's integer parser would accept a leading `+`.
+        if text.contains('+') {
+            return None;
+        }
         let (first, last) = text.split_once('-').unwrap_or((text, text));
-        Self::between(first.parse().ok()?, last.parse().ok()?).filter(|_| !text.contains('+'))
+        Self::between(first.parse().ok()?, last.parse().ok()?)
     }
 }
 
@@ -162,16 +172,18 @@ impl FromStr for HostPattern {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
-        let refuse = |reason| ValueError::new(text, "a host", reason);
-        // People paste URLs.
+        let invalid = |reason| ValueError::new(text, "a host", reason);
+        // Accept a URL without a path, because people paste URLs.
         let trimmed = text.trim();
         let rest = match trimmed.split_once("://") {
             Some((scheme, rest)) => match scheme.to_ascii_lowercase().as_str() {
                 "http" | "https" | "ws" | "wss" => rest,
-                _ => return Err(refuse("write it as HOST:PORT, without the scheme")),
+                _ => return Err(invalid("write it as HOST:PORT, without the scheme")),
             },
             None => trimmed,
         };
+        let has_scheme = rest != trimmed;
+
         let authority = rest.strip_suffix('/').unwrap_or(rest);
         let is_address =
             authority.parse::<Ipv6Addr>().is_ok() || authority.parse::<IpNet>().is_ok();
@@ -182,36 +194,42 @@ impl FromStr for HostPattern {
         let unbracketed = name
             .strip_prefix('[')
             .and_then(|name| name.strip_suffix(']'));
-        let range = unbracketed
-            .unwrap_or(name)
-            .parse::<IpNet>()
-            .ok()
-            .filter(|_| rest == trimmed);
+        // After a scheme, `/8` is a URL's path and not a prefix length.
+        let range = if has_scheme {
+            None
+        } else {
+            unbracketed.unwrap_or(name).parse::<IpNet>().ok()
+        };
         if authority.contains('/') && range.is_none() {
-            return Err(refuse(
-                "write the host alone. To limit paths, put { host = \"...\", paths = [\"/...\"] } \
+            return Err(invalid(
+                "write only the host. To limit paths, put { host = \"...\", paths = [\"/...\"] } \
                  in a policy file",
             ));
         }
-        let ports = port
-            .map_or(Some(Ports::Unstated), Ports::parse)
-            .ok_or_else(|| refuse("a port is a number from 1 to 65535, a range of them, or `*`"))?;
+
+        let ports = match port {
+            None => Ports::Unstated,
+            Some(port) => Ports::parse(port).ok_or_else(|| {
+                invalid("a port is a number from 1 to 65535, a range of them, or `*`")
+            })?,
+        };
         if let Some(range) = range {
             return Ok(Self {
                 hosts: range.into(),
                 ports,
             });
         }
+
         let hosts = match name.strip_prefix("*.") {
             _ if name == "*" => Hosts::Any,
-            below if below.unwrap_or(name).contains('*') || name.starts_with('.') => {
-                return Err(refuse(
+            parent if parent.unwrap_or(name).contains('*') || name.starts_with('.') => {
+                return Err(invalid(
                     "the only wildcard is a leading `*.`, as in *.example.com",
                 ));
             }
             Some(parent) => match parent.parse::<HostName>()? {
-                parent if parent.ip().is_none() => Hosts::Below(parent),
-                _ => return Err(refuse("a wildcard goes before a name, not an address")),
+                parent if parent.ip().is_none() => Hosts::Subdomains(parent),
+                _ => return Err(invalid("a wildcard goes before a name, not an address")),
             },
             None => Hosts::Exact(name.parse()?),
         };
@@ -223,7 +241,7 @@ impl fmt::Display for HostPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
             Hosts::Exact(name) => f.write_str(&name.bracketed())?,
-            Hosts::Below(name) => write!(f, "*.{name}")?,
+            Hosts::Subdomains(name) => write!(f, "*.{name}")?,
             Hosts::Range(IpNet::V4(range)) => write!(f, "{range}")?,
             Hosts::Range(IpNet::V6(range)) => write!(f, "[{range}]")?,
             Hosts::Any => f.write_str("*")?,
@@ -237,7 +255,7 @@ impl fmt::Display for HostPattern {
     }
 }
 
-text_value!(HostPattern, {
+impl_string_serde!(HostPattern, {
     "type": "string",
     "description": "A name, `*.name` for any depth below it, an address or a range of addresses, with an optional `:PORT`, `:FIRST-LAST` or `:*`.",
     "examples": ["example.com", "*.example.com", "db.example.com:5432"]
@@ -248,7 +266,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hosts_as_people_type_them_come_out_clean() {
+    fn patterns_are_normalized() {
         for (typed, clean) in [
             (" A.Example. ", "a.example"),
             ("https://a.example/", "a.example"),
@@ -269,8 +287,9 @@ mod tests {
         }
     }
 
+    /// Includes the patterns that would match more than they appear to.
     #[test]
-    fn what_would_be_wider_than_it_looks_is_refused() {
+    fn invalid_patterns() {
         for text in [
             "",
             "https://a.example/v1",
@@ -296,7 +315,7 @@ mod tests {
     }
 
     #[test]
-    fn a_wildcard_covers_any_depth_but_not_the_name_itself() {
+    fn wildcard_matches_subdomains_only() {
         let pattern: HostPattern = "*.a.example".parse().unwrap();
         let matches = |host: &str| pattern.matches(&host.parse().unwrap(), 443);
         assert!(matches("b.a.example") && matches("c.b.a.example"));

@@ -1,4 +1,4 @@
-//! One entry of `allow` or `deny`: a host alone, or a table that narrows it.
+//! One entry of `allow` or `deny`: a host, or a table that limits the requests to a host.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -11,24 +11,24 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{HostPattern, IndexKind, PathPattern, RefPattern, RepoPattern, RequestPath};
 use crate::ValueError;
-use crate::syntax::text_value;
+use crate::syntax::impl_string_serde;
 
 /// An HTTP method, in upper case.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Method(String);
 
 impl Method {
-    /// The method's name.
+    /// Returns the method's name.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// The methods that HTTP calls safe, apart from `TRACE`.
+    /// Returns the methods that HTTP calls safe, apart from `TRACE`.
     pub(crate) fn get_head_and_options() -> Vec<Self> {
         [Self::get_and_head(), vec![Self("OPTIONS".into())]].concat()
     }
 
-    /// The methods that only download.
+    /// Returns the methods that only download.
     pub(crate) fn get_and_head() -> Vec<Self> {
         vec![Self("GET".into()), Self("HEAD".into())]
     }
@@ -60,9 +60,10 @@ impl fmt::Display for Method {
     }
 }
 
-text_value!(Method, { "type": "string", "examples": ["GET", "HEAD", "POST"] });
+impl_string_serde!(Method, { "type": "string", "examples": ["GET", "HEAD", "POST"] });
 
-/// Some hosts, and which requests to them are meant. A limit that is `None` does not narrow.
+/// A host pattern, with optional limits on the requests that match. A limit that is `None` matches
+/// everything. A rule that has a limit is called "narrowed".
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Rule {
@@ -78,7 +79,8 @@ pub struct Rule {
     pub push: Option<Vec<RefPattern>>,
     /// Whether a host that is named exactly may have a private address.
     pub private: bool,
-    /// The answers are a package index's, and the downloads that they name are allowed too.
+    /// If set, the host is a package index, and the downloads that its responses list are allowed
+    /// too.
     pub index: Option<IndexKind>,
 }
 
@@ -108,7 +110,7 @@ struct RuleTable {
 }
 
 impl Rule {
-    /// The rule, narrowed to one method and these paths.
+    /// Returns this rule, limited to one method and to `paths`.
     pub fn only(self, method: Method, paths: Vec<PathPattern>) -> Self {
         Self {
             methods: Some(vec![method]),
@@ -117,7 +119,7 @@ impl Rule {
         }
     }
 
-    /// Whether the rule can be enforced only by reading requests.
+    /// Returns whether the rule has a limit that can only be enforced by inspecting HTTP requests.
     pub fn is_narrowed(&self) -> bool {
         self.methods.is_some()
             || self.paths.is_some()
@@ -126,39 +128,46 @@ impl Rule {
             || self.index.is_some()
     }
 
-    fn is_host_alone(&self) -> bool {
+    /// Returns whether the rule can be written as a host string instead of a table.
+    fn is_plain_host(&self) -> bool {
         self.private && !self.is_narrowed()
     }
 
-    /// Whether an allow of this rule covers a request to its host.
+    /// Returns whether this rule, used as an allow, matches a request to its host.
     pub(crate) fn allows(&self, method: &str, path: &RequestPath) -> bool {
-        // Git LFS asks to download and to upload at one path, so fetch only has to leave it out.
-        let with_lfs = !self.push.as_ref().is_some_and(Vec::is_empty);
-        self.methods
-            .as_ref()
-            .is_none_or(|list| list.iter().any(|m| m.0 == method))
-            && ((self.paths.is_none() && self.repos.is_none())
-                || self
-                    .paths
-                    .iter()
-                    .flatten()
-                    .any(|pattern| pattern.matches(path))
-                || self
-                    .repos
-                    .iter()
-                    .flatten()
-                    .any(|repo| repo.matches(path, with_lfs)))
+        if let Some(methods) = &self.methods
+            && !methods.iter().any(|allowed| allowed.0 == method)
+        {
+            return false;
+        }
+        if self.paths.is_none() && self.repos.is_none() {
+            return true;
+        }
+
+        // Git LFS uses one path for downloads and uploads, so a fetch-only rule must exclude LFS.
+        let is_fetch_only = self.push.as_ref().is_some_and(Vec::is_empty);
+        let mut paths = self.paths.iter().flatten();
+        let mut repos = self.repos.iter().flatten();
+        paths.any(|pattern| pattern.matches(path))
+            || repos.any(|repo| repo.matches(path, !is_fetch_only))
     }
 
-    /// Whether a deny of this rule covers a request to its host, as any server might read it.
+    /// Returns whether this rule, used as a deny, matches a request to its host. The method's case
+    /// is ignored and either form of the path may match, because servers differ on both.
     pub(crate) fn denies(&self, method: &str, path: &RequestPath) -> bool {
-        self.methods
-            .as_ref()
-            .is_none_or(|list| list.iter().any(|m| m.0.eq_ignore_ascii_case(method)))
-            && self
-                .paths
-                .as_ref()
-                .is_none_or(|list| list.iter().any(|p| p.may_match(path)))
+        if let Some(methods) = &self.methods
+            && !methods
+                .iter()
+                .any(|denied| denied.0.eq_ignore_ascii_case(method))
+        {
+            return false;
+        }
+        match &self.paths {
+            Some(patterns) => patterns
+                .iter()
+                .any(|pattern| pattern.matches_either_form(path)),
+            None => true,
+        }
     }
 }
 
@@ -176,7 +185,7 @@ impl From<HostPattern> for Rule {
     }
 }
 
-/// Reads a host alone, as a flag gives it.
+/// Parses a host pattern without limits, as a flag gives it.
 impl FromStr for Rule {
     type Err = ValueError;
 
@@ -185,10 +194,10 @@ impl FromStr for Rule {
     }
 }
 
-/// The host alone, or a TOML inline table.
+/// Displays as the host pattern, or as a TOML inline table if the rule has other keys.
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_host_alone() {
+        if self.is_plain_host() {
             return self.host.fmt(f);
         }
         toml::Value::try_from(self).map_err(|_| fmt::Error)?.fmt(f)
@@ -197,7 +206,7 @@ impl fmt::Display for Rule {
 
 impl Serialize for Rule {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.is_host_alone() {
+        if self.is_plain_host() {
             return self.host.serialize(serializer);
         }
         let Self {
@@ -209,7 +218,8 @@ impl Serialize for Rule {
             private,
             index,
         } = self.clone();
-        let private = (!private).then_some(false);
+        // `true` is the default, so it is not written.
+        let private = if private { None } else { Some(false) };
         RuleTable {
             host,
             methods,
@@ -225,13 +235,14 @@ impl Serialize for Rule {
 
 impl<'de> Deserialize<'de> for Rule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(HostOrTable)
+        deserializer.deserialize_any(RuleVisitor)
     }
 }
 
-struct HostOrTable;
+/// Deserializes a rule from a host string or from a table.
+struct RuleVisitor;
 
-impl<'de> Visitor<'de> for HostOrTable {
+impl<'de> Visitor<'de> for RuleVisitor {
     type Value = Rule;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -281,10 +292,10 @@ impl JsonSchema for Rule {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let forms = [
+        let alternatives = [
             generator.subschema_for::<HostPattern>(),
             generator.subschema_for::<RuleTable>(),
         ];
-        json_schema!({ "anyOf": forms })
+        json_schema!({ "anyOf": alternatives })
     }
 }

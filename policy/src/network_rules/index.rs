@@ -1,7 +1,8 @@
-//! Finds the rules that bear on a request without looking at the others.
+//! An index that finds the rules for a connection or a request without scanning all rules.
 //!
-//! Rules are filed by host, then port, then the literal start of their paths. A look-up costs one
-//! probe for each label of the name and each segment of the path, however many rules there are.
+//! Rules are indexed by host, then by port, then by the literal prefix of their paths. A lookup
+//! costs one hash probe for each label of the host name and each segment of the path, however many
+//! rules there are.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,81 +13,93 @@ use crate::network::{
     HostName, Hosts, PathPattern, Ports, RepoPattern, RequestPath, Rule, WEB_PORTS,
 };
 
+/// A list of rules, indexed by host, port and path.
 #[derive(Clone, Debug)]
 pub(crate) struct RuleIndex {
     rules: Vec<Sourced<Rule>>,
-    unstated_is_every_port: bool,
-    exact: HashMap<String, ForHosts>,
-    below: HashMap<String, ForHosts>,
-    ranges: HashMap<IpNet, ForHosts>,
-    range_lengths: BTreeSet<u8>,
-    any: ForHosts,
-    /// By [`ForHosts::id`]. One table for all hosts loads much faster than a small one for each.
-    ports: HashMap<(usize, Ports), ForPort>,
-    /// A number for each literal start of a path.
-    prefixes: HashMap<String, usize>,
-    /// Rules, by [`ForPort::id`] and the number of a prefix.
+    /// Whether a rule without a port applies to every port, instead of to 80 and 443.
+    defaults_to_all_ports: bool,
+    exact: HashMap<String, HostEntry>,
+    subdomains: HashMap<String, HostEntry>,
+    ranges: HashMap<IpNet, HostEntry>,
+    range_prefix_lengths: BTreeSet<u8>,
+    any: HostEntry,
+    /// Keyed by [`HostEntry::id`] and ports. One table for all hosts is much faster to build than a
+    /// small table for each host.
+    ports: HashMap<(usize, Ports), PortEntry>,
+    /// A unique number for each literal path prefix.
+    prefix_ids: HashMap<String, usize>,
+    /// Positions in `rules`, keyed by [`PortEntry::id`] and the number of a prefix.
     by_prefix: HashMap<(usize, usize), Vec<usize>>,
 }
 
+/// A summary of the rules that share one host pattern.
 #[derive(Clone, Debug, Default)]
-struct ForHosts {
+struct HostEntry {
     /// The position of the first rule for these hosts.
     id: Option<usize>,
+    /// Whether any of the rules is narrowed.
     narrowed: bool,
-    /// The ports that cannot be looked up by their number.
+    /// The rules' port ranges, which cannot be found by hashing a port number.
     port_ranges: BTreeSet<(u16, u16)>,
 }
 
-/// Positions in `RuleIndex::rules`.
+/// The rules that share one host pattern and one port pattern, as positions in `RuleIndex::rules`.
 #[derive(Clone, Debug, Default)]
-struct ForPort {
+struct PortEntry {
     /// The position of the first rule for these hosts and ports.
     id: usize,
-    /// The first rule of each kind that matters to a connection: narrowed or not, private or not.
-    samples: [[Option<usize>; 2]; 2],
+    /// The first rule of each kind, indexed as `[is_narrowed][private]`. The verdict on a
+    /// connection depends only on those two properties, so one rule of each kind is enough.
+    representatives: [[Option<usize>; 2]; 2],
+    /// The rules that have no limit on paths or repositories.
     every_path: Vec<usize>,
+    /// The length of the longest literal path prefix among the rules.
     longest_prefix: usize,
 }
 
 impl RuleIndex {
-    /// An index in which a rule without a port is about 80 and 443.
-    pub fn of_allows(rules: impl IntoIterator<Item = Sourced<Rule>>) -> Self {
+    /// Builds an index in which a rule without a port applies to ports 80 and 443.
+    pub fn with_web_ports(rules: impl IntoIterator<Item = Sourced<Rule>>) -> Self {
         Self::new(false, rules)
     }
 
-    /// An index in which a rule without a port is about every port.
-    pub fn on_every_port(rules: impl IntoIterator<Item = Sourced<Rule>>) -> Self {
+    /// Builds an index in which a rule without a port applies to every port.
+    pub fn with_all_ports(rules: impl IntoIterator<Item = Sourced<Rule>>) -> Self {
         Self::new(true, rules)
     }
 
-    fn new(unstated_is_every_port: bool, rules: impl IntoIterator<Item = Sourced<Rule>>) -> Self {
+    fn new(defaults_to_all_ports: bool, rules: impl IntoIterator<Item = Sourced<Rule>>) -> Self {
         let mut index = Self {
             rules: Vec::new(),
-            unstated_is_every_port,
+            defaults_to_all_ports,
             exact: HashMap::new(),
-            below: HashMap::new(),
+            subdomains: HashMap::new(),
             ranges: HashMap::new(),
-            range_lengths: BTreeSet::new(),
-            any: ForHosts::default(),
+            range_prefix_lengths: BTreeSet::new(),
+            any: HostEntry::default(),
             ports: HashMap::new(),
-            prefixes: HashMap::new(),
+            prefix_ids: HashMap::new(),
             by_prefix: HashMap::new(),
         };
         let rules = rules.into_iter();
         index.rules.reserve(rules.size_hint().0);
         index.ports.reserve(rules.size_hint().0);
-        rules.for_each(|rule| index.insert(rule));
+        for rule in rules {
+            index.insert(rule);
+        }
         index
     }
 
     pub fn insert(&mut self, entry: Sourced<Rule>) {
-        let (position, rule) = (self.rules.len(), &entry.value);
+        let position = self.rules.len();
+        let rule = &entry.value;
+
         let hosts = match &rule.host.hosts {
             Hosts::Exact(name) => self.exact.entry(name.as_str().to_owned()).or_default(),
-            Hosts::Below(name) => self.below.entry(name.as_str().to_owned()).or_default(),
+            Hosts::Subdomains(name) => self.subdomains.entry(name.as_str().to_owned()).or_default(),
             Hosts::Range(range) => {
-                self.range_lengths.insert(range.prefix_len());
+                self.range_prefix_lengths.insert(range.prefix_len());
                 self.ranges.entry(*range).or_default()
             }
             Hosts::Any => &mut self.any,
@@ -95,24 +108,26 @@ impl RuleIndex {
         if let Ports::Range(first, last) = rule.host.ports {
             hosts.port_ranges.insert((first, last));
         }
+
         let key = (*hosts.id.get_or_insert(position), rule.host.ports);
-        let port = self.ports.entry(key).or_insert_with(|| ForPort {
+        let port = self.ports.entry(key).or_insert_with(|| PortEntry {
             id: position,
-            ..ForPort::default()
+            ..PortEntry::default()
         });
-        port.samples[usize::from(rule.is_narrowed())][usize::from(rule.private)]
+        port.representatives[usize::from(rule.is_narrowed())][usize::from(rule.private)]
             .get_or_insert(position);
+
         if rule.paths.is_none() && rule.repos.is_none() {
             port.every_path.push(position);
         }
         let paths = rule.paths.iter().flatten().map(PathPattern::literal_prefix);
         for prefix in paths.chain(rule.repos.iter().flatten().map(RepoPattern::literal_prefix)) {
             port.longest_prefix = port.longest_prefix.max(prefix.len());
-            let unused = self.prefixes.len();
-            let prefix = *self.prefixes.entry(prefix.to_owned()).or_insert(unused);
-            let filed = self.by_prefix.entry((port.id, prefix)).or_default();
-            if filed.last() != Some(&position) {
-                filed.push(position);
+            let next_id = self.prefix_ids.len();
+            let prefix = *self.prefix_ids.entry(prefix.to_owned()).or_insert(next_id);
+            let positions = self.by_prefix.entry((port.id, prefix)).or_default();
+            if positions.last() != Some(&position) {
+                positions.push(position);
             }
         }
         self.rules.push(entry);
@@ -122,23 +137,25 @@ impl RuleIndex {
         self.rules.len()
     }
 
-    /// Whether some rule for `host`, on any port, needs requests to be read.
-    pub fn narrows(&self, host: &HostName) -> bool {
-        self.for_hosts(host).any(|hosts| hosts.narrowed)
+    /// Returns whether any rule for `host`, on any port, is narrowed.
+    pub fn has_narrowed_rule(&self, host: &HostName) -> bool {
+        self.host_entries(host).any(|hosts| hosts.narrowed)
     }
 
-    /// Enough of the rules for a host and port to judge a connection, most specific host first.
+    /// Returns enough of the rules for `host` and `port` to decide on a connection, with the most
+    /// specific host pattern first.
     pub fn for_connection(
         &self,
         host: &HostName,
         port: u16,
     ) -> impl Iterator<Item = &Sourced<Rule>> {
-        self.for_port(host, port)
-            .flat_map(|filed| filed.samples.iter().flatten().flatten())
+        self.port_entries(host, port)
+            .flat_map(|entry| entry.representatives.iter().flatten().flatten())
             .map(|&position| &self.rules[position])
     }
 
-    /// Every rule for a host and port that could match `path`, most specific host first.
+    /// Returns every rule for `host` and `port` that could match `path`, with the most specific
+    /// host pattern first.
     pub fn for_request(
         &self,
         host: &HostName,
@@ -146,45 +163,49 @@ impl RuleIndex {
         path: &RequestPath,
     ) -> impl Iterator<Item = &Sourced<Rule>> {
         let path = path.loosest_reading();
-        self.for_port(host, port)
-            .flat_map(move |filed| {
-                let ends = path
-                    .match_indices('/')
-                    .map(|(at, _)| at)
-                    .chain([path.len()]);
-                let prefixes = ends.take_while(|&end| end <= filed.longest_prefix);
-                let by_prefix = prefixes.filter_map(|end| {
-                    self.by_prefix
-                        .get(&(filed.id, *self.prefixes.get(&path[..end])?))
+        self.port_entries(host, port)
+            .flat_map(move |entry| {
+                let slashes = path.match_indices('/').map(|(offset, _)| offset);
+                let prefix_ends = slashes
+                    .chain([path.len()])
+                    .take_while(|&end| end <= entry.longest_prefix);
+                let by_prefix = prefix_ends.filter_map(|end| {
+                    let prefix_id = *self.prefix_ids.get(&path[..end])?;
+                    self.by_prefix.get(&(entry.id, prefix_id))
                 });
-                filed.every_path.iter().chain(by_prefix.flatten())
+                entry.every_path.iter().chain(by_prefix.flatten())
             })
             .map(|&position| &self.rules[position])
     }
 
-    fn for_hosts(&self, host: &HostName) -> impl Iterator<Item = &ForHosts> {
-        let below = host.parents().filter_map(|parent| self.below.get(parent));
-        let lengths = self.range_lengths.iter().rev();
+    /// Returns the entries whose host pattern matches `host`, most specific first.
+    fn host_entries(&self, host: &HostName) -> impl Iterator<Item = &HostEntry> {
+        let subdomains = host
+            .parents()
+            .filter_map(|parent| self.subdomains.get(parent));
+        let lengths = self.range_prefix_lengths.iter().rev();
         let ranges = lengths.filter_map(|&length| {
-            self.ranges
-                .get(&IpNet::new(host.ip()?, length).ok()?.trunc())
+            // A length that only IPv6 allows fails for an IPv4 address, and cannot match it.
+            let network = IpNet::new(host.ip()?, length).ok()?.trunc();
+            self.ranges.get(&network)
         });
         self.exact
             .get(host.as_str())
             .into_iter()
-            .chain(below)
+            .chain(subdomains)
             .chain(ranges)
             .chain([&self.any])
     }
 
-    fn for_port(&self, host: &HostName, port: u16) -> impl Iterator<Item = &ForPort> {
-        let unstated = self.unstated_is_every_port || WEB_PORTS.contains(&port);
+    /// Returns the entries whose patterns match both `host` and `port`.
+    fn port_entries(&self, host: &HostName, port: u16) -> impl Iterator<Item = &PortEntry> {
+        let is_default_port = self.defaults_to_all_ports || WEB_PORTS.contains(&port);
         let keys = [
             Some(Ports::One(port)),
-            unstated.then_some(Ports::Unstated),
+            is_default_port.then_some(Ports::Unstated),
             Some(Ports::Any),
         ];
-        self.for_hosts(host).flat_map(move |hosts| {
+        self.host_entries(host).flat_map(move |hosts| {
             let ranges = hosts
                 .port_ranges
                 .range(..=(port, u16::MAX))

@@ -1,4 +1,7 @@
-//! The decision on a connection or a request. The proxy and `belljar policy check` both ask here.
+//! Decides whether a connection or an HTTP request is allowed. The proxy and `belljar policy check`
+//! both use this module.
+//!
+//! Deny rules are checked first, then the ceiling, then the allow rules and the hosts of secrets.
 
 mod index;
 #[cfg(test)]
@@ -15,17 +18,17 @@ use crate::network::{GitLimits, HostName, HostPattern, Hosts, RefPattern, Reques
 use crate::packages::{Download, IndexKind};
 use crate::{Layer, Origin, Policy, Sourced};
 
-/// How many places to download from an index may name in one sandbox's life.
+/// The maximum number of download locations that package indexes may add to one sandbox.
 const MAX_DOWNLOADS: usize = 10_000;
-/// Stands for the file in the origin of such a place.
-const DOWNLOAD_SOURCE: &str = "named by a package index";
+/// The text that replaces the file name in the origin of a download's rule.
+const DOWNLOAD_ORIGIN: &str = "named by a package index";
 
-/// Names the rule behind a verdict.
+/// Identifies the rule that caused a verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RuleRef {
     /// The rule, such as `allow *.example.com`.
     pub text: String,
-    /// Where it was written.
+    /// Where the rule was written.
     pub origin: Origin,
 }
 
@@ -44,57 +47,60 @@ impl fmt::Display for RuleRef {
     }
 }
 
-/// What the rules say.
+/// The decision on a connection or a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// A rule allows it.
+    /// A rule allows the connection or request.
     Allow(Allowed),
-    /// A deny rule or the machine's ceiling refuses it. No mode lifts this.
+    /// A deny rule or the ceiling refuses it. No mode overrides this.
     Deny(RuleRef),
-    /// No rule speaks of it, so the [`Mode`](crate::Mode) decides.
+    /// No rule matches, so the [`Mode`](crate::Mode) decides.
     NoRule,
 }
 
-/// The terms on which something is allowed.
+/// The conditions that apply to an allowed connection or request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Allowed {
-    /// The most specific rule that allows it.
+    /// The most specific allow rule that matches.
     pub rule: RuleRef,
-    /// A rule names the host exactly, which opens private address ranges.
+    /// Whether a rule names the host exactly, which lets the host have a private address.
     pub exact: bool,
-    /// The host has a secret or a narrowed rule: on any port, only HTTP may pass, and each request
-    /// must be put to [`NetworkRules::request`].
+    /// Whether the host has a secret or a narrowed rule. If so, only HTTP may pass, on any port,
+    /// and each request must be checked with [`NetworkRules::request`].
     pub narrowed: bool,
-    /// TLS passes uninspected. Never set together with `narrowed`.
+    /// Whether TLS passes without inspection. Never set together with `narrowed`.
     pub tunnel: bool,
-    /// The limits on a git push, if it has any. Given for a request, never for a connection.
+    /// The limits on a git push, if there are any. Set only for a request, never for a connection.
     pub git: Option<GitLimits>,
-    /// The answer comes from a package index, and goes through a
-    /// [`LinkScanner`](crate::packages::LinkScanner). Given for a request, never for a connection.
+    /// Set if the response comes from a package index, and must go through a
+    /// [`LinkScanner`](crate::packages::LinkScanner). Set only for a request, never for a
+    /// connection.
     pub index: Option<IndexKind>,
 }
 
-/// A policy's network rules, indexed for deciding.
+/// A policy's network rules, indexed for fast decisions.
 #[derive(Clone, Debug)]
 pub struct NetworkRules {
     allow: RuleIndex,
     deny: RuleIndex,
     tunnel: RuleIndex,
-    /// What secrets allow, which counts only where no narrowed rule speaks.
+    /// The allow rules that secrets imply. They apply only to hosts without a narrowed allow rule.
     secrets: RuleIndex,
-    /// The hosts that have a secret, on whichever port.
+    /// The hosts that have a secret, on any port.
     secret_hosts: RuleIndex,
     ceiling: Option<Sourced<RuleIndex>>,
-    /// What package indexes have named so far.
+    /// The rules for the downloads that package indexes have listed so far.
     downloads: RuleIndex,
     known_downloads: HashSet<Download>,
 }
 
+/// A connection or a request to decide on.
 #[derive(Clone, Copy)]
-struct Question<'a> {
+struct Query<'a> {
     host: &'a HostName,
     port: u16,
+    /// The method and path, or `None` for a connection.
     request: Option<(&'a str, &'a RequestPath)>,
 }
 
@@ -105,34 +111,36 @@ impl NetworkRules {
             value: Rule::from(host.clone()),
             origin: origin.clone(),
         };
-        let bound = || {
+        let secret_patterns = || {
             let secrets = policy.secrets.values();
             secrets.flat_map(|secret| secret.hosts.iter().map(move |host| (host, &secret.origin)))
         };
         let network = &policy.network;
         Self {
-            allow: RuleIndex::of_allows(network.allow.iter().cloned()),
-            deny: RuleIndex::on_every_port(network.deny.iter().cloned()),
-            tunnel: RuleIndex::on_every_port(
+            allow: RuleIndex::with_web_ports(network.allow.iter().cloned()),
+            deny: RuleIndex::with_all_ports(network.deny.iter().cloned()),
+            tunnel: RuleIndex::with_all_ports(
                 network
                     .tunnel
                     .iter()
                     .map(|host| rule(&host.value, &host.origin)),
             ),
-            secrets: RuleIndex::of_allows(bound().map(|(host, origin)| rule(host, origin))),
-            secret_hosts: RuleIndex::on_every_port(
-                bound().map(|(host, origin)| rule(&host.hosts.clone().into(), origin)),
+            secrets: RuleIndex::with_web_ports(
+                secret_patterns().map(|(host, origin)| rule(host, origin)),
             ),
-            downloads: RuleIndex::of_allows([]),
+            secret_hosts: RuleIndex::with_all_ports(
+                secret_patterns().map(|(host, origin)| rule(&host.hosts.clone().into(), origin)),
+            ),
+            downloads: RuleIndex::with_web_ports([]),
             known_downloads: HashSet::new(),
             ceiling: policy.ceiling.allow.as_ref().map(|allow| Sourced {
-                value: RuleIndex::of_allows(allow.value.iter().cloned()),
+                value: RuleIndex::with_web_ports(allow.value.iter().cloned()),
                 origin: allow.origin.clone(),
             }),
         }
     }
 
-    /// Adds an allow to a running sandbox. Denies and the ceiling still come first.
+    /// Adds an allow rule to a running sandbox. Deny rules and the ceiling still take precedence.
     pub fn add_allow(&mut self, rule: Rule, origin: Origin) {
         self.allow.insert(Sourced {
             value: rule,
@@ -140,30 +148,34 @@ impl NetworkRules {
         });
     }
 
-    /// Allows a download that a package index has named. `origin` is that of the index's rule.
-    /// Denies and the ceiling still come first.
+    /// Allows a download that a package index has listed. `origin` is the origin of the index's
+    /// rule. Deny rules and the ceiling still take precedence.
     pub fn add_download(&mut self, download: Download, origin: &Origin) {
-        // A download's rule follows redirects, which a plain allow must not come to do.
-        let is_open = self
+        // A download's rule also allows its redirects. A host that a plain rule already allows must
+        // not gain that ability.
+        let is_already_allowed = self
             .allow
             .for_connection(&download.host, download.port)
             .any(|rule| !rule.value.is_narrowed());
-        if !is_open
-            && self.downloads.len() < MAX_DOWNLOADS
-            && !self.known_downloads.contains(&download)
+        if is_already_allowed
+            || self.downloads.len() >= MAX_DOWNLOADS
+            || self.known_downloads.contains(&download)
         {
-            // A download may redirect once more, as to a bucket. There the chain ends.
-            let value = download.rule(origin.file.as_deref() != Some(DOWNLOAD_SOURCE));
-            let origin = Origin {
-                file: Some(DOWNLOAD_SOURCE.into()),
-                ..origin.layer.into()
-            };
-            self.downloads.insert(Sourced { value, origin });
-            self.known_downloads.insert(download);
+            return;
         }
+
+        // A download may redirect once, for example to a storage bucket, and no further.
+        let is_redirect_of_download = origin.file.as_deref() == Some(DOWNLOAD_ORIGIN);
+        let value = download.rule(!is_redirect_of_download);
+        let origin = Origin {
+            file: Some(DOWNLOAD_ORIGIN.into()),
+            ..origin.layer.into()
+        };
+        self.downloads.insert(Sourced { value, origin });
+        self.known_downloads.insert(download);
     }
 
-    /// The deny rule that covers an address, to which an allowed name has resolved.
+    /// Returns the deny rule that matches `ip`, if any. Call it after resolving an allowed name.
     pub fn denies_address(&self, ip: IpAddr, port: u16) -> Option<RuleRef> {
         let host = ip.into();
         let rule = self
@@ -173,45 +185,46 @@ impl NetworkRules {
         Some(RuleRef::new("deny", rule))
     }
 
-    /// Whether a connection may be opened: that is, whether some request on it could be allowed.
+    /// Decides whether a connection may be opened, which is so if some request on it could be
+    /// allowed.
     pub fn connect(&self, host: &HostName, port: u16) -> Verdict {
-        self.decide(Question {
+        self.decide(Query {
             host,
             port,
             request: None,
         })
     }
 
-    /// Whether an HTTP request may be sent.
+    /// Decides whether an HTTP request may be sent.
     pub fn request(&self, host: &HostName, port: u16, method: &str, path: &RequestPath) -> Verdict {
-        self.decide(Question {
+        self.decide(Query {
             host,
             port,
             request: Some((method, path)),
         })
     }
 
-    /// Whether a narrowed rule speaks of `host`. If none does, every request gets the verdict of
-    /// its connection.
+    /// Returns whether any narrowed rule applies to `host`. If none does, every request gets the
+    /// same verdict as its connection.
     pub fn judges_requests(&self, host: &HostName) -> bool {
-        self.allow.narrows(host)
-            || self.deny.narrows(host)
-            || self.downloads.narrows(host)
+        self.allow.has_narrowed_rule(host)
+            || self.deny.has_narrowed_rule(host)
+            || self.downloads.has_narrowed_rule(host)
             || self
                 .ceiling
                 .as_ref()
-                .is_some_and(|ceiling| ceiling.value.narrows(host))
+                .is_some_and(|ceiling| ceiling.value.has_narrowed_rule(host))
     }
 
-    /// The terms for what got [`Verdict::NoRule`] and is let through by the mode or by the user's
-    /// answer. Secrets, narrowed denies and the ceiling still apply to it.
+    /// Returns the conditions for traffic that got [`Verdict::NoRule`], and that the mode or the
+    /// user then allowed. Secrets, narrowed deny rules and the ceiling still apply to that traffic.
     pub fn unruled(
         &self,
         host: &HostName,
         port: u16,
         request: Option<(&str, &RequestPath)>,
     ) -> Allowed {
-        let question = Question {
+        let query = Query {
             host,
             port,
             request,
@@ -220,15 +233,15 @@ impl NetworkRules {
             text: "no rule".into(),
             origin: Layer::Default.into(),
         };
-        self.terms(question, rule, &[])
+        self.build_allowed(query, rule, &[])
     }
 
-    fn decide(&self, question: Question<'_>) -> Verdict {
-        let Question {
+    fn decide(&self, query: Query<'_>) -> Verdict {
+        let Query {
             host,
             port,
             request,
-        } = question;
+        } = query;
         let denial = match request {
             None => self
                 .deny
@@ -242,8 +255,9 @@ impl NetworkRules {
         if let Some(rule) = denial {
             return Verdict::Deny(RuleRef::new("deny", rule));
         }
+
         if let Some(ceiling) = &self.ceiling
-            && allowing(&ceiling.value, question).is_empty()
+            && matching_allows(&ceiling.value, query).is_empty()
         {
             let text = "not among the hosts and requests that this machine allows".into();
             return Verdict::Deny(RuleRef {
@@ -251,8 +265,9 @@ impl NetworkRules {
                 origin: ceiling.origin.clone(),
             });
         }
-        let mut rules = allowing(&self.allow, question);
-        rules.extend(allowing(&self.downloads, question));
+
+        let mut rules = matching_allows(&self.allow, query);
+        rules.extend(matching_allows(&self.downloads, query));
         let verb = if rules.is_empty() {
             "secret for"
         } else {
@@ -263,49 +278,66 @@ impl NetworkRules {
             .for_connection(host, port)
             .map(|rule| &rule.value);
         if request.is_none() || !for_host.any(Rule::is_narrowed) {
-            rules.extend(allowing(&self.secrets, question));
+            rules.extend(matching_allows(&self.secrets, query));
         }
         match rules.first() {
-            Some(first) => Verdict::Allow(self.terms(question, RuleRef::new(verb, first), &rules)),
+            Some(first) => {
+                Verdict::Allow(self.build_allowed(query, RuleRef::new(verb, first), &rules))
+            }
             None => Verdict::NoRule,
         }
     }
 
-    fn terms(&self, question: Question<'_>, rule: RuleRef, rules: &[&Sourced<Rule>]) -> Allowed {
-        let Question {
+    /// Computes the conditions for an allowed query. `rules` are all the allow rules that match it,
+    /// and `rule` is the one to report.
+    fn build_allowed(&self, query: Query<'_>, rule: RuleRef, rules: &[&Sourced<Rule>]) -> Allowed {
+        let Query {
             host,
             port,
             request,
-        } = question;
+        } = query;
         let ceiling = self.ceiling.as_ref().map(|ceiling| &ceiling.value);
-        let limits = ceiling.map(|ceiling| allowing(ceiling, question));
-        let narrowed = self.judges_requests(host)
-            || self
-                .secret_hosts
-                .for_connection(host, port)
-                .next()
-                .is_some();
+        let ceiling_rules = ceiling.map(|ceiling| matching_allows(ceiling, query));
+        let has_secret = self
+            .secret_hosts
+            .for_connection(host, port)
+            .next()
+            .is_some();
+        let narrowed = has_secret || self.judges_requests(host);
+
         let opens_private =
             |rule: &Rule| rule.private && matches!(rule.host.hosts, Hosts::Exact(_));
-        let pushes = [push_limit(rules), limits.as_deref().and_then(push_limit)];
-        Allowed {
+        let exact = rules.iter().any(|rule| opens_private(&rule.value))
+            && ceiling_rules
+                .as_ref()
+                .is_none_or(|rules| rules.iter().any(|rule| rule.value.private));
+
+        let mut allowed = Allowed {
             rule,
-            exact: rules.iter().any(|rule| opens_private(&rule.value))
-                && limits.is_none_or(|limits| limits.iter().any(|rule| rule.value.private)),
+            exact,
             narrowed,
             tunnel: !narrowed && self.tunnel.for_connection(host, port).next().is_some(),
-            index: request.and_then(|_| rules.iter().filter_map(|rule| rule.value.index).max()),
-            git: request.and_then(|_| GitLimits::new(pushes)),
+            index: None,
+            git: None,
+        };
+        if request.is_some() {
+            allowed.index = rules.iter().filter_map(|rule| rule.value.index).max();
+            allowed.git = GitLimits::new([
+                push_limit(rules),
+                ceiling_rules.as_deref().and_then(push_limit),
+            ]);
         }
+        allowed
     }
 }
 
-fn allowing<'a>(index: &'a RuleIndex, question: Question<'_>) -> Vec<&'a Sourced<Rule>> {
-    let Question {
+/// Returns the rules in `index` that allow `query`, with the most specific host pattern first.
+fn matching_allows<'a>(index: &'a RuleIndex, query: Query<'_>) -> Vec<&'a Sourced<Rule>> {
+    let Query {
         host,
         port,
         request,
-    } = question;
+    } = query;
     match request {
         None => index.for_connection(host, port).collect(),
         Some((method, path)) => index
@@ -315,10 +347,15 @@ fn allowing<'a>(index: &'a RuleIndex, question: Question<'_>) -> Vec<&'a Sourced
     }
 }
 
-/// Allows add up, so one rule without `push` lifts the limit of the others.
+/// Returns the refs that `rules` allow a push to change, or `None` if they set no limit.
+/// Allow rules are additive, so one rule without `push` removes the limit of the others.
 fn push_limit(rules: &[&Sourced<Rule>]) -> Option<Vec<RefPattern>> {
-    let lists: Option<Vec<_>> = rules.iter().map(|rule| rule.value.push.clone()).collect();
-    lists
-        .filter(|lists| !lists.is_empty())
-        .map(|lists| lists.concat())
+    if rules.is_empty() {
+        return None;
+    }
+    let mut refs = Vec::new();
+    for rule in rules {
+        refs.extend_from_slice(rule.value.push.as_ref()?);
+    }
+    Some(refs)
 }

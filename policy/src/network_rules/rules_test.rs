@@ -6,15 +6,16 @@ fn policy(text: &str) -> Policy {
     resolve(document(text))
 }
 
-fn terms(policy: &Policy, question: &str) -> Allowed {
-    match verdict(policy, question) {
-        Verdict::Allow(terms) => terms,
-        other => panic!("{question}: {other:?}"),
+/// Returns the conditions for `query`. Panics if the policy does not allow it.
+fn allowed(policy: &Policy, query: &str) -> Allowed {
+    match verdict(policy, query) {
+        Verdict::Allow(allowed) => allowed,
+        other => panic!("{query}: {other:?}"),
     }
 }
 
 #[test]
-fn an_empty_policy_allows_nothing() {
+fn empty_policy_allows_nothing() {
     for policy in [
         Policy::default(),
         policy(""),
@@ -32,8 +33,9 @@ fn an_empty_policy_allows_nothing() {
     }
 }
 
+/// Without a port, an allow rule applies to 80 and 443, and a deny rule to every port.
 #[test]
-fn an_allow_without_a_port_is_for_the_web_and_a_deny_for_every_port() {
+fn host_and_port_matching() {
     let policy = policy(
         "network.allow = ['a.test', 'db.test:5432', '*.b.test:*', 'c.test:8000-8009', '192.0.2.0/24']
          network.deny = ['x.b.test', 'y.b.test:22', '192.0.2.128/25']",
@@ -68,7 +70,7 @@ fn an_allow_without_a_port_is_for_the_web_and_a_deny_for_every_port() {
 }
 
 #[test]
-fn methods_and_paths_narrow_allows_and_denies() {
+fn method_and_path_limits() {
     let policy = policy(
         "network.allow = [{ host = 'a.test', methods = ['get'], paths = ['/v1/**'] }, { host = 'a.test', paths = ['/up'] }, 'b.test']
          network.deny = [{ host = 'b.test', methods = ['DELETE'] }, { host = 'b.test', paths = ['/admin/**'] }]",
@@ -89,11 +91,12 @@ fn methods_and_paths_narrow_allows_and_denies() {
             "deny GET b.test//Admin%2Fx",
         ],
     );
-    assert!(terms(&policy, "a.test").narrowed && terms(&policy, "b.test").narrowed);
+    assert!(allowed(&policy, "a.test").narrowed && allowed(&policy, "b.test").narrowed);
 }
 
+/// A secret allows its hosts, unless a narrowed rule or a deny rule applies to them.
 #[test]
-fn a_secret_allows_its_hosts_unless_a_rule_narrows_them() {
+fn secret_allows_its_hosts() {
     let policy = policy(
         "network.allow = [{ host = 'b.test', methods = ['GET'] }, 'a.test:8443']
          network.deny = ['c.test']
@@ -109,34 +112,35 @@ fn a_secret_allows_its_hosts_unless_a_rule_narrows_them() {
             "deny c.test",
         ],
     );
-    assert!(terms(&policy, "a.test:8443").narrowed);
+    assert!(allowed(&policy, "a.test:8443").narrowed);
 }
 
 #[test]
-fn only_an_exact_name_opens_private_addresses() {
+fn private_needs_exact_name() {
     let policy = policy(
         "network.allow = ['*.test', 'a.test', { host = 'b.test', private = false }, '10.0.0.0/8']",
     );
-    let exact = ["a.test", "b.test", "c.test", "10.0.0.1"].map(|host| terms(&policy, host).exact);
+    let exact = ["a.test", "b.test", "c.test", "10.0.0.1"].map(|host| allowed(&policy, host).exact);
     assert_eq!(exact, [true, false, false, false]);
 }
 
+/// A tunnel allows nothing by itself, and is not used where requests must be inspected.
 #[test]
-fn a_tunnel_allows_nothing_and_gives_way_to_inspection() {
+fn tunnel_precedence() {
     let policy = policy(
         "network.allow = ['a.test', { host = 'b.test', methods = ['GET'] }]
          network.tunnel = ['*.test']
          secrets.T.hosts = ['c.test']",
     );
     assert_eq!(
-        ["a.test", "b.test", "c.test"].map(|host| terms(&policy, host).tunnel),
+        ["a.test", "b.test", "c.test"].map(|host| allowed(&policy, host).tunnel),
         [true, false, false]
     );
     check(&policy, &["none d.test"]);
 }
 
 #[test]
-fn a_git_rule_covers_only_its_repositories_and_refs() {
+fn git_repo_and_ref_limits() {
     let policy = policy(
         "network.allow = [
            { host = 'git.test', repos = ['me/app.git'], push = ['agent/*', 'refs/tags/v*'] },
@@ -156,7 +160,7 @@ fn a_git_rule_covers_only_its_repositories_and_refs() {
             "none GET git.test/them/x%2Fy/info/refs",
         ],
     );
-    let limits = |repo| terms(&policy, &format!("POST git.test/{repo}/git-receive-pack")).git;
+    let limits = |repo| allowed(&policy, &format!("POST git.test/{repo}/git-receive-pack")).git;
     let app = limits("me/app").unwrap();
     let refs = [
         "refs/heads/agent/x",
@@ -174,7 +178,7 @@ fn a_git_rule_covers_only_its_repositories_and_refs() {
 }
 
 #[test]
-fn a_rule_added_later_does_not_pass_a_deny() {
+fn deny_overrides_added_allow() {
     let mut rules = NetworkRules::new(&policy("network.deny = ['b.test']"));
     rules.add_allow("*.test".parse().unwrap(), Layer::Flags.into());
     assert!(matches!(
@@ -188,10 +192,10 @@ fn a_rule_added_later_does_not_pass_a_deny() {
 }
 
 #[test]
-fn a_verdict_names_the_most_specific_rule_and_its_line() {
+fn verdict_names_most_specific_rule() {
     let policy = policy("[network]\nallow = [\n  '*.test',\n  'a.test',\n]");
     assert_eq!(
-        terms(&policy, "a.test").rule.to_string(),
+        allowed(&policy, "a.test").rule.to_string(),
         "allow a.test (--policy: test.toml:4)"
     );
 }

@@ -1,4 +1,4 @@
-//! What the guest needs in order to use the user's package mirrors.
+//! The rules and guest configuration for the user's package mirrors.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -7,46 +7,56 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{IndexKind, downloads_from, endpoint};
+use super::{IndexKind, download_only_rule, http_endpoint};
 use crate::{HostName, PathPattern, Rule};
 
 /// The user's package indexes, and the guest's configuration for them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Mirrors {
-    /// `GET` and `HEAD` on each index's host.
+    /// The rules that allow `GET` and `HEAD` on each index's host.
     #[serde(skip)]
     pub(crate) rules: Vec<Rule>,
-    /// Variables for the guest.
+    /// Environment variables for the guest.
     pub env: BTreeMap<String, String>,
     /// The text of files for the guest, by path.
     pub files: BTreeMap<String, String>,
-    /// The host's files that the guest needs at the same path: apt's public keys.
+    /// The host's files to copy to the same path in the guest: apt's public keys.
     pub copies: BTreeSet<PathBuf>,
-    /// Names for indexes on the host's loopback, since the guest has its own. Each leads to one port.
+    /// Generated names for the indexes on the host's loopback, which the guest cannot reach as
+    /// `localhost`. Each name maps to one address and port.
     pub loopback: BTreeMap<HostName, SocketAddr>,
 }
 
 impl Mirrors {
-    /// Allows the index at `url`, and gives the URL by which the guest reaches it, which holds no
-    /// password. What is not HTTP or HTTPS gives `None`.
+    /// Allows the index at `url`, and returns the URL that the guest should use, without
+    /// credentials or a query. Returns `None` if `url` is not a usable HTTP or HTTPS URL.
     pub fn add(&mut self, kind: IndexKind, url: &Url) -> Option<Url> {
         let mut url = url.clone();
-        let (mut host, port) = endpoint(&url)?;
+        let (mut host, port) = http_endpoint(&url)?;
         let paths: PathPattern = format!("{}/**", url.path().trim_end_matches('/'))
             .parse()
             .ok()?;
         url.set_username("").and(url.set_password(None)).ok()?;
         url.set_query(None);
-        let localhost = (host.as_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into());
-        if let Some(ip) = host.ip().filter(|ip| ip.is_loopback()).or(localhost) {
+
+        let ip = if host.as_str() == "localhost" {
+            Some(Ipv4Addr::LOCALHOST.into())
+        } else {
+            host.ip()
+        };
+        if let Some(ip) = ip
+            && ip.is_loopback()
+        {
             let label = format!("host-{ip}-{port}").replace(['.', ':'], "-");
             host = format!("{label}.belljar.internal").parse().ok()?;
             url.set_host(Some(host.as_str())).ok()?;
             self.loopback.insert(host.clone(), (ip, port).into());
         }
-        let rule = downloads_from(&host, port);
-        // Elsewhere on the host are pages that a package's author wrote, which name no downloads.
+
+        let rule = download_only_rule(&host, port);
+        // Only responses under the index's path are scanned for downloads. The host's other pages
+        // contain text from package authors, whose links must not be allowed.
         self.rules.extend([
             rule.clone(),
             Rule {
@@ -58,8 +68,8 @@ impl Mirrors {
         Some(url)
     }
 
-    /// Whether `url`, which [`Mirrors::add`] gave, leads to the host's loopback.
+    /// Returns whether `url`, which [`Mirrors::add`] returned, refers to the host's loopback.
     pub fn is_loopback(&self, url: &Url) -> bool {
-        endpoint(url).is_some_and(|(host, _)| self.loopback.contains_key(&host))
+        http_endpoint(url).is_some_and(|(host, _)| self.loopback.contains_key(&host))
     }
 }

@@ -1,8 +1,10 @@
-//! The `packages` preset, which has no list of hosts: users' mirrors differ.
+//! Support for the `packages` preset, which has no fixed list of hosts because users' mirrors
+//! differ.
 //!
-//! The caller asks the user's package managers where their indexes are, and [`Mirrors`] turns the
-//! answers into rules. An index often keeps its files on another host, which only its answers
-//! name. So the proxy puts those through a [`LinkScanner`] and allows what it finds.
+//! The caller asks the user's package managers for their index URLs, and [`Mirrors`] turns those
+//! into rules. An index often stores its files on another host, which appears only in the index's
+//! responses. So the proxy passes those responses through a [`LinkScanner`], and allows each
+//! [`Download`] that the scanner finds.
 
 mod mirrors;
 mod scanner;
@@ -14,25 +16,26 @@ use url::Url;
 pub use crate::network::IndexKind;
 use crate::{HostName, HostPattern, Method, PathPattern, Rule};
 
-/// A place from which an index says to download.
+/// A download location that a package index has listed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Download {
     pub(crate) host: HostName,
     pub(crate) port: u16,
-    /// Everything under the link's first directory. On a host that strangers share, that is the
-    /// bucket or the account.
+    /// Everything under the link's first directory. On a host that many users share, that directory
+    /// is the bucket or the account.
     paths: PathPattern,
 }
 
 impl Download {
-    /// Reads a link or a `Location` header. One that stays on its own host gives `None`.
+    /// Parses a link or a `Location` header. Returns `None` for a relative link, which stays on the
+    /// same host, and for a link that is not a valid HTTP or HTTPS URL.
     pub fn from_link(link: &str) -> Option<Self> {
         let url = match link.trim().strip_prefix("//") {
             Some(rest) => Url::parse(&format!("https://{rest}")),
             None => Url::parse(link),
         };
         let url = url.ok()?;
-        let (host, port) = endpoint(&url)?;
+        let (host, port) = http_endpoint(&url)?;
         let first = url
             .path()
             .strip_prefix('/')?
@@ -51,25 +54,28 @@ impl Download {
         })
     }
 
-    /// No user has named this host, so it gets no private address.
+    /// Returns the allow rule for this location. The user did not name the host, so the rule does
+    /// not let it have a private address.
     pub(crate) fn rule(&self, follows_redirects: bool) -> Rule {
         Rule {
             paths: Some(vec![self.paths.clone()]),
             index: follows_redirects.then_some(IndexKind::Redirects),
             private: false,
-            ..downloads_from(&self.host, self.port)
+            ..download_only_rule(&self.host, self.port)
         }
     }
 }
 
-fn endpoint(url: &Url) -> Option<(HostName, u16)> {
-    let port = url
-        .port_or_known_default()
-        .filter(|_| matches!(url.scheme(), "http" | "https"))?;
-    Some((url.host_str()?.parse().ok()?, port))
+/// Returns the host and port of `url`, or `None` if it is not an HTTP or HTTPS URL.
+fn http_endpoint(url: &Url) -> Option<(HostName, u16)> {
+    if !matches!(url.scheme(), "http" | "https") {
+        return None;
+    }
+    Some((url.host_str()?.parse().ok()?, url.port_or_known_default()?))
 }
 
-fn downloads_from(host: &HostName, port: u16) -> Rule {
+/// Returns a rule that allows only `GET` and `HEAD` on `host` and `port`.
+fn download_only_rule(host: &HostName, port: u16) -> Rule {
     Rule {
         methods: Some(Method::get_and_head()),
         ..HostPattern::for_connection(host, port).into()

@@ -5,27 +5,27 @@ fn path(text: &str) -> RequestPath {
     text.parse().unwrap()
 }
 
-/// What `body` names, which must not depend on how it is cut into pieces.
-fn scan(kind: IndexKind, at: &str, content_type: &str, body: &str) -> Vec<String> {
-    let in_pieces = |size| -> Vec<String> {
-        let mut scanner = LinkScanner::new(kind, &path(at), content_type).unwrap();
+/// Returns the downloads in `body`, and asserts that they do not depend on the chunk size.
+fn scan(kind: IndexKind, request_path: &str, content_type: &str, body: &str) -> Vec<String> {
+    let scan_in_chunks = |size| -> Vec<String> {
+        let mut scanner = LinkScanner::new(kind, &path(request_path), content_type).unwrap();
         let found = body
             .as_bytes()
             .chunks(size)
-            .flat_map(|piece| scanner.feed(piece));
+            .flat_map(|chunk| scanner.feed(chunk));
         found
             .map(|found| format!("{}:{}{}", found.host, found.port, found.paths))
             .collect()
     };
-    let whole = in_pieces(body.len());
+    let whole = scan_in_chunks(body.len());
     for size in 1..8 {
-        assert_eq!(in_pieces(size), whole, "pieces of {size}");
+        assert_eq!(scan_in_chunks(size), whole, "chunks of {size}");
     }
     whole
 }
 
 #[test]
-fn npm_downloads_come_from_the_registrys_field_and_not_from_an_authors() {
+fn npm_ignores_author_fields() {
     let body = r#"{"readme": "\"tarball\":\"https://evil.test/a/b\"", "dist": {"tarball": "https://evil.test/a/b"},
         "versions": {"1.0.0": {"x": {"dist": {"tarball": "https://evil.test/a/b"}},
         "dist": {"tarball": "https:\/\/files.test\/npm\/a-1.0.0.tgz"}}}}"#;
@@ -36,7 +36,7 @@ fn npm_downloads_come_from_the_registrys_field_and_not_from_an_authors() {
 }
 
 #[test]
-fn pip_downloads_are_found_in_html_and_in_json() {
+fn pip_html_and_json() {
     let html = r#"<!DOCTYPE html><link href="https://evil.test/a/b">
         <a data-yanked="see href=https://evil.test/a/b &lt;a" href="http://files.test:8080/p/a.whl#sha256=0">a</a>
         <A HREF='../local.whl'>b</A>"#;
@@ -58,7 +58,7 @@ fn pip_downloads_are_found_in_html_and_in_json() {
 }
 
 #[test]
-fn cargo_downloads_cover_what_its_template_can_become() {
+fn cargo_dl_templates() {
     for (dl, expected) in [
         ("https://files.test/crates", "files.test:443/crates/**"),
         ("https://files.test", "files.test:443/**"),
@@ -80,7 +80,7 @@ fn cargo_downloads_cover_what_its_template_can_become() {
 }
 
 #[test]
-fn a_scan_ends_at_a_malformed_or_endless_token() {
+fn scan_stops_on_bad_token() {
     let link = r#""versions": {"1": {"dist": {"tarball": "https://files.test/a/b"}}}}"#;
     for start in [
         "{]".to_owned(),
@@ -97,8 +97,9 @@ fn a_scan_ends_at_a_malformed_or_endless_token() {
     }
 }
 
+/// A listed download allows only reads under its own directory, and never overrides a deny rule.
 #[test]
-fn a_named_download_opens_only_reading_under_its_directory_and_never_past_a_deny() {
+fn download_rule_limits() {
     let mut mirrors = Mirrors::default();
     let for_guest = mirrors.add(
         IndexKind::Pip,
@@ -121,32 +122,36 @@ fn a_named_download_opens_only_reading_under_its_directory_and_never_past_a_deny
     ] {
         rules.add_download(Download::from_link(link).unwrap(), &Layer::Flags.into());
     }
-    let ask = |host: &str, method, at| match rules.request(
+    let index_if_allowed = |host: &str, method, request_path| match rules.request(
         &host.parse().unwrap(),
         443,
         method,
-        &path(at),
+        &path(request_path),
     ) {
         Verdict::Allow(allowed) => Some(allowed.index),
         _ => None,
     };
     assert_eq!(
-        ask("index.test", "GET", "/simple/a/"),
+        index_if_allowed("index.test", "GET", "/simple/a/"),
         Some(Some(IndexKind::Pip))
     );
-    assert_eq!(ask("index.test", "GET", "/project/a/"), Some(None));
-    assert_eq!(ask("index.test", "POST", "/simple/a/"), None);
     assert_eq!(
-        ask("files.test", "HEAD", "/ours/b.whl"),
+        index_if_allowed("index.test", "GET", "/project/a/"),
+        Some(None)
+    );
+    assert_eq!(index_if_allowed("index.test", "POST", "/simple/a/"), None);
+    assert_eq!(
+        index_if_allowed("files.test", "HEAD", "/ours/b.whl"),
         Some(Some(IndexKind::Redirects))
     );
-    assert_eq!(ask("files.test", "PUT", "/ours/b.whl"), None);
-    assert_eq!(ask("files.test", "GET", "/theirs/b.whl"), None);
-    assert_eq!(ask("denied.test", "GET", "/ours/a.whl"), None);
+    assert_eq!(index_if_allowed("files.test", "PUT", "/ours/b.whl"), None);
+    assert_eq!(index_if_allowed("files.test", "GET", "/theirs/b.whl"), None);
+    assert_eq!(index_if_allowed("denied.test", "GET", "/ours/a.whl"), None);
 }
 
+/// A download cannot have a private address, and may redirect only once.
 #[test]
-fn a_download_opens_no_private_address_and_a_chain_of_them_ends() {
+fn download_redirect_chain() {
     let mut rules = NetworkRules::new(&Policy::default());
     let mut origin = Layer::Flags.into();
     for (host, index) in [
@@ -157,12 +162,12 @@ fn a_download_opens_no_private_address_and_a_chain_of_them_ends() {
             Download::from_link(&format!("https://{host}/a/b")).unwrap(),
             &origin,
         );
-        let Verdict::Allow(terms) =
+        let Verdict::Allow(allowed) =
             rules.request(&host.parse().unwrap(), 443, "GET", &path("/a/b"))
         else {
             panic!("{host}")
         };
-        assert_eq!((terms.exact, terms.index), (false, index));
-        origin = terms.rule.origin;
+        assert_eq!((allowed.exact, allowed.index), (false, index));
+        origin = allowed.rule.origin;
     }
 }

@@ -1,7 +1,8 @@
-//! Finds the downloads that an index's answer names, as the answer streams by.
+//! Finds the download links in a package index's response, while the response is streamed.
 //!
-//! Anyone can publish a package, and much of an answer is its author's text. So the answer is
-//! really parsed, and only the fields that the index itself fills in count.
+//! Anyone can publish a package, and much of a response is text from the package's author. So the
+//! scanner parses the response instead of searching it, and uses only the fields that the index
+//! itself fills in.
 #![cfg_attr(
     not(test),
     deny(
@@ -22,32 +23,33 @@ use crate::RequestPath;
 /// The longest JSON string or HTML tag that is kept in memory. A longer one ends the scan.
 const MAX_TOKEN_BYTES: usize = 1 << 20;
 
-/// Reads one answer of a package index.
+/// Scans one response of a package index.
 #[doc(hidden)]
 pub struct LinkScanner {
-    /// `None` once the answer has turned out to be malformed.
+    /// The parser's state, or `None` once the response has turned out to be malformed.
     body: Option<Body>,
-    /// Most links of an answer name the same place as the one before.
+    /// The last download found. Most links repeat the previous link's location, and are skipped.
     last: Option<Download>,
 }
 
 enum Body {
-    Json(Box<Json>),
-    /// What has come of a tag that is not yet closed.
+    Json(Box<JsonScanner>),
+    /// The bytes received so far of a tag that is not yet complete.
     Html(Vec<u8>),
 }
 
-struct Json {
+struct JsonScanner {
     kind: IndexKind,
     parser: JsonParser<PushJsonFeeder>,
     /// The current key of each open object, and `None` for each open array.
-    place: Vec<Option<String>>,
+    key_path: Vec<Option<String>>,
+    /// The bytes given to the parser since its last event.
     token_bytes: usize,
 }
 
 impl LinkScanner {
-    /// Whether the body of an answer for `path` could name downloads. If so, the request should ask
-    /// for it whole and uncompressed.
+    /// Returns whether the response body for `path` could list downloads. If so, the request should
+    /// ask for the whole body, uncompressed.
     pub fn wants(kind: IndexKind, path: &RequestPath) -> bool {
         let path = path.loosest_reading();
         match kind {
@@ -60,18 +62,19 @@ impl LinkScanner {
         }
     }
 
-    /// A scanner for a successful answer with that `Content-Type`, if it could name downloads.
+    /// Creates a scanner for a successful response. Returns `None` if it cannot list downloads.
     pub fn new(kind: IndexKind, path: &RequestPath, content_type: &str) -> Option<Self> {
-        let body = if !Self::wants(kind, path) {
+        if !Self::wants(kind, path) {
             return None;
-        } else if kind == IndexKind::Pip && content_type.to_ascii_lowercase().contains("html") {
+        }
+        let body = if kind == IndexKind::Pip && content_type.to_ascii_lowercase().contains("html") {
             Body::Html(Vec::new())
         } else {
             let parser = JsonParser::new(PushJsonFeeder::new());
-            Body::Json(Box::new(Json {
+            Body::Json(Box::new(JsonScanner {
                 kind,
                 parser,
-                place: Vec::new(),
+                key_path: Vec::new(),
                 token_bytes: 0,
             }))
         };
@@ -81,20 +84,21 @@ impl LinkScanner {
         })
     }
 
-    /// Reads the next piece of the body. What it finds must be allowed before the guest gets it.
-    pub fn feed(&mut self, piece: &[u8]) -> Vec<Download> {
+    /// Scans the next chunk of the body, and returns the downloads in it. The caller must allow
+    /// those before it passes the chunk to the guest.
+    pub fn feed(&mut self, chunk: &[u8]) -> Vec<Download> {
         let mut found = Vec::new();
         let mut on_link = |link: &str| {
-            if let Some(download) =
-                Download::from_link(link).filter(|new| self.last.as_ref() != Some(new))
+            if let Some(download) = Download::from_link(link)
+                && self.last.as_ref() != Some(&download)
             {
                 self.last = Some(download.clone());
                 found.push(download);
             }
         };
         let outcome = match &mut self.body {
-            Some(Body::Json(json)) => json.feed(piece, &mut on_link),
-            Some(Body::Html(open_tag)) => feed_html(open_tag, piece, &mut on_link),
+            Some(Body::Json(json)) => json.feed(chunk, &mut on_link),
+            Some(Body::Html(partial_tag)) => feed_html(partial_tag, chunk, &mut on_link),
             None => None,
         };
         if outcome.is_none() {
@@ -104,32 +108,34 @@ impl LinkScanner {
     }
 }
 
-impl Json {
-    fn feed(&mut self, mut piece: &[u8], on_link: &mut impl FnMut(&str)) -> Option<()> {
+impl JsonScanner {
+    /// Parses `chunk`, and calls `on_link` for each download link. Returns `None` if the scan must
+    /// stop, because the JSON is malformed or has ended, or a token is too long.
+    fn feed(&mut self, mut chunk: &[u8], on_link: &mut impl FnMut(&str)) -> Option<()> {
         loop {
             let event = self.parser.next_event().ok()??;
             if event != JsonEvent::NeedMoreInput {
                 self.token_bytes = 0;
             }
             match event {
-                JsonEvent::NeedMoreInput if piece.is_empty() => return Some(()),
+                JsonEvent::NeedMoreInput if chunk.is_empty() => return Some(()),
                 JsonEvent::NeedMoreInput if self.token_bytes > MAX_TOKEN_BYTES => return None,
                 JsonEvent::NeedMoreInput => {
-                    let taken = self.parser.feeder.push_bytes(piece);
+                    let taken = self.parser.feeder.push_bytes(chunk);
                     self.token_bytes += taken;
-                    piece = piece.get(taken..)?;
+                    chunk = chunk.get(taken..)?;
                 }
-                JsonEvent::StartObject | JsonEvent::StartArray => self.place.push(None),
-                JsonEvent::EndObject | JsonEvent::EndArray => drop(self.place.pop()),
+                JsonEvent::StartObject | JsonEvent::StartArray => self.key_path.push(None),
+                JsonEvent::EndObject | JsonEvent::EndArray => drop(self.key_path.pop()),
                 JsonEvent::FieldName => {
-                    // Every key that matters is short.
+                    // Every key that leads to a link is short, so other keys are stored as "".
                     let key = self.parser.current_str().ok().filter(|key| key.len() < 16);
-                    *self.place.last_mut()? = Some(key.unwrap_or_default().to_owned());
+                    *self.key_path.last_mut()? = Some(key.unwrap_or_default().to_owned());
                 }
                 JsonEvent::ValueString if self.is_at_link() => {
                     let link = self.parser.current_str().ok()?;
                     on_link(&if self.kind == IndexKind::Cargo {
-                        cargo_link(link)
+                        cargo_url_prefix(link)
                     } else {
                         link.to_owned()
                     });
@@ -139,43 +145,51 @@ impl Json {
         }
     }
 
+    /// Returns whether the current JSON value is one in which the index lists a download.
     fn is_at_link(&self) -> bool {
-        let is = |key: &Option<String>, name| key.as_deref() == Some(name);
-        match (self.kind, self.place.as_slice()) {
+        let key_is = |key: &Option<String>, name| key.as_deref() == Some(name);
+        match (self.kind, self.key_path.as_slice()) {
             (IndexKind::Npm, [versions, Some(_), dist, tarball]) => {
-                is(versions, "versions") && is(dist, "dist") && is(tarball, "tarball")
+                key_is(versions, "versions") && key_is(dist, "dist") && key_is(tarball, "tarball")
             }
-            (IndexKind::Pip, [files, None, url]) => is(files, "files") && is(url, "url"),
-            (IndexKind::Cargo, [dl]) => is(dl, "dl"),
+            (IndexKind::Pip, [files, None, url]) => key_is(files, "files") && key_is(url, "url"),
+            (IndexKind::Cargo, [dl]) => key_is(dl, "dl"),
             _ => false,
         }
     }
 }
 
-/// Cargo fills `{markers}` into `dl`, or else appends the crate's name and version.
-fn cargo_link(template: &str) -> String {
+/// Returns the directory that every URL made from the `dl` template starts with. Cargo replaces the
+/// `{markers}` in the template, or appends the crate's name and version if there are none.
+fn cargo_url_prefix(template: &str) -> String {
     match template.split_once('{') {
         Some((fixed, _)) => fixed.trim_end_matches(|c| c != '/').to_owned(),
         None => format!("{}/", template.trim_end_matches('/')),
     }
 }
 
-fn feed_html(open_tag: &mut Vec<u8>, piece: &[u8], on_link: &mut impl FnMut(&str)) -> Option<()> {
+/// Calls `on_link` with the `href` of each complete `<a>` tag, and keeps the unfinished rest in
+/// `partial_tag`. Returns `None` if the scan must stop because a tag is too long.
+fn feed_html(
+    partial_tag: &mut Vec<u8>,
+    chunk: &[u8],
+    on_link: &mut impl FnMut(&str),
+) -> Option<()> {
     // The simple repository API escapes `<` in attributes, so each one starts a tag.
-    for part in piece.split_inclusive(|&byte| byte == b'<') {
-        open_tag.extend_from_slice(part);
-        if open_tag.len() > MAX_TOKEN_BYTES {
+    for part in chunk.split_inclusive(|&byte| byte == b'<') {
+        partial_tag.extend_from_slice(part);
+        if partial_tag.len() > MAX_TOKEN_BYTES {
             return None;
         }
         if part.ends_with(b"<") {
-            if let Some(Ok(Token::StartTag(tag))) = Tokenizer::new(open_tag.as_slice()).next()
+            if let Some(Ok(Token::StartTag(tag))) = Tokenizer::new(partial_tag.as_slice()).next()
                 && tag.name.as_slice() == b"a"
                 && let Some(href) = tag.attributes.get(b"href".as_slice())
             {
                 on_link(&String::from_utf8_lossy(href));
             }
-            open_tag.clear();
-            open_tag.push(b'<');
+            partial_tag.clear();
+            partial_tag.push(b'<');
         }
     }
     Some(())

@@ -1,4 +1,7 @@
-//! What is guarded without any rule: whatever the host would later run without being asked.
+//! The default dispositions, which apply without any rule.
+//!
+//! A path is "guarded" if a program on the host might later run its content without asking, as with
+//! git hooks, shell start-up files and editor settings. Writes to a guarded path are held.
 
 use std::fmt;
 
@@ -6,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Kind;
 
-/// How the names of belljar's own temporary files in a workspace begin. They are always hidden.
+/// The name prefix of belljar's temporary files in a workspace. Such files are always hidden.
 #[doc(hidden)]
 pub const SCRATCH_PREFIX: &str = ".belljar-tmp-";
 
-/// Why belljar itself gives a path its disposition.
+/// The reason for a default disposition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -21,9 +24,9 @@ pub enum Reason {
     GitConfig,
     /// Configuration that git reads or installs, other than a repository's own.
     GitSettings,
-    /// A file or link that sends git to another directory.
+    /// A file or symlink that redirects git to another directory.
     GitPointer,
-    /// The plan of a rebase or the like, which can name commands.
+    /// The to-do list of a rebase or a similar operation, which can contain commands.
     GitSequence,
     /// A name that would turn its directory into a repository.
     GitRepository,
@@ -35,13 +38,14 @@ pub enum Reason {
     Agent,
     /// belljar's own policy.
     Policy,
-    /// What a guarded file points at.
+    /// A path that a guarded file refers to.
     Followed,
-    /// A symlink in place of a directory on the way to a guarded path.
-    Detour,
-    /// Everything is held.
+    /// A symlink in place of a parent directory of a guarded path.
+    #[serde(rename = "detour")]
+    SymlinkedParent,
+    /// Review mode holds every write.
     Review,
-    /// Installed packages, which are built for one system.
+    /// Installed packages, which are built for the guest and may not work on the host.
     Packages,
     /// One of belljar's own temporary files.
     Scratch,
@@ -52,7 +56,7 @@ impl fmt::Display for Reason {
         f.pad(match self {
             Self::GitHook => "git runs hooks",
             Self::GitConfig | Self::GitSettings => "git config can name programs to run",
-            Self::GitPointer => "it sends git to another directory",
+            Self::GitPointer => "it redirects git to another directory",
             Self::GitSequence => "`git rebase --continue` runs what it lists",
             Self::GitRepository => "git would trust the config and hooks beside it",
             Self::Shell => "shells run it",
@@ -60,7 +64,9 @@ impl fmt::Display for Reason {
             Self::Agent => "coding agents run what it configures",
             Self::Policy => "it is belljar's policy",
             Self::Followed => "a guarded file points at it",
-            Self::Detour => "it is a symlink on the way to a guarded path",
+            Self::SymlinkedParent => {
+                "it is a symlink in place of a guarded path's parent directory"
+            }
             Self::Review => "--review holds everything",
             Self::Packages => "installed packages stay in the sandbox",
             Self::Scratch => "it is belljar's temporary file",
@@ -68,7 +74,8 @@ impl fmt::Display for Reason {
     }
 }
 
-/// The names that are held at any depth, with all that is beneath them. Git's own come on top.
+/// The names that are held at any depth, with everything beneath them. Git's own files are held
+/// too, and are not in this list.
 #[doc(hidden)]
 pub const GUARDED_NAMES: &[(&str, Reason)] = &[
     (".bash_aliases", Reason::Shell),
@@ -108,130 +115,151 @@ pub const GUARDED_NAMES: &[(&str, Reason)] = &[
     ("lefthook.yml", Reason::GitHook),
 ];
 
-/// Where a path lies, for the names whose meaning depends on that.
+/// The kind of directory that a path is, or is inside. The meaning of some names depends on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum DirContext {
+    /// An ordinary directory, outside any git directory.
     #[default]
-    Checkout,
+    WorkTree,
     /// `.claude` itself.
     Claude,
     /// `.claude/worktrees`, whose children are checkouts.
     ClaudeWorktrees,
     /// A git directory itself, or one of its `worktrees/ID`.
-    GitTop,
+    GitRoot,
     /// A git directory's `worktrees`.
     GitWorktrees,
     /// In `refs` or `logs`, where users choose the names.
     GitRefs,
     /// `refs` in a submodule's git directory, or a submodule of that name.
-    GitInnerRefs,
+    GitNestedRefs,
     /// A git directory's `remotes` or `branches`, the old way to name remotes.
     GitRemotes,
     /// A git directory's `hooks`.
     GitHooks,
-    /// Anywhere else in a git directory. Submodules have theirs here, at any depth.
-    GitInside,
+    /// Anywhere else in a git directory. The git directories of submodules are here, at any depth.
+    GitOther,
 }
 
-impl Place {
+impl DirContext {
     pub(super) fn in_git(self) -> bool {
-        !matches!(self, Self::Checkout | Self::Claude | Self::ClaudeWorktrees)
+        !matches!(self, Self::WorkTree | Self::Claude | Self::ClaudeWorktrees)
     }
 }
 
-/// The place of `name` in a directory at `parent`, and why it is held, given why that one is.
+/// Returns the context of the entry `name`, and the reason to hold it, if any. `parent` is the
+/// context of its directory, and `inherited` is the reason why that directory is held.
 ///
-/// Case is ignored, since the host's file system may ignore it too.
-pub(super) fn step(
-    parent: Place,
+/// Case is ignored, because the host's file system may ignore it too.
+pub(super) fn classify(
+    parent: DirContext,
     inherited: Option<Reason>,
     name: &[u8],
     kind: Kind,
-) -> (Place, Option<Reason>) {
-    let is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
+) -> (DirContext, Option<Reason>) {
+    let name_is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
     let is_dir = kind == Kind::Directory;
-    if parent == Place::Claude && is_dir && is("worktrees") {
-        return (Place::ClaudeWorktrees, None);
+    if parent == DirContext::Claude && is_dir && name_is("worktrees") {
+        return (DirContext::ClaudeWorktrees, None);
     }
     if inherited.is_some() {
-        let place = if parent.in_git() || (is_dir && is(".git")) {
-            Place::GitInside
+        let context = if parent.in_git() || (is_dir && name_is(".git")) {
+            DirContext::GitOther
         } else {
-            Place::Checkout
+            DirContext::WorkTree
         };
-        return (place, inherited);
+        return (context, inherited);
     }
-    if is(".git") && !matches!(parent, Place::GitHooks | Place::GitRemotes) {
-        return (Place::GitTop, (!is_dir).then_some(Reason::GitPointer));
+    if name_is(".git") && !matches!(parent, DirContext::GitHooks | DirContext::GitRemotes) {
+        let reason = if is_dir {
+            None
+        } else {
+            Some(Reason::GitPointer)
+        };
+        return (DirContext::GitRoot, reason);
     }
-    let by_name = GUARDED_NAMES.iter().find(|(guarded, _)| is(guarded));
+
+    let by_name = GUARDED_NAMES.iter().find(|(guarded, _)| name_is(guarded));
     let by_name = by_name.map(|&(_, reason)| reason);
     if parent.in_git() {
-        let (place, reason) = step_in_git(parent, name, kind);
-        (place, reason.or(by_name))
-    } else if is(".claude") {
-        (Place::Claude, by_name)
+        let (context, reason) = classify_in_git(parent, name, kind);
+        (context, reason.or(by_name))
+    } else if name_is(".claude") {
+        (DirContext::Claude, by_name)
     } else if name == b"HEAD" && !is_dir {
-        // Git takes no directory for a repository without it.
-        (Place::Checkout, Some(Reason::GitRepository))
+        // Git treats a directory as a repository only if it has a `HEAD`.
+        (DirContext::WorkTree, Some(Reason::GitRepository))
     } else if is_lefthook_config(name) {
-        (Place::Checkout, Some(Reason::GitHook))
+        (DirContext::WorkTree, Some(Reason::GitHook))
     } else if name.ends_with(b".code-workspace") {
-        (Place::Checkout, Some(Reason::Editor))
+        (DirContext::WorkTree, Some(Reason::Editor))
     } else {
-        (Place::Checkout, by_name)
+        (DirContext::WorkTree, by_name)
     }
 }
 
+/// Returns whether `name` has the form `[.]lefthook[-local].EXTENSION`.
 fn is_lefthook_config(name: &[u8]) -> bool {
-    let ending = name
-        .strip_prefix(b".")
-        .unwrap_or(name)
-        .strip_prefix(b"lefthook");
-    let ending = ending.map(|ending| ending.strip_prefix(b"-local").unwrap_or(ending));
+    let name = name.strip_prefix(b".").unwrap_or(name);
+    let Some(suffix) = name.strip_prefix(b"lefthook") else {
+        return false;
+    };
+    let extension = suffix.strip_prefix(b"-local").unwrap_or(suffix);
     matches!(
-        ending,
-        Some(b".yml" | b".yaml" | b".toml" | b".json" | b".jsonc")
+        extension,
+        b".yml" | b".yaml" | b".toml" | b".json" | b".jsonc"
     )
 }
 
-fn step_in_git(parent: Place, name: &[u8], kind: Kind) -> (Place, Option<Reason>) {
-    let is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
-    let held = |reason| (Place::GitInside, Some(reason));
+/// Does the work of [`classify`] for an entry inside a git directory.
+fn classify_in_git(parent: DirContext, name: &[u8], kind: Kind) -> (DirContext, Option<Reason>) {
+    let name_is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
+    let held = |reason| (DirContext::GitOther, Some(reason));
     match (parent, kind) {
-        (Place::GitHooks, Kind::File) if name.ends_with(b".sample") => (Place::GitInside, None),
-        (Place::GitHooks, _) => held(Reason::GitHook),
-        (Place::GitRemotes, _) => held(Reason::GitSettings),
-        (_, Kind::Symlink) => held(Reason::GitPointer),
-        (_, Kind::File) if is("commondir") => held(Reason::GitPointer),
-        // A branch may be called `config`, and `refs/remotes/origin` has a `HEAD`. Without
-        // `objects`, such a directory is still no repository.
-        (Place::GitRefs, _) if is("objects") => held(Reason::GitRepository),
-        (Place::GitRefs, _) => (Place::GitRefs, None),
-        (_, Kind::Directory) if is("hooks") => (Place::GitHooks, None),
-        (Place::GitWorktrees, Kind::Directory) => (Place::GitTop, None),
-        (Place::GitTop, Kind::Directory) if is("refs") || is("logs") => (Place::GitRefs, None),
-        (Place::GitTop, Kind::Directory) if is("worktrees") => (Place::GitWorktrees, None),
-        (_, Kind::Directory) if is("refs") => (Place::GitInnerRefs, None),
-        (_, Kind::Directory)
-            if parent != Place::GitInnerRefs && (is("remotes") || is("branches")) =>
-        {
-            (Place::GitRemotes, None)
+        (DirContext::GitHooks, Kind::File) if name.ends_with(b".sample") => {
+            (DirContext::GitOther, None)
         }
-        (_, Kind::Directory) if is("rebase-merge") || is("rebase-apply") || is("sequencer") => {
+        (DirContext::GitHooks, _) => held(Reason::GitHook),
+        (DirContext::GitRemotes, _) => held(Reason::GitSettings),
+        (_, Kind::Symlink) => held(Reason::GitPointer),
+        (_, Kind::File) if name_is("commondir") => held(Reason::GitPointer),
+        // A branch may be called `config`, and `refs/remotes/origin` has a `HEAD`, so those names
+        // are not held here. Such a directory cannot become a repository without `objects`.
+        (DirContext::GitRefs, _) if name_is("objects") => held(Reason::GitRepository),
+        (DirContext::GitRefs, _) => (DirContext::GitRefs, None),
+        (_, Kind::Directory) if name_is("hooks") => (DirContext::GitHooks, None),
+        (DirContext::GitWorktrees, Kind::Directory) => (DirContext::GitRoot, None),
+        (DirContext::GitRoot, Kind::Directory) if name_is("refs") || name_is("logs") => {
+            (DirContext::GitRefs, None)
+        }
+        (DirContext::GitRoot, Kind::Directory) if name_is("worktrees") => {
+            (DirContext::GitWorktrees, None)
+        }
+        (_, Kind::Directory) if name_is("refs") => (DirContext::GitNestedRefs, None),
+        (_, Kind::Directory)
+            if parent != DirContext::GitNestedRefs
+                && (name_is("remotes") || name_is("branches")) =>
+        {
+            (DirContext::GitRemotes, None)
+        }
+        (_, Kind::Directory)
+            if name_is("rebase-merge") || name_is("rebase-apply") || name_is("sequencer") =>
+        {
             held(Reason::GitSequence)
         }
-        (_, Kind::File) if is("config") || is("config.worktree") => held(Reason::GitConfig),
+        (_, Kind::File) if name_is("config") || name_is("config.worktree") => {
+            held(Reason::GitConfig)
+        }
         // The host's git renames its lock file over the config, with whatever is in it by then.
-        (_, Kind::File) if is("config.lock") || is("config.worktree.lock") => {
+        (_, Kind::File) if name_is("config.lock") || name_is("config.worktree.lock") => {
             held(Reason::GitSettings)
         }
-        (_, Kind::File) if is("gitdir") || is("alternates") => held(Reason::GitPointer),
-        _ => (Place::GitInside, None),
+        (_, Kind::File) if name_is("gitdir") || name_is("alternates") => held(Reason::GitPointer),
+        _ => (DirContext::GitOther, None),
     }
 }
 
-/// Whether `name` is a directory of installed packages.
-pub(super) fn is_packages(name: &[u8], kind: Kind) -> bool {
+/// Returns whether `name` is a directory of installed packages, or a symlink in place of one.
+pub(super) fn is_package_dir(name: &[u8], kind: Kind) -> bool {
     kind != Kind::File && matches!(name, b"node_modules" | b".venv")
 }

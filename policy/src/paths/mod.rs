@@ -1,4 +1,5 @@
-//! Which disposition a workspace path has.
+//! Decides the [`Disposition`] of each workspace path, from the policy's file rules and from
+//! belljar's defaults.
 
 mod defaults;
 mod pattern;
@@ -19,20 +20,20 @@ use crate::Origin;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Disposition {
-    /// The live file: every write reaches the host at once.
+    /// The guest uses the host's file, and every write reaches the host at once.
     Share,
     /// Writes are kept for the next run in this directory, and never reach the host.
     Local,
     /// Writes wait for `belljar apply`.
     Hold,
-    /// The live file; writes fail.
+    /// The guest reads the host's file, and writes fail.
     Readonly,
-    /// Not visible, and cannot be created.
+    /// The path is not visible, and cannot be created.
     Hide,
 }
 
 impl Disposition {
-    /// Where rules overlap, the one that lets least through wins.
+    /// Returns the disposition's rank. Where rules overlap, the highest rank wins.
     fn strictness(self) -> u8 {
         match self {
             Self::Share => 0,
@@ -61,20 +62,20 @@ impl fmt::Display for Disposition {
 pub struct FileRule {
     /// The pattern, relative to the workspace.
     pub pattern: String,
-    /// What it gives.
+    /// The disposition of the matching paths.
     pub disposition: Disposition,
-    /// Where it was written.
+    /// Where the rule was written.
     pub origin: Origin,
 }
 
-/// What a name stands for, as far as the rules care.
+/// The file type of a path, in as much detail as the rules need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
-    /// A regular file, or anything else that is neither of the others.
+    /// A regular file, or anything else that is not a directory or a symlink.
     File,
     /// A directory.
     Directory,
-    /// A symbolic link. It can stand in for a directory, so rules for directories match it too.
+    /// A symbolic link. It can point at a directory, so rules for directories match it too.
     Symlink,
 }

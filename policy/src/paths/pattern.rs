@@ -1,4 +1,4 @@
-//! Checks gitignore patterns and compiles them.
+//! Validates and compiles gitignore patterns.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ const MAX_PATTERN_BYTES: usize = 1024;
 pub struct PatternError {
     /// The pattern as it was written.
     pub pattern: String,
-    /// What is wrong with it, and what to write instead.
+    /// What is wrong with the pattern, and what to write instead.
     pub problem: String,
 }
 
@@ -24,17 +24,18 @@ impl PatternError {
     }
 }
 
-/// Checks that `pattern` is a gitignore pattern that can match something in a workspace.
+/// Fails unless `pattern` is a gitignore pattern that can match something in a workspace.
 ///
-/// Git skips a line that it cannot use. Here that would leave a file unguarded, so it is an error.
+/// Git skips a line that it cannot use. Doing so here would leave a file unprotected, so such a
+/// pattern is an error.
 pub fn check_pattern(pattern: &str) -> Result<(), PatternError> {
     // Only classes, alternatives and escapes can be malformed, and parsing a glob is slow.
     if pattern.contains(['[', ']', '{', '}', '\\']) {
-        return add(&mut builder(), 0, pattern);
+        return add_pattern(&mut builder(), 0, pattern);
     }
     normalize(pattern)
         .map(drop)
-        .map_err(|problem| error(pattern, problem.into()))
+        .map_err(|problem| pattern_error(pattern, problem.into()))
 }
 
 fn builder() -> GitignoreBuilder {
@@ -43,15 +44,22 @@ fn builder() -> GitignoreBuilder {
     builder
 }
 
-fn add(builder: &mut GitignoreBuilder, number: usize, pattern: &str) -> Result<(), PatternError> {
-    let line = normalize(pattern).map_err(|problem| error(pattern, problem.into()))?;
-    let added = builder.add_line(Some(PathBuf::from(number.to_string())), &line);
+/// Normalises `pattern` and adds it to `builder`. The `ignore` crate reports which file a matching
+/// pattern came from, so `id` is stored as that file's name.
+fn add_pattern(
+    builder: &mut GitignoreBuilder,
+    id: usize,
+    pattern: &str,
+) -> Result<(), PatternError> {
+    let line = normalize(pattern).map_err(|problem| pattern_error(pattern, problem.into()))?;
+    let added = builder.add_line(Some(PathBuf::from(id.to_string())), &line);
     added
         .map(drop)
-        .map_err(|cause| error(pattern, describe(cause)))
+        .map_err(|cause| pattern_error(pattern, glob_error_text(cause)))
 }
 
-fn error(pattern: &str, problem: String) -> PatternError {
+/// Creates an error, with the pattern truncated if it is very long.
+fn pattern_error(pattern: &str, problem: String) -> PatternError {
     let pattern = pattern.chars().take(MAX_PATTERN_BYTES).collect();
     PatternError { pattern, problem }
 }
@@ -61,22 +69,23 @@ fn error(pattern: &str, problem: String) -> PatternError {
 pub(super) struct Patterns(Gitignore);
 
 impl Patterns {
-    /// Compiles patterns, each with the number that a match of it reports.
+    /// Compiles patterns. Each comes with the id that [`Self::matching`] returns for it.
     pub(super) fn new<'a>(
         patterns: impl IntoIterator<Item = (usize, &'a str)>,
     ) -> Result<Self, PatternError> {
-        let (mut builder, mut last) = (builder(), "");
-        for (number, pattern) in patterns {
-            add(&mut builder, number, pattern)?;
+        let mut builder = builder();
+        let mut last = "";
+        for (id, pattern) in patterns {
+            add_pattern(&mut builder, id, pattern)?;
             last = pattern;
         }
         let compiled = builder.build();
         compiled
             .map(Self)
-            .map_err(|cause| error(last, describe(cause)))
+            .map_err(|cause| pattern_error(last, glob_error_text(cause)))
     }
 
-    /// The number of the pattern that matches `path` itself, unless a later `!` takes it back.
+    /// Returns the id of the pattern that matches `path` itself, unless a later `!` negates it.
     pub(super) fn matching(&self, path: &Path, is_dir: bool) -> Option<usize> {
         match self.0.matched(path, is_dir) {
             Match::Ignore(glob) => glob.from()?.to_str()?.parse().ok(),
@@ -85,8 +94,9 @@ impl Patterns {
     }
 }
 
-/// Patterns for the directories on the way to what `pattern` matches: `/a` and `/a/b` for `a/b/c`.
-pub(super) fn ways_to(pattern: &str) -> Vec<String> {
+/// Returns patterns for the parent directories of what `pattern` matches: `/a` and `/a/b` for
+/// `a/b/c`. Returns none for a negated or an invalid pattern.
+pub(super) fn parent_patterns(pattern: &str) -> Vec<String> {
     let Ok(line) = normalize(pattern) else {
         return Vec::new();
     };
@@ -97,16 +107,17 @@ pub(super) fn ways_to(pattern: &str) -> Vec<String> {
     line.match_indices('/')
         .map(|(end, _)| format!("/{}", &line[..end]))
         // A slash inside `[...]` or `{...}` does not end a directory's name.
-        .filter(|way| way != "/**" && check_pattern(way).is_ok())
+        .filter(|parent| parent != "/**" && check_pattern(parent).is_ok())
         .collect()
 }
 
+/// Returns `pattern` as a gitignore line, or the reason why it could never match.
 fn normalize(pattern: &str) -> Result<String, &'static str> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err("it is longer than 1024 bytes");
     }
     if pattern.contains(['\0', '\n', '\r']) {
-        return Err("it holds a line break or a NUL. Give each pattern on its own");
+        return Err("it contains a line break or a NUL. Give each pattern on its own");
     }
     if pattern.starts_with('#') {
         return Err("a leading # starts a comment. Write \\# for a name that starts with one");
@@ -133,7 +144,8 @@ fn normalize(pattern: &str) -> Result<String, &'static str> {
     Ok(format!("{negation}{anchor}{body}"))
 }
 
-fn describe(error: ignore::Error) -> String {
+/// Returns the cause of `error`, without the pattern that the `ignore` crate repeats in it.
+fn glob_error_text(error: ignore::Error) -> String {
     match error {
         ignore::Error::Glob { err, .. } => err,
         other => other.to_string(),

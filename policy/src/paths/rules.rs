@@ -1,167 +1,190 @@
-//! Combines the user's rules, the defaults and what guarded files point at into one decision.
+//! Combines the policy's file rules, the defaults, and the paths that guarded files refer to.
 
 use std::collections::{BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::defaults::{self, Place, Reason, SCRATCH_PREFIX};
+use super::defaults::{self, DirContext, Reason, SCRATCH_PREFIX};
 use super::pattern::{self, PatternError, Patterns};
 use super::{Disposition, FileRule, Kind};
 use crate::Layer;
 
 /// Decides the disposition of every path beneath one directory.
 ///
-/// A rule covers all that is beneath what it matches. Of the rules that cover a path the strictest
-/// wins: `hide`, `readonly`, `local`, `hold`. `share` only lifts the defaults.
+/// A rule applies to the paths that it matches and to everything beneath them. If several rules
+/// apply, the strictest wins, in this order: `hide`, `readonly`, `local`, `hold`. A `share` rule
+/// overrides only the defaults.
 #[derive(Clone, Debug, Default)]
 pub struct PathRules {
     rules: Vec<FileRule>,
-    /// One for each disposition and source, so that a `!` takes back only its own source's rules.
+    /// One group for each disposition and source file, with the strictest last. So a `!` pattern
+    /// negates only rules from its own file.
     groups: Vec<Patterns>,
-    /// Where a symlink would lead round a rule.
-    detours: Option<Patterns>,
-    defaults: bool,
+    /// The parent directories of the rules' patterns. A symlink there would bypass a rule.
+    rule_parents: Option<Patterns>,
+    use_defaults: bool,
     review: bool,
+    /// The paths that were added as [`Followed::Target`].
     followed: HashSet<PathBuf>,
-    followed_ways: HashSet<PathBuf>,
+    /// Every path given to [`PathRules::follow`], and all of its ancestors.
+    followed_ancestors: HashSet<PathBuf>,
+    /// The paths that were added as [`Followed::GitDir`].
     git_dirs: HashSet<PathBuf>,
     followed_bytes: usize,
 }
 
-/// What reading a guarded file shows about another path.
+/// The role of a path that a guarded file refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[doc(hidden)]
 pub enum Followed {
-    /// The host runs or reads it as it would the guarded file.
+    /// The host runs or reads the path as it would the guarded file.
     Target,
-    /// The host passes through it, so it must not become a symlink.
+    /// The host resolves another path through this one, so it must not become a symlink.
     Way,
-    /// It is a git directory, whatever its name.
+    /// The path is a git directory, whatever its name.
     GitDir,
 }
 
-/// A path's disposition, and where that comes from.
+/// A path's disposition, with the rule or default that caused it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathDecision<'a> {
     /// The disposition.
     pub disposition: Disposition,
-    /// The rule that gave it, if one did.
+    /// The rule that set the disposition, if a rule did.
     pub rule: Option<&'a FileRule>,
-    /// The default that gave it, if one did.
+    /// The default that set the disposition, if a default did.
     pub reason: Option<Reason>,
 }
 
-/// All that a path passes on to its children, so that a listing decides each in one step.
+/// The state that a path's children inherit from it. With a directory's scope, each entry is
+/// decided in one [`PathRules::step`], without a walk from the workspace's root.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[doc(hidden)]
 pub struct Scope {
-    place: Place,
+    context: DirContext,
+    /// Why the defaults hold the path.
     held: Option<Reason>,
+    /// Whether the path is, or is beneath, the target of a guarded file.
     followed: bool,
+    /// Whether the path is, or is beneath, a directory of installed packages.
     packages: bool,
+    /// Whether the path is, or is beneath, one of belljar's temporary files.
     scratch: bool,
+    /// The index of the strictest rule that applies.
     rule: Option<usize>,
 }
 
 impl Scope {
-    /// Whether the path is a git directory or lies in one.
+    /// Returns whether the path is a git directory or is inside one.
     pub fn in_git_dir(&self) -> bool {
-        self.place.in_git()
+        self.context.in_git()
     }
 
-    /// Why the defaults hold the path, whether or not a rule overrides them.
+    /// Returns why the defaults hold the path, whether or not a rule overrides them.
     pub fn guard(&self) -> Option<Reason> {
         self.held.or(self.followed.then_some(Reason::Followed))
     }
 }
 
 impl PathRules {
-    /// Compiles `rules` on top of the defaults. With `review`, what would be shared is held.
+    /// Compiles `rules` on top of the defaults. With `review`, every path that would be shared is
+    /// held instead.
     ///
-    /// [`PathRules::default`] has no defaults either: it shares everything.
+    /// [`PathRules::default`] has neither rules nor defaults, so it shares everything.
     pub fn new(rules: &[FileRule], review: bool) -> Result<Self, PatternError> {
-        let key = |rule: &FileRule| {
+        let group_key = |rule: &FileRule| {
             (
                 rule.disposition.strictness(),
                 rule.origin.layer,
                 rule.origin.file.clone(),
             )
         };
-        let keys: BTreeSet<_> = rules.iter().map(key).collect();
-        let groups = keys.into_iter().map(|wanted| {
-            let members = rules.iter().enumerate().filter(|(_, r)| key(r) == wanted);
-            Patterns::new(members.map(|(index, rule)| (index, rule.pattern.as_str())))
-        });
-        let groups = groups.collect::<Result<_, _>>()?;
-        let ways: BTreeSet<String> = rules
+        let keys: BTreeSet<_> = rules.iter().map(group_key).collect();
+        let mut groups = Vec::new();
+        for key in keys {
+            let members = rules
+                .iter()
+                .enumerate()
+                .filter(|(_, rule)| group_key(rule) == key);
+            groups.push(Patterns::new(
+                members.map(|(index, rule)| (index, rule.pattern.as_str())),
+            )?);
+        }
+
+        let parents: BTreeSet<String> = rules
             .iter()
             .filter(|rule| rule.disposition != Disposition::Share)
-            .flat_map(|rule| pattern::ways_to(&rule.pattern))
+            .flat_map(|rule| pattern::parent_patterns(&rule.pattern))
             .collect();
-        let detours = (!ways.is_empty())
-            .then(|| Patterns::new(ways.iter().map(|way| (0, way.as_str()))))
-            .transpose()?;
+        let rule_parents = if parents.is_empty() {
+            None
+        } else {
+            Some(Patterns::new(
+                parents.iter().map(|parent| (0, parent.as_str())),
+            )?)
+        };
+
         Ok(Self {
             rules: rules.to_vec(),
             groups,
-            detours,
-            defaults: true,
+            rule_parents,
+            use_defaults: true,
             review,
             ..Self::default()
         })
     }
 
-    /// Extends the defaults to a path that a guarded file points at. Nothing takes that back.
-    pub fn follow(&mut self, path: &Path, what: Followed) {
-        match what {
+    /// Extends the defaults to a path that a guarded file refers to. This cannot be undone.
+    pub fn follow(&mut self, path: &Path, role: Followed) {
+        match role {
             Followed::Target => self.followed.insert(path.into()),
             Followed::GitDir => self.git_dirs.insert(path.into()),
             Followed::Way => false,
         };
-        for way in path.ancestors() {
-            if !self.followed_ways.insert(way.into()) {
+        for ancestor in path.ancestors() {
+            if !self.followed_ancestors.insert(ancestor.into()) {
                 break;
             }
-            self.followed_bytes += size_of::<PathBuf>() + way.as_os_str().len();
+            self.followed_bytes += size_of::<PathBuf>() + ancestor.as_os_str().len();
         }
     }
 
-    /// About how much memory the followed paths take.
+    /// Returns roughly how much memory the paths given to [`Self::follow`] use.
     pub fn followed_bytes(&self) -> usize {
         self.followed_bytes
     }
 
-    /// Whether `path` is followed, or lies on the way to one that is.
+    /// Returns whether `path` was given to [`Self::follow`], or is an ancestor of such a path.
     pub fn leads_to_followed(&self, path: &Path) -> bool {
-        self.followed_ways.contains(path)
+        self.followed_ancestors.contains(path)
     }
 
-    /// Decides for a file or directory, given by its path from the workspace.
+    /// Returns the decision for a file or directory. `path` is relative to the workspace.
     pub fn decide(&self, path: &Path, is_dir: bool) -> PathDecision<'_> {
         let kind = if is_dir { Kind::Directory } else { Kind::File };
         self.decision(self.scope(path, kind))
     }
 
-    /// The scope of `path`, from the workspace down.
+    /// Computes the scope of `path` by walking down from the workspace's root.
     pub fn scope(&self, path: &Path, kind: Kind) -> Scope {
-        let mut so_far = PathBuf::new();
+        let mut prefix = PathBuf::new();
         let mut scope = Scope {
-            followed: self.followed.contains(&so_far),
+            followed: self.followed.contains(&prefix),
             ..Scope::default()
         };
-        if self.git_dirs.contains(&so_far) {
-            scope.place = Place::GitTop;
+        if self.git_dirs.contains(&prefix) {
+            scope.context = DirContext::GitRoot;
         }
         let mut names = path.iter().filter(|name| *name != ".").peekable();
         while let Some(name) = names.next() {
-            so_far.push(name);
+            prefix.push(name);
             let last = names.peek().is_none();
-            scope = self.step(scope, &so_far, if last { kind } else { Kind::Directory });
+            scope = self.step(scope, &prefix, if last { kind } else { Kind::Directory });
         }
         scope
     }
 
-    /// The scope of `path`, given that of its directory.
+    /// Computes the scope of `path` from the scope of its parent directory.
     pub fn step(&self, parent: Scope, path: &Path, kind: Kind) -> Scope {
         let mut scope = parent;
         let matched = self
@@ -172,29 +195,29 @@ impl PathRules {
         if self.strictness(matched) > self.strictness(parent.rule) {
             scope.rule = matched;
         }
-        if !self.defaults {
+        if !self.use_defaults {
             return scope;
         }
 
         let name = path.file_name().unwrap_or_default().as_bytes();
-        (scope.place, scope.held) = defaults::step(parent.place, parent.held, name, kind);
+        (scope.context, scope.held) = defaults::classify(parent.context, parent.held, name, kind);
         if kind == Kind::Directory && !scope.in_git_dir() && self.git_dirs.contains(path) {
-            scope.place = Place::GitTop;
+            scope.context = DirContext::GitRoot;
         }
         scope.followed |= self.followed.contains(path);
-        if kind == Kind::Symlink && scope.held.is_none() && self.is_on_a_way(path) {
-            scope.held = Some(Reason::Detour);
+        if kind == Kind::Symlink && scope.held.is_none() && self.is_parent_of_protected_path(path) {
+            scope.held = Some(Reason::SymlinkedParent);
         }
-        scope.packages |= defaults::is_packages(name, kind)
+        scope.packages |= defaults::is_package_dir(name, kind)
             && !scope.in_git_dir()
-            && !self.lifts_packages(path, matched);
+            && !self.overrides_package_default(path, matched);
         scope.scratch |= name
             .get(..SCRATCH_PREFIX.len())
             .is_some_and(|start| start.eq_ignore_ascii_case(SCRATCH_PREFIX.as_bytes()));
         scope
     }
 
-    /// Decides for the path that `scope` belongs to.
+    /// Returns the decision for the path that `scope` belongs to.
     pub fn decision(&self, scope: Scope) -> PathDecision<'_> {
         let rule = scope.rule.and_then(|index| self.rules.get(index));
         let by_default = |disposition, reason| PathDecision {
@@ -207,8 +230,8 @@ impl PathRules {
             rule,
             reason: None,
         };
-        let ruled = rule.map(|rule| rule.disposition);
-        match (ruled, scope.guard()) {
+        let from_rule = rule.map(|rule| rule.disposition);
+        match (from_rule, scope.guard()) {
             _ if scope.scratch => by_default(Disposition::Hide, Reason::Scratch),
             (
                 Some(strict @ (Disposition::Hide | Disposition::Readonly | Disposition::Local)),
@@ -216,8 +239,8 @@ impl PathRules {
             ) => by_rule(strict),
             _ if scope.packages => by_default(Disposition::Local, Reason::Packages),
             (Some(Disposition::Hold), _) => by_rule(Disposition::Hold),
-            // A detour leads round a rule, and `share` lifts no rule.
-            (None, Some(reason)) | (_, Some(reason @ Reason::Detour)) => {
+            // A symlinked parent could bypass a rule, and `share` never overrides a rule.
+            (None, Some(reason)) | (_, Some(reason @ Reason::SymlinkedParent)) => {
                 by_default(Disposition::Hold, reason)
             }
             _ if self.review => by_default(Disposition::Hold, Reason::Review),
@@ -225,12 +248,16 @@ impl PathRules {
         }
     }
 
+    /// Returns the strictness of the rule at index `rule`.
     fn strictness(&self, rule: Option<usize>) -> Option<u8> {
         Some(self.rules.get(rule?)?.disposition.strictness())
     }
 
-    /// A project's `hold` may be untrusted, and would let an `apply` land what otherwise never does.
-    fn lifts_packages(&self, path: &Path, matched: Option<usize>) -> bool {
+    /// Returns whether a rule overrides the `local` default of the package directory `path`.
+    ///
+    /// A project's `hold` rule does not. The project may be untrusted, and `belljar apply` would
+    /// then write files to the host that otherwise never reach it.
+    fn overrides_package_default(&self, path: &Path, matched: Option<usize>) -> bool {
         let rule = |index: Option<usize>| self.rules.get(index?);
         let is_shared = |dir: &Path| {
             let mut rules = self
@@ -243,8 +270,9 @@ impl PathRules {
             || path.ancestors().any(is_shared)
     }
 
-    fn is_on_a_way(&self, path: &Path) -> bool {
-        let ruled = |ways: &Patterns| ways.matching(path, true).is_some();
-        self.followed_ways.contains(path) || self.detours.as_ref().is_some_and(ruled)
+    /// Returns whether `path` is a parent directory of a followed path or of a rule's pattern.
+    fn is_parent_of_protected_path(&self, path: &Path) -> bool {
+        let matches = |parents: &Patterns| parents.matching(path, true).is_some();
+        self.followed_ancestors.contains(path) || self.rule_parents.as_ref().is_some_and(matches)
     }
 }

@@ -12,7 +12,8 @@ fn rule(disposition: Disposition, pattern: &str) -> FileRule {
     }
 }
 
-/// A path ends in `/` for a directory and in `@` for a symlink.
+/// Asserts that each path has the `expected` disposition. A path ends in `/` for a directory and in
+/// `@` for a symlink.
 #[track_caller]
 fn check(rules: &PathRules, expected: Disposition, paths: &[&str]) {
     for path in paths {
@@ -27,7 +28,7 @@ fn check(rules: &PathRules, expected: Disposition, paths: &[&str]) {
 }
 
 #[test]
-fn what_the_host_would_run_is_held_at_any_depth() {
+fn guarded_paths_are_held() {
     let held = [
         ".git/hooks/pre-commit",
         ".git/hooks/x.sample@",
@@ -67,7 +68,7 @@ fn what_the_host_would_run_is_held_at_any_depth() {
 }
 
 #[test]
-fn ordinary_work_is_shared() {
+fn ordinary_paths_are_shared() {
     let shared = [
         "src/config",
         "src/hooks/use.js",
@@ -90,7 +91,7 @@ fn ordinary_work_is_shared() {
 }
 
 #[test]
-fn packages_are_local_with_all_that_is_in_them() {
+fn package_dirs_are_local() {
     let rules = PathRules::new(&[rule(Hold, "Makefile")], true).unwrap();
     let local = [
         "node_modules/",
@@ -102,8 +103,9 @@ fn packages_are_local_with_all_that_is_in_them() {
     check(&rules, Local, &local);
 }
 
+/// The strictest rule wins, and `share` overrides only the defaults.
 #[test]
-fn the_strictest_rule_wins_and_share_lifts_only_defaults() {
+fn strictest_rule_wins() {
     let rules = [
         rule(Hide, "*.pem"),
         rule(Readonly, "vendor/"),
@@ -122,7 +124,7 @@ fn the_strictest_rule_wins_and_share_lifts_only_defaults() {
 }
 
 #[test]
-fn a_projects_hold_does_not_lift_the_local_default() {
+fn project_hold_keeps_local_default() {
     let mut hold = rule(Hold, "*");
     check(
         &PathRules::new(&[hold.clone()], false).unwrap(),
@@ -138,13 +140,13 @@ fn a_projects_hold_does_not_lift_the_local_default() {
 }
 
 #[test]
-fn review_holds_even_what_a_rule_shares() {
+fn review_overrides_share_rules() {
     let rules = PathRules::new(&[rule(Share, ".vscode/")], true).unwrap();
     check(&rules, Hold, &["a", ".git/HEAD", ".vscode/x"]);
 }
 
 #[test]
-fn a_negation_takes_back_only_its_own_layer() {
+fn negation_stays_in_its_layer() {
     let mut project = rule(Hide, "!a.pem");
     project.origin = Layer::Project.into();
     let rules = [rule(Hide, "*.pem"), rule(Hide, "!b.pem"), project];
@@ -154,7 +156,7 @@ fn a_negation_takes_back_only_its_own_layer() {
 }
 
 #[test]
-fn a_symlink_on_the_way_to_a_guarded_path_is_held() {
+fn symlinked_parent_is_held() {
     let mut rules = PathRules::new(&[rule(Readonly, "./ci/jobs/run.sh")], false).unwrap();
     rules.follow(Path::new("tools/hooks"), Followed::Target);
     rules.follow(Path::new("store"), Followed::GitDir);
@@ -164,7 +166,7 @@ fn a_symlink_on_the_way_to_a_guarded_path_is_held() {
 }
 
 #[test]
-fn patterns_that_could_never_match_are_refused() {
+fn invalid_patterns() {
     let long = "a".repeat(2000);
     for pattern in [
         "", " ", "!", "/", ".", "./", "#a", " a", "a\nb", "../a", "a/../b", "a//b", "~/a", "[a",

@@ -1,143 +1,161 @@
-//! Takes the limits from the machine's file.
+//! Builds the ceiling from the system policy, and enforces the system policy's limits.
 
 use std::collections::HashSet;
 use std::hash::Hash;
 
-use super::merge::{Current, Merger};
+use super::merge::{CurrentLayer, Merger};
 use crate::error::ErrorKind;
-use crate::{At, Error, Forbidden, Layer, Mode, Origin, Policy, Sourced};
+use crate::{At, Error, Forbidden, Layer, Mode, Origin, Policy, Rule, Sourced};
 
 impl Merger<'_> {
+    /// Fails if the system policy forbids the merged network mode, or sets a stricter one.
     pub fn check_mode(&self) -> Result<(), Error> {
         let mode = self.policy.network.mode;
-        let forbidden = self
-            .policy
-            .forbids(Forbidden::Permissive)
-            .filter(|_| mode == Mode::Permissive)
-            .cloned();
-        let narrower = self.layers.machine.as_ref().and_then(|machine| {
-            let limit = machine.network.mode.as_ref()?;
-            mode.is_wider_than(limit.value)
-                .then(|| machine.origin(Layer::Machine, limit))
-        });
-        let asked = self.policy.origins.get("network.mode");
-        forbidden
-            .or(narrower)
-            .map_or(Ok(()), |limit| Err(forbidden_mode(mode, asked, &limit)))
+        let requested_by = self.policy.origins.get("network.mode");
+        if mode == Mode::Permissive
+            && let Some(limit) = self.policy.forbids(Forbidden::Permissive)
+        {
+            return Err(forbidden_mode_error(mode, requested_by, limit));
+        }
+        if let Some(system) = &self.layers.machine
+            && let Some(limit) = &system.network.mode
+            && mode.is_more_permissive_than(limit.value)
+        {
+            let limit = system.origin(Layer::Machine, limit);
+            return Err(forbidden_mode_error(mode, requested_by, &limit));
+        }
+        Ok(())
     }
 
-    /// Runs last for a layer, so that the machine's own rules and presets are all in.
-    pub fn add_ceiling(&mut self, current: Current<'_>) -> Result<(), Error> {
-        let Current {
-            document, layer, ..
-        } = current;
-        if layer != Layer::Machine {
-            return match &document.ceiling {
-                Some(at) => Err(document.invalid(
-                    at,
-                    "[ceiling] belongs in the machine's file, /etc/belljar/policy.toml",
-                )),
-                None => Ok(()),
-            };
-        }
-        let table = document.ceiling.as_ref().map(|at| &at.value);
-        let ceiling = &mut self.policy.ceiling;
-        ceiling.forbid = table
-            .iter()
-            .flat_map(|table| &table.forbid)
-            .map(|at| current.sourced(at))
-            .collect();
-        if let Some(allow) = table.and_then(|table| table.allow.as_ref()) {
-            let value = allow
-                .value
-                .iter()
-                .map(|rule| current.sourced(rule))
-                .collect();
-            ceiling.allow = Some(Sourced {
-                value,
-                origin: current.origin(allow),
-            });
-        } else if document.network.allow.is_some() || !document.network.presets.is_empty() {
-            let mut value = self.policy.network.allow.clone();
-            let narrowed: Vec<_> = value
-                .iter()
-                .filter(|rule| rule.value.is_narrowed())
-                .map(|rule| rule.value.host.hosts.clone())
-                .collect();
-            for secret in self.policy.secrets.values() {
-                let free = secret
-                    .hosts
-                    .iter()
-                    .filter(|host| !narrowed.iter().any(|rule| rule.overlaps(&host.hosts)));
-                value.extend(free.map(|host| Sourced {
-                    value: host.clone().into(),
-                    origin: secret.origin.clone(),
-                }));
+    /// Sets the ceiling if `current` is the system policy. Fails if another layer has `[ceiling]`.
+    ///
+    /// Call this last for a layer, after the layer's own rules, presets and secrets are merged.
+    pub fn add_ceiling(&mut self, current: CurrentLayer<'_>) -> Result<(), Error> {
+        let document = current.document;
+        if current.layer != Layer::Machine {
+            if let Some(table) = &document.ceiling {
+                let message = "[ceiling] belongs in the system policy, /etc/belljar/policy.toml";
+                return Err(document.invalid(table, message));
             }
-            ceiling.allow = Some(Sourced {
-                value,
+            return Ok(());
+        }
+
+        if let Some(table) = &document.ceiling {
+            let forbid = table.value.forbid.iter();
+            self.policy.ceiling.forbid = forbid.map(|at| current.sourced(at)).collect();
+            if let Some(allow) = &table.value.allow {
+                let rules = allow.value.iter().map(|rule| current.sourced(rule));
+                self.policy.ceiling.allow = Some(Sourced {
+                    value: rules.collect(),
+                    origin: current.origin(allow),
+                });
+                return Ok(());
+            }
+        }
+
+        // Without `ceiling.allow`, whatever the system policy itself allows is the ceiling.
+        if document.network.allow.is_some() || !document.network.presets.is_empty() {
+            self.policy.ceiling.allow = Some(Sourced {
+                value: self.allowed_so_far(),
+                // The origin is the whole file, without a line.
                 origin: current.origin(&At::from(())),
             });
         }
         Ok(())
     }
+
+    /// Returns the allow rules merged so far, and a rule for each secret's host that no narrowed
+    /// rule overlaps.
+    fn allowed_so_far(&self) -> Vec<Sourced<Rule>> {
+        let allow = &self.policy.network.allow;
+        let narrowed: Vec<_> = allow
+            .iter()
+            .filter(|rule| rule.value.is_narrowed())
+            .map(|rule| &rule.value.host.hosts)
+            .collect();
+
+        let mut rules = allow.clone();
+        for secret in self.policy.secrets.values() {
+            for host in &secret.hosts {
+                if !narrowed.iter().any(|hosts| hosts.overlaps(&host.hosts)) {
+                    rules.push(Sourced {
+                        value: host.clone().into(),
+                        origin: secret.origin.clone(),
+                    });
+                }
+            }
+        }
+        rules
+    }
 }
 
 impl Policy {
-    /// Cuts this policy down to `machine`, the policy that the machine's file gives alone.
+    /// Applies the limits of `system`, which is the system policy resolved on its own. Fails if the
+    /// system policy forbids this policy's mode.
     ///
-    /// [`Policy::resolve`] has done so already. This is for a policy that was put together by hand,
-    /// or stored with a sandbox before the machine's file changed.
-    pub fn confine(&mut self, machine: &Self) -> Result<(), Error> {
-        fn lower<T: Ord + Copy>(asked: &mut Option<T>, limit: Option<T>) {
-            *asked = asked.iter().copied().chain(limit).min();
+    /// [`Policy::resolve`] already applies these limits. This function is for a policy that was
+    /// built by hand, or that was stored with a sandbox before the system policy changed.
+    pub fn confine(&mut self, system: &Self) -> Result<(), Error> {
+        fn cap<T: Ord + Copy>(requested: &mut Option<T>, limit: Option<T>) {
+            *requested = requested.iter().copied().chain(limit).min();
         }
-        fn add<T: Clone + Eq + Hash>(ours: &mut Vec<T>, theirs: &[T]) {
-            let known: HashSet<T> = ours.iter().cloned().collect();
-            ours.extend(theirs.iter().filter(|item| !known.contains(item)).cloned());
+        fn append_missing<T: Clone + Eq + Hash>(list: &mut Vec<T>, additions: &[T]) {
+            let known: HashSet<T> = list.iter().cloned().collect();
+            list.extend(
+                additions
+                    .iter()
+                    .filter(|item| !known.contains(item))
+                    .cloned(),
+            );
         }
-        if let Some(limit) = machine.limit_on(self.network.mode) {
-            return Err(forbidden_mode(
+
+        if let Some(limit) = system.origin_forbidding_mode(self.network.mode) {
+            return Err(forbidden_mode_error(
                 self.network.mode,
                 self.origins.get("network.mode"),
                 limit,
             ));
         }
-        lower(&mut self.resources.cpus, machine.resources.cpus);
-        lower(&mut self.resources.memory, machine.resources.memory);
-        lower(&mut self.resources.disk, machine.resources.disk);
-        lower(&mut self.resources.timeout, machine.resources.timeout);
-        add(&mut self.network.deny, &machine.network.deny);
+
+        cap(&mut self.resources.cpus, system.resources.cpus);
+        cap(&mut self.resources.memory, system.resources.memory);
+        cap(&mut self.resources.disk, system.resources.disk);
+        cap(&mut self.resources.timeout, system.resources.timeout);
+
+        append_missing(&mut self.network.deny, &system.network.deny);
         self.files
             .retain(|rule| rule.origin.layer != Layer::Machine);
-        self.files.splice(..0, machine.files.iter().cloned());
-        if machine.ceiling.allow.is_some() {
-            self.network.tunnel.clone_from(&machine.network.tunnel);
+        self.files.splice(..0, system.files.iter().cloned());
+        if system.ceiling.allow.is_some() {
+            self.network.tunnel.clone_from(&system.network.tunnel);
         }
-        self.ceiling.clone_from(&machine.ceiling);
+        self.ceiling.clone_from(&system.ceiling);
         Ok(())
     }
 
-    /// Where this policy, which is the machine's alone, rules out `mode`.
-    fn limit_on(&self, mode: Mode) -> Option<&Origin> {
-        let forbidden = self
-            .forbids(Forbidden::Permissive)
-            .filter(|_| mode == Mode::Permissive);
-        forbidden.or(self
-            .origins
-            .get("network.mode")
-            .filter(|_| mode.is_wider_than(self.network.mode)))
+    /// Returns the origin of the setting that forbids `mode`, if any. `self` is the system policy.
+    fn origin_forbidding_mode(&self, mode: Mode) -> Option<&Origin> {
+        if mode == Mode::Permissive
+            && let Some(origin) = self.forbids(Forbidden::Permissive)
+        {
+            return Some(origin);
+        }
+        if mode.is_more_permissive_than(self.network.mode) {
+            return self.origins.get("network.mode");
+        }
+        None
     }
 }
 
-fn forbidden_mode(mode: Mode, asked: Option<&Origin>, limit: &Origin) -> Error {
-    let asked = asked
-        .map(|origin| format!(" ({origin})"))
-        .unwrap_or_default();
+fn forbidden_mode_error(mode: Mode, requested_by: Option<&Origin>, limit: &Origin) -> Error {
+    let requested_by = match requested_by {
+        Some(origin) => format!(" ({origin})"),
+        None => String::new(),
+    };
     Error::new(
         ErrorKind::ModeForbidden,
         format!(
-            "mode `{mode}`{asked} is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
+            "mode `{mode}`{requested_by} is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
         ),
     )
 }

@@ -1,4 +1,4 @@
-//! Applies one layer after another.
+//! Merges one layer after another into a policy.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -6,28 +6,31 @@ use std::fmt::Display;
 use super::{Layers, Notice, NoticeKind};
 use crate::error::ErrorKind;
 use crate::paths::{Disposition, FileRule};
-use crate::syntax::expected_one_of;
+use crate::syntax::spelling_hint;
 use crate::{At, Document, Error, Layer, Origin, Policy, Resources, Sourced, presets};
 
+/// The policy and the notices from the layers that have been merged so far.
 pub(super) struct Merger<'a> {
     pub layers: &'a Layers,
     pub policy: Policy,
     notices: Vec<Notice>,
 }
 
-/// The layer that is being applied.
+/// The layer that is being merged.
 #[derive(Clone, Copy)]
-pub(super) struct Current<'a> {
+pub(super) struct CurrentLayer<'a> {
     pub layer: Layer,
     pub document: &'a Document,
     trusted: bool,
 }
 
-impl Current<'_> {
+impl CurrentLayer<'_> {
+    /// Returns the origin of a value in this layer.
     pub fn origin<T>(self, at: &At<T>) -> Origin {
         self.document.origin(self.layer, at)
     }
 
+    /// Returns a copy of a value in this layer, with its origin.
     pub fn sourced<T: Clone>(self, at: &At<T>) -> Sourced<T> {
         Sourced {
             value: at.value.clone(),
@@ -45,8 +48,9 @@ impl<'a> Merger<'a> {
         }
     }
 
-    pub fn add(&mut self, layer: Layer, document: &Document) -> Result<(), Error> {
-        let current = Current {
+    /// Merges every setting of `document` into the policy.
+    pub fn add_layer(&mut self, layer: Layer, document: &Document) -> Result<(), Error> {
+        let current = CurrentLayer {
             layer,
             document,
             trusted: self.layers.trusts(layer),
@@ -65,23 +69,26 @@ impl<'a> Merger<'a> {
         self.add_ceiling(current)
     }
 
+    /// Removes duplicate rules and returns the result. Fails if the system policy forbids the mode.
     pub fn finish(mut self) -> Result<(Policy, Vec<Notice>), Error> {
         self.check_mode()?;
         // The same rule in two layers, or in two presets, is kept where it first appears.
         let network = &mut self.policy.network;
         for rules in [&mut network.allow, &mut network.deny] {
             let mut seen = HashSet::with_capacity(rules.len());
-            let first: Vec<bool> = rules.iter().map(|rule| seen.insert(&rule.value)).collect();
-            let mut first = first.into_iter();
-            rules.retain(|_| first.next() == Some(true));
+            let is_first: Vec<bool> = rules.iter().map(|rule| seen.insert(&rule.value)).collect();
+            let mut is_first = is_first.into_iter();
+            rules.retain(|_| is_first.next() == Some(true));
         }
         Ok((self.policy, self.notices))
     }
 
-    /// The gate for everything that widens: says whether the layer may, and if not, tells the user.
+    /// Returns whether the layer is trusted to make the policy more permissive. If it is not, adds
+    /// a notice that the setting was ignored. Every setting that widens the policy must pass this
+    /// check.
     pub fn may_widen<T>(
         &mut self,
-        current: Current<'_>,
+        current: CurrentLayer<'_>,
         at: &At<T>,
         setting: impl FnOnce() -> String,
     ) -> bool {
@@ -95,24 +102,25 @@ impl<'a> Merger<'a> {
         current.trusted
     }
 
-    fn record<T>(&mut self, key: impl Into<String>, current: Current<'_>, at: &At<T>) {
+    /// Stores the origin of `at` under `key` in [`Policy::origins`].
+    fn record_origin<T>(&mut self, key: impl Into<String>, current: CurrentLayer<'_>, at: &At<T>) {
         self.policy.origins.insert(key.into(), current.origin(at));
     }
 
-    fn add_image_and_setup(&mut self, current: Current<'_>) {
+    fn add_image_and_setup(&mut self, current: CurrentLayer<'_>) {
         if let Some(image) = &current.document.image
             && self.policy.image.as_ref() != Some(&image.value)
             && self.may_widen(current, image, || format!("image {}", image.value))
         {
             self.policy.image = Some(image.value.clone());
-            self.record("image", current, image);
+            self.record_origin("image", current, image);
         }
         let earlier: HashSet<String> = self.policy.setup.iter().cloned().collect();
         for command in &current.document.setup {
             if !earlier.contains(&command.value)
                 && self.may_widen(current, command, || format!("setup {:?}", command.value))
             {
-                self.record(
+                self.record_origin(
                     format!("setup.{}", self.policy.setup.len()),
                     current,
                     command,
@@ -122,154 +130,164 @@ impl<'a> Merger<'a> {
         }
     }
 
-    fn add_docker(&mut self, current: Current<'_>) {
+    fn add_docker(&mut self, current: CurrentLayer<'_>) {
         if let Some(docker) = &current.document.docker
             && docker.value != self.policy.docker
             && (!docker.value || self.may_widen(current, docker, || "docker".into()))
         {
             self.policy.docker = docker.value;
-            self.record("docker", current, docker);
+            self.record_origin("docker", current, docker);
         }
     }
 
-    fn add_resources(&mut self, current: Current<'_>) {
+    fn add_resources(&mut self, current: CurrentLayer<'_>) {
         self.add_resource(
             current,
             "cpus",
             |layer| &layer.resources.cpus,
-            |all| &mut all.cpus,
+            |resources| &mut resources.cpus,
         );
         self.add_resource(
             current,
             "memory",
             |layer| &layer.resources.memory,
-            |all| &mut all.memory,
+            |resources| &mut resources.memory,
         );
         self.add_resource(
             current,
             "disk",
             |layer| &layer.resources.disk,
-            |all| &mut all.disk,
+            |resources| &mut resources.disk,
         );
         self.add_resource(
             current,
             "timeout",
             |layer| &layer.resources.timeout,
-            |all| &mut all.timeout,
+            |resources| &mut resources.timeout,
         );
     }
 
+    /// Merges one resource, such as `cpus`, and caps it at the system policy's value. The two
+    /// functions select that resource's field in a document and in the policy.
     fn add_resource<T: Copy + Ord + Display>(
         &mut self,
-        current: Current<'_>,
+        current: CurrentLayer<'_>,
         key: &str,
-        written: fn(&Document) -> &Option<At<T>>,
-        slot: fn(&mut Resources) -> &mut Option<T>,
+        document_field: fn(&Document) -> &Option<At<T>>,
+        policy_field: fn(&mut Resources) -> &mut Option<T>,
     ) {
-        let Some(asked) = written(current.document) else {
+        let Some(requested) = document_field(current.document) else {
             return;
         };
-        let so_far = slot(&mut self.policy.resources).or(*slot(&mut { self.layers.defaults }));
-        // Without a timeout there is no limit, so any is tighter.
-        let tightens = so_far.map_or(key == "timeout", |so_far| asked.value <= so_far);
-        if !tightens && !self.may_widen(current, asked, || format!("{key} {}", asked.value)) {
+        let mut defaults = self.layers.defaults;
+        let previous = policy_field(&mut self.policy.resources).or(*policy_field(&mut defaults));
+        let is_stricter = match previous {
+            Some(previous) => requested.value <= previous,
+            // No timeout means no limit, so any timeout is stricter.
+            None => key == "timeout",
+        };
+        if !is_stricter
+            && !self.may_widen(current, requested, || format!("{key} {}", requested.value))
+        {
             return;
         }
-        let machine = self.layers.machine.as_ref();
-        let limit = machine.and_then(|machine| Some((machine, written(machine).as_ref()?)));
-        let (value, origin) = match limit {
-            Some((machine, limit)) if asked.value > limit.value => {
-                let text = format!(
-                    "{key} {} is cut to {}, the most that this machine allows",
-                    asked.value, limit.value
-                );
-                self.notices.push(Notice::new(
-                    NoticeKind::Ceiling,
-                    &current.origin(asked),
-                    text,
-                ));
-                (limit.value, machine.origin(Layer::Machine, limit))
-            }
-            _ => (asked.value, current.origin(asked)),
-        };
-        *slot(&mut self.policy.resources) = Some(value);
+
+        let mut value = requested.value;
+        let mut origin = current.origin(requested);
+        if let Some(system) = &self.layers.machine
+            && let Some(limit) = document_field(system)
+            && value > limit.value
+        {
+            let text = format!(
+                "{key} {value} is reduced to {}, the maximum in the system policy",
+                limit.value
+            );
+            self.notices
+                .push(Notice::new(NoticeKind::Ceiling, &origin, text));
+            value = limit.value;
+            origin = system.origin(Layer::Machine, limit);
+        }
+
+        *policy_field(&mut self.policy.resources) = Some(value);
         self.policy
             .origins
             .insert(format!("resources.{key}"), origin);
     }
 
-    /// The strictest rule wins and a `!pattern` takes back only its own layer's, so of the five
-    /// lists only `share` can widen.
-    fn add_files(&mut self, current: Current<'_>) {
+    /// Merges the file rules. The strictest rule wins and a `!pattern` negates only its own layer's
+    /// patterns, so of the five lists only `share` can widen the policy.
+    fn add_files(&mut self, current: CurrentLayer<'_>) {
         for (disposition, patterns) in current.document.files.lists() {
             for at in patterns {
                 if disposition != Disposition::Share
                     || self.may_widen(current, at, || format!("share {}", at.value))
                 {
-                    let (pattern, origin) = (at.value.clone(), current.origin(at));
                     self.policy.files.push(FileRule {
-                        pattern,
+                        pattern: at.value.clone(),
                         disposition,
-                        origin,
+                        origin: current.origin(at),
                     });
                 }
             }
         }
     }
 
-    fn add_mode(&mut self, current: Current<'_>) {
+    fn add_mode(&mut self, current: CurrentLayer<'_>) {
         if let Some(mode) = &current.document.network.mode
-            && (!mode.value.is_wider_than(self.policy.network.mode)
+            && (!mode.value.is_more_permissive_than(self.policy.network.mode)
                 || self.may_widen(current, mode, || format!("mode {}", mode.value)))
         {
             self.policy.network.mode = mode.value;
-            self.record("network.mode", current, mode);
+            self.record_origin("network.mode", current, mode);
         }
     }
 
-    fn add_preset(&mut self, current: Current<'_>, at: &At<String>) -> Result<(), Error> {
+    /// Merges the rules of the preset named `at`. Fails if there is no such preset, or if the
+    /// system policy names one that is not fixed.
+    fn add_preset(&mut self, current: CurrentLayer<'_>, at: &At<String>) -> Result<(), Error> {
         let name = &at.value;
         if self.policy.network.presets.contains(name)
             || !self.may_widen(current, at, || format!("preset {name}"))
         {
             return Ok(());
         }
-        let built_in = presets::built_in(name).transpose()?;
+
+        let mut built_in = presets::built_in(name).transpose()?;
         if built_in.is_none() && current.layer == Layer::Machine {
             let message = format!(
-                "the machine's file can name only presets with a fixed list, and users decide what `{name}` holds"
+                "the system policy can use only presets with a fixed list of hosts, but users control the content of `{name}`"
             );
             return Err(current.document.invalid(at, message));
         }
         let layers = self.layers;
-        let built_in = built_in.or_else(|| {
-            (name == presets::PACKAGES).then(|| {
-                self.policy.mirrors = layers.mirrors.clone();
-                self.policy.mirrors.rules.clear();
-                presets::from_mirrors(&layers.mirrors)
-            })
-        });
+        if name == presets::PACKAGES {
+            self.policy.mirrors = layers.mirrors.clone();
+            self.policy.mirrors.rules.clear();
+            built_in = Some(presets::from_mirrors(&layers.mirrors));
+        }
+
         let Some(document) = built_in.as_ref().or(layers.presets.get(name)) else {
             let mut known = presets::BUILT_IN.map(|(name, _)| name).to_vec();
             known.push(presets::PACKAGES);
             known.extend(layers.presets.keys().map(String::as_str));
             let message = format!(
                 "there is no preset `{name}`: {}",
-                expected_one_of(name, &known)
+                spelling_hint(name, &known)
             );
             return Err(current
                 .document
                 .error(ErrorKind::PresetNotFound, at, message));
         };
         self.policy.network.presets.push(name.clone());
-        self.add_rules(Current {
+        self.add_rules(CurrentLayer {
             document,
             ..current
         });
         Ok(())
     }
 
-    fn add_rules(&mut self, current: Current<'_>) {
+    /// Merges the `allow`, `deny` and `tunnel` lists.
+    fn add_rules(&mut self, current: CurrentLayer<'_>) {
         let network = &current.document.network;
         for rule in network.allow.iter().flatten() {
             if self.may_widen(current, rule, || format!("allow {}", rule.value)) {
@@ -284,12 +302,13 @@ impl<'a> Merger<'a> {
             if !self.may_widen(current, host, || format!("tunnel {}", host.value)) {
                 continue;
             }
-            // Inside a tunnel a client can ask a shared server for a host that is over the ceiling.
+            // Inside a tunnel, a client could ask a shared server for a host that the ceiling
+            // denies.
             if self.policy.ceiling.allow.is_none() {
                 self.policy.network.tunnel.push(current.sourced(host));
             } else {
                 let text = format!(
-                    "tunnel {} is ignored: where the machine limits hosts, only its file can exempt one",
+                    "tunnel {} is ignored: the system policy limits hosts, so only it can add a tunnel",
                     host.value
                 );
                 self.notices.push(Notice::new(
@@ -301,14 +320,14 @@ impl<'a> Merger<'a> {
         }
     }
 
-    fn add_decoys(&mut self, current: Current<'_>) {
-        let mut planted: HashSet<String> = self.policy.decoys.iter().cloned().collect();
+    fn add_decoys(&mut self, current: CurrentLayer<'_>) {
+        let mut seen: HashSet<String> = self.policy.decoys.iter().cloned().collect();
         for path in &current.document.decoys.files {
             // A decoy is a file written into the guest, at a path that the layer chooses.
-            if planted.insert(path.value.to_string())
+            if seen.insert(path.value.to_string())
                 && self.may_widen(current, path, || format!("decoy {}", path.value))
             {
-                self.record(
+                self.record_origin(
                     format!("decoys.files.{}", self.policy.decoys.len()),
                     current,
                     path,

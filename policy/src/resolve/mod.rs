@@ -1,7 +1,8 @@
-//! Folds the layers into one policy.
+//! Merges the layers into one policy.
 //!
-//! Lists add up, and a later layer's single value replaces an earlier one's, with two exceptions.
-//! What the machine's file says is also a limit. A project that is not trusted can only tighten.
+//! Lists are concatenated, and a single value in a later layer replaces the earlier one. There are
+//! two exceptions. The system policy's settings are also upper limits for later layers. An
+//! untrusted project can only make the policy stricter.
 
 mod ceiling;
 mod merge;
@@ -22,13 +23,14 @@ use merge::Merger;
 /// The documents that make up a policy, in the order in which they apply.
 #[derive(Clone, Debug, Default)]
 pub struct Layers {
-    /// What belljar uses where no layer speaks. An untrusted project may ask for no more.
+    /// The resources that belljar uses if no layer sets them. An untrusted project cannot ask for
+    /// more.
     pub defaults: Resources,
-    /// `/etc/belljar/policy.toml`
+    /// The system policy, `/etc/belljar/policy.toml`.
     pub machine: Option<Document>,
     /// The user's `belljar/policy.toml`.
     pub user: Option<Document>,
-    /// The rules that the user has saved for this workspace, which count as the user's.
+    /// The rules that the user has saved for this workspace. They belong to the user's layer.
     pub saved: Option<Document>,
     /// The project's `belljar.toml`.
     pub project: Option<Document>,
@@ -40,12 +42,13 @@ pub struct Layers {
     pub flags: Document,
     /// The user's own presets.
     pub presets: BTreeMap<String, Document>,
-    /// What the preset `packages` stands for.
+    /// The content of the `packages` preset.
     pub mirrors: Mirrors,
 }
 
 impl Layers {
-    /// The presets that will be used, so that the caller can fill in `presets` and `mirrors`.
+    /// Returns the names of the presets that the trusted layers use, so that the caller can fill in
+    /// `presets` and `mirrors`.
     pub fn presets_named(&self) -> BTreeSet<&str> {
         self.in_order()
             .filter(|&(layer, _)| self.trusts(layer))
@@ -54,14 +57,15 @@ impl Layers {
             .collect()
     }
 
+    /// Returns each document with its layer, in merge order.
     fn in_order(&self) -> impl Iterator<Item = (Layer, &Document)> {
-        let single = [
+        let optional_layers = [
             (Layer::Machine, &self.machine),
             (Layer::User, &self.user),
             (Layer::User, &self.saved),
             (Layer::Project, &self.project),
         ];
-        single
+        optional_layers
             .into_iter()
             .filter_map(|(layer, document)| Some((layer, document.as_ref()?)))
             .chain(self.files.iter().map(|document| (Layer::File, document)))
@@ -74,15 +78,15 @@ impl Layers {
 }
 
 impl Policy {
-    /// The policy that `layers` give, and what the user should be told about it.
+    /// Merges `layers` into a policy. Also returns the notices to show to the user.
     pub fn resolve(layers: &Layers) -> Result<(Self, Vec<Notice>), Error> {
         let mut merger = Merger::new(layers);
         for (layer, document) in layers.in_order() {
-            document.check()?;
-            merger.add(layer, document)?;
+            document.validate()?;
+            merger.add_layer(layer, document)?;
         }
         let (policy, mut notices) = merger.finish()?;
-        notices.extend(warnings::about(&policy));
+        notices.extend(warnings::collect(&policy));
         Ok((policy, notices))
     }
 }

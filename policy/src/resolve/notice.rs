@@ -1,4 +1,4 @@
-//! What the user should be told about a policy that can still be used.
+//! Messages for the user about a policy that is still usable.
 
 use std::fmt;
 
@@ -7,35 +7,35 @@ use serde::Serialize;
 use crate::Origin;
 use crate::printable::Printable;
 
-/// One thing to tell the user.
+/// A message for the user about one setting.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Notice {
-    /// Why it is said.
+    /// The reason for the notice.
     pub kind: NoticeKind,
     /// For [`NoticeKind::Untrusted`] the setting that was ignored, and otherwise a sentence.
     pub text: String,
-    /// The setting that it is about.
+    /// The origin of the setting.
     pub origin: Origin,
 }
 
-/// Why a [`Notice`] is given.
+/// The reason for a [`Notice`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum NoticeKind {
-    /// The project's file asks for this, and `belljar trust` would grant it.
+    /// A setting in the project's file was ignored. `belljar trust` would enable it.
     Untrusted,
-    /// The machine's file does not let a setting have its full effect.
+    /// The system policy limits the effect of a setting.
     Ceiling,
-    /// A rule is wider or weaker than it may look.
+    /// A rule allows more, or has less effect, than it appears to.
     Warning,
-    /// What became of a key in another tool's file.
+    /// Reports how a key in another tool's file was imported.
     Import,
 }
 
 impl Notice {
-    /// A notice whose text is escaped for a terminal.
+    /// Creates a notice, and escapes its text for a terminal.
     pub fn new(kind: NoticeKind, origin: &Origin, text: impl AsRef<str>) -> Self {
         Self {
             kind,

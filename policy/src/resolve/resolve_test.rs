@@ -2,18 +2,19 @@ use super::*;
 use crate::testing::{check, document, verdict};
 use crate::{Forbidden, Mode, Verdict, presets};
 
+/// Parses the text of each layer. `machine` is the system policy.
 fn layers(machine: &str, user: &str, project: &str, flags: &str) -> Layers {
-    let [machine, user, project] = [machine, user, project].map(|text| Some(document(text)));
     Layers {
-        machine,
-        user,
-        project,
+        machine: Some(document(machine)),
+        user: Some(document(user)),
+        project: Some(document(project)),
         flags: document(flags),
         ..Layers::default()
     }
 }
 
-fn resolved(layers: &Layers, kind: NoticeKind) -> (Policy, Vec<String>) {
+/// Returns the merged policy, and the text of its notices of one kind.
+fn resolve_with_notices(layers: &Layers, kind: NoticeKind) -> (Policy, Vec<String>) {
     let (policy, notices) = Policy::resolve(layers).unwrap();
     (
         policy,
@@ -25,7 +26,7 @@ fn resolved(layers: &Layers, kind: NoticeKind) -> (Policy, Vec<String>) {
     )
 }
 
-fn refusal(layers: &Layers) -> String {
+fn resolve_error(layers: &Layers) -> String {
     Policy::resolve(layers).unwrap_err().to_string()
 }
 
@@ -38,6 +39,7 @@ const PROJECT: &str = "
     secrets.T = { hosts = ['b.test'], command = ['cat', 'key'] }
     decoys.files = ['~/.netrc']";
 
+/// Returns layers that have a user's policy and the untrusted [`PROJECT`].
 fn with_project() -> Layers {
     let user =
         "files.hide = ['.env']\nnetwork.allow = ['*.a.test']\nsecrets.T.hosts = ['api.test']";
@@ -52,10 +54,11 @@ fn with_project() -> Layers {
     }
 }
 
+/// An untrusted project can only make the policy stricter. Each ignored setting gets a notice.
 #[test]
-fn an_untrusted_project_only_tightens_and_the_rest_is_listed() {
+fn untrusted_project() {
     let layers = with_project();
-    let (policy, ignored) = resolved(&layers, NoticeKind::Untrusted);
+    let (policy, ignored) = resolve_with_notices(&layers, NoticeKind::Untrusted);
     check(
         &policy,
         &[
@@ -100,8 +103,8 @@ fn an_untrusted_project_only_tightens_and_the_rest_is_listed() {
 }
 
 #[test]
-fn a_trusted_project_counts_in_full() {
-    let (policy, ignored) = resolved(
+fn trusted_project() {
+    let (policy, ignored) = resolve_with_notices(
         &Layers {
             project_trusted: true,
             ..with_project()
@@ -125,10 +128,11 @@ fn a_trusted_project_counts_in_full() {
 }
 
 #[test]
-fn the_machines_hosts_are_the_most_that_any_layer_gets() {
+fn system_allow_list_is_the_ceiling() {
     let machine = "network.allow = ['a.test', { host = 'b.test', methods = ['GET'] }]";
     let flags = "network = { mode = 'permissive', allow = ['b.test', 'c.test'], tunnel = ['a.test'] }\nsecrets.T.hosts = ['d.test']";
-    let (policy, notices) = resolved(&layers(machine, "", "", flags), NoticeKind::Ceiling);
+    let (policy, notices) =
+        resolve_with_notices(&layers(machine, "", "", flags), NoticeKind::Ceiling);
     check(
         &policy,
         &[
@@ -144,7 +148,7 @@ fn the_machines_hosts_are_the_most_that_any_layer_gets() {
     assert_eq!(notices.len(), 3, "{notices:?}");
 
     check(
-        &resolved(
+        &resolve_with_notices(
             &layers("network.allow = []", "", "", flags),
             NoticeKind::Ceiling,
         )
@@ -152,7 +156,7 @@ fn the_machines_hosts_are_the_most_that_any_layer_gets() {
         &["deny c.test"],
     );
     check(
-        &resolved(
+        &resolve_with_notices(
             &layers("network.deny = ['b.test']", "", "", flags),
             NoticeKind::Ceiling,
         )
@@ -161,50 +165,53 @@ fn the_machines_hosts_are_the_most_that_any_layer_gets() {
     );
 }
 
+/// `ceiling.allow` allows nothing by itself, and its `push` limits apply to other layers' rules.
 #[test]
-fn a_ceiling_of_its_own_allows_nothing_and_limits_pushes() {
+fn explicit_ceiling() {
     let machine = "ceiling.allow = ['*.a.test', { host = 'git.test', push = ['agent/*'] }]";
-    let (policy, _) = resolved(
+    let (policy, _) = resolve_with_notices(
         &layers(machine, "", "", "network.allow = ['x.a.test', 'git.test']"),
         NoticeKind::Ceiling,
     );
     check(&policy, &["allow x.a.test", "none y.a.test", "deny b.test"]);
-    let Verdict::Allow(terms) = verdict(&policy, "POST git.test/r/git-receive-pack") else {
+    let Verdict::Allow(allowed) = verdict(&policy, "POST git.test/r/git-receive-pack") else {
         panic!()
     };
-    assert!(terms.narrowed && !terms.git.unwrap().allows_push("refs/heads/main"));
+    assert!(allowed.narrowed && !allowed.git.unwrap().allows_push("refs/heads/main"));
 }
 
 #[test]
-fn the_machines_resources_are_maxima() {
+fn system_resources_are_maximums() {
     let layers = layers(
         "resources = { cpus = 4, memory = '8G' }",
         "",
         "",
         "resources = { cpus = 16, memory = '1G' }",
     );
-    let (policy, notices) = resolved(&layers, NoticeKind::Ceiling);
+    let (policy, notices) = resolve_with_notices(&layers, NoticeKind::Ceiling);
     assert_eq!(
         (policy.resources.cpus, policy.resources.memory),
         (Some(4), "1G".parse().ok())
     );
     assert_eq!(
         notices,
-        ["cpus 16 is cut to 4, the most that this machine allows"]
+        ["cpus 16 is reduced to 4, the maximum in the system policy"]
     );
 }
 
 #[test]
-fn what_the_machine_forbids_or_fixes_is_refused() {
+fn system_policy_violations() {
     let forbid = "ceiling.forbid = ['permissive', 'no-jail']";
     let permissive = "network.mode = 'permissive'";
-    assert!(refusal(&layers(forbid, permissive, "", "")).contains("forbidden on this machine"));
     assert!(
-        refusal(&layers("network.mode = 'enforce'", "", "", permissive))
+        resolve_error(&layers(forbid, permissive, "", "")).contains("forbidden on this machine")
+    );
+    assert!(
+        resolve_error(&layers("network.mode = 'enforce'", "", "", permissive))
             .contains("forbidden on this machine")
     );
     assert!(
-        refusal(&layers(
+        resolve_error(&layers(
             "secrets.T.hosts = ['a.test']",
             "",
             "",
@@ -212,8 +219,12 @@ fn what_the_machine_forbids_or_fixes_is_refused() {
         ))
         .contains("cannot be changed")
     );
-    assert!(refusal(&layers("", "[ceiling]", "", "")).contains("belongs in the machine's file"));
-    assert!(refusal(&layers("network.presets = ['packages']", "", "", "")).contains("fixed list"));
+    assert!(
+        resolve_error(&layers("", "[ceiling]", "", "")).contains("belongs in the system policy")
+    );
+    assert!(
+        resolve_error(&layers("network.presets = ['packages']", "", "", "")).contains("fixed list")
+    );
 
     let (policy, _) =
         Policy::resolve(&layers(forbid, permissive, "", "network.mode = 'learn'")).unwrap();
@@ -222,8 +233,9 @@ fn what_the_machine_forbids_or_fixes_is_refused() {
     );
 }
 
+/// Presets are expanded into rules, and a user's preset cannot replace a built-in one.
 #[test]
-fn presets_are_spelled_out_and_a_users_cannot_replace_a_built_in_one() {
+fn preset_expansion() {
     let mine = presets::parse("mine.toml", "network.allow = ['mine.test']").unwrap();
     let with = |names: &str| Layers {
         presets: [
@@ -234,17 +246,17 @@ fn presets_are_spelled_out_and_a_users_cannot_replace_a_built_in_one() {
         ..layers("", "", "", &format!("network.presets = [{names}]"))
     };
     check(
-        &resolved(&with("'mine'"), NoticeKind::Warning).0,
+        &resolve_with_notices(&with("'mine'"), NoticeKind::Warning).0,
         &["allow mine.test"],
     );
     check(
-        &resolved(&with("'claude'"), NoticeKind::Warning).0,
+        &resolve_with_notices(&with("'claude'"), NoticeKind::Warning).0,
         &["none mine.test"],
     );
-    assert!(refusal(&with("'gihtub'")).contains("did you mean `github`?"));
+    assert!(resolve_error(&with("'gihtub'")).contains("did you mean `github`?"));
     for (name, _) in presets::BUILT_IN {
         assert!(
-            !resolved(&with(&format!("'{name}'")), NoticeKind::Warning)
+            !resolve_with_notices(&with(&format!("'{name}'")), NoticeKind::Warning)
                 .0
                 .network
                 .allow
@@ -256,7 +268,7 @@ fn presets_are_spelled_out_and_a_users_cannot_replace_a_built_in_one() {
 }
 
 #[test]
-fn a_rule_that_is_wider_or_weaker_than_it_looks_gets_a_warning() {
+fn warnings_for_misleading_rules() {
     for (text, expected) in [
         (
             "network.allow = ['storage.googleapis.com']",
@@ -298,7 +310,7 @@ fn a_rule_that_is_wider_or_weaker_than_it_looks_gets_a_warning() {
             None,
         ),
     ] {
-        let (_, warnings) = resolved(&layers("", "", "", text), NoticeKind::Warning);
+        let (_, warnings) = resolve_with_notices(&layers("", "", "", text), NoticeKind::Warning);
         assert_eq!(
             warnings.len(),
             usize::from(expected.is_some()),
@@ -315,7 +327,7 @@ fn a_rule_that_is_wider_or_weaker_than_it_looks_gets_a_warning() {
 }
 
 #[test]
-fn a_stored_policy_comes_back_the_same() {
+fn json_round_trip() {
     let layers = Layers {
         machine: Some(document("network.allow = [{ host = 'a.test', push = [] }]")),
         project_trusted: true,
@@ -328,8 +340,9 @@ fn a_stored_policy_comes_back_the_same() {
     );
 }
 
+/// Text in a printed policy cannot send commands to a terminal or inject a rule.
 #[test]
-fn shown_text_cannot_act_on_a_terminal_or_add_a_rule() {
+fn to_toml_escapes_text() {
     let command = "a\"\n]\n[network]\nallow = ['*'] \u{1b}\u{9b}\u{202e}";
     let mut flags = Document::parse("name\nimage = 'x'", "setup = ['x']").unwrap();
     flags.setup[0].value = command.to_owned();
@@ -355,15 +368,16 @@ fn shown_text_cannot_act_on_a_terminal_or_add_a_rule() {
     );
 }
 
+/// `confine` applies a system policy that appeared after the sandbox's policy was stored.
 #[test]
-fn a_policy_from_before_the_machines_file_is_cut_down_to_it() {
+fn confine_stored_policy() {
     let machine = "resources.cpus = 2\nfiles.hide = ['key']\nnetwork = { allow = ['*.a.test'], deny = ['x.a.test'], mode = 'enforce' }";
-    let alone = Policy::resolve(&layers(machine, "", "", "")).unwrap().0;
-    let earlier = |flags| Policy::resolve(&layers("", "", "", flags)).unwrap().0;
+    let system_only = Policy::resolve(&layers(machine, "", "", "")).unwrap().0;
+    let stored_policy = |flags| Policy::resolve(&layers("", "", "", flags)).unwrap().0;
 
     let mut policy =
-        earlier("resources.cpus = 8\nnetwork = { allow = ['*.test'], tunnel = ['*'] }");
-    policy.confine(&alone).unwrap();
+        stored_policy("resources.cpus = 8\nnetwork = { allow = ['*.test'], tunnel = ['*'] }");
+    policy.confine(&system_only).unwrap();
     check(
         &policy,
         &[
@@ -377,12 +391,16 @@ fn a_policy_from_before_the_machines_file_is_cut_down_to_it() {
         (policy.resources.cpus, policy.network.tunnel.len()),
         (Some(2), 0)
     );
-    assert!(earlier("network.mode = 'ask'").confine(&alone).is_err());
+    assert!(
+        stored_policy("network.mode = 'ask'")
+            .confine(&system_only)
+            .is_err()
+    );
 
-    let resolved = Policy::resolve(&layers(machine, "files.hide = ['a']", "", ""))
+    let merged = Policy::resolve(&layers(machine, "files.hide = ['a']", "", ""))
         .unwrap()
         .0;
-    let mut again = resolved.clone();
-    again.confine(&alone).unwrap();
-    assert_eq!(again, resolved);
+    let mut again = merged.clone();
+    again.confine(&system_only).unwrap();
+    assert_eq!(again, merged);
 }

@@ -1,42 +1,46 @@
-//! Applies one layer's secrets.
+//! Merges one layer's secrets.
 
 use std::fmt::Display;
 
-use super::merge::{Current, Merger};
+use super::merge::{CurrentLayer, Merger};
 use crate::document::Secret;
 use crate::error::ErrorKind;
 use crate::{Error, Layer, Origin, SecretSource, SecretSpec};
 
 impl Merger<'_> {
-    pub fn add_secrets(&mut self, current: Current<'_>) -> Result<(), Error> {
+    /// Merges the layer's secrets, which replace earlier secrets of the same name. Fails if that
+    /// would change a secret that the system policy defines.
+    pub fn add_secrets(&mut self, current: CurrentLayer<'_>) -> Result<(), Error> {
         for (name, at) in &current.document.secrets {
             let secret = secret_spec(name, &at.value, current.origin(at));
             if !self.may_widen(current, at, || describe_secret(name, &secret)) {
                 continue;
             }
-            match self.policy.secrets.get(name) {
-                Some(earlier) if earlier.origin.layer == Layer::Machine => {
-                    if *earlier
-                        != (SecretSpec {
-                            origin: earlier.origin.clone(),
-                            ..secret
-                        })
-                    {
-                        let message = format!(
-                            "secret `{name}` is bound by this machine ({}), and cannot be changed",
-                            earlier.origin
-                        );
-                        return Err(current.document.error(ErrorKind::SecretLocked, at, message));
-                    }
+
+            if let Some(earlier) = self.policy.secrets.get(name)
+                && earlier.origin.layer == Layer::Machine
+            {
+                let repeated = SecretSpec {
+                    origin: earlier.origin.clone(),
+                    ..secret
+                };
+                if repeated != *earlier {
+                    let message = format!(
+                        "secret `{name}` is defined by the system policy ({}), and cannot be changed",
+                        earlier.origin
+                    );
+                    return Err(current.document.error(ErrorKind::SecretLocked, at, message));
                 }
-                _ => drop(self.policy.secrets.insert(name.clone(), secret)),
+            } else {
+                self.policy.secrets.insert(name.clone(), secret);
             }
         }
         Ok(())
     }
 }
 
-fn secret_spec(name: &str, written: &Secret, origin: Origin) -> SecretSpec {
+/// Converts a `[secrets.NAME]` table to a [`SecretSpec`].
+fn secret_spec(name: &str, table: &Secret, origin: Origin) -> SecretSpec {
     let Secret {
         variable,
         file,
@@ -47,7 +51,7 @@ fn secret_spec(name: &str, written: &Secret, origin: Origin) -> SecretSpec {
         other_credentials,
         kind,
         guest_file,
-    } = written.clone();
+    } = table.clone();
     let source = match (file, command) {
         (Some(file), _) => SecretSource::File(file),
         (_, Some(command)) => SecretSource::Command(command),
@@ -65,9 +69,10 @@ fn secret_spec(name: &str, written: &Secret, origin: Origin) -> SecretSpec {
     }
 }
 
-/// Says all that trusting a secret would let happen, above all what would run on the host.
+/// Describes everything that trusting a secret would permit, above all any command that would run
+/// on the host.
 fn describe_secret(name: &str, secret: &SecretSpec) -> String {
-    fn list(items: &[impl Display]) -> String {
+    fn comma_separated(items: &[impl Display]) -> String {
         items
             .iter()
             .map(ToString::to_string)
@@ -79,11 +84,14 @@ fn describe_secret(name: &str, secret: &SecretSpec) -> String {
         SecretSource::File(path) => format!("your file {}", path.display()),
         SecretSource::Command(words) => format!("the output of {words:?}, run outside the sandbox"),
     };
-    let mut text = format!("secret {name} for {}, from {source}", list(&secret.hosts));
+    let mut text = format!(
+        "secret {name} for {}, from {source}",
+        comma_separated(&secret.hosts)
+    );
     if !secret.other_credentials.is_empty() {
         text += &format!(
             ", with other credentials on {}",
-            list(&secret.other_credentials)
+            comma_separated(&secret.other_credentials)
         );
     }
     if let Some(file) = &secret.guest_file {

@@ -1,58 +1,58 @@
-//! Points out rules that are wider, or do less, than they look.
+//! Warns about rules that allow more, or have less effect, than they appear to.
 
 use super::{Notice, NoticeKind};
 use crate::network_rules::RuleIndex;
 use crate::{
-    HostName, HostPattern, Hosts, Layer, Method, NetworkRules, Policy, Ports, Rule, Sourced,
-    Verdict,
+    HostName, HostPattern, Hosts, Layer, Method, NetworkRules, Policy, Ports, Sourced, Verdict,
 };
 
+/// The list of "open" hosts, on which anyone can receive data.
 const OPEN_HOSTS: &str = include_str!("../../presets/open-hosts.txt");
 
-pub(super) fn about(policy: &Policy) -> Vec<Notice> {
+/// Returns all warnings about `policy`.
+pub(super) fn collect(policy: &Policy) -> Vec<Notice> {
     let mut notices = Vec::new();
-    open_hosts(policy, &mut notices);
-    lifted_limits(policy, &mut notices);
+    warn_about_open_hosts(policy, &mut notices);
+    warn_about_ineffective_limits(policy, &mut notices);
     if policy.ceiling.allow.is_some() || !policy.network.tunnel.is_empty() {
         let rules = NetworkRules::new(policy);
-        over_the_ceiling(policy, &rules, &mut notices);
-        idle_tunnels(policy, &rules, &mut notices);
+        warn_about_rules_above_ceiling(policy, &rules, &mut notices);
+        warn_about_unused_tunnels(policy, &rules, &mut notices);
     }
     notices
 }
 
-/// One host and port that `pattern` covers, to put to the rules.
-fn sample(pattern: &HostPattern) -> Option<(HostName, u16)> {
+/// Returns one host and port that `pattern` matches, with which the rules can be queried.
+fn example_endpoint(pattern: &HostPattern) -> Option<(HostName, u16)> {
     let host = match &pattern.hosts {
         Hosts::Exact(name) => name.clone(),
-        Hosts::Below(name) => format!("_any.{name}").parse().ok()?,
+        Hosts::Subdomains(name) => format!("_any.{name}").parse().ok()?,
         Hosts::Range(range) => range.addr().into(),
         Hosts::Any => "_any".parse().ok()?,
     };
-    Some((
-        host,
-        if let Ports::One(port) | Ports::Range(port, _) = pattern.ports {
-            port
-        } else {
-            443
-        },
-    ))
+    let port = match pattern.ports {
+        Ports::One(port) | Ports::Range(port, _) => port,
+        Ports::Unstated | Ports::Any => 443,
+    };
+    Some((host, port))
 }
 
-/// Each host of the list, and whether even a `GET` reaches a stranger there.
+/// Parses [`OPEN_HOSTS`]. Each host comes with whether even a `GET` can leak data to it.
 fn listed_open_hosts() -> impl Iterator<Item = (Hosts, bool)> {
-    OPEN_HOSTS.lines().filter_map(|line| {
-        let (kind, host) = line.split_once(' ').filter(|(kind, _)| *kind != "#")?;
+    let lines = OPEN_HOSTS.lines().filter(|line| !line.starts_with('#'));
+    lines.filter_map(|line| {
+        let (kind, host) = line.split_once(' ')?;
         Some((host.parse::<HostPattern>().ok()?.hosts, kind == "any"))
     })
 }
 
-fn open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
+/// Warns about allow rules that let the sandbox send data to a host where anyone can receive it.
+fn warn_about_open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
     if policy.network.allow.is_empty() {
         return;
     }
     let open: Vec<_> = listed_open_hosts().collect();
-    let downloads = Method::get_and_head();
+    let download_methods = Method::get_and_head();
     // On a secret's hosts, the proxy refuses anyone else's credentials.
     let has_secret = |hosts: &Hosts| {
         policy
@@ -61,6 +61,7 @@ fn open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
             .flat_map(|secret| &secret.hosts)
             .any(|bound| bound.hosts.covers(hosts))
     };
+
     for Sourced {
         value: rule,
         origin,
@@ -70,23 +71,26 @@ fn open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
             continue;
         }
         let hosts = &rule.host.hosts;
-        let uploads = rule
-            .methods
-            .as_ref()
-            .is_none_or(|methods| methods.iter().any(|method| !downloads.contains(method)));
+        let allows_uploads = rule.methods.as_ref().is_none_or(|methods| {
+            methods
+                .iter()
+                .any(|method| !download_methods.contains(method))
+        });
+        // `None` if the rule covers no open host.
+        let leaks_on_get = open
+            .iter()
+            .filter(|(listed, _)| hosts.covers(listed))
+            .map(|&(_, leaks_on_get)| leaks_on_get)
+            .max();
+
         let advice = match hosts {
             Hosts::Any => "Name the hosts that are needed; `--mode learn` finds them",
-            Hosts::Below(name) if !name.as_str().contains('.') && is_public_ending(name) => {
+            Hosts::Subdomains(name) if !name.as_str().contains('.') && is_public_tld(name) => {
                 "Name the hosts that are needed"
             }
-            _ => match open
-                .iter()
-                .filter(|(listed, _)| hosts.covers(listed))
-                .map(|&(_, any)| any)
-                .max()
-            {
+            _ => match leaks_on_get {
                 Some(true) => "Name only the hosts or `paths` that are yours",
-                Some(false) if uploads && !has_secret(hosts) => {
+                Some(false) if allows_uploads && !has_secret(hosts) => {
                     "Narrow it with `methods`, `paths` or `repos`, or bind your own secret to it"
                 }
                 _ => continue,
@@ -100,8 +104,8 @@ fn open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
     }
 }
 
-/// Whether anyone could register a name under this top-level domain.
-fn is_public_ending(name: &HostName) -> bool {
+/// Returns whether anyone could register a name under this top-level domain.
+fn is_public_tld(name: &HostName) -> bool {
     ![
         "corp",
         "example",
@@ -116,8 +120,9 @@ fn is_public_ending(name: &HostName) -> bool {
     .contains(&name.as_str())
 }
 
-/// Allows add up, so a narrowed rule beside a wide one limits nothing.
-fn lifted_limits(policy: &Policy, notices: &mut Vec<Notice>) {
+/// Warns about a narrowed allow rule whose host another rule allows without limits. Allow rules are
+/// additive, so the narrowed rule then limits nothing.
+fn warn_about_ineffective_limits(policy: &Policy, notices: &mut Vec<Notice>) {
     let (narrowed, wide): (Vec<_>, Vec<_>) = policy
         .network
         .allow
@@ -126,13 +131,12 @@ fn lifted_limits(policy: &Policy, notices: &mut Vec<Notice>) {
     if narrowed.is_empty() || wide.is_empty() {
         return;
     }
-    let wide = RuleIndex::of_allows(wide.into_iter().cloned());
-    let is_ceiling = |rule: &Sourced<Rule>| rule.origin.layer == Layer::Machine;
-    for rule in narrowed
-        .into_iter()
-        .filter(|rule| !is_ceiling(rule) && rule.value.index.is_none())
-    {
-        let Some((host, port)) = sample(&rule.value.host) else {
+    let wide = RuleIndex::with_web_ports(wide.into_iter().cloned());
+    for rule in narrowed {
+        if rule.origin.layer == Layer::Machine || rule.value.index.is_some() {
+            continue;
+        }
+        let Some((host, port)) = example_endpoint(&rule.value.host) else {
             continue;
         };
         if let Some(wider) = wide.for_connection(&host, port).next() {
@@ -145,7 +149,12 @@ fn lifted_limits(policy: &Policy, notices: &mut Vec<Notice>) {
     }
 }
 
-fn over_the_ceiling(policy: &Policy, rules: &NetworkRules, notices: &mut Vec<Notice>) {
+/// Warns about allow rules and secrets whose hosts the ceiling denies.
+fn warn_about_rules_above_ceiling(
+    policy: &Policy,
+    rules: &NetworkRules,
+    notices: &mut Vec<Notice>,
+) {
     let Some(ceiling) = &policy.ceiling.allow else {
         return;
     };
@@ -159,7 +168,7 @@ fn over_the_ceiling(policy: &Policy, rules: &NetworkRules, notices: &mut Vec<Not
         .values()
         .flat_map(|secret| secret.hosts.iter().map(|host| (host, &secret.origin)));
     for (pattern, origin) in allows.chain(secrets) {
-        if let Some((host, port)) = sample(pattern)
+        if let Some((host, port)) = example_endpoint(pattern)
             && matches!(rules.connect(&host, port), Verdict::Deny(rule) if rule.origin == ceiling.origin)
         {
             let text = format!(
@@ -171,13 +180,14 @@ fn over_the_ceiling(policy: &Policy, rules: &NetworkRules, notices: &mut Vec<Not
     }
 }
 
-fn idle_tunnels(policy: &Policy, rules: &NetworkRules, notices: &mut Vec<Notice>) {
+/// Warns about `tunnel` entries whose host must be inspected, or is not allowed.
+fn warn_about_unused_tunnels(policy: &Policy, rules: &NetworkRules, notices: &mut Vec<Notice>) {
     for Sourced {
         value: pattern,
         origin,
     } in &policy.network.tunnel
     {
-        let Some((host, port)) = sample(pattern) else {
+        let Some((host, port)) = example_endpoint(pattern) else {
             continue;
         };
         let reason = match rules.connect(&host, port) {

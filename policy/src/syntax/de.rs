@@ -1,5 +1,5 @@
-//! Lets serde read a [`Node`]. Unlike a format's own deserializer, this one hears which keys were
-//! expected, so it can suggest the nearest, and it serves TOML and JSON alike.
+//! A serde deserializer for [`Node`], used for both TOML and JSON. Unlike a format's own
+//! deserializer, it receives the list of expected keys, so it can suggest the nearest one.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -13,15 +13,16 @@ use serde::de::{
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::tree::{Node, Value};
-use super::{Source, expected_one_of};
+use super::{Source, spelling_hint};
 use crate::Error;
 use crate::error::ErrorKind;
 
-/// The name by which [`At`] asks this deserializer for a value's place.
-const AT: &str = "$belljar::At";
+/// [`At`] deserializes as a tuple struct with this name. The deserializer recognises the name, and
+/// supplies the value's start offset, its end offset and the value.
+const AT_TYPE_NAME: &str = "$belljar::At";
 
-/// A value in a [`Document`](crate::Document), with its place if it was read from a file.
-/// `value.into()` makes one that has no place.
+/// A value in a [`Document`](crate::Document), with its position if it was read from a file.
+/// `value.into()` creates one without a position.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct At<T> {
     /// The value.
@@ -57,13 +58,13 @@ impl<T: JsonSchema> JsonSchema for At<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Parts<T>(PhantomData<T>);
+        struct AtVisitor<T>(PhantomData<T>);
 
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for Parts<T> {
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for AtVisitor<T> {
             type Value = At<T>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a value and its place")
+                f.write_str("a value and its position")
             }
 
             fn visit_seq<A: SeqAccess<'de>>(self, mut parts: A) -> Result<At<T>, A::Error> {
@@ -81,15 +82,15 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
             }
         }
 
-        deserializer.deserialize_tuple_struct(AT, 3, Parts(PhantomData))
+        deserializer.deserialize_tuple_struct(AT_TYPE_NAME, 3, AtVisitor(PhantomData))
     }
 }
 
 impl Node {
-    /// Reads this node of `source` as a `T`.
+    /// Deserializes this node of `source` as a `T`.
     pub fn read<T: DeserializeOwned>(&self, source: &Source) -> Result<T, Error> {
         T::deserialize(self).map_err(
-            |Mistake {
+            |DeserializeError {
                  kind,
                  message,
                  span,
@@ -100,23 +101,24 @@ impl Node {
     }
 }
 
+/// An error that serde raised, before it is given a file name and an excerpt.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub(crate) struct Mistake {
+pub(crate) struct DeserializeError {
     kind: ErrorKind,
     message: String,
     span: Option<Range<usize>>,
 }
 
-impl Mistake {
-    /// The innermost node that sees a mistake gives it its place.
-    fn within(mut self, node: &Node) -> Self {
+impl DeserializeError {
+    /// Sets the error's position to that of `node`, unless a node nested in it has already set one.
+    fn or_span_of(mut self, node: &Node) -> Self {
         self.span.get_or_insert_with(|| node.span.clone());
         self
     }
 }
 
-impl de::Error for Mistake {
+impl de::Error for DeserializeError {
     fn custom<T: fmt::Display>(message: T) -> Self {
         Self {
             kind: ErrorKind::InvalidSetting,
@@ -140,7 +142,7 @@ impl de::Error for Mistake {
     fn unknown_field(key: &str, expected: &'static [&'static str]) -> Self {
         Self {
             kind: ErrorKind::UnknownKey,
-            message: format!("unknown key `{key}`: {}", expected_one_of(key, expected)),
+            message: format!("unknown key `{key}`: {}", spelling_hint(key, expected)),
             span: None,
         }
     }
@@ -150,44 +152,49 @@ impl de::Error for Mistake {
     }
 }
 
-/// A list's items, or a table's keys and values by turns.
+/// Iterates over a list's items, or over a table's keys and values alternately.
 struct Children<I>(I);
 
 impl<'de, 'a, I: Iterator<Item = &'a Node>> SeqAccess<'de> for Children<I> {
-    type Error = Mistake;
+    type Error = DeserializeError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Mistake> {
-        let read = |node| {
-            seed.deserialize(node)
-                .map_err(|mistake: Mistake| mistake.within(node))
+    ) -> Result<Option<S::Value>, DeserializeError> {
+        let Some(node) = self.0.next() else {
+            return Ok(None);
         };
-        self.0.next().map(read).transpose()
+        let value = seed
+            .deserialize(node)
+            .map_err(|error| error.or_span_of(node))?;
+        Ok(Some(value))
     }
 }
 
 impl<'de, 'a, I: Iterator<Item = &'a Node>> MapAccess<'de> for Children<I> {
-    type Error = Mistake;
+    type Error = DeserializeError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Mistake> {
+    ) -> Result<Option<S::Value>, DeserializeError> {
         self.next_element_seed(seed)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Mistake> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, DeserializeError> {
         self.next_element_seed(seed)?
             .ok_or_else(|| de::Error::custom("a key has no value"))
     }
 }
 
 impl<'de> Deserializer<'de> for &Node {
-    type Error = Mistake;
+    type Error = DeserializeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         match &self.value {
             Value::Null => Err(de::Error::invalid_type(Unexpected::Other("null"), &visitor)),
             Value::Bool(flag) => visitor.visit_bool(*flag),
@@ -197,21 +204,24 @@ impl<'de> Deserializer<'de> for &Node {
             Value::Table(entries) => visitor.visit_map(Children(
                 entries.iter().flat_map(|(key, value)| [key, value]),
             )),
-            Value::Other(what) => Err(de::Error::invalid_type(Unexpected::Other(what), &visitor)),
+            Value::Other(description) => Err(de::Error::invalid_type(
+                Unexpected::Other(description),
+                &visitor,
+            )),
         }
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         visitor.visit_some(self)
     }
 
-    /// Serde would also fill a struct from a list, field by field.
+    /// Rejects a list, from which serde would otherwise fill a struct field by field.
     fn deserialize_struct<V: Visitor<'de>>(
         self,
         _: &'static str,
         _: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mistake> {
+    ) -> Result<V::Value, DeserializeError> {
         match self.value {
             Value::Array(_) => Err(de::Error::invalid_type(Unexpected::Seq, &visitor)),
             _ => self.deserialize_any(visitor),
@@ -223,15 +233,16 @@ impl<'de> Deserializer<'de> for &Node {
         name: &'static str,
         _: usize,
         visitor: V,
-    ) -> Result<V::Value, Mistake> {
-        if name != AT {
+    ) -> Result<V::Value, DeserializeError> {
+        if name != AT_TYPE_NAME {
             return self.deserialize_any(visitor);
         }
-        let ends = [self.span.start, self.span.end].map(|offset| Node {
+        // A file is at most `MAX_FILE_BYTES` long, so every offset fits in an `i64`.
+        let offsets = [self.span.start, self.span.end].map(|offset| Node {
             span: self.span.clone(),
             value: Value::Integer(offset.try_into().unwrap_or_default()),
         });
-        visitor.visit_seq(Children(ends.iter().chain([self])))
+        visitor.visit_seq(Children(offsets.iter().chain([self])))
     }
 
     serde::forward_to_deserialize_any! {

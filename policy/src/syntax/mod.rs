@@ -1,4 +1,5 @@
-//! Text to typed values, keeping the place of each so that a mistake can be pointed at.
+//! Parses TOML and JSON into typed values. Each value keeps its position, so that an error can
+//! point at it.
 
 mod de;
 mod source;
@@ -8,5 +9,5 @@ mod tree;
 pub use de::At;
 pub use source::MAX_FILE_BYTES;
 pub(crate) use source::Source;
-pub(crate) use text::{expected_one_of, keywords, text_value};
+pub(crate) use text::{impl_keyword_enum, impl_string_serde, spelling_hint};
 pub(crate) use tree::{Node, Value};

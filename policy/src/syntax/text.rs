@@ -1,26 +1,27 @@
-//! Values that are written as one string: the same in a flag, a file and the stored policy.
+//! Helpers for values that are written as one string, which is the same in a flag, in a file and in
+//! the stored policy.
 
-/// Suggests the candidate nearest to a mistyped word, or lists them all if none is near.
-pub(crate) fn expected_one_of(word: &str, candidates: &[&str]) -> String {
-    const NEAR: f64 = 0.7;
-    let word: String = word.chars().take(64).collect::<String>().to_lowercase();
+/// Returns a hint that suggests the candidate most similar to a mistyped word, or that lists all
+/// candidates if none is similar.
+pub(crate) fn spelling_hint(word: &str, candidates: &[&str]) -> String {
+    const MIN_SIMILARITY: f64 = 0.7;
+    let word = word.chars().take(64).collect::<String>().to_lowercase();
+    let similarity = |candidate: &str| strsim::jaro_winkler(&word, &candidate.to_lowercase());
     let nearest = candidates
         .iter()
-        .map(|candidate| {
-            (
-                strsim::jaro_winkler(&word, &candidate.to_lowercase()),
-                candidate,
-            )
-        })
+        .map(|candidate| (similarity(candidate), candidate))
         .max_by(|a, b| a.0.total_cmp(&b.0));
     match nearest {
-        Some((likeness, candidate)) if likeness >= NEAR => format!("did you mean `{candidate}`?"),
+        Some((score, candidate)) if score >= MIN_SIMILARITY => {
+            format!("did you mean `{candidate}`?")
+        }
         _ => format!("expected one of `{}`", candidates.join("`, `")),
     }
 }
 
-/// Derives serde and the JSON Schema from a type's `FromStr` and `Display`.
-macro_rules! text_value {
+/// Implements `Serialize` and `Deserialize` through a type's `Display` and `FromStr`, and
+/// `JsonSchema` with the given schema.
+macro_rules! impl_string_serde {
     ($type:ty, $schema:tt) => {
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -47,11 +48,12 @@ macro_rules! text_value {
         }
     };
 }
-pub(crate) use text_value;
+pub(crate) use impl_string_serde;
 
-/// Gives an enum without fields the spelling of each variant.
-macro_rules! keywords {
-    ($type:ty, $what:literal, { $($variant:ident => $word:literal),+ $(,)? }) => {
+/// Implements `Display`, `FromStr`, serde and `JsonSchema` for an enum without fields, from one
+/// keyword for each variant. `$expected` describes the type in error messages.
+macro_rules! impl_keyword_enum {
+    ($type:ty, $expected:literal, { $($variant:ident => $word:literal),+ $(,)? }) => {
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.write_str(match self { $(Self::$variant => $word),+ })
@@ -65,14 +67,14 @@ macro_rules! keywords {
                 match text.trim().to_ascii_lowercase().as_str() {
                     $($word => Ok(Self::$variant),)+
                     other => {
-                        let hint = $crate::syntax::expected_one_of(other, &[$($word),+]);
-                        Err($crate::ValueError::new(text, $what, hint))
+                        let hint = $crate::syntax::spelling_hint(other, &[$($word),+]);
+                        Err($crate::ValueError::new(text, $expected, hint))
                     }
                 }
             }
         }
 
-        $crate::syntax::text_value!($type, { "type": "string", "enum": [$($word),+] });
+        $crate::syntax::impl_string_serde!($type, { "type": "string", "enum": [$($word),+] });
     };
 }
-pub(crate) use keywords;
+pub(crate) use impl_keyword_enum;

@@ -1,4 +1,4 @@
-//! One tree for TOML and JSON, in which every key and value knows its place in the text.
+//! A syntax tree for both TOML and JSON, in which every key and value has its position in the text.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -12,6 +12,7 @@ use super::Source;
 use crate::Error;
 use crate::error::ErrorKind;
 
+/// A key or a value, with its byte range in the source.
 #[derive(Debug)]
 pub(crate) struct Node {
     pub span: Range<usize>,
@@ -25,9 +26,9 @@ pub(crate) enum Value {
     Integer(i64),
     String(String),
     Array(Vec<Node>),
-    /// In the order written. Each key is a string node.
+    /// The keys and values in source order. Each key is a string node.
     Table(Vec<(Node, Node)>),
-    /// Something that no policy key takes, by its description.
+    /// A value of a type that no policy key accepts. The string describes the type for errors.
     Other(&'static str),
 }
 
@@ -42,11 +43,11 @@ impl Node {
         })?;
         Ok(Self {
             span: 0..0,
-            value: toml_table(table.into_inner()),
+            value: convert_toml_table(table.into_inner()),
         })
     }
 
-    /// Reads JSON, with the comments and trailing commas that editors let people leave in it.
+    /// Parses JSON, and accepts the comments and trailing commas that editors allow in it.
     pub fn parse_json(source: &Source) -> Result<Self, Error> {
         let options = ParseOptions {
             allow_comments: true,
@@ -72,7 +73,7 @@ impl Node {
             source.error(
                 ErrorKind::InvalidSyntax,
                 0..0,
-                "there is nothing here but comments",
+                "the file contains only comments",
             )
         })?;
         Self::from_json(value, source)
@@ -85,7 +86,7 @@ impl Node {
         }
     }
 
-    /// The value of `key`, if this is a table that has it.
+    /// Returns the value of `key`, if this node is a table that has the key.
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Value::Table(entries) = &self.value else {
             return None;
@@ -113,7 +114,7 @@ impl Node {
                     .map(|item| Self::from_json(item, source));
                 Value::Array(items.collect::<Result<_, _>>()?)
             }
-            ast::Value::Object(object) => json_table(object, source)?,
+            ast::Value::Object(object) => convert_json_object(object, source)?,
         };
         Ok(Self { span, value })
     }
@@ -128,13 +129,13 @@ impl Node {
             DeValue::Boolean(flag) => Value::Bool(flag),
             DeValue::Datetime(_) => Value::Other("a date"),
             DeValue::Array(items) => Value::Array(items.into_iter().map(Self::from_toml).collect()),
-            DeValue::Table(table) => toml_table(table),
+            DeValue::Table(table) => convert_toml_table(table),
         };
         Self { span, value }
     }
 }
 
-fn toml_table(table: DeTable<'_>) -> Value {
+fn convert_toml_table(table: DeTable<'_>) -> Value {
     let entries = table.into_iter().map(|(key, value)| {
         let span = key.span();
         let key = Node {
@@ -146,13 +147,14 @@ fn toml_table(table: DeTable<'_>) -> Value {
     Value::Table(entries.collect())
 }
 
-fn json_table(object: ast::Object<'_>, source: &Source) -> Result<Value, Error> {
+/// Converts a JSON object to a table. Fails if a key appears twice.
+fn convert_json_object(object: ast::Object<'_>, source: &Source) -> Result<Value, Error> {
     let mut seen = HashSet::new();
     let mut entries = Vec::new();
     for property in object.properties {
         let span = property.name.start()..property.name.end();
         let name = property.name.into_string();
-        // The usual stand-in for a comment, where a tool takes none.
+        // People use the key `//` as a comment in tools that accept no comments.
         if name == "//" {
             continue;
         }

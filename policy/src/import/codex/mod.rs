@@ -1,4 +1,5 @@
-//! Codex's `config.toml`: the older `sandbox_mode`, and permission profiles.
+//! Imports Codex's `config.toml`, which sets permissions with the older `sandbox_mode` or with
+//! permission profiles.
 
 mod network;
 mod profile;
@@ -6,15 +7,15 @@ mod profile;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use self::network::Network;
-use self::profile::with_profile;
+use self::network::NetworkSettings;
+use self::profile::import_profile;
 use crate::Error;
-use crate::import::access::{Access, Overlap};
+use crate::import::access::{AccessRules, Overlap};
 use crate::import::host_path::HostPath;
-use crate::import::reader::Fate::{Grant, Holds, Read};
-use crate::import::reader::{Fate, Field, Reader, Table};
+use crate::import::reader::KeyAction::{AlreadyTrue, DroppedGrant, Parse};
+use crate::import::reader::{Field, KeyAction, Reader, Table};
 
-pub(super) const MARKS: &[&str] = &[
+pub(super) const IDENTIFYING_KEYS: &[&str] = &[
     "sandbox_mode",
     "sandbox_workspace_write",
     "default_permissions",
@@ -29,97 +30,103 @@ pub(super) const MARKS: &[&str] = &[
     "mcp_servers",
 ];
 
-const CONFIG: &[(&str, Fate)] = &[
-    ("sandbox_mode", Read),
-    ("sandbox_workspace_write", Read),
-    ("default_permissions", Read),
-    ("permissions", Read),
-    ("features", Read),
-    ("network_proxy", Read),
-    ("shell_environment_policy", Read),
-    ("profile", Read),
-    ("profiles", Read),
+const CONFIG: &[(&str, KeyAction)] = &[
+    ("sandbox_mode", Parse),
+    ("sandbox_workspace_write", Parse),
+    ("default_permissions", Parse),
+    ("permissions", Parse),
+    ("features", Parse),
+    ("network_proxy", Parse),
+    ("shell_environment_policy", Parse),
+    ("profile", Parse),
+    ("profiles", Parse),
 ];
 
-const WORKSPACE_WRITE: &[(&str, Fate)] = &[
-    ("writable_roots", Read),
-    ("network_access", Read),
+const WORKSPACE_WRITE: &[(&str, KeyAction)] = &[
+    ("writable_roots", Parse),
+    ("network_access", Parse),
     (
         "exclude_tmpdir_env_var",
-        Holds("the host's temporary directory is outside the VM anyway"),
+        AlreadyTrue("the host's temporary directory is outside the VM anyway"),
     ),
     (
         "exclude_slash_tmp",
-        Holds("the host's /tmp is outside the VM anyway"),
+        AlreadyTrue("the host's /tmp is outside the VM anyway"),
     ),
 ];
 
-const NO_VARIABLES: Fate = Holds("no host variable enters the VM unless it is named with -e");
+const NO_VARIABLES: KeyAction =
+    AlreadyTrue("no host variable enters the VM unless it is named with -e");
 
-const ENVIRONMENT: &[(&str, Fate)] = &[
+const ENVIRONMENT: &[(&str, KeyAction)] = &[
     ("inherit", NO_VARIABLES),
     ("exclude", NO_VARIABLES),
     ("include_only", NO_VARIABLES),
     ("ignore_default_excludes", NO_VARIABLES),
-    ("set", Grant("set variables with -e or --env-file")),
+    ("set", DroppedGrant("set variables with -e or --env-file")),
 ];
 
-/// What Codex keeps read-only at the top of a writable root.
+/// The directories that Codex keeps read-only at the top of a writable root.
 const PROTECTED: [&str; 4] = [".git", ".agents", ".codex", ".aws"];
 
-/// Where a choice of permissions starts.
+/// The built-in permissions that a mode or a profile starts from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Base {
-    Nothing,
+enum Base {
+    NoAccess,
     ReadOnly,
     Workspace,
     FullAccess,
 }
 
-pub(super) struct Files {
-    pub read: Access,
-    pub write: Access,
+/// The read and write rules of the imported file.
+struct FileAccess {
+    pub read: AccessRules,
+    pub write: AccessRules,
 }
 
-impl Files {
+impl FileAccess {
+    /// Creates the default access of `base`. `at` is the key that selected it.
     pub fn new(base: Base, at: &Field<'_>) -> Self {
         Self {
-            read: Access::reading(at.at(base != Base::Nothing), Overlap::NarrowerWins),
-            write: Access::writing(at.at(base == Base::FullAccess), Overlap::NarrowerWins),
+            read: AccessRules::for_reads(at.at(base != Base::NoAccess), Overlap::NarrowerWins),
+            write: AccessRules::for_writes(at.at(base == Base::FullAccess), Overlap::NarrowerWins),
         }
     }
 
-    pub fn protect(&mut self, root: &Path, at: &Field<'_>, is_listed: impl Fn(&Path) -> bool) {
-        for path in PROTECTED
-            .map(|name| root.join(name))
-            .iter()
-            .filter(|path| !is_listed(path))
-        {
-            self.write.set(path, at.at(false));
+    /// Makes the [`PROTECTED`] directories in `root` read-only, unless `is_listed` says that the
+    /// file lists one as writable.
+    pub fn protect_metadata(
+        &mut self,
+        root: &Path,
+        at: &Field<'_>,
+        is_listed: impl Fn(&Path) -> bool,
+    ) {
+        for name in PROTECTED {
+            let path = root.join(name);
+            if !is_listed(&path) {
+                self.write.set(&path, at.at(false));
+            }
         }
     }
 }
 
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
-    let config = reader.settings(Some(root), CONFIG)?;
-    let selected = selected_settings(reader, &config)?;
+    let config = reader.mixed_table(Some(root), CONFIG)?;
+    let selected = selected_config_profile(reader, &config)?;
     let mut setting = |key| match (selected.get(key), config.get(key)) {
-        (Some(field), Some(general)) => {
-            reader.unrelated(general, format!("{} overrides it", field.name));
+        (Some(field), Some(top_level)) => {
+            reader.report_unrelated(top_level, format!("{} overrides it", field.name));
             Some(field.clone())
         }
-        (field, general) => field.or(general).cloned(),
+        (field, top_level) => field.or(top_level).cloned(),
     };
-    let [mode, options, default, environment] = [
-        "sandbox_mode",
-        "sandbox_workspace_write",
-        "default_permissions",
-        "shell_environment_policy",
-    ]
-    .map(&mut setting);
+    let mode = setting("sandbox_mode");
+    let options = setting("sandbox_workspace_write");
+    let default = setting("default_permissions");
+    let environment = setting("shell_environment_policy");
     reader.table(environment.as_ref(), ENVIRONMENT)?;
 
-    let mut network = Network::default();
+    let mut network = NetworkSettings::default();
     let mut profiles: BTreeMap<_, _> = reader
         .entries(config.get("permissions"))?
         .into_iter()
@@ -128,13 +135,13 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
         .as_ref()
         .map(|field| reader.read::<String>(field))
         .transpose()?;
-    // Before there were profiles, the proxy's settings had this name.
-    let early = if default_name.as_deref() == Some("network") {
+    // Before Codex had profiles, `[permissions.network]` held the proxy's settings.
+    let legacy_proxy = if default_name.as_deref() == Some("network") {
         None
     } else {
         profiles.remove("network")
     };
-    for table in early.iter().chain(config.get("network_proxy")) {
+    for table in legacy_proxy.iter().chain(config.get("network_proxy")) {
         network.read_proxy(reader, table)?;
     }
     for features in config
@@ -143,42 +150,41 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
         .chain(selected.get("features"))
     {
         if let Some(feature) = reader
-            .settings(Some(features), &[("network_proxy", Read)])?
+            .mixed_table(Some(features), &[("network_proxy", Parse)])?
             .get("network_proxy")
         {
             network.read_proxy(reader, feature)?;
         }
     }
+
     let files = match (&mode, &default) {
         (None, Some(default)) => {
-            options
-                .iter()
-                .for_each(|field| reader.unrelated(field, "`default_permissions` is in force"));
-            with_profile(reader, default, &mut profiles, &mut network)?
+            if let Some(options) = &options {
+                reader.report_unrelated(options, "`default_permissions` overrides it");
+            }
+            import_profile(reader, default, &mut profiles, &mut network)?
         }
         _ => {
-            default
-                .iter()
-                .for_each(|field| reader.unrelated(field, "`sandbox_mode` wins over it"));
-            with_mode(
-                reader,
-                mode.as_ref().unwrap_or(root),
-                mode.is_some(),
-                options.as_ref(),
-                &mut network,
-            )?
+            if let Some(default) = &default {
+                reader.report_unrelated(default, "`sandbox_mode` overrides it");
+            }
+            import_sandbox_mode(reader, root, mode.as_ref(), options.as_ref(), &mut network)?
         }
     };
     for unused in profiles.values() {
-        reader.unrelated(unused, "this profile is not in force");
+        reader.report_unrelated(unused, "this profile is not selected");
     }
     files.read.finish(reader, root);
     files.write.finish(reader, root);
     network.finish(reader)
 }
 
-/// The `[profiles.NAME]` that `profile` selects, whose keys override the file's.
-fn selected_settings<'n>(reader: &mut Reader<'_>, config: &Table<'n>) -> Result<Table<'n>, Error> {
+/// Returns the `[profiles.NAME]` table that `profile` selects, whose keys override the top-level
+/// keys.
+fn selected_config_profile<'n>(
+    reader: &mut Reader<'_>,
+    config: &Table<'n>,
+) -> Result<Table<'n>, Error> {
     let name = config
         .get("profile")
         .map(|field| reader.read::<String>(field))
@@ -188,13 +194,13 @@ fn selected_settings<'n>(reader: &mut Reader<'_>, config: &Table<'n>) -> Result<
         if Some(key) == name.as_deref() {
             selected = Some(field);
         } else {
-            reader.unrelated(&field, "`profile` does not select it");
+            reader.report_unrelated(&field, "`profile` does not select it");
         }
     }
     match (config.get("profile"), &selected) {
         (Some(field), None) => return Err(reader.error(field, "this file has no such profile")),
         (Some(field), Some(table)) => {
-            reader.carried(field, format!("the keys of {} count", table.name))
+            reader.report_carried_over(field, format!("the keys of {} apply", table.name))
         }
         (None, _) => {}
     }
@@ -205,42 +211,41 @@ fn selected_settings<'n>(reader: &mut Reader<'_>, config: &Table<'n>) -> Result<
         "shell_environment_policy",
         "features",
     ];
-    reader.settings(selected.as_ref(), &keys.map(|key| (key, Read)))
+    reader.mixed_table(selected.as_ref(), &keys.map(|key| (key, Parse)))
 }
 
-fn with_mode<'n>(
+/// Imports `sandbox_mode`, which defaults to `read-only`. `options` is `[sandbox_workspace_write]`.
+fn import_sandbox_mode<'n>(
     reader: &mut Reader<'_>,
-    at: &Field<'n>,
-    is_stated: bool,
+    root: &Field<'n>,
+    mode: Option<&Field<'n>>,
     options: Option<&Field<'n>>,
-    network: &mut Network<'n>,
-) -> Result<Files, Error> {
-    let modes = ["read-only", "workspace-write", "danger-full-access"];
-    let base = match if is_stated {
-        reader.word(at, &modes)?
-    } else {
-        "read-only"
-    } {
-        "workspace-write" => Base::Workspace,
-        "danger-full-access" => Base::FullAccess,
-        _ => Base::ReadOnly,
-    };
-    if is_stated {
-        report_base(reader, at, base, network);
+    network: &mut NetworkSettings<'n>,
+) -> Result<FileAccess, Error> {
+    let mut base = Base::ReadOnly;
+    if let Some(mode) = mode {
+        let modes = ["read-only", "workspace-write", "danger-full-access"];
+        base = match reader.read_keyword(mode, &modes)? {
+            "workspace-write" => Base::Workspace,
+            "danger-full-access" => Base::FullAccess,
+            _ => Base::ReadOnly,
+        };
+        report_base(reader, mode, base, network);
     }
-    let mut files = Files::new(base, at);
+
+    let at = mode.unwrap_or(root);
+    let mut files = FileAccess::new(base, at);
     if base != Base::Workspace {
-        options.iter().for_each(|field| {
-            reader.unrelated(
-                field,
-                "it counts only with sandbox_mode = \"workspace-write\"",
-            )
-        });
+        if let Some(options) = options {
+            let reason = "it applies only with sandbox_mode = \"workspace-write\"";
+            reader.report_unrelated(options, reason);
+        }
         return Ok(files);
     }
+
     let context = reader.context;
     files.write.set(context.workspace, at.at(true));
-    files.protect(context.workspace, at, |_| false);
+    files.protect_metadata(context.workspace, at, |_| false);
     let options = reader.table(options, WORKSPACE_WRITE)?;
     for entry in reader.items(options.get("writable_roots"))? {
         let path = HostPath::parse(
@@ -248,28 +253,29 @@ fn with_mode<'n>(
             context.directory,
             context.home,
         );
-        files.write.open(reader, &entry, &path);
-        files.protect(&path.literal, &entry, |_| false);
+        files.write.allow(reader, &entry, &path);
+        files.protect_metadata(&path.literal, &entry, |_| false);
     }
     if let Some(field) = options.get("network_access") {
-        network.switch(reader, field, reader.read(field)?);
+        network.set_enabled(reader, field, reader.read(field)?);
     }
     Ok(files)
 }
 
-pub(super) fn report_base<'n>(
+/// Reports the effect of `base`, which `field` selected. Full access also enables the network.
+fn report_base<'n>(
     reader: &mut Reader<'_>,
     field: &Field<'n>,
     base: Base,
-    network: &mut Network<'n>,
+    network: &mut NetworkSettings<'n>,
 ) {
     match base {
-        Base::Nothing => reader.carried(field, "that profile's rules apply"),
-        Base::ReadOnly => reader.carried(
+        Base::NoAccess => reader.report_carried_over(field, "that profile's rules apply"),
+        Base::ReadOnly => reader.report_carried_over(
             field,
-            "the workspace is read-only where nothing else speaks",
+            "the workspace is read-only unless another rule matches",
         ),
-        Base::Workspace => reader.carried(
+        Base::Workspace => reader.report_carried_over(
             field,
             format!(
                 "the workspace is writable, apart from {}",
@@ -277,11 +283,8 @@ pub(super) fn report_base<'n>(
             ),
         ),
         Base::FullAccess => {
-            reader.dropped(
-                field,
-                "of the host's files the guest sees only the workspace",
-            );
-            network.switch(reader, field, true);
+            reader.report_dropped(field, "the guest sees no host files outside the workspace");
+            network.set_enabled(reader, field, true);
         }
     }
 }

@@ -1,25 +1,28 @@
-//! Codex's network settings, which are spread over a switch, a proxy feature and a profile.
+//! Imports Codex's network settings, which are spread over an on/off key, the proxy feature and the
+//! permission profile.
 
 use std::collections::BTreeMap;
 
 use crate::import::Outcome;
-use crate::import::reader::Fate::{Grant, Holds, Read, Unenforceable, Unrelated};
-use crate::import::reader::{Fate, Field, Reader, Table};
+use crate::import::reader::KeyAction::{
+    AlreadyTrue, DroppedGrant, Parse, Unenforceable, Unrelated,
+};
+use crate::import::reader::{Field, KeyAction, Reader, Table};
 use crate::syntax::Value;
 use crate::{Error, HostPattern, Hosts, Method, Ports, Rule, ValueError};
 
-const LISTENER: Fate = Unrelated("it tunes Codex's own proxy, which belljar's replaces");
-const SOCKETS: Fate = Grant("the guest cannot reach the host's sockets");
+const LISTENER: KeyAction = Unrelated("it tunes Codex's own proxy, which belljar's replaces");
+const SOCKETS: KeyAction = DroppedGrant("the guest cannot reach the host's sockets");
 
-const NETWORK: &[(&str, Fate)] = &[
-    ("enabled", Read),
-    ("mode", Read),
-    ("domains", Read),
-    ("allowed_domains", Read),
-    ("denied_domains", Read),
-    ("allow_local_binding", Read),
-    ("policy", Read),
-    ("mitm", Read),
+const NETWORK: &[(&str, KeyAction)] = &[
+    ("enabled", Parse),
+    ("mode", Parse),
+    ("domains", Parse),
+    ("allowed_domains", Parse),
+    ("denied_domains", Parse),
+    ("allow_local_binding", Parse),
+    ("policy", Parse),
+    ("mitm", Parse),
     ("unix_sockets", SOCKETS),
     ("allow_unix_sockets", SOCKETS),
     ("dangerously_allow_all_unix_sockets", SOCKETS),
@@ -36,7 +39,7 @@ const NETWORK: &[(&str, Fate)] = &[
     ("dangerously_allow_non_loopback_admin", LISTENER),
 ];
 
-const MITM: &[(&str, Fate)] = &[
+const MITM: &[(&str, KeyAction)] = &[
     (
         "hooks",
         Unenforceable(
@@ -44,33 +47,39 @@ const MITM: &[(&str, Fate)] = &[
         ),
     ),
     ("actions", Unrelated("only hooks use them")),
-    ("version", Holds("TLS is inspected")),
+    ("version", AlreadyTrue("TLS is inspected")),
 ];
 
+/// The network settings collected from all of the file's tables.
 #[derive(Default)]
-pub(super) struct Network<'n> {
-    /// The key that turns the network on, if it is on.
-    on: Option<Field<'n>>,
-    /// Without its proxy, Codex ignores the domains and leaves the network open.
+pub(super) struct NetworkSettings<'n> {
+    /// The key that enables the network, or `None` if the network is off.
+    enabled_by: Option<Field<'n>>,
+    /// Whether Codex's proxy is on. Without it, Codex ignores the domains and leaves the network
+    /// open.
     has_proxy: bool,
+    /// Whether `mode = "limited"` is set, which allows only `GET`, `HEAD` and `OPTIONS`.
     is_limited: bool,
-    /// Whether names may have private addresses. Every table that says must agree.
+    /// Whether names may have private addresses. It is true only if every table that sets it
+    /// agrees.
     private: Option<bool>,
     allowed: BTreeMap<String, Field<'n>>,
-    /// A profile's denies, which one that extends it can override.
+    /// A profile's denied domains, which a profile that extends it can override.
     denied: BTreeMap<String, Field<'n>>,
+    /// The proxy's denied domains, which no profile can override.
     always_denied: BTreeMap<String, Field<'n>>,
 }
 
-impl<'n> Network<'n> {
-    pub fn switch(&mut self, reader: &mut Reader<'_>, field: &Field<'n>, on: bool) {
-        if let Some(earlier) = self.on.take() {
-            reader.unrelated(&earlier, "a profile that extends this one overrides it");
+impl<'n> NetworkSettings<'n> {
+    /// Enables or disables the network, and overrides any earlier setting.
+    pub fn set_enabled(&mut self, reader: &mut Reader<'_>, field: &Field<'n>, enabled: bool) {
+        if let Some(earlier) = self.enabled_by.take() {
+            reader.report_unrelated(&earlier, "a profile that extends this one overrides it");
         }
-        if on {
-            self.on = Some(field.clone());
+        if enabled {
+            self.enabled_by = Some(field.clone());
         } else {
-            reader.holds(field, "nothing gets out without a rule");
+            reader.report_already_true(field, "the network is blocked unless a rule allows it");
         }
     }
 
@@ -88,11 +97,12 @@ impl<'n> Network<'n> {
         };
         if let Some(enabled) = enabled {
             self.has_proxy = reader.read(&enabled)?;
-            reader.holds(&enabled, "everything goes through belljar's proxy");
+            reader.report_already_true(&enabled, "everything goes through belljar's proxy");
         }
         Ok(())
     }
 
+    /// Reads a permission profile's `network` table.
     pub fn read_profile(
         &mut self,
         reader: &mut Reader<'_>,
@@ -103,11 +113,13 @@ impl<'n> Network<'n> {
             return Err(reader.error(policy, "a profile has no such key: use `domains`"));
         }
         if let Some(enabled) = table.get("enabled") {
-            self.switch(reader, enabled, reader.read(enabled)?);
+            self.set_enabled(reader, enabled, reader.read(enabled)?);
         }
         Ok(())
     }
 
+    /// Reads the keys that the proxy's table and a profile's table share, and returns the table's
+    /// fields.
     fn read_table(
         &mut self,
         reader: &mut Reader<'_>,
@@ -115,8 +127,8 @@ impl<'n> Network<'n> {
     ) -> Result<Table<'n>, Error> {
         let table = reader.table(Some(field), NETWORK)?;
         if let Some(mode) = table.get("mode") {
-            self.is_limited |= reader.word(mode, &["full", "limited"])? == "limited";
-            reader.carried(
+            self.is_limited |= reader.read_keyword(mode, &["full", "limited"])? == "limited";
+            reader.report_carried_over(
                 mode,
                 if self.is_limited {
                     "only GET, HEAD and OPTIONS are allowed"
@@ -128,7 +140,7 @@ impl<'n> Network<'n> {
         if let Some(field) = table.get("allow_local_binding") {
             let private = reader.read::<bool>(field)? && self.private != Some(false);
             self.private = Some(private);
-            reader.carried(
+            reader.report_carried_over(
                 field,
                 if private {
                     "exact names may have private addresses"
@@ -139,83 +151,97 @@ impl<'n> Network<'n> {
         }
         match table.get("mitm") {
             Some(mitm) if matches!(mitm.node.value, Value::Bool(_)) => {
-                reader.holds(mitm, "TLS is inspected")
+                reader.report_already_true(mitm, "TLS is inspected")
             }
             mitm => drop(reader.table(mitm, MITM)?),
         }
-        let (mut allowed, mut denied) = (Vec::new(), Vec::new());
+        self.read_domains(reader, &table)?;
+        Ok(table)
+    }
+
+    /// Reads a table's allowed and denied domains, which override earlier entries for the same
+    /// domain.
+    fn read_domains(&mut self, reader: &mut Reader<'_>, table: &Table<'n>) -> Result<(), Error> {
+        let mut allowed = Vec::new();
+        let mut denied = Vec::new();
         for (pattern, field) in reader.entries(table.get("domains"))? {
-            let list = if reader.word(&field, &["allow", "deny", "none"])? == "allow" {
+            let list = if reader.read_keyword(&field, &["allow", "deny", "none"])? == "allow" {
                 &mut allowed
             } else {
                 &mut denied
             };
-            list.push((normalise(pattern), field));
+            list.push((normalize_domain(pattern), field));
         }
         for (key, list) in [
             ("allowed_domains", &mut allowed),
             ("denied_domains", &mut denied),
         ] {
             for field in reader.items(table.get(key))? {
-                list.push((normalise(&reader.read::<String>(&field)?), field));
+                list.push((normalize_domain(&reader.read::<String>(&field)?), field));
             }
         }
-        // Denies come second, so that within one table they win.
+
+        // Denies are applied second, so that they win within one table.
         for (pattern, field) in allowed {
             let replaced = [
                 self.denied.remove(&pattern),
                 self.allowed.insert(pattern, field),
             ];
-            replaced
-                .iter()
-                .flatten()
-                .for_each(|field| reader.unrelated(field, "a later entry overrides it"));
+            for field in replaced.iter().flatten() {
+                reader.report_unrelated(field, "a later entry overrides it");
+            }
         }
         for (pattern, field) in denied {
             let replaced = [
                 self.allowed.remove(&pattern),
                 self.denied.insert(pattern, field),
             ];
-            replaced
-                .iter()
-                .flatten()
-                .for_each(|field| reader.unrelated(field, "another entry overrides it"));
-        }
-        Ok(table)
-    }
-
-    pub fn finish(self, reader: &mut Reader<'_>) -> Result<(), Error> {
-        for (pattern, field) in self.denied.iter().chain(&self.always_denied) {
-            for hosts in hosts(pattern).map_err(|error| reader.unenforceable(field, error))? {
-                reader.deny(field, HostPattern::from(hosts).into());
-            }
-        }
-        let Some(switch) = &self.on else {
-            self.allowed
-                .values()
-                .for_each(|field| reader.dropped(field, "this file leaves Codex's network off"));
-            return Ok(());
-        };
-        if self.has_proxy {
-            reader.carried(switch, "the allowed domains can be reached");
-        } else if self.allowed.is_empty() {
-            reader.allow(switch, self.rule(Hosts::Any));
-        } else {
-            let result = "only the allowed domains can be reached. Codex ignores them and leaves the network open, since `features.network_proxy` is off";
-            reader.note(switch, Outcome::CarriedOver, true, result);
-        }
-        for (pattern, field) in &self.allowed {
-            match hosts(pattern) {
-                Ok(list) => list
-                    .into_iter()
-                    .for_each(|hosts| reader.allow(field, self.rule(hosts))),
-                Err(error) => reader.dropped(field, error.to_string()),
+            for field in replaced.iter().flatten() {
+                reader.report_unrelated(field, "another entry overrides it");
             }
         }
         Ok(())
     }
 
-    fn rule(&self, hosts: Hosts) -> Rule {
+    /// Adds the collected rules to the document. Fails if a denied domain cannot be converted.
+    pub fn finish(self, reader: &mut Reader<'_>) -> Result<(), Error> {
+        for (pattern, field) in self.denied.iter().chain(&self.always_denied) {
+            for hosts in
+                parse_domain(pattern).map_err(|error| reader.unenforceable_error(field, error))?
+            {
+                reader.deny(field, HostPattern::from(hosts).into());
+            }
+        }
+
+        let Some(enabled_by) = &self.enabled_by else {
+            for field in self.allowed.values() {
+                reader.report_dropped(field, "this file leaves Codex's network off");
+            }
+            return Ok(());
+        };
+        if self.has_proxy {
+            reader.report_carried_over(enabled_by, "the allowed domains can be reached");
+        } else if self.allowed.is_empty() {
+            reader.allow(enabled_by, self.allow_rule(Hosts::Any));
+        } else {
+            let result = "only the allowed domains can be reached. Codex ignores them and leaves the network open, since `features.network_proxy` is off";
+            reader.report_outcome(enabled_by, Outcome::CarriedOver, true, result);
+        }
+        for (pattern, field) in &self.allowed {
+            match parse_domain(pattern) {
+                Ok(list) => {
+                    for hosts in list {
+                        reader.allow(field, self.allow_rule(hosts));
+                    }
+                }
+                Err(error) => reader.report_dropped(field, error.to_string()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the allow rule for `hosts` on every port, with the limits that the settings impose.
+    fn allow_rule(&self, hosts: Hosts) -> Rule {
         let is_name = matches!(&hosts, Hosts::Exact(name) if name.ip().is_none());
         Rule {
             methods: self.is_limited.then(Method::get_head_and_options),
@@ -229,8 +255,8 @@ impl<'n> Network<'n> {
     }
 }
 
-/// Codex drops a pattern's case, trailing dot and port.
-fn normalise(pattern: &str) -> String {
+/// Lower-cases a pattern and removes its port and trailing dot, as Codex does.
+fn normalize_domain(pattern: &str) -> String {
     let pattern = pattern.trim().to_lowercase();
     let host = match pattern.strip_prefix('[') {
         Some(rest) => rest.split_once(']').map(|(address, _)| address),
@@ -242,12 +268,13 @@ fn normalise(pattern: &str) -> String {
     host.unwrap_or(&pattern).trim_end_matches('.').to_owned()
 }
 
-fn hosts(pattern: &str) -> Result<Vec<Hosts>, ValueError> {
+/// Parses a Codex domain pattern. `**.a.com` matches both `a.com` and its subdomains.
+fn parse_domain(pattern: &str) -> Result<Vec<Hosts>, ValueError> {
     if pattern.contains('/') {
         return Err(ValueError::new(
             pattern,
-            "a host as Codex reads one",
-            "write the name alone",
+            "a Codex domain pattern",
+            "write only the name",
         ));
     }
     let spellings = match pattern.strip_prefix("**.") {

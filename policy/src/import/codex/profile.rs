@@ -1,53 +1,53 @@
-//! Codex's permission profiles: `[permissions.NAME]`, and what it extends.
+//! Imports Codex's permission profiles: `[permissions.NAME]`, and the profiles that it extends.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::network::Network;
-use super::{Base, Files, report_base};
+use super::network::NetworkSettings;
+use super::{Base, FileAccess, report_base};
 use crate::Error;
 use crate::import::host_path::HostPath;
-use crate::import::reader::Fate::{Read, Unrelated};
-use crate::import::reader::{Fate, Field, Reader, Table};
-use crate::syntax::expected_one_of;
+use crate::import::reader::KeyAction::{Parse, Unrelated};
+use crate::import::reader::{Field, KeyAction, Reader, Table};
+use crate::syntax::spelling_hint;
 
-const PROFILE: &[(&str, Fate)] = &[
-    ("extends", Read),
-    ("workspace_roots", Read),
-    ("filesystem", Read),
-    ("network", Read),
-    ("description", Unrelated("it is for people")),
+const PROFILE: &[(&str, KeyAction)] = &[
+    ("extends", Parse),
+    ("workspace_roots", Parse),
+    ("filesystem", Parse),
+    ("network", Parse),
+    ("description", Unrelated("it is only a description")),
 ];
 
 const MAX_PROFILE_CHAIN: usize = 32;
 const MAX_ROOTS: usize = 32;
 
-/// The profiles that `default` names and extends, the furthest ancestor first.
+/// Returns the profile that `default` names and the profiles that it extends, with the furthest
+/// ancestor first. Also returns the built-in permissions that the chain starts from.
 fn profile_chain<'n>(
     reader: &mut Reader<'_>,
     default: &Field<'n>,
     profiles: &mut BTreeMap<&str, Field<'n>>,
-    network: &mut Network<'n>,
+    network: &mut NetworkSettings<'n>,
 ) -> Result<(Base, Vec<Table<'n>>), Error> {
     let mut chain = Vec::new();
-    let mut link = Some(default.clone());
-    while let Some(field) = link {
+    let mut next = Some(default.clone());
+    while let Some(field) = next {
         let name: String = reader.read(&field)?;
         let base = match name.as_str() {
             ":read-only" => Base::ReadOnly,
             ":workspace" => Base::Workspace,
             ":danger-full-access" if chain.is_empty() => Base::FullAccess,
-            _ => Base::Nothing,
+            _ => Base::NoAccess,
         };
         report_base(reader, &field, base, network);
-        if base != Base::Nothing {
+        if base != Base::NoAccess {
             return Ok((base, chain));
         }
-        // A profile is taken out as it is used, which ends a cycle.
-        let Some(profile) = profiles
-            .remove(name.as_str())
-            .filter(|_| chain.len() < MAX_PROFILE_CHAIN)
-        else {
+
+        // Each profile is removed from the map when it is used, so a cycle ends in an error.
+        let profile = profiles.remove(name.as_str());
+        let Some(profile) = profile.filter(|_| chain.len() < MAX_PROFILE_CHAIN) else {
             let known: Vec<&str> = [":read-only", ":workspace"]
                 .into_iter()
                 .chain(profiles.keys().copied())
@@ -56,26 +56,29 @@ fn profile_chain<'n>(
                 &field,
                 format_args!(
                     "`{name}` is unknown, extends itself or is nested too deeply: {}",
-                    expected_one_of(&name, &known)
+                    spelling_hint(&name, &known)
                 ),
             ));
         };
         let profile = reader.table(Some(&profile), PROFILE)?;
-        link = profile.get("extends").cloned();
+        next = profile.get("extends").cloned();
         chain.insert(0, profile);
     }
-    Ok((Base::Nothing, chain))
+    Ok((Base::NoAccess, chain))
 }
 
-pub(super) fn with_profile<'n>(
+/// Imports the profile that `default` names, merged with the profiles that it extends.
+pub(super) fn import_profile<'n>(
     reader: &mut Reader<'_>,
     default: &Field<'n>,
     profiles: &mut BTreeMap<&str, Field<'n>>,
-    network: &mut Network<'n>,
-) -> Result<Files, Error> {
+    network: &mut NetworkSettings<'n>,
+) -> Result<FileAccess, Error> {
     let (base, chain) = profile_chain(reader, default, profiles, network)?;
+
     // A child's key replaces its parent's.
-    let (mut roots, mut entries) = (BTreeMap::new(), BTreeMap::new());
+    let mut roots = BTreeMap::new();
+    let mut entries = BTreeMap::new();
     for profile in &chain {
         let mut replaced = Vec::new();
         for (path, field) in reader.entries(profile.get("workspace_roots"))? {
@@ -83,43 +86,43 @@ pub(super) fn with_profile<'n>(
         }
         for (key, field) in reader.entries(profile.get("filesystem"))? {
             if key == "glob_scan_max_depth" {
-                reader.holds(&field, "patterns match at any depth");
+                reader.report_already_true(&field, "patterns match at any depth");
             } else if field.node.as_str().is_some() {
                 replaced.extend(entries.insert((key, "."), field));
             } else {
-                let beneath = reader.entries(Some(&field))?.into_iter();
-                replaced.extend(
-                    beneath.filter_map(|(subpath, field)| entries.insert((key, subpath), field)),
-                );
+                for (subpath, field) in reader.entries(Some(&field))? {
+                    replaced.extend(entries.insert((key, subpath), field));
+                }
             }
         }
-        replaced.iter().for_each(|field| {
-            reader.unrelated(field, "a profile that extends this one overrides it")
-        });
+        for field in &replaced {
+            reader.report_unrelated(field, "a profile that extends this one overrides it");
+        }
         if let Some(table) = profile.get("network") {
             network.read_profile(reader, table)?;
         }
     }
+
     let roots = workspace_roots(reader, roots)?;
-    let mut files = Files::new(base, default);
+    let mut files = FileAccess::new(base, default);
     let mut writable = Vec::new();
-    if base == Base::Workspace
-        && !entries
-            .keys()
-            .any(|&(key, subpath)| is_workspace_key(key) && subpath == ".")
-    {
-        roots
-            .iter()
-            .for_each(|root| files.write.set(root, default.at(true)));
-        writable.extend(roots.iter().map(|root| (root.clone(), default)));
+    let has_entry_for_roots = entries
+        .keys()
+        .any(|&(key, subpath)| is_workspace_key(key) && subpath == ".");
+    if base == Base::Workspace && !has_entry_for_roots {
+        for root in &roots {
+            files.write.set(root, default.at(true));
+            writable.push((root.clone(), default));
+        }
     }
     for ((key, subpath), field) in &entries {
-        let paths = filesystem_entry(reader, field, (key, subpath), &roots, &mut files)?;
+        let paths = import_filesystem_entry(reader, field, (key, subpath), &roots, &mut files)?;
         writable.extend(paths.into_iter().map(|path| (path, field)));
     }
+
     let listed: BTreeMap<_, _> = writable.into_iter().collect();
     for (root, field) in &listed {
-        files.protect(root, field, |path| listed.contains_key(path));
+        files.protect_metadata(root, field, |path| listed.contains_key(path));
     }
     Ok(files)
 }
@@ -128,7 +131,7 @@ fn is_workspace_key(key: &str) -> bool {
     [":workspace_roots", ":project_roots"].contains(&key)
 }
 
-/// The workspace, and each further root that overlaps it.
+/// Returns the workspace, and each enabled root in `listed` that overlaps it.
 fn workspace_roots(
     reader: &mut Reader<'_>,
     listed: BTreeMap<&str, Field<'_>>,
@@ -138,36 +141,37 @@ fn workspace_roots(
     for (path, field) in listed {
         let root = HostPath::parse(path, context.workspace, context.home).literal;
         if !reader.read::<bool>(&field)? {
-            reader.holds(&field, "it is off here too");
+            reader.report_already_true(&field, "it is off here too");
         } else if !root.starts_with(context.workspace) && !context.workspace.starts_with(&root) {
-            reader.dropped(&field, "this path is outside the VM: share it with -v");
+            reader.report_dropped(&field, "this path is outside the VM: share it with -v");
         } else if roots.len() == MAX_ROOTS {
             return Err(reader.error(
                 &field,
                 format_args!("at most {MAX_ROOTS} roots can overlap the workspace"),
             ));
         } else {
-            reader.carried(&field, "the rules for `:workspace_roots` apply there too");
+            reader.report_carried_over(&field, "the rules for `:workspace_roots` apply there too");
             roots.push(root);
         }
     }
     Ok(roots)
 }
 
-/// Applies one path's access, and gives the paths that it makes writable.
-fn filesystem_entry(
+/// Imports the access for one `filesystem` entry, and returns the paths that it makes writable.
+fn import_filesystem_entry(
     reader: &mut Reader<'_>,
     field: &Field<'_>,
     (key, subpath): (&str, &str),
     roots: &[PathBuf],
-    files: &mut Files,
+    files: &mut FileAccess,
 ) -> Result<Vec<PathBuf>, Error> {
-    let access = reader.word(field, &["read", "write", "deny", "none"])?;
+    let access = reader.read_keyword(field, &["read", "write", "deny", "none"])?;
     let context = reader.context;
     let parse = |text: &str, base: &Path| HostPath::parse(text, base, context.home);
     if subpath.starts_with('/') || subpath.split('/').any(|name| name == "..") {
         return Err(reader.error(field, "a subpath must stay beneath its key"));
     }
+
     let paths = match key {
         _ if is_workspace_key(key) => roots
             .iter()
@@ -175,40 +179,41 @@ fn filesystem_entry(
             .collect(),
         ":root" => vec![parse(&format!("/{subpath}"), context.workspace)],
         ":minimal" | ":tmpdir" | ":slash_tmp" => {
-            reader.holds(field, "the guest has its own");
+            reader.report_already_true(field, "the guest has its own");
             return Ok(Vec::new());
         }
         _ if !key.starts_with(':') => vec![parse(&format!("{key}/{subpath}"), context.workspace)],
         _ if access == "write" => {
-            reader.dropped(field, "belljar does not know this place");
+            reader.report_dropped(field, "belljar does not know this special path");
             return Ok(Vec::new());
         }
-        _ => return Err(reader.unenforceable(field, "it does not know this place")),
+        _ => return Err(reader.unenforceable_error(field, "it does not know this special path")),
     };
+
     let mut writable = Vec::new();
     for path in &paths {
         match (access, path.as_literal()) {
             ("write", literal) => {
-                files.write.open(reader, field, path);
-                literal
-                    .iter()
-                    .for_each(|literal| files.read.set(literal, field.at(true)));
-                writable.extend(literal.map(Path::to_owned));
+                files.write.allow(reader, field, path);
+                if let Some(literal) = literal {
+                    files.read.set(literal, field.at(true));
+                    writable.push(literal.to_owned());
+                }
             }
             ("read", Some(literal)) => {
-                files.read.open(reader, field, path);
+                files.read.allow(reader, field, path);
                 files.write.set(literal, field.at(false));
                 files
                     .write
                     .set(&(context.resolve_links)(literal), field.at(false));
             }
-            ("read", None) => files.write.close(reader, field, path)?,
+            ("read", None) => files.write.deny(reader, field, path)?,
             (_, literal) => {
-                files.read.close(reader, field, path)?;
-                // Something beneath may be reopened for reading alone.
-                literal
-                    .iter()
-                    .for_each(|literal| files.write.set(literal, field.at(false)));
+                files.read.deny(reader, field, path)?;
+                // Deny writes too, because another entry may allow only reads beneath this path.
+                if let Some(literal) = literal {
+                    files.write.set(literal, field.at(false));
+                }
             }
         }
     }

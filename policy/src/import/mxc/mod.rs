@@ -1,17 +1,19 @@
-//! Microsoft's MXC: a one-shot request, or the SDK's `SandboxPolicy`.
+//! Imports a file for Microsoft's MXC sandbox: a one-shot request, or the SDK's `SandboxPolicy`.
 
 mod network;
 
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::import::access::{Access, Overlap};
+use crate::import::access::{AccessRules, Overlap};
 use crate::import::host_path::HostPath;
-use crate::import::reader::Fate::{Grant, Holds, Read, Unenforceable, Unrelated};
-use crate::import::reader::{Fate, Field, Reader};
+use crate::import::reader::KeyAction::{
+    AlreadyTrue, DroppedGrant, Parse, Unenforceable, Unrelated,
+};
+use crate::import::reader::{Field, KeyAction, Reader};
 use crate::{Error, Mode, Size};
 
-pub(super) const MARKS: &[&str] = &[
+pub(super) const IDENTIFYING_KEYS: &[&str] = &[
     "process",
     "containment",
     "phase",
@@ -26,27 +28,30 @@ pub(super) const MARKS: &[&str] = &[
     "filesystem.deniedPaths",
 ];
 
-const BACK_END: Fate = Unrelated("it tunes one of MXC's back ends, which a VM replaces");
-const LABEL: Fate = Unrelated("it only describes the request");
-const NO_DESKTOP: Fate = Grant("the guest cannot reach the host's desktop");
+const BACK_END: KeyAction = Unrelated("it tunes one of MXC's back ends, which a VM replaces");
+const LABEL: KeyAction = Unrelated("it only describes the request");
+const NO_DESKTOP: KeyAction = DroppedGrant("the guest cannot reach the host's desktop");
 
-const REQUEST: &[(&str, Fate)] = &[
-    ("process", Read),
-    ("filesystem", Read),
-    ("network", Read),
-    ("runtimeConfig", Read),
-    ("ui", Read),
-    ("wslc", Read),
-    ("seatbelt", Read),
-    ("processContainer", Read),
-    ("timeoutMs", Read),
-    ("phase", Read),
-    ("containment", Holds("the command runs in a VM")),
+const REQUEST: &[(&str, KeyAction)] = &[
+    ("process", Parse),
+    ("filesystem", Parse),
+    ("network", Parse),
+    ("runtimeConfig", Parse),
+    ("ui", Parse),
+    ("wslc", Parse),
+    ("seatbelt", Parse),
+    ("processContainer", Parse),
+    ("timeoutMs", Parse),
+    ("phase", Parse),
+    ("containment", AlreadyTrue("the command runs in a VM")),
     (
         "lifecycle",
-        Holds("an unnamed sandbox goes when its command ends; keep one with --name"),
+        AlreadyTrue("an unnamed sandbox is removed when its command ends; keep one with --name"),
     ),
-    ("lxc", Grant("choose the guest's system with --image")),
+    (
+        "lxc",
+        DroppedGrant("choose the guest's system with --image"),
+    ),
     ("version", LABEL),
     ("$schema", LABEL),
     ("_comment", LABEL),
@@ -61,55 +66,59 @@ const REQUEST: &[(&str, Fate)] = &[
     ),
 ];
 
-const PROCESS: &[(&str, Fate)] = &[
-    ("timeout", Read),
+const PROCESS: &[(&str, KeyAction)] = &[
+    ("timeout", Parse),
     ("commandLine", Unrelated("give the command after `--`")),
-    ("cwd", Grant("choose the directory with -w")),
-    ("env", Grant("set variables with -e or --env-file")),
+    ("cwd", DroppedGrant("choose the directory with -w")),
+    ("env", DroppedGrant("set variables with -e or --env-file")),
     (
         "inheritDefaultEnv",
-        Holds("no host variable enters the VM unless it is named"),
+        AlreadyTrue("no host variable enters the VM unless it is named"),
     ),
 ];
 
-const FILESYSTEM: &[(&str, Fate)] = &[
-    ("readwritePaths", Read),
-    ("readonlyPaths", Read),
-    ("deniedPaths", Read),
-    ("tempDir", Holds("the guest has its own")),
+const FILESYSTEM: &[(&str, KeyAction)] = &[
+    ("readwritePaths", Parse),
+    ("readonlyPaths", Parse),
+    ("deniedPaths", Parse),
+    ("tempDir", AlreadyTrue("the guest has its own")),
     (
         "clearPolicyOnExit",
-        Holds("belljar changes no permission on the host"),
+        AlreadyTrue("belljar changes no permission on the host"),
     ),
 ];
 
-const UI: &[(&str, Fate)] = &[
-    ("disable", Holds("the guest has no display")),
+const UI: &[(&str, KeyAction)] = &[
+    ("disable", AlreadyTrue("the guest has no display")),
     ("clipboard", NO_DESKTOP),
     ("injection", NO_DESKTOP),
     ("allowWindows", NO_DESKTOP),
     ("allowInputInjection", NO_DESKTOP),
 ];
 
-const WSLC: &[(&str, Fate)] = &[
-    ("image", Read),
-    ("cpuCount", Read),
-    ("memoryMb", Read),
-    ("imageTarPath", Grant("name the archive with --image")),
-    ("gpu", Grant("the guest has no GPU")),
-    ("portMappings", Grant("publish a port with -p")),
+const WSLC: &[(&str, KeyAction)] = &[
+    ("image", Parse),
+    ("cpuCount", Parse),
+    ("memoryMb", Parse),
+    (
+        "imageTarPath",
+        DroppedGrant("name the archive with --image"),
+    ),
+    ("gpu", DroppedGrant("the guest has no GPU")),
+    ("portMappings", DroppedGrant("publish a port with -p")),
     ("storagePath", BACK_END),
     ("targetOs", BACK_END),
 ];
 
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     if root.node.get("phase").is_some() {
-        let request = reader.settings(Some(root), &[("phase", Read)])?;
+        let request = reader.mixed_table(Some(root), &[("phase", Parse)])?;
         return Err(reader.error(
             request.get("phase").unwrap_or(root),
-            "this is a step in a sandbox's life, and not a policy: import a one-shot request",
+            "this is a lifecycle request, and not a policy: import a one-shot request",
         ));
     }
+
     let request = reader.table(Some(root), REQUEST)?;
     let process = reader.table(request.get("process"), PROCESS)?;
     for field in request
@@ -117,61 +126,62 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
         .into_iter()
         .chain(process.get("timeout"))
     {
-        timeout(reader, field)?;
+        import_timeout(reader, field)?;
     }
-    filesystem(reader, root, request.get("filesystem"))?;
+    import_filesystem(reader, root, request.get("filesystem"))?;
     network::import(reader, request.get("network"))?;
     reader.table(
         request.get("runtimeConfig"),
-        &[("networkProxy", network::OWN_PROXY)],
+        &[("networkProxy", network::CUSTOM_PROXY)],
     )?;
     reader.table(request.get("ui"), UI)?;
     let profile = Unenforceable(
         "it reads no Seatbelt profile. Remove the key, and write its rules as paths and hosts",
     );
-    reader.settings(request.get("seatbelt"), &[("profileOverride", profile)])?;
-    wslc(reader, request.get("wslc"))?;
-    learning(reader, request.get("processContainer"))
+    reader.mixed_table(request.get("seatbelt"), &[("profileOverride", profile)])?;
+    import_wslc(reader, request.get("wslc"))?;
+    import_learning_mode(reader, request.get("processContainer"))
 }
 
-fn timeout(reader: &mut Reader<'_>, field: &Field<'_>) -> Result<(), Error> {
+/// Imports a timeout in milliseconds, where 0 means no limit.
+fn import_timeout(reader: &mut Reader<'_>, field: &Field<'_>) -> Result<(), Error> {
     match reader.read(field)? {
-        0 => reader.holds(field, "there is no time limit by default"),
+        0 => reader.report_already_true(field, "there is no time limit by default"),
         milliseconds => {
             let span = Duration::from_millis(milliseconds).into();
-            reader.carried(field, format!("timeout {span}"));
+            reader.report_carried_over(field, format!("timeout {span}"));
             reader.document.resources.timeout = Some(field.at(span));
         }
     }
     Ok(())
 }
 
-fn filesystem(
+fn import_filesystem(
     reader: &mut Reader<'_>,
     root: &Field<'_>,
     table: Option<&Field<'_>>,
 ) -> Result<(), Error> {
     let lists = reader.table(table, FILESYSTEM)?;
-    // Back ends differ on whether a grant reopens part of a denied path, so here it does not.
-    let mut read = Access::reading(root.at(false), Overlap::DenyWins);
-    let mut write = Access::writing(root.at(false), Overlap::NarrowerWins);
+    // MXC's back ends differ on whether a grant overrides a denied parent, so here the deny wins.
+    let mut read = AccessRules::for_reads(root.at(false), Overlap::DenyWins);
+    let mut write = AccessRules::for_writes(root.at(false), Overlap::NarrowerWins);
     for key in ["readwritePaths", "readonlyPaths", "deniedPaths"] {
         for entry in reader.items(lists.get(key))? {
-            let path = path(reader, &entry)?;
+            let path = read_path(reader, &entry)?;
             match key {
                 "readwritePaths" => {
-                    write.open(reader, &entry, &path);
+                    write.allow(reader, &entry, &path);
                     read.set(&path.literal, entry.at(true));
                 }
                 "readonlyPaths" => {
-                    read.open(reader, &entry, &path);
+                    read.allow(reader, &entry, &path);
                     write.set(&path.literal, entry.at(false));
                     write.set(
                         &(reader.context.resolve_links)(&path.literal),
                         entry.at(false),
                     );
                 }
-                _ => read.close(reader, &entry, &path)?,
+                _ => read.deny(reader, &entry, &path)?,
             }
         }
     }
@@ -180,8 +190,8 @@ fn filesystem(
     Ok(())
 }
 
-/// MXC's paths have no wildcards.
-fn path(reader: &Reader<'_>, entry: &Field<'_>) -> Result<HostPath, Error> {
+/// Reads a path. MXC's paths have no wildcards.
+fn read_path(reader: &Reader<'_>, entry: &Field<'_>) -> Result<HostPath, Error> {
     let text: String = reader.read(entry)?;
     let is_windows = text.starts_with('\\') || text.as_bytes().get(1) == Some(&b':');
     let (base, rest) = match text.strip_prefix('~') {
@@ -195,16 +205,17 @@ fn path(reader: &Reader<'_>, entry: &Field<'_>) -> Result<HostPath, Error> {
     Ok(HostPath::literal(base.join(rest)))
 }
 
-fn wslc(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error> {
+/// Imports the image, CPUs and memory from the settings of MXC's WSL container back end.
+fn import_wslc(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error> {
     let wslc = reader.table(table, WSLC)?;
     if let Some(field) = wslc.get("image") {
         let image: String = reader.read(field)?;
-        reader.carried(field, format!("image {image}"));
+        reader.report_carried_over(field, format!("image {image}"));
         reader.document.image = Some(field.at(image));
     }
     if let Some(field) = wslc.get("cpuCount") {
         let cpus = reader.read::<NonZeroU32>(field)?.get();
-        reader.carried(field, format!("cpus {cpus}"));
+        reader.report_carried_over(field, format!("cpus {cpus}"));
         reader.document.resources.cpus = Some(field.at(cpus));
     }
     if let Some(field) = wslc.get("memoryMb") {
@@ -212,45 +223,50 @@ fn wslc(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error>
         let memory: Size = format!("{megabytes}M")
             .parse()
             .map_err(|error| reader.error(field, error))?;
-        reader.carried(field, format!("memory {memory}"));
+        reader.report_carried_over(field, format!("memory {memory}"));
         reader.document.resources.memory = Some(field.at(memory));
     }
     Ok(())
 }
 
-fn learning(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error> {
-    let capabilities = Grant("Windows capabilities mean nothing in the guest: allow hosts by name");
-    let container = reader.settings(
+/// Converts `learningMode` and `captureDenials` in `processContainer` to belljar's `learn` mode.
+fn import_learning_mode(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error> {
+    let capabilities =
+        DroppedGrant("Windows capabilities mean nothing in the guest: allow hosts by name");
+    let container = reader.mixed_table(
         table,
         &[
-            ("learningMode", Read),
-            ("captureDenials", Read),
+            ("learningMode", Parse),
+            ("captureDenials", Parse),
             ("capabilities", capabilities),
         ],
     )?;
-    let capture = reader.settings(container.get("captureDenials"), &[("mode", Read)])?;
-    let lets_through = capture
+    let capture = reader.mixed_table(container.get("captureDenials"), &[("mode", Parse)])?;
+    let allows_denied_traffic = capture
         .get("mode")
-        .map(|mode| reader.word(mode, &["block", "allow"]))
+        .map(|mode| reader.read_keyword(mode, &["block", "allow"]))
         .transpose()?
         == Some("allow");
-    let mut asking = container
+
+    let mut enabled_by = container
         .get("captureDenials")
         .map(|field| capture.get("mode").unwrap_or(field));
     match (
         container.get("learningMode"),
-        reader.flag(container.get("learningMode"))?,
+        reader.read_bool(container.get("learningMode"))?,
     ) {
-        (Some(field), Some(true)) if asking.is_none() => asking = Some(field),
-        (Some(field), _) => reader.holds(field, "refusals are always in the audit log"),
+        (Some(field), Some(true)) if enabled_by.is_none() => enabled_by = Some(field),
+        (Some(field), _) => {
+            reader.report_already_true(field, "refusals are always in the audit log")
+        }
         (None, _) => {}
     }
-    if let Some(field) = asking {
+    if let Some(field) = enabled_by {
         reader.document.network.mode = Some(field.at(Mode::Learn));
-        if lets_through {
-            reader.dropped(field, "MXC lets denials through only on Windows. They are recorded here; to let them through, use --mode permissive");
+        if allows_denied_traffic {
+            reader.report_dropped(field, "MXC lets denials through only on Windows. They are recorded here; to let them through, use --mode permissive");
         } else {
-            reader.carried(field, "mode learn");
+            reader.report_carried_over(field, "mode learn");
         }
     }
     Ok(())

@@ -1,42 +1,50 @@
-//! MXC's two network shapes: address ranges and ports since 1.0, host names before.
+//! Imports MXC's two network formats: address ranges and ports since version 1.0, and host names
+//! before it.
 
 use ipnet::IpNet;
 
 use crate::import::Outcome;
-use crate::import::reader::Fate::{Grant, Holds, Read, Unenforceable};
-use crate::import::reader::{Fate, Field, Reader, Table};
-use crate::import::srt::address_range;
+use crate::import::reader::KeyAction::{AlreadyTrue, DroppedGrant, Parse, Unenforceable};
+use crate::import::reader::{Field, KeyAction, Reader, Table};
+use crate::import::srt::parse_address_range;
 use crate::{Error, HostPattern, Hosts, Ports};
 
-pub(super) const OWN_PROXY: Fate = Unenforceable(
+pub(super) const CUSTOM_PROXY: KeyAction = Unenforceable(
     "your own proxy may refuse more than this file does. Remove the key, and name the proxy in HTTPS_PROXY",
 );
 
-const NETWORK: &[(&str, Fate)] = &[
-    ("egress", Read),
-    ("ingress", Read),
-    ("defaultPolicy", Read),
-    ("allowOutbound", Read),
-    ("allowedHosts", Read),
-    ("blockedHosts", Read),
-    ("enforcementMode", Holds("rules are enforced on the host")),
+const NETWORK: &[(&str, KeyAction)] = &[
+    ("egress", Parse),
+    ("ingress", Parse),
+    ("defaultPolicy", Parse),
+    ("allowOutbound", Parse),
+    ("allowedHosts", Parse),
+    ("blockedHosts", Parse),
+    (
+        "enforcementMode",
+        AlreadyTrue("rules are enforced on the host"),
+    ),
     (
         "allowLocalNetwork",
-        Grant("allow a private host by its exact name, and publish a port with -p"),
+        DroppedGrant("allow a private host by its exact name, and publish a port with -p"),
     ),
-    ("removeRulesOnExit", Holds("belljar changes no firewall")),
-    ("proxy", OWN_PROXY),
+    (
+        "removeRulesOnExit",
+        AlreadyTrue("belljar changes no firewall"),
+    ),
+    ("proxy", CUSTOM_PROXY),
 ];
 
-const INGRESS: &[(&str, Fate)] = &[
-    ("default", Grant("publish a port with -p")),
+const INGRESS: &[(&str, KeyAction)] = &[
+    ("default", DroppedGrant("publish a port with -p")),
     (
         "hostLoopback",
-        Grant("publish a port with -p, and open one of the host's with --host-port"),
+        DroppedGrant("publish a port with -p, and open one of the host's with --host-port"),
     ),
 ];
 
-/// Ranges times ports, after exceptions are cut out.
+/// The maximum number of rules. Each pair of an address range and a port range is one rule, after
+/// the exceptions are subtracted.
 const MAX_RULES: usize = 100_000;
 const MAX_EXCEPTIONS: usize = 64;
 
@@ -54,26 +62,27 @@ pub(super) fn import(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Resu
     match (network.get("egress"), older) {
         (Some(_), Some(older)) => Err(reader.error(
             older,
-            "this key is of the older shape, which cannot be mixed with `egress`",
+            "this key is from the older format, which cannot be mixed with `egress`",
         )),
-        (Some(table), None) => egress(reader, table),
-        (None, _) => host_lists(reader, &network),
+        (Some(table), None) => import_egress(reader, table),
+        (None, _) => import_host_lists(reader, &network),
     }
 }
 
-fn everything() -> HostPattern {
+fn any_host_and_port() -> HostPattern {
     HostPattern {
         hosts: Hosts::Any,
         ports: Ports::Any,
     }
 }
 
-fn host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(), Error> {
+/// Imports `allowedHosts`, `blockedHosts` and the default policy of the older format.
+fn import_host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(), Error> {
     let allowed = reader.items(network.get("allowedHosts"))?;
-    let outbound = reader.flag(network.get("allowOutbound"))?;
+    let outbound = reader.read_bool(network.get("allowOutbound"))?;
     let policy = network
         .get("defaultPolicy")
-        .map(|field| reader.word(field, &["allow", "block"]))
+        .map(|field| reader.read_keyword(field, &["allow", "block"]))
         .transpose()?;
     let is_open = outbound != Some(false) && policy != Some("block");
     for field in ["defaultPolicy", "allowOutbound"]
@@ -81,11 +90,11 @@ fn host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(), Error>
         .filter_map(|key| network.get(key))
     {
         if !is_open {
-            reader.holds(field, "nothing gets out without a rule");
+            reader.report_already_true(field, "the network is blocked unless a rule allows it");
         } else if allowed.is_empty() {
-            reader.allow(field, everything().into());
+            reader.allow(field, any_host_and_port().into());
         } else {
-            reader.note(
+            reader.report_outcome(
                 field,
                 Outcome::CarriedOver,
                 true,
@@ -93,10 +102,11 @@ fn host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(), Error>
             );
         }
     }
+
     for entry in allowed {
         let text: String = reader.read(&entry)?;
         match text.parse::<HostPattern>() {
-            _ if outbound == Some(false) => reader.dropped(&entry, "`allowOutbound` is off"),
+            _ if outbound == Some(false) => reader.report_dropped(&entry, "`allowOutbound` is off"),
             Ok(HostPattern {
                 hosts,
                 ports: Ports::Unstated,
@@ -110,59 +120,67 @@ fn host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(), Error>
                     .into(),
                 );
             }
-            Ok(_) => reader.dropped(&entry, "MXC takes only a name, an address or a range here"),
-            Err(error) => reader.dropped(&entry, error.to_string()),
+            Ok(_) => reader.report_dropped(
+                &entry,
+                "MXC accepts only a name, an address or a range here",
+            ),
+            Err(error) => reader.report_dropped(&entry, error.to_string()),
         }
     }
     for entry in reader.items(network.get("blockedHosts"))? {
         let host: HostPattern = reader
             .read::<String>(&entry)?
             .parse()
-            .map_err(|error| reader.unenforceable(&entry, error))?;
+            .map_err(|error| reader.unenforceable_error(&entry, error))?;
         reader.deny(&entry, host.into());
     }
     Ok(())
 }
 
-fn egress(reader: &mut Reader<'_>, table: &Field<'_>) -> Result<(), Error> {
+/// Imports the `egress` table of the current format.
+fn import_egress(reader: &mut Reader<'_>, table: &Field<'_>) -> Result<(), Error> {
     let egress = reader.table(
         Some(table),
-        &[("default", Read), ("allow", Read), ("deny", Read)],
+        &[("default", Parse), ("allow", Parse), ("deny", Parse)],
     )?;
     if let Some(field) = egress.get("default") {
-        match reader.word(field, &["allow", "deny"])? {
-            "allow" => reader.allow(field, everything().into()),
-            _ => reader.holds(field, "nothing gets out without a rule"),
+        match reader.read_keyword(field, &["allow", "deny"])? {
+            "allow" => reader.allow(field, any_host_and_port().into()),
+            _ => {
+                reader.report_already_true(field, "the network is blocked unless a rule allows it")
+            }
         }
     }
-    let mut room = MAX_RULES;
+
+    let mut remaining_rules = MAX_RULES;
     for (key, is_allow) in [("allow", true), ("deny", false)] {
         for entry in reader.items(egress.get(key))? {
-            let rule = reader.table(Some(&entry), &[("to", Read), ("ports", Read)])?;
-            let hosts = destinations(reader, rule.get("to"))?;
-            let ports = tcp_ports(reader, rule.get("ports"), is_allow)?;
-            room = room.checked_sub(hosts.len() * ports.len()).ok_or_else(|| {
-                reader.error(
-                    &entry,
-                    format_args!("the file comes to over {MAX_RULES} rules"),
-                )
-            })?;
+            let rule = reader.table(Some(&entry), &[("to", Parse), ("ports", Parse)])?;
+            let hosts = read_destinations(reader, rule.get("to"))?;
+            let ports = read_tcp_ports(reader, rule.get("ports"), is_allow)?;
+            remaining_rules = remaining_rules
+                .checked_sub(hosts.len() * ports.len())
+                .ok_or_else(|| {
+                    reader.error(
+                        &entry,
+                        format_args!("the file expands to over {MAX_RULES} rules"),
+                    )
+                })?;
             if hosts.is_empty() {
-                reader.holds(&entry, "its exceptions leave no address");
+                reader.report_already_true(&entry, "its exceptions leave no address");
             }
-            for (hosts, &ports) in hosts
-                .iter()
-                .flat_map(|hosts| ports.iter().map(move |ports| (hosts, ports)))
-            {
-                let rule = HostPattern {
-                    hosts: hosts.clone(),
-                    ports,
-                }
-                .into();
-                if is_allow {
-                    reader.allow(&entry, rule)
-                } else {
-                    reader.deny(&entry, rule)
+            for hosts in &hosts {
+                for &ports in &ports {
+                    let rule = HostPattern {
+                        hosts: hosts.clone(),
+                        ports,
+                    }
+                    .into();
+                    if is_allow {
+                        reader.allow(&entry, rule);
+                    } else {
+                        reader.deny(&entry, rule);
+                    }
                 }
             }
         }
@@ -170,8 +188,9 @@ fn egress(reader: &mut Reader<'_>, table: &Field<'_>) -> Result<(), Error> {
     Ok(())
 }
 
-/// In MXC a list that is left out means all, and an empty one is invalid.
-fn non_empty<'n>(reader: &mut Reader<'_>, list: &Field<'n>) -> Result<Vec<Field<'n>>, Error> {
+/// Returns the items of a list, and fails if it is empty. In MXC an absent list means "all", and an
+/// empty list is invalid.
+fn non_empty_items<'n>(reader: &mut Reader<'_>, list: &Field<'n>) -> Result<Vec<Field<'n>>, Error> {
     let items = reader.items(Some(list))?;
     if items.is_empty() {
         Err(reader.error(list, "the list cannot be empty: leave it out to mean all"))
@@ -180,24 +199,27 @@ fn non_empty<'n>(reader: &mut Reader<'_>, list: &Field<'n>) -> Result<Vec<Field<
     }
 }
 
-fn destinations(reader: &mut Reader<'_>, list: Option<&Field<'_>>) -> Result<Vec<Hosts>, Error> {
+/// Reads a rule's `to` list, and returns its address ranges without their exceptions.
+fn read_destinations(
+    reader: &mut Reader<'_>,
+    list: Option<&Field<'_>>,
+) -> Result<Vec<Hosts>, Error> {
     let Some(list) = list else {
         return Ok(vec![Hosts::Any]);
     };
     let range = |reader: &Reader<'_>, field: &Field<'_>| {
-        let range = address_range(&reader.read::<String>(field)?).map(|range| range.trunc());
+        let range = parse_address_range(&reader.read::<String>(field)?).map(|range| range.trunc());
         range.ok_or_else(|| {
             reader.error(field, "expected a range of addresses, such as 192.0.2.0/24")
         })
     };
     let mut all = Vec::new();
-    for entry in non_empty(reader, list)? {
-        let peer = reader.table(Some(&entry), &[("cidr", Read), ("except", Read)])?;
-        let mut ranges = vec![range(
-            reader,
-            peer.get("cidr")
-                .ok_or_else(|| reader.error(&entry, "`cidr` is missing"))?,
-        )?];
+    for entry in non_empty_items(reader, list)? {
+        let peer = reader.table(Some(&entry), &[("cidr", Parse), ("except", Parse)])?;
+        let cidr = peer
+            .get("cidr")
+            .ok_or_else(|| reader.error(&entry, "`cidr` is missing"))?;
+        let mut ranges = vec![range(reader, cidr)?];
         for (count, exception) in reader.items(peer.get("except"))?.iter().enumerate() {
             if count == MAX_EXCEPTIONS || all.len() > MAX_RULES {
                 return Err(reader.error(
@@ -207,15 +229,16 @@ fn destinations(reader: &mut Reader<'_>, list: Option<&Field<'_>>) -> Result<Vec
                     ),
                 ));
             }
-            let hole = range(reader, exception)?;
+            let excluded = range(reader, exception)?;
             ranges = ranges
                 .into_iter()
-                .flat_map(|range| without(range, hole))
+                .flat_map(|range| subtract_range(range, excluded))
                 .collect();
         }
         all.extend(ranges);
     }
-    // Every address of both families is every host, so names are covered too.
+
+    // Ranges that cover all of IPv4 and all of IPv6 mean every host, including those given by name.
     let has_all = |v4: bool| {
         all.iter()
             .any(|range| range.prefix_len() == 0 && range.addr().is_ipv4() == v4)
@@ -227,19 +250,23 @@ fn destinations(reader: &mut Reader<'_>, list: Option<&Field<'_>>) -> Result<Vec
     })
 }
 
-/// What is left of `range` when `hole` is cut out.
-fn without(range: IpNet, hole: IpNet) -> Vec<IpNet> {
-    if hole.contains(&range) {
+/// Returns the ranges that cover `range` without `excluded`.
+fn subtract_range(range: IpNet, excluded: IpNet) -> Vec<IpNet> {
+    if excluded.contains(&range) {
         Vec::new()
-    } else if range.contains(&hole) {
+    } else if range.contains(&excluded) {
         let halves = range.subnets(range.prefix_len() + 1).into_iter().flatten();
-        halves.flat_map(|half| without(half, hole)).collect()
+        halves
+            .flat_map(|half| subtract_range(half, excluded))
+            .collect()
     } else {
         vec![range]
     }
 }
 
-fn tcp_ports(
+/// Reads a rule's `ports` list, and returns the TCP ports. Entries for other protocols are reported
+/// and skipped.
+fn read_tcp_ports(
     reader: &mut Reader<'_>,
     list: Option<&Field<'_>>,
     is_allow: bool,
@@ -248,14 +275,14 @@ fn tcp_ports(
         return Ok(vec![Ports::Any]);
     };
     let mut all = Vec::new();
-    for entry in non_empty(reader, list)? {
+    for entry in non_empty_items(reader, list)? {
         let keys = reader.table(
             Some(&entry),
-            &[("protocol", Read), ("port", Read), ("endPort", Read)],
+            &[("protocol", Parse), ("port", Parse), ("endPort", Parse)],
         )?;
         let protocol = keys
             .get("protocol")
-            .map(|field| reader.word(field, &["any", "tcp", "udp", "icmp"]))
+            .map(|field| reader.read_keyword(field, &["any", "tcp", "udp", "icmp"]))
             .transpose()?;
         let number = |key| {
             keys.get(key)
@@ -275,8 +302,8 @@ fn tcp_ports(
         })?;
         match protocol {
             None | Some("any" | "tcp") => all.push(ports),
-            _ if is_allow => reader.dropped(&entry, "only TCP leaves the guest"),
-            _ => reader.holds(&entry, "only TCP leaves the guest"),
+            _ if is_allow => reader.report_dropped(&entry, "only TCP leaves the guest"),
+            _ => reader.report_already_true(&entry, "only TCP leaves the guest"),
         }
     }
     Ok(all)
