@@ -5,9 +5,9 @@ use std::sync::Arc;
 use belljar_share::{Handoff, Server};
 use serde::{Deserialize, Serialize};
 
+use crate::descriptors::Fd;
 use crate::error::{Context, Error};
 use crate::event::EventSender;
-use crate::process::descriptors::Fd;
 use crate::relay::Relay;
 use crate::virtio::block::{Access, Block};
 use crate::virtio::fs::Fs;

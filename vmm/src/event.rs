@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, SocketType};
 
-use crate::process::descriptors;
+use crate::descriptors;
 
 const CONNECTION: u8 = b'C';
 const DISK_FULL: u8 = b'F';

@@ -4,11 +4,13 @@
 //! [`Machine`], whose guest reaches the caller through [`Machine::next_event`]. Every call blocks.
 
 mod backend;
+mod descriptors;
 mod devices;
 mod doorbell;
 mod error;
 mod event;
 mod exit;
+mod fatal;
 mod jail;
 mod machine;
 mod process;
@@ -16,16 +18,16 @@ mod relay;
 mod spec;
 mod virtio;
 
-pub use backend::Backend;
 pub use backend::kvm::{Template, probe_kvm};
 pub use backend::qemu::{emulated_cmdline, find_qemu};
+pub use backend::{Backend, Templates};
 pub use error::Error;
 pub use event::Event;
 pub use exit::Exit;
 pub use jail::probe_jail;
-pub use machine::{Machine, Origin, launch};
-pub use process::child::init;
-pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, Templates, check_resources};
+pub use machine::{Machine, Origin, init, launch};
+
+pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, check_resources};
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]

@@ -5,18 +5,27 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use crate::backend::Guest;
 use crate::backend::kvm::Template;
+use crate::backend::{Guest, Role};
+use crate::descriptors::Fd;
 use crate::devices::{DevicePlan, FilesPlan};
 use crate::error::{Context, Error};
 use crate::event::Event;
 use crate::exit::Exit;
-use crate::process::descriptors::Fd;
+use crate::process::child;
 use crate::process::monitor::Monitor;
 use crate::spec::{Spec, check_resources};
 
 /// Set to 1, it makes every back end carry the shares over vsock, as Firecracker has to.
 const RELAY_VARIABLE: &str = "BELLJAR_RELAY_FILES";
+
+/// Call this first in `main`, before any thread starts.
+///
+/// A machine's processes are the calling program, run again. In those processes this function does
+/// their work and never returns. In any other process it returns at once.
+pub fn init() {
+    child::init(Role::run);
+}
 
 /// Starts a machine, and returns once its processes are in their jails and the guest is booting.
 pub fn launch(spec: Spec) -> Result<Machine, Error> {

@@ -3,9 +3,8 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Templates};
 use crate::error::Error;
 
 /// The most virtual CPUs that a machine has.
@@ -63,18 +62,6 @@ impl Spec {
             ..*self
         })
     }
-}
-
-/// Where guests that were stopped at their ready point are kept.
-///
-/// The guest must reach that point without an answer from any device, and then connect to the host.
-/// Its disks may appear empty until a moment after that.
-#[derive(Debug)]
-pub struct Templates {
-    /// A directory that holds nothing else, and that no guest can reach. It is made if need be.
-    pub dir: PathBuf,
-    /// How long the guest of a new template has to become ready.
-    pub patience: Duration,
 }
 
 /// Refuses sizes that no machine can have, so that a caller can do so before any slow work.

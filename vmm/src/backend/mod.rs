@@ -9,16 +9,17 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
+use crate::descriptors::Fd;
 use crate::devices::DevicePlan;
 use crate::error::Error;
+use crate::process::ChildRole;
 use crate::process::child::Start;
-use crate::process::descriptors::Fd;
 use crate::process::monitor::Monitor;
-use crate::spec::Templates;
 
 /// What runs the guest's CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +73,18 @@ impl FromStr for Backend {
     }
 }
 
+/// Where templates are stored, and how long it may take to create one.
+///
+/// The guest must reach its ready point without an answer from any device, and then connect to the
+/// host. Its disks may appear empty until a moment after that.
+#[derive(Debug)]
+pub struct Templates {
+    /// A directory that holds nothing else, and that no guest can reach. It is created if missing.
+    pub dir: PathBuf,
+    /// How long the guest of a new template has to become ready.
+    pub patience: Duration,
+}
+
 /// The supervisor's side of a back end.
 pub(crate) trait Launcher {
     /// See [`Backend::probe`].
@@ -103,9 +116,8 @@ pub(crate) enum Role {
     Firecracker(firecracker::VmmPlan),
 }
 
-impl Role {
-    /// What to call the process in an error.
-    pub(crate) fn name(&self) -> &'static str {
+impl ChildRole for Role {
+    fn name(&self) -> &'static str {
         match self {
             Self::Kvm(_) | Self::QemuDevices(_) | Self::FirecrackerSockets(_) => "the machine",
             Self::KvmTemplate(_) => "the template's machine",
@@ -114,22 +126,22 @@ impl Role {
         }
     }
 
-    /// A directory that the process may make, and cannot remove.
-    pub(crate) fn leftovers(&self) -> Option<PathBuf> {
+    fn leftovers(&self) -> Option<PathBuf> {
         match self {
             Self::Firecracker(plan) => plan.socket_dir(),
             _ => None,
         }
     }
 
-    /// Builds the part of the jail that takes the child's privileges, before it drops them.
-    pub(crate) fn isolate(&mut self) -> Result<(), Error> {
+    fn isolate(&mut self) -> Result<(), Error> {
         match self {
             Self::Firecracker(plan) => plan.isolate(),
             _ => Ok(()),
         }
     }
+}
 
+impl Role {
     /// Plays the role, in the child process.
     pub(crate) fn run(self, start: Start) -> Result<Infallible, Error> {
         match self {

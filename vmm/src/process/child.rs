@@ -13,23 +13,22 @@ use rustix::process::{
 };
 use vmm_sys_util::signal::{Error as SignalError, block_signal};
 
-use super::{CHILD_NAME, Order, READY, descriptors, fatal};
+use super::{CHILD_NAME, ChildRole, Order, READY};
 use crate::error::{Context, Error};
 use crate::jail::{self, Jail};
+use crate::{descriptors, fatal};
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
 
-/// Call this first in `main`, before any thread starts.
-///
-/// A machine's processes are the calling program, run again. In those this function does their
-/// work and never returns. Anywhere else it returns at once.
-pub fn init() {
+/// In a child process, receives the role, passes it to `run_role` and never returns. In any other
+/// process, returns at once.
+pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Start) -> Result<Infallible, Error>) {
     if std::env::args_os()
         .next()
         .is_some_and(|name| name == CHILD_NAME)
     {
         fatal::exit_on_panic();
-        let Err(error) = run();
+        let Err(error) = run(run_role);
         fatal::fail(None, &error);
     }
     INITIALISED.store(true, Ordering::Relaxed);
@@ -43,7 +42,9 @@ pub(super) fn check_initialised() -> Result<(), Error> {
         .ok_or(Error::NotInitialised)
 }
 
-fn run() -> Result<Infallible, Error> {
+fn run<R: ChildRole>(
+    run_role: impl FnOnce(R, Start) -> Result<Infallible, Error>,
+) -> Result<Infallible, Error> {
     // A jail holds the thread that enters it and those that start later, and no others.
     let threads = std::fs::read_dir("/proc/self/task").context("list this process's threads")?;
     if threads.count() != 1 {
@@ -57,7 +58,7 @@ fn run() -> Result<Infallible, Error> {
 
     let link = io::stdin().as_fd().try_clone_to_owned();
     let link = UnixStream::from(link.context("reach the supervisor")?);
-    let mut order: Order =
+    let mut order: Order<R> =
         descriptors::receive_message(&link).context("read the machine's plan")?;
     if order.jail {
         order.role.isolate()?;
@@ -70,10 +71,13 @@ fn run() -> Result<Infallible, Error> {
     if u32::try_from(Pid::as_raw(getppid())) != Ok(order.supervisor) {
         std::process::exit(1);
     }
-    order.role.run(Start {
-        link,
-        jail: order.jail,
-    })
+    run_role(
+        order.role,
+        Start {
+            link,
+            jail: order.jail,
+        },
+    )
 }
 
 /// A service manager signals every process at once, but the machine must outlast the command's

@@ -15,8 +15,8 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::tail::Tail;
-use super::{CHILD_NAME, Order, READY, child, descriptors};
-use crate::backend::Role;
+use super::{CHILD_NAME, ChildRole, Order, READY, child};
+use crate::descriptors;
 use crate::doorbell::Doorbell;
 use crate::error::{Context, Error};
 use crate::exit::Exit;
@@ -45,7 +45,7 @@ struct Shared {
 
 impl Monitor {
     /// Starts a process for each role, and returns once all of them are set up.
-    pub fn start(roles: Vec<Role>, jail: bool) -> Result<Self, Error> {
+    pub fn start(roles: Vec<impl ChildRole>, jail: bool) -> Result<Self, Error> {
         child::check_initialised()?;
         let shared = Arc::new(Shared {
             kill: Doorbell::new().context("create an event")?,
@@ -120,7 +120,7 @@ struct Family {
 }
 
 impl Family {
-    fn start(roles: Vec<Role>, jail: bool) -> Result<Self, Error> {
+    fn start(roles: Vec<impl ChildRole>, jail: bool) -> Result<Self, Error> {
         let (console, console_writer) = quiet_pipe().context("create the console's pipe")?;
         let mut members = roles
             .iter()
@@ -215,7 +215,7 @@ struct Member {
 }
 
 impl Member {
-    fn spawn(role: &Role, console: &PipeWriter) -> io::Result<Self> {
+    fn spawn(role: &impl ChildRole, console: &PipeWriter) -> io::Result<Self> {
         let (link, stdin) = UnixStream::pair()?;
         let (stderr, stderr_writer) = quiet_pipe()?;
         // This path is the running program, even after an upgrade has replaced its file.

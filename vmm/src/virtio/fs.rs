@@ -17,7 +17,7 @@ use super::buffer::{Reader, Writer};
 use super::ring::Chain;
 use super::{Description, Device, Fault, Ring};
 use crate::doorbell::Doorbell;
-use crate::process::fatal;
+use crate::fatal;
 
 /// The name by which the guest mounts the device.
 pub const TAG: &str = "belljar";

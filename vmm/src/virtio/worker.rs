@@ -11,7 +11,7 @@ use virtio_queue::QueueState;
 use super::waiter::Waiter;
 use super::{Description, Device, Fault, Ring};
 use crate::doorbell::Doorbell;
-use crate::process::fatal;
+use crate::fatal;
 
 /// A device, which is running or stopped.
 pub struct Runner {

@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 use super::PORTS;
 use super::config::{Config, socket_for};
 use crate::backend::Guest;
+use crate::descriptors::{self, Fd};
 use crate::error::{Context, Error};
 use crate::jail::{Jail, Root};
 use crate::process::child::Start;
-use crate::process::descriptors::{self, Fd};
 
 /// Firecracker grows its table of descriptors to the limit as it starts. This is room for all of
 /// its 1,023 connections.

@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 use self::exec::Machine;
 pub use self::exec::VmmPlan;
 use super::{Guest, Launcher, Role, kvm};
+use crate::descriptors::{self, Fd};
 use crate::devices::{DevicePlan, FilesPlan, relay_to};
 use crate::error::{Context, Error};
 use crate::event::{Event, EventSender};
+use crate::fatal;
 use crate::jail::Jail;
 use crate::process::child::Start;
-use crate::process::descriptors::{self, Fd};
-use crate::process::fatal;
 use crate::relay::FILES_PORT;
 use crate::virtio::vsock::HOST_PORT;
 

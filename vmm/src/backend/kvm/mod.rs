@@ -20,13 +20,13 @@ pub use self::template::{MakerPlan, Template};
 use self::vcpu::Running;
 use self::x86 as arch;
 use super::{Guest, Launcher, Role};
+use crate::backend::Templates;
+use crate::descriptors::duplicate;
 use crate::devices::DevicePlan;
 use crate::error::{Context, Error};
 use crate::jail::Jail;
 use crate::process::child::Start;
-use crate::process::descriptors::duplicate;
 use crate::process::monitor::Monitor;
-use crate::spec::Templates;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::entropy::Entropy;
 

@@ -11,7 +11,7 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::bus::Bus;
 use crate::error::{Context, Error};
-use crate::process::fatal;
+use crate::fatal;
 use crate::virtio::Fault;
 
 /// `_IO(KVMIO, 0x80)`: the only KVM request that the jail allows.

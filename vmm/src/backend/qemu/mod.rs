@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::emulator::{EmulatorPlan, emulated_cmdline};
 use super::{Guest, Launcher, Role, find_program};
+use crate::descriptors::Fd;
 use crate::devices::DevicePlan;
 use crate::error::{Context, Error};
 use crate::jail::Jail;
 use crate::process::child::Start;
-use crate::process::descriptors::Fd;
 
 const PROGRAM: &str = "qemu-system-x86_64";
 

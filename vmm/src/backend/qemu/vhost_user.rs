@@ -35,7 +35,7 @@ use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 
 use crate::doorbell::Doorbell;
 use crate::error::Context;
-use crate::process::fatal;
+use crate::fatal;
 use crate::virtio::{Device, EVENT_INDEX, Memory, Ring, Runner};
 
 /// QEMU's virtio-mmio offers this size for every queue, whatever the device asks for.

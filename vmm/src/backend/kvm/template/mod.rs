@@ -16,7 +16,7 @@ pub use self::maker::Plan as MakerPlan;
 pub use self::shelf::Template;
 use super::bus::Journal;
 use super::{arch, ram};
-use crate::process::descriptors::Fd;
+use crate::descriptors::Fd;
 
 /// A template's two files.
 #[derive(Serialize, Deserialize)]

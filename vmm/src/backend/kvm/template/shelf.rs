@@ -14,9 +14,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::{Files, MakerPlan};
 use crate::backend::{Guest, Role};
+use crate::descriptors::{Fd, duplicate};
 use crate::error::{Context, Error};
 use crate::exit::Exit;
-use crate::process::descriptors::{Fd, duplicate};
 use crate::process::monitor::Monitor;
 
 const STATE: &str = "state.json";
