@@ -15,13 +15,13 @@ use crate::virtio::vsock::Vsock;
 
 /// What the supervisor opens for the devices.
 #[derive(Serialize, Deserialize)]
-pub struct DevicePlan {
+pub struct DeviceConfig {
     pub root_disk: Fd,
     pub scratch_disk: Fd,
     pub events: Fd,
-    pub files: FilesPlan,
+    pub files: FileServerConfig,
     /// Whether the shares travel over vsock, with no file system device.
-    pub relays_files: bool,
+    pub relay_files: bool,
 }
 
 /// The devices, not yet attached. None has started a thread.
@@ -34,10 +34,10 @@ pub struct Devices {
     pub server: Arc<Server>,
 }
 
-impl DevicePlan {
+impl DeviceConfig {
     pub fn build(self) -> Result<Devices, Error> {
         let server = self.files.build()?;
-        let (fs, relay) = match self.relays_files {
+        let (fs, relay) = match self.relay_files {
             true => (None, Some(relay_to(server.clone()))),
             false => (Some(device_for(server.clone())?), None),
         };
@@ -57,12 +57,12 @@ impl DevicePlan {
 
 /// A [`Handoff`] that can be sent to another process.
 #[derive(Serialize, Deserialize)]
-pub struct FilesPlan {
+pub struct FileServerConfig {
     config: Vec<u8>,
     fds: Vec<Fd>,
 }
 
-impl FilesPlan {
+impl FileServerConfig {
     pub fn new(handoff: Handoff) -> Self {
         Self {
             config: handoff.config,

@@ -17,7 +17,7 @@ pub enum Exit {
         /// Its status, if that could be had.
         status: Option<ExitStatus>,
         /// The end of its standard error. The guest may have had a hand in it.
-        last_words: String,
+        stderr_tail: String,
     },
 }
 
@@ -29,14 +29,14 @@ impl fmt::Display for Exit {
             Self::Failed {
                 process,
                 status,
-                last_words,
+                stderr_tail,
             } => {
                 write!(f, "{process} failed")?;
                 if let Some(status) = status {
                     write!(f, " ({status})")?;
                 }
                 let mut separator = ": ";
-                for line in last_words.lines() {
+                for line in stderr_tail.lines() {
                     f.write_str(std::mem::replace(&mut separator, "; "))?;
                     line.chars().try_for_each(|c| match c.is_control() {
                         true => write!(f, "{}", c.escape_default()),
@@ -60,7 +60,7 @@ mod tests {
         let exit = Exit::Failed {
             process: "QEMU",
             status: Some(ExitStatus::from_raw(1 << 8)),
-            last_words: "can't\n\x1b[2J".to_owned(),
+            stderr_tail: "can't\n\x1b[2J".to_owned(),
         };
         let expected = r"QEMU failed (exit status: 1): can't; \u{1b}[2J";
         assert_eq!(exit.to_string(), expected);

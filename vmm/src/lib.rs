@@ -6,13 +6,13 @@
 mod backend;
 mod descriptors;
 mod devices;
-mod doorbell;
 mod error;
 mod event;
 mod exit;
 mod fatal;
 mod jail;
 mod machine;
+mod notifier;
 mod process;
 mod relay;
 mod spec;

@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use crate::backend::kvm::Template;
-use crate::backend::{Guest, Role};
+use crate::backend::{GuestConfig, Role};
 use crate::descriptors::Fd;
-use crate::devices::{DevicePlan, FilesPlan};
+use crate::devices::{DeviceConfig, FileServerConfig};
 use crate::error::{Context, Error};
 use crate::event::Event;
 use crate::exit::Exit;
@@ -30,7 +30,7 @@ pub fn init() {
 /// Starts a machine, and returns once its processes are in their jails and the guest is booting.
 pub fn launch(spec: Spec) -> Result<Machine, Error> {
     check_resources(spec.cpus, spec.memory_bytes)?;
-    let guest = Guest {
+    let guest = GuestConfig {
         kernel: Fd::new(open("kernel", &spec.kernel, false)?),
         kernel_patches_itself: spec.kernel_patches_itself,
         initramfs: Fd::new(open("initramfs", &spec.initramfs, false)?),
@@ -44,12 +44,12 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
         return Err(Error::DiskInUse(spec.scratch_disk));
     }
     let (events, events_sender) = UnixStream::pair().context("create a socket pair")?;
-    let devices = DevicePlan {
+    let devices = DeviceConfig {
         root_disk: Fd::new(open("root disk", &spec.root_disk, false)?),
         scratch_disk: Fd::new(scratch_disk),
         events: Fd::new(events_sender),
-        files: FilesPlan::new(spec.files),
-        relays_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
+        files: FileServerConfig::new(spec.files),
+        relay_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
     };
     let launcher = spec.backend.launcher();
     let resume = |templates| launcher.resume(&guest, &devices, spec.jail, templates);

@@ -15,10 +15,10 @@ use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
 use crate::descriptors::Fd;
-use crate::devices::DevicePlan;
+use crate::devices::DeviceConfig;
 use crate::error::Error;
 use crate::process::ChildRole;
-use crate::process::child::Start;
+use crate::process::child::Setup;
 use crate::process::monitor::Monitor;
 
 /// What runs the guest's CPUs.
@@ -91,13 +91,13 @@ pub(crate) trait Launcher {
     fn probe(&self, jail: bool) -> Result<String, Error>;
 
     /// Divides a machine among processes. The one that has the file server comes first.
-    fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error>;
+    fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error>;
 
     /// Starts the machine from a template, and says which. After `None` or an error it can still boot.
     fn resume(
         &self,
-        _guest: &Guest,
-        _devices: &DevicePlan,
+        _guest: &GuestConfig,
+        _devices: &DeviceConfig,
         _jail: bool,
         _templates: &Templates,
     ) -> Result<Option<(Monitor, kvm::Template)>, Error> {
@@ -108,12 +108,12 @@ pub(crate) trait Launcher {
 /// What one process of a machine does, with all that it needs for that.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Role {
-    Kvm(kvm::Plan),
-    KvmTemplate(kvm::MakerPlan),
-    QemuDevices(qemu::DevicesPlan),
-    Qemu(qemu::EmulatorPlan),
-    FirecrackerSockets(firecracker::SocketsPlan),
-    Firecracker(firecracker::VmmPlan),
+    Kvm(kvm::KvmProcess),
+    KvmTemplate(kvm::TemplateProcess),
+    QemuDevices(qemu::DeviceProcess),
+    Qemu(qemu::QemuProcess),
+    FirecrackerSockets(firecracker::SocketProcess),
+    Firecracker(firecracker::FirecrackerProcess),
 }
 
 impl ChildRole for Role {
@@ -126,16 +126,16 @@ impl ChildRole for Role {
         }
     }
 
-    fn leftovers(&self) -> Option<PathBuf> {
+    fn cleanup_dir(&self) -> Option<PathBuf> {
         match self {
             Self::Firecracker(plan) => plan.socket_dir(),
             _ => None,
         }
     }
 
-    fn isolate(&mut self) -> Result<(), Error> {
+    fn enter_namespaces(&mut self) -> Result<(), Error> {
         match self {
-            Self::Firecracker(plan) => plan.isolate(),
+            Self::Firecracker(plan) => plan.enter_namespaces(),
             _ => Ok(()),
         }
     }
@@ -143,21 +143,21 @@ impl ChildRole for Role {
 
 impl Role {
     /// Plays the role, in the child process.
-    pub(crate) fn run(self, start: Start) -> Result<Infallible, Error> {
+    pub(crate) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         match self {
-            Self::Kvm(plan) => plan.run(start),
-            Self::KvmTemplate(plan) => plan.run(start),
-            Self::QemuDevices(plan) => plan.run(start),
-            Self::Qemu(plan) => plan.run(start),
-            Self::FirecrackerSockets(plan) => plan.run(start),
-            Self::Firecracker(plan) => plan.run(start),
+            Self::Kvm(plan) => plan.run(setup),
+            Self::KvmTemplate(plan) => plan.run(setup),
+            Self::QemuDevices(plan) => plan.run(setup),
+            Self::Qemu(plan) => plan.run(setup),
+            Self::FirecrackerSockets(plan) => plan.run(setup),
+            Self::Firecracker(plan) => plan.run(setup),
         }
     }
 }
 
 /// What to boot, and in how large a machine.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Guest {
+pub(crate) struct GuestConfig {
     pub kernel: Fd,
     pub kernel_patches_itself: bool,
     pub initramfs: Fd,

@@ -120,7 +120,7 @@ fn firecracker_reaches_its_own_files_and_sockets_and_no_canary() {
 #[test]
 fn without_namespaces_landlock_covers_the_sockets_or_there_is_no_jail() {
     in_own_process("without_namespaces_landlock", None, |scene| {
-        refuse(libc::SYS_unshare, libc::EPERM).unwrap();
+        fail_syscall(libc::SYS_unshare, libc::EPERM).unwrap();
         let abi = std::thread::spawn(|| files::restrict(&[])).join().unwrap();
         let outcome = enter_and_try(scene, false);
         if abi.unwrap() >= files::COVERS_SOCKETS {

@@ -278,7 +278,7 @@ fn a_kernel_without_landlock_or_seccomp_has_no_jail_and_says_so() {
         (libc::SYS_seccomp, libc::EINVAL, "seccomp"),
     ] {
         let probe = move || {
-            refuse(call, error).unwrap();
+            fail_syscall(call, error).unwrap();
             probe_jail().unwrap_err().to_string()
         };
         let message = std::thread::spawn(probe).join().unwrap();

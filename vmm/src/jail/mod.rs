@@ -22,9 +22,9 @@ use rustix::thread::{
 
 use self::files::{Grant, Right};
 pub use self::root::Root;
-use self::syscalls::Allowed;
+use self::syscalls::Allowlist;
 #[cfg(test)]
-pub use self::syscalls::refuse;
+pub use self::syscalls::fail_syscall;
 use crate::error::{Context, Error};
 
 const KVM: &str = "/dev/kvm";
@@ -37,7 +37,7 @@ const QEMU_DATA: [&str; 2] = ["share/qemu", "share/seabios"];
 /// All that a process may still do once it has entered.
 pub struct Jail<'a> {
     grants: Vec<Grant<'a>>,
-    syscalls: Allowed,
+    syscalls: Allowlist,
     /// Set if the process may connect to sockets, and has no root of its own to hide the others.
     needs_socket_rules: Option<&'a io::Error>,
 }
@@ -54,7 +54,7 @@ impl<'a> Jail<'a> {
             |(fd, writable)| Grant::Open(fd, if writable { Right::Write } else { Right::Read });
         Self {
             grants: shares.map(grant).collect(),
-            syscalls: Allowed::for_machine(ioctls),
+            syscalls: Allowlist::for_machine(ioctls),
             needs_socket_rules: None,
         }
     }
@@ -81,7 +81,7 @@ impl<'a> Jail<'a> {
         grants.extend(boot_files.iter().map(|fd| Grant::Open(*fd, Right::Read)));
         Self {
             grants,
-            syscalls: Allowed::for_qemu(),
+            syscalls: Allowlist::for_qemu(),
             needs_socket_rules: None,
         }
     }
@@ -90,7 +90,7 @@ impl<'a> Jail<'a> {
     pub fn for_firecracker(program: &Path, root: &'a Root) -> Self {
         Self {
             grants: to_run(program),
-            syscalls: Allowed::for_firecracker(),
+            syscalls: Allowlist::for_firecracker(),
             needs_socket_rules: match root {
                 Root::Refused(error) => Some(error),
                 Root::Host | Root::Own => None,

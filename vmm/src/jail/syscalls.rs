@@ -187,9 +187,9 @@ fn unix_stream() -> [Argument; 2] {
 
 /// For each allowed call, the forms that it may take. No forms means any.
 #[derive(Default)]
-pub struct Allowed(BTreeMap<c_long, Vec<Vec<Argument>>>);
+pub struct Allowlist(BTreeMap<c_long, Vec<Vec<Argument>>>);
 
-impl Allowed {
+impl Allowlist {
     pub fn for_machine(ioctls: &[u64]) -> Self {
         let mut allowed = Self::common();
         allowed.any(MACHINE);
@@ -270,7 +270,7 @@ impl Allowed {
     /// Confines this thread.
     pub fn enforce(&self) -> Result<(), seccompiler::Error> {
         // A filter cannot see the flags of `clone3`. This error makes libc use `clone` instead.
-        refuse(libc::SYS_clone3, libc::ENOSYS)?;
+        fail_syscall(libc::SYS_clone3, libc::ENOSYS)?;
         let mut rules = BTreeMap::new();
         for (call, forms) in &self.0 {
             let forms = forms.iter().map(|form| rule(form));
@@ -281,7 +281,7 @@ impl Allowed {
 }
 
 /// Makes `call` fail with `error` on this thread.
-pub fn refuse(call: c_long, error: i32) -> Result<(), seccompiler::Error> {
+pub fn fail_syscall(call: c_long, error: i32) -> Result<(), seccompiler::Error> {
     let rules = BTreeMap::from([(call, Vec::new())]);
     install(rules, SeccompAction::Allow, errno(error))
 }

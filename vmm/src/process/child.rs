@@ -13,7 +13,7 @@ use rustix::process::{
 };
 use vmm_sys_util::signal::{Error as SignalError, block_signal};
 
-use super::{CHILD_NAME, ChildRole, Order, READY};
+use super::{CHILD_NAME, ChildConfig, ChildRole, READY};
 use crate::error::{Context, Error};
 use crate::jail::{self, Jail};
 use crate::{descriptors, fatal};
@@ -22,7 +22,7 @@ static INITIALISED: AtomicBool = AtomicBool::new(false);
 
 /// In a child process, receives the role, passes it to `run_role` and never returns. In any other
 /// process, returns at once.
-pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Start) -> Result<Infallible, Error>) {
+pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Setup) -> Result<Infallible, Error>) {
     if std::env::args_os()
         .next()
         .is_some_and(|name| name == CHILD_NAME)
@@ -43,7 +43,7 @@ pub(super) fn check_initialised() -> Result<(), Error> {
 }
 
 fn run<R: ChildRole>(
-    run_role: impl FnOnce(R, Start) -> Result<Infallible, Error>,
+    run_role: impl FnOnce(R, Setup) -> Result<Infallible, Error>,
 ) -> Result<Infallible, Error> {
     // A jail holds the thread that enters it and those that start later, and no others.
     let threads = std::fs::read_dir("/proc/self/task").context("list this process's threads")?;
@@ -58,10 +58,10 @@ fn run<R: ChildRole>(
 
     let link = io::stdin().as_fd().try_clone_to_owned();
     let link = UnixStream::from(link.context("reach the supervisor")?);
-    let mut order: Order<R> =
+    let mut order: ChildConfig<R> =
         descriptors::receive_message(&link).context("read the machine's plan")?;
     if order.jail {
-        order.role.isolate()?;
+        order.role.enter_namespaces()?;
     }
     jail::drop_privileges().context("drop the machine's privileges")?;
 
@@ -73,7 +73,7 @@ fn run<R: ChildRole>(
     }
     run_role(
         order.role,
-        Start {
+        Setup {
             link,
             jail: order.jail,
         },
@@ -111,14 +111,14 @@ fn set_limits() -> io::Result<()> {
 }
 
 /// A child that is still setting up. It has one thread, and has seen nothing from the guest.
-pub struct Start {
+pub struct Setup {
     link: UnixStream,
     jail: bool,
 }
 
-impl Start {
+impl Setup {
     /// Enters `jail`, unless the user did without, and tells the supervisor that all is well.
-    pub fn confine(mut self, jail: &Jail<'_>) -> Result<Confined, Error> {
+    pub fn enter_jail(mut self, jail: &Jail<'_>) -> Result<Confined, Error> {
         if self.jail {
             jail.enter()?;
         }
@@ -136,7 +136,7 @@ pub struct Confined {
 
 impl Confined {
     /// Leaves the work to the other threads, and exits when the supervisor lets go.
-    pub fn wait(mut self) -> ! {
+    pub fn wait_for_supervisor(mut self) -> ! {
         // An error means the same as the end.
         let _ = io::copy(&mut self.link, &mut io::sink());
         std::process::exit(0)

@@ -17,10 +17,10 @@ pub trait ChildRole: Serialize + DeserializeOwned + Send + 'static {
     fn name(&self) -> &'static str;
 
     /// Returns a directory that the process may create but cannot remove from inside its jail.
-    fn leftovers(&self) -> Option<PathBuf>;
+    fn cleanup_dir(&self) -> Option<PathBuf>;
 
     /// Builds the part of the jail that needs privileges. The child calls this before it drops them.
-    fn isolate(&mut self) -> Result<(), Error>;
+    fn enter_namespaces(&mut self) -> Result<(), Error>;
 }
 
 /// The `argv[0]` by which a process knows that it is one of ours.
@@ -28,7 +28,7 @@ const CHILD_NAME: &str = "belljar-machine";
 
 /// The first and only message from the supervisor to a child, on the child's standard input.
 #[derive(Serialize, Deserialize)]
-struct Order<R> {
+struct ChildConfig<R> {
     supervisor: u32,
     jail: bool,
     role: R,

@@ -15,11 +15,11 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::tail::Tail;
-use super::{CHILD_NAME, ChildRole, Order, READY, child};
+use super::{CHILD_NAME, ChildConfig, ChildRole, READY, child};
 use crate::descriptors;
-use crate::doorbell::Doorbell;
 use crate::error::{Context, Error};
 use crate::exit::Exit;
+use crate::notifier::Notifier;
 
 const CONSOLE_BYTES: usize = 64 << 10;
 const LAST_WORDS_BYTES: usize = 2 << 10;
@@ -38,7 +38,7 @@ pub struct Monitor {
 }
 
 struct Shared {
-    kill: Doorbell,
+    kill: Notifier,
     console: Mutex<Tail>,
     exit: OnceLock<Exit>,
 }
@@ -48,7 +48,7 @@ impl Monitor {
     pub fn start(roles: Vec<impl ChildRole>, jail: bool) -> Result<Self, Error> {
         child::check_initialised()?;
         let shared = Arc::new(Shared {
-            kill: Doorbell::new().context("create an event")?,
+            kill: Notifier::new().context("create an event")?,
             console: Mutex::new(Tail::new(CONSOLE_BYTES)),
             exit: OnceLock::new(),
         });
@@ -77,7 +77,7 @@ impl Monitor {
 
     pub fn kill(&self) {
         // Writing to our own eventfd cannot fail.
-        let _ = self.shared.kill.ring();
+        let _ = self.shared.kill.notify();
     }
 
     pub fn console(&self) -> String {
@@ -129,7 +129,7 @@ impl Family {
             .context("start the machine's process")?;
         let supervisor = std::process::id();
         for (member, role) in members.iter_mut().zip(roles) {
-            let order = Order {
+            let order = ChildConfig {
                 supervisor,
                 jail,
                 role,
@@ -171,7 +171,7 @@ impl Family {
             (Err(error), None) => Exit::Failed {
                 process: "the machine's monitor",
                 status: None,
-                last_words: error.to_string(),
+                stderr_tail: error.to_string(),
             },
         }
     }
@@ -197,7 +197,7 @@ impl Family {
                 return Ok(Cause::Halted);
             }
             for member in &mut self.members {
-                keep(&member.stderr, &mut member.last_words);
+                keep(&member.stderr, &mut member.stderr_tail);
             }
         }
     }
@@ -210,7 +210,7 @@ struct Member {
     link: UnixStream,
     stderr: PipeReader,
     _stderr_writer: PipeWriter,
-    last_words: Tail,
+    stderr_tail: Tail,
     leftovers: Option<PathBuf>,
 }
 
@@ -238,21 +238,21 @@ impl Member {
             link,
             stderr,
             _stderr_writer: stderr_writer,
-            last_words: Tail::new(LAST_WORDS_BYTES),
-            leftovers: role.leftovers(),
+            stderr_tail: Tail::new(LAST_WORDS_BYTES),
+            leftovers: role.cleanup_dir(),
         })
     }
 
     /// Ends the process, and says how it failed, unless it ended well or by our hand.
     fn end(&mut self, ended_by_itself: bool) -> Option<Exit> {
         let status = kill_and_reap(&mut self.child).ok();
-        while keep(&self.stderr, &mut self.last_words) {}
+        while keep(&self.stderr, &mut self.stderr_tail) {}
         let killed = !ended_by_itself && status.and_then(|s| s.signal()) == Some(libc::SIGKILL);
         let succeeded = status.is_some_and(|status| status.success());
         (!killed && !succeeded).then(|| Exit::Failed {
             process: self.name,
             status,
-            last_words: self.last_words.text().trim().to_owned(),
+            stderr_tail: self.stderr_tail.text().trim().to_owned(),
         })
     }
 
@@ -263,7 +263,7 @@ impl Member {
             error.kind(),
             BrokenPipe | ConnectionReset | UnexpectedEof
         ));
-        match (self.last_words.text().trim(), exit) {
+        match (self.stderr_tail.text().trim(), exit) {
             ("", Some(exit)) => Error::Start(exit.to_string()),
             ("", None) => Error::Io {
                 action: "talk to the machine's process",

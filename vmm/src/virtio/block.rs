@@ -279,7 +279,7 @@ impl Device for Block {
             };
             chain.writer.write_all(&[status])?;
             ring.complete(chain.head, room - output.remaining())?;
-            ring.announce()?;
+            ring.notify_guest()?;
         }
         self.set_host_full(false)
     }

@@ -1,7 +1,7 @@
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use super::*;
-use crate::jail::refuse;
+use crate::jail::fail_syscall;
 use crate::virtio::testing::*;
 
 const SECTORS: u64 = 2048;
@@ -48,7 +48,7 @@ impl Disk {
     /// Processes the queue on a thread where the host fails `call` with `error`.
     fn process_failing(&mut self, call: libc::c_long, error: i32) -> Result<(), Fault> {
         let process = || {
-            refuse(call, error).unwrap();
+            fail_syscall(call, error).unwrap();
             self.block.process(&mut self.rings)
         };
         std::thread::scope(|scope| scope.spawn(process).join().unwrap())

@@ -16,8 +16,8 @@ use zerocopy::little_endian::U32;
 use super::buffer::{Reader, Writer};
 use super::ring::Chain;
 use super::{Description, Device, Fault, Ring};
-use crate::doorbell::Doorbell;
 use crate::fatal;
+use crate::notifier::Notifier;
 
 /// The name by which the guest mounts the device.
 pub const TAG: &str = "belljar";
@@ -27,7 +27,7 @@ pub const QUEUE_SIZE: u16 = 512;
 
 const REPLY_HEADER_BYTES: usize = 16;
 /// A program that walks a tree asks again within this time, even on an emulated CPU.
-const LINGER: Duration = Duration::from_micros(500);
+const BUSY_POLL_TIME: Duration = Duration::from_micros(500);
 const HELPERS: usize = 4;
 /// A request that can move more than this is worth a thread switch.
 const LARGE_BYTES: usize = 256 << 10;
@@ -50,7 +50,7 @@ pub struct Fs {
     handler: Arc<Handler>,
     /// `None` until the first slow request: a device is made before threads may be.
     helpers: Option<Helpers>,
-    answered: Doorbell,
+    answered: Notifier,
     with_helpers: usize,
 }
 
@@ -64,7 +64,7 @@ impl Fs {
         Ok(Self {
             handler,
             helpers: None,
-            answered: Doorbell::new()?,
+            answered: Notifier::new()?,
             with_helpers: 0,
         })
     }
@@ -138,7 +138,7 @@ impl Device for Fs {
                         ring.complete(chain.head, answer(&*self.handler, chain)?)?;
                     }
                 }
-                ring.announce()?;
+                ring.notify_guest()?;
             }
         }
         Ok(())
@@ -148,17 +148,17 @@ impl Device for Fs {
         Some(self.answered.as_fd())
     }
 
-    fn linger(&self) -> Duration {
-        LINGER
+    fn busy_poll_time(&self) -> Duration {
+        BUSY_POLL_TIME
     }
 
-    fn settle(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
+    fn drain(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
         self.collect(rings, true)
     }
 }
 
 impl Helpers {
-    fn start(handler: &Arc<Handler>, answered: &Doorbell) -> io::Result<Self> {
+    fn start(handler: &Arc<Handler>, answered: &Notifier) -> io::Result<Self> {
         let (jobs, queue) = channel::<Job>();
         let (finished, answers) = channel();
         let queue = Arc::new(Mutex::new(queue));
@@ -176,7 +176,7 @@ impl Helpers {
                     if finished.send(answer).is_err() {
                         break;
                     }
-                    answered.ring()?;
+                    answered.notify()?;
                 }
                 Ok::<_, io::Error>(())
             })?;

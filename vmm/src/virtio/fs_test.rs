@@ -86,7 +86,7 @@ fn settling_leaves_no_request_with_a_helper() {
     driver.offer(&[&request(FSYNC)], &[20]);
     fs.process(&mut rings).unwrap();
     drop(release);
-    fs.settle(&mut rings).unwrap();
+    fs.drain(&mut rings).unwrap();
     assert!(driver.take().is_some());
 }
 
@@ -106,6 +106,6 @@ fn an_overlong_request_never_reaches_the_server() {
     let mut fs = Fs::new(Arc::new(|_, _| Ok(()))).unwrap();
     let ([_, mut driver], mut rings) = Driver::with_rings();
     driver.offer(&[&vec![0; MAX_REQUEST_BYTES + 1]], &[16]);
-    let result = fs.process(&mut rings).and_then(|()| fs.settle(&mut rings));
+    let result = fs.process(&mut rings).and_then(|()| fs.drain(&mut rings));
     assert!(matches!(result, Err(Fault::Driver(_))));
 }

@@ -49,7 +49,7 @@ impl Device for Drain {
             io::copy(&mut io::repeat(1).take(len as u64), &mut front).unwrap();
             chain.writer.release_pages().unwrap();
             ring.complete(chain.head, len)?;
-            ring.announce()
+            ring.notify_guest()
         };
         for ring in rings {
             // A fault would end the process, as it ends a machine.

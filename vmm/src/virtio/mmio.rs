@@ -14,7 +14,7 @@ use virtio_queue::QueueState;
 
 use super::ring::Interrupt;
 use super::{Device, EVENT_INDEX, Fault, Memory, Ring, Runner};
-use crate::doorbell::Doorbell;
+use crate::notifier::Notifier;
 
 /// The register to which the driver writes a queue's index to kick it.
 pub const NOTIFY_OFFSET: u64 = reg::VIRTIO_MMIO_QUEUE_NOTIFY as u64;
@@ -52,13 +52,13 @@ impl Registers {
 /// The interrupt status register, which the device's thread sets, and the line to the guest.
 struct Line {
     status: AtomicU32,
-    irq: Doorbell,
+    irq: Notifier,
 }
 
 impl Line {
     fn signal(&self, cause: u32) -> io::Result<()> {
         self.status.fetch_or(cause, Ordering::SeqCst);
-        self.irq.ring()
+        self.irq.notify()
     }
 }
 
@@ -74,7 +74,7 @@ pub struct Mmio {
     memory: Memory,
     registers: Registers,
     line: Arc<Line>,
-    kicks: Vec<Doorbell>,
+    kicks: Vec<Notifier>,
 }
 
 impl Mmio {
@@ -87,19 +87,19 @@ impl Mmio {
             registers: Registers::new(sizes),
             line: Arc::new(Line {
                 status: AtomicU32::new(0),
-                irq: Doorbell::new()?,
+                irq: Notifier::new()?,
             }),
-            kicks: (sizes.iter().map(|_| Doorbell::new())).collect::<io::Result<_>>()?,
+            kicks: (sizes.iter().map(|_| Notifier::new())).collect::<io::Result<_>>()?,
         })
     }
 
     /// Rings when the guest should get an edge-triggered interrupt.
-    pub fn irq(&self) -> &Doorbell {
+    pub fn irq(&self) -> &Notifier {
         &self.line.irq
     }
 
     /// One for each queue. A hypervisor can ring them itself on a write to [`NOTIFY_OFFSET`].
-    pub fn kicks(&self) -> &[Doorbell] {
+    pub fn kicks(&self) -> &[Notifier] {
         &self.kicks
     }
 
@@ -109,7 +109,7 @@ impl Mmio {
     }
 
     /// Tells the driver that the configuration space has changed (2.5).
-    pub fn announce_config(&self) -> io::Result<()> {
+    pub fn notify_config_change(&self) -> io::Result<()> {
         self.line.signal(reg::VIRTIO_MMIO_INT_CONFIG)
     }
 
@@ -141,7 +141,7 @@ impl Mmio {
             reg::VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
             reg::VIRTIO_MMIO_QUEUE_NOTIFY => {
                 if let Some(kick) = self.kicks.get(value as usize) {
-                    kick.ring()?;
+                    kick.notify()?;
                 }
             }
             reg::VIRTIO_MMIO_INTERRUPT_ACK => {

@@ -21,11 +21,11 @@ pub mod fs;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 pub mod mmio;
+mod poller;
 mod ring;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod testing;
 pub mod vsock;
-mod waiter;
 mod worker;
 
 use std::io;
@@ -64,12 +64,12 @@ pub trait Device: Send {
     }
 
     /// How long its thread stays awake after a request, for the next one.
-    fn linger(&self) -> Duration {
+    fn busy_poll_time(&self) -> Duration {
         Duration::ZERO
     }
 
     /// Completes what was taken from the rings, after which their positions are the whole state.
-    fn settle(&mut self, _rings: &mut [Ring]) -> Result<(), Fault> {
+    fn drain(&mut self, _rings: &mut [Ring]) -> Result<(), Fault> {
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use vm_memory::GuestMemoryMmap;
 
 use super::buffer::{Buffer, Reader, Writer};
 use super::{Fault, Memory};
-use crate::doorbell::Doorbell;
+use crate::notifier::Notifier;
 
 /// The longest chain. An indirect table could otherwise hold 65,535 descriptors.
 const MAX_DESCRIPTORS: usize = 1024;
@@ -19,9 +19,9 @@ pub trait Interrupt: Send + Sync {
     fn raise(&self) -> io::Result<()>;
 }
 
-impl Interrupt for Doorbell {
+impl Interrupt for Notifier {
     fn raise(&self) -> io::Result<()> {
-        self.ring()
+        self.notify()
     }
 }
 
@@ -90,7 +90,7 @@ impl Ring {
     }
 
     /// Interrupts the guest if requests were completed and it wants to know.
-    pub fn announce(&mut self) -> Result<(), Fault> {
+    pub fn notify_guest(&mut self) -> Result<(), Fault> {
         if std::mem::take(&mut self.unannounced) && self.queue.needs_notification(&*self.memory)? {
             self.interrupt.raise()?;
         }

@@ -114,7 +114,7 @@ fn the_guest_is_interrupted_only_at_the_index_that_it_asked_for() {
         driver.offer(&[b"x"], &[]);
         let head = ring.pop().unwrap().unwrap().head;
         ring.complete(head, 0).unwrap();
-        ring.announce().unwrap();
+        ring.notify_guest().unwrap();
         assert_eq!(is_readable(&driver.interrupt, 0), expected);
         driver.interrupt.clear().unwrap();
     }
@@ -177,7 +177,7 @@ fn random_chains_make_no_device_panic_or_write_outside_its_buffers() {
         }
         let device = &mut devices[round % devices.len()];
         let processed = device.process(&mut rings);
-        faults += usize::from(processed.and(device.settle(&mut rings)).is_err());
+        faults += usize::from(processed.and(device.drain(&mut rings)).is_err());
         completed += drivers.iter_mut().filter_map(Driver::take).count();
         assert_eq!(drivers[0].peek(CANARY, 6), b"canary");
     }

@@ -14,8 +14,8 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::{Memory, Ring};
-use crate::doorbell::Doorbell;
 use crate::event::{Event, EventSender};
+use crate::notifier::Notifier;
 
 pub const NEXT: u16 = 1;
 pub const WRITE: u16 = 2;
@@ -66,7 +66,7 @@ impl Supervisor {
 pub struct Driver {
     pub memory: Memory,
     pub state: QueueState,
-    pub interrupt: Doorbell,
+    pub interrupt: Notifier,
     next_descriptor: u16,
     next_buffer: u64,
     offered: u16,
@@ -89,7 +89,7 @@ impl Driver {
                 used_ring: base + 0x2000,
                 ..QueueState::default()
             },
-            interrupt: Doorbell::new().unwrap(),
+            interrupt: Notifier::new().unwrap(),
             next_descriptor: 0,
             next_buffer: RINGS_BYTES,
             offered: 0,

@@ -8,10 +8,10 @@ use std::thread::JoinHandle;
 use rustix::event::{PollFd, PollFlags};
 use virtio_queue::QueueState;
 
-use super::waiter::Waiter;
+use super::poller::Poller;
 use super::{Description, Device, Fault, Ring};
-use crate::doorbell::Doorbell;
 use crate::fatal;
+use crate::notifier::Notifier;
 
 /// A device, which is running or stopped.
 pub struct Runner {
@@ -22,7 +22,7 @@ pub struct Runner {
 }
 
 struct Worker {
-    stop: Doorbell,
+    stop: Notifier,
     thread: JoinHandle<Vec<QueueState>>,
 }
 
@@ -40,9 +40,9 @@ impl Runner {
     }
 
     /// Serves `rings`, whenever the guest signals one of `kicks`.
-    pub fn start(&mut self, mut rings: Vec<Ring>, kicks: Vec<Doorbell>) -> io::Result<()> {
+    pub fn start(&mut self, mut rings: Vec<Ring>, kicks: Vec<Notifier>) -> io::Result<()> {
         self.stop()?;
-        let stop = Doorbell::new()?;
+        let stop = Notifier::new()?;
         let (device, stopped) = (self.device.clone(), stop.clone());
         let thread = fatal::spawn(self.description.name, move || {
             serve(lock(&device).as_mut(), &mut rings, &kicks, &stopped)?;
@@ -57,7 +57,7 @@ impl Runner {
         let Some(Worker { stop, thread }) = self.worker.take() else {
             return Ok(Vec::new());
         };
-        stop.ring()?;
+        stop.notify()?;
         thread
             .join()
             .map_err(|_| io::Error::other("a device's thread panicked"))
@@ -85,8 +85,8 @@ fn lock(device: &Mutex<Box<dyn Device>>) -> MutexGuard<'_, Box<dyn Device>> {
 fn serve(
     device: &mut dyn Device,
     rings: &mut [Ring],
-    kicks: &[Doorbell],
-    stop: &Doorbell,
+    kicks: &[Notifier],
+    stop: &Notifier,
 ) -> Result<(), Fault> {
     let wakeup: Option<OwnedFd> = device
         .wakeup()
@@ -98,16 +98,16 @@ fn serve(
         .chain(wakeup.as_ref().map(AsFd::as_fd))
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
         .collect();
-    let mut waiter = Waiter::new(device.linger());
+    let mut poller = Poller::new(device.busy_poll_time());
     loop {
         device.process(rings)?;
-        rings.iter_mut().try_for_each(Ring::announce)?;
+        rings.iter_mut().try_for_each(Ring::notify_guest)?;
 
-        waiter.wait(&mut watched)?;
+        poller.wait(&mut watched)?;
         let mut signalled = watched.iter().map(|fd| !fd.revents().is_empty());
         if signalled.next() == Some(true) {
-            device.settle(rings)?;
-            return rings.iter_mut().try_for_each(Ring::announce);
+            device.drain(rings)?;
+            return rings.iter_mut().try_for_each(Ring::notify_guest);
         }
         for (kick, _) in kicks.iter().zip(signalled).filter(|(_, kicked)| *kicked) {
             kick.clear()?;

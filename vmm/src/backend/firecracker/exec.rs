@@ -17,11 +17,11 @@ use serde::{Deserialize, Serialize};
 
 use super::PORTS;
 use super::config::{Config, socket_for};
-use crate::backend::Guest;
+use crate::backend::GuestConfig;
 use crate::descriptors::{self, Fd};
 use crate::error::{Context, Error};
 use crate::jail::{Jail, Root};
-use crate::process::child::Start;
+use crate::process::child::Setup;
 
 /// Firecracker grows its table of descriptors to the limit as it starts. This is room for all of
 /// its 1,023 connections.
@@ -31,7 +31,7 @@ const OPEN_FILES: u64 = 2048;
 const LOG_TO_STANDARD_ERROR: [&str; 4] = ["--log-path", "/proc/self/fd/2", "--level", "Error"];
 
 #[derive(Serialize, Deserialize)]
-pub struct VmmPlan {
+pub struct FirecrackerProcess {
     program: OsString,
     /// Without one, Firecracker only prints its version.
     machine: Option<Machine>,
@@ -41,14 +41,14 @@ pub struct VmmPlan {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Machine {
-    pub guest: Guest,
+    pub guest: GuestConfig,
     pub root_disk: Fd,
     pub scratch_disk: Fd,
     /// Takes a listener for each of [`PORTS`] to the machine process.
     pub listeners: Fd,
 }
 
-impl VmmPlan {
+impl FirecrackerProcess {
     pub(super) fn new(program: PathBuf, machine: Option<Machine>) -> Self {
         Self {
             program: program.into(),
@@ -61,12 +61,12 @@ impl VmmPlan {
         Some(self.machine.as_ref()?.guest.socket_dir.clone().into())
     }
 
-    pub(in crate::backend) fn isolate(&mut self) -> Result<(), Error> {
+    pub(in crate::backend) fn enter_namespaces(&mut self) -> Result<(), Error> {
         self.root = Root::for_firecracker(self.program.as_ref())?;
         Ok(())
     }
 
-    pub(in crate::backend) fn run(self, start: Start) -> Result<Infallible, Error> {
+    pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         limit_open_files().context("set Firecracker's limit on open files")?;
         let mut command = Command::new(&self.program);
         command.stdin(File::open("/dev/null").context("open /dev/null")?);
@@ -81,14 +81,14 @@ impl VmmPlan {
                 config = machine.config()?;
                 command.args(["--no-api", "--config-file", &config.inherited_path()?]);
                 command.args(LOG_TO_STANDARD_ERROR);
-                let Guest {
+                let GuestConfig {
                     kernel, initramfs, ..
                 } = &machine.guest;
                 let to_read = [kernel, initramfs, &machine.root_disk].map(Fd::as_fd);
                 jail = jail.with_vm(&to_read, machine.scratch_disk.as_fd());
             }
         }
-        let _confined = start.confine(&jail)?;
+        let _confined = setup.enter_jail(&jail)?;
         Err(command.exec()).context(
             "run Firecracker, which must be a binary that needs only the system's libraries",
         )

@@ -12,16 +12,16 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::exec::FirecrackerProcess;
 use self::exec::Machine;
-pub use self::exec::VmmPlan;
-use super::{Guest, Launcher, Role, kvm};
+use super::{GuestConfig, Launcher, Role, kvm};
 use crate::descriptors::{self, Fd};
-use crate::devices::{DevicePlan, FilesPlan, relay_to};
+use crate::devices::{DeviceConfig, FileServerConfig, relay_to};
 use crate::error::{Context, Error};
 use crate::event::{Event, EventSender};
 use crate::fatal;
 use crate::jail::Jail;
-use crate::process::child::Start;
+use crate::process::child::Setup;
 use crate::relay::FILES_PORT;
 use crate::virtio::vsock::HOST_PORT;
 
@@ -39,7 +39,7 @@ impl Launcher for Firecracker {
         Ok(description)
     }
 
-    fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
+    fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error> {
         if guest.cpus > MAX_CPUS {
             return Err(Error::FirecrackerCpus {
                 given: guest.cpus,
@@ -54,35 +54,35 @@ impl Launcher for Firecracker {
             listeners: Fd::new(sender),
         };
         Ok(vec![
-            Role::FirecrackerSockets(SocketsPlan {
+            Role::FirecrackerSockets(SocketProcess {
                 events: devices.events,
                 files: devices.files,
                 listeners: Fd::new(receiver),
             }),
-            Role::Firecracker(VmmPlan::new(program::find()?, Some(machine))),
+            Role::Firecracker(FirecrackerProcess::new(program::find()?, Some(machine))),
         ])
     }
 }
 
 /// The machine process of this back end. It holds no disk, and never maps the guest's memory.
 #[derive(Serialize, Deserialize)]
-pub struct SocketsPlan {
+pub struct SocketProcess {
     events: Fd,
-    files: FilesPlan,
+    files: FileServerConfig,
     /// Brings a listener for each of [`PORTS`], which only Firecracker's jail has a path to.
     listeners: Fd,
 }
 
-impl SocketsPlan {
-    pub(super) fn run(self, start: Start) -> Result<Infallible, Error> {
+impl SocketProcess {
+    pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let server = self.files.build()?;
-        let confined = start.confine(&Jail::for_machine(&server, &[]).accepting())?;
+        let confined = setup.enter_jail(&Jail::for_machine(&server, &[]).accepting())?;
 
         let source: UnixStream = self.listeners.into();
         let listener = || descriptors::receive(&source).context("receive a listening socket");
         let (Some((_, Some(agent))), Some((_, Some(files)))) = (listener()?, listener()?) else {
             // Firecracker's process has failed, and the supervisor hears from it how.
-            confined.wait()
+            confined.wait_for_supervisor()
         };
         // While the supervisor is behind, connections wait in the listener's queue.
         let events = EventSender::blocking(self.events.into());
@@ -92,7 +92,7 @@ impl SocketsPlan {
         })?;
         let mut relay = relay_to(server);
         take_connections("files", files.into(), move |socket| relay.serve(socket))?;
-        confined.wait()
+        confined.wait_for_supervisor()
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::VmmPlan;
+use super::FirecrackerProcess;
 use crate::backend::{Role, find_program, is_program};
 use crate::error::{Context, Error};
 use crate::exit::Exit;
@@ -34,7 +34,7 @@ pub fn find() -> Result<PathBuf, Error> {
 
 /// Asks `program` for its version, inside its jail, and describes it if it will do.
 pub fn describe(program: PathBuf, jail: bool) -> Result<String, Error> {
-    let role = Role::Firecracker(VmmPlan::new(program.clone(), None));
+    let role = Role::Firecracker(FirecrackerProcess::new(program.clone(), None));
     let monitor = Monitor::start(vec![role], jail)?;
     let verdict = match wait_a_while(&monitor) {
         Exit::Stopped => judge(&monitor.console()),

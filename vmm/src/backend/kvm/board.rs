@@ -6,7 +6,7 @@ use vm_memory::GuestMemoryMmap;
 use super::arch;
 use super::bus::{Bus, Slot};
 use super::vm::Vm;
-use crate::backend::Guest;
+use crate::backend::GuestConfig;
 use crate::error::{Context, Error};
 use crate::virtio::Device;
 
@@ -57,7 +57,7 @@ impl Board {
         })
     }
 
-    pub fn load(&self, guest: Guest) -> Result<(), Error> {
+    pub fn load(&self, guest: GuestConfig) -> Result<(), Error> {
         arch::prepare_boot(&self.vm, &self.vcpus, guest, &self.slots)
     }
 }

@@ -65,7 +65,7 @@ impl Bus {
         })
     }
 
-    pub fn keep_journal(&mut self) {
+    pub fn start_journal(&mut self) {
         self.journal = Some(Mutex::default());
     }
 
@@ -85,7 +85,7 @@ impl Bus {
         for (_, device) in &self.virtio {
             let device = lock(device);
             if device.id() == VIRTIO_ID_BLOCK {
-                device.announce_config()?;
+                device.notify_config_change()?;
             }
         }
         Ok(())

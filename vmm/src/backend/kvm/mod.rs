@@ -16,16 +16,16 @@ use serde::{Deserialize, Serialize};
 
 use self::board::{Board, Virtio, open_kvm};
 pub use self::probe::probe_kvm;
-pub use self::template::{MakerPlan, Template};
+pub use self::template::{Template, TemplateProcess};
 use self::vcpu::Running;
 use self::x86 as arch;
-use super::{Guest, Launcher, Role};
+use super::{GuestConfig, Launcher, Role};
 use crate::backend::Templates;
 use crate::descriptors::duplicate;
-use crate::devices::DevicePlan;
+use crate::devices::DeviceConfig;
 use crate::error::{Context, Error};
 use crate::jail::Jail;
-use crate::process::child::Start;
+use crate::process::child::Setup;
 use crate::process::monitor::Monitor;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::entropy::Entropy;
@@ -40,9 +40,9 @@ impl Launcher for Kvm {
         probe_kvm().map(|()| "/dev/kvm has hardware virtualization behind it".to_owned())
     }
 
-    fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
+    fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error> {
         probe_kvm()?;
-        Ok(vec![Role::Kvm(Plan {
+        Ok(vec![Role::Kvm(KvmProcess {
             guest,
             devices,
             template: None,
@@ -51,20 +51,20 @@ impl Launcher for Kvm {
 
     fn resume(
         &self,
-        guest: &Guest,
-        devices: &DevicePlan,
+        guest: &GuestConfig,
+        devices: &DeviceConfig,
         jail: bool,
         templates: &Templates,
     ) -> Result<Option<(Monitor, Template)>, Error> {
         if guest.memory_mib > LARGEST_TEMPLATE_MIB {
             return Ok(None);
         }
-        let entry = Template::new(&templates.dir, guest, !devices.relays_files);
+        let entry = Template::new(&templates.dir, guest, !devices.relay_files);
         let entry = entry.context("name a template")?;
         let Some(files) = entry.obtain(guest, jail, templates.patience)? else {
             return Ok(None);
         };
-        let plan = Plan {
+        let plan = KvmProcess {
             guest: duplicate(guest).context("copy a descriptor")?,
             devices: duplicate(devices).context("copy a descriptor")?,
             template: Some(files),
@@ -77,14 +77,14 @@ impl Launcher for Kvm {
 
 /// The machine process of this back end.
 #[derive(Serialize, Deserialize)]
-pub struct Plan {
-    guest: Guest,
-    devices: DevicePlan,
+pub struct KvmProcess {
+    guest: GuestConfig,
+    devices: DeviceConfig,
     template: Option<template::Files>,
 }
 
-impl Plan {
-    pub(super) fn run(self, start: Start) -> Result<Infallible, Error> {
+impl KvmProcess {
+    pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let devices = self.devices.build()?;
         let virtio = Virtio {
             root_disk: Box::new(devices.root_disk),
@@ -110,7 +110,7 @@ impl Plan {
             }
         }
 
-        let confined = start.confine(&Jail::for_machine(&devices.server, &[vcpu::KVM_RUN]))?;
+        let confined = setup.enter_jail(&Jail::for_machine(&devices.server, &[vcpu::KVM_RUN]))?;
         if let Some(saved) = saved {
             board
                 .bus
@@ -118,6 +118,6 @@ impl Plan {
                 .context("set the devices up")?;
         }
         Running::start(board.vcpus, &Arc::new(board.bus))?;
-        confined.wait()
+        confined.wait_for_supervisor()
     }
 }

@@ -10,8 +10,8 @@ use kvm_ioctls::{IoEventAddress, Kvm, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
-use crate::doorbell::Doorbell;
 use crate::error::{Context, Error};
+use crate::notifier::Notifier;
 use crate::virtio::Memory;
 
 pub struct Vm {
@@ -40,25 +40,25 @@ impl Vm {
         Ok(Self { fd, memory })
     }
 
-    /// Has KVM raise interrupt `irq` whenever `doorbell` rings.
-    pub fn connect_interrupt(&self, doorbell: &Doorbell, irq: u32) -> Result<(), Error> {
-        let connected = self.fd.register_irqfd(&event_fd(doorbell)?, irq);
+    /// Has KVM raise interrupt `irq` whenever `notifier` rings.
+    pub fn connect_interrupt(&self, notifier: &Notifier, irq: u32) -> Result<(), Error> {
+        let connected = self.fd.register_irqfd(&event_fd(notifier)?, irq);
         connected.context("connect an interrupt")
     }
 
-    /// Has KVM ring `doorbell`, without leaving the kernel, when `value` is written to `address`.
-    pub fn connect_kick(&self, doorbell: &Doorbell, address: u64, value: u32) -> Result<(), Error> {
+    /// Has KVM ring `notifier`, without leaving the kernel, when `value` is written to `address`.
+    pub fn connect_kick(&self, notifier: &Notifier, address: u64, value: u32) -> Result<(), Error> {
         let address = IoEventAddress::Mmio(address);
         let connected = self
             .fd
-            .register_ioevent(&event_fd(doorbell)?, &address, value);
+            .register_ioevent(&event_fd(notifier)?, &address, value);
         connected.context("connect a queue's notification")
     }
 }
 
 /// The same eventfd, as the type that kvm-ioctls takes.
-fn event_fd(doorbell: &Doorbell) -> Result<EventFd, Error> {
-    let copy = doorbell.as_fd().try_clone_to_owned();
+fn event_fd(notifier: &Notifier) -> Result<EventFd, Error> {
+    let copy = notifier.as_fd().try_clone_to_owned();
     let copy = copy.context("copy a descriptor")?;
     // SAFETY: the descriptor is an open eventfd, and its ownership moves here.
     Ok(unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) })

@@ -11,10 +11,10 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 
 use super::{Sockets, tsc};
-use crate::backend::{Guest, KERNEL_ARGUMENTS};
+use crate::backend::{GuestConfig, KERNEL_ARGUMENTS};
 use crate::error::{Context, Error};
 use crate::jail::Jail;
-use crate::process::child::Start;
+use crate::process::child::Setup;
 use crate::virtio::{block, fs};
 
 /// The kernel's command line under emulation, for booting a bare QEMU to compare against.
@@ -25,27 +25,27 @@ pub fn emulated_cmdline() -> String {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct EmulatorPlan {
+pub struct QemuProcess {
     pub(super) program: OsString,
-    pub(super) guest: Guest,
+    pub(super) guest: GuestConfig,
     pub(super) sockets: Sockets,
     pub(super) has_fs: bool,
 }
 
-impl EmulatorPlan {
-    pub(in crate::backend) fn run(self, start: Start) -> Result<Infallible, Error> {
+impl QemuProcess {
+    pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let mut command = Command::new(&self.program);
         for (option, value) in self.options()? {
             command.arg(option).args(value);
         }
         command.stdin(File::open("/dev/null").context("open /dev/null")?);
         let boot_files = [self.guest.kernel.as_fd(), self.guest.initramfs.as_fd()];
-        let _confined = start.confine(&Jail::for_qemu(Path::new(&self.program), &boot_files))?;
+        let _confined = setup.enter_jail(&Jail::for_qemu(Path::new(&self.program), &boot_files))?;
         Err(command.exec()).context("run QEMU")
     }
 
     fn options(&self) -> Result<Vec<(&'static str, Option<String>)>, Error> {
-        let Guest {
+        let GuestConfig {
             cpus, memory_mib, ..
         } = self.guest;
         let threads = match self.guest.kernel_patches_itself {

@@ -11,13 +11,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::emulator::{EmulatorPlan, emulated_cmdline};
-use super::{Guest, Launcher, Role, find_program};
+pub use self::emulator::{QemuProcess, emulated_cmdline};
+use super::{GuestConfig, Launcher, Role, find_program};
 use crate::descriptors::Fd;
-use crate::devices::DevicePlan;
+use crate::devices::DeviceConfig;
 use crate::error::{Context, Error};
 use crate::jail::Jail;
-use crate::process::child::Start;
+use crate::process::child::Setup;
 
 const PROGRAM: &str = "qemu-system-x86_64";
 
@@ -33,16 +33,16 @@ impl Launcher for Qemu {
         Ok(find_qemu().ok_or(Error::QemuMissing)?.display().to_string())
     }
 
-    fn roles(&self, guest: Guest, devices: DevicePlan) -> Result<Vec<Role>, Error> {
+    fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error> {
         let program = find_qemu().ok_or(Error::QemuMissing)?;
         let (ours, theirs) = Sockets::pair().context("create the devices' sockets")?;
-        let has_fs = !devices.relays_files;
+        let has_fs = !devices.relay_files;
         Ok(vec![
-            Role::QemuDevices(DevicesPlan {
+            Role::QemuDevices(DeviceProcess {
                 devices,
                 sockets: ours,
             }),
-            Role::Qemu(EmulatorPlan {
+            Role::Qemu(QemuProcess {
                 program: program.canonicalize().context("locate QEMU")?.into(),
                 guest,
                 sockets: theirs,
@@ -83,15 +83,15 @@ impl Sockets {
 
 /// The machine process of this back end.
 #[derive(Serialize, Deserialize)]
-pub struct DevicesPlan {
-    devices: DevicePlan,
+pub struct DeviceProcess {
+    devices: DeviceConfig,
     sockets: Sockets,
 }
 
-impl DevicesPlan {
-    pub(super) fn run(self, start: Start) -> Result<Infallible, Error> {
+impl DeviceProcess {
+    pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let (devices, sockets) = (self.devices.build()?, self.sockets);
-        let confined = start.confine(&Jail::for_machine(&devices.server, &[]))?;
+        let confined = setup.enter_jail(&Jail::for_machine(&devices.server, &[]))?;
         // QEMU keeps the socket device's third queue, for events, to itself.
         vhost_user::attach(devices.vsock, 2, sockets.vsock.into())?;
         if let Some(fs) = devices.fs {
@@ -99,6 +99,6 @@ impl DevicesPlan {
         }
         vhost_user::attach(devices.root_disk, 1, sockets.root_disk.into())?;
         vhost_user::attach(devices.scratch_disk, 1, sockets.scratch_disk.into())?;
-        confined.wait()
+        confined.wait_for_supervisor()
     }
 }

@@ -33,9 +33,9 @@ use vhost::vhost_user::{
 use virtio_queue::QueueState;
 use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 
-use crate::doorbell::Doorbell;
 use crate::error::Context;
 use crate::fatal;
+use crate::notifier::Notifier;
 use crate::virtio::{Device, EVENT_INDEX, Memory, Ring, Runner};
 
 /// QEMU's virtio-mmio offers this size for every queue, whatever the device asks for.
@@ -72,8 +72,8 @@ pub fn attach(
 struct Queue {
     state: QueueState,
     /// Present from when QEMU starts the queue until it stops it.
-    kick: Option<Doorbell>,
-    call: Option<Doorbell>,
+    kick: Option<Notifier>,
+    call: Option<Notifier>,
     disabled: bool,
 }
 
@@ -162,7 +162,7 @@ fn map(regions: &[VhostUserMemoryRegion], files: Vec<File>) -> io::Result<Memory
     memory.map(Arc::new).map_err(io::Error::other)
 }
 
-fn event(file: Option<File>) -> Option<Doorbell> {
+fn event(file: Option<File>) -> Option<Notifier> {
     file.map(|file| OwnedFd::from(file).into())
 }
 
@@ -282,7 +282,7 @@ impl VhostUserBackendReqHandlerMut for Session {
             queue.call = event(file);
             // QEMU swaps this event just after it starts a queue, and drops what the old one got.
             match &queue.call {
-                Some(call) if queue.state.next_used != 0 => call.ring(),
+                Some(call) if queue.state.next_used != 0 => call.notify(),
                 _ => Ok(()),
             }
         })?

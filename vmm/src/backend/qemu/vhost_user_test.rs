@@ -11,11 +11,11 @@ const BASE: u64 = 0x7000_0000_0000;
 struct Front {
     session: Session,
     driver: Driver,
-    kick: Doorbell,
+    kick: Notifier,
 }
 
-fn file(doorbell: &Doorbell) -> Option<File> {
-    Some(rustix::io::dup(doorbell).unwrap().into())
+fn file(notifier: &Notifier) -> Option<File> {
+    Some(rustix::io::dup(notifier).unwrap().into())
 }
 
 impl Front {
@@ -29,7 +29,7 @@ impl Front {
         Self {
             session,
             driver: Driver::new(&memory, 0),
-            kick: Doorbell::new().unwrap(),
+            kick: Notifier::new().unwrap(),
         }
     }
 
@@ -50,7 +50,7 @@ impl Front {
 
     fn ask(&mut self, len: usize) -> usize {
         self.driver.offer(&[], &[len]);
-        self.kick.ring().unwrap();
+        self.kick.notify().unwrap();
         self.driver.wait().len()
     }
 }
@@ -64,7 +64,7 @@ fn a_stopped_queue_is_left_alone_and_carries_on_from_its_base() {
     assert_eq!(base, 1);
 
     front.driver.offer(&[], &[16]);
-    front.kick.ring().unwrap();
+    front.kick.notify().unwrap();
     // Any message would wait for a device that was running.
     front.session.set_features(0).unwrap();
     assert_eq!(front.driver.take(), None);
@@ -77,7 +77,7 @@ fn a_running_queue_interrupts_through_a_new_event() {
     let mut front = Front::new();
     front.start(QUEUE_SIZE, 0).unwrap();
     assert_eq!(front.ask(8), 8);
-    front.driver.interrupt = Doorbell::new().unwrap();
+    front.driver.interrupt = Notifier::new().unwrap();
     let call = file(&front.driver.interrupt);
     front.session.set_vring_call(0, call).unwrap();
     assert_eq!(front.ask(16), 16);

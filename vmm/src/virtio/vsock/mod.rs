@@ -81,7 +81,7 @@ impl Vsock {
         while count < BATCH && step(self, ring)? {
             count += 1;
         }
-        ring.announce()?;
+        ring.notify_guest()?;
         Ok(count == BATCH)
     }
 }

@@ -4,16 +4,16 @@
 //! a template. Its devices never answer, so all that the guest has asked of them still waits in its
 //! queues, and the devices of each later machine take it from there.
 
-mod maker;
-mod shelf;
+mod create;
+mod store;
 
 use std::fs::File;
 use std::io;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::maker::Plan as MakerPlan;
-pub use self::shelf::Template;
+pub use self::create::TemplateProcess;
+pub use self::store::Template;
 use super::bus::Journal;
 use super::{arch, ram};
 use crate::descriptors::Fd;

@@ -20,9 +20,9 @@ pub use self::ports::Ports;
 pub use self::state::{Baseline, State};
 use super::bus::Slot;
 use super::vm::Vm;
-use crate::backend::Guest;
-use crate::doorbell::Doorbell;
+use crate::backend::GuestConfig;
 use crate::error::{Context, Error};
+use crate::notifier::Notifier;
 
 /// Creates the interrupt controllers and the devices that are not virtio.
 pub fn create_platform(vm: &Vm) -> Result<Ports, Error> {
@@ -33,13 +33,18 @@ pub fn create_platform(vm: &Vm) -> Result<Ports, Error> {
         .create_irq_chip()
         .context("create the interrupt controllers")?;
     generation::write_new_id(&vm.memory).context("set the VM generation ID")?;
-    let serial_irq = Doorbell::new().context("create the serial port")?;
+    let serial_irq = Notifier::new().context("create the serial port")?;
     vm.connect_interrupt(&serial_irq, layout::SERIAL_IRQ)?;
     Ok(Ports::new(serial_irq, Box::new(io::stdout())))
 }
 
 /// Loads the guest, and leaves the first of its CPUs about to enter the kernel.
-pub fn prepare_boot(vm: &Vm, vcpus: &[VcpuFd], guest: Guest, virtio: &[Slot]) -> Result<(), Error> {
+pub fn prepare_boot(
+    vm: &Vm,
+    vcpus: &[VcpuFd],
+    guest: GuestConfig,
+    virtio: &[Slot],
+) -> Result<(), Error> {
     let (Ok(cpus), Some(first)) = (u8::try_from(vcpus.len()), vcpus.first()) else {
         return Err(Error::Cpus(guest.cpus));
     };

@@ -17,7 +17,7 @@ use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 
 use super::layout::{RESET_PORT, SERIAL_PORT, SERIAL_PORTS, SLEEP_PORT};
-use crate::doorbell::Doorbell;
+use crate::notifier::Notifier;
 
 /// What the DSDT tells the guest to write for S5, and the FADT for a reset.
 pub const SLEEP_TYPE_OFF: u8 = 5;
@@ -36,20 +36,20 @@ const DIVISOR_ACCESS: u8 = 1 << 7;
 /// Writes to the serial port's registers.
 pub type Settings = Vec<(u8, u8)>;
 
-impl Trigger for Doorbell {
+impl Trigger for Notifier {
     type E = io::Error;
 
     fn trigger(&self) -> io::Result<()> {
-        self.ring()
+        self.notify()
     }
 }
 
 pub struct Ports {
-    serial: Serial<Doorbell, NoEvents, Box<dyn Write + Send>>,
+    serial: Serial<Notifier, NoEvents, Box<dyn Write + Send>>,
 }
 
 impl Ports {
-    pub fn new(serial_irq: Doorbell, console: Box<dyn Write + Send>) -> Self {
+    pub fn new(serial_irq: Notifier, console: Box<dyn Write + Send>) -> Self {
         Self {
             serial: Serial::new(serial_irq, console),
         }
@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn only_the_two_requests_stop_the_machine_and_only_the_serial_port_prints() {
         let (console, writer) = io::pipe().unwrap();
-        let mut ports = Ports::new(Doorbell::new().unwrap(), Box::new(writer));
+        let mut ports = Ports::new(Notifier::new().unwrap(), Box::new(writer));
         let mut stops = Vec::new();
         for port in 0..=u16::MAX {
             for data in [&[][..], &[1], &[0x34], &[0x34, 1]] {

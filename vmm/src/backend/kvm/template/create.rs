@@ -10,29 +10,29 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Files, Saved};
-use crate::backend::Guest;
+use crate::backend::GuestConfig;
 use crate::backend::kvm::board::{Board, Virtio, open_kvm};
 use crate::backend::kvm::vcpu::Running;
 use crate::backend::kvm::{arch, ram};
 use crate::error::{Context, Error};
 use crate::fatal;
 use crate::jail::Jail;
-use crate::process::child::Start;
+use crate::process::child::Setup;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::block::{self, Access};
 use crate::virtio::entropy::Entropy;
 use crate::virtio::{Description, Device, Fault, Ring, fs, vsock};
 
 #[derive(Serialize, Deserialize)]
-pub struct Plan {
-    pub(super) guest: Guest,
+pub struct TemplateProcess {
+    pub(super) guest: GuestConfig,
     pub(super) has_fs: bool,
     pub(super) patience: Duration,
     pub(super) output: Files,
 }
 
-impl Plan {
-    pub(in crate::backend) fn run(self, start: Start) -> Result<Infallible, Error> {
+impl TemplateProcess {
+    pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let (ready, is_ready) = mpsc::sync_channel(1);
         let mute = |description| Box::new(Mute(description)) as Box<dyn Device>;
         let virtio = Virtio {
@@ -51,9 +51,9 @@ impl Plan {
         let baseline = arch::Baseline::take(&kvm, &board.vcpus).context("read a new vCPU")?;
         drop(kvm);
         board.load(self.guest)?;
-        board.bus.keep_journal();
+        board.bus.start_journal();
 
-        let confined = start.confine(&Jail::for_template())?;
+        let confined = setup.enter_jail(&Jail::for_template())?;
         let (vm, bus) = (board.vm, Arc::new(board.bus));
         let running = Running::start(board.vcpus, &bus)?;
         let save = move || -> io::Result<Infallible> {
@@ -69,7 +69,7 @@ impl Plan {
             std::process::exit(0)
         };
         fatal::spawn("template", save).context("start a thread")?;
-        confined.wait()
+        confined.wait_for_supervisor()
     }
 }
 

@@ -12,15 +12,15 @@ use rustix::io::retry_on_intr;
 /// How long the host is taken to be busy, after another thread has held the CPU for longer than a wait.
 const BUSY: Duration = Duration::from_millis(100);
 
-pub struct Waiter {
-    linger: Duration,
+pub struct Poller {
+    busy_poll_time: Duration,
     busy_until: Instant,
 }
 
-impl Waiter {
-    pub fn new(linger: Duration) -> Self {
+impl Poller {
+    pub fn new(busy_poll_time: Duration) -> Self {
         Self {
-            linger,
+            busy_poll_time,
             busy_until: Instant::now(),
         }
     }
@@ -28,13 +28,13 @@ impl Waiter {
     /// Returns when one of `watched` is ready.
     pub fn wait(&mut self, watched: &mut [PollFd<'_>]) -> io::Result<()> {
         let began = Instant::now();
-        while began >= self.busy_until && began.elapsed() < self.linger {
+        while began >= self.busy_until && began.elapsed() < self.busy_poll_time {
             if retry_on_intr(|| poll(watched, Some(&Timespec::default())))? > 0 {
                 return Ok(());
             }
             let yielded = Instant::now();
             std::thread::yield_now();
-            if yielded.elapsed() > 2 * self.linger {
+            if yielded.elapsed() > 2 * self.busy_poll_time {
                 self.busy_until = yielded + BUSY;
             }
         }

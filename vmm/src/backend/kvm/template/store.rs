@@ -12,8 +12,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::{Files, MakerPlan};
-use crate::backend::{Guest, Role};
+use super::{Files, TemplateProcess};
+use crate::backend::{GuestConfig, Role};
 use crate::descriptors::{Fd, duplicate};
 use crate::error::{Context, Error};
 use crate::exit::Exit;
@@ -41,7 +41,11 @@ pub struct Template {
 }
 
 impl Template {
-    pub(in crate::backend) fn new(shelf: &Path, guest: &Guest, has_fs: bool) -> io::Result<Self> {
+    pub(in crate::backend) fn new(
+        shelf: &Path,
+        guest: &GuestConfig,
+        has_fs: bool,
+    ) -> io::Result<Self> {
         let host_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let metadata = |fd: &Fd| File::from(fd.as_fd().try_clone_to_owned()?).metadata();
         let mut key = DefaultHasher::new();
@@ -66,7 +70,7 @@ impl Template {
     /// Opens the template, which is made first if need be. `None` means that there is to be none now.
     pub(in crate::backend) fn obtain(
         &self,
-        guest: &Guest,
+        guest: &GuestConfig,
         jail: bool,
         patience: Duration,
     ) -> Result<Option<Files>, Error> {
@@ -142,7 +146,7 @@ impl Template {
         })
     }
 
-    fn make(&self, guest: &Guest, jail: bool, patience: Duration) -> Result<(), Error> {
+    fn make(&self, guest: &GuestConfig, jail: bool, patience: Duration) -> Result<(), Error> {
         let plan = self.plan(guest, patience).context("create a template")?;
         match Monitor::start(vec![Role::KvmTemplate(plan)], jail)?.wait() {
             Exit::Stopped => self.seal().context("finish a template"),
@@ -150,11 +154,11 @@ impl Template {
         }
     }
 
-    fn plan(&self, guest: &Guest, patience: Duration) -> io::Result<MakerPlan> {
+    fn plan(&self, guest: &GuestConfig, patience: Duration) -> io::Result<TemplateProcess> {
         self.empty()?;
         self.evict()?;
         let create = |name| File::create_new(self.path.join(name)).map(Fd::new);
-        Ok(MakerPlan {
+        Ok(TemplateProcess {
             guest: duplicate(guest)?,
             has_fs: self.has_fs,
             patience,
@@ -221,7 +225,7 @@ mod tests {
     use super::*;
 
     fn entry(shelf: &Path, boot_file: &File, memory_mib: u64) -> Template {
-        let guest = Guest {
+        let guest = GuestConfig {
             kernel: Fd::new(boot_file.try_clone().unwrap()),
             kernel_patches_itself: false,
             initramfs: Fd::new(boot_file.try_clone().unwrap()),

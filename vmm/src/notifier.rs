@@ -9,14 +9,14 @@ use rustix::io::Errno;
 
 /// A flag that can be polled. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Doorbell(Arc<OwnedFd>);
+pub struct Notifier(Arc<OwnedFd>);
 
-impl Doorbell {
+impl Notifier {
     pub fn new() -> io::Result<Self> {
         Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into())
     }
 
-    pub fn ring(&self) -> io::Result<()> {
+    pub fn notify(&self) -> io::Result<()> {
         done_already_is_fine(rustix::io::write(self, &1u64.to_ne_bytes()))
     }
 
@@ -32,13 +32,13 @@ fn done_already_is_fine(result: Result<usize, Errno>) -> io::Result<()> {
     }
 }
 
-impl From<OwnedFd> for Doorbell {
+impl From<OwnedFd> for Notifier {
     fn from(fd: OwnedFd) -> Self {
         Self(Arc::new(fd))
     }
 }
 
-impl AsFd for Doorbell {
+impl AsFd for Notifier {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
