@@ -1,4 +1,5 @@
-//! The memory balloon (5.5), for free page reporting: what the guest frees, the host gets back.
+//! The memory balloon (5.5), used only for free page reporting: the guest lists the pages that it
+//! has freed, and the device returns them to the host.
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
@@ -14,7 +15,8 @@ impl Device for Balloon {
             name: "balloon",
             id: VIRTIO_ID_BALLOON,
             features: F_PAGE_REPORTING,
-            // Inflate, deflate and reporting: Linux leaves no gap for queues that are not offered.
+            // The inflate, deflate and reporting queues. Linux numbers only the queues whose
+            // features are offered.
             queue_sizes: &[64, 64, 64],
             // All zero: the host asks for no pages.
             config: Vec::new(),
@@ -25,7 +27,7 @@ impl Device for Balloon {
         let [inflate, deflate, reporting @ ..] = rings else {
             return Err(MISSING_QUEUE);
         };
-        // Pages that were not asked for need only be acknowledged.
+        // The host never asks for pages, so these requests are only acknowledged.
         for ring in [inflate, deflate] {
             while let Some(chain) = ring.pop()? {
                 ring.complete(chain.head, 0)?;
@@ -46,8 +48,9 @@ mod tests {
     use super::*;
     use crate::virtio::testing::{Driver, WRITE};
 
+    /// Only the pages that lie wholly in a report are released.
     #[test]
-    fn only_the_pages_that_lie_wholly_in_a_report_are_released() {
+    fn releases_only_whole_pages() {
         const START: u64 = 0x10_0000;
         let ([mut inflate, _, mut reporting], mut rings) = Driver::with_rings();
         reporting.poke(START, &[1; 4 * 4096]);

@@ -1,7 +1,7 @@
-//! The block device (5.2), over a raw file.
+//! The block device (5.2), backed by a raw file.
 //!
-//! When the host has no room for a write, the request stays in the queue and is tried again, so
-//! the guest waits and sees no error.
+//! When the host's disk is full, a write stays in the queue and is retried, so the guest waits and
+//! sees no error.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -13,6 +13,7 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
+use tracing::{debug, info, warn};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_T_DISCARD, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID,
@@ -31,7 +32,7 @@ const SECTOR_BYTES: u64 = 512;
 const MAX_DISCARD_RANGES: u32 = 32;
 /// A hole smaller than a block of the host's file system frees nothing.
 const DISCARD_ALIGNMENT_SECTORS: u32 = 8;
-const RETRY_AFTER: Timespec = Timespec {
+const RETRY_INTERVAL: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 250_000_000,
 };
@@ -49,6 +50,7 @@ struct Config {
     discard_sector_alignment: U32,
 }
 
+/// The start of every request (5.2.6).
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Header {
@@ -69,21 +71,27 @@ const STATUS_OK: u8 = 0;
 const STATUS_IO_ERROR: u8 = 1;
 const STATUS_UNSUPPORTED: u8 = 2;
 
-enum Failure {
+/// Why a request did not succeed.
+enum RequestError {
     Io,
     Unsupported,
+    /// The host's disk is full. The request is retried.
     HostFull,
-    /// Linux drops the pages that it failed to write back and says so only once. A second try
-    /// would succeed without them, so the guest cannot be allowed to go on.
+    /// A flush failed. Linux drops the pages that it failed to write back, and reports that only
+    /// once. A retry would succeed without those pages, so the guest must not continue.
     Flush(io::Error),
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for RequestError {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::HostFull,
-            _ => Self::Io,
+        if matches!(
+            error.kind(),
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+        ) {
+            return Self::HostFull;
         }
+        warn!(%error, "a disk request failed");
+        Self::Io
     }
 }
 
@@ -94,6 +102,7 @@ pub enum Access {
     ReadWrite,
 }
 
+/// A disk.
 pub struct Block {
     file: File,
     serial: &'static str,
@@ -101,13 +110,14 @@ pub struct Block {
     sectors: u64,
     supervisor: EventSender,
     retry_timer: OwnedFd,
+    /// Whether `retry_timer` is set.
     retrying: bool,
-    /// The supervisor last heard that the host is full.
+    /// Whether the last event sent to the supervisor was [`Event::DiskFull`].
     reported_full: bool,
 }
 
 impl Block {
-    /// The guest tells its disks apart by `serial`.
+    /// Creates a disk from `file`. The guest tells its disks apart by `serial`.
     pub fn new(
         file: File,
         serial: &'static str,
@@ -126,16 +136,17 @@ impl Block {
         })
     }
 
+    /// Performs one request.
     fn execute(
         &self,
         header: &Header,
         input: &mut Reader,
         output: &mut Writer,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), RequestError> {
         let (file, sector) = (self.file.as_fd(), header.sector.get());
         match header.kind.get() {
             VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.access == Access::ReadOnly => {
-                Err(Failure::Io)
+                Err(RequestError::Io)
             }
             VIRTIO_BLK_T_IN => self.transfer(sector, output.remaining(), |offset| {
                 output.read_from(file, Some(offset), usize::MAX)
@@ -143,84 +154,103 @@ impl Block {
             VIRTIO_BLK_T_OUT => self.transfer(sector, input.remaining(), |offset| {
                 input.write_to(file, Some(offset), usize::MAX)
             }),
-            VIRTIO_BLK_T_FLUSH => self.file.sync_data().map_err(Failure::Flush),
+            VIRTIO_BLK_T_FLUSH => self.file.sync_data().map_err(RequestError::Flush),
             VIRTIO_BLK_T_DISCARD => self.discard(input),
             VIRTIO_BLK_T_GET_ID => {
                 let mut id = self.serial.as_bytes().to_vec();
                 id.resize(VIRTIO_BLK_ID_BYTES as usize, 0);
                 Ok(output.write_all(&id)?)
             }
-            _ => Err(Failure::Unsupported),
+            _ => Err(RequestError::Unsupported),
         }
     }
 
-    /// The offset of `sector`, if `len` bytes from there are whole sectors inside the disk.
-    fn locate(&self, sector: u64, len: u64) -> Result<u64, Failure> {
+    /// Returns the offset of `sector` in the file. Fails unless `len` bytes from there are whole
+    /// sectors inside the disk.
+    fn byte_offset(&self, sector: u64, len: u64) -> Result<u64, RequestError> {
         match sector.checked_add(len / SECTOR_BYTES) {
             Some(end) if end <= self.sectors && len.is_multiple_of(SECTOR_BYTES) => {
                 Ok(sector * SECTOR_BYTES)
             }
-            _ => Err(Failure::Io),
+            _ => Err(RequestError::Io),
         }
     }
 
+    /// Calls `step` with successive file offsets, until it has transferred `len` bytes starting at
+    /// `sector`.
     fn transfer(
         &self,
         sector: u64,
         len: usize,
         mut step: impl FnMut(u64) -> io::Result<usize>,
-    ) -> Result<(), Failure> {
-        let mut offset = self.locate(sector, len as u64)?;
+    ) -> Result<(), RequestError> {
+        let mut offset = self.byte_offset(sector, len as u64)?;
         let end = offset + len as u64;
         while offset < end {
             match step(offset)? {
-                0 => return Err(Failure::Io),
+                0 => return Err(RequestError::Io),
                 moved => offset += moved as u64,
             }
         }
         Ok(())
     }
 
-    fn discard(&self, input: &mut Reader) -> Result<(), Failure> {
+    /// Punches a hole in the file for each range in `input`.
+    fn discard(&self, input: &mut Reader) -> Result<(), RequestError> {
         if input.remaining() > MAX_DISCARD_RANGES as usize * size_of::<DiscardRange>() {
-            return Err(Failure::Io);
+            return Err(RequestError::Io);
         }
         while input.remaining() > 0 {
-            let range: DiscardRange = input.read_value().ok_or(Failure::Io)?;
+            let range: DiscardRange = input.read_value().ok_or(RequestError::Io)?;
             if range.flags != 0 {
-                // 5.2.6.2
-                return Err(Failure::Unsupported);
+                // A discard may have no flags (5.2.6.2).
+                return Err(RequestError::Unsupported);
             }
             let len = u64::from(range.sectors.get()) * SECTOR_BYTES;
-            let offset = self.locate(range.sector.get(), len)?;
+            let offset = self.byte_offset(range.sector.get(), len)?;
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             match fallocate(&self.file, punch, offset, len) {
                 // A discard is a hint, which a host that cannot punch the hole may ignore.
                 Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSPC) => {}
                 Err(Errno::INVAL) if len == 0 => {}
-                Err(_) => return Err(Failure::Io),
+                Err(error) => {
+                    warn!(%error, disk = self.serial, "cannot discard sectors");
+                    return Err(RequestError::Io);
+                }
             }
         }
         Ok(())
     }
 
-    /// Reports a change, and keeps the timer going while a write or that report is outstanding.
+    /// Tells the supervisor when the host's disk becomes full or has space again. Keeps the retry
+    /// timer set while a write or that event is pending.
     fn set_host_full(&mut self, full: bool) -> Result<(), Fault> {
         let event = if full {
             Event::DiskFull
         } else {
             Event::DiskFreed
         };
-        if full != self.reported_full && self.supervisor.send(&event).is_ok() {
-            self.reported_full = full;
+        if full != self.reported_full {
+            match self.supervisor.send(&event) {
+                Ok(()) => {
+                    info!(
+                        disk = self.serial,
+                        full, "reported whether the host's disk is full"
+                    );
+                    self.reported_full = full;
+                }
+                Err(error) => debug!(%error, "cannot report the disk's state, will retry"),
+            }
         }
+
         let retry = full || self.reported_full;
-        if std::mem::replace(&mut self.retrying, retry) || retry {
+        let was_retrying = std::mem::replace(&mut self.retrying, retry);
+        if retry || was_retrying {
             // Setting the timer also clears it.
             let never = Timespec::default();
             let timer = Itimerspec {
                 it_interval: never,
-                it_value: if retry { RETRY_AFTER } else { never },
+                it_value: if retry { RETRY_INTERVAL } else { never },
             };
             timerfd_settime(&self.retry_timer, TimerfdTimerFlags::empty(), &timer)?;
         }
@@ -228,6 +258,7 @@ impl Block {
     }
 }
 
+/// Returns what the driver sees of a disk with `sectors` sectors.
 pub fn description(access: Access, sectors: u64) -> Description {
     let access = match access {
         Access::ReadOnly => 1 << VIRTIO_BLK_F_RO,
@@ -260,25 +291,30 @@ impl Device for Block {
         let ring = rings.first_mut().ok_or(MISSING_QUEUE)?;
         while let Some(mut chain) = ring.pop()? {
             // The last byte is the status.
-            let room = chain.writer.remaining();
-            let output = room
+            let writable_len = chain.writer.remaining();
+            let output = writable_len
                 .checked_sub(1)
                 .and_then(|len| chain.writer.split_front(len));
             let (Some(header), Some(mut output)) = (chain.reader.read_value(), output) else {
                 return Err(Fault::Driver("a disk request lacks its header or status"));
             };
+
             let status = match self.execute(&header, &mut chain.reader, &mut output) {
                 Ok(()) => STATUS_OK,
-                Err(Failure::Io) => STATUS_IO_ERROR,
-                Err(Failure::Unsupported) => STATUS_UNSUPPORTED,
-                Err(Failure::Flush(error)) => return Err(Fault::Flush(error)),
-                Err(Failure::HostFull) => {
+                Err(RequestError::Io) => STATUS_IO_ERROR,
+                Err(RequestError::Unsupported) => STATUS_UNSUPPORTED,
+                Err(RequestError::Flush(error)) => return Err(Fault::Flush(error)),
+                Err(RequestError::HostFull) => {
+                    debug!(
+                        disk = self.serial,
+                        "the host's disk is full, will retry the write"
+                    );
                     ring.unpop();
                     return self.set_host_full(true);
                 }
             };
             chain.writer.write_all(&[status])?;
-            ring.complete(chain.head, room - output.remaining())?;
+            ring.complete(chain.head, writable_len - output.remaining())?;
             ring.notify_guest()?;
         }
         self.set_host_full(false)

@@ -6,6 +6,7 @@ use crate::virtio::testing::*;
 
 const SECTORS: u64 = 2048;
 
+/// A block device, with its file, its driver and the supervisor's socket.
 struct Disk {
     block: Block,
     file: File,
@@ -29,6 +30,7 @@ impl Disk {
         }
     }
 
+    /// Adds a request, with its data and its `output` bytes split over several descriptors.
     fn offer(&mut self, kind: u32, sector: u64, input: &[u8], output: usize) {
         let header = Header {
             kind: kind.into(),
@@ -54,10 +56,12 @@ impl Disk {
         std::thread::scope(|scope| scope.spawn(process).join().unwrap())
     }
 
+    /// Returns the status of the next completed request.
     fn status(&mut self) -> Option<u8> {
         self.driver.take_whole()?.1.pop()
     }
 
+    /// Performs one request, and returns its status and output.
     fn run(&mut self, kind: u32, sector: u64, input: &[u8], output: usize) -> (u8, Vec<u8>) {
         self.offer(kind, sector, input, output);
         self.process();
@@ -76,6 +80,7 @@ impl Disk {
     }
 }
 
+/// Encodes one range of a discard request.
 fn range(sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
     let range = DiscardRange {
         sector: sector.into(),
@@ -85,8 +90,9 @@ fn range(sector: u64, sectors: u32, flags: u32) -> Vec<u8> {
     range.as_bytes().to_vec()
 }
 
+/// What is written is in the file and reads back.
 #[test]
-fn what_is_written_is_in_the_file_and_reads_back() {
+fn write_and_read_back() {
     let mut disk = Disk::new(Access::ReadWrite);
     let data = random_bytes(1, 4096);
     assert_eq!(disk.run(VIRTIO_BLK_T_OUT, 3, &data, 0).0, STATUS_OK);
@@ -95,8 +101,9 @@ fn what_is_written_is_in_the_file_and_reads_back() {
     assert_eq!(disk.run(VIRTIO_BLK_T_IN, 3, &[], 4096), (STATUS_OK, data));
 }
 
+/// The guest reads the size and the serial.
 #[test]
-fn the_guest_reads_the_size_and_the_serial() {
+fn reports_size_and_serial() {
     let mut disk = Disk::new(Access::ReadWrite);
     assert_eq!(disk.block.describe().config[..8], SECTORS.to_le_bytes());
     let serial = b"scratch\0\0\0\0\0\0\0\0\0\0\0\0\0".to_vec();
@@ -106,8 +113,9 @@ fn the_guest_reads_the_size_and_the_serial() {
     );
 }
 
+/// A read only disk refuses changes though its file is writable.
 #[test]
-fn a_read_only_disk_refuses_changes_though_its_file_is_writable() {
+fn read_only_disk_refuses_changes() {
     let mut disk = Disk::new(Access::ReadOnly);
     assert_eq!(
         disk.run(VIRTIO_BLK_T_OUT, 0, &[1; 512], 0).0,
@@ -121,8 +129,9 @@ fn a_read_only_disk_refuses_changes_though_its_file_is_writable() {
     assert!(disk.is_blank());
 }
 
+/// Bad requests fail and change nothing.
 #[test]
-fn bad_requests_fail_and_change_nothing() {
+fn bad_requests_change_nothing() {
     let mut disk = Disk::new(Access::ReadWrite);
     for (kind, sector, input, expected) in [
         (VIRTIO_BLK_T_OUT, SECTORS, vec![1; 512], STATUS_IO_ERROR),
@@ -161,8 +170,9 @@ fn bad_requests_fail_and_change_nothing() {
     assert!(disk.is_blank());
 }
 
+/// A request without a header or a status is a fault.
 #[test]
-fn a_request_without_a_header_or_a_status_is_a_fault() {
+fn short_request_is_a_fault() {
     for (header, status) in [(15, 1), (16, 0)] {
         let mut disk = Disk::new(Access::ReadWrite);
         disk.driver.offer(&[&vec![0; header]], &[status]);
@@ -173,8 +183,9 @@ fn a_request_without_a_header_or_a_status_is_a_fault() {
     }
 }
 
+/// A discard frees the space in the host's file.
 #[test]
-fn a_discard_gives_the_space_back() {
+fn discard_frees_space() {
     let mut disk = Disk::new(Access::ReadWrite);
     disk.run(VIRTIO_BLK_T_OUT, 0, &vec![1; 512 << 10], 0);
     disk.run(VIRTIO_BLK_T_FLUSH, 0, &[], 0);
@@ -185,8 +196,10 @@ fn a_discard_gives_the_space_back() {
     assert!(disk.is_blank());
 }
 
+/// While the host's disk is full, a write and the flush after it wait. Both succeed once there is
+/// space.
 #[test]
-fn a_full_host_holds_the_write_and_the_flush_behind_it_until_there_is_room() {
+fn full_host_delays_writes() {
     for full in [libc::ENOSPC, libc::EDQUOT] {
         let mut disk = Disk::new(Access::ReadWrite);
         disk.offer(VIRTIO_BLK_T_OUT, 0, &[7; 512], 0);
@@ -207,8 +220,9 @@ fn a_full_host_holds_the_write_and_the_flush_behind_it_until_there_is_room() {
     }
 }
 
+/// A flush that fails on the host is never acknowledged, and ends the machine process.
 #[test]
-fn a_flush_that_the_host_fails_is_never_acknowledged_and_ends_the_machine() {
+fn failed_flush_is_a_fault() {
     let mut disk = Disk::new(Access::ReadWrite);
     disk.offer(VIRTIO_BLK_T_FLUSH, 0, &[], 0);
     let result = disk.process_failing(libc::SYS_fdatasync, libc::ENOSPC);

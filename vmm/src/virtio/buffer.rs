@@ -15,17 +15,17 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Fault, Memory};
 
-/// The most pieces that a buffer has, which is as many as one system call takes.
+/// The maximum number of segments in a buffer, which is as many as one system call accepts.
 const MAX_SEGMENTS: usize = libc::UIO_MAXIOV as usize;
 
-/// A run of guest memory that lies inside one mapping.
+/// A contiguous range of guest memory that lies inside one mapping.
 #[derive(Clone, Copy)]
 struct Segment {
     address: u64,
     len: usize,
 }
 
-/// What is left of one direction of a descriptor chain.
+/// The unconsumed part of a descriptor chain's readable buffers, or of its writable buffers.
 #[derive(Clone)]
 pub(super) struct Buffer {
     memory: Memory,
@@ -42,7 +42,7 @@ impl Buffer {
         }
     }
 
-    /// Appends a descriptor's range, which must be all RAM.
+    /// Appends a descriptor's range. Fails if any of the range is not guest RAM.
     pub(super) fn push(&mut self, start: GuestAddress, len: u32) -> Result<(), Fault> {
         let mut address = start.0;
         for slice in self.memory.get_slices(start, len as usize) {
@@ -59,6 +59,7 @@ impl Buffer {
         Ok(())
     }
 
+    /// Consumes the next `count` bytes.
     fn advance(&mut self, count: usize) {
         let mut count = count.min(self.len);
         self.len -= count;
@@ -73,8 +74,8 @@ impl Buffer {
         }
     }
 
-    /// The segments that hold the next `limit` bytes.
-    fn leading(&self, mut limit: usize) -> impl Iterator<Item = Segment> {
+    /// Returns the segments that hold the next `limit` bytes.
+    fn first_segments(&self, mut limit: usize) -> impl Iterator<Item = Segment> {
         self.segments.iter().map_while(move |segment| {
             let len = segment.len.min(limit);
             limit -= len;
@@ -83,11 +84,14 @@ impl Buffer {
     }
 
     fn split_front(&mut self, len: usize) -> Option<Self> {
-        let front = (len <= self.len).then(|| Self {
+        if len > self.len {
+            return None;
+        }
+        let front = Self {
             memory: self.memory.clone(),
-            segments: self.leading(len).collect(),
+            segments: self.first_segments(len).collect(),
             len,
-        })?;
+        };
         self.advance(len);
         Some(front)
     }
@@ -98,9 +102,10 @@ impl Buffer {
             .map_err(io::Error::other)
     }
 
-    /// Passes the next piece, of at most `limit` bytes, to `copy`, and moves past it.
+    /// Passes the next segment, cut to `limit` bytes, to `copy`. Consumes it and returns its
+    /// length.
     fn copy(&mut self, limit: usize, copy: impl FnOnce(VolatileSlice<'_>)) -> io::Result<usize> {
-        let Some(segment) = self.leading(limit).next() else {
+        let Some(segment) = self.first_segments(limit).next() else {
             return Ok(0);
         };
         copy(self.slice(segment)?);
@@ -108,7 +113,8 @@ impl Buffer {
         Ok(segment.len)
     }
 
-    /// Moves up to `limit` bytes with `preadv2` or `pwritev2`. No offset means a stream.
+    /// Transfers up to `limit` bytes with `call`, which is `preadv2` or `pwritev2`, and returns how
+    /// many. `offset` is `None` if `fd` is a stream.
     fn transfer(
         &mut self,
         call: unsafe extern "C" fn(i32, *const libc::iovec, i32, libc::off_t, i32) -> isize,
@@ -117,9 +123,12 @@ impl Buffer {
         limit: usize,
     ) -> io::Result<usize> {
         let invalid = |_| io::Error::from_raw_os_error(libc::EINVAL);
-        let offset = offset.map_or(Ok(-1), i64::try_from).map_err(invalid)?;
+        let offset = match offset {
+            Some(offset) => i64::try_from(offset).map_err(invalid)?,
+            None => -1,
+        };
         let vectors = self
-            .leading(limit)
+            .first_segments(limit)
             .map(|segment| {
                 Ok(libc::iovec {
                     iov_base: self.slice(segment)?.ptr_guard_mut().as_ptr().cast(),
@@ -150,7 +159,7 @@ impl Buffer {
 pub struct Reader(pub(super) Buffer);
 
 impl Reader {
-    /// How many bytes are unread.
+    /// Returns the number of unread bytes.
     pub fn remaining(&self) -> usize {
         self.0.len
     }
@@ -186,11 +195,11 @@ impl Read for Reader {
     }
 }
 
-/// The room that the driver gave for an answer.
+/// The buffers that the driver provided for the device's reply.
 pub struct Writer(pub(super) Buffer);
 
 impl Writer {
-    /// How many bytes are unwritten.
+    /// Returns the number of bytes that can still be written.
     pub fn remaining(&self) -> usize {
         self.0.len
     }
@@ -210,10 +219,11 @@ impl Writer {
         self.0.transfer(libc::preadv2, fd, offset, limit)
     }
 
-    /// Gives the whole pages of the buffer back to the host. They then read as zero.
+    /// Frees the host memory behind each page that lies wholly in the buffer. Those pages then read
+    /// as zero.
     pub fn release_pages(self) -> io::Result<()> {
         let page = rustix::param::page_size();
-        for segment in self.0.leading(usize::MAX) {
+        for segment in self.0.first_segments(usize::MAX) {
             let start = self.0.slice(segment)?.ptr_guard_mut().as_ptr();
             let skipped = start.align_offset(page);
             let len = segment.len.saturating_sub(skipped) / page * page;

@@ -8,8 +8,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::{Description, Device, Fault, MISSING_QUEUE, Ring};
 
-/// The device may fill less than it is offered (5.4.6.2), which bounds the work of a request.
-const MAX_BYTES: usize = 4096;
+/// Limits the work for one request. A device may fill less than the whole buffer (5.4.6.2).
+const MAX_REQUEST_BYTES: usize = 4096;
 
 pub struct Entropy;
 
@@ -27,7 +27,7 @@ impl Device for Entropy {
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
         let ring = rings.first_mut().ok_or(MISSING_QUEUE)?;
         while let Some(mut chain) = ring.pop()? {
-            let mut bytes = vec![0; chain.writer.remaining().min(MAX_BYTES)];
+            let mut bytes = vec![0; chain.writer.remaining().min(MAX_REQUEST_BYTES)];
             let len = retry_on_intr(|| getrandom(bytes.as_mut_slice(), GetRandomFlags::empty()))?;
             bytes.truncate(len);
             chain.writer.write_all(&bytes)?;
@@ -42,8 +42,9 @@ mod tests {
     use super::*;
     use crate::virtio::testing::Driver;
 
+    /// Each request gets fresh bytes up to the limit.
     #[test]
-    fn each_request_gets_fresh_bytes_up_to_the_limit() {
+    fn fresh_bytes_up_to_the_limit() {
         let ([mut driver], mut rings) = Driver::with_rings();
         for len in [32, 32, 1 << 20] {
             driver.offer(&[], &[len]);
@@ -52,7 +53,7 @@ mod tests {
         let [first, second, large] = [(); 3].map(|()| driver.take().unwrap());
         assert_eq!(
             [first.len(), second.len(), large.len()],
-            [32, 32, MAX_BYTES]
+            [32, 32, MAX_REQUEST_BYTES]
         );
         assert_ne!(first, second);
     }

@@ -1,7 +1,9 @@
-//! The file system device (5.11): carries FUSE messages between the guest and the file server.
+//! The file system device, virtio-fs (5.11): carries FUSE messages between the guest and the file
+//! server.
 //!
-//! Most requests take microseconds and are answered on the device's own thread, which saves two
-//! thread switches. Those that wait for a disk go to helpers, so that they hold up nothing else.
+//! Most requests take microseconds and are handled on the device's own thread, which saves two
+//! thread switches. Requests that may wait for a disk go to a pool of threads, so that they do not
+//! delay the others.
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -26,84 +28,94 @@ const TAG_BYTES: usize = 36;
 pub const QUEUE_SIZE: u16 = 512;
 
 const REPLY_HEADER_BYTES: usize = 16;
-/// A program that walks a tree asks again within this time, even on an emulated CPU.
+/// A program that walks a directory tree sends its next request within this time, even on an
+/// emulated CPU.
 const BUSY_POLL_TIME: Duration = Duration::from_micros(500);
-const HELPERS: usize = 4;
-/// A request that can move more than this is worth a thread switch.
-const LARGE_BYTES: usize = 256 << 10;
+const POOL_THREADS: usize = 4;
+/// A request that can transfer more than this is worth a thread switch.
+const LARGE_REQUEST_BYTES: usize = 256 << 10;
 /// `FSYNC`, `FSYNCDIR`, `FALLOCATE`, `COPY_FILE_RANGE` and `SYNCFS`.
 const SLOW_OPCODES: [u32; 5] = [20, 30, 43, 47, 50];
 
-/// Answers one FUSE request.
+/// Handles one FUSE request.
 pub type Handler = dyn Fn(&mut Reader, &mut ReplyWriter) -> io::Result<()> + Send + Sync;
 
-/// A request that a helper has, with the index of its ring.
+/// A request for the pool, with the index of its ring.
 type Job = (usize, Chain);
 
-struct Answered {
+/// The result of a [`Job`].
+struct Completion {
     ring: usize,
     head: u16,
     written: Result<usize, Fault>,
 }
 
+/// The file system device.
 pub struct Fs {
     handler: Arc<Handler>,
-    /// `None` until the first slow request: a device is made before threads may be.
-    helpers: Option<Helpers>,
-    answered: Notifier,
-    with_helpers: usize,
+    /// `None` until the first slow request, because the device is created before the process may
+    /// start threads.
+    pool: Option<Pool>,
+    /// Signalled when the pool has finished a job.
+    completed: Notifier,
+    /// The number of jobs that were sent to the pool and are not yet collected.
+    in_pool: usize,
 }
 
-struct Helpers {
+/// The threads that handle slow requests.
+struct Pool {
     jobs: Sender<Job>,
-    answers: Receiver<Answered>,
+    completions: Receiver<Completion>,
 }
 
 impl Fs {
     pub fn new(handler: Arc<Handler>) -> io::Result<Self> {
         Ok(Self {
             handler,
-            helpers: None,
-            answered: Notifier::new()?,
-            with_helpers: 0,
+            pool: None,
+            completed: Notifier::new()?,
+            in_pool: 0,
         })
     }
 
-    fn delegate(&mut self, job: Job) -> Result<(), Fault> {
-        // A driver that offers the same descriptors again could queue work without end.
-        if self.with_helpers == 2 * usize::from(QUEUE_SIZE) {
+    /// Queues a slow request, and starts the pool if this is the first one.
+    fn send_to_pool(&mut self, job: Job) -> Result<(), Fault> {
+        // Without this limit, a driver that reuses its descriptors could queue unlimited work.
+        if self.in_pool == 2 * usize::from(QUEUE_SIZE) {
             return Err(Fault::Driver("more requests are open than the queues hold"));
         }
-        let helpers = match &mut self.helpers {
-            Some(helpers) => helpers,
-            none => none.insert(Helpers::start(&self.handler, &self.answered)?),
+        let pool = match &mut self.pool {
+            Some(pool) => pool,
+            none => none.insert(Pool::start(&self.handler, &self.completed)?),
         };
-        helpers.jobs.send(job).map_err(|_| helpers_gone())?;
-        self.with_helpers += 1;
+        pool.jobs.send(job).map_err(|_| pool_ended())?;
+        self.in_pool += 1;
         Ok(())
     }
 
-    /// Completes what the helpers have answered, or with `wait` all that they have.
+    /// Returns the pool's finished requests to the driver. With `wait`, waits until the pool has
+    /// finished all of them.
     fn collect(&mut self, rings: &mut [Ring], wait: bool) -> Result<(), Fault> {
-        let Some(helpers) = &self.helpers else {
+        let Some(pool) = &self.pool else {
             return Ok(());
         };
-        self.answered.clear()?;
-        while self.with_helpers > 0 {
-            let answer = match helpers.answers.try_recv() {
-                Ok(answer) => answer,
-                Err(_) if wait => helpers.answers.recv().map_err(|_| helpers_gone())?,
+        self.completed.clear()?;
+        while self.in_pool > 0 {
+            let completion = match pool.completions.try_recv() {
+                Ok(completion) => completion,
+                Err(_) if wait => pool.completions.recv().map_err(|_| pool_ended())?,
                 Err(_) => break,
             };
-            self.with_helpers -= 1;
-            if let Some(ring) = rings.get_mut(answer.ring) {
-                ring.complete(answer.head, answer.written?)?;
+            self.in_pool -= 1;
+            if let Some(ring) = rings.get_mut(completion.ring) {
+                ring.complete(completion.head, completion.written?)?;
             }
         }
         Ok(())
     }
 }
 
+/// Returns what the driver sees of the device.
 pub fn description() -> Description {
     let request_queues = 1u32;
     let mut config = TAG.as_bytes().to_vec();
@@ -125,17 +137,18 @@ impl Device for Fs {
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
-        // One request from each ring in turn, so that a busy ring starves nothing.
+        // Take one request from each ring in turn, so that a busy ring cannot starve the other.
         let mut busy = true;
-        while std::mem::take(&mut busy) {
+        while busy {
+            busy = false;
             self.collect(rings, false)?;
             for (index, ring) in rings.iter_mut().enumerate() {
                 if let Some(chain) = ring.pop()? {
                     busy = true;
                     if is_slow(&chain) {
-                        self.delegate((index, chain))?;
+                        self.send_to_pool((index, chain))?;
                     } else {
-                        ring.complete(chain.head, answer(&*self.handler, chain)?)?;
+                        ring.complete(chain.head, handle_request(&*self.handler, chain)?)?;
                     }
                 }
                 ring.notify_guest()?;
@@ -145,7 +158,7 @@ impl Device for Fs {
     }
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.answered.as_fd())
+        Some(self.completed.as_fd())
     }
 
     fn busy_poll_time(&self) -> Duration {
@@ -157,52 +170,54 @@ impl Device for Fs {
     }
 }
 
-impl Helpers {
-    fn start(handler: &Arc<Handler>, answered: &Notifier) -> io::Result<Self> {
+impl Pool {
+    fn start(handler: &Arc<Handler>, completed: &Notifier) -> io::Result<Self> {
         let (jobs, queue) = channel::<Job>();
-        let (finished, answers) = channel();
+        let (finished, completions) = channel();
         let queue = Arc::new(Mutex::new(queue));
-        for _ in 0..HELPERS {
-            let (handler, answered) = (handler.clone(), answered.clone());
+        for _ in 0..POOL_THREADS {
+            let (handler, completed) = (handler.clone(), completed.clone());
             let (queue, finished) = (queue.clone(), finished.clone());
-            let next = move || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+            let next_job = move || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
             fatal::spawn("files-helper", move || {
-                while let Ok((ring, chain)) = next() {
-                    let answer = Answered {
+                while let Ok((ring, chain)) = next_job() {
+                    let completion = Completion {
                         ring,
                         head: chain.head,
-                        written: answer(&*handler, chain),
+                        written: handle_request(&*handler, chain),
                     };
-                    if finished.send(answer).is_err() {
+                    // This fails only if the device was dropped.
+                    if finished.send(completion).is_err() {
                         break;
                     }
-                    answered.notify()?;
+                    completed.notify()?;
                 }
                 Ok::<_, io::Error>(())
             })?;
         }
-        Ok(Self { jobs, answers })
+        Ok(Self { jobs, completions })
     }
 }
 
-fn helpers_gone() -> io::Error {
+fn pool_ended() -> io::Error {
     io::Error::other("the file server's threads have ended")
 }
 
-/// Only picks a thread, so it does no harm that the guest can change the opcode afterwards.
+/// Returns whether the request should go to the pool. This only picks a thread, so it is harmless
+/// that the guest can change the opcode afterwards.
 fn is_slow(chain: &Chain) -> bool {
     let start = chain.reader.clone().read_value::<[U32; 2]>();
     start.is_some_and(|[_len, opcode]| SLOW_OPCODES.contains(&opcode.get()))
-        || chain.reader.remaining().max(chain.writer.remaining()) > LARGE_BYTES
+        || chain.reader.remaining().max(chain.writer.remaining()) > LARGE_REQUEST_BYTES
 }
 
-/// Returns the length of the reply.
-fn answer(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
+/// Passes one request to the file server, and returns the length of the reply.
+fn handle_request(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
     if chain.reader.remaining() > MAX_REQUEST_BYTES {
         return Err(Fault::Driver("a file system request is too long"));
     }
     let mut reply = ReplyWriter {
-        room: chain.writer.remaining(),
+        capacity: chain.writer.remaining(),
         header: chain.writer.split_front(REPLY_HEADER_BYTES),
         body: chain.writer,
         len: 0,
@@ -222,12 +237,14 @@ impl Request for Reader {
     }
 }
 
-/// The room for a reply, whose header is written last.
+/// The guest's buffers for a reply. The header is written last.
 pub struct ReplyWriter {
-    /// `None` if the guest left no room, as for `FORGET`.
+    /// `None` if the guest provided no buffer for a header, as for `FORGET`.
     header: Option<Writer>,
     body: Writer,
-    room: usize,
+    /// The size of the buffers, header included.
+    capacity: usize,
+    /// The length of the finished reply. It stays 0 if there is no reply.
     len: usize,
 }
 
@@ -256,13 +273,13 @@ impl Reply for ReplyWriter {
     }
 
     fn finish(&mut self, header: [u8; REPLY_HEADER_BYTES]) -> io::Result<()> {
-        let mut room = self
+        let mut writer = self
             .header
             .take()
             .ok_or_else(|| io::Error::other("the guest left no room for a reply"))?;
-        room.write_all(&header)?;
+        writer.write_all(&header)?;
         let [a, b, c, d, ..] = header;
-        self.len = self.room.min(u32::from_le_bytes([a, b, c, d]) as usize);
+        self.len = self.capacity.min(u32::from_le_bytes([a, b, c, d]) as usize);
         Ok(())
     }
 }

@@ -11,14 +11,16 @@ fn request(opcode: u32) -> Vec<u8> {
     [8u32.to_le_bytes(), opcode.to_le_bytes()].concat()
 }
 
+/// Returns the header of a reply that is `len` bytes long.
 fn header(len: u8) -> [u8; 16] {
     let mut header = [0; 16];
     header[0] = len;
     header
 }
 
-/// A server that answers with the opcode, and does not finish an `FSYNC` until it is released.
-fn gated() -> (Fs, Sender<()>) {
+/// Returns a device whose server replies with the opcode, and a sender. An `FSYNC` blocks until the
+/// sender sends or is dropped.
+fn with_blocking_fsync() -> (Fs, Sender<()>) {
     let (release, released) = channel();
     let released = Mutex::new(released);
     let fs = Fs::new(Arc::new(move |input, reply| {
@@ -32,8 +34,9 @@ fn gated() -> (Fs, Sender<()>) {
     (fs.unwrap(), release)
 }
 
+/// File data moves directly between the guest's buffers and a file.
 #[test]
-fn file_data_moves_straight_between_the_guest_and_a_file() {
+fn direct_file_io() {
     let file = Arc::new(tempfile::tempfile().unwrap());
     let served = file.clone();
     let mut fs = Fs::new(Arc::new(move |request, reply| {
@@ -54,18 +57,20 @@ fn file_data_moves_straight_between_the_guest_and_a_file() {
     assert_eq!(&stored[..7], b"\0\0hello");
 }
 
+/// A request that has no reply is completed with a length of 0.
 #[test]
-fn a_request_that_has_no_reply_is_completed_empty() {
+fn request_without_reply() {
     let mut fs = Fs::new(Arc::new(|_, _| Ok(()))).unwrap();
-    let ([mut urgent, _], mut rings) = Driver::with_rings();
-    urgent.offer(&[&request(2)], &[]);
+    let ([mut high_priority, _], mut rings) = Driver::with_rings();
+    high_priority.offer(&[&request(2)], &[]);
     fs.process(&mut rings).unwrap();
-    assert_eq!(urgent.take().unwrap(), b"");
+    assert_eq!(high_priority.take().unwrap(), b"");
 }
 
+/// A fast request is completed while an earlier slow one is still running.
 #[test]
-fn a_slow_request_holds_up_no_other() {
-    let (mut fs, release) = gated();
+fn slow_request_delays_no_other() {
+    let (mut fs, release) = with_blocking_fsync();
     let ([_, mut driver], mut rings) = Driver::with_rings();
     driver.offer(&[&request(FSYNC)], &[20]);
     driver.offer(&[&request(LOOKUP)], &[20]);
@@ -79,9 +84,10 @@ fn a_slow_request_holds_up_no_other() {
     assert_eq!(driver.take().unwrap()[16..], FSYNC.to_le_bytes());
 }
 
+/// After `drain`, no request is left in the pool.
 #[test]
-fn settling_leaves_no_request_with_a_helper() {
-    let (mut fs, release) = gated();
+fn drain_waits_for_the_pool() {
+    let (mut fs, release) = with_blocking_fsync();
     let ([_, mut driver], mut rings) = Driver::with_rings();
     driver.offer(&[&request(FSYNC)], &[20]);
     fs.process(&mut rings).unwrap();
@@ -90,9 +96,10 @@ fn settling_leaves_no_request_with_a_helper() {
     assert!(driver.take().is_some());
 }
 
+/// A guest cannot queue an unlimited number of slow requests.
 #[test]
-fn a_guest_cannot_queue_slow_requests_without_end() {
-    let (mut fs, _release) = gated();
+fn slow_requests_are_bounded() {
+    let (mut fs, _release) = with_blocking_fsync();
     let ([_, mut driver], mut rings) = Driver::with_rings();
     let refused = (0..2000).position(|_| {
         driver.offer(&[&request(FSYNC)], &[20]);
@@ -101,8 +108,9 @@ fn a_guest_cannot_queue_slow_requests_without_end() {
     assert_eq!(refused, Some(1024));
 }
 
+/// An overlong request never reaches the server.
 #[test]
-fn an_overlong_request_never_reaches_the_server() {
+fn overlong_request_is_a_fault() {
     let mut fs = Fs::new(Arc::new(|_, _| Ok(()))).unwrap();
     let ([_, mut driver], mut rings) = Driver::with_rings();
     driver.offer(&[&vec![0; MAX_REQUEST_BYTES + 1]], &[16]);

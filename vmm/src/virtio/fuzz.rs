@@ -14,18 +14,19 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::block::{Access, Block};
 use super::mmio::Mmio;
-use super::testing::{Driver, Supervisor};
+use super::testing::{Driver, INDIRECT, Supervisor};
 use super::{Description, Device, Fault, Ring};
 
 const REGION_BYTES: u16 = 0x4000;
-/// Two regions that touch, and one beyond a gap.
+/// The start of each region of guest memory: two that are adjacent, and one after a gap.
 const REGIONS: [u64; 3] = [0, 0x4000, 0xc000];
 const SECTORS: usize = 16;
 
-/// Reads and fills a few requests. A real device would go on for as long as the guest does.
-struct Drain;
+/// A device that reads and fills a few requests. A real device would continue for as long as the
+/// guest adds requests.
+struct ConsumingDevice;
 
-impl Device for Drain {
+impl Device for ConsumingDevice {
     fn describe(&self) -> Description {
         Description {
             name: "drain",
@@ -37,7 +38,7 @@ impl Device for Drain {
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
-        let one = |ring: &mut Ring| -> Result<(), Fault> {
+        let process_one = |ring: &mut Ring| -> Result<(), Fault> {
             let Some(mut chain) = ring.pop()? else {
                 return Ok(());
             };
@@ -52,28 +53,29 @@ impl Device for Drain {
             ring.notify_guest()
         };
         for ring in rings {
-            // A fault would end the process, as it ends a machine.
-            let _ = (0..8).try_for_each(|_| one(ring));
+            // Faults are expected here. Returning one would exit the fuzzer's process.
+            let _ = (0..8).try_for_each(|_| process_one(ring));
         }
         Ok(())
     }
 }
 
-/// A number that is mostly small, and now and then any at all.
-pub(super) fn near(input: &mut Unstructured<'_>, most: u64) -> Result<u64> {
+/// Returns a number that is usually at most `max`, and sometimes near `u64::MAX` or arbitrary.
+pub(super) fn mostly_small(input: &mut Unstructured<'_>, max: u64) -> Result<u64> {
     match input.int_in_range(0..=15)? {
         15 => input.arbitrary(),
-        14 => Ok(u64::MAX - input.int_in_range(0..=most)?),
-        _ => input.int_in_range(0..=most),
+        14 => Ok(u64::MAX - input.int_in_range(0..=max)?),
+        _ => input.int_in_range(0..=max),
     }
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "takes the low half")]
-pub(super) fn near_32(input: &mut Unstructured<'_>, most: u32) -> Result<u32> {
-    Ok(near(input, most.into())? as u32)
+pub(super) fn mostly_small_u32(input: &mut Unstructured<'_>, max: u32) -> Result<u32> {
+    Ok(mostly_small(input, max.into())? as u32)
 }
 
-/// A driver that writes any register in any order, and any descriptors and indexes.
+/// Acts as a driver that writes arbitrary descriptors and ring indexes, and makes arbitrary
+/// register accesses between the steps of a valid setup.
 pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
     const RINGS: [(u32, u32); 3] = [
         (reg::VIRTIO_MMIO_QUEUE_DESC_LOW, 0),
@@ -83,17 +85,23 @@ pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
     let ranges = REGIONS.map(|start| (GuestAddress(start), REGION_BYTES.into()));
     let memory = Arc::new(GuestMemoryMmap::from_ranges(&ranges).unwrap());
     for index in 0..input.int_in_range(0..=32)? {
-        let (address, len) = (near(input, 0xffff)?, near_32(input, 0x1fff)?);
+        let (address, len) = (
+            mostly_small(input, 0xffff)?,
+            mostly_small_u32(input, 0x1fff)?,
+        );
         let (flags, next) = (input.int_in_range(0..=7)?, input.int_in_range(0..=17)?);
-        // A flagged descriptor mostly names the upper half of this table.
-        let descriptor = match flags & 4 != 0 && input.ratio(3, 4)? {
-            true => Descriptor::new(0x100, len & 0xf0, flags, next),
-            false => Descriptor::new(address, len, flags, next),
+        // An indirect descriptor usually points to the upper half of this table.
+        let descriptor = if flags & INDIRECT != 0 && input.ratio(3, 4)? {
+            Descriptor::new(0x100, len & 0xf0, flags, next)
+        } else {
+            Descriptor::new(address, len, flags, next)
         };
         memory
             .write_obj(descriptor, GuestAddress(index * 16))
             .unwrap();
     }
+
+    // Fill the available ring, its flags and its index included.
     for slot in 0..20 {
         let value: u16 = input.int_in_range(0..=17)?;
         memory
@@ -101,7 +109,7 @@ pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
             .unwrap();
     }
 
-    let mut proper = vec![
+    let mut valid_sequence = vec![
         (reg::VIRTIO_MMIO_STATUS, 1),
         (reg::VIRTIO_MMIO_STATUS, 3),
         (
@@ -112,16 +120,19 @@ pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
         (reg::VIRTIO_MMIO_DRIVER_FEATURES, 1),
         (reg::VIRTIO_MMIO_STATUS, 11),
     ];
-    proper.extend(RINGS);
-    proper.extend([
+    valid_sequence.extend(RINGS);
+    valid_sequence.extend([
         (reg::VIRTIO_MMIO_QUEUE_READY, 1),
         (reg::VIRTIO_MMIO_STATUS, 15),
     ]);
-    let mut mmio = Mmio::new(Box::new(Drain), memory).unwrap();
-    for (register, value) in proper.iter().chain(&[(reg::VIRTIO_MMIO_QUEUE_NOTIFY, 0)]) {
+    let mut mmio = Mmio::new(Box::new(ConsumingDevice), memory).unwrap();
+    for (register, value) in valid_sequence
+        .iter()
+        .chain(&[(reg::VIRTIO_MMIO_QUEUE_NOTIFY, 0)])
+    {
         while input.int_in_range(0..=7)? == 7 {
-            let offset = near(input, 0x43)?.wrapping_mul(4);
-            let value = near(input, 0xffff)?.to_le_bytes();
+            let offset = mostly_small(input, 0x43)?.wrapping_mul(4);
+            let value = mostly_small(input, 0xffff)?.to_le_bytes();
             let width = *input.choose(&[4, 4, 4, 0, 1, 2, 8])?;
             mmio.read(offset, &mut [0; 8][..width]);
             if mmio.write(offset, &value[..width]).is_err() {
@@ -138,7 +149,8 @@ pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Requests of any kind and shape. The disk must hold what the answers say, and never grow.
+/// Sends arbitrary disk requests. Checks that the file's contents agree with the replies, and that
+/// the file never grows.
 pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
     let access = *input.choose(&[Access::ReadWrite, Access::ReadOnly])?;
     let (file, mut model) = (tempfile::tempfile().unwrap(), vec![9; SECTORS * 512]);
@@ -146,7 +158,7 @@ pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
     let (_supervisor, events) = Supervisor::new();
     let mut block = Block::new(file.try_clone().unwrap(), "disk", access, events).unwrap();
     let ([mut driver], mut rings) = Driver::with_rings();
-    let length = |input: &mut Unstructured<'_>| -> Result<usize> {
+    let arbitrary_len = |input: &mut Unstructured<'_>| -> Result<usize> {
         Ok(input.int_in_range(0..=3)? * 512 + *input.choose(&[0, 0, 0, 0, 1, 20])?)
     };
     while !input.is_empty() {
@@ -154,17 +166,18 @@ pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
             VIRTIO_BLK_T_IN,
             VIRTIO_BLK_T_OUT,
             VIRTIO_BLK_T_DISCARD,
-            near_32(input, 13)?,
+            mostly_small_u32(input, 13)?,
         ];
-        let (kind, sector) = (*input.choose(&known)?, near(input, SECTORS as u64)?);
-        let mut data = vec![input.arbitrary()?; length(input)?];
+        let (kind, sector) = (*input.choose(&known)?, mostly_small(input, SECTORS as u64)?);
+        let mut data = vec![input.arbitrary()?; arbitrary_len(input)?];
         if kind == VIRTIO_BLK_T_DISCARD && input.ratio(7, 8)? {
-            let count = near(input, 4)?;
+            let count = mostly_small(input, 4)?;
             data = [sector, count]
                 .map(u64::to_le_bytes)
                 .concat()
                 .repeat(input.int_in_range(1..=33)?);
         }
+
         let request = [
             &u64::from(kind).to_le_bytes()[..],
             &sector.to_le_bytes(),
@@ -174,29 +187,38 @@ pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
         let cut = usize::from(input.int_in_range(0..=63)? == 63);
         let request = &request[..request.len() - cut];
         let (first, second) = request.split_at(input.choose_index(request.len())?);
-        let room = length(input)?;
-        driver.offer(&[first, second], &[room / 3, room - room / 3, 1]);
+        let output_len = arbitrary_len(input)?;
+        driver.offer(
+            &[first, second],
+            &[output_len / 3, output_len - output_len / 3, 1],
+        );
         if block.process(&mut rings).is_err() {
             return Ok(());
         }
 
         let (_, answer) = driver.take_whole().unwrap();
-        let (done, start) = (
-            answer[room] == 0,
+        let (succeeded, start) = (
+            answer[output_len] == 0,
             usize::try_from(sector).unwrap().wrapping_mul(512),
         );
         let mut disk = vec![0; model.len() + 1];
         assert_eq!(file.read_at(&mut disk, 0).unwrap(), model.len());
         match kind {
-            VIRTIO_BLK_T_IN if done => assert_eq!(answer[..room], model[start..][..room]),
+            VIRTIO_BLK_T_IN if succeeded => {
+                assert_eq!(answer[..output_len], model[start..][..output_len])
+            }
             _ if access == Access::ReadOnly => {}
-            VIRTIO_BLK_T_OUT if done => {
+            VIRTIO_BLK_T_OUT if succeeded => {
                 model[start..][..request.len() - 16].copy_from_slice(&request[16..])
             }
-            VIRTIO_BLK_T_DISCARD => model
-                .iter_mut()
-                .zip(&disk)
-                .for_each(|(byte, now)| *byte *= u8::from(*now != 0)),
+            // A discard may zero any byte, but may not change a byte in any other way.
+            VIRTIO_BLK_T_DISCARD => {
+                for (expected, actual) in model.iter_mut().zip(&disk) {
+                    if *actual == 0 {
+                        *expected = 0;
+                    }
+                }
+            }
             _ => {}
         }
         assert!(disk.starts_with(&model));

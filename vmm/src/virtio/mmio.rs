@@ -1,9 +1,24 @@
 //! The MMIO transport (4.2): the registers through which a driver sets a device up.
+//!
+//! Each device has a page of guest physical addresses with no RAM behind it. An access to that page
+//! stops the vCPU and arrives at [`Mmio::read`] or [`Mmio::write`]. The driver reports its progress
+//! by adding one bit at a time to the status register (3.1.1):
+//!
+//! 1. `ACKNOWLEDGE`, then `DRIVER`: it has found the device. It now reads the offered features and
+//!    writes those that it accepts.
+//! 2. `FEATURES_OK`: the features are final. It now selects each queue in turn, and writes the
+//!    queue's size and addresses.
+//! 3. `DRIVER_OK`: the queues are final. They are checked, and the device's thread starts.
+//!
+//! From then on the driver only kicks queues and acknowledges interrupts, until it resets the
+//! device by writing a status of 0. Registers have 32 bits, so a 64-bit value is written in two
+//! halves.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use tracing::debug;
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_ACKNOWLEDGE as ACKNOWLEDGE, VIRTIO_CONFIG_S_DRIVER as DRIVER,
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
@@ -24,7 +39,7 @@ const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
 const VENDOR: u32 = u32::from_le_bytes(*b"bjar");
 
-/// All that the driver has written.
+/// The values that the driver has written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 struct Registers {
     status: u32,
@@ -49,31 +64,32 @@ impl Registers {
     }
 }
 
-/// The interrupt status register, which the device's thread sets, and the line to the guest.
-struct Line {
+/// The interrupt status register, which the device's thread sets, and the guest's interrupt line.
+struct InterruptLine {
     status: AtomicU32,
     irq: Notifier,
 }
 
-impl Line {
+impl InterruptLine {
+    /// Records `cause` in the status register and interrupts the guest.
     fn signal(&self, cause: u32) -> io::Result<()> {
         self.status.fetch_or(cause, Ordering::SeqCst);
         self.irq.notify()
     }
 }
 
-impl Interrupt for Line {
+impl Interrupt for InterruptLine {
     fn raise(&self) -> io::Result<()> {
         self.signal(reg::VIRTIO_MMIO_INT_VRING)
     }
 }
 
-/// A device behind its registers.
+/// A device with its MMIO registers.
 pub struct Mmio {
     runner: Runner,
     memory: Memory,
     registers: Registers,
-    line: Arc<Line>,
+    line: Arc<InterruptLine>,
     kicks: Vec<Notifier>,
 }
 
@@ -81,29 +97,32 @@ impl Mmio {
     pub fn new(device: Box<dyn Device>, memory: Memory) -> io::Result<Self> {
         let runner = Runner::new(device);
         let sizes = runner.description().queue_sizes;
+        let kicks = sizes.iter().map(|_| Notifier::new());
         Ok(Self {
             runner,
             memory,
             registers: Registers::new(sizes),
-            line: Arc::new(Line {
+            line: Arc::new(InterruptLine {
                 status: AtomicU32::new(0),
                 irq: Notifier::new()?,
             }),
-            kicks: (sizes.iter().map(|_| Notifier::new())).collect::<io::Result<_>>()?,
+            kicks: kicks.collect::<io::Result<_>>()?,
         })
     }
 
-    /// Rings when the guest should get an edge-triggered interrupt.
+    /// Returns the notifier that is signalled when the guest should get an edge-triggered
+    /// interrupt.
     pub fn irq(&self) -> &Notifier {
         &self.line.irq
     }
 
-    /// One for each queue. A hypervisor can ring them itself on a write to [`NOTIFY_OFFSET`].
+    /// Returns one notifier for each queue. The hypervisor can signal them directly when the guest
+    /// writes to [`NOTIFY_OFFSET`].
     pub fn kicks(&self) -> &[Notifier] {
         &self.kicks
     }
 
-    /// The kind of device (5).
+    /// Returns the virtio device ID (5).
     pub fn id(&self) -> u32 {
         self.runner.description().id
     }
@@ -113,7 +132,8 @@ impl Mmio {
         self.line.signal(reg::VIRTIO_MMIO_INT_CONFIG)
     }
 
-    /// Registers are 32 bits wide (4.2.2.2). Any other access to them reads as zero.
+    /// Handles a read by the guest. Registers are 32 bits wide (4.2.2.2), and a read of any other
+    /// width returns zeros.
     pub fn read(&self, offset: u64, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
             self.runner.description().read_config(offset, data);
@@ -124,7 +144,8 @@ impl Mmio {
         }
     }
 
-    /// A write that the specification does not allow at this point is ignored.
+    /// Handles a write by the guest. Ignores a write that the specification does not allow in the
+    /// current status.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), Fault> {
         let (Ok(register), Ok(bytes)) = (u32::try_from(offset), data.try_into()) else {
             return Ok(());
@@ -135,8 +156,8 @@ impl Mmio {
             reg::VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_select = value,
             reg::VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_select = value,
             reg::VIRTIO_MMIO_DRIVER_FEATURES if registers.status == ACKNOWLEDGE | DRIVER => {
-                let half = registers.driver_features_select;
-                set_half(&mut registers.driver_features, half, value);
+                let index = registers.driver_features_select;
+                set_half(&mut registers.driver_features, index, value);
             }
             reg::VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
             reg::VIRTIO_MMIO_QUEUE_NOTIFY => {
@@ -168,7 +189,7 @@ impl Mmio {
             reg::VIRTIO_MMIO_DEVICE_ID => device.id,
             reg::VIRTIO_MMIO_VENDOR_ID => VENDOR,
             reg::VIRTIO_MMIO_DEVICE_FEATURES => {
-                half(device.offered_features(), registers.device_features_select)
+                get_half(device.offered_features(), registers.device_features_select)
             }
             reg::VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size.into()),
             reg::VIRTIO_MMIO_QUEUE_READY => queue.map_or(0, |queue| queue.ready.into()),
@@ -180,17 +201,28 @@ impl Mmio {
         }
     }
 
-    /// The driver sets one bit after another, and clears them only all at once (2.1.1).
+    /// Handles a write to the status register. The driver may set one bit at a time, in order, or
+    /// clear all bits to reset the device (2.1.1). Any other change is ignored.
     fn set_status(&mut self, status: u32) -> Result<(), Fault> {
         let before = self.registers.status;
         if status == 0 {
+            debug!(
+                device = self.runner.description().name,
+                "the driver reset a device"
+            );
             self.runner.reset()?;
             self.registers = Registers::new(self.runner.description().queue_sizes);
             self.line.status.store(0, Ordering::SeqCst);
             return Ok(());
         }
-        match status ^ before {
-            _ if status & before != before => return Ok(()),
+
+        let clears_a_bit = status & before != before;
+        if clears_a_bit {
+            return Ok(());
+        }
+
+        let new_bit = status ^ before;
+        match new_bit {
             ACKNOWLEDGE | FAILED => {}
             DRIVER if before == ACKNOWLEDGE => {}
             FEATURES_OK if before == ACKNOWLEDGE | DRIVER && self.features_are_acceptable() => {}
@@ -201,28 +233,30 @@ impl Mmio {
         Ok(())
     }
 
+    /// Returns whether the driver accepted virtio 1.0, and no feature that was not offered.
     fn features_are_acceptable(&self) -> bool {
         let accepted = self.registers.driver_features;
         accepted & !self.runner.description().offered_features() == 0
             && accepted & 1 << VIRTIO_F_VERSION_1 != 0
     }
 
+    /// Checks the queues that the driver has set up, and starts the device's thread.
     fn activate(&mut self) -> Result<(), Fault> {
         let event_idx_enabled = self.registers.driver_features & EVENT_INDEX != 0;
-        let ready = self.registers.queues.iter().take_while(|queue| queue.ready);
-        let rings = ready.map(|&queue| {
+        let mut rings = Vec::new();
+        for &queue in self.registers.queues.iter().take_while(|queue| queue.ready) {
             let state = QueueState {
                 event_idx_enabled,
                 ..queue
             };
-            Ring::new(state, self.memory.clone(), self.line.clone())
-        });
-        let rings = rings.collect::<Result<_, _>>()?;
+            rings.push(Ring::new(state, self.memory.clone(), self.line.clone())?);
+        }
         Ok(self.runner.start(rings, self.kicks.clone())?)
     }
 }
 
-/// The values are checked when the device is activated.
+/// Stores a queue's size, readiness or address. The values are checked when the device is
+/// activated.
 fn write_queue_register(queue: &mut QueueState, register: u32, value: u32) {
     match register {
         reg::VIRTIO_MMIO_QUEUE_NUM => queue.size = u16::try_from(value).unwrap_or(0),
@@ -237,8 +271,9 @@ fn write_queue_register(queue: &mut QueueState, register: u32, value: u32) {
     }
 }
 
+/// Returns the low (`index` 0) or high (`index` 1) 32 bits of `whole`, or 0 for any other index.
 #[expect(clippy::cast_possible_truncation, reason = "takes the low half")]
-fn half(whole: u64, index: u32) -> u32 {
+fn get_half(whole: u64, index: u32) -> u32 {
     match index {
         0 => whole as u32,
         1 => (whole >> 32) as u32,
@@ -246,10 +281,11 @@ fn half(whole: u64, index: u32) -> u32 {
     }
 }
 
+/// Replaces the low (`index` 0) or high (`index` 1) 32 bits of `whole`. Ignores any other index.
 fn set_half(whole: &mut u64, index: u32, value: u32) {
     let (low, high) = match index {
-        0 => (value, half(*whole, 1)),
-        1 => (half(*whole, 0), value),
+        0 => (value, get_half(*whole, 1)),
+        1 => (get_half(*whole, 0), value),
         _ => return,
     };
     *whole = u64::from(high) << 32 | u64::from(low);

@@ -2,9 +2,10 @@ use super::*;
 use crate::virtio::entropy::Entropy;
 use crate::virtio::testing::*;
 
-const MODERN: u64 = 1 << VIRTIO_F_VERSION_1;
+const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const NEGOTIATED: u32 = ACKNOWLEDGE | DRIVER | FEATURES_OK;
 
+/// An entropy device behind MMIO registers, and its driver.
 struct Guest {
     mmio: Mmio,
     driver: Driver,
@@ -30,12 +31,13 @@ impl Guest {
             .unwrap();
     }
 
+    /// Accepts `features`, and sets the status up to `FEATURES_OK`.
     fn negotiate(&mut self, features: u64) {
         self.write(reg::VIRTIO_MMIO_STATUS, ACKNOWLEDGE);
         self.write(reg::VIRTIO_MMIO_STATUS, ACKNOWLEDGE | DRIVER);
         for index in 0..2 {
             self.write(reg::VIRTIO_MMIO_DRIVER_FEATURES_SEL, index);
-            self.write(reg::VIRTIO_MMIO_DRIVER_FEATURES, half(features, index));
+            self.write(reg::VIRTIO_MMIO_DRIVER_FEATURES, get_half(features, index));
         }
         self.write(reg::VIRTIO_MMIO_STATUS, NEGOTIATED);
     }
@@ -43,39 +45,50 @@ impl Guest {
     fn set_up_queue(&mut self) {
         let state = self.driver.state;
         self.write(reg::VIRTIO_MMIO_QUEUE_NUM, state.size.into());
-        self.write(reg::VIRTIO_MMIO_QUEUE_DESC_LOW, half(state.desc_table, 0));
-        self.write(reg::VIRTIO_MMIO_QUEUE_AVAIL_LOW, half(state.avail_ring, 0));
-        self.write(reg::VIRTIO_MMIO_QUEUE_USED_LOW, half(state.used_ring, 0));
+        self.write(
+            reg::VIRTIO_MMIO_QUEUE_DESC_LOW,
+            get_half(state.desc_table, 0),
+        );
+        self.write(
+            reg::VIRTIO_MMIO_QUEUE_AVAIL_LOW,
+            get_half(state.avail_ring, 0),
+        );
+        self.write(
+            reg::VIRTIO_MMIO_QUEUE_USED_LOW,
+            get_half(state.used_ring, 0),
+        );
         self.write(reg::VIRTIO_MMIO_QUEUE_READY, 1);
     }
 
     fn start(&mut self) {
-        self.negotiate(MODERN);
+        self.negotiate(VERSION_1);
         self.set_up_queue();
         self.write(reg::VIRTIO_MMIO_STATUS, NEGOTIATED | DRIVER_OK);
     }
 
-    fn ask(&mut self, len: usize) -> Vec<u8> {
+    fn request_entropy(&mut self, len: usize) -> Vec<u8> {
         self.driver.offer(&[], &[len]);
         self.write(reg::VIRTIO_MMIO_QUEUE_NOTIFY, 0);
         self.driver.wait()
     }
 }
 
+/// A driver finds the device starts it and is interrupted.
 #[test]
-fn a_driver_finds_the_device_starts_it_and_is_interrupted() {
+fn probe_start_and_interrupt() {
     let mut guest = Guest::new();
     let identity = [0, 4, 8].map(|register| guest.read(register));
     assert_eq!(identity, [0x7472_6976, 2, 4]);
     guest.start();
-    assert_eq!(guest.ask(32).len(), 32);
+    assert_eq!(guest.request_entropy(32).len(), 32);
     assert_eq!(guest.read(reg::VIRTIO_MMIO_INTERRUPT_STATUS), 1);
     guest.write(reg::VIRTIO_MMIO_INTERRUPT_ACK, 1);
     assert_eq!(guest.read(reg::VIRTIO_MMIO_INTERRUPT_STATUS), 0);
 }
 
+/// Queue and feature registers are frozen once the device runs.
 #[test]
-fn queue_and_feature_registers_are_frozen_once_the_device_runs() {
+fn registers_frozen_while_running() {
     let mut guest = Guest::new();
     guest.start();
     let before = guest.mmio.registers.clone();
@@ -84,12 +97,13 @@ fn queue_and_feature_registers_are_frozen_once_the_device_runs() {
     }
     guest.write(reg::VIRTIO_MMIO_STATUS, NEGOTIATED);
     assert_eq!(guest.mmio.registers, before);
-    assert_eq!(guest.ask(8).len(), 8);
+    assert_eq!(guest.request_entropy(8).len(), 8);
 }
 
+/// A legacy driver or a feature that was not offered is refused.
 #[test]
-fn a_legacy_driver_or_a_feature_that_was_not_offered_is_refused() {
-    for features in [0, MODERN | 1 << 34] {
+fn bad_features_are_refused() {
+    for features in [0, VERSION_1 | 1 << 34] {
         let mut guest = Guest::new();
         guest.negotiate(features);
         guest.write(reg::VIRTIO_MMIO_STATUS, NEGOTIATED | DRIVER_OK);
@@ -97,10 +111,11 @@ fn a_legacy_driver_or_a_feature_that_was_not_offered_is_refused() {
     }
 }
 
+/// A queue outside memory is a fault at activation.
 #[test]
-fn a_queue_outside_memory_is_a_fault_at_activation() {
+fn queue_outside_memory_is_a_fault() {
     let mut guest = Guest::new();
-    guest.negotiate(MODERN);
+    guest.negotiate(VERSION_1);
     guest.set_up_queue();
     guest.write(reg::VIRTIO_MMIO_QUEUE_USED_HIGH, 1);
     let status = (NEGOTIATED | DRIVER_OK).to_le_bytes();
@@ -112,22 +127,24 @@ fn a_queue_outside_memory_is_a_fault_at_activation() {
     );
 }
 
+/// After a reset the device starts again on another queue.
 #[test]
-fn after_a_reset_the_device_starts_again_on_another_queue() {
+fn restart_after_reset() {
     let mut guest = Guest::new();
     guest.start();
-    guest.ask(8);
+    guest.request_entropy(8);
     guest.write(reg::VIRTIO_MMIO_STATUS, 0);
     assert_eq!(guest.read(reg::VIRTIO_MMIO_QUEUE_READY), 0);
     assert_eq!(guest.read(reg::VIRTIO_MMIO_INTERRUPT_STATUS), 0);
     guest.driver = Driver::new(&guest.driver.memory, 1);
     guest.driver.interrupt = guest.mmio.irq().clone();
     guest.start();
-    assert_eq!(guest.ask(16).len(), 16);
+    assert_eq!(guest.request_entropy(16).len(), 16);
 }
 
+/// Accesses of any width at any offset do no harm.
 #[test]
-fn accesses_of_any_width_at_any_offset_do_no_harm() {
+fn arbitrary_accesses_are_harmless() {
     let mut guest = Guest::new();
     guest.start();
     let mut random = fastrand::Rng::with_seed(2);
@@ -139,5 +156,5 @@ fn accesses_of_any_width_at_any_offset_do_no_harm() {
             guest.mmio.write(offset, &data).unwrap();
         }
     }
-    assert_eq!(guest.ask(8).len(), 8);
+    assert_eq!(guest.request_entropy(8).len(), 8);
 }

@@ -1,7 +1,17 @@
-//! The virtio devices, and the little that they and a transport know of each other.
+//! The virtio devices, and the interface between a device and its transport.
 //!
-//! Everything in here handles bytes that the guest chose. Section numbers are those of the
-//! virtio 1.2 specification.
+//! Virtio is the standard by which a guest uses virtual devices. It has three layers:
+//!
+//! - A device ([`Device`]) gives requests their meaning: read a sector, send a packet.
+//! - A virtqueue ([`Ring`]) carries requests in the guest's memory, from the guest's driver to the
+//!   device and back. The driver "kicks" a queue to say that it has added requests, and the device
+//!   interrupts the guest to say that it has completed some.
+//! - A transport lets the driver find the device, agree on features and say where the queues are.
+//!   The `kvm` back end uses [`mmio`], and the `qemu` back end uses vhost-user. Both run each
+//!   device on its own thread, through a [`Runner`].
+//!
+//! Everything in this module handles bytes that the guest chose. Numbers such as (2.7.10) are
+//! sections of the virtio 1.2 specification.
 
 #![cfg_attr(
     not(test),
@@ -42,58 +52,59 @@ pub use worker::Runner;
 /// The guest's RAM.
 pub type Memory = Arc<vm_memory::GuestMemoryMmap>;
 
-/// Lets each side say when it next wants to be notified (2.7.10).
+/// The feature that lets each side say when it next wants to be notified (2.7.10).
 pub const EVENT_INDEX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 
 const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | EVENT_INDEX;
 
-/// A virtio device, whatever transport it is attached to.
+/// A virtio device, independent of its transport.
 ///
-/// It reaches guest memory only through the rings that it is lent.
+/// A device reaches guest memory only through the rings that are passed to it.
 pub trait Device: Send {
-    /// What the driver sees of the device. It never changes.
+    /// Returns what the driver sees of the device. The result never changes.
     fn describe(&self) -> Description;
 
     /// Does all the work that can be done without waiting for the guest.
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault>;
 
-    /// A descriptor that is readable when the host's side has work for [`Device::process`].
+    /// Returns a descriptor that is readable when the host's side has work for [`Device::process`].
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    /// How long its thread stays awake after a request, for the next one.
+    /// Returns how long the device's thread polls for the next request before it sleeps.
     fn busy_poll_time(&self) -> Duration {
         Duration::ZERO
     }
 
-    /// Completes what was taken from the rings, after which their positions are the whole state.
+    /// Completes every request that the device has taken from the rings. After that, the positions
+    /// of the rings are all that is needed to restart the device.
     fn drain(&mut self, _rings: &mut [Ring]) -> Result<(), Fault> {
         Ok(())
     }
 
-    /// Forgets what the driver has done, because it has reset the device.
+    /// Discards the device's state, because the driver has reset the device.
     fn reset(&mut self) {}
 }
 
-/// The fixed facts of a [`Device`].
+/// The properties of a [`Device`] that never change.
 #[derive(Clone, Debug)]
 pub struct Description {
-    /// Names its thread, and the device in errors.
+    /// The name of the device's thread, and of the device in errors.
     pub name: &'static str,
-    /// Its device ID (5).
+    /// The virtio device ID (5).
     pub id: u32,
-    /// The features that are particular to its kind.
+    /// The feature bits that are specific to this type of device.
     pub features: u64,
-    /// The greatest size of each queue.
+    /// The maximum size of each queue.
     pub queue_sizes: &'static [u16],
-    /// Its configuration space, which the driver cannot change.
+    /// The configuration space, which the driver cannot change.
     pub config: Vec<u8>,
 }
 
 impl Description {
-    /// Every feature that the driver may accept.
+    /// Returns every feature that the driver may accept.
     pub fn offered_features(&self) -> u64 {
         self.features | COMMON_FEATURES
     }
@@ -106,7 +117,7 @@ impl Description {
     }
 }
 
-/// Why a device cannot go on. It ends the machine.
+/// An error from which a device cannot recover. It ends the machine process.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error("the guest corrupted a queue")]

@@ -1,4 +1,19 @@
-//! One running virtqueue: takes checked requests from the guest and gives them back.
+//! One running virtqueue: takes requests from the guest, checks them, and returns them when done.
+//!
+//! A virtqueue (2.7) is three arrays in the guest's memory:
+//!
+//! - The descriptor table. A descriptor is the address and length of one buffer. Descriptors are
+//!   linked into a chain, and a chain is one request: first the buffers that the device reads, then
+//!   the buffers that it writes. A descriptor may also point to an "indirect" table of further
+//!   descriptors.
+//! - The available ring, where the driver puts the index of each new chain's first descriptor, its
+//!   "head".
+//! - The used ring, where the device puts the head of each completed chain, with the number of
+//!   bytes that it wrote.
+//!
+//! The guest can change all three at any moment. So [`Ring::pop`] reads a chain once, checks it and
+//! keeps a copy of its addresses. The device then calls [`Ring::complete`] for each chain, and
+//! [`Ring::notify_guest`] once for a batch.
 
 use std::io;
 use std::sync::Arc;
@@ -10,7 +25,7 @@ use super::buffer::{Buffer, Reader, Writer};
 use super::{Fault, Memory};
 use crate::notifier::Notifier;
 
-/// The longest chain. An indirect table could otherwise hold 65,535 descriptors.
+/// The maximum length of a chain. An indirect table could otherwise hold 65,535 descriptors.
 const MAX_DESCRIPTORS: usize = 1024;
 
 /// How a transport tells the driver that buffers have been used.
@@ -27,7 +42,7 @@ impl Interrupt for Notifier {
 
 /// One request, every byte of which is known to be guest RAM.
 pub struct Chain {
-    /// Names the request to [`Ring::complete`].
+    /// The index of the first descriptor, which identifies the request to [`Ring::complete`].
     pub head: u16,
     pub reader: Reader,
     pub writer: Writer,
@@ -38,11 +53,12 @@ pub struct Ring {
     queue: Queue,
     memory: Memory,
     interrupt: Arc<dyn Interrupt>,
-    unannounced: bool,
+    /// Whether a request was completed since the last call to [`Ring::notify_guest`].
+    has_new_completions: bool,
 }
 
 impl Ring {
-    /// Checks the queue's size and alignment, and that it lies in `memory`.
+    /// Fails if the queue's size or alignment is invalid, or if the queue is not inside `memory`.
     pub fn new(
         state: QueueState,
         memory: Memory,
@@ -56,23 +72,25 @@ impl Ring {
             queue,
             memory,
             interrupt,
-            unannounced: false,
+            has_new_completions: false,
         })
     }
 
-    /// The plain data from which [`Ring::new`] carries on where this ring is.
+    /// Returns the queue's addresses and positions, from which [`Ring::new`] can resume it.
     pub fn state(&self) -> QueueState {
         self.queue.state()
     }
 
-    /// Takes the next request. After `None`, the driver kicks when it adds one.
+    /// Takes the next request. If there is none, asks the driver to kick when it adds one.
     pub fn pop(&mut self) -> Result<Option<Chain>, Fault> {
         let memory = &*self.memory;
         let mut next = self.queue.iter(memory)?.next();
+        // The driver may have added a request just before notifications were enabled.
         if next.is_none() && self.queue.enable_notification(memory)? {
             next = self.queue.iter(memory)?.next();
         }
-        next.map(|descriptors| self.check(descriptors)).transpose()
+        next.map(|descriptors| self.read_chain(descriptors))
+            .transpose()
     }
 
     /// Puts back the request that was taken last.
@@ -80,31 +98,34 @@ impl Ring {
         self.queue.go_to_previous_position();
     }
 
-    /// Gives a request back, with the number of bytes that were written to it.
+    /// Returns a request to the driver, with the number of bytes that the device wrote to it.
     pub fn complete(&mut self, head: u16, written: usize) -> Result<(), Fault> {
         // A chain is shorter than 4 GiB (2.7.5.2), which its iterator enforces.
         let written = u32::try_from(written).unwrap_or(u32::MAX);
         self.queue.add_used(&*self.memory, head, written)?;
-        self.unannounced = true;
+        self.has_new_completions = true;
         Ok(())
     }
 
-    /// Interrupts the guest if requests were completed and it wants to know.
+    /// Interrupts the guest if requests were completed and the driver has asked to be notified.
     pub fn notify_guest(&mut self) -> Result<(), Fault> {
-        if std::mem::take(&mut self.unannounced) && self.queue.needs_notification(&*self.memory)? {
+        if std::mem::take(&mut self.has_new_completions)
+            && self.queue.needs_notification(&*self.memory)?
+        {
             self.interrupt.raise()?;
         }
         Ok(())
     }
 
-    fn check(&self, descriptors: DescriptorChain<&GuestMemoryMmap>) -> Result<Chain, Fault> {
+    /// Checks each descriptor of a chain, and collects the readable and the writable buffers.
+    fn read_chain(&self, descriptors: DescriptorChain<&GuestMemoryMmap>) -> Result<Chain, Fault> {
         let head = descriptors.head_index();
         let mut readable = Buffer::new(self.memory.clone());
         let mut writable = Buffer::new(self.memory.clone());
         let mut writing = false;
         for descriptor in descriptors.take(MAX_DESCRIPTORS) {
             if writing && !descriptor.is_write_only() {
-                // 2.7.4.2
+                // The driver must put all readable buffers first (2.7.4.2).
                 return Err(Fault::Driver("a readable buffer follows a writable one"));
             }
             writing = descriptor.is_write_only();
@@ -122,8 +143,8 @@ impl Ring {
                 });
             }
         }
-        // The iterator ends without a word at a loop, a bad index or a bad indirect table.
-        Err(Fault::Driver("a descriptor chain has no proper end"))
+        // At a loop, a bad index or a bad indirect table, the iterator ends without an error.
+        Err(Fault::Driver("a descriptor chain is not terminated"))
     }
 }
 

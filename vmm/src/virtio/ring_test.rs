@@ -14,8 +14,9 @@ use crate::virtio::vsock::Vsock;
 const BUFFER: u64 = 0x10_0000;
 const TABLE: u64 = 0x20_0000;
 
+/// A device sees no descriptor boundaries.
 #[test]
-fn a_device_sees_no_descriptor_boundaries() {
+fn descriptor_boundaries_are_hidden() {
     let ([mut driver], [mut ring]) = Driver::with_rings();
     driver.offer(&[b"he", b"", b"llo"], &[1, 0, 3, 9]);
     let mut chain = ring.pop().unwrap().unwrap();
@@ -42,37 +43,41 @@ fn an_indirect_table_is_followed() {
 fn a_malformed_ring_is_a_fault() {
     type Corrupt = fn(&mut Driver);
     let cases: [(&str, Corrupt); 11] = [
-        ("outside", |d| d.offer_ranges(&[(MEMORY_BYTES, 1, 0)])),
-        ("outside", |d| {
-            d.offer_ranges(&[(MEMORY_BYTES - 1, 2, WRITE)])
+        ("outside", |driver| {
+            driver.offer_ranges(&[(MEMORY_BYTES, 1, 0)])
         }),
-        ("outside", |d| d.offer_ranges(&[(u64::MAX, 2, 0)])),
-        ("follows", |d| {
-            d.offer_ranges(&[(BUFFER, 1, WRITE), (BUFFER, 1, 0)])
+        ("outside", |driver| {
+            driver.offer_ranges(&[(MEMORY_BYTES - 1, 2, WRITE)])
         }),
-        ("no proper end", |d| d.publish(QUEUE_SIZE)),
-        ("no proper end", |d| {
-            d.set_descriptor(0, 0, Descriptor::new(BUFFER, 1, NEXT, 0));
-            d.publish(0);
+        ("outside", |driver| driver.offer_ranges(&[(u64::MAX, 2, 0)])),
+        ("follows", |driver| {
+            driver.offer_ranges(&[(BUFFER, 1, WRITE), (BUFFER, 1, 0)])
         }),
-        ("no proper end", |d| {
-            d.set_descriptor(0, 0, Descriptor::new(BUFFER, 1, NEXT, QUEUE_SIZE));
-            d.publish(0);
+        ("not terminated", |driver| driver.publish(QUEUE_SIZE)),
+        ("not terminated", |driver| {
+            driver.set_descriptor(0, 0, Descriptor::new(BUFFER, 1, NEXT, 0));
+            driver.publish(0);
         }),
-        ("no proper end", |d| {
-            d.offer_ranges(&[(TABLE, 17, INDIRECT)])
+        ("not terminated", |driver| {
+            driver.set_descriptor(0, 0, Descriptor::new(BUFFER, 1, NEXT, QUEUE_SIZE));
+            driver.publish(0);
         }),
-        ("no proper end", |d| {
-            d.set_descriptor(TABLE, 0, Descriptor::new(TABLE, 16, INDIRECT, 0));
-            d.offer_ranges(&[(TABLE, 16, INDIRECT)]);
+        ("not terminated", |driver| {
+            driver.offer_ranges(&[(TABLE, 17, INDIRECT)])
         }),
-        ("no proper end", |d| {
+        ("not terminated", |driver| {
+            driver.set_descriptor(TABLE, 0, Descriptor::new(TABLE, 16, INDIRECT, 0));
+            driver.offer_ranges(&[(TABLE, 16, INDIRECT)]);
+        }),
+        ("not terminated", |driver| {
             for index in 0..2000 {
-                d.set_descriptor(TABLE, index, Descriptor::new(BUFFER, 0, NEXT, index + 1));
+                driver.set_descriptor(TABLE, index, Descriptor::new(BUFFER, 0, NEXT, index + 1));
             }
-            d.offer_ranges(&[(TABLE, 2001 * 16, INDIRECT)]);
+            driver.offer_ranges(&[(TABLE, 2001 * 16, INDIRECT)]);
         }),
-        ("corrupted", |d| (0..=QUEUE_SIZE).for_each(|_| d.publish(0))),
+        ("corrupted", |driver| {
+            (0..=QUEUE_SIZE).for_each(|_| driver.publish(0))
+        }),
     ];
     for (index, (expected, corrupt)) in cases.into_iter().enumerate() {
         let ([mut driver], [mut ring]) = Driver::with_rings();
@@ -85,8 +90,9 @@ fn a_malformed_ring_is_a_fault() {
     }
 }
 
+/// A queue with an invalid size or alignment, or outside guest memory, is refused.
 #[test]
-fn a_queue_that_is_misshapen_or_outside_memory_is_refused() {
+fn invalid_queue_is_refused() {
     let changes: [fn(&mut QueueState); 6] = [
         |queue| queue.size = 0,
         |queue| queue.size = 3,
@@ -103,8 +109,9 @@ fn a_queue_that_is_misshapen_or_outside_memory_is_refused() {
     }
 }
 
+/// The guest is interrupted only at the index that it asked for.
 #[test]
-fn the_guest_is_interrupted_only_at_the_index_that_it_asked_for() {
+fn interrupt_at_event_index() {
     let mut driver = Driver::new(&memory(), 0);
     driver.state.event_idx_enabled = true;
     let mut ring = driver.ring();
@@ -120,8 +127,9 @@ fn the_guest_is_interrupted_only_at_the_index_that_it_asked_for() {
     }
 }
 
+/// A ring that is created from saved state continues where the old one stopped.
 #[test]
-fn a_ring_made_from_saved_state_carries_on() {
+fn resume_from_saved_state() {
     let ([mut driver], mut rings) = Driver::with_rings();
     driver.offer(&[], &[4]);
     Entropy.process(&mut rings).unwrap();
@@ -132,8 +140,9 @@ fn a_ring_made_from_saved_state_carries_on() {
     assert_eq!(lengths, [Some(4), Some(8), None]);
 }
 
+/// Random chains make no device panic or write outside its buffers.
 #[test]
-fn random_chains_make_no_device_panic_or_write_outside_its_buffers() {
+fn random_chains_are_harmless() {
     const CANARY: u64 = BUFFER + 0x3000;
     let (_supervisor, events) = Supervisor::new();
     let disk = tempfile::tempfile().unwrap();

@@ -23,15 +23,17 @@ pub const INDIRECT: u16 = 4;
 
 pub const QUEUE_SIZE: u16 = 64;
 pub const MEMORY_BYTES: u64 = 16 << 20;
-/// Each queue has this much for its rings and the buffers that it hands out in turn.
+/// The guest memory that each queue has for its rings and its buffers.
 const AREA_BYTES: u64 = 4 << 20;
 const RINGS_BYTES: u64 = 0x4000;
 
+/// Returns new, zeroed guest memory.
 pub fn memory() -> Memory {
     let len = usize::try_from(MEMORY_BYTES).unwrap();
     Arc::new(GuestMemoryMmap::from_ranges(&[(GuestAddress(0), len)]).unwrap())
 }
 
+/// Returns whether `fd` becomes readable within `seconds`.
 pub fn is_readable(fd: impl AsFd, seconds: i64) -> bool {
     let timeout = Timespec {
         tv_sec: seconds,
@@ -54,6 +56,7 @@ impl Supervisor {
         (Self(ours), EventSender::new(theirs).unwrap())
     }
 
+    /// Returns the next event, without waiting.
     pub fn event(&self) -> Option<Event> {
         match Event::receive(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
@@ -62,7 +65,7 @@ impl Supervisor {
     }
 }
 
-/// Drives one queue, as a guest's driver would, or as none should.
+/// The driver's side of one queue. It can make both valid and malformed requests.
 pub struct Driver {
     pub memory: Memory,
     pub state: QueueState,
@@ -72,10 +75,11 @@ pub struct Driver {
     offered: u16,
     taken: u16,
     /// The writable buffers of each chain, by its head.
-    answers: Vec<Vec<(u64, usize)>>,
+    writable_buffers: Vec<Vec<(u64, usize)>>,
 }
 
 impl Driver {
+    /// Creates a queue in the area of `memory` with this `index`.
     pub fn new(memory: &Memory, index: u64) -> Self {
         let base = index * AREA_BYTES;
         Self {
@@ -94,11 +98,11 @@ impl Driver {
             next_buffer: RINGS_BYTES,
             offered: 0,
             taken: 0,
-            answers: vec![Vec::new(); QUEUE_SIZE.into()],
+            writable_buffers: vec![Vec::new(); QUEUE_SIZE.into()],
         }
     }
 
-    /// Drivers for `N` queues, and the device's side of each.
+    /// Returns drivers for `N` queues, and the device's side of each queue.
     pub fn with_rings<const N: usize>() -> ([Self; N], [Ring; N]) {
         let memory = memory();
         let drivers = std::array::from_fn(|index| Self::new(&memory, index as u64));
@@ -106,12 +110,14 @@ impl Driver {
         (drivers, rings)
     }
 
+    /// Returns the device's side of this queue.
     pub fn ring(&self) -> Ring {
         let interrupt = Arc::new(self.interrupt.clone());
         Ring::new(self.state, self.memory.clone(), interrupt).unwrap()
     }
 
-    /// Offers a chain with a descriptor for each of `readable`, then one for each of `writable`.
+    /// Adds a request with a descriptor for each of `readable`, then one for each length in
+    /// `writable`.
     pub fn offer(&mut self, readable: &[&[u8]], writable: &[usize]) {
         let mut descriptors = Vec::new();
         for data in readable {
@@ -125,7 +131,7 @@ impl Driver {
         self.offer_ranges(&descriptors);
     }
 
-    /// Offers a chain of addresses, lengths and flags.
+    /// Adds a request with a descriptor for each address, length and flags.
     pub fn offer_ranges(&mut self, descriptors: &[(u64, usize, u16)]) {
         let head = self.next_descriptor;
         for (position, &(address, len, flags)) in (1..).zip(descriptors) {
@@ -141,7 +147,8 @@ impl Driver {
             self.set_descriptor(self.state.desc_table, index, descriptor);
         }
         let writable = descriptors.iter().filter(|(.., flags)| flags & WRITE != 0);
-        self.answers[usize::from(head)] = writable.map(|&(at, len, _)| (at, len)).collect();
+        self.writable_buffers[usize::from(head)] =
+            writable.map(|&(at, len, _)| (at, len)).collect();
         self.publish(head);
     }
 
@@ -158,7 +165,8 @@ impl Driver {
         self.poke(self.state.avail_ring + 2, &self.offered.to_le_bytes());
     }
 
-    /// The next completion: the length that the device gave, and all of the writable buffers.
+    /// Takes the next completed request. Returns the length that the device reported, and the whole
+    /// contents of the writable buffers.
     pub fn take_whole(&mut self) -> Option<(usize, Vec<u8>)> {
         let used = |offset| GuestAddress(self.state.used_ring + offset);
         if self.memory.read_obj::<u16>(used(2)).unwrap() == self.taken {
@@ -167,13 +175,13 @@ impl Driver {
         let slot = u64::from(self.taken % QUEUE_SIZE);
         let [head, len]: [u32; 2] = self.memory.read_obj(used(4 + 8 * slot)).unwrap();
         self.taken = self.taken.wrapping_add(1);
-        let pieces: Vec<_> = (self.answers[head as usize].iter())
+        let pieces: Vec<_> = (self.writable_buffers[head as usize].iter())
             .map(|&(address, len)| self.peek(address, len))
             .collect();
         Some((len as usize, pieces.concat()))
     }
 
-    /// What the device wrote for the next completion.
+    /// Takes the next completed request, and returns the bytes that the device wrote.
     pub fn take(&mut self) -> Option<Vec<u8>> {
         let (len, mut data) = self.take_whole()?;
         assert!(len <= data.len());
@@ -181,7 +189,8 @@ impl Driver {
         Some(data)
     }
 
-    /// Waits for a device that runs on a thread.
+    /// Waits until a device on another thread completes a request, and returns the bytes that it
+    /// wrote.
     pub fn wait(&mut self) -> Vec<u8> {
         loop {
             wait_readable(self.interrupt.as_fd());
@@ -192,12 +201,14 @@ impl Driver {
         }
     }
 
+    /// Writes to guest memory.
     pub fn poke(&self, address: u64, data: &[u8]) {
         self.memory
             .write_slice(data, GuestAddress(address))
             .unwrap();
     }
 
+    /// Reads from guest memory.
     pub fn peek(&self, address: u64, len: usize) -> Vec<u8> {
         let mut data = vec![0; len];
         self.memory
@@ -206,7 +217,8 @@ impl Driver {
         data
     }
 
-    /// Leaves a gap after each buffer, so that a device that runs past one is caught.
+    /// Returns the address of a new buffer. A gap follows each buffer, so that tests catch a device
+    /// that overruns one.
     fn allocate(&mut self, len: usize) -> u64 {
         let len = len as u64 + 7;
         if self.next_buffer + len > AREA_BYTES {

@@ -1,4 +1,4 @@
-//! Runs a device on a thread of its own, from when a transport starts it until it stops it.
+//! Runs a device on its own thread. The transport starts and stops that thread.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags};
+use tracing::{debug, warn};
 use virtio_queue::QueueState;
 
 use super::poller::Poller;
@@ -16,11 +17,12 @@ use crate::notifier::Notifier;
 /// A device, which is running or stopped.
 pub struct Runner {
     description: Description,
-    /// The worker holds the lock for as long as it runs.
+    /// The worker thread holds this lock for as long as it runs.
     device: Arc<Mutex<Box<dyn Device>>>,
     worker: Option<Worker>,
 }
 
+/// The thread of a running device. It returns the final state of each ring.
 struct Worker {
     stop: Notifier,
     thread: JoinHandle<Vec<QueueState>>,
@@ -39,9 +41,15 @@ impl Runner {
         &self.description
     }
 
-    /// Serves `rings`, whenever the guest signals one of `kicks`.
+    /// Starts a thread that processes `rings` whenever the guest signals one of `kicks`.
     pub fn start(&mut self, mut rings: Vec<Ring>, kicks: Vec<Notifier>) -> io::Result<()> {
         self.stop()?;
+        debug!(
+            device = self.description.name,
+            queues = rings.len(),
+            "starting a device"
+        );
+
         let stop = Notifier::new()?;
         let (device, stopped) = (self.device.clone(), stop.clone());
         let thread = fatal::spawn(self.description.name, move || {
@@ -52,7 +60,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Waits until the device has let go of guest memory, and returns where its rings stand.
+    /// Stops the thread, after which the device no longer touches guest memory. Returns the state
+    /// of each ring, or an empty list if the device was not running.
     pub fn stop(&mut self) -> io::Result<Vec<QueueState>> {
         let Some(Worker { stop, thread }) = self.worker.take() else {
             return Ok(Vec::new());
@@ -63,7 +72,7 @@ impl Runner {
             .map_err(|_| io::Error::other("a device's thread panicked"))
     }
 
-    /// Stops the device and returns it to its first state.
+    /// Stops the device and returns it to its initial state.
     pub fn reset(&mut self) -> io::Result<()> {
         self.stop()?;
         lock(&self.device).reset();
@@ -73,8 +82,9 @@ impl Runner {
 
 impl Drop for Runner {
     fn drop(&mut self) {
-        // Nobody is left to tell, and the thread has reported its own failure.
-        let _ = self.stop();
+        if let Err(error) = self.stop() {
+            warn!(%error, device = self.description.name, "cannot stop a device");
+        }
     }
 }
 
@@ -82,6 +92,8 @@ fn lock(device: &Mutex<Box<dyn Device>>) -> MutexGuard<'_, Box<dyn Device>> {
     device.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The loop of a device's thread: processes the rings and waits for more work, until `stop` is
+/// signalled.
 fn serve(
     device: &mut dyn Device,
     rings: &mut [Ring],
@@ -92,12 +104,14 @@ fn serve(
         .wakeup()
         .map(|fd| fd.try_clone_to_owned())
         .transpose()?;
+    // The order is `stop`, each of `kicks`, then the device's own descriptor.
     let mut watched: Vec<_> = std::iter::once(stop)
         .chain(kicks)
         .map(AsFd::as_fd)
         .chain(wakeup.as_ref().map(AsFd::as_fd))
         .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
         .collect();
+
     let mut poller = Poller::new(device.busy_poll_time());
     loop {
         device.process(rings)?;
@@ -105,12 +119,15 @@ fn serve(
 
         poller.wait(&mut watched)?;
         let mut signalled = watched.iter().map(|fd| !fd.revents().is_empty());
-        if signalled.next() == Some(true) {
+        let must_stop = signalled.next() == Some(true);
+        if must_stop {
             device.drain(rings)?;
             return rings.iter_mut().try_for_each(Ring::notify_guest);
         }
-        for (kick, _) in kicks.iter().zip(signalled).filter(|(_, kicked)| *kicked) {
-            kick.clear()?;
+        for (kick, is_signalled) in kicks.iter().zip(signalled) {
+            if is_signalled {
+                kick.clear()?;
+            }
         }
     }
 }

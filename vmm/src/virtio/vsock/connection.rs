@@ -1,10 +1,28 @@
-//! One connection: the state machine between the guest's packets and a Unix socket.
+//! One vsock connection: translates between the guest's packets and a Unix socket.
+//!
+//! A connection goes through these steps:
+//!
+//! 1. The guest sends `REQUEST`. The device answers `RESPONSE` to accept, or `RESET` to refuse.
+//! 2. Both sides send `DATA`, but never more than the other side has buffer space for. Every header
+//!    reports the sender's buffer space (see [`super::credit`]). A side with no data to send
+//!    reports it in a `CREDIT_UPDATE`, which the other side can ask for with `CREDIT_REQUEST`.
+//! 3. Either side sends `SHUTDOWN`, with flags that say whether it will stop sending, receiving or
+//!    both. The flags add up. When the guest has set both, the device answers `RESET`, which ends
+//!    the connection.
+//!
+//! A `RESET` from the guest, or any packet that breaks these rules, ends the connection at once.
+//!
+//! Data from the guest that the socket cannot take yet waits in a backlog, so the shared queue
+//! keeps moving. Data for the guest is never buffered: it stays in the socket until the guest has
+//! credit and a free buffer.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+
+use tracing::debug;
 
 use super::credit::{Credit, WINDOW_BYTES};
 use super::packet::{
@@ -13,7 +31,7 @@ use super::packet::{
 };
 use crate::virtio::buffer::{Reader, Writer};
 
-/// Whether the guest still has a connection, after one of its packets.
+/// Whether a connection is still open in the guest, after one of the guest's packets.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Outcome {
     Open,
@@ -21,82 +39,100 @@ pub enum Outcome {
 }
 
 pub struct Connection {
-    /// Does not block.
+    /// The device's end of the socket pair. It is non-blocking.
     stream: UnixStream,
     /// The guest's request, which holds both addresses.
     request: Header,
     credit: Credit,
-    /// Bytes from the guest for which the socket had no room: at most `WINDOW_BYTES`.
+    /// Bytes from the guest that the socket could not take yet: at most `WINDOW_BYTES`.
     backlog: VecDeque<u8>,
-    /// A packet that the guest is waiting for.
-    owed: Option<u16>,
-    /// The socket has not run dry since it was last reported readable.
+    /// The operation of a reply that the guest is waiting for.
+    pending_reply: Option<u16>,
+    /// Whether the socket may have data. It is set by epoll, and cleared when a read would block.
     readable: bool,
-    /// The directions that each side has ended, as `SHUTDOWN_*` flags.
-    guest_ended: u32,
-    host_ended: u32,
-    /// How much of `host_ended` the guest has been told.
-    host_ended_told: u32,
+    /// The directions that the guest has shut down, as `SHUTDOWN_*` flags.
+    guest_shutdown: u32,
+    /// The directions that the host has shut down.
+    host_shutdown: u32,
+    /// The flags of `host_shutdown` that have been sent to the guest.
+    host_shutdown_sent: u32,
 }
 
 impl Connection {
+    /// Accepts the guest's `request`. The first packet for the guest will be the response.
     pub fn new(request: Header, stream: UnixStream) -> Self {
         let mut credit = Credit::default();
-        credit.observe(&request);
+        credit.record_received(&request);
         Self {
             stream,
             request,
             credit,
             backlog: VecDeque::new(),
-            owed: Some(OP_RESPONSE),
+            pending_reply: Some(OP_RESPONSE),
             readable: false,
-            guest_ended: 0,
-            host_ended: 0,
-            host_ended_told: 0,
+            guest_shutdown: 0,
+            host_shutdown: 0,
+            host_shutdown_sent: 0,
         }
     }
 
-    /// Whether all that the guest sent has been passed on, or can never be.
+    /// Returns whether all data from the guest has been written to the socket or discarded.
     pub fn is_drained(&self) -> bool {
         self.backlog.is_empty()
     }
 
-    /// Acts on a packet from the guest. Whatever breaks the protocol closes the connection.
-    pub fn receive(&mut self, header: &Header, mut payload: Reader) -> Outcome {
-        self.credit.observe(header);
+    /// Handles a packet from the guest. A packet that breaks the protocol closes the connection.
+    pub fn receive(&mut self, header: &Header, payload: Reader) -> Outcome {
+        self.credit.record_received(header);
         match header.op.get() {
             OP_DATA => {
-                let Some(data) = payload.split_front(header.len.get() as usize) else {
-                    return Outcome::Closed;
-                };
-                if self.guest_ended & SHUTDOWN_SEND != 0
-                    || self.backlog.len() + data.remaining() > WINDOW_BYTES as usize
-                    || self.forward(data).is_err()
-                {
+                if let Err(error) = self.receive_data(header, payload) {
+                    debug!(%error, port = header.src_port.get(), "resetting a vsock connection");
                     return Outcome::Closed;
                 }
             }
             OP_SHUTDOWN => {
-                self.guest_ended |= header.flags.get() & SHUTDOWN_BOTH;
-                self.pass_on_shutdown();
-                if self.guest_ended == SHUTDOWN_BOTH {
+                self.guest_shutdown |= header.flags.get() & SHUTDOWN_BOTH;
+                self.shut_down_socket();
+                if self.guest_shutdown == SHUTDOWN_BOTH {
                     return Outcome::Closed;
                 }
             }
-            OP_CREDIT_REQUEST => self.owed = self.owed.or(Some(OP_CREDIT_UPDATE)),
-            OP_CREDIT_UPDATE => {}
+            // Any pending reply carries the credit too.
+            OP_CREDIT_REQUEST if self.pending_reply.is_none() => {
+                self.pending_reply = Some(OP_CREDIT_UPDATE)
+            }
+            OP_CREDIT_REQUEST | OP_CREDIT_UPDATE => {}
             _ => return Outcome::Closed,
         }
         Outcome::Open
     }
 
-    /// The guest has let go. What it had sent is still delivered.
-    pub fn abandon(&mut self) {
-        self.guest_ended = SHUTDOWN_BOTH;
-        self.pass_on_shutdown();
+    /// Checks a data packet against the protocol, and passes its data to the socket.
+    fn receive_data(&mut self, header: &Header, mut payload: Reader) -> io::Result<()> {
+        let Some(data) = payload.split_front(header.len.get() as usize) else {
+            return Err(io::Error::other(
+                "the packet is shorter than its header says",
+            ));
+        };
+        if self.guest_shutdown & SHUTDOWN_SEND != 0 {
+            return Err(io::Error::other("the guest sent data after a shutdown"));
+        }
+        if self.backlog.len() + data.remaining() > WINDOW_BYTES as usize {
+            return Err(io::Error::other("the guest sent more than its credit"));
+        }
+        self.write_socket(data)
     }
 
-    /// Acts on a change in the socket's readiness.
+    /// Records that the guest has closed the connection. The backlog is still written to the
+    /// socket.
+    pub fn close_guest_side(&mut self) {
+        self.guest_shutdown = SHUTDOWN_BOTH;
+        self.shut_down_socket();
+    }
+
+    /// Handles an epoll event for the socket, and writes as much of the backlog as the socket
+    /// takes.
     pub fn socket_changed(&mut self, readable: bool, hung_up: bool) {
         self.readable |= readable;
         if hung_up {
@@ -105,41 +141,43 @@ impl Connection {
         if self.backlog.is_empty() {
             return;
         }
+
         while !self.backlog.is_empty() {
             match self.stream.write(self.backlog.as_slices().0) {
                 Ok(len) => {
                     self.backlog.drain(..len);
-                    self.credit.forward(len);
+                    self.credit.record_forwarded(len);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(_) => self.stop_receiving(),
+                Err(error) => self.handle_write_error(&error),
             }
         }
         self.backlog.shrink_to_fit();
-        self.pass_on_shutdown();
+        self.shut_down_socket();
     }
 
-    /// Whether [`Connection::next_packet`] may have something.
+    /// Returns whether [`Connection::next_packet`] may have a packet.
     pub fn has_output(&self) -> bool {
-        self.owed.is_some()
-            || self.may_read()
-            || self.host_ended != self.host_ended_told
+        self.pending_reply.is_some()
+            || self.can_read_socket()
+            || self.host_shutdown != self.host_shutdown_sent
             || self.credit.update_is_due()
     }
 
-    /// Makes the next packet for the guest, with its data in `payload`, which is not empty.
+    /// Returns the header of the next packet for the guest, and writes the packet's data to
+    /// `payload`, which must have space for at least one byte.
     pub fn next_packet(&mut self, payload: &mut Writer) -> Option<Header> {
-        let mut header = if let Some(op) = self.owed.take() {
+        let mut header = if let Some(op) = self.pending_reply.take() {
             self.request.reply(op)
-        } else if let Some(len) = self.read(payload) {
+        } else if let Some(len) = self.read_socket(payload) {
             Header {
                 len: len.into(),
                 ..self.request.reply(OP_DATA)
             }
-        } else if self.host_ended != self.host_ended_told {
-            self.host_ended_told = self.host_ended;
+        } else if self.host_shutdown != self.host_shutdown_sent {
+            self.host_shutdown_sent = self.host_shutdown;
             Header {
-                flags: self.host_ended.into(),
+                flags: self.host_shutdown.into(),
                 ..self.request.reply(OP_SHUTDOWN)
             }
         } else if self.credit.update_is_due() {
@@ -147,56 +185,72 @@ impl Connection {
         } else {
             return None;
         };
-        self.credit.stamp(&mut header);
+        self.credit.record_sent(&mut header);
         Some(header)
     }
 
-    fn may_read(&self) -> bool {
+    /// Returns whether the socket may have data that the guest is able to receive.
+    fn can_read_socket(&self) -> bool {
         self.readable
-            && self.host_ended & SHUTDOWN_SEND == 0
-            && self.guest_ended & SHUTDOWN_RECEIVE == 0
+            && self.host_shutdown & SHUTDOWN_SEND == 0
+            && self.guest_shutdown & SHUTDOWN_RECEIVE == 0
             && self.credit.available() > 0
     }
 
-    fn read(&mut self, payload: &mut Writer) -> Option<u32> {
-        if !self.may_read() {
+    /// Reads from the socket into `payload`. Returns the number of bytes, or `None` if there were
+    /// none.
+    fn read_socket(&mut self, payload: &mut Writer) -> Option<u32> {
+        if !self.can_read_socket() {
             return None;
         }
         let limit = self.credit.available().min(MAX_PAYLOAD_BYTES);
         match payload.read_from(self.stream.as_fd(), None, limit) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
-            Ok(0) | Err(_) => self.host_ended |= SHUTDOWN_SEND,
+            Err(error) => {
+                debug!(%error, port = self.request.src_port.get(), "cannot read a vsock connection's socket");
+                self.host_shutdown |= SHUTDOWN_SEND;
+            }
+            Ok(0) => self.host_shutdown |= SHUTDOWN_SEND,
             Ok(len) => return u32::try_from(len).ok(),
         }
         None
     }
 
-    fn forward(&mut self, mut data: Reader) -> io::Result<()> {
+    /// Writes `data` to the socket, and adds to the backlog what the socket does not take.
+    fn write_socket(&mut self, mut data: Reader) -> io::Result<()> {
         if self.backlog.is_empty() {
             match data.write_to(self.stream.as_fd(), None, usize::MAX) {
-                Ok(len) => self.credit.forward(len),
+                Ok(len) => self.credit.record_forwarded(len),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(_) => self.stop_receiving(),
+                Err(error) => self.handle_write_error(&error),
             }
         }
-        if self.host_ended & SHUTDOWN_RECEIVE == 0 && data.remaining() > 0 {
+        if self.host_shutdown & SHUTDOWN_RECEIVE == 0 && data.remaining() > 0 {
             io::copy(&mut data, &mut self.backlog)?;
         }
         Ok(())
     }
 
-    /// The other end of the socket reads no more. What it has written still goes to the guest.
+    fn handle_write_error(&mut self, error: &io::Error) {
+        debug!(%error, port = self.request.src_port.get(), "cannot write to a vsock connection's socket");
+        self.stop_receiving();
+    }
+
+    /// Discards the backlog, because the peer no longer reads. Data that the peer has written still
+    /// goes to the guest.
     fn stop_receiving(&mut self) {
-        self.host_ended |= SHUTDOWN_RECEIVE;
+        self.host_shutdown |= SHUTDOWN_RECEIVE;
         self.backlog.clear();
     }
 
-    fn pass_on_shutdown(&self) {
-        // Shutting down a connected Unix socket cannot fail, and twice is the same as once.
-        if self.guest_ended & SHUTDOWN_RECEIVE != 0 {
+    /// Applies the guest's shutdown to the socket. The write side stays open until the backlog is
+    /// empty.
+    fn shut_down_socket(&self) {
+        // Shutting down a connected Unix socket cannot fail, and repeating it has no effect.
+        if self.guest_shutdown & SHUTDOWN_RECEIVE != 0 {
             let _ = self.stream.shutdown(Shutdown::Read);
         }
-        if self.guest_ended & SHUTDOWN_SEND != 0 && self.backlog.is_empty() {
+        if self.guest_shutdown & SHUTDOWN_SEND != 0 && self.backlog.is_empty() {
             let _ = self.stream.shutdown(Shutdown::Write);
         }
     }

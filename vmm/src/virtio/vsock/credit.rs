@@ -1,46 +1,55 @@
-//! Flow control for one connection (5.10.6.3). All counters wrap.
+//! Flow control for one connection (5.10.6.3).
+//!
+//! Every packet carries the size of its sender's receive buffer (`buf_alloc`), and the total number
+//! of bytes that the sender has consumed from it (`fwd_cnt`). The other side knows how much it has
+//! sent, so it can compute its credit: `buf_alloc - (sent - fwd_cnt)`. All counters wrap at 32
+//! bits.
 
 use super::packet::Header;
 
-/// How much the guest may have sent on a connection that the host has not yet taken.
+/// The size of the host's receive buffer for each connection.
 pub const WINDOW_BYTES: u32 = 128 << 10;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Credit {
+    /// The size of the guest's receive buffer.
     guest_window: u32,
-    /// Bytes sent to the guest, and how many of them it has consumed.
+    /// Bytes sent to the guest.
     sent: u32,
+    /// How many of the sent bytes the guest has consumed.
     consumed: u32,
-    /// Bytes from the guest that were passed on, and how many of them it knows about.
+    /// Bytes from the guest that were written to the socket.
     forwarded: u32,
+    /// The value of `forwarded` that the guest was last told.
     reported: u32,
 }
 
 impl Credit {
-    /// Takes note of what every packet from the guest says about its buffer.
-    pub fn observe(&mut self, header: &Header) {
+    /// Records the buffer state that a packet from the guest reports.
+    pub fn record_received(&mut self, header: &Header) {
         self.guest_window = header.buf_alloc.get();
         self.consumed = header.fwd_cnt.get();
     }
 
-    /// How many more bytes the guest has room for.
+    /// Returns how many more bytes the guest has buffer space for.
     pub fn available(&self) -> usize {
         let in_flight = self.sent.wrapping_sub(self.consumed);
         self.guest_window.saturating_sub(in_flight) as usize
     }
 
+    /// Records that `len` bytes from the guest were written to the socket.
     #[expect(clippy::cast_possible_truncation, reason = "the counter wraps")]
-    pub fn forward(&mut self, len: usize) {
+    pub fn record_forwarded(&mut self, len: usize) {
         self.forwarded = self.forwarded.wrapping_add(len as u32);
     }
 
-    /// Whether the guest should hear of the room that has come free before it runs out.
+    /// Returns whether the guest should get a credit update now, before it runs out of credit.
     pub fn update_is_due(&self) -> bool {
         self.forwarded.wrapping_sub(self.reported) >= WINDOW_BYTES / 2
     }
 
-    /// Accounts for a packet to the guest, and writes the host's side of the credit into it.
-    pub fn stamp(&mut self, header: &mut Header) {
+    /// Records a packet for the guest, and writes the host's buffer state into its header.
+    pub fn record_sent(&mut self, header: &mut Header) {
         self.sent = self.sent.wrapping_add(header.len.get());
         self.reported = self.forwarded;
         header.buf_alloc = WINDOW_BYTES.into();
@@ -52,8 +61,10 @@ impl Credit {
 mod tests {
     use super::*;
 
+    /// The credit is right when the counters wrap, and zero when the guest reports impossible
+    /// values.
     #[test]
-    fn available_credit_survives_wrapping_and_lies() {
+    fn available_credit() {
         for (guest_window, sent, consumed, expected) in [
             (100, 0, 0, 100),
             (100, 70, 30, 60),
@@ -74,18 +85,19 @@ mod tests {
         }
     }
 
+    /// An update is due at half the window until any packet carries it.
     #[test]
-    fn an_update_is_due_at_half_the_window_until_any_packet_carries_it() {
+    fn update_due_at_half_window() {
         let mut credit = Credit {
             forwarded: u32::MAX - 5,
             reported: u32::MAX - 5,
             ..Credit::default()
         };
-        credit.forward(WINDOW_BYTES as usize / 2 - 1);
+        credit.record_forwarded(WINDOW_BYTES as usize / 2 - 1);
         assert!(!credit.update_is_due());
-        credit.forward(1);
+        credit.record_forwarded(1);
         assert!(credit.update_is_due());
-        credit.stamp(&mut Header::default());
+        credit.record_sent(&mut Header::default());
         assert!(!credit.update_is_due());
     }
 }

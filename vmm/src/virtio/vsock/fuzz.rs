@@ -14,13 +14,14 @@ use super::packet::{GUEST_CID, HOST_CID, Header, MAX_PAYLOAD_BYTES, OP_DATA, TYP
 use super::{HOST_PORT, Vsock};
 use crate::event::Event;
 use crate::virtio::Device;
-use crate::virtio::fuzz::near_32;
+use crate::virtio::fuzz::mostly_small_u32;
 use crate::virtio::testing::{Driver, Supervisor};
 
 const FROM_GUEST: u8 = b'g';
 const FROM_HOST: u8 = b'h';
 
-/// Any packets, while the host reads, writes and closes. Each side gets only the other's bytes.
+/// Sends arbitrary packets while the host reads, writes and closes its sockets. Checks that each
+/// side receives only bytes that the other side sent.
 pub fn vsock(input: &mut Unstructured<'_>) -> Result<()> {
     let (supervisor, events) = Supervisor::new();
     let mut vsock = Vsock::new(events, None).unwrap();
@@ -29,9 +30,11 @@ pub fn vsock(input: &mut Unstructured<'_>) -> Result<()> {
     while !input.is_empty() {
         let port: u32 = input.int_in_range(0..=2)?;
         let len = *input.choose(&[0, 1, 100, 5000, 70_000])?;
+        // 0 to 5: the guest sends a packet. 6 and 7: it adds a receive buffer. 8: the host writes.
+        // 9: it reads. 10: it shuts down or closes. 11: the driver resets the device.
         match (input.int_in_range(0..=11)?, sockets.get_mut(&port)) {
             (0..=5, _) => {
-                let mut header = packet(input, port, len)?;
+                let mut header = arbitrary_header(input, port, len)?;
                 if input.int_in_range(0..=7)? == 7 {
                     *input.choose_iter(header.as_mut_bytes().iter_mut())? = input.arbitrary()?;
                 }
@@ -55,6 +58,7 @@ pub fn vsock(input: &mut Unstructured<'_>) -> Result<()> {
             (11, _) if len == 1 => vsock.reset(),
             _ => {}
         }
+
         vsock.process(&mut rings).unwrap();
         while transmit.take().is_some() {}
         while let Some(bytes) = receive.take() {
@@ -74,7 +78,8 @@ pub fn vsock(input: &mut Unstructured<'_>) -> Result<()> {
     Ok(())
 }
 
-fn packet(input: &mut Unstructured<'_>, port: u32, len: usize) -> Result<Header> {
+/// Returns a correctly addressed header with an arbitrary operation, flags and credit.
+fn arbitrary_header(input: &mut Unstructured<'_>, port: u32, len: usize) -> Result<Header> {
     Ok(Header {
         src_cid: GUEST_CID.into(),
         dst_cid: HOST_CID.into(),
@@ -84,7 +89,7 @@ fn packet(input: &mut Unstructured<'_>, port: u32, len: usize) -> Result<Header>
         kind: TYPE_STREAM.into(),
         op: (*input.choose(&[OP_DATA, OP_DATA, OP_DATA, 1, 1, 2, 3, 4, 6, 7, 8])?).into(),
         flags: input.int_in_range(0..=4)?.into(),
-        buf_alloc: near_32(input, 0xffff)?.wrapping_mul(4).into(),
-        fwd_cnt: near_32(input, 1)?.into(),
+        buf_alloc: mostly_small_u32(input, 0xffff)?.wrapping_mul(4).into(),
+        fwd_cnt: mostly_small_u32(input, 1)?.into(),
     })
 }

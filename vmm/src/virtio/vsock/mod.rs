@@ -1,6 +1,16 @@
-//! The socket device (5.10). Only the guest opens connections, and each ends in a Unix socket
-//! whose other end goes to the supervisor, or to the file relay. The host's own `AF_VSOCK` plays
-//! no part.
+//! The socket device, virtio-vsock (5.10): stream connections from the guest to the host, without a
+//! network.
+//!
+//! A vsock address is a context ID (CID), which names the guest or the host, and a port. All
+//! connections share two queues. The driver puts its packets in the transmit queue, and keeps the
+//! receive queue stocked with empty buffers for the device's packets. Each packet is a header
+//! ([`packet`]) and optional data. The queues neither lose nor reorder packets, so there are no
+//! sequence numbers and no retransmission.
+//!
+//! Here only the guest opens connections. For each one, [`mux`] creates a pair of Unix sockets, and
+//! passes one end to the supervisor or to the file relay. [`connection`] translates between packets
+//! and the other end, and [`credit`] keeps one stalled connection from blocking the shared queues.
+//! The host's own `AF_VSOCK` is never used.
 
 mod connection;
 mod credit;
@@ -24,19 +34,22 @@ use super::{Description, Device, Fault, MISSING_QUEUE, Ring};
 use crate::event::EventSender;
 use crate::relay::Relay;
 
-/// How many packets go one way before the other way, and the sockets, get a look.
-const BATCH: usize = 64;
+/// How many packets are handled in one direction before the other direction and the sockets get a
+/// turn.
+const MAX_BATCH_PACKETS: usize = 64;
 
+/// The socket device.
 pub struct Vsock(Mux);
 
 impl Vsock {
-    /// Each connection goes to `supervisor` as an event, or on the relay's port to `relay`.
+    /// Creates the device. Connections to the relay's port go to `relay`, and connections to
+    /// [`HOST_PORT`] go to `supervisor` as events.
     pub fn new(supervisor: EventSender, relay: Option<Relay>) -> io::Result<Self> {
         Mux::new(supervisor, relay).map(Self)
     }
 
-    /// Takes one packet from the guest, and says whether there was one.
-    fn take(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
+    /// Handles one packet from the guest. Returns false if there was none.
+    fn receive_packet(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
         let Some(mut chain) = ring.pop()? else {
             return Ok(false);
         };
@@ -49,15 +62,16 @@ impl Vsock {
         Ok(true)
     }
 
-    /// Gives one packet to the guest, and says whether there was one and room for it.
-    fn give(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
+    /// Sends one packet to the guest. Returns false if there was no packet to send, or no buffer
+    /// for it.
+    fn send_packet(&mut self, ring: &mut Ring) -> Result<bool, Fault> {
         if !self.0.has_output() {
             return Ok(false);
         }
         let Some(mut chain) = ring.pop()? else {
             return Ok(false);
         };
-        let mut header_room = chain
+        let mut header_writer = chain
             .writer
             .split_front(size_of::<Header>())
             .filter(|_| chain.writer.remaining() > 0)
@@ -66,32 +80,34 @@ impl Vsock {
             ring.unpop();
             return Ok(false);
         };
-        header_room.write_all(header.as_bytes())?;
+        header_writer.write_all(header.as_bytes())?;
         ring.complete(chain.head, size_of::<Header>() + header.len.get() as usize)?;
         Ok(true)
     }
 
-    /// Repeats `step` for one batch, and says whether there may be more to do.
-    fn batch(
+    /// Repeats `step` until it returns false or the batch is full. Returns whether there may be
+    /// more to do.
+    fn run_batch(
         &mut self,
         ring: &mut Ring,
         step: fn(&mut Self, &mut Ring) -> Result<bool, Fault>,
     ) -> Result<bool, Fault> {
         let mut count = 0;
-        while count < BATCH && step(self, ring)? {
+        while count < MAX_BATCH_PACKETS && step(self, ring)? {
             count += 1;
         }
         ring.notify_guest()?;
-        Ok(count == BATCH)
+        Ok(count == MAX_BATCH_PACKETS)
     }
 }
 
+/// Returns what the driver sees of the device.
 pub fn description() -> Description {
     Description {
         name: "vsock",
         id: VIRTIO_ID_VSOCK,
         features: 0,
-        // Receive, transmit and events, of which there are none.
+        // The receive, transmit and event queues. The device sends no events.
         queue_sizes: &[256, 256, 8],
         config: GUEST_CID.to_le_bytes().to_vec(),
     }
@@ -108,9 +124,9 @@ impl Device for Vsock {
         };
         loop {
             self.0.poll_sockets()?;
-            let more_to_take = self.batch(from_guest, Self::take)?;
-            let more_to_give = self.batch(to_guest, Self::give)?;
-            if !more_to_take && !more_to_give {
+            let more_to_receive = self.run_batch(from_guest, Self::receive_packet)?;
+            let more_to_send = self.run_batch(to_guest, Self::send_packet)?;
+            if !more_to_receive && !more_to_send {
                 return Ok(());
             }
         }

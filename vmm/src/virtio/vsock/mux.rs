@@ -1,4 +1,5 @@
-//! The multiplexer: opens connections, routes the guest's packets and takes turns in answering.
+//! The multiplexer: opens connections, routes the guest's packets to them, and lets them send to
+//! the guest in round-robin order.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
@@ -9,6 +10,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::retry_on_intr;
+use tracing::{debug, trace, warn};
 
 use super::connection::{Connection, Outcome};
 use super::packet::{GUEST_CID, HOST_CID, Header, OP_REQUEST, OP_RESET, TYPE_STREAM};
@@ -16,27 +18,36 @@ use crate::event::{Event, EventSender};
 use crate::relay::{FILES_PORT, Relay};
 use crate::virtio::buffer::{Reader, Writer};
 
-/// The port on which the supervisor takes connections.
+/// The port on which the supervisor accepts connections.
 pub const HOST_PORT: u32 = 1024;
 pub const MAX_CONNECTIONS: usize = 1024;
-/// A guest that provokes resets and takes none loses those past this many.
+/// The maximum number of reset packets that wait for the guest to receive them. Further ones are
+/// dropped.
 pub const MAX_RESETS: usize = 2 * MAX_CONNECTIONS;
 
-/// Names a connection. Unlike the guest's port, it is never used again.
+/// Identifies a connection. Unlike the guest's port, an ID is never reused.
 type Id = u64;
-/// The guest's port and the host's.
-type Ports = (u32, u32);
-/// The supervisor's socket, among the connections' in the epoll set.
-const SUPERVISOR: Id = 0;
+/// The two ports of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Ports {
+    guest: u32,
+    host: u32,
+}
+
+/// The ID of the supervisor's event socket in the epoll set, which also holds each connection's
+/// socket.
+const SUPERVISOR_ID: Id = 0;
 
 struct Entry {
     connection: Connection,
-    /// The guest still has it. Otherwise it stays only until its backlog is delivered.
+    /// Whether the connection is still open in the guest. If not, the entry stays only until its
+    /// backlog is written.
     open: bool,
-    /// It is in `Mux::turns`.
+    /// Whether the connection is in `Mux::send_queue`.
     queued: bool,
 }
 
+/// All connections of one guest.
 pub struct Mux {
     epoll: OwnedFd,
     supervisor: EventSender,
@@ -46,8 +57,9 @@ pub struct Mux {
     entries: HashMap<Id, Entry>,
     by_port: HashMap<Ports, Id>,
     last_id: Id,
-    /// The connections that have something for the guest, in the order that they get to send.
-    turns: VecDeque<Id>,
+    /// The connections that have a packet for the guest, in the order in which they may send.
+    send_queue: VecDeque<Id>,
+    /// Reset packets for the guest. They belong to no open connection.
     resets: VecDeque<Header>,
 }
 
@@ -58,7 +70,7 @@ impl Mux {
         epoll::add(
             &epoll,
             supervisor.socket(),
-            EventData::new_u64(SUPERVISOR),
+            EventData::new_u64(SUPERVISOR_ID),
             writable,
         )?;
         Ok(Self {
@@ -68,18 +80,18 @@ impl Mux {
             undelivered: VecDeque::new(),
             entries: HashMap::new(),
             by_port: HashMap::new(),
-            last_id: SUPERVISOR,
-            turns: VecDeque::new(),
+            last_id: SUPERVISOR_ID,
+            send_queue: VecDeque::new(),
             resets: VecDeque::new(),
         })
     }
 
-    /// Readable when [`Mux::poll_sockets`] has work.
+    /// Returns a descriptor that is readable when [`Mux::poll_sockets`] has work.
     pub fn wakeup(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 
-    /// Acts on the sockets that have become ready, without waiting for any.
+    /// Handles the sockets that have become ready, without waiting.
     pub fn poll_sockets(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(64);
         let now = Timespec::default();
@@ -90,29 +102,39 @@ impl Mux {
                     flags.contains(EventFlags::IN),
                     flags.contains(EventFlags::HUP),
                 );
-                self.review(data.u64());
+                self.schedule_or_remove(data.u64());
             }
         }
-        self.deliver();
+        self.deliver_to_supervisor();
         Ok(())
     }
 
-    /// Acts on one packet from the guest.
+    /// Handles one packet from the guest. Replies with a reset if the packet is invalid or closes
+    /// its connection.
     pub fn receive(&mut self, header: &Header, payload: Reader) {
-        let ports = (header.src_port.get(), header.dst_port.get());
-        let is_open = ports.1 == HOST_PORT || (ports.1 == FILES_PORT && self.relay.is_some());
-        let is_ours = header.src_cid == GUEST_CID
-            && header.dst_cid == HOST_CID
-            && is_open
-            && header.kind == TYPE_STREAM;
-        let outcome = match self.by_port.get(&ports) {
-            _ if !is_ours => Outcome::Closed,
-            Some(&id) => self.route(id, header, payload),
-            None if header.op == OP_REQUEST => self.connect(ports, header),
-            None => Outcome::Closed,
+        let ports = Ports {
+            guest: header.src_port.get(),
+            host: header.dst_port.get(),
         };
+        let is_listening =
+            ports.host == HOST_PORT || (ports.host == FILES_PORT && self.relay.is_some());
+        let is_valid = header.src_cid == GUEST_CID
+            && header.dst_cid == HOST_CID
+            && is_listening
+            && header.kind == TYPE_STREAM;
+
+        let outcome = if is_valid {
+            self.dispatch(ports, header, payload)
+        } else {
+            debug!(
+                ?ports,
+                "refused a vsock packet with an unknown address or type"
+            );
+            Outcome::Closed
+        };
+
         if outcome == Outcome::Closed {
-            if is_ours {
+            if is_valid {
                 self.close(ports);
             }
             if header.op != OP_RESET && self.resets.len() < MAX_RESETS {
@@ -121,24 +143,25 @@ impl Mux {
         }
     }
 
-    /// Whether [`Mux::next_packet`] may have something.
+    /// Returns whether [`Mux::next_packet`] may have a packet.
     pub fn has_output(&self) -> bool {
-        !self.resets.is_empty() || !self.turns.is_empty()
+        !self.resets.is_empty() || !self.send_queue.is_empty()
     }
 
-    /// Makes the next packet for the guest, with its data in `payload`.
+    /// Returns the header of the next packet for the guest, and writes the packet's data to
+    /// `payload`.
     pub fn next_packet(&mut self, payload: &mut Writer) -> Option<Header> {
         // Resets go first: one may be for an earlier connection from a port that is in use again.
         if let Some(reset) = self.resets.pop_front() {
             return Some(reset);
         }
-        while let Some(id) = self.turns.pop_front() {
+        while let Some(id) = self.send_queue.pop_front() {
             let Some(entry) = self.entries.get_mut(&id) else {
                 continue;
             };
             entry.queued = false;
             if let Some(header) = entry.connection.next_packet(payload) {
-                self.review(id);
+                self.schedule_or_remove(id);
                 return Some(header);
             }
         }
@@ -150,79 +173,104 @@ impl Mux {
         self.undelivered.clear();
         self.entries.clear();
         self.by_port.clear();
-        self.turns.clear();
+        self.send_queue.clear();
         self.resets.clear();
     }
 
-    fn route(&mut self, id: Id, header: &Header, payload: Reader) -> Outcome {
+    /// Passes a packet to its connection, or opens a connection if the packet requests one.
+    fn dispatch(&mut self, ports: Ports, header: &Header, payload: Reader) -> Outcome {
+        let Some(&id) = self.by_port.get(&ports) else {
+            if header.op == OP_REQUEST {
+                return self.connect(ports, header);
+            }
+            return Outcome::Closed;
+        };
         let Some(entry) = self.entries.get_mut(&id) else {
             return Outcome::Closed;
         };
         let outcome = entry.connection.receive(header, payload);
-        self.review(id);
+        self.schedule_or_remove(id);
         outcome
     }
 
+    /// Opens a connection, and passes its peer socket to the relay or the supervisor.
     fn connect(&mut self, ports: Ports, request: &Header) -> Outcome {
         if self.entries.len().max(self.undelivered.len()) >= MAX_CONNECTIONS {
+            warn!(
+                limit = MAX_CONNECTIONS,
+                "refused a vsock connection: too many are open"
+            );
             return Outcome::Closed;
         }
         self.last_id += 1;
         let id = self.last_id;
         // Running out of descriptors refuses this connection and harms no other.
-        let Ok((near, far)) = self.socket_pair(id) else {
-            return Outcome::Closed;
+        let (device_end, peer_end) = match self.socket_pair(id) {
+            Ok(pair) => pair,
+            Err(error) => {
+                warn!(%error, "refused a vsock connection: cannot create its sockets");
+                return Outcome::Closed;
+            }
         };
+        trace!(id, ?ports, "opened a vsock connection");
+
         let entry = Entry {
-            connection: Connection::new(*request, near),
+            connection: Connection::new(*request, device_end),
             open: true,
             queued: false,
         };
         self.entries.insert(id, entry);
         self.by_port.insert(ports, id);
-        self.review(id);
+        self.schedule_or_remove(id);
+
         match &mut self.relay {
-            Some(relay) if ports.1 == FILES_PORT => relay.serve(far),
-            _ => self.undelivered.push_back(Event::Connection(far)),
+            Some(relay) if ports.host == FILES_PORT => relay.serve(peer_end),
+            _ => self.undelivered.push_back(Event::Connection(peer_end)),
         }
-        self.deliver();
+        self.deliver_to_supervisor();
         Outcome::Open
     }
 
+    /// Creates a connection's sockets. Returns the device's end, which is added to the epoll set,
+    /// and the peer's end.
     fn socket_pair(&self, id: Id) -> io::Result<(UnixStream, UnixStream)> {
-        let (near, far) = UnixStream::pair()?;
-        near.set_nonblocking(true)?;
+        let (device_end, peer_end) = UnixStream::pair()?;
+        device_end.set_nonblocking(true)?;
         let changes = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        epoll::add(&self.epoll, &near, EventData::new_u64(id), changes)?;
-        Ok((near, far))
+        epoll::add(&self.epoll, &device_end, EventData::new_u64(id), changes)?;
+        Ok((device_end, peer_end))
     }
 
-    fn deliver(&mut self) {
+    /// Sends new connections to the supervisor, until its event socket is full.
+    fn deliver_to_supervisor(&mut self) {
         while let Some(event) = self.undelivered.front() {
             match self.supervisor.send(event) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                // After any other failure the near end hangs up, which tells the guest.
-                _ => self.undelivered.pop_front(),
-            };
+                // Dropping the peer's end closes the connection, which the guest then sees.
+                Err(error) => warn!(%error, "cannot pass a vsock connection to the supervisor"),
+                Ok(()) => {}
+            }
+            self.undelivered.pop_front();
         }
     }
 
+    /// Closes the guest's side of a connection, which frees its ports.
     fn close(&mut self, ports: Ports) {
         let Some(id) = self.by_port.remove(&ports) else {
             return;
         };
         if let Some(entry) = self.entries.get_mut(&id) {
-            entry.connection.abandon();
+            entry.connection.close_guest_side();
             entry.open = false;
             if entry.queued {
-                self.turns.retain(|queued| *queued != id);
+                self.send_queue.retain(|queued| *queued != id);
             }
         }
-        self.review(id);
+        self.schedule_or_remove(id);
     }
 
-    /// Gives a connection a turn if it needs one, or drops it if it is finished.
-    fn review(&mut self, id: Id) {
+    /// Queues a connection if it has a packet for the guest, or removes it if it is finished.
+    fn schedule_or_remove(&mut self, id: Id) {
         let Some(entry) = self.entries.get_mut(&id) else {
             return;
         };
@@ -230,7 +278,7 @@ impl Mux {
             self.entries.remove(&id);
         } else if entry.open && !entry.queued && entry.connection.has_output() {
             entry.queued = true;
-            self.turns.push_back(id);
+            self.send_queue.push_back(id);
         }
     }
 }

@@ -15,15 +15,18 @@ use crate::virtio::testing::*;
 const PORT: u32 = 50_000;
 const GUEST_WINDOW: u32 = 10_000;
 
+/// A socket device, with the guest's drivers and the supervisor's socket.
 struct Guest {
     vsock: Vsock,
     rings: [Ring; 2],
     receive: Driver,
     transmit: Driver,
     supervisor: Supervisor,
+    /// Whether an empty buffer is waiting in the receive queue.
     has_buffer: bool,
 }
 
+/// Returns a valid header from the guest's `port` to the supervisor's port.
 fn packet(port: u32, op: u16) -> Header {
     Header {
         src_cid: GUEST_CID.into(),
@@ -55,7 +58,7 @@ impl Guest {
         self.vsock.process(&mut self.rings).unwrap();
     }
 
-    /// Splits the payload over descriptors, as Linux does with a large one.
+    /// Sends a packet, with its payload split over descriptors as Linux does with a large one.
     fn send_raw(&mut self, header: Header, payload: &[u8]) {
         let (first, second) = payload.split_at(payload.len() / 3);
         self.transmit
@@ -64,6 +67,7 @@ impl Guest {
         assert!(self.transmit.take().is_some());
     }
 
+    /// Sends a data packet from [`PORT`].
     fn send(&mut self, payload: &[u8]) {
         let len = u32::try_from(payload.len()).unwrap().into();
         self.send_raw(
@@ -86,6 +90,7 @@ impl Guest {
         );
     }
 
+    /// Returns the device's next packet for the guest, if it has one.
     fn next(&mut self) -> Option<(Header, Vec<u8>)> {
         if !std::mem::replace(&mut self.has_buffer, true) {
             self.receive.offer(&[], &[20, 4096]);
@@ -102,12 +107,14 @@ impl Guest {
         self.next().map(|(header, _)| header.op.get())
     }
 
+    /// Returns the flags of the next packet, which must be a shutdown.
     fn next_shutdown(&mut self) -> u32 {
         let (header, _) = self.next().unwrap();
         assert_eq!(header.op, OP_SHUTDOWN);
         header.flags.get()
     }
 
+    /// Returns the next connection that reached the supervisor.
     fn accept(&self) -> Option<UnixStream> {
         match self.supervisor.event()? {
             Event::Connection(stream) => Some(stream),
@@ -115,6 +122,7 @@ impl Guest {
         }
     }
 
+    /// Opens a connection from the guest's `port`, and returns the supervisor's socket.
     fn connect(&mut self, port: u32) -> UnixStream {
         self.send_raw(packet(port, OP_REQUEST), &[]);
         let (response, _) = self.next().unwrap();
@@ -126,7 +134,7 @@ impl Guest {
         self.accept().unwrap()
     }
 
-    /// Sends all that credit allows to a host that does not read, and returns it.
+    /// Sends data to a host that does not read, until the credit is used up. Returns that data.
     fn fill(&mut self) -> Vec<u8> {
         let (mut sent, mut forwarded) = (Vec::new(), 0);
         while sent.len() < (forwarded + WINDOW_BYTES) as usize {
@@ -142,6 +150,7 @@ impl Guest {
         sent
     }
 
+    /// Reads `host` until the device closes it, and runs the device meanwhile.
     fn read_to_end(&mut self, mut host: &UnixStream) -> Vec<u8> {
         let mut received = Vec::new();
         host.set_nonblocking(true).unwrap();
@@ -153,8 +162,9 @@ impl Guest {
     }
 }
 
+/// The reply arrives whole after the guest half closes.
 #[test]
-fn the_reply_arrives_whole_after_the_guest_half_closes() {
+fn reply_after_guest_half_close() {
     let mut guest = Guest::new();
     let mut host = guest.connect(PORT);
     let request = random_bytes(1, MAX_PAYLOAD_BYTES);
@@ -169,8 +179,9 @@ fn the_reply_arrives_whole_after_the_guest_half_closes() {
     assert_eq!(guest.next_op(), None);
 }
 
+/// The guest can still send after the host half closes.
 #[test]
-fn the_guest_can_still_send_after_the_host_half_closes() {
+fn send_after_host_half_close() {
     let mut guest = Guest::new();
     let host = guest.connect(PORT);
     host.shutdown(Shutdown::Write).unwrap();
@@ -181,8 +192,9 @@ fn the_guest_can_still_send_after_the_host_half_closes() {
     assert_eq!(guest.read_to_end(&host), b"more");
 }
 
+/// The host sends no more than the guest has room for.
 #[test]
-fn the_host_sends_no_more_than_the_guest_has_room_for() {
+fn host_respects_guest_credit() {
     let mut guest = Guest::new();
     let data = random_bytes(2, 25_000);
     guest.connect(PORT).write_all(&data).unwrap();
@@ -204,8 +216,9 @@ fn the_host_sends_no_more_than_the_guest_has_room_for() {
     assert!(received == data);
 }
 
+/// The guest gets credit again once a stalled host reads.
 #[test]
-fn credit_returns_once_a_stalled_host_reads() {
+fn credit_returns_when_host_reads() {
     let mut guest = Guest::new();
     let mut host = guest.connect(PORT);
     let sent = guest.fill();
@@ -217,8 +230,10 @@ fn credit_returns_once_a_stalled_host_reads() {
     assert!([first, guest.read_to_end(&host)].concat() == sent);
 }
 
+/// Sending past the credit resets the connection, but the data that was accepted is still
+/// delivered.
 #[test]
-fn sending_past_the_credit_resets_but_loses_nothing_that_was_accepted() {
+fn exceeding_credit_resets() {
     let mut guest = Guest::new();
     let host = guest.connect(PORT);
     let sent = guest.fill();
@@ -240,8 +255,9 @@ fn connections_take_turns() {
     assert_eq!(ports, [1, 2, 1, 2]);
 }
 
+/// Only a request for a stream to the supervisor's port is accepted.
 #[test]
-fn anything_but_a_stream_to_the_one_port_is_reset() {
+fn wrong_address_or_type_is_reset() {
     let changes: [fn(&mut Header); 6] = [
         |header| header.dst_port = 22.into(),
         |header| header.dst_port = crate::relay::FILES_PORT.into(),
@@ -262,8 +278,9 @@ fn anything_but_a_stream_to_the_one_port_is_reset() {
     assert_eq!(guest.next_op(), None);
 }
 
+/// A packet that breaks the protocol resets its own connection and no other.
 #[test]
-fn a_packet_that_breaks_the_protocol_resets_its_connection_alone() {
+fn bad_packet_resets_one_connection() {
     let mut guest = Guest::new();
     let mut bystander = guest.connect(1);
     let overlong = Header {
@@ -280,8 +297,9 @@ fn a_packet_that_breaks_the_protocol_resets_its_connection_alone() {
     assert_eq!(guest.next().unwrap().1, b"alive");
 }
 
+/// Connections past the limit are refused, and a slow supervisor still gets all accepted ones.
 #[test]
-fn connections_stop_at_the_limit_and_a_slow_supervisor_gets_them_all() {
+fn connection_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit).unwrap();
@@ -302,8 +320,9 @@ fn connections_stop_at_the_limit_and_a_slow_supervisor_gets_them_all() {
     assert!(guest.accept().is_some());
 }
 
+/// Resets that the guest does not take are bounded.
 #[test]
-fn resets_that_the_guest_does_not_take_are_bounded() {
+fn pending_resets_are_bounded() {
     let mut guest = Guest::new();
     for _ in 0..MAX_RESETS + 10 {
         guest.send(b"");
@@ -311,8 +330,9 @@ fn resets_that_the_guest_does_not_take_are_bounded() {
     assert_eq!(std::iter::from_fn(|| guest.next()).count(), MAX_RESETS);
 }
 
+/// A device reset closes every connection.
 #[test]
-fn a_device_reset_closes_every_connection() {
+fn device_reset_closes_connections() {
     let mut guest = Guest::new();
     let host = guest.connect(PORT);
     guest.vsock.reset();
@@ -320,8 +340,9 @@ fn a_device_reset_closes_every_connection() {
     guest.connect(PORT);
 }
 
+/// A truncated header is a fault, and so is a receive buffer with no space for data.
 #[test]
-fn a_truncated_header_or_a_useless_buffer_is_a_fault() {
+fn short_header_or_buffer_is_a_fault() {
     let mut guest = Guest::new();
     guest.transmit.offer(&[&[0; 43]], &[]);
     assert!(guest.vsock.process(&mut guest.rings).is_err());
