@@ -18,7 +18,7 @@ use zerocopy::IntoBytes;
 
 use crate::error::{Context, Error};
 
-/// Sends one byte, and with it a descriptor if there is one.
+/// Sends one byte, with `fd` attached if there is one.
 pub fn send(socket: &UnixStream, byte: u8, fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -31,8 +31,8 @@ pub fn send(socket: &UnixStream, byte: u8, fd: Option<BorrowedFd<'_>>) -> io::Re
     Ok(())
 }
 
-/// Waits for what [`send`] sent, or the end. The kernel drops a descriptor for which this process
-/// has no room.
+/// Waits for a byte and descriptor from [`send`]. Returns `None` at the end of the stream. If this
+/// process is at its limit of open files, the kernel drops the descriptor.
 pub fn receive(socket: &UnixStream) -> io::Result<Option<(u8, Option<OwnedFd>)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -66,13 +66,14 @@ impl Fd {
         self.0.into()
     }
 
-    /// Lets the program that this process becomes inherit it, and returns its number.
+    /// Keeps the descriptor open across `exec`, and returns its number.
     pub fn inherit(&self) -> Result<i32, Error> {
         fcntl_setfd(self, FdFlags::empty()).context("pass a descriptor on")?;
         Ok(self.0.as_raw_fd())
     }
 
-    /// As [`Fd::inherit`], but returns a path by which that program can open the file.
+    /// Keeps the descriptor open across `exec`, and returns a path by which the new program can
+    /// open the file.
     pub fn inherited_path(&self) -> Result<String, Error> {
         Ok(format!("/proc/self/fd/{}", self.inherit()?))
     }
@@ -101,9 +102,10 @@ impl<'de> Deserialize<'de> for Fd {
     }
 }
 
-/// A copy of `message`, with descriptors of its own.
+/// Returns a copy of `message`, with each descriptor duplicated.
 pub fn duplicate<T: Serialize + DeserializeOwned>(message: &T) -> io::Result<T> {
     let copy = serde_json::to_vec(message).and_then(|json| serde_json::from_slice(&json));
+    // After a failure, descriptors may be left over.
     ATTACHED.take();
     Ok(copy?)
 }
@@ -119,18 +121,22 @@ pub fn send_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Re
         .try_for_each(|fd| send(socket, 0, Some(fd.as_fd())))
 }
 
-/// Waits for a message from [`send_message`]. It trusts the sender, which is the supervisor.
+/// Waits for a message from [`send_message`]. The sender is trusted, because it is the supervisor.
 pub fn receive_message<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
     let mut sizes = [0usize; 2];
     socket.read_exact(sizes.as_mut_bytes())?;
     let [json_len, fd_count] = sizes;
     let mut json = vec![0; json_len];
     socket.read_exact(&mut json)?;
-    let fds = (0..fd_count).map(|_| match receive(socket)? {
-        Some((_, Some(fd))) => Ok(fd),
-        Some((_, None)) => Err(io::Error::from_raw_os_error(libc::EMFILE)),
-        None => Err(io::ErrorKind::UnexpectedEof.into()),
-    });
-    ATTACHED.set(fds.collect::<io::Result<_>>()?);
+
+    let mut fds = VecDeque::new();
+    for _ in 0..fd_count {
+        match receive(socket)? {
+            Some((_, Some(fd))) => fds.push_back(fd),
+            Some((_, None)) => return Err(io::Error::from_raw_os_error(libc::EMFILE)),
+            None => return Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+    ATTACHED.set(fds);
     Ok(serde_json::from_slice(&json)?)
 }

@@ -1,4 +1,4 @@
-//! The devices that reach something on the host, built alike for every back end.
+//! Builds the devices that use the host's files and sockets, in the same way for every back end.
 
 use std::sync::Arc;
 
@@ -13,34 +13,39 @@ use crate::virtio::block::{Access, Block};
 use crate::virtio::fs::Fs;
 use crate::virtio::vsock::Vsock;
 
-/// What the supervisor opens for the devices.
+/// The descriptors and options that the supervisor sends for the devices.
 #[derive(Serialize, Deserialize)]
 pub struct DeviceConfig {
     pub root_disk: Fd,
     pub scratch_disk: Fd,
     pub events: Fd,
     pub files: FileServerConfig,
-    /// Whether the shares travel over vsock, with no file system device.
+    /// Whether the shares are served over vsock, instead of by a file system device.
     pub relay_files: bool,
 }
 
-/// The devices, not yet attached. None has started a thread.
+/// The devices, not yet attached to a transport. None has started a thread.
 pub struct Devices {
     pub root_disk: Block,
     pub scratch_disk: Block,
     pub vsock: Vsock,
     pub fs: Option<Fs>,
-    /// The server behind the shares, which knows what the jail must leave open.
+    /// The file server, which says what directories the jail must allow.
     pub server: Arc<Server>,
 }
 
 impl DeviceConfig {
+    /// Creates the file server and the devices, in the machine process.
     pub fn build(self) -> Result<Devices, Error> {
         let server = self.files.build()?;
-        let (fs, relay) = match self.relay_files {
-            true => (None, Some(relay_to(server.clone()))),
-            false => (Some(device_for(server.clone())?), None),
-        };
+        let mut fs = None;
+        let mut relay = None;
+        if self.relay_files {
+            relay = Some(new_relay(server.clone()));
+        } else {
+            fs = Some(new_fs_device(server.clone())?);
+        }
+
         let events = EventSender::new(self.events.into()).context("set up the event socket")?;
         let disk = |file: Fd, serial, access| {
             Block::new(file.into(), serial, access, events.clone()).context("set up a disk")
@@ -80,13 +85,15 @@ impl FileServerConfig {
     }
 }
 
-pub fn relay_to(server: Arc<Server>) -> Relay {
+/// Returns a relay that passes its requests to `server`.
+pub fn new_relay(server: Arc<Server>) -> Relay {
     Relay::new(Arc::new(move |request, reply| {
         server.handle(request, reply)
     }))
 }
 
-fn device_for(server: Arc<Server>) -> Result<Fs, Error> {
+/// Returns a file system device that passes its requests to `server`.
+fn new_fs_device(server: Arc<Server>) -> Result<Fs, Error> {
     Fs::new(Arc::new(move |request, reply| {
         server.handle(request, reply)
     }))

@@ -20,24 +20,25 @@ pub enum Error {
         "a sandbox cannot have {} MiB of memory: pass --memory with a size from {}M to {}G",
         .0 >> 20, MIN_MEMORY_BYTES >> 20, MAX_MEMORY_BYTES >> 30
     )]
+    /// The memory size, in bytes, is out of range.
     Memory(u64),
     /// A file that the machine needs could not be opened.
     #[error("cannot open the {what} {path:?}")]
     Open {
         /// What the file is for.
         what: &'static str,
-        /// Where it should be.
+        /// The file's path.
         path: PathBuf,
-        /// Why not.
+        /// The cause.
         source: io::Error,
     },
     /// The kernel cannot be booted. The text says why.
     #[error("cannot load the kernel ({0}): it must be an ELF vmlinux built with CONFIG_PVH")]
     Kernel(String),
-    /// The guest's memory is too small for what it boots.
+    /// The kernel and the initramfs do not fit in the guest's memory.
     #[error("the kernel and its initramfs do not fit in the guest's memory: raise --memory")]
     BootFilesTooLarge,
-    /// Another machine has the scratch disk at this path.
+    /// Another sandbox is using the scratch disk at this path.
     #[error("the disk {0:?} is in use by a running sandbox: stop that one first")]
     DiskInUse(PathBuf),
     /// KVM cannot run a guest on this host. The text says why, and what to do.
@@ -67,11 +68,11 @@ pub enum Error {
          another binary in BELLJAR_FIRECRACKER"
     )]
     FirecrackerUnusable {
-        /// Its binary.
+        /// The path of the binary.
         program: PathBuf,
-        /// What is wrong with it.
+        /// Why the binary cannot be used.
         problem: String,
-        /// The oldest release that will do.
+        /// The oldest supported release.
         oldest: String,
     },
     /// The number of CPUs is too high for Firecracker.
@@ -82,26 +83,56 @@ pub enum Error {
         /// Firecracker's limit.
         most: u32,
     },
-    /// The jail cannot be had on this host. The text says why.
+    /// This host does not support the jail. The text says why.
     #[error("the jail is unavailable, because {0}. To run without it, pass --no-jail")]
     JailUnavailable(String),
-    /// The program did not call [`init`](crate::init) in time.
+    /// The program did not call [`init`](crate::init) before it started a thread or a machine.
     #[error("the program must call belljar::init() first in main, before it starts any thread")]
     NotInitialised,
-    /// One of the machine's processes failed while setting up, with these words.
+    /// A child process failed during its setup. The text is the child's error message.
     #[error("{0}")]
     Start(String),
-    /// A step failed.
+    /// A system call or another I/O operation failed.
     #[error("cannot {action}")]
     Io {
-        /// The step.
+        /// What was being done, worded to follow "cannot".
         action: &'static str,
-        /// Why.
+        /// The cause.
         source: io::Error,
     },
 }
 
-/// Names the step that an error came from.
+impl Error {
+    /// Returns a stable code that names the problem, for programs to match on.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::UnknownBackend(_) => "backend_unknown",
+            Self::Cpus(_) => "cpus_out_of_range",
+            Self::Memory(_) => "memory_out_of_range",
+            Self::Open { .. } => "machine_file_open_failed",
+            Self::Kernel(_) => "kernel_not_bootable",
+            Self::BootFilesTooLarge => "boot_files_too_large",
+            Self::DiskInUse(_) => "disk_in_use",
+            Self::KvmUnusable(_) => "kvm_unusable",
+            Self::QemuMissing => "qemu_not_found",
+            Self::FirecrackerMissing => "firecracker_not_found",
+            Self::FirecrackerPath(_) => "firecracker_path_invalid",
+            Self::FirecrackerUnusable { .. } => "firecracker_unusable",
+            Self::FirecrackerCpus { .. } => "firecracker_too_many_cpus",
+            Self::JailUnavailable(_) => "jail_unavailable",
+            Self::NotInitialised => "init_not_called",
+            Self::Start(_) => "machine_start_failed",
+            Self::Io { .. } => "machine_io_failed",
+        }
+    }
+
+    /// Returns this error as a log field, which shows its causes too.
+    pub(crate) fn with_causes(&self) -> &(dyn std::error::Error + 'static) {
+        self
+    }
+}
+
+/// Converts any error to an [`Error::Io`] that says which action failed.
 pub(crate) trait Context<T> {
     fn context(self, action: &'static str) -> Result<T, Error>;
 }

@@ -1,12 +1,14 @@
-//! What a running machine tells the supervisor: one byte for each event, on a Unix socket.
+//! Events from the machine process to the supervisor. Each is one byte on a Unix socket, and a
+//! connection also carries a descriptor.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, SocketType};
+use tracing::warn;
 
 use crate::descriptors;
 
@@ -19,59 +21,65 @@ const DISK_FREED: u8 = b'E';
 pub enum Event {
     /// The guest connected to CID 2, port 1024.
     Connection(UnixStream),
-    /// The host has no room for a write to the scratch disk. The guest waits, and loses nothing.
+    /// The host has no space for a write to the scratch disk. The guest waits, and loses no data.
     DiskFull,
-    /// There is room again, and the guest has carried on.
+    /// The host has space again, and the guest has resumed.
     DiskFreed,
 }
 
 impl Event {
-    /// Waits for the next event. The machine faces the guest, so it is not taken on trust.
+    /// Waits for the next event, or returns `None` once the machine process has ended. The guest
+    /// may have compromised that process, so the event is validated.
     pub(crate) fn receive(socket: &UnixStream) -> io::Result<Option<Self>> {
         loop {
-            return Ok(match descriptors::receive(socket)? {
-                None => None,
-                Some((DISK_FULL, None)) => Some(Self::DiskFull),
-                Some((DISK_FREED, None)) => Some(Self::DiskFreed),
-                // This process had no descriptor to spare. The guest sees the connection close.
-                Some((CONNECTION, None)) => continue,
-                Some((CONNECTION, Some(fd)))
-                    if socket_domain(&fd) == Ok(AddressFamily::UNIX)
-                        && socket_type(&fd) == Ok(SocketType::STREAM) =>
-                {
-                    Some(Self::Connection(fd.into()))
+            let Some(message) = descriptors::receive(socket)? else {
+                return Ok(None);
+            };
+            match message {
+                (DISK_FULL, None) => return Ok(Some(Self::DiskFull)),
+                (DISK_FREED, None) => return Ok(Some(Self::DiskFreed)),
+                (CONNECTION, Some(fd)) if is_unix_stream(&fd) => {
+                    return Ok(Some(Self::Connection(fd.into())));
                 }
-                Some(_) => return Err(io::Error::other("the machine sent a malformed event")),
-            });
+                // The kernel has dropped the descriptor, so the guest sees the connection close.
+                (CONNECTION, None) => warn!("dropped a guest's connection: too many open files"),
+                _ => return Err(io::Error::other("the machine sent a malformed event")),
+            }
         }
     }
 }
 
-/// The machine's end of the socket.
+fn is_unix_stream(fd: &OwnedFd) -> bool {
+    socket_domain(fd) == Ok(AddressFamily::UNIX) && socket_type(fd) == Ok(SocketType::STREAM)
+}
+
+/// The machine process's end of the event socket.
 #[derive(Clone)]
 pub(crate) struct EventSender(Arc<UnixStream>);
 
 impl EventSender {
-    /// One that never blocks, so that a slow supervisor holds up no device.
+    /// Returns a sender that never blocks, so that a slow supervisor delays no device.
     pub(crate) fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self(Arc::new(socket)))
     }
 
-    /// One that waits for a slow supervisor.
+    /// Returns a sender that waits for a slow supervisor.
     pub(crate) fn blocking(socket: UnixStream) -> Self {
         Self(Arc::new(socket))
     }
 
     pub(crate) fn send(&self, event: &Event) -> io::Result<()> {
         match event {
-            Event::Connection(far) => descriptors::send(&self.0, CONNECTION, Some(far.as_fd())),
+            Event::Connection(socket) => {
+                descriptors::send(&self.0, CONNECTION, Some(socket.as_fd()))
+            }
             Event::DiskFull => descriptors::send(&self.0, DISK_FULL, None),
             Event::DiskFreed => descriptors::send(&self.0, DISK_FREED, None),
         }
     }
 
-    /// For finding out when there is room to send again.
+    /// Returns the socket, so that the caller can poll until it is writable again.
     pub(crate) fn socket(&self) -> &UnixStream {
         &self.0
     }
@@ -83,8 +91,9 @@ mod tests {
 
     use super::*;
 
+    /// A connection must carry a Unix stream socket, and other events no descriptor.
     #[test]
-    fn only_a_unix_stream_passes_for_a_connection() {
+    fn rejects_malformed_events() {
         let (supervisor, machine) = UnixStream::pair().unwrap();
         let file = tempfile::tempfile().unwrap();
         let datagrams = UnixDatagram::unbound().unwrap();

@@ -6,17 +6,18 @@ use std::process::ExitStatus;
 /// How a machine ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {
-    /// The guest powered off, halted or reset. A kernel panic resets too, so this does not mean success.
+    /// The guest powered off, halted or reset. A kernel panic also resets, so this does not mean
+    /// success.
     Stopped,
-    /// [`Machine::kill`](crate::Machine::kill) ended it.
+    /// [`Machine::kill`](crate::Machine::kill) was called.
     Killed,
-    /// One of its processes failed.
+    /// A child process failed.
     Failed {
-        /// Which one.
+        /// The name of the process.
         process: &'static str,
-        /// Its status, if that could be had.
+        /// The exit status, if it is known.
         status: Option<ExitStatus>,
-        /// The end of its standard error. The guest may have had a hand in it.
+        /// The end of the process's stderr, without log lines. The guest may control this text.
         stderr_tail: String,
     },
 }
@@ -35,13 +36,15 @@ impl fmt::Display for Exit {
                 if let Some(status) = status {
                     write!(f, " ({status})")?;
                 }
-                let mut separator = ": ";
-                for line in stderr_tail.lines() {
-                    f.write_str(std::mem::replace(&mut separator, "; "))?;
-                    line.chars().try_for_each(|c| match c.is_control() {
-                        true => write!(f, "{}", c.escape_default()),
-                        false => write!(f, "{c}"),
-                    })?;
+                for (index, line) in stderr_tail.lines().enumerate() {
+                    f.write_str(if index == 0 { ": " } else { "; " })?;
+                    for character in line.chars() {
+                        if character.is_control() {
+                            write!(f, "{}", character.escape_default())?;
+                        } else {
+                            write!(f, "{character}")?;
+                        }
+                    }
                 }
                 Ok(())
             }
@@ -55,8 +58,9 @@ mod tests {
 
     use super::*;
 
+    /// The stderr tail is shown on one line, with its control characters escaped.
     #[test]
-    fn last_words_are_shown_on_one_line_without_escape_sequences() {
+    fn stderr_is_escaped_on_one_line() {
         let exit = Exit::Failed {
             process: "QEMU",
             status: Some(ExitStatus::from_raw(1 << 8)),

@@ -1,30 +1,33 @@
-//! How a child process ends: any failure, on any thread, ends all of it, with last words.
+//! Fatal errors in a child process: a failure on any thread prints a message and exits the process.
 
 use std::error::Error;
 use std::io::{self, Write};
 use std::thread::{self, JoinHandle};
 
-/// Prints `error` with its causes on one line, for the supervisor, and exits.
+/// Prints `context`, `error` and its causes as one line on stderr, and exits. The supervisor logs
+/// the line and uses it as the error message.
 pub fn fail(context: Option<&str>, error: &dyn Error) -> ! {
-    let causes = std::iter::successors(Some(error), |&error| error.source());
-    let parts: Vec<_> = (context.map(String::from).into_iter())
-        .chain(causes.map(ToString::to_string))
-        .collect();
-    // There is nowhere else to report that the supervisor has gone.
+    let mut parts = Vec::from_iter(context.map(String::from));
+    let mut cause = Some(error);
+    while let Some(error) = cause {
+        parts.push(error.to_string());
+        cause = error.source();
+    }
+    // This fails only if the supervisor is gone, and then there is nobody to tell.
     let _ = writeln!(io::stderr(), "{}", parts.join(": "));
     std::process::exit(1)
 }
 
-/// Makes a panic on any thread end the process, so that no machine runs on without a device.
+/// Makes a panic on any thread exit the process, so that no guest keeps running with a dead device.
 pub fn exit_on_panic() {
-    let report = std::panic::take_hook();
+    let default_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        default_hook(panic);
         std::process::exit(1)
     }));
 }
 
-/// Starts a named thread whose failure ends the process.
+/// Starts a named thread. If `work` fails, the process exits.
 pub fn spawn<T: Send + 'static, E: Error>(
     name: &str,
     work: impl FnOnce() -> Result<T, E> + Send + 'static,

@@ -2,6 +2,9 @@
 //!
 //! A program calls [`init`] first in `main`. [`launch`] then turns a [`Spec`] into a running
 //! [`Machine`], whose guest reaches the caller through [`Machine::next_event`]. Every call blocks.
+//!
+//! The caller's process is the "supervisor". The guest runs in jailed child processes: the "machine
+//! process", which is belljar's own code, and on two of the back ends also QEMU or Firecracker.
 
 mod backend;
 mod descriptors;

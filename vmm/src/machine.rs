@@ -4,6 +4,9 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Instant;
+
+use tracing::{debug, error, info, warn};
 
 use crate::backend::kvm::Template;
 use crate::backend::{GuestConfig, Role};
@@ -16,7 +19,8 @@ use crate::process::child;
 use crate::process::monitor::Monitor;
 use crate::spec::{Spec, check_resources};
 
-/// Set to 1, it makes every back end carry the shares over vsock, as Firecracker has to.
+/// If this variable is 1, every back end serves the shares over vsock, as `firecracker` always
+/// does.
 const RELAY_VARIABLE: &str = "BELLJAR_RELAY_FILES";
 
 /// Call this first in `main`, before any thread starts.
@@ -28,7 +32,33 @@ pub fn init() {
 }
 
 /// Starts a machine, and returns once its processes are in their jails and the guest is booting.
+///
+/// Logs in the current span. So do the child processes and the guest's console, until they end.
 pub fn launch(spec: Spec) -> Result<Machine, Error> {
+    info!(
+        backend = %spec.backend,
+        cpus = spec.cpus,
+        memory_mib = spec.memory_bytes >> 20,
+        jail = spec.jail,
+        templates = spec.templates.is_some(),
+        "launching the machine"
+    );
+    let started = Instant::now();
+    let result = start_machine(spec);
+    let elapsed = started.elapsed();
+    match &result {
+        Ok(machine) => info!(?elapsed, pids = ?machine.pids(), "launched the machine"),
+        Err(error) => error!(
+            ?elapsed,
+            error = error.with_causes(),
+            "cannot launch the machine"
+        ),
+    }
+    result
+}
+
+/// Opens the machine's files, and starts its processes from a template or with a cold boot.
+fn start_machine(spec: Spec) -> Result<Machine, Error> {
     check_resources(spec.cpus, spec.memory_bytes)?;
     let guest = GuestConfig {
         kernel: Fd::new(open("kernel", &spec.kernel, false)?),
@@ -38,11 +68,17 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
         memory_mib: spec.memory_bytes >> 20,
         socket_dir: spec.socket_dir.into(),
     };
+
     let scratch_disk = open("scratch disk", &spec.scratch_disk, true)?;
-    // Two guests would wreck one file system. A host without locks goes unprotected.
-    if let Err(TryLockError::WouldBlock) = scratch_disk.try_lock() {
-        return Err(Error::DiskInUse(spec.scratch_disk));
+    // Two guests would corrupt one file system.
+    match scratch_disk.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Err(Error::DiskInUse(spec.scratch_disk)),
+        Err(TryLockError::Error(error)) => {
+            warn!(%error, "cannot lock the scratch disk, using it without a lock")
+        }
     }
+
     let (events, events_sender) = UnixStream::pair().context("create a socket pair")?;
     let devices = DeviceConfig {
         root_disk: Fd::new(open("root disk", &spec.root_disk, false)?),
@@ -51,15 +87,30 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
         files: FileServerConfig::new(spec.files),
         relay_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
     };
+
     let launcher = spec.backend.launcher();
-    let resume = |templates| launcher.resume(&guest, &devices, spec.jail, templates);
-    let resumed = spec.templates.as_ref().map_or(Ok(None), resume);
-    let boot = || Monitor::start(launcher.roles(guest, devices)?, spec.jail);
-    let (monitor, origin) = match resumed {
-        Ok(Some((monitor, template))) => (monitor, Origin::Template(template)),
-        Ok(None) => (boot()?, Origin::Cold),
-        Err(error) => (boot()?, Origin::ColdAfter(error)),
-    };
+    let mut origin = Origin::Cold;
+    if let Some(templates) = &spec.templates {
+        match launcher.start_from_template(&guest, &devices, spec.jail, templates) {
+            Ok(Some((monitor, template))) => {
+                return Ok(Machine {
+                    monitor,
+                    events,
+                    origin: Origin::Template(template),
+                });
+            }
+            Ok(None) => {}
+            Err(error) => {
+                warn!(
+                    error = error.with_causes(),
+                    "cannot use a template, booting instead"
+                );
+                origin = Origin::ColdAfter(error);
+            }
+        }
+    }
+
+    let monitor = Monitor::start(launcher.roles(guest, devices)?, spec.jail)?;
     Ok(Machine {
         monitor,
         events,
@@ -67,7 +118,9 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
     })
 }
 
+/// Opens one of the machine's files. `what` names the file in the log and in an error.
 fn open(what: &'static str, path: &Path, write: bool) -> Result<File, Error> {
+    debug!(?path, "opening the {what}");
     let file = File::options().read(true).write(write).open(path);
     file.map_err(|source| Error::Open {
         what,
@@ -79,15 +132,16 @@ fn open(what: &'static str, path: &Path, write: bool) -> Result<File, Error> {
 /// How a guest was started.
 #[derive(Debug)]
 pub enum Origin {
-    /// It booted.
+    /// The guest booted.
     Cold,
-    /// It booted, because a template could not be made or used.
+    /// The guest booted, because a template could not be created or used.
     ColdAfter(Error),
-    /// It went on from this template.
+    /// The guest resumed from this template.
     Template(Template),
 }
 
-/// A running machine. Dropping it kills and reaps its processes, and they die with this one.
+/// A running machine. Dropping it kills and reaps its processes. They also die if the supervisor
+/// does.
 pub struct Machine {
     monitor: Monitor,
     events: UnixStream,
@@ -95,12 +149,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// How its guest was started.
+    /// Returns how the guest was started.
     pub fn origin(&self) -> &Origin {
         &self.origin
     }
 
-    /// Waits for the next thing that happens. Returns `None` once the machine has ended.
+    /// Waits for the next event. Returns `None` once the machine has ended.
     pub fn next_event(&self) -> io::Result<Option<Event>> {
         Event::receive(&self.events)
     }
@@ -110,17 +164,19 @@ impl Machine {
         self.monitor.wait()
     }
 
-    /// The last 64 KiB of the serial console. This is the guest's text, not escaped.
+    /// Returns the last 64 KiB of the serial console's lines, without the guest agent's log lines.
+    /// The text comes from the guest, and is not escaped.
     pub fn console(&self) -> String {
         self.monitor.console()
     }
 
-    /// Ends the machine at once, as pulling its plug would. Does not wait.
+    /// Kills the machine's processes, with no shutdown of the guest. Does not wait for them to
+    /// exit.
     pub fn kill(&self) {
         self.monitor.kill();
     }
 
-    /// The ids of the machine's processes: the one with the devices, then any other.
+    /// Returns the IDs of the child processes: the machine process first, then QEMU or Firecracker.
     pub fn pids(&self) -> Vec<u32> {
         self.monitor.pids().to_vec()
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-/// A flag that can be polled. Clones share it.
+/// A flag that one thread sets and another can poll. Clones share the flag.
 #[derive(Clone, Debug)]
 pub struct Notifier(Arc<OwnedFd>);
 
@@ -16,16 +16,19 @@ impl Notifier {
         Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into())
     }
 
+    /// Sets the flag, which makes the descriptor readable.
     pub fn notify(&self) -> io::Result<()> {
-        done_already_is_fine(rustix::io::write(self, &1u64.to_ne_bytes()))
+        ignore_would_block(rustix::io::write(self, &1u64.to_ne_bytes()))
     }
 
+    /// Clears the flag.
     pub fn clear(&self) -> io::Result<()> {
-        done_already_is_fine(rustix::io::read(self, &mut [0; 8]))
+        ignore_would_block(rustix::io::read(self, &mut [0; 8]))
     }
 }
 
-fn done_already_is_fine(result: Result<usize, Errno>) -> io::Result<()> {
+/// Treats `EAGAIN` as success, because it means that the flag already has the wanted state.
+fn ignore_would_block(result: Result<usize, Errno>) -> io::Result<()> {
     match result {
         Ok(_) | Err(Errno::AGAIN) => Ok(()),
         Err(errno) => Err(errno.into()),

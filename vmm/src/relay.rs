@@ -1,8 +1,8 @@
 //! FUSE over vsock: carries the guest's file system requests where there is no virtio-fs device.
 //!
-//! A connection carries bare FUSE messages, each of which starts with its own length, and has one
-//! request in flight. The guest opens several, so the cap on connections also caps the requests,
-//! the threads and the memory.
+//! A connection carries plain FUSE messages, each of which starts with its own length, and has one
+//! request in flight. The guest opens several connections. So the limit on connections also limits
+//! the requests, the threads and the memory.
 
 #![cfg_attr(
     not(test),
@@ -14,6 +14,7 @@
     )
 )]
 
+use std::convert::Infallible;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use belljar_share::{MAX_REQUEST_BYTES, Reply, Request};
 use rustix::io::{pread, pwrite, retry_on_intr};
+use tracing::{debug, warn};
 
 /// The host's vsock port for the relay.
 pub const FILES_PORT: u32 = 1025;
@@ -30,49 +32,60 @@ const LENGTH_BYTES: usize = size_of::<u32>();
 const REQUEST_HEADER_BYTES: usize = 40;
 const REPLY_HEADER_BYTES: usize = 16;
 
-/// Answers one FUSE request.
+/// Handles one FUSE request.
 pub type Handler =
     dyn Fn(&mut RequestBytes<'_>, &mut ReplyBytes<'_>) -> io::Result<()> + Send + Sync;
 
+/// Serves the guest's connections to [`FILES_PORT`].
 pub struct Relay {
     handler: Arc<Handler>,
-    /// Each open connection holds a clone.
-    open: Arc<()>,
+    /// Each open connection holds a clone, so the reference count counts them.
+    connection_count: Arc<()>,
 }
 
 impl Relay {
     pub fn new(handler: Arc<Handler>) -> Self {
         Self {
             handler,
-            open: Arc::default(),
+            connection_count: Arc::default(),
         }
     }
 
-    /// Answers the requests on `socket` from a new thread, or closes it if too many are open.
+    /// Handles the requests on `socket` on a new thread. Closes the socket if too many connections
+    /// are open.
     pub fn serve(&mut self, socket: UnixStream) {
-        if Arc::strong_count(&self.open) > MAX_CONNECTIONS {
+        if Arc::strong_count(&self.connection_count) > MAX_CONNECTIONS {
+            warn!(
+                limit = MAX_CONNECTIONS,
+                "refused a file relay connection: too many are open"
+            );
             return;
         }
-        let (handler, place) = (self.handler.clone(), self.open.clone());
-        let converse = move || {
-            // However this connection ends, the others go on.
-            let _ = answer_all(&*handler, &socket);
-            // The place is free by the time that the guest sees the end.
-            drop(place);
+
+        let handler = self.handler.clone();
+        let slot = self.connection_count.clone();
+        let serve = move || {
+            // The end of one connection does not affect the others.
+            let Err(error) = serve_connection(&*handler, &socket);
+            debug!(%error, "a file relay connection ended");
+            // Free the slot before the socket closes, so that the guest can reconnect at once.
+            drop(slot);
         };
-        // Without a thread, the socket closes.
-        let _ = std::thread::Builder::new()
-            .name("files-relay".to_owned())
-            .spawn(converse);
+        let thread = std::thread::Builder::new().name("files-relay".to_owned());
+        if let Err(error) = thread.spawn(serve) {
+            warn!(%error, "closed a file relay connection: cannot start its thread");
+        }
     }
 }
 
-fn answer_all(handler: &Handler, mut socket: &UnixStream) -> io::Result<()> {
+/// Handles one request after another, until the connection closes or fails.
+fn serve_connection(handler: &Handler, mut socket: &UnixStream) -> io::Result<Infallible> {
     let mut requests = BufReader::new(socket);
-    // The pages of these take memory only once a message has reached them.
-    let (mut request, mut reply) = (vec![0; MAX_REQUEST_BYTES], vec![0; MAX_REQUEST_BYTES]);
+    // A page of these buffers uses memory only after a message has been written to it.
+    let mut request = vec![0; MAX_REQUEST_BYTES];
+    let mut reply = vec![0; MAX_REQUEST_BYTES];
     loop {
-        // The server holds its lock while it reads a request, so it gets only whole ones.
+        // The server holds its lock while it reads a request, so a request is buffered whole first.
         let request = read_request(&mut requests, &mut request)?;
         let mut reply = ReplyBytes::new(&mut reply);
         handler(&mut RequestBytes(request), &mut reply)?;
@@ -80,6 +93,7 @@ fn answer_all(handler: &Handler, mut socket: &UnixStream) -> io::Result<()> {
     }
 }
 
+/// Reads one whole request into `buffer`. Fails if its length is out of range.
 fn read_request<'a>(source: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
     let mut length = [0; LENGTH_BYTES];
     source.read_exact(&mut length)?;
@@ -91,7 +105,7 @@ fn read_request<'a>(source: &mut impl Read, buffer: &'a mut [u8]) -> io::Result<
     Ok(request)
 }
 
-/// What is still unread of a request.
+/// The unread part of a request.
 pub struct RequestBytes<'a>(&'a [u8]);
 
 impl Read for RequestBytes<'_> {
@@ -114,7 +128,7 @@ impl Request for RequestBytes<'_> {
     }
 }
 
-/// The room for a reply, whose header is written last.
+/// The buffer for a reply. The header is written last.
 pub struct ReplyBytes<'a> {
     buffer: &'a mut [u8],
     /// Where the body ends so far.
@@ -132,11 +146,13 @@ impl<'a> ReplyBytes<'a> {
         }
     }
 
-    fn free(&mut self, most: usize) -> &mut [u8] {
-        let range = self.end..self.end + most.min(self.capacity());
+    /// Returns up to `limit` bytes of the buffer, after the body so far.
+    fn unused_space(&mut self, limit: usize) -> &mut [u8] {
+        let range = self.end..self.end + limit.min(self.capacity());
         self.buffer.get_mut(range).unwrap_or_default()
     }
 
+    /// Returns the whole reply, which is empty if the request gets none.
     fn finished(&self) -> io::Result<&[u8]> {
         let reply = self.buffer.get(..self.len);
         Ok(reply.ok_or(ErrorKind::InvalidData)?)
@@ -145,7 +161,7 @@ impl<'a> ReplyBytes<'a> {
 
 impl Write for ReplyBytes<'_> {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let written = self.free(data.len()).write(data)?;
+        let written = self.unused_space(data.len()).write(data)?;
         self.end += written;
         Ok(written)
     }
@@ -166,7 +182,7 @@ impl Reply for ReplyBytes<'_> {
         offset: u64,
         len: usize,
     ) -> io::Result<usize> {
-        let read = retry_on_intr(|| pread(file, self.free(len), offset))?;
+        let read = retry_on_intr(|| pread(file, self.unused_space(len), offset))?;
         self.end += read;
         Ok(read)
     }

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use super::*;
 
-/// A request of `len` bytes, with `fill` in all but its length.
+/// Returns a request of `len` bytes, in which every byte after the length is `fill`.
 fn request(len: usize, fill: u8) -> Vec<u8> {
     let mut bytes = vec![fill; len];
     bytes[..LENGTH_BYTES].copy_from_slice(&u32::try_from(len).unwrap().to_le_bytes());
     bytes
 }
 
+/// Writes the header of a reply whose body is `body` bytes long.
 fn finish(reply: &mut ReplyBytes<'_>, body: usize) -> io::Result<()> {
     reply.finish(
         request(REPLY_HEADER_BYTES + body, 0)[..16]
@@ -19,7 +20,7 @@ fn finish(reply: &mut ReplyBytes<'_>, body: usize) -> io::Result<()> {
     )
 }
 
-/// Replies with what follows the request's header, unless the header ends with 0.
+/// Replies with the request's body. Sends no reply if the request's header ends with 0.
 fn echo(request: &mut RequestBytes<'_>, reply: &mut ReplyBytes<'_>) -> io::Result<()> {
     let mut header = [0; REQUEST_HEADER_BYTES];
     request.read_exact(&mut header)?;
@@ -34,12 +35,13 @@ fn echo(request: &mut RequestBytes<'_>, reply: &mut ReplyBytes<'_>) -> io::Resul
 
 fn connect(relay: &mut Relay) -> UnixStream {
     let (guest, host) = UnixStream::pair().unwrap();
-    let deadline = Some(Duration::from_secs(60));
-    guest.set_read_timeout(deadline).unwrap();
+    let timeout = Some(Duration::from_secs(60));
+    guest.set_read_timeout(timeout).unwrap();
     relay.serve(host);
     guest
 }
 
+/// Reads one reply, and returns its body.
 fn reply(mut guest: &UnixStream) -> Vec<u8> {
     let mut header = [0; REPLY_HEADER_BYTES];
     guest.read_exact(&mut header).unwrap();
@@ -60,8 +62,9 @@ fn assert_closed(mut guest: &UnixStream) {
     assert_eq!(guest.read(&mut [0]).unwrap(), 0);
 }
 
+/// Requests of every size are answered, however the stream is split into writes.
 #[test]
-fn requests_of_every_size_are_answered_however_they_are_cut() {
+fn any_size_and_fragmentation() {
     let guest = &mut connect(&mut Relay::new(Arc::new(echo)));
     let mut random = fastrand::Rng::with_seed(8);
     for (len, fill) in [(MAX_REQUEST_BYTES, 1), (40, 2), (41, 3), (70_000, 4)] {
@@ -76,8 +79,9 @@ fn requests_of_every_size_are_answered_however_they_are_cut() {
     }
 }
 
+/// A length that is out of range closes its own connection and no other.
 #[test]
-fn a_length_out_of_range_closes_its_connection_alone() {
+fn bad_length_closes_one_connection() {
     let mut relay = Relay::new(Arc::new(echo));
     let other = connect(&mut relay);
     let too_long = u32::try_from(MAX_REQUEST_BYTES + 1).unwrap();
@@ -89,8 +93,9 @@ fn a_length_out_of_range_closes_its_connection_alone() {
     assert_served(&other);
 }
 
+/// Connections past the limit are closed until one ends.
 #[test]
-fn connections_past_the_limit_are_closed_until_one_ends() {
+fn connection_limit() {
     let mut relay = Relay::new(Arc::new(echo));
     let open: Vec<_> = (0..MAX_CONNECTIONS).map(|_| connect(&mut relay)).collect();
     assert_closed(&connect(&mut relay));
@@ -101,11 +106,12 @@ fn connections_past_the_limit_are_closed_until_one_ends() {
     assert_served(&connect(&mut relay));
 }
 
+/// Every connection has a request in flight at once.
 #[test]
-fn every_connection_has_a_request_in_flight_at_once() {
-    let all_here = Barrier::new(MAX_CONNECTIONS);
+fn connections_run_concurrently() {
+    let barrier = Barrier::new(MAX_CONNECTIONS);
     let mut relay = Relay::new(Arc::new(move |_, reply| {
-        all_here.wait();
+        barrier.wait();
         finish(reply, 0)
     }));
     let open: Vec<_> = (0..MAX_CONNECTIONS).map(|_| connect(&mut relay)).collect();
@@ -115,11 +121,15 @@ fn every_connection_has_a_request_in_flight_at_once() {
     assert!(open.iter().all(|guest| reply(guest).is_empty()));
 }
 
+/// A connection that stalls in either direction does not delay the others.
 #[test]
-fn a_connection_that_stalls_in_either_direction_holds_up_no_other() {
+fn stall_delays_no_other_connection() {
     let mut relay = Relay::new(Arc::new(echo));
-    let (mut mute, mut deaf) = (connect(&mut relay), connect(&mut relay));
-    mute.write_all(&request(100, 1)[..50]).unwrap();
-    deaf.write_all(&request(MAX_REQUEST_BYTES, 1)).unwrap();
+    let mut stalled_writer = connect(&mut relay);
+    let mut stalled_reader = connect(&mut relay);
+    stalled_writer.write_all(&request(100, 1)[..50]).unwrap();
+    stalled_reader
+        .write_all(&request(MAX_REQUEST_BYTES, 1))
+        .unwrap();
     assert_served(&connect(&mut relay));
 }

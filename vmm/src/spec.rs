@@ -1,4 +1,4 @@
-//! What to launch.
+//! The description of a machine to launch.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use crate::backend::{Backend, Templates};
 use crate::error::Error;
 
-/// The most virtual CPUs that a machine has.
+/// The maximum number of virtual CPUs.
 pub const MAX_CPUS: u32 = 64;
-/// The least memory in which both kernels boot and run a command.
+/// The minimum memory size, in which both supported kernels boot and run a command.
 pub const MIN_MEMORY_BYTES: u64 = 128 << 20;
-/// The most memory that a machine has.
+/// The maximum memory size.
 pub const MAX_MEMORY_BYTES: u64 = 512 << 30;
 
 /// Everything that [`launch`](crate::launch) needs.
@@ -38,14 +38,15 @@ pub struct Spec {
     pub socket_dir: PathBuf,
     /// What the file server needs.
     pub files: belljar_share::Handoff,
-    /// Whether to jail the machine's processes, and fail if that cannot be done.
+    /// Whether to jail the child processes. If the jail is unavailable, the launch fails.
     pub jail: bool,
-    /// Lets a back end that has templates start the guest from one.
+    /// If set, a back end that supports templates starts the guest from one.
     pub templates: Option<Templates>,
 }
 
 impl Spec {
-    /// The same machine without templates, for when this one's guest never becomes ready.
+    /// Returns a copy without templates, for a cold boot if the guest from a template never becomes
+    /// ready.
     pub fn for_a_boot(&self) -> io::Result<Self> {
         let fds = self.files.fds.iter().map(OwnedFd::try_clone);
         Ok(Self {
@@ -64,7 +65,8 @@ impl Spec {
     }
 }
 
-/// Refuses sizes that no machine can have, so that a caller can do so before any slow work.
+/// Fails if the number of CPUs or the memory size is out of range. A caller can use this to fail
+/// before any slow work.
 pub fn check_resources(cpus: u32, memory_bytes: u64) -> Result<(), Error> {
     if !(1..=MAX_CPUS).contains(&cpus) {
         return Err(Error::Cpus(cpus));

@@ -35,12 +35,13 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Describes what this host has for the back end, or says why it cannot run here, with or
-    /// without a jail. No guest is started.
+    /// Checks that the back end can run on this host, with or without a jail, and returns a
+    /// description of what it will use. No guest is started.
     pub fn probe(self, jail: bool) -> Result<String, Error> {
         self.launcher().probe(jail)
     }
 
+    /// Returns the back end's implementation.
     pub(crate) fn launcher(self) -> &'static dyn Launcher {
         match self {
             Self::Kvm => &kvm::Kvm,
@@ -90,11 +91,13 @@ pub(crate) trait Launcher {
     /// See [`Backend::probe`].
     fn probe(&self, jail: bool) -> Result<String, Error>;
 
-    /// Divides a machine among processes. The one that has the file server comes first.
+    /// Divides a machine among child processes, and returns the role of each. The machine process
+    /// comes first.
     fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error>;
 
-    /// Starts the machine from a template, and says which. After `None` or an error it can still boot.
-    fn resume(
+    /// Starts the machine from a template, and returns that template too. Returns `None` if no
+    /// template is available. After `None` or an error, the caller can still boot the guest.
+    fn start_from_template(
         &self,
         _guest: &GuestConfig,
         _devices: &DeviceConfig,
@@ -105,7 +108,7 @@ pub(crate) trait Launcher {
     }
 }
 
-/// What one process of a machine does, with all that it needs for that.
+/// The job of one child process, with everything that the process needs for it.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Role {
     Kvm(kvm::KvmProcess),
@@ -126,36 +129,45 @@ impl ChildRole for Role {
         }
     }
 
+    fn log_source(&self) -> &'static str {
+        match self {
+            Self::Kvm(_) | Self::QemuDevices(_) | Self::FirecrackerSockets(_) => "machine",
+            Self::KvmTemplate(_) => "template",
+            Self::Qemu(_) => "qemu",
+            Self::Firecracker(_) => "firecracker",
+        }
+    }
+
     fn cleanup_dir(&self) -> Option<PathBuf> {
         match self {
-            Self::Firecracker(plan) => plan.socket_dir(),
+            Self::Firecracker(process) => process.socket_dir(),
             _ => None,
         }
     }
 
     fn enter_namespaces(&mut self) -> Result<(), Error> {
         match self {
-            Self::Firecracker(plan) => plan.enter_namespaces(),
+            Self::Firecracker(process) => process.enter_namespaces(),
             _ => Ok(()),
         }
     }
 }
 
 impl Role {
-    /// Plays the role, in the child process.
+    /// Runs the role, in the child process. Returns only if the setup fails.
     pub(crate) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         match self {
-            Self::Kvm(plan) => plan.run(setup),
-            Self::KvmTemplate(plan) => plan.run(setup),
-            Self::QemuDevices(plan) => plan.run(setup),
-            Self::Qemu(plan) => plan.run(setup),
-            Self::FirecrackerSockets(plan) => plan.run(setup),
-            Self::Firecracker(plan) => plan.run(setup),
+            Self::Kvm(process) => process.run(setup),
+            Self::KvmTemplate(process) => process.run(setup),
+            Self::QemuDevices(process) => process.run(setup),
+            Self::Qemu(process) => process.run(setup),
+            Self::FirecrackerSockets(process) => process.run(setup),
+            Self::Firecracker(process) => process.run(setup),
         }
     }
 }
 
-/// What to boot, and in how large a machine.
+/// The files to boot, and the size of the guest. The fields are those of [`Spec`](crate::Spec).
 #[derive(Serialize, Deserialize)]
 pub(crate) struct GuestConfig {
     pub kernel: Fd,
@@ -175,11 +187,12 @@ fn find_program(name: &str) -> Option<PathBuf> {
         .find(|path| is_program(path))
 }
 
+/// Returns whether `path` is a file that this user may execute.
 fn is_program(path: &Path) -> bool {
     path.is_file() && access(path, Access::EXEC_OK).is_ok()
 }
 
-/// The kernel's command line on every back end. Nothing of the user's is ever on it.
+/// The kernel's command line on every back end. It never contains anything from the user.
 ///
-/// An oops or a panic resets the machine at once, which ends it.
+/// An oops or a panic resets the guest at once, which ends the machine.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet oops=panic panic=-1 reboot=acpi pci=off";

@@ -1,4 +1,4 @@
-//! A jail holds the thread that enters it, so each test puts a thread of its own inside.
+//! A jail applies to the thread that enters it, so each test jails a new thread.
 
 #![expect(unsafe_code, reason = "makes system calls that have no safe wrapper")]
 
@@ -18,15 +18,15 @@ use tempfile::TempDir;
 
 use super::*;
 
-/// A workspace, a read-only share, a kernel, and beside them a canary.
-struct Scene {
+/// A workspace, a read-only share, a kernel, and a canary file that no jail allows.
+struct Fixture {
     root: TempDir,
     workspace: File,
     readonly: File,
     kernel: File,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         let root = TempDir::new().unwrap();
         for name in ["workspace/file", "readonly/file", "kernel", "canary"] {
@@ -60,7 +60,8 @@ impl Scene {
         Jail::for_qemu(Path::new("/usr/bin/qemu"), &[self.kernel.as_fd()])
     }
 
-    /// Opens with the call that the file server uses, so that it is Landlock that decides.
+    /// Opens a file with `openat2`, which seccomp allows for the file server, so that Landlock
+    /// decides.
     fn open(&self, name: &str, flags: OFlags) -> rustix::io::Result<File> {
         rustix::fs::openat2(
             CWD,
@@ -73,7 +74,8 @@ impl Scene {
     }
 }
 
-fn inside<T: Send>(jail: &Jail<'_>, attempt: impl FnOnce() -> T + Send) -> T {
+/// Runs `attempt` on a new thread in `jail`.
+fn in_jail<T: Send>(jail: &Jail<'_>, attempt: impl FnOnce() -> T + Send) -> T {
     let jailed = || {
         drop_privileges().unwrap();
         jail.enter().unwrap();
@@ -90,63 +92,68 @@ fn assert_denied<T>(result: Result<T, impl Into<io::Error>>) {
     );
 }
 
-fn raw(result: libc::c_long) -> io::Result<()> {
-    (result >= 0)
-        .then_some(())
-        .ok_or_else(io::Error::last_os_error)
+fn syscall_result(result: libc::c_long) -> io::Result<()> {
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
 }
 
-/// A process of the same user, which ends when its input closes.
+/// Starts a process of the same user, which exits when its stdin closes.
 fn bystander() -> Child {
     Command::new("cat").stdin(Stdio::piped()).spawn().unwrap()
 }
 
+/// The machine process can open its shares, and cannot open or remove the canary.
 #[test]
-fn the_machine_opens_its_shares_and_no_canary() {
-    let scene = Scene::new();
-    inside(&scene.machine(), || {
-        scene.open("workspace/file", OFlags::RDWR).unwrap();
-        scene.open("readonly/file", OFlags::RDONLY).unwrap();
-        assert_denied(scene.open("readonly/file", OFlags::WRONLY));
+fn machine_opens_only_its_shares() {
+    let fixture = Fixture::new();
+    in_jail(&fixture.machine(), || {
+        fixture.open("workspace/file", OFlags::RDWR).unwrap();
+        fixture.open("readonly/file", OFlags::RDONLY).unwrap();
+        assert_denied(fixture.open("readonly/file", OFlags::WRONLY));
         for name in ["canary", "workspace/link", "workspace/../canary", "."] {
-            assert_denied(scene.open(name, OFlags::RDONLY));
+            assert_denied(fixture.open(name, OFlags::RDONLY));
         }
-        assert_denied(scene.open("canary", OFlags::WRONLY));
-        assert_denied(File::create(scene.path("new")));
+        assert_denied(fixture.open("canary", OFlags::WRONLY));
+        assert_denied(File::create(fixture.path("new")));
         assert_denied(rustix::fs::unlinkat(
             CWD,
-            scene.path("canary"),
+            fixture.path("canary"),
             AtFlags::empty(),
         ));
     });
 }
 
+/// QEMU can read its kernel, but neither the workspace nor the canary.
 #[test]
-fn qemu_reads_its_kernel_and_neither_the_workspace_nor_a_canary() {
-    let scene = Scene::new();
-    inside(&scene.qemu(), || {
-        assert_eq!(fs::read(scene.path("kernel")).unwrap(), b"made up");
-        assert_denied(File::create(scene.path("kernel")));
-        assert_denied(File::open(scene.path("canary")));
-        assert_denied(File::open(scene.path("workspace/file")));
+fn qemu_reads_only_its_kernel() {
+    let fixture = Fixture::new();
+    in_jail(&fixture.qemu(), || {
+        assert_eq!(fs::read(fixture.path("kernel")).unwrap(), b"made up");
+        assert_denied(File::create(fixture.path("kernel")));
+        assert_denied(File::open(fixture.path("canary")));
+        assert_denied(File::open(fixture.path("workspace/file")));
         assert_denied(File::open(format!(
             "/proc/self/fd/{}",
-            scene.workspace.as_raw_fd()
+            fixture.workspace.as_raw_fd()
         )));
     });
 }
 
+/// Neither jail can change the mode, times or attributes of the canary.
 #[test]
-fn neither_jail_changes_the_mode_times_or_attributes_of_a_canary() {
-    let scene = Scene::new();
-    let (canary, name) = (scene.path("canary"), "user.made-up");
+fn metadata_changes_are_denied() {
+    let fixture = Fixture::new();
+    let canary = fixture.path("canary");
+    let name = "user.made-up";
     let epoch = Timestamps {
         last_access: Default::default(),
         last_modification: Default::default(),
     };
     let file = File::open(&canary).unwrap();
-    for jail in [scene.machine(), scene.qemu()] {
-        inside(&jail, || {
+    for jail in [fixture.machine(), fixture.qemu()] {
+        in_jail(&jail, || {
             assert_denied(rustix::fs::fchmod(&file, Mode::RWXU));
             assert_denied(rustix::fs::futimens(&file, &epoch));
             assert_denied(rustix::fs::fsetxattr(&file, name, b"", XattrFlags::empty()));
@@ -173,14 +180,15 @@ fn neither_jail_changes_the_mode_times_or_attributes_of_a_canary() {
     }
 }
 
+/// Neither jail can create or connect a socket, except for the machine process's stream pairs.
 #[test]
-fn neither_jail_makes_a_socket_or_connects_one() {
-    let scene = Scene::new();
-    let _listener = UnixListener::bind(scene.path("socket")).unwrap();
-    let address = rustix::net::SocketAddrUnix::new(scene.path("socket")).unwrap();
+fn sockets_are_denied() {
+    let fixture = Fixture::new();
+    let _listener = UnixListener::bind(fixture.path("socket")).unwrap();
+    let address = rustix::net::SocketAddrUnix::new(fixture.path("socket")).unwrap();
     let unconnected = rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
-    for jail in [scene.machine(), scene.qemu()] {
-        inside(&jail, || {
+    for jail in [fixture.machine(), fixture.qemu()] {
+        in_jail(&jail, || {
             for family in [
                 AddressFamily::INET,
                 AddressFamily::INET6,
@@ -192,19 +200,20 @@ fn neither_jail_makes_a_socket_or_connects_one() {
             assert_denied(rustix::net::connect(&unconnected, &address));
         });
     }
-    inside(&scene.machine(), UnixStream::pair).unwrap();
-    assert_denied(inside(&scene.qemu(), UnixStream::pair));
+    in_jail(&fixture.machine(), UnixStream::pair).unwrap();
+    assert_denied(in_jail(&fixture.qemu(), UnixStream::pair));
 }
 
+/// Neither jail can signal, trace or set the limits of another process.
 #[test]
-fn neither_jail_signals_traces_or_limits_another_process() {
-    let scene = Scene::new();
+fn other_processes_are_unreachable() {
+    let fixture = Fixture::new();
     let mut other = bystander();
     let pid = Pid::from_child(&other);
     let id = libc::c_long::from(pid.as_raw_pid());
     let pipe = libc::c_long::from(other.stdin.as_ref().unwrap().as_raw_fd());
-    for jail in [scene.machine(), scene.qemu()] {
-        inside(&jail, || {
+    for jail in [fixture.machine(), fixture.qemu()] {
+        in_jail(&jail, || {
             assert_denied(rustix::process::test_kill_process(pid));
             assert_denied(rustix::process::pidfd_open(
                 pid,
@@ -219,7 +228,9 @@ fn neither_jail_signals_traces_or_limits_another_process() {
                 (libc::SYS_fcntl, [pipe, libc::F_SETOWN.into(), id]),
             ] {
                 // SAFETY: no argument is a pointer to any memory.
-                assert_denied(raw(unsafe { libc::syscall(call, a, b, c, 0, 0, 0) }));
+                assert_denied(syscall_result(unsafe {
+                    libc::syscall(call, a, b, c, 0, 0, 0)
+                }));
             }
         });
     }
@@ -227,12 +238,13 @@ fn neither_jail_signals_traces_or_limits_another_process() {
     assert!(other.wait().unwrap().success());
 }
 
+/// Both jails can start threads, but cannot start a process or clear the parent death signal.
 #[test]
-fn both_jails_start_threads_but_no_process_and_stay_tied_to_the_supervisor() {
-    let scene = Scene::new();
-    for jail in [scene.machine(), scene.qemu()] {
-        inside(&jail, || {
-            let canary = scene.path("canary");
+fn threads_allowed_processes_denied() {
+    let fixture = Fixture::new();
+    for jail in [fixture.machine(), fixture.qemu()] {
+        in_jail(&jail, || {
+            let canary = fixture.path("canary");
             assert_denied(std::thread::spawn(|| File::open(canary)).join().unwrap());
             assert_denied(Command::new("true").status());
             assert_denied(rustix::process::set_parent_process_death_signal(None));
@@ -240,10 +252,51 @@ fn both_jails_start_threads_but_no_process_and_stay_tied_to_the_supervisor() {
     }
 }
 
+/// A child's log lines reach stderr from inside every seccomp filter. The subscriber is global, so
+/// this test runs itself again in a new process.
+#[test]
+fn logging_works_in_every_jail() {
+    const IS_CHILD: &str = "BELLJAR_TEST_LOGGING_CHILD";
+    const JAILS: usize = 4;
+    if std::env::var_os(IS_CHILD).is_some() {
+        belljar_logging::init_child(tracing::level_filters::LevelFilter::DEBUG);
+        let fixture = Fixture::new();
+        let firecracker = Jail::for_firecracker(Path::new("/usr/bin/true"), &Root::Host);
+        let jails: [_; JAILS] = [
+            fixture.machine(),
+            Jail::for_template(),
+            fixture.qemu(),
+            firecracker,
+        ];
+        for jail in jails {
+            let error = io::Error::from_raw_os_error(libc::ENOENT);
+            in_jail(&jail, || tracing::warn!(%error, "from the jail"));
+        }
+        return;
+    }
+
+    let output = Command::new("/proc/self/exe")
+        .args(["--nocapture", "logging_works_in_every_jail"])
+        .env(IS_CHILD, "1")
+        .output()
+        .unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{stderr}");
+    for line in [
+        "Landlock rules",
+        "seccomp filter",
+        "entered the jail",
+        "from the jail error=No such file",
+    ] {
+        assert_eq!(stderr.matches(line).count(), JAILS, "{line}: {stderr}");
+    }
+}
+
 #[test]
 fn the_machine_cannot_map_code() {
-    let (protection, flags) = (ProtFlags::READ | ProtFlags::EXEC, MapFlags::PRIVATE);
-    inside(&Scene::new().machine(), || {
+    let protection = ProtFlags::READ | ProtFlags::EXEC;
+    let flags = MapFlags::PRIVATE;
+    in_jail(&Fixture::new().machine(), || {
         // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
         assert_denied(unsafe {
             rustix::mm::mmap_anonymous(std::ptr::null_mut(), 1, protection, flags)
@@ -251,8 +304,9 @@ fn the_machine_cannot_map_code() {
     });
 }
 
+/// No capability is left, even for root.
 #[test]
-fn no_capability_is_left_even_to_root() {
+fn all_capabilities_are_dropped() {
     let dropped = || {
         drop_privileges().unwrap();
         (
@@ -265,8 +319,9 @@ fn no_capability_is_left_even_to_root() {
     assert!(no_new_privileges.unwrap());
 }
 
+/// Without Landlock or seccomp there is no jail, and the error says which one is missing.
 #[test]
-fn a_kernel_without_landlock_or_seccomp_has_no_jail_and_says_so() {
+fn probe_names_the_missing_feature() {
     assert!(probe_jail().unwrap().contains("Landlock"));
     for (call, error, cause) in [
         (libc::SYS_landlock_create_ruleset, libc::ENOSYS, "Landlock"),

@@ -1,5 +1,18 @@
-//! The jails round the machine process, QEMU and Firecracker: Landlock for files, seccomp for the
-//! rest. None needs a privilege, and only Firecracker's uses namespaces.
+//! The jails around the machine process, QEMU and Firecracker.
+//!
+//! A guest that exploits a bug in a device gains control of the process that runs the device. The
+//! jail limits what that process can then do. A child opens all that it needs first, and restricts
+//! itself before the guest runs. No step can be undone, and none needs root:
+//!
+//! 1. Firecracker only: it moves to new namespaces, with an almost empty root directory ([`root`]).
+//! 2. It drops every capability, and sets `no_new_privs` so that `exec` cannot regain any
+//!    ([`drop_privileges`]).
+//! 3. Landlock, a Linux security module, limits the files that it can open to a list of grants
+//!    ([`files`]).
+//! 4. A seccomp filter limits its system calls to an allowlist ([`syscalls`]).
+//!
+//! Descriptors that are already open keep working. Landlock and seccomp apply to the calling thread
+//! and to the threads that it starts later, and they stay in force across `exec`.
 
 mod files;
 #[cfg(test)]
@@ -19,6 +32,7 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, remove_capability_from_bounding_set, set_capabilities,
     set_no_new_privs,
 };
+use tracing::{Span, debug, info};
 
 use self::files::{Grant, Right};
 pub use self::root::Root;
@@ -30,75 +44,81 @@ use crate::error::{Context, Error};
 const KVM: &str = "/dev/kvm";
 const LIBRARY_CACHE: &str = "/etc/ld.so.cache";
 const SYSTEM_LIBRARIES: [&str; 5] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib"];
-/// Where QEMU keeps its modules and its firmware, beneath its prefix.
+/// Where QEMU keeps its modules and its firmware, relative to its installation prefix.
 const QEMU_LIBRARIES: [&str; 2] = ["lib", "lib64"];
 const QEMU_DATA: [&str; 2] = ["share/qemu", "share/seabios"];
 
-/// All that a process may still do once it has entered.
+/// The files and system calls that a jailed process may use.
 pub struct Jail<'a> {
     grants: Vec<Grant<'a>>,
     syscalls: Allowlist,
-    /// Set if the process may connect to sockets, and has no root of its own to hide the others.
-    needs_socket_rules: Option<&'a io::Error>,
+    /// Set if the process may connect to Unix sockets, but could not get a private root that hides
+    /// other programs' sockets. Landlock must then restrict sockets.
+    namespace_error: Option<&'a io::Error>,
 }
 
 impl<'a> Jail<'a> {
-    /// For the process with the devices: the shares, and a back end's `ioctls`.
+    /// Returns the jail for the machine process. It allows the shares, and the back end's `ioctls`.
     pub fn for_machine(server: &'a Server, ioctls: &[u64]) -> Self {
         let shares = server.grants().into_iter();
         Self::with_shares(shares.map(|share| (share.fd, share.writable)), ioctls)
     }
 
+    /// Returns the machine process's jail for these directories, each with whether it is writable.
     fn with_shares(shares: impl Iterator<Item = (BorrowedFd<'a>, bool)>, ioctls: &[u64]) -> Self {
         let grant =
             |(fd, writable)| Grant::Open(fd, if writable { Right::Write } else { Right::Read });
         Self {
             grants: shares.map(grant).collect(),
             syscalls: Allowlist::for_machine(ioctls),
-            needs_socket_rules: None,
+            namespace_error: None,
         }
     }
 
-    /// For the machine that makes a template: no file but those that it has open, and all of KVM.
+    /// Returns the jail for the process that creates a template. It can open no file, and may use
+    /// every KVM ioctl.
     pub fn for_template() -> Self {
         let mut jail = Self::with_shares(std::iter::empty(), &[]);
-        jail.syscalls.all_of_kvm();
+        jail.syscalls.allow_kvm_ioctls();
         jail
     }
 
-    /// Also lets the process accept connections, on the listeners that it is given.
-    pub fn accepting(mut self) -> Self {
-        self.syscalls.any(&[libc::SYS_accept4]);
+    /// Also lets the process accept connections, on listeners that it receives.
+    pub fn allow_accept(mut self) -> Self {
+        self.syscalls.allow(&[libc::SYS_accept4]);
         self
     }
 
-    /// For QEMU: its own installation and what it boots, to read. It can write no file.
+    /// Returns the jail for QEMU. It can read its own installation and `boot_files`, and can write
+    /// no file.
     pub fn for_qemu(program: &Path, boot_files: &[BorrowedFd<'a>]) -> Self {
         let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
-        let mut grants = to_run(program);
+        let mut grants = grants_to_run(program);
         grants.extend(QEMU_LIBRARIES.map(|path| Grant::Path(prefix.join(path), Right::Run)));
         grants.extend(QEMU_DATA.map(|path| Grant::Path(prefix.join(path), Right::Read)));
         grants.extend(boot_files.iter().map(|fd| Grant::Open(*fd, Right::Read)));
         Self {
             grants,
             syscalls: Allowlist::for_qemu(),
-            needs_socket_rules: None,
+            namespace_error: None,
         }
     }
 
-    /// For Firecracker in `root`: enough to start, and no more. It adds seccomp filters of its own.
+    /// Returns the jail for Firecracker in `root`, which allows only starting the program.
+    /// Firecracker adds its own seccomp filters.
     pub fn for_firecracker(program: &Path, root: &'a Root) -> Self {
         Self {
-            grants: to_run(program),
+            grants: grants_to_run(program),
             syscalls: Allowlist::for_firecracker(),
-            needs_socket_rules: match root {
-                Root::Refused(error) => Some(error),
-                Root::Host | Root::Own => None,
+            namespace_error: match root {
+                Root::Unavailable(error) => Some(error),
+                Root::Host | Root::Private => None,
             },
         }
     }
 
-    /// Also lets Firecracker run a VM, from these files and with sockets in its working directory.
+    /// Also lets Firecracker run a VM: read `to_read`, write `disk`, use KVM, and use sockets in
+    /// its working directory.
     pub fn with_vm(mut self, to_read: &[BorrowedFd<'a>], disk: BorrowedFd<'a>) -> Self {
         let to_read = to_read.iter().map(|fd| Grant::Open(*fd, Right::Read));
         self.grants.extend(to_read.chain([
@@ -109,30 +129,36 @@ impl<'a> Jail<'a> {
         self
     }
 
-    /// Confines this thread, and those that it starts, for good. Returns Landlock's ABI version.
-    pub fn enter(&self) -> Result<i32, Error> {
-        // rustix reads the auxiliary vector on first use, which it could not do from inside.
+    /// Permanently restricts this thread, and the threads that it starts.
+    pub fn enter(&self) -> Result<(), Error> {
+        // rustix reads the auxiliary vector on first use, which the jail would forbid.
         rustix::param::page_size();
+
+        debug!(
+            grants = self.grants.len(),
+            "applying the jail's Landlock rules"
+        );
         let abi = files::restrict(&self.grants)?;
-        if let Some(error) = self.needs_socket_rules
-            && abi < files::COVERS_SOCKETS
+        if let Some(error) = self.namespace_error
+            && abi < files::SOCKET_RULES_ABI
         {
             return Err(Error::JailUnavailable(format!(
-                "nothing here can keep Firecracker from other programs' sockets: this host \
-                 refuses it a mount namespace ({error}), and its Landlock (ABI {abi}) does not \
-                 cover sockets. Allow unprivileged user namespaces, or use a kernel with ABI {}",
-                files::COVERS_SOCKETS
+                "Firecracker could reach other programs' sockets: this host does not allow a \
+                 mount namespace ({error}), and its Landlock (ABI {abi}) cannot restrict \
+                 sockets. Allow unprivileged user namespaces, or use a kernel with ABI {}",
+                files::SOCKET_RULES_ABI
             )));
         }
-        self.syscalls.enforce().map_err(|error| {
-            Error::JailUnavailable(format!("the kernel refused a seccomp filter ({error})"))
-        })?;
-        Ok(abi)
+
+        debug!(landlock_abi = abi, "installing the jail's seccomp filter");
+        self.syscalls.install()?;
+        info!("entered the jail");
+        Ok(())
     }
 }
 
-/// What it takes to run a program, which may be linked dynamically.
-fn to_run(program: &Path) -> Vec<Grant<'static>> {
+/// Returns the grants that are needed to run `program`, which may be linked dynamically.
+fn grants_to_run(program: &Path) -> Vec<Grant<'static>> {
     let mut grants = vec![
         Grant::Path(program.to_owned(), Right::Run),
         Grant::Path(LIBRARY_CACHE.into(), Right::Read),
@@ -141,13 +167,14 @@ fn to_run(program: &Path) -> Vec<Grant<'static>> {
     grants
 }
 
-/// Gives up every capability, even as root, and any way of getting one back.
+/// Drops every capability, even as root, and prevents the process from regaining any.
 pub fn drop_privileges() -> io::Result<()> {
     for capability in 0..u64::BITS {
         match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << capability))
         {
             Ok(()) => {}
-            // Past the last one, or not privileged, in which case `no_new_privs` does the job.
+            // `EINVAL`: there are no more capabilities. `EPERM`: the process is unprivileged, so
+            // `no_new_privs` is enough.
             Err(Errno::INVAL | Errno::PERM) => break,
             Err(errno) => return Err(errno.into()),
         }
@@ -161,12 +188,24 @@ pub fn drop_privileges() -> io::Result<()> {
     Ok(set_no_new_privs(true)?)
 }
 
-/// Finds out whether this host has the jail, by putting a thread in one, and describes it.
+/// Checks that this host supports the jail, by jailing a temporary thread. Returns a description of
+/// the jail.
 pub fn probe_jail() -> Result<String, Error> {
-    let trial = std::thread::Builder::new()
-        .spawn(|| Jail::with_shares(std::iter::empty(), &[]).enter())
+    let span = Span::current();
+    // This avoids `Jail::enter`, which logs from inside the jail. Unlike a child's, this process's
+    // subscriber may need to open files.
+    let jail_this_thread = move || -> Result<i32, Error> {
+        rustix::param::page_size();
+        let abi = span.in_scope(|| files::restrict(&[]))?;
+        Jail::with_shares(std::iter::empty(), &[])
+            .syscalls
+            .install()?;
+        Ok(abi)
+    };
+    let thread = std::thread::Builder::new()
+        .spawn(jail_this_thread)
         .context("start a thread")?;
-    let abi = trial
+    let abi = thread
         .join()
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
     Ok(format!("Landlock (ABI {abi}) and seccomp"))

@@ -1,6 +1,8 @@
-//! The namespaces round Firecracker. It connects to Unix sockets by path, so seccomp cannot refuse
-//! that call, and Landlock covers it only on the newest kernels. In a root of its own, no other
-//! socket has a path.
+//! The namespaces around Firecracker.
+//!
+//! Firecracker connects to Unix sockets by path, so seccomp must allow `connect`, and Landlock
+//! restricts that call only on the newest kernels. So Firecracker gets a private root directory, in
+//! which no other program's socket has a path.
 
 #![expect(unsafe_code, reason = "leaves the host's namespaces")]
 
@@ -17,49 +19,58 @@ use rustix::mount::{
 };
 use rustix::process::{getegid, geteuid, pivot_root};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
+use tracing::{debug, warn};
 
 use super::{KVM, LIBRARY_CACHE, SYSTEM_LIBRARIES};
 use crate::error::{Context, Error};
 
-/// Where the new root is put together. Any directory would do that is sure to exist.
-const WORKSHOP: &str = "/dev";
+/// Where the new root is mounted while it is built. Any directory that always exists would work.
+const STAGING_DIR: &str = "/dev";
 /// The working directory in the new root. It is empty.
-const SOCKETS: &str = "sockets";
+const SOCKET_DIR: &str = "sockets";
 
-/// The root directory that a process has.
+/// Which root directory a process has.
 #[derive(Default)]
 pub enum Root {
-    /// The host's.
+    /// The host's root.
     #[default]
     Host,
-    /// The host's, which refused it a namespace with this error.
-    Refused(io::Error),
-    /// One that no other process has, and that goes when this one does.
-    Own,
+    /// The host's root, because creating a namespace failed with this error.
+    Unavailable(io::Error),
+    /// A private root, which disappears when the process exits.
+    Private,
 }
 
 impl Root {
-    /// Moves this process, which must have one thread, to a root with what Firecracker needs, and
-    /// to a network with no interface. Where the host allows no namespace, it stays as it is.
+    /// Moves this process to a root with only the files that Firecracker needs, and to a network
+    /// namespace with no interface. If the host allows no namespaces, the process keeps the host's
+    /// root. The process must have one thread.
     pub fn for_firecracker(program: &Path) -> Result<Self, Error> {
-        if let Err(error) = leave_namespaces() {
-            return Ok(Self::Refused(error));
+        debug!("creating the jail's mount and network namespaces");
+        if let Err(error) = unshare_namespaces() {
+            warn!(%error, "cannot create namespaces, so Firecracker keeps the host's root");
+            return Ok(Self::Unavailable(error));
         }
+
         // Firecracker opens its other files through the descriptors that it inherits.
         let files = [KVM, LIBRARY_CACHE, "/dev/null", "/proc/self/fd"];
         let paths = SYSTEM_LIBRARIES.iter().chain(&files).map(Path::new);
-        change_root(paths.chain([program])).context("give Firecracker a root of its own")?;
-        Ok(Self::Own)
+        change_root(paths.chain([program])).context("create Firecracker's root directory")?;
+        Ok(Self::Private)
     }
 }
 
-fn leave_namespaces() -> io::Result<()> {
+/// Moves this process to new mount and network namespaces, and to a new user namespace if that is
+/// required.
+fn unshare_namespaces() -> io::Result<()> {
     let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET;
     // SAFETY: without `FILES`, this process's descriptors stay as they are.
     let unshare = |flags| unsafe { unshare_unsafe(flags) };
-    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let user = geteuid().as_raw();
+    let group = getegid().as_raw();
     // Root needs no user namespace, and some hosts have none.
-    if unshare(namespaces).is_err() {
+    if let Err(error) = unshare(namespaces) {
+        debug!(%error, "cannot create namespaces directly, retrying in a user namespace");
         unshare(namespaces | UnshareFlags::NEWUSER)?;
         fs::write("/proc/self/setgroups", "deny")?;
         fs::write("/proc/self/uid_map", format!("{user} {user} 1"))?;
@@ -69,7 +80,7 @@ fn leave_namespaces() -> io::Result<()> {
     Ok(mount_change("/", private)?)
 }
 
-/// Makes a new root that has those of `paths` that exist.
+/// Changes to a new root that contains each of `paths` that exists on the host.
 fn change_root<'a>(paths: impl Iterator<Item = &'a Path>) -> io::Result<()> {
     let mut sources = Vec::new();
     for path in paths {
@@ -78,25 +89,30 @@ fn change_root<'a>(paths: impl Iterator<Item = &'a Path>) -> io::Result<()> {
             opened => sources.push((path, opened?)),
         }
     }
+
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     let options = c"size=64k,nr_inodes=256,mode=700";
-    mount("firecracker", WORKSHOP, "tmpfs", flags, options)?;
-    std::env::set_current_dir(WORKSHOP)?;
-    fs::create_dir(SOCKETS)?;
+    mount("firecracker", STAGING_DIR, "tmpfs", flags, options)?;
+    std::env::set_current_dir(STAGING_DIR)?;
+    fs::create_dir(SOCKET_DIR)?;
     for (path, source) in sources {
-        bind(&source, path.strip_prefix("/").unwrap_or(path))?;
+        debug!(?path, "mounting into the jail's root");
+        bind_mount(&source, path.strip_prefix("/").unwrap_or(path))?;
     }
-    // This puts the old root on top of the new one, from where it can be taken off.
+
+    debug!("changing to the jail's root");
+    // This mounts the old root on top of the new one, where it can then be unmounted.
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
-    std::env::set_current_dir(Path::new("/").join(SOCKETS))
+    std::env::set_current_dir(Path::new("/").join(SOCKET_DIR))
 }
 
-fn bind(source: &OwnedFd, target: &Path) -> io::Result<()> {
+/// Mounts `source` at `target`, and creates `target` if it is missing.
+fn bind_mount(source: &OwnedFd, target: &Path) -> io::Result<()> {
     if FileType::from_raw_mode(fstat(source)?.st_mode).is_dir() {
         fs::create_dir_all(target)?;
-    // A program among the system's libraries is there already.
     } else if !target.exists() {
+        // The target already exists if the program is inside a library directory.
         fs::create_dir_all(target.parent().unwrap_or(target))?;
         File::create_new(target)?;
     }

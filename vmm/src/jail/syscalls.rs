@@ -1,9 +1,13 @@
-//! The seccomp half of a jail: which system calls a process can make. Any other gives `EPERM`.
+//! The seccomp part of a jail: which system calls a process can make. Any other call fails with
+//! `EPERM`.
 //!
-//! No list has a call that opens a network socket, starts a process, or acts on another one, but
-//! for the two signals of Firecracker's. Only that one has Unix sockets that can be connected.
-//! None changes a file's mode, times or attributes either, not even through a descriptor: Landlock
-//! does not cover those, and lets any file be opened for neither reading nor writing.
+//! No allowlist has a call that opens a network socket, starts a process or acts on another
+//! process, except for two signals that Firecracker may send. Only Firecracker may connect Unix
+//! sockets.
+//!
+//! No allowlist has a call that changes a file's mode, times or attributes, even through a
+//! descriptor. Landlock does not restrict those calls, and it lets a process open any file for
+//! neither reading nor writing.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +17,10 @@ use seccompiler::{
     SeccompRule,
 };
 
-/// Memory, threads, time, and I/O on descriptors that are already open.
+use crate::error::Error;
+
+/// Memory, threads, time, and I/O on descriptors that are already open. This covers logging, which
+/// needs only memory, `futex`, `clock_gettime` and `write`.
 const COMMON: &[c_long] = &[
     libc::SYS_brk,
     libc::SYS_clock_getres,
@@ -64,7 +71,7 @@ const COMMON: &[c_long] = &[
     libc::SYS_poll,
 ];
 
-/// What the devices need. The file server brings its own list.
+/// The calls that the devices need. The file server has its own list.
 const MACHINE: &[c_long] = &[
     libc::SYS_fdatasync,
     libc::SYS_preadv2,
@@ -72,7 +79,7 @@ const MACHINE: &[c_long] = &[
     libc::SYS_timerfd_settime,
 ];
 
-/// What it takes to load and run another program. Landlock decides what it can open or run.
+/// The calls that load and run another program. Landlock decides which files it can open or run.
 const PROGRAM: &[c_long] = &[
     libc::SYS_dup3,
     libc::SYS_execve,
@@ -112,7 +119,7 @@ const PROGRAM: &[c_long] = &[
     libc::SYS_readlink,
 ];
 
-/// What Firecracker needs besides, whether it is built with musl or with glibc.
+/// The further calls that Firecracker needs, whether it is built with musl or with glibc.
 const FIRECRACKER: &[c_long] = &[
     libc::SYS_accept4,
     libc::SYS_bind,
@@ -133,10 +140,11 @@ const FIRECRACKER: &[c_long] = &[
 /// The byte of an `ioctl` request that names its driver, and KVM's value there.
 const IOCTL_TYPE: i32 = 0xff00;
 const IOCTL_TYPE_KVM: i32 = 0xae00;
-/// `SIGRTMIN` as musl has it, with which Firecracker interrupts a vCPU.
+/// musl's value of `SIGRTMIN`, with which Firecracker interrupts a vCPU.
 const MUSL_SIGRTMIN: i32 = 35;
 
-/// Not `F_SETOWN` and its kin, which aim a signal at any process.
+/// The allowed `fcntl` commands. `F_SETOWN` and similar ones are left out, because they can direct
+/// a signal at any process.
 const FCNTL_COMMANDS: [i32; 10] = [
     libc::F_ADD_SEALS,
     libc::F_DUPFD_CLOEXEC,
@@ -150,160 +158,189 @@ const FCNTL_COMMANDS: [i32; 10] = [
     libc::F_SETFL,
 ];
 
-/// A test of one argument: its position, and what its bits under `mask` must be.
+/// A condition on a system call: argument number `index`, ANDed with `mask`, must equal `value`.
 #[derive(Clone, Copy)]
-struct Argument {
+struct Condition {
     index: u8,
     mask: u64,
     value: u64,
 }
 
-/// The kernel ignores the upper half of an `int`, so the test does too.
-fn int(index: u8, value: i32) -> Argument {
-    bits(index, -1, value)
+/// Compares an `int` argument. The kernel ignores the upper 32 bits of the register, so this does
+/// too.
+fn int_equals(index: u8, value: i32) -> Condition {
+    masked_equals(index, -1, value)
 }
 
-fn bits(index: u8, mask: i32, value: i32) -> Argument {
-    Argument {
+fn masked_equals(index: u8, mask: i32, value: i32) -> Condition {
+    Condition {
         index,
         mask: mask.cast_unsigned().into(),
         value: value.cast_unsigned().into(),
     }
 }
 
-fn null(index: u8) -> Argument {
-    Argument {
+fn is_null(index: u8) -> Condition {
+    Condition {
         index,
         mask: u64::MAX,
         value: 0,
     }
 }
 
-/// The first two arguments of `socket` or `socketpair`.
-fn unix_stream() -> [Argument; 2] {
+/// Returns the conditions that limit `socket` or `socketpair` to Unix stream sockets.
+fn unix_stream() -> [Condition; 2] {
     let kind = !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
-    [int(0, libc::AF_UNIX), bits(1, kind, libc::SOCK_STREAM)]
+    [
+        int_equals(0, libc::AF_UNIX),
+        masked_equals(1, kind, libc::SOCK_STREAM),
+    ]
 }
 
-/// For each allowed call, the forms that it may take. No forms means any.
+/// The allowed system calls. Each has alternative lists of conditions, and one list must hold in
+/// full. A call with no lists is allowed with any arguments.
 #[derive(Default)]
-pub struct Allowlist(BTreeMap<c_long, Vec<Vec<Argument>>>);
+pub struct Allowlist(BTreeMap<c_long, Vec<Vec<Condition>>>);
 
 impl Allowlist {
     pub fn for_machine(ioctls: &[u64]) -> Self {
         let mut allowed = Self::common();
-        allowed.any(MACHINE);
-        allowed.any(belljar_share::SYSCALLS);
+        allowed.allow(MACHINE);
+        allowed.allow(belljar_share::SYSCALLS);
         for call in [libc::SYS_mmap, libc::SYS_mprotect] {
-            allowed.only(call, &[bits(2, libc::PROT_EXEC, 0)]);
+            allowed.allow_if(call, &[masked_equals(2, libc::PROT_EXEC, 0)]);
         }
         // A datagram pair could send to any socket that has a path.
-        allowed.only(libc::SYS_socketpair, &unix_stream());
+        allowed.allow_if(libc::SYS_socketpair, &unix_stream());
         for &value in ioctls.iter().chain(&[libc::FIONBIO]) {
-            allowed.only(libc::SYS_ioctl, &[Argument { value, ..int(1, 0) }]);
+            allowed.allow_if(
+                libc::SYS_ioctl,
+                &[Condition {
+                    value,
+                    ..int_equals(1, 0)
+                }],
+            );
         }
         allowed
     }
 
     pub fn for_qemu() -> Self {
         let mut allowed = Self::common();
-        allowed.any(PROGRAM);
+        allowed.allow(PROGRAM);
         // Older Landlock lets `O_TRUNC` through.
-        let read_only = bits(2, libc::O_ACCMODE | libc::O_TRUNC, libc::O_RDONLY);
-        allowed.only(libc::SYS_openat, &[read_only]);
-        allowed.only(libc::SYS_prctl, &[int(0, libc::PR_SET_TIMERSLACK)]);
+        let read_only = masked_equals(2, libc::O_ACCMODE | libc::O_TRUNC, libc::O_RDONLY);
+        allowed.allow_if(libc::SYS_openat, &[read_only]);
+        allowed.allow_if(libc::SYS_prctl, &[int_equals(0, libc::PR_SET_TIMERSLACK)]);
         allowed
     }
 
     pub fn for_firecracker() -> Self {
         let mut allowed = Self::common();
-        allowed.any(PROGRAM);
-        allowed.any(FIRECRACKER);
-        allowed.only(libc::SYS_openat, &[bits(2, libc::O_TRUNC, 0)]);
+        allowed.allow(PROGRAM);
+        allowed.allow(FIRECRACKER);
+        allowed.allow_if(libc::SYS_openat, &[masked_equals(2, libc::O_TRUNC, 0)]);
         #[cfg(target_arch = "x86_64")]
-        allowed.only(libc::SYS_open, &[bits(1, libc::O_TRUNC, 0)]);
-        allowed.only(libc::SYS_socket, &unix_stream());
-        allowed.all_of_kvm();
+        allowed.allow_if(libc::SYS_open, &[masked_equals(1, libc::O_TRUNC, 0)]);
+        allowed.allow_if(libc::SYS_socket, &unix_stream());
+        allowed.allow_kvm_ioctls();
         let value = libc::FIONBIO;
-        allowed.only(libc::SYS_ioctl, &[Argument { value, ..int(1, 0) }]);
-        allowed.only(libc::SYS_prctl, &[int(0, libc::PR_SET_NO_NEW_PRIVS)]);
+        allowed.allow_if(
+            libc::SYS_ioctl,
+            &[Condition {
+                value,
+                ..int_equals(1, 0)
+            }],
+        );
+        allowed.allow_if(libc::SYS_prctl, &[int_equals(0, libc::PR_SET_NO_NEW_PRIVS)]);
         // musl signals a thread by its id alone. Landlock keeps that inside from Linux 6.12 on.
         for signal in [libc::SIGABRT, MUSL_SIGRTMIN] {
-            allowed.only(libc::SYS_tkill, &[int(1, signal)]);
+            allowed.allow_if(libc::SYS_tkill, &[int_equals(1, signal)]);
         }
         allowed
     }
 
+    /// Returns what every jail allows.
     fn common() -> Self {
         let mut allowed = Self::default();
-        allowed.any(COMMON);
-        // `enforce` refuses this one in another way.
-        allowed.any(&[libc::SYS_clone3]);
-        let thread = bits(0, libc::CLONE_THREAD, libc::CLONE_THREAD);
-        allowed.only(libc::SYS_clone, &[thread]);
-        let own_process = int(0, std::process::id().cast_signed());
-        allowed.only(libc::SYS_tgkill, &[own_process]);
-        allowed.only(libc::SYS_prlimit64, &[int(0, 0), null(2)]);
-        allowed.only(libc::SYS_prctl, &[int(0, libc::PR_SET_NAME)]);
+        allowed.allow(COMMON);
+        // A separate filter makes this call fail with `ENOSYS`. See `try_install`.
+        allowed.allow(&[libc::SYS_clone3]);
+        let thread = masked_equals(0, libc::CLONE_THREAD, libc::CLONE_THREAD);
+        allowed.allow_if(libc::SYS_clone, &[thread]);
+        let own_process = int_equals(0, std::process::id().cast_signed());
+        allowed.allow_if(libc::SYS_tgkill, &[own_process]);
+        allowed.allow_if(libc::SYS_prlimit64, &[int_equals(0, 0), is_null(2)]);
+        allowed.allow_if(libc::SYS_prctl, &[int_equals(0, libc::PR_SET_NAME)]);
         for command in FCNTL_COMMANDS {
-            allowed.only(libc::SYS_fcntl, &[int(1, command)]);
+            allowed.allow_if(libc::SYS_fcntl, &[int_equals(1, command)]);
         }
         allowed
     }
 
-    /// Allows `calls`. One that is limited to some forms, before or after, stays limited.
-    pub fn any(&mut self, calls: &[c_long]) {
+    /// Allows `calls`. A call that gets conditions from `allow_if`, earlier or later, keeps them.
+    pub fn allow(&mut self, calls: &[c_long]) {
         for call in calls {
             self.0.entry(*call).or_default();
         }
     }
 
-    pub fn all_of_kvm(&mut self) {
-        self.only(libc::SYS_ioctl, &[bits(1, IOCTL_TYPE, IOCTL_TYPE_KVM)]);
+    pub fn allow_kvm_ioctls(&mut self) {
+        self.allow_if(
+            libc::SYS_ioctl,
+            &[masked_equals(1, IOCTL_TYPE, IOCTL_TYPE_KVM)],
+        );
     }
 
-    /// Adds a form that `call` may take.
-    fn only(&mut self, call: c_long, arguments: &[Argument]) {
-        self.0.entry(call).or_default().push(arguments.to_vec());
+    /// Allows `call` when all of `conditions` hold.
+    fn allow_if(&mut self, call: c_long, conditions: &[Condition]) {
+        self.0.entry(call).or_default().push(conditions.to_vec());
     }
 
-    /// Confines this thread.
-    pub fn enforce(&self) -> Result<(), seccompiler::Error> {
+    /// Permanently restricts this thread to the allowed calls.
+    pub fn install(&self) -> Result<(), Error> {
+        self.try_install().map_err(|error| {
+            Error::JailUnavailable(format!("the kernel refused a seccomp filter ({error})"))
+        })
+    }
+
+    fn try_install(&self) -> Result<(), seccompiler::Error> {
         // A filter cannot see the flags of `clone3`. This error makes libc use `clone` instead.
         fail_syscall(libc::SYS_clone3, libc::ENOSYS)?;
         let mut rules = BTreeMap::new();
-        for (call, forms) in &self.0 {
-            let forms = forms.iter().map(|form| rule(form));
-            rules.insert(*call, forms.collect::<Result<_, _>>()?);
+        for (call, alternatives) in &self.0 {
+            let alternatives = alternatives.iter().map(|conditions| rule(conditions));
+            rules.insert(*call, alternatives.collect::<Result<_, _>>()?);
         }
-        install(rules, errno(libc::EPERM), SeccompAction::Allow)
+        install_filter(rules, errno(libc::EPERM), SeccompAction::Allow)
     }
 }
 
 /// Makes `call` fail with `error` on this thread.
 pub fn fail_syscall(call: c_long, error: i32) -> Result<(), seccompiler::Error> {
     let rules = BTreeMap::from([(call, Vec::new())]);
-    install(rules, SeccompAction::Allow, errno(error))
+    install_filter(rules, SeccompAction::Allow, errno(error))
 }
 
 fn errno(error: i32) -> SeccompAction {
     SeccompAction::Errno(error.cast_unsigned())
 }
 
-fn rule(arguments: &[Argument]) -> Result<SeccompRule, seccompiler::BackendError> {
-    let conditions = arguments.iter().map(|argument| {
-        let test = SeccompCmpOp::MaskedEq(argument.mask);
+/// Converts `conditions` to a seccompiler rule that matches when all of them hold.
+fn rule(conditions: &[Condition]) -> Result<SeccompRule, seccompiler::BackendError> {
+    let conditions = conditions.iter().map(|condition| {
+        let test = SeccompCmpOp::MaskedEq(condition.mask);
         SeccompCondition::new(
-            argument.index,
+            condition.index,
             SeccompCmpArgLen::Qword,
             test,
-            argument.value,
+            condition.value,
         )
     });
     SeccompRule::new(conditions.collect::<Result<_, _>>()?)
 }
 
-fn install(
+/// Compiles a filter and installs it on this thread.
+fn install_filter(
     rules: BTreeMap<c_long, Vec<SeccompRule>>,
     otherwise: SeccompAction,
     on_match: SeccompAction,

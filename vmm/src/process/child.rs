@@ -1,4 +1,5 @@
-//! The first steps of a child process: it sheds what it inherited and takes its order.
+//! The start of a child process: it closes what it inherited, receives its configuration, drops its
+//! privileges and enters its jail.
 
 #![expect(unsafe_code, reason = "closes descriptors that nothing owns")]
 
@@ -11,6 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, getppid, getrlimit, set_parent_process_death_signal, setrlimit,
 };
+use tracing::level_filters::LevelFilter;
+use tracing::{debug, info};
 use vmm_sys_util::signal::{Error as SignalError, block_signal};
 
 use super::{CHILD_NAME, ChildConfig, ChildRole, READY};
@@ -18,7 +21,7 @@ use crate::error::{Context, Error};
 use crate::jail::{self, Jail};
 use crate::{descriptors, fatal};
 
-static INITIALISED: AtomicBool = AtomicBool::new(false);
+static INIT_CALLED: AtomicBool = AtomicBool::new(false);
 
 /// In a child process, receives the role, passes it to `run_role` and never returns. In any other
 /// process, returns at once.
@@ -31,57 +34,68 @@ pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Setup) -> Result<Infallible, 
         let Err(error) = run(run_role);
         fatal::fail(None, &error);
     }
-    INITIALISED.store(true, Ordering::Relaxed);
+    INIT_CALLED.store(true, Ordering::Relaxed);
 }
 
-/// Without [`init`], a child would run the program's own `main`.
-pub(super) fn check_initialised() -> Result<(), Error> {
-    INITIALISED
-        .load(Ordering::Relaxed)
-        .then_some(())
-        .ok_or(Error::NotInitialised)
+/// Fails if [`init`] was not called, because a child would then run the program's own `main`.
+pub(super) fn check_init_called() -> Result<(), Error> {
+    if !INIT_CALLED.load(Ordering::Relaxed) {
+        return Err(Error::NotInitialised);
+    }
+    Ok(())
 }
 
+/// The `main` of a child process.
 fn run<R: ChildRole>(
     run_role: impl FnOnce(R, Setup) -> Result<Infallible, Error>,
 ) -> Result<Infallible, Error> {
-    // A jail holds the thread that enters it and those that start later, and no others.
+    // A jail applies only to the thread that enters it, and to threads that start later.
     let threads = std::fs::read_dir("/proc/self/task").context("list this process's threads")?;
     if threads.count() != 1 {
         return Err(Error::NotInitialised);
     }
+
     block_stop_signals().context("block signals")?;
     close_inherited().context("close inherited descriptors")?;
     set_limits().context("set the machine's resource limits")?;
     // `/proc/self/exe` would otherwise show as "exe".
     rustix::thread::set_name(c"belljar-machine").context("name the machine's process")?;
 
-    let link = io::stdin().as_fd().try_clone_to_owned();
-    let link = UnixStream::from(link.context("reach the supervisor")?);
-    let mut order: ChildConfig<R> =
-        descriptors::receive_message(&link).context("read the machine's plan")?;
-    if order.jail {
-        order.role.enter_namespaces()?;
+    let supervisor_socket = io::stdin().as_fd().try_clone_to_owned();
+    let supervisor_socket =
+        UnixStream::from(supervisor_socket.context("open the socket to the supervisor")?);
+    let mut config: ChildConfig<R> = descriptors::receive_message(&supervisor_socket)
+        .context("read the machine's configuration")?;
+    // The supervisor formatted this level, so it always parses.
+    belljar_logging::init_child(config.log_level.parse().unwrap_or(LevelFilter::OFF));
+
+    if config.jail {
+        config.role.enter_namespaces()?;
     }
     jail::drop_privileges().context("drop the machine's privileges")?;
+    debug!("dropped all capabilities");
 
-    // This outlasts `exec`, and works on a process that is stopped or taken over. It follows the
-    // thread that started us, which is the monitor's and lives as long as we do.
-    set_parent_process_death_signal(Some(Signal::KILL)).context("follow the supervisor")?;
-    if u32::try_from(Pid::as_raw(getppid())) != Ok(order.supervisor) {
+    // Have the kernel kill this process when the supervisor dies. This setting survives `exec`, and
+    // works even if this process is stopped or compromised. It is tied to the thread that started
+    // this process, which is the monitor thread and lives as long as its children.
+    set_parent_process_death_signal(Some(Signal::KILL)).context("set the parent death signal")?;
+    if u32::try_from(Pid::as_raw(getppid())) != Ok(config.supervisor_pid) {
+        // The supervisor died before the signal was set.
         std::process::exit(1);
     }
+
     run_role(
-        order.role,
+        config.role,
         Setup {
-            link,
-            jail: order.jail,
+            supervisor_socket,
+            jail: config.jail,
         },
     )
 }
 
-/// A service manager signals every process at once, but the machine must outlast the command's
-/// grace period. QEMU installs handlers of its own, so these are blocked rather than ignored.
+/// Blocks the signals that ask a process to stop. A service manager signals every process at once,
+/// but the guest must keep running during the command's grace period. The signals are blocked
+/// rather than ignored, because QEMU installs its own handlers.
 fn block_stop_signals() -> io::Result<()> {
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
         match block_signal(signal) {
@@ -92,6 +106,7 @@ fn block_stop_signals() -> io::Result<()> {
     Ok(())
 }
 
+/// Closes every descriptor except the standard streams.
 fn close_inherited() -> io::Result<()> {
     // SAFETY: `main` has only just begun and never resumes, so nothing will use these again.
     match unsafe { libc::syscall(libc::SYS_close_range, 3_u32, u32::MAX, 0_u32) } {
@@ -100,45 +115,54 @@ fn close_inherited() -> io::Result<()> {
     }
 }
 
+/// Raises the limit on open files to its maximum, and disables core dumps.
 fn set_limits() -> io::Result<()> {
-    // Each connection and each open file of the guest's is a descriptor here.
+    // Each of the guest's connections and open files uses a descriptor in this process.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
     // A core dump would be a copy of the guest's memory.
-    let (current, maximum) = (Some(0), Some(0));
-    Ok(setrlimit(Resource::Core, Rlimit { current, maximum })?)
+    let zero = Rlimit {
+        current: Some(0),
+        maximum: Some(0),
+    };
+    Ok(setrlimit(Resource::Core, zero)?)
 }
 
-/// A child that is still setting up. It has one thread, and has seen nothing from the guest.
+/// A child that is still setting up. It has one thread, and has had no input from the guest.
 pub struct Setup {
-    link: UnixStream,
+    supervisor_socket: UnixStream,
     jail: bool,
 }
 
 impl Setup {
-    /// Enters `jail`, unless the user did without, and tells the supervisor that all is well.
+    /// Enters `jail`, unless the user disabled it, and tells the supervisor that the child is
+    /// ready.
     pub fn enter_jail(mut self, jail: &Jail<'_>) -> Result<Confined, Error> {
         if self.jail {
             jail.enter()?;
+        } else {
+            info!("running without a jail");
         }
-        self.link
+        self.supervisor_socket
             .write_all(&READY)
             .context("answer the supervisor")?;
-        Ok(Confined { link: self.link })
+        Ok(Confined {
+            supervisor_socket: self.supervisor_socket,
+        })
     }
 }
 
-/// A child that may start threads and face the guest.
+/// A child that is set up. It may now start threads and handle input from the guest.
 pub struct Confined {
-    link: UnixStream,
+    supervisor_socket: UnixStream,
 }
 
 impl Confined {
-    /// Leaves the work to the other threads, and exits when the supervisor lets go.
+    /// Blocks this thread until the supervisor closes its socket, and then exits the process.
     pub fn wait_for_supervisor(mut self) -> ! {
-        // An error means the same as the end.
-        let _ = io::copy(&mut self.link, &mut io::sink());
+        // An error also means that the supervisor is gone.
+        let _ = io::copy(&mut self.supervisor_socket, &mut io::sink());
         std::process::exit(0)
     }
 }

@@ -1,7 +1,8 @@
-//! Keeps the end of a stream that may be endless.
+//! Keeps the last bytes of a stream of any length.
 
 use std::collections::VecDeque;
 
+/// The last `limit` bytes that were pushed.
 pub struct Tail {
     bytes: VecDeque<u8>,
     limit: usize,
@@ -21,11 +22,18 @@ impl Tail {
             .drain(..self.bytes.len().saturating_sub(self.limit));
     }
 
+    /// Appends `line` and a newline.
+    pub fn push_line(&mut self, line: &[u8]) {
+        self.push(line);
+        self.push(b"\n");
+    }
+
     pub fn ends_with(&self, end: &str) -> bool {
         let last = self.bytes.iter().rev().take(end.len());
         last.eq(end.as_bytes().iter().rev())
     }
 
+    /// Returns the bytes as text, with invalid UTF-8 replaced.
     pub fn text(&mut self) -> String {
         String::from_utf8_lossy(self.bytes.make_contiguous()).into_owned()
     }

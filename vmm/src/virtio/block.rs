@@ -143,7 +143,8 @@ impl Block {
         input: &mut Reader,
         output: &mut Writer,
     ) -> Result<(), RequestError> {
-        let (file, sector) = (self.file.as_fd(), header.sector.get());
+        let file = self.file.as_fd();
+        let sector = header.sector.get();
         match header.kind.get() {
             VIRTIO_BLK_T_OUT | VIRTIO_BLK_T_DISCARD if self.access == Access::ReadOnly => {
                 Err(RequestError::Io)

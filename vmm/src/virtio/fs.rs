@@ -176,8 +176,10 @@ impl Pool {
         let (finished, completions) = channel();
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..POOL_THREADS {
-            let (handler, completed) = (handler.clone(), completed.clone());
-            let (queue, finished) = (queue.clone(), finished.clone());
+            let handler = handler.clone();
+            let completed = completed.clone();
+            let queue = queue.clone();
+            let finished = finished.clone();
             let next_job = move || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
             fatal::spawn("files-helper", move || {
                 while let Ok((ring, chain)) = next_job() {

@@ -85,11 +85,10 @@ pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
     let ranges = REGIONS.map(|start| (GuestAddress(start), REGION_BYTES.into()));
     let memory = Arc::new(GuestMemoryMmap::from_ranges(&ranges).unwrap());
     for index in 0..input.int_in_range(0..=32)? {
-        let (address, len) = (
-            mostly_small(input, 0xffff)?,
-            mostly_small_u32(input, 0x1fff)?,
-        );
-        let (flags, next) = (input.int_in_range(0..=7)?, input.int_in_range(0..=17)?);
+        let address = mostly_small(input, 0xffff)?;
+        let len = mostly_small_u32(input, 0x1fff)?;
+        let flags = input.int_in_range(0..=7)?;
+        let next = input.int_in_range(0..=17)?;
         // An indirect descriptor usually points to the upper half of this table.
         let descriptor = if flags & INDIRECT != 0 && input.ratio(3, 4)? {
             Descriptor::new(0x100, len & 0xf0, flags, next)
@@ -153,7 +152,8 @@ pub fn mmio(input: &mut Unstructured<'_>) -> Result<()> {
 /// the file never grows.
 pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
     let access = *input.choose(&[Access::ReadWrite, Access::ReadOnly])?;
-    let (file, mut model) = (tempfile::tempfile().unwrap(), vec![9; SECTORS * 512]);
+    let file = tempfile::tempfile().unwrap();
+    let mut model = vec![9; SECTORS * 512];
     file.write_all_at(&model, 0).unwrap();
     let (_supervisor, events) = Supervisor::new();
     let mut block = Block::new(file.try_clone().unwrap(), "disk", access, events).unwrap();
@@ -168,7 +168,8 @@ pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
             VIRTIO_BLK_T_DISCARD,
             mostly_small_u32(input, 13)?,
         ];
-        let (kind, sector) = (*input.choose(&known)?, mostly_small(input, SECTORS as u64)?);
+        let kind = *input.choose(&known)?;
+        let sector = mostly_small(input, SECTORS as u64)?;
         let mut data = vec![input.arbitrary()?; arbitrary_len(input)?];
         if kind == VIRTIO_BLK_T_DISCARD && input.ratio(7, 8)? {
             let count = mostly_small(input, 4)?;
@@ -197,10 +198,8 @@ pub fn block(input: &mut Unstructured<'_>) -> Result<()> {
         }
 
         let (_, answer) = driver.take_whole().unwrap();
-        let (succeeded, start) = (
-            answer[output_len] == 0,
-            usize::try_from(sector).unwrap().wrapping_mul(512),
-        );
+        let succeeded = answer[output_len] == 0;
+        let start = usize::try_from(sector).unwrap().wrapping_mul(512);
         let mut disk = vec![0; model.len() + 1];
         assert_eq!(file.read_at(&mut disk, 0).unwrap(), model.len());
         match kind {

@@ -137,7 +137,9 @@ impl Mmio {
     pub fn read(&self, offset: u64, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
             self.runner.description().read_config(offset, data);
-        } else if let (Ok(register), 4) = (u32::try_from(offset), data.len()) {
+        } else if data.len() == 4
+            && let Ok(register) = u32::try_from(offset)
+        {
             data.copy_from_slice(&self.read_register(register).to_le_bytes());
         } else {
             data.fill(0);
@@ -181,7 +183,8 @@ impl Mmio {
     }
 
     fn read_register(&self, register: u32) -> u32 {
-        let (registers, device) = (&self.registers, self.runner.description());
+        let registers = &self.registers;
+        let device = self.runner.description();
         let queue = registers.queues.get(registers.queue_select as usize);
         match register {
             reg::VIRTIO_MMIO_MAGIC_VALUE => MAGIC,

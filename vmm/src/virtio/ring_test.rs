@@ -168,7 +168,8 @@ fn random_chains_are_harmless() {
         Box::new(Balloon),
     ];
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut completed, mut faults) = (0, 0);
+    let mut completed = 0;
+    let mut faults = 0;
     for round in 0..500 {
         let (mut drivers, mut rings) = Driver::with_rings::<3>();
         let mostly_zero = |_| random.u8(..16).saturating_sub(11);

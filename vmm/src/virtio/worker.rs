@@ -51,7 +51,8 @@ impl Runner {
         );
 
         let stop = Notifier::new()?;
-        let (device, stopped) = (self.device.clone(), stop.clone());
+        let device = self.device.clone();
+        let stopped = stop.clone();
         let thread = fatal::spawn(self.description.name, move || {
             serve(lock(&device).as_mut(), &mut rings, &kicks, &stopped)?;
             Ok::<_, Fault>(rings.iter().map(Ring::state).collect())

@@ -4,19 +4,22 @@ use serde_json::{Value, json};
 
 use crate::backend::KERNEL_ARGUMENTS;
 
-/// Firecracker listens here, and takes a guest's connection to a port to [`socket_for`] that port.
-/// The path is relative, so no directory can make it too long for a socket's address.
+/// The path on which Firecracker listens. It forwards a guest's connection to a port to the socket
+/// that [`socket_for`] names. The path is relative, so it can never be too long for a socket
+/// address.
 const SOCKET: &str = "vsock";
 const GUEST_CID: u32 = 3;
 
-/// Firecracker's keyboard controller is only there to reset the machine, and probing it is slow.
+/// Kernel arguments that skip the slow probe of the keyboard controller, which Firecracker has only
+/// for resets.
 const NO_KEYBOARD: &str = "i8042.nokbd i8042.noaux";
 
+/// Returns the path to which Firecracker connects when the guest connects to `port`.
 pub fn socket_for(port: u32) -> String {
     format!("{SOCKET}_{port}")
 }
 
-/// A machine, with the paths of its files as Firecracker sees them.
+/// A VM's size, and the paths of its files as Firecracker sees them.
 pub struct Config {
     pub kernel: String,
     pub initramfs: String,
@@ -28,7 +31,7 @@ pub struct Config {
 
 impl Config {
     pub fn to_json(&self) -> Value {
-        // The agent mounts the root, so neither is a root device. Without `Writeback`,
+        // The guest agent mounts the root, so neither disk is a root device. Without `Writeback`,
         // Firecracker ignores the guest's flushes.
         let drive = |id: &str, path: &str, is_read_only: bool| {
             json!({
@@ -61,8 +64,9 @@ impl Config {
 mod tests {
     use super::*;
 
+    /// The configuration names the given files, and has neither a network nor a metadata service.
     #[test]
-    fn the_machine_has_our_files_and_neither_a_network_nor_a_metadata_service() {
+    fn config_has_no_network() {
         let config = Config {
             kernel: "k".into(),
             initramfs: "i".into(),

@@ -1,4 +1,4 @@
-//! The process that enters Firecracker's jail and then becomes Firecracker.
+//! The process that enters Firecracker's jail and then executes Firecracker.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -14,6 +14,7 @@ use std::process::Command;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::PORTS;
 use super::config::{Config, socket_for};
@@ -23,42 +24,45 @@ use crate::error::{Context, Error};
 use crate::jail::{Jail, Root};
 use crate::process::child::Setup;
 
-/// Firecracker grows its table of descriptors to the limit as it starts. This is room for all of
-/// its 1,023 connections.
-const OPEN_FILES: u64 = 2048;
+/// At its start, Firecracker grows its descriptor table to the limit on open files, so that limit
+/// is kept low. This is enough for its maximum of 1,023 connections.
+const MAX_OPEN_FILES: u64 = 2048;
 
-/// Its log would otherwise be mixed into the guest's console.
+/// Without these options, Firecracker's log would be mixed into the guest's console.
 const LOG_TO_STANDARD_ERROR: [&str; 4] = ["--log-path", "/proc/self/fd/2", "--level", "Error"];
 
+/// The configuration of the process that becomes Firecracker.
 #[derive(Serialize, Deserialize)]
 pub struct FirecrackerProcess {
     program: OsString,
-    /// Without one, Firecracker only prints its version.
-    machine: Option<Machine>,
+    /// The VM to run. If this is `None`, Firecracker only prints its version.
+    vm: Option<VmConfig>,
     #[serde(skip)]
     root: Root,
 }
 
+/// The guest, the disks and the sockets of the VM that Firecracker runs.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Machine {
+pub(super) struct VmConfig {
     pub guest: GuestConfig,
     pub root_disk: Fd,
     pub scratch_disk: Fd,
-    /// Takes a listener for each of [`PORTS`] to the machine process.
+    /// The socket on which a listener for each of [`PORTS`] is sent to the machine process.
     pub listeners: Fd,
 }
 
 impl FirecrackerProcess {
-    pub(super) fn new(program: PathBuf, machine: Option<Machine>) -> Self {
+    pub(super) fn new(program: PathBuf, vm: Option<VmConfig>) -> Self {
         Self {
             program: program.into(),
-            machine,
+            vm,
             root: Root::default(),
         }
     }
 
+    /// Returns the directory that holds the sockets if there is no private root.
     pub(in crate::backend) fn socket_dir(&self) -> Option<PathBuf> {
-        Some(self.machine.as_ref()?.guest.socket_dir.clone().into())
+        Some(self.vm.as_ref()?.guest.socket_dir.clone().into())
     }
 
     pub(in crate::backend) fn enter_namespaces(&mut self) -> Result<(), Error> {
@@ -72,47 +76,53 @@ impl FirecrackerProcess {
         command.stdin(File::open("/dev/null").context("open /dev/null")?);
         let mut jail = Jail::for_firecracker(self.program.as_ref(), &self.root);
         let config;
-        match &self.machine {
+        match &self.vm {
             None => {
                 command.arg("--version");
             }
-            Some(machine) => {
-                machine.listen(&self.root)?;
-                config = machine.config()?;
+            Some(vm) => {
+                vm.listen(&self.root)?;
+                config = vm.write_config()?;
                 command.args(["--no-api", "--config-file", &config.inherited_path()?]);
                 command.args(LOG_TO_STANDARD_ERROR);
                 let GuestConfig {
                     kernel, initramfs, ..
-                } = &machine.guest;
-                let to_read = [kernel, initramfs, &machine.root_disk].map(Fd::as_fd);
-                jail = jail.with_vm(&to_read, machine.scratch_disk.as_fd());
+                } = &vm.guest;
+                let to_read = [kernel, initramfs, &vm.root_disk].map(Fd::as_fd);
+                jail = jail.with_vm(&to_read, vm.scratch_disk.as_fd());
             }
         }
+
         let _confined = setup.enter_jail(&jail)?;
+        // belljar builds this command line, and nothing in it comes from the user's command.
+        debug!(?command, "executing Firecracker");
         Err(command.exec()).context(
             "run Firecracker, which must be a binary that needs only the system's libraries",
         )
     }
 }
 
-impl Machine {
-    /// Makes the sockets that Firecracker connects to, in what becomes its working directory.
+impl VmConfig {
+    /// Creates the sockets that Firecracker connects to, in its working directory, and sends them
+    /// to the machine process.
     fn listen(&self, root: &Root) -> Result<(), Error> {
-        if !matches!(root, Root::Own) {
-            enter_afresh(self.guest.socket_dir.as_ref())
+        if !matches!(root, Root::Private) {
+            debug!(path = ?self.guest.socket_dir, "creating Firecracker's socket directory");
+            recreate_and_enter(self.guest.socket_dir.as_ref())
                 .context("make the directory for Firecracker's sockets")?;
         }
-        let pass_on = || -> io::Result<()> {
-            let machine = UnixStream::from(self.listeners.as_fd().try_clone_to_owned()?);
+        let send_listeners = || -> io::Result<()> {
+            let machine_process = UnixStream::from(self.listeners.as_fd().try_clone_to_owned()?);
             PORTS.into_iter().try_for_each(|port| {
                 let listener = UnixListener::bind(socket_for(port))?;
-                descriptors::send(&machine, 0, Some(listener.as_fd()))
+                descriptors::send(&machine_process, 0, Some(listener.as_fd()))
             })
         };
-        pass_on().context("listen for Firecracker's connections")
+        send_listeners().context("listen for Firecracker's connections")
     }
 
-    fn config(&self) -> Result<Fd, Error> {
+    /// Writes Firecracker's configuration to a memfd, and returns the memfd.
+    fn write_config(&self) -> Result<Fd, Error> {
         let config = Config {
             kernel: self.guest.kernel.inherited_path()?,
             initramfs: self.guest.initramfs.inherited_path()?,
@@ -130,8 +140,9 @@ impl Machine {
     }
 }
 
-fn enter_afresh(directory: &Path) -> io::Result<()> {
-    // A supervisor that was killed leaves it behind.
+/// Creates `directory` empty, and makes it the working directory.
+fn recreate_and_enter(directory: &Path) -> io::Result<()> {
+    // A supervisor that was killed leaves the directory behind.
     if directory.exists() {
         fs::remove_dir_all(directory)?;
     }
@@ -141,6 +152,12 @@ fn enter_afresh(directory: &Path) -> io::Result<()> {
 
 fn limit_open_files() -> rustix::io::Result<()> {
     let allowed = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    let (current, maximum) = [Some(allowed.min(OPEN_FILES)); 2].into();
-    setrlimit(Resource::Nofile, Rlimit { current, maximum })
+    let limit = Some(allowed.min(MAX_OPEN_FILES));
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit,
+            maximum: limit,
+        },
+    )
 }

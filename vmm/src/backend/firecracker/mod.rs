@@ -1,6 +1,6 @@
-//! The `firecracker` back end: the user's own Firecracker runs the CPUs and every device, and our
-//! machine process takes the guest's vsock connections from it. Firecracker has no file system
-//! device, so the shares travel over some of those.
+//! The `firecracker` back end: the user's own Firecracker runs the CPUs and every device, and the
+//! machine process accepts the guest's vsock connections from it. Firecracker has no file system
+//! device, so the shares are served over some of those connections.
 
 mod config;
 mod exec;
@@ -11,12 +11,13 @@ use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 pub use self::exec::FirecrackerProcess;
-use self::exec::Machine;
+use self::exec::VmConfig;
 use super::{GuestConfig, Launcher, Role, kvm};
 use crate::descriptors::{self, Fd};
-use crate::devices::{DeviceConfig, FileServerConfig, relay_to};
+use crate::devices::{DeviceConfig, FileServerConfig, new_relay};
 use crate::error::{Context, Error};
 use crate::event::{Event, EventSender};
 use crate::fatal;
@@ -27,14 +28,14 @@ use crate::virtio::vsock::HOST_PORT;
 
 const MAX_CPUS: u32 = 32;
 
-/// The host's ports, in the order in which their listeners are passed to the machine.
+/// The host's vsock ports, in the order in which their listeners are sent to the machine process.
 const PORTS: [u32; 2] = [HOST_PORT, FILES_PORT];
 
 pub struct Firecracker;
 
 impl Launcher for Firecracker {
     fn probe(&self, jail: bool) -> Result<String, Error> {
-        let description = program::describe(program::find()?, jail)?;
+        let description = program::check_version(program::find()?, jail)?;
         kvm::probe_kvm()?;
         Ok(description)
     }
@@ -47,7 +48,7 @@ impl Launcher for Firecracker {
             });
         }
         let (receiver, sender) = UnixStream::pair().context("create a socket pair")?;
-        let machine = Machine {
+        let vm = VmConfig {
             guest,
             root_disk: devices.root_disk,
             scratch_disk: devices.scratch_disk,
@@ -59,7 +60,7 @@ impl Launcher for Firecracker {
                 files: devices.files,
                 listeners: Fd::new(receiver),
             }),
-            Role::Firecracker(FirecrackerProcess::new(program::find()?, Some(machine))),
+            Role::Firecracker(FirecrackerProcess::new(program::find()?, Some(vm))),
         ])
     }
 }
@@ -69,41 +70,56 @@ impl Launcher for Firecracker {
 pub struct SocketProcess {
     events: Fd,
     files: FileServerConfig,
-    /// Brings a listener for each of [`PORTS`], which only Firecracker's jail has a path to.
+    /// The socket on which a listener for each of [`PORTS`] arrives. Only Firecracker's jail has a
+    /// path to those listeners.
     listeners: Fd,
 }
 
 impl SocketProcess {
+    /// Starts the file server, enters the jail, and accepts Firecracker's connections.
     pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let server = self.files.build()?;
-        let confined = setup.enter_jail(&Jail::for_machine(&server, &[]).accepting())?;
+        let confined = setup.enter_jail(&Jail::for_machine(&server, &[]).allow_accept())?;
 
         let source: UnixStream = self.listeners.into();
-        let listener = || descriptors::receive(&source).context("receive a listening socket");
-        let (Some((_, Some(agent))), Some((_, Some(files)))) = (listener()?, listener()?) else {
-            // Firecracker's process has failed, and the supervisor hears from it how.
+        let agent = receive_listener(&source)?;
+        let files = receive_listener(&source)?;
+        let (Some(agent), Some(files)) = (agent, files) else {
+            // Firecracker's process has failed. The supervisor reports its error.
             confined.wait_for_supervisor()
         };
+
         // While the supervisor is behind, connections wait in the listener's queue.
         let events = EventSender::blocking(self.events.into());
-        take_connections("vsock", agent.into(), move |socket| {
-            // A connection that cannot be passed on is closed, which tells the guest.
-            let _ = events.send(&Event::Connection(socket));
+        spawn_accept_loop("vsock", agent, move |socket| {
+            if let Err(error) = events.send(&Event::Connection(socket)) {
+                // The socket is closed, which the guest sees.
+                warn!(%error, "cannot pass a vsock connection to the supervisor");
+            }
         })?;
-        let mut relay = relay_to(server);
-        take_connections("files", files.into(), move |socket| relay.serve(socket))?;
+        let mut relay = new_relay(server);
+        spawn_accept_loop("files", files, move |socket| relay.serve(socket))?;
         confined.wait_for_supervisor()
     }
 }
 
-fn take_connections(
+/// Waits for a listener from Firecracker's process. Returns `None` if none arrives.
+fn receive_listener(source: &UnixStream) -> Result<Option<UnixListener>, Error> {
+    match descriptors::receive(source).context("receive a listening socket")? {
+        Some((_, Some(fd))) => Ok(Some(fd.into())),
+        _ => Ok(None),
+    }
+}
+
+/// Starts a thread that passes each connection on `listener` to `handle`.
+fn spawn_accept_loop(
     name: &str,
     listener: UnixListener,
-    mut take: impl FnMut(UnixStream) + Send + 'static,
+    mut handle: impl FnMut(UnixStream) + Send + 'static,
 ) -> Result<(), Error> {
     let accept_all = move || -> io::Result<()> {
         loop {
-            take(listener.accept()?.0);
+            handle(listener.accept()?.0);
         }
     };
     fatal::spawn(name, accept_all).context("start a socket's thread")?;

@@ -4,24 +4,27 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use tracing::debug;
+
 use super::FirecrackerProcess;
 use crate::backend::{Role, find_program, is_program};
 use crate::error::{Context, Error};
 use crate::exit::Exit;
 use crate::process::monitor::Monitor;
 
-const VARIABLE: &str = "BELLJAR_FIRECRACKER";
+const PATH_VARIABLE: &str = "BELLJAR_FIRECRACKER";
 
 /// A major and a minor version.
 type Release = (u32, u32);
 const OLDEST_TESTED: Release = (1, 16);
 const NEWEST_TESTED: Release = (1, 16);
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-const QUOTED_CHARS: usize = 200;
+const VERSION_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_QUOTED_CHARS: usize = 200;
 
+/// Returns the path of Firecracker's binary, from [`PATH_VARIABLE`] or else from the `PATH`.
 pub fn find() -> Result<PathBuf, Error> {
-    let path = match std::env::var_os(VARIABLE).filter(|value| !value.is_empty()) {
+    let path = match std::env::var_os(PATH_VARIABLE).filter(|value| !value.is_empty()) {
         None => find_program("firecracker").ok_or(Error::FirecrackerMissing)?,
         Some(value) => PathBuf::from(value),
     };
@@ -29,33 +32,38 @@ pub fn find() -> Result<PathBuf, Error> {
     if !path.is_absolute() || !is_program(&path) {
         return Err(Error::FirecrackerPath(path));
     }
+    debug!(?path, "found Firecracker");
     path.canonicalize().context("locate Firecracker")
 }
 
-/// Asks `program` for its version, inside its jail, and describes it if it will do.
-pub fn describe(program: PathBuf, jail: bool) -> Result<String, Error> {
+/// Runs `program --version` in its jail, and returns its path and version as text. Fails if the
+/// version is not supported.
+pub fn check_version(program: PathBuf, jail: bool) -> Result<String, Error> {
     let role = Role::Firecracker(FirecrackerProcess::new(program.clone(), None));
     let monitor = Monitor::start(vec![role], jail)?;
-    let verdict = match wait_a_while(&monitor) {
-        Exit::Stopped => judge(&monitor.console()),
-        Exit::Killed => Err(format!("it gave no version within {ANSWER_TIMEOUT:?}")),
+    let result = match wait_with_timeout(&monitor) {
+        Exit::Stopped => supported_version(&monitor.console()),
+        Exit::Killed => Err(format!("it gave no version within {VERSION_TIMEOUT:?}")),
         failed => Err(failed.to_string()),
     };
-    match verdict {
+    match result {
         Ok(version) => Ok(format!("{}, version {version}", program.display())),
         Err(problem) => Err(Error::FirecrackerUnusable {
             program,
             problem,
-            oldest: name(OLDEST_TESTED),
+            oldest: format_release(OLDEST_TESTED),
         }),
     }
 }
 
-fn wait_a_while(monitor: &Monitor) -> Exit {
+/// Waits for the process to exit, and kills it after [`VERSION_TIMEOUT`].
+fn wait_with_timeout(monitor: &Monitor) -> Exit {
     let (ended, timer) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            let _ = timer.recv_timeout(ANSWER_TIMEOUT);
+            // This returns at the timeout or when `ended` is dropped. A kill after the exit does
+            // nothing.
+            let _ = timer.recv_timeout(VERSION_TIMEOUT);
             monitor.kill();
         });
         let exit = monitor.wait();
@@ -64,31 +72,36 @@ fn wait_a_while(monitor: &Monitor) -> Exit {
     })
 }
 
-/// The version in `output`, or why it will not do.
-fn judge(output: &str) -> Result<String, String> {
+/// Returns the version in the `output` of `--version`, or the reason why it is not supported.
+fn supported_version(output: &str) -> Result<String, String> {
     let line = output.lines().next().unwrap_or_default();
-    let Some((version, release)) = parse(line) else {
-        let quoted: String = line.chars().take(QUOTED_CHARS).collect();
+    let Some((version, release)) = parse_version(line) else {
+        let quoted: String = line.chars().take(MAX_QUOTED_CHARS).collect();
         return Err(format!("it answers --version with {quoted:?}"));
     };
     let version = version.escape_debug();
-    match release {
-        _ if release < OLDEST_TESTED => Err(format!("its version, {version}, is too old")),
-        _ if release > NEWEST_TESTED => Ok(format!(
-            "{version} (newer than {}, the last that belljar was tested with)",
-            name(NEWEST_TESTED)
-        )),
-        _ => Ok(version.to_string()),
+    if release < OLDEST_TESTED {
+        return Err(format!("its version, {version}, is too old"));
     }
+    if release > NEWEST_TESTED {
+        let newest = format_release(NEWEST_TESTED);
+        return Ok(format!(
+            "{version} (newer than {newest}, the last that belljar was tested with)"
+        ));
+    }
+    Ok(version.to_string())
 }
 
-fn parse(line: &str) -> Option<(&str, Release)> {
+/// Returns the full version in the first line of `--version`, and its major and minor numbers.
+fn parse_version(line: &str) -> Option<(&str, Release)> {
     let version = line.strip_prefix("Firecracker v")?;
-    let mut numbers = version.split('.').map(|number| number.parse().ok());
-    Some((version, (numbers.next()??, numbers.next()??)))
+    let mut numbers = version.split('.');
+    let major = numbers.next()?.parse().ok()?;
+    let minor = numbers.next()?.parse().ok()?;
+    Some((version, (major, minor)))
 }
 
-fn name((major, minor): Release) -> String {
+fn format_release((major, minor): Release) -> String {
     format!("{major}.{minor}")
 }
 
@@ -96,8 +109,9 @@ fn name((major, minor): Release) -> String {
 mod tests {
     use super::*;
 
+    /// Old versions are refused, and versions newer than the tested one are accepted with a note.
     #[test]
-    fn old_versions_are_refused_and_untested_ones_are_pointed_out() {
+    fn version_check() {
         for (output, accepted, words) in [
             ("Firecracker v1.16.1\n\nlog line\n", true, "1.16.1"),
             ("Firecracker v1.17.0-dev\n", true, "1.17.0-dev (newer than"),
@@ -109,9 +123,9 @@ mod tests {
             ("\x1b[2J", false, r"\u{1b}[2J"),
             ("", false, "answers --version"),
         ] {
-            let verdict = judge(output);
-            assert_eq!(verdict.is_ok(), accepted, "{output}");
-            let (Ok(text) | Err(text)) = verdict;
+            let result = supported_version(output);
+            assert_eq!(result.is_ok(), accepted, "{output}");
+            let (Ok(text) | Err(text)) = result;
             assert!(text.contains(words), "{text}");
         }
     }

@@ -1,6 +1,7 @@
 //! A virtual machine with its CPUs and devices in place, and nothing running.
 
 use kvm_ioctls::{Kvm, VcpuFd};
+use tracing::debug;
 use vm_memory::GuestMemoryMmap;
 
 use super::arch;
@@ -11,7 +12,7 @@ use crate::error::{Context, Error};
 use crate::virtio::Device;
 
 /// The virtio devices. Every guest finds them in the same slots.
-pub struct Virtio {
+pub struct VirtioDevices {
     pub root_disk: Box<dyn Device>,
     pub scratch_disk: Box<dyn Device>,
     pub vsock: Box<dyn Device>,
@@ -20,6 +21,7 @@ pub struct Virtio {
     pub fs: Option<Box<dyn Device>>,
 }
 
+/// A VM with its vCPUs and devices.
 pub struct Board {
     pub vm: Vm,
     pub vcpus: Vec<VcpuFd>,
@@ -32,21 +34,28 @@ pub fn open_kvm() -> Result<Kvm, Error> {
 }
 
 impl Board {
+    /// Creates the VM, its interrupt controllers, its devices and its vCPUs.
     pub fn new(
         kvm: &Kvm,
         memory: GuestMemoryMmap,
         cpus: u32,
-        virtio: Virtio,
+        virtio: VirtioDevices,
     ) -> Result<Self, Error> {
-        let always = [
+        let required = [
             virtio.root_disk,
             virtio.scratch_disk,
             virtio.vsock,
             virtio.entropy,
             virtio.balloon,
         ];
-        let devices: Vec<_> = always.into_iter().chain(virtio.fs).collect();
+        let devices: Vec<_> = required.into_iter().chain(virtio.fs).collect();
         let slots: Vec<_> = (0..).map(arch::virtio_slot).take(devices.len()).collect();
+
+        debug!(
+            cpus,
+            devices = devices.len(),
+            "creating the KVM virtual machine"
+        );
         let vm = Vm::new(kvm, memory)?;
         let ports = arch::create_platform(&vm)?;
         Ok(Self {
@@ -57,7 +66,8 @@ impl Board {
         })
     }
 
-    pub fn load(&self, guest: GuestConfig) -> Result<(), Error> {
+    /// Loads the kernel and the initramfs, and prepares the first vCPU to boot them.
+    pub fn load_kernel(&self, guest: GuestConfig) -> Result<(), Error> {
         arch::prepare_boot(&self.vm, &self.vcpus, guest, &self.slots)
     }
 }

@@ -1,4 +1,5 @@
-//! Routes the guest's accesses to devices. Where there is none, reads give all ones.
+//! Routes the guest's MMIO accesses to devices. A read from an address without a device returns all
+//! ones.
 
 #![deny(
     clippy::unwrap_used,
@@ -17,7 +18,7 @@ use crate::error::{Context, Error};
 use crate::virtio::mmio::{Mmio, NOTIFY_OFFSET};
 use crate::virtio::{Device, Fault};
 
-/// Where a virtio device sits.
+/// The address and the interrupt line of a virtio device.
 #[derive(Clone, Copy)]
 pub struct Slot {
     pub address: u32,
@@ -28,21 +29,23 @@ impl Slot {
     pub const BYTES: u32 = 0x1000;
 }
 
-/// A driver sets a device up in about 40 writes.
-const MAX_JOURNAL: usize = 4096;
+/// Limits the journal's size. A driver sets a device up in about 40 writes.
+const MAX_JOURNAL_ENTRIES: usize = 4096;
 
-/// Every write to a device's registers so far: its address, and its bytes.
+/// The address and the bytes of every write to a device's registers, in order.
 pub type Journal = Vec<(u64, Vec<u8>)>;
 
+/// All the devices that a vCPU can access.
 pub struct Bus {
     virtio: Vec<(Slot, Mutex<Mmio>)>,
     ports: Mutex<Ports>,
-    /// Only a machine that will become a template keeps one.
+    /// Recorded only while a template is being created.
     journal: Option<Mutex<Journal>>,
 }
 
 impl Bus {
-    /// Puts each device in its slot. Kicks and interrupts then bypass the vCPUs' threads.
+    /// Puts each device in its slot. KVM then delivers kicks and interrupts without involving the
+    /// vCPU threads.
     pub fn new(
         vm: &Vm,
         devices: impl Iterator<Item = (Box<dyn Device>, Slot)>,
@@ -65,19 +68,22 @@ impl Bus {
         })
     }
 
+    /// Starts to record writes to the devices.
     pub fn start_journal(&mut self) {
         self.journal = Some(Mutex::default());
     }
 
+    /// Returns the recorded writes.
     pub fn journal(&self) -> Journal {
-        self.journal
-            .as_ref()
-            .map(|journal| lock(journal).clone())
-            .unwrap_or_default()
+        match &self.journal {
+            Some(journal) => lock(journal).clone(),
+            None => Journal::new(),
+        }
     }
 
-    /// Sets the devices up as another machine's driver did, through the same checks. That machine's
-    /// disks were empty, so the guest is then told to look at them again.
+    /// Sets the devices up by repeating a template's writes, which pass the same checks as a
+    /// driver's. The template's disks were empty, so this then tells the guest to read their sizes
+    /// again.
     pub fn replay(&self, journal: &Journal) -> Result<(), Fault> {
         for (address, data) in journal {
             self.write(*address, data)?;
@@ -100,7 +106,7 @@ impl Bus {
 
     pub fn write(&self, address: u64, data: &[u8]) -> Result<(), Fault> {
         if let Some(mut journal) = self.journal.as_ref().map(lock) {
-            if journal.len() == MAX_JOURNAL {
+            if journal.len() == MAX_JOURNAL_ENTRIES {
                 return Err(Fault::Driver("it wrote to the devices too often"));
             }
             journal.push((address, data.to_vec()));
@@ -111,10 +117,12 @@ impl Bus {
         }
     }
 
+    /// Locks and returns the devices in the I/O port space.
     pub fn ports(&self) -> MutexGuard<'_, Ports> {
         lock(&self.ports)
     }
 
+    /// Locks and returns the device at `address`, with the offset of `address` in its registers.
     fn find(&self, address: u64) -> Option<(MutexGuard<'_, Mmio>, u64)> {
         self.virtio.iter().find_map(|(slot, device)| {
             let offset = address.checked_sub(slot.address.into())?;

@@ -1,4 +1,5 @@
-//! The `kvm` back end: our own VMM, with every device in its one process.
+//! The `kvm` back end: belljar's own VMM, which runs the vCPUs and every device in the machine
+//! process.
 
 mod board;
 mod bus;
@@ -13,11 +14,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
-use self::board::{Board, Virtio, open_kvm};
+use self::board::{Board, VirtioDevices, open_kvm};
 pub use self::probe::probe_kvm;
 pub use self::template::{Template, TemplateProcess};
-use self::vcpu::Running;
+use self::vcpu::VcpuThreads;
 use self::x86 as arch;
 use super::{GuestConfig, Launcher, Role};
 use crate::backend::Templates;
@@ -30,8 +32,9 @@ use crate::process::monitor::Monitor;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::entropy::Entropy;
 
-/// A template holds the kernel's table of pages, which takes a 64th of the memory.
-const LARGEST_TEMPLATE_MIB: u64 = 32 << 10;
+/// Larger guests get no template, because a template includes the guest kernel's page metadata,
+/// which takes 1/64 of the memory.
+const MAX_TEMPLATE_MEMORY_MIB: u64 = 32 << 10;
 
 pub struct Kvm;
 
@@ -49,29 +52,31 @@ impl Launcher for Kvm {
         })])
     }
 
-    fn resume(
+    fn start_from_template(
         &self,
         guest: &GuestConfig,
         devices: &DeviceConfig,
         jail: bool,
         templates: &Templates,
     ) -> Result<Option<(Monitor, Template)>, Error> {
-        if guest.memory_mib > LARGEST_TEMPLATE_MIB {
+        if guest.memory_mib > MAX_TEMPLATE_MEMORY_MIB {
+            debug!("the guest has too much memory for a template");
             return Ok(None);
         }
-        let entry = Template::new(&templates.dir, guest, !devices.relay_files);
-        let entry = entry.context("name a template")?;
-        let Some(files) = entry.obtain(guest, jail, templates.patience)? else {
+        let template = Template::new(&templates.dir, guest, !devices.relay_files);
+        let template = template.context("compute the template's name")?;
+        let Some(files) = template.open_or_create(guest, jail, templates.patience)? else {
             return Ok(None);
         };
-        let plan = KvmProcess {
+
+        let process = KvmProcess {
             guest: duplicate(guest).context("copy a descriptor")?,
             devices: duplicate(devices).context("copy a descriptor")?,
             template: Some(files),
         };
         let monitor =
-            Monitor::start(vec![Role::Kvm(plan)], jail).inspect_err(|_| entry.give_up())?;
-        Ok(Some((monitor, entry)))
+            Monitor::start(vec![Role::Kvm(process)], jail).inspect_err(|_| template.give_up())?;
+        Ok(Some((monitor, template)))
     }
 }
 
@@ -80,13 +85,15 @@ impl Launcher for Kvm {
 pub struct KvmProcess {
     guest: GuestConfig,
     devices: DeviceConfig,
+    /// The template to resume from, or `None` for a cold boot.
     template: Option<template::Files>,
 }
 
 impl KvmProcess {
+    /// Builds the VM, enters the jail, and runs the guest.
     pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let devices = self.devices.build()?;
-        let virtio = Virtio {
+        let virtio = VirtioDevices {
             root_disk: Box::new(devices.root_disk),
             scratch_disk: Box::new(devices.scratch_disk),
             vsock: Box::new(devices.vsock),
@@ -94,18 +101,20 @@ impl KvmProcess {
             balloon: Box::new(Balloon),
             fs: devices.fs.map(|fs| Box::new(fs) as _),
         };
+
         let memory = ram::new(&arch::ram_ranges(self.guest.memory_mib << 20));
         let memory = memory.context("map the guest's memory")?;
-        let saved = self.template.map(|files| files.load(&memory)).transpose();
-        let saved = saved.context("load the template")?;
+        let saved = match self.template {
+            Some(files) => Some(files.load(&memory).context("load the template")?),
+            None => None,
+        };
         let board = Board::new(&open_kvm()?, memory, self.guest.cpus, virtio)?;
         match &saved {
-            None => board.load(self.guest)?,
+            None => board.load_kernel(self.guest)?,
             Some(saved) => {
-                let restored =
-                    saved
-                        .machine
-                        .restore(&board.vm, &board.vcpus, &mut board.bus.ports());
+                debug!("restoring the vCPUs from the template");
+                let mut ports = board.bus.ports();
+                let restored = saved.machine.restore(&board.vm, &board.vcpus, &mut ports);
                 restored.context("restore the template")?;
             }
         }
@@ -117,7 +126,7 @@ impl KvmProcess {
                 .replay(&saved.devices)
                 .context("set the devices up")?;
         }
-        Running::start(board.vcpus, &Arc::new(board.bus))?;
+        VcpuThreads::start(board.vcpus, &Arc::new(board.bus))?;
         confined.wait_for_supervisor()
     }
 }

@@ -4,27 +4,34 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 
 use kvm_ioctls::{Cap, Kvm};
+use tracing::debug;
 
 use super::arch;
 use crate::error::Error;
 
 const DEVICE: &str = "/dev/kvm";
-const NEEDED: [Cap; 4] = [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory];
+const REQUIRED_CAPABILITIES: [Cap; 4] = [Cap::Irqchip, Cap::Irqfd, Cap::Ioeventfd, Cap::UserMemory];
 
-/// Says why the `kvm` back end cannot be used here, if it cannot. Takes microseconds.
+/// Fails, with advice, if the `kvm` back end cannot be used on this host. Takes microseconds.
 pub fn probe_kvm() -> Result<(), Error> {
     let opened = File::options().read(true).write(true).open(DEVICE);
     let problem = diagnose(arch::cpu_can_virtualise(), opened.err()).or_else(missing_capability);
-    problem.map_or(Ok(()), |problem| Err(Error::KvmUnusable(problem)))
+    if let Some(problem) = problem {
+        debug!(problem, "KVM is unusable");
+        return Err(Error::KvmUnusable(problem));
+    }
+    Ok(())
 }
 
+/// Returns the problem and what to do about it, given the CPU's support and the result of opening
+/// the device. Returns `None` if there is no problem.
 fn diagnose(cpu_can_virtualise: bool, open_error: Option<io::Error>) -> Option<String> {
     let exists = open_error.as_ref().map(io::Error::kind) != Some(ErrorKind::NotFound);
     let problem = match (cpu_can_virtualise, open_error) {
         (true, None) => return None,
         (false, _) if exists => format!(
             "{DEVICE} exists, but the CPU shows neither vmx nor svm, so it is a software \
-             stand-in such as PVM, which cannot boot an ordinary Linux kernel. \
+             substitute such as PVM, which cannot boot an ordinary Linux kernel. \
              Use a host with hardware or nested virtualisation"
         ),
         (false, _) => "the CPU shows neither vmx nor svm. Switch on virtualisation in the \
@@ -35,20 +42,29 @@ fn diagnose(cpu_can_virtualise: bool, open_error: Option<io::Error>) -> Option<S
              container `--device {DEVICE}`"
         ),
         (true, Some(error)) if error.kind() == ErrorKind::PermissionDenied => {
-            format!("you may not open {DEVICE}. Run `sudo usermod -aG kvm $USER` and log in again")
+            format!(
+                "you have no permission to open {DEVICE}. Run `sudo usermod -aG kvm $USER` and \
+                 log in again"
+            )
         }
-        (true, Some(error)) => format!("{DEVICE} does not open: {error}. Check the kernel's log"),
+        (true, Some(error)) => {
+            format!("{DEVICE} cannot be opened: {error}. Check the kernel's log")
+        }
     };
     Some(problem + ", or pass --vmm qemu")
 }
 
+/// Returns a message about the first required capability that KVM lacks, if any.
 fn missing_capability() -> Option<String> {
+    // The device was opened a moment ago. If it fails now, every capability counts as missing.
     let kvm = Kvm::new().ok();
     let has = |capability| {
         kvm.as_ref()
             .is_some_and(|kvm| kvm.check_extension(capability))
     };
-    let missing = NEEDED.into_iter().find(|capability| !has(*capability))?;
+    let missing = REQUIRED_CAPABILITIES
+        .into_iter()
+        .find(|capability| !has(*capability))?;
     Some(format!(
         "{DEVICE} lacks the {missing:?} capability. Use a newer kernel, or pass --vmm qemu"
     ))
@@ -58,8 +74,9 @@ fn missing_capability() -> Option<String> {
 mod tests {
     use super::*;
 
+    /// Each kind of host gets its own advice.
     #[test]
-    fn each_kind_of_host_gets_its_own_advice() {
+    fn advice_for_each_kind_of_host() {
         assert_eq!(diagnose(true, None), None);
         for (cpu, error, advice) in [
             (false, None, "PVM"),

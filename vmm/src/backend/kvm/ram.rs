@@ -1,4 +1,4 @@
-//! The guest's RAM: new, or laid over the pages that a template has saved.
+//! The guest's RAM: allocates it, saves it to a template, and maps a template's pages into it.
 
 #![expect(unsafe_code, reason = "maps files into the guest's memory")]
 
@@ -12,18 +12,20 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use serde::{Deserialize, Serialize};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
-/// RAM is saved in pieces of a huge page's size, so that all the rest can have huge pages.
-const PIECE_BYTES: u64 = 2 << 20;
+/// RAM is saved in chunks the size of a huge page, so that all unsaved RAM can use huge pages.
+const CHUNK_BYTES: u64 = 2 << 20;
 const PAGE_BYTES: usize = 4096;
 
-/// Saved pieces that follow each other in RAM. A template's file has its extents end to end.
+/// A range of RAM made of adjacent saved chunks. A template's memory file holds its extents back to
+/// back.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extent {
     address: u64,
     len: u64,
 }
 
-/// Private and anonymous, so it costs the host nothing until the guest touches it.
+/// Allocates RAM. The mapping is private and anonymous, so a page costs nothing until the guest
+/// touches it.
 pub fn new(ranges: &[(GuestAddress, usize)]) -> io::Result<GuestMemoryMmap> {
     let memory = GuestMemoryMmap::from_ranges(ranges).map_err(io::Error::other)?;
     for region in memory.iter() {
@@ -34,8 +36,9 @@ pub fn new(ranges: &[(GuestAddress, usize)]) -> io::Result<GuestMemoryMmap> {
     Ok(memory)
 }
 
-/// RAM for [`save`]. It is in files, whose holes tell what the guest has never touched.
-pub fn to_save(ranges: &[(GuestAddress, usize)]) -> io::Result<GuestMemoryMmap> {
+/// Allocates RAM that [`save`] can save. It is backed by memfds, whose holes show which pages the
+/// guest never touched.
+pub fn new_saveable(ranges: &[(GuestAddress, usize)]) -> io::Result<GuestMemoryMmap> {
     let in_file = |&(start, len): &(GuestAddress, usize)| {
         let file = File::from(memfd_create("template", MemfdFlags::CLOEXEC)?);
         file.set_len(len as u64)?;
@@ -45,10 +48,11 @@ pub fn to_save(ranges: &[(GuestAddress, usize)]) -> io::Result<GuestMemoryMmap> 
     GuestMemoryMmap::from_ranges_with_files(ranges).map_err(io::Error::other)
 }
 
-/// Writes each piece that is not all zero to `output`.
+/// Writes each chunk that is not all zero to `output`, and returns where those chunks belong.
 pub fn save(memory: &GuestMemoryMmap, output: &File) -> io::Result<Vec<Extent>> {
-    let (mut extents, mut saved) = (Vec::<Extent>::new(), 0);
-    let mut piece = Vec::new();
+    let mut extents = Vec::<Extent>::new();
+    let mut saved_bytes = 0;
+    let mut chunk = Vec::new();
     for region in memory.iter() {
         let file = region
             .file_offset()
@@ -56,25 +60,27 @@ pub fn save(memory: &GuestMemoryMmap, output: &File) -> io::Result<Vec<Extent>> 
             .file();
         let mut next = 0;
         while let Some(touched) = next_data(file, next)? {
-            let start = touched / PIECE_BYTES * PIECE_BYTES;
-            next = region.len().min(start + PIECE_BYTES);
-            let (address, len) = (region.start_addr().0 + start, next - start);
-            piece.resize(usize::try_from(len).map_err(io::Error::other)?, 0);
-            file.read_exact_at(&mut piece, start)?;
-            if !write_sparsely(output, &piece, saved)? {
+            let start = touched / CHUNK_BYTES * CHUNK_BYTES;
+            next = region.len().min(start + CHUNK_BYTES);
+            let address = region.start_addr().0 + start;
+            let len = next - start;
+            chunk.resize(usize::try_from(len).map_err(io::Error::other)?, 0);
+            file.read_exact_at(&mut chunk, start)?;
+            if !write_sparsely(output, &chunk, saved_bytes)? {
                 continue;
             }
-            saved += len;
+            saved_bytes += len;
             match extents.last_mut() {
                 Some(last) if last.address + last.len == address => last.len += len,
                 _ => extents.push(Extent { address, len }),
             }
         }
     }
-    output.set_len(saved)?;
+    output.set_len(saved_bytes)?;
     Ok(extents)
 }
 
+/// Returns the first offset at or after `from` that is not in a hole.
 fn next_data(file: &File, from: u64) -> io::Result<Option<u64>> {
     match seek(file, SeekFrom::Data(from)) {
         Err(Errno::NXIO) => Ok(None),
@@ -82,12 +88,13 @@ fn next_data(file: &File, from: u64) -> io::Result<Option<u64>> {
     }
 }
 
-/// Leaves a hole for each page of zeros, and says whether there was any other.
-fn write_sparsely(output: &File, piece: &[u8], at: u64) -> io::Result<bool> {
+/// Writes `chunk` at `offset`, leaving a hole for each page of zeros. Returns whether it wrote any
+/// page.
+fn write_sparsely(output: &File, chunk: &[u8], offset: u64) -> io::Result<bool> {
     let mut wrote = false;
-    for (page, at) in piece.chunks(PAGE_BYTES).zip((at..).step_by(PAGE_BYTES)) {
+    for (page, offset) in chunk.chunks(PAGE_BYTES).zip((offset..).step_by(PAGE_BYTES)) {
         if page != [0; PAGE_BYTES] {
-            output.write_all_at(page, at)?;
+            output.write_all_at(page, offset)?;
             wrote = true;
         }
     }
@@ -95,7 +102,7 @@ fn write_sparsely(output: &File, piece: &[u8], at: u64) -> io::Result<bool> {
 }
 
 /// Maps what [`save`] wrote, copy-on-write. Nothing may have used `memory` yet.
-pub fn restore(memory: &GuestMemoryMmap, saved: &File, extents: &[Extent]) -> io::Result<()> {
+pub fn restore(memory: &GuestMemoryMmap, file: &File, extents: &[Extent]) -> io::Result<()> {
     let mut offset = 0;
     for extent in extents {
         let len = usize::try_from(extent.len).map_err(io::Error::other)?;
@@ -105,7 +112,7 @@ pub fn restore(memory: &GuestMemoryMmap, saved: &File, extents: &[Extent]) -> io
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the range lies within one mapping of guest memory, which is accessed only as
         // volatile memory, and it stays mapped with the same rights.
-        unsafe { mmap(start.cast(), len, access, flags, saved, offset) }?;
+        unsafe { mmap(start.cast(), len, access, flags, file, offset) }?;
         offset += extent.len;
     }
     Ok(())
@@ -123,9 +130,12 @@ mod tests {
         (GuestAddress(64 * MIB), 4 << 20),
     ];
 
+    /// Only chunks that are not zero are saved, and a restored copy does not see another copy's
+    /// writes.
     #[test]
-    fn only_what_is_not_zero_is_saved_and_no_copy_sees_anothers_writes() {
-        let (original, file) = (to_save(&RANGES).unwrap(), tempfile::tempfile().unwrap());
+    fn save_and_restore() {
+        let original = new_saveable(&RANGES).unwrap();
+        let file = tempfile::tempfile().unwrap();
         let marks = [
             (2 * MIB - 4, 1_u64 << 32 | 2),
             (4 * MIB, 0),
@@ -152,10 +162,13 @@ mod tests {
         }
     }
 
+    /// An extent that leaves the guests memory is refused.
     #[test]
-    fn an_extent_that_leaves_the_guests_memory_is_refused() {
-        let (memory, file) = (new(&RANGES).unwrap(), tempfile::tempfile().unwrap());
-        let (address, len) = (8 * MIB, 2 * MIB);
+    fn extent_outside_ram_is_refused() {
+        let memory = new(&RANGES).unwrap();
+        let file = tempfile::tempfile().unwrap();
+        let address = 8 * MIB;
+        let len = 2 * MIB;
         assert!(restore(&memory, &file, &[Extent { address, len }]).is_err());
     }
 }

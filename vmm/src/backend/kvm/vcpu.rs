@@ -1,4 +1,5 @@
-//! Runs the virtual CPUs, and handles what makes one leave the guest.
+//! Runs the virtual CPUs, and handles their exits: the events for which KVM returns to this
+//! process.
 
 use std::io;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
+use tracing::{debug, info};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::bus::Bus;
@@ -14,7 +16,7 @@ use crate::error::{Context, Error};
 use crate::fatal;
 use crate::virtio::Fault;
 
-/// `_IO(KVMIO, 0x80)`: the only KVM request that the jail allows.
+/// `_IO(KVMIO, 0x80)`: the only KVM ioctl that the jail allows.
 pub const KVM_RUN: u64 = 0xae80;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,37 +24,40 @@ pub enum VcpuError {
     #[error("KVM cannot run the guest")]
     Run(#[source] io::Error),
     #[error(
-        "KVM gave up on the guest ({0}), as it does where nested virtualisation is incomplete. \
-         To emulate instead, pass --vmm qemu"
+        "KVM stopped the guest unexpectedly ({0}), as it does where nested virtualisation is \
+         incomplete. To emulate instead, pass --vmm qemu"
     )]
     Unhandled(String),
     #[error(transparent)]
     Device(#[from] Fault),
 }
 
-/// The CPUs' threads.
-pub struct Running {
+/// The threads that run the vCPUs, one for each.
+pub struct VcpuThreads {
     threads: Vec<JoinHandle<VcpuFd>>,
     stopping: Arc<AtomicBool>,
 }
 
-impl Running {
+impl VcpuThreads {
     pub fn start(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>) -> Result<Self, Error> {
         let stopping = Arc::new(AtomicBool::new(false));
-        let start = |(index, vcpu)| {
-            let (bus, stopping) = (Arc::clone(bus), Arc::clone(&stopping));
-            fatal::spawn(&format!("vcpu{index}"), move || run(vcpu, &bus, &stopping))
-        };
-        let threads: io::Result<_> = vcpus.into_iter().enumerate().map(start).collect();
-        let threads = threads.context("start a vCPU's thread")?;
+        debug!(count = vcpus.len(), "starting the vCPUs");
+        let mut threads = Vec::new();
+        for (index, vcpu) in vcpus.into_iter().enumerate() {
+            let bus = Arc::clone(bus);
+            let stopping = Arc::clone(&stopping);
+            let thread = fatal::spawn(&format!("vcpu{index}"), move || run(vcpu, &bus, &stopping));
+            threads.push(thread.context("start a vCPU's thread")?);
+        }
         Ok(Self { threads, stopping })
     }
 
-    /// Stops each CPU between two instructions, and gives it back.
+    /// Stops each vCPU between two instructions, and returns the vCPUs.
     pub fn stop(self) -> io::Result<Vec<VcpuFd>> {
         extern "C" fn interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), interrupt)?;
         self.stopping.store(true, Ordering::SeqCst);
+
         let running = || self.threads.iter().filter(|thread| !thread.is_finished());
         // A signal that comes while a thread is outside KVM has no effect, so it is repeated.
         while running().next().is_some() {
@@ -60,6 +65,7 @@ impl Running {
             running().for_each(|thread| _ = thread.kill(SIGRTMIN()));
             thread::sleep(Duration::from_micros(200));
         }
+
         let panicked = |_| io::Error::other("a vCPU's thread panicked");
         let threads = self.threads.into_iter();
         threads
@@ -68,7 +74,8 @@ impl Running {
     }
 }
 
-/// Ends the process when the guest powers off or resets: a machine boots only once.
+/// Runs one vCPU until `stopping` is set. Exits the process when the guest powers off or resets,
+/// because a guest boots only once.
 fn run(mut vcpu: VcpuFd, bus: &Bus, stopping: &AtomicBool) -> Result<VcpuFd, VcpuError> {
     loop {
         match vcpu.run() {
@@ -80,10 +87,10 @@ fn run(mut vcpu: VcpuFd, bus: &Bus, stopping: &AtomicBool) -> Result<VcpuFd, Vcp
                     break;
                 }
             }
-            // The first is a triple fault, which is how a PC resets when all else fails.
+            // `Shutdown` is a triple fault, which is a PC's last resort for a reset.
             Ok(VcpuExit::Shutdown | VcpuExit::SystemEvent(..)) => break,
             Ok(exit) => return Err(VcpuError::Unhandled(format!("{exit:?}"))),
-            // A signal came, or this CPU has just been woken by another.
+            // A signal arrived, or another vCPU has just woken this one.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
                 // Only here has KVM finished the instruction that caused the last exit.
                 if stopping.load(Ordering::SeqCst) {
@@ -93,5 +100,6 @@ fn run(mut vcpu: VcpuFd, bus: &Bus, stopping: &AtomicBool) -> Result<VcpuFd, Vcp
             Err(error) => return Err(VcpuError::Run(error.into())),
         }
     }
+    info!("the guest powered off or reset");
     std::process::exit(0)
 }

@@ -20,6 +20,7 @@ pub struct Vm {
 }
 
 impl Vm {
+    /// Creates a VM, with `memory` as its RAM.
     pub fn new(kvm: &Kvm, memory: GuestMemoryMmap) -> Result<Self, Error> {
         let fd = kvm.create_vm().context("create a KVM virtual machine")?;
         let memory = Arc::new(memory);
@@ -40,13 +41,14 @@ impl Vm {
         Ok(Self { fd, memory })
     }
 
-    /// Has KVM raise interrupt `irq` whenever `notifier` rings.
+    /// Makes KVM raise interrupt `irq` whenever `notifier` is signalled.
     pub fn connect_interrupt(&self, notifier: &Notifier, irq: u32) -> Result<(), Error> {
         let connected = self.fd.register_irqfd(&event_fd(notifier)?, irq);
         connected.context("connect an interrupt")
     }
 
-    /// Has KVM ring `notifier`, without leaving the kernel, when `value` is written to `address`.
+    /// Makes KVM signal `notifier`, without leaving the kernel, when the guest writes `value` to
+    /// `address`.
     pub fn connect_kick(&self, notifier: &Notifier, address: u64, value: u32) -> Result<(), Error> {
         let address = IoEventAddress::Mmio(address);
         let connected = self
@@ -56,7 +58,7 @@ impl Vm {
     }
 }
 
-/// The same eventfd, as the type that kvm-ioctls takes.
+/// Duplicates the eventfd, as the type that kvm-ioctls takes.
 fn event_fd(notifier: &Notifier) -> Result<EventFd, Error> {
     let copy = notifier.as_fd().try_clone_to_owned();
     let copy = copy.context("copy a descriptor")?;

@@ -1,4 +1,4 @@
-//! The process that enters QEMU's jail and then becomes QEMU.
+//! The process that enters QEMU's jail and then executes QEMU.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -9,6 +9,7 @@ use std::path::Path;
 use std::process::Command;
 
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::{Sockets, tsc};
 use crate::backend::{GuestConfig, KERNEL_ARGUMENTS};
@@ -17,13 +18,15 @@ use crate::jail::Jail;
 use crate::process::child::Setup;
 use crate::virtio::{block, fs};
 
-/// The kernel's command line under emulation, for booting a bare QEMU to compare against.
+/// Returns the kernel's command line under emulation. It is public so that benchmarks can boot a
+/// plain QEMU in the same way.
 pub fn emulated_cmdline() -> String {
-    // Left to calibrate its clocks against emulated timers, the guest can hang for ever.
+    // A guest that calibrates its clocks against emulated timers can hang forever.
     let kilohertz = tsc::kilohertz();
     format!("{KERNEL_ARGUMENTS} tsc_early_khz={kilohertz} tsc=reliable no_timer_check")
 }
 
+/// The configuration of the process that becomes QEMU.
 #[derive(Serialize, Deserialize)]
 pub struct QemuProcess {
     pub(super) program: OsString,
@@ -41,16 +44,21 @@ impl QemuProcess {
         command.stdin(File::open("/dev/null").context("open /dev/null")?);
         let boot_files = [self.guest.kernel.as_fd(), self.guest.initramfs.as_fd()];
         let _confined = setup.enter_jail(&Jail::for_qemu(Path::new(&self.program), &boot_files))?;
+        // belljar builds this command line, and nothing in it comes from the user's command.
+        debug!(?command, "executing QEMU");
         Err(command.exec()).context("run QEMU")
     }
 
+    /// Returns QEMU's options, each with its value. Keeps the descriptors that they name open
+    /// across `exec`.
     fn options(&self) -> Result<Vec<(&'static str, Option<String>)>, Error> {
         let GuestConfig {
             cpus, memory_mib, ..
         } = self.guest;
-        let threads = match self.guest.kernel_patches_itself {
-            true => "single",
-            false => "multi",
+        let threads = if self.guest.kernel_patches_itself {
+            "single"
+        } else {
+            "multi"
         };
 
         let mut options = vec![
@@ -86,13 +94,15 @@ impl QemuProcess {
             fs::TAG,
             fs::QUEUE_SIZE
         );
-        let files = ("files", files.as_str(), &self.sockets.fs);
-        let devices = [
+        let mut devices = vec![
             ("root", disk.as_str(), &self.sockets.root_disk),
             ("scratch", disk.as_str(), &self.sockets.scratch_disk),
             ("vsock", "vhost-user-vsock-device", &self.sockets.vsock),
         ];
-        for (id, device, socket) in devices.into_iter().chain(self.has_fs.then_some(files)) {
+        if self.has_fs {
+            devices.push(("files", files.as_str(), &self.sockets.fs));
+        }
+        for (id, device, socket) in devices {
             add(
                 "-chardev",
                 &format!("socket,id={id},fd={}", socket.inherit()?),

@@ -1,5 +1,5 @@
-//! The `qemu` back end: QEMU emulates the CPUs, and our machine process serves the disks, the
-//! socket device and the file system to it over vhost-user. QEMU gets no disk and no workspace.
+//! The `qemu` back end: QEMU emulates the CPUs, and the machine process serves it the disks, the
+//! socket device and the file system over vhost-user. QEMU gets no disk and no workspace.
 
 mod emulator;
 mod tsc;
@@ -10,6 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 pub use self::emulator::{QemuProcess, emulated_cmdline};
 use super::{GuestConfig, Launcher, Role, find_program};
@@ -35,17 +36,18 @@ impl Launcher for Qemu {
 
     fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error> {
         let program = find_qemu().ok_or(Error::QemuMissing)?;
-        let (ours, theirs) = Sockets::pair().context("create the devices' sockets")?;
+        debug!(?program, "found QEMU");
+        let (machine_ends, qemu_ends) = Sockets::pair().context("create the devices' sockets")?;
         let has_fs = !devices.relay_files;
         Ok(vec![
             Role::QemuDevices(DeviceProcess {
                 devices,
-                sockets: ours,
+                sockets: machine_ends,
             }),
             Role::Qemu(QemuProcess {
                 program: program.canonicalize().context("locate QEMU")?.into(),
                 guest,
-                sockets: theirs,
+                sockets: qemu_ends,
                 has_fs,
             }),
         ])
@@ -62,22 +64,26 @@ struct Sockets {
 }
 
 impl Sockets {
+    /// Creates the connections. Returns the machine process's ends, then QEMU's.
     fn pair() -> std::io::Result<(Self, Self)> {
         let pair = || UnixStream::pair().map(|(a, b)| (Fd::new(a), Fd::new(b)));
-        let (root_disk, scratch_disk, vsock, fs) = (pair()?, pair()?, pair()?, pair()?);
-        let ours = Self {
+        let root_disk = pair()?;
+        let scratch_disk = pair()?;
+        let vsock = pair()?;
+        let fs = pair()?;
+        let machine_ends = Self {
             root_disk: root_disk.0,
             scratch_disk: scratch_disk.0,
             vsock: vsock.0,
             fs: fs.0,
         };
-        let theirs = Self {
+        let qemu_ends = Self {
             root_disk: root_disk.1,
             scratch_disk: scratch_disk.1,
             vsock: vsock.1,
             fs: fs.1,
         };
-        Ok((ours, theirs))
+        Ok((machine_ends, qemu_ends))
     }
 }
 
@@ -89,10 +95,12 @@ pub struct DeviceProcess {
 }
 
 impl DeviceProcess {
+    /// Builds the devices, enters the jail, and serves the devices to QEMU.
     pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
-        let (devices, sockets) = (self.devices.build()?, self.sockets);
+        let devices = self.devices.build()?;
+        let sockets = self.sockets;
         let confined = setup.enter_jail(&Jail::for_machine(&devices.server, &[]))?;
-        // QEMU keeps the socket device's third queue, for events, to itself.
+        // QEMU handles the socket device's third queue, for events, itself.
         vhost_user::attach(devices.vsock, 2, sockets.vsock.into())?;
         if let Some(fs) = devices.fs {
             vhost_user::attach(fs, 2, sockets.fs.into())?;

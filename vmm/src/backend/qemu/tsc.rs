@@ -1,13 +1,15 @@
-//! Measures the host's time stamp counter, which an emulated x86 guest reads as its own.
+//! Measures the frequency of the host's time stamp counter (TSC), which an emulated x86 guest reads
+//! as its own.
 
 #![expect(unsafe_code, reason = "reads the time stamp counter")]
 
 use std::time::{Duration, Instant};
 
-/// Each sample is good to some tens of nanoseconds, so this gives about 20 parts in a million.
+/// The time between the two samples. Each is accurate to tens of nanoseconds, so the result is
+/// accurate to about 20 parts per million.
 const INTERVAL: Duration = Duration::from_millis(3);
 
-/// The counter's frequency.
+/// Returns the counter's frequency.
 pub fn kilohertz() -> u128 {
     let (first_time, first_count) = sample();
     std::thread::sleep(INTERVAL);
@@ -16,14 +18,21 @@ pub fn kilohertz() -> u128 {
     cycles * 1_000_000 / (last_time - first_time).as_nanos()
 }
 
-/// The clock and the counter at one moment: the least interrupted of several tries.
+/// Returns the clock and the counter at the same moment. Of several attempts, it uses the one that
+/// took the fewest cycles.
 fn sample() -> (Instant, u64) {
     let attempt = || {
-        let (before, time, after) = (counter(), Instant::now(), counter());
+        let before = counter();
+        let time = Instant::now();
+        let after = counter();
         let spread = after.wrapping_sub(before);
         (spread, time, before.wrapping_add(spread / 2))
     };
-    let (_, time, count) = (0..16).fold(attempt(), |best, _| best.min(attempt()));
+    let mut best = attempt();
+    for _ in 0..16 {
+        best = best.min(attempt());
+    }
+    let (_, time, count) = best;
     (time, count)
 }
 

@@ -1,5 +1,19 @@
 //! Attaches a device to QEMU as a vhost-user back end.
 //!
+//! vhost-user lets a virtio device run in another process than the VMM. QEMU shows the device's
+//! registers to the guest, and sends the results of the driver's setup over a Unix socket:
+//!
+//! - The features that the driver accepted.
+//! - The memory table: descriptors for the guest's RAM, which this process then maps too.
+//! - For each queue, or "vring": its size, its addresses, and its base, which is the position of
+//!   the next request. The addresses are in QEMU's address space, and are translated through the
+//!   memory table.
+//! - For each queue, two eventfds: "kick", which QEMU signals when the driver adds requests, and
+//!   "call", which the device signals to interrupt the guest.
+//!
+//! After that, requests go straight through the shared memory, and not over the socket. QEMU stops
+//! a queue by asking for its base.
+//!
 //! QEMU is trusted no more than the guest. A message that changes anything first stops the device,
 //! so a running device never sees its memory or its queues change.
 
@@ -20,6 +34,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
+use tracing::debug;
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::{
     VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
@@ -40,7 +55,7 @@ use crate::virtio::{Device, EVENT_INDEX, Memory, Ring, Runner};
 
 /// QEMU's virtio-mmio offers this size for every queue, whatever the device asks for.
 const MAX_QUEUE_SIZE: u16 = 1024;
-/// Where the used ring keeps its index.
+/// The offset of the index field in the used ring.
 const USED_INDEX_OFFSET: u64 = 2;
 
 /// Serves the first `queues` queues of `device` on `socket`, from a new thread.
@@ -55,9 +70,13 @@ pub fn attach(
     let serve = move || {
         loop {
             match handler.handle_request() {
-                Ok(()) | Err(Error::SocketRetry(_)) => {}
-                // QEMU has ended, and the supervisor hears from it how.
-                Err(Error::Disconnected | Error::PartialMessage | Error::SocketBroken(_)) => {
+                Ok(()) => {}
+                Err(Error::SocketRetry(error)) => debug!(%error, "retrying a vhost-user read"),
+                // QEMU has exited. The supervisor reports its status.
+                Err(
+                    error @ (Error::Disconnected | Error::PartialMessage | Error::SocketBroken(_)),
+                ) => {
+                    debug!(%error, "QEMU closed a vhost-user connection");
                     return Ok(());
                 }
                 Err(error) => return Err(error),
@@ -68,6 +87,7 @@ pub fn attach(
     Ok(())
 }
 
+/// What QEMU has sent so far about one queue.
 #[derive(Clone, Default)]
 struct Queue {
     state: QueueState,
@@ -77,6 +97,7 @@ struct Queue {
     disabled: bool,
 }
 
+/// The state of one device's vhost-user connection.
 struct Session {
     runner: Runner,
     features: u64,
@@ -96,31 +117,38 @@ impl Session {
         }
     }
 
-    /// Applies `change` while the device is stopped, and runs it again if its queues are ready.
-    fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    /// Stops the device, applies `change`, and starts the device again if its queues are ready.
+    fn while_stopped<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let states = self.runner.stop().map_err(Error::ReqHandlerError)?;
         for (queue, state) in self.queues.iter_mut().zip(states) {
             queue.state = state;
         }
         let result = change(self)?;
-        self.resume().map_err(Error::ReqHandlerError)?;
+        self.start_if_ready().map_err(Error::ReqHandlerError)?;
         Ok(result)
     }
 
+    /// Applies `change` to the queue with this `index`, while the device is stopped.
     fn change_queue<T>(&mut self, index: u32, change: impl FnOnce(&mut Queue) -> T) -> Result<T> {
-        self.change(|session| {
+        self.while_stopped(|session| {
             let queue = session.queues.get_mut(index as usize);
             queue.map(change).ok_or(Error::InvalidParam)
         })
     }
 
-    fn resume(&mut self) -> io::Result<()> {
-        let (mut rings, mut kicks) = (Vec::new(), Vec::new());
+    /// Starts the device, if every queue is enabled and has both of its eventfds.
+    fn start_if_ready(&mut self) -> io::Result<()> {
+        let mut rings = Vec::new();
+        let mut kicks = Vec::new();
         for queue in &self.queues {
-            let (Some(kick), Some(call), false) = (&queue.kick, &queue.call, queue.disabled) else {
+            if queue.disabled {
+                return Ok(());
+            }
+            let (Some(kick), Some(call)) = (&queue.kick, &queue.call) else {
                 return Ok(());
             };
-            // The protocol does not carry this index: the ring itself holds it.
+
+            // The protocol does not carry the used index, so it is read from the ring.
             let used_index = GuestAddress(queue.state.used_ring.saturating_add(USED_INDEX_OFFSET));
             let next_used = self.memory.load(used_index, Ordering::Acquire);
             let state = QueueState {
@@ -137,8 +165,8 @@ impl Session {
         self.runner.start(rings, kicks)
     }
 
-    /// Turns an address in QEMU's own process into the guest's.
-    fn translate(&self, address: u64) -> Result<u64> {
+    /// Translates an address in QEMU's address space to a guest physical address.
+    fn to_guest_address(&self, address: u64) -> Result<u64> {
         let inside = |region: &VhostUserMemoryRegion| {
             let offset = address.checked_sub(region.user_addr)?;
             (offset < region.memory_size).then_some(region.guest_phys_addr.checked_add(offset)?)
@@ -150,7 +178,8 @@ impl Session {
     }
 }
 
-fn map(regions: &[VhostUserMemoryRegion], files: Vec<File>) -> io::Result<Memory> {
+/// Maps the guest's RAM from the files of a memory table.
+fn map_memory(regions: &[VhostUserMemoryRegion], files: Vec<File>) -> io::Result<Memory> {
     let mut ranges = Vec::new();
     for (region, file) in regions.iter().zip(files) {
         let len = usize::try_from(region.memory_size).map_err(io::Error::other)?;
@@ -162,11 +191,11 @@ fn map(regions: &[VhostUserMemoryRegion], files: Vec<File>) -> io::Result<Memory
     memory.map(Arc::new).map_err(io::Error::other)
 }
 
-fn event(file: Option<File>) -> Option<Notifier> {
+fn to_notifier(file: Option<File>) -> Option<Notifier> {
     file.map(|file| OwnedFd::from(file).into())
 }
 
-/// Answers messages that belong to protocol features which are not offered.
+/// Implements the messages of protocol features that are not offered. Each returns an error.
 macro_rules! not_offered {
     ($($method:ident($($argument:ty),*) -> $result:ty;)*) => {$(
         fn $method(&mut self, $(_: $argument),*) -> Result<$result> {
@@ -191,14 +220,14 @@ impl VhostUserBackendReqHandlerMut for Session {
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
-        self.change(|session| {
+        self.while_stopped(|session| {
             session.features = features;
             Ok(())
         })
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
-        // QEMU makes up the file system's configuration itself, and warns if it is offered one.
+        // QEMU builds the file system's configuration space itself, and warns if it is offered one.
         Ok(match self.runner.description().id {
             virtio_bindings::virtio_ids::VIRTIO_ID_FS => VhostUserProtocolFeatures::empty(),
             _ => VhostUserProtocolFeatures::CONFIG,
@@ -210,7 +239,7 @@ impl VhostUserBackendReqHandlerMut for Session {
     }
 
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
-        // The message's own length, which is capped, has been checked against `size`.
+        // The `vhost` crate has checked `size` against the message's length, which is limited.
         let mut data = vec![0; size as usize];
         self.runner
             .description()
@@ -228,8 +257,8 @@ impl VhostUserBackendReqHandlerMut for Session {
         files: Vec<File>,
         _postcopy: Option<bool>,
     ) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
-        self.change(|session| {
-            session.memory = map(regions, files).map_err(Error::ReqHandlerError)?;
+        self.while_stopped(|session| {
+            session.memory = map_memory(regions, files).map_err(Error::ReqHandlerError)?;
             session.regions = regions.to_vec();
             Ok(None)
         })
@@ -249,8 +278,9 @@ impl VhostUserBackendReqHandlerMut for Session {
         available: u64,
         _log: u64,
     ) -> Result<()> {
-        let descriptors = self.translate(descriptors)?;
-        let (used, available) = (self.translate(used)?, self.translate(available)?);
+        let descriptors = self.to_guest_address(descriptors)?;
+        let used = self.to_guest_address(used)?;
+        let available = self.to_guest_address(available)?;
         self.change_queue(index, |queue| {
             queue.state.desc_table = descriptors;
             queue.state.used_ring = used;
@@ -268,25 +298,26 @@ impl VhostUserBackendReqHandlerMut for Session {
             queue.kick = None;
             queue.state.next_avail
         })?;
-        // Our QEMU never pauses or migrates, so it stops a queue only when the driver resets.
+        // belljar never pauses or migrates QEMU, so QEMU stops a queue only when the driver resets.
         self.runner.reset().map_err(Error::ReqHandlerError)?;
         Ok(VhostUserVringState::new(index, base.into()))
     }
 
     fn set_vring_kick(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        self.change_queue(index.into(), |queue| queue.kick = event(file))
+        self.change_queue(index.into(), |queue| queue.kick = to_notifier(file))
     }
 
     fn set_vring_call(&mut self, index: u8, file: Option<File>) -> Result<()> {
-        self.change_queue(index.into(), |queue| {
-            queue.call = event(file);
-            // QEMU swaps this event just after it starts a queue, and drops what the old one got.
+        let notified = self.change_queue(index.into(), |queue| {
+            queue.call = to_notifier(file);
+            // QEMU replaces this eventfd just after it starts a queue, and loses any signal on the
+            // old one. So signal the new one if a request was already completed.
             match &queue.call {
                 Some(call) if queue.state.next_used != 0 => call.notify(),
                 _ => Ok(()),
             }
-        })?
-        .map_err(Error::ReqHandlerError)
+        })?;
+        notified.map_err(Error::ReqHandlerError)
     }
 
     fn set_vring_err(&mut self, _: u8, _: Option<File>) -> Result<()> {

@@ -207,7 +207,8 @@ impl Connection {
         match payload.read_from(self.stream.as_fd(), None, limit) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
             Err(error) => {
-                debug!(%error, port = self.request.src_port.get(), "cannot read a vsock connection's socket");
+                let port = self.request.src_port.get();
+                debug!(%error, port, "cannot read a vsock connection's socket");
                 self.host_shutdown |= SHUTDOWN_SEND;
             }
             Ok(0) => self.host_shutdown |= SHUTDOWN_SEND,
@@ -232,7 +233,8 @@ impl Connection {
     }
 
     fn handle_write_error(&mut self, error: &io::Error) {
-        debug!(%error, port = self.request.src_port.get(), "cannot write to a vsock connection's socket");
+        let port = self.request.src_port.get();
+        debug!(%error, port, "cannot write to a vsock connection's socket");
         self.stop_receiving();
     }
 

@@ -26,7 +26,8 @@ pub fn vsock(input: &mut Unstructured<'_>) -> Result<()> {
     let (supervisor, events) = Supervisor::new();
     let mut vsock = Vsock::new(events, None).unwrap();
     let ([mut receive, mut transmit], mut rings) = Driver::with_rings();
-    let (mut sockets, mut offered) = (HashMap::<u32, UnixStream>::new(), 0);
+    let mut sockets = HashMap::<u32, UnixStream>::new();
+    let mut offered = 0;
     while !input.is_empty() {
         let port: u32 = input.int_in_range(0..=2)?;
         let len = *input.choose(&[0, 1, 100, 5000, 70_000])?;

@@ -136,7 +136,8 @@ impl Guest {
 
     /// Sends data to a host that does not read, until the credit is used up. Returns that data.
     fn fill(&mut self) -> Vec<u8> {
-        let (mut sent, mut forwarded) = (Vec::new(), 0);
+        let mut sent = Vec::new();
+        let mut forwarded = 0;
         while sent.len() < (forwarded + WINDOW_BYTES) as usize {
             let room = (forwarded + WINDOW_BYTES) as usize - sent.len();
             let chunk = random_bytes(sent.len() as u64, room.min(MAX_PAYLOAD_BYTES));

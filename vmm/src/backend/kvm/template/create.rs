@@ -1,4 +1,4 @@
-//! The machine that boots a guest to its ready point, saves it, and ends.
+//! The process that creates a template: it boots a guest to its ready point, saves it, and exits.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -8,11 +8,12 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
-use super::{Files, Saved};
+use super::{Files, SavedState};
 use crate::backend::GuestConfig;
-use crate::backend::kvm::board::{Board, Virtio, open_kvm};
-use crate::backend::kvm::vcpu::Running;
+use crate::backend::kvm::board::{Board, VirtioDevices, open_kvm};
+use crate::backend::kvm::vcpu::VcpuThreads;
 use crate::backend::kvm::{arch, ram};
 use crate::error::{Context, Error};
 use crate::fatal;
@@ -23,49 +24,58 @@ use crate::virtio::block::{self, Access};
 use crate::virtio::entropy::Entropy;
 use crate::virtio::{Description, Device, Fault, Ring, fs, vsock};
 
+/// The configuration of the process that creates a template.
 #[derive(Serialize, Deserialize)]
 pub struct TemplateProcess {
     pub(super) guest: GuestConfig,
+    /// Whether the guest gets a file system device.
     pub(super) has_fs: bool,
-    pub(super) patience: Duration,
+    pub(super) ready_timeout: Duration,
     pub(super) output: Files,
 }
 
 impl TemplateProcess {
     pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
-        let (ready, is_ready) = mpsc::sync_channel(1);
-        let mute = |description| Box::new(Mute(description)) as Box<dyn Device>;
-        let virtio = Virtio {
+        let (ready_sender, ready_receiver) = mpsc::sync_channel(1);
+        let inert = |description| Box::new(InertDevice(description)) as Box<dyn Device>;
+        let virtio = VirtioDevices {
             // Linux looks for no partitions on an empty disk.
-            root_disk: mute(block::description(Access::ReadOnly, 0)),
-            scratch_disk: mute(block::description(Access::ReadWrite, 0)),
-            vsock: Box::new(Tripwire(ready)),
-            entropy: mute(Entropy.describe()),
-            balloon: mute(Balloon.describe()),
-            fs: self.has_fs.then(|| mute(fs::description())),
+            root_disk: inert(block::description(Access::ReadOnly, 0)),
+            scratch_disk: inert(block::description(Access::ReadWrite, 0)),
+            vsock: Box::new(ReadyDetector(ready_sender)),
+            entropy: inert(Entropy.describe()),
+            balloon: inert(Balloon.describe()),
+            fs: self.has_fs.then(|| inert(fs::description())),
         };
-        let memory = ram::to_save(&arch::ram_ranges(self.guest.memory_mib << 20));
+
+        let memory = ram::new_saveable(&arch::ram_ranges(self.guest.memory_mib << 20));
         let memory = memory.context("map the guest's memory")?;
         let kvm = open_kvm()?;
         let mut board = Board::new(&kvm, memory, self.guest.cpus, virtio)?;
         let baseline = arch::Baseline::take(&kvm, &board.vcpus).context("read a new vCPU")?;
         drop(kvm);
-        board.load(self.guest)?;
+        board.load_kernel(self.guest)?;
         board.bus.start_journal();
 
         let confined = setup.enter_jail(&Jail::for_template())?;
-        let (vm, bus) = (board.vm, Arc::new(board.bus));
-        let running = Running::start(board.vcpus, &bus)?;
+        let vm = board.vm;
+        let bus = Arc::new(board.bus);
+        let running = VcpuThreads::start(board.vcpus, &bus)?;
+
         let save = move || -> io::Result<Infallible> {
-            let late = |_| io::Error::other("the guest did not become ready");
-            is_ready.recv_timeout(self.patience).map_err(late)?;
+            let timed_out = |_| io::Error::other("the guest did not become ready");
+            ready_receiver
+                .recv_timeout(self.ready_timeout)
+                .map_err(timed_out)?;
+            debug!("the guest is ready, saving it");
             let vcpus = running.stop()?;
-            let saved = Saved {
+            let saved = SavedState {
                 machine: arch::State::save(&vm, &vcpus, &bus.ports(), baseline)?,
                 devices: bus.journal(),
                 extents: ram::save(&vm.memory, &self.output.memory.into())?,
             };
-            (self.output.state.into::<File>()).write_all(&serde_json::to_vec(&saved)?)?;
+            let mut state_file: File = self.output.state.into();
+            state_file.write_all(&serde_json::to_vec(&saved)?)?;
             std::process::exit(0)
         };
         fatal::spawn("template", save).context("start a thread")?;
@@ -73,10 +83,10 @@ impl TemplateProcess {
     }
 }
 
-/// Looks like a device, and leaves every request where it is.
-struct Mute(Description);
+/// A device that the driver can set up, but that leaves every request in its queue.
+struct InertDevice(Description);
 
-impl Device for Mute {
+impl Device for InertDevice {
     fn describe(&self) -> Description {
         self.0.clone()
     }
@@ -86,10 +96,11 @@ impl Device for Mute {
     }
 }
 
-/// A mute socket device, which reports the guest's first packet: the agent calling the host.
-struct Tripwire(SyncSender<()>);
+/// An inert socket device that reports the guest's first packet, which is the guest agent
+/// connecting to the host.
+struct ReadyDetector(SyncSender<()>);
 
-impl Device for Tripwire {
+impl Device for ReadyDetector {
     fn describe(&self) -> Description {
         vsock::description()
     }
@@ -99,7 +110,7 @@ impl Device for Tripwire {
             && from_guest.pop()?.is_some()
         {
             from_guest.unpop();
-            // Once is enough.
+            // This fails only if the first packet was already reported.
             let _ = self.0.try_send(());
         }
         Ok(())

@@ -1,8 +1,18 @@
-//! Templates: a guest that was stopped at its ready point, for later ones to start from.
+//! Templates: snapshots of a booted guest, from which later guests resume instead of booting.
 //!
-//! A machine of its own makes one. It has no disk, share or socket, so nothing of a sandbox can be in
-//! a template. Its devices never answer, so all that the guest has asked of them still waits in its
-//! queues, and the devices of each later machine take it from there.
+//! Every guest boots in the same way up to its ready point, where the guest agent first connects to
+//! the host. So that boot needs to run only once:
+//!
+//! 1. A separate process boots a guest ([`create`]). It has no disk, share or socket, so a template
+//!    can hold nothing from a sandbox. Its devices accept their setup, but never process a request.
+//! 2. At the guest agent's first vsock packet, that process stops the vCPUs. It saves their state,
+//!    the RAM, and the journal of the guest's writes to device registers.
+//! 3. A later machine process maps the saved RAM copy-on-write, restores the vCPUs, and replays the
+//!    journal to set up its real devices. The guest's requests are still waiting in the queues,
+//!    which are in RAM, and the real devices now process them. So no device state is ever saved.
+//!
+//! A resumed guest gets a new VM generation ID, which makes its kernel reseed its random number
+//! generator. [`store`] keeps the templates on disk.
 
 mod create;
 mod store;
@@ -25,18 +35,20 @@ pub struct Files {
     memory: Fd,
 }
 
-/// All but the memory's contents. Only the program that wrote it reads it, so it has no version.
+/// Everything in a template except the contents of RAM. Only the binary that wrote it reads it, so
+/// it has no format version.
 #[derive(Serialize, Deserialize)]
-pub struct Saved {
+pub struct SavedState {
     pub machine: arch::State,
     pub devices: Journal,
     extents: Vec<ram::Extent>,
 }
 
 impl Files {
-    /// Maps the template into `memory`, and closes its files.
-    pub fn load(self, memory: &vm_memory::GuestMemoryMmap) -> io::Result<Saved> {
-        let saved: Saved = serde_json::from_str(&io::read_to_string(self.state.into::<File>())?)?;
+    /// Maps the template's RAM into `memory`, closes the files, and returns the rest of the state.
+    pub fn load(self, memory: &vm_memory::GuestMemoryMmap) -> io::Result<SavedState> {
+        let saved: SavedState =
+            serde_json::from_str(&io::read_to_string(self.state.into::<File>())?)?;
         ram::restore(memory, &self.memory.into(), &saved.extents)?;
         Ok(saved)
     }

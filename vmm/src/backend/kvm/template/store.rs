@@ -1,8 +1,9 @@
-//! Where the supervisor keeps templates, and how it knows that one is still good.
+//! Stores templates on disk, one directory each, and checks that a template is still valid.
 //!
-//! A template's name covers all that went into it, and this boot of the host. So none outlives a
-//! crash, or a change of the host's kernel. Reading its memory through at each start would cost much
-//! of what it saves, so damage is told by the files' stamps, which every write changes.
+//! A template's name is the host's boot ID and a hash of everything that the template was made
+//! from. So no template is used after a crash of the host, or a change of its kernel. Checksumming
+//! the memory file at each start would cost much of the time saved. So changes are detected by each
+//! file's "stamp": its inode, its size, and its change time, which every write updates.
 
 use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -12,6 +13,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use tracing::{debug, info, warn};
+
 use super::{Files, TemplateProcess};
 use crate::backend::{GuestConfig, Role};
 use crate::descriptors::{Fd, duplicate};
@@ -19,34 +22,37 @@ use crate::error::{Context, Error};
 use crate::exit::Exit;
 use crate::process::monitor::Monitor;
 
-const STATE: &str = "state.json";
-const MEMORY: &str = "memory";
-/// Written last, so it also says that the template is whole.
-const STAMPS: &str = "stamps";
-/// Stands where a template could not be made or used, so that not every start tries again.
-const FAILED: &str = "failed";
+const STATE_FILE: &str = "state.json";
+const MEMORY_FILE: &str = "memory";
+/// The stamps of the other two files. It is written last, so it also marks the template as
+/// complete.
+const STAMPS_FILE: &str = "stamps";
+/// Marks a template that could not be created or used, so that not every start tries again.
+const FAILED_FILE: &str = "failed";
 const FAILURE_LIFETIME: Duration = Duration::from_hours(1);
-const MOST_TEMPLATES: usize = 8;
-/// NFS, SMB, CIFS, Ceph and Lustre. There a file that one host removes is lost to another's guests.
-const SHARED_FILE_SYSTEMS: [rustix::fs::FsWord; 5] =
+const MAX_TEMPLATES: usize = 8;
+/// The magic numbers of NFS, SMB, CIFS, Ceph and Lustre. Templates are not stored there, because
+/// another host could remove a file that a running guest has mapped.
+const NETWORK_FILE_SYSTEMS: [rustix::fs::FsWord; 5] =
     [0x6969, 0xfe53_4d42, 0xff53_4d42, 0x00c3_6400, 0x0bd0_0bd0];
 
-/// The place of one kind of guest's template, which may not be there.
+/// The location of the template for one kind of guest. The template may not exist yet.
 #[derive(Clone, Debug)]
 pub struct Template {
-    shelf: PathBuf,
-    host_boot: String,
+    store_dir: PathBuf,
+    host_boot_id: String,
     has_fs: bool,
     path: PathBuf,
 }
 
 impl Template {
+    /// Computes where the template for `guest` belongs in `store_dir`.
     pub(in crate::backend) fn new(
-        shelf: &Path,
+        store_dir: &Path,
         guest: &GuestConfig,
         has_fs: bool,
     ) -> io::Result<Self> {
-        let host_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let host_boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let metadata = |fd: &Fd| File::from(fd.as_fd().try_clone_to_owned()?).metadata();
         let mut key = DefaultHasher::new();
         (guest.cpus, guest.memory_mib, has_fs).hash(&mut key);
@@ -55,90 +61,129 @@ impl Template {
             metadata(&guest.kernel)?,
             metadata(&guest.initramfs)?,
         ] {
-            // Not the change time: each kept sandbox adds a link to its kernel.
+            // The change time is left out, because it changes when a kept sandbox links to its
+            // kernel.
             (file.dev(), file.ino(), file.len(), file.modified()?).hash(&mut key);
         }
-        let host_boot = host_boot.trim().to_owned();
+        let host_boot_id = host_boot_id.trim().to_owned();
         Ok(Self {
-            path: shelf.join(format!("{host_boot}-{:016x}", key.finish())),
-            shelf: shelf.into(),
-            host_boot,
+            path: store_dir.join(format!("{host_boot_id}-{:016x}", key.finish())),
+            store_dir: store_dir.into(),
+            host_boot_id,
             has_fs,
         })
     }
 
-    /// Opens the template, which is made first if need be. `None` means that there is to be none now.
-    pub(in crate::backend) fn obtain(
+    /// Opens the template, and creates it first if necessary. Returns `None` if this start must do
+    /// without one.
+    pub(in crate::backend) fn open_or_create(
         &self,
         guest: &GuestConfig,
         jail: bool,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<Files>, Error> {
-        if let Ok(files) = self.open() {
+        if let Some(files) = self.open_if_valid() {
             return Ok(Some(files));
         }
-        let Some(_lock) = self.lock(patience).context("lock the templates")? else {
+        let Some(_lock) = self.lock(timeout).context("lock the templates")? else {
             return Ok(None);
         };
-        if let Ok(files) = self.open() {
+        // Another process may have created the template while this one waited for the lock.
+        if let Some(files) = self.open_if_valid() {
             return Ok(Some(files));
         }
-        if self.has_just_failed() {
+        if self.failed_recently() {
+            debug!(path = ?self.path, "not creating a template that failed recently");
             return Ok(None);
         }
-        self.make(guest, jail, patience)
+
+        let started = Instant::now();
+        self.create_template(guest, jail, timeout)
             .inspect_err(|_| self.mark_failed())?;
+        info!(path = ?self.path, elapsed = ?started.elapsed(), "created a template");
         self.open().map(Some).context("open the new template")
     }
 
-    /// Drops the template, and has the next starts do without one.
+    /// Deletes the template, and makes the starts in the next hour boot without one.
     pub fn give_up(&self) {
-        if let Ok(Some(_lock)) = self.lock(Duration::from_secs(1)) {
-            self.mark_failed();
+        match self.lock(Duration::from_secs(1)) {
+            Ok(Some(_lock)) => self.mark_failed(),
+            // `lock` has logged the reason.
+            Ok(None) => {}
+            Err(error) => {
+                warn!(%error, path = ?self.path, "cannot lock a failed template to delete it")
+            }
         }
     }
 
-    /// `None` if the holder has been stopped, or if other hosts can change the shelf too.
-    fn lock(&self, patience: Duration) -> io::Result<Option<File>> {
+    /// Locks the store. Returns `None` if the lock is not free within `timeout`, as when its holder
+    /// is suspended, or if the store is on a network file system.
+    fn lock(&self, timeout: Duration) -> io::Result<Option<File>> {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(&self.shelf)?;
-        let (shelf, began) = (File::open(&self.shelf)?, Instant::now());
-        if SHARED_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(&shelf)?.f_type) {
+            .create(&self.store_dir)?;
+        let store_dir = File::open(&self.store_dir)?;
+        let started = Instant::now();
+        if NETWORK_FILE_SYSTEMS.contains(&rustix::fs::fstatfs(&store_dir)?.f_type) {
+            debug!(path = ?self.store_dir, "not using templates on a network file system");
             return Ok(None);
         }
         loop {
-            match shelf.try_lock() {
-                Ok(()) => return Ok(Some(shelf)),
+            match store_dir.try_lock() {
+                Ok(()) => return Ok(Some(store_dir)),
                 Err(TryLockError::Error(error)) => return Err(error),
-                Err(TryLockError::WouldBlock) if began.elapsed() > patience => return Ok(None),
+                Err(TryLockError::WouldBlock) if started.elapsed() > timeout => {
+                    warn!(?timeout, path = ?self.store_dir, "cannot lock the templates in time");
+                    return Ok(None);
+                }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
             }
         }
     }
 
+    /// Replaces the template with a failure marker. The caller holds the lock.
     fn mark_failed(&self) {
-        // If this fails too, the next start only tries again.
-        let _ = self
-            .empty()
-            .and_then(|()| File::create(self.path.join(FAILED)));
+        debug!(path = ?self.path, "marking a template as failed");
+        let marker = self
+            .recreate_dir()
+            .and_then(|()| File::create(self.path.join(FAILED_FILE)));
+        if let Err(error) = marker {
+            // The only effect is that the next start tries again.
+            warn!(%error, path = ?self.path, "cannot mark a template as failed");
+        }
     }
 
-    fn has_just_failed(&self) -> bool {
-        let failed = fs::metadata(self.path.join(FAILED)).and_then(|file| file.modified());
+    /// Returns whether there is a failure marker that has not expired.
+    fn failed_recently(&self) -> bool {
+        let failed = fs::metadata(self.path.join(FAILED_FILE)).and_then(|file| file.modified());
         failed.is_ok_and(|at| at.elapsed().is_ok_and(|age| age < FAILURE_LIFETIME))
     }
 
-    fn open(&self) -> io::Result<Files> {
-        let [state, memory] = [STATE, MEMORY].map(|name| File::open(self.path.join(name)));
-        let (state, memory) = (state?, memory?);
-        if fs::read_to_string(self.path.join(STAMPS))?
-            != stamps(state.metadata()?, memory.metadata()?)
-        {
-            return Err(io::Error::other("it has been changed"));
+    /// Opens the template, or logs why it cannot be used.
+    fn open_if_valid(&self) -> Option<Files> {
+        match self.open() {
+            Ok(files) => {
+                debug!(path = ?self.path, "opened a template");
+                Some(files)
+            }
+            Err(error) => {
+                debug!(%error, path = ?self.path, "found no valid template");
+                None
+            }
         }
-        // Eviction goes by this time.
+    }
+
+    /// Opens the template and records its use. Fails if it is missing, incomplete or modified.
+    fn open(&self) -> io::Result<Files> {
+        let state = File::open(self.path.join(STATE_FILE))?;
+        let memory = File::open(self.path.join(MEMORY_FILE))?;
+        if fs::read_to_string(self.path.join(STAMPS_FILE))?
+            != format_stamps(state.metadata()?, memory.metadata()?)
+        {
+            return Err(io::Error::other("the template's files were modified"));
+        }
+        // Eviction uses this time to find the least recently used templates.
         File::open(&self.path)?.set_modified(SystemTime::now())?;
         Ok(Files {
             state: Fd::new(state),
@@ -146,72 +191,94 @@ impl Template {
         })
     }
 
-    fn make(&self, guest: &GuestConfig, jail: bool, patience: Duration) -> Result<(), Error> {
-        let plan = self.plan(guest, patience).context("create a template")?;
-        match Monitor::start(vec![Role::KvmTemplate(plan)], jail)?.wait() {
-            Exit::Stopped => self.seal().context("finish a template"),
+    /// Runs the process that creates the template, and waits for it. The caller holds the lock.
+    fn create_template(
+        &self,
+        guest: &GuestConfig,
+        jail: bool,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let process = self
+            .prepare_files(guest, timeout)
+            .context("create a template")?;
+        match Monitor::start(vec![Role::KvmTemplate(process)], jail)?.wait() {
+            Exit::Stopped => self.write_stamps().context("finish a template"),
             exit => Err(Error::Start(exit.to_string())),
         }
     }
 
-    fn plan(&self, guest: &GuestConfig, patience: Duration) -> io::Result<TemplateProcess> {
-        self.empty()?;
+    /// Creates the template's empty files, and returns the process that will fill them.
+    fn prepare_files(&self, guest: &GuestConfig, timeout: Duration) -> io::Result<TemplateProcess> {
+        self.recreate_dir()?;
         self.evict()?;
         let create = |name| File::create_new(self.path.join(name)).map(Fd::new);
         Ok(TemplateProcess {
             guest: duplicate(guest)?,
             has_fs: self.has_fs,
-            patience,
+            ready_timeout: timeout,
             output: Files {
-                state: create(STATE)?,
-                memory: create(MEMORY)?,
+                state: create(STATE_FILE)?,
+                memory: create(MEMORY_FILE)?,
             },
         })
     }
 
-    fn seal(&self) -> io::Result<()> {
-        let [state, memory] = [STATE, MEMORY].map(|name| fs::metadata(self.path.join(name)));
-        match (state?, memory?) {
-            (state, _) if state.len() == 0 => Err(io::Error::other("the guest ended as it booted")),
-            (state, memory) => fs::write(self.path.join(STAMPS), stamps(state, memory)),
+    /// Marks the template as complete. Fails if the process saved no state.
+    fn write_stamps(&self) -> io::Result<()> {
+        let state = fs::metadata(self.path.join(STATE_FILE))?;
+        let memory = fs::metadata(self.path.join(MEMORY_FILE))?;
+        if state.len() == 0 {
+            return Err(io::Error::other("the guest stopped while it was booting"));
         }
+        fs::write(self.path.join(STAMPS_FILE), format_stamps(state, memory))
     }
 
-    /// Guests that run from the old files keep them, since they are unlinked and not rewritten.
-    fn empty(&self) -> io::Result<()> {
-        remove(&self.path)?;
+    /// Replaces the template's directory with an empty one. Running guests keep the old files,
+    /// which are unlinked and not overwritten.
+    fn recreate_dir(&self) -> io::Result<()> {
+        remove_dir(&self.path)?;
         DirBuilder::new().mode(0o700).create(&self.path)
     }
 
-    /// Removes those of earlier boots, and those that were used longest ago.
+    /// Removes the templates from earlier boots of the host, and the least recently used ones
+    /// beyond [`MAX_TEMPLATES`].
     fn evict(&self) -> io::Result<()> {
         let mut current = Vec::new();
-        for entry in fs::read_dir(&self.shelf)? {
+        for entry in fs::read_dir(&self.store_dir)? {
             let entry = entry?;
-            match entry
-                .file_name()
-                .to_string_lossy()
-                .starts_with(&self.host_boot)
-            {
-                true => current.push((entry.metadata()?.modified()?, entry.path())),
-                false => remove(&entry.path())?,
+            let name = entry.file_name();
+            if name.to_string_lossy().starts_with(&self.host_boot_id) {
+                current.push((entry.metadata()?.modified()?, entry.path()));
+            } else {
+                debug!(
+                    ?name,
+                    "removing a template from an earlier boot of the host"
+                );
+                remove_dir(&entry.path())?;
             }
         }
+
         current.sort();
-        let mut oldest = current.iter().rev().skip(MOST_TEMPLATES);
-        oldest.try_for_each(|(_, path)| remove(path))
+        for (_, path) in current.iter().rev().skip(MAX_TEMPLATES) {
+            debug!(?path, "removing a least recently used template");
+            remove_dir(path)?;
+        }
+        Ok(())
     }
 }
 
-fn stamps(state: Metadata, memory: Metadata) -> String {
+/// Returns the contents of [`STAMPS_FILE`] for these two files.
+fn format_stamps(state: Metadata, memory: Metadata) -> String {
     let stamp = |file: Metadata| {
-        let (inode, len) = (file.ino(), file.len());
+        let inode = file.ino();
+        let len = file.len();
         format!("{inode} {len} {}.{:09}\n", file.ctime(), file.ctime_nsec())
     };
     [state, memory].map(stamp).concat()
 }
 
-fn remove(path: &Path) -> io::Result<()> {
+/// Removes a directory and its contents, if it exists.
+fn remove_dir(path: &Path) -> io::Result<()> {
     match fs::remove_dir_all(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
@@ -224,7 +291,7 @@ mod tests {
 
     use super::*;
 
-    fn entry(shelf: &Path, boot_file: &File, memory_mib: u64) -> Template {
+    fn template(store_dir: &Path, boot_file: &File, memory_mib: u64) -> Template {
         let guest = GuestConfig {
             kernel: Fd::new(boot_file.try_clone().unwrap()),
             kernel_patches_itself: false,
@@ -233,27 +300,32 @@ mod tests {
             memory_mib,
             socket_dir: "".into(),
         };
-        Template::new(shelf, &guest, true).unwrap()
+        Template::new(store_dir, &guest, true).unwrap()
     }
 
-    fn fill(entry: &Template) {
-        entry.empty().and_then(|()| entry.evict()).unwrap();
-        for name in [STATE, MEMORY] {
-            fs::write(entry.path.join(name), "saved").unwrap();
+    fn create_fake(template: &Template) {
+        template
+            .recreate_dir()
+            .and_then(|()| template.evict())
+            .unwrap();
+        for name in [STATE_FILE, MEMORY_FILE] {
+            fs::write(template.path.join(name), "saved").unwrap();
         }
-        assert!(entry.open().is_err(), "it is not sealed yet");
-        entry.seal().unwrap();
+        assert!(template.open().is_err(), "the stamps are not written yet");
+        template.write_stamps().unwrap();
     }
 
+    /// A template is not used after a change to its own files, or to what it was made from.
     #[test]
-    fn a_template_is_not_used_once_it_or_what_it_was_made_from_has_changed() {
-        let (shelf, kernel) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
-        let made = entry(shelf.path(), &kernel, 256);
-        for name in [STATE, MEMORY] {
-            fill(&made);
-            assert!(entry(shelf.path(), &kernel, 256).open().is_ok());
-            assert!(entry(shelf.path(), &kernel, 512).open().is_err());
-            // File times move on with the kernel's tick.
+    fn changes_invalidate_a_template() {
+        let store_dir = tempfile::tempdir().unwrap();
+        let kernel = tempfile::tempfile().unwrap();
+        let made = template(store_dir.path(), &kernel, 256);
+        for name in [STATE_FILE, MEMORY_FILE] {
+            create_fake(&made);
+            assert!(template(store_dir.path(), &kernel, 256).open().is_ok());
+            assert!(template(store_dir.path(), &kernel, 512).open().is_err());
+            // File times advance only with the kernel's tick.
             std::thread::sleep(Duration::from_millis(20));
             let file = File::options()
                 .write(true)
@@ -265,18 +337,20 @@ mod tests {
                 .unwrap();
             assert!(made.open().is_err());
         }
-        fill(&made);
+        create_fake(&made);
         kernel.write_all_at(b"new", 0).unwrap();
-        assert!(entry(shelf.path(), &kernel, 256).open().is_err());
+        assert!(template(store_dir.path(), &kernel, 256).open().is_err());
     }
 
+    /// The store keeps a limited number of templates, and none from an earlier boot of the host.
     #[test]
-    fn the_shelf_keeps_a_few_and_none_of_an_earlier_boot() {
-        let (shelf, kernel) = (tempfile::tempdir().unwrap(), tempfile::tempfile().unwrap());
-        let earlier = shelf.path().join("earlier-0");
+    fn eviction() {
+        let store_dir = tempfile::tempdir().unwrap();
+        let kernel = tempfile::tempfile().unwrap();
+        let earlier = store_dir.path().join("earlier-0");
         fs::create_dir(&earlier).unwrap();
-        (0..12).for_each(|size| fill(&entry(shelf.path(), &kernel, size)));
-        assert_eq!(fs::read_dir(&shelf).unwrap().count(), MOST_TEMPLATES);
-        assert!(!earlier.exists() && entry(shelf.path(), &kernel, 11).open().is_ok());
+        (0..12).for_each(|size| create_fake(&template(store_dir.path(), &kernel, size)));
+        assert_eq!(fs::read_dir(&store_dir).unwrap().count(), MAX_TEMPLATES);
+        assert!(!earlier.exists() && template(store_dir.path(), &kernel, 11).open().is_ok());
     }
 }

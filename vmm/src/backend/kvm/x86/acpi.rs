@@ -1,4 +1,8 @@
-//! The ACPI tables, from which the guest learns of its CPUs and devices and how to power off.
+//! The ACPI tables, which tell the guest about its CPUs, its devices and how to power off.
+//!
+//! The root pointer (RSDP) leads to a list of tables (XSDT). That lists the MADT, for CPUs and
+//! interrupt controllers, and the FADT, for power control. The FADT points to the DSDT, which
+//! describes the devices in a bytecode called AML.
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
@@ -34,18 +38,19 @@ pub fn write_tables(
     virtio: &[Slot],
 ) -> Result<(), GuestMemoryError> {
     let mut next = layout::ACPI_ROOT + TABLE_ALIGNMENT;
-    let mut place = |table: &dyn Aml| {
-        let (address, bytes) = (next, encode(table));
+    let mut append_table = |table: &dyn Aml| {
+        let address = next;
+        let bytes = encode(table);
         next = (address + bytes.len() as u64).next_multiple_of(TABLE_ALIGNMENT);
         memory
             .write_slice(&bytes, GuestAddress(address))
             .map(|()| address)
     };
-    let dsdt = place(&dsdt(virtio))?;
+    let dsdt = append_table(&dsdt(virtio))?;
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
-    xsdt.add_entry(place(&fadt(dsdt))?);
-    xsdt.add_entry(place(&madt(cpus))?);
-    let root = Rsdp::new(OEM, place(&xsdt)?);
+    xsdt.add_entry(append_table(&fadt(dsdt))?);
+    xsdt.add_entry(append_table(&madt(cpus))?);
+    let root = Rsdp::new(OEM, append_table(&xsdt)?);
     memory.write_slice(&encode(&root), GuestAddress(layout::ACPI_ROOT))
 }
 
@@ -55,7 +60,8 @@ fn encode(table: &dyn Aml) -> Vec<u8> {
     bytes
 }
 
-/// Hardware-reduced: of the fixed hardware there is only a sleep and a reset register.
+/// Returns a FADT for "hardware-reduced" ACPI, whose only fixed hardware is a sleep register and a
+/// reset register.
 fn fadt(dsdt: u64) -> impl Aml {
     let port = |port: u16| {
         GAS::new(
@@ -78,6 +84,7 @@ fn fadt(dsdt: u64) -> impl Aml {
     fadt.finalize()
 }
 
+/// Returns the table that lists each vCPU's local APIC, and the I/O APIC.
 fn madt(cpus: u8) -> MADT {
     let local = LocalInterruptController::Address(layout::LOCAL_APIC);
     let mut madt = MADT::new(OEM, OEM_TABLE, OEM_REVISION, local);
@@ -88,6 +95,8 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
+/// Returns the table that describes the serial port, the virtio devices, VMGenID and the power-off
+/// state.
 fn dsdt(virtio: &[Slot]) -> Sdt {
     let mut body = Vec::new();
     let ports = aml::IO::new(
@@ -119,6 +128,7 @@ fn dsdt(virtio: &[Slot]) -> Sdt {
     dsdt
 }
 
+/// Writes the AML for a device with a hardware `id`, one range of `registers` and one interrupt.
 fn describe_device(
     sink: &mut dyn AmlSink,
     name: &str,
@@ -139,8 +149,11 @@ fn describe_device(
     .to_aml_bytes(sink);
 }
 
-/// An irqfd pulses its line, so every interrupt is edge-triggered.
+/// Describes interrupt `irq`. Every interrupt is edge-triggered, because an irqfd pulses its line.
 pub(super) fn edge_interrupt(irq: u32) -> aml::Interrupt {
-    let (consumer, edge, active_low, shared) = (true, true, false, false);
+    let consumer = true;
+    let edge = true;
+    let active_low = false;
+    let shared = false;
     aml::Interrupt::new(consumer, edge, active_low, shared, irq)
 }

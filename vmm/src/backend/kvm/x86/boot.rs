@@ -1,4 +1,6 @@
-//! Loads the kernel and its initramfs, and describes them as the PVH boot protocol asks.
+//! Loads the kernel and its initramfs for the PVH boot protocol, which starts an ELF kernel
+//! directly, with no firmware. The kernel finds its command line, its initramfs and the memory map
+//! through one "start information" structure.
 
 use std::fs::File;
 
@@ -6,6 +8,7 @@ use linux_loader::loader::elf::start_info::{
     hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
 };
 use linux_loader::loader::{Elf, KernelLoader, PvhBootCapability};
+use tracing::debug;
 use vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap, GuestMemoryRegion,
 };
@@ -20,12 +23,14 @@ const START_INFO_VERSION: u32 = 1;
 const MEMORY_TYPE_RAM: u32 = 1;
 const PAGE_BYTES: u64 = 4096;
 
-/// Returns the kernel's entry point.
+/// Loads both files into `memory`, writes the start information, and returns the kernel's entry
+/// point.
 pub fn load(
     memory: &GuestMemoryMmap,
     mut kernel: File,
     mut initramfs: File,
 ) -> Result<GuestAddress, Error> {
+    debug!("loading the kernel");
     let lowest = GuestAddress(layout::HIGH_RAM_START);
     let loaded = Elf::load(memory, None, &mut kernel, Some(lowest))
         .map_err(|error| Error::Kernel(error.to_string()))?;
@@ -33,13 +38,20 @@ pub fn load(
         return Err(Error::Kernel("it has no PVH entry point".to_owned()));
     };
 
-    // The initramfs goes as high as 32-bit addresses reach, clear of all that the kernel sets up.
+    // The initramfs goes at the top of the RAM below 4 GiB, away from what the kernel sets up.
     let size = initramfs.metadata().context("measure the initramfs")?.len();
     let top = layout::HOLE_START.min(memory.last_addr().0 + 1);
     let paddr = top.saturating_sub(size) / PAGE_BYTES * PAGE_BYTES;
-    let (Ok(len), true) = (usize::try_from(size), paddr >= loaded.kernel_end) else {
+    debug!(
+        kernel_end = loaded.kernel_end,
+        address = paddr,
+        size,
+        "loading the initramfs"
+    );
+    if paddr < loaded.kernel_end {
         return Err(Error::BootFilesTooLarge);
-    };
+    }
+    let len = usize::try_from(size).map_err(|_| Error::BootFilesTooLarge)?;
     memory
         .read_exact_volatile_from(GuestAddress(paddr), &mut initramfs, len)
         .context("load the initramfs")?;
@@ -53,6 +65,8 @@ pub fn load(
     Ok(entry)
 }
 
+/// Writes the memory map, the command line, the initramfs's location, and the start information
+/// that points to them.
 fn write_start_info(
     memory: &GuestMemoryMmap,
     initramfs: hvm_modlist_entry,
@@ -73,6 +87,7 @@ fn write_start_info(
         memory.write_obj(entry, GuestAddress(layout::MEMORY_MAP + offset))?;
         memmap_entries += 1;
     }
+
     let command_line = format!("{KERNEL_ARGUMENTS}\0");
     memory.write_slice(command_line.as_bytes(), GuestAddress(layout::COMMAND_LINE))?;
     memory.write_obj(initramfs, GuestAddress(layout::MODULE_LIST))?;

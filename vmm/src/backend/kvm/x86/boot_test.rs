@@ -21,7 +21,8 @@ fn file(contents: &[u8]) -> File {
     file
 }
 
-/// An ELF file whose one note is also all that it loads, into a segment of 1 MiB.
+/// Returns a minimal ELF kernel with one note of `note_type`, and one segment of 1 MiB that
+/// contains only that note.
 fn kernel(note_type: u32) -> File {
     let mut header = Elf64_Ehdr {
         e_entry: LOAD_ADDRESS,
@@ -48,8 +49,9 @@ fn read<T: ByteValued>(memory: &GuestMemoryMmap, address: u64) -> T {
     memory.read_obj(GuestAddress(address)).unwrap()
 }
 
+/// The start information has the initramfs, and the RAM on both sides of the device hole.
 #[test]
-fn the_kernel_is_told_of_its_initramfs_and_of_ram_on_both_sides_of_the_hole() {
+fn start_info_lists_initramfs_and_ram() {
     let memory = ram(5 << 30);
     let entry = load(&memory, kernel(PVH_NOTE), file(b"cpio")).unwrap();
     assert_eq!(entry.0, u64::from(ENTRY));
@@ -65,8 +67,9 @@ fn the_kernel_is_told_of_its_initramfs_and_of_ram_on_both_sides_of_the_hole() {
     assert_eq!(map, [0..640 << 10, 1 << 20..3 << 30, 4 << 30..6 << 30]);
 }
 
+/// Files that cannot boot are refused, and the error says why.
 #[test]
-fn what_cannot_boot_is_refused_with_the_cause() {
+fn unbootable_files_name_the_cause() {
     for (kernel, initramfs_bytes, cause) in [
         (file(&[0; 4096]), 4, "must be an ELF"),
         (kernel(PVH_NOTE + 1), 4, "no PVH entry point"),
@@ -77,8 +80,9 @@ fn what_cannot_boot_is_refused_with_the_cause() {
     }
 }
 
+/// Every ACPI table can be reached from the root pointer, and has a valid checksum.
 #[test]
-fn every_acpi_table_is_reached_from_the_root_and_sums_to_zero() {
+fn acpi_tables_are_linked_and_valid() {
     let memory = ram(2 << 20);
     let slots: Vec<_> = (0..6).map(layout::virtio_slot).collect();
     acpi::write_tables(&memory, 64, &slots).unwrap();

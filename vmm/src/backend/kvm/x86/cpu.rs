@@ -1,4 +1,4 @@
-//! Creates the virtual CPUs, in the state in which firmware would hand them over.
+//! Creates the virtual CPUs, in the state in which firmware would leave them.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_seg
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use vm_memory::GuestAddress;
 
-use super::cpuid::{self, Identity};
+use super::cpuid::{self, VcpuInfo};
 use super::layout;
 use crate::backend::kvm::vm::Vm;
 use crate::error::{Context, Error};
@@ -14,9 +14,9 @@ use crate::error::{Context, Error};
 const MSR_MISC_ENABLE: u32 = 0x1a0;
 const FAST_STRINGS: u64 = 1;
 const MSR_MTRR_DEFAULT_TYPE: u32 = 0x2ff;
-/// Without this, Linux takes all memory for uncached and leaves the page attribute table off.
+/// Without this, Linux treats all memory as uncached and leaves the page attribute table off.
 const MTRR_ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
-const FIRST_MSRS: [(u32, u64); 2] = [
+const INITIAL_MSRS: [(u32, u64); 2] = [
     (MSR_MISC_ENABLE, FAST_STRINGS),
     (MSR_MTRR_DEFAULT_TYPE, MTRR_ENABLED_WRITE_BACK),
 ];
@@ -28,7 +28,7 @@ const SEGMENT_DATA: u8 = 0x3;
 const SEGMENT_BUSY_TSS: u8 = 0xb;
 const TSS_LIMIT: u32 = 0x67;
 
-/// KVM holds all but the first until the guest wakes them.
+/// Creates `count` vCPUs. KVM keeps all but the first stopped until the guest starts them.
 pub fn create_cpus(kvm: &Kvm, vm: &Vm, count: u32) -> Result<Vec<VcpuFd>, Error> {
     let supported = kvm
         .get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)
@@ -36,22 +36,22 @@ pub fn create_cpus(kvm: &Kvm, vm: &Vm, count: u32) -> Result<Vec<VcpuFd>, Error>
     let deadline_timer = kvm.check_extension(Cap::TscDeadlineTimer);
     let create = |index: u32| {
         let vcpu = vm.fd.create_vcpu(index.into()).context("create a vCPU")?;
-        let identity = Identity {
+        let info = VcpuInfo {
             index,
             count,
             deadline_timer,
         };
-        let leaves = cpuid::tailor(supported.as_slice(), identity);
+        let leaves = cpuid::leaves_for_vcpu(supported.as_slice(), info);
         let leaves =
             kvm_bindings::CpuId::from_entries(&leaves).context("list a vCPU's features")?;
         vcpu.set_cpuid2(&leaves).context("set a vCPU's features")?;
-        set_msrs(&vcpu, &FIRST_MSRS).context("set a vCPU's model-specific registers")?;
+        set_msrs(&vcpu, &INITIAL_MSRS).context("set a vCPU's model-specific registers")?;
         Ok(vcpu)
     };
     (0..count).map(create).collect()
 }
 
-/// Sets each register, by its index, to its value.
+/// Sets model-specific registers, given as pairs of index and value. Fails if KVM refuses one.
 pub fn set_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> io::Result<()> {
     let entry = |&(index, data): &(u32, u64)| kvm_msr_entry {
         index,
@@ -60,7 +60,9 @@ pub fn set_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> io::Result<()> {
     };
     let entries: Vec<_> = values.iter().map(entry).collect();
     let msrs = Msrs::from_entries(&entries).map_err(io::Error::other)?;
-    match entries.get(vcpu.set_msrs(&msrs)?) {
+    // KVM stops at the first register that it refuses.
+    let accepted = vcpu.set_msrs(&msrs)?;
+    match entries.get(accepted) {
         Some(refused) => Err(io::Error::other(format!(
             "KVM refused {:#x}",
             refused.index
@@ -69,9 +71,10 @@ pub fn set_msrs(vcpu: &VcpuFd, values: &[(u32, u64)]) -> io::Result<()> {
     }
 }
 
-/// PVH starts in 32-bit protected mode without paging, with flat segments and the start
-/// information in `ebx`. The kernel loads a descriptor table of its own before it needs one.
-pub fn point_at_kernel(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_ioctls::Error> {
+/// Sets `vcpu` to start at `entry` as PVH requires: in 32-bit protected mode without paging, with
+/// flat segments, and with the address of the start information in `ebx`. No descriptor table is
+/// needed, because the kernel loads its own first.
+pub fn set_boot_registers(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_ioctls::Error> {
     let flat = |selector, type_| kvm_segment {
         selector,
         type_,

@@ -1,10 +1,13 @@
-//! What each virtual CPU says of itself: the host's features, as one core of a single package,
-//! without nested virtualisation.
+//! The results of the CPUID instruction for each vCPU. A vCPU reports the host's features without
+//! nested virtualisation, and is one core of a single package.
+//!
+//! CPUID takes a "leaf" number, which KVM calls the function, and returns four registers.
 
 use std::arch::x86_64::__cpuid;
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2};
 
+/// The numbers of the leaves that are adjusted.
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
 const PERFORMANCE_COUNTERS: u32 = 0xa;
@@ -25,34 +28,38 @@ const LEVEL_END: u32 = 0;
 const LEVEL_THREAD: u32 = 1;
 const LEVEL_CORE: u32 = 2;
 
-/// Whether the host's CPU shows Intel's or AMD's virtualisation extension.
+/// Returns whether the host's CPU has Intel's or AMD's virtualisation extension.
 pub fn cpu_can_virtualise() -> bool {
     __cpuid(FEATURES).ecx & ECX_VMX != 0 || __cpuid(EXTENDED_FEATURES).ecx & EXTENDED_ECX_SVM != 0
 }
 
 #[derive(Clone, Copy)]
-pub struct Identity {
-    /// Which CPU this is, and so its APIC ID.
+pub struct VcpuInfo {
+    /// The vCPU's number, which is also its APIC ID.
     pub index: u32,
+    /// The number of vCPUs in the guest.
     pub count: u32,
-    /// KVM can emulate the TSC deadline timer, which older versions leave out of their list.
+    /// Whether KVM can emulate the TSC deadline timer. Older kernels can, but leave it out of the
+    /// supported leaves.
     pub deadline_timer: bool,
 }
 
-/// Turns what KVM supports into one CPU's leaves.
-pub fn tailor(supported: &[kvm_cpuid_entry2], cpu: Identity) -> Vec<kvm_cpuid_entry2> {
+/// Returns the leaves for one vCPU, given those that KVM supports.
+pub fn leaves_for_vcpu(supported: &[kvm_cpuid_entry2], cpu: VcpuInfo) -> Vec<kvm_cpuid_entry2> {
     let mut leaves = Vec::new();
     for &leaf in supported {
         if !TOPOLOGY.contains(&leaf.function) {
-            leaves.push(adjust(leaf, cpu));
+            leaves.push(adjust_leaf(leaf, cpu));
         } else if leaf.index == 0 {
-            leaves.extend(topology(leaf.function, cpu));
+            leaves.extend(topology_leaves(leaf.function, cpu));
         }
     }
     leaves
 }
 
-fn adjust(mut leaf: kvm_cpuid_entry2, cpu: Identity) -> kvm_cpuid_entry2 {
+/// Writes the vCPU's ID and the core count into `leaf`, and hides the features that a guest must
+/// not use.
+fn adjust_leaf(mut leaf: kvm_cpuid_entry2, cpu: VcpuInfo) -> kvm_cpuid_entry2 {
     match leaf.function {
         FEATURES => {
             set_field(&mut leaf.ebx, 24, 8, cpu.index);
@@ -64,7 +71,7 @@ fn adjust(mut leaf: kvm_cpuid_entry2, cpu: Identity) -> kvm_cpuid_entry2 {
             leaf.edx |= EDX_SEVERAL_CORES;
         }
         INTEL_CACHES | AMD_CACHES if leaf.eax != 0 => {
-            // The cores share the third level, and no other.
+            // The cores share the level 3 cache, and no other.
             let level = leaf.eax >> 5 & 0b111;
             let sharers = if level >= 3 { cpu.count } else { 1 };
             set_field(&mut leaf.eax, 14, 12, sharers - 1);
@@ -84,7 +91,8 @@ fn adjust(mut leaf: kvm_cpuid_entry2, cpu: Identity) -> kvm_cpuid_entry2 {
     leaf
 }
 
-fn topology(function: u32, cpu: Identity) -> [kvm_cpuid_entry2; 3] {
+/// Returns the subleaves that describe one thread for each core, and all cores in one package.
+fn topology_leaves(function: u32, cpu: VcpuInfo) -> [kvm_cpuid_entry2; 3] {
     [
         (0, LEVEL_THREAD, 0, 1),
         (1, LEVEL_CORE, core_bits(cpu), cpu.count),
@@ -102,11 +110,12 @@ fn topology(function: u32, cpu: Identity) -> [kvm_cpuid_entry2; 3] {
     })
 }
 
-/// How many bits of an APIC ID number the core.
-fn core_bits(cpu: Identity) -> u32 {
+/// Returns how many bits of an APIC ID identify the core.
+fn core_bits(cpu: VcpuInfo) -> u32 {
     cpu.count.next_power_of_two().ilog2()
 }
 
+/// Sets the `width` bits of `register` that start at bit `shift` to `value`.
 fn set_field(register: &mut u32, shift: u32, width: u32, value: u32) {
     let mask = ((1 << width) - 1) << shift;
     *register = *register & !mask | value << shift & mask;
@@ -116,33 +125,36 @@ fn set_field(register: &mut u32, shift: u32, width: u32, value: u32) {
 mod tests {
     use super::*;
 
-    fn tailored(function: u32) -> Vec<kvm_cpuid_entry2> {
+    /// Returns the leaves that the fifth of six vCPUs gets, from a host leaf with all bits of `ebx`
+    /// and `ecx` set.
+    fn leaves_of(function: u32) -> Vec<kvm_cpuid_entry2> {
         let everything = kvm_cpuid_entry2 {
             function,
             ebx: u32::MAX,
             ecx: u32::MAX,
             ..Default::default()
         };
-        let cpu = Identity {
+        let cpu = VcpuInfo {
             index: 4,
             count: 6,
             deadline_timer: true,
         };
-        tailor(&[everything], cpu)
+        leaves_for_vcpu(&[everything], cpu)
     }
 
     #[test]
     fn nested_virtualisation_is_hidden() {
-        assert_eq!(tailored(FEATURES)[0].ecx, !ECX_VMX);
-        assert_eq!(tailored(EXTENDED_FEATURES)[0].ecx, !EXTENDED_ECX_SVM);
+        assert_eq!(leaves_of(FEATURES)[0].ecx, !ECX_VMX);
+        assert_eq!(leaves_of(EXTENDED_FEATURES)[0].ecx, !EXTENDED_ECX_SVM);
     }
 
+    /// Every leaf describes the fifth core of six.
     #[test]
-    fn every_leaf_agrees_on_the_fifth_core_of_six() {
-        assert_eq!(tailored(FEATURES)[0].ebx, 0x0408_ffff);
-        assert_eq!(tailored(AMD_SIZES)[0].ecx, 0xffff_3f05);
-        assert_eq!(tailored(AMD_TOPOLOGY)[0].eax, 4);
-        let levels: Vec<_> = (tailored(0xb).iter())
+    fn leaves_agree_on_topology() {
+        assert_eq!(leaves_of(FEATURES)[0].ebx, 0x0408_ffff);
+        assert_eq!(leaves_of(AMD_SIZES)[0].ecx, 0xffff_3f05);
+        assert_eq!(leaves_of(AMD_TOPOLOGY)[0].eax, 4);
+        let levels: Vec<_> = (leaves_of(0xb).iter())
             .map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
             .collect();
         assert_eq!(levels, [[0, 1, 0x100, 4], [3, 6, 0x201, 4], [0, 0, 2, 4]]);

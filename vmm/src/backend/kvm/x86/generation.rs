@@ -1,4 +1,4 @@
-//! VMGenID: an identifier that is new for each run of a machine. The guest mixes it into its
+//! VMGenID: an identifier that is new for each run of a guest. The guest's kernel mixes it into its
 //! random pool at boot, and again whenever it changes and `GENERATION_IRQ` is raised.
 
 use std::io;
@@ -13,6 +13,7 @@ use super::layout::{GENERATION_ID, GENERATION_IRQ};
 /// The notification value by which the device says that the identifier has changed.
 const CHANGED: u8 = 0x80;
 
+/// Writes a new random identifier to the guest's memory.
 pub fn write_new_id(memory: &GuestMemoryMmap) -> io::Result<()> {
     let mut id = [0; 16];
     retry_on_intr(|| getrandom(&mut id, GetRandomFlags::empty()))?;
@@ -21,7 +22,7 @@ pub fn write_new_id(memory: &GuestMemoryMmap) -> io::Result<()> {
         .map_err(io::Error::other)
 }
 
-/// Describes the device, and the generic event device that notifies it.
+/// Writes the ACPI description of the device, and of the generic event device that notifies it.
 pub fn describe(sink: &mut dyn AmlSink) {
     let address = aml::Package::new(vec![&GENERATION_ID, &aml::ZERO]);
     aml::Device::new(

@@ -4,19 +4,19 @@ use vm_memory::GuestAddress;
 
 use crate::backend::kvm::bus::Slot;
 
-/// What the kernel reads while it starts, and may then overwrite.
+/// The addresses of the boot data, which the kernel reads at its start and may then overwrite.
 pub const START_INFO: u64 = 0x6000;
 pub const MODULE_LIST: u64 = 0x6040;
 pub const MEMORY_MAP: u64 = 0x7000;
 pub const COMMAND_LINE: u64 = 0x2_0000;
 
-/// A PC has no RAM from here to 1 MiB, so the guest leaves alone what is put there.
+/// A PC has no RAM from here to 1 MiB, so the guest does not overwrite the data in that range.
 pub const LOW_RAM_END: u64 = 0xa_0000;
 pub const GENERATION_ID: u64 = 0xd_f000;
 pub const ACPI_ROOT: u64 = 0xe_0000;
 pub const HIGH_RAM_START: u64 = 0x10_0000;
 
-/// Devices have the addresses from here to 4 GiB. RAM that would lie there goes above.
+/// The addresses from here to 4 GiB are reserved for devices. Further RAM starts at 4 GiB.
 pub const HOLE_START: u64 = 0xc000_0000;
 const HOLE_END: u64 = 1 << 32;
 const VIRTIO_START: u32 = 0xd000_0000;
@@ -34,7 +34,7 @@ pub const SERIAL_IRQ: u32 = 4;
 pub const GENERATION_IRQ: u32 = 5;
 const FIRST_VIRTIO_IRQ: u32 = 16;
 
-/// The start and length of each piece of a RAM of `bytes`.
+/// Returns the start and length of each range of RAM, for a guest with `bytes` of memory.
 pub fn ram_ranges(bytes: u64) -> Vec<(GuestAddress, usize)> {
     let below = bytes.min(HOLE_START);
     [(0, below), (HOLE_END, bytes - below)]
@@ -49,7 +49,8 @@ pub fn ram_ranges(bytes: u64) -> Vec<(GuestAddress, usize)> {
         .collect()
 }
 
-/// The I/O APIC's lines end at 23, which leaves room for eight.
+/// Returns the slot of the virtio device with this `index`. The I/O APIC's last line is 23, so
+/// there are eight slots.
 pub fn virtio_slot(index: u32) -> Slot {
     Slot {
         address: VIRTIO_START + index * Slot::BYTES,
@@ -61,8 +62,9 @@ pub fn virtio_slot(index: u32) -> Slot {
 mod tests {
     use super::*;
 
+    /// Ram goes round the device hole.
     #[test]
-    fn ram_goes_round_the_device_hole() {
+    fn ram_skips_the_device_hole() {
         assert_eq!(ram_ranges(3 << 30), [(GuestAddress(0), 3 << 30)]);
         assert_eq!(
             ram_ranges(5 << 30),

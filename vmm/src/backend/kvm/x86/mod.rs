@@ -1,4 +1,5 @@
-//! What is particular to x86-64: a PC without a BIOS, PCI or legacy timers, described by ACPI.
+//! The code that is specific to x86-64. The guest sees a PC without a BIOS, PCI or legacy timers,
+//! described by ACPI.
 
 mod acpi;
 mod boot;
@@ -38,17 +39,17 @@ pub fn create_platform(vm: &Vm) -> Result<Ports, Error> {
     Ok(Ports::new(serial_irq, Box::new(io::stdout())))
 }
 
-/// Loads the guest, and leaves the first of its CPUs about to enter the kernel.
+/// Writes the ACPI tables, loads the kernel and the initramfs, and sets the first vCPU to start at
+/// the kernel's entry point.
 pub fn prepare_boot(
     vm: &Vm,
     vcpus: &[VcpuFd],
     guest: GuestConfig,
     virtio: &[Slot],
 ) -> Result<(), Error> {
-    let (Ok(cpus), Some(first)) = (u8::try_from(vcpus.len()), vcpus.first()) else {
-        return Err(Error::Cpus(guest.cpus));
-    };
+    let cpus = u8::try_from(vcpus.len()).map_err(|_| Error::Cpus(guest.cpus))?;
+    let first = vcpus.first().ok_or(Error::Cpus(guest.cpus))?;
     acpi::write_tables(&vm.memory, cpus, virtio).context("write the ACPI tables")?;
     let entry = boot::load(&vm.memory, guest.kernel.into(), guest.initramfs.into())?;
-    cpu::point_at_kernel(first, entry).context("set the first vCPU's registers")
+    cpu::set_boot_registers(first, entry).context("set the first vCPU's registers")
 }

@@ -13,19 +13,22 @@
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 
+use tracing::debug;
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 
 use super::layout::{RESET_PORT, SERIAL_PORT, SERIAL_PORTS, SLEEP_PORT};
 use crate::notifier::Notifier;
 
-/// What the DSDT tells the guest to write for S5, and the FADT for a reset.
+/// The sleep type that the DSDT tells the guest to write to power off (state S5).
 pub const SLEEP_TYPE_OFF: u8 = 5;
+/// The value that the FADT tells the guest to write to reset.
 pub const RESET_VALUE: u8 = 1;
 /// The sleep control register's type field and its enable bit (ACPI 6.5, 4.8.3.7).
 const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 
-/// A 16550's registers. The first two are the divisor's while its bit is set in the line control.
+/// The registers of a 16550 serial port. Registers 0 and 1 hold the baud rate divisor while
+/// `DIVISOR_ACCESS` is set in `LINE_CONTROL`.
 const DIVISOR_LOW: u8 = 0;
 const DIVISOR_HIGH: u8 = 1;
 const INTERRUPT_ENABLE: u8 = 1;
@@ -33,8 +36,8 @@ const LINE_CONTROL: u8 = 3;
 const MODEM_CONTROL: u8 = 4;
 const DIVISOR_ACCESS: u8 = 1 << 7;
 
-/// Writes to the serial port's registers.
-pub type Settings = Vec<(u8, u8)>;
+/// A list of writes to the serial port, each a register and a value.
+pub type SerialSettings = Vec<(u8, u8)>;
 
 impl Trigger for Notifier {
     type E = io::Error;
@@ -44,6 +47,7 @@ impl Trigger for Notifier {
     }
 }
 
+/// The devices in the I/O port space.
 pub struct Ports {
     serial: Serial<Notifier, NoEvents, Box<dyn Write + Send>>,
 }
@@ -55,8 +59,9 @@ impl Ports {
         }
     }
 
-    /// The serial port's settings. It has no input, and its output never waits.
-    pub fn settings(&self) -> Settings {
+    /// Returns the writes that restore the serial port's settings. There is no data to save,
+    /// because the port has no input and does not buffer its output.
+    pub fn serial_settings(&self) -> SerialSettings {
         let state = self.serial.state();
         vec![
             (LINE_CONTROL, DIVISOR_ACCESS),
@@ -69,8 +74,9 @@ impl Ports {
         ]
     }
 
-    pub fn apply(&mut self, settings: &Settings) -> io::Result<()> {
-        for &(register, value) in settings {
+    /// Repeats the writes from [`Ports::serial_settings`].
+    pub fn restore_serial(&mut self, serial_settings: &SerialSettings) -> io::Result<()> {
+        for &(register, value) in serial_settings {
             self.serial
                 .write(register, value)
                 .map_err(io::Error::other)?;
@@ -78,6 +84,7 @@ impl Ports {
         Ok(())
     }
 
+    /// Handles a read by the guest. A port without a device reads as all ones.
     pub fn read(&mut self, port: u16, data: &mut [u8]) {
         match (serial_register(port), data) {
             (Some(register), [byte]) => *byte = self.serial.read(register),
@@ -86,16 +93,18 @@ impl Ports {
         }
     }
 
-    /// Breaks if the guest asks to power off or reset.
+    /// Handles a write by the guest. Returns `Break` if the guest asks to power off or reset.
     pub fn write(&mut self, port: u16, data: &[u8]) -> ControlFlow<()> {
         match (port, data) {
             (SLEEP_PORT, [POWER_OFF]) | (RESET_PORT, [RESET_VALUE]) => {
                 return ControlFlow::Break(());
             }
             (_, &[byte]) => {
-                if let Some(register) = serial_register(port) {
-                    // Lost console output is no reason to stop a guest.
-                    let _ = self.serial.write(register, byte);
+                // Lost console output is no reason to stop a guest.
+                if let Some(register) = serial_register(port)
+                    && let Err(error) = self.serial.write(register, byte)
+                {
+                    debug!(%error, "cannot write to the console");
                 }
             }
             _ => {}
@@ -104,6 +113,7 @@ impl Ports {
     }
 }
 
+/// Returns the serial port's register at `port`, if there is one.
 fn serial_register(port: u16) -> Option<u8> {
     let register = u8::try_from(port.checked_sub(SERIAL_PORT)?).ok()?;
     (register < SERIAL_PORTS).then_some(register)
@@ -113,8 +123,9 @@ fn serial_register(port: u16) -> Option<u8> {
 mod tests {
     use super::*;
 
+    /// Only the power-off and reset writes stop the guest, and only the serial port prints.
     #[test]
-    fn only_the_two_requests_stop_the_machine_and_only_the_serial_port_prints() {
+    fn only_known_ports_have_effects() {
         let (console, writer) = io::pipe().unwrap();
         let mut ports = Ports::new(Notifier::new().unwrap(), Box::new(writer));
         let mut stops = Vec::new();

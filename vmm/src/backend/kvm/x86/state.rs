@@ -1,4 +1,5 @@
-//! All that KVM and the platform hold of a stopped guest, but for its memory.
+//! Saves and restores everything about a stopped guest except its memory and its virtio devices:
+//! the vCPUs, the interrupt controllers, the clock and the serial port.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,34 +14,38 @@ use serde::{Deserialize, Serialize};
 
 use super::cpu;
 use super::layout::GENERATION_IRQ;
-use super::ports::{Ports, Settings};
+use super::ports::{Ports, SerialSettings};
 use crate::backend::kvm::vm::Vm;
 
 const MSR_TSC: u32 = 0x10;
-/// Days of cycles, which no boot takes.
-const FAR_TSC: u64 = 1 << 50;
+/// A time stamp counter value of several days, which is far from that of any template.
+const DISTANT_TSC: u64 = 1 << 50;
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
-/// The leaves by which Linux picks its instructions. Others differ between the cores of one host.
+/// The CPUID leaves from which Linux chooses which instructions to use. Other leaves differ between
+/// the cores of one host.
 const FEATURE_LEAVES: [u32; 5] = [0, 1, 7, 0xd, 0x8000_0001];
 
+/// The saved state of a guest.
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    model: Model,
+    model: CpuModel,
     chips: Vec<kvm_irqchip>,
     clock: u64,
-    serial: Settings,
-    cpus: Vec<Cpu>,
+    serial: SerialSettings,
+    cpus: Vec<VcpuState>,
 }
 
-/// What a guest has taken for granted of its CPU, ever since it booted.
+/// The CPU properties that a guest reads once at boot. A template works only where they are the
+/// same.
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
-struct Model {
+struct CpuModel {
     tsc_khz: u32,
     features: Vec<[u32; 6]>,
 }
 
+/// The saved state of one vCPU.
 #[derive(Serialize, Deserialize)]
-struct Cpu {
+struct VcpuState {
     activity: kvm_mp_state,
     general: kvm_regs,
     special: kvm_sregs,
@@ -52,20 +57,21 @@ struct Cpu {
     events: kvm_vcpu_events,
 }
 
-/// What new CPUs hold. KVM lists registers that it will not set, so only those that change are saved.
+/// The state of vCPUs that have never run. KVM lists some model-specific registers (MSRs) that it
+/// refuses to set, so a template saves only those that differ from this baseline.
 pub struct Baseline {
-    model: Model,
+    model: CpuModel,
     indices: Vec<u32>,
     msrs: Vec<HashMap<u32, u64>>,
 }
 
 impl Baseline {
-    /// Call this before the CPUs first run.
+    /// Reads the baseline. Call this before the vCPUs first run.
     pub fn take(kvm: &Kvm, vcpus: &[VcpuFd]) -> io::Result<Self> {
         let indices = kvm.get_msr_index_list()?.as_slice().to_vec();
         let msrs = |vcpu| read_msrs(vcpu, &indices).map(HashMap::from_iter);
         Ok(Self {
-            model: Model::of(vcpus)?,
+            model: CpuModel::of(vcpus)?,
             msrs: vcpus.iter().map(msrs).collect::<io::Result<_>>()?,
             indices,
         })
@@ -73,9 +79,10 @@ impl Baseline {
 }
 
 impl State {
+    /// Reads the state of a guest whose vCPUs are stopped.
     pub fn save(vm: &Vm, vcpus: &[VcpuFd], ports: &Ports, baseline: Baseline) -> io::Result<Self> {
         let cpus = vcpus.iter().zip(&baseline.msrs);
-        let cpus = cpus.map(|(vcpu, first)| Cpu::save(vcpu, &baseline.indices, first));
+        let cpus = cpus.map(|(vcpu, msrs)| VcpuState::save(vcpu, &baseline.indices, msrs));
         let cpus = cpus.collect::<io::Result<_>>()?;
         let chip = |chip_id| {
             let mut chip = kvm_irqchip {
@@ -93,24 +100,27 @@ impl State {
             model: baseline.model,
             chips: chips.into_iter().map(chip).collect::<Result<_, _>>()?,
             clock: vm.fd.get_clock()?.clock,
-            serial: ports.settings(),
+            serial: ports.serial_settings(),
             cpus,
         })
     }
 
-    /// The guest's clocks go on from where they stood, and it is told of its new generation ID.
+    /// Restores the state into a new VM, and tells the guest that its generation ID has changed.
+    /// The guest's clocks continue from their saved values. Fails if the host's CPU differs.
     #[expect(unsafe_code, reason = "restores each CPU")]
     pub fn restore(&self, vm: &Vm, vcpus: &[VcpuFd], ports: &mut Ports) -> io::Result<()> {
         let xsave_bytes = usize::try_from(vm.fd.check_extension_int(Cap::Xsave2)).unwrap_or(0);
-        if Model::of(vcpus)? != self.model
+        if CpuModel::of(vcpus)? != self.model
             || vcpus.len() != self.cpus.len()
             || xsave_bytes > size_of::<kvm_xsave>()
         {
             return Err(io::Error::other("it was made on another CPU"));
         }
-        // Older kernels take a counter within a second of the present one for a wish to keep that.
+
+        // Older kernels treat a TSC write within a second of the current value as a request to
+        // synchronise, and keep the current value. So move the counter far away first.
         if let Some(first) = vcpus.first() {
-            cpu::set_msrs(first, &[(MSR_TSC, FAR_TSC)])?;
+            cpu::set_msrs(first, &[(MSR_TSC, DISTANT_TSC)])?;
         }
         for (vcpu, cpu) in vcpus.iter().zip(&self.cpus) {
             // SAFETY: the size of the extended state is checked above.
@@ -123,7 +133,8 @@ impl State {
             clock: self.clock,
             ..Default::default()
         })?;
-        ports.apply(&self.serial)?;
+
+        ports.restore_serial(&self.serial)?;
         for level in [true, false] {
             vm.fd.set_irq_line(GENERATION_IRQ, level)?;
         }
@@ -131,7 +142,7 @@ impl State {
     }
 }
 
-impl Model {
+impl CpuModel {
     fn of(vcpus: &[VcpuFd]) -> io::Result<Self> {
         let first = vcpus.first().ok_or(io::ErrorKind::InvalidInput)?;
         let leaves = first.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?;
@@ -154,9 +165,10 @@ impl Model {
     }
 }
 
-impl Cpu {
-    /// Reading the activity can deliver a start-up interrupt, so that comes first.
-    fn save(vcpu: &VcpuFd, indices: &[u32], first: &HashMap<u32, u64>) -> io::Result<Self> {
+impl VcpuState {
+    /// Reads a vCPU's state. `activity` is read first, because reading it can deliver a start-up
+    /// interrupt.
+    fn save(vcpu: &VcpuFd, indices: &[u32], baseline: &HashMap<u32, u64>) -> io::Result<Self> {
         Ok(Self {
             activity: vcpu.get_mp_state()?,
             general: vcpu.get_regs()?,
@@ -165,13 +177,14 @@ impl Cpu {
             extended_control: vcpu.get_xcrs()?,
             debug: vcpu.get_debug_regs()?,
             apic: vcpu.get_lapic()?,
-            msrs: msrs_to_restore(read_msrs(vcpu, indices)?, first),
+            msrs: msrs_to_restore(read_msrs(vcpu, indices)?, baseline),
             events: vcpu.get_vcpu_events()?,
         })
     }
 
-    /// The order counts. The special registers say what mode the APIC is in, the APIC whether its
-    /// timer takes a deadline, and setting the general registers clears the pending events.
+    /// Restores a vCPU's state. The order matters: the special registers set the APIC's mode, the
+    /// APIC's state sets whether its timer accepts a deadline, and setting the general registers
+    /// clears the pending events.
     ///
     /// # Safety
     ///
@@ -194,7 +207,7 @@ impl Cpu {
     }
 }
 
-/// Leaves out those that this CPU does not have.
+/// Returns the index and value of each MSR in `indices` that this vCPU has.
 fn read_msrs(vcpu: &VcpuFd, indices: &[u32]) -> io::Result<Vec<(u32, u64)>> {
     let mut values = Vec::new();
     for &index in indices {
@@ -214,13 +227,17 @@ fn read_msrs(vcpu: &VcpuFd, indices: &[u32]) -> io::Result<Vec<(u32, u64)>> {
     Ok(values)
 }
 
-/// Those that have changed, and last a deadline that is due at once. The real one reads as zero
-/// while its interrupt is on the way, and a guest whose timer fires early only sets it again.
-fn msrs_to_restore(mut msrs: Vec<(u32, u64)>, first: &HashMap<u32, u64>) -> Vec<(u32, u64)> {
-    let now = msrs.iter().find(|(index, _)| *index == MSR_TSC);
-    let deadline = now.map(|&(_, now)| (MSR_TSC_DEADLINE, now));
-    msrs.retain(|(index, value)| *index != MSR_TSC_DEADLINE && first.get(index) != Some(value));
-    msrs.extend(deadline.filter(|_| first.contains_key(&MSR_TSC_DEADLINE)));
+/// Returns the MSRs that differ from `baseline`, followed by a timer deadline that expires at once.
+/// The real deadline cannot be used, because it reads as zero while its interrupt is pending. An
+/// early timer is harmless: the guest just sets it again.
+fn msrs_to_restore(mut msrs: Vec<(u32, u64)>, baseline: &HashMap<u32, u64>) -> Vec<(u32, u64)> {
+    let tsc = msrs.iter().copied().find(|(index, _)| *index == MSR_TSC);
+    msrs.retain(|(index, value)| *index != MSR_TSC_DEADLINE && baseline.get(index) != Some(value));
+    if let Some((_, now)) = tsc
+        && baseline.contains_key(&MSR_TSC_DEADLINE)
+    {
+        msrs.push((MSR_TSC_DEADLINE, now));
+    }
     msrs
 }
 
@@ -228,8 +245,9 @@ fn msrs_to_restore(mut msrs: Vec<(u32, u64)>, first: &HashMap<u32, u64>) -> Vec<
 mod tests {
     use super::*;
 
+    /// Only changed MSRs are restored, and the timer's deadline is set after the counter.
     #[test]
-    fn only_changed_registers_are_restored_and_the_timer_fires_after_the_counter_is_set() {
+    fn restores_changed_msrs_then_timer() {
         let first = HashMap::from([(MSR_TSC_DEADLINE, 0), (MSR_TSC, 1), (7, 7), (8, 0)]);
         let now = vec![(MSR_TSC_DEADLINE, 0), (MSR_TSC, 90), (7, 7), (8, 8)];
         let expected = [(MSR_TSC, 90), (8, 8), (MSR_TSC_DEADLINE, 90)];
