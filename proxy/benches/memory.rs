@@ -1,12 +1,13 @@
 //! The proxy's peak memory under load: `cargo bench -p belljar-proxy`.
 //!
-//! Each case starts the proxy in a process of its own. This one plays both the guest and the server.
+//! Each case starts the proxy in a child process. This process acts as both the guest and the
+//! server.
 
-#[expect(dead_code, reason = "the other benchmark uses the rest")]
-mod alone;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/proxy/mock.rs"]
 mod mock;
+#[expect(dead_code, reason = "the other benchmark uses the rest")]
+mod proxy_process;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/proxy/rig.rs"]
 mod rig;
@@ -23,8 +24,8 @@ use tokio::net::UnixStream;
 use tokio::sync::Barrier;
 use tokio::task::JoinSet;
 
-use alone::Alone;
 use mock::Mock;
+use proxy_process::ProxyProcess;
 use rig::{Guest, request};
 
 const TARGET_BYTES: u64 = 64_000_000;
@@ -42,7 +43,8 @@ struct Case {
     protocols: &'static str,
     connections: usize,
     bytes_each: usize,
-    held_to_target: bool,
+    /// Whether the benchmark fails if this case reaches `TARGET_BYTES`.
+    must_meet_target: bool,
 }
 
 const ONE: Case = Case {
@@ -51,7 +53,7 @@ const ONE: Case = Case {
     protocols: "http/1.1",
     connections: 1,
     bytes_each: 2 << 30,
-    held_to_target: true,
+    must_meet_target: true,
 };
 const MANY: Case = Case {
     name: "500 downloads of 1 MiB, all stalled at once",
@@ -80,7 +82,7 @@ const CASES: [Case; 6] = [
     // HTTP/2's own buffers take 100 kB a connection, which no setting lowers.
     Case {
         protocols: "h2",
-        held_to_target: false,
+        must_meet_target: false,
         ..MANY
     },
 ];
@@ -96,7 +98,7 @@ async fn main() -> ExitCode {
         },
     )
     .unwrap();
-    alone::play_the_proxy_if_asked().await;
+    proxy_process::serve_if_child().await;
     let filter = std::env::args()
         .skip(1)
         .find(|argument| !argument.starts_with('-'));
@@ -105,9 +107,10 @@ async fn main() -> ExitCode {
         .iter()
         .filter(|case| filter.as_ref().is_none_or(|word| case.name.contains(word)))
     {
-        let (peak, code, took) = measure(case).await;
-        let speed =
-            (case.connections * case.bytes_each) as f64 / f64::from(1 << 20) / took.as_secs_f64();
+        let (peak, code, elapsed) = measure(case).await;
+        let speed = (case.connections * case.bytes_each) as f64
+            / f64::from(1 << 20)
+            / elapsed.as_secs_f64();
         println!(
             "{:45} {:11} peak {:3} MB, of which code {:2} MB {speed:6.0} MiB/s",
             case.name,
@@ -115,14 +118,15 @@ async fn main() -> ExitCode {
             peak.div_ceil(1_000_000),
             code.div_ceil(1_000_000)
         );
-        if case.held_to_target && peak >= TARGET_BYTES {
+        if case.must_meet_target && peak >= TARGET_BYTES {
             outcome = ExitCode::FAILURE;
         }
     }
     outcome
 }
 
-/// The proxy's peak resident size and the part of it that is code, in bytes, and the time that the transfers took.
+/// Returns the proxy's peak resident size and the part of it that is code, both in bytes, and the
+/// time that the transfers took.
 async fn measure(case: &'static Case) -> (u64, u64, Duration) {
     let mock = Mock::http(move |_| async move {
         let (mut sender, body) = mock::channel();
@@ -133,7 +137,7 @@ async fn measure(case: &'static Case) -> (u64, u64, Duration) {
         });
         Response::new(body)
     });
-    let proxy = Alone::start(&mock, case.policy).await;
+    let proxy = ProxyProcess::start(&mock, case.policy).await;
 
     let all_open = Arc::new(Barrier::new(case.connections + 1));
     let mut downloads = JoinSet::new();
@@ -151,7 +155,7 @@ async fn measure(case: &'static Case) -> (u64, u64, Duration) {
     all_open.wait().await;
     let started = Instant::now();
     downloads.join_all().await;
-    let took = started.elapsed();
+    let elapsed = started.elapsed();
 
     let status =
         std::fs::read_to_string(format!("/proc/{}/status", proxy.process.id().unwrap())).unwrap();
@@ -161,9 +165,10 @@ async fn measure(case: &'static Case) -> (u64, u64, Duration) {
             .find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB"));
         size.unwrap().parse::<u64>().unwrap() << 10
     };
-    (bytes("VmHWM:"), bytes("RssFile:"), took)
+    (bytes("VmHWM:"), bytes("RssFile:"), elapsed)
 }
 
+/// Starts one download, stalls between two waits on `all_open`, and then reads the body.
 async fn download(case: &Case, stream: UnixStream, ca: String, all_open: Arc<Barrier>) {
     let stream = rig::tls(stream, &ca, "api.test", case.protocols)
         .await

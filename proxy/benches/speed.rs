@@ -1,13 +1,14 @@
-//! The proxy's speed with a secret bound, beside mitmproxy and a direct connection.
+//! The proxy's speed with a secret bound, compared with mitmproxy and a direct connection.
 //!
-//! `cargo xtask bench` runs it with one of `requests`, `bulk` and `latency`. It prints our samples and
-//! the peer's as JSON, in seconds. This process plays both the guest and the server.
+//! `cargo xtask bench` runs it with one of `requests`, `bulk` and `latency`. It prints the proxy's
+//! samples and the comparison's as JSON, in seconds. This process acts as both the guest and the
+//! server.
 
-#[expect(dead_code, reason = "the other benchmark uses the rest")]
-mod alone;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/proxy/mock.rs"]
 mod mock;
+#[expect(dead_code, reason = "the other benchmark uses the rest")]
+mod proxy_process;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/proxy/rig.rs"]
 mod rig;
@@ -22,8 +23,8 @@ use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::task::JoinSet;
 
-use alone::Alone;
-use mock::{Mock, Stream, WORLD_CA};
+use mock::{MOCK_CA, Mock, Stream};
+use proxy_process::ProxyProcess;
 use rig::{Guest, request};
 
 const POLICY: &str =
@@ -37,12 +38,13 @@ const BLOCK_BYTES: usize = 64 << 10;
 
 /// A way to the server.
 enum Route<'a> {
-    Ours(&'a Alone),
-    /// A TCP port, the authority that it shows, and the credential to send there.
+    Ours(&'a ProxyProcess),
+    /// A TCP port, the certificate authority to trust there, and the credential to send.
     Port(u16, String, &'a str),
 }
 
 impl Route<'_> {
+    /// Opens a connection. Also returns the `Authorization` value to send on it.
     async fn connect(&self) -> (Guest, String) {
         let (stream, ca, credential): (Box<dyn Stream>, _, _) = match self {
             Self::Ours(proxy) => (
@@ -63,7 +65,8 @@ impl Route<'_> {
         )
     }
 
-    /// The seconds for `count` small requests on each of `connections`, which are open already.
+    /// Returns the seconds that `count` small requests take on each of `connections` open
+    /// connections.
     async fn requests(&self, connections: usize, count: usize) -> f64 {
         let ask = async |(mut guest, credential): (Guest, String), count| {
             for _ in 0..count {
@@ -83,9 +86,11 @@ impl Route<'_> {
         began.elapsed().as_secs_f64()
     }
 
+    /// Returns the seconds that one large download takes.
     async fn bulk(&self) -> f64 {
         let (mut guest, credential) = self.connect().await;
-        let (began, mut received) = (Instant::now(), 0);
+        let began = Instant::now();
+        let mut received = 0;
         let download = request("GET", "/bulk", &[("authorization", &credential)]);
         let mut body = guest.send(download).await.into_body();
         while let Some(frame) = body.frame().await {
@@ -96,7 +101,8 @@ impl Route<'_> {
     }
 }
 
-/// Answers only those who have the real secret. Its bulk is random, as a package's is.
+/// Starts a server that requires the real secret. Its large download is random data, as a
+/// compressed package is.
 fn server() -> Mock {
     let block: Bytes = std::iter::repeat_with(|| fastrand::u8(..))
         .take(BLOCK_BYTES)
@@ -119,9 +125,11 @@ fn server() -> Mock {
     })
 }
 
-/// mitmproxy in front of the server, putting the secret in. It does not search the responses.
-async fn mitmproxy(ours: &Alone, server: &Mock) -> (Child, Route<'static>) {
-    let (dir, (_, port)) = (ours.dir.path(), mock::unheard_port());
+/// Starts mitmproxy in front of the server. It adds the secret to requests, but does not scrub
+/// responses.
+async fn mitmproxy(ours: &ProxyProcess, server: &Mock) -> (Child, Route<'static>) {
+    let dir = ours.dir.path();
+    let (_, port) = mock::closed_port();
     let process = Command::new("mitmdump")
         .args([
             "--quiet",
@@ -153,16 +161,17 @@ async fn mitmproxy(ours: &Alone, server: &Mock) -> (Child, Route<'static>) {
 
 #[tokio::main]
 async fn main() {
-    alone::play_the_proxy_if_asked().await;
+    proxy_process::serve_if_child().await;
     let case = std::env::args().skip(1).find(|word| !word.starts_with('-'));
-    let (case, server) = (case.unwrap_or_else(|| "latency".into()), server());
-    let ours = Alone::start(&server, POLICY).await;
+    let case = case.unwrap_or_else(|| "latency".into());
+    let server = server();
+    let ours = ProxyProcess::start(&server, POLICY).await;
     let (_process, peer) = match case.as_str() {
         "requests" => {
             let (process, route) = mitmproxy(&ours, &server).await;
             (Some(process), route)
         }
-        _ => (None, Route::Port(server.port, WORLD_CA.pem(), BEARER)),
+        _ => (None, Route::Port(server.port, MOCK_CA.pem(), BEARER)),
     };
     let mut samples = [Vec::new(), Vec::new()];
     for round in 0..=ROUNDS {
@@ -174,7 +183,9 @@ async fn main() {
                 other => panic!("there is no case {other:?}"),
             };
             // The first round fills the caches.
-            samples.extend((round > 0).then_some(seconds));
+            if round > 0 {
+                samples.push(seconds);
+            }
         }
     }
     println!("{}", serde_json::json!(samples));

@@ -1,4 +1,4 @@
-//! What a proxy is built from.
+//! The proxy's settings.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -21,27 +21,31 @@ pub struct Config {
     pub sandbox: String,
     /// The rules to enforce.
     pub policy: Policy,
-    /// Names that are not looked up, and whose addresses are not checked.
+    /// Fixed addresses for names. The proxy neither looks these names up nor checks the addresses.
     pub add_hosts: Vec<AddHost>,
     /// The hosts that the host's SSH agent signs for. The policy has to allow them as well.
     pub ssh_hosts: Vec<SshHost>,
     /// The ports of the host's loopback that are open to the guest.
     pub host_ports: Vec<u16>,
-    /// Determines the placeholders. Keep it with a sandbox, and they outlast a restart.
+    /// Determines the placeholders. Store it with a sandbox to keep its placeholders across
+    /// restarts.
     pub seed: [u8; 32],
     /// The file that records are appended to.
     pub audit_log: PathBuf,
-    /// The host's variables: the values of secrets, `HTTPS_PROXY` and its kin, and `SSL_CERT_FILE`.
+    /// The host's environment: the values of secrets, `HTTPS_PROXY` and related variables, and
+    /// `SSL_CERT_FILE`.
     pub env: HashMap<String, String>,
     /// Looks up the names that are allowed.
     pub resolver: Arc<dyn Resolver>,
-    /// What the guest may use of the host.
+    /// The limits on the guest's use of the host.
     pub limits: Limits,
 }
 
 impl Config {
-    /// A configuration with this process's environment, the host's resolver and the usual limits.
+    /// Returns a configuration with this process's environment, the host's resolver and the default
+    /// limits.
     pub fn new(sandbox: impl Into<String>, policy: Policy, audit_log: impl Into<PathBuf>) -> Self {
+        // A variable that is not UTF-8 is left out, and so counts as unset.
         let env = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
@@ -59,29 +63,31 @@ impl Config {
         }
     }
 
-    /// A random value for [`seed`](Self::seed).
+    /// Returns a random value for [`seed`](Self::seed).
     pub fn fresh_seed() -> [u8; 32] {
         let seed = ring::rand::generate(&ring::rand::SystemRandom::new());
         seed.expect("getrandom(2) does not fail").expose()
     }
 }
 
-/// Bounds on one sandbox. Past one of them the guest is refused, and the host goes on.
+/// One sandbox's limits. The proxy refuses whatever exceeds a limit, and keeps running.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// Connections open at once, counted separately from the guest and to servers.
+    /// The maximum number of open connections. Connections from the guest and connections to
+    /// servers are counted separately.
     pub connections: usize,
-    /// Requests in progress at once, over all connections.
+    /// The maximum number of requests in progress, over all connections.
     pub requests: usize,
-    /// The size of the audit log. Once it is full, everything is refused.
+    /// The maximum size of the audit log. Once the log is full, the proxy refuses everything.
     pub audit_bytes: u64,
-    /// The time to look a name up and connect, and again to finish the TLS handshake.
+    /// The timeout for looking up a name and connecting. The TLS handshake has the same timeout
+    /// again.
     pub connect: Duration,
-    /// The time that a server may stay silent before its response begins. A body has no deadline.
+    /// The timeout for a server to begin its response. The response's body has no timeout.
     pub response: Duration,
-    /// The time that a secret's command or token exchange may take.
+    /// The timeout for a secret's command or token exchange.
     pub secret_command: Duration,
-    /// The time that `ask` mode holds a connection for an answer.
+    /// The timeout for the user's answer in `ask` mode.
     pub answer: Duration,
 }
 
@@ -99,7 +105,8 @@ impl Default for Limits {
     }
 }
 
-/// A fixed address for a name: `NAME:IP`, or `NAME:IP:PORT` to send every port of it to one.
+/// A fixed address for a name: `NAME:IP`, or `NAME:IP:PORT` to send all of the name's ports to one
+/// port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct AddHost {
@@ -157,14 +164,14 @@ impl From<AddHost> for String {
 /// A server to log in to with the host's SSH keys: `HOST` or `HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SshHost {
-    /// Its name.
+    /// The server's name.
     pub name: HostName,
-    /// Its port.
+    /// The server's port.
     pub port: u16,
 }
 
 impl SshHost {
-    /// The rule that lets the guest connect to it.
+    /// Returns the rule that lets the guest connect to the server.
     pub fn rule(&self) -> Rule {
         HostPattern::for_connection(&self.name, self.port).into()
     }
@@ -199,7 +206,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn add_host_reads_back_what_it_prints() {
+    fn add_host_round_trips() {
         for (text, printed) in [
             ("A.test:127.0.0.1", "a.test:127.0.0.1"),
             ("a.test:127.0.0.1:8443", "a.test:127.0.0.1:8443"),
@@ -214,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn add_host_without_a_name_and_an_address_is_refused() {
+    fn malformed_add_host_is_refused() {
         for text in [
             "",
             "a.test",

@@ -1,10 +1,10 @@
-//! What can go wrong on the host's side. What the guest is told is a `Refusal`.
+//! The errors that the proxy's caller gets. The guest gets a `Refusal` instead.
 
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// A failure to set a proxy up, to change it, or to read its log.
+/// A failure to start the proxy, to change its rules, or to read its audit log.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -14,7 +14,7 @@ pub enum Error {
     /// The text of an [`SshHost`](crate::SshHost) is malformed.
     #[error("{0:?} is not HOST or HOST:PORT; give one server, without a user or a wildcard")]
     SshHost(String),
-    /// The host's SSH agent cannot be lent for a server.
+    /// The guest cannot be given the host's SSH agent for a server.
     #[error("cannot use SSH keys for {host}: {reason}")]
     Ssh {
         /// The server.
@@ -25,17 +25,17 @@ pub enum Error {
     /// A secret has no usable value.
     #[error("the secret {name} is not available")]
     Secret {
-        /// Its name.
+        /// The secret's name.
         name: String,
         /// The cause.
-        source: SecretFault,
+        source: SecretError,
     },
     /// A decoy would overwrite a file that holds a placeholder.
     #[error("{0} is both a decoy and a secret's guest_file; take it out of [decoys]")]
     DecoyClash(String),
     /// There are too many placeholders and decoys to search for.
-    #[error("cannot watch for so many secrets and decoys")]
-    Canaries(#[source] Box<dyn std::error::Error + Send + Sync>),
+    #[error("there are too many secrets and decoys to scan for leaks")]
+    LeakScanner(#[source] Box<dyn std::error::Error + Send + Sync>),
     /// The audit log cannot be opened, read or written.
     #[error("cannot use the audit log {}", path.display())]
     AuditLog {
@@ -54,7 +54,7 @@ pub enum Error {
         /// The cause.
         source: serde_json::Error,
     },
-    /// A rule was to be added that could have no effect.
+    /// A new allow rule would have no effect, because a deny rule or the ceiling takes precedence.
     #[error("cannot allow {rule}: no rule lifts {by}")]
     Denied {
         /// The new rule.
@@ -62,7 +62,7 @@ pub enum Error {
         /// The deny rule or ceiling that comes first.
         by: String,
     },
-    /// An answer came for something that is not held.
+    /// The question that was answered is not waiting for an answer.
     #[error("question {0} is not waiting any more")]
     NoQuestion(u64),
     /// The sandbox's certificate authority cannot be made.
@@ -70,18 +70,19 @@ pub enum Error {
     Authority(#[source] Box<dyn std::error::Error + Send + Sync>),
 }
 
-/// An error and its sources on one line, for a reader who gets no more than that line.
-pub(crate) fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+/// Returns an error's message and those of its sources, joined into one line.
+pub(crate) fn full_message(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     let mut causes: Vec<String> = causes.map(ToString::to_string).collect();
     causes.dedup();
     causes.join(": ")
 }
 
-/// Why a secret has no usable value. Its own text is safe to show the guest; its source is not.
+/// The reason why a secret has no usable value. The guest may see this error's own message, but not
+/// its [`source`](std::error::Error::source).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum SecretFault {
+pub enum SecretError {
     /// The host has no such variable.
     #[error("the host's variable {0} is not set; export it, or take the secret out of the policy")]
     Unset(String),
@@ -97,33 +98,37 @@ pub enum SecretFault {
         std::process::ExitStatus,
         #[source] Option<Box<dyn std::error::Error + Send + Sync>>,
     ),
-    /// The command hung.
+    /// The command timed out.
     #[error("its command did not finish in {0:?}")]
     TimedOut(Duration),
-    /// It has had more values of late than can be swapped out of responses.
+    /// The secret has had more values recently than the proxy can swap out of responses.
     #[error("its value has changed too many times in the last hours")]
-    Churning,
-    /// There is nothing in it.
+    TooManyValues,
+    /// The value is empty.
     #[error("it is empty")]
     Empty,
     /// The JSON has no string where `field` points.
     #[error("its source is not JSON with a string at {0}")]
     NoField(String),
-    /// Further secrets, which are named, are not available either.
+    /// Several secrets are not available. This holds the other secrets' names, and the first
+    /// secret's error.
     #[error("nor is {}. As for the first", .0.join(", nor "))]
     WithOthers(Vec<String>, #[source] Box<Self>),
-    /// The value is not of the form that its kind needs.
+    /// The value does not have the format that the secret's kind needs.
     #[error("{0}")]
     Malformed(&'static str),
 }
 
-impl SecretFault {
-    /// Whether the host simply does not have the secret, which an optional one allows.
-    pub(crate) fn is_absence(&self) -> bool {
+impl SecretError {
+    /// Returns whether the host does not have the secret at all. For an optional secret, that is
+    /// not an error.
+    pub(crate) fn is_missing(&self) -> bool {
         match self {
             Self::File(_, error) | Self::Spawn(_, error) => error.kind() == io::ErrorKind::NotFound,
             Self::Unset(_) | Self::Failed(..) | Self::Empty | Self::NoField(_) => true,
-            Self::TimedOut(_) | Self::Churning | Self::Malformed(_) | Self::WithOthers(..) => false,
+            Self::TimedOut(_) | Self::TooManyValues | Self::Malformed(_) | Self::WithOthers(..) => {
+                false
+            }
         }
     }
 }

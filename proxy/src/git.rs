@@ -1,4 +1,13 @@
-//! Limits on git pushes, read from git's own protocol (gitprotocol-http(5), gitprotocol-pack(5)).
+//! Enforces a rule's limits on git pushes.
+//!
+//! Over HTTP, a push is a `POST` to `REPO/git-receive-pack` (gitprotocol-http(5)). Its body is a
+//! series of packets, each of which starts with its length as four hex digits
+//! (gitprotocol-pack(5)). Each packet holds a command, `OLD-ID NEW-ID REF`, and the first also
+//! lists the client's capabilities after a NUL. The flush packet, `0000`, ends the commands, and
+//! the pack of objects follows.
+//!
+//! The proxy buffers only the commands, and checks each ref against the rule. If all are allowed,
+//! the body is forwarded unchanged. A push that cannot be parsed is refused.
 
 #![cfg_attr(
     not(test),
@@ -15,7 +24,7 @@ use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderValue};
 use hyper::http::request;
 use hyper::{Method, Response};
 
-use crate::http::{Body, Budget, full};
+use crate::http::{Body, BufferBudget, full};
 use crate::refusal::Refusal;
 
 /// Room for about 10,000 refs in one push.
@@ -23,15 +32,15 @@ const MAX_COMMAND_BYTES: usize = 2 << 20;
 /// The four hex digits that give a packet's length, themselves included.
 const LENGTH_BYTES: usize = 4;
 const FLUSH: &[u8] = b"0000";
-/// The most data that a packet of `side-band-64k` carries.
-const BAND_BYTES: usize = 65515;
+/// The maximum data in one packet of `side-band-64k`, the multiplexed format for replies.
+const MAX_SIDE_BAND_BYTES: usize = 65515;
 
-/// Refuses a request that would change what `limits` protect.
+/// Fails if the request would change a ref or repository that `limits` protect.
 pub(crate) async fn check(
     limits: &GitLimits,
     head: &request::Parts,
     body: &mut Body,
-    budget: &Budget,
+    budget: &BufferBudget,
 ) -> Result<(), Rejection> {
     let path = RequestPath::parse(head.uri.path())
         .map_err(|error| Refusal::forbidden(error.to_string()))?;
@@ -39,13 +48,14 @@ pub(crate) async fn check(
     let is_push = path.ends_with("/git-receive-pack");
     let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let announces_push = query.any(|(key, value)| key == "service" && value == "git-receive-pack");
-    let writes = !matches!(head.method, Method::GET | Method::HEAD | Method::POST);
-    if limits.fetch_only() && (is_push || announces_push || writes) {
+    let is_other_write = !matches!(head.method, Method::GET | Method::HEAD | Method::POST);
+
+    if limits.fetch_only() && (is_push || announces_push || is_other_write) {
         return Err(
             Refusal::forbidden("the policy allows only fetches from this repository").into(),
         );
     }
-    if writes && !path.contains("/info/lfs/") {
+    if is_other_write && !path.contains("/info/lfs/") {
         return Err(
             Refusal::forbidden("only pushes by git's smart protocol can be checked").into(),
         );
@@ -53,6 +63,7 @@ pub(crate) async fn check(
     if !is_push {
         return Ok(());
     }
+
     if head.headers.contains_key(CONTENT_ENCODING) {
         return Err(Refusal::forbidden("a compressed push cannot be checked").into());
     }
@@ -68,17 +79,18 @@ pub(crate) async fn check(
     if !push.complete {
         return Err(malformed().into());
     }
+
     match push.refs.iter().find(|name| !limits.allows_push(name)) {
         Some(name) => Err(Rejection {
             refusal: Refusal::forbidden(format!("the policy does not allow a push to {name}"))
                 .hint("add the ref to the rule's `push` list"),
-            report: push.report(limits),
+            report: push.status_report(limits),
         }),
         None => Ok(()),
     }
 }
 
-/// A refusal, with the same in git's words if the client can take it that way.
+/// A refusal, with a status report in git's protocol if the client asked for one.
 pub(crate) struct Rejection {
     pub refusal: Refusal,
     pub report: Option<Response<Body>>,
@@ -93,40 +105,43 @@ impl From<Refusal> for Rejection {
     }
 }
 
-/// The commands that open a push, up to the flush packet before its pack.
+/// An incremental parser for the commands at the start of a push.
 #[derive(Default)]
 struct Push {
     refs: Vec<String>,
     capabilities: Vec<String>,
+    /// How many bytes have been parsed.
     parsed: usize,
+    /// Whether the flush packet has been reached.
     complete: bool,
 }
 
 impl Push {
-    /// Goes on reading `bytes`, which start as they did at the last call. True at the flush.
+    /// Continues parsing, and returns whether the commands are complete. `bytes` is the whole body
+    /// so far, including what earlier calls were given.
     fn read(&mut self, bytes: &[u8]) -> Result<bool, Refusal> {
         while let Some(digits) = bytes.get(self.parsed..self.parsed + LENGTH_BYTES) {
             if digits == FLUSH {
                 self.complete = true;
                 break;
             }
-            let length = digits.iter().try_fold(0, |sum, &digit| {
-                Some(sum * 16 + char::from(digit).to_digit(16)? as usize)
-            });
-            let end = self.parsed
-                + length
-                    .filter(|&length| length > LENGTH_BYTES)
-                    .ok_or_else(malformed)?;
+            let length = parse_hex(digits).ok_or_else(malformed)?;
+            if length <= LENGTH_BYTES {
+                return Err(malformed());
+            }
+
+            let end = self.parsed + length;
             let Some(line) = bytes.get(self.parsed + LENGTH_BYTES..end) else {
                 break;
             };
-            self.command(str::from_utf8(line).map_err(|_| malformed())?)?;
+            self.parse_command(str::from_utf8(line).map_err(|_| malformed())?)?;
             self.parsed = end;
         }
         Ok(self.complete)
     }
 
-    fn command(&mut self, line: &str) -> Result<(), Refusal> {
+    /// Parses one command, and stores the ref that it changes.
+    fn parse_command(&mut self, line: &str) -> Result<(), Refusal> {
         let line = line.strip_suffix('\n').unwrap_or(line);
         let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
         if self.refs.is_empty() {
@@ -143,13 +158,18 @@ impl Push {
         Ok(())
     }
 
-    /// Git shows a status report ref by ref, where it would show nothing of a 403's body.
-    fn report(&self, limits: &GitLimits) -> Option<Response<Body>> {
-        let asked = |prefix| {
+    /// Returns a status report that rejects each ref, or `None` if the client did not ask for
+    /// reports. Git prints such a report, but would not print the body of a 403.
+    fn status_report(&self, limits: &GitLimits) -> Option<Response<Body>> {
+        let has_capability = |prefix| {
             self.capabilities
                 .iter()
                 .any(|name| name.starts_with(prefix))
         };
+        if !has_capability("report-status") {
+            return None;
+        }
+
         let mut report = packet(b"unpack ok\n");
         for name in &self.refs {
             let reason = if limits.allows_push(name) {
@@ -160,20 +180,32 @@ impl Push {
             report.extend(packet(format!("ng {name} belljar: {reason}\n").as_bytes()));
         }
         report.extend(FLUSH);
-        if asked("side-band-64k") {
+
+        if has_capability("side-band-64k") {
             report = report
-                .chunks(BAND_BYTES)
+                .chunks(MAX_SIDE_BAND_BYTES)
                 .flat_map(|part| packet(&[&[1], part].concat()))
                 .collect();
             report.extend(FLUSH);
         }
+
         let mut response = Response::new(full(report));
         let kind = HeaderValue::from_static("application/x-git-receive-pack-result");
         response.headers_mut().insert(CONTENT_TYPE, kind);
-        asked("report-status").then_some(response)
+        Some(response)
     }
 }
 
+/// Parses hex digits. Unlike `from_str_radix`, this accepts no sign.
+fn parse_hex(digits: &[u8]) -> Option<usize> {
+    let mut value = 0;
+    for &digit in digits {
+        value = value * 16 + char::from(digit).to_digit(16)? as usize;
+    }
+    Some(value)
+}
+
+/// Returns `data` with its length prefix.
 fn packet(data: &[u8]) -> Vec<u8> {
     [
         format!("{:04x}", data.len() + LENGTH_BYTES).as_bytes(),
@@ -182,12 +214,12 @@ fn packet(data: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// SHA-1 or SHA-256, in hex.
+/// Returns whether `text` is a SHA-1 or SHA-256 hash in hex.
 fn is_object_id(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Rules out the names that a lax server might read as another ref.
+/// Returns whether `name` is a full ref name that even a lax server cannot read as another ref.
 fn is_ref_name(name: &str) -> bool {
     name.len() <= 4096
         && name.starts_with("refs/")

@@ -6,20 +6,21 @@ use arbitrary::{Result, Unstructured};
 
 use super::{Push, packet};
 
-/// Any bytes, and the same with each line made a packet. Where the stream is cut changes nothing,
-/// and no accepted push names a ref that its commands do not show.
+/// Parses the input as it is, and with each line made into a packet. Checks that the result does
+/// not depend on how the stream is split, and that the parsed refs are those in the commands.
 pub fn push(input: &mut Unstructured<'_>) -> Result<()> {
     let raw = input.bytes(input.len())?;
     let lines = raw.split_inclusive(|&byte| byte == b'\n');
     let framed: Vec<u8> = lines.flat_map(packet).chain(*b"0000").collect();
     for bytes in [raw, &framed] {
-        let (mut whole, mut cut) = (Push::default(), Push::default());
+        let mut whole = Push::default();
+        let mut split = Push::default();
         let at_once = whole.read(bytes).ok();
         let ends = (0..bytes.len()).step_by(7).chain([bytes.len()]);
-        let mut by_pieces = ends.map(|end| cut.read(&bytes[..end]).ok());
-        let by_pieces = by_pieces.find(|complete| *complete != Some(false));
-        assert_eq!(at_once, by_pieces.unwrap_or(Some(false)));
-        assert_eq!(whole.refs, cut.refs);
+        let mut in_chunks = ends.map(|end| split.read(&bytes[..end]).ok());
+        let in_chunks = in_chunks.find(|complete| *complete != Some(false));
+        assert_eq!(at_once, in_chunks.unwrap_or(Some(false)));
+        assert_eq!(whole.refs, split.refs);
         if at_once == Some(true) {
             let text = str::from_utf8(&bytes[..whole.parsed]).unwrap();
             if !text.contains('\0') {

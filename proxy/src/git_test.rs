@@ -2,14 +2,15 @@ use super::*;
 
 const ID: &str = "1111111111111111111111111111111111111111";
 
-fn stream(lines: &[String]) -> Vec<u8> {
+/// Returns the body of a push with these commands.
+fn push_body(lines: &[String]) -> Vec<u8> {
     let packets = lines.iter().flat_map(|line| packet(line.as_bytes()));
     packets.chain(*b"0000PACK").collect()
 }
 
 #[test]
-fn every_ref_is_found_wherever_the_stream_is_split() {
-    let bytes = stream(&[
+fn finds_refs_at_any_split() {
+    let bytes = push_body(&[
         format!("shallow {ID}\n"),
         format!("{ID} {ID} refs/heads/agent/a\0 report-status side-band-64k"),
         format!("{ID} {ID} refs/heads/main\n"),
@@ -23,7 +24,7 @@ fn every_ref_is_found_wherever_the_stream_is_split() {
 }
 
 #[test]
-fn what_a_server_might_read_differently_is_refused() {
+fn ambiguous_commands_are_refused() {
     let commands = [
         format!("{ID} {ID} refs/heads/agent/../main"),
         format!("{ID} {ID} refs/heads/agent/a\n{ID} {ID} refs/heads/main"),
@@ -33,7 +34,11 @@ fn what_a_server_might_read_differently_is_refused() {
         "push-cert\0 report-status".to_owned(),
     ];
     let framings = ["0001", "0004", "+00a", "PACK"].map(Vec::from);
-    for bytes in commands.map(|line| stream(&[line])).iter().chain(&framings) {
+    for bytes in commands
+        .map(|line| push_body(&[line]))
+        .iter()
+        .chain(&framings)
+    {
         assert!(
             Push::default().read(bytes).is_err(),
             "{}",
@@ -45,7 +50,7 @@ fn what_a_server_might_read_differently_is_refused() {
 #[test]
 fn damaged_pushes_never_panic() {
     let mut random = fastrand::Rng::with_seed(7);
-    let valid = stream(&[format!("{ID} {ID} refs/heads/a\0 report-status")]);
+    let valid = push_body(&[format!("{ID} {ID} refs/heads/a\0 report-status")]);
     for _ in 0..2000 {
         let mut bytes = valid.clone();
         bytes[random.usize(..valid.len())] = random.u8(..);

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use belljar_policy::{HostName, Policy};
 
-use crate::gate::Gate;
+use crate::access::AccessControl;
 use crate::guest::GuestSetup;
-use crate::secrets::Vault;
+use crate::secrets::SecretStore;
 use crate::target::{HTTPS_PORT, SSH_PORT, Target};
 
 const GIT_CONFIG: &str = "/etc/belljar/gitconfig";
@@ -15,7 +15,12 @@ const GIT_CONFIG: &str = "/etc/belljar/gitconfig";
 /// token, and that makes git send the token's placeholder as its password.
 ///
 /// Environment variables include the file, so the image's and the user's own files stay unchanged.
-pub(crate) fn add_to_guest(policy: &Policy, gate: &Gate, vault: &Vault, guest: &mut GuestSetup) {
+pub(crate) fn add_to_guest(
+    policy: &Policy,
+    access: &AccessControl,
+    secret_store: &SecretStore,
+    guest: &mut GuestSetup,
+) {
     let allowed = policy.network.allow.iter().map(|rule| &rule.value.host);
     let with_secret = policy.secrets.values().flat_map(|secret| &secret.hosts);
     let hosts: BTreeSet<&HostName> = allowed
@@ -26,7 +31,7 @@ pub(crate) fn add_to_guest(policy: &Policy, gate: &Gate, vault: &Vault, guest: &
     let mut text = String::new();
     for host in hosts {
         let is_allowed = |port| {
-            gate.has_rule_for(&Target {
+            access.has_rule_for(&Target {
                 host: host.clone(),
                 port,
             })
@@ -39,7 +44,7 @@ pub(crate) fn add_to_guest(policy: &Policy, gate: &Gate, vault: &Vault, guest: &
             text += &format!("\tinsteadOf = ssh://git@{name}/\n");
             text += &format!("\tinsteadOf = ssh://git@{name}:22/\n");
         }
-        if let Some(password) = vault.git_password(host) {
+        if let Some(password) = secret_store.git_password(host) {
             let script = format!("echo username=x-access-token; echo password={password}");
             text += &format!("[credential \"https://{name}\"]\n");
             text += &format!("\thelper = \"!f() {{ {script}; }}; f\"\n");

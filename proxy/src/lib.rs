@@ -19,8 +19,8 @@
 //! | | `git` | checks the refs of a git push |
 //! | | `secrets` | swaps real values into requests, and detects leaks |
 //! | | `upstream` | checks addresses, and dials. No other module opens a TCP connection |
-//! | | `authority` | issues the certificates that the guest sees |
-//! | decisions | `gate` | applies the policy's rules and mode |
+//! | | `ca` | issues the certificates that the guest sees |
+//! | decisions | `access` | applies the policy's rules and mode |
 //! | | `audit` | writes and reads the audit log |
 //! | | `scrub` | swaps real values out of responses and audit records |
 //! | basics | `config`, `resolver` | the proxy's settings, and name lookup |
@@ -28,13 +28,13 @@
 //! | | `refusal`, `error` | errors for the guest, and errors for the caller |
 //! | | `buffers`, `guest`, `stream`, `target` | small shared types |
 
+mod access;
 pub mod audit;
-mod authority;
 mod buffers;
+mod ca;
 mod config;
 mod connection;
 mod error;
-mod gate;
 mod git;
 mod gitconfig;
 mod guest;
@@ -55,9 +55,9 @@ mod upstream;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use access::Answer;
 pub use config::{AddHost, Config, Limits, SshHost};
-pub use error::{Error, SecretFault};
-pub use gate::Answer;
+pub use error::{Error, SecretError};
 pub use guest::GuestFile;
 pub use proxy::Proxy;
 pub use resolver::Resolver;
@@ -75,12 +75,16 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
     deprecated,
     reason = "ring has no post-quantum key exchange, but it builds in seconds"
 )]
+/// Returns the cryptography provider. The proxy does not use rustls's default, because a program
+/// that embeds belljar may link a second provider.
 fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// A lock is poisoned only by a bug. The panic then spreads to whichever connection needs the
-/// lock next, which closes it: the proxy never goes on from a state that it cannot vouch for.
+/// Locks `mutex`, and panics if it is poisoned.
+///
+/// Only a bug poisons a lock. The panic closes each connection that needs the lock, so the proxy
+/// never continues from a state that may be inconsistent.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("another task panicked with this lock")
 }

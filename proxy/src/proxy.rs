@@ -1,4 +1,4 @@
-//! The handle that a supervisor holds.
+//! The proxy's public handle, which the supervisor holds.
 
 use std::sync::Arc;
 
@@ -6,26 +6,26 @@ use belljar_policy::Rule;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, broadcast};
 
-use crate::audit::{Alarms, Log, Record};
-use crate::authority::Authority;
+use crate::access::{AccessControl, Answer};
+use crate::audit::{Alarms, AuditLog, Record};
+use crate::ca::CertificateAuthority;
 use crate::config::Config;
 use crate::connection;
 use crate::error::Error;
-use crate::gate::{Answer, Gate};
 use crate::gitconfig;
 use crate::guest::{GuestFile, GuestSetup};
-use crate::http::Budget;
+use crate::http::BufferBudget;
 use crate::scrub::Redactions;
-use crate::secrets::{TokenClient, Vault};
+use crate::secrets::{SecretStore, TokenClient};
 use crate::shared::Shared;
-use crate::ssh::Agent;
+use crate::ssh::AgentFilter;
 use crate::upstream::Dialer;
 
-/// One sandbox's proxy. Clones share it.
+/// One sandbox's proxy. Clones refer to the same proxy.
 #[derive(Clone)]
 pub struct Proxy {
     shared: Arc<Shared>,
-    ssh: Option<Arc<Agent>>,
+    ssh: Option<Arc<AgentFilter>>,
     host_ports: Arc<[u16]>,
     guest: Arc<GuestSetup>,
 }
@@ -35,52 +35,52 @@ impl Proxy {
     pub async fn new(config: Config) -> Result<Self, Error> {
         let limits = config.limits;
         let redactions = Arc::<Redactions>::default();
-        let log = Arc::new(Log::open(
+        let log = Arc::new(AuditLog::open(
             &config.audit_log,
             limits.audit_bytes,
             Arc::clone(&redactions),
         )?);
-        let gate = Arc::new(Gate::new(&config, Arc::clone(&log)));
+        let access = Arc::new(AccessControl::new(&config, Arc::clone(&log)));
         for &port in &config.host_ports {
-            if let Some(denial) = gate.denies_loopback(port) {
+            if let Some(denial) = access.denies_loopback(port) {
                 return Err(Error::Denied {
                     rule: format!("the host's port {port}"),
                     by: denial.to_string(),
                 });
             }
         }
-        let dialer = Arc::new(Dialer::new(&config, Arc::clone(&gate), Arc::clone(&log)));
+        let dialer = Arc::new(Dialer::new(&config, Arc::clone(&access), Arc::clone(&log)));
         let token_client = Arc::new(TokenClient {
-            gate: Arc::clone(&gate),
+            access: Arc::clone(&access),
             dialer: Arc::clone(&dialer),
             log: Arc::clone(&log),
             timeout: limits.secret_command,
         });
-        let vault = Vault::open(
+        let secret_store = SecretStore::open(
             &config,
             Arc::clone(&redactions),
             Arc::clone(&log),
             token_client,
         )
         .await?;
-        let ssh = Agent::new(&config, &gate).await?;
+        let ssh = AgentFilter::new(&config, &access).await?;
 
         let mut guest = GuestSetup::default();
-        vault.add_to_guest(&mut guest)?;
-        gitconfig::add_to_guest(&config.policy, &gate, &vault, &mut guest);
+        secret_store.add_to_guest(&mut guest)?;
+        gitconfig::add_to_guest(&config.policy, &access, &secret_store, &mut guest);
         if let Some(ssh) = &ssh {
             ssh.add_to_guest(&mut guest);
         }
 
         let shared = Shared {
-            authority: Authority::new().map_err(Error::Authority)?,
-            budget: Budget::new(),
+            authority: CertificateAuthority::new().map_err(Error::Authority)?,
+            budget: BufferBudget::new(),
             connections: Semaphore::new(limits.connections),
             requests: Arc::new(Semaphore::new(limits.requests)),
             log,
-            gate,
+            access,
             dialer,
-            vault,
+            secret_store,
             redactions,
             limits,
         };
@@ -92,23 +92,23 @@ impl Proxy {
         })
     }
 
-    /// The certificate that the guest must trust.
+    /// Returns the root certificate that the guest must trust, as PEM.
     pub fn ca_pem(&self) -> &str {
         self.shared.authority.pem()
     }
 
-    /// The variables that the guest's commands get.
+    /// Returns the environment variables for the guest's commands.
     pub fn guest_env(&self) -> Vec<(String, String)> {
         self.guest.env.clone()
     }
 
-    /// The files that the guest gets.
+    /// Returns the files to write into the guest.
     pub fn guest_files(&self) -> Vec<GuestFile> {
         self.guest.files.clone()
     }
 
-    /// Serves one connection of the guest's to its end. `host` is as the guest gave it, and
-    /// `shutdown` on the stream must be a half-close.
+    /// Serves one connection from the guest until it ends. `host` is the guest's own, unchecked
+    /// text. `shutdown` on the stream must be a half-close.
     pub async fn serve(
         &self,
         host: &str,
@@ -134,8 +134,8 @@ impl Proxy {
         }
     }
 
-    /// Serves one connection from the guest to `port` on the host's loopback. It is closed
-    /// unless that is one of [`Config::host_ports`].
+    /// Serves one connection from the guest to `port` on the host's loopback. Closes the connection
+    /// if `port` is not in [`Config::host_ports`].
     pub async fn serve_host_port(
         &self,
         port: u16,
@@ -146,29 +146,31 @@ impl Proxy {
         }
     }
 
-    /// The records from now on, as they are written.
+    /// Returns a receiver for each audit record from now on.
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {
         self.shared.log.subscribe()
     }
 
-    /// Allows more from now on. Deny rules and the machine's ceiling still come first.
+    /// Adds an allow rule to the running proxy. Deny rules and the system policy's ceiling still
+    /// take precedence.
     pub fn allow(&self, rule: Rule) -> Result<(), Error> {
-        self.shared.gate.allow(rule)
+        self.shared.access.allow(rule)
     }
 
-    /// What `ask` mode is holding, oldest first.
+    /// Returns the connections and requests that wait for an answer in `ask` mode, oldest first.
     pub fn held(&self) -> Vec<Record> {
-        self.shared.gate.held()
+        self.shared.access.held()
     }
 
-    /// Answers the hold whose [`Record::question`] is `question`.
+    /// Answers the held connection or request whose [`Record::question`] is `question`.
     pub fn answer(&self, question: u64, answer: Answer) -> Result<(), Error> {
-        self.shared.gate.answer(question, answer)
+        self.shared.access.answer(question, answer)
     }
 
-    /// Completes the log once the guest has ended, with the bytes of connections still open.
+    /// Records the byte counts of the connections that are still open, and returns the run's
+    /// alarms. Call this after the guest has ended.
     pub fn finish(&self) -> Alarms {
-        self.shared.dialer.settle();
+        self.shared.dialer.record_open_connections();
         self.shared.log.alarms()
     }
 }

@@ -1,11 +1,11 @@
-//! Why the guest does not get what it asked for, in words for both the guest and the user.
+//! The error that the guest and the user see when a connection or request is refused or fails.
 
 use belljar_policy::RuleRef;
 use hyper::StatusCode;
 
 use crate::target::Target;
 
-/// A connection or request that goes no further.
+/// The reason why a connection or request is not forwarded.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
 pub(crate) struct Refusal {
@@ -13,7 +13,7 @@ pub(crate) struct Refusal {
     pub reason: String,
     pub rule: Option<String>,
     pub hint: Option<String>,
-    /// One more allow rule would have let it through.
+    /// Whether one more allow rule would have let the traffic through.
     pub no_rule: bool,
 }
 
@@ -28,12 +28,12 @@ impl Refusal {
         }
     }
 
-    /// The policy, or one of the proxy's own checks, forbids it.
+    /// Returns a 403: the policy, or one of the proxy's own checks, forbids the traffic.
     pub fn forbidden(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::FORBIDDEN, reason)
     }
 
-    /// A deny rule or the machine's ceiling forbids it.
+    /// Returns a 403 that names the deny rule or ceiling which forbids the traffic.
     pub fn denied(rule: &RuleRef) -> Self {
         let reason = format!("{}; {}", rule.text, rule.origin);
         Self {
@@ -42,11 +42,11 @@ impl Refusal {
         }
     }
 
-    /// Nothing forbids it, but nothing allows it either.
+    /// Returns a 403 for traffic that no rule matches, with a hint on how to allow it.
     pub fn no_rule(reason: impl Into<String>, sandbox: &str, target: &Target) -> Self {
         let mut rule = target.pattern().to_string();
         if rule.starts_with('[') {
-            // To a shell, the brackets of an IPv6 literal are a pattern.
+            // A shell would read the brackets of an IPv6 address as a glob.
             rule = format!("'{rule}'");
         }
         let hint = format!("belljar allow {sandbox} {rule} (or run with --allow {rule})");
@@ -56,22 +56,22 @@ impl Refusal {
         }
     }
 
-    /// It is past one of the stated limits.
+    /// Returns a 503: the guest has exceeded a limit.
     pub fn over_limit(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, reason)
     }
 
-    /// It was allowed, but failed beyond the proxy.
+    /// Returns a 502: the traffic was allowed, but something outside the proxy failed.
     pub fn bad_gateway(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, reason)
     }
 
-    /// It was allowed, but took too long beyond the proxy.
+    /// Returns a 504: the traffic was allowed, but something outside the proxy timed out.
     pub fn timed_out(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::GATEWAY_TIMEOUT, reason)
     }
 
-    /// Adds what the user can do to allow it.
+    /// Adds a hint that tells the user how to allow the traffic.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
         self

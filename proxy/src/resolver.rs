@@ -8,24 +8,25 @@ use tokio::sync::Semaphore;
 
 use crate::BoxFuture;
 
-const MOST_LOOKUPS: usize = 24;
+/// The maximum number of threads that look up names at once, over all sandboxes of this process.
+const MAX_LOOKUP_THREADS: usize = 24;
 
-/// The host's view of names and addresses.
+/// Looks up names, and lists the host's addresses.
 pub trait Resolver: Send + Sync {
-    /// The addresses of `name`, best first.
+    /// Returns the addresses of `name`, best first.
     fn lookup<'a>(&'a self, name: &'a HostName) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
 
-    /// The addresses of the host's own interfaces.
+    /// Returns the addresses of the host's own interfaces.
     fn own_addresses(&self) -> io::Result<Vec<IpAddr>>;
 }
 
-/// The C library's resolver, so that the host's own set-up counts.
+/// The C library's resolver, which follows the host's configuration.
 pub(crate) struct SystemResolver;
 
 impl Resolver for SystemResolver {
     fn lookup<'a>(&'a self, name: &'a HostName) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
         let name = name.clone();
-        Box::pin(on_a_thread(move || {
+        Box::pin(run_lookup(move || {
             let found = (name.as_str(), 0).to_socket_addrs()?;
             Ok(found.map(|address| address.ip()).collect())
         }))
@@ -39,14 +40,15 @@ impl Resolver for SystemResolver {
     }
 }
 
-/// Each lookup holds a thread until the resolver answers, even if its caller has gone.
-async fn on_a_thread(
+/// Runs `lookup` on a blocking thread. The lookup keeps its thread, and counts against the limit,
+/// until it returns, even if its caller has given up.
+async fn run_lookup(
     lookup: impl FnOnce() -> io::Result<Vec<IpAddr>> + Send + 'static,
 ) -> io::Result<Vec<IpAddr>> {
-    static THREADS: Semaphore = Semaphore::const_new(MOST_LOOKUPS);
-    let thread = THREADS.acquire().await;
+    static THREADS: Semaphore = Semaphore::const_new(MAX_LOOKUP_THREADS);
+    let permit = THREADS.acquire().await;
     let work = move || {
-        let _thread = thread;
+        let _permit = permit;
         lookup()
     };
     tokio::task::spawn_blocking(work).await?
@@ -59,17 +61,18 @@ mod tests {
 
     use super::*;
 
+    /// The limit holds even though each caller gives up at once.
     #[tokio::test]
-    async fn lookups_that_hang_take_few_threads_although_their_callers_give_up() {
+    async fn hung_lookups_use_few_threads() {
         let mut answers = Vec::new();
         for _ in 0..100 {
             let (answer, awaited) = mpsc::channel();
-            let lookup = on_a_thread(move || awaited.recv().map_err(io::Error::other));
+            let lookup = run_lookup(move || awaited.recv().map_err(io::Error::other));
             let given_up = tokio::time::timeout(Duration::ZERO, lookup).await;
             assert!(given_up.is_err());
             answers.push(answer);
         }
         let answered = answers.iter().filter(|answer| answer.send(vec![]).is_ok());
-        assert_eq!(answered.count(), MOST_LOOKUPS);
+        assert_eq!(answered.count(), MAX_LOOKUP_THREADS);
     }
 }

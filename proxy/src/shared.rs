@@ -4,26 +4,26 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use crate::audit::Log;
-use crate::authority::Authority;
+use crate::access::AccessControl;
+use crate::audit::AuditLog;
+use crate::ca::CertificateAuthority;
 use crate::config::Limits;
-use crate::gate::Gate;
-use crate::http::Budget;
+use crate::http::BufferBudget;
 use crate::scrub::Redactions;
-use crate::secrets::Vault;
+use crate::secrets::SecretStore;
 use crate::upstream::Dialer;
 
 pub(crate) struct Shared {
-    pub log: Arc<Log>,
-    pub gate: Arc<Gate>,
+    pub log: Arc<AuditLog>,
+    pub access: Arc<AccessControl>,
     pub dialer: Arc<Dialer>,
-    pub authority: Authority,
+    pub authority: CertificateAuthority,
     pub limits: Limits,
-    pub budget: Budget,
+    pub budget: BufferBudget,
     /// Has a permit for each further connection that the guest may open.
     pub connections: Semaphore,
     /// Has a permit for each further request that the guest may start.
     pub requests: Arc<Semaphore>,
-    pub vault: Vault,
+    pub secret_store: SecretStore,
     pub redactions: Arc<Redactions>,
 }

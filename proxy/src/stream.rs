@@ -10,7 +10,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 pub(crate) type BoxStream = Box<dyn Stream>;
 
-/// Puts back bytes that were read from `stream`.
+/// Returns a stream that yields the bytes in `read` again, and then continues with `stream`.
 pub(crate) fn replay(read: Vec<u8>, stream: BoxStream) -> BoxStream {
     let (reader, writer) = tokio::io::split(stream);
     Box::new(tokio::io::join(Cursor::new(read).chain(reader), writer))

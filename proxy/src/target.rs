@@ -1,4 +1,4 @@
-//! The place that a guest has dialled.
+//! The host and port that the guest dialled, and the addresses that they may resolve to.
 
 use std::fmt;
 
@@ -17,17 +17,17 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    /// Whether this is one of the two ports that a rule without a port opens.
+    /// Returns whether the port is 80 or 443, the two that a rule without a port allows.
     pub fn is_web(&self) -> bool {
         matches!(self.port, HTTP_PORT | HTTPS_PORT)
     }
 
-    /// The shortest rule that allows this target.
+    /// Returns the shortest host pattern that allows this target.
     pub fn pattern(&self) -> HostPattern {
         HostPattern::for_connection(&self.host, self.port)
     }
 
-    /// The name that a certificate for this target carries.
+    /// Returns the name that a TLS certificate for this target must have.
     pub fn server_name(&self) -> Result<ServerName<'static>, InvalidDnsNameError> {
         match self.host.ip() {
             Some(ip) => Ok(ip.into()),
@@ -42,10 +42,11 @@ impl fmt::Display for Target {
     }
 }
 
-/// How far the rule that allowed a name opens the host's surroundings.
+/// The addresses that an allowed name may resolve to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum AddressScope {
+    /// Only public addresses.
     Public,
-    /// The rule names the host exactly, so private ranges are open too.
+    /// Private addresses too, because the rule names the host exactly.
     Private,
 }

@@ -1,4 +1,4 @@
-//! Appends records to the file, within its size limit, and reads them back.
+//! Appends records to the audit log, up to its size limit, and reads them back.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
@@ -15,19 +15,20 @@ use crate::lock;
 use crate::refusal::Refusal;
 use crate::scrub::Redactions;
 
-/// The longest text that one field holds; the guest chooses much of it.
+/// The maximum length of a text field. The guest controls much of that text.
 const MAX_FIELD_BYTES: usize = 1024;
-/// How far a subscriber may fall behind before it misses records.
-const BACKLOG: usize = 1024;
+/// The number of records that a subscriber may fall behind before it misses some.
+const SUBSCRIBER_BACKLOG: usize = 1024;
 
-/// The writing end of one sandbox's log.
-pub(crate) struct Log {
+/// The writer of one sandbox's audit log.
+pub(crate) struct AuditLog {
     file: Mutex<Appender>,
-    live: broadcast::Sender<Record>,
+    subscribers: broadcast::Sender<Record>,
     redactions: Arc<Redactions>,
     alarms: Mutex<Alarms>,
 }
 
+/// The log file, and its size limit.
 struct Appender {
     file: File,
     len: u64,
@@ -36,7 +37,7 @@ struct Appender {
     full: bool,
 }
 
-impl Log {
+impl AuditLog {
     pub fn open(path: &Path, limit: u64, redactions: Arc<Redactions>) -> Result<Self, Error> {
         let file = Appender::open(path, limit).map_err(|source| Error::AuditLog {
             path: path.to_owned(),
@@ -44,50 +45,53 @@ impl Log {
         })?;
         Ok(Self {
             file: Mutex::new(file),
-            live: broadcast::Sender::new(BACKLOG),
+            subscribers: broadcast::Sender::new(SUBSCRIBER_BACKLOG),
             alarms: Mutex::default(),
             redactions,
         })
     }
 
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {
-        self.live.subscribe()
+        self.subscribers.subscribe()
     }
 
     pub fn alarms(&self) -> Alarms {
         lock(&self.alarms).clone()
     }
 
-    /// Records something that is about to be done. If this fails, it must not be done.
-    pub fn permit(&self, record: Record) -> Result<(), Refusal> {
-        let record = stamped(record, &self.redactions);
+    /// Records an action before it is taken. If this fails, the caller must not take the action.
+    pub fn record_or_refuse(&self, record: Record) -> Result<(), Refusal> {
+        let record = sanitize(record, &self.redactions);
         lock(&self.file).append(&record)?;
         self.publish(record);
         Ok(())
     }
 
-    /// Records something that stands whether or not it can be written, such as a refusal.
-    pub fn note(&self, record: Record) {
-        let record = stamped(record, &self.redactions);
-        // Subscribers still hear of it, which is how the user learns that the log has failed.
+    /// Records an event that has happened whether or not the record can be written, such as a leak.
+    pub fn record(&self, record: Record) {
+        let record = sanitize(record, &self.redactions);
+        // Subscribers get the record even if the write fails. That is how the user learns of the
+        // failure.
         let _ = lock(&self.file).append(&record);
         self.publish(record);
     }
 
     /// Records that `attempt` was refused, or failed.
     pub fn record_refusal(&self, attempt: Record, refusal: &Refusal) {
-        self.note(attempt.refused(refusal));
+        self.record(attempt.refused(refusal));
     }
 
+    /// Adds a record to the alarms, and sends it to the subscribers.
     fn publish(&self, record: Record) {
         lock(&self.alarms).add(&record);
-        // An error says only that nobody is listening.
-        let _ = self.live.send(record);
+        // Sending fails only if there is no subscriber.
+        let _ = self.subscribers.send(record);
     }
 }
 
-/// The guest may have come by a real value some other way, and the log is not to hold it even then.
-fn stamped(mut record: Record, redactions: &Redactions) -> Record {
+/// Sets a record's time, and redacts and truncates its text. The guest may have got a real value
+/// some other way, and the log must not hold the value even then.
+fn sanitize(mut record: Record, redactions: &Redactions) -> Record {
     record.time = Timestamp::now();
     let fields = [
         &mut record.host,
@@ -111,7 +115,8 @@ impl Appender {
             .mode(0o600)
             .open(path)?;
         let mut len = file.metadata()?.len();
-        // A crash can leave half a line, which must not swallow the next record.
+
+        // A crash can leave half a line. End that line, so that the next record starts its own.
         let mut last = [b'\n'];
         if let Some(offset) = len.checked_sub(1) {
             file.read_exact_at(&mut last, offset)?;
@@ -128,12 +133,14 @@ impl Appender {
         })
     }
 
+    /// Writes one line. Fails if the log is full, or if the write fails.
     fn append(&mut self, record: &Record) -> Result<(), Refusal> {
         let unwritable =
             |error| Refusal::over_limit(format!("the audit log cannot be written: {error}"));
         let mut line =
             serde_json::to_vec(record).map_err(|error| unwritable(io::Error::from(error)))?;
         line.push(b'\n');
+
         let len = self.len + line.len() as u64;
         self.full |= len > self.limit;
         if self.full {
@@ -143,6 +150,7 @@ impl Appender {
             );
             return Err(Refusal::over_limit(reason).hint("start a new sandbox"));
         }
+
         if let Err(error) = self.file.write_all(&line) {
             // Best effort: a full disk may have taken part of the line.
             let _ = self.file.set_len(self.len);
@@ -153,8 +161,8 @@ impl Appender {
     }
 }
 
-/// Reads a log from its start. A damaged line is an error of its own, and reading goes on after
-/// it. A last line that is still being written is left out.
+/// Returns an iterator over a log's records. A damaged line yields an error, and reading continues
+/// after it. An incomplete last line is left out.
 pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Record, Error>> + use<>, Error> {
     let path = path.to_owned();
     let mut reader = match File::open(&path) {
@@ -193,15 +201,15 @@ mod tests {
     }
 
     #[test]
-    fn a_torn_line_costs_no_other_record() {
+    fn partial_line_loses_no_record() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("audit");
         std::fs::write(&path, r#"{"time":"20"#).unwrap();
         assert_eq!(read(&path).unwrap().count(), 0);
 
-        Log::open(&path, 1000, Arc::default())
+        AuditLog::open(&path, 1000, Arc::default())
             .unwrap()
-            .permit(record("/after"))
+            .record_or_refuse(record("/after"))
             .unwrap();
         let records: Vec<_> = read(&path).unwrap().collect();
         assert!(matches!(
@@ -212,23 +220,23 @@ mod tests {
     }
 
     #[test]
-    fn a_full_log_stays_full_for_shorter_records() {
+    fn full_log_refuses_short_records() {
         let dir = tempfile::tempdir().unwrap();
-        let log = Log::open(&dir.path().join("audit"), 500, Arc::default()).unwrap();
-        assert!(log.permit(record(&"/long".repeat(100))).is_err());
-        assert!(log.permit(record("/")).is_err());
+        let log = AuditLog::open(&dir.path().join("audit"), 500, Arc::default()).unwrap();
+        assert!(log.record_or_refuse(record(&"/long".repeat(100))).is_err());
+        assert!(log.record_or_refuse(record("/")).is_err());
     }
 
     #[test]
-    fn a_full_disk_refuses() {
-        let log = Log::open(Path::new("/dev/full"), 1000, Arc::default()).unwrap();
-        let refusal = log.permit(record("/")).unwrap_err();
+    fn full_disk_refuses() {
+        let log = AuditLog::open(Path::new("/dev/full"), 1000, Arc::default()).unwrap();
+        let refusal = log.record_or_refuse(record("/")).unwrap_err();
         assert!(refusal.reason.contains("cannot be written"), "{refusal}");
     }
 
     #[test]
-    fn long_guest_text_is_cut_between_characters() {
-        let path = stamped(
+    fn truncates_at_char_boundary() {
+        let path = sanitize(
             record(&format!("/{}", "é".repeat(2000))),
             &Redactions::default(),
         )

@@ -1,4 +1,4 @@
-//! One line of the audit log, and how it is put to the user.
+//! One record of the audit log, and the notice that the user sees for it.
 
 use hyper::StatusCode;
 use hyper::http::request;
@@ -13,7 +13,7 @@ use crate::target::Target;
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Kind {
-    /// A connection whose requests were not seen.
+    /// A connection whose requests the proxy did not see.
     Connect,
     /// An HTTP request.
     Request,
@@ -21,9 +21,9 @@ pub enum Kind {
     Port,
     /// The end of a connection to a server, with the bytes that crossed it.
     Close,
-    /// Something allowed that failed beyond the proxy.
+    /// Allowed traffic that failed outside the proxy.
     Error,
-    /// The guest went past a stated limit.
+    /// The guest exceeded a limit.
     Limit,
     /// A placeholder or decoy was sent where it does not belong.
     Leak,
@@ -41,11 +41,11 @@ pub enum Kind {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Decision {
-    /// It let it through.
+    /// The proxy let the traffic through.
     Allow,
-    /// It refused.
+    /// The proxy refused the traffic.
     Deny,
-    /// It is waiting for the user's answer.
+    /// The proxy is waiting for the user's answer.
     Hold,
 }
 
@@ -53,9 +53,9 @@ pub enum Decision {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Record {
-    /// When it happened.
+    /// The time of the event.
     pub time: Timestamp,
-    /// What it is about.
+    /// The kind of event.
     pub kind: Kind,
     /// What the proxy did.
     pub decision: Decision,
@@ -74,34 +74,34 @@ pub struct Record {
     /// The rule that decided.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
-    /// No rule allows it. The mode or the user may have let it through all the same.
+    /// Whether no rule allows the traffic. The mode or the user may still have let it through.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_rule: bool,
     /// The proxy made this request itself, for a secret.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_host: bool,
-    /// Why it was refused, or failed.
+    /// Why the traffic was refused, or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// What would allow it.
+    /// How the user can allow the traffic.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
     /// The names of the secrets that were swapped in, or of the one that leaked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<String>,
-    /// The number by which a hold is answered.
+    /// The number to pass to [`Proxy::answer`](crate::Proxy::answer), if the traffic is held.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub question: Option<u64>,
     /// Bytes that left the host, TLS included.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sent: Option<u64>,
-    /// Bytes that came back.
+    /// Bytes that the server sent back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub received: Option<u64>,
 }
 
 impl Record {
-    /// A record of the present moment, with nothing optional in it.
+    /// Returns a record with the current time and no optional fields.
     pub fn new(kind: Kind, decision: Decision) -> Self {
         Self {
             time: Timestamp::now(),
@@ -123,7 +123,7 @@ impl Record {
         }
     }
 
-    /// A record of something allowed at `target`.
+    /// Returns a record of allowed traffic to `target`.
     pub(crate) fn at(kind: Kind, target: &Target) -> Self {
         Self {
             host: Some(target.host.bracketed()),
@@ -132,7 +132,7 @@ impl Record {
         }
     }
 
-    /// A record of an allowed request.
+    /// Returns a record of an allowed request.
     pub(crate) fn request(target: &Target, head: &request::Parts) -> Self {
         Self {
             method: Some(head.method.to_string()),
@@ -173,15 +173,14 @@ impl Record {
         }
     }
 
-    /// The line that the user should see for a refusal, hold, failure or leak. It is safe to
-    /// print, and is the same for every repeat of the event, so repeats are easy to drop.
+    /// Returns the line to show the user for a refusal, hold, failure or leak, escaped for
+    /// printing. Every repeat of an event gives the same line, so repeats are easy to drop.
     pub fn notice(&self) -> Option<String> {
         let place = self.place();
         let reason = self.reason.as_deref().unwrap_or("no reason recorded");
-        let hint = |lead| {
-            self.hint
-                .as_ref()
-                .map_or_else(String::new, |hint| format!(". {lead}: {hint}"))
+        let hint = |label| match &self.hint {
+            Some(hint) => format!(". {label}: {hint}"),
+            None => String::new(),
         };
         let line = match (self.kind, self.decision) {
             (Kind::Leak, _) => format!("leak: {reason} was sent to {place}"),

@@ -1,4 +1,4 @@
-//! Works out the least that a policy must allow for a recorded run to pass.
+//! Computes the smallest policy that allows a recorded run.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
@@ -9,34 +9,35 @@ use belljar_policy::{
 
 use super::{Decision, Kind, Record};
 
-/// Past this many paths for one host and method, only their first segments are kept.
+/// Above this many paths for one host and method, each path is widened to its first segment.
 const MAX_EXACT_PATHS: usize = 16;
 
-/// Prints as a policy file. What a deny rule or one of the proxy's own checks refused is left
-/// out, since no allow would help it.
+/// A suggested policy, which displays as a policy file. It leaves out traffic that a deny rule or
+/// one of the proxy's own checks refused, since no allow rule would change that.
 pub struct Suggestion {
     rules: NetworkRules,
-    /// The run's allow rules, by the text that a verdict names them with.
-    written: HashMap<String, Rule>,
+    /// The run's allow rules, keyed by the text with which a verdict names them.
+    run_rules: HashMap<String, Rule>,
     /// The rules to print, and whether each is new.
     needed: BTreeMap<String, (Rule, bool)>,
-    /// Paths by host and method, where the run's rules were narrower than the run.
+    /// The paths that the run's narrowed rules did not allow, keyed by host and method.
     requests: BTreeMap<(String, String), (HostPattern, BTreeSet<String>)>,
     tunnels: BTreeSet<String>,
+    /// The hosts that were sent a placeholder or decoy.
     leaked_to: HashSet<HostPattern>,
 }
 
 impl Suggestion {
-    /// For a run under `policy`.
+    /// Starts an empty suggestion for a run under `policy`.
     pub fn new(policy: &Policy) -> Self {
-        let written = policy
+        let run_rules = policy
             .network
             .allow
             .iter()
             .map(|rule| (format!("allow {}", rule.value), rule.value.clone()));
         Self {
             rules: NetworkRules::new(policy),
-            written: written.collect(),
+            run_rules: run_rules.collect(),
             needed: BTreeMap::new(),
             requests: BTreeMap::new(),
             tunnels: BTreeSet::new(),
@@ -44,7 +45,7 @@ impl Suggestion {
         }
     }
 
-    /// Takes the next record into account.
+    /// Adds the run's next record.
     pub fn add(&mut self, record: &Record) {
         let host = record
             .host
@@ -53,15 +54,15 @@ impl Suggestion {
         match (record.kind, host.zip(record.port)) {
             (Kind::Rule, _) => {
                 let text = record.rule.clone().unwrap_or_default();
-                if let Some(rule) = text.strip_prefix("allow ").and_then(read_rule) {
+                if let Some(rule) = text.strip_prefix("allow ").and_then(parse_rule) {
                     self.rules.add_allow(rule.clone(), Layer::Flags.into());
-                    self.written.insert(text, rule);
+                    self.run_rules.insert(text, rule);
                 }
             }
-            (Kind::Leak, Some((host, port))) => drop(
+            (Kind::Leak, Some((host, port))) => {
                 self.leaked_to
-                    .insert(HostPattern::for_connection(&host, port)),
-            ),
+                    .insert(HostPattern::for_connection(&host, port));
+            }
             (Kind::Connect | Kind::Request, Some((host, port))) if !record.by_host => {
                 self.add_traffic(record, &host, port)
             }
@@ -69,6 +70,7 @@ impl Suggestion {
         }
     }
 
+    /// Adds the rule that a connection or request needs.
     fn add_traffic(&mut self, record: &Record, host: &HostName, port: u16) {
         let pattern = HostPattern::for_connection(host, port);
         let path = record
@@ -82,9 +84,10 @@ impl Suggestion {
         };
         let narrowed =
             self.rules.judges_requests(host) && self.rules.connect(host, port) != Verdict::NoRule;
+
         match (verdict, record.decision, request) {
             (_, Decision::Hold, _) => return,
-            // A `*` of the guest's would become a wildcard of the user's.
+            // In a rule, a `*` from the guest's path would become a wildcard.
             (Verdict::NoRule, _, Some((_, path))) if narrowed && path.as_str().contains('*') => {
                 return;
             }
@@ -96,25 +99,35 @@ impl Suggestion {
                     .or_insert((pattern.clone(), BTreeSet::new()));
                 paths.insert(path.to_string());
             }
-            _ if record.no_rule => self.need(pattern.clone().into(), true),
-            // What a secret or a package index allowed comes with that secret or index.
-            (Verdict::Allow(terms), Decision::Allow, _) => match self.written.get(&terms.rule.text)
-            {
-                Some(rule) if rule.is_narrowed() || !rule.private => self.need(rule.clone(), false),
-                Some(_) => self.need(pattern.clone().into(), false),
-                None => return,
-            },
+            _ if record.no_rule => self.require(pattern.clone().into(), true),
+            // Traffic that a secret or a package index allowed needs no rule of its own.
+            (Verdict::Allow(terms), Decision::Allow, _) => {
+                match self.run_rules.get(&terms.rule.text) {
+                    Some(rule) if rule.is_narrowed() || !rule.private => {
+                        self.require(rule.clone(), false)
+                    }
+                    Some(_) => self.require(pattern.clone().into(), false),
+                    None => return,
+                }
+            }
             _ => return,
         }
+
         if self.rules.unruled(host, port, None).tunnel {
             self.tunnels.insert(pattern.to_string());
         }
     }
 
-    fn need(&mut self, rule: Rule, new: bool) {
-        self.needed.entry(rule.to_string()).or_insert((rule, new)).1 |= new;
+    /// Adds `rule` to the output. `is_new` says that the run's policy did not have it.
+    fn require(&mut self, rule: Rule, is_new: bool) {
+        let (_, marked_new) = self
+            .needed
+            .entry(rule.to_string())
+            .or_insert((rule, is_new));
+        *marked_new |= is_new;
     }
 
+    /// Returns a rule for each host and method in `requests`.
     fn narrow_rules(&self) -> impl Iterator<Item = Rule> {
         self.requests
             .iter()
@@ -132,8 +145,8 @@ impl Suggestion {
     }
 }
 
-/// Reads what a [`Rule`] prints: a host, or an inline table.
-fn read_rule(text: &str) -> Option<Rule> {
+/// Parses a displayed [`Rule`]: a host, or an inline table.
+fn parse_rule(text: &str) -> Option<Rule> {
     text.parse().ok().or_else(|| {
         let document = Document::parse("rule", &format!("network.allow = [{text}]")).ok()?;
         Some(document.network.allow?.pop()?.value)
@@ -147,23 +160,22 @@ impl fmt::Display for Suggestion {
             "# What the sandbox reached or tried to reach. Read it before you use it."
         )?;
         writeln!(f, "[network]\nallow = [")?;
-        for (rule, new) in self
-            .needed
-            .values()
-            .cloned()
-            .chain(self.narrow_rules().map(|rule| (rule, true)))
-        {
+        let narrow_rules = self.narrow_rules().map(|rule| (rule, true));
+        for (rule, is_new) in self.needed.values().cloned().chain(narrow_rules) {
             // A rule prints as a host, which holds no quote, or as an inline table.
             let text = rule.to_string();
             let quote = if text.starts_with('{') { "" } else { "\"" };
-            let comment = match (self.leaked_to.contains(&rule.host), new) {
-                (true, _) => " # WARNING: a placeholder or decoy was sent here",
-                (false, true) => " # new",
-                (false, false) => "",
+            let comment = if self.leaked_to.contains(&rule.host) {
+                " # WARNING: a placeholder or decoy was sent here"
+            } else if is_new {
+                " # new"
+            } else {
+                ""
             };
             writeln!(f, "  {quote}{text}{quote},{comment}")?;
         }
         writeln!(f, "]")?;
+
         if !self.tunnels.is_empty() {
             writeln!(f, "tunnel = {:?}", Vec::from_iter(&self.tunnels))?;
         }

@@ -1,4 +1,4 @@
-//! A log added up.
+//! Totals over the records of an audit log.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,17 +6,17 @@ use serde::Serialize;
 
 use super::{Decision, Kind, Record};
 
-/// How many different leaks [`Alarms`] names.
+/// The maximum number of distinct leaks in [`Alarms`].
 const MAX_LEAKS: usize = 20;
 
-/// What the user should hear of a run at its end. It is kept in memory, so it is complete even
-/// where the log is not.
+/// The problems to report to the user at the end of a run. They are counted in memory, so they are
+/// complete even if the audit log is not.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Alarms {
     /// How many connections and requests were refused.
     pub refused: u64,
-    /// How many met no rule, whether or not the mode let them through.
+    /// How many matched no rule, whether or not the mode let them through.
     pub unruled: u64,
     /// How many were allowed, and then did not reach their server.
     pub failed: u64,
@@ -36,19 +36,19 @@ impl Alarms {
     }
 }
 
-/// What happened at one host.
+/// The totals for one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Totals {
     /// Requests and connections that were let through.
     pub allowed: u64,
-    /// Those that were refused.
+    /// Requests and connections that were refused.
     pub denied: u64,
     /// Leak alarms.
     pub leaks: u64,
     /// Bytes that left the host.
     pub sent: u64,
-    /// Bytes that came back.
+    /// Bytes that the servers sent back.
     pub received: u64,
 }
 
@@ -71,7 +71,7 @@ impl Summary {
         }
     }
 
-    /// The hosts in order. Their names are the guest's text.
+    /// Returns the totals, sorted by host name. The names come from the guest, and are not escaped.
     pub fn hosts(&self) -> impl Iterator<Item = (&str, &Totals)> {
         self.0.iter().map(|(host, totals)| (host.as_str(), totals))
     }

@@ -1,4 +1,10 @@
-//! One connection from the guest: passed on as bytes, tunnelled, or opened up as HTTP.
+//! Serves one connection from the guest, in one of three ways.
+//!
+//! - On ports 80 and 443, and on any port of a host with a secret or a narrowed rule, the proxy
+//!   terminates TLS and serves HTTP, so that it sees each request.
+//! - If the policy tunnels the host, the proxy checks the TLS hello and forwards the encrypted
+//!   bytes.
+//! - On any other port, the proxy forwards raw bytes.
 
 #![deny(
     clippy::unwrap_used,
@@ -18,34 +24,35 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
+use crate::access::Permission;
 use crate::audit::{Decision, Kind, Record};
-use crate::buffers::Buffers;
-use crate::gate::Pass;
+use crate::buffers::BufferSizes;
 use crate::refusal::Refusal;
-use crate::secrets::Watch;
+use crate::secrets::LeakScanner;
 use crate::session::Session;
 use crate::shared::Shared;
 use crate::splice::splice;
 use crate::stream::BoxStream;
 use crate::target::Target;
 use crate::upstream::Scheme;
-use hello::Hello;
+use hello::Protocol;
 
-/// Room for the framing of HTTP and TLS round one piece of a body.
-const RECORD_OVERHEAD: usize = 128;
-/// How long a client has to start on HTTP or TLS, where nothing else may pass.
-const HELLO_WAIT: Duration = Duration::from_secs(60);
-/// The same on a refused port. It is short because the client may be waiting for the server to
-/// speak first, and then this only delays the close.
-const REFUSED_HELLO_WAIT: Duration = Duration::from_secs(5);
+/// The room for HTTP and TLS framing around one chunk of a body.
+const FRAMING_BYTES: usize = 128;
+/// The timeout for a client to start HTTP or TLS, on a port that allows nothing else.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same timeout on a refused port. It is short because the client may be waiting for the server
+/// to speak first, in which case waiting only delays the close.
+const REFUSED_HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Serves a connection to `host` and `port` until it ends.
 pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: BoxStream) {
     let attempt = Record {
         host: Some(host.to_owned()),
         port: Some(port),
         ..Record::new(Kind::Connect, Decision::Allow)
     };
-    let _slot = match slot(&shared) {
+    let _slot = match acquire_slot(&shared) {
         Ok(slot) => slot,
         Err(refusal) => return shared.log.record_refusal(attempt, &refusal),
     };
@@ -56,23 +63,24 @@ pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: Bo
             return shared.log.record_refusal(attempt, &refusal);
         }
     };
+
+    let open = shared.limits.connections - shared.connections.available_permits();
     let mut connection = Connection {
         shared: Arc::clone(&shared),
         target,
-        buffers: Buffers::for_crowd(
-            shared.limits.connections - shared.connections.available_permits(),
-        ),
+        buffers: BufferSizes::for_open_connections(open),
         refused: None,
         session: None,
-        accounted: false,
+        is_recorded: false,
     };
-    if connection.target.is_web() || shared.gate.inspects(&connection.target) {
-        connection.inspect(stream, HELLO_WAIT).await;
+    if connection.target.is_web() || shared.access.requires_http(&connection.target) {
+        connection.detect_and_serve(stream, HELLO_TIMEOUT).await;
     } else {
-        connection.raw(stream).await;
+        connection.forward_raw(stream).await;
     }
 }
 
+/// Forwards a connection to `port` on the host's loopback.
 pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream) {
     let target = Target {
         host: IpAddr::from(Ipv4Addr::LOCALHOST).into(),
@@ -82,28 +90,21 @@ pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream
         rule: Some(format!("host port {port}")),
         ..Record::at(Kind::Port, &target)
     };
-    let carry = async {
-        let _slot = slot(shared)?;
-        shared.log.permit(attempt.clone())?;
-        let server = shared.dialer.loopback(&target).await?;
-        splice(
-            guest,
-            server,
-            shared
-                .vault
-                .watch(&target, attempt.clone())
-                .decided(Decision::Allow),
-            None,
-        )
-        .await;
+    let forward = async {
+        let _slot = acquire_slot(shared)?;
+        shared.log.record_or_refuse(attempt.clone())?;
+        let server = shared.dialer.connect_loopback(&target).await?;
+        let scanner = shared.secret_store.leak_scanner(&target, attempt.clone());
+        splice(guest, server, scanner.with_decision(Decision::Allow), None).await;
         Ok::<_, Refusal>(())
     };
-    if let Err(refusal) = carry.await {
+    if let Err(refusal) = forward.await {
         shared.log.record_refusal(attempt, &refusal);
     }
 }
 
-fn slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
+/// Counts a connection against the limit, until the permit is dropped.
+fn acquire_slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
     shared.connections.try_acquire().map_err(|_| {
         Refusal::over_limit(format!(
             "{} connections are open already",
@@ -115,98 +116,116 @@ fn slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
 struct Connection {
     shared: Arc<Shared>,
     target: Target,
-    buffers: Buffers,
-    /// Once this is set nothing goes upstream, and the connection stays only to say why.
+    buffers: BufferSizes,
+    /// Once this is set, nothing is sent to the server. The connection stays open only to tell the
+    /// guest why.
     refused: Option<Refusal>,
     session: Option<Arc<Session>>,
-    /// The log has a record of this connection as a whole.
-    accounted: bool,
+    /// Whether the audit log has a record of this connection as a whole.
+    is_recorded: bool,
 }
 
 impl Connection {
-    /// Passes bytes without waiting for any, so that the server may speak first.
-    async fn raw(&mut self, guest: BoxStream) {
-        self.accounted = true;
-        let Shared { gate, dialer, .. } = &*self.shared;
+    /// Forwards raw bytes. This does not wait for the guest, so the server may speak first.
+    async fn forward_raw(&mut self, guest: BoxStream) {
+        self.is_recorded = true;
+        let Shared { access, dialer, .. } = &*self.shared;
         let server = async {
-            let pass = gate.admit_connection(&self.target).await?;
-            self.permit(&pass)?;
-            dialer.direct(&self.target, pass.reach()).await
+            let permission = access.check_connection(&self.target).await?;
+            self.record_allowed(&permission)?;
+            dialer
+                .connect_direct(&self.target, permission.address_scope())
+                .await
         };
         match server.await {
             Ok(server) => self.splice(guest, server).await,
             Err(refusal) => {
                 self.refuse(refusal);
-                self.inspect(guest, REFUSED_HELLO_WAIT).await;
+                self.detect_and_serve(guest, REFUSED_HELLO_TIMEOUT).await;
             }
         }
     }
 
-    async fn inspect(&mut self, guest: BoxStream, wait: Duration) {
-        let Ok((hello, guest)) = timeout(wait, Box::pin(hello::sniff(guest))).await else {
+    /// Detects the protocol, and serves the connection if it is HTTP or TLS.
+    async fn detect_and_serve(&mut self, guest: BoxStream, hello_timeout: Duration) {
+        let Ok((protocol, guest)) =
+            timeout(hello_timeout, Box::pin(hello::detect_protocol(guest))).await
+        else {
             return;
         };
-        match hello {
-            Hello::Nothing => {}
-            Hello::Other => self.refuse_protocol(),
-            Hello::Http => self.http(guest, Scheme::Http).await,
-            Hello::Tls { server_name } => self.tls(guest, server_name.as_deref()).await,
+        match protocol {
+            Protocol::Nothing => {}
+            Protocol::Other => self.refuse_protocol(),
+            Protocol::Http => self.serve_http(guest, Scheme::Http).await,
+            Protocol::Tls { server_name } => self.serve_tls(guest, server_name.as_deref()).await,
         }
     }
 
-    async fn tls(&mut self, guest: BoxStream, server_name: Option<&str>) {
-        let asked: Option<HostName> = server_name.and_then(|name| name.parse().ok());
-        if let Some(name) = server_name.filter(|_| asked.as_ref() != Some(&self.target.host)) {
+    /// Tunnels a TLS connection, or terminates it and serves the HTTP inside.
+    async fn serve_tls(&mut self, guest: BoxStream, server_name: Option<&str>) {
+        let hello_name: Option<HostName> = server_name.and_then(|name| name.parse().ok());
+        if let Some(name) = server_name
+            && hello_name.as_ref() != Some(&self.target.host)
+        {
             self.refuse(Refusal::forbidden(format!(
                 "TLS asked for another name, {name}"
             )));
         }
-        if self.refused.is_none() && self.shared.gate.tunnels(&self.target) {
-            self.accounted = true;
-            match self.open_tunnel(asked.is_some()).await {
+
+        if self.refused.is_none() && self.shared.access.tunnels(&self.target) {
+            self.is_recorded = true;
+            match self.open_tunnel(hello_name.is_some()).await {
                 Ok(server) => return self.splice(guest, server).await,
                 Err(refusal) => self.refuse(refusal),
             }
         }
-        // The certificate is for the name that the client will check, so that it reads a refusal.
-        let shown = Target {
-            host: asked.unwrap_or_else(|| self.target.host.clone()),
+
+        // The certificate has the name that the client will verify, so that the client can read a
+        // refusal.
+        let certified = Target {
+            host: hello_name.unwrap_or_else(|| self.target.host.clone()),
             ..self.target
         };
         let config = match self
             .shared
             .authority
-            .server_config(&shown, self.buffers.prefer_http2)
+            .server_config(&certified, self.buffers.prefer_http2)
         {
             Ok(config) => config,
             Err(error) => {
                 return self.refuse(Refusal::forbidden(format!(
-                    "no certificate can name it: {error}"
+                    "cannot issue a certificate for the name: {error}"
                 )));
             }
         };
+
         let handshake = TlsAcceptor::from(config).accept_with(guest, |tls| {
-            tls.set_buffer_limit(Some(self.buffers.piece + RECORD_OVERHEAD))
+            tls.set_buffer_limit(Some(self.buffers.chunk_bytes + FRAMING_BYTES))
         });
         match Box::pin(async { Ok(Box::new(handshake.await?) as BoxStream) }).await {
-            Ok(guest) => self.http(guest, Scheme::Https).await,
+            Ok(guest) => self.serve_http(guest, Scheme::Https).await,
             Err(error) => self.handshake_failed(&error),
         }
     }
 
-    async fn open_tunnel(&self, named: bool) -> Result<BoxStream, Refusal> {
-        let pass = self.shared.gate.admit_connection(&self.target).await?;
-        if !named && self.target.host.ip().is_none() {
+    /// Checks and records a tunnel, and connects to its server.
+    async fn open_tunnel(&self, has_server_name: bool) -> Result<BoxStream, Refusal> {
+        let permission = self.shared.access.check_connection(&self.target).await?;
+        if !has_server_name && self.target.host.ip().is_none() {
             return Err(Refusal::forbidden(
                 "a tunnel needs the server's name in the TLS hello",
             ));
         }
-        self.permit(&pass)?;
-        self.shared.dialer.for_tls(&self.target, pass.reach()).await
+        self.record_allowed(&permission)?;
+        self.shared
+            .dialer
+            .connect_for_tls(&self.target, permission.address_scope())
+            .await
     }
 
+    /// Records a failed TLS handshake with the guest, with a hint about certificate pinning.
     fn handshake_failed(&mut self, error: &std::io::Error) {
-        // A client that only hangs up has nothing to be told.
+        // An error that is not from TLS means that the client disconnected, which needs no record.
         let Some(cause) = error
             .get_ref()
             .and_then(|inner| inner.downcast_ref::<rustls::Error>())
@@ -214,16 +233,16 @@ impl Connection {
             return;
         };
         let refusal = Refusal::forbidden(format!(
-            "the client would not do TLS with the proxy: {cause}"
+            "the client's TLS handshake with the proxy failed: {cause}"
         ));
         let hint = format!(
             "if it pins certificates, run with --tunnel {}",
             self.target.pattern()
         );
-        self.refuse_unless_denied(refusal.hint(hint));
+        self.refuse_preferring_rules(refusal.hint(hint));
     }
 
-    async fn http(&mut self, guest: BoxStream, scheme: Scheme) {
+    async fn serve_http(&mut self, guest: BoxStream, scheme: Scheme) {
         let session = Session::new(
             Arc::clone(&self.shared),
             self.target.clone(),
@@ -237,39 +256,47 @@ impl Connection {
                 self.refuse(refusal);
             }
             Err(error) if error.is_parse() => self.refuse_protocol(),
-            // The guest hung up, or a server broke off a response and the guest saw that.
+            // The guest disconnected, or a server cut a response short, which the guest has seen.
             Ok(()) | Err(_) => {}
         }
     }
 
     async fn splice(&self, guest: BoxStream, server: BoxStream) {
-        splice(guest, server, self.watch(Decision::Allow), None).await;
+        splice(guest, server, self.leak_scanner(Decision::Allow), None).await;
     }
 
-    /// This raises the alarm at once for a placeholder in the name itself.
-    fn watch(&self, decision: Decision) -> Watch {
+    /// Returns a leak scanner for this connection. A placeholder in the host name is reported at
+    /// once.
+    fn leak_scanner(&self, decision: Decision) -> LeakScanner {
         self.shared
-            .vault
-            .watch(&self.target, Record::at(Kind::Connect, &self.target))
-            .decided(decision)
+            .secret_store
+            .leak_scanner(&self.target, Record::at(Kind::Connect, &self.target))
+            .with_decision(decision)
     }
 
-    fn permit(&self, pass: &Pass) -> Result<(), Refusal> {
+    /// Records that the connection is allowed. Fails if the record cannot be written.
+    fn record_allowed(&self, permission: &Permission) -> Result<(), Refusal> {
         self.shared
             .log
-            .permit(pass.record(Record::at(Kind::Connect, &self.target)))
+            .record_or_refuse(permission.annotate(Record::at(Kind::Connect, &self.target)))
     }
 
     fn refuse_protocol(&mut self) {
-        self.refuse_unless_denied(Refusal::forbidden("only HTTP and HTTPS may pass here"));
+        self.refuse_preferring_rules(Refusal::forbidden("only HTTP and HTTPS may pass here"));
     }
 
-    /// Where the rules refuse the connection anyway, that is the reason which the user needs.
-    fn refuse_unless_denied(&mut self, refusal: Refusal) {
-        self.refuse(self.shared.gate.refusal(&self.target).unwrap_or(refusal));
+    /// Refuses the connection. If the rules refuse it anyway, their reason replaces `refusal`,
+    /// because that is the one which the user needs.
+    fn refuse_preferring_rules(&mut self, refusal: Refusal) {
+        self.refuse(
+            self.shared
+                .access
+                .connection_refusal(&self.target)
+                .unwrap_or(refusal),
+        );
     }
 
-    /// Records the first refusal, and keeps it for whatever the guest asks next.
+    /// Records the first refusal, and keeps it as the answer to the guest's later requests.
     fn refuse(&mut self, refusal: Refusal) {
         if self.refused.is_none() {
             self.shared
@@ -277,26 +304,27 @@ impl Connection {
                 .record_refusal(Record::at(Kind::Connect, &self.target), &refusal);
             self.refused = Some(refusal);
         }
-        self.accounted = true;
+        self.is_recorded = true;
     }
 }
 
 impl Drop for Connection {
-    /// A refusal is recorded with the request that it answers. This covers the connection that
-    /// never made one, even if it was cut short by the end of the sandbox.
+    /// Records the refusal of a connection that never made a request, even if the end of the
+    /// sandbox cut it short. Other refusals are recorded with their requests.
     fn drop(&mut self) {
         let had_request = self
             .session
             .as_ref()
             .is_some_and(|session| session.had_request());
-        if !self.accounted
+        if !self.is_recorded
             && !had_request
-            && let Some(refusal) = self.shared.gate.refusal(&self.target)
+            && let Some(refusal) = self.shared.access.connection_refusal(&self.target)
         {
             self.refuse(refusal);
         }
         if self.refused.is_some() && !had_request {
-            self.watch(Decision::Deny);
+            // Creating the scanner reports a placeholder in the host name.
+            self.leak_scanner(Decision::Deny);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Reads the start of a body, for the few requests that cannot be judged by their heads.
+//! Buffers the start of a body, for the few requests that cannot be checked from their headers
+//! alone.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,47 +15,48 @@ use super::Body;
 use crate::BoxError;
 use crate::refusal::Refusal;
 
-/// What all of a sandbox's buffered bodies may hold together.
-const BUDGET_BYTES: usize = 32 << 20;
+/// The limit on all of a sandbox's buffered bodies together.
+const MAX_BUFFERED_BYTES: usize = 32 << 20;
 
-pub(crate) struct Budget(Arc<Semaphore>);
+/// The memory that is left for buffered bodies, as one permit per byte.
+pub(crate) struct BufferBudget(Arc<Semaphore>);
 
-impl Budget {
+impl BufferBudget {
     pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(BUDGET_BYTES)))
+        Self(Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)))
     }
 
-    /// Reads `body` until `enough` accepts what has come, or to its end, and returns those bytes.
-    /// `body` then yields them again. `what` names the body in the refusal of one past `limit`.
+    /// Reads `body` until `is_enough` accepts the bytes so far, or to its end, and returns those
+    /// bytes. `body` then yields them again.
+    ///
+    /// Fails after more than `limit` bytes, with a refusal that calls the body `what`.
     pub async fn peek(
         &self,
         body: &mut Body,
         what: &str,
         limit: usize,
-        mut enough: impl FnMut(&[u8]) -> Result<bool, Refusal>,
+        mut is_enough: impl FnMut(&[u8]) -> Result<bool, Refusal>,
     ) -> Result<Bytes, Refusal> {
         let mut read = Buffered::default();
         let mut trailers = None;
         let mut ended = false;
-        while !ended && !enough(&read.bytes)? {
-            match body
-                .frame()
-                .await
-                .transpose()
-                .map_err(broken)?
-                .map(Frame::into_data)
-            {
+        while !ended && !is_enough(&read.bytes)? {
+            let frame = body.frame().await.transpose().map_err(unreadable_body)?;
+            match frame.map(Frame::into_data) {
                 Some(Ok(data)) => read.push(&data, self.reserve(data.len())?),
-                last => {
-                    trailers = last.and_then(|frame| frame.err()?.into_trailers().ok());
+                Some(Err(frame)) => {
+                    // A frame without data holds the trailers, which end the body.
+                    trailers = frame.into_trailers().ok();
                     ended = true;
                 }
+                None => ended = true,
             }
             if read.bytes.len() > limit {
                 let reason = format!("{what} is over the limit of {limit} bytes");
                 return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, reason));
             }
         }
+
         let start = Bytes::from_owner(read);
         let rest = if ended {
             Body::default()
@@ -70,24 +72,28 @@ impl Budget {
         Ok(start)
     }
 
+    /// Takes `bytes` from the budget, until the permit is dropped.
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
-        let permit = u32::try_from(bytes)
-            .ok()
-            .and_then(|bytes| Arc::clone(&self.0).try_acquire_many_owned(bytes).ok());
-        permit.ok_or_else(|| {
-            Refusal::over_limit(format!("{BUDGET_BYTES} bytes of requests are held already"))
-        })
+        let exhausted = || {
+            Refusal::over_limit(format!(
+                "{MAX_BUFFERED_BYTES} bytes of requests are buffered already"
+            ))
+        };
+        let bytes = u32::try_from(bytes).map_err(|_| exhausted())?;
+        Arc::clone(&self.0)
+            .try_acquire_many_owned(bytes)
+            .map_err(|_| exhausted())
     }
 }
 
-fn broken(error: BoxError) -> Refusal {
+fn unreadable_body(error: BoxError) -> Refusal {
     Refusal::new(
         StatusCode::BAD_REQUEST,
         format!("the request's body broke off: {error}"),
     )
 }
 
-/// Bytes that count against the budget until the last reference to them has gone.
+/// Bytes that count against the budget until the last reference to them is dropped.
 #[derive(Default)]
 struct Buffered {
     bytes: Vec<u8>,
@@ -110,6 +116,7 @@ impl AsRef<[u8]> for Buffered {
     }
 }
 
+/// A body that yields what `peek` has read, and then the rest.
 struct Replay {
     start: Bytes,
     trailers: Option<HeaderMap>,
@@ -138,12 +145,12 @@ impl hyper::body::Body for Replay {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let rest = self
-            .rest
-            .size_hint()
-            .exact()
-            .filter(|_| self.trailers.is_none());
-        let total = rest.and_then(|rest| rest.checked_add(self.start.len() as u64));
-        total.map_or_else(SizeHint::new, SizeHint::with_exact)
+        if self.trailers.is_none()
+            && let Some(rest) = self.rest.size_hint().exact()
+            && let Some(total) = rest.checked_add(self.start.len() as u64)
+        {
+            return SizeHint::with_exact(total);
+        }
+        SizeHint::new()
     }
 }

@@ -15,14 +15,15 @@ use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::response;
 
 use super::Redactions;
-use super::grpc::Messages;
+use super::grpc::GrpcFraming;
 use super::stream::Scrubber;
 use crate::BoxError;
-use crate::http::{Body, tokens};
+use crate::http::{Body, header_tokens};
 use crate::refusal::Refusal;
 
-/// Headers that vouch for the exact bytes of a body, which compressing it again changes.
-const DIGESTS: [&str; 6] = [
+/// The prefixes of headers that describe a body's exact bytes. Compressing the body again
+/// invalidates them.
+const DIGEST_HEADERS: [&str; 6] = [
     "content-length",
     "content-md5",
     "content-digest",
@@ -31,7 +32,7 @@ const DIGESTS: [&str; 6] = [
     "x-amz-checksum-",
 ];
 
-/// Asks for a response that can be searched as it is.
+/// Asks the server not to compress its response, so that the body can be searched directly.
 pub(crate) fn prepare_request(headers: &mut HeaderMap) {
     let identity = HeaderValue::from_static("identity");
     for name in ["grpc-accept-encoding", "connect-accept-encoding"] {
@@ -42,6 +43,8 @@ pub(crate) fn prepare_request(headers: &mut HeaderMap) {
     headers.insert(header::ACCEPT_ENCODING, identity);
 }
 
+/// Scrubs `head`, and returns a body that scrubs itself as it is read. Fails if the body has an
+/// unsupported compression.
 pub(crate) fn scrub_response(
     head: &mut response::Parts,
     body: Body,
@@ -52,10 +55,11 @@ pub(crate) fn scrub_response(
     if body.is_end_stream() {
         return Ok(body);
     }
-    let coding = Coding::of(&head.headers)?;
+
+    let coding = Codec::from_headers(&head.headers)?;
     if coding.is_some() {
         let names = head.headers.keys().filter(|name| {
-            DIGESTS
+            DIGEST_HEADERS
                 .iter()
                 .any(|digest| name.as_str().starts_with(digest))
         });
@@ -63,15 +67,16 @@ pub(crate) fn scrub_response(
             head.headers.remove(name);
         }
     }
-    let framed = head
+
+    let is_grpc = head
         .headers
         .get(header::CONTENT_TYPE)
-        .is_some_and(|kind| Messages::frames(kind.as_bytes()));
-    let scrubbed = Scrubbed {
+        .is_some_and(|kind| GrpcFraming::applies_to(kind.as_bytes()));
+    let scrubbed = ScrubbedBody {
         inner: body,
         redactions: Arc::clone(redactions),
         scrubber: Scrubber::new(Arc::clone(redactions)),
-        messages: framed.then(Messages::default),
+        messages: is_grpc.then(GrpcFraming::default),
         coding,
         input: Bytes::new(),
         trailers: None,
@@ -80,11 +85,12 @@ pub(crate) fn scrub_response(
     Ok(scrubbed.boxed_unsync())
 }
 
+/// Swaps real values out of header values, and removes a header whose name holds one.
 fn scrub_headers(headers: &mut HeaderMap, redactions: &Redactions) {
-    let tainted = headers
+    let with_secret = headers
         .keys()
         .filter(|name| redactions.apply(name.as_ref()) != name.as_str().as_bytes());
-    for name in tainted.cloned().collect::<Vec<_>>() {
+    for name in with_secret.cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
     for value in headers.values_mut() {
@@ -93,16 +99,19 @@ fn scrub_headers(headers: &mut HeaderMap, redactions: &Redactions) {
     }
 }
 
-/// A compression that the server applied although it was asked not to. The body is unpacked to be
-/// searched, and packed again, because a stored file's coding is part of what it is.
-enum Coding {
+/// The decoder and encoder for a body that the server compressed although it was asked not to. The
+/// body is compressed again after scrubbing, because a client may expect a stored file in its
+/// stored encoding.
+enum Codec {
     Gzip(MultiGzDecoder<Vec<u8>>, GzEncoder<Vec<u8>>),
     Deflate(ZlibDecoder<Vec<u8>>, ZlibEncoder<Vec<u8>>),
 }
 
-impl Coding {
-    fn of(headers: &HeaderMap) -> Result<Option<Box<Self>>, Refusal> {
-        let names = tokens(headers, header::CONTENT_ENCODING).map(<[u8]>::to_ascii_lowercase);
+impl Codec {
+    /// Returns the codec for the `Content-Encoding`, or `None` if the body is not compressed.
+    fn from_headers(headers: &HeaderMap) -> Result<Option<Box<Self>>, Refusal> {
+        let names =
+            header_tokens(headers, header::CONTENT_ENCODING).map(<[u8]>::to_ascii_lowercase);
         // S3 hands back `aws-chunked`, which described the upload and not the object.
         let names: Vec<_> = names
             .filter(|name| name != b"identity" && name != b"aws-chunked")
@@ -127,9 +136,9 @@ impl Coding {
         })))
     }
 
-    /// Unpacks some of `input`. One write fills at most the decoder's own small buffer, so a
-    /// compression bomb comes out in pieces like any other body.
-    fn unpack(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
+    /// Decompresses some of `input`. One call fills at most the decoder's own small buffer, so a
+    /// compression bomb comes out in chunks like any other body.
+    fn decompress(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
         let mut step = |decoder: &mut dyn Write| match decoder.write(input)? {
             0 => Err(io::Error::other(
                 "bytes follow the end of the compressed body",
@@ -145,7 +154,8 @@ impl Coding {
         }))
     }
 
-    fn pack(&mut self, plain: &[u8], last: bool) -> io::Result<Vec<u8>> {
+    /// Compresses `plain`. `last` ends the compressed stream.
+    fn compress(&mut self, plain: &[u8], last: bool) -> io::Result<Vec<u8>> {
         let step =
             |encoder: &mut dyn Write| encoder.write_all(plain).and_then(|()| encoder.flush());
         Ok(std::mem::take(match self {
@@ -169,31 +179,35 @@ impl Coding {
     }
 }
 
-struct Scrubbed {
+/// A response body that is scrubbed as it is read.
+struct ScrubbedBody {
     inner: Body,
     redactions: Arc<Redactions>,
     scrubber: Scrubber,
-    messages: Option<Messages>,
-    coding: Option<Box<Coding>>,
-    /// What has come from the server and is not searched yet.
+    /// The message framing, if the body is gRPC.
+    messages: Option<GrpcFraming>,
+    coding: Option<Box<Codec>>,
+    /// The bytes from the server that have not been scrubbed yet.
     input: Bytes,
     trailers: Option<HeaderMap>,
     ended: bool,
 }
 
-impl Scrubbed {
-    fn step(&mut self) -> io::Result<Vec<u8>> {
+impl ScrubbedBody {
+    /// Scrubs some of `input`, and returns the bytes for the guest.
+    fn scrub_input(&mut self) -> io::Result<Vec<u8>> {
         let plain = match &mut self.coding {
-            Some(coding) => coding.unpack(&mut self.input)?.into(),
+            Some(coding) => coding.decompress(&mut self.input)?.into(),
             None => std::mem::take(&mut self.input),
         };
         let clean = match &mut self.messages {
             Some(messages) => messages.feed(&plain, &mut self.scrubber)?,
             None => self.scrubber.feed(&plain, false),
         };
-        self.packed(clean, false)
+        self.recompress(clean, false)
     }
 
+    /// Ends the body: scrubs the trailers, and returns the bytes that were held back.
     fn finish(&mut self, trailers: Option<HeaderMap>) -> io::Result<Vec<u8>> {
         self.ended = true;
         self.trailers = trailers;
@@ -201,18 +215,19 @@ impl Scrubbed {
             scrub_headers(trailers, &self.redactions);
         }
         let rest = self.scrubber.feed(&[], true);
-        self.packed(rest, true)
+        self.recompress(rest, true)
     }
 
-    fn packed(&mut self, clean: Vec<u8>, last: bool) -> io::Result<Vec<u8>> {
+    /// Compresses `clean` if the original body was compressed.
+    fn recompress(&mut self, clean: Vec<u8>, last: bool) -> io::Result<Vec<u8>> {
         match &mut self.coding {
-            Some(coding) => coding.pack(&clean, last),
+            Some(coding) => coding.compress(&clean, last),
             None => Ok(clean),
         }
     }
 }
 
-impl hyper::body::Body for Scrubbed {
+impl hyper::body::Body for ScrubbedBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -221,27 +236,23 @@ impl hyper::body::Body for Scrubbed {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         loop {
-            let out = if self.ended {
-                return Poll::Ready(
-                    self.trailers
-                        .take()
-                        .map(|trailers| Ok(Frame::trailers(trailers))),
-                );
-            } else if self.input.is_empty() {
-                match ready!(Pin::new(&mut self.inner).poll_frame(cx))
-                    .transpose()?
-                    .map(Frame::into_data)
-                {
+            if self.ended {
+                return Poll::Ready(self.trailers.take().map(Frame::trailers).map(Ok));
+            }
+
+            let out = if self.input.is_empty() {
+                let frame = ready!(Pin::new(&mut self.inner).poll_frame(cx)).transpose()?;
+                match frame.map(Frame::into_data) {
                     Some(Ok(data)) => {
                         self.input = data;
                         continue;
                     }
-                    last => {
-                        self.finish(last.and_then(|frame| frame.err()?.into_trailers().ok()))?
-                    }
+                    // A frame without data holds the trailers, which end the body.
+                    Some(Err(frame)) => self.finish(frame.into_trailers().ok())?,
+                    None => self.finish(None)?,
                 }
             } else {
-                self.step()?
+                self.scrub_input()?
             };
             if !out.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(out.into()))));
@@ -250,7 +261,8 @@ impl hyper::body::Body for Scrubbed {
     }
 
     fn size_hint(&self) -> SizeHint {
-        // The `Content-Length` header, where there is one, still holds and is what hyper goes by.
+        // Scrubbing keeps the length, so a `Content-Length` header stays correct, and hyper uses
+        // that.
         SizeHint::new()
     }
 }

@@ -1,10 +1,11 @@
-//! The forms in which a value turns up in traffic. Case is left to the matcher.
+//! The encodings in which a value may appear in traffic. The matchers ignore case, so case variants
+//! are not listed.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 
-/// The value itself and its usual encodings, always in the same order.
-pub(crate) fn spellings(value: &str) -> Vec<Vec<u8>> {
+/// Returns `value` as it is, and in URL, JSON, hex and Base64 encodings, always in the same order.
+pub(crate) fn encodings(value: &str) -> Vec<Vec<u8>> {
     let form: String = form_urlencoded::byte_serialize(value.as_bytes()).collect();
     let url = form.replace('+', "%20");
     let json = value.replace('\\', r"\\").replace('"', "\\\"");

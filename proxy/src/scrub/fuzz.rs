@@ -9,7 +9,7 @@ use std::task::{Context, Waker};
 use arbitrary::{Result, Unstructured};
 use hyper::header::{HeaderMap, HeaderValue, SEC_WEBSOCKET_EXTENSIONS};
 
-use super::grpc::Messages;
+use super::grpc::GrpcFraming;
 use super::stream::Scrubber;
 use super::{Redactions, WebSocketScrubber};
 
@@ -21,9 +21,10 @@ static REDACTIONS: LazyLock<Arc<Redactions>> = LazyLock::new(|| {
     Arc::new(redactions)
 });
 
-/// Any bytes, with each `$` made the secret, as a body, as gRPC and as WebSocket frames.
+/// Replaces each `$` in the input with the secret, and scrubs the result as a plain body, as gRPC
+/// and as WebSocket frames.
 pub fn responses(input: &mut Unstructured<'_>) -> Result<()> {
-    let step = input.int_in_range(1..=40)?;
+    let chunk_len = input.int_in_range(1..=40)?;
     let parts: Vec<_> = input
         .bytes(input.len())?
         .split(|&byte| byte == b'$')
@@ -37,27 +38,30 @@ pub fn responses(input: &mut Unstructured<'_>) -> Result<()> {
 
     let mut scrubber = Scrubber::new(Arc::clone(&REDACTIONS));
     let mut body: Vec<u8> = bytes
-        .chunks(step)
-        .flat_map(|piece| scrubber.feed(piece, false))
+        .chunks(chunk_len)
+        .flat_map(|chunk| scrubber.feed(chunk, false))
         .collect();
     body.extend(scrubber.feed(&[], true));
     assert!(!has_secret(&body) && body == REDACTIONS.apply(&bytes));
 
-    let mut messages = Messages::default();
+    let mut messages = GrpcFraming::default();
     let passed = bytes
-        .chunks(step)
-        .map_while(|piece| messages.feed(piece, &mut scrubber).ok());
+        .chunks(chunk_len)
+        .map_while(|chunk| messages.feed(chunk, &mut scrubber).ok());
     assert!(passed.flatten().count() <= bytes.len());
 
     let deflate = HeaderValue::from_static("permessage-deflate");
     let headers = HeaderMap::from_iter([(SEC_WEBSOCKET_EXTENSIONS, deflate)]);
-    let (frames, mut passed) = (
-        WebSocketScrubber::new(&headers, Arc::clone(&REDACTIONS)),
-        Vec::new(),
-    );
-    let ended = pin!(frames.ok().unwrap().pump(bytes.as_slice(), &mut passed))
-        .poll(&mut Context::from_waker(Waker::noop()))
-        .is_ready();
+    let frames = WebSocketScrubber::new(&headers, Arc::clone(&REDACTIONS));
+    let mut passed = Vec::new();
+    let ended = pin!(
+        frames
+            .ok()
+            .unwrap()
+            .forward_frames(bytes.as_slice(), &mut passed)
+    )
+    .poll(&mut Context::from_waker(Waker::noop()))
+    .is_ready();
     assert!(
         ended
             && !messages_of(&passed)
@@ -67,29 +71,33 @@ pub fn responses(input: &mut Unstructured<'_>) -> Result<()> {
     Ok(())
 }
 
-/// What a client would read in these frames. A header's bytes are no part of that.
+/// Returns the messages that a client would read from these frames, without the frames' headers.
 fn messages_of(mut frames: &[u8]) -> Vec<Vec<u8>> {
-    let (mut messages, mut message) = (Vec::new(), Vec::new());
+    let mut messages = Vec::new();
+    let mut message = Vec::new();
     while let [first, length, rest @ ..] = frames {
         let extra = match length {
             126 => 2,
             127 => 8,
             _ => 0,
         };
-        let (long, rest) = rest.split_at(extra);
-        let long = long
+        let (extended_length, rest) = rest.split_at(extra);
+        let extended_length = extended_length
             .iter()
             .map(|&byte| usize::from(byte))
             .reduce(|high, low| high << 8 | low);
         let payload;
-        (payload, frames) = rest.split_at(long.unwrap_or(usize::from(*length)));
-        let (is_last, is_control) = (first & 0x80 != 0, first & 0x08 != 0);
+        (payload, frames) = rest.split_at(extended_length.unwrap_or(usize::from(*length)));
+        let is_last = first & 0x80 != 0;
+        let is_control = first & 0x08 != 0;
         if is_control {
             messages.push(payload.to_vec());
             continue;
         }
         message.extend(payload);
-        messages.extend(is_last.then(|| std::mem::take(&mut message)));
+        if is_last {
+            messages.push(std::mem::take(&mut message));
+        }
     }
     messages.push(message);
     messages

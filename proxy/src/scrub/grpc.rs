@@ -1,7 +1,8 @@
-//! Follows the message boundaries of gRPC, and of the protocols that borrow its framing.
+//! Tracks the message boundaries of gRPC, and of the protocols that borrow its framing.
 //!
-//! The last byte of a message may look like the first of a secret. Holding it back would stall a
-//! client that waits for the message before it sends its next.
+//! The scrubber normally holds back the end of a chunk, which could be the start of a secret. At
+//! the end of a message it must not, because the client may wait for that message before it sends
+//! its next one.
 
 use std::io;
 
@@ -11,29 +12,35 @@ use super::stream::Scrubber;
 const PREFIX_BYTES: usize = 5;
 const COMPRESSED: u8 = 1;
 
+/// The position within the current message.
 #[derive(Default)]
-pub(super) struct Messages {
+pub(super) struct GrpcFraming {
+    /// The part of the next message's prefix that has been read.
     prefix: Vec<u8>,
+    /// The bytes of the current message that are still to come.
     remaining: usize,
 }
 
-impl Messages {
-    pub fn frames(content_type: &[u8]) -> bool {
+impl GrpcFraming {
+    /// Returns whether a body of this content type has gRPC's framing.
+    pub fn applies_to(content_type: &[u8]) -> bool {
         let kind = content_type.to_ascii_lowercase();
         (kind.starts_with(b"application/grpc") && !kind.starts_with(b"application/grpc-web-text"))
             || kind.starts_with(b"application/connect+")
     }
 
-    pub fn feed(&mut self, mut piece: &[u8], scrubber: &mut Scrubber) -> io::Result<Vec<u8>> {
-        let mut out = Vec::with_capacity(piece.len());
-        while !piece.is_empty() {
+    /// Scrubs the next chunk, and holds nothing back at the end of a message. Fails on a compressed
+    /// message.
+    pub fn feed(&mut self, mut chunk: &[u8], scrubber: &mut Scrubber) -> io::Result<Vec<u8>> {
+        let mut out = Vec::with_capacity(chunk.len());
+        while !chunk.is_empty() {
             let wanted = if self.remaining > 0 {
                 self.remaining
             } else {
                 PREFIX_BYTES - self.prefix.len()
             };
-            let (part, rest) = piece.split_at(wanted.min(piece.len()));
-            piece = rest;
+            let (part, rest) = chunk.split_at(wanted.min(chunk.len()));
+            chunk = rest;
             if self.remaining > 0 {
                 self.remaining -= part.len();
             } else {
@@ -49,7 +56,8 @@ impl Messages {
                 self.prefix.clear();
             }
             // Prefixes go through as well, in case the body is not what its type claims.
-            out.extend(scrubber.feed(part, self.remaining == 0 && self.prefix.is_empty()));
+            let ends_message = self.remaining == 0 && self.prefix.is_empty();
+            out.extend(scrubber.feed(part, ends_message));
         }
         Ok(out)
     }

@@ -1,7 +1,14 @@
-//! Swaps real values out of what a server sends back.
+//! Scrubs responses: swaps secrets' real values out of what a server sends back.
 //!
-//! A stand-in is always as long as what it replaces, so the lengths that HTTP, gRPC and WebSocket
-//! state stay true, and nothing has to be buffered to correct them.
+//! A server may echo a credential, in an error message for example, and the guest must not see it.
+//! So [`Redactions`] remembers every real value that the proxy has handled, and searches for each
+//! in its usual encodings (`encodings`). Three rules shape the code:
+//!
+//! - A substitute has the same length as the value that it replaces. So the lengths that HTTP, gRPC
+//!   and WebSocket state stay correct, and nothing has to be buffered to fix them.
+//! - A value can be split between two chunks, so the end of each chunk is held back until the next
+//!   arrives (`stream`). How much is held back never depends on a value's content.
+//! - A response that cannot be searched, such as one with an unknown compression, is not forwarded.
 
 #![cfg_attr(
     not(test),
@@ -29,59 +36,65 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
 
 use crate::lock;
 pub(crate) use body::{prepare_request, scrub_response};
-pub(crate) use encodings::spellings;
+pub(crate) use encodings::encodings;
 pub(crate) use websocket::WebSocketScrubber;
 
-/// How many values of one secret are swapped out. The guest can hasten rotation, so one is only
-/// forgotten when it has long been out of use. Until then no new one is taken on.
+/// The limit on remembered values for one secret. The guest can make a secret rotate faster, so a
+/// value is forgotten only after [`MIN_UNUSED_TIME`]. Until then, new values are refused.
 const MAX_VALUES: usize = 512;
-const OUT_OF_USE: Duration = Duration::from_hours(6);
-/// How many whole `Basic` credentials are kept. Older ones are caught by their value's spellings.
+const MIN_UNUSED_TIME: Duration = Duration::from_hours(6);
+/// The limit on remembered `Basic` credentials. In older ones, the Base64 encodings of the value
+/// itself still match.
 const MAX_CREDENTIALS: usize = 16;
-/// Past this, a full automaton would take megabytes.
+/// The limit on total pattern length for using a DFA. Above it, a DFA would take megabytes.
 const MAX_DFA_BYTES: usize = 4096;
-/// This many random bytes are all a token's once in 170 tries.
+/// The size of a probe in [`Patterns::find`]. In random data, this many bytes are all token bytes
+/// once in 170 tries.
 const PROBE_BYTES: usize = 4;
 
-/// Every real value that the proxy has handled, with its stand-in.
+/// Every real value that the proxy has handled, with its substitute.
 #[derive(Default)]
 pub(crate) struct Redactions(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    values: Vec<Swap>,
-    credentials: VecDeque<Swap>,
-    needles: Arc<Needles>,
+    values: Vec<Replacement>,
+    credentials: VecDeque<Replacement>,
+    patterns: Arc<Patterns>,
 }
 
-struct Swap {
+/// A real value, and the text of the same length that replaces it.
+struct Replacement {
+    /// The secret's name.
     secret: String,
     real: String,
-    stand_in: String,
-    used: Instant,
+    substitute: String,
+    last_used: Instant,
 }
 
-impl Swap {
+impl Replacement {
     fn new(secret: &str, real: &str, placeholder: &str) -> Self {
-        let stand_in = placeholder.chars().cycle().take(real.len()).collect();
+        let substitute = placeholder.chars().cycle().take(real.len()).collect();
         Self {
             secret: secret.to_owned(),
             real: real.to_owned(),
-            stand_in,
-            used: Instant::now(),
+            substitute,
+            last_used: Instant::now(),
         }
     }
 }
 
 impl Redactions {
-    /// Must come before `real` is sent anywhere. If this returns false, it must not be sent.
+    /// Registers `real` for scrubbing. Call this before sending `real` anywhere. Returns false if
+    /// the secret has too many values, and then `real` must not be sent.
     #[must_use]
     pub fn add(&self, secret: &str, real: &str, placeholder: &str) -> bool {
         let mut state = lock(&self.0);
         if let Some(known) = state.values.iter_mut().find(|swap| swap.real == real) {
-            known.used = Instant::now();
+            known.last_used = Instant::now();
             return true;
         }
+
         let is_full = |state: &State| {
             state
                 .values
@@ -93,34 +106,40 @@ impl Redactions {
         if is_full(&state) {
             state
                 .values
-                .retain(|swap| swap.secret != secret || swap.used.elapsed() < OUT_OF_USE);
+                .retain(|swap| swap.secret != secret || swap.last_used.elapsed() < MIN_UNUSED_TIME);
         }
         if is_full(&state) {
             return false;
         }
-        state.values.push(Swap::new(secret, real, placeholder));
+        state
+            .values
+            .push(Replacement::new(secret, real, placeholder));
         state.rebuild();
         true
     }
 
-    /// Has the Base64 that was sent come back as just what the guest had sent in its place.
+    /// Registers the Base64 of `Basic` credentials that were `sent`, so that an echo of it becomes
+    /// the guest's `original`.
     pub fn add_basic(&self, sent: &str, original: &str) {
         let mut state = lock(&self.0);
         if state.credentials.iter().all(|swap| swap.real != sent) {
-            state.credentials.push_front(Swap::new("", sent, original));
+            state
+                .credentials
+                .push_front(Replacement::new("", sent, original));
             state.credentials.truncate(MAX_CREDENTIALS);
             state.rebuild();
         }
     }
 
-    fn needles(&self) -> Arc<Needles> {
-        Arc::clone(&lock(&self.0).needles)
+    fn patterns(&self) -> Arc<Patterns> {
+        Arc::clone(&lock(&self.0).patterns)
     }
 
-    /// Swaps the values out of something complete.
+    /// Returns `bytes` with the real values swapped out. `bytes` must be complete, and not a chunk
+    /// of a stream.
     pub fn apply(&self, bytes: &[u8]) -> Vec<u8> {
         let mut bytes = bytes.to_vec();
-        self.needles().swap(&mut bytes, true);
+        self.patterns().swap(&mut bytes, true);
         bytes
     }
 
@@ -130,44 +149,49 @@ impl Redactions {
 }
 
 impl State {
+    /// Rebuilds the matcher after a value was added.
     fn rebuild(&mut self) {
         let values = self.values.iter().flat_map(|swap| {
-            spellings(&swap.real)
+            encodings(&swap.real)
                 .into_iter()
-                .zip(spellings(&swap.stand_in))
+                .zip(encodings(&swap.substitute))
         });
         let credentials = self
             .credentials
             .iter()
-            .map(|swap| (swap.real.clone().into(), swap.stand_in.clone().into()));
-        self.needles = Arc::new(Needles::new(values.chain(credentials)));
+            .map(|swap| (swap.real.clone().into(), swap.substitute.clone().into()));
+        self.patterns = Arc::new(Patterns::new(values.chain(credentials)));
     }
 }
 
-struct Needles {
-    /// What to find, in lower case, with what to put in its place.
+/// A matcher for all values in all encodings.
+struct Patterns {
+    /// Each pattern in lower case, with its substitute.
     swaps: Vec<(Vec<u8>, Vec<u8>)>,
     shortest: usize,
     longest: usize,
+    /// Whether every pattern consists of token bytes only.
     only_token_bytes: bool,
+    /// `None` if the matcher could not be built.
     matcher: Option<AhoCorasick>,
 }
 
-impl Default for Needles {
+impl Default for Patterns {
     fn default() -> Self {
         Self::new(std::iter::empty())
     }
 }
 
-impl Needles {
+impl Patterns {
     fn new(swaps: impl Iterator<Item = (Vec<u8>, Vec<u8>)>) -> Self {
-        let fit = |(real, stand_in): (Vec<u8>, Vec<u8>)| {
-            let stand_in = stand_in.into_iter().cycle().take(real.len()).collect();
-            (real.to_ascii_lowercase(), stand_in)
+        let fit = |(real, substitute): (Vec<u8>, Vec<u8>)| {
+            let substitute = substitute.into_iter().cycle().take(real.len()).collect();
+            (real.to_ascii_lowercase(), substitute)
         };
         let mut swaps: Vec<(Vec<u8>, Vec<u8>)> = swaps.map(fit).collect();
         swaps.sort_by(|a, b| a.0.cmp(&b.0));
         swaps.dedup_by(|a, b| a.0 == b.0);
+
         let lengths = || swaps.iter().map(|(real, _)| real.len());
         let small = lengths().sum::<usize>() <= MAX_DFA_BYTES;
         let matcher = AhoCorasick::builder()
@@ -188,45 +212,51 @@ impl Needles {
         }
     }
 
-    /// Swaps in place, and returns how much of `bytes` is settled. Unless `complete`, that leaves
-    /// out a tail which more bytes could turn into a value.
+    /// Replaces the values in `bytes`, and returns how many leading bytes are safe to forward.
+    /// Unless `complete` is set, that excludes a tail which more bytes could turn into a value.
     fn swap(&self, bytes: &mut [u8], complete: bool) -> usize {
         let Some(matcher) = &self.matcher else {
-            // It takes gigabytes of secrets to get here. With no way to look, nothing may pass.
+            // Building the matcher fails only with gigabytes of secrets. Without it, no byte may
+            // pass.
             bytes.fill(b'*');
             return bytes.len();
         };
-        let mut settled = if complete {
+
+        let mut safe_len = if complete {
             bytes.len()
         } else {
-            self.open_tail(bytes, 0)
+            self.tail_start(bytes, 0)
         };
         let mut from = 0;
         while let Some(found) = self.find(matcher, bytes, from)
-            && found.start() < settled
-            && let Some((_, stand_in)) = self.swaps.get(found.pattern().as_usize())
-            && let Some(place) = bytes.get_mut(found.range())
+            && found.start() < safe_len
+            && let Some((_, substitute)) = self.swaps.get(found.pattern().as_usize())
+            && let Some(matched) = bytes.get_mut(found.range())
         {
-            place.copy_from_slice(stand_in);
+            matched.copy_from_slice(substitute);
             from = found.end();
-            if from > settled {
-                settled = self.open_tail(bytes, from);
+            if from > safe_len {
+                safe_len = self.tail_start(bytes, from);
             }
         }
-        settled
+        safe_len
     }
 
-    /// The first value from `from` on. The matcher takes a step for every byte, so where all values are
-    /// tokens it gets only the words that may be long enough. Which those are depends on no value.
+    /// Returns the first match at or after `from`.
+    ///
+    /// The matcher takes a step for every byte. So if all values are tokens, this probes a few
+    /// bytes at intervals, and runs the matcher only on words that may be long enough. The choice
+    /// of words does not depend on the values' content.
     fn find(&self, matcher: &AhoCorasick, bytes: &[u8], mut from: usize) -> Option<Match> {
         if !self.only_token_bytes || self.shortest < 2 * PROBE_BYTES {
             return matcher.find(Input::new(bytes).range(from..));
         }
-        // A value that starts before the next probe's stretch covers all of this probe.
+        // Any value that starts within the next `stride` bytes covers the whole probe.
         let stride = self.shortest - PROBE_BYTES + 1;
         loop {
             let end = from + self.shortest;
             let probe = bytes.get(end - PROBE_BYTES..end)?;
+            // `fold` with `&` avoids a branch for each byte.
             if !probe
                 .iter()
                 .fold(true, |all, byte| all & is_token_byte(byte))
@@ -243,11 +273,13 @@ impl Needles {
         }
     }
 
-    /// Where the last word of `bytes` starts, from `from` on, as far as a needle could span it.
+    /// Returns the offset of the tail to hold back: the last word of `bytes`, but not before `from`
+    /// and no longer than the longest pattern.
     ///
-    /// This must not depend on what the values are. If only a true start of one were held back, a
-    /// guest that has a server send its guesses could read a value off the way that they arrive.
-    fn open_tail(&self, bytes: &[u8], from: usize) -> usize {
+    /// This must not depend on the values' content. If only a true prefix of a value were held
+    /// back, a guest could have a server echo its guesses, and learn the value from how they
+    /// arrive.
+    fn tail_start(&self, bytes: &[u8], from: usize) -> usize {
         let first = from.max(bytes.len().saturating_sub(self.longest));
         let ends_word = |byte: &u8| {
             if self.only_token_bytes {
@@ -261,19 +293,21 @@ impl Needles {
     }
 }
 
-/// What tokens and their encodings are made of. A password may hold anything but a control.
+/// Returns whether `byte` can occur in a token or its encodings. A password, by contrast, may hold
+/// anything but a control character.
 fn is_token_byte(byte: &u8) -> bool {
-    // A table, since this is asked of bulk data and must not branch.
+    // This is a table because it runs on bulk data, and must not branch.
     static IS_TOKEN: [bool; 256] = {
-        let (mut table, mut byte) = ([false; 256], 0_u8);
+        let mut table = [false; 256];
+        let mut byte = 0_u8;
         while byte < 128 {
-            let is_mark = matches!(
+            let is_punctuation = matches!(
                 byte,
                 b'-' | b'_' | b'.' | b'+' | b'/' | b'=' | b'~' | b'%' | b':' | b'\\'
             );
             #[expect(clippy::indexing_slicing, reason = "this runs at compile time")]
             let entry = &mut table[byte as usize];
-            *entry = is_mark || byte.is_ascii_alphanumeric();
+            *entry = is_punctuation || byte.is_ascii_alphanumeric();
             byte += 1;
         }
         table

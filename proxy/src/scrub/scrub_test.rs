@@ -1,4 +1,4 @@
-//! Seeded property tests: however a response is cut up or packed, no real value gets through.
+//! Seeded property tests: however a response is split or compressed, no real value gets through.
 
 use std::io::{Read, Write};
 
@@ -24,8 +24,8 @@ fn redactions() -> Arc<Redactions> {
     redactions
 }
 
-/// Noise with whole values and near misses in it.
-fn text(random: &mut Rng, real: &str) -> String {
+/// Returns random text that holds whole and partial copies of `real`.
+fn noisy_text(random: &mut Rng, real: &str) -> String {
     let part = |_| match random.u8(..3) {
         0 => real.to_owned(),
         1 => real[..random.usize(..real.len())].to_owned(),
@@ -36,29 +36,32 @@ fn text(random: &mut Rng, real: &str) -> String {
     (0..12).map(part).collect()
 }
 
-fn cut<'a>(random: &mut Rng, mut bytes: &'a [u8]) -> Vec<&'a [u8]> {
+/// Splits `bytes` into chunks of random length.
+fn random_chunks<'a>(random: &mut Rng, mut bytes: &'a [u8]) -> Vec<&'a [u8]> {
     let next = || {
         bytes
             .split_off(..random.usize(1..50).min(bytes.len()))
-            .filter(|piece| !piece.is_empty())
+            .filter(|chunk| !chunk.is_empty())
     };
     std::iter::from_fn(next).collect()
 }
 
-fn stream(redactions: &Arc<Redactions>, pieces: &[&[u8]]) -> String {
+/// Scrubs the chunks as one stream.
+fn scrub_chunks(redactions: &Arc<Redactions>, chunks: &[&[u8]]) -> String {
     let mut scrubber = Scrubber::new(Arc::clone(redactions));
-    let mut out: Vec<u8> = pieces
+    let mut out: Vec<u8> = chunks
         .iter()
-        .flat_map(|piece| scrubber.feed(piece, false))
+        .flat_map(|chunk| scrubber.feed(chunk, false))
         .collect();
     out.extend(scrubber.feed(&[], true));
     String::from_utf8(out).unwrap()
 }
 
-async fn response(header: (&str, &str), pieces: &[&[u8]]) -> Result<Vec<Bytes>, BoxError> {
-    let (mut sender, body) = Channel::<Bytes, BoxError>::new(pieces.len());
-    for piece in pieces {
-        sender.send_data(Bytes::copy_from_slice(piece)).await?;
+/// Scrubs a response with this header and these chunks, and returns its body's frames.
+async fn response(header: (&str, &str), chunks: &[&[u8]]) -> Result<Vec<Bytes>, BoxError> {
+    let (mut sender, body) = Channel::<Bytes, BoxError>::new(chunks.len());
+    for chunk in chunks {
+        sender.send_data(Bytes::copy_from_slice(chunk)).await?;
     }
     drop(sender);
     let (mut head, ()) = Response::builder()
@@ -80,23 +83,24 @@ fn gzip(plain: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn a_value_split_at_any_two_offsets_is_swapped() {
+fn value_split_at_any_offsets() {
     let redactions = redactions();
     let sent = format!("re{REAL}{REAL}re");
     let bytes = sent.as_bytes();
     for first in 0..=bytes.len() {
         for second in first..=bytes.len() {
-            let pieces = [&bytes[..first], &bytes[first..second], &bytes[second..]];
+            let chunks = [&bytes[..first], &bytes[first..second], &bytes[second..]];
             assert_eq!(
-                stream(&redactions, &pieces),
+                scrub_chunks(&redactions, &chunks),
                 sent.replace(REAL, PLACEHOLDER)
             );
         }
     }
 }
 
+/// Each value is swapped, and nothing else changes.
 #[test]
-fn any_value_in_any_pieces_is_swapped_and_nothing_else_changes() {
+fn random_values_in_random_chunks() {
     for seed in 0..300 {
         let random = &mut Rng::with_seed(seed);
         // Two letters make values that overlap themselves.
@@ -110,16 +114,21 @@ fn any_value_in_any_pieces_is_swapped_and_nothing_else_changes() {
         let placeholder = "P".repeat(real.len());
         let redactions = Arc::<Redactions>::default();
         assert!(redactions.add("T", &real, &placeholder));
-        let sent = text(random, &real);
-        let got = stream(&redactions, &cut(random, sent.as_bytes()));
+        let sent = noisy_text(random, &real);
+        let got = scrub_chunks(&redactions, &random_chunks(random, sent.as_bytes()));
         assert_eq!(got, sent.replace(&real, &placeholder), "seed {seed}");
     }
 }
 
 #[test]
-fn encoded_values_are_swapped_too() {
+fn encoded_values_are_swapped() {
     let redactions = redactions();
-    let swapped = |text: &str| stream(&redactions, &cut(&mut Rng::with_seed(0), text.as_bytes()));
+    let swapped = |text: &str| {
+        scrub_chunks(
+            &redactions,
+            &random_chunks(&mut Rng::with_seed(0), text.as_bytes()),
+        )
+    };
     for engine in [BASE64_STANDARD, BASE64_URL_SAFE] {
         for before in ["", "a", "ab", "abc"] {
             let decoded = engine
@@ -142,8 +151,9 @@ fn encoded_values_are_swapped_too() {
     assert_eq!(swapped(&hex::encode(REAL)), hex::encode(PLACEHOLDER));
 }
 
+/// The scrubber holds back as much of a right guess as of a wrong one.
 #[test]
-fn what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one() {
+fn held_back_tail_reveals_nothing() {
     let passed = |text: &str| {
         Scrubber::new(redactions())
             .feed(text.as_bytes(), false)
@@ -159,8 +169,9 @@ fn what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one() {
     }
 }
 
+/// Both the old and the new value are swapped.
 #[test]
-fn a_value_that_rotates_mid_stream_is_swapped_and_so_is_the_old_one() {
+fn rotation_during_a_stream() {
     let redactions = redactions();
     let mut scrubber = Scrubber::new(Arc::clone(&redactions));
     assert!(redactions.add("T", &format!("{REAL}-longer"), PLACEHOLDER));
@@ -175,9 +186,10 @@ fn a_value_that_rotates_mid_stream_is_swapped_and_so_is_the_old_one() {
 }
 
 #[test]
-fn rotation_cannot_push_a_recent_value_out() {
+fn rotation_keeps_recent_values() {
     let redactions = redactions();
-    let earlier = (1..MAX_VALUES).map(|round| Swap::new("T", &format!("rotated-{round}"), "x"));
+    let earlier =
+        (1..MAX_VALUES).map(|round| Replacement::new("T", &format!("rotated-{round}"), "x"));
     lock(&redactions.0).values.extend(earlier);
     assert!(!redactions.add("T", "one-too-many", PLACEHOLDER));
     assert!(redactions.add("T", REAL, PLACEHOLDER));
@@ -186,16 +198,19 @@ fn rotation_cannot_push_a_recent_value_out() {
 }
 
 #[tokio::test]
-async fn a_compressed_body_in_any_pieces_is_swapped() {
+async fn compressed_body_is_scrubbed() {
     for seed in 0..50 {
         let random = &mut Rng::with_seed(seed);
-        let sent = text(random, REAL);
+        let sent = noisy_text(random, REAL);
         let (first, second) = sent.as_bytes().split_at(random.usize(..sent.len()));
         let members = [gzip(first), gzip(second)].concat();
-        let got = response(("content-encoding", "gzip"), &cut(random, &members))
-            .await
-            .unwrap()
-            .concat();
+        let got = response(
+            ("content-encoding", "gzip"),
+            &random_chunks(random, &members),
+        )
+        .await
+        .unwrap()
+        .concat();
         let plain = std::io::read_to_string(flate2::read::GzDecoder::new(&got[..])).unwrap();
         assert_eq!(plain, sent.replace(REAL, PLACEHOLDER), "seed {seed}");
 
@@ -203,17 +218,20 @@ async fn a_compressed_body_in_any_pieces_is_swapped() {
         flate2::read::ZlibEncoder::new(sent.as_bytes(), Compression::best())
             .read_to_end(&mut zlib)
             .unwrap();
-        let got = response(("content-encoding", "deflate"), &cut(random, &zlib))
-            .await
-            .unwrap()
-            .concat();
+        let got = response(
+            ("content-encoding", "deflate"),
+            &random_chunks(random, &zlib),
+        )
+        .await
+        .unwrap()
+        .concat();
         let plain = std::io::read_to_string(flate2::read::ZlibDecoder::new(&got[..])).unwrap();
         assert_eq!(plain, sent.replace(REAL, PLACEHOLDER), "seed {seed}");
     }
 }
 
 #[tokio::test]
-async fn a_compression_bomb_is_unpacked_in_small_steps() {
+async fn compression_bomb_is_chunked() {
     let frames = response(("content-encoding", "gzip"), &[&gzip(&vec![0; 8 << 20])])
         .await
         .unwrap();
@@ -224,7 +242,7 @@ async fn a_compression_bomb_is_unpacked_in_small_steps() {
 }
 
 #[tokio::test]
-async fn what_cannot_be_searched_fails() {
+async fn unsearchable_body_fails() {
     let whole = gzip(REAL.as_bytes());
     for (header, body) in [
         (("content-encoding", "br"), &b"anything"[..]),
@@ -238,7 +256,7 @@ async fn what_cannot_be_searched_fails() {
 }
 
 #[tokio::test]
-async fn a_grpc_message_is_swapped_and_none_of_it_is_held_back() {
+async fn grpc_message_is_not_held_back() {
     let message = |text: &str| {
         [
             &[0, 0, 0, 0, u8::try_from(text.len()).unwrap()],
@@ -248,8 +266,8 @@ async fn a_grpc_message_is_swapped_and_none_of_it_is_held_back() {
     };
     let sent = message(&format!("{REAL} rea"));
     for split in 1..sent.len() {
-        let pieces = [&sent[..split], &sent[split..], &message("l")];
-        let mut frames = response(("content-type", "application/grpc+proto"), &pieces)
+        let chunks = [&sent[..split], &sent[split..], &message("l")];
+        let mut frames = response(("content-type", "application/grpc+proto"), &chunks)
             .await
             .unwrap();
         assert_eq!(frames.pop().unwrap(), message("l"));
@@ -257,6 +275,7 @@ async fn a_grpc_message_is_swapped_and_none_of_it_is_held_back() {
     }
 }
 
+/// Returns a WebSocket frame.
 fn frame(flags: u8, payload: &[u8]) -> Vec<u8> {
     [
         &[flags, 127],
@@ -266,7 +285,8 @@ fn frame(flags: u8, payload: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// The messages and control frames that the guest gets for `frames`, each with its opcode.
+/// Scrubs `frames`, and returns the messages and control frames that the guest gets, each with its
+/// opcode.
 async fn websocket(frames: &[u8]) -> std::io::Result<Vec<(u8, String)>> {
     let extension = (
         "sec-websocket-extensions".parse().unwrap(),
@@ -275,8 +295,10 @@ async fn websocket(frames: &[u8]) -> std::io::Result<Vec<(u8, String)>> {
     let mut out = Vec::new();
     let scrubber =
         WebSocketScrubber::new(&HeaderMap::from_iter([extension]), redactions()).unwrap();
-    scrubber.pump(frames, &mut out).await?;
-    let (mut rest, mut messages, mut open) = (&out[..], Vec::new(), (0, String::new()));
+    scrubber.forward_frames(frames, &mut out).await?;
+    let mut rest = &out[..];
+    let mut messages = Vec::new();
+    let mut unfinished = (0, String::new());
     while let Some(&[flags, length]) = rest.split_off(..2) {
         let length = match length {
             126 => u16::from_be_bytes(rest.split_off(..2).unwrap().try_into().unwrap()).into(),
@@ -287,35 +309,42 @@ async fn websocket(frames: &[u8]) -> std::io::Result<Vec<(u8, String)>> {
             messages.push((flags & 0x7f, payload.to_owned()));
             continue;
         }
-        open = (open.0 + (flags & 0x7f), open.1 + payload);
-        messages.extend((flags & 0x80 != 0).then(|| std::mem::take(&mut open)));
+        unfinished = (unfinished.0 + (flags & 0x7f), unfinished.1 + payload);
+        if flags & 0x80 != 0 {
+            messages.push(std::mem::take(&mut unfinished));
+        }
     }
     Ok(messages)
 }
 
+/// This holds for any fragmentation, with or without compression.
 #[tokio::test]
-async fn websocket_messages_in_any_fragments_are_swapped_compressed_or_not() {
+async fn websocket_messages_are_scrubbed() {
     for seed in 0..50 {
         let random = &mut Rng::with_seed(seed);
         let mut deflater = Compress::new(Compression::default(), false);
-        let (mut frames, mut expected) = (Vec::new(), Vec::new());
+        let mut frames = Vec::new();
+        let mut expected = Vec::new();
         for _ in 0..4 {
-            let sent = format!("{}!", text(random, REAL)).repeat(if seed == 0 { 1000 } else { 1 });
-            let (mut flags, mut payload) = (1, sent.clone().into_bytes());
+            let sent =
+                format!("{}!", noisy_text(random, REAL)).repeat(if seed == 0 { 1000 } else { 1 });
+            let mut flags = 1;
+            let mut payload = sent.clone().into_bytes();
             if random.bool() {
-                (flags, payload) = (0x41, Vec::with_capacity(sent.len() + 64));
+                flags = 0x41;
+                payload = Vec::with_capacity(sent.len() + 64);
                 deflater
                     .compress_vec(sent.as_bytes(), &mut payload, FlushCompress::Sync)
                     .unwrap();
                 payload.truncate(payload.len() - 4);
             }
-            let pieces = if seed == 0 {
+            let chunks = if seed == 0 {
                 vec![&payload[..]]
             } else {
-                cut(random, &payload)
+                random_chunks(random, &payload)
             };
-            for piece in pieces {
-                frames.extend(frame(std::mem::take(&mut flags), piece));
+            for chunk in chunks {
+                frames.extend(frame(std::mem::take(&mut flags), chunk));
             }
             frames.extend([frame(0x89, REAL.as_bytes()), frame(0x80, b"")].concat());
             expected.extend([
@@ -328,7 +357,7 @@ async fn websocket_messages_in_any_fragments_are_swapped_compressed_or_not() {
 }
 
 #[tokio::test]
-async fn websocket_frames_that_cannot_be_searched_end_the_connection() {
+async fn unsearchable_frames_fail() {
     for frames in [
         b"\x81\x81mask!".to_vec(),
         frame(0xa1, b"reserved"),
@@ -344,7 +373,7 @@ async fn websocket_frames_that_cannot_be_searched_end_the_connection() {
 }
 
 #[test]
-fn skipping_short_words_finds_all_that_a_search_of_every_byte_does() {
+fn probing_matches_full_search() {
     let mut rng = fastrand::Rng::with_seed(7);
     for _ in 0..5000 {
         let mut word = || {
@@ -353,11 +382,11 @@ fn skipping_short_words_finds_all_that_a_search_of_every_byte_does() {
                 .collect::<Vec<u8>>()
         };
         let values = [word(), word()];
-        let needles =
-            super::Needles::new(values.iter().map(|value| (value.clone(), b"x".to_vec())));
+        let patterns =
+            super::Patterns::new(values.iter().map(|value| (value.clone(), b"x".to_vec())));
         let mut text = Vec::new();
         for _ in 0..rng.usize(..12) {
-            let piece: &[u8] = [
+            let chunk: &[u8] = [
                 &b" "[..],
                 b"\xff\n ",
                 b"a",
@@ -366,12 +395,12 @@ fn skipping_short_words_finds_all_that_a_search_of_every_byte_does() {
                 &values[1][1..],
                 &values[1],
             ][rng.usize(..7)];
-            text.extend_from_slice(piece);
+            text.extend_from_slice(chunk);
         }
-        let matcher = needles.matcher.as_ref().unwrap();
+        let matcher = patterns.matcher.as_ref().unwrap();
         for from in 0..=text.len() {
             let everywhere = matcher.find(aho_corasick::Input::new(&text).range(from..));
-            assert_eq!(needles.find(matcher, &text, from), everywhere);
+            assert_eq!(patterns.find(matcher, &text, from), everywhere);
         }
     }
 }

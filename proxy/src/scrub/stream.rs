@@ -1,4 +1,4 @@
-//! Swaps values out of a stream, however it is cut into pieces.
+//! Swaps real values out of a stream, however it is split into chunks.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use super::Redactions;
 
 pub(super) struct Scrubber {
     redactions: Arc<Redactions>,
-    /// A tail that may be the start of a value. It is shorter than the longest of them.
+    /// The held-back tail, which may be the start of a value. It is no longer than the longest
+    /// pattern.
     held: Vec<u8>,
 }
 
@@ -18,12 +19,13 @@ impl Scrubber {
         }
     }
 
-    /// Returns what is safe to pass on. `last` says that nothing which follows continues `piece`.
-    pub fn feed(&mut self, piece: &[u8], last: bool) -> Vec<u8> {
-        let mut bytes = [&self.held, piece].concat();
-        // Fetched for each piece, since a long stream outlives a rotation.
-        let settled = self.redactions.needles().swap(&mut bytes, last);
-        self.held = bytes.split_off(settled);
+    /// Scrubs the next chunk, and returns the bytes that are safe to forward. `last` says that the
+    /// message ends here, so nothing is held back.
+    pub fn feed(&mut self, chunk: &[u8], last: bool) -> Vec<u8> {
+        let mut bytes = [&self.held, chunk].concat();
+        // The patterns are fetched for each chunk, since a secret may rotate during a long stream.
+        let safe_len = self.redactions.patterns().swap(&mut bytes, last);
+        self.held = bytes.split_off(safe_len);
         bytes
     }
 }

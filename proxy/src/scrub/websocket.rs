@@ -1,7 +1,16 @@
-//! Swaps values out of a server's WebSocket frames (RFC 6455, section 5).
+//! Swaps real values out of a server's WebSocket frames (RFC 6455, section 5).
 //!
-//! Compressed messages are unpacked and passed on plain, which RFC 7692 lets a sender choose for
-//! each message. So the two ends negotiate compression as if the proxy were not there.
+//! After the HTTP upgrade, each side sends frames. A frame's first byte holds the FIN bit, three
+//! reserved bits and an opcode. The second holds the length, or 126 or 127 if a 16-bit or 64-bit
+//! length follows. A message is a text or binary frame plus continuation frames, up to one with
+//! FIN. Control frames (close, ping, pong) are short, and may come in between. Only clients mask
+//! their payloads.
+//!
+//! A value may span frames, so the proxy scrubs each message as a stream, and writes new frames.
+//!
+//! With `permessage-deflate`, the first reserved bit marks a compressed message. The proxy
+//! decompresses such a message and forwards it uncompressed, which RFC 7692 lets a sender choose
+//! for each message. So the two ends negotiate compression as if the proxy were not there.
 
 use std::io;
 use std::sync::Arc;
@@ -12,7 +21,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use super::Redactions;
 use super::stream::Scrubber;
-use crate::http::tokens;
+use crate::http::header_tokens;
 use crate::refusal::Refusal;
 
 const FIN: u8 = 0x80;
@@ -24,10 +33,10 @@ const CONTINUATION: u8 = 0;
 const MAX_SHORT_LENGTH: u8 = 125;
 const LENGTH_16: u8 = 126;
 const LENGTH_64: u8 = 127;
-/// What the sender cuts off the end of a compressed message (RFC 7692, section 7.2.1).
+/// The bytes that a sender removes from the end of a compressed message (RFC 7692, section 7.2.1).
 const DEFLATE_TAIL: [u8; 4] = [0, 0, 0xff, 0xff];
-/// A longer frame is passed on as fragments of this size.
-const PIECE_BYTES: usize = 32 << 10;
+/// A longer frame is forwarded as fragments of this size.
+const MAX_CHUNK_BYTES: usize = 32 << 10;
 
 pub(crate) struct WebSocketScrubber {
     redactions: Arc<Redactions>,
@@ -35,15 +44,16 @@ pub(crate) struct WebSocketScrubber {
     inflater: Option<Decompress>,
     /// Whether the message in progress is compressed.
     compressed: bool,
-    /// What the next frame to the guest starts with: a message's own opcode goes out only once.
+    /// The opcode of the next data frame to the guest. Only a message's first frame has the
+    /// message's own opcode.
     opcode: u8,
 }
 
 impl WebSocketScrubber {
-    /// `headers` are those of the server's `101`.
+    /// `headers` are those of the server's `101`. Fails on any extension but `permessage-deflate`.
     pub fn new(headers: &HeaderMap, redactions: Arc<Redactions>) -> Result<Self, Refusal> {
         let mut inflater = None;
-        for extension in tokens(headers, SEC_WEBSOCKET_EXTENSIONS) {
+        for extension in header_tokens(headers, SEC_WEBSOCKET_EXTENSIONS) {
             let name = extension
                 .split(|&byte| byte == b';')
                 .next()
@@ -67,29 +77,37 @@ impl WebSocketScrubber {
         })
     }
 
-    /// Carries frames until the server ends, or sends one that cannot be searched.
-    pub async fn pump(
+    /// Forwards scrubbed frames until the server's stream ends. Fails on a frame that cannot be
+    /// searched.
+    pub async fn forward_frames(
         mut self,
         server: impl AsyncRead + Unpin,
         mut guest: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
         let mut server = BufReader::new(server);
+        // Between frames, any read error counts as the end, because many servers close without a
+        // close_notify.
         while let Ok(flags) = server.read_u8().await {
             let mut remaining = match server.read_u8().await? {
                 length @ ..=MAX_SHORT_LENGTH => length.into(),
                 LENGTH_16 => server.read_u16().await?.into(),
                 LENGTH_64 => server.read_u64().await?,
+                // The mask bit is set, which a server must not do.
                 _ => return Err(malformed()),
             };
             self.begin_frame(flags, remaining)?;
+
             loop {
-                let mut piece =
-                    vec![0; usize::try_from(remaining).map_or(PIECE_BYTES, |n| n.min(PIECE_BYTES))];
-                remaining -= server.read_exact(&mut piece).await? as u64;
+                let mut chunk = vec![
+                    0;
+                    usize::try_from(remaining)
+                        .map_or(MAX_CHUNK_BYTES, |n| n.min(MAX_CHUNK_BYTES))
+                ];
+                remaining -= server.read_exact(&mut chunk).await? as u64;
                 if flags & CONTROL != 0 {
-                    write_frame(&mut guest, flags, &self.redactions.apply(&piece)).await?;
+                    write_frame(&mut guest, flags, &self.redactions.apply(&chunk)).await?;
                 } else {
-                    self.pass(piece, flags & FIN != 0 && remaining == 0, &mut guest)
+                    self.forward_chunk(chunk, flags & FIN != 0 && remaining == 0, &mut guest)
                         .await?;
                 }
                 if remaining == 0 {
@@ -100,6 +118,7 @@ impl WebSocketScrubber {
         guest.shutdown().await
     }
 
+    /// Validates a frame's header, and notes the opcode and compression of a new message.
     fn begin_frame(&mut self, flags: u8, length: u64) -> io::Result<()> {
         let is_control = flags & CONTROL != 0;
         let starts_message = !is_control && flags & OPCODE != CONTINUATION;
@@ -111,28 +130,31 @@ impl WebSocketScrubber {
             return Err(malformed());
         }
         if starts_message {
-            (self.opcode, self.compressed) = (flags & OPCODE, compressed);
+            self.opcode = flags & OPCODE;
+            self.compressed = compressed;
         }
         Ok(())
     }
 
-    /// Passes on a piece of a message; `last` is set for the piece that ends it.
-    async fn pass(
+    /// Decompresses a chunk of a message if necessary, and forwards it. `last` is set for the
+    /// message's final chunk.
+    async fn forward_chunk(
         &mut self,
-        mut piece: Vec<u8>,
+        mut chunk: Vec<u8>,
         last: bool,
         guest: &mut (impl AsyncWrite + Unpin),
     ) -> io::Result<()> {
         if !self.compressed {
-            return self.send(&piece, last, guest).await;
+            return self.scrub_and_send(&chunk, last, guest).await;
         }
         if last {
-            piece.extend(DEFLATE_TAIL);
+            chunk.extend(DEFLATE_TAIL);
         }
-        let mut input = piece.as_slice();
+
+        let mut input = chunk.as_slice();
         loop {
             let inflater = self.inflater.as_mut().ok_or_else(malformed)?;
-            let mut plain = Vec::with_capacity(PIECE_BYTES);
+            let mut plain = Vec::with_capacity(MAX_CHUNK_BYTES);
             let before = inflater.total_in();
             let status = inflater.decompress_vec(input, &mut plain, FlushDecompress::Sync)?;
             let used = usize::try_from(inflater.total_in() - before).map_err(|_| malformed())?;
@@ -143,15 +165,17 @@ impl WebSocketScrubber {
             } else if used == 0 && plain.is_empty() && !input.is_empty() {
                 return Err(malformed());
             }
+
             let drained = input.is_empty() && plain.len() < plain.capacity();
-            self.send(&plain, last && drained, guest).await?;
+            self.scrub_and_send(&plain, last && drained, guest).await?;
             if drained {
                 return Ok(());
             }
         }
     }
 
-    async fn send(
+    /// Scrubs uncompressed bytes, and writes those that are not held back as one frame.
+    async fn scrub_and_send(
         &mut self,
         plain: &[u8],
         last: bool,
@@ -166,20 +190,21 @@ impl WebSocketScrubber {
     }
 }
 
+/// Writes one unmasked frame, whose first byte is `flags`.
 async fn write_frame(
     guest: &mut (impl AsyncWrite + Unpin),
     flags: u8,
     payload: &[u8],
 ) -> io::Result<()> {
     let mut frame = vec![flags];
-    match (u8::try_from(payload.len()), u16::try_from(payload.len())) {
-        (Ok(length @ ..=MAX_SHORT_LENGTH), _) => frame.push(length),
-        (_, Ok(length)) => frame.extend([LENGTH_16].into_iter().chain(length.to_be_bytes())),
-        _ => frame.extend(
-            [LENGTH_64]
-                .into_iter()
-                .chain((payload.len() as u64).to_be_bytes()),
-        ),
+    if let Ok(length @ ..=MAX_SHORT_LENGTH) = u8::try_from(payload.len()) {
+        frame.push(length);
+    } else if let Ok(length) = u16::try_from(payload.len()) {
+        frame.push(LENGTH_16);
+        frame.extend(length.to_be_bytes());
+    } else {
+        frame.push(LENGTH_64);
+        frame.extend((payload.len() as u64).to_be_bytes());
     }
     frame.extend(payload);
     guest.write_all(&frame).await?;

@@ -1,4 +1,16 @@
-//! AWS Signature Version 4. The guest signs with made-up keys, and the host signs again.
+//! Signs the guest's AWS requests again, with the real keys.
+//!
+//! An AWS request never carries the secret key, so there is nothing to swap. With Signature Version
+//! 4, the client computes an HMAC over the method, path, query, some headers and the body's hash.
+//! The HMAC's key is derived from the secret key, the date, the region and the service. The client
+//! then sends this header:
+//!
+//! `Authorization: AWS4-HMAC-SHA256 Credential=ID/DATE/REGION/SERVICE/aws4_request,`
+//! `SignedHeaders=host;x-amz-date, Signature=HEX`
+//!
+//! The guest signs with placeholder keys. The proxy recognises the placeholder id, reads the
+//! region, service and header names, and replaces the header with a real signature. It refuses the
+//! forms that it cannot sign: presigned URLs, signed chunks, SigV4a and Signature Version 2.
 
 use std::time::SystemTime;
 
@@ -13,10 +25,10 @@ use hyper::header::{AUTHORIZATION, HOST, HeaderName, HeaderValue};
 use hyper::http::request;
 use serde::Deserialize;
 
-use super::shape::{ALPHANUMERIC, Random, UPPER};
+use super::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
 use super::source::{Sensitive, Source};
-use crate::error::SecretFault;
-use crate::http::{Body, Budget};
+use crate::error::SecretError;
+use crate::http::{Body, BufferBudget};
 use crate::refusal::Refusal;
 
 pub(super) const ID_VARIABLE: &str = "AWS_ACCESS_KEY_ID";
@@ -24,14 +36,15 @@ pub(super) const KEY_VARIABLE: &str = "AWS_SECRET_ACCESS_KEY";
 const TOKEN_VARIABLE: &str = "AWS_SESSION_TOKEN";
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 const PAYLOAD_HASH: &str = "x-amz-content-sha256";
-/// The signer sets these anew.
-const REPLACED: [&str; 2] = ["x-amz-date", "x-amz-security-token"];
-/// The services that sign a path just as it is written.
-const S3: [&str; 4] = ["s3", "s3express", "s3-object-lambda", "s3-outposts"];
-/// A body whose hash is not in a header has to be read before its request is sent. S3's always is.
+/// The headers that the signer sets itself.
+const SIGNER_HEADERS: [&str; 2] = ["x-amz-date", "x-amz-security-token"];
+/// The services that sign a path exactly as it is written, without normalising it.
+const S3_SERVICES: [&str; 4] = ["s3", "s3express", "s3-object-lambda", "s3-outposts"];
+/// The limit on a body that is buffered to compute its hash. S3 requests state their hash in a
+/// header, so they are not buffered.
 const MAX_HASHED_BYTES: usize = 16 << 20;
 
-/// The real keys, named as a `credential_process` prints them.
+/// The real keys, with the field names of a `credential_process`'s JSON.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct Keys {
@@ -42,9 +55,9 @@ pub(super) struct Keys {
 
 impl Keys {
     /// Reads the usual three variables, a `credential_process`'s JSON, or a credentials file.
-    pub async fn read(source: &Source) -> Result<Self, SecretFault> {
+    pub async fn read(source: &Source) -> Result<Self, SecretError> {
         let is_variable = matches!(source.from, SecretSource::Variable(_));
-        let unreadable = SecretFault::Malformed(
+        let unreadable = SecretError::Malformed(
             "it is neither a credential_process's JSON nor a credentials file with keys for the profile",
         );
         match source.read().await {
@@ -62,11 +75,13 @@ impl Keys {
             _ => Ok(Self {
                 access_key_id: source.variable(ID_VARIABLE)?,
                 secret_access_key: source.variable(KEY_VARIABLE)?,
+                // Long-term keys have no session token.
                 session_token: source.variable(TOKEN_VARIABLE).ok(),
             }),
         }
     }
 
+    /// Reads one profile from the text of an AWS credentials file.
     fn from_file(text: &Sensitive, profile: &str) -> Option<Self> {
         let mut file = configparser::ini::Ini::new();
         file.read(text.expose().to_owned()).ok()?;
@@ -79,18 +94,19 @@ impl Keys {
     }
 }
 
-/// The keys that the guest gets.
-pub(super) struct Aws {
+/// The placeholder keys that the guest gets.
+pub(super) struct FakeKeys {
     pub id: String,
     pub key: String,
 }
 
+/// Returns the text of an AWS credentials file with these keys.
 pub(super) fn credentials_file(id: &str, key: &str) -> String {
     format!("[default]\naws_access_key_id = {id}\naws_secret_access_key = {key}\n")
 }
 
-impl Aws {
-    pub fn new(random: &mut Random) -> Self {
+impl FakeKeys {
+    pub fn new(random: &mut SeededRandom) -> Self {
         Self {
             id: format!("AKIA{}", random.text(UPPER, 16)),
             key: random.text(ALPHANUMERIC, 40),
@@ -98,7 +114,7 @@ impl Aws {
     }
 }
 
-/// What the guest's `Authorization` says that it signed.
+/// The region, service and header names that the guest's `Authorization` header says it signed.
 struct Scope {
     region: String,
     service: String,
@@ -106,6 +122,7 @@ struct Scope {
 }
 
 impl Scope {
+    /// Parses an `Authorization` header. Fails unless it is Signature Version 4.
     fn parse(authorization: &str) -> Result<Self, Refusal> {
         let (algorithm, parameters) = authorization.split_once(' ').unwrap_or_default();
         match algorithm {
@@ -114,6 +131,7 @@ impl Scope {
             "AWS" => return Err(unsignable("Signature Version 2")),
             _ => return Err(unsignable("this kind of authorization")),
         }
+
         let parameter = |name| {
             parameters
                 .split(',')
@@ -147,7 +165,7 @@ pub(super) async fn sign_again(
     keys: &Keys,
     head: &mut request::Parts,
     body: &mut Body,
-    budget: &Budget,
+    budget: &BufferBudget,
 ) -> Result<(), Refusal> {
     let text = |name: &str| {
         head.headers
@@ -156,24 +174,25 @@ pub(super) async fn sign_again(
     };
     let scope = Scope::parse(&text(AUTHORIZATION.as_str()).unwrap_or_default())?;
     let is_sts = scope.service.eq_ignore_ascii_case("sts");
-    let whole;
+
+    let whole_body;
     let payload = match text(PAYLOAD_HASH) {
         Some(form) if form.starts_with("STREAMING-AWS4-") => {
             return Err(unsignable(&format!("a body in signed chunks ({form})")));
         }
         Some(stated) if !is_sts => SignableBody::Precomputed(stated),
         _ => {
-            whole = budget
+            whole_body = budget
                 .peek(body, "a body to sign", MAX_HASHED_BYTES, |_| Ok(false))
                 .await?;
             if is_sts {
-                refuse_new_credentials(head, &whole)?;
+                refuse_new_credentials(head, &whole_body)?;
             }
-            SignableBody::Bytes(&whole)
+            SignableBody::Bytes(&whole_body)
         }
     };
 
-    for name in REPLACED {
+    for name in SIGNER_HEADERS {
         head.headers.remove(name);
     }
     let authority = head
@@ -182,6 +201,7 @@ pub(super) async fn sign_again(
         .map_or("", |authority| authority.as_str());
     let host = HeaderValue::from_str(authority).map_err(|error| unsignable(&error.to_string()))?;
     head.headers.insert(HOST, host);
+
     let signed = head.headers.iter().filter(|(name, _)| {
         *name == HOST || scope.headers.iter().any(|signed| signed == name.as_str())
     });
@@ -195,17 +215,15 @@ pub(super) async fn sign_again(
         signed.into_iter(),
         payload,
     );
-    let added = request
-        .map_err(Into::into)
-        .and_then(|request| signature(keys, &scope, request));
-    // The cause is not passed on, since it could quote a key.
-    head.headers
-        .extend(added.map_err(|_| unsignable("this request"))?);
+    // The cause is dropped, and not logged either, since it could quote a key.
+    let request = request.map_err(|_| unsignable("this request"))?;
+    let added = signature_headers(keys, &scope, request).map_err(|_| unsignable("this request"))?;
+    head.headers.extend(added);
     Ok(())
 }
 
-/// The headers that sign `request`.
-fn signature(
+/// Returns the headers that sign `request`.
+fn signature_headers(
     keys: &Keys,
     scope: &Scope,
     request: SignableRequest<'_>,
@@ -222,8 +240,9 @@ fn signature(
         "belljar",
     )
     .into();
+
     let mut settings = SigningSettings::default();
-    if S3.contains(&scope.service.as_str()) {
+    if S3_SERVICES.contains(&scope.service.as_str()) {
         settings.percent_encoding_mode = PercentEncodingMode::Single;
         settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
     }
@@ -234,6 +253,7 @@ fn signature(
         .time(SystemTime::now())
         .settings(settings)
         .build()?;
+
     let (instructions, _) = sign(request, &parameters.into())?.into_parts();
     instructions
         .headers()
@@ -241,7 +261,8 @@ fn signature(
         .collect()
 }
 
-/// Nearly every call to STS answers with real keys, which no swap would know.
+/// Refuses every STS call but `GetCallerIdentity`. Nearly all the others return new real keys,
+/// which the proxy would not know to scrub.
 fn refuse_new_credentials(head: &request::Parts, body: &[u8]) -> Result<(), Refusal> {
     let query = head.uri.query().unwrap_or_default().as_bytes();
     let parameters = form_urlencoded::parse(query).chain(form_urlencoded::parse(body));
@@ -261,6 +282,7 @@ fn refuse_new_credentials(head: &request::Parts, body: &[u8]) -> Result<(), Refu
     .hint("assume the role on the host, with a secret whose command prints its keys"))
 }
 
+/// Returns the refusal for a form of request that the proxy cannot sign.
 pub(super) fn unsignable(form: &str) -> Refusal {
     Refusal::forbidden(format!("the proxy cannot sign {form}"))
 }

@@ -1,4 +1,7 @@
-//! A cookie can be a whole login. So a secret's hosts get back only the cookies that they set.
+//! Remembers the cookies that a secret's hosts have set.
+//!
+//! A cookie can be a complete login to another account, so the guest may only send these hosts
+//! their own cookies back.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -10,14 +13,16 @@ use crate::lock;
 
 const MAX_COOKIES: usize = 1024;
 
+/// The hashes of the most recently set cookies.
 #[derive(Default)]
-pub(super) struct Issued {
+pub(super) struct IssuedCookies {
     hasher: RandomState,
     newest_last: Mutex<VecDeque<u64>>,
 }
 
-impl Issued {
-    pub fn note(&self, response: &HeaderMap) {
+impl IssuedCookies {
+    /// Remembers each cookie that a response sets.
+    pub fn remember(&self, response: &HeaderMap) {
         for line in response.get_all(SET_COOKIE) {
             let pair = line
                 .as_bytes()
@@ -34,7 +39,7 @@ impl Issued {
         }
     }
 
-    /// `pair` is `name=value`.
+    /// Returns whether the cookie `pair`, which is `name=value`, has been set.
     pub fn contains(&self, pair: &[u8]) -> bool {
         lock(&self.newest_last).contains(&self.hasher.hash_one(pair))
     }

@@ -1,27 +1,29 @@
-//! Where in a request credentials travel, and whose they are.
+//! Recognises credentials in a request's headers and query.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::header::HeaderName;
 
-use super::shape::prefix;
+use super::placeholder::prefix;
 
-/// A run of token characters this long, beside our placeholder, is taken for another credential.
-const MIN_FOREIGN_BYTES: usize = 20;
+/// A run of this many token characters next to a placeholder counts as another credential.
+const MIN_CREDENTIAL_BYTES: usize = 20;
 
-/// What a header is used for.
+/// Whether a header carries credentials.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
-    /// It always carries a credential, so a value without our placeholder is someone else's.
+    /// The header always carries a credential, so a value without a placeholder is someone else's.
     Credential,
-    /// It may carry one, so our placeholder is swapped; other values are not judged.
+    /// The header may carry a credential. A placeholder is swapped, and other values pass
+    /// unchecked.
     Possible,
-    /// The server might store or show it, so the real value never goes there.
+    /// The server might store or show the header, so it never gets a real value.
     Other,
 }
 
+/// Guesses a header's role from the words in its name.
 pub(super) fn role(name: &HeaderName) -> Role {
-    const TOKENS: [&str; 9] = [
+    const TOKEN_KINDS: [&str; 9] = [
         "access", "api", "auth", "deploy", "job", "private", "security", "session", "vault",
     ];
     let name = name.as_str().replace('_', "-");
@@ -31,7 +33,7 @@ pub(super) fn role(name: &HeaderName) -> Role {
         ["x", "amz" | "goog" | "ms", "meta", ..] => Role::Other,
         [.., "authorization" | "apikey"]
         | [.., "api" | "auth" | "access" | "subscription", "key"] => Role::Credential,
-        [.., kind, "token"] if TOKENS.contains(kind) => Role::Credential,
+        [.., kind, "token"] if TOKEN_KINDS.contains(kind) => Role::Credential,
         [.., "idempotency", "key"] => Role::Other,
         [.., "token" | "key" | "secret" | "auth" | "password"]
         | ["sec", "websocket", "protocol"] => Role::Possible,
@@ -39,7 +41,7 @@ pub(super) fn role(name: &HeaderName) -> Role {
     }
 }
 
-/// The first parameter of `query` that is a credential: its name and its value.
+/// Returns the name and value of the first parameter in `query` that is a credential.
 pub(super) fn in_query(query: &str) -> Option<(String, String)> {
     const NAMES: [&str; 10] = [
         "access_token",
@@ -62,21 +64,17 @@ pub(super) fn in_query(query: &str) -> Option<(String, String)> {
     Some((name.into_owned(), value.into_owned()))
 }
 
-/// A header's value, with `Basic` unwrapped.
-pub(super) struct Presented {
+/// A header's value as text. `Basic` credentials are decoded to `user:password`.
+pub(super) struct DecodedHeader {
     pub text: String,
+    /// Whether the value was `Basic` credentials.
     pub basic: bool,
 }
 
-impl Presented {
+impl DecodedHeader {
     pub fn new(value: &[u8]) -> Self {
         let text = String::from_utf8_lossy(value);
-        let decoded = text
-            .split_once(' ')
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"));
-        match decoded.and_then(|(_, encoded)| {
-            String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
-        }) {
+        match decode_basic(&text) {
             Some(text) => Self { text, basic: true },
             None => Self {
                 text: text.into_owned(),
@@ -85,24 +83,37 @@ impl Presented {
         }
     }
 
-    /// Whether something beside our `placeholders` looks like a credential of its own.
-    pub fn has_more_than(&self, placeholders: &[&str]) -> bool {
-        let rest = placeholders
-            .iter()
-            .fold(self.text.clone(), |text, ours| text.replace(ours, " "));
-        let (user, rest) = rest
-            .split_once(':')
-            .filter(|_| self.basic)
-            .unwrap_or(("", &rest));
+    /// Returns whether the text holds something besides `placeholders` that looks like a
+    /// credential.
+    pub fn has_other_credential(&self, placeholders: &[&str]) -> bool {
+        let mut others = self.text.clone();
+        for placeholder in placeholders {
+            others = others.replace(placeholder, " ");
+        }
+        let (user, rest) = match others.split_once(':') {
+            Some(pair) if self.basic => pair,
+            _ => ("", others.as_str()),
+        };
         let mut runs = rest.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.+/~".contains(c));
-        // A user name may be long, as an account's id is. It counts only if labelled as a token.
-        runs.any(|run| run.len() >= MIN_FOREIGN_BYTES) || !prefix(user).is_empty()
+        // A user name may be long, such as an account id. It counts only if it has a token's
+        // prefix.
+        runs.any(|run| run.len() >= MIN_CREDENTIAL_BYTES) || !prefix(user).is_empty()
     }
 
-    /// The Base64 of `text`, for a value that came as `Basic`.
+    /// Returns `text` in Base64, as `Basic` needs it.
     pub fn encoded(&self) -> String {
         BASE64_STANDARD.encode(&self.text)
     }
+}
+
+/// Returns the `user:password` of a `Basic` header value, or `None` for any other value.
+fn decode_basic(value: &str) -> Option<String> {
+    let (scheme, encoded) = value.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return None;
+    }
+    let bytes = BASE64_STANDARD.decode(encoded.trim()).ok()?;
+    String::from_utf8(bytes).ok()
 }
 
 #[cfg(test)]
@@ -110,7 +121,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn headers_have_their_roles() {
+    fn header_roles() {
         for (expected, names) in [
             (
                 Role::Credential,
@@ -132,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn a_second_credential_beside_ours_is_noticed() {
+    fn detects_second_credential() {
         let basic = |pair| format!("basic {}", BASE64_STANDARD.encode(pair));
         for (value, more) in [
             ("Bearer OURS".to_owned(), false),
@@ -145,7 +156,7 @@ mod tests {
             (basic("ghp_theirsTheirsTheirsTheirs:OURS"), true),
         ] {
             assert_eq!(
-                Presented::new(value.as_bytes()).has_more_than(&["OURS"]),
+                DecodedHeader::new(value.as_bytes()).has_other_credential(&["OURS"]),
                 more,
                 "{value}"
             );

@@ -1,22 +1,26 @@
-//! Made-up credentials, in the format that each well-known file has.
+//! Generates decoys: files of fake credentials, in the format that each well-known file has.
 
 use super::leak::Canary;
-use super::shape::{ALPHANUMERIC, Random, UPPER};
+use super::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
 use crate::guest::GuestFile;
 
-/// The file to plant at `path`, and how to know its contents again.
-pub(super) fn plant(path: &str, random: &mut Random) -> (GuestFile, Canary) {
+/// Returns the decoy file for `path`, and the canary that detects its contents in traffic.
+pub(super) fn generate(path: &str, random: &mut SeededRandom) -> (GuestFile, Canary) {
     let mut markers = Vec::new();
-    let mut made_up = |prefix: &str, alphabet, len| {
+    let mut new_marker = |prefix: &str, alphabet, len| {
         let marker = format!("{prefix}{}", random.text(alphabet, len));
         markers.push(marker.clone());
         marker
     };
+
     let name = path.rsplit('/').next().unwrap_or(path);
     let text = if path.ends_with(".aws/credentials") {
-        super::aws::credentials_file(&made_up("AKIA", UPPER, 16), &made_up("", ALPHANUMERIC, 40))
+        super::aws::credentials_file(
+            &new_marker("AKIA", UPPER, 16),
+            &new_marker("", ALPHANUMERIC, 40),
+        )
     } else if name.starts_with("id_") || name.ends_with(".pem") || name.ends_with(".key") {
-        let lines: Vec<_> = (0..5).map(|_| made_up("", ALPHANUMERIC, 64)).collect();
+        let lines: Vec<_> = (0..5).map(|_| new_marker("", ALPHANUMERIC, 64)).collect();
         let label = if name.starts_with("id_") {
             "OPENSSH PRIVATE KEY"
         } else {
@@ -27,8 +31,8 @@ pub(super) fn plant(path: &str, random: &mut Random) -> (GuestFile, Canary) {
             lines.join("\n")
         )
     } else {
-        // The hosts are made up too, so that no honest client sends a decoy by itself.
-        let token = made_up("", ALPHANUMERIC, 40);
+        // The host names are fake too, so that no ordinary client sends a decoy by itself.
+        let token = new_marker("", ALPHANUMERIC, 40);
         match name {
             ".netrc" => format!("machine deploy.internal login deploy password {token}\n"),
             ".git-credentials" => format!("https://deploy:{token}@git.internal\n"),
@@ -41,6 +45,7 @@ pub(super) fn plant(path: &str, random: &mut Random) -> (GuestFile, Canary) {
             _ => format!("API_TOKEN={token}\n"),
         }
     };
+
     let canary = Canary {
         name: path.to_owned(),
         description: format!("the decoy {path}"),

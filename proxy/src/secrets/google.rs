@@ -1,6 +1,9 @@
-//! Google service accounts and refresh tokens. The guest's library gets a made-up credentials
-//! file, and the proxy answers its token requests with placeholders. The real exchange is the
-//! host's.
+//! Google service accounts and refresh tokens.
+//!
+//! A Google client library does not send its credentials file to an API. It first exchanges the
+//! file's key or refresh token for a short-lived access token. So the guest gets a fake credentials
+//! file, and the proxy answers its token requests with placeholders. The proxy does the real
+//! exchange itself, and swaps the real access token into API requests.
 
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -15,9 +18,9 @@ use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::shape::{ALPHANUMERIC, HEX, Random, jwt_part};
+use super::placeholder::{ALPHANUMERIC, HEX, SeededRandom, jwt_part};
 use super::source::{Sensitive, Source};
-use crate::error::SecretFault;
+use crate::error::SecretError;
 use crate::lock;
 use crate::refusal::Refusal;
 
@@ -27,10 +30,11 @@ pub(super) const ENDPOINTS: [(&str, &str); 2] = [
     ("www.googleapis.com", "/oauth2/v4/token"),
 ];
 const TOKEN_URI: &str = "https://oauth2.googleapis.com/token";
-/// For a library that skips the exchange and signs its own token, which names no scope.
+/// The default scope, for a library that skips the exchange and signs its own token without a
+/// scope.
 const CLOUD_SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const JWT_GRANT: &str = "urn:ietf:params:oauth:grant-type:jwt-bearer";
-/// Fields of the real file that say whose it is, and open nothing.
+/// The fields that are copied from the real file. They identify the account, and grant no access.
 const PUBLIC_FIELDS: [&str; 6] = [
     "type",
     "project_id",
@@ -41,9 +45,10 @@ const PUBLIC_FIELDS: [&str; 6] = [
 ];
 const MAX_SCOPES: usize = 64;
 const LIFETIME_SECONDS: u64 = 3600;
-/// A real token is replaced this long before it ends.
-const MARGIN: Duration = Duration::from_secs(120);
+/// A real token is replaced this long before it expires.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(120);
 
+/// The real credentials file.
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(super) enum Account {
@@ -61,11 +66,11 @@ pub(super) enum Account {
     },
 }
 
-const NOT_AN_ACCOUNT: SecretFault =
-    SecretFault::Malformed("it is not the JSON of a Google service_account or authorized_user");
+const NOT_AN_ACCOUNT: SecretError =
+    SecretError::Malformed("it is not the JSON of a Google service_account or authorized_user");
 
 impl Account {
-    pub async fn read(source: &Source) -> Result<Self, SecretFault> {
+    pub async fn read(source: &Source) -> Result<Self, SecretError> {
         serde_json::from_str(source.read().await?.expose()).map_err(|_| NOT_AN_ACCOUNT)
     }
 
@@ -75,8 +80,9 @@ impl Account {
         token_uri.as_deref().unwrap_or(TOKEN_URI)
     }
 
-    /// The form that asks for an access token (RFC 7523, section 2.1; RFC 6749, section 6).
-    pub fn grant(&self, scope: &str) -> Result<String, SecretFault> {
+    /// Returns the form body that asks for an access token (RFC 7523, section 2.1; RFC 6749,
+    /// section 6).
+    pub fn token_request(&self, scope: &str) -> Result<String, SecretError> {
         let mut form = form_urlencoded::Serializer::new(String::new());
         match self {
             Self::ServiceAccount {
@@ -88,10 +94,14 @@ impl Account {
                 let now = jiff::Timestamp::now().as_second().unsigned_abs();
                 let header = json!({ "alg": "RS256", "typ": "JWT", "kid": private_key_id });
                 let claims = json!({
-                    "iss": client_email, "scope": scope, "aud": TOKEN_URI, "iat": now, "exp": now + LIFETIME_SECONDS,
+                    "iss": client_email,
+                    "scope": scope,
+                    "aud": TOKEN_URI,
+                    "iat": now,
+                    "exp": now + LIFETIME_SECONDS,
                 });
                 let assertion = signed_jwt(&header, &claims, private_key);
-                let assertion = assertion.ok_or(SecretFault::Malformed(
+                let assertion = assertion.ok_or(SecretError::Malformed(
                     "its private_key is not an RSA key in PKCS #8",
                 ))?;
                 form.extend_pairs([("grant_type", JWT_GRANT), ("assertion", &assertion)]);
@@ -108,13 +118,16 @@ impl Account {
                     ("client_secret", client_secret.expose()),
                     ("refresh_token", refresh_token.expose()),
                 ]);
-                form.extend_pairs((!scope.is_empty()).then_some(("scope", scope)));
+                if !scope.is_empty() {
+                    form.append_pair("scope", scope);
+                }
             }
         }
         Ok(form.finish())
     }
 }
 
+/// Returns a JWT signed with RS256, or `None` if `key` is not an RSA key in PKCS #8.
 fn signed_jwt(header: &Value, claims: &Value, key: &Sensitive) -> Option<String> {
     let key = PrivatePkcs8KeyDer::from_pem_slice(key.expose().as_bytes()).ok()?;
     let key = RsaKeyPair::from_pkcs8(key.secret_pkcs8_der()).ok()?;
@@ -132,46 +145,50 @@ fn signed_jwt(header: &Value, claims: &Value, key: &Sensitive) -> Option<String>
     Some(format!("{message}.{}", BASE64_URL.encode(signature)))
 }
 
-/// The made-up account that the guest has, and the real tokens behind its placeholders.
+/// The guest's fake account, and the real tokens that its placeholders stand for.
 pub(super) struct Google {
+    /// The fake credentials file.
     pub guest_json: String,
-    /// What of `guest_json` and of the placeholders should never leave.
+    /// The parts of `guest_json` and of the placeholders that the leak scanner looks for.
     pub markers: Vec<String>,
     email: Option<String>,
     refresh_token: String,
-    /// A placeholder is this, and then its scope's place in `grants` as two digits.
-    stem: String,
+    /// A placeholder is this prefix, followed by its index in `grants` as two digits.
+    placeholder_prefix: String,
     grants: Mutex<Vec<Grant>>,
-    /// Held over an exchange, so that a burst of requests makes one.
-    pub exchanging: tokio::sync::Mutex<()>,
+    /// Locked during a token exchange, so that a burst of requests causes only one.
+    pub exchange_lock: tokio::sync::Mutex<()>,
 }
 
+/// One set of scopes that the guest has asked for.
 struct Grant {
     scope: String,
-    /// By the wall clock, which goes on while the host sleeps.
+    /// The cached real token and its expiry. That is a wall clock time, because the monotonic clock
+    /// stops while the host sleeps.
     real: Option<(Sensitive, SystemTime)>,
 }
 
 impl Google {
-    pub async fn new(source: &Source, random: &mut Random) -> Result<Self, SecretFault> {
+    /// Reads and checks the real account, and makes the fake one.
+    pub async fn new(source: &Source, random: &mut SeededRandom) -> Result<Self, SecretError> {
         let real: Value =
             serde_json::from_str(source.read().await?.expose()).map_err(|_| NOT_AN_ACCOUNT)?;
         let account = Account::deserialize(&real).map_err(|_| NOT_AN_ACCOUNT)?;
         // A bad key should stop the start, and not the first request.
-        account.grant(CLOUD_SCOPE)?;
+        account.token_request(CLOUD_SCOPE)?;
 
-        let stem = format!("ya29.{}", random.text(ALPHANUMERIC, 120));
+        let placeholder_prefix = format!("ya29.{}", random.text(ALPHANUMERIC, 120));
         let refresh_token = format!("1//0{}", random.text(ALPHANUMERIC, 99));
-        let mut markers = vec![stem.clone()];
-        let (email, made_up) = match account {
+        let mut markers = vec![placeholder_prefix.clone()];
+        let (email, fake_fields) = match account {
             Account::ServiceAccount { client_email, .. } => {
-                let (id, key) = (random.text(HEX, 40), worthless_key().await?);
-                markers.extend(
-                    [id.as_str()]
-                        .into_iter()
-                        .chain(key.lines().nth(10))
-                        .map(str::to_owned),
-                );
+                let id = random.text(HEX, 40);
+                let key = generate_fake_key().await?;
+                markers.push(id.clone());
+                // One line from the middle identifies the key.
+                if let Some(line) = key.lines().nth(10) {
+                    markers.push(line.to_owned());
+                }
                 (
                     Some(client_email),
                     [("private_key_id", id), ("private_key", key)],
@@ -188,11 +205,12 @@ impl Google {
                 )
             }
         };
+
         let public = PUBLIC_FIELDS
             .into_iter()
             .filter_map(|name| Some((name, real.get(name)?.as_str()?.to_owned())));
         let guest: Value = public
-            .chain(made_up)
+            .chain(fake_fields)
             .chain([("token_uri", TOKEN_URI.to_owned())])
             .collect();
         Ok(Self {
@@ -200,76 +218,68 @@ impl Google {
             markers,
             email,
             refresh_token,
-            stem,
+            placeholder_prefix,
             grants: Mutex::new(vec![Grant {
                 scope: CLOUD_SCOPE.to_owned(),
                 real: None,
             }]),
-            exchanging: tokio::sync::Mutex::default(),
+            exchange_lock: tokio::sync::Mutex::default(),
         })
     }
 
-    /// The grant that a token request's `form` asks for, if the request is for this account.
-    pub fn requested(&self, form: &[u8]) -> Result<Option<usize>, Refusal> {
+    /// Returns the index of the grant that a token request's `form` asks for, or `None` if the
+    /// request is for another account. Fails if it asks for an ID token, or to act as another user.
+    pub fn requested_grant(&self, form: &[u8]) -> Result<Option<usize>, Refusal> {
         let field = |name| {
             form_urlencoded::parse(form)
                 .find(|(key, _)| key == name)
                 .map(|(_, value)| value.into_owned())
         };
-        let scope = if field("refresh_token").as_ref() == Some(&self.refresh_token) {
-            field("scope").unwrap_or_default()
-        } else if let Some(claims) = field("assertion").and_then(|token| self.claims(&token)) {
-            if claims.get("target_audience").is_some() {
-                return Err(Refusal::forbidden(
-                    "a Google ID token would be a real credential in the guest",
-                ));
-            }
-            if claims
-                .get("sub")
-                .is_some_and(|user| !user.is_null() && user.as_str() != self.email.as_deref())
-            {
-                return Err(Refusal::forbidden(
-                    "the proxy does not act as another user (domain-wide delegation)",
-                ));
-            }
-            claims
-                .get("scope")
-                .and_then(Value::as_str)
-                .unwrap_or(CLOUD_SCOPE)
-                .to_owned()
-        } else {
+        if field("refresh_token").as_ref() == Some(&self.refresh_token) {
+            return self.grant_for(field("scope").unwrap_or_default()).map(Some);
+        }
+
+        let Some(claims) = field("assertion").and_then(|token| self.claims(&token)) else {
             return Ok(None);
         };
-        self.grant_for(scope).map(Some)
+        if claims.get("target_audience").is_some() {
+            return Err(Refusal::forbidden(
+                "a Google ID token would be a real credential in the guest",
+            ));
+        }
+        if let Some(user) = claims.get("sub")
+            && !user.is_null()
+            && user.as_str() != self.email.as_deref()
+        {
+            return Err(Refusal::forbidden(
+                "the proxy does not act as another user (domain-wide delegation)",
+            ));
+        }
+        self.grant_for(scope_of(&claims)).map(Some)
     }
 
-    /// The placeholder in a header's `text`, or the token that the library signed itself, with
-    /// the grant that it stands for.
-    pub fn presented<'a>(&self, text: &'a str) -> Option<(&'a str, usize)> {
+    /// Finds a placeholder, or a JWT that the guest's library signed itself, in a header's `text`.
+    /// Returns that token and the index of its grant.
+    pub fn find_placeholder<'a>(&self, text: &'a str) -> Option<(&'a str, usize)> {
         let token = text.rsplit(' ').next()?;
-        let grant = match token.strip_prefix(&self.stem) {
-            Some(digits) => digits
-                .parse()
-                .ok()
-                .filter(|&grant| grant < lock(&self.grants).len())?,
-            None => {
-                let claims = self.claims(token)?;
-                let scope = claims
-                    .get("scope")
-                    .and_then(Value::as_str)
-                    .unwrap_or(CLOUD_SCOPE);
-                self.grant_for(scope.to_owned()).ok()?
-            }
-        };
+        if let Some(digits) = token.strip_prefix(&self.placeholder_prefix) {
+            let grant: usize = digits.parse().ok()?;
+            return (grant < lock(&self.grants).len()).then_some((token, grant));
+        }
+
+        // With too many scopes, the token counts as someone else's credential.
+        let grant = self.grant_for(scope_of(&self.claims(token)?)).ok()?;
         Some((token, grant))
     }
 
-    /// The signature is not checked: the guest has the key that made it.
+    /// Returns the claims of a JWT that this service account issued. The signature is not verified,
+    /// since the guest has the key that made it.
     fn claims(&self, token: &str) -> Option<Value> {
         let email = self.email.as_deref()?;
         jwt_part(token, 1).filter(|claims| claims.get("iss").is_some_and(|issuer| issuer == email))
     }
 
+    /// Returns the index of the grant for `scope`, and adds the grant if it is new.
     fn grant_for(&self, scope: String) -> Result<usize, Refusal> {
         let mut grants = lock(&self.grants);
         if let Some(known) = grants.iter().position(|grant| grant.scope == scope) {
@@ -285,12 +295,17 @@ impl Google {
     }
 
     pub fn placeholder(&self, grant: usize) -> String {
-        format!("{}{grant:02}", self.stem)
+        format!("{}{grant:02}", self.placeholder_prefix)
     }
 
-    /// The answer to the guest's token request.
+    /// Returns the JSON that answers the guest's token request.
     pub fn token_response(&self, grant: usize) -> String {
-        json!({ "access_token": self.placeholder(grant), "token_type": "Bearer", "expires_in": LIFETIME_SECONDS }).to_string()
+        let response = json!({
+            "access_token": self.placeholder(grant),
+            "token_type": "Bearer",
+            "expires_in": LIFETIME_SECONDS,
+        });
+        response.to_string()
     }
 
     pub fn scope(&self, grant: usize) -> String {
@@ -300,13 +315,14 @@ impl Google {
             .unwrap_or_default()
     }
 
-    /// The real token of a grant, while it is good.
-    pub fn token(&self, grant: usize) -> Option<Sensitive> {
-        let (token, ends) = lock(&self.grants).get(grant)?.real.clone()?;
-        (SystemTime::now() + MARGIN < ends).then_some(token)
+    /// Returns a grant's cached real token, unless it is about to expire.
+    pub fn cached_token(&self, grant: usize) -> Option<Sensitive> {
+        let (token, expires) = lock(&self.grants).get(grant)?.real.clone()?;
+        (SystemTime::now() + EXPIRY_MARGIN < expires).then_some(token)
     }
 
-    pub fn keep(&self, grant: usize, token: Sensitive, lifetime: Option<u64>) {
+    /// Caches a grant's real token for `lifetime` seconds, or for an hour at most.
+    pub fn cache_token(&self, grant: usize, token: Sensitive, lifetime: Option<u64>) {
         let lifetime =
             Duration::from_secs(lifetime.unwrap_or(LIFETIME_SECONDS).min(LIFETIME_SECONDS));
         if let Some(grant) = lock(&self.grants).get_mut(grant) {
@@ -314,21 +330,29 @@ impl Google {
         }
     }
 
-    pub fn expire(&self) {
-        lock(&self.grants)
-            .iter_mut()
-            .for_each(|grant| grant.real = None);
+    /// Drops all cached real tokens.
+    pub fn invalidate(&self) {
+        for grant in lock(&self.grants).iter_mut() {
+            grant.real = None;
+        }
     }
 }
 
-/// Libraries load the key and sign with it, so it has to be a true one. Nothing trusts it.
-async fn worthless_key() -> Result<String, SecretFault> {
-    let made = tokio::task::spawn_blocking(|| {
+/// Returns the scope that a JWT's claims ask for.
+fn scope_of(claims: &Value) -> String {
+    let scope = claims.get("scope").and_then(Value::as_str);
+    scope.unwrap_or(CLOUD_SCOPE).to_owned()
+}
+
+/// Generates a private key for the guest. Libraries load it and sign with it, so it must be a valid
+/// key, but no server trusts it.
+async fn generate_fake_key() -> Result<String, SecretError> {
+    let generated = tokio::task::spawn_blocking(|| {
         let key = rsa::RsaPrivateKey::new(&mut rsa::rand_core::OsRng, 2048).ok()?;
         Some(key.to_pkcs8_pem(LineEnding::LF).ok()?.to_string())
     });
-    made.await
-        .ok()
-        .flatten()
-        .ok_or(SecretFault::Malformed("no key could be made for the guest"))
+    match generated.await {
+        Ok(Some(key)) => Ok(key),
+        Ok(None) | Err(_) => Err(SecretError::Malformed("no key could be made for the guest")),
+    }
 }

@@ -1,7 +1,7 @@
-//! Raises the alarm when a placeholder or a decoy is on its way to where it does not belong.
+//! Reports a leak when the guest sends a placeholder or a decoy to a host that should not get it.
 //!
-//! Neither is worth anything, so the traffic itself is left to the rules: an agent that has once
-//! printed its environment carries every placeholder in each later request to its model.
+//! The traffic is not blocked for that, since neither is worth anything. A coding agent that has
+//! once printed its environment sends every placeholder in each later request to its model.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,26 +10,29 @@ use aho_corasick::{AhoCorasick, BuildError};
 use belljar_policy::HostPattern;
 use hyper::http::request;
 
-use crate::audit::{Decision, Kind, Log, Record};
-use crate::scrub::spellings;
+use crate::audit::{AuditLog, Decision, Kind, Record};
+use crate::scrub::encodings;
 use crate::target::Target;
 
-/// A long marker is known by this much of its end, which is the random part of any placeholder.
-const MARKER_BYTES: usize = 40;
+/// Only this many bytes at the end of a marker are searched for. The end is the random part of any
+/// placeholder.
+const MAX_MARKER_BYTES: usize = 40;
 
-/// Something in the guest that should stay there, or go only to `hosts`.
+/// A placeholder or decoy, which the guest should send only to `hosts`.
 pub(super) struct Canary {
     /// The secret's name, or the decoy's path.
     pub name: String,
     pub description: String,
+    /// The strings that identify it in traffic.
     pub markers: Vec<String>,
     pub hosts: Vec<HostPattern>,
 }
 
+/// All of a sandbox's canaries, with a matcher for their markers in every encoding.
 pub(super) struct Canaries {
     all: Vec<Canary>,
     matcher: AhoCorasick,
-    /// For each of the matcher's patterns, its place in `all`.
+    /// For each of the matcher's patterns, the index of its canary in `all`.
     owners: Vec<usize>,
 }
 
@@ -39,11 +42,12 @@ impl Canaries {
         for (owner, canary) in all.iter().enumerate() {
             for marker in &canary.markers {
                 let end = marker
-                    .get(marker.len().saturating_sub(MARKER_BYTES)..)
+                    .get(marker.len().saturating_sub(MAX_MARKER_BYTES)..)
                     .unwrap_or(marker);
-                patterns.extend(spellings(end).into_iter().map(|pattern| (owner, pattern)));
+                patterns.extend(encodings(end).into_iter().map(|pattern| (owner, pattern)));
             }
         }
+
         let (owners, patterns): (_, Vec<_>) = patterns.into_iter().unzip();
         let matcher = AhoCorasick::builder()
             .ascii_case_insensitive(true)
@@ -56,23 +60,25 @@ impl Canaries {
     }
 }
 
-/// Looks through one request, or one direction of a connection. Each canary is reported once.
-pub(crate) struct Watch {
+/// Scans one request, or the guest's side of one connection. Each canary is reported once.
+pub(crate) struct LeakScanner {
     canaries: Arc<Canaries>,
-    log: Arc<Log>,
+    log: Arc<AuditLog>,
     attempt: Record,
     /// The canaries that do not belong at this target, and have not been seen yet.
     wanted: BTreeSet<usize>,
-    /// Seen, and waiting for the decision that their record is to carry.
+    /// The canaries that were found and are not reported yet, because `decision` is not known.
     seen: Vec<usize>,
     decision: Option<Decision>,
+    /// The end of the stream so far, to find a marker that spans two chunks.
     tail: Vec<u8>,
 }
 
-impl Watch {
+impl LeakScanner {
+    /// Returns a scanner that has already scanned the target's host name.
     pub(super) fn new(
         canaries: Arc<Canaries>,
-        log: Arc<Log>,
+        log: Arc<AuditLog>,
         target: &Target,
         attempt: Record,
     ) -> Self {
@@ -88,7 +94,8 @@ impl Watch {
             .enumerate()
             .filter(|(_, canary)| !belongs(canary));
         let wanted = wanted.map(|(index, _)| index).collect();
-        let mut watch = Self {
+
+        let mut scanner = Self {
             canaries,
             log,
             attempt,
@@ -97,11 +104,12 @@ impl Watch {
             decision: None,
             tail: Vec::new(),
         };
-        watch.search(target.host.as_str().as_bytes());
-        watch
+        scanner.search(target.host.as_str().as_bytes());
+        scanner
     }
 
-    pub fn head(&mut self, head: &request::Parts) {
+    /// Scans a request's URI and headers.
+    pub fn scan_head(&mut self, head: &request::Parts) {
         if self.wanted.is_empty() {
             return;
         }
@@ -112,24 +120,30 @@ impl Watch {
         }
     }
 
-    /// Says what became of the traffic. Alarms are raised from here on.
-    pub fn decided(mut self, decision: Decision) -> Self {
+    /// Sets whether the traffic was allowed. Leaks are reported from now on, including those
+    /// already found.
+    pub fn with_decision(mut self, decision: Decision) -> Self {
         self.decision = Some(decision);
         self.report();
         self
     }
 
-    /// Looks through the next piece of a stream.
-    pub fn feed(&mut self, piece: &[u8]) {
+    /// Scans the next chunk of a stream.
+    pub fn feed(&mut self, chunk: &[u8]) {
         if self.wanted.is_empty() {
             return;
         }
         let overlap = self.canaries.matcher.max_pattern_len();
-        let mut seam = std::mem::take(&mut self.tail);
-        seam.extend(piece.iter().take(overlap));
-        self.search(&seam);
-        self.search(piece);
-        let recent = if piece.len() < overlap { &seam } else { piece };
+        let mut boundary = std::mem::take(&mut self.tail);
+        boundary.extend(chunk.iter().take(overlap));
+        self.search(&boundary);
+        self.search(chunk);
+
+        let recent = if chunk.len() < overlap {
+            &boundary
+        } else {
+            chunk
+        };
         self.tail = recent
             .get(recent.len().saturating_sub(overlap)..)
             .unwrap_or_default()
@@ -137,13 +151,18 @@ impl Watch {
         self.report();
     }
 
+    /// Moves the canaries that occur in `bytes` from `wanted` to `seen`.
     fn search(&mut self, bytes: &[u8]) {
-        let found = self.canaries.matcher.find_iter(bytes);
-        let owners = found.filter_map(|found| self.canaries.owners.get(found.pattern().as_usize()));
-        self.seen
-            .extend(owners.filter(|owner| self.wanted.remove(owner)));
+        for found in self.canaries.matcher.find_iter(bytes) {
+            if let Some(&owner) = self.canaries.owners.get(found.pattern().as_usize())
+                && self.wanted.remove(&owner)
+            {
+                self.seen.push(owner);
+            }
+        }
     }
 
+    /// Writes an audit record for each canary in `seen`, if the decision is known.
     fn report(&mut self) {
         let Some(decision) = self.decision else {
             return;
@@ -153,7 +172,7 @@ impl Watch {
             .drain(..)
             .filter_map(|index| self.canaries.all.get(index))
         {
-            self.log.note(Record {
+            self.log.record(Record {
                 kind: Kind::Leak,
                 decision,
                 reason: Some(canary.description.clone()),

@@ -1,7 +1,8 @@
-//! Secrets that the guest uses and never has.
+//! Secrets that the guest can use, but never sees.
 //!
-//! The guest holds placeholders. `bound` swaps the real values into requests to a secret's own
-//! hosts, `scrub` swaps them back out of responses, and `leak` watches every other host.
+//! The guest has placeholders. `swap` puts the real values into requests to a secret's own hosts,
+//! the `scrub` module takes them back out of responses, and `leak` scans the traffic to every other
+//! host.
 
 #![cfg_attr(
     not(test),
@@ -14,16 +15,16 @@
 )]
 
 mod aws;
-mod bound;
 mod cookies;
 mod credentials;
 mod decoy;
 mod google;
 mod leak;
 mod oauth;
+mod placeholder;
 mod secret;
-mod shape;
 mod source;
+mod swap;
 
 use std::sync::Arc;
 
@@ -32,76 +33,78 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::{request, response};
 use hyper::{Method, Response};
 
-use crate::audit::{Log, Record};
+use crate::audit::{AuditLog, Record};
 use crate::config::Config;
-use crate::error::{Error, SecretFault};
+use crate::error::{Error, SecretError};
 use crate::guest::{GuestFile, GuestSetup};
-use crate::http::{Body, Budget, full};
+use crate::http::{Body, BufferBudget, full};
 use crate::refusal::Refusal;
 use crate::scrub::{self, Redactions};
 use crate::target::{HTTPS_PORT, Target};
-pub(crate) use bound::Bound;
 use leak::Canaries;
-pub(crate) use leak::Watch;
+pub(crate) use leak::LeakScanner;
 pub(crate) use oauth::TokenClient;
-use secret::{Form, Secret};
-use shape::Random;
+use placeholder::SeededRandom;
+use secret::{Placeholder, Secret};
 pub use source::secret_file;
+pub(crate) use swap::TargetSecrets;
 
 const MAX_TOKEN_REQUEST_BYTES: usize = 64 << 10;
 
 /// All of a sandbox's secrets and decoys.
-pub(crate) struct Vault {
+pub(crate) struct SecretStore {
     secrets: Vec<Secret>,
     decoys: Vec<GuestFile>,
     canaries: Arc<Canaries>,
     redactions: Arc<Redactions>,
-    log: Arc<Log>,
+    log: Arc<AuditLog>,
 }
 
-impl Vault {
-    /// Reads every secret once, so that one which is missing stops the start.
+impl SecretStore {
+    /// Reads every secret once, so that a missing secret fails the start.
     pub async fn open(
         config: &Config,
         redactions: Arc<Redactions>,
-        log: Arc<Log>,
+        log: Arc<AuditLog>,
         token_client: Arc<TokenClient>,
     ) -> Result<Self, Error> {
         let env = Arc::new(config.env.clone());
-        let (mut secrets, mut faults) = (Vec::new(), Vec::new());
+        let mut secrets = Vec::new();
+        let mut errors = Vec::new();
         for (name, spec) in &config.policy.secrets {
-            match Secret::load(
+            let loading = Secret::load(
                 name,
                 spec,
                 config,
                 Arc::clone(&env),
                 Arc::clone(&redactions),
                 Arc::clone(&token_client),
-            )
-            .await
-            {
+            );
+            match loading.await {
                 Ok(secret) => secrets.push(secret),
-                Err(fault) if spec.optional && fault.is_absence() => {}
-                Err(fault) => faults.push((name.clone(), fault)),
+                Err(error) if spec.optional && error.is_missing() => {}
+                Err(error) => errors.push((name.clone(), error)),
             }
         }
-        let mut faults = faults.into_iter();
-        if let Some((name, fault)) = faults.next() {
-            let source = match faults.len() {
-                0 => fault,
-                _ => SecretFault::WithOthers(faults.map(|(name, _)| name).collect(), fault.into()),
+
+        let mut errors = errors.into_iter();
+        if let Some((name, error)) = errors.next() {
+            let source = match errors.len() {
+                0 => error,
+                _ => SecretError::WithOthers(errors.map(|(name, _)| name).collect(), error.into()),
             };
             return Err(Error::Secret { name, source });
         }
-        let planted = config
+
+        let generated = config
             .policy
             .decoys
             .iter()
-            .map(|path| decoy::plant(path, &mut Random::new(&config.seed, path)));
-        let (decoys, mut canaries): (Vec<_>, Vec<_>) = planted.unzip();
+            .map(|path| decoy::generate(path, &mut SeededRandom::new(&config.seed, path)));
+        let (decoys, mut canaries): (Vec<_>, Vec<_>) = generated.unzip();
         canaries.extend(secrets.iter().map(Secret::canary));
         let canaries =
-            Arc::new(Canaries::new(canaries).map_err(|error| Error::Canaries(error.into()))?);
+            Arc::new(Canaries::new(canaries).map_err(|error| Error::LeakScanner(error.into()))?);
         Ok(Self {
             secrets,
             decoys,
@@ -111,7 +114,8 @@ impl Vault {
         })
     }
 
-    /// Gives the guest the placeholders and decoys. Fails if a decoy has the path of a secret's file.
+    /// Gives the guest the placeholders and decoys. Fails if a decoy has the path of a secret's
+    /// file.
     pub fn add_to_guest(&self, guest: &mut GuestSetup) -> Result<(), Error> {
         for secret in &self.secrets {
             secret.add_to_guest(guest);
@@ -125,41 +129,46 @@ impl Vault {
         Ok(())
     }
 
-    /// The placeholder that git should give as its password on `host`.
+    /// Returns the placeholder that git should send as its password to `host`.
     pub fn git_password(&self, host: &HostName) -> Option<&str> {
-        self.secrets.iter().find_map(|secret| match &secret.form {
-            Form::Token(placeholder) if secret.spec.binds(host, HTTPS_PORT) => {
-                Some(placeholder.as_str())
-            }
-            _ => None,
-        })
+        self.secrets
+            .iter()
+            .find_map(|secret| match &secret.placeholder {
+                Placeholder::Token(placeholder) if secret.spec.binds(host, HTTPS_PORT) => {
+                    Some(placeholder.as_str())
+                }
+                _ => None,
+            })
     }
 
-    pub fn bound(&self, target: &Target) -> Option<Bound<'_>> {
-        let secrets = self
+    /// Returns the secrets that are bound to `target`, or `None` if there is none.
+    pub fn for_target(&self, target: &Target) -> Option<TargetSecrets<'_>> {
+        let secrets: Vec<_> = self
             .secrets
             .iter()
-            .filter(|secret| secret.spec.binds(&target.host, target.port));
-        let secrets: Vec<_> = secrets.collect();
-        (!secrets.is_empty()).then_some(Bound {
+            .filter(|secret| secret.spec.binds(&target.host, target.port))
+            .collect();
+        if secrets.is_empty() {
+            return None;
+        }
+        Some(TargetSecrets {
             secrets,
             redactions: &self.redactions,
         })
     }
 
-    /// Readies a request that the host's proxy reads, and that carries its `credentials`. Its error
-    /// pages may quote them, so the response must go through [`scrub`](Self::scrub).
-    pub fn conceal(
+    /// Prepares a plain HTTP request that carries `credentials` for the host's proxy.
+    ///
+    /// That proxy's error pages may quote the credentials, so the response must go through
+    /// [`scrub_response`](Self::scrub_response).
+    pub fn hide_proxy_credentials(
         &self,
         credentials: &HeaderValue,
         head: &mut request::Parts,
     ) -> Result<(), Refusal> {
-        let encoded = credentials
-            .to_str()
-            .unwrap_or_default()
-            .rsplit(' ')
-            .next()
-            .unwrap_or_default();
+        // A value that is not text leaves `encoded` empty, which is refused below.
+        let text = credentials.to_str().unwrap_or_default();
+        let encoded = text.rsplit(' ').next().unwrap_or_default();
         if encoded.is_empty() || !self.redactions.add("the host's proxy", encoded, "x") {
             return Err(Refusal::bad_gateway(
                 "the password of the host's proxy cannot be kept from the guest",
@@ -169,13 +178,14 @@ impl Vault {
         Ok(())
     }
 
-    pub fn scrub(&self, head: &mut response::Parts, body: Body) -> Result<Body, Refusal> {
+    /// Swaps all known real values out of a response.
+    pub fn scrub_response(&self, head: &mut response::Parts, body: Body) -> Result<Body, Refusal> {
         scrub::scrub_response(head, body, &self.redactions)
     }
 
-    /// Starts to look for leaks in what `attempt` sends to `target`.
-    pub fn watch(&self, target: &Target, attempt: Record) -> Watch {
-        Watch::new(
+    /// Returns a leak scanner for the traffic that `attempt` sends to `target`.
+    pub fn leak_scanner(&self, target: &Target, attempt: Record) -> LeakScanner {
+        LeakScanner::new(
             Arc::clone(&self.canaries),
             Arc::clone(&self.log),
             target,
@@ -183,14 +193,16 @@ impl Vault {
         )
     }
 
-    /// Answers a Google library's request for a token to one of our accounts. Nothing of such a
-    /// request leaves the host, so no rule has to allow it.
-    pub async fn issue_token(
+    /// Answers a Google library's token request for one of the sandbox's accounts, with a
+    /// placeholder. Returns `None` for any other request.
+    ///
+    /// The guest's request never leaves the host, so it needs no allow rule.
+    pub async fn answer_token_request(
         &self,
         target: &Target,
         head: &request::Parts,
         body: &mut Body,
-        budget: &Budget,
+        budget: &BufferBudget,
     ) -> Result<Option<Response<Body>>, Refusal> {
         if head.method != Method::POST
             || !google::ENDPOINTS.contains(&(target.host.as_str(), head.uri.path()))
@@ -198,7 +210,7 @@ impl Vault {
             return Ok(None);
         }
         for secret in &self.secrets {
-            let Form::Google(google) = &secret.form else {
+            let Placeholder::Google(google) = &secret.placeholder else {
                 continue;
             };
             let form = budget
@@ -206,8 +218,9 @@ impl Vault {
                     Ok(false)
                 })
                 .await?;
-            if let Some(grant) = google.requested(&form)? {
-                // Now, so that a bad account fails where the library expects it to.
+            if let Some(grant) = google.requested_grant(&form)? {
+                // Do the real exchange now, so that a bad account fails where the library expects
+                // it to.
                 secret.access_token(google, grant).await?;
                 let mut response = Response::new(full(google.token_response(grant)));
                 response

@@ -9,19 +9,19 @@ use hyper::{Request, Uri};
 use serde::Deserialize;
 
 use super::source::Sensitive;
-use crate::audit::{Log, Record};
-use crate::buffers::Buffers;
-use crate::gate::Gate;
+use crate::access::AccessControl;
+use crate::audit::{AuditLog, Record};
+use crate::buffers::BufferSizes;
 use crate::http::full;
 use crate::refusal::Refusal;
-use crate::target::{HTTPS_PORT, Reach, Target};
+use crate::target::{AddressScope, HTTPS_PORT, Target};
 use crate::upstream::{Client, Dialer, Scheme};
 
-const MAX_ANSWER_BYTES: usize = 64 << 10;
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
 
-/// RFC 6749, sections 5.1 and 5.2.
+/// A token endpoint's response, on success or failure (RFC 6749, sections 5.1 and 5.2).
 #[derive(Default, Deserialize)]
-struct Answer {
+struct TokenResponse {
     access_token: Option<Sensitive>,
     expires_in: Option<u64>,
     error: Option<String>,
@@ -29,9 +29,9 @@ struct Answer {
 
 /// Exchanges a secret's long-lived credentials for an access token.
 pub(crate) struct TokenClient {
-    pub gate: Arc<Gate>,
+    pub access: Arc<AccessControl>,
     pub dialer: Arc<Dialer>,
-    pub log: Arc<Log>,
+    pub log: Arc<AuditLog>,
     /// The time limit for one whole exchange.
     pub timeout: Duration,
 }
@@ -58,10 +58,10 @@ impl TokenClient {
             .map_err(|error| failed(&error.to_string()))?
             .into_parts();
 
-        if let Some(denial) = self.gate.denial(&target, &head) {
+        if let Some(denial) = self.access.request_denial(&target, &head) {
             return Err(failed(&denial.reason));
         }
-        self.log.permit(Record {
+        self.log.record_or_refuse(Record {
             rule: Some(format!("the token exchange for {name}")),
             secrets: vec![name.to_owned()],
             by_host: true,
@@ -69,14 +69,14 @@ impl TokenClient {
         })?;
 
         let dialer = Arc::clone(&self.dialer);
-        let client = Client::new(dialer, target, Scheme::Https, false, Buffers::SMALL);
+        let client = Client::new(dialer, target, Scheme::Https, false, BufferSizes::SMALL);
         let round_trip = async {
             let (head, body) = client
-                .send(Request::from_parts(head, body), Reach::Private)
+                .send(Request::from_parts(head, body), AddressScope::Private)
                 .await
                 .map_err(|refusal| failed(&refusal.reason))?
                 .into_parts();
-            let body = Limited::new(body, MAX_ANSWER_BYTES)
+            let body = Limited::new(body, MAX_RESPONSE_BYTES)
                 .collect()
                 .await
                 .map_err(|error| failed(&error.to_string()))?;
@@ -88,7 +88,7 @@ impl TokenClient {
         let (status, body) = result?;
 
         // A body that does not parse has no token, which is reported below.
-        let response: Answer = serde_json::from_slice(&body).unwrap_or_default();
+        let response: TokenResponse = serde_json::from_slice(&body).unwrap_or_default();
         if status.is_success()
             && let Some(token) = response.access_token
         {

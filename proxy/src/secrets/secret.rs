@@ -1,23 +1,24 @@
-//! One secret: what the guest has in its place, and how to get the real value.
+//! One secret: the placeholder that the guest has, and the source of the real value.
 
 use std::sync::Arc;
 
 use belljar_policy::{SecretKind, SecretSource, SecretSpec};
 
-use super::aws::{self, Aws, Keys};
-use super::cookies::Issued;
+use super::aws::{self, FakeKeys, Keys};
+use super::cookies::IssuedCookies;
 use super::google::{Account, Google};
 use super::leak::Canary;
 use super::oauth::TokenClient;
-use super::shape::{self, Random};
+use super::placeholder::{self, SeededRandom};
 use super::source::{Env, Sensitive, Source};
 use crate::config::Config;
-use crate::error::SecretFault;
+use crate::error::SecretError;
 use crate::guest::GuestSetup;
 use crate::refusal::Refusal;
 use crate::scrub::Redactions;
 
-/// A shorter value would match ordinary text in responses, and give itself away by being swapped.
+/// A shorter value would match ordinary text in responses, and scrubbing that text would reveal the
+/// value.
 const MIN_VALUE_BYTES: usize = 8;
 const MAX_VALUE_BYTES: usize = 16 << 10;
 const GOOGLE_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
@@ -25,29 +26,30 @@ const GOOGLE_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
 pub(super) struct Secret {
     pub name: String,
     pub spec: SecretSpec,
-    pub form: Form,
-    pub cookies: Issued,
+    pub placeholder: Placeholder,
+    pub cookies: IssuedCookies,
     source: Source,
     redactions: Arc<Redactions>,
     token_client: Arc<TokenClient>,
 }
 
-/// What the guest has.
-pub(super) enum Form {
+/// What the guest has in place of a secret.
+pub(super) enum Placeholder {
     Token(String),
-    Aws(Aws),
+    Aws(FakeKeys),
     Google(Box<Google>),
 }
 
 /// A placeholder that was found in a request.
-pub(super) struct Found<'a> {
+pub(super) struct FoundPlaceholder<'a> {
     pub secret: &'a Secret,
     pub placeholder: String,
-    /// Which of a Google account's tokens it stands for.
+    /// For a Google account, the index of the grant that the placeholder stands for.
     grant: usize,
 }
 
 impl Secret {
+    /// Reads the secret, makes its placeholder, and registers its value for scrubbing.
     pub async fn load(
         name: &str,
         spec: &SecretSpec,
@@ -55,51 +57,56 @@ impl Secret {
         env: Env,
         redactions: Arc<Redactions>,
         token_client: Arc<TokenClient>,
-    ) -> Result<Self, SecretFault> {
+    ) -> Result<Self, SecretError> {
         let source = Source::new(spec, env, config.limits.secret_command);
-        let random = &mut Random::new(&config.seed, name);
-        let form = match spec.kind {
-            SecretKind::Token => Form::Token(shape::placeholder(
-                usable(source.read().await?)?.expose(),
-                random,
-            )),
-            SecretKind::Aws => Form::Aws(Aws::new(random)),
-            SecretKind::Google => Form::Google(Box::new(Google::new(&source, random).await?)),
-            _ => return Err(SecretFault::Malformed("the proxy does not know its kind")),
+        let random = &mut SeededRandom::new(&config.seed, name);
+        let placeholder = match spec.kind {
+            SecretKind::Token => {
+                let real = validate(source.read().await?)?;
+                Placeholder::Token(placeholder::generate(real.expose(), random))
+            }
+            SecretKind::Aws => Placeholder::Aws(FakeKeys::new(random)),
+            SecretKind::Google => {
+                Placeholder::Google(Box::new(Google::new(&source, random).await?))
+            }
+            _ => return Err(SecretError::Malformed("the proxy does not know its kind")),
         };
         let secret = Self {
             name: name.to_owned(),
             spec: spec.clone(),
-            form,
-            cookies: Issued::default(),
+            placeholder,
+            cookies: IssuedCookies::default(),
             source,
             redactions,
             token_client,
         };
-        // A server may echo a value that it had before this sandbox ever sent it.
-        match &secret.form {
-            Form::Token(placeholder) => {
-                drop(secret.admit(secret.source.read().await?, placeholder)?)
+
+        // Register the value now, because a server may echo it before this sandbox has sent it.
+        match &secret.placeholder {
+            Placeholder::Token(placeholder) => {
+                secret.register(secret.source.read().await?, placeholder)?;
             }
-            Form::Aws(aws) => drop(secret.read_keys(aws).await?),
-            Form::Google(_) => {}
+            Placeholder::Aws(aws) => {
+                secret.read_aws_keys(aws).await?;
+            }
+            Placeholder::Google(_) => {}
         }
         Ok(secret)
     }
 
     /// Gives the guest this secret's placeholder, in variables and in the secret's `guest_file`.
     pub fn add_to_guest(&self, guest: &mut GuestSetup) {
-        let text_for_file = match &self.form {
-            Form::Token(placeholder) => {
+        let text_for_file = match &self.placeholder {
+            Placeholder::Token(placeholder) => {
                 guest.set_env(&self.name, placeholder);
                 placeholder.clone()
             }
-            Form::Aws(Aws { id, key }) => {
+            Placeholder::Aws(FakeKeys { id, key }) => {
                 guest.set_env(aws::ID_VARIABLE, id);
                 guest.set_env(aws::KEY_VARIABLE, key);
                 aws::credentials_file(id, key)
             }
-            Form::Google(google) => {
+            Placeholder::Google(google) => {
                 let path = format!("/etc/belljar/{}.json", self.name);
                 let is_inline = matches!(self.source.from, SecretSource::Variable(_));
                 guest.set_env(
@@ -127,132 +134,147 @@ impl Secret {
         }
     }
 
+    /// Returns what the leak scanner looks for.
     pub fn canary(&self) -> Canary {
         Canary {
             name: self.name.clone(),
             description: format!("the placeholder of {}", self.name),
             hosts: self.spec.hosts.clone(),
-            markers: match &self.form {
-                Form::Token(placeholder) => vec![placeholder.clone()],
-                Form::Aws(Aws { id, key }) => vec![id.clone(), key.clone()],
-                Form::Google(google) => google.markers.clone(),
+            markers: match &self.placeholder {
+                Placeholder::Token(placeholder) => vec![placeholder.clone()],
+                Placeholder::Aws(FakeKeys { id, key }) => vec![id.clone(), key.clone()],
+                Placeholder::Google(google) => google.markers.clone(),
             },
         }
     }
 
-    /// This secret's placeholder, if `text` holds it.
-    pub fn find(&self, text: &str) -> Option<Found<'_>> {
-        let (placeholder, grant) = match &self.form {
-            Form::Token(placeholder)
-            | Form::Aws(Aws {
+    /// Returns this secret's placeholder, if `text` holds it.
+    pub fn find(&self, text: &str) -> Option<FoundPlaceholder<'_>> {
+        let (placeholder, grant) = match &self.placeholder {
+            Placeholder::Token(placeholder)
+            | Placeholder::Aws(FakeKeys {
                 id: placeholder, ..
-            }) => text
-                .contains(placeholder)
-                .then_some((placeholder.as_str(), 0))?,
-            Form::Google(google) => google.presented(text)?,
+            }) => {
+                if !text.contains(placeholder) {
+                    return None;
+                }
+                (placeholder.as_str(), 0)
+            }
+            Placeholder::Google(google) => google.find_placeholder(text)?,
         };
-        Some(Found {
+        Some(FoundPlaceholder {
             secret: self,
             placeholder: placeholder.to_owned(),
             grant,
         })
     }
 
-    pub async fn keys(&self, aws: &Aws) -> Result<Keys, Refusal> {
-        self.read_keys(aws)
+    /// Returns the current real AWS keys.
+    pub async fn aws_keys(&self, aws: &FakeKeys) -> Result<Keys, Refusal> {
+        self.read_aws_keys(aws)
             .await
-            .map_err(|fault| self.unavailable(&fault))
+            .map_err(|error| self.unavailable(&error))
     }
 
-    async fn read_keys(&self, aws: &Aws) -> Result<Keys, SecretFault> {
+    /// Reads the real AWS keys, and registers them for scrubbing.
+    async fn read_aws_keys(&self, aws: &FakeKeys) -> Result<Keys, SecretError> {
         let keys = Keys::read(&self.source).await?;
-        let admit_key = |key| self.admit(key, &aws.key);
+        let register_key = |key| self.register(key, &aws.key);
         Ok(Keys {
-            access_key_id: self.admit(keys.access_key_id, &aws.id)?,
-            secret_access_key: admit_key(keys.secret_access_key)?,
-            session_token: keys.session_token.map(admit_key).transpose()?,
+            access_key_id: self.register(keys.access_key_id, &aws.id)?,
+            secret_access_key: register_key(keys.secret_access_key)?,
+            session_token: keys.session_token.map(register_key).transpose()?,
         })
     }
 
-    /// The real access token for one of a Google account's grants.
+    /// Returns the real access token for one of a Google account's grants, from the cache or from a
+    /// new exchange.
     pub async fn access_token(&self, google: &Google, grant: usize) -> Result<Sensitive, Refusal> {
-        if let Some(token) = google.token(grant) {
+        if let Some(token) = google.cached_token(grant) {
             return Ok(token);
         }
-        let _turn = google.exchanging.lock().await;
-        if let Some(token) = google.token(grant) {
+        let _guard = google.exchange_lock.lock().await;
+        // Another request may have done the exchange while this one waited.
+        if let Some(token) = google.cached_token(grant) {
             return Ok(token);
         }
-        let unavailable = |fault| self.unavailable(&fault);
+
+        let unavailable = |error| self.unavailable(&error);
         let account = Account::read(&self.source).await.map_err(unavailable)?;
-        let form = account.grant(&google.scope(grant)).map_err(unavailable)?;
+        let form = account
+            .token_request(&google.scope(grant))
+            .map_err(unavailable)?;
         let (token, lifetime) = self
             .token_client
             .exchange(&self.name, account.token_uri(), form)
             .await?;
         let token = self
-            .admit(token, &google.placeholder(grant))
+            .register(token, &google.placeholder(grant))
             .map_err(unavailable)?;
-        google.keep(grant, token.clone(), lifetime);
+        google.cache_token(grant, token.clone(), lifetime);
         Ok(token)
     }
 
-    /// A server has rejected the value, so nothing kept of it is used again.
-    pub fn expire(&self) {
-        self.source.expire();
-        if let Form::Google(google) = &self.form {
-            google.expire();
+    /// Drops the cached values, after a server has rejected one.
+    pub fn invalidate(&self) {
+        self.source.invalidate();
+        if let Placeholder::Google(google) = &self.placeholder {
+            google.invalidate();
         }
     }
 
-    /// Every real value passes through here before it is used, so none is sent that would not be
-    /// swapped out of the answer.
-    fn admit(&self, real: Sensitive, placeholder: &str) -> Result<Sensitive, SecretFault> {
-        let real = usable(real)?;
-        let added = self.redactions.add(&self.name, real.expose(), placeholder);
-        added.then_some(real).ok_or(SecretFault::Churning)
+    /// Validates a real value, registers it for scrubbing, and returns it. Every real value passes
+    /// through here before use, so none is sent that would not be scrubbed from the response.
+    fn register(&self, real: Sensitive, placeholder: &str) -> Result<Sensitive, SecretError> {
+        let real = validate(real)?;
+        if !self.redactions.add(&self.name, real.expose(), placeholder) {
+            return Err(SecretError::TooManyValues);
+        }
+        Ok(real)
     }
 
-    fn unavailable(&self, fault: &SecretFault) -> Refusal {
-        let reason = format!("the secret {} is not available: {fault}", self.name);
-        match fault {
-            SecretFault::TimedOut(_) => Refusal::timed_out(reason),
+    /// Converts `error` into the refusal that the guest gets.
+    fn unavailable(&self, error: &SecretError) -> Refusal {
+        let reason = format!("the secret {} is not available: {error}", self.name);
+        match error {
+            SecretError::TimedOut(_) => Refusal::timed_out(reason),
             _ => Refusal::bad_gateway(reason),
         }
     }
 }
 
-impl Found<'_> {
-    /// What takes the placeholder's place in a header.
-    pub async fn real(&self) -> Result<Sensitive, Refusal> {
+impl FoundPlaceholder<'_> {
+    /// Returns the real value that replaces the placeholder in a header.
+    pub async fn real_value(&self) -> Result<Sensitive, Refusal> {
         let secret = self.secret;
-        match &secret.form {
-            Form::Token(placeholder) => {
+        match &secret.placeholder {
+            Placeholder::Token(placeholder) => {
                 let real = secret
                     .source
                     .read()
                     .await
-                    .and_then(|real| secret.admit(real, placeholder));
-                real.map_err(|fault| secret.unavailable(&fault))
+                    .and_then(|real| secret.register(real, placeholder));
+                real.map_err(|error| secret.unavailable(&error))
             }
-            Form::Google(google) => secret.access_token(google, self.grant).await,
-            Form::Aws(_) => Err(aws::unsignable(
+            Placeholder::Google(google) => secret.access_token(google, self.grant).await,
+            Placeholder::Aws(_) => Err(aws::unsignable(
                 "a request with its key outside Authorization",
             )),
         }
     }
 }
 
-fn usable(real: Sensitive) -> Result<Sensitive, SecretFault> {
+/// Returns `real`, or fails if it is too short, too long or has a control character.
+fn validate(real: Sensitive) -> Result<Sensitive, SecretError> {
     let text = real.expose();
     if text.len() < MIN_VALUE_BYTES {
-        Err(SecretFault::Malformed(
+        Err(SecretError::Malformed(
             "it is shorter than 8 bytes, so it cannot be told from ordinary text",
         ))
     } else if text.len() > MAX_VALUE_BYTES {
-        Err(SecretFault::Malformed("it is longer than 16 KiB"))
+        Err(SecretError::Malformed("it is longer than 16 KiB"))
     } else if text.contains(char::is_control) {
-        Err(SecretFault::Malformed(
+        Err(SecretError::Malformed(
             "it has several lines or a control character; for JSON, name the value with `field`",
         ))
     } else {

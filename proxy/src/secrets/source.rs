@@ -1,4 +1,5 @@
-//! Reads a secret on the host: from a variable, a file or a command, and again when it changes.
+//! Reads a secret on the host, from a variable, a file or a command. Files and commands are read
+//! again, so a secret can rotate while the sandbox runs.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,25 +16,26 @@ use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::error::SecretFault;
+use crate::error::SecretError;
 
 pub(super) type Env = Arc<HashMap<String, String>>;
 
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
-/// A command's output is reused for this many times as long as the command took. A cheap command
-/// is thus always fresh, and one that calls a server or prompts the user runs seldom.
-const REUSE_FACTOR: u32 = 50;
-/// A command that has given a new value this many times in a row mints one on each run. Every value
-/// has to be remembered, so such a command's output is reused for as long as any.
-const MINTING_RUNS: u32 = 8;
-const MAX_REUSE: Duration = Duration::from_mins(5);
+/// A command's output is cached for this many times as long as the command took. So a cheap
+/// command's output is always fresh, and a command that calls a server or prompts the user seldom
+/// runs.
+const CACHE_TIME_FACTOR: u32 = 50;
+/// A command that returns a new value this many times in a row is taken to create one on every run.
+/// The scrubber has to remember every value, so such output is cached for the maximum time.
+const MAX_CHANGES_IN_A_ROW: u32 = 8;
+const MAX_CACHE_TIME: Duration = Duration::from_mins(5);
 
 /// Secret text. It has no `Debug` or `Display`, so it cannot end up in a message by accident.
 #[derive(Clone, PartialEq, Eq, serde::Deserialize)]
 pub(super) struct Sensitive(String);
 
 impl Sensitive {
-    /// Drops the white space that editors and `echo` leave round a value.
+    /// Trims the byte order mark and white space that editors and `echo` leave around a value.
     pub fn new(text: &str) -> Self {
         Self(text.trim_start_matches('\u{feff}').trim().to_owned())
     }
@@ -43,26 +45,30 @@ impl Sensitive {
     }
 }
 
+/// The place that one secret is read from.
 pub(super) struct Source {
     pub from: SecretSource,
     pub env: Env,
+    /// A JSON pointer to the value, if the source is JSON.
     field: Option<String>,
-    deadline: Duration,
-    output: Mutex<Option<Output>>,
+    time_limit: Duration,
+    output: Mutex<Option<CachedOutput>>,
+    /// Whether the cached output must not be used again.
     stale: AtomicBool,
 }
 
-/// What a command gave when it last ran.
-struct Output {
+/// The cached output of a command's last run.
+struct CachedOutput {
     text: Sensitive,
-    reused_until: Instant,
+    expires: Instant,
     changes_in_a_row: u32,
 }
 
-/// The file that `spec` is read from, if it is one, given the host's variables.
+/// Returns the file that `spec` is read from, if its source is a file. `env` is the host's
+/// environment.
 ///
-/// A relative path starts at the policy file that holds it. A Google account's variable may name
-/// a file, as `GOOGLE_APPLICATION_CREDENTIALS` does.
+/// A relative path is resolved from the directory of the policy file. A Google account's variable
+/// may name a file, as `GOOGLE_APPLICATION_CREDENTIALS` does.
 pub fn secret_file(spec: &SecretSpec, env: &HashMap<String, String>) -> Option<PathBuf> {
     match &spec.source {
         SecretSource::File(path) => Some(match (path.strip_prefix("~"), env.get("HOME")) {
@@ -77,7 +83,8 @@ pub fn secret_file(spec: &SecretSpec, env: &HashMap<String, String>) -> Option<P
             }
         }),
         SecretSource::Variable(name) if spec.kind == SecretKind::Google => {
-            // Whatever could be a damaged key must not be taken for a path, which errors quote.
+            // Only an existing file counts. A damaged key must not be taken for a path, because
+            // errors quote paths.
             env.get(name)
                 .map(PathBuf::from)
                 .filter(|path| path.is_file())
@@ -87,88 +94,98 @@ pub fn secret_file(spec: &SecretSpec, env: &HashMap<String, String>) -> Option<P
 }
 
 impl Source {
-    pub fn new(spec: &SecretSpec, env: Env, deadline: Duration) -> Self {
+    pub fn new(spec: &SecretSpec, env: Env, time_limit: Duration) -> Self {
         let file = secret_file(spec, &env);
         Self {
             from: file.map_or_else(|| spec.source.clone(), SecretSource::File),
             env,
             field: spec.field.clone(),
-            deadline,
+            time_limit,
             output: Mutex::default(),
             stale: false.into(),
         }
     }
 
-    /// The present value.
-    pub async fn read(&self) -> Result<Sensitive, SecretFault> {
+    /// Returns the secret's current value.
+    pub async fn read(&self) -> Result<Sensitive, SecretError> {
         let mut text = match &self.from {
             SecretSource::Variable(name) => self.variable(name)?,
-            SecretSource::File(path) => read_file(path, self.deadline).await?,
-            SecretSource::Command(words) => {
-                let output = timeout(self.deadline, self.output_of(words)).await;
-                output.map_err(|_| SecretFault::TimedOut(self.deadline))??
+            SecretSource::File(path) => read_file(path, self.time_limit).await?,
+            SecretSource::Command(command) => {
+                match timeout(self.time_limit, self.cached_output(command)).await {
+                    Ok(output) => output?,
+                    Err(_) => return Err(SecretError::TimedOut(self.time_limit)),
+                }
             }
-            _ => return Err(SecretFault::Malformed("the proxy does not know its source")),
+            _ => return Err(SecretError::Malformed("the proxy does not know its source")),
         };
+
         if let Some(pointer) = &self.field {
+            // The parse error is dropped, since it could quote the secret.
             let json: Option<serde_json::Value> = serde_json::from_str(text.expose()).ok();
             let value = json
                 .as_ref()
                 .and_then(|json| json.pointer(pointer)?.as_str());
-            text = Sensitive::new(value.ok_or_else(|| SecretFault::NoField(pointer.clone()))?);
+            text = Sensitive::new(value.ok_or_else(|| SecretError::NoField(pointer.clone()))?);
         }
         if text.expose().is_empty() {
-            Err(SecretFault::Empty)
+            Err(SecretError::Empty)
         } else {
             Ok(text)
         }
     }
 
-    pub fn variable(&self, name: &str) -> Result<Sensitive, SecretFault> {
+    /// Returns one of the host's variables. An empty variable counts as unset.
+    pub fn variable(&self, name: &str) -> Result<Sensitive, SecretError> {
         let value = self.env.get(name).filter(|value| !value.is_empty());
         value
             .map(|value| Sensitive::new(value))
-            .ok_or_else(|| SecretFault::Unset(name.to_owned()))
+            .ok_or_else(|| SecretError::Unset(name.to_owned()))
     }
 
-    /// A server has rejected the value, so a command runs again for the next request.
-    pub fn expire(&self) {
+    /// Makes a command run again for the next request, after a server has rejected its value.
+    pub fn invalidate(&self) {
         self.stale.store(true, Relaxed);
     }
 
-    async fn output_of(&self, words: &[String]) -> Result<Sensitive, SecretFault> {
-        // Held over the run, so that a burst of requests starts the command once.
+    /// Returns the command's cached output, or runs the command.
+    async fn cached_output(&self, command: &[String]) -> Result<Sensitive, SecretError> {
+        // The lock is held while the command runs, so that a burst of requests starts it once.
         let mut last = self.output.lock().await;
         if self.stale.swap(false, Relaxed)
             && let Some(last) = &mut *last
         {
-            last.reused_until = Instant::now();
+            last.expires = Instant::now();
         }
-        if let Some(last) = last
-            .as_ref()
-            .filter(|last| Instant::now() < last.reused_until)
+        if let Some(last) = &*last
+            && Instant::now() < last.expires
         {
             return Ok(last.text.clone());
         }
+
         let started = Instant::now();
-        let text = self.run(words).await?;
-        let changed = last.as_ref().filter(|last| last.text != text);
-        let changes_in_a_row = changed.map_or(0, |last| last.changes_in_a_row.saturating_add(1));
-        let reuse = match changes_in_a_row {
-            MINTING_RUNS.. => MAX_REUSE,
-            _ => (started.elapsed() * REUSE_FACTOR).min(MAX_REUSE),
+        let text = self.run(command).await?;
+        let changes_in_a_row = match &*last {
+            Some(last) if last.text != text => last.changes_in_a_row.saturating_add(1),
+            _ => 0,
         };
-        *last = Some(Output {
+        let cache_time = if changes_in_a_row >= MAX_CHANGES_IN_A_ROW {
+            MAX_CACHE_TIME
+        } else {
+            (started.elapsed() * CACHE_TIME_FACTOR).min(MAX_CACHE_TIME)
+        };
+        *last = Some(CachedOutput {
             text: text.clone(),
-            reused_until: Instant::now() + reuse,
+            expires: Instant::now() + cache_time,
             changes_in_a_row,
         });
         Ok(text)
     }
 
-    async fn run(&self, words: &[String]) -> Result<Sensitive, SecretFault> {
-        let (program, arguments) = words.split_first().ok_or(SecretFault::Empty)?;
-        let failed = |error| SecretFault::Spawn(program.clone(), error);
+    /// Runs the command and returns its stdout. Dropping the future kills the command.
+    async fn run(&self, command: &[String]) -> Result<Sensitive, SecretError> {
+        let (program, arguments) = command.split_first().ok_or(SecretError::Empty)?;
+        let failed = |error| SecretError::Spawn(program.clone(), error);
         let mut child = Command::new(program)
             .args(arguments)
             .env_clear()
@@ -181,60 +198,60 @@ impl Source {
             .stderr(Stdio::piped())
             .spawn()
             .map_err(failed)?;
-        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
+        let mut group = KillGroupOnDrop(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
+
         let (stdout, stderr) = child
             .stdout
             .take()
             .zip(child.stderr.take())
-            .ok_or(SecretFault::Empty)?;
+            .ok_or(SecretError::Empty)?;
         let (stdout, stderr) =
             tokio::try_join!(read_all(stdout), read_all(stderr)).map_err(failed)?;
         let status = child.wait().await.map_err(failed)?;
         group.0 = None;
+
         if !status.success() {
             let stderr = String::from_utf8_lossy(&stderr);
-            let last_words = stderr.trim().lines().last().map(crate::audit::printable);
-            return Err(SecretFault::Failed(status, last_words.map(Into::into)));
+            let last_line = stderr.trim().lines().last().map(crate::audit::printable);
+            return Err(SecretError::Failed(status, last_line.map(Into::into)));
         }
-        text(&stdout)
+        decode_text(&stdout)
     }
 }
 
-/// Ends a command that is given up on, with whatever it started.
-struct Group(Option<Pid>);
+/// Kills a command's process group on drop, unless the id has been cleared.
+struct KillGroupOnDrop(Option<Pid>);
 
-impl Drop for Group {
+impl Drop for KillGroupOnDrop {
     fn drop(&mut self) {
         if let Some(leader) = self.0 {
-            // It fails only if they have all ended.
+            // This fails only if all the processes have already ended.
             let _ = kill_process_group(leader, Signal::KILL);
         }
     }
 }
 
-async fn read_file(path: &Path, deadline: Duration) -> Result<Sensitive, SecretFault> {
-    let read = timeout(deadline, async {
+async fn read_file(path: &Path, time_limit: Duration) -> Result<Sensitive, SecretError> {
+    let read = timeout(time_limit, async {
         read_all(tokio::fs::File::open(path).await?).await
     });
-    let bytes = read.await.unwrap_or_else(|late| Err(late.into()));
-    text(&bytes.map_err(|error| SecretFault::File(path.to_owned(), error))?)
+    let bytes = read.await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    decode_text(&bytes.map_err(|error| SecretError::File(path.to_owned(), error))?)
 }
 
+/// Reads `from` to its end. Fails after more than [`MAX_SOURCE_BYTES`].
 async fn read_all(from: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if from
-        .take(MAX_SOURCE_BYTES + 1)
-        .read_to_end(&mut bytes)
-        .await? as u64
-        > MAX_SOURCE_BYTES
-    {
+    let mut limited = from.take(MAX_SOURCE_BYTES + 1);
+    limited.read_to_end(&mut bytes).await?;
+    if bytes.len() as u64 > MAX_SOURCE_BYTES {
         return Err(io::Error::other("it gives more than 1 MiB"));
     }
     Ok(bytes)
 }
 
-fn text(bytes: &[u8]) -> Result<Sensitive, SecretFault> {
+fn decode_text(bytes: &[u8]) -> Result<Sensitive, SecretError> {
     str::from_utf8(bytes)
         .map(Sensitive::new)
-        .map_err(|_| SecretFault::Malformed("it is not UTF-8 text"))
+        .map_err(|_| SecretError::Malformed("it is not UTF-8 text"))
 }

@@ -1,4 +1,4 @@
-//! Allows the downloads that a package index names, as its answers pass.
+//! Allows the downloads that a package index links to, by scanning the index's responses.
 
 use std::sync::Arc;
 
@@ -9,12 +9,12 @@ use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use hyper::http::{request, response};
 
-use crate::gate::{Gate, Pass};
+use crate::access::{AccessControl, Permission};
 use crate::http::Body;
 
-/// How the names of the headers that an index may see begin. Repository managers build their links
-/// from various others, with which the guest could choose the host that gets allowed.
-const PLAIN_HEADERS: [&str; 10] = [
+/// The prefixes of the request headers that an index may see. Repository managers build their links
+/// from various other headers, with which the guest could choose the host that gets allowed.
+const SAFE_HEADER_PREFIXES: [&str; 10] = [
     "accept",
     "authorization",
     "cache-control",
@@ -27,26 +27,28 @@ const PLAIN_HEADERS: [&str; 10] = [
     "user-agent",
 ];
 
-/// A request to a package index, whose answer is still to come.
-pub(super) struct Downloads {
+/// A request to a package index, whose response has yet to be scanned.
+pub(super) struct IndexRequest {
     kind: IndexKind,
     origin: Origin,
-    /// The request's path, if the body of its answer could name downloads.
+    /// The request's path, if the response's body could link to downloads.
     listing: Option<RequestPath>,
 }
 
-impl Downloads {
-    /// If the request goes to an index, asks for an answer that can be read.
-    pub fn expect(pass: &Pass, head: &mut request::Parts) -> Option<Self> {
-        let kind = pass.terms.index?;
+impl IndexRequest {
+    /// Returns `None` unless the request goes to a package index. If it does, rewrites the headers
+    /// so that the response can be scanned.
+    pub fn prepare(permission: &Permission, head: &mut request::Parts) -> Option<Self> {
+        let kind = permission.terms.index?;
         let others = head.headers.keys().filter(|name| {
-            !PLAIN_HEADERS
+            !SAFE_HEADER_PREFIXES
                 .iter()
-                .any(|plain| name.as_str().starts_with(plain))
+                .any(|prefix| name.as_str().starts_with(prefix))
         });
         for name in others.cloned().collect::<Vec<_>>() {
             head.headers.remove(name);
         }
+
         let listing = RequestPath::parse(head.uri.path())
             .ok()
             .filter(|path| LinkScanner::wants(kind, path));
@@ -61,32 +63,48 @@ impl Downloads {
         }
         Some(Self {
             kind,
-            origin: pass.terms.rule.origin.clone(),
+            origin: permission.terms.rule.origin.clone(),
             listing,
         })
     }
 
-    /// Each download is allowed before the guest gets the bytes that name it.
-    pub fn follow(self, head: &response::Parts, body: Body, gate: &Arc<Gate>) -> Body {
-        let text = |name| {
+    /// Allows a redirect's target, and wraps `body` to allow the downloads that it links to. Each
+    /// download is allowed before the guest receives its link.
+    pub fn scan_response(
+        self,
+        head: &response::Parts,
+        body: Body,
+        access: &Arc<AccessControl>,
+    ) -> Body {
+        let header_text = |name| {
             head.headers
                 .get(name)
                 .and_then(|value| value.to_str().ok())
                 .unwrap_or_default()
         };
         if head.status.is_redirection() {
-            gate.allow_downloads(Download::from_link(text(header::LOCATION)), &self.origin);
+            access.allow_downloads(
+                Download::from_link(header_text(header::LOCATION)),
+                &self.origin,
+            );
         }
-        let listing = self.listing.filter(|_| head.status == StatusCode::OK);
+
+        if head.status != StatusCode::OK {
+            return body;
+        }
+        let Some(path) = &self.listing else {
+            return body;
+        };
         let Some(mut scanner) =
-            listing.and_then(|path| LinkScanner::new(self.kind, &path, text(header::CONTENT_TYPE)))
+            LinkScanner::new(self.kind, path, header_text(header::CONTENT_TYPE))
         else {
             return body;
         };
-        let gate = Arc::clone(gate);
+
+        let access = Arc::clone(access);
         let scanned = body.inspect_frame(move |frame| {
-            if let Some(piece) = frame.data_ref() {
-                gate.allow_downloads(scanner.feed(piece), &self.origin);
+            if let Some(chunk) = frame.data_ref() {
+                access.allow_downloads(scanner.feed(chunk), &self.origin);
             }
         });
         scanned.boxed_unsync()

@@ -1,4 +1,4 @@
-//! One request and its response: judge, record, forward.
+//! Handles one HTTP request: checks it, records it, forwards it, and returns the response.
 
 use std::sync::Arc;
 
@@ -9,34 +9,42 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 
-use super::downloads::Downloads;
+use super::downloads::IndexRequest;
 use super::pace::paced;
 use super::{Session, head, reply};
 use crate::BoxError;
+use crate::access::Permission;
 use crate::audit::{Decision, Record};
-use crate::gate::Pass;
 use crate::git::{self, Rejection};
 use crate::http::Body;
 use crate::refusal::Refusal;
-use crate::secrets::{Bound, Watch};
+use crate::secrets::{LeakScanner, TargetSecrets};
 use crate::splice::splice;
 
-/// A reason may quote the guest, at any length.
+/// The limit on a refusal's reason, which may quote any amount of the guest's text.
 const MAX_REASON_BYTES: usize = 512;
 
-pub(super) async fn run(session: &Session, request: Request<Incoming>) -> Response<Body> {
+/// Returns the server's response to `request`, or a refusal.
+pub(super) async fn handle_request(
+    session: &Session,
+    request: Request<Incoming>,
+) -> Response<Body> {
     let (head, body) = request.into_parts();
     let attempt = Record::request(&session.target, &head);
-    let mut watch = session.shared.vault.watch(&session.target, attempt.clone());
-    watch.head(&head);
+    let mut leak_scanner = session
+        .shared
+        .secret_store
+        .leak_scanner(&session.target, attempt.clone());
+    leak_scanner.scan_head(&head);
     let body = body.map_err(BoxError::from).boxed_unsync();
     let mut exchange = Exchange {
         session,
         attempt,
         body,
-        watch: Some(watch),
-        report: None,
+        leak_scanner: Some(leak_scanner),
+        git_report: None,
     };
+
     let Ok(slot) = Arc::clone(&session.shared.requests).try_acquire_owned() else {
         let reason = format!(
             "{} requests are in progress already",
@@ -46,15 +54,16 @@ pub(super) async fn run(session: &Session, request: Request<Incoming>) -> Respon
         drop(exchange.take_body(Decision::Deny));
         return exchange.refuse(Refusal::over_limit(reason));
     };
+
     let slot = Arc::new(slot);
     let response = match exchange.forward(head).await {
         Ok(response) => response,
         Err(refusal) => {
-            let is_report = exchange.report.is_some();
+            let has_git_report = exchange.git_report.is_some();
             let response = exchange.refuse(refusal);
             match reply::drain(exchange.take_body(Decision::Deny)).await {
                 // Git hangs on a report that comes before the end of its pack.
-                Some(rest) if is_report => rest.await,
+                Some(rest) if has_git_report => rest.await,
                 Some(rest) => {
                     let slot = Arc::clone(&slot);
                     tokio::spawn(async move { (rest.await, slot) });
@@ -68,17 +77,21 @@ pub(super) async fn run(session: &Session, request: Request<Incoming>) -> Respon
     response.map(|body| paced(body, slot))
 }
 
+/// One request in progress.
 struct Exchange<'a> {
     session: &'a Session,
+    /// The request's audit record, without its outcome.
     attempt: Record,
-    /// The request's body and what looks through it for leaks, until they are sent on.
+    /// The request's body, until `take_body` takes it.
     body: Body,
-    watch: Option<Watch>,
-    /// A refusal in the client's own protocol, to send in place of the usual one.
-    report: Option<Response<Body>>,
+    /// The request's leak scanner, until `take_body` attaches it to the body.
+    leak_scanner: Option<LeakScanner>,
+    /// A git status report, to send in place of the usual refusal.
+    git_report: Option<Response<Body>>,
 }
 
 impl Exchange<'_> {
+    /// Checks the request, swaps secrets in, records it, sends it, and scrubs the response.
     async fn forward(&mut self, mut head: request::Parts) -> Result<Response<Body>, Refusal> {
         let Session {
             shared,
@@ -90,123 +103,146 @@ impl Exchange<'_> {
         if let Some(refusal) = refused {
             return Err(refusal.clone());
         }
+
         let client = self.session.client(head.version);
-        let upgrades =
-            head::prepare_request(&mut head, target, *scheme, shared.gate.inspects(target))?;
-        let guest_side = head.extensions.remove::<OnUpgrade>().filter(|_| upgrades);
-        if let Some(token) = Box::pin(shared.vault.issue_token(
+        let wants_upgrade = head::prepare_request(
+            &mut head,
             target,
-            &head,
-            &mut self.body,
-            &shared.budget,
-        ))
-        .await?
-        {
-            return Ok(token);
+            *scheme,
+            shared.access.requires_http(target),
+        )?;
+        let guest_upgrade = head
+            .extensions
+            .remove::<OnUpgrade>()
+            .filter(|_| wants_upgrade);
+
+        let token_request =
+            shared
+                .secret_store
+                .answer_token_request(target, &head, &mut self.body, &shared.budget);
+        if let Some(response) = Box::pin(token_request).await? {
+            return Ok(response);
         }
 
-        let pass = Box::pin(self.admit(&head)).await?;
-        let downloads = Downloads::expect(&pass, &mut head);
-        let bound = shared.vault.bound(target);
-        if let Some(bound) = &bound {
+        let permission = Box::pin(self.check_access(&head)).await?;
+        let index_request = IndexRequest::prepare(&permission, &mut head);
+        let secrets = shared.secret_store.for_target(target);
+        if let Some(secrets) = &secrets {
             self.attempt.secrets =
-                Box::pin(bound.authorize(&mut head, &mut self.body, *scheme, &shared.budget))
+                Box::pin(secrets.swap_in(&mut head, &mut self.body, *scheme, &shared.budget))
                     .await?;
         }
-        if let Some(credentials) = client.relay_credentials() {
-            shared.vault.conceal(credentials, &mut head)?;
+        if let Some(credentials) = client.host_proxy_credentials() {
+            shared
+                .secret_store
+                .hide_proxy_credentials(credentials, &mut head)?;
         }
-        shared.log.permit(pass.record(self.attempt.clone()))?;
+        shared
+            .log
+            .record_or_refuse(permission.annotate(self.attempt.clone()))?;
 
         let request = Request::from_parts(head, self.take_body(Decision::Allow));
-        let (mut head, body) = client.send(request, pass.reach()).await?.into_parts();
+        let (mut head, body) = client
+            .send(request, permission.address_scope())
+            .await?
+            .into_parts();
         head::prepare_response(&mut head)?;
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
-            self.switch_protocols(guest_side, &mut head, bound.as_ref())?;
+            self.switch_protocols(guest_upgrade, &mut head, secrets.as_ref())?;
         }
+
         let mut body = body.map_err(BoxError::from).boxed_unsync();
-        if let Some(bound) = bound {
-            body = bound.protect(&mut head, body, &self.attempt.secrets)?;
-        } else if client.relay_credentials().is_some() {
-            body = shared.vault.scrub(&mut head, body)?;
+        if let Some(secrets) = secrets {
+            body = secrets.scrub_response(&mut head, body, &self.attempt.secrets)?;
+        } else if client.host_proxy_credentials().is_some() {
+            body = shared.secret_store.scrub_response(&mut head, body)?;
         }
-        if let Some(downloads) = downloads {
-            body = downloads.follow(&head, body, &shared.gate);
+        if let Some(index_request) = index_request {
+            body = index_request.scan_response(&head, body, &shared.access);
         }
         Ok(Response::from_parts(head, body))
     }
 
-    /// Puts the request to the rules, and a git push to their limits.
-    async fn admit(&mut self, head: &request::Parts) -> Result<Pass, Refusal> {
+    /// Checks the request against the rules, and a git push against the rule's limits.
+    async fn check_access(&mut self, head: &request::Parts) -> Result<Permission, Refusal> {
         let Session {
             shared,
             target,
             granted,
             ..
         } = self.session;
-        let pass = shared.gate.admit_request(target, head, granted).await?;
-        if let Some(limits) = &pass.terms.git
+        let permission = shared.access.check_request(target, head, granted).await?;
+        if let Some(limits) = &permission.terms.git
             && let Err(Rejection { refusal, report }) =
                 git::check(limits, head, &mut self.body, &shared.budget).await
         {
-            self.report = report;
+            self.git_report = report;
             return Err(Refusal {
-                rule: Some(pass.terms.rule.to_string()),
+                rule: Some(permission.terms.rule.to_string()),
                 ..refusal
             });
         }
-        Ok(pass)
+        Ok(permission)
     }
 
+    /// Handles a `101`: arranges for the session to splice the two connections once HTTP has ended.
     fn switch_protocols(
         &self,
         guest: Option<OnUpgrade>,
         head: &mut response::Parts,
-        bound: Option<&Bound<'_>>,
+        secrets: Option<&TargetSecrets<'_>>,
     ) -> Result<(), Refusal> {
         let sides = guest.zip(head.extensions.remove::<OnUpgrade>());
-        let (guest, server) =
-            sides.ok_or_else(|| Refusal::bad_gateway("the server switched protocols unasked"))?;
-        // A host with a secret is offered no upgrade but to a WebSocket.
-        let scrubber = bound
-            .map(|bound| bound.protect_websocket(&head.headers))
+        let (guest, server) = sides.ok_or_else(|| {
+            Refusal::bad_gateway("the server switched protocols without being asked to")
+        })?;
+        // On a host with a secret, the only upgrade that is forwarded is to a WebSocket.
+        let scrubber = secrets
+            .map(|secrets| secrets.websocket_scrubber(&head.headers))
             .transpose()?;
-        let watch = self
+        let leak_scanner = self
             .session
             .shared
-            .vault
-            .watch(&self.session.target, self.attempt.clone());
+            .secret_store
+            .leak_scanner(&self.session.target, self.attempt.clone());
         self.session.continue_with(Box::pin(async {
             if let Ok((guest, server)) = tokio::try_join!(guest, server) {
-                let (guest, server) = (
-                    Box::new(TokioIo::new(guest)),
-                    Box::new(TokioIo::new(server)),
-                );
-                splice(guest, server, watch.decided(Decision::Allow), scrubber).await;
+                let guest = Box::new(TokioIo::new(guest));
+                let server = Box::new(TokioIo::new(server));
+                splice(
+                    guest,
+                    server,
+                    leak_scanner.with_decision(Decision::Allow),
+                    scrubber,
+                )
+                .await;
             }
         }));
         Ok(())
     }
 
-    /// The request's body, which raises the alarm for any leak in it as it is read.
+    /// Takes the request's body, wrapped so that reading it reports any leak. Leaks in the headers
+    /// are reported now.
     fn take_body(&mut self, decision: Decision) -> Body {
         let body = std::mem::take(&mut self.body);
-        let Some(mut watch) = self.watch.take().map(|watch| watch.decided(decision)) else {
+        let Some(leak_scanner) = self.leak_scanner.take() else {
             return body;
         };
+        let mut leak_scanner = leak_scanner.with_decision(decision);
         let watched = body.inspect_frame(move |frame| {
-            let trailers = frame
-                .trailers_ref()
-                .into_iter()
-                .flat_map(|trailers| trailers.values());
-            let data = frame.data_ref().map(AsRef::as_ref);
-            data.into_iter()
-                .chain(trailers.map(AsRef::as_ref))
-                .for_each(|piece| watch.feed(piece));
+            if let Some(data) = frame.data_ref() {
+                leak_scanner.feed(data);
+            }
+            if let Some(trailers) = frame.trailers_ref() {
+                for value in trailers.values() {
+                    leak_scanner.feed(value.as_bytes());
+                }
+            }
         });
         watched.boxed_unsync()
     }
 
+    /// Records `refusal`, and returns the response that tells the guest.
     fn refuse(&mut self, mut refusal: Refusal) -> Response<Body> {
         let Session {
             shared, refused, ..
@@ -216,9 +252,10 @@ impl Exchange<'_> {
         refusal
             .reason
             .truncate(refusal.reason.floor_char_boundary(MAX_REASON_BYTES));
+
         let record = self.attempt.clone().refused(&refusal);
         let response = self
-            .report
+            .git_report
             .take()
             .unwrap_or_else(|| reply::refusal(&refusal, &record));
         if refused.is_none() {

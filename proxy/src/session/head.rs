@@ -1,5 +1,5 @@
-//! Checks and rewrites the heads of requests and responses, so that the server reads a request
-//! just as the proxy has judged it.
+//! Checks and rewrites the heads of requests and responses, so that the server cannot read a
+//! request differently from how the proxy checked it.
 
 use belljar_policy::HostName;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -7,12 +7,12 @@ use hyper::http::uri::{Authority, PathAndQuery};
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, Uri, Version};
 
-use crate::http::tokens;
+use crate::http::header_tokens;
 use crate::refusal::Refusal;
 use crate::target::Target;
 use crate::upstream::Scheme;
 
-/// Headers that are about one hop (RFC 9110, section 7.6.1).
+/// Headers that apply to one connection only, and are not forwarded (RFC 9110, section 7.6.1).
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "http2-settings",
@@ -24,7 +24,7 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// Headers and query keys with which some frameworks let a client restate its request.
+/// Headers with which some frameworks let a client override its request's host, method or path.
 const OVERRIDE_HEADERS: [&str; 7] = [
     "forwarded",
     "x-forwarded-host",
@@ -34,6 +34,7 @@ const OVERRIDE_HEADERS: [&str; 7] = [
     "x-original-url",
     "x-rewrite-url",
 ];
+/// Query keys with the same effect.
 const OVERRIDE_KEYS: [&str; 3] = ["_method", "$httpheaders", "$httpmethod"];
 
 /// Turns the guest's request into the one that the server gets, and returns whether it asks
@@ -45,12 +46,12 @@ pub(super) fn prepare_request(
     narrowed: bool,
 ) -> Result<bool, Refusal> {
     if head.method == Method::CONNECT {
-        return Err(Refusal::forbidden("CONNECT would lead on to another host"));
+        return Err(Refusal::forbidden("CONNECT could reach another host"));
     }
-    let authority = agreed_authority(head, target)?;
-    if narrowed && let Some(name) = restatement(head) {
+    let authority = checked_authority(head, target)?;
+    if narrowed && let Some(name) = find_override(head) {
         return Err(Refusal::forbidden(format!(
-            "{name} would get round the host's rules"
+            "{name} could bypass the host's rules"
         )));
     }
 
@@ -59,14 +60,16 @@ pub(super) fn prepare_request(
         .get(header::UPGRADE)
         .cloned()
         .filter(|name| may_switch_to(name, narrowed));
-    let trailers = tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
-    strip_hop(headers).map_err(|reason| Refusal::new(StatusCode::BAD_REQUEST, reason))?;
-    if trailers {
+    let accepts_trailers =
+        header_tokens(headers, header::TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+    remove_hop_by_hop(headers).map_err(|reason| Refusal::new(StatusCode::BAD_REQUEST, reason))?;
+    if accepts_trailers {
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
     }
     if let Some(name) = &upgrade {
         set_upgrade(headers, name.clone());
     }
+
     if head.version == Version::HTTP_2 {
         // The client sets `Host` from the URI if the server turns out to speak HTTP/1.1.
         headers.remove(header::HOST);
@@ -95,19 +98,22 @@ pub(super) fn prepare_request(
 /// Turns the server's response into the one that the guest gets.
 pub(super) fn prepare_response(head: &mut response::Parts) -> Result<(), Refusal> {
     let upgrade = head.headers.get(header::UPGRADE).cloned();
-    strip_hop(&mut head.headers).map_err(Refusal::bad_gateway)?;
+    remove_hop_by_hop(&mut head.headers).map_err(Refusal::bad_gateway)?;
     head.headers.remove(header::TRANSFER_ENCODING);
-    // It advertises HTTP/3 and other ports, which the guest would wait on in vain.
+    // `Alt-Svc` advertises HTTP/3 and other ports, which the guest would try and time out on.
     head.headers.remove(header::ALT_SVC);
-    if let Some(name) = upgrade.filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS) {
+    if head.status == StatusCode::SWITCHING_PROTOCOLS
+        && let Some(name) = upgrade
+    {
         set_upgrade(&mut head.headers, name);
     }
     head.version = Version::HTTP_11;
     Ok(())
 }
 
-/// The canonical authority of a request, if each one that it states is what the guest dialled.
-fn agreed_authority(head: &request::Parts, target: &Target) -> Result<String, Refusal> {
+/// Returns the request's canonical authority (host and optional port). Fails if its URI or any
+/// `Host` header names something other than what the guest dialled.
+fn checked_authority(head: &request::Parts, target: &Target) -> Result<String, Refusal> {
     let in_uri = head
         .uri
         .authority()
@@ -117,17 +123,18 @@ fn agreed_authority(head: &request::Parts, target: &Target) -> Result<String, Re
         .get_all(header::HOST)
         .iter()
         .map(HeaderValue::as_bytes);
+
     let mut with_port = false;
     for stated in in_uri.into_iter().chain(in_headers) {
-        let agrees = |authority: &Authority| {
+        let is_target = |authority: &Authority| {
             let host = authority.host();
             let port = authority.as_str().strip_prefix(host);
             host.parse::<HostName>()
                 .is_ok_and(|host| host == target.host)
                 && port.is_some_and(|port| port.is_empty() || port == format!(":{}", target.port))
         };
-        let Some(authority) = Authority::try_from(stated).ok().filter(agrees) else {
-            // What comes before an `@` is a password, which has no place in the log.
+        let Some(authority) = Authority::try_from(stated).ok().filter(is_target) else {
+            // The text before an `@` may be a password, which must stay out of the audit log.
             let name = stated
                 .rsplit(|&byte| byte == b'@')
                 .next()
@@ -151,7 +158,8 @@ fn agreed_authority(head: &request::Parts, target: &Target) -> Result<String, Re
     })
 }
 
-fn restatement(head: &request::Parts) -> Option<String> {
+/// Returns the name of the request's first override header or query key, if it has one.
+fn find_override(head: &request::Parts) -> Option<String> {
     // Behind CGI, `_` and `-` are the same in a header's name.
     let mut names = head
         .headers
@@ -164,8 +172,10 @@ fn restatement(head: &request::Parts) -> Option<String> {
         .or_else(|| keys.find(|key| OVERRIDE_KEYS.contains(&key.as_str())))
 }
 
-/// Other offers are dropped, which a client must take as a refusal to switch. After `h2c` in
-/// particular it could send requests that the proxy never sees.
+/// Returns whether an `Upgrade` to the protocol `name` is forwarded.
+///
+/// Other upgrade headers are dropped, which a client must take as a refusal to switch. After `h2c`
+/// in particular, the client could send requests that the proxy never sees.
 fn may_switch_to(name: &HeaderValue, narrowed: bool) -> bool {
     match name.as_bytes().to_ascii_lowercase().as_slice() {
         b"websocket" => true,
@@ -180,18 +190,20 @@ fn set_upgrade(headers: &mut HeaderMap, name: HeaderValue) {
     headers.insert(header::UPGRADE, name);
 }
 
-/// Drops the headers of the last hop, and leaves the body with only one stated length.
-fn strip_hop(headers: &mut HeaderMap) -> Result<(), &'static str> {
-    let codings: Vec<_> = tokens(headers, header::TRANSFER_ENCODING).collect();
+/// Removes the hop-by-hop headers, and the `Content-Length` of a chunked body. Fails on any other
+/// transfer coding.
+fn remove_hop_by_hop(headers: &mut HeaderMap) -> Result<(), &'static str> {
+    let codings: Vec<_> = header_tokens(headers, header::TRANSFER_ENCODING).collect();
     match codings.as_slice() {
         [] => {}
         [only] if only.eq_ignore_ascii_case(b"chunked") => {
-            drop(headers.remove(header::CONTENT_LENGTH))
+            headers.remove(header::CONTENT_LENGTH);
         }
         _ => return Err("the only transfer coding supported is chunked"),
     }
-    let named =
-        tokens(headers, header::CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok());
+
+    let named = header_tokens(headers, header::CONNECTION)
+        .filter_map(|name| HeaderName::from_bytes(name).ok());
     for name in named.collect::<Vec<_>>() {
         headers.remove(name);
     }
@@ -201,15 +213,16 @@ fn strip_hop(headers: &mut HeaderMap) -> Result<(), &'static str> {
     Ok(())
 }
 
-/// HTTP/2 may split cookies over several headers, and HTTP/1.1 may not (RFC 9113, section 8.2.3).
+/// Joins the `Cookie` headers into one. HTTP/2 may split them, and HTTP/1.1 may not (RFC 9113,
+/// section 8.2.3).
 fn join_cookies(headers: &mut HeaderMap) -> Result<(), Refusal> {
-    let crumbs: Vec<_> = headers
+    let cookies: Vec<_> = headers
         .get_all(header::COOKIE)
         .iter()
         .map(HeaderValue::as_bytes)
         .collect();
-    if crumbs.len() > 1 {
-        let joined = HeaderValue::from_bytes(&crumbs.join(&b"; "[..])).map_err(malformed)?;
+    if cookies.len() > 1 {
+        let joined = HeaderValue::from_bytes(&cookies.join(&b"; "[..])).map_err(malformed)?;
         headers.insert(header::COOKIE, joined);
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! Serves the requests of one connection from the guest.
+//! Serves HTTP/1.1 or HTTP/2 on one connection from the guest. Each request is checked separately,
+//! and bodies are streamed.
 
 #![deny(
     clippy::unwrap_used,
@@ -22,7 +23,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 
-use crate::buffers::Buffers;
+use crate::buffers::BufferSizes;
 use crate::http::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
 use crate::refusal::Refusal;
 use crate::shared::Shared;
@@ -32,22 +33,23 @@ use crate::upstream::{Client, Scheme};
 use crate::{BoxFuture, lock};
 
 const MAX_STREAMS: u32 = 128;
-/// The guest is a moment away, so small windows cost no speed.
+/// The latency to the guest is tiny, so small HTTP/2 windows cost no speed.
 const STREAM_WINDOW_BYTES: u32 = 128 << 10;
 const CONNECTION_WINDOW_BYTES: u32 = 4 * STREAM_WINDOW_BYTES;
 
+/// The state that the requests of one connection share.
 pub(crate) struct Session {
     shared: Arc<Shared>,
     target: Target,
     scheme: Scheme,
     /// The answer to every request, if the connection was refused and recorded as a whole.
     refused: Option<Refusal>,
-    /// The user let this connection through, in `ask` mode.
+    /// Whether the user allowed this connection, in `ask` mode.
     granted: AtomicBool,
-    buffers: Buffers,
+    buffers: BufferSizes,
     had_request: AtomicBool,
     client: OnceLock<Client>,
-    /// What carries the connection on after `101 Switching Protocols`.
+    /// The future that takes over the connection after `101 Switching Protocols`.
     upgrade: Mutex<Option<BoxFuture<'static, ()>>>,
 }
 
@@ -57,7 +59,7 @@ impl Session {
         target: Target,
         scheme: Scheme,
         refused: Option<Refusal>,
-        buffers: Buffers,
+        buffers: BufferSizes,
     ) -> Arc<Self> {
         Arc::new(Self {
             shared,
@@ -76,17 +78,21 @@ impl Session {
         self.had_request.load(Relaxed)
     }
 
+    /// Serves requests until the connection ends, and then runs the upgraded protocol, if any.
     pub async fn serve(self: &Arc<Self>, guest: BoxStream) -> hyper::Result<()> {
         let service = service_fn(|request| {
             self.had_request.store(true, Relaxed);
             let session = Arc::clone(self);
-            Box::pin(async move { Ok::<_, Infallible>(exchange::run(&session, request).await) })
+            Box::pin(async move {
+                Ok::<_, Infallible>(exchange::handle_request(&session, request).await)
+            })
         });
+
         let mut server = auto::Builder::new(TokioExecutor::new());
         server
             .http1()
-            // `nc` half-closes after its request. Over TLS an end means that the client has gone,
-            // and the server should stop working for it.
+            // `nc` half-closes after its request. Over TLS, the end of input means that the client
+            // has gone, so its request should be cancelled.
             .half_close(self.scheme == Scheme::Http)
             .auto_date_header(false)
             .preserve_header_case(true)
@@ -99,12 +105,14 @@ impl Session {
             .max_send_buf_size(SEND_BUFFER_BYTES)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+
         let served = server
             .serve_connection_with_upgrades(TokioIo::new(guest), service)
             .await;
         if let Err(Ok(error)) = served.map_err(|error| error.downcast::<hyper::Error>()) {
             return Err(*error);
         }
+
         let upgrade = lock(&self.upgrade).take();
         if let Some(upgrade) = upgrade {
             upgrade.await;
@@ -112,7 +120,8 @@ impl Session {
         Ok(())
     }
 
-    /// The connections to the server. They live no longer than the guest's does.
+    /// Returns the pool of connections to the server, which is created on first use and dropped
+    /// with the session.
     fn client(&self, version: Version) -> &Client {
         self.client.get_or_init(|| {
             let dialer = Arc::clone(&self.shared.dialer);
@@ -126,6 +135,7 @@ impl Session {
         })
     }
 
+    /// Sets the future that takes over the connection once HTTP has ended.
     fn continue_with(&self, upgrade: BoxFuture<'static, ()>) {
         *lock(&self.upgrade) = Some(upgrade);
     }

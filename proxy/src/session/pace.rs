@@ -1,7 +1,8 @@
-//! Hands a body on one piece at a time.
+//! Yields a body one chunk at a time: the next chunk is read only when the previous one has been
+//! written.
 //!
-//! Left alone, hyper queues as much for a peer that is not reading as a head may take. Over
-//! hundreds of stalled connections that is most of the proxy's memory.
+//! By default, hyper queues up to the header size limit for a peer that is not reading. With
+//! hundreds of stalled connections, those queues would be most of the proxy's memory.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,10 +14,10 @@ use hyper::body::{Frame, SizeHint};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::BoxError;
-use crate::buffers::Buffers;
+use crate::buffers::BufferSizes;
 use crate::http::Body;
 
-/// `slot` is held for as long as the body lives.
+/// Wraps `body` to yield one chunk at a time. `slot` is held until the body is dropped.
 pub(super) fn paced(body: Body, slot: Arc<OwnedSemaphorePermit>) -> Body {
     Paced {
         body,
@@ -28,17 +29,18 @@ pub(super) fn paced(body: Body, slot: Arc<OwnedSemaphorePermit>) -> Body {
 
 struct Paced {
     body: Body,
-    /// Resolves when the last piece has been dropped.
+    /// Resolves when hyper has dropped the previous chunk.
     written: Option<oneshot::Receiver<()>>,
     _slot: Arc<OwnedSemaphorePermit>,
 }
 
-struct Piece {
+/// A chunk that signals when it is dropped.
+struct Chunk {
     data: Bytes,
     _written: oneshot::Sender<()>,
 }
 
-impl AsRef<[u8]> for Piece {
+impl AsRef<[u8]> for Chunk {
     fn as_ref(&self) -> &[u8] {
         &self.data
     }
@@ -60,12 +62,13 @@ impl hyper::body::Body for Paced {
             frame.map_data(|data| {
                 let (sender, receiver) = oneshot::channel();
                 self.written = Some(receiver);
-                // A small piece would keep the whole of hyper's read buffer from being used again.
-                let data = match data.len() <= Buffers::SMALL.piece {
-                    true => Bytes::copy_from_slice(&data),
-                    false => data,
+                // Copy a small chunk, or it would keep hyper's whole read buffer from being reused.
+                let data = if data.len() <= BufferSizes::SMALL.chunk_bytes {
+                    Bytes::copy_from_slice(&data)
+                } else {
+                    data
                 };
-                Bytes::from_owner(Piece {
+                Bytes::from_owner(Chunk {
                     data,
                     _written: sender,
                 })

@@ -1,20 +1,21 @@
-//! The proxy's own responses.
+//! The responses with which the proxy refuses a request.
 
 use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::Response;
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use tokio::time::{Instant, timeout_at};
 
 use crate::audit::Record;
 use crate::http::{Body, full};
 use crate::refusal::Refusal;
 
-/// How much of a refused request's body is read before it is answered, and for how long.
-const DRAIN_BYTES: usize = 1 << 20;
-const DRAIN_WAIT: Duration = Duration::from_secs(2);
+/// The limits on reading a refused request's body before the refusal is sent.
+const MAX_DRAIN_BYTES: usize = 1 << 20;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Tells the guest what the user is told of `record`.
+/// Returns a response whose text is the notice that the user sees for `record`.
 pub(super) fn refusal(refusal: &Refusal, record: &Record) -> Response<Body> {
     let text = format!("belljar: {}", record.notice().unwrap_or_default());
     let mut response = Response::new(full(format!("{text}\n")));
@@ -32,23 +33,21 @@ pub(super) fn refusal(refusal: &Refusal, record: &Record) -> Response<Body> {
     response
 }
 
-/// Reads the start of a body that goes nowhere, so that a leak in it is known before the answer.
-/// Returns what reads the rest: many clients take no response until they have sent it all.
+/// Reads and discards the start of a refused request's body, so that a leak in it is reported
+/// before the refusal is sent.
+///
+/// If the body has not ended, returns a future that discards the rest. Many clients read no
+/// response until they have sent their whole body.
 pub(super) async fn drain(mut body: Body) -> Option<impl Future<Output = ()>> {
-    let start = async {
-        let mut bytes = 0;
-        while bytes < DRAIN_BYTES {
-            bytes += body
-                .frame()
-                .await?
-                .ok()?
-                .data_ref()
-                .map_or(0, bytes::Bytes::len);
+    let deadline = Instant::now() + DRAIN_TIMEOUT;
+    let mut bytes = 0;
+    while bytes < MAX_DRAIN_BYTES {
+        match timeout_at(deadline, body.frame()).await {
+            Ok(Some(Ok(frame))) => bytes += frame.data_ref().map_or(0, bytes::Bytes::len),
+            // The request is refused anyway, so an error only means that there is no more to read.
+            Ok(Some(Err(_)) | None) => return None,
+            Err(_) => break,
         }
-        Some(())
-    };
-    tokio::time::timeout(DRAIN_WAIT, start)
-        .await
-        .unwrap_or(Some(()))?;
+    }
     Some(async move { while let Some(Ok(_)) = body.frame().await {} })
 }

@@ -4,7 +4,7 @@
 
 use super::wire::Request;
 
-/// No bytes that a fuzzer finds carry a host's signature.
+/// Parses `message`, and checks that a fuzzer's bytes never pass as a server's signature.
 pub fn ssh_request(message: &[u8]) {
     if let Some(Request::Bind(bind)) = Request::parse(message) {
         assert!(!bind.is_signed_by_host());

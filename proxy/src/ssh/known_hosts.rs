@@ -1,4 +1,4 @@
-//! The keys by which the user already knows a host.
+//! Finds a server's public keys in the host's `known_hosts` files.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use crate::target::{SSH_PORT, Target};
 
 const SYSTEM_FILE: &str = "/etc/ssh/ssh_known_hosts";
 
+/// A server, with the public keys that the user already trusts for it.
 pub(super) struct KnownHost {
     pub target: Target,
     /// Each key's type and its bytes.
@@ -20,18 +21,16 @@ pub(super) struct KnownHost {
 }
 
 impl KnownHost {
-    /// The error says what is missing, and how to get it.
+    /// Looks up the keys of `target`. The error is a message that says what is missing, and how to
+    /// get it.
     pub async fn find(target: Target, env: &HashMap<String, String>) -> Result<Self, String> {
         let own_file = env
             .get("HOME")
             .map(|home| Path::new(home).join(".ssh/known_hosts"));
         let mut found = String::new();
-        for file in own_file
-            .into_iter()
-            .chain([PathBuf::from(SYSTEM_FILE)])
-            .filter(|file| file.exists())
-        {
-            // ssh-keygen knows the file's patterns and hashed names.
+        let files = own_file.into_iter().chain([PathBuf::from(SYSTEM_FILE)]);
+        for file in files.filter(|file| file.exists()) {
+            // ssh-keygen understands the file's wildcards and hashed names.
             let mut search = Command::new("ssh-keygen");
             search
                 .arg("-F")
@@ -46,6 +45,7 @@ impl KnownHost {
                 .map_err(|error| format!("cannot run ssh-keygen: {error}"))?;
             found += &String::from_utf8_lossy(&output.stdout);
         }
+
         let keys = usable_keys(&found);
         if keys.is_empty() {
             return Err(
@@ -61,7 +61,7 @@ impl KnownHost {
         self.keys.iter().any(|(_, known)| known == key)
     }
 
-    /// The host's entries for the guest's `known_hosts`.
+    /// Returns the server's entries for the guest's `known_hosts`.
     pub fn lines(&self) -> String {
         let name = entry_name(&self.target);
         let lines = self.keys.iter().map(|(kind, key)| {
@@ -71,6 +71,7 @@ impl KnownHost {
     }
 }
 
+/// Returns the name under which `known_hosts` lists a target.
 fn entry_name(Target { host, port }: &Target) -> String {
     let name = host
         .ip()
@@ -82,19 +83,19 @@ fn entry_name(Target { host, port }: &Target) -> String {
     }
 }
 
+/// Parses `known_hosts` lines, and returns the keys that are of a supported type and not revoked.
 fn usable_keys(entries: &str) -> Vec<(&'static str, Vec<u8>)> {
     let mut keys = BTreeSet::new();
     let mut revoked = BTreeSet::new();
     for line in entries.lines().filter(|line| !line.starts_with('#')) {
         match line.split_whitespace().collect::<Vec<_>>().as_slice() {
-            ["@revoked", _, _, key, ..] => drop(revoked.insert(*key)),
+            ["@revoked", _, _, key, ..] => {
+                revoked.insert(*key);
+            }
             [names, kind, key, ..] if !names.starts_with('@') => {
-                keys.extend(
-                    KEY_TYPES
-                        .into_iter()
-                        .find(|known| known == kind)
-                        .map(|kind| (kind, *key)),
-                );
+                if let Some(kind) = KEY_TYPES.into_iter().find(|known| known == kind) {
+                    keys.insert((kind, *key));
+                }
             }
             _ => {}
         }
@@ -109,7 +110,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn revoked_keys_and_authorities_do_not_count() {
+    fn skips_revoked_keys_and_cas() {
         let entries = "# Host a.test found: line 1\n\
                        a.test ssh-ed25519 AAAA comment\n\
                        |1|c2FsdA==|aGFzaA== ssh-rsa AQID\n\

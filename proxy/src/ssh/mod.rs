@@ -1,8 +1,18 @@
-//! Lends the guest the host's SSH agent, for logging in to some hosts and for nothing else.
+//! Lets the guest use the host's SSH agent to log in to the servers given with `--ssh`, and for
+//! nothing else.
 //!
-//! OpenSSH 8.9 and later show their agent which server they have reached: its host key, and that
-//! key's signature over the session's id (`session-bind@openssh.com`). A login signs the same id.
-//! So a signature that is given only for such a session is of no use on any other server.
+//! An SSH agent holds private keys, and signs data on request. Each message is a 32-bit length, a
+//! type byte and that type's fields, and each request gets one reply. A plain agent signs anything,
+//! so the proxy sits between the two and forwards only three requests:
+//!
+//! 1. List the public keys.
+//! 2. `session-bind@openssh.com`, with which OpenSSH 8.9 and later tell the agent which server they
+//!    have reached. It holds the server's key, and that key's signature over the session id. The
+//!    proxy verifies the signature, and that `known_hosts` has the key for an allowed server.
+//! 3. Sign a login request that holds that same session id.
+//!
+//! A session id is unique to one connection, so the resulting signature is useless on any other
+//! server.
 
 #![cfg_attr(
     not(test),
@@ -19,16 +29,17 @@ pub(crate) mod fuzz;
 mod known_hosts;
 mod wire;
 
+use std::convert::Infallible;
 use std::io;
 use std::path::PathBuf;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-use crate::audit::{Decision, Kind, Log, Record};
+use crate::access::AccessControl;
+use crate::audit::{AuditLog, Decision, Kind, Record};
 use crate::config::Config;
 use crate::error::Error;
-use crate::gate::Gate;
 use crate::guest::GuestSetup;
 use crate::refusal::Refusal;
 use crate::stream::{BoxStream, Stream};
@@ -36,27 +47,30 @@ use crate::target::Target;
 use known_hosts::KnownHost;
 use wire::{Bind, Request};
 
-/// Where in the guest to listen for what [`Proxy::serve_ssh_agent`](crate::Proxy::serve_ssh_agent) serves.
+/// The path of the socket in the guest whose connections go to
+/// [`Proxy::serve_ssh_agent`](crate::Proxy::serve_ssh_agent).
 pub const SSH_AGENT_SOCKET: &str = "/run/belljar-ssh-agent";
-/// ssh reads this beside `ssh_known_hosts`, which the image may have.
+/// ssh reads this file in addition to `ssh_known_hosts`, which the image may already have.
 const GUEST_KNOWN_HOSTS: &str = "/etc/ssh/ssh_known_hosts2";
 /// The limit of OpenSSH's own agent.
 const MAX_MESSAGE_BYTES: u32 = 256 << 10;
 
-pub(crate) struct Agent {
+/// The filter in front of the host's SSH agent.
+pub(crate) struct AgentFilter {
     socket: PathBuf,
     hosts: Vec<KnownHost>,
 }
 
-/// A session that the guest has shown to be with one of the hosts.
+/// An SSH session that the guest has proved to be with one of the allowed servers.
 struct Session<'a> {
     target: &'a Target,
     id: Vec<u8>,
 }
 
-impl Agent {
-    /// `None` if no host is named.
-    pub async fn new(config: &Config, gate: &Gate) -> Result<Option<Self>, Error> {
+impl AgentFilter {
+    /// Returns `None` if the configuration has no SSH hosts. Fails if the host has no agent, or if
+    /// a server is refused or has no known key.
+    pub async fn new(config: &Config, access: &AccessControl) -> Result<Option<Self>, Error> {
         let mut hosts = Vec::new();
         let mut socket = None;
         for ssh in &config.ssh_hosts {
@@ -75,10 +89,11 @@ impl Agent {
             socket = Some(path.ok_or_else(|| {
                 failed("SSH_AUTH_SOCK is not set; start ssh-agent and run ssh-add".into())
             })?);
-            if let Some(refusal) = gate.refusal(&target) {
+
+            if let Some(refusal) = access.connection_refusal(&target) {
                 return Err(failed(refusal.reason));
             }
-            if gate.inspects(&target) {
+            if access.requires_http(&target) {
                 return Err(failed(
                     "it has a secret or a narrowed rule, so only HTTP may pass to it".into(),
                 ));
@@ -98,67 +113,83 @@ impl Agent {
         guest.add_file(GUEST_KNOWN_HOSTS, entries);
     }
 
-    pub async fn serve(&self, mut guest: BoxStream, log: &Log) {
-        let attempt = || Record::new(Kind::Ssh, Decision::Allow);
+    /// Serves one connection from the guest until either side closes it.
+    pub async fn serve(&self, mut guest: BoxStream, log: &AuditLog) {
         let mut agent = match UnixStream::connect(&self.socket).await {
             Ok(agent) => agent,
             Err(error) => {
                 let reason = format!("the host's SSH agent does not answer: {error}");
-                return log.record_refusal(attempt(), &Refusal::bad_gateway(reason));
+                let attempt = Record::new(Kind::Ssh, Decision::Allow);
+                return log.record_refusal(attempt, &Refusal::bad_gateway(reason));
             }
         };
+
+        // The guest closes the connection when it is done, which fails the next read.
+        let _ = self.forward_requests(&mut guest, &mut agent, log).await;
+    }
+
+    /// Forwards the allowed requests, and answers the others with a failure, until I/O fails.
+    async fn forward_requests(
+        &self,
+        guest: &mut BoxStream,
+        agent: &mut UnixStream,
+        log: &AuditLog,
+    ) -> io::Result<Infallible> {
         let mut session = None;
-        while let Ok(message) = read(&mut guest).await {
-            let reply = match self.judge(&message, &mut session, log) {
+        loop {
+            let message = read_message(guest).await?;
+            let reply = match self.check_request(&message, &mut session, log) {
                 Ok(()) => {
-                    async {
-                        write(&mut agent, &message).await?;
-                        read(&mut agent).await
-                    }
-                    .await
+                    write_message(agent, &message).await?;
+                    read_message(agent).await?
                 }
                 Err(refusal) => {
-                    let attempt = session
-                        .as_ref()
-                        .map_or_else(attempt, |session| Record::at(Kind::Ssh, session.target));
+                    let attempt = match &session {
+                        Some(session) => Record::at(Kind::Ssh, session.target),
+                        None => Record::new(Kind::Ssh, Decision::Allow),
+                    };
                     log.record_refusal(attempt, &refusal);
-                    Ok(vec![wire::FAILURE])
+                    vec![wire::FAILURE]
                 }
             };
-            if async { write(&mut guest, &reply?).await }.await.is_err() {
-                break;
-            }
+            write_message(guest, &reply).await?;
         }
     }
 
-    /// Whether the host's agent may see `message`.
-    fn judge<'a>(
+    /// Fails unless `message` may be forwarded to the host's agent. Updates `session` on a
+    /// `session-bind`, and records each login.
+    fn check_request<'a>(
         &'a self,
         message: &[u8],
         session: &mut Option<Session<'a>>,
-        log: &Log,
+        log: &AuditLog,
     ) -> Result<(), Refusal> {
         match Request::parse(message) {
             Some(Request::ListKeys) => Ok(()),
             Some(Request::Bind(bind)) => {
+                // A failed bind must also end the previous session.
                 *session = None;
-                *session = Some(self.session(&bind)?);
+                *session = Some(self.verify_session(&bind)?);
                 Ok(())
             }
             Some(Request::SignLogin { session_id }) => match session {
-                Some(Session { target, id }) if id == session_id => log.permit(Record {
+                Some(Session { target, id }) if id == session_id => log.record_or_refuse(Record {
                     rule: Some(format!("ssh {target}")),
                     ..Record::at(Kind::Ssh, target)
                 }),
                 _ => Err(Refusal::forbidden(
-                    "the login is not shown to be to a host given with --ssh, which takes OpenSSH 8.9",
+                    "the client did not prove that the login is to a host given with --ssh; \
+                     that needs OpenSSH 8.9 or later",
                 )),
             },
-            None => Err(Refusal::forbidden("it only lists keys and signs logins")),
+            None => Err(Refusal::forbidden(
+                "the guest may only list keys and sign logins",
+            )),
         }
     }
 
-    fn session(&self, bind: &Bind<'_>) -> Result<Session<'_>, Refusal> {
+    /// Verifies a `session-bind` request, and returns its session.
+    fn verify_session(&self, bind: &Bind<'_>) -> Result<Session<'_>, Refusal> {
         let Some(host) = self.hosts.iter().find(|host| host.has_key(bind.host_key)) else {
             return Err(Refusal::forbidden(
                 "the server's key is not that of a host given with --ssh",
@@ -166,7 +197,9 @@ impl Agent {
             .hint("run with --ssh HOST"));
         };
         if bind.forwarded {
-            return Err(Refusal::forbidden("it cannot be forwarded to a server"));
+            return Err(Refusal::forbidden(
+                "the agent cannot be forwarded to a server",
+            ));
         }
         if !bind.is_signed_by_host() {
             return Err(Refusal::forbidden("the server has not signed the session"));
@@ -178,7 +211,8 @@ impl Agent {
     }
 }
 
-async fn read(from: &mut impl Stream) -> io::Result<Vec<u8>> {
+/// Reads one length-prefixed message.
+async fn read_message(from: &mut impl Stream) -> io::Result<Vec<u8>> {
     let len = from.read_u32().await?;
     if len > MAX_MESSAGE_BYTES {
         return Err(io::ErrorKind::InvalidData.into());
@@ -188,7 +222,8 @@ async fn read(from: &mut impl Stream) -> io::Result<Vec<u8>> {
     Ok(message)
 }
 
-async fn write(to: &mut impl Stream, message: &[u8]) -> io::Result<()> {
+/// Writes one length-prefixed message.
+async fn write_message(to: &mut impl Stream, message: &[u8]) -> io::Result<()> {
     let len = u32::try_from(message.len()).map_err(io::Error::other)?;
     to.write_all(&[&len.to_be_bytes(), message].concat())
         .await?;

@@ -1,4 +1,4 @@
-//! The few messages of the SSH agent protocol that may pass, and host key signatures.
+//! Parses the SSH agent requests that the proxy forwards, and verifies servers' signatures.
 
 use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 
@@ -8,7 +8,7 @@ const SIGN_REQUEST: u8 = 13;
 const EXTENSION: u8 = 27;
 const USERAUTH_REQUEST: u8 = 50;
 
-/// The kinds of host key whose signatures can be checked.
+/// The types of server key whose signatures the proxy can verify.
 pub(super) const KEY_TYPES: [&str; 4] = [
     "ssh-ed25519",
     "ecdsa-sha2-nistp256",
@@ -22,14 +22,17 @@ pub(super) enum Request<'a> {
     SignLogin { session_id: &'a [u8] },
 }
 
+/// The fields of a `session-bind@openssh.com` request.
 pub(super) struct Bind<'a> {
     pub host_key: &'a [u8],
     pub session_id: &'a [u8],
     signature: &'a [u8],
+    /// Whether the client is forwarding the agent to the server, and not logging in to it.
     pub forwarded: bool,
 }
 
-/// Reads the types of RFC 4251, section 5.
+/// Reads the data types of RFC 4251, section 5. Each method returns `None` if the input is too
+/// short.
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -46,28 +49,31 @@ impl<'a> Reader<'a> {
         self.0.split_off(..len)
     }
 
-    /// A positive `mpint`, without its leading zeros.
+    /// Reads a positive `mpint`, and returns it without its leading zeros.
     fn number(&mut self) -> Option<&'a [u8]> {
         let digits = self.string()?;
         digits.get(digits.iter().position(|&digit| digit != 0)?..)
     }
 
+    /// Returns `parsed` if all of the input has been read.
     fn end<T>(&self, parsed: T) -> Option<T> {
         self.0.is_empty().then_some(parsed)
     }
 }
 
 impl<'a> Request<'a> {
-    /// `None` for everything else: adding and removing keys, locking, loading a provider, and
-    /// signing what is not a login.
+    /// Returns `None` for a malformed message and for every other request: adding and removing
+    /// keys, locking, loading a provider, and signing anything but a login.
     pub fn parse(message: &'a [u8]) -> Option<Self> {
         let mut fields = Reader(message);
         let request = match fields.byte()? {
             REQUEST_IDENTITIES => Self::ListKeys,
             SIGN_REQUEST => {
-                let (_key, data, _flags) = (fields.string()?, fields.string()?, fields.u32()?);
+                let _key = fields.string()?;
+                let data = fields.string()?;
+                let _flags = fields.u32()?;
                 Self::SignLogin {
-                    session_id: login_session(data)?,
+                    session_id: login_session_id(data)?,
                 }
             }
             EXTENSION if fields.string()? == b"session-bind@openssh.com" => Self::Bind(Bind {
@@ -82,51 +88,73 @@ impl<'a> Request<'a> {
     }
 }
 
-/// The session that `data` logs in to, if it is a login (RFC 4252, section 7).
-fn login_session(data: &[u8]) -> Option<&[u8]> {
+/// Returns the session id in `data`, if `data` is a login request (RFC 4252, section 7).
+fn login_session_id(data: &[u8]) -> Option<&[u8]> {
     let mut fields = Reader(data);
-    let (session_id, kind) = (fields.string()?, fields.byte()?);
-    let (_user, service, method) = (fields.string()?, fields.string()?, fields.string()?);
-    let (_signed, _algorithm, _key) = (fields.byte()?, fields.string()?, fields.string()?);
+    let session_id = fields.string()?;
+    let message_type = fields.byte()?;
+    let _user = fields.string()?;
+    let service = fields.string()?;
+    let method = fields.string()?;
+    let _has_signature = fields.byte()?;
+    let _algorithm = fields.string()?;
+    let _key = fields.string()?;
     match method {
         b"publickey" => {}
-        b"publickey-hostbound-v00@openssh.com" => drop(fields.string()?),
+        b"publickey-hostbound-v00@openssh.com" => {
+            let _host_key = fields.string()?;
+        }
         _ => return None,
     }
-    fields
-        .end(session_id)
-        .filter(|_| kind == USERAUTH_REQUEST && service == b"ssh-connection")
+
+    if message_type != USERAUTH_REQUEST || service != b"ssh-connection" {
+        return None;
+    }
+    fields.end(session_id)
 }
 
 impl Bind<'_> {
+    /// Returns whether `host_key` has signed the session id.
     pub fn is_signed_by_host(&self) -> bool {
         verify(self.host_key, self.session_id, self.signature).is_some()
     }
 }
 
-/// RFC 8709 for Ed25519, RFC 5656 for ECDSA, RFC 8332 for RSA.
-fn verify(key: &[u8], message: &[u8], signed: &[u8]) -> Option<()> {
-    let (mut key, mut signed) = (Reader(key), Reader(signed));
-    let (key_type, algorithm, signed) = (key.string()?, signed.string()?, signed.string()?);
+/// Returns `Some` if `signature_blob` is a valid signature of `message` by `key_blob`.
+///
+/// The formats are in RFC 8709 for Ed25519, RFC 5656 for ECDSA and RFC 8332 for RSA.
+fn verify(key_blob: &[u8], message: &[u8], signature_blob: &[u8]) -> Option<()> {
+    let mut key = Reader(key_blob);
+    let key_type = key.string()?;
+    let mut signature_fields = Reader(signature_blob);
+    let algorithm = signature_fields.string()?;
+    let signed = signature_fields.string()?;
+
     let ecdsa = |mut key: Reader<'_>,
                  algorithm: &'static signature::EcdsaVerificationAlgorithm,
                  width: usize| {
-        let (_curve, point) = (key.string()?, key.string()?);
+        let _curve = key.string()?;
+        let point = key.string()?;
+        // ring takes the signature's two numbers padded with zeros to a fixed width.
         let mut numbers = Reader(signed);
         let mut fixed = Vec::new();
         for number in [numbers.number()?, numbers.number()?] {
-            fixed.extend(std::iter::repeat_n(&0, width.checked_sub(number.len())?).chain(number));
+            let padding = width.checked_sub(number.len())?;
+            fixed.extend(std::iter::repeat_n(0, padding));
+            fixed.extend_from_slice(number);
         }
         UnparsedPublicKey::new(algorithm, point)
             .verify(message, &fixed)
             .ok()
     };
     let rsa = |mut key: Reader<'_>, parameters| {
-        let (e, n) = (key.number()?, key.number()?);
+        let e = key.number()?;
+        let n = key.number()?;
         RsaPublicKeyComponents { n, e }
             .verify(parameters, message, signed)
             .ok()
     };
+
     match (key_type, algorithm) {
         (b"ssh-ed25519", b"ssh-ed25519") => {
             UnparsedPublicKey::new(&signature::ED25519, key.string()?)

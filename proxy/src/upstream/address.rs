@@ -1,4 +1,4 @@
-//! Which addresses an allowed name may lead to.
+//! Classifies IP addresses, to decide which ones an allowed name may resolve to.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -8,19 +8,19 @@ use ipnet::{Ipv4Net, Ipv6Net};
 use crate::resolver::{Resolver, SystemResolver};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(super) enum AddressClass {
     Public,
-    /// Open only to a rule that names the host exactly.
+    /// Allowed only by a rule that names the host exactly.
     Private,
-    /// Never open. Says what the address is.
-    Closed(&'static str),
+    /// Never allowed. The text describes the address.
+    Forbidden(&'static str),
 }
 
-const LOOPBACK: Class = Class::Closed("a loopback address");
-const LINK_LOCAL: Class = Class::Closed("a link-local address");
-const METADATA: Class = Class::Closed("a cloud's metadata address");
-const RESERVED: Class = Class::Closed("a reserved address");
-const OWN: Class = Class::Closed("one of the host's own addresses");
+const LOOPBACK: AddressClass = AddressClass::Forbidden("a loopback address");
+const LINK_LOCAL: AddressClass = AddressClass::Forbidden("a link-local address");
+const METADATA: AddressClass = AddressClass::Forbidden("a cloud's metadata address");
+const RESERVED: AddressClass = AddressClass::Forbidden("a reserved address");
+const OWN: AddressClass = AddressClass::Forbidden("one of the host's own addresses");
 
 const fn v4(octets: [u8; 4], prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::from_octets(octets), prefix)
@@ -30,8 +30,8 @@ const fn v6(segments: [u16; 8], prefix: u8) -> Ipv6Net {
     Ipv6Net::new_assert(Ipv6Addr::from_segments(segments), prefix)
 }
 
-/// The first range that holds an address decides.
-const V4_RANGES: &[(Ipv4Net, Class)] = &[
+/// The first range that contains an address decides its class.
+const V4_RANGES: &[(Ipv4Net, AddressClass)] = &[
     (v4([169, 254, 169, 254], 32), METADATA),
     (v4([100, 100, 100, 200], 32), METADATA), // Alibaba
     (v4([168, 63, 129, 16], 32), METADATA),   // Azure's host agent
@@ -40,15 +40,16 @@ const V4_RANGES: &[(Ipv4Net, Class)] = &[
     (v4([224, 0, 0, 0], 3), RESERVED),        // multicast, future use, broadcast
     (v4([127, 0, 0, 0], 8), LOOPBACK),
     (v4([169, 254, 0, 0], 16), LINK_LOCAL),
-    (v4([10, 0, 0, 0], 8), Class::Private),
-    (v4([172, 16, 0, 0], 12), Class::Private),
-    (v4([192, 168, 0, 0], 16), Class::Private),
-    (v4([100, 64, 0, 0], 10), Class::Private), // carriers' NAT, and mesh VPNs
-    (v4([198, 18, 0, 0], 15), Class::Private), // benchmarking, and some VPNs
-    (v4([0, 0, 0, 0], 0), Class::Public),
+    (v4([10, 0, 0, 0], 8), AddressClass::Private),
+    (v4([172, 16, 0, 0], 12), AddressClass::Private),
+    (v4([192, 168, 0, 0], 16), AddressClass::Private),
+    (v4([100, 64, 0, 0], 10), AddressClass::Private), // carriers' NAT, and mesh VPNs
+    (v4([198, 18, 0, 0], 15), AddressClass::Private), // benchmarking, and some VPNs
+    (v4([0, 0, 0, 0], 0), AddressClass::Public),
 ];
 
-const V6_RANGES: &[(Ipv6Net, Class)] = &[
+/// An address that none of these ranges contains is reserved.
+const V6_RANGES: &[(Ipv6Net, AddressClass)] = &[
     (v6([0xfd00, 0xec2, 0, 0, 0, 0, 0, 0], 32), METADATA), // AWS
     (v6([0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254], 128), METADATA), // Google
     (
@@ -58,13 +59,14 @@ const V6_RANGES: &[(Ipv6Net, Class)] = &[
     (v6([0, 0, 0, 0, 0, 0, 0, 1], 128), LOOPBACK),
     (v6([0xfe80, 0, 0, 0, 0, 0, 0, 0], 10), LINK_LOCAL),
     (v6([0x2001, 0, 0, 0, 0, 0, 0, 0], 32), RESERVED), // Teredo
-    (v6([0xfc00, 0, 0, 0, 0, 0, 0, 0], 7), Class::Private),
-    (v6([0xfec0, 0, 0, 0, 0, 0, 0, 0], 10), Class::Private),
-    (v6([0x2000, 0, 0, 0, 0, 0, 0, 0], 3), Class::Public),
+    (v6([0xfc00, 0, 0, 0, 0, 0, 0, 0], 7), AddressClass::Private),
+    (v6([0xfec0, 0, 0, 0, 0, 0, 0, 0], 10), AddressClass::Private),
+    (v6([0x2000, 0, 0, 0, 0, 0, 0, 0], 3), AddressClass::Public),
 ];
 
-/// The IPv4 address that an IPv6 one stands for: mapped, behind NAT64, or by 6to4.
-pub(super) fn unwrapped(ip: IpAddr) -> IpAddr {
+/// Returns the IPv4 address inside an IPv4-mapped, NAT64 or 6to4 address. Returns any other address
+/// unchanged.
+pub(super) fn embedded_ipv4(ip: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = ip else { return ip };
     match v6.segments() {
         [0, 0, 0, 0, 0, 0xffff, high, low]
@@ -76,8 +78,9 @@ pub(super) fn unwrapped(ip: IpAddr) -> IpAddr {
     }
 }
 
-pub(super) fn classify(ip: IpAddr, own: &[IpAddr]) -> Class {
-    let inner = unwrapped(ip);
+/// Returns the class of `ip`. `own` lists the host's own addresses.
+pub(super) fn classify(ip: IpAddr, own: &[IpAddr]) -> AddressClass {
+    let inner = embedded_ipv4(ip);
     let class = match inner {
         IpAddr::V4(ip) => V4_RANGES
             .iter()
@@ -89,18 +92,22 @@ pub(super) fn classify(ip: IpAddr, own: &[IpAddr]) -> Class {
             .map(|range| range.1),
     };
     match class.unwrap_or(RESERVED) {
-        Class::Public | Class::Private if own.contains(&ip) || own.contains(&inner) => OWN,
+        AddressClass::Public | AddressClass::Private
+            if own.contains(&ip) || own.contains(&inner) =>
+        {
+            OWN
+        }
         class => class,
     }
 }
 
-/// What the proxy has against `ip`, such as "a loopback address", if anything. `exact` says that
-/// the rule which leads there names its host exactly. Nothing is dialled.
+/// Returns why the proxy would refuse `ip`, such as "a loopback address", or `None` if it would
+/// not. `exact` says that the rule names its host exactly. This dials nothing.
 pub fn refused_address(ip: IpAddr, exact: bool) -> io::Result<Option<&'static str>> {
     Ok(match classify(ip, &SystemResolver.own_addresses()?) {
-        Class::Closed(what) => Some(what),
-        Class::Private if !exact => Some("a private address"),
-        Class::Private | Class::Public => None,
+        AddressClass::Forbidden(what) => Some(what),
+        AddressClass::Private if !exact => Some("a private address"),
+        AddressClass::Private | AddressClass::Public => None,
     })
 }
 
@@ -110,15 +117,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_spelling_of_an_address_gets_its_class() {
+    fn classifies_every_address_form() {
         let own = ["203.0.113.7", "10.1.1.1", "2001:db8::7"].map(|ip| ip.parse().unwrap());
         for (class, addresses) in [
             (
-                Class::Public,
+                AddressClass::Public,
                 "203.0.113.8 172.32.0.1 100.128.0.1 2001:db8::8 64:ff9b::203.0.113.8",
             ),
             (
-                Class::Private,
+                AddressClass::Private,
                 "10.0.0.1 172.31.255.255 192.168.1.1 100.64.0.1 fd12::1 ::ffff:10.0.0.1",
             ),
             (

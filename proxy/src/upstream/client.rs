@@ -20,19 +20,20 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, BufReader, ReadBuf};
 
 use super::Dialer;
-use super::records::{Frugal, by_record};
+use super::low_memory_tls::{LowMemoryTls, by_record};
 use crate::BoxFuture;
-use crate::buffers::Buffers;
-use crate::error::chain;
+use crate::buffers::BufferSizes;
+use crate::error::full_message;
 use crate::http::{ALPN_HTTP1, ALPN_HTTP2, Body, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
-use crate::target::{Reach, Target};
+use crate::target::{AddressScope, Target};
 
-/// A connection's window is several streams' worth, so one stalled response stalls no other.
+/// An HTTP/2 connection's window is this many stream windows, so that one stalled response does not
+/// stall the others.
 const WINDOWS_PER_CONNECTION: u32 = 8;
 const READ_AHEAD_BYTES: usize = 64 << 10;
-const IDLE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scheme {
@@ -49,155 +50,181 @@ impl Scheme {
     }
 }
 
-/// A pool of connections to one target. The URI of a request never chooses where it goes.
+/// A pool of connections to one target. A request's URI has no effect on where the request is sent.
 pub(crate) struct Client {
     pool: legacy::Client<Connector, Body>,
     route: Arc<Route>,
 }
 
+/// The settings with which the pool opens a new connection.
 struct Route {
     dialer: Arc<Dialer>,
     target: Target,
     scheme: Scheme,
     http2: bool,
-    /// The host's proxy, where it takes whole requests and not a tunnel.
-    relay: Option<Intercept>,
-    /// Rules are only ever added, so private ranges stay open once a rule has opened them.
-    private: AtomicBool,
-    piece: usize,
+    /// The host's proxy, if it is sent whole requests (plain HTTP/1.1) and not asked for a tunnel.
+    host_proxy: Option<Intercept>,
+    /// Whether private addresses are allowed. Rules are never removed, so this never goes back to
+    /// false.
+    allows_private: AtomicBool,
+    chunk_bytes: usize,
 }
 
 impl Client {
-    /// `http2` says that the guest speaks it. Over TLS the server may still choose HTTP/1.1.
+    /// `http2` says that the guest speaks HTTP/2. Over TLS, the server may still choose HTTP/1.1.
     pub fn new(
         dialer: Arc<Dialer>,
         target: Target,
         scheme: Scheme,
         http2: bool,
-        buffers: Buffers,
+        buffers: BufferSizes,
     ) -> Self {
-        let plain = scheme == Scheme::Http;
-        let relay = dialer.relay("http", &target).filter(|_| plain && !http2);
+        let is_plain = scheme == Scheme::Http;
+        let host_proxy = if is_plain && !http2 {
+            dialer.host_proxy_for("http", &target)
+        } else {
+            None
+        };
         let route = Arc::new(Route {
             dialer,
             target,
             scheme,
             http2,
-            relay,
-            piece: buffers.piece,
-            private: false.into(),
+            host_proxy,
+            chunk_bytes: buffers.chunk_bytes,
+            allows_private: false.into(),
         });
+
         let pool = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE)
+            .pool_idle_timeout(IDLE_TIMEOUT)
             .http1_preserve_header_case(true)
             .http1_max_buf_size(MAX_HEAD_BYTES as usize)
             .http1_max_headers(MAX_HEADERS)
-            .http2_only(plain && http2)
+            .http2_only(is_plain && http2)
             .http2_max_header_list_size(MAX_HEAD_BYTES)
             .http2_max_send_buf_size(SEND_BUFFER_BYTES)
-            .http2_initial_stream_window_size(buffers.window)
-            .http2_initial_connection_window_size(buffers.window * WINDOWS_PER_CONNECTION)
+            .http2_initial_stream_window_size(buffers.window_bytes)
+            .http2_initial_connection_window_size(buffers.window_bytes * WINDOWS_PER_CONNECTION)
             .build(Connector(Arc::clone(&route)));
         Self { pool, route }
     }
 
-    /// What each request carries for the host's proxy to read.
-    pub fn relay_credentials(&self) -> Option<&HeaderValue> {
-        self.route.relay.as_ref()?.basic_auth()
+    /// Returns the `Proxy-Authorization` value that each request carries for the host's proxy, if
+    /// any.
+    pub fn host_proxy_credentials(&self) -> Option<&HeaderValue> {
+        self.route.host_proxy.as_ref()?.basic_auth()
     }
 
+    /// Sends `request`, and returns once the response's head has arrived. Fails if the server is
+    /// silent for too long.
     pub async fn send(
         &self,
         mut request: Request<Body>,
-        reach: Reach,
+        scope: AddressScope,
     ) -> Result<Response<Incoming>, Refusal> {
         self.route
-            .private
-            .fetch_or(reach == Reach::Private, Relaxed);
-        if let Some(credentials) = self.relay_credentials() {
+            .allows_private
+            .fetch_or(scope == AddressScope::Private, Relaxed);
+        if let Some(credentials) = self.host_proxy_credentials() {
             request
                 .headers_mut()
                 .insert(PROXY_AUTHORIZATION, credentials.clone());
         }
-        // A long upload is not a slow server, so each piece of it starts the wait again.
+
+        // A long upload does not mean a slow server, so each chunk of it restarts the timeout.
         let (progress, mut progressed) = tokio::sync::watch::channel(());
         let request = request.map(|body| {
             let watched = body.inspect_frame(move |_| progress.send_replace(()));
             watched.boxed_unsync()
         });
-        let limit = self.route.dialer.limits.response;
+
+        let timeout = self.route.dialer.limits.response;
         let mut response = self.pool.request(request);
         loop {
             tokio::select! {
-                response = &mut response => return response.map_err(|error| explain(&error)),
+                response = &mut response => return response.map_err(|error| to_refusal(&error)),
                 Ok(()) = progressed.changed() => {}
-                () = tokio::time::sleep(limit) => {
-                    return Err(Refusal::timed_out(format!("the server sent no response in {limit:?}")));
+                () = tokio::time::sleep(timeout) => {
+                    let reason = format!("the server sent no response in {timeout:?}");
+                    return Err(Refusal::timed_out(reason));
                 }
             }
         }
     }
 }
 
-fn explain(error: &legacy::Error) -> Refusal {
+/// Converts the pool's error into a refusal.
+fn to_refusal(error: &legacy::Error) -> Refusal {
     let cause = error.source().unwrap_or(error);
     match cause.downcast_ref::<Refusal>() {
         Some(refusal) => refusal.clone(),
-        None => Refusal::bad_gateway(format!("the server gave no response: {}", chain(cause))),
+        None => Refusal::bad_gateway(format!(
+            "the server gave no response: {}",
+            full_message(cause)
+        )),
     }
 }
 
 impl Route {
-    async fn connect(&self) -> Result<Link, Refusal> {
+    async fn connect(&self) -> Result<ServerConnection, Refusal> {
         let Self { dialer, target, .. } = self;
-        let reach = if self.private.load(Relaxed) {
-            Reach::Private
+        let scope = if self.allows_private.load(Relaxed) {
+            AddressScope::Private
         } else {
-            Reach::Public
+            AddressScope::Public
         };
         let mut http2 = false;
-        let stream: BoxStream = match (self.scheme, &self.relay) {
-            (Scheme::Http, None) => dialer.direct(target, reach).await?,
-            (Scheme::Http, Some(relay)) => dialer.open_relay(relay, target, reach).await?,
+        let stream: BoxStream = match (self.scheme, &self.host_proxy) {
+            (Scheme::Http, None) => dialer.connect_direct(target, scope).await?,
+            (Scheme::Http, Some(host_proxy)) => {
+                dialer
+                    .connect_to_host_proxy(host_proxy, target, scope)
+                    .await?
+            }
             (Scheme::Https, _) => {
-                let offer: &[_] = if self.http2 {
+                let protocols: &[_] = if self.http2 {
                     &[ALPN_HTTP2, ALPN_HTTP1]
                 } else {
                     &[ALPN_HTTP1]
                 };
-                let is_small = self.piece <= Buffers::SMALL.piece;
-                let adapt = if is_small { by_record } else { read_ahead };
-                let stream = dialer.tls(target, reach, offer, adapt).await?;
+                let is_small = self.chunk_bytes <= BufferSizes::SMALL.chunk_bytes;
+                let wrap_transport = if is_small { by_record } else { read_ahead };
+                let stream = dialer
+                    .connect_tls(target, scope, protocols, wrap_transport)
+                    .await?;
                 http2 = stream.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2);
-                match is_small {
-                    true => Box::new(Frugal(stream)),
-                    false => Box::new(stream),
+                if is_small {
+                    Box::new(LowMemoryTls(stream))
+                } else {
+                    Box::new(stream)
                 }
             }
         };
-        Ok(Link {
+
+        Ok(ServerConnection {
             stream: TokioIo::new(stream),
             http2,
-            relayed: self.relay.is_some(),
-            piece: self.piece,
-            failure: None,
+            via_host_proxy: self.host_proxy.is_some(),
+            chunk_bytes: self.chunk_bytes,
+            deferred_error: None,
         })
     }
 }
 
-/// rustls reads 4 KiB at a time, which would be four system calls for a record.
+/// Adds a read buffer. rustls reads 4 KiB at a time, which would take four system calls per record.
 fn read_ahead(stream: BoxStream) -> BoxStream {
     Box::new(BufReader::with_capacity(READ_AHEAD_BYTES, stream))
 }
 
+/// Opens connections for hyper's pool.
 #[derive(Clone)]
 struct Connector(Arc<Route>);
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = Link;
+    type Response = ServerConnection;
     type Error = Refusal;
-    type Future = BoxFuture<'static, Result<Link, Refusal>>;
+    type Future = BoxFuture<'static, Result<ServerConnection, Refusal>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         Poll::Ready(Ok(()))
@@ -209,19 +236,20 @@ impl tower_service::Service<Uri> for Connector {
     }
 }
 
-/// A connection, with what the pool must know of it.
-struct Link {
+/// A connection to the server, with the facts that hyper's pool needs about it.
+struct ServerConnection {
     stream: TokioIo<BoxStream>,
     http2: bool,
-    relayed: bool,
-    piece: usize,
-    /// What came after bytes that had to be passed on first.
-    failure: Option<io::Error>,
+    /// Whether the peer is the host's proxy, which needs absolute URIs.
+    via_host_proxy: bool,
+    chunk_bytes: usize,
+    /// A read error that is deferred until the bytes before it have been returned.
+    deferred_error: Option<io::Error>,
 }
 
-impl legacy::connect::Connection for Link {
+impl legacy::connect::Connection for ServerConnection {
     fn connected(&self) -> Connected {
-        let connected = Connected::new().proxy(self.relayed);
+        let connected = Connected::new().proxy(self.via_host_proxy);
         if self.http2 {
             connected.negotiated_h2()
         } else {
@@ -230,20 +258,25 @@ impl legacy::connect::Connection for Link {
     }
 }
 
-impl Link {
-    /// Takes all that has arrived. TLS gives one record at a time, and each piece costs a wake-up.
-    fn fill(&mut self, cx: &mut Context<'_>, piece: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if let Some(error) = self.failure.take() {
+impl ServerConnection {
+    /// Reads all the bytes that have arrived. TLS yields one record per read, and each separate
+    /// chunk would cost a wake-up.
+    fn read_available(
+        &mut self,
+        cx: &mut Context<'_>,
+        chunk: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if let Some(error) = self.deferred_error.take() {
             return Poll::Ready(Err(error));
         }
         loop {
-            let before = piece.filled().len();
-            match Pin::new(self.stream.inner_mut()).poll_read(cx, piece) {
-                Poll::Ready(Ok(())) if piece.filled().len() > before && piece.remaining() > 0 => {
+            let before = chunk.filled().len();
+            match Pin::new(self.stream.inner_mut()).poll_read(cx, chunk) {
+                Poll::Ready(Ok(())) if chunk.filled().len() > before && chunk.remaining() > 0 => {
                     continue;
                 }
                 outcome if before == 0 => return outcome,
-                Poll::Ready(Err(error)) => self.failure = Some(error),
+                Poll::Ready(Err(error)) => self.deferred_error = Some(error),
                 _ => {}
             }
             return Poll::Ready(Ok(()));
@@ -251,16 +284,16 @@ impl Link {
     }
 }
 
-impl Read for Link {
+impl Read for ServerConnection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         mut buf: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        let mut piece = [MaybeUninit::uninit(); Buffers::LARGE.piece];
-        let mut piece = ReadBuf::uninit(&mut piece[..buf.remaining().min(self.piece)]);
-        let outcome = self.fill(cx, &mut piece);
-        buf.put_slice(piece.filled());
+        let mut storage = [MaybeUninit::uninit(); BufferSizes::LARGE.chunk_bytes];
+        let mut chunk = ReadBuf::uninit(&mut storage[..buf.remaining().min(self.chunk_bytes)]);
+        let outcome = self.read_available(cx, &mut chunk);
+        buf.put_slice(chunk.filled());
         // Many servers close without TLS's close_notify, and clients take that as the end of a
         // body that has no length. HTTP's own framing still catches any other truncation.
         match outcome {
@@ -272,7 +305,7 @@ impl Read for Link {
     }
 }
 
-impl Write for Link {
+impl Write for ServerConnection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

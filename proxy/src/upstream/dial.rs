@@ -1,4 +1,5 @@
-//! Resolves once, checks the addresses, and dials those same addresses.
+//! Opens connections to servers. A name is resolved once, and the addresses that were checked are
+//! the ones that are dialled, so DNS rebinding cannot bypass the check.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,168 +15,184 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_rustls::client::TlsStream;
 
-use super::address::{Class, classify, unwrapped};
-use super::meter::Meters;
-use super::relay::{self, Relays};
-use super::trust::Trust;
-use crate::audit::Log;
+use super::address::{AddressClass, classify, embedded_ipv4};
+use super::counters::ByteCounters;
+use super::host_proxy::{self, HostProxies};
+use super::trust::TrustStore;
+use crate::access::AccessControl;
+use crate::audit::AuditLog;
 use crate::config::{AddHost, Config, Limits};
-use crate::error::chain;
-use crate::gate::Gate;
+use crate::error::full_message;
 use crate::refusal::Refusal;
 use crate::resolver::Resolver;
 use crate::stream::BoxStream;
-use crate::target::{HTTP_PORT, HTTPS_PORT, Reach, Target};
+use crate::target::{AddressScope, HTTP_PORT, HTTPS_PORT, Target};
 
-/// How long one address has before the next is tried beside it (RFC 8305, section 5).
-const HEAD_START: Duration = Duration::from_millis(250);
+/// The delay before the next address is tried in parallel (RFC 8305, section 5).
+const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 
 pub(crate) struct Dialer {
     sandbox: String,
-    gate: Arc<Gate>,
+    access: Arc<AccessControl>,
+    /// The `--add-host` entries.
     fixed: HashMap<HostName, AddHost>,
     resolver: Arc<dyn Resolver>,
-    relays: Relays,
-    trust: Trust,
-    meters: Arc<Meters>,
+    host_proxies: HostProxies,
+    trust_store: TrustStore,
+    counters: Arc<ByteCounters>,
+    /// Has a permit for each further connection to a server that may be opened.
     slots: Arc<Semaphore>,
     pub(super) limits: Limits,
 }
 
 impl Dialer {
-    pub fn new(config: &Config, gate: Arc<Gate>, log: Arc<Log>) -> Self {
+    pub fn new(config: &Config, access: Arc<AccessControl>, log: Arc<AuditLog>) -> Self {
         let fixed = config
             .add_hosts
             .iter()
             .map(|entry| (entry.name.clone(), entry.clone()));
         Self {
             sandbox: config.sandbox.clone(),
-            gate,
+            access,
             fixed: fixed.collect(),
             resolver: Arc::clone(&config.resolver),
-            relays: Relays::new(&config.env),
-            trust: Trust::new(&config.env),
-            meters: Meters::new(log),
+            host_proxies: HostProxies::new(&config.env),
+            trust_store: TrustStore::new(&config.env),
+            counters: ByteCounters::new(log),
             slots: Arc::new(Semaphore::new(config.limits.connections)),
             limits: config.limits,
         }
     }
 
-    /// Records the bytes of the connections that are still open.
-    pub fn settle(&self) {
-        self.meters.settle();
+    /// Records the byte counts of the connections that are still open.
+    pub fn record_open_connections(&self) {
+        self.counters.record_open_connections();
     }
 
     /// Connects without the host's proxy, as a database client on the host would.
-    pub async fn direct(&self, target: &Target, reach: Reach) -> Result<BoxStream, Refusal> {
-        self.in_time("connecting", async {
+    pub async fn connect_direct(
+        &self,
+        target: &Target,
+        scope: AddressScope,
+    ) -> Result<BoxStream, Refusal> {
+        self.with_timeout("connecting", async {
             let addresses = match self.fixed.get(&target.host) {
-                Some(fixed) => match self.denial(fixed.ip, target.port) {
+                Some(fixed) => match self.address_denial(fixed.ip, target.port) {
                     Some(refusal) => return Err(refusal),
                     None => vec![SocketAddr::new(fixed.ip, fixed.port.unwrap_or(target.port))],
                 },
-                None => self.checked(target, &self.lookup(target).await?, reach)?,
+                None => self.allowed_addresses(target, &self.lookup(target).await?, scope)?,
             };
-            self.open(target, addresses).await
+            self.connect_to(target, addresses).await
         })
         .await
     }
 
-    /// Connects to the host's own loopback, of either family, on the port of `target`.
-    pub async fn loopback(&self, target: &Target) -> Result<BoxStream, Refusal> {
+    /// Connects to the port of `target` on the host's IPv4 or IPv6 loopback.
+    pub async fn connect_loopback(&self, target: &Target) -> Result<BoxStream, Refusal> {
         let addresses = [
             IpAddr::from(Ipv4Addr::LOCALHOST),
             Ipv6Addr::LOCALHOST.into(),
         ];
         let addresses = addresses.map(|ip| SocketAddr::new(ip, target.port));
-        self.in_time("connecting", self.open(target, addresses.into()))
+        self.with_timeout("connecting", self.connect_to(target, addresses.into()))
             .await
     }
 
-    /// Connects for TLS, through the host's proxy if it has one.
-    pub async fn for_tls(&self, target: &Target, reach: Reach) -> Result<BoxStream, Refusal> {
-        let Some(relay) = self.relay("https", target) else {
-            return self.direct(target, reach).await;
+    /// Opens the connection that will carry TLS, through the host's proxy if there is one.
+    pub async fn connect_for_tls(
+        &self,
+        target: &Target,
+        scope: AddressScope,
+    ) -> Result<BoxStream, Refusal> {
+        let Some(proxy) = self.host_proxy_for("https", target) else {
+            return self.connect_direct(target, scope).await;
         };
-        let stream = self.open_relay(&relay, target, reach).await?;
-        self.in_time("the host's proxy", async {
-            relay::tunnel(stream, &relay, target)
+        let stream = self.connect_to_host_proxy(&proxy, target, scope).await?;
+        self.with_timeout("the host's proxy", async {
+            host_proxy::tunnel(stream, &proxy, target)
                 .await
                 .map_err(|error| {
                     Refusal::bad_gateway(format!(
                         "the host's proxy gave no tunnel: {}",
-                        chain(&*error)
+                        full_message(&*error)
                     ))
                 })
         })
         .await
     }
 
-    /// Connects and verifies the server, offering `protocols` by ALPN. `adapt` goes beneath TLS.
-    pub(super) async fn tls(
+    /// Connects, does the TLS handshake and verifies the server. `protocols` are offered by ALPN,
+    /// and `wrap_transport` wraps the stream beneath TLS.
+    pub(super) async fn connect_tls(
         &self,
         target: &Target,
-        reach: Reach,
+        scope: AddressScope,
         protocols: &[&[u8]],
-        adapt: fn(BoxStream) -> BoxStream,
+        wrap_transport: fn(BoxStream) -> BoxStream,
     ) -> Result<TlsStream<BoxStream>, Refusal> {
         let name = target
             .server_name()
             .map_err(|error| Refusal::bad_gateway(error.to_string()))?;
-        let stream = adapt(self.for_tls(target, reach).await?);
-        self.in_time(
+        let stream = wrap_transport(self.connect_for_tls(target, scope).await?);
+        self.with_timeout(
             "the TLS handshake",
-            self.trust.handshake(name, protocols, stream),
+            self.trust_store.handshake(name, protocols, stream),
         )
         .await
     }
 
-    /// The host's proxy for `target`. An address that the user gave is always dialled directly.
-    pub(super) fn relay(&self, scheme: &str, target: &Target) -> Option<Intercept> {
-        self.relays
-            .find(scheme, target)
-            .filter(|_| !self.fixed.contains_key(&target.host))
+    /// Returns the host's proxy for `target`, if any. An `--add-host` address is always dialled
+    /// directly.
+    pub(super) fn host_proxy_for(&self, scheme: &str, target: &Target) -> Option<Intercept> {
+        if self.fixed.contains_key(&target.host) {
+            return None;
+        }
+        self.host_proxies.find(scheme, target)
     }
 
     /// Connects to the host's proxy on behalf of `target`.
-    pub(super) async fn open_relay(
+    pub(super) async fn connect_to_host_proxy(
         &self,
-        relay: &Intercept,
+        proxy: &Intercept,
         target: &Target,
-        reach: Reach,
+        scope: AddressScope,
     ) -> Result<BoxStream, Refusal> {
         let failed = |cause: &dyn std::fmt::Display| {
-            Refusal::bad_gateway(format!("the host's proxy {}: {cause}", relay.uri()))
+            Refusal::bad_gateway(format!("the host's proxy {}: {cause}", proxy.uri()))
         };
-        self.in_time("connecting to the host's proxy", async {
-            // Behind a proxy, outside names often do not resolve. Those that do are checked,
-            // and as the proxy picks an address for itself, each of them has to be open.
+        self.with_timeout("connecting to the host's proxy", async {
+            // Behind a proxy, outside names often do not resolve, so a failed lookup is not an
+            // error. If the name does resolve, every address must be allowed, because the host's
+            // proxy picks one itself.
             for ip in self.lookup(target).await.unwrap_or_default() {
-                self.checked(target, &[ip], reach)?;
+                self.allowed_addresses(target, &[ip], scope)?;
             }
-            let (encrypted, usual_port) = match relay.uri().scheme_str() {
+
+            let (encrypted, default_port) = match proxy.uri().scheme_str() {
                 Some("http") => (false, HTTP_PORT),
                 Some("https") => (true, HTTPS_PORT),
                 _ => return Err(failed(&"only http and https proxies are supported")),
             };
-            let host = relay
+            let host = proxy
                 .uri()
                 .host()
                 .unwrap_or_default()
                 .trim_matches(['[', ']']);
             let found =
-                tokio::net::lookup_host((host, relay.uri().port_u16().unwrap_or(usual_port)));
+                tokio::net::lookup_host((host, proxy.uri().port_u16().unwrap_or(default_port)));
             let addresses = found.await.map_err(|error| failed(&error))?.collect();
             let stream = self
-                .open(target, addresses)
+                .connect_to(target, addresses)
                 .await
                 .map_err(|error| failed(&error))?;
             if !encrypted {
                 return Ok(stream);
             }
+
             let name = ServerName::try_from(host.to_owned()).map_err(|error| failed(&error))?;
-            let stream = self.trust.handshake(name, &[], stream).await;
+            let stream = self.trust_store.handshake(name, &[], stream).await;
             Ok(Box::new(stream.map_err(|error| failed(&error))?) as BoxStream)
         })
         .await
@@ -190,51 +207,56 @@ impl Dialer {
         }
     }
 
-    /// Keeps the addresses that are open to the guest, and refuses if that leaves none.
-    fn checked(
+    /// Returns the addresses in `found` that the guest may reach. Fails if there is none.
+    fn allowed_addresses(
         &self,
         target: &Target,
         found: &[IpAddr],
-        reach: Reach,
+        scope: AddressScope,
     ) -> Result<Vec<SocketAddr>, Refusal> {
         let own = self.resolver.own_addresses().map_err(|error| {
             Refusal::bad_gateway(format!(
                 "the host's own addresses cannot be listed: {error}"
             ))
         })?;
-        let mut open = Vec::new();
+
+        let mut allowed = Vec::new();
         let mut refusal = Refusal::bad_gateway("the name has no address");
         for &ip in found {
-            if let Some(denial) = self.denial(ip, target.port) {
+            if let Some(denial) = self.address_denial(ip, target.port) {
                 refusal = denial;
                 continue;
             }
             match classify(ip, &own) {
-                Class::Closed(what) => {
+                AddressClass::Forbidden(what) => {
                     refusal = Refusal::forbidden(format!("it leads to {ip}, {what}"));
                     if target.host.ip().is_none() {
                         refusal = refusal.hint(format!("run with --add-host {}:{ip}", target.host));
                     }
                 }
-                Class::Private if reach == Reach::Public => {
+                AddressClass::Private if scope == AddressScope::Public => {
                     let reason = format!(
                         "it leads to the private address {ip}, and no rule names it exactly"
                     );
                     refusal = Refusal::no_rule(reason, &self.sandbox, target);
                 }
-                Class::Private | Class::Public => open.push(SocketAddr::new(ip, target.port)),
+                AddressClass::Private | AddressClass::Public => {
+                    allowed.push(SocketAddr::new(ip, target.port))
+                }
             }
         }
-        if open.is_empty() {
+
+        if allowed.is_empty() {
             Err(refusal)
         } else {
-            Ok(open)
+            Ok(allowed)
         }
     }
 
-    fn denial(&self, ip: IpAddr, port: u16) -> Option<Refusal> {
-        let mut spellings = [ip, unwrapped(ip)].into_iter();
-        let rule = spellings.find_map(|ip| self.gate.denies_address(ip, port))?;
+    /// Returns a refusal if a deny rule covers `ip`, or the IPv4 address inside it.
+    fn address_denial(&self, ip: IpAddr, port: u16) -> Option<Refusal> {
+        let mut forms = [ip, embedded_ipv4(ip)].into_iter();
+        let rule = forms.find_map(|ip| self.access.denies_address(ip, port))?;
         let refusal = Refusal::denied(&rule);
         Some(Refusal {
             reason: format!("it leads to {ip}: {refusal}"),
@@ -242,7 +264,9 @@ impl Dialer {
         })
     }
 
-    async fn open(
+    /// Connects to one of `addresses`, within the connection limit, and counts the connection's
+    /// bytes.
+    async fn connect_to(
         &self,
         target: &Target,
         addresses: Vec<SocketAddr>,
@@ -253,27 +277,29 @@ impl Dialer {
                 self.limits.connections
             ))
         })?;
-        let stream = first_to_answer(addresses).await;
+        let stream = connect_first(addresses).await;
         let stream =
             stream.map_err(|error| Refusal::bad_gateway(format!("cannot connect: {error}")))?;
-        Ok(Box::new(self.meters.attach(target, stream, slot)))
+        Ok(Box::new(self.counters.attach(target, stream, slot)))
     }
 
-    async fn in_time<T>(
+    /// Runs `step` with the connect timeout. `what` names the step in the refusal.
+    async fn with_timeout<T>(
         &self,
         what: &str,
         step: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let limit = self.limits.connect;
-        // Boxed, so that a connection does not carry the state of its set-up for life.
+        // The box keeps the step's state out of the connection's future, which lives much longer.
         let outcome = tokio::time::timeout(limit, Box::pin(step)).await;
         outcome.map_err(|_| Refusal::timed_out(format!("{what} took more than {limit:?}")))?
     }
 }
 
-/// Tries the addresses in turn, without waiting long for one that is silent.
-async fn first_to_answer(mut addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    // A whole family can be unreachable, so the other gets the second turn.
+/// Tries the addresses in order, with overlapping attempts, and returns the first connection that
+/// succeeds (Happy Eyeballs).
+async fn connect_first(mut addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    // All of IPv4 or IPv6 may be unreachable, so the other family is tried second.
     let first_is_v4 = addresses.first().is_some_and(SocketAddr::is_ipv4);
     if let Some(other) = addresses
         .iter()
@@ -281,18 +307,21 @@ async fn first_to_answer(mut addresses: Vec<SocketAddr>) -> io::Result<TcpStream
     {
         addresses[1..=other].rotate_right(1);
     }
+
     let mut waiting = addresses.into_iter().take(MAX_ADDRESSES);
     let mut attempts = JoinSet::new();
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     loop {
-        attempts.extend(waiting.next().map(TcpStream::connect));
+        if let Some(address) = waiting.next() {
+            attempts.spawn(TcpStream::connect(address));
+        }
         tokio::select! {
             attempt = attempts.join_next() => match attempt.transpose()? {
                 Some(Ok(stream)) => return stream.set_nodelay(true).map(|()| stream),
                 Some(Err(error)) => failure = error,
                 None => return Err(failure),
             },
-            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
+            () = tokio::time::sleep(CONNECTION_ATTEMPT_DELAY), if waiting.len() > 0 => {}
         }
     }
 }

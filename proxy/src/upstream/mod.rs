@@ -1,11 +1,12 @@
-//! The way out: looks a name up, checks its address, connects, and verifies the server.
+//! Connections to servers: looks up a name, checks its addresses, connects, and verifies the
+//! server.
 
 mod address;
 mod client;
+mod counters;
 mod dial;
-mod meter;
-mod records;
-mod relay;
+mod host_proxy;
+mod low_memory_tls;
 mod trust;
 
 pub use address::refused_address;

@@ -13,21 +13,21 @@ use tokio_rustls::client::TlsStream;
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
 
-/// The most that TLS keeps for a server that is not reading: one full record.
+/// The TLS buffer for a server that is not reading: one full record.
 const TLS_BUFFER_BYTES: usize = 16 << 10;
 
-pub(super) struct Trust {
+pub(super) struct TrustStore {
     file: Option<PathBuf>,
     dirs: Vec<PathBuf>,
     config: OnceCell<Arc<ClientConfig>>,
 }
 
-impl Trust {
+impl TrustStore {
     pub fn new(env: &HashMap<String, String>) -> Self {
-        let set = |name| env.get(name).filter(|value| !value.is_empty());
+        let variable = |name| env.get(name).filter(|value| !value.is_empty());
         Self {
-            file: set("SSL_CERT_FILE").map(PathBuf::from),
-            dirs: set("SSL_CERT_DIR")
+            file: variable("SSL_CERT_FILE").map(PathBuf::from),
+            dirs: variable("SSL_CERT_DIR")
                 .into_iter()
                 .flat_map(std::env::split_paths)
                 .collect(),
@@ -35,6 +35,7 @@ impl Trust {
         }
     }
 
+    /// Does a TLS handshake on `stream`, and verifies that the server is `name`.
     pub async fn handshake(
         &self,
         name: ServerName<'static>,
@@ -42,8 +43,9 @@ impl Trust {
         stream: BoxStream,
     ) -> Result<TlsStream<BoxStream>, Refusal> {
         let config = self.config.get_or_try_init(|| async {
-            let (file, dirs) = (self.file.clone(), self.dirs.clone());
-            let loading = tokio::task::spawn_blocking(move || load(file, &dirs));
+            let file = self.file.clone();
+            let dirs = self.dirs.clone();
+            let loading = tokio::task::spawn_blocking(move || load_client_config(file, &dirs));
             loading
                 .await
                 .map_err(|error| Refusal::bad_gateway(error.to_string()))?
@@ -54,44 +56,52 @@ impl Trust {
                 tls.set_buffer_limit(Some(TLS_BUFFER_BYTES))
             })
             .await
-            .map_err(
-                |error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                    Some(rustls::Error::InvalidCertificate(fault)) => {
-                        Refusal::bad_gateway(format!(
-                            "the host does not trust the server's certificate: {fault}; \
-                     for a private CA, set SSL_CERT_FILE on the host"
-                        ))
-                    }
-                    _ => Refusal::bad_gateway(format!("the TLS handshake failed: {error}")),
-                },
-            )
+            .map_err(|error| handshake_refusal(&error))
     }
 }
 
-fn load(file: Option<PathBuf>, dirs: &[PathBuf]) -> Result<Arc<ClientConfig>, Refusal> {
+/// Converts a failed handshake into a refusal, with advice if the certificate is not trusted.
+fn handshake_refusal(error: &std::io::Error) -> Refusal {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(fault)) => Refusal::bad_gateway(format!(
+            "the host does not trust the server's certificate: {fault}; \
+             for a private CA, set SSL_CERT_FILE on the host"
+        )),
+        _ => Refusal::bad_gateway(format!("the TLS handshake failed: {error}")),
+    }
+}
+
+/// Returns a client configuration that trusts `file` and `dirs`, or the system's certificates if
+/// neither is set.
+fn load_client_config(
+    file: Option<PathBuf>,
+    dirs: &[PathBuf],
+) -> Result<Arc<ClientConfig>, Refusal> {
     use rustls_native_certs::{load_certs_from_paths, load_native_certs};
 
     let mut found = Vec::new();
-    found.extend(file.map(|file| load_certs_from_paths(Some(&file), None)));
-    found.extend(
-        dirs.iter()
-            .map(|dir| load_certs_from_paths(None, Some(dir))),
-    );
+    if let Some(file) = file {
+        found.push(load_certs_from_paths(Some(&file), None));
+    }
+    for dir in dirs {
+        found.push(load_certs_from_paths(None, Some(dir)));
+    }
     if found.is_empty() {
         found.push(load_native_certs());
     }
+
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(found.iter().flat_map(|part| part.certs.iter().cloned()));
     if roots.is_empty() {
-        let cause = found.iter().flat_map(|part| &part.errors).next();
+        let cause = match found.iter().flat_map(|part| &part.errors).next() {
+            Some(error) => error.to_string(),
+            None => "install ca-certificates, or set SSL_CERT_FILE".to_owned(),
+        };
         return Err(Refusal::bad_gateway(format!(
-            "the host's trust store has no certificate: {}",
-            cause.map_or(
-                "install ca-certificates, or set SSL_CERT_FILE".to_owned(),
-                ToString::to_string
-            )
+            "the host's trust store has no certificate: {cause}"
         )));
     }
+
     let config = ClientConfig::builder_with_provider(crate::tls_provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| Refusal::bad_gateway(error.to_string()))?;

@@ -1,4 +1,5 @@
-//! Secrets that need more than a swap. The black-box tests run the real client libraries.
+//! AWS and Google secrets, which need more than a swap. The black-box tests run the real client
+//! libraries.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -23,6 +24,7 @@ async fn aws_rig(mock: &Mock) -> Rig {
     .await
 }
 
+/// Sends a request that claims to be signed with the placeholder keys.
 async fn aws_call(
     rig: &Rig,
     algorithm: &str,
@@ -46,8 +48,9 @@ async fn aws_call(
     .await
 }
 
+/// The new signature covers the same headers.
 #[tokio::test]
-async fn an_aws_request_is_signed_again_over_the_same_headers() {
+async fn aws_request_is_signed_again() {
     let mock = Mock::http(echo);
     let rig = aws_rig(&mock).await;
     let reply = aws_call(
@@ -70,7 +73,7 @@ async fn an_aws_request_is_signed_again_over_the_same_headers() {
 }
 
 #[tokio::test]
-async fn aws_keys_may_come_from_a_credential_process() {
+async fn aws_credential_process() {
     let mock = Mock::ok();
     let printed = r#"{"Version": 1, "AccessKeyId": "ASIAMADEUPMADEUP2345", "SecretAccessKey": "madeUp/Secret+Key", "SessionToken": "madeUpSession==", "Expiration": "2030-01-01T00:00:00+00:00"}"#;
     let policy = format!(
@@ -84,8 +87,9 @@ async fn aws_keys_may_come_from_a_credential_process() {
     assert_eq!(headers["x-amz-security-token"], "madeUpSession==");
 }
 
+/// Each refusal names the form that cannot be signed.
 #[tokio::test]
-async fn aws_forms_that_cannot_be_signed_are_refused_by_name() {
+async fn unsignable_aws_requests() {
     let mock = Mock::ok();
     let rig = aws_rig(&mock).await;
     let v4 = "AWS4-HMAC-SHA256";
@@ -145,20 +149,23 @@ async fn google(request: Request<Incoming>) -> Response<Body> {
         .unwrap()
 }
 
+/// Starts a proxy with `account` as a secret. Also returns the guest's credentials file.
 async fn google_rig(mock: &Mock, account: Value) -> (Rig, Value) {
     let policy = "secrets.G = { kind = 'google', hosts = ['api.test'] }";
     let rig = Rig::with(policy, mock.port, |config| {
-        drop(config.env.insert("G".into(), account.to_string()))
+        config.env.insert("G".into(), account.to_string());
     })
     .await;
     let file = serde_json::from_str(&rig.file(&rig.env("GOOGLE_APPLICATION_CREDENTIALS"))).unwrap();
     (rig, file)
 }
 
-fn user(refresh_token: &str) -> Value {
+/// Returns an `authorized_user` credentials file.
+fn authorized_user(refresh_token: &str) -> Value {
     json!({ "type": "authorized_user", "client_id": "id", "client_secret": "madeUpSecret", "refresh_token": refresh_token })
 }
 
+/// Sends a token request whose form has one field.
 async fn ask_for_token(rig: &Rig, field: &str, value: &str) -> Reply {
     let form = form_urlencoded::Serializer::new(String::new())
         .append_pair(field, value)
@@ -170,7 +177,8 @@ async fn ask_for_token(rig: &Rig, field: &str, value: &str) -> Reply {
     .await
 }
 
-async fn call_with(rig: &Rig, mock: &Mock, token: &str) {
+/// Calls the API with `token`, and asserts that only the server sees the real access token.
+async fn assert_token_is_swapped(rig: &Rig, mock: &Mock, token: &str) {
     let reply = rig
         .fetch(
             "api.test",
@@ -185,10 +193,11 @@ async fn call_with(rig: &Rig, mock: &Mock, token: &str) {
     );
 }
 
+/// The host does the exchange once, and the guest gets a placeholder.
 #[tokio::test]
-async fn the_host_exchanges_a_refresh_token_once_and_the_guest_gets_a_placeholder() {
+async fn google_refresh_token() {
     let mock = Mock::http(google);
-    let (rig, file) = google_rig(&mock, user("madeUpRefresh")).await;
+    let (rig, file) = google_rig(&mock, authorized_user("madeUpRefresh")).await;
     assert!(!file.to_string().contains("madeUp"));
     for _ in 0..2 {
         let reply = ask_for_token(
@@ -199,7 +208,7 @@ async fn the_host_exchanges_a_refresh_token_once_and_the_guest_gets_a_placeholde
         .await;
         let answer: Value = serde_json::from_slice(&reply.bytes).unwrap();
         assert_ne!(answer["access_token"], ACCESS_TOKEN);
-        call_with(&rig, &mock, answer["access_token"].as_str().unwrap()).await;
+        assert_token_is_swapped(&rig, &mock, answer["access_token"].as_str().unwrap()).await;
     }
     ask_for_token(&rig, "refresh_token", "theirs")
         .await
@@ -213,9 +222,10 @@ async fn the_host_exchanges_a_refresh_token_once_and_the_guest_gets_a_placeholde
     );
 }
 
+/// The refusal names the secret, and quotes none of it.
 #[tokio::test]
-async fn a_failed_exchange_names_the_secret_and_quotes_nothing() {
-    let (rig, file) = google_rig(&Mock::http(google), user("revokedRefresh")).await;
+async fn failed_token_exchange() {
+    let (rig, file) = google_rig(&Mock::http(google), authorized_user("revokedRefresh")).await;
     let reply = ask_for_token(
         &rig,
         "refresh_token",
@@ -229,8 +239,9 @@ async fn a_failed_exchange_names_the_secret_and_quotes_nothing() {
     assert!(!reply.text().contains("revoked"));
 }
 
+/// The guest can get access tokens, and no other kind of token.
 #[tokio::test]
-async fn a_service_account_gives_access_tokens_and_nothing_else() {
+async fn google_service_account() {
     use rsa::pkcs8::{EncodePrivateKey, LineEnding};
     let key = rsa::RsaPrivateKey::new(&mut rsa::rand_core::OsRng, 2048).unwrap();
     let key = key.to_pkcs8_pem(LineEnding::LF).unwrap().to_string();
@@ -246,7 +257,7 @@ async fn a_service_account_gives_access_tokens_and_nothing_else() {
             BASE64_URL_SAFE_NO_PAD.encode(claims.to_string())
         )
     };
-    let asked = async |name: &str, value: &str| {
+    let ask_with_claim = async |name: &str, value: &str| {
         ask_for_token(
             &rig,
             "assertion",
@@ -254,13 +265,15 @@ async fn a_service_account_gives_access_tokens_and_nothing_else() {
         )
         .await
     };
-    asked("scope", "read").await.expect(200, "access_token");
-    asked("target_audience", "https://run.test")
+    ask_with_claim("scope", "read")
+        .await
+        .expect(200, "access_token");
+    ask_with_claim("target_audience", "https://run.test")
         .await
         .expect(403, "ID token");
-    asked("sub", "boss@p.test")
+    ask_with_claim("sub", "boss@p.test")
         .await
         .expect(403, "another user");
     // Cloud libraries skip the exchange, and present a token that they signed themselves.
-    call_with(&rig, &mock, &jwt(json!({ "iss": "bot@p.test" }))).await;
+    assert_token_is_swapped(&rig, &mock, &jwt(json!({ "iss": "bot@p.test" }))).await;
 }

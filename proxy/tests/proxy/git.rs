@@ -11,7 +11,8 @@ const POLICY: &str = r#"network.allow = [
     { host = "git.test", repos = ["me/lib"], push = [] },
 ]"#;
 
-fn commands(refs: &[&str]) -> String {
+/// Returns the body of a push that creates `refs`.
+fn push_body(refs: &[&str]) -> String {
     let line = |name| {
         let line = format!(
             "{} {} {name}\0 report-status",
@@ -35,12 +36,12 @@ async fn post(rig: &Rig, path: &str, headers: &[(&str, &str)], body: String) -> 
 }
 
 #[tokio::test]
-async fn a_push_to_allowed_refs_arrives_unchanged() {
+async fn allowed_push_is_unchanged() {
     let mock = Mock::http(echo);
     let rig = Rig::new(POLICY, mock.port).await;
     // Before a large push, git probes with a lone flush.
     for body in [
-        commands(&["refs/heads/agent/a", "refs/heads/agent/b"]),
+        push_body(&["refs/heads/agent/a", "refs/heads/agent/b"]),
         "0000".to_owned(),
     ] {
         assert_eq!(
@@ -53,20 +54,20 @@ async fn a_push_to_allowed_refs_arrives_unchanged() {
 }
 
 #[tokio::test]
-async fn any_other_push_reaches_no_server() {
+async fn refused_push_reaches_no_server() {
     let mock = Mock::ok();
     let rig = Rig::new(POLICY, mock.port).await;
     let push = "/me/app.git/git-receive-pack";
-    let allowed = commands(&["refs/heads/agent/a"]);
+    let allowed = push_body(&["refs/heads/agent/a"]);
     post(
         &rig,
         push,
         &[],
-        commands(&["refs/heads/agent/a", "refs/heads/main"]),
+        push_body(&["refs/heads/agent/a", "refs/heads/main"]),
     )
     .await
     .expect(200, "ng refs/heads/main belljar:");
-    post(&rig, push, &[], commands(&["refs/tags/agent/a"]))
+    post(&rig, push, &[], push_body(&["refs/tags/agent/a"]))
         .await
         .expect(200, "ng refs/tags/agent/a");
     post(&rig, push, &[("content-encoding", "gzip")], allowed.clone())
@@ -75,7 +76,7 @@ async fn any_other_push_reaches_no_server() {
     post(&rig, push, &[], allowed[..50].to_owned())
         .await
         .expect(403, "does not follow");
-    post(&rig, push, &[], commands(&["refs/heads/agent/a"; 20_000]))
+    post(&rig, push, &[], push_body(&["refs/heads/agent/a"; 20_000]))
         .await
         .expect(413, "over the limit");
     post(&rig, "/me/lib.git/git-receive-pack", &[], allowed.clone())
@@ -101,8 +102,9 @@ async fn any_other_push_reaches_no_server() {
     .expect(200, "ok");
 }
 
+/// A host whose SSH port is allowed keeps its remotes.
 #[tokio::test]
-async fn git_rewrites_ssh_remotes_unless_their_port_is_allowed() {
+async fn ssh_remotes_are_rewritten() {
     let rig = Rig::new(
         "network.allow = ['git.test', 'other.test', 'other.test:22']",
         1,

@@ -1,4 +1,4 @@
-//! Past a limit the guest is refused, and the proxy goes on.
+//! The proxy refuses whatever exceeds a limit, and keeps running.
 
 use belljar_proxy::audit::{Decision, Kind};
 use http_body_util::BodyExt;
@@ -9,8 +9,9 @@ use crate::rig::{Rig, Wire, request};
 
 const ALLOW: &str = r#"network.allow = ["api.test", "api.test:5432"]"#;
 
+/// The extra connection is closed, and the others keep working.
 #[tokio::test]
-async fn a_connection_past_the_limit_is_closed_and_the_others_go_on() {
+async fn guest_connection_limit() {
     let mock = Mock::ok();
     let rig = Rig::with(ALLOW, mock.port, |config| config.limits.connections = 1).await;
     let mut first = rig.connect(Wire::Http1, "api.test").await;
@@ -22,8 +23,9 @@ async fn a_connection_past_the_limit_is_closed_and_the_others_go_on() {
         .expect(200, "ok");
 }
 
+/// HTTP/2 streams cannot open more connections to servers than the limit.
 #[tokio::test]
-async fn streams_cannot_multiply_the_connections_to_servers() {
+async fn server_connection_limit() {
     let mock = Mock::offering(&["http/1.1"], echo);
     let rig = Rig::with(ALLOW, mock.port, |config| config.limits.connections = 1).await;
     let mut guest = rig.connect(Wire::Http2, "api.test").await;
@@ -35,8 +37,9 @@ async fn streams_cannot_multiply_the_connections_to_servers() {
         .expect(503, "1 connections to servers");
 }
 
+/// A request counts until its response has ended.
 #[tokio::test]
-async fn a_request_counts_until_its_response_has_ended() {
+async fn request_limit() {
     let mock = Mock::http(echo);
     let rig = Rig::with(ALLOW, mock.port, |config| config.limits.requests = 1).await;
     let mut guest = rig.connect(Wire::Http2, "api.test").await;
@@ -52,7 +55,7 @@ async fn a_request_counts_until_its_response_has_ended() {
 }
 
 #[tokio::test]
-async fn headers_past_the_limit_get_a_431() {
+async fn oversized_headers_get_431() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     for (headers, status) in [
@@ -69,7 +72,7 @@ async fn headers_past_the_limit_get_a_431() {
 }
 
 #[tokio::test]
-async fn a_refusal_quotes_little_of_the_guest() {
+async fn refusal_text_is_truncated() {
     let rig = Rig::new(ALLOW, Mock::ok().port).await;
     let reply = rig
         .raw(
@@ -86,7 +89,7 @@ async fn a_refusal_quotes_little_of_the_guest() {
 }
 
 #[tokio::test]
-async fn what_does_not_fit_in_the_log_is_refused() {
+async fn full_audit_log_refuses_traffic() {
     let mock = Mock::ok();
     let rig = Rig::with(ALLOW, mock.port, |config| config.limits.audit_bytes = 2000).await;
     let mut live = rig.proxy.subscribe();

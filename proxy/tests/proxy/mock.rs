@@ -1,4 +1,4 @@
-//! Servers on loopback that stand in for the outside world.
+//! Mock servers on the loopback.
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -25,8 +25,8 @@ pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
-/// Signs every mock's certificate.
-pub static WORLD_CA: LazyLock<CertifiedIssuer<'static, KeyPair>> = LazyLock::new(|| {
+/// The certificate authority that signs every mock's certificate.
+pub static MOCK_CA: LazyLock<CertifiedIssuer<'static, KeyPair>> = LazyLock::new(|| {
     let mut params = CertificateParams::default();
     params
         .distinguished_name
@@ -44,7 +44,7 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).boxed_unsync()
 }
 
-/// A body that the test feeds piece by piece.
+/// Returns a body that the test sends chunk by chunk.
 pub fn channel() -> (Sender<Bytes>, Body) {
     let (sender, body) = Channel::new(1);
     (sender, body.boxed_unsync())
@@ -52,7 +52,7 @@ pub fn channel() -> (Sender<Bytes>, Body) {
 
 /// The head of a request, as a mock received it.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct SeenRequest {
     pub uri: Uri,
     pub version: Version,
     pub headers: HeaderMap,
@@ -61,16 +61,16 @@ pub struct Seen {
 pub struct Mock {
     pub port: u16,
     connections: Arc<AtomicUsize>,
-    seen: Arc<Mutex<Vec<Seen>>>,
+    seen: Arc<Mutex<Vec<SeenRequest>>>,
 }
 
 impl Mock {
-    /// Answers `ok`.
+    /// Starts a server that answers every request with `ok`.
     pub fn ok() -> Self {
         Self::http(|_| async { Response::new(full("ok")) })
     }
 
-    /// Speaks HTTP/1.1 and HTTP/2, with or without TLS, under any name.
+    /// Starts a server that speaks HTTP/1.1 and HTTP/2, with or without TLS, under any name.
     pub fn http<F>(handler: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Response<Body>> + Send + 'static,
@@ -78,6 +78,7 @@ impl Mock {
         Self::offering(&["h2", "http/1.1"], handler)
     }
 
+    /// Like `http`, but offers only `protocols` by ALPN.
     pub fn offering<F>(
         protocols: &'static [&str],
         handler: impl Fn(Request<Incoming>) -> F + Clone + Send + Sync + 'static,
@@ -85,10 +86,10 @@ impl Mock {
     where
         F: Future<Output = Response<Body>> + Send + 'static,
     {
-        let seen = Arc::<Mutex<Vec<Seen>>>::default();
+        let seen = Arc::<Mutex<Vec<SeenRequest>>>::default();
         let log = Arc::clone(&seen);
         let service = service_fn(move |request: Request<Incoming>| {
-            log.lock().unwrap().push(Seen {
+            log.lock().unwrap().push(SeenRequest {
                 uri: request.uri().clone(),
                 version: request.version(),
                 headers: request.headers().clone(),
@@ -103,6 +104,7 @@ impl Mock {
                     return;
                 };
                 let server = auto::Builder::new(TokioExecutor::new());
+                // Tests cut connections short on purpose.
                 let _ = server
                     .serve_connection_with_upgrades(TokioIo::new(stream), service)
                     .await;
@@ -111,12 +113,12 @@ impl Mock {
         Self { seen, ..mock }
     }
 
-    /// Hands each connection to `handler`.
+    /// Starts a server that passes each TCP connection to `handler`.
     pub fn raw<F>(handler: impl Fn(TcpStream) -> F + Send + 'static) -> Self
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let (socket, port) = unheard_port();
+        let (socket, port) = closed_port();
         let listener = socket.listen(1024).unwrap();
         let connections = Arc::<AtomicUsize>::default();
         let count = Arc::clone(&connections);
@@ -138,19 +140,21 @@ impl Mock {
         self.connections.load(SeqCst)
     }
 
-    pub fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<SeenRequest> {
         self.seen.lock().unwrap().clone()
     }
 }
 
-/// A port that refuses connections for as long as the socket is kept.
-pub fn unheard_port() -> (TcpSocket, u16) {
+/// Returns a bound socket that does not listen. Its port refuses connections until the socket is
+/// dropped.
+pub fn closed_port() -> (TcpSocket, u16) {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let port = socket.local_addr().unwrap().port();
     (socket, port)
 }
 
+/// Accepts TLS if the client starts with it, with a certificate for whichever name it asks for.
 pub async fn maybe_tls(stream: TcpStream, protocols: &[&str]) -> Option<Box<dyn Stream>> {
     let mut first = [0];
     stream.peek(&mut first).await.ok()?;
@@ -164,7 +168,7 @@ pub async fn maybe_tls(stream: TcpStream, protocols: &[&str]) -> Option<Box<dyn 
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new([name])
         .unwrap()
-        .signed_by(&key, &WORLD_CA)
+        .signed_by(&key, &MOCK_CA)
         .unwrap();
     let key = PrivatePkcs8KeyDer::from(key.serialize_der());
     let mut config = rustls::ServerConfig::builder_with_provider(provider())

@@ -1,4 +1,4 @@
-//! Learning, asking, and changing the rules of a running proxy.
+//! The network modes, and changing the rules of a running proxy.
 
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use crate::rig::{Reply, Rig, Wire, parse_policy, request};
 
 const ASK: &str = "network = { mode = 'ask', deny = ['git.test'] }";
 
+/// Waits until something is held, and returns its question's number.
 async fn next_question(live: &mut Receiver<Record>) -> u64 {
     loop {
         let record = live.recv().await.unwrap();
@@ -21,8 +22,8 @@ async fn next_question(live: &mut Receiver<Record>) -> u64 {
     }
 }
 
-/// A request that is held, and then answered.
-async fn answered(rig: &Rig, host: &str, answer: Answer) -> Reply {
+/// Sends a request, gives `answer` once it is held, and returns the reply.
+async fn get_and_answer(rig: &Rig, host: &str, answer: Answer) -> Reply {
     let mut live = rig.proxy.subscribe();
     let user = async {
         rig.proxy
@@ -32,8 +33,9 @@ async fn answered(rig: &Rig, host: &str, answer: Answer) -> Reply {
     tokio::join!(rig.get(Wire::Http1, host, "/"), user).0
 }
 
+/// Deny rules, address checks and secrets' host lists still apply.
 #[tokio::test]
-async fn permissive_keeps_denies_address_checks_and_secret_bindings() {
+async fn permissive_mode_keeps_checks() {
     let mock = Mock::ok();
     let policy = "network = { mode = 'permissive', deny = ['git.test', { host = 'a.wild.test', methods = ['PUT'] }] }
                   secrets.T = { hosts = ['api.test'], command = ['echo', 'madeUpMadeUp'] }";
@@ -65,8 +67,9 @@ async fn permissive_keeps_denies_address_checks_and_secret_bindings() {
     assert_eq!(mock.connections(), 1);
 }
 
+/// The suggested policy allows the same run, and no more.
 #[tokio::test]
-async fn the_suggested_policy_lets_the_same_run_pass_and_no_more() {
+async fn suggested_policy_is_minimal() {
     let mock = Mock::ok();
     let run = async |rig: &Rig| {
         let mut statuses = Vec::new();
@@ -116,10 +119,10 @@ async fn the_suggested_policy_lets_the_same_run_pass_and_no_more() {
 }
 
 #[tokio::test]
-async fn ask_holds_until_it_is_answered_once_always_or_never() {
+async fn ask_mode_answers() {
     let mock = Mock::ok();
     let rig = Rig::new(ASK, mock.port).await;
-    answered(&rig, "other.test", Answer::Never)
+    get_and_answer(&rig, "other.test", Answer::Never)
         .await
         .expect(403, "never");
     rig.get(Wire::Http1, "other.test", "/")
@@ -130,10 +133,10 @@ async fn ask_holds_until_it_is_answered_once_always_or_never() {
         .expect(403, "deny git.test");
     assert_eq!(mock.connections(), 0);
 
-    answered(&rig, "api.test", Answer::Once)
+    get_and_answer(&rig, "api.test", Answer::Once)
         .await
         .expect(200, "ok");
-    answered(&rig, "api.test", Answer::Always)
+    get_and_answer(&rig, "api.test", Answer::Always)
         .await
         .expect(200, "ok");
     rig.get(Wire::Http1, "api.test", "/")
@@ -146,10 +149,10 @@ async fn ask_holds_until_it_is_answered_once_always_or_never() {
 }
 
 #[tokio::test]
-async fn always_on_a_narrowed_host_lifts_none_of_its_limits() {
+async fn always_keeps_narrowed_limits() {
     let policy = "network = { mode = 'ask', allow = [{ host = 'git.test', repos = ['me/app'], push = [] }] }";
     let rig = Rig::new(policy, Mock::ok().port).await;
-    answered(&rig, "git.test", Answer::Always)
+    get_and_answer(&rig, "git.test", Answer::Always)
         .await
         .expect(200, "ok");
     rig.get(Wire::Http1, "git.test", "/")
@@ -173,7 +176,7 @@ async fn always_on_a_narrowed_host_lifts_none_of_its_limits() {
 }
 
 #[tokio::test]
-async fn a_new_rule_releases_all_that_was_held_for_it() {
+async fn new_rule_releases_held_traffic() {
     let mock = Mock::ok();
     let rig = Rig::new(ASK, mock.port).await;
     let mut live = rig.proxy.subscribe();
@@ -194,7 +197,7 @@ async fn a_new_rule_releases_all_that_was_held_for_it() {
 }
 
 #[tokio::test]
-async fn an_unanswered_question_ends_in_a_refusal() {
+async fn unanswered_question_is_refused() {
     let rig = Rig::with(ASK, Mock::ok().port, |config| {
         config.limits.answer = Duration::from_millis(50)
     })
@@ -205,8 +208,9 @@ async fn an_unanswered_question_ends_in_a_refusal() {
     assert!(rig.proxy.held().is_empty());
 }
 
+/// The rule applies to open connections, but does not override a deny rule.
 #[tokio::test]
-async fn a_new_rule_reaches_open_connections_but_lifts_no_deny() {
+async fn new_rule_applies_at_once() {
     let rig = Rig::new("network.deny = ['git.test']", Mock::ok().port).await;
     let mut guest = rig.connect(Wire::Http1, "api.test").await;
     guest
@@ -230,7 +234,7 @@ async fn a_new_rule_reaches_open_connections_but_lifts_no_deny() {
 }
 
 #[tokio::test]
-async fn a_package_index_allows_the_downloads_that_it_redirects_to() {
+async fn index_redirect_allows_download() {
     let mock = Mock::http(|_| async {
         let redirect = Response::builder()
             .status(302)

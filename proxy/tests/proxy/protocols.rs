@@ -1,4 +1,4 @@
-//! What is allowed passes unharmed, whatever its protocol.
+//! Allowed traffic passes unchanged, whatever its protocol.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -34,6 +34,7 @@ pub async fn echo_after_upgrade(mut request: Request<Incoming>) -> Response<Body
     let upgraded = hyper::upgrade::on(&mut request);
     tokio::spawn(async {
         let (mut from, mut to) = tokio::io::split(TokioIo::new(upgraded.await.unwrap()));
+        // The copy fails when the test drops its end.
         let _ = tokio::io::copy(&mut from, &mut to).await;
     });
     let response = Response::builder()
@@ -42,12 +43,13 @@ pub async fn echo_after_upgrade(mut request: Request<Incoming>) -> Response<Body
     response.header("upgrade", protocol).body(full("")).unwrap()
 }
 
-pub async fn next_piece(body: &mut Incoming) -> Bytes {
+pub async fn next_chunk(body: &mut Incoming) -> Bytes {
     body.frame().await.unwrap().unwrap().into_data().unwrap()
 }
 
+/// The server also gets HTTP/2, and trailers arrive.
 #[tokio::test]
-async fn http2_stays_http2_and_streams_both_ways_with_trailers() {
+async fn http2_streams_both_ways() {
     let mock = Mock::http(echo);
     let rig = Rig::new(ALLOW, mock.port).await;
     for wire in [Wire::Http2, Wire::PlainHttp2] {
@@ -57,7 +59,7 @@ async fn http2_stays_http2_and_streams_both_ways_with_trailers() {
         let mut download = guest.send(call).await.into_body();
         for message in ["ping", "pong"] {
             upload.send_data(message.into()).await.unwrap();
-            assert_eq!(next_piece(&mut download).await, message);
+            assert_eq!(next_chunk(&mut download).await, message);
         }
         let trailers = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 7.into())]);
         upload.send_trailers(trailers.clone()).await.unwrap();
@@ -85,7 +87,7 @@ async fn http1_trailers_arrive() {
 }
 
 #[tokio::test]
-async fn an_http2_client_reaches_a_server_that_has_only_http1() {
+async fn http2_client_to_http1_server() {
     let mock = Mock::offering(&["http/1.1"], echo);
     let rig = Rig::new(ALLOW, mock.port).await;
     let mut guest = rig.connect(Wire::Http2, "api.test").await;
@@ -116,8 +118,9 @@ async fn large_bodies_arrive_whole() {
     }
 }
 
+/// Each event arrives at once, and the stream survives a long silence.
 #[tokio::test]
-async fn an_event_arrives_at_once_and_its_stream_outlives_a_long_silence() {
+async fn server_sent_events() {
     for wire in Wire::ALL {
         let (mut events, body) = channel();
         let body = Arc::new(Mutex::new(Some(body)));
@@ -129,7 +132,7 @@ async fn an_event_arrives_at_once_and_its_stream_outlives_a_long_silence() {
         let mut stream = guest.send(request("GET", "/", &[])).await.into_body();
         for event in ["data: 1\n\n", "data: 2\n\n"] {
             events.send_data(event.into()).await.unwrap();
-            assert_eq!(next_piece(&mut stream).await, event);
+            assert_eq!(next_chunk(&mut stream).await, event);
             tokio::time::pause();
             tokio::time::sleep(Duration::from_hours(1)).await;
             tokio::time::resume();
@@ -138,7 +141,7 @@ async fn an_event_arrives_at_once_and_its_stream_outlives_a_long_silence() {
 }
 
 #[tokio::test]
-async fn a_websocket_carries_bytes_both_ways() {
+async fn websocket_carries_both_ways() {
     let mock = Mock::http(echo_after_upgrade);
     let rig = Rig::new(ALLOW, mock.port).await;
     for wire in [Wire::Http1, Wire::PlainHttp1] {
@@ -158,7 +161,7 @@ async fn a_websocket_carries_bytes_both_ways() {
 }
 
 #[tokio::test]
-async fn an_upgrade_to_http2_never_reaches_the_server() {
+async fn h2c_upgrade_is_dropped() {
     let mock = Mock::http(echo_after_upgrade);
     let rig = Rig::new(ALLOW, mock.port).await;
     for offer in ["h2c", "websocket, h2c"] {
@@ -169,8 +172,9 @@ async fn an_upgrade_to_http2_never_reaches_the_server() {
     }
 }
 
+/// The server may speak first, and may reply after the guest's half-close.
 #[tokio::test]
-async fn a_raw_port_lets_the_server_speak_first_and_reply_after_a_half_close() {
+async fn raw_port_greeting_and_half_close() {
     let mock = Mock::raw(|mut stream| async move {
         stream.write_all(b"!").await.unwrap();
         let mut asked = Vec::new();
@@ -199,7 +203,8 @@ async fn a_raw_port_lets_the_server_speak_first_and_reply_after_a_half_close() {
     );
 }
 
-/// Answers each connection's first request with `response`, and drops it without a TLS close.
+/// Starts a server that answers each connection's first request with `response`, and then closes it
+/// without a TLS close_notify.
 pub fn canned(response: impl Into<Bytes>) -> Mock {
     let response = response.into();
     Mock::raw(move |stream| {
@@ -216,8 +221,9 @@ pub fn canned(response: impl Into<Bytes>) -> Mock {
     })
 }
 
+/// The guest's connection stays usable when the server ends each body by closing.
 #[tokio::test]
-async fn a_server_that_ends_each_body_by_closing_serves_a_kept_connection() {
+async fn close_delimited_bodies() {
     let mock = canned("HTTP/1.0 200 OK\r\n\r\nall of it");
     let rig = Rig::new(ALLOW, mock.port).await;
     let mut guest = rig.connect(Wire::Http1, "api.test").await;
@@ -230,7 +236,7 @@ async fn a_server_that_ends_each_body_by_closing_serves_a_kept_connection() {
 }
 
 #[tokio::test]
-async fn a_body_that_the_server_cuts_short_is_an_error_in_the_guest() {
+async fn truncated_body_stays_truncated() {
     let mock = canned("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n");
     let rig = Rig::new(ALLOW, mock.port).await;
     let reply = rig.raw("api.test", 80, "GET / HTTP/1.1\r\n\r\n").await;
@@ -239,7 +245,7 @@ async fn a_body_that_the_server_cuts_short_is_an_error_in_the_guest() {
 }
 
 #[tokio::test]
-async fn head_keeps_its_length_and_headers_keep_their_case() {
+async fn head_length_and_header_case() {
     let mock = canned("HTTP/1.1 200 OK\r\nContent-Length: 1234\r\nX-OddCase: 1\r\n\r\n");
     let rig = Rig::new(ALLOW, mock.port).await;
     let reply = rig
@@ -252,7 +258,7 @@ async fn head_keeps_its_length_and_headers_keep_their_case() {
 }
 
 #[tokio::test]
-async fn a_request_with_two_lengths_reaches_the_server_with_one() {
+async fn chunked_drops_content_length() {
     let mock = Mock::http(echo);
     let rig = Rig::new(ALLOW, mock.port).await;
     let head = "POST / HTTP/1.1\r\nContent-Length: 3\r\nTransfer-Encoding: chunked\r\n\r\n";

@@ -1,4 +1,4 @@
-//! A proxy in a scratch directory, with clients that play the guest.
+//! A proxy in a temporary directory, with clients that act as the guest.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,10 +21,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::mock::{Body, Stream, WORLD_CA, full, provider};
+use crate::mock::{Body, MOCK_CA, Stream, full, provider};
 
-/// The names that lead to a rig's mock. Each other name goes to the fake resolver.
-const MAPPED: [&str; 6] = [
+/// The names that are mapped to the test's mock server. Every other name goes to the fake resolver.
+const MAPPED_NAMES: [&str; 6] = [
     "api.test",
     "git.test",
     "other.test",
@@ -33,6 +33,7 @@ const MAPPED: [&str; 6] = [
     "www.googleapis.com",
 ];
 
+/// The protocol that a test client speaks. `Http1` and `Http2` run over TLS.
 #[derive(Clone, Copy, Debug)]
 pub enum Wire {
     Http1,
@@ -46,7 +47,7 @@ impl Wire {
     pub const ALL: [Self; 4] = [Self::Http1, Self::Http2, Self::PlainHttp1, Self::PlainHttp2];
 }
 
-/// Knows only the names that it is given, and remembers what it was asked.
+/// Resolves only the names that it is given, and records each lookup.
 #[derive(Default)]
 pub struct FakeResolver {
     pub names: Mutex<HashMap<String, Vec<IpAddr>>>,
@@ -65,6 +66,7 @@ impl Resolver for FakeResolver {
     }
 }
 
+/// A proxy under test, with its resolver and directory.
 pub struct Rig {
     pub proxy: Proxy,
     pub resolver: Arc<FakeResolver>,
@@ -72,14 +74,17 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// Starts a proxy with the TOML `policy`, and maps the test names to `port` on the loopback.
     pub async fn new(policy: &str, port: u16) -> Self {
         Self::with(policy, port, |_| {}).await
     }
 
+    /// Like `new`, but `adjust` can change the configuration first.
     pub async fn with(policy: &str, port: u16, adjust: impl FnOnce(&mut Config)) -> Self {
         Self::try_with(policy, port, adjust).await.unwrap()
     }
 
+    /// Like `with`, but returns the error if the proxy does not start.
     pub async fn try_with(
         policy: &str,
         port: u16,
@@ -87,7 +92,7 @@ impl Rig {
     ) -> Result<Self, Error> {
         let dir = tempfile::tempdir().unwrap();
         let roots = dir.path().join("roots.pem");
-        std::fs::write(&roots, WORLD_CA.pem()).unwrap();
+        std::fs::write(&roots, MOCK_CA.pem()).unwrap();
         let resolver = Arc::<FakeResolver>::default();
         let mut config = Config::new("otter", parse_policy(policy), dir.path().join("audit"));
         config.env = HashMap::from([
@@ -95,7 +100,7 @@ impl Rig {
             ("HOME".into(), dir.path().display().to_string()),
             ("PATH".into(), std::env::var("PATH").unwrap()),
         ]);
-        config.add_hosts = MAPPED
+        config.add_hosts = MAPPED_NAMES
             .map(|name| format!("{name}:127.0.0.1:{port}").parse().unwrap())
             .into();
         config.resolver = resolver.clone();
@@ -107,6 +112,7 @@ impl Rig {
         })
     }
 
+    /// Makes `name` resolve to the space-separated `addresses`.
     pub fn resolve(&self, name: &str, addresses: &str) {
         let addresses = addresses.split(' ').map(|ip| ip.parse().unwrap()).collect();
         self.resolver
@@ -116,7 +122,7 @@ impl Rig {
             .insert(name.into(), addresses);
     }
 
-    /// A variable that the guest gets.
+    /// Returns a variable that the guest gets.
     pub fn env(&self, name: &str) -> String {
         self.proxy
             .guest_env()
@@ -126,7 +132,7 @@ impl Rig {
             .1
     }
 
-    /// A file that the guest gets.
+    /// Returns a file that the guest gets.
     pub fn file(&self, path: &str) -> String {
         let file = self
             .proxy
@@ -136,6 +142,7 @@ impl Rig {
         String::from_utf8(file.unwrap().contents).unwrap()
     }
 
+    /// Reads the audit log.
     pub fn records(&self) -> Vec<Record> {
         audit::read(&self.dir.path().join("audit"))
             .unwrap()
@@ -143,10 +150,11 @@ impl Rig {
             .collect()
     }
 
-    /// Opens a connection as the guest's agent would.
+    /// Opens a connection as the guest agent would.
     pub fn dial(&self, host: &str, port: u16) -> DuplexStream {
         let (ours, theirs) = tokio::io::duplex(64 << 10);
-        let (proxy, host) = (self.proxy.clone(), host.to_owned());
+        let proxy = self.proxy.clone();
+        let host = host.to_owned();
         tokio::spawn(async move { proxy.serve(&host, port, theirs).await });
         ours
     }
@@ -162,6 +170,7 @@ impl Rig {
         reply
     }
 
+    /// Opens an HTTP connection to `host`, on the usual port for `wire`.
     pub async fn connect(&self, wire: Wire, host: &str) -> Guest {
         let port = if matches!(wire, Wire::Http1 | Wire::Http2) {
             443
@@ -171,7 +180,7 @@ impl Rig {
         self.connect_as(wire, host, port, host).await
     }
 
-    /// Dials `host`, and then goes by `name`.
+    /// Dials `host`, but uses `name` in the TLS hello and in requests.
     pub async fn connect_as(&self, wire: Wire, host: &str, port: u16, name: &str) -> Guest {
         let stream = self.dial(host, port);
         let ca = self.proxy.ca_pem();
@@ -195,7 +204,7 @@ impl Rig {
         .await
     }
 
-    /// One `GET` on a connection of its own.
+    /// Sends one `GET` on a new connection.
     pub async fn get(&self, wire: Wire, host: &str, path: &str) -> Reply {
         self.connect(wire, host)
             .await
@@ -203,7 +212,7 @@ impl Rig {
             .await
     }
 
-    /// One request over TLS, on a connection of its own.
+    /// Sends one request over TLS, on a new connection.
     pub async fn fetch(&self, host: &str, request: Request<Body>) -> Reply {
         self.connect(Wire::Http1, host).await.fetch(request).await
     }
@@ -219,6 +228,7 @@ pub fn parse_policy(text: &str) -> Policy {
     .0
 }
 
+/// Does a TLS handshake with `name`, trusting only `ca`. `protocol` is a space-separated ALPN list.
 pub async fn tls<S: Stream>(
     stream: S,
     ca: &str,
@@ -240,6 +250,7 @@ pub async fn tls<S: Stream>(
         .await
 }
 
+/// Returns a request with an empty body.
 pub fn request(method: &str, path: &str, headers: &[(&str, &str)]) -> Request<Body> {
     let builder = Request::builder().method(method).uri(path);
     let builder = headers.iter().fold(builder, |builder, &(name, value)| {
@@ -262,6 +273,7 @@ pub struct Guest {
 }
 
 impl Guest {
+    /// Starts HTTP on `stream`.
     pub async fn over(
         stream: Box<dyn Stream>,
         scheme: &'static str,
@@ -289,6 +301,7 @@ impl Guest {
         }
     }
 
+    /// Sends a request, and returns once the response's head has arrived.
     pub async fn send(&mut self, mut request: Request<Body>) -> Response<Incoming> {
         match &mut self.sender {
             Sender::Http1(sender) => {
@@ -306,6 +319,7 @@ impl Guest {
         }
     }
 
+    /// Sends a request, and reads the whole response.
     pub async fn fetch(&mut self, request: Request<Body>) -> Reply {
         let (head, body) = self.send(request).await.into_parts();
         let body = body.collect().await.unwrap();
@@ -332,6 +346,7 @@ impl Reply {
         String::from_utf8_lossy(&self.bytes).into_owned()
     }
 
+    /// Asserts that the reply has `status`, and that its body contains `part`.
     #[track_caller]
     pub fn expect(&self, status: u16, part: &str) {
         let text = self.text();

@@ -3,7 +3,7 @@
 use belljar_proxy::audit::{Decision, Kind};
 use hyper::header::HOST;
 
-use crate::mock::{Mock, WORLD_CA};
+use crate::mock::{MOCK_CA, Mock};
 use crate::rig::{Guest, Rig, Wire, request, tls};
 
 const ALLOW: &str = r#"network.allow = ["api.test", "other.test"]"#;
@@ -13,8 +13,9 @@ const NARROW: &str = r#"network.allow = [
 ]"#;
 const TUNNEL: &str = r#"network = { allow = ["api.test"], tunnel = ["api.test"] }"#;
 
+/// Nothing is resolved or dialled.
 #[tokio::test]
-async fn with_no_rule_the_guest_is_told_the_way_and_nothing_is_resolved_or_dialled() {
+async fn no_rule_refuses_with_a_hint() {
     let mock = Mock::ok();
     let rig = Rig::new("", mock.port).await;
     for wire in Wire::ALL {
@@ -37,7 +38,7 @@ async fn with_no_rule_the_guest_is_told_the_way_and_nothing_is_resolved_or_diall
 }
 
 #[tokio::test]
-async fn an_allowed_request_is_recorded_without_its_query() {
+async fn record_omits_the_query() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     for wire in Wire::ALL {
@@ -65,7 +66,7 @@ async fn an_allowed_request_is_recorded_without_its_query() {
 }
 
 #[tokio::test]
-async fn deny_wins_and_offers_no_way_round() {
+async fn deny_wins_and_has_no_hint() {
     let mock = Mock::ok();
     let rig = Rig::new(
         r#"network = { allow = ["*.wild.test"], deny = ["a.wild.test"] }"#,
@@ -82,7 +83,7 @@ async fn deny_wins_and_offers_no_way_round() {
 }
 
 #[tokio::test]
-async fn another_port_of_an_allowed_name_is_refused_in_words() {
+async fn other_port_gets_a_refusal() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     let mut guest = rig
@@ -95,8 +96,9 @@ async fn another_port_of_an_allowed_name_is_refused_in_words() {
     assert_eq!((mock.connections(), rig.records().len()), (0, 1));
 }
 
+/// A refused connection is recorded even if it sends no request.
 #[tokio::test]
-async fn a_refused_connection_that_asks_nothing_is_recorded() {
+async fn silent_connection_is_recorded() {
     let rig = Rig::new("", Mock::ok().port).await;
     let mut live = rig.proxy.subscribe();
     drop(rig.dial("api.test", 443));
@@ -111,7 +113,7 @@ async fn a_refused_connection_that_asks_nothing_is_recorded() {
 }
 
 #[tokio::test]
-async fn a_malformed_name_is_closed_and_shown_escaped() {
+async fn malformed_name_is_escaped() {
     let rig = Rig::new(ALLOW, Mock::ok().port).await;
     assert_eq!(
         rig.raw("api.test\x1b]52;c;\0", 80, "GET / HTTP/1.0\r\n\r\n")
@@ -125,8 +127,9 @@ async fn a_malformed_name_is_closed_and_shown_escaped() {
     );
 }
 
+/// Every request of a connection is checked, and not only the first.
 #[tokio::test]
-async fn fronting_is_refused_on_every_request_of_a_connection() {
+async fn domain_fronting_is_refused() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     for wire in Wire::ALL {
@@ -163,8 +166,9 @@ async fn fronting_is_refused_on_every_request_of_a_connection() {
     assert_eq!(mock.seen().len(), Wire::ALL.len());
 }
 
+/// This holds with and without a tunnel.
 #[tokio::test]
-async fn another_name_in_the_tls_hello_is_refused_with_or_without_a_tunnel() {
+async fn mismatched_sni_is_refused() {
     let mock = Mock::ok();
     for policy in [ALLOW, TUNNEL] {
         let rig = Rig::new(policy, mock.port).await;
@@ -181,7 +185,7 @@ async fn another_name_in_the_tls_hello_is_refused_with_or_without_a_tunnel() {
 }
 
 #[tokio::test]
-async fn the_server_gets_the_canonical_name() {
+async fn server_gets_canonical_name() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     let mut guest = rig
@@ -196,7 +200,7 @@ async fn the_server_gets_the_canonical_name() {
 }
 
 #[tokio::test]
-async fn a_narrowed_rule_lets_only_its_methods_and_paths_through() {
+async fn narrowed_methods_and_paths() {
     let mock = Mock::ok();
     let rig = Rig::new(NARROW, mock.port).await;
     for wire in Wire::ALL {
@@ -222,7 +226,7 @@ async fn a_narrowed_rule_lets_only_its_methods_and_paths_through() {
     assert_eq!(mock.seen().len(), Wire::ALL.len());
 }
 
-/// Another way to write `text`, in which any letter may become `respell` of it.
+/// Returns `text` with random letters replaced by their `respell` form.
 fn respelled(random: &mut fastrand::Rng, text: &str, respell: fn(char) -> String) -> String {
     let spell = |c: char| {
         if c.is_ascii_lowercase() && random.bool() {
@@ -234,8 +238,9 @@ fn respelled(random: &mut fastrand::Rng, text: &str, respell: fn(char) -> String
     text.chars().map(spell).collect()
 }
 
+/// Spellings that mean the same get the same decision.
 #[tokio::test]
-async fn names_and_paths_that_mean_the_same_are_judged_the_same() {
+async fn equivalent_names_and_paths() {
     let mock = Mock::ok();
     let policy = r#"[network]
         allow = [{ host = "api.test", paths = ["/pub/**"] }, "*.wild.test"]
@@ -254,7 +259,8 @@ async fn names_and_paths_that_mean_the_same_are_judged_the_same() {
         let mut name = || {
             respelled(random, host, |c| c.to_uppercase().collect()) + [".", ""][random.usize(..2)]
         };
-        let (dialled, stated) = (name(), name());
+        let dialled = name();
+        let stated = name();
         let path = respelled(random, path, |c| format!("%{:02x}", u32::from(c)));
         let mut guest = rig
             .connect_as(Wire::PlainHttp1, &dialled, 80, &stated)
@@ -265,7 +271,7 @@ async fn names_and_paths_that_mean_the_same_are_judged_the_same() {
 }
 
 #[tokio::test]
-async fn a_narrowed_rule_holds_on_any_port() {
+async fn narrowed_rule_on_any_port() {
     let mock = Mock::ok();
     let rig = Rig::new(NARROW, mock.port).await;
     rig.raw("git.test", 8443, "\0\0\0\x08 not HTTP").await;
@@ -284,7 +290,7 @@ async fn a_narrowed_rule_holds_on_any_port() {
 }
 
 #[tokio::test]
-async fn where_no_rule_looks_at_paths_they_pass_as_written() {
+async fn unchecked_paths_are_unchanged() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     rig.get(Wire::Http1, "api.test", "/@scope%2fname//a/../b")
@@ -294,7 +300,7 @@ async fn where_no_rule_looks_at_paths_they_pass_as_written() {
 }
 
 #[tokio::test]
-async fn what_is_not_http_is_closed_on_the_web_ports() {
+async fn web_ports_refuse_non_http() {
     let mock = Mock::ok();
     for policy in [ALLOW, TUNNEL] {
         let rig = Rig::new(policy, mock.port).await;
@@ -309,13 +315,14 @@ async fn what_is_not_http_is_closed_on_the_web_ports() {
     assert_eq!(mock.connections(), 0);
 }
 
+/// The refusal suggests a tunnel, and the client works through one.
 #[tokio::test]
-async fn a_client_that_pins_is_pointed_to_a_tunnel_and_works_through_one() {
+async fn pinning_client_needs_a_tunnel() {
     let mock = Mock::ok();
     let rig = Rig::new(ALLOW, mock.port).await;
     let mut live = rig.proxy.subscribe();
     assert!(
-        tls(rig.dial("api.test", 443), &WORLD_CA.pem(), "api.test", "h2")
+        tls(rig.dial("api.test", 443), &MOCK_CA.pem(), "api.test", "h2")
             .await
             .is_err()
     );
@@ -329,7 +336,7 @@ async fn a_client_that_pins_is_pointed_to_a_tunnel_and_works_through_one() {
     );
 
     let rig = Rig::new(TUNNEL, mock.port).await;
-    let stream = tls(rig.dial("api.test", 443), &WORLD_CA.pem(), "api.test", "h2")
+    let stream = tls(rig.dial("api.test", 443), &MOCK_CA.pem(), "api.test", "h2")
         .await
         .unwrap();
     let mut guest = Guest::over(Box::new(stream), "https", "api.test", true).await;
@@ -341,19 +348,14 @@ async fn a_client_that_pins_is_pointed_to_a_tunnel_and_works_through_one() {
 }
 
 #[tokio::test]
-async fn a_tunnel_without_a_server_name_is_refused() {
+async fn tunnel_without_sni_is_refused() {
     let mock = Mock::ok();
     let rig = Rig::new(TUNNEL, mock.port).await;
     // A client sends no name when it believes that it is talking to an address.
     assert!(
-        tls(
-            rig.dial("api.test", 443),
-            &WORLD_CA.pem(),
-            "192.0.2.1",
-            "h2"
-        )
-        .await
-        .is_err()
+        tls(rig.dial("api.test", 443), &MOCK_CA.pem(), "192.0.2.1", "h2")
+            .await
+            .is_err()
     );
     assert!(
         rig.records()[0]

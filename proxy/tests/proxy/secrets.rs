@@ -1,4 +1,5 @@
-//! Tokens: swapped in on their own hosts, swapped out of responses, and watched everywhere else.
+//! Token secrets: swapped into requests to their own hosts, swapped out of responses, and reported
+//! as leaks everywhere else.
 
 use std::time::Duration;
 
@@ -26,12 +27,13 @@ const POLICY: &str = r#"
     other_credentials = ["/uploads/**"]
 "#;
 
-fn with_real(config: &mut Config) {
+fn set_real_value(config: &mut Config) {
     config.env.insert("T".into(), REAL.into());
 }
 
+/// Starts a proxy with the secret `T`. Also returns its placeholder.
 async fn rig(mock: &Mock) -> (Rig, String) {
-    let rig = Rig::with(POLICY, mock.port, with_real).await;
+    let rig = Rig::with(POLICY, mock.port, set_real_value).await;
     let placeholder = rig.env("T");
     (rig, placeholder)
 }
@@ -47,7 +49,8 @@ async fn reflect(request: Request<Incoming>) -> Response<Body> {
         .unwrap()
 }
 
-async fn with_token(rig: &Rig, name: &str) -> Reply {
+/// Sends a request with the placeholder of the secret `name` as its bearer token.
+async fn get_with_token(rig: &Rig, name: &str) -> Reply {
     let bearer = format!("Bearer {}", rig.env(name));
     rig.fetch(
         "api.test",
@@ -63,6 +66,7 @@ fn last_authorization(mock: &Mock) -> String {
         .to_owned()
 }
 
+/// Returns the decision and notice of each leak in the audit log.
 fn leaks(rig: &Rig) -> Vec<(Decision, String)> {
     let leaks = rig
         .records()
@@ -73,8 +77,9 @@ fn leaks(rig: &Rig) -> Vec<(Decision, String)> {
         .collect()
 }
 
+/// The server gets the real value, and the guest gets back what it sent.
 #[tokio::test]
-async fn the_server_gets_the_real_value_and_the_guest_gets_back_what_it_sent() {
+async fn swaps_in_and_back_out() {
     let mock = Mock::http(reflect);
     let (rig, placeholder) = rig(&mock).await;
     assert!(
@@ -109,7 +114,7 @@ async fn the_server_gets_the_real_value_and_the_guest_gets_back_what_it_sent() {
 }
 
 #[tokio::test]
-async fn only_authentication_headers_are_swapped() {
+async fn swaps_only_auth_headers() {
     let mock = Mock::http(|request: Request<Incoming>| async {
         let body = request.collect().await.unwrap().to_bytes();
         Response::new(full(format!("body is real: {}", body == REAL)))
@@ -135,8 +140,9 @@ async fn only_authentication_headers_are_swapped() {
     assert_eq!(seen.uri.path(), format!("/{placeholder}"));
 }
 
+/// A secret is not sent without TLS, in a query, or with much padding.
 #[tokio::test]
-async fn a_secret_is_not_sent_in_the_clear_in_a_query_or_amid_padding() {
+async fn unsafe_placements_are_refused() {
     let mock = Mock::ok();
     let (rig, placeholder) = rig(&mock).await;
     let mut guest = rig.connect(Wire::PlainHttp1, "api.test").await;
@@ -154,8 +160,9 @@ async fn a_secret_is_not_sent_in_the_clear_in_a_query_or_amid_padding() {
     assert_eq!(mock.connections(), 0);
 }
 
+/// They pass only on the `other_credentials` paths, and then unchanged.
 #[tokio::test]
-async fn other_peoples_credentials_pass_only_on_excepted_paths_and_unchanged() {
+async fn other_credentials_are_refused() {
     let mock = Mock::ok();
     let (rig, placeholder) = rig(&mock).await;
     let ours = format!("Bearer {placeholder}");
@@ -185,7 +192,7 @@ async fn other_peoples_credentials_pass_only_on_excepted_paths_and_unchanged() {
 }
 
 #[tokio::test]
-async fn a_cookie_that_the_host_set_may_go_back_to_it() {
+async fn only_issued_cookies_pass() {
     let mock = canned("HTTP/1.1 200 OK\r\nSet-Cookie: lb=7; Secure\r\n\r\nok");
     let (rig, _) = rig(&mock).await;
     rig.get(Wire::Http1, "api.test", "/").await;
@@ -197,8 +204,9 @@ async fn a_cookie_that_the_host_set_may_go_back_to_it() {
         .expect(403, "a cookie");
 }
 
+/// A value in the status line, a header's name or the audit log is removed too.
 #[tokio::test]
-async fn a_value_in_the_status_line_a_header_name_or_the_log_does_not_get_out() {
+async fn scrubs_head_and_audit_log() {
     let mock = canned(format!(
         "HTTP/1.1 200 {REAL}\r\nx-{REAL}: 1\r\nContent-Length: {}\r\n\r\n{REAL}",
         REAL.len()
@@ -218,17 +226,18 @@ async fn a_value_in_the_status_line_a_header_name_or_the_log_does_not_get_out() 
 }
 
 #[tokio::test]
-async fn a_response_that_cannot_be_searched_is_a_502() {
+async fn unsearchable_response_is_502() {
     let mock = canned("HTTP/1.1 200 OK\r\nContent-Encoding: br\r\n\r\npacked");
     let (rig, _) = rig(&mock).await;
-    with_token(&rig, "T").await.expect(502, "coded as br");
+    get_with_token(&rig, "T").await.expect(502, "coded as br");
     rig.get(Wire::Http1, "other.test", "/")
         .await
         .expect(200, "packed");
 }
 
+/// The upgrade request carries the real value, and keeps all of its headers.
 #[tokio::test]
-async fn a_websocket_upgrade_carries_the_real_value_and_every_header() {
+async fn websocket_swaps_and_scrubs() {
     let mock = Mock::http(echo_after_upgrade);
     let (rig, placeholder) = rig(&mock).await;
     let headers = [
@@ -262,8 +271,9 @@ async fn a_websocket_upgrade_carries_the_real_value_and_every_header() {
     assert_eq!(echoed, frame(&placeholder));
 }
 
+/// The file is read again, and both the old and the new value are scrubbed.
 #[tokio::test]
-async fn a_file_is_read_again_and_both_values_are_swapped_out() {
+async fn file_secret_rotates() {
     let mock = Mock::http(|_| async { Response::new(full(format!("{REAL} {ROTATED}"))) });
     let dir = tempfile::tempdir().unwrap();
     let file = dir.path().join("token");
@@ -273,11 +283,11 @@ async fn a_file_is_read_again_and_both_values_are_swapped_out() {
         mock.port,
     )
     .await;
-    with_token(&rig, "T").await;
+    get_with_token(&rig, "T").await;
     assert_eq!(last_authorization(&mock), format!("Bearer {REAL}"));
 
     std::fs::write(&file, ROTATED).unwrap();
-    let text = with_token(&rig, "T").await.text();
+    let text = get_with_token(&rig, "T").await.text();
     assert_eq!(last_authorization(&mock), format!("Bearer {ROTATED}"));
     assert!(
         text.split(' ').all(|word| word.starts_with(&rig.env("T"))),
@@ -285,13 +295,14 @@ async fn a_file_is_read_again_and_both_values_are_swapped_out() {
     );
 
     std::fs::remove_file(&file).unwrap();
-    with_token(&rig, "T")
+    get_with_token(&rig, "T")
         .await
         .expect(502, "the secret T is not available");
 }
 
+/// A command runs again after a 401. One that hangs fails only the requests that need it.
 #[tokio::test]
-async fn a_command_runs_again_after_a_401_and_one_that_hangs_fails_only_its_own_requests() {
+async fn command_reruns_and_times_out() {
     let mock = Mock::http(|_| async { Response::builder().status(401).body(full("")).unwrap() });
     let dir = tempfile::tempdir().unwrap();
     let script = dir.path().join("script");
@@ -300,17 +311,17 @@ async fn a_command_runs_again_after_a_401_and_one_that_hangs_fails_only_its_own_
         "secrets.SLOW = {{ hosts = ['api.test'], command = ['sh', {script:?}] }}\nsecrets.T.hosts = ['api.test']"
     );
     let rig = Rig::with(&policy, mock.port, |config| {
-        with_real(config);
+        set_real_value(config);
         config.limits.secret_command = Duration::from_secs(5);
     })
     .await;
-    with_token(&rig, "SLOW").await;
+    get_with_token(&rig, "SLOW").await;
     std::fs::write(&script, format!("echo {ROTATED}")).unwrap();
-    with_token(&rig, "SLOW").await;
+    get_with_token(&rig, "SLOW").await;
     assert_eq!(last_authorization(&mock), format!("Bearer {ROTATED}"));
 
     std::fs::write(&script, "sleep 600").unwrap();
-    let (hung, other) = tokio::join!(with_token(&rig, "SLOW"), with_token(&rig, "T"));
+    let (hung, other) = tokio::join!(get_with_token(&rig, "SLOW"), get_with_token(&rig, "T"));
     hung.expect(
         504,
         "the secret SLOW is not available: its command did not finish",
@@ -319,7 +330,7 @@ async fn a_command_runs_again_after_a_401_and_one_that_hangs_fails_only_its_own_
 }
 
 #[tokio::test]
-async fn a_secret_without_a_usable_value_stops_the_start_by_name() {
+async fn unusable_secret_fails_the_start() {
     for (source, cause) in [
         ("variable = 'UNSET'", "variable UNSET is not set"),
         ("file = '~/missing'", "cannot read its file"),
@@ -352,8 +363,9 @@ async fn a_secret_without_a_usable_value_stops_the_start_by_name() {
     }
 }
 
+/// The guest gets no placeholder, and may use its own credentials.
 #[tokio::test]
-async fn an_optional_secret_that_the_host_lacks_has_no_placeholder_and_bars_no_login() {
+async fn missing_optional_secret() {
     let mock = Mock::ok();
     let rig = Rig::new(
         "secrets.T = { hosts = ['api.test'], optional = true }",
@@ -369,8 +381,9 @@ async fn an_optional_secret_that_the_host_lacks_has_no_placeholder_and_bars_no_l
     .expect(200, "ok");
 }
 
+/// The guest's file has the template's format, and none of the source's other fields.
 #[tokio::test]
-async fn a_login_file_gives_the_guest_its_shape_and_none_of_its_other_fields() {
+async fn guest_file_from_json_field() {
     let policy = r#"[secrets.T]
         hosts = ["api.test"]
         field = "/login/access"
@@ -378,29 +391,31 @@ async fn a_login_file_gives_the_guest_its_shape_and_none_of_its_other_fields() {
     let login = format!(r#"{{"login": {{"access": "{REAL}", "refresh": "singleUse"}}}}"#);
     let mock = Mock::ok();
     let rig = Rig::with(policy, mock.port, |config| {
-        drop(config.env.insert("T".into(), login))
+        config.env.insert("T".into(), login);
     })
     .await;
     assert_eq!(
         rig.file("~/.login.json"),
         format!(r#"{{"access": "{}"}}"#, rig.env("T"))
     );
-    with_token(&rig, "T").await;
+    get_with_token(&rig, "T").await;
     assert_eq!(last_authorization(&mock), format!("Bearer {REAL}"));
 }
 
 #[tokio::test]
-async fn another_sandboxs_placeholder_is_worth_nothing() {
+async fn other_sandboxs_placeholder() {
     let mock = Mock::ok();
-    let ((first, _), (_, other)) = (rig(&mock).await, rig(&mock).await);
+    let (first, _) = rig(&mock).await;
+    let (_, other) = rig(&mock).await;
     first
         .fetch("api.test", request("GET", "/", &[("x-api-key", &other)]))
         .await
         .expect(403, "other than T");
 }
 
+/// The other host gets the placeholder, and not the real value.
 #[tokio::test]
-async fn a_placeholder_sent_elsewhere_raises_the_alarm_and_stays_a_placeholder() {
+async fn placeholder_leak_is_reported() {
     let mock = Mock::http(echo);
     let (rig, placeholder) = rig(&mock).await;
     let basic = format!(
@@ -409,10 +424,10 @@ async fn a_placeholder_sent_elsewhere_raises_the_alarm_and_stays_a_placeholder()
     );
     let (mut upload, split_body) = channel();
     let (first, second) = placeholder.split_at(9);
-    let pieces = [first.to_owned(), second.to_owned()];
+    let chunks = [first.to_owned(), second.to_owned()];
     tokio::spawn(async move {
-        for piece in pieces {
-            upload.send_data(piece.into()).await.unwrap();
+        for chunk in chunks {
+            upload.send_data(chunk.into()).await.unwrap();
         }
     });
     let requests = [
@@ -439,7 +454,7 @@ async fn a_placeholder_sent_elsewhere_raises_the_alarm_and_stays_a_placeholder()
 }
 
 #[tokio::test]
-async fn a_refused_attempt_and_a_decoy_raise_the_alarm_too() {
+async fn refused_and_decoy_leaks() {
     let (rig, placeholder) = rig(&Mock::ok()).await;
     let decoy = rig.file("~/.aws/credentials");
     assert!(decoy.starts_with("[default]\naws_access_key_id = AKIA"));

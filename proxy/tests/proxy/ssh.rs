@@ -1,4 +1,4 @@
-//! The agent filter, with a client that says what OpenSSH never would.
+//! The SSH agent filter, with a client that sends what OpenSSH never would.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -15,17 +15,21 @@ use crate::rig::Rig;
 const POLICY: &str = "network.allow = ['git.test:22']";
 const SUCCESS: u8 = 6;
 
+/// Encodes each part as an SSH string: a 32-bit length, then the bytes.
 fn strings(parts: &[&[u8]]) -> Vec<u8> {
     let encode = |part: &&[u8]| [&u32::try_from(part.len()).unwrap().to_be_bytes(), *part].concat();
     parts.iter().flat_map(encode).collect()
 }
 
+/// Returns the key pair with this number, and its public key in SSH's format.
 fn host_key(seed: u8) -> (Ed25519KeyPair, Vec<u8>) {
     let pair = Ed25519KeyPair::from_seed_unchecked(&[seed; 32]).unwrap();
     let blob = strings(&[b"ssh-ed25519", pair.public_key().as_ref()]);
     (pair, blob)
 }
 
+/// Returns a `session-bind` request that presents the key `shown`, and is signed by the key
+/// `signer`.
 fn bind(shown: u8, signer: u8, session: &[u8], forwarded: u8) -> Vec<u8> {
     let signature = strings(&[b"ssh-ed25519", host_key(signer).0.sign(session).as_ref()]);
     let fields = strings(&[
@@ -37,10 +41,12 @@ fn bind(shown: u8, signer: u8, session: &[u8], forwarded: u8) -> Vec<u8> {
     [&[27], &fields[..], &[forwarded]].concat()
 }
 
+/// Returns a request to sign `data`.
 fn sign(data: &[u8]) -> Vec<u8> {
     [&[13], &strings(&[b"key", data])[..], &[0; 4]].concat()
 }
 
+/// Returns a request to sign a login to `session`.
 fn login(session: &[u8]) -> Vec<u8> {
     let request = strings(&[b"git", b"ssh-connection", b"publickey"]);
     sign(
@@ -55,7 +61,8 @@ fn login(session: &[u8]) -> Vec<u8> {
     )
 }
 
-/// The user knows `git.test` by key 1 and `other.test` by key 2, and lends the agent for the first.
+/// Puts `git.test` (key 1) and `other.test` (key 2) in `known_hosts`, and allows the agent for the
+/// first.
 fn configure(config: &mut Config) {
     let dir = config.audit_log.with_file_name(".ssh");
     std::fs::create_dir(&dir).unwrap();
@@ -73,7 +80,7 @@ fn configure(config: &mut Config) {
 }
 
 #[tokio::test]
-async fn only_a_login_to_the_named_host_reaches_the_agent() {
+async fn only_allowed_logins_are_signed() {
     let rig = Rig::with(POLICY, 1, configure).await;
     let agent = UnixListener::bind(rig.dir.path().join(".ssh/agent")).unwrap();
     let reached = Arc::new(AtomicUsize::new(0));
@@ -116,7 +123,7 @@ async fn only_a_login_to_the_named_host_reaches_the_agent() {
 }
 
 #[tokio::test]
-async fn what_cannot_be_enforced_stops_the_start() {
+async fn unusable_ssh_fails_the_start() {
     type Change = fn(&mut Config);
     let cases: [(_, Change, _); 3] = [
         (

@@ -8,17 +8,17 @@ use hyper::{Method, Response};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-use crate::mock::{Mock, full, unheard_port};
+use crate::mock::{Mock, closed_port, full};
 use crate::rig::{Rig, Wire};
 
 const ALLOW: &str = r#"network.allow = ["api.test", "exact.test", "*.wild.test", "127.0.0.1"]"#;
 
-/// The host's proxy, which leads everywhere to `port`. With it in place, an address from the fake
-/// resolver is never dialled, even if a check were to let it through.
-fn relay(port: u16) -> Mock {
+/// Starts a mock of the host's proxy, which tunnels everything to `port`. With it in place, an
+/// address from the fake resolver is never dialled, even if a check were to let it through.
+fn host_proxy(port: u16) -> Mock {
     Mock::http(move |request| async move {
         if request.method() != Method::CONNECT {
-            return Response::new(full("ok from the relay"));
+            return Response::new(full("ok from the host's proxy"));
         }
         tokio::spawn(async move {
             let mut client = TokioIo::new(hyper::upgrade::on(request).await.unwrap());
@@ -29,8 +29,9 @@ fn relay(port: u16) -> Mock {
     })
 }
 
-fn through(relay: &Mock) -> impl FnOnce(&mut Config) {
-    let url = format!("http://me:pw@127.0.0.1:{}", relay.port);
+/// Returns a configuration change that makes `host_proxy` the host's proxy.
+fn use_host_proxy(host_proxy: &Mock) -> impl FnOnce(&mut Config) {
+    let url = format!("http://me:pw@127.0.0.1:{}", host_proxy.port);
     move |config| {
         config.env.extend([
             ("HTTPS_PROXY".into(), url.clone()),
@@ -39,11 +40,12 @@ fn through(relay: &Mock) -> impl FnOnce(&mut Config) {
     }
 }
 
+/// An allowed name may not resolve to a loopback, link-local or metadata address, or to the host.
 #[tokio::test]
-async fn an_allowed_name_does_not_lead_to_the_host_or_its_surroundings() {
+async fn forbidden_addresses_are_refused() {
     let mock = Mock::ok();
-    let relay = relay(mock.port);
-    let rig = Rig::with(ALLOW, mock.port, through(&relay)).await;
+    let host_proxy = host_proxy(mock.port);
+    let rig = Rig::with(ALLOW, mock.port, use_host_proxy(&host_proxy)).await;
     for (addresses, what) in [
         ("127.0.0.1 ::1", "a loopback address"),
         ("::ffff:127.0.0.1", "a loopback address"),
@@ -60,15 +62,15 @@ async fn an_allowed_name_does_not_lead_to_the_host_or_its_surroundings() {
     rig.get(Wire::PlainHttp1, "127.0.0.1", "/")
         .await
         .expect(403, "a loopback address");
-    assert_eq!(relay.connections(), 0);
+    assert_eq!(host_proxy.connections(), 0);
 }
 
 #[tokio::test]
-async fn a_denied_range_holds_behind_a_name() {
+async fn denied_range_applies_to_names() {
     let mock = Mock::ok();
-    let relay = relay(mock.port);
+    let host_proxy = host_proxy(mock.port);
     let policy = format!("{ALLOW}\nnetwork.deny = ['10.0.0.0/8', '127.0.0.0/8']");
-    let rig = Rig::with(&policy, mock.port, through(&relay)).await;
+    let rig = Rig::with(&policy, mock.port, use_host_proxy(&host_proxy)).await;
     for address in ["10.0.0.5", "64:ff9b::10.0.0.5"] {
         rig.resolve("exact.test", address);
         rig.get(Wire::Http1, "exact.test", "/")
@@ -78,11 +80,12 @@ async fn a_denied_range_holds_behind_a_name() {
     rig.get(Wire::Http1, "api.test", "/")
         .await
         .expect(403, "deny 127.0.0.0/8");
-    assert_eq!((relay.connections(), mock.connections()), (0, 0));
+    assert_eq!((host_proxy.connections(), mock.connections()), (0, 0));
 }
 
+/// The name is looked up only once.
 #[tokio::test]
-async fn a_raw_port_is_checked_after_one_lookup() {
+async fn raw_port_address_is_checked() {
     let mock = Mock::ok();
     let rig = Rig::new(
         &format!(r#"network.allow = ["exact.test:{}"]"#, mock.port),
@@ -102,10 +105,10 @@ async fn a_raw_port_is_checked_after_one_lookup() {
 }
 
 #[tokio::test]
-async fn a_private_address_is_open_only_to_an_exact_rule() {
+async fn private_address_needs_exact_rule() {
     let mock = Mock::ok();
-    let relay = relay(mock.port);
-    let rig = Rig::with(ALLOW, mock.port, through(&relay)).await;
+    let host_proxy = host_proxy(mock.port);
+    let rig = Rig::with(ALLOW, mock.port, use_host_proxy(&host_proxy)).await;
     rig.resolve("b.wild.test", "10.0.0.5");
     rig.resolve("exact.test", "10.0.0.5");
     rig.get(Wire::Http1, "b.wild.test", "/")
@@ -114,21 +117,21 @@ async fn a_private_address_is_open_only_to_an_exact_rule() {
     rig.get(Wire::Http1, "exact.test", "/")
         .await
         .expect(200, "ok");
-    assert_eq!(relay.connections(), 1);
+    assert_eq!(host_proxy.connections(), 1);
 }
 
 #[tokio::test]
-async fn the_hosts_proxy_gets_the_name_and_its_own_credentials() {
+async fn host_proxy_gets_name_and_login() {
     let mock = Mock::ok();
-    let relay = relay(mock.port);
-    let rig = Rig::with(ALLOW, mock.port, through(&relay)).await;
+    let host_proxy = host_proxy(mock.port);
+    let rig = Rig::with(ALLOW, mock.port, use_host_proxy(&host_proxy)).await;
     rig.get(Wire::Http2, "exact.test", "/")
         .await
         .expect(200, "ok");
     rig.get(Wire::PlainHttp1, "exact.test", "/a")
         .await
-        .expect(200, "ok from the relay");
-    let seen = relay.seen();
+        .expect(200, "ok from the host's proxy");
+    let seen = host_proxy.seen();
     assert_eq!(seen[0].uri, "exact.test:443");
     assert_eq!(seen[1].uri, "http://exact.test/a");
     assert!(
@@ -138,12 +141,13 @@ async fn the_hosts_proxy_gets_the_name_and_its_own_credentials() {
     assert!(!mock.seen()[0].headers.contains_key("proxy-authorization"));
 }
 
+/// `NO_PROXY` and `--add-host` both bypass it.
 #[tokio::test]
-async fn no_proxy_and_add_host_go_round_the_hosts_proxy() {
+async fn bypassing_the_host_proxy() {
     let mock = Mock::ok();
-    let relay = relay(mock.port);
+    let host_proxy = host_proxy(mock.port);
     let rig = Rig::with(ALLOW, mock.port, |config| {
-        through(&relay)(config);
+        use_host_proxy(&host_proxy)(config);
         config
             .env
             .insert("NO_PROXY".into(), "localhost, .wild.test".into());
@@ -155,30 +159,31 @@ async fn no_proxy_and_add_host_go_round_the_hosts_proxy() {
     rig.get(Wire::Http1, "api.test", "/")
         .await
         .expect(200, "ok");
-    assert_eq!(relay.connections(), 0);
+    assert_eq!(host_proxy.connections(), 0);
 }
 
+/// The refusal does not show that proxy's password.
 #[tokio::test]
-async fn a_refusal_by_the_hosts_proxy_is_a_502_without_its_password() {
-    let relay = crate::protocols::canned("HTTP/1.1 407 Who\r\nContent-Length: 0\r\n\r\n");
-    let rig = Rig::with(ALLOW, relay.port, through(&relay)).await;
+async fn host_proxy_refusal_is_502() {
+    let host_proxy = crate::protocols::canned("HTTP/1.1 407 Who\r\nContent-Length: 0\r\n\r\n");
+    let rig = Rig::with(ALLOW, host_proxy.port, use_host_proxy(&host_proxy)).await;
     let reply = rig.get(Wire::Http1, "exact.test", "/").await;
     reply.expect(502, "the host's proxy gave no tunnel: it answered 407");
     assert!(!reply.text().contains("me:pw"));
 }
 
 #[tokio::test]
-async fn an_error_page_of_the_hosts_proxy_does_not_show_its_password() {
-    let relay = crate::protocols::canned("HTTP/1.1 400 Bad\r\n\r\nYou sent: Basic bWU6cHc=.");
-    let rig = Rig::with(ALLOW, relay.port, through(&relay)).await;
+async fn host_proxy_password_is_scrubbed() {
+    let host_proxy = crate::protocols::canned("HTTP/1.1 400 Bad\r\n\r\nYou sent: Basic bWU6cHc=.");
+    let rig = Rig::with(ALLOW, host_proxy.port, use_host_proxy(&host_proxy)).await;
     rig.get(Wire::PlainHttp1, "exact.test", "/")
         .await
         .expect(400, "Basic xxxxxxxx.");
 }
 
 #[tokio::test]
-async fn a_server_that_is_down_is_a_502() {
-    let (_socket, port) = unheard_port();
+async fn server_down_is_502() {
+    let (_socket, port) = closed_port();
     let rig = Rig::new(ALLOW, port).await;
     for wire in Wire::ALL {
         rig.get(wire, "api.test", "/")
@@ -189,7 +194,7 @@ async fn a_server_that_is_down_is_a_502() {
 }
 
 #[tokio::test]
-async fn a_certificate_that_the_host_does_not_trust_is_a_502() {
+async fn untrusted_certificate_is_502() {
     let mock = Mock::ok();
     let stranger = rcgen::generate_simple_self_signed(["api.test".into()]).unwrap();
     let rig = Rig::new(ALLOW, mock.port).await;
@@ -201,7 +206,7 @@ async fn a_certificate_that_the_host_does_not_trust_is_a_502() {
 }
 
 #[tokio::test]
-async fn a_silent_server_is_a_504() {
+async fn silent_server_is_504() {
     let mock = Mock::raw(|stream| async move {
         let _open = stream;
         std::future::pending().await

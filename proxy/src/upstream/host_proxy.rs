@@ -1,4 +1,4 @@
-//! The host's own HTTP proxy, called a relay here to tell it from this one.
+//! The HTTP proxy that the host itself is configured to use, such as a company's.
 
 use std::collections::HashMap;
 
@@ -13,14 +13,15 @@ use crate::BoxError;
 use crate::stream::BoxStream;
 use crate::target::Target;
 
-/// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, read as curl reads them.
-pub(super) struct Relays(Matcher);
+/// The host's proxy settings: `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, read as curl
+/// reads them.
+pub(super) struct HostProxies(Matcher);
 
-impl Relays {
+impl HostProxies {
     pub fn new(env: &HashMap<String, String>) -> Self {
         let variable = |name: &str| {
-            let spellings = [name.to_owned(), name.to_uppercase()];
-            let mut values = spellings.iter().filter_map(|name| env.get(name));
+            let names = [name.to_owned(), name.to_uppercase()];
+            let mut values = names.iter().filter_map(|name| env.get(name));
             values
                 .find(|value| !value.is_empty())
                 .cloned()
@@ -34,22 +35,24 @@ impl Relays {
         Self(matcher.build())
     }
 
+    /// Returns the proxy to use for `target`, if any.
     pub fn find(&self, scheme: &str, target: &Target) -> Option<Intercept> {
         let uri: Uri = format!("{scheme}://{target}/").parse().ok()?;
         self.0.intercept(&uri)
     }
 }
 
-/// Asks the relay at the other end of `stream` for a tunnel to `target`.
+/// Sends `CONNECT` to the host's proxy on `stream`, and returns the tunnel to `target`.
 pub(super) async fn tunnel(
     stream: BoxStream,
-    relay: &Intercept,
+    proxy: &Intercept,
     target: &Target,
 ) -> Result<BoxStream, BoxError> {
     let mut request = Request::connect(target.to_string()).header(HOST, target.to_string());
-    if let Some(credentials) = relay.basic_auth() {
+    if let Some(credentials) = proxy.basic_auth() {
         request = request.header(PROXY_AUTHORIZATION, credentials);
     }
+
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());

@@ -1,4 +1,4 @@
-//! What `ask` mode is holding, and the user's answers.
+//! The connections and requests that wait for the user's answer in `ask` mode.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
@@ -15,40 +15,43 @@ use crate::target::Target;
 
 const MAX_HELD: usize = 256;
 
-/// The user's word on something held.
+/// The user's answer about a held connection or request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Answer {
     /// Let this one through.
     Once,
-    /// Allow its host for as long as the sandbox runs, or just its method and path if the host has a
-    /// narrowed rule.
+    /// Allow its host until the sandbox stops. If the host has a narrowed rule, allow only this
+    /// method and path.
     Always,
     /// Refuse it, and ask no more about its host and port.
     Never,
 }
 
+/// The questions that are waiting, and the targets that the user answered "never" for.
 pub(super) struct Questions {
-    patience: Duration,
+    timeout: Duration,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    asked: u64,
+    /// The number of the latest question.
+    last_number: u64,
     held: BTreeMap<u64, Held>,
     never: HashSet<Target>,
 }
 
-/// Dropping this wakes the one who asked, who then judges the subject again.
+/// A waiting question. Dropping it wakes the task that asked, which then checks the rules again.
 struct Held {
     subject: Subject,
     record: Record,
     reply: oneshot::Sender<Answer>,
 }
 
-/// An open question. It is withdrawn on drop, as when the guest hangs up.
+/// The asking task's handle to its question. Dropping it withdraws the question, as when the guest
+/// disconnects.
 pub(super) struct Question<'a> {
     questions: &'a Questions,
     number: u64,
@@ -57,22 +60,24 @@ pub(super) struct Question<'a> {
 }
 
 impl Questions {
-    pub fn new(patience: Duration) -> Self {
+    pub fn new(timeout: Duration) -> Self {
         Self {
-            patience,
+            timeout,
             state: Mutex::default(),
         }
     }
 
-    pub fn pose(&self, subject: Subject, mut record: Record) -> Result<Question<'_>, Refusal> {
+    /// Adds a question, and gives it the next number. Fails if too many are waiting.
+    pub fn add(&self, subject: Subject, mut record: Record) -> Result<Question<'_>, Refusal> {
         let mut state = lock(&self.state);
         if state.held.len() >= MAX_HELD {
             return Err(Refusal::over_limit(format!(
                 "{MAX_HELD} questions are waiting already"
             )));
         }
-        state.asked += 1;
-        let number = state.asked;
+
+        state.last_number += 1;
+        let number = state.last_number;
         record.question = Some(number);
         let (sender, reply) = oneshot::channel();
         state.held.insert(
@@ -91,7 +96,7 @@ impl Questions {
         })
     }
 
-    /// Delivers an answer, and returns what it was about if that is still held.
+    /// Delivers an answer and returns its subject, or `None` if the question is not waiting.
     pub fn answer(&self, number: u64, answer: Answer) -> Option<Subject> {
         let mut state = lock(&self.state);
         let Held { subject, reply, .. } = state.held.remove(&number)?;
@@ -101,22 +106,24 @@ impl Questions {
                 .retain(|_, held| held.subject.target != subject.target);
             state.never.insert(subject.target.clone());
         }
-        // The guest may have hung up this very moment; the answer stands.
+        // Sending fails if the guest has just disconnected. The answer applies anyway.
         let _ = reply.send(answer);
         Some(subject)
     }
 
-    /// Withdraws the questions that need no answer any more.
-    pub fn release(&self, settled: impl Fn(&Subject) -> bool) {
+    /// Withdraws the questions whose subjects `is_decided` accepts.
+    pub fn withdraw_if(&self, is_decided: impl Fn(&Subject) -> bool) {
         lock(&self.state)
             .held
-            .retain(|_, held| !settled(&held.subject));
+            .retain(|_, held| !is_decided(&held.subject));
     }
 
+    /// Returns whether the user has answered "never" for `target`.
     pub fn is_never(&self, target: &Target) -> bool {
         lock(&self.state).never.contains(target)
     }
 
+    /// Returns the audit records of the waiting questions, oldest first.
     pub fn held(&self) -> Vec<Record> {
         lock(&self.state)
             .held
@@ -127,12 +134,12 @@ impl Questions {
 }
 
 impl Question<'_> {
-    /// `None` if no answer came in time, or none is needed any more.
-    pub async fn answered(&mut self) -> Option<Answer> {
-        tokio::time::timeout(self.questions.patience, &mut self.reply)
-            .await
-            .ok()?
-            .ok()
+    /// Waits for the answer. Returns `None` on timeout, or if the question was withdrawn.
+    pub async fn wait_for_answer(&mut self) -> Option<Answer> {
+        match tokio::time::timeout(self.questions.timeout, &mut self.reply).await {
+            Ok(Ok(answer)) => Some(answer),
+            Ok(Err(_)) | Err(_) => None,
+        }
     }
 }
 

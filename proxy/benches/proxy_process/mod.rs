@@ -1,4 +1,4 @@
-//! The proxy in a process of its own, which is the benchmark's program run again.
+//! Runs the proxy in a child process, which is the benchmark's own program run again.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -10,11 +10,11 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::process::{Child, Command};
 
-use crate::mock::{Mock, WORLD_CA};
+use crate::mock::{MOCK_CA, Mock};
 use crate::rig;
 
-/// A proxy that takes every connection for one to `api.test`, which is a mock.
-pub struct Alone {
+/// A proxy that treats every connection as one to `api.test`, which is a mock.
+pub struct ProxyProcess {
     pub process: Child,
     pub ca: String,
     /// What a guest would have in the variable `T`, if the policy has that secret.
@@ -22,10 +22,10 @@ pub struct Alone {
     pub dir: TempDir,
 }
 
-impl Alone {
+impl ProxyProcess {
     pub async fn start(mock: &Mock, policy: &str) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        std::fs::write(dir.path().join("roots.pem"), WORLD_CA.pem()).unwrap();
+        std::fs::write(dir.path().join("roots.pem"), MOCK_CA.pem()).unwrap();
         let mut process = Command::new(std::env::current_exe().unwrap())
             .arg("proxy")
             .arg(dir.path())
@@ -50,7 +50,8 @@ impl Alone {
     }
 }
 
-pub async fn play_the_proxy_if_asked() {
+/// If this is the child process, serves the proxy and never returns.
+pub async fn serve_if_child() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     if let [role, dir, port, policy] = arguments.as_slice()
         && role == "proxy"
@@ -59,6 +60,7 @@ pub async fn play_the_proxy_if_asked() {
     }
 }
 
+/// Prints the placeholder once the proxy is ready, and then serves the socket in `dir`.
 async fn serve(dir: &Path, port: &str, policy: &str) -> ! {
     let mut config = Config::new("bench", rig::parse_policy(policy), dir.join("audit"));
     config.env.insert(

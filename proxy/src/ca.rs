@@ -18,17 +18,17 @@ use crate::{BoxError, tls_provider};
 
 const DAY: std::time::Duration = std::time::Duration::from_hours(24);
 const AUTHORITY_DAYS: u32 = 3650;
-/// Under the 200 days past which browsers refuse a certificate.
+/// Browsers refuse a server certificate that is valid for more than 200 days.
 const SERVER_DAYS: u32 = 90;
 
-pub(crate) struct Authority {
+pub(crate) struct CertificateAuthority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     pem: String,
-    /// One key serves every name, so a new name costs only a signature.
+    /// All server certificates share this key, so a new name costs only a signature.
     server_key: KeyPair,
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn new() -> Result<Self, BoxError> {
         let mut params = params(Vec::new(), "belljar sandbox CA", AUTHORITY_DAYS)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -41,14 +41,16 @@ impl Authority {
         })
     }
 
+    /// Returns the root certificate.
     pub fn pem(&self) -> &str {
         &self.pem
     }
 
-    /// A certificate for `target`, with the extensions that strict verifiers insist on.
+    /// Returns a certificate for `target`, with the extensions that strict verifiers require.
     fn issue(&self, target: &Target) -> Result<rcgen::Certificate, BoxError> {
         let name = target.server_name()?.to_str().into_owned();
-        // A common name holds at most 64 characters, and clients go by the alternative name.
+        // A common name holds at most 64 characters, and clients check the subject alternative name
+        // instead.
         let mut params = params(vec![name], "belljar proxy", SERVER_DAYS)?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -57,7 +59,7 @@ impl Authority {
         Ok(params.signed_by(&self.server_key, &self.issuer)?)
     }
 
-    /// What it takes to answer the guest as `target`.
+    /// Returns the TLS configuration with which the proxy poses as `target` to the guest.
     pub fn server_config(
         &self,
         target: &Target,
@@ -68,17 +70,19 @@ impl Authority {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![self.issue(target)?.der().clone()], key.into())?;
+
         config.alpn_protocols = vec![ALPN_HTTP2.into(), ALPN_HTTP1.into(), b"http/1.0".into()];
         if !prefer_http2 {
             config.alpn_protocols.swap(0, 1);
         }
-        // This serves one connection, so there is nothing to resume.
+        // This configuration serves one connection, so sessions cannot be resumed.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
     }
 }
 
+/// Returns the parameters of a certificate that is valid for `days` more days.
 fn params(names: Vec<String>, common_name: &str, days: u32) -> Result<CertificateParams, BoxError> {
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name = DistinguishedName::new();
@@ -89,6 +93,7 @@ fn params(names: Vec<String>, common_name: &str, days: u32) -> Result<Certificat
     let serial = ring::rand::generate::<[u8; 16]>(&SystemRandom::new());
     let serial = serial.map_err(|_| "the system has no randomness")?.expose();
     params.serial_number = Some(SerialNumber::from_slice(&serial));
+
     let today = Offset::UTC.to_datetime(jiff::Timestamp::now());
     let today = rcgen::date_time_ymd(
         today.year().into(),
@@ -108,9 +113,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn openssl_accepts_the_chain_in_strict_mode() {
+    fn strict_openssl_accepts_chain() {
         let dir = tempfile::tempdir().unwrap();
-        let authority = Authority::new().unwrap();
+        let authority = CertificateAuthority::new().unwrap();
         std::fs::write(dir.path().join("ca.pem"), authority.pem()).unwrap();
         let long = format!("{0}.{0}.test", "a".repeat(60));
         for (host, check) in [

@@ -1,8 +1,8 @@
-//! TLS to a server in little memory, for a connection that may be one of hundreds.
+//! A TLS client stream that uses little memory, for a connection that may be one of hundreds.
 //!
-//! rustls keeps each record twice, encrypted and decrypted, for as long as the guest is not reading.
-//! It gives the first buffer back only on a read that finds it empty. So reads stop at the end of each
-//! record, and one more is then made that brings nothing.
+//! While the guest is not reading, rustls keeps each record twice: encrypted and decrypted. It
+//! frees the encrypted buffer only on a read that finds the buffer empty. So this module stops each
+//! read at the end of a record, and then makes one more read that returns no bytes.
 
 use std::io;
 use std::pin::Pin;
@@ -16,7 +16,7 @@ use crate::stream::BoxStream;
 /// A record's type, version and length (RFC 8446, section 5.1).
 const HEADER_BYTES: usize = 5;
 
-/// Never lets a read go past the end of a record.
+/// Wraps `stream` so that no read goes past the end of a TLS record.
 pub(super) fn by_record(stream: BoxStream) -> BoxStream {
     let (reader, writer) = tokio::io::split(stream);
     let reader = ByRecord {
@@ -29,7 +29,7 @@ pub(super) fn by_record(stream: BoxStream) -> BoxStream {
 
 struct ByRecord<R> {
     reader: R,
-    /// As much of the next header as has been read.
+    /// The part of the next record's header that has been read.
     header: Vec<u8>,
     body_left: usize,
 }
@@ -40,11 +40,11 @@ impl<R: AsyncRead + Unpin> AsyncRead for ByRecord<R> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let most = match self.body_left {
+        let max_len = match self.body_left {
             0 => HEADER_BYTES - self.header.len(),
             left => left,
         };
-        let mut part = ReadBuf::new(buf.initialize_unfilled_to(most.min(buf.remaining())));
+        let mut part = ReadBuf::new(buf.initialize_unfilled_to(max_len.min(buf.remaining())));
         ready!(Pin::new(&mut self.reader).poll_read(cx, &mut part))?;
         let len = part.filled().len();
         if self.body_left > 0 {
@@ -61,31 +61,32 @@ impl<R: AsyncRead + Unpin> AsyncRead for ByRecord<R> {
     }
 }
 
-/// TLS over [`by_record`], which lets go of each record's encrypted form.
-pub(super) struct Frugal(pub TlsStream<BoxStream>);
+/// A TLS stream over [`by_record`] that frees each record's encrypted copy after reading it.
+pub(super) struct LowMemoryTls(pub TlsStream<BoxStream>);
 
-struct Nothing;
+/// A reader that never has any data.
+struct EmptyReader;
 
-impl io::Read for Nothing {
+impl io::Read for EmptyReader {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
         Err(io::ErrorKind::WouldBlock.into())
     }
 }
 
-impl AsyncRead for Frugal {
+impl AsyncRead for LowMemoryTls {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.0).poll_read(cx, buf))?;
-        // This fails as a socket with nothing to read does.
-        let _ = self.0.get_mut().1.read_tls(&mut Nothing);
+        // This always fails with `WouldBlock`. It is called only to make rustls free its buffer.
+        let _ = self.0.get_mut().1.read_tls(&mut EmptyReader);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Frugal {
+impl AsyncWrite for LowMemoryTls {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -110,19 +111,20 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn every_byte_arrives_and_no_read_holds_parts_of_two_records() {
+    async fn reads_stop_at_record_ends() {
         let records: [&[u8]; 3] = [
             &[23, 3, 3, 0, 3, 1, 2, 3],
             &[23, 3, 3, 0, 0],
             &[23, 3, 3, 0, 1, 9],
         ];
-        for room in 1..10 {
+        for buffer_len in 1..10 {
             let mut stream = by_record(Box::new(io::Cursor::new(records.concat())));
             for record in records {
-                let (mut seen, mut piece) = (Vec::new(), vec![0; room]);
+                let mut seen = Vec::new();
+                let mut chunk = vec![0; buffer_len];
                 while seen.len() < record.len() {
-                    let len = stream.read(&mut piece).await.unwrap();
-                    seen.extend_from_slice(&piece[..len]);
+                    let len = stream.read(&mut chunk).await.unwrap();
+                    seen.extend_from_slice(&chunk[..len]);
                 }
                 assert_eq!(seen, record);
             }

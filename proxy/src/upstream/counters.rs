@@ -11,89 +11,92 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::audit::{Kind, Log, Record};
+use crate::audit::{AuditLog, Kind, Record};
 use crate::lock;
 use crate::target::Target;
 
-/// The connections that are open.
-pub(super) struct Meters {
-    log: Arc<Log>,
-    next: AtomicU64,
-    open: Mutex<HashMap<u64, Arc<Meter>>>,
+/// The byte counters of all open connections.
+pub(super) struct ByteCounters {
+    log: Arc<AuditLog>,
+    next_id: AtomicU64,
+    open: Mutex<HashMap<u64, Arc<ByteCounter>>>,
 }
 
-struct Meter {
+struct ByteCounter {
     target: Target,
     sent: AtomicU64,
     received: AtomicU64,
 }
 
-impl Meters {
-    pub fn new(log: Arc<Log>) -> Arc<Self> {
+impl ByteCounters {
+    pub fn new(log: Arc<AuditLog>) -> Arc<Self> {
         Arc::new(Self {
             log,
-            next: AtomicU64::new(0),
+            next_id: AtomicU64::new(0),
             open: Mutex::default(),
         })
     }
 
+    /// Wraps `stream` to count its bytes. `slot` is held until the stream is dropped.
     pub fn attach(
         self: &Arc<Self>,
         target: &Target,
         stream: TcpStream,
         slot: OwnedSemaphorePermit,
-    ) -> Metered {
-        let id = self.next.fetch_add(1, Relaxed);
-        let meter = Arc::new(Meter {
+    ) -> CountedStream {
+        let id = self.next_id.fetch_add(1, Relaxed);
+        let counter = Arc::new(ByteCounter {
             target: target.clone(),
             sent: 0.into(),
             received: 0.into(),
         });
-        lock(&self.open).insert(id, Arc::clone(&meter));
-        Metered {
+        lock(&self.open).insert(id, Arc::clone(&counter));
+        CountedStream {
             stream,
             id,
-            meter,
-            meters: Arc::clone(self),
+            counter,
+            counters: Arc::clone(self),
             _slot: slot,
         }
     }
 
     /// Records the connections that are still open as ended.
-    pub fn settle(&self) {
-        for (_, meter) in lock(&self.open).drain() {
-            self.record(&meter);
+    pub fn record_open_connections(&self) {
+        for (_, counter) in lock(&self.open).drain() {
+            self.record_close(&counter);
         }
     }
 
-    fn record(&self, meter: &Meter) {
-        self.log.note(Record {
-            sent: Some(meter.sent.load(Relaxed)),
-            received: Some(meter.received.load(Relaxed)),
-            ..Record::at(Kind::Close, &meter.target)
+    fn record_close(&self, counter: &ByteCounter) {
+        self.log.record(Record {
+            sent: Some(counter.sent.load(Relaxed)),
+            received: Some(counter.received.load(Relaxed)),
+            ..Record::at(Kind::Close, &counter.target)
         });
     }
 }
 
-pub(super) struct Metered {
+/// A connection that counts its bytes, and writes a `Close` record when it is dropped.
+pub(super) struct CountedStream {
     stream: TcpStream,
     id: u64,
-    meter: Arc<Meter>,
-    meters: Arc<Meters>,
+    counter: Arc<ByteCounter>,
+    counters: Arc<ByteCounters>,
     _slot: OwnedSemaphorePermit,
 }
 
-impl Drop for Metered {
+impl Drop for CountedStream {
     fn drop(&mut self) {
-        // The lock is held over the write, so that `settle` cannot return before it.
-        let mut open = lock(&self.meters.open);
+        // The lock is held during the write, so that `record_open_connections` cannot return before
+        // the record is in the log.
+        let mut open = lock(&self.counters.open);
         if open.remove(&self.id).is_some() {
-            self.meters.record(&self.meter);
+            self.counters.record_close(&self.counter);
         }
     }
 }
 
-impl AsyncRead for Metered {
+impl AsyncRead for CountedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -101,21 +104,21 @@ impl AsyncRead for Metered {
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        self.meter
+        self.counter
             .received
             .fetch_add((buf.filled().len() - before) as u64, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Metered {
+impl AsyncWrite for CountedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         let written = ready!(Pin::new(&mut self.stream).poll_write(cx, buf))?;
-        self.meter.sent.fetch_add(written as u64, Relaxed);
+        self.counter.sent.fetch_add(written as u64, Relaxed);
         Poll::Ready(Ok(written))
     }
 

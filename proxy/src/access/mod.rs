@@ -1,0 +1,353 @@
+//! Decides whether a connection or request is allowed. The rules decide first, and the mode decides
+//! when no rule matches.
+
+mod ask;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use belljar_policy::packages::Download;
+use belljar_policy::{
+    Allowed, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule, RuleRef, Verdict,
+};
+use hyper::http::request;
+
+use crate::audit::{AuditLog, Decision, Kind, Record};
+use crate::config::Config;
+use crate::error::Error;
+use crate::lock;
+use crate::refusal::Refusal;
+use crate::target::{AddressScope, HTTPS_PORT, Target};
+pub use ask::Answer;
+use ask::Questions;
+
+/// One sandbox's network rules and mode. Allow rules can be added while the sandbox runs.
+pub(crate) struct AccessControl {
+    sandbox: String,
+    mode: Mode,
+    rules: Mutex<NetworkRules>,
+    questions: Questions,
+    log: Arc<AuditLog>,
+}
+
+/// Permission for a connection or request to proceed.
+pub(crate) struct Permission {
+    pub terms: Allowed,
+    /// Whether the mode or the user gave the permission, and not a rule.
+    no_rule: bool,
+}
+
+impl Permission {
+    /// Returns the addresses that the allowed name may resolve to.
+    pub fn address_scope(&self) -> AddressScope {
+        if self.terms.exact {
+            AddressScope::Private
+        } else {
+            AddressScope::Public
+        }
+    }
+
+    /// Returns the record of an attempt, with the rule that allowed it.
+    pub fn annotate(&self, mut attempt: Record) -> Record {
+        attempt.no_rule = self.no_rule;
+        attempt.rule = if self.no_rule {
+            None
+        } else {
+            Some(self.terms.rule.to_string())
+        };
+        attempt
+    }
+}
+
+/// The connection or request that is being decided on.
+#[derive(Clone)]
+struct Subject {
+    target: Target,
+    /// The method and path. They are present only if some rule for the host looks at them.
+    request: Option<(String, RequestPath)>,
+}
+
+impl Subject {
+    fn connection(target: &Target) -> Self {
+        Self {
+            target: target.clone(),
+            request: None,
+        }
+    }
+}
+
+impl AccessControl {
+    pub fn new(config: &Config, log: Arc<AuditLog>) -> Self {
+        Self {
+            sandbox: config.sandbox.clone(),
+            mode: config.policy.network.mode,
+            rules: Mutex::new(NetworkRules::new(&config.policy)),
+            questions: Questions::new(config.limits.answer),
+            log,
+        }
+    }
+
+    /// Returns whether the host has a secret or a narrowed rule. Such a host may only be sent HTTP,
+    /// on any port.
+    pub fn requires_http(&self, target: &Target) -> bool {
+        self.permission_without_rule(&Subject::connection(target))
+            .terms
+            .narrowed
+    }
+
+    /// Returns the refusal for a connection, if it would be refused without asking the user.
+    pub fn connection_refusal(&self, target: &Target) -> Option<Refusal> {
+        self.decide(&Subject::connection(target)).err()
+    }
+
+    /// Returns the deny rule that covers an address, whichever name resolved to it.
+    pub fn denies_address(&self, ip: IpAddr, port: u16) -> Option<RuleRef> {
+        lock(&self.rules).denies_address(ip, port)
+    }
+
+    /// Returns the deny rule or ceiling that covers a port of the host's loopback.
+    pub fn denies_loopback(&self, port: u16) -> Option<RuleRef> {
+        match lock(&self.rules).connect(&IpAddr::from(Ipv4Addr::LOCALHOST).into(), port) {
+            Verdict::Deny(denial) => Some(denial),
+            Verdict::Allow(_) | Verdict::NoRule => None,
+        }
+    }
+
+    /// Returns whether a rule, and not just the mode, allows a connection.
+    pub fn has_rule_for(&self, target: &Target) -> bool {
+        matches!(
+            self.verdict(&Subject::connection(target)),
+            Verdict::Allow(_)
+        )
+    }
+
+    /// Returns the refusal for a request that needs no allow rule, if a deny rule or the ceiling
+    /// covers it.
+    pub fn request_denial(&self, target: &Target, head: &request::Parts) -> Option<Refusal> {
+        let subject = match self.subject(target, head) {
+            Ok(subject) => subject,
+            Err(refusal) => return Some(refusal),
+        };
+        match self.verdict(&subject) {
+            Verdict::Allow(_) | Verdict::NoRule => None,
+            Verdict::Deny(rule) => Some(Refusal::denied(&rule)),
+        }
+    }
+
+    /// Returns whether TLS to `target` is forwarded without being decrypted.
+    pub fn tunnels(&self, target: &Target) -> bool {
+        self.permission_without_rule(&Subject::connection(target))
+            .terms
+            .tunnel
+    }
+
+    /// Decides on a connection. In `ask` mode, this may wait for the user.
+    pub async fn check_connection(&self, target: &Target) -> Result<Permission, Refusal> {
+        let subject = Subject::connection(target);
+        match self.decide(&subject)? {
+            Some(permission) => Ok(permission),
+            None => self.ask(&subject, Record::at(Kind::Connect, target)).await,
+        }
+    }
+
+    /// Decides on a request. In `ask` mode, this may wait for the user.
+    ///
+    /// `granted` remembers the user's approval for the request's connection. An answer of "once"
+    /// covers the whole connection, unless the host's rules look at methods and paths.
+    pub async fn check_request(
+        &self,
+        target: &Target,
+        head: &request::Parts,
+        granted: &AtomicBool,
+    ) -> Result<Permission, Refusal> {
+        let subject = self.subject(target, head)?;
+        match self.decide(&subject)? {
+            Some(permission) => Ok(permission),
+            None if subject.request.is_none() && granted.load(Relaxed) => {
+                Ok(self.permission_without_rule(&subject))
+            }
+            None => {
+                let permission = self.ask(&subject, Record::request(target, head)).await?;
+                granted.store(true, Relaxed);
+                Ok(permission)
+            }
+        }
+    }
+
+    /// Adds an allow rule, and releases the held traffic that now has a rule.
+    pub fn allow(&self, rule: Rule) -> Result<(), Error> {
+        if let Some(denial) = self.overriding_denial(&rule) {
+            return Err(Error::Denied {
+                rule: rule.to_string(),
+                by: denial.to_string(),
+            });
+        }
+
+        let record = Record {
+            rule: Some(format!("allow {rule}")),
+            ..Record::new(Kind::Rule, Decision::Allow)
+        };
+        lock(&self.rules).add_allow(rule, Layer::Flags.into());
+        self.log.record(record);
+        self.questions
+            .withdraw_if(|subject| self.verdict(subject) != Verdict::NoRule);
+        Ok(())
+    }
+
+    /// Allows the downloads that a package index linked to. `origin` is that of the index's rule.
+    pub fn allow_downloads(&self, downloads: impl IntoIterator<Item = Download>, origin: &Origin) {
+        for download in downloads {
+            lock(&self.rules).add_download(download, origin);
+        }
+    }
+
+    pub fn held(&self) -> Vec<Record> {
+        self.questions.held()
+    }
+
+    /// Delivers the user's answer. "Always" also adds a rule.
+    pub fn answer(&self, question: u64, answer: Answer) -> Result<(), Error> {
+        let subject = self
+            .questions
+            .answer(question, answer)
+            .ok_or(Error::NoQuestion(question))?;
+        if answer != Answer::Always {
+            return Ok(());
+        }
+        match self.rule_for(&subject) {
+            Some(rule) => self.allow(rule),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the narrowest rule that allows `subject`, or `None` if no rule can express it.
+    fn rule_for(&self, subject: &Subject) -> Option<Rule> {
+        let whole_host = Rule::from(subject.target.pattern());
+        match &subject.request {
+            // The host has a narrowed rule, whose limits a rule for the whole host would lift.
+            Some((method, path)) if self.has_rule_for(&subject.target) => {
+                // In a rule, a `*` from the guest's path would become a wildcard.
+                if path.loosest_reading().contains('*') {
+                    return None;
+                }
+                let path = path.as_str().parse().ok()?;
+                Some(whole_host.only(method.parse().ok()?, vec![path]))
+            }
+            _ => Some(whole_host),
+        }
+    }
+
+    /// Returns the deny rule or ceiling that would leave `rule` with no effect. Only a rule for a
+    /// single host is checked.
+    fn overriding_denial(&self, rule: &Rule) -> Option<RuleRef> {
+        let host = rule.host.exact()?;
+        let port = match rule.host.ports {
+            Ports::One(port) | Ports::Range(port, _) => port,
+            Ports::Unstated | Ports::Any => HTTPS_PORT,
+        };
+        match lock(&self.rules).connect(host, port) {
+            Verdict::Deny(denial) => Some(denial),
+            Verdict::Allow(_) | Verdict::NoRule => None,
+        }
+    }
+
+    /// Returns the subject for a request. Fails if the rules need its path and the path is
+    /// ambiguous.
+    fn subject(&self, target: &Target, head: &request::Parts) -> Result<Subject, Refusal> {
+        let mut subject = Subject::connection(target);
+        if lock(&self.rules).judges_requests(&target.host) {
+            let path = RequestPath::parse(head.uri.path());
+            let path = path.map_err(|error| Refusal::forbidden(error.to_string()))?;
+            subject.request = Some((head.method.to_string(), path));
+        }
+        Ok(subject)
+    }
+
+    /// Returns what the rules say, regardless of the mode.
+    fn verdict(&self, Subject { target, request }: &Subject) -> Verdict {
+        let rules = lock(&self.rules);
+        match request {
+            Some((method, path)) => rules.request(&target.host, target.port, method, path),
+            None => rules.connect(&target.host, target.port),
+        }
+    }
+
+    /// Returns the permission that `subject` gets when the mode or the user allows it.
+    fn permission_without_rule(&self, Subject { target, request }: &Subject) -> Permission {
+        let request = request
+            .as_ref()
+            .map(|(method, path)| (method.as_str(), path));
+        Permission {
+            terms: lock(&self.rules).unruled(&target.host, target.port, request),
+            no_rule: true,
+        }
+    }
+
+    /// Applies the rules and the mode. Returns `Ok(None)` if the user has to be asked.
+    fn decide(&self, subject: &Subject) -> Result<Option<Permission>, Refusal> {
+        match (self.verdict(subject), self.mode) {
+            (Verdict::Allow(terms), _) => Ok(Some(Permission {
+                terms,
+                no_rule: false,
+            })),
+            (Verdict::Deny(rule), _) => Err(Refusal::denied(&rule)),
+            (Verdict::NoRule, Mode::Permissive) => Ok(Some(self.permission_without_rule(subject))),
+            (Verdict::NoRule, Mode::Ask) if self.questions.is_never(&subject.target) => {
+                Err(answered_never())
+            }
+            (Verdict::NoRule, Mode::Ask) => Ok(None),
+            (Verdict::NoRule, _) => Err(self.no_rule_refusal(subject)),
+        }
+    }
+
+    /// Returns the refusal for a subject that no rule matches.
+    fn no_rule_refusal(&self, subject: &Subject) -> Refusal {
+        let reason = match &subject.request {
+            Some((method, path)) => format!("no rule allows {method} {}", path.as_str()),
+            None => "no rule allows it".to_owned(),
+        };
+        let mut refusal = Refusal::no_rule(reason, &self.sandbox, &subject.target);
+        if self.has_rule_for(&subject.target) {
+            refusal.hint = refusal.hint.map(|whole| {
+                format!("widen the host's rule, or lift all of its limits with {whole}")
+            });
+        }
+        refusal
+    }
+
+    /// Holds `subject` until the user answers, a new rule decides it, or the question times out.
+    async fn ask(&self, subject: &Subject, attempt: Record) -> Result<Permission, Refusal> {
+        let unanswered = self.no_rule_refusal(subject);
+        let hold = Record {
+            decision: Decision::Hold,
+            reason: Some(unanswered.reason.clone()),
+            hint: Some(format!("belljar watch {}", self.sandbox)),
+            no_rule: true,
+            ..attempt
+        };
+        let mut question = self.questions.add(subject.clone(), hold)?;
+        // A new rule or a "never" may have arrived between the first check and adding the question.
+        if let Some(permission) = self.decide(subject)? {
+            return Ok(permission);
+        }
+
+        self.log.record_or_refuse(question.record.clone())?;
+        let answer = question.wait_for_answer().await;
+        match (self.decide(subject)?, answer) {
+            (Some(permission), _) => Ok(permission),
+            (None, Some(Answer::Once | Answer::Always)) => {
+                Ok(self.permission_without_rule(subject))
+            }
+            (None, Some(Answer::Never)) => Err(answered_never()),
+            (None, None) => Err(Refusal {
+                reason: format!("{unanswered}, and nobody answered"),
+                ..unanswered
+            }),
+        }
+    }
+}
+
+fn answered_never() -> Refusal {
+    Refusal::forbidden("the user answered \"never\"")
+}
