@@ -1,6 +1,20 @@
-//! What a guest boots from: root filesystems made from container images, kernels, the initramfs
-//! and the empty disk. Everything is reached through a [`Store`], and every call blocks.
+//! Prepares what a guest boots from: root filesystems made from container images, kernels, the
+//! initramfs and the empty disk. [`Store`] is the entry point, and every call blocks.
+//!
+//! The modules form layers. Each imports only from its own row and the rows below it, with no cycle.
+//!
+//! | layer | modules | job |
+//! |---|---|---|
+//! | API | `store` | decides between using the cache and fetching or building |
+//! | builders | `base`, `stage`, `kernel`, `disk` | make the `base` image, images built in steps, kernels and the initramfs, and disks |
+//! | container images | `oci` | pulls, imports, verifies and exports images |
+//! | file formats | `rootfs`, `layer_writer` | read tar layers, merge them and write EROFS; write new layers |
+//! | storage and host | `index`, `host`, `cache` | find stored images by name; run host programs and apt; lock and publish cache entries |
+//! | basics | `compression`, `digest`, `files`, `image`, `limits`, `progress`, `reference` | plain types and stream adapters |
+//!
+//! Every layer uses `error`.
 
+mod base;
 mod cache;
 mod compression;
 mod digest;
@@ -9,6 +23,7 @@ mod error;
 mod files;
 mod host;
 mod image;
+mod index;
 mod kernel;
 mod layer_writer;
 mod limits;
@@ -16,6 +31,7 @@ mod oci;
 mod progress;
 mod reference;
 mod rootfs;
+mod stage;
 mod store;
 
 #[cfg(any(test, feature = "fuzz"))]
@@ -28,9 +44,9 @@ pub use host::packages;
 pub use image::{Image, ImageConfig, Listing};
 pub use kernel::{Kernel, KernelChoice, Modules};
 pub use layer_writer::LayerWriter;
-pub use oci::{Claim, Settings, Stage};
 pub use progress::{Progress, Silent};
 pub use reference::{BASE, local_path};
+pub use stage::{Claim, Settings, Stage};
 pub use store::{Store, Tag};
 
 #[cfg(feature = "fuzz")]

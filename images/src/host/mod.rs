@@ -1,7 +1,6 @@
 //! What is asked of the host's own programs and package manager.
 
 pub(crate) mod apt;
-pub(crate) mod base;
 pub mod packages;
 pub(crate) mod sources;
 mod tool;

@@ -109,6 +109,6 @@ pub(crate) fn require(packages: &[&'static str]) -> Result<()> {
     }
 }
 
-pub(super) fn is_root() -> bool {
+pub(crate) fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

@@ -9,16 +9,16 @@ use std::path::Path;
 use oci_spec::image::{ANNOTATION_REF_NAME, Descriptor};
 use serde::Deserialize;
 
-use super::draft::{Configuration, Draft, save};
 use super::manifest::{self, Blob, Index, Source};
+use super::pending::{Configuration, PendingImage, save};
 use crate::compression::Compression;
 use crate::digest::Digest;
 use crate::error::At;
+use crate::index::Finished;
 use crate::limits::{self, Limit};
 use crate::progress::Step;
 use crate::reference::{Local, Named};
 use crate::rootfs::tar_stream::{EntryKind, TarStream};
-use crate::store::shelf::Finished;
 use crate::{Error, ImageConfig, Result};
 
 /// Where containerd and Docker put an image's whole name. The standard annotation has only its tag.
@@ -35,7 +35,7 @@ pub(crate) struct Found {
     pub name: Option<String>,
 }
 
-pub(crate) fn read_local(local: &Local, draft: Draft) -> Result<Found> {
+pub(crate) fn read_local(local: &Local, draft: PendingImage) -> Result<Found> {
     if local.path.is_dir() {
         return read_layout(&Files::Directory(local.path), local.name, draft);
     }
@@ -89,7 +89,7 @@ pub(crate) fn read_local(local: &Local, draft: Draft) -> Result<Found> {
     }
 }
 
-fn read_layout(files: &Files, wanted: Option<&str>, draft: Draft) -> Result<Found> {
+fn read_layout(files: &Files, wanted: Option<&str>, draft: PendingImage) -> Result<Found> {
     let index: Index = manifest::parse(&files.document("index.json")?, "index.json")?;
     let annotation = |entry: &Descriptor, key| entry.annotations().as_ref()?.get(key).cloned();
     let names = |entry: &Descriptor| -> Vec<String> {
@@ -132,7 +132,7 @@ struct DockerImage {
     layers: Vec<String>,
 }
 
-fn read_docker_archive(files: &Files, wanted: Option<&str>, draft: Draft) -> Result<Found> {
+fn read_docker_archive(files: &Files, wanted: Option<&str>, draft: PendingImage) -> Result<Found> {
     let images: Vec<DockerImage> =
         manifest::parse(&files.document("manifest.json")?, "manifest.json")?;
     let names = |image: &DockerImage| image.repo_tags.clone().unwrap_or_default();

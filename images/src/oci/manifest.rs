@@ -42,7 +42,7 @@ pub(super) trait Source: Sync {
 
 /// The directory of a stored image.
 #[derive(Clone, Copy)]
-pub(super) struct Layout<'a>(pub &'a Path);
+pub(crate) struct Layout<'a>(pub &'a Path);
 
 impl Layout<'_> {
     pub fn index(self) -> Result<Vec<u8>> {
@@ -150,6 +150,6 @@ pub(super) fn read_verified(reader: impl Read, digest: &Digest, what: &str) -> R
     Ok(bytes)
 }
 
-pub(super) fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| Error::damaged(what, error))
 }

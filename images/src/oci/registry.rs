@@ -12,12 +12,12 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::auth;
-use super::draft::{Configuration, Draft};
 use super::manifest::{self, Source};
+use super::pending::{Configuration, PendingImage};
 use crate::digest::Digest;
 use crate::error::printable;
+use crate::index::Finished;
 use crate::progress::Step;
-use crate::store::shelf::Finished;
 use crate::{Error, Result};
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
@@ -29,7 +29,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Pulls an image. With `user`, the stored image is a variant that runs commands as that user.
-pub(crate) fn pull(reference: &Reference, draft: Draft, user: Option<&str>) -> Result<Finished> {
+pub(crate) fn pull(
+    reference: &Reference,
+    draft: PendingImage,
+    user: Option<&str>,
+) -> Result<Finished> {
     let registry = Registry::new(reference);
     let step = Step::begin(
         draft.progress,

@@ -4,8 +4,9 @@ use std::io::Write;
 
 use super::{Store, parse_tag};
 use crate::cache;
-use crate::oci::{self, STEPS};
+use crate::oci;
 use crate::reference::{BASE, Named};
+use crate::stage::STEPS;
 use crate::{Error, Image, Progress, Result, Silent, Stage};
 
 /// Begins the stamp of an image that only stands for its layers, and so may be pruned.

@@ -1,8 +1,9 @@
 //! The cache of images, kernels and disk templates, which any number of processes may share.
 
 mod builds;
-pub(crate) mod shelf;
 
+#[cfg(test)]
+mod format_test;
 #[cfg(test)]
 mod store_test;
 
@@ -11,14 +12,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub use self::builds::Tag;
-use self::shelf::{Finished, Shelf};
 use crate::cache::{Cache, Work};
 use crate::digest::Digest;
 use crate::error::At;
-use crate::oci::{self, Draft};
+use crate::index::{Finished, ImageIndex};
+use crate::oci::{self, PendingImage};
 use crate::reference::{BASE, Local, Named};
 use crate::{
-    Error, Image, Kernel, KernelChoice, Listing, Progress, Result, Silent, disk, host, kernel,
+    Error, Image, Kernel, KernelChoice, Listing, Progress, Result, Silent, base, disk, kernel,
     packages,
 };
 
@@ -116,7 +117,7 @@ impl Store {
                 .unwrap_or(Local { path, name: None });
             let (source, stamp) = identify(&local)?;
             let work = self.work(&source, progress)?;
-            let found = oci::read_local(&local, Draft::new(self.shelf(), &work, progress)?)?;
+            let found = oci::read_local(&local, PendingImage::new(self.shelf(), &work, progress)?)?;
             // Only the user may replace the default image.
             let carried = found
                 .name
@@ -172,7 +173,7 @@ impl Store {
     ) -> Result<()> {
         let makes_base = reference == BASE && self.shelf().named(BASE, None).is_none();
         let for_image = if makes_base {
-            host::base::host_packages()
+            base::host_packages()
         } else {
             &[]
         };
@@ -205,7 +206,7 @@ impl Store {
         stamp: Option<&str>,
         progress: &dyn Progress,
         stored: impl Fn() -> Option<Image>,
-        make: impl FnOnce(Draft) -> Result<Finished>,
+        make: impl FnOnce(PendingImage) -> Result<Finished>,
     ) -> Result<Image> {
         if let Some(image) = stored() {
             return Ok(image);
@@ -214,13 +215,13 @@ impl Store {
         if let Some(image) = stored() {
             return Ok(image);
         }
-        let made = make(Draft::new(self.shelf(), &work, progress)?)?;
+        let made = make(PendingImage::new(self.shelf(), &work, progress)?)?;
         self.shelf().put(&work, &made, name, stamp)
     }
 
-    fn fetch(&self, named: &Named, draft: Draft) -> Result<Finished> {
+    fn fetch(&self, named: &Named, draft: PendingImage) -> Result<Finished> {
         if named.name == BASE {
-            host::base::make(draft)
+            base::make(draft)
         } else {
             oci::pull(&named.reference, draft, None)
         }
@@ -231,8 +232,8 @@ impl Store {
             .work(&format!("image-{}", Digest::of(name).short()), progress)
     }
 
-    fn shelf(&self) -> Shelf<'_> {
-        Shelf(&self.cache)
+    fn shelf(&self) -> ImageIndex<'_> {
+        ImageIndex(&self.cache)
     }
 }
 

@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use super::apt::Apt;
-use super::{Tool, packages};
 use crate::cache::Work;
 use crate::error::At;
-use crate::oci::{self, Draft};
+use crate::host::apt::Apt;
+use crate::host::{Tool, packages};
+use crate::index::Finished;
+use crate::oci::{self, PendingImage};
 use crate::progress::Step;
 use crate::reference::Named;
-use crate::store::shelf::Finished;
 use crate::{ImageConfig, Result, limits};
 
 const PACKAGES: &str = "bzip2,ca-certificates,curl,e2fsprogs,git,kmod,less,mount,nano,netbase,\
@@ -43,7 +43,7 @@ pub(crate) fn host_packages() -> &'static [&'static str] {
     }
 }
 
-pub(crate) fn make(draft: Draft) -> Result<Finished> {
+pub(crate) fn make(draft: PendingImage) -> Result<Finished> {
     packages::require(host_packages())?;
     let Some(apt) = Apt::open(draft.work, draft.progress)? else {
         return oci::pull(

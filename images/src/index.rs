@@ -69,9 +69,9 @@ impl Finished {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Shelf<'a>(pub &'a Cache);
+pub(crate) struct ImageIndex<'a>(pub &'a Cache);
 
-impl Shelf<'_> {
+impl ImageIndex<'_> {
     /// An image that is missing, cut short or of another format counts as absent.
     pub fn get(self, id: &Digest) -> Option<Image> {
         let dir = self.image_dir(id);

@@ -13,14 +13,14 @@ use oci_spec::image::Arch;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::draft::{Configuration, Draft};
-use super::manifest::{self, Blob, Layout};
 use crate::cache::{self, Cache, Work};
 use crate::compression::CHUNK;
 use crate::digest::{Digest, Hashing};
 use crate::error::At;
+use crate::index::{EROFS, Finished, ImageIndex};
+use crate::oci::manifest::{self, Blob, Layout};
+use crate::oci::{Configuration, PendingImage};
 use crate::progress::Step;
-use crate::store::shelf::{EROFS, Finished, Shelf};
 use crate::{Error, Files, Image, ImageConfig, Progress, Result, Silent, limits, rootfs};
 
 /// The cache's folder of layers.
@@ -275,14 +275,14 @@ impl Stage {
     ) -> Result<Image> {
         let config = self.configuration();
         let id = Digest::of(&config);
-        let finished = if Shelf(&self.cache).get(&id).is_some() {
+        let finished = if ImageIndex(&self.cache).get(&id).is_some() {
             Finished { id, dir: None }
         } else {
             let config = Configuration::parse(config.into(), self.layers.len())?;
             self.root(progress)?.finish()?;
             self.draft(progress)?.seal(config, &self.layers)?
         };
-        Shelf(&self.cache).put(&self.work, &finished, name, stamp)
+        ImageIndex(&self.cache).put(&self.work, &finished, name, stamp)
     }
 
     /// It holds no time, so that a build from cached steps gives the same id.
@@ -327,7 +327,7 @@ impl Stage {
 
     /// Brings the root filesystem up to date.
     fn root(&mut self, progress: &dyn Progress) -> Result<&rootfs::Builder> {
-        let draft = Draft::new(Shelf(&self.cache), &self.work, progress)?;
+        let draft = PendingImage::new(ImageIndex(&self.cache), &self.work, progress)?;
         let (mut root, applied) = match self.root.take() {
             Some(root) => root,
             None => (rootfs::Builder::create(&draft.path(EROFS))?, 0),
@@ -349,7 +349,7 @@ impl Stage {
         Ok(&self.root.insert((root, self.layers.len())).0)
     }
 
-    fn draft<'a>(&'a self, progress: &'a dyn Progress) -> Result<Draft<'a>> {
-        Draft::new(Shelf(&self.cache), &self.work, progress)
+    fn draft<'a>(&'a self, progress: &'a dyn Progress) -> Result<PendingImage<'a>> {
+        PendingImage::new(ImageIndex(&self.cache), &self.work, progress)
     }
 }

@@ -17,10 +17,10 @@ use crate::cache::{self, Work};
 use crate::compression::{CHUNK, Compression, ReadAhead};
 use crate::digest::{Digest, Hashing};
 use crate::error::At;
+use crate::index::{EROFS, Finished, ImageIndex};
 use crate::limits::{self, Limit};
 use crate::progress::Step;
 use crate::rootfs::Builder;
-use crate::store::shelf::{EROFS, Finished, Shelf};
 use crate::{Error, ImageConfig, Progress, Result};
 
 /// As in Docker.
@@ -29,16 +29,16 @@ const PARALLEL_LAYERS: usize = 3;
 /// How often a layer's transfer is begun before a broken connection counts as failure.
 const ATTEMPTS: usize = 3;
 
-pub(crate) struct Draft<'a> {
+pub(crate) struct PendingImage<'a> {
     pub work: &'a Work,
     pub progress: &'a dyn Progress,
-    shelf: Shelf<'a>,
+    shelf: ImageIndex<'a>,
     dir: PathBuf,
     incoming: AtomicUsize,
 }
 
 /// A checked OCI configuration.
-pub(super) struct Configuration {
+pub(crate) struct Configuration {
     bytes: Vec<u8>,
     /// The digests of the uncompressed layers. Checking them makes the id stand for the content.
     diff_ids: Vec<Digest>,
@@ -81,8 +81,8 @@ impl Configuration {
     }
 }
 
-impl<'a> Draft<'a> {
-    pub fn new(shelf: Shelf<'a>, work: &'a Work, progress: &'a dyn Progress) -> Result<Self> {
+impl<'a> PendingImage<'a> {
+    pub fn new(shelf: ImageIndex<'a>, work: &'a Work, progress: &'a dyn Progress) -> Result<Self> {
         let dir = work.path("image");
         cache::create_dirs(&dir.join("blobs/sha256"))?;
         Ok(Self {
@@ -262,7 +262,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds what makes the directory an OCI layout.
-    pub(super) fn seal(self, config: Configuration, layers: &[Blob]) -> Result<Finished> {
+    pub fn seal(self, config: Configuration, layers: &[Blob]) -> Result<Finished> {
         let describe = |kind: MediaType, blob: &Blob| json!({ "mediaType": kind, "digest": blob.digest.to_string(), "size": blob.size });
         let describe_layer = |layer: &Blob| {
             let kind = match self.open_blob(&layer.digest)?.1 {
@@ -300,18 +300,18 @@ impl<'a> Draft<'a> {
         Finished::seal(id.digest, self.dir, config.settings)
     }
 
-    pub(super) fn open_blob(&self, digest: &Digest) -> Result<(File, Compression)> {
+    pub fn open_blob(&self, digest: &Digest) -> Result<(File, Compression)> {
         let path = self.blob_path(digest);
         let file = File::open(&path).at("open", &path)?;
         let compression = Compression::of_file(&file).at("read", &path)?;
         Ok((file, compression))
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.dir.join(name)
     }
 
-    pub(super) fn blob_path(&self, digest: &Digest) -> PathBuf {
+    pub fn blob_path(&self, digest: &Digest) -> PathBuf {
         self.dir.join("blobs/sha256").join(digest.hex())
     }
 }
