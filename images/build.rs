@@ -1,20 +1,22 @@
-//! Joins the fragments in `kernel-config/`, for `src/kernel/tuned.rs` to embed.
+//! Concatenates the fragments in `kernel-config/`, for `src/kernel/tuned.rs` to embed.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-const FRAGMENTS: &str = "../kernel-config";
+const FRAGMENTS_DIR: &str = "../kernel-config";
 
 fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-changed={FRAGMENTS}");
-    let mut paths = fs::read_dir(FRAGMENTS)?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<io::Result<Vec<_>>>()?;
-    paths.retain(|path| {
-        path.extension()
-            .is_some_and(|extension| extension == "config")
-    });
+    println!("cargo::rerun-if-changed={FRAGMENTS_DIR}");
+
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(FRAGMENTS_DIR)? {
+        let path = entry?.path();
+        if path.extension() == Some("config".as_ref()) {
+            paths.push(path);
+        }
+    }
     paths.sort();
+
     let fragments = paths
         .iter()
         .map(fs::read_to_string)

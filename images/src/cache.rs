@@ -1,20 +1,25 @@
-//! How things enter the cache: made in a locked directory under `tmp/`, then published by rename.
+//! The cache directory, and how several processes add entries to it safely.
 //!
-//! The directory is its own lock. A second process that wants the same thing waits for it, and one
-//! that nobody holds was left by a process that died, so anyone may delete it.
+//! A process creates an entry in a work directory under `tmp/`, and then publishes the entry with a
+//! rename. It holds a `flock` on the work directory meanwhile, so a second process that needs the
+//! same entry waits. An unlocked work directory was left by a process that died, and any process may
+//! delete it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
-use crate::error::At;
-use crate::progress::Step;
+use tracing::{debug, info, warn};
+
+use crate::error::IoContext;
+use crate::progress::ProgressStep;
 use crate::{Progress, Result};
 
-/// In a work directory, a link to the part of it that is elsewhere.
-const ANNEX: &str = "annex";
+/// The symlink in a work directory that points to its external [`WorkDir::build_dir`], if any.
+const BUILD_DIR_LINK: &str = "annex";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Cache {
@@ -22,197 +27,256 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
+    /// Creates the cache if it is missing, and deletes abandoned work directories.
     pub fn open(root: &Path) -> Result<Self> {
         let cache = Self {
-            root: std::path::absolute(root).at("find", root)?,
+            root: std::path::absolute(root).context("find", root)?,
         };
         create_dirs(&cache.path("tmp"))?;
-        cache.sweep();
+        cache.remove_abandoned_work_dirs();
         Ok(cache)
     }
 
+    /// Returns the absolute path of `relative` in the cache.
     pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
         self.root.join(relative)
     }
 
-    /// Waits for the sole right to make `key`. Whoever held it may have made the thing meanwhile.
-    pub fn work(&self, key: &str, progress: &dyn Progress) -> Result<Work> {
+    /// Returns the empty, locked work directory for `key`, waiting while another process holds it.
+    ///
+    /// That process may have created the entry meanwhile, so the caller should look for it again.
+    pub fn lock_work_dir(&self, key: &str, progress: &dyn Progress) -> Result<WorkDir> {
         let dir = self.path("tmp").join(key);
         loop {
             create_dirs(&self.path("tmp"))?;
             match DirBuilder::new().mode(0o700).create(&dir) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                created => created.at("create", &dir)?,
+                created => created.context("create", &dir)?,
             }
             let lock = match File::open(&dir) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                opened => opened.at("open", &dir)?,
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    debug!(
+                        key,
+                        "the work directory was deleted before it was opened; retrying"
+                    );
+                    continue;
+                }
+                opened => opened.context("open", &dir)?,
             };
+
             match lock.try_lock() {
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => {
-                    let _step = Step::begin(progress, "Waiting for another belljar", None);
-                    lock.lock().at("lock", &dir)?;
+                    let _step = ProgressStep::begin(progress, "Waiting for another belljar", None);
+                    debug!(key, "waiting for another process to release a cache lock");
+                    let started = Instant::now();
+                    lock.lock().context("lock", &dir)?;
+                    info!(key, elapsed = ?started.elapsed(), "waited for a cache lock");
                 }
-                Err(TryLockError::Error(error)) => return Err(error).at("lock", &dir),
+                Err(TryLockError::Error(error)) => return Err(error).context("lock", &dir),
             }
-            if !is_at(&lock, &dir) {
+            if !is_same_file(&lock, &dir) {
+                debug!(
+                    key,
+                    "the previous holder deleted the work directory; retrying"
+                );
                 continue;
             }
-            if fs::read_dir(&dir).at("list", &dir)?.next().is_none() {
-                return Ok(Work { dir, lock });
+            if fs::read_dir(&dir).context("list", &dir)?.next().is_none() {
+                return Ok(WorkDir { dir, lock });
             }
-            // The holder died while we waited. Its tools may take a moment longer.
-            match remove_work(&dir) {
+
+            // The previous holder died and left files. Its child processes may write for a moment
+            // longer, in which case the next iteration tries again.
+            debug!(key, "deleting the files of a process that died; retrying");
+            match remove_work_dir(&dir) {
                 Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
-                removed => removed.at("remove", &dir)?,
+                removed => removed.context("remove", &dir)?,
             }
         }
     }
 
-    /// The cache entry at `relative`. If there is none, `make` creates it at the path it is given.
-    pub fn ensure(
+    /// Returns the path of the cache entry `key`, which is a relative path.
+    ///
+    /// If the entry is missing, `create` is called to write it at the temporary path that it is given.
+    pub fn get_or_create(
         &self,
-        relative: &str,
+        key: &str,
         progress: &dyn Progress,
-        make: impl FnOnce(&Work, &Path) -> Result<()>,
+        create: impl FnOnce(&WorkDir, &Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let entry = self.path(relative);
-        if !entry.exists() {
-            let work = self.work(&relative.replace('/', "-"), progress)?;
-            if !entry.exists() {
-                let made = work.path("result");
-                make(&work, &made)?;
-                flush(&made)?;
-                publish(&made, &entry)?;
-            }
+        let entry = self.path(key);
+        if entry.exists() {
+            debug!(key, "cache hit");
+            return Ok(entry);
         }
+        let work = self.lock_work_dir(&key.replace('/', "-"), progress)?;
+        if entry.exists() {
+            debug!(key, "cache hit after waiting for another process");
+            return Ok(entry);
+        }
+
+        debug!(key, "cache miss");
+        let started = Instant::now();
+        let temporary = work.path("result");
+        create(&work, &temporary)?;
+        sync_tree(&temporary)?;
+        publish(&temporary, &entry)?;
+        info!(key, elapsed = ?started.elapsed(), "created a cache entry");
         Ok(entry)
     }
 
-    /// Deletes what dead processes left. A failure here only leaves it for the next sweep.
-    fn sweep(&self) {
-        for entry in fs::read_dir(self.path("tmp"))
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let dir = entry.path();
+    /// Deletes the work directories of processes that died. The next call retries any that fail.
+    fn remove_abandoned_work_dirs(&self) {
+        let dirs = match list_dir(&self.path("tmp")) {
+            Ok(dirs) => dirs,
+            Err(error) => {
+                warn!(?error, "cannot look for abandoned work directories");
+                return;
+            }
+        };
+        for dir in dirs {
+            // If one of these checks fails, the directory is in use or was just deleted.
             if let Ok(lock) = File::open(&dir)
                 && lock.try_lock().is_ok()
-                && is_at(&lock, &dir)
+                && is_same_file(&lock, &dir)
             {
-                drop(Work { dir, lock });
+                debug!(?dir, "deleting an abandoned work directory");
+                drop(WorkDir { dir, lock });
             }
         }
     }
 }
 
-/// A private, locked directory, which is deleted on drop.
-pub(crate) struct Work {
+/// A private, locked directory for temporary files, which is deleted on drop.
+pub(crate) struct WorkDir {
     dir: PathBuf,
     lock: File,
 }
 
-impl Work {
+impl WorkDir {
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
+    /// Returns the path of `name` in this directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.join(name)
     }
 
-    /// A directory for build scripts, which split paths at spaces and colons. Where ours will not do,
-    /// it is made elsewhere, and still goes when ours does. Call it once.
+    /// Returns a directory that is safe for build scripts, which split paths at spaces and colons.
+    ///
+    /// That is this directory, unless its path has a special character. Then it is a new directory in
+    /// `/var/tmp`, which is deleted together with this one. Call this method at most once.
     pub fn build_dir(&self) -> Result<PathBuf> {
-        let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
-        if self
-            .dir
-            .canonicalize()
-            .at("find", &self.dir)?
-            .as_os_str()
-            .as_bytes()
-            .iter()
-            .all(is_plain)
-        {
+        let is_safe = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
+        let real_path = self.dir.canonicalize().context("find", &self.dir)?;
+        if real_path.as_os_str().as_bytes().iter().all(is_safe) {
             return Ok(self.dir.clone());
         }
+
         let parent = Path::new("/var/tmp");
-        let private = Permissions::from_mode(0o700);
-        let annex = tempfile::Builder::new()
+        let external = tempfile::Builder::new()
             .prefix("belljar-")
-            .permissions(private)
-            .tempdir_in(parent);
-        let annex = annex.at("create a directory in", parent)?;
-        symlink(annex.path(), self.path(ANNEX)).at("write in", &self.dir)?;
-        Ok(annex.keep())
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(parent)
+            .context("create a directory in", parent)?;
+        symlink(external.path(), self.path(BUILD_DIR_LINK)).context("write in", &self.dir)?;
+        debug!(dir = ?external.path(), "the cache's path has special characters; building elsewhere");
+        Ok(external.keep())
     }
 
-    /// Writes a file here, and gives its path.
+    /// Writes a file in this directory, and returns its path.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<PathBuf> {
         let path = self.path(name);
-        fs::write(&path, contents).at("write", &path)?;
+        fs::write(&path, contents).context("write", &path)?;
         Ok(path)
     }
 }
 
-impl Drop for Work {
+impl Drop for WorkDir {
     fn drop(&mut self) {
-        let _ = remove_work(&self.dir);
-        // Closing is not enough while another thread's child holds a copy, between fork and exec.
-        let _ = self.lock.unlock();
+        if let Err(error) = remove_work_dir(&self.dir) {
+            warn!(%error, dir = ?self.dir, "cannot delete a work directory");
+        }
+        // Closing the file does not release the lock while another thread's child process holds a
+        // copy of the descriptor, between fork and exec.
+        if let Err(error) = self.lock.unlock() {
+            warn!(%error, dir = ?self.dir, "cannot unlock a work directory");
+        }
     }
 }
 
-fn remove_work(dir: &Path) -> io::Result<()> {
-    match fs::read_link(dir.join(ANNEX)).and_then(fs::remove_dir_all) {
-        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Err(error),
-        _ => fs::remove_dir_all(dir),
+/// Deletes a work directory, and its external build directory if it has one.
+fn remove_work_dir(dir: &Path) -> io::Result<()> {
+    // Most work directories have no such link.
+    if let Ok(build_dir) = fs::read_link(dir.join(BUILD_DIR_LINK)) {
+        match fs::remove_dir_all(&build_dir) {
+            Ok(()) => {}
+            // A process is still writing there. Keep the link, so that a later attempt finds it.
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => return Err(error),
+            Err(error) => warn!(%error, dir = ?build_dir, "cannot delete a build directory"),
+        }
+    }
+    fs::remove_dir_all(dir)
+}
+
+/// Returns whether `path` still names the open `file`. It does not after the previous holder of a
+/// lock has deleted its directory.
+fn is_same_file(file: &File, path: &Path) -> bool {
+    match (file.metadata(), fs::metadata(path)) {
+        (Ok(open), Ok(named)) => open.dev() == named.dev() && open.ino() == named.ino(),
+        _ => false,
     }
 }
 
-/// False once the previous holder of a lock has deleted its directory.
-fn is_at(file: &File, path: &Path) -> bool {
-    matches!((file.metadata(), fs::metadata(path)), (Ok(a), Ok(b)) if (a.dev(), a.ino()) == (b.dev(), b.ino()))
-}
-
-/// Private, because images pulled with a password are kept here.
+/// Creates a directory and its parents. They are private, because the cache may hold images that
+/// were pulled with a password.
 pub(crate) fn create_dirs(path: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(path)
-        .at("create", path)
+        .context("create", path)
 }
 
-/// Gets a file or a tree onto the disk, so that a power cut cannot publish a name without content.
-pub(crate) fn flush(path: &Path) -> Result<()> {
-    let kind = fs::symlink_metadata(path).at("inspect", path)?.file_type();
+/// Calls `fsync` on a file or a whole tree, so that a power cut cannot leave a published entry
+/// without its content.
+pub(crate) fn sync_tree(path: &Path) -> Result<()> {
+    let kind = fs::symlink_metadata(path)
+        .context("inspect", path)?
+        .file_type();
     if kind.is_symlink() {
         return Ok(());
     }
     if kind.is_dir() {
-        list(path)?.iter().try_for_each(|child| flush(child))?;
+        for child in list_dir(path)? {
+            sync_tree(&child)?;
+        }
     }
     File::open(path)
         .and_then(|file| file.sync_all())
-        .at("write", path)
+        .context("write", path)
 }
 
-pub(crate) fn publish(made: &Path, entry: &Path) -> Result<()> {
-    entry.parent().map_or(Ok(()), create_dirs)?;
-    fs::rename(made, entry).at("create", entry)
+/// Renames `from` to `to`, creating the parent directories of `to` first.
+pub(crate) fn publish(from: &Path, to: &Path) -> Result<()> {
+    if let Some(parent) = to.parent() {
+        create_dirs(parent)?;
+    }
+    fs::rename(from, to).context("create", to)
 }
 
-/// The sorted paths in a directory, which need not exist.
-pub(crate) fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+/// Returns the sorted paths in a directory. A missing directory counts as empty.
+pub(crate) fn list_dir(dir: &Path) -> Result<Vec<PathBuf>> {
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.at("list", dir)?,
+        entries => entries.context("list", dir)?,
     };
-    let paths = entries.map(|entry| entry.map(|entry| entry.path()));
-    let mut paths = paths.collect::<Result<Vec<_>, _>>().at("list", dir)?;
+    let mut paths = Vec::new();
+    for entry in entries {
+        paths.push(entry.context("list", dir)?.path());
+    }
     paths.sort();
     Ok(paths)
 }

@@ -1,5 +1,5 @@
-//! Decompression, chosen by a stream's first bytes: media types are often wrong, and plain files
-//! have none.
+//! Decompresses streams. The format is detected from the first bytes, because media types are often
+//! wrong and local files have none.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
@@ -7,11 +7,16 @@ use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::Scope;
 
-/// The size of the pieces in which bulk data moves.
-pub(crate) const CHUNK: usize = 256 << 10;
+use tracing::Span;
 
-/// Twice what `xz -9` needs. The zstd decoder has a like bound built in.
-const XZ_MEMORY: u64 = 130 << 20;
+/// The buffer size for copying bulk data.
+pub(crate) const CHUNK_SIZE: usize = 256 << 10;
+
+/// How many chunks a [`ReadAhead`] may queue.
+const READ_AHEAD_CHUNKS: usize = 8;
+
+/// Twice the memory that `xz -9` needs. The zstd decoder has a similar limit built in.
+const MAX_XZ_MEMORY: u64 = 130 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Compression {
@@ -22,41 +27,44 @@ pub(crate) enum Compression {
 }
 
 impl Compression {
-    pub fn of(start: &[u8]) -> Self {
+    /// Detects the format from the magic number at the start of a stream.
+    pub fn detect(start: &[u8]) -> Self {
         match start {
             [0x1f, 0x8b, ..] => Self::Gzip,
-            // The second is a skippable frame, with which pzstd starts.
+            // The second pattern is a skippable frame, which pzstd's output starts with.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Xz,
             _ => Self::None,
         }
     }
 
-    pub fn of_file(file: &File) -> io::Result<Self> {
+    /// Detects a file's format without moving its read position.
+    pub fn detect_file(file: &File) -> io::Result<Self> {
         let mut start = [0; 6];
         let count = file.read_at(&mut start, 0)?;
-        Ok(Self::of(&start[..count]))
+        Ok(Self::detect(&start[..count]))
     }
 
+    /// Returns a reader of the decompressed bytes.
     pub fn decode<'a>(
         self,
-        packed: impl Read + Send + 'a,
+        compressed: impl Read + Send + 'a,
     ) -> io::Result<Box<dyn Read + Send + 'a>> {
-        let packed = BufReader::with_capacity(CHUNK, packed);
+        let compressed = BufReader::with_capacity(CHUNK_SIZE, compressed);
         Ok(match self {
-            Self::None => Box::new(packed),
-            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
-            Self::Zstd => Box::new(zstd::Decoder::with_buffer(packed)?),
+            Self::None => Box::new(compressed),
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(compressed)),
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(compressed)?),
             Self::Xz => {
                 use liblzma::stream::{CONCATENATED, Stream};
-                let stream = Stream::new_stream_decoder(XZ_MEMORY, CONCATENATED)?;
-                Box::new(liblzma::bufread::XzDecoder::new_stream(packed, stream))
+                let stream = Stream::new_stream_decoder(MAX_XZ_MEMORY, CONCATENATED)?;
+                Box::new(liblzma::bufread::XzDecoder::new_stream(compressed, stream))
             }
         })
     }
 }
 
-/// Runs a reader on a thread of its own, a few chunks ahead, so that decompressing overlaps with
+/// Runs a reader on its own thread, a few chunks ahead of the consumer, so that decompressing overlaps with
 /// hashing and writing.
 pub(crate) struct ReadAhead {
     chunks: Receiver<io::Result<Vec<u8>>>,
@@ -68,13 +76,19 @@ impl ReadAhead {
         scope: &'scope Scope<'scope, '_>,
         mut reader: impl Read + Send + 'scope,
     ) -> Self {
-        let (sender, chunks) = sync_channel(8);
+        let (sender, chunks) = sync_channel(READ_AHEAD_CHUNKS);
+        let span = Span::current();
         scope.spawn(move || {
+            let _entered = span.enter();
             loop {
-                let mut chunk = Vec::with_capacity(CHUNK);
-                let read = reader.by_ref().take(CHUNK as u64).read_to_end(&mut chunk);
-                let more = matches!(read, Ok(CHUNK));
-                if sender.send(read.map(|_| chunk)).is_err() || !more {
+                let mut chunk = Vec::with_capacity(CHUNK_SIZE);
+                let read = reader
+                    .by_ref()
+                    .take(CHUNK_SIZE as u64)
+                    .read_to_end(&mut chunk);
+                let is_last = !matches!(read, Ok(CHUNK_SIZE));
+                // Sending fails only if the consumer has stopped reading.
+                if sender.send(read.map(|_| chunk)).is_err() || is_last {
                     break;
                 }
             }

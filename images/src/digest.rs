@@ -1,17 +1,19 @@
-//! SHA-256 digests, the names of everything in the cache.
+//! SHA-256 digests, which identify blobs and name most cache entries.
 
 use std::fmt;
 use std::io::{self, Read};
+use std::path::Path;
 
 use ring::digest::{Context, SHA256};
 
 use crate::{Error, Result};
 
-/// Always 64 lower-case hexadecimal digits, so it is safe as a file name.
+/// A SHA-256 digest. It is always 64 lower-case hexadecimal digits, so it is safe as a file name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Digest(String);
 
 impl Digest {
+    /// Hashes `bytes`.
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Self::from_ring(ring::digest::digest(&SHA256, bytes.as_ref()))
     }
@@ -26,15 +28,23 @@ impl Digest {
         }
     }
 
+    /// Parses the last component of `path` as a digest without the `sha256:` prefix.
+    pub fn from_file_name(path: &Path) -> Option<Self> {
+        let hex = path.file_name()?.to_str()?;
+        Self::parse(&format!("sha256:{hex}")).ok()
+    }
+
+    /// Returns the digits, without the `sha256:` prefix.
     pub fn hex(&self) -> &str {
         &self.0
     }
 
-    /// Enough digits to tell things apart in a message or a cache key.
+    /// Returns the first 16 digits, which are enough for a message or a cache key.
     pub fn short(&self) -> &str {
         &self.0[..16]
     }
 
+    /// Fails if this digest differs from `expected`. `what` names the content in the error.
     pub fn verify(&self, expected: &Digest, what: impl ToString) -> Result<()> {
         if self == expected {
             return Ok(());
@@ -57,18 +67,19 @@ impl fmt::Display for Digest {
     }
 }
 
+/// Returns whether `text` has only lower-case hexadecimal digits.
 pub(crate) fn is_hex(text: &str) -> bool {
     text.bytes()
         .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// Digests what is read through it.
-pub(crate) struct Hashing<R> {
+/// A reader that hashes the bytes that pass through it.
+pub(crate) struct HashingReader<R> {
     reader: R,
     context: Context,
 }
 
-impl<R: Read> Hashing<R> {
+impl<R: Read> HashingReader<R> {
     pub fn new(reader: R) -> Self {
         Self {
             reader,
@@ -76,12 +87,13 @@ impl<R: Read> Hashing<R> {
         }
     }
 
+    /// Returns the digest of the bytes read so far.
     pub fn finish(self) -> Digest {
         Digest::from_ring(self.context.finish())
     }
 }
 
-impl<R: Read> Read for Hashing<R> {
+impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         self.context.update(&buffer[..count]);

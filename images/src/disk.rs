@@ -1,29 +1,35 @@
-//! The empty ext4 disk that takes a sandbox's writes.
+//! Creates the empty ext4 disk that stores a sandbox's writes.
 //!
-//! `mke2fs` is too slow for every start, but all it leaves in a sparse file is a few dozen blocks.
-//! Those are cached for each size, as records of an offset and a block, and written out again.
+//! `mke2fs` is too slow to run at every start, but it writes only a few dozen blocks to a sparse file.
+//! So it runs once for each disk size, and those blocks are cached and copied into each new disk. The
+//! cache entry is a series of records: an 8-byte little-endian offset, then the block at that offset.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
+use tracing::warn;
 
 use crate::cache::Cache;
 use crate::digest::Digest;
-use crate::error::At;
-use crate::host::Tool;
+use crate::error::IoContext;
+use crate::host::HostCommand;
 use crate::{Error, Result, Silent, packages};
 
-const BLOCK: usize = 4096;
-const SMALLEST: u64 = 16 << 20;
-const LARGEST: u64 = 8 << 40;
+const BLOCK_SIZE: usize = 4096;
+const MIN_DISK_BYTES: u64 = 16 << 20;
+const MAX_DISK_BYTES: u64 = 8 << 40;
 
-/// Everything is spelled out, so that the host's `mke2fs.conf` has no say. Discarding a file punches
-/// holes, from which `mke2fs` knows that the inode tables are zero and marks them so: the guest has
-/// none to initialise. Without backup superblocks, the blocks to write hardly grow with the size.
-const OPTIONS: &[&str] = &[
+/// Every option is explicit, so that the host's `mke2fs.conf` has no effect. The options are part of
+/// the cache key.
+///
+/// `discard` punches holes in the file, so `mke2fs` knows that the inode tables are zero and marks
+/// them as such, and the guest need not initialise them. Without backup superblocks, the number of
+/// blocks to write hardly grows with the disk's size.
+const MKE2FS_OPTIONS: &[&str] = &[
     "-qF",
     "-b4096",
     "-I256",
@@ -34,42 +40,50 @@ const OPTIONS: &[&str] = &[
     "-Ediscard,lazy_journal_init=1,num_backup_sb=0,root_owner=0:0",
 ];
 
+/// Creates a sparse ext4 disk of `bytes`, rounded down to whole blocks. Fails if `path` exists.
 pub(crate) fn create(cache: &Cache, path: &Path, bytes: u64) -> Result<()> {
-    if !(SMALLEST..=LARGEST).contains(&bytes) {
-        return Err(Error::Unsupported(format!(
-            "a disk of {bytes} bytes is not possible. Give --disk a size from 16M to 8T"
-        )));
+    if !(MIN_DISK_BYTES..=MAX_DISK_BYTES).contains(&bytes) {
+        return Err(Error::InvalidDiskSize(bytes));
     }
-    let bytes = bytes - bytes % BLOCK as u64;
-    let key = format!("disks/{bytes}-{}", Digest::of(OPTIONS.concat()).short());
-    let template = cache.ensure(&key, &Silent, |work, template| {
+    let bytes = bytes - bytes % BLOCK_SIZE as u64;
+    let key = format!(
+        "disks/{bytes}-{}",
+        Digest::of(MKE2FS_OPTIONS.concat()).short()
+    );
+    let entry = cache.get_or_create(&key, &Silent, |work, entry| {
         packages::require(packages::DISK)?;
         let disk = work.path("disk");
-        let file = File::create_new(&disk).at("create", &disk)?;
-        file.set_len(bytes).at("size", &disk)?;
-        Tool::new("mke2fs").args(OPTIONS).arg(&disk).run()?;
-        let records = used_blocks(&file).at("read", &disk)?;
-        fs::write(template, records).at("write", template)
+        let file = File::create_new(&disk).context("create", &disk)?;
+        file.set_len(bytes).context("size", &disk)?;
+        HostCommand::new("mke2fs")
+            .args(MKE2FS_OPTIONS)
+            .arg(&disk)
+            .run()?;
+        let records = read_records(&file).context("read", &disk)?;
+        fs::write(entry, records).context("write", entry)
     })?;
-    let records = fs::read(&template).at("read", &template)?;
+    let records = fs::read(&entry).context("read", &entry)?;
 
     let disk = File::options()
         .write(true)
         .create_new(true)
         .mode(0o600)
         .open(path)
-        .at("create", path)?;
-    let written = fill(&disk, bytes, &records);
-    if written.is_err() {
-        let _ = fs::remove_file(path);
+        .context("create", path)?;
+    let written = write_records(&disk, bytes, &records);
+    if written.is_err()
+        && let Err(error) = fs::remove_file(path)
+    {
+        warn!(%error, ?path, "cannot remove an incomplete disk");
     }
-    written.at("write", path)
+    written.context("write", path)
 }
 
-fn fill(disk: &File, bytes: u64, mut records: &[u8]) -> std::io::Result<()> {
+/// Sets the size of `disk`, and writes each cached block at its offset.
+fn write_records(disk: &File, bytes: u64, mut records: &[u8]) -> io::Result<()> {
     disk.set_len(bytes)?;
     while let Some((offset, rest)) = records.split_first_chunk()
-        && let Some((block, rest)) = rest.split_first_chunk::<BLOCK>()
+        && let Some((block, rest)) = rest.split_first_chunk::<BLOCK_SIZE>()
     {
         disk.write_all_at(block, u64::from_le_bytes(*offset))?;
         records = rest;
@@ -77,20 +91,22 @@ fn fill(disk: &File, bytes: u64, mut records: &[u8]) -> std::io::Result<()> {
     Ok(())
 }
 
-fn used_blocks(disk: &File) -> std::io::Result<Vec<u8>> {
+/// Returns a record for each block of `disk` that is not all zeros.
+fn read_records(disk: &File) -> io::Result<Vec<u8>> {
     let mut records = Vec::new();
-    let mut block = [0; BLOCK];
+    let mut block = [0; BLOCK_SIZE];
     let mut offset = 0;
     loop {
         offset = match rustix::fs::seek(disk, SeekFrom::Data(offset)) {
+            // There is no data after `offset`.
             Err(Errno::NXIO) => return Ok(records),
-            data => data? / BLOCK as u64 * BLOCK as u64,
+            data => data? / BLOCK_SIZE as u64 * BLOCK_SIZE as u64,
         };
         disk.read_exact_at(&mut block, offset)?;
-        if block != [0; BLOCK] {
+        if block != [0; BLOCK_SIZE] {
             records.extend(offset.to_le_bytes());
             records.extend(block);
         }
-        offset += BLOCK as u64;
+        offset += BLOCK_SIZE as u64;
     }
 }

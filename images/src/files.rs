@@ -1,4 +1,4 @@
-//! Trees of files that can be read without being mounted.
+//! An interface for reading a tree of files without mounting it.
 
 use std::ffi::OsString;
 use std::io::{self, Read};
@@ -9,57 +9,64 @@ use crate::limits;
 
 /// A tree of files. Paths are relative to its root, and only [`resolve`](Self::resolve) follows links.
 pub trait Files {
-    /// What is at `path`.
+    /// Returns the metadata of the file at `path`, or `None` if there is no such file.
     fn info(&self, path: &Path) -> io::Result<Option<FileInfo>>;
 
-    /// The sorted names in a directory.
+    /// Returns the sorted names in a directory.
     fn list(&self, path: &Path) -> io::Result<Vec<OsString>>;
 
-    /// The content of a regular file.
+    /// Opens a regular file for reading.
     fn open(&self, path: &Path) -> io::Result<Box<dyn Read + '_>>;
 
-    /// Where `path` leads if this tree is taken as `/`, so never out of it. That need not exist.
+    /// Resolves symlinks and `..` in `path` as if this tree were `/`, so the result is always inside
+    /// the tree. The resulting path need not exist.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let steps = |path: &Path| -> Vec<OsString> {
-            let parts = path.components().rev();
-            parts.map(|part| part.as_os_str().into()).collect()
-        };
-        let (mut reached, mut ahead) = (PathBuf::new(), steps(path));
-        let mut links = limits::SYMLINKS.budget();
-        while let Some(name) = ahead.pop() {
+        let mut resolved = PathBuf::new();
+        // A stack, with the next component on top.
+        let mut remaining = reversed_components(path);
+        let mut symlinks = limits::MAX_SYMLINKS.budget();
+        while let Some(name) = remaining.pop() {
             match name.as_bytes() {
-                b"/" => reached.clear(),
+                b"/" => resolved.clear(),
                 b"." => {}
-                b".." => drop(reached.pop()),
+                b".." => {
+                    resolved.pop();
+                }
                 _ => {
-                    reached.push(name);
-                    if let Some(FileKind::Symlink(target)) = self.info(&reached)?.map(|it| it.kind)
+                    resolved.push(name);
+                    if let Some(info) = self.info(&resolved)?
+                        && let FileKind::Symlink(target) = info.kind
                     {
-                        links.spend(1).map_err(|_| rustix::io::Errno::LOOP)?;
-                        reached.pop();
-                        ahead.extend(steps(&target));
+                        symlinks.spend(1).map_err(|_| rustix::io::Errno::LOOP)?;
+                        resolved.pop();
+                        remaining.extend(reversed_components(&target));
                     }
                 }
             }
         }
-        Ok(reached)
+        Ok(resolved)
     }
 }
 
-/// All of a file but its name and content.
+fn reversed_components(path: &Path) -> Vec<OsString> {
+    let components = path.components().rev();
+    components.map(|part| part.as_os_str().into()).collect()
+}
+
+/// A file's metadata.
 #[derive(Clone, Debug)]
 pub struct FileInfo {
-    /// Its type.
+    /// The file's type.
     pub kind: FileKind,
     /// Permissions, with the set-id and sticky bits.
     pub mode: u32,
-    /// Its owner and group.
+    /// The user id and group id of the owner.
     pub owner: (u32, u32),
-    /// Seconds since 1970.
+    /// The modification time, in seconds since 1970.
     pub mtime: i64,
     /// Extended attributes, as names and values.
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
-    /// What its hard links have in common, where the tree has those.
+    /// A number that all hard links to this file share, or `None` if the tree has no hard links.
     pub inode: Option<usize>,
 }
 
@@ -73,18 +80,18 @@ pub enum FileKind {
     File(u64),
     /// A symbolic link to this path.
     Symlink(PathBuf),
-    /// A further name for this earlier entry of a layer.
+    /// A hard link to the earlier entry of the layer that has this path.
     HardLink(PathBuf),
-    /// A character device with these numbers.
+    /// A character device with these major and minor numbers.
     CharDevice(u32, u32),
-    /// A block device with these numbers.
+    /// A block device with these major and minor numbers.
     BlockDevice(u32, u32),
     /// A named pipe.
     Fifo,
 }
 
 impl FileInfo {
-    /// One of root's, with no attributes.
+    /// Returns the metadata of a file that root owns and that has no extended attributes.
     pub fn new(kind: FileKind, mode: u32, mtime: i64) -> Self {
         Self {
             kind,

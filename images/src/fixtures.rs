@@ -1,5 +1,5 @@
-//! Builds layers and images for tests. It uses nothing else of this crate, so that the black-box
-//! tests can include it too.
+//! Builds layers and images for tests. This file imports nothing from the crate, so that the
+//! black-box tests can include it too.
 
 use std::fs;
 use std::io::Write;
@@ -8,11 +8,11 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
 
-/// A tar, written entry by entry. Names are stored as given, however unwise.
+/// Builds a tar entry by entry. Names are stored as given, even unsafe ones.
 #[derive(Default)]
 pub struct Layer {
     bytes: Vec<u8>,
-    /// For the next entry.
+    /// `mode` and `owner` apply only to the next entry.
     mode: Option<u32>,
     owner: (u64, u64),
 }
@@ -53,7 +53,8 @@ impl Layer {
         self
     }
 
-    /// Devices get the number 259:300, which needs every part of the encoding.
+    /// Adds an entry of any type. Devices get the number 259:300, which uses every bit field of
+    /// the device number encoding.
     pub fn entry(mut self, kind: EntryType, path: &str, link: &str, content: &[u8]) -> Self {
         let mut header = Header::new_ustar();
         if path.len() > 100 || link.len() > 100 {
@@ -63,10 +64,8 @@ impl Layer {
             header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());
         }
         header.set_entry_type(kind);
-        header.set_mode(
-            self.mode
-                .unwrap_or(if kind.is_dir() { 0o755 } else { 0o644 }),
-        );
+        let default_mode = if kind.is_dir() { 0o755 } else { 0o644 };
+        header.set_mode(self.mode.unwrap_or(default_mode));
         header.set_uid(self.owner.0);
         header.set_gid(self.owner.1);
         header.set_mtime(1_700_000_000);
@@ -74,6 +73,7 @@ impl Layer {
         header.set_device_major(259).unwrap();
         header.set_device_minor(300).unwrap();
         header.set_cksum();
+
         self.bytes.extend(header.as_bytes());
         self.bytes.extend(content);
         self.bytes.resize(self.bytes.len().next_multiple_of(512), 0);
@@ -83,6 +83,7 @@ impl Layer {
         }
     }
 
+    /// Adds the end marker, and returns the bytes of the tar.
     pub fn tar(mut self) -> Vec<u8> {
         self.bytes.extend([0; 1024]);
         self.bytes
@@ -95,25 +96,27 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+/// Returns the digest of `bytes`, as `sha256:HEX`.
 pub fn digest(bytes: &[u8]) -> String {
     let sum = ring::digest::digest(&ring::digest::SHA256, bytes);
     format!("sha256:{}", hex::encode(sum))
 }
 
+/// Returns the relative path that a blob with this content has in an OCI layout.
 pub fn blob_name(bytes: &[u8]) -> String {
     format!("blobs/{}", digest(bytes).replace(':', "/"))
 }
 
-/// An image as its parts, which a test may spoil before it packs them.
+/// The parts of an image, which a test may corrupt before it writes them out.
 #[derive(Clone)]
 pub struct TestImage {
     pub config: Value,
-    /// Compressed with gzip.
+    /// The layers, compressed with gzip.
     pub layers: Vec<Vec<u8>>,
 }
 
 impl TestImage {
-    /// `settings` is the `config` of the configuration, with `Env`, `User` and the like.
+    /// `settings` is the `config` object of the OCI configuration, with `Env`, `User` and the like.
     pub fn new(layers: impl IntoIterator<Item = Layer>, settings: Value) -> Self {
         let tars: Vec<_> = layers.into_iter().map(Layer::tar).collect();
         let diff_ids: Vec<_> = tars.iter().map(|tar| digest(tar)).collect();
@@ -140,7 +143,7 @@ impl TestImage {
             .into()
     }
 
-    /// The manifest, the configuration and the layers.
+    /// Returns the manifest, the configuration and the layers.
     pub fn blobs(&self) -> Vec<Vec<u8>> {
         [
             vec![self.manifest(), self.config.to_string().into()],
@@ -149,7 +152,7 @@ impl TestImage {
         .concat()
     }
 
-    /// The files of an OCI layout that holds this image alone.
+    /// Returns the files of an OCI layout that holds only this image.
     pub fn layout(&self) -> Files {
         Files::layout(
             &[describe("manifest.v1+json", &self.manifest())],
@@ -158,21 +161,23 @@ impl TestImage {
     }
 }
 
-/// A descriptor. `kind` is the end of an OCI media type.
+/// Returns the OCI descriptor of `blob`. `kind` is the end of an OCI media type.
 pub fn describe(kind: &str, blob: &[u8]) -> Value {
     json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest(blob), "size": blob.len() })
 }
 
+/// Returns an OCI index that lists these descriptors.
 pub fn index(entries: &[Value]) -> Vec<u8> {
     json!({ "schemaVersion": 2, "manifests": entries })
         .to_string()
         .into()
 }
 
-/// Contents by name.
+/// The contents of files, by relative path.
 pub struct Files(pub std::collections::BTreeMap<String, Vec<u8>>);
 
 impl Files {
+    /// Returns an OCI layout with these blobs, whose index lists `entries`.
     pub fn layout(entries: &[Value], blobs: Vec<Vec<u8>>) -> Self {
         let marker = (
             "oci-layout".into(),
@@ -186,7 +191,7 @@ impl Files {
         )
     }
 
-    /// Returns the reference to the layout.
+    /// Writes the files under `dir`, and returns the reference `oci:DIR`.
     pub fn write(&self, dir: &Path) -> String {
         fs::create_dir_all(dir.join("blobs/sha256")).unwrap();
         for (name, content) in &self.0 {
@@ -195,6 +200,7 @@ impl Files {
         format!("oci:{}", dir.display())
     }
 
+    /// Returns a tar of the files.
     pub fn tar(&self) -> Vec<u8> {
         self.0
             .iter()

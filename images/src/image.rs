@@ -1,4 +1,4 @@
-//! What callers get to know about a stored image.
+//! The public types that describe a stored image.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -8,22 +8,23 @@ use serde::{Deserialize, Serialize};
 /// An image that is ready to boot.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Image {
-    /// `sha256:` and the digest of its configuration, as in Docker. That covers every layer.
+    /// `sha256:HEX`, the digest of the image's configuration, as in Docker. The configuration lists
+    /// the digest of every layer.
     pub id: String,
-    /// The root filesystem. It never changes, so a hard link pins it.
+    /// The path of the root filesystem. The file never changes, so a caller can keep it with a hard link.
     pub erofs: PathBuf,
-    /// How the image wants commands run.
+    /// The image's defaults for running commands.
     pub config: ImageConfig,
 }
 
 impl Image {
-    /// A standard OCI layout that holds this image alone, with its layers.
+    /// Returns the directory of a standard OCI layout that holds only this image and its layers.
     pub fn layout(&self) -> &Path {
         self.erofs.parent().unwrap_or(&self.erofs)
     }
 }
 
-/// The parts of an OCI configuration that count.
+/// The parts of an OCI configuration that belljar uses to run commands.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ImageConfig {
@@ -31,22 +32,22 @@ pub struct ImageConfig {
     pub env: Vec<String>,
     /// `USER[:GROUP]`, by name or number. `None` is root.
     pub user: Option<String>,
-    /// What goes before every command.
+    /// The arguments that are put before every command.
     pub entrypoint: Vec<String>,
     /// The command to run when none is given.
     pub cmd: Vec<String>,
 }
 
-/// One image of [`Store::list`](crate::Store::list).
+/// One entry in the result of [`Store::list`](crate::Store::list).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Listing {
     /// The image itself.
     pub image: Image,
-    /// Its names, and the paths that it was read from.
+    /// The image's names, and the paths that it was read from.
     pub names: Vec<String>,
-    /// The space that its root filesystem and its layers take.
+    /// The disk space that the root filesystem and the layers use.
     pub bytes: u64,
-    /// When it entered the cache.
+    /// When the image was added to the cache.
     pub stored: SystemTime,
 }

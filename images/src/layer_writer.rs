@@ -8,27 +8,29 @@ use std::path::{Component, Path, PathBuf};
 
 use tar::{EntryType, Header};
 
-use crate::compression::{CHUNK, Compression};
+use crate::compression::{CHUNK_SIZE, Compression};
 use crate::rootfs::tar_stream::{EntryKind, TarStream};
-
 use crate::{FileInfo, FileKind};
 
-/// A layer that is being written.
+/// Writes a layer as an uncompressed tar.
 pub struct LayerWriter(tar::Builder<BufWriter<File>>);
 
 impl LayerWriter {
-    /// A writer into an empty file.
+    /// Returns a writer to `file`, which must be empty.
     pub fn new(file: File) -> Self {
-        Self(tar::Builder::new(BufWriter::with_capacity(CHUNK, file)))
+        Self(tar::Builder::new(BufWriter::with_capacity(
+            CHUNK_SIZE, file,
+        )))
     }
 
-    /// Adds an entry at a relative path. Only a regular file's `content` is read, up to its size.
+    /// Adds an entry at a relative path. `content` is read only for a regular file, up to its size.
     pub fn add(&mut self, path: &Path, info: &FileInfo, content: impl Read) -> io::Result<()> {
         if path.iter().any(|name| name.as_bytes().starts_with(b".wh.")) {
             return Err(io::Error::other(
                 "in a layer, a name that begins with `.wh.` would delete a file",
             ));
         }
+
         let keys: Vec<String> = info
             .xattrs
             .iter()
@@ -50,6 +52,7 @@ impl LayerWriter {
         match &info.kind {
             FileKind::Symlink(target) | FileKind::HardLink(target) => {
                 let target = target.as_os_str().as_bytes();
+                // A target that does not fit the header goes in a PAX record.
                 if header.set_link_name_literal(target).is_err() {
                     records.push(("linkpath", target));
                 }
@@ -65,49 +68,55 @@ impl LayerWriter {
         header.set_mode(info.mode);
         header.set_uid(info.owner.0.into());
         header.set_gid(info.owner.1.into());
+        // A time before 1970 is stored as zero.
         header.set_mtime(info.mtime.try_into().unwrap_or(0));
+
         if !records.is_empty() {
             self.0.append_pax_extensions(records)?;
         }
         let mut content = content.take(size);
         self.0.append_data(&mut header, path, &mut content)?;
-        match content.limit() {
-            0 => Ok(()),
-            _ => Err(io::Error::other("it shrank while it was being read")),
+        if content.limit() > 0 {
+            return Err(io::Error::other("it shrank while it was being read"));
         }
+        Ok(())
     }
 
-    /// Adds what is in the top directory of a tar, such as npm's `package/`, beneath `target`.
+    /// Adds the contents of a tar's top directory, such as npm's `package/`, under `target`.
     ///
-    /// Root owns it, and all may read it.
+    /// The files belong to root and are readable by all users.
     pub fn add_archive(&mut self, archive: File, target: &Path) -> io::Result<()> {
-        let place = |path: &[u8]| {
-            let parts = Path::new(OsStr::from_bytes(path)).components();
-            let inside = parts.filter(|part| *part != Component::CurDir).skip(1);
-            let parts = target.components().chain(inside);
-            PathBuf::from_iter(parts.filter(|part| *part != Component::RootDir))
-        };
-        let mut tar = TarStream::new(Compression::of_file(&archive)?.decode(archive)?);
+        let mut tar = TarStream::new(Compression::detect_file(&archive)?.decode(archive)?);
         while let Some(entry) = tar.next()? {
             let kind = match entry.kind {
                 EntryKind::Directory => FileKind::Directory,
                 EntryKind::File { size, .. } => FileKind::File(size),
                 EntryKind::Symlink(to) => FileKind::Symlink(OsStr::from_bytes(&to).into()),
-                EntryKind::HardLink(to) => FileKind::HardLink(place(&to)),
+                EntryKind::HardLink(to) => FileKind::HardLink(reroot(&to, target)),
                 _ => return Err(io::Error::other("it holds a device or a named pipe")),
             };
-            let runs = kind == FileKind::Directory || entry.attributes.mode & 0o111 != 0;
-            let mode = if runs { 0o755 } else { 0o644 };
+            let is_executable = kind == FileKind::Directory || entry.attributes.mode & 0o111 != 0;
+            let mode = if is_executable { 0o755 } else { 0o644 };
             let info = FileInfo::new(kind, mode, entry.attributes.mtime);
-            self.add(&place(&entry.path), &info, &mut tar)?;
+            self.add(&reroot(&entry.path, target), &info, &mut tar)?;
         }
         Ok(())
     }
 
-    /// Ends the tar.
+    /// Writes the tar's end marker and flushes the file.
     pub fn finish(self) -> io::Result<()> {
         self.0.into_inner()?.flush()
     }
+}
+
+/// Replaces the first component of `path` with `target`, and returns the result as a relative path.
+fn reroot(path: &[u8], target: &Path) -> PathBuf {
+    let below_top = Path::new(OsStr::from_bytes(path))
+        .components()
+        .filter(|part| *part != Component::CurDir)
+        .skip(1);
+    let parts = target.components().chain(below_top);
+    parts.filter(|part| *part != Component::RootDir).collect()
 }
 
 #[cfg(test)]
@@ -117,24 +126,30 @@ mod tests {
     use super::*;
     use crate::fixtures::{Layer, gzip};
 
+    /// Adds `archive` to a layer under `/opt/tool`, and returns each entry as `PATH MODE UID`.
     fn repacked(archive: Layer) -> io::Result<Vec<String>> {
-        let (mut packed, mut layer) = (tempfile::tempfile()?, tempfile::tempfile()?);
-        packed.write_all(&gzip(&archive.tar()))?;
-        packed.rewind()?;
+        let mut compressed = tempfile::tempfile()?;
+        compressed.write_all(&gzip(&archive.tar()))?;
+        compressed.rewind()?;
+
+        let mut layer = tempfile::tempfile()?;
         let mut writer = LayerWriter::new(layer.try_clone()?);
-        writer.add_archive(packed, "/opt/tool".as_ref())?;
+        writer.add_archive(compressed, "/opt/tool".as_ref())?;
         writer.finish()?;
         layer.rewind()?;
+
         let mut tar = TarStream::new(layer);
         let entries = std::iter::from_fn(|| tar.next().unwrap()).map(|entry| {
-            let (path, attributes) = (entry.path.escape_ascii(), entry.attributes);
+            let path = entry.path.escape_ascii();
+            let attributes = entry.attributes;
             format!("{path} {:o} {}", attributes.mode, attributes.uid)
         });
         Ok(entries.collect())
     }
 
+    /// The files go under the target, belong to root and are readable by all users.
     #[test]
-    fn an_archive_lands_beneath_its_target_as_roots_and_readable_by_all() {
+    fn add_archive_under_target() {
         let archive = Layer::default()
             .with(0o4700, 7, 7)
             .file("./package/bin/run", "x");

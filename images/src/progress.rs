@@ -1,18 +1,18 @@
-//! How slow steps report to whoever shows a progress bar.
+//! Progress reports from slow steps, for a caller that shows a progress bar.
 
 use std::io::{self, Read};
 
-/// Receives one step at a time. A warm cache reports nothing.
+/// Receives progress reports, for one step at a time. Nothing is reported on a cache hit.
 pub trait Progress: Send + Sync {
-    /// A step starts. Its size is given where it is known.
+    /// Called when a step starts. `total_bytes` is its size, if that is known.
     fn begin(&self, what: &str, total_bytes: Option<u64>);
-    /// That many more bytes are done.
+    /// Called when `bytes` more bytes have been processed.
     fn advance(&self, bytes: u64);
-    /// The step is over, whether it worked or not.
+    /// Called when the step ends, whether or not it succeeded.
     fn end(&self);
 }
 
-/// Shows nothing.
+/// Discards all progress reports.
 pub struct Silent;
 
 impl Progress for Silent {
@@ -22,35 +22,36 @@ impl Progress for Silent {
 }
 
 /// A step in progress, which ends when it is dropped.
-pub(crate) struct Step<'a>(&'a dyn Progress);
+pub(crate) struct ProgressStep<'a>(&'a dyn Progress);
 
-impl<'a> Step<'a> {
+impl<'a> ProgressStep<'a> {
     pub fn begin(progress: &'a dyn Progress, what: &str, total_bytes: Option<u64>) -> Self {
         progress.begin(what, total_bytes);
         Self(progress)
     }
 
-    /// Counts what is read from `reader` towards this step.
-    pub fn track<R: Read>(&self, reader: R) -> Tracked<'a, R> {
-        Tracked {
+    /// Returns a reader that reports each byte read from `reader` as this step's progress.
+    pub fn track<R: Read>(&self, reader: R) -> ProgressReader<'a, R> {
+        ProgressReader {
             reader,
             progress: self.0,
         }
     }
 }
 
-impl Drop for Step<'_> {
+impl Drop for ProgressStep<'_> {
     fn drop(&mut self) {
         self.0.end();
     }
 }
 
-pub(crate) struct Tracked<'a, R> {
+/// See [`ProgressStep::track`].
+pub(crate) struct ProgressReader<'a, R> {
     reader: R,
     progress: &'a dyn Progress,
 }
 
-impl<R: Read> Read for Tracked<'_, R> {
+impl<R: Read> Read for ProgressReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         self.progress.advance(count as u64);

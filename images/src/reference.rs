@@ -1,34 +1,39 @@
-//! What the user may write for an image. The text alone decides, never a file that happens to
-//! exist, so nothing that a guest leaves in the workspace can stand in for a name.
+//! Parses image references: the text with which a user names an image.
+//!
+//! Only the text decides whether a reference is a path or a name. Whether such a file exists does not
+//! matter, so a guest cannot replace a named image by leaving a file in the workspace.
 
 use std::path::Path;
+
+use oci_spec::distribution::Reference;
 
 use crate::{Error, Result};
 
 /// The name of the default image.
 pub const BASE: &str = "base";
 
-const ARCHIVE_ENDINGS: [&str; 7] = [
+const ARCHIVE_SUFFIXES: [&str; 7] = [
     ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst", ".tar.xz", ".txz",
 ];
 
-/// The tar or the directory that `reference` names on this host, if it names one.
+/// Returns the path of the tar or directory that `reference` names, or `None` if it is not a path.
 pub fn local_path(reference: &str) -> Option<&Path> {
-    Local::parse(reference).map(|local| local.path)
+    LocalReference::parse(reference).map(|local| local.path)
 }
 
-/// An image on this host: a tar, or the directory of an OCI layout.
+/// A reference to an image on the host: a tar, or the directory of an OCI layout.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Local<'a> {
+pub(crate) struct LocalReference<'a> {
     pub path: &'a Path,
-    /// Which image, where there are several.
+    /// Selects one image if the tar or layout holds several.
     pub name: Option<&'a str>,
 }
 
-impl<'a> Local<'a> {
+impl<'a> LocalReference<'a> {
+    /// Returns `None` if `text` is neither a path nor `oci:PATH[:NAME]`.
     pub fn parse(text: &'a str) -> Option<Self> {
         if let Some(rest) = text.strip_prefix("oci:") {
-            // A colon starts the name, as in skopeo, unless it is part of the directory's own.
+            // A colon starts the name, as in skopeo, unless it is part of an existing path.
             let (path, name) = match rest.split_once(':') {
                 Some((path, name)) if !Path::new(rest).exists() => (path, Some(name)),
                 _ => (rest, None),
@@ -39,43 +44,55 @@ impl<'a> Local<'a> {
             });
         }
         let is_path = text.starts_with(['/', '.'])
-            || ARCHIVE_ENDINGS.iter().any(|ending| text.ends_with(ending));
-        is_path.then(|| Self {
+            || ARCHIVE_SUFFIXES.iter().any(|suffix| text.ends_with(suffix));
+        if !is_path {
+            return None;
+        }
+        Some(Self {
             path: Path::new(text),
             name: None,
         })
     }
 }
 
-/// A registry reference, and the one spelling under which it is stored.
-pub(crate) struct Named {
-    pub reference: oci_spec::distribution::Reference,
+/// A reference to an image in a registry.
+pub(crate) struct RegistryReference {
+    pub parsed: Reference,
+    /// The canonical spelling, under which the image is stored.
     pub name: String,
 }
 
-impl Named {
+impl RegistryReference {
     pub fn parse(text: &str) -> Result<Self> {
-        let parsed = text.strip_prefix("docker://").unwrap_or(text).parse();
-        let reference: oci_spec::distribution::Reference =
-            parsed.map_err(|reason| Error::BadReference {
+        let without_scheme = text.strip_prefix("docker://").unwrap_or(text);
+        let parsed = without_scheme
+            .parse::<Reference>()
+            .map_err(|reason| Error::BadReference {
                 text: text.into(),
-                reason: format!("{reason}"),
+                reason: reason.to_string(),
             })?;
-        let whole = reference.whole();
-        // Docker Hub's names are shortened, unless the rest would then read as another registry's.
-        let name = match whole
-            .strip_prefix("docker.io/")
-            .map(|rest| (rest, rest.split_once('/')))
-        {
-            Some((_, Some(("library", rest)))) if !rest.contains('/') => rest,
-            Some((rest, Some((first, _)))) if !first.contains('.') && first != "localhost" => rest,
-            _ => &whole,
+
+        let full_name = parsed.whole();
+        let name = match shorten_docker_hub_name(&full_name) {
+            "base:latest" => BASE,
+            name => name,
         };
-        let name = if name == "base:latest" { BASE } else { name };
         Ok(Self {
             name: name.into(),
-            reference,
+            parsed,
         })
+    }
+}
+
+/// Removes `docker.io/` or `docker.io/library/`, unless the rest would then name another registry.
+fn shorten_docker_hub_name(full_name: &str) -> &str {
+    let Some(path) = full_name.strip_prefix("docker.io/") else {
+        return full_name;
+    };
+    match path.split_once('/') {
+        Some(("library", image)) if !image.contains('/') => image,
+        Some((owner, _)) if !owner.contains('.') && owner != "localhost" => path,
+        _ => full_name,
     }
 }
 
@@ -84,7 +101,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_image_has_one_name_and_it_reads_back_the_same() {
+    fn canonical_names_round_trip() {
         for (text, name) in [
             ("debian", "debian:latest"),
             ("docker://index.docker.io/library/debian:12", "debian:12"),
@@ -96,26 +113,29 @@ mod tests {
             ("localhost:5000/app", "localhost:5000/app:latest"),
             ("base:latest", BASE),
         ] {
-            assert_eq!(Named::parse(text).unwrap().name, name);
-            assert_eq!(Named::parse(name).unwrap().name, name);
+            assert_eq!(RegistryReference::parse(text).unwrap().name, name);
+            assert_eq!(RegistryReference::parse(name).unwrap().name, name);
         }
     }
 
     #[test]
-    fn only_what_looks_like_a_path_is_one() {
+    fn local_references_need_path_syntax() {
         let local = |path, name| {
-            Some(Local {
+            Some(LocalReference {
                 path: Path::new(path),
                 name,
             })
         };
         assert_eq!(
-            Local::parse("out/root.tar.gz"),
+            LocalReference::parse("out/root.tar.gz"),
             local("out/root.tar.gz", None)
         );
-        assert_eq!(Local::parse("../rootfs"), local("../rootfs", None));
-        assert_eq!(Local::parse("oci:dir:app:v1"), local("dir", Some("app:v1")));
-        // This one exists where the tests run.
-        assert_eq!(Local::parse("src"), None);
+        assert_eq!(LocalReference::parse("../rootfs"), local("../rootfs", None));
+        assert_eq!(
+            LocalReference::parse("oci:dir:app:v1"),
+            local("dir", Some("app:v1"))
+        );
+        // `src` exists in the test's working directory, and is still not a path.
+        assert_eq!(LocalReference::parse("src"), None);
     }
 }

@@ -1,106 +1,122 @@
-//! An image that grows by one step after another.
+//! Builds an image step by step, as a stage of a Dockerfile does.
 //!
-//! Each step's layer is cached in `steps/KEY/DIGEST`, where the key covers the step's description
-//! and the content beneath it. The root filesystem is written only once a step needs it, and from
-//! then on each step appends to it.
+//! Each step's layer is cached in `steps/KEY/DIGEST`. A step has two possible keys:
+//!
+//! - The *general* key covers the step's description and the layers below it.
+//! - The *narrow* key also covers the policy rules that the step ran under. It is used when the rules
+//!   may have affected the result, for example because they blocked a download.
+//!
+//! The root filesystem is not written until a step needs it. After that, each step appends to it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use oci_spec::image::Arch;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use tracing::{debug, info, warn};
 
-use crate::cache::{self, Cache, Work};
-use crate::compression::CHUNK;
-use crate::digest::{Digest, Hashing};
-use crate::error::At;
-use crate::index::{EROFS, Finished, ImageIndex};
+use crate::cache::{self, Cache, WorkDir};
+use crate::compression::CHUNK_SIZE;
+use crate::digest::{Digest, HashingReader};
+use crate::error::IoContext;
+use crate::index::{EROFS_FILE, FinishedImage, ImageIndex};
 use crate::oci::manifest::{self, Blob, Layout};
 use crate::oci::{Configuration, PendingImage};
-use crate::progress::Step;
-use crate::{Error, Files, Image, ImageConfig, Progress, Result, Silent, limits, rootfs};
+use crate::progress::ProgressStep;
+use crate::rootfs::RootfsBuilder;
+use crate::{Error, Files, Image, ImageConfig, Progress, Result, Silent, limits};
 
-/// The cache's folder of layers.
-pub(crate) const STEPS: &str = "steps";
-/// Goes up when an older belljar's layers would be wrong for this one.
-const FORMAT: u32 = 1;
+/// The directory in the cache that holds the steps' layers.
+pub(crate) const STEPS_DIR: &str = "steps";
+/// Part of every step's key. Increase it when layers cached by an older belljar would be wrong.
+const FORMAT_VERSION: u32 = 1;
 /// The size of a tar that has only its end marker.
-const EMPTY_TAR: u64 = 1024;
-const NEW_LAYER: &str = "layer.tar";
+const EMPTY_TAR_BYTES: u64 = 1024;
+/// The file in a claim's work directory that receives the new layer.
+const NEW_LAYER_FILE: &str = "layer.tar";
 
-/// The `config` of an OCI configuration, with Docker's additions.
+/// The `config` object of an OCI configuration, with Docker's additions.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Settings {
     /// `NAME=VALUE` pairs.
     pub env: Vec<String>,
-    /// `USER[:GROUP]`. Empty is root.
+    /// `USER[:GROUP]`. Empty means root.
     pub user: String,
-    /// Where commands start. Empty is `/`.
+    /// The directory that commands start in. Empty means `/`.
     pub working_dir: String,
-    /// What goes before every command.
+    /// The arguments that are put before every command.
     pub entrypoint: Vec<String>,
     /// The command to run when none is given.
     pub cmd: Vec<String>,
-    /// What runs the shell form of an instruction.
+    /// The command that runs the shell form of a Dockerfile instruction.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shell: Vec<String>,
     /// Instructions for builds that start from this image.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub on_build: Vec<String>,
-    /// Free text, by name.
+    /// The values of labels, by name.
     pub labels: BTreeMap<String, String>,
-    /// By `PORT/PROTOCOL`. The values are empty.
+    /// The keys are `PORT/PROTOCOL`, and the values are empty.
     pub exposed_ports: BTreeMap<String, Map<String, Value>>,
+    /// The base image's other fields, which are passed on unchanged.
     #[serde(flatten)]
-    others: Map<String, Value>,
+    other_fields: Map<String, Value>,
 }
 
 /// An image that is being built.
 pub struct Stage {
-    /// What the image will say about running commands.
+    /// The image's defaults for running commands.
     pub settings: Settings,
     cache: Cache,
     layers: Vec<Blob>,
+    /// The digest of each layer when it is uncompressed.
     diff_ids: Vec<String>,
+    /// The `history` entries of the OCI configuration.
     history: Vec<Value>,
-    /// How many layers the history accounts for.
-    recorded: usize,
-    /// The root filesystem, and how many layers are in it.
-    root: Option<(rootfs::Builder, usize)>,
+    /// How many layers have a history entry.
+    layers_in_history: usize,
+    /// The root filesystem, and how many layers have been applied to it.
+    rootfs: Option<(RootfsBuilder, usize)>,
     is_narrow: bool,
-    work: Work,
+    work: WorkDir,
 }
 
-/// The sole right to make one step's layer. Dropping it leaves the cache as it was.
+/// An exclusive lock on building one step's layer. Dropping it leaves the cache unchanged.
 pub struct Claim {
-    work: Work,
-    /// Where the layer is cached for every build, and for those under the same rules alone.
-    entries: [PathBuf; 2],
+    work: WorkDir,
+    /// The cache entry that every build may use.
+    general_entry: PathBuf,
+    /// The cache entry that only builds with the same policy rules may use.
+    narrow_entry: PathBuf,
+    started: Instant,
     is_narrow: bool,
 }
 
 impl Claim {
-    /// Keeps the layer from builds under other rules, which might have given another.
+    /// Caches the layer only for builds with the same policy rules, because other rules might have
+    /// produced a different layer.
     pub fn narrow(&mut self) {
         self.is_narrow = true;
     }
 
-    /// The empty file to write the layer's uncompressed tar to.
+    /// Creates the empty file that the caller writes the layer's uncompressed tar to.
     pub fn file(&self) -> Result<File> {
-        let path = self.work.path(NEW_LAYER);
-        File::create_new(&path).at("create", &path)
+        let path = self.work.path(NEW_LAYER_FILE);
+        File::create_new(&path).context("create", &path)
     }
 }
 
 impl Stage {
+    /// Starts a stage in a new work directory, with the layers of `base` if it is given.
     pub(crate) fn new(cache: &Cache, base: Option<&Image>) -> Result<Self> {
         let mut random = [0; 16];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-            .at("name a directory in", &cache.path("tmp"))?;
+            .context("name a directory in", &cache.path("tmp"))?;
         let key = format!("stage-{}", Digest::of(random).short());
         let mut stage = Self {
             settings: Settings::default(),
@@ -108,10 +124,10 @@ impl Stage {
             layers: Vec::new(),
             diff_ids: Vec::new(),
             history: Vec::new(),
-            recorded: 0,
-            root: None,
+            layers_in_history: 0,
+            rootfs: None,
             is_narrow: false,
-            work: cache.work(&key, &Silent)?,
+            work: cache.lock_work_dir(&key, &Silent)?,
         };
         if let Some(base) = base {
             stage.start_from(Layout(base.layout()))?;
@@ -119,6 +135,7 @@ impl Stage {
         Ok(stage)
     }
 
+    /// Copies the settings, layers and history of the base image.
     fn start_from(&mut self, base: Layout) -> Result<()> {
         let (config, layers) = base.read()?;
         let mut config: Value = manifest::parse(&config, "the configuration")?;
@@ -128,55 +145,61 @@ impl Stage {
             self.settings = serde_json::from_value(settings.into())
                 .map_err(|error| Error::damaged("the configuration", error))?;
         }
+
         let diff_ids = config["rootfs"]["diff_ids"]
             .as_array()
             .into_iter()
             .flatten();
         for (layer, diff_id) in layers.into_iter().zip(diff_ids) {
             let path = base.blob_path(&layer.digest);
-            self.push(&path, layer, diff_id.as_str().unwrap_or_default().into())?;
+            self.add_layer(&path, layer, diff_id.as_str().unwrap_or_default().into())?;
         }
-        // Readers pair the entries that are not empty with the layers.
-        self.recorded = self.layers.len();
+
+        // Other tools pair each non-empty history entry with a layer, so the counts must match.
+        self.layers_in_history = self.layers.len();
         let history = config["history"].as_array().cloned().unwrap_or_default();
-        let filled = history.iter().filter(|entry| entry["empty_layer"] != true);
-        self.history = match filled.count() == self.recorded {
-            true => history,
-            false => vec![json!({}); self.recorded],
+        let non_empty = history.iter().filter(|entry| entry["empty_layer"] != true);
+        self.history = if non_empty.count() == self.layers_in_history {
+            history
+        } else {
+            vec![json!({}); self.layers_in_history]
         };
         Ok(())
     }
 
-    /// A stage that starts where this one is.
+    /// Returns a new stage that starts with this stage's layers, settings and history.
     pub fn fork(&self) -> Result<Self> {
         let mut fork = Self::new(&self.cache, None)?;
-        let draft = self.draft(&Silent)?;
+        let pending = self.pending_image(&Silent)?;
         for (layer, diff_id) in self.layers.iter().zip(&self.diff_ids) {
-            fork.push(
-                &draft.blob_path(&layer.digest),
+            fork.add_layer(
+                &pending.blob_path(&layer.digest),
                 layer.clone(),
                 diff_id.clone(),
             )?;
         }
-        (fork.settings, fork.is_narrow) = (self.settings.clone(), self.is_narrow);
-        (fork.history, fork.recorded) = (self.history.clone(), self.recorded);
+        fork.settings = self.settings.clone();
+        fork.is_narrow = self.is_narrow;
+        fork.history = self.history.clone();
+        fork.layers_in_history = self.layers_in_history;
         Ok(fork)
     }
 
-    /// A digest that stands for all of its files.
+    /// Returns a digest that identifies the content of all the stage's layers.
     pub fn content_id(&self) -> String {
         Digest::of(self.diff_ids.join(" ")).to_string()
     }
 
-    /// Whether any of its steps holds only under that step's rules.
+    /// Returns whether any step's layer is valid only for the policy rules that it was built under.
     pub fn is_narrow(&self) -> bool {
         self.is_narrow
     }
 
-    /// Takes a step from the cache if `reuse` allows that, or else returns the right to make it.
+    /// Starts a step. If `reuse` is set and the step is cached, adds its layer and returns `None`.
+    /// Otherwise returns a claim, with which the caller builds the layer.
     ///
-    /// `description` has to hold all that decides the step's result, but for the files beneath.
-    /// `rules` count only for a step that was [narrowed](Claim::narrow). While another process makes the same step, this waits.
+    /// `description` must include every input of the step except the layers below it. `rules` matters
+    /// only for a step that was [narrowed](Claim::narrow). Waits while another process builds the step.
     pub fn begin(
         &mut self,
         description: &str,
@@ -184,74 +207,91 @@ impl Stage {
         reuse: bool,
         progress: &dyn Progress,
     ) -> Result<Option<Claim>> {
-        let key = Digest::of(format!("{FORMAT} {} {description}", self.content_id()));
-        let work = self.cache.work(&format!("step-{}", key.hex()), progress)?;
-        let narrow = Digest::of(format!("{key} {rules}"));
-        let entries = [key, narrow].map(|key| self.cache.path(STEPS).join(key.hex()));
-        // An entry that is damaged, or is being pruned, is made again.
-        for is_narrow in [true, false] {
-            if reuse && self.push_entry(&entries[usize::from(is_narrow)]).is_some() {
-                self.is_narrow |= is_narrow;
-                return Ok(None);
+        // Only the key is logged, because the description holds a command and its environment.
+        let key = Digest::of(format!(
+            "{FORMAT_VERSION} {} {description}",
+            self.content_id()
+        ));
+        let narrow_key = Digest::of(format!("{key} {rules}"));
+        let general_entry = self.cache.path(STEPS_DIR).join(key.hex());
+        let narrow_entry = self.cache.path(STEPS_DIR).join(narrow_key.hex());
+        let work = self
+            .cache
+            .lock_work_dir(&format!("step-{}", key.hex()), progress)?;
+
+        if reuse {
+            for (entry, is_narrow) in [(&narrow_entry, true), (&general_entry, false)] {
+                match self.add_cached_step(entry) {
+                    Ok(true) => {
+                        debug!(key = key.short(), is_narrow, "step cache hit");
+                        self.is_narrow |= is_narrow;
+                        return Ok(None);
+                    }
+                    Ok(false) => {}
+                    // The entry is damaged or is being pruned, so the step is built again.
+                    Err(error) => warn!(?error, ?entry, "cannot use a cached step"),
+                }
             }
         }
+
+        debug!(key = key.short(), reuse, "step cache miss");
         Ok(Some(Claim {
             work,
-            entries,
+            general_entry,
+            narrow_entry,
+            started: Instant::now(),
             is_narrow: false,
         }))
     }
 
-    /// Adds the layer that was written to [`Claim::file`], and caches it if it proves sound.
+    /// Adds the layer that was written to [`Claim::file`], and caches it if it is a valid layer.
     pub fn commit(&mut self, claim: Claim, progress: &dyn Progress) -> Result<()> {
-        let Claim {
-            work,
-            entries,
-            is_narrow,
-        } = claim;
-        self.is_narrow |= is_narrow;
-        let (written, made) = (work.path(NEW_LAYER), work.path("entry"));
-        let mut tar = Hashing::new(File::open(&written).at("open", &written)?);
-        let size = io::copy(
-            &mut BufReader::with_capacity(CHUNK, &mut tar),
-            &mut io::sink(),
-        )
-        .at("read", &written)?;
-        let digest = tar.finish();
-        let path = made.join(digest.hex());
-        cache::publish(&written, &path)?;
-        self.push_step(&path, Blob { digest, size })?;
-        self.root(progress)?;
+        self.is_narrow |= claim.is_narrow;
+        let tar = claim.work.path(NEW_LAYER_FILE);
+        let layer = hash_file(&tar)?;
+        let bytes = layer.size;
+        let new_entry = claim.work.path("entry");
+        let layer_path = new_entry.join(layer.digest.hex());
+        cache::publish(&tar, &layer_path)?;
 
-        cache::flush(&made)?;
-        let [general, narrow] = &entries;
-        let entry = if is_narrow { narrow } else { general };
-        // There is seldom one to replace.
-        let _ = fs::rename(narrow, work.path("replaced-narrow"));
-        let _ = fs::rename(entry, work.path("replaced"));
-        cache::publish(&made, entry)
+        // Applying the layer to the root filesystem validates it.
+        self.add_step_layer(&layer_path, layer)?;
+        self.update_rootfs(progress)?;
+
+        cache::sync_tree(&new_entry)?;
+        let entry = if claim.is_narrow {
+            &claim.narrow_entry
+        } else {
+            &claim.general_entry
+        };
+        // An old narrow entry is always removed, because lookups prefer it to the general one.
+        move_old_entry(&claim.narrow_entry, &claim.work.path("replaced-narrow"));
+        move_old_entry(entry, &claim.work.path("replaced"));
+        cache::publish(&new_entry, entry)?;
+        info!(?entry, bytes, elapsed = ?claim.started.elapsed(), "built and cached a step");
+        Ok(())
     }
 
-    /// Notes in the image's history what made the last change.
+    /// Adds a history entry for each layer since the last call, or one empty entry if there is none.
     pub fn record(&mut self, created_by: &str) {
-        let added = self.layers.len() - self.recorded;
+        let added = self.layers.len() - self.layers_in_history;
         let entry = json!({ "created_by": created_by, "empty_layer": added == 0 });
         self.history.extend(vec![entry; added.max(1)]);
-        self.recorded = self.layers.len();
+        self.layers_in_history = self.layers.len();
     }
 
-    /// Its files so far.
+    /// Returns the stage's current files.
     pub fn files(&mut self, progress: &dyn Progress) -> Result<&dyn Files> {
-        Ok(self.root(progress)?)
+        Ok(self.update_rootfs(progress)?)
     }
 
-    /// The image so far, which can be booted until the stage next changes.
+    /// Returns the current image, which can be booted until the stage next changes.
     pub fn bootable(&mut self, progress: &dyn Progress) -> Result<Image> {
-        self.root(progress)?.finish()?;
+        self.update_rootfs(progress)?.finish()?;
         let settings = self.settings.clone();
         Ok(Image {
             id: self.content_id(),
-            erofs: self.draft(progress)?.path(EROFS),
+            erofs: self.pending_image(progress)?.path(EROFS_FILE),
             config: ImageConfig {
                 env: settings.env,
                 user: Some(settings.user).filter(|user| !user.is_empty()),
@@ -261,31 +301,37 @@ impl Stage {
         })
     }
 
-    /// The id that the image would get.
+    /// Returns the id that the image would get if it were stored now.
     pub fn id(&self) -> String {
         Digest::of(self.configuration()).to_string()
     }
 
-    /// Stores the image, after which the stage has no further use.
+    /// Stores the image under `name`. The stage must not be used afterwards.
     pub(crate) fn finish(
         &mut self,
         name: &str,
-        stamp: Option<&str>,
+        fingerprint: Option<&str>,
         progress: &dyn Progress,
     ) -> Result<Image> {
+        let started = Instant::now();
         let config = self.configuration();
         let id = Digest::of(&config);
         let finished = if ImageIndex(&self.cache).get(&id).is_some() {
-            Finished { id, dir: None }
+            FinishedImage::already_stored(id)
         } else {
             let config = Configuration::parse(config.into(), self.layers.len())?;
-            self.root(progress)?.finish()?;
-            self.draft(progress)?.seal(config, &self.layers)?
+            self.update_rootfs(progress)?.finish()?;
+            self.pending_image(progress)?
+                .finalize(config, &self.layers)?
         };
-        ImageIndex(&self.cache).put(&self.work, &finished, name, stamp)
+
+        let image = ImageIndex(&self.cache).insert(&self.work, &finished, name, fingerprint)?;
+        info!(image = name, id = image.id, elapsed = ?started.elapsed(), "stored a built image");
+        Ok(image)
     }
 
-    /// It holds no time, so that a build from cached steps gives the same id.
+    /// Returns the OCI configuration as JSON. It has no timestamp, so that a build from cached steps
+    /// gives the same image id.
     fn configuration(&self) -> String {
         let rootfs = json!({ "type": "layers", "diff_ids": self.diff_ids });
         json!({
@@ -298,58 +344,98 @@ impl Stage {
         .to_string()
     }
 
-    fn push_entry(&mut self, entry: &Path) -> Option<()> {
-        let path = cache::list(entry).ok()?.pop()?;
-        let digest = Digest::parse(&format!("sha256:{}", path.file_name()?.to_str()?)).ok()?;
-        let size = fs::metadata(&path).ok()?.len();
-        self.push_step(&path, Blob { digest, size }).ok()
+    /// Adds the layer in the cache entry `entry`. Returns false if the entry has no layer.
+    fn add_cached_step(&mut self, entry: &Path) -> Result<bool> {
+        let Some(path) = cache::list_dir(entry)?.pop() else {
+            return Ok(false);
+        };
+        let Some(digest) = Digest::from_file_name(&path) else {
+            return Err(Error::damaged(
+                "a cached step",
+                "its file name is not a digest",
+            ));
+        };
+        let size = fs::metadata(&path).context("inspect", &path)?.len();
+        self.add_step_layer(&path, Blob { digest, size })?;
+        Ok(true)
     }
 
-    fn push_step(&mut self, path: &Path, layer: Blob) -> Result<()> {
-        if layer.size == EMPTY_TAR {
+    /// Adds a step's layer, which is an uncompressed tar, unless the layer is empty.
+    fn add_step_layer(&mut self, path: &Path, layer: Blob) -> Result<()> {
+        if layer.size == EMPTY_TAR_BYTES {
             return Ok(());
         }
         let diff_id = layer.digest.to_string();
-        self.push(path, layer, diff_id)
+        self.add_layer(path, layer, diff_id)
     }
 
-    /// The link keeps the layer, whatever is removed from the cache meanwhile.
-    fn push(&mut self, path: &Path, layer: Blob, diff_id: String) -> Result<()> {
-        limits::LAYERS.check(self.layers.len() + 1)?;
-        let ours = self.draft(&Silent)?.blob_path(&layer.digest);
-        if !ours.exists() {
-            fs::hard_link(path, &ours).at("link to", path)?;
+    /// Adds a layer by hard-linking it into the work directory. The link keeps the layer even if
+    /// another process removes it from the cache.
+    fn add_layer(&mut self, path: &Path, layer: Blob, diff_id: String) -> Result<()> {
+        limits::MAX_LAYERS.check(self.layers.len() + 1)?;
+        let link = self.pending_image(&Silent)?.blob_path(&layer.digest);
+        if !link.exists() {
+            fs::hard_link(path, &link).context("link to", path)?;
         }
         self.layers.push(layer);
         self.diff_ids.push(diff_id);
         Ok(())
     }
 
-    /// Brings the root filesystem up to date.
-    fn root(&mut self, progress: &dyn Progress) -> Result<&rootfs::Builder> {
-        let draft = PendingImage::new(ImageIndex(&self.cache), &self.work, progress)?;
-        let (mut root, applied) = match self.root.take() {
-            Some(root) => root,
-            None => (rootfs::Builder::create(&draft.path(EROFS))?, 0),
+    /// Applies the layers that the root filesystem does not have yet, creating it if necessary.
+    fn update_rootfs(&mut self, progress: &dyn Progress) -> Result<&RootfsBuilder> {
+        let pending = PendingImage::new(ImageIndex(&self.cache), &self.work, progress)?;
+        let (mut rootfs, applied) = match self.rootfs.take() {
+            Some(existing) => existing,
+            None => (RootfsBuilder::create(&pending.path(EROFS_FILE))?, 0),
         };
-        let missing = &self.layers[applied..];
-        let packed = missing.iter().map(|layer| layer.size).sum();
-        let shown = if applied == 0 && packed > 0 {
+
+        let new_layers = &self.layers[applied..];
+        let bytes = new_layers.iter().map(|layer| layer.size).sum();
+        // Only the first update, which applies the base image, is shown to the user.
+        let progress = if applied == 0 && bytes > 0 {
             progress
         } else {
             &Silent
         };
-        let step = Step::begin(shown, "Building the root filesystem", Some(packed));
-        for layer in missing {
-            let what = format!("layer {}", layer.digest.short());
-            let (file, compression) = draft.open_blob(&layer.digest)?;
-            let tar = compression.decode(step.track(file));
-            root.add_layer(tar.map_err(|error| Error::reading(&what, error))?, &what)?;
+        let step = ProgressStep::begin(progress, "Building the root filesystem", Some(bytes));
+        for layer in new_layers {
+            let started = Instant::now();
+            let what = layer.label();
+            let (file, compression) = pending.open_blob(&layer.digest)?;
+            let tar = compression
+                .decode(step.track(file))
+                .map_err(|error| Error::from_read(&what, error))?;
+            rootfs.add_layer(tar, &what)?;
+            debug!(layer = layer.digest.short(), elapsed = ?started.elapsed(), "applied a layer");
         }
-        Ok(&self.root.insert((root, self.layers.len())).0)
+
+        let (rootfs, _) = self.rootfs.insert((rootfs, self.layers.len()));
+        Ok(rootfs)
     }
 
-    fn draft<'a>(&'a self, progress: &'a dyn Progress) -> Result<PendingImage<'a>> {
+    /// Returns a handle to the image directory inside the stage's work directory.
+    fn pending_image<'a>(&'a self, progress: &'a dyn Progress) -> Result<PendingImage<'a>> {
         PendingImage::new(ImageIndex(&self.cache), &self.work, progress)
+    }
+}
+
+/// Returns the digest and size of the file at `path`.
+fn hash_file(path: &Path) -> Result<Blob> {
+    let mut hasher = HashingReader::new(File::open(path).context("open", path)?);
+    let mut buffered = BufReader::with_capacity(CHUNK_SIZE, &mut hasher);
+    let size = io::copy(&mut buffered, &mut io::sink()).context("read", path)?;
+    Ok(Blob {
+        digest: hasher.finish(),
+        size,
+    })
+}
+
+/// Moves a step's cache entry to `to`, if the entry exists. It usually does not.
+fn move_old_entry(entry: &Path, to: &Path) {
+    if let Err(error) = fs::rename(entry, to)
+        && error.kind() != ErrorKind::NotFound
+    {
+        warn!(%error, ?entry, "cannot remove an old cached step");
     }
 }

@@ -1,5 +1,5 @@
 #!/bin/sh
-# mmdebstrap's last hook for the `base` image. $1 is the new root.
+# mmdebstrap runs this hook last when it builds the `base` image. $1 is the new root directory.
 set -eu
 root=$1
 
@@ -7,11 +7,11 @@ chroot "$root" useradd --create-home --uid 1000 --shell /bin/bash user
 printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/user"
 chmod 440 "$root/etc/sudoers.d/user"
 
-# mmdebstrap copied these from the host.
+# mmdebstrap copied these two files from the host.
 : >"$root/etc/resolv.conf"
 echo belljar >"$root/etc/hostname"
 
-# The host's proxies and passwords served the bootstrap, and stay out of the image.
+# Replace the bootstrap's apt configuration, which may hold the host's proxies and passwords.
 rm -f "$root"/etc/apt/sources.list.d/*
 cat "$BELLJAR_WORK/guest-sources.list" >"$root/etc/apt/sources.list"
 cat "$BELLJAR_WORK/guest-apt.conf" >"$root/etc/apt/apt.conf.d/99mmdebstrap"

@@ -1,19 +1,26 @@
-//! The `base` image: bootstrapped from the host's own apt sources, or pulled where there are none.
+//! Creates the `base` image with `mmdebstrap`, from the host's apt sources. On a host without suitable
+//! sources, pulls a similar image instead.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
-use crate::cache::Work;
-use crate::error::At;
+use tracing::{debug, info};
+
+use crate::cache::WorkDir;
+use crate::error::IoContext;
 use crate::host::apt::Apt;
-use crate::host::{Tool, packages};
-use crate::index::Finished;
+use crate::host::sources::Source;
+use crate::host::{HostCommand, packages};
+use crate::index::FinishedImage;
 use crate::oci::{self, PendingImage};
-use crate::progress::Step;
-use crate::reference::Named;
+use crate::progress::ProgressStep;
+use crate::reference::RegistryReference;
 use crate::{ImageConfig, Result, limits};
 
+/// The packages that the image has in addition to a minimal system with apt.
 const PACKAGES: &str = "bzip2,ca-certificates,curl,e2fsprogs,git,kmod,less,mount,nano,netbase,\
     openssh-client,patch,procps,python3,python3-venv,sudo,tzdata,unzip,xz-utils";
 
@@ -22,48 +29,51 @@ const USER: &str = "user";
 const PATH: &str =
     "PATH=/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// A Debian image with the same programs, and the user in it who may use `sudo`.
-const FALLBACK: (&str, &str) = (
-    "mcr.microsoft.com/devcontainers/python:3-bookworm",
-    "vscode",
-);
+/// A Debian image with the same programs, for hosts that cannot bootstrap one.
+const FALLBACK_IMAGE: &str = "mcr.microsoft.com/devcontainers/python:3-bookworm";
+/// The user in the fallback image who may use `sudo`.
+const FALLBACK_USER: &str = "vscode";
 
-/// Settings without which apt would reject the host's archives. They stay in the image.
-const SHARED_SETTINGS: [&str; 2] = ["Acquire::Check-Valid-Until", "Acquire::Check-Date"];
-/// Settings that may hold passwords or host paths, and serve only the bootstrap.
-const PRIVATE_SETTINGS: [&str; 2] = ["Acquire::http", "Acquire::https"];
-const HOST_LOGINS: &str =
+/// Settings without which apt would reject the host's archives. They are copied into the image.
+const IMAGE_APT_SETTINGS: [&str; 2] = ["Acquire::Check-Valid-Until", "Acquire::Check-Date"];
+/// Settings that may hold passwords or host paths, and so are used only during the bootstrap.
+const BOOTSTRAP_APT_SETTINGS: [&str; 2] = ["Acquire::http", "Acquire::https"];
+/// Makes apt use the host's mirror passwords during the bootstrap.
+const HOST_AUTH_CONFIG: &str =
     "Dir::Etc::netrc \"/etc/apt/auth.conf\";\nDir::Etc::netrcparts \"/etc/apt/auth.conf.d\";\n";
 
-pub(crate) fn host_packages() -> &'static [&'static str] {
-    match (packages::can_install(), packages::is_root()) {
-        (false, _) => &[],
-        (true, true) => &packages::BASE[..1],
-        (true, false) => packages::BASE,
+/// Returns the host packages that [`create`] needs.
+pub(crate) fn required_packages() -> &'static [&'static str] {
+    if !packages::can_install() {
+        // The fallback image is pulled, which needs no package.
+        &[]
+    } else if packages::is_root() {
+        &packages::BASE[..1]
+    } else {
+        packages::BASE
     }
 }
 
-pub(crate) fn make(draft: PendingImage) -> Result<Finished> {
-    packages::require(host_packages())?;
-    let Some(apt) = Apt::open(draft.work, draft.progress)? else {
-        return oci::pull(
-            &Named::parse(FALLBACK.0)?.reference,
-            draft,
-            Some(FALLBACK.1),
+/// Bootstraps the image, or pulls the fallback image if the host has no suitable apt source.
+pub(crate) fn create(pending: PendingImage) -> Result<FinishedImage> {
+    packages::require(required_packages())?;
+    let Some(apt) = Apt::open(pending.work, pending.progress)? else {
+        info!(
+            image = FALLBACK_IMAGE,
+            "cannot bootstrap the base image; pulling the fallback"
         );
+        let fallback = RegistryReference::parse(FALLBACK_IMAGE)?;
+        return oci::pull(&fallback.parsed, pending, Some(FALLBACK_USER));
     };
-    let step = Step::begin(
-        draft.progress,
-        "Making the base image, once (about a minute)",
-        None,
-    );
-    let tar = bootstrap(&apt, draft.work)?;
-    let layer = draft.add_blob(
-        compressed(&tar).at("read", &tar)?,
-        limits::PACKED,
-        "the new root",
-    )?;
-    fs::remove_file(&tar).at("remove", &tar)?;
+
+    let label = "Making the base image, once (about a minute)";
+    let step = ProgressStep::begin(pending.progress, label, None);
+    let started = Instant::now();
+    let tar = bootstrap(&apt, pending.work)?;
+    let compressed = open_and_compress(&tar).context("read", &tar)?;
+    let layer = pending.add_blob(compressed, limits::MAX_COMPRESSED_BYTES, "the new root")?;
+    fs::remove_file(&tar).context("remove", &tar)?;
+    info!(release = apt.distribution.codename, elapsed = ?started.elapsed(), "bootstrapped the base image");
     drop(step);
 
     let config = ImageConfig {
@@ -72,36 +82,40 @@ pub(crate) fn make(draft: PendingImage) -> Result<Finished> {
         entrypoint: Vec::new(),
         cmd: vec!["/bin/bash".into()],
     };
-    draft.finish_plain(layer, &config)
+    pending.finish_from_root_tar(layer, &config)
 }
 
-fn compressed(tar: &Path) -> std::io::Result<impl std::io::Read> {
+/// Returns a reader of the file's content, compressed with zstd.
+fn open_and_compress(tar: &Path) -> io::Result<impl Read> {
     zstd::stream::read::Encoder::new(File::open(tar)?, 1)
 }
 
-fn bootstrap(apt: &Apt, work: &Work) -> Result<PathBuf> {
-    let anonymous: Vec<_> = apt
+/// Runs `mmdebstrap`, and returns the path of the tar of the new root filesystem.
+fn bootstrap(apt: &Apt, work: &WorkDir) -> Result<PathBuf> {
+    // `customize.sh` copies these two files into the image, so they must hold no password.
+    let guest_sources: Vec<_> = apt
         .sources
         .iter()
-        .map(|source| source.anonymous())
+        .map(Source::without_credentials)
         .collect();
     work.write(
         "guest-sources.list",
-        apt.distribution.sources_list(&anonymous),
+        apt.distribution.sources_list(&guest_sources),
     )?;
+    let image_settings = Apt::host_settings(&IMAGE_APT_SETTINGS)?;
+    work.write("guest-apt.conf", &image_settings)?;
+
+    // Only the bootstrap uses these files.
     let sources = work.write("sources.list", apt.distribution.sources_list(&apt.sources))?;
-    let shared = Apt::settings(&SHARED_SETTINGS)?;
-    work.write("guest-apt.conf", &shared)?;
-    let private = Apt::settings(&PRIVATE_SETTINGS)?;
-    let mut settings = OsString::from("--aptopt=");
-    settings.push(work.write(
-        "apt.conf",
-        format!("{shared}{private}{HOST_LOGINS}Acquire::Retries \"3\";\n"),
-    )?);
+    let bootstrap_settings = Apt::host_settings(&BOOTSTRAP_APT_SETTINGS)?;
+    let apt_config =
+        format!("{image_settings}{bootstrap_settings}{HOST_AUTH_CONFIG}Acquire::Retries \"3\";\n");
+    let mut apt_option = OsString::from("--aptopt=");
+    apt_option.push(work.write("apt.conf", apt_config)?);
     work.write("customize.sh", include_str!("customize.sh"))?;
 
     let tar = work.path("root.tar");
-    mmdebstrap()
+    mmdebstrap_command()
         .args([
             "--variant=apt",
             "--format=tar",
@@ -113,23 +127,24 @@ fn bootstrap(apt: &Apt, work: &Work) -> Result<PathBuf> {
             r#"--customize-hook=sh "$BELLJAR_WORK/customize.sh" "$1""#,
             &format!("--include={PACKAGES}"),
         ])
-        .arg(settings)
+        .arg(apt_option)
         .arg(&apt.distribution.codename)
         .args([&tar, &sources])
-        // The user's own `PATH` would be searched inside the new root too.
+        // Otherwise the user's `PATH` would also be used inside the new root.
         .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
         .env("BELLJAR_WORK", work.dir())
         .env("TMPDIR", work.build_dir()?)
         .env("HOME", work.dir())
-        .in_dir(work.dir())
+        .current_dir(work.dir())
         .run()?;
     Ok(tar)
 }
 
-fn mmdebstrap() -> Tool {
+/// Returns an `mmdebstrap` command with the mode and the wrapper that suit the current user.
+fn mmdebstrap_command() -> HostCommand {
     if !packages::is_root() {
-        // This mode needs neither subordinate ids nor user namespaces. The shell in between lets an
-        // interrupt reach `fakeroot` at once, which `mmdebstrap` would hold up.
+        // This mode needs neither subordinate ids nor user namespaces. The extra shell exits as soon
+        // as it gets SIGINT, so `fakeroot` can clean up without waiting for `mmdebstrap`.
         let wrapper = [
             "fakechroot",
             "fakeroot",
@@ -138,15 +153,21 @@ fn mmdebstrap() -> Tool {
             r#""$@" & wait $!"#,
             "sh",
         ];
-        return Tool::wrapped(&wrapper, "mmdebstrap").arg("--mode=fakechroot");
+        return HostCommand::wrapped(&wrapper, "mmdebstrap").arg("--mode=fakechroot");
     }
-    // Its mounts of /dev and /sys must not outlive a kill, inside a directory that we then delete.
-    // Where the namespace cannot be had, mmdebstrap makes the same test and mounts nothing.
-    let private_mounts = Tool::new("unshare").args(["--mount", "true"]).run().is_ok();
-    let wrapper: &[&str] = if private_mounts {
-        &["unshare", "--mount"]
-    } else {
-        &[]
+
+    // mmdebstrap mounts /dev and /sys inside the work directory, which is deleted later. A mount
+    // namespace ensures that the mounts disappear even if it is killed. If the namespace cannot be
+    // created, mmdebstrap detects that too and mounts nothing.
+    let wrapper: &[&str] = match HostCommand::new("unshare").args(["--mount", "true"]).run() {
+        Ok(_) => &["unshare", "--mount"],
+        Err(error) => {
+            debug!(
+                code = error.code(),
+                "running mmdebstrap without a mount namespace"
+            );
+            &[]
+        }
     };
-    Tool::wrapped(wrapper, "mmdebstrap").arg("--mode=root")
+    HostCommand::wrapped(wrapper, "mmdebstrap").arg("--mode=root")
 }

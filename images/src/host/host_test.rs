@@ -1,6 +1,6 @@
 use super::apt::newest_version;
 use super::sources::{Distribution, Family, Source};
-use super::{Tool, packages};
+use super::{HostCommand, packages};
 
 fn distribution(family: Family, codename: &str) -> Option<Distribution> {
     Some(Distribution {
@@ -9,8 +9,9 @@ fn distribution(family: Family, codename: &str) -> Option<Distribution> {
     })
 }
 
+/// A derivative counts as the release that it is based on.
 #[test]
-fn a_derivative_counts_as_the_release_that_it_is_made_from() {
+fn parse_os_release() {
     for (os_release, expected) in [
         (
             "ID=debian\nVERSION_CODENAME=bookworm\n",
@@ -36,7 +37,7 @@ fn a_derivative_counts_as_the_release_that_it_is_made_from() {
 }
 
 #[test]
-fn sources_that_cannot_be_the_distribution_s_are_never_contacted() {
+fn unofficial_sources_are_dropped() {
     let mut sources = Source::parse_all(
         "http://mirror.test/debian/ bookworm main\n\
          http://mirror.test/debian/ bookworm main\n\
@@ -50,7 +51,7 @@ fn sources_that_cannot_be_the_distribution_s_are_never_contacted() {
          cdrom://[disc]/ bookworm main\n",
     );
     let debian = distribution(Family::Debian, "bookworm").unwrap();
-    sources.retain(|source| debian.may_own(source));
+    sources.retain(|source| debian.may_be_official(source));
     assert_eq!(
         debian.sources_list(&sources).replace(
             "[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]",
@@ -61,13 +62,17 @@ fn sources_that_cannot_be_the_distribution_s_are_never_contacted() {
 }
 
 #[test]
-fn a_mirror_s_password_is_left_out_of_the_image() {
+fn mirror_password_is_removed() {
     let source = &Source::parse_all("https://me:p@ss@mirror.test:8443/a@b/ bookworm main")[0];
-    assert_eq!(source.anonymous().uri, "https://mirror.test:8443/a@b/");
+    assert_eq!(
+        source.without_credentials().uri,
+        "https://mirror.test:8443/a@b/"
+    );
 }
 
+/// Versions are compared as numbers, and other flavours are skipped.
 #[test]
-fn the_newest_kernel_is_chosen_by_number() {
+fn newest_kernel_version() {
     let names = "linux-image-cloud-amd64\nlinux-image-6.1.0-59-cloud-amd64\nlinux-image-6.12.9+deb12-cloud-amd64\n\
                  linux-image-6.12.22+deb12-cloud-amd64\nlinux-image-6.13.1-amd64\nlinux-image-unsigned-7.0.0-1-cloud-amd64";
     assert_eq!(
@@ -77,9 +82,10 @@ fn the_newest_kernel_is_chosen_by_number() {
     assert_eq!(newest_version(names, "linux-source-", ""), None);
 }
 
+/// The error has the last lines of stderr, with control characters escaped.
 #[test]
-fn a_failed_tool_is_quoted_without_its_escapes() {
-    let error = Tool::new("sh")
+fn failed_command_quotes_stderr() {
+    let error = HostCommand::new("sh")
         .args(["-c", r"seq 100 >&2; printf '\033[2Jbad\n' >&2; exit 3"])
         .run()
         .unwrap_err();
@@ -92,13 +98,34 @@ fn a_failed_tool_is_quoted_without_its_escapes() {
 }
 
 #[test]
-fn a_tool_inherits_no_stray_variable() {
-    assert!(std::env::var_os("CARGO_PKG_NAME").is_some());
-    assert!(!Tool::new("env").run().unwrap().contains("CARGO_PKG_NAME"));
+fn failed_command_redacts_urls() {
+    let script = "echo 'cannot fetch https://me:made-up@mirror.test/a?key=made-up' >&2; exit 1";
+    let error = HostCommand::new("sh")
+        .args(["-c", script])
+        .run()
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .ends_with("cannot fetch https://mirror.test/a"),
+        "{error}"
+    );
 }
 
 #[test]
-fn a_missing_package_comes_with_the_command_that_installs_it() {
+fn command_environment_is_cleared() {
+    assert!(std::env::var_os("CARGO_PKG_NAME").is_some());
+    assert!(
+        !HostCommand::new("env")
+            .run()
+            .unwrap()
+            .contains("CARGO_PKG_NAME")
+    );
+}
+
+/// The error names the package and the command that installs it.
+#[test]
+fn missing_package_error() {
     let error = packages::require(&["e2fsprogs", "no-such-package"]).unwrap_err();
     assert_eq!(
         error.missing_packages(),
@@ -111,9 +138,11 @@ fn a_missing_package_comes_with_the_command_that_installs_it() {
     );
 }
 
+/// A program in the user's `PATH` cannot shadow one of the system's.
 #[test]
-fn a_program_in_the_user_s_path_cannot_shadow_the_system_s() {
-    let path = super::tool::system_first("/home/me/project/bin:bin::/usr/lib/ccache".as_ref());
+fn system_dirs_come_first_in_path() {
+    let path =
+        super::command::system_dirs_first("/home/me/project/bin:bin::/usr/lib/ccache".as_ref());
     assert_eq!(
         path,
         "/usr/lib/ccache:/usr/sbin:/usr/bin:/sbin:/bin:/home/me/project/bin"

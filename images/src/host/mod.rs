@@ -1,11 +1,11 @@
-//! What is asked of the host's own programs and package manager.
+//! Runs the host's programs, and uses its package manager.
 
 pub(crate) mod apt;
+mod command;
 pub mod packages;
 pub(crate) mod sources;
-mod tool;
 
-pub(crate) use tool::Tool;
+pub(crate) use command::HostCommand;
 
 #[cfg(test)]
 mod host_test;

@@ -2,19 +2,22 @@
 
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 use std::{env, io};
 
-use super::tool::search_path;
-use crate::error::At;
+use tracing::{info, warn};
+
+use super::command::search_path;
+use crate::error::IoContext;
 use crate::{Error, Result};
 
-/// To create a sandbox's disk.
+/// Needed to create a sandbox's disk.
 pub const DISK: &[&str] = &["e2fsprogs"];
-/// To bootstrap the `base` image. Root needs only the first.
+/// Needed to bootstrap the `base` image. Root needs only the first.
 pub const BASE: &[&str] = &["mmdebstrap", "fakechroot", "fakeroot"];
-/// To unpack the stock kernel.
+/// Needed to unpack the stock kernel.
 pub const STOCK_KERNEL: &[&str] = &["kmod"];
-/// To build the tuned kernel.
+/// Needed to build the tuned kernel.
 pub const TUNED_KERNEL: &[&str] = &[
     "bc",
     "binutils",
@@ -26,11 +29,12 @@ pub const TUNED_KERNEL: &[&str] = &[
     "make",
     "xz-utils",
 ];
-/// To run a guest under emulation.
+/// Needed to run a guest under emulation.
 pub const EMULATION: &[&str] = &["qemu-system-x86"];
 
-/// A program or a file that shows a package to be there, whichever way it was installed.
-fn evidence(package: &str) -> &str {
+/// Returns a program or an absolute path whose presence shows that `package` is installed, whether by
+/// apt or in some other way.
+fn marker_file(package: &str) -> &str {
     match package {
         "binutils" => "objcopy",
         "e2fsprogs" => "mke2fs",
@@ -44,20 +48,24 @@ fn evidence(package: &str) -> &str {
     }
 }
 
-/// Those of `packages` that this host lacks. One that is not listed above must bring a program of
-/// its own name.
+/// Returns those of `packages` that the host lacks. A package that this module does not know counts as
+/// installed if there is a program with the same name.
 pub fn missing<'a>(packages: &[&'a str]) -> Vec<&'a str> {
     let dirs: Vec<_> = env::split_paths(&search_path()).collect();
-    let is_missing = |package: &&str| !dirs.iter().any(|dir| dir.join(evidence(package)).is_file());
+    let is_missing = |package: &&str| {
+        !dirs
+            .iter()
+            .any(|dir| dir.join(marker_file(package)).is_file())
+    };
     packages.iter().copied().filter(is_missing).collect()
 }
 
-/// Whether this host's packages are Debian's, so that [`install`] can work.
+/// Returns whether the host has `apt-get`, which [`install`] needs.
 pub fn can_install() -> bool {
     missing(&["apt-get"]).is_empty()
 }
 
-/// The command for a user to type.
+/// Returns the shell command with which the user can install `packages`.
 pub fn install_command(packages: &[&str]) -> String {
     let sudo = if is_root() { "" } else { "sudo " };
     format!(
@@ -66,20 +74,32 @@ pub fn install_command(packages: &[&str]) -> String {
     )
 }
 
-/// Installs packages with `apt-get`, through `sudo` unless we are root. It talks on standard error.
+/// Installs packages with `apt-get`, through `sudo` unless this process is root. The output of
+/// `apt-get` goes to stderr.
 pub fn install(packages: &[&str]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    // A fresh machine has no lists. One broken third-party source is no reason to give up.
-    let _ = apt_get(&["update"]);
-    apt_get(&[&["install", "-y", "--no-install-recommends"], packages].concat())
+
+    let started = Instant::now();
+    // A new host has no package lists. One broken third-party source fails the update, but the
+    // installation may still work.
+    if let Err(error) = run_apt_get_as_root(&["update"]) {
+        warn!(%error, "cannot update the host's package lists; installing anyway");
+    }
+    run_apt_get_as_root(&[&["install", "-y", "--no-install-recommends"], packages].concat())?;
+    info!(?packages, elapsed = ?started.elapsed(), "installed host packages");
+    Ok(())
 }
 
-fn apt_get(arguments: &[&str]) -> Result<()> {
-    let program = if is_root() { "env" } else { "sudo" };
+fn run_apt_get_as_root(arguments: &[&str]) -> Result<()> {
+    let (program, leading_arguments): (_, &[&str]) = if is_root() {
+        ("env", &[])
+    } else {
+        ("sudo", &["env"])
+    };
     let status = Command::new(program)
-        .args((!is_root()).then_some("env"))
+        .args(leading_arguments)
         .args([
             "DEBIAN_FRONTEND=noninteractive",
             "apt-get",
@@ -91,22 +111,25 @@ fn apt_get(arguments: &[&str]) -> Result<()> {
         .stdin(Stdio::null())
         .stdout(io::stderr())
         .status()
-        .at("run", Path::new(program))?;
-    match status.success() {
-        true => Ok(()),
-        false => Err(Error::Tool {
+        .context("run", Path::new(program))?;
+
+    if !status.success() {
+        return Err(Error::Tool {
             program: "apt-get".into(),
             status,
             output: String::new(),
-        }),
+        });
     }
+    Ok(())
 }
 
+/// Fails with [`Error::MissingPackages`] if the host lacks any of `packages`.
 pub(crate) fn require(packages: &[&'static str]) -> Result<()> {
-    match missing(packages) {
-        none if none.is_empty() => Ok(()),
-        some => Err(Error::MissingPackages(some)),
+    let missing = missing(packages);
+    if !missing.is_empty() {
+        return Err(Error::MissingPackages(missing));
     }
+    Ok(())
 }
 
 pub(crate) fn is_root() -> bool {

@@ -1,4 +1,4 @@
-//! Picks the distribution's own archives from all that the host's apt knows. Pure text in and out.
+//! Selects the distribution's official archives from the host's apt sources. This module does no I/O.
 
 use std::collections::HashMap;
 
@@ -16,7 +16,7 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    /// The `Origin` of its archives' signed `Release` files. Backports have another.
+    /// Returns the `Origin` in the official archives' signed `Release` files. Backports have another.
     pub fn origin(self) -> &'static str {
         match self {
             Self::Debian => "Debian",
@@ -24,7 +24,7 @@ impl Family {
         }
     }
 
-    /// The same path on the host and in the image.
+    /// Returns the path of the distribution's keyring, which is the same on the host and in the image.
     fn keyring(self) -> String {
         format!(
             "/usr/share/keyrings/{}-archive-keyring.gpg",
@@ -34,7 +34,7 @@ impl Family {
 }
 
 impl Distribution {
-    /// From the text of `/etc/os-release`.
+    /// Parses `/etc/os-release`. Returns `None` unless it names Debian, Ubuntu or a derivative.
     pub fn parse(os_release: &str) -> Option<Self> {
         let pairs = os_release
             .lines()
@@ -56,31 +56,39 @@ impl Distribution {
         Some(Self { family, codename })
     }
 
-    /// Whether an archive could be the distribution's. Only its signature can tell for certain.
-    pub fn may_own(&self, source: &Source) -> bool {
+    /// Returns whether `source` could be an official archive of this release. Only the archive's
+    /// signature can confirm that.
+    pub fn may_be_official(&self, source: &Source) -> bool {
+        const DEBIAN_ALIASES: [&str; 5] = ["oldstable", "stable", "testing", "unstable", "sid"];
+
+        // A suite is a release with an optional suffix (a "pocket"), as in `bookworm-security`.
         let (release, pocket) = source.suite.split_once('-').unwrap_or((&source.suite, ""));
-        let aliases = ["oldstable", "stable", "testing", "unstable", "sid"];
-        (release == self.codename || self.family == Family::Debian && aliases.contains(&release))
-            && matches!(pocket, "" | "updates" | "security")
-            && (source.component == "main"
-                || self.family == Family::Ubuntu && source.component == "universe")
-            && (source.uri.starts_with("http://") || source.uri.starts_with("https://"))
+        let is_this_release = release == self.codename
+            || (self.family == Family::Debian && DEBIAN_ALIASES.contains(&release));
+        let is_standard_pocket = matches!(pocket, "" | "updates" | "security");
+        let is_standard_component = source.component == "main"
+            || (self.family == Family::Ubuntu && source.component == "universe");
+        let is_http = source.uri.starts_with("http://") || source.uri.starts_with("https://");
+        is_this_release && is_standard_pocket && is_standard_component && is_http
     }
 
-    /// A `sources.list` that trusts the distribution's keys alone.
+    /// Returns the text of a `sources.list` that trusts only the distribution's keys.
     pub fn sources_list(&self, sources: &[Source]) -> String {
         let keyring = self.family.keyring();
-        let line = |Source {
-                        uri,
-                        suite,
-                        component,
-                    }: &Source| {
-            format!("deb [signed-by={keyring}] {uri} {suite} {component}\n")
-        };
-        sources.iter().map(line).collect()
+        let mut list = String::new();
+        for source in sources {
+            let Source {
+                uri,
+                suite,
+                component,
+            } = source;
+            list += &format!("deb [signed-by={keyring}] {uri} {suite} {component}\n");
+        }
+        list
     }
 }
 
+/// One apt source. The URI may hold a password, so never log it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Source {
     pub uri: String,
@@ -89,9 +97,10 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// For `apt-get indextargets --format`.
+    /// The `--format` that makes `apt-get indextargets` print what [`parse_all`](Self::parse_all) reads.
     pub const FORMAT: &str = "$(REPO_URI) $(RELEASE) $(COMPONENT)";
 
+    /// Parses one source from each line, and returns them sorted and without duplicates.
     pub fn parse_all(targets: &str) -> Vec<Self> {
         let parse = |line: &str| match *line.split_whitespace().collect::<Vec<_>>() {
             [uri, suite, component] => Some(Self {
@@ -107,8 +116,8 @@ impl Source {
         sources
     }
 
-    /// The same without a `user:password@`.
-    pub fn anonymous(&self) -> Self {
+    /// Returns a copy without any `user:password@` in the URI.
+    pub fn without_credentials(&self) -> Self {
         let (scheme, rest) = self.uri.split_once("://").unwrap_or_default();
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let host = authority.rsplit('@').next().unwrap_or_default();

@@ -1,19 +1,34 @@
-//! The initramfs: the guest agent, and the modules without which it could not mount the root.
+//! Builds the initramfs: the archive that Linux unpacks into memory at boot, before it runs `/init`.
+//!
+//! | path | content |
+//! |---|---|
+//! | `/init` | the guest agent |
+//! | `/dev/console` | the device that Linux opens as stdin, stdout and stderr of `/init` |
+//! | `/modules/NNN-NAME.ko` | the modules that the guest agent needs to boot, numbered in load order |
+//!
+//! Nothing in it is specific to a sandbox, so one cached file serves each pair of guest agent and
+//! kernel release.
+//!
+//! The format is uncompressed cpio, in the `newc` variant that Linux describes in
+//! `Documentation/driver-api/early-userspace/buffer-format.rst`. Each entry is the magic number
+//! `070701`, 13 fields of 8 hexadecimal digits, the name with a NUL, and the content. The name and the
+//! content are each padded to a multiple of 4 bytes. An entry named `TRAILER!!!` ends the archive.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use super::{Kernel, Modules};
-use crate::cache::{self, Cache, Work};
+use crate::cache::{self, Cache, WorkDir};
 use crate::compression::Compression;
 use crate::digest::Digest;
-use crate::error::At;
-use crate::host::Tool;
+use crate::error::IoContext;
+use crate::host::HostCommand;
 use crate::{Result, Silent, packages};
 
-/// Those that are built in are left out, and those that they need are added.
+/// The modules that a guest needs to boot. The archive omits those that are built into the kernel, and
+/// adds their dependencies. This list is part of the cache key.
 const BOOT_MODULES: [&str; 10] = [
     "virtio_mmio",
     "virtio_blk",
@@ -27,54 +42,62 @@ const BOOT_MODULES: [&str; 10] = [
     "ext4",
 ];
 
-const DIRECTORY: usize = 0o040_755;
-const PROGRAM: usize = 0o100_755;
-const FILE: usize = 0o100_644;
-const CHARACTER_DEVICE: usize = 0o020_600;
-const CONSOLE: (usize, usize) = (5, 1);
+const DIRECTORY_MODE: usize = 0o040_755;
+const PROGRAM_MODE: usize = 0o100_755;
+const FILE_MODE: usize = 0o100_644;
+const CHARACTER_DEVICE_MODE: usize = 0o020_600;
 
-pub(crate) fn obtain(
+/// A device's major and minor numbers.
+type DeviceNumber = (usize, usize);
+const CONSOLE_DEVICE: DeviceNumber = (5, 1);
+const NO_DEVICE: DeviceNumber = (0, 0);
+
+/// Returns the path of the initramfs for `kernel` and the guest agent `agent`, after building it if it
+/// is not cached. `agent_id` represents the guest agent in the cache key.
+pub(crate) fn prepare(
     cache: &Cache,
     kernel: &Kernel,
     agent: &[u8],
     agent_id: &str,
 ) -> Result<PathBuf> {
     let release = kernel.modules.as_ref().map(|modules| &modules.release);
-    let key = Digest::of(format!("{agent_id:?} {release:?} {BOOT_MODULES:?}"));
-    cache.ensure(
-        &format!("initramfs/{}.cpio", key.short()),
-        &Silent,
-        |work, path| {
-            let mut archive = Cpio::default();
-            archive.add("dev", DIRECTORY, (0, 0), &[]);
-            archive.add("dev/console", CHARACTER_DEVICE, CONSOLE, &[]);
-            archive.add("init", PROGRAM, (0, 0), agent);
-            if let Some(modules) = &kernel.modules {
-                archive.add("modules", DIRECTORY, (0, 0), &[]);
-                for (position, module) in load_order(modules, work)?.iter().enumerate() {
-                    let name = module.file_prefix().unwrap_or_default().to_string_lossy();
-                    let content = decompress(module).at("read", module)?;
-                    archive.add(
-                        &format!("modules/{position:03}-{name}.ko"),
-                        FILE,
-                        (0, 0),
-                        &content,
-                    );
-                }
-            }
-            fs::write(path, archive.finish()).at("write", path)
-        },
-    )
+    let digest = Digest::of(format!("{agent_id:?} {release:?} {BOOT_MODULES:?}"));
+    let key = format!("initramfs/{}.cpio", digest.short());
+    cache.get_or_create(&key, &Silent, |work, path| {
+        fs::write(path, build_archive(kernel, agent, work)?).context("write", path)
+    })
 }
 
-/// `modprobe` knows soft dependencies too, such as the checksum that EROFS asks for by alias.
-fn load_order(modules: &Modules, work: &Work) -> Result<Vec<PathBuf>> {
+fn build_archive(kernel: &Kernel, agent: &[u8], work: &WorkDir) -> Result<Vec<u8>> {
+    let mut archive = CpioWriter::default();
+    archive.add("dev", DIRECTORY_MODE, NO_DEVICE, &[]);
+    archive.add("dev/console", CHARACTER_DEVICE_MODE, CONSOLE_DEVICE, &[]);
+    archive.add("init", PROGRAM_MODE, NO_DEVICE, agent);
+
+    if let Some(modules) = &kernel.modules {
+        archive.add("modules", DIRECTORY_MODE, NO_DEVICE, &[]);
+        for (position, module) in modules_in_load_order(modules, work)?.iter().enumerate() {
+            let name = module.file_prefix().unwrap_or_default().to_string_lossy();
+            let path = format!("modules/{position:03}-{name}.ko");
+            let content = read_decompressed(module).context("read", module)?;
+            archive.add(&path, FILE_MODE, NO_DEVICE, &content);
+        }
+    }
+    Ok(archive.finish())
+}
+
+/// Returns the files of the boot modules and their dependencies, with each dependency first.
+///
+/// This asks `modprobe`, which also knows soft dependencies, such as the checksum module that EROFS
+/// requests by alias.
+fn modules_in_load_order(modules: &Modules, work: &WorkDir) -> Result<Vec<PathBuf>> {
     packages::require(packages::STOCK_KERNEL)?;
-    // It looks only under a root's `lib/modules`, and a kept sandbox has its tree elsewhere.
-    let trees = work.path("lib/modules");
-    cache::create_dirs(&trees)?;
-    symlink(&modules.dir, trees.join(&modules.release)).at("write in", &trees)?;
-    let plan = Tool::new("modprobe")
+
+    // `modprobe` looks only in `ROOT/lib/modules`, and a kept sandbox stores its modules elsewhere.
+    let lib_modules = work.path("lib/modules");
+    cache::create_dirs(&lib_modules)?;
+    symlink(&modules.dir, lib_modules.join(&modules.release)).context("write in", &lib_modules)?;
+    let commands = HostCommand::new("modprobe")
         .args([
             "--show-depends",
             "--config",
@@ -87,13 +110,19 @@ fn load_order(modules: &Modules, work: &Work) -> Result<Vec<PathBuf>> {
         .arg("--all")
         .args(BOOT_MODULES)
         .run()?;
+
+    let release_dir = format!("/{}/", modules.release);
     let mut order = Vec::new();
-    for line in plan.lines().filter_map(|line| line.strip_prefix("insmod ")) {
+    for line in commands
+        .lines()
+        .filter_map(|line| line.strip_prefix("insmod "))
+    {
         // Options from the host's kernel command line may follow the path.
-        let module = line
-            .rsplit_once(&format!("/{}/", modules.release))
-            .and_then(|(_, rest)| rest.split(' ').next());
-        let module = modules.dir.join(module.unwrap_or(line));
+        let path = match line.rsplit_once(&release_dir) {
+            Some((_, rest)) => rest.split(' ').next().unwrap_or(rest),
+            None => line,
+        };
+        let module = modules.dir.join(path);
         if !order.contains(&module) {
             order.push(module);
         }
@@ -101,54 +130,54 @@ fn load_order(modules: &Modules, work: &Work) -> Result<Vec<PathBuf>> {
     Ok(order)
 }
 
-/// Under emulation the guest would take far longer over this than we do.
-fn decompress(module: &Path) -> std::io::Result<Vec<u8>> {
+/// Reads a module and decompresses it. An emulated guest would take far longer to do that itself.
+fn read_decompressed(module: &Path) -> io::Result<Vec<u8>> {
     let file = File::open(module)?;
     let mut content = Vec::new();
-    Compression::of_file(&file)?
+    Compression::detect_file(&file)?
         .decode(file)?
         .read_to_end(&mut content)?;
     Ok(content)
 }
 
-/// The `newc` format of Linux's `Documentation/driver-api/early-userspace/buffer-format.rst`.
+/// Writes a `newc` cpio archive in memory. Root owns every entry.
 #[derive(Default)]
-struct Cpio {
+struct CpioWriter {
     bytes: Vec<u8>,
-    entries: usize,
+    entry_count: usize,
 }
 
-impl Cpio {
-    fn add(&mut self, name: &str, mode: usize, (major, minor): (usize, usize), content: &[u8]) {
-        self.entries += 1;
-        let (uid, gid, links, mtime, checksum) = (0, 0, 1, 0, 0);
+impl CpioWriter {
+    /// Appends an entry. `mode` includes the file type bits.
+    fn add(&mut self, name: &str, mode: usize, (major, minor): DeviceNumber, content: &[u8]) {
+        self.entry_count += 1;
         let fields = [
-            self.entries,
+            self.entry_count, // inode number
             mode,
-            uid,
-            gid,
-            links,
-            mtime,
+            0, // uid
+            0, // gid
+            1, // link count
+            0, // mtime
             content.len(),
-            0,
-            0,
+            0, // major number of the device that holds the file
+            0, // minor number of that device
             major,
             minor,
             name.len() + 1,
-            checksum,
+            0, // checksum, which `newc` does not use
         ];
-        let header = format!(
-            "070701{}{name}\0",
-            fields.map(|field| format!("{field:08x}")).concat()
-        );
+        let fields = fields.map(|field| format!("{field:08x}")).concat();
+        let header = format!("070701{fields}{name}\0");
+
         for part in [header.as_bytes(), content] {
             self.bytes.extend_from_slice(part);
             self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
         }
     }
 
+    /// Appends the end marker, and returns the archive.
     fn finish(mut self) -> Vec<u8> {
-        self.add("TRAILER!!!", 0, (0, 0), &[]);
+        self.add("TRAILER!!!", 0, NO_DEVICE, &[]);
         self.bytes
     }
 }

@@ -2,23 +2,23 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use super::tuned::unmet;
+use super::tuned::unmet_options;
 use crate::fixtures::gzip;
 use crate::{Kernel, KernelChoice, Result, Silent, Store};
 
-/// An ELF header, one program header, and the one note that it points at.
+/// Returns a minimal ELF file with one program header and one Xen note. Note type 18 is the PVH entry.
 fn elf(note_type: u8) -> Vec<u8> {
     let mut file = vec![0; 140];
     file[..6].copy_from_slice(b"\x7fELF\x02\x01");
     for (offset, value) in [
-        (32, 64),
-        (54, 56),
-        (56, 1),
-        (64, 4),
-        (72, 120),
-        (96, 20),
-        (120, 4),
-        (124, 4),
+        (32, 64),  // e_phoff
+        (54, 56),  // e_phentsize
+        (56, 1),   // e_phnum
+        (64, 4),   // p_type: PT_NOTE
+        (72, 120), // p_offset
+        (96, 20),  // p_filesz
+        (120, 4),  // the size of the note's name
+        (124, 4),  // the size of the note's value
         (128, note_type),
     ] {
         file[offset] = value;
@@ -27,6 +27,7 @@ fn elf(note_type: u8) -> Vec<u8> {
     file
 }
 
+/// Returns a minimal bzImage around `payload`.
 fn bzimage(payload: &[u8]) -> Vec<u8> {
     let mut file = vec![0; 1024 + 16];
     file[0x1f1] = 1;
@@ -36,6 +37,7 @@ fn bzimage(payload: &[u8]) -> Vec<u8> {
     [&file, payload, b"the decompressor"].concat()
 }
 
+/// Passes `file` to a store as `--kernel PATH` would, and returns the content of the resulting kernel.
 fn load(file: &[u8]) -> Result<Vec<u8>> {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join("kernel"), file).unwrap();
@@ -45,7 +47,7 @@ fn load(file: &[u8]) -> Result<Vec<u8>> {
 }
 
 #[test]
-fn a_kernel_is_taken_as_it_is_or_out_of_its_bzimage() {
+fn loads_elf_and_bzimage() {
     let kernel = elf(18);
     let zstd = [
         zstd::encode_all(kernel.as_slice(), 1).unwrap(),
@@ -58,7 +60,7 @@ fn a_kernel_is_taken_as_it_is_or_out_of_its_bzimage() {
 }
 
 #[test]
-fn what_cannot_boot_is_refused_with_the_reason() {
+fn unbootable_kernels_are_refused() {
     for (file, expected) in [
         (elf(17), "no PVH entry point"),
         (bzimage(&gzip(&elf(17))), "no PVH entry point"),
@@ -79,21 +81,21 @@ fn what_cannot_boot_is_refused_with_the_reason() {
 }
 
 #[test]
-fn options_that_did_not_stick_are_named() {
+fn unmet_options_are_listed() {
     let wanted = "# A comment.\nCONFIG_A=y\nCONFIG_B=y\nCONFIG_N=8\n# CONFIG_C is not set\nCONFIG_D=n\nCONFIG_E=n\n";
     let config = "CONFIG_A=y\n# CONFIG_B is not set\nCONFIG_N=2\nCONFIG_C=y\n# CONFIG_D is not set\nCONFIG_EE=y\n";
     assert_eq!(
-        unmet(wanted, config),
+        unmet_options(wanted, config),
         ["CONFIG_B=y", "CONFIG_N=8", "# CONFIG_C is not set"]
     );
 }
 
 #[test]
-fn the_tuned_kernel_is_the_default_once_it_is_there() {
+fn tuned_is_default_once_built() {
     let dir = TempDir::new().unwrap();
     let store = Store::open(dir.path()).unwrap();
     assert_eq!(store.default_kernel(), (KernelChoice::Stock, false));
-    let tuned = dir.path().join(super::tuned::entry());
+    let tuned = dir.path().join(super::tuned::cache_key());
     fs::create_dir(dir.path().join("kernels")).unwrap();
     fs::write(&tuned, elf(18)).unwrap();
     assert_eq!(
@@ -106,7 +108,7 @@ fn the_tuned_kernel_is_the_default_once_it_is_there() {
 }
 
 #[test]
-fn the_initramfs_follows_the_agent() {
+fn initramfs_changes_with_guest_agent() {
     let dir = TempDir::new().unwrap();
     let store = Store::open(dir.path()).unwrap();
     let kernel = Kernel {

@@ -1,4 +1,8 @@
-//! Guest kernels: the distribution's, our own, or a file that the user names.
+//! Prepares the guest's kernel: the distribution's (stock), belljar's own build (tuned), or a file that
+//! the user names.
+//!
+//! Every kernel ends up as an uncompressed ELF file with a PVH entry point. PVH is a boot protocol in
+//! which the VMM jumps straight into the kernel, without firmware or a boot loader.
 
 mod elf;
 pub(crate) mod initramfs;
@@ -15,7 +19,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Cache, Work};
+use crate::cache::{Cache, WorkDir};
 use crate::host::apt::Apt;
 use crate::{Error, Progress, Result, packages};
 
@@ -24,12 +28,12 @@ use crate::{Error, Progress, Result, packages};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum KernelChoice {
-    /// `Tuned` if it came with the program or has been built, and otherwise `Stock`.
+    /// `Tuned` if it is bundled with belljar or has been built, and otherwise `Stock`.
     #[default]
     Default,
     /// The distribution's prebuilt kernel, with its modules.
     Stock,
-    /// Built from the fragments in `kernel-config/`.
+    /// belljar's own kernel, built from the fragments in `kernel-config/`.
     Tuned,
     /// An ELF kernel or a bzImage, with a PVH entry and every driver built in.
     Path(PathBuf),
@@ -64,62 +68,78 @@ impl fmt::Display for KernelChoice {
 pub struct Kernel {
     /// An uncompressed ELF file with a PVH entry.
     pub vmlinux: PathBuf,
-    /// Its modules, if it has any.
+    /// The kernel's modules, if it has any.
     pub modules: Option<Modules>,
 }
 
 /// A kernel's module tree.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Modules {
-    /// What `uname -r` prints.
+    /// The kernel release, as `uname -r` prints it.
     pub release: String,
-    /// What belongs at `/lib/modules/RELEASE`, with `modules.dep` and `modules.alias`.
+    /// The directory that the guest needs at `/lib/modules/RELEASE`. It includes `modules.dep`
+    /// and `modules.alias`.
     pub dir: PathBuf,
 }
 
-pub(crate) fn obtain(
+/// Returns the chosen kernel, after fetching, building or unpacking it if it is not cached.
+pub(crate) fn prepare(
     cache: &Cache,
     choice: &KernelChoice,
     progress: &dyn Progress,
 ) -> Result<Kernel> {
-    let context = |which| {
-        move |source: Error| Error::Kernel {
-            which,
-            source: source.into(),
-        }
+    let kernel_error = |which, source: Error| Error::Kernel {
+        which,
+        source: source.into(),
     };
-    let alone = |vmlinux| Kernel {
+    let vmlinux = match choice {
+        KernelChoice::Default => {
+            let (choice, _) = resolve_default(cache);
+            return prepare(cache, &choice, progress);
+        }
+        KernelChoice::Stock => {
+            return stock::prepare(cache, progress).map_err(|error| kernel_error("stock", error));
+        }
+        KernelChoice::Tuned => {
+            tuned::prepare(cache, progress).map_err(|error| kernel_error("tuned", error))?
+        }
+        KernelChoice::Path(path) => elf::prepare(cache, path, progress)?,
+    };
+    Ok(Kernel {
         vmlinux,
         modules: None,
-    };
-    match choice {
-        KernelChoice::Default => obtain(cache, &default(cache).0, progress),
-        KernelChoice::Stock => stock::obtain(cache, progress).map_err(context("stock")),
-        KernelChoice::Tuned => tuned::obtain(cache, progress)
-            .map(alone)
-            .map_err(context("tuned")),
-        KernelChoice::Path(path) => elf::obtain(cache, path, progress).map(alone),
+    })
+}
+
+/// Returns the kernel that [`KernelChoice::Default`] selects, and whether it is already on disk.
+pub(crate) fn resolve_default(cache: &Cache) -> (KernelChoice, bool) {
+    if tuned::find(cache).is_some() {
+        (KernelChoice::Tuned, true)
+    } else {
+        (KernelChoice::Stock, cache.path(stock::CACHE_KEY).exists())
     }
 }
 
-pub(crate) fn default(cache: &Cache) -> (KernelChoice, bool) {
-    match tuned::find(cache).is_some() {
-        true => (KernelChoice::Tuned, true),
-        false => (KernelChoice::Stock, cache.path(stock::ENTRY).exists()),
-    }
-}
-
-pub(crate) fn host_packages(cache: &Cache, choice: &KernelChoice) -> &'static [&'static str] {
+/// Returns the host packages that are needed to prepare and boot the chosen kernel.
+pub(crate) fn required_packages(cache: &Cache, choice: &KernelChoice) -> &'static [&'static str] {
     match choice {
-        KernelChoice::Default => host_packages(cache, &default(cache).0),
+        KernelChoice::Default => {
+            let (choice, _) = resolve_default(cache);
+            required_packages(cache, &choice)
+        }
         KernelChoice::Stock => packages::STOCK_KERNEL,
         KernelChoice::Tuned if tuned::find(cache).is_none() => packages::TUNED_KERNEL,
         KernelChoice::Tuned | KernelChoice::Path(_) => &[],
     }
 }
 
-fn open_apt(work: &Work, progress: &dyn Progress) -> Result<Apt> {
+/// Like [`Apt::open`], but fails if the host has no suitable apt source.
+fn open_apt(work: &WorkDir, progress: &dyn Progress) -> Result<Apt> {
     Apt::open(work, progress)?.ok_or_else(|| {
-        Error::Unsupported("it comes from Debian's or Ubuntu's apt sources, and this host has neither. Pass --kernel PATH".into())
+        Error::KernelUnavailable(
+            "it comes from Debian's or Ubuntu's apt sources, and this host has neither. \
+             Pass --kernel PATH"
+                .into(),
+        )
     })
 }

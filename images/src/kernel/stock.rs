@@ -1,26 +1,29 @@
-//! The distribution's prebuilt kernel, downloaded and unpacked but not installed.
+//! Downloads and unpacks the distribution's prebuilt kernel, without installing it on the host.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::{Kernel, Modules, elf, open_apt};
-use crate::cache::{self, Cache, Work};
-use crate::error::At;
-use crate::host::Tool;
+use crate::cache::{self, Cache, WorkDir};
+use crate::error::IoContext;
+use crate::host::HostCommand;
 use crate::host::sources::Family;
-use crate::progress::Step;
+use crate::progress::ProgressStep;
 use crate::{Error, Progress, Result, packages};
 
-/// Holds `vmlinux` and `lib/modules/RELEASE`, and so is a root for `depmod`.
-pub(super) const ENTRY: &str = "kernels/stock";
+/// A directory with `vmlinux` and `lib/modules/RELEASE`, so `depmod` can use it as its base directory.
+pub(super) const CACHE_KEY: &str = "kernels/stock";
 
-pub(super) fn obtain(cache: &Cache, progress: &dyn Progress) -> Result<Kernel> {
-    let entry = cache.ensure(ENTRY, progress, |work, entry| fetch(work, entry, progress))?;
-    let dir = cache::list(&entry.join("lib/modules"))?
+/// Returns the stock kernel, after fetching it if it is not cached.
+pub(super) fn prepare(cache: &Cache, progress: &dyn Progress) -> Result<Kernel> {
+    let entry = cache.get_or_create(CACHE_KEY, progress, |work, entry| {
+        fetch(work, entry, progress)
+    })?;
+    let dir = cache::list_dir(&entry.join("lib/modules"))?
         .pop()
         .ok_or_else(|| {
-            Error::Unsupported(format!(
-                "its modules are gone. Delete {} to fetch it again",
+            Error::KernelUnavailable(format!(
+                "its modules are missing. Delete {} to fetch it again",
                 entry.display()
             ))
         })?;
@@ -35,42 +38,36 @@ pub(super) fn obtain(cache: &Cache, progress: &dyn Progress) -> Result<Kernel> {
     })
 }
 
-fn fetch(work: &Work, entry: &Path, progress: &dyn Progress) -> Result<()> {
+/// Downloads the newest kernel, and writes `vmlinux` and the modules into the new directory `entry`.
+fn fetch(work: &WorkDir, entry: &Path, progress: &dyn Progress) -> Result<()> {
     packages::require(packages::STOCK_KERNEL)?;
     let apt = open_apt(work, progress)?;
-    let (flavour, parts): (_, &[_]) = match apt.distribution.family {
+    let (flavour, package_prefixes): (_, &[_]) = match apt.distribution.family {
         Family::Debian => ("-cloud-amd64", &["linux-image-"]),
         Family::Ubuntu => ("-generic", &["linux-image-", "linux-modules-"]),
     };
-    let release = apt.newest("linux-image-", flavour)? + flavour;
+    let release = apt.newest_kernel_version("linux-image-", flavour)? + flavour;
 
-    let _step = Step::begin(progress, &format!("Fetching Linux {release}"), None);
+    let _step = ProgressStep::begin(progress, &format!("Fetching Linux {release}"), None);
     let unpacked = work.path("unpacked");
-    parts
-        .iter()
-        .try_for_each(|part| apt.unpack(&format!("{part}{release}"), &unpacked))?;
+    for prefix in package_prefixes {
+        apt.download_and_unpack(&format!("{prefix}{release}"), &unpacked)?;
+    }
 
     // Newer packages keep their modules under /usr.
     let modules = PathBuf::from("lib/modules").join(&release);
-    let merged = unpacked.join("usr").join(&modules);
-    cache::publish(
-        &if merged.exists() {
-            merged
-        } else {
-            unpacked.join(&modules)
-        },
-        &entry.join(&modules),
-    )?;
-    Tool::new("depmod")
+    let mut unpacked_modules = unpacked.join("usr").join(&modules);
+    if !unpacked_modules.exists() {
+        unpacked_modules = unpacked.join(&modules);
+    }
+    cache::publish(&unpacked_modules, &entry.join(&modules))?;
+    HostCommand::new("depmod")
         .args(["--config", "/dev/null", "--basedir"])
         .arg(entry)
         .arg(&release)
         .run()?;
 
-    let image = unpacked.join(format!("boot/vmlinuz-{release}"));
-    elf::extract(
-        &fs::read(&image).at("read", &image)?,
-        &image,
-        &entry.join("vmlinux"),
-    )
+    let bzimage_path = unpacked.join(format!("boot/vmlinuz-{release}"));
+    let bzimage = fs::read(&bzimage_path).context("read", &bzimage_path)?;
+    elf::extract_from_bzimage(&bzimage, &bzimage_path, &entry.join("vmlinux"))
 }

@@ -1,105 +1,153 @@
-//! Answers a registry's demand for a login: Basic, or a token from the service that it names.
+//! Authenticates to a registry.
 //!
-//! Credentials are Docker's, from its `config.json` or a helper named there. They are looked up
-//! only once a registry asks.
+//! A registry that needs a login answers 401, with a challenge in `WWW-Authenticate`. A `Basic`
+//! challenge asks for the user name and password. A `Bearer` challenge names a token service (the
+//! "realm"), which issues a token, with or without credentials.
+//!
+//! The credentials are Docker's, from its `config.json` or from a helper program named there. They are
+//! looked up only after a registry has sent a challenge. Never log a credential, a token or the realm.
+
+use std::time::Instant;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use http_auth::ChallengeRef;
 use serde::Deserialize;
+use tracing::debug;
 use ureq::Body;
 use ureq::http::{Response, Uri, header};
 
 use super::manifest::read_document;
 use super::registry::{Registry, is_loopback};
 use crate::Result;
-use crate::error::printable;
+use crate::error::{printable, redact_urls};
 
-/// The key under which Docker files the login for its Hub.
+/// The key under which Docker stores the credentials for Docker Hub.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 
-/// The `Authorization` that meets the challenge in `response`, if we have one.
-pub(super) fn answer(registry: &Registry, response: &Response<Body>) -> Result<Option<String>> {
-    let headers = response.headers().get_all(header::WWW_AUTHENTICATE).iter();
-    let challenges: Vec<ChallengeRef> = headers
-        .filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok())
-        .flatten()
-        .collect();
-    let offered = |scheme| {
+/// The body of a token service's response. Services use either field.
+#[derive(Deserialize)]
+struct TokenResponse {
+    token: Option<String>,
+    access_token: Option<String>,
+}
+
+/// Returns the `Authorization` header value that answers the challenge in `response`, or `None` if
+/// the scheme is unsupported or needs credentials that the user does not have.
+pub(super) fn answer_challenge(
+    registry: &Registry,
+    response: &Response<Body>,
+) -> Result<Option<String>> {
+    let challenges = parse_challenges(response);
+    let find_challenge = |scheme| {
         challenges
             .iter()
             .find(|challenge| challenge.scheme.eq_ignore_ascii_case(scheme))
     };
+    let credential = find_credential(registry)?;
+    debug!(
+        registry = registry.reference.registry(),
+        bearer = find_challenge("bearer").is_some(),
+        basic = find_challenge("basic").is_some(),
+        has_credentials = credential.is_some(),
+        "the registry requires authentication"
+    );
 
-    let credential = credential(registry)?;
-    match (offered("bearer"), offered("basic"), credential) {
-        (Some(challenge), _, credential) => Ok(Some(format!(
-            "Bearer {}",
-            token(registry, challenge, credential)?
-        ))),
-        (_, Some(_), Some(DockerCredential::UsernamePassword(user, password))) => {
-            Ok(Some(basic(&user, &password)))
-        }
-        _ => Ok(None),
+    if let Some(challenge) = find_challenge("bearer") {
+        let token = request_token(registry, challenge, credential)?;
+        return Ok(Some(format!("Bearer {token}")));
     }
+    if find_challenge("basic").is_some()
+        && let Some(DockerCredential::UsernamePassword(user, password)) = credential
+    {
+        return Ok(Some(basic_authorization(&user, &password)));
+    }
+    Ok(None)
 }
 
-fn credential(registry: &Registry) -> Result<Option<DockerCredential>> {
+/// Returns the challenges in all the well-formed `WWW-Authenticate` headers.
+fn parse_challenges(response: &Response<Body>) -> Vec<ChallengeRef<'_>> {
+    let mut challenges = Vec::new();
+    for value in response.headers().get_all(header::WWW_AUTHENTICATE) {
+        if let Ok(text) = value.to_str()
+            && let Ok(parsed) = http_auth::parse_challenges(text)
+        {
+            challenges.extend(parsed);
+        } else {
+            debug!("ignoring a malformed WWW-Authenticate header");
+        }
+    }
+    challenges
+}
+
+/// Returns Docker's credential for the registry, or `None` if Docker has none.
+fn find_credential(registry: &Registry) -> Result<Option<DockerCredential>> {
     use CredentialRetrievalError::{
         ConfigNotFound, ConfigReadError, HelperFailure, NoCredentialConfigured,
     };
 
-    let server = registry.reference.registry();
-    match docker_credential::get_credential(if server == "docker.io" { DOCKER_HUB_KEY } else { server }) {
+    let key = match registry.reference.registry() {
+        "docker.io" => DOCKER_HUB_KEY,
+        server => server,
+    };
+    match docker_credential::get_credential(key) {
         Ok(credential) => Ok(Some(credential)),
-        Err(ConfigNotFound | ConfigReadError | NoCredentialConfigured) => Ok(None),
-        // The protocol's way to say that there is no login for this server.
+        Err(ConfigNotFound | NoCredentialConfigured) => Ok(None),
+        Err(ConfigReadError) => {
+            debug!("cannot read Docker's config.json; continuing without credentials");
+            Ok(None)
+        }
+        // This is how a credential helper says that it has no login for the server.
         Err(HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => Ok(None),
-        Err(error) => Err(registry.problem(format!(
-            "cannot get its login from Docker's configuration ({}). Check credsStore and credHelpers there",
-            printable(&error.to_string().split_whitespace().collect::<Vec<_>>().join(" "))
-        ))),
+        Err(error) => {
+            let one_line = error
+                .to_string()
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ");
+            Err(registry.error(format!(
+                "cannot get its login from Docker's configuration ({}). \
+                 Check credsStore and credHelpers there",
+                printable(&one_line)
+            )))
+        }
     }
 }
 
-fn token(
+/// Asks the token service that `challenge` names for a token to pull the repository.
+///
+/// Fails unless the service uses HTTPS, or both it and a plain HTTP registry are on loopback.
+fn request_token(
     registry: &Registry,
     challenge: &ChallengeRef,
     credential: Option<DockerCredential>,
 ) -> Result<String> {
-    #[derive(Deserialize)]
-    struct Grant {
-        token: Option<String>,
-        access_token: Option<String>,
-    }
-
-    let parameter = |wanted| {
-        let found = challenge
-            .params
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(wanted));
-        found.map(|(_, value)| value.to_unescaped())
+    let realm = challenge_parameter(challenge, "realm").unwrap_or_default();
+    let is_secure = |uri: Uri| {
+        uri.scheme_str() == Some("https") || (registry.uses_plain_http && is_loopback(&uri))
     };
-    let realm = parameter("realm").unwrap_or_default();
-    let is_private =
-        |uri: Uri| uri.scheme_str() == Some("https") || registry.is_plain && is_loopback(&uri);
-    if !realm.parse().is_ok_and(is_private) {
-        return Err(registry.problem(format!(
-            "its token service {realm:?} does not use HTTPS, so no login is sent"
+    if !realm.parse().is_ok_and(is_secure) {
+        return Err(registry.error(format!(
+            "its token service {:?} does not use HTTPS, so no login is sent",
+            redact_urls(&realm)
         )));
     }
-    let mut fields = vec![(
-        "scope",
-        format!("repository:{}:pull", registry.reference.repository()),
-    )];
-    fields.extend(parameter("service").map(|service| ("service", service)));
 
-    let get = |fields: Vec<(&str, String)>| registry.agent.get(&realm).query_pairs(fields);
+    let scope = format!("repository:{}:pull", registry.reference.repository());
+    let mut fields = vec![("scope", scope)];
+    if let Some(service) = challenge_parameter(challenge, "service") {
+        fields.push(("service", service));
+    }
+
+    let started = Instant::now();
+    let client = &registry.client;
     let response = match credential {
-        None => get(fields).call(),
-        Some(DockerCredential::UsernamePassword(user, password)) => get(fields)
-            .header(header::AUTHORIZATION, basic(&user, &password))
+        None => client.get(&realm).query_pairs(fields).call(),
+        Some(DockerCredential::UsernamePassword(user, password)) => client
+            .get(&realm)
+            .query_pairs(fields)
+            .header(header::AUTHORIZATION, basic_authorization(&user, &password))
             .call(),
         Some(DockerCredential::IdentityToken(refresh_token)) => {
             fields.extend([
@@ -107,25 +155,37 @@ fn token(
                 ("client_id", "belljar".into()),
                 ("refresh_token", refresh_token),
             ]);
-            registry.agent.post(&realm).send_form(fields)
+            client.post(&realm).send_form(fields)
         }
     };
-    let response = response.map_err(|error| registry.unreachable(error.into_io()))?;
-    let grant =
-        serde_json::from_slice::<Grant>(&read_document(registry.body(response)?, "the token")?)
-            .ok();
-    let token = grant.and_then(|grant| {
-        grant
-            .token
-            .filter(|token| !token.is_empty())
-            .or(grant.access_token)
-    });
-    token.ok_or_else(|| registry.problem("its token service gave no token. Try again later".into()))
+    let response = response.map_err(|error| registry.network_error(error.into_io()))?;
+    debug!(status = %response.status(), elapsed = ?started.elapsed(), "the token service answered");
+
+    let body = read_document(registry.success_body(response)?, "the token")?;
+    parse_token(&body)
+        .ok_or_else(|| registry.error("its token service gave no token. Try again later".into()))
 }
 
-fn basic(user: &str, password: &str) -> String {
-    format!(
-        "Basic {}",
-        BASE64_STANDARD.encode(format!("{user}:{password}"))
-    )
+/// Returns the token in a token service's response. A parse error is dropped, because its message
+/// may quote the token.
+fn parse_token(body: &[u8]) -> Option<String> {
+    let response: TokenResponse = serde_json::from_slice(body).ok()?;
+    match response.token {
+        Some(token) if !token.is_empty() => Some(token),
+        _ => response.access_token,
+    }
+}
+
+fn challenge_parameter(challenge: &ChallengeRef, wanted: &str) -> Option<String> {
+    let (_, value) = challenge
+        .params
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+    Some(value.to_unescaped())
+}
+
+/// Returns the `Authorization` header value for HTTP Basic authentication.
+fn basic_authorization(user: &str, password: &str) -> String {
+    let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
+    format!("Basic {encoded}")
 }

@@ -1,4 +1,4 @@
-//! Finds this host's image among indexes and manifests, wherever they are kept.
+//! Follows indexes and manifests, in a registry or a layout, to the image for the host's platform.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,13 +9,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::digest::Digest;
-use crate::error::{At, printable};
+use crate::error::{IoContext, printable};
 use crate::limits::{self, Limit};
 use crate::{Error, Result};
 
-const NESTING: Limit = Limit(8, "indexes within one another");
+const MAX_INDEX_DEPTH: Limit = Limit::new(8, "nested indexes");
+const MAX_PLATFORMS_IN_ERROR: usize = 16;
 
-/// Content, known by its digest.
+/// The digest and size of a blob, such as a layer.
 #[derive(Clone, Debug)]
 pub(crate) struct Blob {
     pub digest: Digest,
@@ -23,36 +24,43 @@ pub(crate) struct Blob {
 }
 
 impl Blob {
-    pub fn described(descriptor: &Descriptor) -> Result<Self> {
+    pub fn from_descriptor(descriptor: &Descriptor) -> Result<Self> {
         Ok(Self {
             digest: Digest::parse(descriptor.digest().as_ref())?,
             size: descriptor.size(),
         })
     }
-}
 
-/// A registry or a layout. What it gives is not yet verified.
-pub(super) trait Source: Sync {
-    fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>>;
-
-    fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
-        self.blob(digest)
+    /// Returns the words that name this layer in an error.
+    pub fn label(&self) -> String {
+        format!("layer {}", self.digest.short())
     }
 }
 
-/// The directory of a stored image.
+/// A registry or a layout that blobs can be read from. The caller must verify what it reads.
+pub(super) trait BlobSource: Sync {
+    fn open_blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>>;
+
+    /// Opens a manifest or an index. Registries serve these from a different URL than other blobs.
+    fn open_manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
+        self.open_blob(digest)
+    }
+}
+
+/// The directory of a stored image, which is an OCI layout.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout<'a>(pub &'a Path);
 
 impl Layout<'_> {
-    pub fn index(self) -> Result<Vec<u8>> {
+    /// Returns the content of `index.json`.
+    pub fn read_index(self) -> Result<Vec<u8>> {
         let path = self.0.join("index.json");
-        fs::read(&path).at("read", &path)
+        fs::read(&path).context("read", &path)
     }
 
-    /// Its configuration and its layers.
+    /// Returns the image's configuration and its list of layers.
     pub fn read(self) -> Result<(Vec<u8>, Vec<Blob>)> {
-        resolve(&self, self.index()?)
+        resolve(&self, self.read_index()?)
     }
 
     pub fn blob_path(self, digest: &Digest) -> PathBuf {
@@ -60,96 +68,108 @@ impl Layout<'_> {
     }
 }
 
-impl Source for Layout<'_> {
-    fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
+impl BlobSource for Layout<'_> {
+    fn open_blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
         let path = self.blob_path(digest);
-        Ok(Box::new(File::open(&path).at("open", &path)?))
+        Ok(Box::new(File::open(&path).context("open", &path)?))
     }
 }
 
-/// An OCI index or a Docker manifest list. A manifest has no such field.
+/// An OCI index or a Docker manifest list. A manifest also parses as this type, with `manifests` unset.
 #[derive(Deserialize)]
 pub(super) struct Index {
     pub manifests: Option<Vec<Descriptor>>,
 }
 
-/// The configuration and the layers that a manifest names, or an index names for this host.
-pub(super) fn resolve(source: &dyn Source, mut document: Vec<u8>) -> Result<(Vec<u8>, Vec<Blob>)> {
-    let mut depth = NESTING.budget();
+/// Returns the verified configuration and the list of layers of the manifest in `document`.
+///
+/// If `document` is an index, follows it to the manifest for the host's platform first.
+pub(super) fn resolve(
+    source: &dyn BlobSource,
+    mut document: Vec<u8>,
+) -> Result<(Vec<u8>, Vec<Blob>)> {
+    let mut depth = MAX_INDEX_DEPTH.budget();
     while let Some(entries) = parse::<Index>(&document, "the manifest")?.manifests {
         depth.spend(1)?;
-        let blob = Blob::described(for_this_host(&entries)?)?;
-        document = read_verified(source.manifest(&blob.digest)?, &blob.digest, "the manifest")?;
+        let blob = Blob::from_descriptor(select_for_host(&entries)?)?;
+        document = read_verified(
+            source.open_manifest(&blob.digest)?,
+            &blob.digest,
+            "the manifest",
+        )?;
     }
+
     let manifest: ImageManifest = parse(&document, "the manifest")?;
-    let config = Blob::described(manifest.config())?.digest;
-    let config = read_verified(source.blob(&config)?, &config, "the configuration")?;
-    Ok((
-        config,
-        manifest
-            .layers()
-            .iter()
-            .map(Blob::described)
-            .collect::<Result<_>>()?,
-    ))
+    let digest = Blob::from_descriptor(manifest.config())?.digest;
+    let config = read_verified(source.open_blob(&digest)?, &digest, "the configuration")?;
+    let layers = manifest.layers().iter().map(Blob::from_descriptor);
+    Ok((config, layers.collect::<Result<_>>()?))
 }
 
-pub(super) fn for_this_host(entries: &[Descriptor]) -> Result<&Descriptor> {
-    let platforms = || {
-        entries
-            .iter()
-            .filter_map(|entry| Some((entry, entry.platform().as_ref()?)))
-    };
-    // The variant that asks least of the processor: none, then `v1`, `v2` and so on.
-    let ours =
-        platforms().filter(|(_, platform)| runs_here(platform.os(), platform.architecture()));
-    let best = ours
-        .min_by_key(|(_, platform)| platform.variant())
-        .map(|(entry, _)| entry);
-    best.or_else(|| entries.iter().find(|entry| entry.platform().is_none()))
-        .ok_or_else(|| {
-            wrong_platform(
-                platforms().map(|(_, platform)| (platform.os(), platform.architecture())),
-            )
-        })
+/// Returns the index entry for the host's platform, or else the first entry that names no platform.
+pub(super) fn select_for_host(entries: &[Descriptor]) -> Result<&Descriptor> {
+    let with_platform: Vec<_> = entries
+        .iter()
+        .filter_map(|entry| Some((entry, entry.platform().as_ref()?)))
+        .collect();
+
+    // Prefer the variant that needs the fewest CPU features: none, then `v1`, `v2` and so on.
+    let best = with_platform
+        .iter()
+        .filter(|(_, platform)| is_host_platform(platform.os(), platform.architecture()))
+        .min_by_key(|(_, platform)| platform.variant());
+    if let Some((entry, _)) = best {
+        return Ok(entry);
+    }
+    if let Some(entry) = entries.iter().find(|entry| entry.platform().is_none()) {
+        return Ok(entry);
+    }
+
+    let offered = with_platform
+        .iter()
+        .map(|(_, platform)| (platform.os(), platform.architecture()));
+    Err(wrong_platform(offered))
 }
 
-pub(super) fn runs_here(os: &Os, architecture: &Arch) -> bool {
+pub(super) fn is_host_platform(os: &Os, architecture: &Arch) -> bool {
     *os == Os::Linux && *architecture == Arch::default()
 }
 
+/// Returns the error for an image that exists only for the `offered` platforms.
 pub(super) fn wrong_platform<'a>(offered: impl Iterator<Item = (&'a Os, &'a Arch)>) -> Error {
     let offered: Vec<String> = offered
-        .take(16)
+        .take(MAX_PLATFORMS_IN_ERROR)
         .map(|(os, arch)| printable(&format!("{os}/{arch}")))
         .collect();
-    let offered = if offered.is_empty() {
-        "no platform".into()
-    } else {
-        offered.join(", ")
-    };
-    Error::Unsupported(format!(
-        "it is built for {offered}. Use an image for linux/{}",
-        Arch::default()
-    ))
+    Error::WrongPlatform {
+        offered: if offered.is_empty() {
+            "no platform".into()
+        } else {
+            offered.join(", ")
+        },
+        needed: format!("linux/{}", Arch::default()),
+    }
 }
 
+/// Reads a small JSON document, such as a manifest, up to the size limit. `what` names it in errors.
 pub(super) fn read_document(reader: impl Read, what: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    limits::DOCUMENT
+    limits::MAX_DOCUMENT_BYTES
         .budget()
-        .guard(reader)
+        .limit_reader(reader)
         .read_to_end(&mut bytes)
-        .map_err(|error| Error::reading(what, error))?;
+        .map_err(|error| Error::from_read(what, error))?;
     Ok(bytes)
 }
 
+/// Like [`read_document`], but fails unless the document has this digest.
 pub(super) fn read_verified(reader: impl Read, digest: &Digest, what: &str) -> Result<Vec<u8>> {
     let bytes = read_document(reader, what)?;
     Digest::of(&bytes).verify(digest, what)?;
     Ok(bytes)
 }
 
+/// Parses a JSON document. `what` names it in errors.
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| Error::damaged(what, error))
 }

@@ -1,11 +1,14 @@
-//! Streams layers into one EROFS image. Nothing of a layer is ever unpacked on the host.
+//! Merges layers into one EROFS image, without unpacking any of their files on the host.
+//!
+//! `tar_stream` reads a layer's entries. File content goes straight to the image through `erofs`, and
+//! names and attributes go into the in-memory `tree`. After the last layer, `erofs` writes the tree out.
 
 mod erofs;
+mod files;
 mod format;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
 mod lookup;
-mod read;
 pub(crate) mod tar_stream;
 mod tree;
 
@@ -16,80 +19,87 @@ use std::io::Read;
 use std::path::Path;
 
 use self::tar_stream::{Entry, EntryKind, TarStream};
-use self::tree::{Directory, ImagePath, Kind, Node, Tree, bad_entry};
+use self::tree::{Directory, ImagePath, Node, NodeKind, Tree, bad_entry};
 use crate::{Error, Result, limits};
 
-pub(crate) struct Builder {
+/// Builds an EROFS image from a series of layers.
+pub(crate) struct RootfsBuilder {
     tree: Tree,
-    image: erofs::Writer,
+    writer: erofs::Writer,
 }
 
-impl Builder {
+impl RootfsBuilder {
+    /// Creates the image file, which must not exist.
     pub fn create(path: &Path) -> Result<Self> {
         Ok(Self {
             tree: Tree::new(),
-            image: erofs::Writer::create(path)?,
+            writer: erofs::Writer::create(path)?,
         })
     }
 
-    /// Applies an uncompressed tar, called `what` in errors, on top of those before it.
+    /// Applies an uncompressed tar on top of the earlier layers. `what` names the layer in errors.
     pub fn add_layer(&mut self, layer: impl Read, what: &str) -> Result<()> {
-        self.image.resume()?;
+        self.writer.truncate_metadata()?;
         self.tree.begin_layer();
         let mut tar = TarStream::new(layer);
-        while let Some(entry) = tar.next().map_err(|error| Error::reading(what, error))? {
-            self.add(entry, &mut tar, what)?;
+        while let Some(entry) = tar.next().map_err(|error| Error::from_read(what, error))? {
+            self.add_entry(entry, &mut tar, what)?;
         }
         Ok(())
     }
 
-    /// Makes the image whole. Further layers can be added, and it then has to be finished again.
+    /// Writes the metadata, after which the image can be mounted. If more layers are added later, this
+    /// must be called again.
     pub fn finish(&self) -> Result<()> {
-        self.image.finish(&self.tree)
+        self.writer.finish(&self.tree)
     }
 
-    fn add(&mut self, entry: Entry, content: &mut impl Read, what: &str) -> Result<()> {
+    /// Applies one tar entry. A regular file's bytes are read from `content`.
+    fn add_entry(&mut self, entry: Entry, content: &mut impl Read, what: &str) -> Result<()> {
         let path = ImagePath::parse(&entry.path)?;
         if path.is_whiteout() {
-            return self.tree.white_out(&path);
+            return self.tree.apply_whiteout(&path);
         }
+
         let mut attributes = entry.attributes;
-        attributes.xattrs.retain(|(name, _)| is_portable(name));
+        attributes
+            .xattrs
+            .retain(|(name, _)| should_keep_xattr(name));
         for (name, _) in &attributes.xattrs {
-            limits::NAME.check(name.len())?;
+            limits::MAX_NAME_BYTES.check(name.len())?;
         }
-        let xattrs = attributes
+        let xattr_sizes = attributes
             .xattrs
             .iter()
             .map(|(name, value)| name.len() + value.len());
-        limits::XATTRS.check(xattrs.sum::<usize>())?;
+        limits::MAX_XATTR_BYTES.check(xattr_sizes.sum::<usize>())?;
 
         let kind = match entry.kind {
             EntryKind::HardLink(target) => {
                 return self.tree.add_hard_link(&path, &ImagePath::parse(&target)?);
             }
             EntryKind::File { size, extents } => {
-                self.image.append(size, &extents, content, what)?
+                self.writer.append_file(size, &extents, content, what)?
             }
-            EntryKind::Directory => Kind::Directory(Directory::default()),
+            EntryKind::Directory => NodeKind::Directory(Directory::default()),
             EntryKind::Symlink(target) => {
-                limits::PATH.check(target.len())?;
+                limits::MAX_PATH_BYTES.check(target.len())?;
                 if target.is_empty() || target.contains(&0) {
                     return Err(bad_entry(&[&entry.path], "its target is not a path"));
                 }
                 attributes.mode = 0o777;
-                Kind::Symlink(target.into())
+                NodeKind::Symlink(target.into())
             }
-            EntryKind::CharDevice(major, minor) => Kind::CharDevice(major, minor),
-            EntryKind::BlockDevice(major, minor) => Kind::BlockDevice(major, minor),
-            EntryKind::Fifo => Kind::Fifo,
+            EntryKind::CharDevice(major, minor) => NodeKind::CharDevice(major, minor),
+            EntryKind::BlockDevice(major, minor) => NodeKind::BlockDevice(major, minor),
+            EntryKind::Fifo => NodeKind::Fifo,
         };
         self.tree.add(&path, Node { attributes, kind })
     }
 }
 
-/// The guest's overlay would obey its own attributes, and a label belongs to the host that built
-/// the image.
-fn is_portable(xattr: &[u8]) -> bool {
+/// Returns false for overlayfs attributes, which the guest's overlay mount would act on, and for SELinux
+/// labels, which are meaningful only on the computer that built the image.
+fn should_keep_xattr(xattr: &[u8]) -> bool {
     !xattr.starts_with(b"trusted.overlay.") && xattr != b"security.selinux"
 }

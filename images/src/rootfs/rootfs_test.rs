@@ -1,4 +1,4 @@
-//! Layers go in, and what `erofs-utils` reads back from the image is compared.
+//! Builds images from layers, and checks what `erofs-utils` reads back from them.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,19 +9,19 @@ use std::path::{Path, PathBuf};
 use tar::EntryType;
 use tempfile::TempDir;
 
-use super::Builder;
+use super::RootfsBuilder;
 use crate::fixtures::Layer;
-use crate::host::Tool;
+use crate::host::HostCommand;
 use crate::{Result, cache};
 
 fn layer() -> Layer {
     Layer::default()
 }
 
-/// Every file under `root`, as `path=content`, `path/` or `path->target`.
+/// Returns a sorted line for each file under `root`: `path=content`, `path/` or `path->target`.
 pub(crate) fn describe_tree(root: &Path) -> Vec<String> {
     let mut lines = Vec::new();
-    let mut pending = cache::list(root).unwrap();
+    let mut pending = cache::list_dir(root).unwrap();
     while let Some(path) = pending.pop() {
         let name = path
             .strip_prefix(root)
@@ -32,7 +32,7 @@ pub(crate) fn describe_tree(root: &Path) -> Vec<String> {
         lines.push(if let Ok(target) = path.read_link() {
             format!("{name}->{}", target.display())
         } else if path.is_dir() {
-            pending.extend(cache::list(&path).unwrap());
+            pending.extend(cache::list_dir(&path).unwrap());
             format!("{name}/")
         } else {
             format!("{name}={}", fs::read(&path).unwrap().escape_ascii())
@@ -42,11 +42,11 @@ pub(crate) fn describe_tree(root: &Path) -> Vec<String> {
     lines
 }
 
-/// Checks an image with `fsck.erofs`, and describes what that finds in it.
+/// Checks and extracts an image with `fsck.erofs`, and returns [`describe_tree`] of the result.
 pub(crate) fn contents(erofs: &Path) -> Vec<String> {
     let dir = TempDir::new().unwrap();
     let root = dir.path().join("root");
-    Tool::new("fsck.erofs")
+    HostCommand::new("fsck.erofs")
         .arg(format!("--extract={}", root.display()))
         .arg(erofs)
         .run()
@@ -54,16 +54,19 @@ pub(crate) fn contents(erofs: &Path) -> Vec<String> {
     describe_tree(&root)
 }
 
+/// An EROFS image in a temporary directory.
 #[derive(Debug)]
-struct Built(TempDir);
+struct BuiltImage(TempDir);
 
-impl Built {
+impl BuiltImage {
     fn from_tars(tars: impl IntoIterator<Item = Vec<u8>>) -> Result<Self> {
         let built = Self(TempDir::new().unwrap());
-        let mut builder = Builder::create(&built.path())?;
-        tars.into_iter()
-            .try_for_each(|tar| builder.add_layer(tar.as_slice(), "the layer"))?;
-        builder.finish().map(|()| built)
+        let mut builder = RootfsBuilder::create(&built.path())?;
+        for tar in tars {
+            builder.add_layer(tar.as_slice(), "the layer")?;
+        }
+        builder.finish()?;
+        Ok(built)
     }
 
     fn new(layers: impl IntoIterator<Item = Layer>) -> Self {
@@ -74,9 +77,9 @@ impl Built {
         self.0.path().join("image")
     }
 
-    /// The words that `dump.erofs` has for an inode.
+    /// Returns `dump.erofs`'s description of the inode at `path`, on one line and without the path.
     fn inode(&self, path: &str) -> String {
-        let text = Tool::new("dump.erofs")
+        let text = HostCommand::new("dump.erofs")
             .arg(format!("--path={path}"))
             .arg(self.path())
             .run()
@@ -89,19 +92,22 @@ impl Built {
     }
 }
 
+/// Asserts that `layers` merge into the `expected` tree.
 #[track_caller]
-fn check<const N: usize>(layers: [Layer; N], expected: &[&str]) {
-    assert_eq!(contents(&Built::new(layers).path()), expected);
+fn check_merged<const N: usize>(layers: [Layer; N], expected: &[&str]) {
+    assert_eq!(contents(&BuiltImage::new(layers).path()), expected);
 }
 
+/// Asserts that building from `tar` fails with a message that contains `expected`.
 #[track_caller]
 fn check_refused(tar: Vec<u8>, expected: &str) {
-    let error = Built::from_tars([tar]).unwrap_err().to_string();
+    let error = BuiltImage::from_tars([tar]).unwrap_err().to_string();
     assert!(error.contains(expected), "{error}");
 }
 
+/// Later layers replace files and merge directories.
 #[test]
-fn later_layers_replace_files_and_merge_directories() {
+fn layers_replace_and_merge() {
     let lower = layer()
         .dir("./")
         .file("./d/a", "1")
@@ -113,7 +119,7 @@ fn later_layers_replace_files_and_merge_directories() {
         .file("d//a", "2")
         .file("f/y", "2")
         .file("g", "2");
-    check(
+    check_merged(
         [lower, upper],
         &["d/", "d/a=2", "d/b=1", "f/", "f/y=2", "g=2"],
     );
@@ -127,11 +133,12 @@ fn whiteouts_remove_files_and_trees() {
         .file(".wh.d", "")
         .file("gone/.wh.x", "")
         .file(".wh..wh.plnk/1.2", "x");
-    check([lower, upper, layer().dir("d")], &["b=1", "d/"]);
+    check_merged([lower, upper, layer().dir("d")], &["b=1", "d/"]);
 }
 
+/// Only earlier layers are hidden, whether the marker comes before or after the new entries.
 #[test]
-fn an_opaque_directory_hides_only_earlier_layers_wherever_its_marker_stands() {
+fn opaque_directory() {
     let lower = || {
         layer()
             .file("d/old", "1")
@@ -140,29 +147,29 @@ fn an_opaque_directory_hides_only_earlier_layers_wherever_its_marker_stands() {
     };
     let expected = ["d/", "d/new=2", "d/sub/", "d/sub/new=2", "other=1"];
     let new = |layer: Layer| layer.file("d/new", "2").file("d/sub/new", "2");
-    check(
+    check_merged(
         [lower(), new(layer().file("d/.wh..wh..opq", ""))],
         &expected,
     );
-    check(
+    check_merged(
         [lower(), new(layer()).file("d/.wh..wh..opq", "")],
         &expected,
     );
 }
 
 #[test]
-fn a_whiteout_spares_its_own_layer() {
+fn whiteout_keeps_its_own_layer() {
     let lower = layer().file("a", "1").file("d/old", "1");
     let upper = layer()
         .file("a", "2")
         .file(".wh.a", "")
         .file("d/new", "2")
         .file(".wh.d", "");
-    check([lower, upper], &["a=2", "d/", "d/new=2"]);
+    check_merged([lower, upper], &["a=2", "d/", "d/new=2"]);
 }
 
 #[test]
-fn entries_beneath_a_symlink_land_at_its_target() {
+fn parent_symlinks_are_followed() {
     let lower = layer()
         .file("usr/lib/old", "1")
         .symlink("lib", "usr/lib")
@@ -171,7 +178,7 @@ fn entries_beneath_a_symlink_land_at_its_target() {
         .file("lib/a", "2")
         .file("usr/up/b", "2")
         .file("lib/.wh.old", "");
-    check(
+    check_merged(
         [lower, upper],
         &[
             "lib->usr/lib",
@@ -185,14 +192,14 @@ fn entries_beneath_a_symlink_land_at_its_target() {
 }
 
 #[test]
-fn a_symlink_to_a_host_path_stays_inside_the_image() {
+fn symlinks_cannot_reach_the_host() {
     let outside = TempDir::new().unwrap();
     let path = outside.path().to_str().unwrap();
     let links = layer()
         .symlink("absolute", path)
         .symlink("relative", &format!("../../../../..{path}"));
     let found =
-        contents(&Built::new([links.file("absolute/a", "x").file("relative/b", "x")]).path());
+        contents(&BuiltImage::new([links.file("absolute/a", "x").file("relative/b", "x")]).path());
     assert!(describe_tree(outside.path()).is_empty());
     assert!(
         ["a", "b"]
@@ -202,9 +209,10 @@ fn a_symlink_to_a_host_path_stays_inside_the_image() {
     );
 }
 
+/// The symlink itself is replaced, and its target is unchanged.
 #[test]
-fn a_file_replaces_a_symlink_and_does_not_follow_it() {
-    check(
+fn file_replaces_symlink() {
+    check_merged(
         [
             layer().file("t", "1").symlink("l", "t"),
             layer().file("l", "2"),
@@ -213,13 +221,14 @@ fn a_file_replaces_a_symlink_and_does_not_follow_it() {
     );
 }
 
+/// The other links keep the content when the first name is replaced.
 #[test]
-fn hard_links_share_an_inode_and_outlive_their_first_name() {
+fn hard_links_share_an_inode() {
     let lower = layer()
         .file("a", "1")
         .hard_link("d/b", "./a")
         .hard_link("gone", "a");
-    let built = Built::new([
+    let built = BuiltImage::new([
         lower,
         layer()
             .hard_link("c", "d/b")
@@ -246,13 +255,16 @@ fn owners_modes_and_devices_are_kept() {
         .pax(&[("uid", b"4000000000")])
         .with(0o640, 0, 70_000)
         .file("large", "");
-    let built = Built::new([large.with(0o6755, 12, 34).file("set-id", "x").entry(
+    let built = BuiltImage::new([large.with(0o6755, 12, 34).file("set-id", "x").entry(
         EntryType::Char,
         "tty",
         "",
         b"",
     )]);
-    Tool::new("fsck.erofs").arg(built.path()).run().unwrap();
+    HostCommand::new("fsck.erofs")
+        .arg(built.path())
+        .run()
+        .unwrap();
     for (path, expected) in [
         ("/large", "Uid: 4000000000 Gid: 70000"),
         ("/set-id", "Uid: 12 Gid: 34"),
@@ -266,14 +278,15 @@ fn owners_modes_and_devices_are_kept() {
     }
 }
 
+/// A value may hold any bytes. Attributes of overlayfs and of macOS are dropped.
 #[test]
-fn attributes_with_any_bytes_are_kept_and_the_overlay_s_are_dropped() {
+fn extended_attributes() {
     let records: [(&str, &[u8]); 3] = [
         ("SCHILY.xattr.user.k", b"a\n\0=b"),
         ("SCHILY.xattr.trusted.overlay.redirect", b"/etc"),
         ("SCHILY.xattr.com.apple.provenance", b"x"),
     ];
-    let built = Built::new([layer().pax(&records).file("f", "1")]);
+    let built = BuiltImage::new([layer().pax(&records).file("f", "1")]);
     // The header, one entry, and its name and value padded to eight bytes.
     assert!(
         built.inode("/f").contains("Xattr size: 24 "),
@@ -289,8 +302,8 @@ fn attributes_with_any_bytes_are_kept_and_the_overlay_s_are_dropped() {
 }
 
 #[test]
-fn deleted_content_is_not_left_in_the_image() {
-    let built = Built::new([
+fn deleted_content_is_erased() {
+    let built = BuiltImage::new([
         layer().file("key", "canary".repeat(2000)),
         layer().file(".wh.key", ""),
     ]);
@@ -302,9 +315,9 @@ fn deleted_content_is_not_left_in_the_image() {
     );
 }
 
-/// Sizes straddle every boundary: of a block, of a directory block, and of room behind an inode.
+/// The sizes fall on both sides of each limit: a block, a directory block, and the space for inline data.
 #[test]
-fn a_random_tree_reads_back_the_same() {
+fn random_tree_round_trips() {
     let mut rng = fastrand::Rng::with_seed(7);
     let mut expected = BTreeMap::new();
     let mut tar = layer();
@@ -336,11 +349,12 @@ fn a_random_tree_reads_back_the_same() {
         .map(|(name, rest)| format!("{name}{rest}"))
         .collect();
     expected.sort();
-    assert!(contents(&Built::new([tar]).path()) == expected);
+    assert!(contents(&BuiltImage::new([tar]).path()) == expected);
 }
 
+/// Long names, long links and sparse files give the same tree in each format.
 #[test]
-fn every_format_of_gnu_tar_gives_the_same_tree() {
+fn all_gnu_tar_formats() {
     let source = TempDir::new().unwrap();
     let deep = source.path().join("d".repeat(120));
     fs::create_dir(&deep).unwrap();
@@ -351,20 +365,22 @@ fn every_format_of_gnu_tar_gives_the_same_tree() {
     .unwrap();
     std::os::unix::fs::symlink("t".repeat(150), source.path().join("link")).unwrap();
     let sparse = File::create(source.path().join("sparse")).unwrap();
-    (1..40).for_each(|island| sparse.write_all_at(b"data", island * 20_000).unwrap());
+    for extent in 1..40 {
+        sparse.write_all_at(b"data", extent * 20_000).unwrap();
+    }
     sparse.set_len(900_000).unwrap();
 
     let out = TempDir::new().unwrap();
     for format in ["--format=gnu", "--format=oldgnu", "--format=posix"] {
         let tar = out.path().join("tar");
-        Tool::new("tar")
+        HostCommand::new("tar")
             .args([format, "--sparse", "-cf"])
             .arg(&tar)
             .arg(".")
-            .in_dir(source.path())
+            .current_dir(source.path())
             .run()
             .unwrap();
-        let built = Built::from_tars([fs::read(tar).unwrap()]).unwrap();
+        let built = BuiltImage::from_tars([fs::read(tar).unwrap()]).unwrap();
         assert!(
             contents(&built.path()) == describe_tree(source.path()),
             "{format}"
@@ -374,22 +390,24 @@ fn every_format_of_gnu_tar_gives_the_same_tree() {
 
 #[test]
 fn zeros_take_no_space() {
-    let built = Built::new([layer().file("zeros", vec![0; 8 << 20])]);
+    let built = BuiltImage::new([layer().file("zeros", vec![0; 8 << 20])]);
     assert!(built.path().metadata().unwrap().blocks() * 512 < 1 << 20);
 }
 
+/// The padding of the last entry is optional too.
 #[test]
-fn a_tar_without_its_end_marker_or_last_padding_is_whole() {
+fn tar_end_marker_is_optional() {
     let mut tar = layer().file("a", "123").tar();
     tar.truncate(515);
     assert_eq!(
-        contents(&Built::from_tars([tar]).unwrap().path()),
+        contents(&BuiltImage::from_tars([tar]).unwrap().path()),
         ["a=123"]
     );
 }
 
+/// The error names the entry.
 #[test]
-fn senseless_entries_are_refused_by_name() {
+fn invalid_entries_are_refused() {
     check_refused(
         layer().file("a/../../x", "").tar(),
         "\"a/../../x\" is damaged: it leads out of the image",
@@ -449,7 +467,7 @@ fn damaged_tars_are_refused() {
 }
 
 #[test]
-fn what_exceeds_a_limit_is_refused() {
+fn limits_are_enforced() {
     check_refused(
         layer().file(&("a/".repeat(2048) + "f"), "").tar(),
         "4095 bytes in a path",
@@ -489,16 +507,18 @@ fn what_exceeds_a_limit_is_refused() {
     );
 }
 
+/// A small layer with deep paths cannot use unbounded memory.
 #[test]
-fn a_small_layer_cannot_imply_directories_without_bound() {
+fn implied_directories_are_limited() {
     let deep = (0..600).fold(layer(), |layer, top| {
         layer.file(&format!("{top}/{}f", "a/".repeat(2000)), "")
     });
     check_refused(deep.tar(), "memory for its directory tree");
 }
 
+/// A layer with one changed header byte gives either an error or an image that passes `fsck.erofs`.
 #[test]
-fn a_mutated_layer_gives_an_error_or_a_sound_image() {
+fn mutated_layers() {
     let mut rng = fastrand::Rng::with_seed(11);
     let seed = layer()
         .dir("d")
@@ -509,23 +529,27 @@ fn a_mutated_layer_gives_an_error_or_a_sound_image() {
         .hard_link("h", "d/f")
         .file("d/.wh..wh..opq", "")
         .tar();
-    let mut sound = 0;
+    let mut accepted = 0;
     for _ in 0..300 {
         let mut tar = seed.clone();
         let start = rng.usize(..8) * 512;
         let mut block = tar::Header::from_byte_slice(&tar[start..][..512]).clone();
-        let field = rng
+        // Offsets in the name, mode, uid, size, mtime, type, link name, magic and device fields.
+        let offset = rng
             .choice([0, 1, 2, 100, 108, 124, 134, 136, 156, 157, 257, 329])
             .unwrap();
-        block.as_mut_bytes()[field] = *rng.choice(b"\0\x80\xff./0127SLKx").unwrap();
+        block.as_mut_bytes()[offset] = *rng.choice(b"\0\x80\xff./0127SLKx").unwrap();
         if block.cksum().is_ok() {
             block.set_cksum();
         }
         tar[start..][..512].copy_from_slice(block.as_bytes());
-        if let Ok(built) = Built::from_tars([tar]) {
-            Tool::new("fsck.erofs").arg(built.path()).run().unwrap();
-            sound += 1;
+        if let Ok(built) = BuiltImage::from_tars([tar]) {
+            HostCommand::new("fsck.erofs")
+                .arg(built.path())
+                .run()
+                .unwrap();
+            accepted += 1;
         }
     }
-    assert!((30..270).contains(&sound), "{sound}");
+    assert!((30..270).contains(&accepted), "{accepted}");
 }

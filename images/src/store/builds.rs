@@ -1,18 +1,21 @@
-//! The store's part in builds: stages, the images that they become, and the cache of their steps.
+//! The [`Store`] methods for image builds: starting and storing a stage, pruning, and saving.
 
 use std::io::Write;
+
+use tracing::{debug, info};
 
 use super::{Store, parse_tag};
 use crate::cache;
 use crate::oci;
-use crate::reference::{BASE, Named};
-use crate::stage::STEPS;
+use crate::reference::{BASE, RegistryReference};
+use crate::stage::STEPS_DIR;
 use crate::{Error, Image, Progress, Result, Silent, Stage};
 
-/// Begins the stamp of an image that only stands for its layers, and so may be pruned.
-const LAYERED: &str = "layered ";
+/// The start of a layered image's fingerprint. A layered image is one that belljar built for `setup`,
+/// a recipe or Docker. It is rebuilt whenever it is missing, so it may be pruned.
+const LAYERED_PREFIX: &str = "layered ";
 
-/// A name that a built image may take.
+/// A valid name for a built image.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tag(String);
 
@@ -31,25 +34,33 @@ impl std::fmt::Display for Tag {
 }
 
 impl Store {
-    /// Begins an image on top of a stored one, or of nothing.
+    /// Starts building an image on top of `base`, or from an empty root filesystem.
     #[doc(hidden)]
     pub fn stage(&self, base: Option<&Image>) -> Result<Stage> {
         Stage::new(&self.cache, base)
     }
 
-    /// Stores what `stage` has become. It is used up.
+    /// Stores the image that `stage` has built under `tag`. The stage must not be used afterwards.
     #[doc(hidden)]
     pub fn put(&self, stage: &mut Stage, tag: &Tag, progress: &dyn Progress) -> Result<Image> {
         stage.finish(&tag.0, None, progress)
     }
 
-    /// What [`put_layered`](Self::put_layered) stored under this name and key. It costs two small reads.
+    /// Returns the image that [`put_layered`](Self::put_layered) stored under this name and key.
+    /// The lookup takes two small reads.
     #[doc(hidden)]
     pub fn layered(&self, name: &str, key: &str) -> Option<Image> {
-        self.shelf().named(name, Some(&format!("{LAYERED}{key}")))
+        let image = self
+            .index()
+            .get_by_name(name, Some(&format!("{LAYERED_PREFIX}{key}")));
+        match &image {
+            Some(image) => debug!(image = name, id = image.id, "layered image cache hit"),
+            None => debug!(image = name, "layered image cache miss"),
+        }
+        image
     }
 
-    /// As [`put`](Self::put), for an image that is made again whenever it is missing.
+    /// Like [`put`](Self::put), for an image that is rebuilt whenever it is missing, and so may be pruned.
     #[doc(hidden)]
     pub fn put_layered(
         &self,
@@ -58,37 +69,44 @@ impl Store {
         key: &str,
         progress: &dyn Progress,
     ) -> Result<Image> {
-        stage.finish(name, Some(&format!("{LAYERED}{key}")), progress)
+        stage.finish(name, Some(&format!("{LAYERED_PREFIX}{key}")), progress)
     }
 
     /// Removes the layered images and every cached step, and returns how many of each.
     pub fn prune(&self) -> Result<(usize, usize)> {
-        let work = self.work(STEPS, &Silent)?;
-        let names = self.shelf().stamped(LAYERED)?;
+        let work = self.lock_name(STEPS_DIR, &Silent)?;
+        let names = self.index().names_with_fingerprint_prefix(LAYERED_PREFIX)?;
         for name in &names {
-            self.shelf().remove_name(&work, name)?;
+            self.index().remove_name(&work, name)?;
         }
-        let steps = self.cache.path(STEPS);
-        let count = cache::list(&steps)?.len();
+
+        let steps = self.cache.path(STEPS_DIR);
+        let count = cache::list_dir(&steps)?.len();
         if count > 0 {
-            cache::publish(&steps, &work.path(STEPS))?;
+            // The work directory deletes the steps when it is dropped.
+            cache::publish(&steps, &work.path(STEPS_DIR))?;
         }
+        info!(images = names.len(), steps = count, "pruned the cache");
         Ok((names.len(), count))
     }
 
     /// Writes the stored image of this name or id as an OCI archive, which `docker load` reads too.
     pub fn save(&self, reference: &str, out: impl Write) -> Result<()> {
-        let shelf = self.shelf();
-        if let Some(image) = shelf.by_id(reference).and_then(|id| shelf.get(&id)) {
+        if let Some(image) = self.index().get_by_id_prefix(reference) {
             return oci::export(&image, None, out);
         }
-        let Named {
-            name,
-            reference: parsed,
-        } = Named::parse(reference)?;
-        let image = shelf.named(&name, None);
-        let image = image.ok_or_else(|| Error::NotStored(reference.into()))?;
-        let tag = if name == BASE { "base:latest" } else { &name };
-        oci::export(&image, Some(tag).filter(|_| parsed.digest().is_none()), out)
+
+        let RegistryReference { name, parsed } = RegistryReference::parse(reference)?;
+        let Some(image) = self.index().get_by_name(&name, None) else {
+            return Err(Error::NotStored(reference.into()));
+        };
+        let tag = if parsed.digest().is_some() {
+            None
+        } else if name == BASE {
+            Some("base:latest")
+        } else {
+            Some(name.as_str())
+        };
+        oci::export(&image, tag, out)
     }
 }

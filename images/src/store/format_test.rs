@@ -54,7 +54,7 @@ fn build_on(store: &Store, base: &Image) {
 
 /// Adds a line for each file under `dir`, with its path and the start of its digest.
 fn describe_files(root: &Path, dir: &Path, lines: &mut String) {
-    for path in cache::list(dir).unwrap() {
+    for path in cache::list_dir(dir).unwrap() {
         let name = path.strip_prefix(root).unwrap();
         if path.is_dir() {
             describe_files(root, &path, lines);

@@ -1,4 +1,4 @@
-//! The cache of images, kernels and disk templates, which any number of processes may share.
+//! [`Store`], the crate's entry point: it returns what is cached, and fetches or builds the rest.
 
 mod builds;
 
@@ -10,187 +10,195 @@ mod store_test;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use tracing::{debug, info};
 
 pub use self::builds::Tag;
-use crate::cache::{Cache, Work};
+use crate::cache::{Cache, WorkDir};
 use crate::digest::Digest;
-use crate::error::At;
-use crate::index::{Finished, ImageIndex};
+use crate::error::IoContext;
+use crate::index::{FinishedImage, ImageIndex};
 use crate::oci::{self, PendingImage};
-use crate::reference::{BASE, Local, Named};
+use crate::reference::{BASE, LocalReference, RegistryReference};
 use crate::{
     Error, Image, Kernel, KernelChoice, Listing, Progress, Result, Silent, base, disk, kernel,
     packages,
 };
 
-/// A cache directory.
+/// A cache directory of images and kernels, which any number of processes may share.
 #[derive(Clone, Debug)]
 pub struct Store {
     cache: Cache,
 }
 
 impl Store {
-    /// Opens the cache, creating it if need be, and deletes what killed processes left there.
+    /// Opens the cache, creating it if necessary, and deletes the temporary files of killed processes.
     pub fn open(cache_dir: &Path) -> Result<Self> {
         Ok(Self {
             cache: Cache::open(cache_dir)?,
         })
     }
 
-    /// The image for [`BASE`], a registry reference, an id, `oci:DIR[:NAME]` or the path of a tar.
+    /// Returns the image that `reference` names, after pulling, importing or building it if necessary.
     ///
-    /// One that is stored costs two small reads. A path is read again when its file has changed.
+    /// `reference` is [`BASE`], a registry reference, an id, `oci:DIR[:NAME]` or the path of a tar.
+    /// Finding a stored image takes two small reads. A path is imported again if its file has changed.
     pub fn image(&self, reference: &str, progress: &dyn Progress) -> Result<Image> {
-        in_context(reference, || {
-            if let Some(local) = Local::parse(reference) {
-                let (name, stamp) = identify(&local)?;
-                let stored = || self.shelf().named(&name, Some(&stamp));
-                return self.obtain(&name, Some(&stamp), progress, stored, |draft| {
-                    Ok(oci::read_local(&local, draft)?.image)
+        with_image_context(reference, || {
+            if let Some(local) = LocalReference::parse(reference) {
+                let fingerprint = local_fingerprint(&local)?;
+                let name = local_name(&local)?;
+                return self.get_or_create(&name, Some(&fingerprint), progress, |pending| {
+                    Ok(oci::import(&local, pending)?.image)
                 });
             }
-            if let Some(image) = self.stored_as(reference) {
+
+            if let Some(image) = self.find_without_parsing(reference) {
+                debug!(image = reference, id = image.id, "image cache hit");
                 return Ok(image);
             }
             if reference.starts_with("sha256:") {
                 return Err(Error::NotStored(reference.into()));
             }
-            let named = Named::parse(reference)?;
-            let stored = || self.shelf().named(&named.name, None);
-            self.obtain(&named.name, None, progress, stored, |draft| {
-                self.fetch(&named, draft)
+
+            let remote = RegistryReference::parse(reference)?;
+            self.get_or_create(&remote.name, None, progress, |pending| {
+                fetch(&remote, pending)
             })
         })
     }
 
-    /// Parsing a reference compiles a regular expression, so the usual spellings come first.
-    fn stored_as(&self, reference: &str) -> Option<Image> {
-        let (usual, shelf) = (
-            [reference.to_owned(), format!("{reference}:latest")],
-            self.shelf(),
-        );
-        let named = usual.iter().find_map(|name| shelf.named(name, None));
-        named.or_else(|| shelf.get(&shelf.by_id(reference)?))
+    /// Looks for a stored image by the usual spellings of its name, and then by id.
+    ///
+    /// This is the fast path, because parsing a reference compiles a regular expression.
+    fn find_without_parsing(&self, reference: &str) -> Option<Image> {
+        let index = self.index();
+        index
+            .get_by_name(reference, None)
+            .or_else(|| index.get_by_name(&format!("{reference}:latest"), None))
+            .or_else(|| index.get_by_id_prefix(reference))
     }
 
-    /// The registry that [`image`](Self::image) would contact for a name, as `HOST[:PORT]`.
+    /// Returns the registry that [`image`](Self::image) would contact for `name`, as `HOST[:PORT]`.
+    /// Returns `None` for a stored image, an id and [`BASE`].
     #[doc(hidden)]
     pub fn registry_to_ask(&self, name: &str) -> Result<Option<String>> {
-        if self.stored_as(name).is_some() || name.starts_with("sha256:") {
+        if self.find_without_parsing(name).is_some() || name.starts_with("sha256:") {
             return Ok(None);
         }
-        let named = Named::parse(name)?;
-        let is_here = named.name == BASE || self.shelf().named(&named.name, None).is_some();
-        Ok((!is_here).then(|| named.reference.resolve_registry().into()))
+        let remote = RegistryReference::parse(name)?;
+        if remote.name == BASE || self.index().get_by_name(&remote.name, None).is_some() {
+            return Ok(None);
+        }
+        Ok(Some(remote.parsed.resolve_registry().into()))
     }
 
-    /// Gets what a name stands for now, even if it is stored. [`BASE`] is made afresh.
+    /// Fetches the image that a name refers to now, even if the name is stored. [`BASE`] is rebuilt.
     pub fn pull(&self, reference: &str, progress: &dyn Progress) -> Result<Image> {
-        if Local::parse(reference).is_some() {
+        if LocalReference::parse(reference).is_some() {
             return self.image(reference, progress);
         }
-        in_context(reference, || {
-            let named = Named::parse(reference)?;
-            self.obtain(
-                &named.name,
-                None,
-                progress,
-                || None,
-                |draft| self.fetch(&named, draft),
-            )
+        with_image_context(reference, || {
+            let remote = RegistryReference::parse(reference)?;
+            let work = self.lock_name(&remote.name, progress)?;
+            self.create_and_insert(&work, &remote.name, None, progress, |pending| {
+                fetch(&remote, pending)
+            })
         })
     }
 
-    /// Stores a tar, an OCI layout or `oci:DIR[:NAME]`, and returns the name that it got: `tag`,
-    /// else the name that it carries, else its path.
+    /// Stores a tar, an OCI layout or `oci:DIR[:NAME]`, and returns the image with its name.
+    ///
+    /// The name is `tag` if that is given, or else the name in the archive, or else the path.
     pub fn import(
         &self,
         path: &Path,
         tag: Option<&str>,
         progress: &dyn Progress,
     ) -> Result<(String, Image)> {
-        in_context(&path.to_string_lossy(), || {
+        with_image_context(&path.to_string_lossy(), || {
             let tag = tag.map(parse_tag).transpose()?;
             let local = path
                 .to_str()
-                .and_then(Local::parse)
-                .unwrap_or(Local { path, name: None });
-            let (source, stamp) = identify(&local)?;
-            let work = self.work(&source, progress)?;
-            let found = oci::read_local(&local, PendingImage::new(self.shelf(), &work, progress)?)?;
-            // Only the user may replace the default image.
-            let carried = found
-                .name
-                .and_then(|name| parse_tag(&name).ok())
-                .filter(|name| name != BASE);
-            let (name, stamp) = tag
-                .or(carried)
-                .map_or((source, Some(stamp)), |name| (name, None));
+                .and_then(LocalReference::parse)
+                .unwrap_or(LocalReference { path, name: None });
+            let fingerprint = local_fingerprint(&local)?;
+            let path_name = local_name(&local)?;
+
+            let work = self.lock_name(&path_name, progress)?;
+            let started = Instant::now();
+            let imported = oci::import(&local, PendingImage::new(self.index(), &work, progress)?)?;
+
+            let (name, fingerprint) = match tag.or_else(|| tag_from_archive(imported.name?)) {
+                Some(tag) => (tag, None),
+                None => (path_name, Some(fingerprint.as_str())),
+            };
             let image = self
-                .shelf()
-                .put(&work, &found.image, &name, stamp.as_deref())?;
+                .index()
+                .insert(&work, &imported.image, &name, fingerprint)?;
+            info!(image = name, id = image.id, elapsed = ?started.elapsed(), "imported an image");
             Ok((name, image))
         })
     }
 
-    /// Every stored image, sorted by name.
+    /// Returns every stored image, sorted by name.
     pub fn list(&self) -> Result<Vec<Listing>> {
-        self.shelf().list()
+        self.index().list()
     }
 
-    /// Removes a name, and its image with the last one. An id removes the image and all its names.
-    /// A running sandbox keeps the file that it has open.
+    /// Removes a name, and its image if that has no other name. Given an id, removes the image and
+    /// all its names. A running sandbox is not affected, because it has the image's file open.
     pub fn remove(&self, reference: &str) -> Result<()> {
-        let work = self.work(reference, &Silent)?;
-        if self.shelf().remove_name(&work, reference)? {
+        let work = self.lock_name(reference, &Silent)?;
+        if self.index().remove_name(&work, reference)? {
             return Ok(());
         }
-        if let Some(id) = self.shelf().by_id(reference) {
-            return self.shelf().remove_image(&work, &id);
+        if let Some(id) = self.index().find_id(reference) {
+            return self.index().remove_image(&work, &id);
         }
-        let name = match Local::parse(reference) {
-            Some(local) => name_of(&local)?,
-            None => Named::parse(reference)?.name,
+
+        let canonical_name = match LocalReference::parse(reference) {
+            Some(local) => local_name(&local)?,
+            None => RegistryReference::parse(reference)?.name,
         };
-        match self.shelf().remove_name(&work, &name)? {
-            true => Ok(()),
-            false => Err(Error::NotStored(reference.into())),
+        if self.index().remove_name(&work, &canonical_name)? {
+            return Ok(());
         }
+        Err(Error::NotStored(reference.into()))
     }
 
-    /// The chosen kernel, fetched or built if it is not stored.
+    /// Returns the chosen kernel, after fetching or building it if it is not stored.
     pub fn kernel(&self, choice: &KernelChoice, progress: &dyn Progress) -> Result<Kernel> {
-        kernel::obtain(&self.cache, choice, progress)
+        kernel::prepare(&self.cache, choice, progress)
     }
 
-    /// Fails with every host package that a start with this image and kernel would find missing,
-    /// those in `also` included, so that the user is asked once and not at each step.
+    /// Fails if the host lacks a package in `also`, or one that a start with this image and kernel
+    /// needs. The error lists all the missing packages, so that the user is asked only once.
     pub fn require_packages(
         &self,
         reference: &str,
         kernel: &KernelChoice,
         also: &[&'static str],
     ) -> Result<()> {
-        let makes_base = reference == BASE && self.shelf().named(BASE, None).is_none();
-        let for_image = if makes_base {
-            base::host_packages()
-        } else {
-            &[]
-        };
-        let for_kernel = kernel::host_packages(&self.cache, kernel);
-        packages::require(&[also, packages::DISK, for_image, for_kernel].concat())
+        let mut needed = [also, packages::DISK].concat();
+        if reference == BASE && self.index().get_by_name(BASE, None).is_none() {
+            needed.extend(base::required_packages());
+        }
+        needed.extend(kernel::required_packages(&self.cache, kernel));
+        packages::require(&needed)
     }
 
-    /// What [`KernelChoice::Default`] stands for at present, and whether that is stored.
+    /// Returns the kernel that [`KernelChoice::Default`] selects now, and whether it is stored.
     pub fn default_kernel(&self) -> (KernelChoice, bool) {
-        kernel::default(&self.cache)
+        kernel::resolve_default(&self.cache)
     }
 
-    /// An uncompressed cpio archive with `agent` as `/init`, `/dev/console`, and the modules that
-    /// `kernel` needs to boot as `/modules/NNN-NAME.ko`. `agent_id` must change when `agent` does.
+    /// Returns the path of an initramfs that has the guest agent `agent` as `/init`, and the modules
+    /// that `kernel` needs to boot. `agent_id` is the cache key, so it must change when `agent` does.
     #[doc(hidden)]
     pub fn initramfs(&self, kernel: &Kernel, agent: &[u8], agent_id: &str) -> Result<PathBuf> {
-        kernel::initramfs::obtain(&self.cache, kernel, agent, agent_id)
+        kernel::initramfs::prepare(&self.cache, kernel, agent, agent_id)
     }
 
     /// Creates an empty, sparse ext4 disk at `path`, which must not exist.
@@ -199,85 +207,126 @@ impl Store {
         disk::create(&self.cache, path, bytes)
     }
 
-    /// What `stored` finds, at once or after waiting for another process; else what `make` makes.
-    fn obtain(
+    /// Returns the image stored under `name` and `fingerprint`. If there is none, and no other process
+    /// is creating one, calls `create` and stores the result.
+    fn get_or_create(
         &self,
         name: &str,
-        stamp: Option<&str>,
+        fingerprint: Option<&str>,
         progress: &dyn Progress,
-        stored: impl Fn() -> Option<Image>,
-        make: impl FnOnce(PendingImage) -> Result<Finished>,
+        create: impl FnOnce(PendingImage) -> Result<FinishedImage>,
     ) -> Result<Image> {
-        if let Some(image) = stored() {
+        if let Some(image) = self.index().get_by_name(name, fingerprint) {
+            debug!(image = name, id = image.id, "image cache hit");
             return Ok(image);
         }
-        let work = self.work(name, progress)?;
-        if let Some(image) = stored() {
+        let work = self.lock_name(name, progress)?;
+        if let Some(image) = self.index().get_by_name(name, fingerprint) {
+            debug!(
+                image = name,
+                id = image.id,
+                "image cache hit after waiting for another process"
+            );
             return Ok(image);
         }
-        let made = make(PendingImage::new(self.shelf(), &work, progress)?)?;
-        self.shelf().put(&work, &made, name, stamp)
+
+        debug!(image = name, "image cache miss");
+        self.create_and_insert(&work, name, fingerprint, progress, create)
     }
 
-    fn fetch(&self, named: &Named, draft: PendingImage) -> Result<Finished> {
-        if named.name == BASE {
-            base::make(draft)
-        } else {
-            oci::pull(&named.reference, draft, None)
-        }
+    /// Calls `create` to make an image in `work`, and stores the image under `name`.
+    fn create_and_insert(
+        &self,
+        work: &WorkDir,
+        name: &str,
+        fingerprint: Option<&str>,
+        progress: &dyn Progress,
+        create: impl FnOnce(PendingImage) -> Result<FinishedImage>,
+    ) -> Result<Image> {
+        let started = Instant::now();
+        let finished = create(PendingImage::new(self.index(), work, progress)?)?;
+        let image = self.index().insert(work, &finished, name, fingerprint)?;
+        info!(image = name, id = image.id, elapsed = ?started.elapsed(), "stored an image");
+        Ok(image)
     }
 
-    fn work(&self, name: &str, progress: &dyn Progress) -> Result<Work> {
-        self.cache
-            .work(&format!("image-{}", Digest::of(name).short()), progress)
+    /// Returns the locked work directory for an image name, waiting while another process holds it.
+    fn lock_name(&self, name: &str, progress: &dyn Progress) -> Result<WorkDir> {
+        let key = format!("image-{}", Digest::of(name).short());
+        self.cache.lock_work_dir(&key, progress)
     }
 
-    fn shelf(&self) -> ImageIndex<'_> {
+    fn index(&self) -> ImageIndex<'_> {
         ImageIndex(&self.cache)
     }
 }
 
-fn in_context<T>(reference: &str, step: impl FnOnce() -> Result<T>) -> Result<T> {
-    step().map_err(|source| Error::Image {
+/// Builds the image if it is [`BASE`], and otherwise pulls it from its registry.
+fn fetch(remote: &RegistryReference, pending: PendingImage) -> Result<FinishedImage> {
+    if remote.name == BASE {
+        base::create(pending)
+    } else {
+        oci::pull(&remote.parsed, pending, None)
+    }
+}
+
+/// Runs `operation`, and wraps its error in one that names the image.
+fn with_image_context<T>(reference: &str, operation: impl FnOnce() -> Result<T>) -> Result<T> {
+    operation().map_err(|source| Error::Image {
         reference: reference.into(),
         source: source.into(),
     })
 }
 
-/// A name that an import or a build may take: not one that reads as a path, or that vouches for a digest.
+/// Returns the canonical form of a name for an imported or built image.
+///
+/// Fails if the name looks like a path, or has a digest, which the image would not be checked against.
 fn parse_tag(text: &str) -> Result<String> {
-    let named = Named::parse(text)?;
-    if Local::parse(text).is_some() || named.reference.digest().is_some() {
-        return Err(Error::Unsupported(format!(
-            "{text:?} cannot name a stored image. Use NAME[:TAG]"
-        )));
+    let reference = RegistryReference::parse(text)?;
+    if LocalReference::parse(text).is_some() || reference.parsed.digest().is_some() {
+        return Err(Error::InvalidTag(text.into()));
     }
-    Ok(named.name)
+    Ok(reference.name)
 }
 
-fn name_of(local: &Local) -> Result<String> {
-    let path = std::path::absolute(local.path).at("find", local.path)?;
+/// Returns the canonical form of the name that an archive gives its image, if that name is allowed.
+fn tag_from_archive(name: String) -> Option<String> {
+    match parse_tag(&name) {
+        Ok(tag) if tag == BASE => {
+            debug!("ignoring the name in the archive: only the user may replace the default image");
+            None
+        }
+        Ok(tag) => Some(tag),
+        Err(error) => {
+            debug!(code = error.code(), "ignoring the name in the archive");
+            None
+        }
+    }
+}
+
+/// Returns the name that a local image is stored under: its reference, with an absolute path.
+fn local_name(local: &LocalReference) -> Result<String> {
+    let path = std::path::absolute(local.path).context("find", local.path)?;
     Ok(match local.name {
         Some(name) => format!("oci:{}:{name}", path.display()),
         None => path.display().to_string(),
     })
 }
 
-/// The name that a local image is stored under, and a stamp that changes with its content.
-fn identify(local: &Local) -> Result<(String, String)> {
+/// Returns a string that changes whenever a local image's tar, or its layout's index, changes.
+fn local_fingerprint(local: &LocalReference) -> Result<String> {
     let file = if local.path.is_dir() {
         local.path.join("index.json")
     } else {
         local.path.to_owned()
     };
-    let meta = fs::metadata(&file).at("open", &file)?;
-    let stamp = format!(
+    let metadata = fs::metadata(&file).context("open", &file)?;
+    Ok(format!(
         "{} {} {} {}.{}",
-        meta.dev(),
-        meta.ino(),
-        meta.len(),
-        meta.ctime(),
-        meta.ctime_nsec()
-    );
-    Ok((name_of(local)?, stamp))
+        metadata.dev(),
+        metadata.ino(),
+        metadata.len(),
+        metadata.ctime(),
+        metadata.ctime_nsec()
+    ))
 }

@@ -1,4 +1,4 @@
-//! The store through its public methods, with every kind of local image.
+//! Tests the store through its public methods, with every kind of local image.
 
 use std::fs;
 use std::io::Read;
@@ -11,16 +11,17 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::fixtures::{Files, Layer, TestImage, blob_name, describe, gzip, index};
-use crate::host::Tool;
+use crate::host::HostCommand;
 use crate::rootfs::rootfs_test::{contents, describe_tree};
 use crate::{Error, Image, ImageConfig, Progress, Silent, Store};
 
-struct Scene {
+/// An empty store, with a temporary directory for input files.
+struct Fixture {
     dir: TempDir,
     store: Store,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         let dir = TempDir::new().unwrap();
         Self {
@@ -29,13 +30,15 @@ impl Scene {
         }
     }
 
-    fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+    /// Writes an input file, and returns its path.
+    fn write_file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
         let path = self.dir.path().join(name);
         fs::write(&path, content).unwrap();
         path.to_str().unwrap().into()
     }
 
-    fn layout(&self, files: &Files) -> String {
+    /// Writes an OCI layout, and returns its reference.
+    fn write_layout(&self, files: &Files) -> String {
         files.write(&self.dir.path().join("layout"))
     }
 
@@ -44,13 +47,14 @@ impl Scene {
     }
 
     fn import(&self, image: &TestImage, tag: &str) -> Image {
-        let path = self.file("import.tar", image.layout().tar());
+        let path = self.write_file("import.tar", image.layout().tar());
         self.store
             .import(Path::new(&path), Some(tag), &Silent)
             .unwrap()
             .1
     }
 
+    /// Returns the names of each stored image.
     fn names(&self) -> Vec<Vec<String>> {
         self.store
             .list()
@@ -60,6 +64,7 @@ impl Scene {
             .collect()
     }
 
+    /// Asserts that `reference` is refused with `expected` in the message, and that the cache stays empty.
     #[track_caller]
     fn check_refused(&self, reference: &str, expected: &str) {
         let Err(Error::Image { source, .. }) = self.store.image(reference, &Silent) else {
@@ -70,10 +75,11 @@ impl Scene {
     }
 }
 
+/// Records the label of each progress step.
 #[derive(Default)]
-struct Steps(Mutex<Vec<String>>);
+struct RecordedSteps(Mutex<Vec<String>>);
 
-impl Progress for Steps {
+impl Progress for RecordedSteps {
     fn begin(&self, what: &str, _: Option<u64>) {
         self.0.lock().unwrap().push(what.into());
     }
@@ -81,30 +87,34 @@ impl Progress for Steps {
     fn end(&self) {}
 }
 
-fn lower() -> Layer {
+/// Returns the first layer of [`sample`].
+fn lower_layer() -> Layer {
     Layer::default().file("etc/a", "1").file("etc/b", "1")
 }
 
+/// Returns an image of two layers, in which `etc/c` contains `text`.
 fn sample(text: &str) -> TestImage {
     let upper = Layer::default().file("etc/.wh.a", "").file("etc/c", text);
     let settings = json!({ "Env": ["A=1"], "User": "7:8", "Entrypoint": ["e"], "Cmd": ["c"], "Volumes": null });
-    TestImage::new([lower(), upper], settings)
+    TestImage::new([lower_layer(), upper], settings)
 }
 
-const SAMPLE: [&str; 3] = ["etc/", "etc/b=1", "etc/c=2"];
+/// The tree of `sample("2")`.
+const SAMPLE_TREE: [&str; 3] = ["etc/", "etc/b=1", "etc/c=2"];
 
-fn entry(image: &TestImage, key: &str, value: Value) -> Value {
+/// Returns the descriptor of `image`'s manifest, with the extra field `key`.
+fn index_entry(image: &TestImage, key: &str, value: Value) -> Value {
     let mut entry = describe("manifest.v1+json", &image.manifest());
     entry[key] = value;
     entry
 }
 
 fn xz(bytes: &[u8]) -> Vec<u8> {
-    let mut packed = Vec::new();
+    let mut compressed = Vec::new();
     liblzma::read::XzEncoder::new(bytes, 0)
-        .read_to_end(&mut packed)
+        .read_to_end(&mut compressed)
         .unwrap();
-    packed
+    compressed
 }
 
 fn zstd(bytes: &[u8]) -> Vec<u8> {
@@ -112,32 +122,33 @@ fn zstd(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn a_layout_gives_its_files_and_settings() {
-    let scene = Scene::new();
-    let image = scene.image(&scene.layout(&sample("2").layout()));
-    assert_eq!(contents(&image.erofs), SAMPLE);
+fn layout_files_and_settings() {
+    let fixture = Fixture::new();
+    let image = fixture.image(&fixture.write_layout(&sample("2").layout()));
+    assert_eq!(contents(&image.erofs), SAMPLE_TREE);
     assert_eq!(image.id, sample("2").id());
-    let (env, entrypoint, cmd) = (vec!["A=1".into()], vec!["e".into()], vec!["c".into()]);
     assert_eq!(
         image.config,
         ImageConfig {
-            env,
+            env: vec!["A=1".into()],
             user: Some("7:8".into()),
-            entrypoint,
-            cmd
+            entrypoint: vec!["e".into()],
+            cmd: vec!["c".into()],
         }
     );
 }
 
+/// Covers both image archives and plain tars of a root filesystem.
 #[test]
-fn archives_and_plain_tars_work_in_every_compression() {
+fn tars_in_every_compression() {
     for compress in [<[u8]>::to_vec, gzip, zstd, xz] {
-        let scene = Scene::new();
-        let archive = scene.image(&scene.file("archive", compress(&sample("2").layout().tar())));
-        assert_eq!(contents(&archive.erofs), SAMPLE);
-        let plain = scene.image(&scene.file(
+        let fixture = Fixture::new();
+        let archive =
+            fixture.image(&fixture.write_file("archive", compress(&sample("2").layout().tar())));
+        assert_eq!(contents(&archive.erofs), SAMPLE_TREE);
+        let plain = fixture.image(&fixture.write_file(
             "plain",
-            compress(&lower().file("manifest.json", "[]").tar()),
+            compress(&lower_layer().file("manifest.json", "[]").tar()),
         ));
         assert_eq!(
             contents(&plain.erofs),
@@ -147,29 +158,31 @@ fn archives_and_plain_tars_work_in_every_compression() {
     }
 }
 
+/// A layer may be zstd, several gzip members or uncompressed, whatever its media type says.
 #[test]
-fn layers_may_be_zstd_or_several_gzip_members_whatever_their_media_type() {
-    let tar = lower().tar();
-    for packed in [
+fn layer_compression_is_detected() {
+    let tar = lower_layer().tar();
+    for compressed in [
         zstd(&tar),
         [gzip(&tar[..700]), gzip(&tar[700..])].concat(),
         tar,
     ] {
-        let scene = Scene::new();
+        let fixture = Fixture::new();
         let mut image = sample("2");
-        image.layers[0] = packed;
+        image.layers[0] = compressed;
         assert_eq!(
-            contents(&scene.image(&scene.layout(&image.layout())).erofs),
-            SAMPLE
+            contents(&fixture.image(&fixture.write_layout(&image.layout())).erofs),
+            SAMPLE_TREE
         );
     }
 }
 
+/// Returns `image` as `docker save` would write it, with its first layer behind a symlink.
 fn docker_archive(image: &TestImage, config_name: &str, tag: &str) -> Vec<u8> {
     let layers = ["1/layer.tar", "2/layer.tar"];
     let manifest = json!([{ "Config": config_name, "RepoTags": [tag], "Layers": layers }]);
     let tar = Layer::default()
-        .file("0/layer.tar", lower().tar())
+        .file("0/layer.tar", lower_layer().tar())
         .symlink(layers[0], "../0/layer.tar");
     let tar = tar
         .file(layers[1], &image.layers[1])
@@ -178,16 +191,20 @@ fn docker_archive(image: &TestImage, config_name: &str, tag: &str) -> Vec<u8> {
 }
 
 #[test]
-fn a_docker_archive_is_imported_under_the_name_that_it_carries() {
-    let (scene, image) = (Scene::new(), sample("2"));
+fn docker_archive_keeps_its_name() {
+    let fixture = Fixture::new();
+    let image = sample("2");
     let config_name = format!("{}.json", &image.id()[7..]);
-    let path = scene.file(
+    let path = fixture.write_file(
         "saved.tar",
         docker_archive(&image, &config_name, "docker.io/library/app:latest"),
     );
-    let (name, stored) = scene.store.import(Path::new(&path), None, &Silent).unwrap();
+    let (name, stored) = fixture
+        .store
+        .import(Path::new(&path), None, &Silent)
+        .unwrap();
     assert_eq!((name.as_str(), &stored.id), ("app:latest", &image.id()));
-    assert_eq!(contents(&stored.erofs), SAMPLE);
+    assert_eq!(contents(&stored.erofs), SAMPLE_TREE);
     for spelling in [
         "app",
         "app:latest",
@@ -196,142 +213,152 @@ fn a_docker_archive_is_imported_under_the_name_that_it_carries() {
         &image.id(),
         &image.id()[7..19],
     ] {
-        assert_eq!(scene.image(spelling), stored);
+        assert_eq!(fixture.image(spelling), stored);
     }
 }
 
+/// Only a tag that the user gives may name an imported image `base`.
 #[test]
-fn only_the_user_may_name_an_import_base() {
-    let scene = Scene::new();
-    let path = scene.file(
+fn archive_cannot_replace_base() {
+    let fixture = Fixture::new();
+    let path = fixture.write_file(
         "saved.tar",
         docker_archive(&sample("2"), "config.json", "base:latest"),
     );
     assert_eq!(
-        scene
+        fixture
             .store
             .import(Path::new(&path), None, &Silent)
             .unwrap()
             .0,
         path
     );
-    let imported = scene.import(&sample("3"), "base");
-    assert_eq!(scene.image("base"), imported);
+    let imported = fixture.import(&sample("3"), "base");
+    assert_eq!(fixture.image("base"), imported);
 }
 
 #[test]
-fn this_host_s_image_is_found_in_a_nested_index() {
+fn host_platform_in_nested_index() {
     let platform = |architecture, variant: Option<&str>| json!({ "os": "linux", "architecture": architecture, "variant": variant });
     let inner = index(&[
-        entry(&sample("arm"), "platform", platform("arm64", None)),
-        entry(&sample("v3"), "platform", platform("amd64", Some("v3"))),
-        entry(&sample("2"), "platform", platform("amd64", None)),
-        entry(
+        index_entry(&sample("arm"), "platform", platform("arm64", None)),
+        index_entry(&sample("v3"), "platform", platform("amd64", Some("v3"))),
+        index_entry(&sample("2"), "platform", platform("amd64", None)),
+        index_entry(
             &sample("attestation"),
             "platform",
             json!({ "os": "unknown", "architecture": "unknown" }),
         ),
     ]);
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let files = Files::layout(
         &[describe("index.v1+json", &inner)],
         [sample("2").blobs(), vec![inner]].concat(),
     );
-    assert_eq!(contents(&scene.image(&scene.layout(&files)).erofs), SAMPLE);
+    assert_eq!(
+        contents(&fixture.image(&fixture.write_layout(&files)).erofs),
+        SAMPLE_TREE
+    );
 }
 
 #[test]
-fn one_of_several_images_must_be_chosen_by_name() {
+fn several_images_need_a_name() {
     let named = |text| {
-        entry(
+        index_entry(
             &sample(text),
             "annotations",
             json!({ "org.opencontainers.image.ref.name": text }),
         )
     };
-    let scene = Scene::new();
-    let layout = scene.layout(&Files::layout(
+    let fixture = Fixture::new();
+    let layout = fixture.write_layout(&Files::layout(
         &[named("1"), named("2")],
         [sample("1").blobs(), sample("2").blobs()].concat(),
     ));
-    scene.check_refused(
+    fixture.check_refused(
         &layout,
         r#"several images. Choose one as oci:PATH:NAME, from ["1", "2"]"#,
     );
-    scene.check_refused(&format!("{layout}:3"), r#"no image "3""#);
-    assert_eq!(scene.image(&format!("{layout}:2")).id, sample("2").id());
+    fixture.check_refused(&format!("{layout}:3"), r#"no image "3""#);
+    assert_eq!(fixture.image(&format!("{layout}:2")).id, sample("2").id());
 }
 
 #[test]
-fn any_changed_blob_is_refused_and_nothing_is_left() {
+fn changed_blobs_are_refused() {
     let image = sample("2");
     for blob in image.blobs() {
-        let (scene, mut files) = (Scene::new(), image.layout());
+        let fixture = Fixture::new();
+        let mut files = image.layout();
         files.0.get_mut(&blob_name(&blob)).unwrap()[4] ^= 1;
-        scene.check_refused(&scene.layout(&files), "should have the digest");
+        fixture.check_refused(&fixture.write_layout(&files), "should have the digest");
     }
 }
 
 #[test]
-fn an_image_cannot_take_another_s_id() {
-    let scene = Scene::new();
+fn image_id_cannot_be_forged() {
+    let fixture = Fixture::new();
     let forged = TestImage {
         layers: sample("evil").layers,
         ..sample("2")
     };
-    scene.check_refused(&scene.layout(&forged.layout()), "the content of layer");
+    fixture.check_refused(
+        &fixture.write_layout(&forged.layout()),
+        "the content of layer",
+    );
     let renamed = docker_archive(
         &sample("evil"),
         &format!("{}.json", &sample("2").id()[7..]),
         "app",
     );
-    scene.check_refused(
-        &scene.file("saved.tar", renamed),
+    fixture.check_refused(
+        &fixture.write_file("saved.tar", renamed),
         "the configuration should have the digest",
     );
 }
 
+/// Each error states the cause.
 #[test]
-fn bad_images_are_refused_with_their_cause() {
-    let scene = Scene::new();
+fn bad_images_are_refused() {
+    let fixture = Fixture::new();
     let archive = sample("2").layout().tar();
-    let refuse_tar =
-        |content: &[u8], expected| scene.check_refused(&scene.file("bad.tar", content), expected);
+    let refuse_tar = |content: &[u8], expected| {
+        fixture.check_refused(&fixture.write_file("bad.tar", content), expected)
+    };
     refuse_tar(b"", "it is empty");
     refuse_tar(b"404 page not found\n", "not a tar file");
     refuse_tar(&archive[..600], "ends in the middle");
-    refuse_tar(&gzip(&lower().tar())[..60], "is damaged");
+    refuse_tar(&gzip(&lower_layer().tar())[..60], "is damaged");
     refuse_tar(
         &Layer::default().file("blobs/sha256/0", "").tar(),
         "no manifest at its top level",
     );
-    scene.check_refused("./no/such.tar", "cannot open ./no/such.tar");
-    scene.check_refused("/dev/zero", "cannot read /dev/zero");
-    scene.check_refused("Upper Case", "is not an image name");
-    scene.check_refused(&sample("2").id(), "belljar image ls");
+    fixture.check_refused("./no/such.tar", "cannot open ./no/such.tar");
+    fixture.check_refused("/dev/zero", "cannot read /dev/zero");
+    fixture.check_refused("Upper Case", "is not an image name");
+    fixture.check_refused(&sample("2").id(), "belljar image ls");
 
-    let spoiled = |spoil: fn(&mut TestImage), expected| {
+    let refuse_corrupted = |corrupt: fn(&mut TestImage), expected| {
         let mut image = sample("2");
-        spoil(&mut image);
+        corrupt(&mut image);
         refuse_tar(&image.layout().tar(), expected);
     };
-    spoiled(
+    refuse_corrupted(
         |image| image.config["architecture"] = "arm64".into(),
         "built for linux/arm64. Use an image for linux/amd64",
     );
-    spoiled(
+    refuse_corrupted(
         |image| image.layers.truncate(1),
         "it lists 2 layers, and the manifest 1",
     );
-    spoiled(
+    refuse_corrupted(
         |image| image.layers = vec![Vec::new(); 257],
         "limit of 256 layers",
     );
-    spoiled(
+    refuse_corrupted(
         |image| image.config["author"] = "x".repeat(5 << 20).into(),
         "bytes in a manifest or configuration",
     );
-    spoiled(
+    refuse_corrupted(
         |image| image.config["rootfs"]["diff_ids"][0] = "sha256:../x".into(),
         "not a SHA-256 digest",
     );
@@ -350,56 +377,58 @@ fn bad_images_are_refused_with_their_cause() {
     manifest["layers"][0]["size"] = (1 << 30).into();
     let manifest = manifest.to_string().into_bytes();
     let entries = [describe("manifest.v1+json", &manifest)];
-    let boastful = Files::layout(&entries, [sample("2").blobs(), vec![manifest]].concat());
-    refuse_tar(&boastful.tar(), "not the size that its manifest says");
+    let wrong_size = Files::layout(&entries, [sample("2").blobs(), vec![manifest]].concat());
+    refuse_tar(&wrong_size.tar(), "not the size that its manifest says");
 }
 
 #[test]
-fn a_decompression_bomb_is_refused() {
+fn decompression_bomb_is_refused() {
     let header = &Layer::default()
         .pax(&[("size", b"4294967296")])
         .file("zeros", "")
         .tar();
     let bomb = [zstd(header), zstd(&vec![0; 16 << 20]).repeat(256)].concat();
-    let scene = Scene::new();
-    scene.check_refused(&scene.file("bomb.tar", &bomb), "may expand to");
+    let fixture = Fixture::new();
+    fixture.check_refused(&fixture.write_file("bomb.tar", &bomb), "may expand to");
     let image = TestImage {
         layers: vec![bomb],
-        ..TestImage::new([lower()], json!({}))
+        ..TestImage::new([lower_layer()], json!({}))
     };
-    scene.check_refused(&scene.layout(&image.layout()), "may expand to");
+    fixture.check_refused(&fixture.write_layout(&image.layout()), "may expand to");
 }
 
 #[test]
-fn a_path_is_read_again_only_when_it_has_changed() {
-    let scene = Scene::new();
-    let path = scene.file("root.tar", lower().tar());
-    let first = scene.image(&path);
-    let steps = Steps::default();
-    assert_eq!(scene.store.image(&path, &steps).unwrap(), first);
+fn path_is_reread_only_if_changed() {
+    let fixture = Fixture::new();
+    let path = fixture.write_file("root.tar", lower_layer().tar());
+    let first = fixture.image(&path);
+    let steps = RecordedSteps::default();
+    assert_eq!(fixture.store.image(&path, &steps).unwrap(), first);
     assert!(steps.0.lock().unwrap().is_empty());
 
-    scene.file("root.tar", lower().file("etc/new", "").tar());
-    assert_eq!(contents(&scene.image(&path).erofs).len(), 4);
+    fixture.write_file("root.tar", lower_layer().file("etc/new", "").tar());
+    assert_eq!(contents(&fixture.image(&path).erofs).len(), 4);
 
-    // A start may be about to open the old one, so that goes only with a later change.
+    // A starting sandbox may be about to open the old image, so it is removed only by a later import,
+    // after its grace period.
     assert!(first.erofs.exists());
     fs::File::open(first.layout())
         .unwrap()
         .set_modified(std::time::UNIX_EPOCH)
         .unwrap();
-    scene.import(&sample("2"), "other");
+    fixture.import(&sample("2"), "other");
     assert!(!first.erofs.exists());
 }
 
+/// Layers that another image shares are kept.
 #[test]
-fn an_image_goes_with_its_last_name_and_shared_layers_stay() {
-    let scene = Scene::new();
-    let one = scene.import(&sample("1"), "one");
-    let two = scene.import(&sample("2"), "two");
-    scene.import(&sample("2"), "example.test/again:v2");
+fn last_name_removes_the_image() {
+    let fixture = Fixture::new();
+    let one = fixture.import(&sample("1"), "one");
+    let two = fixture.import(&sample("2"), "two");
+    fixture.import(&sample("2"), "example.test/again:v2");
     assert_eq!(
-        scene.names(),
+        fixture.names(),
         [
             vec!["example.test/again:v2", "two:latest"],
             vec!["one:latest"]
@@ -408,44 +437,46 @@ fn an_image_goes_with_its_last_name_and_shared_layers_stay() {
     let shared = two.layout().join(blob_name(&sample("2").layers[0]));
     assert_eq!(shared.metadata().unwrap().nlink(), 2);
 
-    scene.store.remove("one").unwrap();
-    scene.store.remove("two").unwrap();
+    fixture.store.remove("one").unwrap();
+    fixture.store.remove("two").unwrap();
     assert!(!one.layout().exists());
     assert_eq!(shared.metadata().unwrap().nlink(), 1);
     assert!(matches!(
-        scene.store.remove("two"),
+        fixture.store.remove("two"),
         Err(Error::NotStored(_))
     ));
-    scene.store.remove(&two.id[7..19]).unwrap();
+    fixture.store.remove(&two.id[7..19]).unwrap();
     assert_eq!(
-        describe_tree(&scene.dir.path().join("cache")),
+        describe_tree(&fixture.dir.path().join("cache")),
         ["images/", "names/", "tmp/"]
     );
 }
 
 #[test]
-fn a_stored_image_is_itself_a_layout() {
-    let (first, second) = (Scene::new(), Scene::new());
-    let stored = first.image(&first.file("root.tar", gzip(&lower().tar())));
+fn stored_image_is_an_oci_layout() {
+    let first = Fixture::new();
+    let second = Fixture::new();
+    let stored = first.image(&first.write_file("root.tar", gzip(&lower_layer().tar())));
     let again = second.image(&format!("oci:{}", stored.layout().display()));
     assert_eq!(again.id, stored.id);
     assert!(fs::read(again.erofs).unwrap() == fs::read(stored.erofs).unwrap());
 }
 
 #[test]
-fn a_root_filesystem_that_was_cut_short_is_made_again() {
-    let scene = Scene::new();
-    let layout = scene.layout(&sample("2").layout());
-    fs::write(scene.image(&layout).erofs, "").unwrap();
-    assert_eq!(contents(&scene.image(&layout).erofs), SAMPLE);
+fn truncated_rootfs_is_rebuilt() {
+    let fixture = Fixture::new();
+    let layout = fixture.write_layout(&sample("2").layout());
+    fs::write(fixture.image(&layout).erofs, "").unwrap();
+    assert_eq!(contents(&fixture.image(&layout).erofs), SAMPLE_TREE);
 }
 
 #[test]
-fn first_uses_at_once_build_one_image() {
-    let (scene, steps) = (Scene::new(), Steps::default());
-    let layout = scene.layout(&sample("2").layout());
+fn concurrent_first_uses_build_once() {
+    let fixture = Fixture::new();
+    let steps = RecordedSteps::default();
+    let layout = fixture.write_layout(&sample("2").layout());
     let first_use = || {
-        Store::open(&scene.dir.path().join("cache"))
+        Store::open(&fixture.dir.path().join("cache"))
             .unwrap()
             .image(&layout, &steps)
             .unwrap()
@@ -456,7 +487,7 @@ fn first_uses_at_once_build_one_image() {
             .map(|thread| thread.join().unwrap())
     });
     assert!(images.iter().all(|image| *image == images[0]));
-    assert_eq!(contents(&images[0].erofs), SAMPLE);
+    assert_eq!(contents(&images[0].erofs), SAMPLE_TREE);
     assert_eq!(
         steps
             .0
@@ -467,27 +498,29 @@ fn first_uses_at_once_build_one_image() {
             .count(),
         1
     );
-    assert!(describe_tree(&scene.dir.path().join("cache/tmp")).is_empty());
+    assert!(describe_tree(&fixture.dir.path().join("cache/tmp")).is_empty());
 }
 
+/// A work directory that is still locked is kept.
 #[test]
-fn opening_deletes_abandoned_work_and_spares_work_in_progress() {
-    let scene = Scene::new();
-    let tmp = scene.dir.path().join("cache/tmp");
-    let work = scene.store.cache.work("live", &Silent).unwrap();
+fn open_deletes_abandoned_work_dirs() {
+    let fixture = Fixture::new();
+    let tmp = fixture.dir.path().join("cache/tmp");
+    let work = fixture.store.cache.lock_work_dir("live", &Silent).unwrap();
     work.write("file", "x").unwrap();
     fs::create_dir_all(tmp.join("dead/image")).unwrap();
     Store::open(tmp.parent().unwrap()).unwrap();
     assert_eq!(describe_tree(&tmp), ["live/", "live/file=x"]);
 }
 
+/// The build directory is then outside the cache, and is deleted with the work directory.
 #[test]
-fn a_cache_with_a_space_in_its_path_builds_elsewhere_and_cleans_up_there() {
+fn cache_path_with_a_space() {
     let dir = TempDir::new().unwrap();
     let work = Store::open(&dir.path().join("my cache"))
         .unwrap()
         .cache
-        .work("key", &Silent)
+        .lock_work_dir("key", &Silent)
         .unwrap();
     let elsewhere = work.build_dir().unwrap();
     fs::write(elsewhere.join("file"), "").unwrap();
@@ -496,25 +529,30 @@ fn a_cache_with_a_space_in_its_path_builds_elsewhere_and_cleans_up_there() {
     assert!(!elsewhere.exists());
 }
 
+/// The inode tables are marked as zeroed, so the guest has nothing to initialise.
 #[test]
-fn a_new_disk_is_clean_sparse_and_fully_initialised() {
-    let scene = Scene::new();
+fn new_disk_is_clean_and_sparse() {
+    let fixture = Fixture::new();
     for (name, bytes) in [
         ("first", 20 << 30),
         ("cached", 20 << 30),
         ("small", (16 << 20) + 1000),
         ("large", 100 << 30),
     ] {
-        let disk = scene.dir.path().join(name);
-        scene.store.create_disk(&disk, bytes).unwrap();
+        let disk = fixture.dir.path().join(name);
+        fixture.store.create_disk(&disk, bytes).unwrap();
         let meta = disk.metadata().unwrap();
         assert_eq!(
             (meta.len() / 4096, meta.mode() & 0o777),
             (bytes / 4096, 0o600)
         );
         assert!(meta.blocks() * 512 < 4 << 20);
-        Tool::new("e2fsck").arg("-fn").arg(&disk).run().unwrap();
-        let dump = Tool::new("dumpe2fs").arg(&disk).run().unwrap();
+        HostCommand::new("e2fsck")
+            .arg("-fn")
+            .arg(&disk)
+            .run()
+            .unwrap();
+        let dump = HostCommand::new("dumpe2fs").arg(&disk).run().unwrap();
         let groups: Vec<_> = dump
             .lines()
             .filter(|line| line.contains(": (Blocks "))
@@ -523,18 +561,19 @@ fn a_new_disk_is_clean_sparse_and_fully_initialised() {
     }
 }
 
+/// An existing file is never overwritten, and a size out of range is refused.
 #[test]
-fn a_disk_never_overwrites_a_file_or_has_an_impossible_size() {
-    let scene = Scene::new();
-    let kept = scene.file("kept", "data");
-    scene
+fn disk_path_and_size_are_checked() {
+    let fixture = Fixture::new();
+    let existing = fixture.write_file("kept", "data");
+    fixture
         .store
-        .create_disk(Path::new(&kept), 1 << 30)
+        .create_disk(Path::new(&existing), 1 << 30)
         .unwrap_err();
-    assert_eq!(fs::read(&kept).unwrap(), b"data");
-    let error = scene
+    assert_eq!(fs::read(&existing).unwrap(), b"data");
+    let error = fixture
         .store
-        .create_disk(&scene.dir.path().join("tiny"), 1000)
+        .create_disk(&fixture.dir.path().join("tiny"), 1000)
         .unwrap_err();
     assert!(error.to_string().contains("from 16M to 8T"));
 }
