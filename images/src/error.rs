@@ -124,7 +124,7 @@ impl Error {
             Self::Network { .. } => "registry_unreachable",
             Self::MissingPackages(_) => "host_packages_missing",
             Self::Tool { .. } => "host_command_failed",
-            Self::BadKernel { .. } => "kernel_not_bootable",
+            Self::BadKernel { .. } => "kernel_file_invalid",
         }
     }
 
