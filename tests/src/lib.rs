@@ -8,6 +8,7 @@
 //! | `BELLJAR_TEST_VMM` | the back end; by default `auto` |
 //! | `BELLJAR_TEST_PATIENCE` | a factor for every deadline; by default 1 |
 
+mod command;
 pub mod mocks;
 mod pty;
 mod running;
@@ -17,9 +18,10 @@ pub mod usage;
 
 use std::time::{Duration, Instant};
 
+pub use command::Belljar;
 pub use pty::Pty;
 pub use running::{Ran, Running};
-pub use scratch::{Belljar, Scratch};
+pub use scratch::Scratch;
 
 /// `seconds`, stretched for a slow host such as the lab.
 pub fn patience(seconds: u32) -> Duration {

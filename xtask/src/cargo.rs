@@ -1,18 +1,16 @@
 //! Runs cargo and other programs.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-const CARGO_DENY: &str = "0.22.3";
+use crate::process::run_checked;
+use crate::{packages, paths};
 
-/// The root of the checkout.
-pub fn root() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
-}
+const CARGO_DENY: &str = "0.22.3";
 
 /// `cargo`, at the root of the checkout.
 pub fn command() -> Command {
@@ -21,10 +19,10 @@ pub fn command() -> Command {
 
 /// A program from the registry, which is built on first use and kept in the tests' cache.
 pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
-    let home = crate::lab::cache_home()?.join(format!("belljar-tests/{name}-{version}"));
+    let home = paths::cache_home()?.join(format!("belljar-tests/{name}-{version}"));
     let program = home.join("bin").join(name);
     if !program.exists() {
-        crate::packages::to_build()?;
+        packages::to_build()?;
         let mut install = command();
         install.args([
             "install",
@@ -35,7 +33,7 @@ pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
             version,
             "--root",
         ]);
-        check(install.arg(&home).env_remove("CARGO_TARGET_DIR"))?;
+        run_checked(install.arg(&home).env_remove("CARGO_TARGET_DIR"))?;
     }
     Ok(program)
 }
@@ -43,13 +41,13 @@ pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
 /// Checks the dependencies against `deny.toml`.
 pub fn deny() -> Result<()> {
     let mut deny = at_the_root(tool("cargo-deny", CARGO_DENY)?);
-    check(deny.args(["--locked", "check", "licenses", "bans", "sources"]))
+    run_checked(deny.args(["--locked", "check", "licenses", "bans", "sources"]))
 }
 
 /// `program`, which is cargo or runs it.
 pub fn at_the_root(program: impl AsRef<OsStr>) -> Command {
     let mut cargo = Command::new(program);
-    cargo.current_dir(root());
+    cargo.current_dir(paths::repo_root());
     // `cargo run` describes this package in variables. Build scripts that watch them would rerun.
     for (name, _) in std::env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"]
@@ -60,19 +58,6 @@ pub fn at_the_root(program: impl AsRef<OsStr>) -> Command {
         }
     }
     cargo
-}
-
-/// Runs `command`, and fails unless it succeeds.
-pub fn check(command: &mut Command) -> Result<()> {
-    let status = command
-        .status()
-        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(
-        status.success(),
-        "{:?} failed ({status})",
-        command.get_program()
-    );
-    Ok(())
 }
 
 /// The programs of one build.
@@ -99,7 +84,7 @@ impl Built {
 
 /// Runs `cargo build` with these arguments.
 pub fn build(arguments: &[&str]) -> Result<Built> {
-    crate::packages::to_build()?;
+    packages::to_build()?;
     let mut cargo = command();
     cargo
         .args(["build", "--message-format=json-render-diagnostics"])
@@ -117,11 +102,4 @@ pub fn build(arguments: &[&str]) -> Result<Built> {
 /// Builds every program and test with the features that `cargo test --workspace` uses.
 pub fn build_for_tests() -> Result<Built> {
     build(&["--workspace", "--bins", "--tests"])
-}
-
-/// Has `belljar` install its host packages, and fetch the base image and these kernels.
-pub fn set_up(belljar: &Path, kernels: &[&str]) -> Result<()> {
-    kernels.iter().try_for_each(|kernel| {
-        check(Command::new(belljar).args(["setup", "--yes", "--kernel", kernel]))
-    })
 }

@@ -5,7 +5,8 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, lab, packages};
+use crate::process::run_checked;
+use crate::{cargo, packages, paths};
 
 const CARGO_FUZZ: &str = "0.13.2";
 const DEFAULT_SECONDS: &str = "600";
@@ -24,7 +25,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         named => (DEFAULT_SECONDS, named),
     };
     let mut targets = Vec::new();
-    for file in fs::read_dir(cargo::root().join("fuzz/targets"))? {
+    for file in fs::read_dir(paths::repo_root().join("fuzz/targets"))? {
         let path = file?.path();
         targets.push(
             path.file_stem()
@@ -46,11 +47,11 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
 
     packages::install(&["g++"])?;
     let program = cargo::tool("cargo-fuzz", CARGO_FUZZ)?;
-    let home = lab::cache_home()?.join("belljar-tests/fuzz");
+    let home = paths::cache_home()?.join("belljar-tests/fuzz");
     for target in targets {
         let (corpus, seeds) = (
             home.join(&target),
-            cargo::root().join("fuzz/seeds").join(&target),
+            paths::repo_root().join("fuzz/seeds").join(&target),
         );
         fs::create_dir_all(&corpus)?;
         let mut fuzz = cargo::at_the_root(&program);
@@ -72,7 +73,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
             .args(LIMITS)
             .args(LENGTHS)
             .arg(format!("-max_total_time={seconds}"));
-        cargo::check(&mut fuzz).with_context(|| {
+        run_checked(&mut fuzz).with_context(|| {
             format!("{target} has a finding. Mend it, and move its input from fuzz/artifacts/ to fuzz/seeds/")
         })?;
     }

@@ -7,7 +7,10 @@ mod dist;
 mod fuzz;
 mod lab;
 mod packages;
+mod paths;
+mod process;
 mod run_vm;
+mod setup;
 mod test;
 
 use std::ffi::OsString;

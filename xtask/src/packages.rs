@@ -1,11 +1,10 @@
 //! The Debian packages that contributors need. `belljar setup` installs belljar's own.
 
-use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
-use crate::cargo::check;
+use crate::process::{as_root, run_checked};
 
 /// Some dependencies have parts in C, and the guest agent links the C library statically.
 const TO_BUILD: &[&str] = &["gcc", "libc6-dev"];
@@ -77,7 +76,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
     if !missing.is_empty() {
         // One unreachable third-party source is no reason to stop.
         apt_get()?.arg("update").status()?;
-        check(
+        run_checked(
             apt_get()?
                 .args(["install", "--yes", "--no-install-recommends"])
                 .args(missing),
@@ -87,8 +86,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
 }
 
 fn apt_get() -> Result<Command> {
-    let is_root = std::fs::metadata("/proc/self")?.uid() == 0;
-    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    let mut command = as_root()?;
     // Standard output belongs to the command that `run-vm` runs.
     command
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"])

@@ -7,10 +7,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::cargo;
+use crate::process::run_checked;
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let belljar = cargo::build(&["--package", "belljar"])?.program("belljar")?;
-    cargo::check(Command::new(&belljar).args(["setup", "--yes"]))?;
+    run_checked(Command::new(&belljar).args(["setup", "--yes"]))?;
     let mut run = Command::new(&belljar);
     run.arg("run");
     if !arguments.iter().any(|argument| argument == "--") {

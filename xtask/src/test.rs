@@ -5,7 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::{cargo, lab, packages, take_flag};
+use crate::process::run_checked;
+use crate::{cargo, lab, packages, setup, take_flag};
 
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let (full, filters) = take_flag(arguments, "--full");
@@ -14,7 +15,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     if !full {
         tests.args(["--skip", "slow::"]);
     }
-    cargo::check(&mut tests)?;
+    run_checked(&mut tests)?;
     match (filters.is_empty(), full) {
         (true, true) => lab::run(&[]),
         (true, false) => lab::run(&["--part".into()]),
@@ -32,7 +33,7 @@ pub fn soak(arguments: &[OsString]) -> Result<()> {
     let minutes = minutes
         .context("usage: cargo xtask soak [MINUTES]")?
         .to_string();
-    cargo::check(
+    run_checked(
         prepare()?
             .args(["soak::slow::", "--nocapture"])
             .env("BELLJAR_TEST_SOAK_MINUTES", minutes),
@@ -43,7 +44,7 @@ pub fn soak(arguments: &[OsString]) -> Result<()> {
 fn prepare() -> Result<Command> {
     packages::for_tests()?;
     let belljar = cargo::build_for_tests()?.program("belljar")?;
-    cargo::set_up(&belljar, &["tuned", "stock"])?;
+    setup::prefetch(&belljar, &["tuned", "stock"])?;
     let mut tests = cargo::command();
     tests
         .args(["test", "--workspace", "--no-fail-fast", "--"])

@@ -6,17 +6,17 @@ use anyhow::Result;
 
 use super::place::Place;
 use super::{Kit, Pair, ROUNDS};
-use crate::cargo::check;
+use crate::process::run_checked;
 
 pub fn warm(kit: &Kit) -> Result<Pair> {
     let place = Place::new(kit)?;
-    check(
+    run_checked(
         place
             .run("-d --name warm -- sleep 3600")
             .stdout(Stdio::null()),
     )?;
     let mut exec = place.belljar("exec warm -- true");
     let pair = Pair::race(ROUNDS, &mut exec, &mut place.run("--no-template -- true"));
-    check(place.belljar("rm -f warm").stdout(Stdio::null()))?;
+    run_checked(place.belljar("rm -f warm").stdout(Stdio::null()))?;
     pair
 }

@@ -11,7 +11,8 @@ use super::Kit;
 use super::place::Place;
 use super::samples::{Pair, time};
 use super::shell::{Shell, mebibytes};
-use crate::lab::output;
+use crate::process::capture_stdout;
+use crate::setup::default_kernel_path;
 
 /// Fewer than elsewhere, since a boot in the lab takes seconds.
 const ROUNDS: usize = 5;
@@ -39,8 +40,8 @@ fn race(place: &Place<'_>, script: &str) -> Result<Pair> {
 pub fn boot(kit: &Kit) -> Result<Pair> {
     let place = Place::new(kit)?;
     let directory = place.root.path();
-    let (firecracker, kernel) = (kit.firecracker()?, super::kernel(&kit.belljar)?);
-    let cmdline = output(&mut run_on(&place, "firecracker -- cat /proc/cmdline"))?;
+    let (firecracker, kernel) = (kit.firecracker()?, default_kernel_path(&kit.belljar)?);
+    let cmdline = capture_stdout(&mut run_on(&place, "firecracker -- cat /proc/cmdline"))?;
     // Firecracker adds these itself.
     let words = cmdline.split_whitespace();
     let words: Vec<_> = words
@@ -81,7 +82,7 @@ pub fn boot(kit: &Kit) -> Result<Pair> {
         let _ = fs::remove_file(directory.join("vsock"));
         time(|| {
             // Both exit with 0 after a panic too.
-            let console = output(vmm.current_dir(directory))?;
+            let console = capture_stdout(vmm.current_dir(directory))?;
             let reached_init = console.contains("reboot: Restarting system");
             ensure!(reached_init, "the guest did not reach its init:\n{console}");
             Ok(())

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::place::Place;
 use super::samples::{Pair, time};
 use super::{Kit, Part};
-use crate::lab::output;
+use crate::process::capture_stdout;
 
 /// The image is copies of the base image's own files, in this many layers, which make 1 GB.
 const LAYERS: usize = 10;
@@ -19,7 +19,7 @@ fn image(kit: &Kit, part: Part) -> Result<Place<'_>> {
     let place = Place::new(kit)?;
     let pack = format!("find /usr -type f -printf '%s %p\\n' | sort -k2 |
         awk '$1 + sum <= {LAYER_BYTES} {{ sum += $1; print substr($0, length($1) + 3) }}' | tar -cf files.tar -C / -T -");
-    output(place.run("-- sh -ec").arg(pack))?;
+    capture_stdout(place.run("-- sh -ec").arg(pack))?;
     place.host(&format!(
         "mkdir ../files; tar -xf files.tar -C ../files; umoci init --layout ../oci; umoci new --image ../oci:big
         for layer in $(seq {}); do umoci insert --rootless --image ../oci:big \"$PWD/../files\" /$layer; done
@@ -37,7 +37,7 @@ fn measure(place: &Place<'_>, kit: &Kit, script: &str) -> Result<[f64; 2]> {
         .args(["-f%M", "-opeak", "sh", "-ec", script])
         .arg(&kit.belljar);
     timed.env("XDG_CACHE_HOME", place.root.path().join("out"));
-    let seconds = time(|| output(&mut timed).map(drop))?;
+    let seconds = time(|| capture_stdout(&mut timed).map(drop))?;
     let kibibytes: f64 = fs::read_to_string(place.workspace.join("peak"))?
         .trim()
         .parse()?;

@@ -15,7 +15,6 @@ mod workspace;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -23,8 +22,8 @@ use serde_json::{Value, json};
 use self::report::Line;
 use self::rows::{Measure, Needs, ROWS, Row};
 use self::samples::Pair;
-use crate::lab::{self, Lab, output};
-use crate::{cargo, packages};
+use crate::lab::{self, Lab};
+use crate::{cargo, packages, setup};
 
 const ROUNDS: usize = 15;
 /// How this program, run again inside the lab, is told to measure and to print raw samples.
@@ -97,7 +96,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
 
     let scratch = tempfile::tempdir()?;
     let kit = equip(has("--debug"), scratch.path())?;
-    let has_kvm = diagnosis(&kit.belljar)?["vmm"] == "kvm";
+    let has_kvm = setup::doctor_report(&kit.belljar)?["vmm"] == "kvm";
     if !has_kvm {
         eprintln!(
             "this host has no usable KVM, so guests are emulated, and the kvm rows are measured in the lab"
@@ -147,7 +146,7 @@ fn equip(debug: bool, scratch: &Path) -> Result<Kit> {
         firecracker: firecracker.ok().map(std::fs::canonicalize).transpose()?,
         initramfs: start::initramfs(scratch, start::RESTART)?,
     };
-    cargo::set_up(&kit.belljar, &["tuned"])?;
+    setup::prefetch(&kit.belljar, &["tuned"])?;
     Ok(kit)
 }
 
@@ -193,18 +192,4 @@ fn measure_inside_the_lab<'a>(rows: impl Iterator<Item = &'a Row>) -> Result<()>
         println!("{}", json!([pair.ours.0, pair.peer.0]));
     }
     Ok(())
-}
-
-/// What `belljar doctor` finds.
-fn diagnosis(belljar: &Path) -> Result<Value> {
-    let json = output(Command::new(belljar).args(["doctor", "--json"]))?;
-    Ok(serde_json::from_str(&json)?)
-}
-
-/// The file of the default kernel, which is the tuned one.
-pub fn kernel(belljar: &Path) -> Result<String> {
-    let path = diagnosis(belljar)?["kernel_path"]
-        .as_str()
-        .map(String::from);
-    path.context("doctor names no kernel")
 }

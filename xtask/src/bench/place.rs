@@ -9,6 +9,8 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use super::Kit;
+use crate::paths::cache_home;
+use crate::process::capture_stdout;
 
 pub struct Place<'a> {
     kit: &'a Kit,
@@ -19,7 +21,7 @@ pub struct Place<'a> {
 impl<'a> Place<'a> {
     /// It lies beside the cache, since `/tmp` may be in memory.
     pub fn new(kit: &'a Kit) -> Result<Self> {
-        let root = TempDir::with_prefix_in("belljar-bench-", crate::lab::cache_home()?)?;
+        let root = TempDir::with_prefix_in("belljar-bench-", cache_home()?)?;
         let workspace = root.path().join("workspace");
         fs::create_dir(&workspace)?;
         Ok(Self {
@@ -52,7 +54,7 @@ impl<'a> Place<'a> {
 
     /// Runs a shell script on the host, in the workspace.
     pub fn host(&self, script: &str) -> Result<String> {
-        crate::lab::output(self.command("sh").args(["-ec", script]))
+        capture_stdout(self.command("sh").args(["-ec", script]))
     }
 
     /// `belljar`, with these words.

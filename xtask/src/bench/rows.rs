@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::{Kit, Pair, Part, density, exec, firecracker, import, npm, start, workspace};
-use crate::lab::output;
+use crate::process::capture_stdout;
 
 /// One comparison.
 pub struct Row {
@@ -50,7 +50,7 @@ pub enum Measure {
 
 fn proxy(kit: &Kit, case: &str) -> Result<Pair> {
     let samples: [Vec<f64>; 2] =
-        serde_json::from_str(&output(Command::new(&kit.proxy).arg(case))?)?;
+        serde_json::from_str(&capture_stdout(Command::new(&kit.proxy).arg(case))?)?;
     Ok(samples.into())
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::cargo::check;
+use crate::process::run_checked;
 
 /// Measurements, in ascending order.
 #[derive(Clone)]
@@ -77,7 +77,7 @@ impl Pair {
     /// Times two commands.
     pub fn race(rounds: usize, ours: &mut Command, peer: &mut Command) -> Result<Self> {
         let run = |command: &mut Command| {
-            time(|| check(command.stdin(Stdio::null()).stdout(Stdio::null())))
+            time(|| run_checked(command.stdin(Stdio::null()).stdout(Stdio::null())))
         };
         Self::by_turns(rounds, || run(ours), || run(peer))
     }

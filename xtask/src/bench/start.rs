@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 
 use super::place::Place;
 use super::{Kit, Pair, ROUNDS};
-use crate::cargo::check;
-use crate::lab::output;
+use crate::process::{capture_stdout, run_checked};
+use crate::setup::default_kernel_path;
 
 /// The commands of `reboot(2)`. Firecracker's machine can only be reset.
 const POWER_OFF: u32 = 0x4321_fedc;
@@ -31,15 +31,15 @@ const BARE_QEMU: &str = "-nodefaults -no-user-config -no-reboot -display none -s
     -machine microvm,acpi=on -accel tcg -cpu max,la57=off -smp 1 -m 2048M";
 
 pub fn emulated(kit: &Kit) -> Result<Pair> {
-    let (place, kernel) = (Place::new(kit)?, super::kernel(&kit.belljar)?);
+    let (place, kernel) = (Place::new(kit)?, default_kernel_path(&kit.belljar)?);
     let mut bare = Command::new("qemu-system-x86_64");
     bare.args(BARE_QEMU.split(' '))
         .args(["-kernel", &kernel, "-initrd"])
         .arg(initramfs(place.root.path(), POWER_OFF)?);
     bare.arg("-append")
-        .arg(output(&mut place.run("--vmm qemu -- cat /proc/cmdline"))?.trim());
+        .arg(capture_stdout(&mut place.run("--vmm qemu -- cat /proc/cmdline"))?.trim());
     // QEMU exits with 0 after a panic too.
-    let console = output(&mut bare)?;
+    let console = capture_stdout(&mut bare)?;
     ensure!(
         console.contains("Power down"),
         "the bare guest did not reach its init:\n{console}"
@@ -66,6 +66,6 @@ pub fn huge(kit: &Kit) -> Result<Pair> {
 pub fn initramfs(scratch: &Path, command: u32) -> Result<PathBuf> {
     fs::write(scratch.join("init.s"), format!("COMMAND = {command}{INIT}"))?;
     let script = "cc -static -nostdlib -o init init.s && echo init | cpio --create --quiet --format=newc >init.cpio";
-    check(Command::new("sh").args(["-c", script]).current_dir(scratch))?;
+    run_checked(Command::new("sh").args(["-c", script]).current_dir(scratch))?;
     Ok(scratch.join("init.cpio"))
 }

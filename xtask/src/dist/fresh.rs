@@ -1,13 +1,13 @@
 //! `cargo xtask fresh`: each way to install, tried by a new user on a new Debian system.
 
 use std::ffi::OsString;
-use std::os::unix::fs::MetadataExt;
+
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::output;
-use crate::{cargo, packages};
+use crate::process::{as_root, capture_stdout, run_checked};
+use crate::{packages, paths};
 
 const WAYS: [&str; 4] = ["deb", "tarball", "cargo", "readme"];
 
@@ -20,16 +20,15 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         WAYS.join(" ")
     );
     packages::install(&["git", "mmdebstrap"])?;
-    let toolchain = output(Command::new("rustc").args(["--print", "sysroot"]))?;
+    let toolchain = capture_stdout(Command::new("rustc").args(["--print", "sysroot"]))?;
     let is_wanted = |way: &&str| arguments.is_empty() || arguments.iter().any(|word| word == way);
     for way in WAYS.into_iter().filter(is_wanted) {
         let offered = match way {
             "deb" => super::make()?.deb,
             "tarball" => super::make()?.tarball,
-            _ => cargo::root(),
+            _ => paths::repo_root(),
         };
-        let is_root = std::fs::metadata("/proc/self")?.uid() == 0;
-        let mut script = Command::new(if is_root { "env" } else { "sudo" });
+        let mut script = as_root()?;
         script
             .args([
                 "unshare",
@@ -40,10 +39,10 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
                 "--mount-proc",
                 "sh",
             ])
-            .arg(cargo::root().join("xtask/src/dist/fresh.sh"))
+            .arg(paths::repo_root().join("xtask/src/dist/fresh.sh"))
             .args([way, toolchain.trim_end()])
             .args([offered, std::env::home_dir().context("there is no home")?]);
-        cargo::check(&mut script).with_context(|| format!("the way `{way}` does not work"))?;
+        run_checked(&mut script).with_context(|| format!("the way `{way}` does not work"))?;
         eprintln!("the way `{way}` works");
     }
     Ok(())

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{copy, write};
 use crate::cargo;
-use crate::lab::output;
+use crate::process::capture_stdout;
 
 const LICENCE_FILES: [&str; 5] = ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE"];
 
@@ -21,7 +21,7 @@ pub fn add(docs: &Path, kernel: &Path) -> Result<()> {
             &docs.join(name),
         )?;
     }
-    let libc = output(Command::new("dpkg-query").args([
+    let libc = capture_stdout(Command::new("dpkg-query").args([
         "--show",
         "--showformat=${source:Package}=${source:Version}",
         "libc6-dev:amd64",
@@ -35,7 +35,7 @@ pub fn add(docs: &Path, kernel: &Path) -> Result<()> {
 
 /// The package that the kernel was built from, as its own banner names it.
 fn kernel_source(kernel: &Path) -> Result<String> {
-    let found = output(
+    let found = capture_stdout(
         Command::new("grep")
             .args(["-aoE", "linux-source-[0-9.]+=[[:graph:]]+"])
             .arg(kernel),
@@ -58,7 +58,7 @@ fn crates() -> Result<String> {
         "-pbelljar",
         "-pbelljar-guest-agent",
     ];
-    let tree = output(cargo::command().args(tree))?;
+    let tree = capture_stdout(cargo::command().args(tree))?;
     let used: BTreeSet<Vec<&str>> = tree
         .lines()
         .map(|line| line.split(' ').take(2).collect())
@@ -69,7 +69,7 @@ fn crates() -> Result<String> {
         "--format-version=1",
         "--filter-platform=x86_64-unknown-linux-gnu",
     ];
-    let metadata: Value = serde_json::from_str(&output(cargo::command().args(metadata))?)?;
+    let metadata: Value = serde_json::from_str(&capture_stdout(cargo::command().args(metadata))?)?;
 
     let (mut page, mut texts) = (String::new(), BTreeMap::<String, Vec<String>>::new());
     for package in metadata["packages"]

@@ -10,8 +10,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 pub use self::fresh::run as try_fresh;
-use crate::cargo::{self, check};
-use crate::lab::output;
+use crate::process::{capture_stdout, run_checked};
+use crate::{cargo, paths, setup};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DOCS: &str = "share/doc/belljar";
@@ -51,7 +51,7 @@ pub fn run() -> Result<()> {
 fn make() -> Result<Release> {
     let belljar =
         cargo::build(&["--release", "--locked", "--bin", "belljar"])?.program("belljar")?;
-    cargo::set_up(&belljar, &["tuned"])?;
+    setup::prefetch(&belljar, &["tuned"])?;
     let out = (belljar.ancestors().nth(2))
         .context("no target directory")?
         .join("dist");
@@ -59,7 +59,7 @@ fn make() -> Result<Release> {
     let work = tempfile::tempdir_in(&out)?;
     let root = work.path().join("root");
     fill(&root.join("usr"), &belljar)?;
-    check(Command::new("chmod").args(["-R", "u+w,go=u-w"]).arg(&root))?;
+    run_checked(Command::new("chmod").args(["-R", "u+w,go=u-w"]).arg(&root))?;
 
     let name = format!("belljar-{VERSION}-linux-x86_64");
     let release = Release {
@@ -71,16 +71,16 @@ fn make() -> Result<Release> {
         .arg(format!("--transform=s,^usr,{name},"))
         .arg("-czf")
         .arg(&release.tarball);
-    check(tar.arg("usr").current_dir(&root))?;
+    run_checked(tar.arg("usr").current_dir(&root))?;
 
     write(&root.join("DEBIAN/control"), control(&root)?)?;
-    check(
+    run_checked(
         Command::new("chmod")
             .args(["-R", "go=u-w"])
             .arg(root.join("DEBIAN")),
     )?;
     let mut dpkg = Command::new("dpkg-deb");
-    output(
+    capture_stdout(
         dpkg.args(["--root-owner-group", "--build"])
             .args([&root, &release.deb]),
     )?;
@@ -89,7 +89,7 @@ fn make() -> Result<Release> {
 
 /// Lays the release out under `prefix`. The program looks for its kernel by this layout.
 fn fill(prefix: &Path, belljar: &Path) -> Result<()> {
-    let kernel = PathBuf::from(crate::bench::kernel(belljar)?);
+    let kernel = PathBuf::from(setup::default_kernel_path(belljar)?);
     let kernel_name = kernel.file_name().context("the kernel has no name")?;
     copy(belljar, &prefix.join("bin/belljar"))?;
     write(
@@ -99,28 +99,28 @@ fn fill(prefix: &Path, belljar: &Path) -> Result<()> {
     for (shell, path) in COMPLETIONS {
         write(
             &prefix.join(path),
-            output(Command::new(belljar).args(["completions", shell]))?,
+            capture_stdout(Command::new(belljar).args(["completions", shell]))?,
         )?;
     }
     let pages = prefix.join("share/man/man1");
-    check(Command::new(belljar).arg("man").arg(&pages))?;
-    check(Command::new("gzip").arg("-9nr").arg(&pages))?;
+    run_checked(Command::new(belljar).arg("man").arg(&pages))?;
+    run_checked(Command::new("gzip").arg("-9nr").arg(&pages))?;
 
     let docs = prefix.join(DOCS);
     for name in PAGES {
-        copy(&cargo::root().join(name), &docs.join(name))?;
+        copy(&paths::repo_root().join(name), &docs.join(name))?;
     }
     licences::add(&docs, &kernel)
 }
 
 fn control(root: &Path) -> Result<String> {
     // The program may use anything of the C library that it was built with.
-    let libc = output(Command::new("dpkg-query").args([
+    let libc = capture_stdout(Command::new("dpkg-query").args([
         "--show",
         "--showformat=${source:Upstream-Version}",
         "libc6:amd64",
     ]))?;
-    let usage = output(Command::new("du").arg("-sk").arg(root))?;
+    let usage = capture_stdout(Command::new("du").arg("-sk").arg(root))?;
     let kib = usage.split('\t').next().unwrap_or_default();
     Ok(format!(
         "Package: belljar
@@ -147,5 +147,5 @@ fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 
 fn copy(source: &Path, target: &Path) -> Result<()> {
     fs::create_dir_all(target.with_file_name(""))?;
-    check(Command::new("cp").arg("-RL").args([source, target]))
+    run_checked(Command::new("cp").arg("-RL").args([source, target]))
 }

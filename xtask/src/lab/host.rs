@@ -14,7 +14,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-use crate::cargo;
+use crate::paths::cache_home;
+use crate::process::run_checked;
+use crate::setup;
 
 /// A guest can freeze the whole lab, deadlines and all. No test takes this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30 * 60);
@@ -33,7 +35,7 @@ pub struct Lab {
 impl Lab {
     /// One with `belljar`, the base image and both kernels.
     pub fn new(belljar: &Path) -> Result<Self> {
-        cargo::set_up(belljar, &["tuned", "stock"])?;
+        setup::prefetch(belljar, &["tuned", "stock"])?;
         let cache_home = cache_home()?;
         let lab = Self {
             belljar: belljar.into(),
@@ -50,7 +52,7 @@ impl Lab {
     /// Puts `program` on the lab's `PATH`, stripped, because it is read through an emulated CPU.
     pub fn add_program(&self, name: &str, program: &Path) -> Result<()> {
         let copy = self.equipment("bin")?.join(name);
-        cargo::check(Command::new("strip").arg("-o").arg(copy).arg(program))
+        run_checked(Command::new("strip").arg("-o").arg(copy).arg(program))
     }
 
     pub fn add_file(&self, name: &str, file: &Path) -> Result<()> {
@@ -75,7 +77,7 @@ impl Lab {
         let mut copy = Command::new("cp");
         copy.current_dir(&self.cache_home);
         copy.args(["--archive", "--link"]).args(entries);
-        cargo::check(copy.arg(self.equipment(directory)?))
+        run_checked(copy.arg(self.equipment(directory)?))
     }
 
     fn equipment(&self, directory: &str) -> Result<PathBuf> {
@@ -99,13 +101,6 @@ impl Lab {
             .args(["--", "sh", "-ec", include_str!("start.sh"), "lab"])
             .args(command);
         watch(&mut lab, output)
-    }
-}
-
-pub fn cache_home() -> Result<PathBuf> {
-    match std::env::var_os("XDG_CACHE_HOME") {
-        Some(directory) => Ok(directory.into()),
-        None => Ok(std::env::home_dir().context("no home")?.join(".cache")),
     }
 }
 

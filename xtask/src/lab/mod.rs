@@ -7,9 +7,10 @@ use std::io;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
-pub use self::host::{FILES, Lab, PROGRAMS, cache_home, find_firecracker};
+pub use self::host::{FILES, Lab, PROGRAMS, find_firecracker};
+use crate::process::{capture_stdout, run_checked};
 use crate::{cargo, packages};
 
 /// Between them these use every device, two CPUs, both kernels, the jail, a template and a power-off.
@@ -84,12 +85,12 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     let lab = Lab::new(&built.program("belljar")?)?;
     lab.add_program("blackbox", &blackbox)?;
     if let Some(firecracker) = firecracker {
-        let version = output(Command::new(&firecracker).arg("--version"))?;
+        let version = capture_stdout(Command::new(&firecracker).arg("--version"))?;
         eprintln!("testing {}", version.lines().next().unwrap_or_default());
         lab.add_program("firecracker", &firecracker)?;
     }
     if tests.iter().any(|test| test.starts_with(CONFORMANCE)) {
-        cargo::check(Command::new(&blackbox).args(["--exact", INSTALL_TOOLS]))?;
+        run_checked(Command::new(&blackbox).args(["--exact", INSTALL_TOOLS]))?;
         lab.add_test_tools(&CONFORMANCE_TOOLS)?;
     }
     let vmm = format!("BELLJAR_TEST_VMM={}", options.vmm);
@@ -105,22 +106,9 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     lab.run(&command, &mut io::stdout())
 }
 
-/// Runs `command`, and returns its standard output if it succeeds.
-pub fn output(command: &mut Command) -> Result<String> {
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(
-        output.status.success(),
-        "{command:?} failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(String::from_utf8(output.stdout)?)
-}
-
 /// The full names of the tests to run.
 fn select(blackbox: &Path, options: &Options) -> Result<Vec<String>> {
-    let listing = output(
+    let listing = capture_stdout(
         Command::new(blackbox)
             .args(["--list", "backend::"])
             .args(NAMED_ONLY),
