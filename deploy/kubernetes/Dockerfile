@@ -2,7 +2,7 @@
 FROM debian:12-slim
 COPY belljar /usr/local/bin/
 ENV HOME=/home/belljar
-# The kernel and the default image are made here, so that a pod starts its first guest at once.
+# Build the kernel and the default image now, so that a pod starts its first guest without delay.
 RUN useradd --create-home --uid 1000 belljar \
     && apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates git npm openssh-client \

@@ -36,7 +36,7 @@ spec:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
-      # Only a failure of the machinery is worth another pod.
+      # Retry in a new pod only on exit code 125, which means that belljar itself failed.
       - action: FailJob
         onExitCodes:
           operator: NotIn

@@ -36,7 +36,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9464"
     spec:
-      # As long as a job may take, so that a rollout cancels none.
+      # Longer than the job timeout, so that a rollout cancels no job.
       terminationGracePeriodSeconds: 7500
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -34,7 +34,7 @@ job "belljar" {
   }
 
   group "job" {
-    # Only a failure of the machinery fails the task, and another client may well do better.
+    # The task fails only if belljar itself fails. Retry on another client, not on this one.
     restart {
       attempts = 0
       mode     = "fail"
@@ -49,7 +49,8 @@ job "belljar" {
     }
 
     task "belljar" {
-      # belljar is the isolation. It needs /dev/kvm, and the client's cache of kernels and images.
+      # belljar provides the isolation. It needs /dev/kvm and the client's cache of kernels and
+      # images.
       driver       = "raw_exec"
       user         = var.user
       kill_timeout = "30s"
@@ -77,7 +78,7 @@ job "belljar" {
           trap 'kill -TERM $job; wait $job; exit 1' INT TERM
           wait $job
           grep -Eqs '^  "status": "(succeeded|failed|timed_out)"' "$results/$NOMAD_ALLOC_ID/result.json" || exit 1
-          # A client that was only cut off finishes its attempt too. The first link stands.
+          # A client that only lost its connection also finishes its attempt. The first link wins.
           ln -sT "$NOMAD_ALLOC_ID" "$results/result" || test -L "$results/result"
         END
       }

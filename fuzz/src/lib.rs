@@ -1,8 +1,8 @@
-//! The fuzzing harnesses. `cargo xtask fuzz` gives them to libFuzzer, and the tests here run each on
-//! its files in `seeds/` and on seeded changes of those.
+//! The fuzzing harnesses. `cargo xtask fuzz` runs them under libFuzzer. This crate's tests run each
+//! harness on its files in `seeds/`, and on reproducible mutations of those files.
 //!
-//! A harness panics where a promise is broken. One that needs a crate's private parts lives in that
-//! crate, beside what it tests.
+//! A harness panics when an invariant is broken. A harness that needs a crate's private items lives
+//! in that crate, next to the code that it tests.
 
 mod importers;
 mod network;
@@ -21,16 +21,17 @@ pub use crate::importers::importers;
 pub use crate::network::network;
 pub use crate::terminal::terminal;
 
-/// Takes what it needs from the input. An error says only that the input ran out.
+/// A function that tests one input. An error only means that the input was too short.
 pub type Harness = fn(&mut Unstructured<'_>) -> Result<()>;
 
 /// Runs `harness` on one input.
 pub fn run(harness: Harness, bytes: &[u8]) {
     ignore_broken_pipes();
+    // An input that is too short is not a failure.
     let _ = harness(&mut Unstructured::new(bytes));
 }
 
-/// As Rust's own `main` does. libFuzzer's does not.
+/// Ignores `SIGPIPE`, as Rust's runtime does before `main`. libFuzzer's `main` does not.
 #[expect(unsafe_code, reason = "no safe call sets a signal's action")]
 fn ignore_broken_pipes() {
     // SAFETY: ignoring a signal involves no handler.

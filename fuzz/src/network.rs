@@ -1,4 +1,4 @@
-//! What the proxy reads with our own code, but for pushes.
+//! Fuzzes the proxy's own parsers. Git pushes have a separate harness.
 
 use arbitrary::{Result, Unstructured};
 use belljar_policy::packages::{IndexKind, LinkScanner};
@@ -6,7 +6,8 @@ use belljar_policy::{HostName, RequestPath};
 use belljar_proxy::fuzz::{responses, ssh_request};
 use belljar_sandbox::desktop::Request;
 
-/// The first byte chooses among responses, ssh agent requests, package indexes, names and paths.
+/// Runs the parser that the first byte selects: responses, ssh agent requests, package indexes, or
+/// host names and paths.
 pub fn network(input: &mut Unstructured<'_>) -> Result<()> {
     let choice = input.bytes(1)?[0] % 4;
     if choice == 0 {
@@ -15,13 +16,14 @@ pub fn network(input: &mut Unstructured<'_>) -> Result<()> {
     let bytes = input.bytes(input.len())?;
     match choice {
         1 => ssh_request(bytes),
-        2 => scan_an_index(bytes),
-        _ => read_as_a_name(&String::from_utf8_lossy(bytes)),
+        2 => scan_package_index(bytes),
+        _ => parse_names(&String::from_utf8_lossy(bytes)),
     }
     Ok(())
 }
 
-fn scan_an_index(bytes: &[u8]) {
+/// Feeds `bytes` to each kind of package index scanner, in small chunks.
+fn scan_package_index(bytes: &[u8]) {
     let path = RequestPath::parse("/config.json").unwrap();
     for (kind, content_type) in [
         (IndexKind::Npm, "json"),
@@ -35,8 +37,9 @@ fn scan_an_index(bytes: &[u8]) {
     }
 }
 
-/// What is canonical has one reading.
-fn read_as_a_name(text: &str) {
+/// Parses `text` as a host name, a request path and a URL to open. Checks that each canonical form
+/// is safe, and that a name or a path parses back to itself.
+fn parse_names(text: &str) {
     if let Ok(name) = text.parse::<HostName>() {
         assert_eq!(name.bracketed().parse::<HostName>().unwrap(), name);
         let is_plain = |c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '_' | '.' | ':');
@@ -45,7 +48,7 @@ fn read_as_a_name(text: &str) {
     if let Ok(path) = RequestPath::parse(text) {
         assert_eq!(RequestPath::parse(path.as_str()).unwrap(), path);
         assert!(
-            !path.as_str().split('/').any(|step| step == ".."),
+            !path.as_str().split('/').any(|segment| segment == ".."),
             "{path:?}"
         );
     }

@@ -1,3 +1,4 @@
+//! Gives each harness a short, reproducible run without libFuzzer.
 use std::fs;
 use std::path::Path;
 
@@ -5,8 +6,9 @@ use fastrand::Rng;
 
 use crate::{Harness, run};
 
-/// Runs each seed as it is. Further inputs are changed seeds, or random where there are none.
-fn check(name: &str, harness: Harness, rounds: usize) {
+/// Runs `harness` on each of its seeds, and then on `rounds` more inputs. Three in four of those
+/// are mutated seeds. The rest are random, as all are if there are no seeds.
+fn run_seeded(name: &str, harness: Harness, rounds: usize) {
     let dir = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("seeds")
         .join(name);
@@ -15,11 +17,12 @@ fn check(name: &str, harness: Harness, rounds: usize) {
         .map(|file| fs::read(file.unwrap().path()).unwrap())
         .collect();
     seeds.sort();
+
     let mut random = Rng::with_seed(1);
     for round in 0..seeds.len() + rounds {
         let input = match (seeds.get(round), random.choice(&seeds)) {
             (Some(seed), _) => seed.clone(),
-            (None, Some(seed)) if round % 4 > 0 => changed(seed.clone(), &mut random),
+            (None, Some(seed)) if round % 4 > 0 => mutate(seed.clone(), &mut random),
             _ => (0..random.usize(..600)).map(|_| random.u8(..)).collect(),
         };
         let passed = std::panic::catch_unwind(|| run(harness, &input)).is_ok();
@@ -27,25 +30,28 @@ fn check(name: &str, harness: Harness, rounds: usize) {
     }
 }
 
-fn changed(mut bytes: Vec<u8>, random: &mut Rng) -> Vec<u8> {
+/// Replaces up to three short ranges of `bytes`, each with a random byte or a copy of another
+/// range.
+fn mutate(mut bytes: Vec<u8>, random: &mut Rng) -> Vec<u8> {
     for _ in 0..random.u8(1..4) {
         let [to, from] = [(); 2].map(|()| random.usize(..=bytes.len()));
-        let [out, of] = [to, from].map(|at| at..bytes.len().min(at + random.usize(..8)));
+        let [target, source] = [to, from].map(|at| at..bytes.len().min(at + random.usize(..8)));
         let new = if random.bool() {
-            bytes[of].to_vec()
+            bytes[source].to_vec()
         } else {
             vec![random.u8(..)]
         };
-        bytes.splice(out, new);
+        bytes.splice(target, new);
     }
     bytes
 }
 
+/// Defines one test for each `harness: rounds` pair.
 macro_rules! seeded {
     ($($harness:ident: $rounds:literal),*) => {$(
         #[test]
         fn $harness() {
-            check(stringify!($harness), crate::$harness, $rounds);
+            run_seeded(stringify!($harness), crate::$harness, $rounds);
         }
     )*};
 }

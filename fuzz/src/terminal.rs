@@ -1,27 +1,28 @@
-//! The terminal filter.
+//! Fuzzes the terminal filter.
 
 use arbitrary::{Result, Unstructured};
 use belljar_sandbox::{TerminalFilter, printable};
 
-/// Any output. What passes has no string for a device, no clipboard and no 8-bit control, however
-/// it was cut into pieces, and a second filter has nothing more to take.
+/// Filters arbitrary output, whole and in chunks. Checks that the result has no device control
+/// string, clipboard sequence or 8-bit control, and that filtering it again changes nothing.
 pub fn terminal(input: &mut Unstructured<'_>) -> Result<()> {
-    let step = input.int_in_range(1..=16)?;
+    let chunk_size = input.int_in_range(1..=16)?;
     let bytes = input.bytes(input.len())?;
     let mut filter = TerminalFilter::default();
-    let in_pieces: String = bytes
-        .chunks(step)
+    let chunked: String = bytes
+        .chunks(chunk_size)
         .map(|piece| filter.filter(piece))
         .collect();
-    for shown in [TerminalFilter::default().filter(bytes), in_pieces] {
-        for acting in [
+    for shown in [TerminalFilter::default().filter(bytes), chunked] {
+        for forbidden in [
             "\x1bP", "\x1bX", "\x1b^", "\x1b_", "\x1b]52", "\x1b]4", "\x1b]7",
         ] {
-            assert!(!shown.contains(acting), "{shown:?}");
+            assert!(!shown.contains(forbidden), "{shown:?}");
         }
         let is_allowed = |c: char| !c.is_control() || matches!(c, '\x07'..='\x0f' | '\x1b');
         assert!(shown.chars().all(is_allowed), "{shown:?}");
-        // Each bad byte of a title has become three, which can take that past its limit.
+        // Each invalid byte in a title becomes a 3-byte replacement character, which can make the
+        // title too long for a second pass.
         if shown.len() < 4096 {
             assert_eq!(TerminalFilter::default().filter(shown.as_bytes()), shown);
         }
