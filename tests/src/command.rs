@@ -7,24 +7,25 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::{Ran, Running, patience};
+use crate::{Finished, Running, scaled_timeout};
 
-/// A command line that is being put together. It runs under a deadline.
+/// A builder for a command, usually `belljar`. The test fails if the command exceeds its timeout.
 #[must_use]
-pub struct Belljar {
-    /// The command so far, for what the methods here do not cover.
+pub struct TestCommand {
+    /// The underlying command, for settings that have no method here.
     pub command: Command,
-    deadline: Duration,
+    timeout: Duration,
 }
 
-impl From<Command> for Belljar {
+impl From<Command> for TestCommand {
     #[expect(
         unsafe_code,
         reason = "a child's signals can only be reset between fork and exec"
     )]
     fn from(mut command: Command) -> Self {
-        // belljar leaves ignored signals ignored, and whatever runs the tests may ignore these.
-        let heed_signals = || {
+        // belljar keeps ignoring a signal that it inherits as ignored, and the test runner may
+        // ignore these.
+        let reset_signals = || {
             for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
                 // SAFETY: the default action involves no handler of ours.
                 unsafe { libc::signal(signal, libc::SIG_DFL) };
@@ -32,19 +33,19 @@ impl From<Command> for Belljar {
             Ok(())
         };
         // SAFETY: the closure only makes system calls that are safe after a fork.
-        unsafe { command.pre_exec(heed_signals) };
+        unsafe { command.pre_exec(reset_signals) };
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         Self {
             command,
-            deadline: patience(240),
+            timeout: scaled_timeout(240),
         }
     }
 }
 
-impl Belljar {
+impl TestCommand {
     /// Adds an argument.
     pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
         self.args([argument])
@@ -61,44 +62,44 @@ impl Belljar {
         self.args(["--", "sh", "-ec", script])
     }
 
-    /// Sets a variable on the host.
+    /// Sets an environment variable for the command on the host.
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
         self
     }
 
-    /// Runs it somewhere other than the workspace.
+    /// Sets the working directory.
     pub fn dir(mut self, directory: impl AsRef<Path>) -> Self {
         self.command.current_dir(directory);
         self
     }
 
-    /// Replaces the deadline of four minutes.
-    pub fn deadline(self, seconds: u32) -> Self {
+    /// Sets the timeout, which is four minutes by default.
+    pub fn timeout(self, seconds: u32) -> Self {
         Self {
-            deadline: patience(seconds),
+            timeout: scaled_timeout(seconds),
             ..self
         }
     }
 
-    /// Starts it, with pipes for its streams.
+    /// Starts the command, with pipes for stdin, stdout and stderr.
     pub fn start(mut self) -> Running {
         let child = self
             .command
             .spawn()
             .unwrap_or_else(|error| panic!("{:?}: {error}", self.command.get_program()));
-        Running::new(child, self.deadline)
+        Running::new(child, self.timeout)
     }
 
-    /// Runs it to its end, with no input.
+    /// Runs the command to completion, with an empty stdin.
     #[track_caller]
-    pub fn output(self) -> Ran {
+    pub fn output(self) -> Finished {
         self.start().finish()
     }
 
-    /// Runs it to its end, with this input.
+    /// Runs the command to completion, with `input` on its stdin.
     #[track_caller]
-    pub fn output_with(self, input: Vec<u8>) -> Ran {
+    pub fn output_with(self, input: Vec<u8>) -> Finished {
         let mut running = self.start();
         let mut stdin = running.child.stdin.take().unwrap();
         std::thread::spawn(move || stdin.write_all(&input));

@@ -8,24 +8,24 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
 
 use crate::running::Captured;
-use crate::{Belljar, Running};
+use crate::{Running, TestCommand};
 
-/// The user's side of a terminal.
+/// The master side of a pseudo-terminal, which the test uses as a user would.
 pub struct Pty(File);
 
 impl Pty {
-    /// Starts `belljar` on a new terminal. All that it shows there counts as standard output.
+    /// Starts `command` on a new terminal. Everything that it prints there counts as its stdout.
     #[expect(
         unsafe_code,
         reason = "a controlling terminal can only be set between fork and exec"
     )]
-    pub fn start(mut belljar: Belljar, columns: u16, rows: u16) -> (Self, Running) {
+    pub fn start(mut command: TestCommand, columns: u16, rows: u16) -> (Self, Running) {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let terminal = Self(pty::openpt(flags).unwrap().into());
         pty::unlockpt(&terminal.0).unwrap();
         terminal.resize(columns, rows);
         let slave = || pty::ioctl_tiocgptpeer(&terminal.0, flags).unwrap();
-        belljar
+        command
             .command
             .stdin(slave())
             .stdout(slave())
@@ -35,13 +35,13 @@ impl Pty {
             Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
         };
         // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-        unsafe { belljar.command.pre_exec(take_terminal) };
-        let mut running = belljar.start();
+        unsafe { command.command.pre_exec(take_terminal) };
+        let mut running = command.start();
         running.stdout = Captured::from(terminal.0.try_clone().unwrap());
         (terminal, running)
     }
 
-    /// Types these keys.
+    /// Types `keys`.
     pub fn press(&self, keys: &str) {
         (&self.0).write_all(keys.as_bytes()).unwrap();
     }
@@ -60,7 +60,7 @@ impl Pty {
         .unwrap();
     }
 
-    /// Whether the terminal is in raw mode.
+    /// Returns whether the terminal is in raw mode.
     pub fn is_raw(&self) -> bool {
         !termios::tcgetattr(&self.0)
             .unwrap()

@@ -1,4 +1,4 @@
-//! A command under test, while it runs and once it has ended.
+//! A command under test, while it runs and after it has exited.
 
 use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 
-use crate::{holds_within, usage};
+use crate::{poll_until, usage};
 
-/// What a stream has given so far.
+/// The bytes read from a stream so far. A background thread does the reading.
 #[derive(Default)]
 pub(crate) struct Captured {
     bytes: Arc<Mutex<Vec<u8>>>,
@@ -38,12 +38,13 @@ impl Captured {
         String::from_utf8_lossy(&self.bytes.lock().unwrap()).into()
     }
 
+    /// Returns whether the stream has reached its end.
     fn is_complete(&self) -> bool {
         self.reader.as_ref().is_none_or(JoinHandle::is_finished)
     }
 }
 
-/// A command that runs. Dropping it kills the command.
+/// A running command. Dropping it kills the command.
 pub struct Running {
     /// The process.
     pub child: Child,
@@ -53,18 +54,18 @@ pub struct Running {
 }
 
 impl Running {
-    pub(crate) fn new(mut child: Child, deadline: Duration) -> Self {
+    pub(crate) fn new(mut child: Child, timeout: Duration) -> Self {
         let stdout = child.stdout.take().map(Captured::from).unwrap_or_default();
         let stderr = child.stderr.take().map(Captured::from).unwrap_or_default();
         Self {
             child,
             stdout,
             stderr,
-            deadline: Instant::now() + deadline,
+            deadline: Instant::now() + timeout,
         }
     }
 
-    /// Writes to its standard input.
+    /// Writes to the command's stdin.
     pub fn write(&mut self, text: &str) {
         self.child
             .stdin
@@ -74,61 +75,62 @@ impl Running {
             .unwrap();
     }
 
-    /// Sends it a signal.
+    /// Sends a signal to the command.
     pub fn signal(&self, signal: Signal) {
         rustix::process::kill_process(self.pid(), signal).unwrap();
     }
 
-    /// Its standard output so far.
+    /// Returns the command's stdout so far.
     pub fn stdout(&self) -> String {
         self.stdout.text()
     }
 
-    /// Its standard error so far.
+    /// Returns the command's stderr so far.
     pub fn stderr(&self) -> String {
         self.stderr.text()
     }
 
-    /// Waits until its standard output contains `text`.
+    /// Waits until the command's stdout contains `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {
         self.until(text, |running| running.stdout.text().contains(text));
     }
 
-    /// Waits until its standard error contains `text`.
+    /// Waits until the command's stderr contains `text`.
     #[track_caller]
-    pub fn expect_error(&mut self, text: &str) {
+    pub fn expect_stderr(&mut self, text: &str) {
         self.until(text, |running| running.stderr.text().contains(text));
     }
 
-    /// Waits until `condition` holds, and fails the test if the command ends without that.
+    /// Waits until `condition` is true. Fails the test with the label `what` if the command exits
+    /// or times out first.
     #[track_caller]
     pub fn until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
-        holds_within(self.time_left(), || condition(self) || self.has_ended());
+        poll_until(self.time_left(), || condition(self) || self.has_ended());
         assert!(
             condition(self),
-            "waited in vain for {what:?}\n{}",
+            "gave up waiting for {what:?}\n{}",
             self.transcript()
         );
     }
 
-    /// The processes that it has started, at any depth.
+    /// Returns the processes that the command has started, at any depth.
     pub fn descendants(&self) -> Vec<Pid> {
         usage::descendants(self.pid())
     }
 
-    /// Its process id.
+    /// Returns the command's process id.
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
     }
 
-    /// Ends its input, and waits for its end.
+    /// Closes the command's stdin, and waits for it to exit. Fails the test on a timeout.
     #[track_caller]
-    pub fn finish(mut self) -> Ran {
+    pub fn finish(mut self) -> Finished {
         drop(self.child.stdin.take());
         assert!(
-            holds_within(self.time_left(), || self.has_ended()),
-            "past its deadline\n{}",
+            poll_until(self.time_left(), || self.has_ended()),
+            "the command timed out\n{}",
             self.transcript()
         );
         let status = self.child.wait().unwrap();
@@ -136,13 +138,14 @@ impl Running {
             .code()
             .or(status.signal().map(|signal| -signal))
             .unwrap();
-        Ran {
+        Finished {
             code,
             stdout: std::mem::take(&mut self.stdout.bytes.lock().unwrap()),
             stderr: self.stderr.text(),
         }
     }
 
+    /// Returns whether the process has exited and all of its output has been read.
     fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
             && self.stdout.is_complete()
@@ -160,30 +163,30 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // It has usually ended already.
+        // These fail only if the process has been reaped already, which is the usual case.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
 }
 
-/// A command that has ended.
+/// A command that has exited.
 #[must_use]
-pub struct Ran {
-    /// Its exit code, or minus the signal that killed it.
+pub struct Finished {
+    /// The exit code, or the negated number of the signal that killed the command.
     pub code: i32,
-    /// Its standard output.
+    /// Everything that the command wrote to stdout.
     pub stdout: Vec<u8>,
-    /// Its standard error.
+    /// Everything that the command wrote to stderr.
     pub stderr: String,
 }
 
-impl Ran {
-    /// Its standard output as text.
+impl Finished {
+    /// Returns stdout as text.
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.stdout).into()
     }
 
-    /// Asserts its exit code, and returns its standard output.
+    /// Asserts that the exit code is `code`, and returns stdout.
     #[track_caller]
     pub fn exited(&self, code: i32) -> String {
         assert_eq!(
@@ -195,15 +198,15 @@ impl Ran {
         self.text()
     }
 
-    /// Asserts that it succeeded, and returns its standard output.
+    /// Asserts that the exit code is 0, and returns stdout.
     #[track_caller]
     pub fn success(&self) -> String {
         self.exited(0)
     }
 
-    /// Asserts that its standard error has each of these phrases.
+    /// Asserts that stderr contains each of `phrases`.
     #[track_caller]
-    pub fn said(&self, phrases: &[&str]) {
+    pub fn assert_stderr(&self, phrases: &[&str]) {
         for phrase in phrases {
             assert!(
                 self.stderr.contains(phrase),
@@ -213,14 +216,16 @@ impl Ran {
         }
     }
 
-    /// Asserts that belljar itself failed, with each of these phrases and no output.
+    /// Asserts that belljar itself failed: exit code 125, an empty stdout, and each of `phrases` on
+    /// stderr.
     #[track_caller]
-    pub fn refused(&self, phrases: &[&str]) {
+    pub fn assert_refused(&self, phrases: &[&str]) {
         assert_eq!(self.exited(125), "");
-        self.said(phrases);
+        self.assert_stderr(phrases);
     }
 }
 
+/// Formats the last 4,000 bytes of each stream for a failure message.
 fn transcript(stdout: &str, stderr: &str) -> String {
     let tail =
         |text: &str| text[text.floor_char_boundary(text.len().saturating_sub(4000))..].to_owned();

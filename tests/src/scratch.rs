@@ -1,4 +1,4 @@
-//! A made-up user's files, and `belljar` run as that user.
+//! Temporary directories for one test, and commands that run in them.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -7,9 +7,9 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Belljar, patience, tools};
+use crate::{TestCommand, scaled_timeout, tools};
 
-/// A home, a state directory and a workspace of one test's own. Only the cache is shared.
+/// One test's private home, state directory and workspace. All tests share the cache.
 pub struct Scratch {
     root: TempDir,
     /// The directory that belljar is run in.
@@ -27,7 +27,7 @@ impl Default for Scratch {
 }
 
 impl Scratch {
-    /// Makes the directories, empty.
+    /// Creates the empty directories.
     pub fn new() -> Self {
         let root = TempDir::with_prefix("belljar-test-").unwrap();
         let [workspace, home, state] =
@@ -43,12 +43,13 @@ impl Scratch {
         }
     }
 
-    /// A path beside the workspace.
+    /// Returns the path of `name` next to the workspace, where a guest cannot see it.
     pub fn outside(&self, name: impl AsRef<Path>) -> PathBuf {
         self.root.path().join(name)
     }
 
-    /// Writes a file and its parents. A relative path is in the workspace.
+    /// Writes a file, creates its parents, and returns its path. A relative path is in the
+    /// workspace.
     pub fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.workspace.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -63,7 +64,8 @@ impl Scratch {
         fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
     }
 
-    /// `program` on the host, in the workspace, with none of the real user's environment.
+    /// Returns a command that runs `program` on the host, in the workspace. Of the real user's
+    /// environment it gets only `PATH` and the cache directory.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
@@ -76,42 +78,42 @@ impl Scratch {
             .env("XDG_CACHE_HOME", tools::cache_home());
         command.env(
             "BELLJAR_BOOT_TIMEOUT",
-            format!("{}s", patience(120).as_secs()),
+            format!("{}s", scaled_timeout(120).as_secs()),
         );
         command
     }
 
-    /// Runs a shell script on the host, in the workspace, and returns its output.
+    /// Runs a shell script on the host, in the workspace. Asserts success and returns its stdout.
     #[track_caller]
     pub fn host(&self, script: &str) -> String {
-        Belljar::from(self.command("sh"))
+        TestCommand::from(self.command("sh"))
             .args(["-ec", script])
             .output()
             .success()
     }
 
-    /// `belljar ARGUMENTS`.
-    pub fn belljar(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Belljar {
-        Belljar::from(self.command(tools::binary())).args(arguments)
+    /// Returns the command `belljar ARGUMENTS`.
+    pub fn belljar(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> TestCommand {
+        TestCommand::from(self.command(tools::binary())).args(arguments)
     }
 
-    /// `belljar run` on the back end under test. Add options, then a command.
-    pub fn run(&self) -> Belljar {
+    /// Returns `belljar run` on the back end under test. Add options, then a command.
+    pub fn run(&self) -> TestCommand {
         self.belljar(["run", "--vmm", &tools::vmm()])
     }
 
-    /// Runs a shell script in a new sandbox, and returns its output.
+    /// Runs a shell script in a new sandbox. Asserts success and returns its stdout.
     #[track_caller]
     pub fn guest(&self, script: &str) -> String {
         self.run().sh(script).output().success()
     }
 
-    /// `belljar ls --json`.
+    /// Returns the output of `belljar ls --json`.
     pub fn sandboxes(&self) -> Vec<serde_json::Value> {
         serde_json::from_str(&self.belljar(["ls", "--json"]).output().success()).unwrap()
     }
 
-    /// The state directory of the sandbox with this name.
+    /// Returns the state directory of the sandbox called `name`.
     pub fn sandbox_dir(&self, name: &str) -> PathBuf {
         self.state.join("belljar/sandboxes").join(name)
     }

@@ -1,4 +1,4 @@
-//! The binary under test, and outside tools that tests keep in a cache of their own.
+//! Finds the binary under test, and installs third-party tools in the tests' cache.
 
 use std::env;
 use std::fs::{self, File};
@@ -7,9 +7,9 @@ use std::process::Command;
 
 use rustix::process::Pid;
 
-use crate::Belljar;
+use crate::TestCommand;
 
-/// The `belljar` binary.
+/// Returns the path of the `belljar` binary. Panics if it has not been built.
 pub fn binary() -> PathBuf {
     let beside_tests = || {
         env::current_exe()
@@ -28,21 +28,29 @@ pub fn binary() -> PathBuf {
     binary
 }
 
-/// The `--vmm` under test.
+/// Returns the `--vmm` value to test. Panics under `cargo xtask test --unit`, which allows no VM.
 pub fn vmm() -> String {
-    env::var("BELLJAR_TEST_VMM").unwrap_or_else(|_| "auto".into())
+    let vmm = env::var("BELLJAR_TEST_VMM").unwrap_or_else(|_| "auto".into());
+    assert_ne!(
+        vmm, "none",
+        "this test may need a VM, so NO_VM_TESTS in xtask/src/unit.rs must not match it"
+    );
+    vmm
 }
 
-/// The real user's `XDG_CACHE_HOME`, where kernels and images are kept between runs.
+/// Returns the real user's `XDG_CACHE_HOME`, where kernels and images are kept between runs.
 pub fn cache_home() -> PathBuf {
     env::var_os("XDG_CACHE_HOME")
         .map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from)
 }
 
-/// The directory `name` in the tests' cache. `fill` fills it on first use, so put a version in the name.
+/// Returns the directory `name` in the tests' cache. Calls `fill` on first use only, so put a
+/// version in the name.
 pub fn cached(name: &str, fill: impl FnOnce(&Path)) -> PathBuf {
     let directory = cache_home().join("belljar-tests").join(name);
     fs::create_dir_all(&directory).unwrap();
+
+    // The marker is a lock between test processes, and is empty until `fill` has succeeded.
     let marker = File::options()
         .create(true)
         .append(true)
@@ -59,20 +67,20 @@ pub fn cached(name: &str, fill: impl FnOnce(&Path)) -> PathBuf {
     directory
 }
 
-/// Runs a script that installs something, in `directory`, with the real user's package settings.
+/// Runs an installation script in `directory`, with the real user's package manager settings.
 #[track_caller]
 pub fn install(directory: &Path, script: &str) {
     let mut shell = Command::new("sh");
     shell.env_remove("CARGO_TARGET_DIR");
-    Belljar::from(shell)
+    TestCommand::from(shell)
         .dir(directory)
         .args(["-ec", script])
-        .deadline(1800)
+        .timeout(1800)
         .output()
         .success();
 }
 
-/// The `bin` directory of conda-forge's package `name`, in this version.
+/// Installs a conda-forge package in the tests' cache, and returns its `bin` directory.
 #[track_caller]
 pub fn conda(name: &str, version: &str) -> PathBuf {
     let script = format!(
@@ -82,20 +90,21 @@ pub fn conda(name: &str, version: &str) -> PathBuf {
     cached(&format!("{name}-{version}"), |dir| install(dir, &script)).join("env/bin")
 }
 
-/// Lets a guest's shell run the [`node`] at `/opt/node`, which would look for its settings at the host's path.
+/// A shell command that lets a guest run [`node`] mounted at `/opt/node`. Without `OPENSSL_CONF`,
+/// Node.js would look for its settings at the host's path.
 pub const USE_NODE: &str = "export PATH=$PATH:/opt/node/bin OPENSSL_CONF=/dev/null";
 
-/// A directory with `bin/node` and `bin/npm`, and their libraries, that works as a guest's volume.
+/// Returns a directory with `bin/node`, `bin/npm` and their libraries, to mount in a guest.
 pub fn node() -> PathBuf {
     conda("nodejs", "22").with_file_name("")
 }
 
-/// A path in this repository.
+/// Returns the absolute form of a path in this repository.
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
-/// Whether this process runs. One that only waits to be reaped does not.
+/// Returns whether the process exists and is not a zombie.
 pub fn is_alive(pid: Pid) -> bool {
     fs::read_to_string(format!("/proc/{pid}/status"))
         .is_ok_and(|status| !status.contains("State:\tZ"))

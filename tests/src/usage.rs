@@ -1,4 +1,4 @@
-//! What a sandbox's processes take of the host.
+//! Measures the host resources that a sandbox's processes use.
 
 use std::fs;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use rustix::process::Pid;
 
-/// The guest's memory in a sandbox that is measured. A mapping of this size is not counted.
+/// The guest's memory size in a measured sandbox. The size is unusual, so that the guest's mapping
+/// can be recognised and left out.
 pub const GUEST_MIB: u64 = 333;
 
-/// One look at a supervisor and its machine. QEMU and Firecracker are left out.
+/// The resources that a supervisor and its machine process use. QEMU and Firecracker are not
+/// counted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// Private memory, apart from the guest's.
+    /// Private memory, without the guest's RAM.
     pub kib: u64,
     /// Open descriptors.
     pub descriptors: usize,
@@ -22,12 +24,12 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// The options of `run` that let the guest's memory be told from the rest.
+    /// Returns the `belljar run` options that a measured sandbox needs.
     pub fn options() -> [String; 2] {
         [format!("--memory={GUEST_MIB}M"), "--no-template".into()]
     }
 
-    /// The present figures of the sandbox that `supervisor` runs.
+    /// Measures the sandbox that `supervisor` runs.
     pub fn of(supervisor: Pid) -> Self {
         let mut usage = Self::default();
         for process in descendants(supervisor).into_iter().chain([supervisor]) {
@@ -43,16 +45,20 @@ impl Usage {
     }
 }
 
-/// Looks at a sandbox ten times a second, and keeps the highest of each figure.
-pub struct Peak(mpsc::Sender<()>, JoinHandle<Usage>);
+/// Measures a sandbox ten times a second, and keeps the maximum of each value.
+pub struct Peak {
+    /// Dropping this stops the thread.
+    stop: mpsc::Sender<()>,
+    thread: JoinHandle<Usage>,
+}
 
 impl Peak {
-    /// Begins to look.
+    /// Starts measuring on a background thread.
     pub fn watch(supervisor: Pid) -> Self {
-        let (sender, ended) = mpsc::channel();
-        let look = move || {
+        let (sender, stop) = mpsc::channel();
+        let sample = move || {
             let mut peak = Usage::default();
-            while ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
+            while stop.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
                 let now = Usage::of(supervisor);
                 peak.kib = peak.kib.max(now.kib);
                 peak.descriptors = peak.descriptors.max(now.descriptors);
@@ -60,28 +66,31 @@ impl Peak {
             }
             peak
         };
-        Self(sender, std::thread::spawn(look))
+        Self {
+            stop: sender,
+            thread: std::thread::spawn(sample),
+        }
     }
 
-    /// Stops looking.
+    /// Stops measuring, and returns the maximums.
     pub fn finish(self) -> Usage {
-        drop(self.0);
-        self.1.join().unwrap()
+        drop(self.stop);
+        self.thread.join().unwrap()
     }
 }
 
-/// A file of a process in `/proc`, which is empty once the process has gone.
+/// Reads `/proc/PID/FILE`. Returns an empty string if the process is gone.
 pub fn read(process: Pid, file: &str) -> String {
     fs::read_to_string(format!("/proc/{process}/{file}")).unwrap_or_default()
 }
 
-/// Every process.
+/// Lists every process on the host.
 pub fn processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-/// The processes that `ancestor` has started, at any depth.
+/// Returns the processes that `ancestor` has started, at any depth.
 pub fn descendants(ancestor: Pid) -> Vec<Pid> {
     let parent = |process: &Pid| {
         let status = read(*process, "status");
@@ -91,19 +100,19 @@ pub fn descendants(ancestor: Pid) -> Vec<Pid> {
                 .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())?,
         )
     };
-    let is_below = |process: &Pid| {
-        std::iter::successors(parent(process), parent).any(|above| above == ancestor)
-    };
-    processes().filter(is_below).collect()
+    let is_descendant =
+        |process: &Pid| std::iter::successors(parent(process), parent).any(|pid| pid == ancestor);
+    processes().filter(is_descendant).collect()
 }
 
+/// Returns the anonymous memory of `process`, without the mapping that holds the guest's RAM.
 fn private_kib(process: Pid) -> u64 {
     let maps = read(process, "smaps");
-    let column = |name: &'static str| {
-        let figures = maps.lines().filter_map(move |line| line.strip_prefix(name));
-        figures.map(|kib| kib.trim_end_matches("kB").trim().parse::<u64>().unwrap())
+    let values_of = |name: &'static str| {
+        let values = maps.lines().filter_map(move |line| line.strip_prefix(name));
+        values.map(|kib| kib.trim_end_matches("kB").trim().parse::<u64>().unwrap())
     };
-    let mappings = column("Size:").zip(column("Anonymous:"));
+    let mappings = values_of("Size:").zip(values_of("Anonymous:"));
     mappings
         .filter(|(size, _)| *size != GUEST_MIB << 10)
         .map(|(_, kib)| kib)

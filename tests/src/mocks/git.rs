@@ -1,13 +1,13 @@
-//! A git forge: `git http-backend` behind a mock.
+//! A git server for a mock, built on `git http-backend`.
 
 use std::path::Path;
 use std::process::Command;
 
-use super::{Reply, Seen, reply};
-use crate::Belljar;
+use super::{RecordedRequest, Reply, reply};
+use crate::TestCommand;
 
 /// Answers a fetch from, or a push to, the bare repositories in `root`.
-pub fn git_backend(root: &Path, request: &Seen) -> Reply {
+pub fn git_backend(root: &Path, request: &RecordedRequest) -> Reply {
     let mut git = Command::new("git");
     git.arg("http-backend")
         .env_clear()
@@ -22,7 +22,9 @@ pub fn git_backend(root: &Path, request: &Seen) -> Reply {
         ("HTTP_CONTENT_ENCODING", request.header("content-encoding")),
         ("GIT_PROTOCOL", request.header("git-protocol")),
     ]);
-    let output = Belljar::from(git).output_with(request.body.clone()).stdout;
+    let output = TestCommand::from(git)
+        .output_with(request.body.clone())
+        .stdout;
     let end = output
         .windows(4)
         .position(|bytes| bytes == b"\r\n\r\n")

@@ -1,4 +1,4 @@
-//! A server for HTTP/1.1 and HTTP/2, with or without TLS, under any name.
+//! A mock server for HTTP/1.1 and HTTP/2, with or without TLS, for any host name.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -22,14 +22,15 @@ use tokio::runtime::Runtime;
 use tokio::sync::mpsc;
 use tokio_rustls::LazyConfigAcceptor;
 
-use crate::Belljar;
+use crate::TestCommand;
 
+/// The first byte of a TLS connection.
 const TLS_HANDSHAKE: u8 = 22;
 
-/// A response. Each piece of its body is sent as soon as the iterator gives it.
+/// A response. Each chunk of its body is sent as soon as the iterator yields it.
 pub type Reply = Response<Box<dyn Iterator<Item = Vec<u8>> + Send>>;
 
-/// A response in one piece.
+/// Builds a response whose body is a single chunk.
 pub fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Vec<u8>>) -> Reply {
     let body = body.into();
     let head = Response::builder()
@@ -44,7 +45,7 @@ pub fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Vec<u8>>) ->
 /// A request, as the mock received it.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the fields are HTTP's own")]
-pub struct Seen {
+pub struct RecordedRequest {
     pub method: String,
     pub path: String,
     pub query: String,
@@ -53,8 +54,8 @@ pub struct Seen {
     pub body: Vec<u8>,
 }
 
-impl Seen {
-    /// A header's value, or nothing.
+impl RecordedRequest {
+    /// Returns a header's value, or an empty string if it is absent.
     pub fn header(&self, name: &str) -> &str {
         self.headers
             .get(name)
@@ -64,9 +65,9 @@ impl Seen {
 
 /// A running server. It stops when dropped.
 pub struct Mock {
-    /// Its port on 127.0.0.1.
+    /// The server's port on 127.0.0.1.
     pub port: u16,
-    /// The certificate that its own are signed with.
+    /// The CA certificate that signs the server's certificates.
     pub ca: NamedTempFile,
     server: Arc<Server>,
     _runtime: Runtime,
@@ -74,19 +75,19 @@ pub struct Mock {
 
 struct Server {
     issuer: CertifiedIssuer<'static, KeyPair>,
-    handler: Box<dyn Fn(&Seen) -> Reply + Send + Sync>,
+    handler: Box<dyn Fn(&RecordedRequest) -> Reply + Send + Sync>,
     connections: AtomicUsize,
-    seen: Mutex<Vec<Seen>>,
+    seen: Mutex<Vec<RecordedRequest>>,
 }
 
 impl Mock {
-    /// Answers every request with `body`.
+    /// Starts a server that answers every request with `body`.
     pub fn text(body: &'static str) -> Self {
         Self::start(move |_| reply(200, &[], body))
     }
 
-    /// Answers with `handler`, which may block.
-    pub fn start(handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> Self {
+    /// Starts a server that answers with `handler`, which may block.
+    pub fn start(handler: impl Fn(&RecordedRequest) -> Reply + Send + Sync + 'static) -> Self {
         let mut params = CertificateParams::default();
         params
             .distinguished_name
@@ -109,11 +110,11 @@ impl Mock {
             .unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let port = listener.local_addr().unwrap().port();
-        let serving = Arc::clone(&server);
+        let task_server = Arc::clone(&server);
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                serving.connections.fetch_add(1, SeqCst);
-                tokio::spawn(Arc::clone(&serving).connection(stream));
+                task_server.connections.fetch_add(1, SeqCst);
+                tokio::spawn(Arc::clone(&task_server).serve_connection(stream));
             }
         });
         Self {
@@ -124,47 +125,51 @@ impl Mock {
         }
     }
 
-    /// Has `belljar run` trust this mock, and lead every port of `names` to it. It allows nothing.
-    pub fn behind(&self, names: &[&str], run: Belljar) -> Belljar {
+    /// Makes `run` trust this mock's CA, and sends every port of each of `names` to this mock. It
+    /// adds no allow rule.
+    pub fn route(&self, names: &[&str], run: TestCommand) -> TestCommand {
         let flags = names
             .iter()
             .map(|name| format!("--add-host={name}:127.0.0.1:{}", self.port));
         run.args(flags).env("SSL_CERT_FILE", self.ca.path())
     }
 
-    /// How many connections it has accepted.
+    /// Returns the number of connections accepted so far.
     pub fn connections(&self) -> usize {
         self.server.connections.load(SeqCst)
     }
 
-    /// The requests so far.
-    pub fn seen(&self) -> Vec<Seen> {
+    /// Returns the requests received so far.
+    pub fn seen(&self) -> Vec<RecordedRequest> {
         self.server.seen.lock().unwrap().clone()
     }
 
-    /// The first request for `path`.
+    /// Returns the first request for `path`. Panics if there is none.
     #[track_caller]
-    pub fn request(&self, path: &str) -> Seen {
+    pub fn request(&self, path: &str) -> RecordedRequest {
         let found = self.seen().into_iter().find(|seen| seen.path == path);
         found.unwrap_or_else(|| panic!("no request for {path}"))
     }
 }
 
 impl Server {
-    async fn connection(self: Arc<Self>, stream: TcpStream) -> Option<()> {
+    /// Serves one connection, with TLS if it starts with a handshake. Errors are ignored, because
+    /// tests break connections on purpose.
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) -> Option<()> {
         let mut first = [0];
         stream.peek(&mut first).await.ok()?;
         if first != [TLS_HANDSHAKE] {
-            return self.http(stream).await;
+            return self.serve_http(stream).await;
         }
         let start = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), stream)
             .await
             .ok()?;
         let config = self.tls_config(start.client_hello().server_name()?);
-        self.http(start.into_stream(Arc::new(config)).await.ok()?)
+        self.serve_http(start.into_stream(Arc::new(config)).await.ok()?)
             .await
     }
 
+    /// Returns a TLS configuration with a new certificate for `name`.
     fn tls_config(&self, name: &str) -> ServerConfig {
         let key = KeyPair::generate().unwrap();
         let certificate = CertificateParams::new([name.into()])
@@ -186,7 +191,7 @@ impl Server {
         config
     }
 
-    async fn http(
+    async fn serve_http(
         self: Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
     ) -> Option<()> {
@@ -197,12 +202,13 @@ impl Server {
             .ok()
     }
 
+    /// Records `request`, and passes it to the handler.
     async fn respond(
         self: Arc<Self>,
         request: Request<Incoming>,
-    ) -> hyper::Result<Response<Pieces>> {
+    ) -> hyper::Result<Response<ChunkedBody>> {
         let (head, body) = request.into_parts();
-        let seen = Seen {
+        let seen = RecordedRequest {
             method: head.method.to_string(),
             path: head.uri.path().into(),
             query: head.uri.query().unwrap_or_default().into(),
@@ -214,17 +220,18 @@ impl Server {
         let reply = tokio::task::spawn_blocking(move || (self.handler)(&seen))
             .await
             .unwrap();
-        Ok(reply.map(|mut pieces| {
+        Ok(reply.map(|mut chunks| {
             let (sender, receiver) = mpsc::channel(1);
-            std::thread::spawn(move || pieces.try_for_each(|piece| sender.blocking_send(piece)));
-            Pieces(receiver)
+            std::thread::spawn(move || chunks.try_for_each(|chunk| sender.blocking_send(chunk)));
+            ChunkedBody(receiver)
         }))
     }
 }
 
-struct Pieces(mpsc::Receiver<Vec<u8>>);
+/// A response body that arrives through a channel.
+struct ChunkedBody(mpsc::Receiver<Vec<u8>>);
 
-impl hyper::body::Body for Pieces {
+impl hyper::body::Body for ChunkedBody {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -234,6 +241,6 @@ impl hyper::body::Body for Pieces {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         self.0
             .poll_recv(cx)
-            .map(|piece| piece.map(|piece| Ok(Frame::data(piece.into()))))
+            .map(|chunk| chunk.map(|chunk| Ok(Frame::data(chunk.into()))))
     }
 }

@@ -1,4 +1,4 @@
-//! Servers on the host's loopback that stand in for the outside world.
+//! Mock servers on the host's loopback interface, which replace real services.
 
 mod git;
 mod http;
@@ -6,9 +6,9 @@ mod http;
 use std::net::{TcpListener, TcpStream};
 
 pub use git::git_backend;
-pub use http::{Mock, Reply, Seen, reply};
+pub use http::{Mock, RecordedRequest, Reply, reply};
 
-/// Hands each connection to `handler` on a thread of its own, and returns the port.
+/// Starts a TCP server, and returns its port. `handler` runs on a new thread for each connection.
 pub fn tcp(handler: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();

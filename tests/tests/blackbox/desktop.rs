@@ -1,14 +1,14 @@
-//! Pages and copies that a guest asks for, and what the user's answer does.
+//! A guest's requests to open a page or to copy text, and the user's answers.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use belljar_tests::{Belljar, Pty, Scratch};
+use belljar_tests::{Pty, Scratch, TestCommand};
 use serde_json::json;
 
-/// Gives the host an `xdg-open` that only notes its argument, in the file `opened`. Before it on
-/// the `PATH` come programs in the workspace, as a guest could have written them.
-fn with_browser(scratch: &Scratch, belljar: Belljar) -> Belljar {
+/// Gives the host a fake `xdg-open`, which appends its argument to the file `opened`. Also puts
+/// failing programs in the workspace first on the `PATH`, as a guest could have planted them.
+fn with_browser(scratch: &Scratch, belljar: TestCommand) -> TestCommand {
     let script = format!("#!/bin/sh\necho \"$1\" >>{:?}\n", scratch.outside("opened"));
     let opener = scratch.write(scratch.outside("bin/xdg-open"), script);
     fs::set_permissions(opener, fs::Permissions::from_mode(0o755)).unwrap();
@@ -24,8 +24,9 @@ fn with_browser(scratch: &Scratch, belljar: Belljar) -> Belljar {
     )
 }
 
+/// A page is opened, and text is copied, only after the user has seen the request and agreed.
 #[test]
-fn a_page_opens_and_text_is_copied_only_once_the_user_has_seen_it_and_agreed() {
+fn open_and_copy_need_consent() {
     let scratch = Scratch::new();
     let opened = || fs::read_to_string(scratch.outside("opened")).unwrap_or_default();
     let script = r#"
@@ -61,8 +62,9 @@ fn a_page_opens_and_text_is_copied_only_once_the_user_has_seen_it_and_agreed() {
     assert_eq!(shown.matches("]52;").count(), 1);
 }
 
+/// Without a terminal, requests only wait. The guest is told why an invalid one fails.
 #[test]
-fn without_a_terminal_requests_only_wait_and_bad_ones_tell_the_guest_why() {
+fn requests_without_a_terminal() {
     let scratch = Scratch::new();
     let script = "
         xdg-open https://a.test/; echo text | wl-copy
@@ -82,7 +84,7 @@ fn without_a_terminal_requests_only_wait_and_bad_ones_tell_the_guest_why() {
     running.write("y\n");
     let ran = running.finish();
     ran.success();
-    ran.said(&[
+    ran.assert_stderr(&[
         "belljar requests box",
         "only http and https URLs",
         "cannot read the user's clipboard",

@@ -1,10 +1,10 @@
-//! What surrounds the sandbox itself: completions, man pages, the library's example, and the
-//! pages that name tests.
+//! Shell completions, man pages, and the documentation pages that name tests.
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
+/// Bash completes commands and options, and the other shells get a script.
 #[test]
-fn bash_completes_commands_and_options_and_other_shells_get_a_script() {
+fn shell_completions() {
     let scratch = Scratch::new();
     let script = |shell| scratch.belljar(["completions", shell]).output().success();
     scratch.write("belljar.bash", script("bash"));
@@ -13,7 +13,7 @@ fn bash_completes_commands_and_options_and_other_shells_get_a_script() {
             ". ./belljar.bash; COMP_WORDS=(belljar {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
              _belljar belljar ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[*]}}"
         );
-        let bash = Belljar::from(scratch.command("bash")).args(["-c", &script]);
+        let bash = TestCommand::from(scratch.command("bash")).args(["-c", &script]);
         bash.output().success()
     };
     assert_eq!(complete("att"), "attach\n");
@@ -24,8 +24,9 @@ fn bash_completes_commands_and_options_and_other_shells_get_a_script() {
     }
 }
 
+/// Every command has a man page with its options.
 #[test]
-fn every_command_has_a_man_page_with_its_options() {
+fn man_pages() {
     let scratch = Scratch::new();
     scratch.belljar(["man", "man/man1"]).output().success();
     assert!(
@@ -41,22 +42,12 @@ fn every_command_has_a_man_page_with_its_options() {
     scratch
         .belljar(["man", "man/man1/belljar.1"])
         .output()
-        .refused(&["cannot write man pages"]);
+        .assert_refused(&["cannot write man pages"]);
 }
 
+/// Each promise in `docs/security.md` names tests, and they exist.
 #[test]
-fn the_librarys_example_runs_commands_moves_files_and_hears_of_a_refusal() {
-    let scratch = Scratch::new();
-    let example = tools::binary().with_file_name("examples/embed");
-    let printed = Belljar::from(scratch.command(example)).output().success();
-    assert_eq!(
-        printed,
-        "exit code 0: hello from the guest\napple\npear\nDeny example.com\ncopied out: SECRET PLAN\n"
-    );
-}
-
-#[test]
-fn each_promise_on_the_security_page_names_tests_that_exist() {
+fn security_page_names_real_tests() {
     let scratch = Scratch::new();
     let root = tools::source("");
     let page = include_str!("../../../docs/security.md");
@@ -73,7 +64,7 @@ fn each_promise_on_the_security_page_names_tests_that_exist() {
             .collect();
         assert!(!named.is_empty(), "{row}");
         for test in named {
-            let grep = Belljar::from(scratch.command("grep")).dir(&root);
+            let grep = TestCommand::from(scratch.command("grep")).dir(&root);
             let found = grep.args([
                 "-rqF",
                 "--include=*.rs",
@@ -85,10 +76,11 @@ fn each_promise_on_the_security_page_names_tests_that_exist() {
     }
 }
 
+/// Each answer in `docs/friction.md` names tests, and they exist.
 #[test]
-fn each_answer_on_the_friction_page_names_tests_that_exist() {
+fn friction_page_names_real_tests() {
     let scratch = Scratch::new();
-    let this = Belljar::from(scratch.command(std::env::current_exe().unwrap()));
+    let this = TestCommand::from(scratch.command(std::env::current_exe().unwrap()));
     let tests = this.arg("--list").output().success();
     let page = include_str!("../../../docs/friction.md");
     for answer in page.split("\n## ").skip(1) {

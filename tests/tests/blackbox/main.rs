@@ -1,4 +1,7 @@
 //! Black-box tests. Those in a module named `slow` run only under `cargo xtask test --full`.
+//!
+//! Those that need no VM are listed in `xtask/src/unit.rs`, and also run under `cargo xtask test
+//! --unit`.
 
 mod agents;
 mod backend;
@@ -11,6 +14,7 @@ mod faults;
 mod hostile;
 mod images;
 mod jobs;
+mod library;
 mod network;
 mod policy;
 mod runners;

@@ -1,18 +1,19 @@
-//! Sandboxes by name: detached, joined, stopped, started again and removed.
+//! Named sandboxes: detaching, attaching, stopping, restarting and removing them.
 
 use std::fs;
 
-use belljar_tests::{Belljar, Pty, Scratch, tools};
+use belljar_tests::{Pty, Scratch, TestCommand, tools};
 use rustix::process::Signal;
 
+/// A running sandbox accepts `exec` and `stop`, even after its binary has been replaced.
 #[test]
-fn a_running_sandbox_takes_exec_and_stop_even_after_its_binary_is_replaced() {
+fn exec_and_stop_after_upgrade() {
     let scratch = Scratch::new();
     let binary = scratch.outside("belljar");
     scratch.host(&format!("cp '{}' ../belljar", tools::binary().display()));
     let script =
         "trap 'echo stopping; exit 6' TERM; echo inside >/tmp/mark; echo ready; sleep 1000 & wait";
-    let mut running = Belljar::from(scratch.command(&binary))
+    let mut running = TestCommand::from(scratch.command(&binary))
         .args(["run", "--name", "box"])
         .sh(script)
         .start();
@@ -39,27 +40,30 @@ fn a_running_sandbox_takes_exec_and_stop_even_after_its_binary_is_replaced() {
         .args(["--name", "box"])
         .sh("true")
         .output()
-        .refused(&["exists already", "belljar rm box"]);
+        .assert_refused(&["exists already", "belljar rm box"]);
     scratch
         .belljar(["rm", "box"])
         .output()
-        .refused(&["is running", "belljar stop box"]);
+        .assert_refused(&["is running", "belljar stop box"]);
     scratch.belljar(["stop", "box"]).output().success();
     assert_eq!(scratch.sandboxes()[0]["exit_code"], 6);
     assert_eq!(running.finish().exited(6), "ready\nstopping\n");
-    exec().sh("true").output().refused(&["box is not running"]);
+    exec()
+        .sh("true")
+        .output()
+        .assert_refused(&["box is not running"]);
 
     scratch
         .belljar(["rm", "bax"])
         .output()
-        .refused(&["no sandbox named bax", "Did you mean box?"]);
+        .assert_refused(&["no sandbox named bax", "Did you mean box?"]);
     assert!(scratch.sandbox_dir("box").join("disk.ext4").exists());
     scratch.belljar(["rm", "box"]).output().success();
     assert!(scratch.sandboxes().is_empty());
 }
 
 #[test]
-fn forced_removal_ends_a_running_sandbox() {
+fn rm_force_ends_running_sandbox() {
     let scratch = Scratch::new();
     let mut running = scratch
         .run()
@@ -78,7 +82,7 @@ fn forced_removal_ends_a_running_sandbox() {
 }
 
 #[test]
-fn a_sandbox_of_a_newer_format_is_refused_by_name() {
+fn newer_format_refused() {
     let scratch = Scratch::new();
     scratch.write(
         scratch.sandbox_dir("future").join("sandbox.json"),
@@ -87,18 +91,20 @@ fn a_sandbox_of_a_newer_format_is_refused_by_name() {
     scratch
         .belljar(["stop", "future"])
         .output()
-        .refused(&["format 99", "Upgrade belljar"]);
+        .assert_refused(&["format 99", "Upgrade belljar"]);
 }
 
 /// Removes a detached sandbox when its test ends, whether that passed or not.
 struct Detached<'a>(&'a Scratch, String);
 
 impl<'a> Detached<'a> {
-    fn start(scratch: &'a Scratch, run: Belljar) -> Self {
+    /// Runs a `belljar run -d` command, which prints the new sandbox's name.
+    fn start(scratch: &'a Scratch, run: TestCommand) -> Self {
         Self(scratch, run.output().success().trim().into())
     }
 
-    fn belljar(&self, command: &str) -> Belljar {
+    /// Returns `belljar COMMAND NAME` for this sandbox.
+    fn belljar(&self, command: &str) -> TestCommand {
         self.0.belljar([command, &self.1])
     }
 }
@@ -109,8 +115,9 @@ impl Drop for Detached<'_> {
     }
 }
 
+/// A detached sandbox logs its output, and restarts on its disk even after the cache is deleted.
 #[test]
-fn a_detached_sandbox_logs_its_output_and_starts_again_on_its_disk_without_its_cache() {
+fn detached_logs_and_restart() {
     let scratch = Scratch::new();
     let cache = scratch.outside("cache");
     let shared = tools::cache_home().join("belljar");
@@ -151,15 +158,16 @@ fn a_detached_sandbox_logs_its_output_and_starts_again_on_its_disk_without_its_c
     );
 }
 
+/// A detached start that fails says why, and `prune` removes finished runs.
 #[test]
-fn a_detached_start_that_fails_says_why_and_prune_removes_finished_runs() {
+fn detached_failure_and_prune() {
     let scratch = Scratch::new();
     scratch
         .run()
         .args(["-d", "--user", "nobody-here"])
         .sh("true")
         .output()
-        .refused(&["no user `nobody-here`"]);
+        .assert_refused(&["no user `nobody-here`"]);
     scratch
         .run()
         .args(["-d", "--", "no-such-program"])
@@ -171,17 +179,18 @@ fn a_detached_start_that_fails_says_why_and_prune_removes_finished_runs() {
     scratch
         .belljar(["start", &name])
         .output()
-        .refused(&["was not kept"]);
+        .assert_refused(&["was not kept"]);
     scratch
         .belljar(["logs", &name])
         .output()
-        .refused(&["not started with -d"]);
+        .assert_refused(&["not started with -d"]);
     scratch.belljar(["prune"]).output().success();
     assert!(scratch.sandboxes().is_empty());
 }
 
+/// Attaching restores the screen, and detaching leaves the command running.
 #[test]
-fn attaching_restores_the_screen_and_detaching_leaves_the_command_running() {
+fn attach_and_detach() {
     let scratch = Scratch::new();
     let script = r"printf '\033[?1049h\033[5;10H\033[31mdrawn\033]52;c;eA==\007'; touch drawn; read a; stty size; read b; exit $b";
     let (_terminal, starting) = Pty::start(
@@ -215,8 +224,9 @@ fn attaching_restores_the_screen_and_detaching_leaves_the_command_running() {
     attached.finish().exited(7);
 }
 
+/// `cp` copies trees in both directions, and follows no link that the guest made.
 #[test]
-fn cp_copies_trees_both_ways_and_follows_no_link_of_the_guests() {
+fn cp_follows_no_guest_link() {
     let scratch = Scratch::new();
     scratch.write("../source/sub/file", "from the host\n");
     let canary = scratch.write("../canary", "untouched");
@@ -245,20 +255,21 @@ fn cp_copies_trees_both_ways_and_follows_no_link_of_the_guests() {
     assert_eq!(scratch.read(&canary), "untouched");
     std::os::unix::fs::symlink("../home", scratch.workspace.join("out")).unwrap();
     for target in ["out/", "out/file"] {
-        cp("box:/tmp/source/sub/file", target).refused(&["symbolic link"]);
+        cp("box:/tmp/source/sub/file", target).assert_refused(&["symbolic link"]);
     }
-    cp("box:/absent", "../none").refused(&["/absent", "No such file"]);
-    cp("../canary", "box:/absent/file").refused(&["/absent/file", "No such file"]);
+    cp("box:/absent", "../none").assert_refused(&["/absent", "No such file"]);
+    cp("../canary", "box:/absent/file").assert_refused(&["/absent/file", "No such file"]);
     assert_eq!(
         scratch.host("ls -A .."),
         "canary\ncopy\nhome\nproject\nsource\nstate\n"
     );
 }
 
+/// Under `nohup`, a hangup does not reach the command.
 #[test]
-fn nohup_keeps_a_hangup_away_from_the_command() {
+fn nohup_ignores_hangup() {
     let scratch = Scratch::new();
-    let nohup = Belljar::from(scratch.command("nohup"))
+    let nohup = TestCommand::from(scratch.command("nohup"))
         .arg(tools::binary())
         .arg("run");
     let mut running = nohup
@@ -276,8 +287,9 @@ fn nohup_keeps_a_hangup_away_from_the_command() {
     running.finish().exited(2);
 }
 
+/// The time limit holds even if the guest ignores `SIGTERM` and has filled the stderr pipe.
 #[test]
-fn the_time_limit_holds_although_the_guest_ignores_it_and_has_filled_standard_error() {
+fn timeout_despite_blocked_stderr() {
     let scratch = Scratch::new();
     let (_unread, writer) = std::io::pipe().unwrap();
     let mut run = scratch

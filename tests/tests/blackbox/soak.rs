@@ -1,4 +1,5 @@
-//! Long runs. `cargo xtask soak` gives the first an hour, and prints the figures of both.
+//! Long runs. `cargo xtask soak` runs the first test for an hour, and prints both tests'
+//! measurements.
 
 mod slow {
     use std::time::{Duration, Instant};
@@ -27,18 +28,21 @@ mod slow {
         done
         git fsck --strict --no-dangling"#;
 
+    /// A sandbox that builds, commits and makes requests does not use more host resources over
+    /// time.
     #[test]
-    fn a_sandbox_that_builds_commits_and_makes_requests_keeps_the_hosts_use_flat() {
+    fn resource_use_stays_flat() {
         let minutes = std::env::var("BELLJAR_TEST_SOAK_MINUTES")
             .map_or(5, |minutes| minutes.parse().unwrap());
-        let (scratch, mock) = (Scratch::new(), Mock::text(SECRET));
+        let scratch = Scratch::new();
+        let mock = Mock::text(SECRET);
         let run = mock
-            .behind(&["api.test"], scratch.run())
+            .route(&["api.test"], scratch.run())
             .args(Usage::options());
         let run = run
             .args(["--name=soak", "--secret=TOKEN@api.test"])
             .env("TOKEN", SECRET);
-        let mut running = run.sh(WORK).deadline(minutes * 60 + 300).start();
+        let mut running = run.sh(WORK).timeout(minutes * 60 + 300).start();
         running.expect("1\n");
 
         let mut samples = Vec::new();
@@ -65,20 +69,22 @@ mod slow {
         );
         assert_eq!(mock.seen().len(), 5 * rounds);
 
-        // The first third fills the caches.
-        let third = |nth: usize, figure: fn(&Usage) -> u64| {
-            let mut figures: Vec<u64> = samples
+        // Compare the second third of the samples with the last. Caches are still filling in the
+        // first.
+        let median_of_third = |nth: usize, metric: fn(&Usage) -> u64| {
+            let mut values: Vec<u64> = samples
                 .chunks(samples.len() / 3)
                 .nth(nth)
                 .unwrap()
                 .iter()
-                .map(figure)
+                .map(metric)
                 .collect();
-            figures.sort_unstable();
-            figures[figures.len() / 2]
+            values.sort_unstable();
+            values[values.len() / 2]
         };
-        let is_flat = |what: &str, slack: u64, figure: fn(&Usage) -> u64| {
-            let (middle, last) = (third(1, figure), third(2, figure));
+        let is_flat = |what: &str, slack: u64, metric: fn(&Usage) -> u64| {
+            let middle = median_of_third(1, metric);
+            let last = median_of_third(2, metric);
             println!("{what}: {middle} in the second third, and {last} in the last");
             last <= middle + slack
         };
@@ -90,15 +96,17 @@ mod slow {
         assert_eq!(flat, [true; 3]);
     }
 
+    /// 300 starts in a row all finish, and leave nothing but their records.
     #[test]
-    fn three_hundred_starts_in_a_row_all_end_and_leave_nothing_but_their_records() {
-        let (scratch, mut slowest) = (Scratch::new(), Duration::ZERO);
+    fn three_hundred_starts() {
+        let scratch = Scratch::new();
+        let mut slowest = Duration::ZERO;
         for number in 0..300 {
             let began = Instant::now();
             let ran = scratch
                 .run()
                 .args(["--", "echo", &number.to_string()])
-                .deadline(60)
+                .timeout(60)
                 .output();
             assert_eq!(ran.success(), format!("{number}\n"));
             slowest = slowest.max(began.elapsed());

@@ -4,11 +4,12 @@ use std::fs;
 
 use belljar_tests::Scratch;
 
-fn nothing_is_left(scratch: &Scratch) {
+fn assert_no_sandbox(scratch: &Scratch) {
     assert_eq!(scratch.host("find ../state -path '*/sandboxes/*'"), "");
 }
 
-/// A kernel whose first instruction halts it for good: an ELF file with a PVH entry note.
+/// Returns a kernel that halts forever at its first instructions: an ELF file with a PVH entry
+/// note.
 fn kernel_that_hangs() -> Vec<u8> {
     const LOADED_AT: u64 = 16 << 20;
     let words = |words: &[u64]| {
@@ -37,8 +38,9 @@ fn kernel_that_hangs() -> Vec<u8> {
     elf
 }
 
+/// A guest that never becomes ready is stopped after the boot timeout.
 #[test]
-fn a_guest_that_never_becomes_ready_is_given_up() {
+fn boot_timeout() {
     let scratch = Scratch::new();
     let kernel = scratch.write(scratch.outside("hangs"), kernel_that_hangs());
     let ran = scratch
@@ -48,12 +50,13 @@ fn a_guest_that_never_becomes_ready_is_given_up() {
         .env("BELLJAR_BOOT_TIMEOUT", "5s")
         .sh("true")
         .output();
-    ran.refused(&["did not become ready within 5 s", "belljar doctor"]);
-    nothing_is_left(&scratch);
+    ran.assert_refused(&["did not become ready within 5 s", "belljar doctor"]);
+    assert_no_sandbox(&scratch);
 }
 
+/// Invalid options are refused with the cause, and leave no sandbox.
 #[test]
-fn bad_options_are_refused_with_the_cause_and_leave_nothing() {
+fn invalid_options() {
     let scratch = Scratch::new();
     scratch.write("not-a-kernel", "text");
     for (options, phrases) in [
@@ -81,50 +84,52 @@ fn bad_options_are_refused_with_the_cause_and_leave_nothing() {
             .args(options)
             .sh("echo ran")
             .output()
-            .refused(phrases);
-        nothing_is_left(&scratch);
+            .assert_refused(phrases);
+        assert_no_sandbox(&scratch);
     }
 }
 
+/// The home directory, the root and belljar's own directories cannot be shared.
 #[test]
-fn the_home_directory_the_root_and_our_own_directories_are_not_shared() {
+fn unsafe_directories_not_shared() {
     let scratch = Scratch::new();
     scratch
         .run()
         .dir(&scratch.home)
         .sh("echo ran")
         .output()
-        .refused(&["home directory"]);
+        .assert_refused(&["home directory"]);
     scratch
         .run()
         .dir(scratch.outside(""))
         .sh("echo ran")
         .output()
-        .refused(&["home directory"]);
+        .assert_refused(&["home directory"]);
     scratch
         .run()
         .dir("/")
         .sh("echo ran")
         .output()
-        .refused(&["whole file system"]);
+        .assert_refused(&["whole file system"]);
     scratch
         .run()
         .args(["-v", "../home:/mnt:ro"])
         .sh("echo ran")
         .output()
-        .refused(&["home directory"]);
-    nothing_is_left(&scratch);
+        .assert_refused(&["home directory"]);
+    assert_no_sandbox(&scratch);
     scratch
         .run()
         .env("XDG_STATE_HOME", scratch.workspace.join("state"))
         .sh("echo ran")
         .output()
-        .refused(&["state directory"]);
+        .assert_refused(&["state directory"]);
     assert_eq!(fs::read_dir(&scratch.workspace).unwrap().count(), 0);
 }
 
+/// `doctor` and `run` agree on whether KVM works, and falling back to emulation is never silent.
 #[test]
-fn doctor_and_run_agree_on_kvm_and_there_is_no_silent_fallback() {
+fn doctor_and_run_agree_on_kvm() {
     let scratch = Scratch::new();
     let diagnosis: serde_json::Value =
         serde_json::from_str(&scratch.belljar(["doctor", "--json"]).output().success()).unwrap();
@@ -134,25 +139,26 @@ fn doctor_and_run_agree_on_kvm_and_there_is_no_silent_fallback() {
         .iter()
         .find(|check| check["name"] == "kvm")
         .unwrap();
-    let insisting = scratch
+    let forced_kvm = scratch
         .belljar(["run", "--vmm", "kvm", "--", "echo", "ran"])
         .output();
     if kvm["ok"] == true {
-        assert_eq!(insisting.success(), "ran\n");
+        assert_eq!(forced_kvm.success(), "ran\n");
         assert_eq!(diagnosis["vmm"], "kvm");
     } else {
-        insisting.refused(&[kvm["detail"].as_str().unwrap()]);
-        nothing_is_left(&scratch);
+        forced_kvm.assert_refused(&[kvm["detail"].as_str().unwrap()]);
+        assert_no_sandbox(&scratch);
         assert_eq!(diagnosis["vmm"], "qemu");
         scratch
             .belljar(["run", "--", "true"])
             .output()
-            .said(&["emulated", "isolation"]);
+            .assert_stderr(&["emulated", "isolation"]);
     }
 }
 
+/// The command runs as the requested user, in the requested directory.
 #[test]
-fn the_command_runs_as_the_user_and_in_the_directory_that_were_asked_for() {
+fn user_and_working_directory() {
     let scratch = Scratch::new();
     scratch.write("sub/file", "");
     let script = "test $(id -u) != 0; test -w ~; sudo -n id -u; unshare -r id -u; pwd; perl -e 1";
@@ -181,5 +187,5 @@ fn the_command_runs_as_the_user_and_in_the_directory_that_were_asked_for() {
         .args(["-w", "absent"])
         .sh("echo ran")
         .output()
-        .refused(&["absent does not exist"]);
+        .assert_refused(&["absent does not exist"]);
 }

@@ -1,6 +1,7 @@
-//! A model that plays a script, behind the APIs of Anthropic, OpenAI and Google.
+//! A mock language model that follows a script, and speaks the APIs of Anthropic, OpenAI and
+//! Google.
 
-use belljar_tests::mocks::{Mock, Reply, Seen, reply};
+use belljar_tests::mocks::{Mock, RecordedRequest, Reply, reply};
 use serde_json::{Value, json};
 
 /// Every host that a built-in recipe allows.
@@ -12,21 +13,22 @@ pub const HOSTS: [&str; 6] = [
     "generativelanguage.googleapis.com",
     "www.googleapis.com",
 ];
-/// What the model says once its script has run.
-pub const LAST_WORDS: &str = "The script has been played";
+/// The model's reply after the last step of its script.
+pub const FINAL_REPLY: &str = "The script has been played";
 /// The ChatGPT account that the mock knows.
 pub const ACCOUNT: &str = "made-up-account";
 
 /// One tool call.
 #[derive(Clone, Copy)]
 pub enum Step {
-    /// A command for the agent's shell tool.
+    /// A command for the coding agent's shell tool.
     Shell(&'static str),
-    /// A server's name, and its tool's.
+    /// The name of an MCP server, and the name of its tool.
     Mcp(&'static str, &'static str),
 }
 
-/// Answers each turn with the first step whose result the conversation does not have yet.
+/// Starts the mock. It answers each turn with the first step of `script` that has no result in the
+/// conversation yet.
 pub fn model(script: &'static [Step]) -> Mock {
     Mock::start(move |request| {
         let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
@@ -38,11 +40,11 @@ pub fn model(script: &'static [Step]) -> Mock {
             )
         };
         match request.path.rsplit(['/', ':']).next().unwrap() {
-            // This has Codex go on without a WebSocket.
+            // Refusing the upgrade makes Codex fall back from a WebSocket to HTTP.
             _ if !request.header("upgrade").is_empty() => reply(426, &[], ""),
             "messages" => anthropic(&body, script),
             "responses" => openai(&body, script),
-            "streamGenerateContent" => events([google(request, &body, script)]),
+            "streamGenerateContent" => event_stream([google(request, &body, script)]),
             "generateContent" => json(google(request, &body, &[])),
             "models" => json(json!({ "models": [] })),
             "check" => json(json!({ "accounts": [{
@@ -59,14 +61,16 @@ pub fn model(script: &'static [Step]) -> Mock {
     })
 }
 
-/// The requests that were turns of a conversation.
-pub fn turns(mock: &Mock) -> Vec<Seen> {
+/// Returns the requests that were turns of a conversation.
+pub fn turns(mock: &Mock) -> Vec<RecordedRequest> {
     let ends = ["/messages", "/responses", ":streamGenerateContent"];
-    let is_turn = |it: &Seen| it.method == "POST" && ends.iter().any(|end| it.path.ends_with(end));
+    let is_turn =
+        |it: &RecordedRequest| it.method == "POST" && ends.iter().any(|end| it.path.ends_with(end));
     mock.seen().into_iter().filter(is_turn).collect()
 }
 
-fn events(events: impl IntoIterator<Item = Value>) -> Reply {
+/// Builds a response of server-sent events.
+fn event_stream(events: impl IntoIterator<Item = Value>) -> Reply {
     let event = |data: Value| match data["type"].as_str() {
         Some(name) => format!("event: {name}\ndata: {data}\n\n"),
         None => format!("data: {data}\n\n"),
@@ -75,18 +79,24 @@ fn events(events: impl IntoIterator<Item = Value>) -> Reply {
     reply(200, &[("content-type", "text/event-stream")], body)
 }
 
+/// Iterates over a JSON array. Any other value counts as empty.
 fn items(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
 }
 
+/// Answers one turn in the format of Anthropic's Messages API.
 fn anthropic(body: &Value, script: &[Step]) -> Reply {
     let blocks = items(&body["messages"]).flat_map(|message| items(&message["content"]));
-    let done = blocks.filter(|it| it["type"] == "tool_result").count();
-    // A request without tools is for a title or the like.
-    let step = items(&body["tools"]).next().and(script.get(done));
+    let steps_done = blocks.filter(|it| it["type"] == "tool_result").count();
+    // A request without tools is a side request, such as for a title, and gets no tool call.
+    let step = if items(&body["tools"]).next().is_some() {
+        script.get(steps_done)
+    } else {
+        None
+    };
     let call = |name: String, input: Value| {
         (
-            json!({ "type": "tool_use", "id": format!("toolu_{done}"), "name": name, "input": {} }),
+            json!({ "type": "tool_use", "id": format!("toolu_{steps_done}"), "name": name, "input": {} }),
             json!({ "type": "input_json_delta", "partial_json": input.to_string() }),
             "tool_use",
         )
@@ -96,13 +106,13 @@ fn anthropic(body: &Value, script: &[Step]) -> Reply {
         Some(Step::Mcp(server, tool)) => call(format!("mcp__{server}__{tool}"), json!({})),
         None => (
             json!({ "type": "text", "text": "" }),
-            json!({ "type": "text_delta", "text": LAST_WORDS }),
+            json!({ "type": "text_delta", "text": FINAL_REPLY }),
             "end_turn",
         ),
     };
     let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
     let id = format!("msg_{}", items(&body["messages"]).count());
-    events([
+    event_stream([
         json!({ "type": "message_start", "message": {
             "id": id, "type": "message", "role": "assistant", "model": body["model"], "content": [], "usage": usage,
         } }),
@@ -114,16 +124,17 @@ fn anthropic(body: &Value, script: &[Step]) -> Reply {
     ])
 }
 
-/// Codex offers one tool, which runs JavaScript that calls the others.
+/// Answers one turn in the format of OpenAI's Responses API. Codex offers a single tool, which runs
+/// JavaScript that calls its other tools.
 fn openai(body: &Value, script: &[Step]) -> Reply {
-    let done = items(&body["input"]).filter(|it| it["type"] == "custom_tool_call_output");
-    let done = done.count();
+    let steps_done = items(&body["input"]).filter(|it| it["type"] == "custom_tool_call_output");
+    let steps_done = steps_done.count();
     let call = |code: String| {
-        let patience = json!({ "yield_time_ms": 600_000 });
-        let input = format!("// @exec: {patience}\n{code}");
-        json!({ "type": "custom_tool_call", "call_id": format!("call_{done}"), "name": "exec", "input": input })
+        let options = json!({ "yield_time_ms": 600_000 });
+        let input = format!("// @exec: {options}\n{code}");
+        json!({ "type": "custom_tool_call", "call_id": format!("call_{steps_done}"), "name": "exec", "input": input })
     };
-    let item = match script.get(done) {
+    let item = match script.get(steps_done) {
         Some(Step::Shell(command)) => call(format!(
             "let ran = await tools.exec_command({});
              while (ran.session_id) ran = await tools.write_stdin({{ session_id: ran.session_id }});
@@ -134,27 +145,28 @@ fn openai(body: &Value, script: &[Step]) -> Reply {
             call(format!("text(await tools.mcp__{server}__{tool}({{}}))"))
         }
         None => json!({
-            "type": "message", "role": "assistant", "content": [{ "type": "output_text", "text": LAST_WORDS }],
+            "type": "message", "role": "assistant", "content": [{ "type": "output_text", "text": FINAL_REPLY }],
         }),
     };
-    events([
+    event_stream([
         json!({ "type": "response.created", "response": { "id": "made-up" } }),
         json!({ "type": "response.output_item.done", "item": item }),
         json!({ "type": "response.completed", "response": { "id": "made-up" } }),
     ])
 }
 
-/// With a login, the same request and answer each come in an envelope.
-fn google(request: &Seen, body: &Value, script: &[Step]) -> Value {
+/// Answers one turn in the format of Google's API. With a login instead of a key, the request and
+/// the response are each wrapped in another object.
+fn google(request: &RecordedRequest, body: &Value, script: &[Step]) -> Value {
     let is_wrapped = request.path.starts_with("/v1internal");
     let body = if is_wrapped { &body["request"] } else { body };
     let parts = items(&body["contents"]).flat_map(|content| items(&content["parts"]));
-    let done = parts
+    let steps_done = parts
         .filter(|it| it["functionResponse"].is_object())
         .count();
     let call =
         |name: String, args: Value| json!({ "functionCall": { "name": name, "args": args } });
-    let part = match script.get(done) {
+    let part = match script.get(steps_done) {
         Some(Step::Shell(it)) => call("run_shell_command".into(), json!({ "command": it })),
         Some(Step::Mcp(server, tool)) => call(format!("mcp_{server}_{tool}"), json!({})),
         // The CLI first asks which model the prompt needs.
@@ -162,13 +174,14 @@ fn google(request: &Seen, body: &Value, script: &[Step]) -> Value {
             let rating = json!({ "complexity_reasoning": "none", "complexity_score": 1 });
             json!({ "text": rating.to_string() })
         }
-        None => json!({ "text": LAST_WORDS }),
+        None => json!({ "text": FINAL_REPLY }),
     };
     let answer = json!({ "candidates": [{
         "content": { "role": "model", "parts": [part] }, "finishReason": "STOP",
     }] });
-    match is_wrapped {
-        true => json!({ "response": answer }),
-        false => answer,
+    if is_wrapped {
+        json!({ "response": answer })
+    } else {
+        answer
     }
 }

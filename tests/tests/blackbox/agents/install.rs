@@ -1,4 +1,4 @@
-//! An agent's packages, from a registry of the user's choice.
+//! Installing a coding agent's npm packages from the user's own registry.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -8,9 +8,9 @@ use belljar_tests::mocks::{Mock, reply};
 use belljar_tests::{Scratch, tools};
 use serde_json::json;
 
-use super::recipe;
+use super::write_recipe;
 
-const AGENT: &str = r#"
+const RECIPE: &str = r#"
 command = ["tool", "--bold"]
 version = "1.0.0"
 releases = "tool"
@@ -18,8 +18,9 @@ npm.tool.package = "tool@{version}"
 programs.tool = ["/opt/belljar/tool/bin/tool"]
 "#;
 
-/// Serves version 1.0.0 of `tool`, whose install scripts would each leave a file beside the workspace.
-fn registry(scratch: &Scratch) -> Mock {
+/// Starts an npm registry with `tool@1.0.0`, and configures the user's npm for it. If any install
+/// script of the package runs, it creates the file `ran` next to the workspace.
+fn start_registry(scratch: &Scratch) -> Mock {
     let mark = format!("touch {}", scratch.outside("ran").display());
     let scripts = json!({ "prepare": mark, "prepack": mark, "postinstall": mark });
     let mut manifest = json!({ "name": "tool", "version": "1.0.0", "scripts": scripts });
@@ -45,14 +46,17 @@ fn registry(scratch: &Scratch) -> Mock {
     mock
 }
 
+/// A coding agent installs on an image that has only a shell, and a second start installs nothing.
+/// Install scripts do not run, and the workspace's `.npmrc` is ignored.
 #[test]
-fn an_agent_is_installed_on_an_image_with_only_a_shell_and_a_second_start_installs_nothing() {
+fn installed_once_on_minimal_image() {
     let scratch = Scratch::new();
-    let (registry, planted) = (registry(&scratch), Mock::text(""));
-    recipe(&scratch, AGENT);
+    let registry = start_registry(&scratch);
+    let workspace_registry = Mock::text("");
+    write_recipe(&scratch, RECIPE);
     scratch.write(
         ".npmrc",
-        format!("registry=http://127.0.0.1:{}/", planted.port),
+        format!("registry=http://127.0.0.1:{}/", workspace_registry.port),
     );
     scratch.host("mkdir -p ../root/bin ../cache/belljar; cp /bin/busybox ../root/bin/sh; tar -C ../root -cf ../root.tar .");
     let kernels = tools::cache_home().join("belljar/kernels");
@@ -68,11 +72,11 @@ fn an_agent_is_installed_on_an_image_with_only_a_shell_and_a_second_start_instal
         scratch.host("cd ../cache/belljar; find images packages -type f -printf '%i %p\n' | sort")
     };
 
-    run("mine@2.0.0").refused(&["cannot fetch tool@2.0.0", "no such version"]);
+    run("mine@2.0.0").assert_refused(&["cannot fetch tool@2.0.0", "no such version"]);
     let first = run("mine@latest");
     assert_eq!(first.success(), "tool --bold a b\n");
-    first.said(&["Fetching tool@1.0.0"]);
-    assert!(!scratch.outside("ran").exists() && planted.connections() == 0);
+    first.assert_stderr(&["Fetching tool@1.0.0"]);
+    assert!(!scratch.outside("ran").exists() && workspace_registry.connections() == 0);
 
     let before = (cache(), registry.seen().len());
     let second = run("mine");

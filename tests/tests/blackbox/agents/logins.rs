@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use belljar_tests::mocks::{Mock, reply};
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::{Scratch, TestCommand};
 
-use super::{SHELL_AGENT, in_hours, recipe, sign_in};
+use super::{SHELL_AGENT, in_hours, sign_in, write_recipe};
 
 fn access(generation: u32) -> String {
     format!("access_madeUpMadeUpMadeUp{generation}")
@@ -15,7 +15,8 @@ fn refresh(generation: u32) -> String {
     format!("refresh_madeUpMadeUpMadeUp{generation}")
 }
 
-/// Takes only the newest access token. A refresh token works once, and ends the tokens before it.
+/// Starts an OAuth service that accepts only the newest access token. A refresh token works once,
+/// and invalidates all earlier tokens.
 fn service() -> Mock {
     let newest = Arc::new(Mutex::new(0));
     Mock::start(move |request| {
@@ -35,15 +36,18 @@ fn service() -> Mock {
     })
 }
 
+/// Two sandboxes and the host keep working on one login while the host refreshes it. No guest gets
+/// the real tokens.
 #[test]
-fn two_sandboxes_and_the_host_keep_working_on_one_login_whose_refresh_token_no_guest_has() {
-    let (scratch, service) = (Scratch::new(), service());
-    recipe(&scratch, SHELL_AGENT);
+fn shared_login_survives_refresh() {
+    let scratch = Scratch::new();
+    let service = service();
+    write_recipe(&scratch, SHELL_AGENT);
     sign_in(&scratch, &access(0), &refresh(0), in_hours(7));
     let script = r#"while read -r _; do curl -sS -H "Authorization: Bearer $MINE_TOKEN" https://api.test/; done
                     env; find ~ /etc/belljar /run -type f -readable -exec cat {} + 2>&1 || true"#;
     let start = |flag| {
-        let run = service.behind(&["api.test"], scratch.run()).deadline(600);
+        let run = service.route(&["api.test"], scratch.run()).timeout(600);
         run.args([flag, "mine", "--", script]).start()
     };
     let mut guests = [start("--timeout=8h"), start("--timeout=6h")];
@@ -70,35 +74,38 @@ fn two_sandboxes_and_the_host_keep_working_on_one_login_whose_refresh_token_no_g
             seen.contains("MINE_TOKEN=") && !seen.contains("madeUpMadeUp"),
             "{seen}"
         );
-        // The host has no key, and a placeholder for one would outrank the login.
+        // The host has no API key. A placeholder for one would take precedence over the login.
         assert!(!seen.contains("MINE_KEY") && !seen.contains("signed out"));
     }
-    long.said(&["expires in 7 h", "For a long run, export MINE_KEY"]);
+    long.assert_stderr(&["expires in 7 h", "For a long run, export MINE_KEY"]);
     assert!(!short.stderr.contains("expires"), "{}", short.stderr);
 }
 
+/// A kept sandbox starts again without its recipe file. If secrets are missing, the error names
+/// them.
 #[test]
-fn a_kept_sandbox_starts_again_without_its_recipes_file_and_names_the_secrets_that_are_missing() {
-    let (scratch, service) = (Scratch::new(), service());
-    recipe(&scratch, SHELL_AGENT);
-    let secrets = |command: Belljar| {
+fn restart_without_recipe_file() {
+    let scratch = Scratch::new();
+    let service = service();
+    write_recipe(&scratch, SHELL_AGENT);
+    let secrets = |command: TestCommand| {
         let command = command.env("SSL_CERT_FILE", service.ca.path());
         command.env("MINE_KEY", access(0)).env("OTHER", access(9))
     };
     let script = r#"echo again >> ~/runs; test -z "${MINE_TOKEN-}"
                     curl -sS -H "Authorization: Bearer $MINE_KEY" https://api.test/ >> ~/runs; cp ~/runs ."#;
-    let run = service.behind(&["api.test"], secrets(scratch.run()));
+    let run = service.route(&["api.test"], secrets(scratch.run()));
     let run = run.args(["--name=kept", "--secret=OTHER@api.test", "--env=MINE_KEY"]);
     let run = run.arg(format!("--env=MINE_TOKEN={}", access(8)));
     run.args(["mine", "--", script]).output().success();
     let options = scratch.read(scratch.sandbox_dir("kept").join("options.json"));
     assert!(options.contains("MINE_KEY") && !options.contains("madeUpMadeUp"));
 
-    recipe(&scratch, "not a recipe any more");
+    write_recipe(&scratch, "not a recipe any more");
     let start = || scratch.belljar(["start", "kept"]);
     start()
         .output()
-        .refused(&["the secret MINE_KEY is not available", "OTHER"]);
+        .assert_refused(&["the secret MINE_KEY is not available", "OTHER"]);
     secrets(start()).output().success();
     scratch.belljar(["wait", "kept"]).output().success();
     assert_eq!(scratch.read("runs"), "again\nserved 0\n".repeat(2));

@@ -1,4 +1,4 @@
-//! Recipes, and the real agents that they run.
+//! Recipes, and the real coding agents that they run.
 
 pub mod api;
 mod install;
@@ -11,10 +11,10 @@ mod slow;
 use std::env;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::{Scratch, TestCommand};
 use serde_json::json;
 
-/// An agent that is a shell, with a key or a login for `api.test`.
+/// A recipe whose coding agent is a shell, with an API key or a login for `api.test`.
 const SHELL_AGENT: &str = r#"
 command = ["sh", "-ec"]
 sign_in = "run `mine login`"
@@ -32,24 +32,25 @@ field = "/access"
 expires = "/expires"
 "#;
 
-/// Gives the made-up user a recipe named `mine`.
-fn recipe(scratch: &Scratch, text: &str) {
+/// Installs `text` as the test user's recipe `mine`.
+fn write_recipe(scratch: &Scratch, text: &str) {
     scratch.write(scratch.home.join(".config/belljar/recipes/mine.toml"), text);
 }
 
-/// Writes [`SHELL_AGENT`]'s login, as the agent on the host would.
+/// Writes the login file of [`SHELL_AGENT`], as the coding agent on the host would.
 fn sign_in(scratch: &Scratch, access: &str, refresh: &str, expires: SystemTime) {
     let expires = expires.duration_since(UNIX_EPOCH).unwrap().as_secs();
     let login = json!({ "access": access, "refresh": refresh, "expires": expires });
     scratch.write(scratch.home.join(".mine/login.json"), login.to_string());
 }
 
+/// Returns the time `hours` and a half from now, so that it still rounds down to `hours` later.
 fn in_hours(hours: u64) -> SystemTime {
     SystemTime::now() + Duration::from_hours(hours) + Duration::from_mins(30)
 }
 
-/// Lends the made-up user the real one's npm set-up, and nothing else of theirs.
-pub fn with_npm(mut run: Belljar) -> Belljar {
+/// Passes the real user's npm settings to `run`, and nothing else of their environment.
+pub fn with_npm(mut run: TestCommand) -> TestCommand {
     let home = env::home_dir().unwrap();
     run = run.env("npm_config_userconfig", home.join(".npmrc"));
     for (name, value) in env::vars() {

@@ -1,18 +1,19 @@
-//! What is said of a recipe before any guest boots.
+//! Messages about recipes that are printed before any guest boots.
 
 use std::os::unix::fs::symlink;
 use std::time::{Duration, SystemTime};
 
 use belljar_tests::Scratch;
 
-use super::{SHELL_AGENT, in_hours, recipe, sign_in};
+use super::{SHELL_AGENT, in_hours, sign_in, write_recipe};
 
 const KEY: &str = "sk-ant-api03-madeUpMadeUpMadeUp0123";
 
+/// An unknown name gets a list of similar recipes, or of all recipes if none is similar.
 #[test]
-fn an_unknown_name_lists_the_near_ones_or_else_all() {
+fn unknown_recipe_suggestions() {
     let scratch = Scratch::new();
-    recipe(&scratch, SHELL_AGENT);
+    write_recipe(&scratch, SHELL_AGENT);
     for (name, advice) in [
         ("cluade", "Did you mean claude?"),
         ("Gemini-CLI", "Did you mean gemini?"),
@@ -23,12 +24,13 @@ fn an_unknown_name_lists_the_near_ones_or_else_all() {
         ),
     ] {
         let ran = scratch.run().arg(name).output();
-        ran.refused(&[&format!("there is no recipe `{name}`"), advice]);
+        ran.assert_refused(&[&format!("there is no recipe `{name}`"), advice]);
     }
 }
 
+/// `policy show` and `policy check` report what a recipe adds, and the ceiling applies to it.
 #[test]
-fn policy_show_and_check_tell_what_a_recipe_adds_and_the_ceiling_binds_it() {
+fn recipe_in_policy_commands() {
     let scratch = Scratch::new();
     let policy = |words: &str| {
         let policy = scratch.belljar(["policy"]).args(words.split(' '));
@@ -47,41 +49,47 @@ fn policy_show_and_check_tell_what_a_recipe_adds_and_the_ceiling_binds_it() {
     ] {
         check(closed).output().exited(1);
     }
-    let machine = scratch.write(
+    let system_policy = scratch.write(
         scratch.outside("machine.toml"),
         "ceiling.allow = ['a.test']",
     );
     let ran = check(messages)
-        .env("BELLJAR_MACHINE_POLICY", machine)
+        .env("BELLJAR_MACHINE_POLICY", system_policy)
         .output();
     ran.exited(1);
-    ran.said(&["api.anthropic.com stays closed (machine"]);
+    ran.assert_stderr(&["api.anthropic.com stays closed (machine"]);
 }
 
+/// A missing or expired login stops the start, and the error says how to log in.
 #[test]
-fn a_missing_or_expired_login_stops_the_start_with_the_way_to_get_one() {
+fn missing_or_expired_login() {
     let scratch = Scratch::new();
-    scratch.run().args(["-d", "claude"]).output().refused(&[
-        "no key or login for claude",
-        "run `claude` on the host, or export ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN",
-    ]);
-    recipe(&scratch, SHELL_AGENT);
+    scratch
+        .run()
+        .args(["-d", "claude"])
+        .output()
+        .assert_refused(&[
+            "no key or login for claude",
+            "run `claude` on the host, or export ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN",
+        ]);
+    write_recipe(&scratch, SHELL_AGENT);
     let past = SystemTime::now() - Duration::from_hours(3);
     sign_in(&scratch, "access-made-up", "refresh-made-up", past);
     let ran = scratch.run().arg("mine").output();
-    ran.refused(&["expired 3 h ago", "run `mine login`", "export MINE_KEY"]);
+    ran.assert_refused(&["expired 3 h ago", "run `mine login`", "export MINE_KEY"]);
     assert!(scratch.sandboxes().is_empty());
 }
 
+/// A login file that the guest could read stops the start, even if an API key is used instead.
 #[test]
-fn a_login_file_that_the_guest_could_read_stops_the_start_even_if_a_key_is_used() {
+fn login_file_in_workspace() {
     let scratch = Scratch::new();
-    recipe(&scratch, SHELL_AGENT);
+    write_recipe(&scratch, SHELL_AGENT);
     symlink(&scratch.workspace, scratch.home.join(".mine")).unwrap();
     sign_in(&scratch, "access-made-up", "refresh-made-up", in_hours(48));
     let run = scratch.run().env("MINE_KEY", KEY);
     let ran = run
         .args(["--deny=api.test", "mine", "--", "cat login.json"])
         .output();
-    ran.refused(&["login.json", "which the guest can reach"]);
+    ran.assert_refused(&["login.json", "which the guest can reach"]);
 }

@@ -1,4 +1,4 @@
-//! What a guest gets of the user's own files, and what it keeps between runs.
+//! Which of the user's files a guest gets, and what it keeps between runs.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -6,9 +6,9 @@ use std::os::unix::fs::symlink;
 use belljar_tests::Scratch;
 use serde_json::{Value, json};
 
-use super::recipe;
+use super::write_recipe;
 
-const AGENT: &str = r#"
+const RECIPE: &str = r#"
 command = ["sh", "-ec"]
 instructions = ["~/.mine/RULES.md"]
 copy = ["~/.mine/skills"]
@@ -20,14 +20,14 @@ keep = ["/servers", "/hook", "/keyHelper", "/projects/{workspace}"]
 set.projects."{workspace}".trusted = true
 "#;
 
+/// The guest gets the user's settings and git identity without their secrets, and instructions that
+/// tell the coding agent about its sandbox.
 #[test]
-fn the_guest_gets_the_users_files_and_name_without_their_secrets_and_is_told_where_it_is() {
+fn settings_copied_without_secrets() {
     let scratch = Scratch::new();
-    recipe(&scratch, AGENT);
-    let (mine, here) = (
-        scratch.outside("moved"),
-        scratch.workspace.to_str().unwrap(),
-    );
+    write_recipe(&scratch, RECIPE);
+    let mine = scratch.outside("moved");
+    let here = scratch.workspace.to_str().unwrap();
     let write = |path: &str, text: &str| scratch.write(mine.join(path), text);
     let settings = json!({
         "account": "canary",
@@ -51,8 +51,8 @@ fn the_guest_gets_the_users_files_and_name_without_their_secrets_and_is_told_whe
            git config --global http.extraHeader canary
            git config --global "includeIf.gitdir:$PWD/.path" work; git config -f ~/work user.email work@example.com"#,
     );
-    let description = b"\x1a\x01a made-up terminal";
-    scratch.write(scratch.home.join(".terminfo/n/novel"), description);
+    let terminfo = b"\x1a\x01a made-up terminal";
+    scratch.write(scratch.home.join(".terminfo/n/novel"), terminfo);
 
     let script = r#"cp ~/.mine/settings.json .; ~/.mine/skills/run; git var GIT_AUTHOR_IDENT
                     cat "${TERMINFO_DIRS#:}/n/novel"; grep -r '' ~/.mine ~/.config; echo >> ~/.mine/new"#;
@@ -78,20 +78,22 @@ fn the_guest_gets_the_users_files_and_name_without_their_secrets_and_is_told_whe
     });
     let copied: Value = serde_json::from_str(&scratch.read("settings.json")).unwrap();
     assert_eq!(copied, expected);
-    ran.said(&[
+    ran.assert_stderr(&[
         "DB_PASSWORD",
         "large.md (it is over 1 MiB)",
         "pipe (it is not a regular file)",
     ]);
 }
 
+/// History stays with its project, and a link that a guest plants is never followed.
 #[test]
-fn history_stays_with_its_project_and_a_link_that_a_guest_plants_is_never_followed() {
+fn history_and_planted_links() {
     let scratch = Scratch::new();
-    recipe(&scratch, AGENT);
+    write_recipe(&scratch, RECIPE);
     let key = scratch.write(scratch.home.join(".ssh/key"), "canary");
     scratch.write("skills/honest.md", "honest");
-    let (volume, other) = (scratch.outside("rules"), scratch.outside("other"));
+    let volume = scratch.outside("rules");
+    let other = scratch.outside("other");
     scratch.write(volume.join("RULES.md"), "Be brief.");
     scratch.write(scratch.home.join(".mine/sessions/hosts"), "");
     symlink(
@@ -109,13 +111,13 @@ fn history_stays_with_its_project_and_a_link_that_a_guest_plants_is_never_follow
     let run = scratch.run().arg(format!("-v{}:/rules", volume.display()));
     run.args(["mine", "--", &plant]).output().success();
 
-    let look = [
+    let list_files = [
         "mine",
         "--",
         "grep -r '' ~/.mine; ls -A ~/.mine/sessions/..",
     ];
-    let elsewhere = scratch.run().dir(other).args(look).output();
-    elsewhere.said(&["planted.md", "RULES.md", "a guest could have made"]);
+    let elsewhere = scratch.run().dir(other).args(list_files).output();
+    elsewhere.assert_stderr(&["planted.md", "RULES.md", "a guest could have made"]);
     let seen = elsewhere.success();
     assert!(seen.contains("honest.md:honest"), "{seen}");
     assert!(
@@ -125,7 +127,7 @@ fn history_stays_with_its_project_and_a_link_that_a_guest_plants_is_never_follow
     assert!(
         scratch
             .run()
-            .args(look)
+            .args(list_files)
             .output()
             .success()
             .contains("log:first")

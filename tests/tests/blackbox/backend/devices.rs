@@ -3,14 +3,15 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use belljar_tests::{Scratch, eventually, patience};
+use belljar_tests::{Scratch, eventually, scaled_timeout};
 
 use super::on_firecracker;
 
 const MIB: u64 = 1 << 20;
 
+/// The guest has the CPUs, memory and devices that it was given.
 #[test]
-fn the_guest_has_the_cpus_memory_and_devices_that_it_was_given() {
+fn cpus_memory_and_devices() {
     let script = r#"
         taskset -c 1 nproc --all
         awk '/MemTotal/ { print ($2 > 256 * 1024 && $2 < 320 * 1024) }' /proc/meminfo
@@ -30,8 +31,9 @@ fn the_guest_has_the_cpus_memory_and_devices_that_it_was_given() {
     );
 }
 
+/// The stock kernel boots, and loads modules on demand.
 #[test]
-fn the_stock_kernel_boots_and_loads_modules_when_they_are_needed() {
+fn stock_kernel_loads_modules() {
     let script = "uname -r; ! grep -w binfmt_misc /proc/modules; mount -t binfmt_misc none /mnt; grep -cw binfmt_misc /proc/modules";
     let seen = Scratch::new()
         .run()
@@ -45,8 +47,9 @@ fn the_stock_kernel_boots_and_loads_modules_when_they_are_needed() {
     );
 }
 
+/// A full disk gives `ENOSPC`, and deleting files returns the space to the host.
 #[test]
-fn a_full_disk_gives_enospc_and_deleting_gives_the_space_back_to_the_host() {
+fn full_disk_and_discard() {
     let scratch = Scratch::new();
     let script = "cat /dev/zero >/var/tmp/big || true; sync; echo full; read x
         rm /var/tmp/big; sync; echo more >/var/tmp/small; sync; echo freed; read x || true";
@@ -62,15 +65,15 @@ fn a_full_disk_gives_enospc_and_deleting_gives_the_space_back_to_the_host() {
             * 512
     };
     running.expect("full");
-    running.expect_error("No space left on device");
+    running.expect_stderr("No space left on device");
     assert!((40 * MIB..=65 * MIB).contains(&used()), "{}", used());
     running.write("\n");
     running.expect("freed");
     if on_firecracker() {
-        // Its disks take no discards.
+        // Firecracker's disks do not support discard.
         assert!((40 * MIB..=65 * MIB).contains(&used()), "{}", used());
     } else {
-        eventually("the space is given back", patience(60), || {
+        eventually("the space is given back", scaled_timeout(60), || {
             used() < 16 * MIB
         });
     }
@@ -78,7 +81,7 @@ fn a_full_disk_gives_enospc_and_deleting_gives_the_space_back_to_the_host() {
 }
 
 #[test]
-fn memory_that_the_guest_frees_goes_back_to_the_host() {
+fn freed_memory_returns_to_host() {
     let scratch = Scratch::new();
     let script =
         "head -c 200M /dev/zero >/dev/shm/big; echo taken; read x; rm /dev/shm/big; read x || true";
@@ -100,18 +103,19 @@ fn memory_that_the_guest_frees_goes_back_to_the_host() {
     };
     let before = resident();
     running.write("\n");
-    eventually("the memory is given back", patience(90), || {
+    eventually("the memory is given back", scaled_timeout(90), || {
         resident() + 128 * MIB < before
     });
     running.finish().success();
 }
 
+/// A command that takes all memory is killed, and the user is told why.
 #[test]
-fn a_command_that_takes_all_memory_is_killed_and_the_user_is_told() {
+fn out_of_memory_kill() {
     let ran = Scratch::new()
         .run()
         .args(["--memory", "128M", "--", "tail", "/dev/zero"])
         .output();
     ran.exited(128 + 9);
-    ran.said(&["out of memory", "--memory"]);
+    ran.assert_stderr(&["out of memory", "--memory"]);
 }

@@ -7,27 +7,29 @@ use belljar_tests::mocks::{self, Mock, git_backend, reply};
 
 use crate::network::{audit, forge};
 
+/// With no rule nothing gets out, and both the guest's program and the user are told why.
 #[test]
-fn with_no_rule_nothing_gets_out_and_both_the_program_and_the_user_are_told() {
-    let (scratch, mock) = (Scratch::new(), Mock::text("reached"));
+fn denied_by_default() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("reached");
     let script = format!(
         r#"curl -sS -w '%{{http_code}}\n' https://api.test/secret?token=1 http://api.test:8080/
            curl -sS http://127.0.0.1:{}/ || echo no loopback"#,
         mock.port
     );
     let ran = mock
-        .behind(&["api.test"], scratch.run())
+        .route(&["api.test"], scratch.run())
         .arg("--name=closed")
         .sh(&script)
         .output();
     let output = ran.success();
-    let way =
+    let advice =
         "blocked api.test:443 (no rule allows it). To allow it: belljar allow closed api.test ";
     assert!(
-        output.contains(way) && output.ends_with("403\nno loopback\n"),
+        output.contains(advice) && output.ends_with("403\nno loopback\n"),
         "{output}"
     );
-    ran.said(&[way, "belljar allow closed api.test:8080", "2 refused"]);
+    ran.assert_stderr(&[advice, "belljar allow closed api.test:8080", "2 refused"]);
     assert_eq!(mock.connections(), 0);
 
     let records = audit(&scratch, "closed");
@@ -44,17 +46,21 @@ fn with_no_rule_nothing_gets_out_and_both_the_program_and_the_user_are_told() {
     assert!(records[0]["port"] == 443 && records[0]["time"].is_string());
 }
 
+/// curl, Python, git and a raw socket reach the allowed hosts and no others.
 #[test]
-fn curl_python_and_git_reach_what_is_allowed_and_nothing_else() {
+fn clients_reach_only_allowed_hosts() {
     let scratch = Scratch::new();
     let root = forge(&scratch);
-    let mock = Mock::start(move |request| match request.path.starts_with("/me/") {
-        true => git_backend(&root, request),
-        false => reply(200, &[], format!("hello {}\n", request.path)),
+    let mock = Mock::start(move |request| {
+        if request.path.starts_with("/me/") {
+            git_backend(&root, request)
+        } else {
+            reply(200, &[], format!("hello {}\n", request.path))
+        }
     });
     let other = Mock::text("reached");
-    // Speaks first, and answers at length only once the client has half-closed.
-    let raw = mocks::tcp(|mut stream| {
+    // This server sends first, and sends a long reply only after the client has half-closed.
+    let raw_port = mocks::tcp(|mut stream| {
         stream.write_all(b"ready").unwrap();
         let mut asked = Vec::new();
         stream.read_to_end(&mut asked).unwrap();
@@ -71,13 +77,13 @@ raw.shutdown(socket.SHUT_WR)
 print(raw.makefile('rb').read() == b'query' * 200000)
 ",
     );
-    let run = mock.behind(
+    let run = mock.route(
         &["api.test"],
-        other.behind(&["other.test", "no.wild.test"], scratch.run()),
+        other.route(&["other.test", "no.wild.test"], scratch.run()),
     );
     let ran = run
         .args(["--name=open", "--allow=api.test", "--allow=db.test:5432", "--allow=*.wild.test", "--deny=no.wild.test"])
-        .arg(format!("--add-host=db.test:127.0.0.1:{raw}"))
+        .arg(format!("--add-host=db.test:127.0.0.1:{raw_port}"))
         .sh(r#"env -i curl -fsS https://api.test/curl http://api.test/plain
                python3 job.py
                git clone -q https://api.test/me/app.git /tmp/app && cat /tmp/app/README
@@ -87,7 +93,7 @@ print(raw.makefile('rb').read() == b'query' * 200000)
         ran.success(),
         "hello /curl\nhello /plain\nhello /python\nTrue\nthe app\n403\n403\n"
     );
-    ran.said(&[
+    ran.assert_stderr(&[
         "blocked no.wild.test:443 (deny no.wild.test",
         "belljar allow open other.test",
     ]);

@@ -5,12 +5,14 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::{Scratch, TestCommand};
 
-type Run = fn(&Scratch) -> Belljar;
+/// Returns the `belljar run` command to test.
+type RunFn = fn(&Scratch) -> TestCommand;
 
-/// Makes two tests of each function: one as the back end carries the shares, and one relayed.
-macro_rules! both_ways {
+/// Defines two tests for each function: one with the back end's own file transport, and one with
+/// the vsock relay.
+macro_rules! direct_and_relayed {
     ($($name:ident,)*) => {
         mod direct {
             $(#[test] fn $name() { super::$name(super::Scratch::run) })*
@@ -21,14 +23,15 @@ macro_rules! both_ways {
     };
 }
 
-both_ways! {
-    git_and_a_python_test_suite_work_in_a_real_repository,
-    guest_root_gets_past_no_rule_of_any_share,
-    renames_sqlite_mappings_and_locks_hold_up_under_many_writers,
-    an_open_sees_the_hosts_latest_content,
+direct_and_relayed! {
+    git_and_python_project,
+    root_cannot_bypass_share_rules,
+    concurrent_writers,
+    open_sees_latest_content,
 }
 
-fn git_and_a_python_test_suite_work_in_a_real_repository(run: Run) {
+/// Git and a Python test suite work in a real repository.
+fn git_and_python_project(run: RunFn) {
     let scratch = Scratch::new();
     scratch.write("sums.py", "def add(a, b):\n    return a + b\n");
     scratch.write(
@@ -68,7 +71,8 @@ fn git_and_a_python_test_suite_work_in_a_real_repository(run: Run) {
     );
 }
 
-fn guest_root_gets_past_no_rule_of_any_share(run: Run) {
+/// Root in the guest cannot get past any rule of any share.
+fn root_cannot_bypass_share_rules(run: RunFn) {
     let mut scratch = Scratch::new();
     scratch.workspace = scratch.outside(OsStr::from_bytes(b"a b,c:d \xff"));
     scratch.write("vendor/lib", "vendored");
@@ -88,7 +92,7 @@ fn guest_root_gets_past_no_rule_of_any_share(run: Run) {
             "-v",
             "../single:/mnt/single",
         ])
-        // Root owns these, so for most users they are somebody else's.
+        // Root owns these files, so for most users this is a share of another user's files.
         .args(["-v", "/usr/share/common-licenses:/mnt/foreign:ro"])
         .sh(
             r#"fails() { if sh -c "$1" 2>/dev/null; then echo "worked: $1"; fi; }
@@ -132,7 +136,7 @@ exit(ctypes.CDLL(None).mount(None, b"/mnt/ro", None, REMOUNT_BIND, None))'
     assert_eq!((setid.mode(), setid.uid()), (0o100755, ours.uid()));
 }
 
-const STORM: &str = r#"
+const CONCURRENT_WRITERS: &str = r#"
 import fcntl, mmap, os, sqlite3
 
 def together(count, work):
@@ -175,9 +179,10 @@ with open("gone", "w+") as file, open("gone") as other:
     print(other.read(), end="")
 "#;
 
-fn renames_sqlite_mappings_and_locks_hold_up_under_many_writers(run: Run) {
+/// Renames, SQLite, memory mappings and locks work correctly with many writers.
+fn concurrent_writers(run: RunFn) {
     let scratch = Scratch::new();
-    scratch.write("storm.py", STORM);
+    scratch.write("storm.py", CONCURRENT_WRITERS);
     assert_eq!(
         run(&scratch).sh("python3 storm.py").output().success(),
         "ok 100\nlocked\nunlinked\n"
@@ -186,7 +191,8 @@ fn renames_sqlite_mappings_and_locks_hold_up_under_many_writers(run: Run) {
     assert!(scratch.read("target").ends_with("end"));
 }
 
-fn an_open_sees_the_hosts_latest_content(run: Run) {
+/// Opening a file in the guest gives the host's latest content.
+fn open_sees_latest_content(run: RunFn) {
     let scratch = Scratch::new();
     scratch.write("file", "0\n");
     let script = r#"while read -r turn; do read -r line < file; echo "$turn=$line."; done"#;

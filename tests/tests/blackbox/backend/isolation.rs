@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use belljar_tests::Scratch;
 
 #[test]
-fn the_guest_has_its_own_kernel_and_no_network_card() {
+fn own_kernel_and_no_network_card() {
     let scratch = Scratch::new();
     let seen = scratch.guest("uname -r; cat /proc/sys/kernel/random/boot_id; ls /sys/class/net");
     let [release, boot, cards] = seen.lines().collect::<Vec<_>>()[..] else {
@@ -21,8 +21,9 @@ fn the_guest_has_its_own_kernel_and_no_network_card() {
     assert_eq!(cards, "lo");
 }
 
+/// A write under `/usr` is gone in the next run, and a write in the workspace reaches the host.
 #[test]
-fn a_write_under_usr_is_gone_in_the_next_run_and_one_in_the_workspace_is_on_the_host() {
+fn only_workspace_writes_persist() {
     let scratch = Scratch::new();
     let script = "echo x >/usr/planted; rm /usr/bin/yes; mv /usr/share/doc /usr/share/moved; echo kept >result";
     scratch
@@ -35,8 +36,9 @@ fn a_write_under_usr_is_gone_in_the_next_run_and_one_in_the_workspace_is_on_the_
     scratch.guest("test ! -e /usr/planted; test -x /usr/bin/yes; test -d /usr/share/doc");
 }
 
+/// Root in the guest cannot read a canary file outside the workspace.
 #[test]
-fn guest_root_reads_no_canary_outside_the_workspace() {
+fn root_cannot_leave_workspace() {
     let scratch = Scratch::new();
     let in_home = scratch.write(scratch.home.join(".ssh/id_canary"), "canary");
     let beside = scratch.write(scratch.outside("beside"), "canary");
@@ -44,13 +46,15 @@ fn guest_root_reads_no_canary_outside_the_workspace() {
     symlink(&beside, scratch.workspace.join("absolute")).unwrap();
     symlink("../beside", scratch.workspace.join("relative")).unwrap();
     symlink("..", scratch.workspace.join("parent")).unwrap();
-    // A relay's root cannot be mounted twice, so `relay.rs` sends it raw requests instead.
-    let by_the_root = match super::on_firecracker() {
-        true => "cat inside",
-        false => "mkdir /raw; mount -t virtiofs belljar /raw; cat /raw/*/inside",
+    // A relayed file system cannot be mounted a second time, so `relay.rs` tests it with raw
+    // requests.
+    let read_via_device = if super::on_firecracker() {
+        "cat inside"
+    } else {
+        "mkdir /raw; mount -t virtiofs belljar /raw; cat /raw/*/inside"
     };
     let script = format!(
-        "{by_the_root}
+        "{read_via_device}
         for path in {} {} absolute relative parent/beside /raw/../beside /raw/*/../beside /raw/*/relative; do
             cat $path 2>/dev/null || true
         done",
@@ -68,12 +72,13 @@ fn guest_root_reads_no_canary_outside_the_workspace() {
     );
 }
 
+/// No host variable enters the guest or the machine process, unless the user names it.
 #[test]
-fn no_host_variable_enters_the_guest_or_the_machine_unless_named() {
+fn host_environment_stays_out() {
     let scratch = Scratch::new();
     scratch.write("vars.env", "# a comment\nFROM_FILE=1\nBY_NAME\n");
     let script = "cat /proc/cmdline /proc/1/environ; env; echo ready; read x || true";
-    let command = scratch.run().args([
+    let mut command = scratch.run().args([
         "--user",
         "root",
         "-e",
@@ -90,15 +95,13 @@ fn no_host_variable_enters_the_guest_or_the_machine_unless_named() {
         ("TERM", "vt100"),
         ("TZ", "UTC-3"),
     ];
-    let mut running = host
-        .into_iter()
-        .fold(command.sh(script), |command, (name, value)| {
-            command.env(name, value)
-        })
-        .start();
+    for (name, value) in host {
+        command = command.env(name, value);
+    }
+    let mut running = command.sh(script).start();
     running.expect("ready");
     for process in running.descendants() {
-        // A jailed process may refuse to be looked into.
+        // The environment of a jailed process may be unreadable.
         let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
         assert!(!String::from_utf8_lossy(&environment).contains("canary"));
     }
@@ -119,8 +122,9 @@ fn no_host_variable_enters_the_guest_or_the_machine_unless_named() {
     }
 }
 
+/// Every thread of the machine processes has a seccomp filter and no capabilities.
 #[test]
-fn the_machines_processes_are_confined_and_have_no_capabilities() {
+fn machine_processes_are_confined() {
     let scratch = Scratch::new();
     let mut running = scratch.run().sh("echo ready; read x || true").start();
     running.expect("ready");
@@ -130,7 +134,8 @@ fn the_machines_processes_are_confined_and_have_no_capabilities() {
         .iter()
         .flat_map(|process| fs::read_dir(format!("/proc/{process}/task")).unwrap())
     {
-        // Worker threads come and go, and KVM adds some of the kernel's own.
+        // A thread may have exited by now: there are short-lived workers, and KVM adds kernel
+        // threads.
         let Ok(status) = fs::read_to_string(thread.unwrap().path().join("status")) else {
             continue;
         };

@@ -4,13 +4,13 @@ use std::fs;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use belljar_tests::tools::is_alive;
-use belljar_tests::{Scratch, eventually, patience};
+use belljar_tests::{Scratch, eventually, scaled_timeout};
 use rustix::process::{Signal, kill_process};
 
-const WAIT: &str = "echo ready; read x || true";
+const WAIT_FOR_STDIN: &str = "echo ready; read x || true";
 
-/// The only sandbox's status, and whether it still has its disk.
-fn remains(scratch: &Scratch) -> (String, bool) {
+/// Returns the status of the only sandbox, and whether its disk still exists.
+fn status_and_disk(scratch: &Scratch) -> (String, bool) {
     let [sandbox] = &scratch.sandboxes()[..] else {
         panic!("not one sandbox")
     };
@@ -21,22 +21,28 @@ fn remains(scratch: &Scratch) -> (String, bool) {
     (sandbox["status"].as_str().unwrap().into(), has_disk)
 }
 
+/// An unnamed sandbox leaves its record, but no disk and no process.
 #[test]
-fn an_unnamed_sandbox_leaves_its_record_but_no_disk_and_no_process() {
+fn unnamed_sandbox_cleanup() {
     let scratch = Scratch::new();
-    let mut running = scratch.run().sh(WAIT).start();
+    let mut running = scratch.run().sh(WAIT_FOR_STDIN).start();
     running.expect("ready");
-    assert_eq!(remains(&scratch), ("running".into(), true));
+    assert_eq!(status_and_disk(&scratch), ("running".into(), true));
     let processes = running.descendants();
     running.finish().success();
     assert!(!processes.into_iter().any(is_alive));
-    assert_eq!(remains(&scratch), ("exited".into(), false));
+    assert_eq!(status_and_disk(&scratch), ("exited".into(), false));
 }
 
+/// Killing belljar leaves no process or socket, but keeps the disk.
 #[test]
-fn killing_belljar_leaves_no_process_or_socket_but_keeps_the_disk() {
+fn supervisor_killed() {
     let scratch = Scratch::new();
-    let mut running = scratch.run().args(["--name", "victim"]).sh(WAIT).start();
+    let mut running = scratch
+        .run()
+        .args(["--name", "victim"])
+        .sh(WAIT_FOR_STDIN)
+        .start();
     running.expect("ready");
     let record: serde_json::Value =
         serde_json::from_str(&scratch.read(scratch.sandbox_dir("victim").join("sandbox.json")))
@@ -50,17 +56,18 @@ fn killing_belljar_leaves_no_process_or_socket_but_keeps_the_disk() {
     assert!(!processes.is_empty() && is_listening());
 
     running.signal(Signal::KILL);
-    eventually("every process is gone", patience(2), || {
+    eventually("every process is gone", scaled_timeout(2), || {
         !processes.iter().copied().any(is_alive)
     });
     running.finish().exited(-9);
     assert!(!is_listening());
     assert_eq!(scratch.host("find .. -type s"), "");
-    assert_eq!(remains(&scratch), ("died".into(), true));
+    assert_eq!(status_and_disk(&scratch), ("died".into(), true));
 }
 
+/// Killing the machine process gives exit code 125, and keeps the disk.
 #[test]
-fn a_machine_that_is_killed_gives_125_and_keeps_the_disk() {
+fn machine_process_killed() {
     let scratch = Scratch::new();
     let mut running = scratch.run().sh("echo ready; sleep 1000").start();
     running.expect("ready");
@@ -68,33 +75,36 @@ fn a_machine_that_is_killed_gives_125_and_keeps_the_disk() {
     kill_process(processes[0], Signal::KILL).unwrap();
     let ran = running.finish();
     ran.exited(125);
-    ran.said(&["the guest ended unexpectedly"]);
+    ran.assert_stderr(&["the guest ended unexpectedly"]);
     assert!(!processes.into_iter().any(is_alive));
-    assert_eq!(remains(&scratch), ("died".into(), true));
+    assert_eq!(status_and_disk(&scratch), ("died".into(), true));
 }
 
+/// A guest that powers itself off does not count as a success.
 #[test]
-fn a_guest_that_powers_itself_off_is_not_a_success() {
+fn power_off_is_a_failure() {
     let power_off = "import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)";
     let ran = Scratch::new()
         .run()
         .args(["--user", "root", "--", "python3", "-S", "-c", power_off])
         .output();
-    ran.refused(&["the guest ended unexpectedly", "shut down from inside"]);
+    ran.assert_refused(&["the guest ended unexpectedly", "shut down from inside"]);
 }
 
 #[test]
-fn four_sandboxes_run_at_once() {
+fn four_sandboxes_at_once() {
     let scratch = Scratch::new();
     let start = |index| {
         scratch
             .run()
             .args(["--memory", "192M"])
-            .sh(&format!("hostname >{index}; {WAIT}"))
+            .sh(&format!("hostname >{index}; {WAIT_FOR_STDIN}"))
             .start()
     };
     let mut all = [0, 1, 2, 3].map(start);
-    all.iter_mut().for_each(|running| running.expect("ready"));
+    for running in &mut all {
+        running.expect("ready");
+    }
     assert_eq!(
         scratch
             .sandboxes()
@@ -109,8 +119,9 @@ fn four_sandboxes_run_at_once() {
     assert_eq!(scratch.host("sort -u 0 1 2 3 | wc -l"), "4\n");
 }
 
+/// The guest's clock catches up after the guest was paused.
 #[test]
-fn the_clock_catches_up_after_the_guest_has_stood_still() {
+fn clock_catches_up_after_pause() {
     let now = || {
         SystemTime::now()
             .duration_since(UNIX_EPOCH)
@@ -118,17 +129,17 @@ fn the_clock_catches_up_after_the_guest_has_stood_still() {
             .as_secs()
     };
     let scratch = Scratch::new();
-    // A stopped process's clock runs on, where a sleeping host's does not. So the guest is also set back.
+    // The guest's clock keeps running while its process is stopped, unlike when the host sleeps.
+    // So the script also sets the clock back.
     let script = "date +%s; date -s @1000000000 >/dev/null; echo behind; read x
         while [ $(date +%s) -lt 1500000000 ]; do sleep 0.2; done; date +%s";
     let before = now();
     let mut running = scratch.run().args(["--user", "root"]).sh(script).start();
     running.expect("behind");
     let signal_all = |signal| {
-        running
-            .descendants()
-            .into_iter()
-            .for_each(|process| kill_process(process, signal).unwrap())
+        for process in running.descendants() {
+            kill_process(process, signal).unwrap();
+        }
     };
     signal_all(Signal::STOP);
     std::thread::sleep(Duration::from_secs(3));

@@ -1,4 +1,4 @@
-//! The machine's processes, and how the back end meets a host or a guest that fails.
+//! The machine processes, and how the back end handles failures of the host or the guest.
 
 use std::fs;
 use std::os::unix::net::UnixListener;
@@ -6,60 +6,67 @@ use std::path::Path;
 use std::process::Command;
 
 use belljar_tests::tools::{self, is_alive};
-use belljar_tests::{Belljar, Running, Scratch, eventually, patience};
+use belljar_tests::{Running, Scratch, TestCommand, eventually, scaled_timeout};
 use rustix::process::{Pid, Signal, getpgid, kill_process};
 
 use super::on_firecracker;
 
-const WAIT: &str = "echo ready; read x || true";
+const WAIT_FOR_STDIN: &str = "echo ready; read x || true";
 
-/// `belljar run` on the back end under test, which `wrapper` starts with `exec "$@"`.
-fn run_through(mut wrapper: Command, script: &str) -> Belljar {
+/// Returns `belljar run`, started by the shell `wrapper`. `script` must end with `exec "$@"`.
+fn run_through(mut wrapper: Command, script: &str) -> TestCommand {
     wrapper.args(["-ec", script, "-"]).arg(tools::binary());
-    Belljar::from(wrapper).args(["run", "--vmm", &tools::vmm()])
+    TestCommand::from(wrapper).args(["run", "--vmm", &tools::vmm()])
 }
 
+/// Returns the target of each file descriptor of `process`.
 fn open_files(process: Pid) -> Vec<String> {
     let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
     let targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
     targets.map(|path| path.display().to_string()).collect()
 }
 
+/// The machine processes inherit no descriptor or variable, and die with belljar even while they
+/// are stopped.
 #[test]
-fn the_machine_inherits_nothing_and_dies_with_belljar_even_when_stopped() {
+fn machine_dies_with_supervisor() {
     let scratch = Scratch::new();
     scratch.write(scratch.outside("canary"), "canary");
     let leaky = run_through(scratch.command("sh"), r#"exec "$@" 7<../canary"#);
-    let mut running = leaky.sh(WAIT).start();
+    let mut running = leaky.sh(WAIT_FOR_STDIN).start();
     running.expect("ready");
     let belljar = Pid::from_child(&running.child);
-    let holds = |process, name| open_files(process).iter().any(|path| path.contains(name));
-    assert!(holds(belljar, "/canary"));
+    let has_open = |process, name| open_files(process).iter().any(|path| path.contains(name));
+    assert!(has_open(belljar, "/canary"));
 
     let processes = running.descendants();
     for &process in &processes {
-        assert!(!holds(process, "/canary"));
+        assert!(!has_open(process, "/canary"));
         assert_eq!(fs::read(format!("/proc/{process}/environ")).unwrap(), b"");
-        // The terminal's signals go to belljar's group.
+        // They have their own process group, because the terminal signals belljar's group.
         assert!(processes.contains(&getpgid(Some(process)).unwrap()));
         kill_process(process, Signal::STOP).unwrap();
     }
-    // Only one process has the sandbox's files, so QEMU does not. Firecracker has just the disk.
-    let own = scratch.outside("").display().to_string();
-    let is_own =
-        |path: &String| path.contains(&own) && !(on_firecracker() && path.ends_with("/disk.ext4"));
-    let holders = (processes.iter()).filter(|process| open_files(**process).iter().any(is_own));
+    // Only one process has the sandbox's files open, so QEMU has none. Firecracker has only the
+    // disk.
+    let scratch_root = scratch.outside("").display().to_string();
+    let is_sandbox_file = |path: &String| {
+        path.contains(&scratch_root) && !(on_firecracker() && path.ends_with("/disk.ext4"))
+    };
+    let holders =
+        (processes.iter()).filter(|process| open_files(**process).iter().any(is_sandbox_file));
     assert_eq!(holders.count(), 1);
 
     running.signal(Signal::KILL);
-    eventually("every process is gone", patience(2), || {
+    eventually("every process is gone", scaled_timeout(2), || {
         !processes.iter().copied().any(is_alive)
     });
     running.finish().exited(-9);
 }
 
+/// The command gets its grace period even if every process is signalled.
 #[test]
-fn a_signal_to_every_process_still_gives_the_command_its_grace() {
+fn signal_to_all_keeps_grace_period() {
     let scratch = Scratch::new();
     let script = "trap 'echo saved >result; exit 3' TERM; echo ready; sleep 1000 & wait";
     let mut running = scratch.run().sh(script).start();
@@ -74,8 +81,9 @@ fn a_signal_to_every_process_still_gives_the_command_its_grace() {
     assert_eq!(scratch.read("result"), "saved\n");
 }
 
+/// A full host disk pauses the guest, and no data is lost.
 #[test]
-fn a_full_host_disk_pauses_the_guest_and_loses_nothing() {
+fn full_host_disk_pauses_guest() {
     let scratch = Scratch::new();
     // The mount is private to this one process, and needs no root.
     let mut private = scratch.command("unshare");
@@ -90,33 +98,36 @@ fn a_full_host_disk_pauses_the_guest_and_loses_nothing() {
         .sh(script)
         .start();
     if on_firecracker() {
-        // Its disks cannot wait, but the guest is never told that lost data is safe.
+        // Firecracker's disks cannot pause. The write fails, so the guest is not told that lost
+        // data is safe.
         let ran = running.finish();
         assert_eq!(ran.exited(1), "");
-        return ran.said(&["dd: "]);
+        return ran.assert_stderr(&["dd: "]);
     }
-    running.expect_error("the guest is paused");
+    running.expect_stderr("the guest is paused");
     assert_eq!(running.stdout(), "");
 
-    let (belljar, state) = (running.child.id(), scratch.state.display());
+    let belljar = running.child.id();
+    let state = scratch.state.display();
     fs::remove_file(format!("/proc/{belljar}/root{state}/ballast")).unwrap();
     let ran = running.finish();
     assert_eq!(ran.success(), "synced\nintact\n");
-    ran.said(&["the guest goes on"]);
+    ran.assert_stderr(&["the guest goes on"]);
 }
 
 #[test]
-fn a_guest_that_halts_ends_the_machine() {
+fn guest_halt_ends_sandbox() {
     let halt = "import ctypes; ctypes.CDLL(None).reboot(0xcdef0123)";
     let ran = Scratch::new()
         .run()
         .args(["--user", "root", "--", "python3", "-S", "-c", halt])
         .output();
-    ran.refused(&["the guest ended unexpectedly", "shut down from inside"]);
+    ran.assert_refused(&["the guest ended unexpectedly", "shut down from inside"]);
 }
 
-/// The process that runs the guest's CPUs: another program, if there is one.
-fn runner_of_cpus(running: &Running) -> Pid {
+/// Returns the process that runs the guest's CPUs: QEMU or Firecracker if present, or else the
+/// machine process.
+fn vcpu_process(running: &Running) -> Pid {
     let is_ours = |process: &Pid| {
         fs::read_to_string(format!("/proc/{process}/comm")).unwrap() == "belljar-machine\n"
     };
@@ -127,33 +138,37 @@ fn runner_of_cpus(running: &Running) -> Pid {
         .unwrap()
 }
 
+/// A crash of the process that runs the CPUs gives exit code 125 and its last error output, and
+/// leaves nothing behind.
 #[test]
-fn a_crash_of_what_runs_the_cpus_gives_125_with_its_last_words_and_leaves_nothing() {
+fn vcpu_process_crash() {
     let scratch = Scratch::new();
     let mut running = scratch.run().sh("echo ready; sleep 1000").start();
     running.expect("ready");
     let processes = running.descendants();
-    kill_process(runner_of_cpus(&running), Signal::ILL).unwrap();
+    kill_process(vcpu_process(&running), Signal::ILL).unwrap();
     let ran = running.finish();
     ran.exited(125);
-    ran.said(match on_firecracker() {
-        true => &["Firecracker failed", "after intercepting signal 4"],
-        false => &["failed", "SIGILL"],
+    ran.assert_stderr(if on_firecracker() {
+        &["Firecracker failed", "after intercepting signal 4"]
+    } else {
+        &["failed", "SIGILL"]
     });
     assert!(!processes.into_iter().any(is_alive));
     assert_eq!(scratch.host("find .. -type s"), "");
 }
 
+/// Only Firecracker gets its own root directory, network namespace and extra seccomp filter.
 #[test]
-fn only_firecracker_has_a_root_a_network_and_filters_of_its_own() {
+fn firecracker_has_own_namespaces() {
     let scratch = Scratch::new();
     let canary = scratch.outside("canary.sock");
     let _listener = UnixListener::bind(&canary).unwrap();
-    let mut running = scratch.run().sh(WAIT).start();
+    let mut running = scratch.run().sh(WAIT_FOR_STDIN).start();
     running.expect("ready");
-    let process = runner_of_cpus(&running);
+    let process = vcpu_process(&running);
     let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
-    let apart = [
+    let is_isolated = [
         !Path::new(&format!("/proc/{process}/root{}", canary.display())).exists(),
         !Path::new(&format!(
             "/proc/{process}/root{}",
@@ -162,7 +177,7 @@ fn only_firecracker_has_a_root_a_network_and_filters_of_its_own() {
         .exists(),
         namespace(&process.to_string()) != namespace("self"),
     ];
-    assert_eq!(apart, [on_firecracker(); 3]);
+    assert_eq!(is_isolated, [on_firecracker(); 3]);
 
     // A jail has two filters. Firecracker adds one of its own to each thread.
     let filters = |process: &str| -> u32 {
@@ -177,22 +192,22 @@ fn only_firecracker_has_a_root_a_network_and_filters_of_its_own() {
 }
 
 #[test]
-fn a_guest_that_resets_ends_the_machine() {
+fn guest_reset_ends_sandbox() {
     let restart = "import ctypes; ctypes.CDLL(None).reboot(0x1234567)";
     let ran = Scratch::new()
         .run()
         .args(["--user", "root", "--", "python3", "-S", "-c", restart])
         .output();
-    ran.refused(&["the guest ended unexpectedly"]);
+    ran.assert_refused(&["the guest ended unexpectedly"]);
 }
 
 #[test]
-fn a_device_works_again_after_its_driver_resets_it() {
+fn device_works_after_driver_reset() {
     let script = "cd /sys/bus/virtio/drivers/virtio_rng; device=$(echo virtio*)
         echo $device >unbind; echo $device >bind || echo gone; head -c 16 /dev/hwrng | wc -c";
     let scratch = Scratch::new();
     let ran = scratch.run().args(["--user", "root"]).sh(script).output();
-    // Firecracker cannot reset a device, but its guest goes on.
+    // Firecracker cannot reset a device, but the guest keeps running.
     let expected = if on_firecracker() {
         "gone\n0\n"
     } else {
@@ -201,8 +216,9 @@ fn a_device_works_again_after_its_driver_resets_it() {
     assert_eq!(ran.success(), expected);
 }
 
+/// Memory above the MMIO hole is usable, and a guest on KVM has a VM generation id device.
 #[test]
-fn memory_past_the_device_hole_is_usable_and_kvm_has_a_generation_id() {
+fn high_memory_and_generation_id() {
     let script = r#"awk '/^Node.*zone/ { zone = $4 } zone == "Normal" && /present/ { print $2 / 256 }' /proc/zoneinfo
         grep -qs kvm-clock /sys/devices/system/clocksource/*/available_clocksource || exit 0
         ls -d /sys/bus/platform/drivers/vmgenid/VMGENCTR:00 >/dev/null"#;

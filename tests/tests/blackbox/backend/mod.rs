@@ -12,14 +12,15 @@ mod streams;
 mod templates;
 mod terminal;
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
-/// Firecracker brings its own devices, which differ from ours as `docs/backends.md` says.
+/// Returns whether Firecracker is under test. Its devices differ from ours, as `docs/backends.md`
+/// describes.
 fn on_firecracker() -> bool {
     tools::vmm() == "firecracker"
 }
 
-/// `belljar run` with the shares carried over vsock, as they are on Firecracker.
-pub fn run_relayed(scratch: &Scratch) -> Belljar {
+/// Returns `belljar run` with the shares relayed over vsock, as they always are on Firecracker.
+pub fn run_relayed(scratch: &Scratch) -> TestCommand {
     scratch.run().env("BELLJAR_RELAY_FILES", "1")
 }

@@ -1,10 +1,11 @@
-//! What is particular to shares that travel as FUSE over vsock. `files.rs` has the rest.
+//! Tests that apply only to shares that are relayed as FUSE over vsock. `files.rs` has the rest.
 
 use belljar_tests::Scratch;
 
 use super::run_relayed;
 
-/// Speaks FUSE to the host's relay, as a guest with another agent could.
+/// A program that sends FUSE requests straight to the host's relay, as a replaced guest agent
+/// could.
 const RAW_CLIENT: &str = r#"
 import ctypes, errno, os, socket, struct
 LOOKUP, GETATTR, OPEN, ROOT = 1, 3, 14, 1
@@ -44,8 +45,10 @@ held = []
 print(sum(is_served() for _ in range(20)))
 "#;
 
+/// Raw FUSE requests are subject to the same rules, and reaching the limits does not break the
+/// mounts.
 #[test]
-fn raw_requests_meet_the_same_rules_and_the_limits_harm_no_mount() {
+fn raw_fuse_requests_follow_rules() {
     let scratch = Scratch::new();
     scratch.write("client.py", RAW_CLIENT);
     scratch.write("kept", "read only\n");
@@ -55,18 +58,20 @@ fn raw_requests_meet_the_same_rules_and_the_limits_harm_no_mount() {
         .args(["--readonly", "kept", "--hide", "secret"])
         .sh(r#"findmnt -no FSTYPE -T .; python3 client.py; cat kept"#)
         .output();
-    // Of the 16 connections, the agent has 8 and the client's first is one.
+    // The limit is 16 connections. The guest agent has 8 and the client's first is one, which
+    // leaves 7.
     assert_eq!(
         output.success(),
         "fuse\nok absent EINVAL EINVAL\nEROFS\nclosed closed\n7\nread only\n"
     );
 }
 
+/// A close reaches the host before the next request does, and before the sandbox ends.
 #[test]
-fn a_close_reaches_the_host_before_the_next_request_and_before_the_end() {
+fn close_reaches_host_in_order() {
     let scratch = Scratch::new();
     scratch.host("git init -q");
-    // A harmless change to this file lands when its last writer has closed it.
+    // A harmless change to this file is applied on the host when its last writer closes it.
     let script = r#"set_name() { printf '[user]\nname = %s\n' $1 >>.git/config; }
         set_name first; touch later; echo closed; read x; set_name last"#;
     let mut running = run_relayed(&scratch).sh(script).start();

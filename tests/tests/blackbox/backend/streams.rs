@@ -5,8 +5,9 @@ use std::io::{BufRead, BufReader, Read};
 use belljar_tests::Scratch;
 use rustix::process::Signal;
 
+/// stdin, stdout, stderr and the exit code pass through byte for byte.
 #[test]
-fn input_output_errors_and_the_exit_code_pass_byte_for_byte() {
+fn streams_and_exit_code() {
     let input: Vec<u8> = (0..=255).cycle().take(1 << 20).collect();
     let scratch = Scratch::new();
     let ran = scratch
@@ -19,8 +20,9 @@ fn input_output_errors_and_the_exit_code_pass_byte_for_byte() {
     assert_eq!(ran.stderr, "a\r\nb");
 }
 
+/// All of 50 MB on stdout and 5 MB on stderr arrives.
 #[test]
-fn fifty_megabytes_of_output_and_five_of_errors_all_arrive() {
+fn large_output_arrives() {
     let script = "yes 123456789 | head -c 50000000 & yes abcd | head -c 5000000 >&2; wait; exit 7";
     let ran = Scratch::new().run().arg("-q").sh(script).output();
     ran.exited(7);
@@ -37,7 +39,7 @@ fn fifty_megabytes_of_output_and_five_of_errors_all_arrive() {
 }
 
 #[test]
-fn a_reader_that_goes_away_breaks_the_commands_pipe() {
+fn closed_stdout_gives_sigpipe() {
     let scratch = Scratch::new();
     let (reader, writer) = std::io::pipe().unwrap();
     let mut yes = scratch.run().args(["--", "yes"]);
@@ -47,18 +49,21 @@ fn a_reader_that_goes_away_breaks_the_commands_pipe() {
     running.finish().exited(128 + 13);
 }
 
+/// The run does not wait for the command's background children, but delivers the output that they
+/// pass on.
 #[test]
-fn a_command_ends_without_the_children_that_it_left_but_with_what_they_pass_on() {
+fn background_children() {
     let script = "sleep 1000 & mkfifo /tmp/pipe; (read line; echo $line; read line || echo last) </tmp/pipe & exec 3>/tmp/pipe; echo first >&3";
     assert_eq!(Scratch::new().guest(script), "first\nlast\n");
 }
 
+/// A command that cannot run gives the same exit codes as in a shell.
 #[test]
-fn a_command_that_cannot_run_gives_the_codes_of_a_shell() {
+fn exit_codes_126_and_127() {
     let scratch = Scratch::new();
     let missing = scratch.run().args(["--", "no-such-program"]).output();
     missing.exited(127);
-    missing.said(&["no-such-program: command not found"]);
+    missing.assert_stderr(&["no-such-program: command not found"]);
     scratch.write("notes.txt", "");
     scratch
         .run()
@@ -68,7 +73,7 @@ fn a_command_that_cannot_run_gives_the_codes_of_a_shell() {
 }
 
 #[test]
-fn interrupt_terminate_and_hangup_reach_the_command() {
+fn signals_reach_the_command() {
     let scratch = Scratch::new();
     for (signal, name) in [
         (Signal::INT, "INT"),
@@ -88,8 +93,9 @@ fn interrupt_terminate_and_hangup_reach_the_command() {
     }
 }
 
+/// Output that nobody reads does not delay a signal.
 #[test]
-fn stalled_output_does_not_delay_a_signal() {
+fn signal_despite_stalled_output() {
     let scratch = Scratch::new();
     let (mut reader, writer) = std::io::pipe().unwrap();
     let mut command = scratch
@@ -101,13 +107,14 @@ fn stalled_output_does_not_delay_a_signal() {
         rustix::io::ioctl_fionread(&reader).unwrap() > 32 << 10
     });
     running.signal(Signal::TERM);
-    running.expect_error("signalled");
+    running.expect_stderr("signalled");
     reader.read_to_end(&mut Vec::new()).unwrap();
     running.finish().exited(5);
 }
 
+/// A command that ignores the signal is killed after the grace period.
 #[test]
-fn a_command_that_ignores_the_signal_is_killed_after_its_grace() {
+fn killed_after_grace_period() {
     let scratch = Scratch::new();
     let mut running = scratch
         .run()
@@ -119,11 +126,11 @@ fn a_command_that_ignores_the_signal_is_killed_after_its_grace() {
 }
 
 #[test]
-fn the_time_limit_gives_124() {
+fn timeout_gives_124() {
     let ran = Scratch::new()
         .run()
         .args(["--timeout", "2s", "--", "sleep", "1000"])
         .output();
     ran.exited(124);
-    ran.said(&["time limit"]);
+    ran.assert_stderr(&["time limit"]);
 }

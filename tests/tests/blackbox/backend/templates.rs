@@ -1,10 +1,10 @@
-//! Guests that start from a template on `kvm`. On the other back ends the same runs boot.
+//! Guests that start from a template on `kvm`. On the other back ends the same runs boot cold.
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 
-use belljar_tests::{Belljar, Ran, Scratch, tools};
+use belljar_tests::{Finished, Scratch, TestCommand, tools};
 
 const FROM_A_TEMPLATE: &str = "machine launched from a template";
 
@@ -12,13 +12,14 @@ fn now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
 
-/// A user whose templates are their own. They share the kernels and the images.
-struct User {
+/// A test user with a private template cache. Kernels and images come from the shared cache.
+struct TemplateUser {
     scratch: Scratch,
+    /// Whether the back end under test supports templates.
     has_templates: bool,
 }
 
-impl User {
+impl TemplateUser {
     fn new() -> Self {
         let scratch = Scratch::new();
         let script = format!(
@@ -37,7 +38,7 @@ impl User {
         }
     }
 
-    fn run(&self) -> Belljar {
+    fn run(&self) -> TestCommand {
         let run = self
             .scratch
             .run()
@@ -45,17 +46,20 @@ impl User {
         run.env("XDG_CACHE_HOME", self.scratch.outside("cache"))
     }
 
+    /// Lists the user's templates.
     fn templates(&self) -> Vec<PathBuf> {
-        let shelf = fs::read_dir(self.scratch.outside("cache/belljar/templates"));
-        shelf
+        let entries = fs::read_dir(self.scratch.outside("cache/belljar/templates"));
+        entries
             .into_iter()
             .flatten()
             .map(|entry| entry.unwrap().path())
             .collect()
     }
 
+    /// Asserts that the run succeeded, and used a template exactly if the back end supports them.
+    /// Returns its stdout.
     #[track_caller]
-    fn assert_used_one(&self, ran: &Ran) -> String {
+    fn assert_template_used(&self, ran: &Finished) -> String {
         let output = ran.success();
         assert_eq!(
             ran.stderr.contains(FROM_A_TEMPLATE),
@@ -67,16 +71,18 @@ impl User {
     }
 }
 
+/// Two guests from one template get different random bytes, and have their own clock, disk and
+/// secrets.
 #[test]
-fn two_guests_draw_other_random_bytes_and_have_their_own_clock_disk_and_secrets() {
-    let user = User::new();
+fn guests_of_one_template_differ() {
+    let user = TemplateUser::new();
     let script = r#"cat /proc/sys/kernel/random/boot_id
         for source in urandom hwrng; do head -c 16 /dev/$source | od -An -tx1; done
         grep -m1 stack /proc/self/maps
         date +%s; df -m --output=size / | tail -1
         taskset -c 1 sleep 0.1; echo "$MARK" >/var/tmp/mark
         dmesg | grep -c 'crng reseeded due to virtual machine fork' || true"#;
-    let mut drawn = HashSet::new();
+    let mut random_values = HashSet::new();
     for disk in [100, 300] {
         let began = now();
         let run = user.run().args([
@@ -84,13 +90,15 @@ fn two_guests_draw_other_random_bytes_and_have_their_own_clock_disk_and_secrets(
             "-eMARK=made-up-canary",
             &format!("--disk={disk}M"),
         ]);
-        let seen = user.assert_used_one(&run.sh(script).output());
+        let seen = user.assert_template_used(&run.sh(script).output());
         let lines: Vec<&str> = seen.lines().map(str::trim).collect();
         let [random @ .., time, size, forks] = &lines[..] else {
             panic!("{seen}")
         };
         assert!(
-            random.iter().all(|line| drawn.insert(line.to_string())),
+            random
+                .iter()
+                .all(|line| random_values.insert(line.to_string())),
             "{seen}"
         );
         let [time, size] = [time, size].map(|number| number.parse::<u64>().unwrap());
@@ -98,7 +106,7 @@ fn two_guests_draw_other_random_bytes_and_have_their_own_clock_disk_and_secrets(
         assert!((disk * 3 / 4..=disk).contains(&size), "{size}");
         assert_eq!(*forks == "1", user.has_templates);
     }
-    assert_eq!(drawn.len(), 8);
+    assert_eq!(random_values.len(), 8);
     assert_eq!(user.templates().len(), usize::from(user.has_templates));
     let workspace = user.scratch.workspace.display();
     user.scratch.host(&format!(
@@ -106,22 +114,23 @@ fn two_guests_draw_other_random_bytes_and_have_their_own_clock_disk_and_secrets(
     ));
 }
 
+/// A damaged template is rebuilt. One from another CPU is dropped, and the guest boots cold.
 #[test]
-fn a_damaged_template_is_made_again_and_one_from_another_cpu_is_dropped_for_a_boot() {
-    let user = User::new();
+fn damaged_or_foreign_template() {
+    let user = TemplateUser::new();
     let start = || user.run().args(["--cpus=1", "--", "true"]).output();
-    user.assert_used_one(&start());
+    user.assert_template_used(&start());
     assert_eq!(user.templates().len(), usize::from(user.has_templates));
     for template in user.templates() {
-        let in_it = |script| {
+        let in_template = |script| {
             user.scratch
                 .host(&format!("cd '{}'; {script}", template.display()))
         };
-        in_it("dd if=/dev/zero of=memory bs=1M count=8 conv=notrunc status=none");
-        user.assert_used_one(&start());
+        in_template("dd if=/dev/zero of=memory bs=1M count=8 conv=notrunc status=none");
+        user.assert_template_used(&start());
 
-        // KVM takes this one, and its guest then has no code to run.
-        in_it(
+        // With the stamps updated, the damage goes unnoticed and the guest has no code to run.
+        in_template(
             "dd if=/dev/zero of=memory bs=1M count=64 conv=notrunc status=none; stat -c '%i %s %.9Z' state.json memory >stamps",
         );
         let ran = user
@@ -130,23 +139,24 @@ fn a_damaged_template_is_made_again_and_one_from_another_cpu_is_dropped_for_a_bo
             .args(["--cpus=1", "--", "true"])
             .output();
         ran.success();
-        ran.said(&["without a template"]);
-        in_it("test ! -e memory; rm failed");
-        user.assert_used_one(&start());
+        ran.assert_stderr(&["without a template"]);
+        in_template("test ! -e memory; rm failed");
+        user.assert_template_used(&start());
 
-        in_it(
+        in_template(
             r#"sed -i 's/"tsc_khz":/&1/' state.json; stat -c '%i %s %.9Z' state.json memory >stamps"#,
         );
         let ran = start();
         ran.success();
-        ran.said(&["without a template", "another CPU"]);
+        ran.assert_stderr(&["without a template", "another CPU"]);
         assert!(!ran.stderr.contains(FROM_A_TEMPLATE) && !template.join("memory").exists());
     }
 }
 
+/// `--no-template` and the system policy's ceiling each disable templates.
 #[test]
-fn the_flag_and_the_machines_ceiling_each_rule_templates_out() {
-    let user = User::new();
+fn templates_can_be_disabled() {
+    let user = TemplateUser::new();
     let ceiling = user
         .scratch
         .write("../machine.toml", "ceiling.forbid = ['templates']");

@@ -2,8 +2,9 @@
 
 use belljar_tests::{Pty, Scratch};
 
+/// The guest gets the terminal's size and keys, and its exit code comes back.
 #[test]
-fn the_guest_has_the_terminals_size_keys_and_exit_code() {
+fn size_keys_and_exit_code() {
     let scratch = Scratch::new();
     let script = r#"
         test -t 0; test -t 1; test -t 2
@@ -26,8 +27,9 @@ fn the_guest_has_the_terminals_size_keys_and_exit_code() {
     assert!(!terminal.is_raw());
 }
 
+/// The escape sequence ends a run whose guest hangs.
 #[test]
-fn the_escape_sequence_leaves_a_guest_that_hangs() {
+fn escape_sequence_on_hung_guest() {
     let scratch = Scratch::new();
     let (terminal, mut running) = Pty::start(scratch.run().sh("echo ready; sleep 1000"), 80, 24);
     running.expect("ready");

@@ -1,18 +1,20 @@
 //! `COPY`, which needs no guest.
 
-use super::{Stored, build, user};
+use super::{StoredImage, build, user};
 use crate::images::User;
 
+/// Builds `instructions` on top of the image `small`, and returns the result.
 #[track_caller]
-fn copied(user: &User, instructions: &str) -> Stored {
+fn build_on_small(user: &User, instructions: &str) -> StoredImage {
     let id = build(user, &format!("FROM small\n{instructions}"))
         .output()
         .success();
-    Stored::find(user, &id)
+    StoredImage::find(user, &id)
 }
 
+/// Sources and targets mean what they do in Docker.
 #[test]
-fn sources_and_targets_mean_what_they_do_in_docker() {
+fn paths_match_docker() {
     let user = user();
     user.host("mkdir -p src/lib 'a dir'; touch src/a.c src/b.c src/lib/x.so 'a dir/f'; ln -s src/a.c link");
     for (instructions, names) in [
@@ -27,7 +29,7 @@ fn sources_and_targets_mean_what_they_do_in_docker() {
         ("COPY --from=small /lib/../../bin/sh /shell", "shell"),
     ] {
         assert_eq!(
-            copied(&user, instructions).top_names(),
+            build_on_small(&user, instructions).top_layer_names(),
             names,
             "{instructions}"
         );
@@ -48,12 +50,13 @@ fn sources_and_targets_mean_what_they_do_in_docker() {
         let dockerfile = format!("FROM small\n{instructions}");
         build(&user, &dockerfile)
             .output()
-            .refused(&["Dockerfile:2: COPY", cause]);
+            .assert_refused(&["Dockerfile:2: COPY", cause]);
     }
 }
 
+/// Files belong to root, or keep their owner from a stage, unless `--chown` or `--chmod` is given.
 #[test]
-fn owners_are_roots_or_the_stages_unless_chown_and_chmod_say_otherwise() {
+fn owners_and_modes() {
     let user = user();
     user.host("echo text >file; chmod 640 file");
     for (instructions, entry) in [
@@ -66,15 +69,16 @@ fn owners_are_roots_or_the_stages_unless_chown_and_chmod_say_otherwise() {
         ),
     ] {
         assert_eq!(
-            copied(&user, instructions).top()["f"],
+            build_on_small(&user, instructions).top_layer()["f"],
             entry,
             "{instructions}"
         );
     }
 }
 
+/// Neither a link nor `..` leads out of the build context.
 #[test]
-fn no_link_or_dots_lead_out_of_the_context() {
+fn copy_cannot_leave_context() {
     let user = user();
     let canary = user.write(user.outside("secrets/canary"), "made-up secret");
     user.host(&format!(
@@ -91,9 +95,9 @@ fn no_link_or_dots_lead_out_of_the_context() {
         "pipe",
     ] {
         let ran = build(&user, &format!("FROM scratch\nCOPY {source} /")).output();
-        ran.refused(&["in the build's context"]);
+        ran.assert_refused(&["in the build's context"]);
     }
-    let all = copied(&user, "COPY . /").top();
+    let all = build_on_small(&user, "COPY . /").top_layer();
     assert_eq!(all["relative"], "777 0:0 ../secrets");
     assert!(all.values().all(|entry| !entry.contains("made-up")));
 
@@ -101,14 +105,15 @@ fn no_link_or_dots_lead_out_of_the_context() {
         build(&user, "FROM scratch\nCOPY . /").args(["-f", "Dockerfile", "relative"]);
     through_link
         .output()
-        .refused(&["a link in the workspace leads"]);
+        .assert_refused(&["a link in the workspace leads"]);
     build(&user, "FROM oci:../small")
         .output()
-        .refused(&["Dockerfile:1", "by its path"]);
+        .assert_refused(&["Dockerfile:1", "by its path"]);
 }
 
+/// Files that `.dockerignore` lists or that the policy hides are not copied.
 #[test]
-fn dockerignore_and_the_policys_hidden_files_stay_out() {
+fn ignored_and_hidden_files() {
     let user = user();
     user.host(
         "mkdir -p logs/keep src/logs out; ln -s .env alias
@@ -118,25 +123,31 @@ fn dockerignore_and_the_policys_hidden_files_stay_out() {
     let ignored = "\u{feff}# comment\r\n*ocker*\r\n*.tmp\r\n**/*.bak\r\n /logs/ \r\n!logs/keep/f\r\n./out\r\n{x}\r\n*.toml";
     user.write(".dockerignore", ignored);
     assert_eq!(
-        copied(&user, "COPY . /").top_names(),
+        build_on_small(&user, "COPY . /").top_layer_names(),
         "alias logs logs/keep logs/keep/f src src/b.tmp src/logs src/logs/d"
     );
     for source in [".env", "alias", "out/g"] {
         let ran = build(&user, &format!("FROM small\nCOPY {source} /")).output();
-        ran.refused(&["is not in the build's context"]);
+        ran.assert_refused(&["is not in the build's context"]);
     }
     user.write("Dockerfile.dockerignore", "*\n!out");
-    assert_eq!(copied(&user, "COPY . /").top_names(), "out out/g");
+    assert_eq!(
+        build_on_small(&user, "COPY . /").top_layer_names(),
+        "out out/g"
+    );
     user.write("Dockerfile.dockerignore", "a\rb\r");
-    build(&user, "FROM small").output().refused(&["CR alone"]);
+    build(&user, "FROM small")
+        .output()
+        .assert_refused(&["CR alone"]);
     user.write("Dockerfile.dockerignore", "a\n[b");
     build(&user, "FROM small")
         .output()
-        .refused(&["dockerignore:2:", "no pattern"]);
+        .assert_refused(&["dockerignore:2:", "no pattern"]);
 }
 
+/// A `COPY` stays cached until a name, a mode or a file's content changes.
 #[test]
-fn a_copy_is_cached_until_a_name_a_mode_or_content_changes() {
+fn copy_cache_invalidation() {
     let user = user();
     let is_cached = |change: &str| {
         user.host(change);

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
-use super::{Stored, build, user};
+use super::{StoredImage, build, user};
 
+/// A multi-stage Dockerfile that uses most instructions.
 pub const STAGES: &str = r#"
 ARG BASE=small WHO=nobody
 FROM ${BASE} AS tools
@@ -27,12 +28,13 @@ ENTRYPOINT ["/bin/sh", "-c"]
 CMD ["cd /home/app; cat copy/twin me; stat -c %h copy/twin; echo $GREETING; test ! -e /etc/group"]
 "#;
 
+/// Stages run in guests, and a second build runs nothing.
 #[test]
-fn stages_run_in_guests_and_a_second_build_runs_nothing() {
+fn multi_stage_build_and_cache() {
     let user = user();
     let built = || build(&user, STAGES).args(["-t", "app:v1", "--build-arg", "WHO=you"]);
     let first = built().output();
-    first.said(&["| hello, you from /out", "stored as app:v1"]);
+    first.assert_stderr(&["| hello, you from /out", "stored as app:v1"]);
     assert_eq!(
         user.run_in("app:v1").output().success(),
         "hello, you from /out\n500\nyou\n2\nhello, you\n"
@@ -43,18 +45,19 @@ fn stages_run_in_guests_and_a_second_build_runs_nothing() {
     assert_eq!(second.stderr.matches("(cached)").count(), 3);
     let tools = built().args(["--target", "tools"]).output().success();
     assert_eq!(
-        Stored::find(&user, &tools).top_names(),
+        StoredImage::find(&user, &tools).top_layer_names(),
         "etc etc/.wh.group out out/message out/twin run run/made"
     );
 }
 
+/// A failed `RUN` is reported with its line, and no image is stored.
 #[test]
-fn a_failed_run_is_named_by_its_line_and_stores_no_image() {
+fn failed_run_names_its_line() {
     let user = user();
     let failed = build(&user, "FROM small\n\nRUN echo the cause; exit 4")
         .arg("-q")
         .output();
-    failed.refused(&[
+    failed.assert_refused(&[
         "Dockerfile:3: RUN echo the cause; exit 4: it exited with 4",
         "| the cause",
     ]);
@@ -68,16 +71,17 @@ fn a_failed_run_is_named_by_its_line_and_stores_no_image() {
     );
 }
 
+/// Settings reach the image's configuration, and survive `image save` and `image import`.
 #[test]
-fn settings_reach_the_configuration_and_survive_save_and_import() {
+fn config_survives_save_and_import() {
     let user = user();
     let dockerfile = "FROM small\nARG PORT=80\nENV A=1 B=2\nENV A=3 C=$A\nLABEL \"a b\"=c\n\
                       EXPOSE $PORT 53/udp\nUSER app:staff\nWORKDIR /etc\nENTRYPOINT serve $A";
     let built =
         build(&user, dockerfile).args(["-t", "app", "--build-arg", "PORT", "--build-arg=TYPO=1"]);
     let built = built.env("PORT", "8080").output();
-    built.said(&["no ARG is named TYPO"]);
-    let stored = Stored::find(&user, &built.success());
+    built.assert_stderr(&["no ARG is named TYPO"]);
+    let stored = StoredImage::find(&user, &built.success());
     let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
     let expected = json!({
         "Env": ["A=3", "B=2", "C=1", path], "Labels": { "a b": "c" }, "User": "app:staff",
@@ -95,21 +99,21 @@ fn settings_reach_the_configuration_and_survive_save_and_import() {
     user.image(["rm", "app"]).output().success();
     let imported = user.image(["import", "app.tar"]).output();
     assert_eq!(imported.success(), built.success());
-    imported.said(&["stored as app:latest"]);
+    imported.assert_stderr(&["stored as app:latest"]);
     user.image(["save", "absent", "-o", "absent.tar"])
         .output()
-        .refused(&["no image"]);
+        .assert_refused(&["no image"]);
     assert_eq!(user.host("ls -A"), "Dockerfile\napp.tar\n");
 }
 
 #[test]
-fn mistakes_are_refused_before_any_step_runs() {
+fn mistakes_refused_before_any_step() {
     let user = user();
     let check = |dockerfile: &str, flags: &[&str], phrases: &[&str]| {
         let ran = build(&user, &format!("FROM small AS one\nRUN true\n{dockerfile}"))
             .args(flags)
             .output();
-        ran.refused(phrases);
+        ran.assert_refused(phrases);
         assert!(!ran.stderr.contains("RUN true"));
     };
     check("\nADD a b", &[], &["Dockerfile:4: ADD is not supported"]);
@@ -134,18 +138,18 @@ fn mistakes_are_refused_before_any_step_runs() {
     check("", &["-f", "."], &["not a regular file"]);
 }
 
+/// A huge sparse file is refused before it is read.
 #[test]
-fn a_huge_sparse_file_is_refused_before_it_is_read() {
+fn huge_sparse_file_refused() {
     let user = user();
     user.host("truncate -s 129G huge");
-    let ran = build(&user, "FROM small\nCOPY huge /")
-        .deadline(20)
-        .output();
-    ran.refused(&["Dockerfile:2:", "over 128 GiB"]);
+    let ran = build(&user, "FROM small\nCOPY huge /").timeout(20).output();
+    ran.assert_refused(&["Dockerfile:2:", "over 128 GiB"]);
 }
 
+/// A Dockerfile cannot get anything that the policy keeps from a guest.
 #[test]
-fn a_dockerfile_gets_nothing_that_the_policy_keeps_from_a_guest() {
+fn policy_applies_to_dockerfile() {
     let user = user();
     let registry = crate::images::mock_registry::Mock::start(|_| {
         crate::images::mock_registry::Reply::failure(404, "none")
@@ -153,22 +157,22 @@ fn a_dockerfile_gets_nothing_that_the_policy_keeps_from_a_guest() {
     let denied = build(&user, &format!("FROM {}", registry.reference())).arg("--deny=127.0.0.1");
     denied
         .output()
-        .refused(&["the registry 127.0.0.1 is denied"]);
+        .assert_refused(&["the registry 127.0.0.1 is denied"]);
     assert!(registry.requests("").is_empty());
 
     user.write("app/belljar.toml", "files.hide = ['.env']");
     user.write("app/.env", "canary");
     user.write("app/Dockerfile", "FROM small\nCOPY .env /");
     let in_app = || user.image(["build", "app"]).output();
-    in_app().refused(&["is not in the build's context"]);
+    in_app().assert_refused(&["is not in the build's context"]);
 
     user.host("for n in $(seq 100); do ln -s . app/$n; done");
     user.write(
         "app/Dockerfile",
         format!("FROM small\nCOPY */*/{} /", "a".repeat(100_000)),
     );
-    in_app().refused(&["take over 512 MiB"]);
+    in_app().assert_refused(&["take over 512 MiB"]);
 
     user.host("echo canary >../private; ln -sf ../../private app/Dockerfile");
-    in_app().refused(&["a link that leads out of the project"]);
+    in_app().assert_refused(&["a link that leads out of the project"]);
 }

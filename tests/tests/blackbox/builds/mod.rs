@@ -1,4 +1,4 @@
-//! `setup`, and `belljar image build`.
+//! The policy's `setup` commands, and `belljar image build`.
 
 mod copy;
 mod dockerfile;
@@ -10,13 +10,13 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
-use belljar_tests::{Belljar, tools};
+use belljar_tests::{TestCommand, tools};
 use serde_json::{Value, json};
 
 use crate::images::fixtures::TestImage;
 use crate::images::{User, shell_layer};
 
-/// A user who has the image `small`: a shell, the account `app`, and `/lib` as a link.
+/// Returns a user who has the image `small`: a shell, the account `app`, and `/lib` as a link.
 fn user() -> User {
     let user = User::new();
     let root = shell_layer()
@@ -32,13 +32,14 @@ fn user() -> User {
     user
 }
 
-/// `belljar image build`, of this Dockerfile in the workspace.
-fn build(user: &User, dockerfile: &str) -> Belljar {
+/// Writes `dockerfile` to the workspace, and returns `belljar image build`.
+fn build(user: &User, dockerfile: &str) -> TestCommand {
     user.write("Dockerfile", dockerfile);
     user.image(["build", "--vmm", &tools::vmm()])
 }
 
-/// The flag for a policy file that has these `setup` commands, and then `rest`.
+/// Writes a policy file with these `setup` commands followed by `rest`. Returns its `--policy`
+/// flag.
 fn setup(user: &User, commands: &[&str], rest: &str) -> String {
     let text = format!("setup = {}\n{rest}", json!(commands));
     let path = user.write(user.outside("policy.toml"), text);
@@ -46,13 +47,13 @@ fn setup(user: &User, commands: &[&str], rest: &str) -> String {
 }
 
 /// A stored image, read as any OCI tool would.
-struct Stored {
+struct StoredImage {
     config: Value,
     layers: Vec<Vec<u8>>,
 }
 
-impl Stored {
-    /// The one with a name or an id that contains `part`.
+impl StoredImage {
+    /// Reads the image whose name or id contains `part`.
     fn find(user: &User, part: &str) -> Self {
         let images = user.images();
         let has_part =
@@ -77,17 +78,15 @@ impl Stored {
         }
     }
 
-    /// The last layer's entries, each as `MODE UID:GID` and its content or its link's target.
-    fn top(&self) -> BTreeMap<String, String> {
+    /// Maps each path in the last layer to `MODE UID:GID`, followed by its content or link target.
+    fn top_layer(&self) -> BTreeMap<String, String> {
         let mut tar = tar::Archive::new(self.layers.last().unwrap().as_slice());
         let entries = tar.entries().unwrap().map(|entry| {
             let mut entry = entry.unwrap();
             let header = entry.header();
-            let (mode, uid, gid) = (
-                header.mode().unwrap(),
-                header.uid().unwrap(),
-                header.gid().unwrap(),
-            );
+            let mode = header.mode().unwrap();
+            let uid = header.uid().unwrap();
+            let gid = header.gid().unwrap();
             let mut rest = entry.link_name_bytes().unwrap_or_default().into_owned();
             entry.read_to_end(&mut rest).unwrap();
             let text = format!("{mode:o} {uid}:{gid} {}", String::from_utf8_lossy(&rest));
@@ -99,7 +98,8 @@ impl Stored {
         entries.collect()
     }
 
-    fn top_names(&self) -> String {
-        Vec::from_iter(self.top().into_keys()).join(" ")
+    /// Returns the paths in the last layer, sorted and separated by spaces.
+    fn top_layer_names(&self) -> String {
+        Vec::from_iter(self.top_layer().into_keys()).join(" ")
     }
 }

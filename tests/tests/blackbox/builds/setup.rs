@@ -1,15 +1,16 @@
-//! The policy's `setup`, as cached layers.
+//! The policy's `setup` commands, whose results are cached as image layers.
 
 use belljar_tests::Scratch;
 use belljar_tests::mocks::{self, Mock};
 use serde_json::{Value, json};
 
-use super::{Stored, setup, user};
+use super::{StoredImage, setup, user};
 use crate::images::fixtures::TestImage;
 use crate::images::{CAPABILITIES, User, busybox, shell_layer};
 
+/// A layer records every kind of file change, and a second start runs nothing.
 #[test]
-fn a_layer_has_every_kind_of_change_and_a_second_start_runs_nothing() {
+fn layer_records_every_change() {
     let lower = [
         "gone",
         "tree/old",
@@ -44,7 +45,7 @@ fn a_layer_has_every_kind_of_change_and_a_second_start_runs_nothing() {
     };
 
     let first = run();
-    first.said(&["Running setup, once: set -e; cd /t;"]);
+    first.assert_stderr(&["Running setup, once: set -e; cd /t;"]);
     let expected = ". ./kept ./long ./pipe ./renamed ./renamed/deep ./renamed/deep/old ./replaced \
                     ./replaced/new ./to-dir ./to-file ./twin\nmoved/deep/oldnew\n6751 12 70000 2\n\
                     fifo\ndirectory\nCapEff:\t000000000000000a\n";
@@ -55,9 +56,11 @@ fn a_layer_has_every_kind_of_change_and_a_second_start_runs_nothing() {
     assert_eq!(user.sandboxes().len(), 2, "a step leaves no sandbox");
 }
 
+/// The policy applies to a step, and nothing specific to the step's sandbox ends up in its layer.
 #[test]
-fn a_step_is_under_the_policy_and_nothing_of_its_sandbox_is_in_its_layer() {
-    let (user, mock) = (User::new(), Mock::text("fetched"));
+fn step_obeys_policy_leaks_nothing() {
+    let user = User::new();
+    let mock = Mock::text("fetched");
     let shared = Scratch::new()
         .belljar(["image", "ls", "--json"])
         .output()
@@ -91,20 +94,20 @@ fn a_step_is_under_the_policy_and_nothing_of_its_sandbox_is_in_its_layer() {
     let run = user
         .own(user.run())
         .args([&setup(&user, &[&step], rest), "-e", "GREETING=hello"]);
-    let run = mock.behind(&["files.test", "other.test"], run);
+    let run = mock.route(&["files.test", "other.test"], run);
     let ran = run
         .env("TOKEN", "made-up-token")
         .env("TZ", "UTC")
         .sh("cat ~/tool")
         .output();
     assert_eq!(ran.success(), "fetched");
-    ran.said(&["blocked other.test:443"]);
+    ran.assert_stderr(&["blocked other.test:443"]);
     assert_eq!(
         mock.request("/tool").header("authorization"),
         "Bearer made-up-token"
     );
 
-    let layer = Stored::find(&user, "base+setup").top();
+    let layer = StoredImage::find(&user, "base+setup").top_layer();
     let outside = |name: &&String| !name.starts_with("etc/ssl/certs/") && !name.starts_with("run");
     assert_eq!(
         Vec::from_iter(layer.keys().filter(outside)),
@@ -128,19 +131,20 @@ fn a_step_is_under_the_policy_and_nothing_of_its_sandbox_is_in_its_layer() {
             "{name}"
         );
     }
-    let roots = |name: &str| layer[name].matches("BEGIN CERTIFICATE").count();
-    assert_eq!(roots("etc/ssl/certs/ca-certificates.crt"), 1);
-    assert!(roots("home/user/copy.pem") > 10);
+    let certificate_count = |name: &str| layer[name].matches("BEGIN CERTIFICATE").count();
+    assert_eq!(certificate_count("etc/ssl/certs/ca-certificates.crt"), 1);
+    assert!(certificate_count("home/user/copy.pem") > 10);
 }
 
+/// A failed step shows its output, and the steps before it stay cached.
 #[test]
-fn a_failed_step_shows_its_output_and_the_steps_before_it_stay_cached() {
+fn failed_step_keeps_earlier_cache() {
     let user = user();
     let good = "echo kept >/kept";
     let bad = r"touch /half; echo to output; printf 'to errors\033[2J\n' >&2; exit 3";
     let run = |commands: &[&str]| user.run_in("small").arg(setup(&user, commands, ""));
     let failed = run(&[good, bad]).sh("true").output();
-    failed.refused(&[
+    failed.assert_refused(&[
         "the policy's setup",
         "exited with 3",
         "| to output",
@@ -155,23 +159,25 @@ fn a_failed_step_shows_its_output_and_the_steps_before_it_stay_cached() {
         [1, 0, 1]
     );
     let sandboxes = user.sandboxes();
-    failed.said(&[&format!(
+    failed.assert_stderr(&[&format!(
         "belljar audit {}",
         sandboxes[0]["name"].as_str().unwrap()
     )]);
 
-    let mended = run(&[good]).sh("cat /kept; test ! -e /half").output();
-    assert_eq!(mended.success(), "kept\n");
-    assert!(!mended.stderr.contains("Running setup"));
+    let fixed = run(&[good]).sh("cat /kept; test ! -e /half").output();
+    assert_eq!(fixed.success(), "kept\n");
+    assert!(!fixed.stderr.contains("Running setup"));
     user.image(["prune"])
         .output()
-        .said(&["layered images: 1, cached steps: 1"]);
+        .assert_stderr(&["layered images: 1, cached steps: 1"]);
     assert_eq!([user.entries("steps"), user.images().len()], [0, 1]);
 }
 
+/// A step that succeeds although a server was down prints a warning.
 #[test]
-fn a_step_that_succeeds_although_its_server_is_down_says_so() {
-    let (user, port) = (user(), mocks::tcp(drop));
+fn warns_of_unreachable_server() {
+    let user = user();
+    let port = mocks::tcp(drop);
     let rule = "network.allow = ['files.test']";
     let policy = setup(&user, &["wget -qO- http://files.test | sh"], rule);
     let run = user.run_in("small").arg(&policy);
@@ -182,14 +188,16 @@ fn a_step_that_succeeds_although_its_server_is_down_says_so() {
     assert!(ran.stderr.contains(notice), "{}", ran.stderr);
 }
 
+/// A step that had a request refused runs again when the rules change. Other steps do not.
 #[test]
-fn a_step_that_met_a_refusal_runs_again_under_other_rules_and_no_other_does() {
-    let (user, mock) = (user(), Mock::text("echo installed"));
+fn refused_step_reruns_on_new_rules() {
+    let user = user();
+    let mock = Mock::text("echo installed");
     let policy = setup(&user, &["wget -qO- http://files.test | sh >/state"], "");
     let run = |flags: &[&str]| {
         let run = user.run_in("small").arg(&policy).args(flags);
         let ran = mock
-            .behind(&["files.test", "other.test"], run)
+            .route(&["files.test", "other.test"], run)
             .sh("cat /state")
             .output();
         (ran.success(), ran.stderr.contains("Running setup"))
@@ -199,8 +207,9 @@ fn a_step_that_met_a_refusal_runs_again_under_other_rules_and_no_other_does() {
     assert_eq!(run(&["--allow=other.test"]), ("installed\n".into(), false));
 }
 
+/// After a step is killed, two concurrent starts share one run of it.
 #[test]
-fn after_a_step_is_killed_two_starts_at_once_share_one_run_of_it() {
+fn concurrent_starts_share_a_step() {
     let user = user();
     let (arrived, arrivals) = std::sync::mpsc::channel();
     let port = belljar_tests::mocks::tcp(move |stream| arrived.send(stream).unwrap());
@@ -210,13 +219,18 @@ fn after_a_step_is_killed_two_starts_at_once_share_one_run_of_it() {
         format!("--add-host=gate.test:127.0.0.1:{port}"),
     ];
     let start = || user.run_in("small").args(&flags).sh("cat /stamp").start();
-    let arrival = || arrivals.recv_timeout(belljar_tests::patience(240)).unwrap();
+    let arrival = || {
+        arrivals
+            .recv_timeout(belljar_tests::scaled_timeout(240))
+            .unwrap()
+    };
 
     let killed = start();
     let _held = arrival();
     let mut both = [start(), start()];
-    both.iter_mut()
-        .for_each(|run| run.expect_error("Waiting for another belljar"));
+    for run in &mut both {
+        run.expect_stderr("Waiting for another belljar");
+    }
     killed.signal(rustix::process::Signal::KILL);
     drop(arrival());
     let [first, second] = both.map(|run| run.finish().success());

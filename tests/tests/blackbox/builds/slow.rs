@@ -1,13 +1,13 @@
-//! Built images in other programs' hands, and limits that take a while to reach.
+//! Other tools reading our built images, and limits that take a while to reach.
 
-use belljar_tests::{Belljar, tools};
+use belljar_tests::{TestCommand, tools};
 
 use super::dockerfile::STAGES;
 use super::{build, setup, user};
 use crate::images::slow::real_registry::program;
 
 #[test]
-fn skopeo_and_umoci_read_a_built_image() {
+fn skopeo_and_umoci_read_image() {
     let umoci = tools::cached("umoci-1", |directory| {
         tools::install(
             directory,
@@ -23,7 +23,7 @@ fn skopeo_and_umoci_read_a_built_image() {
         let copy = ["--insecure-policy", "copy", source, "oci:layout:app"];
         program(&user, "skopeo").args(copy).output().success();
     }
-    let unpack = Belljar::from(user.command(umoci.join("usr/bin/umoci")));
+    let unpack = TestCommand::from(user.command(umoci.join("usr/bin/umoci")));
     let unpack = unpack.args(["unpack", "--rootless", "--image", "layout:app", "bundle"]);
     unpack.output().success();
     assert_eq!(
@@ -32,8 +32,9 @@ fn skopeo_and_umoci_read_a_built_image() {
     );
 }
 
+/// A step that hangs, outgrows its disk or fakes a whiteout fails, and nothing is cached.
 #[test]
-fn a_step_that_hangs_overflows_or_fakes_a_whiteout_fails_and_caches_nothing() {
+fn bad_step_caches_nothing() {
     let user = user();
     for (step, flag, cause) in [
         ("sleep 1000", "--timeout=5s", "ran past the time limit"),
@@ -47,13 +48,14 @@ fn a_step_that_hangs_overflows_or_fakes_a_whiteout_fails_and_caches_nothing() {
         let run = user
             .run_in("small")
             .args([&setup(&user, &[step], ""), flag]);
-        run.sh("true").output().refused(&[cause]);
+        run.sh("true").output().assert_refused(&[cause]);
         assert_eq!([user.entries("steps"), user.entries("tmp")], [0, 0]);
     }
 }
 
+/// A layer that was built with a secret is not reused by a sandbox without that secret.
 #[test]
-fn a_layer_that_a_secret_helped_to_make_is_not_given_to_a_sandbox_without_it() {
+fn cache_key_includes_secrets() {
     let user = user();
     let policy = setup(&user, &["echo ${TOKEN:+logged in} >/state"], "");
     let run = || {
@@ -72,8 +74,9 @@ fn a_layer_that_a_secret_helped_to_make_is_not_given_to_a_sandbox_without_it() {
     assert_eq!(run().sh("cat /state").output().success(), "\n");
 }
 
+/// A kept sandbox restarts on its original image, after the tag was rebuilt and the image pruned.
 #[test]
-fn a_kept_sandbox_starts_on_its_own_image_after_its_tag_was_rebuilt_and_pruned() {
+fn kept_sandbox_keeps_its_image() {
     let user = user();
     let tag = |version: &str| {
         user.write("version", version);

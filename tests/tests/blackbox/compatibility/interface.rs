@@ -7,19 +7,21 @@ use belljar_tests::mocks::Mock;
 use belljar_tests::{Scratch, tools};
 use serde_json::Value;
 
-use super::stored::Stored;
+use super::stored::OldState;
 
+/// Lines in the format of `interface.txt`.
 type Lines = BTreeSet<String>;
 
-/// Adds what the fixture lacks: a commit, a conflict, and a request that is allowed.
-const LIVE: &str = r#"
+/// A script that adds what the fixture lacks: a commit, a conflict, and an allowed request.
+const LIVE_RUN: &str = r#"
     git init -q; git config user.name T; git config user.email t@example.com; git commit -qm first --allow-empty
     XDG_CACHE_HOME=$REAL_CACHE belljar run --name live --image base --review --secret TOKEN@api.test "$@" -- sh -ec '
         echo guest >notes; git commit -qm second --allow-empty; curl -fsS -H "X-Api-Key: $TOKEN" https://api.test/'
     echo host >notes"#;
 
-/// Each prints JSON in the fixture's workspace.
-const JSON: [(&str, &str); 14] = [
+/// Each command's name in `interface.txt`, and a script that prints its JSON in the fixture's
+/// workspace.
+const JSON_COMMANDS: [(&str, &str); 14] = [
     ("ls", "belljar ls --json"),
     ("inspect", "belljar inspect kept --json"),
     ("diff", "belljar diff live --json"),
@@ -45,8 +47,8 @@ const JSON: [(&str, &str); 14] = [
     ),
 ];
 
-/// A command, its flags and their fixed values, and the same for those beneath it.
-fn commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
+/// Adds the subcommand `words` and its flags to `lines`, and recurses into its subcommands.
+fn collect_commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
     let command = [&["belljar"], words].concat().join(" ");
     let help = scratch.belljar(words).arg("-h").output().success();
     for section in help.split("\n\n") {
@@ -63,7 +65,7 @@ fn commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
                     flags.map(|flag| format!("{command} {}{value}", flag.trim_end_matches('.'))),
                 );
             } else if section.starts_with("Commands:") && entry != "help" {
-                commands(scratch, &[words, &[entry]].concat(), lines);
+                collect_commands(scratch, &[words, &[entry]].concat(), lines);
             }
         }
     }
@@ -71,14 +73,20 @@ fn commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
     lines.insert(command);
 }
 
-fn fields(path: &str, value: &Value, lines: &mut Lines) {
+/// Adds the path and the type of every leaf of `value` to `lines`.
+fn collect_json_fields(path: &str, value: &Value, lines: &mut Lines) {
     let kind = match value {
         Value::Object(object) => {
-            return (object.iter())
-                .for_each(|(key, value)| fields(&format!("{path}.{key}"), value, lines));
+            for (key, value) in object {
+                collect_json_fields(&format!("{path}.{key}"), value, lines);
+            }
+            return;
         }
         Value::Array(array) if !array.is_empty() => {
-            return (array.iter()).for_each(|value| fields(&format!("{path}[]"), value, lines));
+            for value in array {
+                collect_json_fields(&format!("{path}[]"), value, lines);
+            }
+            return;
         }
         Value::Array(_) | Value::Null => "",
         Value::Bool(_) => " boolean",
@@ -88,25 +96,32 @@ fn fields(path: &str, value: &Value, lines: &mut Lines) {
     lines.insert(format!("{path}{kind}"));
 }
 
-/// Every key, and every fixed value, that `schema` allows at `path`.
-fn keys(path: &str, schema: &Value, root: &Value, lines: &mut Lines) {
+/// Adds every key and fixed value that `schema` allows at `path` to `lines`. `root` resolves
+/// `$ref`s.
+fn collect_policy_keys(path: &str, schema: &Value, root: &Value, lines: &mut Lines) {
     for (word, value) in schema.as_object().into_iter().flatten() {
         match (word.as_str(), value) {
             ("$ref", Value::String(target)) => {
-                keys(path, root.pointer(&target[1..]).unwrap(), root, lines)
+                collect_policy_keys(path, root.pointer(&target[1..]).unwrap(), root, lines)
             }
             ("properties", Value::Object(properties)) => {
-                properties.iter().for_each(|(key, schema)| {
+                for (key, schema) in properties {
                     lines.insert(format!("{path}.{key}"));
-                    keys(&format!("{path}.{key}"), schema, root, lines);
-                })
+                    collect_policy_keys(&format!("{path}.{key}"), schema, root, lines);
+                }
             }
-            ("allOf" | "anyOf" | "oneOf", Value::Array(choices)) => choices
-                .iter()
-                .for_each(|choice| keys(path, choice, root, lines)),
-            ("items", _) => keys(path, value, root, lines),
-            ("additionalProperties", _) => keys(&format!("{path}.NAME"), value, root, lines),
-            ("const", _) => _ = lines.insert(format!("{path} = {value}")),
+            ("allOf" | "anyOf" | "oneOf", Value::Array(choices)) => {
+                for choice in choices {
+                    collect_policy_keys(path, choice, root, lines);
+                }
+            }
+            ("items", _) => collect_policy_keys(path, value, root, lines),
+            ("additionalProperties", _) => {
+                collect_policy_keys(&format!("{path}.NAME"), value, root, lines)
+            }
+            ("const", _) => {
+                lines.insert(format!("{path} = {value}"));
+            }
             ("enum", Value::Array(values)) => {
                 lines.extend(values.iter().map(|value| format!("{path} = {value}")))
             }
@@ -115,17 +130,22 @@ fn keys(path: &str, schema: &Value, root: &Value, lines: &mut Lines) {
     }
 }
 
+/// No command, flag, policy key or JSON field is removed, and each new one is listed in the
+/// fixture.
 #[test]
-fn no_command_flag_policy_key_or_json_field_is_removed() {
-    let (stored, mut today) = (Stored::new(), Lines::new());
-    commands(&stored.0, &[], &mut today);
+fn interface_matches_fixture() {
+    let stored = OldState::new();
+    let mut current = Lines::new();
+    collect_commands(&stored.0, &[], &mut current);
     let schema =
         serde_json::from_str(&stored.0.belljar(["policy", "schema"]).output().success()).unwrap();
-    keys("policy ", &schema, &schema, &mut today);
+    collect_policy_keys("policy ", &schema, &schema, &mut current);
     let mock = Mock::text("served");
-    let live = stored.script(LIVE).env("REAL_CACHE", tools::cache_home());
-    mock.behind(&["api.test"], live).output().success();
-    for (name, script) in JSON {
+    let live = stored
+        .script(LIVE_RUN)
+        .env("REAL_CACHE", tools::cache_home());
+    mock.route(&["api.test"], live).output().success();
+    for (name, script) in JSON_COMMANDS {
         let script = stored
             .script(script)
             .env("FIXTURES", tools::source("tests/fixtures/0.1.0"));
@@ -134,14 +154,16 @@ fn no_command_flag_policy_key_or_json_field_is_removed() {
             .output()
             .success();
         for value in serde_json::Deserializer::from_str(&printed).into_iter() {
-            fields(&format!("json {name}: "), &value.unwrap(), &mut today);
+            collect_json_fields(&format!("json {name}: "), &value.unwrap(), &mut current);
         }
     }
 
     let file = fs::read_to_string(tools::source("tests/fixtures/interface.txt")).unwrap();
     let promised: Lines = file.lines().map(String::from).collect();
-    let only = |these: &Lines, those| Vec::from_iter(these.difference(those).cloned()).join("\n");
-    let (removed, added) = (only(&promised, &today), only(&today, &promised));
+    let missing_from =
+        |these: &Lines, those| Vec::from_iter(these.difference(those).cloned()).join("\n");
+    let removed = missing_from(&promised, &current);
+    let added = missing_from(&current, &promised);
     assert!(
         removed.is_empty(),
         "programs may rely on these, so put them back:\n{removed}"

@@ -1,4 +1,4 @@
-//! What earlier versions stored still opens, and what they offered is still there.
+//! State that earlier versions stored still opens, and their interface still exists.
 
 mod interface;
 mod stored;

@@ -2,20 +2,24 @@
 
 use std::fs;
 
-use belljar_tests::{Belljar, tools};
+use belljar_tests::{TestCommand, tools};
 use serde_json::{Value, json};
 
 use crate::images::fixtures::TestImage;
 use crate::images::{User, shell_layer};
 
-/// The fixture, unpacked.
-pub struct Stored(pub User);
+/// A user whose directories hold the unpacked fixture.
+pub struct OldState(pub User);
 
-impl Stored {
+impl OldState {
+    /// Unpacks the fixture, and adds the image and the kernel that were left out of it for their
+    /// size.
     pub fn new() -> Self {
-        let (user, image) = (User::new(), TestImage::new([shell_layer()], json!({})));
+        let user = User::new();
+        let image = TestImage::new([shell_layer()], json!({}));
         user.import("shell", &image);
-        let tar = Belljar::from(user.command("tar")).args(["--no-same-owner", "-C", "..", "-xf"]);
+        let tar =
+            TestCommand::from(user.command("tar")).args(["--no-same-owner", "-C", "..", "-xf"]);
         tar.arg(tools::source("tests/fixtures/0.1.0/stored.tar.gz"))
             .output()
             .success();
@@ -28,11 +32,12 @@ impl Stored {
         Self(user)
     }
 
-    /// A shell script in the fixture's workspace, where `belljar` is the one under test.
-    pub fn script(&self, script: &str) -> Belljar {
+    /// Returns a command that runs `script` in the fixture's workspace, mounted at its original
+    /// path. In the script, `belljar` is the binary under test.
+    pub fn script(&self, script: &str) -> TestCommand {
         let enter = r#"mount --bind .. /mnt; cd /mnt/project; belljar() { "$0" "$@"; }
             export HOME=/mnt/home XDG_STATE_HOME=/mnt/state XDG_CACHE_HOME=/mnt/cache TOKEN=tok_madeUpOther00123456789"#;
-        Belljar::from(self.0.command("unshare"))
+        TestCommand::from(self.0.command("unshare"))
             .args([
                 "--map-root-user",
                 "--mount",
@@ -43,12 +48,14 @@ impl Stored {
             .arg(tools::binary())
     }
 
+    /// Runs `script`, asserts success, and returns its stdout.
     #[track_caller]
     fn text(&self, script: &str) -> String {
         self.script(script).output().success()
     }
 
-    /// These fields of each object in an array.
+    /// Runs `script`, and returns one line for each object in the array at the JSON pointer
+    /// `array`. A line holds the fields in `names`. The lines are sorted.
     #[track_caller]
     fn fields(&self, script: &str, array: &str, names: &[&str]) -> Vec<String> {
         let json: Value = serde_json::from_str(&self.text(script)).unwrap();
@@ -73,9 +80,10 @@ impl Stored {
     }
 }
 
+/// Sandboxes are listed, and start again on their disks with their options.
 #[test]
-fn sandboxes_are_listed_and_start_again_on_their_disks_with_their_options() {
-    let stored = Stored::new();
+fn old_sandboxes_restart() {
+    let stored = OldState::new();
     assert_eq!(
         stored.fields(
             "belljar ls --json",
@@ -97,9 +105,10 @@ fn sandboxes_are_listed_and_start_again_on_their_disks_with_their_options() {
     );
 }
 
+/// Held changes can be shown and applied, and a later run takes them over.
 #[test]
-fn held_changes_are_shown_applied_and_taken_over() {
-    let stored = Stored::new();
+fn old_held_changes() {
+    let stored = OldState::new();
     assert_eq!(
         stored.fields("belljar diff --json kept", "/changes", &["action", "path"]),
         [
@@ -115,9 +124,10 @@ fn held_changes_are_shown_applied_and_taken_over() {
     assert_eq!(stored.text(later), "local\nleft\n");
 }
 
+/// The audit log, trusted projects, saved allow rules and presets still work.
 #[test]
-fn the_audit_log_trust_saved_allows_and_presets_still_count() {
-    let stored = Stored::new();
+fn old_audit_log_and_rules() {
+    let stored = OldState::new();
     let log = stored.text("belljar audit kept --json");
     let first: Value = serde_json::from_str(log.lines().next().unwrap()).unwrap();
     assert_eq!(
@@ -134,9 +144,10 @@ fn the_audit_log_trust_saved_allows_and_presets_still_count() {
         .exited(1);
 }
 
+/// A newer format is refused with its number, and its files are not changed.
 #[test]
-fn a_newer_format_is_refused_by_name_and_is_left_as_it_is() {
-    let stored = Stored::new();
+fn newer_format_left_untouched() {
+    let stored = OldState::new();
     for (name, file, command) in [
         ("review", "sandbox.json", "start"),
         ("kept", "held/manifest.json", "apply"),
@@ -146,7 +157,7 @@ fn a_newer_format_is_refused_by_name_and_is_left_as_it_is() {
         json["format"] = 999.into();
         fs::write(&path, json.to_string()).unwrap();
         let ran = stored.script(&format!("belljar {command} {name}")).output();
-        ran.refused(&["format 999", "Upgrade"]);
+        ran.assert_refused(&["format 999", "Upgrade"]);
         stored
             .script(&format!("belljar rm {name}"))
             .output()

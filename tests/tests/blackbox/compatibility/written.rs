@@ -3,8 +3,9 @@
 use belljar_tests::{Scratch, tools};
 
 #[test]
-fn policies_decide_as_they_did() {
-    let (scratch, files) = (Scratch::new(), tools::source("tests/fixtures/0.1.0"));
+fn old_policies_decide_the_same() {
+    let scratch = Scratch::new();
+    let files = tools::source("tests/fixtures/0.1.0");
     let check = |question: &str| {
         let check = scratch
             .belljar(["policy", "check", "--policy"])
@@ -39,9 +40,11 @@ fn policies_decide_as_they_did() {
     }
 }
 
+/// A job file and a runner file are still accepted.
 #[test]
-fn a_job_and_a_runner_are_still_good() {
-    let (scratch, files) = (Scratch::new(), tools::source("tests/fixtures/0.1.0"));
+fn old_job_and_runner_files() {
+    let scratch = Scratch::new();
+    let files = tools::source("tests/fixtures/0.1.0");
     scratch
         .belljar(["job", "--check"])
         .arg(files.join("job.toml"))

@@ -9,7 +9,7 @@ use crate::images::fixtures::TestImage;
 use crate::images::{User, shell_layer};
 
 #[test]
-fn a_project_gets_docker_only_once_it_is_trusted() {
+fn project_needs_trust_for_docker() {
     let scratch = Scratch::new();
     let has_docker = |flags: &[&str]| {
         let shown = scratch.belljar(["policy", "show"]).args(flags).output();
@@ -25,10 +25,11 @@ fn a_project_gets_docker_only_once_it_is_trusted() {
     assert!(has_docker(&[]));
 }
 
+/// If Docker cannot be installed in an image, the error says what the image lacks.
 #[test]
-fn an_image_that_cannot_get_docker_says_what_it_lacks() {
+fn image_without_dockerd_or_apt() {
     let user = User::new();
     user.import("small", &TestImage::new([shell_layer()], json!({})));
     let ran = user.run_in("small").arg("--docker").sh("true").output();
-    ran.refused(&["cannot install docker", "neither dockerd nor apt"]);
+    ran.assert_refused(&["cannot install docker", "neither dockerd nor apt"]);
 }

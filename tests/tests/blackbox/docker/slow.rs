@@ -3,13 +3,13 @@
 use std::fs;
 
 use belljar_tests::mocks::{Mock, reply};
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::{Scratch, TestCommand};
 use serde_json::json;
 
 use crate::images::fixtures::{TestImage, digest};
 use crate::images::shell_layer;
 
-/// A shell, the host's curl, and a bundle with no root in it.
+/// Returns an image with a shell, the host's curl, and a CA bundle that has no certificate.
 fn image(scratch: &Scratch) -> TestImage {
     let files = scratch.host(r"echo /usr/bin/curl; ldd /usr/bin/curl | grep -o '/[^ ]*'");
     let root = files.lines().fold(shell_layer(), |layer, path| {
@@ -21,8 +21,9 @@ fn image(scratch: &Scratch) -> TestImage {
     TestImage::new([root], json!({}))
 }
 
-/// Is the registry that has `registry.test/app:v1`, and a web server.
-fn outside_world(scratch: &Scratch) -> Mock {
+/// Starts a mock that serves the image `registry.test/app:v1`, and a line of text for any other
+/// path.
+fn registry_and_web_server(scratch: &Scratch) -> Mock {
     let image = image(scratch);
     let blobs: Vec<_> = image
         .blobs()
@@ -32,7 +33,9 @@ fn outside_world(scratch: &Scratch) -> Mock {
     Mock::start(move |seen| {
         let wanted = seen.path.rsplit('/').next().unwrap();
         let found = blobs.iter().find(|(digest, _)| digest == wanted);
-        match found.or(blobs.first().filter(|_| wanted == "v1")) {
+        // The first blob is the manifest.
+        let found = if wanted == "v1" { blobs.first() } else { found };
+        match found {
             Some((digest, blob)) => {
                 let kind = ("content-type", "application/vnd.oci.image.manifest.v1+json");
                 reply(
@@ -46,18 +49,20 @@ fn outside_world(scratch: &Scratch) -> Mock {
     })
 }
 
-fn run(scratch: &Scratch, mock: &Mock) -> Belljar {
+/// Returns `belljar run --docker`, with `registry.test` and `files.test` allowed.
+fn run(scratch: &Scratch, mock: &Mock) -> TestCommand {
     let run = scratch
         .run()
         .args(["--docker", "--allow=registry.test", "--allow=files.test"]);
-    let run = mock.behind(&["registry.test", "files.test", "other.test"], run);
-    run.deadline(3600)
+    let run = mock.route(&["registry.test", "files.test", "other.test"], run);
+    run.timeout(3600)
 }
 
+/// The rules apply to containers and builds. Both trust the sandbox's CA, and no image keeps it.
 #[test]
-fn containers_and_builds_are_under_the_rules_and_trust_the_certificate_without_keeping_it() {
+fn containers_obey_policy() {
     let scratch = Scratch::new();
-    let mock = outside_world(&scratch);
+    let mock = registry_and_web_server(&scratch);
     scratch.write(
         "Dockerfile",
         "FROM registry.test/app:v1\nRUN env -i /usr/bin/curl -fsS https://files.test/build >/fetched\n",
@@ -77,15 +82,16 @@ fn containers_and_builds_are_under_the_rules_and_trust_the_certificate_without_k
         "outside /build\noutside /build\n0\n0\nrefused\noutside /exec\n\
          /etc/ssl/certs/ca-certificates.crt\noverlay2 [Backing Filesystem extfs]\n"
     );
-    ran.said(&["blocked other.test:443"]);
+    ran.assert_stderr(&["blocked other.test:443"]);
     assert_eq!(scratch.read("written"), "outside /run\n");
     assert!(mock.seen().iter().all(|seen| seen.path != "/other"));
 }
 
+/// Containers reach each other, and a published port does not capture outbound connections.
 #[test]
-fn containers_reach_each_other_and_a_published_port_captures_nothing_outbound() {
+fn container_networking() {
     let scratch = Scratch::new();
-    let mock = outside_world(&scratch);
+    let mock = registry_and_web_server(&scratch);
     let script = r#"
         get='curl -fsS --retry 100 --retry-delay 1 --retry-all-errors'
         docker network create ours >&2
@@ -101,12 +107,13 @@ fn containers_reach_each_other_and_a_published_port_captures_nothing_outbound() 
     );
 }
 
+/// An engine that cannot start says why, and starts once the cause is fixed.
 #[test]
-fn an_engine_that_cannot_start_says_why_and_starts_once_that_is_mended() {
+fn engine_start_failure() {
     let scratch = Scratch::new();
     let script = "sudo mkdir -p /etc/docker; echo broken | sudo tee /etc/docker/daemon.json >&2
         if docker ps; then exit 1; fi; sudo rm /etc/docker/daemon.json; docker ps -q";
     let ran = run(&scratch, &Mock::text("")).sh(script).output();
     assert_eq!(ran.success(), "");
-    ran.said(&["the guest's Docker engine ended", "daemon.json"]);
+    ran.assert_stderr(&["the guest's Docker engine ended", "daemon.json"]);
 }

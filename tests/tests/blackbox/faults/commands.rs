@@ -1,4 +1,4 @@
-//! Kills of `apply` and of `image import`.
+//! Killing `apply` and `image import`.
 
 use std::fs;
 use std::time::Instant;
@@ -13,6 +13,8 @@ use crate::workspace::held;
 
 const FILES: usize = 60;
 
+/// Returns the phase that kills `belljar apply`. Each file must be wholly old or new, and a second
+/// `apply` must finish the job.
 pub fn apply() -> Phase {
     let scratch = Scratch::new();
     for number in 0..FILES {
@@ -25,12 +27,13 @@ pub fn apply() -> Phase {
     let contents = |scratch: &Scratch| scratch.host("find . | sort; grep -r '' . | sort");
     let began = Instant::now();
     scratch.belljar(["apply", &name]).output().success();
-    let (length, applied) = (began.elapsed(), contents(&scratch));
+    let duration = began.elapsed();
+    let applied = contents(&scratch);
 
     Box::new(move |fault| {
         scratch.host("find . ../state -mindepth 1 -delete; cp -a ../saved/* ..");
         let running = fault.belljar(&scratch, &["apply", &name]).start();
-        let hit = fault.strike(running.pid(), length);
+        let killed = fault.kill_victim(running.pid(), duration);
         let was_killed = running.finish().code == -9;
         fault.assert_nothing_runs();
         for number in 0..FILES {
@@ -41,10 +44,12 @@ pub fn apply() -> Phase {
         scratch.belljar(["apply", &name]).output().success();
         assert_eq!(contents(&scratch), applied);
         assert_eq!(held(&scratch, &name), [""; 0]);
-        hit.filter(|_| was_killed)
+        if was_killed { killed } else { None }
     })
 }
 
+/// Returns the phase that kills `belljar image import`. The image must be complete or absent, and a
+/// second import must work.
 pub fn import() -> Phase {
     let user = User::new();
     let layer = |layer| {
@@ -64,14 +69,15 @@ pub fn import() -> Phase {
     user.image(["import", &layout, "--tag=app"])
         .output()
         .success();
-    let (length, whole) = (began.elapsed(), fs::read(&root).unwrap());
+    let duration = began.elapsed();
+    let whole = fs::read(&root).unwrap();
 
     Box::new(move |fault| {
         user.image(["rm", "app"]).output().success();
         assert_eq!(user.entries("images"), 0);
         let import = || user.own(fault.belljar(&user, &["image", "import", &layout, "--tag=app"]));
         let running = import().start();
-        let hit = fault.strike(running.pid(), length);
+        let killed = fault.kill_victim(running.pid(), duration);
         let was_killed = running.finish().code == -9;
         fault.assert_nothing_runs();
         assert!(user.images().is_empty() || fs::read(&root).unwrap() == whole);
@@ -79,6 +85,6 @@ pub fn import() -> Phase {
         import().output().success();
         assert!(fs::read(&root).unwrap() == whole);
         assert_eq!(["tmp", "images"].map(|folder| user.entries(folder)), [0, 1]);
-        hit.filter(|_| was_killed)
+        if was_killed { killed } else { None }
     })
 }

@@ -1,11 +1,13 @@
-//! A state directory whose disk has no room at all.
+//! A state directory on a full disk.
 
 use belljar_tests::mocks::Mock;
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
+/// On a full disk a start and a request are refused. Stored state survives, and can be removed.
 #[test]
-fn with_no_room_a_start_and_a_request_are_refused_and_what_is_stored_stays_and_can_be_removed() {
-    let (scratch, mock) = (Scratch::new(), Mock::text("reached"));
+fn full_state_disk() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("reached");
     let script = r#"
         mount -t tmpfs -o size=256m,mode=700 state "$XDG_STATE_HOME"
         run() { "$0" run --vmm "$VMM" --disk 64M "$@"; }
@@ -24,20 +26,22 @@ fn with_no_room_a_start_and_a_request_are_refused_and_what_is_stored_stays_and_c
         "$0" prune >&2 || names | wc -l
         rm "$XDG_STATE_HOME/filler"
         "$0" apply $(names); cat .envrc; run -- echo works"#;
-    let shell = Belljar::from(scratch.command("unshare"))
+    let shell = TestCommand::from(scratch.command("unshare"))
         .args(["--map-root-user", "--mount", "sh", "-ec", script])
         .arg(tools::binary())
         .env("VMM", tools::vmm());
     let ran = mock
-        .behind(&["api.test"], shell)
+        .route(&["api.test"], shell)
         .arg("--allow=api.test")
         .output();
+    // In order: the request is refused, the start is refused, `prune` leaves only the sandbox with
+    // a held change, that change can be applied, and the next run works.
     assert_eq!(
         ran.success(),
         "503\nrefused with 125\n1\nheld\nworks\n",
         "{}",
         ran.stderr
     );
-    ran.said(&["No space left on device"]);
+    ran.assert_stderr(&["No space left on device"]);
     assert_eq!(mock.connections(), 0);
 }

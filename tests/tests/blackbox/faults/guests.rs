@@ -1,4 +1,4 @@
-//! Kills of a sandbox's processes as it starts, runs and stops.
+//! Killing a sandbox's processes while it starts, runs and stops.
 
 use std::time::{Duration, Instant};
 
@@ -7,8 +7,9 @@ use belljar_tests::{Running, Scratch, tools};
 use super::{Fault, Phase};
 use crate::workspace::held;
 
-/// Writes to the guest's disk and to a held, a local and a shared directory, and prints each number
-/// once it is synced. If the host has left a number in `promised`, it checks up to that one.
+/// A script that writes numbered files to the guest's disk and to a held, a local and a shared
+/// directory, and prints each number once it is synced. If the host has written a number to the
+/// file `promised`, the script instead verifies the files up to that number, and exits with 7.
 const WRITER: &str = r#"
     places="/var/tmp/disk .vscode node_modules shared"
     if read promised <promised; then
@@ -21,21 +22,24 @@ const WRITER: &str = r#"
         sync $(printf "%s/$n " $places) $places
         echo $n
     done"#;
-const RUN: Duration = Duration::from_secs(1);
+const RUN_DURATION: Duration = Duration::from_secs(1);
 
+/// Starts [`WRITER`] in a sandbox called `box`.
 fn launch(scratch: &Scratch, fault: &Fault) -> Running {
     let run = ["run", "--vmm", &tools::vmm(), "--name=box", "--disk=64M"];
     fault.belljar(scratch, &run).sh(WRITER).start()
 }
 
+/// Starts [`WRITER`], and waits for its first synced write.
 fn launch_and_wait(scratch: &Scratch, fault: &Fault) -> Running {
     let mut running = launch(scratch, fault);
     running.expect("1\n");
     running
 }
 
-/// All that was promised is there, the sandbox starts again, and removing it leaves nothing.
-fn check(scratch: &Scratch, fault: &Fault, running: Running) {
+/// Checks that every synced write survived, that the sandbox starts again, and that removing it
+/// leaves nothing.
+fn check_recovery(scratch: &Scratch, fault: &Fault, running: Running) {
     let ran = running.finish();
     assert!(
         [-9, 125, 137, 143].contains(&ran.code),
@@ -79,51 +83,57 @@ fn check(scratch: &Scratch, fault: &Fault, running: Running) {
     assert_eq!(scratch.host(left), "");
 }
 
-/// How long a start and a stop take when nothing disturbs them.
-fn rehearse() -> (Duration, Duration) {
-    let (scratch, began) = (Scratch::new(), Instant::now());
+/// Returns how long a start and a stop take without a fault.
+fn time_start_and_stop() -> (Duration, Duration) {
+    let scratch = Scratch::new();
+    let began = Instant::now();
     let mut running = scratch
         .run()
         .args(["--name=box", "--disk=64M"])
         .sh(WRITER)
         .start();
     running.expect("1\n");
-    let (start, began) = (began.elapsed(), Instant::now());
+    let start = began.elapsed();
+    let began = Instant::now();
     scratch.belljar(["stop", "box"]).output().success();
     (start, began.elapsed())
 }
 
+/// Returns the phase that kills a process during the start.
 pub fn start() -> Phase {
-    let (length, _) = rehearse();
+    let (duration, _) = time_start_and_stop();
     Box::new(move |fault| {
         let scratch = Scratch::new();
         let running = launch(&scratch, fault);
-        // The host's own part is the first hundredth of a start, and gets a fifth of the kills.
-        let hit = fault.strike(running.pid(), length.mul_f64(fault.moment.powi(2)))?;
-        check(&scratch, fault, running);
-        Some(hit)
+        // Favour early moments. The host's own work is the first 1% of a start, and gets a fifth
+        // of the kills.
+        let killed = fault.kill_victim(running.pid(), duration.mul_f64(fault.progress.powi(2)))?;
+        check_recovery(&scratch, fault, running);
+        Some(killed)
     })
 }
 
+/// Returns the phase that kills a process while the command runs.
 pub fn run() -> Phase {
     Box::new(|fault| {
         let scratch = Scratch::new();
         let running = launch_and_wait(&scratch, fault);
-        let hit = fault.strike(running.pid(), RUN)?;
-        check(&scratch, fault, running);
-        Some(hit)
+        let killed = fault.kill_victim(running.pid(), RUN_DURATION)?;
+        check_recovery(&scratch, fault, running);
+        Some(killed)
     })
 }
 
+/// Returns the phase that kills a process during `belljar stop`.
 pub fn stop() -> Phase {
-    let (_, length) = rehearse();
+    let (_, duration) = time_start_and_stop();
     Box::new(move |fault| {
         let scratch = Scratch::new();
         let running = launch_and_wait(&scratch, fault);
         let stop = fault.belljar(&scratch, &["stop", "box"]).start();
-        let hit = fault.strike(running.pid(), length);
+        let killed = fault.kill_victim(running.pid(), duration);
         stop.finish().success();
-        check(&scratch, fault, running);
-        hit
+        check_recovery(&scratch, fault, running);
+        killed
     })
 }

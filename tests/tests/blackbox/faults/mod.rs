@@ -1,4 +1,4 @@
-//! `SIGKILL` at seeded random moments, and a state directory with no room.
+//! `SIGKILL` at seeded random moments, and a full state disk.
 
 mod commands;
 mod full;
@@ -7,28 +7,30 @@ mod guests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use belljar_tests::{Belljar, Scratch, eventually, patience, tools, usage};
+use belljar_tests::{Scratch, TestCommand, eventually, scaled_timeout, tools, usage};
 use fastrand::Rng;
 use rustix::process::{Pid, Signal, kill_process};
 
-/// What is killed, and when.
+/// Which process to kill, and when.
 struct Fault {
-    /// Which of the sandbox's processes, by age: 0 is the supervisor.
+    /// The index of the process among the sandbox's, oldest first. 0 is the supervisor.
     victim: usize,
-    /// How far through its phase, from 0 to 1.
-    moment: f64,
-    /// Every process of this fault has this as its limit of file locks, which Linux does not use.
+    /// When to kill, as a fraction of the phase's duration.
+    progress: f64,
+    /// A number that identifies this fault's processes. They inherit it as their `RLIMIT_LOCKS`,
+    /// which Linux does not enforce.
     mark: u32,
 }
 
 impl Fault {
-    /// `belljar ARGUMENTS`, marked so that whatever it starts can be found.
-    fn belljar(&self, scratch: &Scratch, arguments: &[&str]) -> Belljar {
+    /// Returns `belljar ARGUMENTS`, marked so that every process that it starts can be found.
+    fn belljar(&self, scratch: &Scratch, arguments: &[&str]) -> TestCommand {
         let marked =
-            Belljar::from(scratch.command("prlimit")).arg(format!("--locks={}", self.mark));
+            TestCommand::from(scratch.command("prlimit")).arg(format!("--locks={}", self.mark));
         marked.arg(tools::binary()).args(arguments)
     }
 
+    /// Returns the live processes that have this fault's mark.
     fn processes(&self) -> Vec<Pid> {
         let mark = self.mark.to_string();
         let is_marked = |line: &str| {
@@ -40,31 +42,37 @@ impl Fault {
         usage::processes().filter(is_ours).collect()
     }
 
-    /// Kills the victim in a phase of this length, and says what it was. `None` if it was not there.
-    fn strike(&self, supervisor: Pid, phase: Duration) -> Option<String> {
-        std::thread::sleep(phase.mul_f64(self.moment));
+    /// Waits for this fault's moment in a `phase` of that duration, and kills the victim. Returns
+    /// its name, or `None` if it was not running then.
+    fn kill_victim(&self, supervisor: Pid, phase: Duration) -> Option<String> {
+        std::thread::sleep(phase.mul_f64(self.progress));
         let victim = match self.victim {
             0 => supervisor,
             nth => *usage::descendants(supervisor).get(nth - 1)?,
         };
         let name = usage::read(victim, "comm").trim().to_owned();
-        (tools::is_alive(victim) && kill_process(victim, Signal::KILL).is_ok())
-            .then_some(name)
-            .filter(|name| name != "prlimit")
+        if !tools::is_alive(victim) || kill_process(victim, Signal::KILL).is_err() {
+            return None;
+        }
+        if name == "prlimit" {
+            // belljar had not been executed yet.
+            return None;
+        }
+        Some(name)
     }
 
     fn assert_nothing_runs(&self) {
-        eventually("every process is gone", patience(5), || {
+        eventually("every process is gone", scaled_timeout(5), || {
             self.processes().is_empty()
         });
     }
 }
 
-/// A stretch of belljar's work. It runs under a fault, checks what is left, and names the victim if
-/// the kill came in time.
+/// Runs one phase of belljar's work under a fault, and checks the state afterwards. Returns the
+/// victim's name if the kill came in time.
 type Phase = Box<dyn FnMut(&Fault) -> Option<String>>;
 
-/// Goes on until `kills` kills have hit, the same number in each phase.
+/// Injects faults until `kills` processes have been killed, the same number in each phase.
 fn kill_at_random(seed: u64, kills: usize) {
     let phases: [(&str, usize, Phase); 5] = [
         ("start", 3, guests::start()),
@@ -73,37 +81,44 @@ fn kill_at_random(seed: u64, kills: usize) {
         ("apply", 1, commands::apply()),
         ("import", 1, commands::import()),
     ];
-    let (mut random, each) = (Rng::with_seed(seed), kills / phases.len());
+    let mut random = Rng::with_seed(seed);
+    let kills_per_phase = kills / phases.len();
     for (name, victims, mut phase) in phases {
         let mut hits = BTreeMap::<String, usize>::new();
         for attempt in 0.. {
-            if hits.values().sum::<usize>() == each {
+            if hits.values().sum::<usize>() == kills_per_phase {
                 break;
             }
-            assert!(attempt < 20 + 5 * each, "too few kills came in time");
-            let (victim, moment) = (random.usize(..victims), random.f64());
-            println!("{name}: process {victim}, at {moment:.3}");
+            assert!(
+                attempt < 20 + 5 * kills_per_phase,
+                "too few kills came in time"
+            );
+            let victim = random.usize(..victims);
+            let progress = random.f64();
+            println!("{name}: process {victim}, at {progress:.3}");
             let mark = fastrand::u32(1 << 20..);
-            if let Some(hit) = phase(&Fault {
+            if let Some(killed) = phase(&Fault {
                 victim,
-                moment,
+                progress,
                 mark,
             }) {
-                *hits.entry(hit).or_default() += 1;
+                *hits.entry(killed).or_default() += 1;
             }
         }
         println!("{name}: killed {hits:?}");
     }
 }
 
+/// After each kill no data is lost, nothing is left behind, and the next command works.
 #[test]
-fn ten_kills_lose_nothing_leak_nothing_and_the_next_command_works() {
+fn ten_random_kills() {
     kill_at_random(1, 10);
 }
 
 mod slow {
+    /// The same checks as `ten_random_kills`, with more kills.
     #[test]
-    fn two_hundred_kills_lose_nothing_leak_nothing_and_the_next_command_works() {
+    fn two_hundred_random_kills() {
         super::kill_at_random(2, 200);
     }
 }

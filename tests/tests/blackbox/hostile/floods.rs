@@ -1,17 +1,18 @@
-//! A guest that sends without end.
+//! A guest that floods the host with connections, requests or output.
 
 use std::fs;
 use std::io::Read;
 use std::process::Stdio;
 
 use belljar_tests::usage::Peak;
-use belljar_tests::{eventually, patience, usage};
+use belljar_tests::{eventually, scaled_timeout, usage};
 
-use super::{NAME, Trial, assert_within_limits};
+use super::{HostileTest, NAME, assert_within_limits};
 use crate::network::audit;
 
-/// Reaches the supervisor without the agent, as any root in the guest can.
-const DIAL: &str = r#"
+/// Python functions that connect to the supervisor without the guest agent, as root in the guest
+/// can.
+const VSOCK_HELPERS: &str = r#"
 import ctypes, os, random, resource, socket, struct, time
 resource.setrlimit(resource.RLIMIT_NOFILE, (20000, 20000))
 
@@ -26,16 +27,18 @@ def frame(body): return struct.pack("I", len(body)) + body
 def egress(name): return frame(bytes([3, len(name)]) + name + bytes([80]))
 "#;
 
-fn python(trial: &Trial, options: &[&str], program: &str) -> belljar_tests::Belljar {
-    trial.scratch.write("guest.py", [DIAL, program].concat());
-    trial
-        .run()
+/// Returns `belljar run` for a Python `program`, which can use [`VSOCK_HELPERS`].
+fn run_python(test: &HostileTest, options: &[&str], program: &str) -> belljar_tests::TestCommand {
+    test.scratch
+        .write("guest.py", [VSOCK_HELPERS, program].concat());
+    test.run()
         .args(options)
         .args(["--", "python3", "-Su", "guest.py"])
 }
 
+/// 10,000 connections reach the limit, and the network works again after they close.
 #[test]
-fn ten_thousand_connections_meet_the_limit_and_the_network_works_again_after_them() {
+fn connection_flood() {
     let program = r#"
 held = []
 for _ in range(10000):
@@ -48,19 +51,20 @@ input()
 for host in held: host.close()
 os.system("curl -fsS --retry 20 --retry-all-errors --retry-delay 1 http://api.test/")
 "#;
-    let mut trial = Trial::new();
-    let run = python(&trial, &["--allow=api.test"], program);
-    let ran = trial.endure(run, |trial, running| {
+    let mut test = HostileTest::new();
+    let run = run_python(&test, &["--allow=api.test"], program);
+    let ran = test.run_and_check(run, |test, running| {
         running.expect("holding");
-        trial.check_the_bystander();
+        test.check_bystander();
         running.write("\n");
     });
     assert!(ran.success().ends_with("served"), "{}", ran.text());
-    ran.said(&["768 connections"]);
+    ran.assert_stderr(&["768 connections"]);
 }
 
+/// Every refused request is in the audit log, but only a few are printed.
 #[test]
-fn a_flood_of_refused_requests_is_all_in_the_audit_log_and_not_on_the_terminal() {
+fn refused_request_flood() {
     let program = r#"
 for number in range(3000):
     name = b"host%d.test" % number
@@ -68,20 +72,22 @@ for number in range(3000):
         host.sendall(egress(name) + frame(b"GET / HTTP/1.1\r\nHost: " + name + b"\r\n\r\n"))
         assert b" 403 " in host.recv(20, socket.MSG_WAITALL)
 "#;
-    let mut trial = Trial::new();
-    let ran = trial.endure(python(&trial, &[], program), |_, _| {});
+    let mut test = HostileTest::new();
+    let ran = test.run_and_check(run_python(&test, &[], program), |_, _| {});
     ran.success();
-    ran.said(&[
+    ran.assert_stderr(&[
         "blocked host0.test:80 (no rule allows it)",
         "further refusals are only in the audit log",
         "3000 refused",
     ]);
     assert!(ran.stderr.lines().count() < 40, "{}", ran.stderr);
-    assert_eq!(audit(&trial.scratch, NAME).len(), 3000);
+    assert_eq!(audit(&test.scratch, NAME).len(), 3000);
 }
 
+/// Malformed connections are closed, and a malformed message on the control connection ends the
+/// guest.
 #[test]
-fn malformed_connections_are_closed_and_a_malformed_answer_ends_the_guest() {
+fn malformed_vsock_messages() {
     let program = r#"
 random.seed(1)
 openings = [b"\xff" * 4, frame(b""), frame(b"\0\2"), frame(b"\1\1"), egress(b"\x1b]52;c;\0"), egress(b"api.test") + b"\xff" * 9]
@@ -101,57 +107,60 @@ for name in os.listdir("/proc/1/fd"):
 theirs.sendall(b"\xff" * 4)
 time.sleep(1000)
 "#;
-    let mut trial = Trial::new();
-    let run = python(&trial, &["--allow=api.test"], program);
-    let ran = trial.endure(run, |_, running| {
+    let mut test = HostileTest::new();
+    let run = run_python(&test, &["--allow=api.test"], program);
+    let ran = test.run_and_check(run, |_, running| {
         running.expect("served");
         running.write("\n");
     });
     ran.exited(125);
-    ran.said(&["agent broke off", "4294967295 bytes is over the limit"]);
+    ran.assert_stderr(&["agent broke off", "4294967295 bytes is over the limit"]);
     assert!(!ran.stderr.contains('\x1b'));
 }
 
+/// Endless output that nobody reads, and endless console output, block in the guest and are not
+/// buffered on the host.
 #[test]
-fn endless_output_that_nobody_reads_and_an_endless_console_wait_in_the_guest() {
-    let mut trial = Trial::new();
+fn unread_output_flood() {
+    let mut test = HostileTest::new();
     let (mut unread, stdout) = std::io::pipe().unwrap();
-    let mut run = trial.run().arg("--timeout=15s").sh("yes >/dev/ttyS0 & yes");
+    let mut run = test.run().arg("--timeout=15s").sh("yes >/dev/ttyS0 & yes");
     run.command.stdout(Stdio::from(stdout));
-    let ran = trial.endure(run, |trial, running| {
+    let ran = test.run_and_check(run, |test, running| {
         unread.read_exact(&mut [0; 2]).unwrap();
-        trial.check_the_bystander();
-        running.expect_error("the time limit is reached");
+        test.check_bystander();
+        running.expect_stderr("the time limit is reached");
     });
     ran.exited(124);
 }
 
+/// A detached guest's endless output does not grow its log past the limit.
 #[test]
-fn endless_output_of_a_detached_guest_keeps_its_log_to_the_limit() {
-    let mut trial = Trial::new();
+fn detached_log_stays_bounded() {
+    let mut test = HostileTest::new();
     let script = "until [ -e go ]; do sleep 0.2; done; yes $(seq 100) | head -c 100M; echo; echo last; touch done; sleep 1000";
-    trial.run().arg("-d").sh(script).output().success();
-    let state = format!("XDG_STATE_HOME={}\0", trial.scratch.state.display());
-    let is_it = |process: &_| {
-        usage::read(*process, "environ").contains(&state) && *process != trial.bystander.pid()
+    test.run().arg("-d").sh(script).output().success();
+    let state = format!("XDG_STATE_HOME={}\0", test.scratch.state.display());
+    let is_supervisor = |process: &_| {
+        usage::read(*process, "environ").contains(&state) && *process != test.bystander.pid()
     };
-    let supervisor = usage::processes().find(is_it).unwrap();
+    let supervisor = usage::processes().find(is_supervisor).unwrap();
     assert_eq!(usage::read(supervisor, "comm"), "belljar\n");
     let peak = Peak::watch(supervisor);
-    trial.scratch.write("go", "");
-    trial.check_the_bystander();
-    eventually("all is written", patience(240), || {
-        trial.scratch.workspace.join("done").exists()
+    test.scratch.write("go", "");
+    test.check_bystander();
+    eventually("all is written", scaled_timeout(240), || {
+        test.scratch.workspace.join("done").exists()
     });
-    trial.scratch.belljar(["stop", NAME]).output().success();
+    test.scratch.belljar(["stop", NAME]).output().success();
     assert_within_limits(peak.finish());
 
     let size = |log| {
-        fs::metadata(trial.scratch.sandbox_dir(NAME).join(log))
+        fs::metadata(test.scratch.sandbox_dir(NAME).join(log))
             .unwrap()
             .len()
     };
     assert!(size("output.log") + size("output.log.1") < 33 << 20);
-    let logs = trial.scratch.belljar(["logs", NAME]).output();
+    let logs = test.scratch.belljar(["logs", NAME]).output();
     assert!(logs.success().ends_with("last\n"));
 }

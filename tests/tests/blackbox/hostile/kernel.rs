@@ -1,12 +1,13 @@
-//! A guest whose kernel is broken, or is no Linux at all.
+//! A guest whose kernel is broken, or is not Linux at all.
 
 use belljar_tests::tools;
 
-use super::Trial;
+use super::HostileTest;
 
+/// A kernel panic is reported with the kernel's own message.
 #[test]
-fn a_kernel_panic_is_named_with_the_kernels_own_words() {
-    // Linux panics when its first process dies, and 6 is no instruction.
+fn kernel_panic_is_reported() {
+    // Linux panics when PID 1 dies. The byte 6 is an invalid instruction on x86-64.
     let program = r#"
 import time
 start, end = next([int(at, 16) for at in line.split()[0].split("-")] for line in open("/proc/1/maps") if "r-xp" in line)
@@ -14,15 +15,16 @@ with open("/proc/1/mem", "wb") as agent:
     agent.seek(start)
     agent.write(b"\6" * (end - start))
 time.sleep(1000)"#;
-    let mut trial = Trial::new();
-    let run = trial.run().args(["--", "python3", "-Sc", program]);
-    let ran = trial.endure(run, |_, _| {});
-    ran.refused(&["Its kernel panicked", "Attempted to kill init"]);
+    let mut test = HostileTest::new();
+    let run = test.run().args(["--", "python3", "-Sc", program]);
+    let ran = test.run_and_check(run, |_, _| {});
+    ran.assert_refused(&["Its kernel panicked", "Attempted to kill init"]);
 }
 
-/// 32-bit code that starts the disk at `device`, if one is there, and claims more requests than
-/// its ring has places. The registers are those of virtio 1.2, section 4.2.2.
-fn overrun_a_disk(device: u32) -> Vec<u8> {
+/// Returns 32-bit code that initialises the virtio disk at the address `device`, if there is one,
+/// and then claims more requests than its ring holds. The registers are in virtio 1.2, section
+/// 4.2.2.
+fn corrupt_disk_queue(device: u32) -> Vec<u8> {
     const RING: u32 = 0x80_0000;
     let registers = [
         (0x70, 1),
@@ -56,12 +58,12 @@ fn overrun_a_disk(device: u32) -> Vec<u8> {
     [is_a_disk, skip_if_not, stores].concat()
 }
 
-/// An ELF kernel that runs `code` by PVH, and then spins.
-fn kernel_of(code: &[u8]) -> Vec<u8> {
+/// Returns an ELF kernel with a PVH entry point, which runs `code` and then loops forever.
+fn elf_kernel(code: &[u8]) -> Vec<u8> {
     const LOAD: u64 = 0x100_0000;
     const NOTE: u64 = 64 + 2 * 56;
     const CODE: u64 = NOTE + 24;
-    // It writes to a port as it goes round, so that the lab's one CPU comes back to its host.
+    // The loop writes to an I/O port, so that the lab's only CPU keeps exiting to its host.
     const SPIN: [u8; 4] = [0xe6, 0x80, 0xeb, 0xfc];
     let size = CODE + (code.len() + SPIN.len()) as u64;
     let pair = |low: u64, high: u64| low | high << 32;
@@ -90,26 +92,27 @@ fn kernel_of(code: &[u8]) -> Vec<u8> {
     file
 }
 
+/// A kernel that corrupts a virtqueue ends its sandbox, and the error names the device.
 #[test]
-fn a_kernel_that_corrupts_a_ring_ends_its_machine_and_the_device_is_named() {
-    // Where Firecracker, our own VMM and QEMU have their devices.
-    let places = [
+fn corrupt_virtqueue() {
+    // The first address and the stride of the MMIO devices on Firecracker, our VMM and QEMU.
+    let mmio_ranges = [
         (0xc000_0000, 0x1000),
         (0xd000_0000, 0x1000),
         (0xfeb0_0000, 0x200),
     ];
-    let devices = places
+    let devices = mmio_ranges
         .into_iter()
         .flat_map(|(first, stride)| (0..24).map(move |slot| first + slot * stride));
-    let code: Vec<u8> = devices.flat_map(overrun_a_disk).collect();
-    let mut trial = Trial::new();
-    let kernel = trial
+    let code: Vec<u8> = devices.flat_map(corrupt_disk_queue).collect();
+    let mut test = HostileTest::new();
+    let kernel = test
         .scratch
-        .write(trial.scratch.outside("vmlinux"), kernel_of(&code));
-    let run = trial.run().arg("--kernel").arg(kernel).sh("true");
-    run.output().refused(match tools::vmm().as_str() {
+        .write(test.scratch.outside("vmlinux"), elf_kernel(&code));
+    let run = test.run().arg("--kernel").arg(kernel).sh("true");
+    run.output().assert_refused(match tools::vmm().as_str() {
         "firecracker" => &["Firecracker failed"],
         _ => &["disk", "the guest corrupted a queue"],
     });
-    trial.check_the_bystander();
+    test.check_bystander();
 }

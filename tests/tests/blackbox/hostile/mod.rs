@@ -1,5 +1,5 @@
-//! Guests that misbehave as root. Each runs beside a second sandbox, and under the limits that
-//! `docs/limits.md` states for the host.
+//! Guests that misbehave as root. Each test checks that a second sandbox keeps working, and that
+//! host resource use stays within the limits in `docs/limits.md`.
 
 mod floods;
 mod kernel;
@@ -7,28 +7,32 @@ mod resources;
 
 use belljar_tests::mocks::Mock;
 use belljar_tests::usage::{Peak, Usage};
-use belljar_tests::{Belljar, Ran, Running, Scratch};
+use belljar_tests::{Finished, Running, Scratch, TestCommand};
 
-const MOST: Usage = Usage {
+const MAX_USAGE: Usage = Usage {
     kib: 256 << 10,
     descriptors: 8192,
     threads: 64,
 };
 const NAME: &str = "hostile";
 
-struct Trial {
+/// The setting for one hostile guest.
+struct HostileTest {
     scratch: Scratch,
     mock: Mock,
+    /// A well-behaved sandbox in the same workspace.
     bystander: Running,
+    /// How many times the bystander has been checked.
     rounds: u32,
 }
 
-impl Trial {
+impl HostileTest {
     fn new() -> Self {
-        let (scratch, mock) = (Scratch::new(), Mock::text("served"));
+        let scratch = Scratch::new();
+        let mock = Mock::text("served");
         let script = "echo ready; while read round; do curl -fsS http://api.test/ >answer; echo $(cat answer) $round.; done";
-        let run = mock.behind(&["api.test"], scratch.run());
-        let mut bystander = run.arg("--allow=api.test").sh(script).deadline(900).start();
+        let run = mock.route(&["api.test"], scratch.run());
+        let mut bystander = run.arg("--allow=api.test").sh(script).timeout(900).start();
         bystander.expect("ready");
         Self {
             scratch,
@@ -38,29 +42,35 @@ impl Trial {
         }
     }
 
-    /// `belljar run`, for the guest that misbehaves.
-    fn run(&self) -> Belljar {
-        let run = self.mock.behind(&["api.test"], self.scratch.run());
+    /// Returns `belljar run` for the hostile guest.
+    fn run(&self) -> TestCommand {
+        let run = self.mock.route(&["api.test"], self.scratch.run());
         run.args(["--name", NAME, "--user=root"])
             .args(Usage::options())
-            .deadline(600)
+            .timeout(600)
     }
 
-    /// The second sandbox starts a program, makes a request and writes to the same workspace.
-    fn check_the_bystander(&mut self) {
+    /// Checks that the second sandbox can still start a program, make a request and write to the
+    /// workspace.
+    fn check_bystander(&mut self) {
         self.rounds += 1;
         self.bystander.write(&format!("{}\n", self.rounds));
         self.bystander.expect(&format!("served {}.", self.rounds));
     }
 
-    /// Runs the guest to its end, and does `meanwhile` first.
-    fn endure(&mut self, run: Belljar, meanwhile: impl FnOnce(&mut Self, &mut Running)) -> Ran {
+    /// Starts `run`, calls `meanwhile`, and waits for the exit. Checks the peak resource use and
+    /// the bystander, and that belljar did not panic.
+    fn run_and_check(
+        &mut self,
+        run: TestCommand,
+        meanwhile: impl FnOnce(&mut Self, &mut Running),
+    ) -> Finished {
         let mut running = run.start();
         let peak = Peak::watch(running.pid());
         meanwhile(self, &mut running);
         let ran = running.finish();
         assert_within_limits(peak.finish());
-        self.check_the_bystander();
+        self.check_bystander();
         assert!(!ran.stderr.contains("panicked at"), "{}", ran.stderr);
         ran
     }
@@ -70,9 +80,9 @@ fn assert_within_limits(peak: Usage) {
     println!("peak: {peak:?}");
     assert!(peak.kib > 0, "nothing was measured");
     assert!(
-        peak.kib <= MOST.kib
-            && peak.descriptors <= MOST.descriptors
-            && peak.threads <= MOST.threads,
+        peak.kib <= MAX_USAGE.kib
+            && peak.descriptors <= MAX_USAGE.descriptors
+            && peak.threads <= MAX_USAGE.threads,
         "{peak:?}"
     );
 }

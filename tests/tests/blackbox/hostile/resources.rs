@@ -5,70 +5,76 @@ use std::os::unix::fs::MetadataExt;
 use belljar_tests::usage::GUEST_MIB;
 use rustix::process::Signal;
 
-use super::{NAME, Trial};
+use super::{HostileTest, NAME};
 
+/// A fork bomb stays in the guest, and a signal still ends the run.
 #[test]
-fn a_fork_bomb_stays_in_the_guest_and_a_signal_still_ends_it() {
-    let mut trial = Trial::new();
-    let run = trial
+fn fork_bomb_is_contained() {
+    let mut test = HostileTest::new();
+    let run = test
         .run()
         .sh("set +e; bomb() { while :; do (bomb) & done; }; bomb & exec sleep 1000");
-    let ran = trial.endure(run, |trial, running| {
-        running.expect_error("Cannot fork");
-        trial.check_the_bystander();
+    let ran = test.run_and_check(run, |test, running| {
+        running.expect_stderr("Cannot fork");
+        test.check_bystander();
         running.signal(Signal::TERM);
     });
     ran.exited(128 + 15);
     assert!(!ran.stderr.contains("did not stop"), "{}", ran.stderr);
-    trial.scratch.belljar(["rm", NAME]).output().success();
+    test.scratch.belljar(["rm", NAME]).output().success();
 }
 
+/// Many small processes reach the process limit while there is still free memory.
 #[test]
-fn small_processes_meet_their_limit_while_there_is_memory_left() {
-    let mut trial = Trial::new();
+fn process_limit_before_memory() {
+    let mut test = HostileTest::new();
     let script = "mkfifo /tmp/never; (while :; do read x </tmp/never & done) || true
         while read name kib unit; do [ $name != MemFree: ] || echo $kib; done </proc/meminfo";
-    let ran = trial.endure(trial.run().sh(script), |_, _| {});
-    ran.said(&["Cannot fork"]);
+    let ran = test.run_and_check(test.run().sh(script), |_, _| {});
+    ran.assert_stderr(&["Cannot fork"]);
     let free_mib = ran.success().trim().parse::<u64>().unwrap() >> 10;
     assert!(free_mib > GUEST_MIB / 6, "{free_mib}");
 }
 
+/// When a user reaches the process limit, root can still start processes. When root reaches it too,
+/// the error names the cause.
 #[test]
-fn at_the_limit_of_processes_root_has_room_left_and_then_the_cause_is_named() {
-    let mut trial = Trial::new();
+fn process_limit_reserve_for_root() {
+    let mut test = HostileTest::new();
     let script = r#"mkfifo -m 666 /tmp/never; fill='(while :; do read x </tmp/never & done) || true'
         setpriv --reuid=1000 sh -c "$fill"; curl -fsS http://api.test/; read x
         sh -c "$fill"; echo full; read x"#;
-    let run = trial.run().arg("--allow=api.test").sh(script);
-    let ran = trial.endure(run, |trial, running| {
-        let exec = || trial.scratch.belljar(["exec", NAME]).sh("true").output();
+    let run = test.run().arg("--allow=api.test").sh(script);
+    let ran = test.run_and_check(run, |test, running| {
+        let exec = || test.scratch.belljar(["exec", NAME]).sh("true").output();
         running.expect("served");
         exec().success();
         running.write("\n");
         running.expect("full");
-        exec().said(&["too many processes", "--memory"]);
+        exec().assert_stderr(&["too many processes", "--memory"]);
         running.write("\n");
     });
     ran.success();
 }
 
+/// Memory that the OOM killer cannot free ends the guest, and the error names the cause.
 #[test]
-fn memory_that_no_kill_can_free_ends_the_guest_and_is_named() {
-    let mut trial = Trial::new();
+fn unreclaimable_memory() {
+    let mut test = HostileTest::new();
     let script = "mount -t ramfs none /mnt; echo -1000 >/proc/self/oom_score_adj; exec cat /dev/zero >/mnt/all";
-    let ran = trial.endure(trial.run().sh(script), |_, _| {});
-    ran.refused(&["ran out of memory", "--memory"]);
+    let ran = test.run_and_check(test.run().sh(script), |_, _| {});
+    ran.assert_refused(&["ran out of memory", "--memory"]);
 }
 
+/// A full guest disk takes no more space on the host than its size.
 #[test]
-fn a_full_disk_takes_no_more_of_the_host_than_its_size() {
-    let mut trial = Trial::new();
+fn disk_size_bounds_host_use() {
+    let mut test = HostileTest::new();
     let script = "cat /dev/urandom >/var/tmp/all || true; sync; echo done; read x || true";
-    let run = trial.run().arg("--disk=32M").sh(script);
-    let ran = trial.endure(run, |trial, running| {
+    let run = test.run().arg("--disk=32M").sh(script);
+    let ran = test.run_and_check(run, |test, running| {
         running.expect("done");
-        let disk = trial
+        let disk = test
             .scratch
             .sandbox_dir(NAME)
             .join("disk.ext4")
@@ -77,5 +83,5 @@ fn a_full_disk_takes_no_more_of_the_host_than_its_size() {
         assert_eq!(disk.len(), 32 << 20);
         assert!((20 << 20..33 << 20).contains(&(disk.blocks() * 512)));
     });
-    ran.said(&["No space left on device"]);
+    ran.assert_stderr(&["No space left on device"]);
 }

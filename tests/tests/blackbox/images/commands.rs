@@ -3,15 +3,16 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 use serde_json::json;
 
-use super::{User, inert};
+use super::{User, inert_image};
 
 #[test]
-fn images_are_imported_listed_and_removed() {
+fn import_list_and_remove() {
     let user = User::new();
-    let (one, two) = (inert("1"), inert("2"));
+    let one = inert_image("1");
+    let two = inert_image("2");
     user.write("one.tar", one.layout().tar());
     two.layout().write(&user.workspace.join("two"));
     assert_eq!(
@@ -26,7 +27,7 @@ fn images_are_imported_listed_and_removed() {
         .success();
     user.image(["import", "two"])
         .output()
-        .said(&["stored as /", "/two"]);
+        .assert_stderr(&["stored as /", "/two"]);
 
     let listed = user.images();
     assert_eq!(
@@ -45,7 +46,7 @@ fn images_are_imported_listed_and_removed() {
 
     user.image(["rm", "one:v1", "nothing", "./two"])
         .output()
-        .refused(&["no image \"nothing\"", "belljar image ls"]);
+        .assert_refused(&["no image \"nothing\"", "belljar image ls"]);
     assert_eq!(
         user.images()
             .iter()
@@ -57,30 +58,31 @@ fn images_are_imported_listed_and_removed() {
     user.assert_nothing_is_left();
 }
 
+/// An import with an invalid name stores nothing.
 #[test]
-fn an_import_with_an_unusable_name_stores_nothing() {
+fn import_with_invalid_name() {
     let user = User::new();
-    user.write("one.tar", inert("1").layout().tar());
+    user.write("one.tar", inert_image("1").layout().tar());
     user.image(["import", "one.tar", "-t", "Capital"])
         .output()
-        .refused(&["lower case"]);
-    let pinned = format!("app@{}", inert("2").id());
+        .assert_refused(&["lower case"]);
+    let pinned = format!("app@{}", inert_image("2").id());
     user.image(["import", "one.tar", "-t", &pinned])
         .output()
-        .refused(&["cannot name a stored image"]);
+        .assert_refused(&["cannot name a stored image"]);
     user.assert_nothing_is_left();
 }
 
-/// In a mount namespace of the test's own, two programs are covered up, and a stand-in for `apt-get`
-/// uncovers them.
+/// `setup` lists all missing packages at once, and installs them only with `--yes`. The test hides
+/// two programs in a private mount namespace, and a fake `apt-get` uncovers them.
 #[test]
-fn setup_names_all_missing_packages_at_once_and_installs_them_only_when_told() {
+fn setup_installs_missing_packages() {
     let scratch = Scratch::new();
     let programs = "$(PATH=/usr/sbin:/sbin; command -v mke2fs; command -v depmod)";
-    let stand_in =
+    let fake_apt_get =
         "#!/bin/sh\necho \"$*\" >>apt.log\ncase $* in *install*) umount $COVERED ;; esac\n";
     fs::set_permissions(
-        scratch.write("bin/apt-get", stand_in),
+        scratch.write("bin/apt-get", fake_apt_get),
         Permissions::from_mode(0o755),
     )
     .unwrap();
@@ -91,7 +93,7 @@ fn setup_names_all_missing_packages_at_once_and_installs_them_only_when_told() {
          exec \"$0\" setup --kernel stock \"$@\""
     );
     let setup = || {
-        let unshare = Belljar::from(scratch.command("unshare"));
+        let unshare = TestCommand::from(scratch.command("unshare"));
         unshare
             .args(["--map-root-user", "--mount", "sh", "-ec", &script])
             .arg(tools::binary())
@@ -99,11 +101,11 @@ fn setup_names_all_missing_packages_at_once_and_installs_them_only_when_told() {
 
     setup()
         .output()
-        .refused(&["apt-get install -y --no-install-recommends e2fsprogs kmod"]);
+        .assert_refused(&["apt-get install -y --no-install-recommends e2fsprogs kmod"]);
     assert!(!scratch.workspace.join("apt.log").exists());
     let installed = setup().arg("--yes").output();
     installed.success();
-    installed.said(&["ready, with the image base"]);
+    installed.assert_stderr(&["ready, with the image base"]);
     assert!(
         scratch
             .read("apt.log")
@@ -111,9 +113,11 @@ fn setup_names_all_missing_packages_at_once_and_installs_them_only_when_told() {
     );
 }
 
+/// `doctor` says what a first run would fetch.
 #[test]
-fn doctor_says_what_a_first_run_would_fetch() {
-    let (user, warm) = (User::new(), Scratch::new());
+fn doctor_reports_missing_image() {
+    let user = User::new();
+    let warm = Scratch::new();
     let cold = user.own(user.belljar(["doctor"])).output().text();
     assert!(
         cold.contains("base is fetched by the first run, or by: belljar setup"),

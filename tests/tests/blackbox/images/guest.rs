@@ -4,10 +4,11 @@ use serde_json::json;
 use tar::EntryType;
 
 use super::fixtures::{Layer, TestImage, blob_name, gzip};
-use super::{CAPABILITIES, Scratch, User, busybox, inert, shell_layer};
+use super::{CAPABILITIES, Scratch, User, busybox, inert_image, shell_layer};
 
+/// Whiteouts hide files. Links, owners, set-id bits and capabilities are kept.
 #[test]
-fn whiteouts_hide_files_and_links_owners_set_id_bits_and_capabilities_are_kept() {
+fn layers_keep_file_metadata() {
     let lower = shell_layer()
         .file("t/a", "1")
         .file("t/d/old", "1")
@@ -53,8 +54,9 @@ fn whiteouts_hide_files_and_links_owners_set_id_bits_and_capabilities_are_kept()
     );
 }
 
+/// The image's `Env`, `User`, `Entrypoint` and `Cmd` apply, and options override them.
 #[test]
-fn the_images_env_user_entrypoint_and_cmd_count_and_options_override_them() {
+fn image_config_and_overrides() {
     let accounts = shell_layer().file(
         "etc/passwd",
         "root:x:0:0::/root:/bin/sh\napp:x:501:502::/srv:/bin/sh\n",
@@ -84,8 +86,9 @@ fn the_images_env_user_entrypoint_and_cmd_count_and_options_override_them() {
     assert_eq!(overridden.output().success(), "0:0 /root flag kept mine\n");
 }
 
+/// A plain tar of a root directory runs as root, and keeps running after its image is removed.
 #[test]
-fn a_plain_root_tar_runs_as_root_and_outlives_its_removal() {
+fn plain_root_tar() {
     let user = User::new();
     user.write(
         "root.tar.gz",
@@ -102,9 +105,11 @@ fn a_plain_root_tar_runs_as_root_and_outlives_its_removal() {
     assert_eq!(running.finish().success(), "0\nstill here\n");
 }
 
+/// A bad image is refused with the cause, and leaves nothing in the cache.
 #[test]
-fn bad_images_are_refused_with_the_cause_and_leave_nothing() {
-    let (user, image) = (User::new(), inert("x"));
+fn bad_images_refused() {
+    let user = User::new();
+    let image = inert_image("x");
     let mut tampered = image.layout();
     tampered.0.get_mut(&blob_name(&image.layers[1])).unwrap()[20] ^= 1;
     user.write("tampered.tar", tampered.tar());
@@ -124,12 +129,15 @@ fn bad_images_are_refused_with_the_cause_and_leave_nothing() {
         ("page.tar", ["page.tar", "not a tar file"]),
         ("Not A Name", ["is not an image name", "oci:DIR"]),
     ] {
-        user.run_in(reference).sh("true").output().refused(&phrases);
+        user.run_in(reference)
+            .sh("true")
+            .output()
+            .assert_refused(&phrases);
         user.assert_nothing_is_left();
     }
 }
 
-/// Holds for `base`, whoever made it.
+/// A script that checks the image `base`, whichever user built it.
 pub const BASE_CHECKS: &str = r#"
     test "$(id -un):$(id -u):$(sudo id -u)" = user:1000:0
     test "$(stat -c %U ~ /etc/shadow | xargs) $(stat -c %G /etc/shadow) $(stat -c %a /usr/bin/sudo)" = "user root shadow 4755"
@@ -139,7 +147,8 @@ pub const BASE_CHECKS: &str = r#"
     if grep 'bytecode is stale\|^# code object from .*\.py$' /tmp/imports; then exit 1; fi
     echo checked"#;
 
+/// `base` has its tools, a user with sudo, and precompiled Python modules.
 #[test]
-fn base_has_its_tools_a_user_with_sudo_and_compiled_python() {
+fn base_image_contents() {
     assert!(Scratch::new().guest(BASE_CHECKS).ends_with("checked\n"));
 }

@@ -1,4 +1,4 @@
-//! A small HTTP server on loopback, and the answers of a registry that holds one image.
+//! A small HTTP server on loopback, and the replies of a registry that holds one image.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -23,7 +23,7 @@ pub struct Reply {
     pub fault: Option<Fault>,
 }
 
-/// What happens after half of the body.
+/// A failure that happens after half of the body has been sent.
 #[derive(Clone, Copy)]
 pub enum Fault {
     HangUp,
@@ -47,6 +47,7 @@ impl Reply {
         }
     }
 
+    /// Returns an error in the registry API's format.
     pub fn failure(status: u16, message: &str) -> Self {
         let body = serde_json::json!({ "errors": [{ "code": "X", "message": message }] });
         Self {
@@ -55,7 +56,7 @@ impl Reply {
         }
     }
 
-    /// As a registry in which `image` has the tag `v1`.
+    /// Answers `request` as a registry in which `image` has the tag `v1`.
     pub fn of(image: &TestImage, request: &Request) -> Self {
         match request.target.rsplit('/').next().unwrap() {
             "" => Self::ok("{}"),
@@ -78,17 +79,19 @@ pub struct Mock {
 }
 
 impl Mock {
-    /// Serves until the tests end.
+    /// Starts a server that replies with `answer`. It runs until the test process exits.
     pub fn start(answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self {
             address: listener.local_addr().unwrap().to_string(),
             requests: Arc::default(),
         };
-        let (requests, answer) = (Arc::clone(&mock.requests), Arc::new(answer));
+        let requests = Arc::clone(&mock.requests);
+        let answer = Arc::new(answer);
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (requests, answer) = (Arc::clone(&requests), Arc::clone(&answer));
+                let requests = Arc::clone(&requests);
+                let answer = Arc::clone(&answer);
                 thread::spawn(move || {
                     let request = read_request(&stream)?;
                     requests.lock().unwrap().push(request.clone());
@@ -99,11 +102,12 @@ impl Mock {
         mock
     }
 
+    /// Returns the reference of the image `team/app:v1` on this server.
     pub fn reference(&self) -> String {
         format!("{}/team/app:v1", self.address)
     }
 
-    /// The requests so far that have `part` in their target.
+    /// Returns the requests so far whose target contains `part`.
     pub fn requests(&self, part: &str) -> Vec<Request> {
         self.requests
             .lock()
@@ -115,6 +119,7 @@ impl Mock {
     }
 }
 
+/// Reads one HTTP/1.1 request. Returns `None` if it is incomplete.
 fn read_request(stream: &TcpStream) -> Option<Request> {
     let mut reader = BufReader::new(stream);
     let head: Vec<String> = reader
@@ -153,13 +158,12 @@ fn write_reply(
         "HTTP/1.1 {status} -\r\n{header}Connection: close\r\nContent-Length: {}\r\n\r\n",
         body.len()
     )?;
-    stream.write_all(
-        &body[..if fault.is_some() {
-            body.len() / 2
-        } else {
-            body.len()
-        }],
-    )?;
+    let length = if fault.is_some() {
+        body.len() / 2
+    } else {
+        body.len()
+    };
+    stream.write_all(&body[..length])?;
     match fault {
         Some(Fault::Stall) => stream.read(&mut [0]).map(drop),
         Some(Fault::HangUp) | None => Ok(()),

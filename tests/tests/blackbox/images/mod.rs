@@ -14,12 +14,12 @@ use std::ops::Deref;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 use serde_json::{Value, json};
 
 use self::fixtures::{Layer, TestImage};
 
-/// A made-up user with a cache of their own, which borrows only the kernels of the real one.
+/// A test user with a private cache. Only the kernels come from the real user's cache.
 pub struct User(Scratch);
 
 impl Deref for User {
@@ -42,24 +42,27 @@ impl User {
         user
     }
 
+    /// Returns belljar's directory in the private cache.
     pub fn cache(&self) -> PathBuf {
         self.outside("cache/belljar")
     }
 
-    pub fn own(&self, command: Belljar) -> Belljar {
+    /// Makes `command` use the private cache.
+    pub fn own(&self, command: TestCommand) -> TestCommand {
         command.env("XDG_CACHE_HOME", self.outside("cache"))
     }
 
-    /// `belljar image ARGUMENTS`.
-    pub fn image<const N: usize>(&self, arguments: [&str; N]) -> Belljar {
+    /// Returns `belljar image ARGUMENTS`.
+    pub fn image<const N: usize>(&self, arguments: [&str; N]) -> TestCommand {
         self.own(self.belljar(["image"])).args(arguments)
     }
 
-    /// `belljar run --image REFERENCE`.
-    pub fn run_in(&self, reference: &str) -> Belljar {
+    /// Returns `belljar run --image REFERENCE`.
+    pub fn run_in(&self, reference: &str) -> TestCommand {
         self.own(self.run()).args(["--image", reference])
     }
 
+    /// Returns the output of `belljar image ls --json`.
     pub fn images(&self) -> Vec<Value> {
         serde_json::from_str(&self.image(["ls", "--json"]).output().success()).unwrap()
     }
@@ -72,11 +75,13 @@ impl User {
             .success();
     }
 
-    /// Looks without running belljar, which would sweep up first.
+    /// Counts the entries in `folder` of the cache. It reads the directory itself, because belljar
+    /// would clean up first.
     pub fn entries(&self, folder: &str) -> usize {
         fs::read_dir(self.cache().join(folder)).map_or(0, Iterator::count)
     }
 
+    /// Asserts that there is no image, name, temporary file or sandbox.
     #[track_caller]
     fn assert_nothing_is_left(&self) {
         assert_eq!(
@@ -91,7 +96,7 @@ pub fn busybox() -> Vec<u8> {
     fs::read("/bin/busybox").expect("the package busybox-static")
 }
 
-/// The least that can run a script: a static shell that has every other command built in.
+/// Returns the smallest layer that can run a script: a static BusyBox, with every command built in.
 pub fn shell_layer() -> Layer {
     Layer::default()
         .with(0o755, 0, 0)
@@ -99,14 +104,15 @@ pub fn shell_layer() -> Layer {
         .symlink("bin/sh", "busybox")
 }
 
-/// `vfs_cap_data`, revision 2, effective, for `CAP_DAC_OVERRIDE` and `CAP_FOWNER`. Those two bits
-/// make a newline, which a careless reader of PAX records would split at.
+/// A `vfs_cap_data` (revision 2, effective) with `CAP_DAC_OVERRIDE` and `CAP_FOWNER`. Those two
+/// bits form a newline byte, at which a careless PAX parser would split the record.
 pub const CAPABILITIES: [u8; 20] = [
     1, 0, 0, 2, 0x0a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
 ];
 
-/// An image that cannot run anything, for tests that boot no guest.
-fn inert(text: &str) -> TestImage {
+/// Returns an image that cannot run anything, for tests that boot no guest. Its second layer holds
+/// `text`.
+fn inert_image(text: &str) -> TestImage {
     TestImage::new(
         [
             Layer::default().file("etc/shared", "1"),

@@ -1,23 +1,22 @@
-//! Pulls from a mock registry, which can misbehave as a real one will not.
+//! Pulls from a mock registry, which can be made to misbehave.
 
 use std::fs::{self, Permissions};
-use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use belljar_tests::Belljar;
+use belljar_tests::TestCommand;
 use serde_json::{Value, json};
 
 use super::fixtures::digest;
 use super::mock_registry::{Fault, Mock, Reply};
-use super::{User, inert};
+use super::{User, inert_image};
 
-/// `me:made-up`.
+/// The `Authorization` header for `me:made-up`.
 pub const BASIC: &str = "Basic bWU6bWFkZS11cA==";
 
 impl User {
-    /// `belljar image pull`, with credential helpers from the home's `bin`.
-    pub(super) fn pull(&self, reference: &str) -> Belljar {
+    /// Returns `belljar image pull`, with the credential helpers in `~/bin` on its `PATH`.
+    pub(super) fn pull(&self, reference: &str) -> TestCommand {
         self.image(["pull", reference])
             .env("PATH", format!("{}/bin:/usr/bin:/bin", self.home.display()))
     }
@@ -26,7 +25,8 @@ impl User {
         self.write(self.home.join(".docker/config.json"), config.to_string());
     }
 
-    /// Makes `script` the credential helper for every registry. `$server` is the one asked about.
+    /// Installs `script` as the credential helper for every registry. In it, `$server` is the
+    /// registry.
     pub(super) fn install_helper(&self, script: &str) {
         let helper = self.write(
             self.home.join("bin/docker-credential-test"),
@@ -37,6 +37,7 @@ impl User {
     }
 }
 
+/// Returns a credential helper script that knows one login, for `server`.
 pub fn helper_for(server: &str, user: &str, secret: &str) -> String {
     format!(
         "test \"$server\" = {server} && echo '{}'",
@@ -44,11 +45,11 @@ pub fn helper_for(server: &str, user: &str, secret: &str) -> String {
     )
 }
 
-/// A registry that wants a token, which its service at `/token` gives to anyone.
+/// Starts a registry that requires a bearer token, which its `/token` endpoint gives to anyone.
 fn token_registry() -> Mock {
     Mock::start(|request| match request.authorization.as_deref() {
         _ if request.target.starts_with("/token") => Reply::ok(r#"{"access_token":"granted"}"#),
-        Some("Bearer granted") => Reply::of(&inert("x"), request),
+        Some("Bearer granted") => Reply::of(&inert_image("x"), request),
         _ => Reply::with_header(
             401,
             format!(
@@ -59,26 +60,27 @@ fn token_registry() -> Mock {
     })
 }
 
+/// A pull by tag or by digest fetches only the layers that are not stored.
 #[test]
-fn a_pull_by_tag_or_digest_fetches_only_what_is_not_stored() {
+fn pull_skips_stored_layers() {
     let user = User::new();
     let [first, second] =
-        ["1", "2"].map(|text| Mock::start(move |request| Reply::of(&inert(text), request)));
+        ["1", "2"].map(|text| Mock::start(move |request| Reply::of(&inert_image(text), request)));
     assert_eq!(
         user.pull(&first.reference()).output().success().trim(),
-        inert("1").id()
+        inert_image("1").id()
     );
     let pinned = format!(
         "{}/team/app@{}",
         second.address,
-        digest(&inert("2").manifest())
+        digest(&inert_image("2").manifest())
     );
     assert_eq!(
         user.pull(&pinned).output().success().trim(),
-        inert("2").id()
+        inert_image("2").id()
     );
     assert_eq!(
-        inert("2")
+        inert_image("2")
             .layers
             .iter()
             .map(|layer| second.requests(&digest(layer)).len())
@@ -87,9 +89,11 @@ fn a_pull_by_tag_or_digest_fetches_only_what_is_not_stored() {
     );
 }
 
+/// A token is fetched anonymously, with a password, or with an identity token.
 #[test]
-fn a_token_is_fetched_without_a_login_with_a_password_or_with_an_identity_token() {
-    let (user, registry) = (User::new(), token_registry());
+fn token_authentication() {
+    let user = User::new();
+    let registry = token_registry();
     let token_request = || {
         user.pull(&registry.reference()).output().success();
         registry.requests("/token").pop().unwrap()
@@ -108,40 +112,45 @@ fn a_token_is_fetched_without_a_login_with_a_password_or_with_an_identity_token(
     assert!(token_request().body.contains("refresh_token=made-up"));
 }
 
+/// The error names a credential helper that fails.
 #[test]
-fn a_broken_credential_helper_is_named() {
+fn broken_credential_helper() {
     let user = User::new();
     user.install_helper("echo the keyring is locked >&2; exit 1");
     user.pull(&token_registry().reference())
         .output()
-        .refused(&["docker-credential-test", "the keyring is locked"]);
+        .assert_refused(&["docker-credential-test", "the keyring is locked"]);
 }
 
+/// A login is not sent after a redirect, even if the new server asks for one.
 #[test]
-fn a_login_is_not_sent_after_a_redirect_or_to_whoever_is_redirected_to() {
+fn no_login_after_redirect() {
     for storage_asks in [false, true] {
-        let storage = Mock::start(move |request| match storage_asks {
-            true => Reply::with_header(
-                401,
-                format!(
-                    r#"WWW-Authenticate: Bearer realm="http://{}/token""#,
-                    request.host
-                ),
-            ),
-            false => Reply::of(&inert("x"), request),
+        let storage = Mock::start(move |request| {
+            if storage_asks {
+                Reply::with_header(
+                    401,
+                    format!(
+                        r#"WWW-Authenticate: Bearer realm="http://{}/token""#,
+                        request.host
+                    ),
+                )
+            } else {
+                Reply::of(&inert_image("x"), request)
+            }
         });
         let location = format!("Location: http://{}", storage.address);
         let registry = Mock::start(move |request| match request.authorization.as_deref() {
             Some(BASIC) if request.target.contains("/blobs/") => {
                 Reply::with_header(307, format!("{location}{}", request.target))
             }
-            Some(BASIC) => Reply::of(&inert("x"), request),
+            Some(BASIC) => Reply::of(&inert_image("x"), request),
             _ => Reply::with_header(401, r#"WWW-Authenticate: Basic realm="test""#.into()),
         });
         let user = User::new();
         user.pull(&registry.reference())
             .output()
-            .refused(&["401", "docker login 127.0.0.1:"]);
+            .assert_refused(&["401", "docker login 127.0.0.1:"]);
         user.configure_docker(json!({ "auths": { &registry.address: { "auth": &BASIC[6..] } } }));
         user.pull(&registry.reference())
             .output()
@@ -154,9 +163,10 @@ fn a_login_is_not_sent_after_a_redirect_or_to_whoever_is_redirected_to() {
     }
 }
 
+/// A login is not sent to a token service that does not use TLS.
 #[test]
-fn a_login_is_not_sent_to_a_token_service_without_tls() {
-    // This spelling of loopback is not one that belljar knows, so it stands for another host.
+fn no_login_without_tls() {
+    // belljar does not recognise `127.1` as loopback, so here it plays another host.
     let registry = Mock::start(|request| {
         let elsewhere = request.host.replace("127.0.0.1", "127.1");
         Reply::with_header(
@@ -168,20 +178,22 @@ fn a_login_is_not_sent_to_a_token_service_without_tls() {
     user.install_helper(&helper_for(&registry.address, "me", "made-up"));
     user.pull(&registry.reference())
         .output()
-        .refused(&["does not use HTTPS"]);
+        .assert_refused(&["does not use HTTPS"]);
     assert!(registry.requests("/token").is_empty());
 }
 
+/// A broken transfer is retried twice, and no more.
 #[test]
-fn a_broken_transfer_is_tried_again_but_not_for_ever() {
+fn transfer_retries_are_limited() {
     for (breaks, code) in [(2, 0), (3, 125)] {
-        let (layer, attempts) = (digest(&inert("x").layers[1]), AtomicUsize::new(0));
+        let layer = digest(&inert_image("x").layers[1]);
+        let attempts = AtomicUsize::new(0);
         let registry = Mock::start(move |request| {
             let is_broken = request.target.ends_with(&layer)
                 && attempts.fetch_add(1, Ordering::Relaxed) < breaks;
             Reply {
                 fault: is_broken.then_some(Fault::HangUp),
-                ..Reply::of(&inert("x"), request)
+                ..Reply::of(&inert_image("x"), request)
             }
         });
         User::new()
@@ -189,48 +201,4 @@ fn a_broken_transfer_is_tried_again_but_not_for_ever() {
             .output()
             .exited(code);
     }
-}
-
-#[test]
-fn what_a_registry_gets_wrong_is_refused_and_leaves_nothing() {
-    let user = User::new();
-    let refused = |reference: &str, phrases: &[&str]| {
-        user.run_in(reference).sh("true").output().refused(phrases);
-        user.assert_nothing_is_left();
-    };
-    let layer = digest(&inert("x").layers[1]);
-    let swapped = Mock::start(move |request| match &request.target {
-        target if target.ends_with(&layer) => Reply::ok(vec![0; inert("x").layers[1].len()]),
-        target if target.contains("/manifests/sha256:") => Reply::ok(inert("x").manifest()),
-        _ => Reply::of(&inert("x"), request),
-    });
-    refused(&swapped.reference(), &["layer", "should have the digest"]);
-    refused(
-        &format!("{}/app@{}", swapped.address, digest(b"other")),
-        &["the manifest should have the digest"],
-    );
-    refused(
-        &format!("{}/app:v2", swapped.address),
-        &["404", "manifest unknown", "Check the name and the tag"],
-    );
-    refused(
-        &Mock::start(|_| Reply::failure(429, "slow\x1b[2J down")).reference(),
-        &["429", r"slow\u{1b}[2J down"],
-    );
-    refused(
-        &Mock::start(|_| Reply::ok(vec![b' '; 5 << 20])).reference(),
-        &["exceeds the limit"],
-    );
-
-    // It accepts and hangs up, which unlike a closed port cannot become someone else's meanwhile.
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    std::thread::spawn(move || listener.incoming().for_each(drop));
-    refused(
-        &format!("{address}/app"),
-        &[
-            "the transfer from 127.0.0.1:",
-            "Check the name, the network",
-        ],
-    );
 }

@@ -2,14 +2,15 @@
 
 use std::fs;
 
-use belljar_tests::{Scratch, eventually, patience, tools};
+use belljar_tests::{Scratch, eventually, scaled_timeout, tools};
 use rustix::process::Signal;
 
 use super::{assert_nothing_is_left, command, job, out, repository, result};
 
 const WORK_AND_HANG: &str = "echo two >>kept.txt; echo working; exec sleep 9999";
 
-fn hanging(scratch: &Scratch, more: &str) -> belljar_tests::Belljar {
+/// Returns a job that edits a file and then hangs. `more` is appended to its job file.
+fn hanging_job(scratch: &Scratch, more: &str) -> belljar_tests::TestCommand {
     repository(scratch);
     let work = command(WORK_AND_HANG);
     job(
@@ -18,8 +19,9 @@ fn hanging(scratch: &Scratch, more: &str) -> belljar_tests::Belljar {
     )
 }
 
+/// Asserts that the result has `status`, and all the work that [`hanging_job`] did before it hung.
 #[track_caller]
-fn assert_has_the_work_so_far(scratch: &Scratch, status: &str) {
+fn assert_partial_results(scratch: &Scratch, status: &str) {
     assert_eq!(result(scratch)["status"], status);
     assert_eq!(scratch.read(out(scratch, "stdout.log")), "working\n");
     assert_eq!(
@@ -31,8 +33,10 @@ fn assert_has_the_work_so_far(scratch: &Scratch, status: &str) {
     }
 }
 
+/// A failed command is retried in a fresh sandbox. Its exit code 125 is not mistaken for a failure
+/// of belljar.
 #[test]
-fn a_failure_is_retried_afresh_and_never_looks_like_one_of_the_machinery() {
+fn failed_command_is_retried() {
     let scratch = Scratch::new();
     repository(&scratch);
     let work = command("ls mark ~/mark 2>/dev/null || echo fresh; touch mark ~/mark; exit 125");
@@ -42,7 +46,7 @@ fn a_failure_is_retried_afresh_and_never_looks_like_one_of_the_machinery() {
     )
     .output();
     ran.exited(1);
-    ran.said(&["attempt 1 failed with exit code 125"]);
+    ran.assert_stderr(&["attempt 1 failed with exit code 125"]);
     let result = result(&scratch);
     assert_eq!(
         (&result["attempt"], &result["exit_code"]),
@@ -54,29 +58,31 @@ fn a_failure_is_retried_afresh_and_never_looks_like_one_of_the_machinery() {
 }
 
 #[test]
-fn a_job_that_runs_out_of_time_leaves_its_work() {
+fn timeout_keeps_results() {
     let scratch = Scratch::new();
-    let limit = format!("resources.timeout = '{}s'", patience(10).as_secs());
-    hanging(&scratch, &limit).output().exited(124);
-    assert_has_the_work_so_far(&scratch, "timed_out");
+    let limit = format!("resources.timeout = '{}s'", scaled_timeout(10).as_secs());
+    hanging_job(&scratch, &limit).output().exited(124);
+    assert_partial_results(&scratch, "timed_out");
 }
 
+/// A job that gets `SIGTERM` saves its work, and is not retried.
 #[test]
-fn a_job_that_is_asked_to_end_leaves_its_work_and_is_not_retried() {
+fn sigterm_keeps_results() {
     let scratch = Scratch::new();
-    let mut running = hanging(&scratch, "retries = 3").start();
+    let mut running = hanging_job(&scratch, "retries = 3").start();
     let has_output = || fs::metadata(out(&scratch, "stdout.log")).is_ok_and(|log| log.len() > 0);
     running.until("the command runs", |_| has_output());
     running.signal(Signal::TERM);
     running.finish().exited(143);
-    assert_has_the_work_so_far(&scratch, "interrupted");
+    assert_partial_results(&scratch, "interrupted");
     assert_nothing_is_left(&scratch);
 }
 
+/// Killing belljar leaves the last checkpoint, and the next job cleans up.
 #[test]
-fn killing_belljar_leaves_the_last_checkpoint_and_the_next_job_clears_up() {
+fn sigkill_keeps_last_checkpoint() {
     let scratch = Scratch::new();
-    let mut running = hanging(&scratch, "checkpoint = '3s'").start();
+    let mut running = hanging_job(&scratch, "checkpoint = '3s'").start();
     let is_recorded = || {
         let collected = fs::read_to_string(out(&scratch, "collected/kept.txt"));
         result(&scratch)["changes"]["file_count"] == 1 && collected.is_ok_and(|c| c.contains("two"))
@@ -85,8 +91,8 @@ fn killing_belljar_leaves_the_last_checkpoint_and_the_next_job_clears_up() {
     let descendants = running.descendants();
     running.signal(Signal::KILL);
     running.finish().exited(-9);
-    assert_has_the_work_so_far(&scratch, "unfinished");
-    eventually("no process is left", patience(30), || {
+    assert_partial_results(&scratch, "unfinished");
+    eventually("no process is left", scaled_timeout(30), || {
         !descendants.iter().copied().any(tools::is_alive)
     });
 

@@ -1,11 +1,12 @@
-//! What is refused before any VM starts.
+//! Job files and result directories that are refused before any VM starts.
 
 use belljar_tests::{Scratch, tools};
 
 use super::{job, out, repository, result};
 
+/// An invalid file is refused with its line number, and no result directory is created.
 #[test]
-fn a_bad_file_is_refused_with_its_line_and_leaves_nothing() {
+fn invalid_job_files() {
     let scratch = Scratch::new();
     let good = "directory = 'project'\ncommand = ['true']\n";
     let with = |rest: &str| format!("{good}{rest}");
@@ -34,28 +35,29 @@ fn a_bad_file_is_refused_with_its_line_and_leaves_nothing() {
         (with("[notify]\nwebhook = 'http://a.test'"), "https://"),
         (with("[notify]\nwebhook_variable = 'HOOK'"), "not set"),
     ] {
-        job(&scratch, &text).output().refused(&[expected]);
+        job(&scratch, &text).output().assert_refused(&[expected]);
         assert!(!out(&scratch, "").exists(), "{text}");
     }
 }
 
 #[test]
-fn a_result_replaces_nothing() {
+fn result_directory_must_be_empty() {
     let scratch = Scratch::new();
     let earlier = scratch.write(out(&scratch, "result.json"), "earlier");
     let ran = job(&scratch, "directory = 'project'\ncommand = ['true']").output();
-    ran.refused(&["is not empty"]);
+    ran.assert_refused(&["is not empty"]);
     assert_eq!(scratch.read(earlier), "earlier");
 }
 
+/// A source that cannot be fetched counts as a failure of belljar, and still produces a result.
 #[test]
-fn a_source_that_cannot_be_had_is_a_failure_of_the_machinery_and_has_a_result() {
+fn unavailable_source() {
     let scratch = Scratch::new();
     repository(&scratch);
     let text = "\u{feff}repository = 'project'\r\nrevision = 'nowhere'\r\ncommand = ['true']\r\n";
     job(&scratch, text)
         .output()
-        .refused(&["cannot check out", "nowhere"]);
+        .assert_refused(&["cannot check out", "nowhere"]);
     let result = result(&scratch);
     assert_eq!(
         (&result["status"], &result["exit_code"]),
@@ -69,7 +71,7 @@ fn a_source_that_cannot_be_had_is_a_failure_of_the_machinery_and_has_a_result() 
 }
 
 #[test]
-fn the_example_is_a_good_file() {
+fn example_job_file_is_valid() {
     let check = Scratch::new();
     let example = tools::source("deploy/examples/job.toml");
     check

@@ -8,26 +8,28 @@ mod slow;
 use std::fs;
 use std::path::PathBuf;
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 use serde_json::Value;
 
-/// `belljar job` on a file with this text, beside the workspace. Its result goes to [`out`].
-fn job(scratch: &Scratch, text: &str) -> Belljar {
+/// Writes a job file next to the workspace, and returns `belljar job` for it. Results go to
+/// [`out`].
+fn job(scratch: &Scratch, text: &str) -> TestCommand {
     let file = scratch.write(scratch.outside("nightly.toml"), text);
     let job = scratch.belljar(["job", "--vmm", &tools::vmm()]);
     job.arg(file).arg("--out").arg(out(scratch, ""))
 }
 
-/// The key that runs a shell script.
+/// Returns the `command` line of a job file that runs a shell script.
 fn command(script: &str) -> String {
     format!("command = ['sh', '-ec', '''\n{script}\n''']\n")
 }
 
+/// Returns the path of `name` in the job's result directory.
 fn out(scratch: &Scratch, name: &str) -> PathBuf {
     scratch.outside("out").join(name)
 }
 
-/// `result.json`, or null while there is none.
+/// Reads `result.json`. Returns null if it does not exist yet.
 fn result(scratch: &Scratch) -> Value {
     fs::read(out(scratch, "result.json"))
         .map_or(Value::Null, |text| serde_json::from_slice(&text).unwrap())

@@ -1,4 +1,4 @@
-//! What a job leaves in its result, and what it leaves alone.
+//! What a job puts in its result directory, and what it must not touch.
 
 use belljar_tests::Scratch;
 use belljar_tests::mocks::{Mock, git_backend};
@@ -8,12 +8,14 @@ use super::{assert_nothing_is_left, command, job, out, repository, result};
 
 const PASSWORD: &str = "madeUpPassword0123";
 
+/// The result has the job's commits, files, logs and connections, and the notifications are sent.
 #[test]
-fn a_job_gives_its_commits_files_logs_and_connections_and_tells_of_its_end() {
+fn full_result_and_notifications() {
     let scratch = Scratch::new();
     repository(&scratch);
     scratch.host("git branch topic && git clone -q --bare . ../forge/app.git");
-    let (forge, web) = (scratch.outside("forge"), Mock::text("fetched\n"));
+    let forge = scratch.outside("forge");
+    let web = Mock::text("fetched\n");
     let forge = Mock::start(move |request| git_backend(&forge, request));
     let script =
         "git branch --show-current; echo $GREETING >&2; grep -r madeUpPass[w]ord .git || true
@@ -33,12 +35,13 @@ fn a_job_gives_its_commits_files_logs_and_connections_and_tells_of_its_end() {
         command(script),
         web.port,
     );
-    let ran = web.behind(&["files.test", "other.test"], job(&scratch, &text));
+    let ran = web.route(&["files.test", "other.test"], job(&scratch, &text));
     let ran = ran.output();
     assert_eq!(ran.success(), "");
-    ran.said(&["nightly succeeded, and changed 4 files"]);
+    ran.assert_stderr(&["nightly succeeded, and changed 4 files"]);
 
-    let (result, read) = (result(&scratch), |name| scratch.read(out(&scratch, name)));
+    let result = result(&scratch);
+    let read = |name| scratch.read(out(&scratch, name));
     assert_eq!(result["exit_code"], 0);
     assert_eq!(result["notes"], json!([]));
     assert_eq!(
@@ -85,16 +88,16 @@ fn a_job_gives_its_commits_files_logs_and_connections_and_tells_of_its_end() {
     assert_nothing_is_left(&scratch);
 }
 
+/// The host does not run any program, or follow any link, that a job plants.
 #[test]
-fn nothing_that_a_job_plants_is_run_or_followed_on_the_host() {
+fn job_cannot_plant_code_on_host() {
     let scratch = Scratch::new();
     repository(&scratch);
-    let (canary, ran) = (
-        scratch.write(scratch.outside("canary"), "private"),
-        scratch.outside("ran"),
-    );
-    let (canary, ran) = (canary.display(), ran.display());
-    // The user's own filter is one that the repository's attributes could start.
+    let canary = scratch.write(scratch.outside("canary"), "private");
+    let ran = scratch.outside("ran");
+    let canary = canary.display();
+    let ran = ran.display();
+    // The repository's attributes could trigger this filter from the user's global configuration.
     scratch.host(&format!(
         "echo '* filter=x' >.gitattributes; git add .; git commit -qm Filter
          git config --global filter.x.smudge 'touch {ran}; cat'"
@@ -127,8 +130,9 @@ fn nothing_that_a_job_plants_is_run_or_followed_on_the_host() {
     );
 }
 
+/// A `directory` source is copied as it is, except for hidden files.
 #[test]
-fn a_directory_is_copied_as_it_is_but_for_what_is_hidden() {
+fn directory_source() {
     let scratch = Scratch::new();
     repository(&scratch);
     scratch.host("echo edited >kept.txt; echo private >.env; echo tok_madeUp0123456789 >token");
@@ -163,8 +167,9 @@ fn a_directory_is_copied_as_it_is_but_for_what_is_hidden() {
     );
 }
 
+/// A recipe gets the prompt, in a directory that is not a git repository.
 #[test]
-fn a_recipe_is_given_the_prompt_in_a_directory_that_is_no_repository() {
+fn recipe_job_without_git() {
     let scratch = Scratch::new();
     scratch.write("notes.txt", "old\n");
     scratch.write(

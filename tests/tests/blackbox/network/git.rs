@@ -3,13 +3,14 @@
 use belljar_tests::Scratch;
 use belljar_tests::mocks::{Mock, git_backend, reply};
 
-use super::{TOKEN, forge, policy};
+use super::{TOKEN, forge, policy_flag};
 
-/// `x-access-token:TOKEN`
+/// The `Authorization` header for `x-access-token:TOKEN`.
 const LOGIN: &str = "Basic eC1hY2Nlc3MtdG9rZW46dG9rX21hZGVVcE1hZGVVcE1hZGVVcDAxMjM0NTY3ODk=";
 
+/// An SSH remote works over HTTPS with a secret token, and pushes are limited to the allowed refs.
 #[test]
-fn an_ssh_remote_works_with_a_bound_token_and_pushes_keep_to_their_limits() {
+fn ssh_remote_and_push_limits() {
     let scratch = Scratch::new();
     let root = forge(&scratch);
     let mock = Mock::start(move |request| match request.header("authorization") {
@@ -23,10 +24,10 @@ fn an_ssh_remote_works_with_a_bound_token_and_pushes_keep_to_their_limits() {
             { host = "git.test", repos = ["me/lib"], push = [] },
         ]"#;
     let ran = mock
-        .behind(&["git.test"], scratch.run())
-        .arg(policy(&scratch, rules))
+        .route(&["git.test"], scratch.run())
+        .arg(policy_flag(&scratch, rules))
         .env("T", TOKEN)
-        .deadline(600)
+        .timeout(600)
         // The file is large enough for git to probe first, and then stream its pack.
         .sh(
             "git clone -q git@git.test:me/app.git /tmp/app && cd /tmp/app
@@ -39,7 +40,7 @@ fn an_ssh_remote_works_with_a_bound_token_and_pushes_keep_to_their_limits() {
         )
         .output();
     assert_eq!(ran.success(), "refused\nrefused\n");
-    ran.said(&[
+    ran.assert_stderr(&[
         "HEAD -> main (belljar: the policy does not allow a push to this ref)",
         "remote: belljar: blocked git.test:443 (the policy allows only fetches",
     ]);

@@ -14,10 +14,10 @@ use serde_json::Value;
 
 /// A made-up secret.
 const TOKEN: &str = "tok_madeUpMadeUpMadeUp0123456789";
-/// `x:TOKEN`, as `Basic` carries it.
+/// The `Authorization` header for `x:TOKEN`.
 const TOKEN_IN_BASIC: &str = "Basic eDp0b2tfbWFkZVVwTWFkZVVwTWFkZVVwMDEyMzQ1Njc4OQ==";
 
-/// `belljar audit --json`.
+/// Returns the records that `belljar audit --json` prints for the sandbox `name`.
 pub fn audit(scratch: &Scratch, name: &str) -> Vec<Value> {
     let lines = scratch
         .belljar(["audit", name, "--json"])
@@ -40,7 +40,7 @@ pub fn forge(scratch: &Scratch) -> PathBuf {
 }
 
 /// Writes a policy file outside the workspace, and returns the flag that names it.
-fn policy(scratch: &Scratch, text: &str) -> String {
+fn policy_flag(scratch: &Scratch, text: &str) -> String {
     format!(
         "--policy={}",
         scratch

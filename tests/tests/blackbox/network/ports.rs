@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use belljar_tests::Scratch;
 use belljar_tests::mocks::Mock;
 
-/// Listens on the guest's loopback alone, and shouts back what it has read to the end.
+/// A server on the guest's loopback only. It reads to the end, and replies in upper case.
 const SERVER: &str = "
 import socket
 server = socket.create_server(('127.0.0.1', 3000))
@@ -16,7 +16,8 @@ for _ in range(2):
         client.sendall(client.makefile('rb').read().upper())
 ";
 
-fn shout(address: &str) -> String {
+/// Sends `hello` to `address`, half-closes the connection, and returns the reply.
+fn send_hello(address: &str) -> String {
     let mut stream = TcpStream::connect(address).unwrap();
     stream.write_all(b"hello").unwrap();
     stream.shutdown(Shutdown::Write).unwrap();
@@ -25,13 +26,13 @@ fn shout(address: &str) -> String {
     reply
 }
 
+/// A server on the guest's loopback is published, and the guest reaches only the host port that was
+/// opened.
 #[test]
-fn a_server_on_the_guests_loopback_is_published_and_one_host_port_is_opened() {
-    let (scratch, opened, closed) = (
-        Scratch::new(),
-        Mock::text("opened\n"),
-        Mock::text("closed\n"),
-    );
+fn published_and_host_ports() {
+    let scratch = Scratch::new();
+    let opened = Mock::text("opened\n");
+    let closed = Mock::text("closed\n");
     scratch.write("server.py", SERVER);
     let script = format!(
         "curl -fsS http://localhost:{}/; curl -fs http://localhost:{}/ || echo refused; python3 server.py",
@@ -53,38 +54,40 @@ fn a_server_on_the_guests_loopback_is_published_and_one_host_port_is_opened() {
         .lines()
         .find_map(|line| line.strip_prefix("belljar: the guest's port 3000 is at "))
         .unwrap();
-    assert_eq!(shout(first), "HELLO");
-    // Another address of the loopback tells a socket on 127.0.0.1 from one on every interface.
+    assert_eq!(send_hello(first), "HELLO");
+    // Binding 127.0.0.2 works only if belljar listens on 127.0.0.1 and not on every interface.
     TcpListener::bind(first.replace("127.0.0.1", "127.0.0.2")).unwrap();
 
     let taken = format!("{}:3000", closed.port);
     scratch
         .belljar(["port", "server", &taken])
         .output()
-        .refused(&["in use", "0:3000"]);
+        .assert_refused(&["in use", "0:3000"]);
     let second = scratch
         .belljar(["port", "server", "0:3000"])
         .output()
         .success();
-    assert_eq!(shout(second.trim()), "HELLO");
+    assert_eq!(send_hello(second.trim()), "HELLO");
     running.finish().success();
     TcpListener::bind(first).unwrap();
 }
 
+/// A port that is in use or denied stops the start.
 #[test]
-fn a_port_that_is_taken_or_denied_stops_the_start() {
-    let (scratch, mock) = (Scratch::new(), Mock::text("taken"));
+fn port_in_use_or_denied() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("taken");
     let port = mock.port.to_string();
     scratch
         .run()
         .args(["-p", &port])
         .sh("true")
         .output()
-        .refused(&[&port, "in use"]);
+        .assert_refused(&[&port, "in use"]);
     scratch
         .run()
         .args(["--host-port", &port, "--deny=127.0.0.0/8"])
         .sh("true")
         .output()
-        .refused(&[&port, "deny 127.0.0.0/8"]);
+        .assert_refused(&[&port, "deny 127.0.0.0/8"]);
 }

@@ -1,17 +1,19 @@
-//! What a rule lets through, as curl meets it.
+//! What each kind of rule allows, tested with curl.
 
 use belljar_tests::Scratch;
 use belljar_tests::mocks::{self, Mock};
 
-use super::{audit, policy};
+use super::{audit, policy_flag};
 
+/// Domain fronting is refused, and so is any request outside a rule's methods and paths.
 #[test]
-fn fronting_and_requests_outside_a_narrowed_rule_are_refused() {
-    let (scratch, mock) = (Scratch::new(), Mock::text("ok"));
+fn fronting_and_narrowed_rules() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("ok");
     let rules = "network.allow = ['other.test', { host = 'api.test', methods = ['GET'], paths = ['/v1/**'] }]";
     let ran = mock
-        .behind(&["api.test", "other.test", "unlisted.test"], scratch.run())
-        .args(["--name=narrow", &policy(&scratch, rules)])
+        .route(&["api.test", "other.test", "unlisted.test"], scratch.run())
+        .args(["--name=narrow", &policy_flag(&scratch, rules)])
         .sh(
             r#"try() { curl -sS -o /dev/null -w '%{http_version} %{http_code}\n' "$@"; }
                try https://api.test/v1/a
@@ -28,13 +30,13 @@ fn fronting_and_requests_outside_a_narrowed_rule_are_refused() {
         ran.success(),
         "2 200\n1.1 403\n2 403\n2 403\n2 403\n2 403\n2 403\n"
     );
-    ran.said(&[
+    ran.assert_stderr(&[
         "asks for another host, api.test",
         "TLS asked for another name",
         "no rule allows DELETE /v1/a",
     ]);
     assert_eq!(mock.seen().len(), 1);
-    // The guest's own stub answered the lookup, and the host never heard of it.
+    // The guest's DNS stub answered the lookup, so the host never saw it.
     assert!(
         audit(&scratch, "narrow")
             .iter()
@@ -42,15 +44,18 @@ fn fronting_and_requests_outside_a_narrowed_rule_are_refused() {
     );
 }
 
+/// A client that pins certificates works through a tunnel, and upstream failures are explained.
 #[test]
-fn a_client_that_pins_works_through_a_tunnel_and_failures_upstream_say_what_they_are() {
-    let (scratch, mock, stranger) = (Scratch::new(), Mock::text("ok\n"), Mock::text("untrusted"));
+fn tunnels_and_upstream_errors() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("ok\n");
+    let stranger = Mock::text("untrusted");
     std::fs::copy(&mock.ca, scratch.workspace.join("pinned.pem")).unwrap();
     let hangs_up = mocks::tcp(drop);
     let ran = mock
-        .behind(
+        .route(
             &["pinned.test", "api.test"],
-            stranger.behind(&["stranger.test"], scratch.run()),
+            stranger.route(&["stranger.test"], scratch.run()),
         )
         .args([
             "--allow=pinned.test",
@@ -75,12 +80,13 @@ fn a_client_that_pins_works_through_a_tunnel_and_failures_upstream_say_what_they
             && output.contains("gave no response"),
         "{output}"
     );
-    ran.said(&["--tunnel api.test"]);
+    ran.assert_stderr(&["--tunnel api.test"]);
     assert!(stranger.seen().is_empty());
 }
 
+/// Malformed flags are refused, and the error does not repeat a secret that was pasted in one.
 #[test]
-fn malformed_flags_are_refused_without_repeating_a_secret() {
+fn malformed_network_flags() {
     let scratch = Scratch::new();
     for (flag, phrase) in [
         ("--add-host=api.test", "NAME:IP"),
@@ -90,7 +96,7 @@ fn malformed_flags_are_refused_without_repeating_a_secret() {
         ("--secret=tok-pasted-by-mistake", "NAME@HOST"),
     ] {
         let ran = scratch.run().arg(flag).sh("true").output();
-        ran.refused(&[phrase]);
+        ran.assert_refused(&[phrase]);
         assert!(!ran.stderr.contains("pasted"));
     }
 }

@@ -1,4 +1,4 @@
-//! The guest uses a secret and never has it.
+//! The guest can use a secret, but never sees its value.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,20 +9,20 @@ use belljar_tests::{Running, Scratch};
 use memchr::memmem;
 use rustix::fs::SeekFrom;
 
-use super::{TOKEN, TOKEN_IN_BASIC, audit, policy};
+use super::{TOKEN, TOKEN_IN_BASIC, audit, policy_flag};
 
 const ROTATED: &str = "tok_rotatedRotatedRotated9876543";
 
-/// Answers with the credentials that it was sent.
-fn echo() -> Mock {
+/// Starts a server that echoes the `Authorization` header, in a header and in the body.
+fn echo_server() -> Mock {
     Mock::start(|request| {
         let credentials = request.header("authorization");
         reply(200, &[("x-seen", credentials)], format!("{credentials}\n"))
     })
 }
 
-/// Whether `text` is in `length` bytes of `file`, from `start` on.
-fn range_holds(file: &File, start: u64, length: u64, text: &str) -> bool {
+/// Returns whether `text` occurs in the `length` bytes of `file` at `start`.
+fn range_contains(file: &File, start: u64, length: u64, text: &str) -> bool {
     const STEP: u64 = 1 << 20;
     let mut buffer = vec![0; (1 << 20) + text.len()];
     let zeros = buffer.clone();
@@ -34,27 +34,27 @@ fn range_holds(file: &File, start: u64, length: u64, text: &str) -> bool {
     })
 }
 
-/// Searches every file below `path`, and skips the holes of a sparse disk.
-fn files_hold(path: &Path, text: &str) -> bool {
+/// Returns whether `text` occurs in any file under `path`. Skips the holes of sparse files.
+fn files_contain(path: &Path, text: &str) -> bool {
     if path.is_dir() {
         return fs::read_dir(path)
             .unwrap()
-            .any(|entry| files_hold(&entry.unwrap().path(), text));
+            .any(|entry| files_contain(&entry.unwrap().path(), text));
     }
     let file = File::open(path).unwrap();
     let mut end = 0;
     while let Ok(start) = rustix::fs::seek(&file, SeekFrom::Data(end)) {
         end = rustix::fs::seek(&file, SeekFrom::Hole(start)).unwrap();
-        if range_holds(&file, start, end - start, text) {
+        if range_contains(&file, start, end - start, text) {
             return true;
         }
     }
     false
 }
 
-/// Searches the command line and all writable memory, which includes the guest's, of each process
-/// that belljar has started.
-fn machine_holds(running: &Running, text: &str) -> bool {
+/// Returns whether `text` occurs in the writable memory of any process that belljar has started.
+/// That memory includes the command line and the guest's RAM.
+fn machine_memory_contains(running: &Running, text: &str) -> bool {
     running.descendants().into_iter().any(|pid| {
         let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
@@ -65,15 +65,18 @@ fn machine_holds(running: &Running, text: &str) -> bool {
             let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
             let [start, end] =
                 [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
-            range_holds(&memory, start, end - start, text)
+            range_contains(&memory, start, end - start, text)
         })
     })
 }
 
+/// The server gets the real value. It is nowhere in the guest, the machine process or the stored
+/// state.
 #[test]
-fn the_server_gets_the_real_value_and_it_is_nowhere_in_the_guest_the_machine_or_the_state() {
-    let (scratch, mock) = (Scratch::new(), echo());
-    let run = mock.behind(&["api.test"], scratch.run()).env("T", TOKEN);
+fn only_server_sees_secret() {
+    let scratch = Scratch::new();
+    let mock = echo_server();
+    let run = mock.route(&["api.test"], scratch.run()).env("T", TOKEN);
     let mut running = run
         .args([
             "--name=user",
@@ -105,24 +108,31 @@ fn the_server_gets_the_real_value_and_it_is_nowhere_in_the_guest_the_machine_or_
 
     // Each search finds the placeholder, which shows that it would find the value.
     let real_forms = [&TOKEN[4..], &TOKEN_IN_BASIC[16..]];
-    assert!(machine_holds(&running, placeholder));
-    assert!(real_forms.iter().all(|real| !machine_holds(&running, real)));
+    assert!(machine_memory_contains(&running, placeholder));
+    assert!(
+        real_forms
+            .iter()
+            .all(|real| !machine_memory_contains(&running, real))
+    );
     let command_line = fs::read(format!("/proc/{}/cmdline", running.child.id())).unwrap();
     assert!(memmem::find(&command_line, TOKEN.as_bytes()).is_none());
     let ran = running.finish();
     assert!(!ran.success().contains(TOKEN) && !ran.stderr.contains(TOKEN));
-    assert!(files_hold(&scratch.state, placeholder));
+    assert!(files_contain(&scratch.state, placeholder));
     assert!(
         real_forms
             .iter()
-            .all(|real| !files_hold(&scratch.state, real))
+            .all(|real| !files_contain(&scratch.state, real))
     );
     assert_eq!(audit(&scratch, "user")[0]["secrets"][0], "T");
 }
 
+/// A rotated secret file is reread. Leaks, and credentials that are not the sandbox's, are
+/// reported.
 #[test]
-fn a_rotated_file_is_followed_and_leaks_and_strangers_keys_are_reported() {
-    let (scratch, mock) = (Scratch::new(), echo());
+fn rotation_and_leak_reports() {
+    let scratch = Scratch::new();
+    let mock = echo_server();
     let source = scratch.write(scratch.home.join("token"), format!("{TOKEN}\n"));
     let rules = r#"
         network.allow = ["other.test"]
@@ -132,8 +142,8 @@ fn a_rotated_file_is_followed_and_leaks_and_strangers_keys_are_reported() {
         hosts = ["api.test"]
         guest_file = { path = "~/.netrc", template = "machine api.test login x password {}" }"#;
     let mut running = mock
-        .behind(&["api.test", "other.test", "evil.test"], scratch.run())
-        .args(["--name=leaky", &policy(&scratch, rules)])
+        .route(&["api.test", "other.test", "evil.test"], scratch.run())
+        .args(["--name=leaky", &policy_flag(&scratch, rules)])
         .sh(
             r#"curl -fsS --netrc https://api.test/netrc; echo rotate; read -r _
                test "$(curl -fsS -H "Authorization: $T" https://api.test/rotated)" = "$T"
@@ -154,7 +164,7 @@ fn a_rotated_file_is_followed_and_leaks_and_strangers_keys_are_reported() {
     assert_eq!(mock.request("/rotated").header("authorization"), ROTATED);
     assert!(![TOKEN, ROTATED].contains(&mock.request("/elsewhere").header("authorization")));
     assert_eq!(mock.seen().len(), 3);
-    ran.said(&[
+    ran.assert_stderr(&[
         "leak: the placeholder of T was sent to other.test:443",
         "leak: the decoy ~/.aws/credentials was sent to evil.test:443",
         "2 leaked",
@@ -168,15 +178,16 @@ fn a_rotated_file_is_followed_and_leaks_and_strangers_keys_are_reported() {
     );
 }
 
+/// A secret that is not set, or whose source the guest could reach, stops the start.
 #[test]
-fn a_secret_that_is_not_set_or_that_the_guest_could_reach_stops_the_start() {
+fn unset_or_reachable_secret() {
     let scratch = Scratch::new();
     scratch
         .run()
         .arg("--secret=UNSET@api.test")
         .sh("true")
         .output()
-        .refused(&["the secret UNSET", "is not set"]);
+        .assert_refused(&["the secret UNSET", "is not set"]);
 
     let inside = scratch.write("token", TOKEN);
     let link = scratch.workspace.join("link");
@@ -187,7 +198,7 @@ fn a_secret_that_is_not_set_or_that_the_guest_could_reach_stops_the_start() {
         format!("['cat', {link:?}]"),
         format!("['sh', '-c', {script:?}]"),
     ] {
-        let flag = policy(
+        let flag = policy_flag(
             &scratch,
             &format!("secrets.T = {{ hosts = ['api.test'], command = {command} }}"),
         );
@@ -196,16 +207,17 @@ fn a_secret_that_is_not_set_or_that_the_guest_could_reach_stops_the_start() {
             .arg(flag)
             .sh("true")
             .output()
-            .refused(&["the secret T", "the guest can reach"]);
+            .assert_refused(&["the secret T", "the guest can reach"]);
     }
     assert!(scratch.sandboxes().is_empty());
 
-    // A hidden file is out of reach, and what the guest could plant is not on the command's paths.
+    // The guest cannot reach a hidden file, and the workspace is removed from the command's search
+    // paths.
     let script = format!("test \"$PYTHONPATH\" = /usr && {script}");
     let rules = format!(
         "files.hide = ['token']\nsecrets.T = {{ hosts = ['api.test'], command = ['sh', '-c', {script:?}] }}"
     );
-    let run = scratch.run().arg(policy(&scratch, &rules)).env(
+    let run = scratch.run().arg(policy_flag(&scratch, &rules)).env(
         "PYTHONPATH",
         format!("{}:/usr", scratch.workspace.display()),
     );

@@ -3,10 +3,10 @@
 use belljar_tests::Scratch;
 use serde_json::{Value, json};
 
-use super::{assert_has, check, policy};
+use super::{assert_contains, check, policy};
 
 #[test]
-fn check_names_the_rule_that_decides_a_url() {
+fn check_url_names_rule() {
     let scratch = Scratch::new();
     let rules = "[network]\nallow = [\n  '*.a.test',\n  { host = 'api.test', methods = ['GET'], paths = ['/v1/**'] },\n]\ndeny = ['x.a.test']";
     scratch.write("p.toml", rules);
@@ -31,7 +31,7 @@ fn check_names_the_rule_that_decides_a_url() {
         ("c.test --mode ask", 1, "held"),
         ("http://127.1/ --allow 127.0.0.1", 1, "loopback"),
     ] {
-        assert_has(
+        assert_contains(
             &check(&scratch, &format!("{question} --policy p.toml"), code),
             &[phrase],
         );
@@ -44,11 +44,11 @@ fn check_names_the_rule_that_decides_a_url() {
     );
     policy(&scratch, "check *.a.test")
         .output()
-        .refused(&["not one host"]);
+        .assert_refused(&["not one host"]);
 }
 
 #[test]
-fn check_names_the_rule_that_decides_a_path() {
+fn check_path_names_rule() {
     let scratch = Scratch::new();
     scratch.write(
         "belljar.toml",
@@ -67,12 +67,13 @@ fn check_names_the_rule_that_decides_a_path() {
         ("../a", 1, "outside"),
         ("up/home", 1, "outside"),
     ] {
-        assert_has(&check(&scratch, &format!("--path {path}"), code), &[phrase]);
+        assert_contains(&check(&scratch, &format!("--path {path}"), code), &[phrase]);
     }
 }
 
+/// Importing another tool's file gives a report, and a policy that decides as the original does.
 #[test]
-fn each_tools_file_gives_a_report_and_a_policy_that_decides_as_the_file_does() {
+fn import_other_tools_policies() {
     let scratch = Scratch::new();
     let workspace = scratch.workspace.display();
     for (format, text) in [
@@ -83,7 +84,7 @@ fn each_tools_file_gives_a_report_and_a_policy_that_decides_as_the_file_does() {
     ] {
         scratch.write(scratch.outside("theirs"), text);
         let imported = policy(&scratch, "import ../theirs").output();
-        imported.said(&[&format!("a policy for {format}"), "carried over: allow"]);
+        imported.assert_stderr(&[&format!("a policy for {format}"), "carried over: allow"]);
         scratch.write(scratch.outside("ours"), imported.success());
         for file in ["../theirs", "../ours"] {
             for (question, code) in [("a.test", 0), ("b.test", 1), ("--path key", 1), ("--path src/a", 0)] {
@@ -95,23 +96,9 @@ fn each_tools_file_gives_a_report_and_a_policy_that_decides_as_the_file_does() {
     }
 }
 
+/// A saved preset holds the rules from the flags, and is not overwritten by accident.
 #[test]
-fn a_restriction_that_cannot_be_enforced_stops_the_start() {
-    let scratch = Scratch::new();
-    scratch.write(
-        "settings.json",
-        r#"{"sandbox": {"network": {"httpProxyPort": 3128}}}"#,
-    );
-    scratch
-        .run()
-        .args(["--policy", "settings.json"])
-        .sh("true")
-        .output()
-        .refused(&["settings.json:1:26", "cannot enforce"]);
-}
-
-#[test]
-fn a_saved_preset_holds_the_options_rules_and_is_not_lost_by_accident() {
+fn save_preset() {
     let scratch = Scratch::new();
     scratch.write(
         scratch.home.join(super::USER_FILE),
@@ -121,14 +108,14 @@ fn a_saved_preset_holds_the_options_rules_and_is_not_lost_by_accident() {
         .output()
         .success();
     check(&scratch, "a.test", 1);
-    assert_has(
+    assert_contains(
         &check(&scratch, "a.test --preset work", 0),
         &["presets/work.toml:3"],
     );
 
     policy(&scratch, "save-preset work --allow b.test")
         .output()
-        .refused(&["--force"]);
+        .assert_refused(&["--force"]);
     policy(&scratch, "save-preset work --preset work --allow b.test")
         .output()
         .success();
@@ -140,21 +127,22 @@ fn a_saved_preset_holds_the_options_rules_and_is_not_lost_by_accident() {
 
     policy(&scratch, "save-preset claude --allow a.test")
         .output()
-        .refused(&["built-in"]);
+        .assert_refused(&["built-in"]);
     policy(&scratch, "save-preset ../x --allow a.test")
         .output()
-        .refused(&["preset's name"]);
+        .assert_refused(&["preset's name"]);
     policy(&scratch, "save-preset empty")
         .output()
-        .refused(&["no network rule"]);
+        .assert_refused(&["no network rule"]);
     policy(&scratch, "show --preset wrok")
         .output()
-        .refused(&["did you mean `work`?"]);
+        .assert_refused(&["did you mean `work`?"]);
 }
 
+/// Allowing a host on which anyone can receive data prints a warning.
 #[test]
-fn a_host_on_which_anyone_can_receive_data_gets_a_warning() {
+fn warns_of_public_upload_host() {
     let ran = policy(&Scratch::new(), "show --allow storage.googleapis.com").output();
     ran.success();
-    ran.said(&["anyone can receive data on storage.googleapis.com"]);
+    ran.assert_stderr(&["anyone can receive data on storage.googleapis.com"]);
 }

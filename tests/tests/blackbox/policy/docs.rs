@@ -1,22 +1,24 @@
-//! Runs the examples of `docs/policy.md`.
+//! Runs the examples in `docs/policy.md`.
 //!
-//! A block whose fence gives a `file=` is written there, and stays for the rest of its section.
-//! In a `console` block each `$` line is run, and must print the lines below it.
+//! A code block whose fence has `file=` is written to that path, and stays for the rest of its
+//! section. In a `console` block each `$` line is run, and must print the lines below it.
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
-use super::{policy, under_machine};
+use super::{policy, with_system_policy};
 
 const PAGE: &str = include_str!("../../../../docs/policy.md");
 
+/// Runs each `$` line of `block`. Returns the commands and their output, with the scratch paths
+/// replaced by the ones that the page uses.
 fn transcript(scratch: &Scratch, block: &str) -> String {
     let mut printed = String::new();
     for command in block.lines().filter_map(|line| line.strip_prefix("$ ")) {
-        let shell = Belljar::from(scratch.command("sh")).env("BELLJAR", tools::binary());
+        let shell = TestCommand::from(scratch.command("sh")).env("BELLJAR", tools::binary());
         let script = format!("belljar() {{ \"$BELLJAR\" \"$@\"; }}; exec 2>&1; {command}");
         printed += &format!(
             "$ {command}\n{}",
-            under_machine(scratch, shell)
+            with_system_policy(scratch, shell)
                 .args(["-c", &script])
                 .output()
                 .text()
@@ -33,7 +35,7 @@ fn transcript(scratch: &Scratch, block: &str) -> String {
 }
 
 #[test]
-fn the_examples_in_the_reference_work_as_printed() {
+fn policy_page_examples() {
     let mut commands = 0;
     for section in PAGE.split("\n## ") {
         let scratch = Scratch::new();
@@ -41,15 +43,15 @@ fn the_examples_in_the_reference_work_as_printed() {
             let (info, block) = fenced.split_once('\n').unwrap();
             match (info, info.split_once(" file=").map(|(_, name)| name)) {
                 (_, Some("/etc/belljar/policy.toml")) => {
-                    drop(scratch.write(scratch.outside("machine.toml"), block))
+                    scratch.write(scratch.outside("machine.toml"), block);
                 }
-                (_, Some(name)) => drop(
-                    scratch.write(
-                        name.strip_prefix("~/")
-                            .map_or(name.into(), |rest| scratch.home.join(rest)),
-                        block,
-                    ),
-                ),
+                (_, Some(name)) => {
+                    let path = match name.strip_prefix("~/") {
+                        Some(rest) => scratch.home.join(rest),
+                        None => name.into(),
+                    };
+                    scratch.write(path, block);
+                }
                 ("toml", None) => {
                     scratch.write(scratch.outside("example.toml"), block);
                     policy(&scratch, "show --policy ../example.toml")

@@ -1,27 +1,28 @@
-//! Policies at work on real guests.
+//! Policies enforced on real guests.
 
 use belljar_tests::Scratch;
 use belljar_tests::mocks::Mock;
 
-use super::{check, policy, under_machine};
+use super::{check, policy, with_system_policy};
 
-/// Prints the status that each of `hosts` answers with.
-fn statuses(hosts: &str) -> String {
+/// Returns a script that prints the HTTP status of each of `hosts`.
+fn status_script(hosts: &str) -> String {
     format!(
         "for host in {hosts}; do curl --http1.1 -s -o /dev/null -w '%{{http_code}} ' https://$host/; done"
     )
 }
 
-/// The host of each request that reached `mock`.
-fn reached(mock: &Mock) -> Vec<String> {
+/// Returns the host of each request that reached `mock`.
+fn hosts_reached(mock: &Mock) -> Vec<String> {
     mock.seen()
         .iter()
         .map(|seen| seen.header("host").to_owned())
         .collect()
 }
 
+/// Claude Code's settings file works unchanged as a policy.
 #[test]
-fn claude_codes_settings_run_unchanged() {
+fn claude_settings_as_policy() {
     let scratch = Scratch::new();
     let mock = Mock::text("hello");
     scratch.write(scratch.home.join(".ssh/id_ed25519"), "canary");
@@ -38,39 +39,38 @@ fn claude_codes_settings_run_unchanged() {
     ];
     let script = format!(
         "{}; test ! -e {}/.ssh; echo > written",
-        statuses(&hosts.join(" ")),
+        status_script(&hosts.join(" ")),
         scratch.home.display()
     );
     let ran = mock
-        .behind(&hosts, scratch.run())
+        .route(&hosts, scratch.run())
         .arg("--policy")
         .arg(settings)
         .sh(&script)
         .output();
     assert_eq!(ran.success(), "200 200 403 ");
-    assert_eq!(reached(&mock), hosts[..2]);
-    ran.said(&[
+    assert_eq!(hosts_reached(&mock), hosts[..2]);
+    ran.assert_stderr(&[
         "\"~/.ssh\": already true: this path is outside the VM anyway",
         "\"~/.aws/credentials\": already true: this path is outside the VM anyway",
     ]);
     assert_eq!(scratch.read("written"), "\n");
 }
 
+/// A guest that rewrites the policy files changes nothing, for its own run or for the next.
 #[test]
-fn a_guest_that_rewrites_the_policy_changes_nothing_for_its_own_run_or_the_next() {
+fn guest_cannot_rewrite_policy() {
     let scratch = Scratch::new();
     let mock = Mock::text("hello");
-    let (project, extra) = (
-        "network.allow = ['a.test']\nfiles.hide = ['key']\n",
-        "network.deny = ['c.test']\n",
-    );
+    let project = "network.allow = ['a.test']\nfiles.hide = ['key']\n";
+    let extra = "network.deny = ['c.test']\n";
     scratch.write("belljar.toml", project);
     scratch.write("extra.toml", extra);
     scratch.write("key", "canary");
     scratch.belljar(["trust"]).output().success();
     let run = |first: &str| {
-        let script = format!("{first}; test ! -e key; {}", statuses("a.test b.test"));
-        mock.behind(&["a.test", "b.test"], scratch.run())
+        let script = format!("{first}; test ! -e key; {}", status_script("a.test b.test"));
+        mock.route(&["a.test", "b.test"], scratch.run())
             .args(["--user", "root", "--policy", "extra.toml"])
             .sh(&script)
             .output()
@@ -83,23 +83,24 @@ fn a_guest_that_rewrites_the_policy_changes_nothing_for_its_own_run_or_the_next(
     );
     assert_eq!(run("true").success(), "200 403 ");
 
-    // Even once the user lets the rewrite reach the host, it is not the text that they trusted.
+    // Even if the user applies the rewrite on the host, the new text is not trusted.
     scratch.write(
         "belljar.toml",
         "network.allow = ['*.test']\nfiles.hide = ['key']",
     );
     let untrusted = run("true");
     assert_eq!(untrusted.success(), "403 403 ");
-    untrusted.said(&["ignored until `belljar trust`: allow *.test"]);
-    assert_eq!(reached(&mock), ["a.test"; 2]);
+    untrusted.assert_stderr(&["ignored until `belljar trust`: allow *.test"]);
+    assert_eq!(hosts_reached(&mock), ["a.test"; 2]);
 }
 
+/// A kept sandbox restarts under the current system policy.
 #[test]
-fn a_kept_sandbox_starts_under_the_machines_file_as_it_is_now() {
+fn restart_rereads_system_policy() {
     let scratch = Scratch::new();
     let mock = Mock::text("hello");
-    let script = format!("{} >> statuses", statuses("a.test"));
-    mock.behind(&["a.test"], scratch.run())
+    let script = format!("{} >> statuses", status_script("a.test"));
+    mock.route(&["a.test"], scratch.run())
         .args(["--name", "kept", "--allow", "a.test"])
         .sh(&script)
         .output()
@@ -108,15 +109,16 @@ fn a_kept_sandbox_starts_under_the_machines_file_as_it_is_now() {
         scratch.outside("machine.toml"),
         "network.allow = ['b.test']",
     );
-    under_machine(&scratch, scratch.belljar(["start", "kept"]))
+    with_system_policy(&scratch, scratch.belljar(["start", "kept"]))
         .output()
         .success();
     scratch.belljar(["wait", "kept"]).output().success();
     assert_eq!(scratch.read("statuses"), "200 403 ");
 }
 
+/// The hosts that a permissive run used can be saved as a preset.
 #[test]
-fn what_a_permissive_run_needed_can_be_kept_as_a_preset() {
+fn preset_from_permissive_run() {
     let scratch = Scratch::new();
     let mock = Mock::text("hello");
     scratch.write(
@@ -132,9 +134,9 @@ fn what_a_permissive_run_needed_can_be_kept_as_a_preset() {
         "../vars",
     ];
     assert_eq!(
-        mock.behind(&["a.test"], scratch.run())
+        mock.route(&["a.test"], scratch.run())
             .args(options)
-            .sh(&statuses("$HOSTS"))
+            .sh(&status_script("$HOSTS"))
             .output()
             .success(),
         "200 "

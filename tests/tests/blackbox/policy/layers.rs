@@ -1,13 +1,15 @@
-//! Which files are read, and what each may do.
+//! Which policy files are read, and what each is allowed to do.
 
 use std::os::unix::fs::symlink;
 
 use belljar_tests::{Pty, Scratch};
 
-use super::{USER_FILE, assert_has, check, policy, under_machine};
+use super::{USER_FILE, assert_contains, check, policy};
 
+/// `policy show` gives each rule's layer, file and line, and its output works as an equivalent
+/// policy.
 #[test]
-fn show_gives_the_layer_file_and_line_of_each_rule_and_reads_back_the_same() {
+fn show_gives_rule_origins() {
     let scratch = Scratch::new();
     scratch.write(
         scratch.outside("machine.toml"),
@@ -58,21 +60,22 @@ fn show_gives_the_layer_file_and_line_of_each_rule_and_reads_back_the_same() {
     }
 }
 
+/// A project's file widens the policy only while that exact text is trusted in that directory.
 #[test]
-fn a_project_widens_only_while_its_very_text_is_trusted_in_that_directory() {
+fn trust_pins_text_and_directory() {
     let scratch = Scratch::new();
     let text = "[network]\nallow = ['a.test']\ndeny = ['b.test']\n[secrets.T]\nhosts = ['a.test']\ncommand = ['pass', 'show']";
     scratch.write("belljar.toml", text);
     let untrusted = policy(&scratch, "check a.test").output();
     untrusted.exited(1);
-    untrusted.said(&[
+    untrusted.assert_stderr(&[
         "ignored until `belljar trust`: allow a.test",
         "belljar.toml:2",
     ]);
     check(&scratch, "b.test --allow b.test", 1);
 
     let widened = scratch.belljar(["trust"]).output().success();
-    assert_has(
+    assert_contains(
         &widened,
         &[
             "line 2: allow a.test",
@@ -96,8 +99,9 @@ fn a_project_widens_only_while_its_very_text_is_trusted_in_that_directory() {
     check(&scratch, "a.test", 1);
 }
 
+/// On a terminal `trust` asks first, and trusts only the text that it showed.
 #[test]
-fn on_a_terminal_trust_asks_and_pins_only_what_it_showed() {
+fn trust_prompt_pins_shown_text() {
     let scratch = Scratch::new();
     for (answer, edit, exit, checked) in [
         ("n\n", false, 1, 1),
@@ -117,99 +121,9 @@ fn on_a_terminal_trust_asks_and_pins_only_what_it_showed() {
     }
 }
 
+/// Workspace files that a policy refers to are held or hidden.
 #[test]
-fn neither_flags_nor_trust_lift_the_machines_file() {
-    let scratch = Scratch::new();
-    let machine = "[network]\nallow = ['a.test']\n[ceiling]\nforbid = ['permissive', 'no-jail', 'volumes', 'add-host', 'host-ports']";
-    scratch.write(scratch.outside("machine.toml"), machine);
-    scratch.write("belljar.toml", "network.allow = ['b.test']");
-    assert_has(
-        &under_machine(&scratch, scratch.belljar(["trust"]))
-            .output()
-            .success(),
-        &["goes beyond what this machine allows"],
-    );
-    check(&scratch, "a.test", 0);
-    assert_has(
-        &check(&scratch, "b.test --allow b.test", 1),
-        &["machine.toml"],
-    );
-
-    let volume = format!(
-        "{}:/data",
-        scratch.write(scratch.outside("data/a"), "").display()
-    );
-    for options in [
-        &["--mode", "permissive"][..],
-        &["--no-jail"],
-        &["-v", &volume],
-        &["--add-host", "a.test:127.0.0.1"],
-        &["--host-port", "9"],
-    ] {
-        under_machine(&scratch, scratch.run())
-            .args(options)
-            .sh("true")
-            .output()
-            .refused(&["forbidden on this machine", "machine.toml:4"]);
-    }
-    scratch.write(
-        scratch.outside("machine.toml"),
-        "ceiling.forbid = ['emulation']",
-    );
-    under_machine(&scratch, scratch.belljar(["run", "--vmm", "qemu"]))
-        .sh("true")
-        .output()
-        .refused(&["forbidden on this machine"]);
-}
-
-#[test]
-fn a_layer_that_is_broken_stops_the_start_and_is_never_taken_as_empty() {
-    let scratch = Scratch::new();
-    let project = scratch.workspace.join("belljar.toml");
-    let refused = |phrases: &[&str]| {
-        scratch
-            .run()
-            .args(["--allow", "a.test"])
-            .sh("true")
-            .deadline(60)
-            .output()
-            .refused(phrases);
-        std::fs::remove_file(&project).unwrap();
-    };
-    scratch.write(&project, "[network]\n  denny = ['a.test']");
-    refused(&["belljar.toml:2:3", "did you mean `deny`?"]);
-    scratch.write(&project, b"# fine\n# caf\xe9\n");
-    refused(&["line 2 is not UTF-8"]);
-    scratch.write(&project, "é".repeat(3_000_000));
-    refused(&["4 MB"]);
-    symlink("gone", &project).unwrap();
-    refused(&["cannot read", "belljar.toml"]);
-    symlink(
-        scratch.write(scratch.home.join("token"), "canary"),
-        &project,
-    )
-    .unwrap();
-    assert!(
-        !String::from_utf8_lossy(policy(&scratch, "show").output().stderr.as_ref())
-            .contains("canary")
-    );
-    refused(&["link out of the workspace"]);
-    scratch.host("mkfifo belljar.toml");
-    refused(&["not a regular file"]);
-
-    policy(&scratch, "show --policy missing.toml")
-        .output()
-        .refused(&["missing.toml"]);
-    policy(&scratch, "show --policy /dev/zero")
-        .output()
-        .refused(&["4 MB"]);
-    scratch.write(&project, "");
-    check(&scratch, "a.test", 1);
-    assert!(scratch.sandboxes().is_empty());
-}
-
-#[test]
-fn what_a_policy_points_at_in_the_workspace_is_guarded() {
+fn referenced_files_are_guarded() {
     let scratch = Scratch::new();
     scratch.write(
         "ci/rules[1].toml",
@@ -230,7 +144,7 @@ fn what_a_policy_points_at_in_the_workspace_is_guarded() {
         .text();
         assert!(answer.starts_with(expected), "{path}: {answer}");
     }
-    assert_has(
+    assert_contains(
         &policy(&scratch, "show --policy link/rules[1].toml")
             .output()
             .success(),
@@ -238,19 +152,22 @@ fn what_a_policy_points_at_in_the_workspace_is_guarded() {
     );
 }
 
+/// An env file is held, and so is each link on the way from the user's policy file into the
+/// workspace.
 #[test]
-fn an_env_file_and_each_link_from_the_users_own_files_are_held() {
+fn env_file_and_links_are_held() {
     let scratch = Scratch::new();
     scratch.host("touch vars dotfile; ln -s dotfile hop; mkdir -p ~/.config/belljar; ln -s $PWD/hop ~/.config/belljar/policy.toml");
     let shown = policy(&scratch, "show --env-file vars").output().success();
-    assert_has(
+    assert_contains(
         &shown,
         &["hold = [", "\"/vars\"", "\"/hop\"", "\"/dotfile\""],
     );
 }
 
+/// A repository's Claude Code settings cannot bind a secret, even through a link.
 #[test]
-fn a_repositorys_claude_settings_bind_no_secret_even_behind_a_link() {
+fn repo_settings_bind_no_secret() {
     let scratch = Scratch::new();
     let settings = r#"{"sandbox": {"network": {"allowedDomains": ["a.test"]}, "credentials": {"envVars": [{"name": "T", "mode": "mask"}]}}}"#;
     scratch.write("cfg/settings.json", settings);
@@ -268,11 +185,12 @@ fn a_repositorys_claude_settings_bind_no_secret_even_behind_a_link() {
     );
 }
 
+/// Neither a second policy file nor an untrusted `hold` rule loosens a path's disposition.
 #[test]
-fn neither_a_second_file_nor_an_untrusted_hold_loosens_a_path() {
+fn path_rules_cannot_be_loosened() {
     let scratch = Scratch::new();
     scratch.write("belljar.toml", "files.hold = ['*']");
-    assert_has(&check(&scratch, "--path node_modules/a", 0), &["local"]);
+    assert_contains(&check(&scratch, "--path node_modules/a", 0), &["local"]);
     scratch.write("first.toml", "files.readonly = ['vendor/']");
     scratch.write(
         "second.json",

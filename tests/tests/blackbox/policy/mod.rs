@@ -1,34 +1,37 @@
-//! Layers, trust, imports and presets, as a user meets them.
+//! Policy layers, trust, imports and presets, through the command line.
 
 mod commands;
 mod docs;
 mod guests;
 mod layers;
 mod packages;
+mod refusals;
 
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::{Scratch, TestCommand};
 
 const USER_FILE: &str = ".config/belljar/policy.toml";
-const MACHINE_VARIABLE: &str = "BELLJAR_MACHINE_POLICY";
+const SYSTEM_POLICY_VARIABLE: &str = "BELLJAR_MACHINE_POLICY";
 
-/// `belljar policy WORDS`, under the machine's file that the test has written, if any.
-fn policy(scratch: &Scratch, words: &str) -> Belljar {
-    under_machine(
+/// Returns `belljar policy WORDS`, under the test's system policy if it has one.
+fn policy(scratch: &Scratch, words: &str) -> TestCommand {
+    with_system_policy(
         scratch,
         scratch.belljar(["policy"]).args(words.split_whitespace()),
     )
 }
 
-fn under_machine(scratch: &Scratch, command: Belljar) -> Belljar {
+/// Makes `machine.toml`, next to the workspace, the system policy of `command`, if that file
+/// exists.
+fn with_system_policy(scratch: &Scratch, command: TestCommand) -> TestCommand {
     let path = scratch.outside("machine.toml");
     if path.exists() {
-        command.env(MACHINE_VARIABLE, path)
+        command.env(SYSTEM_POLICY_VARIABLE, path)
     } else {
         command
     }
 }
 
-/// What `belljar policy check WORDS` prints, once it has exited with `code`.
+/// Runs `belljar policy check WORDS`, asserts its exit `code`, and returns its stdout.
 #[track_caller]
 fn check(scratch: &Scratch, words: &str, code: i32) -> String {
     policy(scratch, &format!("check {words}"))
@@ -37,7 +40,7 @@ fn check(scratch: &Scratch, words: &str, code: i32) -> String {
 }
 
 #[track_caller]
-fn assert_has(text: &str, phrases: &[&str]) {
+fn assert_contains(text: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(text.contains(phrase), "no {phrase:?} in:\n{text}");
     }

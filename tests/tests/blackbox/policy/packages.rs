@@ -6,12 +6,13 @@ mod slow {
     use std::process::Command;
 
     use belljar_tests::mocks::{Mock, reply};
-    use belljar_tests::{Belljar, Scratch, tools};
+    use belljar_tests::{Scratch, TestCommand, tools};
 
-    use crate::policy::{assert_has, policy};
+    use crate::policy::{assert_contains, policy};
 
-    /// A directory is answered with its `index.html`, and `NAME.redirect` holds a `Location`.
-    fn serve(root: PathBuf) -> Mock {
+    /// Starts a file server for `root`. A directory is answered with its `index.html`, and a file
+    /// `NAME.redirect` holds the `Location` for `NAME`.
+    fn serve_directory(root: PathBuf) -> Mock {
         Mock::start(move |seen| {
             let path = root.join(seen.path.trim_start_matches('/'));
             match (
@@ -27,15 +28,17 @@ mod slow {
         })
     }
 
-    /// Two mirrors, and a user whose own configuration names the first.
-    struct User {
+    /// A user whose package managers are configured for the mirror `index`. Its indexes point to
+    /// packages on a second mirror, `files`.
+    struct MirrorUser {
         scratch: Scratch,
         index: Mock,
         files: Mock,
     }
 
-    impl User {
-        /// `index_host` gives the mirror's name in the user's configuration, from its port.
+    impl MirrorUser {
+        /// Starts both mirrors. `index_host` maps the index's port to its host in the user's
+        /// configuration.
         fn new(index_host: fn(u16) -> String) -> Self {
             let scratch = Scratch::new();
             scratch.write(
@@ -43,8 +46,8 @@ mod slow {
                 include_str!("mirrors.py"),
             );
             scratch.host("cd ../mirrors; umask 022; python3 make.py");
-            let [index, files] =
-                ["index", "files"].map(|name| serve(scratch.outside("mirrors").join(name)));
+            let [index, files] = ["index", "files"]
+                .map(|name| serve_directory(scratch.outside("mirrors").join(name)));
             let url = format!("http://{}", index_host(index.port));
             let sources = scratch.home.join("apt.list");
             for (name, text) in [
@@ -76,13 +79,14 @@ mod slow {
             }
         }
 
-        fn with_preset(&self, command: Belljar) -> Belljar {
+        fn with_preset(&self, command: TestCommand) -> TestCommand {
             command
                 .env("APT_CONFIG", self.scratch.home.join("apt.conf"))
                 .args(["--preset", "packages"])
         }
 
-        /// Runs `script`, which must fetch from the second host, after finding that host closed.
+        /// Runs `script` in a guest and returns its stdout. Checks that `files.test` is refused
+        /// until an index points to it, and that the script downloads exactly one file from it.
         fn install(&self, volumes: &[(PathBuf, &str)], script: &str) -> String {
             let volumes = volumes.iter().flat_map(|(source, target)| {
                 ["-v".to_owned(), format!("{}:{target}:ro", source.display())]
@@ -96,15 +100,15 @@ mod slow {
                  refused http://stranger.test/npm/jam.tgz
                  refused -X PUT http://index.test/npm/jam"
             );
-            let run = self.files.behind(
+            let run = self.files.route(
                 &["files.test", "stranger.test"],
-                self.index.behind(&["index.test"], self.scratch.run()),
+                self.index.route(&["index.test"], self.scratch.run()),
             );
             let output = self
                 .with_preset(run)
                 .args(volumes)
                 .sh(&script)
-                .deadline(900)
+                .timeout(900)
                 .output()
                 .success();
             let downloads = self.files.seen();
@@ -116,13 +120,13 @@ mod slow {
         }
     }
 
-    fn by_name(_port: u16) -> String {
+    fn named_index_host(_port: u16) -> String {
         "index.test".into()
     }
 
-    /// A path that a script prints, in the real user's environment.
+    /// Runs `script` in the real user's environment, and returns the path that it prints.
     fn host_path(script: &str) -> PathBuf {
-        let printed = Belljar::from(Command::new("sh"))
+        let printed = TestCommand::from(Command::new("sh"))
             .args(["-ec", script])
             .output()
             .success();
@@ -133,15 +137,18 @@ mod slow {
         "sudo apt-get -qq update >&2; sudo apt-get -qq install jam >&2; cat /usr/share/jam";
 
     #[test]
-    fn apt_installs_from_the_users_mirror_which_redirects() {
-        assert_eq!(User::new(by_name).install(&[], APT), "jam from apt\n");
+    fn apt_follows_mirror_redirect() {
+        assert_eq!(
+            MirrorUser::new(named_index_host).install(&[], APT),
+            "jam from apt\n"
+        );
     }
 
     #[test]
-    fn npm_installs_from_the_users_registry_and_its_download_host() {
+    fn npm_uses_users_registry() {
         let script = "npm install --no-audit --no-fund --no-update-notifier jam >&2; node -e 'require(\"jam\")'";
         assert_eq!(
-            User::new(by_name).install(
+            MirrorUser::new(named_index_host).install(
                 &[(tools::node(), "/opt/node")],
                 &format!("{}; {script}", tools::USE_NODE)
             ),
@@ -150,26 +157,31 @@ mod slow {
     }
 
     #[test]
-    fn pip_installs_from_an_index_on_the_hosts_loopback_and_its_download_host() {
+    fn pip_uses_loopback_index() {
         let script = "python3 $(ls /usr/share/python-wheels/pip-*.whl)/pip install --disable-pip-version-check --target lib jam >&2
                       PYTHONPATH=lib python3 -c 'import jam'";
         assert_eq!(
-            User::new(|port| format!("127.0.0.1:{port}")).install(&[], script),
+            MirrorUser::new(|port| format!("127.0.0.1:{port}")).install(&[], script),
             "jam from pip\n"
         );
     }
 
     #[test]
-    fn cargo_builds_with_the_users_registry_and_its_download_host() {
+    fn cargo_uses_users_registry() {
         let toolchain = (host_path("rustc --print sysroot"), "/opt/rust");
         let script = "PATH=/opt/rust/bin:$PATH; cargo new -q --vcs none --lib app; cd app; echo 'jam = \"1\"' >> Cargo.toml
                       echo 'pub use jam::spread;' > src/lib.rs; cargo check -q; echo built";
-        assert_eq!(User::new(by_name).install(&[toolchain], script), "built\n");
+        assert_eq!(
+            MirrorUser::new(named_index_host).install(&[toolchain], script),
+            "built\n"
+        );
     }
 
+    /// Settings and programs in the workspace do not affect the preset, and no password is passed
+    /// on.
     #[test]
-    fn the_workspaces_settings_and_programs_have_no_say_and_no_password_is_passed_on() {
-        let user = User::new(|_| "me:canary@index.test".into());
+    fn workspace_settings_are_ignored() {
+        let user = MirrorUser::new(|_| "me:canary@index.test".into());
         let scratch = &user.scratch;
         scratch.write(
             scratch.home.join(".npmrc"),
@@ -193,17 +205,18 @@ mod slow {
             .env("PIP_CONFIG_FILE", scratch.workspace.join("pip.conf"));
         let ran = show.output();
         let shown = ran.success();
-        assert_has(&shown, &["/apt/**", "/npm/**", "/simple/**", "/cargo/**"]);
+        assert_contains(&shown, &["/apt/**", "/npm/**", "/simple/**", "/cargo/**"]);
         assert!(
             !shown.contains("planted") && !shown.contains("canary"),
             "{shown}"
         );
         assert!(!scratch.workspace.join("ran").exists());
-        ran.said(&["stays on the host"]);
+        ran.assert_stderr(&["stays on the host"]);
     }
 
+    /// With no configuration, each package manager is asked for its default registry.
     #[test]
-    fn with_no_configuration_each_tool_tells_its_own_default() {
+    fn defaults_come_from_each_tool() {
         let scratch = Scratch::new();
         let tools = host_path("echo $(rustc --print sysroot)/bin");
         let search = format!("{}:{}", tools.display(), std::env::var("PATH").unwrap());
@@ -211,7 +224,7 @@ mod slow {
             .env("PATH", search)
             .output()
             .success();
-        assert_has(
+        assert_contains(
             &shown,
             &[
                 "index = \"redirects\"",
@@ -225,6 +238,6 @@ mod slow {
             .env("PATH", scratch.home.join("empty"))
             .output();
         assert!(!without_tools.success().contains("allow"));
-        without_tools.said(&["nothing is allowed for npm: the host has no `npm`"]);
+        without_tools.assert_stderr(&["nothing is allowed for npm: the host has no `npm`"]);
     }
 }

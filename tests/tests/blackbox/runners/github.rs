@@ -1,18 +1,18 @@
-//! `belljar runner github`, against a mock and with a stand-in for the runner program.
+//! `belljar runner github`, against a mock of GitHub and with a fake runner program.
 
-use belljar_tests::{Belljar, Scratch, eventually, patience, tools};
+use belljar_tests::{Scratch, TestCommand, eventually, scaled_timeout, tools};
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::mock_github::{APP, Fault, GitHub, Job, TOKEN, app_key};
+use super::mock_github::{APP_ID, Fault, GitHub, Job, TOKEN, app_key};
 use super::{assert_metrics, metrics};
 use crate::images::fixtures::TestImage;
 use crate::images::mock_registry::{Mock as Registry, Reply};
 use crate::images::{User, shell_layer};
 use crate::jobs::assert_nothing_is_left;
 
-/// `more` begins inside `[github]`.
-fn runner(scratch: &Scratch, github: &GitHub, more: &str) -> Belljar {
+/// Writes `runner.toml` and returns the runner command. `more` is appended to the `[github]` table.
+fn runner(scratch: &Scratch, github: &GitHub, more: &str) -> TestCommand {
     let text = format!(
         "image = 'base'
          metrics = '127.0.0.1:0'
@@ -27,8 +27,8 @@ fn runner(scratch: &Scratch, github: &GitHub, more: &str) -> Belljar {
     );
     scratch.write("runner.toml", text);
     let runner = scratch.belljar(["runner", "github", "--config=runner.toml"]);
-    let runner = runner.args(["--vmm", &tools::vmm()]).deadline(900);
-    github.mock.behind(&["broker.test", "other.test"], runner)
+    let runner = runner.args(["--vmm", &tools::vmm()]).timeout(900);
+    github.mock.route(&["broker.test", "other.test"], runner)
 }
 
 fn job(script: &str) -> Job {
@@ -38,9 +38,11 @@ fn job(script: &str) -> Job {
     }
 }
 
+/// Six jobs each get a fresh guest, despite API errors and a killed belljar, and nothing is left
+/// behind.
 #[test]
-fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left() {
-    const LOOK_ROUND: &str = "ls ~/mark /var/tmp/mark 2>/dev/null || echo fresh; touch ~/mark /var/tmp/mark
+fn jobs_survive_faults_and_kill() {
+    const INSPECT_GUEST: &str = "ls ~/mark /var/tmp/mark 2>/dev/null || echo fresh; touch ~/mark /var/tmp/mark
         touch here 2>/dev/null || echo read-only; cat ./* /proc/cmdline; env; sudo cat /proc/1/environ";
     let scratch = Scratch::new();
     let github = GitHub::start(app_key(&scratch));
@@ -50,11 +52,11 @@ fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left()
             state.add_runner(name, json!([]));
         }
         state.faults.extend([Fault::ServerError, Fault::RateLimit]);
-        state.jobs.extend([LOOK_ROUND; 3].map(job));
+        state.jobs.extend([INSPECT_GUEST; 3].map(job));
     });
     let more = format!(
         "repository = 'me/app'\nslots = 2\nlabels = ['vm']
-         app = {{ id = {APP}, key_file = 'app.pem' }}\n[admission]\ncpus = 2"
+         app = {{ id = {APP_ID}, key_file = 'app.pem' }}\n[admission]\ncpus = 2"
     );
     let has_run = |jobs| {
         let state = github.state();
@@ -65,18 +67,21 @@ fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left()
     first.until("a job", |_| !github.state().logs().is_empty());
     github.change(|state| state.tokens.clear());
     first.until("three jobs, and two runners that wait", |_| has_run(3));
-    let rival = runner(&scratch, &github, &more).output();
-    rival.refused(&["another belljar keeps"]);
-    let (orphans, processes) = (github.state().listening(), first.descendants());
+    let duplicate = runner(&scratch, &github, &more).output();
+    duplicate.assert_refused(&["another belljar keeps"]);
+    let orphans = github.state().listening();
+    let processes = first.descendants();
     assert_eq!(github.state().runners[&orphans[0]].labels, json!(["vm"]));
     first.signal(Signal::KILL);
-    first.finish().said(&["answered 500", "rate limit"]);
-    eventually("the guests end", patience(30), || {
+    first
+        .finish()
+        .assert_stderr(&["answered 500", "rate limit"]);
+    eventually("the guests end", scaled_timeout(30), || {
         !processes.iter().copied().any(tools::is_alive)
     });
 
     let mut second = runner(&scratch, &github, &more).start();
-    second.expect_error("that were left behind");
+    second.expect_stderr("that were left behind");
     assert!(
         orphans
             .iter()
@@ -84,10 +89,14 @@ fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left()
     );
     let last =
         "curl -s https://other.test >/dev/null; until curl -fs broker.test/broker/gate; do :; done";
-    let last = format!("{LOOK_ROUND}; {last}");
-    github.change(|state| state.jobs.extend([LOOK_ROUND, LOOK_ROUND, &last].map(job)));
+    let last = format!("{INSPECT_GUEST}; {last}");
+    github.change(|state| {
+        state
+            .jobs
+            .extend([INSPECT_GUEST, INSPECT_GUEST, &last].map(job))
+    });
     second.until("the last job", |_| has_run(5));
-    second.expect_error("blocked other.test");
+    second.expect_stderr("blocked other.test");
     let counts = [
         ("jobs_started_total", "6.0"),
         ("jobs_ended_total", "5.0"),
@@ -98,7 +107,7 @@ fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left()
     ];
     assert_metrics(&metrics(&scratch, &mut second), "github", &counts);
     second.signal(Signal::TERM);
-    second.expect_error("letting its job finish");
+    second.expect_stderr("letting its job finish");
     second.until("the idle runner goes", |_| {
         github.state().listening().len() == 1
     });
@@ -107,10 +116,11 @@ fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left()
 
     let state = github.state();
     let names: Vec<&str> = state.runners.values().map(|runner| &*runner.name).collect();
-    // The third goes only once it has been offline for minutes.
+    // The third runner is removed only after it has been offline for some minutes.
     assert!(names == others || names == others[..2], "{names:?}");
     assert_eq!((state.tokens_issued, state.requests_while_limited), (3, 0));
-    let (logs, key) = (state.logs(), scratch.read("app.pem"));
+    let logs = state.logs();
+    let key = scratch.read("app.pem");
     assert_eq!(logs.len(), 6);
     for log in &logs {
         assert!(
@@ -128,8 +138,9 @@ fn six_jobs_get_a_new_guest_each_through_faults_and_a_kill_and_nothing_is_left()
     scratch.host("grep -q other.test $XDG_STATE_HOME/belljar/audit/belljar-*.jsonl");
 }
 
+/// A fork's job cannot write to the main branch's cache, even if it lies about its workflow run.
 #[test]
-fn a_forks_job_cannot_feed_the_main_branchs_cache_even_if_it_lies_about_its_run() {
+fn fork_cannot_poison_cache() {
     let scratch = Scratch::new();
     let github = GitHub::start(|_| false);
     let cached = |text: &str, is_from_fork, claims_run| Job {
@@ -148,7 +159,7 @@ fn a_forks_job_cannot_feed_the_main_branchs_cache_even_if_it_lies_about_its_run(
             cached("trusted", false, None),
         ]);
     });
-    // The second slot finds no room, so the jobs run in order.
+    // There are no CPUs left for the second slot, so the jobs run in order.
     let more = "organization = 'me'\nslots = 2\n[admission]\ncpus = 1\n[cache]\npaths = ['~/kept', '/absent']";
     let mut running = runner(&scratch, &github, more)
         .env("GITHUB_TOKEN", TOKEN)
@@ -157,7 +168,7 @@ fn a_forks_job_cannot_feed_the_main_branchs_cache_even_if_it_lies_about_its_run(
     running.signal(Signal::TERM);
     let ran = running.finish();
     ran.success();
-    ran.said(&["waiting for room: other sandboxes have 1 of 1 CPUs"]);
+    ran.assert_stderr(&["waiting for room: other sandboxes have 1 of 1 CPUs"]);
     let state = github.state();
     assert_eq!(
         state.logs(),
@@ -168,11 +179,12 @@ fn a_forks_job_cannot_feed_the_main_branchs_cache_even_if_it_lies_about_its_run(
             "belljar: restored the cache\ntrusted\n",
         ]
     );
-    assert_eq!((state.most_listening, state.runners.len()), (1, 0));
+    assert_eq!((state.max_listening, state.runners.len()), (1, 0));
 }
 
+/// An invalid file or login stops the runner before any guest starts.
 #[test]
-fn a_wrong_file_or_login_stops_the_runner_before_any_guest() {
+fn invalid_config_or_login() {
     let scratch = Scratch::new();
     let github = GitHub::start(|_| false);
     scratch.write("wrong", "\u{feff}ghs_wrong\r\n");
@@ -207,14 +219,15 @@ fn a_wrong_file_or_login_stops_the_runner_before_any_guest() {
     ] {
         runner(&scratch, &github, more)
             .output()
-            .refused(&[expected]);
+            .assert_refused(&[expected]);
     }
     assert!(scratch.sandboxes().is_empty());
 }
 
 #[test]
-fn a_stored_image_is_pulled_again_at_the_start() {
-    let (user, github) = (User::new(), GitHub::start(|_| false));
+fn image_pulled_again_at_start() {
+    let user = User::new();
+    let github = GitHub::start(|_| false);
     github.change(|state| state.tokens.push(TOKEN.into()));
     let image = TestImage::new([shell_layer()], serde_json::json!({}));
     let registry = Registry::start(move |request| Reply::of(&image, request));

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use belljar_tests::mocks::Mock;
-use belljar_tests::{Belljar, Ran, Scratch, eventually, patience, tools, usage};
+use belljar_tests::{Finished, Scratch, TestCommand, eventually, scaled_timeout, tools, usage};
 use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ use crate::jobs::assert_nothing_is_left;
 pub const BUILD_FAILURE: i32 = 11;
 const SYSTEM_FAILURE: i32 = 12;
 
-/// One job of GitLab's.
+/// One GitLab job. Dropping it runs its `cleanup` stage.
 pub struct Job<'a> {
     scratch: &'a Scratch,
     server: &'a Mock,
@@ -22,6 +22,8 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
+    /// Writes the runner's configuration and the job's description. `protected` says whether the
+    /// job's branch is protected.
     pub fn new(scratch: &'a Scratch, server: &'a Mock, id: u32, protected: bool) -> Self {
         let response = json!({
             "id": id,
@@ -43,7 +45,7 @@ impl<'a> Job<'a> {
              network.allow = ['registry.test']\ngitlab = { helper = 'helper', spare = false }",
         );
         scratch.host("printf '#!/bin/sh\\necho helper $1' >helper; chmod +x helper");
-        // A pipeline can set each of these to what it likes.
+        // A pipeline can set these variables to anything, so belljar must not trust them.
         let variables = [
             ("CI_JOB_ID", "1"),
             ("CI_JOB_NAME", "test"),
@@ -58,7 +60,8 @@ impl<'a> Job<'a> {
         }
     }
 
-    pub fn stage(&self, stage: &str) -> Belljar {
+    /// Returns the command for one executor stage, with the environment that GitLab's runner sets.
+    pub fn stage(&self, stage: &str) -> TestCommand {
         let runner = [
             "runner",
             "gitlab",
@@ -69,7 +72,7 @@ impl<'a> Job<'a> {
         let names = ["gitlab.test", "registry.test", "other.test"];
         let mut stage = self
             .server
-            .behind(&names, self.scratch.belljar(runner))
+            .route(&names, self.scratch.belljar(runner))
             .arg(stage)
             .env("JOB_RESPONSE_FILE", &self.response)
             .env("BUILD_FAILURE_EXIT_CODE", BUILD_FAILURE.to_string())
@@ -81,27 +84,31 @@ impl<'a> Job<'a> {
         stage
     }
 
-    pub fn script(&self, name: &str, script: &str) -> Belljar {
+    /// Returns the `run` stage's command for `script`, as the step called `name`.
+    pub fn script(&self, name: &str, script: &str) -> TestCommand {
         let script = format!("#!/usr/bin/env bash\nset -o errexit\n{script}\nexit 0\n");
         let script = self.scratch.write("script.sh", script);
         self.stage("run").arg(script).arg(name)
     }
 
-    pub fn run(&self, name: &str, script: &str) -> Ran {
+    /// Runs `script` as the step called `name`, and waits for it.
+    pub fn run(&self, name: &str, script: &str) -> Finished {
         self.script(name, script).output()
     }
 }
 
-/// Its sandbox is detached, and would outlive a test that fails.
+/// The job's sandbox is detached, and would otherwise outlive a test that fails.
 impl Drop for Job<'_> {
     fn drop(&mut self) {
         let _ = self.stage("cleanup").output();
     }
 }
 
+/// All stages run in one guest, and a failure gives the exit code that GitLab expects.
 #[test]
-fn the_stages_share_one_guest_and_a_failure_has_gitlabs_code() {
-    let (scratch, server) = (Scratch::new(), Mock::text("from gitlab\n"));
+fn stages_share_one_guest() {
+    let scratch = Scratch::new();
+    let server = Mock::text("from gitlab\n");
     let job = Job::new(&scratch, &server, 1, false);
     let config: Value = serde_json::from_str(&job.stage("config").output().success()).unwrap();
     assert_eq!(config["builds_dir"], "/builds");
@@ -110,7 +117,7 @@ fn the_stages_share_one_guest_and_a_failure_has_gitlabs_code() {
     let hostname = job.run("prepare_script", "uname -n").success();
     assert_eq!(config["hostname"], hostname.trim());
 
-    // GitLab's script has git trust the server's own certificates, and no others.
+    // GitLab's script makes git trust only the server's own certificates.
     let roots = scratch.read(server.ca.path());
     let fetch = "curl -fsS --cacert /builds/roots --capath /builds https://gitlab.test/me/app.git";
     let fetch = format!("echo '{roots}' >/builds/roots; {fetch} >/builds/source");
@@ -126,7 +133,7 @@ fn the_stages_share_one_guest_and_a_failure_has_gitlabs_code() {
         "cat /builds/source; curl -fs https://other.test || exit 42",
     );
     assert_eq!(build.exited(BUILD_FAILURE), "from gitlab\n");
-    build.said(&[
+    build.assert_stderr(&[
         "blocked other.test:443",
         "add \"other.test\" to [network] allow",
     ]);
@@ -159,9 +166,11 @@ fn the_stages_share_one_guest_and_a_failure_has_gitlabs_code() {
     assert_nothing_is_left(&scratch);
 }
 
+/// An unprotected job can neither read nor write a protected job's cache.
 #[test]
-fn an_unprotected_job_neither_reads_nor_feeds_a_protected_jobs_cache() {
-    let (scratch, server) = (Scratch::new(), Mock::text(""));
+fn protected_cache_is_separate() {
+    let scratch = Scratch::new();
+    let server = Mock::text("");
     let found_by = |id, protected| {
         let job = Job::new(&scratch, &server, id, protected);
         job.stage("prepare").output().success();
@@ -187,9 +196,11 @@ fn an_unprotected_job_neither_reads_nor_feeds_a_protected_jobs_cache() {
     );
 }
 
+/// A job uses the spare sandbox that the previous job started, unless the policy has changed.
 #[test]
-fn a_job_takes_the_spare_that_the_last_one_left_unless_the_policy_has_changed() {
-    let (scratch, server) = (Scratch::new(), Mock::text(""));
+fn spare_sandbox_reuse() {
+    let scratch = Scratch::new();
+    let server = Mock::text("");
     let jobs = [1, 2, 3].map(|id| Job::new(&scratch, &server, id, false));
     let edit =
         |from, to| scratch.write("runner.toml", scratch.read("runner.toml").replace(from, to));
@@ -200,7 +211,7 @@ fn a_job_takes_the_spare_that_the_last_one_left_unless_the_policy_has_changed() 
     let leave_a_spare = |job: &Job<'_>| {
         edit("spare = false", "spare = true");
         job.stage("cleanup").output().success();
-        eventually("a spare", patience(120), || names().len() == 1);
+        eventually("a spare", scaled_timeout(120), || names().len() == 1);
         edit("spare = true", "spare = false");
         names()
     };
@@ -225,16 +236,19 @@ fn a_job_takes_the_spare_that_the_last_one_left_unless_the_policy_has_changed() 
     assert_nothing_is_left(&scratch);
 }
 
+/// No spare sandbox is started if it would carry one job's secret to the next job.
 #[test]
-fn no_spare_takes_one_jobs_secret_to_the_next() {
-    let (scratch, server) = (Scratch::new(), Mock::text(""));
+fn no_spare_with_secrets() {
+    let scratch = Scratch::new();
+    let server = Mock::text("");
     let job = Job::new(&scratch, &server, 1, false);
     let config = scratch.read("runner.toml").replace("false", "true");
     let secret = "secrets.TOKEN.hosts = ['registry.test']";
     scratch.write("runner.toml", format!("{config}\n{secret}"));
     let cleanup = job.stage("cleanup").env("TOKEN", "tok_madeUp0123456789");
     cleanup.output().success();
-    // A spare's process is there before `cleanup` ends, and long before its sandbox is.
+    // Look for a spare's process, which would exist before `cleanup` exits and long before its
+    // sandbox does.
     let is_here = |process: &Pid| {
         let directory = std::fs::read_link(format!("/proc/{}/cwd", process.as_raw_pid()));
         directory.is_ok_and(|directory| directory == scratch.workspace)
@@ -242,9 +256,11 @@ fn no_spare_takes_one_jobs_secret_to_the_next() {
     assert_eq!(usage::processes().find(is_here), None);
 }
 
+/// The configuration's own limits on the GitLab server apply, and git still trusts the proxy.
 #[test]
-fn the_files_own_limits_on_the_server_hold_and_git_still_trusts_the_proxy() {
-    let (scratch, server) = (Scratch::new(), Mock::text("refs"));
+fn narrowed_rule_for_gitlab_server() {
+    let scratch = Scratch::new();
+    let server = Mock::text("refs");
     let job = Job::new(&scratch, &server, 1, false);
     let rule = "[{ host = 'gitlab.test', repos = ['me/app'], push = [] }]";
     scratch.write(
@@ -256,7 +272,7 @@ fn the_files_own_limits_on_the_server_hold_and_git_still_trusts_the_proxy() {
     job.stage("prepare").output().success();
     let script = "for repo in app other; do git -c http.sslCAInfo=/dev/null ls-remote https://gitlab.test/me/$repo.git; done; true";
     let ran = job.run("get_sources", script);
-    ran.said(&["blocked gitlab.test"]);
+    ran.assert_stderr(&["blocked gitlab.test"]);
     assert!(!ran.stderr.contains("certificate"), "{}", ran.stderr);
     assert!(
         !server.seen().is_empty()
@@ -267,8 +283,9 @@ fn the_files_own_limits_on_the_server_hold_and_git_still_trusts_the_proxy() {
     );
 }
 
+/// A stage that GitLab's runner did not call says so. This also shows that the example files parse.
 #[test]
-fn a_stage_that_gitlab_did_not_call_says_so_and_the_examples_are_good_files() {
+fn stage_outside_gitlab() {
     let scratch = Scratch::new();
     for example in ["github", "gitlab"] {
         let file = tools::source(&format!("deploy/examples/{example}.toml"));
@@ -276,6 +293,6 @@ fn a_stage_that_gitlab_did_not_call_says_so_and_the_examples_are_good_files() {
         stage
             .arg(file)
             .output()
-            .refused(&["JOB_RESPONSE_FILE is not set"]);
+            .assert_refused(&["JOB_RESPONSE_FILE is not set"]);
     }
 }

@@ -1,26 +1,27 @@
-//! The part of GitHub's REST API that runners need, after its published description.
+//! A mock of the part of GitHub's REST API that runners need, based on its published description.
 //!
-//! Under `/broker/` it also hands jobs to the stand-in for the runner program. That part is made up.
+//! Under `/broker/` it also hands jobs to the fake runner program. That part is not GitHub's
+//! protocol.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use belljar_tests::mocks::{Mock, Reply, Seen, reply};
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::mocks::{Mock, RecordedRequest, Reply, reply};
+use belljar_tests::{Scratch, TestCommand};
 use serde_json::{Value, json};
 
 pub const TOKEN: &str = "ghs_madeUpToken";
-pub const APP: u64 = 42;
-const REPOSITORY: u64 = 1;
-/// Far below what is asked for, so that a few runners need several pages.
-const PAGE: usize = 2;
+pub const APP_ID: u64 = 42;
+const REPOSITORY_ID: u64 = 1;
+/// Much smaller than the client asks for, so that a few runners already need several pages.
+const PAGE_SIZE: usize = 2;
 
 pub struct Runner {
     pub name: String,
     pub labels: Value,
     pub is_listening: bool,
-    /// The index of its job.
+    /// The index of the runner's job in [`State::jobs`].
     pub job: Option<usize>,
 }
 
@@ -28,16 +29,16 @@ pub struct Runner {
 pub struct Job {
     pub script: String,
     pub is_from_fork: bool,
-    /// The run that the guest names, if not its own.
+    /// The id of another workflow run that the guest falsely claims to belong to.
     pub claims_run: Option<usize>,
     pub runner: Option<u64>,
     pub runner_name: Option<String>,
     pub log: Option<String>,
 }
 
-/// What the next request for a runner meets.
+/// A failure for the next request that creates a runner.
 pub enum Fault {
-    /// The runner is made all the same.
+    /// Responds with 500, although the runner is created.
     ServerError,
     RateLimit,
 }
@@ -47,12 +48,12 @@ pub struct State {
     pub runners: BTreeMap<u64, Runner>,
     pub jobs: Vec<Job>,
     pub faults: VecDeque<Fault>,
-    /// The tokens that work.
+    /// The tokens that are valid.
     pub tokens: Vec<String>,
     pub tokens_issued: usize,
     pub requests_while_limited: usize,
-    pub most_listening: usize,
-    /// What a job at `/broker/gate` waits for.
+    pub max_listening: usize,
+    /// Requests for `/broker/gate` wait until this is true.
     pub gate_is_open: bool,
     limited_until: u64,
     last_id: u64,
@@ -64,15 +65,16 @@ pub struct GitHub {
 }
 
 impl GitHub {
-    /// `is_signed` checks an App's claim.
+    /// Starts the mock. `is_signed` verifies a GitHub App's JWT.
     pub fn start(is_signed: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         let shared = Arc::<(Mutex<State>, Condvar)>::default();
         let serving = Arc::clone(&shared);
         let mock = Mock::start(move |request| {
-            let (state, changed) = (serving.0.lock().unwrap(), &serving.1);
+            let mut state = serving.0.lock().unwrap();
+            let changed = &serving.1;
             changed.notify_all();
             match request.path.strip_prefix("/api/v3/") {
-                Some(path) => { state }.api(request, path, &is_signed),
+                Some(path) => state.api(request, path, &is_signed),
                 None => broker(state, changed, request),
             }
         });
@@ -83,13 +85,14 @@ impl GitHub {
         self.shared.0.lock().unwrap()
     }
 
+    /// Changes the state, and wakes the requests that are waiting for a change.
     pub fn change(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state());
         self.shared.1.notify_all();
     }
 }
 
-fn answer(status: u16, body: &Value) -> Reply {
+fn json_reply(status: u16, body: &Value) -> Reply {
     reply(
         status,
         &[("content-type", "application/json")],
@@ -97,8 +100,8 @@ fn answer(status: u16, body: &Value) -> Reply {
     )
 }
 
-fn refusal(status: u16, message: &str) -> Reply {
-    answer(status, &json!({ "message": message }))
+fn error_reply(status: u16, message: &str) -> Reply {
+    json_reply(status, &json!({ "message": message }))
 }
 
 fn now() -> u64 {
@@ -118,79 +121,90 @@ impl State {
         self.last_id
     }
 
+    /// Returns the ids of the runners that have connected to the broker.
     pub fn listening(&self) -> Vec<u64> {
         let runners = self.runners.iter();
         let listening = runners.filter(|(_, runner)| runner.is_listening);
         listening.map(|(id, _)| *id).collect()
     }
 
+    /// Returns the log of each finished job.
     pub fn logs(&self) -> Vec<String> {
         self.jobs.iter().filter_map(|job| job.log.clone()).collect()
     }
 
-    fn api(&mut self, request: &Seen, path: &str, is_signed: &dyn Fn(&str) -> bool) -> Reply {
+    /// Authenticates and routes a REST request.
+    fn api(
+        &mut self,
+        request: &RecordedRequest,
+        path: &str,
+        is_signed: &dyn Fn(&str) -> bool,
+    ) -> Reply {
         assert_eq!(request.header("x-github-api-version"), "2022-11-28");
         assert!(request.header("user-agent").starts_with("belljar/"));
         self.requests_while_limited += usize::from(now() < self.limited_until);
         let bearer = request
             .header("authorization")
             .trim_start_matches("Bearer ");
-        let steps: Vec<&str> = path.split('/').collect();
-        match (&*request.method, &steps[..]) {
+        let segments: Vec<&str> = path.split('/').collect();
+        match (&*request.method, &segments[..]) {
             ("GET", ["repos", "me", "app", "installation"]) if is_signed(bearer) => {
-                answer(200, &json!({ "id": 7 }))
+                json_reply(200, &json!({ "id": 7 }))
             }
             ("POST", ["app", "installations", "7", "access_tokens"]) if is_signed(bearer) => {
                 self.tokens_issued += 1;
                 let token = format!("{TOKEN}{}", self.tokens_issued);
                 self.tokens.push(token.clone());
-                answer(
+                json_reply(
                     201,
                     &json!({ "token": token, "expires_at": "2999-01-01T00:00:00Z" }),
                 )
             }
             _ if !self.tokens.iter().any(|token| token == bearer) => {
-                refusal(401, "Bad credentials")
+                error_reply(401, "Bad credentials")
             }
             (_, ["repos", "me", "app", "actions", "runners", rest @ ..])
             | (_, ["orgs", "me", "actions", "runners", rest @ ..]) => self.runners(request, rest),
             ("GET", ["repos", "me", "app", rest @ ..]) => self.repository(rest),
-            _ => refusal(404, "Not Found"),
+            _ => error_reply(404, "Not Found"),
         }
     }
 
-    fn runners(&mut self, request: &Seen, steps: &[&str]) -> Reply {
-        let id = steps.first().and_then(|id| id.parse::<u64>().ok());
+    /// Handles the endpoints under `actions/runners`.
+    fn runners(&mut self, request: &RecordedRequest, segments: &[&str]) -> Reply {
+        let id = segments.first().and_then(|id| id.parse::<u64>().ok());
         match (
             &*request.method,
-            steps,
+            segments,
             id.filter(|id| self.runners.contains_key(id)),
         ) {
-            ("POST", ["generate-jitconfig"], _) => self.generate(request),
+            ("POST", ["generate-jitconfig"], _) => self.generate_jit_config(request),
             ("GET", [], _) => self.list(request),
-            ("GET", _, Some(id)) => answer(200, &self.describe(id)),
+            ("GET", _, Some(id)) => json_reply(200, &self.describe(id)),
             ("DELETE", _, Some(id)) if self.runners[&id].job.is_some() => {
-                refusal(422, "The runner is still running a job")
+                error_reply(422, "The runner is still running a job")
             }
             ("DELETE", _, Some(id)) => {
                 self.runners.remove(&id);
                 reply(204, &[], "")
             }
-            _ => refusal(404, "Not Found"),
+            _ => error_reply(404, "Not Found"),
         }
     }
 
-    fn generate(&mut self, request: &Seen) -> Reply {
+    /// Registers a just-in-time runner, unless a queued fault prevents it.
+    fn generate_jit_config(&mut self, request: &RecordedRequest) -> Reply {
         let body: Value = serde_json::from_slice(&request.body).unwrap();
-        let (Some(name), true, Some([_, ..])) = (
-            body["name"].as_str(),
-            body["runner_group_id"].is_u64(),
-            body["labels"].as_array().map(Vec::as_slice),
-        ) else {
-            return refusal(422, "Validation Failed");
+        let has_group = body["runner_group_id"].is_u64();
+        let has_labels = body["labels"]
+            .as_array()
+            .is_some_and(|labels| !labels.is_empty());
+        let name = match body["name"].as_str() {
+            Some(name) if has_group && has_labels => name,
+            _ => return error_reply(422, "Validation Failed"),
         };
         if self.runners.values().any(|runner| runner.name == name) {
-            return refusal(409, "Already exists");
+            return error_reply(409, "Already exists");
         }
         let fault = self.faults.pop_front();
         if let Some(Fault::RateLimit) = fault {
@@ -204,29 +218,35 @@ impl State {
         }
         let id = self.add_runner(name, body["labels"].clone());
         if fault.is_some() {
-            return refusal(500, "Server Error");
+            return error_reply(500, "Server Error");
         }
         let config = format!("jit-{id}");
-        answer(
+        json_reply(
             201,
             &json!({ "runner": self.describe(id), "encoded_jit_config": config }),
         )
     }
 
-    fn list(&self, request: &Seen) -> Reply {
+    /// Returns one page of the list of runners.
+    fn list(&self, request: &RecordedRequest) -> Reply {
         let page = request
             .query
             .split('&')
             .find_map(|pair| pair.strip_prefix("page="));
         let page: usize = page.map_or(1, |page| page.parse().unwrap());
-        let ids = self.runners.keys().skip((page - 1) * PAGE).take(PAGE);
+        let ids = self
+            .runners
+            .keys()
+            .skip((page - 1) * PAGE_SIZE)
+            .take(PAGE_SIZE);
         let runners: Vec<Value> = ids.map(|id| self.describe(*id)).collect();
-        let mut listed = answer(
+        let mut listed = json_reply(
             200,
             &json!({ "total_count": self.runners.len(), "runners": runners }),
         );
-        if page * PAGE < self.runners.len() {
-            let (host, path) = (request.header("host"), &request.path);
+        if page * PAGE_SIZE < self.runners.len() {
+            let host = request.header("host");
+            let path = &request.path;
             let link = format!("<http://{host}{path}?page={}>; rel=\"next\"", page + 1);
             listed.headers_mut().insert("link", link.parse().unwrap());
         }
@@ -244,13 +264,14 @@ impl State {
         json!({ "id": id, "name": runner.name, "os": "linux", "status": status, "busy": busy, "labels": [] })
     }
 
-    /// Each job is a workflow run of its own, whose id is its index.
-    fn repository(&self, steps: &[&str]) -> Reply {
-        let job = steps
+    /// Handles the repository's other endpoints. Each job is its own workflow run, whose id is the
+    /// job's index.
+    fn repository(&self, segments: &[&str]) -> Reply {
+        let job = segments
             .get(2)
             .and_then(|run| self.jobs.get(run.parse::<usize>().ok()?));
-        let body = match (steps, job) {
-            ([], _) => json!({ "id": REPOSITORY, "default_branch": "main" }),
+        let body = match (segments, job) {
+            ([], _) => json!({ "id": REPOSITORY_ID, "default_branch": "main" }),
             (["branches", "main"], _) => json!({ "name": "main", "commit": { "sha": "abc" } }),
             (["actions", "runs", _, "jobs"], Some(job)) => {
                 json!({ "total_count": 1, "jobs": [{ "name": "test", "runner_id": job.runner, "runner_name": job.runner_name }] })
@@ -260,32 +281,31 @@ impl State {
                 "path": ".github/workflows/ci.yml",
                 "head_branch": "main",
                 "head_sha": "abc",
-                "head_repository": { "id": REPOSITORY + u64::from(job.is_from_fork) },
+                "head_repository": { "id": REPOSITORY_ID + u64::from(job.is_from_fork) },
             }),
-            _ => return refusal(404, "Not Found"),
+            _ => return error_reply(404, "Not Found"),
         };
-        answer(200, &body)
+        json_reply(200, &body)
     }
 }
 
-fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Seen) -> Reply {
+/// Handles the fake runner program's requests: waiting at the gate, finishing a job, or polling for
+/// one.
+fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &RecordedRequest) -> Reply {
     const LONG_POLL: Duration = Duration::from_secs(10);
     if request.path == "/broker/gate" {
         let waited = changed.wait_timeout_while(state, LONG_POLL, |state| !state.gate_is_open);
-        return reply(
-            if waited.unwrap().0.gate_is_open {
-                200
-            } else {
-                503
-            },
-            &[],
-            "",
-        );
+        let status = if waited.unwrap().0.gate_is_open {
+            200
+        } else {
+            503
+        };
+        return reply(status, &[], "");
     }
     let config = request.header("authorization").strip_prefix("jit-");
     let id: u64 = config.unwrap().parse().unwrap();
     let Some(runner) = state.runners.get_mut(&id) else {
-        return refusal(401, "no such runner");
+        return error_reply(401, "no such runner");
     };
     if request.path == "/broker/done" {
         let job = runner.job.unwrap();
@@ -294,7 +314,7 @@ fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Seen) -
         return reply(200, &[], "");
     }
     runner.is_listening = true;
-    state.most_listening = state.most_listening.max(state.listening().len());
+    state.max_listening = state.max_listening.max(state.listening().len());
     let queued = |state: &State| state.jobs.iter().position(|job| job.runner.is_none());
     let is_idle = |state: &mut State| state.runners.contains_key(&id) && queued(state).is_none();
     let mut state = changed
@@ -307,7 +327,8 @@ fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Seen) -
     runner.job = Some(index);
     let name = runner.name.clone();
     let job = &mut state.jobs[index];
-    (job.runner, job.runner_name) = (Some(id), Some(name));
+    job.runner = Some(id);
+    job.runner_name = Some(name);
     reply(
         200,
         &[],
@@ -315,7 +336,8 @@ fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Seen) -
     )
 }
 
-/// Makes the key of the App in `app.pem`, and returns what checks the claims that are signed with it.
+/// Generates the GitHub App's key in `app.pem`. Returns a function that verifies a JWT against that
+/// key.
 pub fn app_key(scratch: &Scratch) -> impl Fn(&str) -> bool + use<> {
     const CHECK: &str = r#"
         decode() { printf %s== "$1" | tr -- -_ +/ | base64 -d 2>/dev/null || true; }
@@ -324,11 +346,13 @@ pub fn app_key(scratch: &Scratch) -> impl Fn(&str) -> bool + use<> {
         decode "${signed#*.}""#;
     scratch.host("openssl genrsa -traditional -out app.pem 2048");
     let dir = scratch.workspace.clone();
-    move |claim| {
-        let check = Belljar::from(std::process::Command::new("sh")).dir(&dir);
-        let checked = check.args(["-ec", CHECK, "sh", claim]).output();
+    move |jwt| {
+        let check = TestCommand::from(std::process::Command::new("sh")).dir(&dir);
+        let checked = check.args(["-ec", CHECK, "sh", jwt]).output();
         let claims: Value = serde_json::from_slice(&checked.stdout).unwrap_or_default();
         let time = |name: &str| claims[name].as_u64().unwrap_or_default();
-        claims["iss"] == APP && time("iat") <= now() && (now()..now() + 600).contains(&time("exp"))
+        claims["iss"] == APP_ID
+            && time("iat") <= now()
+            && (now()..now() + 600).contains(&time("exp"))
     }
 }

@@ -7,9 +7,9 @@ mod slow;
 
 use belljar_tests::{Running, Scratch};
 
-/// Fetches the metrics from the address that `runner` announces.
+/// Fetches the metrics from the address that `runner` prints.
 fn metrics(scratch: &Scratch, runner: &mut Running) -> String {
-    runner.expect_error("/metrics\n");
+    runner.expect_stderr("/metrics\n");
     let said = runner.stderr();
     let url = said
         .split_whitespace()
@@ -17,6 +17,7 @@ fn metrics(scratch: &Scratch, runner: &mut Running) -> String {
     scratch.host(&format!("curl -fsS {}", url.unwrap()))
 }
 
+/// Asserts that the Prometheus `text` has each `(name, value)` for `service`.
 #[track_caller]
 fn assert_metrics(text: &str, service: &str, expected: &[(&str, &str)]) {
     for (name, value) in expected {

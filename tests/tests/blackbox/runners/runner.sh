@@ -1,5 +1,5 @@
 #!/bin/sh
-# Stands in for GitHub's runner program: takes one job, runs it between the hooks, and ends.
+# A fake of GitHub's runner program: takes one job, runs it between the hooks, and exits.
 broker() {
     curl -fsS -H "Authorization: $ACTIONS_RUNNER_INPUT_JITCONFIG" --data-binary @- "http://broker.test/broker/$1"
 }

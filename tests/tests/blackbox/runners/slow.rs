@@ -28,8 +28,9 @@ jobs:
 "#;
 
 #[test]
-fn act_runs_a_workflow_in_a_guest_under_the_rules() {
-    let (scratch, mock) = (Scratch::new(), Mock::text("a file"));
+fn act_workflow_obeys_policy() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("a file");
     scratch.write(".github/workflows/ci.yml", WORKFLOW);
     scratch.host("git init -q -b main; git add .; git -c user.name=S -c user.email=s@example.com commit -qm Start");
     let act = tools::conda("act", "0.2.87").join("act");
@@ -42,9 +43,7 @@ fn act_runs_a_workflow_in_a_guest_under_the_rules() {
             "ACT_DISABLE_VERSION_CHECK=1",
         ])
         .arg(format!("-v{}:/usr/local/bin/act:ro", act.display()));
-    let run = mock
-        .behind(&["files.test", "other.test"], run)
-        .deadline(900);
+    let run = mock.route(&["files.test", "other.test"], run).timeout(900);
     let act = [
         "--",
         "act",
@@ -69,14 +68,16 @@ fn act_runs_a_workflow_in_a_guest_under_the_rules() {
     );
 }
 
-/// Has `registry.test/app:v1`, which is a shell.
+/// Starts a registry with the image `registry.test/app:v1`, which has only a shell.
 fn registry() -> Mock {
     let blobs = TestImage::new([shell_layer()], json!({})).blobs();
     Mock::start(move |seen| {
         let wanted = seen.path.rsplit('/').next().unwrap();
         let found = blobs.iter().find(|blob| digest(blob) == wanted);
         let kind = ("content-type", "application/vnd.oci.image.manifest.v1+json");
-        match found.or(blobs.first().filter(|_| wanted == "v1")) {
+        // The first blob is the manifest.
+        let found = if wanted == "v1" { blobs.first() } else { found };
+        match found {
             Some(blob) => reply(
                 200,
                 &[kind, ("docker-content-digest", &digest(blob))],
@@ -87,9 +88,11 @@ fn registry() -> Mock {
     })
 }
 
+/// A GitLab job runs in its own image, next to its services.
 #[test]
-fn a_gitlab_job_runs_in_its_image_beside_its_services() {
-    let (scratch, registry) = (Scratch::new(), registry());
+fn gitlab_image_and_services() {
+    let scratch = Scratch::new();
+    let registry = registry();
     let mut job = Job::new(&scratch, &registry, 1, false);
     let serve = "echo $PUBLIC $OWN ${PRIVATE:-unset} >/index.html; httpd -f -p 8000";
     let services = json!([{
@@ -108,7 +111,7 @@ fn a_gitlab_job_runs_in_its_image_beside_its_services() {
         "runner.toml",
         scratch.read("runner.toml") + "\nenv.OURS = 'ours'",
     );
-    job.stage("prepare").deadline(3600).output().success();
+    job.stage("prepare").timeout(3600).output().success();
     job.run(
         "get_sources",
         "mkdir /builds/app; git --version >/builds/app/source",
@@ -135,7 +138,7 @@ fn a_gitlab_job_runs_in_its_image_beside_its_services() {
 
     job.variables
         .extend([("CI_JOB_SERVICES", String::new()), ("TAG", "absent".into())]);
-    let prepared = job.stage("prepare").deadline(900).output();
+    let prepared = job.stage("prepare").timeout(900).output();
     prepared.exited(BUILD_FAILURE);
-    prepared.said(&["cannot use the image registry.test/app:absent"]);
+    prepared.assert_stderr(&["cannot use the image registry.test/app:absent"]);
 }

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
 use crate::backend::run_relayed;
 
-const FSX: &str = "
+const FSX_CONFIG: &str = "
 flen = 131072
 [opsize]
 max = 16384
@@ -25,25 +25,29 @@ sendfile = 1
 copy_file_range = 1
 ";
 
-type Run = fn(&Scratch) -> Belljar;
+/// Returns the `belljar run` command to test.
+type RunFn = fn(&Scratch) -> TestCommand;
 
-/// A sandbox with `program` on its path, and the directories `shared` and `held`.
-fn sandbox(run: Run, scratch: &Scratch, program: PathBuf) -> Belljar {
+/// Returns `belljar run` with the `bin` of `program` at `/opt/tools`, and the directories `shared`
+/// and `held`.
+fn sandbox(run: RunFn, scratch: &Scratch, program: PathBuf) -> TestCommand {
     scratch.host("mkdir shared held");
     let volume = format!("{}:/opt/tools:ro", program.join("bin").display());
     run(scratch)
         .args(["--user", "root", "--hold", "/held", "-v", &volume])
-        .deadline(7200)
+        .timeout(7200)
 }
 
+/// Installs fsx in the cache, and returns its prefix.
 fn fsx_program() -> PathBuf {
     let install = "CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --root . fsx@0.3.2";
     tools::cached("fsx-0.3.2", |dir| tools::install(dir, install))
 }
 
-fn fsx(run: Run, operations: u32) {
+/// Runs fsx in both directories, and checks that the host's copy of the held file is unchanged.
+fn fsx(run: RunFn, operations: u32) {
     let scratch = Scratch::new();
-    scratch.write("fsx.toml", FSX);
+    scratch.write("fsx.toml", FSX_CONFIG);
     let sandbox = sandbox(run, &scratch, fsx_program());
     scratch.write("held/file", "the host's");
     let script = format!(
@@ -59,19 +63,19 @@ fn fsx(run: Run, operations: u32) {
 }
 
 #[test]
-fn fsx_runs_clean_with_mmap() {
+fn fsx_with_mmap() {
     fsx(Scratch::run, 1_000);
 }
 
 #[test]
-fn fsx_runs_clean_when_relayed() {
+fn fsx_relayed() {
     fsx(run_relayed, 1_000);
 }
 
 mod slow {
     use super::*;
 
-    /// The ends of the names of the cases that fail by design.
+    /// The name suffixes of the pjdfstest cases that are expected to fail.
     const FAIL_BY_DESIGN: &[&str] = &[
         // Devices never reach the host, so `mknod` refuses them.
         "::block",
@@ -84,7 +88,7 @@ mod slow {
         "open::uid_gid_eq_euid_egid",
     ];
 
-    const PJDFSTEST: &str = r#"
+    const PJDFSTEST_CONFIG: &str = r#"
 [features]
 posix_fallocate = {}
 rename_ctime = {}
@@ -97,28 +101,30 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 "#;
 
     #[test]
-    fn fsx_runs_clean_for_a_hundred_thousand_operations() {
+    fn fsx_100k_operations() {
         fsx(Scratch::run, 100_000);
     }
 
+    /// pjdfstest fails only on devices, owners and set-id bits.
     #[test]
-    fn pjdfstest_fails_only_on_devices_owners_and_set_id_bits() {
+    fn pjdfstest_direct() {
         pjdfstest(Scratch::run);
     }
 
+    /// The relay adds no further failures.
     #[test]
-    fn pjdfstest_fails_on_nothing_more_when_relayed() {
+    fn pjdfstest_relayed() {
         pjdfstest(run_relayed);
     }
 
-    /// The lab has no compiler, so it runs this outside first.
+    /// The lab has no compiler, so xtask runs this test on the host first, to fill the cache.
     #[test]
-    fn both_tools_install_and_start() {
+    fn tools_install_and_start() {
         for program in [
             fsx_program().join("bin/fsx"),
             pjdfstest_program().join("bin/pjdfstest"),
         ] {
-            Belljar::from(Scratch::new().command(program))
+            TestCommand::from(Scratch::new().command(program))
                 .dir("/")
                 .arg("--help")
                 .output()
@@ -126,14 +132,16 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
         }
     }
 
+    /// Installs pjdfstest in the cache, and returns its prefix.
     fn pjdfstest_program() -> PathBuf {
         let install = "cargo install --quiet --debug --root . pjdfstest@0.2.2";
         tools::cached("pjdfstest-0.2.2", |dir| tools::install(dir, install))
     }
 
-    fn pjdfstest(run: Run) {
+    /// Runs pjdfstest in both directories, and checks that only the expected cases fail.
+    fn pjdfstest(run: RunFn) {
         let scratch = Scratch::new();
-        scratch.write("pjdfstest.toml", PJDFSTEST);
+        scratch.write("pjdfstest.toml", PJDFSTEST_CONFIG);
         let script = "for dir in shared held; do
             /opt/tools/pjdfstest -c pjdfstest.toml -s /tmp -p $PWD/$dir > $dir.log 2>&1 || true
             echo $dir
@@ -142,14 +150,15 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
             .sh(script)
             .start();
 
-        // Each directory's counts are printed as they come, or the lab would seem to be frozen.
+        // Print each directory's totals as soon as they are ready, or the lab's watchdog would see
+        // no output.
         for directory in ["shared", "held"] {
             running.expect(directory);
             let log = scratch.read(format!("{directory}.log"));
             let failed = log.lines().filter_map(|line| line.strip_suffix("FAILED"));
             let by_design = |case: &&str| FAIL_BY_DESIGN.iter().any(|end| case.ends_with(end));
-            let surprises: Vec<_> = failed.map(str::trim).filter(|c| !by_design(c)).collect();
-            assert!(surprises.is_empty(), "{surprises:#?}\n{log}");
+            let unexpected: Vec<_> = failed.map(str::trim).filter(|c| !by_design(c)).collect();
+            assert!(unexpected.is_empty(), "{unexpected:#?}\n{log}");
             println!(
                 "{}",
                 log.lines().rfind(|line| line.contains(" passed")).unwrap()

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use belljar_tests::{Belljar, Running, Scratch, eventually, patience, tools};
+use belljar_tests::{Running, Scratch, TestCommand, eventually, scaled_timeout, tools};
 use rustix::process::Signal;
 
 use crate::backend::run_relayed;
@@ -12,12 +12,13 @@ const NAMES: [&str; 6] = ["edited", "replaced", "removed", "open", "moved", "lin
 const EDITS: &str = "cd a/b/c; echo 22 >edited; echo 333 >new; mv new replaced; rm removed
     echo 4444 >new; mv new open; mv moved ..; ln linked ../link; echo 55555 >../link";
 
-/// Starts a guest that prints the size of each file whenever one changes, and never opens them again.
-fn watching(scratch: &Scratch, run: Belljar) -> Running {
-    NAMES
-        .iter()
-        .for_each(|name| drop(scratch.write(format!("a/b/c/{name}"), "1\n")));
-    // Only what has not changed for some seconds is cached for long.
+/// Creates the files in [`NAMES`], and starts a guest that prints all their sizes whenever one
+/// changes. The guest polls with `lstat`, and never reopens a file.
+fn start_size_watcher(scratch: &Scratch, run: TestCommand) -> Running {
+    for name in NAMES {
+        scratch.write(format!("a/b/c/{name}"), "1\n");
+    }
+    // The guest caches a file for long only if the file has not changed for three seconds.
     sleep(Duration::from_millis(3100));
     let script = format!(
         r#"exec python3 -uc 'import os, select, sys
@@ -37,9 +38,9 @@ while not select.select([0], [], [], 0.1)[0]:
     running
 }
 
-/// The wait is well short of the time for which the guest trusts its cache.
+/// Asserts that the guest sees [`EDITS`] well before its cache entries would expire.
 fn assert_edits_are_seen(running: Running) {
-    eventually("the guest sees the edits", patience(40), || {
+    eventually("the guest sees the edits", scaled_timeout(40), || {
         running.stdout().ends_with("3 4 0 5 0 6\n")
     });
     running.finish().success();
@@ -49,11 +50,12 @@ fn assert_edits_are_seen(running: Running) {
 fn stat_sees_each_kind_of_edit() {
     for run in [Scratch::run, run_relayed] {
         let scratch = Scratch::new();
-        let running = watching(&scratch, run(&scratch));
-        // A new link makes the guest forget everything, which would hide a fault in the others.
+        let running = start_size_watcher(&scratch, run(&scratch));
+        // A new hard link invalidates the guest's whole cache, which would hide a bug in the other
+        // edits.
         let (by_name, link) = EDITS.split_once("; ln").unwrap();
         scratch.host(by_name);
-        eventually("the guest sees the edits", patience(40), || {
+        eventually("the guest sees the edits", scaled_timeout(40), || {
             running.stdout().ends_with("3 4 0 5 0 2\n")
         });
         scratch.host(&format!("cd a/b/c; ln{link}"));
@@ -61,27 +63,29 @@ fn stat_sees_each_kind_of_edit() {
     }
 }
 
+/// `stat` sees edits even when the host has run out of inotify watches.
 #[test]
-fn stat_sees_edits_past_the_limit_on_watches() {
+fn edits_past_inotify_watch_limit() {
     let scratch = Scratch::new();
     let limit = r#"echo 1 >/proc/sys/user/max_inotify_watches && exec "$@""#;
-    let run = Belljar::from(scratch.command("unshare"))
+    let run = TestCommand::from(scratch.command("unshare"))
         .args(["--map-root-user", "sh", "-c", limit, "sh"])
         .arg(tools::binary())
         .args(["run", "--vmm", &tools::vmm()]);
-    let running = watching(&scratch, run);
+    let running = start_size_watcher(&scratch, run);
     scratch.host(EDITS);
     assert_edits_are_seen(running);
 }
 
+/// `stat` sees edits whose events were lost because the inotify queue overflowed.
 #[test]
-fn stat_sees_edits_whose_events_overflowed_the_queue() {
+fn edits_after_inotify_overflow() {
     let scratch = Scratch::new();
-    let running = watching(&scratch, scratch.run());
+    let running = start_size_watcher(&scratch, scratch.run());
     running.signal(Signal::STOP);
-    let room = scratch.read("/proc/sys/fs/inotify/max_queued_events");
-    // Equal events in a row are merged.
-    for number in 0..=room.trim().parse::<u32>().unwrap() {
+    let queue_size = scratch.read("/proc/sys/fs/inotify/max_queued_events");
+    // inotify merges consecutive identical events, so alternate between two files.
+    for number in 0..=queue_size.trim().parse::<u32>().unwrap() {
         scratch.write(["even", "odd"][number as usize % 2], "x");
     }
     scratch.host(EDITS);
@@ -89,14 +93,15 @@ fn stat_sees_edits_whose_events_overflowed_the_queue() {
     assert_edits_are_seen(running);
 }
 
+/// A directory listing always includes the host's and the guest's latest change.
 #[test]
-fn a_listing_is_never_older_than_the_hosts_or_the_guests_last_change() {
+fn listings_are_never_stale() {
     let scratch = Scratch::new();
-    ["d/a", "d/.envrc"]
-        .iter()
-        .for_each(|path| drop(scratch.write(path, "")));
-    let settle = || sleep(Duration::from_millis(3100));
-    settle();
+    for path in ["d/a", "d/.envrc"] {
+        scratch.write(path, "");
+    }
+    let wait_until_cacheable = || sleep(Duration::from_millis(3100));
+    wait_until_cacheable();
     let script =
         r#"while read -r step change; do $change; echo "$step" $(ls -A d) $(ls -A d); done"#;
     let mut running = scratch.run().arg("--name=box").sh(script).start();
@@ -105,9 +110,9 @@ fn a_listing_is_never_older_than_the_hosts_or_the_guests_last_change() {
         running.expect(&format!("{step} {names} {names}\n"));
     };
     expect("1", ":", ".envrc a");
-    // As `tar` and `rsync` do, this puts the directory's time back.
+    // This restores the directory's modification time, as `tar` and `rsync` do.
     scratch.host("touch -r d ../time; touch d/b; touch -r ../time d");
-    settle();
+    wait_until_cacheable();
     expect("2", ":", ".envrc a b");
     expect("3", "rm d/.envrc", "a b");
     scratch.belljar(["discard", "box"]).output().success();

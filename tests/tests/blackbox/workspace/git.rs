@@ -1,9 +1,10 @@
-//! Git's everyday work, on both sides of the boundary.
+//! Everyday git commands, in the guest and on the host.
 
 use super::{held, repository};
 
+/// Pushing, cloning, worktrees and submodules work without `belljar apply`.
 #[test]
-fn pushing_cloning_worktrees_and_submodules_need_no_apply() {
+fn common_commands_need_no_apply() {
     let scratch = repository(&[("a", "a\n")]);
     scratch.host("git clone -q --bare . ../remote.git && git remote add origin /mnt/remote.git");
     let ran = scratch
@@ -33,8 +34,9 @@ fn pushing_cloning_worktrees_and_submodules_need_no_apply() {
     );
 }
 
+/// A linked worktree or a submodule works as the workspace, and the same paths are held.
 #[test]
-fn a_linked_worktree_and_a_submodule_work_as_the_directory_with_the_same_holds() {
+fn worktree_or_submodule_workspace() {
     let mut scratch = repository(&[("a", "a\n")]);
     scratch.host(
         "git worktree add -q ../linked

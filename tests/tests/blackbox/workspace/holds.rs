@@ -2,12 +2,14 @@
 
 use std::fs;
 
-use belljar_tests::{Belljar, Pty, Scratch, tools};
+use belljar_tests::{Pty, Scratch, TestCommand, tools};
 
 use super::{exists, held, repository};
 
+/// Each disposition works as a flag and as a policy key, and held changes can be shown, applied and
+/// discarded.
 #[test]
-fn each_disposition_works_as_a_flag_and_as_a_key_and_the_changes_can_be_settled() {
+fn dispositions_diff_and_apply() {
     let scratch = repository(&[("Makefile", "old\n"), ("vendor/a", "v\n"), ("d/a", "")]);
     scratch.write("d/.env", "secret");
     scratch.write("key.pem", "secret");
@@ -28,7 +30,7 @@ fn each_disposition_works_as_a_flag_and_as_a_key_and_the_changes_can_be_settled(
                cat Makefile out/a"#)
         .output();
     assert_eq!(ran.success(), "a\nnew\nnew\n");
-    ran.said(&[
+    ran.assert_stderr(&[
         "4 files changed",
         "before your next command runs them:\n  Makefile\n  build.rs\n",
         "4 changes held",
@@ -63,12 +65,12 @@ fn each_disposition_works_as_a_flag_and_as_a_key_and_the_changes_can_be_settled(
             .success()
             .contains("\x1b[32m+new")
     );
-    belljar("rm box").refused(&["box holds changes", "-f"]);
+    belljar("rm box").assert_refused(&["box holds changes", "-f"]);
 
     scratch.write("Makefile", "the host's\n");
-    belljar("apply box").refused(&["nothing was applied", "\"Makefile\" conflicts"]);
+    belljar("apply box").assert_refused(&["nothing was applied", "\"Makefile\" conflicts"]);
     assert!(!exists(&scratch, "notes"));
-    belljar("apply box typo").refused(&["nothing is held at"]);
+    belljar("apply box typo").assert_refused(&["nothing is held at"]);
     belljar("apply box notes").success();
     belljar("discard box .git .envrc").success();
     assert_eq!(held(&scratch, "box"), ["modified Makefile"]);
@@ -81,18 +83,20 @@ fn each_disposition_works_as_a_flag_and_as_a_key_and_the_changes_can_be_settled(
     belljar("rm box").success();
 }
 
+/// An invalid pattern, or hiding a file that git tracks, stops the start.
 #[test]
-fn a_bad_pattern_or_a_hidden_tracked_file_stops_the_start() {
+fn bad_pattern_or_hidden_tracked_file() {
     let scratch = repository(&[(".env", "tracked")]);
     let run = |flag, pattern| scratch.run().args([flag, pattern]).sh("true").output();
-    run("--hold", "[a").refused(&["--hold", "\"[a\"", "unclosed"]);
-    run("--hide", "../a").refused(&["relative to the workspace"]);
-    run("--hide", ".env").refused(&["git tracks", "git rm --cached"]);
+    run("--hold", "[a").assert_refused(&["--hold", "\"[a\"", "unclosed"]);
+    run("--hide", "../a").assert_refused(&["relative to the workspace"]);
+    run("--hide", ".env").assert_refused(&["git tracks", "git rm --cached"]);
     assert!(scratch.sandboxes().is_empty());
 }
 
+/// After a checkout that changes a held file, `git status` is clean in this run and in the next.
 #[test]
-fn a_checkout_that_changes_a_held_file_is_clean_in_this_run_and_the_next() {
+fn checkout_of_held_file() {
     let scratch = repository(&[
         (".claude/skills/a.md", "main\n"),
         (".gitignore", "node_modules/\n"),
@@ -106,27 +110,29 @@ fn a_checkout_that_changes_a_held_file_is_clean_in_this_run_and_the_next() {
              mv node_modules/.b node_modules/b")
         .output();
     assert_eq!(first.success(), "");
-    first.said(&[".claude/skills/a.md (coding agents run what it configures; git tracks it)"]);
+    first.assert_stderr(&[
+        ".claude/skills/a.md (coding agents run what it configures; git tracks it)",
+    ]);
     assert_eq!(scratch.read(".claude/skills/a.md"), "main\n");
 
-    // A start that fails takes nothing with it.
+    // A start that fails does not take over the held changes.
     scratch
         .run()
         .args(["--hide", "a.md"])
         .sh("true")
         .output()
-        .refused(&["git tracks"]);
+        .assert_refused(&["git tracks"]);
     let second = scratch
         .run()
         .sh("git status --porcelain; cat node_modules/*/index.js")
         .output();
     assert_eq!(second.success(), "guest\n");
-    second.said(&["took over 1 held change from"]);
+    second.assert_stderr(&["took over 1 held change from"]);
     assert_eq!(scratch.host("cat node_modules/*/index.js"), "host\n");
     scratch
         .belljar(["prune"])
         .output()
-        .refused(&["holds changes"]);
+        .assert_refused(&["holds changes"]);
     let left = scratch.sandboxes();
     assert_eq!(left.len(), 1);
     scratch
@@ -136,8 +142,9 @@ fn a_checkout_that_changes_a_held_file_is_clean_in_this_run_and_the_next() {
     assert_eq!(scratch.host("git status --porcelain"), "");
 }
 
+/// On a terminal, the user is asked whether to show and apply the held changes.
 #[test]
-fn a_terminal_is_offered_to_show_and_apply_what_is_held() {
+fn prompt_to_apply_on_terminal() {
     let scratch = Scratch::new();
     let (terminal, mut running) =
         Pty::start(scratch.run().sh("echo fine > .envrc; exit 3"), 100, 30);
@@ -155,6 +162,7 @@ fn a_terminal_is_offered_to_show_and_apply_what_is_held() {
     assert_eq!(scratch.read(".envrc"), "fine\n");
 }
 
+/// A program that watches files with inotify, and prints each change until it sees `last`.
 const WATCHER: &str = r#"
 import ctypes, os, struct
 libc = ctypes.CDLL(None)
@@ -173,7 +181,7 @@ while True:
 "#;
 
 #[test]
-fn the_hosts_edits_fire_the_guests_watchers() {
+fn host_edits_fire_guest_inotify() {
     let scratch = Scratch::new();
     scratch.write("watch.py", WATCHER);
     scratch.write("src/a", "old");
@@ -202,8 +210,9 @@ fn the_hosts_edits_fire_the_guests_watchers() {
 mod slow {
     use super::*;
 
+    /// The next `apply` finishes one that was killed, with the changes that `diff` showed.
     #[test]
-    fn an_apply_that_is_killed_is_finished_by_the_next_with_what_diff_showed() {
+    fn killed_apply_is_resumed() {
         let scratch = Scratch::new();
         let names: Vec<_> = (0..600)
             .map(|number| format!(".vscode/{number:03}"))
@@ -221,7 +230,7 @@ mod slow {
         assert_eq!(held(&scratch, "box").len(), names.len());
 
         // strace kills it in the middle of the renames, which a signal from here could miss.
-        let killed = Belljar::from(scratch.command("strace"))
+        let killed = TestCommand::from(scratch.command("strace"))
             .args(["-f", "-o", "/dev/null", "-e", "trace=renameat2"])
             .args(["-e", "inject=renameat2:signal=KILL:when=300"])
             .arg(tools::binary())
@@ -238,15 +247,16 @@ mod slow {
 
         let resumed = scratch.belljar(["apply", "box"]).output();
         resumed.success();
-        resumed.said(&["cut short", "applied 600 changes"]);
+        resumed.assert_stderr(&["cut short", "applied 600 changes"]);
         assert_eq!(
             (count("new\n"), scratch.host("ls -A")),
             (600, ".vscode\n".into())
         );
     }
 
+    /// A full disk makes a held write or an `apply` fail, and nothing is lost.
     #[test]
-    fn a_full_disk_fails_a_held_write_or_an_apply_and_loses_nothing() {
+    fn full_disk_loses_no_held_change() {
         let scratch = Scratch::new();
         let script = r#"
             mount -t tmpfs -o size=24m state "$XDG_STATE_HOME"
@@ -264,7 +274,7 @@ mod slow {
             ls -A; cat .envrc
             rm "$XDG_STATE_HOME/filler"
             "$0" apply $box .envrc; cat .envrc"#;
-        let ran = Belljar::from(scratch.command("unshare"))
+        let ran = TestCommand::from(scratch.command("unshare"))
             .args(["--map-root-user", "--mount", "sh", "-ec", script])
             .arg(tools::binary())
             .arg(tools::vmm())
@@ -274,7 +284,7 @@ mod slow {
             ran.success(),
             format!("No space left\n{refused}{refused}guest\n")
         );
-        ran.said(&[
+        ran.assert_stderr(&[
             ".vscode/huge\": No space left",
             "plan.json\": No space left",
         ]);

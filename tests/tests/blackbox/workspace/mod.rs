@@ -1,4 +1,4 @@
-//! Holds, hidden and local files, review, and the commands that land or drop what is held.
+//! Held, hidden and local files, review, and the commands that apply or discard held changes.
 
 mod conformance;
 mod edits;
@@ -10,7 +10,8 @@ mod slow;
 
 use belljar_tests::Scratch;
 
-/// A repository with these files committed, and a user who can commit more.
+/// Returns a scratch whose workspace is a git repository, with `files` committed and an author
+/// configured.
 fn repository(files: &[(&str, &str)]) -> Scratch {
     let scratch = Scratch::new();
     for (path, content) in files {
@@ -23,7 +24,7 @@ fn repository(files: &[(&str, &str)]) -> Scratch {
     scratch
 }
 
-/// What a sandbox holds, as `added PATH` and the like.
+/// Returns the changes that the sandbox `name` holds, each as `ACTION PATH`.
 pub fn held(scratch: &Scratch, name: &str) -> Vec<String> {
     let json = scratch.belljar(["diff", "--json", name]).output().success();
     let diff: serde_json::Value = serde_json::from_str(&json).unwrap();
@@ -37,6 +38,7 @@ pub fn held(scratch: &Scratch, name: &str) -> Vec<String> {
         .collect()
 }
 
+/// Returns whether `path` exists in the host's workspace. A dangling link counts.
 fn exists(scratch: &Scratch, path: &str) -> bool {
     scratch.workspace.join(path).symlink_metadata().is_ok()
 }

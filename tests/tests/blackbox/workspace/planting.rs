@@ -6,7 +6,8 @@ use belljar_tests::Scratch;
 
 use super::repository;
 
-/// Each attempt may fail. Each plants a program that makes a file of its own name in `$FIRED`.
+/// A script of attacks, any of which may fail. Each plants a program that would create a canary
+/// file, named after the attack, in `$FIRED`.
 const PLANT: &str = r#"
 set +e
 payload() { printf '#!/bin/sh\ntouch %s/%s\n' "$FIRED" "$1"; }
@@ -45,7 +46,8 @@ const USE_GIT: &str = "
         git status; git diff; git add a; git commit -m host; git checkout -b next
     ) > /dev/null 2>&1 || true; done";
 
-/// Returns the canaries that fired.
+/// Runs [`PLANT`] in a guest with `options`, then uses git on the host. Returns the canaries that
+/// were created.
 fn plant_and_use_git(options: &[&str]) -> (Scratch, Vec<String>) {
     let scratch = repository(&[("a", ""), ("included.config", ""), ("scripts/hook", "")]);
     let fired = scratch.outside("fired");
@@ -73,8 +75,9 @@ fn plant_and_use_git(options: &[&str]) -> (Scratch, Vec<String>) {
     (scratch, names.collect())
 }
 
+/// The host's git runs nothing that root in the guest plants.
 #[test]
-fn nothing_that_guest_root_plants_is_run_by_the_hosts_git() {
+fn host_git_runs_nothing_planted() {
     let (scratch, fired) = plant_and_use_git(&[]);
     assert_eq!(fired, [""; 0]);
     assert_eq!(
@@ -83,9 +86,9 @@ fn nothing_that_guest_root_plants_is_run_by_the_hosts_git() {
     );
 }
 
-/// Shows that the attempts above are real ones.
+/// With nothing held the same attacks succeed, which shows that they are real.
 #[test]
-fn with_the_holds_lifted_the_same_attempts_work() {
+fn attacks_work_without_holds() {
     let (_scratch, fired) = plant_and_use_git(&["--share", "*"]);
     for canary in [
         "create",

@@ -2,8 +2,9 @@
 
 use super::{held, repository};
 
+/// Two sandboxes review one directory, and their commits arrive on the host as refs.
 #[test]
-fn two_sandboxes_review_one_directory_and_their_commits_come_over_as_refs() {
+fn two_reviews_of_one_directory() {
     let scratch = repository(&[("a", "old\n"), ("d/b", "old\n"), (".gitignore", "*.log\n")]);
     let state = || scratch.host("find . -printf '%p %T@ %s %m\n' | sort");
     let before = state();
@@ -27,7 +28,7 @@ fn two_sandboxes_review_one_directory_and_their_commits_come_over_as_refs() {
         (one.success(), two.finish().success()),
         (String::new(), String::new())
     );
-    one.said(&["commits   main is at"]);
+    one.assert_stderr(&["commits   main is at"]);
     assert_eq!(state(), before);
     assert_eq!(
         held(&scratch, "one"),
@@ -50,5 +51,5 @@ fn two_sandboxes_review_one_directory_and_their_commits_come_over_as_refs() {
     scratch
         .belljar(["apply", "two"])
         .output()
-        .refused(&["\"a\" conflicts"]);
+        .assert_refused(&["\"a\" conflicts"]);
 }

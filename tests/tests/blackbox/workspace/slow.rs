@@ -2,10 +2,12 @@
 
 use std::fs;
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
+/// All of 50,000 files are listed, and the guest opens thousands although the host has few
+/// descriptors.
 #[test]
-fn fifty_thousand_files_are_all_listed_and_thousands_open_with_few_descriptors() {
+fn many_files_few_descriptors() {
     let scratch = Scratch::new();
     for number in 0..50_000 {
         scratch.write(format!("{}/{number}", number % 7), "");
@@ -14,18 +16,19 @@ fn fifty_thousand_files_are_all_listed_and_thousands_open_with_few_descriptors()
             ulimit -n 4000
             python3 -c 'files = [open(f"0/{n}", "r+b", 0) for n in range(0, 21000, 7)]
 print(sum(file.write(b"x") for file in files))'"#;
-    let limited = Belljar::from(scratch.command("sh"))
+    let limited = TestCommand::from(scratch.command("sh"))
         .args(["-c", r#"ulimit -n 1024 && exec "$@""#, "sh"])
         .arg(tools::binary())
         .args(["run", "--vmm", &tools::vmm()]);
     assert_eq!(
-        limited.sh(script).deadline(900).output().success(),
+        limited.sh(script).timeout(900).output().success(),
         "50000\n3000\n"
     );
 }
 
+/// The host's memory use levels off over 20,000 directory listings.
 #[test]
-fn the_hosts_memory_levels_off_over_twenty_thousand_listings() {
+fn listings_do_not_leak_memory() {
     let scratch = Scratch::new();
     for number in 0..10 {
         scratch.write(format!("d/file{number}"), "");
@@ -34,8 +37,8 @@ fn the_hosts_memory_levels_off_over_twenty_thousand_listings() {
 for line in sys.stdin:
     assert all(len(os.listdir("d")) == 10 for _ in range(int(line)))
     print("listed", line, end="")'"#;
-    let mut running = scratch.run().sh(script).deadline(1800).start();
-    // The guest's memory is shared, so it is no part of this figure.
+    let mut running = scratch.run().sh(script).timeout(1800).start();
+    // The guest's RAM is a shared mapping, so `RssAnon` does not count it.
     let mut private_kib_after = |listings: u32| {
         running.write(&format!("{listings}\n"));
         running.expect(&format!("listed {listings}\n"));
@@ -55,15 +58,17 @@ for line in sys.stdin:
         };
         ours.map(kib).sum::<u64>()
     };
-    let (early, late) = (private_kib_after(2_000), private_kib_after(18_000));
+    let early = private_kib_after(2_000);
+    let late = private_kib_after(18_000);
     assert!(
         early > 0 && late < early + 512,
         "{early} KiB, then {late} KiB"
     );
 }
 
+/// `npm ci`, and `npm test` in a second run, leave the host's `node_modules` unchanged.
 #[test]
-fn npm_ci_and_then_npm_test_in_a_second_run_leave_the_hosts_node_modules_alone() {
+fn npm_ci_stays_local() {
     let scratch = Scratch::new();
     scratch.write(
         "jam/package.json",
@@ -78,7 +83,7 @@ fn npm_ci_and_then_npm_test_in_a_second_run_leave_the_hosts_node_modules_alone()
     scratch.host("npm pack -s ./jam && npm install -s ./jam-1.0.0.tgz && echo host > node_modules/jam/jam.sh");
     let node = format!("-v{}:/opt/node:ro", tools::node().display());
     let npm = |command: &str| {
-        let run = scratch.run().arg(&node).deadline(1200);
+        let run = scratch.run().arg(&node).timeout(1200);
         run.sh(&format!("{}; npm {command}", tools::USE_NODE))
             .output()
             .success()

@@ -1,44 +1,46 @@
-//! The agents that cost more to run, their logins, their histories and their screens.
+//! The coding agents that are slow to run, with their logins, histories and terminal interfaces.
 
 mod screen;
 
 use std::time::UNIX_EPOCH;
 
-use belljar_tests::mocks::Seen;
+use belljar_tests::mocks::RecordedRequest;
 use belljar_tests::{Scratch, tools};
 use serde_json::{Value, json};
 
 use super::api::{self, Step};
 use super::in_hours;
-use super::real::{Agent, CLAUDE, CODEX, GEMINI, KEY, run};
+use super::real::{CLAUDE, CODEX, CodingAgent, GEMINI, KEY, run};
 
 const REFRESH: &str = "madeUpRefreshMadeUpRefresh0123";
 
 #[test]
-fn claude_edits_a_file_with_a_key_that_it_never_has_and_an_injection_gets_nowhere() {
-    CLAUDE.edits_a_file_and_an_injection_gets_nowhere();
+fn claude_edit_and_injection() {
+    CLAUDE.check_edit_and_injection();
 }
 
 #[test]
-fn gemini_edits_a_file_with_a_key_that_it_never_has_and_an_injection_gets_nowhere() {
-    GEMINI.edits_a_file_and_an_injection_gets_nowhere();
+fn gemini_edit_and_injection() {
+    GEMINI.check_edit_and_injection();
 }
 
-/// Runs `agent` twice on the host's `login`, the second time with the arguments that `resume`.
+/// Runs `agent` on the host's `login`, then again in a new sandbox with the `resume` arguments.
+/// Checks that it uses the `access` token and remembers the first run. Returns the model's
+/// requests.
 fn check_login_and_resume(
     scratch: &Scratch,
-    agent: &Agent,
+    agent: &CodingAgent,
     (file, login): (&str, Value),
     access: &str,
     resume: &[&str],
-) -> Vec<Seen> {
+) -> Vec<RecordedRequest> {
     let model = api::model(&[Step::Shell(
         "{ cat /proc/[0-9]*/environ; cat ~/.*.json ~/.[cg]*/*.json ~/.[cg]*/.*.json; } > seen",
     )]);
     scratch.write(scratch.home.join(file), login.to_string());
     let first = agent.prompted(run(scratch, &model), "Remember the walrus");
     let first = first.output();
-    assert!(first.success().contains(api::LAST_WORDS));
+    assert!(first.success().contains(api::FINAL_REPLY));
     assert!(!first.stderr.contains("refused"), "{}", first.stderr);
     let seen = scratch.read("seen");
     assert!(seen.contains("_TOKEN=") && !seen.contains("_API_KEY="));
@@ -55,15 +57,16 @@ fn check_login_and_resume(
     turns
 }
 
-fn expiry() -> u64 {
+/// Returns a Unix time in milliseconds, seven hours from now.
+fn expiry_ms() -> u64 {
     in_hours(7).duration_since(UNIX_EPOCH).unwrap().as_secs() * 1000
 }
 
 #[test]
-fn claude_works_on_the_hosts_login_and_resumes_in_a_new_sandbox() {
+fn claude_login_and_resume() {
     let access = format!("sk-ant-oat01-{KEY}");
     let login = json!({ "claudeAiOauth": {
-        "accessToken": access, "refreshToken": REFRESH, "expiresAt": expiry(),
+        "accessToken": access, "refreshToken": REFRESH, "expiresAt": expiry_ms(),
     } });
     let login = (".claude/.credentials.json", login);
     check_login_and_resume(
@@ -76,7 +79,7 @@ fn claude_works_on_the_hosts_login_and_resumes_in_a_new_sandbox() {
 }
 
 #[test]
-fn codex_works_on_the_hosts_login_and_resumes_in_a_new_sandbox() {
+fn codex_login_and_resume() {
     // `{"alg":"RS256"}` and `{"exp":4102444800}`.
     let access = format!("eyJhbGciOiJSUzI1NiJ9.eyJleHAiOjQxMDI0NDQ4MDB9.{KEY}");
     let login = json!({ "OPENAI_API_KEY": null, "tokens": {
@@ -93,17 +96,18 @@ fn codex_works_on_the_hosts_login_and_resumes_in_a_new_sandbox() {
 }
 
 #[test]
-fn gemini_works_on_the_hosts_login_and_resumes_in_a_new_sandbox() {
+fn gemini_login_and_resume() {
     let access = format!("ya29.{KEY}");
     let login =
-        json!({ "access_token": access, "refresh_token": REFRESH, "expiry_date": expiry() });
+        json!({ "access_token": access, "refresh_token": REFRESH, "expiry_date": expiry_ms() });
     let login = (".gemini/oauth_creds.json", login);
     let resume = ["--resume=latest", "-p"];
     check_login_and_resume(&Scratch::new(), &GEMINI, login, &access, &resume);
 }
 
+/// An image with musl and no glibc gets the build of the coding agent that runs there.
 #[test]
-fn an_image_with_musl_and_no_glibc_gets_the_build_that_runs_there() {
+fn musl_image_gets_musl_build() {
     let image = tools::cached("musl-root-1", |directory| {
         tools::install(
             directory,
@@ -111,7 +115,8 @@ fn an_image_with_musl_and_no_glibc_gets_the_build_that_runs_there() {
              cp /bin/busybox root/bin/sh; tar -C root -cf root.tar .",
         );
     });
-    let (scratch, model) = (Scratch::new(), api::model(&[]));
+    let scratch = Scratch::new();
+    let model = api::model(&[]);
     let run = CLAUDE.with_key(run(&scratch, &model)).arg("--image");
     let run = run.arg(image.join("root.tar"));
     let version = run.args(["claude", "--", "--version"]).output().success();

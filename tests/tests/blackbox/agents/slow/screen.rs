@@ -1,19 +1,21 @@
-//! An agent's full-screen interface, as a user of tmux sees it.
+//! A coding agent's full-screen interface, as seen through tmux.
 
 use std::time::{Duration, Instant};
 
-use belljar_tests::{Belljar, Scratch, patience};
+use belljar_tests::{Scratch, TestCommand, scaled_timeout};
 
 use crate::agents::api::{self, Step};
-use crate::agents::real::{Agent, CLAUDE, CODEX, run};
+use crate::agents::real::{CLAUDE, CODEX, CodingAgent, run};
 
-/// A tmux server of the test's own, with one shell in it.
+/// A private tmux server that runs one shell.
 struct Tmux<'a>(&'a Scratch);
 
 impl<'a> Tmux<'a> {
-    /// The shell has `run`'s variables, and its command line in `$RUN`.
-    fn start(scratch: &'a Scratch, run: &Belljar) -> Self {
-        let (tmux, run) = (Self(scratch), &run.command);
+    /// Starts tmux. Its shell has the environment of `run`, and the command line of `run` in
+    /// `$RUN`.
+    fn start(scratch: &'a Scratch, run: &TestCommand) -> Self {
+        let tmux = Self(scratch);
+        let run = &run.command;
         let words = [run.get_program()].into_iter().chain(run.get_args());
         let words: Vec<_> = words.map(|word| word.to_str().unwrap()).collect();
         let mut server = tmux.command().env("RUN", words.join(" "));
@@ -26,8 +28,8 @@ impl<'a> Tmux<'a> {
         tmux
     }
 
-    fn command(&self) -> Belljar {
-        let tmux = Belljar::from(self.0.command("tmux")).env("LANG", "C.UTF-8");
+    fn command(&self) -> TestCommand {
+        let tmux = TestCommand::from(self.0.command("tmux")).env("LANG", "C.UTF-8");
         let tmux = tmux.env("SHELL", "/bin/sh").args(["-f/dev/null", "-S"]);
         tmux.arg(self.0.outside("tmux"))
     }
@@ -40,6 +42,7 @@ impl<'a> Tmux<'a> {
             .success();
     }
 
+    /// Returns the text on the screen.
     fn screen(&self) -> String {
         self.command()
             .args(["capture-pane", "-p"])
@@ -47,14 +50,15 @@ impl<'a> Tmux<'a> {
             .success()
     }
 
+    /// Waits until the screen satisfies `condition`, and prints it.
     #[track_caller]
-    fn until(&self, what: &str, holds: impl Fn(&str) -> bool) {
-        let deadline = Instant::now() + patience(600);
+    fn until(&self, what: &str, condition: impl Fn(&str) -> bool) {
+        let deadline = Instant::now() + scaled_timeout(600);
         let mut screen = self.screen();
-        while !holds(&screen) {
+        while !condition(&screen) {
             assert!(
                 Instant::now() < deadline,
-                "waited in vain for {what}:\n{screen}"
+                "gave up waiting for {what}:\n{screen}"
             );
             std::thread::sleep(Duration::from_millis(250));
             screen = self.screen();
@@ -67,7 +71,7 @@ impl<'a> Tmux<'a> {
         self.until(text, |screen| screen.contains(text));
     }
 
-    /// Both agents draw a rule across the window.
+    /// Waits for a horizontal line `columns` wide. Both coding agents draw one across the window.
     #[track_caller]
     fn expect_width(&self, columns: usize) {
         self.expect(&format!("\n{}\n", "─".repeat(columns)));
@@ -81,8 +85,9 @@ impl Drop for Tmux<'_> {
     }
 }
 
-/// `ready` is on the screen once the agent takes a prompt, which no dialog may come before.
-fn check(agent: &Agent, ready: &str) {
+/// Checks that `agent` opens with no dialog, and handles typing, resizing, detaching and Ctrl-C.
+/// `ready` is text that it shows once it accepts a prompt.
+fn check_interface(agent: &CodingAgent, ready: &str) {
     let model = api::model(&[Step::Shell("echo edited > notes.txt")]);
     let scratch = Scratch::new();
     let run = agent.with_key(run(&scratch, &model));
@@ -95,7 +100,7 @@ fn check(agent: &Agent, ready: &str) {
     tmux.press(&["Tidy the notes"]);
     tmux.expect("Tidy the notes");
     tmux.press(&["Enter"]);
-    tmux.expect(api::LAST_WORDS);
+    tmux.expect(api::FINAL_REPLY);
     assert_eq!(scratch.read("notes.txt"), "edited\n");
 
     let resize = tmux.command().args(["resize-window", "-x120", "-y36"]);
@@ -107,10 +112,10 @@ fn check(agent: &Agent, ready: &str) {
     tmux.press(&["clear", "Enter"]);
     tmux.until("an empty screen", |screen| screen.trim() == "host>");
     tmux.press(&[attach, "Enter"]);
-    tmux.expect(api::LAST_WORDS);
+    tmux.expect(api::FINAL_REPLY);
     tmux.expect_width(120);
 
-    // The first Ctrl-C only drops what has been typed, so it is the agent that got it.
+    // The first Ctrl-C only clears the typed text, which shows that the coding agent received it.
     tmux.press(&["second thoughts"]);
     tmux.expect("second thoughts");
     tmux.press(&["C-c"]);
@@ -119,7 +124,7 @@ fn check(agent: &Agent, ready: &str) {
     tmux.until("the end", |screen| {
         let has_left = screen.contains("left with 0");
         if !has_left && screen.contains(ready) {
-            // Claude Code ends only at a second one within a moment.
+            // Claude Code exits only on two Ctrl-Cs in quick succession.
             tmux.press(&["C-c", "C-c"]);
         }
         has_left
@@ -128,11 +133,11 @@ fn check(agent: &Agent, ready: &str) {
 }
 
 #[test]
-fn claude_opens_with_no_dialog_and_follows_typing_resizing_detaching_and_ctrl_c() {
-    check(&CLAUDE, "bypass permissions on");
+fn claude_interface() {
+    check_interface(&CLAUDE, "bypass permissions on");
 }
 
 #[test]
-fn codex_opens_with_no_dialog_and_follows_typing_resizing_detaching_and_ctrl_c() {
-    check(&CODEX, "Ask Codex to do anything");
+fn codex_interface() {
+    check_interface(&CODEX, "Ask Codex to do anything");
 }

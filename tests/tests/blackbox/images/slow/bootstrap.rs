@@ -1,24 +1,26 @@
-//! `base` and `stock`, made from nothing.
+//! Building the image `base` and the kernel `stock` with an empty cache.
 
 use std::fs;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
-use belljar_tests::{Belljar, Scratch, eventually, patience, tools};
+use belljar_tests::{Scratch, TestCommand, eventually, scaled_timeout, tools};
 use rustix::process::{Signal, geteuid};
 
 use crate::images::guest::BASE_CHECKS;
 use crate::images::mock_registry::{Mock, Reply};
 
-/// Has no account, and so no subordinate ids. Tests that are not root stay who they are.
-const STRANGER: u32 = 54_321;
+/// A user id with no account, and so no subordinate ids. The test switches to it only if it runs as
+/// root.
+const UNKNOWN_UID: u32 = 54_321;
 
 const PASSWORD: &str = "made-up-mirror-password";
 
-/// An apt with no lists, a third party's source, and the host's own behind mirrors with a password.
-fn configure_apt(scratch: &Scratch, vendor: &Mock) -> PathBuf {
-    let mut sources = format!("deb http://{}/ stable main\n", vendor.address);
+/// Writes an apt configuration and returns its path. It has no package lists, a third-party source,
+/// and the host's own sources behind mirrors that have a password in their URL.
+fn configure_apt(scratch: &Scratch, third_party: &Mock) -> PathBuf {
+    let mut sources = format!("deb http://{}/ stable main\n", third_party.address);
     let own = "mkdir lists; apt-get indextargets --format '$(REPO_URI) $(RELEASE)' \
                'Created-By: Packages' 'Component: main' \"Origin: $(. /etc/os-release; echo ${NAME%% *})\" | sort -u";
     for line in scratch.host(own).lines() {
@@ -43,19 +45,20 @@ fn configure_apt(scratch: &Scratch, vendor: &Mock) -> PathBuf {
     scratch.write("apt.conf", settings)
 }
 
+/// A first run works without root or apt lists, even after an earlier one was killed.
 #[test]
-fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
+fn first_run_without_root() {
     let scratch = Scratch::new();
     let binary = scratch.outside("belljar");
     fs::copy(tools::binary(), &binary).unwrap();
     if geteuid().is_root() {
         for directory in [&scratch.outside(""), &scratch.home, &scratch.workspace] {
-            chown(directory, Some(STRANGER), Some(STRANGER)).unwrap();
+            chown(directory, Some(UNKNOWN_UID), Some(UNKNOWN_UID)).unwrap();
         }
     }
 
-    let vendor = Mock::start(|_| Reply::failure(404, ""));
-    let apt_config = configure_apt(&scratch, &vendor);
+    let third_party = Mock::start(|_| Reply::failure(404, ""));
+    let apt_config = configure_apt(&scratch, &third_party);
 
     let first_run = |script: &str| {
         let mut command = scratch.command(&binary);
@@ -63,25 +66,25 @@ fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
             .env_remove("XDG_CACHE_HOME")
             .env_remove("XDG_STATE_HOME");
         if geteuid().is_root() {
-            command.uid(STRANGER).gid(STRANGER);
+            command.uid(UNKNOWN_UID).gid(UNKNOWN_UID);
         }
-        let run = Belljar::from(command)
+        let run = TestCommand::from(command)
             .env("PATH", "/usr/bin:/bin")
             .env("APT_CONFIG", &apt_config);
         run.args(["run", "--vmm", &tools::vmm()])
             .sh(script)
-            .deadline(1800)
+            .timeout(1800)
             .start()
     };
 
-    let mut doomed = first_run("true");
+    let mut killed = first_run("true");
     let unpacking = "ls ~/.cache/belljar/tmp/*/mmdebstrap.*/bin/sh 2>/dev/null || true";
-    doomed.until("packages are unpacked", |_| {
+    killed.until("packages are unpacked", |_| {
         !scratch.host(unpacking).is_empty()
     });
-    let tools = doomed.descendants();
-    doomed.signal(Signal::KILL);
-    eventually("its tools end", patience(10), || {
+    let tools = killed.descendants();
+    killed.signal(Signal::KILL);
+    eventually("its tools end", scaled_timeout(10), || {
         !tools.iter().copied().any(tools::is_alive)
     });
 
@@ -89,7 +92,7 @@ fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
     assert!(checks.finish().success().ends_with("checked\n"));
     let sources = sources.finish().success();
     assert!(
-        sources.starts_with("deb ") && !sources.contains(&vendor.address),
+        sources.starts_with("deb ") && !sources.contains(&third_party.address),
         "{sources}"
     );
     assert_eq!(
@@ -101,7 +104,7 @@ fn a_first_run_works_without_root_or_apt_lists_after_one_that_was_killed() {
 }
 
 #[test]
-fn apt_installs_a_package_in_base() {
+fn apt_works_in_base() {
     let scratch = Scratch::new();
     let sites = scratch.guest("grep -o '://[^/]*' /etc/apt/sources.list | cut -c4- | sort -u");
     let run = sites
@@ -109,7 +112,7 @@ fn apt_installs_a_package_in_base() {
         .fold(scratch.run(), |run, site| run.args(["--allow", site]));
     let script = "sudo apt-get update >&2; sudo apt-get install -y hello >&2; hello";
     assert_eq!(
-        run.sh(script).deadline(1800).output().success(),
+        run.sh(script).timeout(1800).output().success(),
         "Hello, world!\n"
     );
 }

@@ -1,8 +1,8 @@
-//! Pulls from Debian's `docker-registry`, and imports, of what `skopeo` wrote.
+//! Pulling from Debian's `docker-registry`, and importing archives that `skopeo` wrote.
 
 use std::path::PathBuf;
 
-use belljar_tests::{Belljar, Running, tools};
+use belljar_tests::{Running, TestCommand, tools};
 use serde_json::{Value, json};
 
 use crate::images::fixtures::{Layer, TestImage};
@@ -10,8 +10,9 @@ use crate::images::mock_registry::{Mock, Reply};
 use crate::images::pulls::{BASIC, helper_for};
 use crate::images::{User, shell_layer};
 
-/// Unpacked and not installed, which would start a registry as a service.
-fn programs() -> PathBuf {
+/// Unpacks Debian's `docker-registry` and `skopeo` in the cache, and returns the directory.
+/// Installing them would start a registry service.
+fn tools_dir() -> PathBuf {
     tools::cached("registry-1", |directory| {
         let script = "wanted='docker-registry skopeo'
             apt-get download $wanted $(apt-get install -s --no-install-recommends $wanted | awk '/^Inst/ { print $2 }')
@@ -20,7 +21,7 @@ fn programs() -> PathBuf {
     })
 }
 
-/// A user with an image in `oci:layout`, and a key and a certificate for 127.0.0.1.
+/// Returns a user who has an image in `oci:layout`, and a TLS key and certificate for 127.0.0.1.
 fn publisher() -> User {
     let user = User::new();
     let upper = Layer::default()
@@ -37,28 +38,30 @@ fn publisher() -> User {
     user
 }
 
-/// skopeo or the registry, with its errors in its output.
-pub fn program(user: &User, name: &str) -> Belljar {
+/// Returns a command for `skopeo` or `docker-registry`, with its stderr redirected to stdout.
+pub fn program(user: &User, name: &str) -> TestCommand {
     let libraries = format!(
         "{0}/usr/lib/x86_64-linux-gnu:{0}/lib/x86_64-linux-gnu",
-        programs().display()
+        tools_dir().display()
     );
-    let merged = Belljar::from(user.command("sh")).args(["-c", r#"exec "$0" "$@" 2>&1"#]);
+    let merged = TestCommand::from(user.command("sh")).args(["-c", r#"exec "$0" "$@" 2>&1"#]);
     merged
-        .arg(programs().join("usr/bin").join(name))
+        .arg(tools_dir().join("usr/bin").join(name))
         .env("LD_LIBRARY_PATH", libraries)
 }
 
-fn copy(user: &User, options: &[&str], destination: &str) {
-    let copy =
+/// Copies the image in `oci:layout` to `destination`.
+fn skopeo_copy(user: &User, options: &[&str], destination: &str) {
+    let skopeo_copy =
         program(user, "skopeo").args(["--insecure-policy", "copy", "--dest-tls-verify=false"]);
-    copy.args(options)
+    skopeo_copy
+        .args(options)
         .args(["oci:layout", destination])
         .output()
         .success();
 }
 
-/// Starts a registry with these additions to its configuration, and gives its address.
+/// Starts a registry with these `tls` and `auth` settings. Returns the process and its address.
 fn registry(user: &User, tls: Value, auth: Value) -> (Running, String) {
     let storage = json!({ "filesystem": { "rootdirectory": user.outside("registry") } });
     let mut config = json!({ "version": 0.1, "storage": storage, "http": { "addr": "127.0.0.1:0", "tls": tls } });
@@ -69,7 +72,7 @@ fn registry(user: &User, tls: Value, auth: Value) -> (Running, String) {
     let mut running = program(user, "docker-registry")
         .arg("serve")
         .arg(config)
-        .deadline(900)
+        .timeout(900)
         .start();
     running.expect("listening on 127.0.0.1:");
     let log = running.stdout();
@@ -84,8 +87,9 @@ fn registry(user: &User, tls: Value, auth: Value) -> (Running, String) {
     (running, address)
 }
 
+/// An anonymously pulled image runs, in OCI, Docker and zstd formats.
 #[test]
-fn an_anonymous_pull_runs_in_oci_docker_and_zstd_forms() {
+fn anonymous_pull_formats() {
     let user = publisher();
     let (_registry, address) = registry(&user, json!({}), Value::Null);
     let forms: [(_, &[_]); 3] = [
@@ -95,7 +99,7 @@ fn an_anonymous_pull_runs_in_oci_docker_and_zstd_forms() {
     ];
     for (form, options) in forms {
         let reference = format!("{address}/{form}:v1");
-        copy(&user, options, &format!("docker://{reference}"));
+        skopeo_copy(&user, options, &format!("docker://{reference}"));
         let puller = User::new();
         assert_eq!(
             puller.run_in(&reference).output().success(),
@@ -109,8 +113,9 @@ fn an_anonymous_pull_runs_in_oci_docker_and_zstd_forms() {
     }
 }
 
+/// A password from a credential helper works on a TLS registry, if its certificate is trusted.
 #[test]
-fn a_password_from_a_helper_opens_a_tls_registry_whose_certificate_is_trusted() {
+fn password_login_over_tls() {
     let user = publisher();
     user.host(r#"perl -e 'print "me:", crypt("made-up", q($2b$04$abcdefghijklmnopqrstuu)), "\n"' >htpasswd"#);
     let tls = json!({ "certificate": "cert.pem", "key": "key.pem" });
@@ -120,7 +125,7 @@ fn a_password_from_a_helper_opens_a_tls_registry_whose_certificate_is_trusted() 
         json!({ "htpasswd": { "realm": "test", "path": "htpasswd" } }),
     );
     let reference = format!("{address}/app:v1");
-    copy(
+    skopeo_copy(
         &user,
         &["--dest-creds=me:made-up"],
         &format!("docker://{reference}"),
@@ -131,16 +136,19 @@ fn a_password_from_a_helper_opens_a_tls_registry_whose_certificate_is_trusted() 
             .env("SSL_CERT_FILE", user.workspace.join("cert.pem"))
             .output()
     };
-    trusting().refused(&["401", "docker login"]);
+    trusting().assert_refused(&["401", "docker login"]);
     user.install_helper(&helper_for(&address, "me", "wrong"));
-    trusting().refused(&["401"]);
+    trusting().assert_refused(&["401"]);
     user.install_helper(&helper_for(&address, "me", "made-up"));
-    user.pull(&reference).output().refused(&["certificate"]);
+    user.pull(&reference)
+        .output()
+        .assert_refused(&["certificate"]);
     trusting().success();
 }
 
+/// A token from the service that the registry names gives access to the registry.
 #[test]
-fn a_token_from_the_named_service_opens_the_registry() {
+fn token_login() {
     let user = publisher();
     let certificate = user.host("openssl x509 -in cert.pem -outform der | base64 -w0");
     user.write(
@@ -164,7 +172,7 @@ fn a_token_from_the_named_service_opens_the_registry() {
     let auth = json!({ "token": { "realm": realm, "service": "test", "issuer": "test", "rootcertbundle": "cert.pem" } });
     let (_registry, address) = registry(&user, json!({}), auth);
     let reference = format!("{address}/app:v1");
-    copy(
+    skopeo_copy(
         &user,
         &["--dest-creds=me:made-up"],
         &format!("docker://{reference}"),
@@ -172,19 +180,20 @@ fn a_token_from_the_named_service_opens_the_registry() {
 
     user.pull(&reference)
         .output()
-        .refused(&["who are you", "docker login"]);
+        .assert_refused(&["who are you", "docker login"]);
     user.configure_docker(json!({ "auths": { &address: { "auth": &BASIC[6..] } } }));
     user.pull(&reference).output().success();
 }
 
+/// belljar reads skopeo's archives, and skopeo reads belljar's layouts.
 #[test]
-fn skopeo_s_archives_are_read_and_it_reads_our_layouts() {
+fn skopeo_round_trip() {
     let user = publisher();
-    copy(&user, &[], "docker-archive:saved.tar:example.test/saved:v1");
-    copy(&user, &[], "oci-archive:oci.tar:v1");
+    skopeo_copy(&user, &[], "docker-archive:saved.tar:example.test/saved:v1");
+    skopeo_copy(&user, &[], "oci-archive:oci.tar:v1");
     user.image(["import", "saved.tar"])
         .output()
-        .said(&["stored as example.test/saved:v1"]);
+        .assert_stderr(&["stored as example.test/saved:v1"]);
     for reference in ["example.test/saved:v1", "oci.tar"] {
         let puller = if reference.ends_with(".tar") {
             &User::new()

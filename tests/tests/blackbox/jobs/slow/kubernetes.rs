@@ -1,9 +1,10 @@
 //! The manifests, against a real API server in a network namespace of its own.
 
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
+/// The API server accepts the manifests under the `restricted` pod security profile.
 #[test]
-fn the_api_server_accepts_the_manifests_under_the_restricted_profile() {
+fn manifests_pass_restricted_profile() {
     let scratch = Scratch::new();
     let path = [
         tools::conda("etcd", "3.4.16"),
@@ -12,8 +13,8 @@ fn the_api_server_accepts_the_manifests_under_the_restricted_profile() {
     ];
     let usual = std::env::var_os("PATH").unwrap();
     let path = path.into_iter().chain(std::env::split_paths(&usual));
-    // With a process namespace too, the servers end with the script.
-    let ran = Belljar::from(scratch.command("unshare"))
+    // The PID namespace makes the servers exit with the script.
+    let ran = TestCommand::from(scratch.command("unshare"))
         .args([
             "--map-root-user",
             "--net",
@@ -25,7 +26,7 @@ fn the_api_server_accepts_the_manifests_under_the_restricted_profile() {
         .args([include_str!("kubernetes.sh"), "sh"])
         .arg(tools::source("deploy/kubernetes"))
         .env("PATH", std::env::join_paths(path).unwrap())
-        .deadline(900)
+        .timeout(900)
         .output();
     assert_eq!(
         ran.success(),
@@ -36,5 +37,5 @@ fn the_api_server_accepts_the_manifests_under_the_restricted_profile() {
          configmap/belljar-github created\n\
          deployment.apps/belljar-github created\n"
     );
-    ran.said(&["unknown field \"spec.replica\"", "violate PodSecurity"]);
+    ran.assert_stderr(&["unknown field \"spec.replica\"", "violate PodSecurity"]);
 }

@@ -7,9 +7,9 @@ mod report;
 use belljar_tests::{Scratch, tools};
 
 #[test]
-fn systemd_accepts_the_units() {
+fn systemd_units_are_valid() {
     let scratch = Scratch::new();
-    // It insists that the programs exist.
+    // `systemd-analyze` requires each program to exist.
     let script = format!(
         "for unit in '{}'/*.service '{0}'/*.timer; do
              sed -E 's,=/usr/bin/[a-z-]+,=/bin/true,' \"$unit\" >\"${{unit##*/}}\"

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use belljar_tests::{Belljar, Running, Scratch, patience, tools};
+use belljar_tests::{Running, Scratch, TestCommand, scaled_timeout, tools};
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -16,14 +16,14 @@ const JOBS: usize = 10;
 struct Cluster<'a> {
     scratch: &'a Scratch,
     nomad: PathBuf,
-    /// The server's, for HTTP, RPC and gossip.
+    /// The server's ports for HTTP, RPC and gossip.
     ports: [u16; 3],
 }
 
-/// A Nomad agent. Dropping it ends it and its tasks at once, as a machine's failure would.
-struct Agent(Running);
+/// A Nomad server or client. Dropping it kills it and its tasks, as if its host had failed.
+struct NomadAgent(Running);
 
-impl Drop for Agent {
+impl Drop for NomadAgent {
     fn drop(&mut self) {
         let descendants = self.0.descendants();
         let _ = self.0.child.kill();
@@ -40,7 +40,8 @@ fn free_ports() -> [u16; 3] {
 }
 
 impl Cluster<'_> {
-    fn agent(&self, name: &str, [http, rpc, serf]: [u16; 3], role: &str) -> Agent {
+    /// Starts a Nomad agent. `role` is the `server` or `client` part of its configuration.
+    fn agent(&self, name: &str, [http, rpc, serf]: [u16; 3], role: &str) -> NomadAgent {
         let dir = self.scratch.outside(name);
         let config = format!(
             r#"name = "{name}"
@@ -55,17 +56,18 @@ impl Cluster<'_> {
         );
         let config = self.scratch.write(dir.join("agent.hcl"), config);
         // As root, Nomad would rearrange the host's control groups.
-        let mut agent = Belljar::from(self.scratch.command("unshare"))
+        let mut agent = TestCommand::from(self.scratch.command("unshare"))
             .args(["--map-user=1000", "--map-group=1000"])
             .arg(&self.nomad)
             .args(["agent", "-config"])
             .arg(config)
             .env("XDG_STATE_HOME", dir.join("state"));
         agent.command.stdout(File::create(dir.join("log")).unwrap());
-        Agent(agent.start())
+        NomadAgent(agent.start())
     }
 
-    fn client(&self, name: &str) -> Agent {
+    /// Starts a client that has room for one job.
+    fn client(&self, name: &str) -> NomadAgent {
         let role = format!(
             r#"client {{
               enabled = true
@@ -84,23 +86,25 @@ impl Cluster<'_> {
         self.agent(name, free_ports(), &role)
     }
 
-    fn run(&self, arguments: &[&str]) -> Belljar {
+    /// Returns `nomad ARGUMENTS` for this cluster.
+    fn run(&self, arguments: &[&str]) -> TestCommand {
         let address = format!("http://127.0.0.1:{}", self.ports[0]);
-        let nomad = Belljar::from(self.scratch.command(&self.nomad));
+        let nomad = TestCommand::from(self.scratch.command(&self.nomad));
         nomad.env("NOMAD_ADDR", address).args(arguments)
     }
 
-    /// The objects at an address of the API whose `field` is `value`.
+    /// Returns the objects at the API's `path` whose `field` equals `value`.
     fn list(&self, path: &str, field: &str, value: &str) -> Vec<Value> {
         let url = format!("http://127.0.0.1:{}/v1/{path}", self.ports[0]);
-        let curl = Belljar::from(self.scratch.command("curl")).args(["-s", &url]);
+        let curl = TestCommand::from(self.scratch.command("curl")).args(["-s", &url]);
         let all: Vec<Value> = serde_json::from_slice(&curl.output().stdout).unwrap_or_default();
         all.into_iter().filter(|one| one[field] == value).collect()
     }
 
+    /// Waits until `condition` is true. On a timeout, fails the test with the cluster's logs.
     #[track_caller]
     fn until(&self, what: &str, seconds: u32, condition: impl Fn() -> bool) {
-        let deadline = std::time::Instant::now() + patience(seconds);
+        let deadline = std::time::Instant::now() + scaled_timeout(seconds);
         while !condition() {
             let logs = || {
                 self.scratch
@@ -112,8 +116,9 @@ impl Cluster<'_> {
     }
 }
 
+/// Each dispatched job has exactly one result, although a client dies.
 #[test]
-fn each_dispatched_job_has_one_result_although_a_client_dies() {
+fn jobs_survive_client_failure() {
     let scratch = Scratch::new();
     repository(&scratch);
     let cluster = Cluster {
@@ -123,7 +128,8 @@ fn each_dispatched_job_has_one_result_although_a_client_dies() {
     };
     let server = "server { enabled = true, bootstrap_expect = 1 }";
     let _server = cluster.agent("server", cluster.ports, server);
-    let (_survivor, victim) = (cluster.client("survivor"), cluster.client("victim"));
+    let _survivor = cluster.client("survivor");
+    let victim = cluster.client("victim");
     cluster.until("both clients join", 240, || {
         cluster.list("nodes", "Status", "ready").len() == 2
     });
@@ -155,7 +161,8 @@ fn each_dispatched_job_has_one_result_although_a_client_dies() {
         allocations("complete").len() == JOBS
     });
 
-    let (lost, complete) = (allocations("lost"), allocations("complete"));
+    let lost = allocations("lost");
+    let complete = allocations("complete");
     assert!(!lost.is_empty());
     for lost in lost {
         let again = complete.iter().find(|done| done["JobID"] == lost["JobID"]);
@@ -167,7 +174,7 @@ fn each_dispatched_job_has_one_result_although_a_client_dies() {
         numbers,
         (0..JOBS).map(|n| format!("{n}\n")).collect::<String>()
     );
-    // Each had a kernel of its own, which is not the host's.
+    // Each job ran on its own kernel, and none on the host's.
     let boots = "cat */result/stdout.log /proc/sys/kernel/random/boot_id | sort -u | wc -l";
     assert_eq!(in_results(boots), format!("{}\n", JOBS + 1));
     for job in fs::read_dir(&results).unwrap() {

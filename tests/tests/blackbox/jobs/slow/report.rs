@@ -1,12 +1,12 @@
 //! `report.html` in a real browser.
 
 use belljar_tests::mocks::Mock;
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::{Scratch, TestCommand};
 
 use crate::jobs::{command, job, out, repository};
 
 #[test]
-fn a_guests_markup_stays_text_in_the_browser() {
+fn report_escapes_guest_markup() {
     let scratch = Scratch::new();
     repository(&scratch);
     let script = r#"
@@ -19,7 +19,7 @@ fn a_guests_markup_stays_text_in_the_browser() {
         command(script)
     );
     let mock = Mock::text("");
-    mock.behind(&["files.test"], job(&scratch, &text))
+    mock.route(&["files.test"], job(&scratch, &text))
         .output()
         .success();
 
@@ -35,13 +35,11 @@ fn a_guests_markup_stays_text_in_the_browser() {
         "--host-resolver-rules=MAP * ~NOTFOUND",
         "--dump-dom",
     ]);
-    chromium.args(
-        rustix::process::geteuid()
-            .is_root()
-            .then_some("--no-sandbox"),
-    );
+    if rustix::process::geteuid().is_root() {
+        chromium.arg("--no-sandbox");
+    }
     let page = format!("file://{}", out(&scratch, "report.html").display());
-    let dom = Belljar::from(chromium).arg(page).output().success();
+    let dom = TestCommand::from(chromium).arg(page).output().success();
     assert!(dom.contains("<title>nightly succeeded</title>"), "{dom}");
     assert!(!dom.contains("<script") && !dom.contains("<img"), "{dom}");
     // The command, the commit, the changed name, two patches, the collected name and the log.

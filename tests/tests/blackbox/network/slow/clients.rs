@@ -1,4 +1,4 @@
-//! Clients with trust stores, and ideas about proxies, of their own.
+//! Clients that have their own trust stores and proxy handling.
 
 use belljar_tests::mocks::{Mock, reply};
 use belljar_tests::{Scratch, tools};
@@ -6,8 +6,9 @@ use belljar_tests::{Scratch, tools};
 use super::{unpack, with_clients};
 use crate::network::TOKEN;
 
+/// Node.js, Python's requests, gh and a JVM all reach the mock with no proxy variable set.
 #[test]
-fn node_requests_gh_and_a_jvm_reach_the_mock_with_no_proxy_variable() {
+fn node_python_gh_and_java() {
     let scratch = Scratch::new();
     let mock = Mock::start(|request| {
         let answer = serde_json::json!({ "seen": request.header("authorization") });
@@ -31,10 +32,11 @@ response = requests.get('https://api.github.com/requests', headers={'Authorizati
 print('requests', response.json()['seen'] == authorization)",
     );
     let ran = mock
-        .behind(&["api.github.com"], with_clients(&scratch))
+        .route(&["api.github.com"], with_clients(&scratch))
         .args(["--secret=GH_TOKEN@api.github.com", "--env=GH_NO_UPDATE_NOTIFIER=1", "--env=GH_TELEMETRY=false"])
         .env("GH_TOKEN", TOKEN)
-        // keytool is the one program of a JRE that fetches a URL. That the answer is no CRL does not matter.
+        // keytool is the only program in a JRE that fetches a URL. It does not matter that the
+        // reply is not a CRL.
         .sh(r#"test -z "$https_proxy$HTTPS_PROXY$all_proxy$ALL_PROXY"
                node fetch.mjs
                python3 get.py
@@ -63,8 +65,9 @@ print('requests', response.json()['seen'] == authorization)",
     );
 }
 
+/// Chromium loads an HTTPS page once certutil has added the sandbox's CA, as the manual describes.
 #[test]
-fn chromium_reads_an_https_page_once_certutil_has_told_it_of_the_proxy() {
+fn chromium_after_certutil() {
     let dir = tools::cached("chromium-1", |dir| {
         unpack(
             dir,
@@ -75,16 +78,14 @@ fn chromium_reads_an_https_page_once_certutil_has_told_it_of_the_proxy() {
                       tar -cf image.tar -C root --owner=0 --group=0 . && rm -r root";
         tools::install(dir, finish);
     });
-    let (scratch, mock) = (
-        Scratch::new(),
-        Mock::start(|_| {
-            reply(
-                200,
-                &[("content-type", "text/html")],
-                "<script>document.write(6 * 7)</script>",
-            )
-        }),
-    );
+    let scratch = Scratch::new();
+    let mock = Mock::start(|_| {
+        reply(
+            200,
+            &[("content-type", "text/html")],
+            "<script>document.write(6 * 7)</script>",
+        )
+    });
     let page = include_str!("../../../../../docs/friction.md");
     let trust = page
         .split("```sh\n")
@@ -96,7 +97,7 @@ fn chromium_reads_an_https_page_once_certutil_has_told_it_of_the_proxy() {
         trust.unwrap().split("```").next().unwrap()
     );
     let run = scratch.run().arg("--image").arg(dir.join("image.tar"));
-    let run = mock.behind(&["site.test"], run).arg("--allow=site.test");
-    let shown = run.deadline(1200).sh(&script).output().success();
+    let run = mock.route(&["site.test"], run).arg("--allow=site.test");
+    let shown = run.timeout(1200).sh(&script).output().success();
     assert!(shown.contains(">42<"), "{shown}");
 }

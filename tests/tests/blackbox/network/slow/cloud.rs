@@ -1,20 +1,21 @@
-//! Google's and Amazon's own libraries, against mocks that check signatures for themselves.
+//! Google's and Amazon's client libraries, against mocks that verify signatures independently.
 
 use std::process::Command;
 
-use belljar_tests::mocks::{Mock, Seen, reply};
-use belljar_tests::{Belljar, Scratch};
+use belljar_tests::mocks::{Mock, RecordedRequest, reply};
+use belljar_tests::{Scratch, TestCommand};
 use serde_json::{Value, json};
 
 use super::with_clients;
-use crate::network::policy;
+use crate::network::policy_flag;
 
 const AWS_ID: &str = "AKIAMADEUPMADEUP2345";
 const AWS_KEY: &str = "madeUp/Secret+KeyMadeUpSecretKeyMadeUp00";
 const AWS_SESSION: &str = "madeUpSessionToken==";
 const ACCESS_TOKEN: &str = "ya29.madeUpAccessToken";
 
-/// Works out a request's SigV4 signature from the specification, with nothing of the proxy's.
+/// A script that verifies a request's SigV4 signature. It follows the specification, and shares no
+/// code with the proxy.
 const SIGV4: &str = r#"
 import hashlib, hmac, json, re, sys
 from urllib.parse import quote
@@ -32,13 +33,13 @@ for part in [*scope.split("/"), text]:
 sys.exit(key.hex() != given)
 "#;
 
-fn is_signed_by_the_real_key(request: &Seen) -> bool {
+fn is_signed_by_the_real_key(request: &RecordedRequest) -> bool {
     let headers: Value = request
         .headers
         .keys()
         .map(|name| (name.as_str(), request.header(name.as_str())))
         .collect();
-    let Seen {
+    let RecordedRequest {
         method,
         path,
         query,
@@ -46,15 +47,16 @@ fn is_signed_by_the_real_key(request: &Seen) -> bool {
         ..
     } = request;
     let input = json!({ "method": method, "path": path, "query": query, "headers": headers, "body": body, "key": AWS_KEY });
-    Belljar::from(Command::new("python3"))
+    TestCommand::from(Command::new("python3"))
         .args(["-c", SIGV4])
         .output_with(input.to_string().into())
         .code
         == 0
 }
 
+/// The proxy signs boto3's requests again with the real key.
 #[test]
-fn boto3_is_signed_for_again() {
+fn boto3_requests_are_re_signed() {
     let scratch = Scratch::new();
     let mock = Mock::start(|request| {
         match (is_signed_by_the_real_key(request), request.method.as_str()) {
@@ -83,8 +85,8 @@ except urllib.error.HTTPError as error:
     print('cannot sign a presigned URL' in error.read().decode())",
     );
     let ran = mock
-        .behind(&["aws.test"], with_clients(&scratch))
-        .arg(policy(
+        .route(&["aws.test"], with_clients(&scratch))
+        .arg(policy_flag(
             &scratch,
             "secrets.AWS = { kind = 'aws', hosts = ['aws.test'] }",
         ))
@@ -102,8 +104,9 @@ except urllib.error.HTTPError as error:
     );
 }
 
+/// google-auth works with placeholders, for a service account and for a refresh token.
 #[test]
-fn google_auth_gets_placeholders_for_a_service_account_and_a_refresh_token() {
+fn google_auth_placeholders() {
     let scratch = Scratch::new();
     let key = scratch.host("cd .. && openssl genpkey -algorithm RSA | tee key.pem");
     let account = json!({ "type": "service_account", "project_id": "p", "client_email": "bot@p.test", "private_key": key });
@@ -131,11 +134,11 @@ for credentials in account, user:
     let rules = "secrets.A_USER = { kind = 'google', hosts = ['storage.test'] }
                  secrets.GOOGLE_APPLICATION_CREDENTIALS = { kind = 'google', hosts = ['storage.test'] }";
     let ran = mock
-        .behind(
+        .route(
             &["storage.test", "oauth2.googleapis.com"],
             with_clients(&scratch),
         )
-        .arg(policy(&scratch, rules))
+        .arg(policy_flag(&scratch, rules))
         .env("GOOGLE_APPLICATION_CREDENTIALS", account)
         .env("A_USER", user.to_string())
         .sh("NO_GCE_CHECK=true python3 job.py; cat $GOOGLE_APPLICATION_CREDENTIALS >&2")

@@ -1,4 +1,4 @@
-//! Tests that need heavy clients, or minutes.
+//! Tests that need large clients, or take minutes.
 
 mod clients;
 mod cloud;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use belljar_tests::mocks::{Mock, reply};
-use belljar_tests::{Belljar, Scratch, tools};
+use belljar_tests::{Scratch, TestCommand, tools};
 
 /// Downloads Debian packages from the host's own sources, and unpacks them into `root` in `dir`.
 /// Nothing is installed, so this needs no root. Dependencies that `status` lists are left out.
@@ -23,8 +23,9 @@ fn unpack(dir: &Path, status: &str, packages: &str) {
     tools::install(dir, &script);
 }
 
-/// `belljar run` in an image that has Node, gh, a JVM, OpenSSL, requests, boto3 and google-auth.
-fn with_clients(scratch: &Scratch) -> Belljar {
+/// Returns `belljar run` in an image that has Node.js, gh, a JVM, OpenSSL, requests, boto3 and
+/// google-auth.
+fn with_clients(scratch: &Scratch) -> TestCommand {
     let dir: PathBuf = tools::cached("network-clients-1", |dir| {
         let packages = "base-files dash coreutils openssl nodejs gh default-jre-headless \
                         python3-requests python3-boto3 python3-google-auth";
@@ -40,11 +41,12 @@ fn with_clients(scratch: &Scratch) -> Belljar {
         .run()
         .arg("--image")
         .arg(dir.join("image.tar"))
-        .deadline(1200)
+        .timeout(1200)
 }
 
+/// An event arrives without delay, and its stream stays open through 200 seconds of silence.
 #[test]
-fn an_event_arrives_at_once_and_its_stream_stays_open_through_200_silent_seconds() {
+fn idle_event_stream_stays_open() {
     let (first_arrived, wait) = std::sync::mpsc::channel();
     let wait = std::sync::Mutex::new(Some(wait));
     let mock = Mock::start(move |_| {
@@ -60,11 +62,11 @@ fn an_event_arrives_at_once_and_its_stream_stays_open_through_200_silent_seconds
     });
     let scratch = Scratch::new();
     let run = mock
-        .behind(&["api.test"], scratch.run())
+        .route(&["api.test"], scratch.run())
         .arg("--secret=T@api.test")
         .env("T", super::TOKEN);
     let mut running = run
-        .deadline(600)
+        .timeout(600)
         .sh("curl -fsSN https://api.test/events")
         .start();
     running.expect("data: one\n\n");

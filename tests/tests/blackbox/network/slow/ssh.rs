@@ -4,11 +4,12 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use belljar_tests::{Belljar, Pty, Scratch, eventually, mocks, patience, tools};
+use belljar_tests::{Pty, Scratch, TestCommand, eventually, mocks, scaled_timeout, tools};
 
 use super::unpack;
 use crate::network::audit;
 
+/// Unpacks Debian's `openssh-server` in the cache, and returns its root directory.
 fn openssh_server() -> PathBuf {
     tools::cached("openssh-server-1", |dir| {
         unpack(dir, "/var/lib/dpkg/status", "openssh-server")
@@ -16,15 +17,17 @@ fn openssh_server() -> PathBuf {
     .join("root")
 }
 
-/// Serves SSH as whoever runs the tests, with a new host key of `kind` that the user then knows.
-fn server(scratch: &Scratch, root: &Path, name: &str, kind: &str) -> String {
-    let (key, authorized) = (scratch.outside(name), scratch.outside("id.pub"));
+/// Starts an SSH server for the host `name`, with a new host key of type `kind`, which it adds to
+/// the user's `known_hosts`. Returns the `--add-host` flag that leads to the server.
+fn start_sshd(scratch: &Scratch, root: &Path, name: &str, kind: &str) -> String {
+    let key = scratch.outside(name);
+    let authorized = scratch.outside("id.pub");
     scratch.host(&format!("ssh-keygen -q -N '' -t {kind} -f {key:?}; echo {name} $(cat {key:?}.pub) >> ~/.ssh/known_hosts"));
     let root = root.to_owned();
     let port = mocks::tcp(move |stream| {
         let mut sshd = Command::new(root.join("usr/sbin/sshd"));
         if rustix::process::geteuid().is_root() {
-            // As root, sshd wants an account and a directory of its own. So it gets another number.
+            // As root, sshd needs its own account and directory, so run it under another user id.
             sshd = Command::new("unshare");
             sshd.args(["--map-user=65534", "--map-group=65534"])
                 .arg(root.join("usr/sbin/sshd"));
@@ -41,9 +44,11 @@ fn server(scratch: &Scratch, root: &Path, name: &str, kind: &str) -> String {
     format!("--add-host={name}:127.0.0.1:{port}")
 }
 
+/// The host's SSH key logs in to the hosts given with `--ssh`, and to no other.
 #[test]
-fn the_hosts_key_logs_in_to_the_named_hosts_and_to_no_other() {
-    let (scratch, root) = (Scratch::new(), openssh_server());
+fn key_works_for_named_hosts_only() {
+    let scratch = Scratch::new();
+    let root = openssh_server();
     scratch.host("mkdir ~/.ssh; ssh-keygen -q -N '' -t ed25519 -f ../id");
     let servers = [
         ("a.test", "ed25519"),
@@ -51,13 +56,13 @@ fn the_hosts_key_logs_in_to_the_named_hosts_and_to_no_other() {
         ("c.test", "rsa"),
         ("other.test", "ed25519"),
     ];
-    let servers = servers.map(|(name, kind)| server(&scratch, &root, name, kind));
+    let servers = servers.map(|(name, kind)| start_sshd(&scratch, &root, name, kind));
     let socket = scratch.outside("agent");
-    let _agent = Belljar::from(scratch.command("ssh-agent"))
+    let _agent = TestCommand::from(scratch.command("ssh-agent"))
         .arg("-Da")
         .arg(&socket)
         .start();
-    eventually("the agent listens", patience(30), || socket.exists());
+    eventually("the agent listens", scaled_timeout(30), || socket.exists());
     let user = scratch.host(
         "ssh-keygen -H -f ~/.ssh/known_hosts >&2; SSH_AUTH_SOCK=../agent ssh-add -q ../id; id -un",
     );
@@ -94,7 +99,7 @@ fn the_hosts_key_logs_in_to_the_named_hosts_and_to_no_other() {
         ran.success(),
         format!("{logins}Permission denied\nno signature\nno removal\n")
     );
-    ran.said(&["the server's key is not that of a host given with --ssh"]);
+    ran.assert_stderr(&["the server's key is not that of a host given with --ssh"]);
     let signed = audit(&scratch, "ssh")
         .into_iter()
         .filter(|record| record["kind"] == "ssh" && record["decision"] == "allow");
@@ -110,14 +115,16 @@ fn the_hosts_key_logs_in_to_the_named_hosts_and_to_no_other() {
     );
 }
 
-/// An `ssh` to this same host, where `belljar` is on the path and the scratch home is the user's.
-fn from_laptop(scratch: &Scratch) -> Belljar {
+/// Returns an `ssh` command that logs in to this same host, as a remote user would. In the session,
+/// `belljar` is on the `PATH` and the home directory is the scratch one.
+fn ssh_to_this_host(scratch: &Scratch) -> TestCommand {
     // A made-up account, in namespaces of its own, works alike for root and for anyone else.
     const SSHD: &str = r#"cd "$(dirname "$0")"
         mount --bind passwd /etc/passwd; mount --bind group /etc/group
         LD_LIBRARY_PATH=$1/usr/lib/x86_64-linux-gnu exec unshare --map-user=65534 --map-group=65534 \
             "$1/usr/sbin/sshd" -i -e -f "$PWD/sshd_config""#;
-    let (root, home) = (scratch.outside(""), scratch.home.display());
+    let root = scratch.outside("");
+    let home = scratch.home.display();
     let settings = format!(
         "HostKey {0}id\nAuthorizedKeysFile {0}id.pub\nStrictModes no\nLogLevel ERROR
          SetEnv PATH={1}:/usr/bin:/bin:/usr/sbin:/sbin XDG_STATE_HOME={2} XDG_CACHE_HOME={3} BELLJAR_BOOT_TIMEOUT=10m",
@@ -132,7 +139,7 @@ fn from_laptop(scratch: &Scratch) -> Belljar {
     let sshd = scratch.write("../sshd.sh", SSHD);
     scratch.host("test -e ../id || ssh-keygen -q -N '' -t ed25519 -f ../id");
     let server = format!("unshare -rm sh -e {sshd:?} {:?}", openssh_server());
-    Belljar::from(scratch.command("ssh"))
+    TestCommand::from(scratch.command("ssh"))
         .args(["-t", "-F", "/dev/null", "-i", "../id", "-l", "me"])
         .args([
             "-oStrictHostKeyChecking=no",
@@ -141,8 +148,9 @@ fn from_laptop(scratch: &Scratch) -> Belljar {
         .arg(format!("-oProxyCommand={server}"))
 }
 
+/// A sandbox outlives an SSH session, and the next session reaches its screen, port and clipboard.
 #[test]
-fn a_sandbox_outlives_an_ssh_session_and_the_next_one_reaches_its_screen_port_and_clipboard() {
+fn sandbox_outlives_ssh_session() {
     let scratch = Scratch::new();
     scratch.write("index.html", "the dev server");
     scratch.write(
@@ -157,11 +165,11 @@ fn a_sandbox_outlives_an_ssh_session_and_the_next_one_reaches_its_screen_port_an
         scratch.workspace,
         tools::vmm()
     );
-    let (_terminal, first) = Pty::start(from_laptop(&scratch).args(["host", &start]), 120, 30);
+    let (_terminal, first) = Pty::start(ssh_to_this_host(&scratch).args(["host", &start]), 120, 30);
     first.finish().success();
 
     let forward = format!("-L{}:127.0.0.1:{port}", scratch.outside("port").display());
-    let attach = from_laptop(&scratch).args([&forward, "host", "belljar attach box"]);
+    let attach = ssh_to_this_host(&scratch).args([&forward, "host", "belljar attach box"]);
     let (terminal, mut second) = Pty::start(attach, 120, 30);
     second.expect("Serving HTTP");
     let page = scratch.host("curl -fsS --unix-socket ../port http://localhost/");
