@@ -12,6 +12,7 @@ mod process;
 mod run_vm;
 mod setup;
 mod test;
+mod unit;
 
 use std::ffi::OsString;
 
@@ -22,13 +23,14 @@ usage: cargo xtask TASK
 
   run-vm [OPTIONS] -- COMMAND...       build belljar, and run a command in a VM
   test [--full] [FILTER...]            run the tests; --full adds the slow ones
+  test --unit [FILTER...]              run only the tests that need no VM, kernel or image
   lab [--vmm V] [--part] [FILTER...]   run the back end's tests on kvm or firecracker, inside an emulated host
-  bench [--json] [--debug] [ROW...]    measure belljar beside its peers; --debug takes the tests' build
+  bench [--json] [--debug] [ROW...]    compare belljar with baselines; --debug reuses the tests' build
   fuzz [--seconds N] [TARGET...]       fuzz each parser, for ten minutes by default
   soak [MINUTES]                       keep one sandbox busy, for an hour by default, and start 300 in a row
   deny                                 check the crates' licences, sources and duplicates
   dist                                 make a tarball and a .deb
-  fresh [WAY...]                       install by deb, tarball, cargo and readme, each in a new Debian root
+  fresh [METHOD...]                    test installing by deb, tarball, cargo and readme, each in a new Debian root
   chart                                draw the chart of docs/performance.md from its table
   nomad                                dispatch jobs to a real Nomad cluster on the loopback, and kill a client
   packages                             install the host packages that the tests need";
@@ -39,9 +41,6 @@ fn main() -> Result<()> {
     let arguments: Vec<OsString> = arguments.collect();
     match task.to_str() {
         Some("run-vm") => run_vm::run(&arguments),
-        Some("test") if take_flag(&arguments, "--full").0 => {
-            packages::for_slow_tests().and_then(|()| test::run(&arguments))
-        }
         Some("test") => test::run(&arguments),
         Some("lab") => lab::run(&arguments),
         Some("bench") => bench::run(&arguments),
@@ -49,19 +48,10 @@ fn main() -> Result<()> {
         Some("soak") => test::soak(&arguments),
         Some("deny") => cargo::deny(),
         Some("dist") => dist::run(),
-        Some("fresh") => dist::try_fresh(&arguments),
+        Some("fresh") => dist::test_fresh_install(&arguments),
         Some("chart") => chart::run(),
-        Some("nomad") => test::run(&["--full".into(), "jobs::slow::nomad::".into()]),
-        Some("packages") => packages::for_tests(),
+        Some("nomad") => test::nomad(),
+        Some("packages") => packages::install_for_tests(),
         _ => bail!("{USAGE}"),
     }
-}
-
-/// Whether `flag` is among the arguments, and the others.
-fn take_flag<'a>(arguments: &'a [OsString], flag: &str) -> (bool, Vec<&'a OsString>) {
-    let others: Vec<&OsString> = arguments
-        .iter()
-        .filter(|argument| *argument != flag)
-        .collect();
-    (others.len() < arguments.len(), others)
 }

@@ -7,24 +7,29 @@ use anyhow::{Context, Result};
 use crate::process::{as_root, run_checked};
 
 /// Some dependencies have parts in C, and the guest agent links the C library statically.
-const TO_BUILD: &[&str] = &["gcc", "libc6-dev"];
+const FOR_BUILD: &[&str] = &["gcc", "libc6-dev"];
 
-/// Slow tests fetch their heavier tools themselves.
+/// The programs that tests without a VM run, mostly to check our output against the real tool.
+const FOR_UNIT_TESTS: &[&str] = &[
+    "e2fsprogs",
+    "erofs-utils",
+    "git",
+    "openssh-client",
+    "openssl",
+];
+
+/// What the VM tests and the CI script need in addition. Slow tests fetch their larger tools
+/// themselves.
 const FOR_TESTS: &[&str] = &[
     "busybox-static",
     "cpio",
     "curl",
-    "e2fsprogs",
     "fakechroot",
     "fakeroot",
     "g++",
     "kmod",
     "libacl1-dev",
     "mmdebstrap",
-    "erofs-utils",
-    "git",
-    "openssh-client",
-    "openssl",
     "python3",
     "python3-venv",
     "qemu-system-x86",
@@ -36,35 +41,41 @@ const FOR_TESTS: &[&str] = &[
 /// A browser for a job's report, `ip` for a network namespace, and the checker of systemd's units.
 const FOR_SLOW_TESTS: &[&str] = &["chromium", "iproute2", "systemd"];
 
-pub fn to_build() -> Result<()> {
-    install(TO_BUILD)
+pub fn install_for_build() -> Result<()> {
+    install(FOR_BUILD)
 }
 
-pub fn for_tests() -> Result<()> {
-    // Debian's npm would clash with one that came with another Node.js.
+pub fn install_for_unit_tests() -> Result<()> {
+    install(&[FOR_BUILD, FOR_UNIT_TESTS].concat())
+}
+
+pub fn install_for_tests() -> Result<()> {
+    // Debian's npm would conflict with an npm from another Node.js installation.
     let has_npm = Command::new("npm").arg("--version").output().is_ok();
     let npm: &[&str] = if has_npm { &[] } else { &["npm"] };
-    install(&[TO_BUILD, FOR_TESTS, npm].concat())
+    install(&[FOR_BUILD, FOR_UNIT_TESTS, FOR_TESTS, npm].concat())
 }
 
-pub fn for_slow_tests() -> Result<()> {
+pub fn install_for_slow_tests() -> Result<()> {
     install(FOR_SLOW_TESTS)
 }
 
+/// Installs those of `packages` that are missing, with `apt-get`. Fails if the host has no dpkg.
 pub fn install(packages: &[&str]) -> Result<()> {
     let mut query = Command::new("dpkg-query");
     query
         .args(["--show", "--showformat=${db:Status-Status} ${Package}\n"])
         .args(packages);
-    let known = query.output().with_context(|| {
+    let statuses = query.output().with_context(|| {
         format!(
             "this is not a Debian system. It needs: {}",
             packages.join(" ")
         )
     })?;
-    let known = String::from_utf8_lossy(&known.stdout);
+
+    let statuses = String::from_utf8_lossy(&statuses.stdout);
     let is_installed = |package: &str| {
-        known
+        statuses
             .lines()
             .any(|line| line.strip_prefix("installed ") == Some(package))
     };
@@ -73,21 +84,23 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .copied()
         .filter(|package| !is_installed(package))
         .collect();
-    if !missing.is_empty() {
-        // One unreachable third-party source is no reason to stop.
-        apt_get()?.arg("update").status()?;
-        run_checked(
-            apt_get()?
-                .args(["install", "--yes", "--no-install-recommends"])
-                .args(missing),
-        )?;
+    if missing.is_empty() {
+        return Ok(());
     }
-    Ok(())
+
+    // The exit status is ignored, because one unreachable third-party source fails the update.
+    apt_get()?.arg("update").status()?;
+    run_checked(
+        apt_get()?
+            .args(["install", "--yes", "--no-install-recommends"])
+            .args(missing),
+    )
 }
 
+/// Returns a non-interactive `apt-get` command that runs as root.
 fn apt_get() -> Result<Command> {
     let mut command = as_root()?;
-    // Standard output belongs to the command that `run-vm` runs.
+    // apt's output goes to stderr, because stdout belongs to the command that `run-vm` runs.
     command
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"])
         .stdin(Stdio::null())

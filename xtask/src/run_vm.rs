@@ -1,4 +1,4 @@
-//! `cargo xtask run-vm`: `belljar run`, from the source.
+//! `cargo xtask run-vm`: builds belljar, and runs `belljar run`.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -9,8 +9,10 @@ use anyhow::{Context, Result};
 use crate::cargo;
 use crate::process::run_checked;
 
+/// Replaces this process with `belljar run ARGUMENTS`. Without a `--`, all arguments are the
+/// command.
 pub fn run(arguments: &[OsString]) -> Result<()> {
-    let belljar = cargo::build(&["--package", "belljar"])?.program("belljar")?;
+    let belljar = cargo::build(&["--package", "belljar"])?.executable("belljar")?;
     run_checked(Command::new(&belljar).args(["setup", "--yes"]))?;
     let mut run = Command::new(&belljar);
     run.arg("run");

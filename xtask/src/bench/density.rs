@@ -1,66 +1,78 @@
-//! What idle sandboxes, and many sandboxes, cost the host.
+//! The memory and CPU time that idle sandboxes, and many sandboxes at once, use on the host.
 
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Kit;
-use super::place::Place;
-use super::samples::Pair;
+use super::Programs;
+use super::bench_dir::BenchDir;
+use super::samples::Comparison;
 use super::shell::Shell;
 
-/// A guest gives back the memory that its boot has freed, a little every two seconds.
-const SETTLE: Duration = Duration::from_secs(40);
-const CROWD: u32 = 32;
-const FURTHER: u32 = 3;
+/// How long to wait before measuring. A guest returns the memory that it freed during boot in small
+/// steps, one every two seconds.
+const IDLE_TIME: Duration = Duration::from_secs(40);
+const CROWD_SIZE: u32 = 32;
+const EXTRA_SANDBOXES: u32 = 3;
 
-pub fn idle_cold(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let shell = Shell::start(place.run("--vmm kvm --memory 2G --no-template"))?;
-    sleep(SETTLE);
-    Ok(Pair::alone(shell.mebibytes()?))
+/// Measures the memory of an idle sandbox that was booted without a template.
+pub fn idle_cold(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let shell = Shell::start(dir.run("--vmm kvm --memory 2G --no-template"))?;
+    sleep(IDLE_TIME);
+    Ok(Comparison::without_baseline(shell.memory_mib()?))
 }
 
-pub fn idle_from_template(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let start = |_| Shell::start(place.run("--vmm kvm --memory 2G"));
+/// Measures the memory that each additional idle sandbox from a template uses.
+pub fn idle_from_template(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let start = |_| Shell::start(dir.run("--vmm kvm --memory 2G"));
     let mut shells = vec![start(0)?];
-    sleep(SETTLE);
-    let first = shells.iter().map(Shell::mebibytes).sum::<Result<f64>>()?;
-    shells.extend((0..FURTHER).map(start).collect::<Result<Vec<_>>>()?);
-    sleep(SETTLE);
-    let all = shells.iter().map(Shell::mebibytes).sum::<Result<f64>>()?;
-    Ok(Pair::alone((all - first) / f64::from(FURTHER)))
+    sleep(IDLE_TIME);
+    let first = shells.iter().map(Shell::memory_mib).sum::<Result<f64>>()?;
+    shells.extend(
+        (0..EXTRA_SANDBOXES)
+            .map(start)
+            .collect::<Result<Vec<_>>>()?,
+    );
+    sleep(IDLE_TIME);
+    let all = shells.iter().map(Shell::memory_mib).sum::<Result<f64>>()?;
+    Ok(Comparison::without_baseline(
+        (all - first) / f64::from(EXTRA_SANDBOXES),
+    ))
 }
 
-pub fn idle_cpu(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let shell = Shell::start(place.run(""))?;
-    sleep(SETTLE);
-    let (before, seconds) = (shell.cpu_seconds()?, 20.0);
+/// Measures the CPU use of an idle sandbox, as a percentage of one core.
+pub fn idle_cpu(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let shell = Shell::start(dir.run(""))?;
+    sleep(IDLE_TIME);
+    let before = shell.cpu_seconds()?;
+    let seconds = 20.0;
     sleep(Duration::from_secs_f64(seconds));
-    Ok(Pair::alone(
+    Ok(Comparison::without_baseline(
         (shell.cpu_seconds()? - before) / seconds * 100.0,
     ))
 }
 
-pub fn crowd_cpu(kit: &Kit) -> Result<Pair> {
-    crowd(kit, Shell::cpu_seconds)
+pub fn crowd_cpu(programs: &Programs) -> Result<Comparison> {
+    crowd(programs, Shell::cpu_seconds)
 }
 
-pub fn crowd_memory(kit: &Kit) -> Result<Pair> {
-    crowd(kit, Shell::mebibytes)
+pub fn crowd_memory(programs: &Programs) -> Result<Comparison> {
+    crowd(programs, Shell::memory_mib)
 }
 
-/// What each costs by the time that all have run a command.
-fn crowd(kit: &Kit, cost: fn(&Shell) -> Result<f64>) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let each_of = |count: u32| {
-        let shells = (0..count).map(|_| Shell::begin(place.run("")));
+/// Compares the mean `cost` of [`CROWD_SIZE`] sandboxes with the cost of a single one. The cost is
+/// read once every sandbox has run a command.
+fn crowd(programs: &Programs, cost: fn(&Shell) -> Result<f64>) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let mean_cost = |count: u32| {
+        let shells = (0..count).map(|_| Shell::spawn(dir.run("")));
         let mut shells = shells.collect::<Result<Vec<_>>>()?;
         shells.iter_mut().try_for_each(|shell| shell.run("ls"))?;
         Ok(shells.iter().map(cost).sum::<Result<f64>>()? / f64::from(count))
     };
-    Pair::by_turns(1, || each_of(CROWD), || each_of(1))
+    Comparison::interleaved(1, || mean_cost(CROWD_SIZE), || mean_cost(1))
 }

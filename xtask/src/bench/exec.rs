@@ -1,22 +1,23 @@
-//! The time for a command in a running sandbox, beside a cold start.
+//! The time of `belljar exec`.
 
 use std::process::Stdio;
 
 use anyhow::Result;
 
-use super::place::Place;
-use super::{Kit, Pair, ROUNDS};
+use super::bench_dir::BenchDir;
+use super::{Comparison, Programs, ROUNDS};
 use crate::process::run_checked;
 
-pub fn warm(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
+/// Compares a command in a running sandbox with a cold start.
+pub fn warm(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
     run_checked(
-        place
-            .run("-d --name warm -- sleep 3600")
+        dir.run("-d --name warm -- sleep 3600")
             .stdout(Stdio::null()),
     )?;
-    let mut exec = place.belljar("exec warm -- true");
-    let pair = Pair::race(ROUNDS, &mut exec, &mut place.run("--no-template -- true"));
-    run_checked(place.belljar("rm -f warm").stdout(Stdio::null()))?;
-    pair
+    let mut exec = dir.belljar("exec warm -- true");
+    let comparison =
+        Comparison::time_commands(ROUNDS, &mut exec, &mut dir.run("--no-template -- true"));
+    run_checked(dir.belljar("rm -f warm").stdout(Stdio::null()))?;
+    comparison
 }

@@ -1,4 +1,5 @@
-//! Our own VMM beside Firecracker. Every guest boots, with one CPU, 256 MiB and the tuned kernel.
+//! Compares our VMM with Firecracker. Every guest boots cold, with one CPU, 256 MiB and the tuned
+//! kernel.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -7,46 +8,50 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::Kit;
-use super::place::Place;
-use super::samples::{Pair, time};
-use super::shell::{Shell, mebibytes};
+use super::Programs;
+use super::bench_dir::BenchDir;
+use super::samples::{Comparison, time};
+use super::shell::{Shell, memory_mib};
 use crate::process::capture_stdout;
 use crate::setup::default_kernel_path;
 
-/// Fewer than elsewhere, since a boot in the lab takes seconds.
+/// Fewer rounds than other rows have, because a boot in the lab takes seconds.
 const ROUNDS: usize = 5;
 const GUEST_MIB: u32 = 256;
 
-/// `belljar run`. The first of `words` is the back end.
-fn run_on(place: &Place<'_>, words: &str) -> Command {
-    place.run(&format!(
+/// Returns a `belljar run` command. The first of `words` names the back end.
+fn run_on(dir: &BenchDir<'_>, words: &str) -> Command {
+    dir.run(&format!(
         "--no-template --cpus 1 --memory {GUEST_MIB}M --vmm {words}"
     ))
 }
 
 /// Times `script` in a running sandbox on each back end.
-fn race(place: &Place<'_>, script: &str) -> Result<Pair> {
-    let mut ours = Shell::start(run_on(place, "kvm"))?;
-    let mut peer = Shell::start(run_on(place, "firecracker"))?;
-    let turn = |shell: &mut Shell| {
-        // Nothing of the workspace stays in the guest's cache, but the tools are read again.
+fn compare_script(dir: &BenchDir<'_>, script: &str) -> Result<Comparison> {
+    let mut ours = Shell::start(run_on(dir, "kvm"))?;
+    let mut baseline = Shell::start(run_on(dir, "firecracker"))?;
+    let sample = |shell: &mut Shell| {
+        // Drop the guest's page cache, then load the tools again so that loading them is not
+        // timed.
         shell.run("echo 3 >/proc/sys/vm/drop_caches; dd --version; grep --version")?;
         time(|| shell.run(script))
     };
-    Pair::by_turns(ROUNDS, || turn(&mut ours), || turn(&mut peer))
+    Comparison::interleaved(ROUNDS, || sample(&mut ours), || sample(&mut baseline))
 }
 
-pub fn boot(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let directory = place.root.path();
-    let (firecracker, kernel) = (kit.firecracker()?, default_kernel_path(&kit.belljar)?);
-    let cmdline = capture_stdout(&mut run_on(&place, "firecracker -- cat /proc/cmdline"))?;
-    // Firecracker adds these itself.
+/// Times a boot to init and the exit, on each VMM without a sandbox.
+pub fn boot(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let directory = dir.root.path();
+    let firecracker = programs.firecracker()?;
+    let kernel = default_kernel_path(&programs.belljar)?;
+    let cmdline = capture_stdout(&mut run_on(&dir, "firecracker -- cat /proc/cmdline"))?;
+    // Firecracker adds the `virtio_mmio` arguments itself.
     let words = cmdline.split_whitespace();
     let words: Vec<_> = words
         .filter(|word| !word.starts_with("virtio_mmio."))
         .collect();
+
     let drive = |name: &str| -> Result<_> {
         File::create(directory.join(name))?.set_len(1 << 20)?;
         Ok(json!({"drive_id": name, "path_on_host": name, "is_root_device": false}))
@@ -54,7 +59,7 @@ pub fn boot(kit: &Kit) -> Result<Pair> {
     let config = json!({
         "boot-source": {
             "kernel_image_path": kernel,
-            "initrd_path": kit.initramfs,
+            "initrd_path": programs.initramfs,
             "boot_args": words.join(" "),
         },
         "machine-config": {"vcpu_count": 1, "mem_size_mib": GUEST_MIB},
@@ -65,75 +70,89 @@ pub fn boot(kit: &Kit) -> Result<Pair> {
     });
     fs::write(directory.join("config.json"), config.to_string())?;
 
-    let mut ours = Command::new(&kit.boot);
+    let mut ours = Command::new(&programs.boot);
     ours.arg(&kernel)
-        .arg(&kit.initramfs)
+        .arg(&programs.initramfs)
         .args(["root", "scratch"]);
-    let mut peer = Command::new(firecracker);
-    peer.args([
+    let mut baseline = Command::new(firecracker);
+    baseline.args([
         "--no-api",
         "--config-file",
         "config.json",
         "--level",
         "Error",
     ]);
-    let turn = |vmm: &mut Command| {
-        // Firecracker leaves its socket behind, and will not start while it is there.
+    let sample = |vmm: &mut Command| {
+        // Firecracker leaves its socket behind, and does not start while the socket exists. There
+        // is none to remove in the first round.
         let _ = fs::remove_file(directory.join("vsock"));
         time(|| {
-            // Both exit with 0 after a panic too.
+            // Both VMMs also exit with 0 after a kernel panic, so check the console.
             let console = capture_stdout(vmm.current_dir(directory))?;
             let reached_init = console.contains("reboot: Restarting system");
             ensure!(reached_init, "the guest did not reach its init:\n{console}");
             Ok(())
         })
     };
-    Pair::by_turns(ROUNDS, || turn(&mut ours), || turn(&mut peer))
+    Comparison::interleaved(ROUNDS, || sample(&mut ours), || sample(&mut baseline))
 }
 
-pub fn memory(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    // One sandbox at a time, or the two would split the pages of our program between them.
-    let turn = |vmm, program: &Path| {
-        let (shell, program) = (Shell::start(run_on(&place, vmm))?, program.canonicalize()?);
-        let runs_it = |process: &u32| {
+/// Measures the memory of each VMM's processes, without the guest's RAM.
+pub fn memory(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    // Run one sandbox at a time. Two would share the pages of our binary, and each count only
+    // half.
+    let sample = |vmm, program: &Path| {
+        let shell = Shell::start(run_on(&dir, vmm))?;
+        let program = program.canonicalize()?;
+        let runs_program = |process: &u32| {
             fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == program)
         };
-        let processes: Vec<_> = shell.processes()?.into_iter().filter(runs_it).collect();
+        let processes: Vec<_> = shell
+            .processes()?
+            .into_iter()
+            .filter(runs_program)
+            .collect();
         ensure!(!processes.is_empty(), "no process runs {program:?}");
-        let own = |process| mebibytes(process, GUEST_MIB << 10);
-        processes.into_iter().map(own).sum()
+        let vmm_memory = |process| memory_mib(process, GUEST_MIB << 10);
+        processes.into_iter().map(vmm_memory).sum()
     };
     // The figure hardly varies, so one round is enough.
-    Pair::by_turns(
+    Comparison::interleaved(
         1,
-        || turn("kvm", &kit.belljar),
-        || turn("firecracker", kit.firecracker()?),
+        || sample("kvm", &programs.belljar),
+        || sample("firecracker", programs.firecracker()?),
     )
 }
 
-pub fn run(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let [mut ours, mut peer] =
-        ["kvm -- true", "firecracker -- true"].map(|words| run_on(&place, words));
-    Pair::race(ROUNDS, &mut ours, &mut peer)
+/// Times a cold `belljar run -- true` on each back end.
+pub fn run(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let mut ours = run_on(&dir, "kvm -- true");
+    let mut baseline = run_on(&dir, "firecracker -- true");
+    Comparison::time_commands(ROUNDS, &mut ours, &mut baseline)
 }
 
-pub fn write(kit: &Kit) -> Result<Pair> {
-    race(
-        &Place::new(kit)?,
+/// Times writing 16 MiB to the workspace.
+pub fn write(programs: &Programs) -> Result<Comparison> {
+    compare_script(
+        &BenchDir::new(programs)?,
         "dd if=/dev/zero of=large bs=1M count=16 status=none",
     )
 }
 
-pub fn read(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    place.write("large", vec![1; 16 << 20])?;
-    race(&place, "dd if=large bs=1M status=none")
+/// Times reading 16 MiB from the workspace.
+pub fn read(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    dir.write("large", vec![1; 16 << 20])?;
+    compare_script(&dir, "dd if=large bs=1M status=none")
 }
 
-pub fn small_files(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    (0..100).try_for_each(|number| place.write(&number.to_string(), [b'x'; 2000]))?;
-    race(&place, "grep -rc x .")
+/// Times `grep -r` over 100 small files in the workspace.
+pub fn small_files(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    for number in 0..100 {
+        dir.write(&number.to_string(), [b'x'; 2000])?;
+    }
+    compare_script(&dir, "grep -rc x .")
 }

@@ -1,11 +1,13 @@
-//! `cargo xtask bench`: belljar beside a peer, measured in the same run.
+//! `cargo xtask bench`: compares belljar with a baseline that is measured in the same run.
+//!
+//! The baseline is usually another program. The report calls it the peer.
 
+mod bench_dir;
 mod density;
 mod exec;
 mod firecracker;
 mod import;
 mod npm;
-mod place;
 mod report;
 mod rows;
 mod samples;
@@ -20,69 +22,74 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use self::report::Line;
-use self::rows::{Measure, Needs, ROWS, Row};
-use self::samples::Pair;
+use self::rows::{Measure, ROWS, Requirement, Row};
+use self::samples::Comparison;
 use crate::lab::{self, Lab};
 use crate::{cargo, packages, setup};
 
 const ROUNDS: usize = 15;
-/// How this program, run again inside the lab, is told to measure and to print raw samples.
-const INSIDE: &str = "--inside-the-lab";
+/// The flag that xtask passes to its own copy in the lab, to make it print raw samples.
+const INSIDE_LAB_FLAG: &str = "--inside-the-lab";
 
 /// The programs and files that the rows use.
-struct Kit {
+struct Programs {
     belljar: PathBuf,
-    /// The example of that name in `vmm/`: our VMM with no sandbox round it.
+    /// The `boot` example of the `vmm` crate, which runs our VMM without a sandbox.
     boot: PathBuf,
-    /// The proxy's own benchmark of its speed.
+    /// The `speed` benchmark of the `proxy` crate.
     proxy: PathBuf,
     firecracker: Option<PathBuf>,
-    /// Its init only resets the machine.
+    /// An initramfs whose init only reboots the guest.
     initramfs: PathBuf,
 }
 
-impl Kit {
+impl Programs {
     fn firecracker(&self) -> Result<&Path> {
         self.firecracker
             .as_deref()
             .context("there is no Firecracker")
     }
 
-    /// Whether the row's peer is here, or could be installed.
-    fn provides_for(&self, row: &Row) -> bool {
+    /// Installs the row's baseline program if it has one, and returns whether the row can run.
+    fn prepare_baseline(&self, row: &Row) -> bool {
         match row.needs {
-            Needs::Nothing | Needs::Kvm => true,
-            Needs::Firecracker => self.firecracker.is_some(),
-            Needs::Program(path, package) => {
-                let installed = packages::install(&[package, "time"]);
-                installed.inspect_err(|error| eprintln!("{error}")).is_ok()
-                    && Path::new(path).exists()
+            Requirement::Nothing | Requirement::Kvm => true,
+            Requirement::Firecracker => self.firecracker.is_some(),
+            Requirement::Program(path, package) => {
+                if let Err(error) = packages::install(&[package, "time"]) {
+                    eprintln!("{error}");
+                    return false;
+                }
+                Path::new(path).exists()
             }
         }
     }
 }
 
-/// How much of its work a row does.
+/// The size of a row's workload.
 #[derive(Clone, Copy)]
-enum Part {
-    Whole,
+enum Scale {
+    Full,
     Tenth,
 }
 
-impl Part {
+impl Scale {
+    /// Returns `count` at this scale.
     fn of(self, count: usize) -> usize {
         match self {
-            Self::Whole => count,
+            Self::Full => count,
             Self::Tenth => count / 10,
         }
     }
 }
 
+/// Measures the rows that `arguments` name, or all rows, and prints a table or JSON.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let words = arguments.iter().map(|word| word.to_string_lossy());
     let (flags, keys): (Vec<_>, Vec<_>) = words.partition(|word| word.starts_with('-'));
     let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
-    let known_flags = (flags.iter()).all(|flag| ["--json", "--debug", INSIDE].contains(&&**flag));
+    let known_flags =
+        (flags.iter()).all(|flag| ["--json", "--debug", INSIDE_LAB_FLAG].contains(&&**flag));
     let known_keys: Vec<&str> = ROWS.iter().map(|row| row.key).collect();
     ensure!(
         known_flags && keys.iter().all(|key| known_keys.contains(&&**key)),
@@ -90,45 +97,50 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         known_keys.join(" ")
     );
     let rows = (ROWS.iter()).filter(|row| keys.is_empty() || keys.iter().any(|key| key == row.key));
-    if has(INSIDE) {
-        return measure_inside_the_lab(rows);
+    if has(INSIDE_LAB_FLAG) {
+        return print_raw_samples(rows);
     }
 
     let scratch = tempfile::tempdir()?;
-    let kit = equip(has("--debug"), scratch.path())?;
-    let has_kvm = setup::doctor_report(&kit.belljar)?["vmm"] == "kvm";
+    let programs = build_programs(has("--debug"), scratch.path())?;
+    let has_kvm = setup::doctor_report(&programs.belljar)?["vmm"] == "kvm";
     if !has_kvm {
         eprintln!(
             "this host has no usable KVM, so guests are emulated, and the kvm rows are measured in the lab"
         );
     }
+
     let mut lines = Vec::new();
     for row in rows {
         let measured = match row.needs {
-            _ if !kit.provides_for(row) => vec![Line::new(row, None)],
-            Needs::Kvm | Needs::Firecracker if !has_kvm => {
-                vec![Line::new(row, Some(measure_in_a_lab(&kit, row)?))]
+            _ if !programs.prepare_baseline(row) => vec![Line::new(row, None)],
+            Requirement::Kvm | Requirement::Firecracker if !has_kvm => {
+                vec![Line::new(row, Some(measure_in_new_lab(&programs, row)?))]
             }
-            _ => measure(&kit, row).context(row.key)?,
+            _ => measure(&programs, row).context(row.key)?,
         };
-        // Each can take minutes.
-        measured
-            .iter()
-            .for_each(|line| eprintln!("{}", line.text()));
+        // A row can take minutes, so show progress.
+        for line in &measured {
+            eprintln!("{}", line.text());
+        }
         lines.extend(measured);
     }
+
     if has("--json") {
         println!("{:#}", Value::from_iter(lines.iter().map(Line::json)));
     } else {
         println!("{}", report::HEADER);
-        lines.iter().for_each(|line| println!("{}", line.text()));
+        for line in &lines {
+            println!("{}", line.text());
+        }
     }
     Ok(())
 }
 
-fn equip(debug: bool, scratch: &Path) -> Result<Kit> {
-    packages::for_tests()?;
-    let targets = [
+/// Builds the programs, fetches the tuned kernel, and writes the initramfs to `scratch`.
+fn build_programs(debug: bool, scratch: &Path) -> Result<Programs> {
+    packages::install_for_tests()?;
+    let mut arguments = vec![
         "--workspace",
         "--bin",
         "belljar",
@@ -137,46 +149,53 @@ fn equip(debug: bool, scratch: &Path) -> Result<Kit> {
         "--bench",
         "speed",
     ];
-    let built = cargo::build(&[&targets[..], if debug { &[] } else { &["--release"] }].concat())?;
+    if !debug {
+        arguments.push("--release");
+    }
+    let built = cargo::build(&arguments)?;
+
     let firecracker = lab::find_firecracker().inspect_err(|error| eprintln!("{error}"));
-    let kit = Kit {
-        belljar: built.program("belljar")?,
-        boot: built.program("boot")?,
-        proxy: built.program("speed")?,
+    let programs = Programs {
+        belljar: built.executable("belljar")?,
+        boot: built.executable("boot")?,
+        proxy: built.executable("speed")?,
         firecracker: firecracker.ok().map(std::fs::canonicalize).transpose()?,
         initramfs: start::initramfs(scratch, start::RESTART)?,
     };
-    setup::prefetch(&kit.belljar, &["tuned"])?;
-    Ok(kit)
+    setup::prefetch(&programs.belljar, &["tuned"])?;
+    Ok(programs)
 }
 
-fn measure(kit: &Kit, row: &Row) -> Result<Vec<Line>> {
+/// Measures `row` on this host. A scaled row gives a second line, which shows its growth.
+fn measure(programs: &Programs, row: &Row) -> Result<Vec<Line>> {
     Ok(match row.measure {
-        Measure::Whole(measure) => vec![Line::new(row, Some(measure(kit)?))],
-        Measure::Sized(measure) => {
-            let whole = measure(kit, Part::Whole)?;
-            let growth = Line::growth(row, &whole, measure(kit, Part::Tenth)?);
+        Measure::Fixed(measure) => vec![Line::new(row, Some(measure(programs)?))],
+        Measure::Scaled(measure) => {
+            let whole = measure(programs, Scale::Full)?;
+            let growth = Line::growth(row, &whole, measure(programs, Scale::Tenth)?);
             vec![Line::new(row, Some(whole)), growth]
         }
     })
 }
 
-fn measure_in_a_lab(kit: &Kit, row: &Row) -> Result<Pair> {
-    let lab = Lab::new(&kit.belljar)?;
-    lab.add_program("boot", &kit.boot)?;
-    if let Some(firecracker) = &kit.firecracker {
+/// Starts a lab, and measures `row` in it with a copy of xtask.
+fn measure_in_new_lab(programs: &Programs, row: &Row) -> Result<Comparison> {
+    let lab = Lab::new(&programs.belljar)?;
+    lab.add_program("boot", &programs.boot)?;
+    if let Some(firecracker) = &programs.firecracker {
         lab.add_program("firecracker", firecracker)?;
     }
     lab.add_program("xtask", &std::env::current_exe()?)?;
-    lab.add_file("init.cpio", &kit.initramfs)?;
+    lab.add_file("init.cpio", &programs.initramfs)?;
     let mut printed = Vec::new();
-    lab.run(&["xtask", "bench", INSIDE, row.key], &mut printed)?;
+    lab.run(&["xtask", "bench", INSIDE_LAB_FLAG, row.key], &mut printed)?;
     Ok(serde_json::from_slice::<[Vec<f64>; 2]>(&printed)?.into())
 }
 
-fn measure_inside_the_lab<'a>(rows: impl Iterator<Item = &'a Row>) -> Result<()> {
+/// Measures `rows` and prints their samples as JSON. This runs inside the lab.
+fn print_raw_samples<'a>(rows: impl Iterator<Item = &'a Row>) -> Result<()> {
     let program = |name| Path::new(lab::PROGRAMS).join(name);
-    let kit = Kit {
+    let programs = Programs {
         belljar: program("belljar"),
         boot: program("boot"),
         proxy: program("speed"),
@@ -184,12 +203,12 @@ fn measure_inside_the_lab<'a>(rows: impl Iterator<Item = &'a Row>) -> Result<()>
         initramfs: Path::new(lab::FILES).join("init.cpio"),
     };
     for row in rows {
-        let pair = match row.measure {
-            Measure::Whole(measure) => measure(&kit),
-            Measure::Sized(measure) => measure(&kit, Part::Whole),
+        let comparison = match row.measure {
+            Measure::Fixed(measure) => measure(&programs),
+            Measure::Scaled(measure) => measure(&programs, Scale::Full),
         };
-        let pair = pair.context(row.key)?;
-        println!("{}", json!([pair.ours.0, pair.peer.0]));
+        let comparison = comparison.context(row.key)?;
+        println!("{}", json!([comparison.ours.0, comparison.baseline.0]));
     }
     Ok(())
 }

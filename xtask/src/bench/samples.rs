@@ -1,4 +1,4 @@
-//! Measuring two things by turns.
+//! Takes measurements, and computes their medians and quartiles.
 
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -17,20 +17,24 @@ impl Samples {
         Self(values)
     }
 
+    /// Returns the first, second or third quartile.
     fn quartile(&self, which: usize) -> f64 {
-        // Both round away from the middle, so that few samples never look closer than they are.
+        // The first quartile rounds down and the third rounds up, so that a few samples never look
+        // less spread than they are.
         let quarters = (self.0.len() - 1) * which;
-        self.0[if which > 2 {
+        let index = if which > 2 {
             quarters.div_ceil(4)
         } else {
             quarters / 4
-        }]
+        };
+        self.0[index]
     }
 
     pub fn median(&self) -> f64 {
         self.quartile(2)
     }
 
+    /// Formats the median, followed by the quartiles if there is more than one sample.
     pub fn describe(&self, unit: &str) -> String {
         let [low, median, high] = [1, 2, 3].map(|which| self.quartile(which));
         let (scale, unit) = match unit {
@@ -46,61 +50,70 @@ impl Samples {
     }
 }
 
-/// Our measurements and the peer's.
-pub struct Pair {
+/// Our measurements and the baseline's.
+pub struct Comparison {
     pub ours: Samples,
-    pub peer: Samples,
+    pub baseline: Samples,
 }
 
-impl Pair {
-    /// Measures the two by turns, so that a change in the host's load affects both.
-    pub fn by_turns(
+impl Comparison {
+    /// Measures the two sides alternately, so that a change in the host's load affects both.
+    pub fn interleaved(
         rounds: usize,
         mut ours: impl FnMut() -> Result<f64>,
-        mut peer: impl FnMut() -> Result<f64>,
+        mut baseline: impl FnMut() -> Result<f64>,
     ) -> Result<Self> {
-        let mut round = || Ok((ours()?, peer()?));
-        // The first round fills the caches.
+        let mut round = || Ok((ours()?, baseline()?));
+        // A warm-up round fills the caches, and is not counted.
         round()?;
-        let (ours, peer) = (0..rounds).map(|_| round()).collect::<Result<_>>()?;
+        let (ours, baseline) = (0..rounds).map(|_| round()).collect::<Result<_>>()?;
         Ok(Self {
             ours: Samples::new(ours),
-            peer: Samples::new(peer),
+            baseline: Samples::new(baseline),
         })
     }
 
-    /// One measurement of ours, with no peer.
-    pub fn alone(value: f64) -> Self {
+    /// Wraps a single measurement of ours.
+    pub fn without_baseline(value: f64) -> Self {
         Self::from([vec![value], Vec::new()])
     }
 
     /// Times two commands.
-    pub fn race(rounds: usize, ours: &mut Command, peer: &mut Command) -> Result<Self> {
+    pub fn time_commands(
+        rounds: usize,
+        ours: &mut Command,
+        baseline: &mut Command,
+    ) -> Result<Self> {
         let run = |command: &mut Command| {
             time(|| run_checked(command.stdin(Stdio::null()).stdout(Stdio::null())))
         };
-        Self::by_turns(rounds, || run(ours), || run(peer))
+        Self::interleaved(rounds, || run(ours), || run(baseline))
     }
 
-    pub fn peer(&self) -> Option<&Samples> {
-        (!self.peer.0.is_empty()).then_some(&self.peer)
+    /// Returns the baseline's samples, or `None` if there is no baseline.
+    pub fn baseline(&self) -> Option<&Samples> {
+        if self.baseline.0.is_empty() {
+            return None;
+        }
+        Some(&self.baseline)
     }
 
+    /// Returns our median divided by the baseline's.
     pub fn ratio(&self) -> Option<f64> {
-        Some(self.ours.median() / self.peer()?.median())
+        Some(self.ours.median() / self.baseline()?.median())
     }
 }
 
-impl From<[Vec<f64>; 2]> for Pair {
-    fn from([ours, peer]: [Vec<f64>; 2]) -> Self {
+impl From<[Vec<f64>; 2]> for Comparison {
+    fn from([ours, baseline]: [Vec<f64>; 2]) -> Self {
         Self {
             ours: Samples::new(ours),
-            peer: Samples::new(peer),
+            baseline: Samples::new(baseline),
         }
     }
 }
 
-/// The seconds that `work` takes.
+/// Runs `work`, and returns the seconds that it took.
 pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = Instant::now();
     work()?;

@@ -1,4 +1,4 @@
-//! The time to start and end a sandbox, beside a bare boot or another start.
+//! The time to start and stop a sandbox, compared with a bare boot or another kind of start.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,17 +6,18 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::place::Place;
-use super::{Kit, Pair, ROUNDS};
+use super::bench_dir::BenchDir;
+use super::{Comparison, Programs, ROUNDS};
 use crate::process::{capture_stdout, run_checked};
 use crate::setup::default_kernel_path;
 
-/// The commands of `reboot(2)`. Firecracker's machine can only be reset.
+/// The `reboot(2)` command to power off.
 const POWER_OFF: u32 = 0x4321_fedc;
+/// The `reboot(2)` command to restart. A Firecracker guest cannot power off, so it uses this one.
 pub const RESTART: u32 = 0x0123_4567;
 
 /// An init that only calls `reboot(MAGIC1, MAGIC2, COMMAND)`.
-const INIT: &str = "
+const INIT_ASSEMBLY: &str = "
 .globl _start
 _start:
     mov $169, %eax
@@ -26,45 +27,56 @@ _start:
     syscall
 ";
 
-/// The same machine as the `qemu` back end makes by default, but with none of its devices.
-const BARE_QEMU: &str = "-nodefaults -no-user-config -no-reboot -display none -serial stdio \
+/// The VM that the `qemu` back end creates by default, without any of its devices.
+const BARE_QEMU_ARGS: &str = "-nodefaults -no-user-config -no-reboot -display none -serial stdio \
     -machine microvm,acpi=on -accel tcg -cpu max,la57=off -smp 1 -m 2048M";
 
-pub fn emulated(kit: &Kit) -> Result<Pair> {
-    let (place, kernel) = (Place::new(kit)?, default_kernel_path(&kit.belljar)?);
+/// Compares `belljar run -- true` on QEMU with a bare QEMU boot of the same kernel.
+pub fn emulated(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let kernel = default_kernel_path(&programs.belljar)?;
     let mut bare = Command::new("qemu-system-x86_64");
-    bare.args(BARE_QEMU.split(' '))
+    bare.args(BARE_QEMU_ARGS.split(' '))
         .args(["-kernel", &kernel, "-initrd"])
-        .arg(initramfs(place.root.path(), POWER_OFF)?);
+        .arg(initramfs(dir.root.path(), POWER_OFF)?);
     bare.arg("-append")
-        .arg(capture_stdout(&mut place.run("--vmm qemu -- cat /proc/cmdline"))?.trim());
-    // QEMU exits with 0 after a panic too.
+        .arg(capture_stdout(&mut dir.run("--vmm qemu -- cat /proc/cmdline"))?.trim());
+    // QEMU also exits with 0 after a kernel panic, so check the console.
     let console = capture_stdout(&mut bare)?;
     ensure!(
         console.contains("Power down"),
         "the bare guest did not reach its init:\n{console}"
     );
 
-    Pair::race(ROUNDS, &mut place.run("--vmm qemu -- true"), &mut bare)
+    Comparison::time_commands(ROUNDS, &mut dir.run("--vmm qemu -- true"), &mut bare)
 }
 
-pub fn from_template(kit: &Kit) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    let mut cold = place.run("--vmm kvm --no-template -- true");
-    Pair::race(5, &mut place.run("--vmm kvm -- true"), &mut cold)
+/// Compares a start from a template with a cold start.
+pub fn from_template(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    let mut cold = dir.run("--vmm kvm --no-template -- true");
+    Comparison::time_commands(5, &mut dir.run("--vmm kvm -- true"), &mut cold)
 }
 
-pub fn huge(kit: &Kit) -> Result<Pair> {
-    let [many, few] = [Place::new(kit)?, Place::new(kit)?];
-    for (place, files) in [(&many, 500_000), (&few, 5)] {
-        (0..files).try_for_each(|number| place.write(&format!("{}/{number}", number / 500), ""))?;
+/// Compares a start in a workspace of 500,000 files with a start in a workspace of 5.
+pub fn huge(programs: &Programs) -> Result<Comparison> {
+    let many = BenchDir::new(programs)?;
+    let few = BenchDir::new(programs)?;
+    for (dir, files) in [(&many, 500_000), (&few, 5)] {
+        for number in 0..files {
+            dir.write(&format!("{}/{number}", number / 500), "")?;
+        }
     }
     many.host("sync")?;
-    Pair::race(ROUNDS, &mut many.run("-- true"), &mut few.run("-- true"))
+    Comparison::time_commands(ROUNDS, &mut many.run("-- true"), &mut few.run("-- true"))
 }
 
+/// Builds an initramfs in `scratch` whose init calls `reboot(2)` with `command`. Returns its path.
 pub fn initramfs(scratch: &Path, command: u32) -> Result<PathBuf> {
-    fs::write(scratch.join("init.s"), format!("COMMAND = {command}{INIT}"))?;
+    fs::write(
+        scratch.join("init.s"),
+        format!("COMMAND = {command}{INIT_ASSEMBLY}"),
+    )?;
     let script = "cc -static -nostdlib -o init init.s && echo init | cpio --create --quiet --format=newc >init.cpio";
     run_checked(Command::new("sh").args(["-c", script]).current_dir(scratch))?;
     Ok(scratch.join("init.cpio"))

@@ -1,6 +1,7 @@
-//! Our file server beside virtiofsd at its default caching, on the same QEMU, kernel and image.
+//! Compares our file server with virtiofsd at its default caching, on the same QEMU, kernel and
+//! image.
 //!
-//! The peer's guest is a sandbox too, whose QEMU is a script that adds one more device.
+//! The baseline guest is a sandbox too. Its QEMU is a wrapper script that adds a virtiofsd device.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,45 +11,49 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::place::Place;
-use super::samples::{Pair, time};
+use super::bench_dir::BenchDir;
+use super::samples::{Comparison, time};
 use super::shell::Shell;
-use super::{Kit, Part};
+use super::{Programs, Scale};
 
 pub const VIRTIOFSD: &str = "/usr/lib/qemu/virtiofsd";
 const FILES: usize = 20_000;
 const FILES_PER_DIRECTORY: usize = 20;
 const LARGE_MIB: usize = 500;
 const RANDOM_OPERATIONS: usize = 20_000;
-/// Each command follows a pause, as a person's or an agent's would. The peer's cache lasts a second.
+/// A pause between commands, as a user or a coding agent would make. virtiofsd's cache expires
+/// after one second.
 const PAUSE: &str = "sleep 1.1";
-const FORGET: &str = "echo 3 >/proc/sys/vm/drop_caches; dd --version; git --version; python3 -c ''";
+/// Drops the guest's caches, then loads the tools again so that loading them is not timed.
+const DROP_CACHES: &str =
+    "echo 3 >/proc/sys/vm/drop_caches; dd --version; git --version; python3 -c ''";
 
-/// What both guests do.
-pub struct Work {
+/// The work that both guests do.
+pub struct Workload {
     /// Fills the workspace.
-    fill: fn(&Place<'_>, Part) -> Result<()>,
-    /// Comes before each turn, and is not timed.
+    fill: fn(&BenchDir<'_>, Scale) -> Result<()>,
+    /// A script that runs before each sample, and is not timed.
     before: &'static str,
-    /// It finds its sizes in `$MIB` and `$OPERATIONS`.
+    /// The script that is timed. `$MIB` and `$OPERATIONS` give the size of the work.
     script: &'static str,
     rounds: usize,
 }
 
-pub const WRITE: Work = Work {
+pub const WRITE: Workload = Workload {
     fill: |_, _| Ok(()),
-    // virtiofsd cannot remove a file that the other side has just replaced.
+    // Each guest has its own file, because virtiofsd cannot remove one that the other has just
+    // replaced.
     before: "read -r own </etc/hostname; rm -f $own",
     script: "dd if=/dev/zero of=$own bs=1M count=$MIB status=none",
     rounds: 5,
 };
-pub const READ: Work = Work {
-    fill: |place, part| place.write("large", vec![1; part.of(LARGE_MIB) << 20]),
-    before: FORGET,
+pub const READ: Workload = Workload {
+    fill: |dir, scale| dir.write("large", vec![1; scale.of(LARGE_MIB) << 20]),
+    before: DROP_CACHES,
     script: "dd if=large bs=1M status=none",
     ..WRITE
 };
-pub const RANDOM: Work = Work {
+pub const RANDOM: Workload = Workload {
     script: r#"python3 -c 'import os, sys
 file, block = os.open("large", os.O_RDWR), bytes(4096)
 os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
@@ -58,67 +63,67 @@ for n in range(int(sys.argv[1])):
     os.pwrite(file, block, at) if n % 2 else os.pread(file, 4096, at)' $OPERATIONS"#,
     ..READ
 };
-pub const STATUS: Work = Work {
-    fill: repository,
+pub const STATUS: Workload = Workload {
+    fill: create_repository,
     before: PAUSE,
     script: r#"test -z "$(git --no-optional-locks status --porcelain)""#,
     rounds: 3,
 };
-pub const FIRST_STATUS: Work = Work {
-    before: FORGET,
+pub const FIRST_STATUS: Workload = Workload {
+    before: DROP_CACHES,
     ..STATUS
 };
-pub const GREP: Work = Work {
+pub const GREP: Workload = Workload {
     script: "grep -rq needle tree || test $? = 1",
     ..STATUS
 };
-pub const UNTAR: Work = Work {
-    before: FORGET,
+pub const UNTAR: Workload = Workload {
+    before: DROP_CACHES,
     script: "tar -xf tree.tar --no-same-owner --no-same-permissions -C $(mktemp -d -p .)",
     ..STATUS
 };
 
-fn repository(place: &Place<'_>, part: Part) -> Result<()> {
-    // virtiofsd keeps a descriptor for each file that the guest knows.
-    let descriptors = place
-        .host("ulimit -Hn")?
-        .trim()
-        .parse()
-        .unwrap_or(usize::MAX);
+/// Fills the workspace with a committed source tree, and a tar file of that tree.
+fn create_repository(dir: &BenchDir<'_>, scale: Scale) -> Result<()> {
+    // virtiofsd keeps a file descriptor open for each file that the guest has looked up.
+    let descriptors = dir.host("ulimit -Hn")?.trim().parse().unwrap_or(usize::MAX);
     let files = FILES.min(descriptors / 10 * 9);
     if files < FILES {
         eprintln!(
             "virtiofsd may have only {descriptors} descriptors here, so the tree has {files} files"
         );
     }
-    for number in 0..part.of(files) {
+    for number in 0..scale.of(files) {
         let directory = number / FILES_PER_DIRECTORY;
         let text = format!("let value_{number} = compute({number});\n").repeat(20 + number % 100);
-        place.write(
+        dir.write(
             &format!("tree/{}/{directory}/{number}.rs", directory / 30),
             text,
         )?;
     }
-    // Git reads a file that is as new as its index.
-    place.host("tar -cf tree.tar tree; echo /tree.tar >.gitignore; sleep 2; git init -q; git add -A
+    // The sleeps are there because git rereads any file that is as new as its index.
+    dir.host("tar -cf tree.tar tree; echo /tree.tar >.gitignore; sleep 2; git init -q; git add -A
         git -c user.name=B -c user.email=b@example.com -c gc.auto=0 commit -qm Start; sync; sleep 3")?;
     Ok(())
 }
 
+/// A virtiofsd process, which is killed on drop.
 struct Virtiofsd(Child);
 
 impl Drop for Virtiofsd {
     fn drop(&mut self) {
+        // It may have exited already.
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
 }
 
-fn start_peer(place: &Place<'_>) -> Result<(Shell, Virtiofsd)> {
-    let root = place.root.path();
+/// Starts virtiofsd on the workspace, and a guest whose shell is in that mount.
+fn start_baseline(dir: &BenchDir<'_>) -> Result<(Shell, Virtiofsd)> {
+    let root = dir.root.path();
     let socket = root.join("virtiofsd.socket");
-    // It insists on being root, and on keeping a file in /run.
+    // virtiofsd must run as root and write a file in /run, so it gets its own namespaces.
     let script = r#"mount -t tmpfs none /run && exec "$0" --socket-path="$1" -o source="$PWD""#;
-    let mut server = place.command("unshare");
+    let mut server = dir.command("unshare");
     server
         .args(["--map-root-user", "--mount", "sh", "-c", script, VIRTIOFSD])
         .arg(&socket);
@@ -127,22 +132,21 @@ fn start_peer(place: &Place<'_>) -> Result<(Shell, Virtiofsd)> {
         ensure!(server.0.try_wait()?.is_none(), "virtiofsd did not start");
         sleep(Duration::from_millis(20));
     }
-    let (qemu, stand_in) = (
-        place.host("command -v qemu-system-x86_64")?,
-        root.join("qemu-system-x86_64"),
-    );
+
+    let qemu = dir.host("command -v qemu-system-x86_64")?;
+    let wrapper = root.join("qemu-system-x86_64");
     let device = "-device vhost-user-fs-device,tag=peer,queue-size=1024,chardev=peer";
     let chardev = format!("-chardev 'socket,id=peer,path={}'", socket.display());
     fs::write(
-        &stand_in,
+        &wrapper,
         format!(
             "#!/bin/sh\nexec '{}' \"$@\" {chardev} {device}\n",
             qemu.trim()
         ),
     )?;
-    fs::set_permissions(&stand_in, fs::Permissions::from_mode(0o755))?;
+    fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755))?;
 
-    let mut run = place.run("--vmm qemu --no-jail");
+    let mut run = dir.run("--vmm qemu --no-jail");
     run.env(
         "PATH",
         format!("{}:{}", root.display(), std::env::var("PATH")?),
@@ -152,33 +156,42 @@ fn start_peer(place: &Place<'_>) -> Result<(Shell, Virtiofsd)> {
     Ok((shell, server))
 }
 
-pub fn race(kit: &Kit, work: &Work, part: Part) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    (work.fill)(&place, part)?;
-    let mut ours = Shell::start(place.run("--vmm qemu"))?;
-    let mut peer = start_peer(&place)?;
+/// Times `workload` on our file server and on virtiofsd.
+pub fn compare(programs: &Programs, workload: &Workload, scale: Scale) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    (workload.fill)(&dir, scale)?;
+    let mut ours = Shell::start(dir.run("--vmm qemu"))?;
+    let mut baseline = start_baseline(&dir)?;
+
     let sizes = format!(
         "MIB={} OPERATIONS={}",
-        part.of(LARGE_MIB),
-        part.of(RANDOM_OPERATIONS)
+        scale.of(LARGE_MIB),
+        scale.of(RANDOM_OPERATIONS)
     );
-    let turn = |shell: &mut Shell| {
-        shell.run(&format!("{sizes}; {}", work.before))?;
-        time(|| shell.run(work.script))
+    let sample = |shell: &mut Shell| {
+        shell.run(&format!("{sizes}; {}", workload.before))?;
+        time(|| shell.run(workload.script))
     };
-    Pair::by_turns(work.rounds, || turn(&mut ours), || turn(&mut peer.0))
+    Comparison::interleaved(
+        workload.rounds,
+        || sample(&mut ours),
+        || sample(&mut baseline.0),
+    )
 }
 
-/// The memory of our two processes, once the guest has read every file.
-pub fn memory(kit: &Kit, part: Part) -> Result<Pair> {
-    let place = Place::new(kit)?;
-    repository(&place, part)?;
-    let mut shell = Shell::start(place.run("--vmm qemu"))?;
+/// Measures the memory of the supervisor and the machine process after the guest has read every
+/// file.
+pub fn memory(programs: &Programs, scale: Scale) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    create_repository(&dir, scale)?;
+    let mut shell = Shell::start(dir.run("--vmm qemu"))?;
     shell.run(GREP.script)?;
     let is_ours = |process: &u32| {
-        fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == kit.belljar)
+        fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == programs.belljar)
     };
-    let own = |process| super::shell::mebibytes(process, 1 << 20);
+    let own_memory = |process| super::shell::memory_mib(process, 1 << 20);
     let processes = shell.processes()?.into_iter().filter(is_ours);
-    Ok(Pair::alone(processes.map(own).sum::<Result<f64>>()?))
+    Ok(Comparison::without_baseline(
+        processes.map(own_memory).sum::<Result<f64>>()?,
+    ))
 }

@@ -1,4 +1,4 @@
-//! `cargo xtask fresh`: each way to install, tried by a new user on a new Debian system.
+//! `cargo xtask fresh`: tests each installation method as a new user on a new Debian system.
 
 use std::ffi::OsString;
 
@@ -9,23 +9,25 @@ use anyhow::{Context, Result, ensure};
 use crate::process::{as_root, capture_stdout, run_checked};
 use crate::{packages, paths};
 
-const WAYS: [&str; 4] = ["deb", "tarball", "cargo", "readme"];
+const METHODS: [&str; 4] = ["deb", "tarball", "cargo", "readme"];
 
+/// Runs `fresh.sh` for the named methods, or for all of them.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     ensure!(
         arguments
             .iter()
-            .all(|word| WAYS.iter().any(|way| word == way)),
-        "usage: cargo xtask fresh [WAY...]\nways: {}",
-        WAYS.join(" ")
+            .all(|word| METHODS.iter().any(|method| word == method)),
+        "usage: cargo xtask fresh [METHOD...]\nmethods: {}",
+        METHODS.join(" ")
     );
     packages::install(&["git", "mmdebstrap"])?;
     let toolchain = capture_stdout(Command::new("rustc").args(["--print", "sysroot"]))?;
-    let is_wanted = |way: &&str| arguments.is_empty() || arguments.iter().any(|word| word == way);
-    for way in WAYS.into_iter().filter(is_wanted) {
-        let offered = match way {
-            "deb" => super::make()?.deb,
-            "tarball" => super::make()?.tarball,
+    let is_wanted =
+        |method: &&str| arguments.is_empty() || arguments.iter().any(|word| word == method);
+    for method in METHODS.into_iter().filter(is_wanted) {
+        let install_from = match method {
+            "deb" => super::build_release()?.deb,
+            "tarball" => super::build_release()?.tarball,
             _ => paths::repo_root(),
         };
         let mut script = as_root()?;
@@ -40,10 +42,13 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
                 "sh",
             ])
             .arg(paths::repo_root().join("xtask/src/dist/fresh.sh"))
-            .args([way, toolchain.trim_end()])
-            .args([offered, std::env::home_dir().context("there is no home")?]);
-        run_checked(&mut script).with_context(|| format!("the way `{way}` does not work"))?;
-        eprintln!("the way `{way}` works");
+            .args([method, toolchain.trim_end()])
+            .args([
+                install_from,
+                std::env::home_dir().context("cannot find the home directory")?,
+            ]);
+        run_checked(&mut script).with_context(|| format!("installing by `{method}` fails"))?;
+        eprintln!("installing by `{method}` works");
     }
     Ok(())
 }

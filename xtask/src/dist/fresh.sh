@@ -2,7 +2,7 @@
 # Makes a Debian root that has only apt and sudo, and installs belljar there as a user would.
 # It runs as root, in mount and PID namespaces of its own.
 set -eu
-way=$1 toolchain=$2 offered=$3 home=$4
+method=$1 toolchain=$2 install_from=$3 home=$4
 
 top=$(mktemp -d /var/tmp/belljar-fresh-XXXXXX)
 trap 'rm -rf --one-file-system "$top"' EXIT
@@ -15,18 +15,18 @@ apt-config dump --format '%f "%v";%n' Acquire::http Acquire::https Acquire::Chec
 echo "$sources" | mmdebstrap --quiet --variant=minbase --include=sudo,ca-certificates --aptopt="$top/apt.conf" "$suite" "$root" -
 chroot "$root" useradd --create-home --skel /dev/null --shell /bin/sh new 2>/dev/null
 
-# The package managers' settings, with the certificates that their mirrors may need.
-bring() { if [ -e "$1" ]; then mkdir -p "$(dirname "$root$2")" && cp -RLT "$1" "$root$2"; fi; }
-for path in /etc/resolv.conf /etc/pip.conf /etc/npmrc /usr/local/share/ca-certificates; do bring $path $path; done
-bring "$home/.cargo/config.toml" /.cargo/config.toml
+# Copy the host's package manager settings, and the certificates that its mirrors may need.
+copy_in() { if [ -e "$1" ]; then mkdir -p "$(dirname "$root$2")" && cp -RLT "$1" "$root$2"; fi; }
+for path in /etc/resolv.conf /etc/pip.conf /etc/npmrc /usr/local/share/ca-certificates; do copy_in $path $path; done
+copy_in "$home/.cargo/config.toml" /.cargo/config.toml
 printf '127.0.0.1 localhost %s\n' "$(uname -n)" >"$root/etc/hosts"
 chroot "$root" update-ca-certificates >/dev/null
 
-case $way in
-deb) cp "$offered" "$root/srv/belljar.deb" ;;
-tarball) cp "$offered" "$root/srv/belljar.tar.gz" ;;
+case $method in
+deb) cp "$install_from" "$root/srv/belljar.deb" ;;
+tarball) cp "$install_from" "$root/srv/belljar.tar.gz" ;;
 *)
-    git -c safe.directory='*' clone --quiet --no-local "$offered" "$root/srv/belljar"
+    git -c safe.directory='*' clone --quiet --no-local "$install_from" "$root/srv/belljar"
     chroot "$root" chown -R new /srv/belljar
     mkdir "$root/opt/rust"
     ;;
@@ -37,7 +37,7 @@ echo 'new ALL=(ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/new"
 project='mkdir project; cd project'
 boot='belljar run -- sh -c "uname -r >release"; cat release'
 # shellcheck disable=SC2016
-case $way in
+case $method in
 deb) steps="sudo apt-get update -qq; sudo apt-get install -qqy /srv/belljar.deb >/dev/null; sudo rm /etc/sudoers.d/new
     $project; $boot; grep -q belljar release
     test -s /usr/share/man/man1/belljar-run.1.gz; test -s /usr/share/bash-completion/completions/belljar" ;;
@@ -50,7 +50,8 @@ readme) steps='sudo apt-get update -qq; sudo apt-get install -qqy --no-install-r
     cd /srv/belljar; cargo xtask run-vm -- uname -a; cargo xtask test' ;;
 esac
 
-# After a mere chroot, Linux would refuse the user namespaces that some tests make.
+# Use pivot_root: after a plain chroot, Linux would refuse to create the user namespaces that some
+# tests need.
 export root toolchain steps
 # shellcheck disable=SC2016
 unshare --mount sh -euc '

@@ -1,4 +1,4 @@
-//! The terms of all that a release holds besides our own code.
+//! The licences of the third-party code in a release.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -12,9 +12,10 @@ use super::{copy, write};
 use crate::cargo;
 use crate::process::capture_stdout;
 
-const LICENCE_FILES: [&str; 5] = ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE"];
+const LICENCE_FILE_PREFIXES: [&str; 5] = ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE"];
 
-pub fn add(docs: &Path, kernel: &Path) -> Result<()> {
+/// Writes the licence texts, the copyright notice and the list of crates to `docs`.
+pub fn write_all(docs: &Path, kernel: &Path) -> Result<()> {
     for name in ["GPL-2", "LGPL-2.1"] {
         copy(
             &Path::new("/usr/share/common-licenses").join(name),
@@ -30,10 +31,10 @@ pub fn add(docs: &Path, kernel: &Path) -> Result<()> {
         .replace("{kernel}", &kernel_source(kernel)?)
         .replace("{libc}", &libc);
     write(&docs.join("copyright"), notice)?;
-    write(&docs.join("crates.txt"), crates()?)
+    write(&docs.join("crates.txt"), crate_licences()?)
 }
 
-/// The package that the kernel was built from, as its own banner names it.
+/// Returns the Debian package that `kernel` was built from, which its version banner names.
 fn kernel_source(kernel: &Path) -> Result<String> {
     let found = capture_stdout(
         Command::new("grep")
@@ -48,8 +49,9 @@ fn kernel_source(kernel: &Path) -> Result<String> {
     })
 }
 
-/// Every crate in the program and its agent, with the licence files that it came with.
-fn crates() -> Result<String> {
+/// Returns the text of `crates.txt`: every third-party crate in belljar and the guest agent, then
+/// each distinct licence text with the crates that use it.
+fn crate_licences() -> Result<String> {
     let tree = [
         "tree",
         "--locked",
@@ -71,13 +73,15 @@ fn crates() -> Result<String> {
     ];
     let metadata: Value = serde_json::from_str(&capture_stdout(cargo::command().args(metadata))?)?;
 
-    let (mut page, mut texts) = (String::new(), BTreeMap::<String, Vec<String>>::new());
+    let mut page = String::new();
+    let mut crates_by_licence = BTreeMap::<String, Vec<String>>::new();
     for package in metadata["packages"]
         .as_array()
         .context("cargo lists no package")?
     {
         let field = |name: &str| package[name].as_str().unwrap_or_default();
-        let (name, version) = (field("name"), format!("v{}", field("version")));
+        let name = field("name");
+        let version = format!("v{}", field("version"));
         if package["source"].is_null() || !used.contains(&vec![name, &version]) {
             continue;
         }
@@ -89,13 +93,18 @@ fn crates() -> Result<String> {
         for file in fs::read_dir(Path::new(field("manifest_path")).with_file_name(""))? {
             let file = file?;
             let upper = file.file_name().to_string_lossy().to_uppercase();
-            if file.path().is_file() && LICENCE_FILES.iter().any(|start| upper.starts_with(start)) {
+            if file.path().is_file()
+                && LICENCE_FILE_PREFIXES
+                    .iter()
+                    .any(|start| upper.starts_with(start))
+            {
                 let text = String::from_utf8_lossy(&fs::read(file.path())?).into_owned();
-                texts.entry(text).or_default().push(name.into());
+                crates_by_licence.entry(text).or_default().push(name.into());
             }
         }
     }
-    for (text, names) in texts {
+
+    for (text, names) in crates_by_licence {
         page += &format!("\n{}\n{}\n\n{text}", "=".repeat(80), names.join(", "));
     }
     Ok(page)

@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: a tarball and a Debian package, each with the tuned kernel.
+//! `cargo xtask dist`: builds a tarball and a Debian package, each with the tuned kernel.
 
 mod fresh;
 mod licences;
@@ -9,14 +9,14 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-pub use self::fresh::run as try_fresh;
+pub use self::fresh::run as test_fresh_install;
 use crate::process::{capture_stdout, run_checked};
 use crate::{cargo, paths, setup};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const DOCS: &str = "share/doc/belljar";
-/// The manual, and all that it links to.
-const PAGES: [&str; 12] = [
+const DOC_DIR: &str = "share/doc/belljar";
+/// The manual, and every file that it links to.
+const DOC_FILES: [&str; 12] = [
     "README.md",
     "SECURITY.md",
     "ARCHITECTURE.md",
@@ -30,6 +30,7 @@ const PAGES: [&str; 12] = [
     "share/src/git/harmless.rs",
     "tests/fixtures/README.md",
 ];
+/// Each shell, and where its completion script is installed.
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "share/bash-completion/completions/belljar"),
     ("fish", "share/fish/vendor_completions.d/belljar.fish"),
@@ -42,23 +43,26 @@ struct Release {
     deb: PathBuf,
 }
 
+/// Builds a release, and prints the paths of its files.
 pub fn run() -> Result<()> {
-    let Release { tarball, deb } = make()?;
+    let Release { tarball, deb } = build_release()?;
     println!("{}\n{}", tarball.display(), deb.display());
     Ok(())
 }
 
-fn make() -> Result<Release> {
+/// Builds the tarball and the Debian package in `target/dist/`.
+fn build_release() -> Result<Release> {
     let belljar =
-        cargo::build(&["--release", "--locked", "--bin", "belljar"])?.program("belljar")?;
+        cargo::build(&["--release", "--locked", "--bin", "belljar"])?.executable("belljar")?;
     setup::prefetch(&belljar, &["tuned"])?;
+
     let out = (belljar.ancestors().nth(2))
         .context("no target directory")?
         .join("dist");
     fs::create_dir_all(&out)?;
-    let work = tempfile::tempdir_in(&out)?;
-    let root = work.path().join("root");
-    fill(&root.join("usr"), &belljar)?;
+    let staging = tempfile::tempdir_in(&out)?;
+    let root = staging.path().join("root");
+    install_files(&root.join("usr"), &belljar)?;
     run_checked(Command::new("chmod").args(["-R", "u+w,go=u-w"]).arg(&root))?;
 
     let name = format!("belljar-{VERSION}-linux-x86_64");
@@ -73,7 +77,7 @@ fn make() -> Result<Release> {
         .arg(&release.tarball);
     run_checked(tar.arg("usr").current_dir(&root))?;
 
-    write(&root.join("DEBIAN/control"), control(&root)?)?;
+    write(&root.join("DEBIAN/control"), debian_control(&root)?)?;
     run_checked(
         Command::new("chmod")
             .args(["-R", "go=u-w"])
@@ -87,8 +91,9 @@ fn make() -> Result<Release> {
     Ok(release)
 }
 
-/// Lays the release out under `prefix`. The program looks for its kernel by this layout.
-fn fill(prefix: &Path, belljar: &Path) -> Result<()> {
+/// Installs the binary, kernel, completions, man pages and docs under `prefix`. The binary relies
+/// on this layout to find its kernel.
+fn install_files(prefix: &Path, belljar: &Path) -> Result<()> {
     let kernel = PathBuf::from(setup::default_kernel_path(belljar)?);
     let kernel_name = kernel.file_name().context("the kernel has no name")?;
     copy(belljar, &prefix.join("bin/belljar"))?;
@@ -106,15 +111,16 @@ fn fill(prefix: &Path, belljar: &Path) -> Result<()> {
     run_checked(Command::new(belljar).arg("man").arg(&pages))?;
     run_checked(Command::new("gzip").arg("-9nr").arg(&pages))?;
 
-    let docs = prefix.join(DOCS);
-    for name in PAGES {
+    let docs = prefix.join(DOC_DIR);
+    for name in DOC_FILES {
         copy(&paths::repo_root().join(name), &docs.join(name))?;
     }
-    licences::add(&docs, &kernel)
+    licences::write_all(&docs, &kernel)
 }
 
-fn control(root: &Path) -> Result<String> {
-    // The program may use anything of the C library that it was built with.
+/// Returns the `DEBIAN/control` file for the package whose files are in `root`.
+fn debian_control(root: &Path) -> Result<String> {
+    // The binary may use any symbol of the C library that it was built against.
     let libc = capture_stdout(Command::new("dpkg-query").args([
         "--show",
         "--showformat=${source:Upstream-Version}",
@@ -140,11 +146,13 @@ Description: run a coding agent or a CI job in its own microVM
     ))
 }
 
+/// Writes a file, and creates its parent directories.
 fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     fs::create_dir_all(path.with_file_name(""))?;
     fs::write(path, contents).with_context(|| format!("cannot write {path:?}"))
 }
 
+/// Copies a file or a directory, following links, and creates the parents of `target`.
 fn copy(source: &Path, target: &Path) -> Result<()> {
     fs::create_dir_all(target.with_file_name(""))?;
     run_checked(Command::new("cp").arg("-RL").args([source, target]))

@@ -1,7 +1,7 @@
-//! The lab itself: an emulated host that has KVM.
+//! The lab: an emulated host that has KVM.
 //!
-//! It is a sandbox on the `qemu` back end. QEMU emulates AMD-V, so the stock kernel's `kvm-amd`
-//! gives it a real `/dev/kvm`.
+//! The lab is a sandbox on the `qemu` back end. QEMU emulates AMD-V, so the stock kernel's
+//! `kvm-amd` module gives the lab a real `/dev/kvm`.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -18,14 +18,16 @@ use crate::paths::cache_home;
 use crate::process::run_checked;
 use crate::setup;
 
-/// A guest can freeze the whole lab, deadlines and all. No test takes this long.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30 * 60);
+/// The lab is killed after printing nothing for this long, which no test does. A nested guest can
+/// freeze the whole lab, including the tests' own timeouts.
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-/// Where what is added to a lab is, inside it.
+/// Where [`Lab::add_program`] puts programs, inside the lab.
 pub const PROGRAMS: &str = "/usr/local/bin";
+/// Where [`Lab::add_file`] puts files, inside the lab.
 pub const FILES: &str = "/lab/files";
 
-/// A lab that is being equipped.
+/// A lab that has not started yet. Add programs and files, then call [`Lab::run`].
 pub struct Lab {
     belljar: PathBuf,
     cache_home: PathBuf,
@@ -33,7 +35,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// One with `belljar`, the base image and both kernels.
+    /// Prepares a lab that has `belljar`, the base image and both kernels.
     pub fn new(belljar: &Path) -> Result<Self> {
         setup::prefetch(belljar, &["tuned", "stock"])?;
         let cache_home = cache_home()?;
@@ -44,23 +46,24 @@ impl Lab {
         };
         fs::create_dir(lab.directory.path().join("workspace"))?;
         let entries = ["images", "kernels", "names"].map(|name| format!("belljar/{name}"));
-        lab.link(&entries, "cache")?;
+        lab.hard_link_from_cache(&entries, "cache")?;
         lab.add_program("belljar", belljar)?;
         Ok(lab)
     }
 
-    /// Puts `program` on the lab's `PATH`, stripped, because it is read through an emulated CPU.
+    /// Puts `program` on the lab's `PATH`. The copy is stripped, because reading is slow on an
+    /// emulated CPU.
     pub fn add_program(&self, name: &str, program: &Path) -> Result<()> {
-        let copy = self.equipment("bin")?.join(name);
+        let copy = self.volume_dir("bin")?.join(name);
         run_checked(Command::new("strip").arg("-o").arg(copy).arg(program))
     }
 
     pub fn add_file(&self, name: &str, file: &Path) -> Result<()> {
-        fs::copy(file, self.equipment("files")?.join(name))?;
+        fs::copy(file, self.volume_dir("files")?.join(name))?;
         Ok(())
     }
 
-    /// Copies those tools from the tests' cache whose names start with one of these.
+    /// Adds each tool in the tests' cache whose name starts with one of `prefixes`.
     pub fn add_test_tools(&self, prefixes: &[&str]) -> Result<()> {
         let mut entries = Vec::new();
         for entry in fs::read_dir(self.cache_home.join("belljar-tests"))? {
@@ -69,19 +72,21 @@ impl Lab {
                 entries.push(format!("belljar-tests/{name}"));
             }
         }
-        self.link(&entries, "belljar-tests")
+        self.hard_link_from_cache(&entries, "belljar-tests")
     }
 
-    /// belljar refuses to share its own cache, so the lab gets a copy made of hard links.
-    fn link(&self, entries: &[String], directory: &str) -> Result<()> {
+    /// Copies cache `entries` into `directory` of the lab's volume, as hard links. A copy is needed
+    /// because belljar refuses to share its own cache with a guest.
+    fn hard_link_from_cache(&self, entries: &[String], directory: &str) -> Result<()> {
         let mut copy = Command::new("cp");
         copy.current_dir(&self.cache_home);
         copy.args(["--archive", "--link"]).args(entries);
-        run_checked(copy.arg(self.equipment(directory)?))
+        run_checked(copy.arg(self.volume_dir(directory)?))
     }
 
-    fn equipment(&self, directory: &str) -> Result<PathBuf> {
-        let path = self.directory.path().join("equipment").join(directory);
+    /// Creates `directory` in the volume that the lab mounts at `/lab`, and returns its host path.
+    fn volume_dir(&self, directory: &str) -> Result<PathBuf> {
+        let path = self.directory.path().join("volume").join(directory);
         fs::create_dir_all(&path)?;
         Ok(path.canonicalize()?)
     }
@@ -97,22 +102,23 @@ impl Lab {
             .args(["run", "-q", "--vmm", "qemu", "--kernel", "stock"])
             // With more than one emulated CPU, nested guests hang or the lab crashes.
             .args(["--cpus", "1", "--memory", "4G", "--user", "root"])
-            .args(["-v", "../equipment:/lab:ro"])
+            .args(["-v", "../volume:/lab:ro"])
             .args(["--", "sh", "-ec", include_str!("start.sh"), "lab"])
             .args(command);
-        watch(&mut lab, output)
+        run_with_watchdog(&mut lab, output)
     }
 }
 
-/// The contributor's own Firecracker, from where belljar would take it. It is not packaged.
+/// Finds Firecracker as belljar does: by `BELLJAR_FIRECRACKER`, or else on the `PATH`. Debian has
+/// no package for it, so the contributor has to provide it.
 pub fn find_firecracker() -> Result<PathBuf> {
     let on_path = || {
         std::env::split_paths(&std::env::var_os("PATH")?)
             .map(|directory| directory.join("firecracker"))
             .find(|path| path.is_file())
     };
-    let named = std::env::var_os("BELLJAR_FIRECRACKER").filter(|path| !path.is_empty());
-    let path = named.map(PathBuf::from).or_else(on_path).context(
+    let from_variable = std::env::var_os("BELLJAR_FIRECRACKER").filter(|path| !path.is_empty());
+    let path = from_variable.map(PathBuf::from).or_else(on_path).context(
         "there is no Firecracker to run: put a release's binary on the PATH as `firecracker`, \
          or set BELLJAR_FIRECRACKER to its path",
     )?;
@@ -123,8 +129,8 @@ pub fn find_firecracker() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Runs the lab and passes on its output, as its watchdog.
-fn watch(lab: &mut Command, sink: &mut dyn Write) -> Result<()> {
+/// Runs `lab` and copies its stdout to `sink`. Kills it after [`OUTPUT_TIMEOUT`] without output.
+fn run_with_watchdog(lab: &mut Command, sink: &mut dyn Write) -> Result<()> {
     let mut lab = lab.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     let mut output = lab.stdout.take().context("the lab has no output")?;
     let (sender, chunks) = mpsc::channel();
@@ -134,16 +140,18 @@ fn watch(lab: &mut Command, sink: &mut dyn Write) -> Result<()> {
             && sender.send(chunk[..len].to_vec()).is_ok()
         {}
     });
+
     loop {
-        match chunks.recv_timeout(LONGEST_SILENCE) {
+        match chunks.recv_timeout(OUTPUT_TIMEOUT) {
             Ok(chunk) => sink.write_all(&chunk).and_then(|()| sink.flush())?,
             Err(RecvTimeoutError::Disconnected) => break,
             Err(RecvTimeoutError::Timeout) => {
                 lab.kill().and_then(|()| lab.wait())?;
-                bail!("the lab was silent for {LONGEST_SILENCE:?}, so it was killed");
+                bail!("the lab was silent for {OUTPUT_TIMEOUT:?}, so it was killed");
             }
         }
     }
+
     let status = lab.wait()?;
     ensure!(status.success(), "the lab failed ({status})");
     Ok(())

@@ -1,4 +1,5 @@
-//! `cargo xtask lab`: the black-box tests of a back end that needs KVM, inside an emulated host.
+//! `cargo xtask lab`: runs the black-box tests on a back end that needs KVM, inside an emulated
+//! host.
 
 mod host;
 
@@ -13,24 +14,29 @@ pub use self::host::{FILES, Lab, PROGRAMS, find_firecracker};
 use crate::process::{capture_stdout, run_checked};
 use crate::{cargo, packages};
 
-/// Between them these use every device, two CPUs, both kernels, the jail, a template and a power-off.
-const PART: [&str; 6] = [
-    "templates::two_guests_draw_other_random_bytes_and_have_their_own_clock_disk_and_secrets",
-    "devices::the_guest_has_the_cpus_memory_and_devices_that_it_was_given",
-    "devices::the_stock_kernel_boots_and_loads_modules_when_they_are_needed",
-    "devices::memory_that_the_guest_frees_goes_back_to_the_host",
-    "machine::a_full_host_disk_pauses_the_guest_and_loses_nothing",
-    "lifecycle::a_guest_that_powers_itself_off_is_not_a_success",
+/// The tests that `--part` runs. Together they use every device, two CPUs, both kernels, the jail,
+/// a template and a power-off.
+const PART_TESTS: [&str; 6] = [
+    "templates::guests_of_one_template_differ",
+    "devices::cpus_memory_and_devices",
+    "devices::stock_kernel_loads_modules",
+    "devices::freed_memory_returns_to_host",
+    "machine::full_host_disk_pauses_guest",
+    "lifecycle::power_off_is_a_failure",
 ];
 
-/// The first boot no guest. The second repeat others, for hosts that have no Firecracker.
-const OUTSIDE_ONLY: [&str; 2] = ["backend::firecracker::", "backend::files::relayed::"];
+/// Modules that the lab skips. The first boots no guest. The second repeats other tests with the
+/// file relay, for hosts that have no Firecracker.
+const NOT_IN_LAB: [&str; 2] = ["backend::firecracker::", "backend::files::relayed::"];
 
-/// These are slow even outside, so the lab runs them only when a filter names them.
-const NAMED_ONLY: [&str; 3] = [CONFORMANCE, "hostile::", "faults::"];
+/// Modules that are slow even outside the lab. The lab runs them only if a filter matches them.
+const ONLY_WHEN_NAMED: [&str; 3] = [CONFORMANCE, "hostile::", "faults::"];
 const CONFORMANCE: &str = "workspace::conformance::";
+/// The prefixes of the conformance tools' directories in the tests' cache.
 const CONFORMANCE_TOOLS: [&str; 2] = ["fsx-", "pjdfstest-"];
-const INSTALL_TOOLS: &str = "workspace::conformance::slow::both_tools_install_and_start";
+/// The test that installs the conformance tools. It runs on the host, because the lab has no
+/// compiler.
+const TOOL_INSTALL_TEST: &str = "workspace::conformance::slow::tools_install_and_start";
 
 struct Options {
     vmm: String,
@@ -59,17 +65,29 @@ impl Options {
         Ok(options)
     }
 
+    /// Returns whether the lab should run the test with this full name.
     fn selects(&self, test: &str) -> bool {
-        let named = self.filters.iter().any(|filter| test.contains(filter));
-        if NAMED_ONLY.iter().any(|module| test.starts_with(module)) {
-            return named && !self.part;
+        let is_named = self.filters.iter().any(|filter| test.contains(filter));
+        if ONLY_WHEN_NAMED
+            .iter()
+            .any(|module| test.starts_with(module))
+        {
+            return is_named && !self.part;
         }
-        !OUTSIDE_ONLY.iter().any(|module| test.starts_with(module))
-            && (named || self.filters.is_empty())
-            && (!self.part || PART.iter().any(|name| test.ends_with(name)))
+        if !test.starts_with("backend::") {
+            return false;
+        }
+        if NOT_IN_LAB.iter().any(|module| test.starts_with(module)) {
+            return false;
+        }
+        if self.part && !PART_TESTS.iter().any(|name| test.ends_with(name)) {
+            return false;
+        }
+        is_named || self.filters.is_empty()
     }
 }
 
+/// Builds belljar and the black-box tests, and runs the selected tests in a lab.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let options = Options::parse(arguments)?;
     let firecracker = match options.vmm.as_str() {
@@ -77,12 +95,12 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         "firecracker" => Some(find_firecracker()?),
         other => bail!("the lab cannot test {other:?}: pass --vmm kvm or --vmm firecracker"),
     };
-    packages::for_tests()?;
+    packages::install_for_tests()?;
     let built = cargo::build(&["--workspace", "--bin", "belljar", "--test", "blackbox"])?;
-    let blackbox = built.program("blackbox")?;
-    let tests = select(&blackbox, &options)?;
+    let blackbox = built.executable("blackbox")?;
+    let tests = select_tests(&blackbox, &options)?;
 
-    let lab = Lab::new(&built.program("belljar")?)?;
+    let lab = Lab::new(&built.executable("belljar")?)?;
     lab.add_program("blackbox", &blackbox)?;
     if let Some(firecracker) = firecracker {
         let version = capture_stdout(Command::new(&firecracker).arg("--version"))?;
@@ -90,36 +108,34 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         lab.add_program("firecracker", &firecracker)?;
     }
     if tests.iter().any(|test| test.starts_with(CONFORMANCE)) {
-        run_checked(Command::new(&blackbox).args(["--exact", INSTALL_TOOLS]))?;
+        run_checked(Command::new(&blackbox).args(["--exact", TOOL_INSTALL_TEST]))?;
         lab.add_test_tools(&CONFORMANCE_TOOLS)?;
     }
+
     let vmm = format!("BELLJAR_TEST_VMM={}", options.vmm);
     let mut command = vec![
         "env",
         "BELLJAR_TEST_BINARY=/usr/local/bin/belljar",
-        "BELLJAR_TEST_PATIENCE=6",
+        "BELLJAR_TEST_TIMEOUT_FACTOR=6",
         &vmm,
     ];
-    // A failure is printed at once, in case the lab freezes later.
+    // `--nocapture` prints a failure at once, in case the lab freezes later.
     command.extend(["blackbox", "--test-threads=1", "--nocapture", "--exact"]);
     command.extend(tests.iter().map(String::as_str));
     lab.run(&command, &mut io::stdout())
 }
 
-/// The full names of the tests to run.
-fn select(blackbox: &Path, options: &Options) -> Result<Vec<String>> {
-    let listing = capture_stdout(
-        Command::new(blackbox)
-            .args(["--list", "backend::"])
-            .args(NAMED_ONLY),
-    )?;
-    let all = || (listing.lines()).filter_map(|line| line.strip_suffix(": test"));
-    let exists = |name: &&str| all().any(|test| test.ends_with(name));
-    ensure!(PART.iter().all(exists), "a test of the part was renamed");
-    let tests: Vec<String> = all()
-        .filter(|test| options.selects(test))
-        .map(String::from)
-        .collect();
+/// Returns the full names of the tests to run. Fails if there are none.
+fn select_tests(blackbox: &Path, options: &Options) -> Result<Vec<String>> {
+    let mut tests = cargo::list_tests(blackbox)?;
+    for name in PART_TESTS {
+        ensure!(
+            tests.iter().any(|test| test.ends_with(name)),
+            "PART_TESTS lists {name}, which does not exist"
+        );
+    }
+
+    tests.retain(|test| options.selects(test));
     ensure!(!tests.is_empty(), "no test of the back end matches");
     Ok(tests)
 }

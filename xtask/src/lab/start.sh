@@ -4,7 +4,8 @@
 modprobe kvm-amd
 cp /lab/bin/* /usr/local/bin/
 
-# Kernels and images are read in place. What belljar adds to the cache stays on the lab's disk.
+# Kernels and images are read from the volume. Whatever belljar adds to the cache goes to the
+# lab's own disk.
 export XDG_CACHE_HOME=/var/cache/lab
 install -d -m 700 "$XDG_CACHE_HOME/belljar"
 for entry in /lab/cache/*; do

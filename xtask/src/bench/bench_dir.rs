@@ -1,4 +1,5 @@
-//! Where a row runs its sandboxes, so that the user's own policy and sandboxes stay out of it.
+//! A temporary directory for a row's sandboxes, which keeps the user's own policy and sandboxes out
+//! of the benchmark.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -8,63 +9,62 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::Kit;
+use super::Programs;
 use crate::paths::cache_home;
 use crate::process::capture_stdout;
 
-pub struct Place<'a> {
-    kit: &'a Kit,
+pub struct BenchDir<'a> {
+    programs: &'a Programs,
     pub root: TempDir,
     pub workspace: PathBuf,
 }
 
-impl<'a> Place<'a> {
-    /// It lies beside the cache, since `/tmp` may be in memory.
-    pub fn new(kit: &'a Kit) -> Result<Self> {
+impl<'a> BenchDir<'a> {
+    /// Creates the directory next to the cache, because `/tmp` may be in memory.
+    pub fn new(programs: &'a Programs) -> Result<Self> {
         let root = TempDir::with_prefix_in("belljar-bench-", cache_home()?)?;
         let workspace = root.path().join("workspace");
         fs::create_dir(&workspace)?;
         Ok(Self {
-            kit,
+            programs,
             root,
             workspace,
         })
     }
 
+    /// Writes a file in the workspace, and creates its parent directories.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<()> {
         let path = self.workspace.join(name);
         fs::create_dir_all(path.with_file_name(""))?;
         Ok(fs::write(path, contents)?)
     }
 
-    /// `program`, in the workspace.
+    /// Returns a command that runs `program` in the workspace, with private state and
+    /// configuration.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.workspace);
         command.envs(["XDG_STATE_HOME", "XDG_CONFIG_HOME"].map(|name| (name, self.root.path())));
         command.env("BELLJAR_BOOT_TIMEOUT", "10m");
-        command.envs(
-            self.kit
-                .firecracker
-                .iter()
-                .map(|path| ("BELLJAR_FIRECRACKER", path)),
-        );
+        if let Some(path) = &self.programs.firecracker {
+            command.env("BELLJAR_FIRECRACKER", path);
+        }
         command
     }
 
-    /// Runs a shell script on the host, in the workspace.
+    /// Runs a shell script on the host, in the workspace, and returns its stdout.
     pub fn host(&self, script: &str) -> Result<String> {
         capture_stdout(self.command("sh").args(["-ec", script]))
     }
 
-    /// `belljar`, with these words.
+    /// Returns the command `belljar WORDS`. `words` is split at whitespace.
     pub fn belljar(&self, words: &str) -> Command {
-        let mut belljar = self.command(&self.kit.belljar);
+        let mut belljar = self.command(&self.programs.belljar);
         belljar.args(words.split_whitespace());
         belljar
     }
 
-    /// `belljar run` on the tuned kernel, with these further words.
+    /// Returns the command `belljar run WORDS`, with the tuned kernel.
     pub fn run(&self, words: &str) -> Command {
         self.belljar(&format!("run -q --kernel tuned {words}"))
     }
