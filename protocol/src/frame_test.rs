@@ -2,7 +2,7 @@ use super::*;
 use crate::Open;
 
 #[test]
-fn a_message_is_read_back_as_it_was_written() {
+fn message_round_trip() {
     let open = Open::Egress {
         host: "example.com".into(),
         port: 443,
@@ -14,22 +14,24 @@ fn a_message_is_read_back_as_it_was_written() {
     );
 }
 
+/// The host must be able to read the version of any guest agent, older or newer.
 #[test]
-fn the_greeting_keeps_its_encoding_so_that_any_version_can_be_told() {
+fn control_encoding_is_stable() {
     assert_eq!(
         encode(&Open::Control { version: 7 }).unwrap(),
         [2, 0, 0, 0, 0, 7]
     );
 }
 
+/// The header alone is enough to refuse the message.
 #[test]
-fn an_overlong_message_is_refused_from_its_header_alone() {
+fn oversized_message_is_refused() {
     let error = read::<Open>([0xff; 4].as_slice(), MAX_GUEST_MESSAGE).unwrap_err();
     assert!(error.to_string().contains("over the limit"), "{error}");
 }
 
 #[test]
-fn every_truncation_of_a_message_is_an_error() {
+fn truncated_message_is_an_error() {
     let bytes = encode(&Open::Egress {
         host: "example.com".into(),
         port: 443,

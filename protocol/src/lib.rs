@@ -1,9 +1,25 @@
-//! Messages between the belljar supervisor and the guest agent.
+//! Messages between the belljar supervisor and the guest agent (PID 1 of the guest).
 //!
-//! Only the guest opens vsock connections, all to [`PORT`], and each begins with an [`Open`].
-//! On the control connection the host then sends [`Call`]s, and the agent gives each one
-//! [`Answer`]. Every other connection is a byte stream in [`frame`]s. No message from the guest
-//! can change what the sandbox is allowed to do.
+//! The two talk over vsock, a socket family that joins a VM to its host without a network. Only the
+//! guest opens connections. Each goes to [`PORT`] and begins with an [`Open`], which says what the
+//! connection is for.
+//!
+//! The first is the control connection. On it the host sends [`Call`]s, and the guest agent sends
+//! one [`Answer`] for each, in any order. Every other connection carries a byte stream, cut into
+//! [`frame`]s. When the host needs a stream, it puts a new [`Id`] in its request, and the guest
+//! agent opens a connection with that id. A run looks like this:
+//!
+//! ```text
+//! guest: Open::Control              the guest has booted (the ready point)
+//! host:  Request::Setup             guest: Outcome::Done, once the root and the shares are mounted
+//! host:  Request::Exec              guest: Open::Stream for stdin, stdout and stderr, then Done
+//! host:  Request::Wait              guest: Outcome::Exited, when the process ends
+//! host:  Request::Quiesce           guest: Done, once all other processes are gone
+//! host:  Request::PowerOff
+//! ```
+//!
+//! The host trusts nothing that the guest sends. No message from the guest can change what the
+//! sandbox is allowed to do.
 
 pub mod desktop;
 pub mod frame;
@@ -12,23 +28,25 @@ pub mod tree;
 
 pub use messages::*;
 
-/// Raised whenever a message changes its encoding.
+/// The version of this protocol. Increase it whenever the encoding of a message changes.
 pub const VERSION: u32 = 3;
 
-/// The host's vsock port.
+/// The vsock port on which the supervisor accepts connections.
 pub const PORT: u32 = 1024;
 
-/// The host's vsock port for FUSE, where the machine has no virtio-fs device.
+/// The host's vsock port for FUSE requests, used when the VM has no virtio-fs device.
 pub const FILES_PORT: u32 = 1025;
 
 /// The tag of the virtio-fs device that carries every share.
 pub const SHARES_TAG: &str = "belljar";
 
-/// Where the agent puts the image's root certificates together with the sandbox's own.
+/// The guest's file that holds the image's root certificates and the sandbox's own.
 pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
-/// Where the agent puts the sandbox's root certificate alone.
+/// The guest's file that holds only the sandbox's root certificate.
 pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/belljar.crt";
 
 /// The modification time, in seconds and nanoseconds, that a [`Request::Touch`] sets.
+///
+/// The file server recognises this time, and does not apply it to the host's file.
 pub const TOUCH_MTIME: (i64, i64) = (1, 424_242_424);

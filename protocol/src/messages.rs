@@ -5,27 +5,27 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-/// Names a call, a stream, a listener or a process. The host hands these out.
+/// Identifies a call, a stream, a listener or a process. The host allocates every id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Id(pub u64);
 
-/// The first message on a connection, which says what it is for.
+/// The first message on a connection, which says what the connection is for.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Open {
-    /// The control connection. Opening it says that the guest is ready.
+    /// The control connection. Opening it tells the host that the guest has booted.
     Control {
-        /// The agent's [`VERSION`](crate::VERSION).
+        /// The guest agent's [`VERSION`](crate::VERSION).
         version: u32,
     },
     /// A stream that a [`Request`] asked for.
     Stream(Id),
-    /// A connection to the listener of a [`Request::Listen`].
+    /// A connection that was accepted by the listener of a [`Request::Listen`].
     Accepted(Id),
     /// A program's outbound TCP connection.
     Egress {
-        /// The name that the program looked up, or else the address that it dialled.
+        /// The name that the program looked up, or else the address that it connected to.
         host: String,
-        /// The port that it dialled.
+        /// The port that the program connected to.
         port: u16,
     },
 }
@@ -39,26 +39,28 @@ pub struct Call {
     pub request: Request,
 }
 
-/// What the host can ask of the agent.
+/// What the host can ask the guest agent to do.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Turns a ready guest into this sandbox. It comes once, before all others.
+    /// Configures a booted guest for one sandbox. This is sent once, before any other request.
     Setup(Setup),
-    /// Starts a process, and is answered once it runs.
+    /// Starts a process. The answer comes once the process is running.
     Exec(Exec),
-    /// Is answered with [`Outcome::Exited`] when the process has ended.
+    /// Waits for a process to end. The answer is [`Outcome::Exited`].
     Wait(Id),
     /// Sends a signal to the process's group.
     Signal(Id, i32),
     /// Resizes the process's terminal.
     Resize(Id, WindowSize),
-    /// Moves the clock forward to this time, if it has fallen behind.
+    /// Sets the guest's clock to this time, if the clock is behind.
     Clock(SystemTime),
-    /// Looks up again the paths that changed on the host, and raises file events for them.
+    /// Refreshes the guest's cache for paths that changed on the host, and triggers inotify events
+    /// for them.
     Touch(Vec<OsString>),
-    /// Drops what is cached of every name in the shares, since the host has lost count of its edits.
+    /// Invalidates every cached directory entry in the shares. The host sends this when it does
+    /// not know which paths changed.
     ForgetNames,
-    /// Joins a stream to a port on the guest's loopback.
+    /// Connects a stream to a TCP port on the guest's loopback.
     Connect {
         /// The port.
         port: u16,
@@ -67,37 +69,39 @@ pub enum Request {
     },
     /// Listens in the guest, and opens an [`Open::Accepted`] for each connection.
     Listen(Id, ListenAddress),
-    /// Takes a [`tree`](crate::tree) from a stream, and gives it to the default user.
+    /// Receives a [`tree`](crate::tree) from a stream, and makes the default user its owner.
     CopyIn {
-        /// Its path, or the directory to put it in.
+        /// The path to create, or an existing directory to put the tree in.
         target: OsString,
-        /// Its name in such a directory.
+        /// The tree's name, if `target` is an existing directory.
         name: OsString,
         /// The stream to open.
         stream: Id,
     },
     /// Sends a [`tree`](crate::tree) on a stream.
     CopyOut {
-        /// Its path.
+        /// The path of the file or directory to send.
         source: OsString,
         /// The stream to open.
         stream: Id,
     },
-    /// Ends every process, so that all that they wrote is on the host.
+    /// Kills every process, and waits until their writes to the shares have reached the host.
     Quiesce {
         /// Whether the disk will be used again, and so has to be flushed.
         keep_disk: bool,
     },
-    /// Powers off. Its only answer is the machine's end.
+    /// Powers the guest off. No answer is sent if this succeeds.
     PowerOff,
-    /// Ends a build step's processes, and sends their changes on this stream, as an OCI layer's tar.
+    /// Kills a build step's processes, and sends their changes on this stream as an OCI layer
+    /// (tar).
     ExportLayer(Id),
 }
 
-/// All that makes one sandbox differ from another.
+/// Everything that is specific to one sandbox. All guests are alike until they receive it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
-    /// Random bytes, which part this guest's generator from those of its template's other guests.
+    /// Random bytes for the kernel's random number generator. Without them, guests that resume from
+    /// one template would produce the same random numbers.
     pub seed: [u8; 32],
     /// The host's time.
     pub clock: SystemTime,
@@ -105,13 +109,13 @@ pub struct Setup {
     pub hostname: String,
     /// The default user, as `USER[:GROUP]` by name or number.
     pub user: String,
-    /// The shares, in mounting order.
+    /// The shares, in the order in which to mount them.
     pub mounts: Vec<Mount>,
     /// The proxy's root certificate.
     pub ca_pem: String,
     /// Files to write once the shares are mounted.
     pub files: Vec<GuestFile>,
-    /// The environment that every process starts from. Later entries win.
+    /// The base environment of every process. A later entry overrides an earlier one.
     pub env: Vec<(OsString, OsString)>,
     /// What the sandbox is for.
     pub purpose: Purpose,
@@ -154,47 +158,47 @@ impl LogLevel {
 /// What a sandbox is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
-    /// The user's commands.
+    /// Running the user's commands.
     Commands {
-        /// Whether they get a Docker engine, which the image has to have.
+        /// Whether to provide a Docker engine, which must be installed in the image.
         docker: bool,
     },
-    /// One step of a build, whose changes become a layer.
+    /// Running one step of a build, whose changes become a layer.
     Step,
 }
 
-/// One entry of the file server's root, and its place in the guest.
+/// A share, and where to mount it in the guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Mount {
-    /// The entry's name.
+    /// The share's name in the root directory of the file server.
     pub name: String,
-    /// An absolute path.
+    /// The mount point: an absolute path, or `~/…` for one in the default user's home.
     pub target: OsString,
-    /// Only spares programs a surprise: the host enforces it.
+    /// Mounts the share read-only. This only informs programs: the host enforces the rule.
     pub readonly: bool,
 }
 
-/// A file that replaces whatever has its name.
+/// A file to write in the guest. It replaces any file or symlink at its path.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GuestFile {
-    /// Absolute, for a file that all can read, or `~/…` for one private to the default user.
+    /// An absolute path for a world-readable file, or `~/…` for one private to the default user.
     pub path: String,
-    /// What it holds. A script, which begins with `#!`, is made executable.
+    /// The file's contents. If they begin with `#!`, the file is made executable.
     pub contents: Vec<u8>,
 }
 
 /// A process to start.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Exec {
-    /// Names the process in later requests.
+    /// Identifies the process in later requests.
     pub process: Id,
     /// The program and its arguments.
     pub argv: Vec<OsString>,
-    /// Added to the sandbox's environment.
+    /// Variables to add to the sandbox's environment.
     pub env: Vec<(OsString, OsString)>,
     /// The working directory.
     pub dir: OsString,
-    /// Replaces the default user.
+    /// The user to run as, instead of the default user.
     pub user: Option<String>,
     /// Makes standard input and output a terminal of this size.
     pub terminal: Option<WindowSize>,
@@ -202,20 +206,20 @@ pub struct Exec {
     pub stdin: Id,
     /// The stream for standard output.
     pub stdout: Id,
-    /// The stream for standard error. Without one, errors go where output goes.
+    /// The stream for standard error. With `None`, standard error goes to standard output.
     pub stderr: Option<Id>,
 }
 
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WindowSize {
-    /// Its height.
+    /// The height.
     pub rows: u16,
-    /// Its width.
+    /// The width.
     pub columns: u16,
 }
 
-/// Where the agent can listen.
+/// An address in the guest on which the guest agent can listen.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ListenAddress {
     /// A TCP port on the loopback.
@@ -224,19 +228,19 @@ pub enum ListenAddress {
     Socket(String),
 }
 
-/// The end of a [`Call`].
+/// The guest agent's reply to a [`Call`].
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Answer {
     /// The call's id.
     pub id: Id,
-    /// How it went.
+    /// The result of the request.
     pub outcome: Outcome,
 }
 
-/// How a request went. The texts are the guest's, and so not to be trusted.
+/// The result of a request. The strings come from the guest, and must not be trusted.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
-    /// It was carried out.
+    /// The request succeeded.
     Done,
     /// The process ended.
     Exited(ExitStatus),
@@ -244,7 +248,7 @@ pub enum Outcome {
     NotFound,
     /// The program exists, but cannot be run for this reason.
     NotExecutable(String),
-    /// Anything else went wrong.
+    /// The request failed for any other reason.
     Failed(String),
 }
 
@@ -252,16 +256,16 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ExitStatus {
-    /// It exited with this code.
+    /// The process exited with this code.
     Code(u8),
-    /// This signal ended it.
+    /// This signal killed the process.
     Signal(u8),
-    /// The guest's kernel killed it for lack of memory.
+    /// The guest's kernel killed the process for lack of memory.
     OutOfMemory,
 }
 
 impl ExitStatus {
-    /// The status as a shell reports it: the code, or 128 plus the signal.
+    /// Returns the status as a shell reports it: the code, or 128 plus the signal.
     pub fn code(self) -> u8 {
         const SIGKILL: u8 = 9;
         match self {

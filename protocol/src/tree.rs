@@ -1,8 +1,12 @@
-//! A file or a directory tree as a stream, for copying between the host and a guest.
+//! Sends a file or a directory tree over a stream, for copying between the host and a guest.
 //!
-//! Either end may lie in a share, where the guest can swap names meanwhile. So every step is one
-//! name in an open directory, no link is followed, and the receiver only creates new names. Files,
-//! directories and symbolic links are carried, with their permissions but no set-id bit.
+//! Each entry is a `Node` message. A file's node is followed by its bytes, and a directory's node
+//! by its entries. Files, directories and symbolic links are copied. Permissions are copied too,
+//! except for the set-id and sticky bits and write access for the group and others.
+//!
+//! The source or the destination may be in a share, where the guest can replace a directory with a
+//! symlink during the copy. So every operation uses one name relative to an open directory, no
+//! symlink is followed, and the receiver only creates names that do not exist yet.
 
 #![deny(
     clippy::unwrap_used,
@@ -13,202 +17,206 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{self as at, AtFlags, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{chownat, mkdirat, openat, readlinkat, renameat, symlinkat};
 use serde::{Deserialize, Serialize};
 
-use crate::frame;
+use crate::frame::{self, MAX_GUEST_MESSAGE};
 
-/// How deep directories may nest.
-const DEEPEST: usize = 128;
-/// The most that one tree may have, so that a sender who never ends cannot fill a disk unseen.
-const MOST: Room = Room {
+/// The maximum nesting of directories.
+const MAX_DEPTH: usize = 128;
+/// The maximum size of one tree, so that an endless stream cannot silently fill a disk.
+const MAX_TREE: Quota = Quota {
     bytes: 128 << 30,
     entries: 4_000_000,
 };
-const PERMISSIONS: u32 = 0o755;
-const PLAIN: OFlags = OFlags::NOFOLLOW
+/// The permission bits that the receiver keeps.
+const PERMISSION_MASK: u32 = 0o755;
+/// The flags of every `openat`. It never follows a symlink, and never blocks on a FIFO.
+const OPEN_FLAGS: OFlags = OFlags::NOFOLLOW
     .union(OFlags::CLOEXEC)
     .union(OFlags::NONBLOCK);
 
-/// What a receiver will still take.
-struct Room {
+/// How much more the receiver accepts.
+struct Quota {
     bytes: u64,
     entries: u64,
 }
 
-impl Room {
-    fn take(&mut self, node: &Node) -> io::Result<()> {
+impl Quota {
+    /// Subtracts `node` from the quota. Fails if the node does not fit.
+    fn charge(&mut self, node: &Node) -> io::Result<()> {
         let bytes = match node {
             Node::File { length, .. } => *length,
             Node::Directory { .. } | Node::Link { .. } => 0,
         };
-        let left = self
-            .bytes
-            .checked_sub(bytes)
-            .zip(self.entries.checked_sub(1));
-        (self.bytes, self.entries) = left.ok_or_else(|| {
-            io::Error::other(format!(
+        if bytes > self.bytes || self.entries == 0 {
+            return Err(io::Error::other(format!(
                 "it has more than {} GiB or {} entries. Copy it in parts",
-                MOST.bytes >> 30,
-                MOST.entries
-            ))
-        })?;
+                MAX_TREE.bytes >> 30,
+                MAX_TREE.entries
+            )));
+        }
+        self.bytes -= bytes;
+        self.entries -= 1;
         Ok(())
     }
 }
 
+/// The message that begins each entry of a tree.
 #[derive(Serialize, Deserialize)]
 enum Node {
-    /// Its contents follow.
-    File {
-        mode: u32,
-        length: u64,
-    },
-    /// Its entries follow, each as `Some(name)` and a node, and then `None`.
-    Directory {
-        mode: u32,
-    },
-    Link {
-        target: OsString,
-    },
+    /// A regular file. Its `length` bytes follow, without frames.
+    File { mode: u32, length: u64 },
+    /// A directory. Its entries follow, each as `Some(name)` and a node, and then `None`.
+    Directory { mode: u32 },
+    /// A symbolic link.
+    Link { target: OsString },
 }
 
-/// Writes `name` in `dir`. Sockets and devices inside a directory are left out.
+/// Writes the entry `name` of `dir` to `stream`, recursively.
+///
+/// Sockets, FIFOs and devices inside a directory are skipped.
 pub fn send(dir: BorrowedFd<'_>, name: &OsStr, stream: &mut impl Write) -> io::Result<()> {
-    send_within(DEEPEST, dir, name, stream)
+    send_entry(MAX_DEPTH, dir, name, stream)
 }
 
-fn send_within(
-    depth: usize,
+fn send_entry(
+    depth_left: usize,
     dir: BorrowedFd<'_>,
     name: &OsStr,
     stream: &mut impl Write,
 ) -> io::Result<()> {
-    if let Ok(target) = at::readlinkat(dir, name, []) {
-        return put(
-            stream,
-            &Node::Link {
-                target: OsString::from_vec(target.into_bytes()),
-            },
-        );
+    // This fails if the entry is not a symlink. `openat` reports any other problem.
+    if let Ok(target) = readlinkat(dir, name, []) {
+        let target = OsString::from_vec(target.into_bytes());
+        return write_message(stream, &Node::Link { target });
     }
-    let file = File::from(at::openat(dir, name, PLAIN, Mode::empty())?);
-    let (metadata, mode) = (file.metadata()?, at::fstat(&file)?.st_mode);
+
+    let file = File::from(openat(dir, name, OPEN_FLAGS, Mode::empty())?);
+    let metadata = file.metadata()?;
+    let mode = metadata.mode();
     if metadata.is_file() {
-        put(
-            stream,
-            &Node::File {
-                mode,
-                length: metadata.len(),
-            },
-        )?;
-        return copy_exactly(file, stream, metadata.len());
+        let length = metadata.len();
+        write_message(stream, &Node::File { mode, length })?;
+        return copy_exactly(file, stream, length);
     }
-    let entries = at::Dir::read_from(&file)?;
-    put(stream, &Node::Directory { mode })?;
+
+    let entries = Dir::read_from(&file)?;
+    write_message(stream, &Node::Directory { mode })?;
     for entry in entries {
         let entry = entry?;
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
-        let is_carried = matches!(
+        let is_supported = matches!(
             entry.file_type(),
             FileType::RegularFile | FileType::Directory | FileType::Symlink | FileType::Unknown
         );
-        if is_carried && is_name(name) {
-            put(stream, &Some(name))?;
-            send_within(deeper(depth)?, file.as_fd(), name, stream)?;
+        if is_supported && is_file_name(name) {
+            write_message(stream, &Some(name))?;
+            send_entry(descend(depth_left)?, file.as_fd(), name, stream)?;
         }
     }
-    put(stream, &None::<OsString>)
+    write_message(stream, &None::<OsString>)
 }
 
-/// Receives `name` in `dir`, whole or not at all, and gives it to `owner`.
+/// Reads a tree from `stream`, and creates it as `name` in `dir`, completely or not at all.
 ///
-/// It may replace what a rename would: a file, a link, or an empty directory.
+/// `owner` is the user id and the group id for every new entry. The tree is built under a temporary
+/// name and then renamed, so it can replace a file, a symlink or an empty directory.
 pub fn receive(
     stream: &mut impl Read,
     dir: BorrowedFd<'_>,
     name: &OsStr,
     owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
-    let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), name);
-    let staged = format!(".belljar-copy-{unique:x}");
-    let mut room = MOST;
-    let received = receive_within(DEEPEST, &mut room, stream, dir, staged.as_ref(), owner)
-        .and_then(|()| Ok(at::renameat(dir, &staged, dir, name)?));
-    if received.is_err() {
-        // It may not have been created at all. Neither call follows a link.
-        let path = format!("/proc/self/fd/{}/{staged}", dir.as_raw_fd());
-        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+    let random = RandomState::new().hash_one(name);
+    let temporary = format!(".belljar-copy-{random:x}");
+    let mut quota = MAX_TREE;
+    let result = receive_entry(
+        MAX_DEPTH,
+        &mut quota,
+        stream,
+        dir,
+        temporary.as_ref(),
+        owner,
+    )
+    .and_then(|()| Ok(renameat(dir, &temporary, dir, name)?));
+
+    if result.is_err() {
+        // Neither call follows a symlink. Both fail if nothing was created yet, and the caller
+        // needs the first error in any case.
+        let path = format!("/proc/self/fd/{}/{temporary}", dir.as_raw_fd());
+        _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
     }
-    received
+    result
 }
 
-fn receive_within(
-    depth: usize,
-    room: &mut Room,
+/// Reads one node from `stream` and creates it as `name` in `dir`, recursively.
+fn receive_entry(
+    depth_left: usize,
+    quota: &mut Quota,
     stream: &mut impl Read,
     dir: BorrowedFd<'_>,
     name: &OsStr,
     owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
-    let node = frame::read(&mut *stream, frame::MAX_GUEST_MESSAGE)?;
-    room.take(&node)?;
+    let node = frame::read(&mut *stream, MAX_GUEST_MESSAGE)?;
+    quota.charge(&node)?;
+
     match node {
-        Node::Link { target } => at::symlinkat(target, dir, name)?,
+        Node::Link { target } => symlinkat(target, dir, name)?,
         Node::File { mode, length } => {
-            let flags = PLAIN | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-            let mut file = File::from(at::openat(
-                dir,
-                name,
-                flags,
-                Mode::from(mode & PERMISSIONS),
-            )?);
+            let flags = OPEN_FLAGS | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+            let mode = Mode::from(mode & PERMISSION_MASK);
+            let mut file = File::from(openat(dir, name, flags, mode)?);
             copy_exactly(stream, &mut file, length)?;
         }
         Node::Directory { mode } => {
-            at::mkdirat(dir, name, Mode::from(mode & PERMISSIONS) | Mode::RWXU)?;
-            let inner = at::openat(dir, name, PLAIN | OFlags::DIRECTORY, Mode::empty())?;
-            while let Some(name) =
-                frame::read::<Option<OsString>>(&mut *stream, frame::MAX_GUEST_MESSAGE)?
+            mkdirat(dir, name, Mode::from(mode & PERMISSION_MASK) | Mode::RWXU)?;
+            let created = openat(dir, name, OPEN_FLAGS | OFlags::DIRECTORY, Mode::empty())?;
+            while let Some(name) = frame::read::<Option<OsString>>(&mut *stream, MAX_GUEST_MESSAGE)?
             {
-                if !is_name(&name) {
+                if !is_file_name(&name) {
                     return Err(io::Error::other(format!("{name:?} is not a file name")));
                 }
-                receive_within(deeper(depth)?, room, stream, inner.as_fd(), &name, owner)?;
+                let depth_left = descend(depth_left)?;
+                receive_entry(depth_left, quota, stream, created.as_fd(), &name, owner)?;
             }
         }
     }
+
     if let Some((uid, gid)) = owner {
-        at::chownat(
-            dir,
-            name,
-            Some(Uid::from_raw(uid)),
-            Some(Gid::from_raw(gid)),
-            AtFlags::SYMLINK_NOFOLLOW,
-        )?;
+        let uid = Some(Uid::from_raw(uid));
+        let gid = Some(Gid::from_raw(gid));
+        chownat(dir, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
     }
     Ok(())
 }
 
-fn is_name(name: &OsStr) -> bool {
+/// Returns whether `name` is a single path component, other than `.` and `..`.
+fn is_file_name(name: &OsStr) -> bool {
     Path::new(name).file_name() == Some(name)
 }
 
-fn deeper(depth: usize) -> io::Result<usize> {
-    depth
+/// Returns the depth that is left inside a subdirectory. Fails if the nesting is too deep.
+fn descend(depth_left: usize) -> io::Result<usize> {
+    depth_left
         .checked_sub(1)
-        .ok_or_else(|| io::Error::other(format!("directories nest more than {DEEPEST} deep")))
+        .ok_or_else(|| io::Error::other(format!("directories nest more than {MAX_DEPTH} deep")))
 }
 
-fn put(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+fn write_message(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&frame::encode(message)?)
 }
 
+/// Copies `length` bytes. Fails if `source` ends before that.
 fn copy_exactly(source: impl Read, sink: &mut impl Write, length: u64) -> io::Result<()> {
     if io::copy(&mut source.take(length), sink)? == length {
         Ok(())

@@ -9,6 +9,7 @@ const FILE: Node = Node::File {
 };
 const DIRECTORY: Node = Node::Directory { mode: 0o755 };
 
+/// Receives the stream `wire` as `copy` in the directory `root`.
 fn receive_in(root: &Path, mut wire: impl Read) -> io::Result<()> {
     receive(
         &mut wire,
@@ -18,18 +19,18 @@ fn receive_in(root: &Path, mut wire: impl Read) -> io::Result<()> {
     )
 }
 
+/// Returns the encoding of one directory entry.
 fn entry(name: &str, node: &Node) -> Vec<u8> {
-    frame::encode(&Some(OsString::from(name)))
-        .into_iter()
-        .chain(frame::encode(node))
-        .flatten()
-        .collect()
+    let name = frame::encode(&Some(OsString::from(name))).unwrap();
+    [name, frame::encode(node).unwrap()].concat()
 }
 
+/// Symlinks and modes are copied, but not the set-id bits.
 #[test]
-fn a_tree_arrives_with_its_links_and_modes_but_no_set_id_bit() {
+fn tree_round_trip() {
     let root = tempfile::tempdir().unwrap();
-    let (source, copy) = (root.path().join("source"), root.path().join("copy"));
+    let source = root.path().join("source");
+    let copy = root.path().join("copy");
     fs::create_dir_all(source.join("bin")).unwrap();
     fs::write(source.join("bin/tool"), "text").unwrap();
     fs::set_permissions(source.join("bin/tool"), Permissions::from_mode(0o4700)).unwrap();
@@ -54,8 +55,9 @@ fn a_tree_arrives_with_its_links_and_modes_but_no_set_id_bit() {
     );
 }
 
+/// A stream that tries to write outside its tree fails, and leaves nothing behind.
 #[test]
-fn no_stream_writes_outside_its_tree_and_a_bad_one_leaves_nothing() {
+fn path_traversal_is_refused() {
     let link = |target: &str| Node::Link {
         target: target.into(),
     };
@@ -77,23 +79,33 @@ fn no_stream_writes_outside_its_tree_and_a_bad_one_leaves_nothing() {
     }
 }
 
+/// The guest replaces the new directory with a symlink while the copy is in progress.
 #[test]
-fn a_directory_that_is_swapped_for_a_link_meanwhile_is_not_followed() {
-    /// Stands between two parts of the stream, as a guest that pauses there would.
-    struct Swap<'a>(&'a Path, &'a Path);
+fn swapped_symlink_is_not_followed() {
+    /// An empty reader. When read, it replaces the entry in `share` with a symlink to `outside`.
+    struct Swap<'a> {
+        share: &'a Path,
+        outside: &'a Path,
+    }
     impl Read for Swap<'_> {
         fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
-            let staged = fs::read_dir(self.0)?.next().unwrap()?.path();
-            fs::rename(&staged, self.0.join("moved"))
-                .and_then(|()| symlink(self.1, staged))
-                .map(|()| 0)
+            let temporary = fs::read_dir(self.share)?.next().unwrap()?.path();
+            fs::rename(&temporary, self.share.join("moved"))?;
+            symlink(self.outside, temporary)?;
+            Ok(0)
         }
     }
-    let (share, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let (start, rest) = (frame::encode(&DIRECTORY).unwrap(), entry("planted", &FILE));
+
+    let share = tempfile::tempdir().unwrap();
+    let outside = tempfile::tempdir().unwrap();
+    let start = frame::encode(&DIRECTORY).unwrap();
+    let rest = entry("planted", &FILE);
     let wire = start
         .as_slice()
-        .chain(Swap(share.path(), outside.path()))
+        .chain(Swap {
+            share: share.path(),
+            outside: outside.path(),
+        })
         .chain(rest.as_slice());
     assert!(receive_in(share.path(), wire).is_err());
     assert!(share.path().join("moved/planted").exists());
@@ -111,9 +123,11 @@ fn endless_nesting_is_refused() {
     assert!(error.to_string().contains("128 deep"), "{error}");
 }
 
+/// The size in the node is enough to refuse the tree, before any data is read.
 #[test]
-fn a_tree_past_the_limits_is_refused_before_its_data_is_read() {
-    let (root, length) = (tempfile::tempdir().unwrap(), MOST.bytes + 1);
+fn oversized_tree_is_refused() {
+    let root = tempfile::tempdir().unwrap();
+    let length = MAX_TREE.bytes + 1;
     let wire = frame::encode(&Node::File {
         mode: 0o644,
         length,
@@ -123,6 +137,10 @@ fn a_tree_past_the_limits_is_refused_before_its_data_is_read() {
     assert!(error.to_string().contains("128 GiB"), "{error}");
     assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
 
-    let mut room = Room { entries: 1, ..MOST };
-    assert!(room.take(&DIRECTORY).is_ok() && room.take(&FILE).is_err());
+    let mut quota = Quota {
+        entries: 1,
+        ..MAX_TREE
+    };
+    assert!(quota.charge(&DIRECTORY).is_ok());
+    assert!(quota.charge(&FILE).is_err());
 }
