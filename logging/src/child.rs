@@ -149,8 +149,8 @@ mod tests {
     /// This is one test because the level is global.
     #[test]
     fn format_level_and_rate_limit() {
-        // While only one subscriber exists, `tracing` rebuilds its cache without a lock, which would
-        // race with the tests that create subscribers.
+        // While only one subscriber exists, `tracing` rebuilds its cache without a lock, which
+        // would race with the tests that create subscribers.
         let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
         let (sender, lines) = mpsc::channel();
         let subscriber = ChildSubscriber::new(move |line| sender.send(line.to_owned()).unwrap());

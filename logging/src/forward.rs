@@ -61,8 +61,9 @@ impl Forwarder {
     /// Takes the next `bytes` of the stream, and emits each line that they complete.
     ///
     /// A line from [`init_child`](crate::init_child) is emitted at its own level. Any other line is
-    /// emitted at `debug` and passed to `other_line`, even when the rate limit suppresses its event.
-    /// `other_line` gets the line without its line ending, cut to about 2 KiB, and **not escaped**.
+    /// emitted at `debug` and passed to `other_line`, even when the rate limit suppresses its
+    /// event. `other_line` gets the line without its line ending, cut to about 2 KiB, and **not
+    /// escaped**.
     pub fn push(&mut self, bytes: &[u8], mut other_line: impl FnMut(&[u8])) {
         for &byte in bytes {
             if byte == b'\n' {
