@@ -1,4 +1,4 @@
-//! The part of booting that is the same in every guest, and the end of it.
+//! The boot steps that are the same in every guest, reseeding after a template, and power-off.
 
 use std::fs;
 use std::io::Write;
@@ -11,12 +11,13 @@ use rustix::system::{RebootCommand, reboot};
 
 use crate::{modules, mounts, net};
 
-/// Brings the guest to where it can call the host. No disk or share is touched.
+/// Boots the guest until it can connect to the host. This touches no disk and no share, so the
+/// result can be saved as a template.
 pub fn to_ready_point() -> Result<()> {
-    mounts::kernel_filesystems()?;
+    mounts::mount_kernel_filesystems()?;
     modules::load_from_initramfs()?;
     fs::write("/proc/self/oom_score_adj", "-1000")
-        .context("shield the agent from the OOM killer")?;
+        .context("protect the guest agent from the OOM killer")?;
     let open_files = Rlimit {
         current: Some(1 << 16),
         maximum: Some(1 << 20),
@@ -26,40 +27,48 @@ pub fn to_ready_point() -> Result<()> {
     net::start()
 }
 
-/// At Linux's own limit, small processes take all the memory first. A fork bomb then sees no error,
-/// and the guest is too busy reclaiming to pass on a signal.
+/// Halves the kernel's limit on processes and threads.
+///
+/// With the default limit, a fork bomb uses up the memory before any `fork` fails. The guest is
+/// then too busy reclaiming memory to deliver the host's signals.
 fn limit_tasks() -> Result<()> {
-    const SETTING: &str = "/proc/sys/kernel/threads-max";
-    let room = fs::read_to_string(SETTING)?.trim_end().parse::<u64>()? / 2;
+    const THREADS_MAX: &str = "/proc/sys/kernel/threads-max";
+    let max_tasks = fs::read_to_string(THREADS_MAX)?.trim_end().parse::<u64>()? / 2;
     // The kernel's own threads count too, and it has several for each CPU.
-    let present = u64::from(rustix::system::sysinfo().procs);
-    fs::write(SETTING, (room + present).to_string())?;
-    // A large guest would run out of ids first. A kernel that is built for small machines refuses.
-    let _ = fs::write("/proc/sys/kernel/pid_max", "4194304");
-    // The rest is for root, and so for our own threads.
-    let for_a_user = Rlimit {
-        current: Some(room / 4 * 3),
-        maximum: Some(room),
+    let running_tasks = u64::from(rustix::system::sysinfo().procs);
+    fs::write(THREADS_MAX, (max_tasks + running_tasks).to_string())?;
+
+    // A large guest would otherwise run out of process ids first. A kernel that is configured for
+    // small systems refuses this value, and its default is then the best that it can do.
+    _ = fs::write("/proc/sys/kernel/pid_max", "4194304");
+
+    // A quarter of the tasks is reserved for root, and so for the guest agent's own threads.
+    let per_user = Rlimit {
+        current: Some(max_tasks / 4 * 3),
+        maximum: Some(max_tasks),
     };
-    Ok(setrlimit(Resource::Nproc, for_a_user)?)
+    Ok(setrlimit(Resource::Nproc, per_user)?)
 }
 
-/// Makes every later random byte depend on `seed`. A new generation ID does that too, but in the
-/// background, and so perhaps only after the first program has started.
-#[expect(unsafe_code, reason = "no crate wraps this request")]
+/// Reseeds the kernel's random number generator, so that all its later output depends on `seed`.
+///
+/// A new VM generation ID also causes a reseed, but in the background, and so perhaps only after
+/// the first program has started.
+#[expect(unsafe_code, reason = "no crate wraps this ioctl")]
 pub fn reseed(seed: &[u8]) -> Result<()> {
     const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 7);
     let mut pool = fs::File::create("/dev/urandom").context("open the random pool")?;
     pool.write_all(seed).context("add to the random pool")?;
-    // SAFETY: this request takes no argument.
+    // SAFETY: this ioctl takes no argument.
     match unsafe { ioctl(&pool, NoArg::<RNDRESEEDCRNG>::new()) } {
-        // A generator that has not started yet will start from the pool.
+        // `ENODATA` means that the generator is not initialised yet. It will use the pool when it
+        // is.
         Ok(()) | Err(Errno::NODATA) => Ok(()),
         Err(error) => Err(error).context("reseed the random generator"),
     }
 }
 
-/// Switches the machine off.
+/// Powers the VM off.
 pub fn power_off() -> Result<()> {
     reboot(RebootCommand::PowerOff).context("power off")
 }

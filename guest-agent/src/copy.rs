@@ -1,4 +1,7 @@
 //! The guest's side of `belljar cp`.
+//!
+//! [`tree`] reads and writes plain bytes, and a stream to the host is framed. A pipe and a thread
+//! convert between the two.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -7,42 +10,47 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use belljar_protocol::{Id, Open, tree};
+use belljar_protocol::{Id, tree};
 
 use crate::host;
 use crate::users::User;
 
-/// Sends what is at `source`.
+/// Sends the file or directory at `source` to the host.
 pub fn to_host(source: &Path, stream: Id) -> Result<()> {
-    let stream = host::open(&Open::Stream(stream))?;
     let (reader, writer) = io::pipe()?;
-    crate::spawn(move || drop(host::send(reader, &stream)))?;
+    host::send_in_background(stream, reader)?;
+
     let mut writer = BufWriter::new(writer);
-    let sent = split(source).and_then(|(dir, name)| tree::send(dir.as_fd(), name, &mut writer));
-    sent.and_then(|()| writer.flush())
-        .with_context(|| format!("cannot copy {} in the guest", source.display()))
+    let mut send = || {
+        let (dir, name) = open_parent(source)?;
+        tree::send(dir.as_fd(), name, &mut writer)?;
+        writer.flush()
+    };
+    send().with_context(|| format!("cannot copy {} in the guest", source.display()))
 }
 
-/// Receives `target`, or `name` inside it if it is a directory.
+/// Receives a file or directory from the host, and makes `user` its owner.
+///
+/// Creates `target`, or `target/name` if `target` is an existing directory.
 pub fn from_host(target: &Path, name: &Path, user: &User, stream: Id) -> Result<()> {
     let target = if target.is_dir() {
         target.join(name)
     } else {
         target.to_owned()
     };
-    let stream = host::open(&Open::Stream(stream))?;
     let (reader, writer) = io::pipe()?;
-    crate::spawn(move || drop(host::receive(&stream, writer)))?;
-    let (mut reader, owner) = (BufReader::new(reader), Some((user.uid, user.gid)));
-    let received =
-        split(&target).and_then(|(dir, name)| tree::receive(&mut reader, dir.as_fd(), name, owner));
-    received.with_context(|| format!("cannot create {} in the guest", target.display()))
+    host::receive_in_background(stream, writer)?;
+
+    let mut reader = BufReader::new(reader);
+    let owner = Some((user.uid, user.gid));
+    open_parent(&target)
+        .and_then(|(dir, name)| tree::receive(&mut reader, dir.as_fd(), name, owner))
+        .with_context(|| format!("cannot create {} in the guest", target.display()))
 }
 
-fn split(path: &Path) -> io::Result<(File, &OsStr)> {
-    let (dir, name) = path
-        .parent()
-        .zip(path.file_name())
-        .ok_or(io::ErrorKind::InvalidFilename)?;
+/// Opens the directory that contains `path`, and returns it with the last component of `path`.
+fn open_parent(path: &Path) -> io::Result<(File, &OsStr)> {
+    let dir = path.parent().ok_or(io::ErrorKind::InvalidFilename)?;
+    let name = path.file_name().ok_or(io::ErrorKind::InvalidFilename)?;
     Ok((File::open(dir)?, name))
 }

@@ -1,8 +1,11 @@
-//! Stands in for `xdg-open` and the clipboard programs. Each asks the host, where the user decides.
+//! Replacements for `xdg-open` and the clipboard programs.
+//!
+//! Each is a symlink to this binary. It sends its request to the host, where the user approves or
+//! refuses it.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixStream;
@@ -12,110 +15,143 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
 use belljar_protocol::desktop::{ACCEPTED, COPY, OPEN, SOCKET};
+use tracing::{debug, warn};
 
 use crate::mounts;
 
-/// This program, where every user can run it.
-const AGENT: &str = "/run/belljar/agent";
-const PROGRAMS: &str = "/usr/local/bin";
-const OPENERS: [&str; 3] = ["xdg-open", "sensible-browser", "x-www-browser"];
-const COPIERS: [&str; 4] = ["pbcopy", "wl-copy", "xclip", "xsel"];
+/// A bind mount of this binary, at a path where every user can run it.
+const PUBLIC_BINARY: &str = "/run/belljar/agent";
+const LINK_DIRECTORY: &str = "/usr/local/bin";
+const URL_OPENERS: [&str; 3] = ["xdg-open", "sensible-browser", "x-www-browser"];
+const CLIPBOARD_PROGRAMS: [&str; 4] = ["pbcopy", "wl-copy", "xclip", "xsel"];
 
-/// Gives this program the others' names, where the image has not taken them.
+/// Links each program's name to this binary, unless the image already has a file of that name.
 pub fn install() -> Result<()> {
-    fs::create_dir_all(Path::new(AGENT).with_file_name(""))?;
-    File::create(AGENT)?;
-    rustix::mount::mount_bind("/proc/self/exe", AGENT).context("publish the agent")?;
-    let programs = Path::new(PROGRAMS);
-    let nearest = programs.ancestors().find(|directory| directory.exists());
-    if nearest.is_some_and(mounts::is_guests_own) && fs::create_dir_all(programs).is_ok() {
-        for name in OPENERS.iter().chain(&COPIERS) {
-            // A kept disk has the link already, and a full one can do without.
-            let _ = symlink(AGENT, programs.join(name));
+    let binary = Path::new(PUBLIC_BINARY);
+    fs::create_dir_all(binary.with_file_name(""))?;
+    File::create(binary)?;
+    mounts::bind(Path::new("/proc/self/exe"), binary).context("mount the guest agent's binary")?;
+
+    let directory = Path::new(LINK_DIRECTORY);
+    let existing_ancestor = directory.ancestors().find(|path| path.exists());
+    if !existing_ancestor.is_some_and(mounts::is_outside_shares) {
+        debug!("no desktop programs are installed, because {LINK_DIRECTORY} is in a share");
+        return Ok(());
+    }
+    // The sandbox can run without these programs, for example when its disk is full.
+    if let Err(error) = fs::create_dir_all(directory) {
+        warn!(%error, "cannot create {LINK_DIRECTORY}");
+        return Ok(());
+    }
+    for name in URL_OPENERS.iter().chain(&CLIPBOARD_PROGRAMS) {
+        // A kept sandbox's disk has the link already.
+        if let Err(error) = symlink(binary, directory.join(name))
+            && error.kind() != ErrorKind::AlreadyExists
+        {
+            warn!(%error, name, "cannot link a desktop program");
         }
     }
     Ok(())
 }
 
-/// Does the work of the program that this one was started as, if that is one of them.
-pub fn stand_in() -> Option<ExitCode> {
+/// Acts as the desktop program whose name this binary was invoked by. Returns `None` if it was
+/// invoked by any other name.
+pub fn run_if_invoked() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
-    let called = PathBuf::from(arguments.next()?);
-    let name = *OPENERS
+    let invoked_as = PathBuf::from(arguments.next()?);
+    let name = *URL_OPENERS
         .iter()
-        .chain(&COPIERS)
-        .find(|name| called.ends_with(name))?;
+        .chain(&CLIPBOARD_PROGRAMS)
+        .find(|name| invoked_as.ends_with(name))?;
     let arguments: Vec<OsString> = arguments.collect();
-    let result = match for_guests_display(name) {
+
+    let result = match real_program_for_display(name) {
         Some(real) => Err(Command::new(real).args(arguments).exec().into()),
-        None if OPENERS.contains(&name) => open(&arguments),
-        None => copy(name, &arguments),
+        None if URL_OPENERS.contains(&name) => open_url(&arguments),
+        None => copy_to_clipboard(name, &arguments),
     };
-    Some(result.map_or_else(
-        |error| {
-            eprintln!("{name}: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    ))
+    if let Err(error) = result {
+        eprintln!("{name}: {error:#}");
+        return Some(ExitCode::FAILURE);
+    }
+    Some(ExitCode::SUCCESS)
 }
 
-/// The real program, in a guest that has a display of its own, such as Xvfb.
-fn for_guests_display(name: &str) -> Option<PathBuf> {
-    std::env::var_os("DISPLAY").or_else(|| std::env::var_os("WAYLAND_DISPLAY"))?;
-    Some(Path::new("/usr/bin").join(name)).filter(|real| real.exists())
+/// Returns the image's own program called `name`, if it exists and the guest has a display of its
+/// own, such as Xvfb.
+fn real_program_for_display(name: &str) -> Option<PathBuf> {
+    let is_set = |variable| std::env::var_os(variable).is_some();
+    let has_display = is_set("DISPLAY") || is_set("WAYLAND_DISPLAY");
+    let real = Path::new("/usr/bin").join(name);
+    (has_display && real.exists()).then_some(real)
 }
 
-fn open(arguments: &[OsString]) -> Result<()> {
+fn open_url(arguments: &[OsString]) -> Result<()> {
     match arguments {
-        [url] => ask(OPEN, url.as_encoded_bytes()),
+        [url] => send_request(OPEN, url.as_encoded_bytes()),
         _ => bail!("give one http or https URL"),
     }
 }
 
-fn copy(name: &str, arguments: &[OsString]) -> Result<()> {
-    let arguments: Vec<_> = arguments.iter().map(|a| a.to_string_lossy()).collect();
-    let pastes = |argument: &str| match (name, argument.strip_prefix('-')) {
-        ("xclip", Some(option)) => matches!(option, "o" | "out"),
-        ("xsel", Some(option)) => {
-            option == "-output" || !option.starts_with('-') && option.contains('o')
-        }
-        _ => false,
-    };
-    if arguments.iter().any(|argument| pastes(argument)) {
+/// Asks the host to copy the text that `program` would copy: a file, its arguments, or stdin.
+fn copy_to_clipboard(program: &str, arguments: &[OsString]) -> Result<()> {
+    let arguments: Vec<String> = arguments
+        .iter()
+        .map(|argument| argument.to_string_lossy().into_owned())
+        .collect();
+    if arguments.iter().any(|word| is_paste_option(program, word)) {
         bail!("a belljar sandbox cannot read the user's clipboard. Ask the user to paste");
     }
-    // Options may have values, so only what stands without any is surely the text or its file.
-    let plain = !arguments.is_empty() && arguments.iter().all(|word| !word.starts_with('-'));
-    let last_file = arguments
-        .last()
-        .filter(|word| name == "xclip" && Path::new(&***word).is_file());
-    match last_file {
-        Some(path) => ask(COPY, File::open(&**path)?),
-        None if name == "wl-copy" && plain => ask(COPY, arguments.join(" ").as_bytes()),
-        None => ask(COPY, io::stdin()),
+
+    if program == "xclip"
+        && let Some(path) = arguments.last()
+        && Path::new(path).is_file()
+    {
+        return send_request(COPY, File::open(path)?);
+    }
+    // An option may take a value, so the arguments are surely the text only if there is no option.
+    let has_options = arguments.iter().any(|word| word.starts_with('-'));
+    if program == "wl-copy" && !arguments.is_empty() && !has_options {
+        return send_request(COPY, arguments.join(" ").as_bytes());
+    }
+    send_request(COPY, io::stdin())
+}
+
+/// Returns whether `argument` tells `program` to print the clipboard.
+fn is_paste_option(program: &str, argument: &str) -> bool {
+    match (program, argument.strip_prefix('-')) {
+        ("xclip", Some(option)) => matches!(option, "o" | "out"),
+        ("xsel", Some(option)) => {
+            option == "-output" || (!option.starts_with('-') && option.contains('o'))
+        }
+        _ => false,
     }
 }
 
-fn ask(verb: &str, mut payload: impl Read) -> Result<()> {
-    // The host's patience is short, and a pipe may be slow.
+/// Sends `verb` and `payload` to the host. Fails with the host's reason if it refuses the request.
+fn send_request(verb: &str, mut payload: impl Read) -> Result<()> {
+    // Read the payload before connecting, because a pipe may be slow and the host's timeout is
+    // short.
     let mut request = verb.as_bytes().to_vec();
     payload.read_to_end(&mut request)?;
-    let mut host = UnixStream::connect(SOCKET).context("reach the host")?;
-    // The host stops reading what is too long, and says so.
-    let _ = host
+
+    let mut host = UnixStream::connect(SOCKET).context("connect to the host")?;
+    // The write fails if the request is too long, and the host's reply then explains that.
+    _ = host
         .write_all(&request)
         .and_then(|()| host.shutdown(Shutdown::Write));
+
     let mut reply = String::new();
-    let read = host.read_to_string(&mut reply);
+    let read_result = host.read_to_string(&mut reply);
     match reply.as_str() {
         ACCEPTED => {
             eprintln!("belljar: {ACCEPTED}");
             Ok(())
         }
-        "" => read
-            .map_err(Into::into)
-            .and_then(|_| bail!("the host did not answer")),
+        "" => {
+            read_result?;
+            bail!("the host did not answer")
+        }
         refusal => bail!("{refusal}"),
     }
 }

@@ -1,4 +1,7 @@
-//! A way back to the two disks beneath the overlay, whose mount points the new root covers.
+//! Access to the two disks beneath the overlay root.
+//!
+//! The disks are mounted in the initramfs, which the new root hides. An open descriptor of the
+//! initramfs keeps them reachable through `/proc/self/fd`.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -6,26 +9,26 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-/// The first root, held open.
+/// An open descriptor of the initramfs.
 pub struct Disks(File);
 
 impl Disks {
-    /// Call this before the root is switched.
-    pub fn hold() -> Result<Self> {
-        File::open("/").map(Self).context("open the first root")
+    /// Opens the current root. Call this before the root is switched.
+    pub fn open() -> Result<Self> {
+        File::open("/").map(Self).context("open the initramfs")
     }
 
-    /// The image, as it is without the guest's changes.
+    /// Returns the path of the image, without the guest's changes.
     pub fn image(&self) -> PathBuf {
         self.path("image")
     }
 
-    /// The guest's changes to the image.
+    /// Returns the path of the overlay's upper directory, which holds the guest's changes.
     pub fn upper(&self) -> PathBuf {
         self.path("disk/upper")
     }
 
-    /// A directory on the guest's disk that is no part of the overlay.
+    /// Returns the path for Docker's data, which is on the writable disk but outside the overlay.
     pub fn docker(&self) -> PathBuf {
         self.path("disk/docker")
     }

@@ -1,18 +1,20 @@
-//! Files that the agent writes into the root.
+//! Configuration files that the guest agent writes into the guest's root file system.
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use belljar_protocol::GuestFile;
+use tracing::warn;
 
 use crate::users::User;
 use crate::{mounts, net};
 
-/// Makes `path` a new file, even where the image has a symbolic link of that name.
+/// Writes a new file at `path`, and creates its directory. A symlink at `path` is replaced, not
+/// followed.
 pub fn replace(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
     let path = path.as_ref();
     let write = || {
@@ -25,67 +27,86 @@ pub fn replace(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()>
     write().with_context(|| format!("write {}", path.display()))
 }
 
-/// Names the guest, and points its resolver at the agent.
-pub fn name_host(hostname: &str) -> Result<()> {
+/// Reads a text file that the image may lack. Returns `None` if it is missing or cannot be read.
+pub fn read_optional(path: &str) -> Option<String> {
+    fs::read_to_string(path)
+        .inspect_err(|error: &io::Error| {
+            if error.kind() != ErrorKind::NotFound {
+                warn!(%error, path, "ignoring a file that cannot be read");
+            }
+        })
+        .ok()
+}
+
+/// Sets the guest's host name, and makes the DNS stub its name server.
+pub fn configure_hostname_and_dns(hostname: &str) -> Result<()> {
     rustix::system::sethostname(hostname.as_bytes()).context("set the host name")?;
     replace("/etc/hostname", format!("{hostname}\n"))?;
     replace(
         "/etc/hosts",
         format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n"),
     )?;
-    replace("/etc/resolv.conf", format!("nameserver {}\n", net::AGENT))
+    replace(
+        "/etc/resolv.conf",
+        format!("nameserver {}\n", net::GUEST_ADDRESS),
+    )
 }
 
-/// Writes one of the host's files.
-pub fn place(file: &GuestFile, user: &User) -> Result<()> {
-    let in_home = file.path.strip_prefix("~/");
-    let path = in_home.map_or_else(
-        || file.path.clone().into(),
-        |rest| Path::new(&user.home).join(rest),
-    );
-    let missing: Vec<&Path> = path
+/// Writes a file that the host sent. A file under `~/` is private to `user`.
+///
+/// Fails if the path is inside a share, where the write would reach the host.
+pub fn write_guest_file(file: &GuestFile, user: &User) -> Result<()> {
+    let (path, is_private) = match file.path.strip_prefix("~/") {
+        Some(relative) => (Path::new(&user.home).join(relative), true),
+        None => (PathBuf::from(&file.path), false),
+    };
+    let missing_directories: Vec<&Path> = path
         .ancestors()
         .skip(1)
         .take_while(|directory| !directory.exists())
         .collect();
-    let nearest = path.ancestors().nth(missing.len() + 1).unwrap_or(&path);
+    let existing_ancestor = path.ancestors().nth(missing_directories.len() + 1);
     ensure!(
-        mounts::is_guests_own(nearest),
+        mounts::is_outside_shares(existing_ancestor.unwrap_or(&path)),
         "{} would be written into a share. Choose another path",
         file.path
     );
+
     replace(&path, &file.contents)?;
-    let runnable = if file.contents.starts_with(b"#!") {
-        0o755
-    } else {
-        0o644
-    };
-    let visible = if in_home.is_some() { 0o700 } else { 0o777 };
-    fs::set_permissions(&path, fs::Permissions::from_mode(runnable & visible))?;
-    if in_home.is_some() {
-        for created in missing.into_iter().chain([path.as_path()]) {
+    let is_script = file.contents.starts_with(b"#!");
+    let mut mode = if is_script { 0o755 } else { 0o644 };
+    if is_private {
+        mode &= 0o700;
+    }
+    fs::set_permissions(&path, fs::Permissions::from_mode(mode))?;
+
+    if is_private {
+        for created in missing_directories.into_iter().chain([path.as_path()]) {
             chown(created, Some(user.uid), Some(user.gid))?;
         }
     }
     Ok(())
 }
 
-/// Lets `C.UTF-8` stand in for the user's locales where the image has no others.
+/// Makes each locale that `env` names an alias of `C.UTF-8`, if the image has no other locales.
 ///
-/// Programs would otherwise warn at every start, and fall back to ASCII.
-pub fn stand_in_for_locales(env: &[(OsString, OsString)]) {
+/// Programs would otherwise print a warning at every start, and fall back to ASCII.
+pub fn alias_missing_locales(env: &[(OsString, OsString)]) {
     let locales = Path::new("/usr/lib/locale");
     if locales.join("locale-archive").exists() || !locales.join("C.utf8").exists() {
         return;
     }
     for (name, value) in env {
-        let names_locale = name == "LANG" || name.as_encoded_bytes().starts_with(b"LC_");
-        if names_locale
-            && value.as_encoded_bytes().contains(&b'_')
-            && !value.as_encoded_bytes().contains(&b'/')
+        let is_locale_variable = name == "LANG" || name.as_encoded_bytes().starts_with(b"LC_");
+        let bytes = value.as_encoded_bytes();
+        let is_locale_name = bytes.contains(&b'_') && !bytes.contains(&b'/');
+        if !is_locale_variable || !is_locale_name {
+            continue;
+        }
+        if let Err(error) = symlink("C.utf8", locales.join(value))
+            && error.kind() != ErrorKind::AlreadyExists
         {
-            // It may exist already, and without it the user only sees that warning.
-            let _ = symlink("C.utf8", locales.join(value));
+            warn!(%error, variable = ?name, "cannot create a locale alias");
         }
     }
 }
@@ -96,7 +117,7 @@ pub fn stand_in_for_locales(env: &[(OsString, OsString)]) {
 pub fn configure_git() -> Result<()> {
     const PATH: &str = "/etc/gitconfig";
     const SETTINGS: &str = "[core]\n\tcheckStat = minimal\n";
-    let config = fs::read_to_string(PATH).unwrap_or_default();
+    let config = read_optional(PATH).unwrap_or_default();
     if config.contains(SETTINGS) {
         Ok(())
     } else {

@@ -1,9 +1,14 @@
-//! What a build step changed, as the tar of an OCI layer.
+//! Exports the changes of a build step as an OCI image layer.
 //!
-//! The overlay's upper directory tells which names changed. Their content is read through the
-//! overlay itself, which hides its own attributes and knows where a renamed directory's files are.
+//! A layer is a tar file of every added or changed entry. An empty file `.wh.NAME` (a whiteout)
+//! marks `NAME` as deleted, and `.wh..wh..opq` marks a directory whose earlier contents are all
+//! deleted.
+//!
+//! The overlay's upper directory shows which entries changed. Their contents are read through the
+//! overlay itself, which hides its own extended attributes and finds a renamed directory's files.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -12,179 +17,225 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use belljar_protocol::{Id, Open};
-use rustix::mount::{self, MountFlags, UnmountFlags};
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use tar::{EntryType, Header};
 
 use crate::disks::Disks;
-use crate::{host, trust};
+use crate::{host, mounts, trust};
 
-const OURS: &str = "/run/belljar";
-/// The root again, without what is mounted beneath it.
+const RUN_DIRECTORY: &str = "/run/belljar";
+/// A bind mount of the overlay root, which shows it without the file systems mounted beneath it.
 const MERGED: &str = "/run/belljar/root";
-const WHITEOUT: &str = ".wh.";
-const OPAQUE: &str = ".wh..wh..opq";
+const WHITEOUT_PREFIX: &str = ".wh.";
+const OPAQUE_MARKER: &str = ".wh..wh..opq";
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
-const XATTR_BYTES: usize = 64 << 10;
-const LARGEST_BUNDLE: u64 = 4 << 20;
+const MAX_XATTR_BYTES: usize = 64 << 10;
+/// A larger file is not searched for the sandbox's certificate.
+const MAX_BUNDLE_BYTES: u64 = 4 << 20;
 
-/// Lets a step write to the image's own `/run`, as it could in a container.
-pub fn uncover_run() -> Result<()> {
-    mount::unmount("/run", UnmountFlags::DETACH).context("unmount /run")?;
-    fs::create_dir_all(OURS)?;
-    mount::mount("tmpfs", OURS, "tmpfs", MountFlags::empty(), c"mode=755")
-        .with_context(|| format!("mount tmpfs on {OURS}"))
+/// Unmounts the tmpfs on `/run`, so that a step can write to the image's own `/run` as it could in
+/// a container. The guest agent's files get a smaller tmpfs.
+pub fn expose_image_run_directory() -> Result<()> {
+    unmount("/run", UnmountFlags::DETACH).context("unmount /run")?;
+    mounts::mount(
+        "tmpfs",
+        RUN_DIRECTORY,
+        "tmpfs",
+        MountFlags::empty(),
+        c"mode=755",
+    )
 }
 
-/// What the set-up wrote to the root. It belongs to the sandbox, and so stays out of the layer.
+/// A record of what the set-up wrote to the root. Those files are specific to this sandbox, and so
+/// are left out of the layer.
 pub struct Baseline {
     disks: Disks,
-    placed: HashMap<PathBuf, Metadata>,
+    /// Every entry that the set-up left in the upper directory, by its path relative to the root.
+    setup_entries: HashMap<PathBuf, Metadata>,
+    /// The real path and the contents of each CA bundle.
     bundles: Vec<(PathBuf, Vec<u8>)>,
     ca_pem: String,
 }
 
+/// An entry that the export has yet to visit.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct PendingEntry {
+    /// The path relative to the root.
+    path: PathBuf,
+    /// Whether the entry is inside a new or replaced directory, where every entry counts as
+    /// changed.
+    in_new_directory: bool,
+}
+
 impl Baseline {
-    /// Looks at a guest that has just been set up.
-    pub fn take(disks: Disks, ca_pem: String) -> Result<Self> {
-        let (mut placed, mut directories) = (HashMap::new(), vec![PathBuf::new()]);
+    /// Records the state of a guest that has just been set up.
+    pub fn record(disks: Disks, ca_pem: String) -> Result<Self> {
+        let mut setup_entries = HashMap::new();
+        let mut directories = vec![PathBuf::new()];
         while let Some(directory) = directories.pop() {
             for entry in fs::read_dir(disks.upper().join(&directory))? {
                 let entry = entry?;
-                let (path, metadata) = (directory.join(entry.file_name()), entry.metadata()?);
-                directories.extend(metadata.is_dir().then(|| path.clone()));
-                placed.insert(path, metadata);
+                let path = directory.join(entry.file_name());
+                let metadata = entry.metadata()?;
+                if metadata.is_dir() {
+                    directories.push(path.clone());
+                }
+                setup_entries.insert(path, metadata);
             }
         }
+
+        // An image has only some of the bundles.
         let bundles = trust::BUNDLES
             .iter()
             .filter_map(|path| Some((fs::canonicalize(path).ok()?, fs::read(path).ok()?)));
         Ok(Self {
             disks,
-            placed,
+            setup_entries,
             bundles: bundles.collect(),
             ca_pem,
         })
     }
 
-    /// Sends all that has changed since. No other process may be running.
-    pub fn export(&self, stream: Id) -> Result<()> {
-        let mut placed = self.placed.clone();
-        // A bundle that the step rebuilt is the step's, but for our certificate.
-        for (path, content) in &self.bundles {
-            if fs::read(path).ok().as_ref() != Some(content) {
-                placed.remove(path.strip_prefix("/")?);
+    /// Sends a layer of everything that changed since the set-up. No other process may be running.
+    pub fn export_changes(&self, stream: Id) -> Result<()> {
+        let mut setup_entries = self.setup_entries.clone();
+        // A bundle that the step changed belongs in the layer, without the sandbox's certificate.
+        for (path, original) in &self.bundles {
+            let is_unchanged = fs::read(path).is_ok_and(|current| current == *original);
+            if !is_unchanged {
+                setup_entries.remove(path.strip_prefix("/")?);
             }
         }
-        trust::withdraw(&self.ca_pem).context("take the sandbox's certificate out")?;
+        trust::remove_certificate(&self.ca_pem).context("remove the sandbox's certificate")?;
         fs::create_dir_all(MERGED)?;
-        mount::mount_bind("/", MERGED).context("mount the root again")?;
+        mounts::bind("/".as_ref(), MERGED.as_ref()).context("bind-mount the root")?;
 
         let stream = host::open(&Open::Stream(stream))?;
-        let mut frames = BufWriter::with_capacity(host::PIECE, host::Frames(&stream));
-        let mut walk = Walk {
+        let mut frames =
+            BufWriter::with_capacity(host::MAX_FRAME_BYTES, host::FrameWriter(&stream));
+        let mut writer = LayerWriter {
             baseline: self,
-            placed,
+            setup_entries,
             tar: tar::Builder::new(&mut frames),
-            withheld: Vec::new(),
-            first_names: HashMap::new(),
-            buffer: vec![0; XATTR_BYTES],
+            deferred_directories: Vec::new(),
+            hard_link_targets: HashMap::new(),
+            xattr_buffer: vec![0; MAX_XATTR_BYTES],
         };
-        let mut ahead = self.children(Path::new(""), false)?;
-        while let Some((path, is_whole)) = ahead.pop() {
-            let children = walk.visit(&path, is_whole);
-            ahead
-                .extend(children.with_context(|| format!("put /{} in the layer", path.display()))?);
+        let mut stack = self.changed_children(Path::new(""), false)?;
+        while let Some(entry) = stack.pop() {
+            let children = writer
+                .visit(&entry)
+                .with_context(|| format!("put /{} in the layer", entry.path.display()))?;
+            stack.extend(children);
         }
-        walk.tar.finish()?;
-        drop(walk);
+        writer.tar.finish()?;
+        drop(writer);
+
         frames.flush()?;
+        // Sending nothing writes only the frame that ends the stream.
         Ok(host::send(io::empty(), &stream)?)
     }
 
-    /// Last name first. In a directory that `is_whole`, every name counts as changed.
-    fn children(&self, path: &Path, is_whole: bool) -> Result<Vec<(PathBuf, bool)>> {
-        let root = if is_whole {
+    /// Returns the changed entries of the directory `path`, in reverse order so that a stack yields
+    /// them sorted. If the directory `is_new`, all of its entries count as changed.
+    fn changed_children(&self, path: &Path, is_new: bool) -> Result<Vec<PendingEntry>> {
+        let root = if is_new {
             MERGED.into()
         } else {
             self.disks.upper()
         };
-        let mut children = fs::read_dir(root.join(path))?
-            .map(|entry| Ok((path.join(entry?.file_name()), is_whole)))
-            .collect::<Result<Vec<_>>>()?;
+        let mut children = Vec::new();
+        for entry in fs::read_dir(root.join(path))? {
+            children.push(PendingEntry {
+                path: path.join(entry?.file_name()),
+                in_new_directory: is_new,
+            });
+        }
         children.sort_by(|a, b| b.cmp(a));
         Ok(children)
     }
 }
 
-struct Walk<'a, W: Write> {
+/// Writes the entries of one layer.
+struct LayerWriter<'a, W: Write> {
     baseline: &'a Baseline,
-    placed: HashMap<PathBuf, Metadata>,
+    /// The baseline's entries, without the bundles that the step changed.
+    setup_entries: HashMap<PathBuf, Metadata>,
     tar: tar::Builder<W>,
-    /// Directories of the set-up's, which are written only if something in them is.
-    withheld: Vec<PathBuf>,
-    /// For files with hard links, by device and inode.
-    first_names: HashMap<(u64, u64), PathBuf>,
-    buffer: Vec<u8>,
+    /// Ancestors of the current entry that only the set-up changed. They are written only if
+    /// something inside them is.
+    deferred_directories: Vec<PathBuf>,
+    /// The first path that was written for each file with hard links, by device and inode.
+    hard_link_targets: HashMap<(u64, u64), PathBuf>,
+    xattr_buffer: Vec<u8>,
 }
 
-impl<W: Write> Walk<'_, W> {
-    /// Writes one entry, and returns those to visit beneath it.
-    fn visit(&mut self, path: &Path, is_whole: bool) -> Result<Vec<(PathBuf, bool)>> {
-        let disks = &self.baseline.disks;
-        self.withheld.retain(|parent| path.starts_with(parent));
-        let placed = self.placed.get(path).cloned();
-        if placed.as_ref().is_some_and(|placed| !placed.is_dir()) {
+impl<W: Write> LayerWriter<'_, W> {
+    /// Writes `entry` if it belongs in the layer, and returns the entries to visit inside it.
+    fn visit(&mut self, entry: &PendingEntry) -> Result<Vec<PendingEntry>> {
+        let path = entry.path.as_path();
+        self.deferred_directories
+            .retain(|parent| path.starts_with(parent));
+        let after_setup = self.setup_entries.get(path).cloned();
+        if after_setup.as_ref().is_some_and(|old| !old.is_dir()) {
             return Ok(Vec::new());
         }
+
         let name = path.file_name().unwrap_or_default().as_bytes();
         ensure!(
-            !name.starts_with(WHITEOUT.as_bytes()),
-            "there a name that begins with `{WHITEOUT}` would delete a file"
+            !name.starts_with(WHITEOUT_PREFIX.as_bytes()),
+            "in a layer, a name that begins with `{WHITEOUT_PREFIX}` would delete a file"
         );
         let metadata = match fs::symlink_metadata(Path::new(MERGED).join(path)) {
+            // The entry is in the upper directory but not in the overlay, so it was deleted.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let marker = [WHITEOUT.as_bytes(), name].concat();
-                self.mark(&path.with_file_name(std::ffi::OsString::from_vec(marker)))?;
+                let whiteout = OsString::from_vec([WHITEOUT_PREFIX.as_bytes(), name].concat());
+                self.write_marker(&path.with_file_name(whiteout))?;
                 return Ok(Vec::new());
             }
             metadata => metadata?,
         };
-        let look = |metadata: &Metadata| (metadata.mode(), metadata.uid(), metadata.gid());
-        if placed.is_some_and(|placed| look(&placed) == look(&metadata)) {
-            self.withheld.push(path.into());
+
+        if after_setup.is_some_and(|old| same_mode_and_owner(&old, &metadata)) {
+            self.deferred_directories.push(path.into());
         } else {
-            self.write_parents()?;
-            self.write(path, &metadata)?;
+            self.write_deferred_directories()?;
+            self.write_entry(path, &metadata)?;
         }
         if !metadata.is_dir() {
             return Ok(Vec::new());
         }
-        if is_whole {
-            return self.baseline.children(path, true);
+        if entry.in_new_directory {
+            return self.baseline.changed_children(path, true);
         }
-        let has =
+
+        // overlayfs marks a directory that was deleted and recreated as opaque, and one that was
+        // renamed with a redirect.
+        let disks = &self.baseline.disks;
+        let has_xattr =
             |name: &str| rustix::fs::lgetxattr(disks.upper().join(path), name, &mut [0; 0]).is_ok();
-        let is_replaced = has("trusted.overlay.opaque") || has("trusted.overlay.redirect");
+        let is_replaced =
+            has_xattr("trusted.overlay.opaque") || has_xattr("trusted.overlay.redirect");
         let was_directory =
             fs::symlink_metadata(disks.image().join(path)).is_ok_and(|old| old.is_dir());
         if is_replaced && was_directory {
-            self.mark(&path.join(OPAQUE))?;
+            self.write_marker(&path.join(OPAQUE_MARKER))?;
         }
-        self.baseline.children(path, is_replaced || !was_directory)
+        self.baseline
+            .changed_children(path, is_replaced || !was_directory)
     }
 
-    fn write_parents(&mut self) -> Result<()> {
-        for parent in std::mem::take(&mut self.withheld) {
-            self.write(
-                &parent,
-                &fs::symlink_metadata(Path::new(MERGED).join(&parent))?,
-            )?;
+    fn write_deferred_directories(&mut self) -> Result<()> {
+        for directory in std::mem::take(&mut self.deferred_directories) {
+            let metadata = fs::symlink_metadata(Path::new(MERGED).join(&directory))?;
+            self.write_entry(&directory, &metadata)?;
         }
         Ok(())
     }
 
-    fn mark(&mut self, marker: &Path) -> Result<()> {
-        self.write_parents()?;
+    /// Writes an empty file, which is a whiteout or an opaque marker.
+    fn write_marker(&mut self, marker: &Path) -> Result<()> {
+        self.write_deferred_directories()?;
         let mut header = Header::new_gnu();
         header.set_mode(0);
         header.set_uid(0);
@@ -193,43 +244,45 @@ impl<W: Write> Walk<'_, W> {
         Ok(self.tar.append_data(&mut header, marker, io::empty())?)
     }
 
-    fn write(&mut self, path: &Path, metadata: &Metadata) -> Result<()> {
-        let (source, kind) = (Path::new(MERGED).join(path), metadata.file_type());
+    /// Writes the tar entry for `path`, with its contents. Skips sockets, which tar cannot store.
+    fn write_entry(&mut self, path: &Path, metadata: &Metadata) -> Result<()> {
+        let source = Path::new(MERGED).join(path);
+        let kind = metadata.file_type();
         if kind.is_socket() {
             return Ok(());
         }
+
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
         header.set_mode(metadata.mode() & 0o7777);
         header.set_mtime(metadata.mtime().try_into().unwrap_or(0));
         header.set_size(0);
-        let mut records = self.xattrs(&source)?;
+        let mut records = self.xattr_records(&source)?;
         let mut content: Box<dyn Read> = Box::new(io::empty());
 
-        let first_name = (!kind.is_dir() && metadata.nlink() > 1).then(|| {
-            let entry = self.first_names.entry((metadata.dev(), metadata.ino()));
-            entry.or_insert_with(|| path.into()).clone()
-        });
-        let mut target = first_name.filter(|first| first != path);
-        if target.is_some() {
+        let mut link_target = self.earlier_hard_link(path, metadata);
+        if link_target.is_some() {
             header.set_entry_type(EntryType::Link);
         } else if kind.is_symlink() {
-            target = Some(fs::read_link(&source)?);
+            link_target = Some(fs::read_link(&source)?);
         } else if kind.is_char_device() || kind.is_block_device() {
             header.set_device_major(rustix::fs::major(metadata.rdev()))?;
             header.set_device_minor(rustix::fs::minor(metadata.rdev()))?;
         } else if kind.is_file() && may_be_bundle(path, metadata) {
-            let bundle = trust::without(&fs::read(&source)?, &self.baseline.ca_pem);
+            let bundle = trust::without_certificate(&fs::read(&source)?, &self.baseline.ca_pem);
             header.set_size(bundle.len() as u64);
             content = Box::new(io::Cursor::new(bundle));
         } else if kind.is_file() {
             header.set_size(metadata.len());
             content = Box::new(File::open(&source)?);
         }
-        if let Some(target) = target.map(|target| target.into_os_string().into_vec())
-            && header.set_link_name_literal(&target).is_err()
-        {
-            records.push(("linkpath".into(), target));
+
+        if let Some(target) = link_target {
+            let target = target.into_os_string().into_vec();
+            // A target that is too long for the header goes into a PAX record.
+            if header.set_link_name_literal(&target).is_err() {
+                records.push(("linkpath".into(), target));
+            }
         }
         if !records.is_empty() {
             let records = records.iter().map(|(key, value)| (&key[..], &value[..]));
@@ -238,25 +291,44 @@ impl<W: Write> Walk<'_, W> {
         Ok(self.tar.append_data(&mut header, path, content)?)
     }
 
-    /// As PAX records.
-    fn xattrs(&mut self, path: &Path) -> Result<Vec<(String, Vec<u8>)>> {
-        let length = rustix::fs::llistxattr(path, &mut self.buffer[..])?;
-        let names = String::from_utf8(self.buffer[..length].to_vec())?;
-        let records = names.split_terminator('\0').map(|name| {
-            let length = rustix::fs::lgetxattr(path, name, &mut self.buffer[..])?;
-            Ok((
-                format!("SCHILY.xattr.{name}"),
-                self.buffer[..length].to_vec(),
-            ))
-        });
-        records.collect()
+    /// Returns the path under which this file was already written, if `path` is another hard link
+    /// to it. Otherwise remembers `path` for later links.
+    fn earlier_hard_link(&mut self, path: &Path, metadata: &Metadata) -> Option<PathBuf> {
+        if metadata.is_dir() || metadata.nlink() <= 1 {
+            return None;
+        }
+        let inode = (metadata.dev(), metadata.ino());
+        let first = self
+            .hard_link_targets
+            .entry(inode)
+            .or_insert_with(|| path.into());
+        (first != path).then(|| first.clone())
+    }
+
+    /// Returns the extended attributes of `path` as PAX records.
+    fn xattr_records(&mut self, path: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+        let buffer = &mut self.xattr_buffer;
+        let length = rustix::fs::llistxattr(path, &mut buffer[..])?;
+        let names = String::from_utf8(buffer[..length].to_vec())?;
+
+        let mut records = Vec::new();
+        for name in names.split_terminator('\0') {
+            let length = rustix::fs::lgetxattr(path, name, &mut buffer[..])?;
+            records.push((format!("SCHILY.xattr.{name}"), buffer[..length].to_vec()));
+        }
+        Ok(records)
     }
 }
 
-/// Steps copy the system's bundle about, and add it to others.
+fn same_mode_and_owner(a: &Metadata, b: &Metadata) -> bool {
+    a.mode() == b.mode() && a.uid() == b.uid() && a.gid() == b.gid()
+}
+
+/// Returns whether a file may contain the sandbox's certificate. Build steps often copy the
+/// system's CA bundle, or append it to another.
 fn may_be_bundle(path: &Path, metadata: &Metadata) -> bool {
-    let is_named = path
+    let has_bundle_extension = path
         .extension()
-        .is_some_and(|end| end == "pem" || end == "crt");
-    is_named && metadata.len() <= LARGEST_BUNDLE
+        .is_some_and(|extension| extension == "pem" || extension == "crt");
+    has_bundle_extension && metadata.len() <= MAX_BUNDLE_BYTES
 }

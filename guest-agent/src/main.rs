@@ -1,14 +1,18 @@
-//! PID 1 of a belljar guest.
+//! The guest agent: PID 1 of a belljar guest.
 //!
-//! It boots every guest to the same ready point, then does what the host asks. It enforces
-//! nothing: guest root may replace it, and the host's rules hold all the same.
+//! The guest agent boots every guest to the same ready point, and then handles the host's requests.
+//! It enforces no rule: root in the guest may replace it, and the host's rules still apply.
+//!
+//! The same binary has other roles when it is not PID 1. It acts as `xdg-open` and the clipboard
+//! programs (`desktop`), as a wrapper around `runc` (`docker`), and as `modprobe` (`modules`).
 
 mod boot;
+mod console;
+mod control;
 mod copy;
 mod desktop;
 mod disks;
 mod docker;
-mod edits;
 mod files;
 mod host;
 mod java;
@@ -17,48 +21,41 @@ mod modules;
 mod mounts;
 mod net;
 mod process;
-mod serve;
+mod sandbox;
+mod share_cache;
+mod threads;
 mod trust;
 mod users;
 
 use std::process::ExitCode;
 
+use anyhow::Result;
+
 fn main() -> ExitCode {
     let result = if rustix::process::getpid().is_init() {
-        boot::to_ready_point().and_then(|()| serve::until_power_off())
-    } else if let Some(code) = desktop::stand_in() {
+        run_as_init()
+    } else if let Some(code) = desktop::run_if_invoked() {
         return code;
-    } else if let Some(result) = docker::stand_in() {
+    } else if let Some(result) = docker::run_if_invoked() {
         result
     } else {
-        // The kernel runs this same binary as its `modprobe -q -- NAME`.
-        modules::modprobe(std::env::args().next_back().unwrap_or_default().as_str())
+        // The kernel runs this same binary as `modprobe -q -- NAME`.
+        let name = std::env::args().next_back().unwrap_or_default();
+        modules::modprobe(&name)
     };
+
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // This reaches the console, which the host shows when a guest dies.
-            eprintln!("guest agent: {error:#}");
+            console::report_fatal_error(&error);
             ExitCode::FAILURE
         }
     }
 }
 
-/// Runs `work` on a thread of its own, with a stack small enough to have thousands.
-fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    std::thread::Builder::new()
-        .stack_size(256 << 10)
-        .spawn(work)
-        .map(drop)
-        .map_err(explain_start)
-}
-
-/// Linux says only "try again" when there is no room for a process or a thread.
-fn explain_start(error: std::io::Error) -> std::io::Error {
-    match error.kind() {
-        std::io::ErrorKind::WouldBlock => std::io::Error::other(
-            "the guest has too many processes. End some, or give it more with --memory",
-        ),
-        _ => error,
-    }
+fn run_as_init() -> Result<()> {
+    // Only PID 1 logs. In every other role, stderr belongs to the program that started this one.
+    console::init_logging();
+    boot::to_ready_point()?;
+    control::serve()
 }

@@ -1,4 +1,4 @@
-//! Kernel modules, for kernels that have them.
+//! Loads kernel modules, both at boot and on the kernel's request. The tuned kernel has none.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ const COMPRESSED: i32 = 4;
 
 /// Loads the modules that the boot needs, in the order of their names.
 pub fn load_from_initramfs() -> Result<()> {
+    // The directory is missing if the kernel has no modules.
     let Ok(entries) = fs::read_dir("/modules") else {
         return Ok(());
     };
@@ -25,26 +26,29 @@ pub fn load_from_initramfs() -> Result<()> {
     Ok(())
 }
 
-/// Makes this program the one that the kernel runs when it wants a module.
-pub fn answer_requests() -> Result<()> {
+/// Tells the kernel to run this binary when it needs a module. Does nothing on a kernel without
+/// module support.
+pub fn register_as_modprobe() -> Result<()> {
     match fs::write("/proc/sys/kernel/modprobe", "/proc/1/exe") {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        result => result.context("become the kernel's modprobe"),
+        result => result.context("register as the kernel's modprobe"),
     }
 }
 
-/// Loads the modules that have this name or alias, after those that they depend on.
+/// Loads the modules that have this name or alias, each after its dependencies.
 pub fn modprobe(name: &str) -> Result<()> {
-    let tree = Path::new("/lib/modules").join(rustix::system::uname().release().to_str()?);
-    let dependencies = fs::read_to_string(tree.join("modules.dep"))?;
-    let aliases = fs::read_to_string(tree.join("modules.alias"))?;
+    let directory = Path::new("/lib/modules").join(rustix::system::uname().release().to_str()?);
+    let dependencies = fs::read_to_string(directory.join("modules.dep"))?;
+    let aliases = fs::read_to_string(directory.join("modules.alias"))?;
     let files = load_order(name, &dependencies, &aliases);
     anyhow::ensure!(!files.is_empty(), "there is no module `{name}`");
-    files
-        .into_iter()
-        .try_for_each(|file| load(&tree.join(file)))
+    for file in files {
+        load(&directory.join(file))?;
+    }
+    Ok(())
 }
 
+/// Loads one module file, which may be compressed. A module that is already loaded is not an error.
 fn load(path: &Path) -> Result<()> {
     let flags = if path.extension() == Some("ko".as_ref()) {
         0
@@ -52,35 +56,51 @@ fn load(path: &Path) -> Result<()> {
         COMPRESSED
     };
     match rustix::system::finit_module(File::open(path)?, c"", flags) {
-        // A driver for hardware that this machine lacks, such as a faster checksum, is no loss.
+        // `ENODEV` comes from an optional driver for hardware that the VM lacks, such as a faster
+        // checksum.
         Ok(()) | Err(Errno::EXIST | Errno::NODEV) => Ok(()),
         Err(error) => Err(error).with_context(|| format!("load {}", path.display())),
     }
 }
 
+/// Returns the files to load, in order, for the module name or alias `name`.
+///
+/// `dependencies` is the text of `modules.dep`, and `aliases` is the text of `modules.alias`.
 fn load_order<'a>(name: &str, dependencies: &'a str, aliases: &str) -> Vec<&'a str> {
-    let aliased = aliases
-        .lines()
-        .filter_map(|line| line.strip_prefix("alias ")?.split_once(' '))
-        .filter(|(alias, _)| same_name(alias, name))
-        .map(|(_, module)| module);
-    let wanted: Vec<&str> = aliased.chain([name]).collect();
-    dependencies
-        .lines()
-        .filter_map(|line| line.split_once(':'))
-        .filter(|(file, _)| {
-            let stem = file
-                .rsplit('/')
-                .next()
-                .and_then(|file| file.split('.').next());
-            stem.is_some_and(|stem| wanted.iter().any(|module| same_name(module, stem)))
-        })
-        // `modules.dep` lists every dependency, direct or not, in the order of unloading.
-        .flat_map(|(file, needs)| needs.split_whitespace().rev().chain([file]))
-        .collect()
+    let mut wanted = vec![name];
+    for line in aliases.lines() {
+        if let Some(definition) = line.strip_prefix("alias ")
+            && let Some((alias, module)) = definition.split_once(' ')
+            && same_name(alias, name)
+        {
+            wanted.push(module);
+        }
+    }
+
+    let mut files = Vec::new();
+    for line in dependencies.lines() {
+        if let Some((file, needed)) = line.split_once(':')
+            && wanted
+                .iter()
+                .any(|module| same_name(module, module_name(file)))
+        {
+            // `modules.dep` lists every dependency, direct or not, in the order of unloading.
+            files.extend(needed.split_whitespace().rev());
+            files.push(file);
+        }
+    }
+    files
 }
 
-/// Module names treat `-` and `_` alike.
+/// Returns the module's name for a path such as `kernel/fs/xfs.ko.xz`.
+fn module_name(path: &str) -> &str {
+    let file_name = path.rsplit_once('/').map_or(path, |(_, name)| name);
+    file_name
+        .split_once('.')
+        .map_or(file_name, |(stem, _)| stem)
+}
+
+/// Compares two module names, in which `-` and `_` are equivalent.
 fn same_name(a: &str, b: &str) -> bool {
     a.len() == b.len() && a.split(['-', '_']).eq(b.split(['-', '_']))
 }
@@ -89,8 +109,9 @@ fn same_name(a: &str, b: &str) -> bool {
 mod tests {
     use super::*;
 
+    /// A module is found by its name or an alias, and is loaded after its dependencies.
     #[test]
-    fn a_module_is_found_by_name_or_alias_and_follows_its_dependencies() {
+    fn module_load_order() {
         let dependencies = "k/kvm-amd.ko.xz: k/kvm.ko.xz k/irqbypass.ko.xz\nk/xfs.ko.xz:\n";
         let order = |name| load_order(name, dependencies, "alias fs-xfs xfs\n");
         assert_eq!(

@@ -1,46 +1,40 @@
 //! The guest's file systems: the kernel's own, the overlay root, and the shares.
 
 mod relay;
+mod syscalls;
 
 use std::ffi::CStr;
-use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 use belljar_protocol::{Mount, SHARES_TAG};
 use rustix::fs::{Mode, OFlags};
-use rustix::mount::{self, MountFlags, UnmountFlags};
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
+use tracing::warn;
 
-pub use self::relay::settle;
+pub use self::relay::wait_for_pending_closes;
+use self::syscalls::{NOSUID_NODEV, move_mount, remount_read_only};
+pub use self::syscalls::{bind, mount};
 use crate::users::User;
 
 const NEW_ROOT: &str = "/root.new";
-const SHARES: &str = "/run/belljar/shares";
+/// Where the file server's root is mounted during the set-up. Each share is an entry in it.
+const SHARES_ROOT: &str = "/run/belljar/shares";
 /// The virtio device type of virtio-fs, as sysfs shows it.
-const VIRTIO_FS: &str = "0x001a";
-const DATA_ONLY: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const VIRTIO_FS_DEVICE_TYPE: &str = "0x001a";
+const DISK_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Without `redirect_dir`, package managers fail to rename the image's directories.
-const OVERLAY: &CStr = c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
+const OVERLAY_OPTIONS: &CStr =
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
 
-fn attach(
-    source: impl AsRef<Path>,
-    target: &str,
-    kind: &str,
-    flags: MountFlags,
-    options: &CStr,
-) -> Result<()> {
-    fs::create_dir_all(target).with_context(|| format!("create {target}"))?;
-    mount::mount(source.as_ref(), target, kind, flags, options)
-        .with_context(|| format!("mount {kind} on {target}"))
-}
-
-/// Mounts `/dev`, `/proc` and `/sys`, and what belongs beneath them.
-pub fn kernel_filesystems() -> Result<()> {
-    for (kind, target, flags, options) in [
+/// Mounts `/dev`, `/proc` and `/sys`, and the file systems that belong beneath them.
+pub fn mount_kernel_filesystems() -> Result<()> {
+    for (fs_type, target, flags, options) in [
         ("devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755"),
         (
             "devpts",
@@ -48,120 +42,151 @@ pub fn kernel_filesystems() -> Result<()> {
             MountFlags::NOSUID,
             c"gid=5,mode=620,ptmxmode=666",
         ),
-        ("tmpfs", "/dev/shm", DATA_ONLY, c"mode=1777"),
-        ("mqueue", "/dev/mqueue", DATA_ONLY, c""),
-        ("proc", "/proc", DATA_ONLY, c""),
-        ("sysfs", "/sys", DATA_ONLY, c""),
-        ("cgroup2", "/sys/fs/cgroup", DATA_ONLY, c""),
+        ("tmpfs", "/dev/shm", NOSUID_NODEV, c"mode=1777"),
+        ("mqueue", "/dev/mqueue", NOSUID_NODEV, c""),
+        ("proc", "/proc", NOSUID_NODEV, c""),
+        ("sysfs", "/sys", NOSUID_NODEV, c""),
+        ("cgroup2", "/sys/fs/cgroup", NOSUID_NODEV, c""),
     ] {
-        attach(kind, target, kind, flags, options)?;
+        mount(fs_type, target, fs_type, flags, options)?;
     }
-    for (name, target) in [
-        ("fd", ""),
-        ("stdin", "/0"),
-        ("stdout", "/1"),
-        ("stderr", "/2"),
+
+    for (link, target) in [
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
     ] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))
-            .context("link the standard streams")?;
+        symlink(target, link).context("link the standard streams")?;
     }
     Ok(())
 }
 
-/// Lays the sandbox's disk over the image, and makes that the root.
+/// Mounts an overlay of the sandbox's writable disk on the read-only image, and makes it the root.
 pub fn switch_root() -> Result<()> {
-    attach(disk(true)?, "/image", "erofs", MountFlags::RDONLY, c"")?;
-    // `discard` gives the blocks of deleted files back to the host.
-    attach(
-        disk(false)?,
-        "/disk",
-        "ext4",
-        MountFlags::NOATIME,
-        c"discard",
-    )?;
+    let image = find_disk(Access::ReadOnly)?;
+    mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
+    let disk = find_disk(Access::Writable)?;
+    // `discard` returns the blocks of deleted files to the host.
+    mount(disk, "/disk", "ext4", MountFlags::NOATIME, c"discard")?;
     for directory in ["/disk/upper", "/disk/work"] {
         fs::create_dir_all(directory).with_context(|| format!("create {directory}"))?;
     }
-    attach("overlay", NEW_ROOT, "overlay", MountFlags::NOATIME, OVERLAY)?;
+    mount(
+        "overlay",
+        NEW_ROOT,
+        "overlay",
+        MountFlags::NOATIME,
+        OVERLAY_OPTIONS,
+    )?;
+
     for directory in ["/dev", "/proc", "/sys"] {
         let target = format!("{NEW_ROOT}{directory}");
         fs::create_dir_all(&target).with_context(|| format!("create {directory}"))?;
-        mount::mount_move(directory, &target).with_context(|| format!("move {directory}"))?;
+        move_mount(directory, &target).with_context(|| format!("move {directory}"))?;
     }
-    // The kernel refuses user namespaces under a root that is not the mount namespace's own.
+    // A `chroot` alone is not enough. The kernel refuses to create user namespaces for a process
+    // whose root is not the root of its mount namespace.
     std::env::set_current_dir(NEW_ROOT).context("enter the new root")?;
-    mount::mount_move(".", "/").context("move the new root")?;
+    move_mount(".", "/").context("move the new root")?;
     chroot(".").context("change the root")?;
 
-    attach("tmpfs", "/run", "tmpfs", DATA_ONLY, c"mode=755")?;
+    mount("tmpfs", "/run", "tmpfs", NOSUID_NODEV, c"mode=755")?;
     for directory in ["/tmp", "/run/lock"] {
-        if fs::create_dir(directory).is_ok() {
-            fs::set_permissions(directory, fs::Permissions::from_mode(0o1777))?;
+        match fs::create_dir(directory) {
+            Ok(()) => fs::set_permissions(directory, fs::Permissions::from_mode(0o1777))?,
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            Err(error) => warn!(%error, directory, "cannot create a directory"),
         }
     }
     Ok(())
 }
 
-/// The read-only disk or the other one. Back ends differ in their disks' order and serial numbers.
-fn disk(read_only: bool) -> Result<PathBuf> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    ReadOnly,
+    Writable,
+}
+
+/// Returns the device path of the disk that has the `wanted` access, once that disk is usable.
+///
+/// The order and the serial numbers of the disks differ between back ends, so neither is used.
+fn find_disk(wanted: Access) -> Result<PathBuf> {
     for name in ["vda", "vdb"] {
-        if fs::read_to_string(format!("/sys/block/{name}/ro"))
-            .is_ok_and(|flag| (flag.trim() == "1") == read_only)
-        {
-            // A template's disks are empty, until the kernel has heard of this sandbox's.
-            while fs::read_to_string(format!("/sys/block/{name}/size"))?.trim() == "0" {
-                std::thread::sleep(Duration::from_micros(200));
+        let access = match fs::read_to_string(format!("/sys/block/{name}/ro")) {
+            Ok(flag) if flag.trim() == "1" => Access::ReadOnly,
+            Ok(_) => Access::Writable,
+            Err(error) => {
+                warn!(%error, name, "cannot inspect a disk");
+                continue;
             }
-            return Ok(Path::new("/dev").join(name));
+        };
+        if access != wanted {
+            continue;
         }
+        // In a guest that resumed from a template, a disk has size 0 until the kernel has handled
+        // the resize to this sandbox's disk.
+        while fs::read_to_string(format!("/sys/block/{name}/size"))?.trim() == "0" {
+            std::thread::sleep(DISK_POLL_INTERVAL);
+        }
+        return Ok(Path::new("/dev").join(name));
     }
-    bail!("the machine needs one read-only disk and one writable one")
+    bail!("the VM needs one read-only disk and one writable one")
 }
 
 fn has_virtio_fs() -> Result<bool> {
     let devices = fs::read_dir("/sys/bus/virtio/devices").context("list the devices")?;
     Ok(devices.flatten().any(|device| {
-        fs::read_to_string(device.path().join("device")).is_ok_and(|kind| kind.trim() == VIRTIO_FS)
+        fs::read_to_string(device.path().join("device"))
+            .is_ok_and(|device_type| device_type.trim() == VIRTIO_FS_DEVICE_TYPE)
     }))
 }
 
-/// Puts each share in its place, owned by `user`. Returns the root that they all have, which no
-/// path leads to any more.
-pub fn shares(mounts: &[Mount], user: &User) -> Result<OwnedFd> {
+/// Mounts each share at its target, with `user` as the owner of its files.
+///
+/// Returns the root of the file system that contains all shares. That root is unmounted again, so
+/// no path leads to it.
+pub fn mount_shares(shares: &[Mount], user: &User) -> Result<OwnedFd> {
     if has_virtio_fs()? {
-        attach(SHARES_TAG, SHARES, "virtiofs", DATA_ONLY, c"")?;
+        mount(SHARES_TAG, SHARES_ROOT, "virtiofs", NOSUID_NODEV, c"")?;
     } else {
-        relay::mount(SHARES)?;
+        relay::mount_over_vsock(SHARES_ROOT)?;
     }
-    // The file server shows every file with the owner of its root.
-    chown(SHARES, Some(user.uid), Some(user.gid)).context("name the owner of the shares")?;
-    read_further_ahead().context("set how far the shares are read ahead")?;
-    for share in mounts {
-        let target = &place_of(share, user)?;
-        bind(&Path::new(SHARES).join(&share.name), target, share.readonly)
+    // The file server reports the owner of its root as the owner of every file.
+    chown(SHARES_ROOT, Some(user.uid), Some(user.gid)).context("set the owner of the shares")?;
+    increase_read_ahead().context("set the read-ahead of the shares")?;
+
+    for share in shares {
+        let source = Path::new(SHARES_ROOT).join(&share.name);
+        let target = resolve_target(share, user)?;
+        bind_share(&source, &target, share.readonly)
             .with_context(|| format!("mount a share on {}", target.display()))?;
     }
-    let root = rustix::fs::open(SHARES, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    mount::unmount(SHARES, UnmountFlags::DETACH).context("detach the root of the shares")?;
+
+    let root = rustix::fs::open(SHARES_ROOT, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    unmount(SHARES_ROOT, UnmountFlags::DETACH).context("detach the root of the shares")?;
     Ok(root)
 }
 
-/// Makes it the most that one request carries. The default is an eighth of that.
-fn read_further_ahead() -> std::io::Result<()> {
-    let device = fs::metadata(SHARES)?.dev();
-    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+/// Sets the shares' read-ahead to 1 MiB, the most that one request carries. The default is 128 KiB.
+fn increase_read_ahead() -> io::Result<()> {
+    let device = fs::metadata(SHARES_ROOT)?.dev();
+    let major = rustix::fs::major(device);
+    let minor = rustix::fs::minor(device);
     fs::write(
         format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"),
         "1024",
     )
 }
 
-/// Where a share goes. The directories that lead to one in the home become the user's.
-fn place_of(share: &Mount, user: &User) -> Result<PathBuf> {
-    let Ok(in_home) = Path::new(&share.target).strip_prefix("~") else {
+/// Returns the absolute mount point of `share`.
+///
+/// For a target under `~`, this also creates the missing directories, with `user` as their owner.
+fn resolve_target(share: &Mount, user: &User) -> Result<PathBuf> {
+    let Ok(relative) = Path::new(&share.target).strip_prefix("~") else {
         return Ok(share.target.clone().into());
     };
-    let target = Path::new(&user.home).join(in_home);
+    let target = Path::new(&user.home).join(relative);
     let missing: Vec<&Path> = target
         .ancestors()
         .take_while(|path| !path.exists())
@@ -174,41 +199,50 @@ fn place_of(share: &Mount, user: &User) -> Result<PathBuf> {
     Ok(target)
 }
 
-fn bind(source: &Path, target: &Path, readonly: bool) -> Result<()> {
+/// Bind-mounts the file or directory `source` on `target`, which is created if it is missing.
+fn bind_share(source: &Path, target: &Path, readonly: bool) -> io::Result<()> {
+    prepare_mount_point(source, target)
+        .inspect_err(|error| syscalls::log_failure(source, target, "bind", error))?;
+    bind(source, target)?;
+    if readonly {
+        remount_read_only(target)?;
+    }
+    Ok(())
+}
+
+/// Creates `target` as a file or a directory to match `source`, and lets every user reach it.
+fn prepare_mount_point(source: &Path, target: &Path) -> io::Result<()> {
+    const SEARCHABLE_BY_ALL: u32 = 0o011;
+
     if source.is_dir() {
         fs::create_dir_all(target)?;
     } else if !target.exists() {
         fs::create_dir_all(target.parent().unwrap_or(target))?;
         fs::File::create(target)?;
     }
-    // A workspace under `/root` has to be reachable for every user.
-    for ancestor in target
-        .ancestors()
-        .skip(1)
-        .filter(|path| is_guests_own(path))
-    {
-        let mode = fs::metadata(ancestor)?.mode();
-        if mode & 0o011 != 0o011 {
-            fs::set_permissions(ancestor, fs::Permissions::from_mode(mode | 0o011))?;
+
+    // Without this, only root could reach a workspace under `/root`.
+    for ancestor in target.ancestors().skip(1) {
+        if !is_outside_shares(ancestor) {
+            continue;
         }
-    }
-    mount::mount_bind(source, target)?;
-    if readonly {
-        mount::mount_remount(
-            target,
-            MountFlags::BIND | MountFlags::RDONLY | DATA_ONLY,
-            "",
-        )?;
+        let mode = fs::metadata(ancestor)?.mode();
+        if mode & SEARCHABLE_BY_ALL != SEARCHABLE_BY_ALL {
+            fs::set_permissions(
+                ancestor,
+                fs::Permissions::from_mode(mode | SEARCHABLE_BY_ALL),
+            )?;
+        }
     }
     Ok(())
 }
 
-/// Whether `path` exists outside every share, where the agent may write without touching the host.
-pub fn is_guests_own(path: &Path) -> bool {
+/// Returns whether `path` exists and is not in a share, so that a write there stays in the guest.
+pub fn is_outside_shares(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type != libc::FUSE_SUPER_MAGIC)
 }
 
-/// Writes all that is cached to the sandbox's disk.
+/// Writes all cached data of the root file system to the sandbox's disk.
 pub fn flush_root() -> Result<()> {
     rustix::fs::syncfs(fs::File::open("/")?).context("flush the disk")
 }

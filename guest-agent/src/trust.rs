@@ -1,4 +1,7 @@
-//! Makes the guest's programs trust the proxy's root certificate.
+//! Makes programs in the guest and in its containers trust the proxy's root certificate.
+//!
+//! Each start of a sandbox has a new certificate. It is added to the system's CA bundles (files of
+//! concatenated PEM certificates) and to Java's trust stores.
 
 use std::ffi::OsString;
 use std::fs;
@@ -10,35 +13,37 @@ use belljar_protocol::{CA_BUNDLE, CA_CERTIFICATE};
 
 use crate::{files, java};
 
-/// The system bundles of Debian and Alpine, of Fedora, and of SUSE.
+/// The paths of the system's CA bundle on Debian and Alpine, on Fedora, and on SUSE.
 pub const BUNDLES: [&str; 3] = [
     CA_BUNDLE,
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
 ];
 
-/// Adds `pem` to every store that the image has, in place of an earlier start's certificate.
+/// Adds `pem` to every trust store in the guest, and removes the certificate of an earlier start.
 pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
-    let earlier = fs::read_to_string(CA_CERTIFICATE).ok();
-    // `update-ca-certificates` reads this one, so the trust outlives a rebuilt bundle.
+    let earlier = files::read_optional(CA_CERTIFICATE);
+    // `update-ca-certificates` reads this file, so a rebuilt bundle still has the certificate.
     files::replace(CA_CERTIFICATE, pem)?;
 
     let mut roots = BUNDLES
         .iter()
-        .find_map(|path| fs::read_to_string(path).ok())
+        .find_map(|path| files::read_optional(path))
         .unwrap_or_default();
-    if let Some(earlier) = earlier.filter(|earlier| !earlier.is_empty()) {
+    if let Some(earlier) = earlier
+        && !earlier.is_empty()
+    {
         roots = roots.replace(&earlier, "");
     }
     if !roots.is_empty() && !roots.ends_with('\n') {
         roots.push('\n');
     }
     roots.push_str(pem);
-    for bundle in BUNDLES
-        .into_iter()
-        .filter(|path| *path == CA_BUNDLE || Path::new(path).exists())
-    {
-        files::replace(bundle, &roots)?;
+
+    for bundle in BUNDLES {
+        if bundle == CA_BUNDLE || Path::new(bundle).exists() {
+            files::replace(bundle, &roots)?;
+        }
     }
 
     let java_home = env
@@ -46,20 +51,21 @@ pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
         .rfind(|(name, _)| name == "JAVA_HOME")
         .map(|(_, value)| Path::new(value));
     for store in java::trust_stores(java_home) {
-        files::replace(
-            store,
-            java::key_store(&roots).context("read the system's certificates")?,
-        )?;
+        let contents = java::key_store(&roots).context("read the system's certificates")?;
+        files::replace(store, contents)?;
     }
     Ok(())
 }
 
-/// Adds `pem` to a container's stores in a way that can be undone, and returns the paths that it made.
-pub fn lend(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathBuf>> {
+/// Adds `pem` to the trust stores of a container, whose root must be this process's root.
+///
+/// Returns the paths that it created. [`remove_certificate`] and [`remove_created_paths`] undo it.
+pub fn add_to_container(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathBuf>> {
     // A container that was running when the guest ended still has that start's certificate.
     if let Ok(earlier) = fs::read_to_string(CA_CERTIFICATE) {
-        withdraw(&earlier)?;
+        remove_certificate(&earlier)?;
     }
+
     let stores: Vec<PathBuf> = java::trust_stores(java_home)
         .filter(|store| is_absent(store))
         .collect();
@@ -67,11 +73,12 @@ pub fn lend(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathBuf>> {
     for path in [CA_BUNDLE, CA_CERTIFICATE].map(Path::new) {
         created.extend(
             path.ancestors()
-                .take_while(|step| is_absent(step))
+                .take_while(|ancestor| is_absent(ancestor))
                 .map(PathBuf::from),
         );
         fs::create_dir_all(path.with_file_name(""))?;
     }
+
     fs::write(CA_CERTIFICATE, pem)?;
     if is_absent(Path::new(CA_BUNDLE)) {
         match BUNDLES.iter().find(|other| Path::new(other).exists()) {
@@ -79,10 +86,15 @@ pub fn lend(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathBuf>> {
             None => fs::write(CA_BUNDLE, "")?,
         }
     }
-    // In front, it needs no line break of its own. Two of these may be one file.
+
+    // The certificate goes first, so that no line break has to be added for it. It is removed
+    // before it is added, because two of these paths may be links to one file.
     for bundle in BUNDLES {
         if let Ok(roots) = fs::read(bundle) {
-            fs::write(bundle, [pem.as_bytes(), &without(&roots, pem)].concat())?;
+            fs::write(
+                bundle,
+                [pem.as_bytes(), &without_certificate(&roots, pem)].concat(),
+            )?;
         }
     }
     for store in stores {
@@ -91,51 +103,60 @@ pub fn lend(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathBuf>> {
     Ok(created)
 }
 
-/// Takes `pem` out of the stores, and out of all that `update-ca-certificates` has made of it.
-pub fn withdraw(pem: &str) -> Result<()> {
+/// Removes `pem` from the trust stores, along with the links and the Java entry that
+/// `update-ca-certificates` may have made for it.
+pub fn remove_certificate(pem: &str) -> Result<()> {
+    // An image may lack any of these files, and a missing file has nothing to remove.
     if let Ok(certificate) = fs::canonicalize(CA_CERTIFICATE) {
-        let entries = fs::read_dir(Path::new(CA_BUNDLE).with_file_name(""));
-        let links = entries
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
-        // One leads through another, so all are found before any is removed.
-        let ours: Vec<PathBuf> = links
-            .filter(|link| link.canonicalize().is_ok_and(|real| real == certificate))
-            .collect();
-        ours.iter()
-            .chain([&certificate])
-            .try_for_each(fs::remove_file)?;
+        // One link may lead through another, so all are found before any is removed.
+        for link in links_to(&certificate) {
+            fs::remove_file(link)?;
+        }
+        fs::remove_file(certificate)?;
     }
+
     for bundle in BUNDLES {
         let roots = fs::read(bundle).unwrap_or_default();
-        let rest = without(&roots, pem);
+        let rest = without_certificate(&roots, pem);
         if rest != roots {
             fs::write(bundle, rest)?;
         }
     }
+
     let store = fs::read(java::SYSTEM_STORE).unwrap_or_default();
-    if let Some(rest) = java::without(&store, pem) {
+    if let Some(rest) = java::without_certificate(&store, pem) {
         fs::write(java::SYSTEM_STORE, rest)?;
     }
     Ok(())
 }
 
-/// Removes what [`lend`] made, but for what the container has filled since.
-pub fn remove_unused(created: &[PathBuf]) {
+/// Returns the symlinks in the system's certificate directory that resolve to `certificate`.
+fn links_to(certificate: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(Path::new(CA_BUNDLE).with_file_name("")) else {
+        return Vec::new();
+    };
+    entries
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|link| link.canonicalize().is_ok_and(|real| real == certificate))
+        .collect()
+}
+
+/// Removes the paths that [`add_to_container`] created, except for a bundle or a directory that the
+/// container has filled since.
+pub fn remove_created_paths(created: &[PathBuf]) {
     for path in created {
         let is_filled = path == Path::new(CA_BUNDLE)
             && fs::symlink_metadata(path).is_ok_and(|bundle| bundle.is_file() && bundle.len() > 0);
         if !is_filled {
-            // That fails for what is gone, and for a directory that is in use.
-            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+            // This fails if the path is already gone, or is a directory that is not empty.
+            _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
         }
     }
 }
 
-/// `bundle` with no copy of `pem` in it.
-pub fn without(bundle: &[u8], pem: &str) -> Vec<u8> {
+/// Returns `bundle` with every copy of `pem` removed. The bundle need not be valid UTF-8.
+pub fn without_certificate(bundle: &[u8], pem: &str) -> Vec<u8> {
     let mut rest = Vec::with_capacity(bundle.len());
     for chunk in bundle.utf8_chunks() {
         rest.extend_from_slice(chunk.valid().replace(pem, "").as_bytes());
@@ -144,6 +165,7 @@ pub fn without(bundle: &[u8], pem: &str) -> Vec<u8> {
     rest
 }
 
+/// Returns whether nothing is at `path`, not even a dangling symlink.
 fn is_absent(path: &Path) -> bool {
     fs::symlink_metadata(path).is_err()
 }

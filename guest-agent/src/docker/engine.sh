@@ -1,7 +1,7 @@
 #!/bin/sh
-# Starts the engine, with its listening socket on standard input.
+# Starts the Docker engine. The guest agent passes the listening socket as standard input.
 
-# The agent's shield against the OOM killer is not for containers.
+# Containers must not inherit the guest agent's protection from the OOM killer.
 echo 0 >/proc/self/oom_score_adj
 
 # Docker redirects a published port on every local address, and in a guest all addresses are local.
@@ -18,7 +18,7 @@ COMMIT
 RULES
 fi
 
-# Networks come from the guest's own range, whose connections the agent leaves alone.
+# Docker's networks are in 198.18.0.0/16, whose connections are not redirected to the host.
 export LISTEN_FDS=1 LISTEN_PID=$$
 exec dockerd --host fd:// --bip 198.18.64.1/18 \
     --default-address-pool base=198.18.128.0/17,size=24 3<&0 </dev/null

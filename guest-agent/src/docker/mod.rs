@@ -1,4 +1,7 @@
-//! The guest's Docker engine. The agent holds its socket, and starts it for the first client.
+//! The guest's Docker engine.
+//!
+//! The guest agent listens on the engine's socket, and starts the engine only when a client
+//! connects (socket activation). A sandbox that never uses Docker never runs the engine.
 
 mod runtime;
 
@@ -17,13 +20,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use tracing::{debug, warn};
 
-pub use self::runtime::stand_in;
+pub use self::runtime::run_if_invoked;
 use crate::disks::Disks;
 use crate::process::{DEFAULT_PATH, Processes};
+use crate::{mounts, threads};
 
 const SOCKET: &str = "/run/docker.sock";
-const DATA: &str = "/var/lib/docker";
+const DATA_DIRECTORY: &str = "/var/lib/docker";
 const LOG: &str = "/var/log/dockerd.log";
 const LOG_LINES_SHOWN: usize = 5;
 
@@ -31,27 +36,35 @@ const LOG_LINES_SHOWN: usize = 5;
 pub struct Engine {
     listener: UnixListener,
     log: File,
-    /// Containers of an earlier start may be meant to come back by themselves.
+    /// Whether an earlier run left containers. Those may have a restart policy, so the engine then
+    /// starts without waiting for a client.
     has_containers: bool,
 }
 
 impl Engine {
-    /// Call this before the shares are mounted, so that none of its files can be the host's.
+    /// Creates the engine's directories, socket and log.
+    ///
+    /// Call this before the shares are mounted, so that none of these files can be on the host.
     pub fn prepare(disks: &Disks, ca_pem: &str, env: &[(OsString, OsString)]) -> Result<Self> {
-        // An overlay cannot be the upper layer of the containers' overlays.
+        // Docker's data must be outside the root overlay, because an overlay cannot be the upper
+        // layer of the containers' overlays.
         for directory in [
             disks.docker(),
-            DATA.into(),
+            DATA_DIRECTORY.into(),
             Path::new(LOG).with_file_name(""),
         ] {
             fs::create_dir_all(directory)?;
         }
-        rustix::mount::mount_bind(disks.docker(), DATA).context("mount Docker's data")?;
+        mounts::bind(&disks.docker(), DATA_DIRECTORY.as_ref()).context("mount Docker's data")?;
         runtime::install(ca_pem, env)?;
+
         let listener = UnixListener::bind(SOCKET).with_context(|| format!("listen on {SOCKET}"))?;
-        // The boundary is round the guest, and holds against its root too.
+        // This lets every user become root in the guest, which is safe: the VM is the security
+        // boundary.
         fs::set_permissions(SOCKET, fs::Permissions::from_mode(0o666))?;
-        let containers = fs::read_dir(Path::new(DATA).join("containers"));
+
+        // The directory is missing if the engine has never run.
+        let containers = fs::read_dir(Path::new(DATA_DIRECTORY).join("containers"));
         Ok(Self {
             listener,
             log: File::create(LOG).with_context(|| format!("create {LOG}"))?,
@@ -59,23 +72,32 @@ impl Engine {
         })
     }
 
-    /// Runs the engine whenever a client waits and it is not running.
-    pub fn serve(self, processes: Arc<Processes>) -> io::Result<()> {
-        crate::spawn(move || {
+    /// Starts a thread that runs the engine whenever a client connects while it is not running.
+    pub fn start_on_demand(self, processes: Arc<Processes>) -> io::Result<()> {
+        threads::spawn(move || {
             if !self.has_containers {
-                until_readable(&self.listener);
+                wait_until_readable(&self.listener);
             }
             loop {
                 match self.start(&processes) {
-                    Ok(engine) => until_readable(&engine),
-                    Err(error) => drop(writeln!(&self.log, "cannot start /bin/sh: {error}")),
+                    Ok(pidfd) => {
+                        debug!("started the Docker engine");
+                        wait_until_readable(&pidfd);
+                        debug!("the Docker engine ended");
+                    }
+                    Err(error) => {
+                        warn!(%error, "cannot start the Docker engine");
+                        // This repeats the warning for the clients, who are shown the engine's log.
+                        _ = writeln!(&self.log, "cannot start /bin/sh: {error}");
+                    }
                 }
-                self.turn_away();
-                until_readable(&self.listener);
+                self.reject_waiting_clients();
+                wait_until_readable(&self.listener);
             }
         })
     }
 
+    /// Starts the engine. Returns a pidfd that becomes readable when the engine exits.
     fn start(&self, processes: &Processes) -> io::Result<OwnedFd> {
         let mut command = Command::new("/bin/sh");
         command
@@ -89,31 +111,37 @@ impl Engine {
         processes.start_service(&mut command)
     }
 
-    /// Tells the clients that wait why the engine has ended. They would otherwise wait for ever.
-    fn turn_away(&self) {
-        let log = fs::read(LOG).unwrap_or_default();
+    /// Sends each waiting client an HTTP error with the end of the engine's log. The clients would
+    /// otherwise wait for ever.
+    fn reject_waiting_clients(&self) {
+        let log = fs::read(LOG)
+            .inspect_err(|error| warn!(%error, "cannot read {LOG}"))
+            .unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
-        let mut last: Vec<&str> = log.lines().rev().take(LOG_LINES_SHOWN).collect();
-        last.reverse();
+        let mut last_lines: Vec<&str> = log.lines().rev().take(LOG_LINES_SHOWN).collect();
+        last_lines.reverse();
         let text = format!(
             "the guest's Docker engine ended. From {LOG}:\n{}",
-            last.join("\n")
+            last_lines.join("\n")
         );
         let reply = format!(
             "HTTP/1.1 500 Internal Server Error\r\nConnection: close\r\n\
              Content-Type: text/plain\r\nContent-Length: {}\r\n\r\n{text}",
             text.len()
         );
-        // A client that has gone needs no answer.
-        let _ = self.listener.set_nonblocking(true);
+
+        if let Err(error) = self.listener.set_nonblocking(true) {
+            warn!(%error, "cannot make the Docker socket non-blocking");
+        }
         while let Ok((mut client, _)) = self.listener.accept() {
-            let _ = client.set_read_timeout(Some(Duration::from_secs(1)));
-            let _ = client.read(&mut [0; 4096]);
-            let _ = client.write_all(reply.as_bytes());
+            // These fail only if the client has gone or is silent, and so needs no answer.
+            _ = client.set_read_timeout(Some(Duration::from_secs(1)));
+            _ = client.read(&mut [0; 4096]);
+            _ = client.write_all(reply.as_bytes());
         }
     }
 }
 
-fn until_readable(fd: &impl AsFd) {
+fn wait_until_readable(fd: &impl AsFd) {
     while poll(&mut [PollFd::new(fd, PollFlags::IN)], None) == Err(Errno::INTR) {}
 }

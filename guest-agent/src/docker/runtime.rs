@@ -1,8 +1,12 @@
-//! Stands in for `runc`, so that every container trusts the proxy's root certificate.
+//! A wrapper around `runc` that makes every container trust the proxy's root certificate.
 //!
-//! A hook adds the certificate to the container's own files, and another takes it out again, so it
-//! never ends up in an image. A mount over the bundle would need no undoing, but
-//! would keep `update-ca-certificates` from replacing it.
+//! Docker runs `runc` to create a container. The wrapper adds two OCI hooks to the container's
+//! configuration, and then runs the real `runc`. Both hooks are this binary again. The first adds
+//! the certificate to the container's files. The second removes it when the container stops, so it
+//! never ends up in an image.
+//!
+//! Mounting a file over the container's CA bundle would need no second hook, but
+//! `update-ca-certificates` could then not replace that file.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -18,19 +22,20 @@ use serde_json::{Value, json};
 use crate::process::DEFAULT_PATH;
 use crate::trust;
 
-/// Comes first in the engine's `PATH`.
+/// The directory of the wrapper. It comes first in the engine's `PATH`.
 pub const DIRECTORY: &str = "/run/belljar/docker";
 const CERTIFICATE: &str = "/run/belljar/docker/ca.crt";
-/// The variables that point programs at the certificate, one a line.
+/// A file of the environment variables that point programs at the certificate, one on each line.
 const VARIABLES: &str = "/run/belljar/docker/variables";
-const AGENT: &str = "/proc/1/exe";
+const GUEST_AGENT: &str = "/proc/1/exe";
 const RUNC: &str = "runc";
-const LEND: &str = "belljar-lend-trust";
-const WITHDRAW: &str = "belljar-withdraw-trust";
-/// In the container's OCI bundle, the paths that the first hook had to make.
-const CREATED: &str = "belljar-created.json";
+/// The names (`argv[0]`) by which `runc` invokes this binary as a hook.
+const ADD_CERTIFICATE_HOOK: &str = "belljar-add-certificate";
+const REMOVE_CERTIFICATE_HOOK: &str = "belljar-remove-certificate";
+/// A file in the container's OCI bundle that lists the paths which the first hook created.
+const CREATED_PATHS: &str = "belljar-created.json";
 
-/// Puts this program in the place of `runc`, with what it will need to know.
+/// Installs this binary as `runc`, and writes the certificate and the variables for it to read.
 pub fn install(ca_pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     let variables: String = env
         .iter()
@@ -40,37 +45,46 @@ pub fn install(ca_pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     fs::create_dir_all(DIRECTORY)?;
     fs::write(VARIABLES, variables)?;
     fs::write(CERTIFICATE, ca_pem)?;
-    symlink(AGENT, Path::new(DIRECTORY).join(RUNC)).context("stand in for runc")
+    symlink(GUEST_AGENT, Path::new(DIRECTORY).join(RUNC)).context("install the runc wrapper")
 }
 
-/// Does the work of `runc` or of a hook, if this program was started as one.
-pub fn stand_in() -> Option<Result<()>> {
+/// Acts as the `runc` wrapper or as a hook, if this binary was invoked by one of those names.
+/// Otherwise returns `None`.
+pub fn run_if_invoked() -> Option<Result<()>> {
     let arguments: Vec<PathBuf> = std::env::args_os().map(PathBuf::from).collect();
-    let (called, arguments) = arguments.split_first()?;
-    match (called.file_name()?.to_str()?, arguments) {
-        (RUNC, _) => Some(runc(arguments)),
-        (LEND, [bundle]) => Some(lend(bundle)),
-        (WITHDRAW, [bundle]) => Some(withdraw(bundle)),
+    let (invoked_as, arguments) = arguments.split_first()?;
+    match (invoked_as.file_name()?.to_str()?, arguments) {
+        (RUNC, _) => Some(wrap_runc(arguments)),
+        (ADD_CERTIFICATE_HOOK, [bundle]) => Some(add_certificate(bundle)),
+        (REMOVE_CERTIFICATE_HOOK, [bundle]) => Some(remove_certificate(bundle)),
         _ => None,
     }
 }
 
-fn runc(arguments: &[PathBuf]) -> Result<()> {
+/// Edits the configuration that `arguments` name, and then replaces this process with the real
+/// `runc`.
+///
+/// `runc create` has `--bundle`, and `runc exec` has `--process`.
+fn wrap_runc(arguments: &[PathBuf]) -> Result<()> {
     let value_of = |flag: &str| {
-        let mut rest = arguments.iter().skip_while(|it| it.as_os_str() != flag);
+        let mut rest = arguments.iter().skip_while(|word| word.as_os_str() != flag);
         rest.nth(1)
     };
     if let Some(bundle) = value_of("--bundle") {
-        edit(&bundle.join("config.json"), |config| {
-            for (moment, hook) in [("createRuntime", LEND), ("poststop", WITHDRAW)] {
-                let hook = json!({ "path": AGENT, "args": [hook, bundle] });
-                list(&mut config["hooks"][moment])?.push(hook);
+        edit_json(&bundle.join("config.json"), |config| {
+            for (stage, hook) in [
+                ("createRuntime", ADD_CERTIFICATE_HOOK),
+                ("poststop", REMOVE_CERTIFICATE_HOOK),
+            ] {
+                let hook = json!({ "path": GUEST_AGENT, "args": [hook, bundle] });
+                as_array_or_create(&mut config["hooks"][stage])?.push(hook);
             }
             add_variables(&mut config["process"])
         })?;
     } else if let Some(process) = value_of("--process") {
-        edit(process, add_variables)?;
+        edit_json(process, add_variables)?;
     }
+
     let mut candidates = std::env::split_paths(DEFAULT_PATH).map(|dir| dir.join(RUNC));
     let real = candidates.find(|path| path.exists());
     let error = Command::new(real.context("runc is not installed")?)
@@ -79,13 +93,15 @@ fn runc(arguments: &[PathBuf]) -> Result<()> {
     Err(error).context("run runc")
 }
 
-fn edit(path: &Path, change: impl FnOnce(&mut Value) -> Result<()>) -> Result<()> {
+/// Applies `change` to the JSON file at `path`.
+fn edit_json(path: &Path, change: impl FnOnce(&mut Value) -> Result<()>) -> Result<()> {
     let mut document = serde_json::from_slice(&fs::read(path)?)?;
     change(&mut document)?;
     fs::write(path, document.to_string()).with_context(|| format!("write {}", path.display()))
 }
 
-fn list(value: &mut Value) -> Result<&mut Vec<Value>> {
+/// Returns `value` as an array. A missing value becomes an empty array.
+fn as_array_or_create(value: &mut Value) -> Result<&mut Vec<Value>> {
     if value.is_null() {
         *value = json!([]);
     }
@@ -94,42 +110,44 @@ fn list(value: &mut Value) -> Result<&mut Vec<Value>> {
         .context("the container's configuration is malformed")
 }
 
-/// The container's own values stand.
+/// Adds the variables in [`VARIABLES`] to an OCI process, except those that it already sets.
 fn add_variables(process: &mut Value) -> Result<()> {
-    let env = list(&mut process["env"])?;
+    let env = as_array_or_create(&mut process["env"])?;
     for variable in fs::read_to_string(VARIABLES)?.lines() {
-        let name = variable.split_inclusive('=').next().unwrap_or(variable);
-        if !env
-            .iter()
-            .filter_map(Value::as_str)
-            .any(|it| it.starts_with(name))
-        {
+        let prefix = variable.split_inclusive('=').next().unwrap_or(variable);
+        let mut existing = env.iter().filter_map(Value::as_str);
+        if !existing.any(|entry| entry.starts_with(prefix)) {
             env.push(variable.into());
         }
     }
     Ok(())
 }
 
-fn lend(bundle: &Path) -> Result<()> {
-    let record = File::create(bundle.join(CREATED))?;
-    let (pem, config) = enter(bundle)?;
+/// The `createRuntime` hook: adds the certificate to the container, and records the paths it
+/// created.
+fn add_certificate(bundle: &Path) -> Result<()> {
+    let record = File::create(bundle.join(CREATED_PATHS))?;
+    let (pem, config) = enter_container(bundle)?;
     let env = config["process"]["env"].as_array().into_iter().flatten();
     let java_home = env
         .filter_map(|variable| variable.as_str()?.strip_prefix("JAVA_HOME="))
         .next_back();
-    let created = trust::lend(&pem, java_home.map(Path::new))?;
+    let created = trust::add_to_container(&pem, java_home.map(Path::new))?;
     Ok(serde_json::to_writer(record, &created)?)
 }
 
-fn withdraw(bundle: &Path) -> Result<()> {
-    let created: Vec<PathBuf> = serde_json::from_slice(&fs::read(bundle.join(CREATED))?)?;
-    trust::withdraw(&enter(bundle)?.0)?;
-    trust::remove_unused(&created);
+/// The `poststop` hook: undoes [`add_certificate`].
+fn remove_certificate(bundle: &Path) -> Result<()> {
+    let created: Vec<PathBuf> = serde_json::from_slice(&fs::read(bundle.join(CREATED_PATHS))?)?;
+    let (pem, _) = enter_container(bundle)?;
+    trust::remove_certificate(&pem)?;
+    trust::remove_created_paths(&created);
     Ok(())
 }
 
-/// Makes the container's root this process's. Returns the certificate and the configuration.
-fn enter(bundle: &Path) -> Result<(String, Value)> {
+/// Changes this process's root to the container's. Returns the certificate and the container's
+/// configuration, which cannot be reached afterwards.
+fn enter_container(bundle: &Path) -> Result<(String, Value)> {
     let pem = fs::read_to_string(CERTIFICATE)?;
     let config: Value = serde_json::from_slice(&fs::read(bundle.join("config.json"))?)?;
     let Some(root) = config["root"]["path"].as_str() else {

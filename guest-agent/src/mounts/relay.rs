@@ -1,7 +1,8 @@
-//! The shares on a machine with no virtio-fs device: FUSE requests are relayed over vsock.
+//! Serves the shares in a VM that has no virtio-fs device, by relaying FUSE over vsock.
 //!
-//! Each thread has a connection, and takes one request at a time to the host. They are threads of
-//! init, so nothing that the command kills can take the shares away.
+//! The guest agent mounts an ordinary FUSE file system. Each relay thread reads one request from
+//! `/dev/fuse`, sends it to the host's file server on its own connection, and writes the reply
+//! back. The threads belong to PID 1, so no command can break the shares by killing a process.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -13,106 +14,137 @@ use anyhow::{Context, Result};
 use belljar_protocol::{FILES_PORT, SHARES_TAG};
 use rustix::fs::{Mode, OFlags};
 use socket2::Socket;
+use tracing::{debug, warn};
 
-use super::{DATA_ONLY, attach};
-use crate::host;
+use super::syscalls::{NOSUID_NODEV, mount};
+use crate::{console, host, threads};
 
-/// How many requests can be in flight.
+/// The number of relay threads, and so of requests that can be in flight.
 const CONNECTIONS: usize = 8;
 /// The file server's largest write, with its headers. The kernel refuses a smaller buffer.
-const MESSAGE_BYTES: usize = (1 << 20) + 4096;
+const MAX_MESSAGE_BYTES: usize = (1 << 20) + 4096;
 
 // From `linux/fuse.h`.
 const REPLY_HEADER_BYTES: usize = 16;
 const OPCODE_OFFSET: usize = 4;
 const RELEASE_FLAGS_OFFSET: usize = 48;
 const RELEASE: u32 = 18;
-/// `FORGET`, `INTERRUPT` and `BATCH_FORGET`.
-const UNANSWERED: [u32; 3] = [2, 36, 42];
+/// The opcodes `FORGET`, `INTERRUPT` and `BATCH_FORGET`.
+const OPCODES_WITHOUT_REPLY: [u32; 3] = [2, 36, 42];
 
 /// The root of the shares, if they are relayed.
 static ROOT: OnceLock<OwnedFd> = OnceLock::new();
 
-struct Fuse {
+struct FuseRelay {
+    /// The open `/dev/fuse`.
     device: File,
-    /// Held by the thread that is to get the next request.
-    turn: Mutex<()>,
+    /// A thread must hold this lock to read the next request.
+    read_lock: Mutex<()>,
 }
 
 /// Mounts the root of the shares on `target`, with the options that virtio-fs implies.
-pub fn mount(target: &str) -> Result<()> {
+pub fn mount_over_vsock(target: &str) -> Result<()> {
     let device = File::options().read(true).write(true).open("/dev/fuse");
     let device = device.context("open /dev/fuse")?;
     let options = CString::new(format!(
         "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions",
         device.as_raw_fd()
     ))?;
-    attach(SHARES_TAG, target, "fuse", DATA_ONLY, &options)?;
-    let turn = Mutex::default();
-    let fuse = Arc::new(Fuse { device, turn });
+    mount(SHARES_TAG, target, "fuse", NOSUID_NODEV, &options)?;
+
+    let fuse = Arc::new(FuseRelay {
+        device,
+        read_lock: Mutex::default(),
+    });
     for _ in 0..CONNECTIONS {
-        let host = host::connect(FILES_PORT).context("call the host's file server")?;
+        let host = host::connect(FILES_PORT).context("connect to the host's file server")?;
         let fuse = Arc::clone(&fuse);
-        crate::spawn(move || fuse.relay(&host)).context("start a thread")?;
+        threads::spawn(move || fuse.run(&host)).context("start a thread")?;
     }
+
     let root = rustix::fs::open(target, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     ROOT.get_or_init(|| root);
     Ok(())
 }
 
-/// Waits until the host knows of every written file that has been closed.
-pub fn settle() {
-    // This request is never cached, and queues behind those. Its answer does not matter.
-    let _ = ROOT.get().map(rustix::fs::fstatfs);
+/// Waits until the host has handled the close of every file that was open for writing.
+///
+/// Does nothing with virtio-fs, where `close` itself waits for the host.
+pub fn wait_for_pending_closes() {
+    if let Some(root) = ROOT.get() {
+        // `statfs` is never cached, so it queues behind those closes. Its result does not matter.
+        _ = rustix::fs::fstatfs(root);
+    }
 }
 
-impl Fuse {
-    fn relay(&self, host: &Socket) {
-        // Reclaiming memory for this thread must not wait for a write that it has to carry.
-        let _ = rustix::process::configure_io_flusher_behavior(true);
-        let mut buffer = vec![0; MESSAGE_BYTES];
+impl FuseRelay {
+    /// Relays requests on the connection `host` until the mount is aborted. Any other failure ends
+    /// the guest.
+    fn run(&self, host: &Socket) {
+        // Memory reclaim in this thread must not wait for a write that this thread has to relay.
+        if let Err(error) = rustix::process::configure_io_flusher_behavior(true) {
+            warn!(%error, "cannot mark a FUSE relay thread as an I/O flusher");
+        }
+
+        let mut buffer = vec![0; MAX_MESSAGE_BYTES];
         let error = loop {
-            match self.carry_one(host, &mut buffer) {
+            match self.relay_one(host, &mut buffer) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => break error,
                 _ => {}
             }
         };
-        // That one means that the guest's root has cut the mount off.
-        if error.raw_os_error() != Some(libc::ENODEV) {
-            // A request would now wait for ever, so the guest ends.
-            eprintln!("guest agent: relay a file system request: {error}");
-            std::process::exit(1);
+        if error.raw_os_error() == Some(libc::ENODEV) {
+            debug!("root in the guest aborted or unmounted the shares");
+            return;
         }
+
+        // The request would never be answered, and its program would hang.
+        let error = anyhow::Error::new(error).context("relay a file system request");
+        console::report_fatal_error(&error);
+        std::process::exit(1);
     }
 
-    fn carry_one(&self, mut host: &Socket, buffer: &mut [u8]) -> io::Result<()> {
-        let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Sends the kernel's next request to the host, and passes the reply back if there is one.
+    fn relay_one(&self, mut host: &Socket, buffer: &mut [u8]) -> io::Result<()> {
+        let guard = self
+            .read_lock
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         let length = (&self.device).read(buffer)?;
         let request = &buffer[..length];
-        // Unlike virtio-fs, FUSE lets `close` return before the host has heard of it. The host acts
-        // on a file when its last writer has gone, so nothing may overtake that news.
-        let _turn = closes_a_writer(request).then_some(turn);
+        // Unlike virtio-fs, FUSE lets `close` return before the host has received it. The host acts
+        // on a file when its last writer closes it, so no later request may overtake that close.
+        // For such a request the lock is held until the reply has arrived.
+        if !is_writer_close(request) {
+            drop(guard);
+        }
         host.write_all(request)?;
-        if UNANSWERED.contains(&word(request, OPCODE_OFFSET)) {
+        if OPCODES_WITHOUT_REPLY.contains(&read_u32(request, OPCODE_OFFSET)) {
             return Ok(());
         }
 
         host.read_exact(&mut buffer[..REPLY_HEADER_BYTES])?;
-        let length = word(buffer, 0) as usize;
+        let length = read_u32(buffer, 0) as usize;
         let body = buffer.get_mut(REPLY_HEADER_BYTES..length);
         host.read_exact(body.ok_or(io::ErrorKind::InvalidData)?)?;
-        // The kernel refuses the reply to a request that it has given up.
-        let _ = (&self.device).write(&buffer[..length]);
+        // `ENOENT` means that the kernel has cancelled the request.
+        if let Err(error) = (&self.device).write(&buffer[..length])
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            warn!(%error, "the kernel refused a FUSE reply");
+        }
         Ok(())
     }
 }
 
-fn closes_a_writer(request: &[u8]) -> bool {
-    word(request, OPCODE_OFFSET) == RELEASE
-        && word(request, RELEASE_FLAGS_OFFSET).cast_signed() & libc::O_ACCMODE != libc::O_RDONLY
+/// Returns whether `request` closes a file that was open for writing.
+fn is_writer_close(request: &[u8]) -> bool {
+    let open_flags = read_u32(request, RELEASE_FLAGS_OFFSET).cast_signed();
+    read_u32(request, OPCODE_OFFSET) == RELEASE && open_flags & libc::O_ACCMODE != libc::O_RDONLY
 }
 
-fn word(message: &[u8], offset: usize) -> u32 {
+/// Returns the little-endian number at `offset`, or 0 if `message` is too short.
+fn read_u32(message: &[u8], offset: usize) -> u32 {
     let bytes = message.get(offset..).and_then(<[u8]>::first_chunk);
     bytes.copied().map_or(0, u32::from_le_bytes)
 }
@@ -123,31 +155,33 @@ mod tests {
 
     use super::*;
 
-    /// Whether the next request could be taken while the host has this one.
+    /// Returns whether another thread could read a request while the host handles this one.
     fn can_be_overtaken(opcode: u32, flags: i32) -> bool {
         let (device, mut kernel) = Socket::pair(Domain::UNIX, Type::DGRAM, None).unwrap();
         let (connection, mut host) = Socket::pair(Domain::UNIX, Type::STREAM, None).unwrap();
-        let fuse = Fuse {
+        let fuse = FuseRelay {
             device: OwnedFd::from(device).into(),
-            turn: Mutex::default(),
+            read_lock: Mutex::default(),
         };
-        let (mut request, mut reply) = ([0; 64], [0; REPLY_HEADER_BYTES]);
+        let mut request = [0; 64];
+        let mut reply = [0; REPLY_HEADER_BYTES];
         request[OPCODE_OFFSET..][..4].copy_from_slice(&opcode.to_le_bytes());
         request[RELEASE_FLAGS_OFFSET..][..4].copy_from_slice(&flags.to_le_bytes());
         reply[0] = 16;
         kernel.write_all(&request).unwrap();
         std::thread::scope(|scope| {
-            scope.spawn(|| fuse.carry_one(&connection, &mut [0; 100]).unwrap());
+            scope.spawn(|| fuse.relay_one(&connection, &mut [0; 100]).unwrap());
             host.read_exact(&mut request).unwrap();
-            let is_free = fuse.turn.try_lock().is_ok();
+            let is_free = fuse.read_lock.try_lock().is_ok();
             host.write_all(&reply).unwrap();
             assert_eq!(kernel.read(&mut request).unwrap(), reply.len());
             is_free
         })
     }
 
+    /// Only the close of a file that was open for writing blocks the next request.
     #[test]
-    fn only_a_writers_close_holds_up_the_next_request() {
+    fn writer_close_blocks_requests() {
         const WRITE: u32 = 16;
         assert!(!can_be_overtaken(RELEASE, libc::O_WRONLY | libc::O_APPEND));
         assert!(!can_be_overtaken(RELEASE, libc::O_RDWR));

@@ -1,4 +1,11 @@
-//! The DNS stub. It answers every name itself, so no query ever leaves the guest.
+//! The DNS stub: a name server that answers every query itself, so no query leaves the guest.
+//!
+//! The host's policy is written in names, but a program connects to an address. So the stub gives
+//! each name a made-up address of its own from 198.19.0.0/16, and remembers the pair. When a
+//! program connects to that address, the guest agent finds the name again and sends it to the host.
+//! Only the host resolves real addresses, and DNS cannot be used to send data out of the sandbox.
+//!
+//! Only `A` queries get a record. Any other type gets an empty answer, so programs use IPv4.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, UdpSocket};
@@ -6,37 +13,48 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
+use tracing::debug;
 
-const FIRST: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
-const CAPACITY: u32 = 1 << 16;
+const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
+const MAX_NAMES: u32 = 1 << 16;
 const TTL_SECONDS: u32 = 60;
 
-/// The names that were looked up, and their addresses. Once full, the oldest address is reused.
+/// A name server, with the table of the addresses that it has given out.
 #[derive(Default)]
-pub struct Names(Mutex<Table>);
+pub struct DnsStub(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
     addresses: HashMap<String, Ipv4Addr>,
     names: HashMap<Ipv4Addr, String>,
+    /// The offset of the next address from [`FIRST_ADDRESS`].
     next: u32,
 }
 
-impl Names {
-    /// Answers queries for ever.
+impl DnsStub {
+    /// Answers queries on `socket`. Never returns.
     pub fn serve(&self, socket: &UdpSocket) {
         let mut query = [0; 1500];
         loop {
-            if let Ok((length, client)) = socket.recv_from(&mut query)
-                && let Some(reply) = self.answer(&query[..length])
-            {
-                // A client asks again when a reply is lost.
-                let _ = socket.send_to(&reply, client);
+            let (length, client) = match socket.recv_from(&mut query) {
+                Ok(received) => received,
+                Err(error) => {
+                    debug!(%error, "cannot receive a DNS query");
+                    continue;
+                }
+            };
+            let Some(reply) = self.answer(&query[..length]) else {
+                debug!("ignoring a malformed DNS query");
+                continue;
+            };
+            // The client retries if the reply is lost.
+            if let Err(error) = socket.send_to(&reply, client) {
+                debug!(%error, "cannot send a DNS reply");
             }
         }
     }
 
-    /// The name that was given `address`.
+    /// Returns the name that `address` was assigned to.
     pub fn name_of(&self, address: Ipv4Addr) -> Option<String> {
         self.table().names.get(&address).cloned()
     }
@@ -45,13 +63,16 @@ impl Names {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Returns the address of `name`, and assigns one if it has none. When the table is full, the
+    /// oldest address is reassigned.
     fn address_of(&self, name: String) -> Ipv4Addr {
         let mut table = self.table();
         if let Some(address) = table.addresses.get(&name) {
             return *address;
         }
-        let address = Ipv4Addr::from_bits(FIRST.to_bits() + table.next);
-        table.next = (table.next + 1) % CAPACITY;
+
+        let address = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + table.next);
+        table.next = (table.next + 1) % MAX_NAMES;
         if let Some(oldest) = table.names.insert(address, name.clone()) {
             table.addresses.remove(&oldest);
         }
@@ -59,16 +80,20 @@ impl Names {
         address
     }
 
+    /// Returns the reply to the first question in `query`, or `None` if it is not a valid query.
     fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
-        let query = Packet::parse(query)
-            .ok()
-            .filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
+        let query = Packet::parse(query).ok()?;
+        if query.has_flags(PacketFlag::RESPONSE) {
+            return None;
+        }
         let question = query.questions.first()?;
+
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         reply.questions.push(question.clone());
+
         let name = question.qname.to_string().to_ascii_lowercase();
-        // RFC 6761, sections 6.3 and 6.4.
+        // `.localhost` and `.invalid` have fixed answers: see RFC 6761, sections 6.3 and 6.4.
         let top_level = name.rsplit('.').next();
         if top_level == Some("invalid") {
             *reply.rcode_mut() = RCODE::NameError;
@@ -96,7 +121,8 @@ mod tests {
 
     use super::*;
 
-    fn ask(names: &Names, name: &str, kind: TYPE) -> Option<Ipv4Addr> {
+    /// Sends a query for `name`, and returns the IPv4 address in the reply.
+    fn look_up(stub: &DnsStub, name: &str, kind: TYPE) -> Option<Ipv4Addr> {
         let mut query = Packet::new_query(7);
         query.questions.push(Question::new(
             Name::new_unchecked(name),
@@ -104,7 +130,7 @@ mod tests {
             CLASS::IN.into(),
             false,
         ));
-        let reply = names.answer(&query.build_bytes_vec().unwrap()).unwrap();
+        let reply = stub.answer(&query.build_bytes_vec().unwrap()).unwrap();
         Packet::parse(&reply)
             .unwrap()
             .answers
@@ -115,30 +141,31 @@ mod tests {
             })
     }
 
+    /// Each name keeps its own address, and the address maps back to the name.
     #[test]
-    fn a_name_keeps_one_address_that_leads_back_to_it() {
-        let names = Names::default();
-        let address = ask(&names, "Api.Example.com", TYPE::A).unwrap();
-        assert_ne!(ask(&names, "example.com", TYPE::A), Some(address));
-        assert_eq!(ask(&names, "api.example.com", TYPE::A), Some(address));
-        assert_eq!(names.name_of(address).unwrap(), "api.example.com");
-        assert_eq!(ask(&names, "api.example.com", TYPE::AAAA), None);
+    fn name_and_address_round_trip() {
+        let stub = DnsStub::default();
+        let address = look_up(&stub, "Api.Example.com", TYPE::A).unwrap();
+        assert_ne!(look_up(&stub, "example.com", TYPE::A), Some(address));
+        assert_eq!(look_up(&stub, "api.example.com", TYPE::A), Some(address));
+        assert_eq!(stub.name_of(address).unwrap(), "api.example.com");
+        assert_eq!(look_up(&stub, "api.example.com", TYPE::AAAA), None);
         assert_eq!(
-            ask(&names, "app.localhost", TYPE::A),
+            look_up(&stub, "app.localhost", TYPE::A),
             Some(Ipv4Addr::LOCALHOST)
         );
     }
 
     #[test]
-    fn a_full_table_forgets_its_oldest_name() {
-        let names = Names::default();
-        for index in 0..=CAPACITY {
-            names.address_of(format!("{index}.example.com"));
+    fn full_table_evicts_oldest_name() {
+        let stub = DnsStub::default();
+        for index in 0..=MAX_NAMES {
+            stub.address_of(format!("{index}.example.com"));
         }
         assert_eq!(
-            names.name_of(FIRST).unwrap(),
-            format!("{CAPACITY}.example.com")
+            stub.name_of(FIRST_ADDRESS).unwrap(),
+            format!("{MAX_NAMES}.example.com")
         );
-        assert_eq!(names.table().addresses.len(), CAPACITY as usize);
+        assert_eq!(stub.table().addresses.len(), MAX_NAMES as usize);
     }
 }

@@ -1,14 +1,19 @@
-//! The guest's network, which has no card.
+//! The guest's network. The guest has no network card, so all outbound traffic goes over vsock.
 //!
-//! Every IPv4 address is routed to the loopback. The DNS stub gives each name an address of its
-//! own, the kernel steers each outbound TCP connection to one listener, and the agent passes it
-//! to the host with the name.
+//! This is what happens when a program connects to `example.com:443`:
+//!
+//! 1. The DNS stub ([`dns`]) answers the lookup with a made-up address, and remembers the name.
+//! 2. Every IPv4 address is routed to the loopback ([`routes`]), so the connection stays local.
+//! 3. A BPF program ([`redirect`]) hands the connection to the guest agent's listener.
+//! 4. The guest agent maps the address back to the name, and relays the connection to the host,
+//!    which applies the policy.
 
 mod dns;
 pub mod ports;
+mod redirect;
 mod routes;
-mod steer;
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,65 +21,85 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use belljar_protocol::Open;
 use socket2::Socket;
+use tracing::warn;
 
-use crate::host;
+use self::dns::DnsStub;
+use crate::{host, threads};
 
-/// The guest's own address. RFC 2544 sets 198.18.0.0/15 aside, so no real host is in it.
-pub const AGENT: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// The guest's own address. RFC 2544 reserves 198.18.0.0/15, so no real host is in that range.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
-/// Steered connections keep their own port, so this one only has to be out of programs' way.
+/// The port of the listener for outbound connections. A redirected connection keeps its original
+/// port, so this only has to be one that programs do not use.
 const EGRESS_PORT: u16 = 1;
 const BACKLOG: i32 = 4096;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// Brings up the loopback, the DNS stub and the redirect.
+/// Starts the loopback interface, the DNS stub and the redirect of outbound connections.
 pub fn start() -> Result<()> {
-    routes::install().context("set up the loopback")?;
+    routes::install(GUEST_ADDRESS).context("set up the loopback")?;
 
-    let names = Arc::new(dns::Names::default());
-    let queries = UdpSocket::bind((AGENT, 53)).context("listen for DNS queries")?;
-    let stub = Arc::clone(&names);
-    crate::spawn(move || stub.serve(&queries))?;
+    let dns = Arc::new(DnsStub::default());
+    let queries = UdpSocket::bind((GUEST_ADDRESS, 53)).context("listen for DNS queries")?;
+    let server = Arc::clone(&dns);
+    threads::spawn(move || server.serve(&queries))?;
 
     let listener =
-        Socket::from(TcpListener::bind((AGENT, EGRESS_PORT)).context("listen for connections")?);
+        TcpListener::bind((GUEST_ADDRESS, EGRESS_PORT)).context("listen for connections")?;
+    let listener = Socket::from(listener);
     listener.listen(BACKLOG)?;
-    steer::all_tcp_to(&listener).context("redirect TCP")?;
-    pass_to_host(listener, move |connection| {
-        let dialled = connection.local_addr().ok()?.as_socket()?;
-        let name = match dialled.ip() {
-            IpAddr::V4(address) => names.name_of(address),
-            IpAddr::V6(_) => None,
-        };
-        Some(Open::Egress {
-            host: name.unwrap_or_else(|| dialled.ip().to_string()),
-            port: dialled.port(),
-        })
+    redirect::install(&listener, GUEST_ADDRESS).context("redirect TCP")?;
+    relay_connections(listener, move |connection| egress_message(connection, &dns))
+}
+
+/// Returns the message that tells the host where a redirected connection was going.
+fn egress_message(connection: &Socket, dns: &DnsStub) -> io::Result<Open> {
+    // The local address of the accepted socket is the address that the program connected to.
+    let destination = connection.local_addr()?.as_socket();
+    let destination = destination.ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let name = match destination.ip() {
+        IpAddr::V4(address) => dns.name_of(address),
+        IpAddr::V6(_) => None,
+    };
+    Ok(Open::Egress {
+        host: name.unwrap_or_else(|| destination.ip().to_string()),
+        port: destination.port(),
     })
 }
 
-/// Relays each of the listener's connections to the host, for the purpose that `label` gives it.
-fn pass_to_host(
+/// Starts a thread that relays each of the listener's connections to the host.
+///
+/// `open_message` returns the message that tells the host what a connection is for.
+fn relay_connections(
     listener: Socket,
-    label: impl Fn(&Socket) -> Option<Open> + Send + 'static,
+    open_message: impl Fn(&Socket) -> io::Result<Open> + Send + 'static,
 ) -> Result<()> {
-    Ok(crate::spawn(move || {
+    threads::spawn(move || {
         loop {
-            let Ok((connection, _)) = listener.accept() else {
-                // Out of descriptors or memory, until some connection ends.
-                std::thread::sleep(Duration::from_millis(50));
-                continue;
-            };
-            let Some(purpose) = label(&connection) else {
-                continue;
-            };
-            // Fails for a Unix socket, which does not delay small writes anyway.
-            let _ = connection.set_tcp_nodelay(true);
-            // Without a thread or a stream the connection is dropped, which its program sees.
-            let _ = crate::spawn(move || {
-                if let Ok(stream) = host::open(&purpose) {
-                    host::relay(&connection, &stream);
+            let connection = match listener.accept() {
+                Ok((connection, _)) => connection,
+                Err(error) => {
+                    // The guest is out of descriptors or memory until some connection ends.
+                    warn!(%error, "cannot accept a connection, retrying");
+                    std::thread::sleep(ACCEPT_RETRY_DELAY);
+                    continue;
                 }
-            });
+            };
+            let started = open_message(&connection).and_then(|open| start_relay(connection, open));
+            if let Err(error) = started {
+                warn!(%error, "dropping a connection");
+            }
         }
-    })?)
+    })?;
+    Ok(())
+}
+
+/// Starts a thread that relays `connection` to the host. A failure closes the connection.
+fn start_relay(connection: Socket, open: Open) -> io::Result<()> {
+    // This fails for a Unix socket, which does not delay small writes anyway.
+    _ = connection.set_tcp_nodelay(true);
+    threads::spawn(move || match host::open(&open) {
+        Ok(stream) => host::relay(&connection, &stream),
+        Err(error) => warn!(%error, "cannot relay a connection to the host"),
+    })
 }

@@ -1,4 +1,4 @@
-//! Connections between the host and the guest's own loopback.
+//! Port forwarding between the host and the guest's loopback, in both directions.
 
 use std::fs;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use belljar_protocol::{Id, ListenAddress, Open};
 use socket2::Socket;
 
-use crate::host;
+use super::relay_connections;
+use crate::{desktop, host, threads};
 
-/// `localhost` in both families, since a server may have bound either.
+/// Returns the IPv4 and IPv6 loopback addresses with `port`. A program may use either.
 fn loopback(port: u16) -> [SocketAddr; 2] {
     [
         (Ipv4Addr::LOCALHOST, port).into(),
@@ -19,33 +20,35 @@ fn loopback(port: u16) -> [SocketAddr; 2] {
     ]
 }
 
-/// Joins `stream` to a server in the guest.
+/// Connects to the guest's server on `port`, and relays the connection to the host's `stream`.
 pub fn connect(port: u16, stream: Id) -> Result<()> {
     let server = TcpStream::connect(loopback(port).as_slice())
         .with_context(|| format!("connect to port {port}"))?;
     server.set_nodelay(true)?;
     let stream = host::open(&Open::Stream(stream))?;
-    Ok(crate::spawn(move || host::relay(&server.into(), &stream))?)
+    threads::spawn(move || host::relay(&server.into(), &stream))?;
+    Ok(())
 }
 
-/// Listens at `address` on the host's behalf.
+/// Listens at `address` in the guest, and relays each connection to the host, labelled with `id`.
 pub fn listen(id: Id, address: &ListenAddress) -> Result<()> {
-    let pass = |listener: Socket| super::pass_to_host(listener, move |_| Some(Open::Accepted(id)));
+    let relay = |listener: Socket| relay_connections(listener, move |_| Ok(Open::Accepted(id)));
     match address {
-        ListenAddress::Port(port) => loopback(*port).into_iter().try_for_each(|address| {
-            pass(
-                TcpListener::bind(address)
-                    .with_context(|| format!("listen on {address}"))?
-                    .into(),
-            )
-        }),
+        ListenAddress::Port(port) => {
+            for address in loopback(*port) {
+                let listener =
+                    TcpListener::bind(address).with_context(|| format!("listen on {address}"))?;
+                relay(listener.into())?;
+            }
+            Ok(())
+        }
         ListenAddress::Socket(path) => {
             if path == belljar_protocol::desktop::SOCKET {
-                crate::desktop::install()?;
+                desktop::install()?;
             }
             let listener = UnixListener::bind(path).with_context(|| format!("listen on {path}"))?;
             fs::set_permissions(path, fs::Permissions::from_mode(0o666))?;
-            pass(listener.into())
+            relay(listener.into())
         }
     }
 }

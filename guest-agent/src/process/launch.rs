@@ -1,4 +1,4 @@
-//! Turns the host's request into a command: its environment, session and user.
+//! Builds the [`Command`] for an exec request, with its environment, session and user.
 
 use std::ffi::OsString;
 use std::io;
@@ -13,10 +13,12 @@ use rustix::process::{Gid, Uid};
 
 use crate::users::User;
 
-/// For an image that sets none.
+/// The `PATH` for an image that sets none.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The command for `exec`, with these descriptors as its standard streams.
+/// Returns the command for `exec`, which runs as `user` in a new session.
+///
+/// `env` is the sandbox's environment, and `stdio` is the process's stdin, stdout and stderr.
 #[expect(
     unsafe_code,
     reason = "sessions and groups can only be set between fork and exec"
@@ -47,27 +49,25 @@ pub fn command(
         .stderr(stderr);
 
     let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
-    let (uid, gid, has_terminal) = (
-        Uid::from_raw(user.uid),
-        Gid::from_raw(user.gid),
-        exec.terminal.is_some(),
-    );
-    let enter = move || -> io::Result<()> {
+    let uid = Uid::from_raw(user.uid);
+    let gid = Gid::from_raw(user.gid);
+    let has_terminal = exec.terminal.is_some();
+    let set_up_child = move || -> io::Result<()> {
         rustix::process::setsid()?;
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
-        // The agent's shield against the OOM killer is not for its children.
+        // The child must not inherit the guest agent's protection from the OOM killer.
         rustix::io::write(
             rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())?,
             b"0",
         )?;
-        // The child has one thread, so these apply to all of it.
+        // The child has one thread, so these per-thread calls apply to the whole process.
         rustix::thread::set_thread_groups(&groups)?;
         rustix::thread::set_thread_gid(gid)?;
         Ok(rustix::thread::set_thread_uid(uid)?)
     };
-    // SAFETY: `enter` makes only system calls: it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(enter) };
+    // SAFETY: `set_up_child` makes only system calls: it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(set_up_child) };
     Ok(command)
 }

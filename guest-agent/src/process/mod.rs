@@ -1,4 +1,6 @@
-//! The processes that the host starts, and the reaping of all others.
+//! Starts and tracks the processes that the host asks for.
+//!
+//! As PID 1, the guest agent also inherits every orphaned process, and must reap those too.
 
 mod launch;
 mod stdio;
@@ -13,50 +15,60 @@ use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use belljar_protocol::{Exec, ExitStatus, Id, Outcome, WindowSize};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
+use tracing::{debug, warn};
 
 pub use self::launch::DEFAULT_PATH;
+use crate::threads;
 use crate::users::User;
 
-/// How long killed processes get to close their files before the power goes.
-const LAST_WRITES: Duration = Duration::from_secs(30);
+/// How long to wait for killed processes to exit, and so to write out and close their files.
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Every process that the host has started and not yet waited for.
 #[derive(Default)]
 pub struct Processes {
     table: Mutex<Table>,
+    /// Notified whenever the table changes.
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct Table {
-    started: HashMap<Id, Started>,
+    started: HashMap<Id, Process>,
+    /// Whether the guest agent has any child process, including those that are not in `started`.
     has_children: bool,
 }
 
-struct Started {
+struct Process {
     pid: Pid,
+    /// The master side of the process's terminal, if it has one.
     terminal: Option<Arc<OwnedFd>>,
-
     state: State,
 }
 
 enum State {
-    /// Dropping the pipe tells the output streams to finish.
     Running {
+        /// Closing this pipe tells the output threads that the process has ended.
         _alive: PipeWriter,
     },
     Ended(ExitStatus),
 }
 
+impl Process {
+    fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+}
+
 impl Processes {
-    /// An empty table, with a thread that reaps.
+    /// Returns an empty table, and starts the thread that reaps child processes.
     pub fn start() -> Result<Arc<Self>> {
         let processes = Arc::new(Self::default());
         let reaper = Arc::clone(&processes);
-        crate::spawn(move || reaper.reap())?;
+        threads::spawn(move || reaper.reap_forever())?;
         Ok(processes)
     }
 
@@ -64,6 +76,7 @@ impl Processes {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Waits until `ready` is true of the table, and returns the table locked.
     fn table_when(&self, ready: impl Fn(&Table) -> bool) -> MutexGuard<'_, Table> {
         self.changed
             .wait_while(self.table(), |table| !ready(table))
@@ -78,41 +91,45 @@ impl Processes {
             "the working directory {} does not exist in the guest",
             dir.display()
         );
-        let (child_ends, ours) = stdio::open(exec, user).context("make the standard streams")?;
+
+        let (child_ends, agent_ends) =
+            stdio::open(exec, user).context("create the standard streams")?;
         let mut command = launch::command(exec, user, env, child_ends)?;
         let (ended, alive) = std::io::pipe()?;
-        // Connected first, so that a command never runs when the host is told that it failed.
-        let terminal = ours.terminal();
-        ours.connect(ended)
+        // The streams are connected first, so that the command never runs if this request fails.
+        let terminal = agent_ends.terminal();
+        agent_ends
+            .connect(ended)
             .context("connect the standard streams")?;
 
-        // Held across the start, so that the reaper never meets a child that is not listed yet.
+        // The lock is held during the spawn, so that the reaper never sees a child that is not in
+        // the table yet.
         let mut table = self.table();
         let child = match command.spawn() {
             Ok(child) => child,
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Outcome::NotFound),
             Err(error) => {
-                return Ok(Outcome::NotExecutable(
-                    crate::explain_start(error).to_string(),
-                ));
+                warn!(%error, "cannot start a process");
+                if error.kind() == ErrorKind::NotFound {
+                    return Ok(Outcome::NotFound);
+                }
+                let reason = threads::explain_spawn_error(error).to_string();
+                return Ok(Outcome::NotExecutable(reason));
             }
         };
-        let (pid, state) = (Pid::from_child(&child), State::Running { _alive: alive });
-        table.started.insert(
-            exec.process,
-            Started {
-                pid,
-                terminal,
-                state,
-            },
-        );
+        let process = Process {
+            pid: Pid::from_child(&child),
+            terminal,
+            state: State::Running { _alive: alive },
+        };
+        table.started.insert(exec.process, process);
         table.has_children = true;
         self.changed.notify_all();
 
         Ok(Outcome::Done)
     }
 
-    /// Starts a process of the agent's own. The result becomes readable when that has ended.
+    /// Starts a process that the host does not track. Returns a pidfd that becomes readable when
+    /// the process exits.
     pub fn start_service(&self, command: &mut std::process::Command) -> std::io::Result<OwnedFd> {
         let mut table = self.table();
         let pid = Pid::from_child(&command.spawn()?);
@@ -121,75 +138,68 @@ impl Processes {
         Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
     }
 
-    /// Blocks until the process has ended, and forgets it.
+    /// Blocks until the process has ended, removes it from the table, and returns its status.
     pub fn wait(&self, id: Id) -> Result<ExitStatus> {
-        let running = |table: &Table| {
-            matches!(
-                table.started.get(&id),
-                Some(Started {
-                    state: State::Running { .. },
-                    ..
-                })
-            )
-        };
-        match self.table_when(|table| !running(table)).started.remove(&id) {
-            Some(Started {
-                state: State::Ended(status),
-                ..
-            }) => Ok(status),
-            _ => anyhow::bail!("no such process"),
+        let is_running = |table: &Table| table.started.get(&id).is_some_and(Process::is_running);
+        let mut table = self.table_when(|table| !is_running(table));
+        match table.started.remove(&id).map(|process| process.state) {
+            Some(State::Ended(status)) => Ok(status),
+            _ => bail!("no such process"),
         }
     }
 
-    /// Signals the process's group, if it still runs.
+    /// Sends `signal` to the process's group, if the process is still running.
     pub fn signal(&self, id: Id, signal: i32) -> Result<()> {
         let signal = Signal::from_named_raw(signal).context("no such signal")?;
-        if let Some(Started {
-            pid,
-            state: State::Running { .. },
-            ..
-        }) = self.table().started.get(&id)
+        if let Some(process) = self.table().started.get(&id)
+            && process.is_running()
         {
-            rustix::process::kill_process_group(*pid, signal)?;
+            rustix::process::kill_process_group(process.pid, signal)?;
         }
         Ok(())
     }
 
     /// Resizes the process's terminal, if it has one.
     pub fn resize(&self, id: Id, size: WindowSize) -> Result<()> {
-        if let Some(Started {
-            terminal: Some(terminal),
-            ..
-        }) = self.table().started.get(&id)
+        if let Some(process) = self.table().started.get(&id)
+            && let Some(terminal) = &process.terminal
         {
             stdio::resize(terminal, size)?;
         }
         Ok(())
     }
 
-    /// Kills every process but the agent. Their exit writes mapped pages back to the shares.
+    /// Kills every process but the guest agent, and waits up to [`KILL_TIMEOUT`] for them to exit.
+    ///
+    /// When a process exits, the kernel writes its modified mapped pages back to the shares.
     pub fn kill_all(&self) {
         let table = self.table();
-        // For the group of init, this is `kill(-1)`. It fails only where there is nothing to kill.
-        let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
-        drop(
-            self.changed
-                .wait_timeout_while(table, LAST_WRITES, |table| table.has_children),
-        );
+        // For the group of PID 1, this is `kill(-1)`. It fails only if there is nothing to kill.
+        _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
+        let (_table, wait) = self
+            .changed
+            .wait_timeout_while(table, KILL_TIMEOUT, |table| table.has_children)
+            .unwrap_or_else(PoisonError::into_inner);
+        if wait.timed_out() {
+            warn!(timeout = ?KILL_TIMEOUT, "some killed processes have not exited");
+        }
     }
 
-    fn reap(&self) {
+    /// Reaps each child process when it exits, and records its status.
+    fn reap_forever(&self) {
         loop {
             drop(self.table_when(|table| table.has_children));
-            // This only waits. Children are collected under the lock, since `Command::spawn`
-            // collects one itself when its program cannot be run.
-            let _ =
-                rustix::process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+            // `NOWAIT` blocks without reaping. Children are reaped only under the lock, because
+            // `Command::spawn` reaps its own child if the program cannot be run. An error here
+            // means a signal or no children, and the next step handles both.
+            _ = rustix::process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+
             let mut table = self.table();
             table.has_children = loop {
                 match rustix::process::wait(WaitOptions::NOHANG) {
-                    Ok(Some((pid, status))) => table.record(pid, status),
+                    Ok(Some((pid, status))) => table.record_exit(pid, status),
                     Ok(None) => break true,
+                    // `ECHILD`: no child is left.
                     Err(_) => break false,
                 }
             };
@@ -199,32 +209,37 @@ impl Processes {
 }
 
 impl Table {
-    fn record(&mut self, pid: Pid, status: WaitStatus) {
-        let is_it = |process: &&mut Started| {
-            process.pid == pid && matches!(process.state, State::Running { .. })
-        };
-        let Some(process) = self.started.values_mut().find(is_it) else {
+    /// Stores the exit status of `pid`, if the host started that process.
+    fn record_exit(&mut self, pid: Pid, status: WaitStatus) {
+        let mut processes = self.started.values_mut();
+        let Some(process) = processes.find(|process| process.pid == pid && process.is_running())
+        else {
             return;
         };
-        let byte = |number: i32| number.to_le_bytes()[0];
+        let low_byte = |number: i32| number.to_le_bytes()[0];
         process.state = State::Ended(match status.terminating_signal() {
-            Some(libc::SIGKILL) if was_killed_for_memory(pid) => ExitStatus::OutOfMemory,
-            Some(signal) => ExitStatus::Signal(byte(signal)),
-            None => ExitStatus::Code(status.exit_status().map_or(u8::MAX, byte)),
+            Some(libc::SIGKILL) if was_oom_killed(pid) => ExitStatus::OutOfMemory,
+            Some(signal) => ExitStatus::Signal(low_byte(signal)),
+            None => ExitStatus::Code(status.exit_status().map_or(u8::MAX, low_byte)),
         });
     }
 }
 
-fn was_killed_for_memory(pid: Pid) -> bool {
-    let log = fs::File::options()
+/// Returns whether the kernel's log says that the OOM killer killed `pid`.
+fn was_oom_killed(pid: Pid) -> bool {
+    let opened = fs::File::options()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
         .open("/dev/kmsg");
-    let verdict = format!("Killed process {pid} ");
-    log.is_ok_and(|log| {
-        BufReader::new(log)
-            .lines()
-            .map_while(Result::ok)
-            .any(|line| line.contains(&verdict))
-    })
+    let log = match opened {
+        Ok(log) => BufReader::new(log),
+        Err(error) => {
+            debug!(%error, "cannot read the kernel's log");
+            return false;
+        }
+    };
+    let message = format!("Killed process {pid} ");
+    // A non-blocking read fails at the end of the log.
+    let mut lines = log.lines().map_while(Result::ok);
+    lines.any(|line| line.contains(&message))
 }

@@ -1,4 +1,4 @@
-//! A process's standard streams: pipes or a terminal, each joined to a stream of its own.
+//! A process's standard streams: pipes or a terminal, each relayed to the host as its own stream.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read};
@@ -7,7 +7,7 @@ use std::os::unix::fs::fchown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use belljar_protocol::{Exec, Id, Open, WindowSize};
+use belljar_protocol::{Exec, Id, WindowSize};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::pty::{self, OpenptFlags};
@@ -16,60 +16,67 @@ use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 use crate::host;
 use crate::users::User;
 
-/// More than a pipe or a terminal can hold, so all that a process wrote before it ended.
-const LEFTOVER_LIMIT: usize = 2 << 20;
+/// How much output is still read after a process has ended. This is more than a pipe or a terminal
+/// can buffer, so it covers everything that the process itself wrote.
+const MAX_DRAIN_BYTES: usize = 2 << 20;
 
-/// How long in all to wait for children that pass the output on, as `exec > >(tee log)` makes one.
-const LEFTOVER_WAIT: Duration = Duration::from_secs(1);
+/// The total time to wait for more output after a process has ended. A child may still be passing
+/// the output on, as `tee` does after `exec > >(tee log)`.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The agent's ends of a process's streams.
-pub struct Ends {
+/// The guest agent's ends of a process's standard streams, each with the id of its host stream.
+pub struct AgentEnds {
     stdin: (Id, OwnedFd),
     outputs: Vec<(Id, OwnedFd)>,
     terminal: Option<Arc<OwnedFd>>,
 }
 
-/// Makes the process's three descriptors, and the agent's ends of them.
-pub fn open(exec: &Exec, user: &User) -> io::Result<([OwnedFd; 3], Ends)> {
-    let ((stdin, input), (output, stdout), terminal) = match exec.terminal {
-        Some(size) => {
-            let (master, slave) = open_terminal(size)?;
-            (
-                (slave.try_clone()?, master.try_clone()?),
-                (master.try_clone()?, slave),
-                Some(Arc::new(master)),
-            )
-        }
-        None => (pipe()?, pipe()?, None),
-    };
-    let mut outputs = vec![(exec.stdout, output)];
-    let stderr = match exec.stderr {
+/// Creates a process's standard streams. Returns the child's stdin, stdout and stderr, and the
+/// guest agent's ends of them.
+pub fn open(exec: &Exec, user: &User) -> io::Result<([OwnedFd; 3], AgentEnds)> {
+    let (child_stdin, agent_stdin, child_stdout, agent_stdout, terminal);
+    if let Some(size) = exec.terminal {
+        let (master, slave) = open_terminal(size)?;
+        child_stdin = slave.try_clone()?;
+        agent_stdin = master.try_clone()?;
+        child_stdout = slave;
+        agent_stdout = master.try_clone()?;
+        terminal = Some(Arc::new(master));
+    } else {
+        (child_stdin, agent_stdin) = pipe()?;
+        (agent_stdout, child_stdout) = pipe()?;
+        terminal = None;
+    }
+
+    let mut outputs = vec![(exec.stdout, agent_stdout)];
+    let child_stderr = match exec.stderr {
         Some(stream) => {
-            let (errors, stderr) = pipe()?;
-            outputs.push((stream, errors));
-            stderr
+            let (agent_stderr, child_stderr) = pipe()?;
+            outputs.push((stream, agent_stderr));
+            child_stderr
         }
-        None => stdout.try_clone()?,
+        None => child_stdout.try_clone()?,
     };
-    let theirs = [stdin, stdout, stderr];
-    for end in &theirs {
-        // Or the user could not open `/dev/stdout` by name.
+
+    let child_ends = [child_stdin, child_stdout, child_stderr];
+    for end in &child_ends {
+        // Without this, the user could not open `/dev/stdout` by name.
         fchown(end, Some(user.uid), None)?;
     }
-    Ok((
-        theirs,
-        Ends {
-            stdin: (exec.stdin, input),
-            outputs,
-            terminal,
-        },
-    ))
+    let agent_ends = AgentEnds {
+        stdin: (exec.stdin, agent_stdin),
+        outputs,
+        terminal,
+    };
+    Ok((child_ends, agent_ends))
 }
 
+/// Returns the read end and the write end of a new pipe.
 fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))
 }
 
+/// Opens a pseudo-terminal, and returns its master and slave sides.
 fn open_terminal(size: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
@@ -82,7 +89,7 @@ fn open_terminal(size: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((master, slave))
 }
 
-/// Sets a terminal's size, which also signals its foreground job.
+/// Sets a terminal's size, which also sends `SIGWINCH` to its foreground process group.
 pub fn resize(terminal: &OwnedFd, size: WindowSize) -> io::Result<()> {
     Ok(termios::tcsetwinsize(
         terminal,
@@ -95,42 +102,47 @@ pub fn resize(terminal: &OwnedFd, size: WindowSize) -> io::Result<()> {
     )?)
 }
 
-impl Ends {
-    /// The terminal's master side, if there is one.
+impl AgentEnds {
+    /// Returns the terminal's master side, if there is one.
     pub fn terminal(&self) -> Option<Arc<OwnedFd>> {
         self.terminal.clone()
     }
 
-    /// Opens the streams and keeps them moving. `ended` closes when the process has ended.
+    /// Opens the streams to the host, and starts a thread to relay each. `ended` is a pipe that
+    /// closes when the process has ended.
     ///
-    /// When the host drops a stream the agent's end is closed, so the process sees the end of its
-    /// input or gets `SIGPIPE`, as it would on the host.
+    /// When the host closes a stream, the guest agent closes its own end. The process then sees the
+    /// end of its input or gets `SIGPIPE`, as it would on the host.
     pub fn connect(self, ended: PipeReader) -> io::Result<()> {
         let (id, input) = self.stdin;
-        let stream = host::open(&Open::Stream(id))?;
-        crate::spawn(move || drop(host::receive(&stream, File::from(input))))?;
+        host::receive_in_background(id, File::from(input))?;
+
         let ended = Arc::new(ended);
         for (id, source) in self.outputs {
-            let stream = host::open(&Open::Stream(id))?;
             let output = Output {
                 source,
                 ended: Arc::clone(&ended),
-                leftover: None,
-                patience: LEFTOVER_WAIT,
+                drain: None,
             };
-            crate::spawn(move || drop(host::send(output, &stream)))?;
+            host::send_in_background(id, output)?;
         }
         Ok(())
     }
 }
 
-/// Output that ends with its process, even if that left children behind that hold it open.
+/// Reads a process's output. It reaches its end soon after the process has ended, even if children
+/// of the process still hold the output open.
 struct Output {
     source: OwnedFd,
     ended: Arc<PipeReader>,
-    /// How much more may be read, once the process has ended.
-    leftover: Option<usize>,
-    patience: Duration,
+    /// This is `None` while the process is running.
+    drain: Option<DrainBudget>,
+}
+
+/// How much more output is read, and for how long, after the process has ended.
+struct DrainBudget {
+    bytes: usize,
+    time: Duration,
 }
 
 impl Read for Output {
@@ -139,28 +151,34 @@ impl Read for Output {
             PollFd::new(&self.source, PollFlags::IN),
             PollFd::new(&*self.ended, PollFlags::IN),
         ];
-        if self.leftover.is_none() {
+        if self.drain.is_none() {
             rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-            self.leftover = (!watched[1].revents().is_empty()).then_some(LEFTOVER_LIMIT);
+            let has_ended = !watched[1].revents().is_empty();
+            if has_ended {
+                self.drain = Some(DrainBudget {
+                    bytes: MAX_DRAIN_BYTES,
+                    time: DRAIN_TIMEOUT,
+                });
+            }
         }
-        if let Some(leftover) = self.leftover {
-            let (since, patience) = (
-                Instant::now(),
-                Timespec::try_from(self.patience).map_err(io::Error::other)?,
-            );
-            if leftover == 0 || poll(&mut watched[..1], Some(&patience))? == 0 {
+
+        if let Some(budget) = &mut self.drain {
+            let started = Instant::now();
+            let timeout = Timespec::try_from(budget.time).map_err(io::Error::other)?;
+            if budget.bytes == 0 || poll(&mut watched[..1], Some(&timeout))? == 0 {
                 return Ok(0);
             }
-            self.patience = self.patience.saturating_sub(since.elapsed());
+            budget.time = budget.time.saturating_sub(started.elapsed());
         }
+
         let length = match rustix::io::read(&self.source, buffer) {
-            // A terminal's way to say that its last user has gone.
+            // A terminal's master side returns `EIO` once no process has the slave side open.
             Err(Errno::IO) => 0,
             result => result?,
         };
-        self.leftover = self
-            .leftover
-            .map(|leftover| leftover.saturating_sub(length));
+        if let Some(budget) = &mut self.drain {
+            budget.bytes = budget.bytes.saturating_sub(length);
+        }
         Ok(length)
     }
 }

@@ -1,0 +1,174 @@
+//! Sets a booted guest up as one sandbox, and carries out the host's requests in it.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail};
+use belljar_protocol::{Outcome, Purpose, Request, Setup};
+use rustix::time::{ClockId, Timespec, clock_settime};
+use tracing::{debug, info};
+
+use crate::disks::Disks;
+use crate::docker::Engine;
+use crate::layer::{self, Baseline};
+use crate::process::Processes;
+use crate::users::User;
+use crate::{boot, copy, files, modules, mounts, net, share_cache, trust};
+
+/// The clock is left alone if it is behind by less than this, which may be only the time that the
+/// host's message took to arrive.
+const MAX_CLOCK_LAG: Duration = Duration::from_millis(500);
+
+/// A guest that has been set up.
+pub struct Sandbox {
+    /// The default user, as `USER[:GROUP]`.
+    user: String,
+    /// The base environment of every process.
+    env: Vec<(OsString, OsString)>,
+    processes: Arc<Processes>,
+    /// The root of the file system that contains all shares.
+    shares_root: OwnedFd,
+    /// The files as they were after the set-up. This is `None` except in a build step.
+    baseline: Option<Baseline>,
+}
+
+impl Sandbox {
+    /// Mounts the root and the shares, and writes the sandbox's files.
+    pub fn set_up(setup: Setup) -> Result<Self> {
+        let mut timer = StepTimer::start();
+        let is_build_step = setup.purpose == Purpose::Step;
+
+        boot::reseed(&setup.seed)?;
+        set_clock(setup.clock)?;
+        timer.log_step("set the seed and clock");
+
+        let disks = Disks::open()?;
+        mounts::switch_root()?;
+        timer.log_step("mounted the root");
+
+        // The system files are written before the shares are mounted, so that none of these writes
+        // can reach the host.
+        let user = User::find(&setup.user)?;
+        files::configure_hostname_and_dns(&setup.hostname)?;
+        if is_build_step {
+            layer::expose_image_run_directory()?;
+        } else {
+            files::alias_missing_locales(&setup.env);
+            files::configure_git()?;
+        }
+        timer.log_step("wrote system files");
+
+        let mut engine = None;
+        if setup.purpose == (Purpose::Commands { docker: true }) {
+            engine = Some(Engine::prepare(&disks, &setup.ca_pem, &setup.env)?);
+            timer.log_step("prepared Docker");
+        }
+
+        trust::install(&setup.ca_pem, &setup.env)?;
+        timer.log_step("installed the certificate");
+
+        let shares_root = mounts::mount_shares(&setup.mounts, &user)?;
+        timer.log_step("mounted the shares");
+
+        for file in &setup.files {
+            files::write_guest_file(file, &user)?;
+        }
+        timer.log_step("wrote guest files");
+
+        modules::register_as_modprobe()?;
+        let processes = Processes::start()?;
+        if let Some(engine) = engine {
+            engine.start_on_demand(Arc::clone(&processes))?;
+        }
+        let mut baseline = None;
+        if is_build_step {
+            baseline = Some(Baseline::record(disks, setup.ca_pem)?);
+            timer.log_step("recorded the baseline");
+        }
+
+        info!(elapsed = ?timer.started.elapsed(), "set-up finished");
+        Ok(Self {
+            user: setup.user,
+            env: setup.env,
+            processes,
+            shares_root,
+            baseline,
+        })
+    }
+
+    /// Carries out `request`, and blocks until it is done.
+    pub fn handle(&self, request: Request) -> Result<Outcome> {
+        match request {
+            Request::Setup(_) => bail!("the guest is set up already"),
+            Request::Exec(exec) => {
+                let user = User::find(exec.user.as_ref().unwrap_or(&self.user))?;
+                return self.processes.exec(&exec, &user, &self.env);
+            }
+            Request::Wait(process) => return self.processes.wait(process).map(Outcome::Exited),
+            Request::Signal(process, signal) => self.processes.signal(process, signal)?,
+            Request::Resize(process, size) => self.processes.resize(process, size)?,
+            Request::Clock(now) => {
+                if now > SystemTime::now() + MAX_CLOCK_LAG {
+                    set_clock(now)?;
+                    debug!("moved the clock forward");
+                }
+            }
+            Request::Touch(paths) => share_cache::refresh_and_notify(&paths),
+            Request::ForgetNames => share_cache::invalidate_all(&self.shares_root)?,
+            Request::Connect { port, stream } => net::ports::connect(port, stream)?,
+            Request::Listen(id, address) => net::ports::listen(id, &address)?,
+            Request::CopyIn {
+                target,
+                name,
+                stream,
+            } => {
+                let user = User::find(&self.user)?;
+                copy::from_host(target.as_ref(), name.as_ref(), &user, stream)?;
+            }
+            Request::CopyOut { source, stream } => copy::to_host(source.as_ref(), stream)?,
+            Request::ExportLayer(stream) => {
+                let baseline = self.baseline.as_ref().context("this is not a build step")?;
+                self.processes.kill_all();
+                baseline.export_changes(stream)?;
+            }
+            Request::PowerOff => boot::power_off()?,
+            Request::Quiesce { keep_disk } => {
+                self.processes.kill_all();
+                mounts::wait_for_pending_closes();
+                if keep_disk {
+                    mounts::flush_root()?;
+                }
+            }
+        }
+        Ok(Outcome::Done)
+    }
+}
+
+fn set_clock(now: SystemTime) -> Result<()> {
+    let since_epoch = Timespec::try_from(now.duration_since(UNIX_EPOCH)?)?;
+    clock_settime(ClockId::Realtime, since_epoch).context("set the clock")
+}
+
+/// Times the steps of the set-up.
+struct StepTimer {
+    started: Instant,
+    step_started: Instant,
+}
+
+impl StepTimer {
+    fn start() -> Self {
+        let now = Instant::now();
+        Self {
+            started: now,
+            step_started: now,
+        }
+    }
+
+    /// Logs that a step is done, with the time since the previous step.
+    fn log_step(&mut self, step: &str) {
+        debug!(elapsed = ?self.step_started.elapsed(), "{step}");
+        self.step_started = Instant::now();
+    }
+}

@@ -1,0 +1,85 @@
+//! Updates the guest kernel's caches and file watchers after the host has changed files in a share.
+//!
+//! virtio-fs gives the host no way to invalidate the guest's cache or to trigger inotify. So the
+//! host sends the changed paths, and the guest agent makes system calls that have those side
+//! effects.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use belljar_protocol::TOUCH_MTIME;
+use rustix::fs::{AtFlags, CWD, StatxFlags, Timespec, Timestamps, UTIME_OMIT, statx};
+use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fspick};
+
+/// Refreshes the cache for each path, and triggers the path's inotify watchers.
+///
+/// The watchers are triggered by setting a special modification time, which the file server
+/// ignores.
+pub fn refresh_and_notify(paths: &[OsString]) {
+    let (tv_sec, tv_nsec) = TOUCH_MTIME;
+    let times = Timestamps {
+        last_access: Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_OMIT,
+        },
+        last_modification: Timespec { tv_sec, tv_nsec },
+    };
+    for path in paths {
+        refresh_attributes(path.as_ref(), AtFlags::SYMLINK_NOFOLLOW);
+        refresh_directory_entry(path.as_ref());
+        // This fails if the host deleted the file, which is one of the changes that it reports.
+        _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
+    }
+}
+
+/// Refetches the attributes of the inode that is cached for `path`. A process may still have that
+/// inode open, even if the host has since moved or replaced the file.
+fn refresh_attributes(path: &Path, flags: AtFlags) {
+    let flags = flags | AtFlags::STATX_FORCE_SYNC;
+    // Only the side effect matters, and the file may be gone.
+    _ = statx(CWD, path, flags, StatxFlags::BASIC_STATS);
+}
+
+/// Makes the kernel look `path` up on the host again.
+///
+/// FUSE never trusts its cache for a name that is about to be created, so this tries to create one.
+fn refresh_directory_entry(path: &Path) {
+    // The link always fails, because it would cross file systems.
+    _ = fs::hard_link("/proc/version", path);
+}
+
+/// Invalidates every cached directory entry of the file system whose root is `root`.
+pub fn invalidate_all(root: &OwnedFd) -> Result<()> {
+    // Reconfiguring a file system, even with no change, drops the entries that are not in use.
+    let flags = FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC;
+    fspick(root, "", flags)
+        .and_then(fsconfig_reconfigure)
+        .context("invalidate the cached directory entries")?;
+
+    for process in fs::read_dir("/proc")?.flatten() {
+        refresh_files_in_use(&process.path());
+    }
+    Ok(())
+}
+
+/// Refreshes every file that a process has open or mapped. `process` is a directory in `/proc`.
+///
+/// Errors are skipped: not every entry of `/proc` is a process, and a process may exit at any time.
+fn refresh_files_in_use(process: &Path) {
+    for directory in ["fd", "map_files"] {
+        let Ok(links) = fs::read_dir(process.join(directory)) else {
+            continue;
+        };
+        for link in links.flatten() {
+            if let Ok(path) = fs::read_link(link.path())
+                && let Ok(relative) = path.strip_prefix("/")
+            {
+                refresh_attributes(&link.path(), AtFlags::empty());
+                refresh_directory_entry(&process.join("root").join(relative));
+            }
+        }
+    }
+}
