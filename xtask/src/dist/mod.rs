@@ -27,7 +27,7 @@ const DOC_FILES: [&str; 12] = [
     "belljar/examples",
     "belljar/recipes",
     "policy/presets",
-    "share/src/git/harmless.rs",
+    "share/src/jailed/view/harmless.rs",
     "tests/fixtures/README.md",
 ];
 /// Each shell, and where its completion script is installed.
