@@ -70,6 +70,25 @@ pub enum Error {
     Authority(#[source] Box<dyn std::error::Error + Send + Sync>),
 }
 
+impl Error {
+    /// Returns a stable code that names the problem, for programs to match on.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::AddHost(_) => "add_host_invalid",
+            Self::SshHost(_) => "ssh_host_invalid",
+            Self::Ssh { .. } => "ssh_agent_unusable",
+            Self::Secret { .. } => "secret_unavailable",
+            Self::DecoyClash(_) => "decoy_path_conflict",
+            Self::LeakScanner(_) => "too_many_secrets",
+            Self::AuditLog { .. } => "audit_log_unusable",
+            Self::AuditRecord { .. } => "audit_record_damaged",
+            Self::Denied { .. } => "network_rule_denied",
+            Self::NoQuestion(_) => "question_not_waiting",
+            Self::Authority(_) => "ca_creation_failed",
+        }
+    }
+}
+
 /// Returns an error's message and those of its sources, joined into one line.
 pub(crate) fn full_message(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
@@ -120,6 +139,22 @@ pub enum SecretError {
 }
 
 impl SecretError {
+    /// Returns a stable code that names the problem. Unlike the error's text, it is safe to log.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Unset(_) => "secret_variable_unset",
+            Self::File(..) => "secret_file_unreadable",
+            Self::Spawn(..) => "secret_command_unusable",
+            Self::Failed(..) => "secret_command_failed",
+            Self::TimedOut(_) => "secret_command_timed_out",
+            Self::TooManyValues => "secret_changes_too_often",
+            Self::Empty => "secret_empty",
+            Self::NoField(_) => "secret_field_missing",
+            Self::WithOthers(..) => "several_secrets_unavailable",
+            Self::Malformed(_) => "secret_malformed",
+        }
+    }
+
     /// Returns whether the host does not have the secret at all. For an optional secret, that is
     /// not an error.
     pub(crate) fn is_missing(&self) -> bool {

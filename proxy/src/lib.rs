@@ -27,6 +27,14 @@
 //! | | `http` | the body type and limits that client and server share |
 //! | | `refusal`, `error` | errors for the guest, and errors for the caller |
 //! | | `buffers`, `guest`, `stream`, `target` | small shared types |
+//!
+//! # Logs
+//!
+//! This crate handles real secrets, so a `tracing` event may hold only the host, port, method,
+//! status, decision, a secret's name, counts, times and the *kind* of an error. It must never hold
+//! a header, path, query or body, nor the text of a `Refusal` or of any other error, which may
+//! quote those or a secret's source. The guest chooses the host name, so that goes through
+//! `AuditLog::redacted_host`. `tests/logs.rs` checks this.
 
 mod access;
 pub mod audit;

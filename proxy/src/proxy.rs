@@ -1,10 +1,12 @@
 //! The proxy's public handle, which the supervisor holds.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use belljar_policy::Rule;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, broadcast};
+use tracing::{debug, info};
 
 use crate::access::{AccessControl, Answer};
 use crate::audit::{Alarms, AuditLog, Record};
@@ -33,6 +35,7 @@ pub struct Proxy {
 impl Proxy {
     /// Opens the audit log, makes the sandbox's certificate authority, and reads the secrets.
     pub async fn new(config: Config) -> Result<Self, Error> {
+        let started = Instant::now();
         let limits = config.limits;
         let redactions = Arc::<Redactions>::default();
         let log = Arc::new(AuditLog::open(
@@ -84,6 +87,12 @@ impl Proxy {
             redactions,
             limits,
         };
+        info!(
+            mode = ?config.policy.network.mode,
+            secrets = config.policy.secrets.len(),
+            elapsed = ?started.elapsed(),
+            "the proxy is ready"
+        );
         Ok(Self {
             shared: Arc::new(shared),
             ssh: ssh.map(Arc::new),
@@ -129,9 +138,15 @@ impl Proxy {
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) {
-        if let (Some(agent), Ok(_slot)) = (&self.ssh, self.shared.connections.try_acquire()) {
-            agent.serve(Box::new(stream), &self.shared.log).await;
-        }
+        let Some(agent) = &self.ssh else {
+            debug!("closing an SSH agent connection: no SSH host is allowed");
+            return;
+        };
+        let Ok(_slot) = self.shared.connections.try_acquire() else {
+            debug!("closing an SSH agent connection: too many connections are open");
+            return;
+        };
+        agent.serve(Box::new(stream), &self.shared.log).await;
     }
 
     /// Serves one connection from the guest to `port` on the host's loopback. Closes the connection
@@ -143,6 +158,11 @@ impl Proxy {
     ) {
         if self.host_ports.contains(&port) {
             connection::serve_host_port(&self.shared, port, Box::new(stream)).await;
+        } else {
+            debug!(
+                port,
+                "closing a connection to a host port that is not allowed"
+            );
         }
     }
 

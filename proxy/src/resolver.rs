@@ -5,6 +5,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 
 use belljar_policy::HostName;
 use tokio::sync::Semaphore;
+use tracing::Span;
 
 use crate::BoxFuture;
 
@@ -47,9 +48,10 @@ async fn run_lookup(
 ) -> io::Result<Vec<IpAddr>> {
     static THREADS: Semaphore = Semaphore::const_new(MAX_LOOKUP_THREADS);
     let permit = THREADS.acquire().await;
+    let span = Span::current();
     let work = move || {
         let _permit = permit;
-        lookup()
+        span.in_scope(lookup)
     };
     tokio::task::spawn_blocking(work).await?
 }

@@ -3,6 +3,7 @@
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tracing::debug;
 
 use crate::scrub::WebSocketScrubber;
 use crate::secrets::LeakScanner;
@@ -26,8 +27,11 @@ pub(crate) async fn splice(
     let upload = async {
         match copy(from_guest, to_server, |chunk| leak_scanner.feed(chunk)).await {
             // A server that has stopped reading may still send a reply.
-            Ok(()) | Err(CopyError::Writer) => Ok(()),
-            Err(CopyError::Reader) => Err(CopyError::Reader),
+            Err(CopyError::Writer(kind)) => {
+                debug!(?kind, "the server stopped reading");
+                Ok(())
+            }
+            result => result,
         }
     };
     let download = async {
@@ -35,18 +39,22 @@ pub(crate) async fn splice(
             Some(scrubber) => scrubber
                 .forward_frames(from_server, to_guest)
                 .await
-                .map_err(|_| CopyError::Reader),
+                .map_err(|error| CopyError::Reader(error.kind())),
             None => copy(from_server, to_guest, |_| {}).await,
         }
     };
-    // Each side learns of the other's failure by the close; there is nobody else to tell.
-    let _ = tokio::try_join!(upload, download);
+    // Both streams are dropped here, which tells each side of the other's failure.
+    match tokio::try_join!(upload, download) {
+        Ok(_) => {}
+        Err(CopyError::Reader(kind)) => debug!(?kind, "cannot read a forwarded connection"),
+        Err(CopyError::Writer(kind)) => debug!(?kind, "cannot write to the guest"),
+    }
 }
 
-/// The side of a copy that failed.
+/// The side of a copy that failed, and how.
 enum CopyError {
-    Reader,
-    Writer,
+    Reader(io::ErrorKind),
+    Writer(io::ErrorKind),
 }
 
 /// Copies one direction until it ends, and calls `inspect` on each chunk.
@@ -55,6 +63,7 @@ async fn copy(
     mut to: impl AsyncWrite + Unpin,
     mut inspect: impl FnMut(&[u8]),
 ) -> Result<(), CopyError> {
+    let write_failed = |error: io::Error| CopyError::Writer(error.kind());
     let mut buffer = Vec::with_capacity(COPY_BUFFER_BYTES);
     loop {
         buffer.clear();
@@ -63,10 +72,10 @@ async fn copy(
             Ok(_) => inspect(&buffer),
             // TLS that ends without a close_notify counts as a normal end.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
-            Err(_) => return Err(CopyError::Reader),
+            Err(error) => return Err(CopyError::Reader(error.kind())),
         }
-        to.write_all(&buffer).await.map_err(|_| CopyError::Writer)?;
-        to.flush().await.map_err(|_| CopyError::Writer)?;
+        to.write_all(&buffer).await.map_err(write_failed)?;
+        to.flush().await.map_err(write_failed)?;
     }
-    to.shutdown().await.map_err(|_| CopyError::Writer)
+    to.shutdown().await.map_err(write_failed)
 }

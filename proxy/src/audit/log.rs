@@ -6,14 +6,19 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use belljar_policy::HostName;
+use hyper::StatusCode;
 use jiff::Timestamp;
 use tokio::sync::broadcast;
+use tracing::{debug, trace, warn};
 
-use super::{Alarms, Record};
+use super::{Alarms, Decision, Kind, Record};
 use crate::error::Error;
+use crate::http::loggable_method;
 use crate::lock;
 use crate::refusal::Refusal;
 use crate::scrub::Redactions;
+use crate::target::Target;
 
 /// The maximum length of a text field. The guest controls much of that text.
 const MAX_FIELD_BYTES: usize = 1024;
@@ -63,22 +68,34 @@ impl AuditLog {
     pub fn record_or_refuse(&self, record: Record) -> Result<(), Refusal> {
         let record = sanitize(record, &self.redactions);
         lock(&self.file).append(&record)?;
+        log_event(&record, None);
         self.publish(record);
         Ok(())
     }
 
     /// Records an event that has happened whether or not the record can be written, such as a leak.
     pub fn record(&self, record: Record) {
-        let record = sanitize(record, &self.redactions);
-        // Subscribers get the record even if the write fails. That is how the user learns of the
-        // failure.
-        let _ = lock(&self.file).append(&record);
-        self.publish(record);
+        self.record_with_status(record, None);
     }
 
     /// Records that `attempt` was refused, or failed.
     pub fn record_refusal(&self, attempt: Record, refusal: &Refusal) {
-        self.record(attempt.refused(refusal));
+        self.record_with_status(attempt.refused(refusal), Some(refusal.status));
+    }
+
+    /// Returns the target's host name for a `tracing` event. The guest chose the name, so any real
+    /// value in it is replaced.
+    pub fn redacted_host(&self, target: &Target) -> String {
+        self.redactions.apply_to_text(target.host.as_str())
+    }
+
+    fn record_with_status(&self, record: Record, status: Option<StatusCode>) {
+        let record = sanitize(record, &self.redactions);
+        // `append` logs its own failure. Subscribers still get the record, which is how the user
+        // learns that the audit log has failed.
+        let _ = lock(&self.file).append(&record);
+        log_event(&record, status);
+        self.publish(record);
     }
 
     /// Adds a record to the alarms, and sends it to the subscribers.
@@ -104,6 +121,64 @@ fn sanitize(mut record: Record, redactions: &Redactions) -> Record {
         text.truncate(text.floor_char_boundary(MAX_FIELD_BYTES));
     }
     record
+}
+
+/// Emits a `tracing` event with the safe fields of a sanitized record. The path, the reason, the
+/// hint and the rule are left out, since each can quote a request.
+fn log_event(record: &Record, status: Option<StatusCode>) {
+    // A name that does not parse could be any text, such as a URL with a password.
+    let host = || {
+        record
+            .host
+            .as_deref()
+            .filter(|host| host.parse::<HostName>().is_ok())
+    };
+    let port = record.port;
+    let method = record.method.as_deref().map(loggable_method);
+    let status = status.map(|status| status.as_u16());
+    let secrets = &record.secrets;
+
+    match (record.kind, record.decision) {
+        (Kind::Leak, decision) => {
+            warn!(
+                host = host(),
+                port,
+                method,
+                ?decision,
+                ?secrets,
+                "the guest leaked a placeholder or decoy"
+            );
+        }
+        (Kind::Request, Decision::Allow) => {
+            trace!(host = host(), port, method, ?secrets, "allowed a request");
+        }
+        (Kind::Close, _) => {
+            trace!(
+                host = host(),
+                port,
+                sent = record.sent,
+                received = record.received,
+                "closed a connection to a server"
+            );
+        }
+        (Kind::Rule, _) => debug!("added an allow rule"),
+        (Kind::Error, _) => debug!(
+            host = host(),
+            port, method, status, "allowed traffic failed"
+        ),
+        (kind, decision) => {
+            debug!(
+                host = host(),
+                port,
+                method,
+                status,
+                ?kind,
+                ?decision,
+                no_rule = record.no_rule,
+                "decided on traffic"
+            );
+        }
+    }
 }
 
 impl Appender {
@@ -142,7 +217,13 @@ impl Appender {
         line.push(b'\n');
 
         let len = self.len + line.len() as u64;
-        self.full |= len > self.limit;
+        if !self.full && len > self.limit {
+            warn!(
+                limit = self.limit,
+                "the audit log is full, so all traffic is refused"
+            );
+            self.full = true;
+        }
         if self.full {
             let reason = format!(
                 "the audit log has reached its limit of {} bytes",
@@ -152,8 +233,11 @@ impl Appender {
         }
 
         if let Err(error) = self.file.write_all(&line) {
-            // Best effort: a full disk may have taken part of the line.
-            let _ = self.file.set_len(self.len);
+            warn!(kind = ?error.kind(), "cannot write to the audit log");
+            // A full disk may have taken part of the line.
+            if let Err(error) = self.file.set_len(self.len) {
+                warn!(kind = ?error.kind(), "cannot remove a partial audit record");
+            }
             return Err(unwritable(error));
         }
         self.len = len;

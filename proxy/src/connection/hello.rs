@@ -53,6 +53,7 @@ pub(super) async fn detect_protocol(mut stream: BoxStream) -> (Protocol, BoxStre
                 _ => Protocol::Other,
             }
         }
+        // A reset and a clean end mean the same here: the guest has gone.
         Err(_) => Protocol::Nothing,
     };
     // The buffer lives as long as the connection.

@@ -15,6 +15,7 @@
 
 mod hello;
 
+use std::error::Error as _;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,10 +24,12 @@ use belljar_policy::HostName;
 use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tracing::{debug, trace};
 
 use crate::access::Permission;
 use crate::audit::{Decision, Kind, Record};
 use crate::buffers::BufferSizes;
+use crate::http::error_kind;
 use crate::refusal::Refusal;
 use crate::secrets::LeakScanner;
 use crate::session::Session;
@@ -113,6 +116,15 @@ fn acquire_slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
     })
 }
 
+/// Returns whether `error` is an I/O error on the guest's stream. That is routine, since many
+/// clients close without a TLS close_notify.
+fn is_guest_disconnect(error: &hyper::Error) -> bool {
+    !error.is_user()
+        && error
+            .source()
+            .is_some_and(|source| source.is::<std::io::Error>())
+}
+
 struct Connection {
     shared: Arc<Shared>,
     target: Target,
@@ -151,6 +163,7 @@ impl Connection {
         let Ok((protocol, guest)) =
             timeout(hello_timeout, Box::pin(hello::detect_protocol(guest))).await
         else {
+            self.log_failure("the guest did not start HTTP or TLS", "timeout");
             return;
         };
         match protocol {
@@ -230,8 +243,10 @@ impl Connection {
             .get_ref()
             .and_then(|inner| inner.downcast_ref::<rustls::Error>())
         else {
+            self.log_failure("the TLS handshake with the guest failed", "disconnected");
             return;
         };
+        self.log_failure("the TLS handshake with the guest failed", "rejected");
         let refusal = Refusal::forbidden(format!(
             "the client's TLS handshake with the proxy failed: {cause}"
         ));
@@ -256,8 +271,10 @@ impl Connection {
                 self.refuse(refusal);
             }
             Err(error) if error.is_parse() => self.refuse_protocol(),
-            // The guest disconnected, or a server cut a response short, which the guest has seen.
-            Ok(()) | Err(_) => {}
+            Err(error) if is_guest_disconnect(&error) => trace!("the guest disconnected"),
+            // Usually a server cut a response short, which the guest has seen.
+            Err(error) => self.log_failure("an HTTP connection ended early", error_kind(&error)),
+            Ok(()) => {}
         }
     }
 
@@ -279,6 +296,12 @@ impl Connection {
         self.shared
             .log
             .record_or_refuse(permission.annotate(Record::at(Kind::Connect, &self.target)))
+    }
+
+    /// Logs a failure of this connection. The text is `'static` so that it cannot quote the guest.
+    fn log_failure(&self, message: &'static str, kind: &'static str) {
+        let host = self.shared.log.redacted_host(&self.target);
+        debug!(host, port = self.target.port, kind, "{message}");
     }
 
     fn refuse_protocol(&mut self) {

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::header::{HeaderMap, HeaderName};
+use tracing::Instrument;
 
 use crate::BoxError;
 pub(crate) use budget::BufferBudget;
@@ -42,4 +43,48 @@ pub(crate) fn header_tokens(headers: &HeaderMap, name: HeaderName) -> impl Itera
     items
         .map(<[u8]>::trim_ascii)
         .filter(|item| !item.is_empty())
+}
+
+/// Spawns hyper's background tasks in the current span, so that their events reach the right
+/// sandbox's log.
+#[derive(Clone, Copy)]
+pub(crate) struct SpanExecutor;
+
+impl<F> hyper::rt::Executor<F> for SpanExecutor
+where
+    F: Future + Send + 'static,
+    F::Output: Send + 'static,
+{
+    fn execute(&self, future: F) {
+        tokio::spawn(future.in_current_span());
+    }
+}
+
+/// Returns `method` for a `tracing` event, or `other` if it is not a standard method. The guest
+/// can send any word as a method.
+pub(crate) fn loggable_method(method: &str) -> &'static str {
+    const STANDARD: [&str; 9] = [
+        "CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE",
+    ];
+    STANDARD
+        .into_iter()
+        .find(|known| *known == method)
+        .unwrap_or("other")
+}
+
+/// Returns the kind of `error` for a `tracing` event. Its text could quote a peer.
+pub(crate) fn error_kind(error: &hyper::Error) -> &'static str {
+    if error.is_parse() {
+        "malformed message"
+    } else if error.is_incomplete_message() {
+        "incomplete message"
+    } else if error.is_timeout() {
+        "timeout"
+    } else if error.is_canceled() || error.is_closed() {
+        "connection closed"
+    } else if error.is_user() {
+        "body failed"
+    } else {
+        "connection failed"
+    }
 }

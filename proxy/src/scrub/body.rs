@@ -13,6 +13,7 @@ use hyper::body::{Body as _, Frame, SizeHint};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::response;
+use tracing::debug;
 
 use super::Redactions;
 use super::grpc::GrpcFraming;
@@ -94,6 +95,7 @@ fn scrub_headers(headers: &mut HeaderMap, redactions: &Redactions) {
         headers.remove(name);
     }
     for value in headers.values_mut() {
+        // If a substitute is not valid in a header, an empty value is the safe result.
         *value = HeaderValue::from_bytes(&redactions.apply(value.as_bytes()))
             .unwrap_or(HeaderValue::from_static(""));
     }
@@ -128,6 +130,7 @@ impl Codec {
                 ZlibEncoder::new(Vec::new(), level),
             ),
             other => {
+                debug!("refusing a response with an unsupported compression");
                 let coding = other.escape_ascii();
                 return Err(Refusal::bad_gateway(format!(
                     "a response coded as {coding} cannot be searched for secrets"
@@ -227,6 +230,13 @@ impl ScrubbedBody {
     }
 }
 
+fn log_unsearchable(error: &io::Error) {
+    debug!(
+        kind = ?error.kind(),
+        "ending a response that cannot be searched for secrets"
+    );
+}
+
 impl hyper::body::Body for ScrubbedBody {
     type Data = Bytes;
     type Error = BoxError;
@@ -248,11 +258,13 @@ impl hyper::body::Body for ScrubbedBody {
                         continue;
                     }
                     // A frame without data holds the trailers, which end the body.
-                    Some(Err(frame)) => self.finish(frame.into_trailers().ok())?,
-                    None => self.finish(None)?,
+                    Some(Err(frame)) => self
+                        .finish(frame.into_trailers().ok())
+                        .inspect_err(log_unsearchable)?,
+                    None => self.finish(None).inspect_err(log_unsearchable)?,
                 }
             } else {
-                self.scrub_input()?
+                self.scrub_input().inspect_err(log_unsearchable)?
             };
             if !out.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::data(out.into()))));

@@ -33,6 +33,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
+use tracing::warn;
 
 use crate::lock;
 pub(crate) use body::{prepare_request, scrub_response};
@@ -203,6 +204,9 @@ impl Patterns {
                 AhoCorasickKind::ContiguousNFA
             }))
             .build(swaps.iter().map(|(real, _)| real));
+        if matcher.is_err() {
+            warn!("cannot build the matcher for secrets, so responses will be blanked");
+        }
         Self {
             shortest: lengths().min().unwrap_or(0),
             longest: lengths().max().unwrap_or(0),

@@ -347,6 +347,7 @@ fn scope_of(claims: &Value) -> String {
 /// Generates a private key for the guest. Libraries load it and sign with it, so it must be a valid
 /// key, but no server trusts it.
 async fn generate_fake_key() -> Result<String, SecretError> {
+    // The closure logs nothing, so it needs no span.
     let generated = tokio::task::spawn_blocking(|| {
         let key = rsa::RsaPrivateKey::new(&mut rsa::rand_core::OsRng, 2048).ok()?;
         Some(key.to_pkcs8_pem(LineEnding::LF).ok()?.to_string())

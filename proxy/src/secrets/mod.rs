@@ -27,11 +27,13 @@ mod source;
 mod swap;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use belljar_policy::HostName;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::http::{request, response};
 use hyper::{Method, Response};
+use tracing::{debug, warn};
 
 use crate::audit::{AuditLog, Record};
 use crate::config::Config;
@@ -72,6 +74,7 @@ impl SecretStore {
         let mut secrets = Vec::new();
         let mut errors = Vec::new();
         for (name, spec) in &config.policy.secrets {
+            let started = Instant::now();
             let loading = Secret::load(
                 name,
                 spec,
@@ -81,9 +84,25 @@ impl SecretStore {
                 Arc::clone(&token_client),
             );
             match loading.await {
-                Ok(secret) => secrets.push(secret),
-                Err(error) if spec.optional && error.is_missing() => {}
-                Err(error) => errors.push((name.clone(), error)),
+                Ok(secret) => {
+                    debug!(
+                        secret = %name,
+                        elapsed = ?started.elapsed(),
+                        "read a secret"
+                    );
+                    secrets.push(secret);
+                }
+                Err(error) if spec.optional && error.is_missing() => {
+                    debug!(
+                        secret = %name,
+                        code = error.code(),
+                        "skipping an optional secret"
+                    );
+                }
+                Err(error) => {
+                    warn!(secret = %name, code = error.code(), "cannot read a secret");
+                    errors.push((name.clone(), error));
+                }
             }
         }
 

@@ -7,6 +7,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_TYPE;
 use hyper::{Request, Uri};
 use serde::Deserialize;
+use tracing::{debug, warn};
 
 use super::source::Sensitive;
 use crate::access::AccessControl;
@@ -48,6 +49,8 @@ impl TokenClient {
         form: String,
     ) -> Result<(Sensitive, Option<u64>), Refusal> {
         let failed = |cause: &str| {
+            // The cause is not logged, since it may quote the endpoint's URL or its reply.
+            warn!(secret = name, "a token exchange failed");
             Refusal::bad_gateway(format!("the token exchange for {name} failed: {cause}"))
         };
         let target =
@@ -86,6 +89,11 @@ impl TokenClient {
             return Err(failed("no answer came in time"));
         };
         let (status, body) = result?;
+        debug!(
+            secret = name,
+            status = status.as_u16(),
+            "a token endpoint answered"
+        );
 
         // A body that does not parse has no token, which is reported below.
         let response: TokenResponse = serde_json::from_slice(&body).unwrap_or_default();

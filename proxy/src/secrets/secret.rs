@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use belljar_policy::{SecretKind, SecretSource, SecretSpec};
+use tracing::{debug, warn};
 
 use super::aws::{self, FakeKeys, Keys};
 use super::cookies::IssuedCookies;
@@ -217,6 +218,10 @@ impl Secret {
 
     /// Drops the cached values, after a server has rejected one.
     pub fn invalidate(&self) {
+        debug!(
+            secret = self.name,
+            "a server rejected a secret, so its cache is dropped"
+        );
         self.source.invalidate();
         if let Placeholder::Google(google) = &self.placeholder {
             google.invalidate();
@@ -233,8 +238,13 @@ impl Secret {
         Ok(real)
     }
 
-    /// Converts `error` into the refusal that the guest gets.
+    /// Logs the code of `error`, and returns the refusal that the guest gets.
     fn unavailable(&self, error: &SecretError) -> Refusal {
+        warn!(
+            secret = self.name,
+            code = error.code(),
+            "cannot read a secret"
+        );
         let reason = format!("the secret {} is not available: {error}", self.name);
         match error {
             SecretError::TimedOut(_) => Refusal::timed_out(reason),

@@ -15,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
+use tracing::debug;
 
 use crate::error::SecretError;
 
@@ -211,6 +212,7 @@ impl Source {
         group.0 = None;
 
         if !status.success() {
+            debug!(%status, "a secret's command failed");
             let stderr = String::from_utf8_lossy(&stderr);
             let last_line = stderr.trim().lines().last().map(crate::audit::printable);
             return Err(SecretError::Failed(status, last_line.map(Into::into)));

@@ -1,6 +1,7 @@
 //! Handles one HTTP request: checks it, records it, forwards it, and returns the response.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -8,6 +9,7 @@ use hyper::http::{request, response};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tracing::{Instrument, debug, trace};
 
 use super::downloads::IndexRequest;
 use super::pace::paced;
@@ -16,7 +18,7 @@ use crate::BoxError;
 use crate::access::Permission;
 use crate::audit::{Decision, Record};
 use crate::git::{self, Rejection};
-use crate::http::Body;
+use crate::http::{Body, error_kind, loggable_method};
 use crate::refusal::Refusal;
 use crate::secrets::{LeakScanner, TargetSecrets};
 use crate::splice::splice;
@@ -29,7 +31,9 @@ pub(super) async fn handle_request(
     session: &Session,
     request: Request<Incoming>,
 ) -> Response<Body> {
+    let started = Instant::now();
     let (head, body) = request.into_parts();
+    let method = loggable_method(head.method.as_str());
     let attempt = Record::request(&session.target, &head);
     let mut leak_scanner = session
         .shared
@@ -66,13 +70,21 @@ pub(super) async fn handle_request(
                 Some(rest) if has_git_report => rest.await,
                 Some(rest) => {
                     let slot = Arc::clone(&slot);
-                    tokio::spawn(async move { (rest.await, slot) });
+                    tokio::spawn(async move { (rest.await, slot) }.in_current_span());
                 }
                 None => {}
             }
             response
         }
     };
+    trace!(
+        host = session.shared.log.redacted_host(&session.target),
+        port = session.target.port,
+        method,
+        status = response.status().as_u16(),
+        elapsed = ?started.elapsed(),
+        "answered a request"
+    );
     // The request is in progress for as long as its response's body lives.
     response.map(|body| paced(body, slot))
 }
@@ -206,16 +218,14 @@ impl Exchange<'_> {
             .secret_store
             .leak_scanner(&self.session.target, self.attempt.clone());
         self.session.continue_with(Box::pin(async {
-            if let Ok((guest, server)) = tokio::try_join!(guest, server) {
-                let guest = Box::new(TokioIo::new(guest));
-                let server = Box::new(TokioIo::new(server));
-                splice(
-                    guest,
-                    server,
-                    leak_scanner.with_decision(Decision::Allow),
-                    scrubber,
-                )
-                .await;
+            match tokio::try_join!(guest, server) {
+                Ok((guest, server)) => {
+                    let guest = Box::new(TokioIo::new(guest));
+                    let server = Box::new(TokioIo::new(server));
+                    let leak_scanner = leak_scanner.with_decision(Decision::Allow);
+                    splice(guest, server, leak_scanner, scrubber).await;
+                }
+                Err(error) => debug!(kind = error_kind(&error), "cannot switch protocols"),
             }
         }));
         Ok(())

@@ -20,11 +20,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use hyper::Version;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
+use tracing::debug;
 
 use crate::buffers::BufferSizes;
-use crate::http::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
+use crate::http::{MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES, SpanExecutor};
 use crate::refusal::Refusal;
 use crate::shared::Shared;
 use crate::stream::BoxStream;
@@ -88,7 +89,7 @@ impl Session {
             })
         });
 
-        let mut server = auto::Builder::new(TokioExecutor::new());
+        let mut server = auto::Builder::new(SpanExecutor);
         server
             .http1()
             // `nc` half-closes after its request. Over TLS, the end of input means that the client
@@ -109,8 +110,16 @@ impl Session {
         let served = server
             .serve_connection_with_upgrades(TokioIo::new(guest), service)
             .await;
-        if let Err(Ok(error)) = served.map_err(|error| error.downcast::<hyper::Error>()) {
-            return Err(*error);
+        if let Err(error) = served {
+            match error.downcast::<hyper::Error>() {
+                Ok(error) => return Err(*error),
+                // This is an I/O error from hyper-util, which could not detect the HTTP version.
+                Err(_) => debug!(
+                    host = self.shared.log.redacted_host(&self.target),
+                    port = self.target.port,
+                    "the connection ended before its first request"
+                ),
+            }
         }
 
         let upgrade = lock(&self.upgrade).take();

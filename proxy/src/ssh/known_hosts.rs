@@ -43,6 +43,7 @@ impl KnownHost {
                 .output()
                 .await
                 .map_err(|error| format!("cannot run ssh-keygen: {error}"))?;
+            // The exit status is ignored: it is also a failure when the file has no match.
             found += &String::from_utf8_lossy(&output.stdout);
         }
 

@@ -35,6 +35,7 @@ use std::path::PathBuf;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tracing::{debug, warn};
 
 use crate::access::AccessControl;
 use crate::audit::{AuditLog, Decision, Kind, Record};
@@ -118,14 +119,21 @@ impl AgentFilter {
         let mut agent = match UnixStream::connect(&self.socket).await {
             Ok(agent) => agent,
             Err(error) => {
+                warn!(
+                    kind = ?error.kind(),
+                    "cannot connect to the host's SSH agent"
+                );
                 let reason = format!("the host's SSH agent does not answer: {error}");
                 let attempt = Record::new(Kind::Ssh, Decision::Allow);
                 return log.record_refusal(attempt, &Refusal::bad_gateway(reason));
             }
         };
 
-        // The guest closes the connection when it is done, which fails the next read.
-        let _ = self.forward_requests(&mut guest, &mut agent, log).await;
+        // A normal close by the guest shows as the end of the stream.
+        let Err(error) = self.forward_requests(&mut guest, &mut agent, log).await;
+        if error.kind() != io::ErrorKind::UnexpectedEof {
+            debug!(kind = ?error.kind(), "an SSH agent connection failed");
+        }
     }
 
     /// Forwards the allowed requests, and answers the others with a failure, until I/O fails.

@@ -16,15 +16,19 @@ use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper::{Request, Response, Uri};
 use hyper_util::client::legacy::{self, connect::Connected};
 use hyper_util::client::proxy::matcher::Intercept;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, BufReader, ReadBuf};
+use tracing::debug;
 
 use super::Dialer;
 use super::low_memory_tls::{LowMemoryTls, by_record};
 use crate::BoxFuture;
 use crate::buffers::BufferSizes;
 use crate::error::full_message;
-use crate::http::{ALPN_HTTP1, ALPN_HTTP2, Body, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES};
+use crate::http::{
+    ALPN_HTTP1, ALPN_HTTP2, Body, MAX_HEAD_BYTES, MAX_HEADERS, SEND_BUFFER_BYTES, SpanExecutor,
+    error_kind,
+};
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
 use crate::target::{AddressScope, Target};
@@ -95,7 +99,7 @@ impl Client {
             allows_private: false.into(),
         });
 
-        let pool = legacy::Client::builder(TokioExecutor::new())
+        let pool = legacy::Client::builder(SpanExecutor)
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .http1_preserve_header_case(true)
@@ -159,10 +163,14 @@ fn to_refusal(error: &legacy::Error) -> Refusal {
     let cause = error.source().unwrap_or(error);
     match cause.downcast_ref::<Refusal>() {
         Some(refusal) => refusal.clone(),
-        None => Refusal::bad_gateway(format!(
-            "the server gave no response: {}",
-            full_message(cause)
-        )),
+        None => {
+            let kind = cause.downcast_ref().map(error_kind);
+            debug!(kind, "a server gave no response");
+            Refusal::bad_gateway(format!(
+                "the server gave no response: {}",
+                full_message(cause)
+            ))
+        }
     }
 }
 

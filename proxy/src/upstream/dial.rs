@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_rustls::client::TlsStream;
+use tracing::{Instrument, debug};
 
 use super::address::{AddressClass, classify, embedded_ipv4};
 use super::counters::ByteCounters;
@@ -34,6 +35,7 @@ const MAX_ADDRESSES: usize = 8;
 
 pub(crate) struct Dialer {
     sandbox: String,
+    log: Arc<AuditLog>,
     access: Arc<AccessControl>,
     /// The `--add-host` entries.
     fixed: HashMap<HostName, AddHost>,
@@ -59,7 +61,8 @@ impl Dialer {
             resolver: Arc::clone(&config.resolver),
             host_proxies: HostProxies::new(&config.env),
             trust_store: TrustStore::new(&config.env),
-            counters: ByteCounters::new(log),
+            counters: ByteCounters::new(Arc::clone(&log)),
+            log,
             slots: Arc::new(Semaphore::new(config.limits.connections)),
             limits: config.limits,
         }
@@ -202,6 +205,11 @@ impl Dialer {
         match target.host.ip() {
             Some(ip) => Ok(vec![ip]),
             None => self.resolver.lookup(&target.host).await.map_err(|error| {
+                debug!(
+                    host = self.log.redacted_host(target),
+                    kind = ?error.kind(),
+                    "cannot resolve a name"
+                );
                 Refusal::bad_gateway(format!("the host cannot resolve the name: {error}"))
             }),
         }
@@ -229,6 +237,11 @@ impl Dialer {
             }
             match classify(ip, &own) {
                 AddressClass::Forbidden(what) => {
+                    debug!(
+                        host = self.log.redacted_host(target),
+                        class = what,
+                        "skipping a forbidden address"
+                    );
                     refusal = Refusal::forbidden(format!("it leads to {ip}, {what}"));
                     if target.host.ip().is_none() {
                         refusal = refusal.hint(format!("run with --add-host {}:{ip}", target.host));
@@ -277,22 +290,36 @@ impl Dialer {
                 self.limits.connections
             ))
         })?;
-        let stream = connect_first(addresses).await;
-        let stream =
-            stream.map_err(|error| Refusal::bad_gateway(format!("cannot connect: {error}")))?;
+        let stream = connect_first(addresses).await.map_err(|error| {
+            debug!(
+                host = self.log.redacted_host(target),
+                port = target.port,
+                kind = ?error.kind(),
+                "cannot connect"
+            );
+            Refusal::bad_gateway(format!("cannot connect: {error}"))
+        })?;
         Ok(Box::new(self.counters.attach(target, stream, slot)))
     }
 
     /// Runs `step` with the connect timeout. `what` names the step in the refusal.
     async fn with_timeout<T>(
         &self,
-        what: &str,
+        what: &'static str,
         step: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let limit = self.limits.connect;
         // The box keeps the step's state out of the connection's future, which lives much longer.
         let outcome = tokio::time::timeout(limit, Box::pin(step)).await;
-        outcome.map_err(|_| Refusal::timed_out(format!("{what} took more than {limit:?}")))?
+        match outcome {
+            Ok(result) => result,
+            Err(_) => {
+                debug!(step = what, ?limit, "a connection to a server timed out");
+                Err(Refusal::timed_out(format!(
+                    "{what} took more than {limit:?}"
+                )))
+            }
+        }
     }
 }
 
@@ -313,12 +340,16 @@ async fn connect_first(mut addresses: Vec<SocketAddr>) -> io::Result<TcpStream> 
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     loop {
         if let Some(address) = waiting.next() {
-            attempts.spawn(TcpStream::connect(address));
+            attempts.spawn(TcpStream::connect(address).in_current_span());
         }
         tokio::select! {
             attempt = attempts.join_next() => match attempt.transpose()? {
                 Some(Ok(stream)) => return stream.set_nodelay(true).map(|()| stream),
-                Some(Err(error)) => failure = error,
+                Some(Err(error)) => {
+                    let untried = waiting.len();
+                    debug!(kind = ?error.kind(), untried, "one address did not connect");
+                    failure = error;
+                }
                 None => return Err(failure),
             },
             () = tokio::time::sleep(CONNECTION_ATTEMPT_DELAY), if waiting.len() > 0 => {}

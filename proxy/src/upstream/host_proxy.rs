@@ -8,8 +8,10 @@ use hyper::header::{HOST, PROXY_AUTHORIZATION};
 use hyper::{Request, Uri};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
+use tracing::{Instrument, debug};
 
 use crate::BoxError;
+use crate::http::error_kind;
 use crate::stream::BoxStream;
 use crate::target::Target;
 
@@ -55,11 +57,23 @@ pub(super) async fn tunnel(
 
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection.with_upgrades());
+    let drive_connection = async {
+        if let Err(error) = connection.with_upgrades().await {
+            debug!(
+                kind = error_kind(&error),
+                "the connection to the host's proxy failed"
+            );
+        }
+    };
+    tokio::spawn(drive_connection.in_current_span());
     let response = sender
         .send_request(request.body(Empty::<Bytes>::new())?)
         .await?;
     if !response.status().is_success() {
+        debug!(
+            status = response.status().as_u16(),
+            "the host's proxy refused a tunnel"
+        );
         return Err(format!("it answered {}", response.status()).into());
     }
     Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))

@@ -9,6 +9,7 @@ use rustls::{ClientConfig, RootCertStore};
 use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tracing::{Span, debug, warn};
 
 use crate::refusal::Refusal;
 use crate::stream::BoxStream;
@@ -45,7 +46,10 @@ impl TrustStore {
         let config = self.config.get_or_try_init(|| async {
             let file = self.file.clone();
             let dirs = self.dirs.clone();
-            let loading = tokio::task::spawn_blocking(move || load_client_config(file, &dirs));
+            let span = Span::current();
+            let loading = tokio::task::spawn_blocking(move || {
+                span.in_scope(|| load_client_config(file, &dirs))
+            });
             loading
                 .await
                 .map_err(|error| Refusal::bad_gateway(error.to_string()))?
@@ -63,11 +67,20 @@ impl TrustStore {
 /// Converts a failed handshake into a refusal, with advice if the certificate is not trusted.
 fn handshake_refusal(error: &std::io::Error) -> Refusal {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(fault)) => Refusal::bad_gateway(format!(
-            "the host does not trust the server's certificate: {fault}; \
-             for a private CA, set SSL_CERT_FILE on the host"
-        )),
-        _ => Refusal::bad_gateway(format!("the TLS handshake failed: {error}")),
+        Some(rustls::Error::InvalidCertificate(fault)) => {
+            debug!("the host does not trust a server's certificate");
+            Refusal::bad_gateway(format!(
+                "the host does not trust the server's certificate: {fault}; \
+                 for a private CA, set SSL_CERT_FILE on the host"
+            ))
+        }
+        _ => {
+            debug!(
+                kind = ?error.kind(),
+                "the TLS handshake with a server failed"
+            );
+            Refusal::bad_gateway(format!("the TLS handshake failed: {error}"))
+        }
     }
 }
 
@@ -91,7 +104,18 @@ fn load_client_config(
     }
 
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(found.iter().flat_map(|part| part.certs.iter().cloned()));
+    let certificates = found.iter().flat_map(|part| part.certs.iter().cloned());
+    let (loaded, unparsable) = roots.add_parsable_certificates(certificates);
+    let unreadable: usize = found.iter().map(|part| part.errors.len()).sum();
+    if unparsable + unreadable > 0 {
+        warn!(
+            loaded,
+            unparsable, unreadable, "skipped parts of the host's trust store"
+        );
+    } else {
+        debug!(loaded, "loaded the host's trust store");
+    }
+
     if roots.is_empty() {
         let cause = match found.iter().flat_map(|part| &part.errors).next() {
             Some(error) => error.to_string(),
