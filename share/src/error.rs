@@ -1,4 +1,4 @@
-//! What can go wrong, with the next step for each.
+//! The crate's error type. Each message says what the user can do next.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -32,52 +32,77 @@ pub enum Error {
          deletion. Untrack it with `git rm --cached`, or make it `readonly` instead"
     )]
     HidesTrackedFile { pattern: String, path: PathBuf },
-    #[error("the file server was handed a configuration that it cannot use")]
+    #[error("the file server received an invalid configuration")]
     Handoff(#[source] io::Error),
     #[error("the held changes in {dir:?} have format {found}, from a newer belljar. Upgrade it")]
     NewerFormat { dir: PathBuf, found: u32 },
-    #[error("nothing is held at {path:?}. `belljar diff --stat` lists what is")]
+    #[error("nothing is held at {path:?}. `belljar diff --stat` lists the held changes")]
     NothingHeld { path: PathBuf },
     #[error(
-        "nothing was applied: {}. Keep the host's side with `belljar discard NAME PATH`, or the \
+        "nothing was applied: {}. Keep the host's version with `belljar discard NAME PATH`, or the \
          guest's with `belljar apply --force NAME PATH`",
-        list(conflicts)
+        describe_conflicts(conflicts)
     )]
     Conflicts { conflicts: Vec<(PathBuf, Conflict)> },
-    #[error("the guest has changed {path:?} since `belljar diff` showed it. Run that again first")]
+    #[error("the guest has changed {path:?} since `belljar diff` showed it. Review it again first")]
     ChangedSinceShown { path: PathBuf },
     #[error("an earlier `belljar apply` was cut short. Run it again to finish it")]
     Interrupted,
-    #[error("another command keeps the held changes in {dir:?} locked. Try again when it is done")]
+    #[error("another command has locked the held changes in {dir:?}. Try again when it is done")]
     Busy { dir: PathBuf },
     #[error(
-        "{path:?} is not the top of a git repository, so it has no branches. Leave out --branch"
+        "{path:?} is not the root of a git repository, so it has no branches. Leave out --branch"
     )]
     NoRepository { path: PathBuf },
-    #[error("cannot make the ref {name:?}: {problem}")]
+    #[error("cannot create the ref {name:?}: {problem}")]
     BadRef { name: String, problem: String },
-    #[error("cannot run git, which brings the guest's commits over. Install it")]
+    #[error("cannot run git, which is needed to import the guest's commits. Install it")]
     NoGit(#[source] io::Error),
     #[error(
-        "nothing was applied, as the guest's commits cannot come over: `git {command}` said \
+        "nothing was applied, because the guest's commits cannot be imported: `git {command}` said \
          {message:?}. To apply only files, name them"
     )]
     Git { command: String, message: String },
 }
 
-fn list(conflicts: &[(PathBuf, Conflict)]) -> String {
-    const NAMED: usize = 10;
-    let named = conflicts.iter().take(NAMED);
+impl Error {
+    /// Returns a stable code that names the problem, for programs to match on.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Io { .. } => "share_io_failed",
+            Self::Pattern(_) => "share_pattern_invalid",
+            Self::Unshareable { .. } => "path_not_shareable",
+            Self::HidesTrackedFile { .. } => "hide_rule_matches_tracked_file",
+            Self::Handoff(_) => "file_server_config_invalid",
+            Self::NewerFormat { .. } => "held_format_too_new",
+            Self::NothingHeld { .. } => "nothing_held",
+            Self::Conflicts { .. } => "apply_conflict",
+            Self::ChangedSinceShown { .. } => "changed_since_diff",
+            Self::Interrupted => "apply_interrupted",
+            Self::Busy { .. } => "held_changes_locked",
+            Self::NoRepository { .. } => "workspace_not_a_repository",
+            Self::BadRef { .. } => "git_ref_name_unusable",
+            Self::NoGit(_) => "git_not_runnable",
+            Self::Git { .. } => "commit_import_failed",
+        }
+    }
+}
+
+/// Describes the first few conflicts, and counts the rest.
+fn describe_conflicts(conflicts: &[(PathBuf, Conflict)]) -> String {
+    const MAX_NAMED: usize = 10;
+
+    let named = conflicts.iter().take(MAX_NAMED);
     let mut parts: Vec<_> = named
         .map(|(path, why)| format!("{path:?} conflicts, as {why}"))
         .collect();
-    if conflicts.len() > NAMED {
-        parts.push(format!("so do {} more", conflicts.len() - NAMED));
+    if conflicts.len() > MAX_NAMED {
+        parts.push(format!("so do {} more", conflicts.len() - MAX_NAMED));
     }
     parts.join("; ")
 }
 
-/// Says what was being done when an I/O error came.
+/// Converts an I/O error to [`Error::Io`], whose message reads "cannot ACTION PATH".
 pub(crate) trait Context<T> {
     fn context(self, action: &'static str, path: &Path) -> Result<T>;
 }

@@ -1,4 +1,5 @@
-//! What the supervisor tells the server, and stores beside the held changes.
+//! The file server's configuration. The supervisor sends it to the server, and stores the views
+//! beside the held changes.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
@@ -19,28 +20,31 @@ pub struct Handoff {
     pub fds: Vec<OwnedFd>,
 }
 
-/// The descriptors come in this order
-/// changed files and the lock of the held changes; for each view its directory and its stores;
-/// and the file of each share that has no view.
+/// The decoded form of [`Handoff::config`].
+///
+/// The handoff's descriptors are in this order: the broker's socket, the pipe for write notices,
+/// the change log and the lock file of the held changes. Then come the directory and the stores of
+/// each view, and last the file of each share that has no view.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Config {
     pub(crate) views: Vec<ViewConfig>,
     pub(crate) shares: Vec<ShareConfig>,
 }
 
+/// What a view is for. The role decides which rules and which stores the view has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Role {
-    /// Has the user's rules, the defaults, and both stores.
+    /// The workspace. It has the user's rules, the default rules, and the held and local stores.
     Workspace,
-    /// The workspace's outer git directory: has the defaults, and a store for held changes.
+    /// The workspace's outer git directory. It has the default rules and a held store.
     Git,
-    /// Shared as it is.
+    /// A volume outside the workspace. It has no rules and no stores.
     Volume,
 }
 
 impl Role {
-    /// The name of its store among a sandbox's held changes.
+    /// Returns the name of the role's held store within the sandbox's held directory.
     pub(crate) fn store_name(self) -> Option<&'static Path> {
         match self {
             Self::Workspace => Some(Path::new("workspace")),
@@ -50,22 +54,25 @@ impl Role {
     }
 }
 
-/// One directory of the host's, and its rules.
+/// One host directory and its rules.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ViewConfig {
     pub(crate) role: Role,
-    /// Absolute and canonical.
+    /// The directory's absolute, canonical path.
     #[serde(with = "raw_path")]
     pub(crate) path: PathBuf,
-    /// Whether anything at all may be written to the directory itself.
+    /// Whether the server may write to the host directory at all.
     pub(crate) writable: bool,
     pub(crate) rules: Vec<FileRule>,
+    /// Whether every write is held.
     pub(crate) review: bool,
+    /// The paths in this view that guarded files pointed to when the sandbox started.
     pub(crate) followed: Vec<(OsString, Followed)>,
     pub(crate) git: Surroundings,
 }
 
 impl ViewConfig {
+    /// Compiles the view's rules. Fails if a pattern is invalid.
     pub(crate) fn rules(&self) -> crate::Result<PathRules> {
         if self.role == Role::Volume {
             return Ok(PathRules::default());
@@ -78,13 +85,13 @@ impl ViewConfig {
     }
 }
 
-/// One entry of the server's root.
+/// One share: an entry in the server's root directory, which the guest mounts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ShareConfig {
     pub(crate) name: String,
-    /// The view that it shows; none for a single file outside every view.
+    /// The index of the view that the share shows. `None` for a single file outside every view.
     pub(crate) view: Option<usize>,
-    /// Where in that view it starts.
+    /// The path of the share's top within that view.
     #[serde(with = "raw_path")]
     pub(crate) prefix: PathBuf,
     pub(crate) readonly: bool,

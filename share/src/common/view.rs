@@ -1,7 +1,33 @@
-//! One shared directory as the guest sees it: the host's files under the guest's kept writes.
+//! A view is one shared directory as the guest sees it.
 //!
-//! Everything here goes by path, and decides anew each time. So no way of getting a name, and no
-//! descriptor from earlier, gets round the rules.
+//! # Dispositions and layers
+//!
+//! A view works like overlayfs, except that the path of a file selects the layer that takes its
+//! writes. The rules give each path a [`Disposition`]:
+//!
+//! | disposition | the guest reads | its writes go to |
+//! |---|---|---|
+//! | `share` | the host's file | the host's file ([`Layer::Host`]) |
+//! | `hold` | its own copy, or else the host's file | the held store ([`Layer::Held`]), until `belljar apply` |
+//! | `local` | its own copy, or else the host's file | the local store ([`Layer::Local`]), which is never applied |
+//! | `readonly` | the host's file | nowhere: they fail with `EROFS` |
+//! | `hide` | nothing | nowhere: they fail with `EACCES` |
+//!
+//! The first write to a held or local file *copies it up* from the host into the [`Store`]. A
+//! *whiteout* in the store then hides the host's file. Deleting such a file creates only the
+//! whiteout. A directory that exists both in a store and on the host shows the entries of both.
+//!
+//! # Guarded files
+//!
+//! A path is *guarded* if the guest's writes must not reach the host's file, that is, if its
+//! disposition is not `share`. The default rules guard the files that the host would run, such as
+//! git hooks. Those files can refer to others: a hook may be a symlink, and a git config may include
+//! another. To *follow references* is to read the guarded files and guard what they refer to.
+//!
+//! Every operation takes a path and applies the rules again. So renames, links and descriptors that
+//! were opened earlier cannot bypass the rules.
+//!
+//! This module only reads. The operations that write are in `jailed/view/`.
 
 use std::ffi::OsString;
 use std::fs::Metadata;
@@ -11,11 +37,13 @@ use std::path::Path;
 use belljar_policy::paths::{Disposition, Kind, PathRules, Scope};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use crate::common::config::ViewConfig;
 use crate::common::disk::{Root, Store, kind_of, parent};
 use crate::common::git::Follower;
 
+/// The memory limit for the paths that guarded files refer to.
 const MAX_FOLLOWED_BYTES: usize = 32 << 20;
 
 /// Where an entry is stored.
@@ -27,7 +55,7 @@ pub(crate) enum Layer {
 }
 
 impl Layer {
-    /// Where writes under `disposition` go.
+    /// Returns the layer that takes writes with this disposition. Fails if it forbids writes.
     pub(crate) fn for_writes(disposition: Disposition) -> io::Result<Self> {
         match disposition {
             Disposition::Share => Ok(Self::Host),
@@ -39,24 +67,26 @@ impl Layer {
     }
 }
 
-/// What the guest finds at a path.
+/// The file, directory or symlink that the guest sees at a path.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub(crate) layer: Layer,
     pub(crate) meta: Metadata,
     pub(crate) disposition: Disposition,
+    /// The state of rule matching at this path, from which a child's disposition is computed.
     pub(crate) scope: Scope,
-    /// For a directory in a store, the host's directory whose entries show through it.
+    /// For a directory in a store, the metadata of the host directory whose entries it also shows.
     pub(crate) merged: Option<Metadata>,
 }
 
 impl Entry {
-    /// Whether this is a host file that writes must leave alone.
+    /// Returns whether this is a host file that the guest's writes must not change.
     pub(crate) fn is_guarded_original(&self) -> bool {
         self.layer == Layer::Host && self.disposition != Disposition::Share
     }
 }
 
+/// A host directory, its rules, and its stores.
 #[derive(Debug)]
 pub(crate) struct View {
     pub(crate) config: ViewConfig,
@@ -82,6 +112,7 @@ impl View {
         })
     }
 
+    /// Returns the directory that contains the files of `layer`.
     pub(crate) fn root(&self, layer: Layer) -> io::Result<&Root> {
         match layer {
             Layer::Host => Ok(&self.host),
@@ -89,6 +120,7 @@ impl View {
         }
     }
 
+    /// Returns the store of `layer`. Fails with `EROFS` if the view has no such store.
     pub(crate) fn store(&self, layer: Layer) -> io::Result<&Store> {
         let store = match layer {
             Layer::Host => &None,
@@ -98,6 +130,7 @@ impl View {
         Ok(store.as_ref().ok_or(Errno::ROFS)?)
     }
 
+    /// Returns each store that the view has, with its layer.
     pub(crate) fn stores(&self) -> impl Iterator<Item = (Layer, &Store)> {
         let stores = [(Layer::Held, &self.held), (Layer::Local, &self.local)];
         stores
@@ -111,15 +144,16 @@ impl View {
             .disposition
     }
 
-    /// Reads the guarded files in `dir`, and guards what they point at.
+    /// Reads the guarded files in `dir`, and guards the paths that they refer to.
     pub(crate) fn follow(&mut self, dir: &Path) -> io::Result<()> {
         if self.held.is_none() {
             return Ok(());
         }
         let mut follower = self.follower();
-        follower.directory(dir);
+        follower.follow_dir(dir);
         for (path, what) in follower.finish()? {
             if !self.has_room_to_follow() {
+                warn!(?dir, "guarded files refer to too many paths");
                 return Err(Errno::NOMEM.into());
             }
             self.rules.follow(&path, what);
@@ -127,15 +161,18 @@ impl View {
         Ok(())
     }
 
-    /// The guest can make ever more repositories, and what is followed stays so.
+    /// Returns whether the followed paths are within their memory limit. A limit is needed because
+    /// the guest can keep creating repositories, and a followed path is never forgotten.
     pub(crate) fn has_room_to_follow(&self) -> bool {
         self.rules.followed_bytes() < MAX_FOLLOWED_BYTES
     }
 
+    /// Returns a new follower for the host's files in this view.
     pub(crate) fn follower(&self) -> Follower<'_> {
         Follower::new(&self.host, &self.config.path, &self.config.git)
     }
 
+    /// Returns the entry that the guest sees at `path`, if any.
     pub(crate) fn find(&self, path: &Path) -> io::Result<Option<Entry>> {
         if path.file_name().is_some() {
             return self.find_in(self.rules.scope(parent(path), Kind::Directory), path);
@@ -150,7 +187,8 @@ impl View {
         }))
     }
 
-    /// Finds `path`, given the scope of its directory.
+    /// Like [`find`](Self::find), but takes the scope of the parent directory instead of computing
+    /// it.
     pub(crate) fn find_in(&self, dir: Scope, path: &Path) -> io::Result<Option<Entry>> {
         let entry = |layer, meta: Metadata| {
             let scope = self.rules.step(dir, path, kind_of(&meta));
@@ -162,59 +200,74 @@ impl View {
                 merged: None,
             }
         };
+
+        // For a shared or read-only path, the host's entry takes precedence.
         let mut on_host = self.host.stat(path)?.map(|meta| entry(Layer::Host, meta));
-        let mut lingers = false;
+        let mut is_removed_host_dir = false;
         if let Some(found) = &on_host
             && matches!(
                 found.disposition,
                 Disposition::Share | Disposition::Readonly
             )
         {
-            if !self.is_removed(path, found)? {
+            if !self.is_hidden_from_guest(path, found)? {
                 return Ok(on_host);
             }
-            (on_host, lingers) = (None, true);
+            on_host = None;
+            is_removed_host_dir = true;
         }
+
         for (layer, store) in self.stores() {
-            let Some(mut kept) = store.tree.stat(path)?.map(|meta| entry(layer, meta)) else {
+            let Some(mut stored) = store.tree.stat(path)?.map(|meta| entry(layer, meta)) else {
                 continue;
             };
-            if lingers && kept.disposition == Disposition::Share && !kept.meta.is_dir() {
-                kept.disposition = Disposition::Hold;
+            // A file that replaces a directory which is still on the host has to be held.
+            if is_removed_host_dir
+                && stored.disposition == Disposition::Share
+                && !stored.meta.is_dir()
+            {
+                stored.disposition = Disposition::Hold;
             }
-            // A store also has the directories on the way to its files, and those are not its own.
-            if Layer::for_writes(kept.disposition).ok() == Some(layer) {
-                if let Some(host) = on_host.filter(|host| host.meta.is_dir() && kept.meta.is_dir())
-                    && !self.is_cut_off(path, host.disposition)?
+            // A store also contains the parent directories of its files. Skip those, because their
+            // disposition belongs to another layer.
+            if Layer::for_writes(stored.disposition).ok() == Some(layer) {
+                if let Some(host) =
+                    on_host.filter(|host| host.meta.is_dir() && stored.meta.is_dir())
+                    && !self.is_in_removed_local_dir(path, host.disposition)?
                 {
-                    kept.merged = Some(host.meta);
+                    stored.merged = Some(host.meta);
                 }
-                return Ok(Some(kept));
+                return Ok(Some(stored));
             }
         }
+
         match on_host {
-            Some(found) if !self.is_removed(path, &found)? => Ok(Some(found)),
+            Some(found) if !self.is_hidden_from_guest(path, &found)? => Ok(Some(found)),
             _ => Ok(None),
         }
     }
 
-    /// Whether the guest is not to see the host's entry.
-    fn is_removed(&self, path: &Path, entry: &Entry) -> io::Result<bool> {
-        let marked = || self.held.as_ref().map_or(Ok(false), |s| s.is_marked(path));
+    /// Returns whether a `hide` rule or a whiteout hides the host's entry from the guest.
+    fn is_hidden_from_guest(&self, path: &Path, entry: &Entry) -> io::Result<bool> {
+        let has_whiteout = || self.held.as_ref().map_or(Ok(false), |s| s.is_marked(path));
         Ok(match entry.disposition {
             Disposition::Hide => true,
             Disposition::Readonly => false,
-            Disposition::Hold => marked()?,
-            Disposition::Local => self.is_cut_off(path, entry.disposition)?,
-            // The guest removed it while the host still had guarded files in it. It comes back if
-            // the host puts something there.
-            Disposition::Share => entry.meta.is_dir() && marked()? && self.is_empty(path, entry)?,
+            Disposition::Hold => has_whiteout()?,
+            Disposition::Local => self.is_in_removed_local_dir(path, entry.disposition)?,
+            // The guest removed this directory, but guarded files keep it on the host. It reappears
+            // if the host adds something to it.
+            Disposition::Share => {
+                entry.meta.is_dir() && has_whiteout()? && self.is_empty(path, entry)?
+            }
         })
     }
 
-    /// Once the guest has removed a local directory, nothing of the host's shows in it again: what
-    /// two package managers install does not mix.
-    fn is_cut_off(&self, path: &Path, disposition: Disposition) -> io::Result<bool> {
+    /// Returns whether `path` is local, and it or one of its parents has a whiteout.
+    ///
+    /// Once the guest has removed a local directory, the host's files never show in it again. This
+    /// keeps the host's and the guest's installed packages from mixing.
+    fn is_in_removed_local_dir(&self, path: &Path, disposition: Disposition) -> io::Result<bool> {
         if let (Disposition::Local, Some(store)) = (disposition, &self.local) {
             for ancestor in path.ancestors() {
                 if store.is_marked(ancestor)? {
@@ -225,7 +278,8 @@ impl View {
         Ok(false)
     }
 
-    /// Every name that any layer has in a directory. The guest sees those that `find_in` finds.
+    /// Returns the names that any layer has in a directory. The guest sees only those for which
+    /// [`find_in`](Self::find_in) returns an entry.
     pub(crate) fn names(&self, path: &Path, dir: &Entry) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
         if dir.layer == Layer::Host || dir.merged.is_some() {
@@ -242,6 +296,7 @@ impl View {
         Ok(names)
     }
 
+    /// Returns whether the guest sees no entry in the directory.
     pub(crate) fn is_empty(&self, path: &Path, dir: &Entry) -> io::Result<bool> {
         for name in self.names(path, dir)? {
             if self.find_in(dir.scope, &path.join(name))?.is_some() {

@@ -1,4 +1,5 @@
-//! The server's end of the socket to the broker.
+//! The server's end of the socket to the broker, which does what the jail forbids. See
+//! `supervisor/host/broker.rs`.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Read};
@@ -8,11 +9,13 @@ use std::path::Path;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use tracing::debug;
 
 use crate::common::disk::fail;
 use crate::common::messages::{Call, Change, MAX_CALL_BYTES, Target};
 
-/// The server's end. It makes one call at a time, under the server's lock.
+/// A connection to the broker. The server's lock ensures that only one call is in progress at a
+/// time.
 #[derive(Debug)]
 pub(crate) struct Broker(File);
 
@@ -21,28 +24,38 @@ impl Broker {
         Self(socket.into())
     }
 
-    pub(crate) fn change(&self, target: Target, how: Change) -> io::Result<()> {
-        self.call(&Call::Change(target, how), &[])?;
-        self.result()
+    /// Changes the mode or times of a file in a view.
+    pub(crate) fn change(&self, target: Target, change: Change) -> io::Result<()> {
+        self.send(&Call::Change(target, change), &[])?;
+        self.receive_reply()
     }
 
-    pub(crate) fn change_open(&self, file: &File, how: Change) -> io::Result<()> {
-        self.call(&Call::ChangeOpen(how), &[file.as_fd()])?;
-        self.result()
+    /// Changes the mode or times of an open file that has no name in any view.
+    pub(crate) fn change_open(&self, file: &File, change: Change) -> io::Result<()> {
+        self.send(&Call::ChangeOpen(change), &[file.as_fd()])?;
+        self.receive_reply()
     }
 
+    /// Watches a directory. Succeeds only if the supervisor will report every change in it.
     pub(crate) fn vouch(&self, dir: Target) -> io::Result<()> {
-        self.call(&Call::Vouch(dir), &[])?;
-        self.result()
+        self.send(&Call::Vouch(dir), &[])?;
+        self.receive_reply()
     }
 
+    /// Asks the supervisor to watch a directory, without waiting for a reply.
     pub(crate) fn watch(&self, view: usize, dir: &Path) {
-        let dir = dir.into();
-        // Without the supervisor there is nobody to tell the guest of changes anyway.
-        let _ = self.call(&Call::Watch { view, dir }, &[]);
+        let call = Call::Watch {
+            view,
+            dir: dir.into(),
+        };
+        // The request can go on: the guest only misses notifications of the host's edits.
+        if let Err(error) = self.send(&call, &[]) {
+            debug!(%error, ?dir, "cannot ask the supervisor to watch a directory");
+        }
     }
 
-    fn call(&self, call: &Call, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    /// Sends one call, with `fds` attached.
+    fn send(&self, call: &Call, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let message = serde_json::to_vec(call)?;
         if message.len() > MAX_CALL_BYTES {
             return fail(Errno::NAMETOOLONG);
@@ -57,7 +70,8 @@ impl Broker {
         Ok(())
     }
 
-    fn result(&self) -> io::Result<()> {
+    /// Waits for the reply to the last call.
+    fn receive_reply(&self) -> io::Result<()> {
         let mut errno = [0; 4];
         (&self.0).read_exact(&mut errno)?;
         match i32::from_ne_bytes(errno) {

@@ -1,7 +1,8 @@
-//! What the jail's seccomp filter must allow.
+//! The system calls that the jail's seccomp filter must allow for the file server.
 
-/// The system calls that the server makes while it handles requests, apart from those of memory
-/// allocation and locking. None changes a mode, a time or an owner: Landlock would not confine it.
+/// The system calls that the server makes while it handles requests, apart from those for memory
+/// allocation, locking and logging. None of them changes a mode, a time or an owner, because
+/// Landlock would not confine such a call.
 pub const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_clock_gettime,
     libc::SYS_close,
@@ -30,7 +31,7 @@ pub const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_readlinkat,
     libc::SYS_renameat2,
     libc::SYS_sendmsg,
-    // The standard library copies files with these two where `copy_file_range` will not.
+    // The standard library falls back on these two when `copy_file_range` fails.
     libc::SYS_sendfile,
     libc::SYS_splice,
     libc::SYS_statx,

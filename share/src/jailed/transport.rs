@@ -1,27 +1,30 @@
-//! What the file server needs from whatever carries FUSE messages to it.
+//! The traits that a transport implements in order to carry FUSE messages to and from the server.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 
-/// The most file data that one request or reply carries.
+/// The limit on the file data in one request or reply.
 pub(crate) const MAX_DATA_BYTES: u32 = 1 << 20;
 
-/// The size that no valid request or reply exceeds, headers included.
+/// The size limit of a request or reply, including its headers.
 pub const MAX_REQUEST_BYTES: usize = MAX_DATA_BYTES as usize + 4096;
 
-/// The bytes of one FUSE request, from its header on.
+/// The bytes of one FUSE request, starting with its header.
 pub trait Request: io::Read {
-    /// Writes up to `len` of the next bytes to `file` at `offset`, and returns how many.
+    /// Writes up to `len` of the request's next bytes to `file` at `offset`. Returns the number
+    /// written.
     fn write_to_file(&mut self, file: BorrowedFd<'_>, offset: u64, len: usize)
     -> io::Result<usize>;
 }
 
-/// The room for one FUSE reply. [`io::Write`] appends to its body, which starts 16 bytes in.
+/// The buffer for one FUSE reply. [`io::Write`] appends to the body, which follows a 16-byte
+/// header.
 pub trait Reply: io::Write {
-    /// How many bytes of body are still free.
+    /// Returns how many more bytes fit in the body.
     fn capacity(&self) -> usize;
 
-    /// Appends up to `len` bytes of `file`, from `offset`, to the body, and returns how many.
+    /// Appends up to `len` bytes of `file`, starting at `offset`, to the body. Returns the number
+    /// appended.
     fn read_from_file(
         &mut self,
         file: BorrowedFd<'_>,

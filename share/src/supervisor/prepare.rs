@@ -1,11 +1,13 @@
-//! Checks what is to be shared and opens it, without looking through any tree.
+//! Checks and opens what a sandbox shares. To keep the start fast, it walks no directory tree.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use belljar_policy::paths::{Disposition, Followed, Kind, PathRules};
+use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
 use crate::common::disk::{Root, Store, kind_of};
@@ -16,30 +18,34 @@ use crate::supervisor::held::Folder;
 use crate::supervisor::host::Host;
 use crate::{Error, Handoff, Mount, Result, Spec, Volume};
 
-/// The layout of the `local` files. They can be made again, so a new layout just starts afresh.
+/// The subdirectory for the current layout of the `local` files. Those files can be recreated, so a
+/// new layout starts empty instead of migrating them.
 const LOCAL_FORMAT: &str = "v1";
 
 /// Opens what `spec` shares. The [`Host`] stays in this process, and must outlive the server that
-/// is made from the [`Handoff`].
+/// is built from the [`Handoff`].
 pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
-    let mut plan = Plan::default();
+    let started = Instant::now();
+    let mut builder = ShareBuilder::default();
     if let Some(workspace) = &spec.workspace {
-        plan.add_workspace(workspace, &spec)?;
+        builder.add_workspace(workspace, &spec)?;
     }
     for (number, volume) in spec.volumes.iter().enumerate() {
-        plan.add_volume(format!("volume{number}"), volume)?;
+        builder.add_volume(format!("volume{number}"), volume)?;
     }
-    plan.check_apart(&spec.held_dir)?;
+    builder.check_not_shared(&spec.held_dir)?;
     if spec.workspace.is_some() {
-        plan.check_apart(&spec.local_dir)?;
+        builder.check_not_shared(&spec.local_dir)?;
     }
 
-    let folder = Folder::create(&spec.held_dir, &plan.config.views)?;
-    let views = plan.config.views.iter();
-    let views = views.map(|config| open_view(config, &folder, &spec.local_dir));
-    let views = views.collect::<Result<Vec<_>>>()?;
+    let folder = Folder::create(&spec.held_dir, &builder.config.views)?;
+    let mut views = Vec::new();
+    for config in &builder.config.views {
+        views.push(open_view(config, &folder, &spec.local_dir)?);
+    }
 
-    let hand_over = || -> std::io::Result<_> {
+    // `Config` documents the order of the descriptors.
+    let open_for_server = || -> std::io::Result<_> {
         let mut fds = vec![folder.start_log()?.into(), folder.lock_file()?.into()];
         for view in &views {
             let stores = view.held.iter().chain(&view.local).map(|store| &store.dir);
@@ -47,41 +53,60 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
                 fds.push(dir.as_fd().try_clone_to_owned()?);
             }
         }
-        Ok((serde_json::to_vec(&plan.config)?, fds))
+        Ok((serde_json::to_vec(&builder.config)?, fds))
     };
-    let (config, opened) = hand_over().context("open", &spec.held_dir)?;
-    let (host, lines) = Host::start(views, plan.writable_files, plan.config.shares, plan.mounts)
-        .context("start serving", &spec.held_dir)?;
-    let fds = lines.into_iter().chain(opened).chain(plan.files).collect();
+    let (config, opened) = open_for_server().context("open", &spec.held_dir)?;
+    let (host, channels) = Host::start(
+        views,
+        builder.writable_files,
+        builder.config.shares,
+        builder.mounts,
+    )
+    .context("start the broker for", &spec.held_dir)?;
+    let fds = channels
+        .into_iter()
+        .chain(opened)
+        .chain(builder.files)
+        .collect();
+    info!(shares = host.mounts().len(), review = spec.review, elapsed = ?started.elapsed(), "opened the shares");
     Ok((host, Handoff { config, fds }))
 }
 
+/// Opens a view's host directory and its stores, and creates the stores if they are missing.
 fn open_view(config: &ViewConfig, folder: &Folder, local_dir: &Path) -> Result<View> {
     let host = Root::new(&config.path).context("open", &config.path)?;
     let held = folder.store(config.role)?;
     if let Some(held) = &held {
-        held.sweep().context("tidy", folder.path())?;
+        held.sweep()
+            .context("remove temporary files in", folder.path())?;
     }
     let open_local = || {
         let dir = local_dir.join(LOCAL_FORMAT);
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         Store::open(Root::new(&dir)?)
     };
-    let local = (config.role == Role::Workspace).then(open_local);
-    let local = local.transpose().context("make", local_dir)?;
+    let local = match config.role {
+        Role::Workspace => Some(open_local().context("create", local_dir)?),
+        Role::Git | Role::Volume => None,
+    };
     View::new(config.clone(), host, held, local)
 }
 
+/// Collects the views and shares of one sandbox, and checks each as it is added.
 #[derive(Default)]
-struct Plan {
+struct ShareBuilder {
     config: Config,
-    /// One for each of the config's shares.
+    /// One for each of `config.shares`, in the same order.
     mounts: Vec<Mount>,
+    /// The volumes that are single files, for the server.
     files: Vec<OwnedFd>,
+    /// The writable ones among those files, for the broker.
     writable_files: Vec<File>,
+    /// The workspace's compiled rules.
     rules: PathRules,
 }
 
+/// Fails with [`Error::Unshareable`].
 fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
     Err(Error::Unshareable {
         path: path.into(),
@@ -89,15 +114,18 @@ fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
     })
 }
 
-impl Plan {
+impl ShareBuilder {
+    /// Adds the workspace, and its outer git directory if it has one.
     fn add_workspace(&mut self, given: &Path, spec: &Spec) -> Result<()> {
         let path = fs::canonicalize(given).context("open the workspace", given)?;
-        let (around, followed) = git::survey(&path).context("look for git round", &path)?;
+        let (around, followed) =
+            git::survey(&path).context("read the git configuration of", &path)?;
         if spec.review && git::uses_reftable(&around) {
-            let problem = "--review cannot bring commits back to a repository that uses reftable. \
+            let problem = "--review cannot import commits into a repository that uses reftable. \
                            Convert it with `git refs migrate --ref-format=files`";
             return refuse(&path, problem);
         }
+
         let view = |role, path: &Path, review: bool| {
             let inside = followed
                 .iter()
@@ -118,38 +146,47 @@ impl Plan {
         self.check_rules(&workspace)?;
         self.add_view("workspace".into(), workspace, given, false)?;
 
-        // Rules for `.git` are meant for the repository, wherever that is.
-        let git_dir = self.rules.decide(Path::new(".git"), true).disposition;
-        if let Some(outer) = around
-            .outer
-            .as_ref()
-            .filter(|_| git_dir != Disposition::Hide)
+        // A rule for `.git` applies to the repository, even if that is outside the workspace.
+        let git_disposition = self.rules.decide(Path::new(".git"), true).disposition;
+        if let Some(outer) = &around.outer
+            && git_disposition != Disposition::Hide
         {
-            let mut config = view(Role::Git, &outer.path, git_dir != Disposition::Share);
+            let mut config = view(
+                Role::Git,
+                &outer.path,
+                git_disposition != Disposition::Share,
+            );
             config.followed.push((Default::default(), Followed::GitDir));
-            let readonly = git_dir == Disposition::Readonly;
+            let readonly = git_disposition == Disposition::Readonly;
             self.add_view("git".into(), config, &outer.path, readonly)?;
         }
         Ok(())
     }
 
+    /// Fails if a pattern is an absolute host path, or if a `hide` rule matches a file that git
+    /// tracks.
     fn check_rules(&self, workspace: &ViewConfig) -> Result<()> {
         for rule in &workspace.rules {
-            // Such a pattern is valid, but it matches nothing and so guards nothing.
+            // A pattern that starts with the workspace's own path is valid, but would match
+            // nothing.
             if let Ok(rest) = Path::new(&rule.pattern).strip_prefix(&workspace.path)
                 && workspace.path.iter().count() > 2
             {
-                let (pattern, rest) = (&rule.pattern, Path::new("/").join(rest));
-                let problem = format!("the pattern {pattern:?} must start from it, as {rest:?}");
+                let pattern = &rule.pattern;
+                let rest = Path::new("/").join(rest);
+                let problem =
+                    format!("the pattern {pattern:?} must be relative to it. Write {rest:?}");
                 return refuse(&workspace.path, problem);
             }
         }
+
         let hides = |disposition| disposition == Disposition::Hide;
         if !workspace.rules.iter().any(|rule| hides(rule.disposition))
             || hides(self.rules.decide(Path::new(".git"), true).disposition)
         {
             return Ok(());
         }
+
         let mut hidden = None;
         let read = git::tracked_paths(&workspace.git, |path| {
             let rule = self.rules.decide(path, false).rule;
@@ -164,6 +201,8 @@ impl Plan {
         hidden.map_or(Ok(()), Err)
     }
 
+    /// Adds a volume. One that is inside the workspace or its git directory reuses that view. Fails
+    /// if the volume would let the guest bypass the rules.
     fn add_volume(&mut self, name: String, volume: &Volume) -> Result<()> {
         let given = &volume.source;
         let source = fs::canonicalize(given).context("open the volume", given)?;
@@ -171,6 +210,7 @@ impl Plan {
         if !meta.is_dir() && !meta.is_file() {
             return refuse(given, "a volume must be a directory or a regular file");
         }
+
         let guarded = self.config.views.iter().enumerate();
         let guarded: Vec<_> = guarded.filter(|(_, v)| v.role != Role::Volume).collect();
         if let Some((index, view)) = guarded.iter().find(|(_, v)| source.starts_with(&v.path)) {
@@ -181,13 +221,13 @@ impl Plan {
         for (_, view) in guarded {
             let inside =
                 |dir: &Path| fs::canonicalize(dir).is_ok_and(|d| d.starts_with(&view.path));
-            // An earlier guest may have made that symlink.
+            // An earlier guest may have created the symlink.
             if given
                 .ancestors()
-                .any(|step| step.is_symlink() && step.parent().is_some_and(inside))
+                .any(|ancestor| ancestor.is_symlink() && ancestor.parent().is_some_and(inside))
             {
                 let problem = format!(
-                    "a symlink in the workspace leads it to {source:?}. If you mean that, name it"
+                    "a symlink in the workspace redirects it to {source:?}. To share that, give its own path"
                 );
                 return refuse(given, problem);
             }
@@ -197,12 +237,13 @@ impl Plan {
                 .any(|r| r.disposition == Disposition::Hide);
             if view.path.starts_with(&source) && (hides || !volume.readonly) {
                 let problem = format!(
-                    "it contains {:?}, whose rules it would get round. Share only what is needed",
+                    "it contains {:?}, whose rules it would bypass. Share only what is needed",
                     view.path
                 );
                 return refuse(given, problem);
             }
         }
+
         if meta.is_file() {
             let mut options = File::options();
             options.read(true).write(!volume.readonly);
@@ -227,6 +268,7 @@ impl Plan {
         self.add_view(name, view, &volume.target, volume.readonly)
     }
 
+    /// Fails if a `hide` rule covers the volume at `path` in the workspace.
     fn check_visible(&self, role: Role, path: &Path, kind: Kind, given: &Path) -> Result<()> {
         let decision = self.rules.decision(self.rules.scope(path, kind));
         if role == Role::Workspace && decision.disposition == Disposition::Hide {
@@ -238,18 +280,20 @@ impl Plan {
         Ok(())
     }
 
+    /// Adds a view, and a share that shows all of it at `to`.
     fn add_view(
         &mut self,
         name: String,
         view: ViewConfig,
-        to: &Path,
+        target: &Path,
         readonly: bool,
     ) -> Result<()> {
         let index = self.config.views.len();
         self.config.views.push(view);
-        self.add_share(name, Some(index), PathBuf::new(), to, readonly)
+        self.add_share(name, Some(index), PathBuf::new(), target, readonly)
     }
 
+    /// Adds a share and its mount. Fails if `target` is invalid or already used.
     fn add_share(
         &mut self,
         name: String,
@@ -261,12 +305,14 @@ impl Plan {
         if !target.is_absolute() || target.file_name().is_none() {
             return refuse(
                 target,
-                "its place in the guest must be an absolute path, and not /",
+                "the mount point in the guest must be an absolute path, and not /",
             );
         }
         if self.mounts.iter().any(|mount| mount.target == target) {
-            return refuse(target, "two shares would have that place in the guest");
+            return refuse(target, "two shares have that mount point in the guest");
         }
+
+        debug!(%name, mount_point = ?target, readonly, "adding a share");
         self.mounts.push(Mount {
             name: name.clone(),
             target: target.into(),
@@ -281,20 +327,23 @@ impl Plan {
         Ok(())
     }
 
-    /// A guest that could reach its own state could forge it.
-    fn check_apart(&self, state: &Path) -> Result<()> {
-        let real = state.ancestors().find_map(|existing| {
+    /// Fails if the state directory `state` overlaps a shared directory, because the guest could
+    /// then forge its own state.
+    fn check_not_shared(&self, state: &Path) -> Result<()> {
+        // The directory may not exist yet, so canonicalise its nearest existing ancestor.
+        let canonical = state.ancestors().find_map(|existing| {
             let rest = state.strip_prefix(existing).ok()?;
             Some(fs::canonicalize(existing).ok()?.join(rest))
         });
-        let real = real.unwrap_or_else(|| state.into());
-        let overlaps =
-            |view: &&ViewConfig| real.starts_with(&view.path) || view.path.starts_with(&real);
+        let canonical = canonical.unwrap_or_else(|| state.into());
+        let overlaps = |view: &&ViewConfig| {
+            canonical.starts_with(&view.path) || view.path.starts_with(&canonical)
+        };
         match self.config.views.iter().find(overlaps) {
             Some(view) => refuse(
                 &view.path,
                 format!(
-                    "belljar keeps its state in {state:?}. Set XDG_STATE_HOME to a place outside"
+                    "belljar keeps its state in {state:?}. Set XDG_STATE_HOME to a directory outside it"
                 ),
             ),
             None => Ok(()),

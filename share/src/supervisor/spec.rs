@@ -4,43 +4,44 @@ use std::path::PathBuf;
 
 use belljar_policy::paths::FileRule;
 
-/// All that one sandbox shares.
+/// Everything that one sandbox shares with its guest.
 #[derive(Clone, Debug, Default)]
 pub struct Spec {
-    /// The working directory. The guest gets it at the same path.
+    /// The working directory. The guest sees it at the same path.
     pub workspace: Option<PathBuf>,
-    /// The user's rules for it.
+    /// The user's rules for the workspace.
     pub rules: Vec<FileRule>,
-    /// Whether every write to it is held.
+    /// Whether every write to the workspace is held.
     pub review: bool,
-    /// Further directories and files.
+    /// Other directories and files to share.
     pub volumes: Vec<Volume>,
-    /// Where this sandbox keeps its held changes. It is made if it is missing.
+    /// Where this sandbox keeps its held changes. The directory is created if it is missing.
     pub held_dir: PathBuf,
-    /// Where this workspace keeps its `local` files between runs. It is made if it is missing.
+    /// Where this workspace keeps its `local` files between runs. The directory is created if it is
+    /// missing.
     pub local_dir: PathBuf,
 }
 
-/// A directory or a single file that is shared besides the workspace.
+/// A directory or a single file that is shared in addition to the workspace.
 ///
-/// One that lies in the workspace keeps the workspace's rules. Any other is shared as it is.
+/// The workspace's rules apply to a volume inside the workspace. No rules apply to any other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Volume {
-    /// The host's path, with its symlinks still in it.
+    /// The path on the host, as the user gave it. It may contain symlinks.
     pub source: PathBuf,
-    /// The guest's path.
+    /// The path in the guest.
     pub target: PathBuf,
     /// Whether writes fail.
     pub readonly: bool,
 }
 
-/// An entry of the server's root, which the guest binds onto `target`.
+/// An entry in the server's root directory, which the guest bind-mounts at `target`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     /// The entry's name.
     pub name: String,
-    /// The guest's path.
+    /// The path in the guest.
     pub target: PathBuf,
-    /// Whether writes fail. The server refuses them however the guest mounts it.
+    /// Whether writes fail. The server enforces this, whatever the guest's mount options.
     pub readonly: bool,
 }

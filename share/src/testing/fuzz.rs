@@ -42,7 +42,8 @@ const NAMES: [&str; 17] = [
     "",
     "../outside/canary",
 ];
-/// Each request's fields: a `n`ode, a `q`uantity of 64 bits, a `w`ord of 32, a `s`tring, `d`ata.
+/// The fields of each request: `n` is a node id, `q` a 64-bit number, `w` a 32-bit number, `s` a
+/// string and `d` file data.
 const LAYOUTS: [(u32, &str); 27] = [
     (op::LOOKUP, "s"),
     (op::FORGET, "q"),
@@ -73,11 +74,13 @@ const LAYOUTS: [(u32, &str); 27] = [
     (op::STATFS, ""),
 ];
 
-/// Any requests. No reply holds a secret, and the host gets no change that a rule forbids.
+/// Sends arbitrary requests. Checks that no reply contains a secret, and that the host gets no
+/// change that a rule forbids.
 pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
     let site = Site::new(&FILES).rule(Disposition::Hide, "key");
     let site = site.rule(Disposition::Readonly, "/vendor/");
-    let (before, guest) = (guarded(&site), site.start());
+    let before = guarded_files(&site);
+    let guest = site.start();
     for path in [
         "a",
         "d/b",
@@ -89,7 +92,7 @@ pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
     ] {
         guest.node(path).unwrap();
     }
-    while let Ok((opcode, node, body)) = request(input) {
+    while let Ok((opcode, node, body)) = arbitrary_request(input) {
         let reply = guest.call(opcode, node, &[&body]).unwrap_or_default();
         assert!(
             !reply
@@ -98,18 +101,20 @@ pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
         );
     }
     drop(guest);
-    unlock(&site.path("../"));
-    assert_eq!(guarded(&site), before);
+    restore_access(&site.path("../"));
+    assert_eq!(guarded_files(&site), before);
     site.held().pending().unwrap();
     Ok(())
 }
 
-fn request(input: &mut Unstructured<'_>) -> Result<(u32, u64, Vec<u8>)> {
+/// Generates the opcode, node id and arguments of one request. A few are deliberately malformed.
+fn arbitrary_request(input: &mut Unstructured<'_>) -> Result<(u32, u64, Vec<u8>)> {
     let &(opcode, layout) = input.choose(&LAYOUTS)?;
     let node = |input: &mut Unstructured<'_>| input.int_in_range(wire::ROOT - 1..=19);
-    let (target, mut body) = (node(input)?, Vec::new());
+    let target = node(input)?;
+    let mut body = Vec::new();
     for field in layout.bytes() {
-        // A size is small or invalid, since one between would fill the disk.
+        // Numbers are small or invalid, because a large valid size would fill the disk.
         let number = |input: &mut Unstructured<'_>| match input.int_in_range(0..=7)? {
             0..=2 => Ok(0),
             3 | 4 => input.int_in_range(1..=8),
@@ -133,8 +138,9 @@ fn request(input: &mut Unstructured<'_>) -> Result<(u32, u64, Vec<u8>)> {
     Ok((opcode, target, body))
 }
 
-/// All that is outside, hidden, read-only or held.
-fn guarded(site: &Site) -> [Snapshot; 2] {
+/// Returns snapshots of the files that must not change: the hidden, read-only and held files, and
+/// those outside the workspace.
+fn guarded_files(site: &Site) -> [Snapshot; 2] {
     let mut inside = site.snapshot();
     inside.retain(|path, item| {
         let has_hooks = path.to_string_lossy().contains(".git/hooks/") && *item != Item::Dir;
@@ -143,8 +149,9 @@ fn guarded(site: &Site) -> [Snapshot; 2] {
     [inside, snapshot(&site.path("../outside"))]
 }
 
-/// Makes all beneath `path` readable and removable again, and finds no set-id bit there.
-fn unlock(path: &Path) {
+/// Makes everything beneath `path` readable and removable again. Also checks that no file has a
+/// set-id bit.
+fn restore_access(path: &Path) {
     let meta = path.symlink_metadata().unwrap();
     assert!(meta.is_dir() || meta.mode() & 0o6000 == 0, "{path:?}");
     let needed = if meta.is_dir() { 0o700 } else { 0o400 };
@@ -154,6 +161,6 @@ fn unlock(path: &Path) {
     if meta.is_dir() {
         fs::read_dir(path)
             .unwrap()
-            .for_each(|entry| unlock(&entry.unwrap().path()));
+            .for_each(|entry| restore_access(&entry.unwrap().path()));
     }
 }

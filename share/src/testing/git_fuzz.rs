@@ -1,4 +1,4 @@
-//! A fuzzing harness for the files of git's that a guest can write.
+//! A fuzzing harness for the git files that a guest can write.
 
 use arbitrary::{Result, Unstructured};
 
@@ -6,8 +6,9 @@ use crate::common::git::Config;
 use crate::jailed::view::harmless::is_harmless;
 use crate::supervisor::git::index::{read_entries, shared_index};
 
-/// An index, or the host's config and the guest's with `%%` between them. What lands of the
-/// guest's must be harmless when it is read again.
+/// Parses the input as an index, and also as the host's config and the guest's, separated by `%%`.
+/// Checks that the edits which would be applied without review are still harmless when the result
+/// is parsed again.
 pub fn git_files(input: &mut Unstructured<'_>) -> Result<()> {
     let bytes = input.bytes(input.len())?;
     let mut names = 0;
@@ -16,18 +17,18 @@ pub fn git_files(input: &mut Unstructured<'_>) -> Result<()> {
     }
     assert!(names <= bytes.len());
 
-    let middle = bytes.windows(2).position(|pair| pair == b"%%");
-    let (host, guest) = middle.map_or((&[][..], bytes), |at| (&bytes[..at], &bytes[at + 2..]));
+    let separator = bytes.windows(2).position(|pair| pair == b"%%");
+    let (host, guest) = separator.map_or((&[][..], bytes), |at| (&bytes[..at], &bytes[at + 2..]));
     let (Some(host), Some(guest)) = (Config::parse(host), Config::parse(guest)) else {
         return Ok(());
     };
     let mut edits = guest.edits_since(&host);
-    if let Some(whole) = host.edited(&edits) {
-        assert_eq!(whole.edits_since(&guest), []);
+    if let Some(fully_edited) = host.edited(&edits) {
+        assert_eq!(fully_edited.edits_since(&guest), []);
     }
     edits.retain(|edit| is_harmless(edit, &host));
-    if let Some(landed) = host.edited(&edits) {
-        let changes = Config::parse(landed.text()).unwrap().edits_since(&host);
+    if let Some(applied) = host.edited(&edits) {
+        let changes = Config::parse(applied.text()).unwrap().edits_since(&host);
         assert!(changes.iter().all(|edit| is_harmless(edit, &host)));
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The guest's side of FUSE. Unlike a kernel it caches nothing and checks nothing.
+//! A fake guest that sends FUSE requests. Unlike a kernel, it caches nothing and checks nothing.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
@@ -14,9 +14,10 @@ use super::{Item, Snapshot};
 use crate::jailed::fuse::wire::{self, Attr, EntryOut, op};
 use crate::{Host, MAX_REQUEST_BYTES, Reply, Request, Server, Spec, prepare};
 
+/// A successful reply, or the errno of a failed one.
 pub(crate) type Answer<T> = Result<T, Errno>;
 
-/// The node of the first share.
+/// The node id of the top of the first share.
 pub(crate) const TOP: u64 = wire::ROOT + 1;
 
 impl Request for &[u8] {
@@ -32,13 +33,14 @@ impl Request for &[u8] {
     }
 }
 
+/// A [`Reply`] in memory.
 #[derive(Default)]
-struct Buffer {
+struct ReplyBuffer {
     header: Option<wire::OutHeader>,
     body: Vec<u8>,
 }
 
-impl Write for Buffer {
+impl Write for ReplyBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.body.write(&bytes[..bytes.len().min(self.capacity())])
     }
@@ -48,7 +50,7 @@ impl Write for Buffer {
     }
 }
 
-impl Reply for Buffer {
+impl Reply for ReplyBuffer {
     fn capacity(&self) -> usize {
         MAX_REQUEST_BYTES - self.body.len()
     }
@@ -78,10 +80,11 @@ pub(crate) struct Open {
     flags: u32,
 }
 
+/// The fake guest, with the server and the broker that it uses.
 pub(crate) struct Guest {
     pub(crate) server: Server,
     pub(crate) host: Host,
-    /// The share that paths start from.
+    /// The node of the share that paths are relative to.
     pub(crate) top: u64,
 }
 
@@ -90,6 +93,7 @@ fn parse<T: FromBytes>(body: &[u8]) -> T {
 }
 
 impl Guest {
+    /// Starts a server for `spec`, and mounts its first share.
     pub(crate) fn start(spec: Spec) -> Self {
         let (host, handoff) = prepare(spec).unwrap();
         let mut guest = Self {
@@ -108,10 +112,12 @@ impl Guest {
         guest
     }
 
+    /// Makes paths relative to the share with this name.
     pub(crate) fn switch_to(&mut self, share: &str) {
         self.top = self.lookup(wire::ROOT, share).unwrap().node;
     }
 
+    /// Sends one request whose arguments are `parts`, and returns the body of the reply.
     pub(crate) fn call(&self, opcode: u32, node: u64, parts: &[&[u8]]) -> Answer<Vec<u8>> {
         let body = parts.concat();
         let header = wire::InHeader {
@@ -122,7 +128,8 @@ impl Guest {
             node,
             ..Default::default()
         };
-        let (request, mut reply) = ([header.as_bytes(), &body].concat(), Buffer::default());
+        let request = [header.as_bytes(), &body].concat();
+        let mut reply = ReplyBuffer::default();
         self.server
             .handle(&mut request.as_slice(), &mut reply)
             .unwrap();
@@ -138,18 +145,21 @@ impl Guest {
 
     pub(crate) fn lookup(&self, dir: u64, name: impl AsRef<OsStr>) -> Answer<EntryOut> {
         let body = self.call(op::LOOKUP, dir, &[name.as_ref().as_bytes(), b"\0"])?;
-        Some(parse::<EntryOut>(&body))
-            .filter(|entry| entry.node != 0)
-            .ok_or(Errno::NOENT)
+        let entry: EntryOut = parse(&body);
+        if entry.node == 0 {
+            return Err(Errno::NOENT);
+        }
+        Ok(entry)
     }
 
+    /// Looks up each component of `path`, and returns the node id of the last.
     pub(crate) fn node(&self, path: impl AsRef<Path>) -> Answer<u64> {
         let mut names = path.as_ref().iter();
         names.try_fold(self.top, |dir, name| Ok(self.lookup(dir, name)?.node))
     }
 
-    /// The directory's node, and the name as a request carries it.
-    fn split(&self, path: impl AsRef<Path>) -> Answer<(u64, Vec<u8>)> {
+    /// Returns the node id of the parent of `path`, and the NUL-terminated file name.
+    fn parent_and_name(&self, path: impl AsRef<Path>) -> Answer<(u64, Vec<u8>)> {
         let path = path.as_ref();
         let name = [path.file_name().unwrap().as_bytes(), b"\0"].concat();
         Ok((self.node(path.parent().unwrap())?, name))
@@ -192,9 +202,11 @@ impl Guest {
     }
 
     pub(crate) fn create(&self, path: impl AsRef<Path>, flags: OFlags, mode: u32) -> Answer<Open> {
-        let ((dir, name), flags) = (self.split(path)?, (flags | OFlags::RDWR).bits());
+        let (dir, name) = self.parent_and_name(path)?;
+        let flags = (flags | OFlags::RDWR).bits();
         let body = self.call(op::CREATE, dir, &[[flags, mode, 0, 0].as_bytes(), &name])?;
-        let (node, handle) = (parse(&body), parse(&body[size_of::<EntryOut>()..]));
+        let node = parse(&body);
+        let handle = parse(&body[size_of::<EntryOut>()..]);
         Ok(Open {
             node,
             handle,
@@ -202,7 +214,8 @@ impl Guest {
         })
     }
 
-    fn transfer(file: Open, offset: u64, size: usize) -> wire::TransferIn {
+    /// Builds the arguments of a read or a write.
+    fn transfer_args(file: Open, offset: u64, size: usize) -> wire::TransferIn {
         wire::TransferIn {
             handle: file.handle,
             offset,
@@ -213,7 +226,7 @@ impl Guest {
     }
 
     pub(crate) fn write_at(&self, file: Open, offset: u64, data: impl AsRef<[u8]>) -> Answer<()> {
-        let to = Self::transfer(file, offset, data.as_ref().len());
+        let to = Self::transfer_args(file, offset, data.as_ref().len());
         self.call(op::WRITE, file.node, &[to.as_bytes(), data.as_ref()])
             .map(drop)
     }
@@ -222,7 +235,7 @@ impl Guest {
         self.call(
             op::READ,
             file.node,
-            &[Self::transfer(file, 0, 1 << 16).as_bytes()],
+            &[Self::transfer_args(file, 0, 1 << 16).as_bytes()],
         )
     }
 
@@ -232,6 +245,7 @@ impl Guest {
             .unwrap();
     }
 
+    /// Creates or truncates a file, writes `data`, and closes it.
     pub(crate) fn write(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) -> Answer<()> {
         let file = self.create(path, OFlags::TRUNC, 0o644)?;
         let written = self.write_at(file, 0, data);
@@ -239,7 +253,7 @@ impl Guest {
         written
     }
 
-    /// Writes a file, making the directories on the way.
+    /// Writes a file, and creates its missing parents.
     pub(crate) fn put(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) {
         let dirs: Vec<_> = path.as_ref().ancestors().skip(1).collect();
         for dir in dirs.into_iter().rev().filter(|dir| self.node(dir).is_err()) {
@@ -248,13 +262,14 @@ impl Guest {
         self.write(path, data).unwrap();
     }
 
-    /// Replaces a file as git does.
+    /// Replaces a file as git does: writes `PATH.lock` and renames it.
     pub(crate) fn put_locked(&self, path: &str, data: &str) {
         self.put(format!("{path}.lock"), data);
         self.rename(format!("{path}.lock"), path).unwrap();
     }
 
-    fn bytes(&self, node: u64) -> Answer<Vec<u8>> {
+    /// Opens a node, reads it, and closes it.
+    fn read_node(&self, node: u64) -> Answer<Vec<u8>> {
         let file = self.open_node(node, OFlags::RDONLY)?;
         let content = self.read_all(file);
         self.close(file);
@@ -262,44 +277,45 @@ impl Guest {
     }
 
     pub(crate) fn read(&self, path: impl AsRef<Path>) -> Answer<String> {
-        Ok(String::from_utf8(self.bytes(self.node(path)?)?).unwrap())
+        Ok(String::from_utf8(self.read_node(self.node(path)?)?).unwrap())
     }
 
     pub(crate) fn mkdir(&self, path: impl AsRef<Path>) -> Answer<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.parent_and_name(path)?;
         self.call(op::MKDIR, dir, &[[0o755u32, 0].as_bytes(), &name])
             .map(drop)
     }
 
     pub(crate) fn mknod(&self, path: &str, mode: u32) -> Answer<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.parent_and_name(path)?;
         self.call(op::MKNOD, dir, &[[mode, 0x103, 0, 0].as_bytes(), &name])
             .map(drop)
     }
 
     pub(crate) fn symlink(&self, path: impl AsRef<Path>, target: &str) -> Answer<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.parent_and_name(path)?;
         self.call(op::SYMLINK, dir, &[&name, target.as_bytes(), b"\0"])
             .map(drop)
     }
 
     pub(crate) fn link(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Answer<()> {
-        let (node, (dir, name)) = (self.node(from)?, self.split(to)?);
+        let node = self.node(from)?;
+        let (dir, name) = self.parent_and_name(to)?;
         self.call(op::LINK, dir, &[node.as_bytes(), &name])
             .map(drop)
     }
 
     pub(crate) fn unlink(&self, path: impl AsRef<Path>) -> Answer<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.parent_and_name(path)?;
         self.call(op::UNLINK, dir, &[&name]).map(drop)
     }
 
     pub(crate) fn rmdir(&self, path: impl AsRef<Path>) -> Answer<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.parent_and_name(path)?;
         self.call(op::RMDIR, dir, &[&name]).map(drop)
     }
 
-    /// `rm -r`
+    /// Removes a directory and its contents, like `rm -r`.
     pub(crate) fn remove_all(&self, dir: &str) {
         let all = self.snapshot();
         for (path, item) in all.iter().rev().filter(|(path, _)| path.starts_with(dir)) {
@@ -320,13 +336,14 @@ impl Guest {
         to: impl AsRef<Path>,
         flags: u32,
     ) -> Answer<()> {
-        let ((dir, from), (new_dir, to)) = (self.split(from)?, self.split(to)?);
+        let (dir, from) = self.parent_and_name(from)?;
+        let (new_dir, to) = self.parent_and_name(to)?;
         let head = [new_dir, flags.into()];
         self.call(op::RENAME2, dir, &[head.as_bytes(), &from, &to])
             .map(drop)
     }
 
-    /// One page of a listing: each name with its position and its entry.
+    /// Reads one page of a listing. Returns each name with its position and its entry.
     pub(crate) fn page(
         &self,
         dir: u64,
@@ -338,9 +355,10 @@ impl Guest {
             handle,
             flags: 0,
         };
-        let from = Self::transfer(file, offset, 4096);
+        let from = Self::transfer_args(file, offset, 4096);
         let body = self.call(op::READDIRPLUS, dir, &[from.as_bytes()]).unwrap();
-        let (mut rest, mut records) = (body.as_slice(), Vec::new());
+        let mut rest = body.as_slice();
+        let mut records = Vec::new();
         while let Ok((entry, after)) = EntryOut::read_from_prefix(rest) {
             let (dirent, after) = wire::Dirent::read_from_prefix(after).unwrap();
             let length = dirent.name_len as usize;
@@ -354,6 +372,7 @@ impl Guest {
         records
     }
 
+    /// Returns every entry of a directory except `.` and `..`.
     pub(crate) fn list(&self, dir: u64) -> Vec<(OsString, EntryOut)> {
         let handle: u64 = parse(&self.call(op::OPENDIR, dir, &[&[0; 8]]).unwrap());
         let mut all = self.page(dir, handle, 0);
@@ -370,9 +389,10 @@ impl Guest {
         named.map(|(name, _, entry)| (name, entry)).collect()
     }
 
-    /// All that the guest sees.
+    /// Reads every entry that the guest sees.
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let (mut items, mut pending) = (Snapshot::new(), vec![(PathBuf::new(), self.top)]);
+        let mut items = Snapshot::new();
+        let mut pending = vec![(PathBuf::new(), self.top)];
         while let Some((path, dir)) = pending.pop() {
             for (name, EntryOut { node, attr, .. }) in self.list(dir) {
                 let item = match attr.mode & libc::S_IFMT {
@@ -384,7 +404,7 @@ impl Guest {
                         let target = self.call(op::READLINK, node, &[]).unwrap();
                         Item::Link(OsStr::from_bytes(&target).into())
                     }
-                    _ => Item::File(self.bytes(node).unwrap(), attr.mode & 0o7777),
+                    _ => Item::File(self.read_node(node).unwrap(), attr.mode & 0o7777),
                 };
                 assert!(items.insert(path.join(name), item).is_none());
             }

@@ -1,4 +1,5 @@
-//! A workspace with a server over it, and a guest that speaks FUSE to that without a VM.
+//! Test support: a temporary workspace, and a fake guest that sends FUSE requests to its server
+//! without a VM.
 
 #![cfg_attr(not(test), expect(dead_code, reason = "fuzzing uses only a part"))]
 
@@ -25,7 +26,7 @@ pub(crate) use self::guest::Guest;
 pub(crate) use self::guest::TOP;
 use crate::{Applied, ApplyOptions, Held, Spec};
 
-/// What is at one path.
+/// The entry at one path. A file has its content and its mode.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Item {
     Dir,
@@ -35,11 +36,14 @@ pub(crate) enum Item {
 
 pub(crate) type Snapshot = BTreeMap<PathBuf, Item>;
 
+/// Reads every entry beneath `root`.
 pub(crate) fn snapshot(root: &Path) -> Snapshot {
-    let (mut items, mut pending) = (Snapshot::new(), vec![PathBuf::new()]);
+    let mut items = Snapshot::new();
+    let mut pending = vec![PathBuf::new()];
     while let Some(dir) = pending.pop() {
         for entry in fs::read_dir(root.join(&dir)).unwrap().map(Result::unwrap) {
-            let (path, meta) = (dir.join(entry.file_name()), entry.metadata().unwrap());
+            let path = dir.join(entry.file_name());
+            let meta = entry.metadata().unwrap();
             let item = if meta.is_dir() {
                 pending.push(path.clone());
                 Item::Dir
@@ -55,14 +59,15 @@ pub(crate) fn snapshot(root: &Path) -> Snapshot {
     items
 }
 
-/// The host's side: `work` is the workspace, and `outside` and `state` lie beside it.
+/// A temporary directory on the host. `work` in it is the workspace, and `outside` and `state` are
+/// beside that.
 pub(crate) struct Site {
     top: TempDir,
     pub(crate) spec: Spec,
 }
 
 impl Site {
-    /// Takes paths with their content. A path ends in `/` for a directory, and `@` for a symlink.
+    /// Creates the workspace with `files`, as [`put`](Self::put) does.
     pub(crate) fn new(files: &[(&str, &str)]) -> Self {
         let top = tempfile::tempdir().unwrap();
         let real = top.path().canonicalize().unwrap();
@@ -79,6 +84,7 @@ impl Site {
         site
     }
 
+    /// Adds a path rule.
     pub(crate) fn rule(mut self, disposition: Disposition, pattern: &str) -> Self {
         self.spec.rules.push(FileRule {
             pattern: pattern.into(),
@@ -88,16 +94,18 @@ impl Site {
         self
     }
 
+    /// Turns on `--review`.
     pub(crate) fn review(mut self) -> Self {
         self.spec.review = true;
         self
     }
 
-    /// Keeps the next guest's changes apart from those before, as another sandbox's would be.
+    /// Switches to a new held directory, as a new sandbox would have.
     pub(crate) fn next_sandbox(&mut self) {
         self.spec.held_dir.as_mut_os_string().push("+");
     }
 
+    /// Returns the absolute form of a path in the workspace. The path may start with `../`.
     pub(crate) fn path(&self, path: &str) -> PathBuf {
         let top = self.top.path().canonicalize().unwrap();
         match path.strip_prefix("../") {
@@ -106,6 +114,8 @@ impl Site {
         }
     }
 
+    /// Writes a file on the host, and creates its parents. A path that ends in `/` becomes a
+    /// directory, and one that ends in `@` becomes a symlink to `content`.
     pub(crate) fn put(&self, path: &str, content: &str) {
         let full = self.path(path.trim_end_matches('@'));
         fs::create_dir_all(full.parent().unwrap()).unwrap();
@@ -127,6 +137,7 @@ impl Site {
         snapshot(&self.path("."))
     }
 
+    /// Starts a server and a fake guest.
     pub(crate) fn start(&self) -> Guest {
         Guest::start(self.spec.clone())
     }
@@ -135,7 +146,7 @@ impl Site {
         Held::open(&self.spec.held_dir).unwrap().unwrap()
     }
 
-    /// Each held change, as `added PATH` and the like.
+    /// Returns each held change as text, such as `added PATH`.
     pub(crate) fn changes(&self) -> Vec<String> {
         let changes = self.held().pending().unwrap().changes.into_iter();
         changes
@@ -151,7 +162,7 @@ impl Site {
         })
     }
 
-    /// Runs the host's git in `dir`, and returns what it prints.
+    /// Runs the host's git in `dir`, and returns its stdout. `args` is split at spaces.
     pub(crate) fn git(&self, dir: &str, args: &str) -> String {
         let output = Command::new("git")
             .args(["-c", "user.name=T", "-c", "user.email=t@example.com"])
@@ -173,12 +184,13 @@ impl Site {
         String::from_utf8(output.stdout).unwrap().trim_end().into()
     }
 
-    /// Makes the workspace a repository, with all that is in it committed.
+    /// Makes the workspace a git repository, and commits everything in it.
     pub(crate) fn committed(self) -> Self {
         for args in ["init -q", "add -A", "commit -q --allow-empty -m first"] {
             self.git(".", args);
         }
-        // Its mode would depend on whether a server has cleared the umask yet.
+        // Rewrite the config, because its mode depends on whether a server has cleared the umask
+        // yet.
         self.put(".git/config", &self.read(".git/config").unwrap());
         self
     }

@@ -1,4 +1,5 @@
-//! Drives seeded random operations through the server, against a model of a plain file system.
+//! Runs seeded random operations through the server, and compares the results with a model of a
+//! plain file system.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -49,10 +50,14 @@ const FILES: &[(&str, &str)] = &[
     ("../outside/canary", "untouched"),
 ];
 
-/// The rules that apply here, stated again without the code that is being tested.
+/// Returns the expected disposition of `path`. It restates the rules without using the code under
+/// test.
 fn disposition(path: &Path, item: &Item, review: bool) -> Disposition {
     let names: Vec<_> = path.iter().map(|name| name.to_str().unwrap()).collect();
-    let (mut in_git, mut in_hooks, mut held, mut local) = (false, false, review, false);
+    let mut in_git = false;
+    let mut in_hooks = false;
+    let mut held = review;
+    let mut local = false;
     for (index, name) in names.iter().enumerate() {
         let item = if index + 1 == names.len() {
             item
@@ -70,16 +75,21 @@ fn disposition(path: &Path, item: &Item, review: bool) -> Disposition {
         in_hooks = in_git && *name == "hooks";
         in_git |= *name == ".git";
     }
-    match () {
-        () if names.contains(&"secret") || path.starts_with("e/e/d/b") => Hide,
-        () if names.contains(&"frozen") => Readonly,
-        () if local => Local,
-        () if held => Hold,
-        () => Share,
+
+    if names.contains(&"secret") || path.starts_with("e/e/d/b") {
+        Hide
+    } else if names.contains(&"frozen") {
+        Readonly
+    } else if local {
+        Local
+    } else if held {
+        Hold
+    } else {
+        Share
     }
 }
 
-/// Names lead to inodes, which are numbers in `items`.
+/// The expected file system. `names` maps each path to an inode, which is an index into `items`.
 struct Model {
     names: BTreeMap<PathBuf, usize>,
     items: Vec<Item>,
@@ -93,6 +103,7 @@ impl Model {
         self.names.get(path).map(|&inode| &self.items[inode])
     }
 
+    /// Returns what the guest is expected to see.
     fn view(&self) -> Snapshot {
         let names = self.names.iter();
         names
@@ -105,6 +116,8 @@ impl Model {
         self.items.push(item);
     }
 
+    /// Returns `dir` itself and the entries beneath it, as paths relative to `dir` with their
+    /// inodes.
     fn beneath(&self, dir: &Path) -> Vec<(PathBuf, usize)> {
         let inside = self
             .names
@@ -113,14 +126,18 @@ impl Model {
         inside.collect()
     }
 
+    /// Returns the expected disposition. A file that replaces a directory which is still on the
+    /// host is held.
     fn rule(&self, path: &Path, item: &Item) -> Disposition {
-        let lingers = fs::symlink_metadata(self.host.join(path)).is_ok_and(|meta| meta.is_dir());
+        let is_dir_on_host =
+            fs::symlink_metadata(self.host.join(path)).is_ok_and(|meta| meta.is_dir());
         match disposition(path, item, self.review) {
-            Share if lingers && *item != Item::Dir => Hold,
+            Share if is_dir_on_host && *item != Item::Dir => Hold,
             other => other,
         }
     }
 
+    /// Returns the error that the rules give for writing `path`, if any.
     fn may_write(&self, path: &Path, item: &Item) -> Answer<()> {
         match self.rule(path, item) {
             Hide => Err(Errno::ACCESS),
@@ -147,8 +164,10 @@ impl Model {
         Ok(())
     }
 
+    /// Returns whether the rename is expected to succeed.
     fn may_rename(&self, from: &Path, to: &Path, exchange: bool) -> bool {
-        let (source, target) = (self.at(from).unwrap(), self.at(to));
+        let source = self.at(from).unwrap();
+        let target = self.at(to);
         let fits = match target {
             Some(target) if exchange => {
                 !from.starts_with(to) && self.may_write(from, target).is_ok()
@@ -158,18 +177,21 @@ impl Model {
             }
             None => !exchange,
         };
-        let writable = [(from, source), (to, source)]
+        let mut writable = [(from, source), (to, source)]
             .into_iter()
             .chain(target.map(|item| (to, item)));
-        fits && !to.starts_with(from) && { writable }
-            .all(|(path, item)| self.may_write(path, item).is_ok())
+        fits && !to.starts_with(from)
+            && writable.all(|(path, item)| self.may_write(path, item).is_ok())
     }
 
+    /// Renames in the model. `copied` is true if the file changes layers.
     fn rename(&mut self, from: &Path, to: &Path, exchange: bool, copied: bool) {
-        let (moved, displaced) = (self.beneath(from), self.beneath(to));
+        let moved = self.beneath(from);
+        let displaced = self.beneath(to);
         self.names
             .retain(|path, _| !path.starts_with(from) && !path.starts_with(to));
-        let (inode, item) = (moved[0].1, self.items[moved[0].1].clone());
+        let inode = moved[0].1;
+        let item = self.items[inode].clone();
         if copied {
             // The file is copied to another layer, and leaves its other links behind.
             let copy = self.items.len();
@@ -189,6 +211,7 @@ impl Model {
     }
 }
 
+/// One seeded run: the real server and the model, which get the same operations.
 struct Run {
     rng: Rng,
     guest: Guest,
@@ -196,6 +219,7 @@ struct Run {
 }
 
 impl Run {
+    /// Picks a random existing path whose entry satisfies `wanted`.
     fn existing(&mut self, wanted: fn(&Item) -> bool) -> Option<PathBuf> {
         let names = self.model.names.iter();
         let paths: Vec<_> = names
@@ -204,6 +228,7 @@ impl Run {
         self.rng.choice(paths).map(|(path, _)| path.clone())
     }
 
+    /// Picks a random name in a random directory. The path may or may not exist.
     fn any_path(&mut self) -> PathBuf {
         let dir = self
             .existing(|item| *item == Item::Dir)
@@ -212,10 +237,12 @@ impl Run {
             .join(self.rng.choice(NAMES).unwrap())
     }
 
-    /// Takes one step, and says what it was.
+    /// Runs one random operation and checks its result. Returns its description, or `None` if there
+    /// was nothing to operate on.
     fn step(&mut self) -> Option<String> {
         let is_file = |item: &Item| matches!(item, Item::File(..));
-        let (path, choice) = (self.any_path(), self.rng.u8(..20));
+        let path = self.any_path();
+        let choice = self.rng.u8(..20);
         let (what, got, expected) = match choice {
             0..3 => {
                 let got = self
@@ -255,9 +282,10 @@ impl Run {
                 let from = self.existing(is_file)?;
                 let got = self.guest.link(&from, &path);
                 let item = self.model.at(&from)?;
-                let rules = (self.model.rule(&from, item), self.model.rule(&path, item));
+                let from_rule = self.model.rule(&from, item);
+                let to_rule = self.model.rule(&path, item);
                 let legal =
-                    self.model.at(&path).is_none() && rules.0 == rules.1 && rules.0 != Readonly;
+                    self.model.at(&path).is_none() && from_rule == to_rule && from_rule != Readonly;
                 assert!(
                     got.is_ok() == legal || got == Err(Errno::EXIST),
                     "link {from:?} {path:?}: {got:?}"
@@ -319,6 +347,7 @@ impl Run {
         Some(what)
     }
 
+    /// Closes a random open file, changes its mode, or appends to it.
     fn use_open_file(&mut self) -> Option<String> {
         let index = self.rng.choice(0..self.model.open.len())?;
         let (file, inode) = self.model.open[index];
@@ -356,7 +385,9 @@ fn assert_same(got: &Snapshot, expected: &Snapshot, what: &str) {
     }
 }
 
-fn check(seed: u64) {
+/// Runs 120 random operations with this seed, then applies the held changes and checks the host's
+/// files.
+fn check_seed(seed: u64) {
     let review = seed.is_multiple_of(3);
     let mut site = Site::new(FILES)
         .rule(Hide, "secret")
@@ -370,7 +401,8 @@ fn check(seed: u64) {
         all
     };
     let guarded = || only(site.snapshot(), &[Hold, Local, Readonly, Hide]);
-    let (guarded_before, outside_before) = (guarded(), snapshot(&site.path("../outside")));
+    let guarded_before = guarded();
+    let outside_before = snapshot(&site.path("../outside"));
 
     let mut model = Model {
         names: BTreeMap::new(),
@@ -382,8 +414,11 @@ fn check(seed: u64) {
     for (path, item) in only(site.snapshot(), &[Share, Hold, Local, Readonly]) {
         model.add(&path, item);
     }
-    let (rng, guest) = (Rng::with_seed(seed), site.start());
-    let mut run = Run { rng, guest, model };
+    let mut run = Run {
+        rng: Rng::with_seed(seed),
+        guest: site.start(),
+        model,
+    };
     println!("seed {seed}");
     for _ in 0..120 {
         let Some(step) = run.step() else { continue };
@@ -397,7 +432,7 @@ fn check(seed: u64) {
         "outside",
     );
 
-    // A file cannot replace a directory that keeps a hidden or a local one.
+    // A file cannot replace a host directory that still contains a hidden or local file.
     let changes = site.held().pending().unwrap().changes;
     let blocked = changes
         .into_iter()
@@ -409,33 +444,34 @@ fn check(seed: u64) {
     let before = run.guest.snapshot();
     site.apply(&[]).unwrap();
     assert_eq!(site.changes(), [""; 0]);
-    let landed = |all| only(all, &[Share, Hold, Readonly]);
+    let applicable = |all| only(all, &[Share, Hold, Readonly]);
     assert_same(
-        &landed(run.guest.snapshot()),
-        &landed(site.snapshot()),
+        &applicable(run.guest.snapshot()),
+        &applicable(site.snapshot()),
         "after apply",
     );
     let files = |mut all: Snapshot| {
         all.retain(|_, item| *item != Item::Dir);
-        landed(all)
+        applicable(all)
     };
-    assert_same(&files(site.snapshot()), &files(before), "what landed");
+    assert_same(&files(site.snapshot()), &files(before), "the applied files");
     let never = |all| only(all, &[Local, Readonly, Hide]);
     assert_same(
         &never(site.snapshot()),
         &never(guarded_before),
-        "what never lands",
+        "the files that are never applied",
     );
 }
 
+/// The guest sees a plain file system, and no guarded host file changes.
 #[test]
-fn random_operations_act_as_on_a_plain_file_system_and_change_no_guarded_name() {
-    (0..9).for_each(check);
+fn random_operations_match_model() {
+    (0..9).for_each(check_seed);
 }
 
 mod slow {
     #[test]
-    fn many_more_random_operations_hold_the_same_invariants() {
-        (9..120).for_each(super::check);
+    fn many_seeds_match_model() {
+        (9..120).for_each(super::check_seed);
     }
 }

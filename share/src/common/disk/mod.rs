@@ -1,4 +1,4 @@
-//! The host's file system, reached only beneath directories that are already open.
+//! Access to the host's file system, confined to directories that are already open.
 
 mod root;
 mod store;
@@ -10,24 +10,25 @@ pub(crate) use self::store::{Mark, PendingMark, Store};
 pub(crate) use self::temp_file::{Draft, copy_data};
 pub(crate) use self::version::{Version, digest, hashed_bytes};
 
-/// The mode bits that a guest may put on the host: all but set-user-id and set-group-id.
+/// The mode bits that a guest may set on the host: all except set-user-id and set-group-id.
 pub(crate) const SAFE_MODE: u32 = 0o1777;
 
-/// The longest path beneath a share, as for any one system call.
+/// The length limit of a path within a share. It is the kernel's limit for one system call.
 pub(crate) const MAX_PATH_BYTES: usize = 4095;
 
-/// The most names in such a path. Deciding for a path costs up to the square of their number.
-const MAX_PATH_NAMES: usize = 128;
+/// The depth limit of such a path. The cost of finding a path's disposition can grow with the
+/// square of its depth.
+const MAX_PATH_DEPTH: usize = 128;
 
-/// Fails for a path that is too long or too deep.
+/// Fails with `ENAMETOOLONG` if `path` is too long or too deep.
 pub(crate) fn check_path(path: &std::path::Path) -> std::io::Result<()> {
-    if path.as_os_str().len() > MAX_PATH_BYTES || path.iter().nth(MAX_PATH_NAMES).is_some() {
+    if path.as_os_str().len() > MAX_PATH_BYTES || path.iter().nth(MAX_PATH_DEPTH).is_some() {
         return fail(rustix::io::Errno::NAMETOOLONG);
     }
     Ok(())
 }
 
-/// The largest file that is parsed: a git config, a pointer file or a `package.json`.
+/// The size limit of a file that is parsed: a git config, a pointer file or a `package.json`.
 pub(crate) const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// Fails with `errno`.
@@ -35,12 +36,12 @@ pub(crate) fn fail<T>(errno: rustix::io::Errno) -> std::io::Result<T> {
     Err(errno.into())
 }
 
-/// Whether `error` is `errno`.
+/// Returns whether `error` has the code `errno`.
 pub(crate) fn is(error: &std::io::Error, errno: rustix::io::Errno) -> bool {
     error.raw_os_error() == Some(errno.raw_os_error())
 }
 
-/// The directory that `path` lies in; the root's is the root.
+/// Returns the directory that contains `path`. The empty path is its own parent.
 pub(crate) fn parent(path: &std::path::Path) -> &std::path::Path {
     path.parent().unwrap_or(path)
 }

@@ -1,4 +1,6 @@
-//! The one confined opener: nothing that goes through it follows a symlink or leaves its root.
+//! Opens files beneath a directory, without following a symlink or leaving the directory.
+//!
+//! All access to shared and held files goes through this module.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata, Permissions};
@@ -11,16 +13,19 @@ use std::path::{Component, Path, PathBuf};
 use belljar_policy::paths::Kind;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
+use tracing::debug;
 
 use super::{MAX_TEXT_BYTES, fail, is, parent};
 
-/// The most names in one directory.
-const MAX_NAMES: usize = 4_000_000;
+/// The limit on the number of entries in a directory that is listed.
+const MAX_DIR_ENTRIES: usize = 4_000_000;
 
-/// An open directory. The paths that its methods take are relative to it; the empty one is itself.
+/// An open directory. Its methods take paths relative to it, and the empty path means the directory
+/// itself.
 #[derive(Debug)]
 pub(crate) struct Root(OwnedFd);
 
+/// Returns the kind that path rules see. Anything except a directory or a symlink is a file.
 pub(crate) fn kind_of(meta: &Metadata) -> Kind {
     if meta.is_dir() {
         Kind::Directory
@@ -31,13 +36,15 @@ pub(crate) fn kind_of(meta: &Metadata) -> Kind {
     }
 }
 
-/// A path that leads to the inode that is open and no further, even if that is a symlink.
+/// Returns the `/proc/self/fd` path of `file`. It resolves to the open inode itself, even if that
+/// inode is a symlink.
 pub(crate) fn name_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// Turns "nothing is there" into `None`. Nothing is ever behind a symlink.
-fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+/// Converts a "not found" error to `None`. A path that passes through a symlink counts as not
+/// found.
+fn none_if_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     let absent = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
     match result {
         Err(error) if absent.iter().any(|&errno| is(&error, errno)) => Ok(None),
@@ -46,13 +53,13 @@ fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl Root {
-    /// Opens a directory that the user named. Only here are symlinks followed.
+    /// Opens a directory that the user named. This is the only method that follows symlinks.
     pub(crate) fn new(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Self(fs::open(path, flags, Mode::empty())?))
     }
 
-    /// The directory at `path`, as a root of its own.
+    /// Opens the subdirectory at `path` as a new root.
     pub(crate) fn enter(&self, path: &Path) -> io::Result<Self> {
         let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
         Ok(Self(dir.into()))
@@ -62,6 +69,7 @@ impl Root {
         self.open_with(path, flags, 0)
     }
 
+    /// Creates a file and opens it for reading and writing. Fails if `path` exists.
     pub(crate) fn create(&self, path: &Path, mode: u32) -> io::Result<File> {
         self.open_with(path, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, mode)
     }
@@ -73,11 +81,12 @@ impl Root {
         {
             return fail(Errno::INVAL);
         }
-        let here = path.as_os_str().is_empty();
-        let path = if here { Path::new(".") } else { path };
+
+        let is_root = path.as_os_str().is_empty();
+        let path = if is_root { Path::new(".") } else { path };
         flags |= OFlags::NOFOLLOW | OFlags::CLOEXEC;
         if !flags.contains(OFlags::PATH) {
-            // A FIFO or a terminal may have taken the place of the file that the caller saw.
+            // A FIFO or a terminal may have replaced the file that the caller saw.
             flags |= OFlags::NONBLOCK | OFlags::NOCTTY;
         }
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -85,7 +94,7 @@ impl Root {
         Ok(fs::openat2(&self.0, path, flags, mode, resolve)?.into())
     }
 
-    /// Opens a regular file for reading.
+    /// Opens a regular file for reading. Fails with `EINVAL` for any other type of file.
     pub(crate) fn open_regular(&self, path: &Path) -> io::Result<File> {
         let file = self.open(path, OFlags::RDONLY)?;
         if file.metadata()?.is_file() {
@@ -95,8 +104,9 @@ impl Root {
         }
     }
 
+    /// Returns the metadata of `path` without following a symlink, or `None` if nothing is there.
     pub(crate) fn stat(&self, path: &Path) -> io::Result<Option<Metadata>> {
-        let file = optional(self.open(path, OFlags::PATH))?;
+        let file = none_if_missing(self.open(path, OFlags::PATH))?;
         file.map(|file| file.metadata()).transpose()
     }
 
@@ -104,7 +114,7 @@ impl Root {
         Ok(self.stat(path)?.is_some_and(|meta| meta.is_dir()))
     }
 
-    /// The content of a regular file of at most `limit` bytes.
+    /// Reads a regular file. Fails with `EFBIG` if it is longer than `limit` bytes.
     pub(crate) fn read(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         let mut content = Vec::new();
         let file = self.open_regular(path)?;
@@ -115,56 +125,70 @@ impl Root {
         Ok(content)
     }
 
-    /// The content of a file that is to be parsed, if it is there, small and readable.
+    /// Reads a file that is to be parsed. Returns `None` if the file is missing, unreadable, not a
+    /// regular file, or longer than [`MAX_TEXT_BYTES`].
     pub(crate) fn text(&self, path: &Path) -> Option<Vec<u8>> {
-        self.read(path, MAX_TEXT_BYTES).ok()
+        match none_if_missing(self.read(path, MAX_TEXT_BYTES)) {
+            Ok(content) => content,
+            // Callers probe names that are often directories, such as `.git`.
+            Err(error) if is(&error, Errno::INVAL) => None,
+            Err(error) => {
+                // The path is left out because it may be the value of a git config key.
+                debug!(%error, "skipping a git or package file that cannot be read");
+                None
+            }
+        }
     }
 
     pub(crate) fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.open_parent(path)?;
         let target = fs::readlinkat(dir, name, Vec::new())?;
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
-    /// The names in a directory, and none if there is no such directory.
+    /// Returns the names in a directory, or an empty list if there is no such directory.
     pub(crate) fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
-        self.list_at_most(path, MAX_NAMES)
+        self.list_at_most(path, MAX_DIR_ENTRIES)
     }
 
-    fn list_at_most(&self, path: &Path, most: usize) -> io::Result<Vec<OsString>> {
+    /// Like [`list`](Self::list), but fails with `ENOMEM` if there are more than `limit` names.
+    fn list_at_most(&self, path: &Path, limit: usize) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
         self.each_name(path, |name, _| {
-            names.extend((names.len() <= most).then(|| name.into()))
+            if names.len() <= limit {
+                names.push(name.into());
+            }
         })?;
-        if names.len() > most {
+        if names.len() > limit {
             return fail(Errno::NOMEM);
         }
         Ok(names)
     }
 
-    /// Calls `visit` with each name in a directory, and whether that may be a directory itself.
+    /// Calls `visit` with each name in a directory, and with whether that entry may be a directory.
     pub(crate) fn each_name(
         &self,
         path: &Path,
         mut visit: impl FnMut(&OsStr, bool),
     ) -> io::Result<()> {
-        let Some(dir) = optional(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY))? else {
+        let Some(dir) = none_if_missing(self.open(path, OFlags::RDONLY | OFlags::DIRECTORY))?
+        else {
             return Ok(());
         };
         for entry in fs::Dir::new(dir)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." {
-                visit(
-                    name,
-                    matches!(entry.file_type(), FileType::Directory | FileType::Unknown),
-                );
+                let may_be_dir =
+                    matches!(entry.file_type(), FileType::Directory | FileType::Unknown);
+                visit(name, may_be_dir);
             }
         }
         Ok(())
     }
 
-    /// Calls `visit` for all that is beneath `path`, parents first. It enters where `visit` agrees.
+    /// Calls `visit` for each entry beneath `path`, parents first. Descends into a directory only
+    /// if `visit` returns true for it.
     pub(crate) fn walk(
         &self,
         path: &Path,
@@ -185,18 +209,18 @@ impl Root {
         Ok(())
     }
 
-    /// The open directory that holds `path`, and the name in it.
-    fn split<'a>(&self, path: &'a Path) -> io::Result<(Self, &'a OsStr)> {
+    /// Opens the directory that contains `path`, and returns it with the path's last component.
+    fn open_parent<'a>(&self, path: &'a Path) -> io::Result<(Self, &'a OsStr)> {
         let name = path.file_name().ok_or(Errno::INVAL)?;
         Ok((self.enter(parent(path))?, name))
     }
 
     pub(crate) fn make_dir(&self, path: &Path, mode: u32) -> io::Result<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.open_parent(path)?;
         Ok(fs::mkdirat(dir, name, Mode::from_raw_mode(mode))?)
     }
 
-    /// Makes a private directory, unless it is there.
+    /// Creates a directory with mode 0700, unless the name exists.
     pub(crate) fn ensure_dir(&self, path: &Path) -> io::Result<()> {
         match self.make_dir(path, 0o700) {
             Err(error) if is(&error, Errno::EXIST) => Ok(()),
@@ -204,31 +228,36 @@ impl Root {
         }
     }
 
-    /// Makes an empty file, a FIFO or a socket's name, as the type bits of `mode` say.
+    /// Creates an empty file, a FIFO or a socket, according to the type bits of `mode`. Fails with
+    /// `EPERM` for any other type, such as a device.
     pub(crate) fn make_node(&self, path: &Path, mode: u32) -> io::Result<()> {
         let format = FileType::from_raw_mode(mode);
         if ![FileType::RegularFile, FileType::Fifo, FileType::Socket].contains(&format) {
             return fail(Errno::PERM);
         }
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.open_parent(path)?;
         let mode = Mode::from_raw_mode(mode & super::SAFE_MODE);
         Ok(fs::mknodat(dir, name, format, mode, 0)?)
     }
 
     pub(crate) fn make_symlink(&self, path: &Path, target: &Path) -> io::Result<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.open_parent(path)?;
         Ok(fs::symlinkat(target, dir, name)?)
     }
 
+    /// Creates `to` as a hard link to `from`.
     pub(crate) fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
         self.link_to(from, self, to)
     }
 
+    /// Creates `to` in `other` as a hard link to `from` in this directory.
     pub(crate) fn link_to(&self, from: &Path, other: &Self, to: &Path) -> io::Result<()> {
-        let ((from_dir, from), (to_dir, to)) = (self.split(from)?, other.split(to)?);
+        let (from_dir, from) = self.open_parent(from)?;
+        let (to_dir, to) = other.open_parent(to)?;
         Ok(fs::linkat(from_dir, from, to_dir, to, AtFlags::empty())?)
     }
 
+    /// Renames `from` in this directory to `to` in `other`.
     pub(crate) fn rename(
         &self,
         from: &Path,
@@ -236,71 +265,82 @@ impl Root {
         to: &Path,
         flags: RenameFlags,
     ) -> io::Result<()> {
-        let ((from_dir, from), (to_dir, to)) = (self.split(from)?, other.split(to)?);
+        let (from_dir, from) = self.open_parent(from)?;
+        let (to_dir, to) = other.open_parent(to)?;
         Ok(fs::renameat_with(from_dir, from, to_dir, to, flags)?)
     }
 
     /// Removes a file or an empty directory.
     pub(crate) fn remove(&self, path: &Path, is_dir: bool) -> io::Result<()> {
-        let (dir, name) = self.split(path)?;
+        let (dir, name) = self.open_parent(path)?;
         let mut flags = AtFlags::empty();
         flags.set(AtFlags::REMOVEDIR, is_dir);
         Ok(fs::unlinkat(dir, name, flags)?)
     }
 
-    /// Removes whatever is at `path`, with all that is beneath it.
+    /// Removes `path` and everything beneath it. Succeeds if nothing is there.
     pub(crate) fn remove_all(&self, path: &Path) -> io::Result<()> {
         let Some(meta) = self.stat(path)? else {
             return Ok(());
         };
-        let mut doomed = vec![(path.to_owned(), meta.is_dir())];
+        let mut entries = vec![(path.to_owned(), meta.is_dir())];
         self.walk(path, |child, meta| {
-            doomed.push((child.to_owned(), meta.is_dir()));
+            entries.push((child.to_owned(), meta.is_dir()));
             Ok(true)
         })?;
-        let mut children_first = doomed.iter().rev();
-        children_first.try_for_each(|(path, is_dir)| self.remove(path, *is_dir))
+
+        for (path, is_dir) in entries.iter().rev() {
+            self.remove(path, *is_dir)?;
+        }
+        Ok(())
     }
 
-    /// Removes all that is in this directory.
+    /// Removes everything in this directory.
     pub(crate) fn clear(&self) -> io::Result<()> {
-        let names = self.list(Path::new(""))?;
-        names
-            .iter()
-            .try_for_each(|name| self.remove_all(Path::new(name)))
+        for name in self.list(Path::new(""))? {
+            self.remove_all(Path::new(&name))?;
+        }
+        Ok(())
     }
 
-    /// Removes the directories at and beneath `path` that hold nothing but directories.
+    /// Removes each directory at or beneath `path` that contains only directories.
     pub(crate) fn prune(&self, path: &Path) -> io::Result<()> {
         if !self.has_dir(path)? {
             return Ok(());
         }
         let mut dirs = vec![path.to_owned()];
         self.walk(path, |child, meta| {
-            dirs.extend(meta.is_dir().then(|| child.to_owned()));
+            if meta.is_dir() {
+                dirs.push(child.to_owned());
+            }
             Ok(true)
         })?;
         for dir in dirs.iter().rev() {
-            // Those that hold something refuse.
-            let _ = self.remove(dir, true);
+            if let Err(error) = self.remove(dir, true)
+                && !is(&error, Errno::NOTEMPTY)
+            {
+                debug!(%error, ?dir, "cannot remove an empty directory");
+            }
         }
         Ok(())
     }
 
+    /// Flushes a directory's entries to disk.
     pub(crate) fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let dir = self.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
         dir.sync_all()
     }
 
-    /// A name for the very inode at `path`, for calls that take no descriptor. It is good while
-    /// the file stays open, and of no use inside the jail.
+    /// Opens `path` with `O_PATH` and returns the file with its `/proc/self/fd` path, for system
+    /// calls that take no descriptor. That path is valid while the file is open. It does not work
+    /// in the jail.
     pub(crate) fn pin(&self, path: &Path) -> io::Result<(File, PathBuf)> {
         let file = self.open(path, OFlags::PATH)?;
         let name = name_of(&file);
         Ok((file, name))
     }
 
-    /// Sets the mode of a file that need not be readable. Of no use inside the jail.
+    /// Sets the mode of a file, which need not be readable. This does not work in the jail.
     pub(crate) fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
         let (file, name) = self.pin(path)?;
         if file.metadata()?.is_symlink() {
@@ -326,10 +366,12 @@ impl AsFd for Root {
 mod tests {
     use super::*;
 
+    /// The listing must fail rather than be truncated.
     #[test]
-    fn a_directory_with_too_many_names_is_refused_and_not_cut_short() {
+    fn too_many_entries_is_an_error() {
         let dir = tempfile::tempdir().unwrap();
-        let (root, top) = (Root::new(dir.path()).unwrap(), Path::new(""));
+        let root = Root::new(dir.path()).unwrap();
+        let top = Path::new("");
         for name in ["a", "b", "c"] {
             root.create(Path::new(name), 0o600).unwrap();
         }

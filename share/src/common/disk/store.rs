@@ -1,9 +1,16 @@
-//! Where writes go that must not reach the host's files.
+//! A store keeps the guest's writes that must not reach the host's files.
 //!
-//! `tree/` has the guest's files under their own paths. `marks/` has a file for each host entry
-//! that the guest has replaced or deleted, which records what that entry was then. So a mark with
-//! nothing in `tree/` is a deletion. Every change is one rename, and nothing is kept in memory: a
-//! crash leaves the store whole, and several processes can use it at once.
+//! | directory | contains |
+//! |---|---|
+//! | `tree/` | the guest's files, under their own paths |
+//! | `marks/` | a whiteout for each host entry that the guest has replaced or deleted |
+//! | `drafts/` | temporary files |
+//!
+//! A whiteout hides the host's entry from the guest, and records the version that the entry had.
+//! A whiteout with no file in `tree/` is therefore a deletion.
+//!
+//! Every change is one rename, and nothing is kept in memory. So a crash leaves the store
+//! consistent, and several processes can use it at once.
 
 use std::fs::Metadata;
 use std::io;
@@ -12,11 +19,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
 use super::{Draft, MAX_TEXT_BYTES, Root, Version, digest, is, parent, raw_path};
 
-const PARTS: [&str; 3] = ["tree", "marks", "drafts"];
+const SUBDIRS: [&str; 3] = ["tree", "marks", "drafts"];
 
+/// An open store.
 #[derive(Debug)]
 pub(crate) struct Store {
     pub(crate) dir: Root,
@@ -25,18 +34,20 @@ pub(crate) struct Store {
     drafts: Root,
 }
 
-/// A host entry that the guest no longer sees, as it was when the guest last did.
+/// The record of a host entry that the guest has replaced or deleted.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Mark {
     #[serde(with = "raw_path")]
     pub(crate) path: PathBuf,
+    /// The version that the host's entry had at that moment.
     pub(crate) base: Version,
-    /// The content, for a file that can be merged. It follows the rest, after a line break.
+    /// The host file's content, if the file can be merged. On disk it follows the JSON and a
+    /// newline.
     #[serde(skip)]
     pub(crate) text: Vec<u8>,
 }
 
-/// A mark that has all the space it needs, and takes effect when it is set.
+/// A whiteout that is written but not yet in effect. Its disk space is already allocated.
 pub(crate) struct PendingMark<'a> {
     draft: Draft<'a>,
     marks: &'a Root,
@@ -44,27 +55,29 @@ pub(crate) struct PendingMark<'a> {
 }
 
 impl PendingMark<'_> {
+    /// Puts the whiteout into effect, with one rename.
     pub(crate) fn set(self) -> io::Result<()> {
         self.draft.publish(self.marks, &self.name)
     }
 }
 
-/// The folder for the marks of a directory's entries. A mirror of the tree would not do, since a
-/// directory and its entries each need a mark.
-fn folder(dir: &Path) -> PathBuf {
+/// Returns the directory in `marks/` for the whiteouts of the entries of `dir`. `marks/` cannot
+/// mirror the tree, because a directory and its entries may each need a whiteout.
+fn whiteout_dir(dir: &Path) -> PathBuf {
     digest(dir.as_os_str().as_bytes()).into()
 }
 
-fn mark_name(path: &Path) -> PathBuf {
-    folder(parent(path)).join(path.file_name().unwrap_or_default())
+/// Returns the path in `marks/` of the whiteout for `path`.
+fn whiteout_path(path: &Path) -> PathBuf {
+    whiteout_dir(parent(path)).join(path.file_name().unwrap_or_default())
 }
 
 impl Store {
-    /// Opens the store in `dir`, making its parts if need be.
+    /// Opens the store in `dir`, and creates its subdirectories if they are missing.
     pub(crate) fn open(dir: Root) -> io::Result<Self> {
-        let [tree, marks, drafts] = PARTS.map(Path::new).map(|part| {
-            dir.ensure_dir(part)?;
-            dir.enter(part)
+        let [tree, marks, drafts] = SUBDIRS.map(Path::new).map(|name| {
+            dir.ensure_dir(name)?;
+            dir.enter(name)
         });
         Ok(Self {
             tree: tree?,
@@ -74,42 +87,51 @@ impl Store {
         })
     }
 
+    /// Returns a temporary name on the same file system as the store's files.
     pub(crate) fn draft(&self) -> Draft<'_> {
         Draft::new(&self.drafts, Path::new(""))
     }
 
-    /// Removes what a killed server left unfinished. No server may be running.
+    /// Removes the temporary files that a killed server left. No server may be running.
     pub(crate) fn sweep(&self) -> io::Result<()> {
         self.drafts.clear()
     }
 
-    /// Drops every change. The marks go first, since one that is left alone means a deletion.
+    /// Drops every change. The whiteouts go first, because a whiteout without a file means a
+    /// deletion.
     pub(crate) fn clear(&self) -> io::Result<()> {
         self.marks.clear()?;
         self.tree.clear()
     }
 
-    /// Whether the store has none of the guest's files. It may still have deletions.
+    /// Returns whether the store has none of the guest's files. It may still have deletions.
+    /// Returns false if the store cannot be read.
     pub(crate) fn is_empty(&self) -> bool {
         let mut has_files = false;
         let walked = self.tree.walk(Path::new(""), |_, meta| {
             has_files |= !meta.is_dir();
             Ok(!has_files)
         });
-        walked.is_ok() && !has_files
+        if let Err(error) = walked {
+            warn!(%error, "cannot tell whether a store is empty");
+            return false;
+        }
+        !has_files
     }
 
-    /// Whether it has ever had an entry of this directory, or a mark for one.
+    /// Returns whether the store has, or once had, a file or a whiteout in the directory `dir`.
     pub(crate) fn has_any_in(&self, dir: &Path) -> io::Result<bool> {
-        Ok(self.tree.has_dir(dir)? || self.marks.has_dir(&folder(dir))?)
+        Ok(self.tree.has_dir(dir)? || self.marks.has_dir(&whiteout_dir(dir))?)
     }
 
+    /// Returns whether `path` has a whiteout. The top directory never has one.
     pub(crate) fn is_marked(&self, path: &Path) -> io::Result<bool> {
-        let named = path.file_name().is_some();
-        Ok(named && self.marks.stat(&mark_name(path))?.is_some())
+        let has_name = path.file_name().is_some();
+        Ok(has_name && self.marks.stat(&whiteout_path(path))?.is_some())
     }
 
-    /// Prepares a mark that records the host's entry, with its content if `keep_text` asks.
+    /// Prepares a whiteout that records the current version of the host's entry. If `keep_text` is
+    /// true, the whiteout also records the content.
     pub(crate) fn mark_host(
         &self,
         host: &Root,
@@ -117,12 +139,12 @@ impl Store {
         meta: &Metadata,
         keep_text: bool,
     ) -> io::Result<PendingMark<'_>> {
-        let text = keep_text.then(|| host.text(path)).flatten();
+        let text = if keep_text { host.text(path) } else { None };
         let base = Version::of(host, path, meta)?;
         self.mark_as(path, base, &text.unwrap_or_default())
     }
 
-    /// Prepares a mark that records `base`.
+    /// Prepares a whiteout that records `base` and `text`.
     pub(crate) fn mark_as(
         &self,
         path: &Path,
@@ -136,59 +158,84 @@ impl Store {
         })?;
         content.push(b'\n');
         content.extend(text);
-        self.mark_with(path, &content)
+        self.prepare_whiteout_file(path, &content)
     }
 
-    /// Prepares a mark that records nothing, for a change that is never applied.
+    /// Prepares a whiteout that records nothing. It is for a local change, which is never applied.
     pub(crate) fn mark_only(&self, path: &Path) -> io::Result<PendingMark<'_>> {
-        self.mark_with(path, &[])
+        self.prepare_whiteout_file(path, &[])
     }
 
-    fn mark_with(&self, path: &Path, content: &[u8]) -> io::Result<PendingMark<'_>> {
-        let (draft, name) = (self.draft(), mark_name(path));
+    fn prepare_whiteout_file(&self, path: &Path, content: &[u8]) -> io::Result<PendingMark<'_>> {
+        let draft = self.draft();
+        let name = whiteout_path(path);
         draft.write(content, 0o600)?;
         self.marks.ensure_dir(parent(&name))?;
         let marks = &self.marks;
         Ok(PendingMark { draft, marks, name })
     }
 
+    /// Removes the whiteout for `path`, if there is one.
     pub(crate) fn unmark(&self, path: &Path) -> io::Result<()> {
-        match self.marks.remove(&mark_name(path), false) {
+        match self.marks.remove(&whiteout_path(path), false) {
             Err(error) if is(&error, Errno::NOENT) => Ok(()),
             other => other,
         }
     }
 
-    /// Drops the marks of a directory's entries.
+    /// Removes the whiteouts of the entries of `dir`.
     pub(crate) fn unmark_entries(&self, dir: &Path) -> io::Result<()> {
-        self.marks.remove_all(&folder(dir))
+        self.marks.remove_all(&whiteout_dir(dir))
     }
 
+    /// Returns the whiteout for `path`, if there is one and it records a version.
     pub(crate) fn mark(&self, path: &Path) -> Option<Mark> {
-        self.read_mark(&mark_name(path))
+        self.read_whiteout_file(&whiteout_path(path))
     }
 
-    /// Every mark that records something.
+    /// Returns every whiteout that records a version.
     pub(crate) fn all_marks(&self) -> io::Result<Vec<Mark>> {
         let mut marks = Vec::new();
         self.marks.walk(Path::new(""), |name, meta| {
-            marks.extend(meta.is_file().then(|| self.read_mark(name)).flatten());
+            if meta.is_file() {
+                marks.extend(self.read_whiteout_file(name));
+            }
             Ok(true)
         })?;
         Ok(marks)
     }
 
-    /// A mark that a power cut has damaged reads as none. That is safe: a deletion is forgotten,
-    /// and a changed file shows as a conflict.
-    fn read_mark(&self, name: &Path) -> Option<Mark> {
-        let content = self.marks.read(name, 2 * MAX_TEXT_BYTES).ok()?;
-        let mut parts = content.splitn(2, |&byte| byte == b'\n');
-        let mut mark: Mark = serde_json::from_slice(parts.next()?).ok()?;
-        mark.text = parts.next()?.to_vec();
-        let plain = mark
-            .path
-            .iter()
-            .all(|name| name != ".." && name != "/" && name != ".");
-        (plain && mark_name(&mark.path) == name).then_some(mark)
+    /// Reads the whiteout file `name` in `marks/`.
+    ///
+    /// Returns `None` if the file is missing or damaged, as it may be after a power cut. That is
+    /// safe: a deletion is forgotten, and a changed file shows as a conflict.
+    fn read_whiteout_file(&self, name: &Path) -> Option<Mark> {
+        let content = match self.marks.read(name, 2 * MAX_TEXT_BYTES) {
+            Ok(content) => content,
+            Err(error) if is(&error, Errno::NOENT) => return None,
+            Err(error) => {
+                warn!(%error, ?name, "ignoring a whiteout that cannot be read");
+                return None;
+            }
+        };
+        let whiteout = parse_whiteout(&content).filter(|found| whiteout_path(&found.path) == name);
+        // An empty whiteout is valid, and records nothing.
+        if whiteout.is_none() && !content.is_empty() {
+            warn!(?name, "ignoring a damaged whiteout");
+        }
+        whiteout
     }
+}
+
+/// Parses a whiteout file. Returns `None` if it is malformed, or if its path could leave the view.
+fn parse_whiteout(content: &[u8]) -> Option<Mark> {
+    let mut parts = content.splitn(2, |&byte| byte == b'\n');
+    let mut whiteout: Mark = serde_json::from_slice(parts.next()?).ok()?;
+    whiteout.text = parts.next()?.to_vec();
+
+    let mut names = whiteout.path.iter();
+    if names.any(|name| name == ".." || name == "/" || name == ".") {
+        return None;
+    }
+    Some(whiteout)
 }

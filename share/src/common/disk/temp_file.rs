@@ -1,4 +1,4 @@
-//! A file that is made under a hidden name, and gets its real one only once it is whole.
+//! A file that is written under a temporary name, and renamed into place once it is complete.
 
 use std::fs::{File, Metadata};
 use std::hash::{BuildHasher, RandomState};
@@ -9,17 +9,19 @@ use std::path::{Path, PathBuf};
 use belljar_policy::paths::SCRATCH_PREFIX;
 use rustix::fs::{RenameFlags, SeekFrom, seek};
 use rustix::io::Errno;
+use tracing::warn;
 
-use super::{Root, SAFE_MODE};
+use super::{Root, SAFE_MODE, is};
 
-/// Removed when dropped, unless it was published.
+/// A temporary name that the guest cannot see. The file is removed on drop, unless it was
+/// persisted.
 pub(crate) struct Draft<'a> {
     root: &'a Root,
     path: PathBuf,
 }
 
 impl<'a> Draft<'a> {
-    /// Picks a name in `dir`. Nothing is there yet.
+    /// Picks a random name in `dir`, without creating the file.
     pub(crate) fn new(root: &'a Root, dir: &Path) -> Self {
         let random = RandomState::new().hash_one(());
         let path = dir.join(format!("{SCRATCH_PREFIX}{random:016x}"));
@@ -30,19 +32,21 @@ impl<'a> Draft<'a> {
         &self.path
     }
 
+    /// Creates the file with `content`, and returns it open.
     pub(crate) fn write(&self, content: &[u8], mode: u32) -> io::Result<File> {
         let mut file = self.root.create(&self.path, mode & SAFE_MODE)?;
         file.write_all(content)?;
         Ok(file)
     }
 
-    /// Becomes a copy of what is at `path`, which is no directory. Without `data` it is empty.
+    /// Creates the file as a copy of `path` in `from`, which must not be a directory. If
+    /// `copy_content` is false, the copy of a regular file is empty.
     pub(crate) fn copy(
         &self,
         from: &Root,
         path: &Path,
         meta: &Metadata,
-        data: bool,
+        copy_content: bool,
     ) -> io::Result<()> {
         if meta.is_symlink() {
             return self.root.make_symlink(&self.path, &from.read_link(path)?);
@@ -51,13 +55,13 @@ impl<'a> Draft<'a> {
             return self.root.make_node(&self.path, meta.mode());
         }
         let copy = self.write(&[], meta.mode())?;
-        if data {
+        if copy_content {
             copy_data(&from.open_regular(path)?, &copy)?;
         }
         Ok(())
     }
 
-    /// Takes the place of whatever file is at `path`.
+    /// Renames the file to `path` in `to`, replacing any file there.
     pub(crate) fn publish(mut self, to: &Root, path: &Path) -> io::Result<()> {
         let flags = RenameFlags::empty();
         self.root.rename(&self.path, to, path, flags)?;
@@ -68,15 +72,21 @@ impl<'a> Draft<'a> {
 
 impl Drop for Draft<'_> {
     fn drop(&mut self) {
-        if !self.path.as_os_str().is_empty() {
-            let _ = self.root.remove(&self.path, false);
+        let is_persisted = self.path.as_os_str().is_empty();
+        if !is_persisted
+            && let Err(error) = self.root.remove(&self.path, false)
+            && !is(&error, Errno::NOENT)
+        {
+            warn!(%error, path = ?self.path, "cannot remove a temporary file");
         }
     }
 }
 
-/// Copies into an empty file. Holes stay holes, since a guest makes a terabyte of them at no cost.
+/// Copies `source` into the empty file `target`. Holes are preserved, because a guest can create a
+/// terabyte of them at no cost.
 pub(crate) fn copy_data(mut source: &File, mut target: &File) -> io::Result<()> {
-    let (length, mut end) = (source.metadata()?.len(), 0);
+    let length = source.metadata()?.len();
+    let mut end = 0;
     while end < length {
         let start = match seek(source, SeekFrom::Data(end)) {
             Err(Errno::NXIO) => break,

@@ -1,4 +1,4 @@
-//! What a file was at one moment, in a form that shows whether it has changed since.
+//! A fingerprint of a file, which shows whether the file has changed since it was taken.
 
 use std::fs::Metadata;
 use std::io;
@@ -14,25 +14,31 @@ use sha2::{Digest, Sha256};
 
 use super::{Root, SAFE_MODE, is};
 
-/// A larger file is told by its size and time, so that a sparse terabyte stalls nothing.
+/// A larger file is identified by its size and modification time instead of a hash, so that a huge
+/// sparse file cannot stall the host.
 const MAX_HASHED_BYTES: u64 = 256 << 20;
 
+/// The type, permissions and content of a file at one moment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Version {
-    /// The type, and for a file the permissions. Like git, we track no directory's.
+    /// The file type and the permissions. As in git, a directory's permissions are not tracked.
     pub(crate) mode: u32,
+    /// The SHA-256 of the content or of a symlink's target. For a file that is too large or
+    /// unreadable, this is `SIZE@MTIME`.
     content: String,
 }
 
+/// Returns the SHA-256 of `bytes`, in hexadecimal.
 pub(crate) fn digest(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))
 }
 
-/// How much is read to tell the version of this entry.
+/// Returns how many bytes [`Version::of`] reads for this entry.
 pub(crate) fn hashed_bytes(meta: &Metadata) -> u64 {
-    match meta.len() {
-        length @ ..=MAX_HASHED_BYTES if meta.is_file() => length,
-        _ => 0,
+    if meta.is_file() && meta.len() <= MAX_HASHED_BYTES {
+        meta.len()
+    } else {
+        0
     }
 }
 
@@ -42,22 +48,25 @@ impl Version {
         content: String::new(),
     };
 
-    /// The version of whatever is at `path` now.
+    /// Returns the version of the entry at `path`, or `None` if nothing is there.
     pub(crate) fn at(root: &Root, path: &Path) -> io::Result<Option<Self>> {
         let meta = root.stat(path)?;
         meta.map(|meta| Self::of(root, path, &meta)).transpose()
     }
 
+    /// Returns the version of the entry at `path`, whose metadata is `meta`.
     pub(crate) fn of(root: &Root, path: &Path, meta: &Metadata) -> io::Result<Self> {
-        let stamp = || format!("{}@{}.{}", meta.len(), meta.mtime(), meta.mtime_nsec());
-        let content = if meta.is_dir() {
+        if meta.is_dir() {
             return Ok(Self::DIRECTORY);
-        } else if meta.is_symlink() {
+        }
+
+        let size_and_mtime = || format!("{}@{}.{}", meta.len(), meta.mtime(), meta.mtime_nsec());
+        let content = if meta.is_symlink() {
             digest(root.read_link(path)?.as_os_str().as_bytes())
         } else if !meta.is_file() {
             String::new()
         } else if meta.len() > MAX_HASHED_BYTES {
-            stamp()
+            size_and_mtime()
         } else {
             match root.open_regular(path) {
                 Ok(file) => {
@@ -65,7 +74,7 @@ impl Version {
                     io::copy(&mut io::Read::take(file, MAX_HASHED_BYTES), &mut hasher)?;
                     format!("{:x}", hasher.finalize())
                 }
-                Err(error) if is(&error, Errno::ACCESS) => stamp(),
+                Err(error) if is(&error, Errno::ACCESS) => size_and_mtime(),
                 Err(error) => return Err(error),
             }
         };
@@ -73,7 +82,7 @@ impl Version {
         Ok(Self { mode, content })
     }
 
-    /// The version of a regular file with this content.
+    /// Returns the version of a regular file with this content and mode.
     pub(crate) fn of_text(text: &[u8], mode: u32) -> Self {
         Self {
             mode: libc::S_IFREG | (mode & SAFE_MODE),
@@ -81,7 +90,7 @@ impl Version {
         }
     }
 
-    /// Whether this is the version of a file, or of a symlink, with exactly this content.
+    /// Returns whether the file's content, or the symlink's target, is exactly `bytes`.
     pub(crate) fn has_content(&self, bytes: &[u8]) -> bool {
         self.content == digest(bytes)
     }
@@ -90,7 +99,7 @@ impl Version {
         self.content == other.content
     }
 
-    /// Whether the version stays the same when the file's time changes.
+    /// Returns whether the version is a hash, and so does not depend on the modification time.
     pub(crate) fn is_hashed(&self) -> bool {
         !self.content.contains('@')
     }

@@ -1,4 +1,4 @@
-//! Git's config files, compared by key and edited in place.
+//! Compares git config files key by key, and edits them without disturbing their layout.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use super::syntax::{self, Item};
 
-/// A value, or none for a name that stands alone, which means true.
+/// A setting's value. `None` stands for a name without `=`, which git reads as true.
 pub(crate) type Value = Option<Vec<u8>>;
 
+/// A section header: `[name]` or `[name "sub"]`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Section {
     /// In lower case.
@@ -16,6 +17,7 @@ pub(crate) struct Section {
     pub(crate) sub: Option<Vec<u8>>,
 }
 
+/// The full name of a setting, such as `remote.origin.url`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
     pub(crate) section: Section,
@@ -24,6 +26,7 @@ pub(crate) struct Key {
 }
 
 impl Key {
+    /// Returns whether this key is `section.name`, with no subsection.
     pub(crate) fn is(&self, section: &str, name: &str) -> bool {
         self.section.name == section && self.section.sub.is_none() && self.name == name
     }
@@ -39,14 +42,15 @@ impl fmt::Display for Key {
     }
 }
 
-/// All the values that a key is to have. With none it is removed.
+/// A change to one key. It replaces all of the key's values, and removes the key if `values` is
+/// empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Edit {
     pub(crate) key: Key,
     pub(crate) values: Vec<Value>,
 }
 
-/// A section's header, and the settings up to the next one.
+/// A section header and the settings up to the next header. The ranges are offsets in the text.
 #[derive(Clone, Debug, Default)]
 struct Block {
     section: Section,
@@ -54,6 +58,7 @@ struct Block {
     settings: Vec<(Key, Range<usize>)>,
 }
 
+/// A parsed config file, with its original text.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Config {
     text: Vec<u8>,
@@ -63,16 +68,18 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// Returns `None` for what git would refuse too.
+    /// Parses a config file. Returns `None` if git would reject it too, or if it exceeds the
+    /// parser's limits.
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {
-        syntax::parse(text).map(|items| {
-            let mut config = Self {
-                text: text.to_vec(),
-                ..Self::default()
-            };
-            items.into_iter().for_each(|item| config.add(item));
-            config
-        })
+        let items = syntax::parse(text)?;
+        let mut config = Self {
+            text: text.to_vec(),
+            ..Self::default()
+        };
+        for item in items {
+            config.add(item);
+        }
+        Some(config)
     }
 
     fn add(&mut self, item: Item) {
@@ -105,7 +112,7 @@ impl Config {
         &self.comments
     }
 
-    /// Every key with each of its values.
+    /// Returns every key and value. A key with several values appears once for each.
     pub(crate) fn settings(&self) -> impl Iterator<Item = (&Key, &[u8])> {
         self.values.iter().flat_map(|(key, values)| {
             let values = values.iter().flatten();
@@ -113,7 +120,7 @@ impl Config {
         })
     }
 
-    /// Every key in a section called `name`, whatever its subsection.
+    /// Returns every key in the sections called `name`, with any subsection.
     pub(crate) fn keys_in<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Key> {
         let first = Key {
             section: Section {
@@ -126,6 +133,7 @@ impl Config {
         keys.take_while(move |key| key.section.name == name)
     }
 
+    /// Returns whether `remote.NAME.url` is set.
     pub(crate) fn has_remote(&self, name: &[u8]) -> bool {
         let section = Section {
             name: "remote".into(),
@@ -135,7 +143,7 @@ impl Config {
         self.values.contains_key(&Key { section, name })
     }
 
-    /// The value that counts, for a key without a subsection.
+    /// Returns the last value of `section.name`, which is the one that git uses.
     pub(crate) fn last(&self, section: &str, name: &str) -> Option<&[u8]> {
         let matching = self.settings().filter(|(key, _)| key.is(section, name));
         matching.last().map(|(_, value)| value)
@@ -145,7 +153,7 @@ impl Config {
         self.values.get(key).map_or(&[], Vec::as_slice)
     }
 
-    /// What turns `base` into this, in the order of the file.
+    /// Returns the edits that turn `base` into this config, in file order.
     pub(crate) fn edits_since(&self, base: &Self) -> Vec<Edit> {
         let mut seen = HashSet::new();
         let blocks = self.blocks.iter().chain(&base.blocks);
@@ -159,21 +167,27 @@ impl Config {
             .collect()
     }
 
-    /// Whether this has its own, different change to the key that `edit` changes in `base`.
+    /// Returns whether this config has changed the key of `edit` since `base`, to a different value
+    /// than `edit` sets.
     pub(crate) fn conflicts_with(&self, edit: &Edit, base: &Self) -> bool {
         let ours = self.values(&edit.key);
         ours != base.values(&edit.key) && ours != edit.values
     }
 
-    /// This file with `edits` made, and all else left as it is written.
+    /// Returns this config with `edits` applied, and all other text unchanged. Returns `None` if
+    /// the result would not parse to exactly the requested settings.
     pub(crate) fn edited(&self, edits: &[Edit]) -> Option<Self> {
         let by_key: HashMap<_, _> = edits.iter().map(|edit| (&edit.key, edit)).collect();
         let mut added: HashMap<&Section, Vec<&Edit>> = HashMap::new();
         for edit in edits.iter().filter(|e| !self.values.contains_key(&e.key)) {
             added.entry(&edit.key.section).or_default().push(edit);
         }
+
+        // Rewrite the existing sections. A section that loses all of its settings loses its header.
         let mut written = HashSet::new();
-        let (mut out, mut copied) = (Vec::new(), 0);
+        let mut out = Vec::new();
+        // The offset up to which the original text has been copied or skipped.
+        let mut copied = 0;
         for block in &self.blocks {
             let new = added.remove(&block.section).unwrap_or_default();
             let removed = |key| by_key.get(key).is_some_and(|edit| edit.values.is_empty());
@@ -192,24 +206,32 @@ impl Config {
                 }
                 copied = span.end;
             }
-            new.iter().for_each(|edit| write_setting(&mut out, edit));
+            for edit in new {
+                write_setting(&mut out, edit);
+            }
         }
         out.extend(self.text.get(copied..)?);
+
+        // Append the new sections.
         for edit in edits {
             if let Some(new) = added.remove(&edit.key.section) {
                 write_header(&mut out, &edit.key.section);
-                new.iter().for_each(|edit| write_setting(&mut out, edit));
+                for edit in new {
+                    write_setting(&mut out, edit);
+                }
             }
         }
 
-        // Whatever the layout did, the result must mean exactly what was asked.
+        // Parse the result, to check that the edits and nothing else took effect.
         let result = Self::parse(&out)?;
-        let asked = edits.iter().all(|e| result.values(&e.key) == e.values);
+        let has_all_edits = edits.iter().all(|e| result.values(&e.key) == e.values);
         let changed = result.edits_since(self);
-        (asked && changed.iter().all(|e| by_key.contains_key(&e.key))).then_some(result)
+        let has_only_edits = changed.iter().all(|e| by_key.contains_key(&e.key));
+        (has_all_edits && has_only_edits).then_some(result)
     }
 }
 
+/// Appends a newline, unless `out` is empty or already ends with one.
 fn start_line(out: &mut Vec<u8>) {
     if out.last().is_some_and(|&byte| byte != b'\n') {
         out.push(b'\n');
@@ -222,11 +244,12 @@ fn write_header(out: &mut Vec<u8>, section: &Section) {
     out.extend(section.name.bytes());
     if let Some(sub) = &section.sub {
         out.push(b' ');
-        write_text(out, sub, true);
+        write_escaped(out, sub, true);
     }
     out.extend(b"]\n");
 }
 
+/// Appends one line for each value of `edit`.
 fn write_setting(out: &mut Vec<u8>, edit: &Edit) {
     for value in &edit.values {
         start_line(out);
@@ -236,14 +259,17 @@ fn write_setting(out: &mut Vec<u8>, edit: &Edit) {
             let special = |byte: &u8| b"#;".contains(byte) || byte.is_ascii_control();
             let quoted = value.trim_ascii() != value || value.iter().any(special);
             out.extend(b" = ");
-            write_text(out, value, quoted);
+            write_escaped(out, value, quoted);
         }
         out.push(b'\n');
     }
 }
 
-fn write_text(out: &mut Vec<u8>, text: &[u8], quoted: bool) {
-    out.extend(quoted.then_some(b'"'));
+/// Appends `text` with git's escapes, in double quotes if `quoted` is true.
+fn write_escaped(out: &mut Vec<u8>, text: &[u8], quoted: bool) {
+    if quoted {
+        out.push(b'"');
+    }
     for &byte in text {
         match byte {
             b'\n' => out.extend(b"\\n"),
@@ -251,5 +277,7 @@ fn write_text(out: &mut Vec<u8>, text: &[u8], quoted: bool) {
             _ => out.push(byte),
         }
     }
-    out.extend(quoted.then_some(b'"'));
+    if quoted {
+        out.push(b'"');
+    }
 }

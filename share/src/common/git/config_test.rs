@@ -1,3 +1,5 @@
+//! Tests of the config parser and editor, with git itself as the reference.
+
 use std::fs;
 use std::process::Command;
 
@@ -7,6 +9,7 @@ fn parse(text: &str) -> Config {
     Config::parse(text.as_bytes()).unwrap()
 }
 
+/// Returns the sorted settings, each in the format of `git config --list -z`.
 fn settings(config: &Config) -> Vec<Vec<u8>> {
     let edits = config.edits_since(&Config::default());
     let lines = edits.iter().flat_map(|edit| {
@@ -27,6 +30,7 @@ fn settings(config: &Config) -> Vec<Vec<u8>> {
     lines
 }
 
+/// Returns the sorted settings that git finds in `text`, or `None` if git rejects it.
 fn settings_by_git(text: &[u8]) -> Option<Vec<Vec<u8>>> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
@@ -45,8 +49,9 @@ fn settings_by_git(text: &[u8]) -> Option<Vec<Vec<u8>>> {
     output.status.success().then_some(lines)
 }
 
+/// Both the parsed settings and the rewritten file must agree with git.
 #[test]
-fn random_files_are_read_and_rewritten_as_git_reads_them() {
+fn random_configs_match_git() {
     let pieces = [
         "\n",
         "\n",
@@ -99,7 +104,7 @@ fn random_files_are_read_and_rewritten_as_git_reads_them() {
 }
 
 #[test]
-fn an_edit_leaves_the_rest_of_the_file_as_it_is_written() {
+fn edit_preserves_other_text() {
     let host = parse("# mine\r\n[user]\n  name=Old ; why\n[gone]\n\tk = 1\n[core]\n\tbare = false");
     let wanted =
         parse("[user]\nname = New\nemail = e\n[core]\nbare = false\n[branch \"t\"]\nremote = o");

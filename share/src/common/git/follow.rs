@@ -1,5 +1,8 @@
-//! Finds what the host's guarded files point at: symlinks' targets, git directories under other
-//! names, hook directories, included configs and the programs that configs name.
+//! Finds the paths that the host's guarded files refer to, so that those can be guarded too.
+//!
+//! These paths are symlink targets, git directories with other names, hook directories, included
+//! configs, and programs that configs name. Many come from git config values, so this module never
+//! logs a path.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -9,21 +12,24 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::{Followed, GUARDED_NAMES};
+use tracing::debug;
 
 use super::{Config, Surroundings, path_of, pointer_target};
 use crate::common::disk::{Root, parent};
 
-/// The kernel's limit on symlinks in one path, and git's on includes within includes.
+/// The kernel's limit on the symlinks in one path.
 const MAX_SYMLINKS: usize = 40;
+/// Git's limit on nested includes.
 const MAX_INCLUDE_DEPTH: usize = 10;
-/// The bytes of paths and configs that one look may handle. A real repository takes a few thousand.
+/// The bytes of paths and configs that one follower may process. A real repository needs a few
+/// thousand.
 const BUDGET_BYTES: usize = 64 << 20;
-/// What any step counts as, since it is a system call.
+/// The fixed cost charged for each path component, because each one takes a system call.
 const STEP_BYTES: usize = 128;
-/// No smaller config has too many settings.
-const WITHIN_LIMITS_BYTES: u64 = 100_000;
+/// A config up to this size cannot exceed the parser's limit on the number of items.
+const SMALL_CONFIG_BYTES: u64 = 100_000;
 
-/// The last parts of the keys whose values git runs as commands.
+/// The last components of the config keys whose values git runs as commands.
 const COMMAND_KEYS: &[&str] = &[
     "askpass",
     "clean",
@@ -41,17 +47,22 @@ const COMMAND_KEYS: &[&str] = &[
     "textconv",
 ];
 
-/// Reads the host's own files, which a guest can have changed only if a default was lifted. What
-/// cannot be read is passed over, as git, running as the same user, cannot read it either.
+/// Collects the paths that guarded files refer to.
+///
+/// It reads the host's files, which a guest can have changed only if the user overrode a default
+/// rule. It skips whatever it cannot read, because git runs as the same user and cannot read that
+/// either.
 pub(crate) struct Follower<'a> {
     root: &'a Root,
     /// The absolute path of `root`. All other paths are relative to it.
     base: &'a Path,
     around: &'a Surroundings,
     found: HashSet<(PathBuf, Followed)>,
+    /// The paths that have already been searched for symlinks.
     searched: HashSet<PathBuf>,
+    /// How much of [`BUDGET_BYTES`] is used.
     spent: Cell<usize>,
-    /// Values of `core.hooksPath` that mean a different directory in each checkout.
+    /// The relative values of `core.hooksPath`. Each names a different directory in each checkout.
     pub(crate) relative_hooks: Vec<OsString>,
 }
 
@@ -68,68 +79,73 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Fails if there was too much to follow, since something may then be unguarded.
+    /// Returns the paths that were found. Fails if the budget ran out, because some paths may then
+    /// be missing.
     pub(crate) fn finish(self) -> io::Result<Vec<(PathBuf, Followed)>> {
-        self.spend(0).ok_or_else(|| {
-            io::Error::other(
+        if self.spent.get() > BUDGET_BYTES {
+            return Err(io::Error::other(
                 "its configuration is too large, or has too many includes or paths to follow",
-            )
-        })?;
+            ));
+        }
         Ok(self.found.into_iter().collect())
     }
 
-    fn spend(&self, bytes: usize) -> Option<()> {
+    /// Charges `bytes` to the budget, and returns whether the total is still within it.
+    fn charge_budget(&self, bytes: usize) -> bool {
         self.spent.set(self.spent.get().saturating_add(bytes));
-        (self.spent.get() <= BUDGET_BYTES).then_some(())
+        self.spent.get() <= BUDGET_BYTES
     }
 
-    /// Whether [`directory`](Self::directory) could find anything because of this name.
+    /// Returns whether [`follow_dir`](Self::follow_dir) looks at an entry with this name.
     pub(crate) fn starts_at(name: &OsStr) -> bool {
         name == ".git"
             || name == "HEAD"
             || GUARDED_NAMES.iter().any(|(guarded, _)| name == *guarded)
     }
 
-    /// Follows the guarded names that lie directly in `dir`.
-    pub(crate) fn directory(&mut self, dir: &Path) {
+    /// Follows the references of the guarded files directly in `dir`.
+    pub(crate) fn follow_dir(&mut self, dir: &Path) {
         for (name, _) in GUARDED_NAMES {
-            self.search(dir.join(name));
+            self.guard_symlink_targets(dir.join(name));
         }
-        self.checkout(dir);
+        self.follow_checkout(dir);
         let in_git_dir = self.base.iter().chain(dir).any(|name| name == ".git");
         if !in_git_dir && self.has_head(dir) {
-            // It stays a git directory in later runs only while it keeps this file.
+            // This is a bare repository. Later runs recognise it by its `HEAD`, so guard that file.
             self.found.insert((dir.join("HEAD"), Followed::Target));
-            self.git_dir(dir, dir);
+            self.follow_git_dir(dir, dir);
         }
     }
 
-    /// Follows the `.git` in `dir`, if there is one.
-    pub(crate) fn checkout(&mut self, dir: &Path) {
+    /// Follows the `.git` directory or file in `dir`, if there is one.
+    pub(crate) fn follow_checkout(&mut self, dir: &Path) {
         if !matches!(self.root.stat(&dir.join(".git")), Ok(Some(_))) {
             return;
         }
         match self.resolve(dir, Path::new(".git")) {
-            Some(path) if self.root.has_dir(&path).unwrap_or(false) => self.git_dir(&path, dir),
+            Some(path) if self.root.has_dir(&path).unwrap_or(false) => {
+                self.follow_git_dir(&path, dir)
+            }
             Some(path) => {
                 let text = self.root.text(&path).unwrap_or_default();
                 if !path.ends_with(".git") {
                     self.found.insert((path, Followed::Target));
                 }
-                self.pointer(dir, &text);
+                self.follow_pointer(dir, &text);
             }
-            None => self.shared_hooks(dir),
+            None => self.guard_global_hooks(dir),
         }
     }
 
-    /// Follows a `.git` file in `dir` that has the content `text`.
-    pub(crate) fn pointer(&mut self, dir: &Path, text: &[u8]) {
+    /// Follows a `.git` file in `dir` whose content is `text`.
+    pub(crate) fn follow_pointer(&mut self, dir: &Path, text: &[u8]) {
         match pointer_target(text).and_then(|target| self.resolve(dir, target)) {
-            Some(git_dir) => self.git_dir(&git_dir, dir),
-            None => self.shared_hooks(dir),
+            Some(git_dir) => self.follow_git_dir(&git_dir, dir),
+            None => self.guard_global_hooks(dir),
         }
     }
 
+    /// Returns whether `dir` has a `HEAD` that git would accept.
     fn has_head(&self, dir: &Path) -> bool {
         let head = dir.join("HEAD");
         let is_id = |text: &[u8]| text.iter().take_while(|b| b.is_ascii_hexdigit()).count() >= 40;
@@ -142,100 +158,123 @@ impl<'a> Follower<'a> {
         }
     }
 
-    fn shared_hooks(&mut self, checkout: &Path) {
+    /// Guards the hook directories in `checkout` that configs outside the workspace name by
+    /// relative paths.
+    fn guard_global_hooks(&mut self, checkout: &Path) {
         for hooks in &self.around.relative_hooks {
-            self.target(checkout, Path::new(hooks));
+            self.guard_target(checkout, Path::new(hooks));
         }
     }
 
-    fn git_dir(&mut self, dir: &Path, checkout: &Path) {
-        self.shared_hooks(checkout);
-        let named = self.root.text(&dir.join("commondir"));
-        let common = match named {
+    /// Guards the git directory `dir` of `checkout`, its common directory, and its submodules.
+    fn follow_git_dir(&mut self, dir: &Path, checkout: &Path) {
+        self.guard_global_hooks(checkout);
+        let named_path = self.root.text(&dir.join("commondir"));
+        let common = match named_path {
             Some(text) => self.resolve(dir, path_of(text.trim_ascii_end())),
             // Git writes a new worktree's `.git` before its `commondir`.
-            None => parent(dir)
-                .ends_with("worktrees")
-                .then(|| parent(parent(dir)).into()),
+            None if parent(dir).ends_with("worktrees") => Some(parent(parent(dir)).into()),
+            None => None,
         };
         for dir in [dir].into_iter().chain(common.as_deref()) {
             self.found.insert((dir.into(), Followed::GitDir));
-            self.shared_hooks(dir);
-            self.repository(dir, checkout);
-            self.submodules(dir);
+            self.guard_global_hooks(dir);
+            self.follow_hooks_and_configs(dir, checkout);
+            self.follow_submodules(dir);
         }
     }
 
-    fn repository(&mut self, dir: &Path, checkout: &Path) {
-        self.search(dir.join("hooks"));
+    /// Follows the hooks and the config files of the git directory `dir`.
+    fn follow_hooks_and_configs(&mut self, dir: &Path, checkout: &Path) {
+        self.guard_symlink_targets(dir.join("hooks"));
         for name in ["config", "config.worktree"] {
-            self.search(dir.join(name));
-            self.config(&dir.join(name), [checkout, dir], 0);
+            self.guard_symlink_targets(dir.join(name));
+            self.follow_config(&dir.join(name), [checkout, dir], 0);
         }
     }
 
-    fn submodules(&mut self, git_dir: &Path) {
+    /// Follows the hooks and configs of each submodule's repository under `git_dir/modules`.
+    fn follow_submodules(&mut self, git_dir: &Path) {
         let root = self.root;
-        let _ = root.walk(&git_dir.join("modules"), |dir, meta| {
+        let walked = root.walk(&git_dir.join("modules"), |dir, meta| {
             let file = dir.join("config");
             if meta.is_dir() && matches!(root.stat(&file), Ok(Some(meta)) if meta.is_file()) {
                 let config = root.text(&file).and_then(|text| Config::parse(&text));
-                let named = config
+                let worktree = config
                     .as_ref()
-                    .and_then(|config| config.last("core", "worktree"))
-                    .map(path_of);
-                let checkout = named.and_then(|path| self.resolve(dir, path));
-                self.repository(dir, checkout.as_deref().unwrap_or(dir));
+                    .and_then(|config| config.last("core", "worktree"));
+                let checkout = worktree.and_then(|path| self.resolve(dir, path_of(path)));
+                self.follow_hooks_and_configs(dir, checkout.as_deref().unwrap_or(dir));
             }
-            let bulk = ["objects", "refs", "logs"]
+
+            // Skip a repository's large data directories. Without a `config` beside it, a directory
+            // with such a name may be part of a submodule's path.
+            let has_data_name = ["objects", "refs", "logs"]
                 .iter()
                 .any(|name| dir.ends_with(name));
-            let readable = meta.mode() & 0o500 == 0o500;
-            Ok(readable && (!bulk || root.text(&dir.with_file_name("config")).is_none()))
+            let is_readable = meta.mode() & 0o500 == 0o500;
+            Ok(is_readable
+                && (!has_data_name || root.text(&dir.with_file_name("config")).is_none()))
         });
+        if let Err(error) = walked {
+            debug!(%error, "cannot search all of a repository's submodules");
+        }
     }
 
-    /// Follows one config file, as the git of a checkout and its git directory would read it.
-    pub(crate) fn config(&mut self, path: &Path, [checkout, git_dir]: [&Path; 2], depth: usize) {
-        let real = self.resolve(Path::new(""), path);
-        let text = real.as_ref().and_then(|real| self.root.text(real));
-        let text = text.filter(|text| self.spend(text.len()).is_some());
+    /// Follows the config file at `path`, as git would read it for this checkout and git directory.
+    /// `depth` is the number of includes that led to the file.
+    pub(crate) fn follow_config(
+        &mut self,
+        path: &Path,
+        [checkout, git_dir]: [&Path; 2],
+        depth: usize,
+    ) {
+        let resolved = self.resolve(Path::new(""), path);
+        let text = resolved
+            .as_ref()
+            .and_then(|resolved| self.root.text(resolved));
+        let text = text.filter(|text| self.charge_budget(text.len()));
         let Some(config) = text.and_then(|text| Config::parse(&text)) else {
-            // Git refuses a broken config too, but it reads one that is only past our limits.
-            let meta = real.and_then(|real| self.root.stat(&real).ok()?);
-            if meta.is_some_and(|meta| meta.is_file() && meta.len() > WITHIN_LIMITS_BYTES) {
-                self.spend(usize::MAX);
+            // Git also rejects a malformed config. But it does read one that only exceeds this
+            // parser's limits, so in that case make `finish` fail.
+            let meta = resolved.and_then(|resolved| self.root.stat(&resolved).ok()?);
+            if meta.is_some_and(|meta| meta.is_file() && meta.len() > SMALL_CONFIG_BYTES) {
+                self.charge_budget(usize::MAX);
             }
             return;
         };
+
         for (key, value) in config.settings().filter(|(_, value)| !value.is_empty()) {
-            let named = self.expand(value);
+            let named_path = self.expand_home(value);
             if key.is("core", "hookspath") {
-                self.target(checkout, &named);
-                if named.is_relative() {
+                self.guard_target(checkout, &named_path);
+                if named_path.is_relative() {
                     // Hooks run in the git directory when it is pushed to, or if it is bare.
-                    self.target(git_dir, &named);
-                    self.relative_hooks.push(named.into());
+                    self.guard_target(git_dir, &named_path);
+                    self.relative_hooks.push(named_path.into());
                 }
             } else if key.is("core", "worktree") {
-                self.resolve(parent(path), &named);
+                self.resolve(parent(path), &named_path);
             } else if key.name == "path" && ["include", "includeif"].contains(&&*key.section.name) {
-                // Whether a condition holds can change while the guest runs, so all count.
-                let included = self.target(parent(path), &named);
+                // An `includeIf` condition can change while the guest runs, so follow every
+                // include.
+                let included = self.guard_target(parent(path), &named_path);
                 if let Some(included) = included.filter(|_| depth < MAX_INCLUDE_DEPTH) {
-                    self.config(&included, [checkout, git_dir], depth + 1);
+                    self.follow_config(&included, [checkout, git_dir], depth + 1);
                 }
             } else if COMMAND_KEYS.contains(&&*key.name) {
-                self.command(value, checkout);
+                self.follow_command(value, checkout);
             }
         }
     }
 
-    /// Guards each word of a shell command that is a file, or looks like a program's path.
-    fn command(&mut self, command: &[u8], checkout: &Path) {
+    /// Guards each word of a shell command that names an existing file. Also guards the first word
+    /// if it looks like a path.
+    fn follow_command(&mut self, command: &[u8], checkout: &Path) {
         let words = command.split(|byte| b" \t\"'!;&|".contains(byte));
         for (index, word) in words.filter(|word| !word.is_empty()).enumerate() {
-            let Some(path) = self.trace(checkout, &self.expand(word), &mut Vec::new()) else {
+            let Some(path) = self.resolve_path(checkout, &self.expand_home(word), &mut Vec::new())
+            else {
                 continue;
             };
             let guarded = match self.root.stat(&path) {
@@ -243,36 +282,39 @@ impl<'a> Follower<'a> {
                 _ => index == 0 && word.contains(&b'/'),
             };
             if guarded {
-                self.target(checkout, &self.expand(word));
+                self.guard_target(checkout, &self.expand_home(word));
             }
         }
     }
 
-    fn expand(&self, value: &[u8]) -> PathBuf {
+    /// Converts a config value to a path, replacing a leading `~/` with the home directory.
+    fn expand_home(&self, value: &[u8]) -> PathBuf {
         match (value.strip_prefix(b"~/"), &self.around.home) {
             (Some(rest), Some(home)) => Path::new(home).join(path_of(rest)),
             _ => path_of(value).into(),
         }
     }
 
-    /// Guards where `to` leads from `dir`, and whatever symlinks in it lead to.
-    fn target(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
+    /// Resolves `to` from `dir`, and guards the result and the targets of any symlinks beneath it.
+    /// Returns the result, or `None` if it is outside the root.
+    fn guard_target(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
         let target = self.resolve(dir, to)?;
         self.found.insert((target.clone(), Followed::Target));
-        self.search(target.clone());
+        self.guard_symlink_targets(target.clone());
         Some(target)
     }
 
     /// Guards the targets of the symlinks at and beneath a guarded path.
-    fn search(&mut self, guarded: PathBuf) {
+    fn guard_symlink_targets(&mut self, guarded: PathBuf) {
         let mut pending = vec![guarded];
         while let Some(path) = pending.pop() {
             let Ok(Some(meta)) = self.root.stat(&path) else {
                 continue;
             };
-            // These are whole checkouts, which are followed one directory at a time.
-            let whole = path.ends_with(".claude/worktrees") || self.is_around_workspace(&path);
-            if meta.is_file() || whole || !self.searched.insert(path.clone()) {
+            // These contain whole checkouts, which are followed one directory at a time instead.
+            let has_checkouts =
+                path.ends_with(".claude/worktrees") || self.contains_workspace(&path);
+            if meta.is_file() || has_checkouts || !self.searched.insert(path.clone()) {
                 continue;
             }
             if meta.is_dir() {
@@ -285,44 +327,55 @@ impl<'a> Follower<'a> {
         }
     }
 
-    fn is_around_workspace(&self, path: &Path) -> bool {
+    /// Returns whether `path` is the workspace or one of its parents.
+    fn contains_workspace(&self, path: &Path) -> bool {
         self.around.workspace.starts_with(self.base.join(path))
     }
 
-    /// Where `to` leads from `dir`, if that is beneath the root. The way there is guarded.
+    /// Resolves `to` from `dir`, and guards each path component on the way. Returns `None` if the
+    /// result is outside the root.
     fn resolve(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
-        let mut way = Vec::new();
-        let end = self.trace(dir, to, &mut way);
-        self.found.extend(way);
+        let mut visited = Vec::new();
+        let end = self.resolve_path(dir, to, &mut visited);
+        self.found.extend(visited);
         end
     }
 
-    fn trace(&self, dir: &Path, to: &Path, way: &mut Vec<(PathBuf, Followed)>) -> Option<PathBuf> {
-        let mut at: PathBuf = self.base.iter().chain(dir).collect();
-        let mut ahead: Vec<OsString> = to.iter().rev().map(Into::into).collect();
+    /// Resolves `to` from `dir` as the kernel would, and appends each visited path within the root
+    /// to `visited`. Returns `None` if the result is outside the root, or if a limit is reached.
+    fn resolve_path(
+        &self,
+        dir: &Path,
+        to: &Path,
+        visited: &mut Vec<(PathBuf, Followed)>,
+    ) -> Option<PathBuf> {
+        let mut current: PathBuf = self.base.iter().chain(dir).collect();
+        let mut remaining: Vec<OsString> = to.iter().rev().map(Into::into).collect();
         let mut links = 0;
-        while let Some(name) = ahead.pop() {
-            self.spend(STEP_BYTES + at.as_os_str().len() + name.len())?;
-            if name == ".." {
-                at.pop();
-            } else if name != "." {
-                at.push(name);
+        while let Some(name) = remaining.pop() {
+            if !self.charge_budget(STEP_BYTES + current.as_os_str().len() + name.len()) {
+                return None;
             }
-            let Ok(inside) = at.strip_prefix(self.base) else {
+            if name == ".." {
+                current.pop();
+            } else if name != "." {
+                current.push(name);
+            }
+            let Ok(inside) = current.strip_prefix(self.base) else {
                 continue;
             };
             let Ok(target) = self.root.read_link(inside) else {
-                way.push((inside.into(), Followed::Way));
+                visited.push((inside.into(), Followed::Way));
                 continue;
             };
-            way.push((inside.into(), Followed::Target));
+            visited.push((inside.into(), Followed::Target));
             links += 1;
             if links > MAX_SYMLINKS {
                 return None;
             }
-            at.pop();
-            ahead.extend(target.iter().rev().map(Into::into));
+            current.pop();
+            remaining.extend(target.iter().rev().map(Into::into));
         }
-        at.strip_prefix(self.base).ok().map(Into::into)
+        current.strip_prefix(self.base).ok().map(Into::into)
     }
 }

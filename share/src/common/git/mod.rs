@@ -1,4 +1,4 @@
-//! What the file server knows about git. It reads git's files itself, and runs nothing they name.
+//! Reads git's files directly, without running git or any program that the files name.
 
 mod config;
 #[cfg(test)]
@@ -15,19 +15,20 @@ pub(crate) use self::config::{Config, Edit};
 pub(crate) use self::environment::{Outer, Surroundings};
 pub(crate) use self::follow::Follower;
 
-/// A path as git stores it.
+/// Converts the bytes of a path, as git stores them, to a `Path`.
 pub(crate) fn path_of(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-/// The file whose existence keeps git from changing `path`.
+/// Returns the path of git's lock file for `path`. Git does not change `path` while that file
+/// exists.
 pub(crate) fn lock_name(path: &Path) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(".lock");
     name.into()
 }
 
-/// Where the content of a `.git` file leads.
+/// Parses the content of a `.git` file (`gitdir: PATH`), and returns the path.
 pub(crate) fn pointer_target(text: &[u8]) -> Option<&Path> {
     Some(path_of(text.strip_prefix(b"gitdir: ")?.trim_ascii_end()))
 }

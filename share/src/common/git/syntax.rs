@@ -1,50 +1,57 @@
-//! The grammar of git's config files (git-config(1), "Syntax"). Tests hold it against git itself.
+//! The parser for git config files (git-config(1), "Syntax"). Tests compare it with git itself.
 
 use std::ops::Range;
 
 use super::config::{Section, Value};
 
-/// Every key carries its section's name, so without a limit memory would be quadratic.
+/// Every key stores a copy of its section's name, so without this limit memory use would be
+/// quadratic.
 const MAX_HEADER_BYTES: usize = 1024;
 const MAX_ITEMS: usize = 50_000;
 
-/// A range takes in the blanks before an item, and the line break that follows it directly.
+/// One element of a config file. Its range includes the blanks before it, and a newline directly
+/// after it.
 pub(super) enum Item {
     Header(Section, Range<usize>),
     Setting(String, Value, Range<usize>),
     Comment(Vec<u8>),
 }
 
+/// Splits a config file into items. Returns `None` if the syntax is invalid or a limit is exceeded.
 pub(super) fn parse(text: &[u8]) -> Option<Vec<Item>> {
     if text.contains(&0) {
         return None;
     }
-    let mark = "\u{feff}".as_bytes();
+
     let mut parser = Parser {
         text,
-        at: if text.starts_with(mark) {
-            mark.len()
-        } else {
-            0
-        },
+        offset: 0,
         items: Vec::new(),
     };
-    while parser.at < text.len() {
-        let start = parser.at;
-        match parser.after_blanks() {
+    let byte_order_mark = "\u{feff}".as_bytes();
+    if text.starts_with(byte_order_mark) {
+        parser.offset = byte_order_mark.len();
+    }
+    while parser.offset < text.len() {
+        let start = parser.offset;
+        match parser.next_non_blank() {
             b'\n' => {}
-            b'#' | b';' => parser.comment(),
+            b'#' | b';' => parser.parse_comment(),
             b'[' => {
-                let section = parser.header()?;
-                if parser.at - start > MAX_HEADER_BYTES {
+                let section = parser.parse_header()?;
+                if parser.offset - start > MAX_HEADER_BYTES {
                     return None;
                 }
-                parser.at += usize::from(text.get(parser.at) == Some(&b'\n'));
-                parser.items.push(Item::Header(section, start..parser.at));
+                if text.get(parser.offset) == Some(&b'\n') {
+                    parser.offset += 1;
+                }
+                parser
+                    .items
+                    .push(Item::Header(section, start..parser.offset));
             }
             first if first.is_ascii_alphabetic() => {
-                let (name, value) = parser.setting(first)?;
-                let span = start..parser.at;
+                let (name, value) = parser.parse_setting(first)?;
+                let span = start..parser.offset;
                 parser.items.push(Item::Setting(name, value, span));
             }
             _ => return None,
@@ -60,29 +67,30 @@ fn is_blank(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\r')
 }
 
-fn is_name(byte: u8) -> bool {
+fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'-'
 }
 
 struct Parser<'a> {
     text: &'a [u8],
-    at: usize,
+    offset: usize,
     items: Vec<Item>,
 }
 
 impl Parser<'_> {
-    /// The next byte. Both CR LF and the end of the text read as LF.
+    /// Consumes and returns the next byte. Both CR LF and the end of the text read as LF.
     fn next(&mut self) -> u8 {
-        let (byte, length) = match self.text.get(self.at..) {
+        let (byte, length) = match self.text.get(self.offset..) {
             Some([b'\r', b'\n', ..]) => (b'\n', 2),
             Some([byte, ..]) => (*byte, 1),
             _ => (b'\n', 0),
         };
-        self.at += length;
+        self.offset += length;
         byte
     }
 
-    fn after_blanks(&mut self) -> u8 {
+    /// Skips blanks, then consumes and returns the next byte.
+    fn next_non_blank(&mut self) -> u8 {
         loop {
             let byte = self.next();
             if !is_blank(byte) {
@@ -91,35 +99,41 @@ impl Parser<'_> {
         }
     }
 
-    fn comment(&mut self) {
+    /// Consumes the rest of the line and records it as a comment.
+    fn parse_comment(&mut self) {
         let line = std::iter::repeat_with(|| self.next()).take_while(|&byte| byte != b'\n');
         let comment = line.collect();
         self.items.push(Item::Comment(comment));
     }
 
-    fn header(&mut self) -> Option<Section> {
-        let mut full = Vec::new();
+    /// Parses a section header, after its `[`.
+    fn parse_header(&mut self) -> Option<Section> {
+        let mut full_name = Vec::new();
         loop {
             match self.next() {
-                b']' if !full.is_empty() => break,
-                byte if is_name(byte) || byte == b'.' => full.push(byte.to_ascii_lowercase()),
-                byte if is_blank(byte) && self.after_blanks() == b'"' => {
-                    full.push(b'.');
-                    self.subsection(&mut full)?;
+                b']' if !full_name.is_empty() => break,
+                byte if is_name_byte(byte) || byte == b'.' => {
+                    full_name.push(byte.to_ascii_lowercase())
+                }
+                byte if is_blank(byte) && self.next_non_blank() == b'"' => {
+                    full_name.push(b'.');
+                    self.parse_subsection(&mut full_name)?;
                     break;
                 }
                 _ => return None,
             }
         }
-        // To git a key is one dotted string, however the header spelt it.
-        let mut parts = full.splitn(2, |&byte| byte == b'.');
+        // Git treats `[a.b]` and `[a "b"]` alike, so split the name at its first dot.
+        let mut parts = full_name.splitn(2, |&byte| byte == b'.');
         Some(Section {
             name: String::from_utf8(parts.next()?.to_vec()).ok()?,
             sub: parts.next().map(<[u8]>::to_vec),
         })
     }
 
-    fn subsection(&mut self, out: &mut Vec<u8>) -> Option<()> {
+    /// Parses a quoted subsection and the closing `]`, after the opening quote. Appends the
+    /// subsection to `out`.
+    fn parse_subsection(&mut self, out: &mut Vec<u8>) -> Option<()> {
         loop {
             let byte = match self.next() {
                 b'"' => return (self.next() == b']').then_some(()),
@@ -133,9 +147,11 @@ impl Parser<'_> {
         }
     }
 
-    fn setting(&mut self, mut byte: u8) -> Option<(String, Value)> {
+    /// Parses `name` or `name = value`. `byte` is the first byte of the name, which is already
+    /// consumed.
+    fn parse_setting(&mut self, mut byte: u8) -> Option<(String, Value)> {
         let mut name = String::new();
-        while is_name(byte) {
+        while is_name_byte(byte) {
             name.push(byte.to_ascii_lowercase().into());
             byte = self.next();
         }
@@ -144,24 +160,29 @@ impl Parser<'_> {
         }
         match byte {
             b'\n' => Some((name, None)),
-            b'=' => Some((name, Some(self.value()?))),
+            b'=' => Some((name, Some(self.parse_value()?))),
             _ => None,
         }
     }
 
-    fn value(&mut self) -> Option<Vec<u8>> {
-        // `kept` is the length without the blanks at the end.
-        let (mut value, mut kept, mut quoted) = (Vec::new(), 0, false);
+    /// Parses a value up to the end of the line, after its `=`.
+    fn parse_value(&mut self) -> Option<Vec<u8>> {
+        let mut value = Vec::new();
+        // The length of the value without its trailing blanks.
+        let mut trimmed_len = 0;
+        let mut quoted = false;
         loop {
             match self.next() {
                 b'\n' if quoted => return None,
                 b'\n' => break,
                 b'#' | b';' if !quoted => {
-                    self.comment();
+                    self.parse_comment();
                     break;
                 }
                 byte if is_blank(byte) && !quoted => {
-                    value.extend((!value.is_empty()).then_some(byte));
+                    if !value.is_empty() {
+                        value.push(byte);
+                    }
                     continue;
                 }
                 b'"' => quoted = !quoted,
@@ -175,9 +196,9 @@ impl Parser<'_> {
                 },
                 byte => value.push(byte),
             }
-            kept = value.len();
+            trimmed_len = value.len();
         }
-        value.truncate(kept);
+        value.truncate(trimmed_len);
         Some(value)
     }
 }

@@ -1,4 +1,4 @@
-//! Takes a request's arguments apart. Every length is checked here.
+//! Parses the arguments of a request, and checks every length.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::common::disk::fail;
 
 const MAX_NAME_BYTES: usize = 255;
-/// A name and a symlink's target, which is the most text that any request has.
+/// The limit on the strings in one request. It fits a name and a symlink's target.
 const MAX_TEXT_BYTES: u64 = 8192;
 
 /// One component of a path: not empty, `.` or `..`, and without `/` or NUL.
@@ -35,7 +35,7 @@ impl AsRef<Path> for FileName {
     }
 }
 
-/// What is left of a request after its header.
+/// The unread part of a request, after its header.
 pub(super) struct Args<'a, R>(io::Take<&'a mut R>);
 
 impl<'a, R: Read> Args<'a, R> {
@@ -43,6 +43,7 @@ impl<'a, R: Read> Args<'a, R> {
         Self(request.take(length))
     }
 
+    /// Reads a fixed-size value. Fails with `EINVAL` if the request is too short.
     pub(super) fn get<T: FromBytes + IntoBytes>(&mut self) -> io::Result<T> {
         let mut value = T::new_zeroed();
         let read = self.0.read_exact(value.as_mut_bytes());
@@ -50,7 +51,7 @@ impl<'a, R: Read> Args<'a, R> {
         Ok(value)
     }
 
-    /// The `N` NUL-terminated strings that end a request.
+    /// Reads the `N` NUL-terminated strings that end a request.
     pub(super) fn strings<const N: usize>(&mut self) -> io::Result<[OsString; N]> {
         if self.0.limit() > MAX_TEXT_BYTES {
             return fail(Errno::NAMETOOLONG);
@@ -63,12 +64,14 @@ impl<'a, R: Read> Args<'a, R> {
         Ok(strings.try_into().map_err(|_| Errno::INVAL)?)
     }
 
+    /// Reads the file name that ends a request.
     pub(super) fn name(&mut self) -> io::Result<FileName> {
         let [name] = self.strings()?;
         FileName::new(&name)
     }
 
-    /// The request itself, if `length` bytes of data are left in it.
+    /// Returns the request, positioned at its file data. Fails if fewer than `length` bytes are
+    /// left.
     pub(super) fn data(&mut self, length: u32) -> io::Result<&mut R> {
         if self.0.limit() < length.into() {
             return fail(Errno::INVAL);

@@ -1,4 +1,4 @@
-//! Attributes: what the guest is shown, and which of its changes reach a file.
+//! File attributes: `GETATTR`, `SETATTR` and `STATFS`.
 
 use std::fs::Metadata;
 use std::io;
@@ -16,18 +16,21 @@ use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
 use crate::common::messages::Change;
 use crate::common::view::Layer;
 
-/// Setting a file's modification time, and nothing else, to this changes nothing. It only makes the
-/// guest's kernel tell the file's watchers.
+/// A special modification time. Setting it, and no other attribute, leaves the file unchanged, but
+/// makes the guest's kernel notify the file's watchers.
 pub const TOUCH_MTIME: Duration = Duration::new(1, 424_242_424);
 
-/// Programs size their buffers by this, and each of their writes is a round trip.
+/// The block size that the guest sees. Programs size their buffers by it, and each write is a round
+/// trip.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;
 
-fn narrow(value: impl TryInto<u32>) -> u32 {
+/// Converts `value` to `u32`, or returns `u32::MAX` if it does not fit.
+fn saturate_u32(value: impl TryInto<u32>) -> u32 {
     value.try_into().unwrap_or(u32::MAX)
 }
 
-fn valid_for(valid: u64, attr: Attr) -> AttrOut {
+/// Builds a reply that lets the guest cache `attr` for `valid` seconds.
+fn attr_out(valid: u64, attr: Attr) -> AttrOut {
     AttrOut {
         valid,
         attr,
@@ -36,6 +39,8 @@ fn valid_for(valid: u64, attr: Attr) -> AttrOut {
 }
 
 impl State {
+    /// Converts host metadata to the attributes that the guest sees, and records what the guest was
+    /// told. `merged` is true for a directory that exists in two layers.
     fn attr(&mut self, id: NodeId, meta: &Metadata, merged: bool) -> io::Result<Attr> {
         let node = self.nodes.get_mut(id)?;
         node.told = Some(Stamp::of_content(meta));
@@ -46,19 +51,25 @@ impl State {
             atime: meta.atime(),
             mtime: meta.mtime(),
             ctime: meta.ctime(),
-            atime_nsec: narrow(meta.atime_nsec()),
-            mtime_nsec: narrow(meta.mtime_nsec()),
-            ctime_nsec: narrow(meta.ctime_nsec()),
+            atime_nsec: saturate_u32(meta.atime_nsec()),
+            mtime_nsec: saturate_u32(meta.mtime_nsec()),
+            ctime_nsec: saturate_u32(meta.ctime_nsec()),
             mode: meta.mode(),
             // For a directory, 1 means that the number of subdirectories is unknown.
-            nlink: if merged { 1 } else { narrow(meta.nlink()) },
-            uid: self.owner.0,
-            gid: self.owner.1,
+            nlink: if merged {
+                1
+            } else {
+                saturate_u32(meta.nlink())
+            },
+            uid: self.owner_uid,
+            gid: self.owner_gid,
             blksize: PREFERRED_IO_BYTES,
             ..Default::default()
         })
     }
 
+    /// Builds the reply that describes a node. `location` is `None` for an open file without a
+    /// name.
     pub(super) fn entry_out(&mut self, id: NodeId, place: Option<&Place>) -> io::Result<EntryOut> {
         let attr = match place {
             Some(Place { entry, .. }) => self.attr(id, &entry.meta, entry.merged.is_some())?,
@@ -80,40 +91,52 @@ impl State {
 
     pub(super) fn getattr(&mut self, id: NodeId) -> io::Result<AttrOut> {
         if id == ROOT {
-            return Ok(valid_for(
+            return Ok(attr_out(
                 SHORT_SECONDS,
                 Attr {
-                    // No file system gives a file this number, so no share's top has it.
+                    // No file system uses this inode number, so it differs from that of every
+                    // share.
                     ino: u64::MAX,
                     mode: libc::S_IFDIR | 0o555,
                     nlink: 1,
-                    uid: self.owner.0,
-                    gid: self.owner.1,
+                    uid: self.owner_uid,
+                    gid: self.owner_gid,
                     ..Default::default()
                 },
             ));
         }
         let place = self.locate_if_named(id)?;
         let entry = self.entry_out(id, place.as_ref())?;
-        Ok(valid_for(entry.attr_valid, entry.attr))
+        Ok(attr_out(entry.attr_valid, entry.attr))
     }
 
-    pub(super) fn setattr(&mut self, id: NodeId, to: &SetattrIn) -> io::Result<AttrOut> {
-        let has = |field| to.valid & field != 0;
+    /// Changes a node's size, mode or times. On the root, it sets the owner that the guest sees for
+    /// every file.
+    pub(super) fn setattr(&mut self, id: NodeId, request: &SetattrIn) -> io::Result<AttrOut> {
+        let has = |field| request.valid & field != 0;
         if id == ROOT {
-            self.owner.0 = if has(set::UID) { to.uid } else { self.owner.0 };
-            self.owner.1 = if has(set::GID) { to.gid } else { self.owner.1 };
+            if has(set::UID) {
+                self.owner_uid = request.uid;
+            }
+            if has(set::GID) {
+                self.owner_gid = request.gid;
+            }
             return self.getattr(id);
         }
-        let touch = (
-            TOUCH_MTIME.as_secs().cast_signed(),
-            TOUCH_MTIME.subsec_nanos(),
-        );
-        if to.valid == set::MTIME && (to.mtime, to.mtime_nsec) == touch {
-            // The guest drops its pages when it sees a time change, but not on a SETATTR. So it
-            // gets the wrong time for no time, and sees the change when it next asks.
+
+        let touch_seconds = TOUCH_MTIME.as_secs().cast_signed();
+        let touch_nanos = TOUCH_MTIME.subsec_nanos();
+        if request.valid == set::MTIME
+            && request.mtime == touch_seconds
+            && request.mtime_nsec == touch_nanos
+        {
+            // The guest drops its cached pages when it sees the modification time change, except in the
+            // reply to a SETATTR. So reply with the special time and let it expire at once. The guest
+            // then sees a change on its next GETATTR.
             let mut out = self.getattr(id)?;
-            (out.valid, out.attr.mtime, out.attr.mtime_nsec) = (0, touch.0, touch.1);
+            out.valid = 0;
+            out.attr.mtime = touch_seconds;
+            out.attr.mtime_nsec = touch_nanos;
             return Ok(out);
         }
         // A change of owner succeeds and does nothing, so that `tar` and `cp -a` work for root.
@@ -121,19 +144,20 @@ impl State {
             return self.getattr(id);
         }
 
-        let place = self.make_writable(id, !(has(set::SIZE) && to.size == 0))?;
+        let truncates_to_zero = has(set::SIZE) && request.size == 0;
+        let place = self.make_writable(id, !truncates_to_zero)?;
         if has(set::SIZE) {
-            let size = i64::try_from(to.size).map_err(|_| Errno::FBIG)?;
+            let size = i64::try_from(request.size).map_err(|_| Errno::FBIG)?;
             self.file_at(id, place.as_ref(), true)?
                 .set_len(size.cast_unsigned())?;
         }
         if has(set::MODE) {
             let mode = match place.as_ref().filter(|place| place.entry.meta.is_dir()) {
-                Some(dir) => self.view(dir.view)?.directory_mode(&dir.path, to.mode),
-                None => to.mode,
+                Some(dir) => self.view(dir.view)?.directory_mode(&dir.path, request.mode),
+                None => request.mode,
             };
-            self.change(id, place.as_ref(), Change::Mode(mode))?;
-            // Guarded files in it may have become readable.
+            self.change_metadata(id, place.as_ref(), Change::Mode(mode))?;
+            // Guarded files in this directory may have become readable, so follow them again.
             self.nodes.get_mut(id)?.followed = None;
         }
         if has(set::ATIME | set::MTIME) {
@@ -142,25 +166,41 @@ impl State {
                 (true, true) => (0, UTIME_NOW),
                 (true, false) => (seconds, nanos.into()),
             };
-            let accessed = time(set::ATIME, set::ATIME_NOW, to.atime, to.atime_nsec);
-            let modified = time(set::MTIME, set::MTIME_NOW, to.mtime, to.mtime_nsec);
-            self.change(id, place.as_ref(), Change::Times([accessed, modified]))?;
+            let accessed = time(
+                set::ATIME,
+                set::ATIME_NOW,
+                request.atime,
+                request.atime_nsec,
+            );
+            let modified = time(
+                set::MTIME,
+                set::MTIME_NOW,
+                request.mtime,
+                request.mtime_nsec,
+            );
+            self.change_metadata(id, place.as_ref(), Change::Times([accessed, modified]))?;
         }
         self.finish_writing(id);
         self.getattr(id)
     }
 
-    fn change(&mut self, id: NodeId, at: Option<&Place>, how: Change) -> io::Result<()> {
-        match at {
-            Some(place) => self.broker.change(place.target(), how),
+    /// Asks the broker to change a node's mode or times.
+    fn change_metadata(
+        &mut self,
+        id: NodeId,
+        place: Option<&Place>,
+        change: Change,
+    ) -> io::Result<()> {
+        match place {
+            Some(place) => self.broker.change(place.target(), change),
             None => {
                 let open = self.descriptors.get(id).ok_or(Errno::STALE)?;
-                self.broker.change_open(&open.file, how)
+                self.broker.change_open(&open.file, change)
             }
         }
     }
 
-    /// Reports the file system that a write here would fill.
+    /// Returns the statistics of the file system that writes to this node would go to.
     pub(super) fn statfs(&mut self, id: NodeId) -> io::Result<StatfsOut> {
         let mut out = StatfsOut {
             block_size: 4096,
@@ -182,9 +222,14 @@ impl State {
             }
             None => rustix::fs::fstatvfs(&self.descriptors.get(id).ok_or(Errno::STALE)?.file)?,
         };
-        (out.blocks, out.free, out.available) = (stats.f_blocks, stats.f_bfree, stats.f_bavail);
-        (out.files, out.files_free) = (stats.f_files, stats.f_ffree);
-        (out.block_size, out.fragment_size) = (narrow(stats.f_bsize), narrow(stats.f_frsize));
+
+        out.blocks = stats.f_blocks;
+        out.free = stats.f_bfree;
+        out.available = stats.f_bavail;
+        out.files = stats.f_files;
+        out.files_free = stats.f_ffree;
+        out.block_size = saturate_u32(stats.f_bsize);
+        out.fragment_size = saturate_u32(stats.f_frsize);
         Ok(out)
     }
 }

@@ -1,8 +1,9 @@
-//! How long the guest may trust what it is told of a name.
+//! Decides how long the guest may cache names, attributes and directory listings.
 //!
-//! virtio-fs cannot take anything back, so the usual time is short. A file gets a long one only
-//! where the supervisor is sure to hear of a change, and then has the agent look it up again.
-//! Directories and absent names never do, so nothing depends on news of those.
+//! virtio-fs cannot invalidate the guest's cache, so entries normally expire after 1 s. A file gets
+//! the long timeout only if the supervisor is certain to see any change to it. The supervisor then
+//! tells the guest agent to look the file up again. Directories and missing names always get the
+//! short timeout, so they never depend on such a report.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -18,13 +19,15 @@ use crate::common::config::Role;
 use crate::common::view::{Entry, Layer};
 
 pub(super) const SHORT_SECONDS: u64 = 1;
-/// This bounds how long a change that inotify does not report, such as a write to a mapping, can
-/// go unseen by `stat`.
+/// This limits how long `stat` in the guest can miss a change that inotify does not report, such as
+/// a write to a mapped file.
 pub(super) const LONG_SECONDS: u64 = 5 * 60;
 
-/// A write through another link raises no event here. And a change just after one of the guest's
-/// own can be taken for its echo.
-fn may_be_leased(entry: &Entry) -> bool {
+/// Returns whether a watch on its directory would report every change to `entry`.
+///
+/// A write through another hard link raises no event in this directory. A host edit just after the
+/// guest's own write can be mistaken for that write.
+fn are_changes_observable(entry: &Entry) -> bool {
     entry.layer == Layer::Host
         && entry.disposition != Disposition::Local
         && !entry.meta.is_dir()
@@ -33,11 +36,12 @@ fn may_be_leased(entry: &Entry) -> bool {
 }
 
 impl State {
-    /// Whether every change in a directory is reported from now on. Ask before looking into it.
+    /// Returns whether the supervisor reports every change in a directory from now on. Call this
+    /// before reading the directory, so that no change is missed in between.
     pub(super) fn is_watched(&mut self, id: NodeId, dir: &Place) -> io::Result<bool> {
-        // The guest's write through one share is not reported to another of the same files.
-        let sharers = self.shares.iter().filter(|s| s.view == Some(dir.view));
-        if sharers.count() > 1
+        // A write through one share is not reported to another share of the same files.
+        let shares_of_view = self.shares.iter().filter(|s| s.view == Some(dir.view));
+        if shares_of_view.count() > 1
             || self.view(dir.view)?.config.role != Role::Workspace
             || dir.entry.layer != Layer::Host
             || dir.entry.disposition == Disposition::Local
@@ -45,42 +49,53 @@ impl State {
         {
             return Ok(false);
         }
-        // A directory that was made again can have its old number, but not its old time.
+
+        // A recreated directory can have its old inode number, but not its old ctime.
         let stamp = Stamp::of_inode(&dir.entry.meta);
-        if let Some((_, is_watched)) = self.nodes.get(id)?.watched.filter(|(at, _)| *at == stamp) {
+        if let Some((checked_stamp, is_watched)) = self.nodes.get(id)?.watched
+            && checked_stamp == stamp
+        {
             return Ok(is_watched);
         }
+        // The supervisor logs the reason if it refuses.
         let is_watched = self.broker.vouch(dir.target()).is_ok();
         self.nodes.get_mut(id)?.watched = Some((stamp, is_watched));
         Ok(is_watched)
     }
 
-    /// The flags for opening a directory. The guest may keep a listing that is the host's alone, for
-    /// as long as that is unchanged and the lifetimes which came with it last.
+    /// Returns the cache flags for `OPENDIR`.
+    ///
+    /// The guest may cache the listing of a watched directory that has only host entries. It may
+    /// keep the listing until the directory changes or the timeouts of its entries expire.
     pub(super) fn listing_flags(&mut self, id: NodeId, dir: &Place) -> io::Result<u32> {
-        let mut is_plain = self.is_watched(id, dir)?;
+        let mut is_cacheable = self.is_watched(id, dir)?;
         for (_, store) in self.view(dir.view)?.stores() {
-            is_plain = is_plain && !store.has_any_in(&dir.path)?;
+            is_cacheable = is_cacheable && !store.has_any_in(&dir.path)?;
         }
-        let (stamp, listed) = (
-            Stamp::of_inode(&dir.entry.meta),
-            &mut self.nodes.get_mut(id)?.listed,
-        );
-        if is_plain
-            && listed
-                .is_some_and(|(then, at)| then == stamp && at.elapsed().as_secs() < LONG_SECONDS)
+        let node = self.nodes.get_mut(id)?;
+        if !is_cacheable {
+            node.listed = None;
+            return Ok(0);
+        }
+
+        let stamp = Stamp::of_inode(&dir.entry.meta);
+        if let Some((listed_stamp, listed_at)) = node.listed
+            && listed_stamp == stamp
+            && listed_at.elapsed().as_secs() < LONG_SECONDS
         {
             return Ok(OPEN_CACHE_DIR | OPEN_KEEP_CACHE);
         }
-        *listed = is_plain.then(|| (stamp, Instant::now()));
-        Ok(if is_plain { OPEN_CACHE_DIR } else { 0 })
+        node.listed = Some((stamp, Instant::now()));
+        Ok(OPEN_CACHE_DIR)
     }
 
+    /// Returns for how many seconds the guest may cache a node's name and attributes.
     pub(super) fn lifetime(&self, id: NodeId, place: Option<&Place>) -> io::Result<u64> {
         let is_reported = self.nodes.get(id)?.is_reported;
-        match is_reported && place.is_some_and(|place| may_be_leased(&place.entry)) {
-            true => Ok(LONG_SECONDS),
-            false => Ok(SHORT_SECONDS),
+        if is_reported && place.is_some_and(|place| are_changes_observable(&place.entry)) {
+            Ok(LONG_SECONDS)
+        } else {
+            Ok(SHORT_SECONDS)
         }
     }
 }

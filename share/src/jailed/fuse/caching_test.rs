@@ -1,3 +1,5 @@
+//! Tests of cache timeouts, and of the reports of host edits that long timeouts depend on.
+
 use std::fs;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::sleep;
@@ -9,9 +11,10 @@ use super::caching::{LONG_SECONDS, SHORT_SECONDS};
 use crate::Edits;
 use crate::testing::{Guest, Site};
 
-/// Longer than it takes a file to count as unchanged.
-const SETTLE: Duration = Duration::from_millis(3100);
+/// Long enough for a file's ctime to count as stable.
+const STABLE_DELAY: Duration = Duration::from_millis(3100);
 
+/// Looks up `path` and returns its cache timeout in seconds.
 fn lifetime(guest: &Guest, path: &str) -> u64 {
     let (dir, name) = path.rsplit_once('/').unwrap();
     guest
@@ -20,14 +23,15 @@ fn lifetime(guest: &Guest, path: &str) -> u64 {
         .entry_valid
 }
 
+/// Returns a channel that receives the reports of host edits.
 fn listen(guest: &Guest) -> Receiver<Edits> {
     let (sender, receiver) = mpsc::channel();
     guest.host.on_change(move |edits| drop(sender.send(edits)));
     receiver
 }
 
-/// Waits until `path` is reported, and says whether any report on the way was partial.
-fn reported(edits: &Receiver<Edits>, site: &Site, path: &str) -> bool {
+/// Waits until `path` is reported. Returns whether any report until then was partial.
+fn wait_for_report(edits: &Receiver<Edits>, site: &Site, path: &str) -> bool {
     let mut is_partial = false;
     loop {
         let next = edits.recv_timeout(Duration::from_secs(60)).unwrap();
@@ -38,8 +42,9 @@ fn reported(edits: &Receiver<Edits>, site: &Site, path: &str) -> bool {
     }
 }
 
+/// Only a file whose every change would be reported gets the long timeout.
 #[test]
-fn only_a_file_whose_every_change_is_reported_is_trusted_for_long() {
+fn long_timeout_needs_reports() {
     let files = [
         "d/old",
         "d/edited",
@@ -50,7 +55,7 @@ fn only_a_file_whose_every_change_is_reported_is_trusted_for_long() {
     ];
     let site = Site::new(&files.map(|path| (path, "")));
     fs::hard_link(site.path("d/linked"), site.path("../outside/link")).unwrap();
-    sleep(SETTLE);
+    sleep(STABLE_DELAY);
     let guest = site.start();
     assert_eq!(lifetime(&guest, "d/old"), LONG_SECONDS);
     for path in ["d/linked", "d/sub", "node_modules/old"] {
@@ -63,29 +68,30 @@ fn only_a_file_whose_every_change_is_reported_is_trusted_for_long() {
 }
 
 #[test]
-fn changes_are_still_reported_in_a_directory_that_was_moved_or_made_again() {
+fn watch_survives_move_and_recreate() {
     let site = Site::new(&[("a/b/file", ""), ("again/file", "")]);
     let guest = site.start();
     let edits = listen(&guest);
     guest.snapshot();
     fs::remove_dir_all(site.path("again")).unwrap();
     site.put("again/file", "");
-    sleep(SETTLE);
+    sleep(STABLE_DELAY);
     guest.rename("a", "moved").unwrap();
     assert_eq!(lifetime(&guest, "again/file"), LONG_SECONDS);
     edits.try_iter().for_each(drop);
     for path in ["moved/b/file", "again/file"] {
         site.put(path, "edited");
-        assert!(!reported(&edits, &site, path));
+        assert!(!wait_for_report(&edits, &site, path));
     }
 }
 
+/// A change that affects names without raising an event for them gives a partial report.
 #[test]
-fn a_change_that_reaches_names_without_an_event_is_reported_as_partial() {
+fn indirect_change_is_partial() {
     let site = Site::new(&[("d/file", ""), ("e/", ""), ("secret", "")]).rule(Hide, "secret/");
     let guest = site.start();
     let edits = listen(&guest);
-    // The broker answers in order, so after this it is watching.
+    // The broker handles calls in order, so the directory is watched once this returns.
     guest.chmod(guest.node("d/file").unwrap(), 0o644).unwrap();
     for (number, change) in ["ln d/file link", "mv e moved", "rm secret"]
         .iter()
@@ -102,14 +108,14 @@ fn a_change_that_reaches_names_without_an_event_is_reported_as_partial() {
                 .success()
         );
         assert!(
-            reported(&edits, &site, &format!("mark{number}")),
+            wait_for_report(&edits, &site, &format!("mark{number}")),
             "{change}"
         );
     }
 }
 
 #[test]
-fn no_name_is_reported_from_a_directory_that_has_left_the_guests_sight() {
+fn dir_moved_into_hidden_is_silent() {
     let site = Site::new(&[("notes/file", ""), ("secrets/", "")]).rule(Hide, "secrets/");
     let guest = site.start();
     let edits = listen(&guest);
@@ -126,33 +132,34 @@ fn no_name_is_reported_from_a_directory_that_has_left_the_guests_sight() {
     assert!(!seen.iter().any(|path| path.ends_with("plan")), "{seen:?}");
 }
 
+/// A renamed directory and the one that took its name are reported separately.
 #[test]
-fn a_directory_and_the_one_that_took_its_name_are_told_apart() {
+fn old_and_new_dir_both_watched() {
     let site = Site::new(&[("d/file", "")]);
     let guest = site.start();
     let edits = listen(&guest);
     guest.chmod(guest.node("d/file").unwrap(), 0o644).unwrap();
     fs::rename(site.path("d"), site.path("old")).unwrap();
     site.put("d/file", "");
-    sleep(SETTLE);
+    sleep(STABLE_DELAY);
     for path in ["d/file", "old/file"] {
         assert_eq!(lifetime(&guest, path), LONG_SECONDS);
     }
     edits.try_iter().for_each(drop);
     for path in ["d/file", "old/file"] {
         site.put(path, "edited");
-        assert!(!reported(&edits, &site, path));
+        assert!(!wait_for_report(&edits, &site, path));
     }
 }
 
 #[test]
-fn a_hosts_edit_just_after_the_guests_own_is_still_reported() {
+fn host_edit_right_after_guest_write() {
     let site = Site::new(&[("d/file", "")]);
     let guest = site.start();
     let edits = listen(&guest);
     guest.chmod(guest.node("d/file").unwrap(), 0o600).unwrap();
-    // File times move on with the kernel's tick.
+    // File timestamps advance only with the kernel's tick.
     sleep(Duration::from_millis(20));
     site.put("d/file", "the host's");
-    assert!(!reported(&edits, &site, "d/file"));
+    assert!(!wait_for_report(&edits, &site, "d/file"));
 }

@@ -1,4 +1,5 @@
-//! A bounded cache of open files. A file that still has a name can always be opened again.
+//! A bounded cache of open host files, by node. Evicting a file is safe while it has a name,
+//! because it can be opened again.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -18,14 +19,17 @@ const MAX_DESCRIPTORS: usize = 4096;
 pub(super) struct Descriptor {
     pub(super) file: Arc<File>,
     pub(super) writable: bool,
+    /// Whether `O_APPEND` is set.
     appends: bool,
-    /// Whether this is the only way left to a file that the guest has open.
+    /// Whether the descriptor must not be evicted, because the guest has the file open and no name
+    /// leads to it.
     pinned: bool,
     last_use: u64,
 }
 
 impl Descriptor {
-    /// Appending on the host keeps the lines of the host's and the guest's writers whole.
+    /// Sets or clears `O_APPEND`. Appending on the host keeps host and guest writers from
+    /// overwriting each other's lines.
     pub(super) fn set_appends(&mut self, appends: bool) -> io::Result<()> {
         if self.appends != appends {
             let mut flags = OFlags::NONBLOCK;
@@ -42,11 +46,13 @@ pub(super) struct Descriptors {
     open: HashMap<NodeId, Descriptor>,
     limit: usize,
     pinned: usize,
+    /// A counter that orders the uses of descriptors.
     clock: u64,
 }
 
 impl Descriptors {
-    /// Takes half of what this process may open. The other devices need the rest.
+    /// Creates a cache that uses at most half of the process's descriptor limit. The other devices
+    /// need the rest.
     pub(super) fn new() -> Self {
         let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let half = usize::try_from(allowed / 2).unwrap_or(usize::MAX);
@@ -62,6 +68,7 @@ impl Descriptors {
         self.open.contains_key(&id)
     }
 
+    /// Returns the node's descriptor, and marks it as recently used.
     pub(super) fn get(&mut self, id: NodeId) -> Option<&mut Descriptor> {
         self.clock += 1;
         let descriptor = self.open.get_mut(&id)?;
@@ -69,11 +76,13 @@ impl Descriptors {
         Some(descriptor)
     }
 
+    /// Caches `file` for a node, replacing its previous descriptor. If the cache is full, first
+    /// evicts the least recently used quarter.
     pub(super) fn insert(&mut self, id: NodeId, file: Arc<File>, writable: bool) {
         self.close(id);
         if self.open.len() >= self.limit {
-            let loose = self.open.iter().filter(|(_, open)| !open.pinned);
-            let mut by_age: Vec<_> = loose.map(|(&id, open)| (open.last_use, id)).collect();
+            let unpinned = self.open.iter().filter(|(_, open)| !open.pinned);
+            let mut by_age: Vec<_> = unpinned.map(|(&id, open)| (open.last_use, id)).collect();
             by_age.sort_unstable();
             for (_, id) in by_age.into_iter().take(self.limit / 4) {
                 self.close(id);
@@ -90,7 +99,8 @@ impl Descriptors {
         self.open.insert(id, descriptor);
     }
 
-    /// Fails if no further descriptor can be pinned. A quarter stays free for all other files.
+    /// Fails with `ENFILE` if no more descriptors can be pinned. A quarter of the cache is reserved
+    /// for unpinned files.
     pub(super) fn check_room_to_pin(&self) -> io::Result<()> {
         if self.pinned >= self.limit - self.limit / 4 {
             return fail(Errno::NFILE);
@@ -98,6 +108,7 @@ impl Descriptors {
         Ok(())
     }
 
+    /// Keeps the node's descriptor from being evicted until it is closed.
     pub(super) fn pin(&mut self, id: NodeId) {
         if let Some(open) = self.open.get_mut(&id).filter(|open| !open.pinned) {
             open.pinned = true;

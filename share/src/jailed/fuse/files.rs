@@ -1,7 +1,8 @@
 //! Opening, reading and writing files.
 //!
-//! A handle says only whether it was opened for writing. All I/O goes through the node, so every
-//! descriptor in the guest follows a file that moves, and each write meets the rules again.
+//! A file handle says only whether the file was opened for writing. All I/O goes through the node.
+//! So the guest's descriptors follow a file that moves to another layer, and the rules apply again
+//! to each write.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
+use tracing::debug;
 
 use super::nodes::{Backing, NodeId, Stamp};
 use super::state::{Place, State};
@@ -22,31 +24,41 @@ use crate::common::view::Layer;
 use crate::jailed::transport::MAX_DATA_BYTES;
 use crate::{Reply, Request};
 
-/// The handle of a file that is open for writing. Any other file's is 0.
+/// The handle of a file that is open for writing. The handle of any other file is 0.
 pub(super) const WRITER: u64 = 1;
 
+/// The limit on the guest threads that are remembered as retrying an open.
 const MAX_RETRYING: usize = 256;
+/// How long after `ESTALE` a thread's next open counts as its retry.
 const RETRY_WINDOW: Duration = Duration::from_secs(10);
-/// The coarsest clock of any file system. A second change within it may leave the same times.
+/// The coarsest timestamp resolution of any file system. Two changes within this time may leave the
+/// same timestamps.
 const CLOCK_TICK_SECONDS: i64 = 2;
-/// Other requests wait while the host copies.
+/// The limit for one `COPY_FILE_RANGE`, because other requests wait during the copy.
 const MAX_COPY_BYTES: u64 = 64 << 20;
 
-pub(super) fn has(flags: u32, wanted: OFlags) -> bool {
+/// Returns whether the open flags `flags` include any of `wanted`.
+pub(super) fn has_flag(flags: u32, wanted: OFlags) -> bool {
     OFlags::from_bits_retain(flags).intersects(wanted)
 }
 
-/// Whether an `open` with these flags may change the file.
-pub(super) fn writes(flags: u32) -> bool {
-    has(flags, OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC)
+/// Returns whether an `open` with these flags may change the file.
+pub(super) fn is_write_open(flags: u32) -> bool {
+    has_flag(flags, OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC)
 }
 
-pub(super) fn read(file: &File, from: &TransferIn, reply: &mut impl Reply) -> io::Result<()> {
-    let wanted = reply.capacity().min(from.size.min(MAX_DATA_BYTES) as usize);
+/// Reads the requested range of `file` into the reply.
+pub(super) fn read(file: &File, request: &TransferIn, reply: &mut impl Reply) -> io::Result<()> {
+    let wanted = reply
+        .capacity()
+        .min(request.size.min(MAX_DATA_BYTES) as usize);
     let mut done = 0;
-    // The guest takes a short read for the end of the file.
+    // The guest treats a short read as the end of the file, so read until the range is complete.
     while done < wanted {
-        let offset = from.offset.checked_add(done as u64).ok_or(Errno::INVAL)?;
+        let offset = request
+            .offset
+            .checked_add(done as u64)
+            .ok_or(Errno::INVAL)?;
         match reply.read_from_file(file.as_fd(), offset, wanted - done)? {
             0 => break,
             count => done += count,
@@ -55,34 +67,42 @@ pub(super) fn read(file: &File, from: &TransferIn, reply: &mut impl Reply) -> io
     Ok(())
 }
 
-pub(super) fn sync(file: &File, how: &FsyncIn) -> io::Result<()> {
-    if how.flags & wire::FSYNC_DATA_ONLY == 0 {
+pub(super) fn sync(file: &File, request: &FsyncIn) -> io::Result<()> {
+    if request.flags & wire::FSYNC_DATA_ONLY == 0 {
         file.sync_all()
     } else {
         file.sync_data()
     }
 }
 
+/// Returns whether the file's last change is old enough that another change would get a different
+/// ctime.
 pub(super) fn is_settled(meta: &Metadata) -> bool {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     now.as_secs().cast_signed().saturating_sub(meta.ctime()) > CLOCK_TICK_SECONDS
 }
 
 impl State {
+    /// Returns whether the guest thread `pid` was recently told to retry an open.
     pub(super) fn is_retrying(&self, pid: u32) -> bool {
         let mut retrying = self.retrying.iter();
         retrying.any(|(other, since)| *other == pid && since.elapsed() < RETRY_WINDOW)
     }
 
-    /// Says whether this is the thread's second try, and forgets its first.
+    /// Returns whether the thread was retrying an open, and clears that state.
     pub(super) fn end_retry(&mut self, pid: u32) -> bool {
         let retrying = self.is_retrying(pid);
         self.retrying.retain(|(other, _)| *other != pid);
         retrying
     }
 
-    /// `ESTALE` makes the guest look the file up again and open it once more, and only once.
+    /// Fails with `ESTALE`, and records that the thread will retry. On that error the guest's
+    /// kernel looks the file up again and repeats the open, but only once.
     pub(super) fn ask_to_retry<T>(&mut self, pid: u32) -> io::Result<T> {
+        debug!(
+            pid,
+            "the file changed on the host, so the guest must retry its open"
+        );
         if self.retrying.len() >= MAX_RETRYING {
             self.retrying.pop_front();
         }
@@ -90,69 +110,82 @@ impl State {
         fail(Errno::STALE)
     }
 
-    /// An open always sees the host's current content, however recent the guest's last look.
+    /// Opens a file. If the guest's cached attributes are out of date, makes it retry, so that an
+    /// open always sees the host's current content.
     pub(super) fn open(&mut self, id: NodeId, flags: u32, pid: u32) -> io::Result<OpenOut> {
         let retrying = self.end_retry(pid);
-        let (place, current) = match self.locate_if_named(id) {
+        let place = match self.locate_if_named(id) {
             Err(error) if is(&error, Errno::STALE) => return self.ask_to_retry(pid),
-            Ok(Some(place)) => {
+            other => other?,
+        };
+
+        let is_current = match &place {
+            Some(place) => {
                 let now = Stamp::of_content(&place.entry.meta);
-                let current = self.nodes.get(id)?.told.is_none_or(|told| told == now);
-                (Some(place), current || has(flags, OFlags::TRUNC))
+                self.nodes.get(id)?.told.is_none_or(|told| told == now)
+                    || has_flag(flags, OFlags::TRUNC)
             }
-            Ok(None) => {
+            None => {
                 let now = Stamp::of_content(&self.file(id, false)?.metadata()?);
                 let node = self.nodes.get(id)?;
-                // A file that the guest itself unlinked just now is as good as its successor.
-                (
-                    None,
-                    node.names.is_empty() && node.told.is_none_or(|told| told == now),
-                )
+                // A node without names was just unlinked by the guest itself. The open raced with
+                // that, so the old file is as valid a result as its replacement.
+                node.names.is_empty() && node.told.is_none_or(|told| told == now)
             }
-            Err(error) => return Err(error),
         };
-        if !current && !retrying && !self.nodes.is_top(id) {
+        if !is_current && !retrying && !self.nodes.is_top(id) {
             return self.ask_to_retry(pid);
         }
+
         match self.open_at(id, place, flags) {
             Err(error) if is(&error, Errno::STALE) && !retrying => self.ask_to_retry(pid),
             opened => opened,
         }
     }
 
+    /// Opens a node whose location is known, and counts the open. `location` is `None` for a file
+    /// without a name.
     pub(super) fn open_at(
         &mut self,
         id: NodeId,
-        at: Option<Place>,
+        place: Option<Place>,
         flags: u32,
     ) -> io::Result<OpenOut> {
-        let (writer, truncate) = (writes(flags), has(flags, OFlags::TRUNC));
+        let writer = is_write_open(flags);
+        let truncate = has_flag(flags, OFlags::TRUNC);
         if !self.nodes.get(id)?.format.is_file() {
             return fail(Errno::INVAL);
         }
-        let at = if writer {
+
+        let place = if writer {
             self.make_writable(id, !truncate)?
         } else {
-            at
+            place
         };
-        let file = self.file_at(id, at.as_ref(), writer)?;
+        let file = self.file_at(id, place.as_ref(), writer)?;
         if truncate {
             file.set_len(0)?;
         }
+
         let meta = file.metadata()?;
         if !self.descriptors.has(id) {
             self.descriptors.insert(id, file, writer);
         }
-        if at.is_none() && self.descriptors.check_room_to_pin().is_ok() {
+        if place.is_none() && self.descriptors.check_room_to_pin().is_ok() {
             self.descriptors.pin(id);
         }
         let node = self.nodes.get_mut(id)?;
+
         node.opens += 1;
         node.writers += u64::from(writer);
-        node.told = node.told.filter(|_| !truncate);
+        if truncate {
+            node.told = None;
+        }
+
+        // The guest may keep its cached pages if the file is unchanged since the last open.
         let stamp = Some(Stamp::of_inode(&meta));
         let unchanged = node.cached == stamp;
-        node.cached = stamp.filter(|_| is_settled(&meta));
+        node.cached = if is_settled(&meta) { stamp } else { None };
         Ok(OpenOut {
             handle: if writer { WRITER } else { 0 },
             flags: if unchanged { wire::OPEN_KEEP_CACHE } else { 0 },
@@ -160,12 +193,14 @@ impl State {
         })
     }
 
+    /// Handles the close of a file handle. `writer` says whether it was open for writing.
     pub(super) fn release(&mut self, id: NodeId, writer: bool) -> io::Result<()> {
         let single_file = self.share_of(id)?.view.is_none();
         let node = self.nodes.get_mut(id)?;
         node.opens = node.opens.saturating_sub(1);
         node.writers = node.writers.saturating_sub(writer.into());
-        // The host cannot run a program that is open for writing.
+        // Close the descriptor promptly, because the host cannot run a program that is open for
+        // writing.
         if node.opens == 0 && !single_file && (!node.names.is_empty() || self.nodes.is_top(id)) {
             self.descriptors.close(id);
         }
@@ -175,18 +210,21 @@ impl State {
         Ok(())
     }
 
-    /// Lands a held file that turns out to be harmless, once nobody is writing it.
+    /// Applies the harmless part of a held file, if no writer has the file open any more.
     pub(super) fn finish_writing(&mut self, id: NodeId) {
+        // A node that is forgotten or has lost its name has nothing to apply.
         let node = self.nodes.get(id);
         if node.is_ok_and(|node| node.writers == 0 && node.backing.layer == Layer::Held)
             && let Ok(place) = self.locate(id)
             && let Ok(view) = self.view_mut(place.view)
+            && let Err(error) = view.land_if_harmless(&place.path)
         {
-            let _ = view.land_if_harmless(&place.path);
+            debug!(%error, path = ?place.path, "cannot apply a git file automatically, so it stays held");
         }
     }
 
-    /// The node's file, for reading or, once it has been made writable, for writing.
+    /// Returns the node's host file. Before passing `write`, call
+    /// [`make_writable`](Self::make_writable).
     pub(super) fn file(&mut self, id: NodeId, write: bool) -> io::Result<Arc<File>> {
         let place = if self.descriptors.has(id) && !write {
             None
@@ -196,21 +234,25 @@ impl State {
         self.file_at(id, place.as_ref(), write)
     }
 
+    /// Like [`file`](Self::file), for a node whose location is known. Uses the cached descriptor if
+    /// it has the needed access. Fails with `ESTALE` if the host has replaced the file.
     pub(super) fn file_at(
         &mut self,
         id: NodeId,
-        at: Option<&Place>,
+        place: Option<&Place>,
         write: bool,
     ) -> io::Result<Arc<File>> {
         let node = self.nodes.get(id)?;
-        let (backing, is_open) = (node.backing, node.opens > 0);
+        let backing = node.backing;
+        let is_open = node.opens > 0;
         if !node.format.is_file() {
             return fail(Errno::INVAL);
         }
         if let Some(open) = self.descriptors.get(id).filter(|o| o.writable || !write) {
             return Ok(Arc::clone(&open.file));
         }
-        let file = Arc::new(self.open_backing(at.ok_or(Errno::STALE)?, write)?);
+
+        let file = Arc::new(self.open_backing(place.ok_or(Errno::STALE)?, write)?);
         if Backing::new(backing.layer, &file.metadata()?) != backing {
             return fail(Errno::STALE);
         }
@@ -220,21 +262,35 @@ impl State {
         Ok(file)
     }
 
-    /// The guest's kernel has checked the mode already, and lets root and open descriptors past
-    /// it. We have no such power, so as the file's owner we lend ourselves the permission.
-    fn open_backing(&self, at: &Place, write: bool) -> io::Result<File> {
-        let (entry, view) = (&at.entry, self.view(at.view)?);
+    /// Opens the host file at `location`, even if its mode forbids that.
+    ///
+    /// The guest's kernel has already checked the mode, and it exempts root and files that are
+    /// already open. The server has no such privilege. So, as the file's owner, it adds the
+    /// permission for the duration of the open.
+    fn open_backing(&self, place: &Place, write: bool) -> io::Result<File> {
+        let entry = &place.entry;
+        let view = self.view(place.view)?;
         let access = if write { OFlags::RDWR } else { OFlags::RDONLY };
-        let open = || view.root(entry.layer)?.open(&at.path, access);
+        let open = || view.root(entry.layer)?.open(&place.path, access);
         let refused = match open() {
             Err(error) if is(&error, Errno::ACCESS) => error,
             other => return other,
         };
-        let alone = write || entry.layer != Layer::Host || entry.meta.nlink() == 1;
-        let readonly = self.shares.get(at.share).is_none_or(|share| share.readonly);
-        let set_mode = |mode| self.broker.change(at.target(), Change::Mode(mode));
+
+        // Changing the mode of a host file would also affect its other hard links. A file that is open for
+        // writing has already been separated from those.
+        let affects_no_other_link = write || entry.layer != Layer::Host || entry.meta.nlink() == 1;
+        let readonly = self
+            .shares
+            .get(place.share)
+            .is_none_or(|share| share.readonly);
+        let set_mode = |mode| self.broker.change(place.target(), Change::Mode(mode));
         let mode = entry.meta.mode();
-        if readonly || entry.is_guarded_original() || !alone || set_mode(mode | 0o600).is_err() {
+        if readonly || entry.is_guarded_original() || !affects_no_other_link {
+            return Err(refused);
+        }
+        if let Err(error) = set_mode(mode | 0o600) {
+            debug!(%error, path = ?place.path, "cannot add permission to open a file");
             return Err(refused);
         }
         let file = open();
@@ -242,79 +298,101 @@ impl State {
         file
     }
 
-    /// The node's file, ready for a change to its content.
+    /// Makes the node writable and returns its host file. `append` sets `O_APPEND`.
     fn file_to_write(&mut self, id: NodeId, append: bool) -> io::Result<Arc<File>> {
         let place = self.make_writable(id, true)?;
         let file = self.file_at(id, place.as_ref(), true)?;
         if let Some(open) = self.descriptors.get(id) {
             open.set_appends(append)?;
         }
-        // After a write the guest asks for the attributes before it relies on them.
+        // After a write, the guest fetches the attributes again before it relies on them.
         self.nodes.get_mut(id)?.told = None;
         Ok(file)
     }
 
+    /// Writes the request's data to the file. If an error follows a partial write, returns the
+    /// partial size.
     pub(super) fn write(
         &mut self,
         id: NodeId,
-        to: &TransferIn,
+        request: &TransferIn,
         data: &mut impl Request,
     ) -> io::Result<WriteOut> {
-        let append = has(to.flags, OFlags::APPEND) && to.transfer_flags & wire::WRITE_CACHE == 0;
+        let append = has_flag(request.flags, OFlags::APPEND)
+            && request.transfer_flags & wire::WRITE_CACHE == 0;
         let file = self.file_to_write(id, append)?;
         let mut size = 0;
-        while size < to.size {
-            let offset = to.offset.checked_add(size.into()).ok_or(Errno::INVAL)?;
-            match data.write_to_file(file.as_fd(), offset, (to.size - size) as usize) {
+        while size < request.size {
+            let offset = request
+                .offset
+                .checked_add(size.into())
+                .ok_or(Errno::INVAL)?;
+            match data.write_to_file(file.as_fd(), offset, (request.size - size) as usize) {
                 Ok(0) if size == 0 => return fail(Errno::INVAL),
                 Err(error) if size == 0 => return Err(error),
-                Ok(0) | Err(_) => break,
+                Ok(0) => break,
+                Err(error) => {
+                    debug!(%error, node = id, written = size, "a write stopped partway");
+                    break;
+                }
                 Ok(count) => size += u32::try_from(count).map_err(|_| Errno::IO)?,
             }
         }
         Ok(WriteOut { size, padding: 0 })
     }
 
-    pub(super) fn allocate(&mut self, id: NodeId, how: &FallocateIn) -> io::Result<()> {
-        let known =
+    /// Handles `FALLOCATE`.
+    pub(super) fn allocate(&mut self, id: NodeId, request: &FallocateIn) -> io::Result<()> {
+        let supported =
             FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
-        let mode = FallocateFlags::from_bits_retain(how.mode);
-        if !known.contains(mode) {
+        let mode = FallocateFlags::from_bits_retain(request.mode);
+        if !supported.contains(mode) {
             return fail(Errno::OPNOTSUPP);
         }
         let file = self.file_to_write(id, false)?;
-        Ok(rustix::fs::fallocate(file, mode, how.offset, how.length)?)
+        Ok(rustix::fs::fallocate(
+            file,
+            mode,
+            request.offset,
+            request.length,
+        )?)
     }
 
-    /// Copies on the host, so that the data never crosses to the guest.
-    pub(super) fn copy_range(&mut self, id: NodeId, how: &CopyIn) -> io::Result<WriteOut> {
-        let to = self.file_to_write(how.to_node, false)?;
+    /// Handles `COPY_FILE_RANGE`. The copy happens on the host, so the data never passes through
+    /// the guest.
+    pub(super) fn copy_range(&mut self, id: NodeId, request: &CopyIn) -> io::Result<WriteOut> {
+        let to = self.file_to_write(request.to_node, false)?;
         let from = self.file(id, false)?;
-        let (mut offset, mut to_offset) = (how.offset, how.to_offset);
-        let length = usize::try_from(how.length.min(MAX_COPY_BYTES)).map_err(|_| Errno::INVAL)?;
+        let mut offset = request.offset;
+        let mut to_offset = request.to_offset;
+        let length =
+            usize::try_from(request.length.min(MAX_COPY_BYTES)).map_err(|_| Errno::INVAL)?;
         let size =
             rustix::fs::copy_file_range(from, Some(&mut offset), to, Some(&mut to_offset), length)?;
         let size = size.try_into().map_err(|_| Errno::IO)?;
         Ok(WriteOut { size, padding: 0 })
     }
 
-    pub(super) fn seek(&mut self, id: NodeId, to: &LseekIn) -> io::Result<u64> {
-        let position = match to.whence {
-            libc::SEEK_DATA => SeekFrom::Data(to.offset),
-            libc::SEEK_HOLE => SeekFrom::Hole(to.offset),
+    /// Handles `LSEEK`, which the guest sends only to find data or holes.
+    pub(super) fn seek(&mut self, id: NodeId, request: &LseekIn) -> io::Result<u64> {
+        let position = match request.whence {
+            libc::SEEK_DATA => SeekFrom::Data(request.offset),
+            libc::SEEK_HOLE => SeekFrom::Hole(request.offset),
             _ => return fail(Errno::INVAL),
         };
         Ok(rustix::fs::seek(self.file(id, false)?, position)?)
     }
 
-    /// Opens a node's backing before it loses its last name, for whoever still uses it then.
+    /// Opens a node's file before it loses its last name, so that the guest can go on using it.
     pub(super) fn keep_reachable(&mut self, id: NodeId) -> io::Result<()> {
         let node = self.nodes.get(id)?;
-        let (is_file, writer) = (node.format.is_file(), node.writers > 0);
+        let is_file = node.format.is_file();
+        let writer = node.writers > 0;
         if node.opens > 0 {
             self.descriptors.check_room_to_pin()?;
         }
-        // A file that cannot be opened can still be removed.
+        // Errors from here on are not returned, because a file that cannot be opened can still be
+        // removed.
         let Ok(place) = self.locate(id) else {
             return Ok(());
         };
@@ -325,8 +403,12 @@ impl State {
             let root = self.view(place.view)?.root(place.entry.layer)?;
             root.open(&place.path, OFlags::PATH).map(Arc::new)
         };
-        if let Some(file) = file.ok().filter(|_| !self.descriptors.has(id)) {
-            self.descriptors.insert(id, file, writer);
+        match file {
+            Ok(file) if !self.descriptors.has(id) => self.descriptors.insert(id, file, writer),
+            Ok(_) => {}
+            Err(error) => {
+                debug!(%error, path = ?place.path, "cannot open a file before removing it")
+            }
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Listing directories.
 //!
-//! A name's position is its hash. So no name drops out or comes twice, however the directory
-//! changes between requests, and a listing that was evicted can be read again and go on.
+//! The guest reads a directory in pages, and resumes from the position of the last name that it
+//! received. Here a name's position is its hash. So no name is skipped or repeated when the
+//! directory changes between requests, and a listing that was evicted can be rebuilt and resumed.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -14,6 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
+use tracing::trace;
 use zerocopy::IntoBytes;
 
 use super::args::FileName;
@@ -26,11 +28,13 @@ use crate::common::view::Layer;
 const MAX_LISTINGS: usize = 256;
 const MAX_LISTED_NAMES: usize = 1_000_000;
 const MAX_REPLY_BYTES: usize = 128 << 10;
-/// The positions before this are those of the start, `.` and `..`.
+/// Position 0 is the start of a listing, and positions 1 and 2 are `.` and `..`.
 const FIRST_POSITION: u64 = 3;
 
+/// A directory's names with their positions, sorted by position.
 type Listing = Arc<[(u64, FileName)]>;
 
+/// A bounded cache of the listings of open directories, oldest first.
 #[derive(Debug, Default)]
 pub(super) struct Listings {
     by_handle: VecDeque<(u64, NodeId, Listing)>,
@@ -49,7 +53,10 @@ impl Listings {
         Some(Arc::clone(listing))
     }
 
+    /// Builds the listing of `names` and caches it for `handle`. Evicts the oldest listings to make
+    /// room.
     fn insert(&mut self, handle: u64, dir: NodeId, names: &[impl AsRef<OsStr>]) -> Listing {
+        // A name that is not a valid file name could not be looked up, so it is left out.
         let names = names
             .iter()
             .filter_map(|name| FileName::new(name.as_ref()).ok());
@@ -72,18 +79,20 @@ impl Listings {
     }
 }
 
-/// The records of one reply.
+/// The records of one `READDIR` or `READDIRPLUS` reply.
 struct Page {
     bytes: Vec<u8>,
-    room: usize,
+    capacity: usize,
+    /// Whether this is `READDIRPLUS`, in which each record also serves as a lookup.
     plus: bool,
 }
 
 impl Page {
+    /// Returns whether a record for `name` fits in the reply.
     fn fits(&self, name: &Path) -> bool {
         let entry = if self.plus { size_of::<EntryOut>() } else { 0 };
         let record = entry + size_of::<Dirent>() + name.as_os_str().len();
-        self.bytes.len() + record.next_multiple_of(8) <= self.room
+        self.bytes.len() + record.next_multiple_of(8) <= self.capacity
     }
 
     fn push(&mut self, position: u64, name: &Path, entry: &EntryOut) {
@@ -103,17 +112,21 @@ impl Page {
     }
 }
 
-/// A record that names an entry without giving the guest a node for it.
+/// Returns a record that lists an entry without giving the guest a node for it.
 fn without_node(ino: u64, mode: u32) -> EntryOut {
     let mut entry = EntryOut::default();
-    (entry.attr.ino, entry.attr.mode) = (ino, mode);
+    entry.attr.ino = ino;
+    entry.attr.mode = mode;
     entry
 }
 
 impl State {
     pub(super) fn open_dir(&mut self, id: NodeId) -> io::Result<OpenOut> {
-        let dir = (id != ROOT).then(|| self.enter(id)).transpose()?;
-        let flags = dir.map_or(Ok(0), |dir| self.listing_flags(id, &dir))?;
+        let mut flags = 0;
+        if id != ROOT {
+            let dir = self.enter(id)?;
+            flags = self.listing_flags(id, &dir)?;
+        }
         self.listings.last_handle += 1;
         Ok(OpenOut {
             handle: self.listings.last_handle,
@@ -122,59 +135,69 @@ impl State {
         })
     }
 
+    /// Writes the next page of a directory's listing to the reply. `plus` selects `READDIRPLUS`.
     pub(super) fn read_dir(
         &mut self,
         id: NodeId,
-        from: &TransferIn,
+        request: &TransferIn,
         plus: bool,
         reply: &mut impl Reply,
     ) -> io::Result<()> {
-        let dir = (id != ROOT).then(|| self.enter(id)).transpose()?;
+        let dir = if id == ROOT {
+            None
+        } else {
+            Some(self.enter(id)?)
+        };
         let is_watched = match &dir {
             Some(dir) if plus => self.is_watched(id, dir)?,
             _ => false,
         };
-        let known = self
-            .listings
-            .get(from.handle, id)
-            .filter(|_| from.offset > 0);
-        let listing = match (known, &dir) {
+
+        // Offset 0 is a new read or a rewind, which must see the current names.
+        let cached = if request.offset > 0 {
+            self.listings.get(request.handle, id)
+        } else {
+            None
+        };
+        let listing = match (cached, &dir) {
             (Some(listing), _) => listing,
             (None, Some(dir)) => {
                 let names = self.view(dir.view)?.names(&dir.path, &dir.entry)?;
-                self.listings.insert(from.handle, id, &names)
+                self.listings.insert(request.handle, id, &names)
             }
             (None, None) => {
                 let names: Vec<_> = self.shares.iter().map(|share| &share.name).collect();
-                self.listings.insert(from.handle, id, &names)
+                self.listings.insert(request.handle, id, &names)
             }
         };
 
         let mut page = Page {
             bytes: Vec::new(),
-            room: reply
+            capacity: reply
                 .capacity()
-                .min(from.size as usize)
+                .min(request.size as usize)
                 .min(MAX_REPLY_BYTES),
             plus,
         };
+        // The root has no node, and the top of a share has no parent node.
         let node = self.nodes.get(id).ok();
         let parent = node.and_then(|node| self.nodes.get(node.names.first()?.0).ok());
         for (position, name, node) in [(1, ".", node), (2, "..", parent)] {
-            if position > from.offset && page.fits(Path::new(name)) {
+            if position > request.offset && page.fits(Path::new(name)) {
                 let ino = node.map_or(u64::MAX, |node| node.ino);
                 page.push(position, Path::new(name), &without_node(ino, libc::S_IFDIR));
             }
         }
-        let rest = listing.partition_point(|(position, _)| *position <= from.offset);
+
+        let rest = listing.partition_point(|(position, _)| *position <= request.offset);
         for (position, name) in listing.get(rest..).unwrap_or_default() {
             if !page.fits(name.as_ref()) {
                 break;
             }
-            match self.describe(id, dir.as_ref(), name, plus, is_watched) {
+            match self.dir_record(id, dir.as_ref(), name, plus, is_watched) {
                 Ok(Some(entry)) => page.push(*position, name.as_ref(), &entry),
                 Ok(None) => {}
-                // The guest asks again from here, and then gets the error.
+                // The guest's next request starts at this name, and gets the error then.
                 Err(_) if !page.bytes.is_empty() => break,
                 Err(error) => return Err(error),
             }
@@ -182,8 +205,9 @@ impl State {
         reply.write_all(&page.bytes)
     }
 
-    /// The record for one name, unless the guest is not to see it.
-    fn describe(
+    /// Returns the record for one name, or `None` if the guest must not see it. `dir` is `None` for
+    /// the root.
+    fn dir_record(
         &mut self,
         id: NodeId,
         dir: Option<&Place>,
@@ -197,8 +221,9 @@ impl State {
         let place = match self.find(dir, name) {
             Ok(Some(place)) => place,
             Ok(None) => return Ok(None),
-            // It cannot be examined, as in a directory without search permission, but it is there.
-            Err(_) => {
+            // The entry exists but cannot be examined, as in a directory without search permission.
+            Err(error) => {
+                trace!(%error, dir = ?dir.path, "listing an entry without its attributes");
                 let rules = &self.view(dir.view)?.rules;
                 let hidden = rules.decide(&dir.path.join(name), true).disposition
                     == belljar_policy::paths::Disposition::Hide;
@@ -211,10 +236,10 @@ impl State {
             return self.entry_out(child, Some(&place)).map(Some);
         }
         let meta = place.entry.merged.as_ref().unwrap_or(&place.entry.meta);
-        Ok(Some(without_node(self.ino(meta), meta.mode())))
+        Ok(Some(without_node(self.guest_ino(meta), meta.mode())))
     }
 
-    /// The directories that hold a node's entries, open so that they can be synced.
+    /// Opens the node's directory in each layer that has it, so that the caller can sync them.
     pub(super) fn dirs_to_sync(&mut self, id: NodeId) -> io::Result<Vec<File>> {
         if id == ROOT {
             return Ok(Vec::new());

@@ -1,4 +1,30 @@
 //! The FUSE server. It runs in the jailed machine process, and trusts nothing in a request.
+//!
+//! # FUSE in brief
+//!
+//! The guest's kernel turns file operations into *requests*. Each has a header with an opcode and a
+//! node id, followed by arguments. The server replies with a result or an errno. `wire` has the
+//! layouts, and virtio-fs or vsock carries the bytes.
+//!
+//! - **Node ids.** Requests contain no paths. They name a file by a number that the server chose.
+//!   Node 1 is the root directory, which here lists the shares.
+//! - **Lookups and forgets.** `LOOKUP` takes a directory's node and a name, and returns the child's
+//!   node. Each reply that returns a node adds one to its lookup count. `FORGET` subtracts from the
+//!   count when the guest drops the file from its cache, and at zero the server frees the node.
+//! - **Handles.** `OPEN` and `OPENDIR` return a number that the guest passes back with each read or
+//!   write, until `RELEASE` or `RELEASEDIR`.
+//! - **Caching.** A reply says for how long the guest may cache the name and its attributes, and
+//!   `OPEN` says whether cached file data is still valid. Over virtio-fs the server cannot
+//!   invalidate the guest's cache later.
+//!
+//! # How this server uses it
+//!
+//! A node stores its parent and its name, and no descriptor (`nodes`). A request rebuilds the path
+//! from those and looks it up in the view (`state`), so the rules apply again to every write. For
+//! the same reason a file handle owns nothing (`files`), and host descriptors are only a cache
+//! (`descriptors`). The guest caches an entry for 1 s, or for longer if the supervisor watches its
+//! directory (`caching`). The supervisor also makes all changes to modes and times, because the
+//! jail forbids them.
 
 mod args;
 mod attributes;
@@ -26,40 +52,42 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::fs::{FlockOperation, Mode};
 use rustix::io::{Errno, retry_on_intr};
+use tracing::{debug, trace, warn};
 use zerocopy::{Immutable, IntoBytes};
 
 use self::args::{Args, FileName};
 pub use self::attributes::TOUCH_MTIME;
 use self::reporter::Activity;
 use self::state::State;
-use self::wire::{InHeader, OutHeader, can, op};
+use self::wire::{InHeader, OutHeader, capability, op};
 use crate::common::config::{Config, Role};
-use crate::common::disk::{Root, Store, fail};
+use crate::common::disk::{Root, Store, fail, is};
 use crate::common::view::View;
 use crate::jailed::broker_client::Broker;
 use crate::jailed::transport::MAX_DATA_BYTES;
 use crate::jailed::view::ServedView;
 use crate::{Error, Handoff, MAX_REQUEST_BYTES, Reply, Request, Result};
 
-/// A directory that the server needs, with all that is beneath it.
+/// A directory tree that the jail must let the server access.
 #[derive(Clone, Copy, Debug)]
 pub struct Grant<'a> {
     /// The directory.
     pub fd: BorrowedFd<'a>,
-    /// Whether the server changes anything there.
+    /// Whether the server needs to write there.
     pub writable: bool,
 }
 
-/// Answers the guest's FUSE requests, and enforces the workspace's rules while it does.
+/// Answers the guest's FUSE requests, and enforces the workspace's rules.
 #[derive(Debug)]
 pub struct Server {
     state: Mutex<State>,
     grants: Vec<(OwnedFd, bool)>,
-    /// Keeps `apply` and `discard` apart from the guest's writes.
+    /// The lock file that keeps `apply` and `discard` from running during a guest's write.
     held_lock: File,
 }
 
-/// The server's state, and for a request that writes the lock on the held changes too.
+/// The server's state, locked for one request. A request that writes also has the lock on the held
+/// changes.
 struct Locked<'a> {
     state: MutexGuard<'a, State>,
     held_lock: Option<&'a File>,
@@ -68,40 +96,52 @@ struct Locked<'a> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         self.state.activity.send_echoes();
-        if let Some(lock) = self.held_lock {
-            let _ = rustix::fs::flock(lock, FlockOperation::Unlock);
+        if let Some(lock) = self.held_lock
+            && let Err(error) = rustix::fs::flock(lock, FlockOperation::Unlock)
+        {
+            warn!(%error, "cannot unlock the held changes");
         }
     }
 }
 
 impl Server {
-    /// Makes the server that [`prepare`](crate::prepare) described. It starts no thread.
+    /// Builds the server from the result of [`prepare`](crate::prepare). It starts no thread.
     ///
     /// This clears the process's umask, since the guest applies its own.
     pub fn new(handoff: Handoff) -> Result<Self> {
         rustix::process::umask(Mode::empty());
         let config: Config =
             serde_json::from_slice(&handoff.config).map_err(|e| Error::Handoff(e.into()))?;
-        let mut fds = handoff.fds.into_iter();
-        let mut next = || fds.next().ok_or(Error::Handoff(Errno::BADF.into()));
-        let broker = Arc::new(Broker::new(next()?));
-        let activity = Activity::new(next()?.into(), next()?.into());
-        let held_lock = next()?.into();
 
-        let (mut views, mut grants) = (Vec::new(), Vec::new());
+        // `Config` documents the order of the descriptors.
+        let mut fds = handoff.fds.into_iter();
+        let mut next_fd = || fds.next().ok_or(Error::Handoff(Errno::BADF.into()));
+        let broker = Arc::new(Broker::new(next_fd()?));
+        let activity = Activity::new(next_fd()?.into(), next_fd()?.into());
+        let held_lock = next_fd()?.into();
+
+        let mut views = Vec::new();
+        let mut grants = Vec::new();
         for view in config.views {
-            let mut dir = |writable| -> Result<Root> {
-                let fd = next()?;
+            let mut next_dir = |writable| -> Result<Root> {
+                let fd = next_fd()?;
                 grants.push((fd.try_clone().map_err(Error::Handoff)?, writable));
                 Ok(fd.into())
             };
-            let host = dir(view.writable)?;
-            let mut store = || Store::open(dir(true)?).map_err(Error::Handoff);
-            let held = (view.role != Role::Volume).then(&mut store).transpose()?;
-            let local = (view.role == Role::Workspace).then(store).transpose()?;
+            let host = next_dir(view.writable)?;
+            let mut next_store = || Store::open(next_dir(true)?).map_err(Error::Handoff);
+            let held = match view.role {
+                Role::Workspace | Role::Git => Some(next_store()?),
+                Role::Volume => None,
+            };
+            let local = match view.role {
+                Role::Workspace => Some(next_store()?),
+                Role::Git | Role::Volume => None,
+            };
             let view = View::new(view, host, held, local)?;
             views.push(ServedView::new(view, views.len(), Arc::clone(&broker)));
         }
+
         let state = State::new(views, config.shares, fds, broker, activity);
         Ok(Self {
             state: Mutex::new(state.map_err(Error::Handoff)?),
@@ -110,7 +150,7 @@ impl Server {
         })
     }
 
-    /// What the jail must leave open to the server.
+    /// Returns the directories that the jail must let the server access.
     pub fn grants(&self) -> Vec<Grant<'_>> {
         let grants = self.grants.iter();
         grants
@@ -121,21 +161,26 @@ impl Server {
             .collect()
     }
 
-    /// Handles one request. `FORGET` gets no reply. This fails only if the request has no header
-    /// or the reply has no room for one: any other failure is the reply.
+    /// Handles one request and writes its reply. `FORGET`, `BATCH_FORGET` and `INTERRUPT` get no
+    /// reply.
+    ///
+    /// Fails only if the request has no header or the reply has no room for one. Any other failure
+    /// is sent to the guest as an errno.
     pub fn handle(&self, request: &mut impl Request, reply: &mut impl Reply) -> io::Result<()> {
         let header: InHeader = Args::new(request, size_of::<InHeader>() as u64).get()?;
         let length = (header.len as usize).checked_sub(size_of::<InHeader>());
-        let room = reply.capacity();
+        let capacity_before = reply.capacity();
         let result = match length.filter(|&length| length <= MAX_REQUEST_BYTES) {
             Some(length) => self.dispatch(&header, Args::new(request, length as u64), reply),
             None => fail(Errno::INVAL),
         };
+        log_request(&header, &result);
+
         if [op::FORGET, op::BATCH_FORGET, op::INTERRUPT].contains(&header.opcode) {
             return Ok(());
         }
         let (body, error) = match result {
-            Ok(()) => (room.saturating_sub(reply.capacity()), 0),
+            Ok(()) => (capacity_before.saturating_sub(reply.capacity()), 0),
             Err(error) => (0, -error.raw_os_error().unwrap_or(libc::EIO)),
         };
         let len = u32::try_from(body + size_of::<OutHeader>()).map_err(|_| Errno::OVERFLOW)?;
@@ -143,6 +188,8 @@ impl Server {
         reply.finish(zerocopy::transmute!(OutHeader { len, error, unique }))
     }
 
+    /// Locks the server's state. If `writes` is true, also waits until no `apply` or `discard` is
+    /// running.
     fn lock(&self, writes: bool) -> io::Result<Locked<'_>> {
         let state = self.state.lock().map_err(|_| Errno::IO)?;
         let held_lock = writes.then_some(&self.held_lock);
@@ -152,15 +199,17 @@ impl Server {
         Ok(Locked { state, held_lock })
     }
 
+    /// Parses the arguments of one request, runs it, and writes the body of the reply.
     fn dispatch(
         &self,
         header: &InHeader,
         mut args: Args<'_, impl Request>,
         reply: &mut impl Reply,
     ) -> io::Result<()> {
-        let (node, pid) = (header.node, header.pid);
+        let node = header.node;
+        let pid = header.pid;
         match header.opcode {
-            // These can take long, so they run outside the lock.
+            // These can be slow, so they release the lock before they do the I/O.
             op::READ => {
                 let file = self.lock(false)?.state.file(node, false)?;
                 files::read(&file, &args.get()?, reply)
@@ -215,7 +264,7 @@ impl Server {
             }
             op::OPEN => {
                 let open: wire::OpenIn = args.get()?;
-                let state = &mut self.lock(files::writes(open.flags))?.state;
+                let state = &mut self.lock(files::is_write_open(open.flags))?.state;
                 send(reply, state.open(node, open.flags, pid)?)
             }
             op::RELEASE => {
@@ -224,13 +273,36 @@ impl Server {
                 self.lock(writer)?.state.release(node, writer)
             }
             op::IOCTL => fail(Errno::NOTTY),
-            _ => change(&mut self.lock(true)?.state, header, args, reply),
+            _ => dispatch_write(&mut self.lock(true)?.state, header, args, reply),
         }
     }
 }
 
-/// Handles the requests that write.
-fn change(
+/// Logs the outcome of a request. Errors that programs cause all the time, such as `ENOENT`, are
+/// logged only at `trace` level.
+fn log_request(header: &InHeader, result: &io::Result<()>) {
+    const ROUTINE_ERRORS: [Errno; 7] = [
+        Errno::EXIST,
+        Errno::NOENT,
+        Errno::NOSYS,
+        Errno::NOTEMPTY,
+        Errno::NOTTY,
+        Errno::NXIO,
+        Errno::STALE,
+    ];
+
+    let InHeader { opcode, node, .. } = *header;
+    match result {
+        Ok(()) => trace!(opcode, node, "FUSE request"),
+        Err(error) if ROUTINE_ERRORS.iter().any(|&errno| is(error, errno)) => {
+            trace!(opcode, node, %error, "FUSE request failed");
+        }
+        Err(error) => debug!(opcode, node, %error, "FUSE request failed"),
+    }
+}
+
+/// Like [`Server::dispatch`], for the requests that write and for unknown opcodes.
+fn dispatch_write(
     state: &mut State,
     header: &InHeader,
     mut args: Args<'_, impl Request>,
@@ -274,33 +346,48 @@ fn change(
                 (rename.new_dir, rename.flags)
             };
             let [from, to]: [OsString; 2] = args.strings()?;
-            let (from, to) = (FileName::new(&from)?, FileName::new(&to)?);
+            let from = FileName::new(&from)?;
+            let to = FileName::new(&to)?;
             state.rename((node, from), (new_dir, to), flags)
         }
-        // The guest then stops asking: for FLUSH and extended attributes that saves a round trip
-        // at every close and write.
+        // After `ENOSYS` the guest stops sending the opcode. For `FLUSH` and extended attributes,
+        // that saves a round trip on every close and write.
         _ => fail(Errno::NOSYS),
     }
 }
 
+/// Appends `body` to the reply.
 fn send(reply: &mut impl Reply, body: impl IntoBytes + Immutable) -> io::Result<()> {
     reply.write_all(body.as_bytes())
 }
 
-/// There is no writeback cache, since the host writes the same files. Locks stay in the guest.
+/// Builds the reply to `INIT`, which fixes the protocol version and the capabilities.
+///
+/// The writeback cache stays off, because the host writes the same files. File locks are handled by
+/// the guest's kernel alone.
 fn negotiate(guest: &wire::InitIn) -> io::Result<wire::InitOut> {
+    debug!(
+        major = guest.major,
+        minor = guest.minor,
+        "the guest is mounting the shares"
+    );
     if guest.major != wire::MAJOR || guest.minor < wire::OLDEST_MINOR {
+        warn!(
+            major = guest.major,
+            minor = guest.minor,
+            "the guest's FUSE version is not supported"
+        );
         return fail(Errno::PROTO);
     }
-    let wanted = can::ASYNC_READ
-        | can::ASYNC_DIO
-        | can::ATOMIC_O_TRUNC
-        | can::AUTO_INVAL_DATA
-        | can::BIG_WRITES
-        | can::DO_READDIRPLUS
-        | can::HANDLE_KILLPRIV_V2
-        | can::MAX_PAGES
-        | can::PARALLEL_DIROPS;
+    let wanted = capability::ASYNC_READ
+        | capability::ASYNC_DIO
+        | capability::ATOMIC_O_TRUNC
+        | capability::AUTO_INVAL_DATA
+        | capability::BIG_WRITES
+        | capability::DO_READDIRPLUS
+        | capability::HANDLE_KILLPRIV_V2
+        | capability::MAX_PAGES
+        | capability::PARALLEL_DIROPS;
     Ok(wire::InitOut {
         major: wire::MAJOR,
         minor: wire::MINOR.min(guest.minor),

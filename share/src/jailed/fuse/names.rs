@@ -1,4 +1,4 @@
-//! Looking names up, and making, moving and removing them.
+//! The requests that look up, create, rename and remove names.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -11,36 +11,25 @@ use rustix::io::Errno;
 
 use super::args::FileName;
 use super::caching::SHORT_SECONDS;
-use super::files::{WRITER, has};
+use super::files::{WRITER, has_flag};
 use super::nodes::{Backing, Name, NodeId, top_of};
 use super::state::{Place, State};
 use super::wire::{CreateIn, EntryOut, OpenOut, ROOT};
 use crate::common::disk::{SAFE_MODE, fail, is};
-use crate::common::view::Entry;
 
-/// Each write to a file looks at all of its names.
+/// The limit on a file's hard links, because each write to a file checks all of its names.
 const MAX_LINKS: u64 = 4096;
 
-impl Place {
-    /// Another place in the same share.
-    pub(super) fn beside(&self, path: PathBuf, entry: Entry) -> Self {
-        Self {
-            share: self.share,
-            view: self.view,
-            path,
-            entry,
-        }
-    }
-}
-
 impl State {
-    /// What `name` leads to in the directory at `dir`.
+    /// Returns the location of `name` in the directory `dir`, or `None` if the guest sees nothing
+    /// there.
     pub(super) fn find(&self, dir: &Place, name: &FileName) -> io::Result<Option<Place>> {
         let path = dir.child(name)?;
         let entry = self.view(dir.view)?.find_in(dir.entry.scope, &path)?;
         Ok(entry.map(|entry| dir.beside(path, entry)))
     }
 
+    /// Handles `LOOKUP` for the guest thread `pid`.
     pub(super) fn lookup(
         &mut self,
         parent: NodeId,
@@ -54,16 +43,18 @@ impl State {
         let is_watched = self.is_watched(parent, &dir)?;
         let Some(place) = self.find(&dir, &name)? else {
             self.end_retry(pid);
-            // With node 0 the guest remembers that nothing is there, which spares most of the
-            // round trips of an interpreter that searches for its modules.
+            // Node 0 lets the guest cache that the name is missing. That saves most of the round
+            // trips of an interpreter that searches for its modules.
             return Ok(EntryOut {
                 entry_valid: SHORT_SECONDS,
                 ..Default::default()
             });
         };
+
         let id = self.remember((parent, name), &place)?;
         self.nodes.get_mut(id)?.is_reported = is_watched;
-        // A second try at opening must not fail because the host has replaced the file again.
+        // Open the file now, so that the retried open succeeds even if the host replaces the file
+        // again. If this fails, the open reports the error.
         if self.is_retrying(pid)
             && !self.descriptors.has(id)
             && let Ok(file) = self.file_at(id, Some(&place), false)
@@ -73,6 +64,7 @@ impl State {
         self.entry_out(id, Some(&place))
     }
 
+    /// Looks up a name in the root directory, which lists the shares.
     pub(super) fn lookup_share(&mut self, name: &FileName) -> io::Result<EntryOut> {
         let mut shares = self.shares.iter();
         let index = shares.position(|share| Path::new(&share.name) == name.as_ref());
@@ -90,15 +82,16 @@ impl State {
         root.read_link(&place.path)
     }
 
-    /// Where a directory is whose entries are about to change.
-    fn enter_to_change(&mut self, id: NodeId) -> io::Result<Place> {
+    /// Returns the location of a directory whose entries are about to change. Fails if its share is
+    /// read-only or the node table is full.
+    fn locate_dir_for_change(&mut self, id: NodeId) -> io::Result<Place> {
         self.before_change(id)?;
         self.nodes.check_room()?;
         self.enter(id)
     }
 
-    /// Gives the guest the entry that it has just made.
-    fn introduce(&mut self, dir: &Place, name: Name) -> io::Result<EntryOut> {
+    /// Creates the node for an entry that the guest has just created, and returns the reply for it.
+    fn register_created(&mut self, dir: &Place, name: Name) -> io::Result<EntryOut> {
         let place = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
         self.note_change(&place, false)?;
         self.nodes.take_name(&name);
@@ -106,30 +99,34 @@ impl State {
         self.entry_out(id, Some(&place))
     }
 
+    /// Handles `CREATE`, which creates a file and opens it.
     pub(super) fn create(
         &mut self,
         parent: NodeId,
-        how: &CreateIn,
+        request: &CreateIn,
         name: FileName,
         pid: u32,
     ) -> io::Result<(EntryOut, OpenOut)> {
-        let dir = self.enter_to_change(parent)?;
-        let (path, mode) = (dir.child(&name)?, how.mode & SAFE_MODE);
+        let dir = self.locate_dir_for_change(parent)?;
+        let path = dir.child(&name)?;
+        let mode = request.mode & SAFE_MODE;
         let view = self.view(dir.view)?;
         let file = match view.create(&path, Kind::File, |root| root.create(&path, mode)) {
-            Err(error) if is(&error, Errno::EXIST) && !has(how.flags, OFlags::EXCL) => {
-                return self.open_instead(&dir, (parent, name), how.flags, pid);
+            Err(error) if is(&error, Errno::EXIST) && !has_flag(request.flags, OFlags::EXCL) => {
+                return self.open_existing(&dir, (parent, name), request.flags, pid);
             }
             other => other?,
         };
-        let entry = self.introduce(&dir, (parent, name))?;
+
+        let entry = self.register_created(&dir, (parent, name))?;
         let node = self.nodes.get_mut(entry.node)?;
         if node.backing != Backing::new(node.backing.layer, &file.metadata()?) {
-            // The host has replaced it already.
+            // The host has already replaced the new file.
             self.forget(entry.node, 1);
             return self.ask_to_retry(pid);
         }
-        (node.opens, node.writers) = (node.opens + 1, node.writers + 1);
+        node.opens += 1;
+        node.writers += 1;
         self.descriptors.insert(entry.node, Arc::new(file), true);
         let opened = OpenOut {
             handle: WRITER,
@@ -138,8 +135,9 @@ impl State {
         Ok((entry, opened))
     }
 
-    /// The guest believed that nothing had this name, but the host has just made something.
-    fn open_instead(
+    /// Opens the existing file for a `CREATE` without `O_EXCL`. This happens when the guest has
+    /// cached the name as missing, but the host has created the file since.
+    fn open_existing(
         &mut self,
         dir: &Place,
         name: Name,
@@ -164,22 +162,24 @@ impl State {
         name: FileName,
         mode: u32,
     ) -> io::Result<EntryOut> {
-        let dir = self.enter_to_change(parent)?;
+        let dir = self.locate_dir_for_change(parent)?;
         let view = self.view(dir.view)?;
         view.make_dir(&dir.child(&name)?, mode & SAFE_MODE)?;
-        self.introduce(&dir, (parent, name))
+        self.register_created(&dir, (parent, name))
     }
 
+    /// Handles `MKNOD`, which creates an empty file, a FIFO or a socket.
     pub(super) fn make_node(
         &mut self,
         parent: NodeId,
         name: FileName,
         mode: u32,
     ) -> io::Result<EntryOut> {
-        let dir = self.enter_to_change(parent)?;
-        let (path, view) = (dir.child(&name)?, self.view(dir.view)?);
+        let dir = self.locate_dir_for_change(parent)?;
+        let path = dir.child(&name)?;
+        let view = self.view(dir.view)?;
         view.create(&path, Kind::File, |root| root.make_node(&path, mode))?;
-        self.introduce(&dir, (parent, name))
+        self.register_created(&dir, (parent, name))
     }
 
     pub(super) fn make_symlink(
@@ -188,19 +188,22 @@ impl State {
         name: FileName,
         to: &Path,
     ) -> io::Result<EntryOut> {
-        let dir = self.enter_to_change(parent)?;
-        let (path, view) = (dir.child(&name)?, self.view(dir.view)?);
+        let dir = self.locate_dir_for_change(parent)?;
+        let path = dir.child(&name)?;
+        let view = self.view(dir.view)?;
         view.create(&path, Kind::Symlink, |root| root.make_symlink(&path, to))?;
-        self.introduce(&dir, (parent, name))
+        self.register_created(&dir, (parent, name))
     }
 
+    /// Creates `name` in `parent` as a hard link to the node `id`. A guarded file is copied up
+    /// first.
     pub(super) fn link(
         &mut self,
         id: NodeId,
         parent: NodeId,
         name: FileName,
     ) -> io::Result<EntryOut> {
-        let dir = self.enter_to_change(parent)?;
+        let dir = self.locate_dir_for_change(parent)?;
         self.before_change(id)?;
         let mut source = self.locate(id)?;
         let path = dir.child(&name)?;
@@ -223,10 +226,11 @@ impl State {
         self.view(dir.view)?
             .link(&source.path, &source.entry, &path)?;
         self.nodes.allow_links(id);
-        self.introduce(&dir, (parent, name))
+        self.register_created(&dir, (parent, name))
     }
 
-    /// Keeps the node that is about to lose `name` usable for those who have it open.
+    /// Returns the node that has `name`. If that is its last name, opens its file so that it stays
+    /// usable.
     fn before_unlinking(&mut self, name: &Name) -> io::Result<Option<NodeId>> {
         let id = self.nodes.named(name);
         if let Some(id) = id
@@ -237,31 +241,38 @@ impl State {
         Ok(id)
     }
 
-    /// Pins the descriptor of an open node that lost its last name, or drops a needless one.
+    /// Pins the descriptor of an open node that has lost its last name. Closes the descriptor of a
+    /// node that still has a name and is not open.
     fn after_unlinking(&mut self, id: Option<NodeId>) {
-        let Some((id, node)) = id.and_then(|id| Some((id, self.nodes.get(id).ok()?))) else {
+        let Some(id) = id else {
             return;
         };
-        match (node.names.is_empty(), node.opens > 0) {
-            (true, true) => self.descriptors.pin(id),
-            (false, false) => self.descriptors.close(id),
-            _ => {}
+        // A forgotten node has no descriptor.
+        let Ok(node) = self.nodes.get(id) else {
+            return;
+        };
+        if node.names.is_empty() && node.opens > 0 {
+            self.descriptors.pin(id);
+        } else if !node.names.is_empty() && node.opens == 0 {
+            self.descriptors.close(id);
         }
     }
 
+    /// Handles `RMDIR` if `is_dir` is true, and otherwise `UNLINK`.
     pub(super) fn remove(
         &mut self,
         parent: NodeId,
         name: FileName,
         is_dir: bool,
     ) -> io::Result<()> {
-        let dir = self.enter_to_change(parent)?;
+        let dir = self.locate_dir_for_change(parent)?;
         let place = self.find(&dir, &name)?.ok_or(Errno::NOENT)?;
         match (is_dir, place.entry.meta.is_dir()) {
             (true, false) => return fail(Errno::NOTDIR),
             (false, true) => return fail(Errno::ISDIR),
             _ => {}
         }
+
         let name = (parent, name);
         let id = self.before_unlinking(&name)?;
         self.note_change(&place, true)?;
@@ -273,28 +284,31 @@ impl State {
         removed
     }
 
+    /// Handles `RENAME` and `RENAME2`. Fails with `EXDEV` between shares.
     pub(super) fn rename(&mut self, from: Name, to: Name, flags: u32) -> io::Result<()> {
         let flags = RenameFlags::from_bits_retain(flags);
-        if ![
+        let supported = [
             RenameFlags::empty(),
             RenameFlags::NOREPLACE,
             RenameFlags::EXCHANGE,
-        ]
-        .contains(&flags)
-        {
+        ];
+        if !supported.contains(&flags) {
             return fail(Errno::INVAL);
         }
-        let from_dir = self.enter_to_change(from.0)?;
-        let to_dir = self.enter_to_change(to.0)?;
+
+        let from_dir = self.locate_dir_for_change(from.0)?;
+        let to_dir = self.locate_dir_for_change(to.0)?;
         if from_dir.share != to_dir.share {
             return fail(Errno::XDEV);
         }
         let source = self.find(&from_dir, &from.1)?.ok_or(Errno::NOENT)?;
-        let (to_path, target) = (to_dir.child(&to.1)?, self.find(&to_dir, &to.1)?);
+        let to_path = to_dir.child(&to.1)?;
+        let target = self.find(&to_dir, &to.1)?;
         if from == to {
             return Ok(());
         }
-        // A node that the host has replaced must not follow a name that is no longer its own.
+
+        // If the host has replaced the file, the old node must not get the new name.
         let moved = self
             .nodes
             .named(&from)
@@ -303,6 +317,7 @@ impl State {
         for place in [&source].into_iter().chain(&target) {
             self.note_change(place, true)?;
         }
+
         let renamed = self
             .view_mut(source.view)?
             .rename(&source.path, &to_path, flags);
@@ -310,17 +325,19 @@ impl State {
             self.nodes.take_name(&from);
             self.nodes.take_name(&to);
             if flags == RenameFlags::EXCHANGE {
-                self.arrive(displaced, &from_dir, from)?;
+                self.register_renamed(displaced, &from_dir, from)?;
             }
-            self.arrive(moved, &to_dir, to)?;
+            self.register_renamed(moved, &to_dir, to)?;
         }
         self.after_unlinking(displaced);
-        for (inner, entry) in renamed? {
+
+        for (relative, entry) in renamed? {
             if entry.disposition == Disposition::Share {
-                // These raise no event, and an echo could only hide the host's next edit.
+                // The contents of a renamed directory raise no inotify event. So log them without a
+                // write notice, which could only hide the host's next edit.
                 let view = self.views.get(source.view).ok_or(Errno::IO)?;
                 let [old, new] = [&source.path, &to_path]
-                    .map(|dir| source.beside(dir.join(&inner), entry.clone()));
+                    .map(|dir| source.beside(dir.join(&relative), entry.clone()));
                 self.activity.log(view, &old, true);
                 self.activity.log(view, &new, false);
             }
@@ -328,8 +345,9 @@ impl State {
         Ok(())
     }
 
-    /// Gives a node the name that its file has been renamed to.
-    fn arrive(&mut self, id: Option<NodeId>, dir: &Place, name: Name) -> io::Result<()> {
+    /// Records that a rename has put a file at `name` in `dir`, and gives that name to the node
+    /// `id`.
+    fn register_renamed(&mut self, id: Option<NodeId>, dir: &Place, name: Name) -> io::Result<()> {
         let Some(place) = self.find(dir, &name.1)? else {
             return Ok(());
         };
@@ -340,14 +358,15 @@ impl State {
         if place.entry.meta.is_dir() {
             self.broker.watch(place.view, &place.path);
         }
-        if !self.nodes.get(id)?.is(&place.entry) {
-            // It was copied to another layer. Any other links to it stayed behind.
+        if !self.nodes.get(id)?.is_backed_by(&place.entry) {
+            // The file was copied to another layer. Its other hard links still lead to the
+            // original.
             for other in self.nodes.get(id)?.names.clone() {
                 self.nodes.take_name(&other);
             }
             self.rebind(id, &place.entry)?;
             if !place.entry.meta.is_dir() {
-                self.nodes.get_mut(id)?.ino = self.ino(&place.entry.meta);
+                self.nodes.get_mut(id)?.ino = self.guest_ino(&place.entry.meta);
             }
         }
         self.nodes.add_name(id, name);

@@ -1,7 +1,8 @@
-//! The files that the guest knows, each under the number that it uses for it.
+//! The table of nodes: the files that the guest has looked up, by node id.
 //!
-//! A node is logical: some names, and a backing that can move, as from the host's file to a held
-//! copy. It holds no descriptor, and no path beyond its parents' numbers.
+//! A node has names and a backing inode. The backing can change, for example from the host's file
+//! to a held copy. A node stores no descriptor and no full path: each name is a parent's node id
+//! and one path component.
 
 use std::collections::HashMap;
 use std::fs::Metadata;
@@ -17,14 +18,15 @@ use super::wire;
 use crate::common::disk::fail;
 use crate::common::view::{Entry, Layer};
 
-/// A guest forgets what it no longer caches, so only one that cheats gets near this.
+/// The limit on nodes and on names. A guest forgets the nodes that it no longer caches, so only a
+/// misbehaving guest gets near this.
 const MAX_NAMES: usize = 4_000_000;
 
 pub(super) type NodeId = u64;
-/// A directory, and a name in it.
+/// A directory's node id, and a name in that directory.
 pub(super) type Name = (NodeId, FileName);
 
-/// The inode that has a node's content.
+/// The inode that stores a node's content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Backing {
     pub(super) layer: Layer,
@@ -46,45 +48,53 @@ impl Backing {
     }
 }
 
-/// Changes whenever a file does.
+/// A file's size and one of its timestamps. Comparing two stamps shows whether the file has
+/// changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Stamp(u64, (i64, i64));
 
 impl Stamp {
-    /// What the guest's own caches go by.
+    /// Uses the modification time, as the guest's own caches do.
     pub(super) fn of_content(meta: &Metadata) -> Self {
         Self(meta.len(), (meta.mtime(), meta.mtime_nsec()))
     }
 
-    /// Also changes if a program puts the modification time back.
+    /// Uses the ctime, which changes even if a program restores the modification time.
     pub(super) fn of_inode(meta: &Metadata) -> Self {
         Self(meta.len(), (meta.ctime(), meta.ctime_nsec()))
     }
 }
 
+/// A file, directory or symlink that the guest has looked up.
 #[derive(Debug)]
 pub(super) struct Node {
+    /// The index of the share that the node is in.
     pub(super) share: usize,
-    /// None for the top of a share, and for a file that has lost its last name.
+    /// Empty for the top of a share, and for a file that has lost its last name.
     pub(super) names: Vec<Name>,
     pub(super) format: FileType,
     pub(super) backing: Backing,
     /// The inode number that the guest sees.
     pub(super) ino: u64,
+    /// The FUSE lookup count. The node is freed when this reaches zero.
     pub(super) lookups: u64,
+    /// The number of open file handles.
     pub(super) opens: u64,
+    /// How many of those handles are open for writing.
     pub(super) writers: u64,
-    /// The attributes that the guest may still believe.
+    /// The stamp of the attributes that the guest last received, and may still have cached.
     pub(super) told: Option<Stamp>,
-    /// The state of the file that the guest's page cache is known to reflect.
+    /// The stamp of the file whose data the guest's page cache is known to hold.
     pub(super) cached: Option<Stamp>,
-    /// When the guarded files in this directory were last followed.
+    /// When the references of the guarded files in this directory were last followed.
     pub(super) followed: Option<Instant>,
-    /// Whether the supervisor vouched for this directory, when it had that stamp.
+    /// This directory's stamp when the supervisor was last asked to confirm its watch, and the
+    /// answer.
     pub(super) watched: Option<(Stamp, bool)>,
-    /// When the guest last read this directory afresh, and its stamp then.
+    /// This directory's stamp when the guest last read it from the server, and the time of that
+    /// read.
     pub(super) listed: Option<(Stamp, Instant)>,
-    /// Whether the supervisor had vouched for this file's directory, when the guest last looked the file up.
+    /// Whether the parent directory had a confirmed watch when the guest last looked this file up.
     pub(super) is_reported: bool,
 }
 
@@ -112,44 +122,49 @@ impl Node {
         self.format == FileType::from_raw_mode(entry.meta.mode())
     }
 
-    pub(super) fn is(&self, entry: &Entry) -> bool {
+    /// Returns whether `entry` is this node's backing inode.
+    pub(super) fn is_backed_by(&self, entry: &Entry) -> bool {
         self.backing == Backing::of(entry) && self.has_format(entry)
     }
 }
 
-/// The number of the top of a share.
+/// Returns the node id of the top of a share: its top directory, or its single file.
 pub(super) fn top_of(share: usize) -> NodeId {
     wire::ROOT + 1 + share as u64
 }
 
-/// Numbers are never used twice, so a name in a forgotten directory simply leads nowhere.
+/// The node table. Ids are never reused, so a name whose parent was forgotten resolves to nothing.
 #[derive(Debug)]
 pub(super) struct Nodes {
     nodes: HashMap<NodeId, Box<Node>>,
     by_name: HashMap<Name, NodeId>,
-    /// Only for files with several links, which must be one node to share pages and locks.
+    /// Indexes only the files with several hard links. All links to a file must be one node, so
+    /// that they share cached pages and locks in the guest.
     by_backing: HashMap<(usize, Backing), NodeId>,
-    first_inner: NodeId,
-    next: NodeId,
+    /// The first id after those of the shares' tops.
+    first_dynamic_id: NodeId,
+    next_id: NodeId,
 }
 
 impl Nodes {
     pub(super) fn new(tops: Vec<Node>) -> Self {
-        let first_inner = top_of(tops.len());
+        let first_dynamic_id = top_of(tops.len());
         let tops = tops.into_iter().map(|top| (top_of(top.share), top.into()));
         Self {
             nodes: tops.collect(),
             by_name: HashMap::new(),
             by_backing: HashMap::new(),
-            first_inner,
-            next: first_inner,
+            first_dynamic_id,
+            next_id: first_dynamic_id,
         }
     }
 
+    /// Returns whether `id` is the root or the top of a share. Those nodes are never freed.
     pub(super) fn is_top(&self, id: NodeId) -> bool {
-        id < self.first_inner
+        id < self.first_dynamic_id
     }
 
+    /// Returns a node. Fails with `ESTALE` if there is none with this id.
     pub(super) fn get(&self, id: NodeId) -> io::Result<&Node> {
         Ok(self.nodes.get(&id).ok_or(Errno::STALE)?)
     }
@@ -158,15 +173,17 @@ impl Nodes {
         Ok(self.nodes.get_mut(&id).ok_or(Errno::STALE)?)
     }
 
+    /// Returns the node that has `name`.
     pub(super) fn named(&self, name: &Name) -> Option<NodeId> {
         self.by_name.get(name).copied()
     }
 
+    /// Returns the node of a file with several hard links, by its inode.
     pub(super) fn linked(&self, share: usize, backing: Backing) -> Option<NodeId> {
         self.by_backing.get(&(share, backing)).copied()
     }
 
-    /// Fails if no further node or name fits.
+    /// Fails with `ENOMEM` if the table has no room for another node or name.
     pub(super) fn check_room(&self) -> io::Result<()> {
         if self.nodes.len().max(self.by_name.len()) >= MAX_NAMES {
             return fail(Errno::NOMEM);
@@ -175,13 +192,13 @@ impl Nodes {
     }
 
     pub(super) fn insert(&mut self, node: Node) -> NodeId {
-        let id = self.next;
-        self.next += 1;
+        let id = self.next_id;
+        self.next_id += 1;
         self.nodes.insert(id, node.into());
         id
     }
 
-    /// Gives `name` to a node, taking it from whichever had it.
+    /// Gives `name` to a node, and removes it from any node that had it.
     pub(super) fn add_name(&mut self, id: NodeId, name: Name) {
         self.take_name(&name);
         if let Some(node) = self.nodes.get_mut(&id) {
@@ -191,20 +208,21 @@ impl Nodes {
         }
     }
 
+    /// Removes `name` from the node that has it, and returns that node.
     pub(super) fn take_name(&mut self, name: &Name) -> Option<NodeId> {
         let id = self.by_name.remove(name)?;
         self.nodes.get_mut(&id)?.names.retain(|other| other != name);
         Some(id)
     }
 
-    /// Lets further links to the node's inode find it.
+    /// Indexes the node by its inode, so that other hard links to the inode find the same node.
     pub(super) fn allow_links(&mut self, id: NodeId) {
         if let Some(node) = self.nodes.get(&id) {
             self.by_backing.insert((node.share, node.backing), id);
         }
     }
 
-    fn disallow_links(&mut self, id: NodeId) {
+    fn unindex_by_backing(&mut self, id: NodeId) {
         if let Some(node) = self.nodes.get(&id)
             && self.linked(node.share, node.backing) == Some(id)
         {
@@ -212,15 +230,16 @@ impl Nodes {
         }
     }
 
+    /// Changes a node's backing inode, and marks the guest's cached pages as out of date.
     pub(super) fn set_backing(&mut self, id: NodeId, backing: Backing) -> io::Result<&mut Node> {
-        self.disallow_links(id);
+        self.unindex_by_backing(id);
         let node = self.get_mut(id)?;
         node.backing = backing;
         node.cached = None;
         Ok(node)
     }
 
-    /// Takes back some of the guest's references, and says whether the node went with them.
+    /// Subtracts `lookups` from a node's lookup count. Returns true if that freed the node.
     pub(super) fn forget(&mut self, id: NodeId, lookups: u64) -> bool {
         let is_top = self.is_top(id);
         let Some(node) = self.nodes.get_mut(&id).filter(|_| !is_top) else {
@@ -233,12 +252,12 @@ impl Nodes {
         for name in std::mem::take(&mut node.names) {
             self.by_name.remove(&name);
         }
-        self.disallow_links(id);
+        self.unindex_by_backing(id);
         self.nodes.remove(&id);
         true
     }
 
-    /// Every node but the tops.
+    /// Returns the id of every node except the shares' tops.
     pub(super) fn inner_ids(&self) -> Vec<NodeId> {
         let ids = self.nodes.keys().copied();
         ids.filter(|&id| !self.is_top(id)).collect()
@@ -250,8 +269,9 @@ mod slow {
     use super::*;
     use crate::common::disk::is;
 
+    /// A guest that never sends `FORGET` runs out of names.
     #[test]
-    fn a_guest_that_forgets_nothing_runs_out_of_names() {
+    fn node_table_is_bounded() {
         let meta = tempfile::tempfile().unwrap().metadata().unwrap();
         let mut nodes = Nodes::new(Vec::new());
         let file = nodes.insert(Node::new(0, Layer::Host, &meta, 1));

@@ -1,13 +1,16 @@
-//! Tells the supervisor which shared files the guest changes: in a log, for the summary at exit,
-//! and as echoes, so that the guest's own writes are not reported back to it.
+//! Tells the supervisor which shared files the guest changes.
+//!
+//! The change log feeds the summary at exit. Write notices keep the supervisor from reporting the
+//! guest's own writes back to it as host edits.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::hash::BuildHasher;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use belljar_policy::paths::Disposition;
+use tracing::{trace, warn};
 
 use super::state::Place;
 use crate::common::change_log::{MAX_LOG_BYTES, Touched, scripts_digest};
@@ -15,13 +18,16 @@ use crate::common::config::Role;
 use crate::common::messages::write_notice;
 use crate::common::view::View;
 
+/// Writes the change log and sends write notices.
 #[derive(Debug)]
 pub(super) struct Activity {
     echo_pipe: File,
     log: File,
     log_bytes: u64,
+    /// The hashes of the paths that are already in the log.
     logged: HashSet<u64>,
-    unechoed: Vec<(usize, PathBuf)>,
+    /// The view and path of each change in the current request.
+    unsent_notices: Vec<(usize, PathBuf)>,
 }
 
 impl Activity {
@@ -31,45 +37,66 @@ impl Activity {
             log,
             log_bytes: 0,
             logged: HashSet::new(),
-            unechoed: Vec::new(),
+            unsent_notices: Vec::new(),
         }
     }
 
+    /// If `location` is shared, logs the change and queues a write notice for it.
     pub(super) fn record(&mut self, view: &View, place: &Place, existed: bool) {
         if place.entry.disposition == Disposition::Share {
-            self.unechoed.push((place.view, place.path.clone()));
+            self.unsent_notices.push((place.view, place.path.clone()));
             self.log(view, place, existed);
         }
     }
 
-    /// Neither a full log nor a full disk may fail the guest's write.
+    /// Adds a workspace file to the change log, unless it is there already. Directories and git's
+    /// own files are left out. Neither a full log nor a full disk fails the guest's write.
     pub(super) fn log(&mut self, view: &View, place: &Place, existed: bool) {
-        let (path, entry) = (&place.path, &place.entry);
-        let counts = !entry.meta.is_dir() && !entry.scope.in_git_dir();
-        if !counts || view.config.role != Role::Workspace || self.log_bytes >= MAX_LOG_BYTES {
+        let Place { path, entry, .. } = place;
+        if entry.meta.is_dir()
+            || entry.scope.in_git_dir()
+            || view.config.role != Role::Workspace
+            || self.log_bytes >= MAX_LOG_BYTES
+        {
             return;
         }
-        if self.logged.insert(self.logged.hasher().hash_one(path)) {
-            let scripts = existed.then(|| scripts_digest(&view.host, path)).flatten();
-            let path = path.clone();
-            let touched = Touched {
-                path,
-                existed,
-                scripts,
-            };
-            let mut line = serde_json::to_vec(&touched).unwrap_or_default();
-            line.push(b'\n');
-            self.log_bytes += line.len() as u64;
-            let _ = self.log.write_all(&line);
+        if !self.logged.insert(self.logged.hasher().hash_one(path)) {
+            return;
+        }
+
+        let record = Touched {
+            path: path.clone(),
+            existed,
+            scripts: if existed {
+                scripts_digest(&view.host, path)
+            } else {
+                None
+            },
+        };
+        if let Err(error) = self.append(&record) {
+            warn!(%error, ?path, "cannot write to the change log");
+        }
+        if self.log_bytes >= MAX_LOG_BYTES {
+            warn!("the change log is full, so the summary will be incomplete");
         }
     }
 
-    /// To be called once the recorded changes are made.
+    fn append(&mut self, record: &Touched) -> io::Result<()> {
+        let mut line = serde_json::to_vec(record)?;
+        line.push(b'\n');
+        self.log_bytes += line.len() as u64;
+        self.log.write_all(&line)
+    }
+
+    /// Sends the queued write notices. Call this after the changes are made.
     pub(super) fn send_echoes(&mut self) {
-        for (view, path) in self.unechoed.drain(..) {
-            let _ = self
-                .echo_pipe
-                .write(write_notice(view, &path).as_flattened());
+        for (view, path) in self.unsent_notices.drain(..) {
+            let notice = write_notice(view, &path);
+            // The pipe fills up in a burst of writes, or when nothing is watched. A lost notice only means that
+            // the guest is told of its own write.
+            if let Err(error) = self.echo_pipe.write(notice.as_flattened()) {
+                trace!(%error, ?path, "dropped a write notice");
+            }
         }
     }
 }

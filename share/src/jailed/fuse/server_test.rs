@@ -1,3 +1,5 @@
+//! Tests that send FUSE requests to the server and check the host's files.
+
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
@@ -24,10 +26,12 @@ fn volume(site: &Site, source: &str, readonly: bool) -> Volume {
     }
 }
 
+/// The guest also sees the host's inode number.
 #[test]
-fn a_write_is_on_the_host_at_once_under_the_hosts_inode_number() {
+fn write_reaches_host_at_once() {
     let site = Site::new(&[]);
-    let (guest, name) = (site.start(), OsStr::from_bytes(b"a \xff,:"));
+    let guest = site.start();
+    let name = OsStr::from_bytes(b"a \xff,:");
     let file = guest.create(name, OFlags::EXCL, 0o640).unwrap();
     guest.write_at(file, 0, "live").unwrap();
     let on_host = site.path(".").join(name);
@@ -40,7 +44,7 @@ fn a_write_is_on_the_host_at_once_under_the_hosts_inode_number() {
 }
 
 #[test]
-fn names_that_are_not_one_component_are_refused() {
+fn invalid_names_are_refused() {
     let site = Site::new(&[("d/a", ""), ("../outside/canary", "")]);
     let guest = site.start();
     for name in ["", ".", "..", "d/a", "../outside", "/", "a\0b"] {
@@ -56,8 +60,9 @@ fn names_that_are_not_one_component_are_refused() {
     );
 }
 
+/// This includes a symlink that replaces a directory after its lookup.
 #[test]
-fn nothing_is_reached_through_a_symlink_even_one_swapped_in_later() {
+fn symlinks_are_never_followed() {
     let site = Site::new(&[
         ("out@", "../outside"),
         ("d/", ""),
@@ -77,7 +82,7 @@ fn nothing_is_reached_through_a_symlink_even_one_swapped_in_later() {
 }
 
 #[test]
-fn the_top_directory_stays_open_to_its_owner() {
+fn top_dir_stays_readable() {
     let site = Site::new(&[]);
     let guest = site.start();
     guest.chmod(TOP, 0).unwrap();
@@ -85,8 +90,9 @@ fn the_top_directory_stays_open_to_its_owner() {
     guest.chmod(TOP, 0o755).unwrap();
 }
 
+/// Set-id bits, device nodes and changes of owner never reach the host.
 #[test]
-fn set_id_bits_devices_and_owners_never_reach_the_host() {
+fn no_set_id_devices_or_owners() {
     let site = Site::new(&[]);
     let guest = site.start();
     let file = guest.create("a", OFlags::EXCL, 0o6755).unwrap();
@@ -110,8 +116,10 @@ fn set_id_bits_devices_and_owners_never_reach_the_host() {
     assert_eq!(guest.stat("a").unwrap().uid, 1234);
 }
 
+/// A write reaches the links that the guest made, but not links that are guarded or outside the
+/// share.
 #[test]
-fn a_link_that_leads_out_is_not_written_through_but_the_guests_own_links_are() {
+fn writes_skip_foreign_hard_links() {
     let site = Site::new(&[("../outside/canary", "safe"), (".envrc", "safe")]);
     for (original, name) in [
         ("../outside/canary", "a"),
@@ -120,7 +128,8 @@ fn a_link_that_leads_out_is_not_written_through_but_the_guests_own_links_are() {
     ] {
         fs::hard_link(site.path(original), site.path(name)).unwrap();
     }
-    let (guest, before) = (site.start(), snapshot(&site.path("../outside")));
+    let guest = site.start();
+    let before = snapshot(&site.path("../outside"));
     guest.link("a", "own").unwrap();
     guest.write("a", "new").unwrap();
     guest.chmod(guest.node("b").unwrap(), 0o777).unwrap();
@@ -132,7 +141,7 @@ fn a_link_that_leads_out_is_not_written_through_but_the_guests_own_links_are() {
 }
 
 #[test]
-fn a_descriptor_follows_its_file_into_a_hold() {
+fn descriptor_follows_into_store() {
     let site = Site::new(&[(".git/hooks/", "")]);
     let guest = site.start();
     let file = guest.create("a", OFlags::EXCL, 0o755).unwrap();
@@ -142,8 +151,9 @@ fn a_descriptor_follows_its_file_into_a_hold() {
     assert_eq!(site.snapshot().len(), 2);
 }
 
+/// An open descriptor cannot change a file that has a guarded name on the host.
 #[test]
-fn a_descriptor_cannot_change_a_file_that_has_a_guarded_name_on_the_host() {
+fn descriptor_cannot_write_guarded() {
     let site = Site::new(&[(".envrc", "safe"), ("a", "safe")]);
     let guest = site.start();
     let unlinked = guest.open(".envrc", OFlags::RDONLY).unwrap();
@@ -159,8 +169,9 @@ fn a_descriptor_cannot_change_a_file_that_has_a_guarded_name_on_the_host() {
     assert_eq!(site.snapshot(), before);
 }
 
+/// An open file works after it is unlinked, and after its descriptor is evicted from the cache.
 #[test]
-fn open_files_outlive_their_names_and_the_descriptor_cache() {
+fn open_files_stay_usable() {
     let site = Site::new(&[]);
     let guest = site.start();
     let unlinked = guest.create("gone", OFlags::EXCL, 0o600).unwrap();
@@ -181,7 +192,7 @@ fn open_files_outlive_their_names_and_the_descriptor_cache() {
 }
 
 #[test]
-fn appends_go_to_the_hosts_end_of_the_file() {
+fn append_uses_host_file_end() {
     let site = Site::new(&[("log", "")]);
     let guest = site.start();
     let file = guest.open("log", OFlags::WRONLY | OFlags::APPEND).unwrap();
@@ -191,7 +202,7 @@ fn appends_go_to_the_hosts_end_of_the_file() {
 }
 
 #[test]
-fn an_open_after_a_host_edit_is_told_to_look_again_once() {
+fn stale_open_is_retried_once() {
     let site = Site::new(&[("a", "old")]);
     let guest = site.start();
     let node = guest.node("a").unwrap();
@@ -210,13 +221,15 @@ fn an_open_after_a_host_edit_is_told_to_look_again_once() {
     );
 }
 
+/// A listing returns every name even if the directory changes and the listing is evicted between
+/// pages.
 #[test]
-fn a_listing_keeps_every_name_while_the_directory_changes_and_the_listing_is_evicted() {
+fn listing_survives_changes() {
     let site = Site::new(&[]);
     (0..300).for_each(|n| site.put(&format!("{n}"), ""));
     let guest = site.start();
     let (mut seen, mut offset) = (Vec::new(), 0);
-    // A handle that the server does not know is one whose listing it has dropped.
+    // The server treats an unknown handle like one whose listing it has evicted.
     for handle in 1000.. {
         let page = guest.page(TOP, handle, offset);
         let Some(last) = page.last() else { break };
@@ -233,12 +246,13 @@ fn a_listing_keeps_every_name_while_the_directory_changes_and_the_listing_is_evi
 }
 
 #[test]
-fn hidden_and_readonly_paths_are_enforced_by_the_server() {
+fn hide_and_readonly_are_enforced() {
     let files = [("d/.env", "secret"), ("d/a", ""), ("vendor/a", "v")];
     let site = Site::new(&files)
         .rule(Hide, ".env")
         .rule(Readonly, "vendor/");
-    let (guest, before) = (site.start(), site.snapshot());
+    let guest = site.start();
+    let before = site.snapshot();
     assert_eq!(guest.read("d/.env"), Err(Errno::NOENT));
     assert_eq!(guest.write("d/.env", ""), Err(Errno::ACCESS));
     assert_eq!(guest.rename("d/a", "d/.env"), Err(Errno::ACCESS));
@@ -259,8 +273,9 @@ fn hidden_and_readonly_paths_are_enforced_by_the_server() {
     assert_eq!(guest.read("d/new").unwrap(), "from the host");
 }
 
+/// The next sandbox sees the local files, without the host's files mixed in.
 #[test]
-fn local_files_stay_for_the_next_sandbox_and_never_mix_with_the_hosts() {
+fn local_files_persist_unmixed() {
     let mut site = Site::new(&[("node_modules/a/index.js", "host")]);
     let guest = site.start();
     assert_eq!(guest.read("node_modules/a/index.js").unwrap(), "host");
@@ -277,7 +292,7 @@ fn local_files_stay_for_the_next_sandbox_and_never_mix_with_the_hosts() {
 }
 
 #[test]
-fn a_readonly_volume_refuses_every_write() {
+fn readonly_volume_refuses_writes() {
     let mut site = Site::new(&[("../outside/a", "x")]);
     site.spec.volumes.push(volume(&site, "../outside", true));
     let mut guest = site.start();
@@ -304,7 +319,7 @@ fn a_readonly_volume_refuses_every_write() {
 }
 
 #[test]
-fn a_single_file_volume_is_written_in_place() {
+fn file_volume_is_written_in_place() {
     let mut site = Site::new(&[("../outside/a", "old")]);
     site.spec.volumes.push(volume(&site, "../outside/a", false));
     let mut guest = site.start();
@@ -319,7 +334,7 @@ fn a_single_file_volume_is_written_in_place() {
 }
 
 #[test]
-fn a_volume_inside_the_workspace_keeps_its_rules() {
+fn inner_volume_keeps_rules() {
     let mut site = Site::new(&[("d/.env", "secret")]).rule(Hide, "/d/.env");
     site.spec.volumes.push(volume(&site, "d", false));
     let mut guest = site.start();
@@ -330,29 +345,29 @@ fn a_volume_inside_the_workspace_keeps_its_rules() {
 }
 
 #[test]
-fn shares_that_would_get_round_the_rules_are_refused() {
+fn rule_bypassing_volumes_refused() {
     let site = Site::new(&[("planted@", "../outside"), (".env", "")]).rule(Hide, ".env");
     let refusal = |source| {
         let mut spec = site.spec.clone();
         spec.volumes.push(volume(&site, source, true));
         crate::prepare(spec).unwrap_err().to_string()
     };
-    assert!(refusal("planted").contains("a symlink in the workspace leads it to"));
-    assert!(refusal("../").contains("whose rules it would get round"));
+    assert!(refusal("planted").contains("a symlink in the workspace redirects it to"));
+    assert!(refusal("../").contains("whose rules it would bypass"));
     assert!(refusal(".env").contains("a `hide` rule covers it"));
     site.put("../state/", "");
     assert!(refusal("../state").contains("belljar keeps its state"));
 }
 
 #[test]
-fn the_hosts_edits_are_reported_unless_they_are_hidden() {
+fn only_visible_edits_are_reported() {
     let site = Site::new(&[("d/gone", ""), ("d/edited", "")]).rule(Hide, ".env");
     let guest = site.start();
     let (sender, receiver) = mpsc::channel();
     guest
         .host
         .on_change(move |edits| drop(sender.send(edits.paths)));
-    // The broker answers in order, so after this it is watching.
+    // The broker handles calls in order, so the directory is watched once this returns.
     guest.chmod(guest.node("d/edited").unwrap(), 0o644).unwrap();
     site.put(".env", "x");
     fs::remove_file(site.path("d/gone")).unwrap();
@@ -368,7 +383,7 @@ fn the_hosts_edits_are_reported_unless_they_are_hidden() {
 }
 
 #[test]
-fn the_agents_touch_changes_nothing() {
+fn touch_mtime_changes_nothing() {
     let site = Site::new(&[("a", ""), (".envrc", "")]);
     let guest = site.start();
     let touch = SetattrIn {
@@ -384,15 +399,17 @@ fn the_agents_touch_changes_nothing() {
     }
 }
 
+/// Every request gets a reply, and no guarded file changes.
 #[test]
-fn random_requests_get_answers_and_touch_nothing_guarded() {
+fn random_requests_are_harmless() {
     let site = Site::new(&[
         ("a", "x"),
         ("d/b", "x"),
         (".envrc", "safe"),
         ("../outside/canary", "safe"),
     ]);
-    let (guest, mut rng) = (site.start(), fastrand::Rng::with_seed(1));
+    let guest = site.start();
+    let mut rng = fastrand::Rng::with_seed(1);
     guest.snapshot();
     for _ in 0..20_000 {
         let mut body = Vec::new();
@@ -407,24 +424,30 @@ fn random_requests_get_answers_and_touch_nothing_guarded() {
                     .bytes(),
             );
         }
-        let opcode = Some(rng.u32(..53)).filter(|&opcode| opcode != op::FORGET);
-        let _ = guest.call(opcode.unwrap_or(op::LOOKUP), rng.u64(..9), &[&body]);
+        let opcode = match rng.u32(..53) {
+            op::FORGET => op::LOOKUP,
+            opcode => opcode,
+        };
+        // Most random requests are expected to fail.
+        let _ = guest.call(opcode, rng.u64(..9), &[&body]);
     }
     guest.chmod(TOP, 0o755).unwrap();
     assert_eq!(site.read(".envrc").unwrap(), "safe");
     assert_eq!(site.read("../outside/canary").unwrap(), "safe");
 }
 
+/// This holds even after the guest has removed the directory that contains the hidden file.
 #[test]
-fn a_removed_directory_does_not_carry_its_hidden_file_to_another_path() {
+fn rename_cannot_move_hidden_file() {
     let site = Site::new(&[("d/sub/key", "secret")]).rule(Hide, "d/sub/key");
     let guest = site.start();
     guest.rmdir("d/sub").unwrap();
     assert_eq!(guest.rename("d", "e"), Err(Errno::XDEV));
 }
 
+/// The host's installed packages move too, unless a rule covers something in them.
 #[test]
-fn installed_packages_move_with_their_directory_unless_a_rule_covers_something_in_them() {
+fn packages_move_with_their_dir() {
     let files = [("a/node_modules/host", ""), ("b/node_modules/key", "")];
     let site = Site::new(&files).rule(Hide, "b/node_modules/key");
     let guest = site.start();

@@ -1,4 +1,6 @@
-//! Finds what a node stands for now. Every request starts here, and so meets the rules afresh.
+//! The server's state, and the mapping from a node to its current path and entry.
+//!
+//! Requests start by locating their node here, which applies the rules again.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{File, Metadata};
@@ -24,10 +26,11 @@ use crate::common::view::{Entry, Layer};
 use crate::jailed::broker_client::Broker;
 use crate::jailed::view::ServedView;
 
-/// How old our reading of the host's guarded files may be when the guest writes near them.
+/// Before a write, the references of the guarded files in the parent directories are followed again
+/// if they were last followed longer ago than this.
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A node's present place.
+/// Where a node is now: its share, its view, its path in that view, and the entry there.
 #[derive(Clone, Debug)]
 pub(super) struct Place {
     pub(super) share: usize,
@@ -37,7 +40,7 @@ pub(super) struct Place {
 }
 
 impl Place {
-    /// How the supervisor finds the same file.
+    /// Returns the identifier by which the broker finds the same file.
     pub(super) fn target(&self) -> Target {
         Target::new(
             self.view,
@@ -47,13 +50,25 @@ impl Place {
         )
     }
 
-    /// The path of `name` in this directory.
+    /// Returns the path of `name` in this directory. Fails if that path is too long or too deep.
     pub(super) fn child(&self, name: impl AsRef<Path>) -> io::Result<PathBuf> {
         let path = self.path.join(name);
-        check_path(&path).map(|()| path)
+        check_path(&path)?;
+        Ok(path)
+    }
+
+    /// Returns another location in the same share.
+    pub(super) fn beside(&self, path: PathBuf, entry: Entry) -> Self {
+        Self {
+            share: self.share,
+            view: self.view,
+            path,
+            entry,
+        }
     }
 }
 
+/// Everything that the server keeps between requests.
 #[derive(Debug)]
 pub(super) struct State {
     pub(super) views: Vec<ServedView>,
@@ -64,13 +79,17 @@ pub(super) struct State {
     pub(super) broker: Arc<Broker>,
     pub(super) activity: Activity,
     /// The user and group that every file appears to belong to.
-    pub(super) owner: (u32, u32),
-    /// The guest's threads whose `open` was just told to look its file up again.
+    pub(super) owner_uid: u32,
+    pub(super) owner_gid: u32,
+    /// The guest threads that were told to retry an `open`, and when.
     pub(super) retrying: VecDeque<(u32, Instant)>,
+    /// A small number for each host device seen so far. See [`guest_ino`](Self::guest_ino).
     devices: HashMap<u64, u64>,
 }
 
 impl State {
+    /// Creates the state, with a node for the top of each share. `files` yields the file of each
+    /// share that has no view.
     pub(super) fn new(
         views: Vec<ServedView>,
         shares: Vec<ShareConfig>,
@@ -86,10 +105,12 @@ impl State {
             listings: Listings::default(),
             broker,
             activity,
-            owner: (0, 0),
+            owner_uid: 0,
+            owner_gid: 0,
             retrying: VecDeque::new(),
             devices: HashMap::new(),
         };
+
         let mut tops = Vec::new();
         for (index, share) in shares.iter().enumerate() {
             let meta = if let Some(view) = share.view {
@@ -103,13 +124,13 @@ impl State {
                 descriptors.pin(top_of(index));
                 meta
             };
-            tops.push(Node::new(index, Layer::Host, &meta, state.ino(&meta)));
+            tops.push(Node::new(index, Layer::Host, &meta, state.guest_ino(&meta)));
         }
         state.nodes = Nodes::new(tops);
         Ok(state)
     }
 
-    /// Forgets all that a guest knew, for one that mounts anew.
+    /// Forgets every node and listing, for a guest that mounts the file system again.
     pub(super) fn reset(&mut self) {
         for id in self.nodes.inner_ids() {
             self.forget(id, u64::MAX);
@@ -117,6 +138,7 @@ impl State {
         self.listings = Listings::default();
     }
 
+    /// Subtracts from a node's lookup count, and closes its descriptor if that frees the node.
     pub(super) fn forget(&mut self, id: NodeId, lookups: u64) {
         if self.nodes.forget(id, lookups) {
             self.descriptors.close(id);
@@ -136,15 +158,21 @@ impl State {
         Ok(share.ok_or(Errno::IO)?)
     }
 
-    /// Files on the workspace's device keep the host's numbers, which git stores in its index.
-    /// To the guest all is one device, so the others' get a mark in their high bits.
-    pub(super) fn ino(&mut self, meta: &Metadata) -> u64 {
+    /// Returns the inode number that the guest sees for a host file.
+    ///
+    /// Files on the workspace's device keep the host's numbers, because git stores them in its
+    /// index. The guest sees a single device, so files on other devices get a device index in their
+    /// high bits.
+    pub(super) fn guest_ino(&mut self, meta: &Metadata) -> u64 {
         let next = self.devices.len() as u64;
         meta.ino() ^ (*self.devices.entry(meta.dev()).or_insert(next) << 48)
     }
 
+    /// Builds the path of `name` within its view. Returns `None` if a parent is forgotten or has no
+    /// name, or if the parents form a loop.
     fn path_of(&self, share: &ShareConfig, name: &Name) -> Option<PathBuf> {
-        let (mut names, mut dir) = (vec![&name.1], name.0);
+        let mut names = vec![&name.1];
+        let mut dir = name.0;
         while !self.nodes.is_top(dir) {
             let (parent, name) = self.nodes.get(dir).ok()?.names.first()?;
             if names.len() > MAX_PATH_BYTES {
@@ -158,9 +186,11 @@ impl State {
         Some(path)
     }
 
-    /// What each of a node's names leads to now, whether or not that is still the node.
+    /// Returns the location that each of a node's names leads to now. Another file may have
+    /// replaced the node there.
     pub(super) fn places(&self, id: NodeId) -> io::Result<impl Iterator<Item = io::Result<Place>>> {
-        let (node, share) = (self.nodes.get(id)?, self.share_of(id)?);
+        let node = self.nodes.get(id)?;
+        let share = self.share_of(id)?;
         let index = share.view.ok_or(Errno::STALE)?;
         let view = self.view(index)?;
         let top = self.nodes.is_top(id).then(|| share.prefix.clone());
@@ -179,24 +209,26 @@ impl State {
         }))
     }
 
-    /// Where a node is, or `ESTALE` if none of its names leads to it any more.
+    /// Returns a node's location, and rebinds the node if its file has moved to another inode.
+    /// Fails with `ESTALE` if none of its names leads to it any more.
     pub(super) fn locate(&mut self, id: NodeId) -> io::Result<Place> {
         let node = self.nodes.get(id)?;
         let mut other = None;
         for place in self.places(id)? {
             let place = place?;
-            if node.is(&place.entry) {
+            if node.is_backed_by(&place.entry) {
                 return Ok(place);
             }
             other = Some(place);
         }
-        let place = other.filter(|place| self.may_become(id, node, &place.entry));
+        let place = other.filter(|place| self.should_rebind(id, node, &place.entry));
         let place = place.ok_or(Errno::STALE)?;
         self.rebind(id, &place.entry)?;
         Ok(place)
     }
 
-    /// Like [`locate`](Self::locate), but `None` for a file that lives on without a name.
+    /// Like [`locate`](Self::locate), but returns `None` for a file that is reachable only through
+    /// its descriptor.
     pub(super) fn locate_if_named(&mut self, id: NodeId) -> io::Result<Option<Place>> {
         match self.locate(id) {
             Err(error) if is(&error, Errno::STALE) && self.descriptors.has(id) => Ok(None),
@@ -204,38 +236,42 @@ impl State {
         }
     }
 
-    /// Whether a node goes on as `entry`, which has taken its name.
-    fn may_become(&self, id: NodeId, node: &Node, entry: &Entry) -> bool {
+    /// Returns whether a node should be rebound to `entry`, which now has the node's name.
+    fn should_rebind(&self, id: NodeId, node: &Node, entry: &Entry) -> bool {
         if !node.has_format(entry) || node.names.len() > 1 {
             return false;
         }
-        // Between layers it is the same file: copied, landed, applied or discarded.
+        // A change of layer keeps the file's identity: it was copied up, applied or discarded.
         if node.backing.layer != entry.layer || self.nodes.is_top(id) {
             return true;
         }
         match node.format {
-            // The host saved it by renaming. The guest's watches on the file live on this way.
+            // The host saved the file by renaming over it. Keeping the node keeps the guest's
+            // watches.
             FileType::RegularFile => node.opens == 0 && !self.descriptors.has(id),
             FileType::Directory => entry.layer != Layer::Host,
             _ => false,
         }
     }
 
-    /// Moves a node to another inode. The guest's descriptors follow.
+    /// Makes `entry` the node's backing inode. The guest's open descriptors then use that inode.
     pub(super) fn rebind(&mut self, id: NodeId, entry: &Entry) -> io::Result<()> {
-        let ino = self.ino(&entry.meta);
+        let ino = self.guest_ino(&entry.meta);
         let was_on_host = self.nodes.get(id)?.backing.layer == Layer::Host;
         let node = self.nodes.set_backing(id, Backing::of(entry))?;
-        // `rm -r` and SQLite take a change of number for an attack. A file can keep its number
-        // only while the inode exists, or another file might get the same.
-        if !(entry.meta.is_dir() || (was_on_host && entry.layer != Layer::Host)) {
+        // `rm -r` and SQLite treat a changed inode number as an attack, so directories and
+        // copied-up files keep theirs. A file can keep its number only while the old inode exists,
+        // or another file might get the same one.
+        let is_copied_up = was_on_host && entry.layer != Layer::Host;
+        if !entry.meta.is_dir() && !is_copied_up {
             node.ino = ino;
         }
         self.descriptors.close(id);
         Ok(())
     }
 
-    /// Where a directory is, with the rules for what is in it brought up to date.
+    /// Returns a directory's location. The first call for a node also follows the references of the
+    /// guarded files in it.
     pub(super) fn enter(&mut self, id: NodeId) -> io::Result<Place> {
         let place = self.locate(id)?;
         if !place.entry.meta.is_dir() {
@@ -244,11 +280,12 @@ impl State {
         if self.nodes.get(id)?.followed.is_some() {
             return Ok(place);
         }
-        self.follow(id, &place, Duration::MAX)?;
+        self.follow_ancestors(id, &place, Duration::MAX)?;
         self.locate(id)
     }
 
-    /// Checks that a node's share can be written at all, and brings its rules up to date.
+    /// Fails with `EROFS` if a node's share is read-only. Otherwise follows references, so that the
+    /// rules are up to date for a write.
     pub(super) fn before_change(&mut self, id: NodeId) -> io::Result<()> {
         if id == super::wire::ROOT || self.share_of(id)?.readonly {
             return fail(Errno::ROFS);
@@ -256,53 +293,75 @@ impl State {
         match self.locate_if_named(id)? {
             Some(place) => {
                 self.view_mut(place.view)?.follow_everywhere()?;
-                self.follow(id, &place, FOLLOW_INTERVAL)
+                self.follow_ancestors(id, &place, FOLLOW_INTERVAL)
             }
             None => Ok(()),
         }
     }
 
-    /// Follows the guarded files in each directory down to a node, unless that is recent.
-    fn follow(&mut self, id: NodeId, place: &Place, interval: Duration) -> io::Result<()> {
-        let (mut at, mut due, mut renewed) = (Some(id), Vec::new(), Vec::new());
+    /// Follows the references of the guarded files in each directory from the top of the view down
+    /// to a node. Skips the directories where that was done within `interval`.
+    fn follow_ancestors(
+        &mut self,
+        id: NodeId,
+        place: &Place,
+        interval: Duration,
+    ) -> io::Result<()> {
+        let mut current = Some(id);
+        let mut due_dirs = Vec::new();
+        let mut due_nodes = Vec::new();
         let mut is_due = true;
         for path in place.path.ancestors() {
-            // Above the top of a volume there are no nodes, and the top's time counts.
-            if let Some(node) = at.and_then(|id| self.nodes.get(id).ok()) {
+            // The directories above the top of a volume have no nodes. They are due if the top is.
+            if let Some(id) = current
+                && let Ok(node) = self.nodes.get(id)
+            {
                 let is_dir = node.format == FileType::Directory || node.names.is_empty();
                 is_due = is_dir && node.followed.is_none_or(|time| time.elapsed() > interval);
-                renewed.extend(at.filter(|_| is_due));
-                at = node.names.first().map(|(parent, _)| *parent);
+                if is_due {
+                    due_nodes.push(id);
+                }
+                current = node.names.first().map(|(parent, _)| *parent);
             }
-            due.extend(is_due.then_some(path));
+            if is_due {
+                due_dirs.push(path);
+            }
         }
+
         let view = self.view_mut(place.view)?;
-        due.into_iter().rev().try_for_each(|dir| view.follow(dir))?;
-        for id in renewed {
+        for dir in due_dirs.into_iter().rev() {
+            view.follow(dir)?;
+        }
+        for id in due_nodes {
             self.nodes.get_mut(id)?.followed = Some(Instant::now());
         }
         Ok(())
     }
 
-    /// The node for what `name` leads to, with one more reference by the guest.
+    /// Returns the node for `name`, creating it if necessary, and adds one to its lookup count.
     pub(super) fn remember(&mut self, name: Name, place: &Place) -> io::Result<NodeId> {
         let entry = &place.entry;
-        let linked = entry.meta.nlink() > 1 && !entry.meta.is_dir() && !entry.is_guarded_original();
+        let has_links =
+            entry.meta.nlink() > 1 && !entry.meta.is_dir() && !entry.is_guarded_original();
         let id = match self.nodes.named(&name) {
-            Some(id) if self.nodes.get(id)?.is(entry) => id,
-            Some(id) if self.may_become(id, self.nodes.get(id)?, entry) => {
+            Some(id) if self.nodes.get(id)?.is_backed_by(entry) => id,
+            Some(id) if self.should_rebind(id, self.nodes.get(id)?, entry) => {
                 self.rebind(id, entry)?;
                 id
             }
             _ => {
                 self.nodes.check_room()?;
-                let known = linked.then(|| self.other_link(place)).flatten();
+                let known = if has_links {
+                    self.node_of_other_link(place)
+                } else {
+                    None
+                };
                 let id = known.unwrap_or_else(|| self.add_node(place));
                 self.nodes.add_name(id, name);
                 id
             }
         };
-        if linked {
+        if has_links {
             self.nodes.allow_links(id);
         }
         let node = self.nodes.get_mut(id)?;
@@ -310,18 +369,21 @@ impl State {
         Ok(id)
     }
 
-    /// The node of another link to the same file. An inode's number may have been used again.
-    fn other_link(&self, place: &Place) -> Option<NodeId> {
+    /// Returns the existing node of another hard link to the file at `location`. Checks that the
+    /// node's file still exists, because inode numbers are reused.
+    fn node_of_other_link(&self, place: &Place) -> Option<NodeId> {
         let id = self.nodes.linked(place.share, Backing::of(&place.entry))?;
         let node = self.nodes.get(id).ok()?;
         let mut others = self.places(id).ok()?.flatten();
-        let alive = self.descriptors.has(id) || others.any(|other| node.is(&other.entry));
-        (alive && node.is(&place.entry)).then_some(id)
+        let alive = self.descriptors.has(id) || others.any(|other| node.is_backed_by(&other.entry));
+        (alive && node.is_backed_by(&place.entry)).then_some(id)
     }
 
+    /// Creates a node for `location`. For a directory that is not local, also asks the supervisor
+    /// to watch it.
     fn add_node(&mut self, place: &Place) -> NodeId {
         let entry = &place.entry;
-        let ino = self.ino(entry.merged.as_ref().unwrap_or(&entry.meta));
+        let ino = self.guest_ino(entry.merged.as_ref().unwrap_or(&entry.meta));
         if entry.meta.is_dir() && entry.disposition != Disposition::Local {
             self.broker.watch(place.view, &place.path);
         }
@@ -329,25 +391,33 @@ impl State {
         self.nodes.insert(node)
     }
 
-    /// Readies a node to be changed: afterwards its backing is the guest's to write. Returns its
-    /// place, or `None` for a file without a name. Without `data` its content may be lost.
-    pub(super) fn make_writable(&mut self, id: NodeId, data: bool) -> io::Result<Option<Place>> {
+    /// Prepares a node for a write. Copies up a guarded file, and separates a shared file from hard
+    /// links that the guest does not know. If `copy_content` is false, such a copy is empty.
+    ///
+    /// Returns the node's location, or `None` for a file without a name.
+    pub(super) fn make_writable(
+        &mut self,
+        id: NodeId,
+        copy_content: bool,
+    ) -> io::Result<Option<Place>> {
         self.before_change(id)?;
         let Some(mut place) = self.locate_if_named(id)? else {
-            // The inode may have a name that we do not know, and that name may be guarded.
-            let own = self.nodes.get(id)?.backing.layer != Layer::Host;
+            // A host inode may still have a name that the server does not know, and that name may
+            // be guarded.
+            let is_in_store = self.nodes.get(id)?.backing.layer != Layer::Host;
             let single_file = self.share_of(id)?.view.is_none();
             let file = &self.descriptors.get(id).ok_or(Errno::STALE)?.file;
-            let safe = own || single_file || file.metadata()?.nlink() == 0;
+            let safe = is_in_store || single_file || file.metadata()?.nlink() == 0;
             return if safe { Ok(None) } else { fail(Errno::STALE) };
         };
+
         Layer::for_writes(place.entry.disposition)?;
         self.note_change(&place, true)?;
         let view = self.view(place.view)?;
         if place.entry.is_guarded_original() {
-            view.copy_up(&place.path, &place.entry, data)?;
+            view.copy_up(&place.path, &place.entry, copy_content)?;
         } else if let Some(names) = self.names_if_linked_elsewhere(id, &place)? {
-            view.unshare(&names, &place.entry, data)?;
+            view.unshare(&names, &place.entry, copy_content)?;
         } else {
             return Ok(Some(place));
         }
@@ -356,24 +426,27 @@ impl State {
         Ok(Some(place))
     }
 
-    /// A shared file's known names, if it has further links. Those may lie outside the share, or
-    /// be guarded, so nothing is written through to them.
+    /// Returns the known names of a shared file, if it also has other hard links. Those may be
+    /// guarded or outside the share, so writes must not reach them.
     fn names_if_linked_elsewhere(
         &self,
         id: NodeId,
-        at: &Place,
+        location: &Place,
     ) -> io::Result<Option<Vec<PathBuf>>> {
-        let (node, meta) = (self.nodes.get(id)?, &at.entry.meta);
-        if at.entry.layer != Layer::Host || meta.is_dir() || meta.nlink() <= 1 {
+        let node = self.nodes.get(id)?;
+        let meta = &location.entry.meta;
+        if location.entry.layer != Layer::Host || meta.is_dir() || meta.nlink() <= 1 {
             return Ok(None);
         }
-        let ours = |place: &Place| node.is(&place.entry) && !place.entry.is_guarded_original();
-        let places = self.places(id)?.flatten().filter(ours);
+        let is_writable_name =
+            |link: &Place| node.is_backed_by(&link.entry) && !link.entry.is_guarded_original();
+        let places = self.places(id)?.flatten().filter(is_writable_name);
         let names: Vec<_> = places.map(|place| place.path).collect();
         Ok(((names.len() as u64) < meta.nlink()).then_some(names))
     }
 
-    /// Records that the guest is about to change a path, which `existed` or is to be created.
+    /// Reports a change by the guest to the supervisor. `existed` is false if the guest is creating
+    /// the path.
     pub(super) fn note_change(&mut self, place: &Place, existed: bool) -> io::Result<()> {
         let view = self.views.get(place.view).ok_or(Errno::IO)?;
         self.activity.record(view, place, existed);

@@ -1,13 +1,17 @@
-//! The FUSE protocol's numbers and layouts, from Linux's `include/uapi/linux/fuse.h`.
+//! The FUSE protocol's constants and message layouts, from Linux's `include/uapi/linux/fuse.h`.
+//!
+//! A struct named `...In` is part of a request, and one named `...Out` is part of a reply.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) const MAJOR: u32 = 7;
 pub(crate) const MINOR: u32 = 38;
-/// The first version that virtio-fs was part of.
+/// The first protocol version that supports virtio-fs.
 pub(crate) const OLDEST_MINOR: u32 = 31;
+/// The node id of the root directory.
 pub(crate) const ROOT: u64 = 1;
 
+/// The opcodes of requests.
 pub(crate) mod op {
     pub(crate) const LOOKUP: u32 = 1;
     pub(crate) const FORGET: u32 = 2;
@@ -44,8 +48,8 @@ pub(crate) mod op {
     pub(crate) const COPY_FILE_RANGE: u32 = 47;
 }
 
-/// Capabilities, agreed in `INIT`.
-pub(crate) mod can {
+/// The capability flags that `INIT` negotiates.
+pub(crate) mod capability {
     pub(crate) const ASYNC_READ: u32 = 1 << 0;
     pub(crate) const ATOMIC_O_TRUNC: u32 = 1 << 3;
     pub(crate) const BIG_WRITES: u32 = 1 << 5;
@@ -57,7 +61,7 @@ pub(crate) mod can {
     pub(crate) const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
 }
 
-/// The fields that a `SETATTR` sets.
+/// The bits of `SetattrIn::valid`, which say which attributes to change.
 pub(crate) mod set {
     pub(crate) const MODE: u32 = 1 << 0;
     pub(crate) const UID: u32 = 1 << 1;
@@ -69,12 +73,15 @@ pub(crate) mod set {
     pub(crate) const MTIME_NOW: u32 = 1 << 8;
 }
 
+/// In a reply to an open: the data that the guest has cached is still valid.
 pub(crate) const OPEN_KEEP_CACHE: u32 = 1 << 1;
+/// In a reply to `OPENDIR`: the guest may cache the listing.
 pub(crate) const OPEN_CACHE_DIR: u32 = 1 << 3;
-/// A write of a mapped page, whose file handle and flags are only a guess.
+/// Marks a write of a mapped page. The request's file handle and flags are only the kernel's guess.
 pub(crate) const WRITE_CACHE: u32 = 1 << 0;
 pub(crate) const FSYNC_DATA_ONLY: u32 = 1 << 0;
 
+/// Declares structs that convert to and from bytes, with all fields visible to the crate.
 macro_rules! layouts {
     ($(struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
         #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]

@@ -1,4 +1,8 @@
-//! Lets the harmless part of a change to git's config and pointer files reach the host at once.
+//! Applies harmless changes to git's config and pointer files at once, without review.
+//!
+//! These files are held, because they can make the host's git run a program. But everyday commands
+//! such as `git clone` and `git worktree add` write them too. A pointer file is one that tells git
+//! where another directory is: a `.git` file, `commondir` or `gitdir`.
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -7,42 +11,61 @@ use std::path::{Component, Path, PathBuf};
 use belljar_policy::paths::{Disposition, Followed, Kind, Reason};
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
+use tracing::debug;
 
 use super::ServedView;
 use super::harmless::is_harmless;
-use crate::common::disk::{Draft, MAX_TEXT_BYTES, SAFE_MODE, Version, is, parent};
+use crate::common::disk::{Draft, MAX_TEXT_BYTES, SAFE_MODE, Version, fail, is, parent};
 use crate::common::git::{self, Config, Edit};
 use crate::common::view::{Entry, Layer};
 
-/// A config that we land stays far below the size up to which the next run can follow it.
-const MAX_LANDED_BYTES: usize = 128 << 10;
+/// The size limit of a config after an automatic edit. It is far below the largest config whose
+/// references the next run can follow.
+const MAX_APPLIED_CONFIG_BYTES: usize = 128 << 10;
+
+/// The result of applying a config's harmless keys to the host.
+struct ConfigUpdate {
+    /// The edits that were applied.
+    edits: Vec<Edit>,
+    /// Whether nothing of the guest's change is left to hold.
+    is_complete: bool,
+    /// Whether the host had no such config before.
+    is_new: bool,
+}
 
 impl ServedView {
-    /// The default that holds `entry`, if that is all that does.
-    fn only_guard(&self, entry: &Entry) -> Option<Reason> {
-        let decision = self.rules.decision(entry.scope);
-        let plain = entry.meta.is_file() && !self.config.review;
-        decision.reason.filter(|_| plain)
+    /// Returns the reason of the default rule that holds `entry`. Returns `None` unless the entry
+    /// is a regular file and that rule is the only thing that holds it.
+    fn sole_hold_reason(&self, entry: &Entry) -> Option<Reason> {
+        if !entry.meta.is_file() || self.config.review {
+            return None;
+        }
+        self.rules.decision(entry.scope).reason
     }
 
-    /// Lands what is harmless in the file at `path`, which the guest has finished writing.
-    /// If that fails, the file simply stays held.
+    /// Applies the harmless part of the held file at `path`, which the guest has finished writing.
+    /// If this fails, the file stays held.
     pub(crate) fn land_if_harmless(&mut self, path: &Path) -> io::Result<()> {
         let entry = self.get(path)?;
-        match self.only_guard(&entry) {
-            _ if entry.layer != Layer::Held => Ok(()),
-            Some(Reason::GitConfig) => self.land_config(path, entry.meta.mode()),
-            Some(Reason::GitPointer) => self.land_pointer(path, entry.meta.mode()),
+        if entry.layer != Layer::Held {
+            return Ok(());
+        }
+        match self.sole_hold_reason(&entry) {
+            Some(Reason::GitConfig) => self.auto_apply_config(path, entry.meta.mode()),
+            Some(Reason::GitPointer) => self.auto_apply_pointer(path, entry.meta.mode()),
             _ => Ok(()),
         }
     }
 
-    /// Whether removing a guarded host file needs no review, as creating it needed none.
+    /// Returns whether a guarded host file can be removed without review, because creating it would
+    /// not have needed one.
     pub(super) fn may_remove_at_once(&self, path: &Path, entry: &Entry) -> bool {
-        match self.only_guard(entry) {
-            _ if entry.layer != Layer::Host => false,
-            Some(Reason::GitConfig) => self.holds_own_keys(path),
-            // The workspace's own pointer is what makes it a checkout.
+        if entry.layer != Layer::Host {
+            return false;
+        }
+        match self.sole_hold_reason(entry) {
+            Some(Reason::GitConfig) => self.has_only_own_keys(path),
+            // Without its own `.git` file the workspace would no longer be a checkout.
             Some(Reason::GitPointer) if path != Path::new(".git") => {
                 let text = self.host.text(path);
                 text.is_some_and(|text| self.is_harmless_pointer(path, &text))
@@ -51,81 +74,111 @@ impl ServedView {
         }
     }
 
-    /// Whether the host's file at `old` is a config that the guest could as well write at `new`.
+    /// Returns whether the host's file at `old` is a config that the guest created, and could also
+    /// create at `new` without review.
     pub(super) fn is_own_config(&self, old: &Path, new: &Path) -> io::Result<bool> {
         let decision = self.rules.decide(new, false);
         let config = self.host.text(old).and_then(|text| Config::parse(&text));
-        Ok(self.holds_own_keys(old)
+        Ok(self.has_only_own_keys(old)
             && decision.reason == Some(Reason::GitConfig)
             && config.is_some_and(|config| config.last("core", "worktree").is_none())
             && !self.store(Layer::Held)?.is_marked(old)?)
     }
 
-    fn holds_own_keys(&self, path: &Path) -> bool {
-        let config = || Config::parse(&self.host.text(path)?);
-        let none = Config::default();
-        self.own_configs.contains(path)
-            && config().is_some_and(|config| {
-                let edits = config.edits_since(&none);
-                edits
-                    .iter()
-                    .all(|edit| self.is_harmless_edit(path, edit, &none))
-            })
+    /// Returns whether the guest created the host's config at `path`, and it still has only
+    /// harmless keys.
+    fn has_only_own_keys(&self, path: &Path) -> bool {
+        if !self.own_configs.contains(path) {
+            return false;
+        }
+        let Some(config) = self.host.text(path).and_then(|text| Config::parse(&text)) else {
+            return false;
+        };
+        let empty = Config::default();
+        let edits = config.edits_since(&empty);
+        edits
+            .iter()
+            .all(|edit| self.is_harmless_edit(path, edit, &empty))
     }
 
-    /// The guest's bytes never land, only our own rendering of the harmless keys in them. So a
-    /// file that git and we would read differently can do no harm.
-    fn land_config(&mut self, path: &Path, mode: u32) -> io::Result<()> {
+    /// Applies the harmless keys of the held config at `path` to the host's config. If that covers
+    /// the guest's whole change, the file is no longer held.
+    ///
+    /// The guest's bytes never reach the host: the keys are parsed and written out again. So a file
+    /// that git would parse differently from this crate can do no harm.
+    fn auto_apply_config(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         let store = self.store(Layer::Held)?;
         let parse = |text: &[u8]| Config::parse(text).ok_or(Errno::INVAL);
         let guest = parse(&store.tree.read(path, MAX_TEXT_BYTES)?)?;
         let mark = store.mark(path);
         let base = parse(mark.as_ref().map_or(&[], |mark| &mark.text))?;
 
+        // Update the file as git does: create the lock file, write it, and rename it into place.
         let lock = git::lock_name(path);
         let host_mode = self
             .host
             .stat(path)?
             .map_or(mode & 0o666, |meta| meta.mode());
-        let mut locked = self.host.create(&lock, host_mode & SAFE_MODE)?;
-        let landed = (|| {
+        let mut lock_file = self.host.create(&lock, host_mode & SAFE_MODE)?;
+        let mut update_host = || {
             let on_host = self.host.stat(path)?;
             let host = match &on_host {
                 Some(_) => parse(&self.host.read(path, MAX_TEXT_BYTES)?)?,
                 None if mark.is_none() => Config::default(),
-                None => return Err(io::Error::from(Errno::NOENT)),
+                None => return fail(Errno::NOENT),
             };
+
             let mut edits = guest.edits_since(&base);
-            let asked = edits.len();
+            let requested = edits.len();
             edits.retain(|e| {
                 !host.conflicts_with(e, &base) && self.is_harmless_edit(path, e, &host)
             });
             if !edits.is_empty() {
-                let edited = host
-                    .edited(&edits)
-                    .filter(|new| new.text().len() <= MAX_LANDED_BYTES);
-                locked.write_all(edited.ok_or(Errno::INVAL)?.text())?;
+                let edited = host.edited(&edits).ok_or(Errno::INVAL)?;
+                if edited.text().len() > MAX_APPLIED_CONFIG_BYTES {
+                    return fail(Errno::INVAL);
+                }
+                lock_file.write_all(edited.text())?;
                 self.host
                     .rename(&lock, &self.host, path, RenameFlags::empty())?;
             }
-            let whole = edits.len() == asked
+
+            let is_complete = edits.len() == requested
                 && guest.comments() == base.comments()
                 && (host_mode ^ mode) & SAFE_MODE == 0
-                && (on_host.is_some() || asked > 0);
-            Ok((edits, whole, on_host.is_none()))
-        })();
-        if !landed.as_ref().is_ok_and(|(edits, ..)| !edits.is_empty()) {
+                && (on_host.is_some() || requested > 0);
+            Ok(ConfigUpdate {
+                edits,
+                is_complete,
+                is_new: on_host.is_none(),
+            })
+        };
+        let update = update_host();
+        let is_lock_renamed = update.as_ref().is_ok_and(|update| !update.edits.is_empty());
+        if !is_lock_renamed {
             self.host.remove(&lock, false)?;
         }
 
-        let (edits, whole, is_new) = landed?;
-        if whole {
-            self.release(path)?;
+        let ConfigUpdate {
+            edits,
+            is_complete,
+            is_new,
+        } = update?;
+        debug!(
+            ?path,
+            keys = edits.len(),
+            is_complete,
+            "applied harmless git config keys"
+        );
+        if is_complete {
+            self.drop_held_copy(path)?;
         } else if !edits.is_empty() {
+            // The keys that are still held are now relative to the edited config.
             let base = base.edited(&edits).ok_or(Errno::INVAL)?;
             let version = Version::of_text(base.text(), host_mode);
             store.mark_as(path, version, base.text())?.set()?;
         }
+
         if is_new && !edits.is_empty() {
             self.own_configs.insert(path.into());
         }
@@ -137,6 +190,8 @@ impl ServedView {
         Ok(())
     }
 
+    /// Returns whether `edit` may be applied without review to `host`, which is the config at
+    /// `path`.
     fn is_harmless_edit(&self, path: &Path, edit: &Edit, host: &Config) -> bool {
         if edit.key.is("core", "worktree") {
             return self.has_room_to_follow() && self.submodule_checkout(path, edit).is_some();
@@ -144,34 +199,36 @@ impl ServedView {
         is_harmless(edit, host)
     }
 
-    /// Where a submodule's `core.worktree` leads, if that is an ordinary directory of the
-    /// repository that it belongs to. The host's git writes files there.
+    /// Returns the directory that an edit of a submodule's `core.worktree` names. The host's git
+    /// writes files there, so this returns `None` unless it is an ordinary shared directory within
+    /// the superproject, reached without a symlink.
     fn submodule_checkout(&self, config: &Path, edit: &Edit) -> Option<PathBuf> {
         let [Some(value)] = edit.values.as_slice() else {
             return None;
         };
-        let owner: PathBuf = config.iter().take_while(|name| *name != ".git").collect();
-        config
-            .strip_prefix(&owner)
-            .ok()?
-            .strip_prefix(".git/modules")
-            .ok()?;
-        let target = self.absolute(parent(config), git::path_of(value))?;
+        let superproject: PathBuf = config.iter().take_while(|name| *name != ".git").collect();
+        if !config.starts_with(superproject.join(".git/modules")) {
+            return None;
+        }
+        let target = self.absolute_target(parent(config), git::path_of(value))?;
         let target = target.strip_prefix(&self.config.path).ok()?;
+
         let scope = self.rules.scope(target, Kind::Directory);
-        let ordinary = target.starts_with(&owner)
-            && target != owner
+        let is_ordinary = target.starts_with(&superproject)
+            && target != superproject
             && !scope.in_git_dir()
             && self.rules.decision(scope).disposition == Disposition::Share;
         let opened = self.host.open(target, OFlags::PATH);
-        let direct = match opened.and_then(|file| file.metadata()) {
+        let is_dir_or_missing = match opened.and_then(|file| file.metadata()) {
             Ok(meta) => meta.is_dir(),
             Err(error) => is(&error, Errno::NOENT),
         };
-        (ordinary && direct).then(|| target.into())
+        (is_ordinary && is_dir_or_missing).then(|| target.into())
     }
 
-    fn land_pointer(&mut self, path: &Path, mode: u32) -> io::Result<()> {
+    /// Applies the held pointer file at `path` if it is harmless and the host has not changed it.
+    /// Otherwise the file stays held.
+    fn auto_apply_pointer(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         let store = self.store(Layer::Held)?;
         let text = store.tree.read(path, MAX_TEXT_BYTES)?;
         let base = store.mark(path).map(|mark| mark.base);
@@ -182,11 +239,13 @@ impl ServedView {
         {
             return Ok(());
         }
+
         let mut followed = Vec::new();
         if path.ends_with(".git") {
-            // The repository may look for hooks in its new checkout, where the guest could write.
+            // The repository may look for hooks in its new checkout. Keep the pointer held if the
+            // guest could already have written something there.
             let mut follower = self.follower();
-            follower.pointer(parent(path), &text);
+            follower.follow_pointer(parent(path), &text);
             followed = follower.finish()?;
             if !self.has_room_to_follow() {
                 return Ok(());
@@ -194,24 +253,27 @@ impl ServedView {
             for (target, what) in &followed {
                 let unguarded = self.disposition(target, Kind::File) == Disposition::Share;
                 let present = self.host.stat(target)?;
-                let detour = present.as_ref().is_some_and(|meta| meta.is_symlink());
-                if unguarded && present.is_some() && (*what == Followed::Target || detour) {
+                let is_symlink = present.as_ref().is_some_and(|meta| meta.is_symlink());
+                if unguarded && present.is_some() && (*what == Followed::Target || is_symlink) {
                     return Ok(());
                 }
             }
         }
+
         let draft = Draft::new(&self.host, parent(path));
         draft.write(&text, mode & 0o666)?;
         draft.publish(&self.host, path)?;
-        self.release(path)?;
+        self.drop_held_copy(path)?;
 
+        debug!(?path, "applied a harmless git pointer file");
         for (target, what) in followed {
             self.rules.follow(&target, what);
         }
         Ok(())
     }
 
-    /// Whether a pointer file keeps git inside directories whose config and hooks are guarded.
+    /// Returns whether a pointer file with the content `text` keeps git within directories whose
+    /// config and hooks are guarded.
     fn is_harmless_pointer(&self, path: &Path, text: &[u8]) -> bool {
         let dir = parent(path);
         let in_worktree_dir = parent(dir).ends_with("worktrees");
@@ -219,58 +281,66 @@ impl ServedView {
         if line.iter().any(u8::is_ascii_control) || line.ends_with(b" ") {
             return false;
         }
+
         if path.ends_with("commondir") {
             return in_worktree_dir && line == b"../.." && self.is_git_dir(parent(parent(dir)));
         }
         if path.ends_with("gitdir") {
-            let target = self.absolute(dir, git::path_of(line));
+            let target = self.absolute_target(dir, git::path_of(line));
             let inside =
                 |t: PathBuf| t.ends_with(".git") && t.starts_with(&self.config.git.workspace);
             return in_worktree_dir && target.is_some_and(inside);
         }
-        let target = line
-            .strip_prefix(b"gitdir: ")
-            .filter(|_| path.ends_with(".git"));
-        let Some(target) = target.and_then(|to| self.absolute(dir, git::path_of(to))) else {
+
+        if !path.ends_with(".git") {
+            return false;
+        }
+        let target = line.strip_prefix(b"gitdir: ");
+        let Some(target) = target.and_then(|to| self.absolute_target(dir, git::path_of(to))) else {
             return false;
         };
         let outer = self.config.git.outer.as_ref();
-        if let Some(inner) = outer.and_then(|outer| target.strip_prefix(&outer.path).ok()) {
-            let is_worktree = inner.starts_with("worktrees") && inner.iter().count() == 2;
-            return is_worktree || inner.starts_with("modules");
+        if let Some(relative) = outer.and_then(|outer| target.strip_prefix(&outer.path).ok()) {
+            let is_worktree = relative.starts_with("worktrees") && relative.iter().count() == 2;
+            return is_worktree || relative.starts_with("modules");
         }
-        target.strip_prefix(&self.config.path).is_ok_and(|inner| {
-            inner.iter().any(|name| name == ".git")
-                && self.is_git_dir(inner)
-                && self.host.has_dir(inner).unwrap_or(false)
-        })
+        // A directory that cannot be examined counts as missing, so the pointer stays held.
+        target
+            .strip_prefix(&self.config.path)
+            .is_ok_and(|relative| {
+                relative.iter().any(|name| name == ".git")
+                    && self.is_git_dir(relative)
+                    && self.host.has_dir(relative).unwrap_or(false)
+            })
     }
 
-    /// Whether the rules take `dir` for a git directory, and guard it as one.
+    /// Returns whether the rules guard `dir` as a git directory.
     fn is_git_dir(&self, dir: &Path) -> bool {
         let guard = |name| self.rules.scope(&dir.join(name), Kind::File).guard();
         guard("config") == Some(Reason::GitConfig) && guard("hooks/x") == Some(Reason::GitHook)
     }
 
-    /// Where `target` leads from `dir`. A `..` after a name is refused, as that could be a symlink.
-    fn absolute(&self, dir: &Path, target: &Path) -> Option<PathBuf> {
+    /// Returns the absolute path of `target`, which is relative to `dir`. Returns `None` if a `..`
+    /// follows a name, because that name could be a symlink.
+    fn absolute_target(&self, dir: &Path, target: &Path) -> Option<PathBuf> {
         let mut result = self.config.path.join(dir);
-        let mut named = false;
+        let mut has_seen_name = false;
         for component in target.components() {
             match component {
-                Component::ParentDir if named || !result.pop() => return None,
+                Component::ParentDir if has_seen_name || !result.pop() => return None,
                 Component::ParentDir | Component::CurDir => {}
                 other => {
                     result.push(other);
-                    named = true;
+                    has_seen_name = true;
                 }
             }
         }
         Some(result)
     }
 
-    /// Lets the guest see the host's file again.
-    fn release(&self, path: &Path) -> io::Result<()> {
+    /// Drops the held copy of `path` and its whiteout, so that the guest sees the host's file
+    /// again.
+    fn drop_held_copy(&self, path: &Path) -> io::Result<()> {
         let store = self.store(Layer::Held)?;
         store.unmark(path)?;
         store.tree.remove(path, false)

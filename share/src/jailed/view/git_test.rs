@@ -1,4 +1,4 @@
-//! What the server makes of real repositories.
+//! Tests of how the server guards real git repositories.
 
 use belljar_policy::paths::Disposition::Hide;
 use rustix::io::Errno;
@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use crate::testing::{Guest, Site};
 use crate::{Error, prepare};
 
+/// Appends `text` to `.git/config` in the guest, the way git would.
 fn add_config(guest: &Guest, text: &str) {
     guest.put_locked(".git/config", &(guest.read(".git/config").unwrap() + text));
 }
@@ -23,8 +24,9 @@ fn assert_held(site: &Site, guest: &Guest, paths: &[&str]) {
     }
 }
 
+/// Harmless keys reach the host even while other keys of the same file are held.
 #[test]
-fn harmless_keys_land_at_once_even_while_others_are_held() {
+fn harmless_keys_apply_at_once() {
     let site = Site::new(&[]).committed();
     site.git(".", "remote add origin /nowhere");
     let guest = site.start();
@@ -43,15 +45,16 @@ fn harmless_keys_land_at_once_even_while_others_are_held() {
 }
 
 #[test]
-fn the_guest_cannot_write_into_the_hosts_config_lock() {
+fn host_config_lock_is_untouched() {
     let site = Site::new(&[]).committed();
     site.put(".git/config.lock", "host");
     site.start().write(".git/config.lock", "evil").unwrap();
     assert_eq!(site.read(".git/config.lock").unwrap(), "host");
 }
 
+/// A key that both sides changed is a conflict.
 #[test]
-fn apply_merges_git_config_by_key_and_stops_at_a_key_that_both_changed() {
+fn apply_merges_config_by_key() {
     let site = Site::new(&[]).committed();
     let guest = site.start();
     add_config(&guest, "[alias]\n\tst = status\n");
@@ -69,7 +72,7 @@ fn apply_merges_git_config_by_key_and_stops_at_a_key_that_both_changed() {
 }
 
 #[test]
-fn what_guarded_files_point_at_is_held() {
+fn referenced_paths_are_held() {
     let site = Site::new(&[
         (
             "team.config",
@@ -111,8 +114,9 @@ fn what_guarded_files_point_at_is_held() {
     assert_eq!(site.read("bin/other").unwrap(), "shared");
 }
 
+/// The guest also cannot turn an ordinary directory into a repository.
 #[test]
-fn no_directory_becomes_a_repository_and_a_bare_one_is_guarded() {
+fn bare_repositories_are_guarded() {
     let site = Site::new(&[]);
     site.git(".", "init -q --bare bare");
     let guest = site.start();
@@ -125,8 +129,9 @@ fn no_directory_becomes_a_repository_and_a_bare_one_is_guarded() {
     assert_eq!(guest.rename("d", ".git"), Err(Errno::XDEV));
 }
 
+/// A pointer file is applied only if it points into a guarded git directory.
 #[test]
-fn a_pointer_lands_only_while_it_stays_in_a_guarded_git_directory() {
+fn only_harmless_pointers_apply() {
     let site = Site::new(&[]).committed();
     let guest = site.start();
     let pointer = format!("gitdir: {}\n", site.path(".git/worktrees/w").display());
@@ -157,7 +162,7 @@ fn a_pointer_lands_only_while_it_stays_in_a_guarded_git_directory() {
 }
 
 #[test]
-fn a_new_checkout_cannot_bring_its_own_hooks() {
+fn new_checkout_cannot_add_hooks() {
     let site = Site::new(&[]).committed();
     site.git(".", "config core.hooksPath checks");
     let guest = site.start();
@@ -170,8 +175,10 @@ fn a_new_checkout_cannot_bring_its_own_hooks() {
     assert_held(&site, &guest, &["late/checks/pre-commit"]);
 }
 
+/// `core.worktree` must name an ordinary directory, and the guest cannot replace that with a
+/// symlink.
 #[test]
-fn a_submodules_checkout_must_be_an_ordinary_directory_and_stay_one() {
+fn submodule_worktree_is_checked() {
     let site = Site::new(&[]).committed();
     let guest = site.start();
     for (name, checkout) in [
@@ -195,8 +202,9 @@ fn a_submodules_checkout_must_be_an_ordinary_directory_and_stay_one() {
     );
 }
 
+/// Moving and removing a repository that the guest created leaves nothing held.
 #[test]
-fn a_repository_that_the_guest_made_can_be_moved_and_removed_without_a_trace() {
+fn guest_repository_moves_freely() {
     let site = Site::new(&[]);
     let guest = site.start();
     guest.put("tmp/.git/hooks/a.sample", "");
@@ -215,7 +223,7 @@ fn a_repository_that_the_guest_made_can_be_moved_and_removed_without_a_trace() {
 }
 
 #[test]
-fn the_outer_git_directory_is_shared_only_if_it_points_back() {
+fn outer_git_dir_must_point_back() {
     let mut site = Site::new(&[("../outside/other/", ""), ("../forged/", "")]).committed();
     site.git(".", "worktree add -q ../linked");
     site.git(".", "clone -q . ../super");
@@ -247,8 +255,9 @@ fn the_outer_git_directory_is_shared_only_if_it_points_back() {
     }
 }
 
+/// The check works with every index format.
 #[test]
-fn hiding_a_tracked_file_is_refused_in_every_format_of_index() {
+fn hiding_tracked_file_is_refused() {
     let site = Site::new(&[("d/a", ""), ("d/key.pem", "")])
         .committed()
         .rule(Hide, "*.pem");
@@ -265,8 +274,9 @@ fn hiding_a_tracked_file_is_refused_in_every_format_of_index() {
     assert_eq!(site.start().read("d/key.pem"), Err(Errno::NOENT));
 }
 
+/// The guest cannot use modes or a huge config to stop the next run from following references.
 #[test]
-fn the_guest_cannot_keep_the_next_run_from_following() {
+fn guarded_files_stay_readable() {
     let site = Site::new(&[("deep/more.config", ""), ("plain/", "")]).committed();
     site.git(".", "config include.path ../deep/more.config");
     let guest = site.start();
@@ -281,10 +291,11 @@ fn the_guest_cannot_keep_the_next_run_from_following() {
 }
 
 #[test]
-fn a_config_that_takes_endless_work_to_follow_stops_the_start() {
+fn oversized_config_fails_start() {
     let includes = format!("[include]\n{}", "path = config\n".repeat(20));
     let deep = format!("[core]\nhooksPath = {}\n", "a/".repeat(400_000));
-    let (many, large) = ("[a]\n".repeat(60_000), "#".repeat(2 << 20));
+    let many = "[a]\n".repeat(60_000);
+    let large = "#".repeat(2 << 20);
     let own = [&includes, &deep, &many, &large].map(|config| (".git/config", config));
     for (path, config) in own.into_iter().chain([(".git/modules/m/config", &large)]) {
         let site = Site::new(&[(".git/HEAD", "ref: refs/heads/main\n"), (path, config)]);
@@ -293,8 +304,9 @@ fn a_config_that_takes_endless_work_to_follow_stops_the_start() {
     }
 }
 
+/// Creating a directory with the name of a removed config does not undo the removal.
 #[test]
-fn a_directory_in_place_of_a_removed_config_does_not_undo_the_removal() {
+fn mkdir_over_removed_config() {
     let site = Site::new(&[]).committed();
     let guest = site.start();
     guest.unlink(".git/config").unwrap();

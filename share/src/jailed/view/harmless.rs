@@ -1,5 +1,5 @@
-//! The git config keys that may change without review: they name no program and no file, and
-//! send the user's pushes to no new place.
+//! The git config keys that may change without review. They name no program and no file, and they
+//! cannot redirect the user's pushes.
 
 use crate::common::git::{Config, Edit};
 
@@ -49,46 +49,52 @@ const ANY_VALUE: &[&str] = &[
     "user.name",
 ];
 
-/// Whether `edit` may be made to the host's config without review.
+/// Returns whether `edit` may be applied to the host's config without review.
 pub(crate) fn is_harmless(edit: &Edit, host: &Config) -> bool {
     let (section, name) = (&edit.key.section, &edit.key.name);
     let sub = if section.sub.is_some() { ".*" } else { "" };
-    let shape = format!("{}{sub}.{name}", section.name);
+    let pattern = format!("{}{sub}.{name}", section.name);
     let all = |check: &dyn Fn(&[u8]) -> bool| {
         let mut values = edit.values.iter();
         values.all(|value| value.as_deref().is_some_and(check))
     };
-    match shape.as_str() {
+    match pattern.as_str() {
         "core.bare" => all(&|value| value == b"false"),
-        // Git takes an address or a path in place of a remote's name too.
+        // Git also accepts a URL or a path here, so require the name of an existing remote.
         "branch.*.remote" | "branch.*.pushremote" => {
             all(&|name| name == b"." || host.has_remote(name))
         }
         "remote.*.fetch" => all(&writes_only_tracking_refs),
-        // `.gitmodules` is shared and names the same address.
-        "submodule.*.url" => all(&is_plain_address),
-        // A clone gets its first remote. Any later one could take the place of the user's own.
+        // `.gitmodules` is shared, so the guest can already set the same URL there.
+        "submodule.*.url" => all(&is_plain_url),
+        // A new clone may set its first remote. A later remote could replace the user's own.
         "remote.*.url" => {
             let has_remote = host.keys_in("remote").any(|key| key.name == "url");
-            !has_remote && all(&is_plain_address)
+            !has_remote && all(&is_plain_url)
         }
-        shape => ANY_VALUE.contains(&shape),
+        pattern => ANY_VALUE.contains(&pattern),
     }
 }
 
+/// Returns whether a fetch with this refspec writes only under `refs/remotes/`.
 fn writes_only_tracking_refs(refspec: &[u8]) -> bool {
     let mut sides = refspec.split(|&byte| byte == b':').skip(1);
     !refspec.starts_with(b"-") && sides.all(|to| to.starts_with(b"refs/remotes/"))
 }
 
-/// Any other scheme, and `name::address`, makes git run a helper program of that name.
-fn is_plain_address(address: &[u8]) -> bool {
+/// Returns whether git handles `url` itself. Any other scheme, and the form `name::address`, make
+/// git run a helper program of that name.
+fn is_plain_url(url: &[u8]) -> bool {
     let schemes: [&[u8]; 5] = [b"https://", b"http://", b"ssh://", b"git://", b"file://"];
-    let rest = schemes.iter().find_map(|s| address.strip_prefix(*s));
-    let rest = rest.unwrap_or(address);
-    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.~/:@+ ".contains(byte);
+    let rest = schemes.iter().find_map(|s| url.strip_prefix(*s));
+    let rest = rest.unwrap_or(url);
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.~/:@+ ".contains(byte);
     let has = |part: &[u8]| rest.windows(part.len()).any(|window| window == part);
-    rest.iter().all(plain) && !rest.starts_with(b"-") && !has(b"::") && !has(b"://") && !has(b"@-")
+    rest.iter().all(is_plain)
+        && !rest.starts_with(b"-")
+        && !has(b"::")
+        && !has(b"://")
+        && !has(b"@-")
 }
 
 #[cfg(test)]
@@ -99,10 +105,12 @@ mod tests {
         Config::parse(text.as_bytes()).unwrap()
     }
 
+    /// A key is harmless only if it runs nothing and redirects nothing.
     #[test]
-    fn only_keys_that_run_nothing_and_redirect_nothing_are_harmless() {
+    fn harmless_and_harmful_keys() {
         let harmless = |host: &str, added: &str| {
-            let (host, both) = (parse(host), parse(&format!("{host}\n{added}")));
+            let both = parse(&format!("{host}\n{added}"));
+            let host = parse(host);
             both.edits_since(&host)
                 .iter()
                 .all(|edit| is_harmless(edit, &host))

@@ -1,4 +1,4 @@
-//! Renames, within a layer and between layers.
+//! Renames entries, within a layer or from one layer to another.
 
 use std::fs::Metadata;
 use std::io;
@@ -12,21 +12,24 @@ use super::ServedView;
 use crate::common::disk::{Draft, PendingMark, check_path, fail, is, kind_of, parent};
 use crate::common::view::{Entry, Layer};
 
-/// A directory with more in it is moved by `mv`, one file at a time.
-const MAX_MOVED: usize = 1_000_000;
+/// Renaming a directory with more entries than this fails with `EXDEV`. `mv` then moves the files
+/// one at a time.
+const MAX_MOVED_ENTRIES: usize = 1_000_000;
 
-/// What the guest sees beneath a directory, parents first, by paths relative to it.
+/// The entries that the guest sees beneath a directory, parents first. The paths are relative to
+/// the directory.
 pub(crate) type Contents = Vec<(PathBuf, Entry)>;
 
 impl ServedView {
-    /// Renames `from` to `to`, and returns what moved along with it.
+    /// Renames `from` to `to`. For a directory, returns the entries that moved with it.
     pub(crate) fn rename(
         &mut self,
         from: &Path,
         to: &Path,
         flags: RenameFlags,
     ) -> io::Result<Contents> {
-        let (source, target) = (self.get(from)?, self.find(to)?);
+        let source = self.get(from)?;
+        let target = self.find(to)?;
         if flags == RenameFlags::NOREPLACE && target.is_some() {
             return fail(Errno::EXIST);
         }
@@ -36,14 +39,17 @@ impl ServedView {
         if to.starts_with(from) {
             return fail(Errno::INVAL);
         }
+
+        // Fail if the rules forbid writing either name.
         Layer::for_writes(source.disposition)?;
         Layer::for_writes(self.disposition(to, kind_of(&source.meta)))?;
         if let Some(target) = &target {
             Layer::for_writes(target.disposition)?;
         }
+
         if flags == RenameFlags::EXCHANGE {
             let target = target.ok_or(Errno::NOENT)?;
-            return self.exchange([(from, &source), (to, &target)]);
+            return self.exchange(from, &source, to, &target);
         }
         match (source.meta.is_dir(), &target) {
             (true, Some(target)) if !target.meta.is_dir() => fail(Errno::NOTDIR),
@@ -57,8 +63,10 @@ impl ServedView {
         }
     }
 
-    /// A file changes layers by being copied, since programs save by renaming and few of them
-    /// expect `EXDEV` within one directory.
+    /// Renames anything except a directory.
+    ///
+    /// A file that changes layers is copied. Failing with `EXDEV` would break programs that save by
+    /// renaming, since few of them expect that error within one directory.
     fn rename_file(
         &mut self,
         from: &Path,
@@ -67,7 +75,7 @@ impl ServedView {
         target: Option<Entry>,
         flags: RenameFlags,
     ) -> io::Result<()> {
-        let layer = self.place(to, kind_of(&source.meta))?;
+        let layer = self.prepare_layer(to, kind_of(&source.meta))?;
         let in_place = source.layer == layer && !source.is_guarded_original();
         let root = self.root(layer)?;
         if layer == Layer::Host {
@@ -81,6 +89,7 @@ impl ServedView {
             }
             _ => None,
         };
+
         if in_place {
             root.rename(from, root, to, flags)?;
         } else {
@@ -93,6 +102,7 @@ impl ServedView {
             self.keep_times(layer, to, source);
         }
         mark.map_or(Ok(()), PendingMark::set)?;
+
         if let Some(old) = target
             && Layer::for_writes(old.disposition)? != layer
         {
@@ -104,8 +114,9 @@ impl ServedView {
         Ok(())
     }
 
-    /// A name can be shared for one kind of entry and guarded for another. The host's entry of
-    /// that other kind must stay, even when the guest does not see it.
+    /// Fails with `EXDEV` if the host has a guarded entry at `path`, even one that the guest does
+    /// not see. This can happen because a name may be shared for one kind of entry and guarded for
+    /// another.
     fn check_replaceable(&self, path: &Path) -> io::Result<()> {
         match self.host.stat(path)? {
             Some(meta) if self.disposition(path, kind_of(&meta)) != Disposition::Share => {
@@ -115,6 +126,7 @@ impl ServedView {
         }
     }
 
+    /// Renames a directory in every layer that has it, and returns its contents.
     fn rename_dir(
         &mut self,
         from: &Path,
@@ -124,7 +136,7 @@ impl ServedView {
         flags: RenameFlags,
     ) -> io::Result<Contents> {
         let (contents, packages) = self.movable_contents(from, source, to)?;
-        let layer = self.place(to, Kind::Directory)?;
+        let layer = self.prepare_layer(to, Kind::Directory)?;
         if layer == Layer::Host {
             match self.host.rename(from, &self.host, to, flags) {
                 // The guest sees nothing there, but the host still has guarded files.
@@ -139,6 +151,7 @@ impl ServedView {
                 self.remove(to, &old)?;
             }
         }
+
         for (layer, store) in self.stores() {
             if store.tree.has_dir(from)? {
                 store.tree.prune(to)?;
@@ -148,25 +161,28 @@ impl ServedView {
                     .rename(from, &store.tree, to, RenameFlags::empty())?;
             }
         }
-        for inner in packages {
-            let (store, old) = (self.store(Layer::Local)?, from.join(&inner));
+
+        // Move the whiteouts of the host's installed packages along with the packages.
+        for relative in packages {
+            let (store, old) = (self.store(Layer::Local)?, from.join(&relative));
             if store.is_marked(&old)? {
-                store.mark_only(&to.join(inner))?.set()?;
+                store.mark_only(&to.join(relative))?.set()?;
                 store.unmark(&old)?;
             }
         }
-        for (inner, _) in &contents {
-            if self.own_configs.remove(&from.join(inner)) {
-                self.own_configs.insert(to.join(inner));
+        for (relative, _) in &contents {
+            if self.own_configs.remove(&from.join(relative)) {
+                self.own_configs.insert(to.join(relative));
             }
         }
         Ok(contents)
     }
 
-    /// What is in a directory, or `EXDEV` if renaming it would change any entry's disposition or
-    /// move a guarded file of the host's. `mv` then copies, and each file meets the rules alone.
+    /// Checks that `source` can be renamed. Returns the entries that the guest sees in it, and the
+    /// paths of the host's installed packages (such as `node_modules`) in it, which move along.
     ///
-    /// The host's installed packages do move along. All that is in them is returned as well.
+    /// Fails with `EXDEV` if the rename would change any entry's disposition, or move any other
+    /// guarded host file. `mv` then copies, and the rules apply to each file separately.
     fn movable_contents(
         &self,
         from: &Path,
@@ -177,33 +193,38 @@ impl ServedView {
         if self.rules.decision(new_scope).disposition != source.disposition {
             return fail(Errno::XDEV);
         }
+
         let moves_on_host = source.disposition == Disposition::Share;
-        let (mut contents, mut packages) = (Vec::new(), Vec::new());
+        let mut contents = Vec::new();
+        let mut packages = Vec::new();
         let mut pending = Vec::new();
         if source.meta.is_dir() && self.held.is_some() {
             pending.push((PathBuf::new(), source.clone(), new_scope));
         }
-        while let Some((inner_dir, dir, new_scope)) = pending.pop() {
-            let old_dir: PathBuf = from.iter().chain(&inner_dir).collect();
+        while let Some((relative_dir, dir, new_scope)) = pending.pop() {
+            let old_dir: PathBuf = from.iter().chain(&relative_dir).collect();
             for name in self.names(&old_dir, &dir)? {
-                let inner = inner_dir.join(name);
-                let (old, new) = (from.join(&inner), to.join(&inner));
+                let relative = relative_dir.join(name);
+                let old = from.join(&relative);
+                let new = to.join(&relative);
                 check_path(&new)?;
-                if contents.len() + packages.len() > MAX_MOVED {
+                if contents.len() + packages.len() > MAX_MOVED_ENTRIES {
                     return fail(Errno::XDEV);
                 }
+
                 let found = self.find_in(dir.scope, &old)?;
                 if let Some(meta) = self.host.stat(&old)? {
                     let scope = self.rules.step(dir.scope, &old, kind_of(&meta));
                     let decision = self.rules.decision(scope);
-                    let stays = match decision.disposition {
-                        // A directory that the guest has removed lingers for its guarded files.
+                    let must_stay = match decision.disposition {
+                        // The host may still have a directory that the guest removed, because it
+                        // contains guarded files.
                         Disposition::Share => {
                             !moves_on_host || found.as_ref().is_none_or(|e| e.layer != Layer::Host)
                         }
                         Disposition::Local if moves_on_host && decision.reason.is_some() => {
                             if dir.disposition != Disposition::Local {
-                                packages.extend(self.movable_packages(from, &inner, &meta, to)?);
+                                packages.extend(self.movable_packages(from, &relative, &meta, to)?);
                             }
                             false
                         }
@@ -212,10 +233,11 @@ impl ServedView {
                         }
                         Disposition::Readonly | Disposition::Hide => true,
                     };
-                    if stays {
+                    if must_stay {
                         return fail(Errno::XDEV);
                     }
                 }
+
                 let Some(entry) = found else {
                     continue;
                 };
@@ -224,78 +246,96 @@ impl ServedView {
                     return fail(Errno::XDEV);
                 }
                 if entry.meta.is_dir() {
-                    pending.push((inner.clone(), entry.clone(), scope));
+                    pending.push((relative.clone(), entry.clone(), scope));
                 }
-                contents.push((inner, entry));
+                contents.push((relative, entry));
             }
         }
         Ok((contents, packages))
     }
 
-    /// All that the host has in the packages at `from/inner`, even what the guest no longer sees.
+    /// Returns every path in the host's installed packages at `from/inner`, relative to `from`.
+    /// This includes paths that the guest no longer sees. Fails with `EXDEV` unless each is local
+    /// both before and after the rename.
     fn movable_packages(
         &self,
         from: &Path,
-        inner: &Path,
+        relative: &Path,
         meta: &Metadata,
         to: &Path,
     ) -> io::Result<Vec<PathBuf>> {
         let mut all = Vec::new();
         let mut visit = |old: &Path, meta: &Metadata| {
-            let inner = old.strip_prefix(from).unwrap_or(old);
+            let relative = old.strip_prefix(from).unwrap_or(old);
             let is_local =
                 |path: &Path| self.disposition(path, kind_of(meta)) == Disposition::Local;
-            if !is_local(old) || !is_local(&to.join(inner)) || all.len() > MAX_MOVED {
+            if !is_local(old) || !is_local(&to.join(relative)) || all.len() > MAX_MOVED_ENTRIES {
                 return fail(Errno::XDEV);
             }
-            all.push(inner.into());
+            all.push(relative.into());
             Ok(true)
         };
-        visit(&from.join(inner), meta)?;
-        self.host.walk(&from.join(inner), visit)?;
+        visit(&from.join(relative), meta)?;
+        self.host.walk(&from.join(relative), visit)?;
         Ok(all)
     }
 
-    /// Takes a held or local entry, and all in it, off the host's files, so that it can move.
+    /// Copies up a held or local entry and its contents, so that it can be renamed within its
+    /// store.
     fn copy_up_tree(&self, path: &Path, top: &Entry, contents: &Contents) -> io::Result<()> {
-        let inner = contents
+        let relative = contents
             .iter()
-            .map(|(inner, entry)| (path.join(inner), entry));
-        let all: Vec<_> = [(path.to_owned(), top)].into_iter().chain(inner).collect();
+            .map(|(relative, entry)| (path.join(relative), entry));
+        let all: Vec<_> = [(path.to_owned(), top)]
+            .into_iter()
+            .chain(relative)
+            .collect();
         for (path, entry) in all.iter().filter(|(_, entry)| entry.layer == Layer::Host) {
             self.copy_up(path, entry, true)?;
         }
-        // Only now: the mark of a local directory cuts off whatever is not yet copied.
+        // The directories' whiteouts come last, because the whiteout of a local directory hides
+        // whatever has not been copied yet.
         for (path, entry) in all.iter().filter(|(_, entry)| entry.meta.is_dir()) {
-            self.cover(path, entry)?.map_or(Ok(()), PendingMark::set)?;
+            if let Some(mark) = self.cover(path, entry)? {
+                mark.set()?;
+            }
         }
         Ok(())
     }
 
-    /// An exchange is atomic or it fails, so both sides must lie wholly in one layer.
-    fn exchange(&self, [a, b]: [(&Path, &Entry); 2]) -> io::Result<Contents> {
-        if a.0.starts_with(b.0) {
+    /// Swaps two entries (`RENAME_EXCHANGE`). The swap must be atomic, so it fails with `EXDEV`
+    /// unless both entries and all their contents are in one layer.
+    fn exchange(
+        &self,
+        a: &Path,
+        entry_a: &Entry,
+        b: &Path,
+        entry_b: &Entry,
+    ) -> io::Result<Contents> {
+        if a.starts_with(b) {
             return fail(Errno::INVAL);
         }
-        let (in_a, packages_a) = self.movable_contents(a.0, a.1, b.0)?;
-        let (in_b, packages_b) = self.movable_contents(b.0, b.1, a.0)?;
+
+        let (in_a, packages_a) = self.movable_contents(a, entry_a, b)?;
+        let (in_b, packages_b) = self.movable_contents(b, entry_b, a)?;
         if !packages_a.is_empty() || !packages_b.is_empty() {
             return fail(Errno::XDEV);
         }
         let entries = in_a.iter().chain(&in_b).map(|(_, entry)| entry);
         if entries
-            .chain([b.1])
-            .any(|e| e.disposition != a.1.disposition)
+            .chain([entry_b])
+            .any(|e| e.disposition != entry_a.disposition)
         {
             return fail(Errno::XDEV);
         }
-        let layer = Layer::for_writes(a.1.disposition)?;
+
+        let layer = Layer::for_writes(entry_a.disposition)?;
         if layer != Layer::Host {
-            self.copy_up_tree(a.0, a.1, &in_a)?;
-            self.copy_up_tree(b.0, b.1, &in_b)?;
+            self.copy_up_tree(a, entry_a, &in_a)?;
+            self.copy_up_tree(b, entry_b, &in_b)?;
         }
         let root = self.root(layer)?;
-        root.rename(a.0, root, b.0, RenameFlags::EXCHANGE)?;
+        root.rename(a, root, b, RenameFlags::EXCHANGE)?;
         Ok(in_a.into_iter().chain(in_b).collect())
     }
 }

@@ -1,4 +1,4 @@
-//! What lies outside the workspace and bears on git inside it. The jailed server cannot look there.
+//! Reads the git configuration around the workspace, where the jailed server cannot look.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -8,13 +8,15 @@ use belljar_policy::paths::Followed;
 use crate::common::disk::{Root, parent};
 use crate::common::git::{Config, Follower, Outer, Surroundings, path_of, pointer_target};
 
-/// Looks round `workspace`, which is canonical. Also returns the absolute paths that its own
-/// repository, those that enclose it and the user's own config point at.
+/// Collects the git environment of `workspace`, which must be canonical.
+///
+/// Also returns the absolute paths that are referred to by the workspace's repository, by the
+/// repositories that enclose it, and by the user's and the system's git configs.
 pub(crate) fn survey(workspace: &Path) -> io::Result<(Surroundings, Vec<(PathBuf, Followed)>)> {
-    let top = Path::new("/");
-    let root = Root::new(top)?;
-    let relative = |path: &Path| path.strip_prefix(top).ok().map(Path::to_owned);
-    let here = relative(workspace).unwrap_or_default();
+    let fs_root = Path::new("/");
+    let root = Root::new(fs_root)?;
+    let relative = |path: &Path| path.strip_prefix(fs_root).ok().map(Path::to_owned);
+    let workspace_from_root = relative(workspace).unwrap_or_default();
     let mut around = Surroundings {
         workspace: workspace.into(),
         outer: outer_git_dir(&root, workspace),
@@ -22,23 +24,26 @@ pub(crate) fn survey(workspace: &Path) -> io::Result<(Surroundings, Vec<(PathBuf
         relative_hooks: Vec::new(),
     };
 
-    let mut follower = Follower::new(&root, top, &around);
+    let mut follower = Follower::new(&root, fs_root, &around);
     for config in user_configs().iter().filter_map(|path| relative(path)) {
-        follower.config(&config, [&here; 2], 0);
+        follower.follow_config(&config, [&workspace_from_root; 2], 0);
     }
     if around.outer.is_some() {
-        follower.checkout(&here);
+        follower.follow_checkout(&workspace_from_root);
     }
     let relative_hooks = follower.relative_hooks.clone();
-    for enclosing in here.ancestors() {
-        follower.checkout(enclosing);
+    for enclosing in workspace_from_root.ancestors() {
+        follower.follow_checkout(enclosing);
     }
     let found = follower.finish()?.into_iter();
-    let found = found.map(|(path, what)| (top.join(path), what)).collect();
+    let found = found
+        .map(|(path, what)| (fs_root.join(path), what))
+        .collect();
     around.relative_hooks = relative_hooks;
     Ok((around, found))
 }
 
+/// Returns the paths of the system's and the user's git config files.
 fn user_configs() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let home = variable("HOME").unwrap_or_default();
@@ -48,33 +53,49 @@ fn user_configs() -> Vec<PathBuf> {
     vec![system, config.join("git/config"), global]
 }
 
-/// The workspace's `.git` could name any repository of the user's. One is shared only if it
-/// points back, which nothing in the workspace can make it do.
+/// Returns the workspace's git directory, if that is outside the workspace.
+///
+/// The workspace's `.git` file could name any of the user's repositories. So the repository must
+/// also point back to the workspace, which no file in the workspace can arrange.
 fn outer_git_dir(root: &Root, workspace: &Path) -> Option<Outer> {
+    // A path that cannot be read or resolved proves no link, so the result is then `None`.
     let text = |path: PathBuf| root.text(path.strip_prefix("/").ok()?);
-    let lead =
+    let resolve =
         |dir: &Path, to: &[u8]| fs::canonicalize(dir.join(path_of(to.trim_ascii_end()))).ok();
     let pointer = text(workspace.join(".git"))?;
-    let own = fs::canonicalize(workspace.join(pointer_target(&pointer)?)).ok()?;
-    let common = match text(own.join("commondir")) {
+    let git_dir = fs::canonicalize(workspace.join(pointer_target(&pointer)?)).ok()?;
+    let common = match text(git_dir.join("commondir")) {
         Some(common) => {
-            let common = lead(&own, &common)?;
-            let back = lead(&own, &text(own.join("gitdir"))?)?;
-            let linked = back == workspace.join(".git") && parent(&own) == common.join("worktrees");
-            linked.then_some(common)?
+            // A linked worktree points back with its `gitdir` file.
+            let common = resolve(&git_dir, &common)?;
+            let back_reference = resolve(&git_dir, &text(git_dir.join("gitdir"))?)?;
+            let is_linked = back_reference == workspace.join(".git")
+                && parent(&git_dir) == common.join("worktrees");
+            if !is_linked {
+                return None;
+            }
+            common
         }
         None => {
+            // A submodule points back with `core.worktree`.
             let mut configs = ["config.worktree", "config"].into_iter();
-            let back = configs.find_map(|name| {
-                let config = Config::parse(&text(own.join(name))?)?;
-                lead(&own, config.last("core", "worktree")?)
+            let back_reference = configs.find_map(|name| {
+                let config = Config::parse(&text(git_dir.join(name))?)?;
+                resolve(&git_dir, config.last("core", "worktree")?)
             })?;
-            (back == workspace).then(|| own.clone())?
+            if back_reference != workspace {
+                return None;
+            }
+            git_dir.clone()
         }
     };
-    let own = own.strip_prefix(&common).ok()?.into();
-    (!common.starts_with(workspace)).then_some(Outer {
+
+    if common.starts_with(workspace) {
+        return None;
+    }
+    let head_dir = git_dir.strip_prefix(&common).ok()?.into();
+    Some(Outer {
         path: common,
-        head_dir: own,
+        head_dir,
     })
 }

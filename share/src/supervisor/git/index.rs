@@ -1,5 +1,5 @@
-//! Reads the names in a git index (gitformat-index(5)). `git ls-files` would run the
-//! repository's `core.fsmonitor`.
+//! Reads the file names in a git index (gitformat-index(5)). Running `git ls-files` instead would
+//! also run the repository's `core.fsmonitor`.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,11 +10,12 @@ use crate::common::disk::{MAX_PATH_BYTES, Root, is, parent};
 use crate::common::git::{Config, Surroundings, path_of, pointer_target};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
-/// The times, device, inode, mode, owner and size that open each entry.
+/// The size of the times, device, inode, mode, owner and file size at the start of each entry.
 const STAT_BYTES: usize = 40;
 const EXTENDED_FLAG: u16 = 0x4000;
 
-/// Calls `visit` with each path that the workspace's own repository tracks, if it has one.
+/// Calls `visit` with each path that the workspace's repository tracks. Does nothing if there is no
+/// repository or no index.
 pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path)) -> io::Result<()> {
     let (root, dir) = match &around.outer {
         Some(outer) => (Root::new(&outer.path)?, outer.head_dir.clone()),
@@ -30,9 +31,11 @@ pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path))
         Err(error) if is(&error, Errno::NOENT) || is(&error, Errno::LOOP) => return Ok(()),
         other => other?,
     };
+
     let linked = parent(&dir).ends_with("worktrees");
     let common = if linked { parent(parent(&dir)) } else { &dir };
     let id_bytes = if uses_sha256(&root, common) { 32 } else { 20 };
+
     let damaged = || io::Error::new(io::ErrorKind::InvalidData, "the index is damaged");
     let extensions = read_entries(&index, id_bytes, &mut visit).ok_or_else(damaged)?;
     if let Some(id) = shared_index(extensions, id_bytes) {
@@ -43,7 +46,8 @@ pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path))
     Ok(())
 }
 
-/// The git directory of the checkout at `root`, where that lies beneath it.
+/// Returns the git directory of the workspace `root`, relative to it. Returns `None` unless that
+/// directory is inside the workspace and accessible.
 pub(crate) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
     let Some(text) = root.text(Path::new(".git")) else {
         return root.has_dir(Path::new(".git")).ok()?.then(|| ".git".into());
@@ -53,7 +57,8 @@ pub(crate) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
     root.has_dir(&dir).ok()?.then_some(dir)
 }
 
-/// Whether the workspace's repository keeps its refs in a form that we cannot read.
+/// Returns whether the workspace's repository stores its refs as a reftable, which this crate
+/// cannot read.
 pub(crate) fn uses_reftable(around: &Surroundings) -> bool {
     let git_dir = match &around.outer {
         Some(outer) => outer.path.clone(),
@@ -62,18 +67,21 @@ pub(crate) fn uses_reftable(around: &Surroundings) -> bool {
     git_dir.join("reftable/tables.list").exists()
 }
 
+/// Returns whether the repository's object ids are SHA-256 rather than SHA-1.
 pub(super) fn uses_sha256(root: &Root, git_dir: &Path) -> bool {
     let config = root.text(&git_dir.join("config"));
     let config = config.and_then(|text| Config::parse(&text));
     config.is_some_and(|config| config.last("extensions", "objectformat") == Some(b"sha256"))
 }
 
+/// Consumes a big-endian 32-bit number.
 fn take_u32(input: &mut &[u8]) -> Option<usize> {
     let bytes = input.split_off(..4)?.try_into().ok()?;
     u32::from_be_bytes(bytes).try_into().ok()
 }
 
-/// Returns what follows the entries.
+/// Calls `visit` with the name of each entry, and returns the extensions that follow the entries.
+/// Returns `None` if the index is malformed. `id_bytes` is the size of an object id.
 pub(crate) fn read_entries<'a>(
     index: &'a [u8],
     id_bytes: usize,
@@ -89,7 +97,9 @@ pub(crate) fn read_entries<'a>(
         if flags & EXTENDED_FLAG != 0 {
             input.split_off(..2)?;
         }
-        // Version 4 shares the start of each name with the one before.
+
+        // In version 4, an entry gives the number of bytes to drop from the previous name, and a
+        // suffix to add.
         let dropped = if version == 4 {
             take_varint(&mut input)?
         } else {
@@ -101,6 +111,9 @@ pub(crate) fn read_entries<'a>(
             .take(MAX_PATH_BYTES + 1)
             .position(|&b| b == 0)?;
         name.extend(input.split_off(..length)?);
+
+        // A name ends with a NUL. Before version 4, more NULs pad the entry to a multiple of 8
+        // bytes.
         let used = before - input.len();
         input.split_off(..if version == 4 { 1 } else { 8 - used % 8 })?;
         if name.len() > MAX_PATH_BYTES {
@@ -113,6 +126,7 @@ pub(crate) fn read_entries<'a>(
     Some(input)
 }
 
+/// Consumes a number in git's variable-length encoding.
 fn take_varint(input: &mut &[u8]) -> Option<usize> {
     let mut value = 0usize;
     loop {
@@ -125,7 +139,8 @@ fn take_varint(input: &mut &[u8]) -> Option<usize> {
     }
 }
 
-/// The id of the file that holds most of a split index's entries.
+/// Returns the id of the shared index that holds most of a split index's entries, or `None` if the
+/// index is not split.
 pub(crate) fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<String> {
     loop {
         let signature = extensions.split_off(..4)?;

@@ -8,26 +8,28 @@ use crate::common::disk::Root;
 
 const MAX_PACKED_BYTES: u64 = 256 << 20;
 
-/// Object ids by the full names of refs.
+/// Object ids by full ref name.
 pub(crate) type Refs = BTreeMap<String, String>;
 
-/// Whether `name` follows the rules of git-check-ref-format(1).
+/// Returns whether `name` follows the rules of git-check-ref-format(1).
 pub(crate) fn is_ref_name(name: &str) -> bool {
-    let good = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
-    name.split('/').all(good)
+    let is_valid =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
+    name.split('/').all(is_valid)
         && !name.contains(|c: char| c.is_control() || " ~^:?*[\\".contains(c))
         && !name.contains("..")
         && !name.contains("@{")
         && !name.ends_with('.')
 }
 
-/// The object id that is all of `text`, if it is one.
+/// Parses `text` as one object id, with optional trailing whitespace.
 pub(crate) fn object_id(text: &[u8]) -> Option<String> {
     let id = str::from_utf8(text.trim_ascii_end()).ok()?;
     let valid = [40, 64].contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     valid.then(|| id.to_ascii_lowercase())
 }
 
+/// Returns the refs in `packed-refs`. Skips the lines that are not valid refs, such as comments.
 pub(crate) fn packed_refs(root: &Root, git_dir: &Path) -> io::Result<Refs> {
     let path = git_dir.join("packed-refs");
     if !root.stat(&path)?.is_some_and(|meta| meta.is_file()) {
@@ -41,13 +43,16 @@ pub(crate) fn packed_refs(root: &Root, git_dir: &Path) -> io::Result<Refs> {
     Ok(refs.collect())
 }
 
+/// Returns the refs that are files under `refs/`. Skips symbolic and invalid refs.
 pub(crate) fn loose_refs(root: &Root, git_dir: &Path) -> io::Result<Refs> {
     let mut refs = Refs::new();
     root.walk(&git_dir.join("refs"), |path, _| {
         let name = path.strip_prefix(git_dir).ok().and_then(Path::to_str);
         let name = name.filter(|name| is_ref_name(name));
         let id = root.text(path).and_then(|text| object_id(&text));
-        refs.extend(name.map(String::from).zip(id));
+        if let (Some(name), Some(id)) = (name, id) {
+            refs.insert(name.into(), id);
+        }
         Ok(true)
     })?;
     Ok(refs)

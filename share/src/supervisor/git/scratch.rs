@@ -1,32 +1,35 @@
-//! Runs the host's git in a repository of our own making.
+//! Runs the host's git in a temporary repository that this module creates.
 //!
-//! It reads no config but ours, and has no hooks and no checkout. So it runs nothing that the
-//! workspace names, and the guest's objects are to it what a fetched pack would be.
+//! That repository has no hooks and no checkout, and git reads only its config. So git runs no
+//! program that the workspace names, and treats the guest's objects as it would a fetched pack.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use tracing::{debug, warn};
 
 use super::index::uses_sha256;
 use crate::common::disk::Root;
 use crate::error::Context;
 use crate::{Error, Result};
 
-/// A pack's signature, version and number of objects.
+/// The size of a pack's signature, version and object count.
 const PACK_HEADER_BYTES: usize = 12;
 
-/// A few of a guest's objects can stand for billions of files.
+/// The resource limits for git. A few objects from a guest can expand to billions of files.
 const LIMITS: [(Resource, u64); 3] = [
     (Resource::Data, 4 << 30),
     (Resource::Fsize, 64 << 30),
     (Resource::Cpu, 1800),
 ];
 
-/// Sees the guest's objects and the host's. It is deleted when dropped.
+/// A temporary bare repository with access to the guest's objects and the host's. It is deleted on
+/// drop.
 pub(crate) struct Scratch {
     dir: PathBuf,
 }
@@ -35,9 +38,10 @@ fn is_hex(text: &str, lengths: &[usize]) -> bool {
     lengths.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Whether a file in `objects` is a loose object or part of a pack. All else there only steers git.
-fn holds_objects(inner: &str) -> bool {
-    match inner.split_once('/') {
+/// Returns whether a path under `objects/` is a loose object or part of a pack. The other files
+/// there, such as `info/alternates`, change git's behaviour.
+fn is_object_file(relative: &str) -> bool {
+    match relative.split_once('/') {
         Some(("pack", name)) => name.ends_with(".pack") || name.ends_with(".idx"),
         Some((start, rest)) => is_hex(start, &[2]) && is_hex(rest, &[38, 62]),
         None => false,
@@ -45,17 +49,21 @@ fn holds_objects(inner: &str) -> bool {
 }
 
 impl Scratch {
-    /// `git_dir` is the repository's place beneath both `host`, which is at `host_path`, and `held`.
+    /// Creates the repository in `dir`. `git_dir` is the path of the real repository, both in
+    /// `host` (whose absolute path is `host_path`) and in the held store `held`.
     pub(crate) fn new(
         dir: PathBuf,
-        (host, host_path): (&Root, &Path),
+        host: &Root,
+        host_path: &Path,
         held: &Root,
         git_dir: &Path,
     ) -> Result<Self> {
-        let _ = fs::remove_dir_all(&dir);
+        // A killed `apply` may have left one.
+        remove_repository(&dir);
         let scratch = Self { dir };
-        let (dir, objects) = (&scratch.dir, git_dir.join("objects"));
-        let fill = || -> io::Result<()> {
+        let dir = &scratch.dir;
+        let objects = git_dir.join("objects");
+        let populate = || -> io::Result<()> {
             for part in ["refs", "objects/info"] {
                 fs::create_dir_all(dir.join(part))?;
             }
@@ -74,27 +82,33 @@ impl Scratch {
             if let Some(shallow) = host.text(&git_dir.join("shallow")) {
                 fs::write(dir.join("shallow"), shallow)?;
             }
+
+            // Check that the host's objects are reached without a symlink, then use them as an
+            // alternate.
             host.enter(&objects)?;
             symlink(host_path.join(&objects), dir.join("host"))?;
-            let own = Root::new(&dir.join("objects"))?;
+
+            // Hard-link the guest's objects in.
+            let scratch_objects = Root::new(&dir.join("objects"))?;
             held.walk(&objects, |path, meta| {
-                let inner = path.strip_prefix(&objects).unwrap_or(path);
-                if meta.is_file() && inner.to_str().is_some_and(holds_objects) {
-                    own.ensure_dir(crate::common::disk::parent(inner))?;
-                    held.link_to(path, &own, inner)?;
+                let relative = path.strip_prefix(&objects).unwrap_or(path);
+                if meta.is_file() && relative.to_str().is_some_and(is_object_file) {
+                    scratch_objects.ensure_dir(crate::common::disk::parent(relative))?;
+                    held.link_to(path, &scratch_objects, relative)?;
                 }
                 Ok(true)
             })
         };
-        fill().context("gather the guest's commits in", dir)?;
+        populate().context("collect the guest's commits in", dir)?;
         Ok(scratch)
     }
 
-    /// A directory for the caller's own files.
+    /// Returns the repository's directory, where the caller may also put temporary files.
     pub(crate) fn dir(&self) -> &Path {
         &self.dir
     }
 
+    /// Builds a git command that ignores the user's environment and config files.
     fn command(&self, args: &[&str]) -> Command {
         let mut git = Command::new("git");
         git.args(args)
@@ -114,59 +128,56 @@ impl Scratch {
         git
     }
 
-    /// Input goes through a file, so that neither side can block the other.
-    fn input(&self, bytes: &[u8]) -> Result<File> {
+    /// Writes `bytes` to a file, and opens it as git's stdin. Unlike a pipe, a file cannot
+    /// deadlock.
+    fn stdin_file(&self, bytes: &[u8]) -> Result<File> {
         let path = self.dir.join("input");
         let file = fs::write(&path, bytes).and_then(|()| File::open(&path));
         file.context("write", &path)
     }
 
-    fn finish(mut git: Command, input: File) -> Result<Vec<u8>> {
+    /// Runs `git` under the resource limits, and returns its stdout. Fails if git does.
+    fn run_limited(mut git: Command, input: File) -> Result<Vec<u8>> {
+        let subcommand = git.get_args().next().unwrap_or_default();
+        let command = subcommand.to_string_lossy().into_owned();
+        let started = Instant::now();
         let git = git.stdin(input).stderr(Stdio::piped());
         let child = git.spawn().map_err(Error::NoGit)?;
-        for (resource, most) in LIMITS {
-            let (current, maximum) = (Some(most), Some(most));
-            // This fails only if git has ended, or if the user's own limit is lower.
-            let _ = prlimit(
-                Some(Pid::from_child(&child)),
-                resource,
-                Rlimit { current, maximum },
-            );
+        for (resource, value) in LIMITS {
+            let limit = Rlimit {
+                current: Some(value),
+                maximum: Some(value),
+            };
+            // This fails only if git has exited, or if the user's own limit is lower.
+            let _ = prlimit(Some(Pid::from_child(&child)), resource, limit);
         }
+
         let output = child.wait_with_output().map_err(Error::NoGit)?;
+        debug!(%command, status = %output.status, elapsed = ?started.elapsed(), "ran git");
         if output.status.success() {
             return Ok(output.stdout);
         }
+        let stderr = String::from_utf8_lossy(output.stderr.trim_ascii());
+        let message = format!("{stderr} ({})", output.status);
         Err(Error::Git {
-            command: git
-                .get_args()
-                .next()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into(),
-            message: format!(
-                "{} ({})",
-                String::from_utf8_lossy(output.stderr.trim_ascii()),
-                output.status
-            )
-            .chars()
-            .take(1000)
-            .collect(),
+            command,
+            message: message.chars().take(1000).collect(),
         })
     }
 
+    /// Runs git with `input` on its stdin, and returns its stdout.
     pub(crate) fn run(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        Self::finish(self.command(args), self.input(input)?)
+        Self::run_limited(self.command(args), self.stdin_file(input)?)
     }
 
-    /// Runs a command that prints one line.
-    pub(crate) fn line(&self, args: &[&str]) -> Result<String> {
+    /// Runs a git command that prints one line, and returns that line.
+    pub(crate) fn run_for_line(&self, args: &[&str]) -> Result<String> {
         Ok(String::from_utf8_lossy(self.run(args, &[])?.trim_ascii()).into())
     }
 
-    /// Copies to the host all that `tips` need beyond the host's own `known` ones. Git checks
-    /// each object as it would a stranger's.
-    pub(crate) fn deliver<'a>(
+    /// Copies into the host's repository every object that is reachable from `tips` but not from
+    /// `known`, the ids of the host's refs. Git checks each object as it does in a fetch.
+    pub(crate) fn import_to_host<'a>(
         &self,
         tips: &[&str],
         known: impl Iterator<Item = &'a String>,
@@ -182,23 +193,35 @@ impl Scratch {
         let path = self.dir.join("new.pack");
         let mut pack = self.command(&["pack-objects", "--quiet", "--revs", "--local", "--stdout"]);
         pack.stdout(Stdio::from(File::create(&path).context("write", &path)?));
-        Self::finish(pack, self.input(revisions.as_bytes())?)?;
+        Self::run_limited(pack, self.stdin_file(revisions.as_bytes())?)?;
         let mut header = [0; PACK_HEADER_BYTES];
         let read = File::open(&path).and_then(|mut pack| pack.read_exact(&mut header));
         read.context("read", &path)?;
+        // The header ends with the object count. Skip an empty pack.
         if !header.ends_with(&[0; 4]) {
             let pack = File::open(&path).context("read", &path)?;
-            Self::finish(on_host(&["index-pack", "--stdin", "--strict"]), pack)?;
+            Self::run_limited(on_host(&["index-pack", "--stdin", "--strict"]), pack)?;
         }
-        // An object whose content is not what its name says has arrived under another name.
+
+        // `index-pack` stores an object under the hash of its content. So an object with a forged
+        // id is now missing, and this check fails.
         let check = on_host(&["rev-list", "--objects", "--quiet", "--stdin"]);
-        Self::finish(check, self.input(revisions.as_bytes())?).map(drop)
+        Self::run_limited(check, self.stdin_file(revisions.as_bytes())?).map(drop)
+    }
+}
+
+/// Removes the scratch repository at `dir`, if there is one.
+fn remove_repository(dir: &Path) {
+    if let Err(error) = fs::remove_dir_all(dir)
+        && error.kind() != io::ErrorKind::NotFound
+    {
+        warn!(%error, ?dir, "cannot remove the scratch repository");
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.dir);
+        remove_repository(&self.dir);
     }
 }
 
@@ -208,5 +231,5 @@ fn git_runs_with_limited_memory() {
         dir: tempfile::tempdir().unwrap().keep(),
     };
     let ask = "alias.ask=!for _ in $(seq 100); do grep -h 'data size *4294967296' /proc/$PPID/limits && break; sleep 0.1; done";
-    assert_ne!(scratch.line(&["-c", ask, "ask"]).unwrap(), "");
+    assert_ne!(scratch.run_for_line(&["-c", ask, "ask"]).unwrap(), "");
 }

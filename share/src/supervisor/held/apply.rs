@@ -1,11 +1,26 @@
-//! `apply`: decides what lands, has it land, and then lets go of it.
+//! `apply` moves held changes to the host: all of the selected changes, or none.
+//!
+//! 1. It takes the lock, which blocks the guest's writes, and scans the stores (`scan`).
+//! 2. It stops if a change differs from what `diff` showed, or conflicts with a change on the host.
+//! 3. It copies the objects of the guest's commits (`commits`). No ref names them yet, so they have
+//!    no effect.
+//! 4. It stages each new file beside the host's files, and saves a [`Plan`] as `plan.json`.
+//! 5. It runs the plan's steps, each of which is one rename (`staging`). If a step fails, it rolls
+//!    back the earlier ones.
+//! 6. It drops the applied files and their whiteouts from the stores, so that the guest sees the
+//!    host's files again. Then it deletes the plan.
+//!
+//! The saved plan is a journal. If `apply` is killed after step 4, the next one finds the plan and
+//! finishes it.
 
 use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use belljar_policy::paths::{Kind, Reason};
 use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
 
 use super::commits::Delivered;
 use super::scan::{Conflict, Record, Tree, held_version};
@@ -18,22 +33,23 @@ use crate::{Error, Result};
 
 pub(super) const PLAN: &str = "plan.json";
 
-/// How to apply.
+/// The options of [`Held::apply`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ApplyOptions {
-    /// The sandbox's name. Its commits arrive under `refs/belljar/NAME/`.
+    /// The sandbox's name. Its refs are imported under `refs/belljar/NAME/`.
     pub name: String,
-    /// Only what is at and beneath these. With none, all.
+    /// Apply only the changes at and beneath these paths. If this is empty, apply all changes.
     pub paths: Vec<PathBuf>,
-    /// Replace what the host has changed meanwhile, instead of stopping.
+    /// Overwrite files that the host has also changed, instead of failing.
     pub force: bool,
-    /// Make a new branch of the work instead, and leave the checkout alone. The files stay held.
+    /// Commit the changes to a new branch with this name, and leave the checkout unchanged. The
+    /// files stay held.
     pub branch: Option<String>,
 }
 
 impl ApplyOptions {
-    /// For all that the sandbox of this name holds.
+    /// Returns the options that apply everything that the sandbox `name` holds.
     pub fn new(name: impl ToString) -> Self {
         Self {
             name: name.to_string(),
@@ -50,23 +66,28 @@ pub struct Applied {
     pub files: usize,
     /// The refs that it wrote.
     pub refs: Vec<String>,
-    /// Whether it first finished one that had been cut short.
+    /// Whether it first finished an earlier `apply` that was interrupted.
     pub resumed: bool,
 }
 
-/// An `apply` that has begun, as it is written down.
+/// The journal of an `apply` in progress.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Plan {
     pub(super) steps: Vec<Step>,
-    /// The guest's entries that the steps stand for.
+    /// The held entries to drop from the stores once the steps are done.
     sources: Vec<Source>,
+    /// The guest's refs to record as imported.
     pub(super) delivered: Delivered,
+    /// The refs to report in [`Applied`].
     pub(super) refs: Vec<String>,
+    /// The number of changes to report in [`Applied`].
     files: usize,
     /// Whether every step is done.
-    landed: bool,
+    #[serde(rename = "landed")]
+    steps_done: bool,
 }
 
+/// A held entry, and its version when the plan was made.
 #[derive(Debug, Serialize, Deserialize)]
 struct Source {
     role: Role,
@@ -76,10 +97,11 @@ struct Source {
 }
 
 impl Held {
-    /// Lands held changes on the host: all that are asked for, or none. If an earlier `apply` was
-    /// cut short, this finishes that first.
+    /// Applies the selected changes to the host, either all of them or none. If an earlier `apply`
+    /// was interrupted, finishes that one first.
     pub fn apply(&mut self, options: &ApplyOptions) -> Result<Applied> {
         let _lock = lock(&self.folder, LOCK_PATIENCE)?;
+        let started = Instant::now();
         let mut applied = self.resume()?;
         let all = self.pending()?;
         let selection = match self.select(&options.paths, Some(&all)) {
@@ -95,11 +117,14 @@ impl Held {
             let mut conflicts = Vec::new();
             for tree in &self.trees {
                 let records = tree.chosen_records(&selection);
-                conflicts.extend(records.iter().filter_map(|record| {
-                    let conflict = record.conflict.clone()?;
-                    let stands = !options.force || conflict == Conflict::Occupied;
-                    stands.then(|| (tree.shown_path(&record.path), conflict))
-                }));
+                for record in &records {
+                    // `force` never deletes the host's other files in a directory.
+                    if let Some(conflict) = &record.conflict
+                        && (!options.force || *conflict == Conflict::Occupied)
+                    {
+                        conflicts.push((tree.shown_path(&record.path), conflict.clone()));
+                    }
+                }
                 plan.add(tree.view.config.role, &records);
             }
             if !conflicts.is_empty() {
@@ -108,61 +133,77 @@ impl Held {
         }
         self.bring_commits(options, &chosen.refs, &selection, &mut plan)?;
 
-        let begun = self
+        let staged = self
             .stage(&plan.steps)
             .and_then(|()| self.folder.write(PLAN, &plan, true));
-        if let Err(error) = begun {
+        if let Err(error) = staged {
             self.folder.delete(PLAN)?;
             self.remove_staging()?;
             return Err(error);
         }
+
         applied.files += plan.files;
         applied.refs.extend(plan.refs.iter().cloned());
-        self.finish(plan)?;
+        self.run_plan(plan)?;
         if selection.is_all() {
             self.folder.delete(SHOWN)?;
         }
+        info!(files = applied.files, refs = applied.refs.len(), elapsed = ?started.elapsed(), "applied held changes");
         Ok(applied)
     }
 
+    /// Returns whether an `apply` left its plan behind.
     pub(super) fn is_interrupted(&self) -> Result<bool> {
         let plan = self.folder.root.stat(Path::new(PLAN));
         Ok(plan.context("read", self.folder.path())?.is_some())
     }
 
+    /// Finishes an interrupted `apply`, if there is one, and returns what it applied.
     fn resume(&self) -> Result<Applied> {
         match self.folder.read::<Plan>(PLAN)? {
-            Some(plan) if plan.landed || self.is_staged(&plan.steps) => {
+            Some(plan) if plan.steps_done || self.is_staged(&plan.steps) => {
+                info!(steps = plan.steps.len(), "finishing an interrupted apply");
                 let applied = Applied {
                     files: plan.files,
                     refs: plan.refs.clone(),
                     resumed: true,
                 };
-                self.finish(plan).map(|()| applied)
+                self.run_plan(plan)?;
+                Ok(applied)
             }
-            // The store still has everything, so a plan whose files are gone is made again.
+            // There is no plan, or its staged files are gone. The stores still have every change,
+            // so the caller can make a new plan.
             _ => {
                 self.folder.delete(PLAN)?;
-                self.remove_staging().map(|()| Applied::default())
+                self.remove_staging()?;
+                Ok(Applied::default())
             }
         }
     }
 
-    fn finish(&self, mut plan: Plan) -> Result<()> {
-        if !plan.landed {
+    /// Runs the remaining steps of a saved plan, and then drops the applied entries from the
+    /// stores. If a step fails, rolls back and returns its error.
+    fn run_plan(&self, mut plan: Plan) -> Result<()> {
+        if !plan.steps_done {
             if let Err(error) = self.advance(&plan.steps) {
-                // First, since a step that is taken back looks like one that is done.
+                warn!(
+                    code = error.code(),
+                    "a step of the apply failed, rolling back"
+                );
+                // Delete the plan first. Otherwise, after a crash, a step that was rolled back would look like
+                // one that is done.
                 self.folder.delete(PLAN)?;
                 self.retreat(&plan.steps)?;
                 self.remove_staging()?;
                 return Err(error);
             }
-            plan.landed = true;
+            plan.steps_done = true;
             self.folder.write(PLAN, &plan, true)?;
         }
         self.remove_staging()?;
+
         for source in plan.sources.iter().rev() {
-            let released = self.tree(source.role)?.release(source);
+            let released = self.tree(source.role)?.drop_applied(source);
             released.context("update the held changes in", self.folder.path())?;
         }
         self.record_delivered(plan.delivered)?;
@@ -171,7 +212,8 @@ impl Held {
 }
 
 impl Plan {
-    /// Removals come first, children before their parents. Then all else, parents first.
+    /// Adds the steps that apply `records`. Removals come first, with children before their
+    /// parents. The other steps follow, with parents first.
     pub(super) fn add(&mut self, role: Role, records: &[&Record]) {
         let step = |record: &Record, before, after| Step {
             role,
@@ -181,17 +223,19 @@ impl Plan {
             text: record.merged.clone(),
         };
         let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
-        let must_clear =
+        // A rename can replace only a file with a file. In other cases the host's entry is removed
+        // first.
+        let must_remove_first =
             |record: &Record| record.held.is_none() || is_dir(&record.held) || is_dir(&record.host);
         let differing = || records.iter().filter(|record| record.differs);
         for record in differing()
             .rev()
-            .filter(|r| r.host.is_some() && must_clear(r))
+            .filter(|r| r.host.is_some() && must_remove_first(r))
         {
             self.steps.push(step(record, record.host.clone(), None));
         }
         for record in differing().filter(|record| record.held.is_some()) {
-            let before = record.host.clone().filter(|_| !must_clear(record));
+            let before = record.host.clone().filter(|_| !must_remove_first(record));
             let after = match (&record.merged, &record.host) {
                 (Some(text), Some(host)) => Some(Version::of_text(text, host.mode)),
                 _ => record.held.clone(),
@@ -207,26 +251,30 @@ impl Plan {
 }
 
 impl Tree {
-    /// The records in `selection`, and those of the directories that they need.
+    /// Returns the records in `selection`, and those of the parent directories that they need.
     pub(super) fn chosen_records(&self, selection: &Selection) -> Vec<&Record> {
-        let is_chosen = |record: &Record| selection.has(&self.absolute(&record.path));
-        let written = self
-            .records
+        let is_selected = |record: &Record| selection.contains(&self.absolute(&record.path));
+        let mut needed = HashSet::new();
+        for record in &self.records {
+            if record.differs && record.held.is_some() && is_selected(record) {
+                needed.extend(record.path.ancestors());
+            }
+        }
+        self.records
             .iter()
-            .filter(|r| r.differs && r.held.is_some() && is_chosen(r));
-        let needed: HashSet<_> = written.flat_map(|record| record.path.ancestors()).collect();
-        let records = self.records.iter();
-        records
-            .filter(|r| is_chosen(r) || needed.contains(&*r.path))
+            .filter(|record| is_selected(record) || needed.contains(&*record.path))
             .collect()
     }
 
-    /// Lets the guest see the host's entry in place of one of its own that has landed.
-    fn release(&self, source: &Source) -> io::Result<()> {
-        let (store, host, path) = (self.store()?, &self.view.host, &source.path);
-        let now = held_version(store, path)?;
+    /// Drops an applied entry and its whiteout from the store, so that the guest sees the host's
+    /// entry again.
+    fn drop_applied(&self, source: &Source) -> io::Result<()> {
+        let store = self.store()?;
+        let host = &self.view.host;
+        let path = &source.path;
+        let current = held_version(store, path)?;
         let is_marked = store.is_marked(path)?;
-        if now == source.held {
+        if current == source.held {
             store.unmark(path)?;
             return match store.tree.stat(path)? {
                 Some(meta) if store.tree.list(path)?.is_empty() => {
@@ -235,10 +283,11 @@ impl Tree {
                 _ => Ok(()),
             };
         }
-        // Either this was released before a crash, or the guest has changed it again since. Then
-        // that change now starts from what has landed.
+
+        // Either the entry was dropped before a crash, or the guest has changed it again. In the
+        // second case, the new change is now relative to the applied version.
         match host.stat(path)? {
-            Some(meta) if now.is_some() || is_marked => {
+            Some(meta) if current.is_some() || is_marked => {
                 let guard = self.view.rules.scope(path, Kind::File).guard();
                 store
                     .mark_host(host, path, &meta, guard == Some(Reason::GitConfig))?

@@ -1,4 +1,4 @@
-//! Makes one commit of what the guest left uncommitted, on top of its `HEAD`.
+//! `apply --branch`: commits the guest's uncommitted changes on top of its `HEAD`.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::Kind;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use tracing::warn;
 
 use super::scan::{Record, Tree, readable};
 use super::{Held, Selection};
@@ -18,35 +19,44 @@ use crate::error::Context;
 use crate::supervisor::git::{self, Scratch};
 use crate::{Error, Result};
 
+/// The size limit of one file in that commit.
 const MAX_COMMITTED_BYTES: u64 = 2 << 30;
 
-/// The guest's `.gitignore` files, read as they are needed.
-struct Ignores<'a> {
+/// The guest's `.gitignore` files, which are read on first use.
+struct IgnoreRules<'a> {
     tree: &'a Tree,
     by_dir: HashMap<PathBuf, Gitignore>,
+    /// The patterns in `info/exclude`.
     excluded: Gitignore,
 }
 
-fn compile(text: Option<Vec<u8>>) -> Gitignore {
+/// Compiles the text of an ignore file. A missing file ignores nothing.
+fn compile_ignore_file(text: Option<Vec<u8>>) -> Gitignore {
     let mut builder = GitignoreBuilder::new(".");
     let text = String::from_utf8_lossy(text.as_deref().unwrap_or_default());
     for line in text.trim_start_matches('\u{feff}').lines() {
-        // Git skips a line that it cannot use too.
+        // Git also skips an invalid pattern.
         let _ = builder.add_line(None, line);
     }
-    builder.build().unwrap_or_else(|_| Gitignore::empty())
+    // The error is not logged, because it may quote the file.
+    builder.build().unwrap_or_else(|_| {
+        warn!("cannot compile a git ignore file, so its patterns are not used");
+        Gitignore::empty()
+    })
 }
 
-impl Ignores<'_> {
-    fn covers(&mut self, file: &Path) -> bool {
+impl IgnoreRules<'_> {
+    /// Returns whether git would ignore `file`, or one of its parent directories.
+    fn is_ignored(&mut self, file: &Path) -> bool {
         let mut named = file.ancestors().filter(|path| path.file_name().is_some());
         named.any(|path| self.matches(path, path != file))
     }
 
-    /// The nearest file with a pattern for the path decides.
+    /// Returns whether `path` itself is ignored. The nearest ignore file with a matching pattern
+    /// decides.
     fn matches(&mut self, path: &Path, is_dir: bool) -> bool {
         for dir in parent(path).ancestors() {
-            let read = || compile(self.tree.guest_text(&dir.join(".gitignore")));
+            let read = || compile_ignore_file(self.tree.guest_text(&dir.join(".gitignore")));
             let patterns = self.by_dir.entry(dir.into()).or_insert_with(read);
             let found = patterns.matched(path.strip_prefix(dir).unwrap_or(path), is_dir);
             if !found.is_none() {
@@ -58,7 +68,8 @@ impl Ignores<'_> {
 }
 
 impl Tree {
-    /// Whether a path belongs to the workspace's own repository, and not to one inside it.
+    /// Returns whether `path` belongs to the workspace's own repository, and not to a nested one or
+    /// to a git directory.
     fn is_committable(&self, path: &Path) -> bool {
         let mut dirs = parent(path)
             .ancestors()
@@ -67,9 +78,10 @@ impl Tree {
             && !dirs.any(|dir| matches!(self.view.find(&dir.join(".git")), Ok(Some(_))))
     }
 
-    /// Writes what git is to store for one of the guest's files.
-    fn export(&self, path: &Path, kind: Kind, to: &Path) -> io::Result<()> {
-        let (held, mut copy) = (&self.store()?.tree, File::create(to)?);
+    /// Writes the blob content of a held file or symlink to the file `to`.
+    fn export_blob(&self, path: &Path, kind: Kind, to: &Path) -> io::Result<()> {
+        let held = &self.store()?.tree;
+        let mut copy = File::create(to)?;
         if kind == Kind::Symlink {
             return copy.write_all(held.read_link(path)?.as_os_str().as_bytes());
         }
@@ -84,7 +96,8 @@ impl Tree {
 }
 
 impl Held {
-    /// The git directory of the workspace's own repository.
+    /// Returns the role of the tree that contains the workspace's git directory, and the
+    /// directory's path in that tree.
     pub(super) fn own_repository(&self) -> Result<(Role, PathBuf)> {
         let view = &self.tree(Role::Workspace)?.view;
         if self.tree(Role::Git).is_ok() {
@@ -95,7 +108,8 @@ impl Held {
         Ok((Role::Workspace, dir))
     }
 
-    /// Returns the commit that has all of the guest's work: its `HEAD`, if that has it already.
+    /// Commits the selected changes on top of the guest's `HEAD`, and returns the commit's id.
+    /// Returns the id of `HEAD` if there is nothing to commit.
     pub(super) fn commit_work(
         &self,
         scratch: &Scratch,
@@ -104,10 +118,11 @@ impl Held {
         selection: &Selection,
         name: &str,
     ) -> Result<String> {
-        let place = repository.absolute(git_dir);
+        let git_path = repository.absolute(git_dir);
         let mut refs = repository
             .guest_refs(git_dir)
-            .context("read the refs in", &place)?;
+            .context("read the refs in", &git_path)?;
+        // Without a readable `HEAD`, the new commit has no parent.
         let head = repository
             .guest_text(&repository.head_file(git_dir))
             .unwrap_or_default();
@@ -115,41 +130,50 @@ impl Held {
             Some(branch) => refs.remove(&*String::from_utf8_lossy(branch.trim_ascii())),
             None => git::object_id(&head),
         };
+
         scratch.run(&["read-tree", head.as_deref().unwrap_or("--empty")], &[])?;
-        let before = scratch.line(&["write-tree"])?;
+        let before = scratch.run_for_line(&["write-tree"])?;
         let tracked = scratch.run(&["ls-files", "-z"], &[])?;
         let tracked: HashSet<_> = tracked.split(|&byte| byte == 0).map(path_of).collect();
 
         let tree = self.tree(Role::Workspace)?;
-        let mut ignores = Ignores {
+        let mut ignores = IgnoreRules {
             tree,
             by_dir: HashMap::new(),
-            excluded: compile(repository.guest_text(&git_dir.join("info/exclude"))),
+            excluded: compile_ignore_file(repository.guest_text(&git_dir.join("info/exclude"))),
         };
-        let (mut written, mut removed) = (Vec::new(), Vec::new());
-        // A file that is back to the host's content may still differ from the guest's commits.
+        let mut written = Vec::new();
+        let mut removed = Vec::new();
+        // Include files that match the host's, because they may still differ from the guest's
+        // commits.
         for Record { path, held, .. } in tree.chosen_records(selection) {
+            if !tree.is_committable(path) {
+                continue;
+            }
             let is_tracked = tracked.contains(path.as_path());
             match held.as_ref().filter(|held| !held.is_dir()) {
-                _ if !tree.is_committable(path) => {}
-                Some(held) if is_tracked || !ignores.covers(path) => written.push((path, held)),
-                // A tracked directory is a submodule.
+                Some(held) if is_tracked || !ignores.is_ignored(path) => written.push((path, held)),
+                // Remove only what was deleted. A tracked path that is a directory is a submodule.
                 None if is_tracked && held.is_none() => removed.push(path),
                 _ => {}
             }
         }
         update_index(scratch, tree, &written, &removed, before.len())?;
 
-        let after = scratch.line(&["write-tree"])?;
+        let after = scratch.run_for_line(&["write-tree"])?;
         let message = format!("Add the uncommitted work of {name}");
         match &head {
             Some(head) if after == before => Ok(head.clone()),
-            Some(head) => scratch.line(&["commit-tree", "-m", &message, "-p", head, &after]),
-            None => scratch.line(&["commit-tree", "-m", &message, &after]),
+            Some(head) => {
+                scratch.run_for_line(&["commit-tree", "-m", &message, "-p", head, &after])
+            }
+            None => scratch.run_for_line(&["commit-tree", "-m", &message, &after]),
         }
     }
 }
 
+/// Stores the `written` files as blobs, and updates the scratch repository's index with those and
+/// with the removals. `id_length` is the length of an object id in hexadecimal.
 fn update_index(
     scratch: &Scratch,
     tree: &Tree,
@@ -160,7 +184,7 @@ fn update_index(
     let mut copies = String::new();
     for (number, (path, held)) in written.iter().enumerate() {
         let copy = format!("file{number}");
-        let exported = tree.export(path, held.kind(), &scratch.dir().join(&copy));
+        let exported = tree.export_blob(path, held.kind(), &scratch.dir().join(&copy));
         exported.context("read the held", path)?;
         copies.extend([&copy, "\n"]);
     }

@@ -1,4 +1,4 @@
-//! Brings the commits of a guest under review over to the host, as objects and refs.
+//! Imports the commits that a guest made under `--review`, as git objects and refs.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
@@ -15,54 +15,61 @@ use crate::error::Context;
 use crate::supervisor::git::{self, Refs, Scratch};
 use crate::{Error, Result};
 
-/// The ids that `apply` has brought over. The guest keeps its own refs, so that it can go on.
+/// The record of the refs that `apply` has imported, with their ids. It is needed because the
+/// guest's refs stay in the store, so that the guest can go on using them.
 pub(super) const DELIVERED: &str = "delivered.json";
 pub(super) type Delivered = BTreeMap<String, String>;
 
-const MAX_MOVED: usize = 10_000;
+/// The limit on the moved refs in one repository.
+const MAX_MOVED_REFS: usize = 10_000;
 
 /// A ref that the guest has moved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeldRef {
-    /// The git directory: from the workspace, or absolute if it lies outside.
+    /// The git directory: relative to the workspace, or absolute if it is outside.
     pub repository: PathBuf,
-    /// Its name beneath `refs/belljar/NAME/`: a branch's own, `tags/TAG`, `stash` or `HEAD`.
+    /// The ref's name under `refs/belljar/NAME/`: a branch name, `tags/TAG`, `stash` or `HEAD`.
     pub name: String,
-    /// The object that it names.
+    /// The id of the object that the ref points to.
     pub id: String,
     pub(super) role: Role,
     pub(super) git_dir: PathBuf,
 }
 
 impl HeldRef {
+    /// Returns the ref's key in the record of imported refs.
     fn key(&self) -> String {
         digest(self.repository.join(&self.name).as_os_str().as_bytes())
     }
 }
 
-/// The name under which a ref comes over, if it does.
+/// Returns the name under which a ref is imported, or `None` if refs of its kind are not imported.
+/// A branch keeps its `heads/` prefix only where its name would be ambiguous.
 fn short_name(full: &str) -> Option<&str> {
     let name = full.strip_prefix("refs/")?;
     let Some(branch) = name.strip_prefix("heads/") else {
         return (name == "stash" || name.starts_with("tags/")).then_some(name);
     };
-    let taken = ["HEAD", "heads", "stash", "tags"].map(Some);
-    Some(if taken.contains(&branch.split('/').next()) {
-        name
+    let reserved = ["HEAD", "heads", "stash", "tags"].map(Some);
+    if reserved.contains(&branch.split('/').next()) {
+        Some(name)
     } else {
-        branch
-    })
+        Some(branch)
+    }
 }
 
 impl Tree {
+    /// Returns the refs of `git_dir` on the host.
     pub(super) fn host_refs(&self, git_dir: &Path) -> io::Result<Refs> {
         let mut refs = git::packed_refs(&self.view.host, git_dir)?;
         refs.extend(git::loose_refs(&self.view.host, git_dir)?);
         Ok(refs)
     }
 
+    /// Returns the refs of `git_dir` as the guest sees them.
     pub(super) fn guest_refs(&self, git_dir: &Path) -> io::Result<Refs> {
-        let (store, view) = (self.store()?, &self.view);
+        let store = self.store()?;
+        let view = &self.view;
         let mut refs = match view.find(&git_dir.join("packed-refs"))? {
             Some(entry) => git::packed_refs(view.root(entry.layer)?, git_dir)?,
             None => Refs::new(),
@@ -76,41 +83,52 @@ impl Tree {
         Ok(refs)
     }
 
-    /// The content of a small file, as the guest sees it.
+    /// Reads a small file as the guest sees it. Returns `None` if it is missing or cannot be read.
     pub(super) fn guest_text(&self, path: &Path) -> Option<Vec<u8>> {
         let entry = self.view.find(path).ok()??;
         self.view.root(entry.layer).ok()?.text(path)
     }
 
-    /// The `HEAD` of the checkout that the guest worked in.
+    /// Returns the path of the `HEAD` file of the checkout that the guest worked in.
     pub(super) fn head_file(&self, git_dir: &Path) -> PathBuf {
         let config = &self.view.config;
-        let outer = config.git.outer.as_ref();
-        let outer = outer.filter(|_| config.role == Role::Git && git_dir.as_os_str().is_empty());
-        outer.map_or(git_dir, |outer| &outer.head_dir).join("HEAD")
+        if let Some(outer) = &config.git.outer
+            && config.role == Role::Git
+            && git_dir.as_os_str().is_empty()
+        {
+            return outer.head_dir.join("HEAD");
+        }
+        git_dir.join("HEAD")
     }
 
+    /// Returns the short name and id of each ref that differs between the guest and the host. This
+    /// includes a detached `HEAD`.
     fn moved_refs(&self, git_dir: &Path) -> io::Result<Vec<(String, String)>> {
         let host = self.host_refs(git_dir)?;
-        let guest = self.guest_refs(git_dir)?;
-        let moved = guest
-            .iter()
-            .filter(|(name, id)| host.get(*name) != Some(id));
-        let moved = moved.filter_map(|(name, id)| Some((short_name(name)?.into(), id.clone())));
-        if moved.clone().nth(MAX_MOVED).is_some() {
-            return Err(too_much(format_args!("{MAX_MOVED} refs")));
+        let mut moved = Vec::new();
+        for (name, id) in self.guest_refs(git_dir)? {
+            if host.get(&name) != Some(&id)
+                && let Some(name) = short_name(&name)
+            {
+                moved.push((name.into(), id));
+            }
+            if moved.len() > MAX_MOVED_REFS {
+                return Err(too_much(format_args!("{MAX_MOVED_REFS} refs")));
+            }
         }
+
         let head = self.head_file(git_dir);
-        let detached = self
-            .guest_text(&head)
-            .filter(|text| Some(text) != self.view.host.text(&head).as_ref());
-        let detached = detached.and_then(|text| git::object_id(&text));
-        Ok(moved
-            .chain(detached.map(|id| ("HEAD".into(), id)))
-            .collect())
+        if let Some(text) = self.guest_text(&head)
+            && self.view.host.text(&head).as_ref() != Some(&text)
+            && let Some(id) = git::object_id(&text)
+        {
+            moved.push(("HEAD".into(), id));
+        }
+        Ok(moved)
     }
 
-    /// Adds the steps that write a loose ref, and the directories that it needs.
+    /// Adds the steps that write a loose ref and create its parent directories. `planned` has the
+    /// paths that need no further step.
     fn plan_ref(
         &self,
         git_dir: &Path,
@@ -119,10 +137,12 @@ impl Tree {
         plan: &mut Plan,
         planned: &mut HashSet<PathBuf>,
     ) -> io::Result<()> {
-        let (host, role) = (&self.view.host, self.view.config.role);
-        let (path, text) = (git_dir.join(name), format!("{id}\n").into_bytes());
-        let way: Vec<_> = parent(&path).ancestors().collect();
-        for dir in way.into_iter().rev() {
+        let host = &self.view.host;
+        let role = self.view.config.role;
+        let path = git_dir.join(name);
+        let text = format!("{id}\n").into_bytes();
+        let parents: Vec<_> = parent(&path).ancestors().collect();
+        for dir in parents.into_iter().rev() {
             if planned.insert(dir.into()) && !host.has_dir(dir)? {
                 plan.steps.push(Step {
                     role,
@@ -146,7 +166,8 @@ impl Tree {
 }
 
 impl Held {
-    /// The refs that the guest has moved in a tree's repositories, and that have not come over.
+    /// Returns the refs that the guest has moved in a tree's repositories, except those that are
+    /// already imported.
     pub(super) fn moved_refs(&self, tree: &Tree) -> Result<Vec<HeldRef>> {
         let mut refs = Vec::new();
         for git_dir in &tree.repositories {
@@ -169,6 +190,7 @@ impl Held {
         Ok(refs)
     }
 
+    /// Adds `new` to the record of imported refs.
     pub(super) fn record_delivered(&self, new: Delivered) -> Result<()> {
         if new.is_empty() {
             return Ok(());
@@ -181,8 +203,9 @@ impl Held {
         self.folder.write(DELIVERED, &all, true)
     }
 
-    /// Copies the objects that `refs` and the branch need, and adds the refs to `plan`. Objects
-    /// that nothing names change nothing, so they can come ahead of it.
+    /// Copies the objects of `refs`, and of the new branch if one is requested, into the host's
+    /// repositories. Adds the steps that write the refs to `plan`. Objects that no ref names have
+    /// no effect, so it is safe to copy them before the plan runs.
     pub(super) fn bring_commits(
         &self,
         options: &ApplyOptions,
@@ -190,28 +213,36 @@ impl Held {
         selection: &Selection,
         plan: &mut Plan,
     ) -> Result<()> {
-        let own = options
-            .branch
-            .as_ref()
-            .map(|_| self.own_repository())
-            .transpose()?;
+        let branch_repository = match options.branch {
+            Some(_) => Some(self.own_repository()?),
+            None => None,
+        };
         for tree in &self.trees {
             let role = tree.view.config.role;
             let refs: Vec<_> = refs.iter().filter(|held| held.role == role).collect();
-            let own = own
-                .as_ref()
-                .filter(|(own, _)| *own == role)
-                .map(|(_, dir)| dir);
-            let git_dirs: BTreeSet<_> = refs.iter().map(|held| &held.git_dir).chain(own).collect();
+            // The repository in this tree that gets the new branch, if any.
+            let branch_repository = match &branch_repository {
+                Some((own_role, dir)) if *own_role == role => Some(dir),
+                _ => None,
+            };
+            let git_dirs: BTreeSet<_> = refs
+                .iter()
+                .map(|held| &held.git_dir)
+                .chain(branch_repository)
+                .collect();
             for git_dir in git_dirs {
-                let place = tree.absolute(git_dir);
+                let git_path = tree.absolute(git_dir);
                 let known = tree
                     .host_refs(git_dir)
-                    .context("read the refs in", &place)?;
-                let host = (&tree.view.host, tree.view.config.path.as_path());
+                    .context("read the refs in", &git_path)?;
                 let held = &tree.store().context("open", self.folder.path())?.tree;
-                let scratch =
-                    Scratch::new(self.folder.path().join("scratch"), host, held, git_dir)?;
+                let scratch = Scratch::new(
+                    self.folder.path().join("scratch"),
+                    &tree.view.host,
+                    &tree.view.config.path,
+                    held,
+                    git_dir,
+                )?;
 
                 let mut wanted = Refs::new();
                 for held in refs.iter().filter(|held| held.git_dir == *git_dir) {
@@ -219,18 +250,22 @@ impl Held {
                     wanted.insert(check_ref(name, &known, true)?, held.id.clone());
                     plan.delivered.insert(held.key(), held.id.clone());
                 }
-                if let Some(branch) = options.branch.as_ref().filter(|_| own == Some(git_dir)) {
+                if let Some(branch) = &options.branch
+                    && branch_repository == Some(git_dir)
+                {
                     let name = check_ref(format!("refs/heads/{branch}"), &known, false)?;
                     let id = self.commit_work(&scratch, tree, git_dir, selection, &options.name)?;
                     wanted.insert(name, id);
                 }
+
                 let tips: Vec<_> = wanted.values().map(String::as_str).collect();
-                scratch.deliver(&tips, known.values())?;
+                scratch.import_to_host(&tips, known.values())?;
+
                 let steps = plan.steps.iter().filter(|step| step.role == role);
                 let mut planned = steps.map(|step| step.path.clone()).collect();
                 for (name, id) in &wanted {
                     tree.plan_ref(git_dir, name, id, plan, &mut planned)
-                        .context("write a ref in", &place)?;
+                        .context("write a ref in", &git_path)?;
                 }
             }
         }
@@ -238,24 +273,33 @@ impl Held {
     }
 }
 
+/// Returns `name` if a ref with that name can be written. Fails if the name is invalid or clashes
+/// with a ref in `known`. `may_exist` allows overwriting a ref with the same name.
 fn check_ref(name: String, known: &Refs, may_exist: bool) -> Result<String> {
-    let above = name.match_indices('/').map(|(end, _)| &name[..end]);
-    let mut clashing = above
-        .chain((!may_exist).then_some(&*name))
-        .filter(|other| known.contains_key(*other));
-    // '0' is the character after '/'.
-    let mut beneath = known
-        .range(format!("{name}/")..format!("{name}0"))
-        .map(|(other, _)| &**other);
     let problem = if !git::is_ref_name(&name)
         || name.starts_with("refs/heads/-")
         || name == "refs/heads/HEAD"
     {
-        "git allows no such name. Choose another".into()
-    } else if let Some(other) = clashing.next().or(beneath.next()) {
+        "git does not allow that name. Choose another".into()
+    } else if let Some(other) = find_clash(&name, known, may_exist) {
         format!("{other} exists. Choose another name, or delete that")
     } else {
         return Ok(name);
     };
     Err(Error::BadRef { name, problem })
+}
+
+/// Returns a ref in `known` that prevents creating `name`. Refs are files, so `a` and `a/b` cannot
+/// both exist.
+fn find_clash<'a>(name: &'a str, known: &'a Refs, may_exist: bool) -> Option<&'a str> {
+    let mut parents = name.match_indices('/').map(|(end, _)| &name[..end]);
+    if let Some(parent) = parents.find(|parent| known.contains_key(*parent)) {
+        return Some(parent);
+    }
+    if !may_exist && known.contains_key(name) {
+        return Some(name);
+    }
+    // '0' is the character after '/', so this range has the names that start with `name/`.
+    let (child, _) = known.range(format!("{name}/")..format!("{name}0")).next()?;
+    Some(child)
 }

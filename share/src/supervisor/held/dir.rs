@@ -1,6 +1,14 @@
 //! The directory in which one sandbox keeps its held changes.
 //!
-//! The machine process can write the stores and the log. The rest is the supervisor's alone.
+//! | entry | contains | written by |
+//! |---|---|---|
+//! | `workspace/`, `git/` | the held store of each view | both processes |
+//! | `changed.jsonl` | the change log | the machine process |
+//! | `lock` | nothing: both processes lock it | |
+//! | `manifest.json` | the format version and the views | the supervisor |
+//! | `shown.json`, `plan.json`, `delivered.json` | the records of `diff` and `apply` | the supervisor |
+//!
+//! The machine process can write only the stores and the change log.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -11,6 +19,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tracing::{Span, warn};
 
 use crate::common::config::{Role, ViewConfig};
 use crate::common::disk::{Draft, Root, Store, is};
@@ -28,6 +37,7 @@ struct Manifest<Views> {
     views: Views,
 }
 
+/// An open held directory.
 #[derive(Debug)]
 pub(crate) struct Folder {
     path: PathBuf,
@@ -42,10 +52,14 @@ impl Folder {
         })
     }
 
-    /// Makes the folder for `views`, or takes up what an earlier start of the sandbox left.
+    /// Creates the directory for `views`, or reuses the one from an earlier start of the sandbox.
+    /// Fails if that start shared a different workspace.
     pub(crate) fn create(path: &Path, views: &[ViewConfig]) -> Result<Self> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        let folder = made.and_then(|()| Self::open(path)).context("make", path)?;
+        let folder = made
+            .and_then(|()| Self::open(path))
+            .context("create", path)?;
+
         let mut views: Vec<_> = views
             .iter()
             .filter(|v| v.role != Role::Volume)
@@ -63,14 +77,21 @@ impl Folder {
                 None => views.push(old),
             }
         }
+
         let format = FORMAT;
-        // This is on the path of every start, so it reaches the disk while the guest boots.
         folder.write(MANIFEST, &Manifest { format, views }, false)?;
+
+        // Syncing here would slow every start, so a thread does it while the guest boots.
         let written = [path.join(MANIFEST), path.to_owned()];
+        let span = Span::current();
         let sync = move || {
-            written
-                .iter()
-                .try_for_each(|path| File::open(path)?.sync_all())
+            let _entered = span.enter();
+            for path in written {
+                if let Err(error) = File::open(&path).and_then(|file| file.sync_all()) {
+                    warn!(%error, ?path, "cannot sync the manifest of the held changes");
+                    return;
+                }
+            }
         };
         std::thread::Builder::new()
             .spawn(sync)
@@ -82,7 +103,7 @@ impl Folder {
         &self.path
     }
 
-    /// The directories that changes are held for.
+    /// Returns the views in the manifest. Fails if the manifest has a newer format.
     pub(super) fn views(&self) -> Result<Vec<ViewConfig>> {
         let Some(manifest) = self.read::<Manifest<serde_json::Value>>(MANIFEST)? else {
             return Ok(Vec::new());
@@ -96,6 +117,7 @@ impl Folder {
         serde_json::from_value(manifest.views).context("read", &self.path.join(MANIFEST))
     }
 
+    /// Opens or creates the held store for `role`. Returns `None` if that role has no store.
     pub(crate) fn store(&self, role: Role) -> Result<Option<Store>> {
         let open = |name| {
             self.root.ensure_dir(name)?;
@@ -105,7 +127,8 @@ impl Folder {
         store.context("open the held changes in", &self.path)
     }
 
-    /// The server locks this for each request that writes, and `apply` for as long as it runs.
+    /// Opens the lock file. The server takes a shared lock for each request that writes. `apply`
+    /// and `discard` take an exclusive lock while they run.
     pub(crate) fn lock_file(&self) -> io::Result<File> {
         match self.root.create(Path::new(LOCK), 0o600) {
             Err(error) if is(&error, Errno::EXIST) => self.root.open(Path::new(LOCK), OFlags::RDWR),
@@ -113,7 +136,7 @@ impl Folder {
         }
     }
 
-    /// Starts an empty log of the shared files that the guest changes.
+    /// Replaces the change log with an empty file, and returns that file.
     pub(crate) fn start_log(&self) -> io::Result<File> {
         let draft = Draft::new(&self.root, Path::new(""));
         let log = draft.write(&[], 0o600)?;
@@ -121,6 +144,7 @@ impl Folder {
         Ok(log)
     }
 
+    /// Reads the JSON record `name`. Returns `None` if it does not exist.
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parsed = match self.root.open_regular(Path::new(name)) {
             Err(error) if is(&error, Errno::NOENT) => return Ok(None),
@@ -129,7 +153,7 @@ impl Folder {
         parsed.context("read", &self.path.join(name))
     }
 
-    /// Removes a record for good, if it is there.
+    /// Removes the record `name`, if it exists, and syncs the removal to disk.
     pub(super) fn delete(&self, name: &str) -> Result<()> {
         let removed = match self.root.remove(Path::new(name), false) {
             Err(error) if is(&error, Errno::NOENT) => Ok(()),
@@ -138,7 +162,7 @@ impl Folder {
         removed.context("remove", &self.path.join(name))
     }
 
-    /// Replaces a record in one step. If `durable`, it is on the disk when this returns.
+    /// Replaces the JSON record `name` atomically. If `durable` is true, also syncs it to disk.
     pub(super) fn write(&self, name: &str, value: &impl Serialize, durable: bool) -> Result<()> {
         let write = || {
             let draft = Draft::new(&self.root, Path::new(""));

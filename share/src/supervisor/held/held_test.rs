@@ -1,3 +1,5 @@
+//! Tests of `diff`, `apply`, `discard`, the summary, and the import of commits.
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,6 +12,7 @@ use crate::common::config::Role;
 use crate::testing::{Guest, Item, Site, Snapshot, snapshot};
 use crate::{Error, Result};
 
+/// Runs `diff`, and returns the patches of all changes as text.
 fn patches(site: &Site) -> String {
     let mut held = site.held();
     let changes = held.show(&[]).unwrap().changes;
@@ -19,8 +22,9 @@ fn patches(site: &Site) -> String {
     lines.map(|line| line.text + "\n").collect()
 }
 
-/// A site under review with every kind of change held, and what the guest sees there.
-fn busy_site() -> (Site, Snapshot) {
+/// Returns a fixture under review that holds every kind of change, and a snapshot of what its guest
+/// sees.
+fn fixture_with_changes() -> (Site, Snapshot) {
     let files = [
         ("edit", "old"),
         ("gone/a", "1"),
@@ -42,21 +46,24 @@ fn busy_site() -> (Site, Snapshot) {
     (site, view)
 }
 
-/// Does what `apply` does up to its last `left` steps, and stops as if killed.
-fn crash(site: &Site, left: usize) -> usize {
-    let (mut held, mut plan) = (site.held(), Plan::default());
+/// Runs an `apply` except for its last `remaining` steps, and stops as if killed. Returns the total
+/// number of steps.
+fn interrupt_apply(site: &Site, remaining: usize) -> usize {
+    let mut held = site.held();
+    let mut plan = Plan::default();
     held.scan().unwrap();
     let records = held.trees[0].chosen_records(&Selection(Vec::new()));
     plan.add(Role::Workspace, &records);
     held.stage(&plan.steps).unwrap();
     held.folder.write(PLAN, &plan, false).unwrap();
-    held.advance(&plan.steps[..plan.steps.len() - left])
+    held.advance(&plan.steps[..plan.steps.len() - remaining])
         .unwrap();
     plan.steps.len()
 }
 
+/// A patch is in git's format, and cannot affect a terminal.
 #[test]
-fn a_patch_is_in_gits_format_and_cannot_act_on_a_terminal() {
+fn patch_format_and_escaping() {
     let site = Site::new(&[(".envrc", "a\r\nb\n"), (".vscode/old", "x\n")]);
     let guest = site.start();
     guest.put(".envrc", b"a\r\n\x1b[2Kevil\rfine\xff\xe2\x80\xae");
@@ -73,7 +80,7 @@ diff --git a/.vscode/old b/.vscode/old\ndeleted file mode 100644\n\
 }
 
 #[test]
-fn a_hook_that_is_too_large_to_show_needs_force() {
+fn oversized_hook_needs_force() {
     let site = Site::new(&[]).review();
     let guest = site.start();
     for path in [".envrc", "data"] {
@@ -87,7 +94,7 @@ fn a_hook_that_is_too_large_to_show_needs_force() {
 }
 
 #[test]
-fn apply_and_discard_go_by_path() {
+fn apply_and_discard_by_path() {
     let site = Site::new(&[(".idea/d/old", "old")]);
     let guest = site.start();
     guest.remove_all(".idea");
@@ -110,9 +117,10 @@ fn apply_and_discard_go_by_path() {
     ));
 }
 
+/// Both the host's and the guest's versions survive.
 #[test]
-fn a_conflict_stops_everything_and_loses_neither_side() {
-    let (site, view) = busy_site();
+fn conflict_applies_nothing() {
+    let (site, view) = fixture_with_changes();
     site.put("edit", "the host's");
     let before = site.snapshot();
     let error = site.apply(&[]).unwrap_err().to_string();
@@ -133,8 +141,9 @@ fn a_conflict_stops_everything_and_loses_neither_side() {
     assert_eq!(site.snapshot(), view);
 }
 
+/// Rewriting a file with the same content causes neither a change nor a conflict.
 #[test]
-fn rewriting_the_same_content_is_no_conflict_and_no_change() {
+fn same_content_is_no_change() {
     let site = Site::new(&[(".envrc", "old"), (".bashrc", "same")]);
     let guest = site.start();
     guest.put(".envrc", "new");
@@ -146,7 +155,7 @@ fn rewriting_the_same_content_is_no_conflict_and_no_change() {
 }
 
 #[test]
-fn apply_refuses_what_diff_did_not_show() {
+fn apply_refuses_unshown_changes() {
     let site = Site::new(&[]);
     let guest = site.start();
     guest.put(".envrc", "fine");
@@ -163,22 +172,27 @@ fn apply_refuses_what_diff_did_not_show() {
     assert_eq!(site.apply(&[]).unwrap().files, 2);
 }
 
+/// The next `apply` finishes it, whichever step it was killed at.
 #[test]
-fn an_apply_that_is_killed_at_any_step_is_finished_by_the_next() {
-    for left in 0..=crash(&busy_site().0, 0) {
-        let (site, view) = busy_site();
-        crash(&site, left);
+fn killed_apply_is_resumed() {
+    for remaining in 0..=interrupt_apply(&fixture_with_changes().0, 0) {
+        let (site, view) = fixture_with_changes();
+        interrupt_apply(&site, remaining);
         assert!(matches!(site.held().discard(&[]), Err(Error::Interrupted)));
         assert!(site.apply(&[]).unwrap().resumed);
-        assert_eq!((site.snapshot(), site.changes()), (view, vec![]), "{left}");
+        assert_eq!(
+            (site.snapshot(), site.changes()),
+            (view, vec![]),
+            "{remaining}"
+        );
     }
 }
 
 #[test]
-fn an_apply_that_cannot_finish_is_taken_back() {
-    let (site, view) = busy_site();
+fn failed_apply_is_rolled_back() {
+    let (site, view) = fixture_with_changes();
     let mut before = site.snapshot();
-    crash(&site, 1);
+    interrupt_apply(&site, 1);
     site.put("to-file/", "");
     site.put("to-file/in-the-way", "");
     assert!(matches!(site.apply(&[]), Err(Error::Conflicts { .. })));
@@ -189,7 +203,7 @@ fn an_apply_that_cannot_finish_is_taken_back() {
 }
 
 #[test]
-fn apply_does_not_follow_a_symlink_that_took_a_directorys_place() {
+fn apply_follows_no_symlink() {
     let site = Site::new(&[("d/", "")]);
     site.start().put("d/.envrc", "planted");
     fs::remove_dir(site.path("d")).unwrap();
@@ -198,8 +212,9 @@ fn apply_does_not_follow_a_symlink_that_took_a_directorys_place() {
     assert_eq!(snapshot(&site.path("../outside")).len(), 0);
 }
 
+/// The file stays open in the guest during the `apply`.
 #[test]
-fn a_file_that_is_open_across_an_apply_is_held_again() {
+fn write_after_apply_is_held() {
     let site = Site::new(&[]);
     let guest = site.start();
     let file = guest.create(".envrc", OFlags::EXCL, 0o644).unwrap();
@@ -212,7 +227,7 @@ fn a_file_that_is_open_across_an_apply_is_held_again() {
 }
 
 #[test]
-fn modes_cannot_keep_a_change_out_of_sight() {
+fn unreadable_change_is_shown() {
     let site = Site::new(&[]);
     let guest = site.start();
     guest.put(".vscode/a", "evil\n");
@@ -229,7 +244,7 @@ fn modes_cannot_keep_a_change_out_of_sight() {
 }
 
 #[test]
-fn the_next_run_takes_over_what_was_left_held() {
+fn next_run_inherits_held_changes() {
     let mut site = Site::new(&[
         (".claude/a", "old"),
         (".claude/b", "old"),
@@ -242,7 +257,7 @@ fn the_next_run_takes_over_what_was_left_held() {
     let mut first = site.held();
     site.next_sandbox();
     site.start().put(".claude/a", "rival");
-    let mut rival = site.held();
+    let mut conflicting = site.held();
     site.put(".claude/c", "the host's");
 
     site.next_sandbox();
@@ -252,19 +267,20 @@ fn the_next_run_takes_over_what_was_left_held() {
         .pass_to(&site.spec.held_dir);
     assert_eq!(first.pending().unwrap().changes.len(), 2);
     passed.unwrap().unwrap().confirm().unwrap();
-    let passed = Held::open(rival.folder.path())
+    let passed = Held::open(conflicting.folder.path())
         .unwrap()
         .unwrap()
         .pass_to(&site.spec.held_dir);
     assert!(passed.unwrap().is_none());
-    assert!(first.pending().unwrap().is_empty() && !rival.pending().unwrap().is_empty());
+    assert!(first.pending().unwrap().is_empty() && !conflicting.pending().unwrap().is_empty());
     assert_eq!(site.start().read(".claude/c").unwrap(), "the host's");
     assert_eq!(site.changes(), ["modified .claude/a", "deleted .claude/b"]);
     site.apply(&[]).unwrap();
 }
 
+/// The summary counts only lasting changes, and names the files that tools would run.
 #[test]
-fn the_summary_counts_lasting_changes_and_names_what_would_run() {
+fn summary_counts_and_would_run() {
     let package = r#"{"scripts": {"test": "a"}, "version": "1"}"#;
     let files = [
         ("package.json", package),
@@ -306,7 +322,7 @@ fn the_summary_counts_lasting_changes_and_names_what_would_run() {
 }
 
 #[test]
-fn a_newer_format_is_refused() {
+fn newer_format_is_refused() {
     let site = Site::new(&[]);
     site.put(
         "../state/held/manifest.json",
@@ -318,7 +334,8 @@ fn a_newer_format_is_refused() {
     ));
 }
 
-/// Has real git commit in a copy of the workspace, and the guest write what that changed.
+/// Runs `git commit` in a copy of the workspace, then makes the guest write the files that changed.
+/// Returns the commit's id.
 fn commit_as_guest(site: &Site, guest: &Guest) -> String {
     let copy = std::process::Command::new("cp")
         .arg("-a")
@@ -329,13 +346,16 @@ fn commit_as_guest(site: &Site, guest: &Guest) -> String {
     site.git("../copy", "commit -qam work");
     let before = site.snapshot();
     for (path, item) in snapshot(&site.path("../copy")) {
-        if let (Item::File(content, _), true) = (&item, before.get(&path) != Some(&item)) {
+        if let Item::File(content, _) = &item
+            && before.get(&path) != Some(&item)
+        {
             guest.put(path, content);
         }
     }
     site.git("../copy", "rev-parse HEAD")
 }
 
+/// Runs `apply --branch NAME`, and returns the refs that it wrote.
 fn branch(site: &Site, name: &str) -> Result<Vec<String>> {
     let options = ApplyOptions {
         name: "box".into(),
@@ -345,8 +365,9 @@ fn branch(site: &Site, name: &str) -> Result<Vec<String>> {
     Ok(site.held().apply(&options)?.refs)
 }
 
+/// Commits arrive as objects and refs. No file in the host's git directory is overwritten.
 #[test]
-fn commits_come_over_as_objects_and_refs_and_never_as_files() {
+fn commits_import_as_refs() {
     let site = Site::new(&[("a", "old")]).committed().review();
     site.git(
         ".",
@@ -355,7 +376,8 @@ fn commits_come_over_as_objects_and_refs_and_never_as_files() {
             site.path("../outside/fired").display()
         ),
     );
-    let (guest, before) = (site.start(), site.snapshot());
+    let guest = site.start();
+    let before = site.snapshot();
     let id = {
         site.git(".", "config --rename-section core off");
         let id = commit_as_guest(&site, &guest);
@@ -384,7 +406,7 @@ fn commits_come_over_as_objects_and_refs_and_never_as_files() {
 }
 
 #[test]
-fn a_forged_object_does_not_come_over() {
+fn forged_object_is_refused() {
     let site = Site::new(&[("a", "old")]).committed().review();
     let guest = site.start();
     commit_as_guest(&site, &guest);
@@ -401,8 +423,9 @@ fn a_forged_object_does_not_come_over() {
     assert_eq!(site.git(".", "for-each-ref refs/belljar"), "");
 }
 
+/// The branch gets both the committed and the uncommitted work.
 #[test]
-fn a_branch_gets_all_the_work_and_the_checkout_none() {
+fn branch_leaves_checkout_alone() {
     let site = Site::new(&[("a", "old"), ("gone", ""), (".gitignore", "out/\n")])
         .committed()
         .review();

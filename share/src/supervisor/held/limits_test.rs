@@ -1,4 +1,4 @@
-//! What costs a guest nothing must not cost the host much.
+//! Tests of the limits that keep cheap guest operations from being expensive for the host.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -7,20 +7,22 @@ use rustix::io::Errno;
 
 use crate::testing::{Guest, Site};
 
-fn hollow(guest: &Guest, path: &str, bytes: u64) {
+/// Creates a sparse file with a length of `bytes`.
+fn create_sparse(guest: &Guest, path: &str, bytes: u64) {
     let file = guest.create(path, OFlags::EXCL, 0o644).unwrap();
     guest.write_at(file, bytes - 3, "end").unwrap();
     guest.close(file);
 }
 
+/// Listing fails, but the changes can still be discarded by path.
 #[test]
-fn too_much_to_compare_is_refused_and_can_be_discarded_by_path() {
+fn too_many_bytes_to_scan() {
     let site = Site::new(&[]);
     let guest = site.start();
     guest.put(".envrc", "work");
     guest.put("Makefile", "shared");
     guest.mkdir(".zed").unwrap();
-    (0..257).for_each(|number| hollow(&guest, &format!(".zed/{number}"), 256 << 20));
+    (0..257).for_each(|number| create_sparse(&guest, &format!(".zed/{number}"), 256 << 20));
     let summary = site.held().summary().unwrap();
     assert_eq!(
         summary.would_run,
@@ -32,20 +34,26 @@ fn too_much_to_compare_is_refused_and_can_be_discarded_by_path() {
     assert_eq!(site.changes(), ["added .envrc"]);
 }
 
+/// Holes survive both the copy into the store and `apply`.
 #[test]
-fn a_sparse_file_stays_sparse_on_its_way_into_the_hold_and_out() {
+fn sparse_file_stays_sparse() {
     let site = Site::new(&[]).rule(belljar_policy::paths::Disposition::Hold, "held");
     let guest = site.start();
-    hollow(&guest, "shared", 1 << 30);
+    create_sparse(&guest, "shared", 1 << 30);
     guest.rename("shared", "held").unwrap();
     site.apply(&[]).unwrap();
-    let landed = site.path("held").metadata().unwrap();
-    assert_eq!(landed.len(), 1 << 30);
-    assert!((1..2048).contains(&landed.blocks()), "{}", landed.blocks());
+    let applied = site.path("held").metadata().unwrap();
+    assert_eq!(applied.len(), 1 << 30);
+    assert!(
+        (1..2048).contains(&applied.blocks()),
+        "{}",
+        applied.blocks()
+    );
 }
 
+/// A rename cannot exceed the limit either.
 #[test]
-fn directories_nest_to_the_limit_and_no_rename_goes_past_it() {
+fn path_depth_limit() {
     let site = Site::new(&[]).review();
     let guest = site.start();
     let nested = |depth| vec!["d"; depth].join("/");
@@ -56,7 +64,7 @@ fn directories_nest_to_the_limit_and_no_rename_goes_past_it() {
 }
 
 #[test]
-fn a_file_gets_no_more_links_than_the_limit() {
+fn hard_link_limit() {
     let site = Site::new(&[("file", "")]);
     (2..4096).for_each(|number| {
         std::fs::hard_link(site.path("file"), site.path(&number.to_string())).unwrap()
@@ -67,8 +75,9 @@ fn a_file_gets_no_more_links_than_the_limit() {
     assert_eq!(guest.link("file", "too-many"), Err(Errno::MLINK));
 }
 
+/// Listing fails, but the refs can still be discarded.
 #[test]
-fn too_many_moved_refs_are_refused_and_can_be_discarded() {
+fn moved_ref_limit() {
     let site = Site::new(&[]).committed().review();
     let line = |number| format!("{} refs/tags/{number}\n", "1".repeat(40));
     site.start().put(

@@ -1,7 +1,7 @@
-//! The changes that a sandbox holds back: listing them, showing them, and landing or dropping them.
+//! Lists, shows, applies and discards a sandbox's held changes.
 //!
-//! All of this runs in the supervisor, on files that a guest wrote. It reaches them, and the
-//! workspace, only through [`Root`], and runs no program that the workspace names.
+//! This code runs outside the jail, on files that a guest wrote. So it accesses them and the
+//! workspace only through [`RootDir`], and runs no program that the workspace names.
 
 mod apply;
 mod branch;
@@ -20,12 +20,12 @@ mod transfer;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, TryLockError};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use tracing::{debug, trace, warn};
 
 pub use self::apply::{Applied, ApplyOptions};
 pub use self::commits::HeldRef;
@@ -42,11 +42,12 @@ use crate::error::Context;
 use crate::supervisor::git;
 use crate::{Error, Result};
 
-/// What `diff` last showed: for each change, the digest of what would land.
+/// The record of what `diff` last showed: a fingerprint of each change.
 const SHOWN: &str = "shown.json";
 type Shown = BTreeMap<String, String>;
 
-/// The server holds the lock for one request at a time, so this is only reached if it hangs.
+/// How long to wait for the lock. The server takes it for one request at a time, so this is reached
+/// only if the server hangs.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
 /// One sandbox's held changes. The sandbox may be running.
@@ -56,48 +57,57 @@ pub struct Held {
     trees: Vec<Tree>,
 }
 
-/// What waits for `apply`.
+/// The changes that are waiting for `apply`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Pending {
-    /// Files, in the order of their paths. A directory is listed only if nothing in it is.
+    /// The changed files, sorted by path. A directory is listed only if none of its entries is.
     pub changes: Vec<Change>,
     /// The branches and tags that a guest under review has moved.
     pub refs: Vec<HeldRef>,
-    /// Whether an `apply` was cut short, and the next one will finish it.
+    /// Whether an `apply` was interrupted. The next one finishes it.
     pub interrupted: bool,
 }
 
 impl Pending {
-    /// Whether nothing would be lost with the sandbox.
+    /// Returns whether nothing is held, so that removing the sandbox would lose nothing.
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty() && self.refs.is_empty() && !self.interrupted
     }
 
-    fn fingerprints(&self) -> impl Iterator<Item = (&Path, String, String)> {
+    /// Returns a fingerprint of each changed file and each moved ref.
+    fn fingerprints(&self) -> impl Iterator<Item = Fingerprint<'_>> {
         let key =
             |kind: &str, path: &Path| format!("{kind}{}", digest(path.as_os_str().as_bytes()));
         let files = self.changes.iter().map(move |change| {
+            // A version is a number and a string, so it always serialises.
             let held = serde_json::to_vec(&change.record.held).unwrap_or_default();
-            (
-                change.path.as_path(),
-                key("file:", &change.path),
-                digest(&held),
-            )
+            Fingerprint {
+                path: &change.path,
+                key: key("file:", &change.path),
+                value: digest(&held),
+            }
         });
-        let refs = self.refs.iter().map(move |held| {
-            let name = Path::new(&held.name);
-            (
-                name,
-                key("ref:", &held.repository.join(name)),
-                held.id.clone(),
-            )
+        let refs = self.refs.iter().map(move |held| Fingerprint {
+            path: Path::new(&held.name),
+            key: key("ref:", &held.repository.join(&held.name)),
+            value: held.id.clone(),
         });
         files.chain(refs)
     }
 }
 
-/// The paths that a command is limited to. With none, it takes all.
+/// One entry of the record of what `diff` showed.
+struct Fingerprint<'a> {
+    /// The file or ref, for error messages.
+    path: &'a Path,
+    /// Identifies the file or ref.
+    key: String,
+    /// Identifies the content that `apply` would write.
+    value: String,
+}
+
+/// The absolute paths that a command is limited to. An empty list selects everything.
 struct Selection(Vec<PathBuf>);
 
 impl Selection {
@@ -105,13 +115,15 @@ impl Selection {
         self.0.is_empty()
     }
 
-    fn has(&self, absolute: &Path) -> bool {
+    /// Returns whether the path `absolute` is at or beneath a selected path.
+    fn contains(&self, absolute: &Path) -> bool {
         self.is_all() || self.0.iter().any(|chosen| absolute.starts_with(chosen))
     }
 }
 
 impl Held {
-    /// Opens the `held_dir` of a sandbox that has been started. `None` if there is none.
+    /// Opens the `held_dir` of a sandbox that has been started. Returns `None` if the directory
+    /// does not exist.
     pub fn open(dir: &Path) -> Result<Option<Self>> {
         let folder = match Folder::open(dir) {
             Err(error) if is(&error, Errno::NOENT) => return Ok(None),
@@ -121,8 +133,11 @@ impl Held {
         for config in folder.views()? {
             let store = folder.store(config.role)?;
             let host = match Root::new(&config.path) {
-                // A directory that is gone is no obstacle unless something was held for it.
-                Err(_) if store.as_ref().is_some_and(|store| store.is_empty()) => continue,
+                // A missing directory is an error only if files are held for it.
+                Err(error) if store.as_ref().is_some_and(|store| store.is_empty()) => {
+                    debug!(%error, path = ?config.path, "skipping a shared directory that is gone");
+                    continue;
+                }
                 other => other.context("open", &config.path)?,
             };
             trees.push(Tree::new(View::new(config, host, store, None)?));
@@ -130,65 +145,74 @@ impl Held {
         Ok(Some(Self { folder, trees }))
     }
 
-    /// Deletes a directory with held or local files in it, even those that a guest made unreadable.
+    /// Deletes a directory of held or local files, even if a guest made some of them unreadable.
     pub fn remove_dir(dir: &Path) -> Result<()> {
         let root = match Root::new(dir) {
             Err(error) if is(&error, Errno::NOENT) => return Ok(()),
             other => other.context("open", dir)?,
         };
-        let _ = root.walk(Path::new(""), |path, meta| {
-            scan::open_up(&root, path, meta).map(|()| true)
+        let unlocked = root.walk(Path::new(""), |path, meta| {
+            scan::open_up(&root, path, meta)?;
+            Ok(true)
         });
+        // The removal may still succeed. If it does not, it reports its own error.
+        if let Err(error) = unlocked {
+            debug!(%error, ?dir, "cannot make every held directory accessible");
+        }
         fs::remove_dir_all(dir).context("remove", dir)
     }
 
-    /// The directory that the changes are held for.
+    /// Returns the workspace that the changes are held for, if the sandbox has one.
     pub fn workspace(&self) -> Option<&Path> {
         Some(&self.tree(Role::Workspace).ok()?.view.config.path)
     }
 
-    /// Whether the sandbox holds everything.
+    /// Returns whether the sandbox runs with `--review`, which holds every write.
     pub fn is_review(&self) -> bool {
         self.tree(Role::Workspace)
             .is_ok_and(|tree| tree.view.config.review)
     }
 
-    /// All that is held.
+    /// Scans the stores, and returns everything that is held.
     pub fn pending(&mut self) -> Result<Pending> {
         self.scan()?;
         self.listed(&Selection(Vec::new()))
     }
 
-    /// What is held at and beneath `paths`, or anywhere, for the user to look at. From now on
-    /// [`apply`](Self::apply) refuses whatever differs from this.
+    /// Returns the changes at and beneath `paths`, or all changes if `paths` is empty. Also records
+    /// them as shown, so that [`apply`](Self::apply) refuses anything that changes afterwards.
     ///
-    /// Here and elsewhere, a relative path starts from the workspace.
+    /// In this and the other methods, a relative path is relative to the workspace.
     pub fn show(&mut self, paths: &[PathBuf]) -> Result<Pending> {
         let all = self.pending()?;
         let selection = self.select(paths, Some(&all))?;
         let chosen = self.listed(&selection)?;
-        let earlier = self
-            .folder
-            .read::<Shown>(SHOWN)?
-            .filter(|_| !selection.is_all());
-        let record = |(_, key, value)| (key, value);
-        let mut shown = earlier.unwrap_or_else(|| all.fingerprints().map(record).collect());
+
+        // Showing some paths updates only their entries in an existing record.
+        let record = |fingerprint: Fingerprint<'_>| (fingerprint.key, fingerprint.value);
+        let mut shown = match self.folder.read::<Shown>(SHOWN)? {
+            Some(earlier) if !selection.is_all() => earlier,
+            _ => all.fingerprints().map(record).collect(),
+        };
         shown.extend(chosen.fingerprints().map(record));
         self.folder.write(SHOWN, &shown, false)?;
         Ok(chosen)
     }
 
+    /// Fails if `diff` has been run and any of `pending` differs from what it showed.
     fn check_shown(&self, pending: &Pending) -> Result<()> {
         let Some(shown) = self.folder.read::<Shown>(SHOWN)? else {
             return Ok(());
         };
-        let mut all = pending.fingerprints();
-        match all.find(|(_, key, value)| shown.get(key) != Some(value)) {
-            Some((path, ..)) => Err(Error::ChangedSinceShown { path: path.into() }),
-            None => Ok(()),
+        for Fingerprint { path, key, value } in pending.fingerprints() {
+            if shown.get(&key) != Some(&value) {
+                return Err(Error::ChangedSinceShown { path: path.into() });
+            }
         }
+        Ok(())
     }
 
+    /// Returns the tree with this role. Fails if the sandbox has none.
     fn tree(&self, role: Role) -> Result<&Tree> {
         let mut trees = self.trees.iter();
         let tree = trees.find(|tree| tree.view.config.role == role);
@@ -198,11 +222,13 @@ impl Held {
 
     fn scan(&mut self) -> Result<()> {
         let path = self.folder.path();
-        let mut trees = self.trees.iter_mut();
-        trees.try_for_each(|tree| tree.scan().context("read the held changes in", path))
+        for tree in &mut self.trees {
+            tree.scan().context("read the held changes in", path)?;
+        }
+        Ok(())
     }
 
-    /// What the last scan found in `selection`.
+    /// Returns the changes in `selection` that the last scan found.
     fn listed(&self, selection: &Selection) -> Result<Pending> {
         let mut pending = Pending {
             interrupted: self.is_interrupted()?,
@@ -210,27 +236,34 @@ impl Held {
         };
         for tree in &self.trees {
             let mut changes = tree.changes();
-            changes.retain(|change| selection.has(&tree.absolute(&change.record.path)));
+            changes.retain(|change| selection.contains(&tree.absolute(&change.record.path)));
             if tree.view.config.role == Role::Workspace && !changes.is_empty() {
                 let held: HashSet<_> = changes.iter().map(|change| &*change.path).collect();
                 let mut tracked = HashSet::new();
-                // The guest can write the index. That must not keep the user from seeing the list.
-                let _ = git::tracked_paths(&tree.view.config.git, |path| {
-                    tracked.extend(held.contains(path).then(|| path.to_owned()));
+                let read = git::tracked_paths(&tree.view.config.git, |path| {
+                    if held.contains(path) {
+                        tracked.insert(path.to_owned());
+                    }
                 });
+                // The guest can corrupt the index. That must not keep the user from seeing the list.
+                if let Err(error) = read {
+                    warn!(%error, "cannot read git's index, so changes may be shown as untracked");
+                }
                 for change in &mut changes {
                     change.tracked = tracked.contains(&change.path);
                 }
             }
             pending.changes.extend(changes);
+
             let mut refs = self.moved_refs(tree)?;
-            refs.retain(|held| selection.has(&tree.absolute(&held.git_dir)));
+            refs.retain(|held| selection.contains(&tree.absolute(&held.git_dir)));
             pending.refs.extend(refs);
         }
         Ok(pending)
     }
 
-    /// Fails for a path at which nothing is held, since that is most likely a slip.
+    /// Converts the user's paths to a selection. If `all` is given, fails for a path at which
+    /// nothing is held, because that is probably a typo.
     fn select(&self, paths: &[PathBuf], all: Option<&Pending>) -> Result<Selection> {
         let workspace = self.workspace().unwrap_or(Path::new("/"));
         let mut chosen = Vec::new();
@@ -242,6 +275,7 @@ impl Held {
                     other => absolute.push(other),
                 }
             }
+
             let is_held = |all: &Pending| {
                 let files = all.changes.iter().map(|change| &change.path);
                 let mut held = files.chain(all.refs.iter().map(|held| &held.repository));
@@ -256,22 +290,24 @@ impl Held {
     }
 }
 
-/// Stops the guest's writes, and any other command, until the result is dropped.
-fn lock(folder: &Folder, patience: Duration) -> Result<File> {
-    let acquire = || {
-        let (file, start) = (folder.lock_file()?, Instant::now());
-        loop {
-            match file.try_lock() {
-                Err(TryLockError::WouldBlock) if start.elapsed() < patience => {
-                    std::thread::sleep(Duration::from_millis(2));
-                }
-                Err(TryLockError::WouldBlock) => return Ok(None),
-                other => return other.map(|()| Some(file)).map_err(io::Error::from),
-            }
-        }
-    };
+/// Locks the held changes, which blocks the guest's writes and other commands until the returned
+/// file is dropped. Fails with [`Error::Busy`] after `timeout`.
+fn lock(folder: &Folder, timeout: Duration) -> Result<File> {
     let dir = folder.path();
-    acquire()
-        .context("lock", dir)?
-        .ok_or_else(|| Error::Busy { dir: dir.into() })
+    let file = folder.lock_file().context("lock", dir)?;
+    let started = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => {
+                debug!(elapsed = ?started.elapsed(), "locked the held changes");
+                return Ok(file);
+            }
+            Err(TryLockError::WouldBlock) if started.elapsed() < timeout => {
+                trace!("the held changes are locked, retrying");
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            Err(TryLockError::WouldBlock) => return Err(Error::Busy { dir: dir.into() }),
+            Err(TryLockError::Error(error)) => return Err(error).context("lock", dir),
+        }
+    }
 }

@@ -1,6 +1,5 @@
-//! A held change as a unified diff that is safe to print.
+//! Formats a held change as a unified diff that is safe to print.
 
-use std::fmt::Write;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -16,32 +15,34 @@ use crate::common::disk::{Root, Version, is};
 use crate::error::Context;
 use crate::{Error, Result};
 
+/// The content of a larger file is not shown.
 pub(super) const MAX_SHOWN_BYTES: u64 = 8 << 20;
 const CONTEXT_LINES: usize = 3;
-/// After this long the search for the shortest diff settles for a longer, equally true one.
-const SEARCH_TIME: Duration = Duration::from_secs(1);
+/// After this long, the search for the shortest diff gives up and returns a longer, still correct
+/// one.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a line of a patch is.
+/// The kind of a line in a patch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LineKind {
-    /// About the file as a whole.
+    /// A line about the file as a whole.
     Header,
     /// The `@@` line that opens a hunk.
     Hunk,
-    /// The same on both sides.
+    /// A line that is the same on both sides.
     Context,
-    /// Only the host has it.
+    /// A line that only the host's file has.
     Removed,
-    /// Only the held change has it.
+    /// A line that only the held file has.
     Added,
 }
 
 /// One line of a patch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Line {
-    /// What it is.
+    /// The kind of line.
     pub kind: LineKind,
-    /// The whole line without its line feed. Whatever would act on a terminal is escaped.
+    /// The whole line without its line feed. Characters that would affect a terminal are escaped.
     pub text: String,
 }
 
@@ -51,12 +52,12 @@ pub struct Line {
 pub struct Patch {
     /// The lines, headers first.
     pub lines: Vec<Line>,
-    /// Whether the content is left out, as either side is binary or larger than 8 MiB.
+    /// Whether the content is left out, because one side is binary or larger than 8 MiB.
     pub binary: bool,
 }
 
 impl Patch {
-    /// How many lines are of this kind.
+    /// Returns the number of lines of this kind.
     pub fn count(&self, kind: LineKind) -> usize {
         self.lines.iter().filter(|line| line.kind == kind).count()
     }
@@ -65,6 +66,7 @@ impl Patch {
         self.lines.push(Line { kind, text });
     }
 
+    /// Appends lines of a file, escaped and prefixed with `sign`.
     fn push_content(&mut self, kind: LineKind, sign: char, lines: &[&[u8]]) {
         for line in lines {
             let (body, end) = match line {
@@ -79,6 +81,7 @@ impl Patch {
         }
     }
 
+    /// Appends one hunk with its `@@` header. `old` and `new` are all the lines of the two files.
     fn push_hunk(&mut self, ops: &[DiffOp], old: &[&[u8]], new: &[&[u8]]) {
         let range = |side: fn(&DiffOp) -> std::ops::Range<usize>| {
             let count: usize = ops.iter().map(|op| side(op).len()).sum();
@@ -92,10 +95,8 @@ impl Patch {
         );
         self.push(LineKind::Hunk, header);
         for (tag, in_old, in_new) in ops.iter().map(DiffOp::as_tag_tuple) {
-            let (old, new) = (
-                old.get(in_old).unwrap_or_default(),
-                new.get(in_new).unwrap_or_default(),
-            );
+            let old = old.get(in_old).unwrap_or_default();
+            let new = new.get(in_new).unwrap_or_default();
             if tag == DiffTag::Equal {
                 self.push_content(LineKind::Context, ' ', old);
             } else {
@@ -106,7 +107,7 @@ impl Patch {
     }
 }
 
-/// Characters that move the cursor, reorder text or cannot be seen, and so could hide a change.
+/// Returns whether `c` moves the cursor, reorders text or is invisible, and so could hide a change.
 fn is_deceptive(c: char) -> bool {
     c.is_control()
         || matches!(
@@ -116,6 +117,7 @@ fn is_deceptive(c: char) -> bool {
         || matches!(c, '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}')
 }
 
+/// Escapes invalid UTF-8 and deceptive characters, except those for which `keep` returns true.
 fn escape(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {
@@ -126,18 +128,19 @@ fn escape(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
                 text.push(c);
             }
         }
-        let _ = write!(text, "{}", chunk.invalid().escape_ascii());
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     text
 }
 
-/// A path that a guest may have chosen, as one line of plain text.
+/// Formats a path that a guest may have chosen as one line of plain text.
 fn printable(path: &Path) -> String {
     escape(path.as_os_str().as_bytes(), |_| false)
 }
 
-/// The content of one side, or `None` if it cannot be shown.
-fn content(root: &Root, path: &Path, version: Option<&Version>) -> io::Result<Option<Vec<u8>>> {
+/// Returns the content of one side of a change, or `None` if it is too large or unreadable. A
+/// directory or a missing file has empty content.
+fn read_side(root: &Root, path: &Path, version: Option<&Version>) -> io::Result<Option<Vec<u8>>> {
     match version {
         Some(version) if version.is_regular() => match root.read(path, MAX_SHOWN_BYTES) {
             Err(error) if is(&error, Errno::FBIG) || is(&error, Errno::ACCESS) => Ok(None),
@@ -151,18 +154,22 @@ fn content(root: &Root, path: &Path, version: Option<&Version>) -> io::Result<Op
 }
 
 impl Held {
-    /// The patch for one of the changes that [`show`](Self::show) returned.
+    /// Returns the patch for a change that [`show`](Self::show) returned. Fails if the guest has
+    /// changed the file since.
     pub fn patch(&self, change: &Change) -> Result<Patch> {
-        let (tree, record) = (self.tree(change.role)?, &change.record);
-        let (path, host, held) = (&record.path, record.host.as_ref(), record.held.as_ref());
-        let old = content(&tree.view.host, path, host).context("read", &tree.absolute(path))?;
+        let tree = self.tree(change.role)?;
+        let record = &change.record;
+        let path = &record.path;
+        let host = record.host.as_ref();
+        let held = record.held.as_ref();
+        let old = read_side(&tree.view.host, path, host).context("read", &tree.absolute(path))?;
         let new = match &record.merged {
             Some(merged) => Some(merged.clone()),
             None => {
-                let read = |root| readable(root, path, || content(root, path, held));
+                let read = |root| readable(root, path, || read_side(root, path, held));
                 let new = tree.store().and_then(|store| read(&store.tree));
                 let new = new.context("read the held", &change.path)?;
-                // What is shown must be what `apply` checks against.
+                // The content that is shown must be the version that `apply` checks.
                 if let (Some(text), Some(held)) = (&new, held.filter(|held| !held.is_dir()))
                     && !held.has_content(text)
                 {
@@ -193,8 +200,10 @@ impl Held {
         let side = |version: Option<_>, side| {
             version.map_or("/dev/null".into(), |_| format!("{side}/{name}"))
         };
-        let (from, to) = (side(host, 'a'), side(held, 'b'));
-        // A shell runs a script with a NUL in it, so that must not keep a hook from being shown.
+        let from = side(host, 'a');
+        let to = side(held, 'b');
+        // A NUL byte normally marks a binary file. But a shell still runs a script that contains
+        // one, so guarded files are always shown.
         let guarded = tree.view.rules.scope(path, change.kind).guard().is_some();
         let text = |side: Option<Vec<u8>>| side.filter(|bytes| guarded || !bytes.contains(&0));
         let (Some(old), Some(new)) = (text(old), text(new)) else {
@@ -206,9 +215,10 @@ impl Held {
             header(format!("--- {from}"));
             header(format!("+++ {to}"));
         }
+
         let [old, new] =
             [&old, &new].map(|text| text.split_inclusive(|&b| b == b'\n').collect::<Vec<_>>());
-        let deadline = Some(Instant::now() + SEARCH_TIME);
+        let deadline = Some(Instant::now() + DIFF_TIMEOUT);
         let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
         for hunk in similar::group_diff_ops(ops, CONTEXT_LINES) {
             patch.push_hunk(&hunk, &old, &new);

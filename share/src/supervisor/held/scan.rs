@@ -1,4 +1,4 @@
-//! Works out what a store changes, by comparing it with the host's files and with its marks.
+//! Finds a store's changes, by comparing its files with the host's files and with its whiteouts.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::{Disposition, Kind, Reason};
 use serde::Serialize;
+use tracing::debug;
 
 use crate::common::config::Role;
 use crate::common::disk::{
@@ -17,11 +18,12 @@ use crate::common::disk::{
 use crate::common::git::Config;
 use crate::common::view::{Layer, View};
 
-/// The most that is compared. Holes and hard links count in full, since they are read in full.
+/// The limit on the bytes that one scan hashes. Holes and hard links count in full, because they
+/// are read in full.
 const MAX_BYTES: u64 = 64 << 30;
 const MAX_ENTRIES: usize = 2_000_000;
 
-/// More is held than `limit`. `discard` still works.
+/// Returns the error for holding more than `limit`. `discard` recognises its kind, and still works.
 pub(super) fn too_much(limit: impl fmt::Display) -> io::Error {
     let text = format!("over {limit} are held. Drop some with `belljar discard NAME PATH`");
     io::Error::new(io::ErrorKind::FileTooLarge, text)
@@ -50,7 +52,7 @@ impl fmt::Display for Action {
     }
 }
 
-/// Why a change cannot simply land.
+/// Why a change cannot be applied as it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Conflict {
@@ -58,9 +60,9 @@ pub enum Conflict {
     File,
     /// The host has changed this key of a git config too.
     Key(String),
-    /// A file is to replace a directory in which the host has other files.
+    /// A file would replace a directory in which the host has other files.
     Occupied,
-    /// The host would run it, and it is too large for `diff` to show.
+    /// The host would run the file, and it is too large for `diff` to show.
     Unseen,
 }
 
@@ -78,36 +80,41 @@ impl fmt::Display for Conflict {
 /// One held change. The guest chose its path, so escape that before printing it.
 #[derive(Clone, Debug)]
 pub struct Change {
-    /// From the workspace; absolute in a git directory outside it.
+    /// The path, relative to the workspace. It is absolute in a git directory outside the
+    /// workspace.
     pub path: PathBuf,
-    /// What would happen to it.
+    /// What `apply` would do at the path.
     pub action: Action,
-    /// What it would be, or for a deletion what it is.
+    /// The kind of the new entry or, for a deletion, of the deleted one.
     pub kind: Kind,
-    /// Why it is held.
+    /// Why the change is held.
     pub reason: String,
-    /// Whether git tracks it, so that the host's checkout differs from the guest's commits.
+    /// Whether git tracks the path. If so, the host's checkout differs from the guest's commits.
     pub tracked: bool,
-    /// What stands in its way.
+    /// What prevents applying the change, if anything.
     pub conflict: Option<Conflict>,
     pub(super) role: Role,
     pub(super) record: Record,
 }
 
-/// All that is known about one path in a store.
+/// The result of comparing one path in a store with the host.
 #[derive(Clone, Debug)]
 pub(super) struct Record {
     pub(super) path: PathBuf,
+    /// The host's current version, if the host has an entry.
     pub(super) host: Option<Version>,
+    /// The guest's version. `None` for a deletion.
     pub(super) held: Option<Version>,
-    /// What lands in place of the guest's file, where that is merged with the host's.
+    /// The content to apply instead of the guest's file, if the file was merged with the host's.
     pub(super) merged: Option<Vec<u8>>,
     pub(super) conflict: Option<Conflict>,
-    /// False where the guest's entry is the same as the host's, or as what the host had.
+    /// Whether there is anything to apply. False if the guest's entry equals the host's current
+    /// entry, or the one that the guest started from.
     pub(super) differs: bool,
 }
 
 impl Record {
+    /// Returns whether the guest's entry or, for a deletion, the host's entry is a directory.
     pub(super) fn is_dir(&self) -> bool {
         self.held
             .as_ref()
@@ -116,17 +123,17 @@ impl Record {
     }
 }
 
-/// One directory with held changes, and what the last scan found.
+/// A view with held changes, and the results of its last scan.
 #[derive(Debug)]
 pub(super) struct Tree {
     pub(super) view: View,
     /// Parents come before their children.
     pub(super) records: Vec<Record>,
-    /// The host's git directories that the guest has its own objects and refs in.
+    /// The host's git directories in which the guest has its own objects and refs.
     pub(super) repositories: BTreeSet<PathBuf>,
 }
 
-/// Makes sure that we can enter one of the guest's directories, whatever mode it gave it.
+/// If `path` is a directory, gives its owner full access, whatever mode the guest set.
 pub(super) fn open_up(root: &Root, path: &Path, meta: &Metadata) -> io::Result<()> {
     if meta.is_dir() && meta.mode() & 0o700 != 0o700 {
         root.set_mode(path, (meta.mode() & SAFE_MODE) | 0o700)?;
@@ -134,7 +141,8 @@ pub(super) fn open_up(root: &Root, path: &Path, meta: &Metadata) -> io::Result<(
     Ok(())
 }
 
-/// Runs `read` while one of the guest's files is readable, whatever mode it gave it.
+/// Runs `read` with the held file at `path` made readable, and then restores the mode that the
+/// guest set.
 pub(super) fn readable<T>(
     root: &Root,
     path: &Path,
@@ -152,7 +160,8 @@ pub(super) fn readable<T>(
     result
 }
 
-/// The version of the guest's entry. FIFOs and sockets are of no use to the host, and count as none.
+/// Returns the version of the guest's entry. FIFOs and sockets are useless on the host, so they
+/// count as missing.
 pub(super) fn held_version(store: &Store, path: &Path) -> io::Result<Option<Version>> {
     let meta = store.tree.stat(path)?;
     let meta = meta.filter(|meta| meta.is_file() || kind_of(meta) != Kind::File);
@@ -173,11 +182,12 @@ impl Tree {
         self.view.store(Layer::Held)
     }
 
+    /// Converts a path in the view to an absolute path.
     pub(super) fn absolute(&self, path: &Path) -> PathBuf {
         self.view.config.path.iter().chain(path).collect()
     }
 
-    /// How the user knows a path.
+    /// Returns the path to show the user: relative in the workspace, and absolute elsewhere.
     pub(super) fn shown_path(&self, path: &Path) -> PathBuf {
         match self.view.config.role {
             Role::Workspace => path.into(),
@@ -185,6 +195,8 @@ impl Tree {
         }
     }
 
+    /// Compares every file and whiteout in the store with the host, and updates `records` and
+    /// `repositories`.
     pub(super) fn scan(&mut self) -> io::Result<()> {
         let store = self.store()?;
         let mut paths: BTreeMap<PathBuf, Option<Mark>> = BTreeMap::new();
@@ -194,7 +206,8 @@ impl Tree {
             if paths.len() <= MAX_ENTRIES {
                 paths.insert(path.into(), None);
             }
-            open_up(&store.tree, path, meta).map(|()| true)
+            open_up(&store.tree, path, meta)?;
+            Ok(true)
         })?;
         if paths.len() > MAX_ENTRIES || bytes > MAX_BYTES {
             return Err(too_much(format_args!(
@@ -205,7 +218,8 @@ impl Tree {
         let marks = store.all_marks()?.into_iter();
         paths.extend(marks.map(|mark| (mark.path.clone(), Some(mark))));
 
-        // The same reading of the host's guarded files as the server had, for the same reasons.
+        // Follow references as the server did, so that each change gets the reason for which it was
+        // held.
         let dirs: BTreeSet<_> = paths
             .keys()
             .flat_map(|path| parent(path).ancestors())
@@ -214,13 +228,18 @@ impl Tree {
             if self.view.host.has_dir(dir)?
                 && !self.view.rules.scope(dir, Kind::Directory).in_git_dir()
             {
-                // Here that only explains why a path is held.
-                let _ = self.view.follow(dir);
+                // A failure affects only the reasons that are shown.
+                if let Err(error) = self.view.follow(dir) {
+                    debug!(%error, ?dir, "cannot follow the references of guarded files");
+                }
             }
         }
 
-        let (mut records, mut repositories) = (Vec::new(), BTreeSet::new());
-        let (mut deleted, mut needed) = (HashSet::new(), HashSet::new());
+        // Visit children before their parents, because a directory's result depends on its entries.
+        let mut records = Vec::new();
+        let mut repositories = BTreeSet::new();
+        let mut deleted = HashSet::new();
+        let mut needed = HashSet::new();
         for (path, mark) in paths.into_iter().rev() {
             if let Some(repository) = self.repository_of(&path)? {
                 repositories.insert(repository);
@@ -235,17 +254,20 @@ impl Tree {
             records.push(record);
         }
         records.reverse();
-        (self.records, self.repositories) = (records, repositories);
+        self.records = records;
+        self.repositories = repositories;
         Ok(())
     }
 
-    /// The host's git directory whose own working state `path` is part of. Such files are never
-    /// copied over the host's: commits come over as objects and refs.
+    /// If `path` is internal state of one of the host's repositories, such as its index or a ref,
+    /// returns that git directory. Such files are never copied over the host's. Commits are
+    /// imported as objects and refs instead.
     fn repository_of(&self, path: &Path) -> io::Result<Option<PathBuf>> {
-        let (rules, host) = (&self.view.rules, &self.view.host);
+        let rules = &self.view.rules;
+        let host = &self.view.host;
         let scope = rules.scope(path, Kind::Directory);
         let guard = match scope.guard() {
-            // Under review, a rebase is part of the guest's own working state.
+            // Under `--review`, the state of a rebase is internal state too.
             Some(Reason::GitSequence) if self.view.config.review => None,
             guard => guard.or(rules.scope(path, Kind::File).guard()),
         };
@@ -256,25 +278,29 @@ impl Tree {
         if !scope.in_git_dir() || guard.is_some() || !is_held {
             return Ok(None);
         }
+
         for dir in parent(path).ancestors() {
             if !rules.scope(dir, Kind::Directory).in_git_dir() {
                 break;
             }
             if host.has_dir(&dir.join("objects"))? && host.stat(&dir.join("HEAD"))?.is_some() {
-                let inner: PathBuf = path.iter().skip(dir.iter().count()).take(2).collect();
+                let relative: PathBuf = path.iter().skip(dir.iter().count()).take(2).collect();
                 let is_new_worktree =
-                    inner.starts_with("worktrees") && !host.has_dir(&dir.join(&inner))?;
-                let as_files = is_new_worktree
+                    relative.starts_with("worktrees") && !host.has_dir(&dir.join(&relative))?;
+                let is_applied_as_files = is_new_worktree
                     || ["modules", "lfs", "hooks"]
                         .iter()
-                        .any(|name| inner.starts_with(name));
-                return Ok((!as_files).then(|| dir.into()));
+                        .any(|name| relative.starts_with(name));
+                return Ok((!is_applied_as_files).then(|| dir.into()));
             }
         }
         Ok(None)
     }
 
-    /// `deleted` and `needed` tell what was found beneath the path.
+    /// Compares the guest's entry at `path` with the host's entry and with the whiteout.
+    ///
+    /// `deleted` has the paths already found to be deleted, and `needed` has the directories
+    /// already found to contain a change.
     fn compare(
         &self,
         path: PathBuf,
@@ -286,20 +312,24 @@ impl Tree {
         let held = held_version(self.store()?, &path)?;
         let base = mark.as_ref().map(|mark| &mark.base);
         let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
+
         let mut differs = held != host && held.as_ref() != base;
         let mut conflict = (host.as_ref() != base).then_some(Conflict::File);
         if is_dir(&held) && !is_dir(&host) {
-            // A store also has the directories on the way to its files.
-            let own = self.view.disposition(&path, Kind::Directory) == Disposition::Hold;
-            differs = needed.contains(&path) || (differs && own);
+            // A store also contains the parent directories of its files. Such a directory is a
+            // change only if a file needs it, or if it is held itself.
+            let is_held_itself = self.view.disposition(&path, Kind::Directory) == Disposition::Hold;
+            differs = needed.contains(&path) || (differs && is_held_itself);
             conflict = conflict.filter(|_| host.is_some());
         } else if differs && is_dir(&host) {
+            // The host's directory can be removed only if the guest deleted everything in it.
             let names = self.view.host.list(&path)?;
             if !names.iter().all(|name| deleted.contains(&path.join(name))) {
                 differs = held.is_some();
                 conflict = Some(Conflict::Occupied);
             }
         }
+
         let mut record = Record {
             path,
             host,
@@ -310,13 +340,15 @@ impl Tree {
         };
         if record.conflict.is_some() {
             self.merge_config(&mut record, mark.as_ref());
-        } else if record.differs && self.is_unseen(&record.path)? {
+        } else if record.differs && self.is_too_large_to_review(&record.path)? {
             record.conflict = Some(Conflict::Unseen);
         }
         Ok(record)
     }
 
-    fn is_unseen(&self, path: &Path) -> io::Result<bool> {
+    /// Returns whether `path` is a held file that the host would run, and that is too large for
+    /// `diff` to show.
+    fn is_too_large_to_review(&self, path: &Path) -> io::Result<bool> {
         let held = self.store()?.tree.stat(path)?;
         Ok(
             held.is_some_and(|meta| meta.is_file() && meta.len() > super::patch::MAX_SHOWN_BYTES)
@@ -324,35 +356,55 @@ impl Tree {
         )
     }
 
-    /// Resolves a conflict in a git config, where the two sides have changed different keys.
-    fn merge_config(&self, record: &mut Record, mark: Option<&Mark>) -> Option<()> {
-        let (path, tree) = (&record.path, &self.store().ok()?.tree);
-        if self.view.rules.scope(path, Kind::File).guard() != Some(Reason::GitConfig) {
-            return None;
+    /// Resolves the conflict in `record` if it is a git config in which the two sides changed
+    /// different keys. If they changed the same key, names that key in the conflict.
+    fn merge_config(&self, record: &mut Record, mark: Option<&Mark>) {
+        if self.view.rules.scope(&record.path, Kind::File).guard() != Some(Reason::GitConfig) {
+            return;
         }
-        let parse = |text: Vec<u8>, version: &Version| {
-            version.has_content(&text).then(|| Config::parse(&text))?
+        let Some([base, host, guest]) = self.read_configs(record, mark) else {
+            debug!(path = ?record.path, "cannot read every version of a git config to merge it");
+            return;
         };
-        let text = readable(tree, path, || tree.read(path, MAX_TEXT_BYTES)).ok()?;
-        let guest = parse(text, record.held.as_ref()?)?;
-        let host = parse(self.view.host.text(path)?, record.host.as_ref()?)?;
-        let base = match mark {
-            Some(mark) => parse(mark.text.clone(), &mark.base)?,
-            None => Config::default(),
-        };
+
         let edits = guest.edits_since(&base);
         if let Some(edit) = edits.iter().find(|edit| host.conflicts_with(edit, &base)) {
             record.conflict = Some(Conflict::Key(edit.key.to_string()));
-            return None;
+            return;
         }
-        let merged = host.edited(&edits)?;
+        let Some(merged) = host.edited(&edits) else {
+            debug!(path = ?record.path, "cannot merge a git config");
+            return;
+        };
         record.conflict = None;
         record.differs = !merged.edits_since(&host).is_empty();
         record.merged = Some(merged.text().to_vec());
-        Some(())
     }
 
-    /// The changes that the last scan found, less the directories that their entries imply.
+    /// Parses the base, host and guest versions of a config, in that order. Returns `None` if one is
+    /// missing or malformed, or has changed since `record` was made.
+    fn read_configs(&self, record: &Record, mark: Option<&Mark>) -> Option<[Config; 3]> {
+        let parse = |text: &[u8], version: &Version| {
+            if version.has_content(text) {
+                Config::parse(text)
+            } else {
+                None
+            }
+        };
+        let path = &record.path;
+        let tree = &self.store().ok()?.tree;
+        let text = readable(tree, path, || tree.read(path, MAX_TEXT_BYTES)).ok()?;
+        let guest = parse(&text, record.held.as_ref()?)?;
+        let host = parse(&self.view.host.text(path)?, record.host.as_ref()?)?;
+        let base = match mark {
+            Some(mark) => parse(&mark.text, &mark.base)?,
+            None => Config::default(),
+        };
+        Some([base, host, guest])
+    }
+
+    /// Returns the changes that the last scan found. Leaves out an added or deleted directory if a
+    /// change in it is listed.
     pub(super) fn changes(&self) -> Vec<Change> {
         let differing = || self.records.iter().filter(|record| record.differs);
         let parents: HashSet<_> = differing().map(|record| parent(&record.path)).collect();
@@ -361,10 +413,11 @@ impl Tree {
             one_sided && record.conflict.is_none() && parents.contains(&*record.path)
         };
         let listed = differing().filter(|record| !implied(record));
-        listed.map(|record| self.describe(record)).collect()
+        listed.map(|record| self.to_change(record)).collect()
     }
 
-    fn describe(&self, record: &Record) -> Change {
+    /// Converts a record to the change that the user sees.
+    fn to_change(&self, record: &Record) -> Change {
         let (action, kind) = match (&record.host, &record.held) {
             (None, held) => (
                 Action::Added,

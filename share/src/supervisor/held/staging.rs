@@ -1,8 +1,8 @@
-//! Lands a set of changes all or nothing, and so that a crash can be resumed.
+//! Runs the steps of an `apply` so that they can be rolled back, or resumed after a crash.
 //!
-//! Every new file is first staged whole, beside the host's files and hidden from the guest. Then
-//! the plan is written down. From there each step is one rename, into or out of the staging
-//! directory, so that directory alone tells which steps are done and how to take them back.
+//! Every new file is first written to a staging directory, which is beside the host's files and
+//! hidden from the guest. Each step is then one rename, into or out of that directory. So its
+//! contents show which steps are done, and hold what a rollback needs.
 
 use std::collections::BTreeSet;
 use std::fs::Permissions;
@@ -15,6 +15,7 @@ use belljar_policy::paths::{Kind, SCRATCH_PREFIX};
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::Held;
 use super::scan::{Conflict, readable};
@@ -23,35 +24,41 @@ use crate::common::disk::{Draft, Root, SAFE_MODE, Version, copy_data, digest, pa
 use crate::error::Context;
 use crate::{Error, Result};
 
-/// One rename. It removes if there is no `after`. A directory is only ever on one side.
+/// One rename that creates, replaces or removes a host entry. A step never replaces a directory or
+/// replaces anything with one: that takes a removal and a creation.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Step {
     pub(super) role: Role,
     #[serde(with = "raw_path")]
     pub(super) path: PathBuf,
+    /// The version that the host must have before the step. `None` if nothing may be there.
     pub(super) before: Option<Version>,
+    /// The version that the step writes. `None` for a removal.
     pub(super) after: Option<Version>,
-    /// The new content, where that is not the guest's file.
+    /// The content to write, if it is not that of the held file: a merged config, or a ref.
     #[serde(skip)]
     pub(super) text: Option<Vec<u8>>,
 }
 
-/// Where one step keeps its new entry until it is done, and the old one afterwards.
-struct Slots<'a> {
+/// One step's two paths in the staging directory.
+struct StagingPaths<'a> {
     host: &'a Root,
+    /// Holds the new entry until the step is done.
     new: PathBuf,
+    /// Holds the host's old entry after the step is done.
     old: PathBuf,
 }
 
 impl Held {
-    /// The same each time, so that what a crash left is found again.
+    /// Returns the name of the staging directory. It is always the same for one sandbox, so that it
+    /// can be found after a crash.
     fn staging_dir(&self) -> PathBuf {
         let id = digest(self.folder.path().as_os_str().as_bytes());
         format!("{SCRATCH_PREFIX}apply-{id:.16}").into()
     }
 
-    fn slots(&self, number: usize, step: &Step) -> Result<Slots<'_>> {
-        Ok(Slots {
+    fn staging_paths(&self, number: usize, step: &Step) -> Result<StagingPaths<'_>> {
+        Ok(StagingPaths {
             host: &self.tree(step.role)?.view.host,
             new: self.staging_dir().join(format!("{number}.new")),
             old: self.staging_dir().join(format!("{number}.old")),
@@ -59,13 +66,16 @@ impl Held {
     }
 
     pub(super) fn remove_staging(&self) -> Result<()> {
-        self.trees.iter().try_for_each(|tree| {
-            let removed = tree.view.host.remove_all(&self.staging_dir());
-            removed.context("remove", &tree.absolute(&self.staging_dir()))
-        })
+        let dir = self.staging_dir();
+        for tree in &self.trees {
+            let removed = tree.view.host.remove_all(&dir);
+            removed.context("remove", &tree.absolute(&dir))?;
+        }
+        Ok(())
     }
 
-    /// Whether what `steps` were staged in is still there.
+    /// Returns whether the staging directories of `steps` still exist. One that cannot be examined
+    /// counts as missing.
     pub(super) fn is_staged(&self, steps: &[Step]) -> bool {
         steps.iter().all(|step| {
             let tree = self.tree(step.role);
@@ -73,12 +83,13 @@ impl Held {
         })
     }
 
-    /// Changes none of the host's files, and takes all the space that the steps need.
+    /// Writes the new entry of each step to the staging directory, and syncs it. This allocates the
+    /// disk space that the steps need, and changes none of the host's files.
     pub(super) fn stage(&self, steps: &[Step]) -> Result<()> {
         let dir = self.staging_dir();
-        let used =
+        let has_steps =
             |tree: &&super::Tree| steps.iter().any(|step| step.role == tree.view.config.role);
-        for tree in self.trees.iter().filter(used) {
+        for tree in self.trees.iter().filter(has_steps) {
             let host = &tree.view.host;
             let made = host.make_dir(&dir, 0o700).and_then(|()| {
                 host.create(&dir.join(".gitignore"), 0o600)?
@@ -86,30 +97,36 @@ impl Held {
             });
             made.context("write in", &tree.view.config.path)?;
         }
+
         for (number, step) in steps.iter().enumerate() {
-            let (tree, slots) = (self.tree(step.role)?, self.slots(number, step)?);
+            let tree = self.tree(step.role)?;
+            let staging_paths = self.staging_paths(number, step)?;
             let staged = tree
                 .store()
-                .and_then(|store| slots.stage(step, &store.tree));
+                .and_then(|store| staging_paths.stage(step, &store.tree));
             if !staged.context("write", &tree.absolute(&step.path))? {
                 let path = tree.shown_path(&step.path);
                 return Err(Error::ChangedSinceShown { path });
             }
         }
-        self.trees.iter().filter(used).try_for_each(|tree| {
+
+        for tree in self.trees.iter().filter(has_steps) {
             let host = &tree.view.host;
             let synced = host
                 .sync_dir(&dir)
                 .and_then(|()| host.sync_dir(Path::new("")));
-            synced.context("write in", &tree.view.config.path)
-        })
+            synced.context("write in", &tree.view.config.path)?;
+        }
+        Ok(())
     }
 
-    /// Takes the steps that are not yet done.
+    /// Runs the steps that are not done yet, and syncs the directories that they change. Fails with
+    /// a conflict if the host has changed a file since the plan was made.
     pub(super) fn advance(&self, steps: &[Step]) -> Result<()> {
         for (number, step) in steps.iter().enumerate() {
-            let (tree, slots) = (self.tree(step.role)?, self.slots(number, step)?);
-            if !slots
+            let tree = self.tree(step.role)?;
+            let staging_paths = self.staging_paths(number, step)?;
+            if !staging_paths
                 .advance(step)
                 .context("change", &tree.absolute(&step.path))?
             {
@@ -117,12 +134,17 @@ impl Held {
                 return Err(Error::Conflicts { conflicts });
             }
         }
+
         for tree in &self.trees {
-            let own = steps
+            let tree_steps = steps
                 .iter()
                 .filter(|step| step.role == tree.view.config.role);
-            for dir in own.map(|step| parent(&step.path)).collect::<BTreeSet<_>>() {
+            for dir in tree_steps
+                .map(|step| parent(&step.path))
+                .collect::<BTreeSet<_>>()
+            {
                 let host = &tree.view.host;
+                // A step may have removed the directory.
                 if host.has_dir(dir).unwrap_or(false) {
                     host.sync_dir(dir).context("sync", &tree.absolute(dir))?;
                 }
@@ -131,18 +153,19 @@ impl Held {
         Ok(())
     }
 
-    /// Takes back the steps that are done, except where the host has built on them since.
+    /// Undoes the steps that are done, except where the host has changed the result since.
     pub(super) fn retreat(&self, steps: &[Step]) -> Result<()> {
         for (number, step) in steps.iter().enumerate().rev() {
-            let restored = self.slots(number, step)?.retreat(step);
+            let restored = self.staging_paths(number, step)?.retreat(step);
             restored.context("restore", &self.tree(step.role)?.absolute(&step.path))?;
         }
         Ok(())
     }
 }
 
-impl Slots<'_> {
-    /// Says whether the guest's file was still the one that the step is about.
+impl StagingPaths<'_> {
+    /// Writes the step's new entry to the staging directory. Returns false if the held file no
+    /// longer has the version that the step expects.
     fn stage(&self, step: &Step, held: &Root) -> io::Result<bool> {
         let Some(after) = &step.after else {
             return Ok(true);
@@ -166,7 +189,8 @@ impl Slots<'_> {
                 } else {
                     let source = readable(held, &step.path, || held.open_regular(&step.path))?;
                     copy_data(&source, &file)?;
-                    // Other files get the present time, so that `make` sees them as new.
+                    // The version of this file includes its time. Other files get the current time,
+                    // so that `make` sees them as new.
                     if !after.is_hashed() {
                         file.set_modified(source.metadata()?.modified()?)?;
                     }
@@ -188,28 +212,31 @@ impl Slots<'_> {
         })
     }
 
-    /// Whether the host has `version` at the step's path. A directory must be empty too.
-    fn has(&self, step: &Step, version: Option<&Version>) -> io::Result<bool> {
+    /// Returns whether the host has `version` at the step's path. A directory must also be empty.
+    fn host_has(&self, step: &Step, version: Option<&Version>) -> io::Result<bool> {
         let same = Version::at(self.host, &step.path)?.as_ref() == version;
         Ok(same && self.host.list(&step.path)?.is_empty())
     }
 
-    /// Says whether the host's file was still as the step expects it.
+    /// Runs the step, unless it is done. Returns false if the host's entry is not the one that the
+    /// step expects.
     fn advance(&self, step: &Step) -> io::Result<bool> {
-        let (host, path) = (self.host, &step.path);
+        let host = self.host;
+        let path = &step.path;
         if self.is_done(step)? {
             return Ok(true);
         }
-        if !self.has(step, step.before.as_ref())? {
+        if !self.host_has(step, step.before.as_ref())? {
             return Ok(false);
         }
         match (&step.before, &step.after) {
             (_, None) => host.rename(path, host, &self.old, RenameFlags::empty())?,
             (None, Some(_)) => host.rename(&self.new, host, path, RenameFlags::empty())?,
             (Some(_), Some(_)) => {
-                // The old file keeps its name until the new one takes it.
+                // Save the old file with a hard link, so that its name is never missing.
                 host.remove_all(&self.old)?;
-                if host.link(path, &self.old).is_err() {
+                if let Err(error) = host.link(path, &self.old) {
+                    debug!(%error, ?path, "cannot hard-link the old file, copying it instead");
                     let copy = Draft::new(host, parent(&self.old));
                     copy.copy(host, path, &host.stat(path)?.ok_or(Errno::NOENT)?, true)?;
                     copy.publish(host, &self.old)?;
@@ -220,8 +247,9 @@ impl Slots<'_> {
         Ok(true)
     }
 
+    /// Undoes the step, if it is done and the host has not changed the result.
     fn retreat(&self, step: &Step) -> io::Result<()> {
-        if !self.is_done(step)? || !self.has(step, step.after.as_ref())? {
+        if !self.is_done(step)? || !self.host_has(step, step.after.as_ref())? {
             return Ok(());
         }
         let (from, to) = match step.before {

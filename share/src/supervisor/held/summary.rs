@@ -1,4 +1,4 @@
-//! What a run did to the workspace, for the user to read when it ends.
+//! Summarises what a run did to the workspace, for the user to read when the run ends.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_policy::paths::Kind;
+use tracing::{debug, warn};
 
 use super::dir::LOG;
 use super::{Action, Held, Pending};
@@ -16,7 +17,7 @@ use crate::common::config::Role;
 use crate::common::disk::parent;
 use crate::error::Context;
 
-/// The ends of the paths that everyday commands run, or that tell them what to run.
+/// The path suffixes of files that everyday commands run, or that tell those commands what to run.
 const RUN_BY_TOOLS: &[&str] = &[
     ".cargo/config",
     ".cargo/config.toml",
@@ -55,19 +56,19 @@ const RUN_BY_TOOLS: &[&str] = &[
     "tox.ini",
 ];
 
-/// What the last start of a sandbox did to its workspace.
+/// What a sandbox did to its workspace since it last started.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Summary {
-    /// How many shared files it created, changed or removed, outside git directories.
+    /// The number of shared files that it created, changed or removed, outside git directories.
     pub changed: usize,
-    /// Whether it touched too many to count them all.
+    /// Whether `changed` may be too low, because the change log is full or damaged.
     pub incomplete: bool,
     /// The changed or held files that a command such as `make` or `npm test` would run.
     pub would_run: Vec<PathBuf>,
-    /// What is held.
+    /// The held changes.
     pub pending: Pending,
-    /// Why what is held could not be listed, if so.
+    /// The error that prevented listing the held changes, if any.
     pub unlisted: Option<Arc<crate::Error>>,
 }
 
@@ -78,18 +79,26 @@ fn is_run_by_tools(path: &Path) -> bool {
 }
 
 impl Held {
-    /// Sums up the sandbox's last start.
+    /// Returns what the sandbox did since it last started.
     pub fn summary(&mut self) -> Result<Summary> {
         let mut summary = Summary::default();
-        // A guest can make this fail, which must not hide what it did to shared files.
+        // A guest can make this fail. The summary must still show what it did to shared files.
         match self.pending() {
             Ok(pending) => summary.pending = pending,
-            Err(error) => summary.unlisted = Some(Arc::new(error)),
+            Err(error) => {
+                warn!(
+                    code = error.code(),
+                    "cannot list the held changes for the summary"
+                );
+                summary.unlisted = Some(Arc::new(error));
+            }
         }
         let Ok(tree) = self.tree(Role::Workspace) else {
             return Ok(summary);
         };
-        let (host, dir) = (&tree.view.host, self.folder.path());
+
+        let host = &tree.view.host;
+        let dir = self.folder.path();
         let mut would_run = BTreeSet::new();
         let log = self
             .folder
@@ -99,27 +108,31 @@ impl Held {
         let mut log = BufReader::new(log.take(MAX_LOG_BYTES));
         for line in log.by_ref().split(b'\n') {
             // A full disk can leave half a line.
-            let Ok(touched) = serde_json::from_slice::<Touched>(&line.context("read", dir)?) else {
+            let Ok(logged) = serde_json::from_slice::<Touched>(&line.context("read", dir)?) else {
+                debug!("skipping a damaged line of the change log");
                 summary.incomplete = true;
                 continue;
             };
-            let exists = matches!(host.stat(&touched.path), Ok(Some(meta)) if !meta.is_dir());
-            summary.changed += usize::from(exists || touched.existed);
-            let scripts = scripts_digest(host, &touched.path);
-            if exists && is_run_by_tools(&touched.path)
-                || scripts.is_some() && scripts != touched.scripts
+            let exists = matches!(host.stat(&logged.path), Ok(Some(meta)) if !meta.is_dir());
+            if exists || logged.existed {
+                summary.changed += 1;
+            }
+            let scripts = scripts_digest(host, &logged.path);
+            if (exists && is_run_by_tools(&logged.path))
+                || (scripts.is_some() && scripts != logged.scripts)
             {
-                would_run.insert(touched.path);
+                would_run.insert(logged.path);
             }
         }
         summary.incomplete |= log.get_ref().limit() == 0;
 
         let held = &tree.store().context("read", dir)?.tree;
         for change in &summary.pending.changes {
-            let (path, scripts) = (&change.path, scripts_digest(held, &change.path));
+            let path = &change.path;
+            let scripts = scripts_digest(held, path);
             let exists = change.action != Action::Deleted && change.kind != Kind::Directory;
-            if exists && is_run_by_tools(path)
-                || scripts.is_some() && scripts != scripts_digest(host, path)
+            if (exists && is_run_by_tools(path))
+                || (scripts.is_some() && scripts != scripts_digest(host, path))
             {
                 would_run.insert(path.clone());
             }

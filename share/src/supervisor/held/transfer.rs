@@ -1,4 +1,4 @@
-//! Passes what one run left held on to the next run in the same directory.
+//! Transfers the changes that one run left held to the next run in the same workspace.
 
 use std::fs::File;
 use std::io;
@@ -6,24 +6,27 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use tracing::{debug, info};
+
 use super::scan::{Record, Tree};
 use super::{Folder, Held, SHOWN, lock};
 use crate::common::disk::{SAFE_MODE, Store, Version, parent};
 use crate::error::Context;
 use crate::{Error, Result};
 
-/// Changes that two sandboxes have, while the second starts. If it fails to, the first keeps them.
+/// Held changes that have been copied to a sandbox that is starting. The old sandbox keeps them
+/// until [`confirm`](Self::confirm) is called, so a failed start loses nothing.
 #[derive(Debug)]
 #[must_use]
 pub struct Passed {
     from: Held,
-    /// How many changes they are.
+    /// The number of changes.
     pub count: usize,
     _lock: File,
 }
 
 impl Passed {
-    /// Drops them from the first sandbox.
+    /// Drops the changes from the old sandbox.
     pub fn confirm(self) -> Result<()> {
         let Held { folder, trees } = &self.from;
         for tree in trees {
@@ -35,15 +38,19 @@ impl Passed {
 }
 
 impl Held {
-    /// Copies these changes into `held_dir`, of a sandbox that is about to start in the same
-    /// workspace. This sandbox must have ended.
+    /// Copies these changes into `held_dir`, which belongs to a sandbox that is about to start in
+    /// the same workspace. This sandbox must have ended.
     ///
-    /// Nothing is passed if it was under review, if an `apply` runs or was cut short, or if the
-    /// other sandbox has a change of its own to one of the same files.
+    /// Returns `None` and copies nothing if this sandbox ran with `--review` or has moved refs, if
+    /// an `apply` is running or was interrupted, or if the other sandbox has changed one of the
+    /// same files.
     #[doc(hidden)]
     pub fn pass_to(mut self, held_dir: &Path) -> Result<Option<Passed>> {
         let lock = match lock(&self.folder, Duration::ZERO) {
-            Err(Error::Busy { .. }) => return Ok(None),
+            Err(Error::Busy { .. }) => {
+                debug!("not transferring held changes, because they are locked");
+                return Ok(None);
+            }
             other => other?,
         };
         let pending = self.pending()?;
@@ -51,26 +58,33 @@ impl Held {
         {
             return Ok(None);
         }
-        let mut moves = Vec::new();
+
+        let mut transfers = Vec::new();
         let trees = self
             .trees
             .iter()
             .filter(|t| t.records.iter().any(|r| r.differs));
         let views: Vec<_> = trees.clone().map(|tree| tree.view.config.clone()).collect();
-        let heir = Folder::create(held_dir, &views)?;
+        let destination = Folder::create(held_dir, &views)?;
         for tree in trees {
-            let Some(store) = heir.store(tree.view.config.role)? else {
+            let Some(store) = destination.store(tree.view.config.role)? else {
                 continue;
             };
             if tree.overlaps(&store).context("read", held_dir)? {
+                debug!("not transferring held changes, because both sandboxes changed a file");
                 return Ok(None);
             }
-            moves.push((tree, store));
+            transfers.push((tree, store));
         }
-        for (tree, store) in &moves {
+
+        for (tree, store) in &transfers {
             tree.link_into(store)
                 .context("move held changes to", held_dir)?;
         }
+        info!(
+            count = pending.changes.len(),
+            "copied held changes from an earlier run"
+        );
         Ok(Some(Passed {
             count: pending.changes.len(),
             from: self,
@@ -80,13 +94,15 @@ impl Held {
 }
 
 impl Tree {
-    /// A copy that changes nothing stays behind, or it would hide the host's later edits.
-    fn heritable(&self) -> impl Iterator<Item = &Record> {
+    /// Returns the records to transfer. An unchanged copy of a file is left out, because it would
+    /// hide the host's later edits.
+    fn records_to_transfer(&self) -> impl Iterator<Item = &Record> {
         self.records.iter().filter(|r| r.differs || r.is_dir())
     }
 
+    /// Returns whether `other` has its own change at a path that would be transferred.
     fn overlaps(&self, other: &Store) -> io::Result<bool> {
-        for record in self.heritable() {
+        for record in self.records_to_transfer() {
             let ours_is_dir = record.held.as_ref().is_some_and(Version::is_dir);
             let overlaps = match other.tree.stat(&record.path)? {
                 Some(theirs) => !(ours_is_dir && theirs.is_dir()),
@@ -99,17 +115,18 @@ impl Tree {
         Ok(false)
     }
 
-    /// Until this store is cleared both have everything, so a crash loses nothing.
+    /// Hard-links the files into `other`, and copies their whiteouts. This store keeps everything
+    /// until it is cleared, so a crash loses nothing.
     fn link_into(&self, other: &Store) -> io::Result<()> {
         let store = self.store()?;
-        for Record { path, .. } in self.heritable() {
+        for Record { path, .. } in self.records_to_transfer() {
             if let Some(meta) = store.tree.stat(path)? {
-                let way: Vec<_> = parent(path).ancestors().collect();
-                let mut named = way
-                    .into_iter()
-                    .rev()
-                    .filter(|dir| dir.file_name().is_some());
-                named.try_for_each(|dir| other.tree.ensure_dir(dir))?;
+                let parents: Vec<_> = parent(path).ancestors().collect();
+                for dir in parents.into_iter().rev() {
+                    if dir.file_name().is_some() {
+                        other.tree.ensure_dir(dir)?;
+                    }
+                }
                 if meta.is_dir() {
                     other.tree.ensure_dir(path)?;
                     other.tree.set_mode(path, meta.mode() & SAFE_MODE)?;

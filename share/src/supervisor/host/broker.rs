@@ -1,8 +1,14 @@
-//! Changes to modes and times. Landlock confines neither, even through a descriptor, so the jail
-//! forbids them and the server asks the supervisor.
+//! The broker changes modes and times on behalf of the jailed server.
 //!
-//! The caller may be a machine process that the guest has taken over, so it gets no more here than
-//! its jail gives it elsewhere: its own user's files, beneath the directories that it can write.
+//! Landlock restricts which files the machine process can open, but it does not cover `chmod` or
+//! `utimensat`, even on a descriptor. So the jail's seccomp filter forbids those calls, and the
+//! server sends a [`Call`] over a Unix socket instead. The broker checks the call, makes the change,
+//! and replies with an errno. Calls are handled one at a time, in order. The same socket carries the
+//! requests to watch a directory.
+//!
+//! The guest may have taken over the machine process. So the broker allows no more than the jail does
+//! elsewhere: changes to the user's own files, beneath the directories that the server can write. A
+//! call names a file by view, layer and path, and the broker opens that file itself.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IoSliceMut};
@@ -13,6 +19,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg};
+use tracing::{debug, warn};
 
 use crate::common::disk::{SAFE_MODE, fail, name_of};
 use crate::common::messages::{Call, Change, MAX_CALL_BYTES, Target};
@@ -68,11 +75,15 @@ pub(super) fn open_target(target: &Target, views: &[View]) -> io::Result<File> {
     Ok(file)
 }
 
-/// A descriptor proves nothing: Landlock lets any file be opened for neither reading nor writing.
-/// So it must be of a file that is deleted, or of one of the writable single-file `volumes`.
-pub(super) fn check_passed(passed: Option<OwnedFd>, volumes: &[File]) -> io::Result<File> {
+/// Accepts a descriptor from the server only if its file is deleted, or is one of the writable
+/// single-file `volumes`.
+///
+/// Having a descriptor proves nothing, because Landlock lets a process open any file for neither
+/// reading nor writing.
+pub(super) fn check_passed_file(passed: Option<OwnedFd>, volumes: &[File]) -> io::Result<File> {
     let file = File::from(passed.ok_or(Errno::BADF)?);
     let meta = file.metadata()?;
+    // A volume that cannot be examined matches nothing, so the call is refused.
     let mut volumes = volumes.iter().filter_map(|volume| volume.metadata().ok());
     if meta.nlink() == 0 || volumes.any(|v| (v.dev(), v.ino()) == (meta.dev(), meta.ino())) {
         Ok(file)
@@ -81,7 +92,8 @@ pub(super) fn check_passed(passed: Option<OwnedFd>, volumes: &[File]) -> io::Res
     }
 }
 
-/// The next call, or none if the server is gone or talks nonsense.
+/// Receives the next call, and its descriptor if one is attached. Returns `None` if the server has
+/// exited or sent an invalid call.
 pub(super) fn receive(socket: &OwnedFd) -> Option<(Call, Option<OwnedFd>)> {
     let mut buffer = vec![0; MAX_CALL_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -90,7 +102,26 @@ pub(super) fn receive(socket: &OwnedFd) -> Option<(Call, Option<OwnedFd>)> {
         let data = &mut [IoSliceMut::new(&mut buffer)];
         recvmsg(socket, data, &mut control, RecvFlags::CMSG_CLOEXEC)
     });
-    let call = serde_json::from_slice(buffer.get(..received.ok()?.bytes)?).ok()?;
+    let length = match received {
+        Ok(message) if message.bytes > 0 => message.bytes,
+        Ok(_) | Err(Errno::CONNRESET) => {
+            debug!("the file server closed its connection to the broker");
+            return None;
+        }
+        Err(error) => {
+            warn!(%error, "the broker is stopping: cannot receive a call");
+            return None;
+        }
+    };
+
+    // The parser's error is not logged, because it may quote the message.
+    let Ok(call) = serde_json::from_slice(buffer.get(..length)?) else {
+        warn!(
+            length,
+            "the broker is stopping: the file server sent an invalid call"
+        );
+        return None;
+    };
     let passed = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
         _ => None,
@@ -98,12 +129,15 @@ pub(super) fn receive(socket: &OwnedFd) -> Option<(Call, Option<OwnedFd>)> {
     Some((call, passed))
 }
 
-pub(super) fn answer(socket: &OwnedFd, result: &io::Result<()>) {
+/// Sends the result of a call to the server, as an errno.
+pub(super) fn reply(socket: &OwnedFd, result: &io::Result<()>) {
     let errno = match result {
         Ok(()) => 0,
         Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
     };
-    // A server that reads no answers must not be able to stall the supervisor.
+    // Never block, so that a server that does not read its replies cannot stall the supervisor.
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    let _ = rustix::net::send(socket, &errno.to_ne_bytes(), flags);
+    if let Err(error) = rustix::net::send(socket, &errno.to_ne_bytes(), flags) {
+        debug!(%error, "cannot reply to the file server");
+    }
 }

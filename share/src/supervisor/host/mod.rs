@@ -1,4 +1,4 @@
-//! The supervisor's side of a running file server.
+//! The supervisor's thread that supports a running file server. It runs the broker and the watcher.
 
 mod broker;
 mod watch;
@@ -13,67 +13,79 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
+use tracing::{Span, debug, error};
 
 pub use self::watch::Edits;
 use self::watch::{Listener, Watcher};
 use crate::Mount;
 use crate::common::config::ShareConfig;
+use crate::common::disk::is;
 use crate::common::messages::Call;
 use crate::common::view::View;
 
-/// Does for the server what its jail forbids, and watches the shared directories for the host's
-/// own edits. Both run on one thread, which ends when this is dropped.
+/// Makes the changes that the server's jail forbids, and watches the shared directories for the
+/// host's edits. Both jobs run on one thread, which stops when this is dropped.
 pub struct Host {
     mounts: Vec<Mount>,
     listener: Arc<OnceLock<Listener>>,
+    /// The thread, and a pipe that stops the thread when it is closed.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
 
 impl Host {
-    /// `files` are the writable volumes that are single files.
-    /// Also returns the server's ends of the broker's socket and of the pipe for echoes.
+    /// Starts the thread. `files` are the writable single-file volumes. Also returns the server's
+    /// ends of the broker's socket and of the pipe for write notices.
     pub(crate) fn start(
         views: Vec<View>,
         files: Vec<File>,
         shares: Vec<ShareConfig>,
         mut mounts: Vec<Mount>,
     ) -> io::Result<(Self, [OwnedFd; 2])> {
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let (socket, their_socket) = socketpair(family, SocketType::SEQPACKET, flags, None)?;
-        let (echoes, their_echoes) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        // A smaller pipe only means that a burst of the guest's writes is reported back to it.
-        let _ = fcntl_setpipe_size(&echoes, 256 << 10);
+        let (socket, server_socket) = socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        let (notices, server_notices) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        // With a smaller pipe, a burst of the guest's own writes may be reported back to it.
+        if let Err(error) = fcntl_setpipe_size(&notices, 256 << 10) {
+            debug!(%error, "cannot enlarge the pipe for write notices");
+        }
         let (stopped, stop) = io::pipe()?;
 
         let listener = Arc::new(OnceLock::new());
         let targets = mounts.iter().map(|mount| mount.target.clone());
-        let places = shares.into_iter().zip(targets).collect();
-        let watcher = Watcher::new(places, echoes.into(), Arc::clone(&listener));
+        let mounted_shares = shares.into_iter().zip(targets).collect();
+        let watcher = Watcher::new(mounted_shares, notices.into(), Arc::clone(&listener));
+        let span = Span::current();
         let thread = thread::Builder::new()
             .name("share-host".into())
-            .spawn(move || serve(&views, &files, &socket, watcher, &stopped))?;
+            .spawn(move || span.in_scope(|| serve(&views, &files, &socket, watcher, &stopped)))?;
 
-        // A mount must come after those that it lies in.
+        // A mount must come after the mounts that contain it.
         mounts.sort_by_key(|mount| mount.target.iter().count());
         let host = Self {
             mounts,
             listener,
             running: Some((stop, thread)),
         };
-        Ok((host, [their_socket, their_echoes]))
+        Ok((host, [server_socket, server_notices]))
     }
 
-    /// What the guest is to mount, in order.
+    /// Returns what the guest must mount, in order.
     pub fn mounts(&self) -> &[Mount] {
         &self.mounts
     }
 
-    /// Has `listener` called with what the host changes. The guest trusts what it knows of most
-    /// files for minutes, so none of it may be dropped.
+    /// Registers `listener`, which is called with the paths that the host changes. The guest caches
+    /// most files for minutes, so the listener must not drop a report.
     ///
-    /// The listener must not wait for the guest. Only the first one counts.
+    /// The listener must not wait for the guest. Only the first listener is used.
     pub fn on_change(&self, listener: impl Fn(Edits) + Send + Sync + 'static) {
-        let _ = self.listener.set(Box::new(listener));
+        if self.listener.set(Box::new(listener)).is_err() {
+            debug!("ignoring a second listener for host edits");
+        }
     }
 }
 
@@ -88,12 +100,14 @@ impl Drop for Host {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
-            let _ = thread.join();
+            if thread.join().is_err() {
+                error!("the broker's thread panicked");
+            }
         }
     }
 }
 
-/// Runs until the `Host` or the server is gone.
+/// Handles broker calls and inotify events until the [`Host`] is dropped or the server exits.
 fn serve(
     views: &[View],
     files: &[File],
@@ -106,40 +120,78 @@ fn serve(
             PollFd::new(stopped, PollFlags::IN),
             PollFd::new(socket, PollFlags::IN),
         ];
-        fds.extend(watcher.events().map(|fd| PollFd::new(fd, PollFlags::IN)));
-        let patience = watcher.patience().and_then(|time| time.try_into().ok());
-        if poll(&mut fds, patience.as_ref()).is_err_and(|errno| errno != Errno::INTR) {
+        fds.extend(
+            watcher
+                .inotify_fd()
+                .map(|fd| PollFd::new(fd, PollFlags::IN)),
+        );
+        let timeout = watcher
+            .time_until_report()
+            .and_then(|time| time.try_into().ok());
+        if let Err(error) = poll(&mut fds, timeout.as_ref())
+            && error != Errno::INTR
+        {
+            error!(%error, "the broker is stopping: poll failed");
             return;
         }
-        let ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
-        let (stop, called, changed) = (ready(0), ready(1), ready(2));
-        if stop {
+        let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
+        let should_stop = is_ready(0);
+        let has_call = is_ready(1);
+        let has_events = is_ready(2);
+
+        if should_stop {
             return;
         }
-        if called {
-            match broker::receive(socket) {
-                Some((Call::Watch { view, dir }, _)) => drop(watcher.add(views, view, dir)),
-                Some((Call::Vouch(dir), _)) => broker::answer(socket, &watcher.vouch(views, dir)),
-                Some((Call::Change(target, how), _)) => {
-                    broker::answer(
-                        socket,
-                        &broker::open_target(&target, views)
-                            .and_then(|file| broker::apply_change(how, &file)),
-                    );
-                }
-                Some((Call::ChangeOpen(how), file)) => {
-                    let file = broker::check_passed(file, files);
-                    broker::answer(
-                        socket,
-                        &file.and_then(|file| broker::apply_change(how, &file)),
-                    );
-                }
-                None => return,
+        if has_call {
+            let Some((call, passed)) = broker::receive(socket) else {
+                return;
+            };
+            if let Some(result) = handle_call(call, passed, views, files, &mut watcher) {
+                broker::reply(socket, &result);
             }
         }
-        if changed {
-            watcher.collect();
+        if has_events {
+            watcher.read_events();
         }
         watcher.report_if_due(views);
+    }
+}
+
+/// Runs one call from the server. Returns the result to reply with, or `None` if the call has no
+/// reply. `passed` is the descriptor that came with the call.
+fn handle_call(
+    call: Call,
+    passed: Option<OwnedFd>,
+    views: &[View],
+    files: &[File],
+    watcher: &mut Watcher,
+) -> Option<io::Result<()>> {
+    match call {
+        Call::Watch { view, dir } => {
+            match watcher.add(views, view, dir.clone()) {
+                // The directory exists only in a store, or has just been removed.
+                Err(error) if is(&error, Errno::NOENT) => {}
+                Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
+                Ok(_) => {}
+            }
+            None
+        }
+        Call::Vouch(dir) => Some(watcher.vouch(views, &dir).inspect_err(|error| {
+            debug!(%error, dir = ?dir.path, "cannot confirm a watch, so cache timeouts stay short");
+        })),
+        Call::Change(target, change) => {
+            let result = broker::open_target(&target, views)
+                .and_then(|file| broker::apply_change(change, &file));
+            Some(result.inspect_err(|error| {
+                debug!(%error, path = ?target.path, ?change, "cannot change a file's metadata");
+            }))
+        }
+        Call::ChangeOpen(change) => {
+            let result = broker::check_passed_file(passed, files)
+                .and_then(|file| broker::apply_change(change, &file));
+            Some(result.inspect_err(|error| {
+                debug!(%error, ?change, "cannot change an open file's metadata");
+            }))
+        }
     }
 }

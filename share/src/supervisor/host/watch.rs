@@ -1,7 +1,8 @@
-//! Notices the host's own edits, in the directories that the guest has looked at.
+//! Watches the directories that the guest has looked up, and reports the host's edits in them.
 //!
-//! inotify also reports what the server writes for the guest, whose watchers have fired already.
-//! So the server sends an echo of each path that it changes, and those events are dropped.
+//! inotify also reports the writes that the server makes for the guest, and the guest's watchers
+//! have already seen those. So the server sends a write notice for each path that it changes, and
+//! the watcher drops the matching events.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{File, Metadata};
@@ -17,26 +18,32 @@ use belljar_policy::paths::{Disposition, Kind};
 use rustix::fs::FsWord;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
+use tracing::{debug, trace, warn};
 
 use crate::common::config::ShareConfig;
-use crate::common::disk::{fail, kind_of, parent};
+use crate::common::disk::{fail, is, kind_of, parent};
 use crate::common::git::path_of;
 use crate::common::messages::{Target, WriteNotice, now_nanos, path_key};
 use crate::common::view::View;
 
-/// An editor's save is several events. This gathers them, and lets the echoes arrive.
-const SETTLE_TIME: Duration = Duration::from_millis(40);
-/// Watches come out of an allowance that all of the user's programs share.
+/// The delay before events are reported. It groups the several events of an editor's save, and lets
+/// write notices arrive.
+const DEBOUNCE_TIME: Duration = Duration::from_millis(40);
+/// The kernel's limit on inotify watches is shared by all of the user's programs, so use only a
+/// part.
 const MAX_WATCHES: usize = 32_768;
+/// With this many changed paths, the report is sent without waiting for the delay.
 const MAX_PENDING: usize = 16_384;
-const MAX_ECHOES: usize = 65_536;
-/// How long a removal by the guest explains an event.
-const ECHO_NANOS: i64 = 2_000_000_000;
-/// How soon after one of the guest's writes to a file another may well follow.
+/// Old write notices are dropped once there are more than this.
+const MAX_NOTICES: usize = 65_536;
+/// For how long a write notice accounts for the removal of its path.
+const NOTICE_LIFETIME_NANOS: i64 = 2_000_000_000;
+/// For how long after a write notice the guest is likely to write the same file again.
 const BURST_NANOS: i64 = 100_000_000;
 
-/// File systems that only this kernel changes, by their `f_type`: ext2 to ext4, XFS, Btrfs, tmpfs,
-/// overlayfs, F2FS, ZFS and bcachefs. Nothing reports another machine's change to a network's.
+/// The `f_type` of the file systems that only this kernel changes: ext2 to ext4, XFS, Btrfs, tmpfs,
+/// overlayfs, F2FS, ZFS and bcachefs. On a network file system, inotify misses the changes that
+/// other computers make.
 const LOCAL_FILE_SYSTEMS: [FsWord; 8] = [
     0xef53,
     0x5846_5342,
@@ -48,27 +55,29 @@ const LOCAL_FILE_SYSTEMS: [FsWord; 8] = [
     0xca45_1a4e,
 ];
 
-/// What the host has changed.
+/// A report of the paths that the host has changed.
 #[derive(Debug, Default)]
 pub struct Edits {
-    /// The guest's paths. It is to look each up again, and then to set its modification time to
-    /// [`TOUCH_MTIME`](crate::TOUCH_MTIME).
+    /// The paths, as the guest sees them. The guest must look each one up again, and then set its
+    /// modification time to [`TOUCH_MTIME`](crate::TOUCH_MTIME).
     pub paths: Vec<PathBuf>,
-    /// Whether more may have changed, so that the guest must forget every name that it has cached.
+    /// Whether other paths may have changed too. If so, the guest must drop every name that it has
+    /// cached.
     pub is_partial: bool,
 }
 
 pub(super) type Listener = Box<dyn Fn(Edits) + Send + Sync>;
 
-/// A directory, and where it was last known to be.
+/// A watched directory, and its last known path.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Watched {
+struct WatchedDir {
     view: usize,
     path: PathBuf,
     ino: u64,
 }
 
-impl Watched {
+impl WatchedDir {
+    /// Returns whether this directory is at `path` now. Returns false if `path` cannot be examined.
     fn is_at(&self, views: &[View], path: &Path) -> bool {
         let meta = views
             .get(self.view)
@@ -77,52 +86,65 @@ impl Watched {
     }
 }
 
+/// Collects inotify events, and reports them to the listener in batches.
 pub(super) struct Watcher {
-    /// Each share, with its path in the guest.
-    places: Vec<(ShareConfig, PathBuf)>,
+    /// Each share, with its mount point in the guest.
+    shares: Vec<(ShareConfig, PathBuf)>,
     listener: Arc<OnceLock<Listener>>,
-    /// None if the user has no inotify instance left. Then the guest's watchers see no host edits.
+    /// `None` if the user has no inotify instance left. The guest's watchers then see no host
+    /// edits.
     inotify: Option<OwnedFd>,
-    watched: HashMap<i32, Watched>,
+    /// The watched directories, by watch descriptor.
+    watched: HashMap<i32, WatchedDir>,
     echo_pipe: File,
-    echoes: HashMap<u64, i64>,
-    /// Each path that had an event, after its directory, and whether a directory moved to or from it.
-    pending: BTreeMap<(Watched, PathBuf), bool>,
+    /// The time of the latest write notice for each [`path_key`].
+    notices: HashMap<u64, i64>,
+    /// The directory and path of each unreported event. The value says whether a directory was
+    /// moved to or from the path.
+    pending: BTreeMap<(WatchedDir, PathBuf), bool>,
+    /// Whether the kernel has dropped events since the last report.
     overflowed: bool,
+    /// When the next report is due.
     due: Option<Instant>,
 }
 
 impl Watcher {
     pub(super) fn new(
-        places: Vec<(ShareConfig, PathBuf)>,
+        shares: Vec<(ShareConfig, PathBuf)>,
         echo_pipe: File,
         listener: Arc<OnceLock<Listener>>,
     ) -> Self {
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
+        if let Err(error) = &inotify {
+            warn!(%error, "cannot start inotify, so the guest's watchers will miss host edits");
+        }
         Self {
-            places,
+            shares,
             listener,
-            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            inotify: inotify.ok(),
             watched: HashMap::new(),
             echo_pipe,
-            echoes: HashMap::new(),
+            notices: HashMap::new(),
             pending: BTreeMap::new(),
             overflowed: false,
             due: None,
         }
     }
 
-    /// Becomes readable when there is something to [`collect`](Self::collect).
-    pub(super) fn events(&self) -> Option<&OwnedFd> {
+    /// Returns the descriptor that becomes readable when [`read_events`](Self::read_events) has
+    /// work to do.
+    pub(super) fn inotify_fd(&self) -> Option<&OwnedFd> {
         self.inotify.as_ref()
     }
 
-    /// How long it is until a report is due.
-    pub(super) fn patience(&self) -> Option<Duration> {
+    /// Returns the time until the next report is due, or `None` if nothing is waiting.
+    pub(super) fn time_until_report(&self) -> Option<Duration> {
         let due = self.due?;
         Some(due.saturating_duration_since(Instant::now()))
     }
 
-    /// Reports the changes in a directory under this path from now on, and returns it, open.
+    /// Starts watching `dir`, or updates the path of its existing watch. Returns the open
+    /// directory.
     pub(super) fn add(&mut self, views: &[View], view: usize, dir: PathBuf) -> io::Result<File> {
         let inotify = self.inotify.as_ref().ok_or(Errno::MFILE)?;
         let host = &views.get(view).ok_or(Errno::INVAL)?.host;
@@ -135,6 +157,7 @@ impl Watcher {
             | WatchFlags::EXCL_UNLINK;
         let (open, name) = host.pin(&dir)?;
         let watch = inotify::add_watch(inotify, name, events)?;
+
         let is_full = self.watched.len() >= MAX_WATCHES;
         match self.watched.get(&watch).cloned() {
             None if is_full => {
@@ -142,28 +165,36 @@ impl Watcher {
                 return fail(Errno::NOSPC);
             }
             None => {
-                let (path, ino) = (dir, open.metadata()?.ino());
-                self.watched.insert(watch, Watched { view, path, ino });
+                let ino = open.metadata()?.ino();
+                self.watched.insert(
+                    watch,
+                    WatchedDir {
+                        view,
+                        path: dir,
+                        ino,
+                    },
+                );
             }
             Some(known) if known.view == view && known.path == dir => {}
-            // One watch has one path, and a mount can give a directory two.
+            // A watch records one path, but a bind mount can give a directory two.
             Some(known) if known.view != view || known.is_at(views, &known.path) => {
                 return fail(Errno::EXIST);
             }
-            Some(known) => self.follow_move(views, &known, &dir),
+            Some(known) => self.update_moved_paths(views, &known, &dir),
         }
         Ok(open)
     }
 
-    /// Another directory may have taken the old path, so each is looked for at its new one.
-    fn follow_move(&mut self, views: &[View], moved: &Watched, to: &Path) {
+    /// Updates the paths of a moved directory and of the watched directories beneath it. Each is
+    /// checked at its new path first, because another directory may have taken the old path.
+    fn update_moved_paths(&mut self, views: &[View], moved: &WatchedDir, to: &Path) {
         for dir in self
             .watched
             .values_mut()
             .filter(|dir| dir.view == moved.view)
         {
-            if let Ok(inner) = dir.path.strip_prefix(&moved.path) {
-                let path: PathBuf = to.iter().chain(inner).collect();
+            if let Ok(relative) = dir.path.strip_prefix(&moved.path) {
+                let path: PathBuf = to.iter().chain(relative).collect();
                 if dir.is_at(views, &path) {
                     dir.path = path;
                 }
@@ -171,25 +202,37 @@ impl Watcher {
         }
     }
 
-    /// Succeeds if this very directory is watched, and no change to it can pass inotify by.
-    pub(super) fn vouch(&mut self, views: &[View], dir: Target) -> io::Result<()> {
-        let open = self.add(views, dir.view, dir.path)?;
-        let kind = rustix::fs::fstatfs(&open)?.f_type;
-        match open.metadata()?.ino() == dir.ino && LOCAL_FILE_SYSTEMS.contains(&kind) {
-            true => Ok(()),
-            false => fail(Errno::NOTSUP),
+    /// Watches `dir`. Succeeds only if it has the expected inode, and is on a file system where
+    /// inotify sees every change.
+    pub(super) fn vouch(&mut self, views: &[View], dir: &Target) -> io::Result<()> {
+        let open = self.add(views, dir.view, dir.path.clone())?;
+        let fs_type = rustix::fs::fstatfs(&open)?.f_type;
+        if open.metadata()?.ino() == dir.ino && LOCAL_FILE_SYSTEMS.contains(&fs_type) {
+            Ok(())
+        } else {
+            fail(Errno::NOTSUP)
         }
     }
 
-    pub(super) fn collect(&mut self) {
+    /// Reads one buffer of inotify events into `pending`, and schedules a report.
+    pub(super) fn read_events(&mut self) {
         let Some(inotify) = &self.inotify else {
             return;
         };
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
-        // Whatever has been read into the buffer must be taken from it, or it is lost.
-        while let Ok(event) = reader.next() {
+        // Every event in the buffer must be consumed, or it is lost.
+        loop {
+            let event = match reader.next() {
+                Ok(event) => event,
+                Err(Errno::AGAIN) => break,
+                Err(error) => {
+                    debug!(%error, "cannot read inotify events");
+                    break;
+                }
+            };
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                warn!("the inotify queue overflowed, so the guest must drop its cached names");
                 self.overflowed = true;
                 for dir in self.watched.values() {
                     self.pending
@@ -206,106 +249,134 @@ impl Watcher {
                 *self.pending.entry((dir.clone(), path)).or_default() |=
                     event.events().contains(ReadFlags::ISDIR) && event.events().intersects(moves);
             }
-            // One buffer at a time, so that a busy directory cannot keep the broker waiting.
+            // Stop after one buffer, so that a busy directory cannot keep broker calls waiting.
             if reader.is_buffer_empty() {
                 break;
             }
         }
-        self.due.get_or_insert_with(|| Instant::now() + SETTLE_TIME);
-        self.read_echoes();
+        self.due
+            .get_or_insert_with(|| Instant::now() + DEBOUNCE_TIME);
+        self.read_notices();
     }
 
-    fn read_echoes(&mut self) {
+    /// Reads the write notices that have arrived, and drops old ones if there are too many.
+    fn read_notices(&mut self) {
         let mut records = [[[0; 8]; 2]; 4096];
         let buffer = records.as_flattened_mut().as_flattened_mut();
-        let count = self.echo_pipe.read(buffer).unwrap_or(0) / size_of::<WriteNotice>();
-        if self.echoes.len() > MAX_ECHOES {
-            let oldest = now_nanos().saturating_sub(ECHO_NANOS);
-            self.echoes.retain(|_, time| *time > oldest);
-            if self.echoes.len() > MAX_ECHOES / 2 {
-                self.echoes.clear();
+        let bytes = match self.echo_pipe.read(buffer) {
+            Ok(bytes) => bytes,
+            Err(error) if is(&error, Errno::AGAIN) => 0,
+            Err(error) => {
+                debug!(%error, "cannot read write notices");
+                0
+            }
+        };
+        let count = bytes / size_of::<WriteNotice>();
+        if self.notices.len() > MAX_NOTICES {
+            let oldest = now_nanos().saturating_sub(NOTICE_LIFETIME_NANOS);
+            self.notices.retain(|_, time| *time > oldest);
+            if self.notices.len() > MAX_NOTICES / 2 {
+                self.notices.clear();
             }
         }
-        let records = records.into_iter().take(count);
-        self.echoes
-            .extend(records.map(|[key, time]| (u64::from_ne_bytes(key), i64::from_ne_bytes(time))));
+
+        for [key, time] in records.into_iter().take(count) {
+            self.notices
+                .insert(u64::from_ne_bytes(key), i64::from_ne_bytes(time));
+        }
     }
 
+    /// Sends the pending changes to the listener, if the delay has passed or too many are waiting.
+    /// Leaves out hidden paths and the guest's own writes.
     pub(super) fn report_if_due(&mut self, views: &[View]) {
-        if self.patience() != Some(Duration::ZERO) && self.pending.len() < MAX_PENDING {
+        if self.time_until_report() != Some(Duration::ZERO) && self.pending.len() < MAX_PENDING {
             return;
         }
         self.due = None;
-        self.read_echoes();
-        let (mut touched, mut is_partial) = (BTreeSet::new(), std::mem::take(&mut self.overflowed));
+        self.read_notices();
+
+        let mut touched = BTreeSet::new();
+        let mut is_partial = std::mem::take(&mut self.overflowed);
         for ((dir, path), is_moved_dir) in std::mem::take(&mut self.pending) {
             let index = dir.view;
             let Some(view) = views.get(index) else {
                 continue;
             };
-            let Ok(meta) = view.host.stat(&path) else {
-                is_partial = true;
-                continue;
+            let meta = match view.host.stat(&path) {
+                Ok(meta) => meta,
+                Err(error) => {
+                    debug!(%error, ?path, "cannot examine a path that the host changed");
+                    is_partial = true;
+                    continue;
+                }
             };
-            // The guest must not even learn a hidden name. One that is gone may have been either kind.
-            let kinds = meta
-                .as_ref()
-                .map_or([Kind::Directory, Kind::File], |meta| [kind_of(meta); 2]);
-            let [as_dir, as_file] =
-                kinds.map(|kind| view.disposition(&path, kind) == Disposition::Hide);
-            if as_file || self.is_echo(index, &path, meta.as_ref()) {
+
+            // The guest must not learn a hidden name. A removed entry may have been of either kind.
+            let is_hidden = |kind_if_removed| {
+                let kind = meta.as_ref().map_or(kind_if_removed, kind_of);
+                view.disposition(&path, kind) == Disposition::Hide
+            };
+            if is_hidden(Kind::File) || self.is_guest_write(index, &path, meta.as_ref()) {
                 continue;
             }
-            // The echo of a write that is under way has not been sent yet, so this can wait for it.
-            let echoed = self.echoes.get(&path_key(index, &path));
-            if echoed
+
+            // The guest may be in the middle of another write, whose notice has not been sent yet.
+            // Check this path again in the next report.
+            let notice_time = self.notices.get(&path_key(index, &path));
+            if notice_time
                 .is_some_and(|&time| (0..BURST_NANOS).contains(&now_nanos().saturating_sub(time)))
             {
                 self.pending.insert((dir, path), is_moved_dir);
-                self.due = Some(Instant::now() + SETTLE_TIME);
+                self.due = Some(Instant::now() + DEBOUNCE_TIME);
                 continue;
             }
-            // What is in a moved directory, and a file's other links, have changed without an event.
+
+            // The contents of a moved directory and a file's other hard links change without an
+            // event.
             is_partial |=
                 is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
-            // The guest may have known it, as a file or before its directory moved, but may not now.
-            if as_dir || !dir.is_at(views, &dir.path) {
+
+            // The guest may have cached this name, as a file or before its directory moved. It may
+            // be hidden now, so make the report partial instead of naming it.
+            if is_hidden(Kind::Directory) || !dir.is_at(views, &dir.path) {
                 is_partial = true;
                 continue;
             }
-            touched.extend(self.in_guest(index, &path));
+            touched.extend(self.guest_paths(index, &path));
             if meta.is_none() {
-                touched.extend(self.in_guest(index, parent(&path)));
+                touched.extend(self.guest_paths(index, parent(&path)));
             }
         }
-        if let Some(listener) = self
-            .listener
-            .get()
-            .filter(|_| is_partial || !touched.is_empty())
+
+        if let Some(listener) = self.listener.get()
+            && (is_partial || !touched.is_empty())
         {
+            trace!(paths = touched.len(), is_partial, "reporting host edits");
             let paths = touched.into_iter().collect();
             listener(Edits { paths, is_partial });
         }
     }
 
-    fn in_guest(&self, view: usize, path: &Path) -> impl Iterator<Item = PathBuf> {
-        let places = self
-            .places
+    /// Returns each path at which the guest sees `path`: one for each share that contains it.
+    fn guest_paths(&self, view: usize, path: &Path) -> impl Iterator<Item = PathBuf> {
+        let shares = self
+            .shares
             .iter()
             .filter(move |(s, _)| s.view == Some(view));
-        places.filter_map(move |(share, target)| {
-            let inner = path.strip_prefix(&share.prefix).ok()?;
-            Some(target.iter().chain(inner).collect())
+        shares.filter_map(move |(share, target)| {
+            let relative = path.strip_prefix(&share.prefix).ok()?;
+            Some(target.iter().chain(relative).collect())
         })
     }
 
-    /// Whether the guest itself made the last change at `path`, where `meta` is now.
-    fn is_echo(&self, view: usize, path: &Path, meta: Option<&Metadata>) -> bool {
-        let changed = meta.map_or(now_nanos().saturating_sub(ECHO_NANOS), |meta| {
+    /// Returns whether the guest itself made the last change at `path`. `meta` is the entry there
+    /// now, if any.
+    fn is_guest_write(&self, view: usize, path: &Path, meta: Option<&Metadata>) -> bool {
+        let changed = meta.map_or(now_nanos().saturating_sub(NOTICE_LIFETIME_NANOS), |meta| {
             let seconds = meta.ctime().saturating_mul(1_000_000_000);
             seconds.saturating_add(meta.ctime_nsec())
         });
-        self.echoes
+        self.notices
             .get(&path_key(view, path))
             .is_some_and(|&time| time >= changed)
     }
