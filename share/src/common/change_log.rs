@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::{Root, digest, raw_path};
+use super::disk::{RootDir, digest, raw_path};
 
 /// The size at which the server stops writing the log. The summary then says "at least".
 pub(crate) const MAX_LOG_BYTES: u64 = 64 << 20;
 
 /// One line of the log. It describes a shared file as it was before the guest first changed it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Touched {
+pub(crate) struct ChangeLogEntry {
     #[serde(with = "raw_path")]
     pub(crate) path: PathBuf,
     pub(crate) existed: bool,
@@ -24,7 +24,7 @@ pub(crate) struct Touched {
 
 /// Returns a digest of the `scripts` in a `package.json`. Returns `None` if `path` is not such a
 /// file, or if the file has no scripts.
-pub(crate) fn scripts_digest(root: &Root, path: &Path) -> Option<String> {
+pub(crate) fn scripts_digest(root: &RootDir, path: &Path) -> Option<String> {
     #[derive(Deserialize)]
     struct Package {
         scripts: Option<serde_json::Value>,
@@ -37,7 +37,7 @@ pub(crate) fn scripts_digest(root: &Root, path: &Path) -> Option<String> {
     let Ok(Some(meta)) = root.stat(path) else {
         return None;
     };
-    let Some(text) = root.text(path) else {
+    let Some(text) = root.read_small_file(path) else {
         // The file is too large or unreadable, so its ctime stands in for the digest.
         return Some(format!("{}.{}", meta.ctime(), meta.ctime_nsec()));
     };

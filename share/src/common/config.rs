@@ -9,7 +9,7 @@ use belljar_policy::paths::{FileRule, Followed, PathRules};
 use serde::{Deserialize, Serialize};
 
 use crate::common::disk::raw_path;
-use crate::common::git::Surroundings;
+use crate::common::git::GitEnvironment;
 
 /// Everything that the server needs, in a form that can be sent to another process.
 #[derive(Debug)]
@@ -68,7 +68,7 @@ pub(crate) struct ViewConfig {
     pub(crate) review: bool,
     /// The paths in this view that guarded files pointed to when the sandbox started.
     pub(crate) followed: Vec<(OsString, Followed)>,
-    pub(crate) git: Surroundings,
+    pub(crate) git: GitEnvironment,
 }
 
 impl ViewConfig {

@@ -16,12 +16,12 @@ pub(crate) const MAX_CALL_BYTES: usize = 32 << 10;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Call {
     /// Changes the mode or times of a file in a view.
-    Change(Target, Change),
+    Change(Target, MetadataChange),
     /// Changes the mode or times of a file that has no name in any view. The file's descriptor is
     /// attached to the packet.
-    ChangeOpen(Change),
+    ChangeOpen(MetadataChange),
     /// Watches a directory, and succeeds only if every change in it will be reported.
-    Vouch(Target),
+    ConfirmWatch(Target),
     /// Watches a directory that the guest has looked up. This call has no reply.
     Watch {
         view: usize,
@@ -32,7 +32,7 @@ pub(crate) enum Call {
 
 /// A change to a file's metadata that the jail forbids the server to make itself.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum Change {
+pub(crate) enum MetadataChange {
     Mode(u32),
     /// The access and modification times, in seconds and nanoseconds as `utimensat` takes them.
     Times([(i64, i64); 2]),

@@ -21,8 +21,9 @@
 //!
 //! A path is *guarded* if the guest's writes must not reach the host's file, that is, if its
 //! disposition is not `share`. The default rules guard the files that the host would run, such as
-//! git hooks. Those files can refer to others: a hook may be a symlink, and a git config may include
-//! another. To *follow references* is to read the guarded files and guard what they refer to.
+//! git hooks. Those files can refer to others: a hook may be a symlink, and a git config may
+//! include another. To *follow references* is to read the guarded files and guard what they refer
+//! to.
 //!
 //! Every operation takes a path and applies the rules again. So renames, links and descriptors that
 //! were opened earlier cannot bypass the rules.
@@ -40,8 +41,8 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::common::config::ViewConfig;
-use crate::common::disk::{Root, Store, kind_of, parent};
-use crate::common::git::Follower;
+use crate::common::disk::{RootDir, Store, kind_of, parent};
+use crate::common::git::ReferenceFollower;
 
 /// The memory limit for the paths that guarded files refer to.
 const MAX_FOLLOWED_BYTES: usize = 32 << 20;
@@ -91,7 +92,7 @@ impl Entry {
 pub(crate) struct View {
     pub(crate) config: ViewConfig,
     pub(crate) rules: PathRules,
-    pub(crate) host: Root,
+    pub(crate) host: RootDir,
     pub(crate) held: Option<Store>,
     pub(crate) local: Option<Store>,
 }
@@ -99,7 +100,7 @@ pub(crate) struct View {
 impl View {
     pub(crate) fn new(
         config: ViewConfig,
-        host: Root,
+        host: RootDir,
         held: Option<Store>,
         local: Option<Store>,
     ) -> crate::Result<Self> {
@@ -113,7 +114,7 @@ impl View {
     }
 
     /// Returns the directory that contains the files of `layer`.
-    pub(crate) fn root(&self, layer: Layer) -> io::Result<&Root> {
+    pub(crate) fn root(&self, layer: Layer) -> io::Result<&RootDir> {
         match layer {
             Layer::Host => Ok(&self.host),
             _ => Ok(&self.store(layer)?.tree),
@@ -145,7 +146,7 @@ impl View {
     }
 
     /// Reads the guarded files in `dir`, and guards the paths that they refer to.
-    pub(crate) fn follow(&mut self, dir: &Path) -> io::Result<()> {
+    pub(crate) fn follow_references(&mut self, dir: &Path) -> io::Result<()> {
         if self.held.is_none() {
             return Ok(());
         }
@@ -168,8 +169,8 @@ impl View {
     }
 
     /// Returns a new follower for the host's files in this view.
-    pub(crate) fn follower(&self) -> Follower<'_> {
-        Follower::new(&self.host, &self.config.path, &self.config.git)
+    pub(crate) fn follower(&self) -> ReferenceFollower<'_> {
+        ReferenceFollower::new(&self.host, &self.config.path, &self.config.git)
     }
 
     /// Returns the entry that the guest sees at `path`, if any.
@@ -249,7 +250,11 @@ impl View {
 
     /// Returns whether a `hide` rule or a whiteout hides the host's entry from the guest.
     fn is_hidden_from_guest(&self, path: &Path, entry: &Entry) -> io::Result<bool> {
-        let has_whiteout = || self.held.as_ref().map_or(Ok(false), |s| s.is_marked(path));
+        let has_whiteout = || {
+            self.held
+                .as_ref()
+                .map_or(Ok(false), |s| s.has_whiteout(path))
+        };
         Ok(match entry.disposition {
             Disposition::Hide => true,
             Disposition::Readonly => false,
@@ -268,9 +273,11 @@ impl View {
     /// Once the guest has removed a local directory, the host's files never show in it again. This
     /// keeps the host's and the guest's installed packages from mixing.
     fn is_in_removed_local_dir(&self, path: &Path, disposition: Disposition) -> io::Result<bool> {
-        if let (Disposition::Local, Some(store)) = (disposition, &self.local) {
+        if disposition == Disposition::Local
+            && let Some(store) = &self.local
+        {
             for ancestor in path.ancestors() {
-                if store.is_marked(ancestor)? {
+                if store.has_whiteout(ancestor)? {
                     return Ok(true);
                 }
             }

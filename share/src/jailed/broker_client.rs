@@ -12,33 +12,33 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 use tracing::debug;
 
 use crate::common::disk::fail;
-use crate::common::messages::{Call, Change, MAX_CALL_BYTES, Target};
+use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
 
 /// A connection to the broker. The server's lock ensures that only one call is in progress at a
 /// time.
 #[derive(Debug)]
-pub(crate) struct Broker(File);
+pub(crate) struct BrokerClient(File);
 
-impl Broker {
+impl BrokerClient {
     pub(crate) fn new(socket: OwnedFd) -> Self {
         Self(socket.into())
     }
 
     /// Changes the mode or times of a file in a view.
-    pub(crate) fn change(&self, target: Target, change: Change) -> io::Result<()> {
+    pub(crate) fn change(&self, target: Target, change: MetadataChange) -> io::Result<()> {
         self.send(&Call::Change(target, change), &[])?;
         self.receive_reply()
     }
 
     /// Changes the mode or times of an open file that has no name in any view.
-    pub(crate) fn change_open(&self, file: &File, change: Change) -> io::Result<()> {
+    pub(crate) fn change_open(&self, file: &File, change: MetadataChange) -> io::Result<()> {
         self.send(&Call::ChangeOpen(change), &[file.as_fd()])?;
         self.receive_reply()
     }
 
     /// Watches a directory. Succeeds only if the supervisor will report every change in it.
-    pub(crate) fn vouch(&self, dir: Target) -> io::Result<()> {
-        self.send(&Call::Vouch(dir), &[])?;
+    pub(crate) fn confirm_watch(&self, dir: Target) -> io::Result<()> {
+        self.send(&Call::ConfirmWatch(dir), &[])?;
         self.receive_reply()
     }
 

@@ -10,11 +10,11 @@ use belljar_policy::paths::{Disposition, Followed, Kind, PathRules};
 use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
-use crate::common::disk::{Root, Store, kind_of};
+use crate::common::disk::{RootDir, Store, kind_of};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
-use crate::supervisor::held::Folder;
+use crate::supervisor::held::HeldDir;
 use crate::supervisor::host::Host;
 use crate::{Error, Handoff, Mount, Result, Spec, Volume};
 
@@ -38,15 +38,15 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         builder.check_not_shared(&spec.local_dir)?;
     }
 
-    let folder = Folder::create(&spec.held_dir, &builder.config.views)?;
+    let held_dir = HeldDir::create(&spec.held_dir, &builder.config.views)?;
     let mut views = Vec::new();
     for config in &builder.config.views {
-        views.push(open_view(config, &folder, &spec.local_dir)?);
+        views.push(open_view(config, &held_dir, &spec.local_dir)?);
     }
 
     // `Config` documents the order of the descriptors.
     let open_for_server = || -> std::io::Result<_> {
-        let mut fds = vec![folder.start_log()?.into(), folder.lock_file()?.into()];
+        let mut fds = vec![held_dir.start_log()?.into(), held_dir.lock_file()?.into()];
         for view in &views {
             let stores = view.held.iter().chain(&view.local).map(|store| &store.dir);
             for dir in [&view.host].into_iter().chain(stores) {
@@ -68,22 +68,29 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         .chain(opened)
         .chain(builder.files)
         .collect();
-    info!(shares = host.mounts().len(), review = spec.review, elapsed = ?started.elapsed(), "opened the shares");
+
+    let elapsed = started.elapsed();
+    info!(
+        shares = host.mounts().len(),
+        review = spec.review,
+        ?elapsed,
+        "opened the shares"
+    );
     Ok((host, Handoff { config, fds }))
 }
 
 /// Opens a view's host directory and its stores, and creates the stores if they are missing.
-fn open_view(config: &ViewConfig, folder: &Folder, local_dir: &Path) -> Result<View> {
-    let host = Root::new(&config.path).context("open", &config.path)?;
-    let held = folder.store(config.role)?;
+fn open_view(config: &ViewConfig, held_dir: &HeldDir, local_dir: &Path) -> Result<View> {
+    let host = RootDir::new(&config.path).context("open", &config.path)?;
+    let held = held_dir.store(config.role)?;
     if let Some(held) = &held {
-        held.sweep()
-            .context("remove temporary files in", folder.path())?;
+        held.remove_temp_files()
+            .context("remove temporary files in", held_dir.path())?;
     }
     let open_local = || {
         let dir = local_dir.join(LOCAL_FORMAT);
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
-        Store::open(Root::new(&dir)?)
+        Store::open(RootDir::new(&dir)?)
     };
     let local = match config.role {
         Role::Workspace => Some(open_local().context("create", local_dir)?),
@@ -118,9 +125,9 @@ impl ShareBuilder {
     /// Adds the workspace, and its outer git directory if it has one.
     fn add_workspace(&mut self, given: &Path, spec: &Spec) -> Result<()> {
         let path = fs::canonicalize(given).context("open the workspace", given)?;
-        let (around, followed) =
-            git::survey(&path).context("read the git configuration of", &path)?;
-        if spec.review && git::uses_reftable(&around) {
+        let (git_env, followed) =
+            git::inspect_environment(&path).context("read the git configuration of", &path)?;
+        if spec.review && git::uses_reftable(&git_env) {
             let problem = "--review cannot import commits into a repository that uses reftable. \
                            Convert it with `git refs migrate --ref-format=files`";
             return refuse(&path, problem);
@@ -137,7 +144,7 @@ impl ShareBuilder {
                 rules: Vec::new(),
                 review,
                 followed: inside.collect(),
-                git: around.clone(),
+                git: git_env.clone(),
             }
         };
         let mut workspace = view(Role::Workspace, &path, spec.review);
@@ -148,7 +155,7 @@ impl ShareBuilder {
 
         // A rule for `.git` applies to the repository, even if that is outside the workspace.
         let git_disposition = self.rules.decide(Path::new(".git"), true).disposition;
-        if let Some(outer) = &around.outer
+        if let Some(outer) = &git_env.outer
             && git_disposition != Disposition::Hide
         {
             let mut config = view(
@@ -227,7 +234,8 @@ impl ShareBuilder {
                 .any(|ancestor| ancestor.is_symlink() && ancestor.parent().is_some_and(inside))
             {
                 let problem = format!(
-                    "a symlink in the workspace redirects it to {source:?}. To share that, give its own path"
+                    "a symlink in the workspace redirects it to {source:?}. To share that, give \
+                     its own path"
                 );
                 return refuse(given, problem);
             }
@@ -343,7 +351,8 @@ impl ShareBuilder {
             Some(view) => refuse(
                 &view.path,
                 format!(
-                    "belljar keeps its state in {state:?}. Set XDG_STATE_HOME to a directory outside it"
+                    "belljar keeps its state in {state:?}. Set XDG_STATE_HOME to a directory \
+                     outside it"
                 ),
             ),
             None => Ok(()),

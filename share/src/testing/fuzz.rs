@@ -7,7 +7,7 @@ use std::path::Path;
 use arbitrary::{Result, Unstructured};
 use belljar_policy::paths::Disposition;
 
-use super::{Item, Site, Snapshot, snapshot};
+use super::{Fixture, Item, Snapshot, snapshot};
 use crate::jailed::fuse::wire::{self, op};
 
 const SECRET: &str = "made-up secret";
@@ -77,10 +77,10 @@ const LAYOUTS: [(u32, &str); 27] = [
 /// Sends arbitrary requests. Checks that no reply contains a secret, and that the host gets no
 /// change that a rule forbids.
 pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
-    let site = Site::new(&FILES).rule(Disposition::Hide, "key");
-    let site = site.rule(Disposition::Readonly, "/vendor/");
-    let before = guarded_files(&site);
-    let guest = site.start();
+    let fixture = Fixture::new(&FILES).rule(Disposition::Hide, "key");
+    let fixture = fixture.rule(Disposition::Readonly, "/vendor/");
+    let before = guarded_files(&fixture);
+    let guest = fixture.start();
     for path in [
         "a",
         "d/b",
@@ -101,9 +101,9 @@ pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
         );
     }
     drop(guest);
-    restore_access(&site.path("../"));
-    assert_eq!(guarded_files(&site), before);
-    site.held().pending().unwrap();
+    restore_access(&fixture.path("../"));
+    assert_eq!(guarded_files(&fixture), before);
+    fixture.held().pending().unwrap();
     Ok(())
 }
 
@@ -140,13 +140,13 @@ fn arbitrary_request(input: &mut Unstructured<'_>) -> Result<(u32, u64, Vec<u8>)
 
 /// Returns snapshots of the files that must not change: the hidden, read-only and held files, and
 /// those outside the workspace.
-fn guarded_files(site: &Site) -> [Snapshot; 2] {
-    let mut inside = site.snapshot();
+fn guarded_files(fixture: &Fixture) -> [Snapshot; 2] {
+    let mut inside = fixture.snapshot();
     inside.retain(|path, item| {
         let has_hooks = path.to_string_lossy().contains(".git/hooks/") && *item != Item::Dir;
         has_hooks || path.starts_with("vendor") || path.ends_with("key") || path.ends_with(".envrc")
     });
-    [inside, snapshot(&site.path("../outside"))]
+    [inside, snapshot(&fixture.path("../outside"))]
 }
 
 /// Makes everything beneath `path` readable and removable again. Also checks that no file has a

@@ -15,7 +15,7 @@ use crate::jailed::fuse::wire::{self, Attr, EntryOut, op};
 use crate::{Host, MAX_REQUEST_BYTES, Reply, Request, Server, Spec, prepare};
 
 /// A successful reply, or the errno of a failed one.
-pub(crate) type Answer<T> = Result<T, Errno>;
+pub(crate) type FuseResult<T> = Result<T, Errno>;
 
 /// The node id of the top of the first share.
 pub(crate) const TOP: u64 = wire::ROOT + 1;
@@ -74,7 +74,7 @@ impl Reply for ReplyBuffer {
 
 /// An open file.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Open {
+pub(crate) struct OpenFile {
     pub(crate) node: u64,
     handle: u64,
     flags: u32,
@@ -118,7 +118,7 @@ impl Guest {
     }
 
     /// Sends one request whose arguments are `parts`, and returns the body of the reply.
-    pub(crate) fn call(&self, opcode: u32, node: u64, parts: &[&[u8]]) -> Answer<Vec<u8>> {
+    pub(crate) fn call(&self, opcode: u32, node: u64, parts: &[&[u8]]) -> FuseResult<Vec<u8>> {
         let body = parts.concat();
         let header = wire::InHeader {
             len: (size_of::<wire::InHeader>() + body.len())
@@ -143,7 +143,7 @@ impl Guest {
         }
     }
 
-    pub(crate) fn lookup(&self, dir: u64, name: impl AsRef<OsStr>) -> Answer<EntryOut> {
+    pub(crate) fn lookup(&self, dir: u64, name: impl AsRef<OsStr>) -> FuseResult<EntryOut> {
         let body = self.call(op::LOOKUP, dir, &[name.as_ref().as_bytes(), b"\0"])?;
         let entry: EntryOut = parse(&body);
         if entry.node == 0 {
@@ -153,31 +153,31 @@ impl Guest {
     }
 
     /// Looks up each component of `path`, and returns the node id of the last.
-    pub(crate) fn node(&self, path: impl AsRef<Path>) -> Answer<u64> {
+    pub(crate) fn node(&self, path: impl AsRef<Path>) -> FuseResult<u64> {
         let mut names = path.as_ref().iter();
         names.try_fold(self.top, |dir, name| Ok(self.lookup(dir, name)?.node))
     }
 
     /// Returns the node id of the parent of `path`, and the NUL-terminated file name.
-    fn parent_and_name(&self, path: impl AsRef<Path>) -> Answer<(u64, Vec<u8>)> {
+    fn parent_and_name(&self, path: impl AsRef<Path>) -> FuseResult<(u64, Vec<u8>)> {
         let path = path.as_ref();
         let name = [path.file_name().unwrap().as_bytes(), b"\0"].concat();
         Ok((self.node(path.parent().unwrap())?, name))
     }
 
-    pub(crate) fn getattr(&self, node: u64) -> Answer<Attr> {
+    pub(crate) fn getattr(&self, node: u64) -> FuseResult<Attr> {
         Ok(parse::<wire::AttrOut>(&self.call(op::GETATTR, node, &[])?).attr)
     }
 
-    pub(crate) fn stat(&self, path: impl AsRef<Path>) -> Answer<Attr> {
+    pub(crate) fn stat(&self, path: impl AsRef<Path>) -> FuseResult<Attr> {
         self.getattr(self.node(path)?)
     }
 
-    pub(crate) fn setattr(&self, node: u64, to: wire::SetattrIn) -> Answer<Attr> {
+    pub(crate) fn setattr(&self, node: u64, to: wire::SetattrIn) -> FuseResult<Attr> {
         Ok(parse::<wire::AttrOut>(&self.call(op::SETATTR, node, &[to.as_bytes()])?).attr)
     }
 
-    pub(crate) fn chmod(&self, node: u64, mode: u32) -> Answer<()> {
+    pub(crate) fn chmod(&self, node: u64, mode: u32) -> FuseResult<()> {
         let to = wire::SetattrIn {
             valid: wire::set::MODE,
             mode,
@@ -186,28 +186,33 @@ impl Guest {
         self.setattr(node, to).map(drop)
     }
 
-    pub(crate) fn open_node(&self, node: u64, flags: OFlags) -> Answer<Open> {
+    pub(crate) fn open_node(&self, node: u64, flags: OFlags) -> FuseResult<OpenFile> {
         let flags = flags.bits();
         let body = self.call(op::OPEN, node, &[[flags, 0].as_bytes()])?;
         let handle = parse(&body);
-        Ok(Open {
+        Ok(OpenFile {
             node,
             handle,
             flags,
         })
     }
 
-    pub(crate) fn open(&self, path: impl AsRef<Path>, flags: OFlags) -> Answer<Open> {
+    pub(crate) fn open(&self, path: impl AsRef<Path>, flags: OFlags) -> FuseResult<OpenFile> {
         self.open_node(self.node(path)?, flags)
     }
 
-    pub(crate) fn create(&self, path: impl AsRef<Path>, flags: OFlags, mode: u32) -> Answer<Open> {
+    pub(crate) fn create(
+        &self,
+        path: impl AsRef<Path>,
+        flags: OFlags,
+        mode: u32,
+    ) -> FuseResult<OpenFile> {
         let (dir, name) = self.parent_and_name(path)?;
         let flags = (flags | OFlags::RDWR).bits();
         let body = self.call(op::CREATE, dir, &[[flags, mode, 0, 0].as_bytes(), &name])?;
         let node = parse(&body);
         let handle = parse(&body[size_of::<EntryOut>()..]);
-        Ok(Open {
+        Ok(OpenFile {
             node,
             handle,
             flags,
@@ -215,7 +220,7 @@ impl Guest {
     }
 
     /// Builds the arguments of a read or a write.
-    fn transfer_args(file: Open, offset: u64, size: usize) -> wire::TransferIn {
+    fn transfer_args(file: OpenFile, offset: u64, size: usize) -> wire::TransferIn {
         wire::TransferIn {
             handle: file.handle,
             offset,
@@ -225,13 +230,18 @@ impl Guest {
         }
     }
 
-    pub(crate) fn write_at(&self, file: Open, offset: u64, data: impl AsRef<[u8]>) -> Answer<()> {
+    pub(crate) fn write_at(
+        &self,
+        file: OpenFile,
+        offset: u64,
+        data: impl AsRef<[u8]>,
+    ) -> FuseResult<()> {
         let to = Self::transfer_args(file, offset, data.as_ref().len());
         self.call(op::WRITE, file.node, &[to.as_bytes(), data.as_ref()])
             .map(drop)
     }
 
-    pub(crate) fn read_all(&self, file: Open) -> Answer<Vec<u8>> {
+    pub(crate) fn read_all(&self, file: OpenFile) -> FuseResult<Vec<u8>> {
         self.call(
             op::READ,
             file.node,
@@ -239,14 +249,14 @@ impl Guest {
         )
     }
 
-    pub(crate) fn close(&self, file: Open) {
+    pub(crate) fn close(&self, file: OpenFile) {
         let release = [file.handle, 0, 0];
         self.call(op::RELEASE, file.node, &[release.as_bytes()])
             .unwrap();
     }
 
     /// Creates or truncates a file, writes `data`, and closes it.
-    pub(crate) fn write(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) -> Answer<()> {
+    pub(crate) fn write(&self, path: impl AsRef<Path>, data: impl AsRef<[u8]>) -> FuseResult<()> {
         let file = self.create(path, OFlags::TRUNC, 0o644)?;
         let written = self.write_at(file, 0, data);
         self.close(file);
@@ -269,48 +279,48 @@ impl Guest {
     }
 
     /// Opens a node, reads it, and closes it.
-    fn read_node(&self, node: u64) -> Answer<Vec<u8>> {
+    fn read_node(&self, node: u64) -> FuseResult<Vec<u8>> {
         let file = self.open_node(node, OFlags::RDONLY)?;
         let content = self.read_all(file);
         self.close(file);
         content
     }
 
-    pub(crate) fn read(&self, path: impl AsRef<Path>) -> Answer<String> {
+    pub(crate) fn read(&self, path: impl AsRef<Path>) -> FuseResult<String> {
         Ok(String::from_utf8(self.read_node(self.node(path)?)?).unwrap())
     }
 
-    pub(crate) fn mkdir(&self, path: impl AsRef<Path>) -> Answer<()> {
+    pub(crate) fn mkdir(&self, path: impl AsRef<Path>) -> FuseResult<()> {
         let (dir, name) = self.parent_and_name(path)?;
         self.call(op::MKDIR, dir, &[[0o755u32, 0].as_bytes(), &name])
             .map(drop)
     }
 
-    pub(crate) fn mknod(&self, path: &str, mode: u32) -> Answer<()> {
+    pub(crate) fn mknod(&self, path: &str, mode: u32) -> FuseResult<()> {
         let (dir, name) = self.parent_and_name(path)?;
         self.call(op::MKNOD, dir, &[[mode, 0x103, 0, 0].as_bytes(), &name])
             .map(drop)
     }
 
-    pub(crate) fn symlink(&self, path: impl AsRef<Path>, target: &str) -> Answer<()> {
+    pub(crate) fn symlink(&self, path: impl AsRef<Path>, target: &str) -> FuseResult<()> {
         let (dir, name) = self.parent_and_name(path)?;
         self.call(op::SYMLINK, dir, &[&name, target.as_bytes(), b"\0"])
             .map(drop)
     }
 
-    pub(crate) fn link(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Answer<()> {
+    pub(crate) fn link(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> FuseResult<()> {
         let node = self.node(from)?;
         let (dir, name) = self.parent_and_name(to)?;
         self.call(op::LINK, dir, &[node.as_bytes(), &name])
             .map(drop)
     }
 
-    pub(crate) fn unlink(&self, path: impl AsRef<Path>) -> Answer<()> {
+    pub(crate) fn unlink(&self, path: impl AsRef<Path>) -> FuseResult<()> {
         let (dir, name) = self.parent_and_name(path)?;
         self.call(op::UNLINK, dir, &[&name]).map(drop)
     }
 
-    pub(crate) fn rmdir(&self, path: impl AsRef<Path>) -> Answer<()> {
+    pub(crate) fn rmdir(&self, path: impl AsRef<Path>) -> FuseResult<()> {
         let (dir, name) = self.parent_and_name(path)?;
         self.call(op::RMDIR, dir, &[&name]).map(drop)
     }
@@ -326,7 +336,7 @@ impl Guest {
         }
     }
 
-    pub(crate) fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Answer<()> {
+    pub(crate) fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> FuseResult<()> {
         self.rename_with(from, to, 0)
     }
 
@@ -335,7 +345,7 @@ impl Guest {
         from: impl AsRef<Path>,
         to: impl AsRef<Path>,
         flags: u32,
-    ) -> Answer<()> {
+    ) -> FuseResult<()> {
         let (dir, from) = self.parent_and_name(from)?;
         let (new_dir, to) = self.parent_and_name(to)?;
         let head = [new_dir, flags.into()];
@@ -350,7 +360,7 @@ impl Guest {
         handle: u64,
         offset: u64,
     ) -> Vec<(OsString, u64, EntryOut)> {
-        let file = Open {
+        let file = OpenFile {
             node: dir,
             handle,
             flags: 0,

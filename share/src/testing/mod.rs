@@ -61,12 +61,12 @@ pub(crate) fn snapshot(root: &Path) -> Snapshot {
 
 /// A temporary directory on the host. `work` in it is the workspace, and `outside` and `state` are
 /// beside that.
-pub(crate) struct Site {
+pub(crate) struct Fixture {
     top: TempDir,
     pub(crate) spec: Spec,
 }
 
-impl Site {
+impl Fixture {
     /// Creates the workspace with `files`, as [`put`](Self::put) does.
     pub(crate) fn new(files: &[(&str, &str)]) -> Self {
         let top = tempfile::tempdir().unwrap();
@@ -77,11 +77,11 @@ impl Site {
             local_dir: real.join("state/local"),
             ..Spec::default()
         };
-        let site = Self { top, spec };
+        let fixture = Self { top, spec };
         for (path, content) in [("./", ""), ("../outside/", "")].iter().chain(files) {
-            site.put(path, content);
+            fixture.put(path, content);
         }
-        site
+        fixture
     }
 
     /// Adds a path rule.

@@ -10,8 +10,8 @@ use fastrand::Rng;
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use super::guest::{Answer, Open};
-use super::{Guest, Item, Site, Snapshot, snapshot};
+use super::guest::{FuseResult, OpenFile};
+use super::{Fixture, Guest, Item, Snapshot, snapshot};
 
 const NAMES: &[&str] = &[
     "a",
@@ -93,7 +93,7 @@ fn disposition(path: &Path, item: &Item, review: bool) -> Disposition {
 struct Model {
     names: BTreeMap<PathBuf, usize>,
     items: Vec<Item>,
-    open: Vec<(Open, usize)>,
+    open: Vec<(OpenFile, usize)>,
     review: bool,
     host: PathBuf,
 }
@@ -138,7 +138,7 @@ impl Model {
     }
 
     /// Returns the error that the rules give for writing `path`, if any.
-    fn may_write(&self, path: &Path, item: &Item) -> Answer<()> {
+    fn may_write(&self, path: &Path, item: &Item) -> FuseResult<()> {
         match self.rule(path, item) {
             Hide => Err(Errno::ACCESS),
             Readonly => Err(Errno::ROFS),
@@ -146,7 +146,7 @@ impl Model {
         }
     }
 
-    fn create(&mut self, path: &Path, item: Item) -> Answer<()> {
+    fn create(&mut self, path: &Path, item: Item) -> FuseResult<()> {
         if self.at(path).is_some() {
             return Err(Errno::EXIST);
         }
@@ -155,7 +155,7 @@ impl Model {
         Ok(())
     }
 
-    fn remove(&mut self, path: &Path) -> Answer<()> {
+    fn remove(&mut self, path: &Path) -> FuseResult<()> {
         self.may_write(path, self.at(path).unwrap())?;
         if self.beneath(path).len() > 1 {
             return Err(Errno::NOTEMPTY);
@@ -389,34 +389,34 @@ fn assert_same(got: &Snapshot, expected: &Snapshot, what: &str) {
 /// files.
 fn check_seed(seed: u64) {
     let review = seed.is_multiple_of(3);
-    let mut site = Site::new(FILES)
+    let mut fixture = Fixture::new(FILES)
         .rule(Hide, "secret")
         .rule(Hide, "e/e/d/b")
         .rule(Readonly, "frozen")
         .rule(Hold, "kept");
-    site.spec.review = review;
-    fs::hard_link(site.path("../outside/canary"), site.path("b")).unwrap();
+    fixture.spec.review = review;
+    fs::hard_link(fixture.path("../outside/canary"), fixture.path("b")).unwrap();
     let only = |mut all: Snapshot, wanted: &[Disposition]| {
         all.retain(|path, item| wanted.contains(&disposition(path, item, review)));
         all
     };
-    let guarded = || only(site.snapshot(), &[Hold, Local, Readonly, Hide]);
+    let guarded = || only(fixture.snapshot(), &[Hold, Local, Readonly, Hide]);
     let guarded_before = guarded();
-    let outside_before = snapshot(&site.path("../outside"));
+    let outside_before = snapshot(&fixture.path("../outside"));
 
     let mut model = Model {
         names: BTreeMap::new(),
         items: Vec::new(),
         open: Vec::new(),
         review,
-        host: site.path("."),
+        host: fixture.path("."),
     };
-    for (path, item) in only(site.snapshot(), &[Share, Hold, Local, Readonly]) {
+    for (path, item) in only(fixture.snapshot(), &[Share, Hold, Local, Readonly]) {
         model.add(&path, item);
     }
     let mut run = Run {
         rng: Rng::with_seed(seed),
-        guest: site.start(),
+        guest: fixture.start(),
         model,
     };
     println!("seed {seed}");
@@ -427,37 +427,41 @@ fn check_seed(seed: u64) {
         assert_same(&guarded(), &guarded_before, "a guarded name");
     }
     assert_same(
-        &snapshot(&site.path("../outside")),
+        &snapshot(&fixture.path("../outside")),
         &outside_before,
         "outside",
     );
 
     // A file cannot replace a host directory that still contains a hidden or local file.
-    let changes = site.held().pending().unwrap().changes;
+    let changes = fixture.held().pending().unwrap().changes;
     let blocked = changes
         .into_iter()
         .filter(|change| change.conflict.is_some());
     for change in blocked {
         assert_eq!(change.conflict, Some(crate::Conflict::Occupied));
-        site.held().discard(&[change.path]).unwrap();
+        fixture.held().discard(&[change.path]).unwrap();
     }
     let before = run.guest.snapshot();
-    site.apply(&[]).unwrap();
-    assert_eq!(site.changes(), [""; 0]);
+    fixture.apply(&[]).unwrap();
+    assert_eq!(fixture.changes(), [""; 0]);
     let applicable = |all| only(all, &[Share, Hold, Readonly]);
     assert_same(
         &applicable(run.guest.snapshot()),
-        &applicable(site.snapshot()),
+        &applicable(fixture.snapshot()),
         "after apply",
     );
     let files = |mut all: Snapshot| {
         all.retain(|_, item| *item != Item::Dir);
         applicable(all)
     };
-    assert_same(&files(site.snapshot()), &files(before), "the applied files");
+    assert_same(
+        &files(fixture.snapshot()),
+        &files(before),
+        "the applied files",
+    );
     let never = |all| only(all, &[Local, Readonly, Hide]);
     assert_same(
-        &never(site.snapshot()),
+        &never(fixture.snapshot()),
         &never(guarded_before),
         "the files that are never applied",
     );

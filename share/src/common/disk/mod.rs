@@ -5,9 +5,9 @@ mod store;
 mod temp_file;
 mod version;
 
-pub(crate) use self::root::{Root, kind_of, name_of};
-pub(crate) use self::store::{Mark, PendingMark, Store};
-pub(crate) use self::temp_file::{Draft, copy_data};
+pub(crate) use self::root::{RootDir, kind_of, proc_fd_path};
+pub(crate) use self::store::{PendingWhiteout, Store, Whiteout};
+pub(crate) use self::temp_file::{TempFile, copy_data};
 pub(crate) use self::version::{Version, digest, hashed_bytes};
 
 /// The mode bits that a guest may set on the host: all except set-user-id and set-group-id.
@@ -37,7 +37,7 @@ pub(crate) fn fail<T>(errno: rustix::io::Errno) -> std::io::Result<T> {
 }
 
 /// Returns whether `error` has the code `errno`.
-pub(crate) fn is(error: &std::io::Error, errno: rustix::io::Errno) -> bool {
+pub(crate) fn is_errno(error: &std::io::Error, errno: rustix::io::Errno) -> bool {
     error.raw_os_error() == Some(errno.raw_os_error())
 }
 

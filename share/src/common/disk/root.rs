@@ -15,7 +15,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlag
 use rustix::io::Errno;
 use tracing::debug;
 
-use super::{MAX_TEXT_BYTES, fail, is, parent};
+use super::{MAX_TEXT_BYTES, fail, is_errno, parent};
 
 /// The limit on the number of entries in a directory that is listed.
 const MAX_DIR_ENTRIES: usize = 4_000_000;
@@ -23,7 +23,7 @@ const MAX_DIR_ENTRIES: usize = 4_000_000;
 /// An open directory. Its methods take paths relative to it, and the empty path means the directory
 /// itself.
 #[derive(Debug)]
-pub(crate) struct Root(OwnedFd);
+pub(crate) struct RootDir(OwnedFd);
 
 /// Returns the kind that path rules see. Anything except a directory or a symlink is a file.
 pub(crate) fn kind_of(meta: &Metadata) -> Kind {
@@ -38,7 +38,7 @@ pub(crate) fn kind_of(meta: &Metadata) -> Kind {
 
 /// Returns the `/proc/self/fd` path of `file`. It resolves to the open inode itself, even if that
 /// inode is a symlink.
-pub(crate) fn name_of(file: &File) -> PathBuf {
+pub(crate) fn proc_fd_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -47,12 +47,12 @@ pub(crate) fn name_of(file: &File) -> PathBuf {
 fn none_if_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     let absent = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP];
     match result {
-        Err(error) if absent.iter().any(|&errno| is(&error, errno)) => Ok(None),
+        Err(error) if absent.iter().any(|&errno| is_errno(&error, errno)) => Ok(None),
         other => other.map(Some),
     }
 }
 
-impl Root {
+impl RootDir {
     /// Opens a directory that the user named. This is the only method that follows symlinks.
     pub(crate) fn new(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -60,7 +60,7 @@ impl Root {
     }
 
     /// Opens the subdirectory at `path` as a new root.
-    pub(crate) fn enter(&self, path: &Path) -> io::Result<Self> {
+    pub(crate) fn open_subdir(&self, path: &Path) -> io::Result<Self> {
         let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
         Ok(Self(dir.into()))
     }
@@ -127,11 +127,11 @@ impl Root {
 
     /// Reads a file that is to be parsed. Returns `None` if the file is missing, unreadable, not a
     /// regular file, or longer than [`MAX_TEXT_BYTES`].
-    pub(crate) fn text(&self, path: &Path) -> Option<Vec<u8>> {
+    pub(crate) fn read_small_file(&self, path: &Path) -> Option<Vec<u8>> {
         match none_if_missing(self.read(path, MAX_TEXT_BYTES)) {
             Ok(content) => content,
             // Callers probe names that are often directories, such as `.git`.
-            Err(error) if is(&error, Errno::INVAL) => None,
+            Err(error) if is_errno(&error, Errno::INVAL) => None,
             Err(error) => {
                 // The path is left out because it may be the value of a git config key.
                 debug!(%error, "skipping a git or package file that cannot be read");
@@ -154,7 +154,7 @@ impl Root {
     /// Like [`list`](Self::list), but fails with `ENOMEM` if there are more than `limit` names.
     fn list_at_most(&self, path: &Path, limit: usize) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
-        self.each_name(path, |name, _| {
+        self.for_each_name(path, |name, _| {
             if names.len() <= limit {
                 names.push(name.into());
             }
@@ -166,7 +166,7 @@ impl Root {
     }
 
     /// Calls `visit` with each name in a directory, and with whether that entry may be a directory.
-    pub(crate) fn each_name(
+    pub(crate) fn for_each_name(
         &self,
         path: &Path,
         mut visit: impl FnMut(&OsStr, bool),
@@ -212,7 +212,7 @@ impl Root {
     /// Opens the directory that contains `path`, and returns it with the path's last component.
     fn open_parent<'a>(&self, path: &'a Path) -> io::Result<(Self, &'a OsStr)> {
         let name = path.file_name().ok_or(Errno::INVAL)?;
-        Ok((self.enter(parent(path))?, name))
+        Ok((self.open_subdir(parent(path))?, name))
     }
 
     pub(crate) fn make_dir(&self, path: &Path, mode: u32) -> io::Result<()> {
@@ -223,7 +223,7 @@ impl Root {
     /// Creates a directory with mode 0700, unless the name exists.
     pub(crate) fn ensure_dir(&self, path: &Path) -> io::Result<()> {
         match self.make_dir(path, 0o700) {
-            Err(error) if is(&error, Errno::EXIST) => Ok(()),
+            Err(error) if is_errno(&error, Errno::EXIST) => Ok(()),
             other => other,
         }
     }
@@ -304,7 +304,7 @@ impl Root {
     }
 
     /// Removes each directory at or beneath `path` that contains only directories.
-    pub(crate) fn prune(&self, path: &Path) -> io::Result<()> {
+    pub(crate) fn remove_empty_dirs(&self, path: &Path) -> io::Result<()> {
         if !self.has_dir(path)? {
             return Ok(());
         }
@@ -317,7 +317,7 @@ impl Root {
         })?;
         for dir in dirs.iter().rev() {
             if let Err(error) = self.remove(dir, true)
-                && !is(&error, Errno::NOTEMPTY)
+                && !is_errno(&error, Errno::NOTEMPTY)
             {
                 debug!(%error, ?dir, "cannot remove an empty directory");
             }
@@ -334,15 +334,15 @@ impl Root {
     /// Opens `path` with `O_PATH` and returns the file with its `/proc/self/fd` path, for system
     /// calls that take no descriptor. That path is valid while the file is open. It does not work
     /// in the jail.
-    pub(crate) fn pin(&self, path: &Path) -> io::Result<(File, PathBuf)> {
+    pub(crate) fn open_proc_path(&self, path: &Path) -> io::Result<(File, PathBuf)> {
         let file = self.open(path, OFlags::PATH)?;
-        let name = name_of(&file);
+        let name = proc_fd_path(&file);
         Ok((file, name))
     }
 
     /// Sets the mode of a file, which need not be readable. This does not work in the jail.
     pub(crate) fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
-        let (file, name) = self.pin(path)?;
+        let (file, name) = self.open_proc_path(path)?;
         if file.metadata()?.is_symlink() {
             return fail(Errno::OPNOTSUPP);
         }
@@ -350,13 +350,13 @@ impl Root {
     }
 }
 
-impl From<OwnedFd> for Root {
+impl From<OwnedFd> for RootDir {
     fn from(dir: OwnedFd) -> Self {
         Self(dir)
     }
 }
 
-impl AsFd for Root {
+impl AsFd for RootDir {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -370,12 +370,15 @@ mod tests {
     #[test]
     fn too_many_entries_is_an_error() {
         let dir = tempfile::tempdir().unwrap();
-        let root = Root::new(dir.path()).unwrap();
+        let root = RootDir::new(dir.path()).unwrap();
         let top = Path::new("");
         for name in ["a", "b", "c"] {
             root.create(Path::new(name), 0o600).unwrap();
         }
         assert_eq!(root.list_at_most(top, 3).unwrap().len(), 3);
-        assert!(is(&root.list_at_most(top, 2).unwrap_err(), Errno::NOMEM));
+        assert!(is_errno(
+            &root.list_at_most(top, 2).unwrap_err(),
+            Errno::NOMEM
+        ));
     }
 }

@@ -21,22 +21,22 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{Draft, MAX_TEXT_BYTES, Root, Version, digest, is, parent, raw_path};
+use super::{MAX_TEXT_BYTES, RootDir, TempFile, Version, digest, is_errno, parent, raw_path};
 
 const SUBDIRS: [&str; 3] = ["tree", "marks", "drafts"];
 
 /// An open store.
 #[derive(Debug)]
 pub(crate) struct Store {
-    pub(crate) dir: Root,
-    pub(crate) tree: Root,
-    marks: Root,
-    drafts: Root,
+    pub(crate) dir: RootDir,
+    pub(crate) tree: RootDir,
+    whiteouts: RootDir,
+    temp_dir: RootDir,
 }
 
 /// The record of a host entry that the guest has replaced or deleted.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct Whiteout {
     #[serde(with = "raw_path")]
     pub(crate) path: PathBuf,
     /// The version that the host's entry had at that moment.
@@ -48,16 +48,16 @@ pub(crate) struct Mark {
 }
 
 /// A whiteout that is written but not yet in effect. Its disk space is already allocated.
-pub(crate) struct PendingMark<'a> {
-    draft: Draft<'a>,
-    marks: &'a Root,
+pub(crate) struct PendingWhiteout<'a> {
+    temp_file: TempFile<'a>,
+    whiteouts: &'a RootDir,
     name: PathBuf,
 }
 
-impl PendingMark<'_> {
+impl PendingWhiteout<'_> {
     /// Puts the whiteout into effect, with one rename.
-    pub(crate) fn set(self) -> io::Result<()> {
-        self.draft.publish(self.marks, &self.name)
+    pub(crate) fn commit(self) -> io::Result<()> {
+        self.temp_file.persist(self.whiteouts, &self.name)
     }
 }
 
@@ -74,33 +74,33 @@ fn whiteout_path(path: &Path) -> PathBuf {
 
 impl Store {
     /// Opens the store in `dir`, and creates its subdirectories if they are missing.
-    pub(crate) fn open(dir: Root) -> io::Result<Self> {
-        let [tree, marks, drafts] = SUBDIRS.map(Path::new).map(|name| {
+    pub(crate) fn open(dir: RootDir) -> io::Result<Self> {
+        let [tree, whiteouts, temp_dir] = SUBDIRS.map(Path::new).map(|name| {
             dir.ensure_dir(name)?;
-            dir.enter(name)
+            dir.open_subdir(name)
         });
         Ok(Self {
             tree: tree?,
-            marks: marks?,
-            drafts: drafts?,
+            whiteouts: whiteouts?,
+            temp_dir: temp_dir?,
             dir,
         })
     }
 
     /// Returns a temporary name on the same file system as the store's files.
-    pub(crate) fn draft(&self) -> Draft<'_> {
-        Draft::new(&self.drafts, Path::new(""))
+    pub(crate) fn temp_file(&self) -> TempFile<'_> {
+        TempFile::new(&self.temp_dir, Path::new(""))
     }
 
     /// Removes the temporary files that a killed server left. No server may be running.
-    pub(crate) fn sweep(&self) -> io::Result<()> {
-        self.drafts.clear()
+    pub(crate) fn remove_temp_files(&self) -> io::Result<()> {
+        self.temp_dir.clear()
     }
 
     /// Drops every change. The whiteouts go first, because a whiteout without a file means a
     /// deletion.
     pub(crate) fn clear(&self) -> io::Result<()> {
-        self.marks.clear()?;
+        self.whiteouts.clear()?;
         self.tree.clear()
     }
 
@@ -121,37 +121,41 @@ impl Store {
 
     /// Returns whether the store has, or once had, a file or a whiteout in the directory `dir`.
     pub(crate) fn has_any_in(&self, dir: &Path) -> io::Result<bool> {
-        Ok(self.tree.has_dir(dir)? || self.marks.has_dir(&whiteout_dir(dir))?)
+        Ok(self.tree.has_dir(dir)? || self.whiteouts.has_dir(&whiteout_dir(dir))?)
     }
 
     /// Returns whether `path` has a whiteout. The top directory never has one.
-    pub(crate) fn is_marked(&self, path: &Path) -> io::Result<bool> {
+    pub(crate) fn has_whiteout(&self, path: &Path) -> io::Result<bool> {
         let has_name = path.file_name().is_some();
-        Ok(has_name && self.marks.stat(&whiteout_path(path))?.is_some())
+        Ok(has_name && self.whiteouts.stat(&whiteout_path(path))?.is_some())
     }
 
     /// Prepares a whiteout that records the current version of the host's entry. If `keep_text` is
     /// true, the whiteout also records the content.
-    pub(crate) fn mark_host(
+    pub(crate) fn prepare_host_whiteout(
         &self,
-        host: &Root,
+        host: &RootDir,
         path: &Path,
         meta: &Metadata,
         keep_text: bool,
-    ) -> io::Result<PendingMark<'_>> {
-        let text = if keep_text { host.text(path) } else { None };
+    ) -> io::Result<PendingWhiteout<'_>> {
+        let text = if keep_text {
+            host.read_small_file(path)
+        } else {
+            None
+        };
         let base = Version::of(host, path, meta)?;
-        self.mark_as(path, base, &text.unwrap_or_default())
+        self.prepare_whiteout(path, base, &text.unwrap_or_default())
     }
 
     /// Prepares a whiteout that records `base` and `text`.
-    pub(crate) fn mark_as(
+    pub(crate) fn prepare_whiteout(
         &self,
         path: &Path,
         base: Version,
         text: &[u8],
-    ) -> io::Result<PendingMark<'_>> {
-        let mut content = serde_json::to_vec(&Mark {
+    ) -> io::Result<PendingWhiteout<'_>> {
+        let mut content = serde_json::to_vec(&Whiteout {
             path: path.into(),
             base,
             text: Vec::new(),
@@ -162,57 +166,65 @@ impl Store {
     }
 
     /// Prepares a whiteout that records nothing. It is for a local change, which is never applied.
-    pub(crate) fn mark_only(&self, path: &Path) -> io::Result<PendingMark<'_>> {
+    pub(crate) fn prepare_empty_whiteout(&self, path: &Path) -> io::Result<PendingWhiteout<'_>> {
         self.prepare_whiteout_file(path, &[])
     }
 
-    fn prepare_whiteout_file(&self, path: &Path, content: &[u8]) -> io::Result<PendingMark<'_>> {
-        let draft = self.draft();
+    fn prepare_whiteout_file(
+        &self,
+        path: &Path,
+        content: &[u8],
+    ) -> io::Result<PendingWhiteout<'_>> {
+        let temp_file = self.temp_file();
         let name = whiteout_path(path);
-        draft.write(content, 0o600)?;
-        self.marks.ensure_dir(parent(&name))?;
-        let marks = &self.marks;
-        Ok(PendingMark { draft, marks, name })
+        temp_file.write(content, 0o600)?;
+        self.whiteouts.ensure_dir(parent(&name))?;
+        let whiteouts = &self.whiteouts;
+        Ok(PendingWhiteout {
+            temp_file,
+            whiteouts,
+            name,
+        })
     }
 
     /// Removes the whiteout for `path`, if there is one.
-    pub(crate) fn unmark(&self, path: &Path) -> io::Result<()> {
-        match self.marks.remove(&whiteout_path(path), false) {
-            Err(error) if is(&error, Errno::NOENT) => Ok(()),
+    pub(crate) fn remove_whiteout(&self, path: &Path) -> io::Result<()> {
+        match self.whiteouts.remove(&whiteout_path(path), false) {
+            Err(error) if is_errno(&error, Errno::NOENT) => Ok(()),
             other => other,
         }
     }
 
     /// Removes the whiteouts of the entries of `dir`.
-    pub(crate) fn unmark_entries(&self, dir: &Path) -> io::Result<()> {
-        self.marks.remove_all(&whiteout_dir(dir))
+    pub(crate) fn remove_whiteouts_in(&self, dir: &Path) -> io::Result<()> {
+        self.whiteouts.remove_all(&whiteout_dir(dir))
     }
 
     /// Returns the whiteout for `path`, if there is one and it records a version.
-    pub(crate) fn mark(&self, path: &Path) -> Option<Mark> {
+    pub(crate) fn whiteout(&self, path: &Path) -> Option<Whiteout> {
         self.read_whiteout_file(&whiteout_path(path))
     }
 
     /// Returns every whiteout that records a version.
-    pub(crate) fn all_marks(&self) -> io::Result<Vec<Mark>> {
-        let mut marks = Vec::new();
-        self.marks.walk(Path::new(""), |name, meta| {
+    pub(crate) fn all_whiteouts(&self) -> io::Result<Vec<Whiteout>> {
+        let mut whiteouts = Vec::new();
+        self.whiteouts.walk(Path::new(""), |name, meta| {
             if meta.is_file() {
-                marks.extend(self.read_whiteout_file(name));
+                whiteouts.extend(self.read_whiteout_file(name));
             }
             Ok(true)
         })?;
-        Ok(marks)
+        Ok(whiteouts)
     }
 
     /// Reads the whiteout file `name` in `marks/`.
     ///
     /// Returns `None` if the file is missing or damaged, as it may be after a power cut. That is
     /// safe: a deletion is forgotten, and a changed file shows as a conflict.
-    fn read_whiteout_file(&self, name: &Path) -> Option<Mark> {
-        let content = match self.marks.read(name, 2 * MAX_TEXT_BYTES) {
+    fn read_whiteout_file(&self, name: &Path) -> Option<Whiteout> {
+        let content = match self.whiteouts.read(name, 2 * MAX_TEXT_BYTES) {
             Ok(content) => content,
-            Err(error) if is(&error, Errno::NOENT) => return None,
+            Err(error) if is_errno(&error, Errno::NOENT) => return None,
             Err(error) => {
                 warn!(%error, ?name, "ignoring a whiteout that cannot be read");
                 return None;
@@ -228,9 +240,9 @@ impl Store {
 }
 
 /// Parses a whiteout file. Returns `None` if it is malformed, or if its path could leave the view.
-fn parse_whiteout(content: &[u8]) -> Option<Mark> {
+fn parse_whiteout(content: &[u8]) -> Option<Whiteout> {
     let mut parts = content.splitn(2, |&byte| byte == b'\n');
-    let mut whiteout: Mark = serde_json::from_slice(parts.next()?).ok()?;
+    let mut whiteout: Whiteout = serde_json::from_slice(parts.next()?).ok()?;
     whiteout.text = parts.next()?.to_vec();
 
     let mut names = whiteout.path.iter();

@@ -11,18 +11,18 @@ use rustix::fs::{RenameFlags, SeekFrom, seek};
 use rustix::io::Errno;
 use tracing::warn;
 
-use super::{Root, SAFE_MODE, is};
+use super::{RootDir, SAFE_MODE, is_errno};
 
 /// A temporary name that the guest cannot see. The file is removed on drop, unless it was
 /// persisted.
-pub(crate) struct Draft<'a> {
-    root: &'a Root,
+pub(crate) struct TempFile<'a> {
+    root: &'a RootDir,
     path: PathBuf,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TempFile<'a> {
     /// Picks a random name in `dir`, without creating the file.
-    pub(crate) fn new(root: &'a Root, dir: &Path) -> Self {
+    pub(crate) fn new(root: &'a RootDir, dir: &Path) -> Self {
         let random = RandomState::new().hash_one(());
         let path = dir.join(format!("{SCRATCH_PREFIX}{random:016x}"));
         Self { root, path }
@@ -43,7 +43,7 @@ impl<'a> Draft<'a> {
     /// `copy_content` is false, the copy of a regular file is empty.
     pub(crate) fn copy(
         &self,
-        from: &Root,
+        from: &RootDir,
         path: &Path,
         meta: &Metadata,
         copy_content: bool,
@@ -62,7 +62,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Renames the file to `path` in `to`, replacing any file there.
-    pub(crate) fn publish(mut self, to: &Root, path: &Path) -> io::Result<()> {
+    pub(crate) fn persist(mut self, to: &RootDir, path: &Path) -> io::Result<()> {
         let flags = RenameFlags::empty();
         self.root.rename(&self.path, to, path, flags)?;
         self.path.clear();
@@ -70,12 +70,12 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for TempFile<'_> {
     fn drop(&mut self) {
         let is_persisted = self.path.as_os_str().is_empty();
         if !is_persisted
             && let Err(error) = self.root.remove(&self.path, false)
-            && !is(&error, Errno::NOENT)
+            && !is_errno(&error, Errno::NOENT)
         {
             warn!(%error, path = ?self.path, "cannot remove a temporary file");
         }

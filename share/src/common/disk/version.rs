@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{Root, SAFE_MODE, is};
+use super::{RootDir, SAFE_MODE, is_errno};
 
 /// A larger file is identified by its size and modification time instead of a hash, so that a huge
 /// sparse file cannot stall the host.
@@ -49,13 +49,13 @@ impl Version {
     };
 
     /// Returns the version of the entry at `path`, or `None` if nothing is there.
-    pub(crate) fn at(root: &Root, path: &Path) -> io::Result<Option<Self>> {
+    pub(crate) fn at(root: &RootDir, path: &Path) -> io::Result<Option<Self>> {
         let meta = root.stat(path)?;
         meta.map(|meta| Self::of(root, path, &meta)).transpose()
     }
 
     /// Returns the version of the entry at `path`, whose metadata is `meta`.
-    pub(crate) fn of(root: &Root, path: &Path, meta: &Metadata) -> io::Result<Self> {
+    pub(crate) fn of(root: &RootDir, path: &Path, meta: &Metadata) -> io::Result<Self> {
         if meta.is_dir() {
             return Ok(Self::DIRECTORY);
         }
@@ -74,7 +74,7 @@ impl Version {
                     io::copy(&mut io::Read::take(file, MAX_HASHED_BYTES), &mut hasher)?;
                     format!("{:x}", hasher.finalize())
                 }
-                Err(error) if is(&error, Errno::ACCESS) => size_and_mtime(),
+                Err(error) if is_errno(&error, Errno::ACCESS) => size_and_mtime(),
                 Err(error) => return Err(error),
             }
         };

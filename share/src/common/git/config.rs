@@ -27,7 +27,7 @@ pub(crate) struct Key {
 
 impl Key {
     /// Returns whether this key is `section.name`, with no subsection.
-    pub(crate) fn is(&self, section: &str, name: &str) -> bool {
+    pub(crate) fn is_named(&self, section: &str, name: &str) -> bool {
         self.section.name == section && self.section.sub.is_none() && self.name == name
     }
 }
@@ -145,7 +145,9 @@ impl Config {
 
     /// Returns the last value of `section.name`, which is the one that git uses.
     pub(crate) fn last(&self, section: &str, name: &str) -> Option<&[u8]> {
-        let matching = self.settings().filter(|(key, _)| key.is(section, name));
+        let matching = self
+            .settings()
+            .filter(|(key, _)| key.is_named(section, name));
         matching.last().map(|(_, value)| value)
     }
 
@@ -170,8 +172,8 @@ impl Config {
     /// Returns whether this config has changed the key of `edit` since `base`, to a different value
     /// than `edit` sets.
     pub(crate) fn conflicts_with(&self, edit: &Edit, base: &Self) -> bool {
-        let ours = self.values(&edit.key);
-        ours != base.values(&edit.key) && ours != edit.values
+        let current = self.values(&edit.key);
+        current != base.values(&edit.key) && current != edit.values
     }
 
     /// Returns this config with `edits` applied, and all other text unchanged. Returns `None` if

@@ -10,10 +10,10 @@ use crate::common::disk::raw_path;
 
 /// What the server needs to know in order to interpret git's files as the host's git would.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Surroundings {
+pub(crate) struct GitEnvironment {
     #[serde(with = "raw_path")]
     pub(crate) workspace: PathBuf,
-    pub(crate) outer: Option<Outer>,
+    pub(crate) outer: Option<OuterGitDir>,
     /// The user's home directory, which git substitutes for `~`.
     pub(crate) home: Option<OsString>,
     /// Relative values of `core.hooksPath` in configs outside the workspace.
@@ -23,7 +23,7 @@ pub(crate) struct Surroundings {
 /// The git directory of a workspace that is a linked worktree or a submodule. This directory is
 /// outside the workspace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Outer {
+pub(crate) struct OuterGitDir {
     /// The directory that contains the objects.
     #[serde(with = "raw_path")]
     pub(crate) path: PathBuf,

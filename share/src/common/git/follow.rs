@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use belljar_policy::paths::{Followed, GUARDED_NAMES};
 use tracing::debug;
 
-use super::{Config, Surroundings, path_of, pointer_target};
-use crate::common::disk::{Root, parent};
+use super::{Config, GitEnvironment, path_from_bytes, pointer_target};
+use crate::common::disk::{RootDir, parent};
 
 /// The kernel's limit on the symlinks in one path.
 const MAX_SYMLINKS: usize = 40;
@@ -52,11 +52,11 @@ const COMMAND_KEYS: &[&str] = &[
 /// It reads the host's files, which a guest can have changed only if the user overrode a default
 /// rule. It skips whatever it cannot read, because git runs as the same user and cannot read that
 /// either.
-pub(crate) struct Follower<'a> {
-    root: &'a Root,
+pub(crate) struct ReferenceFollower<'a> {
+    root: &'a RootDir,
     /// The absolute path of `root`. All other paths are relative to it.
     base: &'a Path,
-    around: &'a Surroundings,
+    git_env: &'a GitEnvironment,
     found: HashSet<(PathBuf, Followed)>,
     /// The paths that have already been searched for symlinks.
     searched: HashSet<PathBuf>,
@@ -66,12 +66,12 @@ pub(crate) struct Follower<'a> {
     pub(crate) relative_hooks: Vec<OsString>,
 }
 
-impl<'a> Follower<'a> {
-    pub(crate) fn new(root: &'a Root, base: &'a Path, around: &'a Surroundings) -> Self {
+impl<'a> ReferenceFollower<'a> {
+    pub(crate) fn new(root: &'a RootDir, base: &'a Path, git_env: &'a GitEnvironment) -> Self {
         Self {
             root,
             base,
-            around,
+            git_env,
             found: HashSet::new(),
             searched: HashSet::new(),
             spent: Cell::new(0),
@@ -97,7 +97,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Returns whether [`follow_dir`](Self::follow_dir) looks at an entry with this name.
-    pub(crate) fn starts_at(name: &OsStr) -> bool {
+    pub(crate) fn is_relevant_name(name: &OsStr) -> bool {
         name == ".git"
             || name == "HEAD"
             || GUARDED_NAMES.iter().any(|(guarded, _)| name == *guarded)
@@ -127,7 +127,7 @@ impl<'a> Follower<'a> {
                 self.follow_git_dir(&path, dir)
             }
             Some(path) => {
-                let text = self.root.text(&path).unwrap_or_default();
+                let text = self.root.read_small_file(&path).unwrap_or_default();
                 if !path.ends_with(".git") {
                     self.found.insert((path, Followed::Target));
                 }
@@ -149,7 +149,7 @@ impl<'a> Follower<'a> {
     fn has_head(&self, dir: &Path) -> bool {
         let head = dir.join("HEAD");
         let is_id = |text: &[u8]| text.iter().take_while(|b| b.is_ascii_hexdigit()).count() >= 40;
-        match self.root.text(&head) {
+        match self.root.read_small_file(&head) {
             Some(text) => text.starts_with(b"ref:") || is_id(&text),
             None => self
                 .root
@@ -161,7 +161,7 @@ impl<'a> Follower<'a> {
     /// Guards the hook directories in `checkout` that configs outside the workspace name by
     /// relative paths.
     fn guard_global_hooks(&mut self, checkout: &Path) {
-        for hooks in &self.around.relative_hooks {
+        for hooks in &self.git_env.relative_hooks {
             self.guard_target(checkout, Path::new(hooks));
         }
     }
@@ -169,9 +169,9 @@ impl<'a> Follower<'a> {
     /// Guards the git directory `dir` of `checkout`, its common directory, and its submodules.
     fn follow_git_dir(&mut self, dir: &Path, checkout: &Path) {
         self.guard_global_hooks(checkout);
-        let named_path = self.root.text(&dir.join("commondir"));
+        let named_path = self.root.read_small_file(&dir.join("commondir"));
         let common = match named_path {
-            Some(text) => self.resolve(dir, path_of(text.trim_ascii_end())),
+            Some(text) => self.resolve(dir, path_from_bytes(text.trim_ascii_end())),
             // Git writes a new worktree's `.git` before its `commondir`.
             None if parent(dir).ends_with("worktrees") => Some(parent(parent(dir)).into()),
             None => None,
@@ -199,11 +199,13 @@ impl<'a> Follower<'a> {
         let walked = root.walk(&git_dir.join("modules"), |dir, meta| {
             let file = dir.join("config");
             if meta.is_dir() && matches!(root.stat(&file), Ok(Some(meta)) if meta.is_file()) {
-                let config = root.text(&file).and_then(|text| Config::parse(&text));
+                let config = root
+                    .read_small_file(&file)
+                    .and_then(|text| Config::parse(&text));
                 let worktree = config
                     .as_ref()
                     .and_then(|config| config.last("core", "worktree"));
-                let checkout = worktree.and_then(|path| self.resolve(dir, path_of(path)));
+                let checkout = worktree.and_then(|path| self.resolve(dir, path_from_bytes(path)));
                 self.follow_hooks_and_configs(dir, checkout.as_deref().unwrap_or(dir));
             }
 
@@ -214,7 +216,10 @@ impl<'a> Follower<'a> {
                 .any(|name| dir.ends_with(name));
             let is_readable = meta.mode() & 0o500 == 0o500;
             Ok(is_readable
-                && (!has_data_name || root.text(&dir.with_file_name("config")).is_none()))
+                && (!has_data_name
+                    || root
+                        .read_small_file(&dir.with_file_name("config"))
+                        .is_none()))
         });
         if let Err(error) = walked {
             debug!(%error, "cannot search all of a repository's submodules");
@@ -232,7 +237,7 @@ impl<'a> Follower<'a> {
         let resolved = self.resolve(Path::new(""), path);
         let text = resolved
             .as_ref()
-            .and_then(|resolved| self.root.text(resolved));
+            .and_then(|resolved| self.root.read_small_file(resolved));
         let text = text.filter(|text| self.charge_budget(text.len()));
         let Some(config) = text.and_then(|text| Config::parse(&text)) else {
             // Git also rejects a malformed config. But it does read one that only exceeds this
@@ -246,14 +251,14 @@ impl<'a> Follower<'a> {
 
         for (key, value) in config.settings().filter(|(_, value)| !value.is_empty()) {
             let named_path = self.expand_home(value);
-            if key.is("core", "hookspath") {
+            if key.is_named("core", "hookspath") {
                 self.guard_target(checkout, &named_path);
                 if named_path.is_relative() {
                     // Hooks run in the git directory when it is pushed to, or if it is bare.
                     self.guard_target(git_dir, &named_path);
                     self.relative_hooks.push(named_path.into());
                 }
-            } else if key.is("core", "worktree") {
+            } else if key.is_named("core", "worktree") {
                 self.resolve(parent(path), &named_path);
             } else if key.name == "path" && ["include", "includeif"].contains(&&*key.section.name) {
                 // An `includeIf` condition can change while the guest runs, so follow every
@@ -289,9 +294,9 @@ impl<'a> Follower<'a> {
 
     /// Converts a config value to a path, replacing a leading `~/` with the home directory.
     fn expand_home(&self, value: &[u8]) -> PathBuf {
-        match (value.strip_prefix(b"~/"), &self.around.home) {
-            (Some(rest), Some(home)) => Path::new(home).join(path_of(rest)),
-            _ => path_of(value).into(),
+        match (value.strip_prefix(b"~/"), &self.git_env.home) {
+            (Some(rest), Some(home)) => Path::new(home).join(path_from_bytes(rest)),
+            _ => path_from_bytes(value).into(),
         }
     }
 
@@ -329,7 +334,7 @@ impl<'a> Follower<'a> {
 
     /// Returns whether `path` is the workspace or one of its parents.
     fn contains_workspace(&self, path: &Path) -> bool {
-        self.around.workspace.starts_with(self.base.join(path))
+        self.git_env.workspace.starts_with(self.base.join(path))
     }
 
     /// Resolves `to` from `dir`, and guards each path component on the way. Returns `None` if the

@@ -11,18 +11,18 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::config::{Config, Edit};
-pub(crate) use self::environment::{Outer, Surroundings};
-pub(crate) use self::follow::Follower;
+pub(crate) use self::config::{Config, Edit, Key};
+pub(crate) use self::environment::{GitEnvironment, OuterGitDir};
+pub(crate) use self::follow::ReferenceFollower;
 
 /// Converts the bytes of a path, as git stores them, to a `Path`.
-pub(crate) fn path_of(bytes: &[u8]) -> &Path {
+pub(crate) fn path_from_bytes(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
 /// Returns the path of git's lock file for `path`. Git does not change `path` while that file
 /// exists.
-pub(crate) fn lock_name(path: &Path) -> PathBuf {
+pub(crate) fn lock_path(path: &Path) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(".lock");
     name.into()
@@ -30,5 +30,7 @@ pub(crate) fn lock_name(path: &Path) -> PathBuf {
 
 /// Parses the content of a `.git` file (`gitdir: PATH`), and returns the path.
 pub(crate) fn pointer_target(text: &[u8]) -> Option<&Path> {
-    Some(path_of(text.strip_prefix(b"gitdir: ")?.trim_ascii_end()))
+    Some(path_from_bytes(
+        text.strip_prefix(b"gitdir: ")?.trim_ascii_end(),
+    ))
 }

@@ -9,11 +9,11 @@ use belljar_policy::paths::Disposition;
 use rustix::fs::{UTIME_NOW, UTIME_OMIT};
 use rustix::io::Errno;
 
-use super::caching::SHORT_SECONDS;
+use super::caching::SHORT_TIMEOUT_SECONDS;
 use super::nodes::{NodeId, Stamp};
-use super::state::{Place, State};
+use super::state::{Location, State};
 use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
-use crate::common::messages::Change;
+use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
 
 /// A special modification time. Setting it, and no other attribute, leaves the file unchanged, but
@@ -43,7 +43,7 @@ impl State {
     /// told. `merged` is true for a directory that exists in two layers.
     fn attr(&mut self, id: NodeId, meta: &Metadata, merged: bool) -> io::Result<Attr> {
         let node = self.nodes.get_mut(id)?;
-        node.told = Some(Stamp::of_content(meta));
+        node.sent_stamp = Some(Stamp::of_content(meta));
         Ok(Attr {
             ino: node.ino,
             size: meta.len(),
@@ -70,16 +70,20 @@ impl State {
 
     /// Builds the reply that describes a node. `location` is `None` for an open file without a
     /// name.
-    pub(super) fn entry_out(&mut self, id: NodeId, place: Option<&Place>) -> io::Result<EntryOut> {
-        let attr = match place {
-            Some(Place { entry, .. }) => self.attr(id, &entry.meta, entry.merged.is_some())?,
+    pub(super) fn entry_out(
+        &mut self,
+        id: NodeId,
+        location: Option<&Location>,
+    ) -> io::Result<EntryOut> {
+        let attr = match location {
+            Some(Location { entry, .. }) => self.attr(id, &entry.meta, entry.merged.is_some())?,
             None => {
                 let open = self.descriptors.get(id).ok_or(Errno::STALE)?;
                 let meta = open.file.metadata()?;
                 self.attr(id, &meta, false)?
             }
         };
-        let seconds = self.lifetime(id, place)?;
+        let seconds = self.cache_timeout(id, location)?;
         Ok(EntryOut {
             node: id,
             entry_valid: seconds,
@@ -92,7 +96,7 @@ impl State {
     pub(super) fn getattr(&mut self, id: NodeId) -> io::Result<AttrOut> {
         if id == ROOT {
             return Ok(attr_out(
-                SHORT_SECONDS,
+                SHORT_TIMEOUT_SECONDS,
                 Attr {
                     // No file system uses this inode number, so it differs from that of every
                     // share.
@@ -105,8 +109,8 @@ impl State {
                 },
             ));
         }
-        let place = self.locate_if_named(id)?;
-        let entry = self.entry_out(id, place.as_ref())?;
+        let location = self.locate_if_named(id)?;
+        let entry = self.entry_out(id, location.as_ref())?;
         Ok(attr_out(entry.attr_valid, entry.attr))
     }
 
@@ -130,9 +134,9 @@ impl State {
             && request.mtime == touch_seconds
             && request.mtime_nsec == touch_nanos
         {
-            // The guest drops its cached pages when it sees the modification time change, except in the
-            // reply to a SETATTR. So reply with the special time and let it expire at once. The guest
-            // then sees a change on its next GETATTR.
+            // The guest drops its cached pages when it sees the modification time change, except in
+            // the reply to a SETATTR. So reply with the special time and let it expire at once. The
+            // guest then sees a change on its next GETATTR.
             let mut out = self.getattr(id)?;
             out.valid = 0;
             out.attr.mtime = touch_seconds;
@@ -145,20 +149,23 @@ impl State {
         }
 
         let truncates_to_zero = has(set::SIZE) && request.size == 0;
-        let place = self.make_writable(id, !truncates_to_zero)?;
+        let location = self.make_writable(id, !truncates_to_zero)?;
         if has(set::SIZE) {
             let size = i64::try_from(request.size).map_err(|_| Errno::FBIG)?;
-            self.file_at(id, place.as_ref(), true)?
+            self.file_at(id, location.as_ref(), true)?
                 .set_len(size.cast_unsigned())?;
         }
         if has(set::MODE) {
-            let mode = match place.as_ref().filter(|place| place.entry.meta.is_dir()) {
+            let mode = match location
+                .as_ref()
+                .filter(|location| location.entry.meta.is_dir())
+            {
                 Some(dir) => self.view(dir.view)?.directory_mode(&dir.path, request.mode),
                 None => request.mode,
             };
-            self.change_metadata(id, place.as_ref(), Change::Mode(mode))?;
+            self.change_metadata(id, location.as_ref(), MetadataChange::Mode(mode))?;
             // Guarded files in this directory may have become readable, so follow them again.
-            self.nodes.get_mut(id)?.followed = None;
+            self.nodes.get_mut(id)?.followed_at = None;
         }
         if has(set::ATIME | set::MTIME) {
             let time = |given, now, seconds, nanos: u32| match (has(given), has(now)) {
@@ -178,7 +185,11 @@ impl State {
                 request.mtime,
                 request.mtime_nsec,
             );
-            self.change_metadata(id, place.as_ref(), Change::Times([accessed, modified]))?;
+            self.change_metadata(
+                id,
+                location.as_ref(),
+                MetadataChange::Times([accessed, modified]),
+            )?;
         }
         self.finish_writing(id);
         self.getattr(id)
@@ -188,11 +199,11 @@ impl State {
     fn change_metadata(
         &mut self,
         id: NodeId,
-        place: Option<&Place>,
-        change: Change,
+        location: Option<&Location>,
+        change: MetadataChange,
     ) -> io::Result<()> {
-        match place {
-            Some(place) => self.broker.change(place.target(), change),
+        match location {
+            Some(location) => self.broker.change(location.target(), change),
             None => {
                 let open = self.descriptors.get(id).ok_or(Errno::STALE)?;
                 self.broker.change_open(&open.file, change)
@@ -212,13 +223,13 @@ impl State {
             return Ok(out);
         }
         let stats = match self.locate_if_named(id)? {
-            Some(place) => {
-                let layer = match place.entry.disposition {
+            Some(location) => {
+                let layer = match location.entry.disposition {
                     Disposition::Hold => Layer::Held,
                     Disposition::Local => Layer::Local,
                     _ => Layer::Host,
                 };
-                rustix::fs::fstatvfs(self.view(place.view)?.root(layer)?)?
+                rustix::fs::fstatvfs(self.view(location.view)?.root(layer)?)?
             }
             None => rustix::fs::fstatvfs(&self.descriptors.get(id).ok_or(Errno::STALE)?.file)?,
         };

@@ -11,17 +11,17 @@ use std::time::Instant;
 
 use belljar_policy::paths::Disposition;
 
-use super::files::is_settled;
+use super::files::is_ctime_stable;
 use super::nodes::{NodeId, Stamp};
-use super::state::{Place, State};
+use super::state::{Location, State};
 use super::wire::{OPEN_CACHE_DIR, OPEN_KEEP_CACHE};
 use crate::common::config::Role;
 use crate::common::view::{Entry, Layer};
 
-pub(super) const SHORT_SECONDS: u64 = 1;
+pub(super) const SHORT_TIMEOUT_SECONDS: u64 = 1;
 /// This limits how long `stat` in the guest can miss a change that inotify does not report, such as
 /// a write to a mapped file.
-pub(super) const LONG_SECONDS: u64 = 5 * 60;
+pub(super) const LONG_TIMEOUT_SECONDS: u64 = 5 * 60;
 
 /// Returns whether a watch on its directory would report every change to `entry`.
 ///
@@ -32,34 +32,34 @@ fn are_changes_observable(entry: &Entry) -> bool {
         && entry.disposition != Disposition::Local
         && !entry.meta.is_dir()
         && entry.meta.nlink() == 1
-        && is_settled(&entry.meta)
+        && is_ctime_stable(&entry.meta)
 }
 
 impl State {
     /// Returns whether the supervisor reports every change in a directory from now on. Call this
     /// before reading the directory, so that no change is missed in between.
-    pub(super) fn is_watched(&mut self, id: NodeId, dir: &Place) -> io::Result<bool> {
+    pub(super) fn is_watched(&mut self, id: NodeId, dir: &Location) -> io::Result<bool> {
         // A write through one share is not reported to another share of the same files.
         let shares_of_view = self.shares.iter().filter(|s| s.view == Some(dir.view));
         if shares_of_view.count() > 1
             || self.view(dir.view)?.config.role != Role::Workspace
             || dir.entry.layer != Layer::Host
             || dir.entry.disposition == Disposition::Local
-            || !is_settled(&dir.entry.meta)
+            || !is_ctime_stable(&dir.entry.meta)
         {
             return Ok(false);
         }
 
         // A recreated directory can have its old inode number, but not its old ctime.
         let stamp = Stamp::of_inode(&dir.entry.meta);
-        if let Some((checked_stamp, is_watched)) = self.nodes.get(id)?.watched
+        if let Some((checked_stamp, is_watched)) = self.nodes.get(id)?.watch_status
             && checked_stamp == stamp
         {
             return Ok(is_watched);
         }
         // The supervisor logs the reason if it refuses.
-        let is_watched = self.broker.vouch(dir.target()).is_ok();
-        self.nodes.get_mut(id)?.watched = Some((stamp, is_watched));
+        let is_watched = self.broker.confirm_watch(dir.target()).is_ok();
+        self.nodes.get_mut(id)?.watch_status = Some((stamp, is_watched));
         Ok(is_watched)
     }
 
@@ -67,35 +67,37 @@ impl State {
     ///
     /// The guest may cache the listing of a watched directory that has only host entries. It may
     /// keep the listing until the directory changes or the timeouts of its entries expire.
-    pub(super) fn listing_flags(&mut self, id: NodeId, dir: &Place) -> io::Result<u32> {
+    pub(super) fn listing_flags(&mut self, id: NodeId, dir: &Location) -> io::Result<u32> {
         let mut is_cacheable = self.is_watched(id, dir)?;
         for (_, store) in self.view(dir.view)?.stores() {
             is_cacheable = is_cacheable && !store.has_any_in(&dir.path)?;
         }
         let node = self.nodes.get_mut(id)?;
         if !is_cacheable {
-            node.listed = None;
+            node.last_listing = None;
             return Ok(0);
         }
 
         let stamp = Stamp::of_inode(&dir.entry.meta);
-        if let Some((listed_stamp, listed_at)) = node.listed
+        if let Some((listed_stamp, listed_at)) = node.last_listing
             && listed_stamp == stamp
-            && listed_at.elapsed().as_secs() < LONG_SECONDS
+            && listed_at.elapsed().as_secs() < LONG_TIMEOUT_SECONDS
         {
             return Ok(OPEN_CACHE_DIR | OPEN_KEEP_CACHE);
         }
-        node.listed = Some((stamp, Instant::now()));
+        node.last_listing = Some((stamp, Instant::now()));
         Ok(OPEN_CACHE_DIR)
     }
 
     /// Returns for how many seconds the guest may cache a node's name and attributes.
-    pub(super) fn lifetime(&self, id: NodeId, place: Option<&Place>) -> io::Result<u64> {
-        let is_reported = self.nodes.get(id)?.is_reported;
-        if is_reported && place.is_some_and(|place| are_changes_observable(&place.entry)) {
-            Ok(LONG_SECONDS)
+    pub(super) fn cache_timeout(&self, id: NodeId, location: Option<&Location>) -> io::Result<u64> {
+        let is_parent_watched = self.nodes.get(id)?.is_parent_watched;
+        if is_parent_watched
+            && location.is_some_and(|location| are_changes_observable(&location.entry))
+        {
+            Ok(LONG_TIMEOUT_SECONDS)
         } else {
-            Ok(SHORT_SECONDS)
+            Ok(SHORT_TIMEOUT_SECONDS)
         }
     }
 }

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use belljar_policy::paths::Disposition::Hide;
 
-use super::caching::{LONG_SECONDS, SHORT_SECONDS};
+use super::caching::{LONG_TIMEOUT_SECONDS, SHORT_TIMEOUT_SECONDS};
 use crate::Edits;
-use crate::testing::{Guest, Site};
+use crate::testing::{Fixture, Guest};
 
 /// Long enough for a file's ctime to count as stable.
 const STABLE_DELAY: Duration = Duration::from_millis(3100);
 
 /// Looks up `path` and returns its cache timeout in seconds.
-fn lifetime(guest: &Guest, path: &str) -> u64 {
+fn cache_timeout(guest: &Guest, path: &str) -> u64 {
     let (dir, name) = path.rsplit_once('/').unwrap();
     guest
         .lookup(guest.node(dir).unwrap(), name)
@@ -31,12 +31,12 @@ fn listen(guest: &Guest) -> Receiver<Edits> {
 }
 
 /// Waits until `path` is reported. Returns whether any report until then was partial.
-fn wait_for_report(edits: &Receiver<Edits>, site: &Site, path: &str) -> bool {
+fn wait_for_report(edits: &Receiver<Edits>, fixture: &Fixture, path: &str) -> bool {
     let mut is_partial = false;
     loop {
         let next = edits.recv_timeout(Duration::from_secs(60)).unwrap();
         is_partial |= next.is_partial;
-        if next.paths.contains(&site.path(path)) {
+        if next.paths.contains(&fixture.path(path)) {
             return is_partial;
         }
     }
@@ -53,43 +53,43 @@ fn long_timeout_needs_reports() {
         "busy/old",
         "node_modules/old",
     ];
-    let site = Site::new(&files.map(|path| (path, "")));
-    fs::hard_link(site.path("d/linked"), site.path("../outside/link")).unwrap();
+    let fixture = Fixture::new(&files.map(|path| (path, "")));
+    fs::hard_link(fixture.path("d/linked"), fixture.path("../outside/link")).unwrap();
     sleep(STABLE_DELAY);
-    let guest = site.start();
-    assert_eq!(lifetime(&guest, "d/old"), LONG_SECONDS);
+    let guest = fixture.start();
+    assert_eq!(cache_timeout(&guest, "d/old"), LONG_TIMEOUT_SECONDS);
     for path in ["d/linked", "d/sub", "node_modules/old"] {
-        assert_eq!(lifetime(&guest, path), SHORT_SECONDS, "{path}");
+        assert_eq!(cache_timeout(&guest, path), SHORT_TIMEOUT_SECONDS, "{path}");
     }
     for (changed, path) in [("d/edited", "d/edited"), ("busy/new", "busy/old")] {
-        site.put(changed, "x");
-        assert_eq!(lifetime(&guest, path), SHORT_SECONDS, "{path}");
+        fixture.put(changed, "x");
+        assert_eq!(cache_timeout(&guest, path), SHORT_TIMEOUT_SECONDS, "{path}");
     }
 }
 
 #[test]
 fn watch_survives_move_and_recreate() {
-    let site = Site::new(&[("a/b/file", ""), ("again/file", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("a/b/file", ""), ("again/file", "")]);
+    let guest = fixture.start();
     let edits = listen(&guest);
     guest.snapshot();
-    fs::remove_dir_all(site.path("again")).unwrap();
-    site.put("again/file", "");
+    fs::remove_dir_all(fixture.path("again")).unwrap();
+    fixture.put("again/file", "");
     sleep(STABLE_DELAY);
     guest.rename("a", "moved").unwrap();
-    assert_eq!(lifetime(&guest, "again/file"), LONG_SECONDS);
+    assert_eq!(cache_timeout(&guest, "again/file"), LONG_TIMEOUT_SECONDS);
     edits.try_iter().for_each(drop);
     for path in ["moved/b/file", "again/file"] {
-        site.put(path, "edited");
-        assert!(!wait_for_report(&edits, &site, path));
+        fixture.put(path, "edited");
+        assert!(!wait_for_report(&edits, &fixture, path));
     }
 }
 
 /// A change that affects names without raising an event for them gives a partial report.
 #[test]
 fn indirect_change_is_partial() {
-    let site = Site::new(&[("d/file", ""), ("e/", ""), ("secret", "")]).rule(Hide, "secret/");
-    let guest = site.start();
+    let fixture = Fixture::new(&[("d/file", ""), ("e/", ""), ("secret", "")]).rule(Hide, "secret/");
+    let guest = fixture.start();
     let edits = listen(&guest);
     // The broker handles calls in order, so the directory is watched once this returns.
     guest.chmod(guest.node("d/file").unwrap(), 0o644).unwrap();
@@ -102,13 +102,13 @@ fn indirect_change_is_partial() {
         assert!(
             shell
                 .args(["-c", &script])
-                .current_dir(site.path("."))
+                .current_dir(fixture.path("."))
                 .status()
                 .unwrap()
                 .success()
         );
         assert!(
-            wait_for_report(&edits, &site, &format!("mark{number}")),
+            wait_for_report(&edits, &fixture, &format!("mark{number}")),
             "{change}"
         );
     }
@@ -116,17 +116,17 @@ fn indirect_change_is_partial() {
 
 #[test]
 fn dir_moved_into_hidden_is_silent() {
-    let site = Site::new(&[("notes/file", ""), ("secrets/", "")]).rule(Hide, "secrets/");
-    let guest = site.start();
+    let fixture = Fixture::new(&[("notes/file", ""), ("secrets/", "")]).rule(Hide, "secrets/");
+    let guest = fixture.start();
     let edits = listen(&guest);
     guest
         .chmod(guest.node("notes/file").unwrap(), 0o644)
         .unwrap();
-    fs::rename(site.path("notes"), site.path("secrets/notes")).unwrap();
-    site.put("secrets/notes/plan", "");
-    site.put("zz", "");
+    fs::rename(fixture.path("notes"), fixture.path("secrets/notes")).unwrap();
+    fixture.put("secrets/notes/plan", "");
+    fixture.put("zz", "");
     let mut seen = Vec::new();
-    while !seen.contains(&site.path("zz")) {
+    while !seen.contains(&fixture.path("zz")) {
         seen.extend(edits.recv_timeout(Duration::from_secs(60)).unwrap().paths);
     }
     assert!(!seen.iter().any(|path| path.ends_with("plan")), "{seen:?}");
@@ -135,31 +135,31 @@ fn dir_moved_into_hidden_is_silent() {
 /// A renamed directory and the one that took its name are reported separately.
 #[test]
 fn old_and_new_dir_both_watched() {
-    let site = Site::new(&[("d/file", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("d/file", "")]);
+    let guest = fixture.start();
     let edits = listen(&guest);
     guest.chmod(guest.node("d/file").unwrap(), 0o644).unwrap();
-    fs::rename(site.path("d"), site.path("old")).unwrap();
-    site.put("d/file", "");
+    fs::rename(fixture.path("d"), fixture.path("old")).unwrap();
+    fixture.put("d/file", "");
     sleep(STABLE_DELAY);
     for path in ["d/file", "old/file"] {
-        assert_eq!(lifetime(&guest, path), LONG_SECONDS);
+        assert_eq!(cache_timeout(&guest, path), LONG_TIMEOUT_SECONDS);
     }
     edits.try_iter().for_each(drop);
     for path in ["d/file", "old/file"] {
-        site.put(path, "edited");
-        assert!(!wait_for_report(&edits, &site, path));
+        fixture.put(path, "edited");
+        assert!(!wait_for_report(&edits, &fixture, path));
     }
 }
 
 #[test]
 fn host_edit_right_after_guest_write() {
-    let site = Site::new(&[("d/file", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("d/file", "")]);
+    let guest = fixture.start();
     let edits = listen(&guest);
     guest.chmod(guest.node("d/file").unwrap(), 0o600).unwrap();
     // File timestamps advance only with the kernel's tick.
     sleep(Duration::from_millis(20));
-    site.put("d/file", "the host's");
-    assert!(!wait_for_report(&edits, &site, "d/file"));
+    fixture.put("d/file", "the host's");
+    assert!(!wait_for_report(&edits, &fixture, "d/file"));
 }

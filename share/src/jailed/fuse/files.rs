@@ -16,16 +16,16 @@ use rustix::io::Errno;
 use tracing::debug;
 
 use super::nodes::{Backing, NodeId, Stamp};
-use super::state::{Place, State};
+use super::state::{Location, State};
 use super::wire::{self, CopyIn, FallocateIn, FsyncIn, LseekIn, OpenOut, TransferIn, WriteOut};
-use crate::common::disk::{fail, is};
-use crate::common::messages::Change;
+use crate::common::disk::{fail, is_errno};
+use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
 use crate::jailed::transport::MAX_DATA_BYTES;
 use crate::{Reply, Request};
 
 /// The handle of a file that is open for writing. The handle of any other file is 0.
-pub(super) const WRITER: u64 = 1;
+pub(super) const WRITE_HANDLE: u64 = 1;
 
 /// The limit on the guest threads that are remembered as retrying an open.
 const MAX_RETRYING: usize = 256;
@@ -77,7 +77,7 @@ pub(super) fn sync(file: &File, request: &FsyncIn) -> io::Result<()> {
 
 /// Returns whether the file's last change is old enough that another change would get a different
 /// ctime.
-pub(super) fn is_settled(meta: &Metadata) -> bool {
+pub(super) fn is_ctime_stable(meta: &Metadata) -> bool {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     now.as_secs().cast_signed().saturating_sub(meta.ctime()) > CLOCK_TICK_SECONDS
 }
@@ -114,31 +114,31 @@ impl State {
     /// open always sees the host's current content.
     pub(super) fn open(&mut self, id: NodeId, flags: u32, pid: u32) -> io::Result<OpenOut> {
         let retrying = self.end_retry(pid);
-        let place = match self.locate_if_named(id) {
-            Err(error) if is(&error, Errno::STALE) => return self.ask_to_retry(pid),
+        let location = match self.locate_if_named(id) {
+            Err(error) if is_errno(&error, Errno::STALE) => return self.ask_to_retry(pid),
             other => other?,
         };
 
-        let is_current = match &place {
-            Some(place) => {
-                let now = Stamp::of_content(&place.entry.meta);
-                self.nodes.get(id)?.told.is_none_or(|told| told == now)
-                    || has_flag(flags, OFlags::TRUNC)
+        let is_current = match &location {
+            Some(location) => {
+                let now = Stamp::of_content(&location.entry.meta);
+                let node = self.nodes.get(id)?;
+                node.sent_stamp.is_none_or(|sent| sent == now) || has_flag(flags, OFlags::TRUNC)
             }
             None => {
                 let now = Stamp::of_content(&self.file(id, false)?.metadata()?);
                 let node = self.nodes.get(id)?;
                 // A node without names was just unlinked by the guest itself. The open raced with
                 // that, so the old file is as valid a result as its replacement.
-                node.names.is_empty() && node.told.is_none_or(|told| told == now)
+                node.names.is_empty() && node.sent_stamp.is_none_or(|sent| sent == now)
             }
         };
         if !is_current && !retrying && !self.nodes.is_top(id) {
             return self.ask_to_retry(pid);
         }
 
-        match self.open_at(id, place, flags) {
-            Err(error) if is(&error, Errno::STALE) && !retrying => self.ask_to_retry(pid),
+        match self.open_at(id, location, flags) {
+            Err(error) if is_errno(&error, Errno::STALE) && !retrying => self.ask_to_retry(pid),
             opened => opened,
         }
     }
@@ -148,21 +148,21 @@ impl State {
     pub(super) fn open_at(
         &mut self,
         id: NodeId,
-        place: Option<Place>,
+        location: Option<Location>,
         flags: u32,
     ) -> io::Result<OpenOut> {
         let writer = is_write_open(flags);
         let truncate = has_flag(flags, OFlags::TRUNC);
-        if !self.nodes.get(id)?.format.is_file() {
+        if !self.nodes.get(id)?.file_type.is_file() {
             return fail(Errno::INVAL);
         }
 
-        let place = if writer {
+        let location = if writer {
             self.make_writable(id, !truncate)?
         } else {
-            place
+            location
         };
-        let file = self.file_at(id, place.as_ref(), writer)?;
+        let file = self.file_at(id, location.as_ref(), writer)?;
         if truncate {
             file.set_len(0)?;
         }
@@ -171,7 +171,7 @@ impl State {
         if !self.descriptors.has(id) {
             self.descriptors.insert(id, file, writer);
         }
-        if place.is_none() && self.descriptors.check_room_to_pin().is_ok() {
+        if location.is_none() && self.descriptors.check_room_to_pin().is_ok() {
             self.descriptors.pin(id);
         }
         let node = self.nodes.get_mut(id)?;
@@ -179,15 +179,15 @@ impl State {
         node.opens += 1;
         node.writers += u64::from(writer);
         if truncate {
-            node.told = None;
+            node.sent_stamp = None;
         }
 
         // The guest may keep its cached pages if the file is unchanged since the last open.
         let stamp = Some(Stamp::of_inode(&meta));
-        let unchanged = node.cached == stamp;
-        node.cached = if is_settled(&meta) { stamp } else { None };
+        let unchanged = node.page_cache_stamp == stamp;
+        node.page_cache_stamp = if is_ctime_stable(&meta) { stamp } else { None };
         Ok(OpenOut {
-            handle: if writer { WRITER } else { 0 },
+            handle: if writer { WRITE_HANDLE } else { 0 },
             flags: if unchanged { wire::OPEN_KEEP_CACHE } else { 0 },
             padding: 0,
         })
@@ -215,23 +215,23 @@ impl State {
         // A node that is forgotten or has lost its name has nothing to apply.
         let node = self.nodes.get(id);
         if node.is_ok_and(|node| node.writers == 0 && node.backing.layer == Layer::Held)
-            && let Ok(place) = self.locate(id)
-            && let Ok(view) = self.view_mut(place.view)
-            && let Err(error) = view.land_if_harmless(&place.path)
+            && let Ok(location) = self.locate(id)
+            && let Ok(view) = self.view_mut(location.view)
+            && let Err(error) = view.auto_apply(&location.path)
         {
-            debug!(%error, path = ?place.path, "cannot apply a git file automatically, so it stays held");
+            debug!(%error, path = ?location.path, "cannot auto-apply a git file, so it stays held");
         }
     }
 
     /// Returns the node's host file. Before passing `write`, call
     /// [`make_writable`](Self::make_writable).
     pub(super) fn file(&mut self, id: NodeId, write: bool) -> io::Result<Arc<File>> {
-        let place = if self.descriptors.has(id) && !write {
+        let location = if self.descriptors.has(id) && !write {
             None
         } else {
             self.locate_if_named(id)?
         };
-        self.file_at(id, place.as_ref(), write)
+        self.file_at(id, location.as_ref(), write)
     }
 
     /// Like [`file`](Self::file), for a node whose location is known. Uses the cached descriptor if
@@ -239,20 +239,20 @@ impl State {
     pub(super) fn file_at(
         &mut self,
         id: NodeId,
-        place: Option<&Place>,
+        location: Option<&Location>,
         write: bool,
     ) -> io::Result<Arc<File>> {
         let node = self.nodes.get(id)?;
         let backing = node.backing;
         let is_open = node.opens > 0;
-        if !node.format.is_file() {
+        if !node.file_type.is_file() {
             return fail(Errno::INVAL);
         }
         if let Some(open) = self.descriptors.get(id).filter(|o| o.writable || !write) {
             return Ok(Arc::clone(&open.file));
         }
 
-        let file = Arc::new(self.open_backing(place.ok_or(Errno::STALE)?, write)?);
+        let file = Arc::new(self.open_backing(location.ok_or(Errno::STALE)?, write)?);
         if Backing::new(backing.layer, &file.metadata()?) != backing {
             return fail(Errno::STALE);
         }
@@ -267,30 +267,33 @@ impl State {
     /// The guest's kernel has already checked the mode, and it exempts root and files that are
     /// already open. The server has no such privilege. So, as the file's owner, it adds the
     /// permission for the duration of the open.
-    fn open_backing(&self, place: &Place, write: bool) -> io::Result<File> {
-        let entry = &place.entry;
-        let view = self.view(place.view)?;
+    fn open_backing(&self, location: &Location, write: bool) -> io::Result<File> {
+        let entry = &location.entry;
+        let view = self.view(location.view)?;
         let access = if write { OFlags::RDWR } else { OFlags::RDONLY };
-        let open = || view.root(entry.layer)?.open(&place.path, access);
+        let open = || view.root(entry.layer)?.open(&location.path, access);
         let refused = match open() {
-            Err(error) if is(&error, Errno::ACCESS) => error,
+            Err(error) if is_errno(&error, Errno::ACCESS) => error,
             other => return other,
         };
 
-        // Changing the mode of a host file would also affect its other hard links. A file that is open for
-        // writing has already been separated from those.
+        // Changing the mode of a host file would also affect its other hard links. A file that is
+        // open for writing has already been separated from those.
         let affects_no_other_link = write || entry.layer != Layer::Host || entry.meta.nlink() == 1;
         let readonly = self
             .shares
-            .get(place.share)
+            .get(location.share)
             .is_none_or(|share| share.readonly);
-        let set_mode = |mode| self.broker.change(place.target(), Change::Mode(mode));
+        let set_mode = |mode| {
+            self.broker
+                .change(location.target(), MetadataChange::Mode(mode))
+        };
         let mode = entry.meta.mode();
         if readonly || entry.is_guarded_original() || !affects_no_other_link {
             return Err(refused);
         }
         if let Err(error) = set_mode(mode | 0o600) {
-            debug!(%error, path = ?place.path, "cannot add permission to open a file");
+            debug!(%error, path = ?location.path, "cannot add permission to open a file");
             return Err(refused);
         }
         let file = open();
@@ -300,13 +303,13 @@ impl State {
 
     /// Makes the node writable and returns its host file. `append` sets `O_APPEND`.
     fn file_to_write(&mut self, id: NodeId, append: bool) -> io::Result<Arc<File>> {
-        let place = self.make_writable(id, true)?;
-        let file = self.file_at(id, place.as_ref(), true)?;
+        let location = self.make_writable(id, true)?;
+        let file = self.file_at(id, location.as_ref(), true)?;
         if let Some(open) = self.descriptors.get(id) {
             open.set_appends(append)?;
         }
         // After a write, the guest fetches the attributes again before it relies on them.
-        self.nodes.get_mut(id)?.told = None;
+        self.nodes.get_mut(id)?.sent_stamp = None;
         Ok(file)
     }
 
@@ -384,30 +387,30 @@ impl State {
     }
 
     /// Opens a node's file before it loses its last name, so that the guest can go on using it.
-    pub(super) fn keep_reachable(&mut self, id: NodeId) -> io::Result<()> {
+    pub(super) fn open_before_unlink(&mut self, id: NodeId) -> io::Result<()> {
         let node = self.nodes.get(id)?;
-        let is_file = node.format.is_file();
+        let is_file = node.file_type.is_file();
         let writer = node.writers > 0;
         if node.opens > 0 {
             self.descriptors.check_room_to_pin()?;
         }
         // Errors from here on are not returned, because a file that cannot be opened can still be
         // removed.
-        let Ok(place) = self.locate(id) else {
+        let Ok(location) = self.locate(id) else {
             return Ok(());
         };
-        let writer = writer && !place.entry.is_guarded_original();
+        let writer = writer && !location.entry.is_guarded_original();
         let file = if is_file {
-            self.file_at(id, Some(&place), writer)
+            self.file_at(id, Some(&location), writer)
         } else {
-            let root = self.view(place.view)?.root(place.entry.layer)?;
-            root.open(&place.path, OFlags::PATH).map(Arc::new)
+            let root = self.view(location.view)?.root(location.entry.layer)?;
+            root.open(&location.path, OFlags::PATH).map(Arc::new)
         };
         match file {
             Ok(file) if !self.descriptors.has(id) => self.descriptors.insert(id, file, writer),
             Ok(_) => {}
             Err(error) => {
-                debug!(%error, path = ?place.path, "cannot open a file before removing it")
+                debug!(%error, path = ?location.path, "cannot open a file before removing it")
             }
         }
         Ok(())

@@ -20,7 +20,7 @@ use zerocopy::IntoBytes;
 
 use super::args::FileName;
 use super::nodes::NodeId;
-use super::state::{Place, State};
+use super::state::{Location, State};
 use super::wire::{Dirent, EntryOut, OpenOut, ROOT, TransferIn};
 use crate::Reply;
 use crate::common::view::Layer;
@@ -124,7 +124,7 @@ impl State {
     pub(super) fn open_dir(&mut self, id: NodeId) -> io::Result<OpenOut> {
         let mut flags = 0;
         if id != ROOT {
-            let dir = self.enter(id)?;
+            let dir = self.locate_dir(id)?;
             flags = self.listing_flags(id, &dir)?;
         }
         self.listings.last_handle += 1;
@@ -146,7 +146,7 @@ impl State {
         let dir = if id == ROOT {
             None
         } else {
-            Some(self.enter(id)?)
+            Some(self.locate_dir(id)?)
         };
         let is_watched = match &dir {
             Some(dir) if plus => self.is_watched(id, dir)?,
@@ -210,7 +210,7 @@ impl State {
     fn dir_record(
         &mut self,
         id: NodeId,
-        dir: Option<&Place>,
+        dir: Option<&Location>,
         name: &FileName,
         plus: bool,
         is_watched: bool,
@@ -218,8 +218,8 @@ impl State {
         let Some(dir) = dir else {
             return self.lookup_share(name).map(Some);
         };
-        let place = match self.find(dir, name) {
-            Ok(Some(place)) => place,
+        let location = match self.find(dir, name) {
+            Ok(Some(location)) => location,
             Ok(None) => return Ok(None),
             // The entry exists but cannot be examined, as in a directory without search permission.
             Err(error) => {
@@ -231,11 +231,15 @@ impl State {
             }
         };
         if plus && self.nodes.check_room().is_ok() {
-            let child = self.remember((id, name.clone()), &place)?;
-            self.nodes.get_mut(child)?.is_reported = is_watched;
-            return self.entry_out(child, Some(&place)).map(Some);
+            let child = self.node_for_lookup((id, name.clone()), &location)?;
+            self.nodes.get_mut(child)?.is_parent_watched = is_watched;
+            return self.entry_out(child, Some(&location)).map(Some);
         }
-        let meta = place.entry.merged.as_ref().unwrap_or(&place.entry.meta);
+        let meta = location
+            .entry
+            .merged
+            .as_ref()
+            .unwrap_or(&location.entry.meta);
         Ok(Some(without_node(self.guest_ino(meta), meta.mode())))
     }
 
@@ -244,7 +248,7 @@ impl State {
         if id == ROOT {
             return Ok(Vec::new());
         }
-        let dir = self.enter(id)?;
+        let dir = self.locate_dir(id)?;
         let view = self.view(dir.view)?;
         let mut dirs = Vec::new();
         for layer in [Layer::Host, Layer::Held, Layer::Local] {

@@ -57,13 +57,13 @@ use zerocopy::{Immutable, IntoBytes};
 
 use self::args::{Args, FileName};
 pub use self::attributes::TOUCH_MTIME;
-use self::reporter::Activity;
+use self::reporter::ChangeReporter;
 use self::state::State;
 use self::wire::{InHeader, OutHeader, capability, op};
 use crate::common::config::{Config, Role};
-use crate::common::disk::{Root, Store, fail, is};
+use crate::common::disk::{RootDir, Store, fail, is_errno};
 use crate::common::view::View;
-use crate::jailed::broker_client::Broker;
+use crate::jailed::broker_client::BrokerClient;
 use crate::jailed::transport::MAX_DATA_BYTES;
 use crate::jailed::view::ServedView;
 use crate::{Error, Handoff, MAX_REQUEST_BYTES, Reply, Request, Result};
@@ -95,7 +95,7 @@ struct Locked<'a> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        self.state.activity.send_echoes();
+        self.state.reporter.send_write_notices();
         if let Some(lock) = self.held_lock
             && let Err(error) = rustix::fs::flock(lock, FlockOperation::Unlock)
         {
@@ -116,14 +116,14 @@ impl Server {
         // `Config` documents the order of the descriptors.
         let mut fds = handoff.fds.into_iter();
         let mut next_fd = || fds.next().ok_or(Error::Handoff(Errno::BADF.into()));
-        let broker = Arc::new(Broker::new(next_fd()?));
-        let activity = Activity::new(next_fd()?.into(), next_fd()?.into());
+        let broker = Arc::new(BrokerClient::new(next_fd()?));
+        let reporter = ChangeReporter::new(next_fd()?.into(), next_fd()?.into());
         let held_lock = next_fd()?.into();
 
         let mut views = Vec::new();
         let mut grants = Vec::new();
         for view in config.views {
-            let mut next_dir = |writable| -> Result<Root> {
+            let mut next_dir = |writable| -> Result<RootDir> {
                 let fd = next_fd()?;
                 grants.push((fd.try_clone().map_err(Error::Handoff)?, writable));
                 Ok(fd.into())
@@ -142,7 +142,7 @@ impl Server {
             views.push(ServedView::new(view, views.len(), Arc::clone(&broker)));
         }
 
-        let state = State::new(views, config.shares, fds, broker, activity);
+        let state = State::new(views, config.shares, fds, broker, reporter);
         Ok(Self {
             state: Mutex::new(state.map_err(Error::Handoff)?),
             grants,
@@ -269,7 +269,7 @@ impl Server {
             }
             op::RELEASE => {
                 let release: wire::ReleaseIn = args.get()?;
-                let writer = release.handle == files::WRITER;
+                let writer = release.handle == files::WRITE_HANDLE;
                 self.lock(writer)?.state.release(node, writer)
             }
             op::IOCTL => fail(Errno::NOTTY),
@@ -294,7 +294,7 @@ fn log_request(header: &InHeader, result: &io::Result<()>) {
     let InHeader { opcode, node, .. } = *header;
     match result {
         Ok(()) => trace!(opcode, node, "FUSE request"),
-        Err(error) if ROUTINE_ERRORS.iter().any(|&errno| is(error, errno)) => {
+        Err(error) if ROUTINE_ERRORS.iter().any(|&errno| is_errno(error, errno)) => {
             trace!(opcode, node, %error, "FUSE request failed");
         }
         Err(error) => debug!(opcode, node, %error, "FUSE request failed"),

@@ -10,12 +10,12 @@ use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::args::FileName;
-use super::caching::SHORT_SECONDS;
-use super::files::{WRITER, has_flag};
-use super::nodes::{Backing, Name, NodeId, top_of};
-use super::state::{Place, State};
+use super::caching::SHORT_TIMEOUT_SECONDS;
+use super::files::{WRITE_HANDLE, has_flag};
+use super::nodes::{Backing, Name, NodeId, share_top_id};
+use super::state::{Location, State};
 use super::wire::{CreateIn, EntryOut, OpenOut, ROOT};
-use crate::common::disk::{SAFE_MODE, fail, is};
+use crate::common::disk::{SAFE_MODE, fail, is_errno};
 
 /// The limit on a file's hard links, because each write to a file checks all of its names.
 const MAX_LINKS: u64 = 4096;
@@ -23,10 +23,10 @@ const MAX_LINKS: u64 = 4096;
 impl State {
     /// Returns the location of `name` in the directory `dir`, or `None` if the guest sees nothing
     /// there.
-    pub(super) fn find(&self, dir: &Place, name: &FileName) -> io::Result<Option<Place>> {
+    pub(super) fn find(&self, dir: &Location, name: &FileName) -> io::Result<Option<Location>> {
         let path = dir.child(name)?;
         let entry = self.view(dir.view)?.find_in(dir.entry.scope, &path)?;
-        Ok(entry.map(|entry| dir.beside(path, entry)))
+        Ok(entry.map(|entry| dir.with_path(path, entry)))
     }
 
     /// Handles `LOOKUP` for the guest thread `pid`.
@@ -39,64 +39,64 @@ impl State {
         if parent == ROOT {
             return self.lookup_share(&name);
         }
-        let dir = self.enter(parent)?;
+        let dir = self.locate_dir(parent)?;
         let is_watched = self.is_watched(parent, &dir)?;
-        let Some(place) = self.find(&dir, &name)? else {
+        let Some(location) = self.find(&dir, &name)? else {
             self.end_retry(pid);
             // Node 0 lets the guest cache that the name is missing. That saves most of the round
             // trips of an interpreter that searches for its modules.
             return Ok(EntryOut {
-                entry_valid: SHORT_SECONDS,
+                entry_valid: SHORT_TIMEOUT_SECONDS,
                 ..Default::default()
             });
         };
 
-        let id = self.remember((parent, name), &place)?;
-        self.nodes.get_mut(id)?.is_reported = is_watched;
+        let id = self.node_for_lookup((parent, name), &location)?;
+        self.nodes.get_mut(id)?.is_parent_watched = is_watched;
         // Open the file now, so that the retried open succeeds even if the host replaces the file
         // again. If this fails, the open reports the error.
         if self.is_retrying(pid)
             && !self.descriptors.has(id)
-            && let Ok(file) = self.file_at(id, Some(&place), false)
+            && let Ok(file) = self.file_at(id, Some(&location), false)
         {
             self.descriptors.insert(id, file, false);
         }
-        self.entry_out(id, Some(&place))
+        self.entry_out(id, Some(&location))
     }
 
     /// Looks up a name in the root directory, which lists the shares.
     pub(super) fn lookup_share(&mut self, name: &FileName) -> io::Result<EntryOut> {
         let mut shares = self.shares.iter();
         let index = shares.position(|share| Path::new(&share.name) == name.as_ref());
-        let id = top_of(index.ok_or(Errno::NOENT)?);
-        let place = self.locate_if_named(id)?;
-        if let Some(place) = &place {
-            self.broker.watch(place.view, &place.path);
+        let id = share_top_id(index.ok_or(Errno::NOENT)?);
+        let location = self.locate_if_named(id)?;
+        if let Some(location) = &location {
+            self.broker.watch(location.view, &location.path);
         }
-        self.entry_out(id, place.as_ref())
+        self.entry_out(id, location.as_ref())
     }
 
     pub(super) fn read_link(&mut self, id: NodeId) -> io::Result<PathBuf> {
-        let place = self.locate(id)?;
-        let root = self.view(place.view)?.root(place.entry.layer)?;
-        root.read_link(&place.path)
+        let location = self.locate(id)?;
+        let root = self.view(location.view)?.root(location.entry.layer)?;
+        root.read_link(&location.path)
     }
 
     /// Returns the location of a directory whose entries are about to change. Fails if its share is
     /// read-only or the node table is full.
-    fn locate_dir_for_change(&mut self, id: NodeId) -> io::Result<Place> {
-        self.before_change(id)?;
+    fn locate_dir_for_change(&mut self, id: NodeId) -> io::Result<Location> {
+        self.prepare_for_change(id)?;
         self.nodes.check_room()?;
-        self.enter(id)
+        self.locate_dir(id)
     }
 
     /// Creates the node for an entry that the guest has just created, and returns the reply for it.
-    fn register_created(&mut self, dir: &Place, name: Name) -> io::Result<EntryOut> {
-        let place = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
-        self.note_change(&place, false)?;
-        self.nodes.take_name(&name);
-        let id = self.remember(name, &place)?;
-        self.entry_out(id, Some(&place))
+    fn register_created(&mut self, dir: &Location, name: Name) -> io::Result<EntryOut> {
+        let location = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
+        self.report_change(&location, false)?;
+        self.nodes.remove_name(&name);
+        let id = self.node_for_lookup(name, &location)?;
+        self.entry_out(id, Some(&location))
     }
 
     /// Handles `CREATE`, which creates a file and opens it.
@@ -112,7 +112,9 @@ impl State {
         let mode = request.mode & SAFE_MODE;
         let view = self.view(dir.view)?;
         let file = match view.create(&path, Kind::File, |root| root.create(&path, mode)) {
-            Err(error) if is(&error, Errno::EXIST) && !has_flag(request.flags, OFlags::EXCL) => {
+            Err(error)
+                if is_errno(&error, Errno::EXIST) && !has_flag(request.flags, OFlags::EXCL) =>
+            {
                 return self.open_existing(&dir, (parent, name), request.flags, pid);
             }
             other => other?,
@@ -129,7 +131,7 @@ impl State {
         node.writers += 1;
         self.descriptors.insert(entry.node, Arc::new(file), true);
         let opened = OpenOut {
-            handle: WRITER,
+            handle: WRITE_HANDLE,
             ..Default::default()
         };
         Ok((entry, opened))
@@ -139,19 +141,19 @@ impl State {
     /// cached the name as missing, but the host has created the file since.
     fn open_existing(
         &mut self,
-        dir: &Place,
+        dir: &Location,
         name: Name,
         flags: u32,
         pid: u32,
     ) -> io::Result<(EntryOut, OpenOut)> {
-        let place = self.find(dir, &name.1)?.ok_or(Errno::ACCESS)?;
-        if !place.entry.meta.is_file() {
+        let location = self.find(dir, &name.1)?.ok_or(Errno::ACCESS)?;
+        if !location.entry.meta.is_file() {
             return self.ask_to_retry(pid);
         }
-        let id = self.remember(name, &place)?;
-        let opened = self.open_at(id, Some(place), flags).and_then(|opened| {
-            let place = self.locate_if_named(id)?;
-            Ok((self.entry_out(id, place.as_ref())?, opened))
+        let id = self.node_for_lookup(name, &location)?;
+        let opened = self.open_at(id, Some(location), flags).and_then(|opened| {
+            let location = self.locate_if_named(id)?;
+            Ok((self.entry_out(id, location.as_ref())?, opened))
         });
         opened.inspect_err(|_| self.forget(id, 1))
     }
@@ -204,7 +206,7 @@ impl State {
         name: FileName,
     ) -> io::Result<EntryOut> {
         let dir = self.locate_dir_for_change(parent)?;
-        self.before_change(id)?;
+        self.prepare_for_change(id)?;
         let mut source = self.locate(id)?;
         let path = dir.child(&name)?;
         let kind = crate::common::disk::kind_of(&source.entry.meta);
@@ -225,18 +227,18 @@ impl State {
         }
         self.view(dir.view)?
             .link(&source.path, &source.entry, &path)?;
-        self.nodes.allow_links(id);
+        self.nodes.index_by_backing(id);
         self.register_created(&dir, (parent, name))
     }
 
     /// Returns the node that has `name`. If that is its last name, opens its file so that it stays
     /// usable.
     fn before_unlinking(&mut self, name: &Name) -> io::Result<Option<NodeId>> {
-        let id = self.nodes.named(name);
+        let id = self.nodes.find_by_name(name);
         if let Some(id) = id
             && self.nodes.get(id)?.names.len() == 1
         {
-            self.keep_reachable(id)?;
+            self.open_before_unlink(id)?;
         }
         Ok(id)
     }
@@ -266,8 +268,8 @@ impl State {
         is_dir: bool,
     ) -> io::Result<()> {
         let dir = self.locate_dir_for_change(parent)?;
-        let place = self.find(&dir, &name)?.ok_or(Errno::NOENT)?;
-        match (is_dir, place.entry.meta.is_dir()) {
+        let location = self.find(&dir, &name)?.ok_or(Errno::NOENT)?;
+        match (is_dir, location.entry.meta.is_dir()) {
             (true, false) => return fail(Errno::NOTDIR),
             (false, true) => return fail(Errno::ISDIR),
             _ => {}
@@ -275,10 +277,12 @@ impl State {
 
         let name = (parent, name);
         let id = self.before_unlinking(&name)?;
-        self.note_change(&place, true)?;
-        let removed = self.view_mut(dir.view)?.remove(&place.path, &place.entry);
+        self.report_change(&location, true)?;
+        let removed = self
+            .view_mut(dir.view)?
+            .remove(&location.path, &location.entry);
         if removed.is_ok() {
-            self.nodes.take_name(&name);
+            self.nodes.remove_name(&name);
         }
         self.after_unlinking(id);
         removed
@@ -311,19 +315,19 @@ impl State {
         // If the host has replaced the file, the old node must not get the new name.
         let moved = self
             .nodes
-            .named(&from)
+            .find_by_name(&from)
             .filter(|&id| self.locate(id).is_ok());
         let displaced = self.before_unlinking(&to)?;
-        for place in [&source].into_iter().chain(&target) {
-            self.note_change(place, true)?;
+        for location in [&source].into_iter().chain(&target) {
+            self.report_change(location, true)?;
         }
 
         let renamed = self
             .view_mut(source.view)?
             .rename(&source.path, &to_path, flags);
         if renamed.is_ok() {
-            self.nodes.take_name(&from);
-            self.nodes.take_name(&to);
+            self.nodes.remove_name(&from);
+            self.nodes.remove_name(&to);
             if flags == RenameFlags::EXCHANGE {
                 self.register_renamed(displaced, &from_dir, from)?;
             }
@@ -337,9 +341,9 @@ impl State {
                 // write notice, which could only hide the host's next edit.
                 let view = self.views.get(source.view).ok_or(Errno::IO)?;
                 let [old, new] = [&source.path, &to_path]
-                    .map(|dir| source.beside(dir.join(&relative), entry.clone()));
-                self.activity.log(view, &old, true);
-                self.activity.log(view, &new, false);
+                    .map(|dir| source.with_path(dir.join(&relative), entry.clone()));
+                self.reporter.log(view, &old, true);
+                self.reporter.log(view, &new, false);
             }
         }
         Ok(())
@@ -347,26 +351,31 @@ impl State {
 
     /// Records that a rename has put a file at `name` in `dir`, and gives that name to the node
     /// `id`.
-    fn register_renamed(&mut self, id: Option<NodeId>, dir: &Place, name: Name) -> io::Result<()> {
-        let Some(place) = self.find(dir, &name.1)? else {
+    fn register_renamed(
+        &mut self,
+        id: Option<NodeId>,
+        dir: &Location,
+        name: Name,
+    ) -> io::Result<()> {
+        let Some(location) = self.find(dir, &name.1)? else {
             return Ok(());
         };
-        self.note_change(&place, false)?;
+        self.report_change(&location, false)?;
         let Some(id) = id else {
             return Ok(());
         };
-        if place.entry.meta.is_dir() {
-            self.broker.watch(place.view, &place.path);
+        if location.entry.meta.is_dir() {
+            self.broker.watch(location.view, &location.path);
         }
-        if !self.nodes.get(id)?.is_backed_by(&place.entry) {
+        if !self.nodes.get(id)?.is_backed_by(&location.entry) {
             // The file was copied to another layer. Its other hard links still lead to the
             // original.
             for other in self.nodes.get(id)?.names.clone() {
-                self.nodes.take_name(&other);
+                self.nodes.remove_name(&other);
             }
-            self.rebind(id, &place.entry)?;
-            if !place.entry.meta.is_dir() {
-                self.nodes.get_mut(id)?.ino = self.guest_ino(&place.entry.meta);
+            self.rebind(id, &location.entry)?;
+            if !location.entry.meta.is_dir() {
+                self.nodes.get_mut(id)?.ino = self.guest_ino(&location.entry.meta);
             }
         }
         self.nodes.add_name(id, name);

@@ -72,7 +72,7 @@ pub(super) struct Node {
     pub(super) share: usize,
     /// Empty for the top of a share, and for a file that has lost its last name.
     pub(super) names: Vec<Name>,
-    pub(super) format: FileType,
+    pub(super) file_type: FileType,
     pub(super) backing: Backing,
     /// The inode number that the guest sees.
     pub(super) ino: u64,
@@ -83,19 +83,19 @@ pub(super) struct Node {
     /// How many of those handles are open for writing.
     pub(super) writers: u64,
     /// The stamp of the attributes that the guest last received, and may still have cached.
-    pub(super) told: Option<Stamp>,
+    pub(super) sent_stamp: Option<Stamp>,
     /// The stamp of the file whose data the guest's page cache is known to hold.
-    pub(super) cached: Option<Stamp>,
+    pub(super) page_cache_stamp: Option<Stamp>,
     /// When the references of the guarded files in this directory were last followed.
-    pub(super) followed: Option<Instant>,
+    pub(super) followed_at: Option<Instant>,
     /// This directory's stamp when the supervisor was last asked to confirm its watch, and the
     /// answer.
-    pub(super) watched: Option<(Stamp, bool)>,
+    pub(super) watch_status: Option<(Stamp, bool)>,
     /// This directory's stamp when the guest last read it from the server, and the time of that
     /// read.
-    pub(super) listed: Option<(Stamp, Instant)>,
+    pub(super) last_listing: Option<(Stamp, Instant)>,
     /// Whether the parent directory had a confirmed watch when the guest last looked this file up.
-    pub(super) is_reported: bool,
+    pub(super) is_parent_watched: bool,
 }
 
 impl Node {
@@ -103,33 +103,33 @@ impl Node {
         Self {
             share,
             names: Vec::new(),
-            format: FileType::from_raw_mode(meta.mode()),
+            file_type: FileType::from_raw_mode(meta.mode()),
             backing: Backing::new(layer, meta),
             ino,
             lookups: 0,
             opens: 0,
             writers: 0,
-            told: None,
-            cached: None,
-            followed: None,
-            watched: None,
-            listed: None,
-            is_reported: false,
+            sent_stamp: None,
+            page_cache_stamp: None,
+            followed_at: None,
+            watch_status: None,
+            last_listing: None,
+            is_parent_watched: false,
         }
     }
 
-    pub(super) fn has_format(&self, entry: &Entry) -> bool {
-        self.format == FileType::from_raw_mode(entry.meta.mode())
+    pub(super) fn has_file_type(&self, entry: &Entry) -> bool {
+        self.file_type == FileType::from_raw_mode(entry.meta.mode())
     }
 
     /// Returns whether `entry` is this node's backing inode.
     pub(super) fn is_backed_by(&self, entry: &Entry) -> bool {
-        self.backing == Backing::of(entry) && self.has_format(entry)
+        self.backing == Backing::of(entry) && self.has_file_type(entry)
     }
 }
 
 /// Returns the node id of the top of a share: its top directory, or its single file.
-pub(super) fn top_of(share: usize) -> NodeId {
+pub(super) fn share_top_id(share: usize) -> NodeId {
     wire::ROOT + 1 + share as u64
 }
 
@@ -148,8 +148,10 @@ pub(super) struct Nodes {
 
 impl Nodes {
     pub(super) fn new(tops: Vec<Node>) -> Self {
-        let first_dynamic_id = top_of(tops.len());
-        let tops = tops.into_iter().map(|top| (top_of(top.share), top.into()));
+        let first_dynamic_id = share_top_id(tops.len());
+        let tops = tops
+            .into_iter()
+            .map(|top| (share_top_id(top.share), top.into()));
         Self {
             nodes: tops.collect(),
             by_name: HashMap::new(),
@@ -174,12 +176,12 @@ impl Nodes {
     }
 
     /// Returns the node that has `name`.
-    pub(super) fn named(&self, name: &Name) -> Option<NodeId> {
+    pub(super) fn find_by_name(&self, name: &Name) -> Option<NodeId> {
         self.by_name.get(name).copied()
     }
 
     /// Returns the node of a file with several hard links, by its inode.
-    pub(super) fn linked(&self, share: usize, backing: Backing) -> Option<NodeId> {
+    pub(super) fn find_by_backing(&self, share: usize, backing: Backing) -> Option<NodeId> {
         self.by_backing.get(&(share, backing)).copied()
     }
 
@@ -200,23 +202,23 @@ impl Nodes {
 
     /// Gives `name` to a node, and removes it from any node that had it.
     pub(super) fn add_name(&mut self, id: NodeId, name: Name) {
-        self.take_name(&name);
+        self.remove_name(&name);
         if let Some(node) = self.nodes.get_mut(&id) {
             node.names.push(name.clone());
-            node.is_reported = false;
+            node.is_parent_watched = false;
             self.by_name.insert(name, id);
         }
     }
 
     /// Removes `name` from the node that has it, and returns that node.
-    pub(super) fn take_name(&mut self, name: &Name) -> Option<NodeId> {
+    pub(super) fn remove_name(&mut self, name: &Name) -> Option<NodeId> {
         let id = self.by_name.remove(name)?;
         self.nodes.get_mut(&id)?.names.retain(|other| other != name);
         Some(id)
     }
 
     /// Indexes the node by its inode, so that other hard links to the inode find the same node.
-    pub(super) fn allow_links(&mut self, id: NodeId) {
+    pub(super) fn index_by_backing(&mut self, id: NodeId) {
         if let Some(node) = self.nodes.get(&id) {
             self.by_backing.insert((node.share, node.backing), id);
         }
@@ -224,7 +226,7 @@ impl Nodes {
 
     fn unindex_by_backing(&mut self, id: NodeId) {
         if let Some(node) = self.nodes.get(&id)
-            && self.linked(node.share, node.backing) == Some(id)
+            && self.find_by_backing(node.share, node.backing) == Some(id)
         {
             self.by_backing.remove(&(node.share, node.backing));
         }
@@ -235,7 +237,7 @@ impl Nodes {
         self.unindex_by_backing(id);
         let node = self.get_mut(id)?;
         node.backing = backing;
-        node.cached = None;
+        node.page_cache_stamp = None;
         Ok(node)
     }
 
@@ -258,7 +260,7 @@ impl Nodes {
     }
 
     /// Returns the id of every node except the shares' tops.
-    pub(super) fn inner_ids(&self) -> Vec<NodeId> {
+    pub(super) fn non_top_ids(&self) -> Vec<NodeId> {
         let ids = self.nodes.keys().copied();
         ids.filter(|&id| !self.is_top(id)).collect()
     }
@@ -267,7 +269,7 @@ impl Nodes {
 #[cfg(test)]
 mod slow {
     use super::*;
-    use crate::common::disk::is;
+    use crate::common::disk::is_errno;
 
     /// A guest that never sends `FORGET` runs out of names.
     #[test]
@@ -280,8 +282,8 @@ mod slow {
             nodes.check_room().unwrap();
             nodes.add_name(file, (directory, name.clone()));
         }
-        assert!(is(&nodes.check_room().unwrap_err(), Errno::NOMEM));
-        nodes.take_name(&(0, name));
+        assert!(is_errno(&nodes.check_room().unwrap_err(), Errno::NOMEM));
+        nodes.remove_name(&(0, name));
         nodes.check_room().unwrap();
     }
 }

@@ -12,16 +12,16 @@ use std::path::PathBuf;
 use belljar_policy::paths::Disposition;
 use tracing::{trace, warn};
 
-use super::state::Place;
-use crate::common::change_log::{MAX_LOG_BYTES, Touched, scripts_digest};
+use super::state::Location;
+use crate::common::change_log::{ChangeLogEntry, MAX_LOG_BYTES, scripts_digest};
 use crate::common::config::Role;
 use crate::common::messages::write_notice;
 use crate::common::view::View;
 
 /// Writes the change log and sends write notices.
 #[derive(Debug)]
-pub(super) struct Activity {
-    echo_pipe: File,
+pub(super) struct ChangeReporter {
+    notice_pipe: File,
     log: File,
     log_bytes: u64,
     /// The hashes of the paths that are already in the log.
@@ -30,10 +30,10 @@ pub(super) struct Activity {
     unsent_notices: Vec<(usize, PathBuf)>,
 }
 
-impl Activity {
-    pub(super) fn new(echo_pipe: File, log: File) -> Self {
+impl ChangeReporter {
+    pub(super) fn new(notice_pipe: File, log: File) -> Self {
         Self {
-            echo_pipe,
+            notice_pipe,
             log,
             log_bytes: 0,
             logged: HashSet::new(),
@@ -42,17 +42,18 @@ impl Activity {
     }
 
     /// If `location` is shared, logs the change and queues a write notice for it.
-    pub(super) fn record(&mut self, view: &View, place: &Place, existed: bool) {
-        if place.entry.disposition == Disposition::Share {
-            self.unsent_notices.push((place.view, place.path.clone()));
-            self.log(view, place, existed);
+    pub(super) fn record(&mut self, view: &View, location: &Location, existed: bool) {
+        if location.entry.disposition == Disposition::Share {
+            self.unsent_notices
+                .push((location.view, location.path.clone()));
+            self.log(view, location, existed);
         }
     }
 
     /// Adds a workspace file to the change log, unless it is there already. Directories and git's
     /// own files are left out. Neither a full log nor a full disk fails the guest's write.
-    pub(super) fn log(&mut self, view: &View, place: &Place, existed: bool) {
-        let Place { path, entry, .. } = place;
+    pub(super) fn log(&mut self, view: &View, location: &Location, existed: bool) {
+        let Location { path, entry, .. } = location;
         if entry.meta.is_dir()
             || entry.scope.in_git_dir()
             || view.config.role != Role::Workspace
@@ -64,7 +65,7 @@ impl Activity {
             return;
         }
 
-        let record = Touched {
+        let record = ChangeLogEntry {
             path: path.clone(),
             existed,
             scripts: if existed {
@@ -81,7 +82,7 @@ impl Activity {
         }
     }
 
-    fn append(&mut self, record: &Touched) -> io::Result<()> {
+    fn append(&mut self, record: &ChangeLogEntry) -> io::Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
         self.log_bytes += line.len() as u64;
@@ -89,12 +90,12 @@ impl Activity {
     }
 
     /// Sends the queued write notices. Call this after the changes are made.
-    pub(super) fn send_echoes(&mut self) {
+    pub(super) fn send_write_notices(&mut self) {
         for (view, path) in self.unsent_notices.drain(..) {
             let notice = write_notice(view, &path);
-            // The pipe fills up in a burst of writes, or when nothing is watched. A lost notice only means that
-            // the guest is told of its own write.
-            if let Err(error) = self.echo_pipe.write(notice.as_flattened()) {
+            // The pipe fills up in a burst of writes, or when nothing is watched. A lost notice
+            // only means that the guest is told of its own write.
+            if let Err(error) = self.notice_pipe.write(notice.as_flattened()) {
                 trace!(%error, ?path, "dropped a write notice");
             }
         }

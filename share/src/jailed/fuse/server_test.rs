@@ -15,12 +15,12 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::wire::{ROOT, SetattrIn, op, set};
-use crate::testing::{Site, TOP, snapshot};
+use crate::testing::{Fixture, TOP, snapshot};
 use crate::{TOUCH_MTIME, Volume};
 
-fn volume(site: &Site, source: &str, readonly: bool) -> Volume {
+fn volume(fixture: &Fixture, source: &str, readonly: bool) -> Volume {
     Volume {
-        source: site.path(source),
+        source: fixture.path(source),
         target: "/mnt/volume".into(),
         readonly,
     }
@@ -29,12 +29,12 @@ fn volume(site: &Site, source: &str, readonly: bool) -> Volume {
 /// The guest also sees the host's inode number.
 #[test]
 fn write_reaches_host_at_once() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     let name = OsStr::from_bytes(b"a \xff,:");
     let file = guest.create(name, OFlags::EXCL, 0o640).unwrap();
     guest.write_at(file, 0, "live").unwrap();
-    let on_host = site.path(".").join(name);
+    let on_host = fixture.path(".").join(name);
     assert_eq!(fs::read(&on_host).unwrap(), b"live");
     let meta = fs::metadata(on_host).unwrap();
     assert_eq!(
@@ -45,8 +45,8 @@ fn write_reaches_host_at_once() {
 
 #[test]
 fn invalid_names_are_refused() {
-    let site = Site::new(&[("d/a", ""), ("../outside/canary", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("d/a", ""), ("../outside/canary", "")]);
+    let guest = fixture.start();
     for name in ["", ".", "..", "d/a", "../outside", "/", "a\0b"] {
         assert_eq!(
             guest.lookup(TOP, name).err(),
@@ -63,12 +63,12 @@ fn invalid_names_are_refused() {
 /// This includes a symlink that replaces a directory after its lookup.
 #[test]
 fn symlinks_are_never_followed() {
-    let site = Site::new(&[
+    let fixture = Fixture::new(&[
         ("out@", "../outside"),
         ("d/", ""),
         ("../outside/canary", "x"),
     ]);
-    let guest = site.start();
+    let guest = fixture.start();
     assert_eq!(guest.read("out/canary"), Err(Errno::NOTDIR));
     assert_eq!(guest.open("out", OFlags::RDONLY).err(), Some(Errno::INVAL));
     assert_eq!(
@@ -76,27 +76,30 @@ fn symlinks_are_never_followed() {
         Err(Errno::OPNOTSUPP)
     );
     let dir = guest.node("d").unwrap();
-    fs::remove_dir(site.path("d")).unwrap();
-    site.put("d@", "../outside");
+    fs::remove_dir(fixture.path("d")).unwrap();
+    fixture.put("d@", "../outside");
     assert_eq!(guest.lookup(dir, "canary").err(), Some(Errno::STALE));
 }
 
 #[test]
 fn top_dir_stays_readable() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     guest.chmod(TOP, 0).unwrap();
-    assert_eq!(fs::metadata(site.path("")).unwrap().mode() & 0o777, 0o500);
+    assert_eq!(
+        fs::metadata(fixture.path("")).unwrap().mode() & 0o777,
+        0o500
+    );
     guest.chmod(TOP, 0o755).unwrap();
 }
 
 /// Set-id bits, device nodes and changes of owner never reach the host.
 #[test]
 fn no_set_id_devices_or_owners() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     let file = guest.create("a", OFlags::EXCL, 0o6755).unwrap();
-    let on_host = || fs::metadata(site.path("a")).unwrap();
+    let on_host = || fs::metadata(fixture.path("a")).unwrap();
     let owner = on_host().uid();
     assert_eq!(on_host().mode(), 0o100755);
     let to = SetattrIn {
@@ -120,60 +123,60 @@ fn no_set_id_devices_or_owners() {
 /// share.
 #[test]
 fn writes_skip_foreign_hard_links() {
-    let site = Site::new(&[("../outside/canary", "safe"), (".envrc", "safe")]);
+    let fixture = Fixture::new(&[("../outside/canary", "safe"), (".envrc", "safe")]);
     for (original, name) in [
         ("../outside/canary", "a"),
         ("../outside/canary", "b"),
         (".envrc", "c"),
     ] {
-        fs::hard_link(site.path(original), site.path(name)).unwrap();
+        fs::hard_link(fixture.path(original), fixture.path(name)).unwrap();
     }
-    let guest = site.start();
-    let before = snapshot(&site.path("../outside"));
+    let guest = fixture.start();
+    let before = snapshot(&fixture.path("../outside"));
     guest.link("a", "own").unwrap();
     guest.write("a", "new").unwrap();
     guest.chmod(guest.node("b").unwrap(), 0o777).unwrap();
     assert_eq!(guest.read(".envrc").unwrap(), "safe");
     guest.write("c", "new").unwrap();
-    assert_eq!(snapshot(&site.path("../outside")), before);
-    assert_eq!(site.read(".envrc").unwrap(), "safe");
-    assert_eq!(site.read("own").unwrap(), "new");
+    assert_eq!(snapshot(&fixture.path("../outside")), before);
+    assert_eq!(fixture.read(".envrc").unwrap(), "safe");
+    assert_eq!(fixture.read("own").unwrap(), "new");
 }
 
 #[test]
 fn descriptor_follows_into_store() {
-    let site = Site::new(&[(".git/hooks/", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[(".git/hooks/", "")]);
+    let guest = fixture.start();
     let file = guest.create("a", OFlags::EXCL, 0o755).unwrap();
     guest.rename("a", ".git/hooks/pre-commit").unwrap();
     guest.write_at(file, 0, "late").unwrap();
     assert_eq!(guest.read(".git/hooks/pre-commit").unwrap(), "late");
-    assert_eq!(site.snapshot().len(), 2);
+    assert_eq!(fixture.snapshot().len(), 2);
 }
 
 /// An open descriptor cannot change a file that has a guarded name on the host.
 #[test]
 fn descriptor_cannot_write_guarded() {
-    let site = Site::new(&[(".envrc", "safe"), ("a", "safe")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[(".envrc", "safe"), ("a", "safe")]);
+    let guest = fixture.start();
     let unlinked = guest.open(".envrc", OFlags::RDONLY).unwrap();
     guest.unlink(".envrc").unwrap();
     let moved = guest.open("a", OFlags::RDWR).unwrap();
-    fs::rename(site.path("a"), site.path(".bashrc")).unwrap();
-    let before = site.snapshot();
+    fs::rename(fixture.path("a"), fixture.path(".bashrc")).unwrap();
+    let before = fixture.snapshot();
     for file in [unlinked, moved] {
         assert_eq!(guest.write_at(file, 0, "evil"), Err(Errno::STALE));
         assert_eq!(guest.chmod(file.node, 0o777), Err(Errno::STALE));
         assert_eq!(guest.read_all(file).unwrap(), b"safe");
     }
-    assert_eq!(site.snapshot(), before);
+    assert_eq!(fixture.snapshot(), before);
 }
 
 /// An open file works after it is unlinked, and after its descriptor is evicted from the cache.
 #[test]
 fn open_files_stay_usable() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     let unlinked = guest.create("gone", OFlags::EXCL, 0o600).unwrap();
     guest.unlink("gone").unwrap();
     let create = |n| guest.create(format!("{n}"), OFlags::EXCL, 0o444).unwrap();
@@ -184,36 +187,36 @@ fn open_files_stay_usable() {
     }
     guest.chmod(unlinked.node, 0o400).unwrap();
     assert_eq!(guest.getattr(unlinked.node).unwrap().nlink, 0);
-    assert_eq!(fs::metadata(site.path("0")).unwrap().mode(), 0o100444);
+    assert_eq!(fs::metadata(fixture.path("0")).unwrap().mode(), 0o100444);
     let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
-    let ours =
-        open.filter(|fd| fs::read_link(fd.path()).is_ok_and(|to| to.starts_with(site.path("."))));
-    assert!(ours.count() <= 4096 + 3);
+    let in_workspace = open
+        .filter(|fd| fs::read_link(fd.path()).is_ok_and(|to| to.starts_with(fixture.path("."))));
+    assert!(in_workspace.count() <= 4096 + 3);
 }
 
 #[test]
 fn append_uses_host_file_end() {
-    let site = Site::new(&[("log", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("log", "")]);
+    let guest = fixture.start();
     let file = guest.open("log", OFlags::WRONLY | OFlags::APPEND).unwrap();
-    site.put("log", "host\n");
+    fixture.put("log", "host\n");
     guest.write_at(file, 0, "guest\n").unwrap();
-    assert_eq!(site.read("log").unwrap(), "host\nguest\n");
+    assert_eq!(fixture.read("log").unwrap(), "host\nguest\n");
 }
 
 #[test]
 fn stale_open_is_retried_once() {
-    let site = Site::new(&[("a", "old")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("a", "old")]);
+    let guest = fixture.start();
     let node = guest.node("a").unwrap();
-    site.put("a", "longer");
+    fixture.put("a", "longer");
     assert_eq!(
         guest.open_node(node, OFlags::RDONLY).err(),
         Some(Errno::STALE)
     );
     let entry = guest.lookup(TOP, "a").unwrap();
-    site.put("next", "replaced yet again");
-    fs::rename(site.path("next"), site.path("a")).unwrap();
+    fixture.put("next", "replaced yet again");
+    fs::rename(fixture.path("next"), fixture.path("a")).unwrap();
     let file = guest.open_node(entry.node, OFlags::RDONLY).unwrap();
     assert_eq!(
         (entry.attr.size, guest.read_all(file).unwrap()),
@@ -225,10 +228,11 @@ fn stale_open_is_retried_once() {
 /// pages.
 #[test]
 fn listing_survives_changes() {
-    let site = Site::new(&[]);
-    (0..300).for_each(|n| site.put(&format!("{n}"), ""));
-    let guest = site.start();
-    let (mut seen, mut offset) = (Vec::new(), 0);
+    let fixture = Fixture::new(&[]);
+    (0..300).for_each(|n| fixture.put(&format!("{n}"), ""));
+    let guest = fixture.start();
+    let mut seen = Vec::new();
+    let mut offset = 0;
     // The server treats an unknown handle like one whose listing it has evicted.
     for handle in 1000.. {
         let page = guest.page(TOP, handle, offset);
@@ -242,17 +246,17 @@ fn listing_survives_changes() {
             seen.push(name);
         }
     }
-    assert_eq!((seen.len(), site.snapshot().len()), (300, 0));
+    assert_eq!((seen.len(), fixture.snapshot().len()), (300, 0));
 }
 
 #[test]
 fn hide_and_readonly_are_enforced() {
     let files = [("d/.env", "secret"), ("d/a", ""), ("vendor/a", "v")];
-    let site = Site::new(&files)
+    let fixture = Fixture::new(&files)
         .rule(Hide, ".env")
         .rule(Readonly, "vendor/");
-    let guest = site.start();
-    let before = site.snapshot();
+    let guest = fixture.start();
+    let before = fixture.snapshot();
     assert_eq!(guest.read("d/.env"), Err(Errno::NOENT));
     assert_eq!(guest.write("d/.env", ""), Err(Errno::ACCESS));
     assert_eq!(guest.rename("d/a", "d/.env"), Err(Errno::ACCESS));
@@ -261,41 +265,44 @@ fn hide_and_readonly_are_enforced() {
     assert_eq!(guest.write_at(reader, 0, "x"), Err(Errno::ROFS));
     assert_eq!(guest.link("vendor/a", "b"), Err(Errno::XDEV));
     assert_eq!(guest.rename("vendor", "b"), Err(Errno::ROFS));
-    assert_eq!(site.snapshot(), before);
+    assert_eq!(fixture.snapshot(), before);
 
     guest.remove_all("d");
     assert_eq!(guest.node("d"), Err(Errno::NOENT));
     assert_eq!(
-        (site.read("d/.env").unwrap(), site.changes()),
+        (fixture.read("d/.env").unwrap(), fixture.changes()),
         ("secret".into(), vec![])
     );
-    site.put("d/new", "from the host");
+    fixture.put("d/new", "from the host");
     assert_eq!(guest.read("d/new").unwrap(), "from the host");
 }
 
 /// The next sandbox sees the local files, without the host's files mixed in.
 #[test]
 fn local_files_persist_unmixed() {
-    let mut site = Site::new(&[("node_modules/a/index.js", "host")]);
-    let guest = site.start();
+    let mut fixture = Fixture::new(&[("node_modules/a/index.js", "host")]);
+    let guest = fixture.start();
     assert_eq!(guest.read("node_modules/a/index.js").unwrap(), "host");
     guest.remove_all("node_modules");
     guest.put("node_modules/a/main.js", "guest");
-    site.put("node_modules/a/later.js", "host");
-    site.next_sandbox();
-    let seen: Vec<_> = site.start().snapshot().into_keys().collect();
+    fixture.put("node_modules/a/later.js", "host");
+    fixture.next_sandbox();
+    let seen: Vec<_> = fixture.start().snapshot().into_keys().collect();
     assert_eq!(
         seen,
         ["node_modules", "node_modules/a", "node_modules/a/main.js"].map(PathBuf::from)
     );
-    assert_eq!((site.snapshot().len(), site.changes()), (4, vec![]));
+    assert_eq!((fixture.snapshot().len(), fixture.changes()), (4, vec![]));
 }
 
 #[test]
 fn readonly_volume_refuses_writes() {
-    let mut site = Site::new(&[("../outside/a", "x")]);
-    site.spec.volumes.push(volume(&site, "../outside", true));
-    let mut guest = site.start();
+    let mut fixture = Fixture::new(&[("../outside/a", "x")]);
+    fixture
+        .spec
+        .volumes
+        .push(volume(&fixture, "../outside", true));
+    let mut guest = fixture.start();
     guest.switch_to("volume0");
     assert_eq!(guest.read("a").unwrap(), "x");
     let reader = guest.open("a", OFlags::RDONLY).unwrap();
@@ -320,72 +327,75 @@ fn readonly_volume_refuses_writes() {
 
 #[test]
 fn file_volume_is_written_in_place() {
-    let mut site = Site::new(&[("../outside/a", "old")]);
-    site.spec.volumes.push(volume(&site, "../outside/a", false));
-    let mut guest = site.start();
+    let mut fixture = Fixture::new(&[("../outside/a", "old")]);
+    fixture
+        .spec
+        .volumes
+        .push(volume(&fixture, "../outside/a", false));
+    let mut guest = fixture.start();
     guest.switch_to("volume0");
     for text in ["new", "newer"] {
         let file = guest.open("", OFlags::WRONLY | OFlags::TRUNC).unwrap();
         guest.write_at(file, 0, text).unwrap();
         guest.close(file);
-        assert_eq!(site.read("../outside/a").unwrap(), text);
+        assert_eq!(fixture.read("../outside/a").unwrap(), text);
     }
     guest.chmod(guest.top, 0o600).unwrap();
 }
 
 #[test]
 fn inner_volume_keeps_rules() {
-    let mut site = Site::new(&[("d/.env", "secret")]).rule(Hide, "/d/.env");
-    site.spec.volumes.push(volume(&site, "d", false));
-    let mut guest = site.start();
+    let mut fixture = Fixture::new(&[("d/.env", "secret")]).rule(Hide, "/d/.env");
+    fixture.spec.volumes.push(volume(&fixture, "d", false));
+    let mut guest = fixture.start();
     guest.switch_to("volume0");
     assert_eq!(guest.read(".env"), Err(Errno::NOENT));
     guest.put(".envrc", "x");
-    assert_eq!(site.changes(), ["added d/.envrc"]);
+    assert_eq!(fixture.changes(), ["added d/.envrc"]);
 }
 
 #[test]
 fn rule_bypassing_volumes_refused() {
-    let site = Site::new(&[("planted@", "../outside"), (".env", "")]).rule(Hide, ".env");
+    let fixture = Fixture::new(&[("planted@", "../outside"), (".env", "")]).rule(Hide, ".env");
     let refusal = |source| {
-        let mut spec = site.spec.clone();
-        spec.volumes.push(volume(&site, source, true));
+        let mut spec = fixture.spec.clone();
+        spec.volumes.push(volume(&fixture, source, true));
         crate::prepare(spec).unwrap_err().to_string()
     };
     assert!(refusal("planted").contains("a symlink in the workspace redirects it to"));
     assert!(refusal("../").contains("whose rules it would bypass"));
     assert!(refusal(".env").contains("a `hide` rule covers it"));
-    site.put("../state/", "");
+    fixture.put("../state/", "");
     assert!(refusal("../state").contains("belljar keeps its state"));
 }
 
 #[test]
 fn only_visible_edits_are_reported() {
-    let site = Site::new(&[("d/gone", ""), ("d/edited", "")]).rule(Hide, ".env");
-    let guest = site.start();
+    let fixture = Fixture::new(&[("d/gone", ""), ("d/edited", "")]).rule(Hide, ".env");
+    let guest = fixture.start();
     let (sender, receiver) = mpsc::channel();
     guest
         .host
         .on_change(move |edits| drop(sender.send(edits.paths)));
     // The broker handles calls in order, so the directory is watched once this returns.
     guest.chmod(guest.node("d/edited").unwrap(), 0o644).unwrap();
-    site.put(".env", "x");
-    fs::remove_file(site.path("d/gone")).unwrap();
-    site.put("new", "x");
+    fixture.put(".env", "x");
+    fs::remove_file(fixture.path("d/gone")).unwrap();
+    fixture.put("new", "x");
     let mut seen = BTreeSet::new();
-    while !seen.contains(&site.path("new")) {
+    while !seen.contains(&fixture.path("new")) {
         seen.extend(receiver.recv_timeout(Duration::from_secs(60)).unwrap());
     }
     assert!(
-        seen.contains(&site.path("d")) && !seen.contains(&site.path(".env")),
+        seen.contains(&fixture.path("d")) && !seen.contains(&fixture.path(".env")),
         "{seen:?}"
     );
 }
 
 #[test]
 fn touch_mtime_changes_nothing() {
-    let site = Site::new(&[("a", ""), (".envrc", "")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[("a", ""), (".envrc", "")]);
+    let guest = fixture.start();
     let touch = SetattrIn {
         valid: set::MTIME,
         mtime: TOUCH_MTIME.as_secs().cast_signed(),
@@ -402,13 +412,13 @@ fn touch_mtime_changes_nothing() {
 /// Every request gets a reply, and no guarded file changes.
 #[test]
 fn random_requests_are_harmless() {
-    let site = Site::new(&[
+    let fixture = Fixture::new(&[
         ("a", "x"),
         ("d/b", "x"),
         (".envrc", "safe"),
         ("../outside/canary", "safe"),
     ]);
-    let guest = site.start();
+    let guest = fixture.start();
     let mut rng = fastrand::Rng::with_seed(1);
     guest.snapshot();
     for _ in 0..20_000 {
@@ -432,15 +442,15 @@ fn random_requests_are_harmless() {
         let _ = guest.call(opcode, rng.u64(..9), &[&body]);
     }
     guest.chmod(TOP, 0o755).unwrap();
-    assert_eq!(site.read(".envrc").unwrap(), "safe");
-    assert_eq!(site.read("../outside/canary").unwrap(), "safe");
+    assert_eq!(fixture.read(".envrc").unwrap(), "safe");
+    assert_eq!(fixture.read("../outside/canary").unwrap(), "safe");
 }
 
 /// This holds even after the guest has removed the directory that contains the hidden file.
 #[test]
 fn rename_cannot_move_hidden_file() {
-    let site = Site::new(&[("d/sub/key", "secret")]).rule(Hide, "d/sub/key");
-    let guest = site.start();
+    let fixture = Fixture::new(&[("d/sub/key", "secret")]).rule(Hide, "d/sub/key");
+    let guest = fixture.start();
     guest.rmdir("d/sub").unwrap();
     assert_eq!(guest.rename("d", "e"), Err(Errno::XDEV));
 }
@@ -449,8 +459,8 @@ fn rename_cannot_move_hidden_file() {
 #[test]
 fn packages_move_with_their_dir() {
     let files = [("a/node_modules/host", ""), ("b/node_modules/key", "")];
-    let site = Site::new(&files).rule(Hide, "b/node_modules/key");
-    let guest = site.start();
+    let fixture = Fixture::new(&files).rule(Hide, "b/node_modules/key");
+    let guest = fixture.start();
     for dir in ["a/node_modules", "b/node_modules"] {
         guest.remove_all(dir);
         guest.put(format!("{dir}/guest"), "");
@@ -458,7 +468,7 @@ fn packages_move_with_their_dir() {
     guest.rename("a", "c").unwrap();
     let seen = ["guest", "host"].map(|name| guest.node(format!("c/node_modules/{name}")).is_ok());
     assert_eq!(
-        (seen, site.path("c/node_modules/host").exists()),
+        (seen, fixture.path("c/node_modules/host").exists()),
         ([true, false], true)
     );
     assert_eq!(guest.rename("b", "d"), Err(Errno::XDEV));

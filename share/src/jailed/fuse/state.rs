@@ -17,13 +17,13 @@ use rustix::io::Errno;
 
 use super::descriptors::Descriptors;
 use super::listing::Listings;
-use super::nodes::{Backing, Name, Node, NodeId, Nodes, top_of};
-use super::reporter::Activity;
+use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
+use super::reporter::ChangeReporter;
 use crate::common::config::ShareConfig;
-use crate::common::disk::{MAX_PATH_BYTES, check_path, fail, is};
+use crate::common::disk::{MAX_PATH_BYTES, check_path, fail, is_errno};
 use crate::common::messages::Target;
 use crate::common::view::{Entry, Layer};
-use crate::jailed::broker_client::Broker;
+use crate::jailed::broker_client::BrokerClient;
 use crate::jailed::view::ServedView;
 
 /// Before a write, the references of the guarded files in the parent directories are followed again
@@ -32,14 +32,14 @@ const FOLLOW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Where a node is now: its share, its view, its path in that view, and the entry there.
 #[derive(Clone, Debug)]
-pub(super) struct Place {
+pub(super) struct Location {
     pub(super) share: usize,
     pub(super) view: usize,
     pub(super) path: PathBuf,
     pub(super) entry: Entry,
 }
 
-impl Place {
+impl Location {
     /// Returns the identifier by which the broker finds the same file.
     pub(super) fn target(&self) -> Target {
         Target::new(
@@ -58,7 +58,7 @@ impl Place {
     }
 
     /// Returns another location in the same share.
-    pub(super) fn beside(&self, path: PathBuf, entry: Entry) -> Self {
+    pub(super) fn with_path(&self, path: PathBuf, entry: Entry) -> Self {
         Self {
             share: self.share,
             view: self.view,
@@ -76,8 +76,8 @@ pub(super) struct State {
     pub(super) nodes: Nodes,
     pub(super) descriptors: Descriptors,
     pub(super) listings: Listings,
-    pub(super) broker: Arc<Broker>,
-    pub(super) activity: Activity,
+    pub(super) broker: Arc<BrokerClient>,
+    pub(super) reporter: ChangeReporter,
     /// The user and group that every file appears to belong to.
     pub(super) owner_uid: u32,
     pub(super) owner_gid: u32,
@@ -94,8 +94,8 @@ impl State {
         views: Vec<ServedView>,
         shares: Vec<ShareConfig>,
         mut files: impl Iterator<Item = OwnedFd>,
-        broker: Arc<Broker>,
-        activity: Activity,
+        broker: Arc<BrokerClient>,
+        reporter: ChangeReporter,
     ) -> io::Result<Self> {
         let mut state = Self {
             views,
@@ -104,7 +104,7 @@ impl State {
             descriptors: Descriptors::new(),
             listings: Listings::default(),
             broker,
-            activity,
+            reporter,
             owner_uid: 0,
             owner_gid: 0,
             retrying: VecDeque::new(),
@@ -120,8 +120,8 @@ impl State {
                 let file = File::from(files.next().ok_or(Errno::BADF)?);
                 let meta = file.metadata()?;
                 let descriptors = &mut state.descriptors;
-                descriptors.insert(top_of(index), Arc::new(file), !share.readonly);
-                descriptors.pin(top_of(index));
+                descriptors.insert(share_top_id(index), Arc::new(file), !share.readonly);
+                descriptors.pin(share_top_id(index));
                 meta
             };
             tops.push(Node::new(index, Layer::Host, &meta, state.guest_ino(&meta)));
@@ -132,7 +132,7 @@ impl State {
 
     /// Forgets every node and listing, for a guest that mounts the file system again.
     pub(super) fn reset(&mut self) {
-        for id in self.nodes.inner_ids() {
+        for id in self.nodes.non_top_ids() {
             self.forget(id, u64::MAX);
         }
         self.listings = Listings::default();
@@ -170,7 +170,7 @@ impl State {
 
     /// Builds the path of `name` within its view. Returns `None` if a parent is forgotten or has no
     /// name, or if the parents form a loop.
-    fn path_of(&self, share: &ShareConfig, name: &Name) -> Option<PathBuf> {
+    fn path_of_name(&self, share: &ShareConfig, name: &Name) -> Option<PathBuf> {
         let mut names = vec![&name.1];
         let mut dir = name.0;
         while !self.nodes.is_top(dir) {
@@ -188,7 +188,10 @@ impl State {
 
     /// Returns the location that each of a node's names leads to now. Another file may have
     /// replaced the node there.
-    pub(super) fn places(&self, id: NodeId) -> io::Result<impl Iterator<Item = io::Result<Place>>> {
+    pub(super) fn locations(
+        &self,
+        id: NodeId,
+    ) -> io::Result<impl Iterator<Item = io::Result<Location>>> {
         let node = self.nodes.get(id)?;
         let share = self.share_of(id)?;
         let index = share.view.ok_or(Errno::STALE)?;
@@ -197,10 +200,10 @@ impl State {
         let named = node
             .names
             .iter()
-            .filter_map(|name| self.path_of(share, name));
+            .filter_map(|name| self.path_of_name(share, name));
         Ok(top.into_iter().chain(named).filter_map(move |path| {
             let entry = view.find(&path).transpose()?;
-            Some(entry.map(|entry| Place {
+            Some(entry.map(|entry| Location {
                 share: node.share,
                 view: index,
                 path,
@@ -211,41 +214,41 @@ impl State {
 
     /// Returns a node's location, and rebinds the node if its file has moved to another inode.
     /// Fails with `ESTALE` if none of its names leads to it any more.
-    pub(super) fn locate(&mut self, id: NodeId) -> io::Result<Place> {
+    pub(super) fn locate(&mut self, id: NodeId) -> io::Result<Location> {
         let node = self.nodes.get(id)?;
         let mut other = None;
-        for place in self.places(id)? {
-            let place = place?;
-            if node.is_backed_by(&place.entry) {
-                return Ok(place);
+        for location in self.locations(id)? {
+            let location = location?;
+            if node.is_backed_by(&location.entry) {
+                return Ok(location);
             }
-            other = Some(place);
+            other = Some(location);
         }
-        let place = other.filter(|place| self.should_rebind(id, node, &place.entry));
-        let place = place.ok_or(Errno::STALE)?;
-        self.rebind(id, &place.entry)?;
-        Ok(place)
+        let location = other.filter(|location| self.should_rebind(id, node, &location.entry));
+        let location = location.ok_or(Errno::STALE)?;
+        self.rebind(id, &location.entry)?;
+        Ok(location)
     }
 
     /// Like [`locate`](Self::locate), but returns `None` for a file that is reachable only through
     /// its descriptor.
-    pub(super) fn locate_if_named(&mut self, id: NodeId) -> io::Result<Option<Place>> {
+    pub(super) fn locate_if_named(&mut self, id: NodeId) -> io::Result<Option<Location>> {
         match self.locate(id) {
-            Err(error) if is(&error, Errno::STALE) && self.descriptors.has(id) => Ok(None),
+            Err(error) if is_errno(&error, Errno::STALE) && self.descriptors.has(id) => Ok(None),
             other => other.map(Some),
         }
     }
 
     /// Returns whether a node should be rebound to `entry`, which now has the node's name.
     fn should_rebind(&self, id: NodeId, node: &Node, entry: &Entry) -> bool {
-        if !node.has_format(entry) || node.names.len() > 1 {
+        if !node.has_file_type(entry) || node.names.len() > 1 {
             return false;
         }
         // A change of layer keeps the file's identity: it was copied up, applied or discarded.
         if node.backing.layer != entry.layer || self.nodes.is_top(id) {
             return true;
         }
-        match node.format {
+        match node.file_type {
             // The host saved the file by renaming over it. Keeping the node keeps the guest's
             // watches.
             FileType::RegularFile => node.opens == 0 && !self.descriptors.has(id),
@@ -272,28 +275,28 @@ impl State {
 
     /// Returns a directory's location. The first call for a node also follows the references of the
     /// guarded files in it.
-    pub(super) fn enter(&mut self, id: NodeId) -> io::Result<Place> {
-        let place = self.locate(id)?;
-        if !place.entry.meta.is_dir() {
+    pub(super) fn locate_dir(&mut self, id: NodeId) -> io::Result<Location> {
+        let location = self.locate(id)?;
+        if !location.entry.meta.is_dir() {
             return fail(Errno::NOTDIR);
         }
-        if self.nodes.get(id)?.followed.is_some() {
-            return Ok(place);
+        if self.nodes.get(id)?.followed_at.is_some() {
+            return Ok(location);
         }
-        self.follow_ancestors(id, &place, Duration::MAX)?;
+        self.follow_ancestors(id, &location, Duration::MAX)?;
         self.locate(id)
     }
 
     /// Fails with `EROFS` if a node's share is read-only. Otherwise follows references, so that the
     /// rules are up to date for a write.
-    pub(super) fn before_change(&mut self, id: NodeId) -> io::Result<()> {
+    pub(super) fn prepare_for_change(&mut self, id: NodeId) -> io::Result<()> {
         if id == super::wire::ROOT || self.share_of(id)?.readonly {
             return fail(Errno::ROFS);
         }
         match self.locate_if_named(id)? {
-            Some(place) => {
-                self.view_mut(place.view)?.follow_everywhere()?;
-                self.follow_ancestors(id, &place, FOLLOW_INTERVAL)
+            Some(location) => {
+                self.view_mut(location.view)?.follow_all_references()?;
+                self.follow_ancestors(id, &location, FOLLOW_INTERVAL)
             }
             None => Ok(()),
         }
@@ -304,20 +307,23 @@ impl State {
     fn follow_ancestors(
         &mut self,
         id: NodeId,
-        place: &Place,
+        location: &Location,
         interval: Duration,
     ) -> io::Result<()> {
         let mut current = Some(id);
         let mut due_dirs = Vec::new();
         let mut due_nodes = Vec::new();
         let mut is_due = true;
-        for path in place.path.ancestors() {
+        for path in location.path.ancestors() {
             // The directories above the top of a volume have no nodes. They are due if the top is.
             if let Some(id) = current
                 && let Ok(node) = self.nodes.get(id)
             {
-                let is_dir = node.format == FileType::Directory || node.names.is_empty();
-                is_due = is_dir && node.followed.is_none_or(|time| time.elapsed() > interval);
+                let is_dir = node.file_type == FileType::Directory || node.names.is_empty();
+                is_due = is_dir
+                    && node
+                        .followed_at
+                        .is_none_or(|time| time.elapsed() > interval);
                 if is_due {
                     due_nodes.push(id);
                 }
@@ -328,22 +334,26 @@ impl State {
             }
         }
 
-        let view = self.view_mut(place.view)?;
+        let view = self.view_mut(location.view)?;
         for dir in due_dirs.into_iter().rev() {
-            view.follow(dir)?;
+            view.follow_references(dir)?;
         }
         for id in due_nodes {
-            self.nodes.get_mut(id)?.followed = Some(Instant::now());
+            self.nodes.get_mut(id)?.followed_at = Some(Instant::now());
         }
         Ok(())
     }
 
     /// Returns the node for `name`, creating it if necessary, and adds one to its lookup count.
-    pub(super) fn remember(&mut self, name: Name, place: &Place) -> io::Result<NodeId> {
-        let entry = &place.entry;
+    pub(super) fn node_for_lookup(
+        &mut self,
+        name: Name,
+        location: &Location,
+    ) -> io::Result<NodeId> {
+        let entry = &location.entry;
         let has_links =
             entry.meta.nlink() > 1 && !entry.meta.is_dir() && !entry.is_guarded_original();
-        let id = match self.nodes.named(&name) {
+        let id = match self.nodes.find_by_name(&name) {
             Some(id) if self.nodes.get(id)?.is_backed_by(entry) => id,
             Some(id) if self.should_rebind(id, self.nodes.get(id)?, entry) => {
                 self.rebind(id, entry)?;
@@ -352,17 +362,17 @@ impl State {
             _ => {
                 self.nodes.check_room()?;
                 let known = if has_links {
-                    self.node_of_other_link(place)
+                    self.node_of_other_link(location)
                 } else {
                     None
                 };
-                let id = known.unwrap_or_else(|| self.add_node(place));
+                let id = known.unwrap_or_else(|| self.add_node(location));
                 self.nodes.add_name(id, name);
                 id
             }
         };
         if has_links {
-            self.nodes.allow_links(id);
+            self.nodes.index_by_backing(id);
         }
         let node = self.nodes.get_mut(id)?;
         node.lookups = node.lookups.saturating_add(1);
@@ -371,23 +381,25 @@ impl State {
 
     /// Returns the existing node of another hard link to the file at `location`. Checks that the
     /// node's file still exists, because inode numbers are reused.
-    fn node_of_other_link(&self, place: &Place) -> Option<NodeId> {
-        let id = self.nodes.linked(place.share, Backing::of(&place.entry))?;
+    fn node_of_other_link(&self, location: &Location) -> Option<NodeId> {
+        let id = self
+            .nodes
+            .find_by_backing(location.share, Backing::of(&location.entry))?;
         let node = self.nodes.get(id).ok()?;
-        let mut others = self.places(id).ok()?.flatten();
+        let mut others = self.locations(id).ok()?.flatten();
         let alive = self.descriptors.has(id) || others.any(|other| node.is_backed_by(&other.entry));
-        (alive && node.is_backed_by(&place.entry)).then_some(id)
+        (alive && node.is_backed_by(&location.entry)).then_some(id)
     }
 
     /// Creates a node for `location`. For a directory that is not local, also asks the supervisor
     /// to watch it.
-    fn add_node(&mut self, place: &Place) -> NodeId {
-        let entry = &place.entry;
+    fn add_node(&mut self, location: &Location) -> NodeId {
+        let entry = &location.entry;
         let ino = self.guest_ino(entry.merged.as_ref().unwrap_or(&entry.meta));
         if entry.meta.is_dir() && entry.disposition != Disposition::Local {
-            self.broker.watch(place.view, &place.path);
+            self.broker.watch(location.view, &location.path);
         }
-        let node = Node::new(place.share, entry.layer, &entry.meta, ino);
+        let node = Node::new(location.share, entry.layer, &entry.meta, ino);
         self.nodes.insert(node)
     }
 
@@ -399,9 +411,9 @@ impl State {
         &mut self,
         id: NodeId,
         copy_content: bool,
-    ) -> io::Result<Option<Place>> {
-        self.before_change(id)?;
-        let Some(mut place) = self.locate_if_named(id)? else {
+    ) -> io::Result<Option<Location>> {
+        self.prepare_for_change(id)?;
+        let Some(mut location) = self.locate_if_named(id)? else {
             // A host inode may still have a name that the server does not know, and that name may
             // be guarded.
             let is_in_store = self.nodes.get(id)?.backing.layer != Layer::Host;
@@ -411,19 +423,19 @@ impl State {
             return if safe { Ok(None) } else { fail(Errno::STALE) };
         };
 
-        Layer::for_writes(place.entry.disposition)?;
-        self.note_change(&place, true)?;
-        let view = self.view(place.view)?;
-        if place.entry.is_guarded_original() {
-            view.copy_up(&place.path, &place.entry, copy_content)?;
-        } else if let Some(names) = self.names_if_linked_elsewhere(id, &place)? {
-            view.unshare(&names, &place.entry, copy_content)?;
+        Layer::for_writes(location.entry.disposition)?;
+        self.report_change(&location, true)?;
+        let view = self.view(location.view)?;
+        if location.entry.is_guarded_original() {
+            view.copy_up(&location.path, &location.entry, copy_content)?;
+        } else if let Some(names) = self.names_if_linked_elsewhere(id, &location)? {
+            view.break_hard_links(&names, &location.entry, copy_content)?;
         } else {
-            return Ok(Some(place));
+            return Ok(Some(location));
         }
-        place.entry = view.get(&place.path)?;
-        self.rebind(id, &place.entry)?;
-        Ok(Some(place))
+        location.entry = view.get(&location.path)?;
+        self.rebind(id, &location.entry)?;
+        Ok(Some(location))
     }
 
     /// Returns the known names of a shared file, if it also has other hard links. Those may be
@@ -431,7 +443,7 @@ impl State {
     fn names_if_linked_elsewhere(
         &self,
         id: NodeId,
-        location: &Place,
+        location: &Location,
     ) -> io::Result<Option<Vec<PathBuf>>> {
         let node = self.nodes.get(id)?;
         let meta = &location.entry.meta;
@@ -439,17 +451,17 @@ impl State {
             return Ok(None);
         }
         let is_writable_name =
-            |link: &Place| node.is_backed_by(&link.entry) && !link.entry.is_guarded_original();
-        let places = self.places(id)?.flatten().filter(is_writable_name);
-        let names: Vec<_> = places.map(|place| place.path).collect();
+            |link: &Location| node.is_backed_by(&link.entry) && !link.entry.is_guarded_original();
+        let locations = self.locations(id)?.flatten().filter(is_writable_name);
+        let names: Vec<_> = locations.map(|location| location.path).collect();
         Ok(((names.len() as u64) < meta.nlink()).then_some(names))
     }
 
     /// Reports a change by the guest to the supervisor. `existed` is false if the guest is creating
     /// the path.
-    pub(super) fn note_change(&mut self, place: &Place, existed: bool) -> io::Result<()> {
-        let view = self.views.get(place.view).ok_or(Errno::IO)?;
-        self.activity.record(view, place, existed);
+    pub(super) fn report_change(&mut self, location: &Location, existed: bool) -> io::Result<()> {
+        let view = self.views.get(location.view).ok_or(Errno::IO)?;
+        self.reporter.record(view, location, existed);
         Ok(())
     }
 }

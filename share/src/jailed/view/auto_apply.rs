@@ -15,7 +15,7 @@ use tracing::debug;
 
 use super::ServedView;
 use super::harmless::is_harmless;
-use crate::common::disk::{Draft, MAX_TEXT_BYTES, SAFE_MODE, Version, fail, is, parent};
+use crate::common::disk::{MAX_TEXT_BYTES, SAFE_MODE, TempFile, Version, fail, is_errno, parent};
 use crate::common::git::{self, Config, Edit};
 use crate::common::view::{Entry, Layer};
 
@@ -45,7 +45,7 @@ impl ServedView {
 
     /// Applies the harmless part of the held file at `path`, which the guest has finished writing.
     /// If this fails, the file stays held.
-    pub(crate) fn land_if_harmless(&mut self, path: &Path) -> io::Result<()> {
+    pub(crate) fn auto_apply(&mut self, path: &Path) -> io::Result<()> {
         let entry = self.get(path)?;
         if entry.layer != Layer::Held {
             return Ok(());
@@ -59,15 +59,15 @@ impl ServedView {
 
     /// Returns whether a guarded host file can be removed without review, because creating it would
     /// not have needed one.
-    pub(super) fn may_remove_at_once(&self, path: &Path, entry: &Entry) -> bool {
+    pub(super) fn may_remove_without_review(&self, path: &Path, entry: &Entry) -> bool {
         if entry.layer != Layer::Host {
             return false;
         }
         match self.sole_hold_reason(entry) {
-            Some(Reason::GitConfig) => self.has_only_own_keys(path),
+            Some(Reason::GitConfig) => self.is_harmless_guest_config(path),
             // Without its own `.git` file the workspace would no longer be a checkout.
             Some(Reason::GitPointer) if path != Path::new(".git") => {
-                let text = self.host.text(path);
+                let text = self.host.read_small_file(path);
                 text.is_some_and(|text| self.is_harmless_pointer(path, &text))
             }
             _ => false,
@@ -76,22 +76,29 @@ impl ServedView {
 
     /// Returns whether the host's file at `old` is a config that the guest created, and could also
     /// create at `new` without review.
-    pub(super) fn is_own_config(&self, old: &Path, new: &Path) -> io::Result<bool> {
+    pub(super) fn is_guest_config(&self, old: &Path, new: &Path) -> io::Result<bool> {
         let decision = self.rules.decide(new, false);
-        let config = self.host.text(old).and_then(|text| Config::parse(&text));
-        Ok(self.has_only_own_keys(old)
+        let config = self
+            .host
+            .read_small_file(old)
+            .and_then(|text| Config::parse(&text));
+        Ok(self.is_harmless_guest_config(old)
             && decision.reason == Some(Reason::GitConfig)
             && config.is_some_and(|config| config.last("core", "worktree").is_none())
-            && !self.store(Layer::Held)?.is_marked(old)?)
+            && !self.store(Layer::Held)?.has_whiteout(old)?)
     }
 
     /// Returns whether the guest created the host's config at `path`, and it still has only
     /// harmless keys.
-    fn has_only_own_keys(&self, path: &Path) -> bool {
-        if !self.own_configs.contains(path) {
+    fn is_harmless_guest_config(&self, path: &Path) -> bool {
+        if !self.guest_configs.contains(path) {
             return false;
         }
-        let Some(config) = self.host.text(path).and_then(|text| Config::parse(&text)) else {
+        let Some(config) = self
+            .host
+            .read_small_file(path)
+            .and_then(|text| Config::parse(&text))
+        else {
             return false;
         };
         let empty = Config::default();
@@ -110,11 +117,11 @@ impl ServedView {
         let store = self.store(Layer::Held)?;
         let parse = |text: &[u8]| Config::parse(text).ok_or(Errno::INVAL);
         let guest = parse(&store.tree.read(path, MAX_TEXT_BYTES)?)?;
-        let mark = store.mark(path);
-        let base = parse(mark.as_ref().map_or(&[], |mark| &mark.text))?;
+        let whiteout = store.whiteout(path);
+        let base = parse(whiteout.as_ref().map_or(&[], |whiteout| &whiteout.text))?;
 
         // Update the file as git does: create the lock file, write it, and rename it into place.
-        let lock = git::lock_name(path);
+        let lock = git::lock_path(path);
         let host_mode = self
             .host
             .stat(path)?
@@ -124,7 +131,7 @@ impl ServedView {
             let on_host = self.host.stat(path)?;
             let host = match &on_host {
                 Some(_) => parse(&self.host.read(path, MAX_TEXT_BYTES)?)?,
-                None if mark.is_none() => Config::default(),
+                None if whiteout.is_none() => Config::default(),
                 None => return fail(Errno::NOENT),
             };
 
@@ -176,13 +183,18 @@ impl ServedView {
             // The keys that are still held are now relative to the edited config.
             let base = base.edited(&edits).ok_or(Errno::INVAL)?;
             let version = Version::of_text(base.text(), host_mode);
-            store.mark_as(path, version, base.text())?.set()?;
+            store
+                .prepare_whiteout(path, version, base.text())?
+                .commit()?;
         }
 
         if is_new && !edits.is_empty() {
-            self.own_configs.insert(path.into());
+            self.guest_configs.insert(path.into());
         }
-        for edit in edits.iter().filter(|edit| edit.key.is("core", "worktree")) {
+        for edit in edits
+            .iter()
+            .filter(|edit| edit.key.is_named("core", "worktree"))
+        {
             if let Some(checkout) = self.submodule_checkout(path, edit) {
                 self.rules.follow(&checkout, Followed::Way);
             }
@@ -193,7 +205,7 @@ impl ServedView {
     /// Returns whether `edit` may be applied without review to `host`, which is the config at
     /// `path`.
     fn is_harmless_edit(&self, path: &Path, edit: &Edit, host: &Config) -> bool {
-        if edit.key.is("core", "worktree") {
+        if edit.key.is_named("core", "worktree") {
             return self.has_room_to_follow() && self.submodule_checkout(path, edit).is_some();
         }
         is_harmless(edit, host)
@@ -210,7 +222,7 @@ impl ServedView {
         if !config.starts_with(superproject.join(".git/modules")) {
             return None;
         }
-        let target = self.absolute_target(parent(config), git::path_of(value))?;
+        let target = self.absolute_target(parent(config), git::path_from_bytes(value))?;
         let target = target.strip_prefix(&self.config.path).ok()?;
 
         let scope = self.rules.scope(target, Kind::Directory);
@@ -221,7 +233,7 @@ impl ServedView {
         let opened = self.host.open(target, OFlags::PATH);
         let is_dir_or_missing = match opened.and_then(|file| file.metadata()) {
             Ok(meta) => meta.is_dir(),
-            Err(error) => is(&error, Errno::NOENT),
+            Err(error) => is_errno(&error, Errno::NOENT),
         };
         (is_ordinary && is_dir_or_missing).then(|| target.into())
     }
@@ -231,7 +243,7 @@ impl ServedView {
     fn auto_apply_pointer(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         let store = self.store(Layer::Held)?;
         let text = store.tree.read(path, MAX_TEXT_BYTES)?;
-        let base = store.mark(path).map(|mark| mark.base);
+        let base = store.whiteout(path).map(|whiteout| whiteout.base);
         let on_host = Version::at(&self.host, path)?;
         if on_host != base
             || base.is_some_and(|base| !base.is_regular() || path == Path::new(".git"))
@@ -260,9 +272,9 @@ impl ServedView {
             }
         }
 
-        let draft = Draft::new(&self.host, parent(path));
-        draft.write(&text, mode & 0o666)?;
-        draft.publish(&self.host, path)?;
+        let temp_file = TempFile::new(&self.host, parent(path));
+        temp_file.write(&text, mode & 0o666)?;
+        temp_file.persist(&self.host, path)?;
         self.drop_held_copy(path)?;
 
         debug!(?path, "applied a harmless git pointer file");
@@ -286,7 +298,7 @@ impl ServedView {
             return in_worktree_dir && line == b"../.." && self.is_git_dir(parent(parent(dir)));
         }
         if path.ends_with("gitdir") {
-            let target = self.absolute_target(dir, git::path_of(line));
+            let target = self.absolute_target(dir, git::path_from_bytes(line));
             let inside =
                 |t: PathBuf| t.ends_with(".git") && t.starts_with(&self.config.git.workspace);
             return in_worktree_dir && target.is_some_and(inside);
@@ -296,7 +308,9 @@ impl ServedView {
             return false;
         }
         let target = line.strip_prefix(b"gitdir: ");
-        let Some(target) = target.and_then(|to| self.absolute_target(dir, git::path_of(to))) else {
+        let Some(target) =
+            target.and_then(|to| self.absolute_target(dir, git::path_from_bytes(to)))
+        else {
             return false;
         };
         let outer = self.config.git.outer.as_ref();
@@ -342,7 +356,7 @@ impl ServedView {
     /// again.
     fn drop_held_copy(&self, path: &Path) -> io::Result<()> {
         let store = self.store(Layer::Held)?;
-        store.unmark(path)?;
+        store.remove_whiteout(path)?;
         store.tree.remove(path, false)
     }
 }

@@ -9,8 +9,10 @@ use rustix::io::Errno;
 use tracing::debug;
 
 use super::ServedView;
-use crate::common::disk::{Draft, PendingMark, Root, SAFE_MODE, fail, is, parent};
-use crate::common::messages::{Change, Target};
+use crate::common::disk::{
+    PendingWhiteout, RootDir, SAFE_MODE, TempFile, fail, is_errno, kind_of, parent,
+};
+use crate::common::messages::{MetadataChange, Target};
 use crate::common::view::{Entry, Layer};
 
 impl ServedView {
@@ -23,7 +25,7 @@ impl ServedView {
     /// layer.
     pub(super) fn prepare_layer(&self, path: &Path, kind: Kind) -> io::Result<Layer> {
         let layer = self.layer_for(path, kind)?;
-        self.make_way(layer, parent(path))?;
+        self.create_dirs_in_layer(layer, parent(path))?;
         Ok(layer)
     }
 
@@ -33,11 +35,12 @@ impl ServedView {
     /// A file that takes its name cannot be created on the host, so that file is held.
     fn layer_for(&self, path: &Path, kind: Kind) -> io::Result<Layer> {
         let layer = Layer::for_writes(self.disposition(path, kind))?;
-        if let (Layer::Host, Some(held)) = (layer, &self.held)
+        if layer == Layer::Host
+            && let Some(held) = &self.held
             && kind != Kind::Directory
             && self.host.has_dir(path)?
             && self.disposition(path, Kind::Directory) == Disposition::Share
-            && held.is_marked(path)?
+            && held.has_whiteout(path)?
         {
             return Ok(Layer::Held);
         }
@@ -46,7 +49,7 @@ impl ServedView {
 
     /// Creates `dir` and its parents in `layer`, where they are missing. The guest must already see
     /// `dir`.
-    pub(super) fn make_way(&self, layer: Layer, dir: &Path) -> io::Result<()> {
+    pub(super) fn create_dirs_in_layer(&self, layer: Layer, dir: &Path) -> io::Result<()> {
         let root = self.root(layer)?;
         let mut missing = Vec::new();
         for ancestor in dir.ancestors() {
@@ -57,7 +60,7 @@ impl ServedView {
         }
         for (path, meta) in missing.into_iter().rev() {
             match root.make_dir(path, (meta.mode() & SAFE_MODE) | 0o700) {
-                Err(error) if is(&error, Errno::EXIST) => {}
+                Err(error) if is_errno(&error, Errno::EXIST) => {}
                 other => other?,
             }
         }
@@ -70,14 +73,14 @@ impl ServedView {
         &self,
         path: &Path,
         kind: Kind,
-        make: impl FnOnce(&Root) -> io::Result<T>,
+        make: impl FnOnce(&RootDir) -> io::Result<T>,
     ) -> io::Result<T> {
         if self.find(path)?.is_some() {
             return fail(Errno::EXIST);
         }
         let layer = self.prepare_layer(path, kind)?;
         if layer != Layer::Host {
-            self.root(layer)?.prune(path)?;
+            self.root(layer)?.remove_empty_dirs(path)?;
         }
         make(self.root(layer)?)
     }
@@ -89,11 +92,11 @@ impl ServedView {
             match (created, &self.held) {
                 // The guest removed this shared directory, but guarded files kept it on the host.
                 (Err(error), Some(held))
-                    if is(&error, Errno::EXIST)
+                    if is_errno(&error, Errno::EXIST)
                         && root.has_dir(path)?
-                        && held.is_marked(path)? =>
+                        && held.has_whiteout(path)? =>
                 {
-                    held.unmark(path)
+                    held.remove_whiteout(path)
                 }
                 (created, _) => created,
             }
@@ -103,7 +106,7 @@ impl ServedView {
     /// Creates `to` as a hard link to `from`. Fails with `EXDEV` unless `source` is already in the
     /// layer that takes the writes of both names.
     pub(crate) fn link(&self, from: &Path, source: &Entry, to: &Path) -> io::Result<()> {
-        let kind = crate::common::disk::kind_of(&source.meta);
+        let kind = kind_of(&source.meta);
         if self.layer_for(to, kind)? != source.layer || source.is_guarded_original() {
             return fail(Errno::XDEV);
         }
@@ -112,21 +115,25 @@ impl ServedView {
 
     /// Prepares a whiteout for the host's entry at `path`. Returns `None` if no host entry is part
     /// of `entry`.
-    pub(super) fn cover(&self, path: &Path, entry: &Entry) -> io::Result<Option<PendingMark<'_>>> {
+    pub(super) fn prepare_whiteout_for(
+        &self,
+        path: &Path,
+        entry: &Entry,
+    ) -> io::Result<Option<PendingWhiteout<'_>>> {
         let meta = match &entry.merged {
             Some(meta) => meta,
             None if entry.layer == Layer::Host => &entry.meta,
             None => return Ok(None),
         };
-        let mark = match entry.disposition {
-            Disposition::Local => self.store(Layer::Local)?.mark_only(path),
+        let whiteout = match entry.disposition {
+            Disposition::Local => self.store(Layer::Local)?.prepare_empty_whiteout(path),
             _ => {
                 let is_config = entry.scope.guard() == Some(Reason::GitConfig);
                 let store = self.store(Layer::Held)?;
-                store.mark_host(&self.host, path, meta, is_config)
+                store.prepare_host_whiteout(&self.host, path, meta, is_config)
             }
         };
-        mark.map(Some)
+        whiteout.map(Some)
     }
 
     /// Copies a guarded host entry into its store, so that the guest can change the copy. If
@@ -134,44 +141,45 @@ impl ServedView {
     pub(crate) fn copy_up(&self, path: &Path, entry: &Entry, copy_content: bool) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         if entry.meta.is_dir() {
-            return self.make_way(layer, path);
+            return self.create_dirs_in_layer(layer, path);
         }
+
         let store = self.store(layer)?;
-        self.make_way(layer, parent(path))?;
-        let mark = self.cover(path, entry)?;
-        let draft = store.draft();
-        draft.copy(&self.host, path, &entry.meta, copy_content)?;
+        self.create_dirs_in_layer(layer, parent(path))?;
+        let whiteout = self.prepare_whiteout_for(path, entry)?;
+        let temp_file = store.temp_file();
+        temp_file.copy(&self.host, path, &entry.meta, copy_content)?;
         // The copy goes first, so that a crash here leaves a conflict. With the whiteout first, a
         // crash would leave a deletion.
-        draft.publish(&store.tree, path)?;
-        self.keep_times(layer, path, entry);
-        mark.map_or(Ok(()), PendingMark::set)
+        temp_file.persist(&store.tree, path)?;
+        self.copy_times(layer, path, entry);
+        whiteout.map_or(Ok(()), PendingWhiteout::commit)
     }
 
     /// Replaces a shared file with a copy under each of `names`, so that writes do not reach the
     /// file's other hard links.
-    pub(crate) fn unshare(
+    pub(crate) fn break_hard_links(
         &self,
         names: &[PathBuf],
         entry: &Entry,
         copy_content: bool,
     ) -> io::Result<()> {
         let (first, others) = names.split_first().ok_or(Errno::STALE)?;
-        let copy = Draft::new(&self.host, parent(first));
+        let copy = TempFile::new(&self.host, parent(first));
         copy.copy(&self.host, first, &entry.meta, copy_content)?;
         for other in others {
-            let link = Draft::new(&self.host, parent(other));
+            let link = TempFile::new(&self.host, parent(other));
             self.host.link(copy.path(), link.path())?;
-            link.publish(&self.host, other)?;
+            link.persist(&self.host, other)?;
         }
-        copy.publish(&self.host, first)?;
-        self.keep_times(Layer::Host, first, entry);
+        copy.persist(&self.host, first)?;
+        self.copy_times(Layer::Host, first, entry);
         Ok(())
     }
 
     /// Gives `copy` the times of `original`. A failure is only logged, because a copy with later
     /// times is still usable.
-    pub(super) fn keep_times(&self, layer: Layer, copy: &Path, original: &Entry) {
+    pub(super) fn copy_times(&self, layer: Layer, copy: &Path, original: &Entry) {
         let meta = &original.meta;
         let times = [
             (meta.atime(), meta.atime_nsec()),
@@ -180,7 +188,7 @@ impl ServedView {
         let set_times = || {
             let ino = self.root(layer)?.stat(copy)?.ok_or(Errno::NOENT)?.ino();
             let target = Target::new(self.index, layer, copy, ino);
-            self.broker.change(target, Change::Times(times))
+            self.broker.change(target, MetadataChange::Times(times))
         };
         if let Err(error) = set_times() {
             debug!(%error, path = ?copy, "cannot give a copy the times of its original");
@@ -193,12 +201,12 @@ impl ServedView {
         if entry.meta.is_dir() {
             return self.remove_dir(path, entry, layer);
         }
-        if layer == Layer::Host || self.may_remove_at_once(path, entry) {
-            self.own_configs.remove(path);
+        if layer == Layer::Host || self.may_remove_without_review(path, entry) {
+            self.guest_configs.remove(path);
             return self.host.remove(path, false);
         }
-        match self.cover(path, entry)? {
-            Some(mark) => mark.set(),
+        match self.prepare_whiteout_for(path, entry)? {
+            Some(whiteout) => whiteout.commit(),
             None => self.root(layer)?.remove(path, false),
         }
     }
@@ -215,19 +223,19 @@ impl ServedView {
             match self.host.remove(path, true) {
                 Ok(()) => removed = true,
                 // The remaining entries are hidden, or their removal is held.
-                Err(error) if is(&error, Errno::NOTEMPTY) && self.held.is_some() => {}
+                Err(error) if is_errno(&error, Errno::NOTEMPTY) && self.held.is_some() => {}
                 Err(error) => return Err(error),
             }
         }
-        if !removed && let Some(mark) = self.cover(path, entry)? {
-            mark.set()?;
+        if !removed && let Some(whiteout) = self.prepare_whiteout_for(path, entry)? {
+            whiteout.commit()?;
             if layer == Layer::Local {
-                self.store(layer)?.unmark_entries(path)?;
+                self.store(layer)?.remove_whiteouts_in(path)?;
             }
         }
 
         for (_, store) in self.stores() {
-            store.tree.prune(path)?;
+            store.tree.remove_empty_dirs(path)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use belljar_policy::paths::Disposition::Hide;
 use rustix::io::Errno;
 
-use crate::testing::{Guest, Site};
+use crate::testing::{Fixture, Guest};
 use crate::{Error, prepare};
 
 /// Appends `text` to `.git/config` in the guest, the way git would.
@@ -13,12 +13,15 @@ fn add_config(guest: &Guest, text: &str) {
 
 /// Writes each path, and checks that all are held.
 #[track_caller]
-fn assert_held(site: &Site, guest: &Guest, paths: &[&str]) {
+fn assert_held(fixture: &Fixture, guest: &Guest, paths: &[&str]) {
     for path in paths {
         guest.put(path, "planted");
-        assert_ne!(site.read(path).as_deref(), Some("planted"), "{path}");
+        assert_ne!(fixture.read(path).as_deref(), Some("planted"), "{path}");
         assert!(
-            site.changes().iter().any(|change| change.ends_with(path)),
+            fixture
+                .changes()
+                .iter()
+                .any(|change| change.ends_with(path)),
             "{path}"
         );
     }
@@ -27,53 +30,56 @@ fn assert_held(site: &Site, guest: &Guest, paths: &[&str]) {
 /// Harmless keys reach the host even while other keys of the same file are held.
 #[test]
 fn harmless_keys_apply_at_once() {
-    let site = Site::new(&[]).committed();
-    site.git(".", "remote add origin /nowhere");
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).committed();
+    fixture.git(".", "remote add origin /nowhere");
+    let guest = fixture.start();
     add_config(&guest, "[user]\n\tname = A\n");
     assert_eq!(
-        (site.git(".", "config --local user.name"), site.changes()),
+        (
+            fixture.git(".", "config --local user.name"),
+            fixture.changes()
+        ),
         ("A".into(), vec![])
     );
 
     add_config(&guest, "[core]\n\tfsmonitor = evil\n");
     add_config(&guest, "[branch \"t\"]\n\tremote = origin\n");
-    assert_eq!(site.git(".", "config branch.t.remote"), "origin");
-    assert!(!site.read(".git/config").unwrap().contains("evil"));
+    assert_eq!(fixture.git(".", "config branch.t.remote"), "origin");
+    assert!(!fixture.read(".git/config").unwrap().contains("evil"));
     assert!(guest.read(".git/config").unwrap().contains("evil"));
-    assert_eq!(site.changes(), ["modified .git/config"]);
+    assert_eq!(fixture.changes(), ["modified .git/config"]);
 }
 
 #[test]
 fn host_config_lock_is_untouched() {
-    let site = Site::new(&[]).committed();
-    site.put(".git/config.lock", "host");
-    site.start().write(".git/config.lock", "evil").unwrap();
-    assert_eq!(site.read(".git/config.lock").unwrap(), "host");
+    let fixture = Fixture::new(&[]).committed();
+    fixture.put(".git/config.lock", "host");
+    fixture.start().write(".git/config.lock", "evil").unwrap();
+    assert_eq!(fixture.read(".git/config.lock").unwrap(), "host");
 }
 
 /// A key that both sides changed is a conflict.
 #[test]
 fn apply_merges_config_by_key() {
-    let site = Site::new(&[]).committed();
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).committed();
+    let guest = fixture.start();
     add_config(&guest, "[alias]\n\tst = status\n");
-    site.git(".", "config core.editor vi");
-    site.apply(&[]).unwrap();
+    fixture.git(".", "config core.editor vi");
+    fixture.apply(&[]).unwrap();
     assert_eq!(
-        site.git(".", "config --get-regexp ^(alias|core.editor)"),
+        fixture.git(".", "config --get-regexp ^(alias|core.editor)"),
         "core.editor vi\nalias.st status"
     );
 
     add_config(&guest, "[core]\n\tpager = a\n");
-    site.git(".", "config core.pager b");
-    let error = site.apply(&[]).unwrap_err().to_string();
+    fixture.git(".", "config core.pager b");
+    let error = fixture.apply(&[]).unwrap_err().to_string();
     assert!(error.contains("the host changed core.pager too"), "{error}");
 }
 
 #[test]
 fn referenced_paths_are_held() {
-    let site = Site::new(&[
+    let fixture = Fixture::new(&[
         (
             "team.config",
             "[includeIf \"onbranch:x\"]\npath = deep/more.config\n",
@@ -89,11 +95,11 @@ fn referenced_paths_are_held() {
         ("sub/.vscode/tasks.json@", "../tasks.json"),
     ])
     .committed();
-    site.git(".", "config include.path ../team.config");
-    site.put(".git/hooks/pre-push@", "../../scripts/push");
-    let guest = site.start();
+    fixture.git(".", "config include.path ../team.config");
+    fixture.put(".git/hooks/pre-push@", "../../scripts/push");
+    let guest = fixture.start();
     guest.symlink("tools", "elsewhere").unwrap();
-    assert_eq!(site.changes(), ["added tools"]);
+    assert_eq!(fixture.changes(), ["added tools"]);
     guest.unlink("tools").unwrap();
     let paths = [
         "team.config",
@@ -106,22 +112,22 @@ fn referenced_paths_are_held() {
         "sub/tasks.json",
         "far",
     ];
-    assert_held(&site, &guest, &paths);
+    assert_held(&fixture, &guest, &paths);
     guest.put("other", "x");
     guest.rename("other", "hop").unwrap();
-    assert!(site.path("hop").is_symlink());
+    assert!(fixture.path("hop").is_symlink());
     guest.put("bin/other", "shared");
-    assert_eq!(site.read("bin/other").unwrap(), "shared");
+    assert_eq!(fixture.read("bin/other").unwrap(), "shared");
 }
 
 /// The guest also cannot turn an ordinary directory into a repository.
 #[test]
 fn bare_repositories_are_guarded() {
-    let site = Site::new(&[]);
-    site.git(".", "init -q --bare bare");
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    fixture.git(".", "init -q --bare bare");
+    let guest = fixture.start();
     assert_held(
-        &site,
+        &fixture,
         &guest,
         &["fake/HEAD", "bare/config", "bare/hooks/update"],
     );
@@ -132,17 +138,17 @@ fn bare_repositories_are_guarded() {
 /// A pointer file is applied only if it points into a guarded git directory.
 #[test]
 fn only_harmless_pointers_apply() {
-    let site = Site::new(&[]).committed();
-    let guest = site.start();
-    let pointer = format!("gitdir: {}\n", site.path(".git/worktrees/w").display());
+    let fixture = Fixture::new(&[]).committed();
+    let guest = fixture.start();
+    let pointer = format!("gitdir: {}\n", fixture.path(".git/worktrees/w").display());
     guest.put(
         ".git/worktrees/w/gitdir",
-        site.path("w/.git\n").to_str().unwrap(),
+        fixture.path("w/.git\n").to_str().unwrap(),
     );
     guest.put("w/.git", &pointer);
     guest.put(".git/worktrees/w/commondir", "../..\n");
     assert_eq!(
-        (site.read("w/.git"), site.changes()),
+        (fixture.read("w/.git"), fixture.changes()),
         (Some(pointer), vec![])
     );
 
@@ -157,30 +163,30 @@ fn only_harmless_pointers_apply() {
     ];
     for (path, text) in pointers {
         guest.put(path, text);
-        assert_eq!(site.read(path), None, "{path}");
+        assert_eq!(fixture.read(path), None, "{path}");
     }
 }
 
 #[test]
 fn new_checkout_cannot_add_hooks() {
-    let site = Site::new(&[]).committed();
-    site.git(".", "config core.hooksPath checks");
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).committed();
+    fixture.git(".", "config core.hooksPath checks");
+    let guest = fixture.start();
     guest.put(".git/worktrees/w/HEAD", "ref: refs/heads/w\n");
     guest.put("early/checks/pre-commit", "planted");
     for checkout in ["early/.git", "late/.git"] {
         guest.put(checkout, "gitdir: ../.git/worktrees/w\n");
     }
-    assert_eq!(site.changes(), ["added early/.git"]);
-    assert_held(&site, &guest, &["late/checks/pre-commit"]);
+    assert_eq!(fixture.changes(), ["added early/.git"]);
+    assert_held(&fixture, &guest, &["late/checks/pre-commit"]);
 }
 
 /// `core.worktree` must name an ordinary directory, and the guest cannot replace that with a
 /// symlink.
 #[test]
 fn submodule_worktree_is_checked() {
-    let site = Site::new(&[]).committed();
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).committed();
+    let guest = fixture.start();
     for (name, checkout) in [
         ("a", "../../../sub"),
         ("b", "../../hooks"),
@@ -193,7 +199,7 @@ fn submodule_worktree_is_checked() {
     }
     guest.symlink("sub", ".git/hooks").unwrap();
     assert_eq!(
-        site.changes(),
+        fixture.changes(),
         [
             "added .git/modules/b/config",
             "added .git/modules/c/config",
@@ -205,8 +211,8 @@ fn submodule_worktree_is_checked() {
 /// Moving and removing a repository that the guest created leaves nothing held.
 #[test]
 fn guest_repository_moves_freely() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     guest.put("tmp/.git/hooks/a.sample", "");
     guest.put_locked(
         "tmp/.git/config",
@@ -214,42 +220,43 @@ fn guest_repository_moves_freely() {
     );
     guest.rename("tmp", "clone").unwrap();
     assert!(
-        site.read("clone/.git/config")
+        fixture
+            .read("clone/.git/config")
             .unwrap()
             .contains("example.com")
     );
     guest.remove_all("clone");
-    assert_eq!((site.snapshot().len(), site.changes()), (0, vec![]));
+    assert_eq!((fixture.snapshot().len(), fixture.changes()), (0, vec![]));
 }
 
 #[test]
 fn outer_git_dir_must_point_back() {
-    let mut site = Site::new(&[("../outside/other/", ""), ("../forged/", "")]).committed();
-    site.git(".", "worktree add -q ../linked");
-    site.git(".", "clone -q . ../super");
-    site.git(
+    let mut fixture = Fixture::new(&[("../outside/other/", ""), ("../forged/", "")]).committed();
+    fixture.git(".", "worktree add -q ../linked");
+    fixture.git(".", "clone -q . ../super");
+    fixture.git(
         "../super",
-        &format!("submodule add -q {} sub", site.path(".").display()),
+        &format!("submodule add -q {} sub", fixture.path(".").display()),
     );
-    site.put("../forged/.git", &site.read("../linked/.git").unwrap());
+    fixture.put("../forged/.git", &fixture.read("../linked/.git").unwrap());
     for (workspace, git_dir) in [
         ("../linked", Some(".git")),
         ("../super/sub", Some("../super/.git/modules/sub")),
         ("../forged", None),
     ] {
-        site.next_sandbox();
-        site.spec.workspace = Some(site.path(workspace));
-        let mut guest = site.start();
+        fixture.next_sandbox();
+        fixture.spec.workspace = Some(fixture.path(workspace));
+        let mut guest = fixture.start();
         let outer = guest.host.mounts().iter().find(|mount| mount.name == "git");
         assert_eq!(
             outer.map(|mount| mount.target.clone()),
-            git_dir.map(|dir| site.path(dir))
+            git_dir.map(|dir| fixture.path(dir))
         );
         if let Some(dir) = git_dir {
             guest.switch_to("git");
             guest.put("hooks/pre-commit", "planted");
-            let hook = site.path(dir).join("hooks/pre-commit");
-            assert_eq!(site.changes(), [format!("added {}", hook.display())]);
+            let hook = fixture.path(dir).join("hooks/pre-commit");
+            assert_eq!(fixture.changes(), [format!("added {}", hook.display())]);
             assert!(!hook.exists());
         }
     }
@@ -258,28 +265,28 @@ fn outer_git_dir_must_point_back() {
 /// The check works with every index format.
 #[test]
 fn hiding_tracked_file_is_refused() {
-    let site = Site::new(&[("d/a", ""), ("d/key.pem", "")])
+    let fixture = Fixture::new(&[("d/a", ""), ("d/key.pem", "")])
         .committed()
         .rule(Hide, "*.pem");
     for format in ["--index-version 2", "--index-version 4", "--split-index"] {
-        site.git(".", &format!("update-index {format}"));
-        let error = prepare(site.spec.clone()).unwrap_err();
+        fixture.git(".", &format!("update-index {format}"));
+        let error = prepare(fixture.spec.clone()).unwrap_err();
         assert!(
             matches!(&error, Error::HidesTrackedFile { path, .. } if path.ends_with("d/key.pem")),
             "{error}"
         );
     }
-    site.git(".", "update-index --no-split-index");
-    site.git(".", "rm -q --cached d/key.pem");
-    assert_eq!(site.start().read("d/key.pem"), Err(Errno::NOENT));
+    fixture.git(".", "update-index --no-split-index");
+    fixture.git(".", "rm -q --cached d/key.pem");
+    assert_eq!(fixture.start().read("d/key.pem"), Err(Errno::NOENT));
 }
 
 /// The guest cannot use modes or a huge config to stop the next run from following references.
 #[test]
 fn guarded_files_stay_readable() {
-    let site = Site::new(&[("deep/more.config", ""), ("plain/", "")]).committed();
-    site.git(".", "config include.path ../deep/more.config");
-    let guest = site.start();
+    let fixture = Fixture::new(&[("deep/more.config", ""), ("plain/", "")]).committed();
+    fixture.git(".", "config include.path ../deep/more.config");
+    let guest = fixture.start();
     for (dir, mode) in [(".git/hooks", 0o500), ("deep", 0o500), ("plain", 0)] {
         let node = guest.node(dir).unwrap();
         guest.chmod(node, 0).unwrap();
@@ -287,7 +294,7 @@ fn guarded_files_stay_readable() {
         guest.chmod(node, 0o755).unwrap();
     }
     add_config(&guest, &format!("[user]\nname={}\n", "a".repeat(500_000)));
-    assert_eq!(site.changes(), ["modified .git/config"]);
+    assert_eq!(fixture.changes(), ["modified .git/config"]);
 }
 
 #[test]
@@ -298,8 +305,8 @@ fn oversized_config_fails_start() {
     let large = "#".repeat(2 << 20);
     let own = [&includes, &deep, &many, &large].map(|config| (".git/config", config));
     for (path, config) in own.into_iter().chain([(".git/modules/m/config", &large)]) {
-        let site = Site::new(&[(".git/HEAD", "ref: refs/heads/main\n"), (path, config)]);
-        let error = format!("{:?}", prepare(site.spec.clone()).map(drop).unwrap_err());
+        let fixture = Fixture::new(&[(".git/HEAD", "ref: refs/heads/main\n"), (path, config)]);
+        let error = format!("{:?}", prepare(fixture.spec.clone()).map(drop).unwrap_err());
         assert!(error.contains("too many includes or paths"), "{error}");
     }
 }
@@ -307,9 +314,9 @@ fn oversized_config_fails_start() {
 /// Creating a directory with the name of a removed config does not undo the removal.
 #[test]
 fn mkdir_over_removed_config() {
-    let site = Site::new(&[]).committed();
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).committed();
+    let guest = fixture.start();
     guest.unlink(".git/config").unwrap();
     assert_eq!(guest.mkdir(".git/config"), Err(Errno::EXIST));
-    assert_eq!(site.changes(), ["deleted .git/config"]);
+    assert_eq!(fixture.changes(), ["deleted .git/config"]);
 }

@@ -1,7 +1,7 @@
 //! The git config keys that may change without review. They name no program and no file, and they
 //! cannot redirect the user's pushes.
 
-use crate::common::git::{Config, Edit};
+use crate::common::git::{Config, Edit, Key};
 
 /// Keys that are harmless with any value. `*` stands for a subsection.
 const ANY_VALUE: &[&str] = &[
@@ -51,7 +51,7 @@ const ANY_VALUE: &[&str] = &[
 
 /// Returns whether `edit` may be applied to the host's config without review.
 pub(crate) fn is_harmless(edit: &Edit, host: &Config) -> bool {
-    let (section, name) = (&edit.key.section, &edit.key.name);
+    let Key { section, name } = &edit.key;
     let sub = if section.sub.is_some() { ".*" } else { "" };
     let pattern = format!("{}{sub}.{name}", section.name);
     let all = |check: &dyn Fn(&[u8]) -> bool| {

@@ -21,9 +21,9 @@ use std::time::Instant;
 use belljar_policy::paths::{Disposition, Kind};
 use tracing::debug;
 
-use super::broker_client::Broker;
+use super::broker_client::BrokerClient;
 use crate::common::config::Role;
-use crate::common::git::Follower;
+use crate::common::git::ReferenceFollower;
 use crate::common::view::View;
 
 /// A [`View`], plus the state that the server needs in order to write to it.
@@ -32,20 +32,20 @@ pub(super) struct ServedView {
     view: View,
     /// The number by which the broker knows this view.
     index: usize,
-    broker: Arc<Broker>,
+    broker: Arc<BrokerClient>,
     /// The git configs on the host that the guest created, and that had only harmless keys.
-    own_configs: HashSet<PathBuf>,
+    guest_configs: HashSet<PathBuf>,
     /// Whether [`follow_all_references`](Self::follow_all_references) has finished.
     has_followed_all: bool,
 }
 
 impl ServedView {
-    pub(super) fn new(view: View, index: usize, broker: Arc<Broker>) -> Self {
+    pub(super) fn new(view: View, index: usize, broker: Arc<BrokerClient>) -> Self {
         Self {
             view,
             index,
             broker,
-            own_configs: HashSet::new(),
+            guest_configs: HashSet::new(),
             has_followed_all: false,
         }
     }
@@ -55,7 +55,7 @@ impl ServedView {
     /// This must run before the guest's first write, because a guarded symlink in a directory that
     /// the guest never enters may point to the file that it writes. The walk reads only names, and
     /// a run that writes nothing never waits for it.
-    pub(super) fn follow_everywhere(&mut self) -> io::Result<()> {
+    pub(super) fn follow_all_references(&mut self) -> io::Result<()> {
         if self.has_followed_all || self.config.role != Role::Workspace || self.config.review {
             return Ok(());
         }
@@ -70,8 +70,8 @@ impl ServedView {
             }
 
             let mut has_guarded = false;
-            let listed = self.host.each_name(&dir, |name, may_be_dir| {
-                has_guarded |= Follower::starts_at(name);
+            let listed = self.host.for_each_name(&dir, |name, may_be_dir| {
+                has_guarded |= ReferenceFollower::is_relevant_name(name);
                 if may_be_dir {
                     pending.push(dir.join(name));
                 }
@@ -82,7 +82,7 @@ impl ServedView {
                 debug!(%error, ?dir, "skipping a directory in the search for guarded files");
             }
             if has_guarded {
-                self.follow(&dir)?;
+                self.follow_references(&dir)?;
             }
         }
         self.has_followed_all = true;

@@ -9,7 +9,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::ServedView;
-use crate::common::disk::{Draft, PendingMark, check_path, fail, is, kind_of, parent};
+use crate::common::disk::{PendingWhiteout, TempFile, check_path, fail, is_errno, kind_of, parent};
 use crate::common::view::{Entry, Layer};
 
 /// Renaming a directory with more entries than this fails with `EXDEV`. `mv` then moves the files
@@ -81,11 +81,11 @@ impl ServedView {
         if layer == Layer::Host {
             self.check_replaceable(to)?;
         } else if target.is_none() {
-            root.prune(to)?;
+            root.remove_empty_dirs(to)?;
         }
-        let mark = match &target {
+        let whiteout = match &target {
             Some(old) if layer != Layer::Host && Layer::for_writes(old.disposition)? == layer => {
-                self.cover(to, old)?
+                self.prepare_whiteout_for(to, old)?
             }
             _ => None,
         };
@@ -93,15 +93,15 @@ impl ServedView {
         if in_place {
             root.rename(from, root, to, flags)?;
         } else {
-            let draft = match layer {
-                Layer::Host => Draft::new(root, parent(to)),
-                _ => self.store(layer)?.draft(),
+            let temp_file = match layer {
+                Layer::Host => TempFile::new(root, parent(to)),
+                _ => self.store(layer)?.temp_file(),
             };
-            draft.copy(self.root(source.layer)?, from, &source.meta, true)?;
-            draft.publish(root, to)?;
-            self.keep_times(layer, to, source);
+            temp_file.copy(self.root(source.layer)?, from, &source.meta, true)?;
+            temp_file.persist(root, to)?;
+            self.copy_times(layer, to, source);
         }
-        mark.map_or(Ok(()), PendingMark::set)?;
+        whiteout.map_or(Ok(()), PendingWhiteout::commit)?;
 
         if let Some(old) = target
             && Layer::for_writes(old.disposition)? != layer
@@ -140,7 +140,9 @@ impl ServedView {
         if layer == Layer::Host {
             match self.host.rename(from, &self.host, to, flags) {
                 // The guest sees nothing there, but the host still has guarded files.
-                Err(error) if is(&error, Errno::NOTEMPTY) || is(&error, Errno::NOTDIR) => {
+                Err(error)
+                    if is_errno(&error, Errno::NOTEMPTY) || is_errno(&error, Errno::NOTDIR) =>
+                {
                     return fail(Errno::XDEV);
                 }
                 other => other?,
@@ -154,8 +156,8 @@ impl ServedView {
 
         for (layer, store) in self.stores() {
             if store.tree.has_dir(from)? {
-                store.tree.prune(to)?;
-                self.make_way(layer, parent(to))?;
+                store.tree.remove_empty_dirs(to)?;
+                self.create_dirs_in_layer(layer, parent(to))?;
                 store
                     .tree
                     .rename(from, &store.tree, to, RenameFlags::empty())?;
@@ -164,15 +166,16 @@ impl ServedView {
 
         // Move the whiteouts of the host's installed packages along with the packages.
         for relative in packages {
-            let (store, old) = (self.store(Layer::Local)?, from.join(&relative));
-            if store.is_marked(&old)? {
-                store.mark_only(&to.join(relative))?.set()?;
-                store.unmark(&old)?;
+            let store = self.store(Layer::Local)?;
+            let old = from.join(&relative);
+            if store.has_whiteout(&old)? {
+                store.prepare_empty_whiteout(&to.join(relative))?.commit()?;
+                store.remove_whiteout(&old)?;
             }
         }
         for (relative, _) in &contents {
-            if self.own_configs.remove(&from.join(relative)) {
-                self.own_configs.insert(to.join(relative));
+            if self.guest_configs.remove(&from.join(relative)) {
+                self.guest_configs.insert(to.join(relative));
             }
         }
         Ok(contents)
@@ -229,7 +232,7 @@ impl ServedView {
                             false
                         }
                         Disposition::Hold | Disposition::Local => {
-                            moves_on_host && !self.is_own_config(&old, &new)?
+                            moves_on_host && !self.is_guest_config(&old, &new)?
                         }
                         Disposition::Readonly | Disposition::Hide => true,
                     };
@@ -254,7 +257,7 @@ impl ServedView {
         Ok((contents, packages))
     }
 
-    /// Returns every path in the host's installed packages at `from/inner`, relative to `from`.
+    /// Returns every path in the host's installed packages at `from/relative`, relative to `from`.
     /// This includes paths that the guest no longer sees. Fails with `EXDEV` unless each is local
     /// both before and after the rename.
     fn movable_packages(
@@ -283,12 +286,12 @@ impl ServedView {
     /// Copies up a held or local entry and its contents, so that it can be renamed within its
     /// store.
     fn copy_up_tree(&self, path: &Path, top: &Entry, contents: &Contents) -> io::Result<()> {
-        let relative = contents
+        let descendants = contents
             .iter()
             .map(|(relative, entry)| (path.join(relative), entry));
         let all: Vec<_> = [(path.to_owned(), top)]
             .into_iter()
-            .chain(relative)
+            .chain(descendants)
             .collect();
         for (path, entry) in all.iter().filter(|(_, entry)| entry.layer == Layer::Host) {
             self.copy_up(path, entry, true)?;
@@ -296,8 +299,8 @@ impl ServedView {
         // The directories' whiteouts come last, because the whiteout of a local directory hides
         // whatever has not been copied yet.
         for (path, entry) in all.iter().filter(|(_, entry)| entry.meta.is_dir()) {
-            if let Some(mark) = self.cover(path, entry)? {
-                mark.set()?;
+            if let Some(whiteout) = self.prepare_whiteout_for(path, entry)? {
+                whiteout.commit()?;
             }
         }
         Ok(())

@@ -5,30 +5,34 @@ use std::{env, fs, io};
 
 use belljar_policy::paths::Followed;
 
-use crate::common::disk::{Root, parent};
-use crate::common::git::{Config, Follower, Outer, Surroundings, path_of, pointer_target};
+use crate::common::disk::{RootDir, parent};
+use crate::common::git::{
+    Config, GitEnvironment, OuterGitDir, ReferenceFollower, path_from_bytes, pointer_target,
+};
 
 /// Collects the git environment of `workspace`, which must be canonical.
 ///
 /// Also returns the absolute paths that are referred to by the workspace's repository, by the
 /// repositories that enclose it, and by the user's and the system's git configs.
-pub(crate) fn survey(workspace: &Path) -> io::Result<(Surroundings, Vec<(PathBuf, Followed)>)> {
+pub(crate) fn inspect_environment(
+    workspace: &Path,
+) -> io::Result<(GitEnvironment, Vec<(PathBuf, Followed)>)> {
     let fs_root = Path::new("/");
-    let root = Root::new(fs_root)?;
+    let root = RootDir::new(fs_root)?;
     let relative = |path: &Path| path.strip_prefix(fs_root).ok().map(Path::to_owned);
     let workspace_from_root = relative(workspace).unwrap_or_default();
-    let mut around = Surroundings {
+    let mut git_env = GitEnvironment {
         workspace: workspace.into(),
         outer: outer_git_dir(&root, workspace),
         home: env::var_os("HOME"),
         relative_hooks: Vec::new(),
     };
 
-    let mut follower = Follower::new(&root, fs_root, &around);
+    let mut follower = ReferenceFollower::new(&root, fs_root, &git_env);
     for config in user_configs().iter().filter_map(|path| relative(path)) {
         follower.follow_config(&config, [&workspace_from_root; 2], 0);
     }
-    if around.outer.is_some() {
+    if git_env.outer.is_some() {
         follower.follow_checkout(&workspace_from_root);
     }
     let relative_hooks = follower.relative_hooks.clone();
@@ -39,8 +43,8 @@ pub(crate) fn survey(workspace: &Path) -> io::Result<(Surroundings, Vec<(PathBuf
     let found = found
         .map(|(path, what)| (fs_root.join(path), what))
         .collect();
-    around.relative_hooks = relative_hooks;
-    Ok((around, found))
+    git_env.relative_hooks = relative_hooks;
+    Ok((git_env, found))
 }
 
 /// Returns the paths of the system's and the user's git config files.
@@ -57,11 +61,12 @@ fn user_configs() -> Vec<PathBuf> {
 ///
 /// The workspace's `.git` file could name any of the user's repositories. So the repository must
 /// also point back to the workspace, which no file in the workspace can arrange.
-fn outer_git_dir(root: &Root, workspace: &Path) -> Option<Outer> {
+fn outer_git_dir(root: &RootDir, workspace: &Path) -> Option<OuterGitDir> {
     // A path that cannot be read or resolved proves no link, so the result is then `None`.
-    let text = |path: PathBuf| root.text(path.strip_prefix("/").ok()?);
-    let resolve =
-        |dir: &Path, to: &[u8]| fs::canonicalize(dir.join(path_of(to.trim_ascii_end()))).ok();
+    let text = |path: PathBuf| root.read_small_file(path.strip_prefix("/").ok()?);
+    let resolve = |dir: &Path, to: &[u8]| {
+        fs::canonicalize(dir.join(path_from_bytes(to.trim_ascii_end()))).ok()
+    };
     let pointer = text(workspace.join(".git"))?;
     let git_dir = fs::canonicalize(workspace.join(pointer_target(&pointer)?)).ok()?;
     let common = match text(git_dir.join("commondir")) {
@@ -94,7 +99,7 @@ fn outer_git_dir(root: &Root, workspace: &Path) -> Option<Outer> {
         return None;
     }
     let head_dir = git_dir.strip_prefix(&common).ok()?.into();
-    Some(Outer {
+    Some(OuterGitDir {
         path: common,
         head_dir,
     })

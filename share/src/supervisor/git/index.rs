@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use crate::common::disk::{MAX_PATH_BYTES, Root, is, parent};
-use crate::common::git::{Config, Surroundings, path_of, pointer_target};
+use crate::common::disk::{MAX_PATH_BYTES, RootDir, is_errno, parent};
+use crate::common::git::{Config, GitEnvironment, path_from_bytes, pointer_target};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 /// The size of the times, device, inode, mode, owner and file size at the start of each entry.
@@ -16,19 +16,24 @@ const EXTENDED_FLAG: u16 = 0x4000;
 
 /// Calls `visit` with each path that the workspace's repository tracks. Does nothing if there is no
 /// repository or no index.
-pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path)) -> io::Result<()> {
-    let (root, dir) = match &around.outer {
-        Some(outer) => (Root::new(&outer.path)?, outer.head_dir.clone()),
+pub(crate) fn tracked_paths(
+    git_env: &GitEnvironment,
+    mut visit: impl FnMut(&Path),
+) -> io::Result<()> {
+    let (root, dir) = match &git_env.outer {
+        Some(outer) => (RootDir::new(&outer.path)?, outer.head_dir.clone()),
         None => {
-            let root = Root::new(&around.workspace)?;
-            let Some(dir) = own_git_dir(&root, &around.workspace) else {
+            let root = RootDir::new(&git_env.workspace)?;
+            let Some(dir) = workspace_git_dir(&root, &git_env.workspace) else {
                 return Ok(());
             };
             (root, dir)
         }
     };
     let index = match root.read(&dir.join("index"), MAX_INDEX_BYTES) {
-        Err(error) if is(&error, Errno::NOENT) || is(&error, Errno::LOOP) => return Ok(()),
+        Err(error) if is_errno(&error, Errno::NOENT) || is_errno(&error, Errno::LOOP) => {
+            return Ok(());
+        }
         other => other?,
     };
 
@@ -48,9 +53,10 @@ pub(crate) fn tracked_paths(around: &Surroundings, mut visit: impl FnMut(&Path))
 
 /// Returns the git directory of the workspace `root`, relative to it. Returns `None` unless that
 /// directory is inside the workspace and accessible.
-pub(crate) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
-    let Some(text) = root.text(Path::new(".git")) else {
-        return root.has_dir(Path::new(".git")).ok()?.then(|| ".git".into());
+pub(crate) fn workspace_git_dir(root: &RootDir, workspace: &Path) -> Option<PathBuf> {
+    let Some(text) = root.read_small_file(Path::new(".git")) else {
+        let is_dir = root.has_dir(Path::new(".git")).ok()?;
+        return is_dir.then(|| ".git".into());
     };
     let target = workspace.join(pointer_target(&text)?);
     let dir: PathBuf = target.strip_prefix(workspace).ok()?.components().collect();
@@ -59,17 +65,17 @@ pub(crate) fn own_git_dir(root: &Root, workspace: &Path) -> Option<PathBuf> {
 
 /// Returns whether the workspace's repository stores its refs as a reftable, which this crate
 /// cannot read.
-pub(crate) fn uses_reftable(around: &Surroundings) -> bool {
-    let git_dir = match &around.outer {
+pub(crate) fn uses_reftable(git_env: &GitEnvironment) -> bool {
+    let git_dir = match &git_env.outer {
         Some(outer) => outer.path.clone(),
-        None => around.workspace.join(".git"),
+        None => git_env.workspace.join(".git"),
     };
     git_dir.join("reftable/tables.list").exists()
 }
 
 /// Returns whether the repository's object ids are SHA-256 rather than SHA-1.
-pub(super) fn uses_sha256(root: &Root, git_dir: &Path) -> bool {
-    let config = root.text(&git_dir.join("config"));
+pub(super) fn uses_sha256(root: &RootDir, git_dir: &Path) -> bool {
+    let config = root.read_small_file(&git_dir.join("config"));
     let config = config.and_then(|text| Config::parse(&text));
     config.is_some_and(|config| config.last("extensions", "objectformat") == Some(b"sha256"))
 }
@@ -120,7 +126,7 @@ pub(crate) fn read_entries<'a>(
             return None;
         }
         if !name.is_empty() {
-            visit(path_of(&name));
+            visit(path_from_bytes(&name));
         }
     }
     Some(input)

@@ -6,7 +6,7 @@ pub(crate) mod index;
 mod refs;
 mod scratch;
 
-pub(super) use self::environment::survey;
-pub(super) use self::index::{own_git_dir, tracked_paths, uses_reftable};
+pub(super) use self::environment::inspect_environment;
+pub(super) use self::index::{tracked_paths, uses_reftable, workspace_git_dir};
 pub(super) use self::refs::{Refs, is_ref_name, loose_refs, object_id, packed_refs};
-pub(super) use self::scratch::Scratch;
+pub(super) use self::scratch::ScratchRepo;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use crate::common::disk::Root;
+use crate::common::disk::RootDir;
 
 const MAX_PACKED_BYTES: u64 = 256 << 20;
 
@@ -30,7 +30,7 @@ pub(crate) fn object_id(text: &[u8]) -> Option<String> {
 }
 
 /// Returns the refs in `packed-refs`. Skips the lines that are not valid refs, such as comments.
-pub(crate) fn packed_refs(root: &Root, git_dir: &Path) -> io::Result<Refs> {
+pub(crate) fn packed_refs(root: &RootDir, git_dir: &Path) -> io::Result<Refs> {
     let path = git_dir.join("packed-refs");
     if !root.stat(&path)?.is_some_and(|meta| meta.is_file()) {
         return Ok(Refs::new());
@@ -44,12 +44,12 @@ pub(crate) fn packed_refs(root: &Root, git_dir: &Path) -> io::Result<Refs> {
 }
 
 /// Returns the refs that are files under `refs/`. Skips symbolic and invalid refs.
-pub(crate) fn loose_refs(root: &Root, git_dir: &Path) -> io::Result<Refs> {
+pub(crate) fn loose_refs(root: &RootDir, git_dir: &Path) -> io::Result<Refs> {
     let mut refs = Refs::new();
     root.walk(&git_dir.join("refs"), |path, _| {
         let name = path.strip_prefix(git_dir).ok().and_then(Path::to_str);
         let name = name.filter(|name| is_ref_name(name));
-        let id = root.text(path).and_then(|text| object_id(&text));
+        let id = root.read_small_file(path).and_then(|text| object_id(&text));
         if let (Some(name), Some(id)) = (name, id) {
             refs.insert(name.into(), id);
         }

@@ -14,7 +14,7 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tracing::{debug, warn};
 
 use super::index::uses_sha256;
-use crate::common::disk::Root;
+use crate::common::disk::RootDir;
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ const LIMITS: [(Resource, u64); 3] = [
 
 /// A temporary bare repository with access to the guest's objects and the host's. It is deleted on
 /// drop.
-pub(crate) struct Scratch {
+pub(crate) struct ScratchRepo {
     dir: PathBuf,
 }
 
@@ -48,14 +48,14 @@ fn is_object_file(relative: &str) -> bool {
     }
 }
 
-impl Scratch {
+impl ScratchRepo {
     /// Creates the repository in `dir`. `git_dir` is the path of the real repository, both in
     /// `host` (whose absolute path is `host_path`) and in the held store `held`.
     pub(crate) fn new(
         dir: PathBuf,
-        host: &Root,
+        host: &RootDir,
         host_path: &Path,
-        held: &Root,
+        held: &RootDir,
         git_dir: &Path,
     ) -> Result<Self> {
         // A killed `apply` may have left one.
@@ -79,17 +79,17 @@ impl Scratch {
             )?;
             fs::write(dir.join("HEAD"), "ref: refs/heads/none\n")?;
             fs::write(dir.join("objects/info/alternates"), "../host\n")?;
-            if let Some(shallow) = host.text(&git_dir.join("shallow")) {
+            if let Some(shallow) = host.read_small_file(&git_dir.join("shallow")) {
                 fs::write(dir.join("shallow"), shallow)?;
             }
 
             // Check that the host's objects are reached without a symlink, then use them as an
             // alternate.
-            host.enter(&objects)?;
+            host.open_subdir(&objects)?;
             symlink(host_path.join(&objects), dir.join("host"))?;
 
             // Hard-link the guest's objects in.
-            let scratch_objects = Root::new(&dir.join("objects"))?;
+            let scratch_objects = RootDir::new(&dir.join("objects"))?;
             held.walk(&objects, |path, meta| {
                 let relative = path.strip_prefix(&objects).unwrap_or(path);
                 if meta.is_file() && relative.to_str().is_some_and(is_object_file) {
@@ -219,7 +219,7 @@ fn remove_repository(dir: &Path) {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchRepo {
     fn drop(&mut self) {
         remove_repository(&self.dir);
     }
@@ -227,7 +227,7 @@ impl Drop for Scratch {
 
 #[test]
 fn git_runs_with_limited_memory() {
-    let scratch = Scratch {
+    let scratch = ScratchRepo {
         dir: tempfile::tempdir().unwrap().keep(),
     };
     let ask = "alias.ask=!for _ in $(seq 100); do grep -h 'data size *4294967296' /proc/$PPID/limits && break; sleep 0.1; done";

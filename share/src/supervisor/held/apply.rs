@@ -22,16 +22,16 @@ use belljar_policy::paths::{Kind, Reason};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use super::commits::Delivered;
-use super::scan::{Conflict, Record, Tree, held_version};
+use super::commits::ImportedRefs;
+use super::scan::{Conflict, HeldTree, Record, held_version};
 use super::staging::Step;
-use super::{Held, LOCK_PATIENCE, SHOWN, Selection, lock};
+use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
 use crate::common::config::Role;
 use crate::common::disk::{Version, raw_path};
 use crate::error::Context;
 use crate::{Error, Result};
 
-pub(super) const PLAN: &str = "plan.json";
+pub(super) const PLAN_FILE: &str = "plan.json";
 
 /// The options of [`Held::apply`].
 #[derive(Clone, Debug, Default)]
@@ -77,7 +77,8 @@ pub(super) struct Plan {
     /// The held entries to drop from the stores once the steps are done.
     sources: Vec<Source>,
     /// The guest's refs to record as imported.
-    pub(super) delivered: Delivered,
+    #[serde(rename = "delivered")]
+    pub(super) imported: ImportedRefs,
     /// The refs to report in [`Applied`].
     pub(super) refs: Vec<String>,
     /// The number of changes to report in [`Applied`].
@@ -100,7 +101,7 @@ impl Held {
     /// Applies the selected changes to the host, either all of them or none. If an earlier `apply`
     /// was interrupted, finishes that one first.
     pub fn apply(&mut self, options: &ApplyOptions) -> Result<Applied> {
-        let _lock = lock(&self.folder, LOCK_PATIENCE)?;
+        let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
         let started = Instant::now();
         let mut applied = self.resume()?;
         let all = self.pending()?;
@@ -108,21 +109,21 @@ impl Held {
             Err(Error::NothingHeld { .. }) if applied.resumed => return Ok(applied),
             other => other?,
         };
-        let chosen = self.listed(&selection)?;
-        self.check_shown(&chosen)?;
+        let selected = self.pending_in(&selection)?;
+        self.check_shown(&selected)?;
 
         let mut plan = Plan::default();
         if options.branch.is_none() {
-            plan.files = chosen.changes.len();
+            plan.files = selected.changes.len();
             let mut conflicts = Vec::new();
             for tree in &self.trees {
-                let records = tree.chosen_records(&selection);
+                let records = tree.selected_records(&selection);
                 for record in &records {
                     // `force` never deletes the host's other files in a directory.
                     if let Some(conflict) = &record.conflict
                         && (!options.force || *conflict == Conflict::Occupied)
                     {
-                        conflicts.push((tree.shown_path(&record.path), conflict.clone()));
+                        conflicts.push((tree.display_path(&record.path), conflict.clone()));
                     }
                 }
                 plan.add(tree.view.config.role, &records);
@@ -131,13 +132,13 @@ impl Held {
                 return Err(Error::Conflicts { conflicts });
             }
         }
-        self.bring_commits(options, &chosen.refs, &selection, &mut plan)?;
+        self.import_commits(options, &selected.refs, &selection, &mut plan)?;
 
         let staged = self
             .stage(&plan.steps)
-            .and_then(|()| self.folder.write(PLAN, &plan, true));
+            .and_then(|()| self.held_dir.write(PLAN_FILE, &plan, true));
         if let Err(error) = staged {
-            self.folder.delete(PLAN)?;
+            self.held_dir.delete(PLAN_FILE)?;
             self.remove_staging()?;
             return Err(error);
         }
@@ -146,21 +147,27 @@ impl Held {
         applied.refs.extend(plan.refs.iter().cloned());
         self.run_plan(plan)?;
         if selection.is_all() {
-            self.folder.delete(SHOWN)?;
+            self.held_dir.delete(SHOWN_FILE)?;
         }
-        info!(files = applied.files, refs = applied.refs.len(), elapsed = ?started.elapsed(), "applied held changes");
+        let elapsed = started.elapsed();
+        info!(
+            files = applied.files,
+            refs = applied.refs.len(),
+            ?elapsed,
+            "applied held changes"
+        );
         Ok(applied)
     }
 
     /// Returns whether an `apply` left its plan behind.
     pub(super) fn is_interrupted(&self) -> Result<bool> {
-        let plan = self.folder.root.stat(Path::new(PLAN));
-        Ok(plan.context("read", self.folder.path())?.is_some())
+        let plan = self.held_dir.root.stat(Path::new(PLAN_FILE));
+        Ok(plan.context("read", self.held_dir.path())?.is_some())
     }
 
     /// Finishes an interrupted `apply`, if there is one, and returns what it applied.
     fn resume(&self) -> Result<Applied> {
-        match self.folder.read::<Plan>(PLAN)? {
+        match self.held_dir.read::<Plan>(PLAN_FILE)? {
             Some(plan) if plan.steps_done || self.is_staged(&plan.steps) => {
                 info!(steps = plan.steps.len(), "finishing an interrupted apply");
                 let applied = Applied {
@@ -174,7 +181,7 @@ impl Held {
             // There is no plan, or its staged files are gone. The stores still have every change,
             // so the caller can make a new plan.
             _ => {
-                self.folder.delete(PLAN)?;
+                self.held_dir.delete(PLAN_FILE)?;
                 self.remove_staging()?;
                 Ok(Applied::default())
             }
@@ -185,29 +192,29 @@ impl Held {
     /// stores. If a step fails, rolls back and returns its error.
     fn run_plan(&self, mut plan: Plan) -> Result<()> {
         if !plan.steps_done {
-            if let Err(error) = self.advance(&plan.steps) {
+            if let Err(error) = self.run_steps(&plan.steps) {
                 warn!(
                     code = error.code(),
                     "a step of the apply failed, rolling back"
                 );
-                // Delete the plan first. Otherwise, after a crash, a step that was rolled back would look like
-                // one that is done.
-                self.folder.delete(PLAN)?;
-                self.retreat(&plan.steps)?;
+                // Delete the plan first. Otherwise, after a crash, a step that was rolled back
+                // would look like one that is done.
+                self.held_dir.delete(PLAN_FILE)?;
+                self.roll_back(&plan.steps)?;
                 self.remove_staging()?;
                 return Err(error);
             }
             plan.steps_done = true;
-            self.folder.write(PLAN, &plan, true)?;
+            self.held_dir.write(PLAN_FILE, &plan, true)?;
         }
         self.remove_staging()?;
 
         for source in plan.sources.iter().rev() {
             let released = self.tree(source.role)?.drop_applied(source);
-            released.context("update the held changes in", self.folder.path())?;
+            released.context("update the held changes in", self.held_dir.path())?;
         }
-        self.record_delivered(plan.delivered)?;
-        self.folder.delete(PLAN)
+        self.record_imported(plan.imported)?;
+        self.held_dir.delete(PLAN_FILE)
     }
 }
 
@@ -250,9 +257,9 @@ impl Plan {
     }
 }
 
-impl Tree {
+impl HeldTree {
     /// Returns the records in `selection`, and those of the parent directories that they need.
-    pub(super) fn chosen_records(&self, selection: &Selection) -> Vec<&Record> {
+    pub(super) fn selected_records(&self, selection: &Selection) -> Vec<&Record> {
         let is_selected = |record: &Record| selection.contains(&self.absolute(&record.path));
         let mut needed = HashSet::new();
         for record in &self.records {
@@ -273,9 +280,9 @@ impl Tree {
         let host = &self.view.host;
         let path = &source.path;
         let current = held_version(store, path)?;
-        let is_marked = store.is_marked(path)?;
+        let has_whiteout = store.has_whiteout(path)?;
         if current == source.held {
-            store.unmark(path)?;
+            store.remove_whiteout(path)?;
             return match store.tree.stat(path)? {
                 Some(meta) if store.tree.list(path)?.is_empty() => {
                     store.tree.remove(path, meta.is_dir())
@@ -287,13 +294,13 @@ impl Tree {
         // Either the entry was dropped before a crash, or the guest has changed it again. In the
         // second case, the new change is now relative to the applied version.
         match host.stat(path)? {
-            Some(meta) if current.is_some() || is_marked => {
+            Some(meta) if current.is_some() || has_whiteout => {
                 let guard = self.view.rules.scope(path, Kind::File).guard();
                 store
-                    .mark_host(host, path, &meta, guard == Some(Reason::GitConfig))?
-                    .set()
+                    .prepare_host_whiteout(host, path, &meta, guard == Some(Reason::GitConfig))?
+                    .commit()
             }
-            _ => store.unmark(path),
+            _ => store.remove_whiteout(path),
         }
     }
 }

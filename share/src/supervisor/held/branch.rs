@@ -10,13 +10,13 @@ use belljar_policy::paths::Kind;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use tracing::warn;
 
-use super::scan::{Record, Tree, readable};
+use super::scan::{HeldTree, Record, with_read_access};
 use super::{Held, Selection};
 use crate::common::config::Role;
 use crate::common::disk::{Version, copy_data, parent};
-use crate::common::git::path_of;
+use crate::common::git::path_from_bytes;
 use crate::error::Context;
-use crate::supervisor::git::{self, Scratch};
+use crate::supervisor::git::{self, ScratchRepo};
 use crate::{Error, Result};
 
 /// The size limit of one file in that commit.
@@ -24,7 +24,7 @@ const MAX_COMMITTED_BYTES: u64 = 2 << 30;
 
 /// The guest's `.gitignore` files, which are read on first use.
 struct IgnoreRules<'a> {
-    tree: &'a Tree,
+    tree: &'a HeldTree,
     by_dir: HashMap<PathBuf, Gitignore>,
     /// The patterns in `info/exclude`.
     excluded: Gitignore,
@@ -56,7 +56,7 @@ impl IgnoreRules<'_> {
     /// decides.
     fn matches(&mut self, path: &Path, is_dir: bool) -> bool {
         for dir in parent(path).ancestors() {
-            let read = || compile_ignore_file(self.tree.guest_text(&dir.join(".gitignore")));
+            let read = || compile_ignore_file(self.tree.read_guest_file(&dir.join(".gitignore")));
             let patterns = self.by_dir.entry(dir.into()).or_insert_with(read);
             let found = patterns.matched(path.strip_prefix(dir).unwrap_or(path), is_dir);
             if !found.is_none() {
@@ -67,7 +67,7 @@ impl IgnoreRules<'_> {
     }
 }
 
-impl Tree {
+impl HeldTree {
     /// Returns whether `path` belongs to the workspace's own repository, and not to a nested one or
     /// to a git directory.
     fn is_committable(&self, path: &Path) -> bool {
@@ -85,7 +85,7 @@ impl Tree {
         if kind == Kind::Symlink {
             return copy.write_all(held.read_link(path)?.as_os_str().as_bytes());
         }
-        let source = readable(held, path, || held.open_regular(path))?;
+        let source = with_read_access(held, path, || held.open_regular(path))?;
         if source.metadata()?.len() > MAX_COMMITTED_BYTES {
             return Err(io::Error::other(
                 "it is over 2 GiB. Discard it, or leave out --branch",
@@ -98,22 +98,22 @@ impl Tree {
 impl Held {
     /// Returns the role of the tree that contains the workspace's git directory, and the
     /// directory's path in that tree.
-    pub(super) fn own_repository(&self) -> Result<(Role, PathBuf)> {
+    pub(super) fn workspace_repository(&self) -> Result<(Role, PathBuf)> {
         let view = &self.tree(Role::Workspace)?.view;
         if self.tree(Role::Git).is_ok() {
             return Ok((Role::Git, PathBuf::new()));
         }
         let path = view.config.path.clone();
-        let dir = git::own_git_dir(&view.host, &path).ok_or(Error::NoRepository { path })?;
+        let dir = git::workspace_git_dir(&view.host, &path).ok_or(Error::NoRepository { path })?;
         Ok((Role::Workspace, dir))
     }
 
     /// Commits the selected changes on top of the guest's `HEAD`, and returns the commit's id.
     /// Returns the id of `HEAD` if there is nothing to commit.
-    pub(super) fn commit_work(
+    pub(super) fn commit_changes(
         &self,
-        scratch: &Scratch,
-        repository: &Tree,
+        scratch: &ScratchRepo,
+        repository: &HeldTree,
         git_dir: &Path,
         selection: &Selection,
         name: &str,
@@ -124,7 +124,7 @@ impl Held {
             .context("read the refs in", &git_path)?;
         // Without a readable `HEAD`, the new commit has no parent.
         let head = repository
-            .guest_text(&repository.head_file(git_dir))
+            .read_guest_file(&repository.head_file(git_dir))
             .unwrap_or_default();
         let head = match head.strip_prefix(b"ref: ") {
             Some(branch) => refs.remove(&*String::from_utf8_lossy(branch.trim_ascii())),
@@ -134,19 +134,24 @@ impl Held {
         scratch.run(&["read-tree", head.as_deref().unwrap_or("--empty")], &[])?;
         let before = scratch.run_for_line(&["write-tree"])?;
         let tracked = scratch.run(&["ls-files", "-z"], &[])?;
-        let tracked: HashSet<_> = tracked.split(|&byte| byte == 0).map(path_of).collect();
+        let tracked: HashSet<_> = tracked
+            .split(|&byte| byte == 0)
+            .map(path_from_bytes)
+            .collect();
 
         let tree = self.tree(Role::Workspace)?;
         let mut ignores = IgnoreRules {
             tree,
             by_dir: HashMap::new(),
-            excluded: compile_ignore_file(repository.guest_text(&git_dir.join("info/exclude"))),
+            excluded: compile_ignore_file(
+                repository.read_guest_file(&git_dir.join("info/exclude")),
+            ),
         };
         let mut written = Vec::new();
         let mut removed = Vec::new();
         // Include files that match the host's, because they may still differ from the guest's
         // commits.
-        for Record { path, held, .. } in tree.chosen_records(selection) {
+        for Record { path, held, .. } in tree.selected_records(selection) {
             if !tree.is_committable(path) {
                 continue;
             }
@@ -175,8 +180,8 @@ impl Held {
 /// Stores the `written` files as blobs, and updates the scratch repository's index with those and
 /// with the removals. `id_length` is the length of an object id in hexadecimal.
 fn update_index(
-    scratch: &Scratch,
-    tree: &Tree,
+    scratch: &ScratchRepo,
+    tree: &HeldTree,
     written: &[(&PathBuf, &Version)],
     removed: &[&PathBuf],
     id_length: usize,

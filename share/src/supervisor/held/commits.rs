@@ -6,19 +6,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::apply::Plan;
-use super::scan::{Tree, too_much};
+use super::scan::{HeldTree, limit_exceeded};
 use super::staging::Step;
 use super::{ApplyOptions, Held, Selection};
 use crate::common::config::Role;
 use crate::common::disk::{Version, digest, parent};
 use crate::error::Context;
-use crate::supervisor::git::{self, Refs, Scratch};
+use crate::supervisor::git::{self, Refs, ScratchRepo};
 use crate::{Error, Result};
 
 /// The record of the refs that `apply` has imported, with their ids. It is needed because the
 /// guest's refs stay in the store, so that the guest can go on using them.
-pub(super) const DELIVERED: &str = "delivered.json";
-pub(super) type Delivered = BTreeMap<String, String>;
+pub(super) const IMPORTED_REFS_FILE: &str = "delivered.json";
+pub(super) type ImportedRefs = BTreeMap<String, String>;
 
 /// The limit on the moved refs in one repository.
 const MAX_MOVED_REFS: usize = 10_000;
@@ -58,7 +58,7 @@ fn short_name(full: &str) -> Option<&str> {
     }
 }
 
-impl Tree {
+impl HeldTree {
     /// Returns the refs of `git_dir` on the host.
     pub(super) fn host_refs(&self, git_dir: &Path) -> io::Result<Refs> {
         let mut refs = git::packed_refs(&self.view.host, git_dir)?;
@@ -75,7 +75,7 @@ impl Tree {
             None => Refs::new(),
         };
         for (name, id) in git::loose_refs(&view.host, git_dir)? {
-            if !store.is_marked(&git_dir.join(&name))? {
+            if !store.has_whiteout(&git_dir.join(&name))? {
                 refs.insert(name, id);
             }
         }
@@ -84,9 +84,9 @@ impl Tree {
     }
 
     /// Reads a small file as the guest sees it. Returns `None` if it is missing or cannot be read.
-    pub(super) fn guest_text(&self, path: &Path) -> Option<Vec<u8>> {
+    pub(super) fn read_guest_file(&self, path: &Path) -> Option<Vec<u8>> {
         let entry = self.view.find(path).ok()??;
-        self.view.root(entry.layer).ok()?.text(path)
+        self.view.root(entry.layer).ok()?.read_small_file(path)
     }
 
     /// Returns the path of the `HEAD` file of the checkout that the guest worked in.
@@ -113,13 +113,13 @@ impl Tree {
                 moved.push((name.into(), id));
             }
             if moved.len() > MAX_MOVED_REFS {
-                return Err(too_much(format_args!("{MAX_MOVED_REFS} refs")));
+                return Err(limit_exceeded(format_args!("{MAX_MOVED_REFS} refs")));
             }
         }
 
         let head = self.head_file(git_dir);
-        if let Some(text) = self.guest_text(&head)
-            && self.view.host.text(&head).as_ref() != Some(&text)
+        if let Some(text) = self.read_guest_file(&head)
+            && self.view.host.read_small_file(&head).as_ref() != Some(&text)
             && let Some(id) = git::object_id(&text)
         {
             moved.push(("HEAD".into(), id));
@@ -168,45 +168,45 @@ impl Tree {
 impl Held {
     /// Returns the refs that the guest has moved in a tree's repositories, except those that are
     /// already imported.
-    pub(super) fn moved_refs(&self, tree: &Tree) -> Result<Vec<HeldRef>> {
+    pub(super) fn moved_refs(&self, tree: &HeldTree) -> Result<Vec<HeldRef>> {
         let mut refs = Vec::new();
         for git_dir in &tree.repositories {
             let moved = tree
                 .moved_refs(git_dir)
                 .context("read the refs in", &tree.absolute(git_dir))?;
             refs.extend(moved.into_iter().map(|(name, id)| HeldRef {
-                repository: tree.shown_path(git_dir),
+                repository: tree.display_path(git_dir),
                 name,
                 id,
                 role: tree.view.config.role,
                 git_dir: git_dir.clone(),
             }));
         }
-        let delivered = self
-            .folder
-            .read::<Delivered>(DELIVERED)?
+        let imported = self
+            .held_dir
+            .read::<ImportedRefs>(IMPORTED_REFS_FILE)?
             .unwrap_or_default();
-        refs.retain(|held| delivered.get(&held.key()) != Some(&held.id));
+        refs.retain(|held| imported.get(&held.key()) != Some(&held.id));
         Ok(refs)
     }
 
     /// Adds `new` to the record of imported refs.
-    pub(super) fn record_delivered(&self, new: Delivered) -> Result<()> {
+    pub(super) fn record_imported(&self, new: ImportedRefs) -> Result<()> {
         if new.is_empty() {
             return Ok(());
         }
         let mut all = self
-            .folder
-            .read::<Delivered>(DELIVERED)?
+            .held_dir
+            .read::<ImportedRefs>(IMPORTED_REFS_FILE)?
             .unwrap_or_default();
         all.extend(new);
-        self.folder.write(DELIVERED, &all, true)
+        self.held_dir.write(IMPORTED_REFS_FILE, &all, true)
     }
 
     /// Copies the objects of `refs`, and of the new branch if one is requested, into the host's
     /// repositories. Adds the steps that write the refs to `plan`. Objects that no ref names have
     /// no effect, so it is safe to copy them before the plan runs.
-    pub(super) fn bring_commits(
+    pub(super) fn import_commits(
         &self,
         options: &ApplyOptions,
         refs: &[HeldRef],
@@ -214,7 +214,7 @@ impl Held {
         plan: &mut Plan,
     ) -> Result<()> {
         let branch_repository = match options.branch {
-            Some(_) => Some(self.own_repository()?),
+            Some(_) => Some(self.workspace_repository()?),
             None => None,
         };
         for tree in &self.trees {
@@ -235,9 +235,9 @@ impl Held {
                 let known = tree
                     .host_refs(git_dir)
                     .context("read the refs in", &git_path)?;
-                let held = &tree.store().context("open", self.folder.path())?.tree;
-                let scratch = Scratch::new(
-                    self.folder.path().join("scratch"),
+                let held = &tree.store().context("open", self.held_dir.path())?.tree;
+                let scratch = ScratchRepo::new(
+                    self.held_dir.path().join("scratch"),
                     &tree.view.host,
                     &tree.view.config.path,
                     held,
@@ -248,13 +248,14 @@ impl Held {
                 for held in refs.iter().filter(|held| held.git_dir == *git_dir) {
                     let name = format!("refs/belljar/{}/{}", options.name, held.name);
                     wanted.insert(check_ref(name, &known, true)?, held.id.clone());
-                    plan.delivered.insert(held.key(), held.id.clone());
+                    plan.imported.insert(held.key(), held.id.clone());
                 }
                 if let Some(branch) = &options.branch
                     && branch_repository == Some(git_dir)
                 {
                     let name = check_ref(format!("refs/heads/{branch}"), &known, false)?;
-                    let id = self.commit_work(&scratch, tree, git_dir, selection, &options.name)?;
+                    let id =
+                        self.commit_changes(&scratch, tree, git_dir, selection, &options.name)?;
                     wanted.insert(name, id);
                 }
 

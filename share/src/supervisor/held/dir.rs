@@ -22,14 +22,14 @@ use serde::{Deserialize, Serialize};
 use tracing::{Span, warn};
 
 use crate::common::config::{Role, ViewConfig};
-use crate::common::disk::{Draft, Root, Store, is};
+use crate::common::disk::{RootDir, Store, TempFile, is_errno};
 use crate::error::Context;
 use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
-const MANIFEST: &str = "manifest.json";
-const LOCK: &str = "lock";
-pub(super) const LOG: &str = "changed.jsonl";
+const MANIFEST_FILE: &str = "manifest.json";
+const LOCK_FILE: &str = "lock";
+pub(super) const CHANGE_LOG_FILE: &str = "changed.jsonl";
 
 #[derive(Serialize, Deserialize)]
 struct Manifest<Views> {
@@ -39,16 +39,16 @@ struct Manifest<Views> {
 
 /// An open held directory.
 #[derive(Debug)]
-pub(crate) struct Folder {
+pub(crate) struct HeldDir {
     path: PathBuf,
-    pub(super) root: Root,
+    pub(super) root: RootDir,
 }
 
-impl Folder {
+impl HeldDir {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         Ok(Self {
             path: path.into(),
-            root: Root::new(path)?,
+            root: RootDir::new(path)?,
         })
     }
 
@@ -56,7 +56,7 @@ impl Folder {
     /// Fails if that start shared a different workspace.
     pub(crate) fn create(path: &Path, views: &[ViewConfig]) -> Result<Self> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        let folder = made
+        let held_dir = made
             .and_then(|()| Self::open(path))
             .context("create", path)?;
 
@@ -65,7 +65,7 @@ impl Folder {
             .filter(|v| v.role != Role::Volume)
             .cloned()
             .collect();
-        for old in folder.views()? {
+        for old in held_dir.views()? {
             match views.iter().find(|view| view.role == old.role) {
                 Some(view) if view.path != old.path => {
                     return Err(Error::Unshareable {
@@ -79,10 +79,10 @@ impl Folder {
         }
 
         let format = FORMAT;
-        folder.write(MANIFEST, &Manifest { format, views }, false)?;
+        held_dir.write(MANIFEST_FILE, &Manifest { format, views }, false)?;
 
         // Syncing here would slow every start, so a thread does it while the guest boots.
-        let written = [path.join(MANIFEST), path.to_owned()];
+        let written = [path.join(MANIFEST_FILE), path.to_owned()];
         let span = Span::current();
         let sync = move || {
             let _entered = span.enter();
@@ -96,7 +96,7 @@ impl Folder {
         std::thread::Builder::new()
             .spawn(sync)
             .context("write", path)?;
-        Ok(folder)
+        Ok(held_dir)
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -105,7 +105,7 @@ impl Folder {
 
     /// Returns the views in the manifest. Fails if the manifest has a newer format.
     pub(super) fn views(&self) -> Result<Vec<ViewConfig>> {
-        let Some(manifest) = self.read::<Manifest<serde_json::Value>>(MANIFEST)? else {
+        let Some(manifest) = self.read::<Manifest<serde_json::Value>>(MANIFEST_FILE)? else {
             return Ok(Vec::new());
         };
         if manifest.format > FORMAT {
@@ -114,14 +114,14 @@ impl Folder {
                 found: manifest.format,
             });
         }
-        serde_json::from_value(manifest.views).context("read", &self.path.join(MANIFEST))
+        serde_json::from_value(manifest.views).context("read", &self.path.join(MANIFEST_FILE))
     }
 
     /// Opens or creates the held store for `role`. Returns `None` if that role has no store.
     pub(crate) fn store(&self, role: Role) -> Result<Option<Store>> {
         let open = |name| {
             self.root.ensure_dir(name)?;
-            Store::open(self.root.enter(name)?)
+            Store::open(self.root.open_subdir(name)?)
         };
         let store = role.store_name().map(open).transpose();
         store.context("open the held changes in", &self.path)
@@ -130,24 +130,26 @@ impl Folder {
     /// Opens the lock file. The server takes a shared lock for each request that writes. `apply`
     /// and `discard` take an exclusive lock while they run.
     pub(crate) fn lock_file(&self) -> io::Result<File> {
-        match self.root.create(Path::new(LOCK), 0o600) {
-            Err(error) if is(&error, Errno::EXIST) => self.root.open(Path::new(LOCK), OFlags::RDWR),
+        match self.root.create(Path::new(LOCK_FILE), 0o600) {
+            Err(error) if is_errno(&error, Errno::EXIST) => {
+                self.root.open(Path::new(LOCK_FILE), OFlags::RDWR)
+            }
             other => other,
         }
     }
 
     /// Replaces the change log with an empty file, and returns that file.
     pub(crate) fn start_log(&self) -> io::Result<File> {
-        let draft = Draft::new(&self.root, Path::new(""));
-        let log = draft.write(&[], 0o600)?;
-        draft.publish(&self.root, Path::new(LOG))?;
+        let temp_file = TempFile::new(&self.root, Path::new(""));
+        let log = temp_file.write(&[], 0o600)?;
+        temp_file.persist(&self.root, Path::new(CHANGE_LOG_FILE))?;
         Ok(log)
     }
 
     /// Reads the JSON record `name`. Returns `None` if it does not exist.
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parsed = match self.root.open_regular(Path::new(name)) {
-            Err(error) if is(&error, Errno::NOENT) => return Ok(None),
+            Err(error) if is_errno(&error, Errno::NOENT) => return Ok(None),
             other => other.and_then(|file| Ok(serde_json::from_reader(io::BufReader::new(file))?)),
         };
         parsed.context("read", &self.path.join(name))
@@ -156,7 +158,7 @@ impl Folder {
     /// Removes the record `name`, if it exists, and syncs the removal to disk.
     pub(super) fn delete(&self, name: &str) -> Result<()> {
         let removed = match self.root.remove(Path::new(name), false) {
-            Err(error) if is(&error, Errno::NOENT) => Ok(()),
+            Err(error) if is_errno(&error, Errno::NOENT) => Ok(()),
             other => other.and_then(|()| self.root.sync_dir(Path::new(""))),
         };
         removed.context("remove", &self.path.join(name))
@@ -165,12 +167,12 @@ impl Folder {
     /// Replaces the JSON record `name` atomically. If `durable` is true, also syncs it to disk.
     pub(super) fn write(&self, name: &str, value: &impl Serialize, durable: bool) -> Result<()> {
         let write = || {
-            let draft = Draft::new(&self.root, Path::new(""));
-            let file = draft.write(&serde_json::to_vec(value)?, 0o600)?;
+            let temp_file = TempFile::new(&self.root, Path::new(""));
+            let file = temp_file.write(&serde_json::to_vec(value)?, 0o600)?;
             if durable {
                 file.sync_all()?;
             }
-            draft.publish(&self.root, Path::new(name))?;
+            temp_file.persist(&self.root, Path::new(name))?;
             if durable {
                 self.root.sync_dir(Path::new(""))?;
             }

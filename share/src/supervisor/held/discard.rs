@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use tracing::info;
 
-use super::commits::DELIVERED;
-use super::scan::Tree;
-use super::{Held, LOCK_PATIENCE, SHOWN, Selection, lock};
+use super::commits::IMPORTED_REFS_FILE;
+use super::scan::HeldTree;
+use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
 use crate::common::disk::parent;
 use crate::error::Context;
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ impl Held {
     /// Drops the held changes at and beneath `paths`, or all of them if `paths` is empty. Returns
     /// how many were dropped, or `None` if too many were held to count.
     pub fn discard(&mut self, paths: &[PathBuf]) -> Result<Option<usize>> {
-        let _lock = lock(&self.folder, LOCK_PATIENCE)?;
+        let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
         if self.is_interrupted()? {
             return Err(Error::Interrupted);
         }
@@ -27,25 +27,25 @@ impl Held {
             all => Some(all?),
         };
         let selection = self.select(paths, all.as_ref())?;
-        let chosen = all.map(|_| self.listed(&selection)).transpose()?;
+        let selected = all.map(|_| self.pending_in(&selection)).transpose()?;
 
         for tree in &self.trees {
             let dropped = tree.discard(&selection);
-            dropped.context("update the held changes in", self.folder.path())?;
+            dropped.context("update the held changes in", self.held_dir.path())?;
         }
         self.remove_staging()?;
         if selection.is_all() {
-            self.folder.delete(SHOWN)?;
-            self.folder.delete(DELIVERED)?;
+            self.held_dir.delete(SHOWN_FILE)?;
+            self.held_dir.delete(IMPORTED_REFS_FILE)?;
         }
 
-        let count = chosen.map(|chosen| chosen.changes.len() + chosen.refs.len());
+        let count = selected.map(|selected| selected.changes.len() + selected.refs.len());
         info!(?count, "discarded held changes");
         Ok(count)
     }
 }
 
-impl Tree {
+impl HeldTree {
     /// Drops the selected changes from the store. Whiteouts go before files, because a whiteout
     /// without its file would mean a deletion.
     pub(super) fn discard(&self, selection: &Selection) -> io::Result<()> {
@@ -54,13 +54,13 @@ impl Tree {
             return store.clear();
         }
 
-        for mark in store.all_marks()? {
-            if selection.contains(&self.absolute(&mark.path)) {
-                store.unmark(&mark.path)?;
+        for whiteout in store.all_whiteouts()? {
+            if selection.contains(&self.absolute(&whiteout.path)) {
+                store.remove_whiteout(&whiteout.path)?;
             }
         }
-        let chosen = selection.0.iter();
-        for path in chosen.filter_map(|path| path.strip_prefix(&self.view.config.path).ok()) {
+        let selected = selection.0.iter();
+        for path in selected.filter_map(|path| path.strip_prefix(&self.view.config.path).ok()) {
             store.tree.remove_all(path)?;
             // Restore the parents that the guest deleted, and drop the parents that are now empty
             // in the store.
@@ -69,9 +69,9 @@ impl Tree {
                 .filter(|dir| dir.file_name().is_some())
             {
                 match store.tree.stat(dir)? {
-                    None => store.unmark(dir)?,
+                    None => store.remove_whiteout(dir)?,
                     Some(meta) if meta.is_dir() && store.tree.list(dir)?.is_empty() => {
-                        store.unmark(dir)?;
+                        store.remove_whiteout(dir)?;
                         store.tree.remove(dir, true)?;
                     }
                     Some(_) => break,

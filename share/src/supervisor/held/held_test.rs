@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
-use super::apply::{PLAN, Plan};
+use super::apply::{PLAN_FILE, Plan};
 use super::{ApplyOptions, Held, Selection};
 use crate::common::config::Role;
-use crate::testing::{Guest, Item, Site, Snapshot, snapshot};
+use crate::testing::{Fixture, Guest, Item, Snapshot, snapshot};
 use crate::{Error, Result};
 
 /// Runs `diff`, and returns the patches of all changes as text.
-fn patches(site: &Site) -> String {
-    let mut held = site.held();
+fn patches(fixture: &Fixture) -> String {
+    let mut held = fixture.held();
     let changes = held.show(&[]).unwrap().changes;
     let lines = changes
         .iter()
@@ -24,7 +24,7 @@ fn patches(site: &Site) -> String {
 
 /// Returns a fixture under review that holds every kind of change, and a snapshot of what its guest
 /// sees.
-fn fixture_with_changes() -> (Site, Snapshot) {
+fn fixture_with_changes() -> (Fixture, Snapshot) {
     let files = [
         ("edit", "old"),
         ("gone/a", "1"),
@@ -32,8 +32,8 @@ fn fixture_with_changes() -> (Site, Snapshot) {
         ("to-file/a", "3"),
         ("to-dir", "4"),
     ];
-    let site = Site::new(&files).review();
-    let guest = site.start();
+    let fixture = Fixture::new(&files).review();
+    let guest = fixture.start();
     guest.remove_all("gone");
     guest.remove_all("to-file");
     guest.unlink("to-dir").unwrap();
@@ -43,20 +43,20 @@ fn fixture_with_changes() -> (Site, Snapshot) {
     guest.symlink("link", "../outside").unwrap();
     guest.chmod(guest.node("edit").unwrap(), 0o755).unwrap();
     let view = guest.snapshot();
-    (site, view)
+    (fixture, view)
 }
 
 /// Runs an `apply` except for its last `remaining` steps, and stops as if killed. Returns the total
 /// number of steps.
-fn interrupt_apply(site: &Site, remaining: usize) -> usize {
-    let mut held = site.held();
+fn interrupt_apply(fixture: &Fixture, remaining: usize) -> usize {
+    let mut held = fixture.held();
     let mut plan = Plan::default();
     held.scan().unwrap();
-    let records = held.trees[0].chosen_records(&Selection(Vec::new()));
+    let records = held.trees[0].selected_records(&Selection(Vec::new()));
     plan.add(Role::Workspace, &records);
     held.stage(&plan.steps).unwrap();
-    held.folder.write(PLAN, &plan, false).unwrap();
-    held.advance(&plan.steps[..plan.steps.len() - remaining])
+    held.held_dir.write(PLAN_FILE, &plan, false).unwrap();
+    held.run_steps(&plan.steps[..plan.steps.len() - remaining])
         .unwrap();
     plan.steps.len()
 }
@@ -64,8 +64,8 @@ fn interrupt_apply(site: &Site, remaining: usize) -> usize {
 /// A patch is in git's format, and cannot affect a terminal.
 #[test]
 fn patch_format_and_escaping() {
-    let site = Site::new(&[(".envrc", "a\r\nb\n"), (".vscode/old", "x\n")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[(".envrc", "a\r\nb\n"), (".vscode/old", "x\n")]);
+    let guest = fixture.start();
     guest.put(".envrc", b"a\r\n\x1b[2Kevil\rfine\xff\xe2\x80\xae");
     guest.unlink(".vscode/old").unwrap();
     guest.put(".vscode/bin\nary", "\0\n");
@@ -76,43 +76,43 @@ diff --git a/.vscode/bin\\nary b/.vscode/bin\\nary\nnew file mode 100644\n\
 --- /dev/null\n+++ b/.vscode/bin\\nary\n@@ -0,0 +1,1 @@\n+\\u{0}\n\
 diff --git a/.vscode/old b/.vscode/old\ndeleted file mode 100644\n\
 --- a/.vscode/old\n+++ /dev/null\n@@ -1,1 +0,0 @@\n-x\n";
-    assert_eq!(patches(&site), expected);
+    assert_eq!(patches(&fixture), expected);
 }
 
 #[test]
 fn oversized_hook_needs_force() {
-    let site = Site::new(&[]).review();
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).review();
+    let guest = fixture.start();
     for path in [".envrc", "data"] {
         let file = guest.create(path, OFlags::EXCL, 0o644).unwrap();
         guest.write_at(file, 9 << 20, "evil").unwrap();
     }
-    assert_eq!(patches(&site).matches("Binary files").count(), 2);
-    let error = site.apply(&[]).unwrap_err().to_string();
+    assert_eq!(patches(&fixture).matches("Binary files").count(), 2);
+    let error = fixture.apply(&[]).unwrap_err().to_string();
     assert!(error.contains("too large to show"), "{error}");
-    site.apply(&["data"]).unwrap();
+    fixture.apply(&["data"]).unwrap();
 }
 
 #[test]
 fn apply_and_discard_by_path() {
-    let site = Site::new(&[(".idea/d/old", "old")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[(".idea/d/old", "old")]);
+    let guest = fixture.start();
     guest.remove_all(".idea");
     for path in [".vscode/d/a", ".vscode/b", "x/.claude/c"] {
         guest.put(path, "new");
     }
-    assert_eq!(site.apply(&[".vscode/d"]).unwrap().files, 1);
-    let dropped = site
+    assert_eq!(fixture.apply(&[".vscode/d"]).unwrap().files, 1);
+    let dropped = fixture
         .held()
-        .discard(&["x/.claude/c".into(), site.path(".idea/d/old")]);
+        .discard(&["x/.claude/c".into(), fixture.path(".idea/d/old")]);
     assert_eq!(
-        (dropped.unwrap(), site.changes()),
+        (dropped.unwrap(), fixture.changes()),
         (Some(2), vec!["added .vscode/b".into()])
     );
-    assert_eq!(site.read(".vscode/d/a").unwrap(), "new");
+    assert_eq!(fixture.read(".vscode/d/a").unwrap(), "new");
     assert_eq!(guest.read(".idea/d/old").unwrap(), "old");
     assert!(matches!(
-        site.apply(&["typo"]),
+        fixture.apply(&["typo"]),
         Err(Error::NothingHeld { .. })
     ));
 }
@@ -120,16 +120,16 @@ fn apply_and_discard_by_path() {
 /// Both the host's and the guest's versions survive.
 #[test]
 fn conflict_applies_nothing() {
-    let (site, view) = fixture_with_changes();
-    site.put("edit", "the host's");
-    let before = site.snapshot();
-    let error = site.apply(&[]).unwrap_err().to_string();
+    let (fixture, view) = fixture_with_changes();
+    fixture.put("edit", "the host's");
+    let before = fixture.snapshot();
+    let error = fixture.apply(&[]).unwrap_err().to_string();
     assert!(
         error.contains("\"edit\" conflicts, as the host changed it too"),
         "{error}"
     );
     assert_eq!(
-        (site.snapshot(), site.start().snapshot()),
+        (fixture.snapshot(), fixture.start().snapshot()),
         (before, view.clone())
     );
 
@@ -137,51 +137,54 @@ fn conflict_applies_nothing() {
         force: true,
         ..ApplyOptions::default()
     };
-    site.held().apply(&options).unwrap();
-    assert_eq!(site.snapshot(), view);
+    fixture.held().apply(&options).unwrap();
+    assert_eq!(fixture.snapshot(), view);
 }
 
 /// Rewriting a file with the same content causes neither a change nor a conflict.
 #[test]
 fn same_content_is_no_change() {
-    let site = Site::new(&[(".envrc", "old"), (".bashrc", "same")]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[(".envrc", "old"), (".bashrc", "same")]);
+    let guest = fixture.start();
     guest.put(".envrc", "new");
     guest.put(".bashrc", "same");
-    site.put(".envrc", "old");
-    site.put(".bashrc", "the host's");
-    assert_eq!(site.apply(&[]).unwrap().files, 1);
+    fixture.put(".envrc", "old");
+    fixture.put(".bashrc", "the host's");
+    assert_eq!(fixture.apply(&[]).unwrap().files, 1);
     assert_eq!(guest.read(".bashrc").unwrap(), "the host's");
 }
 
 #[test]
 fn apply_refuses_unshown_changes() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     guest.put(".envrc", "fine");
     for path in [".envrc", ".bashrc"] {
-        patches(&site);
+        patches(&fixture);
         guest.put(path, "evil");
         assert!(matches!(
-            site.apply(&[]),
+            fixture.apply(&[]),
             Err(Error::ChangedSinceShown { .. })
         ));
-        assert_eq!(site.snapshot().len(), 0);
+        assert_eq!(fixture.snapshot().len(), 0);
     }
-    patches(&site);
-    assert_eq!(site.apply(&[]).unwrap().files, 2);
+    patches(&fixture);
+    assert_eq!(fixture.apply(&[]).unwrap().files, 2);
 }
 
 /// The next `apply` finishes it, whichever step it was killed at.
 #[test]
 fn killed_apply_is_resumed() {
     for remaining in 0..=interrupt_apply(&fixture_with_changes().0, 0) {
-        let (site, view) = fixture_with_changes();
-        interrupt_apply(&site, remaining);
-        assert!(matches!(site.held().discard(&[]), Err(Error::Interrupted)));
-        assert!(site.apply(&[]).unwrap().resumed);
+        let (fixture, view) = fixture_with_changes();
+        interrupt_apply(&fixture, remaining);
+        assert!(matches!(
+            fixture.held().discard(&[]),
+            Err(Error::Interrupted)
+        ));
+        assert!(fixture.apply(&[]).unwrap().resumed);
         assert_eq!(
-            (site.snapshot(), site.changes()),
+            (fixture.snapshot(), fixture.changes()),
             (view, vec![]),
             "{remaining}"
         );
@@ -190,92 +193,95 @@ fn killed_apply_is_resumed() {
 
 #[test]
 fn failed_apply_is_rolled_back() {
-    let (site, view) = fixture_with_changes();
-    let mut before = site.snapshot();
-    interrupt_apply(&site, 1);
-    site.put("to-file/", "");
-    site.put("to-file/in-the-way", "");
-    assert!(matches!(site.apply(&[]), Err(Error::Conflicts { .. })));
+    let (fixture, view) = fixture_with_changes();
+    let mut before = fixture.snapshot();
+    interrupt_apply(&fixture, 1);
+    fixture.put("to-file/", "");
+    fixture.put("to-file/in-the-way", "");
+    assert!(matches!(fixture.apply(&[]), Err(Error::Conflicts { .. })));
     before.retain(|path, _| !path.starts_with("to-file"));
-    let mut after = site.snapshot();
+    let mut after = fixture.snapshot();
     after.retain(|path, _| !path.starts_with("to-file"));
-    assert_eq!((after, site.start().snapshot()), (before, view));
+    assert_eq!((after, fixture.start().snapshot()), (before, view));
 }
 
 #[test]
 fn apply_follows_no_symlink() {
-    let site = Site::new(&[("d/", "")]);
-    site.start().put("d/.envrc", "planted");
-    fs::remove_dir(site.path("d")).unwrap();
-    site.put("d@", "../outside");
-    assert!(matches!(site.apply(&[]), Err(Error::Conflicts { .. })));
-    assert_eq!(snapshot(&site.path("../outside")).len(), 0);
+    let fixture = Fixture::new(&[("d/", "")]);
+    fixture.start().put("d/.envrc", "planted");
+    fs::remove_dir(fixture.path("d")).unwrap();
+    fixture.put("d@", "../outside");
+    assert!(matches!(fixture.apply(&[]), Err(Error::Conflicts { .. })));
+    assert_eq!(snapshot(&fixture.path("../outside")).len(), 0);
 }
 
 /// The file stays open in the guest during the `apply`.
 #[test]
 fn write_after_apply_is_held() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     let file = guest.create(".envrc", OFlags::EXCL, 0o644).unwrap();
     guest.write_at(file, 0, "one").unwrap();
-    site.apply(&[]).unwrap();
+    fixture.apply(&[]).unwrap();
     guest.write_at(file, 3, " two").unwrap();
-    assert_eq!(site.read(".envrc").unwrap(), "one");
+    assert_eq!(fixture.read(".envrc").unwrap(), "one");
     assert_eq!(guest.read(".envrc").unwrap(), "one two");
-    assert_eq!(site.changes(), ["modified .envrc"]);
+    assert_eq!(fixture.changes(), ["modified .envrc"]);
 }
 
 #[test]
 fn unreadable_change_is_shown() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     guest.put(".vscode/a", "evil\n");
     for path in [".vscode/a", ".vscode"] {
         guest.chmod(guest.node(path).unwrap(), 0).unwrap();
     }
-    assert!(patches(&site).contains("+evil"));
-    site.apply(&[]).unwrap();
+    assert!(patches(&fixture).contains("+evil"));
+    fixture.apply(&[]).unwrap();
     assert_eq!(
-        fs::metadata(site.path(".vscode/a")).unwrap().mode(),
+        fs::metadata(fixture.path(".vscode/a")).unwrap().mode(),
         libc::S_IFREG
     );
-    Held::remove_dir(&site.spec.held_dir).unwrap();
+    Held::remove_dir(&fixture.spec.held_dir).unwrap();
 }
 
 #[test]
 fn next_run_inherits_held_changes() {
-    let mut site = Site::new(&[
+    let mut fixture = Fixture::new(&[
         (".claude/a", "old"),
         (".claude/b", "old"),
         (".claude/c", "old"),
     ]);
-    let guest = site.start();
+    let guest = fixture.start();
     guest.put(".claude/a", "new");
     guest.unlink(".claude/b").unwrap();
     guest.put(".claude/c", "old");
-    let mut first = site.held();
-    site.next_sandbox();
-    site.start().put(".claude/a", "rival");
-    let mut conflicting = site.held();
-    site.put(".claude/c", "the host's");
+    let mut first = fixture.held();
+    fixture.next_sandbox();
+    fixture.start().put(".claude/a", "rival");
+    let mut conflicting = fixture.held();
+    fixture.put(".claude/c", "the host's");
 
-    site.next_sandbox();
-    let passed = Held::open(first.folder.path())
+    fixture.next_sandbox();
+    let passed = Held::open(first.held_dir.path())
         .unwrap()
         .unwrap()
-        .pass_to(&site.spec.held_dir);
+        .pass_to(&fixture.spec.held_dir);
     assert_eq!(first.pending().unwrap().changes.len(), 2);
     passed.unwrap().unwrap().confirm().unwrap();
-    let passed = Held::open(conflicting.folder.path())
+    let passed = Held::open(conflicting.held_dir.path())
         .unwrap()
         .unwrap()
-        .pass_to(&site.spec.held_dir);
+        .pass_to(&fixture.spec.held_dir);
     assert!(passed.unwrap().is_none());
     assert!(first.pending().unwrap().is_empty() && !conflicting.pending().unwrap().is_empty());
-    assert_eq!(site.start().read(".claude/c").unwrap(), "the host's");
-    assert_eq!(site.changes(), ["modified .claude/a", "deleted .claude/b"]);
-    site.apply(&[]).unwrap();
+    assert_eq!(fixture.start().read(".claude/c").unwrap(), "the host's");
+    assert_eq!(
+        fixture.changes(),
+        ["modified .claude/a", "deleted .claude/b"]
+    );
+    fixture.apply(&[]).unwrap();
 }
 
 /// The summary counts only lasting changes, and names the files that tools would run.
@@ -288,8 +294,8 @@ fn summary_counts_and_would_run() {
         ("old", ""),
         (".claude/a", ""),
     ];
-    let site = Site::new(&files).committed();
-    let guest = site.start();
+    let fixture = Fixture::new(&files).committed();
+    let guest = fixture.start();
     guest.put("package.json", package.replace('1', "2"));
     guest.put("b/package.json", package.replace("\"a\"", "\"evil\""));
     guest.put("temporary", "");
@@ -303,7 +309,7 @@ fn summary_counts_and_would_run() {
     ] {
         guest.put(path, "x");
     }
-    let summary = site.held().summary().unwrap();
+    let summary = fixture.held().summary().unwrap();
     assert_eq!((summary.changed, summary.incomplete), (4, false));
     assert_eq!(
         summary.would_run,
@@ -323,76 +329,76 @@ fn summary_counts_and_would_run() {
 
 #[test]
 fn newer_format_is_refused() {
-    let site = Site::new(&[]);
-    site.put(
+    let fixture = Fixture::new(&[]);
+    fixture.put(
         "../state/held/manifest.json",
         r#"{"format": 2, "views": 0}"#,
     );
     assert!(matches!(
-        Held::open(&site.spec.held_dir),
+        Held::open(&fixture.spec.held_dir),
         Err(Error::NewerFormat { .. })
     ));
 }
 
 /// Runs `git commit` in a copy of the workspace, then makes the guest write the files that changed.
 /// Returns the commit's id.
-fn commit_as_guest(site: &Site, guest: &Guest) -> String {
+fn commit_as_guest(fixture: &Fixture, guest: &Guest) -> String {
     let copy = std::process::Command::new("cp")
         .arg("-a")
-        .args([site.path("."), site.path("../copy")])
+        .args([fixture.path("."), fixture.path("../copy")])
         .status();
     assert!(copy.unwrap().success());
-    site.put("../copy/a", "committed");
-    site.git("../copy", "commit -qam work");
-    let before = site.snapshot();
-    for (path, item) in snapshot(&site.path("../copy")) {
+    fixture.put("../copy/a", "committed");
+    fixture.git("../copy", "commit -qam work");
+    let before = fixture.snapshot();
+    for (path, item) in snapshot(&fixture.path("../copy")) {
         if let Item::File(content, _) = &item
             && before.get(&path) != Some(&item)
         {
             guest.put(path, content);
         }
     }
-    site.git("../copy", "rev-parse HEAD")
+    fixture.git("../copy", "rev-parse HEAD")
 }
 
 /// Runs `apply --branch NAME`, and returns the refs that it wrote.
-fn branch(site: &Site, name: &str) -> Result<Vec<String>> {
+fn branch(fixture: &Fixture, name: &str) -> Result<Vec<String>> {
     let options = ApplyOptions {
         name: "box".into(),
         branch: Some(name.into()),
         ..ApplyOptions::default()
     };
-    Ok(site.held().apply(&options)?.refs)
+    Ok(fixture.held().apply(&options)?.refs)
 }
 
 /// Commits arrive as objects and refs. No file in the host's git directory is overwritten.
 #[test]
 fn commits_import_as_refs() {
-    let site = Site::new(&[("a", "old")]).committed().review();
-    site.git(
+    let fixture = Fixture::new(&[("a", "old")]).committed().review();
+    fixture.git(
         ".",
         &format!(
             "config core.fsmonitor >{}",
-            site.path("../outside/fired").display()
+            fixture.path("../outside/fired").display()
         ),
     );
-    let guest = site.start();
-    let before = site.snapshot();
+    let guest = fixture.start();
+    let before = fixture.snapshot();
     let id = {
-        site.git(".", "config --rename-section core off");
-        let id = commit_as_guest(&site, &guest);
-        site.git(".", "config --rename-section off core");
+        fixture.git(".", "config --rename-section core off");
+        let id = commit_as_guest(&fixture, &guest);
+        fixture.git(".", "config --rename-section off core");
         id
     };
     assert_eq!(
-        (site.snapshot(), site.changes()),
+        (fixture.snapshot(), fixture.changes()),
         (before.clone(), vec!["modified a".into()])
     );
 
-    assert_eq!(site.apply(&[]).unwrap().refs, ["refs/belljar/box/main"]);
-    assert!(site.held().pending().unwrap().is_empty());
-    assert_eq!(site.read("../outside/fired"), None);
-    let after = site.snapshot();
+    assert_eq!(fixture.apply(&[]).unwrap().refs, ["refs/belljar/box/main"]);
+    assert!(fixture.held().pending().unwrap().is_empty());
+    assert_eq!(fixture.read("../outside/fired"), None);
+    let after = fixture.snapshot();
     let changed: Vec<_> = before
         .iter()
         .filter(|(path, item)| after.get(*path) != Some(item))
@@ -401,53 +407,53 @@ fn commits_import_as_refs() {
         changed.iter().map(|(path, _)| *path).collect::<Vec<_>>(),
         [Path::new("a")]
     );
-    assert_eq!(site.git(".", "rev-parse belljar/box/main"), id);
-    site.git(".", "fsck --strict");
+    assert_eq!(fixture.git(".", "rev-parse belljar/box/main"), id);
+    fixture.git(".", "fsck --strict");
 }
 
 #[test]
 fn forged_object_is_refused() {
-    let site = Site::new(&[("a", "old")]).committed().review();
-    let guest = site.start();
-    commit_as_guest(&site, &guest);
+    let fixture = Fixture::new(&[("a", "old")]).committed().review();
+    let guest = fixture.start();
+    commit_as_guest(&fixture, &guest);
     let object = |name| {
-        let id = site.git("../copy", &format!("rev-parse {name}"));
+        let id = fixture.git("../copy", &format!("rev-parse {name}"));
         format!(".git/objects/{}/{}", &id[..2], &id[2..])
     };
     guest.put(
         object("HEAD:a"),
-        fs::read(site.path(&object("HEAD~:a"))).unwrap(),
+        fs::read(fixture.path(&object("HEAD~:a"))).unwrap(),
     );
-    assert!(matches!(site.apply(&[]), Err(Error::Git { .. })));
-    assert_eq!(site.read("a").unwrap(), "old");
-    assert_eq!(site.git(".", "for-each-ref refs/belljar"), "");
+    assert!(matches!(fixture.apply(&[]), Err(Error::Git { .. })));
+    assert_eq!(fixture.read("a").unwrap(), "old");
+    assert_eq!(fixture.git(".", "for-each-ref refs/belljar"), "");
 }
 
 /// The branch gets both the committed and the uncommitted work.
 #[test]
 fn branch_leaves_checkout_alone() {
-    let site = Site::new(&[("a", "old"), ("gone", ""), (".gitignore", "out/\n")])
+    let fixture = Fixture::new(&[("a", "old"), ("gone", ""), (".gitignore", "out/\n")])
         .committed()
         .review();
-    let guest = site.start();
-    let id = commit_as_guest(&site, &guest);
+    let guest = fixture.start();
+    let id = commit_as_guest(&fixture, &guest);
     guest.unlink("gone").unwrap();
     guest.put("d/new", "uncommitted");
     guest.put("out/ignored", "");
     guest.symlink("link", "a").unwrap();
     assert_eq!(
-        branch(&site, "agent/work").unwrap(),
+        branch(&fixture, "agent/work").unwrap(),
         ["refs/belljar/box/main", "refs/heads/agent/work"]
     );
-    assert_eq!(site.git(".", "status --porcelain"), "");
-    assert_eq!(site.git(".", "rev-parse agent/work~"), id);
+    assert_eq!(fixture.git(".", "status --porcelain"), "");
+    assert_eq!(fixture.git(".", "rev-parse agent/work~"), id);
     assert_eq!(
-        site.git(".", "diff --name-status main agent/work"),
+        fixture.git(".", "diff --name-status main agent/work"),
         "M\ta\nA\td/new\nD\tgone\nA\tlink"
     );
     for name in ["main", "agent", "a..b", "-x"] {
         assert!(
-            matches!(branch(&site, name), Err(Error::BadRef { .. })),
+            matches!(branch(&fixture, name), Err(Error::BadRef { .. })),
             "{name}"
         );
     }

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use crate::testing::{Guest, Site};
+use crate::testing::{Fixture, Guest};
 
 /// Creates a sparse file with a length of `bytes`.
 fn create_sparse(guest: &Guest, path: &str, bytes: u64) {
@@ -17,32 +17,32 @@ fn create_sparse(guest: &Guest, path: &str, bytes: u64) {
 /// Listing fails, but the changes can still be discarded by path.
 #[test]
 fn too_many_bytes_to_scan() {
-    let site = Site::new(&[]);
-    let guest = site.start();
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
     guest.put(".envrc", "work");
     guest.put("Makefile", "shared");
     guest.mkdir(".zed").unwrap();
     (0..257).for_each(|number| create_sparse(&guest, &format!(".zed/{number}"), 256 << 20));
-    let summary = site.held().summary().unwrap();
+    let summary = fixture.held().summary().unwrap();
     assert_eq!(
         summary.would_run,
         ["Makefile"].map(std::path::PathBuf::from)
     );
     let error = format!("{:?}", summary.unlisted);
     assert!(error.contains("64 GiB"), "{error}");
-    assert_eq!(site.held().discard(&[".zed".into()]).unwrap(), None);
-    assert_eq!(site.changes(), ["added .envrc"]);
+    assert_eq!(fixture.held().discard(&[".zed".into()]).unwrap(), None);
+    assert_eq!(fixture.changes(), ["added .envrc"]);
 }
 
 /// Holes survive both the copy into the store and `apply`.
 #[test]
 fn sparse_file_stays_sparse() {
-    let site = Site::new(&[]).rule(belljar_policy::paths::Disposition::Hold, "held");
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).rule(belljar_policy::paths::Disposition::Hold, "held");
+    let guest = fixture.start();
     create_sparse(&guest, "shared", 1 << 30);
     guest.rename("shared", "held").unwrap();
-    site.apply(&[]).unwrap();
-    let applied = site.path("held").metadata().unwrap();
+    fixture.apply(&[]).unwrap();
+    let applied = fixture.path("held").metadata().unwrap();
     assert_eq!(applied.len(), 1 << 30);
     assert!(
         (1..2048).contains(&applied.blocks()),
@@ -54,8 +54,8 @@ fn sparse_file_stays_sparse() {
 /// A rename cannot exceed the limit either.
 #[test]
 fn path_depth_limit() {
-    let site = Site::new(&[]).review();
-    let guest = site.start();
+    let fixture = Fixture::new(&[]).review();
+    let guest = fixture.start();
     let nested = |depth| vec!["d"; depth].join("/");
     (1..=128).for_each(|depth| guest.mkdir(nested(depth)).unwrap());
     assert_eq!(guest.mkdir(nested(129)), Err(Errno::NAMETOOLONG));
@@ -65,12 +65,14 @@ fn path_depth_limit() {
 
 #[test]
 fn hard_link_limit() {
-    let site = Site::new(&[("file", "")]);
+    let fixture = Fixture::new(&[("file", "")]);
     (2..4096).for_each(|number| {
-        std::fs::hard_link(site.path("file"), site.path(&number.to_string())).unwrap()
+        std::fs::hard_link(fixture.path("file"), fixture.path(&number.to_string())).unwrap()
     });
-    let guest = site.start();
-    (2..4096).for_each(|number| _ = guest.node(number.to_string()).unwrap());
+    let guest = fixture.start();
+    for number in 2..4096 {
+        guest.node(number.to_string()).unwrap();
+    }
     guest.link("file", "last").unwrap();
     assert_eq!(guest.link("file", "too-many"), Err(Errno::MLINK));
 }
@@ -78,14 +80,14 @@ fn hard_link_limit() {
 /// Listing fails, but the refs can still be discarded.
 #[test]
 fn moved_ref_limit() {
-    let site = Site::new(&[]).committed().review();
+    let fixture = Fixture::new(&[]).committed().review();
     let line = |number| format!("{} refs/tags/{number}\n", "1".repeat(40));
-    site.start().put(
+    fixture.start().put(
         ".git/packed-refs",
         String::from_iter((0..=10_000).map(line)),
     );
-    let error = format!("{:?}", site.held().pending().unwrap_err());
+    let error = format!("{:?}", fixture.held().pending().unwrap_err());
     assert!(error.contains("10000 refs"), "{error}");
-    site.held().discard(&[]).unwrap();
-    assert!(site.held().pending().unwrap().is_empty());
+    fixture.held().discard(&[]).unwrap();
+    assert!(fixture.held().pending().unwrap().is_empty());
 }

@@ -29,32 +29,32 @@ use tracing::{debug, trace, warn};
 
 pub use self::apply::{Applied, ApplyOptions};
 pub use self::commits::HeldRef;
-pub(crate) use self::dir::Folder;
+pub(crate) use self::dir::HeldDir;
 pub use self::patch::{Line, LineKind, Patch};
-use self::scan::Tree;
+use self::scan::HeldTree;
 pub use self::scan::{Action, Change, Conflict};
 pub use self::summary::Summary;
 pub use self::transfer::Passed;
 use crate::common::config::Role;
-use crate::common::disk::{Root, digest, is};
+use crate::common::disk::{RootDir, digest, is_errno};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
 use crate::{Error, Result};
 
 /// The record of what `diff` last showed: a fingerprint of each change.
-const SHOWN: &str = "shown.json";
+const SHOWN_FILE: &str = "shown.json";
 type Shown = BTreeMap<String, String>;
 
 /// How long to wait for the lock. The server takes it for one request at a time, so this is reached
 /// only if the server hangs.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One sandbox's held changes. The sandbox may be running.
 #[derive(Debug)]
 pub struct Held {
-    folder: Folder,
-    trees: Vec<Tree>,
+    held_dir: HeldDir,
+    trees: Vec<HeldTree>,
 }
 
 /// The changes that are waiting for `apply`.
@@ -117,7 +117,7 @@ impl Selection {
 
     /// Returns whether the path `absolute` is at or beneath a selected path.
     fn contains(&self, absolute: &Path) -> bool {
-        self.is_all() || self.0.iter().any(|chosen| absolute.starts_with(chosen))
+        self.is_all() || self.0.iter().any(|selected| absolute.starts_with(selected))
     }
 }
 
@@ -125,14 +125,14 @@ impl Held {
     /// Opens the `held_dir` of a sandbox that has been started. Returns `None` if the directory
     /// does not exist.
     pub fn open(dir: &Path) -> Result<Option<Self>> {
-        let folder = match Folder::open(dir) {
-            Err(error) if is(&error, Errno::NOENT) => return Ok(None),
+        let held_dir = match HeldDir::open(dir) {
+            Err(error) if is_errno(&error, Errno::NOENT) => return Ok(None),
             other => other.context("open", dir)?,
         };
         let mut trees = Vec::new();
-        for config in folder.views()? {
-            let store = folder.store(config.role)?;
-            let host = match Root::new(&config.path) {
+        for config in held_dir.views()? {
+            let store = held_dir.store(config.role)?;
+            let host = match RootDir::new(&config.path) {
                 // A missing directory is an error only if files are held for it.
                 Err(error) if store.as_ref().is_some_and(|store| store.is_empty()) => {
                     debug!(%error, path = ?config.path, "skipping a shared directory that is gone");
@@ -140,19 +140,19 @@ impl Held {
                 }
                 other => other.context("open", &config.path)?,
             };
-            trees.push(Tree::new(View::new(config, host, store, None)?));
+            trees.push(HeldTree::new(View::new(config, host, store, None)?));
         }
-        Ok(Some(Self { folder, trees }))
+        Ok(Some(Self { held_dir, trees }))
     }
 
     /// Deletes a directory of held or local files, even if a guest made some of them unreadable.
     pub fn remove_dir(dir: &Path) -> Result<()> {
-        let root = match Root::new(dir) {
-            Err(error) if is(&error, Errno::NOENT) => return Ok(()),
+        let root = match RootDir::new(dir) {
+            Err(error) if is_errno(&error, Errno::NOENT) => return Ok(()),
             other => other.context("open", dir)?,
         };
         let unlocked = root.walk(Path::new(""), |path, meta| {
-            scan::open_up(&root, path, meta)?;
+            scan::make_dir_accessible(&root, path, meta)?;
             Ok(true)
         });
         // The removal may still succeed. If it does not, it reports its own error.
@@ -176,7 +176,7 @@ impl Held {
     /// Scans the stores, and returns everything that is held.
     pub fn pending(&mut self) -> Result<Pending> {
         self.scan()?;
-        self.listed(&Selection(Vec::new()))
+        self.pending_in(&Selection(Vec::new()))
     }
 
     /// Returns the changes at and beneath `paths`, or all changes if `paths` is empty. Also records
@@ -186,22 +186,22 @@ impl Held {
     pub fn show(&mut self, paths: &[PathBuf]) -> Result<Pending> {
         let all = self.pending()?;
         let selection = self.select(paths, Some(&all))?;
-        let chosen = self.listed(&selection)?;
+        let selected = self.pending_in(&selection)?;
 
         // Showing some paths updates only their entries in an existing record.
         let record = |fingerprint: Fingerprint<'_>| (fingerprint.key, fingerprint.value);
-        let mut shown = match self.folder.read::<Shown>(SHOWN)? {
+        let mut shown = match self.held_dir.read::<Shown>(SHOWN_FILE)? {
             Some(earlier) if !selection.is_all() => earlier,
             _ => all.fingerprints().map(record).collect(),
         };
-        shown.extend(chosen.fingerprints().map(record));
-        self.folder.write(SHOWN, &shown, false)?;
-        Ok(chosen)
+        shown.extend(selected.fingerprints().map(record));
+        self.held_dir.write(SHOWN_FILE, &shown, false)?;
+        Ok(selected)
     }
 
     /// Fails if `diff` has been run and any of `pending` differs from what it showed.
     fn check_shown(&self, pending: &Pending) -> Result<()> {
-        let Some(shown) = self.folder.read::<Shown>(SHOWN)? else {
+        let Some(shown) = self.held_dir.read::<Shown>(SHOWN_FILE)? else {
             return Ok(());
         };
         for Fingerprint { path, key, value } in pending.fingerprints() {
@@ -213,15 +213,15 @@ impl Held {
     }
 
     /// Returns the tree with this role. Fails if the sandbox has none.
-    fn tree(&self, role: Role) -> Result<&Tree> {
+    fn tree(&self, role: Role) -> Result<&HeldTree> {
         let mut trees = self.trees.iter();
         let tree = trees.find(|tree| tree.view.config.role == role);
         tree.ok_or(Errno::NOENT)
-            .context("find the directory of the changes in", self.folder.path())
+            .context("find the directory of the changes in", self.held_dir.path())
     }
 
     fn scan(&mut self) -> Result<()> {
-        let path = self.folder.path();
+        let path = self.held_dir.path();
         for tree in &mut self.trees {
             tree.scan().context("read the held changes in", path)?;
         }
@@ -229,7 +229,7 @@ impl Held {
     }
 
     /// Returns the changes in `selection` that the last scan found.
-    fn listed(&self, selection: &Selection) -> Result<Pending> {
+    fn pending_in(&self, selection: &Selection) -> Result<Pending> {
         let mut pending = Pending {
             interrupted: self.is_interrupted()?,
             ..Pending::default()
@@ -245,7 +245,8 @@ impl Held {
                         tracked.insert(path.to_owned());
                     }
                 });
-                // The guest can corrupt the index. That must not keep the user from seeing the list.
+                // The guest can corrupt the index. That must not keep the user from seeing the
+                // list.
                 if let Err(error) = read {
                     warn!(%error, "cannot read git's index, so changes may be shown as untracked");
                 }
@@ -266,7 +267,7 @@ impl Held {
     /// nothing is held, because that is probably a typo.
     fn select(&self, paths: &[PathBuf], all: Option<&Pending>) -> Result<Selection> {
         let workspace = self.workspace().unwrap_or(Path::new("/"));
-        let mut chosen = Vec::new();
+        let mut selected = Vec::new();
         for path in paths {
             let mut absolute = PathBuf::new();
             for component in workspace.join(path).components() {
@@ -284,17 +285,17 @@ impl Held {
             if !all.is_none_or(is_held) {
                 return Err(Error::NothingHeld { path: path.clone() });
             }
-            chosen.push(absolute);
+            selected.push(absolute);
         }
-        Ok(Selection(chosen))
+        Ok(Selection(selected))
     }
 }
 
 /// Locks the held changes, which blocks the guest's writes and other commands until the returned
 /// file is dropped. Fails with [`Error::Busy`] after `timeout`.
-fn lock(folder: &Folder, timeout: Duration) -> Result<File> {
-    let dir = folder.path();
-    let file = folder.lock_file().context("lock", dir)?;
+fn lock(held_dir: &HeldDir, timeout: Duration) -> Result<File> {
+    let dir = held_dir.path();
+    let file = held_dir.lock_file().context("lock", dir)?;
     let started = Instant::now();
     loop {
         match file.try_lock() {

@@ -9,9 +9,9 @@ use belljar_policy::paths::Kind;
 use rustix::io::Errno;
 use similar::{Algorithm, DiffOp, DiffTag};
 
-use super::scan::readable;
+use super::scan::with_read_access;
 use super::{Change, Held};
-use crate::common::disk::{Root, Version, is};
+use crate::common::disk::{RootDir, Version, is_errno};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -140,10 +140,16 @@ fn printable(path: &Path) -> String {
 
 /// Returns the content of one side of a change, or `None` if it is too large or unreadable. A
 /// directory or a missing file has empty content.
-fn read_side(root: &Root, path: &Path, version: Option<&Version>) -> io::Result<Option<Vec<u8>>> {
+fn read_side(
+    root: &RootDir,
+    path: &Path,
+    version: Option<&Version>,
+) -> io::Result<Option<Vec<u8>>> {
     match version {
         Some(version) if version.is_regular() => match root.read(path, MAX_SHOWN_BYTES) {
-            Err(error) if is(&error, Errno::FBIG) || is(&error, Errno::ACCESS) => Ok(None),
+            Err(error) if is_errno(&error, Errno::FBIG) || is_errno(&error, Errno::ACCESS) => {
+                Ok(None)
+            }
             other => other.map(Some),
         },
         Some(version) if version.kind() == Kind::Symlink => {
@@ -166,7 +172,7 @@ impl Held {
         let new = match &record.merged {
             Some(merged) => Some(merged.clone()),
             None => {
-                let read = |root| readable(root, path, || read_side(root, path, held));
+                let read = |root| with_read_access(root, path, || read_side(root, path, held));
                 let new = tree.store().and_then(|store| read(&store.tree));
                 let new = new.context("read the held", &change.path)?;
                 // The content that is shown must be the version that `apply` checks.

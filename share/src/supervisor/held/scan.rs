@@ -13,7 +13,7 @@ use tracing::debug;
 
 use crate::common::config::Role;
 use crate::common::disk::{
-    MAX_TEXT_BYTES, Mark, Root, SAFE_MODE, Store, Version, hashed_bytes, kind_of, parent,
+    MAX_TEXT_BYTES, RootDir, SAFE_MODE, Store, Version, Whiteout, hashed_bytes, kind_of, parent,
 };
 use crate::common::git::Config;
 use crate::common::view::{Layer, View};
@@ -24,7 +24,7 @@ const MAX_BYTES: u64 = 64 << 30;
 const MAX_ENTRIES: usize = 2_000_000;
 
 /// Returns the error for holding more than `limit`. `discard` recognises its kind, and still works.
-pub(super) fn too_much(limit: impl fmt::Display) -> io::Error {
+pub(super) fn limit_exceeded(limit: impl fmt::Display) -> io::Error {
     let text = format!("over {limit} are held. Drop some with `belljar discard NAME PATH`");
     io::Error::new(io::ErrorKind::FileTooLarge, text)
 }
@@ -125,7 +125,7 @@ impl Record {
 
 /// A view with held changes, and the results of its last scan.
 #[derive(Debug)]
-pub(super) struct Tree {
+pub(super) struct HeldTree {
     pub(super) view: View,
     /// Parents come before their children.
     pub(super) records: Vec<Record>,
@@ -134,7 +134,7 @@ pub(super) struct Tree {
 }
 
 /// If `path` is a directory, gives its owner full access, whatever mode the guest set.
-pub(super) fn open_up(root: &Root, path: &Path, meta: &Metadata) -> io::Result<()> {
+pub(super) fn make_dir_accessible(root: &RootDir, path: &Path, meta: &Metadata) -> io::Result<()> {
     if meta.is_dir() && meta.mode() & 0o700 != 0o700 {
         root.set_mode(path, (meta.mode() & SAFE_MODE) | 0o700)?;
     }
@@ -143,8 +143,8 @@ pub(super) fn open_up(root: &Root, path: &Path, meta: &Metadata) -> io::Result<(
 
 /// Runs `read` with the held file at `path` made readable, and then restores the mode that the
 /// guest set.
-pub(super) fn readable<T>(
-    root: &Root,
+pub(super) fn with_read_access<T>(
+    root: &RootDir,
     path: &Path,
     read: impl FnOnce() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -165,11 +165,12 @@ pub(super) fn readable<T>(
 pub(super) fn held_version(store: &Store, path: &Path) -> io::Result<Option<Version>> {
     let meta = store.tree.stat(path)?;
     let meta = meta.filter(|meta| meta.is_file() || kind_of(meta) != Kind::File);
-    let version = |meta| readable(&store.tree, path, || Version::of(&store.tree, path, &meta));
+    let version =
+        |meta| with_read_access(&store.tree, path, || Version::of(&store.tree, path, &meta));
     meta.map(version).transpose()
 }
 
-impl Tree {
+impl HeldTree {
     pub(super) fn new(view: View) -> Self {
         Self {
             view,
@@ -188,7 +189,7 @@ impl Tree {
     }
 
     /// Returns the path to show the user: relative in the workspace, and absolute elsewhere.
-    pub(super) fn shown_path(&self, path: &Path) -> PathBuf {
+    pub(super) fn display_path(&self, path: &Path) -> PathBuf {
         match self.view.config.role {
             Role::Workspace => path.into(),
             _ => self.absolute(path),
@@ -199,24 +200,24 @@ impl Tree {
     /// `repositories`.
     pub(super) fn scan(&mut self) -> io::Result<()> {
         let store = self.store()?;
-        let mut paths: BTreeMap<PathBuf, Option<Mark>> = BTreeMap::new();
+        let mut paths: BTreeMap<PathBuf, Option<Whiteout>> = BTreeMap::new();
         let mut bytes = 0;
         store.tree.walk(Path::new(""), |path, meta| {
             bytes += hashed_bytes(meta);
             if paths.len() <= MAX_ENTRIES {
                 paths.insert(path.into(), None);
             }
-            open_up(&store.tree, path, meta)?;
+            make_dir_accessible(&store.tree, path, meta)?;
             Ok(true)
         })?;
         if paths.len() > MAX_ENTRIES || bytes > MAX_BYTES {
-            return Err(too_much(format_args!(
+            return Err(limit_exceeded(format_args!(
                 "{MAX_ENTRIES} entries or {} GiB",
                 MAX_BYTES >> 30
             )));
         }
-        let marks = store.all_marks()?.into_iter();
-        paths.extend(marks.map(|mark| (mark.path.clone(), Some(mark))));
+        let whiteouts = store.all_whiteouts()?.into_iter();
+        paths.extend(whiteouts.map(|whiteout| (whiteout.path.clone(), Some(whiteout))));
 
         // Follow references as the server did, so that each change gets the reason for which it was
         // held.
@@ -229,7 +230,7 @@ impl Tree {
                 && !self.view.rules.scope(dir, Kind::Directory).in_git_dir()
             {
                 // A failure affects only the reasons that are shown.
-                if let Err(error) = self.view.follow(dir) {
+                if let Err(error) = self.view.follow_references(dir) {
                     debug!(%error, ?dir, "cannot follow the references of guarded files");
                 }
             }
@@ -240,12 +241,12 @@ impl Tree {
         let mut repositories = BTreeSet::new();
         let mut deleted = HashSet::new();
         let mut needed = HashSet::new();
-        for (path, mark) in paths.into_iter().rev() {
+        for (path, whiteout) in paths.into_iter().rev() {
             if let Some(repository) = self.repository_of(&path)? {
                 repositories.insert(repository);
                 continue;
             }
-            let record = self.compare(path, mark, &deleted, &needed)?;
+            let record = self.compare(path, whiteout, &deleted, &needed)?;
             if record.differs && record.held.is_none() {
                 deleted.insert(record.path.clone());
             } else if record.differs {
@@ -304,13 +305,13 @@ impl Tree {
     fn compare(
         &self,
         path: PathBuf,
-        mark: Option<Mark>,
+        whiteout: Option<Whiteout>,
         deleted: &HashSet<PathBuf>,
         needed: &HashSet<PathBuf>,
     ) -> io::Result<Record> {
         let host = Version::at(&self.view.host, &path)?;
         let held = held_version(self.store()?, &path)?;
-        let base = mark.as_ref().map(|mark| &mark.base);
+        let base = whiteout.as_ref().map(|whiteout| &whiteout.base);
         let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
 
         let mut differs = held != host && held.as_ref() != base;
@@ -339,7 +340,7 @@ impl Tree {
             differs,
         };
         if record.conflict.is_some() {
-            self.merge_config(&mut record, mark.as_ref());
+            self.merge_config(&mut record, whiteout.as_ref());
         } else if record.differs && self.is_too_large_to_review(&record.path)? {
             record.conflict = Some(Conflict::Unseen);
         }
@@ -358,11 +359,11 @@ impl Tree {
 
     /// Resolves the conflict in `record` if it is a git config in which the two sides changed
     /// different keys. If they changed the same key, names that key in the conflict.
-    fn merge_config(&self, record: &mut Record, mark: Option<&Mark>) {
+    fn merge_config(&self, record: &mut Record, whiteout: Option<&Whiteout>) {
         if self.view.rules.scope(&record.path, Kind::File).guard() != Some(Reason::GitConfig) {
             return;
         }
-        let Some([base, host, guest]) = self.read_configs(record, mark) else {
+        let Some([base, host, guest]) = self.read_configs(record, whiteout) else {
             debug!(path = ?record.path, "cannot read every version of a git config to merge it");
             return;
         };
@@ -381,9 +382,9 @@ impl Tree {
         record.merged = Some(merged.text().to_vec());
     }
 
-    /// Parses the base, host and guest versions of a config, in that order. Returns `None` if one is
-    /// missing or malformed, or has changed since `record` was made.
-    fn read_configs(&self, record: &Record, mark: Option<&Mark>) -> Option<[Config; 3]> {
+    /// Parses the base, host and guest versions of a config, in that order. Returns `None` if one
+    /// is missing or malformed, or has changed since `record` was made.
+    fn read_configs(&self, record: &Record, whiteout: Option<&Whiteout>) -> Option<[Config; 3]> {
         let parse = |text: &[u8], version: &Version| {
             if version.has_content(text) {
                 Config::parse(text)
@@ -393,11 +394,14 @@ impl Tree {
         };
         let path = &record.path;
         let tree = &self.store().ok()?.tree;
-        let text = readable(tree, path, || tree.read(path, MAX_TEXT_BYTES)).ok()?;
+        let text = with_read_access(tree, path, || tree.read(path, MAX_TEXT_BYTES)).ok()?;
         let guest = parse(&text, record.held.as_ref()?)?;
-        let host = parse(&self.view.host.text(path)?, record.host.as_ref()?)?;
-        let base = match mark {
-            Some(mark) => parse(&mark.text, &mark.base)?,
+        let host = parse(
+            &self.view.host.read_small_file(path)?,
+            record.host.as_ref()?,
+        )?;
+        let base = match whiteout {
+            Some(whiteout) => parse(&whiteout.text, &whiteout.base)?,
             None => Config::default(),
         };
         Some([base, host, guest])
@@ -437,7 +441,7 @@ impl Tree {
             _ => "it was guarded when the guest wrote it".into(),
         };
         Change {
-            path: self.shown_path(&record.path),
+            path: self.display_path(&record.path),
             action,
             kind,
             reason,

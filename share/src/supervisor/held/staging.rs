@@ -18,9 +18,11 @@ use serde::{Deserialize, Serialize};
 use tracing::debug;
 
 use super::Held;
-use super::scan::{Conflict, readable};
+use super::scan::{Conflict, with_read_access};
 use crate::common::config::Role;
-use crate::common::disk::{Draft, Root, SAFE_MODE, Version, copy_data, digest, parent, raw_path};
+use crate::common::disk::{
+    RootDir, SAFE_MODE, TempFile, Version, copy_data, digest, parent, raw_path,
+};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -42,7 +44,7 @@ pub(super) struct Step {
 
 /// One step's two paths in the staging directory.
 struct StagingPaths<'a> {
-    host: &'a Root,
+    host: &'a RootDir,
     /// Holds the new entry until the step is done.
     new: PathBuf,
     /// Holds the host's old entry after the step is done.
@@ -53,7 +55,7 @@ impl Held {
     /// Returns the name of the staging directory. It is always the same for one sandbox, so that it
     /// can be found after a crash.
     fn staging_dir(&self) -> PathBuf {
-        let id = digest(self.folder.path().as_os_str().as_bytes());
+        let id = digest(self.held_dir.path().as_os_str().as_bytes());
         format!("{SCRATCH_PREFIX}apply-{id:.16}").into()
     }
 
@@ -88,7 +90,7 @@ impl Held {
     pub(super) fn stage(&self, steps: &[Step]) -> Result<()> {
         let dir = self.staging_dir();
         let has_steps =
-            |tree: &&super::Tree| steps.iter().any(|step| step.role == tree.view.config.role);
+            |tree: &&super::HeldTree| steps.iter().any(|step| step.role == tree.view.config.role);
         for tree in self.trees.iter().filter(has_steps) {
             let host = &tree.view.host;
             let made = host.make_dir(&dir, 0o700).and_then(|()| {
@@ -105,7 +107,7 @@ impl Held {
                 .store()
                 .and_then(|store| staging_paths.stage(step, &store.tree));
             if !staged.context("write", &tree.absolute(&step.path))? {
-                let path = tree.shown_path(&step.path);
+                let path = tree.display_path(&step.path);
                 return Err(Error::ChangedSinceShown { path });
             }
         }
@@ -122,15 +124,15 @@ impl Held {
 
     /// Runs the steps that are not done yet, and syncs the directories that they change. Fails with
     /// a conflict if the host has changed a file since the plan was made.
-    pub(super) fn advance(&self, steps: &[Step]) -> Result<()> {
+    pub(super) fn run_steps(&self, steps: &[Step]) -> Result<()> {
         for (number, step) in steps.iter().enumerate() {
             let tree = self.tree(step.role)?;
             let staging_paths = self.staging_paths(number, step)?;
             if !staging_paths
-                .advance(step)
+                .run_step(step)
                 .context("change", &tree.absolute(&step.path))?
             {
-                let conflicts = vec![(tree.shown_path(&step.path), Conflict::File)];
+                let conflicts = vec![(tree.display_path(&step.path), Conflict::File)];
                 return Err(Error::Conflicts { conflicts });
             }
         }
@@ -154,9 +156,9 @@ impl Held {
     }
 
     /// Undoes the steps that are done, except where the host has changed the result since.
-    pub(super) fn retreat(&self, steps: &[Step]) -> Result<()> {
+    pub(super) fn roll_back(&self, steps: &[Step]) -> Result<()> {
         for (number, step) in steps.iter().enumerate().rev() {
-            let restored = self.staging_paths(number, step)?.retreat(step);
+            let restored = self.staging_paths(number, step)?.roll_back(step);
             restored.context("restore", &self.tree(step.role)?.absolute(&step.path))?;
         }
         Ok(())
@@ -166,7 +168,7 @@ impl Held {
 impl StagingPaths<'_> {
     /// Writes the step's new entry to the staging directory. Returns false if the held file no
     /// longer has the version that the step expects.
-    fn stage(&self, step: &Step, held: &Root) -> io::Result<bool> {
+    fn stage(&self, step: &Step, held: &RootDir) -> io::Result<bool> {
         let Some(after) = &step.after else {
             return Ok(true);
         };
@@ -187,7 +189,8 @@ impl StagingPaths<'_> {
                 if let Some(text) = &step.text {
                     file.write_all(text)?;
                 } else {
-                    let source = readable(held, &step.path, || held.open_regular(&step.path))?;
+                    let source =
+                        with_read_access(held, &step.path, || held.open_regular(&step.path))?;
                     copy_data(&source, &file)?;
                     // The version of this file includes its time. Other files get the current time,
                     // so that `make` sees them as new.
@@ -195,11 +198,11 @@ impl StagingPaths<'_> {
                         file.set_modified(source.metadata()?.modified()?)?;
                     }
                 }
-                let same =
+                let has_expected_version =
                     Version::at(self.host, &self.new)?.is_some_and(|v| v.has_content_of(after));
                 file.set_permissions(Permissions::from_mode(after.mode & SAFE_MODE))?;
                 file.sync_all()?;
-                return Ok(same);
+                return Ok(has_expected_version);
             }
         }
         Ok(Version::at(self.host, &self.new)? == step.after)
@@ -214,13 +217,13 @@ impl StagingPaths<'_> {
 
     /// Returns whether the host has `version` at the step's path. A directory must also be empty.
     fn host_has(&self, step: &Step, version: Option<&Version>) -> io::Result<bool> {
-        let same = Version::at(self.host, &step.path)?.as_ref() == version;
-        Ok(same && self.host.list(&step.path)?.is_empty())
+        let has_expected_version = Version::at(self.host, &step.path)?.as_ref() == version;
+        Ok(has_expected_version && self.host.list(&step.path)?.is_empty())
     }
 
     /// Runs the step, unless it is done. Returns false if the host's entry is not the one that the
     /// step expects.
-    fn advance(&self, step: &Step) -> io::Result<bool> {
+    fn run_step(&self, step: &Step) -> io::Result<bool> {
         let host = self.host;
         let path = &step.path;
         if self.is_done(step)? {
@@ -237,9 +240,9 @@ impl StagingPaths<'_> {
                 host.remove_all(&self.old)?;
                 if let Err(error) = host.link(path, &self.old) {
                     debug!(%error, ?path, "cannot hard-link the old file, copying it instead");
-                    let copy = Draft::new(host, parent(&self.old));
+                    let copy = TempFile::new(host, parent(&self.old));
                     copy.copy(host, path, &host.stat(path)?.ok_or(Errno::NOENT)?, true)?;
-                    copy.publish(host, &self.old)?;
+                    copy.persist(host, &self.old)?;
                 }
                 host.rename(&self.new, host, path, RenameFlags::empty())?;
             }
@@ -248,7 +251,7 @@ impl StagingPaths<'_> {
     }
 
     /// Undoes the step, if it is done and the host has not changed the result.
-    fn retreat(&self, step: &Step) -> io::Result<()> {
+    fn roll_back(&self, step: &Step) -> io::Result<()> {
         if !self.is_done(step)? || !self.host_has(step, step.after.as_ref())? {
             return Ok(());
         }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use belljar_policy::paths::Kind;
 use tracing::{debug, warn};
 
-use super::dir::LOG;
+use super::dir::CHANGE_LOG_FILE;
 use super::{Action, Held, Pending};
 use crate::Result;
-use crate::common::change_log::{MAX_LOG_BYTES, Touched, scripts_digest};
+use crate::common::change_log::{ChangeLogEntry, MAX_LOG_BYTES, scripts_digest};
 use crate::common::config::Role;
 use crate::common::disk::parent;
 use crate::error::Context;
@@ -98,17 +98,18 @@ impl Held {
         };
 
         let host = &tree.view.host;
-        let dir = self.folder.path();
+        let dir = self.held_dir.path();
         let mut would_run = BTreeSet::new();
         let log = self
-            .folder
+            .held_dir
             .root
-            .open_regular(Path::new(LOG))
+            .open_regular(Path::new(CHANGE_LOG_FILE))
             .context("read", dir)?;
         let mut log = BufReader::new(log.take(MAX_LOG_BYTES));
         for line in log.by_ref().split(b'\n') {
             // A full disk can leave half a line.
-            let Ok(logged) = serde_json::from_slice::<Touched>(&line.context("read", dir)?) else {
+            let Ok(logged) = serde_json::from_slice::<ChangeLogEntry>(&line.context("read", dir)?)
+            else {
                 debug!("skipping a damaged line of the change log");
                 summary.incomplete = true;
                 continue;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tracing::{debug, info};
 
-use super::scan::{Record, Tree};
-use super::{Folder, Held, SHOWN, lock};
+use super::scan::{HeldTree, Record};
+use super::{Held, HeldDir, SHOWN_FILE, lock};
 use crate::common::disk::{SAFE_MODE, Store, Version, parent};
 use crate::error::Context;
 use crate::{Error, Result};
@@ -28,12 +28,12 @@ pub struct Passed {
 impl Passed {
     /// Drops the changes from the old sandbox.
     pub fn confirm(self) -> Result<()> {
-        let Held { folder, trees } = &self.from;
+        let Held { held_dir, trees } = &self.from;
         for tree in trees {
             let cleared = tree.store().and_then(Store::clear);
-            cleared.context("move held changes from", folder.path())?;
+            cleared.context("move held changes from", held_dir.path())?;
         }
-        folder.delete(SHOWN)
+        held_dir.delete(SHOWN_FILE)
     }
 }
 
@@ -46,7 +46,7 @@ impl Held {
     /// same files.
     #[doc(hidden)]
     pub fn pass_to(mut self, held_dir: &Path) -> Result<Option<Passed>> {
-        let lock = match lock(&self.folder, Duration::ZERO) {
+        let lock = match lock(&self.held_dir, Duration::ZERO) {
             Err(Error::Busy { .. }) => {
                 debug!("not transferring held changes, because they are locked");
                 return Ok(None);
@@ -65,7 +65,7 @@ impl Held {
             .iter()
             .filter(|t| t.records.iter().any(|r| r.differs));
         let views: Vec<_> = trees.clone().map(|tree| tree.view.config.clone()).collect();
-        let destination = Folder::create(held_dir, &views)?;
+        let destination = HeldDir::create(held_dir, &views)?;
         for tree in trees {
             let Some(store) = destination.store(tree.view.config.role)? else {
                 continue;
@@ -93,7 +93,7 @@ impl Held {
     }
 }
 
-impl Tree {
+impl HeldTree {
     /// Returns the records to transfer. An unchanged copy of a file is left out, because it would
     /// hide the host's later edits.
     fn records_to_transfer(&self) -> impl Iterator<Item = &Record> {
@@ -106,7 +106,7 @@ impl Tree {
             let ours_is_dir = record.held.as_ref().is_some_and(Version::is_dir);
             let overlaps = match other.tree.stat(&record.path)? {
                 Some(theirs) => !(ours_is_dir && theirs.is_dir()),
-                None => other.is_marked(&record.path)?,
+                None => other.has_whiteout(&record.path)?,
             };
             if overlaps {
                 return Ok(true);
@@ -134,8 +134,10 @@ impl Tree {
                     store.tree.link_to(path, &other.tree, path)?;
                 }
             }
-            if let Some(mark) = store.mark(path) {
-                other.mark_as(path, mark.base, &mark.text)?.set()?;
+            if let Some(whiteout) = store.whiteout(path) {
+                other
+                    .prepare_whiteout(path, whiteout.base, &whiteout.text)?
+                    .commit()?;
             }
         }
         Ok(())

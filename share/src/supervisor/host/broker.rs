@@ -2,13 +2,13 @@
 //!
 //! Landlock restricts which files the machine process can open, but it does not cover `chmod` or
 //! `utimensat`, even on a descriptor. So the jail's seccomp filter forbids those calls, and the
-//! server sends a [`Call`] over a Unix socket instead. The broker checks the call, makes the change,
-//! and replies with an errno. Calls are handled one at a time, in order. The same socket carries the
-//! requests to watch a directory.
+//! server sends a [`Call`] over a Unix socket instead. The broker checks the call, makes the
+//! change, and replies with an errno. Calls are handled one at a time, in order. The same socket
+//! carries the requests to watch a directory.
 //!
-//! The guest may have taken over the machine process. So the broker allows no more than the jail does
-//! elsewhere: changes to the user's own files, beneath the directories that the server can write. A
-//! call names a file by view, layer and path, and the broker opens that file itself.
+//! The guest may have taken over the machine process. So the broker allows no more than the jail
+//! does elsewhere: changes to the user's own files, beneath the directories that the server can
+//! write. A call names a file by view, layer and path, and the broker opens that file itself.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IoSliceMut};
@@ -21,27 +21,27 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg};
 use tracing::{debug, warn};
 
-use crate::common::disk::{SAFE_MODE, fail, name_of};
-use crate::common::messages::{Call, Change, MAX_CALL_BYTES, Target};
+use crate::common::disk::{SAFE_MODE, fail, proc_fd_path};
+use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
 use crate::common::view::{Layer, View};
 
 /// Changes the mode or times of `file`. Never sets a set-user-id or set-group-id bit.
-pub(super) fn apply_change(change: Change, file: &File) -> io::Result<()> {
+pub(super) fn apply_change(change: MetadataChange, file: &File) -> io::Result<()> {
     let meta = file.metadata()?;
-    let path = name_of(file);
+    let path = proc_fd_path(file);
 
     // Only the user's own files may change, even if the supervisor runs as root. The exception is
     // setting both times to now, which the kernel allows any user who may write the file.
     let is_now = |(_, nanos): &(i64, i64)| *nanos == rustix::fs::UTIME_NOW;
-    let is_touch = matches!(change, Change::Times(times) if times.iter().all(is_now));
+    let is_touch = matches!(change, MetadataChange::Times(times) if times.iter().all(is_now));
     let user = rustix::process::geteuid();
     if meta.uid() != user.as_raw() && (user.is_root() || !is_touch) {
         return fail(Errno::PERM);
     }
 
     match change {
-        Change::Mode(_) if meta.is_symlink() => fail(Errno::OPNOTSUPP),
-        Change::Mode(mode) => {
+        MetadataChange::Mode(_) if meta.is_symlink() => fail(Errno::OPNOTSUPP),
+        MetadataChange::Mode(mode) => {
             let mut mode = mode & SAFE_MODE;
             // A directory keeps the set-group-id bit that the host gave it: teams rely on it.
             if meta.is_dir() {
@@ -49,7 +49,7 @@ pub(super) fn apply_change(change: Change, file: &File) -> io::Result<()> {
             }
             fs::set_permissions(path, Permissions::from_mode(mode))
         }
-        Change::Times(times) => {
+        MetadataChange::Times(times) => {
             let [last_access, last_modification] =
                 times.map(|(tv_sec, tv_nsec)| Timespec { tv_sec, tv_nsec });
             let times = Timestamps {

@@ -19,7 +19,7 @@ pub use self::watch::Edits;
 use self::watch::{Listener, Watcher};
 use crate::Mount;
 use crate::common::config::ShareConfig;
-use crate::common::disk::is;
+use crate::common::disk::is_errno;
 use crate::common::messages::Call;
 use crate::common::view::View;
 
@@ -170,13 +170,13 @@ fn handle_call(
         Call::Watch { view, dir } => {
             match watcher.add(views, view, dir.clone()) {
                 // The directory exists only in a store, or has just been removed.
-                Err(error) if is(&error, Errno::NOENT) => {}
+                Err(error) if is_errno(&error, Errno::NOENT) => {}
                 Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
                 Ok(_) => {}
             }
             None
         }
-        Call::Vouch(dir) => Some(watcher.vouch(views, &dir).inspect_err(|error| {
+        Call::ConfirmWatch(dir) => Some(watcher.confirm_watch(views, &dir).inspect_err(|error| {
             debug!(%error, dir = ?dir.path, "cannot confirm a watch, so cache timeouts stay short");
         })),
         Call::Change(target, change) => {

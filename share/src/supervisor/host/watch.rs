@@ -21,8 +21,8 @@ use rustix::io::Errno;
 use tracing::{debug, trace, warn};
 
 use crate::common::config::ShareConfig;
-use crate::common::disk::{fail, is, kind_of, parent};
-use crate::common::git::path_of;
+use crate::common::disk::{fail, is_errno, kind_of, parent};
+use crate::common::git::path_from_bytes;
 use crate::common::messages::{Target, WriteNotice, now_nanos, path_key};
 use crate::common::view::View;
 
@@ -96,7 +96,7 @@ pub(super) struct Watcher {
     inotify: Option<OwnedFd>,
     /// The watched directories, by watch descriptor.
     watched: HashMap<i32, WatchedDir>,
-    echo_pipe: File,
+    notice_pipe: File,
     /// The time of the latest write notice for each [`path_key`].
     notices: HashMap<u64, i64>,
     /// The directory and path of each unreported event. The value says whether a directory was
@@ -111,7 +111,7 @@ pub(super) struct Watcher {
 impl Watcher {
     pub(super) fn new(
         shares: Vec<(ShareConfig, PathBuf)>,
-        echo_pipe: File,
+        notice_pipe: File,
         listener: Arc<OnceLock<Listener>>,
     ) -> Self {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
@@ -123,7 +123,7 @@ impl Watcher {
             listener,
             inotify: inotify.ok(),
             watched: HashMap::new(),
-            echo_pipe,
+            notice_pipe,
             notices: HashMap::new(),
             pending: BTreeMap::new(),
             overflowed: false,
@@ -155,7 +155,7 @@ impl Watcher {
             | WatchFlags::MOVE
             | WatchFlags::ONLYDIR
             | WatchFlags::EXCL_UNLINK;
-        let (open, name) = host.pin(&dir)?;
+        let (open, name) = host.open_proc_path(&dir)?;
         let watch = inotify::add_watch(inotify, name, events)?;
 
         let is_full = self.watched.len() >= MAX_WATCHES;
@@ -204,7 +204,7 @@ impl Watcher {
 
     /// Watches `dir`. Succeeds only if it has the expected inode, and is on a file system where
     /// inotify sees every change.
-    pub(super) fn vouch(&mut self, views: &[View], dir: &Target) -> io::Result<()> {
+    pub(super) fn confirm_watch(&mut self, views: &[View], dir: &Target) -> io::Result<()> {
         let open = self.add(views, dir.view, dir.path.clone())?;
         let fs_type = rustix::fs::fstatfs(&open)?.f_type;
         if open.metadata()?.ino() == dir.ino && LOCAL_FILE_SYSTEMS.contains(&fs_type) {
@@ -244,7 +244,7 @@ impl Watcher {
             } else if let (Some(dir), Some(name)) =
                 (self.watched.get(&event.wd()), event.file_name())
             {
-                let path = dir.path.join(path_of(name.to_bytes()));
+                let path = dir.path.join(path_from_bytes(name.to_bytes()));
                 let moves = ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO;
                 *self.pending.entry((dir.clone(), path)).or_default() |=
                     event.events().contains(ReadFlags::ISDIR) && event.events().intersects(moves);
@@ -263,9 +263,9 @@ impl Watcher {
     fn read_notices(&mut self) {
         let mut records = [[[0; 8]; 2]; 4096];
         let buffer = records.as_flattened_mut().as_flattened_mut();
-        let bytes = match self.echo_pipe.read(buffer) {
+        let bytes = match self.notice_pipe.read(buffer) {
             Ok(bytes) => bytes,
-            Err(error) if is(&error, Errno::AGAIN) => 0,
+            Err(error) if is_errno(&error, Errno::AGAIN) => 0,
             Err(error) => {
                 debug!(%error, "cannot read write notices");
                 0
@@ -295,7 +295,7 @@ impl Watcher {
         self.due = None;
         self.read_notices();
 
-        let mut touched = BTreeSet::new();
+        let mut changed = BTreeSet::new();
         let mut is_partial = std::mem::take(&mut self.overflowed);
         for ((dir, path), is_moved_dir) in std::mem::take(&mut self.pending) {
             let index = dir.view;
@@ -342,17 +342,17 @@ impl Watcher {
                 is_partial = true;
                 continue;
             }
-            touched.extend(self.guest_paths(index, &path));
+            changed.extend(self.guest_paths(index, &path));
             if meta.is_none() {
-                touched.extend(self.guest_paths(index, parent(&path)));
+                changed.extend(self.guest_paths(index, parent(&path)));
             }
         }
 
         if let Some(listener) = self.listener.get()
-            && (is_partial || !touched.is_empty())
+            && (is_partial || !changed.is_empty())
         {
-            trace!(paths = touched.len(), is_partial, "reporting host edits");
-            let paths = touched.into_iter().collect();
+            trace!(paths = changed.len(), is_partial, "reporting host edits");
+            let paths = changed.into_iter().collect();
             listener(Edits { paths, is_partial });
         }
     }
