@@ -14,7 +14,30 @@
 //!     })
 //! }
 //! ```
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cli` (default) | the `belljar` program |
+//! | `jobs` (default) | the modules `job` and `runner` |
+
+mod init;
+pub mod messages;
 
 #[cfg(feature = "jobs")]
-pub use belljar_jobs::{job, runner};
-pub use belljar_sandbox::*;
+pub use belljar_jobs::{JobEvent, JobReporter, job, runner};
+pub use belljar_sandbox::{
+    AnyError, Backend, Builder, Chunk, Command, Death, DeathCause, Details, Diagnostic, Dirs,
+    Error, ErrorReport, Event, ExitStatus, FailedStart, Finished, Interrupter, LoginSource, Logs,
+    MachineError, MachineOptions, Name, Outcome, Output, Plan, PolicyFiles, Process, ProcessHandle,
+    Quiet, Reporter, Result, RunEvent, Sandbox, Source, Status, Step, StoredSandbox, Stream,
+    Summary, Terminal, TerminalFilter, Vmm, WindowSize, build, config, desktop, doctor, egress,
+    images, missing_packages, policy, printable, recipe, resolve_backend, spec, with_host_packages,
+    workspace,
+};
+pub use init::init;
+
+/// Debug logs. Nothing is logged, and no sandbox has a debug log, until [`init`](logging::init) is
+/// called or [`layer`](logging::layer) is added to the program's own `tracing` subscriber.
+pub mod logging {
+    pub use belljar_logging::{Error, Options, init, layer};
+}

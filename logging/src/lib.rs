@@ -30,6 +30,6 @@ mod text;
 pub use child::{child_level, init_child, set_child_level};
 pub use forward::Forwarder;
 #[cfg(feature = "host")]
-pub use host::{Error, LogFile, Options, init, layer, read, remove};
+pub use host::{Error, LogFile, Options, guest_level, init, layer, read, remove};
 pub use text::printable;
 pub use tracing::level_filters::LevelFilter;

@@ -179,7 +179,7 @@ pub struct Mount {
 }
 
 /// A file to write in the guest. It replaces any file or symlink at its path.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GuestFile {
     /// An absolute path for a world-readable file, or `~/…` for one private to the default user.
     pub path: String,

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use belljar_images::{BASE, KernelChoice, Silent, Store, packages};
 use serde::Serialize;
 
-use crate::{Backend, Dirs, Error, Vmm};
+use crate::host_info::resolve_backend;
+use crate::{Backend, Diagnostic, Dirs, Error, ErrorReport, Vmm};
 
 /// The state of this host.
 #[derive(Debug, Serialize)]
@@ -31,8 +32,13 @@ pub struct Check {
     pub ok: bool,
     /// Whether a sandbox needs it on this host.
     pub required: bool,
-    /// What was found, and for a failure the next step.
+    /// What was found, or the message of `error`.
     pub detail: String,
+    /// Why it is not usable.
+    #[serde(skip)]
+    pub error: Option<ErrorReport>,
+    /// The code of `error`.
+    pub code: Option<String>,
 }
 
 impl Check {
@@ -41,24 +47,23 @@ impl Check {
             name,
             ok: finding.is_ok(),
             required,
+            code: finding.as_ref().err().map(|error| error.code().into()),
+            error: finding.as_ref().err().map(Error::report),
             detail: finding.unwrap_or_else(|error| error.with_causes()),
         }
     }
 }
 
 /// Looks at the host, for sandboxes on the back end that `choice` means. It starts no guest and installs nothing.
-pub fn diagnose(choice: Vmm) -> Diagnosis {
-    let vmm = match choice {
-        Vmm::Auto => choice.backend().ok(),
-        Vmm::Only(backend) => Some(backend),
-    };
+pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
+    let vmm = Some(resolve_backend(choice));
     let probed = |name, backend: Backend| {
         let finding = backend.probe(true).map_err(Error::from);
         Check::new(name, choice == Vmm::Only(backend), finding)
     };
     let qemu = belljar_vmm::find_qemu()
         .ok_or_else(|| Error::NoQemu(packages::install_command(packages::EMULATION)));
-    let state = Dirs::from_env().and_then(|dirs| dirs.private("sandboxes"));
+    let state = dirs.private("sandboxes");
     let mut checks = vec![
         probed("kvm", Backend::Kvm),
         Check::new(
@@ -71,7 +76,7 @@ pub fn diagnose(choice: Vmm) -> Diagnosis {
         Check::new("state", true, state.map(|path| path.display().to_string())),
     ];
     let mut kernel_path = None;
-    match Dirs::from_env().and_then(|dirs| Ok(Store::open(&dirs.cache)?)) {
+    match Store::open(&dirs.cache) {
         Ok(store) => {
             checks.extend(cache_checks(&store));
             if let (choice, true) = store.default_kernel() {
@@ -81,7 +86,7 @@ pub fn diagnose(choice: Vmm) -> Diagnosis {
                     .map(|kernel| kernel.vmlinux);
             }
         }
-        Err(error) => checks.push(Check::new("cache", true, Err(error))),
+        Err(error) => checks.push(Check::new("cache", true, Err(error.into()))),
     }
     Diagnosis {
         vmm,
@@ -96,14 +101,14 @@ fn cache_checks(store: &Store) -> [Check; 3] {
     let tools = store
         .require_packages(BASE, &KernelChoice::Default, &[])
         .map_err(Error::from);
-    let stored = |name, what: &dyn std::fmt::Display, ok| Check {
-        name,
-        ok,
-        required: false,
-        detail: match ok {
-            true => format!("{what} is in the cache"),
-            false => format!("{what} is fetched by the first run, or by: belljar setup"),
-        },
+    let stored = |name, what: &dyn std::fmt::Display, is_cached| {
+        let finding = if is_cached {
+            Ok(format!("{what} is in the cache"))
+        } else {
+            let report = ErrorReport::new("not_cached", format!("{what} is not in the cache"));
+            Err(Error::Reported(Box::new(report)))
+        };
+        Check::new(name, false, finding)
     };
     let (kernel, has_kernel) = store.default_kernel();
     let has_base = store

@@ -1,47 +1,39 @@
-//! Describes, starts and supervises sandboxes.
+//! Decides what a sandbox runs, and hands the result to `belljar-supervisor`.
+//!
+//! 1. A [`Builder`] collects a request: flags, policy files and a recipe.
+//! 2. `plan()` turns the request into a [`Plan`], which holds the final `Spec`. It starts no VM and
+//!    downloads nothing, so a program can call it just to see what a start would do.
+//! 3. `fetch` gets the image and the kernel, and builds the layers that are not cached.
+//! 4. The supervisor boots the guest.
 
 pub mod build;
-mod builder;
 pub mod config;
-mod control;
-mod copy;
-pub mod desktop;
-mod detached;
-mod dirs;
-mod docker;
+mod defaults;
 pub mod doctor;
-pub mod egress;
-mod error;
-pub mod files;
-mod filter;
-mod guest;
-mod process;
+mod event;
+mod fetch;
+mod host_info;
+mod host_tools;
+mod plan;
 pub mod recipe;
-mod reporter;
+mod request;
 mod sandbox;
-mod start;
-mod state;
-mod stop;
-mod text;
-pub mod workspace;
 
 pub use belljar_policy as policy;
-pub use belljar_protocol::{ExitStatus, WindowSize};
-pub use belljar_vmm::{Backend, Error as MachineError};
+pub use belljar_supervisor::spec::{MachineOptions, Vmm};
+pub use belljar_supervisor::{
+    AnyError, Backend, Chunk, Command, Death, DeathCause, Details, Diagnostic, Dirs, Error,
+    ErrorReport, ExitStatus, FailedStart, Finished, Interrupter, Logs, MachineError, Name, Outcome,
+    Output, Process, ProcessHandle, Result, RunEvent, Source, Status, Step, StoredSandbox, Stream,
+    Summary, TIMED_OUT, Terminal, TerminalFilter, WindowSize, desktop, egress, files, json,
+    printable, spec, workspace,
+};
 
-pub use builder::Builder;
-pub use detached::{Chunk, Logs, Source};
-pub use dirs::Dirs;
-pub use error::{Error, Result};
-pub use filter::TerminalFilter;
-pub use guest::Stream;
-pub use process::{Command, Output, Process, ProcessHandle, Terminal};
-pub use reporter::{Quiet, Reporter, with_host_packages};
-pub use sandbox::{Finished, Sandbox, TIMED_OUT};
-pub use start::Vmm;
-pub use state::{Name, Status, StoredSandbox, Summary, json};
-pub use stop::Interrupter;
-pub use text::printable;
+pub use event::{Event, LoginSource, Quiet, Reporter, with_host_packages};
+pub use host_info::{missing_packages, resolve_backend};
+pub use plan::Plan;
+pub use request::PolicyFiles;
+pub use sandbox::{Builder, Sandbox};
 
 /// The store of images and kernels.
 pub mod images {
@@ -51,18 +43,8 @@ pub mod images {
     };
 }
 
-/// Call this first in `main`, before any thread starts.
-///
-/// A sandbox's machine, and a detached one's supervisor, are this same program run again. In those
-/// processes `init` never returns.
-pub fn init() {
-    belljar_vmm::init();
-    detached::init();
-}
-
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]
 pub mod fuzz {
     pub use crate::build::fuzz::dockerfile;
-    pub use crate::guest::fuzz::agent;
 }

@@ -39,7 +39,7 @@ pub use supervisor::held::{
     Pending, Summary,
 };
 pub use supervisor::host::{Edits, Host};
-pub use supervisor::prepare::prepare;
+pub use supervisor::prepare::{prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
 
 #[cfg(feature = "fuzz")]

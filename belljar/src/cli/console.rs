@@ -4,8 +4,8 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use belljar::Reporter;
 use belljar::images::{Progress, packages};
+use belljar::{ErrorReport, Event, JobEvent, JobReporter, Reporter, RunEvent, Step, messages};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::output::{say, say_briefly};
@@ -38,6 +38,20 @@ impl Console {
         Self {
             timings_since: timings.then(Instant::now),
             ..self
+        }
+    }
+
+    /// Prints a line for the user, unless the console is quiet.
+    pub fn notice(&self, text: &str) {
+        if !self.quiet {
+            say_briefly(text);
+        }
+    }
+
+    fn print_timing(&self, step: Step) {
+        if let Some(start) = self.timings_since {
+            let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
+            say(&format!("{milliseconds:7.1} ms  {}", messages::step(step)));
         }
     }
 
@@ -95,9 +109,12 @@ impl Progress for Console {
 }
 
 impl Reporter for Console {
-    fn notice(&self, text: &str) {
-        if !self.quiet {
-            say_briefly(text);
+    fn event(&self, event: &Event) {
+        if let Event::Run(RunEvent::Reached(step)) = event {
+            self.print_timing(*step);
+        }
+        for line in messages::event(event) {
+            self.notice(&line);
         }
     }
 
@@ -111,13 +128,14 @@ impl Reporter for Console {
         packages::can_install()
             && (self.install_unasked || matches!(ask(&question()).as_deref(), Some("y" | "yes")))
     }
+}
 
-    fn reached(&self, step: &'static str) {
-        if let Some(start) = self.timings_since {
-            say(&format!(
-                "{:7.1} ms  {step}",
-                start.elapsed().as_secs_f64() * 1000.0
-            ));
-        }
+impl JobReporter for Console {
+    fn job_event(&self, event: &JobEvent) {
+        self.notice(&messages::job_event(event));
+    }
+
+    fn describe_error(&self, report: &ErrorReport) -> String {
+        messages::error(report)
     }
 }

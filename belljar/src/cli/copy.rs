@@ -5,10 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use belljar::Name;
+use belljar::{Dirs, Name, StoredSandbox};
 use clap::Args;
-
-use crate::sandboxes::open;
 
 #[derive(Args)]
 pub struct Cp {
@@ -19,7 +17,8 @@ pub struct Cp {
 }
 
 impl Cp {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let open = |name: &Name| StoredSandbox::open(dirs, name);
         match (in_sandbox(&self.source), in_sandbox(&self.target)) {
             (Some((name, source)), None) => open(&name)?.copy_out(source, &self.target).await?,
             (None, Some((name, target))) => open(&name)?.copy_in(&self.source, target).await?,

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use belljar::desktop::Request;
-use belljar::{Finished, Name, StoredSandbox, printable};
+use belljar::{Dirs, Finished, Name, StoredSandbox, printable};
 use clap::Args;
 
-use crate::{console, output, sandboxes};
+use crate::errors;
+use crate::{console, output};
 
 #[derive(Args)]
 pub struct Requests {
@@ -21,12 +22,12 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub async fn run(self) -> Result<u8> {
-        let sandbox = sandboxes::open(&self.name)?;
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let sandbox = StoredSandbox::open(dirs, &self.name)?;
         if self.json {
             output::json(&sandbox.requests().await?)?;
         } else if io::stdin().is_terminal() && io::stderr().is_terminal() {
-            answer_all(&sandbox).await?;
+            answer_all(dirs, &sandbox).await?;
         } else {
             for request in sandbox.requests().await? {
                 output::line(in_full(&request))?;
@@ -38,31 +39,31 @@ impl Requests {
 
 /// Puts each waiting request to the user. Those that come meanwhile wait for the next time, or a
 /// guest could keep the user here.
-pub async fn answer_all(sandbox: &StoredSandbox) -> Result<()> {
+pub async fn answer_all(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<()> {
     let waiting = sandbox.requests().await?.len();
     if waiting == 0 {
         output::say(&format!("{} asks for nothing", sandbox.name()));
     }
     for _ in 0..waiting {
         if let Some(request) = sandbox.take_request().await? {
-            answer(&request);
+            answer(dirs, &request);
         }
     }
     Ok(())
 }
 
 /// Puts what was still waiting when the sandbox ended.
-pub fn report(finished: &Finished) {
+pub fn report(dirs: &Dirs, finished: &Finished) {
     for request in &finished.requests {
         if io::stdin().is_terminal() && io::stderr().is_terminal() {
-            answer(request);
+            answer(dirs, request);
         } else {
             output::say(&format!("not done: {}", request.headline()));
         }
     }
 }
 
-fn answer(request: &Request) {
+fn answer(dirs: &Dirs, request: &Request) {
     // The guest may have left the terminal hiding text, or drawing it in other glyphs.
     const PLAIN_TEXT: &str = "\x1b[m\x1b(B\x0f\x1b[?7h\x1b[J";
     let _ = io::stderr().write_all(PLAIN_TEXT.as_bytes());
@@ -71,9 +72,9 @@ fn answer(request: &Request) {
     let _ = rustix::termios::tcflush(io::stdin(), rustix::termios::QueueSelector::IFlush);
     let agreed = console::ask(&format!("{}? [y/N]", request.headline()));
     if matches!(agreed.as_deref(), Some("y" | "yes"))
-        && let Err(error) = carry_out(request)
+        && let Err(error) = carry_out(dirs, request)
     {
-        output::say(&format!("{error:#}"));
+        errors::print(error);
     }
 }
 
@@ -87,21 +88,29 @@ fn in_full(request: &Request) -> String {
     }
 }
 
-fn carry_out(request: &Request) -> Result<()> {
+fn carry_out(dirs: &Dirs, request: &Request) -> Result<()> {
     let is_set = |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     match request {
         Request::Open { url } => {
             // It may last as long as the browser does, so it is not waited for.
-            let started = on_host("xdg-open", &[url]).stdin(Stdio::null()).spawn();
+            let started = on_host(dirs, "xdg-open", &[url])
+                .stdin(Stdio::null())
+                .spawn();
             let mut opener =
                 started.context("cannot run xdg-open. Open the address above yourself")?;
             std::thread::spawn(move || opener.wait());
         }
         Request::Copy { text } => {
             let copiers = [
-                ("WAYLAND_DISPLAY", on_host("wl-copy", &[])),
-                ("DISPLAY", on_host("xclip", &["-selection", "clipboard"])),
-                ("DISPLAY", on_host("xsel", &["--clipboard", "--input"])),
+                ("WAYLAND_DISPLAY", on_host(dirs, "wl-copy", &[])),
+                (
+                    "DISPLAY",
+                    on_host(dirs, "xclip", &["-selection", "clipboard"]),
+                ),
+                (
+                    "DISPLAY",
+                    on_host(dirs, "xsel", &["--clipboard", "--input"]),
+                ),
             ];
             let mut usable = copiers.into_iter().filter(|(display, _)| is_set(display));
             match usable.find_map(|(_, mut copier)| copier.stdin(Stdio::piped()).spawn().ok()) {
@@ -124,12 +133,11 @@ fn carry_out(request: &Request) -> Result<()> {
 }
 
 /// A program of the host's, run away from the workspace, whose files are the guest's.
-fn on_host(program: &str, arguments: &[&str]) -> Command {
+fn on_host(dirs: &Dirs, program: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).current_dir("/");
     // A volume may have been shared since this process began.
-    let path = belljar::Dirs::from_env().map(|dirs| dirs.search_path(".".as_ref()));
-    command.envs(path.map(|path| ("PATH", path)));
+    command.env("PATH", dirs.search_path(".".as_ref()));
     command.stdout(Stdio::null()).stderr(Stdio::null());
     command
 }

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use belljar::doctor::diagnose;
-use belljar::{Backend, Vmm};
+use belljar::{Backend, Dirs, Vmm, messages};
 use clap::Args;
 
-use crate::{FAILED, output};
+use crate::errors::FAILED;
+use crate::output;
 
 #[derive(Args)]
 pub struct Doctor {
@@ -18,8 +19,13 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    pub fn run(self) -> Result<u8> {
-        let diagnosis = diagnose(self.vmm);
+    pub fn run(self, dirs: &Dirs) -> Result<u8> {
+        let mut diagnosis = diagnose(dirs, self.vmm);
+        for check in &mut diagnosis.checks {
+            if let Some(error) = &check.error {
+                check.detail = messages::error(error);
+            }
+        }
         if self.json {
             output::json(&diagnosis)?;
         } else {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use belljar::egress::AddHost;
-use belljar::images::KernelChoice;
 use belljar::job::{self, Host, Outcome, Stop};
-use belljar::{Vmm, printable};
+use belljar::{Dirs, printable};
 use clap::Args;
 
 use crate::console::Console;
+use crate::flags::MachineFlags;
 use crate::output;
 use crate::signals::Signals;
 
@@ -34,31 +34,24 @@ pub struct Job {
 #[derive(Args)]
 pub struct HostFlags {
     /// Apply this policy file after the file's own tables
-    #[arg(long, value_name = "FILE", global = true)]
+    #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
     /// Give a name a fixed address. This allows nothing
-    #[arg(long, value_name = "NAME:IP", global = true)]
+    #[arg(long, value_name = "NAME:IP")]
     add_host: Vec<AddHost>,
-    /// stock, tuned, or the path of a kernel [default: tuned once it is built]
-    #[arg(long, global = true)]
-    kernel: Option<KernelChoice>,
-    /// The back end, as for `belljar run`
-    #[arg(long, default_value = "auto", global = true)]
-    vmm: Vmm,
-    /// Do not confine the machine process, on a host that has no Landlock
-    #[arg(long, global = true)]
-    no_jail: bool,
     /// Print nothing of belljar's own but errors
-    #[arg(short, long, global = true)]
+    #[arg(short, long)]
     quiet: bool,
+    #[command(flatten, next_help_heading = "Machine")]
+    machine: MachineFlags,
 }
 
 impl HostFlags {
-    pub fn host(self) -> Host {
+    pub fn host(self, dirs: &Dirs) -> Host {
         let mut host = Host::default();
-        host.vmm = self.vmm;
-        host.kernel = self.kernel.unwrap_or_default();
-        host.jail = !self.no_jail;
+        host.dirs = Some(dirs.clone());
+        host.machine = self.machine.options();
+        self.machine.write(&mut host.policy_flags);
         host.add_hosts = self.add_host;
         host.policy_files = self.policy;
         host.reporter = Arc::new(Console::default().quiet(self.quiet));
@@ -79,8 +72,10 @@ pub fn stop_on_signals() -> Result<Stop> {
 }
 
 impl Job {
-    pub async fn run(self) -> Result<u8> {
-        let (job, host) = (job::Job::read(&self.file)?, self.host.host());
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let console = Console::default().quiet(self.host.quiet);
+        let job = job::Job::read_with(dirs, &self.file)?;
+        let host = self.host.host(dirs);
         let Some(out) = self.out else {
             return Ok(job.check(&host).map(|()| 0)?);
         };
@@ -89,8 +84,7 @@ impl Job {
             output::say(error);
         }
         let report = printable(out.join("report.html"));
-        host.reporter
-            .notice(&format!("{}. See {report}", summary(&outcome)));
+        console.notice(&format!("{}. See {report}", summary(&outcome)));
         if self.json {
             output::json(&outcome)?;
         }

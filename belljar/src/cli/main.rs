@@ -1,14 +1,14 @@
 //! The `belljar` command: a thin layer over the library.
 
-mod check;
 mod console;
 mod copy;
 mod desktop;
 mod doctor;
+mod errors;
+mod flags;
 mod images;
 mod job;
 mod network;
-mod options;
 mod output;
 mod policy;
 mod processes;
@@ -20,20 +20,20 @@ mod signals;
 mod terminal;
 mod workspace;
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use belljar::{Dirs, ErrorReport, logging};
 use clap::{CommandFactory, Parser, Subcommand};
-
-/// The exit code when belljar itself fails.
-const FAILED: u8 = 125;
 
 /// Runs a command in its own microVM, with only the working directory and an egress proxy shared in.
 #[derive(Parser)]
 #[command(name = "belljar", version, max_term_width = 110)]
 struct Cli {
+    /// Print belljar's debug log on standard error. BELLJAR_LOG sets a finer filter
+    #[arg(long, global = true, help_heading = "Logging")]
+    verbose: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -73,19 +73,19 @@ enum Command {
 }
 
 impl Command {
-    async fn run(self) -> Result<u8> {
+    async fn run(self, dirs: belljar::Result<Dirs>) -> Result<u8> {
         match self {
-            Self::Run(command) => command.run().await,
-            Self::Processes(command) => command.run().await,
-            Self::Cp(command) => command.run().await,
-            Self::Sandboxes(command) => command.run().await,
-            Self::Workspace(command) => command.run().await,
-            Self::Network(command) => command.run().await,
-            Self::Policy(command) => command.run().await,
-            Self::Images(command) => command.run().await,
-            Self::Job(command) => command.run().await,
-            Self::Runner(command) => command.run().await,
-            Self::Doctor(command) => command.run(),
+            Self::Run(command) => command.run(&dirs?).await,
+            Self::Processes(command) => command.run(&dirs?).await,
+            Self::Cp(command) => command.run(&dirs?).await,
+            Self::Sandboxes(command) => command.run(&dirs?).await,
+            Self::Workspace(command) => command.run(&dirs?).await,
+            Self::Network(command) => command.run(&dirs?).await,
+            Self::Policy(command) => command.run(&dirs?),
+            Self::Images(command) => command.run(&dirs?).await,
+            Self::Job(command) => command.run(&dirs?).await,
+            Self::Runner(command) => command.run(&dirs?).await,
+            Self::Doctor(command) => command.run(&dirs?),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "belljar", &mut script);
@@ -101,30 +101,51 @@ impl Command {
 
 fn main() -> ExitCode {
     belljar::init();
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() {
-                FAILED.into()
-            } else {
-                ExitCode::SUCCESS
-            };
-        }
+    let code = match Cli::try_parse() {
+        Ok(cli) => run(cli).unwrap_or_else(|error| errors::exit_with(error, wants_json())),
+        Err(error) => report_usage(&error),
     };
-    run(cli.command)
-        .unwrap_or_else(|error| report(&error))
-        .into()
+    code.into()
 }
 
-fn run(command: Command) -> Result<u8> {
+/// Prints the help, the version or a mistake in the arguments, and returns the exit code.
+fn report_usage(error: &clap::Error) -> u8 {
+    // There is nowhere left to report a failure.
+    let _ = error.print();
+    if !error.use_stderr() {
+        return 0;
+    }
+    if wants_json() {
+        let text = error.to_string();
+        let message = text.split("\n\n").next().unwrap_or_default();
+        let message = message.trim_start_matches("error: ").trim_end();
+        errors::print_json(&ErrorReport::new("invalid_usage", message));
+    }
+    errors::FAILED
+}
+
+/// Whether `--json` is among belljar's own arguments, even if they cannot be parsed.
+fn wants_json() -> bool {
+    let mut own_arguments = std::env::args_os().take_while(|argument| argument != "--");
+    own_arguments.any(|argument| argument == "--json")
+}
+
+fn run(cli: Cli) -> Result<u8> {
+    let mut log_options = logging::Options::from_env();
+    log_options.verbose = cli.verbose;
+    logging::init(log_options)?;
     raise_descriptor_limit();
-    leave_shares_off_the_path();
+    // Only the commands that need no directory work without a home, and they run no program.
+    let dirs = Dirs::from_env();
+    if let Ok(dirs) = &dirs {
+        remove_shares_from_path(dirs);
+    }
+
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(command.run());
+    let result = runtime.block_on(cli.command.run(dirs));
     // A download or a read of standard input may still block, and nothing needs it any more.
     runtime.shutdown_background();
     result
@@ -135,12 +156,9 @@ fn run(command: Command) -> Result<u8> {
     unsafe_code,
     reason = "the environment can only be changed while there is one thread"
 )]
-fn leave_shares_off_the_path() {
-    // Without a home there is no command that runs a program.
-    if let Ok(dirs) = belljar::Dirs::from_env() {
-        // SAFETY: no other thread has been started yet.
-        unsafe { std::env::set_var("PATH", dirs.search_path(".".as_ref())) };
-    }
+fn remove_shares_from_path(dirs: &Dirs) {
+    // SAFETY: no other thread has been started yet.
+    unsafe { std::env::set_var("PATH", dirs.search_path(".".as_ref())) };
 }
 
 /// Each of a guest's connections takes two descriptors, and the usual soft limit is 1024.
@@ -156,18 +174,4 @@ fn raise_descriptor_limit() {
             maximum,
         },
     );
-}
-
-/// Prints `error`, and returns its exit code.
-fn report(error: &anyhow::Error) -> u8 {
-    if error
-        .downcast_ref::<std::io::Error>()
-        .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-    {
-        return belljar::ExitStatus::Signal(13).code();
-    }
-    output::say(&format!("{error:#}"));
-    error
-        .downcast_ref::<belljar::Error>()
-        .map_or(FAILED, belljar::Error::exit_code)
 }

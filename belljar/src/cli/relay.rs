@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use belljar::{ExitStatus, Process, ProcessHandle, StoredSandbox, Stream, TerminalFilter};
+use belljar::{Dirs, ExitStatus, Process, ProcessHandle, StoredSandbox, Stream, TerminalFilter};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::stdio;
@@ -18,8 +18,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use crate::desktop;
+use crate::errors;
 use crate::terminal::{self, Escape, RawMode, Typed};
-use crate::{desktop, output};
 
 const PIECE: usize = 64 << 10;
 
@@ -41,7 +42,8 @@ pub struct Relay {
     handle: ProcessHandle,
     outputs: Vec<JoinHandle<io::Result<()>>>,
     events: mpsc::Receiver<Event>,
-    sandbox: Option<StoredSandbox>,
+    sandbox: StoredSandbox,
+    dirs: Dirs,
     /// Held while the user is asked, so that the guest cannot draw over the question.
     screen: Arc<Mutex<()>>,
     resized: Signal,
@@ -52,7 +54,12 @@ pub struct Relay {
 
 impl Relay {
     /// With `on_terminal`, the caller's terminal is raw until this is dropped.
-    pub fn start(process: Process, on_terminal: bool) -> Result<Self> {
+    pub fn start(
+        dirs: &Dirs,
+        sandbox: &StoredSandbox,
+        process: Process,
+        on_terminal: bool,
+    ) -> Result<Self> {
         let Process {
             stdin,
             stdout,
@@ -83,20 +90,13 @@ impl Relay {
             handle,
             outputs,
             events,
-            sandbox: None,
+            sandbox: sandbox.clone(),
+            dirs: dirs.clone(),
             screen,
             resized,
             raw,
             _reading: reading,
         })
-    }
-
-    /// Lets the user answer this sandbox's requests for the desktop.
-    pub fn answering(self, sandbox: &StoredSandbox) -> Self {
-        Self {
-            sandbox: Some(sandbox.clone()),
-            ..self
-        }
     }
 
     /// Waits for the process and all of its output. `escape` runs if the user types the sequence.
@@ -113,19 +113,19 @@ impl Relay {
             loop {
                 tokio::select! {
                     _ = self.resized.recv() => self.handle.resize(terminal::size()),
-                    Some(event) = self.events.recv() => match (event, &self.sandbox, &self.raw) {
-                        (Event::Leave, ..) => {
+                    Some(event) = self.events.recv() => match (event, &self.raw) {
+                        (Event::Leave, _) => {
                             terminal::reset_modes();
                             escape();
                         }
-                        (Event::Requests(_reading_goes_on), Some(sandbox), Some(raw)) => {
+                        (Event::Requests(_reading_goes_on), Some(raw)) => {
                             let _paused = self.screen.lock().await;
-                            if let Err(error) = answer_requests(sandbox, raw, &self.handle).await {
-                                output::say(&format!("{error:#}"));
+                            if let Err(error) = answer_requests(&self.dirs, &self.sandbox, raw, &self.handle).await {
+                                errors::print(error);
                             }
                         }
                         // A refused copy is dropped, as every other sequence that acts on the host is.
-                        (Event::Copied(text), Some(sandbox), _) => drop(sandbox.request_copy(text).await),
+                        (Event::Copied(text), _) => drop(self.sandbox.request_copy(text).await),
                         _ => {}
                     }
                 }
@@ -136,8 +136,8 @@ impl Relay {
             never = events => never,
         };
         while let Ok(event) = self.events.try_recv() {
-            if let (Event::Copied(text), Some(sandbox)) = (event, &self.sandbox) {
-                drop(sandbox.request_copy(text).await);
+            if let Event::Copied(text) = event {
+                drop(self.sandbox.request_copy(text).await);
             }
         }
         status
@@ -145,12 +145,13 @@ impl Relay {
 }
 
 async fn answer_requests(
+    dirs: &Dirs,
     sandbox: &StoredSandbox,
     raw: &RawMode,
     process: &ProcessHandle,
 ) -> Result<()> {
     let suspended = raw.suspend()?;
-    let answered = desktop::answer_all(sandbox).await;
+    let answered = desktop::answer_all(dirs, sandbox).await;
     drop(suspended);
     // A change of size makes a full-screen program draw itself again.
     let size = terminal::size();

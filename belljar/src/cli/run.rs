@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use belljar::recipe::Recipe;
-use belljar::{Builder, ExitStatus, Name, Reporter, Sandbox};
+use belljar::{Builder, Dirs, ExitStatus, Name, Sandbox};
 use clap::Args;
 use tokio::time::timeout;
 
 use crate::console::Console;
-use crate::options::SandboxOptions;
+use crate::errors::FAILED;
+use crate::flags::{RecipeFlag, SandboxFlags};
 use crate::relay::Relay;
 use crate::signals::Signals;
-use crate::{FAILED, network, output, policy, terminal, workspace};
+use crate::{network, output, terminal, workspace};
 
 #[derive(Args)]
 pub struct Run {
@@ -34,26 +35,25 @@ pub struct Run {
     #[arg(value_name = "AGENT[@VERSION]", conflicts_with = "recipe")]
     agent: Option<String>,
     #[command(flatten)]
-    recipe: policy::RecipeFlag,
+    recipe: RecipeFlag,
     /// The command and its arguments, or the agent's arguments [default: the image's]
     #[arg(last = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    options: SandboxOptions,
+    options: SandboxFlags,
 }
 
 impl Run {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet).timings(self.timings));
-        let agent = self.agent.as_deref().map(Recipe::load).transpose()?;
-        let command = match &agent {
-            Some(agent) => agent.command(self.command),
-            None => self.command,
+        let builder = self.options.builder(dirs)?.reporter(console.clone());
+        let mut builder = match &self.agent {
+            Some(name) => {
+                let recipe = Recipe::load_from(dirs, name)?;
+                builder.command(recipe.command(self.command)).recipe(recipe)
+            }
+            None => self.recipe.apply(builder, dirs)?.command(self.command),
         };
-        let mut builder = self.options.builder(console.clone())?.command(command);
-        if let Some(recipe) = agent.or(self.recipe.load()?) {
-            builder = builder.recipe(recipe);
-        }
         if let Some(name) = self.name {
             builder = builder.name(name);
         }
@@ -72,16 +72,16 @@ impl Run {
                 interrupter.interrupt(signals.next().await);
             }
         });
-        let attended = attend(&sandbox).await;
+        let status = run_main_command(dirs, &sandbox).await;
         let finished = sandbox.shutdown().await?;
         interrupts.abort();
-        if attended? == Some(ExitStatus::OutOfMemory) {
+        if status? == Some(ExitStatus::OutOfMemory) {
             console.notice("the guest ran out of memory, and its kernel killed the command. Give it more with --memory");
         }
         if !self.quiet {
             network::report(&finished)?;
-            workspace::report(&finished).await?;
-            crate::desktop::report(&finished);
+            workspace::report(dirs, &finished).await?;
+            crate::desktop::report(dirs, &finished);
         }
         Ok(finished.exit_code.unwrap_or(FAILED))
     }
@@ -96,14 +96,13 @@ pub async fn detach(builder: Builder) -> Result<u8> {
 }
 
 /// Runs the main command on the caller's own streams. It has no status if the guest ended first.
-async fn attend(sandbox: &Sandbox) -> Result<Option<ExitStatus>> {
+async fn run_main_command(dirs: &Dirs, sandbox: &Sandbox) -> Result<Option<ExitStatus>> {
     /// How long the output that a dead guest left has to be read.
     const LAST_OUTPUT: Duration = Duration::from_secs(2);
     let relayed = async {
         let terminal = terminal::wanted();
         let process = sandbox.spawn_main(terminal).await?;
-        Relay::start(process, terminal.is_some())?
-            .answering(sandbox.stored())
+        Relay::start(dirs, sandbox.stored(), process, terminal.is_some())?
             .until_exit(|| sandbox.interrupter().interrupt(libc::SIGKILL))
             .await
     };

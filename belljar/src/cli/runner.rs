@@ -7,12 +7,15 @@ use std::path::PathBuf;
 use std::process::{self, Stdio};
 
 use anyhow::{Context, Result};
+use belljar::Dirs;
 use belljar::runner::gitlab::{self, Executor, Verdict};
 use belljar::runner::{Config, github};
 use clap::{Args, Subcommand};
 
+use crate::errors;
+use crate::errors::FAILED;
 use crate::job::{HostFlags, stop_on_signals};
-use crate::{FAILED, output};
+use crate::output;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,9 +32,11 @@ pub enum Command {
 }
 
 #[derive(Args)]
+// The flags may also follow the stage.
+#[command(mut_args(|flag| flag.global(true)))]
 pub struct GitLab {
     /// The runner's TOML file
-    #[arg(long, value_name = "FILE", global = true)]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
     host: HostFlags,
@@ -57,14 +62,19 @@ enum Stage {
 }
 
 impl Command {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
             Self::Github { config, host } => {
-                github::run(Config::read(&config)?, host.host(), stop_on_signals()?).await?;
+                github::run(
+                    Config::read_with(dirs, &config)?,
+                    host.host(dirs),
+                    stop_on_signals()?,
+                )
+                .await?;
                 Ok(0)
             }
-            Self::Gitlab(gitlab) => Ok(gitlab.run().await.unwrap_or_else(|error| {
-                output::say(&format!("{error:#}"));
+            Self::Gitlab(gitlab) => Ok(gitlab.run(dirs).await.unwrap_or_else(|error| {
+                errors::print(error);
                 gitlab_code("SYSTEM_FAILURE_EXIT_CODE").unwrap_or(FAILED)
             })),
         }
@@ -72,9 +82,13 @@ impl Command {
 }
 
 impl GitLab {
-    async fn run(self) -> Result<u8> {
-        let config = self.config.as_deref().map(Config::read).transpose()?;
-        let (config, host) = (config.unwrap_or_default(), self.host.host());
+    async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let config = self
+            .config
+            .as_deref()
+            .map(|path| Config::read_with(dirs, path))
+            .transpose()?;
+        let (config, host) = (config.unwrap_or_default(), self.host.host(dirs));
         let stop = stop_on_signals()?;
         let executor = || Executor::from_env(config.clone(), host.clone(), stop.clone());
         let verdict = match self.stage {

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use belljar::{Dirs, Name, Status, StoredSandbox, Summary, printable};
+use belljar::{Dirs, Name, Sandbox, Status, StoredSandbox, Summary, printable};
 use clap::Subcommand;
 use jiff::tz::TimeZone;
 use serde_json::Value;
 
 use crate::console::Console;
-use crate::{FAILED, output, run};
+use crate::errors;
+use crate::errors::FAILED;
+use crate::{output, run};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -49,15 +51,11 @@ pub enum Command {
     },
 }
 
-/// The sandbox that the user named.
-pub fn open(name: &Name) -> belljar::Result<StoredSandbox> {
-    StoredSandbox::open(&Dirs::from_env()?, name)
-}
-
 impl Command {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let open = |name: &Name| StoredSandbox::open(dirs, name);
         match self {
-            Self::Ls { json } => list(json),
+            Self::Ls { json } => list(dirs, json),
             Self::Inspect { name, json } => inspect(&open(&name)?.summary()?, json).map(|()| 0),
             Self::Stop { names } => {
                 each(names.iter().map(open), async |sandbox| {
@@ -66,12 +64,8 @@ impl Command {
                 .await
             }
             Self::Start { name } => {
-                run::detach(
-                    open(&name)?
-                        .resume()?
-                        .reporter(Arc::new(Console::default())),
-                )
-                .await
+                let builder = Sandbox::resume(&open(&name)?)?.dirs(dirs.clone());
+                run::detach(builder.reporter(Arc::new(Console::default()))).await
             }
             Self::Rm { force, names } => {
                 each(names.iter().map(open), async |sandbox| {
@@ -80,7 +74,7 @@ impl Command {
                 .await
             }
             Self::Prune { force } => {
-                let all = StoredSandbox::list(&Dirs::from_env()?)?.into_iter().map(Ok);
+                let all = StoredSandbox::list(dirs)?.into_iter().map(Ok);
                 each(all, async |sandbox| {
                     let name = sandbox.name().clone();
                     let prune = async {
@@ -90,9 +84,13 @@ impl Command {
                             false => sandbox.remove(force).await,
                         }
                     };
-                    prune
-                        .await
-                        .or_else(|error| if has_gone(&name) { Ok(()) } else { Err(error) })
+                    prune.await.or_else(|error| {
+                        if has_gone(dirs, &name) {
+                            Ok(())
+                        } else {
+                            Err(error)
+                        }
+                    })
                 })
                 .await
             }
@@ -101,8 +99,11 @@ impl Command {
 }
 
 /// Whether another command has removed it since it was listed.
-fn has_gone(name: &Name) -> bool {
-    matches!(open(name), Err(belljar::Error::NoSuchSandbox { .. }))
+fn has_gone(dirs: &Dirs, name: &Name) -> bool {
+    matches!(
+        StoredSandbox::open(dirs, name),
+        Err(belljar::Error::NoSuchSandbox { .. })
+    )
 }
 
 /// Acts on every sandbox, also after one has failed.
@@ -113,7 +114,7 @@ async fn each(
     let mut code = 0;
     for sandbox in sandboxes {
         if let Err(error) = async { act(sandbox?).await }.await {
-            output::say(&error.with_causes());
+            errors::print(error);
             code = FAILED;
         }
     }
@@ -141,13 +142,13 @@ fn inspect(summary: &Summary, json: bool) -> Result<()> {
         })
 }
 
-fn list(json: bool) -> Result<u8> {
+fn list(dirs: &Dirs, json: bool) -> Result<u8> {
     let mut summaries = Vec::new();
-    for sandbox in StoredSandbox::list(&Dirs::from_env()?)? {
+    for sandbox in StoredSandbox::list(dirs)? {
         match sandbox.summary() {
             Ok(summary) => summaries.push(summary),
-            Err(_) if has_gone(sandbox.name()) => {}
-            Err(error) => output::say(&error.with_causes()),
+            Err(_) if has_gone(dirs, sandbox.name()) => {}
+            Err(error) => errors::print(error),
         }
     }
     summaries.sort_by_key(|summary| summary.created);

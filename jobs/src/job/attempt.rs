@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use belljar_policy::Policy;
 use belljar_sandbox::TIMED_OUT;
-use belljar_sandbox::{Builder, Dirs, Error, ExitStatus, Process, Sandbox, Stream};
+use belljar_sandbox::{Builder, Death, Dirs, Error, ExitStatus, Process, Sandbox, Stream};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
@@ -146,7 +146,9 @@ impl Attempt<'_> {
                 }
                 Ok((Status::Failed, status.code()))
             }
-            Ok(None) => Err(Error::Died("the guest ended before the command did".into()).into()),
+            Ok(None) => {
+                Err(Error::Died(Death::ended("the guest ended before the command did")).into())
+            }
         }
     }
 
@@ -205,7 +207,7 @@ impl Attempt<'_> {
             // Files that change while they are read can spoil one, and the last one still stands.
             if let Err(error) = self.checkpoint(recorder, base).await {
                 let notice = format!("a checkpoint failed: {}", error.with_causes());
-                self.host.reporter.notice(&notice);
+                self.host.notice(&notice);
             }
         }
     }

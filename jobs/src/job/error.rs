@@ -39,3 +39,23 @@ impl Error {
         }
     }
 }
+
+impl belljar_sandbox::Diagnostic for Error {
+    fn code(&self) -> &str {
+        match self {
+            Self::Sandbox(error) => error.code(),
+            Self::Mistake(error) => error.code(),
+            Self::Incomplete(..) => "job_file_incomplete",
+            Self::NotEmpty(_) => "result_directory_not_empty",
+            Self::Step { .. } => "job_step_failed",
+            Self::TooLarge { .. } => "job_output_too_large",
+        }
+    }
+
+    fn details(&self) -> belljar_sandbox::Details {
+        match self {
+            Self::Sandbox(error) => error.details(),
+            _ => belljar_sandbox::Details::default(),
+        }
+    }
+}

@@ -81,12 +81,16 @@ pub struct Job {
 impl Job {
     /// Reads and checks a job's file. Its paths are taken from its own directory.
     pub fn read(path: &Path) -> Result<Self> {
-        let dirs = Dirs::from_env()?;
+        Self::read_with(&Dirs::from_env()?, path)
+    }
+
+    /// As [`read`](Self::read), with belljar's own directories given.
+    pub fn read_with(dirs: &Dirs, path: &Path) -> Result<Self> {
         let (document, keys): (_, Keys) =
-            config::embedded::read(&dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
+            config::embedded::read(dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
         let file = Checker {
             path,
-            dirs: &dirs,
+            dirs,
             document: &document,
         };
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
@@ -172,7 +176,7 @@ impl Checker<'_> {
 
     /// A job is the same on every host, and leaves nothing for the next.
     fn recipe(&self, name: &At<String>) -> Result<Recipe> {
-        match Recipe::load(&name.value) {
+        match Recipe::load_from(self.dirs, &name.value) {
             Ok(recipe) => Ok(recipe.without_history().without_settings()),
             Err(error) => self.refuse(name, error.with_causes()),
         }

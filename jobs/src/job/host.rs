@@ -3,65 +3,81 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_images::KernelChoice;
 use belljar_policy::paths::{Disposition, FileRule};
 use belljar_policy::{Document, Layer, Policy};
 use belljar_sandbox::egress::AddHost;
-use belljar_sandbox::{Builder, Dirs, Quiet, Reporter, Result, Sandbox, Vmm, config};
+use belljar_sandbox::{Builder, Dirs, Event, MachineOptions, Quiet, Result, Sandbox, config};
+
+use crate::event::{JobEvent, JobReporter};
 
 /// How this host starts the sandboxes of jobs and runners.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Host {
-    /// The back end.
-    pub vmm: Vmm,
-    /// The kernel.
-    pub kernel: KernelChoice,
-    /// Whether the machine process is jailed.
-    pub jail: bool,
+    /// belljar's own directories. The default is [`Dirs::from_env`].
+    pub dirs: Option<Dirs>,
+    /// The options of every VM.
+    pub machine: MachineOptions,
     /// Names with fixed addresses.
     pub add_hosts: Vec<AddHost>,
     /// Policy files that apply after the job's own tables.
     pub policy_files: Vec<PathBuf>,
-    /// Who hears of progress and refusals.
-    pub reporter: Arc<dyn Reporter>,
+    /// A layer of policy that applies after those files.
+    pub policy_flags: Document,
+    /// Receives events and progress.
+    pub reporter: Arc<dyn JobReporter>,
 }
 
 impl Default for Host {
     fn default() -> Self {
         Self {
-            vmm: Vmm::default(),
-            kernel: KernelChoice::default(),
-            jail: true,
+            dirs: None,
+            machine: MachineOptions::default(),
             add_hosts: Vec::new(),
             policy_files: Vec::new(),
+            policy_flags: Document::default(),
             reporter: Arc::new(Quiet),
         }
     }
 }
 
 impl Host {
-    /// The whole policy round `document`, whose paths are taken from `place`.
-    pub(crate) fn policy(&self, dirs: &Dirs, place: &Path, document: Document) -> Result<Policy> {
-        let (policy, notices) = config::embedded::load(dirs, place, document, &self.policy_files)?;
-        for line in config::summarise(&notices) {
-            self.reporter.notice(&line);
-        }
+    pub(crate) fn dirs(&self) -> Result<Dirs> {
+        self.dirs.clone().map_or_else(Dirs::from_env, Ok)
+    }
+
+    pub(crate) fn notice(&self, text: &str) {
+        self.reporter.job_event(&JobEvent::Text(text.into()));
+    }
+
+    /// Resolves `document` with the other layers of policy, for a sandbox in `workspace`.
+    pub(crate) fn policy(
+        &self,
+        dirs: &Dirs,
+        workspace: &Path,
+        document: Document,
+    ) -> Result<Policy> {
+        let flags = self.policy_flags.clone();
+        let (policy, notices) =
+            config::embedded::load(dirs, workspace, document, &self.policy_files, flags)?;
+        self.reporter.event(&Event::PolicyNotices(notices));
         Ok(policy)
     }
 
+    /// Returns a builder with this host's options, for a sandbox in `workspace`.
     pub(crate) fn builder(&self, workspace: &Path, policy: Policy) -> Builder {
-        let builder = Sandbox::builder()
+        let mut builder = Sandbox::builder()
             .workspace(workspace)
             .policy(policy)
-            .vmm(self.vmm)
-            .kernel(self.kernel.clone())
-            .jail(self.jail)
-            .reporter(Arc::clone(&self.reporter));
-        self.add_hosts
-            .iter()
-            .cloned()
-            .fold(builder, Builder::add_host)
+            .machine(self.machine.clone())
+            .reporter(self.reporter.clone());
+        if let Some(dirs) = &self.dirs {
+            builder = builder.dirs(dirs.clone());
+        }
+        for host in &self.add_hosts {
+            builder = builder.add_host(host.clone());
+        }
+        builder
     }
 }
 

@@ -56,7 +56,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 impl Job {
     /// Checks its policy against this host's files, and starts nothing.
     pub fn check(&self, host: &Host) -> Result<()> {
-        self.policy(&Dirs::from_env()?, host).map(drop)
+        self.policy(&host.dirs()?, host).map(drop)
     }
 
     /// Runs the job, and leaves its result in `out`, which must be new or empty.
@@ -64,7 +64,7 @@ impl Job {
     /// An error means that nothing ran, or that the result cannot be written. Every other failure
     /// is in the outcome.
     pub async fn run(&self, out: &Path, host: &Host, stop: &Stop) -> Result<Outcome> {
-        let dirs = Dirs::from_env()?;
+        let dirs = host.dirs()?;
         let policy = self.policy(&dirs, host)?;
         let results = Results::create(out, Outcome::begin(self, &policy))?;
         let attempt = Attempt {
@@ -84,7 +84,7 @@ impl Job {
             {
                 break outcome;
             }
-            host.reporter.notice(&format!(
+            host.notice(&format!(
                 "attempt {} {}, so the job is run again",
                 outcome.attempt,
                 outcome.verdict()
@@ -92,7 +92,7 @@ impl Job {
             results.begin_again(Outcome::begin(self, &policy))?;
         };
         for error in self.notify.send(&outcome, results.dir()).await {
-            host.reporter.notice(&error.with_causes());
+            host.notice(&error.with_causes());
             results.note(error.with_causes());
             results.save()?;
         }
@@ -110,6 +110,8 @@ impl Job {
             .files
             .retain(|rule| rule.disposition != Disposition::Hold);
         policy.files.push(everything(Disposition::Share));
+        // This finds what a start would refuse, before the source is copied.
+        host.builder(&place, policy.clone()).plan()?;
         Ok(policy)
     }
 }

@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use belljar_sandbox::workspace::{self, Held};
+use belljar_sandbox::workspace::Held;
 use belljar_sandbox::{Dirs, Error, Name, Result, StoredSandbox};
 use uuid::Uuid;
 
@@ -135,7 +135,7 @@ impl Workdir {
                 sandbox.remove(true).await?;
             }
         }
-        let local = workspace::local_dir(&self.dirs, &self.share())?;
+        let local = self.dirs.local_files(&self.share())?;
         let remove = move || Held::remove_dir(&local).and_then(|()| Held::remove_dir(&self.path));
         Ok(tokio::task::spawn_blocking(remove)
             .await

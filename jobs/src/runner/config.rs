@@ -88,9 +88,13 @@ pub struct Config {
 impl Config {
     /// Reads and checks a runner's file. Its paths are taken from its own directory.
     pub fn read(path: &Path) -> Result<Self> {
-        let dirs = Dirs::from_env()?;
+        Self::read_with(&Dirs::from_env()?, path)
+    }
+
+    /// As [`read`](Self::read), with belljar's own directories given.
+    pub fn read_with(dirs: &Dirs, path: &Path) -> Result<Self> {
         let (document, keys): (_, Keys) =
-            config::embedded::read(&dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
+            config::embedded::read(dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
         for path in &keys.cache.paths {
             if !path.value.starts_with('/') && !path.value.starts_with("~/")
                 || path.value.contains(['\0', '\n'])
@@ -104,7 +108,7 @@ impl Config {
             let address = text.value.parse();
             address.map_err(|_| document.mistake(&text, message))
         };
-        let on_host = |named: &Path| host_path(&dirs, path, named);
+        let on_host = |named: &Path| host_path(dirs, path, named);
         let github = |keys| github::Settings::new(&document, keys, on_host);
         Ok(Self {
             env: check_variables(&document, keys.env)?,

@@ -62,3 +62,30 @@ impl Error {
         }
     }
 }
+
+impl belljar_sandbox::Diagnostic for Error {
+    fn code(&self) -> &str {
+        match self {
+            Self::Sandbox(error) => error.code(),
+            Self::Step(error) => error.code(),
+            Self::Mistake(error) => error.code(),
+            Self::Setting(_) => "invalid_runner_setting",
+            Self::Metrics(..) => "metrics_listen_failed",
+            Self::NeverFits { .. } => "sandbox_exceeds_admission",
+            Self::BadKey(_) => "invalid_github_app_key",
+            Self::AlreadyKept(_) => "runner_name_in_use",
+            Self::Api { .. } => "github_api_error",
+            Self::Unreachable { .. } => "github_unreachable",
+            Self::NoJob { .. } => "runner_exited_without_job",
+            Self::NotCalledByGitLab(_) => "not_called_by_gitlab",
+        }
+    }
+
+    fn details(&self) -> belljar_sandbox::Details {
+        match self {
+            Self::Sandbox(error) => error.details(),
+            Self::Step(error) => error.details(),
+            _ => belljar_sandbox::Details::default(),
+        }
+    }
+}

@@ -40,7 +40,7 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn open(service: &'static str, config: Config, host: Host) -> Result<Self> {
-        let dirs = Dirs::from_env()?;
+        let dirs = host.dirs()?;
         let root = workdir::root(&dirs, RUNNERS)?;
         let mut policy = host.policy(&dirs, &root, config.document.clone())?;
         // A stranger's job writes to its own disk, which has a size, and never to the host's.
@@ -65,7 +65,7 @@ impl Pool {
     }
 
     pub fn say(&self, text: &str) {
-        self.host.reporter.notice(text);
+        self.host.notice(text);
     }
 
     /// Waits until the host has room for one more sandbox, and claims it. Before each try it asks

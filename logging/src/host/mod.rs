@@ -11,4 +11,4 @@ mod tests;
 pub use filter::{Error, Options};
 pub use log_file::LogFile;
 pub use storage::{read, remove};
-pub use subscriber::{init, layer};
+pub use subscriber::{guest_level, init, layer};

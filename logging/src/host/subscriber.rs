@@ -2,7 +2,9 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
@@ -14,6 +16,20 @@ use super::log_file::{LogFile, RecordingMarker};
 use crate::forward::FORWARDED_TARGET;
 use crate::lock::lock;
 use crate::rate_limit::{CallSiteLimits, Decision};
+
+/// Whether the user asked for logs, with `verbose` or a filter.
+static LOGS_REQUESTED: AtomicBool = AtomicBool::new(false);
+
+/// Returns the level at which the guest agent should log.
+///
+/// Each byte on the serial console costs a VM exit, so the guest agent logs only failures unless the
+/// user asked for logs.
+pub fn guest_level() -> LevelFilter {
+    if LOGS_REQUESTED.load(Relaxed) {
+        return crate::child_level();
+    }
+    crate::child_level().min(LevelFilter::WARN)
+}
 
 /// Installs belljar's logging as the global subscriber.
 ///
@@ -30,6 +46,7 @@ pub fn layer<S>(options: Options) -> Result<impl Layer<S> + Send + Sync, Error>
 where
     S: Subscriber + for<'span> LookupSpan<'span>,
 {
+    LOGS_REQUESTED.store(options.verbose || options.filter.is_some(), Relaxed);
     layer_with_stderr(options, write_to_stderr)
 }
 

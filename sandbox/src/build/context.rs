@@ -10,16 +10,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_images::{FileInfo, FileKind, Files};
+use belljar_supervisor::real_path;
 use belljar_policy::paths::{Disposition, PathRules};
 use belljar_policy::{Document, Policy};
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::ignore::Ignore;
-use crate::dirs::real;
 use crate::{Dirs, Error, Result, config};
 
-pub(super) struct Context {
+pub(super) struct BuildContext {
     root: File,
     path: PathBuf,
     ignore: Ignore,
@@ -27,16 +27,16 @@ pub(super) struct Context {
     projects: Vec<(PathBuf, PathRules)>,
 }
 
-impl Context {
-    pub fn open(given: &Path, ignore: Ignore, workspace: &Path, policy: &Policy) -> Result<Self> {
+impl BuildContext {
+    pub fn open(given: &Path, ignore: Ignore, dirs: &Dirs, workspace: &Path, policy: &Policy) -> Result<Self> {
         let path = given.canonicalize().map_err(Error::file("open", given))?;
-        let workspace = real(workspace);
+        let workspace = real_path(workspace);
         let absolute = std::path::absolute(given).map_err(Error::file("open", given))?;
         let is_guests_link = |step: &Path| {
             step.is_symlink()
                 && step
                     .parent()
-                    .is_some_and(|dir| real(dir).starts_with(&workspace))
+                    .is_some_and(|dir| real_path(dir).starts_with(&workspace))
         };
         if !path.starts_with(&workspace) && absolute.ancestors().any(is_guests_link) {
             return Err(Error::Refused(format!(
@@ -51,7 +51,7 @@ impl Context {
             .ancestors()
             .take_while(|dir| *dir != workspace && dir.starts_with(&workspace));
         for dir in inner.filter(|dir| dir.join(config::PROJECT_FILE).exists()) {
-            let (policy, _) = config::load(&Dirs::from_env()?, dir, &[], Document::default())?;
+            let (policy, _) = config::load(dirs, dir, &[], Document::default())?;
             projects.push((dir.into(), rules(&policy)?));
         }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -110,7 +110,7 @@ impl Context {
     }
 }
 
-impl Files for Context {
+impl Files for BuildContext {
     fn info(&self, path: &Path) -> io::Result<Option<FileInfo>> {
         let file = match self.beneath(path, OFlags::PATH) {
             Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),

@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_images::{Image, Store, Tag, local_path};
-use belljar_policy::{HostName, NetworkRules, Policy, Verdict};
+use belljar_supervisor::real_path;
+use belljar_policy::{HostName, NetworkRules, Verdict};
 
-use super::context::Context;
+use super::context::BuildContext;
 use super::dockerfile::{Action, Dockerfile, Expander, MOST_BYTES, Mistake, Section};
 use super::ignore::Ignore;
 use super::instructions::Assembly;
 use super::stage::SharedStage;
-use super::step::Workshop;
+use super::step::StepRunner;
 use super::{Error as BuildError, abridged};
-use crate::dirs::real;
-use crate::{Builder, Dirs, Error, Result, printable, with_host_packages};
+use crate::plan::Plan;
+use crate::{Error, Event, Reporter, Result, printable, with_host_packages};
 
 const PLATFORM: &str = "linux/amd64";
 
@@ -50,46 +51,43 @@ impl ImageBuild {
     }
 }
 
-impl Builder {
-    /// Builds a Dockerfile, stores the image, and returns that with its name.
-    ///
-    /// Each `RUN` is a sandbox with this builder's policy, back end, kernel and added hosts.
-    pub async fn build_image(self, request: ImageBuild) -> Result<(Tag, Image)> {
-        let options = &self.launch.options;
-        let default = || request.context.join("Dockerfile");
-        let path = request.dockerfile.clone().unwrap_or_else(default);
-        let homes = [&request.context, &options.workspace].map(|dir| real(dir));
-        let file = Dockerfile::parse(&read(&path, &homes)?).map_err(in_file(&path))?;
-        let ignore = ignore_file(&request.context, &path, &homes)?;
-        let context = Context::open(
-            &request.context,
-            ignore,
-            &options.workspace,
-            &options.policy,
-        )?;
-        let mut workshop = Workshop::new(&self.launch, &self.reporter);
-        workshop.is_live = request.shows_output;
-        let mut build = Build {
-            store: Store::open(&Dirs::from_env()?.cache)?,
-            context: Arc::new(context),
-            expander: Expander::new(file.escape),
-            globals: platform_arguments(),
-            policy: options.policy.clone(),
-            built: BTreeMap::new(),
-            request,
-            workshop,
-        };
-        let stage = build.stages(&file, &path).await?;
+/// Builds a Dockerfile under the policy of `plan`, stores the image, and returns it with its name.
+pub(crate) async fn build_image(
+    plan: Plan,
+    request: ImageBuild,
+    reporter: &Arc<dyn Reporter>,
+) -> Result<(Tag, Image)> {
+    let dirs = &plan.spec.dirs;
+    let workspace = &plan.spec.workspace;
+    let default_path = || request.context.join("Dockerfile");
+    let path = request.dockerfile.clone().unwrap_or_else(default_path);
+    let homes = [real_path(&request.context), workspace.clone()];
+    let file = Dockerfile::parse(&read(&path, &homes)?).map_err(in_file(&path))?;
+    let ignore = ignore_file(&request.context, &path, &homes)?;
+    let context = BuildContext::open(&request.context, ignore, dirs, workspace, &plan.spec.policy)?;
 
-        let (store, tag) = (build.store, build.request.tag);
-        let stored = stage.with(move |stage, reporter| {
-            let by_id = || format!("build:{}", &stage.id()["sha256:".len()..][..12]).parse();
-            let tag = tag.map_or_else(by_id, Ok)?;
-            let image = store.put(stage, &tag, reporter)?;
-            Ok((tag, image))
-        });
-        stored.await
-    }
+    let store = Store::open(&dirs.cache)?;
+    let mut runner = StepRunner::new(plan.steps.clone(), store.clone(), reporter);
+    runner.streams_output = request.shows_output;
+    runner.reports_emulation = plan.falls_back_to_emulation().into();
+    let mut build = Build {
+        context: Arc::new(context),
+        expander: Expander::new(file.escape),
+        globals: platform_arguments(),
+        built: BTreeMap::new(),
+        request,
+        runner,
+    };
+    let stage = build.stages(&file, &path).await?;
+
+    let tag = build.request.tag;
+    let stored = stage.with(move |stage, reporter| {
+        let by_id = || format!("build:{}", &stage.id()["sha256:".len()..][..12]).parse();
+        let tag = tag.map_or_else(by_id, Ok)?;
+        let image = store.put(stage, &tag, reporter)?;
+        Ok((tag, image))
+    });
+    stored.await
 }
 
 /// What a `FROM` or a `COPY --from` names.
@@ -103,13 +101,11 @@ pub(super) enum Origin {
 /// A build in progress.
 pub(super) struct Build {
     pub request: ImageBuild,
-    pub policy: Policy,
-    pub workshop: Workshop,
-    pub context: Arc<Context>,
+    pub runner: StepRunner,
+    pub context: Arc<BuildContext>,
     pub expander: Expander,
     /// The `ARG`s before the first `FROM`.
     pub globals: BTreeMap<String, String>,
-    store: Store,
     built: BTreeMap<Origin, SharedStage>,
 }
 
@@ -261,11 +257,8 @@ impl Build {
             .keys()
             .filter(|name| !declared.contains(name))
         {
-            let text = format!(
-                "no ARG is named {}, so its value is not used",
-                printable(name)
-            );
-            self.workshop.reporter.notice(&text);
+            let event = Event::UnusedBuildArgument(printable(name));
+            self.runner.reporter.event(&event);
         }
     }
 
@@ -281,9 +274,9 @@ impl Build {
 
     /// A new stage that starts from `origin`.
     async fn open(&self, origin: &Origin) -> Result<SharedStage> {
-        let (store, built) = (self.store.clone(), self.built.get(origin).cloned());
-        let (origin, rules) = (origin.clone(), NetworkRules::new(&self.policy));
-        SharedStage::open(&self.workshop.reporter, move |reporter| {
+        let (store, built) = (self.runner.store.clone(), self.built.get(origin).cloned());
+        let (origin, rules) = (origin.clone(), NetworkRules::new(&self.runner.planner.policy));
+        SharedStage::open(&self.runner.reporter, move |reporter| {
             match (built, origin) {
                 (Some(built), _) => Ok(built.now(|stage| stage.fork())?),
                 (None, Origin::Image(name)) => {
@@ -365,7 +358,7 @@ fn ignore_file(context: &Path, dockerfile: &Path, homes: &[PathBuf]) -> Result<I
 /// A mistake is quoted, so a link in one of `homes` must not lead to some other file of the user's.
 fn read(path: &Path, homes: &[PathBuf]) -> Result<String> {
     let read = || {
-        let is_home = |path: &Path| homes.iter().any(|home| real(path).starts_with(home));
+        let is_home = |path: &Path| homes.iter().any(|home| real_path(path).starts_with(home));
         if std::path::absolute(path)?.parent().is_some_and(is_home) && !is_home(path) {
             return Err(io::Error::other(
                 "it is a link that leads out of the project. If you mean that file, name it",

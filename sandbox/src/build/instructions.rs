@@ -14,8 +14,9 @@ use super::ignore::cleaned;
 use super::image::Build;
 use super::overlay;
 use super::stage::{SharedStage, blocking};
-use super::step::{Step, logins};
-use crate::{Command, Error, Result};
+use super::cache_key::logins;
+use super::step::Step;
+use crate::{Command, Error, Event, Result};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const CONTEXT: &str = "the build's context, which leaves out what .dockerignore names, what the \
@@ -102,7 +103,7 @@ impl Assembly {
         let env: Vec<String> = entries(&variables).collect();
         let user = &self.settings.user;
         let description = json!({
-            "run": argv, "env": env, "user": user, "dir": dir, "logins": logins(&build.policy),
+            "run": argv, "env": env, "user": user, "dir": dir, "logins": logins(&build.runner.planner.policy),
         });
         let Some(claim) = self.begin(build, text, description.to_string()).await? else {
             return Ok(());
@@ -112,11 +113,10 @@ impl Assembly {
         let step = Step {
             commands: vec![("it".into(), Command::new(argv).dir(dir))],
             user: None,
-            policy: build.policy.clone(),
+            policy: build.runner.planner.policy.clone(),
             activity: None,
         };
-        build.workshop.run(&self.stage, claim, step).await?;
-        build.workshop.settle()
+        build.runner.run(&self.stage, claim, step).await
     }
 
     async fn copy(
@@ -250,13 +250,12 @@ impl Assembly {
     async fn begin(&self, build: &Build, text: &str, description: String) -> Result<Option<Claim>> {
         let claim = self
             .stage
-            .begin(description, Some(&build.policy), !build.request.no_cache)
+            .begin(description, Some(&build.runner.planner.policy), !build.request.no_cache)
             .await?;
-        let remark = if claim.is_some() { "" } else { " (cached)" };
-        build
-            .workshop
-            .reporter
-            .notice(&format!("{}{remark}", abridged(text)));
+        build.runner.reporter.event(&Event::BuildInstruction {
+            instruction: abridged(text),
+            cached: claim.is_none(),
+        });
         Ok(claim)
     }
 

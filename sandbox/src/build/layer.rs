@@ -1,21 +1,22 @@
 //! What is installed on top of a sandbox's image before it starts.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
-use belljar_images::{BASE, Image, LayerWriter, Store};
+use belljar_images::{BASE, Image, LayerWriter};
 use belljar_policy::{Document, Policy, presets};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::abridged;
+use super::cache_key::{logins, rules};
 use super::stage::{SharedStage, blocking};
-use super::step::{Step, Workshop, logins, rules};
-use crate::builder::{Launch, Options};
-use crate::text::os_path;
-use crate::{Command, Dirs, Error, Reporter, Result, config, printable};
+use super::step::{Step, StepRunner};
+use crate::plan::StepPlanner;
+use crate::recipe::{Archive, Recipe};
+use crate::{Command, Dirs, Error, Result, config, printable};
+
+
 
 const SETUP: &str = "setup";
 
@@ -23,9 +24,8 @@ const SETUP: &str = "setup";
 ///
 /// They start in their user's home and see no workspace. They run again when the commands, the
 /// user, the policy's secrets or anything beneath the layer changes.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Layer {
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layer {
     /// What the user is told is being installed.
     pub name: String,
     /// Files that are added before the commands run. They need no guest.
@@ -41,19 +41,36 @@ pub struct Layer {
     pub policy: Policy,
 }
 
-/// A tar on the host, whose top directory becomes a directory of the guest that all may read.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Archive {
-    /// The tar, compressed or not. The cache knows it by its path and size, so it must never change.
-    #[serde(with = "os_path")]
-    pub path: PathBuf,
-    /// An absolute path in the guest.
-    pub target: String,
-}
-
 impl Layer {
+    /// Returns the layer with a Docker engine's programs. The guest agent starts them.
+    pub fn docker() -> Self {
+        Self::from_packages("docker", vec![include_str!("install_docker.sh").into()])
+    }
+
+    /// Returns the layer with a coding agent, or `None` if its recipe installs nothing.
+    pub fn for_recipe(recipe: &Recipe, archives: Vec<Archive>) -> Option<Self> {
+        let commands = recipe.setup_commands();
+        if archives.is_empty() && commands.is_empty() {
+            return None;
+        }
+        Some(Self {
+            archives,
+            ..Self::from_packages(recipe.name(), commands.to_vec())
+        })
+    }
+
+    /// Returns a layer for each `setup` command, so that adding a command does not repeat the rest.
+    pub fn for_setup(policy: &Policy) -> impl Iterator<Item = Self> {
+        policy.setup.iter().map(|command| Self {
+            name: SETUP.into(),
+            commands: vec![command.clone()],
+            policy: policy.clone(),
+            ..Self::default()
+        })
+    }
+
     /// A layer that root installs from the user's package mirrors, under the sandbox's rules besides.
-    pub fn from_packages(name: impl Into<String>, commands: Vec<String>) -> Self {
+    fn from_packages(name: impl Into<String>, commands: Vec<String>) -> Self {
         let mut policy = Policy::default();
         policy.network.presets.push(presets::PACKAGES.into());
         Self {
@@ -80,8 +97,7 @@ impl Layer {
     async fn add_to(
         &self,
         stage: &SharedStage,
-        workshop: &Workshop,
-        options: &Options,
+        runner: &StepRunner,
     ) -> Result<()> {
         let [for_archives, for_commands] = self.descriptions()?;
         if !self.archives.is_empty()
@@ -104,27 +120,28 @@ impl Layer {
                 )
                 .await?
         {
-            workshop
-                .run(stage, claim, self.step(options).await?)
+            runner
+                .run(stage, claim, self.step(&runner.planner).await?)
                 .await?;
         }
         stage.now(|stage| stage.record(&format!("{}: {}", self.name, self.commands.join("; "))));
         Ok(())
     }
 
-    async fn step(&self, options: &Options) -> Result<Step> {
+    async fn step(&self, planner: &StepPlanner) -> Result<Step> {
         let mut policy = self.policy.clone();
         if policy.network.presets == [presets::PACKAGES] && policy.network.allow.is_empty() {
-            let workspace = options.workspace.clone();
-            let packages = blocking(move || packages_policy(&workspace)).await?;
+            let dirs = planner.host.dirs.clone();
+            let workspace = planner.workspace.clone();
+            let packages = blocking(move || packages_policy(&dirs, &workspace)).await?;
             (policy.network.allow, policy.mirrors) = (packages.network.allow, packages.mirrors);
             // An image may have other mirrors than the host, and its refusal advises `--allow`.
-            let users = &options.policy.network;
+            let users = &planner.policy.network;
             policy.network.allow.extend(users.allow.iter().cloned());
             policy.network.deny.extend(users.deny.iter().cloned());
         }
-        policy.image.clone_from(&options.policy.image);
-        policy.resources.cpus = policy.resources.cpus.or(options.policy.resources.cpus);
+        policy.image.clone_from(&planner.policy.image);
+        policy.resources.cpus = policy.resources.cpus.or(planner.policy.resources.cpus);
         let commands = self.commands.iter().map(|text| {
             // Only the guest knows where the user's home is.
             let command = Command::new(["/bin/sh", "-c", &format!("cd 2>/dev/null; {text}")]);
@@ -145,21 +162,15 @@ impl Layer {
     }
 }
 
-/// `base` with all the layers that `launch` asks for. Those that are not cached are made.
-pub(crate) async fn with_layers(
-    store: Store,
-    base: Image,
-    launch: &Launch,
-    reporter: &Arc<dyn Reporter>,
-) -> Result<Image> {
-    let options = &launch.options;
-    let layers = wanted(options);
+/// Returns `base` with `layers` on top, from the bottom up. Those that are not cached are built.
+pub(crate) async fn with_layers(runner: &StepRunner, base: Image, layers: &[Layer]) -> Result<Image> {
+    let store = runner.store.clone();
     if layers.is_empty() {
         return Ok(base);
     }
     let descriptions = layers.iter().map(Layer::descriptions);
     let descriptions = descriptions.collect::<Result<Vec<_>>>()?;
-    let mut parts = vec![options.policy.image.as_deref().unwrap_or(BASE)];
+    let mut parts = vec![runner.planner.policy.image.as_deref().unwrap_or(BASE)];
     parts.extend(layers.iter().map(|layer| layer.name.as_str()));
     parts.dedup();
     let label = |rules: Vec<String>| {
@@ -174,12 +185,10 @@ pub(crate) async fn with_layers(
         return Ok(image);
     }
 
-    let mut workshop = Workshop::new(launch, reporter);
-    workshop.settle()?;
     let theirs = store.clone();
-    let stage = SharedStage::open(reporter, move |_| Ok(theirs.stage(Some(&base))?)).await?;
-    for layer in &layers {
-        let added = layer.add_to(&stage, &workshop, options).await;
+    let stage = SharedStage::open(&runner.reporter, move |_| Ok(theirs.stage(Some(&base))?)).await?;
+    for layer in layers {
+        let added = layer.add_to(&stage, runner).await;
         added.map_err(|source| super::Error::Layer {
             name: match layer.name.as_str() {
                 SETUP => "the policy's setup".into(),
@@ -195,26 +204,13 @@ pub(crate) async fn with_layers(
     put.await
 }
 
-/// From the bottom up. Each `setup` command is a layer, so that adding one does not repeat the rest.
-fn wanted(options: &Options) -> Vec<Layer> {
-    let setup = options.policy.setup.iter().map(|command| Layer {
-        name: SETUP.into(),
-        commands: vec![command.clone()],
-        policy: options.policy.clone(),
-        ..Layer::default()
-    });
-    let docker = options.has_docker().then(crate::docker::layer);
-    let named = options.layers.iter().cloned();
-    docker.into_iter().chain(named).chain(setup).collect()
-}
-
-fn packages_policy(workspace: &Path) -> Result<Policy> {
+fn packages_policy(dirs: &Dirs, workspace: &Path) -> Result<Policy> {
     let mut flags = Document::default();
     flags
         .network
         .presets
         .push(presets::PACKAGES.to_owned().into());
-    Ok(config::load_alone(&Dirs::from_env()?, workspace, &[], flags)?.0)
+    Ok(config::load_alone(dirs, workspace, &[], flags)?.0)
 }
 
 fn repack(archives: &[Archive], layer: File) -> Result<()> {

@@ -12,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
-use crate::{Reporter, printable};
+use crate::{Event, Reporter, printable};
 
 const LINES_KEPT: usize = 40;
 /// A longer line is taken as several.
@@ -50,9 +50,9 @@ impl<'a> Transcript<'a> {
     fn add(&self, line: &str) {
         // A progress bar redraws itself after a carriage return.
         let drawn = line.trim_end().rsplit('\r').next().unwrap_or_default();
-        let line = format!("  | {}", printable(drawn.replace('\t', "    ")));
+        let line = printable(drawn.replace('\t', "    "));
         if let Some(reporter) = self.live {
-            return reporter.notice(&line);
+            return reporter.event(&Event::BuildOutput(line));
         }
         let mut last = self.last();
         if last.len() == LINES_KEPT {
@@ -63,7 +63,7 @@ impl<'a> Transcript<'a> {
 
     /// The last lines that were not shown, each after a line break.
     pub fn unseen(&self) -> String {
-        self.last().iter().flat_map(|line| ["\n", line]).collect()
+        self.last().iter().flat_map(|line| ["\n  | ", line]).collect()
     }
 
     fn last(&self) -> MutexGuard<'_, VecDeque<String>> {

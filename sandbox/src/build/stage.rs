@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use belljar_images::{Claim, Stage};
 use belljar_policy::Policy;
 
-use super::step::rules;
+use super::cache_key::rules;
 use crate::{Error, Reporter, Result};
 
 #[derive(Clone)]
@@ -53,9 +53,11 @@ impl SharedStage {
     }
 }
 
-pub(super) async fn blocking<T: Send + 'static>(
+/// Runs `work` on a thread that may block, in the current log span.
+pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(Error::io("build the image"))?
+    let span = tracing::Span::current();
+    let done = tokio::task::spawn_blocking(move || span.in_scope(work)).await;
+    done.map_err(Error::io("prepare the image"))?
 }

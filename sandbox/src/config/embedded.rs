@@ -20,7 +20,7 @@ pub fn read<T: DeserializeOwned>(
     Ok((document, own))
 }
 
-/// The policy of the machine's file, the user's, `document` and each of `files`.
+/// Returns the policy of the system's file, the user's, `document`, each of `files`, and `flags`.
 ///
 /// A project's file has no say, since it comes with the code that is to be confined.
 pub fn load(
@@ -28,9 +28,11 @@ pub fn load(
     workspace: &Path,
     document: Document,
     files: &[PathBuf],
+    flags: Document,
 ) -> Result<(Policy, Vec<Notice>), Error> {
     let layers = Layers {
         files: vec![document],
+        flags,
         ..super::standing_layers(dirs, workspace, None)?
     };
     let (mut policy, notices) = super::resolve(dirs, workspace, layers, files)?;

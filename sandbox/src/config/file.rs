@@ -4,12 +4,12 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{self, Path};
 
+use belljar_supervisor::real_path;
 use belljar_policy::import::{self, Context, Import};
 use belljar_policy::{Document, MAX_FILE_BYTES};
 
 use super::Error;
 use crate::Dirs;
-use crate::dirs::real;
 
 /// The variables of an `--env-file`. A name without a value stands for the host's.
 pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
@@ -22,12 +22,12 @@ pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
 /// Reads a policy file of any format, for a sandbox in `workspace`.
 pub fn import(dirs: &Dirs, workspace: &Path, path: &Path) -> Result<Import, Error> {
     let directory = directory_of(path);
-    let directory = super::guard::link_itself(&directory).unwrap_or_else(|| real(&directory));
+    let directory = super::guard::link_itself(&directory).unwrap_or_else(|| real_path(&directory));
     let context = Context {
-        workspace: &real(workspace),
-        home: &real(&dirs.home),
+        workspace: &real_path(workspace),
+        home: &real_path(&dirs.home),
         directory: &directory,
-        resolve_links: &real,
+        resolve_links: &real_path,
     };
     let mut import = import::read(&path.to_string_lossy(), &read(path)?, context)?;
     anchor(&mut import.document, &directory, &dirs.home);

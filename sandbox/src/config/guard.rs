@@ -7,11 +7,11 @@
 use std::collections::BTreeSet;
 use std::path::{self, Path, PathBuf};
 
+use belljar_supervisor::real_path;
 use belljar_policy::import::exact_pattern;
 use belljar_policy::paths::{Disposition, FileRule};
 use belljar_policy::{Layer, Origin, Policy, SecretSource};
 
-use crate::dirs::real;
 
 /// As many as Linux follows in one path.
 const MAX_LINKS: usize = 40;
@@ -24,7 +24,7 @@ pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Laye
     };
     policy
         .files
-        .extend(rules(&real(workspace), path, Disposition::Hold, &origin));
+        .extend(rules(&real_path(workspace), path, Disposition::Hold, &origin));
 }
 
 /// Holds a local image that a file names, and hides each secret's file.
@@ -65,7 +65,7 @@ fn rules(
             }
         }
     }
-    places.extend(path::absolute(path).map(|path| real(&path)));
+    places.extend(path::absolute(path).map(|path| real_path(&path)));
     let inside = places
         .iter()
         .filter_map(|place| place.strip_prefix(workspace).ok())
@@ -81,7 +81,7 @@ fn rules(
 
 /// `path` with every symlink resolved but its own last name.
 pub(super) fn link_itself(path: &Path) -> Option<PathBuf> {
-    Some(real(path.parent()?).join(path.file_name()?))
+    Some(real_path(path.parent()?).join(path.file_name()?))
 }
 
 /// Where `path` leads in `workspace`, whether or not it exists, or `None` if it leads out.
@@ -90,7 +90,7 @@ pub fn in_workspace(workspace: &Path, path: &Path) -> Option<PathBuf> {
     for part in path.components() {
         match part {
             path::Component::ParentDir => drop(reached.pop()),
-            _ => reached = real(&reached.join(part)),
+            _ => reached = real_path(&reached.join(part)),
         }
     }
     Some(reached.strip_prefix(workspace).ok()?.components().collect())

@@ -10,17 +10,18 @@ mod trust;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use belljar_supervisor::real_path;
 use belljar_policy::import::{Import, Outcome};
 use belljar_policy::{Document, Layer, Layers, Notice, NoticeKind, Origin, Policy, presets};
 
 pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};
-pub(crate) use self::packages::{Host, guest_files};
+pub(crate) use self::packages::guest_files;
 pub use self::store::{save_allow, save_preset};
+pub(crate) use self::store::{recipe_files, recipes_dir};
 pub use self::trust::Project;
-use crate::Dirs;
-use crate::dirs::real;
+use crate::{Details, Diagnostic, Dirs};
 
 /// The project's file, in the workspace.
 pub const PROJECT_FILE: &str = "belljar.toml";
@@ -44,7 +45,7 @@ pub enum Error {
     Policy(#[from] belljar_policy::Error),
     /// The project's file leads to one of the user's own, whose text must not be quoted.
     #[error(
-        "{0:?} is a link out of the workspace, to something that is not a valid policy. To see why: belljar policy show --policy FILE, in another directory"
+        "{0:?} is a link out of the workspace, to something that is not a valid policy"
     )]
     LinkedOut(PathBuf),
     /// A preset's name is malformed.
@@ -54,13 +55,39 @@ pub enum Error {
     #[error("`{0}` is a built-in preset. Choose another name")]
     ReservedPreset(String),
     /// Saving would lose a preset.
-    #[error(
-        "there is a preset `{0}` already. Add to it with --preset {0}, or replace it with --force"
-    )]
+    #[error("there is a preset `{0}` already")]
     PresetExists(String),
     /// The state directory is unusable.
     #[error(transparent)]
     State(Box<crate::Error>),
+}
+
+impl Diagnostic for Error {
+    fn code(&self) -> &str {
+        match self {
+            Self::Read(..) => "config_read_failed",
+            Self::Write(..) => "config_write_failed",
+            Self::Policy(error) => error.code(),
+            Self::LinkedOut(_) => "project_file_links_out",
+            Self::Value(error) => error.code(),
+            Self::ReservedPreset(_) => "preset_name_reserved",
+            Self::PresetExists(_) => "preset_exists",
+            Self::State(error) => error.code(),
+        }
+    }
+
+    fn details(&self) -> Details {
+        match self {
+            Self::PresetExists(name) => Details::default().with("preset", name),
+            _ => Details::default(),
+        }
+    }
+}
+
+impl From<Error> for crate::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
 }
 
 /// The policy for a sandbox in `workspace`, and what the user should be told about it.
@@ -72,13 +99,13 @@ pub fn load(
     files: &[PathBuf],
     flags: Document,
 ) -> Result<(Policy, Vec<Notice>), Error> {
-    let workspace = &real(workspace);
+    let workspace = &real_path(workspace);
     let mut layers = standing_layers(dirs, workspace, Project::read(dirs, workspace)?.as_ref())?;
     layers.flags = flags;
     let (mut policy, notices) = resolve(dirs, workspace, layers, files)?;
     guard::what_policy_points_at(&mut policy, workspace);
     let users = store::preset_files(dirs)
-        .chain(crate::recipe::user_files(dirs))
+        .chain(recipe_files(dirs))
         .chain([dirs.config.join(USER_FILE)])
         .map(|path| (path, Layer::User));
     let named = files.iter().map(|path| (path.clone(), Layer::File));
@@ -97,7 +124,7 @@ pub fn load_alone(
 ) -> Result<(Policy, Vec<Notice>), Error> {
     resolve(
         dirs,
-        &real(workspace),
+        &real_path(workspace),
         Layers {
             flags,
             ..Layers::default()
@@ -107,8 +134,8 @@ pub fn load_alone(
 }
 
 /// Cuts `policy` down to the machine's file as that is now. Every start does this.
-pub(crate) fn confine(policy: &mut Policy) -> Result<(), Error> {
-    if let Some(machine) = machine()? {
+pub(crate) fn confine(policy: &mut Policy, dirs: &Dirs) -> Result<(), Error> {
+    if let Some(machine) = machine(dirs)? {
         let layers = Layers {
             machine: Some(machine),
             ..Layers::default()
@@ -127,9 +154,9 @@ fn machine_file() -> PathBuf {
     }
 }
 
-fn machine() -> Result<Option<Document>, Error> {
+fn machine(dirs: &Dirs) -> Result<Option<Document>, Error> {
     let path = machine_file();
-    match file::layer(&path, &std::env::home_dir().unwrap_or_default())? {
+    match file::layer(&path, &dirs.home)? {
         None if path != Path::new(MACHINE_FILE) => {
             Err(Error::Read(path, io::ErrorKind::NotFound.into()))
         }
@@ -144,8 +171,8 @@ fn standing_layers(
     project: Option<&Project>,
 ) -> Result<Layers, Error> {
     Ok(Layers {
-        defaults: crate::start::least_defaults(),
-        machine: machine()?,
+        defaults: crate::defaults::guaranteed_resources(),
+        machine: machine(dirs)?,
         user: file::layer(&dirs.config.join(USER_FILE), &dirs.home)?,
         saved: store::saved_allows(dirs, workspace)?,
         project: project.map(|project| project.document.clone()),
@@ -205,26 +232,4 @@ fn report(path: &Path, import: &Import) -> Vec<Notice> {
         )
     });
     notices.collect()
-}
-
-/// The lines to show at a start. Of each kind only the first few are given, so that a large file
-/// cannot push the others out of sight.
-pub fn summarise(notices: &[Notice]) -> Vec<String> {
-    const MOST_OF_A_KIND: usize = 12;
-    let mut lines = Vec::new();
-    for kind in [
-        NoticeKind::Import,
-        NoticeKind::Warning,
-        NoticeKind::Ceiling,
-        NoticeKind::Untrusted,
-    ] {
-        let mut of_kind = notices.iter().filter(|notice| notice.kind == kind);
-        lines.extend(of_kind.by_ref().take(MOST_OF_A_KIND).map(Notice::to_string));
-        if let more @ 1.. = of_kind.count() {
-            lines.push(format!(
-                "and {more} more like these: `belljar policy show` lists them all"
-            ));
-        }
-    }
-    lines
 }

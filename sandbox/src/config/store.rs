@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use belljar_supervisor::real_path;
 use belljar_policy::{Document, Layers, Policy, Rule, presets};
 
 use super::{Error, file};
 use crate::Dirs;
-use crate::dirs::real;
 
 pub(super) fn per_workspace(dirs: &Dirs, kind: &str, workspace: &Path) -> Result<PathBuf, Error> {
     let directory = dirs
         .private(kind)
         .map_err(|error| Error::State(error.into()))?;
-    Ok(directory.join(crate::workspace::key(workspace)))
+    Ok(directory.join(belljar_supervisor::directory_key(workspace)))
 }
 
 fn allows_file(dirs: &Dirs, workspace: &Path) -> Result<PathBuf, Error> {
@@ -31,7 +31,7 @@ pub(super) fn saved_allows(dirs: &Dirs, workspace: &Path) -> Result<Option<Docum
 
 /// Allows `rule` in later sandboxes in `workspace`, and says in which file it is kept.
 pub fn save_allow(dirs: &Dirs, workspace: &Path, rule: &Rule) -> Result<PathBuf, Error> {
-    let path = allows_file(dirs, &real(workspace))?;
+    let path = allows_file(dirs, &real_path(workspace))?;
     // Two answers may be saved at once, and neither may be lost.
     let lock = || {
         File::open(path.parent().unwrap_or(&path))
@@ -56,11 +56,24 @@ fn preset_file(dirs: &Dirs, name: &str) -> Result<PathBuf, Error> {
     Ok(dirs.config.join("presets").join(format!("{name}.toml")))
 }
 
+/// Returns the files of the user's own presets.
 pub(super) fn preset_files(dirs: &Dirs) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(dirs.config.join("presets"))
-        .into_iter()
-        .flatten()
-        .flatten();
+    toml_files(dirs.config.join("presets"))
+}
+
+/// Returns the directory of the user's own recipes.
+pub(crate) fn recipes_dir(dirs: &Dirs) -> PathBuf {
+    dirs.config.join("recipes")
+}
+
+/// Returns the files of the user's own recipes.
+pub(crate) fn recipe_files(dirs: &Dirs) -> impl Iterator<Item = PathBuf> {
+    toml_files(recipes_dir(dirs))
+}
+
+/// Lists the `.toml` files in `directory`, which most users do not have.
+fn toml_files(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
         .map(|entry| entry.path())
         .filter(|path| path.extension().is_some_and(|end| end == "toml"))

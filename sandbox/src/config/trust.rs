@@ -4,13 +4,13 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use belljar_supervisor::real_path;
 use belljar_policy::{Document, Layers, Notice, NoticeKind};
 use sha2::{Digest, Sha256};
 
 use super::store::{per_workspace, replace};
 use super::{Error, PROJECT_FILE, file};
 use crate::Dirs;
-use crate::dirs::real;
 
 /// A project's `belljar.toml`, as it was at one reading.
 pub struct Project {
@@ -26,7 +26,7 @@ pub struct Project {
 impl Project {
     /// Reads the file in `workspace`, if there is one.
     pub fn read(dirs: &Dirs, workspace: &Path) -> Result<Option<Self>, Error> {
-        let workspace = real(workspace);
+        let workspace = real_path(workspace);
         let path = workspace.join(PROJECT_FILE);
         let Some(text) = file::read_if_present(&path)? else {
             return Ok(None);
@@ -35,7 +35,7 @@ impl Project {
         let pinned = file::read_if_present(&per_workspace(dirs, "trust", &workspace)?)?;
         // A repository could link it to a file of credentials, to have a line of that printed in a log.
         let document = file::parse(&path, &text, &dirs.home).map_err(|error| {
-            if real(&path).starts_with(&workspace) {
+            if real_path(&path).starts_with(&workspace) {
                 error
             } else {
                 Error::LinkedOut(path.clone())
@@ -83,7 +83,7 @@ impl Project {
 
     /// Ends any trust in the file of `workspace`.
     pub fn distrust(dirs: &Dirs, workspace: &Path) -> Result<(), Error> {
-        let path = per_workspace(dirs, "trust", &real(workspace))?;
+        let path = per_workspace(dirs, "trust", &real_path(workspace))?;
         match fs::remove_file(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Write(path, error)),
             _ => Ok(()),

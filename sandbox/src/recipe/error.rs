@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use crate::printable;
+use crate::{Details, Diagnostic, printable};
 
 /// Why a recipe cannot be loaded or started.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message is its description")]
 pub enum Error {
-    #[error("there is no recipe `{}`. {}", printable(name), suggest(near, known))]
+    #[error("there is no recipe `{}`", printable(name))]
     Unknown {
         name: String,
         near: Vec<String>,
@@ -35,12 +35,30 @@ pub enum Error {
     Fetch { package: String, reason: String },
 }
 
-fn suggest(near: &[String], known: &[String]) -> String {
-    match near {
-        [] => format!(
-            "Choose one of {}, or put a command after `--`",
-            known.join(", ")
-        ),
-        near => format!("Did you mean {}?", near.join(" or ")),
+impl Diagnostic for Error {
+    fn code(&self) -> &str {
+        match self {
+            Self::Unknown { .. } => "recipe_not_found",
+            Self::Syntax { .. } => "recipe_syntax",
+            Self::Invalid { .. } => "recipe_invalid",
+            Self::NoLogin { .. } => "no_login",
+            Self::Expired { .. } => "login_expired",
+            Self::Fetch { .. } => "agent_fetch_failed",
+        }
+    }
+
+    fn details(&self) -> Details {
+        match self {
+            Self::Unknown { near, known, .. } => Details::default()
+                .with_list("similar", near)
+                .with_list("known", known),
+            _ => Details::default(),
+        }
+    }
+}
+
+impl From<Error> for crate::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
     }
 }

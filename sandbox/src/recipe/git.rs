@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
-use belljar_protocol::GuestFile;
+use belljar_supervisor::spec::FileTemplate;
 
 use crate::Dirs;
-use crate::config::Host;
+use crate::host_tools::HostTools;
 
 /// Git's weakest file of the user's, so that the image's and the repository's own still count.
 const GUEST_FILE: &str = "~/.config/git/config";
 
 /// Nothing else of git's settings is passed on: they name helpers and keys, and can hold tokens.
-pub(super) fn identity(dirs: &Dirs, workspace: &Path) -> Option<GuestFile> {
-    let host = Host::new(dirs, workspace).ok()?;
+pub(super) fn identity(dirs: &Dirs, workspace: &Path) -> Option<FileTemplate> {
+    let host = HostTools::new(dirs, workspace).ok()?;
     let pattern = r"^user\.(name|email)$";
     let mut command = host.command(&["git", "config", "--null", "--get-regexp", pattern]);
     // `includeIf` goes by the repository. Reading a setting runs no program that settings name.
@@ -30,8 +30,9 @@ pub(super) fn identity(dirs: &Dirs, workspace: &Path) -> Option<GuestFile> {
             text += &format!("\t{} = \"{value}\"\n", key.trim_start_matches("user."));
         }
     }
-    Some(GuestFile {
+    Some(FileTemplate {
         path: GUEST_FILE.into(),
-        contents: text.into(),
+        text,
+        values: Vec::new(),
     })
 }

@@ -12,7 +12,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use super::definition::{Definition, HomePath};
-use crate::{Dirs, workspace};
+use crate::Dirs;
+use crate::host_info::HostInfo;
 
 /// As many as Linux follows in one path.
 const MAX_LINKS: usize = 40;
@@ -24,15 +25,15 @@ pub(super) struct Home<'a> {
 }
 
 impl<'a> Home<'a> {
-    pub fn new(dirs: &'a Dirs, definition: &Definition) -> Self {
+    pub fn new(host: &'a HostInfo, definition: &Definition) -> Self {
         let moved = definition.moved.iter().filter_map(|(path, place)| {
             let (variable, rest) = place.split_once('/').unwrap_or((place, ""));
-            let start = std::env::var_os(variable.strip_prefix('$')?)?;
+            let start = host.var_os(variable.strip_prefix('$')?)?;
             let start = std::path::absolute(start).ok()?;
             Some((path.relative().into(), start.join(rest)))
         });
         Self {
-            dirs,
+            dirs: &host.dirs,
             moved: moved.collect(),
         }
     }
@@ -61,7 +62,7 @@ impl<'a> Home<'a> {
             }
             // Read first: a share is recorded before its guest can write to it.
             let target = fs::read_link(&next)?;
-            if workspace::was_ever_shared(self.dirs, &reached) {
+            if self.dirs.was_ever_shared(&reached) {
                 return Err(io::Error::other(format!(
                     "{next:?} is a link that a guest could have made"
                 )));

@@ -6,18 +6,18 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use belljar_images::{BASE, Store};
+use belljar_supervisor::text::os_path;
+use serde::Serialize;
 use serde_json::Value;
 
 use super::definition::{Definition, Package};
-use super::{Error, start};
-use crate::build::{Archive, Layer};
-use crate::builder::Options;
-use crate::config::Host;
-use crate::{Dirs, Reporter, Result, with_host_packages};
+use super::Error;
+use crate::event::{Reporter, with_host_packages};
+use crate::host_tools::HostTools;
+use crate::{Dirs, Result};
 
 const PREFIX: &str = "/opt/belljar";
 const DOWNLOAD_DEADLINE: Duration = Duration::from_mins(30);
@@ -75,42 +75,26 @@ fn fill(spec: &str, version: Option<&str>) -> String {
     version.map_or_else(|| spec.into(), |it| spec.replace("{version}", it))
 }
 
-/// Fetches what the cache lacks, and adds the recipe's layers to `options`.
-pub(crate) async fn install(
-    options: &mut Options,
-    dirs: &Dirs,
-    reporter: &Arc<dyn Reporter>,
-) -> Result<()> {
-    let Some(recipe) = start::recipe(options).cloned() else {
-        return Ok(());
-    };
-    let installer = Installer {
-        dirs: dirs.clone(),
-        workspace: options.workspace.clone(),
-        image: options.policy.image.clone(),
-        reporter: Arc::clone(reporter),
-    };
-    let definition = recipe.definition.clone();
-    let archives = tokio::task::spawn_blocking(move || installer.archives(&definition))
-        .await
-        .map_err(crate::Error::io("fetch the agent"))??;
-    let mut layer = Layer::from_packages(recipe.name, recipe.definition.setup);
-    layer.archives = archives;
-    if !layer.archives.is_empty() || !layer.commands.is_empty() {
-        options.layers.push(layer);
-    }
-    Ok(())
+/// A tar on the host, whose top directory becomes a directory of the guest that all may read.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Archive {
+    /// The tar, compressed or not. The cache knows it by its path and size, so it must never change.
+    #[serde(with = "os_path")]
+    pub path: PathBuf,
+    /// An absolute path in the guest.
+    pub target: String,
 }
 
-struct Installer {
-    dirs: Dirs,
-    workspace: PathBuf,
-    image: Option<String>,
-    reporter: Arc<dyn Reporter>,
+/// Downloads a recipe's npm packages into the cache.
+pub(super) struct Installer<'a> {
+    pub dirs: &'a Dirs,
+    pub workspace: &'a Path,
+    pub image: Option<&'a str>,
+    pub reporter: &'a dyn Reporter,
 }
 
-impl Installer {
-    fn archives(&self, definition: &Definition) -> Result<Vec<Archive>> {
+impl Installer<'_> {
+    pub fn archives(&self, definition: &Definition) -> Result<Vec<Archive>> {
         let version = match (&definition.version, &definition.releases) {
             (Some(tag), Some(package)) if !is_exact(tag) => Some(self.look_up(package, tag)?),
             (version, _) => version.clone(),
@@ -129,10 +113,10 @@ impl Installer {
     }
 
     fn has_musl(&self) -> Result<bool> {
-        let Some(reference) = self.image.as_deref().filter(|it| *it != BASE) else {
+        let Some(reference) = self.image.filter(|it| *it != BASE) else {
             return Ok(false);
         };
-        let (store, reporter) = (Store::open(&self.dirs.cache)?, &*self.reporter);
+        let (store, reporter) = (Store::open(&self.dirs.cache)?, self.reporter);
         let image = with_host_packages(reporter, || store.image(reference, reporter))?;
         let [first, second] = MUSL_LOADERS;
         Ok(image.has(first)? || image.has(second)?)
@@ -193,7 +177,7 @@ impl Installer {
             package: spec.into(),
             reason,
         };
-        let mut host = Host::new(&self.dirs, &self.workspace)?;
+        let mut host = HostTools::new(self.dirs, self.workspace)?;
         host.deadline = DOWNLOAD_DEADLINE;
         let words = [&["npm"], words, &["--json", "--logs-max=0"]].concat();
         let output = host.run(host.command(&words)).map_err(|reason| {

@@ -4,7 +4,6 @@
 //! host's file, for the host's agent alone, and the proxy reads the access token there for every
 //! request.
 
-use std::io::{IsTerminal, stdin};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,7 +17,9 @@ use serde_json::Value;
 use super::definition::Login;
 use super::home::Home;
 use super::{Error, Recipe};
-use crate::{config, printable};
+use crate::event::{Event, LoginSource};
+use crate::host_info::HostInfo;
+use crate::{Diagnostic, config, printable};
 
 /// How long a run with no time limit is taken to last, with someone at its terminal and without.
 const ATTENDED: Duration = Duration::from_hours(1);
@@ -53,18 +54,19 @@ fn spec(login: &Login, file: Option<PathBuf>) -> Result<SecretSpec, String> {
 /// that is. A secret of the same name in the user's policy stands as it is.
 pub(super) fn bind(
     recipe: &Recipe,
+    host: &HostInfo,
     home: &Home,
     policy: &mut Policy,
 ) -> Result<Option<usize>, Error> {
     let logins = recipe.definition.logins();
     for (number, login) in logins.iter().enumerate() {
         let users = policy.secrets.get(&login.name);
-        if users.is_some_and(|users| !users.optional || is_on_host(users)) {
+        if users.is_some_and(|users| !users.optional || is_on_host(users, host)) {
             return Ok(Some(number));
         }
         let file = login.file.as_ref().map(|path| home.on_host(path));
         let mut spec = spec(login, file).map_err(|problem| recipe.invalid(problem))?;
-        if is_on_host(&spec) {
+        if is_on_host(&spec, host) {
             spec.origin = recipe.origin();
             policy.secrets.insert(login.name.clone(), spec);
             return Ok(Some(number));
@@ -87,10 +89,10 @@ pub(super) fn bind(
     })
 }
 
-fn is_on_host(spec: &SecretSpec) -> bool {
+pub(super) fn is_on_host(spec: &SecretSpec, host: &HostInfo) -> bool {
     match (&spec.source, &spec.field) {
         (SecretSource::Variable(name), _) => {
-            std::env::var(name).is_ok_and(|value| !value.trim().is_empty())
+            host.var(name).is_some_and(|value| !value.trim().is_empty())
         }
         (SecretSource::File(_), Some(field)) => document(spec)
             .is_some_and(|json| text_at(&json, field).is_some_and(|value| !value.is_empty())),
@@ -145,47 +147,47 @@ pub(super) fn expiry(login: &Login, json: &Value, field: &str) -> Option<Timesta
     }
 }
 
-pub(super) fn check_unexpired(
-    recipe: &Recipe,
-    login: &Login,
-    policy: &Policy,
-) -> Result<(), Error> {
-    expired(recipe, login, policy).map_or(Ok(()), Err)
-}
-
-fn expired(recipe: &Recipe, login: &Login, policy: &Policy) -> Option<Error> {
+/// Returns the error for a login whose access token has expired.
+pub(super) fn expired(recipe: &Recipe, login: &Login, policy: &Policy) -> Option<Error> {
     let (file, left) = lifetime(login, policy).filter(|(_, left)| left.is_negative())?;
     Some(Error::Expired {
         file: file.into(),
-        ago: roughly(left),
+        ago: rough_duration(left.unsigned_abs()),
         advice: remedies(recipe),
     })
 }
 
-/// What the user is told at every start.
-pub(super) fn describe(recipe: &Recipe, login: &Login, policy: &Policy) -> Vec<String> {
+/// Returns the events that say which login is used, and whether it will last for the run.
+pub(super) fn events(
+    recipe: &Recipe,
+    login: &Login,
+    policy: &Policy,
+    host: &HostInfo,
+) -> Vec<Event> {
     let source = match policy.secrets.get(&login.name).map(|spec| &spec.source) {
-        Some(SecretSource::File(path)) => format!("the login in {}", printable(path)),
-        _ => login.name.clone(),
+        Some(SecretSource::File(path)) => LoginSource::File(path.clone()),
+        _ => LoginSource::Secret(login.name.clone()),
     };
-    let mut lines = vec![format!("{} signs in with {source}", recipe.name)];
-    let limit = policy.resources.timeout.map(|span| span.duration());
-    let run = limit.unwrap_or(match stdin().is_terminal() {
-        true => ATTENDED,
-        false => UNATTENDED,
-    });
+    let mut events = vec![Event::LoginChosen {
+        agent: recipe.name.clone(),
+        source,
+    }];
+    let run_time = match policy.resources.timeout {
+        Some(limit) => limit.duration(),
+        None if host.is_attended => ATTENDED,
+        None => UNATTENDED,
+    };
     if let Some(error) = expired(recipe, login, policy) {
-        lines.push(error.to_string());
+        events.push(Event::LoginExpired(error.report()));
     } else if let Some((_, left)) = lifetime(login, policy)
-        && left.unsigned_abs() < run
+        && left.unsigned_abs() < run_time
     {
-        lines.push(format!(
-            "that login expires in {}, which may be before this run ends, and only the host can renew it. {}",
-            roughly(left),
-            remedies(recipe)
-        ));
+        events.push(Event::LoginExpiresSoon {
+            remaining: left.unsigned_abs(),
+            advice: remedies(recipe),
+        });
     }
-    lines
+    events
 }
 
 fn remedies(recipe: &Recipe) -> String {
@@ -198,8 +200,9 @@ fn remedies(recipe: &Recipe) -> String {
     printable(text)
 }
 
-fn roughly(time: SignedDuration) -> String {
-    match time.as_mins().abs() {
+/// Formats `time` in whole minutes, hours or days, as in `3 h`.
+pub fn rough_duration(time: Duration) -> String {
+    match time.as_secs() / 60 {
         minutes @ ..120 => format!("{minutes} min"),
         minutes @ ..2880 => format!("{} h", minutes / 60),
         minutes => format!("{} days", minutes / 1440),

@@ -12,11 +12,12 @@
 //! # }
 //! ```
 
+mod applied;
 mod catalog;
 mod definition;
 mod error;
-mod furnish;
 mod git;
+mod guest_files;
 mod home;
 mod install;
 mod login;
@@ -24,23 +25,22 @@ mod login;
 mod recipe_test;
 mod redact;
 mod settings;
-mod start;
 
 use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
 use belljar_policy::{
     Layer, NetworkRules, Notice, NoticeKind, Origin, Policy, Rule, Sourced, Verdict,
 };
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::catalog::files as user_files;
+pub(crate) use self::applied::AppliedRecipe;
 use self::definition::Definition;
 pub use self::error::Error;
-pub(crate) use self::furnish::guest_files;
-use self::home::Home;
-pub(crate) use self::install::install;
-pub(crate) use self::start::{Options, adopt, announce, history, login_files, variables};
-use crate::{Builder, Dirs, Result};
+pub(crate) use self::install::Archive;
+pub use self::login::rough_duration;
+use crate::event::Reporter;
+use crate::{Dirs, Result};
 
 /// Where the scripts for a recipe's `programs` go.
 const PROGRAMS: &str = "/usr/local/bin";
@@ -59,7 +59,8 @@ impl Recipe {
         Self::load_from(&Dirs::from_env()?, name)
     }
 
-    fn load_from(dirs: &Dirs, name: &str) -> Result<Self> {
+    /// As [`load`](Self::load), with the user's recipes taken from `dirs`.
+    pub fn load_from(dirs: &Dirs, name: &str) -> Result<Self> {
         let (name, version) = match name.split_once('@') {
             Some((name, version)) => (name, Some(version)),
             None => (name, None),
@@ -119,14 +120,26 @@ impl Recipe {
         self
     }
 
-    /// Adds its hosts and the user's login to `policy`, as a start would, to show what that gives.
-    pub fn add_to(&self, policy: &mut Policy) -> Result<Vec<Notice>> {
-        let dirs = Dirs::from_env()?;
-        let home = Home::new(&dirs, &self.definition);
-        let missing = login::bind(self, &home, policy).err();
-        let missing = missing
-            .map(|error| Notice::new(NoticeKind::Warning, &self.origin(), error.to_string()));
-        Ok(missing.into_iter().chain(self.add_rules(policy)).collect())
+    /// Downloads the recipe's packages that the cache lacks, in the variant that `image` needs.
+    pub(crate) fn fetch(
+        &self,
+        dirs: &Dirs,
+        workspace: &Path,
+        image: Option<&str>,
+        reporter: &dyn Reporter,
+    ) -> Result<Vec<Archive>> {
+        let installer = install::Installer {
+            dirs,
+            workspace,
+            image,
+            reporter,
+        };
+        installer.archives(&self.definition)
+    }
+
+    /// Returns the commands that root runs once, after the packages have been added.
+    pub(crate) fn setup_commands(&self) -> &[String] {
+        &self.definition.setup
     }
 
     /// The command, with a path that does not depend on the image's `PATH`.
@@ -141,7 +154,7 @@ impl Recipe {
     }
 
     /// Adds its rules, and says which of its hosts stay closed all the same.
-    fn add_rules(&self, policy: &mut Policy) -> Vec<Notice> {
+    pub(crate) fn add_rules(&self, policy: &mut Policy) -> Vec<Notice> {
         let origin = self.origin();
         let sourced = |rule: &Rule| Sourced {
             value: rule.clone(),
@@ -185,16 +198,5 @@ impl Recipe {
             name: self.name.clone(),
             problem: problem.into(),
         }
-    }
-}
-
-impl Builder {
-    /// Installs an agent and gives it its hosts, the user's login and settings, and its history.
-    ///
-    /// The hosts are added to the policy at the start. Without a [`command`](Self::command), the
-    /// agent is the main command.
-    pub fn recipe(mut self, recipe: Recipe) -> Self {
-        self.launch.options.recipe = Options::new(recipe);
-        self
     }
 }

@@ -10,7 +10,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::workspace;
+use super::home::Home;
+use crate::host_info::HostInfo;
 
 struct User {
     dirs: Dirs,
@@ -20,14 +21,7 @@ struct User {
 impl User {
     fn new() -> Self {
         let root = TempDir::new().unwrap();
-        let path = |name| root.path().canonicalize().unwrap().join(name);
-        let [home, config, cache, state] = ["home", "config", "cache", "state"].map(path);
-        let dirs = Dirs {
-            home,
-            config,
-            cache,
-            state,
-        };
+        let dirs = Dirs::under(&root.path().canonicalize().unwrap());
         Self { dirs, _root: root }
     }
 
@@ -128,12 +122,13 @@ fn a_users_link_is_followed_until_a_guest_has_had_its_directory() {
     symlink("dotfiles/agent", dirs.home.join(".agent")).unwrap();
     symlink(&key, dirs.home.join("dotfiles/agent/skill")).unwrap();
     symlink("loop", dirs.home.join("loop")).unwrap();
-    let home = Home::new(dirs, &Definition::default());
+    let host = HostInfo::detect(dirs.clone());
+    let home = Home::new(&host, &Definition::default());
     let read = |path| home.read(&dirs.home.join(path), 1 << 20);
     assert_eq!(read(".agent/skill").unwrap(), "canary");
     assert!(read("loop").is_err() && read(".agent").is_err());
 
-    workspace::local_dir(dirs, &dirs.home.join("dotfiles"))
+    dirs.local_files(&dirs.home.join("dotfiles"))
         .map(fs::create_dir)
         .unwrap()
         .unwrap();

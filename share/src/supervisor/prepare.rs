@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use belljar_policy::paths::{Disposition, Followed, Kind, PathRules};
+use belljar_policy::paths::{Disposition, FileRule, Followed, Kind, PathRules};
 use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
@@ -28,7 +28,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     let started = Instant::now();
     let mut builder = ShareBuilder::default();
     if let Some(workspace) = &spec.workspace {
-        builder.add_workspace(workspace, &spec)?;
+        builder.add_workspace(workspace, &spec.rules, spec.review)?;
     }
     for (number, volume) in spec.volumes.iter().enumerate() {
         builder.add_volume(format!("volume{number}"), volume)?;
@@ -79,6 +79,13 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     Ok((host, Handoff { config, fds }))
 }
 
+/// Returns the rules that [`prepare`] would give the server for `workspace`, or fails as it would.
+pub fn workspace_rules(workspace: &Path, rules: &[FileRule], review: bool) -> Result<PathRules> {
+    let mut builder = ShareBuilder::default();
+    builder.add_workspace(workspace, rules, review)?;
+    Ok(builder.rules)
+}
+
 /// Opens a view's host directory and its stores, and creates the stores if they are missing.
 fn open_view(config: &ViewConfig, held_dir: &HeldDir, local_dir: &Path) -> Result<View> {
     let host = RootDir::new(&config.path).context("open", &config.path)?;
@@ -123,11 +130,11 @@ fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
 
 impl ShareBuilder {
     /// Adds the workspace, and its outer git directory if it has one.
-    fn add_workspace(&mut self, given: &Path, spec: &Spec) -> Result<()> {
+    fn add_workspace(&mut self, given: &Path, rules: &[FileRule], review: bool) -> Result<()> {
         let path = fs::canonicalize(given).context("open the workspace", given)?;
         let (git_env, followed) =
             git::inspect_environment(&path).context("read the git configuration of", &path)?;
-        if spec.review && git::uses_reftable(&git_env) {
+        if review && git::uses_reftable(&git_env) {
             let problem = "--review cannot import commits into a repository that uses reftable. \
                            Convert it with `git refs migrate --ref-format=files`";
             return refuse(&path, problem);
@@ -147,8 +154,8 @@ impl ShareBuilder {
                 git: git_env.clone(),
             }
         };
-        let mut workspace = view(Role::Workspace, &path, spec.review);
-        workspace.rules.clone_from(&spec.rules);
+        let mut workspace = view(Role::Workspace, &path, review);
+        workspace.rules = rules.to_vec();
         self.rules = workspace.rules()?;
         self.check_rules(&workspace)?;
         self.add_view("workspace".into(), workspace, given, false)?;
@@ -170,23 +177,8 @@ impl ShareBuilder {
         Ok(())
     }
 
-    /// Fails if a pattern is an absolute host path, or if a `hide` rule matches a file that git
-    /// tracks.
+    /// Fails if a `hide` rule matches a file that git tracks.
     fn check_rules(&self, workspace: &ViewConfig) -> Result<()> {
-        for rule in &workspace.rules {
-            // A pattern that starts with the workspace's own path is valid, but would match
-            // nothing.
-            if let Ok(rest) = Path::new(&rule.pattern).strip_prefix(&workspace.path)
-                && workspace.path.iter().count() > 2
-            {
-                let pattern = &rule.pattern;
-                let rest = Path::new("/").join(rest);
-                let problem =
-                    format!("the pattern {pattern:?} must be relative to it. Write {rest:?}");
-                return refuse(&workspace.path, problem);
-            }
-        }
-
         let hides = |disposition| disposition == Disposition::Hide;
         if !workspace.rules.iter().any(|rule| hides(rule.disposition))
             || hides(self.rules.decide(Path::new(".git"), true).disposition)

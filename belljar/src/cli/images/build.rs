@@ -7,13 +7,13 @@ use anyhow::{Context, Result};
 use belljar::build::ImageBuild;
 use belljar::images::Tag;
 use belljar::policy::Document;
-use belljar::{Dirs, Reporter, Sandbox, config};
+use belljar::{Dirs, PolicyFiles, Sandbox};
 use clap::Args;
 
 use crate::console::Console;
-use crate::options::MachineFlags;
+use crate::flags::{MachineFlags, NetworkFlags, PolicyFlags};
+use crate::output;
 use crate::signals::Signals;
-use crate::{network, output, policy};
 
 #[derive(Args)]
 #[command(
@@ -45,9 +45,9 @@ pub struct Build {
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten, next_help_heading = "Network")]
-    network: network::Flags,
+    network: NetworkFlags,
     #[command(flatten, next_help_heading = "Policy")]
-    policy: policy::Flags,
+    policy: PolicyFlags,
     #[command(flatten, next_help_heading = "Machine")]
     machine: MachineFlags,
 }
@@ -59,23 +59,24 @@ fn not_for_builds(flag: clap::Arg) -> clap::Arg {
 }
 
 impl Build {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet));
         let mut flags = Document::default();
         self.machine.write(&mut flags);
         self.network.write(&mut flags)?;
         self.policy.write(&mut flags)?;
-        let project = self.project()?;
-        let (policy, notices) =
-            config::load(&Dirs::from_env()?, &project, &self.policy.files, flags)?;
-        for line in config::summarise(&notices) {
-            console.notice(&line);
-        }
+        let policy = PolicyFiles {
+            files: self.policy.files.clone(),
+            flags,
+            held: Vec::new(),
+        };
         let builder = Sandbox::builder()
-            .workspace(project)
-            .policy(policy)
+            .dirs(dirs.clone())
+            .workspace(self.project()?)
+            .policy_files(policy)
+            .machine(self.machine.options())
             .reporter(console.clone());
-        let builder = self.network.apply(self.machine.apply(builder))?;
+        let builder = self.network.apply(builder);
 
         let mut signals = Signals::catch()?;
         let (tag, image) = tokio::select! {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use belljar::images::{BASE, Image, KernelChoice, Listing, Store};
-use belljar::{Dirs, Vmm, with_host_packages};
+use belljar::{Dirs, Vmm, missing_packages, resolve_backend, with_host_packages};
 use clap::Subcommand;
 use indicatif::HumanBytes;
 use jiff::Timestamp;
@@ -16,7 +16,8 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use crate::console::Console;
-use crate::{FAILED, output};
+use crate::errors::{self, FAILED};
+use crate::output;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -84,10 +85,10 @@ pub enum StoreCommand {
 }
 
 impl Command {
-    pub async fn run(self) -> Result<u8> {
-        let store = || anyhow::Ok(Store::open(&Dirs::from_env()?.cache)?);
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let store = || Store::open(&dirs.cache);
         match self {
-            Self::Image(ImageCommand::Build(build)) => build.run().await,
+            Self::Image(ImageCommand::Build(build)) => build.run(dirs).await,
             Self::Image(ImageCommand::Store(command)) => block_in_place(|| command.run(&store()?)),
             Self::Setup { yes, kernel } => {
                 block_in_place(|| set_up(&store()?, &kernel.unwrap_or_default(), yes)).map(|()| 0)
@@ -158,7 +159,7 @@ fn save(store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
 fn remove(store: &Store, images: &[String]) -> u8 {
     let mut code = 0;
     for error in images.iter().filter_map(|image| store.remove(image).err()) {
-        output::say(&format!("{:#}", anyhow::Error::from(error)));
+        errors::print(error);
         code = FAILED;
     }
     code
@@ -167,7 +168,7 @@ fn remove(store: &Store, images: &[String]) -> u8 {
 fn set_up(store: &Store, kernel: &KernelChoice, install_unasked: bool) -> Result<()> {
     let console = Console::default().install_unasked(install_unasked);
     with_host_packages(&console, || {
-        store.require_packages(BASE, kernel, Vmm::Auto.host_packages())
+        store.require_packages(BASE, kernel, missing_packages(resolve_backend(Vmm::Auto)))
     })?;
     let vmlinux = store.kernel(kernel, &console)?.vmlinux;
     let image = store.image(BASE, &console)?;

@@ -1,13 +1,13 @@
 //! `belljar audit`.
 
 use anyhow::Result;
-use belljar::Name;
 use belljar::egress::audit::{self, Decision, Kind, Record, Summary, printable};
+use belljar::{Dirs, Name, StoredSandbox};
 use clap::Args;
 use indicatif::HumanBytes;
 use jiff::tz::TimeZone;
 
-use crate::{output, sandboxes};
+use crate::output;
 
 #[derive(Args)]
 pub struct Audit {
@@ -21,8 +21,8 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn run(self) -> Result<()> {
-        let records = audit::read(&sandboxes::open(&self.name)?.audit_log())?;
+    pub fn run(self, dirs: &Dirs) -> Result<()> {
+        let records = audit::read(&StoredSandbox::open(dirs, &self.name)?.audit_log())?;
         if !self.json && !self.totals {
             output::line(columns("TIME", "DECISION", "KIND", "HOST", "DETAIL"))?;
         }

@@ -1,85 +1,15 @@
-//! The flags and commands that concern the network.
+//! The commands that concern the network.
 
 mod audit;
 mod watch;
 
 use anyhow::Result;
-use belljar::egress::{AddHost, Publish, SshHost};
-use belljar::policy::{Document, HostPattern, Mode, Rule, SecretFlag};
-use belljar::{Builder, Dirs, Finished, Name, config, printable};
-use clap::{Args, Subcommand};
+use belljar::egress::Publish;
+use belljar::policy::Rule;
+use belljar::{Dirs, Finished, Name, StoredSandbox, config, printable};
+use clap::Subcommand;
 
-use crate::{output, sandboxes};
-
-#[derive(Args)]
-#[group(id = "network")]
-pub struct Flags {
-    /// Allow a host: a.com, a.com:5432 or *.a.com
-    #[arg(long, value_name = "HOST")]
-    allow: Vec<Rule>,
-    /// Refuse a host, whatever allows it
-    #[arg(long, value_name = "HOST")]
-    deny: Vec<Rule>,
-    /// Leave an allowed host's TLS uninspected, for a client that pins certificates
-    #[arg(long, value_name = "HOST")]
-    tunnel: Vec<HostPattern>,
-    /// What to do where no rule speaks: enforce, learn, permissive or ask [default: enforce]
-    #[arg(long)]
-    mode: Option<Mode>,
-    /// Give a name this address. It still has to be allowed
-    #[arg(long, value_name = "NAME:IP")]
-    add_host: Vec<AddHost>,
-    /// Let the guest use the host's variable NAME on these hosts, and see only a placeholder
-    // Parsed later, because clap would repeat a value that was typed here by mistake.
-    #[arg(long, value_name = "NAME@HOST[,HOST]")]
-    secret: Vec<String>,
-    /// Publish a port of the guest on the host's loopback
-    #[arg(short, long, value_name = "[HOST_PORT:]GUEST_PORT")]
-    publish: Vec<Publish>,
-    /// Open a port of the host's loopback to the guest, as the same port on its own
-    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
-    host_port: Vec<u16>,
-    /// Allow SSH to a host, with keys that stay in the host's agent and sign for it alone
-    #[arg(long, value_name = "HOST[:PORT]")]
-    ssh: Vec<SshHost>,
-}
-
-impl Flags {
-    /// Adds the flags that are policy.
-    pub fn write(&self, document: &mut Document) -> Result<()> {
-        for rule in &self.allow {
-            document.allow(rule.clone());
-        }
-        for secret in &self.secret {
-            document.bind_secret(secret.parse::<SecretFlag>()?);
-        }
-        let network = &mut document.network;
-        network
-            .deny
-            .extend(self.deny.iter().cloned().map(Into::into));
-        network
-            .tunnel
-            .extend(self.tunnel.iter().cloned().map(Into::into));
-        network.mode = self.mode.map(Into::into);
-        Ok(())
-    }
-
-    /// Applies the flags that are not.
-    pub fn apply(&self, builder: Builder) -> Result<Builder> {
-        let builder = self
-            .add_host
-            .iter()
-            .cloned()
-            .fold(builder, Builder::add_host);
-        let builder = self.publish.iter().copied().fold(builder, Builder::publish);
-        let builder = self
-            .host_port
-            .iter()
-            .copied()
-            .fold(builder, Builder::host_port);
-        Ok(self.ssh.iter().cloned().fold(builder, Builder::ssh))
-    }
-}
+use crate::output;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -106,13 +36,13 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
-            Self::Audit(audit) => audit.run()?,
-            Self::Watch(watch) => watch.run().await?,
-            Self::Allow { save, name, host } => allow(&name, host, save).await?,
+            Self::Audit(audit) => audit.run(dirs)?,
+            Self::Watch(watch) => watch.run(dirs).await?,
+            Self::Allow { save, name, host } => allow(dirs, &name, host, save).await?,
             Self::Port { name, ports } => {
-                let ports = sandboxes::open(&name)?.publish(ports).await?;
+                let ports = StoredSandbox::open(dirs, &name)?.publish(ports).await?;
                 output::line(format_args!("127.0.0.1:{}", ports.host))?;
             }
         }
@@ -120,8 +50,8 @@ impl Command {
     }
 }
 
-async fn allow(name: &Name, rule: Rule, save: bool) -> Result<()> {
-    let sandbox = sandboxes::open(name)?;
+async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
+    let sandbox = StoredSandbox::open(dirs, name)?;
     match sandbox.allow(rule.clone()).await {
         Ok(()) => output::say(&format!("{name} may now reach {rule}")),
         Err(belljar::Error::NotRunning(_)) if save => {}
@@ -134,7 +64,7 @@ async fn allow(name: &Name, rule: Rule, save: bool) -> Result<()> {
     }
     if save {
         let workspace = sandbox.summary()?.workspace;
-        let file = config::save_allow(&Dirs::from_env()?, workspace.as_ref(), &rule)?;
+        let file = config::save_allow(dirs, workspace.as_ref(), &rule)?;
         output::say(&format!(
             "later sandboxes in {} may reach {rule}; it is saved in {}",
             printable(workspace),

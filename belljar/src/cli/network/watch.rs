@@ -11,7 +11,8 @@ use clap::Args;
 use tokio::sync::mpsc;
 
 use super::audit;
-use crate::{output, sandboxes};
+use crate::errors;
+use crate::output;
 
 /// How often to look for new sandboxes, and for holds whose records a busy watcher has missed.
 const RESCAN: Duration = Duration::from_secs(1);
@@ -29,6 +30,7 @@ pub struct Watch {
 type Event = (Name, Option<Record>);
 
 struct Watcher {
+    dirs: Dirs,
     json: bool,
     followed: HashSet<Name>,
     events: mpsc::Sender<Event>,
@@ -38,16 +40,17 @@ struct Watcher {
 }
 
 impl Watch {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, dirs: &Dirs) -> Result<()> {
         let (events, mut received) = mpsc::channel(64);
         let mut watcher = Watcher {
+            dirs: dirs.clone(),
             json: self.json,
             followed: HashSet::new(),
             events,
             asked: None,
         };
         if let Some(name) = &self.name {
-            watcher.follow(&sandboxes::open(name)?).await?;
+            watcher.follow(&StoredSandbox::open(dirs, name)?).await?;
         }
         let mut typed = typed_lines();
         let mut rescan = tokio::time::interval(RESCAN);
@@ -89,7 +92,7 @@ impl Watcher {
     }
 
     async fn follow_new(&mut self) -> Result<()> {
-        for sandbox in StoredSandbox::list(&Dirs::from_env()?)? {
+        for sandbox in StoredSandbox::list(&self.dirs)? {
             if !self.followed.contains(sandbox.name()) && sandbox.is_running().unwrap_or(false) {
                 // One that is starting or ending just now is tried again in a moment.
                 let _ = tokio::time::timeout(RESCAN, self.follow(&sandbox)).await;
@@ -116,7 +119,7 @@ impl Watcher {
     async fn ask(&mut self) {
         for name in BTreeSet::from_iter(self.followed.clone()) {
             if self.asked.is_none()
-                && let Ok(sandbox) = sandboxes::open(&name)
+                && let Ok(sandbox) = StoredSandbox::open(&self.dirs, &name)
                 && let Ok(Some(hold)) = sandbox.next_question().await
                 && let Some(question) = hold.question
             {
@@ -154,7 +157,7 @@ impl Watcher {
         if let Some((sandbox, question)) = self.asked.take()
             && let Err(error) = sandbox.answer(question, answer).await
         {
-            output::say(&error.with_causes());
+            errors::print(error);
         }
         self.ask().await;
     }

@@ -1,7 +1,6 @@
 //! The commands that show, land and drop held changes.
 
 mod diff;
-mod flags;
 mod summary;
 
 use std::path::PathBuf;
@@ -11,7 +10,6 @@ use belljar::workspace::{ApplyOptions, Held};
 use belljar::{Dirs, Name, StoredSandbox, printable};
 use clap::{Args, Subcommand};
 
-pub use self::flags::Flags;
 pub use self::summary::report;
 use crate::output::say;
 
@@ -25,8 +23,8 @@ pub struct Changes {
 
 impl Changes {
     /// In the workspace, paths start where the user is. Elsewhere they start from its top.
-    fn open(&self) -> Result<(Held, Vec<PathBuf>)> {
-        let held = open(&self.name)?;
+    fn open(&self, dirs: &Dirs) -> Result<(Held, Vec<PathBuf>)> {
+        let held = open(dirs, &self.name)?;
         let inside = |here: &PathBuf| held.workspace().is_some_and(|top| here.starts_with(top));
         let start = std::env::current_dir()
             .ok()
@@ -62,10 +60,10 @@ pub enum Command {
 }
 
 impl Command {
-    pub async fn run(self) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
             Self::Diff { changes, style } => {
-                let (mut held, paths) = changes.open()?;
+                let (mut held, paths) = changes.open(dirs)?;
                 diff::print(&mut held, &paths, &style)?;
             }
             Self::Apply {
@@ -73,13 +71,13 @@ impl Command {
                 branch,
                 force,
             } => {
-                let (mut held, paths) = changes.open()?;
+                let (mut held, paths) = changes.open(dirs)?;
                 let mut options = ApplyOptions::new(&changes.name);
                 (options.paths, options.force, options.branch) = (paths, force, branch);
                 apply(&mut held, &options)?;
             }
             Self::Discard(changes) => {
-                let (mut held, paths) = changes.open()?;
+                let (mut held, paths) = changes.open(dirs)?;
                 discard(&mut held, &paths)?;
             }
         }
@@ -87,8 +85,8 @@ impl Command {
     }
 }
 
-fn open(name: &Name) -> Result<Held> {
-    let held = StoredSandbox::open(&Dirs::from_env()?, name)?.held()?;
+fn open(dirs: &Dirs, name: &Name) -> Result<Held> {
+    let held = StoredSandbox::open(dirs, name)?.held()?;
     held.with_context(|| format!("{name} has not started, so it holds nothing"))
 }
 

@@ -4,13 +4,14 @@ use std::io;
 
 use anyhow::Result;
 use belljar::workspace::{ApplyOptions, Pending};
-use belljar::{Finished, Name, printable};
+use belljar::{Dirs, Finished, Name, printable};
 use rustix::termios::{QueueSelector, tcflush};
 use tokio::task::spawn_blocking;
 
 use super::diff::{self, Style};
 use super::{apply, count, discard, open};
 use crate::console::ask;
+use crate::errors;
 use crate::output::say;
 use crate::signals::Signals;
 use crate::terminal;
@@ -19,7 +20,7 @@ use crate::terminal;
 const MAX_LISTED: usize = 20;
 
 /// Says nothing if the run changed nothing.
-pub async fn report(finished: &Finished) -> Result<()> {
+pub async fn report(dirs: &Dirs, finished: &Finished) -> Result<()> {
     let (summary, name) = (&finished.workspace, &finished.name);
     if summary.changed > 0 {
         let bound = if summary.incomplete { "at least " } else { "" };
@@ -40,8 +41,8 @@ pub async fn report(finished: &Finished) -> Result<()> {
     }
     say(&list_held(&summary.pending));
     // The command's exit code stands, whatever becomes of its changes.
-    let settled = offer(name).await.unwrap_or_else(|error| {
-        say(&format!("{error:#}"));
+    let settled = offer(dirs, name).await.unwrap_or_else(|error| {
+        errors::print(error);
         false
     });
     if !settled {
@@ -78,7 +79,7 @@ fn list_held(pending: &Pending) -> String {
 }
 
 /// On a terminal, lets the user deal with the held changes now. Says whether they did.
-async fn offer(name: &Name) -> Result<bool> {
+async fn offer(dirs: &Dirs, name: &Name) -> Result<bool> {
     if terminal::in_background() {
         return Ok(false);
     }
@@ -93,12 +94,12 @@ async fn offer(name: &Name) -> Result<bool> {
         };
         match answer.as_deref() {
             None | Some("" | "k" | "keep") => return Ok(false),
-            Some("s" | "show") => diff::print(&mut open(name)?, &[], &Style::default())?,
+            Some("s" | "show") => diff::print(&mut open(dirs, name)?, &[], &Style::default())?,
             Some("a" | "apply") => {
                 let options = ApplyOptions::new(name);
-                return apply(&mut open(name)?, &options).map(|()| true);
+                return apply(&mut open(dirs, name)?, &options).map(|()| true);
             }
-            Some("d" | "discard") => return discard(&mut open(name)?, &[]).map(|()| true),
+            Some("d" | "discard") => return discard(&mut open(dirs, name)?, &[]).map(|()| true),
             Some(_) => {}
         }
     }

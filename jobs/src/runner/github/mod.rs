@@ -18,7 +18,8 @@ use std::time::Duration;
 
 use belljar_images::{Progress, Store};
 use belljar_policy::Span;
-use belljar_sandbox::{Builder, Reporter};
+use belljar_sandbox::egress::audit::{Decision, Kind};
+use belljar_sandbox::{Builder, Event, Reporter, RunEvent};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -101,7 +102,7 @@ pub async fn run(mut config: Config, host: Host, stop: Stop) -> Result<()> {
 
 impl Fleet {
     fn builder(&self, workspace: &Path) -> Builder {
-        let reporter = Arc::new(WithoutRefusals(Arc::clone(&self.pool.host.reporter)));
+        let reporter = Arc::new(WithoutRefusals(self.pool.host.reporter.clone()));
         self.pool.builder(workspace).reporter(reporter)
     }
 
@@ -194,9 +195,14 @@ impl Progress for WithoutRefusals {
 }
 
 impl Reporter for WithoutRefusals {
-    fn notice(&self, text: &str) {
-        if !text.starts_with("blocked ") {
-            self.0.notice(text);
+    fn event(&self, event: &Event) {
+        let is_refusal = matches!(
+            event,
+            Event::Run(RunEvent::Network(record))
+                if record.decision == Decision::Deny && !matches!(record.kind, Kind::Leak | Kind::Error)
+        );
+        if !is_refusal {
+            self.0.event(event);
         }
     }
 }

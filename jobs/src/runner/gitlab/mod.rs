@@ -15,7 +15,7 @@ use std::{env, fs};
 
 use belljar_policy::{HostPattern, Rule, Span};
 use belljar_protocol::CA_BUNDLE;
-use belljar_sandbox::{Backend, Builder, Command, Name, StoredSandbox};
+use belljar_sandbox::{Backend, Builder, Command, Name, StoredSandbox, resolve_backend};
 
 use self::job::Job;
 use super::cache::User;
@@ -154,7 +154,7 @@ impl Executor {
 
     /// Whether [`keep_spare`](Self::keep_spare) should follow the `cleanup` stage.
     pub fn wants_spare(&self) -> bool {
-        let has_templates = || matches!(self.pool.host.vmm.backend(), Ok(Backend::Kvm));
+        let has_templates = || resolve_backend(self.pool.host.machine.vmm) == Backend::Kvm;
         let wanted = self.pool.config.gitlab_spare;
         // A spare would read its secrets in this job's environment, and lend them to the next.
         self.has_overtime

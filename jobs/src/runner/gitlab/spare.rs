@@ -26,7 +26,7 @@ const BOOT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A digest of all that `builder` asks for.
 pub(super) fn shape(builder: &Builder) -> Result<String> {
-    Ok(builder.fingerprint()?)
+    Ok(builder.fingerprint())
 }
 
 /// Boots a spare, if there is none and the host has room, and removes it if no job comes.

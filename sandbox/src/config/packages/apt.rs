@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use belljar_policy::packages::IndexKind;
 
-use super::{Answer, Found, Host};
+use super::Found;
+use crate::host_tools::{Answer, HostTools};
 
 const GUEST_DIRECTORY: &str = "/etc/apt/host-sources.d";
 
@@ -21,7 +22,7 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    pub fn ask(host: &Host) -> Answer<Self> {
+    pub fn ask(host: &HostTools) -> Answer<Self> {
         let format = "$(REPO_URI) $(SOURCESENTRY)";
         let targets = host.ask(&[
             "apt-get",

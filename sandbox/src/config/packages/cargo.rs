@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use belljar_policy::packages::IndexKind;
 use serde::Deserialize;
 
-use super::{Answer, Found, Host};
+use super::Found;
+use crate::host_tools::{Answer, HostTools};
 use crate::config::file;
 
 /// cargo looks in every directory above a project, so this serves whichever user and `CARGO_HOME`.
@@ -37,7 +38,7 @@ pub(super) struct Registries {
 }
 
 impl Registries {
-    pub fn ask(host: &Host) -> Answer<Self> {
+    pub fn ask(host: &HostTools) -> Answer<Self> {
         let config = read_config(host)?;
         let indexes = config
             .registries
@@ -106,7 +107,7 @@ impl Registries {
     }
 }
 
-fn read_config(host: &Host) -> Answer<Config> {
+fn read_config(host: &HostTools) -> Answer<Config> {
     let home = host
         .variable("CARGO_HOME")
         .map_or_else(|| host.home.join(".cargo"), PathBuf::from);
@@ -123,7 +124,7 @@ fn read_config(host: &Host) -> Answer<Config> {
 
 /// cargo's own default is not in any file. But when it is given a proxy of a kind that does not
 /// exist, it fails before it opens any connection, and says what it was about to fetch.
-fn built_in_index(host: &Host) -> Answer<String> {
+fn built_in_index(host: &HostTools) -> Answer<String> {
     const MANIFEST: &str =
         "package.name = 'ask'\nlib.path = 'lib.rs'\ndependencies.any = '1'\n[workspace]\n";
     let directory = host.directory.path().join("cargo");

@@ -2,7 +2,6 @@
 
 mod apt;
 mod cargo;
-mod host;
 mod npm;
 mod pip;
 
@@ -14,12 +13,9 @@ use belljar_policy::{Layer, Notice, NoticeKind, Origin, Policy};
 use belljar_protocol::GuestFile;
 use url::Url;
 
-pub(crate) use self::host::Host;
 use super::Error;
 use crate::Dirs;
-
-/// What one package manager said, or why it did not.
-type Answer<T> = Result<T, String>;
+use crate::host_tools::{Answer, HostTools};
 
 /// Collects the indexes, and the guest's configuration for them.
 #[derive(Default)]
@@ -62,7 +58,7 @@ pub(super) fn ask(
     workspace: &Path,
     notices: &mut Vec<Notice>,
 ) -> Result<Mirrors, Error> {
-    let host = &Host::new(dirs, workspace)?;
+    let host = &HostTools::new(dirs, workspace).map_err(|error| Error::State(error.into()))?;
     let mut found = Found::default();
     // npm and pip take about a second each to start.
     thread::scope(|scope| {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use belljar_policy::packages::IndexKind;
 use serde_json::Value;
 
-use super::{Answer, Found, Host};
+use super::Found;
+use crate::host_tools::{Answer, HostTools};
 
 /// npm's lowest layer, so that a project's `.npmrc` and a secret's `~/.npmrc` still count.
 const GUEST_FILE: &str = "/etc/npmrc";
@@ -14,7 +15,7 @@ const GUEST_FILE: &str = "/etc/npmrc";
 pub(super) struct Registries(BTreeMap<String, Value>);
 
 impl Registries {
-    pub fn ask(host: &Host) -> Answer<Self> {
+    pub fn ask(host: &HostTools) -> Answer<Self> {
         let text = host.ask(&["npm", "config", "list", "--json", "--logs-max=0"])?;
         let mut settings: BTreeMap<String, Value> =
             serde_json::from_str(&text).map_err(|_| "`npm config list --json` prints no JSON")?;

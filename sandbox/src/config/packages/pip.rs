@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use belljar_policy::packages::IndexKind;
 
-use super::{Answer, Found, Host};
+use super::Found;
+use crate::host_tools::{Answer, HostTools};
 
 const URL_KEYS: [&str; 3] = ["index-url", "extra-index-url", "find-links"];
 
@@ -12,7 +13,7 @@ const URL_KEYS: [&str; 3] = ["index-url", "extra-index-url", "find-links"];
 pub(super) struct Settings(BTreeMap<String, String>);
 
 impl Settings {
-    pub fn ask(host: &Host) -> Answer<Self> {
+    pub fn ask(host: &HostTools) -> Answer<Self> {
         let list = |pip| host.ask(&[pip, "config", "list"]).map(|text| (pip, text));
         let (pip, text) = list("pip3").or_else(|_| list("pip"))?;
         let mut settings = BTreeMap::new();

@@ -1,0 +1,175 @@
+//! The sentences for the events of a start, a run and a build.
+
+use belljar_sandbox::policy::{Notice, NoticeKind};
+use belljar_sandbox::recipe::rough_duration;
+use belljar_sandbox::{Event, LoginSource, RunEvent, Step, printable};
+
+use super::error;
+
+/// How many policy notices of one kind a start shows.
+const MAX_NOTICES_OF_A_KIND: usize = 12;
+/// How many names one line lists.
+const MAX_LISTED: usize = 6;
+
+/// Returns the lines that tell the user of `event`. The steps of a start have none.
+pub fn event(event: &Event) -> Vec<String> {
+    let line = match event {
+        Event::Run(event) => return Vec::from_iter(run_event(event)),
+        Event::PolicyNotices(notices) => return policy_notices(notices),
+        Event::Emulated => "no usable KVM, so the guest is emulated: slow, and QEMU promises no \
+                            isolation in this mode (see `belljar doctor`)"
+            .into(),
+
+        Event::LoginChosen { agent, source } => match source {
+            LoginSource::Secret(name) => format!("{agent} signs in with {name}"),
+            LoginSource::File(path) => {
+                format!("{agent} signs in with the login in {}", printable(path))
+            }
+        },
+        Event::LoginExpired(report) => error(report),
+        Event::LoginExpiresSoon { remaining, advice } => format!(
+            "that login expires in {}, which may be before this run ends, and only the host can \
+             renew it. {advice}",
+            rough_duration(*remaining)
+        ),
+        Event::KeyNotPassed { variable, agent } => {
+            format!("{variable} is not passed in as it is, since it is a key for {agent}")
+        }
+        Event::SecretsNotCopied(names) => {
+            format!("kept from the guest, as possible secrets: {}", list(names))
+        }
+        Event::FilesNotCopied(files) => {
+            let with_cause = |(path, cause): &(String, String)| format!("{path} ({cause})");
+            let files: Vec<String> = files.iter().map(with_cause).collect();
+            format!("not copied: {}", list(&files))
+        }
+
+        Event::BuildInstruction {
+            instruction,
+            cached,
+        } => format!("{instruction}{}", if *cached { " (cached)" } else { "" }),
+        Event::BuildOutput(line) => format!("  | {line}"),
+        Event::UnusedBuildArgument(name) => {
+            format!("no ARG is named {name}, so its value is not used")
+        }
+        Event::StepMayBeIncomplete => "a server could not be reached, but the step succeeded and \
+                                       is cached. If it is incomplete: belljar image prune"
+            .into(),
+        Event::StepAuditKept(name) => {
+            format!("for the rules that this step needs: belljar policy suggest {name}")
+        }
+    };
+    vec![line]
+}
+
+/// Returns the line for an event of a running sandbox.
+pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
+    let line = match event {
+        RunEvent::Reached(_) => return None,
+        RunEvent::Network(record) => return record.notice(),
+        RunEvent::NetworkEventLimit => "further refusals are only in the audit log".into(),
+        RunEvent::TemplateUnavailable(report) => {
+            format!("guests boot without a template for now: {}", error(report))
+        }
+        RunEvent::PortPublished(ports) => {
+            format!(
+                "the guest's port {} is at 127.0.0.1:{}",
+                ports.guest, ports.host
+            )
+        }
+        RunEvent::DesktopRequest { sandbox, request } => format!(
+            "the guest asks to {}. To see it and answer, type Enter ~ ? or run: belljar requests \
+             {sandbox}",
+            request.headline()
+        ),
+        RunEvent::DiskFull => "the disk that holds the state directory is full, so the guest is \
+                               paused. Free some space and it will go on"
+            .into(),
+        RunEvent::DiskFreed => "there is room on the disk again, and the guest goes on".into(),
+        RunEvent::TimedOut => {
+            "the time limit is reached, so the command is being stopped. --timeout sets it".into()
+        }
+        RunEvent::Killed {
+            error: report,
+            kept_disk: true,
+        } => format!(
+            "writes to the guest's disk that were not synced may be lost: {}",
+            error(report)
+        ),
+        RunEvent::Killed { error: report, .. } | RunEvent::Failed(report) => error(report),
+
+        RunEvent::HeldChangesTakenOver { from, count } => {
+            let changes = if *count == 1 { "change" } else { "changes" };
+            format!("took over {count} held {changes} from {from}")
+        }
+        RunEvent::HeldChangesLeft {
+            from,
+            error: report,
+        } => format!(
+            "the changes that {from} holds stay with it: {}",
+            error(report)
+        ),
+        RunEvent::HeldChangesDuplicated {
+            from,
+            error: report,
+        } => format!("{from} keeps a copy of its changes: {}", error(report)),
+        RunEvent::HeldChangesUnlisted(report) => {
+            format!("the held changes cannot be listed: {}", error(report))
+        }
+        RunEvent::ChangesUnlisted(report) => {
+            format!(
+                "the workspace's changes cannot be listed: {}",
+                error(report)
+            )
+        }
+        RunEvent::OutputSkipped => "some output was skipped here. `belljar logs` has it".into(),
+    };
+    Some(line)
+}
+
+/// Returns the label of `step` for `--timings`.
+pub fn step(step: Step) -> &'static str {
+    match step {
+        Step::FilesReady => "image, kernel and disk ready",
+        Step::ServicesReady => "proxy and shares ready",
+        Step::MachineLaunched => "machine launched",
+        Step::MachineRestored => "machine launched from a template",
+        Step::GuestReady => "guest ready",
+        Step::GuestSetUp => "guest set up",
+        Step::CommandStarted => "command started",
+        Step::CommandEnded => "command ended",
+        Step::MachineExited => "machine gone",
+    }
+}
+
+/// Returns the lines for a policy's notices at a start. Only the first few of each kind are given,
+/// so that one large file cannot push the others out of sight.
+pub fn policy_notices(notices: &[Notice]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for kind in [
+        NoticeKind::Import,
+        NoticeKind::Warning,
+        NoticeKind::Ceiling,
+        NoticeKind::Untrusted,
+    ] {
+        let mut of_kind = notices.iter().filter(|notice| notice.kind == kind);
+        let shown = of_kind.by_ref().take(MAX_NOTICES_OF_A_KIND);
+        lines.extend(shown.map(Notice::to_string));
+        let more = of_kind.count();
+        if more > 0 {
+            lines.push(format!(
+                "and {more} more like these: `belljar policy show` lists them all"
+            ));
+        }
+    }
+    lines
+}
+
+/// Joins the first few `items`, and counts the rest.
+fn list(items: &[String]) -> String {
+    let (shown, rest) = items.split_at(items.len().min(MAX_LISTED));
+    if rest.is_empty() {
+        return shown.join(", ");
+    }
+    format!("{}, and {} more", shown.join(", "), rest.len())
+}

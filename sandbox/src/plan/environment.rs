@@ -1,0 +1,125 @@
+//! The guest's environment. Of the host's, only terminal, locale and time zone enter unasked.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use belljar_policy::Policy;
+use belljar_protocol::{CA_BUNDLE, CA_CERTIFICATE, GuestFile};
+use belljar_supervisor::text::OsText;
+
+use crate::host_info::HostInfo;
+
+
+
+const INHERITED: [&str; 20] = [
+    "TERM",
+    "COLORTERM",
+    "NO_COLOR",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "LC_ALL",
+    "LC_ADDRESS",
+    "LC_COLLATE",
+    "LC_CTYPE",
+    "LC_IDENTIFICATION",
+    "LC_MEASUREMENT",
+    "LC_MESSAGES",
+    "LC_MONETARY",
+    "LC_NAME",
+    "LC_NUMERIC",
+    "LC_PAPER",
+    "LC_TELEPHONE",
+    "LC_TIME",
+    "TERM_PROGRAM",
+];
+
+/// Where the guest finds the description of the host's terminal.
+const TERMINFO: &str = "/run/belljar/terminfo";
+/// The most that ncurses reads of one.
+const MAX_TERMINFO_BYTES: u64 = 32 << 10;
+
+/// For programs that bring their own roots. Each replaces those, so each gets the whole bundle.
+const BUNDLE_VARIABLES: [&str; 11] = [
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+
+/// Returns the host's terminal, locale and time zone variables.
+pub(super) fn inherited(host: &HostInfo) -> Vec<(OsText, OsText)> {
+    let mut env = Vec::new();
+    for name in INHERITED {
+        if let Some(value) = host.var_os(name) {
+            env.push(variable(name, value));
+        }
+    }
+    // The empty entry stands for the image's own directories, which thus come first.
+    env.push(variable("TERMINFO_DIRS", format!(":{TERMINFO}")));
+    env
+}
+
+/// Returns the variables that point programs at the proxy's certificate and the policy's mirrors.
+pub(super) fn for_policy(policy: &Policy) -> Vec<(OsText, OsText)> {
+    let mut env = Vec::from(BUNDLE_VARIABLES.map(|name| variable(name, CA_BUNDLE)));
+    env.push(variable("NODE_EXTRA_CA_CERTS", CA_CERTIFICATE));
+    for (name, value) in &policy.mirrors.env {
+        env.push(variable(name, value));
+    }
+    env
+}
+
+fn variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> (OsText, OsText) {
+    (OsText::from(&name), OsText::from(&value))
+}
+
+/// Returns the files that the [`inherited`] variables refer to.
+pub(super) fn host_files(workspace: &Path, host: &HostInfo) -> Vec<GuestFile> {
+    let files = [time_zone(), terminfo(workspace, host)];
+    files.into_iter().flatten().collect()
+}
+
+/// The host's time zone, where it has one.
+fn time_zone() -> Option<GuestFile> {
+    let path = "/etc/localtime";
+    Some(GuestFile {
+        path: path.into(),
+        contents: fs::read(path).ok()?,
+    })
+}
+
+/// The compiled description of the host's terminal, since images know few of the newer ones.
+fn terminfo(workspace: &Path, host: &HostInfo) -> Option<GuestFile> {
+    /// term(5): the two formats begin with 0432 and 01036.
+    const MAGIC: [[u8; 2]; 2] = [[0x1a, 0x01], [0x1e, 0x02]];
+    let name = host.var("TERM").filter(|name| !name.contains('/'))?;
+    let initial = name.chars().next().filter(char::is_ascii_alphanumeric)?;
+    let entry = format!("{initial}/{name}");
+    let listed = host.var_os("TERMINFO_DIRS").unwrap_or_default();
+    let directories = (host.var_os("TERMINFO").map(PathBuf::from).into_iter())
+        .chain([host.dirs.home.join(".terminfo")])
+        .chain(env::split_paths(&listed))
+        .chain(["/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo"].map(PathBuf::from));
+    let contents = directories
+        .filter(|directory| directory.is_absolute() && !directory.starts_with(workspace))
+        .map(|directory| directory.join(&entry))
+        .filter(|path| {
+            fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() <= MAX_TERMINFO_BYTES)
+        })
+        .filter_map(|path| fs::read(path).ok())
+        .find(|bytes| MAGIC.iter().any(|magic| bytes.starts_with(magic)))?;
+    Some(GuestFile {
+        path: format!("{TERMINFO}/{entry}"),
+        contents,
+    })
+}

@@ -1,0 +1,235 @@
+//! Turns a request into a final [`Spec`].
+//!
+//! Every command that starts a VM, or says what one would be allowed, goes through [`plan`], so no
+//! two of them can disagree. It reads files, but starts no VM and downloads nothing.
+//!
+//! A problem of the request itself, such as a mistake in a policy file, is an error. A problem of
+//! this host or this directory, such as a missing login, is one of the plan's
+//! [`blockers`](Plan::blockers): it stops a start, but the policy can still be shown.
+
+mod environment;
+mod machine;
+#[cfg(test)]
+mod plan_test;
+mod rules;
+mod secrets;
+mod step;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use belljar_policy::paths::PathRules;
+use belljar_policy::{Layer, Notice, Policy};
+use belljar_protocol::Purpose;
+use belljar_supervisor::spec::{GuestSpec, Shares, Storage, Vmm, Volume};
+use belljar_supervisor::text::OsText;
+use belljar_supervisor::{Backend, Error, Result, Spec, real_path};
+
+pub(crate) use self::step::StepPlanner;
+use crate::config;
+use crate::event::Event;
+use crate::host_info::HostInfo;
+use crate::recipe::{AppliedRecipe, Recipe};
+use crate::request::{Lifetime, PolicySource, RecipeSource, Request, StoredRequest};
+
+/// What a start would do, and what the user should know before it.
+pub struct Plan {
+    /// The sandbox, with every decision made.
+    pub spec: Spec,
+    /// The settings that were ignored, limited or imported, or that deserve a warning.
+    pub notices: Vec<Notice>,
+    /// Why the sandbox cannot start here and now. A start fails with the first of these.
+    pub blockers: Vec<Error>,
+    /// What a start reports about the recipe.
+    pub(crate) events: Vec<Event>,
+    /// The recipe whose packages the image needs.
+    pub(crate) recipe: Option<Recipe>,
+    /// Plans the sandboxes that build this one's image.
+    pub(crate) steps: StepPlanner,
+}
+
+impl Plan {
+    /// Returns the rules that the file server would enforce in the workspace.
+    ///
+    /// They include what git's configuration adds, and fail as the start would if they hide a file
+    /// that git tracks.
+    pub fn path_rules(&self) -> Result<PathRules> {
+        let review = self.spec.shares.as_ref().is_some_and(|it| it.review);
+        let rules = &self.spec.policy.files;
+        Ok(belljar_share::workspace_rules(&self.spec.workspace, rules, review)?)
+    }
+
+    /// Whether the guest is emulated although the user did not ask for that.
+    pub(crate) fn falls_back_to_emulation(&self) -> bool {
+        let machine = &self.spec.machine;
+        machine.options.vmm == Vmm::Auto && machine.backend == Backend::Qemu
+    }
+}
+
+/// Makes every decision about the sandbox that `request` describes.
+pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
+    let mut blockers = Vec::new();
+    let mut events = Vec::new();
+
+    request.workspace = real_workspace(&request, host).unwrap_or_else(|error| {
+        blockers.push(error);
+        real_path(&absolute(&request.workspace))
+    });
+    let workspace = request.workspace.clone();
+    let (mut policy, mut notices) = load_policy(&request.policy, &workspace, host)?;
+    rules::check_request(&request, &policy)?;
+
+    let recipe = match request.recipe.take() {
+        None => None,
+        Some(RecipeSource::Applied(applied)) => Some(applied),
+        Some(RecipeSource::New(recipe)) => {
+            let applied = AppliedRecipe::new(recipe, host, &mut policy, &mut blockers);
+            notices.extend(applied.recipe.add_rules(&mut policy));
+            events.extend(applied.remove_keys(&mut request.env));
+            if request.command.is_empty() {
+                request.command = applied.default_command();
+            }
+            Some(applied)
+        }
+    };
+    secrets::remove_secret_env(&mut request.env, &policy, host);
+
+    let machine = machine::plan(&request.machine, &policy, host)?;
+    blockers.extend(machine::check_backend(&machine, &policy, host).err());
+
+    let shares = plan_shares(&request, recipe.as_ref());
+    let volume_errors = shares.volumes.iter().map(|it| host.dirs.shareable(&it.source));
+    blockers.extend(volume_errors.filter_map(Result::err));
+    let reach = secrets::GuestReach::new(&workspace, &policy, &shares.volumes);
+    let login_files = recipe.iter().flat_map(AppliedRecipe::existing_login_files);
+    let proxy_env = secrets::proxy_env(&policy, &request.network, &reach, host);
+    blockers.extend(secrets::check_sources(&policy, login_files, &reach, host).err());
+
+    let guest = plan_guest(&request, &policy, recipe.as_ref(), host, &mut events)?;
+    let spec = Spec {
+        dirs: host.dirs.clone(),
+        storage: plan_storage(&request, &policy, recipe.as_ref())?,
+        workspace,
+        policy: rules::with_ssh_hosts(&policy, &request.network),
+        machine,
+        shares: Some(shares),
+        network: rules::with_local_mirrors(&request.network, &policy),
+        proxy_env,
+        guest,
+    };
+    Ok(Plan {
+        spec,
+        notices,
+        blockers,
+        events,
+        recipe: recipe.map(|applied| applied.recipe),
+        steps: StepPlanner::new(request, policy, host.clone()),
+    })
+}
+
+fn absolute(directory: &Path) -> PathBuf {
+    let directory = Path::new(".").join(directory);
+    std::path::absolute(&directory).unwrap_or(directory)
+}
+
+/// Returns the workspace's real path, or fails if the directory must not be shared.
+fn real_workspace(request: &Request, host: &HostInfo) -> Result<PathBuf> {
+    let workspace = host.dirs.shareable(&absolute(&request.workspace))?;
+    // The stored path was real, so another sandbox's guest may have put a link in its place.
+    if matches!(request.lifetime, Lifetime::Existing(_)) && workspace != request.workspace {
+        return Err(Error::Unshareable {
+            path: request.workspace.clone(),
+            reason: format!("it now leads to {workspace:?}"),
+        });
+    }
+    Ok(workspace)
+}
+
+/// Returns the request's policy, limited by the system policy as that is now.
+fn load_policy(
+    source: &PolicySource,
+    workspace: &Path,
+    host: &HostInfo,
+) -> Result<(Policy, Vec<Notice>)> {
+    let (mut policy, notices) = match source {
+        PolicySource::Given(policy) => (Policy::clone(policy), Vec::new()),
+        PolicySource::Files(layers) => {
+            let flags = layers.flags.clone();
+            let (mut policy, notices) = config::load(&host.dirs, workspace, &layers.files, flags)?;
+            for path in &layers.held {
+                config::hold_file(&mut policy, workspace, path, Layer::Flags);
+            }
+            (policy, notices)
+        }
+    };
+    config::confine(&mut policy, &host.dirs)?;
+    Ok((policy, notices))
+}
+
+fn plan_shares(request: &Request, recipe: Option<&AppliedRecipe>) -> Shares {
+    let volumes = request.volumes.iter().map(|volume| Volume {
+        source: request.workspace.join(&volume.source),
+        ..volume.clone()
+    });
+    let history = recipe.map(|recipe| recipe.history_volumes(&request.workspace));
+    Shares {
+        review: request.review,
+        state_volumes: history.unwrap_or_default(),
+        volumes: volumes.collect(),
+    }
+}
+
+/// Plans the guest's user, environment and files. What the user should hear of is added to `events`.
+fn plan_guest(
+    request: &Request,
+    policy: &Policy,
+    recipe: Option<&AppliedRecipe>,
+    host: &HostInfo,
+    events: &mut Vec<Event>,
+) -> Result<GuestSpec> {
+    let mut workdir = request.workspace.clone();
+    workdir.extend(request.workdir.clone().map(OsString::from));
+
+    let mut env = environment::inherited(host);
+    env.extend(environment::for_policy(policy));
+    let mut files = environment::host_files(&request.workspace, host);
+    files.extend(config::guest_files(policy)?);
+    let mut templates = Vec::new();
+    if let Some(recipe) = recipe {
+        let variables = recipe.variables();
+        env.extend(variables.map(|(name, value)| (OsText::from(name), OsText::from(value))));
+        events.extend(recipe.login_events(policy, host));
+        templates = recipe.guest_files(&request.workspace, &workdir, policy, host, events);
+    }
+    env.extend(request.env.iter().cloned());
+
+    Ok(GuestSpec {
+        purpose: Purpose::Commands {
+            docker: request.docker || policy.docker,
+        },
+        user: request.user.clone(),
+        workdir,
+        command: request.command.clone(),
+        env,
+        files,
+        templates,
+    })
+}
+
+fn plan_storage(
+    request: &Request,
+    policy: &Policy,
+    recipe: Option<&AppliedRecipe>,
+) -> Result<Storage> {
+    Ok(match &request.lifetime {
+        Lifetime::Temporary => Storage::Temporary,
+        Lifetime::Existing(name) => Storage::Existing(name.clone()),
+        Lifetime::Kept(name) => {
+            let stored = StoredRequest::new(request.clone(), policy.clone(), recipe.cloned());
+            Storage::Kept {
+                name: name.clone(),
+                request: serde_json::to_value(stored).map_err(Error::io("encode the request"))?,
+            }
+        }
+    })
+}

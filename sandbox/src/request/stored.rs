@@ -1,0 +1,101 @@
+//! The request as a kept sandbox stores it, in `options.json`.
+//!
+//! Every later release must read this format, so a field can be added but not renamed or removed.
+//! The policy is stored resolved, so a sandbox starts again alike whatever becomes of the files.
+
+use std::path::PathBuf;
+
+use belljar_policy::Policy;
+use belljar_supervisor::Name;
+use belljar_supervisor::spec::{MachineOptions, NetworkOptions, Volume};
+use belljar_supervisor::text::{OsText, os_path};
+use serde::{Deserialize, Serialize};
+
+use super::{Lifetime, PolicySource, RecipeSource, Request};
+use crate::recipe::{AppliedRecipe, Recipe};
+
+/// The contents of `options.json`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct StoredRequest {
+    #[serde(with = "os_path")]
+    workspace: PathBuf,
+    policy: Policy,
+    command: Vec<OsText>,
+    env: Vec<(OsText, OsText)>,
+    workdir: Option<OsText>,
+    user: Option<String>,
+    #[serde(flatten)]
+    machine: MachineOptions,
+    files: StoredFiles,
+    network: NetworkOptions,
+    recipe: StoredRecipe,
+    docker: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct StoredFiles {
+    volumes: Vec<Volume>,
+    review: bool,
+}
+
+/// The fields of an [`AppliedRecipe`], if there is an `agent`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct StoredRecipe {
+    agent: Option<Recipe>,
+    login: Option<usize>,
+    login_files: Vec<(String, PathBuf)>,
+}
+
+impl StoredRequest {
+    /// Takes `request`, whose variables must hold no secret, with its resolved policy and recipe.
+    pub fn new(request: Request, policy: Policy, recipe: Option<AppliedRecipe>) -> Self {
+        let recipe = recipe.map(|applied| StoredRecipe {
+            agent: Some(applied.recipe),
+            login: applied.login,
+            login_files: applied.login_files,
+        });
+        Self {
+            workspace: request.workspace,
+            policy,
+            command: request.command,
+            env: request.env,
+            workdir: request.workdir,
+            user: request.user,
+            machine: request.machine,
+            files: StoredFiles {
+                volumes: request.volumes,
+                review: request.review,
+            },
+            network: request.network,
+            recipe: recipe.unwrap_or_default(),
+            docker: request.docker,
+        }
+    }
+
+    /// Returns the request that starts the kept sandbox `name` again.
+    pub fn into_request(self, name: Name) -> Request {
+        let recipe = self.recipe.agent.map(|recipe| AppliedRecipe {
+            recipe,
+            login: self.recipe.login,
+            login_files: self.recipe.login_files,
+        });
+        Request {
+            lifetime: Lifetime::Existing(name),
+            workspace: self.workspace,
+            policy: PolicySource::Given(Box::new(self.policy)),
+            recipe: recipe.map(RecipeSource::Applied),
+            command: self.command,
+            env: self.env,
+            workdir: self.workdir,
+            user: self.user,
+            docker: self.docker,
+            machine: self.machine,
+            review: self.files.review,
+            volumes: self.files.volumes,
+            network: self.network,
+        }
+    }
+}

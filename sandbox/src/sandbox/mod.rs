@@ -1,0 +1,66 @@
+//! The library's entry point: a [`Builder`] describes a sandbox, and starts it as a [`Sandbox`].
+
+mod builder;
+
+use belljar_supervisor::{
+    Command, Error, Finished, Interrupter, Name, Process, Result, RunningSandbox, StoredSandbox,
+    Terminal,
+};
+
+pub use self::builder::Builder;
+use crate::request::{Request, StoredRequest};
+
+/// A guest that is running. Dropping it kills the guest; [`shutdown`](Self::shutdown) is gentler.
+pub struct Sandbox(RunningSandbox);
+
+impl Sandbox {
+    /// Begins to describe a new sandbox.
+    pub fn builder() -> Builder {
+        Builder::new(Request::default())
+    }
+
+    /// Returns a builder that starts a kept sandbox again, with its disk, its image and its options.
+    pub fn resume(sandbox: &StoredSandbox) -> Result<Builder> {
+        let stored: StoredRequest = sandbox.stored_request()?;
+        Ok(Builder::new(stored.into_request(sandbox.name().clone())))
+    }
+
+    /// Returns the sandbox's name, which is random unless the builder gave one.
+    pub fn name(&self) -> &Name {
+        self.0.name()
+    }
+
+    /// Returns the sandbox as any other process sees it. Use it to copy files, to
+    /// [watch](StoredSandbox::watch) the audit log, and to allow hosts.
+    pub fn stored(&self) -> &StoredSandbox {
+        self.0.stored()
+    }
+
+    /// Starts the main command: the builder's, or else the image's. Its exit code is recorded.
+    pub async fn spawn_main(&self, terminal: Option<Terminal>) -> Result<Process> {
+        self.0.spawn_main(terminal).await
+    }
+
+    /// Starts a process.
+    pub async fn spawn(&self, command: Command) -> Result<Process> {
+        self.0.spawn(command).await
+    }
+
+    /// Returns a handle that stops the sandbox early. It works during the shutdown too.
+    pub fn interrupter(&self) -> Interrupter {
+        self.0.interrupter()
+    }
+
+    /// Waits until the guest has ended by itself or has been killed, and returns the reason.
+    pub async fn ended(&self) -> Error {
+        self.0.ended().await
+    }
+
+    /// Ends every process, powers the guest off, and records the end.
+    ///
+    /// Fails with [`Error::Died`] if the guest died. Its disk is then kept, as a named sandbox's
+    /// always is.
+    pub async fn shutdown(self) -> Result<Finished> {
+        self.0.shutdown().await
+    }
+}

@@ -1,0 +1,143 @@
+//! The control socket, by which other processes of the same user manage a running sandbox.
+//!
+//! Its address is abstract, so it needs no short path and vanishes with its supervisor. Such an
+//! address has no permissions. Instead each side checks the other's user, and the client proves
+//! with a token that it can read the sandbox's private record. No guest can reach it.
+
+mod channel;
+mod client;
+mod listener;
+
+use belljar_policy::Rule;
+use belljar_protocol::ExitStatus;
+use belljar_proxy::Answer;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub(crate) use self::channel::Channel;
+pub(crate) use self::client::{call, remote_process};
+pub(crate) use self::listener::{Client, Listener};
+use crate::error::{Diagnostic, Error, ErrorReport};
+use crate::process::Command;
+use crate::spec::Publish;
+use crate::text::OsText;
+
+/// Raised when a request or a reply changes. A supervisor serves every version up to its own.
+const FORMAT: u32 = 1;
+
+/// Where a supervisor listens, and what lets a client in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Address {
+    socket: String,
+    token: Uuid,
+}
+
+impl Address {
+    pub fn random() -> Self {
+        Self {
+            socket: format!("belljar/{}", Uuid::new_v4()),
+            token: Uuid::new_v4(),
+        }
+    }
+}
+
+/// A client's first message.
+#[derive(Serialize, Deserialize)]
+struct Hello<R> {
+    format: u32,
+    token: Uuid,
+    request: R,
+}
+
+/// What a client can ask. The supervisor's first message is a `Result<(), WireError>`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    /// Starts a process. Its streams follow as descriptors, and then its end. The client may send
+    /// controls meanwhile, and hangs the process up by going away.
+    Exec(Command),
+    /// Joins a detached sandbox's main command, as for `Exec`. Going away leaves it running.
+    Attach,
+    /// Copies files. A stream follows as a descriptor, and then a second reply for the outcome.
+    Copy(Transfer),
+    /// Interrupts the sandbox.
+    Stop { signal: i32 },
+    /// Concerns the network.
+    Egress(EgressCall),
+    /// Concerns what the guest asks of the desktop.
+    Desktop(DesktopCall),
+}
+
+/// A copy, as the guest sees it. Its paths may be relative to the sandbox's working directory.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Transfer {
+    In { target: OsText, name: OsText },
+    Out { source: OsText },
+}
+
+/// A request about the network.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum EgressCall {
+    /// Adds an allow rule.
+    Allow(Rule),
+    /// Publishes a port. The ports that were bound follow the reply.
+    Publish(Publish),
+    /// Follows the audit log. Records follow the reply, until one side disconnects.
+    Watch,
+    /// Asks for the oldest connection that `ask` mode holds. An `Option` of it follows the reply.
+    NextQuestion,
+    /// Answers a held connection.
+    Answer { question: u64, answer: Answer },
+}
+
+/// A request about the guest's desktop requests. Those that it returns follow the reply.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum DesktopCall {
+    /// Returns all that wait.
+    List,
+    /// Removes and returns the oldest.
+    Take,
+    /// Adds a request to copy this text.
+    Copy(String),
+}
+
+/// The last message for a process: its exit status, or why that will never be known.
+pub(crate) type RemoteExit = Result<ExitStatus, String>;
+
+/// An [`Error`] on its way to the client.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum WireError {
+    CommandNotFound(String),
+    NotExecutable(String, String),
+    /// Any other error, with its code.
+    Report(ErrorReport),
+    /// Any other error, from a supervisor that belljar 0.1 started and that still runs.
+    Other(String),
+}
+
+impl From<Error> for WireError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::CommandNotFound(program) => Self::CommandNotFound(program),
+            Error::NotExecutable(program, reason) => Self::NotExecutable(program, reason),
+            other => Self::Report(other.report()),
+        }
+    }
+}
+
+impl From<WireError> for Error {
+    fn from(error: WireError) -> Self {
+        match error {
+            WireError::CommandNotFound(program) => Self::CommandNotFound(program),
+            WireError::NotExecutable(program, reason) => Self::NotExecutable(program, reason),
+            WireError::Report(report) => Self::Reported(Box::new(report)),
+            WireError::Other(message) => {
+                Self::Reported(Box::new(ErrorReport::new("unknown", message)))
+            }
+        }
+    }
+}

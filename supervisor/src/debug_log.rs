@@ -1,0 +1,106 @@
+//! Where debug logs are kept.
+//!
+//! A log stays in memory until the start has succeeded, and then moves into the sandbox's directory.
+//! A failed start removes that directory, so its log goes to `logs/` in the state directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use belljar_logging::LogFile;
+use jiff::Timestamp;
+use tracing::{error, warn};
+
+use crate::dirs::Dirs;
+use crate::error::{Error, FailedStart, Result};
+
+const SANDBOX_LOG: &str = "debug.log";
+const FAILED_STARTS: &str = "logs";
+const MAX_FAILED_STARTS: usize = 20;
+
+/// Returns the path of the log in a sandbox's directory.
+pub(crate) fn path_in(sandbox_dir: &Path) -> PathBuf {
+    sandbox_dir.join(SANDBOX_LOG)
+}
+
+/// Writes the log to the sandbox's directory from now on. The sandbox can run without its log.
+pub(crate) fn move_into(sandbox_dir: &Path, log: &LogFile) {
+    if log.is_recording()
+        && let Err(error) = log.persist(&path_in(sandbox_dir))
+    {
+        warn!(%error, "cannot write the debug log");
+    }
+}
+
+/// Saves the log of a start that failed with `error`, and returns the error with the log's path.
+///
+/// The error is returned as it is if nothing was logged, if it names a log already, or if the log
+/// could add nothing to it.
+pub fn save_failed_start(dirs: &Dirs, log: &LogFile, error: Error) -> Error {
+    let is_self_explanatory = matches!(error, Error::NameTaken(_) | Error::Running(_));
+    if !log.is_recording() || is_self_explanatory || error.details().get("log").is_some() {
+        return error;
+    }
+    let _entered = log.span().entered();
+    error!(
+        code = error.code(),
+        error = loggable(&error),
+        "the start failed"
+    );
+    match save(dirs, log) {
+        Ok(log) => Error::Start(Box::new(FailedStart { error, log })),
+        Err(failure) => {
+            warn!(error = failure.with_causes(), "cannot save the debug log");
+            error
+        }
+    }
+}
+
+/// Returns as much of the error's text as cannot hold a secret.
+fn loggable(error: &Error) -> String {
+    match error {
+        // Their causes can quote the output of a secret's command or of a credential helper.
+        Error::Egress(_) => error.to_string(),
+        Error::Images(belljar_images::Error::Image { .. }) => "cannot prepare the image".into(),
+        // These can quote a policy file, a build step's command, or its output.
+        Error::Other(_) => "see the message that belljar printed".into(),
+        _ => error.with_causes(),
+    }
+}
+
+fn save(dirs: &Dirs, log: &LogFile) -> Result<PathBuf> {
+    let directory = dirs.private(FAILED_STARTS)?;
+    let time = Timestamp::now().strftime("%Y%m%d-%H%M%S%.6f");
+    let path = directory.join(format!("start-{time}-{}.log", std::process::id()));
+    log.persist(&path).map_err(Error::file("write", &path))?;
+    remove_oldest(&directory)?;
+    Ok(path)
+}
+
+/// Keeps only the newest logs in `directory`. Their names sort by time.
+fn remove_oldest(directory: &Path) -> Result<()> {
+    let entries = fs::read_dir(directory).map_err(Error::file("list", directory))?;
+    let mut logs: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+    logs.sort();
+    for old in logs.iter().rev().skip(MAX_FAILED_STARTS) {
+        // Another failed start may remove it at the same time.
+        let _ = fs::remove_file(old);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_newest_logs_stay() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |number: usize| directory.path().join(format!("start-{number:03}.log"));
+        for number in 0..MAX_FAILED_STARTS + 5 {
+            fs::write(path(number), "").unwrap();
+        }
+        remove_oldest(directory.path()).unwrap();
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), MAX_FAILED_STARTS);
+        assert!(!path(4).exists() && path(5).exists());
+    }
+}

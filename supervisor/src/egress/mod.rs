@@ -1,0 +1,144 @@
+//! A sandbox's way out and its ways in: the proxy, ports, and what the user hears of them.
+
+mod control;
+mod notices;
+mod ports;
+mod stored;
+
+use std::sync::Arc;
+
+use belljar_protocol::{GuestFile, ListenAddress};
+pub use belljar_proxy::{AddHost, Answer, Error, SshHost, audit, refused_address};
+use belljar_proxy::{Config, Proxy, SSH_AGENT_SOCKET};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tracing::{Instrument, Span};
+
+pub(crate) use self::control::Controller;
+pub use self::control::Watch;
+use self::notices::Notices;
+use self::ports::{BoundPort, PublishedPorts};
+pub(crate) use self::stored::{audit_log, suggestion};
+use crate::error::Result;
+use crate::event::{EventSink, RunEvent};
+use crate::guest::{EgressHandler, Guest, Stream};
+pub use crate::spec::Publish;
+use crate::spec::{NetworkOptions, Spec};
+use crate::state::OwnedDir;
+
+/// The proxy and the ports of one running sandbox.
+pub(crate) struct Egress {
+    proxy: Proxy,
+    options: NetworkOptions,
+    notices: Notices,
+    /// Bound before the guest boots, so that a port which is taken fails the start at once.
+    bound: Vec<BoundPort>,
+    ports: Arc<PublishedPorts>,
+    events: EventSink,
+}
+
+impl Egress {
+    /// Binds the published ports, and makes the proxy with its certificate and placeholders.
+    pub async fn prepare(spec: &Spec, dir: &OwnedDir, events: &EventSink) -> Result<Self> {
+        let options = spec.network.clone();
+        let policy = spec.policy.clone();
+        let mut config = Config::new(dir.name().as_str(), policy, audit_log(dir.path()));
+        config.seed = stored::save_policy(dir.path(), &spec.policy)?;
+        config.env.clone_from(&spec.proxy_env.0);
+        config.add_hosts.clone_from(&options.add_hosts);
+        config.host_ports.clone_from(&options.host_ports);
+        config.ssh_hosts.clone_from(&options.ssh_hosts);
+
+        let bound = options.published.iter().copied().map(BoundPort::new);
+        let bound = bound.collect::<Result<_>>()?;
+        let proxy = Proxy::new(config).await?;
+        Ok(Self {
+            notices: Notices::new(&proxy, events.clone()),
+            proxy,
+            options,
+            bound,
+            ports: Arc::default(),
+            events: events.clone(),
+        })
+    }
+
+    /// Returns the function that gives each of the guest's outbound connections to the proxy.
+    pub fn handler(&self) -> EgressHandler {
+        let proxy = self.proxy.clone();
+        let span = Span::current();
+        Arc::new(move |host, port, stream| {
+            let proxy = proxy.clone();
+            let serve = async move { proxy.serve(&host, port, stream).await };
+            tokio::spawn(serve.instrument(span.clone()));
+        })
+    }
+
+    pub fn ca_pem(&self) -> String {
+        self.proxy.ca_pem().into()
+    }
+
+    pub fn guest_env(&self) -> Vec<(String, String)> {
+        self.proxy.guest_env()
+    }
+
+    pub fn guest_files(&self) -> impl Iterator<Item = GuestFile> {
+        let files = self.proxy.guest_files().into_iter();
+        files.map(|file| GuestFile {
+            path: file.path,
+            contents: file.contents,
+        })
+    }
+
+    /// Starts what runs beside a guest that has been set up.
+    pub async fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) -> Result<()> {
+        tasks.spawn(self.notices.follow());
+        for bound in self.bound.drain(..) {
+            let ports = self.ports.serve(bound, guest.clone());
+            self.events.send(RunEvent::PortPublished(ports));
+        }
+        for &port in &self.options.host_ports {
+            let connections = guest.listen(ListenAddress::Port(port)).await?;
+            let serve = move |proxy: Proxy, stream| async move {
+                proxy.serve_host_port(port, stream).await
+            };
+            tasks.spawn(serve_each(connections, self.proxy.clone(), serve).in_current_span());
+        }
+        if !self.options.ssh_hosts.is_empty() {
+            let connections = guest
+                .listen(ListenAddress::Socket(SSH_AGENT_SOCKET.into()))
+                .await?;
+            let serve = |proxy: Proxy, stream| async move { proxy.serve_ssh_agent(stream).await };
+            tasks.spawn(serve_each(connections, self.proxy.clone(), serve).in_current_span());
+        }
+        Ok(())
+    }
+
+    pub fn controller(&self, guest: Guest) -> Controller {
+        Controller {
+            proxy: self.proxy.clone(),
+            ports: Arc::clone(&self.ports),
+            guest,
+        }
+    }
+
+    /// Called once the machine has gone.
+    pub fn finish(&self) -> audit::Alarms {
+        let alarms = self.proxy.finish();
+        self.notices.flush();
+        alarms
+    }
+}
+
+async fn serve_each<F>(
+    mut connections: mpsc::Receiver<Stream>,
+    proxy: Proxy,
+    serve: impl Fn(Proxy, Stream) -> F,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let mut open = JoinSet::new();
+    while let Some(stream) = connections.recv().await {
+        open.spawn(serve(proxy.clone(), stream).in_current_span());
+        while open.try_join_next().is_some() {}
+    }
+}

@@ -1,0 +1,82 @@
+//! Reports each kind of refused connection once, and no more of them than a user can read.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use belljar_proxy::Proxy;
+use belljar_proxy::audit::Record;
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::{RecvError, TryRecvError};
+
+use crate::event::{EventSink, RunEvent};
+
+/// How many different records are reported. The audit log has the rest.
+const MAX_REPORTED: usize = 20;
+
+/// Turns audit records into [`RunEvent::Network`] events.
+#[derive(Clone)]
+pub(super) struct Notices {
+    proxy: Proxy,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    records: Receiver<Record>,
+    /// The summary line of each record that has been reported.
+    reported: HashSet<String>,
+    events: EventSink,
+}
+
+impl Notices {
+    pub fn new(proxy: &Proxy, events: EventSink) -> Self {
+        let state = State {
+            records: proxy.subscribe(),
+            reported: HashSet::new(),
+            events,
+        };
+        Self {
+            proxy: proxy.clone(),
+            state: Arc::new(Mutex::new(state)),
+        }
+    }
+
+    /// Returns a task that reports records as they are written.
+    pub fn follow(&self) -> impl Future<Output = ()> + use<> {
+        let mut written = self.proxy.subscribe();
+        let notices = self.clone();
+        async move {
+            while written.recv().await != Err(RecvError::Closed) {
+                notices.flush();
+            }
+        }
+    }
+
+    /// Reports the records that [`follow`](Self::follow) has not reached yet.
+    pub fn flush(&self) {
+        let mut state = self.state();
+        while state.reported.len() < MAX_REPORTED {
+            match state.records.try_recv() {
+                Ok(record) => state.report(record),
+                Err(TryRecvError::Lagged(_)) => {}
+                Err(TryRecvError::Empty | TryRecvError::Closed) => return,
+            }
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn report(&mut self, record: Record) {
+        let Some(line) = record.notice() else { return };
+        if !self.reported.insert(line) {
+            return;
+        }
+        self.events.send(RunEvent::Network(Box::new(record)));
+        if self.reported.len() == MAX_REPORTED {
+            self.events.send(RunEvent::NetworkEventLimit);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Publishes ports of the guest on the host's loopback.
+
+use std::net::Ipv4Addr;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tracing::{Instrument, debug, info, warn};
+
+use crate::error::{Error, Result};
+use crate::guest::Guest;
+use crate::spec::Publish;
+
+/// Further clients of one port wait in its backlog.
+const MAX_CONNECTIONS: usize = 128;
+const BACKLOG: u32 = 1024;
+/// How long to wait after `accept` has failed, which it does when descriptors run out.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// A port on the host that listens, but is not connected to a guest yet.
+pub(super) struct BoundPort {
+    listener: TcpListener,
+    ports: Publish,
+}
+
+impl BoundPort {
+    pub fn new(ports: Publish) -> Result<Self> {
+        let bind = || {
+            let socket = TcpSocket::new_v4()?;
+            socket.set_reuseaddr(true)?;
+            socket.bind((Ipv4Addr::LOCALHOST, ports.host).into())?;
+            let host = socket.local_addr()?.port();
+            Ok(Self {
+                listener: socket.listen(BACKLOG)?,
+                ports: Publish { host, ..ports },
+            })
+        };
+        bind().map_err(|cause| Error::Publish {
+            host: ports.host,
+            guest: ports.guest,
+            cause,
+        })
+    }
+}
+
+/// The published ports of one sandbox. Dropping this closes them.
+#[derive(Default)]
+pub(super) struct PublishedPorts(Mutex<JoinSet<()>>);
+
+impl PublishedPorts {
+    /// Forwards the connections of `bound` to `guest`, and returns the port numbers.
+    pub fn serve(&self, bound: BoundPort, guest: Guest) -> Publish {
+        let ports = bound.ports;
+        info!(host = ports.host, guest = ports.guest, "published a port");
+        let mut listeners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        listeners.spawn(accept_connections(bound, guest).in_current_span());
+        ports
+    }
+}
+
+async fn accept_connections(BoundPort { listener, ports }: BoundPort, guest: Guest) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok((client, _)) => {
+                    connections.spawn(forward(client, guest.clone(), ports.guest));
+                }
+                Err(error) => {
+                    warn!(%error, port = ports.host, "cannot accept a connection; retrying");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                }
+            },
+            Some(ended) = connections.join_next() => {
+                // The client sees a failure, such as a server that does not listen yet, as a close.
+                if let Ok(Err(error)) = ended {
+                    let error = error.with_causes();
+                    debug!(error, port = ports.guest, "a connection to a published port failed");
+                }
+            }
+            _ = guest.ended() => return,
+        }
+    }
+}
+
+/// Copies bytes between `client` and the guest's `port`, in both directions.
+async fn forward(mut client: TcpStream, guest: Guest, port: u16) -> Result<()> {
+    const ACTION: &str = "forward a connection";
+    client.set_nodelay(true).map_err(Error::io(ACTION))?;
+    let mut server = guest.connect(port).await?;
+    let copied = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+    copied.map(drop).map_err(Error::io(ACTION))
+}

@@ -1,0 +1,113 @@
+//! What a starting or running sandbox reports to the program that started it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use belljar_proxy::audit::Record;
+use serde::{Deserialize, Serialize};
+use tracing::info;
+
+use crate::desktop;
+use crate::error::ErrorReport;
+use crate::name::Name;
+use crate::spec::Publish;
+
+/// Something that happened in a sandbox, and that its user may want to know.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "each variant's comment describes its fields")]
+pub enum RunEvent {
+    /// A step of the start or of the shutdown is done.
+    Reached(Step),
+    /// A template could not be made or restored, so the guest was booted instead.
+    TemplateUnavailable(ErrorReport),
+    /// A port of the guest now listens on the host's loopback.
+    PortPublished(Publish),
+    /// The proxy refused or held a connection, saw a leak, or could not reach a server. Equal
+    /// records are reported once.
+    Network(Box<Record>),
+    /// No more [`Network`](Self::Network) events follow. The audit log has the rest.
+    NetworkEventLimit,
+    /// The guest of `sandbox` made a `request` of the desktop, which waits for the user.
+    DesktopRequest {
+        sandbox: Name,
+        request: desktop::Request,
+    },
+    /// The disk of the state directory is full, so the guest is paused.
+    DiskFull,
+    /// The disk has room again, and the guest continues.
+    DiskFreed,
+    /// The time limit was reached, and the command is being stopped.
+    TimedOut,
+    /// The guest did not shut down when asked, and was killed. With `kept_disk`, the writes that it
+    /// had not synced may be lost.
+    Killed { error: ErrorReport, kept_disk: bool },
+    /// This sandbox took over `count` held changes that the earlier run `from` left.
+    HeldChangesTakenOver { from: Name, count: usize },
+    /// The held changes of the earlier run `from` could not be taken over, and stay with it.
+    HeldChangesLeft { from: Name, error: ErrorReport },
+    /// The held changes of the earlier run `from` were taken over, but it still has a copy.
+    HeldChangesDuplicated { from: Name, error: ErrorReport },
+    /// The summary at the end could not list the held changes.
+    HeldChangesUnlisted(ErrorReport),
+    /// The summary at the end could not list any of the workspace's changes.
+    ChangesUnlisted(ErrorReport),
+    /// An attached client read too slowly, and missed some of a detached command's output.
+    OutputSkipped,
+    /// A detached sandbox failed after its command had started.
+    Failed(ErrorReport),
+}
+
+/// A step of a sandbox's start or shutdown, in the order in which they are reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    /// The image, the kernel and the disk exist.
+    FilesReady,
+    /// The proxy and the shares are prepared.
+    ServicesReady,
+    /// The machine process runs, and boots the guest.
+    MachineLaunched,
+    /// The machine process runs, and resumes the guest from a template.
+    MachineRestored,
+    /// The guest agent has connected.
+    GuestReady,
+    /// The guest has its mounts, user and environment.
+    GuestSetUp,
+    /// The main command runs.
+    CommandStarted,
+    /// The shutdown begins.
+    CommandEnded,
+    /// The machine's processes have exited.
+    MachineExited,
+}
+
+/// Words an event for a detached sandbox's output. `None` leaves the event out.
+pub type EventFormatter = fn(&RunEvent) -> Option<String>;
+
+/// Where one sandbox sends its events. The handler is called from any thread.
+#[derive(Clone)]
+pub struct EventSink {
+    handler: Arc<dyn Fn(RunEvent) + Send + Sync>,
+    created: Instant,
+}
+
+impl EventSink {
+    /// Makes a sink that calls `handler`. The log's times for each step count from this call.
+    pub fn new(handler: impl Fn(RunEvent) + Send + Sync + 'static) -> Self {
+        Self {
+            handler: Arc::new(handler),
+            created: Instant::now(),
+        }
+    }
+
+    pub(crate) fn send(&self, event: RunEvent) {
+        (self.handler)(event);
+    }
+
+    /// Logs `step` with its time, and reports it.
+    pub(crate) fn reached(&self, step: Step) {
+        info!(?step, elapsed = ?self.created.elapsed(), "step done");
+        self.send(RunEvent::Reached(step));
+    }
+}

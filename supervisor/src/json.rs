@@ -1,0 +1,22 @@
+//! JSON files on the host.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result, files};
+
+/// Reads and parses a JSON file.
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let read = || -> io::Result<T> { Ok(serde_json::from_slice(&fs::read(path)?)?) };
+    read().map_err(Error::file("read", path))
+}
+
+/// Replaces the file in one step, so that no crash leaves half of one.
+pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
+    let write = || files::replace(path, &serde_json::to_vec_pretty(value)?);
+    write().map_err(Error::file("write", path))
+}

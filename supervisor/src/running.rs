@@ -1,0 +1,296 @@
+//! A running sandbox, from the end of its start to its shutdown.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
+
+use belljar_policy::Span as TimeSpan;
+use belljar_protocol::{Purpose, Request};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::broadcast;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, Span, debug, error, info, warn};
+
+use crate::console::Console;
+use crate::egress::Egress;
+use crate::error::{Diagnostic, Error, Result};
+use crate::event::{EventSink, RunEvent, Step};
+use crate::guest::{Guest, OwnedGuest};
+use crate::inbox::Inbox;
+use crate::name::Name;
+use crate::outcome::{Finished, Outcome};
+use crate::process::{Command, Defaults, Process, Spawner, Terminal};
+use crate::service::Service;
+use crate::spec::{Boot, Spec};
+use crate::state::OwnedDir;
+use crate::stop::{self, Interrupter, StopState};
+use crate::stored::StoredSandbox;
+use crate::workspace::{self, Workspace};
+
+/// How long a guest has to power off before its machine is killed.
+const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a guest has to write back what it has cached.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often the guest is told the time, so that it catches up after the host has slept.
+const CLOCK_SYNC_PERIOD: Duration = Duration::from_secs(2);
+
+/// A guest that is running. Dropping it kills the guest; [`shutdown`](Self::shutdown) is gentler.
+pub struct RunningSandbox {
+    // Fields are dropped in this order, so the machine is dead before its directory is unlocked.
+    /// Tasks that serve the guest. They end when the shutdown begins.
+    guest_tasks: JoinSet<()>,
+    /// The control socket and the time limit, which must work during the shutdown too.
+    control_tasks: JoinSet<()>,
+    guest: OwnedGuest,
+    spawner: Spawner,
+    /// The exit code for a main command that could not be started.
+    spawn_failure: OnceLock<u8>,
+    console: Arc<OnceLock<Console>>,
+    interrupter: Interrupter,
+    stop_state: Arc<StopState>,
+    egress: Egress,
+    inbox: Inbox,
+    stored: StoredSandbox,
+    workspace: Workspace,
+    events: EventSink,
+    /// Sends events to this sandbox's debug log.
+    span: Span,
+    dir: OwnedDir,
+}
+
+impl RunningSandbox {
+    /// Starts the tasks that run beside a guest which has been set up.
+    pub(crate) async fn new(
+        spec: &Spec,
+        boot: &Boot,
+        mut dir: OwnedDir,
+        guest: OwnedGuest,
+        mut egress: Egress,
+        mut workspace: Workspace,
+        events: EventSink,
+    ) -> Result<Self> {
+        let spawner = Spawner {
+            guest: guest.clone(),
+            defaults: Defaults::new(&spec.guest, &boot.image_config),
+            signals: broadcast::Sender::new(4),
+        };
+        let stop_state = Arc::default();
+        let (interrupter, stop_task) = stop::watchdog(
+            spawner.clone(),
+            Arc::clone(&stop_state),
+            spec.policy.resources.timeout.map(TimeSpan::duration),
+            events.clone(),
+        );
+        let mut control_tasks = JoinSet::new();
+        control_tasks.spawn(stop_task.in_current_span());
+
+        let mut guest_tasks = JoinSet::new();
+        guest_tasks.spawn(sync_clock(guest.clone()).in_current_span());
+        egress.attach(&guest, &mut guest_tasks).await?;
+        let inbox = Inbox::new(dir.name().clone(), events.clone());
+        // A build step has no user to ask, and the desktop programs must not end up in its layer.
+        if spec.guest.purpose != Purpose::Step {
+            guest_tasks.spawn(inbox.listen(&guest).await?.in_current_span());
+        }
+
+        let console = Arc::default();
+        let service = Service {
+            name: dir.name().clone(),
+            console: Arc::clone(&console),
+            spawner: spawner.clone(),
+            interrupter: interrupter.clone(),
+            egress: egress.controller(guest.clone()),
+            inbox: inbox.clone(),
+        };
+        control_tasks.spawn(service.serve(dir.take_listener()?).in_current_span());
+        dir.keep();
+        workspace.attach(&guest, &mut guest_tasks);
+        Ok(Self {
+            guest_tasks,
+            control_tasks,
+            guest,
+            spawner,
+            spawn_failure: OnceLock::new(),
+            console,
+            interrupter,
+            stop_state,
+            egress,
+            inbox,
+            stored: StoredSandbox::at(dir.name().clone(), dir.path().into()),
+            workspace,
+            events,
+            span: Span::current(),
+            dir,
+        })
+    }
+
+    /// Returns the sandbox's name.
+    pub fn name(&self) -> &Name {
+        self.dir.name()
+    }
+
+    /// Returns the sandbox as any other process sees it.
+    pub fn stored(&self) -> &StoredSandbox {
+        &self.stored
+    }
+
+    /// Lets other processes attach to `console`.
+    pub(crate) fn set_console(&self, console: Console) {
+        self.console.get_or_init(|| console);
+    }
+
+    /// Starts the main command, whose end becomes the sandbox's [`Outcome`].
+    pub async fn spawn_main(&self, terminal: Option<Terminal>) -> Result<Process> {
+        let command = self.spawner.defaults.main.clone().terminal(terminal);
+        let spawned = self.spawn(command).await;
+        let _entered = self.span.enter();
+        match &spawned {
+            Ok(process) => {
+                self.stop_state.main.get_or_init(|| process.handle.clone());
+                self.events.reached(Step::CommandStarted);
+            }
+            Err(error) => {
+                warn!(code = error.code(), "cannot start the main command");
+                self.spawn_failure.get_or_init(|| error.exit_code());
+            }
+        }
+        spawned
+    }
+
+    /// Starts a process.
+    pub async fn spawn(&self, command: Command) -> Result<Process> {
+        let spawn = self.spawner.spawn(command);
+        spawn.instrument(self.span.clone()).await
+    }
+
+    /// Returns a handle that stops the sandbox early. It works during the shutdown too.
+    pub fn interrupter(&self) -> Interrupter {
+        self.interrupter.clone()
+    }
+
+    /// Waits until the guest has ended by itself or has been killed, and returns the reason.
+    pub async fn ended(&self) -> Error {
+        self.guest.ended().await
+    }
+
+    /// Writes a build step's changes to `file` as a tar. Fails if the tar reaches `max_bytes`.
+    pub async fn export_layer(&self, file: File, max_bytes: u64) -> Result<()> {
+        let (id, stream) = self.guest.expect_stream();
+        let mut interrupted = None;
+        let receive = async {
+            let mut tar = BufReader::with_capacity(1 << 20, stream.await?.take(max_bytes));
+            let mut file = tokio::fs::File::from_std(file);
+            let copied = tokio::io::copy_buf(&mut tar, &mut file).await;
+            match copied.and(file.flush().await) {
+                Ok(()) if tar.get_ref().limit() == 0 => Err(Error::LayerTooLarge),
+                // The guest agent resets the stream when it fails, and then its answer has the cause.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {
+                    interrupted = Some(error);
+                    Ok(())
+                }
+                result => result.map_err(Error::io("store the step's layer")),
+            }
+        };
+        tokio::try_join!(receive, self.guest.call(Request::ExportLayer(id)))?;
+        match interrupted {
+            Some(error) => Err(Error::io("receive the step's layer")(error)),
+            None => Ok(()),
+        }
+    }
+
+    /// Ends every process, powers the guest off, and records the end.
+    ///
+    /// Fails with [`Error::Died`] if the guest died without being asked to stop. Its disk is then
+    /// kept, as a named sandbox's always is.
+    pub async fn shutdown(mut self) -> Result<Finished> {
+        let span = self.span.clone();
+        let shutdown = async {
+            let stopped = self.stop_guest().await;
+            self.finish(stopped)
+        };
+        shutdown.instrument(span).await
+    }
+
+    /// Has the guest end its processes and flush a kept disk, then kills the machine in any case.
+    async fn stop_guest(&mut self) -> Result<()> {
+        self.events.reached(Step::CommandEnded);
+        self.guest_tasks.shutdown().await;
+        let keep_disk = self.dir.is_kept();
+        self.stop_state.flushing.store(keep_disk, Relaxed);
+        let quiesce = Request::Quiesce { keep_disk };
+        let quiesced = self
+            .guest
+            .call_with_timeout(FLUSH_TIMEOUT, "end its processes", quiesce)
+            .await;
+        // A guest that powers off never answers, so only the timeout is of interest.
+        if keep_disk
+            && timeout(POWER_OFF_TIMEOUT, self.guest.call(Request::PowerOff))
+                .await
+                .is_err()
+        {
+            warn!("the guest did not power off in time");
+        }
+        self.guest.kill("the sandbox has ended");
+        self.guest.wait_for_exit().await;
+        self.control_tasks.shutdown().await;
+        self.events.reached(Step::MachineExited);
+        quiesced.map(drop)
+    }
+
+    /// Collects the summaries and records the end. `stopped` is the result of `stop_guest`.
+    fn finish(&mut self, stopped: Result<()>) -> Result<Finished> {
+        let outcome = self.outcome();
+        let workspace = self.workspace.finish();
+        let egress = self.egress.finish();
+        if let Err(error) = stopped {
+            if !self.stop_state.stopping.load(Relaxed) {
+                error!(code = error.code(), "the guest died");
+                return Err(error);
+            }
+            // The guest was asked to end and had to be killed, which does not count as dying.
+            self.events.send(RunEvent::Killed {
+                error: error.report(),
+                kept_disk: self.dir.is_kept(),
+            });
+        }
+        if self.stop_state.main.get().is_none() && self.spawn_failure.get().is_some() {
+            let holds_nothing = workspace::holds_nothing(self.dir.path());
+            self.dir.stop_keeping(holds_nothing);
+        }
+        let exit_code = outcome.map(Outcome::exit_code);
+        self.dir.finish(exit_code)?;
+        info!(?outcome, "the sandbox has ended");
+        Ok(Finished {
+            name: self.dir.name().clone(),
+            outcome,
+            exit_code,
+            workspace,
+            egress,
+            requests: self.inbox.finish(),
+        })
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        if self.stop_state.timed_out.load(Relaxed) {
+            return Some(Outcome::TimedOut);
+        }
+        match self.stop_state.main.get() {
+            Some(main) => Some(main.status().map_or(Outcome::Died, Outcome::from)),
+            None => self.spawn_failure.get().copied().map(Outcome::NotStarted),
+        }
+    }
+}
+
+/// Sends the host's time to the guest periodically, until a call fails.
+async fn sync_clock(guest: Guest) {
+    loop {
+        sleep(CLOCK_SYNC_PERIOD).await;
+        if let Err(error) = guest.call(Request::Clock(SystemTime::now())).await {
+            debug!(code = error.code(), "the guest's clock is no longer set");
+            return;
+        }
+    }
+}

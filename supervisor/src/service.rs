@@ -1,0 +1,120 @@
+//! Handles the requests that arrive on a running sandbox's control socket.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tracing::{Instrument, debug, info, warn};
+
+use crate::console::Console;
+use crate::control::{Channel, Client, Listener, RemoteExit, Request};
+use crate::error::{Error, Result};
+use crate::inbox::Inbox;
+use crate::name::Name;
+use crate::process::{Control, Process, Spawner};
+use crate::stop::Interrupter;
+use crate::{copy, egress};
+
+/// How long to wait after `accept` has failed, which it does when descriptors run out.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// The parts of a running sandbox that clients can reach.
+#[derive(Clone)]
+pub(crate) struct Service {
+    pub name: Name,
+    /// Set once a detached sandbox's main command runs.
+    pub console: Arc<OnceLock<Console>>,
+    pub spawner: Spawner,
+    pub interrupter: Interrupter,
+    pub egress: egress::Controller,
+    pub inbox: Inbox,
+}
+
+impl Service {
+    /// Serves clients until this future is dropped, which also ends their connections.
+    pub async fn serve(self, listener: Listener) {
+        let mut clients = JoinSet::new();
+        loop {
+            match listener.accept().await {
+                Ok(client) => {
+                    clients.spawn(self.clone().serve_client(client).in_current_span());
+                }
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    warn!("refused another user's connection to the control socket");
+                }
+                Err(error) => {
+                    warn!(%error, "cannot accept on the control socket; retrying");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                }
+            }
+            while clients.try_join_next().is_some() {}
+        }
+    }
+
+    async fn serve_client(self, client: Client) {
+        let result = match client.read_request().await {
+            Ok(request) => self.handle_request(request, client.channel).await,
+            Err(error) => client.channel.reply(Err(error)).await,
+        };
+        if let Err(error) = result {
+            debug!(code = error.code(), %error, "a control connection failed");
+        }
+    }
+
+    async fn handle_request(self, request: Request, channel: Channel) -> Result<()> {
+        match request {
+            Request::Exec(command) => match self.spawner.spawn(command).await {
+                Ok(process) => {
+                    let handle = process.handle.clone();
+                    let served = hand_over(&channel, process, drop).await;
+                    handle.signal(libc::SIGHUP);
+                    served
+                }
+                Err(error) => channel.reply(Err(error)).await,
+            },
+            Request::Attach => match self.console.get() {
+                Some(console) => {
+                    let (process, _attached) = console.attach()?;
+                    hand_over(&channel, process, |control| console.observe(control)).await
+                }
+                None => channel.reply(Err(Error::NotDetached(self.name))).await,
+            },
+            Request::Copy(transfer) => copy::serve(&self.spawner, transfer, &channel).await,
+            Request::Stop { signal } => {
+                info!(signal, "a client asked the sandbox to stop");
+                self.interrupter.interrupt(signal);
+                channel.reply(Ok(())).await
+            }
+            Request::Egress(call) => self.egress.handle_request(call, channel).await,
+            Request::Desktop(call) => self.inbox.handle_request(call, channel).await,
+        }
+    }
+}
+
+/// Gives the client the process's streams, then forwards the client's signals and window sizes until
+/// the process ends or the client disconnects. `observe` sees each of them first.
+async fn hand_over(channel: &Channel, process: Process, observe: impl Fn(Control)) -> Result<()> {
+    let Process {
+        stdin,
+        stdout,
+        stderr,
+        handle,
+    } = process;
+    channel
+        .grant_streams([stdin, stdout].into_iter().chain(stderr).collect())
+        .await?;
+    loop {
+        tokio::select! {
+            exit = handle.wait() => {
+                let exit: RemoteExit = exit.map_err(|error| error.with_causes());
+                return channel.send(&exit).await;
+            }
+            control = channel.receive::<Control>() => {
+                let Some(control) = control? else { return Ok(()) };
+                observe(control);
+                handle.control(control);
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Launches the machine process and waits for the guest agent.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use belljar_images::Store;
+use belljar_share::Handoff;
+use belljar_vmm::{Machine, Origin, Spec as MachineConfig, Template, Templates};
+use tracing::{Span, warn};
+
+use crate::error::{Diagnostic, Error, ErrorReport, Result};
+use crate::event::{EventSink, RunEvent, Step};
+use crate::guest::{EgressHandler, Guest, OwnedGuest};
+use crate::spec::{Boot, Spec};
+
+const GUEST_AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/belljar-guest-agent"));
+const GUEST_AGENT_ID: &str = env!("BELLJAR_AGENT_ID");
+/// The directory of templates, in the cache.
+const TEMPLATES: &str = "templates";
+
+/// Translates the spec for the back end.
+pub(super) fn machine_config(
+    spec: &Spec,
+    boot: &Boot,
+    store: &Store,
+    scratch_disk: PathBuf,
+    files: Handoff,
+) -> Result<MachineConfig> {
+    let machine = &spec.machine;
+    // The user's own kernel may need its devices before the ready point, which a template forbids.
+    let may_use_template = !machine.options.no_template && boot.kernel_is_known();
+    Ok(MachineConfig {
+        backend: machine.backend,
+        kernel: boot.vmlinux.clone(),
+        kernel_patches_itself: !boot.kernel_is_tuned,
+        // The initramfs holds this program's guest agent, so a kept sandbox does not pin one.
+        initramfs: store.initramfs(&boot.kernel(), GUEST_AGENT, GUEST_AGENT_ID)?,
+        cpus: machine.cpus,
+        memory_bytes: machine.memory_bytes,
+        root_disk: boot.root_disk.clone(),
+        socket_dir: scratch_disk.with_extension("sockets"),
+        scratch_disk,
+        files,
+        jail: !machine.options.no_jail,
+        templates: may_use_template.then(|| Templates {
+            dir: spec.dirs.cache.join(TEMPLATES),
+            patience: machine.boot_timeout,
+        }),
+    })
+}
+
+/// Returns the ready guest, and the template that it was restored from.
+///
+/// If a restored guest does not become ready, its template is discarded and a new guest is booted.
+pub(super) async fn launch(
+    config: MachineConfig,
+    egress: EgressHandler,
+    events: &EventSink,
+    timeout: Duration,
+) -> Result<(OwnedGuest, Option<Template>)> {
+    let wait_until_ready = |machine| Guest::ready(machine, egress.clone(), events.clone(), timeout);
+    let cold_config = config
+        .for_a_boot()
+        .map_err(Error::io("copy a descriptor"))?;
+
+    let machine = spawn_machine(config, events).await?;
+    let Origin::Template(template) = machine.origin() else {
+        return Ok((wait_until_ready(machine).await?, None));
+    };
+    let template = template.clone();
+    match wait_until_ready(machine).await {
+        Ok(guest) => Ok((guest, Some(template))),
+        Err(error) => {
+            warn!(%error, "the restored guest did not become ready; retrying with a cold boot");
+            let guest = wait_until_ready(spawn_machine(cold_config, events).await?).await?;
+            template.give_up();
+            report_no_template(events, error.report());
+            Ok((guest, None))
+        }
+    }
+}
+
+async fn spawn_machine(config: MachineConfig, events: &EventSink) -> Result<Machine> {
+    let span = Span::current();
+    // This blocks for as long as a boot when it has to make a template.
+    let machine =
+        tokio::task::spawn_blocking(move || span.in_scope(|| belljar_vmm::launch(config)))
+            .await
+            .map_err(Error::io("launch the machine"))??;
+    match machine.origin() {
+        Origin::Template(_) => events.reached(Step::MachineRestored),
+        Origin::Cold => events.reached(Step::MachineLaunched),
+        Origin::ColdAfter(error) => {
+            report_no_template(events, error.report());
+            events.reached(Step::MachineLaunched);
+        }
+    }
+    Ok(machine)
+}
+
+fn report_no_template(events: &EventSink, error: ErrorReport) {
+    warn!(%error, "no template can be used");
+    events.send(RunEvent::TemplateUnavailable(error));
+}

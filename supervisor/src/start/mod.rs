@@ -1,0 +1,111 @@
+//! Starts a sandbox: makes its directory, prepares the proxy and the shares, launches the machine,
+//! and sets the guest up.
+
+mod launch;
+mod setup;
+
+use std::fs::File;
+use std::path::Path;
+
+use belljar_images::Store;
+use belljar_logging::LogFile;
+use belljar_protocol::Request;
+use tracing::{Instrument, info};
+
+use crate::debug_log;
+use crate::egress::Egress;
+use crate::error::{Error, Result};
+use crate::event::{EventSink, Step};
+use crate::json;
+use crate::running::RunningSandbox;
+use crate::spec::{Boot, Spec, Storage};
+use crate::state::{self, OwnedDir, Record, pinned};
+use crate::workspace::Workspace;
+
+/// Boots the guest that `spec` describes from the files in `boot`.
+///
+/// Everything about the sandbox is logged to `log`. A start that fails leaves only that log behind.
+pub async fn start(
+    spec: Spec,
+    boot: Boot,
+    events: EventSink,
+    log: LogFile,
+) -> Result<RunningSandbox> {
+    let dirs = spec.dirs.clone();
+    match boot_guest(spec, boot, events).instrument(log.span()).await {
+        Ok(sandbox) => {
+            debug_log::move_into(sandbox.stored().path(), &log);
+            Ok(sandbox)
+        }
+        Err(error) => Err(debug_log::save_failed_start(&dirs, &log, error)),
+    }
+}
+
+async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<RunningSandbox> {
+    log_spec(&spec, &boot);
+    let store = Store::open(&spec.dirs.cache)?;
+    let dir = open_directory(&spec, &boot, &store)?;
+    info!(name = %dir.name(), "the sandbox's directory is ready");
+    events.reached(Step::FilesReady);
+
+    let egress = Egress::prepare(&spec, &dir, &events).await?;
+    let (workspace, files) = Workspace::prepare(&spec, &boot, &dir, &events)?;
+    events.reached(Step::ServicesReady);
+
+    let machine = launch::machine_config(&spec, &boot, &store, dir.disk(), files)?;
+    let timeout = spec.machine.boot_timeout;
+    let (guest, template) = launch::launch(machine, egress.handler(), &events, timeout).await?;
+    events.reached(Step::GuestReady);
+
+    let setup = setup::message(&spec.guest, &boot, dir.name(), &workspace, &egress)?;
+    let result = guest
+        .call_with_timeout(timeout, "finish its set-up", Request::Setup(setup))
+        .await;
+    if let (Err(Error::Died(_)), Some(template)) = (&result, template) {
+        // If the template is at fault, it must not fail every later start too.
+        template.give_up();
+    }
+    result?;
+    events.reached(Step::GuestSetUp);
+
+    RunningSandbox::new(&spec, &boot, dir, guest, egress, workspace, events).await
+}
+
+/// Logs the parts of the spec that cannot hold a secret. The command and the environment can.
+fn log_spec(spec: &Spec, boot: &Boot) {
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        workspace = ?spec.workspace,
+        purpose = ?spec.guest.purpose,
+        "starting a sandbox"
+    );
+    info!(machine = ?spec.machine);
+    info!(image = boot.image_id, root_disk = ?boot.root_disk, kernel = ?boot.vmlinux);
+    info!(shares = ?spec.shares, network = ?spec.network);
+}
+
+/// Creates the sandbox's directory with its disk, or locks that of a kept sandbox.
+fn open_directory(spec: &Spec, boot: &Boot, store: &Store) -> Result<OwnedDir> {
+    let create_disk =
+        |dir: &Path| store.create_disk(&dir.join(state::DISK), spec.machine.disk_bytes);
+    match &spec.storage {
+        Storage::Temporary => OwnedDir::create(&spec.dirs, None, Record::new(spec), |dir| {
+            Ok(create_disk(dir)?)
+        }),
+        Storage::Kept { name, request } => {
+            OwnedDir::create(&spec.dirs, name.clone(), Record::new(spec), |dir| {
+                create_disk(dir)?;
+                sync(&dir.join(state::DISK))?;
+                pinned::pin(boot, dir)?;
+                json::write(&dir.join(state::REQUEST), request)
+            })
+        }
+        Storage::Existing(name) => OwnedDir::reopen(&spec.dirs, name, spec.machine.backend),
+    }
+}
+
+fn sync(path: &Path) -> Result<()> {
+    File::open(path)
+        .and_then(|file| file.sync_data())
+        .map_err(Error::file("write", path))
+}

@@ -1,0 +1,338 @@
+//! Sandboxes as any process sees them: through their directory, and their control socket.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use belljar_policy::Rule;
+use belljar_proxy::Answer;
+use belljar_proxy::audit::{Record as AuditRecord, Suggestion};
+use belljar_share::Held;
+use belljar_vmm::Backend;
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::console::Logs;
+use crate::control::{self, Channel, DesktopCall, EgressCall, Request};
+use crate::dirs::Dirs;
+use crate::egress::{self, Watch};
+use crate::error::{Error, Result};
+use crate::name::Name;
+use crate::process::{Command, Process};
+use crate::spec::{Boot, Publish};
+use crate::state::{self, Record, pinned};
+use crate::{copy, debug_log, desktop, json, workspace};
+
+/// A sandbox in the state directory, running or not.
+#[derive(Clone, Debug)]
+pub struct StoredSandbox {
+    name: Name,
+    path: PathBuf,
+}
+
+/// Whether a sandbox runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Status {
+    /// Its supervisor is alive.
+    Running,
+    /// It came to an orderly end.
+    Exited,
+    /// Its supervisor or its guest died, and its disk was kept.
+    Died,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// What `belljar ls` says of a sandbox. Bytes that are not UTF-8 are replaced.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Its name.
+    pub name: Name,
+    /// Whether it runs.
+    pub status: Status,
+    /// Its main command's exit code, once there is one.
+    pub exit_code: Option<u8>,
+    /// When it was made.
+    pub created: Timestamp,
+    /// When it came to an orderly end.
+    pub ended: Option<Timestamp>,
+    /// Whether it stays until it is removed by name.
+    pub kept: bool,
+    /// The directory that it shares.
+    pub workspace: String,
+    /// Its image, as the user named it.
+    pub image: String,
+    /// Its main command, unless that is the image's.
+    pub command: Vec<String>,
+    /// The back end that it last ran on.
+    pub vmm: Backend,
+}
+
+impl StoredSandbox {
+    pub(crate) fn at(name: Name, path: PathBuf) -> Self {
+        Self { name, path }
+    }
+
+    /// Returns every sandbox, sorted by name.
+    pub fn list(dirs: &Dirs) -> Result<Vec<Self>> {
+        let parent = state::sandboxes_dir(dirs)?;
+        let mut found = Vec::new();
+        for entry in fs::read_dir(&parent).map_err(Error::file("list", &parent))? {
+            let entry = entry.map_err(Error::file("list", &parent))?;
+            if let Ok(name) = entry.file_name().to_string_lossy().parse() {
+                found.push(Self::at(name, entry.path()));
+            }
+        }
+        found.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(found)
+    }
+
+    /// Returns the sandbox with this name. If there is none, the error lists similar names.
+    pub fn open(dirs: &Dirs, name: &Name) -> Result<Self> {
+        let path = state::sandboxes_dir(dirs)?.join(name.as_str());
+        if path.is_dir() {
+            return Ok(Self::at(name.clone(), path));
+        }
+        let is_similar = |other: &Name| {
+            other.as_str().contains(name.as_str())
+                || strsim::damerau_levenshtein(other.as_str(), name.as_str()) <= 2
+        };
+        let names = Self::list(dirs)?.into_iter().map(|sandbox| sandbox.name);
+        Err(Error::NoSuchSandbox {
+            name: name.clone(),
+            near: names.filter(is_similar).take(3).collect(),
+        })
+    }
+
+    /// Returns the sandbox's name.
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// Returns the sandbox's own directory, in the state directory.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Returns the directory that the sandbox shares.
+    pub fn workspace(&self) -> Result<PathBuf> {
+        Ok(Record::read(&self.path)?.workspace)
+    }
+
+    /// Returns the sandbox's metadata and status.
+    pub fn summary(&self) -> Result<Summary> {
+        // In this order, a sandbox that ends between the two reads is not reported as dead.
+        let running = self.is_running()?;
+        let record = Record::read(&self.path)?;
+        let command = record.command.into_iter().map(OsString::from);
+        Ok(Summary {
+            name: self.name.clone(),
+            status: match record.ended {
+                Some(_) => Status::Exited,
+                None if running => Status::Running,
+                None => Status::Died,
+            },
+            exit_code: record.ended.and_then(|ended| ended.exit_code),
+            created: record.created,
+            ended: record.ended.map(|ended| ended.at),
+            kept: record.kept,
+            workspace: record.workspace.to_string_lossy().into(),
+            image: record.image,
+            command: command.map(|word| word.to_string_lossy().into()).collect(),
+            vmm: record.backend,
+        })
+    }
+
+    /// Whether the sandbox's supervisor is alive.
+    pub fn is_running(&self) -> Result<bool> {
+        state::is_running(&self.path)
+    }
+
+    /// Returns the request that was stored with a kept sandbox.
+    pub fn stored_request<T: DeserializeOwned>(&self) -> Result<T> {
+        if !Record::read(&self.path)?.kept {
+            return Err(Error::NotKept(self.name.clone()));
+        }
+        json::read(&self.path.join(state::REQUEST))
+    }
+
+    /// Returns a kept sandbox's own links to its image and kernel.
+    pub fn pinned_boot(&self) -> Result<Boot> {
+        pinned::load(&self.path)
+    }
+
+    /// Returns the sandbox's held changes. `None` if its start never got as far as the shares.
+    pub fn held(&self) -> Result<Option<Held>> {
+        workspace::open_held(&self.path)
+    }
+
+    /// Returns the path of the audit log, which [`audit::read`](egress::audit::read) reads.
+    pub fn audit_log(&self) -> PathBuf {
+        egress::audit_log(&self.path)
+    }
+
+    /// Returns the smallest policy that allows what this sandbox did, or tried to do.
+    pub fn suggestion(&self) -> Result<Suggestion> {
+        egress::suggestion(&self.path)
+    }
+
+    /// Reads a detached sandbox's output. With `follow`, reading goes on until the sandbox ends.
+    pub fn logs(&self, follow: bool) -> Result<Logs> {
+        Logs::open(&self.path, follow)?.ok_or_else(|| Error::NotDetached(self.name.clone()))
+    }
+
+    /// Returns the debug log so far, which includes the guest's console. It is already escaped.
+    pub fn debug_log(&self) -> Result<String> {
+        let path = debug_log::path_in(&self.path);
+        match belljar_logging::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(Error::NoDebugLog(self.name.clone()))
+            }
+            result => result.map_err(Error::file("read", &path)),
+        }
+    }
+
+    /// Starts another process in the running sandbox.
+    pub async fn exec(&self, command: Command) -> Result<Process> {
+        control::remote_process(self.call(Request::Exec(command)).await?).await
+    }
+
+    /// Joins the main command of a detached sandbox. Dropping the result leaves the command running.
+    ///
+    /// On a terminal, the output begins by drawing the current screen.
+    pub async fn attach(&self) -> Result<Process> {
+        control::remote_process(self.call(Request::Attach).await?).await
+    }
+
+    /// Copies a file or a directory into the guest, where the sandbox's user will own it.
+    ///
+    /// If `target` is a directory, the copy goes inside it. Symbolic links are copied as links.
+    pub async fn copy_in(&self, source: &Path, target: &Path) -> Result<()> {
+        let (transfer, copy) = copy::prepare_in(source, target)?;
+        let channel = self.call(Request::Copy(transfer)).await?;
+        copy.run(channel, &self.name).await
+    }
+
+    /// Copies a file or a directory out of the guest. The copy appears whole or not at all.
+    ///
+    /// If `target` is a directory, the copy goes inside it. It may replace a file but no directory
+    /// that holds anything. A link at `target` is replaced, since a guest may have made it.
+    pub async fn copy_out(&self, source: &Path, target: &Path) -> Result<()> {
+        let (transfer, copy) = copy::prepare_out(source, target)?;
+        let channel = self.call(Request::Copy(transfer)).await?;
+        copy.run(channel, &self.name).await
+    }
+
+    /// Adds an allow rule until the sandbox ends. Deny rules and the ceiling still come first.
+    pub async fn allow(&self, rule: Rule) -> Result<()> {
+        self.call(Request::Egress(EgressCall::Allow(rule))).await?;
+        Ok(())
+    }
+
+    /// Publishes a port until the sandbox ends, and returns the port that was bound.
+    pub async fn publish(&self, ports: Publish) -> Result<Publish> {
+        self.query_egress(EgressCall::Publish(ports)).await
+    }
+
+    /// Follows the running sandbox's audit log.
+    pub async fn watch(&self) -> Result<Watch> {
+        let channel = self.call(Request::Egress(EgressCall::Watch)).await?;
+        Ok(Watch::new(channel))
+    }
+
+    /// Returns the connection that has waited longest for an answer in `ask` mode.
+    pub async fn next_question(&self) -> Result<Option<AuditRecord>> {
+        self.query_egress(EgressCall::NextQuestion).await
+    }
+
+    /// Answers the held connection whose [`question`](AuditRecord::question) is `question`.
+    pub async fn answer(&self, question: u64, answer: Answer) -> Result<()> {
+        let call = EgressCall::Answer { question, answer };
+        self.call(Request::Egress(call)).await?;
+        Ok(())
+    }
+
+    /// Returns what the guest has asked of the desktop, oldest first.
+    pub async fn requests(&self) -> Result<Vec<desktop::Request>> {
+        self.query_inbox(DesktopCall::List).await
+    }
+
+    /// Removes the oldest request and returns it, so that the guest cannot change what is shown.
+    pub async fn take_request(&self) -> Result<Option<desktop::Request>> {
+        Ok(self.query_inbox(DesktopCall::Take).await?.pop())
+    }
+
+    /// Adds a request to copy `text`, which a [`TerminalFilter`](crate::TerminalFilter) found in the
+    /// guest's output.
+    pub async fn request_copy(&self, text: String) -> Result<()> {
+        self.query_inbox(DesktopCall::Copy(text)).await?;
+        Ok(())
+    }
+
+    /// Sends `signal` to the sandbox's processes, kills those that stay, and waits for its end.
+    pub async fn stop(&self, signal: i32) -> Result<()> {
+        match self.call(Request::Stop { signal }).await {
+            Ok(_) | Err(Error::NotRunning(_)) => self.wait().await,
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Waits until the sandbox no longer runs.
+    pub async fn wait(&self) -> Result<()> {
+        let lock = File::open(&self.path).map_err(Error::file("open", &self.path))?;
+        let locked = tokio::task::spawn_blocking(move || lock.lock_shared()).await;
+        locked
+            .map_err(Error::io("wait for the sandbox"))?
+            .map_err(Error::file("lock", &self.path))
+    }
+
+    /// Removes the sandbox with its disk and its logs.
+    ///
+    /// Without `force`, this fails if the sandbox runs or holds changes. With it, they are lost.
+    pub async fn remove(self, force: bool) -> Result<()> {
+        if force && self.is_running()? {
+            self.stop(libc::SIGKILL).await?;
+        }
+        let Some(lock) = state::lock_if_stopped(&self.path)? else {
+            return Err(Error::Running(self.name));
+        };
+        if !force && !workspace::holds_nothing(&self.path) {
+            return Err(Error::HoldsChanges(self.name));
+        }
+        state::remove(&self.path, &lock)
+    }
+
+    /// Sends a request to the supervisor, and returns the channel once the request is granted.
+    async fn call(&self, request: Request) -> Result<Channel> {
+        let address = Record::read(&self.path)?.control;
+        let channel = control::call(&address, request).await?;
+        channel.ok_or_else(|| Error::NotRunning(self.name.clone()))
+    }
+
+    /// Sends a request about the network, and returns the one message that follows the reply.
+    async fn query_egress<T: DeserializeOwned>(&self, call: EgressCall) -> Result<T> {
+        let channel = self.call(Request::Egress(call)).await?;
+        let result = channel.receive().await?;
+        result.ok_or_else(|| Error::NotRunning(self.name.clone()))
+    }
+
+    /// Sends a request about the desktop, and returns all the messages that follow the reply.
+    async fn query_inbox(&self, call: DesktopCall) -> Result<Vec<desktop::Request>> {
+        let channel = self.call(Request::Desktop(call)).await?;
+        let mut requests = Vec::new();
+        while let Some(request) = channel.receive().await? {
+            requests.push(request);
+        }
+        Ok(requests)
+    }
+}

@@ -1,0 +1,124 @@
+//! Passes the held changes that unnamed runs left to the next run in the same directory.
+//!
+//! Without that, a checkout that changed a held file would look undone in the next run. A run that
+//! ends with held changes creates a marker file with its name in the workspace's own state, so no
+//! start has to look through all sandboxes.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use belljar_share::Passed;
+use tracing::{debug, warn};
+
+use super::open_held;
+use crate::error::{Diagnostic, Result};
+use crate::event::{EventSink, RunEvent};
+use crate::name::Name;
+use crate::spec::Spec;
+use crate::state::{self, Record};
+
+/// One run's part in passing held changes on.
+pub(super) struct Leftovers {
+    markers_dir: PathBuf,
+    own_name: Name,
+    /// The earlier runs whose changes were copied, and which still have their own copy.
+    taken: Vec<(Name, Passed)>,
+    events: EventSink,
+}
+
+impl Leftovers {
+    pub fn new(local_dir: &Path, own_name: &Name, events: &EventSink) -> Self {
+        Self {
+            markers_dir: local_dir.join("holding"),
+            own_name: own_name.clone(),
+            taken: Vec::new(),
+            events: events.clone(),
+        }
+    }
+
+    /// Marks this run's held changes for the next run. If that fails, they stay with this one.
+    pub fn mark_for_next_run(&self) {
+        let marker = self.markers_dir.join(self.own_name.as_str());
+        let created = fs::create_dir_all(&self.markers_dir).and_then(|()| File::create(marker));
+        if let Err(error) = created {
+            warn!(%error, "cannot mark the held changes for the next run");
+        }
+    }
+
+    /// Copies earlier runs' changes into `held_dir`. Where two overlap, the later run's win.
+    pub fn take_over(&mut self, spec: &Spec, held_dir: &Path) {
+        for name in self.marked_runs() {
+            match self.copy_changes(spec, &name, held_dir) {
+                Ok(Some(passed)) => self.taken.push((name, passed)),
+                Ok(None) => {}
+                Err(error) => self.events.send(RunEvent::HeldChangesLeft {
+                    from: name,
+                    error: error.report(),
+                }),
+            }
+        }
+    }
+
+    /// Returns the runs that have a marker, newest first.
+    fn marked_runs(&self) -> Vec<Name> {
+        // The directory is missing until a run has left changes.
+        let markers = fs::read_dir(&self.markers_dir).into_iter().flatten();
+        let mut runs = Vec::new();
+        for marker in markers.flatten() {
+            if let Ok(name) = marker.file_name().to_string_lossy().parse::<Name>()
+                && let Ok(modified) = marker.metadata().and_then(|metadata| metadata.modified())
+            {
+                runs.push((modified, name));
+            }
+        }
+        runs.sort();
+        runs.into_iter().rev().map(|(_, name)| name).collect()
+    }
+
+    /// Copies the changes of the run `name`, or removes its marker if it has none to pass on.
+    fn copy_changes(&self, spec: &Spec, name: &Name, held_dir: &Path) -> Result<Option<Passed>> {
+        let dir = state::sandboxes_dir(&spec.dirs)?.join(name.as_str());
+        if dir.is_dir() {
+            let record = Record::read(&dir)?;
+            // Another sandbox may have taken the name since the marker was made.
+            if record.workspace == spec.workspace && !record.kept {
+                if record.ended.is_none() {
+                    return Ok(None);
+                }
+                if let Some(mut held) = open_held(&dir)?
+                    && !held.is_review()
+                    && !held.pending()?.is_empty()
+                {
+                    return Ok(held.pass_to(held_dir)?);
+                }
+            }
+        }
+        self.remove_marker(name);
+        Ok(None)
+    }
+
+    /// Deletes the earlier runs' copies of what this run has taken. Call it once the start is done.
+    pub fn confirm(&mut self) {
+        for (from, passed) in std::mem::take(&mut self.taken) {
+            let count = passed.count;
+            let event = match passed.confirm() {
+                Ok(()) => {
+                    self.remove_marker(&from);
+                    RunEvent::HeldChangesTakenOver { from, count }
+                }
+                Err(error) => RunEvent::HeldChangesDuplicated {
+                    from,
+                    error: error.report(),
+                },
+            };
+            self.events.send(event);
+        }
+    }
+
+    fn remove_marker(&self, name: &Name) {
+        // A marker that stays only makes the next run look at that sandbox again.
+        if let Err(error) = fs::remove_file(self.markers_dir.join(name.as_str())) {
+            debug!(%error, %name, "cannot remove a marker of held changes");
+        }
+    }
+}

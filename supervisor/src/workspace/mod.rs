@@ -1,0 +1,168 @@
+//! A sandbox's shares: the workspace and any volumes, and the changes that are held back.
+
+mod edits;
+mod leftovers;
+
+use std::path::{Path, PathBuf};
+
+use belljar_protocol::Mount;
+pub use belljar_share::{
+    Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind, Patch,
+    Pending, Summary,
+};
+use belljar_share::{Handoff, Host};
+use tokio::task::JoinSet;
+use tracing::{Instrument, warn};
+
+use self::leftovers::Leftovers;
+use crate::error::{Diagnostic, Result};
+use crate::event::{EventSink, RunEvent};
+use crate::guest::Guest;
+pub use crate::spec::Volume;
+use crate::spec::{Boot, GUEST_HOME, Spec};
+use crate::state::OwnedDir;
+
+/// The directory of held changes, in a sandbox's directory.
+const HELD: &str = "held";
+
+/// The supervisor's side of one running sandbox's file server.
+pub(crate) struct Workspace {
+    host: Host,
+    held_dir: PathBuf,
+    leftovers: Leftovers,
+    events: EventSink,
+}
+
+impl Workspace {
+    /// Opens the shares. The [`Handoff`] is for the machine process, which runs the file server.
+    pub fn prepare(
+        spec: &Spec,
+        boot: &Boot,
+        dir: &OwnedDir,
+        events: &EventSink,
+    ) -> Result<(Self, Handoff)> {
+        let volumes = prepare_volumes(spec, boot)?;
+        let local_dir = spec.dirs.local_files(&spec.workspace)?;
+        let held_dir = dir.path().join(HELD);
+        let mut leftovers = Leftovers::new(&local_dir, dir.name(), events);
+        // A review starts from the host's files, and a restarted sandbox from its own changes.
+        if spec.shares.as_ref().is_some_and(|shares| !shares.review) && !held_dir.exists() {
+            leftovers.take_over(spec, &held_dir);
+        }
+        let (host, handoff) = belljar_share::prepare(belljar_share::Spec {
+            workspace: spec.shares.is_some().then(|| spec.workspace.clone()),
+            rules: spec.policy.files.clone(),
+            review: spec.shares.as_ref().is_some_and(|shares| shares.review),
+            volumes,
+            held_dir: held_dir.clone(),
+            local_dir,
+        })?;
+        for outer_git in host.mounts().iter().filter(|mount| mount.name == "git") {
+            spec.dirs.record_shared(&outer_git.target)?;
+        }
+        let workspace = Self {
+            host,
+            held_dir,
+            leftovers,
+            events: events.clone(),
+        };
+        Ok((workspace, handoff))
+    }
+
+    /// Returns what the guest agent has to mount.
+    pub fn mounts(&self) -> Vec<Mount> {
+        let mounts = self.host.mounts().iter();
+        mounts
+            .map(|mount| Mount {
+                name: mount.name.clone(),
+                target: match mount.target.strip_prefix(GUEST_HOME) {
+                    Ok(in_home) => Path::new("~").join(in_home).into(),
+                    Err(_) => mount.target.clone().into(),
+                },
+                readonly: mount.readonly,
+            })
+            .collect()
+    }
+
+    /// Starts telling `guest` about the host's edits. Call it once the start can no longer fail.
+    pub fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) {
+        self.leftovers.confirm();
+        tasks.spawn(edits::forward(&self.host, guest.clone()).in_current_span());
+    }
+
+    /// Summarises the run's changes, once the machine has exited.
+    ///
+    /// A failure is only reported, so that it cannot replace the command's exit code.
+    pub fn finish(&mut self) -> Summary {
+        let summary = self.read_summary().unwrap_or_else(|error| {
+            warn!(error = error.with_causes(), "cannot list the changes");
+            self.events.send(RunEvent::ChangesUnlisted(error.report()));
+            Summary::default()
+        });
+        if let Some(error) = &summary.unlisted {
+            let report = Error::report(error);
+            warn!(%report, "cannot list the held changes");
+            self.events.send(RunEvent::HeldChangesUnlisted(report));
+        }
+        if !summary.pending.is_empty() {
+            self.leftovers.mark_for_next_run();
+        }
+        summary
+    }
+
+    fn read_summary(&self) -> Result<Summary> {
+        match Held::open(&self.held_dir)? {
+            Some(mut held) => Ok(held.summary()?),
+            None => Ok(Summary::default()),
+        }
+    }
+}
+
+/// Returns every share but the workspace. Makes belljar's own, and records the user's as shared.
+fn prepare_volumes(spec: &Spec, boot: &Boot) -> Result<Vec<belljar_share::Volume>> {
+    let mut volumes = Vec::new();
+    let mut add = |source: PathBuf, target: &Path, readonly| {
+        volumes.push(belljar_share::Volume {
+            source,
+            target: target.into(),
+            readonly,
+        });
+    };
+    if let Some(modules) = &boot.modules {
+        let target = Path::new("/lib/modules").join(&modules.release);
+        add(modules.dir.clone(), &target, true);
+    }
+    if let Some(shares) = &spec.shares {
+        for volume in &shares.state_volumes {
+            let source = spec.dirs.private(&volume.source)?;
+            add(source, &volume.target, volume.readonly);
+        }
+        for volume in &shares.volumes {
+            // The plan has checked this too, but fetching an image may have taken minutes since.
+            let real_source = spec.dirs.shareable(&volume.source)?;
+            if !volume.readonly {
+                spec.dirs.record_shared(&real_source)?;
+            }
+            add(volume.source.clone(), &volume.target, volume.readonly);
+        }
+    }
+    Ok(volumes)
+}
+
+/// Opens the held changes in a sandbox's directory. `None` if it never shared anything.
+pub(crate) fn open_held(sandbox_dir: &Path) -> Result<Option<Held>> {
+    Ok(Held::open(&sandbox_dir.join(HELD))?)
+}
+
+/// Whether the sandbox in `sandbox_dir` can be removed without losing a held change.
+pub(crate) fn holds_nothing(sandbox_dir: &Path) -> bool {
+    let is_empty = || match open_held(sandbox_dir)? {
+        Some(mut held) => Ok(held.pending()?.is_empty()),
+        None => Result::<_>::Ok(true),
+    };
+    // Changes that cannot be read, as when the workspace has moved, may still be there.
+    is_empty().unwrap_or_else(|error| {
+        warn!(error = error.with_causes(), "cannot read the held changes");
+        false
+    })
+}
