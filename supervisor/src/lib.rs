@@ -17,6 +17,7 @@ mod dirs;
 pub mod egress;
 mod error;
 mod event;
+mod file_server;
 pub mod files;
 mod filter;
 mod guest;
@@ -65,7 +66,7 @@ pub use stored::{Status, StoredSandbox, Summary};
 /// those processes `init` never returns. A detached supervisor writes its events into the sandbox's
 /// output, as `formatter` words them.
 pub fn init(formatter: EventFormatter) {
-    belljar_vmm::init();
+    belljar_vmm::init(file_server::create);
     detached::init(formatter);
 }
 

@@ -4,20 +4,37 @@
 //!     boot KERNEL INITRAMFS ROOT_DISK SCRATCH_DISK
 
 use std::error::Error;
+use std::ffi::c_long;
+use std::io;
 use std::path::PathBuf;
 
-use belljar_vmm::{Backend, Exit, Spec};
+use belljar_vmm::{
+    Backend, DirectoryGrant, Exit, FileServer, FileServerConfig, FuseReply, FuseRequest, Spec,
+};
+
+/// A file server for a guest that never mounts the file system device.
+struct NoFiles;
+
+impl FileServer for NoFiles {
+    fn grants(&self) -> Vec<DirectoryGrant<'_>> {
+        Vec::new()
+    }
+
+    fn syscalls(&self) -> &[c_long] {
+        &[]
+    }
+
+    fn handle(&self, _: &mut dyn FuseRequest, _: &mut dyn FuseReply) -> io::Result<()> {
+        Err(io::Error::other("this example serves no files"))
+    }
+}
 
 fn main() -> Result<(), Box<dyn Error>> {
-    belljar_vmm::init();
+    belljar_vmm::init(|_| Ok(Box::new(NoFiles)));
     let paths: Vec<PathBuf> = std::env::args_os().skip(1).map(Into::into).collect();
     let [kernel, initramfs, root_disk, scratch_disk] = <[PathBuf; 4]>::try_from(paths)
         .map_err(|_| "usage: boot KERNEL INITRAMFS ROOT_DISK SCRATCH_DISK")?;
     let state = tempfile::tempdir()?;
-    let (_shares, files) = belljar_share::prepare(belljar_share::Spec {
-        held_dir: state.path().join("held"),
-        ..Default::default()
-    })?;
     let machine = belljar_vmm::launch(Spec {
         backend: Backend::Kvm,
         kernel,
@@ -28,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         root_disk,
         scratch_disk,
         socket_dir: state.path().join("sockets"),
-        files,
+        files: FileServerConfig::default(),
         jail: true,
         templates: None,
     })?;

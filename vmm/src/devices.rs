@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use belljar_share::{Handoff, Server};
 use serde::{Deserialize, Serialize};
 
 use crate::descriptors::Fd;
 use crate::error::{Context, Error};
 use crate::event::EventSender;
+use crate::file_server::{FileServer, FileServerConfig, FileServerFactory};
 use crate::relay::Relay;
 use crate::virtio::block::{Access, Block};
 use crate::virtio::fs::Fs;
@@ -19,7 +19,7 @@ pub struct DeviceConfig {
     pub root_disk: Fd,
     pub scratch_disk: Fd,
     pub events: Fd,
-    pub files: FileServerConfig,
+    pub files: FileServerMessage,
     /// Whether the shares are served over vsock, instead of by a file system device.
     pub relay_files: bool,
 }
@@ -30,14 +30,14 @@ pub struct Devices {
     pub scratch_disk: Block,
     pub vsock: Vsock,
     pub fs: Option<Fs>,
-    /// The file server, which says what directories the jail must allow.
-    pub server: Arc<Server>,
+    /// The file server, which says what the jail must allow.
+    pub server: Arc<dyn FileServer>,
 }
 
 impl DeviceConfig {
     /// Creates the file server and the devices, in the machine process.
-    pub fn build(self) -> Result<Devices, Error> {
-        let server = self.files.build()?;
+    pub fn build(self, file_server: FileServerFactory) -> Result<Devices, Error> {
+        let server = self.files.build(file_server)?;
         let mut fs = None;
         let mut relay = None;
         if self.relay_files {
@@ -60,40 +60,44 @@ impl DeviceConfig {
     }
 }
 
-/// A [`Handoff`] that can be sent to another process.
+/// A [`FileServerConfig`] in the form that is sent to the machine process.
 #[derive(Serialize, Deserialize)]
-pub struct FileServerConfig {
-    config: Vec<u8>,
+pub struct FileServerMessage {
+    bytes: Vec<u8>,
     fds: Vec<Fd>,
 }
 
-impl FileServerConfig {
-    pub fn new(handoff: Handoff) -> Self {
+impl FileServerMessage {
+    pub fn new(config: FileServerConfig) -> Self {
         Self {
-            config: handoff.config,
-            fds: handoff.fds.into_iter().map(Fd::new).collect(),
+            bytes: config.bytes,
+            fds: config.fds.into_iter().map(Fd::new).collect(),
         }
     }
 
-    pub fn build(self) -> Result<Arc<Server>, Error> {
-        let handoff = Handoff {
-            config: self.config,
+    /// Creates the file server with `factory`, in the machine process.
+    pub fn build(self, factory: FileServerFactory) -> Result<Arc<dyn FileServer>, Error> {
+        let config = FileServerConfig {
+            bytes: self.bytes,
             fds: self.fds.into_iter().map(Fd::into).collect(),
         };
-        let server = Server::new(handoff).context("start the file server")?;
-        Ok(Arc::new(server))
+        let server = factory(config).map_err(|source| Error::Io {
+            action: "start the file server",
+            source: std::io::Error::other(source),
+        })?;
+        Ok(server.into())
     }
 }
 
 /// Returns a relay that passes its requests to `server`.
-pub fn new_relay(server: Arc<Server>) -> Relay {
+pub fn new_relay(server: Arc<dyn FileServer>) -> Relay {
     Relay::new(Arc::new(move |request, reply| {
         server.handle(request, reply)
     }))
 }
 
 /// Returns a file system device that passes its requests to `server`.
-fn new_fs_device(server: Arc<Server>) -> Result<Fs, Error> {
+fn new_fs_device(server: Arc<dyn FileServer>) -> Result<Fs, Error> {
     Fs::new(Arc::new(move |request, reply| {
         server.handle(request, reply)
     }))

@@ -13,6 +13,7 @@ mod error;
 mod event;
 mod exit;
 mod fatal;
+mod file_server;
 mod jail;
 mod machine;
 mod notifier;
@@ -27,6 +28,10 @@ pub use backend::{Backend, Templates};
 pub use error::Error;
 pub use event::Event;
 pub use exit::Exit;
+pub use file_server::{
+    DirectoryGrant, FileServer, FileServerConfig, FileServerFactory, FuseReply, FuseRequest,
+    MAX_FUSE_MESSAGE_BYTES,
+};
 pub use jail::probe_jail;
 pub use machine::{Machine, Origin, init, launch};
 

@@ -11,10 +11,11 @@ use tracing::{debug, error, info, warn};
 use crate::backend::kvm::Template;
 use crate::backend::{GuestConfig, Role};
 use crate::descriptors::Fd;
-use crate::devices::{DeviceConfig, FileServerConfig};
+use crate::devices::{DeviceConfig, FileServerMessage};
 use crate::error::{Context, Error};
 use crate::event::Event;
 use crate::exit::Exit;
+use crate::file_server::FileServerFactory;
 use crate::process::child;
 use crate::process::monitor::Monitor;
 use crate::spec::{Spec, check_resources};
@@ -27,8 +28,10 @@ const RELAY_VARIABLE: &str = "BELLJAR_RELAY_FILES";
 ///
 /// A machine's processes are the calling program, run again. In those processes this function does
 /// their work and never returns. In any other process it returns at once.
-pub fn init() {
-    child::init(Role::run);
+///
+/// The machine process calls `file_server` to create the server for the guest's FUSE requests.
+pub fn init(file_server: FileServerFactory) {
+    child::init(|role: Role, setup| role.run(setup, file_server));
 }
 
 /// Starts a machine, and returns once its processes are in their jails and the guest is booting.
@@ -84,7 +87,7 @@ fn start_machine(spec: Spec) -> Result<Machine, Error> {
         root_disk: Fd::new(open("root disk", &spec.root_disk, false)?),
         scratch_disk: Fd::new(scratch_disk),
         events: Fd::new(events_sender),
-        files: FileServerConfig::new(spec.files),
+        files: FileServerMessage::new(spec.files),
         relay_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
     };
 

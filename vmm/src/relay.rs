@@ -20,9 +20,10 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use belljar_share::{MAX_REQUEST_BYTES, Reply, Request};
 use rustix::io::{pread, pwrite, retry_on_intr};
 use tracing::{debug, warn};
+
+use crate::file_server::{FuseReply, FuseRequest, MAX_FUSE_MESSAGE_BYTES};
 
 /// The host's vsock port for the relay.
 pub const FILES_PORT: u32 = 1025;
@@ -82,8 +83,8 @@ impl Relay {
 fn serve_connection(handler: &Handler, mut socket: &UnixStream) -> io::Result<Infallible> {
     let mut requests = BufReader::new(socket);
     // A page of these buffers uses memory only after a message has been written to it.
-    let mut request = vec![0; MAX_REQUEST_BYTES];
-    let mut reply = vec![0; MAX_REQUEST_BYTES];
+    let mut request = vec![0; MAX_FUSE_MESSAGE_BYTES];
+    let mut reply = vec![0; MAX_FUSE_MESSAGE_BYTES];
     loop {
         // The server holds its lock while it reads a request, so a request is buffered whole first.
         let request = read_request(&mut requests, &mut request)?;
@@ -114,7 +115,7 @@ impl Read for RequestBytes<'_> {
     }
 }
 
-impl Request for RequestBytes<'_> {
+impl FuseRequest for RequestBytes<'_> {
     fn write_to_file(
         &mut self,
         file: BorrowedFd<'_>,
@@ -171,7 +172,7 @@ impl Write for ReplyBytes<'_> {
     }
 }
 
-impl Reply for ReplyBytes<'_> {
+impl FuseReply for ReplyBytes<'_> {
     fn capacity(&self) -> usize {
         self.buffer.len().saturating_sub(self.end)
     }

@@ -67,7 +67,7 @@ fn assert_closed(mut guest: &UnixStream) {
 fn any_size_and_fragmentation() {
     let guest = &mut connect(&mut Relay::new(Arc::new(echo)));
     let mut random = fastrand::Rng::with_seed(8);
-    for (len, fill) in [(MAX_REQUEST_BYTES, 1), (40, 2), (41, 3), (70_000, 4)] {
+    for (len, fill) in [(MAX_FUSE_MESSAGE_BYTES, 1), (40, 2), (41, 3), (70_000, 4)] {
         // The first of these gets no reply.
         let bytes = [request(50, 0), request(len, fill)].concat();
         let mut rest = bytes.as_slice();
@@ -84,7 +84,7 @@ fn any_size_and_fragmentation() {
 fn bad_length_closes_one_connection() {
     let mut relay = Relay::new(Arc::new(echo));
     let other = connect(&mut relay);
-    let too_long = u32::try_from(MAX_REQUEST_BYTES + 1).unwrap();
+    let too_long = u32::try_from(MAX_FUSE_MESSAGE_BYTES + 1).unwrap();
     for length in [0, 3, 39, too_long, u32::MAX] {
         let mut guest = connect(&mut relay);
         guest.write_all(&length.to_le_bytes()).unwrap();
@@ -129,7 +129,7 @@ fn stall_delays_no_other_connection() {
     let mut stalled_reader = connect(&mut relay);
     stalled_writer.write_all(&request(100, 1)[..50]).unwrap();
     stalled_reader
-        .write_all(&request(MAX_REQUEST_BYTES, 1))
+        .write_all(&request(MAX_FUSE_MESSAGE_BYTES, 1))
         .unwrap();
     assert_served(&connect(&mut relay));
 }

@@ -1,11 +1,11 @@
 //! The description of a machine to launch.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use crate::backend::{Backend, Templates};
 use crate::error::Error;
+use crate::file_server::FileServerConfig;
 
 /// The maximum number of virtual CPUs.
 pub const MAX_CPUS: u32 = 64;
@@ -36,8 +36,8 @@ pub struct Spec {
     pub scratch_disk: PathBuf,
     /// A private path at which the machine may keep a directory of sockets while it runs.
     pub socket_dir: PathBuf,
-    /// What the file server needs.
-    pub files: belljar_share::Handoff,
+    /// The input for the file server's factory, which was given to [`init`](crate::init).
+    pub files: FileServerConfig,
     /// Whether to jail the child processes. If the jail is unavailable, the launch fails.
     pub jail: bool,
     /// If set, a back end that supports templates starts the guest from one.
@@ -48,17 +48,13 @@ impl Spec {
     /// Returns a copy without templates, for a cold boot if the guest from a template never becomes
     /// ready.
     pub fn for_a_boot(&self) -> io::Result<Self> {
-        let fds = self.files.fds.iter().map(OwnedFd::try_clone);
         Ok(Self {
             kernel: self.kernel.clone(),
             initramfs: self.initramfs.clone(),
             root_disk: self.root_disk.clone(),
             scratch_disk: self.scratch_disk.clone(),
             socket_dir: self.socket_dir.clone(),
-            files: belljar_share::Handoff {
-                config: self.files.config.clone(),
-                fds: fds.collect::<io::Result<_>>()?,
-            },
+            files: self.files.try_clone()?,
             templates: None,
             ..*self
         })

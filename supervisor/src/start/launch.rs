@@ -40,7 +40,7 @@ pub(super) fn machine_config(
         root_disk: boot.root_disk.clone(),
         socket_dir: scratch_disk.with_extension("sockets"),
         scratch_disk,
-        files,
+        files: crate::file_server::config(files),
         jail: !machine.options.no_jail,
         templates: may_use_template.then(|| Templates {
             dir: spec.dirs.cache.join(TEMPLATES),

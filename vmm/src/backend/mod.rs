@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::descriptors::Fd;
 use crate::devices::DeviceConfig;
 use crate::error::Error;
+use crate::file_server::FileServerFactory;
 use crate::process::ChildRole;
 use crate::process::child::Setup;
 use crate::process::monitor::Monitor;
@@ -155,13 +156,17 @@ impl ChildRole for Role {
 
 impl Role {
     /// Runs the role, in the child process. Returns only if the setup fails.
-    pub(crate) fn run(self, setup: Setup) -> Result<Infallible, Error> {
+    pub(crate) fn run(
+        self,
+        setup: Setup,
+        file_server: FileServerFactory,
+    ) -> Result<Infallible, Error> {
         match self {
-            Self::Kvm(process) => process.run(setup),
+            Self::Kvm(process) => process.run(setup, file_server),
             Self::KvmTemplate(process) => process.run(setup),
-            Self::QemuDevices(process) => process.run(setup),
+            Self::QemuDevices(process) => process.run(setup, file_server),
             Self::Qemu(process) => process.run(setup),
-            Self::FirecrackerSockets(process) => process.run(setup),
+            Self::FirecrackerSockets(process) => process.run(setup, file_server),
             Self::Firecracker(process) => process.run(setup),
         }
     }

@@ -53,7 +53,8 @@ impl Fixture {
             (self.workspace.as_fd(), true),
             (self.readonly.as_fd(), false),
         ];
-        Jail::with_shares(shares.into_iter(), &[])
+        let grants = shares.map(|(fd, writable)| DirectoryGrant { fd, writable });
+        Jail::for_devices(&grants, belljar_share::SYSCALLS, &[])
     }
 
     fn qemu(&self) -> Jail<'_> {

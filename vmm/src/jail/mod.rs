@@ -26,7 +26,6 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use belljar_share::Server;
 use rustix::io::Errno;
 use rustix::thread::{
     CapabilitySet, CapabilitySets, remove_capability_from_bounding_set, set_capabilities,
@@ -40,6 +39,7 @@ use self::syscalls::Allowlist;
 #[cfg(test)]
 pub use self::syscalls::fail_syscall;
 use crate::error::{Context, Error};
+use crate::file_server::{DirectoryGrant, FileServer};
 
 const KVM: &str = "/dev/kvm";
 const LIBRARY_CACHE: &str = "/etc/ld.so.cache";
@@ -58,19 +58,33 @@ pub struct Jail<'a> {
 }
 
 impl<'a> Jail<'a> {
-    /// Returns the jail for the machine process. It allows the shares, and the back end's `ioctls`.
-    pub fn for_machine(server: &'a Server, ioctls: &[u64]) -> Self {
-        let shares = server.grants().into_iter();
-        Self::with_shares(shares.map(|share| (share.fd, share.writable)), ioctls)
+    /// Returns the jail for the machine process. It allows what `server` asks for, and the back
+    /// end's `ioctls`.
+    pub fn for_machine(server: &'a dyn FileServer, ioctls: &[u64]) -> Self {
+        Self::for_devices(&server.grants(), server.syscalls(), ioctls)
     }
 
-    /// Returns the machine process's jail for these directories, each with whether it is writable.
-    fn with_shares(shares: impl Iterator<Item = (BorrowedFd<'a>, bool)>, ioctls: &[u64]) -> Self {
-        let grant =
-            |(fd, writable)| Grant::Open(fd, if writable { Right::Write } else { Right::Read });
+    /// Returns a jail that allows what the devices need, and also the given directories, system
+    /// calls and ioctls.
+    fn for_devices(
+        directories: &[DirectoryGrant<'a>],
+        extra_syscalls: &[libc::c_long],
+        ioctls: &[u64],
+    ) -> Self {
+        let mut grants = Vec::new();
+        for directory in directories {
+            let right = if directory.writable {
+                Right::Write
+            } else {
+                Right::Read
+            };
+            grants.push(Grant::Open(directory.fd, right));
+        }
+        let mut syscalls = Allowlist::for_machine(ioctls);
+        syscalls.allow(extra_syscalls);
         Self {
-            grants: shares.map(grant).collect(),
-            syscalls: Allowlist::for_machine(ioctls),
+            grants,
+            syscalls,
             namespace_error: None,
         }
     }
@@ -78,7 +92,8 @@ impl<'a> Jail<'a> {
     /// Returns the jail for the process that creates a template. It can open no file, and may use
     /// every KVM ioctl.
     pub fn for_template() -> Self {
-        let mut jail = Self::with_shares(std::iter::empty(), &[]);
+        // Saving the RAM sets the length of its file.
+        let mut jail = Self::for_devices(&[], &[libc::SYS_ftruncate], &[]);
         jail.syscalls.allow_kvm_ioctls();
         jail
     }
@@ -197,9 +212,7 @@ pub fn probe_jail() -> Result<String, Error> {
     let jail_this_thread = move || -> Result<i32, Error> {
         rustix::param::page_size();
         let abi = span.in_scope(|| files::restrict(&[]))?;
-        Jail::with_shares(std::iter::empty(), &[])
-            .syscalls
-            .install()?;
+        Allowlist::for_machine(&[]).install()?;
         Ok(abi)
     };
     let thread = std::thread::Builder::new()

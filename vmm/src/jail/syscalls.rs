@@ -71,11 +71,13 @@ const COMMON: &[c_long] = &[
     libc::SYS_poll,
 ];
 
-/// The calls that the devices need. The file server has its own list.
+/// The calls that the devices and the relay need. The file server has its own list.
 const MACHINE: &[c_long] = &[
     libc::SYS_fdatasync,
     libc::SYS_preadv2,
+    libc::SYS_pwrite64,
     libc::SYS_pwritev2,
+    libc::SYS_statx,
     libc::SYS_timerfd_settime,
 ];
 
@@ -206,7 +208,6 @@ impl Allowlist {
     pub fn for_machine(ioctls: &[u64]) -> Self {
         let mut allowed = Self::common();
         allowed.allow(MACHINE);
-        allowed.allow(belljar_share::SYSCALLS);
         for call in [libc::SYS_mmap, libc::SYS_mprotect] {
             allowed.allow_if(call, &[masked_equals(2, libc::PROT_EXEC, 0)]);
         }

@@ -11,7 +11,6 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use belljar_share::{MAX_REQUEST_BYTES, Reply, Request};
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use zerocopy::little_endian::U32;
 
@@ -19,6 +18,7 @@ use super::buffer::{Reader, Writer};
 use super::ring::Chain;
 use super::{Description, Device, Fault, Ring};
 use crate::fatal;
+use crate::file_server::{FuseReply, FuseRequest, MAX_FUSE_MESSAGE_BYTES};
 use crate::notifier::Notifier;
 
 /// The name by which the guest mounts the device.
@@ -215,7 +215,7 @@ fn is_slow(chain: &Chain) -> bool {
 
 /// Passes one request to the file server, and returns the length of the reply.
 fn handle_request(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
-    if chain.reader.remaining() > MAX_REQUEST_BYTES {
+    if chain.reader.remaining() > MAX_FUSE_MESSAGE_BYTES {
         return Err(Fault::Driver("a file system request is too long"));
     }
     let mut reply = ReplyWriter {
@@ -228,7 +228,7 @@ fn handle_request(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
     Ok(reply.len)
 }
 
-impl Request for Reader {
+impl FuseRequest for Reader {
     fn write_to_file(
         &mut self,
         file: BorrowedFd<'_>,
@@ -260,7 +260,7 @@ impl Write for ReplyWriter {
     }
 }
 
-impl Reply for ReplyWriter {
+impl FuseReply for ReplyWriter {
     fn capacity(&self) -> usize {
         self.body.remaining()
     }

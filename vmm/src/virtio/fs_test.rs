@@ -113,7 +113,7 @@ fn slow_requests_are_bounded() {
 fn overlong_request_is_a_fault() {
     let mut fs = Fs::new(Arc::new(|_, _| Ok(()))).unwrap();
     let ([_, mut driver], mut rings) = Driver::with_rings();
-    driver.offer(&[&vec![0; MAX_REQUEST_BYTES + 1]], &[16]);
+    driver.offer(&[&vec![0; MAX_FUSE_MESSAGE_BYTES + 1]], &[16]);
     let result = fs.process(&mut rings).and_then(|()| fs.drain(&mut rings));
     assert!(matches!(result, Err(Fault::Driver(_))));
 }

@@ -17,10 +17,11 @@ pub use self::exec::FirecrackerProcess;
 use self::exec::VmConfig;
 use super::{GuestConfig, Launcher, Role, kvm};
 use crate::descriptors::{self, Fd};
-use crate::devices::{DeviceConfig, FileServerConfig, new_relay};
+use crate::devices::{DeviceConfig, FileServerMessage, new_relay};
 use crate::error::{Context, Error};
 use crate::event::{Event, EventSender};
 use crate::fatal;
+use crate::file_server::FileServerFactory;
 use crate::jail::Jail;
 use crate::process::child::Setup;
 use crate::relay::FILES_PORT;
@@ -69,7 +70,7 @@ impl Launcher for Firecracker {
 #[derive(Serialize, Deserialize)]
 pub struct SocketProcess {
     events: Fd,
-    files: FileServerConfig,
+    files: FileServerMessage,
     /// The socket on which a listener for each of [`PORTS`] arrives. Only Firecracker's jail has a
     /// path to those listeners.
     listeners: Fd,
@@ -77,9 +78,13 @@ pub struct SocketProcess {
 
 impl SocketProcess {
     /// Starts the file server, enters the jail, and accepts Firecracker's connections.
-    pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
-        let server = self.files.build()?;
-        let confined = setup.enter_jail(&Jail::for_machine(&server, &[]).allow_accept())?;
+    pub(super) fn run(
+        self,
+        setup: Setup,
+        file_server: FileServerFactory,
+    ) -> Result<Infallible, Error> {
+        let server = self.files.build(file_server)?;
+        let confined = setup.enter_jail(&Jail::for_machine(&*server, &[]).allow_accept())?;
 
         let source: UnixStream = self.listeners.into();
         let agent = receive_listener(&source)?;

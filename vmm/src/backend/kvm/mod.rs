@@ -26,6 +26,7 @@ use crate::backend::Templates;
 use crate::descriptors::duplicate;
 use crate::devices::DeviceConfig;
 use crate::error::{Context, Error};
+use crate::file_server::FileServerFactory;
 use crate::jail::Jail;
 use crate::process::child::Setup;
 use crate::process::monitor::Monitor;
@@ -91,8 +92,12 @@ pub struct KvmProcess {
 
 impl KvmProcess {
     /// Builds the VM, enters the jail, and runs the guest.
-    pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
-        let devices = self.devices.build()?;
+    pub(super) fn run(
+        self,
+        setup: Setup,
+        file_server: FileServerFactory,
+    ) -> Result<Infallible, Error> {
+        let devices = self.devices.build(file_server)?;
         let virtio = VirtioDevices {
             root_disk: Box::new(devices.root_disk),
             scratch_disk: Box::new(devices.scratch_disk),
@@ -119,7 +124,7 @@ impl KvmProcess {
             }
         }
 
-        let confined = setup.enter_jail(&Jail::for_machine(&devices.server, &[vcpu::KVM_RUN]))?;
+        let confined = setup.enter_jail(&Jail::for_machine(&*devices.server, &[vcpu::KVM_RUN]))?;
         if let Some(saved) = saved {
             board
                 .bus

@@ -162,6 +162,21 @@ mod tests {
         }
     }
 
+    /// The template's jail allows every system call that saving needs.
+    #[test]
+    fn save_works_in_the_jail() {
+        let memory = new_saveable(&RANGES).unwrap();
+        memory.write_obj(1_u8, GuestAddress(0)).unwrap();
+        let file = tempfile::tempfile().unwrap();
+        let save_in_jail = move || {
+            crate::jail::drop_privileges().unwrap();
+            crate::jail::Jail::for_template().enter().unwrap();
+            save(&memory, &file).unwrap()
+        };
+        let extents = std::thread::spawn(save_in_jail).join().unwrap();
+        assert_eq!(extents.len(), 1);
+    }
+
     /// An extent that leaves the guests memory is refused.
     #[test]
     fn extent_outside_ram_is_refused() {

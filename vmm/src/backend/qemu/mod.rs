@@ -17,6 +17,7 @@ use super::{GuestConfig, Launcher, Role, find_program};
 use crate::descriptors::Fd;
 use crate::devices::DeviceConfig;
 use crate::error::{Context, Error};
+use crate::file_server::FileServerFactory;
 use crate::jail::Jail;
 use crate::process::child::Setup;
 
@@ -96,10 +97,14 @@ pub struct DeviceProcess {
 
 impl DeviceProcess {
     /// Builds the devices, enters the jail, and serves the devices to QEMU.
-    pub(super) fn run(self, setup: Setup) -> Result<Infallible, Error> {
-        let devices = self.devices.build()?;
+    pub(super) fn run(
+        self,
+        setup: Setup,
+        file_server: FileServerFactory,
+    ) -> Result<Infallible, Error> {
+        let devices = self.devices.build(file_server)?;
         let sockets = self.sockets;
-        let confined = setup.enter_jail(&Jail::for_machine(&devices.server, &[]))?;
+        let confined = setup.enter_jail(&Jail::for_machine(&*devices.server, &[]))?;
         // QEMU handles the socket device's third queue, for events, itself.
         vhost_user::attach(devices.vsock, 2, sockets.vsock.into())?;
         if let Some(fs) = devices.fs {
