@@ -9,7 +9,8 @@ use std::io;
 use std::path::PathBuf;
 
 use belljar_vmm::{
-    Backend, DirectoryGrant, Exit, FileServer, FileServerConfig, FuseReply, FuseRequest, Spec,
+    Backend, DirectoryGrant, Exit, FileServer, FileServerConfig, FuseReply, FuseRequest,
+    MachineConfig,
 };
 
 /// A file server for a guest that never mounts the file system device.
@@ -35,7 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [kernel, initramfs, root_disk, scratch_disk] = <[PathBuf; 4]>::try_from(paths)
         .map_err(|_| "usage: boot KERNEL INITRAMFS ROOT_DISK SCRATCH_DISK")?;
     let state = tempfile::tempdir()?;
-    let machine = belljar_vmm::launch(Spec {
+    let machine = belljar_vmm::launch(MachineConfig {
         backend: Backend::Kvm,
         kernel,
         kernel_patches_itself: false,

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
+use crate::config::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 
 /// Why a machine could not start, or a back end cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -76,19 +76,19 @@ pub enum Error {
         oldest: String,
     },
     /// The number of CPUs is too high for Firecracker.
-    #[error("Firecracker cannot run {given} CPUs: pass --cpus with a number from 1 to {most}")]
+    #[error("Firecracker cannot run {given} CPUs: pass --cpus with a number from 1 to {max}")]
     FirecrackerCpus {
         /// The number that was asked for.
         given: u32,
         /// Firecracker's limit.
-        most: u32,
+        max: u32,
     },
     /// This host does not support the jail. The text says why.
     #[error("the jail is unavailable, because {0}. To run without it, pass --no-jail")]
     JailUnavailable(String),
     /// The program did not call [`init`](crate::init) before it started a thread or a machine.
     #[error("the program must call belljar::init() first in main, before it starts any thread")]
-    NotInitialised,
+    InitNotCalled,
     /// A child process failed during its setup. The text is the child's error message.
     #[error("{0}")]
     Start(String),
@@ -120,7 +120,7 @@ impl Error {
             Self::FirecrackerUnusable { .. } => "firecracker_unusable",
             Self::FirecrackerCpus { .. } => "firecracker_too_many_cpus",
             Self::JailUnavailable(_) => "jail_unavailable",
-            Self::NotInitialised => "init_not_called",
+            Self::InitNotCalled => "init_not_called",
             Self::Start(_) => "machine_start_failed",
             Self::Io { .. } => "machine_io_failed",
         }

@@ -1,12 +1,14 @@
 //! Back ends, virtio devices and the jail.
 //!
-//! A program calls [`init`] first in `main`. [`launch`] then turns a [`Spec`] into a running
-//! [`Machine`], whose guest reaches the caller through [`Machine::next_event`]. Every call blocks.
+//! A program calls [`init`] first in `main`. [`launch`] then turns a [`MachineConfig`] into a
+//! running [`Machine`], whose guest reaches the caller through [`Machine::next_event`]. Every call
+//! blocks.
 //!
 //! The caller's process is the "supervisor". The guest runs in jailed child processes: the "machine
 //! process", which is belljar's own code, and on two of the back ends also QEMU or Firecracker.
 
 mod backend;
+mod config;
 mod descriptors;
 mod devices;
 mod error;
@@ -19,12 +21,11 @@ mod machine;
 mod notifier;
 mod process;
 mod relay;
-mod spec;
 mod virtio;
 
 pub use backend::kvm::{Template, probe_kvm};
 pub use backend::qemu::{emulated_cmdline, find_qemu};
-pub use backend::{Backend, Templates};
+pub use backend::{Backend, TemplateConfig};
 pub use error::Error;
 pub use event::Event;
 pub use exit::Exit;
@@ -35,7 +36,7 @@ pub use file_server::{
 pub use jail::probe_jail;
 pub use machine::{Machine, Origin, init, launch};
 
-pub use spec::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, Spec, check_resources};
+pub use config::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES, MachineConfig, check_resources};
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]

@@ -10,6 +10,7 @@ use tracing::{debug, error, info, warn};
 
 use crate::backend::kvm::Template;
 use crate::backend::{GuestConfig, Role};
+use crate::config::{MachineConfig, check_resources};
 use crate::descriptors::Fd;
 use crate::devices::{DeviceConfig, FileServerMessage};
 use crate::error::{Context, Error};
@@ -18,7 +19,6 @@ use crate::exit::Exit;
 use crate::file_server::FileServerFactory;
 use crate::process::child;
 use crate::process::monitor::Monitor;
-use crate::spec::{Spec, check_resources};
 
 /// If this variable is 1, every back end serves the shares over vsock, as `firecracker` always
 /// does.
@@ -37,17 +37,17 @@ pub fn init(file_server: FileServerFactory) {
 /// Starts a machine, and returns once its processes are in their jails and the guest is booting.
 ///
 /// Logs in the current span. So do the child processes and the guest's console, until they end.
-pub fn launch(spec: Spec) -> Result<Machine, Error> {
+pub fn launch(config: MachineConfig) -> Result<Machine, Error> {
     info!(
-        backend = %spec.backend,
-        cpus = spec.cpus,
-        memory_mib = spec.memory_bytes >> 20,
-        jail = spec.jail,
-        templates = spec.templates.is_some(),
+        backend = %config.backend,
+        cpus = config.cpus,
+        memory_mib = config.memory_bytes >> 20,
+        jail = config.jail,
+        templates = config.templates.is_some(),
         "launching the machine"
     );
     let started = Instant::now();
-    let result = start_machine(spec);
+    let result = start_machine(config);
     let elapsed = started.elapsed();
     match &result {
         Ok(machine) => info!(?elapsed, pids = ?machine.pids(), "launched the machine"),
@@ -61,22 +61,22 @@ pub fn launch(spec: Spec) -> Result<Machine, Error> {
 }
 
 /// Opens the machine's files, and starts its processes from a template or with a cold boot.
-fn start_machine(spec: Spec) -> Result<Machine, Error> {
-    check_resources(spec.cpus, spec.memory_bytes)?;
+fn start_machine(config: MachineConfig) -> Result<Machine, Error> {
+    check_resources(config.cpus, config.memory_bytes)?;
     let guest = GuestConfig {
-        kernel: Fd::new(open("kernel", &spec.kernel, false)?),
-        kernel_patches_itself: spec.kernel_patches_itself,
-        initramfs: Fd::new(open("initramfs", &spec.initramfs, false)?),
-        cpus: spec.cpus,
-        memory_mib: spec.memory_bytes >> 20,
-        socket_dir: spec.socket_dir.into(),
+        kernel: Fd::new(open("kernel", &config.kernel, false)?),
+        kernel_patches_itself: config.kernel_patches_itself,
+        initramfs: Fd::new(open("initramfs", &config.initramfs, false)?),
+        cpus: config.cpus,
+        memory_mib: config.memory_bytes >> 20,
+        socket_dir: config.socket_dir.into(),
     };
 
-    let scratch_disk = open("scratch disk", &spec.scratch_disk, true)?;
+    let scratch_disk = open("scratch disk", &config.scratch_disk, true)?;
     // Two guests would corrupt one file system.
     match scratch_disk.try_lock() {
         Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Err(Error::DiskInUse(spec.scratch_disk)),
+        Err(TryLockError::WouldBlock) => return Err(Error::DiskInUse(config.scratch_disk)),
         Err(TryLockError::Error(error)) => {
             warn!(%error, "cannot lock the scratch disk, using it without a lock")
         }
@@ -84,17 +84,17 @@ fn start_machine(spec: Spec) -> Result<Machine, Error> {
 
     let (events, events_sender) = UnixStream::pair().context("create a socket pair")?;
     let devices = DeviceConfig {
-        root_disk: Fd::new(open("root disk", &spec.root_disk, false)?),
+        root_disk: Fd::new(open("root disk", &config.root_disk, false)?),
         scratch_disk: Fd::new(scratch_disk),
         events: Fd::new(events_sender),
-        files: FileServerMessage::new(spec.files),
+        files: FileServerMessage::new(config.files),
         relay_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
     };
 
-    let launcher = spec.backend.launcher();
-    let mut origin = Origin::Cold;
-    if let Some(templates) = &spec.templates {
-        match launcher.start_from_template(&guest, &devices, spec.jail, templates) {
+    let launcher = config.backend.launcher();
+    let mut origin = Origin::ColdBoot;
+    if let Some(templates) = &config.templates {
+        match launcher.start_from_template(&guest, &devices, config.jail, templates) {
             Ok(Some((monitor, template))) => {
                 return Ok(Machine {
                     monitor,
@@ -108,12 +108,12 @@ fn start_machine(spec: Spec) -> Result<Machine, Error> {
                     error = error.with_causes(),
                     "cannot use a template, booting instead"
                 );
-                origin = Origin::ColdAfter(error);
+                origin = Origin::ColdBootAfterError(error);
             }
         }
     }
 
-    let monitor = Monitor::start(launcher.roles(guest, devices)?, spec.jail)?;
+    let monitor = Monitor::start(launcher.roles(guest, devices)?, config.jail)?;
     Ok(Machine {
         monitor,
         events,
@@ -136,9 +136,9 @@ fn open(what: &'static str, path: &Path, write: bool) -> Result<File, Error> {
 #[derive(Debug)]
 pub enum Origin {
     /// The guest booted.
-    Cold,
+    ColdBoot,
     /// The guest booted, because a template could not be created or used.
-    ColdAfter(Error),
+    ColdBootAfterError(Error),
     /// The guest resumed from this template.
     Template(Template),
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use belljar_images::Store;
 use belljar_share::Handoff;
-use belljar_vmm::{Machine, Origin, Spec as MachineConfig, Template, Templates};
+use belljar_vmm::{Machine, MachineConfig, Origin, Template, TemplateConfig};
 use tracing::{Span, warn};
 
 use crate::error::{Diagnostic, Error, ErrorReport, Result};
@@ -42,9 +42,9 @@ pub(super) fn machine_config(
         scratch_disk,
         files: crate::file_server::config(files),
         jail: !machine.options.no_jail,
-        templates: may_use_template.then(|| Templates {
+        templates: may_use_template.then(|| TemplateConfig {
             dir: spec.dirs.cache.join(TEMPLATES),
-            patience: machine.boot_timeout,
+            ready_timeout: machine.boot_timeout,
         }),
     })
 }
@@ -60,7 +60,7 @@ pub(super) async fn launch(
 ) -> Result<(OwnedGuest, Option<Template>)> {
     let wait_until_ready = |machine| Guest::ready(machine, egress.clone(), events.clone(), timeout);
     let cold_config = config
-        .for_a_boot()
+        .without_templates()
         .map_err(Error::io("copy a descriptor"))?;
 
     let machine = spawn_machine(config, events).await?;
@@ -73,7 +73,7 @@ pub(super) async fn launch(
         Err(error) => {
             warn!(%error, "the restored guest did not become ready; retrying with a cold boot");
             let guest = wait_until_ready(spawn_machine(cold_config, events).await?).await?;
-            template.give_up();
+            template.invalidate();
             report_no_template(events, error.report());
             Ok((guest, None))
         }
@@ -89,8 +89,8 @@ async fn spawn_machine(config: MachineConfig, events: &EventSink) -> Result<Mach
             .map_err(Error::io("launch the machine"))??;
     match machine.origin() {
         Origin::Template(_) => events.reached(Step::MachineRestored),
-        Origin::Cold => events.reached(Step::MachineLaunched),
-        Origin::ColdAfter(error) => {
+        Origin::ColdBoot => events.reached(Step::MachineLaunched),
+        Origin::ColdBootAfterError(error) => {
             report_no_template(events, error.report());
             events.reached(Step::MachineLaunched);
         }

@@ -63,7 +63,7 @@ async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<Running
         .await;
     if let (Err(Error::Died(_)), Some(template)) = (&result, template) {
         // If the template is at fault, it must not fail every later start too.
-        template.give_up();
+        template.invalidate();
     }
     result?;
     events.reached(Step::GuestSetUp);

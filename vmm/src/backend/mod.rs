@@ -80,11 +80,11 @@ impl FromStr for Backend {
 /// The guest must reach its ready point without an answer from any device, and then connect to the
 /// host. Its disks may appear empty until a moment after that.
 #[derive(Debug)]
-pub struct Templates {
+pub struct TemplateConfig {
     /// A directory that holds nothing else, and that no guest can reach. It is created if missing.
     pub dir: PathBuf,
     /// How long the guest of a new template has to become ready.
-    pub patience: Duration,
+    pub ready_timeout: Duration,
 }
 
 /// The supervisor's side of a back end.
@@ -103,7 +103,7 @@ pub(crate) trait Launcher {
         _guest: &GuestConfig,
         _devices: &DeviceConfig,
         _jail: bool,
-        _templates: &Templates,
+        _templates: &TemplateConfig,
     ) -> Result<Option<(Monitor, kvm::Template)>, Error> {
         Ok(None)
     }
@@ -172,7 +172,8 @@ impl Role {
     }
 }
 
-/// The files to boot, and the size of the guest. The fields are those of [`Spec`](crate::Spec).
+/// The files to boot, and the size of the guest. The fields are those of
+/// [`MachineConfig`](crate::MachineConfig).
 #[derive(Serialize, Deserialize)]
 pub(crate) struct GuestConfig {
     pub kernel: Fd,

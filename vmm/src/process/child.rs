@@ -40,7 +40,7 @@ pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Setup) -> Result<Infallible, 
 /// Fails if [`init`] was not called, because a child would then run the program's own `main`.
 pub(super) fn check_init_called() -> Result<(), Error> {
     if !INIT_CALLED.load(Ordering::Relaxed) {
-        return Err(Error::NotInitialised);
+        return Err(Error::InitNotCalled);
     }
     Ok(())
 }
@@ -52,7 +52,7 @@ fn run<R: ChildRole>(
     // A jail applies only to the thread that enters it, and to threads that start later.
     let threads = std::fs::read_dir("/proc/self/task").context("list this process's threads")?;
     if threads.count() != 1 {
-        return Err(Error::NotInitialised);
+        return Err(Error::InitNotCalled);
     }
 
     block_stop_signals().context("block signals")?;

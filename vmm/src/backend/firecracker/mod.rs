@@ -45,7 +45,7 @@ impl Launcher for Firecracker {
         if guest.cpus > MAX_CPUS {
             return Err(Error::FirecrackerCpus {
                 given: guest.cpus,
-                most: MAX_CPUS,
+                max: MAX_CPUS,
             });
         }
         let (receiver, sender) = UnixStream::pair().context("create a socket pair")?;

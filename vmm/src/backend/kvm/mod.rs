@@ -22,7 +22,7 @@ pub use self::template::{Template, TemplateProcess};
 use self::vcpu::VcpuThreads;
 use self::x86 as arch;
 use super::{GuestConfig, Launcher, Role};
-use crate::backend::Templates;
+use crate::backend::TemplateConfig;
 use crate::descriptors::duplicate;
 use crate::devices::DeviceConfig;
 use crate::error::{Context, Error};
@@ -58,7 +58,7 @@ impl Launcher for Kvm {
         guest: &GuestConfig,
         devices: &DeviceConfig,
         jail: bool,
-        templates: &Templates,
+        templates: &TemplateConfig,
     ) -> Result<Option<(Monitor, Template)>, Error> {
         if guest.memory_mib > MAX_TEMPLATE_MEMORY_MIB {
             debug!("the guest has too much memory for a template");
@@ -66,7 +66,7 @@ impl Launcher for Kvm {
         }
         let template = Template::new(&templates.dir, guest, !devices.relay_files);
         let template = template.context("compute the template's name")?;
-        let Some(files) = template.open_or_create(guest, jail, templates.patience)? else {
+        let Some(files) = template.open_or_create(guest, jail, templates.ready_timeout)? else {
             return Ok(None);
         };
 
@@ -75,8 +75,8 @@ impl Launcher for Kvm {
             devices: duplicate(devices).context("copy a descriptor")?,
             template: Some(files),
         };
-        let monitor =
-            Monitor::start(vec![Role::Kvm(process)], jail).inspect_err(|_| template.give_up())?;
+        let monitor = Monitor::start(vec![Role::Kvm(process)], jail)
+            .inspect_err(|_| template.invalidate())?;
         Ok(Some((monitor, template)))
     }
 }

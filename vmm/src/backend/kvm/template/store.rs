@@ -105,7 +105,7 @@ impl Template {
     }
 
     /// Deletes the template, and makes the starts in the next hour boot without one.
-    pub fn give_up(&self) {
+    pub fn invalidate(&self) {
         match self.lock(Duration::from_secs(1)) {
             Ok(Some(_lock)) => self.mark_failed(),
             // `lock` has logged the reason.

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::backend::{Backend, Templates};
+use crate::backend::{Backend, TemplateConfig};
 use crate::error::Error;
 use crate::file_server::FileServerConfig;
 
@@ -16,7 +16,7 @@ pub const MAX_MEMORY_BYTES: u64 = 512 << 30;
 
 /// Everything that [`launch`](crate::launch) needs.
 #[derive(Debug)]
-pub struct Spec {
+pub struct MachineConfig {
     /// What runs the guest's CPUs.
     pub backend: Backend,
     /// An uncompressed ELF kernel with a PVH entry point.
@@ -41,13 +41,13 @@ pub struct Spec {
     /// Whether to jail the child processes. If the jail is unavailable, the launch fails.
     pub jail: bool,
     /// If set, a back end that supports templates starts the guest from one.
-    pub templates: Option<Templates>,
+    pub templates: Option<TemplateConfig>,
 }
 
-impl Spec {
+impl MachineConfig {
     /// Returns a copy without templates, for a cold boot if the guest from a template never becomes
     /// ready.
-    pub fn for_a_boot(&self) -> io::Result<Self> {
+    pub fn without_templates(&self) -> io::Result<Self> {
         Ok(Self {
             kernel: self.kernel.clone(),
             initramfs: self.initramfs.clone(),
