@@ -14,8 +14,8 @@ use arbitrary::{Result, Unstructured};
 pub use belljar_images::fuzz::layers;
 pub use belljar_proxy::fuzz::push;
 pub use belljar_sandbox::fuzz::dockerfile;
-pub use belljar_supervisor::fuzz::agent;
 pub use belljar_share::fuzz::{fuse, git_files};
+pub use belljar_supervisor::fuzz::agent;
 pub use belljar_vmm::fuzz::{block, mmio, vsock};
 
 pub use crate::importers::importers;

@@ -15,7 +15,6 @@ use belljar_supervisor::{Dirs, Error, Result, Staging, real_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-
 const DEADLINE: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 

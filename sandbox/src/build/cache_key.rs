@@ -41,4 +41,3 @@ pub(super) fn rules(policy: &Policy) -> String {
     ])
     .to_string()
 }
-

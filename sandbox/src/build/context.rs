@@ -10,9 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_images::{FileInfo, FileKind, Files};
-use belljar_supervisor::real_path;
 use belljar_policy::paths::{Disposition, PathRules};
 use belljar_policy::{Document, Policy};
+use belljar_supervisor::real_path;
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
@@ -28,7 +28,13 @@ pub(super) struct BuildContext {
 }
 
 impl BuildContext {
-    pub fn open(given: &Path, ignore: Ignore, dirs: &Dirs, workspace: &Path, policy: &Policy) -> Result<Self> {
+    pub fn open(
+        given: &Path,
+        ignore: Ignore,
+        dirs: &Dirs,
+        workspace: &Path,
+        policy: &Policy,
+    ) -> Result<Self> {
         let path = given.canonicalize().map_err(Error::file("open", given))?;
         let workspace = real_path(workspace);
         let absolute = std::path::absolute(given).map_err(Error::file("open", given))?;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use belljar_images::{Image, Store, Tag, local_path};
-use belljar_supervisor::real_path;
 use belljar_policy::{HostName, NetworkRules, Verdict};
+use belljar_supervisor::real_path;
 
 use super::context::BuildContext;
 use super::dockerfile::{Action, Dockerfile, Expander, MOST_BYTES, Mistake, Section};
@@ -275,7 +275,10 @@ impl Build {
     /// A new stage that starts from `origin`.
     async fn open(&self, origin: &Origin) -> Result<SharedStage> {
         let (store, built) = (self.runner.store.clone(), self.built.get(origin).cloned());
-        let (origin, rules) = (origin.clone(), NetworkRules::new(&self.runner.planner.policy));
+        let (origin, rules) = (
+            origin.clone(),
+            NetworkRules::new(&self.runner.planner.policy),
+        );
         SharedStage::open(&self.runner.reporter, move |reporter| {
             match (built, origin) {
                 (Some(built), _) => Ok(built.now(|stage| stage.fork())?),

@@ -8,13 +8,13 @@ use belljar_images::{Claim, Files, Progress, Settings, Stage};
 use serde_json::json;
 
 use super::abridged;
+use super::cache_key::logins;
 use super::copy::{Placement, Selection};
 use super::dockerfile::{Action, Argument, Instruction, Lookup, Program, Transfer};
 use super::ignore::cleaned;
 use super::image::Build;
 use super::overlay;
 use super::stage::{SharedStage, blocking};
-use super::cache_key::logins;
 use super::step::Step;
 use crate::{Command, Error, Event, Result};
 
@@ -250,7 +250,11 @@ impl Assembly {
     async fn begin(&self, build: &Build, text: &str, description: String) -> Result<Option<Claim>> {
         let claim = self
             .stage
-            .begin(description, Some(&build.runner.planner.policy), !build.request.no_cache)
+            .begin(
+                description,
+                Some(&build.runner.planner.policy),
+                !build.request.no_cache,
+            )
             .await?;
         build.runner.reporter.event(&Event::BuildInstruction {
             instruction: abridged(text),

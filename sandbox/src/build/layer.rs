@@ -16,8 +16,6 @@ use crate::plan::StepPlanner;
 use crate::recipe::{Archive, Recipe};
 use crate::{Command, Dirs, Error, Result, config, printable};
 
-
-
 const SETUP: &str = "setup";
 
 /// Commands that run once, in a sandbox of their own, and whose changes are then cached.
@@ -94,11 +92,7 @@ impl Layer {
         Ok([archives.to_string(), commands.to_string()])
     }
 
-    async fn add_to(
-        &self,
-        stage: &SharedStage,
-        runner: &StepRunner,
-    ) -> Result<()> {
+    async fn add_to(&self, stage: &SharedStage, runner: &StepRunner) -> Result<()> {
         let [for_archives, for_commands] = self.descriptions()?;
         if !self.archives.is_empty()
             && let Some(claim) = stage.begin(for_archives, None, true).await?
@@ -163,7 +157,11 @@ impl Layer {
 }
 
 /// Returns `base` with `layers` on top, from the bottom up. Those that are not cached are built.
-pub(crate) async fn with_layers(runner: &StepRunner, base: Image, layers: &[Layer]) -> Result<Image> {
+pub(crate) async fn with_layers(
+    runner: &StepRunner,
+    base: Image,
+    layers: &[Layer],
+) -> Result<Image> {
     let store = runner.store.clone();
     if layers.is_empty() {
         return Ok(base);
@@ -186,7 +184,8 @@ pub(crate) async fn with_layers(runner: &StepRunner, base: Image, layers: &[Laye
     }
 
     let theirs = store.clone();
-    let stage = SharedStage::open(&runner.reporter, move |_| Ok(theirs.stage(Some(&base))?)).await?;
+    let stage =
+        SharedStage::open(&runner.reporter, move |_| Ok(theirs.stage(Some(&base))?)).await?;
     for layer in layers {
         let added = layer.add_to(&stage, runner).await;
         added.map_err(|source| super::Error::Layer {

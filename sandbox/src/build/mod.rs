@@ -16,11 +16,11 @@ mod step;
 
 use std::path::PathBuf;
 
+pub(crate) use self::boot::{fetch_kernel, probe_backend};
 pub use self::dockerfile::Mistake;
 #[cfg(feature = "fuzz")]
 pub(crate) use self::dockerfile::fuzz;
 pub use self::image::ImageBuild;
-pub(crate) use self::boot::{fetch_kernel, probe_backend};
 pub(crate) use self::image::build_image;
 pub(crate) use self::layer::{Layer, with_layers};
 pub(crate) use self::stage::blocking;

@@ -63,7 +63,10 @@ impl<'a> Transcript<'a> {
 
     /// The last lines that were not shown, each after a line break.
     pub fn unseen(&self) -> String {
-        self.last().iter().flat_map(|line| ["\n  | ", line]).collect()
+        self.last()
+            .iter()
+            .flat_map(|line| ["\n  | ", line])
+            .collect()
     }
 
     fn last(&self) -> MutexGuard<'_, VecDeque<String>> {

@@ -53,7 +53,12 @@ impl StepRunner {
     }
 
     /// Adds what `step` changes to `stage` and to the cache. If the step fails, neither changes.
-    pub(super) async fn run(&self, stage: &SharedStage, mut claim: Claim, step: Step) -> Result<()> {
+    pub(super) async fn run(
+        &self,
+        stage: &SharedStage,
+        mut claim: Claim,
+        step: Step,
+    ) -> Result<()> {
         let image = stage
             .with(|stage, reporter| Ok(stage.bootable(reporter)?))
             .await?;

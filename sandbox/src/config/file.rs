@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{self, Path};
 
-use belljar_supervisor::real_path;
 use belljar_policy::import::{self, Context, Import};
 use belljar_policy::{Document, MAX_FILE_BYTES};
+use belljar_supervisor::real_path;
 
 use super::Error;
 use crate::Dirs;

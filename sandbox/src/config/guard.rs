@@ -7,11 +7,10 @@
 use std::collections::BTreeSet;
 use std::path::{self, Path, PathBuf};
 
-use belljar_supervisor::real_path;
 use belljar_policy::import::exact_pattern;
 use belljar_policy::paths::{Disposition, FileRule};
 use belljar_policy::{Layer, Origin, Policy, SecretSource};
-
+use belljar_supervisor::real_path;
 
 /// As many as Linux follows in one path.
 const MAX_LINKS: usize = 40;
@@ -22,9 +21,12 @@ pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Laye
         file: Some(path.to_string_lossy().into_owned()),
         ..layer.into()
     };
-    policy
-        .files
-        .extend(rules(&real_path(workspace), path, Disposition::Hold, &origin));
+    policy.files.extend(rules(
+        &real_path(workspace),
+        path,
+        Disposition::Hold,
+        &origin,
+    ));
 }
 
 /// Holds a local image that a file names, and hides each secret's file.

@@ -10,16 +10,16 @@ mod trust;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use belljar_supervisor::real_path;
 use belljar_policy::import::{Import, Outcome};
 use belljar_policy::{Document, Layer, Layers, Notice, NoticeKind, Origin, Policy, presets};
+use belljar_supervisor::real_path;
 
 pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};
 pub(crate) use self::packages::guest_files;
-pub use self::store::{save_allow, save_preset};
 pub(crate) use self::store::{recipe_files, recipes_dir};
+pub use self::store::{save_allow, save_preset};
 pub use self::trust::Project;
 use crate::{Details, Diagnostic, Dirs};
 
@@ -44,9 +44,7 @@ pub enum Error {
     #[error(transparent)]
     Policy(#[from] belljar_policy::Error),
     /// The project's file leads to one of the user's own, whose text must not be quoted.
-    #[error(
-        "{0:?} is a link out of the workspace, to something that is not a valid policy"
-    )]
+    #[error("{0:?} is a link out of the workspace, to something that is not a valid policy")]
     LinkedOut(PathBuf),
     /// A preset's name is malformed.
     #[error(transparent)]

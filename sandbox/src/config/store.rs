@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use belljar_supervisor::real_path;
 use belljar_policy::{Document, Layers, Policy, Rule, presets};
+use belljar_supervisor::real_path;
 
 use super::{Error, file};
 use crate::Dirs;

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use belljar_supervisor::real_path;
 use belljar_policy::{Document, Layers, Notice, NoticeKind};
+use belljar_supervisor::real_path;
 use sha2::{Digest, Sha256};
 
 use super::store::{per_workspace, replace};

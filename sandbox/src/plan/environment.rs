@@ -11,8 +11,6 @@ use belljar_supervisor::text::OsText;
 
 use crate::host_info::HostInfo;
 
-
-
 const INHERITED: [&str; 20] = [
     "TERM",
     "COLORTERM",

@@ -56,7 +56,11 @@ impl Plan {
     pub fn path_rules(&self) -> Result<PathRules> {
         let review = self.spec.shares.as_ref().is_some_and(|it| it.review);
         let rules = &self.spec.policy.files;
-        Ok(belljar_share::workspace_rules(&self.spec.workspace, rules, review)?)
+        Ok(belljar_share::workspace_rules(
+            &self.spec.workspace,
+            rules,
+            review,
+        )?)
     }
 
     /// Whether the guest is emulated although the user did not ask for that.
@@ -98,7 +102,10 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     blockers.extend(machine::check_backend(&machine, &policy, host).err());
 
     let shares = plan_shares(&request, recipe.as_ref());
-    let volume_errors = shares.volumes.iter().map(|it| host.dirs.shareable(&it.source));
+    let volume_errors = shares
+        .volumes
+        .iter()
+        .map(|it| host.dirs.shareable(&it.source));
     blockers.extend(volume_errors.filter_map(Result::err));
     let reach = secrets::GuestReach::new(&workspace, &policy, &shares.volumes);
     let login_files = recipe.iter().flat_map(AppliedRecipe::existing_login_files);

@@ -161,14 +161,42 @@ fn errors_and_blockers() {
     let unchanged: Change = |_| {};
     let rows: [(&str, Change, &str); 9] = [
         ("", unchanged, "ok"),
-        ("resources.memory = '16M'", unchanged, "error resource_too_small"),
-        ("resources.disk = '1M'", unchanged, "error resource_too_small"),
+        (
+            "resources.memory = '16M'",
+            unchanged,
+            "error resource_too_small",
+        ),
+        (
+            "resources.disk = '1M'",
+            unchanged,
+            "error resource_too_small",
+        ),
         (&absolute, unchanged, "error file_pattern_invalid"),
-        ("network.presets = ['none']", unchanged, "error policy_preset_not_found"),
-        (&secret_in_project, unchanged, "blocked secret_source_shared"),
-        ("", |it| it.workspace.set_file_name("home"), "blocked directory_not_shareable"),
-        ("", |it| it.volumes.push(volume("../home")), "blocked directory_not_shareable"),
-        ("", |it| it.machine.vmm = Vmm::Only(Backend::Kvm), "blocked kvm_unusable"),
+        (
+            "network.presets = ['none']",
+            unchanged,
+            "error policy_preset_not_found",
+        ),
+        (
+            &secret_in_project,
+            unchanged,
+            "blocked secret_source_shared",
+        ),
+        (
+            "",
+            |it| it.workspace.set_file_name("home"),
+            "blocked directory_not_shareable",
+        ),
+        (
+            "",
+            |it| it.volumes.push(volume("../home")),
+            "blocked directory_not_shareable",
+        ),
+        (
+            "",
+            |it| it.machine.vmm = Vmm::Only(Backend::Kvm),
+            "blocked kvm_unusable",
+        ),
     ];
     for (row, (flags, change, expected)) in rows.into_iter().enumerate() {
         let mut request = fixture.request(flags);
@@ -187,7 +215,11 @@ fn system_policy_forbids_options() {
         ("host-ports", |it| it.network.host_ports.push(80), REFUSED),
         (
             "add-host",
-            |it| it.network.add_hosts.push("a.test:127.0.0.1".parse().unwrap()),
+            |it| {
+                it.network
+                    .add_hosts
+                    .push("a.test:127.0.0.1".parse().unwrap())
+            },
             REFUSED,
         ),
         (
@@ -231,7 +263,11 @@ fn network_rules_from_every_source() {
         let allowed = is_allowed(&plan.spec.policy, host, port);
         assert_eq!(allowed, expected, "{host}:{port}");
     }
-    assert!(plan.notices.iter().any(|it| it.kind == NoticeKind::Untrusted));
+    assert!(
+        plan.notices
+            .iter()
+            .any(|it| it.kind == NoticeKind::Untrusted)
+    );
 }
 
 #[test]
@@ -253,7 +289,11 @@ fn file_rules_from_every_source() {
         ("belljar.toml", Disposition::Hold),
         ("notes", Disposition::Share),
     ] {
-        assert_eq!(rules.decide(Path::new(path), false).disposition, expected, "{path}");
+        assert_eq!(
+            rules.decide(Path::new(path), false).disposition,
+            expected,
+            "{path}"
+        );
     }
 }
 
@@ -275,7 +315,11 @@ fn guest_environment() {
         ("PRIVATE", None),
         ("TOKEN", None),
     ] {
-        assert_eq!(guest_variable(&spec, name), expected.map(OsString::from), "{name}");
+        assert_eq!(
+            guest_variable(&spec, name),
+            expected.map(OsString::from),
+            "{name}"
+        );
     }
     assert_eq!(spec.guest.workdir, fixture.workspace.join("src"));
     assert_eq!(spec.proxy_env.0["TOKEN"], SECRET);
@@ -295,20 +339,30 @@ fn secret_commands_ignore_the_workspace() {
 #[test]
 fn recipe_with_and_without_login() {
     let fixture = Fixture::new();
-    assert_eq!(fixture.verdict(fixture.request_for_claude()), "blocked no_login");
+    assert_eq!(
+        fixture.verdict(fixture.request_for_claude()),
+        "blocked no_login"
+    );
 
     let fixture = fixture.with_env("ANTHROPIC_API_KEY", SECRET);
     let mut request = fixture.request_for_claude();
-    request.env.push(variable("CLAUDE_CODE_OAUTH_TOKEN", "another key"));
+    request
+        .env
+        .push(variable("CLAUDE_CODE_OAUTH_TOKEN", "another key"));
     let plan = fixture.plan(request);
     let spec = &plan.spec;
     assert!(plan.blockers.is_empty());
-    assert_eq!(spec.guest.command[0], OsText::from(&"/usr/local/bin/claude"));
+    assert_eq!(
+        spec.guest.command[0],
+        OsText::from(&"/usr/local/bin/claude")
+    );
     assert!(spec.policy.secrets.contains_key("ANTHROPIC_API_KEY"));
     assert_eq!(guest_variable(spec, "CLAUDE_CODE_OAUTH_TOKEN"), None);
     assert_eq!(spec.shares.as_ref().unwrap().state_volumes.len(), 3);
     let mut templates = spec.guest.templates.iter();
-    let guide = templates.find(|it| it.path == "~/.claude/CLAUDE.md").unwrap();
+    let guide = templates
+        .find(|it| it.path == "~/.claude/CLAUDE.md")
+        .unwrap();
     assert_eq!(guide.values, [LateValue::SandboxName]);
     assert!(matches!(
         plan.events[..],
@@ -333,7 +387,9 @@ fn kept_sandbox_gets_the_same_spec_again() {
     assert!(!request.to_string().contains(SECRET));
 
     let stored: StoredRequest = serde_json::from_value(request.clone()).unwrap();
-    let second = fixture.plan(stored.into_request("box".parse().unwrap())).spec;
+    let second = fixture
+        .plan(stored.into_request("box".parse().unwrap()))
+        .spec;
     first.storage = Storage::Existing("box".parse().unwrap());
     assert_eq!(format!("{first:#?}"), format!("{second:#?}"));
 }
@@ -344,7 +400,10 @@ fn build_step_has_nothing_of_the_host() {
     let mut request = fixture.request("network.allow = ['a.test']");
     request.env.push(variable("A", "b"));
     request.machine.no_template = true;
-    request.network.add_hosts.push("a.test:127.0.0.1".parse().unwrap());
+    request
+        .network
+        .add_hosts
+        .push("a.test:127.0.0.1".parse().unwrap());
     request.network.host_ports.push(80);
     request.network.ssh_hosts.push("git.test".parse().unwrap());
     let plan = fixture.plan(request);

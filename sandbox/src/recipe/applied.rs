@@ -64,7 +64,10 @@ impl AppliedRecipe {
 
     /// Returns the command that starts the coding agent.
     pub fn default_command(&self) -> Vec<OsText> {
-        self.recipe.words().map(|word| OsText::from(&word)).collect()
+        self.recipe
+            .words()
+            .map(|word| OsText::from(&word))
+            .collect()
     }
 
     /// Removes each variable that is one of the recipe's keys from `env`, and returns an event for it.

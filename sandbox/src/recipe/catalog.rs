@@ -40,7 +40,8 @@ pub(super) fn find(dirs: &Dirs, name: &str) -> Result<Definition> {
 }
 
 fn unknown(dirs: &Dirs, name: &str) -> Error {
-    let users = config::recipe_files(dirs).filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned()));
+    let users =
+        config::recipe_files(dirs).filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned()));
     let known: BTreeSet<String> = users
         .filter(|name| presets::check_name(name).is_ok())
         .chain(BUILT_IN.map(|(name, _)| name.to_owned()))

@@ -17,8 +17,6 @@ use crate::event::Event;
 use crate::host_info::HostInfo;
 use crate::printable;
 
-
-
 const GUIDE: &str = include_str!("guide.md");
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -147,9 +145,9 @@ impl Blanks<'_> {
         Some(match name {
             "workspace" => path(self.workspace),
             "workdir" => path(self.workdir),
-            "name" | "placeholder" | "placeholder_end" => {
-                self.late_value(name).map_or_else(String::new, |value| value.marker())
-            }
+            "name" | "placeholder" | "placeholder_end" => self
+                .late_value(name)
+                .map_or_else(String::new, |value| value.marker()),
             _ => {
                 let (pointer, json) = (name.strip_prefix("login:")?, self.login.as_ref());
                 let text = json.and_then(|json| login::text_at(json, pointer));

@@ -13,8 +13,8 @@ use belljar_supervisor::text::os_path;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::definition::{Definition, Package};
 use super::Error;
+use super::definition::{Definition, Package};
 use crate::event::{Reporter, with_host_packages};
 use crate::host_tools::HostTools;
 use crate::{Dirs, Result};

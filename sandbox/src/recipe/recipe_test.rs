@@ -9,8 +9,8 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::*;
 use super::home::Home;
+use super::*;
 use crate::host_info::HostInfo;
 
 struct User {

@@ -215,7 +215,9 @@ impl Builder {
         let events = run_events(&self.reporter);
         let host = self.host()?;
         let (spec, boot) = self.prepare(host, &log).await?;
-        Ok(Sandbox(belljar_supervisor::start(spec, boot, events, log).await?))
+        Ok(Sandbox(
+            belljar_supervisor::start(spec, boot, events, log).await?,
+        ))
     }
 
     /// Starts the sandbox and its main command under a supervisor of their own, and keeps it.

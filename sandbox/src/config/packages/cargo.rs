@@ -8,8 +8,8 @@ use belljar_policy::packages::IndexKind;
 use serde::Deserialize;
 
 use super::Found;
-use crate::host_tools::{Answer, HostTools};
 use crate::config::file;
+use crate::host_tools::{Answer, HostTools};
 
 /// cargo looks in every directory above a project, so this serves whichever user and `CARGO_HOME`.
 const GUEST_FILE: &str = "/.cargo/config.toml";
