@@ -63,7 +63,7 @@ fn must_run_inline(request: &Request) -> bool {
         request,
         Request::Signal(..)
             | Request::Resize(..)
-            | Request::Clock(_)
+            | Request::SetClock(_)
             | Request::Quiesce { .. }
             | Request::PowerOff
     )
@@ -95,9 +95,9 @@ fn request_name(request: &Request) -> &'static str {
         Request::Wait(_) => "wait",
         Request::Signal(..) => "signal",
         Request::Resize(..) => "resize",
-        Request::Clock(_) => "clock",
-        Request::Touch(_) => "touch",
-        Request::ForgetNames => "forget_names",
+        Request::SetClock(_) => "clock",
+        Request::NotifyChanged(_) => "touch",
+        Request::InvalidateCache => "forget_names",
         Request::Connect { .. } => "connect",
         Request::Listen(..) => "listen",
         Request::CopyIn { .. } => "copy_in",

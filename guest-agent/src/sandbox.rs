@@ -109,14 +109,14 @@ impl Sandbox {
             Request::Wait(process) => return self.processes.wait(process).map(Outcome::Exited),
             Request::Signal(process, signal) => self.processes.signal(process, signal)?,
             Request::Resize(process, size) => self.processes.resize(process, size)?,
-            Request::Clock(now) => {
+            Request::SetClock(now) => {
                 if now > SystemTime::now() + MAX_CLOCK_LAG {
                     set_clock(now)?;
                     debug!("moved the clock forward");
                 }
             }
-            Request::Touch(paths) => share_cache::refresh_and_notify(&paths),
-            Request::ForgetNames => share_cache::invalidate_all(&self.shares_root)?,
+            Request::NotifyChanged(paths) => share_cache::refresh_and_notify(&paths),
+            Request::InvalidateCache => share_cache::invalidate_all(&self.shares_root)?,
             Request::Connect { port, stream } => net::ports::connect(port, stream)?,
             Request::Listen(id, address) => net::ports::listen(id, &address)?,
             Request::CopyIn {

@@ -17,7 +17,7 @@ use crate::cache::Cache;
 use crate::digest::Digest;
 use crate::error::IoContext;
 use crate::host::HostCommand;
-use crate::{Error, Result, Silent, packages};
+use crate::{Error, NoProgress, Result, packages};
 
 const BLOCK_SIZE: usize = 4096;
 const MIN_DISK_BYTES: u64 = 16 << 20;
@@ -50,7 +50,7 @@ pub(crate) fn create(cache: &Cache, path: &Path, bytes: u64) -> Result<()> {
         "disks/{bytes}-{}",
         Digest::of(MKE2FS_OPTIONS.concat()).short()
     );
-    let entry = cache.get_or_create(&key, &Silent, |work, entry| {
+    let entry = cache.get_or_create(&key, &NoProgress, |work, entry| {
         packages::require(packages::DISK)?;
         let disk = work.path("disk");
         let file = File::create_new(&disk).context("create", &disk)?;

@@ -44,9 +44,9 @@ pub use host::packages;
 pub use image::{Image, ImageConfig, Listing};
 pub use kernel::{Kernel, KernelChoice, Modules};
 pub use layer_writer::LayerWriter;
-pub use progress::{Progress, Silent};
+pub use progress::{NoProgress, Progress};
 pub use reference::{BASE, local_path};
-pub use stage::{Claim, Settings, Stage};
+pub use stage::{Settings, Stage, StepLock};
 pub use store::{Store, Tag};
 
 #[cfg(feature = "fuzz")]

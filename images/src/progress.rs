@@ -13,9 +13,9 @@ pub trait Progress: Send + Sync {
 }
 
 /// Discards all progress reports.
-pub struct Silent;
+pub struct NoProgress;
 
-impl Progress for Silent {
+impl Progress for NoProgress {
     fn begin(&self, _: &str, _: Option<u64>) {}
     fn advance(&self, _: u64) {}
     fn end(&self) {}

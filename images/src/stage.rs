@@ -28,7 +28,7 @@ use crate::oci::manifest::{self, Blob, Layout};
 use crate::oci::{Configuration, PendingImage};
 use crate::progress::ProgressStep;
 use crate::rootfs::RootfsBuilder;
-use crate::{Error, Files, Image, ImageConfig, Progress, Result, Silent, limits};
+use crate::{Error, Files, Image, ImageConfig, NoProgress, Progress, Result, limits};
 
 /// The directory in the cache that holds the steps' layers.
 pub(crate) const STEPS_DIR: &str = "steps";
@@ -87,7 +87,7 @@ pub struct Stage {
 }
 
 /// An exclusive lock on building one step's layer. Dropping it leaves the cache unchanged.
-pub struct Claim {
+pub struct StepLock {
     work: WorkDir,
     /// The cache entry that every build may use.
     general_entry: PathBuf,
@@ -97,10 +97,10 @@ pub struct Claim {
     is_narrow: bool,
 }
 
-impl Claim {
+impl StepLock {
     /// Caches the layer only for builds with the same policy rules, because other rules might have
     /// produced a different layer.
-    pub fn narrow(&mut self) {
+    pub fn mark_rule_dependent(&mut self) {
         self.is_narrow = true;
     }
 
@@ -127,7 +127,7 @@ impl Stage {
             layers_in_history: 0,
             rootfs: None,
             is_narrow: false,
-            work: cache.lock_work_dir(&key, &Silent)?,
+            work: cache.lock_work_dir(&key, &NoProgress)?,
         };
         if let Some(base) = base {
             stage.start_from(Layout(base.layout()))?;
@@ -170,7 +170,7 @@ impl Stage {
     /// Returns a new stage that starts with this stage's layers, settings and history.
     pub fn fork(&self) -> Result<Self> {
         let mut fork = Self::new(&self.cache, None)?;
-        let pending = self.pending_image(&Silent)?;
+        let pending = self.pending_image(&NoProgress)?;
         for (layer, diff_id) in self.layers.iter().zip(&self.diff_ids) {
             fork.add_layer(
                 &pending.blob_path(&layer.digest),
@@ -191,7 +191,7 @@ impl Stage {
     }
 
     /// Returns whether any step's layer is valid only for the policy rules that it was built under.
-    pub fn is_narrow(&self) -> bool {
+    pub fn depends_on_rules(&self) -> bool {
         self.is_narrow
     }
 
@@ -199,14 +199,14 @@ impl Stage {
     /// Otherwise returns a claim, with which the caller builds the layer.
     ///
     /// `description` must include every input of the step except the layers below it. `rules` matters
-    /// only for a step that was [narrowed](Claim::narrow). Waits while another process builds the step.
+    /// only for a step that was [narrowed](StepLock::mark_rule_dependent). Waits while another process builds the step.
     pub fn begin(
         &mut self,
         description: &str,
         rules: &str,
         reuse: bool,
         progress: &dyn Progress,
-    ) -> Result<Option<Claim>> {
+    ) -> Result<Option<StepLock>> {
         // Only the key is logged, because the description holds a command and its environment.
         let key = Digest::of(format!(
             "{FORMAT_VERSION} {} {description}",
@@ -235,7 +235,7 @@ impl Stage {
         }
 
         debug!(key = key.short(), reuse, "step cache miss");
-        Ok(Some(Claim {
+        Ok(Some(StepLock {
             work,
             general_entry,
             narrow_entry,
@@ -244,8 +244,8 @@ impl Stage {
         }))
     }
 
-    /// Adds the layer that was written to [`Claim::file`], and caches it if it is a valid layer.
-    pub fn commit(&mut self, claim: Claim, progress: &dyn Progress) -> Result<()> {
+    /// Adds the layer that was written to [`StepLock::file`], and caches it if it is a valid layer.
+    pub fn commit(&mut self, claim: StepLock, progress: &dyn Progress) -> Result<()> {
         self.is_narrow |= claim.is_narrow;
         let tar = claim.work.path(NEW_LAYER_FILE);
         let layer = hash_file(&tar)?;
@@ -286,7 +286,7 @@ impl Stage {
     }
 
     /// Returns the current image, which can be booted until the stage next changes.
-    pub fn bootable(&mut self, progress: &dyn Progress) -> Result<Image> {
+    pub fn bootable_image(&mut self, progress: &dyn Progress) -> Result<Image> {
         self.update_rootfs(progress)?.finish()?;
         let settings = self.settings.clone();
         Ok(Image {
@@ -373,7 +373,7 @@ impl Stage {
     /// another process removes it from the cache.
     fn add_layer(&mut self, path: &Path, layer: Blob, diff_id: String) -> Result<()> {
         limits::MAX_LAYERS.check(self.layers.len() + 1)?;
-        let link = self.pending_image(&Silent)?.blob_path(&layer.digest);
+        let link = self.pending_image(&NoProgress)?.blob_path(&layer.digest);
         if !link.exists() {
             fs::hard_link(path, &link).context("link to", path)?;
         }
@@ -396,7 +396,7 @@ impl Stage {
         let progress = if applied == 0 && bytes > 0 {
             progress
         } else {
-            &Silent
+            &NoProgress
         };
         let step = ProgressStep::begin(progress, "Building the root filesystem", Some(bytes));
         for layer in new_layers {

@@ -39,7 +39,7 @@ pub struct SecretSpec {
 impl SecretSpec {
     /// Returns whether the secret may be sent to `host` on `port`. A pattern without a port matches
     /// every port.
-    pub fn binds(&self, host: &HostName, port: u16) -> bool {
+    pub fn is_for_host(&self, host: &HostName, port: u16) -> bool {
         self.hosts.iter().any(|pattern| pattern.matches(host, port))
     }
 
@@ -84,9 +84,9 @@ impl_keyword_enum!(SecretKind, "a kind of secret", { Token => "token", Google =>
 #[serde(deny_unknown_fields, expecting = "a table with `path` and `template`")]
 #[non_exhaustive]
 pub struct GuestFile {
-    /// Where it is put.
+    /// The file's path in the guest.
     pub path: GuestPath,
-    /// Its text, in which `{}` stands for the placeholder.
+    /// The file's content, in which `{}` stands for the placeholder.
     #[serde(default = "default_template")]
     pub template: String,
 }

@@ -234,11 +234,12 @@ impl Query {
     fn grants(&self, rules: &NetworkRules, mode: Mode) -> Grants {
         let allowed = match self.verdict(rules) {
             Verdict::Allow(allowed) => allowed,
-            Verdict::NoRule if matches!(mode, Mode::Permissive | Mode::Ask) => rules.unruled(
-                &self.host,
-                self.port,
-                self.request.as_ref().map(|(method, path)| (*method, path)),
-            ),
+            Verdict::NoRule if matches!(mode, Mode::Permissive | Mode::Ask) => rules
+                .allow_without_rule(
+                    &self.host,
+                    self.port,
+                    self.request.as_ref().map(|(method, path)| (*method, path)),
+                ),
             _ => return Grants::default(),
         };
         let pushes = |name| allowed.git.as_ref().is_none_or(|git| git.allows_push(name));

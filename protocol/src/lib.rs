@@ -46,7 +46,7 @@ pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// The guest's file that holds only the sandbox's root certificate.
 pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/belljar.crt";
 
-/// The modification time, in seconds and nanoseconds, that a [`Request::Touch`] sets.
+/// The modification time, in seconds and nanoseconds, that a [`Request::NotifyChanged`] sets.
 ///
 /// The file server recognises this time, and does not apply it to the host's file.
 pub const TOUCH_MTIME: (i64, i64) = (1, 424_242_424);

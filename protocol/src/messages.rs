@@ -53,13 +53,13 @@ pub enum Request {
     /// Resizes the process's terminal.
     Resize(Id, WindowSize),
     /// Sets the guest's clock to this time, if the clock is behind.
-    Clock(SystemTime),
+    SetClock(SystemTime),
     /// Refreshes the guest's cache for paths that changed on the host, and triggers inotify events
     /// for them.
-    Touch(Vec<OsString>),
+    NotifyChanged(Vec<OsString>),
     /// Invalidates every cached directory entry in the shares. The host sends this when it does
     /// not know which paths changed.
-    ForgetNames,
+    InvalidateCache,
     /// Connects a stream to a TCP port on the guest's loopback.
     Connect {
         /// The port.

@@ -55,7 +55,7 @@ impl Config {
             add_hosts: Vec::new(),
             ssh_hosts: Vec::new(),
             host_ports: Vec::new(),
-            seed: Self::fresh_seed(),
+            seed: Self::random_seed(),
             audit_log: audit_log.into(),
             env: env.collect(),
             resolver: Arc::new(SystemResolver),
@@ -64,7 +64,7 @@ impl Config {
     }
 
     /// Returns a random value for [`seed`](Self::seed).
-    pub fn fresh_seed() -> [u8; 32] {
+    pub fn random_seed() -> [u8; 32] {
         let seed = ring::rand::generate(&ring::rand::SystemRandom::new());
         seed.expect("getrandom(2) does not fail").expose()
     }

@@ -32,7 +32,7 @@ pub enum Error {
     },
     /// A decoy would overwrite a file that holds a placeholder.
     #[error("{0} is both a decoy and a secret's guest_file; take it out of [decoys]")]
-    DecoyClash(String),
+    DecoyConflict(String),
     /// There are too many placeholders and decoys to search for.
     #[error("there are too many secrets and decoys to scan for leaks")]
     LeakScanner(#[source] Box<dyn std::error::Error + Send + Sync>),
@@ -78,7 +78,7 @@ impl Error {
             Self::SshHost(_) => "ssh_host_invalid",
             Self::Ssh { .. } => "ssh_agent_unusable",
             Self::Secret { .. } => "secret_unavailable",
-            Self::DecoyClash(_) => "decoy_path_conflict",
+            Self::DecoyConflict(_) => "decoy_path_conflict",
             Self::LeakScanner(_) => "too_many_secrets",
             Self::AuditLog { .. } => "audit_log_unusable",
             Self::AuditRecord { .. } => "audit_record_damaged",

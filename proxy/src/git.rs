@@ -44,7 +44,7 @@ pub(crate) async fn check(
 ) -> Result<(), Rejection> {
     let path = RequestPath::parse(head.uri.path())
         .map_err(|error| Refusal::forbidden(error.to_string()))?;
-    let path = path.loosest_reading();
+    let path = path.loose_form();
     let is_push = path.ends_with("/git-receive-pack");
     let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let announces_push = query.any(|(key, value)| key == "service" && value == "git-receive-pack");

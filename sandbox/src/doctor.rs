@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use belljar_images::{BASE, KernelChoice, Silent, Store, packages};
+use belljar_images::{BASE, KernelChoice, NoProgress, Store, packages};
 use serde::Serialize;
 
 use crate::host_info::resolve_backend;
@@ -81,7 +81,7 @@ pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
             checks.extend(cache_checks(&store));
             if let (choice, true) = store.default_kernel() {
                 kernel_path = store
-                    .kernel(&choice, &Silent)
+                    .kernel(&choice, &NoProgress)
                     .ok()
                     .map(|kernel| kernel.vmlinux);
             }

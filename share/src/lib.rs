@@ -35,10 +35,10 @@ pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
 pub use jailed::syscalls::SYSCALLS;
 pub use jailed::transport::{MAX_REQUEST_BYTES, Reply, Request};
 pub use supervisor::held::{
-    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Passed, Patch,
-    Pending, Summary,
+    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Patch, Pending,
+    Summary, Transfer,
 };
-pub use supervisor::host::{Edits, Host};
+pub use supervisor::host::{Host, HostEdits};
 pub use supervisor::prepare::{prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
 

@@ -288,7 +288,7 @@ impl RunningSandbox {
 async fn sync_clock(guest: Guest) {
     loop {
         sleep(CLOCK_SYNC_PERIOD).await;
-        if let Err(error) = guest.call(Request::Clock(SystemTime::now())).await {
+        if let Err(error) = guest.call(Request::SetClock(SystemTime::now())).await {
             debug!(code = error.code(), "the guest's clock is no longer set");
             return;
         }

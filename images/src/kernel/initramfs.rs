@@ -25,7 +25,7 @@ use crate::compression::Compression;
 use crate::digest::Digest;
 use crate::error::IoContext;
 use crate::host::HostCommand;
-use crate::{Result, Silent, packages};
+use crate::{NoProgress, Result, packages};
 
 /// The modules that a guest needs to boot. The archive omits those that are built into the kernel, and
 /// adds their dependencies. This list is part of the cache key.
@@ -63,7 +63,7 @@ pub(crate) fn prepare(
     let release = kernel.modules.as_ref().map(|modules| &modules.release);
     let digest = Digest::of(format!("{agent_id:?} {release:?} {BOOT_MODULES:?}"));
     let key = format!("initramfs/{}.cpio", digest.short());
-    cache.get_or_create(&key, &Silent, |work, path| {
+    cache.get_or_create(&key, &NoProgress, |work, path| {
         fs::write(path, build_archive(kernel, agent, work)?).context("write", path)
     })
 }

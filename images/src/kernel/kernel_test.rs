@@ -4,7 +4,7 @@ use tempfile::TempDir;
 
 use super::tuned::unmet_options;
 use crate::fixtures::gzip;
-use crate::{Kernel, KernelChoice, Result, Silent, Store};
+use crate::{Kernel, KernelChoice, NoProgress, Result, Store};
 
 /// Returns a minimal ELF file with one program header and one Xen note. Note type 18 is the PVH entry.
 fn elf(note_type: u8) -> Vec<u8> {
@@ -41,8 +41,8 @@ fn bzimage(payload: &[u8]) -> Vec<u8> {
 fn load(file: &[u8]) -> Result<Vec<u8>> {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join("kernel"), file).unwrap();
-    let kernel =
-        Store::open(dir.path())?.kernel(&KernelChoice::Path(dir.path().join("kernel")), &Silent)?;
+    let kernel = Store::open(dir.path())?
+        .kernel(&KernelChoice::Path(dir.path().join("kernel")), &NoProgress)?;
     Ok(fs::read(kernel.vmlinux).unwrap())
 }
 
@@ -100,7 +100,7 @@ fn tuned_is_default_once_built() {
     fs::write(&tuned, elf(18)).unwrap();
     assert_eq!(
         store
-            .kernel(&KernelChoice::Default, &Silent)
+            .kernel(&KernelChoice::Default, &NoProgress)
             .unwrap()
             .vmlinux,
         tuned

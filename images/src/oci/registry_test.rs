@@ -16,7 +16,7 @@ use tracing::field::Field;
 use tracing::{Event, Metadata, Subscriber, span};
 
 use crate::fixtures::{Layer, TestImage, digest};
-use crate::{Silent, Store};
+use crate::{NoProgress, Store};
 
 /// Every secret in this test starts with these letters.
 const SECRET_PREFIX: &str = "made-up";
@@ -159,7 +159,7 @@ fn pull_and_check_log() {
     let cache = TempDir::new().unwrap();
     let store = Store::open(cache.path()).unwrap();
     for _ in 0..2 {
-        let pulled = store.image(&format!("{address}/app"), &Silent).unwrap();
+        let pulled = store.image(&format!("{address}/app"), &NoProgress).unwrap();
         assert_eq!(pulled.id, image.id());
     }
 

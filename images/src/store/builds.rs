@@ -9,7 +9,7 @@ use crate::cache;
 use crate::oci;
 use crate::reference::{BASE, RegistryReference};
 use crate::stage::STEPS_DIR;
-use crate::{Error, Image, Progress, Result, Silent, Stage};
+use crate::{Error, Image, NoProgress, Progress, Result, Stage};
 
 /// The start of a layered image's fingerprint. A layered image is one that belljar built for `setup`,
 /// a recipe or Docker. It is rebuilt whenever it is missing, so it may be pruned.
@@ -36,20 +36,25 @@ impl std::fmt::Display for Tag {
 impl Store {
     /// Starts building an image on top of `base`, or from an empty root filesystem.
     #[doc(hidden)]
-    pub fn stage(&self, base: Option<&Image>) -> Result<Stage> {
+    pub fn new_stage(&self, base: Option<&Image>) -> Result<Stage> {
         Stage::new(&self.cache, base)
     }
 
     /// Stores the image that `stage` has built under `tag`. The stage must not be used afterwards.
     #[doc(hidden)]
-    pub fn put(&self, stage: &mut Stage, tag: &Tag, progress: &dyn Progress) -> Result<Image> {
+    pub fn store_built(
+        &self,
+        stage: &mut Stage,
+        tag: &Tag,
+        progress: &dyn Progress,
+    ) -> Result<Image> {
         stage.finish(&tag.0, None, progress)
     }
 
-    /// Returns the image that [`put_layered`](Self::put_layered) stored under this name and key.
+    /// Returns the image that [`put_layered`](Self::store_layered) stored under this name and key.
     /// The lookup takes two small reads.
     #[doc(hidden)]
-    pub fn layered(&self, name: &str, key: &str) -> Option<Image> {
+    pub fn find_layered(&self, name: &str, key: &str) -> Option<Image> {
         let image = self
             .index()
             .get_by_name(name, Some(&format!("{LAYERED_PREFIX}{key}")));
@@ -60,9 +65,9 @@ impl Store {
         image
     }
 
-    /// Like [`put`](Self::put), for an image that is rebuilt whenever it is missing, and so may be pruned.
+    /// Like [`put`](Self::store_built), for an image that is rebuilt whenever it is missing, and so may be pruned.
     #[doc(hidden)]
-    pub fn put_layered(
+    pub fn store_layered(
         &self,
         stage: &mut Stage,
         name: &str,
@@ -74,7 +79,7 @@ impl Store {
 
     /// Removes the layered images and every cached step, and returns how many of each.
     pub fn prune(&self) -> Result<(usize, usize)> {
-        let work = self.lock_name(STEPS_DIR, &Silent)?;
+        let work = self.lock_name(STEPS_DIR, &NoProgress)?;
         let names = self.index().names_with_fingerprint_prefix(LAYERED_PREFIX)?;
         for name in &names {
             self.index().remove_name(&work, name)?;

@@ -9,7 +9,7 @@ use tar::EntryType;
 use tempfile::TempDir;
 
 use crate::fixtures::{Layer, TestImage, digest};
-use crate::{FileInfo, FileKind, Image, Kernel, LayerWriter, Silent, Store, cache};
+use crate::{FileInfo, FileKind, Image, Kernel, LayerWriter, NoProgress, Store, cache};
 
 /// Returns layers with every file type, a whiteout, an attribute and a directory of several blocks.
 fn layers() -> [Layer; 2] {
@@ -34,21 +34,24 @@ fn layers() -> [Layer; 2] {
 
 /// Builds two steps on top of `base`, one of them narrowed, and stores the result.
 fn build_on(store: &Store, base: &Image) {
-    let mut stage = store.stage(Some(base)).unwrap();
+    let mut stage = store.new_stage(Some(base)).unwrap();
     for step in ["general", "narrow"] {
-        let mut claim = stage.begin(step, "rules", true, &Silent).unwrap().unwrap();
+        let mut lock = stage
+            .begin(step, "rules", true, &NoProgress)
+            .unwrap()
+            .unwrap();
         if step == "narrow" {
-            claim.narrow();
+            lock.mark_rule_dependent();
         }
-        let mut writer = LayerWriter::new(claim.file().unwrap());
+        let mut writer = LayerWriter::new(lock.file().unwrap());
         let info = FileInfo::new(FileKind::File(1), 0o644, 1);
         writer.add(Path::new(step), &info, &b"x"[..]).unwrap();
         writer.finish().unwrap();
-        stage.commit(claim, &Silent).unwrap();
+        stage.commit(lock, &NoProgress).unwrap();
         stage.record(step);
     }
     store
-        .put_layered(&mut stage, "built", "key", &Silent)
+        .store_layered(&mut stage, "built", "key", &NoProgress)
         .unwrap();
 }
 
@@ -83,9 +86,9 @@ fn cache_format_is_stable() {
     for (tag, tar) in [("archive", image.layout().tar()), ("plain", plain)] {
         let path = dir.path().join(tag);
         fs::write(&path, tar).unwrap();
-        store.import(&path, Some(tag), &Silent).unwrap();
+        store.import(&path, Some(tag), &NoProgress).unwrap();
     }
-    build_on(&store, &store.image("archive", &Silent).unwrap());
+    build_on(&store, &store.image("archive", &NoProgress).unwrap());
 
     let kernel = Kernel {
         vmlinux: "vmlinux".into(),

@@ -22,7 +22,7 @@ use crate::index::{FinishedImage, ImageIndex};
 use crate::oci::{self, PendingImage};
 use crate::reference::{BASE, LocalReference, RegistryReference};
 use crate::{
-    Error, Image, Kernel, KernelChoice, Listing, Progress, Result, Silent, base, disk, kernel,
+    Error, Image, Kernel, KernelChoice, Listing, NoProgress, Progress, Result, base, disk, kernel,
     packages,
 };
 
@@ -83,7 +83,7 @@ impl Store {
     /// Returns the registry that [`image`](Self::image) would contact for `name`, as `HOST[:PORT]`.
     /// Returns `None` for a stored image, an id and [`BASE`].
     #[doc(hidden)]
-    pub fn registry_to_ask(&self, name: &str) -> Result<Option<String>> {
+    pub fn registry_to_contact(&self, name: &str) -> Result<Option<String>> {
         if self.find_without_parsing(name).is_some() || name.starts_with("sha256:") {
             return Ok(None);
         }
@@ -150,7 +150,7 @@ impl Store {
     /// Removes a name, and its image if that has no other name. Given an id, removes the image and
     /// all its names. A running sandbox is not affected, because it has the image's file open.
     pub fn remove(&self, reference: &str) -> Result<()> {
-        let work = self.lock_name(reference, &Silent)?;
+        let work = self.lock_name(reference, &NoProgress)?;
         if self.index().remove_name(&work, reference)? {
             return Ok(());
         }

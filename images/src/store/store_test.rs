@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::fixtures::{Files, Layer, TestImage, blob_name, describe, gzip, index};
 use crate::host::HostCommand;
 use crate::rootfs::rootfs_test::{contents, describe_tree};
-use crate::{Error, Image, ImageConfig, Progress, Silent, Store};
+use crate::{Error, Image, ImageConfig, NoProgress, Progress, Store};
 
 /// An empty store, with a temporary directory for input files.
 struct Fixture {
@@ -43,13 +43,13 @@ impl Fixture {
     }
 
     fn image(&self, reference: &str) -> Image {
-        self.store.image(reference, &Silent).unwrap()
+        self.store.image(reference, &NoProgress).unwrap()
     }
 
     fn import(&self, image: &TestImage, tag: &str) -> Image {
         let path = self.write_file("import.tar", image.layout().tar());
         self.store
-            .import(Path::new(&path), Some(tag), &Silent)
+            .import(Path::new(&path), Some(tag), &NoProgress)
             .unwrap()
             .1
     }
@@ -67,7 +67,7 @@ impl Fixture {
     /// Asserts that `reference` is refused with `expected` in the message, and that the cache stays empty.
     #[track_caller]
     fn check_refused(&self, reference: &str, expected: &str) {
-        let Err(Error::Image { source, .. }) = self.store.image(reference, &Silent) else {
+        let Err(Error::Image { source, .. }) = self.store.image(reference, &NoProgress) else {
             panic!("{reference} was accepted");
         };
         assert!(source.to_string().contains(expected), "{source}");
@@ -201,7 +201,7 @@ fn docker_archive_keeps_its_name() {
     );
     let (name, stored) = fixture
         .store
-        .import(Path::new(&path), None, &Silent)
+        .import(Path::new(&path), None, &NoProgress)
         .unwrap();
     assert_eq!((name.as_str(), &stored.id), ("app:latest", &image.id()));
     assert_eq!(contents(&stored.erofs), SAMPLE_TREE);
@@ -228,7 +228,7 @@ fn archive_cannot_replace_base() {
     assert_eq!(
         fixture
             .store
-            .import(Path::new(&path), None, &Silent)
+            .import(Path::new(&path), None, &NoProgress)
             .unwrap()
             .0,
         path
@@ -506,7 +506,11 @@ fn concurrent_first_uses_build_once() {
 fn open_deletes_abandoned_work_dirs() {
     let fixture = Fixture::new();
     let tmp = fixture.dir.path().join("cache/tmp");
-    let work = fixture.store.cache.lock_work_dir("live", &Silent).unwrap();
+    let work = fixture
+        .store
+        .cache
+        .lock_work_dir("live", &NoProgress)
+        .unwrap();
     work.write("file", "x").unwrap();
     fs::create_dir_all(tmp.join("dead/image")).unwrap();
     Store::open(tmp.parent().unwrap()).unwrap();
@@ -520,7 +524,7 @@ fn cache_path_with_a_space() {
     let work = Store::open(&dir.path().join("my cache"))
         .unwrap()
         .cache
-        .lock_work_dir("key", &Silent)
+        .lock_work_dir("key", &NoProgress)
         .unwrap();
     let elsewhere = work.build_dir().unwrap();
     fs::write(elsewhere.join("file"), "").unwrap();

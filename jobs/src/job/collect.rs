@@ -44,7 +44,7 @@ impl Patterns {
     pub fn new(document: &Document, patterns: &[At<String>]) -> Result<Self> {
         let mut builder = GitignoreBuilder::new("");
         for pattern in patterns {
-            let mistake = |error: &dyn ToString| document.mistake(pattern, error.to_string());
+            let mistake = |error: &dyn ToString| document.error_at(pattern, error.to_string());
             paths::check_pattern(&pattern.value).map_err(|error| mistake(&error))?;
             let line = match pattern.value.strip_prefix("./") {
                 Some(rest) => format!("/{rest}"),

@@ -124,7 +124,7 @@ struct Checker<'a> {
 
 impl Checker<'_> {
     fn refuse<T, U>(&self, at: &At<T>, message: impl Into<String>) -> Result<U> {
-        Err(self.document.mistake(at, message).into())
+        Err(self.document.error_at(at, message).into())
     }
 
     fn source(&self, keys: &Keys) -> Result<Source> {
@@ -263,7 +263,7 @@ pub(crate) fn check_variables(
     let check = |(name, value): (String, At<String>)| {
         if name.is_empty() || name.contains(['=', '\0']) || value.value.contains('\0') {
             let message = "a variable needs a name without `=`, and cannot hold a NUL";
-            return Err(document.mistake(&value, message));
+            return Err(document.error_at(&value, message));
         }
         Ok((name, value.value))
     };

@@ -100,13 +100,13 @@ impl Config {
                 || path.value.contains(['\0', '\n'])
             {
                 let message = "a cached path is the guest's, and starts with `/` or `~/`";
-                return Err(document.mistake(path, message).into());
+                return Err(document.error_at(path, message).into());
             }
         }
         let address = |text: At<String>| {
             let message = "write an address and a port, as in 127.0.0.1:9464";
             let address = text.value.parse();
-            address.map_err(|_| document.mistake(&text, message))
+            address.map_err(|_| document.error_at(&text, message))
         };
         let on_host = |named: &Path| host_path(dirs, path, named);
         let github = |keys| github::Settings::new(&document, keys, on_host);

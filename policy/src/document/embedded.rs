@@ -53,7 +53,7 @@ impl Document {
     }
 
     /// Creates an error that points at a value which [`parse_with`](Self::parse_with) returned.
-    pub fn mistake<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
+    pub fn error_at<T>(&self, at: &At<T>, message: impl Into<String>) -> Error {
         self.invalid(at, message)
     }
 }

@@ -38,17 +38,17 @@ pub struct Document {
     pub setup: Vec<At<String>>,
     /// Whether the guest has a Docker engine of its own.
     pub docker: Option<At<bool>>,
-    /// The guest's size and lifetime.
+    /// The guest's CPUs, memory, disk and timeout.
     pub resources: Resources,
     /// What happens to paths in the workspace, by gitignore patterns. The strictest match wins.
     pub files: Files,
-    /// What may leave. Deny wins, and no rule means no.
+    /// Outbound network rules. Deny rules override allow rules, and anything without a rule is refused.
     pub network: Network,
     /// Secrets, by the name of their variable. The guest sees only a placeholder.
     pub secrets: BTreeMap<String, At<Secret>>,
-    /// Made-up credentials that raise an alarm when they are sent anywhere.
+    /// Fake credentials that raise an alarm when they are sent anywhere.
     pub decoys: Decoys,
-    /// Limits for every sandbox. Only in the machine's file.
+    /// Limits for every sandbox. Allowed only in the system policy.
     pub ceiling: Option<At<Ceiling>>,
     #[serde(skip)]
     pub(crate) source: Option<Arc<Source>>,
@@ -91,7 +91,7 @@ pub struct Files {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[non_exhaustive]
 pub struct Network {
-    /// What happens where no rule speaks.
+    /// What to do when no rule matches.
     pub mode: Option<At<Mode>>,
     /// Named sets of rules: `claude`, `codex`, `gemini`, `github`, `actions`, `gitlab`, `packages`, or your own.
     pub presets: Vec<At<String>>,
@@ -133,7 +133,7 @@ pub struct Secret {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[non_exhaustive]
 pub struct Decoys {
-    /// Where in the guest they are planted.
+    /// The guest paths at which the fake credentials are written.
     pub files: Vec<At<GuestPath>>,
 }
 
@@ -142,9 +142,9 @@ pub struct Decoys {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[non_exhaustive]
 pub struct Ceiling {
-    /// What no sandbox on this machine may use.
+    /// The features that no sandbox on this host may use.
     pub forbid: Vec<At<Forbidden>>,
-    /// The most that any layer may allow. Unlike `network.allow`, it allows nothing by itself.
+    /// The upper limit on what any layer may allow. Unlike `network.allow`, it allows nothing by itself.
     pub allow: Option<At<Vec<At<Rule>>>>,
 }
 

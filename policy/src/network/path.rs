@@ -88,7 +88,7 @@ impl RequestPath {
 
     /// Returns the loose form, which is how the most lenient server would read the path: decoded,
     /// in lower case, and without parameters, `.` or empty segments. The root is the empty string.
-    pub fn loosest_reading(&self) -> &str {
+    pub fn loose_form(&self) -> &str {
         &self.loose
     }
 }
@@ -115,7 +115,7 @@ fn normalize_strict(path: &str) -> Result<String, &'static str> {
     Ok(normalized)
 }
 
-/// Computes the form that [`RequestPath::loosest_reading`] describes.
+/// Computes the form that [`RequestPath::loose_form`] describes.
 fn normalize_loose(path: &str) -> Result<String, &'static str> {
     let mut bytes = path.as_bytes().to_vec();
     for round in 0.. {

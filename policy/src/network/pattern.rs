@@ -257,7 +257,7 @@ impl fmt::Display for HostPattern {
 
 impl_string_serde!(HostPattern, {
     "type": "string",
-    "description": "A name, `*.name` for any depth below it, an address or a range of addresses, with an optional `:PORT`, `:FIRST-LAST` or `:*`.",
+    "description": "A name, `*.name` for its subdomains at any depth, an address or a range of addresses, with an optional `:PORT`, `:FIRST-LAST` or `:*`.",
     "examples": ["example.com", "*.example.com", "db.example.com:5432"]
 });
 

@@ -84,7 +84,7 @@ pub struct Rule {
     pub index: Option<IndexKind>,
 }
 
-/// A host, and which requests to it are meant.
+/// A host, with limits on the requests that match.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 struct RuleTable {
@@ -104,7 +104,7 @@ struct RuleTable {
     /// `false` refuses a private address even though the host is named exactly.
     #[serde(skip_serializing_if = "Option::is_none")]
     private: Option<bool>,
-    /// This is a package index of that kind: allow the downloads that its answers name.
+    /// The host is a package index of this kind. The downloads that its responses list are allowed too.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<IndexKind>,
 }

@@ -162,7 +162,7 @@ impl RuleIndex {
         port: u16,
         path: &RequestPath,
     ) -> impl Iterator<Item = &Sourced<Rule>> {
-        let path = path.loosest_reading();
+        let path = path.loose_form();
         self.port_entries(host, port)
             .flat_map(move |entry| {
                 let slashes = path.match_indices('/').map(|(offset, _)| offset);

@@ -206,7 +206,7 @@ impl NetworkRules {
 
     /// Returns whether any narrowed rule applies to `host`. If none does, every request gets the
     /// same verdict as its connection.
-    pub fn judges_requests(&self, host: &HostName) -> bool {
+    pub fn has_narrowed_rule(&self, host: &HostName) -> bool {
         self.allow.has_narrowed_rule(host)
             || self.deny.has_narrowed_rule(host)
             || self.downloads.has_narrowed_rule(host)
@@ -218,7 +218,7 @@ impl NetworkRules {
 
     /// Returns the conditions for traffic that got [`Verdict::NoRule`], and that the mode or the
     /// user then allowed. Secrets, narrowed deny rules and the ceiling still apply to that traffic.
-    pub fn unruled(
+    pub fn allow_without_rule(
         &self,
         host: &HostName,
         port: u16,
@@ -303,7 +303,7 @@ impl NetworkRules {
             .for_connection(host, port)
             .next()
             .is_some();
-        let narrowed = has_secret || self.judges_requests(host);
+        let narrowed = has_secret || self.has_narrowed_rule(host);
 
         let opens_private =
             |rule: &Rule| rule.private && matches!(rule.host.hosts, Hosts::Exact(_));

@@ -50,8 +50,8 @@ struct JsonScanner {
 impl LinkScanner {
     /// Returns whether the response body for `path` could list downloads. If so, the request should
     /// ask for the whole body, uncompressed.
-    pub fn wants(kind: IndexKind, path: &RequestPath) -> bool {
-        let path = path.loosest_reading();
+    pub fn can_list_downloads(kind: IndexKind, path: &RequestPath) -> bool {
+        let path = path.loose_form();
         match kind {
             IndexKind::Redirects => false,
             IndexKind::Npm => !path.contains("/-/"),
@@ -64,7 +64,7 @@ impl LinkScanner {
 
     /// Creates a scanner for a successful response. Returns `None` if it cannot list downloads.
     pub fn new(kind: IndexKind, path: &RequestPath, content_type: &str) -> Option<Self> {
-        if !Self::wants(kind, path) {
+        if !Self::can_list_downloads(kind, path) {
             return None;
         }
         let body = if kind == IndexKind::Pip && content_type.to_ascii_lowercase().contains("html") {

@@ -95,7 +95,7 @@ impl Policy {
     ///
     /// [`Policy::resolve`] already applies these limits. This function is for a policy that was
     /// built by hand, or that was stored with a sandbox before the system policy changed.
-    pub fn confine(&mut self, system: &Self) -> Result<(), Error> {
+    pub fn apply_system_policy(&mut self, system: &Self) -> Result<(), Error> {
         fn cap<T: Ord + Copy>(requested: &mut Option<T>, limit: Option<T>) {
             *requested = requested.iter().copied().chain(limit).min();
         }

@@ -49,7 +49,7 @@ pub struct Layers {
 impl Layers {
     /// Returns the names of the presets that the trusted layers use, so that the caller can fill in
     /// `presets` and `mirrors`.
-    pub fn presets_named(&self) -> BTreeSet<&str> {
+    pub fn preset_names(&self) -> BTreeSet<&str> {
         self.in_order()
             .filter(|&(layer, _)| self.trusts(layer))
             .flat_map(|(_, document)| &document.network.presets)

@@ -84,7 +84,7 @@ fn untrusted_project() {
     assert!(
         policy.setup.is_empty() && policy.decoys.is_empty() && policy.network.tunnel.is_empty()
     );
-    assert!(layers.presets_named().is_empty());
+    assert!(layers.preset_names().is_empty());
     assert_eq!(
         ignored,
         [
@@ -377,7 +377,7 @@ fn confine_stored_policy() {
 
     let mut policy =
         stored_policy("resources.cpus = 8\nnetwork = { allow = ['*.test'], tunnel = ['*'] }");
-    policy.confine(&system_only).unwrap();
+    policy.apply_system_policy(&system_only).unwrap();
     check(
         &policy,
         &[
@@ -393,7 +393,7 @@ fn confine_stored_policy() {
     );
     assert!(
         stored_policy("network.mode = 'ask'")
-            .confine(&system_only)
+            .apply_system_policy(&system_only)
             .is_err()
     );
 
@@ -401,6 +401,6 @@ fn confine_stored_policy() {
         .unwrap()
         .0;
     let mut again = merged.clone();
-    again.confine(&system_only).unwrap();
+    again.apply_system_policy(&system_only).unwrap();
     assert_eq!(again, merged);
 }

@@ -228,7 +228,7 @@ impl AccessControl {
             // The host has a narrowed rule, whose limits a rule for the whole host would lift.
             Some((method, path)) if self.has_rule_for(&subject.target) => {
                 // In a rule, a `*` from the guest's path would become a wildcard.
-                if path.loosest_reading().contains('*') {
+                if path.loose_form().contains('*') {
                     return None;
                 }
                 let path = path.as_str().parse().ok()?;
@@ -256,7 +256,7 @@ impl AccessControl {
     /// ambiguous.
     fn subject(&self, target: &Target, head: &request::Parts) -> Result<Subject, Refusal> {
         let mut subject = Subject::connection(target);
-        if lock(&self.rules).judges_requests(&target.host) {
+        if lock(&self.rules).has_narrowed_rule(&target.host) {
             let path = RequestPath::parse(head.uri.path());
             let path = path.map_err(|error| Refusal::forbidden(error.to_string()))?;
             subject.request = Some((head.method.to_string(), path));
@@ -279,7 +279,7 @@ impl AccessControl {
             .as_ref()
             .map(|(method, path)| (method.as_str(), path));
         Permission {
-            terms: lock(&self.rules).unruled(&target.host, target.port, request),
+            terms: lock(&self.rules).allow_without_rule(&target.host, target.port, request),
             no_rule: true,
         }
     }

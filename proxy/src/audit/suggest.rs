@@ -83,7 +83,7 @@ impl Suggestion {
             None => self.rules.connect(host, port),
         };
         let narrowed =
-            self.rules.judges_requests(host) && self.rules.connect(host, port) != Verdict::NoRule;
+            self.rules.has_narrowed_rule(host) && self.rules.connect(host, port) != Verdict::NoRule;
 
         match (verdict, record.decision, request) {
             (_, Decision::Hold, _) => return,
@@ -113,7 +113,7 @@ impl Suggestion {
             _ => return,
         }
 
-        if self.rules.unruled(host, port, None).tunnel {
+        if self.rules.allow_without_rule(host, port, None).tunnel {
             self.tunnels.insert(pattern.to_string());
         }
     }

@@ -141,7 +141,7 @@ impl SecretStore {
         }
         for decoy in &self.decoys {
             if guest.files.iter().any(|file| file.path == decoy.path) {
-                return Err(Error::DecoyClash(decoy.path.clone()));
+                return Err(Error::DecoyConflict(decoy.path.clone()));
             }
         }
         guest.files.extend(self.decoys.iter().cloned());
@@ -153,7 +153,7 @@ impl SecretStore {
         self.secrets
             .iter()
             .find_map(|secret| match &secret.placeholder {
-                Placeholder::Token(placeholder) if secret.spec.binds(host, HTTPS_PORT) => {
+                Placeholder::Token(placeholder) if secret.spec.is_for_host(host, HTTPS_PORT) => {
                     Some(placeholder.as_str())
                 }
                 _ => None,
@@ -165,7 +165,7 @@ impl SecretStore {
         let secrets: Vec<_> = self
             .secrets
             .iter()
-            .filter(|secret| secret.spec.binds(&target.host, target.port))
+            .filter(|secret| secret.spec.is_for_host(&target.host, target.port))
             .collect();
         if secrets.is_empty() {
             return None;

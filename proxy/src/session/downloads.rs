@@ -51,7 +51,7 @@ impl IndexRequest {
 
         let listing = RequestPath::parse(head.uri.path())
             .ok()
-            .filter(|path| LinkScanner::wants(kind, path));
+            .filter(|path| LinkScanner::can_list_downloads(kind, path));
         if listing.is_some() {
             head.headers.insert(
                 header::ACCEPT_ENCODING,

@@ -84,7 +84,7 @@ pub(crate) async fn build_image(
     let stored = stage.with(move |stage, reporter| {
         let by_id = || format!("build:{}", &stage.id()["sha256:".len()..][..12]).parse();
         let tag = tag.map_or_else(by_id, Ok)?;
-        let image = store.put(stage, &tag, reporter)?;
+        let image = store.store_built(stage, &tag, reporter)?;
         Ok((tag, image))
     });
     stored.await
@@ -283,13 +283,13 @@ impl Build {
             match (built, origin) {
                 (Some(built), _) => Ok(built.now(|stage| stage.fork())?),
                 (None, Origin::Image(name)) => {
-                    if let Some(registry) = store.registry_to_ask(&name)? {
+                    if let Some(registry) = store.registry_to_contact(&name)? {
                         check_registry(&rules, &registry)?;
                     }
                     let image = with_host_packages(reporter, || store.image(&name, reporter))?;
-                    Ok(store.stage(Some(&image))?)
+                    Ok(store.new_stage(Some(&image))?)
                 }
-                (None, _) => Ok(store.stage(None)?),
+                (None, _) => Ok(store.new_stage(None)?),
             }
         })
         .await

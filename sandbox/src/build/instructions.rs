@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_images::{Claim, Files, Progress, Settings, Stage};
+use belljar_images::{Files, Progress, Settings, Stage, StepLock};
 use serde_json::json;
 
 use super::abridged;
@@ -105,7 +105,7 @@ impl Assembly {
         let description = json!({
             "run": argv, "env": env, "user": user, "dir": dir, "logins": logins(&build.runner.planner.policy),
         });
-        let Some(claim) = self.begin(build, text, description.to_string()).await? else {
+        let Some(lock) = self.begin(build, text, description.to_string()).await? else {
             return Ok(());
         };
         self.stage
@@ -116,7 +116,7 @@ impl Assembly {
             policy: build.runner.planner.policy.clone(),
             activity: None,
         };
-        build.runner.run(&self.stage, claim, step).await
+        build.runner.run(&self.stage, lock, step).await
     }
 
     async fn copy(
@@ -136,16 +136,16 @@ impl Assembly {
         };
         let origin = source.now(|stage| stage.content_id());
         let description = format!("copy {patterns:?} of {origin} {placement:?}");
-        let Some(claim) = self.begin(build, text, description).await? else {
+        let Some(lock) = self.begin(build, text, description).await? else {
             return Ok(());
         };
         let copied = self.stage.with(move |stage, reporter| {
             source.now(|source| {
                 let files = source.files(reporter)?;
                 let selection = Selection::find(files, &patterns, "what --from names")?;
-                write(stage, &claim, &selection, files, &placement, reporter)
+                write(stage, &lock, &selection, files, &placement, reporter)
             })?;
-            Ok(stage.commit(claim, reporter)?)
+            Ok(stage.commit(lock, reporter)?)
         });
         copied.await
     }
@@ -164,16 +164,16 @@ impl Assembly {
         });
         let (fingerprint, selection, context) = found.await?;
         let description = format!("copy {fingerprint} {placement:?}");
-        let Some(claim) = self.begin(build, text, description).await? else {
+        let Some(lock) = self.begin(build, text, description).await? else {
             return Ok(());
         };
         let copied = self.stage.with(move |stage, reporter| {
-            if write(stage, &claim, &selection, &*context, &placement, reporter)? != fingerprint {
+            if write(stage, &lock, &selection, &*context, &placement, reporter)? != fingerprint {
                 return Err(Error::Refused(
                     "a file changed while it was being copied. Build again".into(),
                 ));
             }
-            Ok(stage.commit(claim, reporter)?)
+            Ok(stage.commit(lock, reporter)?)
         });
         copied.await
     }
@@ -206,7 +206,7 @@ impl Assembly {
         self.settings.working_dir = path.to_string_lossy().into();
         let user = self.settings.user.clone();
         let description = json!({ "directory": path, "user": user }).to_string();
-        let Some(claim) = self
+        let Some(lock) = self
             .stage
             .begin(description, None, !build.request.no_cache)
             .await?
@@ -214,8 +214,8 @@ impl Assembly {
             return Ok(());
         };
         let made = self.stage.with(move |stage, reporter| {
-            overlay::make_directory(stage.files(reporter)?, &path, &user, claim.file()?)?;
-            Ok(stage.commit(claim, reporter)?)
+            overlay::make_directory(stage.files(reporter)?, &path, &user, lock.file()?)?;
+            Ok(stage.commit(lock, reporter)?)
         });
         made.await
     }
@@ -247,8 +247,13 @@ impl Assembly {
     }
 
     /// Looks in the cache, and tells the user what comes of that.
-    async fn begin(&self, build: &Build, text: &str, description: String) -> Result<Option<Claim>> {
-        let claim = self
+    async fn begin(
+        &self,
+        build: &Build,
+        text: &str,
+        description: String,
+    ) -> Result<Option<StepLock>> {
+        let lock = self
             .stage
             .begin(
                 description,
@@ -258,9 +263,9 @@ impl Assembly {
             .await?;
         build.runner.reporter.event(&Event::BuildInstruction {
             instruction: abridged(text),
-            cached: claim.is_none(),
+            cached: lock.is_none(),
         });
-        Ok(claim)
+        Ok(lock)
     }
 
     /// All are expanded before any is set.
@@ -296,13 +301,13 @@ impl Assembly {
 
 fn write(
     stage: &mut Stage,
-    claim: &Claim,
+    lock: &StepLock,
     selection: &Selection,
     files: &dyn Files,
     placement: &Placement,
     progress: &dyn Progress,
 ) -> Result<String> {
-    selection.write(files, stage.files(progress)?, placement, claim.file()?)
+    selection.write(files, stage.files(progress)?, placement, lock.file()?)
 }
 
 fn entries(variables: &BTreeMap<String, String>) -> impl Iterator<Item = String> {

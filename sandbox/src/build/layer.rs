@@ -95,18 +95,18 @@ impl Layer {
     async fn add_to(&self, stage: &SharedStage, runner: &StepRunner) -> Result<()> {
         let [for_archives, for_commands] = self.descriptions()?;
         if !self.archives.is_empty()
-            && let Some(claim) = stage.begin(for_archives, None, true).await?
+            && let Some(lock) = stage.begin(for_archives, None, true).await?
         {
             let archives = self.archives.clone();
             let add = stage.with(move |stage, reporter| {
-                repack(&archives, claim.file()?)?;
-                Ok(stage.commit(claim, reporter)?)
+                repack(&archives, lock.file()?)?;
+                Ok(stage.commit(lock, reporter)?)
             });
             add.await?;
         }
         let settings = stage.now(|stage| json!([stage.settings.env, stage.settings.user]));
         if !self.commands.is_empty()
-            && let Some(claim) = stage
+            && let Some(lock) = stage
                 .begin(
                     format!("{settings} {for_commands}"),
                     Some(&self.policy),
@@ -115,7 +115,7 @@ impl Layer {
                 .await?
         {
             runner
-                .run(stage, claim, self.step(&runner.planner).await?)
+                .run(stage, lock, self.step(&runner.planner).await?)
                 .await?;
         }
         stage.now(|stage| stage.record(&format!("{}: {}", self.name, self.commands.join("; "))));
@@ -178,14 +178,17 @@ pub(crate) async fn with_layers(
     };
     let narrow = label(layers.iter().map(|layer| rules(&layer.policy)).collect());
     let general = label(Vec::new());
-    let stored = |(name, key): &(String, String)| store.layered(name, key);
+    let stored = |(name, key): &(String, String)| store.find_layered(name, key);
     if let Some(image) = stored(&narrow).or_else(|| stored(&general)) {
         return Ok(image);
     }
 
     let theirs = store.clone();
-    let stage =
-        SharedStage::open(&runner.reporter, move |_| Ok(theirs.stage(Some(&base))?)).await?;
+    let stage = SharedStage::open(
+        &runner.reporter,
+        move |_| Ok(theirs.new_stage(Some(&base))?),
+    )
+    .await?;
     for layer in layers {
         let added = layer.add_to(&stage, runner).await;
         added.map_err(|source| super::Error::Layer {
@@ -197,8 +200,12 @@ pub(crate) async fn with_layers(
         })?;
     }
     let put = stage.with(move |stage, reporter| {
-        let (name, key) = if stage.is_narrow() { narrow } else { general };
-        Ok(store.put_layered(stage, &name, &key, reporter)?)
+        let (name, key) = if stage.depends_on_rules() {
+            narrow
+        } else {
+            general
+        };
+        Ok(store.store_layered(stage, &name, &key, reporter)?)
     });
     put.await
 }

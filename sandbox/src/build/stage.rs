@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use belljar_images::{Claim, Stage};
+use belljar_images::{Stage, StepLock};
 use belljar_policy::Policy;
 
 use super::cache_key::rules;
@@ -46,7 +46,7 @@ impl SharedStage {
         description: String,
         policy: Option<&Policy>,
         reuse: bool,
-    ) -> Result<Option<Claim>> {
+    ) -> Result<Option<StepLock>> {
         let rules = policy.map(rules).unwrap_or_default();
         self.with(move |stage, reporter| Ok(stage.begin(&description, &rules, reuse, reporter)?))
             .await

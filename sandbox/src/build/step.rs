@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use belljar_images::{Claim, Image, Store};
+use belljar_images::{Image, StepLock, Store};
 use belljar_logging::LogFile;
 use belljar_policy::{Mode, Policy};
 use belljar_supervisor::workspace::Held;
@@ -56,23 +56,23 @@ impl StepRunner {
     pub(super) async fn run(
         &self,
         stage: &SharedStage,
-        mut claim: Claim,
+        mut lock: StepLock,
         step: Step,
     ) -> Result<()> {
         let image = stage
-            .with(|stage, reporter| Ok(stage.bootable(reporter)?))
+            .with(|stage, reporter| Ok(stage.bootable_image(reporter)?))
             .await?;
         let activity = step.activity.as_deref();
         let progress = activity.map(|label| ProgressGuard::begin(&*self.reporter, label));
-        self.run_in_sandbox(image, &mut claim, step).await?;
+        self.run_in_sandbox(image, &mut lock, step).await?;
         drop(progress);
         stage
-            .with(|stage, reporter| Ok(stage.commit(claim, reporter)?))
+            .with(|stage, reporter| Ok(stage.commit(lock, reporter)?))
             .await
     }
 
-    /// Boots `image`, runs the step's commands until one fails, and writes the layer to `claim`.
-    async fn run_in_sandbox(&self, image: Image, claim: &mut Claim, step: Step) -> Result<()> {
+    /// Boots `image`, runs the step's commands until one fails, and writes the layer to `lock`.
+    async fn run_in_sandbox(&self, image: Image, lock: &mut StepLock, step: Step) -> Result<()> {
         let spec = self.planner.plan(step.policy, step.user)?;
         let max_layer_bytes = max_layer_bytes(&image, &spec)?;
         let keeps_audit_log = spec.policy.network.mode != Mode::Enforce;
@@ -92,7 +92,7 @@ impl StepRunner {
             }
         }
         if status == ExitStatus::Code(0) {
-            sandbox.export_layer(claim.file()?, max_layer_bytes).await?;
+            sandbox.export_layer(lock.file()?, max_layer_bytes).await?;
         }
         let finished = sandbox.shutdown().await?;
         // A step has no main command, so its sandbox has an outcome only after a timeout.
@@ -109,7 +109,7 @@ impl StepRunner {
             }
             .into());
         }
-        self.note_network_use(&finished, claim);
+        self.note_network_use(&finished, lock);
         if keeps_audit_log {
             directory.keep();
             self.reporter.event(&Event::StepAuditKept(finished.name));
@@ -137,9 +137,9 @@ impl StepRunner {
     }
 
     /// Handles a step that succeeded although some of its connections did not.
-    fn note_network_use(&self, finished: &Finished, claim: &mut Claim) {
+    fn note_network_use(&self, finished: &Finished, lock: &mut StepLock) {
         if finished.egress.refused > 0 {
-            claim.narrow();
+            lock.mark_rule_dependent();
         }
         if finished.egress.failed > 0 {
             self.reporter.event(&Event::StepMayBeIncomplete);

@@ -132,13 +132,13 @@ pub fn load_alone(
 }
 
 /// Cuts `policy` down to the machine's file as that is now. Every start does this.
-pub(crate) fn confine(policy: &mut Policy, dirs: &Dirs) -> Result<(), Error> {
+pub(crate) fn apply_system_policy(policy: &mut Policy, dirs: &Dirs) -> Result<(), Error> {
     if let Some(machine) = machine(dirs)? {
         let layers = Layers {
             machine: Some(machine),
             ..Layers::default()
         };
-        policy.confine(&Policy::resolve(&layers)?.0)?;
+        policy.apply_system_policy(&Policy::resolve(&layers)?.0)?;
     }
     Ok(())
 }
@@ -192,7 +192,7 @@ fn resolve(
         layers.files.push(import.document);
     }
     let named: Vec<String> = layers
-        .presets_named()
+        .preset_names()
         .into_iter()
         .map(str::to_owned)
         .collect();

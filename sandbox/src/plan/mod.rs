@@ -169,7 +169,7 @@ fn load_policy(
             (policy, notices)
         }
     };
-    config::confine(&mut policy, &host.dirs)?;
+    config::apply_system_policy(&mut policy, &host.dirs)?;
     Ok((policy, notices))
 }
 

@@ -45,7 +45,7 @@ impl StepPlanner {
     /// Returns the spec of a step that runs as `user` under `policy`.
     pub fn plan(&self, mut policy: Policy, user: Option<String>) -> Result<Spec> {
         let host = &self.host;
-        config::confine(&mut policy, &host.dirs)?;
+        config::apply_system_policy(&mut policy, &host.dirs)?;
         let machine = machine::plan(&self.machine, &policy, host)?;
         machine::check_backend(&machine, &policy, host)?;
         let reach = secrets::GuestReach::new(&self.workspace, &policy, &[]);

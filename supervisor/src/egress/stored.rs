@@ -28,7 +28,7 @@ fn read(dir: &Path) -> Result<Network> {
 
 /// Stores the policy that a run starts with, and returns the sandbox's seed.
 pub(super) fn save_policy(dir: &Path, policy: &Policy) -> Result<[u8; 32]> {
-    let seed = read(dir).map_or_else(|_| Config::fresh_seed(), |earlier| earlier.seed);
+    let seed = read(dir).map_or_else(|_| Config::random_seed(), |earlier| earlier.seed);
     let mut policy = policy.clone();
     for (name, secret) in &mut policy.secrets {
         // A command's arguments could be secret themselves, and only the hosts matter here.

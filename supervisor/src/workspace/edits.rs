@@ -37,11 +37,13 @@ pub(super) fn forward(host: &Host, guest: Guest) -> impl Future<Output = ()> + u
             loop {
                 // A call that was lost would leave the guest's cache wrong.
                 if is_behind.swap(false, SeqCst) {
-                    let _ = guest.call_with_retry(|| Request::ForgetNames).await;
+                    let _ = guest.call_with_retry(|| Request::InvalidateCache).await;
                 }
                 let Some(some) = rest.next() else { break };
                 let _ = guest
-                    .call_with_retry(|| Request::Touch(some.iter().map(OsString::from).collect()))
+                    .call_with_retry(|| {
+                        Request::NotifyChanged(some.iter().map(OsString::from).collect())
+                    })
                     .await;
             }
         }

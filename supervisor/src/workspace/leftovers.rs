@@ -7,7 +7,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use belljar_share::Passed;
+use belljar_share::Transfer;
 use tracing::{debug, warn};
 
 use super::open_held;
@@ -22,7 +22,7 @@ pub(super) struct Leftovers {
     markers_dir: PathBuf,
     own_name: Name,
     /// The earlier runs whose changes were copied, and which still have their own copy.
-    taken: Vec<(Name, Passed)>,
+    taken: Vec<(Name, Transfer)>,
     events: EventSink,
 }
 
@@ -76,7 +76,7 @@ impl Leftovers {
     }
 
     /// Copies the changes of the run `name`, or removes its marker if it has none to pass on.
-    fn copy_changes(&self, spec: &Spec, name: &Name, held_dir: &Path) -> Result<Option<Passed>> {
+    fn copy_changes(&self, spec: &Spec, name: &Name, held_dir: &Path) -> Result<Option<Transfer>> {
         let dir = state::sandboxes_dir(&spec.dirs)?.join(name.as_str());
         if dir.is_dir() {
             let record = Record::read(&dir)?;
@@ -89,7 +89,7 @@ impl Leftovers {
                     && !held.is_review()
                     && !held.pending()?.is_empty()
                 {
-                    return Ok(held.pass_to(held_dir)?);
+                    return Ok(held.transfer_to(held_dir)?);
                 }
             }
         }

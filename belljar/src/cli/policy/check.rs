@@ -136,7 +136,7 @@ fn network(policy: &Policy, text: &str, method: &Method) -> Result<Answer> {
     let rules = NetworkRules::new(policy);
     // Like the proxy, look at the path only where some rule does.
     let verdict = match path
-        .filter(|_| rules.judges_requests(&host))
+        .filter(|_| rules.has_narrowed_rule(&host))
         .as_deref()
         .map(RequestPath::parse)
     {

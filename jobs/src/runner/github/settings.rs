@@ -77,12 +77,12 @@ impl Settings {
         on_host: impl Fn(&Path) -> PathBuf,
     ) -> Result<Self, Error> {
         let keys = &table.value;
-        let mistake = |message| document.mistake(&table, message);
+        let mistake = |message| document.error_at(&table, message);
         let target = match (&keys.repository, &keys.organization) {
             (Some(name), None) if is_repository(&name.value) => format!("repos/{}", name.value),
-            (Some(name), None) => return Err(document.mistake(name, "write it as OWNER/NAME")),
+            (Some(name), None) => return Err(document.error_at(name, "write it as OWNER/NAME")),
             (None, Some(name)) if is_word(&name.value) => format!("orgs/{}", name.value),
-            (None, Some(name)) => return Err(document.mistake(name, "give its name alone")),
+            (None, Some(name)) => return Err(document.error_at(name, "give its name alone")),
             _ => return Err(mistake("give one of `repository` and `organization`")),
         };
         let login = match (&keys.token_variable, &keys.token_file, &keys.app) {
@@ -140,7 +140,7 @@ fn checked<T: Clone>(
     holds: impl Fn(&T) -> bool,
 ) -> Result<Option<T>, Error> {
     match given {
-        Some(given) if !holds(&given.value) => Err(document.mistake(given, rule)),
+        Some(given) if !holds(&given.value) => Err(document.error_at(given, rule)),
         given => Ok(given.as_ref().map(|given| given.value.clone())),
     }
 }

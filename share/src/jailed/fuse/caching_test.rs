@@ -8,7 +8,7 @@ use std::time::Duration;
 use belljar_policy::paths::Disposition::Hide;
 
 use super::caching::{LONG_TIMEOUT_SECONDS, SHORT_TIMEOUT_SECONDS};
-use crate::Edits;
+use crate::HostEdits;
 use crate::testing::{Fixture, Guest};
 
 /// Long enough for a file's ctime to count as stable.
@@ -24,14 +24,14 @@ fn cache_timeout(guest: &Guest, path: &str) -> u64 {
 }
 
 /// Returns a channel that receives the reports of host edits.
-fn listen(guest: &Guest) -> Receiver<Edits> {
+fn listen(guest: &Guest) -> Receiver<HostEdits> {
     let (sender, receiver) = mpsc::channel();
     guest.host.on_change(move |edits| drop(sender.send(edits)));
     receiver
 }
 
 /// Waits until `path` is reported. Returns whether any report until then was partial.
-fn wait_for_report(edits: &Receiver<Edits>, fixture: &Fixture, path: &str) -> bool {
+fn wait_for_report(edits: &Receiver<HostEdits>, fixture: &Fixture, path: &str) -> bool {
     let mut is_partial = false;
     loop {
         let next = edits.recv_timeout(Duration::from_secs(60)).unwrap();

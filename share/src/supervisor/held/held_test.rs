@@ -267,13 +267,13 @@ fn next_run_inherits_held_changes() {
     let passed = Held::open(first.held_dir.path())
         .unwrap()
         .unwrap()
-        .pass_to(&fixture.spec.held_dir);
+        .transfer_to(&fixture.spec.held_dir);
     assert_eq!(first.pending().unwrap().changes.len(), 2);
     passed.unwrap().unwrap().confirm().unwrap();
     let passed = Held::open(conflicting.held_dir.path())
         .unwrap()
         .unwrap()
-        .pass_to(&fixture.spec.held_dir);
+        .transfer_to(&fixture.spec.held_dir);
     assert!(passed.unwrap().is_none());
     assert!(first.pending().unwrap().is_empty() && !conflicting.pending().unwrap().is_empty());
     assert_eq!(fixture.start().read(".claude/c").unwrap(), "the host's");

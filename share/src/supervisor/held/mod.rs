@@ -34,7 +34,7 @@ pub use self::patch::{Line, LineKind, Patch};
 use self::scan::HeldTree;
 pub use self::scan::{Action, Change, Conflict};
 pub use self::summary::Summary;
-pub use self::transfer::Passed;
+pub use self::transfer::Transfer;
 use crate::common::config::Role;
 use crate::common::disk::{RootDir, digest, is_errno};
 use crate::common::view::View;

@@ -18,14 +18,14 @@ use crate::{Error, Result};
 /// until [`confirm`](Self::confirm) is called, so a failed start loses nothing.
 #[derive(Debug)]
 #[must_use]
-pub struct Passed {
+pub struct Transfer {
     from: Held,
     /// The number of changes.
     pub count: usize,
     _lock: File,
 }
 
-impl Passed {
+impl Transfer {
     /// Drops the changes from the old sandbox.
     pub fn confirm(self) -> Result<()> {
         let Held { held_dir, trees } = &self.from;
@@ -45,7 +45,7 @@ impl Held {
     /// an `apply` is running or was interrupted, or if the other sandbox has changed one of the
     /// same files.
     #[doc(hidden)]
-    pub fn pass_to(mut self, held_dir: &Path) -> Result<Option<Passed>> {
+    pub fn transfer_to(mut self, held_dir: &Path) -> Result<Option<Transfer>> {
         let lock = match lock(&self.held_dir, Duration::ZERO) {
             Err(Error::Busy { .. }) => {
                 debug!("not transferring held changes, because they are locked");
@@ -85,7 +85,7 @@ impl Held {
             count = pending.changes.len(),
             "copied held changes from an earlier run"
         );
-        Ok(Some(Passed {
+        Ok(Some(Transfer {
             count: pending.changes.len(),
             from: self,
             _lock: lock,

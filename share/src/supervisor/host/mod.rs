@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use tracing::{Span, debug, error};
 
-pub use self::watch::Edits;
+pub use self::watch::HostEdits;
 use self::watch::{Listener, Watcher};
 use crate::Mount;
 use crate::common::config::ShareConfig;
@@ -82,7 +82,7 @@ impl Host {
     /// most files for minutes, so the listener must not drop a report.
     ///
     /// The listener must not wait for the guest. Only the first listener is used.
-    pub fn on_change(&self, listener: impl Fn(Edits) + Send + Sync + 'static) {
+    pub fn on_change(&self, listener: impl Fn(HostEdits) + Send + Sync + 'static) {
         if self.listener.set(Box::new(listener)).is_err() {
             debug!("ignoring a second listener for host edits");
         }

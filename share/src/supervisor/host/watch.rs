@@ -57,7 +57,7 @@ const LOCAL_FILE_SYSTEMS: [FsWord; 8] = [
 
 /// A report of the paths that the host has changed.
 #[derive(Debug, Default)]
-pub struct Edits {
+pub struct HostEdits {
     /// The paths, as the guest sees them. The guest must look each one up again, and then set its
     /// modification time to [`TOUCH_MTIME`](crate::TOUCH_MTIME).
     pub paths: Vec<PathBuf>,
@@ -66,7 +66,7 @@ pub struct Edits {
     pub is_partial: bool,
 }
 
-pub(super) type Listener = Box<dyn Fn(Edits) + Send + Sync>;
+pub(super) type Listener = Box<dyn Fn(HostEdits) + Send + Sync>;
 
 /// A watched directory, and its last known path.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -353,7 +353,7 @@ impl Watcher {
         {
             trace!(paths = changed.len(), is_partial, "reporting host edits");
             let paths = changed.into_iter().collect();
-            listener(Edits { paths, is_partial });
+            listener(HostEdits { paths, is_partial });
         }
     }
 

@@ -1,0 +1,48 @@
+//! The next steps for the errors of policies, recipes and builds.
+
+use belljar_sandbox::ErrorReport;
+
+use super::did_you_mean;
+
+pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
+    let detail = |name| report.details.get(name);
+    let name = detail("sandbox").unwrap_or("NAME");
+    let step = match report.code.as_str() {
+        // Policies and recipes.
+        "forbidden_by_system_policy" => match detail("forbidden").and_then(flag_for) {
+            Some(flag) => format!("Leave out {flag}, or ask this host's administrator"),
+            None => "Ask this host's administrator".into(),
+        },
+        "project_file_links_out" => {
+            "To see why: belljar policy show --policy FILE, in another directory".into()
+        }
+        "preset_exists" => format!(
+            "Add to it with --preset {}, or replace it with --force",
+            detail("preset")?
+        ),
+        "recipe_not_found" => match did_you_mean(report) {
+            Some(question) => question,
+            None => format!(
+                "Choose one of {}, or put a command after `--`",
+                detail("known")?
+            ),
+        },
+
+        // Builds.
+        "build_step_failed" => format!("To see what it connected to: belljar audit {name}"),
+        "layer_too_large" => "Remove that, or pass a larger --disk".into(),
+        _ => return None,
+    };
+    Some(step)
+}
+
+/// Returns the flag that asks for something which the system policy can forbid.
+fn flag_for(forbidden: &str) -> Option<&'static str> {
+    match forbidden {
+        "no-jail" => Some("--no-jail"),
+        "volumes" => Some("-v"),
+        "add-host" => Some("--add-host"),
+        "host-ports" => Some("--host-port"),
+        _ => None,
+    }
+}
