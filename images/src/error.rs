@@ -38,7 +38,7 @@ pub enum Error {
     )]
     BadReference { text: String, reason: String },
 
-    #[error("no image {0:?} is stored. To list the stored images: belljar image ls")]
+    #[error("no image {0:?} is stored")]
     NotStored(String),
 
     #[error("{what} is damaged: {reason}. Export or download the image again")]
@@ -69,7 +69,7 @@ pub enum Error {
     #[error("{problem}. Choose one as oci:PATH:NAME, from {names:?}")]
     ImageNotSelected { problem: String, names: Vec<String> },
 
-    #[error("{0} bytes is not a valid disk size. Give --disk a size from 16M to 8T")]
+    #[error("{0} bytes is not a valid disk size: the range is 16M to 8T")]
     InvalidDiskSize(u64),
 
     #[error("{0}")]
@@ -96,7 +96,7 @@ pub enum Error {
     },
 
     #[error(
-        "{} cannot be booted: {reason}. Use --kernel stock, or a kernel built with CONFIG_PVH=y",
+        "{} cannot be booted: {reason}",
         path.display()
     )]
     BadKernel { path: PathBuf, reason: String },

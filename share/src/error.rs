@@ -1,4 +1,4 @@
-//! The crate's error type. Each message says what the user can do next.
+//! The crate's error type.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -36,23 +36,17 @@ pub enum Error {
     Handoff(#[source] io::Error),
     #[error("the held changes in {dir:?} have format {found}, from a newer belljar. Upgrade it")]
     NewerFormat { dir: PathBuf, found: u32 },
-    #[error("nothing is held at {path:?}. `belljar diff --stat` lists the held changes")]
+    #[error("nothing is held at {path:?}")]
     NothingHeld { path: PathBuf },
-    #[error(
-        "nothing was applied: {}. Keep the host's version with `belljar discard NAME PATH`, or the \
-         guest's with `belljar apply --force NAME PATH`",
-        describe_conflicts(conflicts)
-    )]
+    #[error("nothing was applied: {}", describe_conflicts(conflicts))]
     Conflicts { conflicts: Vec<(PathBuf, Conflict)> },
-    #[error("the guest has changed {path:?} since `belljar diff` showed it. Review it again first")]
+    #[error("the guest has changed {path:?} since it was last shown")]
     ChangedSinceShown { path: PathBuf },
-    #[error("an earlier `belljar apply` was cut short. Run it again to finish it")]
+    #[error("an earlier apply was cut short")]
     Interrupted,
     #[error("another command has locked the held changes in {dir:?}. Try again when it is done")]
     Busy { dir: PathBuf },
-    #[error(
-        "{path:?} is not the root of a git repository, so it has no branches. Leave out --branch"
-    )]
+    #[error("{path:?} is not the root of a git repository, so it has no branches")]
     NoRepository { path: PathBuf },
     #[error("cannot create the ref {name:?}: {problem}")]
     BadRef { name: String, problem: String },
@@ -69,8 +63,11 @@ impl Error {
     /// Returns a stable code that names the problem, for programs to match on.
     pub fn code(&self) -> &'static str {
         match self {
+            Self::Io { source, .. } if source.kind() == io::ErrorKind::FileTooLarge => {
+                "held_limit_exceeded"
+            }
             Self::Io { .. } => "share_io_failed",
-            Self::Pattern(_) => "share_pattern_invalid",
+            Self::Pattern(error) => error.code(),
             Self::Unshareable { .. } => "path_not_shareable",
             Self::HidesTrackedFile { .. } => "hide_rule_matches_tracked_file",
             Self::Handoff(_) => "file_server_config_invalid",

@@ -5,6 +5,14 @@ use std::path::PathBuf;
 
 use crate::config::{MAX_CPUS, MAX_MEMORY_BYTES, MIN_MEMORY_BYTES};
 
+/// The exit statuses by which a child process passes the code of its error to the supervisor.
+const CHILD_EXIT_STATUSES: [(i32, &str); 4] = [
+    (70, "jail_unavailable"),
+    (71, "kernel_not_bootable"),
+    (72, "boot_files_too_large"),
+    (73, "kvm_unusable"),
+];
+
 /// Why a machine could not start, or a back end cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -13,14 +21,13 @@ pub enum Error {
     #[error("there is no back end named {0:?}: choose kvm, qemu or firecracker")]
     UnknownBackend(String),
     /// The number of CPUs is out of range.
-    #[error("a sandbox cannot have {0} CPUs: pass --cpus with a number from 1 to {MAX_CPUS}")]
+    #[error("a sandbox cannot have {0} CPUs: the range is 1 to {MAX_CPUS}")]
     Cpus(u32),
-    /// The number of bytes of memory is out of range.
+    /// The memory size, in bytes, is out of range.
     #[error(
-        "a sandbox cannot have {} MiB of memory: pass --memory with a size from {}M to {}G",
+        "a sandbox cannot have {} MiB of memory: the range is {}M to {}G",
         .0 >> 20, MIN_MEMORY_BYTES >> 20, MAX_MEMORY_BYTES >> 30
     )]
-    /// The memory size, in bytes, is out of range.
     Memory(u64),
     /// A file that the machine needs could not be opened.
     #[error("cannot open the {what} {path:?}")]
@@ -36,7 +43,7 @@ pub enum Error {
     #[error("cannot load the kernel ({0}): it must be an ELF vmlinux built with CONFIG_PVH")]
     Kernel(String),
     /// The kernel and the initramfs do not fit in the guest's memory.
-    #[error("the kernel and its initramfs do not fit in the guest's memory: raise --memory")]
+    #[error("the kernel and its initramfs do not fit in the guest's memory")]
     BootFilesTooLarge,
     /// Another sandbox is using the scratch disk at this path.
     #[error("the disk {0:?} is in use by a running sandbox: stop that one first")]
@@ -45,10 +52,7 @@ pub enum Error {
     #[error("KVM cannot be used: {0}")]
     KvmUnusable(String),
     /// QEMU is not installed.
-    #[error(
-        "qemu-system-x86_64 is not on the PATH: install QEMU (qemu-system-x86 on Debian), \
-         or run `belljar setup`"
-    )]
+    #[error("qemu-system-x86_64 is not on the PATH")]
     QemuMissing,
     /// Firecracker is not installed.
     #[error(
@@ -76,7 +80,7 @@ pub enum Error {
         oldest: String,
     },
     /// The number of CPUs is too high for Firecracker.
-    #[error("Firecracker cannot run {given} CPUs: pass --cpus with a number from 1 to {max}")]
+    #[error("Firecracker cannot run {given} CPUs: the range is 1 to {max}")]
     FirecrackerCpus {
         /// The number that was asked for.
         given: u32,
@@ -84,14 +88,19 @@ pub enum Error {
         max: u32,
     },
     /// This host does not support the jail. The text says why.
-    #[error("the jail is unavailable, because {0}. To run without it, pass --no-jail")]
+    #[error("the jail is unavailable, because {0}")]
     JailUnavailable(String),
     /// The program did not call [`init`](crate::init) before it started a thread or a machine.
     #[error("the program must call belljar::init() first in main, before it starts any thread")]
     InitNotCalled,
-    /// A child process failed during its setup. The text is the child's error message.
-    #[error("{0}")]
-    Start(String),
+    /// A child process failed during its setup.
+    #[error("{message}")]
+    Start {
+        /// The [code](Self::code) of the child's error.
+        code: &'static str,
+        /// The child's error message.
+        message: String,
+    },
     /// A system call or another I/O operation failed.
     #[error("cannot {action}")]
     Io {
@@ -121,8 +130,25 @@ impl Error {
             Self::FirecrackerCpus { .. } => "firecracker_too_many_cpus",
             Self::JailUnavailable(_) => "jail_unavailable",
             Self::InitNotCalled => "init_not_called",
-            Self::Start(_) => "machine_start_failed",
+            Self::Start { code, .. } => code,
             Self::Io { .. } => "machine_io_failed",
+        }
+    }
+
+    /// Returns the status with which a child process exits after this error.
+    pub(crate) fn child_exit_status(&self) -> i32 {
+        let mut statuses = CHILD_EXIT_STATUSES.iter();
+        let found = statuses.find(|(_, code)| *code == self.code());
+        found.map_or(1, |(status, _)| *status)
+    }
+
+    /// Returns the error of a child process that printed `message` and exited with `exit_status`.
+    pub(crate) fn from_child(message: String, exit_status: Option<i32>) -> Self {
+        let mut statuses = CHILD_EXIT_STATUSES.iter();
+        let found = statuses.find(|(status, _)| Some(*status) == exit_status);
+        Self::Start {
+            code: found.map_or("machine_start_failed", |(_, code)| code),
+            message,
         }
     }
 

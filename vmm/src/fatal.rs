@@ -4,9 +4,9 @@ use std::error::Error;
 use std::io::{self, Write};
 use std::thread::{self, JoinHandle};
 
-/// Prints `context`, `error` and its causes as one line on stderr, and exits. The supervisor logs
-/// the line and uses it as the error message.
-pub fn fail(context: Option<&str>, error: &dyn Error) -> ! {
+/// Prints `context`, `error` and its causes as one line on stderr, and exits with `status`. The
+/// supervisor logs the line and uses it as the error message.
+pub fn fail(context: Option<&str>, error: &dyn Error, status: i32) -> ! {
     let mut parts = Vec::from_iter(context.map(String::from));
     let mut cause = Some(error);
     while let Some(error) = cause {
@@ -15,7 +15,7 @@ pub fn fail(context: Option<&str>, error: &dyn Error) -> ! {
     }
     // This fails only if the supervisor is gone, and then there is nobody to tell.
     let _ = writeln!(io::stderr(), "{}", parts.join(": "));
-    std::process::exit(1)
+    std::process::exit(status)
 }
 
 /// Makes a panic on any thread exit the process, so that no guest keeps running with a dead device.
@@ -34,5 +34,5 @@ pub fn spawn<T: Send + 'static, E: Error>(
 ) -> io::Result<JoinHandle<T>> {
     thread::Builder::new()
         .name(name.to_owned())
-        .spawn(|| work().unwrap_or_else(|error| fail(thread::current().name(), &error)))
+        .spawn(|| work().unwrap_or_else(|error| fail(thread::current().name(), &error, 1)))
 }

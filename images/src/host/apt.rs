@@ -116,7 +116,7 @@ impl Apt {
         match newest_version(&names, prefix, suffix) {
             Some(version) => Ok(version.into()),
             None => Err(Error::KernelUnavailable(format!(
-                "the host's apt sources have no {prefix}*{suffix}. Pass --kernel PATH"
+                "the host's apt sources have no {prefix}*{suffix}"
             ))),
         }
     }

@@ -137,9 +137,7 @@ pub(crate) fn required_packages(cache: &Cache, choice: &KernelChoice) -> &'stati
 fn open_apt(work: &WorkDir, progress: &dyn Progress) -> Result<Apt> {
     Apt::open(work, progress)?.ok_or_else(|| {
         Error::KernelUnavailable(
-            "it comes from Debian's or Ubuntu's apt sources, and this host has neither. \
-             Pass --kernel PATH"
-                .into(),
+            "it comes from Debian's or Ubuntu's apt sources, and this host has neither".into(),
         )
     })
 }

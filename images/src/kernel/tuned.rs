@@ -88,11 +88,8 @@ fn fetch_source(work: &WorkDir, progress: &dyn Progress) -> Result<(PathBuf, Str
     let tarball = cache::list_dir(&unpacked.join("usr/src"))?
         .into_iter()
         .find(is_tarball);
-    let tarball = tarball.ok_or_else(|| {
-        Error::KernelUnavailable(format!(
-            "{package} has no source tarball. Use --kernel stock"
-        ))
-    })?;
+    let tarball = tarball
+        .ok_or_else(|| Error::KernelUnavailable(format!("{package} has no source tarball")))?;
 
     let source = work.build_dir()?.join("linux");
     cache::create_dirs(&source)?;
@@ -140,7 +137,7 @@ fn build(source: &Path, source_package: &str, vmlinux: &Path) -> Result<()> {
     let unmet = unmet_options(FRAGMENTS, &config);
     if !unmet.is_empty() {
         return Err(Error::KernelUnavailable(format!(
-            "this version of Linux does not accept {}. Use --kernel stock",
+            "this version of Linux does not accept {}",
             unmet.join(", ")
         )));
     }

@@ -335,7 +335,7 @@ fn bad_images_are_refused() {
     fixture.check_refused("./no/such.tar", "cannot open ./no/such.tar");
     fixture.check_refused("/dev/zero", "cannot read /dev/zero");
     fixture.check_refused("Upper Case", "is not an image name");
-    fixture.check_refused(&sample("2").id(), "belljar image ls");
+    fixture.check_refused(&sample("2").id(), "is stored");
 
     let refuse_corrupted = |corrupt: fn(&mut TestImage), expected| {
         let mut image = sample("2");

@@ -259,7 +259,7 @@ impl NetworkRules {
         if let Some(ceiling) = &self.ceiling
             && matching_allows(&ceiling.value, query).is_empty()
         {
-            let text = "not among the hosts and requests that this machine allows".into();
+            let text = "not allowed by the system policy".into();
             return Verdict::Deny(RuleRef {
                 text,
                 origin: ceiling.origin.clone(),

@@ -154,8 +154,6 @@ fn forbidden_mode_error(mode: Mode, requested_by: Option<&Origin>, limit: &Origi
     };
     Error::new(
         ErrorKind::ModeForbidden,
-        format!(
-            "mode `{mode}`{requested_by} is forbidden on this machine ({limit}). `--mode learn` also records what a run needs"
-        ),
+        format!("mode `{mode}`{requested_by} is forbidden by the system policy ({limit})"),
     )
 }

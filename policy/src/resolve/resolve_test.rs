@@ -204,11 +204,12 @@ fn system_policy_violations() {
     let forbid = "ceiling.forbid = ['permissive', 'no-jail']";
     let permissive = "network.mode = 'permissive'";
     assert!(
-        resolve_error(&layers(forbid, permissive, "", "")).contains("forbidden on this machine")
+        resolve_error(&layers(forbid, permissive, "", ""))
+            .contains("forbidden by the system policy")
     );
     assert!(
         resolve_error(&layers("network.mode = 'enforce'", "", "", permissive))
-            .contains("forbidden on this machine")
+            .contains("forbidden by the system policy")
     );
     assert!(
         resolve_error(&layers(

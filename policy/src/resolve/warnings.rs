@@ -172,7 +172,7 @@ fn warn_about_rules_above_ceiling(
             && matches!(rules.connect(&host, port), Verdict::Deny(rule) if rule.origin == ceiling.origin)
         {
             let text = format!(
-                "{pattern} goes beyond what this machine allows ({}), and that part stays closed",
+                "{pattern} exceeds what the system policy allows ({}), so that part is still denied",
                 ceiling.origin
             );
             notices.push(Notice::new(NoticeKind::Ceiling, origin, text));

@@ -135,7 +135,7 @@ impl ShareBuilder {
         let (git_env, followed) =
             git::inspect_environment(&path).context("read the git configuration of", &path)?;
         if review && git::uses_reftable(&git_env) {
-            let problem = "--review cannot import commits into a repository that uses reftable. \
+            let problem = "a review cannot import commits into a repository that uses reftable. \
                            Convert it with `git refs migrate --ref-format=files`";
             return refuse(&path, problem);
         }

@@ -62,7 +62,7 @@ pub enum Error {
     Unshareable { path: PathBuf, reason: String },
     #[error("{0} holds changes that would be lost")]
     HoldsChanges(Name),
-    #[error("the system policy forbids `{what}` ({origin})")]
+    #[error("`{what}` is forbidden by the system policy ({origin})")]
     Forbidden { what: Forbidden, origin: Origin },
     #[error("{given} is too little {resource} for a guest. Give it at least {minimum}")]
     TooLittle {

@@ -32,7 +32,7 @@ pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Setup) -> Result<Infallible, 
     {
         fatal::exit_on_panic();
         let Err(error) = run(run_role);
-        fatal::fail(None, &error);
+        fatal::fail(None, &error, error.child_exit_status());
     }
     INIT_CALLED.store(true, Ordering::Relaxed);
 }

@@ -231,10 +231,14 @@ impl ChildProcess {
 
         let message = self.stderr.tail();
         if !message.is_empty() {
-            return Error::Start(message);
+            let exit_status = match failure {
+                Some(Exit::Failed { status, .. }) => status.and_then(|status| status.code()),
+                _ => None,
+            };
+            return Error::from_child(message, exit_status);
         }
         match failure {
-            Some(exit) => Error::Start(exit.to_string()),
+            Some(exit) => Error::from_child(exit.to_string(), None),
             None => Error::Io {
                 action: "talk to the machine's process",
                 source: error,

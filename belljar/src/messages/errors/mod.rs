@@ -1,6 +1,7 @@
 //! The next step for each error code.
 
 mod planning;
+mod resources;
 mod running;
 
 use belljar_sandbox::ErrorReport;
@@ -22,7 +23,9 @@ pub fn error(report: &ErrorReport) -> String {
 
 /// Returns the flag or command that helps with the error, if its message does not say what to do.
 pub fn next_step(report: &ErrorReport) -> Option<String> {
-    running::next_step(report).or_else(|| planning::next_step(report))
+    running::next_step(report)
+        .or_else(|| planning::next_step(report))
+        .or_else(|| resources::next_step(report))
 }
 
 /// Returns a question that offers the names in the error's `similar` detail, if it has any.
@@ -34,6 +37,28 @@ fn did_you_mean(report: &ErrorReport) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn library_errors_get_their_flags() {
+        use belljar_sandbox::{Diagnostic, MachineError, images};
+
+        let not_stored = images::Error::NotStored("a".into());
+        for (report, flag) in [
+            (
+                MachineError::KvmUnusable("no".into()).report(),
+                "--vmm qemu",
+            ),
+            (
+                MachineError::JailUnavailable("no".into()).report(),
+                "--no-jail",
+            ),
+            (MachineError::Cpus(0).report(), "--cpus"),
+            (not_stored.report(), "belljar image ls"),
+        ] {
+            assert!(!report.message.contains(flag), "{report}");
+            assert!(error(&report).contains(flag), "{report}");
+        }
+    }
 
     #[test]
     fn next_step_comes_before_quoted_output() {

@@ -88,7 +88,7 @@ impl HeldTree {
         let source = with_read_access(held, path, || held.open_regular(path))?;
         if source.metadata()?.len() > MAX_COMMITTED_BYTES {
             return Err(io::Error::other(
-                "it is over 2 GiB. Discard it, or leave out --branch",
+                "it is over 2 GiB. Discard it, or apply it without making a branch",
             ));
         }
         copy_data(&source, &copy)

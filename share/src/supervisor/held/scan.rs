@@ -25,7 +25,7 @@ const MAX_ENTRIES: usize = 2_000_000;
 
 /// Returns the error for holding more than `limit`. `discard` recognises its kind, and still works.
 pub(super) fn limit_exceeded(limit: impl fmt::Display) -> io::Error {
-    let text = format!("over {limit} are held. Drop some with `belljar discard NAME PATH`");
+    let text = format!("over {limit} are held");
     io::Error::new(io::ErrorKind::FileTooLarge, text)
 }
 

@@ -120,7 +120,9 @@ fn doctor_reports_missing_image() {
     let warm = Scratch::new();
     let cold = user.own(user.belljar(["doctor"])).output().text();
     assert!(
-        cold.contains("base is fetched by the first run, or by: belljar setup"),
+        cold.contains(
+            "base is not in the cache. The first run fetches it, and so does: belljar setup"
+        ),
         "{cold}"
     );
     assert!(

@@ -33,7 +33,7 @@ fn system_policy_cannot_be_lifted() {
         &with_system_policy(&scratch, scratch.belljar(["trust"]))
             .output()
             .success(),
-        &["goes beyond what this machine allows"],
+        &["exceeds what the system policy allows"],
     );
     check(&scratch, "a.test", 0);
     assert_contains(
@@ -56,7 +56,7 @@ fn system_policy_cannot_be_lifted() {
             .args(options)
             .sh("true")
             .output()
-            .assert_refused(&["forbidden on this machine", "machine.toml:4"]);
+            .assert_refused(&["forbidden by the system policy", "machine.toml:4"]);
     }
     scratch.write(
         scratch.outside("machine.toml"),
@@ -65,7 +65,7 @@ fn system_policy_cannot_be_lifted() {
     with_system_policy(&scratch, scratch.belljar(["run", "--vmm", "qemu"]))
         .sh("true")
         .output()
-        .assert_refused(&["forbidden on this machine"]);
+        .assert_refused(&["forbidden by the system policy"]);
 }
 
 /// A broken policy file stops the start, and is never treated as empty.

@@ -51,7 +51,7 @@ fn diagnose(cpu_can_virtualise: bool, open_error: Option<io::Error>) -> Option<S
             format!("{DEVICE} cannot be opened: {error}. Check the kernel's log")
         }
     };
-    Some(problem + ", or pass --vmm qemu")
+    Some(problem)
 }
 
 /// Returns a message about the first required capability that KVM lacks, if any.
@@ -66,7 +66,7 @@ fn missing_capability() -> Option<String> {
         .into_iter()
         .find(|capability| !has(*capability))?;
     Some(format!(
-        "{DEVICE} lacks the {missing:?} capability. Use a newer kernel, or pass --vmm qemu"
+        "{DEVICE} lacks the {missing:?} capability. Use a newer kernel"
     ))
 }
 
@@ -88,7 +88,6 @@ mod tests {
         ] {
             let problem = diagnose(cpu, error.map(Into::into)).unwrap();
             assert!(problem.contains(advice), "{problem}");
-            assert!(problem.ends_with("--vmm qemu"), "{problem}");
         }
     }
 }

@@ -25,7 +25,7 @@ pub enum VcpuError {
     Run(#[source] io::Error),
     #[error(
         "KVM stopped the guest unexpectedly ({0}), as it does where nested virtualisation is \
-         incomplete. To emulate instead, pass --vmm qemu"
+         incomplete. To emulate instead, use the qemu back end"
     )]
     Unhandled(String),
     #[error(transparent)]

@@ -203,7 +203,7 @@ impl Template {
             .context("create a template")?;
         match Monitor::start(vec![Role::KvmTemplate(process)], jail)?.wait() {
             Exit::Stopped => self.write_stamps().context("finish a template"),
-            exit => Err(Error::Start(exit.to_string())),
+            exit => Err(Error::from_child(exit.to_string(), None)),
         }
     }
 

@@ -1,0 +1,36 @@
+//! The next steps for the errors of back ends, kernels, images and held changes.
+
+use belljar_sandbox::ErrorReport;
+
+pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
+    let step = match report.code.as_str() {
+        // Back ends.
+        "cpus_out_of_range" | "firecracker_too_many_cpus" => "Pass --cpus with a number in it",
+        "memory_out_of_range" => "Pass --memory with a size in it",
+        "boot_files_too_large" => "Raise --memory",
+        "kvm_unusable" => "Or pass --vmm qemu, to emulate the guest",
+        "qemu_not_found" => "Install QEMU (qemu-system-x86 on Debian), or run `belljar setup`",
+        "jail_unavailable" => "To run without it, pass --no-jail",
+
+        // Kernels and images.
+        "kernel_unavailable" => "Choose another with --kernel stock or --kernel PATH",
+        "kernel_file_invalid" => "Use --kernel stock, or a kernel built with CONFIG_PVH=y",
+        "disk_size_invalid" => "Pass --disk with a size in it",
+        "image_not_found" => "To list the stored images: belljar image ls",
+
+        // Held changes.
+        "nothing_held" => "`belljar diff --stat` lists the held changes",
+        "held_limit_exceeded" => "Drop some with `belljar discard NAME PATH`",
+        "apply_conflict" => {
+            "Keep the host's version with `belljar discard NAME PATH`, or the guest's with \
+             `belljar apply --force NAME PATH`"
+        }
+        "changed_since_diff" => "Review it again with `belljar diff` first",
+        "apply_interrupted" => "Run `belljar apply` again to finish it",
+        "workspace_not_a_repository" => "Leave out --branch",
+
+        "policy_mode_forbidden" => "`--mode learn` also records what a run needs",
+        _ => return None,
+    };
+    Some(step.into())
+}
