@@ -10,7 +10,7 @@ fn assert_no_sandbox(scratch: &Scratch) {
 
 /// Returns a kernel that halts forever at its first instructions: an ELF file with a PVH entry
 /// note.
-fn kernel_that_hangs() -> Vec<u8> {
+pub fn kernel_that_hangs() -> Vec<u8> {
     const LOADED_AT: u64 = 16 << 20;
     let words = |words: &[u64]| {
         words

@@ -1,5 +1,6 @@
 //! Policy layers, trust, imports and presets, through the command line.
 
+mod agreement;
 mod commands;
 mod docs;
 mod guests;
