@@ -16,10 +16,12 @@ use crate::{cargo, paths, setup};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DOC_DIR: &str = "share/doc/belljar";
 /// The manual, and every file that it links to.
-const DOC_FILES: [&str; 12] = [
+const DOC_FILES: [&str; 14] = [
     "README.md",
     "SECURITY.md",
     "ARCHITECTURE.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
     "LICENSE",
     "docs",
     "deploy",
