@@ -3,10 +3,10 @@
 use belljar_policy::{Policy, Rule, Sourced};
 use serde_json::{Value, json};
 
-/// The part of a policy that belongs in a step's cache key.
+/// Describes the policy's secrets, without their values, for a step's cache key.
 ///
-/// What a login fetched must not reach a sandbox that lacks the login. The [`rules`] are left out,
-/// or each `--allow` would install everything again.
+/// Files that were fetched with a login must not reach a sandbox that lacks the login. The
+/// [`rules`] are left out, or each new allow rule would invalidate the cache.
 pub(super) fn logins(policy: &Policy) -> Value {
     let secrets = policy.secrets.iter();
     secrets
@@ -21,22 +21,23 @@ pub(super) fn logins(policy: &Policy) -> Value {
         .collect()
 }
 
-/// What decides whether a connection is refused. A step that met a refusal is cached under this too.
+/// Describes the network rules. They join the cache key of a step that had a connection refused.
 ///
-/// It may well have succeeded, as `curl … | sh` does, and other rules must not inherit its result.
+/// Such a step can still succeed, as `curl … | sh` does, so its result must not be reused under
+/// other rules.
 pub(super) fn rules(policy: &Policy) -> String {
-    let bare =
+    let without_origins =
         |rules: &[Sourced<Rule>]| Value::from_iter(rules.iter().map(|rule| json!(rule.value)));
     let network = &policy.network;
     let ceiling = policy
         .ceiling
         .allow
         .as_ref()
-        .map(|allow| bare(&allow.value));
+        .map(|allow| without_origins(&allow.value));
     json!([
         network.mode,
-        bare(&network.allow),
-        bare(&network.deny),
+        without_origins(&network.allow),
+        without_origins(&network.deny),
         ceiling
     ])
     .to_string()

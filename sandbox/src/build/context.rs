@@ -1,6 +1,8 @@
-//! A build's context: a directory of the host, less what `.dockerignore` and the policy keep out.
+//! A build's context: a host directory, without the files that `.dockerignore` or the policy
+//! excludes.
 //!
-//! A guest may have written it, so everything is opened beneath its root, through no link.
+//! A guest may have written the directory, so every path is opened beneath it and no symlink is
+//! followed.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -16,18 +18,22 @@ use belljar_supervisor::real_path;
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+use super::Error as BuildError;
 use super::ignore::Ignore;
 use crate::{Dirs, Error, Result, config};
 
+/// The files that `COPY` can read.
 pub(super) struct BuildContext {
     root: File,
     path: PathBuf,
     ignore: Ignore,
-    /// The rules of each project that it lies in.
+    /// The directory and the file rules of each project that contains the context.
     projects: Vec<(PathBuf, PathRules)>,
 }
 
 impl BuildContext {
+    /// Opens the directory `given`. Fails if a symlink in the workspace leads it out of the
+    /// workspace.
     pub fn open(
         given: &Path,
         ignore: Ignore,
@@ -38,20 +44,21 @@ impl BuildContext {
         let path = given.canonicalize().map_err(Error::file("open", given))?;
         let workspace = real_path(workspace);
         let absolute = std::path::absolute(given).map_err(Error::file("open", given))?;
-        let is_guests_link = |step: &Path| {
+        let is_link_in_workspace = |step: &Path| {
             step.is_symlink()
                 && step
                     .parent()
                     .is_some_and(|dir| real_path(dir).starts_with(&workspace))
         };
-        if !path.starts_with(&workspace) && absolute.ancestors().any(is_guests_link) {
-            return Err(Error::Refused(format!(
-                "a link in the workspace leads {given:?} to {path:?}. If you mean that, name it"
-            )));
+        if !path.starts_with(&workspace) && absolute.ancestors().any(is_link_in_workspace) {
+            return Err(BuildError::ContextLinksOut {
+                given: given.into(),
+                real: path,
+            }
+            .into());
         }
-        let rules = |policy: &Policy| {
-            PathRules::new(&policy.files, false).map_err(|error| Error::Refused(error.to_string()))
-        };
+
+        let rules = |policy: &Policy| PathRules::new(&policy.files, false).map_err(Error::other);
         let mut projects = vec![(workspace.clone(), rules(policy)?)];
         let inner = path
             .ancestors()
@@ -60,6 +67,7 @@ impl BuildContext {
             let (policy, _) = config::load(dirs, dir, &[], Document::default())?;
             projects.push((dir.into(), rules(&policy)?));
         }
+
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(&path, flags, Mode::empty());
         Ok(Self {
@@ -70,42 +78,46 @@ impl BuildContext {
         })
     }
 
-    fn beneath(&self, path: &Path, flags: OFlags) -> rustix::io::Result<File> {
+    /// Opens `path` relative to the context, without following any symlink.
+    fn open_beneath(&self, path: &Path, flags: OFlags) -> rustix::io::Result<File> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let path = Path::new(".").join(path);
         rustix::fs::openat2(&self.root, path, flags, Mode::empty(), resolve).map(File::from)
     }
 
-    /// What a guest may not see in the workspace, it may not see in an image either.
+    /// Whether a project's policy hides `path`. A hidden file must not reach a guest through an
+    /// image.
     fn is_hidden(&self, path: &Path, is_dir: bool) -> bool {
-        let whole = self.path.join(path);
+        let absolute = self.path.join(path);
         self.projects.iter().any(|(project, rules)| {
-            let inside = whole.strip_prefix(project);
+            let inside = absolute.strip_prefix(project);
             inside.is_ok_and(|path| rules.decide(path, is_dir).disposition == Disposition::Hide)
         })
     }
 
-    /// An ignored directory stays for the sake of what an exception brings back in it.
+    /// Whether `.dockerignore` excludes `path`. An excluded directory is kept if a `!` pattern
+    /// matches something in it.
     fn is_ignored(&self, path: &Path, is_dir: bool) -> io::Result<bool> {
         if !self.ignore.excludes(path) {
             return Ok(false);
         }
-        let mut directories = Vec::from_iter(is_dir.then(|| path.to_owned()));
+        if !is_dir {
+            return Ok(true);
+        }
+
+        let mut directories = vec![path.to_owned()];
         while let Some(directory) = directories.pop() {
-            if !self.ignore.may_spare_in(&directory) {
+            if !self.ignore.may_have_exception_in(&directory) {
                 continue;
             }
-            for child in self
-                .list(&directory)?
-                .iter()
-                .map(|name| directory.join(name))
-            {
+            for name in self.list(&directory)? {
+                let child = directory.join(name);
                 if !self.ignore.excludes(&child) {
                     return Ok(false);
                 }
                 if self
-                    .beneath(&child, OFlags::PATH | OFlags::DIRECTORY)
+                    .open_beneath(&child, OFlags::PATH | OFlags::DIRECTORY)
                     .is_ok()
                 {
                     directories.push(child);
@@ -118,7 +130,7 @@ impl BuildContext {
 
 impl Files for BuildContext {
     fn info(&self, path: &Path) -> io::Result<Option<FileInfo>> {
-        let file = match self.beneath(path, OFlags::PATH) {
+        let file = match self.open_beneath(path, OFlags::PATH) {
             Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
             file => file?,
         };
@@ -144,7 +156,7 @@ impl Files for BuildContext {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
-        let entries = Dir::new(self.beneath(path, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+        let entries = Dir::new(self.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
         let mut names = entries
             .map(|entry| Ok(OsString::from_vec(entry?.file_name().to_bytes().into())))
             .collect::<io::Result<Vec<_>>>()?;
@@ -154,9 +166,9 @@ impl Files for BuildContext {
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn Read + '_>> {
-        // It may have become a named pipe since it was listed.
+        // The file may have become a named pipe since it was listed, so the open must not block.
         Ok(Box::new(
-            self.beneath(path, OFlags::RDONLY | OFlags::NONBLOCK)?,
+            self.open_beneath(path, OFlags::RDONLY | OFlags::NONBLOCK)?,
         ))
     }
 }

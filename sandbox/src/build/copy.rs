@@ -1,4 +1,5 @@
-//! `COPY`, which needs no guest: files go from one tree straight into a layer's tar.
+//! Implements `COPY`. It needs no guest, because files go straight from their source into a layer's
+//! tar.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,35 +9,40 @@ use belljar_images::{FileInfo, FileKind, Files};
 use globset::GlobSet;
 use sha2::{Digest, Sha256};
 
-use super::ignore::{cleaned, glob, has_wildcard};
+use super::Error as BuildError;
+use super::ignore::{glob, has_wildcard, normalize};
 use super::overlay::Overlay;
 use crate::{Error, Result};
 
-/// As many as an image may have.
-const MOST_ENTRIES: usize = 4_000_000;
-/// For all their paths together, since links can make a few files look like many.
-const MOST_PATH_BYTES: usize = 512 << 20;
-const MOST_BYTES: u64 = 128 << 30;
+/// The same limit as for an image.
+const MAX_FILES: usize = 4_000_000;
+/// The limit on the total length of all paths, since symlinks can give a few files many paths.
+const MAX_PATH_BYTES: usize = 512 << 20;
+const MAX_CONTENT_BYTES: u64 = 128 << 30;
 
-/// What a `COPY` takes.
+/// The files that a `COPY` reads.
 #[derive(Default)]
 pub(super) struct Selection {
-    /// Each directory comes before what is in it.
+    /// Each directory comes before its contents.
     items: Vec<Item>,
-    /// How many sources there were, and whether any was a directory.
+    /// The number of paths that the patterns matched.
     sources: usize,
+    /// Whether any of those paths is a directory.
     has_directory: bool,
     path_bytes: usize,
 }
 
+/// One file, directory or symlink to copy.
 struct Item {
     source: PathBuf,
-    /// Its path within the target directory.
+    /// Its path relative the target directory.
     name: PathBuf,
     info: FileInfo,
 }
 
-/// Where a `COPY` puts it.
+/// Where a `COPY` writes, and with which owner and mode.
+///
+/// The `Debug` output is part of a cache key, so a rename here invalidates the cache.
 #[derive(Debug)]
 pub(super) struct Placement {
     /// An absolute path.
@@ -48,41 +54,40 @@ pub(super) struct Placement {
 }
 
 impl Selection {
-    /// Finds `patterns` in `files`, which messages call `origin`.
-    pub fn find(files: &dyn Files, patterns: &[String], origin: &str) -> Result<Self> {
+    /// Selects what `patterns` match in `files`. `origin` describes `files` in error messages.
+    pub fn find(files: &dyn Files, patterns: &[String], origin: &'static str) -> Result<Self> {
         let mut selection = Self::default();
         for pattern in patterns {
-            for path in matches(files, pattern)? {
+            for path in expand_pattern(files, pattern)? {
                 let source = files.resolve(&path).map_err(Error::file("copy", &path))?;
                 let info = files.info(&source).map_err(Error::file("copy", &path))?;
-                let info =
-                    info.ok_or_else(|| Error::Refused(format!("{path:?} is not in {origin}")))?;
+                let info = info.ok_or_else(|| BuildError::SourceNotFound {
+                    path: path.clone(),
+                    origin,
+                })?;
                 selection.add(files, &path, source, info)?;
             }
         }
-        let size = |item: &Item| match item.info.kind {
-            FileKind::File(size) => size,
-            _ => 0,
-        };
-        if selection
-            .items
-            .iter()
-            .map(size)
-            .fold(0, u64::saturating_add)
-            > MOST_BYTES
-        {
-            return Err(Error::Refused(format!(
-                "that is over {} GiB",
-                MOST_BYTES >> 30
-            )));
+
+        let mut content_bytes: u64 = 0;
+        for item in &selection.items {
+            if let FileKind::File(size) = item.info.kind {
+                content_bytes = content_bytes.saturating_add(size);
+            }
         }
-        match selection.sources {
-            0 => Err(Error::Refused(format!("nothing matches in {origin}"))),
-            _ => Ok(selection),
+        if content_bytes > MAX_CONTENT_BYTES {
+            return Err(BuildError::CopyTooLarge {
+                limit: MAX_CONTENT_BYTES,
+            }
+            .into());
         }
+        if selection.sources == 0 {
+            return Err(BuildError::NoMatch { origin }.into());
+        }
+        Ok(selection)
     }
 
-    /// Of a directory, only the contents are taken.
+    /// Adds a file, or the contents of a directory. `source` is `named` with its symlinks resolved.
     fn add(
         &mut self,
         files: &dyn Files,
@@ -96,41 +101,45 @@ impl Selection {
             self.items.push(Item { source, name, info });
             return Ok(());
         }
+
         self.has_directory = true;
         let mut directories = vec![(source, PathBuf::new())];
-        while let Some((directory, within)) = directories.pop() {
+        while let Some((directory, relative)) = directories.pop() {
             for child in files
                 .list(&directory)
                 .map_err(Error::file("copy", &directory))?
             {
-                let (source, name) = (directory.join(&child), within.join(&child));
+                let source = directory.join(&child);
+                let name = relative.join(&child);
                 let Some(info) = files.info(&source).map_err(Error::file("copy", &source))? else {
                     continue;
                 };
                 if info.kind == FileKind::Directory {
                     directories.push((source.clone(), name.clone()));
                 }
-                spend(
+                count_path_bytes(
                     &mut self.path_bytes,
                     source.as_os_str().len() + name.as_os_str().len(),
                 )?;
                 self.items.push(Item { source, name, info });
             }
-            if self.items.len() > MOST_ENTRIES {
-                return Err(Error::Refused(format!("that is over {MOST_ENTRIES} files")));
+            if self.items.len() > MAX_FILES {
+                return Err(BuildError::TooManyFiles { limit: MAX_FILES }.into());
             }
         }
         Ok(())
     }
 
-    /// A digest of names, modes and content. Times are left out, since a checkout changes them.
+    /// Returns a digest of names, modes and content. Times are left out, since a checkout changes
+    /// them.
     pub fn fingerprint(&self, files: &dyn Files) -> Result<String> {
-        self.read(files, |_, content| {
+        self.visit_and_hash(files, |_, content| {
             io::copy(content, &mut io::sink()).map(drop)
         })
     }
 
-    /// Writes the layer that puts the selection on `image`, and returns the fingerprint of what it read.
+    /// Writes the layer that adds the selection to `image`, and returns the fingerprint of what was
+    /// read.
     pub fn write(
         &self,
         files: &dyn Files,
@@ -144,9 +153,7 @@ impl Selection {
         let exists = output.is_directory(&target).map_err(failed())? == Some(true);
         let is_directory = placement.is_directory || self.has_directory || exists;
         if !is_directory && self.sources > 1 {
-            return Err(Error::Refused(
-                "there are several sources, so end the target with a /".into(),
-            ));
+            return Err(BuildError::TargetNotDirectory.into());
         }
         let directory = if is_directory {
             &target
@@ -155,7 +162,7 @@ impl Selection {
         };
         output.make_directories(directory).map_err(failed())?;
 
-        let fingerprint = self.read(files, |item, content| {
+        let fingerprint = self.visit_and_hash(files, |item, content| {
             let path = if is_directory {
                 target.join(&item.name)
             } else {
@@ -169,7 +176,8 @@ impl Selection {
         output.finish().map(|()| fingerprint)
     }
 
-    fn read(
+    /// Calls `visit` with each item and its content, and returns the fingerprint.
+    fn visit_and_hash(
         &self,
         files: &dyn Files,
         mut visit: impl FnMut(&Item, &mut dyn Read) -> io::Result<()>,
@@ -188,35 +196,40 @@ impl Selection {
                 _ => Ok(Box::new(io::empty())),
             };
             content
-                .and_then(|content| visit(item, &mut Digesting(content, &mut digest)))
+                .and_then(|content| visit(item, &mut HashingReader(content, &mut digest)))
                 .map_err(Error::file("copy", &item.source))?;
         }
         Ok(format!("{:x}", digest.finalize()))
     }
 }
 
-fn spend(spent: &mut usize, bytes: usize) -> Result<()> {
-    *spent = spent.saturating_add(bytes);
-    match *spent > MOST_PATH_BYTES {
-        true => Err(Error::Refused(format!(
-            "the paths of that take over {} MiB",
-            MOST_PATH_BYTES >> 20
-        ))),
-        false => Ok(()),
+/// Adds `bytes` to `total`. Fails if the total is then over the limit.
+fn count_path_bytes(total: &mut usize, bytes: usize) -> Result<()> {
+    *total = total.saturating_add(bytes);
+    if *total > MAX_PATH_BYTES {
+        return Err(BuildError::PathsTooLong {
+            limit: MAX_PATH_BYTES,
+        }
+        .into());
     }
+    Ok(())
 }
 
-/// The paths that fit `pattern`. One with no wildcard is its own match, whether or not it exists.
-fn matches(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
-    let (mut found, mut spent) = (vec![PathBuf::new()], 0);
-    for part in cleaned(pattern).iter().map(|part| part.to_string_lossy()) {
+/// Returns the paths that match `pattern`. A pattern without a wildcard is returned even if it does
+/// not exist.
+fn expand_pattern(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
+    let mut found = vec![PathBuf::new()];
+    let mut path_bytes = 0;
+    for part in normalize(pattern).iter().map(|part| part.to_string_lossy()) {
         if !has_wildcard(&part) {
-            spend(&mut spent, found.len().saturating_mul(part.len()))?;
+            count_path_bytes(&mut path_bytes, found.len().saturating_mul(part.len()))?;
             found.iter_mut().for_each(|path| path.push(&*part));
             continue;
         }
-        let fits = GlobSet::new([glob(&part).map_err(Error::Refused)?]);
-        let fits = fits.map_err(|_| Error::Refused("the pattern is too complex".into()))?;
+
+        let matcher = GlobSet::new([glob(&part).map_err(BuildError::InvalidPattern)?]);
+        let matcher =
+            matcher.map_err(|_| BuildError::InvalidPattern("the pattern is too complex".into()))?;
         for parent in std::mem::take(&mut found) {
             let names = files
                 .resolve(&parent)
@@ -225,15 +238,17 @@ fn matches(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
                     _ => Ok(Vec::new()),
                 });
             let names = names.map_err(Error::file("list", &parent))?;
-            for name in names.iter().filter(|name| fits.is_match(name)) {
-                spend(&mut spent, parent.as_os_str().len() + name.len())?;
+            for name in names.iter().filter(|name| matcher.is_match(name)) {
+                count_path_bytes(&mut path_bytes, parent.as_os_str().len() + name.len())?;
                 found.push(parent.join(name));
             }
-            if found.len() > MOST_ENTRIES {
-                return Err(Error::Refused(format!("that is over {MOST_ENTRIES} files")));
+            if found.len() > MAX_FILES {
+                return Err(BuildError::TooManyFiles { limit: MAX_FILES }.into());
             }
         }
     }
+
+    // The components after the last wildcard were appended unchecked.
     if has_wildcard(pattern) {
         found
             .retain(|path| !matches!(files.resolve(path).and_then(|it| files.info(&it)), Ok(None)));
@@ -241,9 +256,10 @@ fn matches(files: &dyn Files, pattern: &str) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-struct Digesting<'a, R>(R, &'a mut Sha256);
+/// A reader that adds all that it reads to a digest.
+struct HashingReader<'a, R>(R, &'a mut Sha256);
 
-impl<R: Read> Read for Digesting<'_, R> {
+impl<R: Read> Read for HashingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.update(&buffer[..count]);

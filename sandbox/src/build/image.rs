@@ -1,4 +1,5 @@
-//! Builds the image that a Dockerfile describes: which stages are needed, and what each starts from.
+//! Builds the image that a Dockerfile describes. This module finds the stages that are needed and
+//! what each starts from, and `instructions` builds each stage.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,9 +11,9 @@ use belljar_policy::{HostName, NetworkRules, Verdict};
 use belljar_supervisor::real_path;
 
 use super::context::BuildContext;
-use super::dockerfile::{Action, Dockerfile, Expander, MOST_BYTES, Mistake, Section};
+use super::dockerfile::{Action, Dockerfile, Expander, MAX_FILE_BYTES, Mistake, StageDefinition};
 use super::ignore::Ignore;
-use super::instructions::Assembly;
+use super::instructions::StageBuilder;
 use super::stage::SharedStage;
 use super::step::StepRunner;
 use super::{Error as BuildError, abridged};
@@ -37,12 +38,13 @@ pub struct ImageBuild {
     pub arguments: BTreeMap<String, String>,
     /// Whether to run every step again.
     pub no_cache: bool,
-    /// Whether the reporter gets each step's output as it comes. If not, a failure has its end.
+    /// Whether the reporter gets each step's output as it arrives. If not, the error of a failed
+    /// step quotes its last lines.
     pub shows_output: bool,
 }
 
 impl ImageBuild {
-    /// A build of the Dockerfile in `context`.
+    /// Describes a build of the Dockerfile in `context`.
     pub fn new(context: impl Into<PathBuf>) -> Self {
         Self {
             context: context.into(),
@@ -61,9 +63,9 @@ pub(crate) async fn build_image(
     let workspace = &plan.spec.workspace;
     let default_path = || request.context.join("Dockerfile");
     let path = request.dockerfile.clone().unwrap_or_else(default_path);
-    let homes = [real_path(&request.context), workspace.clone()];
-    let file = Dockerfile::parse(&read(&path, &homes)?).map_err(in_file(&path))?;
-    let ignore = ignore_file(&request.context, &path, &homes)?;
+    let project_dirs = [real_path(&request.context), workspace.clone()];
+    let file = Dockerfile::parse(&read_text(&path, &project_dirs)?).map_err(in_file(&path))?;
+    let ignore = read_ignore_file(&request.context, &path, &project_dirs)?;
     let context = BuildContext::open(&request.context, ignore, dirs, workspace, &plan.spec.policy)?;
 
     let store = Store::open(&dirs.cache)?;
@@ -73,12 +75,12 @@ pub(crate) async fn build_image(
     let mut build = Build {
         context: Arc::new(context),
         expander: Expander::new(file.escape),
-        globals: platform_arguments(),
+        global_arguments: platform_arguments(),
         built: BTreeMap::new(),
         request,
         runner,
     };
-    let stage = build.stages(&file, &path).await?;
+    let stage = build.build_stages(&file, &path).await?;
 
     let tag = build.request.tag;
     let stored = stage.with(move |stage, reporter| {
@@ -105,26 +107,28 @@ pub(super) struct Build {
     pub context: Arc<BuildContext>,
     pub expander: Expander,
     /// The `ARG`s before the first `FROM`.
-    pub globals: BTreeMap<String, String>,
+    pub global_arguments: BTreeMap<String, String>,
+    /// The finished stages, and the images that have been opened to copy from.
     built: BTreeMap<Origin, SharedStage>,
 }
 
-/// The stages that one needs.
-struct Needs {
+/// The stages and images that one stage depends on.
+struct Dependencies {
     base: Origin,
-    /// By the line of the `COPY`.
+    /// What each `COPY --from` names, by its line number.
     sources: BTreeMap<usize, Origin>,
 }
 
 impl Build {
-    async fn stages(&mut self, file: &Dockerfile, path: &Path) -> Result<SharedStage> {
-        let target = self.target(file)?;
-        let plan = self.plan(file, target).map_err(in_file(path))?;
-        self.remark_on_unused_arguments(file);
+    /// Builds the target stage and those that it depends on, and returns the target.
+    async fn build_stages(&mut self, file: &Dockerfile, path: &Path) -> Result<SharedStage> {
+        let target = self.target_index(file)?;
+        let needed = self.needed_stages(file, target).map_err(in_file(path))?;
+        self.report_unused_arguments(file);
         let mut arguments = BTreeMap::new();
-        for (index, needs) in plan {
-            let section = &file.stages[index];
-            let at = |line, text: &str| {
+        for (index, dependencies) in needed {
+            let definition = &file.stages[index];
+            let error_at = |line, text: &str| {
                 let (path, instruction) = (path.to_owned(), abridged(text));
                 move |source: Error| BuildError::Instruction {
                     path,
@@ -133,95 +137,107 @@ impl Build {
                     source: source.into(),
                 }
             };
-            let inherited = arguments.get(&needs.base).cloned().unwrap_or_default();
-            let opened = self.open(&needs.base).await;
-            let opened = opened.and_then(|stage| Assembly::new(stage, inherited));
-            let mut assembly = opened.map_err(at(section.line, "FROM"))?;
-            for instruction in &section.instructions {
-                let failed = || at(instruction.line, &instruction.text);
-                let source = match needs.sources.get(&instruction.line) {
-                    Some(origin) => Some(self.source(origin).await.map_err(failed())?),
+            let inherited = arguments
+                .get(&dependencies.base)
+                .cloned()
+                .unwrap_or_default();
+            let opened = self.new_stage(&dependencies.base).await;
+            let opened = opened.and_then(|stage| StageBuilder::new(stage, inherited));
+            let mut builder = opened.map_err(error_at(definition.line, "FROM"))?;
+            for instruction in &definition.instructions {
+                let failed = || error_at(instruction.line, &instruction.text);
+                let source = match dependencies.sources.get(&instruction.line) {
+                    Some(origin) => Some(self.source_stage(origin).await.map_err(failed())?),
                     None => None,
                 };
-                assembly
+                builder
                     .apply(self, instruction, source)
                     .await
                     .map_err(failed())?;
             }
-            arguments.insert(Origin::Stage(index), assembly.arguments.clone());
-            self.built.insert(Origin::Stage(index), assembly.finish());
+            arguments.insert(Origin::Stage(index), builder.arguments.clone());
+            self.built.insert(Origin::Stage(index), builder.finish());
         }
-        self.source(&Origin::Stage(target)).await
+        self.source_stage(&Origin::Stage(target)).await
     }
 
-    fn target(&self, file: &Dockerfile) -> Result<usize> {
+    /// Returns the index of the stage to build.
+    fn target_index(&self, file: &Dockerfile) -> Result<usize> {
         let Some(target) = &self.request.target else {
             return Ok(file.stages.len() - 1);
         };
-        named(&file.stages, target).ok_or_else(|| {
-            let names: Vec<_> = file
-                .stages
-                .iter()
-                .filter_map(|it| it.name.as_deref())
-                .collect();
-            let known = match names.is_empty() {
-                true => "Name one with FROM IMAGE AS NAME".into(),
-                false => format!("The stages are {}", names.join(", ")),
-            };
-            Error::Refused(format!("no stage is named {target:?}. {known}"))
-        })
+        if let Some(index) = find_stage(&file.stages, target) {
+            return Ok(index);
+        }
+        let known = file.stages.iter().filter_map(|stage| stage.name.clone());
+        let error = BuildError::StageNotFound {
+            name: target.clone(),
+            known: known.collect(),
+        };
+        Err(error.into())
     }
 
-    /// The stages that `target` depends on, in order.
-    fn plan(
+    /// Evaluates the global `ARG`s, and returns `target` and every stage that it depends on, by
+    /// index.
+    fn needed_stages(
         &mut self,
         file: &Dockerfile,
         target: usize,
-    ) -> Result<BTreeMap<usize, Needs>, Mistake> {
+    ) -> Result<BTreeMap<usize, Dependencies>, Mistake> {
         for (line, (name, default)) in &file.arguments {
             let value = match (self.request.arguments.get(name), default) {
                 (Some(given), _) => given.clone(),
-                (None, Some(default)) => self.global(default, *line)?,
+                (None, Some(default)) => self.expand_global(default, *line)?,
                 (None, None) => continue,
             };
-            self.globals.insert(name.clone(), value);
+            self.global_arguments.insert(name.clone(), value);
         }
-        let (mut plan, mut wanted) = (BTreeMap::new(), BTreeSet::from([target]));
-        while let Some(index) = wanted.pop_last() {
-            let needs = self.needs(&file.stages, index)?;
-            for origin in needs.sources.values().chain([&needs.base]) {
+
+        let mut needed = BTreeMap::new();
+        let mut pending = BTreeSet::from([target]);
+        while let Some(index) = pending.pop_last() {
+            let dependencies = self.dependencies(&file.stages, index)?;
+            for origin in dependencies.sources.values().chain([&dependencies.base]) {
                 if let Origin::Stage(earlier) = origin {
-                    wanted.insert(*earlier);
+                    pending.insert(*earlier);
                 }
             }
-            plan.insert(index, needs);
+            needed.insert(index, dependencies);
         }
-        Ok(plan)
+        Ok(needed)
     }
 
-    fn needs(&mut self, stages: &[Section], index: usize) -> Result<Needs, Mistake> {
-        let (section, earlier) = (&stages[index], &stages[..index]);
-        if let Some(platform) = &section.platform
-            && !["", PLATFORM].contains(&self.global(platform, section.line)?.as_str())
+    /// Returns the direct dependencies of the stage at `index`.
+    fn dependencies(
+        &mut self,
+        stages: &[StageDefinition],
+        index: usize,
+    ) -> Result<Dependencies, Mistake> {
+        let definition = &stages[index];
+        let earlier = &stages[..index];
+        if let Some(platform) = &definition.platform
+            && !["", PLATFORM].contains(&self.expand_global(platform, definition.line)?.as_str())
         {
             return Err(Mistake::new(
-                section.line,
+                definition.line,
                 format!("only {PLATFORM} can be built"),
             ));
         }
-        let base = origin(
+        let base = parse_origin(
             earlier,
-            &self.global(&section.base, section.line)?,
-            section.line,
+            &self.expand_global(&definition.base, definition.line)?,
+            definition.line,
         )?;
+
         let mut sources = BTreeMap::new();
-        for instruction in &section.instructions {
-            let (line, Action::Copy(transfer)) = (instruction.line, &instruction.action) else {
+        for instruction in &definition.instructions {
+            let line = instruction.line;
+            let Action::Copy(copy) = &instruction.action else {
                 continue;
             };
-            let Some(from) = &transfer.from else { continue };
-            let from = self.global(from, line)?;
-            let source = match from.parse().ok().or_else(|| named(stages, &from)) {
+            let Some(from) = &copy.from else { continue };
+            let from = self.expand_global(from, line)?;
+            let source = match from.parse().ok().or_else(|| find_stage(stages, &from)) {
                 Some(stage) if stage < index => Origin::Stage(stage),
                 Some(_) => {
                     return Err(Mistake::new(
@@ -229,21 +245,23 @@ impl Build {
                         "COPY --from can only name an earlier stage",
                     ));
                 }
-                None => origin(earlier, &from, line)?,
+                None => parse_origin(earlier, &from, line)?,
             };
             sources.insert(line, source);
         }
-        Ok(Needs { base, sources })
+        Ok(Dependencies { base, sources })
     }
 
-    fn global(&mut self, word: &str, line: usize) -> Result<String, Mistake> {
+    /// Expands `word` with the global `ARG`s.
+    fn expand_global(&mut self, word: &str, line: usize) -> Result<String, Mistake> {
         let expanded = self
             .expander
-            .expand(word, &|name| self.globals.get(name).cloned());
+            .expand(word, &|name| self.global_arguments.get(name).cloned());
         expanded.map_err(|reason| Mistake::new(line, reason))
     }
 
-    fn remark_on_unused_arguments(&self, file: &Dockerfile) {
+    /// Reports each build argument that no `ARG` declares.
+    fn report_unused_arguments(&self, file: &Dockerfile) {
         let instructions = file.stages.iter().flat_map(|stage| &stage.instructions);
         let inner = instructions.flat_map(|instruction| match &instruction.action {
             Action::Arg(arguments) => arguments.as_slice(),
@@ -262,80 +280,84 @@ impl Build {
         }
     }
 
-    /// A stage to read files from.
-    async fn source(&mut self, origin: &Origin) -> Result<SharedStage> {
+    /// Returns the stage to read the files of `origin` from.
+    async fn source_stage(&mut self, origin: &Origin) -> Result<SharedStage> {
         if let Some(stage) = self.built.get(origin) {
             return Ok(stage.clone());
         }
-        let stage = self.open(origin).await?;
+        let stage = self.new_stage(origin).await?;
         self.built.insert(origin.clone(), stage.clone());
         Ok(stage)
     }
 
-    /// A new stage that starts from `origin`.
-    async fn open(&self, origin: &Origin) -> Result<SharedStage> {
-        let (store, built) = (self.runner.store.clone(), self.built.get(origin).cloned());
-        let (origin, rules) = (
-            origin.clone(),
-            NetworkRules::new(&self.runner.planner.policy),
-        );
+    /// Returns a new stage that starts from `origin`. An image that is not cached is pulled.
+    async fn new_stage(&self, origin: &Origin) -> Result<SharedStage> {
+        let store = self.runner.store.clone();
+        let built = self.built.get(origin).cloned();
+        let origin = origin.clone();
+        let rules = NetworkRules::new(&self.runner.planner.policy);
         SharedStage::open(&self.runner.reporter, move |reporter| {
-            match (built, origin) {
-                (Some(built), _) => Ok(built.now(|stage| stage.fork())?),
-                (None, Origin::Image(name)) => {
-                    if let Some(registry) = store.registry_to_contact(&name)? {
-                        check_registry(&rules, &registry)?;
-                    }
-                    let image = with_host_packages(reporter, || store.image(&name, reporter))?;
-                    Ok(store.new_stage(Some(&image))?)
-                }
-                (None, _) => Ok(store.new_stage(None)?),
+            if let Some(built) = built {
+                return Ok(built.now(|stage| stage.fork())?);
             }
+            let Origin::Image(name) = origin else {
+                return Ok(store.new_stage(None)?);
+            };
+            if let Some(registry) = store.registry_to_contact(&name)? {
+                check_registry(&rules, &registry)?;
+            }
+            let image = with_host_packages(reporter, || store.image(&name, reporter))?;
+            Ok(store.new_stage(Some(&image))?)
         })
         .await
     }
 }
 
-/// A guest may have written the Dockerfile, so denies and the ceiling bind the host's pull too.
-fn check_registry(rules: &NetworkRules, registry: &str) -> Result<()> {
+/// Fails if a deny rule or the ceiling excludes `registry`.
+///
+/// The host does the pull, but these rules apply because a guest may have written the Dockerfile.
+fn check_registry(rules: &NetworkRules, registry: &str) -> Result<(), BuildError> {
     let with_port = registry
         .rsplit_once(':')
         .and_then(|(host, port)| Some((host, port.parse().ok()?)));
     let (host, port) = with_port.unwrap_or((registry, 443));
-    let host: HostName = host
-        .parse()
-        .map_err(|error| Error::Refused(format!("{error}")))?;
+    let host = host
+        .parse::<HostName>()
+        .map_err(|error| BuildError::InvalidRegistry(error.to_string()))?;
     match rules.connect(&host, port) {
-        Verdict::Deny(rule) => Err(Error::Refused(format!(
-            "the registry {host} is denied ({}). To fetch the image all the same: belljar image pull",
-            rule.origin
-        ))),
+        Verdict::Deny(rule) => Err(BuildError::RegistryDenied {
+            host,
+            origin: rule.origin.to_string(),
+        }),
         _ => Ok(()),
     }
 }
 
-fn named(stages: &[Section], name: &str) -> Option<usize> {
+/// Returns the index of the stage called `name`, in any letter case.
+fn find_stage(stages: &[StageDefinition], name: &str) -> Option<usize> {
     let name = Some(name.to_ascii_lowercase());
     stages.iter().position(|stage| stage.name == name)
 }
 
-fn origin(earlier: &[Section], text: &str, line: usize) -> Result<Origin, Mistake> {
-    match named(earlier, text) {
+/// Resolves the name in a `FROM` or a `COPY --from`.
+fn parse_origin(earlier: &[StageDefinition], text: &str, line: usize) -> Result<Origin, Mistake> {
+    match find_stage(earlier, text) {
         Some(index) => Ok(Origin::Stage(index)),
         None if text == "scratch" => Ok(Origin::Scratch),
         None if text.is_empty() => Err(Mistake::new(
             line,
             "the image's name is empty. Give its ARG a value",
         )),
-        // It could name any tar of the user's, and a guest may have written the Dockerfile.
-        None if local_path(text).is_some() => Err(Mistake::new(
-            line,
-            "a Dockerfile cannot name an image by its path. Give it a name with: belljar image import PATH --tag NAME",
-        )),
+        // A guest may have written the Dockerfile, and a path could name any tar of the user's.
+        None if local_path(text).is_some() => {
+            let mistake = Mistake::new(line, "a Dockerfile cannot name an image by its path");
+            Err(mistake.with_code("dockerfile_names_image_path"))
+        }
         None => Ok(Origin::Image(text.into())),
     }
 }
 
+/// Returns the `ARG`s that Docker predefines, such as `TARGETARCH`.
 fn platform_arguments() -> BTreeMap<String, String> {
     let (os, architecture) = PLATFORM.split_once('/').unwrap_or_default();
     let parts = [("PLATFORM", PLATFORM), ("OS", os), ("ARCH", architecture)];
@@ -343,8 +365,9 @@ fn platform_arguments() -> BTreeMap<String, String> {
     ["BUILD", "TARGET"].into_iter().flat_map(for_side).collect()
 }
 
-/// The Dockerfile's own, such as `ci.Dockerfile.dockerignore`, comes before the context's.
-fn ignore_file(context: &Path, dockerfile: &Path, homes: &[PathBuf]) -> Result<Ignore> {
+/// Reads the Dockerfile's own ignore file, such as `ci.Dockerfile.dockerignore`, or else the
+/// context's.
+fn read_ignore_file(context: &Path, dockerfile: &Path, project_dirs: &[PathBuf]) -> Result<Ignore> {
     let candidates = [
         dockerfile.with_added_extension("dockerignore"),
         context.join(".dockerignore"),
@@ -353,35 +376,43 @@ fn ignore_file(context: &Path, dockerfile: &Path, homes: &[PathBuf]) -> Result<I
         .iter()
         .find(|path| path.symlink_metadata().is_ok())
     {
-        Some(path) => Ignore::parse(&read(path, homes)?).map_err(in_file(path)),
+        Some(path) => Ignore::parse(&read_text(path, project_dirs)?).map_err(in_file(path)),
         None => Ok(Ignore::default()),
     }
 }
 
-/// A mistake is quoted, so a link in one of `homes` must not lead to some other file of the user's.
-fn read(path: &Path, homes: &[PathBuf]) -> Result<String> {
+/// Reads a Dockerfile or an ignore file.
+///
+/// Error messages quote the file, so a symlink in one of `project_dirs` must not lead out of them.
+fn read_text(path: &Path, project_dirs: &[PathBuf]) -> Result<String> {
+    let is_in_project = |path: &Path| {
+        let real = real_path(path);
+        project_dirs.iter().any(|dir| real.starts_with(dir))
+    };
     let read = || {
-        let is_home = |path: &Path| homes.iter().any(|home| real_path(path).starts_with(home));
-        if std::path::absolute(path)?.parent().is_some_and(is_home) && !is_home(path) {
+        let absolute = std::path::absolute(path)?;
+        if absolute.parent().is_some_and(is_in_project) && !is_in_project(path) {
             return Err(io::Error::other(
                 "it is a link that leads out of the project. If you mean that file, name it",
             ));
         }
-        let bytes =
-            crate::files::read_within(crate::files::open_regular(path)?, MOST_BYTES as u64)?;
+
+        let file = crate::files::open_regular(path)?;
+        let bytes = crate::files::read_within(file, MAX_FILE_BYTES as u64)?;
         if bytes.contains(&b'\r') && !bytes.contains(&b'\n') {
             return Err(io::Error::other(
                 "its lines end in CR alone. Save it with LF or CRLF",
             ));
         }
-        let text = String::from_utf8(bytes)
-            .ok()
-            .filter(|text| !text.contains('\0'));
-        text.ok_or_else(|| io::Error::other("it is not UTF-8 text. Save it as UTF-8"))
+        match String::from_utf8(bytes) {
+            Ok(text) if !text.contains('\0') => Ok(text),
+            _ => Err(io::Error::other("it is not UTF-8 text. Save it as UTF-8")),
+        }
     };
     read().map_err(Error::file("read", path))
 }
 
+/// Returns a function for `map_err` that adds the file's path to a mistake.
 fn in_file(path: &Path) -> impl FnOnce(Mistake) -> Error {
     let path = path.to_owned();
     move |mistake| BuildError::Dockerfile { path, mistake }.into()

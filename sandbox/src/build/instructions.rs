@@ -1,4 +1,4 @@
-//! What each instruction of a Dockerfile does to its stage.
+//! Applies a Dockerfile's instructions to a stage.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,40 +7,42 @@ use std::sync::Arc;
 use belljar_images::{Files, Progress, Settings, Stage, StepLock};
 use serde_json::json;
 
-use super::abridged;
 use super::cache_key::logins;
 use super::copy::{Placement, Selection};
-use super::dockerfile::{Action, Argument, Instruction, Lookup, Program, Transfer};
-use super::ignore::cleaned;
+use super::dockerfile::{Action, Argument, CopyArguments, Instruction, Lookup, Program};
+use super::ignore::normalize;
 use super::image::Build;
 use super::overlay;
 use super::stage::{SharedStage, blocking};
 use super::step::Step;
-use crate::{Command, Error, Event, Result};
+use super::{Error as BuildError, abridged};
+use crate::{Command, Event, Result};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const CONTEXT: &str = "the build's context, which leaves out what .dockerignore names, what the \
+/// How error messages describe the build's context.
+const CONTEXT_DESCRIPTION: &str = "the build's context, which leaves out what .dockerignore names, what the \
                        policy hides, and whatever a link leads to outside it";
 
-/// One stage, as far as its instructions have been applied.
-pub(super) struct Assembly {
+/// One stage, with the instructions so far applied to it.
+pub(super) struct StageBuilder {
     stage: SharedStage,
-    /// Its `env` is the one below until the stage is finished.
+    /// The image's configuration. Its `env` is stale until [`finish`](Self::finish) sets it.
     settings: Settings,
     env: BTreeMap<String, String>,
-    /// A stage that starts from this one has them too.
+    /// The `ARG`s in scope. A stage that starts from this one inherits them.
     pub arguments: BTreeMap<String, String>,
+    /// Whether this stage has had a `CMD`, as opposed to inheriting one.
     has_own_cmd: bool,
 }
 
-impl Assembly {
+impl StageBuilder {
+    /// Starts from `stage`. Fails if its image has `ONBUILD` instructions.
     pub fn new(stage: SharedStage, arguments: BTreeMap<String, String>) -> Result<Self> {
         let settings = stage.now(|stage| stage.settings.clone());
         if !settings.on_build.is_empty() {
-            let reason =
-                "that image has ONBUILD instructions, which are not supported. Use one without";
-            return Err(Error::Refused(reason.into()));
+            return Err(BuildError::OnBuildUnsupported.into());
         }
+
         let pairs = settings
             .env
             .iter()
@@ -57,13 +59,14 @@ impl Assembly {
         })
     }
 
+    /// Writes the configuration to the stage, and returns the stage.
     pub fn finish(mut self) -> SharedStage {
-        self.settings.env = entries(&self.env).collect();
+        self.settings.env = env_entries(&self.env).collect();
         self.stage.now(|stage| stage.settings = self.settings);
         self.stage
     }
 
-    /// `source` is what a `COPY --from` names.
+    /// Applies one instruction. `source` is the stage that a `COPY --from` names.
     pub async fn apply(
         &mut self,
         build: &mut Build,
@@ -73,16 +76,20 @@ impl Assembly {
         let text = &instruction.text;
         match &instruction.action {
             Action::Run(program) => self.run(build, text, program).await?,
-            Action::Copy(transfer) => self.copy(build, text, transfer, source).await?,
-            Action::Workdir(path) => self.enter(build, path).await?,
-            Action::Env(pairs) => self.env.extend(self.pairs(build, pairs)?),
-            Action::Label(pairs) => self.settings.labels.extend(self.pairs(build, pairs)?),
-            Action::Arg(arguments) => self.declare(build, arguments)?,
+            Action::Copy(copy) => self.copy(build, text, copy, source).await?,
+            Action::Workdir(path) => self.set_workdir(build, path).await?,
+            Action::Env(pairs) => self.env.extend(self.expand_pairs(build, pairs)?),
+            Action::Label(pairs) => self
+                .settings
+                .labels
+                .extend(self.expand_pairs(build, pairs)?),
+            Action::Arg(arguments) => self.declare_arguments(build, arguments)?,
             Action::User(user) => self.settings.user = self.expand(build, user)?,
             Action::Expose(words) => self.expose(build, words)?,
             Action::Shell(argv) => self.settings.shell.clone_from(argv),
             Action::Cmd(program) => {
-                (self.settings.cmd, self.has_own_cmd) = (self.argv(program), true)
+                self.settings.cmd = self.argv(program);
+                self.has_own_cmd = true;
             }
             Action::Entrypoint(program) => {
                 self.settings.entrypoint = self.argv(program);
@@ -96,20 +103,28 @@ impl Assembly {
         Ok(())
     }
 
+    /// Applies a `RUN`, in a sandbox of its own unless its result is cached.
     async fn run(&self, build: &mut Build, text: &str, program: &Program) -> Result<()> {
-        let (argv, dir) = (self.argv(program), self.within(""));
+        let argv = self.argv(program);
+        let dir = self.absolute_path("");
         let mut variables = self.arguments.clone();
         variables.extend(self.env.clone());
-        let env: Vec<String> = entries(&variables).collect();
+        let env: Vec<String> = env_entries(&variables).collect();
         let user = &self.settings.user;
         let description = json!({
             "run": argv, "env": env, "user": user, "dir": dir, "logins": logins(&build.runner.planner.policy),
         });
-        let Some(lock) = self.begin(build, text, description.to_string()).await? else {
+        let Some(lock) = self
+            .begin(build, "RUN", text, description.to_string())
+            .await?
+        else {
             return Ok(());
         };
-        self.stage
-            .now(|stage| (stage.settings.env, stage.settings.user) = (env, user.clone()));
+
+        self.stage.now(|stage| {
+            stage.settings.env = env;
+            stage.settings.user = user.clone();
+        });
         let step = Step {
             commands: vec![("it".into(), Command::new(argv).dir(dir))],
             user: None,
@@ -119,37 +134,41 @@ impl Assembly {
         build.runner.run(&self.stage, lock, step).await
     }
 
+    /// Applies a `COPY`, from `source` or else from the build's context.
     async fn copy(
         &self,
         build: &mut Build,
         text: &str,
-        transfer: &Transfer,
+        copy: &CopyArguments,
         source: Option<SharedStage>,
     ) -> Result<()> {
-        let placement = self.placement(build, transfer)?;
-        let patterns = transfer.sources.iter().map(|word| self.expand(build, word));
+        let placement = self.placement(build, copy)?;
+        let patterns = copy.sources.iter().map(|word| self.expand(build, word));
         let patterns = patterns.collect::<Result<Vec<_>>>()?;
         let Some(source) = source else {
             return self
                 .copy_from_context(build, text, patterns, placement)
                 .await;
         };
+
         let origin = source.now(|stage| stage.content_id());
         let description = format!("copy {patterns:?} of {origin} {placement:?}");
-        let Some(lock) = self.begin(build, text, description).await? else {
+        let Some(lock) = self.begin(build, "COPY", text, description).await? else {
             return Ok(());
         };
         let copied = self.stage.with(move |stage, reporter| {
             source.now(|source| {
                 let files = source.files(reporter)?;
                 let selection = Selection::find(files, &patterns, "what --from names")?;
-                write(stage, &lock, &selection, files, &placement, reporter)
+                write_copy_layer(stage, &lock, &selection, files, &placement, reporter)
             })?;
             Ok(stage.commit(lock, reporter)?)
         });
         copied.await
     }
 
+    /// Copies from the context. The cache key has a digest of the files, so this fails if they
+    /// change between the lookup and the copy.
     async fn copy_from_context(
         &self,
         build: &Build,
@@ -159,56 +178,52 @@ impl Assembly {
     ) -> Result<()> {
         let context = Arc::clone(&build.context);
         let found = blocking(move || {
-            let selection = Selection::find(&*context, &patterns, CONTEXT)?;
+            let selection = Selection::find(&*context, &patterns, CONTEXT_DESCRIPTION)?;
             Ok((selection.fingerprint(&*context)?, selection, context))
         });
         let (fingerprint, selection, context) = found.await?;
         let description = format!("copy {fingerprint} {placement:?}");
-        let Some(lock) = self.begin(build, text, description).await? else {
+        let Some(lock) = self.begin(build, "COPY", text, description).await? else {
             return Ok(());
         };
         let copied = self.stage.with(move |stage, reporter| {
-            if write(stage, &lock, &selection, &*context, &placement, reporter)? != fingerprint {
-                return Err(Error::Refused(
-                    "a file changed while it was being copied. Build again".into(),
-                ));
+            if write_copy_layer(stage, &lock, &selection, &*context, &placement, reporter)?
+                != fingerprint
+            {
+                return Err(BuildError::SourceChanged.into());
             }
             Ok(stage.commit(lock, reporter)?)
         });
         copied.await
     }
 
-    fn placement(&self, build: &mut Build, transfer: &Transfer) -> Result<Placement> {
-        let target = self.expand(build, &transfer.target)?;
-        let mut optional =
-            |word: &Option<String>| word.as_ref().map(|it| self.expand(build, it)).transpose();
-        let (chown, chmod) = (optional(&transfer.chown)?, optional(&transfer.chmod)?);
-        let mode = |text: String| {
-            let mode = u32::from_str_radix(&text, 8)
-                .ok()
-                .filter(|mode| *mode <= 0o7777);
-            mode.ok_or_else(|| {
-                Error::Refused(format!(
-                    "--chmod={text:?} is not an octal mode, such as 755"
-                ))
-            })
+    /// Expands a `COPY`'s target, `--chown` and `--chmod`.
+    fn placement(&self, build: &mut Build, copy: &CopyArguments) -> Result<Placement> {
+        let target = self.expand(build, &copy.target)?;
+        let mut expand_flag = |word: &Option<String>| {
+            word.as_ref()
+                .map(|word| self.expand(build, word))
+                .transpose()
         };
+        let chown = expand_flag(&copy.chown)?;
+        let chmod = expand_flag(&copy.chmod)?;
         Ok(Placement {
             is_directory: matches!(target.rsplit('/').next(), Some("" | "." | "..")),
-            target: self.within(&target),
+            target: self.absolute_path(&target),
             chown,
-            chmod: chmod.map(mode).transpose()?,
+            chmod: chmod.map(parse_mode).transpose()?,
         })
     }
 
-    async fn enter(&mut self, build: &mut Build, word: &str) -> Result<()> {
-        let path = self.within(&self.expand(build, word)?);
+    /// Applies a `WORKDIR`, which creates the directory if the image lacks it.
+    async fn set_workdir(&mut self, build: &mut Build, word: &str) -> Result<()> {
+        let path = self.absolute_path(&self.expand(build, word)?);
         self.settings.working_dir = path.to_string_lossy().into();
         let user = self.settings.user.clone();
         let description = json!({ "directory": path, "user": user }).to_string();
         let Some(lock) = self
             .stage
-            .begin(description, None, !build.request.no_cache)
+            .begin("WORKDIR", description, None, !build.request.no_cache)
             .await?
         else {
             return Ok(());
@@ -220,19 +235,23 @@ impl Assembly {
         made.await
     }
 
-    fn declare(&mut self, build: &mut Build, arguments: &[Argument]) -> Result<()> {
+    /// Applies an `ARG`. The value is the one given to the build, or the default, or the global
+    /// one.
+    fn declare_arguments(&mut self, build: &mut Build, arguments: &[Argument]) -> Result<()> {
         for (name, default) in arguments {
             let value = match (build.request.arguments.get(name), default) {
                 (Some(given), _) => Some(given.clone()),
                 (None, Some(default)) => Some(self.expand(build, default)?),
-                (None, None) => build.globals.get(name).cloned(),
+                (None, None) => build.global_arguments.get(name).cloned(),
             };
-            self.arguments
-                .extend(value.map(|value| (name.clone(), value)));
+            if let Some(value) = value {
+                self.arguments.insert(name.clone(), value);
+            }
         }
         Ok(())
     }
 
+    /// Applies an `EXPOSE`. The default protocol is TCP.
     fn expose(&mut self, build: &mut Build, words: &[String]) -> Result<()> {
         for word in words {
             for port in self.expand(build, word)?.to_lowercase().split_whitespace() {
@@ -246,16 +265,18 @@ impl Assembly {
         Ok(())
     }
 
-    /// Looks in the cache, and tells the user what comes of that.
+    /// Looks an instruction up in the cache, and reports the hit or miss. Returns `None` on a hit.
     async fn begin(
         &self,
         build: &Build,
+        keyword: &str,
         text: &str,
         description: String,
     ) -> Result<Option<StepLock>> {
         let lock = self
             .stage
             .begin(
+                keyword,
                 description,
                 Some(&build.runner.planner.policy),
                 !build.request.no_cache,
@@ -268,8 +289,9 @@ impl Assembly {
         Ok(lock)
     }
 
-    /// All are expanded before any is set.
-    fn pairs(
+    /// Expands all the pairs of an `ENV` or a `LABEL`, so that none sees the value that another
+    /// sets.
+    fn expand_pairs(
         &self,
         build: &mut Build,
         pairs: &[(String, String)],
@@ -280,11 +302,14 @@ impl Assembly {
         pairs.iter().map(expand).collect()
     }
 
+    /// Expands `word` with the stage's variables. An `ENV` takes precedence over an `ARG`.
     fn expand(&self, build: &mut Build, word: &str) -> Result<String> {
         let lookup: Lookup = &|name| self.env.get(name).or(self.arguments.get(name)).cloned();
-        build.expander.expand(word, lookup).map_err(Error::Refused)
+        let expanded = build.expander.expand(word, lookup);
+        Ok(expanded.map_err(BuildError::Expansion)?)
     }
 
+    /// Returns the arguments that run `program`. A script is passed to the stage's shell.
     fn argv(&self, program: &Program) -> Vec<String> {
         match (program, &self.settings.shell[..]) {
             (Program::Argv(argv), _) => argv.clone(),
@@ -293,13 +318,14 @@ impl Assembly {
         }
     }
 
-    /// The absolute path that `path` means in the working directory.
-    fn within(&self, path: &str) -> PathBuf {
-        Path::new("/").join(cleaned(Path::new(&self.settings.working_dir).join(path)))
+    /// Resolves `path` against the working directory.
+    fn absolute_path(&self, path: &str) -> PathBuf {
+        Path::new("/").join(normalize(Path::new(&self.settings.working_dir).join(path)))
     }
 }
 
-fn write(
+/// Writes a `COPY`'s layer to `lock`, and returns the fingerprint of the files that were read.
+fn write_copy_layer(
     stage: &mut Stage,
     lock: &StepLock,
     selection: &Selection,
@@ -310,8 +336,17 @@ fn write(
     selection.write(files, stage.files(progress)?, placement, lock.file()?)
 }
 
-fn entries(variables: &BTreeMap<String, String>) -> impl Iterator<Item = String> {
+/// Formats each variable as `NAME=VALUE`.
+fn env_entries(variables: &BTreeMap<String, String>) -> impl Iterator<Item = String> {
     variables
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
+}
+
+/// Parses the octal value of a `--chmod`.
+fn parse_mode(text: String) -> Result<u32, BuildError> {
+    match u32::from_str_radix(&text, 8) {
+        Ok(mode) if mode <= 0o7777 => Ok(mode),
+        _ => Err(BuildError::InvalidMode(text)),
+    }
 }

@@ -1,4 +1,5 @@
-//! What is installed on top of a sandbox's image before it starts.
+//! Installs layers on a sandbox's image before it starts: Docker, a coding agent, and `setup`
+//! commands.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -7,6 +8,7 @@ use belljar_images::{BASE, Image, LayerWriter};
 use belljar_policy::{Document, Policy, presets};
 use serde_json::json;
 use sha2::{Digest, Sha256};
+use tracing::debug;
 
 use super::abridged;
 use super::cache_key::{logins, rules};
@@ -14,7 +16,7 @@ use super::stage::{SharedStage, blocking};
 use super::step::{Step, StepRunner};
 use crate::plan::StepPlanner;
 use crate::recipe::{Archive, Recipe};
-use crate::{Command, Dirs, Error, Result, config, printable};
+use crate::{Command, Dirs, Error, Reporter, Result, config, printable};
 
 const SETUP: &str = "setup";
 
@@ -24,18 +26,18 @@ const SETUP: &str = "setup";
 /// user, the policy's secrets or anything beneath the layer changes.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Layer {
-    /// What the user is told is being installed.
+    /// The name of what is installed, for messages.
     pub name: String,
     /// Files that are added before the commands run. They need no guest.
     pub archives: Vec<Archive>,
-    /// Each is run by `sh -c`, in order. The first that fails ends the start.
+    /// Each is run by `sh -c`, in order. If one fails, the start fails.
     pub commands: Vec<String>,
     /// `USER[:GROUP]`. The default is the image's.
     pub user: Option<String>,
-    /// What the commands may reach, and the size of their guest.
+    /// The commands' network rules, secrets and resources.
     ///
-    /// One that names the preset `packages` and has no rules stands for that preset. The host's
-    /// package managers are then asked only if the commands have to run.
+    /// If it names only the preset `packages` and has no allow rules, the preset is resolved later.
+    /// The host's package managers are then queried only on a cache miss.
     pub policy: Policy,
 }
 
@@ -67,7 +69,7 @@ impl Layer {
         })
     }
 
-    /// A layer that root installs from the user's package mirrors, under the sandbox's rules besides.
+    /// Returns a layer that root installs, with the host's package mirrors allowed.
     fn from_packages(name: impl Into<String>, commands: Vec<String>) -> Self {
         let mut policy = Policy::default();
         policy.network.presets.push(presets::PACKAGES.into());
@@ -80,7 +82,7 @@ impl Layer {
         }
     }
 
-    /// The cache's descriptions of its archives and of its commands.
+    /// Returns the descriptions of the archives and of the commands, which are parts of cache keys.
     fn descriptions(&self) -> Result<[String; 2]> {
         let archives = self.archives.iter().map(|archive| {
             let file = fs::metadata(&archive.path).map_err(Error::file("read", &archive.path))?;
@@ -92,50 +94,60 @@ impl Layer {
         Ok([archives.to_string(), commands.to_string()])
     }
 
+    /// Adds the archives to `stage` and then runs the commands, unless their results are cached.
     async fn add_to(&self, stage: &SharedStage, runner: &StepRunner) -> Result<()> {
         let [for_archives, for_commands] = self.descriptions()?;
-        if !self.archives.is_empty()
-            && let Some(lock) = stage.begin(for_archives, None, true).await?
-        {
-            let archives = self.archives.clone();
-            let add = stage.with(move |stage, reporter| {
-                repack(&archives, lock.file()?)?;
-                Ok(stage.commit(lock, reporter)?)
-            });
-            add.await?;
+        if !self.archives.is_empty() {
+            let label = format!("{} archives", self.name);
+            if let Some(lock) = stage.begin(&label, for_archives, None, true).await? {
+                let archives = self.archives.clone();
+                let add = stage.with(move |stage, reporter| {
+                    write_archives(&archives, lock.file()?)?;
+                    Ok(stage.commit(lock, reporter)?)
+                });
+                add.await?;
+            }
         }
-        let settings = stage.now(|stage| json!([stage.settings.env, stage.settings.user]));
-        if !self.commands.is_empty()
-            && let Some(lock) = stage
-                .begin(
-                    format!("{settings} {for_commands}"),
-                    Some(&self.policy),
-                    true,
-                )
-                .await?
-        {
-            runner
-                .run(stage, lock, self.step(&runner.planner).await?)
-                .await?;
+
+        if !self.commands.is_empty() {
+            let label = format!("{} commands", self.name);
+            let settings = stage.now(|stage| json!([stage.settings.env, stage.settings.user]));
+            let description = format!("{settings} {for_commands}");
+            let policy = Some(&self.policy);
+            if let Some(lock) = stage.begin(&label, description, policy, true).await? {
+                let step = self.step(&runner.planner).await?;
+                runner.run(stage, lock, step).await?;
+            }
         }
+
         stage.now(|stage| stage.record(&format!("{}: {}", self.name, self.commands.join("; "))));
         Ok(())
     }
 
+    /// Returns the step that runs the layer's commands.
     async fn step(&self, planner: &StepPlanner) -> Result<Step> {
         let mut policy = self.policy.clone();
         if policy.network.presets == [presets::PACKAGES] && policy.network.allow.is_empty() {
             let dirs = planner.host.dirs.clone();
             let workspace = planner.workspace.clone();
             let packages = blocking(move || packages_policy(&dirs, &workspace)).await?;
-            (policy.network.allow, policy.mirrors) = (packages.network.allow, packages.mirrors);
-            // An image may have other mirrors than the host, and its refusal advises `--allow`.
-            let users = &planner.policy.network;
-            policy.network.allow.extend(users.allow.iter().cloned());
-            policy.network.deny.extend(users.deny.iter().cloned());
+            policy.network.allow = packages.network.allow;
+            policy.mirrors = packages.mirrors;
+            // The sandbox's own rules apply too, because an image may use other mirrors than the
+            // host, and the user must be able to allow those.
+            let sandbox_rules = &planner.policy.network;
+            policy
+                .network
+                .allow
+                .extend(sandbox_rules.allow.iter().cloned());
+            policy
+                .network
+                .deny
+                .extend(sandbox_rules.deny.iter().cloned());
         }
         policy.image.clone_from(&planner.policy.image);
         policy.resources.cpus = policy.resources.cpus.or(planner.policy.resources.cpus);
+
         let commands = self.commands.iter().map(|text| {
             // Only the guest knows where the user's home is.
             let command = Command::new(["/bin/sh", "-c", &format!("cd 2>/dev/null; {text}")]);
@@ -168,27 +180,32 @@ pub(crate) async fn with_layers(
     }
     let descriptions = layers.iter().map(Layer::descriptions);
     let descriptions = descriptions.collect::<Result<Vec<_>>>()?;
-    let mut parts = vec![runner.planner.policy.image.as_deref().unwrap_or(BASE)];
-    parts.extend(layers.iter().map(|layer| layer.name.as_str()));
-    parts.dedup();
-    let label = |rules: Vec<String>| {
+    let mut name_parts = vec![runner.planner.policy.image.as_deref().unwrap_or(BASE)];
+    name_parts.extend(layers.iter().map(|layer| layer.name.as_str()));
+    name_parts.dedup();
+    let name_and_key = |rules: Vec<String>| {
         let text = json!([base.id, descriptions, rules]).to_string();
         let key = format!("{:x}", Sha256::digest(text));
-        (format!("{}:{}", parts.join("+"), &key[..12]), key)
+        (format!("{}:{}", name_parts.join("+"), &key[..12]), key)
     };
-    let narrow = label(layers.iter().map(|layer| rules(&layer.policy)).collect());
-    let general = label(Vec::new());
-    let stored = |(name, key): &(String, String)| store.find_layered(name, key);
-    if let Some(image) = stored(&narrow).or_else(|| stored(&general)) {
-        return Ok(image);
-    }
+    // The network rules are part of the key only if a step had a connection refused.
+    let with_rules = name_and_key(layers.iter().map(|layer| rules(&layer.policy)).collect());
+    let without_rules = name_and_key(Vec::new());
 
-    let theirs = store.clone();
-    let stage = SharedStage::open(
-        &runner.reporter,
-        move |_| Ok(theirs.new_stage(Some(&base))?),
-    )
-    .await?;
+    for (name, key) in [&with_rules, &without_rules] {
+        if let Some(image) = store.find_layered(name, key) {
+            debug!(id = %image.id, "the image with its layers is cached");
+            return Ok(image);
+        }
+    }
+    debug!(
+        layers = layers.len(),
+        "the image with its layers is not cached"
+    );
+
+    let for_thread = store.clone();
+    let new_stage = move |_: &dyn Reporter| Ok(for_thread.new_stage(Some(&base))?);
+    let stage = SharedStage::open(&runner.reporter, new_stage).await?;
     for layer in layers {
         let added = layer.add_to(&stage, runner).await;
         added.map_err(|source| super::Error::Layer {
@@ -199,17 +216,19 @@ pub(crate) async fn with_layers(
             source: source.into(),
         })?;
     }
-    let put = stage.with(move |stage, reporter| {
+
+    let stored = stage.with(move |stage, reporter| {
         let (name, key) = if stage.depends_on_rules() {
-            narrow
+            with_rules
         } else {
-            general
+            without_rules
         };
         Ok(store.store_layered(stage, &name, &key, reporter)?)
     });
-    put.await
+    stored.await
 }
 
+/// Returns the policy of the preset `packages` alone. This runs the host's package managers.
 fn packages_policy(dirs: &Dirs, workspace: &Path) -> Result<Policy> {
     let mut flags = Document::default();
     flags
@@ -219,7 +238,8 @@ fn packages_policy(dirs: &Dirs, workspace: &Path) -> Result<Policy> {
     Ok(config::load_alone(dirs, workspace, &[], flags)?.0)
 }
 
-fn repack(archives: &[Archive], layer: File) -> Result<()> {
+/// Writes one layer with the contents of all `archives`.
+fn write_archives(archives: &[Archive], layer: File) -> Result<()> {
     let mut writer = LayerWriter::new(layer);
     for Archive { path, target } in archives {
         File::open(path)

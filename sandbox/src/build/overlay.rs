@@ -1,4 +1,4 @@
-//! Writes a layer that fits the image beneath it: its directories, its links and its users.
+//! Writes a layer that respects the directories, symlinks and users of the image beneath it.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -7,20 +7,24 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use belljar_images::{FileInfo, FileKind, Files, LayerWriter};
+use tracing::debug;
 
+use super::Error as BuildError;
 use crate::{Error, Result};
 
-const MOST_ACCOUNTS_BYTES: u64 = 16 << 20;
+/// The most that is read of `/etc/passwd` or `/etc/group`.
+const MAX_ACCOUNT_FILE_BYTES: u64 = 16 << 20;
 
 /// A layer that is being written, and the image beneath it.
 pub(super) struct Overlay<'a> {
     image: &'a dyn Files,
     writer: LayerWriter,
+    /// The user and group ids that `--chown` asks for.
     pub owner: Option<(u32, u32)>,
-    /// The directories that the image lacks.
-    made: HashSet<PathBuf>,
-    /// For hard links, by the source's inode.
-    first_names: HashMap<usize, PathBuf>,
+    /// The directories that this layer adds to the image.
+    new_directories: HashSet<PathBuf>,
+    /// The first path written for each source inode. Later paths become hard links to it.
+    first_paths: HashMap<usize, PathBuf>,
 }
 
 impl<'a> Overlay<'a> {
@@ -28,20 +32,21 @@ impl<'a> Overlay<'a> {
         Ok(Self {
             image,
             writer: LayerWriter::new(layer),
-            owner: chown.map(|spec| owner(image, spec)).transpose()?,
-            made: HashSet::new(),
-            first_names: HashMap::new(),
+            owner: chown.map(|spec| resolve_owner(image, spec)).transpose()?,
+            new_directories: HashSet::new(),
+            first_paths: HashMap::new(),
         })
     }
 
-    /// `None` if nothing is there.
+    /// Returns whether `path` is a directory, or `None` if it does not exist.
     pub fn is_directory(&self, path: &Path) -> io::Result<Option<bool>> {
-        let info = self.image.info(path)?;
-        Ok(info
-            .map(|info| info.kind == FileKind::Directory)
-            .or(self.made.contains(path).then_some(true)))
+        if let Some(info) = self.image.info(path)? {
+            return Ok(Some(info.kind == FileKind::Directory));
+        }
+        Ok(self.new_directories.contains(path).then_some(true))
     }
 
+    /// Adds `path` and each of its parents that the image lacks.
     pub fn make_directories(&mut self, path: &Path) -> io::Result<()> {
         let now = SystemTime::UNIX_EPOCH
             .elapsed()
@@ -49,17 +54,19 @@ impl<'a> Overlay<'a> {
             .as_secs();
         let mut info = FileInfo::new(FileKind::Directory, 0o755, now.cast_signed());
         info.owner = self.owner.unwrap_or_default();
-        let mut reached = PathBuf::new();
+        let mut prefix = PathBuf::new();
         for name in path {
-            reached.push(name);
-            if self.is_directory(&reached)? != Some(true) {
-                self.add(&reached, info.clone(), &mut io::empty())?;
+            prefix.push(name);
+            if self.is_directory(&prefix)? != Some(true) {
+                self.add(&prefix, info.clone(), &mut io::empty())?;
             }
         }
         Ok(())
     }
 
-    /// A directory goes into what the image has there, even through a link, as at `/lib`.
+    /// Adds one entry. Fails if that would replace a directory with a file, or the reverse.
+    ///
+    /// A directory is merged into the image's, even through a symlink such as `/lib`.
     pub fn add(
         &mut self,
         path: &Path,
@@ -80,12 +87,15 @@ impl<'a> Overlay<'a> {
                 )));
             }
             Some(true) if real != path => return Ok(()),
-            None if is_directory => drop(self.made.insert(real.clone())),
+            None if is_directory => {
+                self.new_directories.insert(real.clone());
+            }
             _ => {}
         }
+
         if let Some(inode) = info.inode.filter(|_| !is_directory) {
             let first = self
-                .first_names
+                .first_paths
                 .entry(inode)
                 .or_insert_with(|| real.clone());
             if *first != real {
@@ -100,44 +110,53 @@ impl<'a> Overlay<'a> {
     }
 }
 
-/// The ids for `USER[:GROUP]`, each a number or a name in the image's own files.
-fn owner(image: &dyn Files, spec: &str) -> Result<(u32, u32)> {
-    let ids = |table: &str, name: &str| {
-        if let Ok(id) = name.parse() {
-            return Ok((id, id));
-        }
-        let mut text = Vec::new();
-        // An image without the file has no names.
-        let _ = (image
-            .resolve(table.as_ref())
-            .and_then(|path| image.open(&path)))
-        .and_then(|file| file.take(MOST_ACCOUNTS_BYTES).read_to_end(&mut text));
-        let found = String::from_utf8_lossy(&text).lines().find_map(|line| {
-            let mut fields = line
-                .strip_prefix(name)?
-                .strip_prefix(':')?
-                .split(':')
-                .skip(1);
-            let id: u32 = fields.next()?.parse().ok()?;
-            Some((
-                id,
-                fields.next().and_then(|gid| gid.parse().ok()).unwrap_or(id),
-            ))
-        });
-        let found = found.or((name == "root").then_some((0, 0)));
-        found.ok_or_else(|| {
-            Error::Refused(format!(
-                "{name:?} is not in the image's {table}. Give a number"
-            ))
-        })
+/// Returns the user and group ids for `USER[:GROUP]`. Each is a number or a name in the image.
+fn resolve_owner(image: &dyn Files, spec: &str) -> Result<(u32, u32)> {
+    let Some((user, group)) = spec.split_once(':') else {
+        return look_up_ids(image, "/etc/passwd", spec);
     };
-    match spec.split_once(':') {
-        Some((user, group)) => Ok((ids("/etc/passwd", user)?.0, ids("/etc/group", group)?.0)),
-        None => ids("/etc/passwd", spec),
+    let (uid, _) = look_up_ids(image, "/etc/passwd", user)?;
+    let (gid, _) = look_up_ids(image, "/etc/group", group)?;
+    Ok((uid, gid))
+}
+
+/// Returns the id of `name` in the account file `file`, and its group id, which defaults to the id.
+fn look_up_ids(image: &dyn Files, file: &'static str, name: &str) -> Result<(u32, u32)> {
+    if let Ok(id) = name.parse() {
+        return Ok((id, id));
+    }
+
+    let mut bytes = Vec::new();
+    let read = image
+        .resolve(file.as_ref())
+        .and_then(|path| image.open(&path))
+        .and_then(|reader| reader.take(MAX_ACCOUNT_FILE_BYTES).read_to_end(&mut bytes));
+    if let Err(error) = read {
+        debug!(%error, file, "cannot read the image's account file, so it defines no names");
+    }
+
+    let text = String::from_utf8_lossy(&bytes);
+    match text.lines().find_map(|line| parse_account(line, name)) {
+        Some(ids) => Ok(ids),
+        None if name == "root" => Ok((0, 0)),
+        None => Err(BuildError::UnknownOwner {
+            name: name.into(),
+            file,
+        }
+        .into()),
     }
 }
 
-/// Writes the layer that gives `image` a directory, which is empty if it has that already.
+/// Returns the ids in a line of the form `name:password:id:gid:…`, if the line is for `name`.
+fn parse_account(line: &str, name: &str) -> Option<(u32, u32)> {
+    let rest = line.strip_prefix(name)?.strip_prefix(':')?;
+    let mut fields = rest.split(':').skip(1);
+    let id = fields.next()?.parse().ok()?;
+    let gid = fields.next().and_then(|gid| gid.parse().ok());
+    Some((id, gid.unwrap_or(id)))
+}
+
+/// Writes a layer that creates the directory `path`. The layer is empty if `image` has it already.
 pub(super) fn make_directory(
     image: &dyn Files,
     path: &Path,
@@ -145,8 +164,8 @@ pub(super) fn make_directory(
     layer: File,
 ) -> Result<()> {
     let mut output = Overlay::new(image, None, layer)?;
-    // A stage may name its user before it makes it.
-    output.owner = owner(image, user).ok();
+    // A stage may name its user before it creates the account. Root then owns the directory.
+    output.owner = resolve_owner(image, user).ok();
     let made = image
         .resolve(path)
         .and_then(|real| output.make_directories(&real));

@@ -33,7 +33,7 @@ pub(crate) struct StepRunner {
 
 /// The commands of one step, and what they run under.
 pub(super) struct Step {
-    /// Each command, after the name that an error gives it.
+    /// Pairs of a name for error messages and a command.
     pub commands: Vec<(String, Command)>,
     pub user: Option<String>,
     pub policy: Policy,
@@ -105,11 +105,11 @@ impl StepRunner {
                 what: last_command,
                 outcome,
                 sandbox: finished.name,
-                output: transcript.unseen(),
+                output: transcript.tail(),
             }
             .into());
         }
-        self.note_network_use(&finished, lock);
+        self.handle_failed_connections(&finished, lock);
         if keeps_audit_log {
             directory.keep();
             self.reporter.event(&Event::StepAuditKept(finished.name));
@@ -117,6 +117,7 @@ impl StepRunner {
         Ok(())
     }
 
+    /// Fetches the kernel if it is not cached, and boots the step's sandbox.
     async fn start(&self, spec: Spec, image: Image) -> Result<RunningSandbox> {
         if self.reports_emulation.swap(false, Relaxed) {
             self.reporter.event(&Event::Emulated);
@@ -136,8 +137,9 @@ impl StepRunner {
         belljar_supervisor::start(spec, boot.await?, events, LogFile::new()).await
     }
 
-    /// Handles a step that succeeded although some of its connections did not.
-    fn note_network_use(&self, finished: &Finished, lock: &mut StepLock) {
+    /// Ties a successful step's cache entry to the network rules if they refused a connection, and
+    /// warns the user if a server could not be reached.
+    fn handle_failed_connections(&self, finished: &Finished, lock: &mut StepLock) {
         if finished.egress.refused > 0 {
             lock.mark_rule_dependent();
         }
@@ -157,8 +159,8 @@ async fn run_to_completion(
     // This fails only if the process has ended already.
     let _ = process.stdin.shutdown().await;
     tokio::join!(
-        transcript.follow(Some(process.stdout)),
-        transcript.follow(process.stderr)
+        transcript.read_to_end(Some(process.stdout)),
+        transcript.read_to_end(process.stderr)
     );
     process.handle.wait().await
 }
@@ -169,7 +171,7 @@ fn max_layer_bytes(image: &Image, spec: &Spec) -> Result<u64> {
     Ok(spec.machine.disk_bytes.saturating_add(erofs.len()))
 }
 
-/// A step's sandbox directory, which is removed unless its logs are of use.
+/// Removes a step's sandbox directory, unless it is kept for its logs.
 struct RemoveOnDrop(Option<PathBuf>);
 
 impl RemoveOnDrop {

@@ -31,6 +31,17 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
         // Builds.
         "build_step_failed" => format!("To see what it connected to: belljar audit {name}"),
         "layer_too_large" => "Remove that, or pass a larger --disk".into(),
+        "build_stage_not_found" => match detail("known") {
+            Some(known) => format!("The stages are {known}"),
+            None => "Name one with FROM IMAGE AS NAME".into(),
+        },
+        "build_registry_denied" => "To fetch the image all the same: belljar image pull".into(),
+        "dockerfile_names_image_path" => {
+            "Give it a name with: belljar image import PATH --tag NAME".into()
+        }
+        "dockerfile_needs_docker" => {
+            "Remove it, or build with Docker in a sandbox that has --docker".into()
+        }
         _ => return None,
     };
     Some(step)

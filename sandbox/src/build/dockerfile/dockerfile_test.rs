@@ -1,4 +1,4 @@
-//! What Dockerfiles mean, and which are refused.
+//! Tests of the Dockerfile parser.
 
 use super::*;
 
@@ -22,8 +22,9 @@ fn expand(word: &str) -> Result<String, String> {
     Expander::new('\\').expand(word, &lookup)
 }
 
+/// A continuation skips comments and blank lines, also with a byte order mark and CRLF.
 #[test]
-fn continuations_skip_comments_and_blank_lines_however_the_file_was_saved() {
+fn line_continuations() {
     let text = "# syntax=any\nfrom a\n  run one \\  \n# comment\n\n  two # kept\nRUN\t[\"x\", \"y z\"]\nRUN [ -f x ]\\";
     let expected = [
         script("one   two # kept"),
@@ -75,7 +76,7 @@ fn words_expand_as_in_a_shell() {
 }
 
 #[test]
-fn what_cannot_be_built_is_refused_by_name_with_its_line() {
+fn mistakes_name_cause_and_line() {
     for (text, reason) in [
         ("add a b", "ADD is not supported"),
         ("HEALTHCHECK NONE", "HEALTHCHECK is not supported"),
@@ -117,11 +118,11 @@ fn what_cannot_be_built_is_refused_by_name_with_its_line() {
 }
 
 #[test]
-fn size_nesting_and_expansion_have_limits() {
+fn size_and_nesting_limits() {
     for (text, reason) in [
-        (" ".repeat(MOST_BYTES + 1), "over 1 MiB"),
+        (" ".repeat(MAX_FILE_BYTES + 1), "over 1 MiB"),
         (
-            "FROM a\n".repeat(MOST_INSTRUCTIONS + 1),
+            "FROM a\n".repeat(MAX_INSTRUCTIONS + 1),
             "over 1000 instructions",
         ),
         (
@@ -144,8 +145,9 @@ fn size_nesting_and_expansion_have_limits() {
     );
 }
 
+/// A mistake also names a line that exists.
 #[test]
-fn any_text_gives_a_dockerfile_or_one_of_its_lines() {
+fn random_text_never_panics() {
     let pieces = [
         "FROM a", "\nRUN ", "\nCOPY ", "\nENV ", "\nARG ", "--from=", "--", "\\", "\n", "\r", " ",
         "\"", "'", "${", "$", "}", ":", "-", "=", "[", "]", "#", "<<", "é", "\u{a0}", "A", "\0",

@@ -4,7 +4,8 @@ use arbitrary::{Result, Unstructured};
 
 use super::{Dockerfile, Expander};
 
-/// Any text. A mistake names a line that exists, and Windows' line ends change nothing.
+/// Parses arbitrary text. Checks that a mistake names a line that exists, and that CRLF line ends
+/// give the same result.
 pub fn dockerfile(input: &mut Unstructured<'_>) -> Result<()> {
     let text = String::from_utf8_lossy(input.bytes(input.len())?);
     let parsed = Dockerfile::parse(&text);

@@ -1,4 +1,4 @@
-//! Reads a Dockerfile: text in, stages out. Variables are replaced later, when their values are known.
+//! Parses a Dockerfile into stages. Variables are expanded later, when their values are known.
 
 #![deny(
     clippy::unwrap_used,
@@ -16,17 +16,19 @@ pub(super) use self::words::{Expander, Lookup};
 use super::abridged;
 
 /// The size of the largest Dockerfile or `.dockerignore`.
-pub(super) const MOST_BYTES: usize = 1 << 20;
-const MOST_INSTRUCTIONS: usize = 1000;
+pub(super) const MAX_FILE_BYTES: usize = 1 << 20;
+const MAX_INSTRUCTIONS: usize = 1000;
+/// The instructions that Docker can build, and for which belljar has no substitute.
+const DOCKER_ONLY: [&str; 4] = ["HEALTHCHECK", "ONBUILD", "STOPSIGNAL", "VOLUME"];
 
-/// A Dockerfile that holds only what belljar can build.
+/// A parsed Dockerfile, all of whose instructions are supported.
 #[derive(Debug, PartialEq)]
 pub struct Dockerfile {
     pub(super) escape: char,
     /// The `ARG`s before the first `FROM`, each with its line.
     pub(super) arguments: Vec<(usize, Argument)>,
     /// Never empty.
-    pub(super) stages: Vec<Section>,
+    pub(super) stages: Vec<StageDefinition>,
 }
 
 /// What is wrong with a Dockerfile.
@@ -36,27 +38,37 @@ pub struct Dockerfile {
 pub struct Mistake {
     /// The first line of the instruction.
     pub line: usize,
-    /// The cause, and what to do.
+    /// The cause, and usually how to correct the file.
     pub reason: String,
+    /// The code of the error that reports this mistake.
+    pub(super) code: &'static str,
 }
 
 impl Mistake {
     pub(super) fn new(line: usize, reason: impl Into<String>) -> Self {
-        let reason = reason.into();
-        Self { line, reason }
+        Self {
+            line,
+            reason: reason.into(),
+            code: "invalid_dockerfile",
+        }
+    }
+
+    /// Gives the mistake a more specific code.
+    pub(super) fn with_code(self, code: &'static str) -> Self {
+        Self { code, ..self }
     }
 }
 
-/// A name, and its default.
+/// The name of an `ARG`, and its default value.
 pub(super) type Argument = (String, Option<String>);
 
 /// One stage: a `FROM`, and what follows it.
 #[derive(Debug, PartialEq)]
-pub(super) struct Section {
+pub(super) struct StageDefinition {
     pub line: usize,
     pub base: String,
     pub platform: Option<String>,
-    /// In lower case.
+    /// The name after `AS`, in lower case.
     pub name: Option<String>,
     pub instructions: Vec<Instruction>,
 }
@@ -68,10 +80,11 @@ pub(super) struct Instruction {
     pub action: Action,
 }
 
+/// What an instruction does. Its words still have their quotes and variables.
 #[derive(Debug, PartialEq)]
 pub(super) enum Action {
     Run(Program),
-    Copy(Transfer),
+    Copy(CopyArguments),
     Env(Vec<(String, String)>),
     Label(Vec<(String, String)>),
     Arg(Vec<Argument>),
@@ -83,16 +96,18 @@ pub(super) enum Action {
     Cmd(Program),
 }
 
+/// The argument of a `RUN`, a `CMD` or an `ENTRYPOINT`.
 #[derive(Debug, PartialEq)]
 pub(super) enum Program {
-    /// For the stage's shell.
+    /// The shell form, which the stage's shell runs.
     Script(String),
+    /// The exec form, which is a JSON list.
     Argv(Vec<String>),
 }
 
 /// The parts of a `COPY`.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Transfer {
+pub(super) struct CopyArguments {
     pub from: Option<String>,
     pub chown: Option<String>,
     pub chmod: Option<String>,
@@ -101,49 +116,57 @@ pub(super) struct Transfer {
 }
 
 impl Dockerfile {
-    /// Reads up to 1 MiB and 1000 instructions, in time that is linear in the text.
+    /// Parses up to 1 MiB and 1000 instructions, in linear time.
     pub fn parse(text: &str) -> Result<Self, Mistake> {
-        if text.len() > MOST_BYTES {
+        if text.len() > MAX_FILE_BYTES {
             return Err(Mistake::new(
                 1,
-                format!("the file is over {} MiB", MOST_BYTES >> 20),
+                format!("the file is over {} MiB", MAX_FILE_BYTES >> 20),
             ));
         }
-        let (escape, lines) = lines::read(text)?;
-        if let Some((line, _)) = lines.get(MOST_INSTRUCTIONS) {
+        let (escape, lines) = lines::join(text)?;
+        if let Some((line, _)) = lines.get(MAX_INSTRUCTIONS) {
             return Err(Mistake::new(
                 *line,
-                format!("there are over {MOST_INSTRUCTIONS} instructions"),
+                format!("there are over {MAX_INSTRUCTIONS} instructions"),
             ));
         }
+
         let mut file = Self {
             escape,
             arguments: Vec::new(),
             stages: Vec::new(),
         };
         for (line, text) in lines {
-            file.add(line, text.trim())
+            let text = text.trim();
+            let keyword = split_first_word(text).0.to_ascii_uppercase();
+            if DOCKER_ONLY.contains(&keyword.as_str()) {
+                let mistake = Mistake::new(line, format!("{keyword} is not supported"));
+                return Err(mistake.with_code("dockerfile_needs_docker"));
+            }
+            file.add(line, text)
                 .map_err(|reason| Mistake::new(line, reason))?;
         }
-        match file.stages.is_empty() {
-            true => Err(Mistake::new(
+        if file.stages.is_empty() {
+            return Err(Mistake::new(
                 1,
                 "there is no FROM. Begin with one, such as: FROM base",
-            )),
-            false => Ok(file),
+            ));
         }
+        Ok(file)
     }
 
+    /// Parses one instruction, and adds it to the file.
     fn add(&mut self, line: usize, text: &str) -> Result<(), String> {
-        let (keyword, rest) = first_word(text);
+        let (keyword, rest) = split_first_word(text);
         let keyword = keyword.to_ascii_uppercase();
-        let reader = Reader {
+        let parser = InstructionParser {
             keyword: &keyword,
             rest,
             escape: self.escape,
         };
         if keyword == "FROM" {
-            let stage = reader.from(line)?;
+            let stage = parser.stage(line)?;
             if let Some(name) = &stage.name
                 && self.stages.iter().any(|earlier| earlier.name == stage.name)
             {
@@ -152,7 +175,7 @@ impl Dockerfile {
             self.stages.push(stage);
             return Ok(());
         }
-        match (reader.action()?, self.stages.last_mut()) {
+        match (parser.action()?, self.stages.last_mut()) {
             (action, Some(stage)) => stage.instructions.push(Instruction {
                 line,
                 text: text.into(),
@@ -168,21 +191,22 @@ impl Dockerfile {
     }
 }
 
-fn first_word(text: &str) -> (&str, &str) {
+fn split_first_word(text: &str) -> (&str, &str) {
     let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     (word, rest.trim_start())
 }
 
-/// One instruction that is being read.
-struct Reader<'a> {
+/// Parses one instruction. `rest` is the text after its keyword that has not been consumed yet.
+struct InstructionParser<'a> {
     keyword: &'a str,
     rest: &'a str,
     escape: char,
 }
 
-impl Reader<'_> {
-    fn from(mut self, line: usize) -> Result<Section, String> {
-        let [platform] = self.flags(["platform"])?;
+impl InstructionParser<'_> {
+    /// Parses a `FROM`.
+    fn stage(mut self, line: usize) -> Result<StageDefinition, String> {
+        let [platform] = self.take_flags(["platform"])?;
         let (base, name) = match &self.words()?[..] {
             [base] => (base.clone(), None),
             [base, word, name] if word.eq_ignore_ascii_case("as") => {
@@ -201,7 +225,7 @@ impl Reader<'_> {
                 "`{name}` cannot name a stage. Use a letter, then letters, digits and -_."
             ));
         }
-        Ok(Section {
+        Ok(StageDefinition {
             line,
             base,
             platform,
@@ -210,11 +234,12 @@ impl Reader<'_> {
         })
     }
 
+    /// Parses any instruction but `FROM`.
     fn action(mut self) -> Result<Action, String> {
         let unsupported = |advice| Err(format!("{} is not supported. {advice}", self.keyword));
         Ok(match self.keyword {
             "RUN" => {
-                self.flags([])?;
+                self.take_flags([])?;
                 self.refuse_here_documents()?;
                 match self.program()? {
                     Program::Argv(argv) if argv.is_empty() => {
@@ -223,17 +248,17 @@ impl Reader<'_> {
                     program => Action::Run(program),
                 }
             }
-            "COPY" => Action::Copy(self.transfer()?),
+            "COPY" => Action::Copy(self.copy_arguments()?),
             "ENV" => Action::Env(self.pairs()?),
             "LABEL" => Action::Label(self.pairs()?),
             "ARG" => Action::Arg(
                 self.words()?
                     .iter()
-                    .map(|word| argument(word))
+                    .map(|word| parse_argument(word))
                     .collect::<Result<_, _>>()?,
             ),
-            "WORKDIR" => Action::Workdir(self.checked(self.text()?)?),
-            "USER" => Action::User(self.checked(self.text()?)?),
+            "WORKDIR" => Action::Workdir(self.check_word(self.text()?)?),
+            "USER" => Action::User(self.check_word(self.text()?)?),
             "EXPOSE" => Action::Expose(self.words()?),
             "SHELL" => match self.program()? {
                 Program::Argv(argv) if !argv.is_empty() => Action::Shell(argv),
@@ -243,11 +268,6 @@ impl Reader<'_> {
             "CMD" => Action::Cmd(self.program()?),
             "ADD" => return unsupported("Use COPY, or RUN with curl or tar"),
             "MAINTAINER" => return unsupported("Use LABEL"),
-            "HEALTHCHECK" | "ONBUILD" | "STOPSIGNAL" | "VOLUME" => {
-                return unsupported(
-                    "Remove it, or build with Docker in a sandbox that has --docker",
-                );
-            }
             other => {
                 return Err(format!(
                     "`{}` is not an instruction. Does the line before lack a {}?",
@@ -258,11 +278,14 @@ impl Reader<'_> {
         })
     }
 
-    /// Takes the leading `--NAME=VALUE` words, and gives their values in the order of `known`.
-    fn flags<const N: usize>(&mut self, known: [&str; N]) -> Result<[Option<String>; N], String> {
+    /// Consumes the leading `--NAME=VALUE` words, and returns their values in the order of `known`.
+    fn take_flags<const N: usize>(
+        &mut self,
+        known: [&str; N],
+    ) -> Result<[Option<String>; N], String> {
         let mut values = [const { None }; N];
         while let Some(flag) = self.rest.strip_prefix("--") {
-            let (flag, rest) = first_word(flag);
+            let (flag, rest) = split_first_word(flag);
             self.rest = rest;
             let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
             let shown = format!("{} --{}", self.keyword, abridged(name));
@@ -271,47 +294,50 @@ impl Reader<'_> {
                 .zip(&mut values)
                 .find(|(known, _)| **known == name)
             {
-                // It only tunes Docker's cache.
+                // `--link` only affects Docker's cache.
                 None if (self.keyword, name) == ("COPY", "link") => {}
                 None => return Err(format!("{shown} is not supported")),
                 Some(_) if value.is_empty() => return Err(format!("{shown} needs =VALUE")),
                 Some((_, Some(_))) => return Err(format!("{shown} is given twice")),
-                Some((_, slot)) => *slot = Some(self.checked(value)?),
+                Some((_, slot)) => *slot = Some(self.check_word(value)?),
             }
         }
         Ok(values)
     }
 
-    fn transfer(&mut self) -> Result<Transfer, String> {
-        let [from, chown, chmod] = self.flags(["from", "chown", "chmod"])?;
+    fn copy_arguments(&mut self) -> Result<CopyArguments, String> {
+        let [from, chown, chmod] = self.take_flags(["from", "chown", "chmod"])?;
         self.refuse_here_documents()?;
         let mut sources = match self.program()? {
             Program::Argv(words) => words
                 .iter()
-                .map(|it| self.checked(it))
+                .map(|it| self.check_word(it))
                 .collect::<Result<_, _>>()?,
             Program::Script(_) => self.words()?,
         };
-        let target = sources.pop().filter(|_| !sources.is_empty());
-        Ok(Transfer {
+        let target = match sources.pop() {
+            Some(target) if !sources.is_empty() => target,
+            _ => return Err("COPY needs a source and a target".into()),
+        };
+        Ok(CopyArguments {
             from,
             chown,
             chmod,
             sources,
-            target: target.ok_or("COPY needs a source and a target")?,
+            target,
         })
     }
 
-    /// `NAME=VALUE …`, or the older `NAME VALUE`.
+    /// Parses `NAME=VALUE …`, or the older form `NAME VALUE`.
     fn pairs(&self) -> Result<Vec<(String, String)>, String> {
         let words = self.words()?;
-        let (name, value) = first_word(self.rest);
+        let (name, value) = split_first_word(self.rest);
         if words.first().is_some_and(|first| !first.contains('=')) && !value.is_empty() {
-            return Ok(vec![(self.checked(name)?, self.checked(value)?)]);
+            return Ok(vec![(self.check_word(name)?, self.check_word(value)?)]);
         }
         let pair = |word: &String| match word.split_once('=') {
             Some((name, value)) if !name.is_empty() => {
-                Ok((self.checked(name)?, self.checked(value)?))
+                Ok((self.check_word(name)?, self.check_word(value)?))
             }
             _ => Err(format!(
                 "`{}` is not NAME=VALUE. Quote a value that has spaces",
@@ -321,6 +347,7 @@ impl Reader<'_> {
         words.iter().map(pair).collect()
     }
 
+    /// Parses a JSON list as the exec form, and anything else as the shell form.
     fn program(&self) -> Result<Program, String> {
         let text = self.text()?;
         match serde_json::from_str::<Vec<String>>(text) {
@@ -332,9 +359,9 @@ impl Reader<'_> {
         }
     }
 
-    /// Their bodies would be misread as instructions.
+    /// Fails if the instruction opens a here-document, whose body would be misread as instructions.
     fn refuse_here_documents(&self) -> Result<(), String> {
-        let opens_one = |word: &String| {
+        let is_here_document = |word: &String| {
             let rest = word
                 .trim_start_matches(|it: char| it.is_ascii_digit())
                 .strip_prefix("<<");
@@ -343,15 +370,19 @@ impl Reader<'_> {
                 it.starts_with(|first: char| first.is_alphabetic() || first == '_')
             })
         };
-        match words::split(self.rest, self.escape).iter().any(opens_one) {
-            true => Err(format!(
+        if words::split(self.rest, self.escape)
+            .iter()
+            .any(is_here_document)
+        {
+            return Err(format!(
                 "{} with a here-document is not supported. Put the text in a file, and COPY that",
                 self.keyword
-            )),
-            false => Ok(()),
+            ));
         }
+        Ok(())
     }
 
+    /// Returns the rest of the instruction. Fails if that is empty.
     fn text(&self) -> Result<&str, String> {
         match self.rest {
             "" => Err(format!("{} needs an argument", self.keyword)),
@@ -359,18 +390,20 @@ impl Reader<'_> {
         }
     }
 
+    /// Splits the rest of the instruction into words, and checks each.
     fn words(&self) -> Result<Vec<String>, String> {
         let words = words::split(self.text()?, self.escape);
-        words.iter().map(|word| self.checked(word)).collect()
+        words.iter().map(|word| self.check_word(word)).collect()
     }
 
-    /// A malformed word is found now, and not after the steps before it have run.
-    fn checked(&self, word: &str) -> Result<String, String> {
+    /// Returns `word` if it is well formed, so that a mistake is found before any step has run.
+    fn check_word(&self, word: &str) -> Result<String, String> {
         Expander::new(self.escape).check(word).map(|()| word.into())
     }
 }
 
-fn argument(word: &str) -> Result<Argument, String> {
+/// Parses `NAME` or `NAME=DEFAULT`.
+fn parse_argument(word: &str) -> Result<Argument, String> {
     match word.split_once('=') {
         Some(("", _)) => Err("ARG needs a name before the =".into()),
         Some((name, default)) => Ok((name.into(), Some(default.into()))),
