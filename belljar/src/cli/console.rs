@@ -1,4 +1,4 @@
-//! Progress bars, notices and questions, on standard error.
+//! Progress bars, notices and prompts, on standard error.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -7,33 +7,32 @@ use std::time::{Duration, Instant};
 use belljar::images::{Progress, packages};
 use belljar::{ErrorReport, Event, JobEvent, JobReporter, Reporter, RunEvent, Step, messages};
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing::{debug, warn};
 
-use crate::output::{say, say_briefly};
+use crate::output;
 
 /// The command line's [`Reporter`].
 #[derive(Default)]
 pub struct Console {
     quiet: bool,
-    install_unasked: bool,
+    assume_yes: bool,
+    /// The time that `--timings` counts from, if that flag was given.
     timings_since: Option<Instant>,
     bar: Mutex<Option<ProgressBar>>,
 }
 
 impl Console {
-    /// Leaves out progress and notices.
+    /// Suppresses progress and notices.
     pub fn quiet(self, quiet: bool) -> Self {
         Self { quiet, ..self }
     }
 
     /// Installs host packages without asking.
-    pub fn install_unasked(self, install_unasked: bool) -> Self {
-        Self {
-            install_unasked,
-            ..self
-        }
+    pub fn assume_yes(self, assume_yes: bool) -> Self {
+        Self { assume_yes, ..self }
     }
 
-    /// Says when each step is done, counting from now.
+    /// Prints the time at which each step ends, counting from now.
     pub fn timings(self, timings: bool) -> Self {
         Self {
             timings_since: timings.then(Instant::now),
@@ -44,29 +43,51 @@ impl Console {
     /// Prints a line for the user, unless the console is quiet.
     pub fn notice(&self, text: &str) {
         if !self.quiet {
-            say_briefly(text);
+            output::message_with_timeout(text);
         }
     }
 
     fn print_timing(&self, step: Step) {
         if let Some(start) = self.timings_since {
             let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
-            say(&format!("{milliseconds:7.1} ms  {}", messages::step(step)));
+            output::message(&format!("{milliseconds:7.1} ms  {}", messages::step(step)));
         }
     }
 
+    /// Locks the progress bar that is on the screen, if any.
     fn bar(&self) -> MutexGuard<'_, Option<ProgressBar>> {
         self.bar.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Asks the user, and returns the answer in lower case. Without a terminal there is none.
-pub fn ask(question: &str) -> Option<String> {
-    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+/// Returns whether there is a terminal on which to ask the user a question.
+pub fn can_prompt() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// Asks the user `question`, and returns the answer in lower case. Returns `None` if there is no
+/// terminal or no answer can be read.
+pub fn prompt(question: &str) -> Option<String> {
+    if !can_prompt() {
         return None;
     }
-    write!(io::stderr(), "belljar: {question} ").ok()?;
-    Some(io::stdin().lines().next()?.ok()?.trim().to_lowercase())
+    if let Err(error) = write!(io::stderr(), "belljar: {question} ") {
+        debug!(%error, "cannot print a prompt");
+        return None;
+    }
+    match io::stdin().lines().next()? {
+        Ok(answer) => Some(answer.trim().to_lowercase()),
+        Err(error) => {
+            debug!(%error, "cannot read the answer to a prompt");
+            None
+        }
+    }
+}
+
+/// Asks a yes-or-no question. Anything but a yes, including no terminal, counts as no.
+pub fn confirm(question: &str) -> bool {
+    let answer = prompt(&format!("{question} [y/N]"));
+    matches!(answer.as_deref(), Some("y" | "yes"))
 }
 
 impl Progress for Console {
@@ -75,7 +96,7 @@ impl Progress for Console {
             return;
         }
         if !io::stderr().is_terminal() {
-            return say(what);
+            return output::message(what);
         }
         let (bar, template) = match total_bytes {
             Some(total) => (
@@ -87,8 +108,9 @@ impl Progress for Console {
                 "belljar: {msg} {spinner} {elapsed}",
             ),
         };
-        if let Ok(style) = ProgressStyle::with_template(template) {
-            bar.set_style(style.progress_chars("=> "));
+        match ProgressStyle::with_template(template) {
+            Ok(style) => bar.set_style(style.progress_chars("=> ")),
+            Err(error) => warn!(%error, "cannot style the progress bar"),
         }
         bar.set_message(what.to_owned());
         bar.enable_steady_tick(Duration::from_millis(200));
@@ -119,14 +141,11 @@ impl Reporter for Console {
     }
 
     fn may_install(&self, missing: &[&str]) -> bool {
-        let question = || {
-            format!(
-                "the host lacks a package. Run `{}` now? [y/N]",
-                packages::install_command(missing)
-            )
-        };
-        packages::can_install()
-            && (self.install_unasked || matches!(ask(&question()).as_deref(), Some("y" | "yes")))
+        if !packages::can_install() {
+            return false;
+        }
+        let command = packages::install_command(missing);
+        self.assume_yes || confirm(&format!("the host lacks a package. Run `{command}` now?"))
     }
 }
 

@@ -10,34 +10,35 @@ use clap::Args;
 
 #[derive(Args)]
 pub struct Cp {
-    /// A path on the host, or NAME:PATH in a sandbox
+    /// What to copy: a path on the host, or NAME:PATH in a sandbox
     source: PathBuf,
-    /// The other of the two. A directory gets the copy inside it
+    /// Where to copy it: a path on the host, or NAME:PATH. If this is a directory, the copy goes inside it
     target: PathBuf,
 }
 
 impl Cp {
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let open = |name: &Name| StoredSandbox::open(dirs, name);
-        match (in_sandbox(&self.source), in_sandbox(&self.target)) {
+        match (
+            parse_sandbox_path(&self.source),
+            parse_sandbox_path(&self.target),
+        ) {
             (Some((name, source)), None) => open(&name)?.copy_out(source, &self.target).await?,
             (None, Some((name, target))) => open(&name)?.copy_in(&self.source, target).await?,
             _ => bail!(
-                "exactly one of the paths must be NAME:PATH. Begin a host path that has a colon with ./"
+                "exactly one of the paths must be NAME:PATH. If a host path has a colon, \
+                 start it with ./"
             ),
         }
         Ok(0)
     }
 }
 
-fn in_sandbox(argument: &Path) -> Option<(Name, &Path)> {
-    let mut parts = argument
-        .as_os_str()
-        .as_bytes()
-        .splitn(2, |byte| *byte == b':')
-        .map(OsStr::from_bytes);
-    Some((
-        parts.next()?.to_str()?.parse().ok()?,
-        Path::new(parts.next()?),
-    ))
+/// Splits `NAME:PATH`. Returns `None` for any other argument, which is a path on the host.
+fn parse_sandbox_path(argument: &Path) -> Option<(Name, &Path)> {
+    let bytes = argument.as_os_str().as_bytes();
+    let colon = bytes.iter().position(|byte| *byte == b':')?;
+    let name = str::from_utf8(&bytes[..colon]).ok()?.parse().ok()?;
+    let path = Path::new(OsStr::from_bytes(&bytes[colon + 1..]));
+    Some((name, path))
 }

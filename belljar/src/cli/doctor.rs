@@ -1,7 +1,7 @@
 //! `belljar doctor`.
 
 use anyhow::Result;
-use belljar::doctor::diagnose;
+use belljar::doctor::{Diagnosis, diagnose};
 use belljar::{Backend, Dirs, Vmm, messages};
 use clap::Args;
 
@@ -13,7 +13,7 @@ pub struct Doctor {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// The back end that sandboxes are to use: auto, kvm, qemu or firecracker
+    /// The back end to check: auto, kvm, qemu or firecracker
     #[arg(long, default_value = "auto")]
     vmm: Vmm,
 }
@@ -29,25 +29,37 @@ impl Doctor {
         if self.json {
             output::json(&diagnosis)?;
         } else {
-            for check in &diagnosis.checks {
-                let verdict = if check.ok {
-                    "ok"
-                } else if check.required {
-                    "FAILED"
-                } else {
-                    "no"
-                };
-                output::line(format!("{:13}{verdict:8}{}", check.name, check.detail))?;
-            }
-            output::line(match (diagnosis.ready, diagnosis.vmm) {
-                (true, _) if self.vmm != Vmm::Auto => "\nSandboxes can use that back end.",
-                (true, Some(Backend::Qemu)) => {
-                    "\nSandboxes will use the qemu back end, since KVM is not usable. It emulates the CPU, which is\nabout 20 times slower, and QEMU does not promise isolation in that mode, so it runs in a jail."
-                }
-                (true, _) => "\nSandboxes will use the kvm back end.",
-                (false, _) => "\nNo sandbox can start until what failed is mended.",
-            })?;
+            print_checks(&diagnosis)?;
+            output::line(format!("\n{}", conclusion(&diagnosis, self.vmm)))?;
         }
         Ok(if diagnosis.ready { 0 } else { FAILED })
+    }
+}
+
+fn print_checks(diagnosis: &Diagnosis) -> Result<()> {
+    for check in &diagnosis.checks {
+        let verdict = if check.ok {
+            "ok"
+        } else if check.required {
+            "FAILED"
+        } else {
+            "no"
+        };
+        output::line(format!("{:13}{verdict:8}{}", check.name, check.detail))?;
+    }
+    Ok(())
+}
+
+/// Returns the closing sentence: whether sandboxes can start, and on which back end.
+fn conclusion(diagnosis: &Diagnosis, requested: Vmm) -> &'static str {
+    if !diagnosis.ready {
+        "No sandbox can start until the failed checks are fixed."
+    } else if requested != Vmm::Auto {
+        "Sandboxes can use that back end."
+    } else if diagnosis.vmm == Some(Backend::Qemu) {
+        "Sandboxes will use the qemu back end, since KVM is not usable. It emulates the CPU, which is\n\
+         about 20 times slower, and QEMU does not promise isolation in that mode, so it runs in a jail."
+    } else {
+        "Sandboxes will use the kvm back end."
     }
 }

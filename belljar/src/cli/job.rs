@@ -21,7 +21,7 @@ pub struct Job {
     /// A new or empty directory for the result
     #[arg(long, value_name = "DIR", required_unless_present = "check")]
     out: Option<PathBuf>,
-    /// Check the file, and run nothing
+    /// Check the job file without running it
     #[arg(long, conflicts_with = "out")]
     check: bool,
     /// Print result.json at the end
@@ -31,15 +31,17 @@ pub struct Job {
     host: HostFlags,
 }
 
+// The flags with which the owner of the host configures jobs and runners. This is not a doc
+// comment, because clap would show it as a description.
 #[derive(Args)]
 pub struct HostFlags {
-    /// Apply this policy file after the file's own tables
+    /// Apply this policy file on top of the job's or runner's own rules
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
-    /// Give a name a fixed address. This allows nothing
+    /// Resolve a host name to this address. The host must still be allowed
     #[arg(long, value_name = "NAME:IP")]
     add_host: Vec<AddHost>,
-    /// Print nothing of belljar's own but errors
+    /// Hide belljar's own messages, except errors
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten, next_help_heading = "Machine")]
@@ -47,11 +49,12 @@ pub struct HostFlags {
 }
 
 impl HostFlags {
-    pub fn host(self, dirs: &Dirs) -> Host {
+    /// Converts the flags to the host settings of the jobs library.
+    pub fn into_host(self, dirs: &Dirs) -> Host {
         let mut host = Host::default();
         host.dirs = Some(dirs.clone());
         host.machine = self.machine.options();
-        self.machine.write(&mut host.policy_flags);
+        self.machine.add_to_policy(&mut host.policy_flags);
         host.add_hosts = self.add_host;
         host.policy_files = self.policy;
         host.reporter = Arc::new(Console::default().quiet(self.quiet));
@@ -59,13 +62,14 @@ impl HostFlags {
     }
 }
 
-/// Turns the signals that ask belljar to end into requests.
+/// Returns a [`Stop`] that gets a stop request for each termination signal.
 pub fn stop_on_signals() -> Result<Stop> {
-    let (stop, mut signals) = (Stop::default(), Signals::catch()?);
-    let requests = stop.clone();
+    let mut signals = Signals::catch()?;
+    let stop = Stop::default();
+    let requester = stop.clone();
     tokio::spawn(async move {
         loop {
-            requests.request(signals.next().await);
+            requester.request(signals.next().await);
         }
     });
     Ok(stop)
@@ -75,13 +79,15 @@ impl Job {
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Console::default().quiet(self.host.quiet);
         let job = job::Job::read_with(dirs, &self.file)?;
-        let host = self.host.host(dirs);
+        let host = self.host.into_host(dirs);
         let Some(out) = self.out else {
-            return Ok(job.check(&host).map(|()| 0)?);
+            job.check(&host)?;
+            return Ok(0);
         };
+
         let outcome = job.run(&out, &host, &stop_on_signals()?).await?;
         if let Some(error) = &outcome.error {
-            output::say(error);
+            output::message(error);
         }
         let report = printable(out.join("report.html"));
         console.notice(&format!("{}. See {report}", summary(&outcome)));
@@ -92,6 +98,7 @@ impl Job {
     }
 }
 
+/// Returns the job's name, its verdict, and how many files it changed.
 fn summary(outcome: &Outcome) -> String {
     let summary = format!("{} {}", printable(&outcome.name), outcome.verdict());
     match outcome.changes.as_ref().map(|changes| changes.file_count) {

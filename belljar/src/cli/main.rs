@@ -1,5 +1,6 @@
 //! The `belljar` command: a thin layer over the library.
 
+mod command_error;
 mod console;
 mod copy;
 mod desktop;
@@ -20,18 +21,21 @@ mod signals;
 mod terminal;
 mod workspace;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use belljar::{Dirs, ErrorReport, logging};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing::{debug, warn};
 
-/// Runs a command in its own microVM, with only the working directory and an egress proxy shared in.
+use crate::command_error::CommandError;
+
+/// Runs a command in its own microVM, which can access only the working directory and allowed hosts.
 #[derive(Parser)]
 #[command(name = "belljar", version, max_term_width = 110)]
 struct Cli {
-    /// Print belljar's debug log on standard error. BELLJAR_LOG sets a finer filter
+    /// Print belljar's debug log on standard error. Set BELLJAR_LOG for a more precise filter
     #[arg(long, global = true, help_heading = "Logging")]
     verbose: bool,
     #[command(subcommand)]
@@ -56,23 +60,28 @@ enum Command {
     Policy(policy::Command),
     #[command(flatten)]
     Images(images::Command),
-    /// Run a job that nobody watches, and leave its result in a directory
+    /// Run an unattended job, and write its result to a directory
     Job(job::Job),
     /// Run a CI service's jobs, each in a new sandbox
     #[command(subcommand)]
     Runner(runner::Command),
-    /// Say which back end this host will use, and why
+    /// Check that this host can run sandboxes, and show which back end it will use
     Doctor(doctor::Doctor),
     /// Print the completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
     /// Write a man page for each command
     Man {
-        /// The directory for them, such as ~/.local/share/man/man1
+        /// The directory to write to, such as ~/.local/share/man/man1
         dir: PathBuf,
     },
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code. `dirs` is an error if the user has no home
+    /// directory, which only `completions` and `man` can do without.
     async fn run(self, dirs: belljar::Result<Dirs>) -> Result<u8> {
         match self {
             Self::Run(command) => command.run(&dirs?).await,
@@ -86,36 +95,64 @@ impl Command {
             Self::Job(command) => command.run(&dirs?).await,
             Self::Runner(command) => command.run(&dirs?).await,
             Self::Doctor(command) => command.run(&dirs?),
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "belljar", &mut script);
-                output::line(String::from_utf8(script)?.trim_end()).map(|()| 0)
-            }
-            Self::Man { dir } => std::fs::create_dir_all(&dir)
-                .and_then(|()| clap_mangen::generate_to(Cli::command(), &dir))
-                .map(|()| 0)
-                .with_context(|| format!("cannot write man pages in {dir:?}")),
+            Self::Completions { shell } => print_completions(shell),
+            Self::Man { dir } => write_man_pages(&dir),
         }
     }
 }
 
+fn print_completions(shell: clap_complete::Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "belljar", &mut script);
+    output::line(String::from_utf8(script)?.trim_end())?;
+    Ok(0)
+}
+
+fn write_man_pages(dir: &Path) -> Result<u8> {
+    let context = || format!("cannot write man pages in {dir:?}");
+    std::fs::create_dir_all(dir).with_context(context)?;
+    clap_mangen::generate_to(Cli::command(), dir).with_context(context)?;
+    Ok(0)
+}
+
 fn main() -> ExitCode {
     belljar::init();
-    let code = match Cli::try_parse() {
-        Ok(cli) => run(cli).unwrap_or_else(|error| errors::exit_with(error, wants_json())),
+    let code = match parse_arguments() {
+        Ok((cli, subcommand)) => {
+            run(cli, &subcommand).unwrap_or_else(|error| errors::report_fatal(error, wants_json()))
+        }
         Err(error) => report_usage(&error),
     };
     code.into()
 }
 
-/// Prints the help, the version or a mistake in the arguments, and returns the exit code.
+/// Parses the command line. Also returns the subcommand's name.
+fn parse_arguments() -> Result<(Cli, String), clap::Error> {
+    let mut command = Cli::command();
+    let matches = command.try_get_matches_from_mut(std::env::args_os())?;
+    let cli = Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command))?;
+    Ok((cli, subcommand_name(&matches)))
+}
+
+/// Returns the subcommand's full name, such as `image build`, without any of its arguments.
+fn subcommand_name(mut matches: &ArgMatches) -> String {
+    let mut names = Vec::new();
+    while let Some((name, nested)) = matches.subcommand() {
+        names.push(name);
+        matches = nested;
+    }
+    names.join(" ")
+}
+
+/// Prints the help, the version or a usage error, and returns the exit code.
 fn report_usage(error: &clap::Error) -> u8 {
     // There is nowhere left to report a failure.
-    let _ = error.print();
+    _ = error.print();
     if !error.use_stderr() {
         return 0;
     }
     if wants_json() {
+        // The first paragraph is the error. The rest is usage text.
         let text = error.to_string();
         let message = text.split("\n\n").next().unwrap_or_default();
         let message = message.trim_start_matches("error: ").trim_end();
@@ -124,18 +161,24 @@ fn report_usage(error: &clap::Error) -> u8 {
     errors::FAILED
 }
 
-/// Whether `--json` is among belljar's own arguments, even if they cannot be parsed.
+/// Returns whether `--json` is among belljar's own arguments, even if they cannot be parsed.
 fn wants_json() -> bool {
     let mut own_arguments = std::env::args_os().take_while(|argument| argument != "--");
     own_arguments.any(|argument| argument == "--json")
 }
 
-fn run(cli: Cli) -> Result<u8> {
+/// Sets up logging and the async runtime, runs the subcommand, and returns the exit code.
+fn run(cli: Cli, subcommand: &str) -> Result<u8> {
     let mut log_options = logging::Options::from_env();
     log_options.verbose = cli.verbose;
     logging::init(log_options)?;
+    debug!(
+        version = env!("CARGO_PKG_VERSION"),
+        subcommand, "belljar started"
+    );
+
     raise_descriptor_limit();
-    // Only the commands that need no directory work without a home, and they run no program.
+    // The commands that work without a home directory run no other program, so PATH can stay.
     let dirs = Dirs::from_env();
     if let Ok(dirs) = &dirs {
         remove_shares_from_path(dirs);
@@ -144,14 +187,19 @@ fn run(cli: Cli) -> Result<u8> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
-        .build()?;
+        .build()
+        .context(CommandError::new(
+            "runtime_start_failed",
+            "cannot start the async runtime",
+        ))?;
     let result = runtime.block_on(cli.command.run(dirs));
     // A download or a read of standard input may still block, and nothing needs it any more.
     runtime.shutdown_background();
     result
 }
 
-/// belljar runs git, QEMU and others by name, and none of those may be a guest's file.
+/// Removes the directories that a guest can write from PATH. belljar runs git, QEMU and other
+/// programs by name, and must never run a guest's file instead.
 #[expect(
     unsafe_code,
     reason = "the environment can only be changed while there is one thread"
@@ -161,17 +209,48 @@ fn remove_shares_from_path(dirs: &Dirs) {
     unsafe { std::env::set_var("PATH", dirs.search_path(".".as_ref())) };
 }
 
-/// Each of a guest's connections takes two descriptors, and the usual soft limit is 1024.
+/// Raises the soft limit on open files. Each guest connection takes two descriptors, and the usual
+/// limit is only 1024.
 fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(u64::MAX).min(1 << 16);
-    // Without it, connections are refused sooner.
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: current.map(|current| current.max(wanted)),
-            maximum,
-        },
-    );
+    let limit = Rlimit {
+        current: current.map(|current| current.max(wanted)),
+        maximum,
+    };
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        warn!(%error, wanted, "cannot raise the open file limit, so fewer connections will fit");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Asserts that `command`, its arguments and its subcommands all have help text.
+    fn assert_described(command: &clap::Command) {
+        let name = command.get_name();
+        assert!(command.get_about().is_some(), "{name}");
+        for argument in command.get_arguments() {
+            assert!(
+                argument.get_help().is_some(),
+                "{name}: {}",
+                argument.get_id()
+            );
+        }
+        command.get_subcommands().for_each(assert_described);
+    }
+
+    #[test]
+    fn every_argument_has_help() {
+        assert_described(&Cli::command());
+    }
+
+    #[test]
+    fn logged_name_has_no_arguments() {
+        let matches = Cli::command().get_matches_from(["belljar", "image", "pull", "private"]);
+        assert_eq!(subcommand_name(&matches), "image pull");
+    }
 }

@@ -1,4 +1,6 @@
-//! How commands print. A closed pipe is an error here, where `println!` would panic.
+//! Prints results on standard output, and messages on standard error.
+//!
+//! A closed pipe makes these functions return an error, where `println!` would panic.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -6,70 +8,98 @@ use std::sync::LazyLock;
 use std::sync::mpsc::{Sender, SyncSender, channel, sync_channel};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
+use crate::command_error::CommandError;
 use crate::terminal;
 
-/// Says something to the user, on standard error.
-pub fn say(text: &str) {
-    let line = format!("belljar: {text}\n");
-    // A raw terminal does not return the carriage by itself.
-    let line = if terminal::errors_are_raw() {
-        line.replace('\n', "\r\n")
-    } else {
-        line
-    };
+/// The error code for a failed write to standard output.
+pub const STDOUT_WRITE_FAILED: &str = "stdout_write_failed";
+
+/// Prints a message for the user on standard error.
+pub fn message(text: &str) {
+    let mut line = format!("belljar: {text}\n");
+    // A terminal in raw mode does not add the carriage return.
+    if terminal::stderr_is_raw() {
+        line = line.replace('\n', "\r\n");
+    }
     // There is nowhere left to report a failure.
-    let _ = io::stderr().write_all(line.as_bytes());
+    _ = io::stderr().write_all(line.as_bytes());
 }
 
-/// As [`say`], but a guest that has filled a stalled pipe cannot hold the caller up.
+/// Like [`message`], but stops waiting after a short time, so that a guest that has filled a
+/// stalled pipe cannot block the caller.
 ///
-/// The line is still written once there is room, unless too many others wait before it.
-pub fn say_briefly(text: &str) {
-    const PATIENCE: Duration = Duration::from_millis(500);
-    static WRITER: LazyLock<SyncSender<(String, Sender<()>)>> = LazyLock::new(|| {
-        let (sender, lines) = sync_channel::<(String, Sender<()>)>(64);
+/// The message is still written once the pipe has room, unless too many others are queued.
+pub fn message_with_timeout(text: &str) {
+    const TIMEOUT: Duration = Duration::from_millis(500);
+    const MAX_QUEUED: usize = 64;
+    /// A message, and a sender that is dropped once the message is written.
+    type Queued = (String, Sender<()>);
+    static QUEUE: LazyLock<SyncSender<Queued>> = LazyLock::new(|| {
+        let (sender, receiver) = sync_channel::<Queued>(MAX_QUEUED);
         std::thread::spawn(move || {
-            lines
-                .into_iter()
-                .for_each(|(text, _written_when_dropped)| say(&text))
+            for (text, done) in receiver {
+                message(&text);
+                drop(done);
+            }
         });
         sender
     });
-    let (written, done) = channel();
-    if WRITER.try_send((text.into(), written)).is_ok() {
-        let _ = done.recv_timeout(PATIENCE);
+
+    // A full queue or a timeout is not logged, because the log may go to the same stalled pipe.
+    let (done, written) = channel();
+    if QUEUE.try_send((text.into(), done)).is_ok() {
+        _ = written.recv_timeout(TIMEOUT);
     }
 }
 
 /// Prints a line of a command's result.
 pub fn line(text: impl Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{text}")?)
+    writeln!(io::stdout(), "{text}").with_context(write_failed)
 }
 
-/// Prints a command's result as JSON.
+/// Prints a command's result as indented JSON. Prints nothing if `value` cannot be serialized.
 pub fn json(value: &impl Serialize) -> Result<()> {
-    let mut stdout = Ascii(io::BufWriter::new(io::stdout()));
-    serde_json::to_writer_pretty(&mut stdout, value).map_err(io::Error::from)?;
-    Ok(writeln!(stdout).and_then(|()| stdout.flush())?)
+    print_serialized(serde_json::to_string_pretty(value))
 }
 
-/// Prints JSON on one line.
+/// Prints `value` as JSON on one line. Prints nothing if it cannot be serialized.
 pub fn json_line(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(
-        Ascii(io::stdout().lock()),
-        "{}",
-        serde_json::to_string(value)?
-    )?)
+    print_serialized(serde_json::to_string(value))
 }
 
-/// Escapes what JSON may leave raw, since a terminal acts on some of that. Each write is whole text.
-struct Ascii<W>(W);
+/// Like [`json`], but prints while serializing, for a value that may not fit in memory.
+///
+/// Serializing `value` must not fail, because that would leave half a document.
+pub fn stream_json(value: &impl Serialize) -> Result<()> {
+    let mut stdout = AsciiJsonWriter(io::BufWriter::new(io::stdout()));
+    let mut write = || {
+        serde_json::to_writer_pretty(&mut stdout, value)?;
+        writeln!(stdout)?;
+        stdout.flush()
+    };
+    write().with_context(write_failed)
+}
 
-impl<W: Write> Write for Ascii<W> {
+fn print_serialized(json: serde_json::Result<String>) -> Result<()> {
+    let json = json.with_context(|| {
+        CommandError::new("json_encoding_failed", "cannot encode the result as JSON")
+    })?;
+    writeln!(AsciiJsonWriter(io::stdout().lock()), "{json}").with_context(write_failed)
+}
+
+fn write_failed() -> CommandError {
+    CommandError::new(STDOUT_WRITE_FAILED, "cannot write to standard output")
+}
+
+/// Replaces each character above `~` with its `\uXXXX` escape. JSON allows these characters raw,
+/// but a terminal acts on some of them. Each write must hold whole UTF-8 characters.
+struct AsciiJsonWriter<W>(W);
+
+impl<W: Write> Write for AsciiJsonWriter<W> {
     fn write(&mut self, text: &[u8]) -> io::Result<usize> {
         let mut ascii = Vec::with_capacity(text.len());
         for unit in String::from_utf8_lossy(text).encode_utf16() {
@@ -78,7 +108,8 @@ impl<W: Write> Write for Ascii<W> {
                 _ => write!(ascii, "\\u{unit:04x}")?,
             }
         }
-        self.0.write_all(&ascii).map(|()| text.len())
+        self.0.write_all(&ascii)?;
+        Ok(text.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -100,13 +131,17 @@ pub fn table<const N: usize>(
     line(table.trim_fmt())
 }
 
-#[test]
-fn json_holds_no_character_that_a_terminal_acts_on_and_reads_back_the_same() {
-    let (text, mut printed) = (
-        "\u{9d}52;c;x\u{9c}\u{7f}\u{202e}\x1b é 🫙",
-        Ascii(Vec::new()),
-    );
-    serde_json::to_writer_pretty(&mut printed, text).unwrap();
-    assert!(printed.0.iter().all(|byte| (b' '..=b'~').contains(byte)));
-    assert_eq!(serde_json::from_slice::<String>(&printed.0).unwrap(), text);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// JSON holds no character that a terminal acts on, and still parses to the same value.
+    #[test]
+    fn json_is_printable_ascii() {
+        let text = "\u{9d}52;c;x\u{9c}\u{7f}\u{202e}\x1b é 🫙";
+        let mut printed = AsciiJsonWriter(Vec::new());
+        serde_json::to_writer_pretty(&mut printed, text).unwrap();
+        assert!(printed.0.iter().all(|byte| (b' '..=b'~').contains(byte)));
+        assert_eq!(serde_json::from_slice::<String>(&printed.0).unwrap(), text);
+    }
 }

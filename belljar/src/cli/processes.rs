@@ -1,4 +1,5 @@
-//! The commands that reach the processes of a sandbox that runs elsewhere.
+//! The commands that connect to the processes of an existing sandbox: `exec`, `attach`, `logs`,
+//! `requests` and `wait`.
 
 use std::ffi::OsString;
 use std::io;
@@ -10,14 +11,15 @@ use rustix::stdio;
 use tokio::sync::Notify;
 
 use crate::flags::ProcessFlags;
-use crate::relay::{Relay, Sink};
+use crate::relay::{OutputWriter, Relay};
 use crate::signals::Signals;
 use crate::{desktop, output, terminal};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a further command in a running sandbox
+    /// Run another command in a running sandbox
     Exec {
+        /// The sandbox's name
         name: Name,
         #[command(flatten)]
         process: ProcessFlags,
@@ -25,22 +27,29 @@ pub enum Command {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
-    /// Join a detached sandbox's command. Enter, ~ and . leave it again
-    Attach { name: Name },
+    /// Connect to a detached sandbox's command. To disconnect, press Enter, then ~, then .
+    Attach {
+        /// The sandbox's name
+        name: Name,
+    },
     /// Print a detached sandbox's output, or any sandbox's debug log
     Logs {
-        /// Go on until the sandbox ends
+        /// Keep printing new output until the sandbox ends
         #[arg(short, long)]
         follow: bool,
         /// Print belljar's own log and the guest's console instead, for any sandbox
         #[arg(long, conflicts_with = "follow")]
         debug: bool,
+        /// The sandbox's name
         name: Name,
     },
-    /// Answer what a sandbox asks of the desktop: pages to open, and text to copy
+    /// Approve or refuse a sandbox's requests to open a URL or copy text
     Requests(desktop::Requests),
-    /// Wait until a sandbox ends, and exit with its command's code
-    Wait { name: Name },
+    /// Wait until a sandbox ends, and exit with its command's exit code
+    Wait {
+        /// The sandbox's name
+        name: Name,
+    },
 }
 
 impl Command {
@@ -55,27 +64,34 @@ impl Command {
             Self::Attach { name } => attach(dirs, &open(&name)?).await,
             Self::Logs {
                 debug: true, name, ..
-            } => output::line(open(&name)?.debug_log()?.trim_end()).map(|()| 0),
-            Self::Logs { follow, name, .. } => logs(&open(&name)?, follow).await,
+            } => print_debug_log(&open(&name)?),
+            Self::Logs { follow, name, .. } => print_logs(&open(&name)?, follow).await,
             Self::Requests(requests) => requests.run(dirs).await,
-            Self::Wait { name } => {
-                let sandbox = open(&name)?;
-                sandbox.wait().await?;
-                sandbox.summary()?.exit_code.with_context(|| {
-                    format!("{name} died before its command ended. See: belljar logs {name}, and belljar logs --debug {name}")
-                })
-            }
+            Self::Wait { name } => wait(&open(&name)?).await,
         }
     }
 }
 
+/// Waits for the sandbox to end, and returns its command's exit code.
+async fn wait(sandbox: &StoredSandbox) -> Result<u8> {
+    sandbox.wait().await?;
+    let name = sandbox.name();
+    sandbox.summary()?.exit_code.with_context(|| {
+        format!(
+            "{name} died before its command ended. See: belljar logs {name}, and belljar logs \
+             --debug {name}"
+        )
+    })
+}
+
+/// Runs `argv` in the sandbox on the caller's streams, and returns its exit code.
 async fn exec(
     dirs: &Dirs,
     sandbox: &StoredSandbox,
     flags: &ProcessFlags,
     argv: Vec<OsString>,
 ) -> Result<u8> {
-    let terminal = terminal::wanted();
+    let terminal = terminal::detect();
     let mut command = belljar::Command::new(argv).terminal(terminal);
     for (name, value) in flags.variables()? {
         command = command.env(name, value);
@@ -87,35 +103,39 @@ async fn exec(
         command = command.user(user);
     }
     let process = sandbox.exec(command).await?;
-    let (handle, mut signals) = (process.handle.clone(), Signals::catch()?);
-    // The first signal is passed on. Leaving, at a second one or at the escape, hangs the command up.
-    let insisted = async {
+
+    // The first signal is forwarded. A second signal or the escape sequence disconnects, which
+    // sends the command SIGHUP.
+    let handle = process.handle.clone();
+    let mut signals = Signals::catch()?;
+    let second_signal = async {
         handle.signal(signals.next().await);
         signals.next().await;
     };
-    Ok(relay(dirs, sandbox, process, terminal.is_some(), insisted)
-        .await?
-        .unwrap_or(Signals::exit_code(libc::SIGHUP)))
+    let code = relay(dirs, sandbox, process, terminal.is_some(), second_signal).await?;
+    Ok(code.unwrap_or(Signals::exit_code(libc::SIGHUP)))
 }
 
+/// Connects to the main command. Returns its exit code, or 0 if the user disconnects first.
 async fn attach(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<u8> {
     let name = sandbox.name();
     let process = sandbox.attach().await?;
-    let on_terminal = process.stderr.is_none() && terminal::wanted().is_some();
+    let on_terminal = process.stderr.is_none() && terminal::detect().is_some();
     let mut signals = Signals::catch()?;
     let signalled = async {
         signals.next().await;
     };
     let code = relay(dirs, sandbox, process, on_terminal, signalled).await?;
     if code.is_none() {
-        output::say(&format!(
+        output::message(&format!(
             "{name} goes on running. To return: belljar attach {name}"
         ));
     }
     Ok(code.unwrap_or(0))
 }
 
-/// The process's exit code, or `None` if the user escapes or `leave` ends first.
+/// Connects `process` to the caller's streams, and returns its exit code. Returns `None` if the
+/// user types the escape sequence, or if `leave` completes first.
 async fn relay(
     dirs: &Dirs,
     sandbox: &StoredSandbox,
@@ -124,23 +144,31 @@ async fn relay(
     leave: impl Future<Output = ()>,
 ) -> Result<Option<u8>> {
     let escaped = Notify::new();
+    let relay = Relay::start(dirs, sandbox, process, on_terminal)?;
     tokio::select! {
-        status = Relay::start(dirs, sandbox, process, on_terminal)?.until_exit(|| escaped.notify_one()) => Ok(Some(status?.code())),
+        status = relay.wait(|| escaped.notify_one()) => Ok(Some(status?.code())),
         () = leave => Ok(None),
         () = escaped.notified() => Ok(None),
     }
 }
 
-async fn logs(sandbox: &StoredSandbox, follow: bool) -> Result<u8> {
+fn print_debug_log(sandbox: &StoredSandbox) -> Result<u8> {
+    output::line(sandbox.debug_log()?.trim_end())?;
+    Ok(0)
+}
+
+/// Prints the stored output of the main command, each chunk on the stream that it came from.
+async fn print_logs(sandbox: &StoredSandbox, follow: bool) -> Result<u8> {
     let mut logs = sandbox.logs(follow)?;
-    let (mut stdout, mut stderr) = (Sink::new(stdio::stdout()), Sink::new(stdio::stderr()));
+    let mut stdout = OutputWriter::new(stdio::stdout());
+    let mut stderr = OutputWriter::new(stdio::stderr());
     while let Some(chunk) = logs.next().await? {
-        let sink = if chunk.source == Source::Stdout {
+        let writer = if chunk.source == Source::Stdout {
             &mut stdout
         } else {
             &mut stderr
         };
-        sink.write(&chunk.bytes).map_err(io::Error::from)?;
+        writer.write(&chunk.bytes).map_err(io::Error::from)?;
     }
     Ok(0)
 }

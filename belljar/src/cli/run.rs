@@ -9,13 +9,14 @@ use belljar::recipe::Recipe;
 use belljar::{Builder, Dirs, ExitStatus, Name, Sandbox};
 use clap::Args;
 use tokio::time::timeout;
+use tracing::debug;
 
 use crate::console::Console;
-use crate::errors::FAILED;
+use crate::errors::{self, FAILED};
 use crate::flags::{RecipeFlag, SandboxFlags};
 use crate::relay::Relay;
 use crate::signals::Signals;
-use crate::{network, output, terminal, workspace};
+use crate::{desktop, network, output, terminal, workspace};
 
 #[derive(Args)]
 pub struct Run {
@@ -25,10 +26,10 @@ pub struct Run {
     /// Run in the background, print the name, and keep the sandbox until `belljar rm`
     #[arg(short, long)]
     detach: bool,
-    /// Print nothing of belljar's own but errors
+    /// Hide belljar's own messages, except errors
     #[arg(short, long)]
     quiet: bool,
-    /// Print how long each step of the start and the end took
+    /// Print how long each step of startup and shutdown took
     #[arg(long)]
     timings: bool,
     /// The coding agent to run: claude, codex, gemini, or a recipe of your own
@@ -36,7 +37,7 @@ pub struct Run {
     agent: Option<String>,
     #[command(flatten)]
     recipe: RecipeFlag,
-    /// The command and its arguments, or the agent's arguments [default: the image's]
+    /// The command and its arguments, or the coding agent's arguments [default: the image's command]
     #[arg(last = true)]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -58,8 +59,9 @@ impl Run {
             builder = builder.name(name);
         }
         if self.detach {
-            return detach(builder).await;
+            return start_detached(builder).await;
         }
+
         let mut signals = Signals::catch()?;
         let sandbox = tokio::select! {
             started = builder.start() => started?,
@@ -67,50 +69,66 @@ impl Run {
         };
 
         let interrupter = sandbox.interrupter();
-        let interrupts = tokio::spawn(async move {
+        let signal_forwarder = tokio::spawn(async move {
             loop {
                 interrupter.interrupt(signals.next().await);
             }
         });
         let status = run_main_command(dirs, &sandbox).await;
         let finished = sandbox.shutdown().await?;
-        interrupts.abort();
+        signal_forwarder.abort();
         if status? == Some(ExitStatus::OutOfMemory) {
-            console.notice("the guest ran out of memory, and its kernel killed the command. Give it more with --memory");
+            console.notice(
+                "the guest ran out of memory, and its kernel killed the command. Give it more \
+                 with --memory",
+            );
         }
         if !self.quiet {
-            network::report(&finished)?;
-            workspace::report(dirs, &finished).await?;
-            crate::desktop::report(dirs, &finished);
+            network::print_summary(&finished);
+            workspace::summarize_and_prompt(dirs, &finished).await?;
+            desktop::answer_remaining(dirs, &finished);
         }
         Ok(finished.exit_code.unwrap_or(FAILED))
     }
 }
 
 /// Starts a sandbox in the background, with a terminal if the caller has one, and prints its name.
-pub async fn detach(builder: Builder) -> Result<u8> {
+pub async fn start_detached(builder: Builder) -> Result<u8> {
     let sandbox = builder
-        .start_detached(terminal::wanted().map(|terminal| terminal.size))
+        .start_detached(terminal::detect().map(|terminal| terminal.size))
         .await?;
-    output::line(sandbox.name()).map(|()| 0)
+    output::line(sandbox.name())?;
+    Ok(0)
 }
 
-/// Runs the main command on the caller's own streams. It has no status if the guest ended first.
+/// Runs the main command on the caller's streams. Returns `None` if the guest ended before it
+/// reported the command's status.
 async fn run_main_command(dirs: &Dirs, sandbox: &Sandbox) -> Result<Option<ExitStatus>> {
-    /// How long the output that a dead guest left has to be read.
-    const LAST_OUTPUT: Duration = Duration::from_secs(2);
+    /// How long to wait for the remaining output after the guest has ended.
+    const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
     let relayed = async {
-        let terminal = terminal::wanted();
+        let terminal = terminal::detect();
         let process = sandbox.spawn_main(terminal).await?;
         Relay::start(dirs, sandbox.stored(), process, terminal.is_some())?
-            .until_exit(|| sandbox.interrupter().interrupt(libc::SIGKILL))
+            .wait(|| sandbox.interrupter().interrupt(libc::SIGKILL))
             .await
     };
     let mut relayed = std::pin::pin!(relayed);
     tokio::select! {
-    biased;
-    // `shutdown` knows whether that was asked for, and reports it if not.
-    _ = sandbox.ended() => Ok(timeout(LAST_OUTPUT, relayed).await.ok().and_then(Result::ok)),
-    status = &mut relayed => status.map(Some),
+        biased;
+        _ = sandbox.ended() => {}
+        status = &mut relayed => return status.map(Some),
     }
+
+    // `shutdown` knows whether the guest was meant to end, and reports an error if it was not.
+    match timeout(DRAIN_TIMEOUT, relayed).await {
+        Ok(Ok(status)) => return Ok(Some(status)),
+        Ok(Err(error)) => {
+            let code = errors::to_report(&error).code;
+            debug!(code, "the guest ended without the command's status");
+        }
+        Err(_) => debug!("timed out copying the output of a guest that has ended"),
+    }
+    Ok(None)
 }

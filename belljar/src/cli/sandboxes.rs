@@ -7,10 +7,10 @@ use belljar::{Dirs, Name, Sandbox, Status, StoredSandbox, Summary, printable};
 use clap::Subcommand;
 use jiff::tz::TimeZone;
 use serde_json::Value;
+use tracing::debug;
 
 use crate::console::Console;
-use crate::errors;
-use crate::errors::FAILED;
+use crate::errors::{self, FAILED};
 use crate::{output, run};
 
 #[derive(Subcommand)]
@@ -21,8 +21,9 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Show what a sandbox is, and how it stands
+    /// Show a sandbox's settings and status
     Inspect {
+        /// The sandbox's name
         name: Name,
         /// Print JSON
         #[arg(long)]
@@ -30,22 +31,27 @@ pub enum Command {
     },
     /// Stop running sandboxes
     Stop {
+        /// The sandboxes' names
         #[arg(required = true)]
         names: Vec<Name>,
     },
     /// Run a kept sandbox's command again in the background, on the same disk
-    Start { name: Name },
+    Start {
+        /// The sandbox's name
+        name: Name,
+    },
     /// Remove sandboxes, with their disks and logs
     Rm {
-        /// Also one that runs, or that holds changes, which are then lost
+        /// Also remove a sandbox that is running or has held changes. The changes are lost
         #[arg(short, long)]
         force: bool,
+        /// The sandboxes' names
         #[arg(required = true)]
         names: Vec<Name>,
     },
-    /// Remove what finished runs left. Named and detached sandboxes stay
+    /// Remove finished sandboxes, except named and detached ones
     Prune {
-        /// Also what holds changes, which are then lost
+        /// Also remove sandboxes that have held changes. The changes are lost
         #[arg(short, long)]
         force: bool,
     },
@@ -56,98 +62,103 @@ impl Command {
         let open = |name: &Name| StoredSandbox::open(dirs, name);
         match self {
             Self::Ls { json } => list(dirs, json),
-            Self::Inspect { name, json } => inspect(&open(&name)?.summary()?, json).map(|()| 0),
+            Self::Inspect { name, json } => inspect(&open(&name)?.summary()?, json),
             Self::Stop { names } => {
-                each(names.iter().map(open), async |sandbox| {
-                    sandbox.stop(libc::SIGTERM).await
-                })
-                .await
+                let stop = async |sandbox: StoredSandbox| sandbox.stop(libc::SIGTERM).await;
+                Ok(for_each_sandbox(names.iter().map(open), stop).await)
             }
             Self::Start { name } => {
                 let builder = Sandbox::resume(&open(&name)?)?.dirs(dirs.clone());
-                run::detach(builder.reporter(Arc::new(Console::default()))).await
+                run::start_detached(builder.reporter(Arc::new(Console::default()))).await
             }
             Self::Rm { force, names } => {
-                each(names.iter().map(open), async |sandbox| {
-                    sandbox.remove(force).await
-                })
-                .await
+                let remove = async |sandbox: StoredSandbox| sandbox.remove(force).await;
+                Ok(for_each_sandbox(names.iter().map(open), remove).await)
             }
-            Self::Prune { force } => {
-                let all = StoredSandbox::list(dirs)?.into_iter().map(Ok);
-                each(all, async |sandbox| {
-                    let name = sandbox.name().clone();
-                    let prune = async {
-                        let Summary { kept, status, .. } = sandbox.summary()?;
-                        match kept || status == Status::Running {
-                            true => Ok(()),
-                            false => sandbox.remove(force).await,
-                        }
-                    };
-                    prune.await.or_else(|error| {
-                        if has_gone(dirs, &name) {
-                            Ok(())
-                        } else {
-                            Err(error)
-                        }
-                    })
-                })
-                .await
-            }
+            Self::Prune { force } => prune(dirs, force).await,
         }
     }
 }
 
-/// Whether another command has removed it since it was listed.
-fn has_gone(dirs: &Dirs, name: &Name) -> bool {
-    matches!(
-        StoredSandbox::open(dirs, name),
-        Err(belljar::Error::NoSuchSandbox { .. })
-    )
+/// Removes every sandbox that is neither kept nor running.
+async fn prune(dirs: &Dirs, force: bool) -> Result<u8> {
+    let prune_one = async |sandbox: StoredSandbox| {
+        let name = sandbox.name().clone();
+        match remove_if_finished(sandbox, force).await {
+            Err(_) if was_removed(dirs, &name) => Ok(()),
+            result => result,
+        }
+    };
+    let sandboxes = StoredSandbox::list(dirs)?.into_iter().map(Ok);
+    Ok(for_each_sandbox(sandboxes, prune_one).await)
 }
 
-/// Acts on every sandbox, also after one has failed.
-async fn each(
+/// Removes `sandbox`, unless it is kept or running.
+async fn remove_if_finished(sandbox: StoredSandbox, force: bool) -> belljar::Result<()> {
+    let summary = sandbox.summary()?;
+    if summary.kept || summary.status == Status::Running {
+        return Ok(());
+    }
+    sandbox.remove(force).await
+}
+
+/// Returns whether another command has removed the sandbox since it was listed.
+fn was_removed(dirs: &Dirs, name: &Name) -> bool {
+    let removed = matches!(
+        StoredSandbox::open(dirs, name),
+        Err(belljar::Error::NoSuchSandbox { .. })
+    );
+    if removed {
+        debug!(%name, "skipping a sandbox that another command has removed");
+    }
+    removed
+}
+
+/// Runs `action` on every sandbox, printing each error and continuing. Returns the exit code.
+async fn for_each_sandbox(
     sandboxes: impl Iterator<Item = belljar::Result<StoredSandbox>>,
-    act: impl AsyncFn(StoredSandbox) -> belljar::Result<()>,
-) -> Result<u8> {
+    action: impl AsyncFn(StoredSandbox) -> belljar::Result<()>,
+) -> u8 {
     let mut code = 0;
     for sandbox in sandboxes {
-        if let Err(error) = async { act(sandbox?).await }.await {
+        let result = match sandbox {
+            Ok(sandbox) => action(sandbox).await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = result {
             errors::print(error);
             code = FAILED;
         }
     }
-    Ok(code)
+    code
 }
 
-fn inspect(summary: &Summary, json: bool) -> Result<()> {
+/// Prints `summary` as JSON, or as one line for each field that has a value.
+fn inspect(summary: &Summary, json: bool) -> Result<u8> {
     if json {
-        return output::json(summary);
+        output::json(summary)?;
+        return Ok(0);
     }
     let fields: serde_json::Map<String, Value> =
         serde_json::from_value(serde_json::to_value(summary)?)?;
-    fields
-        .iter()
-        .filter(|(_, value)| !value.is_null())
-        .try_for_each(|(key, value)| {
-            output::line(format!(
-                "{key:11}{}",
-                printable(
-                    value
-                        .as_str()
-                        .map_or_else(|| value.to_string(), String::from)
-                )
-            ))
-        })
+    for (key, value) in fields {
+        let text = match value {
+            Value::Null => continue,
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        output::line(format!("{key:11}{}", printable(text)))?;
+    }
+    Ok(0)
 }
 
+/// Lists the sandboxes, oldest first. One that cannot be read is reported and left out.
 fn list(dirs: &Dirs, json: bool) -> Result<u8> {
     let mut summaries = Vec::new();
     for sandbox in StoredSandbox::list(dirs)? {
         match sandbox.summary() {
             Ok(summary) => summaries.push(summary),
-            Err(_) if has_gone(dirs, sandbox.name()) => {}
+            Err(_) if was_removed(dirs, sandbox.name()) => {}
             Err(error) => errors::print(error),
         }
     }
@@ -163,26 +174,21 @@ fn list(dirs: &Dirs, json: bool) -> Result<u8> {
     Ok(0)
 }
 
+/// Returns the cells of one line of `belljar ls`.
 fn row(summary: Summary) -> [String; 5] {
-    const COMMAND_COLUMNS: usize = 40;
-    let code = summary
-        .exit_code
-        .map(|code| format!(" ({code})"))
-        .unwrap_or_default();
+    const MAX_COMMAND_CHARS: usize = 40;
+
+    let status = match summary.exit_code {
+        Some(code) => format!("{} ({code})", summary.status),
+        None => summary.status.to_string(),
+    };
+    let created = summary.created.to_zoned(TimeZone::system());
+    let command = summary.command.join(" ");
     [
         summary.name.to_string(),
-        format!("{}{code}", summary.status),
-        summary
-            .created
-            .to_zoned(TimeZone::system())
-            .strftime("%F %R")
-            .to_string(),
+        status,
+        created.strftime("%F %R").to_string(),
         summary.workspace,
-        summary
-            .command
-            .join(" ")
-            .chars()
-            .take(COMMAND_COLUMNS)
-            .collect(),
+        command.chars().take(MAX_COMMAND_CHARS).collect(),
     ]
 }

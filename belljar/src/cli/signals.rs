@@ -1,45 +1,54 @@
-//! The signals that belljar passes on.
+//! Catches termination signals, so that belljar can forward them to the guest or stop cleanly.
 
-use std::io;
 use std::task::Poll;
 
 use anyhow::{Context, Result};
 use belljar::ExitStatus;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// The signals that ask a command to end.
+use crate::command_error::CommandError;
+
+/// A listener for each caught signal, with the signal's number.
 pub struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {
-    /// Catches them, but for those that the caller has chosen to ignore, as `nohup` does.
+    /// Catches SIGINT, SIGTERM, SIGHUP and SIGQUIT. A signal that the parent process set to be
+    /// ignored, as `nohup` does, stays ignored.
     pub fn catch() -> Result<Self> {
-        let heeded = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]
-            .into_iter()
-            .filter(|number| !is_ignored(*number));
-        let caught = heeded.map(|number| Ok((number, signal(SignalKind::from_raw(number))?)));
-        caught
-            .collect::<io::Result<_>>()
-            .map(Self)
-            .context("cannot catch signals")
+        let mut listeners = Vec::new();
+        for number in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
+            if is_ignored(number) {
+                continue;
+            }
+            let listener = signal(SignalKind::from_raw(number)).with_context(|| {
+                CommandError::new("signal_setup_failed", "cannot catch signals")
+            })?;
+            listeners.push((number, listener));
+        }
+        Ok(Self(listeners))
     }
 
+    /// Waits for the next signal, and returns its number.
     pub async fn next(&mut self) -> i32 {
         std::future::poll_fn(|cx| {
-            let arrived = self
-                .0
-                .iter_mut()
-                .find_map(|(number, signal)| signal.poll_recv(cx).is_ready().then_some(*number));
-            arrived.map_or(Poll::Pending, Poll::Ready)
+            for (number, listener) in &mut self.0 {
+                if listener.poll_recv(cx).is_ready() {
+                    return Poll::Ready(*number);
+                }
+            }
+            Poll::Pending
         })
         .await
     }
 
-    /// The exit code of a program that `signal` ended.
+    /// Returns the exit code of a program that was killed by `signal`.
     pub fn exit_code(signal: i32) -> u8 {
+        // Every signal number fits in a byte.
         ExitStatus::Signal(u8::try_from(signal).unwrap_or_default()).code()
     }
 }
 
+/// Returns whether this process is set to ignore `signal`.
 #[expect(unsafe_code, reason = "no safe call reads a signal's disposition")]
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeroes are a valid `sigaction`, and without a new one the call only fills it in.

@@ -6,12 +6,12 @@ use belljar_sandbox::{Event, LoginSource, RunEvent, Step, printable};
 
 use super::error;
 
-/// How many policy notices of one kind a start shows.
-const MAX_NOTICES_OF_A_KIND: usize = 12;
-/// How many names one line lists.
+/// The most policy notices of one kind that a start shows.
+const MAX_NOTICES_PER_KIND: usize = 12;
+/// The most names that one line lists.
 const MAX_LISTED: usize = 6;
 
-/// Returns the lines that tell the user of `event`. The steps of a start have none.
+/// Returns the lines that describe `event` to the user. A finished [`Step`] has no lines.
 pub fn event(event: &Event) -> Vec<String> {
     let line = match event {
         Event::Run(event) => return Vec::from_iter(run_event(event)),
@@ -36,12 +36,15 @@ pub fn event(event: &Event) -> Vec<String> {
             format!("{variable} is not passed in as it is, since it is a key for {agent}")
         }
         Event::SecretsNotCopied(names) => {
-            format!("kept from the guest, as possible secrets: {}", list(names))
+            format!(
+                "kept from the guest, as possible secrets: {}",
+                join_limited(names)
+            )
         }
         Event::FilesNotCopied(files) => {
             let with_cause = |(path, cause): &(String, String)| format!("{path} ({cause})");
             let files: Vec<String> = files.iter().map(with_cause).collect();
-            format!("not copied: {}", list(&files))
+            format!("not copied: {}", join_limited(&files))
         }
 
         Event::BuildInstruction {
@@ -56,13 +59,13 @@ pub fn event(event: &Event) -> Vec<String> {
                                        is cached. If it is incomplete: belljar image prune"
             .into(),
         Event::StepAuditKept(name) => {
-            format!("for the rules that this step needs: belljar policy suggest {name}")
+            format!("to generate the rules that this step needs: belljar policy suggest {name}")
         }
     };
     vec![line]
 }
 
-/// Returns the line for an event of a running sandbox.
+/// Returns the line for an event of a running sandbox, or `None` if the user is not told.
 pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
     let line = match event {
         RunEvent::Reached(_) => return None,
@@ -83,11 +86,13 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
             request.headline()
         ),
         RunEvent::DiskFull => "the disk that holds the state directory is full, so the guest is \
-                               paused. Free some space and it will go on"
+                               paused. Free some space and it will resume"
             .into(),
         RunEvent::DiskFreed => "there is room on the disk again, and the guest goes on".into(),
         RunEvent::TimedOut => {
-            "the time limit is reached, so the command is being stopped. --timeout sets it".into()
+            "the time limit is reached, so the command is being stopped. Set the limit with \
+             --timeout"
+                .into()
         }
         RunEvent::Killed {
             error: report,
@@ -106,7 +111,7 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
             from,
             error: report,
         } => format!(
-            "the changes that {from} holds stay with it: {}",
+            "cannot take over the changes that {from} holds: {}",
             error(report)
         ),
         RunEvent::HeldChangesDuplicated {
@@ -138,11 +143,11 @@ pub fn step(step: Step) -> &'static str {
         Step::GuestSetUp => "guest set up",
         Step::CommandStarted => "command started",
         Step::CommandEnded => "command ended",
-        Step::MachineExited => "machine gone",
+        Step::MachineExited => "machine exited",
     }
 }
 
-/// Returns the lines for a policy's notices at a start. Only the first few of each kind are given,
+/// Returns the lines for a policy's notices at a start. Only the first few of each kind are shown,
 /// so that one large file cannot push the others out of sight.
 pub fn policy_notices(notices: &[Notice]) -> Vec<String> {
     let mut lines = Vec::new();
@@ -153,7 +158,7 @@ pub fn policy_notices(notices: &[Notice]) -> Vec<String> {
         NoticeKind::Untrusted,
     ] {
         let mut of_kind = notices.iter().filter(|notice| notice.kind == kind);
-        let shown = of_kind.by_ref().take(MAX_NOTICES_OF_A_KIND);
+        let shown = of_kind.by_ref().take(MAX_NOTICES_PER_KIND);
         lines.extend(shown.map(Notice::to_string));
         let more = of_kind.count();
         if more > 0 {
@@ -166,7 +171,7 @@ pub fn policy_notices(notices: &[Notice]) -> Vec<String> {
 }
 
 /// Joins the first few `items`, and counts the rest.
-fn list(items: &[String]) -> String {
+fn join_limited(items: &[String]) -> String {
     let (shown, rest) = items.split_at(items.len().min(MAX_LISTED));
     if rest.is_empty() {
         return shown.join(", ");

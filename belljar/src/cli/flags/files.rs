@@ -1,4 +1,4 @@
-//! The flags that concern shared files.
+//! The flags for shared files.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -11,35 +11,37 @@ use belljar::workspace::Volume;
 use belljar::{Builder, printable};
 use clap::Args;
 
+use crate::command_error::CommandError;
+
 #[derive(Args)]
 #[group(id = "files")]
 pub struct FileFlags {
-    /// Hide the paths that match this gitignore pattern
+    /// Hide the paths that match this gitignore pattern from the guest
     #[arg(long, value_name = "GLOB")]
     hide: Vec<String>,
-    /// Refuse writes to the paths that match
+    /// Make the matching paths read-only
     #[arg(long, value_name = "GLOB")]
     readonly: Vec<String>,
-    /// Hold writes to the paths that match, until `belljar apply`
+    /// Hold writes to the matching paths until you run `belljar apply`
     #[arg(long, value_name = "GLOB")]
     hold: Vec<String>,
-    /// Keep writes to the paths that match for the next run, and never give them to the host
+    /// Keep writes to the matching paths for later runs, but never write them to the workspace
     #[arg(long, value_name = "GLOB")]
     local: Vec<String>,
-    /// Share the paths that match, although belljar would hold them or keep them local
+    /// Write the matching paths straight to the workspace, even if they would be held or local by default
     #[arg(long, value_name = "GLOB")]
     share: Vec<String>,
-    /// Hold every write, until `belljar apply`
+    /// Hold every write until you run `belljar apply`
     #[arg(long)]
     review: bool,
-    /// Share a further directory or file
+    /// Share another host directory or file (SRC) at the guest path DST. Add :ro for read-only
     #[arg(short, long, value_name = "SRC:DST[:ro]")]
     volume: Vec<OsString>,
 }
 
 impl FileFlags {
-    /// Adds the flags that are policy.
-    pub fn write(&self, document: &mut Document) -> Result<()> {
+    /// Adds the flags that correspond to policy keys to `document`.
+    pub fn add_to_policy(&self, document: &mut Document) -> Result<()> {
         for (disposition, patterns) in [
             (Disposition::Hide, &self.hide),
             (Disposition::Readonly, &self.readonly),
@@ -55,27 +57,28 @@ impl FileFlags {
         Ok(())
     }
 
-    /// Applies the flags that are not.
+    /// Applies the flags that have no policy key to `builder`.
     pub fn apply(&self, builder: Builder) -> Result<Builder> {
-        let builder = builder.review(self.review);
-        self.volume
-            .iter()
-            .try_fold(builder, |builder, flag| Ok(builder.volume(volume(flag)?)))
+        let mut builder = builder.review(self.review);
+        for flag in &self.volume {
+            builder = builder.volume(parse_volume(flag)?);
+        }
+        Ok(builder)
     }
 }
 
-/// The target begins at the last `:/`, so the source may hold colons.
-fn volume(flag: &OsStr) -> Result<Volume> {
+/// Parses `SRC:DST[:ro]`. The target starts after the last `:` that a `/` follows, so the source
+/// may contain colons.
+fn parse_volume(flag: &OsStr) -> Result<Volume> {
     let text = flag.as_bytes();
-    let (paths, readonly) = text.strip_suffix(b":ro").map_or(
-        (text.strip_suffix(b":rw").unwrap_or(text), false),
-        |paths| (paths, true),
-    );
+    let readonly = text.ends_with(b":ro");
+    let suffix = if readonly { b":ro" } else { b":rw" };
+    let paths = text.strip_suffix(suffix).unwrap_or(text);
+
     let Some(colon @ 1..) = paths.windows(2).rposition(|pair| pair == b":/") else {
-        bail!(
-            "`-v {}` is not SRC:DST[:ro] with an absolute DST",
-            printable(flag)
-        );
+        let flag = printable(flag);
+        let message = format!("`-v {flag}` is not SRC:DST[:ro] with an absolute DST");
+        bail!(CommandError::new("volume_flag_invalid", message));
     };
     let path = |bytes| Path::new(OsStr::from_bytes(bytes)).to_owned();
     Ok(Volume {

@@ -1,4 +1,4 @@
-//! The flags that describe a sandbox, and how they become a request.
+//! The flags that describe a sandbox, and their conversion to a [`Builder`].
 
 mod files;
 mod machine;
@@ -36,33 +36,36 @@ pub struct SandboxFlags {
 
 #[derive(Args)]
 struct ImageFlags {
-    /// A registry reference, oci:DIR, or the path of a tar [default: base]
+    /// The image to run: a registry reference, oci:DIR, or the path of a tar file [default: base]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
-    /// Give the guest a Docker engine of its own, whose containers are under the same rules
+    /// Run a Docker engine in the guest. The same policy applies to its containers
     #[arg(long)]
     docker: bool,
 }
 
 impl SandboxFlags {
-    /// The layer of policy that the flags make.
-    pub fn document(&self) -> Result<Document> {
+    /// Returns the policy layer that the flags describe.
+    pub fn to_policy(&self) -> Result<Document> {
         let mut document = Document::default();
         document.image = self.image.image.clone().map(Into::into);
-        document.docker = self.image.docker.then(|| true.into());
-        self.machine.write(&mut document);
-        self.network.write(&mut document)?;
-        self.files.write(&mut document)?;
-        self.policy.write(&mut document)?;
+        if self.image.docker {
+            document.docker = Some(true.into());
+        }
+        self.machine.add_to_policy(&mut document);
+        self.network.add_to_policy(&mut document)?;
+        self.files.add_to_policy(&mut document)?;
+        self.policy.add_to_policy(&mut document);
         Ok(document)
     }
 
-    /// Returns the request for a sandbox in the current directory.
+    /// Returns a builder for a sandbox in the current directory.
     pub fn builder(&self, dirs: &Dirs) -> Result<Builder> {
         let policy = PolicyFiles {
             files: self.policy.files.clone(),
-            flags: self.document()?,
-            // A guest that added a bare name to one would get that variable of the host next time.
+            flags: self.to_policy()?,
+            // Hold writes to the env files. Otherwise a guest could add a name without a value, and
+            // get the host's value of that variable in the next run.
             held: self.process.env_file.clone(),
         };
         let mut builder = Sandbox::builder()
@@ -78,6 +81,7 @@ impl SandboxFlags {
         if let Some(user) = &self.process.user {
             builder = builder.user(user);
         }
-        Ok(self.network.apply(self.files.apply(builder)?))
+        builder = self.files.apply(builder)?;
+        Ok(self.network.apply(builder))
     }
 }

@@ -11,29 +11,27 @@ use clap::Args;
 #[derive(Args)]
 #[group(id = "layers")]
 pub struct PolicyFlags {
-    /// Add the rules in this file: belljar's, Claude Code's, sandbox-runtime's, Codex's or MXC's
+    /// Add the rules from a file in the format of belljar, Claude Code, sandbox-runtime, Codex or MXC
     #[arg(long = "policy", value_name = "FILE", id = "policy")]
     pub files: Vec<PathBuf>,
-    /// Allow a set of hosts: claude, codex, gemini, github, actions, gitlab, packages, or your own
+    /// Allow a named set of hosts: claude, codex, gemini, github, actions, gitlab, packages, or your own
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     preset: Vec<String>,
 }
 
 impl PolicyFlags {
-    /// Adds the flags that are policy.
-    pub fn write(&self, document: &mut Document) -> Result<()> {
-        let names = self
-            .preset
-            .iter()
-            .map(|name| name.trim().to_lowercase().into());
-        document.network.presets.extend(names);
-        Ok(())
+    /// Adds the flags that correspond to policy keys to `document`.
+    pub fn add_to_policy(&self, document: &mut Document) {
+        for name in &self.preset {
+            let name = name.trim().to_lowercase();
+            document.network.presets.push(name.into());
+        }
     }
 }
 
 #[derive(Args)]
 pub struct RecipeFlag {
-    /// Set the sandbox up for this coding agent, whatever the command
+    /// Set up the sandbox for this coding agent, but run the given command
     #[arg(long, value_name = "AGENT[@VERSION]")]
     recipe: Option<String>,
 }

@@ -9,6 +9,7 @@ use belljar::images::Tag;
 use belljar::policy::Document;
 use belljar::{Dirs, PolicyFiles, Sandbox};
 use clap::Args;
+use tracing::debug;
 
 use crate::console::Console;
 use crate::flags::{MachineFlags, NetworkFlags, PolicyFlags};
@@ -17,13 +18,13 @@ use crate::signals::Signals;
 
 #[derive(Args)]
 #[command(
-    mut_arg("publish", not_for_builds),
-    mut_arg("host_port", not_for_builds),
-    mut_arg("ssh", not_for_builds),
+    mut_arg("publish", reject_flag),
+    mut_arg("host_port", reject_flag),
+    mut_arg("ssh", reject_flag),
     mut_arg("timeout", |flag| flag.help("Fail a step that takes longer than this")),
 )]
 pub struct Build {
-    /// The directory that COPY reads
+    /// The build context: the directory that COPY reads from
     #[arg(default_value = ".")]
     context: PathBuf,
     /// The Dockerfile [default: CONTEXT/Dockerfile]
@@ -35,13 +36,13 @@ pub struct Build {
     /// Build this stage, rather than the last
     #[arg(long, value_name = "STAGE")]
     target: Option<String>,
-    /// Set an ARG. Without a value, pass the host's variable
+    /// Set an ARG. Without VALUE, use the host's environment variable
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
-    /// Run every step again
+    /// Run every step, even if its result is cached
     #[arg(long)]
     no_cache: bool,
-    /// Print only the id, or the end of a failed step's output
+    /// Print only the image's id, or the last output of a step that fails
     #[arg(short, long)]
     quiet: bool,
     #[command(flatten, next_help_heading = "Network")]
@@ -52,8 +53,9 @@ pub struct Build {
     machine: MachineFlags,
 }
 
-/// These lead to the host's own ports and keys, which a cached result must not depend on.
-fn not_for_builds(flag: clap::Arg) -> clap::Arg {
+/// Hides `flag` and makes it an error. A build takes no flag that exposes the host's ports or keys,
+/// because a cached result must not depend on them.
+fn reject_flag(flag: clap::Arg) -> clap::Arg {
     let refuse = |_: &str| Err::<u16, _>("a build's steps do not get this");
     flag.hide(true).value_parser(refuse)
 }
@@ -62,9 +64,9 @@ impl Build {
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet));
         let mut flags = Document::default();
-        self.machine.write(&mut flags);
-        self.network.write(&mut flags)?;
-        self.policy.write(&mut flags)?;
+        self.machine.add_to_policy(&mut flags);
+        self.network.add_to_policy(&mut flags)?;
+        self.policy.add_to_policy(&mut flags);
         let policy = PolicyFiles {
             files: self.policy.files.clone(),
             flags,
@@ -72,7 +74,7 @@ impl Build {
         };
         let builder = Sandbox::builder()
             .dirs(dirs.clone())
-            .workspace(self.project()?)
+            .workspace(self.project_dir()?)
             .policy_files(policy)
             .machine(self.machine.options())
             .reporter(console.clone());
@@ -80,30 +82,49 @@ impl Build {
 
         let mut signals = Signals::catch()?;
         let (tag, image) = tokio::select! {
-            built = builder.build_image(self.request()) => built?,
+            built = builder.build_image(self.into_request()) => built?,
             signal = signals.next() => return Ok(Signals::exit_code(signal)),
         };
         console.notice(&format!("stored as {tag}"));
-        output::line(image.id).map(|()| 0)
+        output::line(image.id)?;
+        Ok(0)
     }
 
-    /// The directory whose policy applies: the current one, unless the context is elsewhere.
-    fn project(&self) -> Result<PathBuf> {
-        let here = std::env::current_dir().context("cannot find the current directory")?;
-        let context = here.join(&self.context);
-        let is_here = context.starts_with(&here) && !context.iter().any(|name| name == "..");
-        Ok(if is_here { here } else { context })
+    /// Returns the directory whose policy applies: the current directory if it contains the build
+    /// context, or else the context itself.
+    fn project_dir(&self) -> Result<PathBuf> {
+        let current_dir = std::env::current_dir().context("cannot find the current directory")?;
+        let context = current_dir.join(&self.context);
+        let is_inside =
+            context.starts_with(&current_dir) && !context.iter().any(|name| name == "..");
+        Ok(if is_inside { current_dir } else { context })
     }
 
-    fn request(self) -> ImageBuild {
+    fn into_request(self) -> ImageBuild {
         let mut request = ImageBuild::new(self.context);
-        (request.dockerfile, request.tag, request.target) = (self.file, self.tag, self.target);
-        (request.no_cache, request.shows_output) = (self.no_cache, !self.quiet);
-        let with_value = |flag: String| match flag.split_once('=') {
-            Some((name, value)) => Some((name.into(), value.into())),
-            None => std::env::var(&flag).ok().map(|value| (flag, value)),
-        };
-        request.arguments = self.build_arg.into_iter().filter_map(with_value).collect();
+        request.dockerfile = self.file;
+        request.tag = self.tag;
+        request.target = self.target;
+        request.no_cache = self.no_cache;
+        request.shows_output = !self.quiet;
+        request.arguments = self
+            .build_arg
+            .into_iter()
+            .filter_map(parse_build_arg)
+            .collect();
         request
     }
+}
+
+/// Splits `NAME[=VALUE]`. A name without a value gets the host's value, if the host has one.
+fn parse_build_arg(flag: String) -> Option<(String, String)> {
+    if let Some((name, value)) = flag.split_once('=') {
+        return Some((name.into(), value.into()));
+    }
+    let Ok(value) = std::env::var(&flag) else {
+        // The error is not logged, because it may hold the value.
+        debug!("skipping a build argument that is unset on the host, or is not UTF-8");
+        return None;
+    };
+    Some((flag, value))
 }

@@ -11,11 +11,12 @@ use crate::output;
 
 #[derive(Args)]
 pub struct Audit {
+    /// The sandbox's name
     name: Name,
     /// Print each record as a line of JSON
     #[arg(long)]
     json: bool,
-    /// Print only the totals by host
+    /// Print only the totals for each host
     #[arg(long)]
     totals: bool,
 }
@@ -30,34 +31,50 @@ impl Audit {
         for record in records {
             let record = match record {
                 Err(damaged @ belljar::egress::Error::AuditRecord { .. }) => {
-                    output::say(&damaged.to_string());
+                    // One damaged line must not hide the rest of the log.
+                    output::message(&damaged.to_string());
                     continue;
                 }
                 record => record?,
             };
             summary.add(&record);
-            match (self.totals, self.json) {
-                (true, _) => {}
-                (false, true) => output::json_line(&record)?,
-                (false, false) => row(&record).map_or(Ok(()), output::line)?,
+            if !self.totals {
+                print_record(&record, self.json)?;
             }
         }
-        match (self.totals, self.json) {
-            (true, true) => output::json(&summary),
-            (true, false) => totals(&summary),
-            (false, true) => Ok(()),
-            (false, false) => output::line("").and_then(|()| totals(&summary)),
+
+        if self.json {
+            if self.totals {
+                output::json(&summary)?;
+            }
+            return Ok(());
         }
+        if !self.totals {
+            output::line("")?;
+        }
+        print_totals(&summary)
     }
 }
 
-fn totals(summary: &Summary) -> Result<()> {
+fn print_record(record: &Record, json: bool) -> Result<()> {
+    if json {
+        output::json_line(record)?;
+    } else if let Some(row) = format_row(record) {
+        output::line(row)?;
+    }
+    Ok(())
+}
+
+fn print_totals(summary: &Summary) -> Result<()> {
     let rows = summary.hosts().map(|(host, totals)| {
-        let [allowed, denied, leaks] =
-            [totals.allowed, totals.denied, totals.leaks].map(|count| count.to_string());
-        let [sent, received] =
-            [totals.sent, totals.received].map(|bytes| HumanBytes(bytes).to_string());
-        [host.to_owned(), allowed, denied, leaks, sent, received]
+        [
+            host.to_owned(),
+            totals.allowed.to_string(),
+            totals.denied.to_string(),
+            totals.leaks.to_string(),
+            HumanBytes(totals.sent).to_string(),
+            HumanBytes(totals.received).to_string(),
+        ]
     });
     output::table(
         ["HOST", "ALLOWED", "DENIED", "LEAKS", "SENT", "RECEIVED"],
@@ -65,52 +82,40 @@ fn totals(summary: &Summary) -> Result<()> {
     )
 }
 
-/// A record as a line of the table. Bytes are shown only in the totals.
-pub fn row(record: &Record) -> Option<String> {
+/// Formats `record` as a line of the table. Returns `None` for the end of a connection, whose byte
+/// counts appear only in the totals.
+pub fn format_row(record: &Record) -> Option<String> {
     if record.kind == Kind::Close {
         return None;
     }
-    let request = record.method.iter().chain(&record.path).cloned();
-    let secrets = record
-        .secrets
-        .iter()
-        .filter(|_| record.kind != Kind::Leak)
-        .map(|name| format!("with {name}"));
-    let unruled = (record.no_rule && record.decision == Decision::Allow).then_some("no rule");
-    let why = record
-        .reason
-        .as_deref()
-        .or(record.rule.as_deref())
-        .or(unruled);
-    let detail: Vec<_> = request
-        .chain(secrets)
-        .chain(why.map(|why| format!("[{why}]")))
-        .collect();
-    let time = record
-        .time
-        .to_zoned(TimeZone::system())
-        .strftime("%m-%d %H:%M:%S")
-        .to_string();
-    let [decision, kind] = [
-        format!("{:?}", record.decision),
-        format!("{:?}", record.kind),
-    ]
-    .map(|name| name.to_lowercase());
-    let place = if record.kind == Kind::Rule {
+    let time = record.time.to_zoned(TimeZone::system());
+    let time = time.strftime("%m-%d %H:%M:%S").to_string();
+    let decision = format!("{:?}", record.decision).to_lowercase();
+    let kind = format!("{:?}", record.kind).to_lowercase();
+    let host = if record.kind == Kind::Rule {
         String::new()
     } else {
         record.place()
     };
-    Some(columns(
-        &time,
-        &decision,
-        &kind,
-        &place,
-        &printable(&detail.join(" ")),
-    ))
+    Some(columns(&time, &decision, &kind, &host, &detail(record)))
 }
 
-/// The widths are fixed, so that a log of any length is printed as it is read.
+/// Returns the DETAIL column: the request, the secrets that it used, and why it was allowed or
+/// denied.
+fn detail(record: &Record) -> String {
+    let mut parts: Vec<String> = record.method.iter().chain(&record.path).cloned().collect();
+    if record.kind != Kind::Leak {
+        parts.extend(record.secrets.iter().map(|name| format!("with {name}")));
+    }
+    if let Some(reason) = record.reason.as_deref().or(record.rule.as_deref()) {
+        parts.push(format!("[{reason}]"));
+    } else if record.no_rule && record.decision == Decision::Allow {
+        parts.push("[no rule]".into());
+    }
+    printable(&parts.join(" "))
+}
+
+/// Pads the cells to fixed widths, so that each line can be printed as soon as it is read.
 fn columns(time: &str, decision: &str, kind: &str, host: &str, detail: &str) -> String {
     format!("{time:14}  {decision:8}  {kind:7}  {host:32}  {detail}")
 }

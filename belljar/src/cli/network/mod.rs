@@ -1,4 +1,4 @@
-//! The commands that concern the network.
+//! The commands for a sandbox's network: `audit`, `watch`, `allow` and `port`.
 
 mod audit;
 mod watch;
@@ -13,23 +13,25 @@ use crate::output;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show what a sandbox connected to, and what it was refused
+    /// Show a sandbox's allowed and denied connections
     Audit(audit::Audit),
-    /// Follow the connections of running sandboxes, and answer for those in `ask` mode
+    /// Follow the connections of running sandboxes, and approve or deny those waiting in `ask` mode
     Watch(watch::Watch),
     /// Allow a host in a running sandbox
     Allow {
         /// Also allow it in later sandboxes in the same directory
         #[arg(long)]
         save: bool,
+        /// The sandbox's name
         name: Name,
-        /// a.com, a.com:5432 or *.a.com
+        /// The host to allow: a.com, a.com:5432 or *.a.com
         host: Rule,
     },
-    /// Publish a port of a running sandbox on the host's loopback, and print its address
+    /// Publish a port of a running sandbox on the host's 127.0.0.1, and print its address
     Port {
+        /// The sandbox's name
         name: Name,
-        /// A host port of 0 is any that is free
+        /// The ports to connect. A HOST_PORT of 0 picks a free port
         #[arg(value_name = "[HOST_PORT:]GUEST_PORT")]
         ports: Publish,
     },
@@ -50,14 +52,17 @@ impl Command {
     }
 }
 
+/// Allows `rule` in the running sandbox. With `save`, also stores the rule for later sandboxes in
+/// the same workspace, which works even if this sandbox has ended.
 async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
     let sandbox = StoredSandbox::open(dirs, name)?;
     match sandbox.allow(rule.clone()).await {
-        Ok(()) => output::say(&format!("{name} may now reach {rule}")),
+        Ok(()) => output::message(&format!("{name} may now reach {rule}")),
         Err(belljar::Error::NotRunning(_)) if save => {}
         Err(belljar::Error::NotRunning(_)) => {
             anyhow::bail!(
-                "{name} is not running. To allow {rule} in later sandboxes in its directory, add --save"
+                "{name} is not running. To allow {rule} in later sandboxes in its directory, \
+                 add --save"
             )
         }
         Err(error) => return Err(error.into()),
@@ -65,7 +70,7 @@ async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
     if save {
         let workspace = sandbox.summary()?.workspace;
         let file = config::save_allow(dirs, workspace.as_ref(), &rule)?;
-        output::say(&format!(
+        output::message(&format!(
             "later sandboxes in {} may reach {rule}; it is saved in {}",
             printable(workspace),
             printable(file)
@@ -74,21 +79,21 @@ async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
     Ok(())
 }
 
-/// The network's part of the summary at exit.
-pub fn report(Finished { name, egress, .. }: &Finished) -> Result<()> {
+/// Prints the network part of the summary at the end of a run.
+pub fn print_summary(Finished { name, egress, .. }: &Finished) {
     for leak in &egress.leaks {
-        output::say(leak);
+        output::message(leak);
     }
     if egress.refused > 0 || !egress.leaks.is_empty() {
-        let (refused, leaks) = (egress.refused, egress.leaks.len());
-        output::say(&format!(
+        let refused = egress.refused;
+        let leaks = egress.leaks.len();
+        output::message(&format!(
             "network: {refused} refused, {leaks} leaked. For details: belljar audit {name}"
         ));
     }
     if egress.unruled > 0 {
-        output::say(&format!(
-            "for a policy that allows what no rule did: belljar policy suggest {name}"
+        output::message(&format!(
+            "to generate rules for the hosts that no rule matched: belljar policy suggest {name}"
         ));
     }
-    Ok(())
 }

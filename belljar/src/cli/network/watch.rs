@@ -9,34 +9,39 @@ use belljar::egress::audit::{Record, printable};
 use belljar::{Dirs, Name, StoredSandbox};
 use clap::Args;
 use tokio::sync::mpsc;
+use tracing::{debug, warn};
 
 use super::audit;
-use crate::errors;
-use crate::output;
+use crate::{errors, output};
 
-/// How often to look for new sandboxes, and for holds whose records a busy watcher has missed.
-const RESCAN: Duration = Duration::from_secs(1);
+/// How often to look for new sandboxes, and for waiting connections whose records this watcher
+/// missed while it was busy.
+const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Watch {
-    /// The sandbox [default: every one that runs, now or later]
+    /// The sandbox's name [default: all running sandboxes, including those that start later]
     name: Option<Name>,
     /// Print each record as a line of JSON
     #[arg(long)]
     json: bool,
 }
 
-/// A sandbox's next record, or `None` for its end.
-type Event = (Name, Option<Record>);
+/// News from a sandbox that is being followed.
+enum Event {
+    Record(Name, Box<Record>),
+    Ended(Name),
+}
 
+/// The state of one `belljar watch`.
 struct Watcher {
     dirs: Dirs,
     json: bool,
     followed: HashSet<Name>,
     events: mpsc::Sender<Event>,
-    /// The question on the screen. It stays until it is answered, even if the guest withdraws it:
-    /// else the guest could swap in another under the user's fingers.
-    asked: Option<(StoredSandbox, u64)>,
+    /// The sandbox and id of the question on the screen. It stays until the user answers, even if
+    /// the guest withdraws it. Otherwise the guest could replace it just before the user types.
+    open_question: Option<(StoredSandbox, u64)>,
 }
 
 impl Watch {
@@ -47,26 +52,30 @@ impl Watch {
             json: self.json,
             followed: HashSet::new(),
             events,
-            asked: None,
+            open_question: None,
         };
         if let Some(name) = &self.name {
             watcher.follow(&StoredSandbox::open(dirs, name)?).await?;
         }
-        let mut typed = typed_lines();
-        let mut rescan = tokio::time::interval(RESCAN);
+        let mut stdin_lines = read_stdin_lines();
+        let mut rescan = tokio::time::interval(RESCAN_INTERVAL);
         loop {
             tokio::select! {
-                Some((name, record)) = received.recv() => match record {
-                    Some(record) => watcher.show(&name, &record).await?,
-                    None if self.name.is_some() => return Ok(()),
-                    None => drop(watcher.followed.remove(&name)),
+                Some(event) = received.recv() => match event {
+                    Event::Record(name, record) => watcher.show(&name, &record).await?,
+                    Event::Ended(_) if self.name.is_some() => return Ok(()),
+                    Event::Ended(name) => {
+                        watcher.followed.remove(&name);
+                    }
                 },
-                Some(line) = typed.recv(), if watcher.asked.is_some() => watcher.answer(&line).await,
+                Some(line) = stdin_lines.recv(), if watcher.open_question.is_some() => {
+                    watcher.answer(&line).await;
+                }
                 _ = rescan.tick() => {
                     if self.name.is_none() {
                         watcher.follow_new().await?;
                     }
-                    watcher.ask().await;
+                    watcher.ask_next_question().await;
                 }
             }
         }
@@ -74,103 +83,147 @@ impl Watch {
 }
 
 impl Watcher {
+    /// Starts a task that forwards the sandbox's audit records as [`Event`]s.
     async fn follow(&mut self, sandbox: &StoredSandbox) -> belljar::Result<()> {
-        let (watch, name, events) = (
-            sandbox.watch().await?,
-            sandbox.name().clone(),
-            self.events.clone(),
-        );
-        output::say(&format!("watching {name}"));
+        let watch = sandbox.watch().await?;
+        let name = sandbox.name().clone();
+        output::message(&format!("watching {name}"));
         self.followed.insert(name.clone());
+
+        let events = self.events.clone();
         tokio::spawn(async move {
-            while let Ok(Some(record)) = watch.next().await {
-                events.send((name.clone(), Some(record))).await?;
+            loop {
+                match watch.next().await {
+                    Ok(Some(record)) => {
+                        let event = Event::Record(name.clone(), Box::new(record));
+                        events.send(event).await?;
+                    }
+                    Ok(None) => break,
+                    Err(error) => {
+                        warn!(%name, code = error.code(), "lost the connection to a sandbox");
+                        break;
+                    }
+                }
             }
-            events.send((name, None)).await
+            // Sending fails only when the command is exiting, so nothing reads this task's result.
+            events.send(Event::Ended(name)).await
         });
         Ok(())
     }
 
+    /// Follows each running sandbox that is not followed yet. One that fails, perhaps because it is
+    /// starting or ending, is retried at the next scan.
     async fn follow_new(&mut self) -> Result<()> {
         for sandbox in StoredSandbox::list(&self.dirs)? {
-            if !self.followed.contains(sandbox.name()) && sandbox.is_running().unwrap_or(false) {
-                // One that is starting or ending just now is tried again in a moment.
-                let _ = tokio::time::timeout(RESCAN, self.follow(&sandbox)).await;
+            let name = sandbox.name();
+            if self.followed.contains(name) {
+                continue;
+            }
+            match tokio::time::timeout(RESCAN_INTERVAL, self.follow_if_running(&sandbox)).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => debug!(%name, code = error.code(), "cannot watch; will retry"),
+                Err(_) => debug!(%name, "timed out starting to watch; will retry"),
             }
         }
         Ok(())
     }
 
+    async fn follow_if_running(&mut self, sandbox: &StoredSandbox) -> belljar::Result<()> {
+        if sandbox.is_running()? {
+            self.follow(sandbox).await?;
+        }
+        Ok(())
+    }
+
+    /// Prints `record`. If it is a connection that waits for an answer, also asks the user.
     async fn show(&mut self, name: &Name, record: &Record) -> Result<()> {
         if self.json {
             let mut value = serde_json::to_value(record)?;
             value["sandbox"] = name.as_str().into();
             output::json_line(&value)?;
-        } else if let Some(row) = audit::row(record) {
+        } else if let Some(row) = audit::format_row(record) {
             output::line(format_args!("{name}  {row}"))?;
         }
         if record.question.is_some() {
-            self.ask().await;
+            self.ask_next_question().await;
         }
         Ok(())
     }
 
-    /// Puts the next question, unless one is open. A sandbox that has just ended has none.
-    async fn ask(&mut self) {
+    /// Asks about the next connection that waits for an answer, unless a question is already open.
+    async fn ask_next_question(&mut self) {
         for name in BTreeSet::from_iter(self.followed.clone()) {
-            if self.asked.is_none()
-                && let Ok(sandbox) = StoredSandbox::open(&self.dirs, &name)
-                && let Ok(Some(hold)) = sandbox.next_question().await
-                && let Some(question) = hold.question
-            {
-                let request = hold
-                    .method
-                    .iter()
-                    .zip(&hold.path)
-                    .map(|(method, path)| format!(" ({method} {path})"));
-                let request = printable(&request.collect::<String>());
-                let is_push = hold
-                    .path
-                    .as_ref()
-                    .is_some_and(|path| path.contains("git-receive-pack"));
-                let push = if is_push {
-                    ", and push to any ref there"
-                } else {
-                    ""
-                };
-                output::say(&format!(
-                    "may {name} reach {}{request}{push}? Type once, always or never",
-                    hold.place()
-                ));
-                self.asked = Some((sandbox, question));
+            if self.open_question.is_some() {
+                return;
+            }
+            // This fails for a sandbox that has just ended, which has no questions anyway.
+            if let Err(error) = self.ask_for_sandbox(&name).await {
+                debug!(%name, code = error.code(), "cannot get the next question");
             }
         }
     }
 
+    /// Asks about the sandbox's oldest waiting connection, if it has one.
+    async fn ask_for_sandbox(&mut self, name: &Name) -> belljar::Result<()> {
+        let sandbox = StoredSandbox::open(&self.dirs, name)?;
+        if let Some(record) = sandbox.next_question().await?
+            && let Some(id) = record.question
+        {
+            output::message(&question_text(name, &record));
+            self.open_question = Some((sandbox, id));
+        }
+        Ok(())
+    }
+
+    /// Answers the open question with the line that the user typed, then asks the next one.
     async fn answer(&mut self, line: &str) {
         let answer = match line.trim().to_lowercase().as_str() {
             "o" | "once" => Answer::Once,
             "a" | "always" => Answer::Always,
             "n" | "never" => Answer::Never,
-            _ => return output::say("type once, always or never, or just o, a or n"),
+            _ => return output::message("type once, always or never, or just o, a or n"),
         };
-        if let Some((sandbox, question)) = self.asked.take()
+        if let Some((sandbox, question)) = self.open_question.take()
             && let Err(error) = sandbox.answer(question, answer).await
         {
             errors::print(error);
         }
-        self.ask().await;
+        self.ask_next_question().await;
     }
 }
 
-/// Standard input, on a thread of its own: tokio's would hold up the exit until a line came.
-fn typed_lines() -> mpsc::Receiver<String> {
+/// Returns the question to ask about the waiting connection in `record`.
+fn question_text(name: &Name, record: &Record) -> String {
+    let mut text = format!("may {name} reach {}", record.place());
+    if let Some(path) = &record.path {
+        if let Some(method) = &record.method {
+            text += &printable(&format!(" ({method} {path})"));
+        }
+        if path.contains("git-receive-pack") {
+            text += ", and push to any ref there";
+        }
+    }
+    text + "? Type once, always or never"
+}
+
+/// Reads lines from standard input on a new thread. A read through tokio would delay the exit
+/// until another line arrived.
+fn read_stdin_lines() -> mpsc::Receiver<String> {
     let (sender, lines) = mpsc::channel(1);
     std::thread::spawn(move || {
-        std::io::stdin()
-            .lines()
-            .map_while(Result::ok)
-            .try_for_each(|line| sender.blocking_send(line))
+        for line in std::io::stdin().lines() {
+            let line = match line {
+                Ok(line) => line,
+                Err(error) => {
+                    warn!(%error, "cannot read answers from standard input");
+                    return;
+                }
+            };
+            // The receiver is dropped only when the command is exiting.
+            if sender.blocking_send(line).is_err() {
+                return;
+            }
+        }
     });
     lines
 }

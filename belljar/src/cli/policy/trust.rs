@@ -1,71 +1,82 @@
 //! `belljar trust`.
 
-use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use belljar::config::{PROJECT_FILE, Project};
-use belljar::policy::NoticeKind;
+use belljar::policy::{Notice, NoticeKind};
 use belljar::{Dirs, printable};
 use clap::Args;
 
+use crate::command_error::CommandError;
 use crate::{console, output};
 
 #[derive(Args)]
 pub struct Trust {
-    /// Do not ask, even on a terminal
+    /// Do not ask for confirmation, even on a terminal
     #[arg(short, long)]
     yes: bool,
-    /// End the trust
+    /// Stop trusting the file
     #[arg(long, conflicts_with_all = ["yes", "json"])]
     revoke: bool,
-    /// Print what is widened as JSON
+    /// Print the rules that widen the policy as JSON
     #[arg(long)]
     json: bool,
 }
 
 impl Trust {
-    pub fn run(self, dirs: &Dirs, here: &Path) -> Result<u8> {
+    pub fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<u8> {
         if self.revoke {
-            Project::distrust(dirs, here)?;
-            output::say(&format!(
-                "{PROJECT_FILE} is not trusted here, so it only tightens"
+            Project::distrust(dirs, current_dir)?;
+            output::message(&format!(
+                "{PROJECT_FILE} is not trusted here, so it only tightens the policy"
             ));
             return Ok(0);
         }
-        let Some(project) = Project::read(dirs, here)? else {
-            bail!(
+        let Some(project) = Project::read(dirs, current_dir)? else {
+            let message = format!(
                 "there is no {PROJECT_FILE} in {}. Run this in the project's directory",
-                printable(here)
+                printable(current_dir)
             );
+            bail!(CommandError::new("project_file_not_found", message));
         };
-        let (path, widenings) = (printable(&project.path), project.widenings(dirs)?);
-        if self.json {
-            output::json(&widenings)?;
-        } else if widenings.is_empty() {
-            output::line(format!("{path} widens nothing."))?;
+        let widenings = project.widenings(dirs)?;
+
+        let must_ask = !self.yes && !project.is_trusted && console::can_prompt();
+        if self.json && !must_ask {
+            // Print last, so that after a failure the error is the only JSON document.
+            project.trust(dirs)?;
+            self.print_widenings(&project, &widenings)?;
         } else {
-            output::line(format!("With trust, {path} widens the policy by:"))?;
-            for notice in &widenings {
-                match (notice.kind, notice.origin.line) {
-                    (NoticeKind::Untrusted, Some(line)) => {
-                        output::line(format!("  line {line}: {}", notice.text))?
-                    }
-                    _ => output::line(notice)?,
+            self.print_widenings(&project, &widenings)?;
+            if must_ask && !console::confirm("trust it?") {
+                output::message("nothing has changed");
+                return Ok(1);
+            }
+            project.trust(dirs)?;
+        }
+        output::message("trusted, until the file is next changed");
+        Ok(0)
+    }
+
+    /// Prints the rules of the project's file that apply only if it is trusted.
+    fn print_widenings(&self, project: &Project, widenings: &[Notice]) -> Result<()> {
+        if self.json {
+            return output::json(&widenings);
+        }
+        let path = printable(&project.path);
+        if widenings.is_empty() {
+            return output::line(format!("{path} widens nothing."));
+        }
+        output::line(format!("With trust, {path} widens the policy by:"))?;
+        for notice in widenings {
+            match (notice.kind, notice.origin.line) {
+                (NoticeKind::Untrusted, Some(line)) => {
+                    output::line(format!("  line {line}: {}", notice.text))?;
                 }
+                _ => output::line(notice)?,
             }
         }
-        let answer = (!self.yes
-            && !project.is_trusted
-            && io::stdin().is_terminal()
-            && io::stderr().is_terminal())
-        .then(|| console::ask("trust it? [y/N]"));
-        if answer.is_some_and(|answer| !matches!(answer.as_deref(), Some("y" | "yes"))) {
-            output::say("nothing has changed");
-            return Ok(1);
-        }
-        project.trust(dirs)?;
-        output::say("trusted, until the file is next changed");
-        Ok(0)
+        Ok(())
     }
 }

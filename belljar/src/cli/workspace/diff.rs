@@ -7,16 +7,14 @@ use anyhow::Result;
 use belljar::policy::paths::Kind;
 use belljar::printable;
 use belljar::workspace::{Change, Held, HeldRef, LineKind, Patch, Pending};
-use clap::builder::styling::{self, AnsiColor};
+use clap::builder::styling::{AnsiColor, Style};
 use clap::{Args, ColorChoice};
-use serde::ser::{Error as _, SerializeSeq};
-use serde::{Serialize, Serializer};
-use serde_json::{Value, json};
 
-use crate::output::{self, say};
+use super::json;
+use crate::output;
 
 #[derive(Args, Default)]
-pub struct Style {
+pub struct FormatFlags {
     /// List the changes, without their content
     #[arg(long, conflicts_with = "json")]
     stat: bool,
@@ -28,47 +26,55 @@ pub struct Style {
     color: ColorChoice,
 }
 
-pub fn print(held: &mut Held, paths: &[PathBuf], style: &Style) -> Result<()> {
+/// Prints the held changes at or under `paths`, and returns the exit code.
+pub fn print(held: &mut Held, paths: &[PathBuf], format: &FormatFlags) -> Result<u8> {
     let pending = held.show(paths)?;
     if pending.interrupted {
-        say("an earlier apply was cut short. The next one finishes it");
+        output::message("an earlier apply was cut short. The next apply will finish it");
     }
-    if style.json {
-        print_json(held, &pending)
-    } else if pending.is_empty() {
-        say("nothing is held");
-        Ok(())
-    } else if style.stat {
-        print_stat(held, &pending)
+    if format.json {
+        return json::print(held, &pending);
+    }
+
+    if pending.is_empty() {
+        output::message("nothing is held");
+    } else if format.stat {
+        print_stat(held, &pending)?;
     } else {
-        print_patches(held, &pending, style.color)
+        print_patches(held, &pending, format.color)?;
     }
+    Ok(0)
 }
 
-/// The path, marked if it is a directory.
-pub fn name(change: &Change) -> String {
-    let mark = if change.kind == Kind::Directory {
+/// Returns the escaped path, with a trailing slash for a directory.
+pub fn display_path(change: &Change) -> String {
+    let slash = if change.kind == Kind::Directory {
         "/"
     } else {
         ""
     };
-    format!("{}{mark}", printable(&change.path))
+    format!("{}{slash}", printable(&change.path))
 }
 
-/// Why a change is held, and what else the user should know of it.
+/// Returns why a change is held, whether git tracks the file, and any conflict.
 pub fn remarks(change: &Change) -> String {
     let mut remarks = vec![change.reason.clone()];
-    remarks.extend(change.tracked.then(|| "git tracks it".into()));
-    remarks.extend(change.conflict.iter().map(|why| format!("CONFLICT: {why}")));
+    if change.tracked {
+        remarks.push("git tracks it".into());
+    }
+    if let Some(conflict) = &change.conflict {
+        remarks.push(format!("CONFLICT: {conflict}"));
+    }
     printable(remarks.join("; "))
 }
 
-pub fn describe_ref(moved: &HeldRef) -> String {
+/// Returns a sentence with the commit that a held git ref points to.
+pub fn describe_ref(held_ref: &HeldRef) -> String {
     format!(
         "{} is at {:.12} in {}",
-        printable(&moved.name),
-        moved.id,
-        printable(&moved.repository)
+        printable(&held_ref.name),
+        held_ref.id,
+        printable(&held_ref.repository)
     )
 }
 
@@ -76,38 +82,39 @@ fn print_patches(held: &Held, pending: &Pending, color: ColorChoice) -> Result<(
     let colored = match color {
         ColorChoice::Auto => {
             io::stdout().is_terminal()
-                && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty())
+                && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
         }
         choice => choice == ColorChoice::Always,
     };
-    let line = |kind, text: &str| {
+    let print_line = |kind, text: &str| {
         let style = match kind {
-            LineKind::Header if colored => styling::Style::new().bold(),
+            LineKind::Header if colored => Style::new().bold(),
             LineKind::Hunk if colored => AnsiColor::Cyan.on_default(),
             LineKind::Removed if colored => AnsiColor::Red.on_default(),
             LineKind::Added if colored => AnsiColor::Green.on_default(),
-            _ => styling::Style::new(),
+            _ => Style::new(),
         };
         output::line(format_args!("{style}{text}{style:#}"))
     };
-    for moved in &pending.refs {
-        line(
+    for held_ref in &pending.refs {
+        print_line(
             LineKind::Header,
-            &format!("# commits: {}", describe_ref(moved)),
+            &format!("# commits: {}", describe_ref(held_ref)),
         )?;
     }
     for change in &pending.changes {
-        line(
+        print_line(
             LineKind::Header,
-            &format!("# {}: {}", name(change), remarks(change)),
+            &format!("# {}: {}", display_path(change), remarks(change)),
         )?;
-        for each in held.patch(change)?.lines {
-            line(each.kind, &each.text)?;
+        for line in held.patch(change)?.lines {
+            print_line(line.kind, &line.text)?;
         }
     }
     Ok(())
 }
 
+/// Prints a table with one row for each change, without the patches.
 fn print_stat(held: &Held, pending: &Pending) -> Result<()> {
     let mut rows = Vec::new();
     for change in &pending.changes {
@@ -121,62 +128,18 @@ fn print_stat(held: &Held, pending: &Pending) -> Result<()> {
         };
         rows.push([
             change.action.to_string(),
-            name(change),
+            display_path(change),
             lines,
             remarks(change),
         ]);
     }
-    let refs = pending.refs.iter();
-    rows.extend(refs.map(|moved| {
-        [
+    for held_ref in &pending.refs {
+        rows.push([
             "commits".into(),
-            moved.name.clone(),
+            held_ref.name.clone(),
             String::new(),
-            describe_ref(moved),
-        ]
-    }));
+            describe_ref(held_ref),
+        ]);
+    }
     output::table(["CHANGE", "PATH", "LINES", "WHY"], rows)
-}
-
-/// Makes each patch only as it is printed, since together they can be far larger than the files.
-struct WithPatches<'a>(&'a Held, &'a [Change]);
-
-impl Serialize for WithPatches<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut changes = serializer.serialize_seq(Some(self.1.len()))?;
-        for change in self.1 {
-            let failed = |error| S::Error::custom(belljar::Error::from(error).with_causes());
-            let patch = self.0.patch(change).map_err(failed)?;
-            changes.serialize_element(&json!({
-                "path": change.path.to_string_lossy(),
-                "action": change.action,
-                "kind": change.kind,
-                "reason": change.reason,
-                "tracked": change.tracked,
-                "conflict": change.conflict.as_ref().map(ToString::to_string),
-                "binary": patch.binary,
-                "insertions": patch.count(LineKind::Added),
-                "deletions": patch.count(LineKind::Removed),
-                "patch": patch.lines.iter().flat_map(|line| [&line.text, "\n"]).collect::<String>(),
-            }))?;
-        }
-        changes.end()
-    }
-}
-
-fn print_json(held: &Held, pending: &Pending) -> Result<()> {
-    #[derive(Serialize)]
-    struct Diff<'a> {
-        changes: WithPatches<'a>,
-        refs: Vec<Value>,
-        interrupted: bool,
-    }
-    let refs = pending.refs.iter().map(|moved| {
-        json!({"repository": moved.repository.to_string_lossy(), "name": moved.name, "id": moved.id})
-    });
-    output::json(&Diff {
-        changes: WithPatches(held, &pending.changes),
-        refs: refs.collect(),
-        interrupted: pending.interrupted,
-    })
 }

@@ -1,6 +1,7 @@
-//! The commands that show, land and drop held changes.
+//! The commands for held changes: `diff`, `apply` and `discard`.
 
 mod diff;
+mod json;
 mod summary;
 
 use std::path::PathBuf;
@@ -9,75 +10,85 @@ use anyhow::{Context, Result};
 use belljar::workspace::{ApplyOptions, Held};
 use belljar::{Dirs, Name, StoredSandbox, printable};
 use clap::{Args, Subcommand};
+use tracing::debug;
 
-pub use self::summary::report;
-use crate::output::say;
+pub use self::summary::summarize_and_prompt;
+use crate::command_error::CommandError;
+use crate::output;
 
 #[derive(Args)]
-pub struct Changes {
-    /// The sandbox
+pub struct Selection {
+    /// The sandbox's name
     name: Name,
-    /// Only what is at or beneath these paths
+    /// Select only the changes at or under these paths [default: all changes]
     paths: Vec<PathBuf>,
 }
 
-impl Changes {
-    /// In the workspace, paths start where the user is. Elsewhere they start from its top.
+impl Selection {
+    /// Opens the sandbox's held changes, and resolves the selected paths.
+    ///
+    /// A relative path starts at the current directory if that is inside the workspace, and at the
+    /// workspace's root otherwise.
     fn open(&self, dirs: &Dirs) -> Result<(Held, Vec<PathBuf>)> {
-        let held = open(dirs, &self.name)?;
-        let inside = |here: &PathBuf| held.workspace().is_some_and(|top| here.starts_with(top));
-        let start = std::env::current_dir()
-            .ok()
-            .filter(inside)
-            .unwrap_or_default();
-        let paths = self.paths.iter().map(|path| start.join(path)).collect();
+        let held = open_held(dirs, &self.name)?;
+        let base = match std::env::current_dir() {
+            Ok(dir) if held.workspace().is_some_and(|root| dir.starts_with(root)) => dir,
+            Ok(_) => PathBuf::new(),
+            Err(error) => {
+                debug!(%error, "no current directory; paths start at the workspace");
+                PathBuf::new()
+            }
+        };
+        let paths = self.paths.iter().map(|path| base.join(path)).collect();
         Ok((held, paths))
     }
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the changes that a sandbox holds
+    /// Show a sandbox's held changes
     Diff {
         #[command(flatten)]
-        changes: Changes,
+        selection: Selection,
         #[command(flatten)]
-        style: diff::Style,
+        format: diff::FormatFlags,
     },
-    /// Land a sandbox's held changes in the workspace
+    /// Apply a sandbox's held changes to the workspace
     Apply {
         #[command(flatten)]
-        changes: Changes,
-        /// Make a new git branch of the work instead, and leave the checkout alone
-        #[arg(long, value_name = "B")]
+        selection: Selection,
+        /// Commit the changes to a new git branch instead, and leave the working tree unchanged
+        #[arg(long, value_name = "BRANCH")]
         branch: Option<String>,
-        /// Replace files that the host has changed meanwhile
+        /// Overwrite files that have also changed on the host
         #[arg(short, long, conflicts_with = "branch")]
         force: bool,
     },
-    /// Drop a sandbox's held changes
-    Discard(Changes),
+    /// Discard a sandbox's held changes
+    Discard(Selection),
 }
 
 impl Command {
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
-            Self::Diff { changes, style } => {
-                let (mut held, paths) = changes.open(dirs)?;
-                diff::print(&mut held, &paths, &style)?;
+            Self::Diff { selection, format } => {
+                let (mut held, paths) = selection.open(dirs)?;
+                return diff::print(&mut held, &paths, &format);
             }
             Self::Apply {
-                changes,
+                selection,
                 branch,
                 force,
             } => {
-                let (mut held, paths) = changes.open(dirs)?;
-                let mut options = ApplyOptions::new(&changes.name);
-                (options.paths, options.force, options.branch) = (paths, force, branch);
+                let (mut held, paths) = selection.open(dirs)?;
+                let mut options = ApplyOptions::new(&selection.name);
+                options.paths = paths;
+                options.force = force;
+                options.branch = branch;
                 apply(&mut held, &options)?;
             }
-            Self::Discard(changes) => {
-                let (mut held, paths) = changes.open(dirs)?;
+            Self::Discard(selection) => {
+                let (mut held, paths) = selection.open(dirs)?;
                 discard(&mut held, &paths)?;
             }
         }
@@ -85,38 +96,45 @@ impl Command {
     }
 }
 
-fn open(dirs: &Dirs, name: &Name) -> Result<Held> {
+/// Opens a sandbox's held changes. Fails if the sandbox never started.
+fn open_held(dirs: &Dirs, name: &Name) -> Result<Held> {
     let held = StoredSandbox::open(dirs, name)?.held()?;
-    held.with_context(|| format!("{name} has not started, so it holds nothing"))
+    held.with_context(|| {
+        let message = format!("{name} has not started, so it holds nothing");
+        CommandError::new("sandbox_not_started", message)
+    })
 }
 
+/// Applies the held changes, and prints what was done.
 fn apply(held: &mut Held, options: &ApplyOptions) -> Result<()> {
     let applied = held.apply(options)?;
     if applied.resumed {
-        say("finished an earlier apply that was cut short");
+        output::message("finished an earlier apply that was cut short");
     }
     for name in &applied.refs {
-        say(&format!("wrote {}", printable(name)));
+        output::message(&format!("wrote {}", printable(name)));
     }
     if options.branch.is_some() {
         let name = &options.name;
-        say(&format!(
-            "the checkout is as it was. The files stay held until `belljar discard {name}`"
+        output::message(&format!(
+            "the working tree is unchanged. The files stay held until `belljar discard {name}`"
         ));
     } else {
-        say(&format!("applied {}", count(applied.files, "change")));
+        output::message(&format!("applied {}", pluralize(applied.files, "change")));
     }
     Ok(())
 }
 
+/// Discards the held changes at or under `paths`, and prints how many there were.
 fn discard(held: &mut Held, paths: &[PathBuf]) -> Result<()> {
-    say(&format!(
-        "discarded {}",
-        (held.discard(paths)?).map_or("the changes".into(), |number| count(number, "change"))
-    ));
+    match held.discard(paths)? {
+        Some(count) => output::message(&format!("discarded {}", pluralize(count, "change"))),
+        None => output::message("discarded the changes"),
+    }
     Ok(())
 }
 
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+/// Returns a count with its noun, such as "1 file" or "2 files".
+fn pluralize(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

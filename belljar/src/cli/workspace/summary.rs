@@ -1,37 +1,32 @@
-//! The workspace's part of the summary at exit, and its question.
-
-use std::io;
+//! The workspace part of the summary at the end of a run, and the prompt for held changes.
 
 use anyhow::Result;
 use belljar::workspace::{ApplyOptions, Pending};
 use belljar::{Dirs, Finished, Name, printable};
-use rustix::termios::{QueueSelector, tcflush};
 use tokio::task::spawn_blocking;
 
-use super::diff::{self, Style};
-use super::{apply, count, discard, open};
-use crate::console::ask;
-use crate::errors;
-use crate::output::say;
+use super::diff::{self, FormatFlags};
+use super::{apply, discard, open_held, pluralize};
 use crate::signals::Signals;
-use crate::terminal;
+use crate::{console, errors, output, terminal};
 
-/// How many files a list names. `belljar diff` has them all.
+/// The most lines in one list. `belljar diff` shows every change.
 const MAX_LISTED: usize = 20;
 
-/// Says nothing if the run changed nothing.
-pub async fn report(dirs: &Dirs, finished: &Finished) -> Result<()> {
-    let (summary, name) = (&finished.workspace, &finished.name);
+/// Prints what the run changed, if anything, and asks what to do with any held changes.
+pub async fn summarize_and_prompt(dirs: &Dirs, finished: &Finished) -> Result<()> {
+    let summary = &finished.workspace;
+    let name = &finished.name;
     if summary.changed > 0 {
-        let bound = if summary.incomplete { "at least " } else { "" };
-        say(&format!(
-            "{bound}{} changed in the workspace",
-            count(summary.changed, "file")
+        let at_least = if summary.incomplete { "at least " } else { "" };
+        output::message(&format!(
+            "{at_least}{} changed in the workspace",
+            pluralize(summary.changed, "file")
         ));
     }
     if !summary.would_run.is_empty() {
         let names = summary.would_run.iter().map(printable).collect();
-        say(&list(
+        output::message(&format_list(
             "read these before your next command runs them:",
             names,
         ));
@@ -39,21 +34,26 @@ pub async fn report(dirs: &Dirs, finished: &Finished) -> Result<()> {
     if summary.pending.is_empty() {
         return Ok(());
     }
-    say(&list_held(&summary.pending));
-    // The command's exit code stands, whatever becomes of its changes.
-    let settled = offer(dirs, name).await.unwrap_or_else(|error| {
-        errors::print(error);
-        false
-    });
-    if !settled {
-        say(&format!(
-            "see them with `belljar diff {name}`, then `belljar apply {name}` or `belljar discard {name}`"
+    output::message(&format_held(&summary.pending));
+
+    // An error here must not replace the command's exit code, so it is only printed.
+    let resolved = prompt_for_held_changes(dirs, name)
+        .await
+        .unwrap_or_else(|error| {
+            errors::print(error);
+            false
+        });
+    if !resolved {
+        output::message(&format!(
+            "see them with `belljar diff {name}`, then `belljar apply {name}` or \
+             `belljar discard {name}`"
         ));
     }
     Ok(())
 }
 
-fn list(heading: &str, mut lines: Vec<String>) -> String {
+/// Formats `lines` indented under `heading`. A long list is cut short, with a count of the rest.
+fn format_list(heading: &str, mut lines: Vec<String>) -> String {
     if lines.len() > MAX_LISTED {
         let more = lines.split_off(MAX_LISTED - 1).len();
         lines.push(format!("and {more} more"));
@@ -61,45 +61,57 @@ fn list(heading: &str, mut lines: Vec<String>) -> String {
     format!("{heading}\n  {}", lines.join("\n  "))
 }
 
-fn list_held(pending: &Pending) -> String {
+/// Formats a list of the held commits and files.
+fn format_held(pending: &Pending) -> String {
     let refs = pending
         .refs
         .iter()
-        .map(|moved| format!("commits   {}", diff::describe_ref(moved)));
+        .map(|held_ref| format!("commits   {}", diff::describe_ref(held_ref)));
     let files = pending.changes.iter().map(|change| {
         format!(
             "{:8}  {} ({})",
             change.action,
-            diff::name(change),
+            diff::display_path(change),
             diff::remarks(change)
         )
     });
     let lines: Vec<_> = refs.chain(files).collect();
-    list(&format!("{} held:", count(lines.len(), "change")), lines)
+    format_list(
+        &format!("{} held:", pluralize(lines.len(), "change")),
+        lines,
+    )
 }
 
-/// On a terminal, lets the user deal with the held changes now. Says whether they did.
-async fn offer(dirs: &Dirs, name: &Name) -> Result<bool> {
+/// On a terminal, lets the user show, apply or discard the held changes. Returns whether the
+/// changes were applied or discarded.
+async fn prompt_for_held_changes(dirs: &Dirs, name: &Name) -> Result<bool> {
     if terminal::in_background() {
         return Ok(false);
     }
     let mut signals = Signals::catch()?;
     loop {
         // Keys that were meant for the guest must not answer this.
-        let _ = tcflush(io::stdin(), QueueSelector::IFlush);
-        let question = spawn_blocking(|| ask("[s]how, [a]pply, [d]iscard or [k]eep them? [k]"));
+        terminal::discard_pending_input();
+        let question =
+            spawn_blocking(|| console::prompt("[s]how, [a]pply, [d]iscard or [k]eep them? [k]"));
         let answer = tokio::select! {
             answer = question => answer?,
             _ = signals.next() => None,
         };
         match answer.as_deref() {
             None | Some("" | "k" | "keep") => return Ok(false),
-            Some("s" | "show") => diff::print(&mut open(dirs, name)?, &[], &Style::default())?,
+            Some("s" | "show") => {
+                diff::print(&mut open_held(dirs, name)?, &[], &FormatFlags::default())?;
+            }
             Some("a" | "apply") => {
                 let options = ApplyOptions::new(name);
-                return apply(&mut open(dirs, name)?, &options).map(|()| true);
+                apply(&mut open_held(dirs, name)?, &options)?;
+                return Ok(true);
             }
-            Some("d" | "discard") => return discard(&mut open(dirs, name)?, &[]).map(|()| true),
+            Some("d" | "discard") => {
+                discard(&mut open_held(dirs, name)?, &[])?;
+                return Ok(true);
+            }
             Some(_) => {}
         }
     }
