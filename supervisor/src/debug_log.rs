@@ -1,14 +1,15 @@
 //! Where debug logs are kept.
 //!
-//! A log stays in memory until the start has succeeded, and then moves into the sandbox's directory.
-//! A failed start removes that directory, so its log goes to `logs/` in the state directory.
+//! A log stays in memory until the start has succeeded, and then moves into the sandbox's
+//! directory. A failed start removes that directory, so its log goes to `logs/` in the state
+//! directory.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use belljar_logging::LogFile;
 use jiff::Timestamp;
-use tracing::{error, warn};
+use tracing::{debug, error, warn};
 
 use crate::dirs::Dirs;
 use crate::error::{Error, FailedStart, Result};
@@ -55,18 +56,22 @@ pub fn save_failed_start(dirs: &Dirs, log: &LogFile, error: Error) -> Error {
     }
 }
 
-/// Returns as much of the error's text as cannot hold a secret.
-fn loggable(error: &Error) -> String {
+/// Returns the error's text, or `None` if the text could hold a secret.
+fn loggable(error: &Error) -> Option<String> {
     match error {
-        // Their causes can quote the output of a secret's command or of a credential helper.
-        Error::Egress(_) => error.to_string(),
-        Error::Images(belljar_images::Error::Image { .. }) => "cannot prepare the image".into(),
-        // These can quote a policy file, a build step's command, or its output.
-        Error::Other(_) => "see the message that belljar printed".into(),
-        _ => error.with_causes(),
+        // These can quote the output of a secret's command, of a credential helper or of a build
+        // step, a git config key, or a line of a policy file.
+        Error::Egress(_)
+        | Error::Images(_)
+        | Error::Workspace(_)
+        | Error::Other(_)
+        | Error::Reported(_)
+        | Error::Start(_) => None,
+        _ => Some(error.with_causes()),
     }
 }
 
+/// Writes the log to a new file among the logs of failed starts, and returns the file's path.
 fn save(dirs: &Dirs, log: &LogFile) -> Result<PathBuf> {
     let directory = dirs.private(FAILED_STARTS)?;
     let time = Timestamp::now().strftime("%Y%m%d-%H%M%S%.6f");
@@ -82,8 +87,10 @@ fn remove_oldest(directory: &Path) -> Result<()> {
     let mut logs: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
     logs.sort();
     for old in logs.iter().rev().skip(MAX_FAILED_STARTS) {
-        // Another failed start may remove it at the same time.
-        let _ = fs::remove_file(old);
+        // Another failed start may have removed it already.
+        if let Err(error) = fs::remove_file(old) {
+            debug!(%error, path = ?old, "cannot remove an old debug log");
+        }
     }
     Ok(())
 }
@@ -92,8 +99,16 @@ fn remove_oldest(directory: &Path) -> Result<()> {
 mod tests {
     use super::*;
 
+    /// An error from another process can be of any kind, so its text may hold a secret.
     #[test]
-    fn only_the_newest_logs_stay() {
+    fn reported_text_is_not_logged() {
+        let report = crate::error::ErrorReport::new("secret_unavailable", "made-up secret");
+        assert_eq!(loggable(&Error::Reported(Box::new(report))), None);
+        assert!(loggable(&Error::NoCommand).is_some());
+    }
+
+    #[test]
+    fn old_logs_are_removed() {
         let directory = tempfile::tempdir().unwrap();
         let path = |number: usize| directory.path().join(format!("start-{number:03}.log"));
         for number in 0..MAX_FAILED_STARTS + 5 {

@@ -182,6 +182,7 @@ impl Error {
         match self {
             Self::CommandNotFound(_) => 127,
             Self::NotExecutable(..) => 126,
+            Self::Start(start) => start.error.exit_code(),
             _ => 125,
         }
     }

@@ -57,6 +57,7 @@ impl Workspace {
             held_dir: held_dir.clone(),
             local_dir,
         })?;
+        // A share named `git` is a git directory outside the workspace, at its path on the host.
         for outer_git in host.mounts().iter().filter(|mount| mount.name == "git") {
             spec.dirs.record_shared(&outer_git.target)?;
         }
@@ -95,13 +96,13 @@ impl Workspace {
     /// A failure is only reported, so that it cannot replace the command's exit code.
     pub fn finish(&mut self) -> Summary {
         let summary = self.read_summary().unwrap_or_else(|error| {
-            warn!(error = error.with_causes(), "cannot list the changes");
+            warn!(code = error.code(), "cannot list the changes");
             self.events.send(RunEvent::ChangesUnlisted(error.report()));
             Summary::default()
         });
         if let Some(error) = &summary.unlisted {
             let report = Error::report(error);
-            warn!(%report, "cannot list the held changes");
+            warn!(code = report.code, "cannot list the held changes");
             self.events.send(RunEvent::HeldChangesUnlisted(report));
         }
         if !summary.pending.is_empty() {
@@ -154,7 +155,7 @@ pub(crate) fn open_held(sandbox_dir: &Path) -> Result<Option<Held>> {
     Ok(Held::open(&sandbox_dir.join(HELD))?)
 }
 
-/// Whether the sandbox in `sandbox_dir` can be removed without losing a held change.
+/// Returns whether the sandbox in `sandbox_dir` can be removed without losing a held change.
 pub(crate) fn holds_nothing(sandbox_dir: &Path) -> bool {
     let is_empty = || match open_held(sandbox_dir)? {
         Some(mut held) => Ok(held.pending()?.is_empty()),
@@ -162,7 +163,7 @@ pub(crate) fn holds_nothing(sandbox_dir: &Path) -> bool {
     };
     // Changes that cannot be read, as when the workspace has moved, may still be there.
     is_empty().unwrap_or_else(|error| {
-        warn!(error = error.with_causes(), "cannot read the held changes");
+        warn!(code = error.code(), "cannot read the held changes");
         false
     })
 }
