@@ -7,11 +7,12 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const AGENT: &str = "belljar-guest-agent";
-/// Flags reach only the agent itself, and not its build scripts, when the target is named.
+const GUEST_AGENT: &str = "belljar-guest-agent";
+/// With an explicit target, Cargo applies [`RUSTFLAGS`] to the guest agent but not to build
+/// scripts.
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-/// A fixed address spares the agent its relocations at boot.
-const FLAGS: &str = "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static";
+/// Links statically, and at a fixed address, so that the guest agent needs no relocations at boot.
+const RUSTFLAGS: &str = "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static";
 
 fn main() -> Result<(), Box<dyn Error>> {
     for input in [
@@ -23,36 +24,38 @@ fn main() -> Result<(), Box<dyn Error>> {
     ] {
         println!("cargo::rerun-if-changed={input}");
     }
+
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    let target_dir = shared_directory(&out).join("guest-agent");
+    let target_dir = cargo_target_dir(&out).join("guest-agent");
     let status = Command::new(env::var_os("CARGO").ok_or("CARGO is not set")?)
         .args([
             "build",
             "--profile",
             "guest",
             "--package",
-            AGENT,
+            GUEST_AGENT,
             "--target",
             TARGET,
             "--target-dir",
         ])
         .arg(&target_dir)
-        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS)
+        .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {
         return Err("the guest agent did not build. It needs a static C library, such as Debian's libc6-dev".into());
     }
 
-    let agent = fs::read(target_dir.join(TARGET).join("guest").join(AGENT))?;
+    let agent = fs::read(target_dir.join(TARGET).join("guest").join(GUEST_AGENT))?;
     let mut hasher = DefaultHasher::new();
     hasher.write(&agent);
     println!("cargo::rustc-env=BELLJAR_AGENT_ID={:016x}", hasher.finish());
-    Ok(fs::write(out.join(AGENT), agent)?)
+    Ok(fs::write(out.join(GUEST_AGENT), agent)?)
 }
 
-/// Cargo's target directory, so that every profile and `cargo clippy` share one build of the agent.
-fn shared_directory(out: &Path) -> &Path {
+/// Returns Cargo's target directory, or `out` if it is not found. Building there lets every profile
+/// and `cargo clippy` share one build of the guest agent.
+fn cargo_target_dir(out: &Path) -> &Path {
     let is_target = |directory: &&Path| directory.join(".rustc_info.json").exists();
     out.ancestors().take(6).find(is_target).unwrap_or(out)
 }

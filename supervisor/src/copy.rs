@@ -58,6 +58,7 @@ pub(crate) fn prepare_out(source: &Path, target: &Path) -> Result<(Transfer, Hos
         Err(error) if target.as_os_str().as_encoded_bytes().ends_with(b"/") => {
             return Err(Error::file("copy into", target)(error));
         }
+        // `target` is not a directory, so it is the name that the copy gets.
         Err(_) => {
             let parent = open_directory(target.parent().unwrap_or(target));
             let parent = parent.map_err(Error::file("create", target))?;
@@ -88,12 +89,14 @@ impl HostCopy {
             .map_err(Error::io("copy"))?;
 
         // The side that fails closes the stream, and only that side knows why.
-        if host_result.as_ref().err().is_none_or(is_disconnect) {
-            channel.verdict().await?.ok_or_else(not_running)?;
+        let failed_on_host = matches!(&host_result, Err(error) if !is_disconnect(error));
+        if !failed_on_host {
+            channel.receive_reply().await?.ok_or_else(not_running)?;
         }
         host_result.map_err(Error::file("copy", &path))
     }
 
+    /// Sends or receives the tree. This blocks.
     fn transfer(&self, stream: SyncIoBridge<Stream>) -> io::Result<()> {
         let dir = self.dir.as_fd();
         match self.direction {
@@ -121,6 +124,8 @@ fn file_name(path: &Path) -> Result<OsString> {
     name.ok_or_else(|| Error::NoFileName(path.into()))
 }
 
+/// Opens a directory without following any symbolic link in `path`, since a guest may have made
+/// one.
 fn open_directory(path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     match openat2(
@@ -137,22 +142,23 @@ fn open_directory(path: &Path) -> io::Result<OwnedFd> {
     }
 }
 
-/// The supervisor's part: hands the client a stream to the agent, and then the agent's verdict.
+/// Handles a copy in the supervisor: sends the client a stream to the guest agent, and then a
+/// second reply with the guest agent's result.
 pub(crate) async fn serve(spawner: &Spawner, transfer: Transfer, channel: &Channel) -> Result<()> {
-    let (stream, opened) = spawner.guest.expect_stream();
+    let (stream_id, stream) = spawner.guest.expect_stream();
     let resolve = |path| spawner.defaults.resolve(Some(path)).into();
     let request = match transfer {
         Transfer::In { target, name } => Request::CopyIn {
             target: resolve(target),
             name: name.into(),
-            stream,
+            stream: stream_id,
         },
         Transfer::Out { source } => Request::CopyOut {
             source: resolve(source),
-            stream,
+            stream: stream_id,
         },
     };
-    let hand_over = async { channel.grant_streams(vec![opened.await?]).await };
-    let verdict = tokio::try_join!(biased; hand_over, spawner.guest.call(request));
-    channel.reply(verdict.map(drop)).await
+    let send_stream = async { channel.reply_with_streams(vec![stream.await?]).await };
+    let result = tokio::try_join!(biased; send_stream, spawner.guest.call(request));
+    channel.reply(result.map(drop)).await
 }

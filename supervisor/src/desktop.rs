@@ -1,5 +1,7 @@
-//! What a guest asks of the user's desktop. The library only keeps these requests: whoever shows
-//! one to the user also carries it out.
+//! A guest's requests to open a URL or to set the clipboard on the host.
+//!
+//! The library only validates and queues these requests. The program that shows one to the user
+//! also carries it out.
 
 #![cfg_attr(
     not(test),
@@ -14,10 +16,8 @@
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-/// The longest URL, in bytes.
-const LONGEST_URL: usize = 8 << 10;
-/// The longest text for the clipboard, in bytes.
-pub(crate) const LONGEST_TEXT: usize = 64 << 10;
+const MAX_URL_BYTES: usize = 8 << 10;
+pub(crate) const MAX_CLIPBOARD_BYTES: usize = 64 << 10;
 
 /// Something that the guest would like done on the host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,69 +31,71 @@ pub enum Request {
     },
     /// Put text on the clipboard.
     Copy {
-        /// It has no control characters but tabs and line ends.
+        /// The text. Its only control characters are tabs and line ends.
         text: String,
     },
 }
 
-/// Why a request is not put to the user.
+/// Why a request is refused before the user sees it.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// Any other scheme would start a program of the host's, or read one of its files.
+    /// The URL is not `http` or `https`. Any other scheme could start a program or read a file on
+    /// the host.
     #[error(
         "only http and https URLs can be opened on the host. Serve a file over HTTP, and publish the port"
     )]
     NotWeb,
-    /// A name before the host is how a URL poses as another site's.
+    /// The URL has user info, which can make it look like another site's URL.
     #[error("a URL with a user name or a password cannot be opened on the host")]
     Credentials,
-    /// An escape could end a terminal's bracketed paste, and run what follows.
+    /// The text is not UTF-8 or has control characters. An escape sequence could end a terminal's
+    /// bracketed paste, so that the rest runs as a command.
     #[error("only plain text can be copied. Write anything else to a file in the workspace")]
     NotText,
-    /// It is over this many bytes.
+    /// The URL or the text is over this many bytes.
     #[error("that is over {} KiB. Write it to a file in the workspace", .0 >> 10)]
     TooLong(usize),
-    /// This many wait already.
+    /// This many requests are waiting already.
     #[error("{0} requests are waiting for the user already")]
     TooMany(usize),
 }
 
 impl Request {
-    /// A request to open `url`, as the guest spelled it.
+    /// Makes a request to open `url`. Validates and normalizes the URL, which comes from the guest.
     pub fn open(url: &[u8]) -> Result<Self, Refusal> {
-        if url.len() > LONGEST_URL {
-            return Err(Refusal::TooLong(LONGEST_URL));
+        if url.len() > MAX_URL_BYTES {
+            return Err(Refusal::TooLong(MAX_URL_BYTES));
         }
-        let url = str::from_utf8(url)
-            .ok()
-            .and_then(|url| Url::parse(url).ok())
-            .filter(|url| matches!(url.scheme(), "http" | "https"))
-            .ok_or(Refusal::NotWeb)?;
+        let url = str::from_utf8(url).map_err(|_| Refusal::NotWeb)?;
+        let url = Url::parse(url).map_err(|_| Refusal::NotWeb)?;
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err(Refusal::NotWeb);
+        }
         if !url.username().is_empty() || url.password().is_some() {
             return Err(Refusal::Credentials);
         }
         Ok(Self::Open { url: url.into() })
     }
 
-    /// A request to copy `text`.
+    /// Makes a request to copy `text`. Fails unless it is plain text.
     pub fn copy(text: &[u8]) -> Result<Self, Refusal> {
-        if text.len() > LONGEST_TEXT {
-            return Err(Refusal::TooLong(LONGEST_TEXT));
+        if text.len() > MAX_CLIPBOARD_BYTES {
+            return Err(Refusal::TooLong(MAX_CLIPBOARD_BYTES));
         }
-        let acts = |character: char| character.is_control() && !"\t\n\r".contains(character);
-        let text = str::from_utf8(text)
-            .ok()
-            .filter(|text| !text.contains(acts));
-        Ok(Self::Copy {
-            text: text.ok_or(Refusal::NotText)?.into(),
-        })
+        let text = str::from_utf8(text).map_err(|_| Refusal::NotText)?;
+        let is_unsafe = |character: char| character.is_control() && !"\t\n\r".contains(character);
+        if text.contains(is_unsafe) {
+            return Err(Refusal::NotText);
+        }
+        Ok(Self::Copy { text: text.into() })
     }
 
-    /// A few words on it, safe to print.
+    /// Returns a short description that is safe to print, such as "copy 5 bytes to the clipboard".
     pub fn headline(&self) -> String {
         match self {
             Self::Open { url } => {
+                // `Request::open` has parsed this URL before, so the origin is not empty.
                 let origin = Url::parse(url).map(|url| url.origin().ascii_serialization());
                 format!("open a page of {}", origin.unwrap_or_default())
             }
@@ -106,8 +108,9 @@ impl Request {
 mod tests {
     use super::*;
 
+    /// Only web pages can be opened, and their URLs are shown as a browser reads them.
     #[test]
-    fn only_web_pages_can_be_opened_and_they_are_shown_as_a_browser_reads_them() {
+    fn only_web_urls_can_be_opened() {
         let open = |url: &str| Request::open(url.as_bytes());
         for (given, shown) in [
             (
@@ -130,8 +133,8 @@ mod tests {
             assert_eq!(open(url), Err(Refusal::NotWeb), "{url}");
         }
         assert_eq!(open("https://bank.test@a.test/"), Err(Refusal::Credentials));
-        let long = format!("https://a.test/{}", "x".repeat(LONGEST_URL));
-        assert_eq!(open(&long), Err(Refusal::TooLong(LONGEST_URL)));
+        let long = format!("https://a.test/{}", "x".repeat(MAX_URL_BYTES));
+        assert_eq!(open(&long), Err(Refusal::TooLong(MAX_URL_BYTES)));
     }
 
     #[test]
@@ -140,7 +143,10 @@ mod tests {
         for text in [&b"a\x1b[201~id\n"[..], b"\xc2\x9b", b"\xff", b"\0"] {
             assert_eq!(Request::copy(text), Err(Refusal::NotText));
         }
-        let long = vec![b'x'; LONGEST_TEXT + 1];
-        assert_eq!(Request::copy(&long), Err(Refusal::TooLong(LONGEST_TEXT)));
+        let long = vec![b'x'; MAX_CLIPBOARD_BYTES + 1];
+        assert_eq!(
+            Request::copy(&long),
+            Err(Refusal::TooLong(MAX_CLIPBOARD_BYTES))
+        );
     }
 }

@@ -82,7 +82,7 @@ pub enum Step {
     MachineExited,
 }
 
-/// Words an event for a detached sandbox's output. `None` leaves the event out.
+/// Returns the text of an event for a detached sandbox's output. `None` leaves the event out.
 pub type EventFormatter = fn(&RunEvent) -> Option<String>;
 
 /// Where one sandbox sends its events. The handler is called from any thread.

@@ -1,7 +1,7 @@
 //! Keeps a guest's output from acting on the host through the user's terminal.
 //!
-//! The output is parsed, and only what is known to draw is written again, in one canonical
-//! spelling. So the terminal never sees a sequence that it might read differently than we did.
+//! The output is parsed, and only sequences that are known to be harmless are written again, in a
+//! canonical form. So the terminal never sees a sequence that it might parse differently.
 
 #![deny(
     clippy::unwrap_used,
@@ -16,19 +16,22 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use vte::{Params, Parser, Perform};
 
-use crate::desktop::LONGEST_TEXT;
+use crate::desktop::MAX_CLIPBOARD_BYTES;
 
-/// The longest title or link, in bytes. One that is longer is dropped.
-const LONGEST_STRING: usize = 4096;
-/// More than the longest copy takes in Base64, so that one which is cut short is still too long.
-const BUFFER: usize = LONGEST_TEXT / 2 * 3;
+/// The limit on an OSC string, such as a title or a link. A longer string is dropped.
+const MAX_OSC_BYTES: usize = 4096;
+/// The size of the parser's OSC buffer. It holds more than the longest clipboard text in Base64, so
+/// a text that the parser has truncated is still over the limit, and is dropped.
+const OSC_BUFFER_BYTES: usize = MAX_CLIPBOARD_BYTES / 2 * 3;
 
-/// Passes text, colours, cursor movement, titles, links, and the mouse, paste and key modes.
+/// Removes dangerous escape sequences from a guest's output.
+///
+/// It passes text, colours, cursor movement, titles, links, and the mouse, paste and key modes.
 ///
 /// It drops the clipboard, file transfer, printing, window control, notifications, passing through
 /// to an outer terminal, and every query whose answer would type text of the guest's choosing.
 pub struct TerminalFilter {
-    parser: Box<Parser<BUFFER>>,
+    parser: Box<Parser<OSC_BUFFER_BYTES>>,
     copied: Option<String>,
 }
 
@@ -42,34 +45,52 @@ impl Default for TerminalFilter {
 }
 
 impl TerminalFilter {
-    /// What to show for the next bytes of output. A sequence may be split over any number of calls.
+    /// Returns the safe part of `output`. A sequence may be split over any number of calls.
     pub fn filter(&mut self, output: &[u8]) -> String {
-        let mut safe = Safe {
+        let mut writer = SafeWriter {
             shown: String::with_capacity(output.len()),
             copied: &mut self.copied,
         };
-        self.parser.advance(&mut safe, output);
-        safe.shown
+        self.parser.advance(&mut writer, output);
+        writer.shown
     }
 
-    /// The text that the output last tried to put on the clipboard, if it has since the last call.
+    /// Returns the last text that the output has tried to put on the clipboard since the previous
+    /// call.
     pub fn take_copied(&mut self) -> Option<String> {
         self.copied.take()
     }
 }
 
-struct Safe<'a> {
+/// Receives the parser's callbacks, and writes the harmless sequences to `shown`.
+struct SafeWriter<'a> {
     shown: String,
     copied: &'a mut Option<String>,
 }
 
-impl Safe<'_> {
+impl SafeWriter<'_> {
     fn push_ascii(&mut self, bytes: impl IntoIterator<Item = u8>) {
         self.shown.extend(bytes.into_iter().map(char::from));
     }
+
+    /// Writes CSI parameters, with `;` between parameters and `:` between subparameters.
+    fn push_params(&mut self, params: &Params) {
+        for (index, param) in params.iter().enumerate() {
+            if index > 0 {
+                self.shown.push(';');
+            }
+            for (position, number) in param.iter().enumerate() {
+                if position > 0 {
+                    self.shown.push(':');
+                }
+                // Writing to a `String` cannot fail.
+                let _ = write!(self.shown, "{number}");
+            }
+        }
+    }
 }
 
-impl Perform for Safe<'_> {
+impl Perform for SafeWriter<'_> {
     fn print(&mut self, character: char) {
         if !character.is_control() {
             self.shown.push(character);
@@ -77,14 +98,17 @@ impl Perform for Safe<'_> {
     }
 
     fn execute(&mut self, byte: u8) {
-        // From the bell to the character set shifts. Of the others, ENQ would ask for the answerback.
+        // This is BEL, BS, HT, LF, VT, FF, CR, SO and SI. Among the other control characters, ENQ
+        // would make the terminal type its answerback message.
         if (0x07..=0x0f).contains(&byte) {
             self.push_ascii([byte]);
         }
     }
 
     fn esc_dispatch(&mut self, intermediates: &[u8], ignore: bool, last: u8) {
-        let draws = matches!(
+        // These move, save or restore the cursor, set the keypad mode or a tab stop, reset the
+        // terminal, choose a character set, or set the size of a line.
+        let harmless = matches!(
             (intermediates, last),
             (
                 [],
@@ -92,7 +116,7 @@ impl Perform for Safe<'_> {
             ) | ([b'(' | b')'], b'0' | b'A' | b'B')
                 | ([b'#'], b'3'..=b'6' | b'8')
         );
-        if draws && !ignore {
+        if harmless && !ignore {
             self.shown.push('\x1b');
             self.push_ascii(intermediates.iter().copied().chain([last]));
         }
@@ -101,7 +125,7 @@ impl Perform for Safe<'_> {
     fn csi_dispatch(&mut self, params: &Params, intermediates: &[u8], ignore: bool, action: char) {
         let first = params.iter().flatten().next().copied().unwrap_or_default();
         let acts_on_host = match action {
-            // Of the window operations only sizes, and the stack of titles, are harmless.
+            // The only harmless window operations report a size, or push or pop the title.
             't' => !(intermediates.is_empty() && matches!(first, 14 | 16 | 18 | 22 | 23)),
             // The printer, and a checksum that reads back what is on the screen.
             'i' | 'y' => true,
@@ -110,23 +134,15 @@ impl Perform for Safe<'_> {
         if acts_on_host || ignore {
             return;
         }
+
+        // A private marker, such as `?`, goes before the parameters. Other intermediates follow
+        // them.
         let is_marker = |byte: &u8| (b'<'..=b'?').contains(byte);
         self.shown.push_str("\x1b[");
         self.push_ascii(intermediates.iter().copied().filter(is_marker));
-        // The parser gives no parameter as a single 0, which means the same to a terminal.
+        // The parser reports "no parameters" as a single 0. Both mean the same to a terminal.
         if params.len() > 1 || first != 0 {
-            for (index, param) in params.iter().enumerate() {
-                for (position, number) in param.iter().enumerate() {
-                    let separator = if position > 0 {
-                        ":"
-                    } else if index > 0 {
-                        ";"
-                    } else {
-                        ""
-                    };
-                    let _ = write!(self.shown, "{separator}{number}");
-                }
-            }
+            self.push_params(params);
         }
         self.push_ascii(
             intermediates
@@ -138,16 +154,18 @@ impl Perform for Safe<'_> {
     }
 
     fn osc_dispatch(&mut self, params: &[&[u8]], bell_terminated: bool) {
+        // OSC 52 sets the clipboard. The text is kept for the user to confirm, if it is UTF-8.
         if let [b"52", _, encoded] = params
             && let Ok(text) = STANDARD.decode(encoded)
-            && (1..=LONGEST_TEXT).contains(&text.len())
+            && (1..=MAX_CLIPBOARD_BYTES).contains(&text.len())
         {
             *self.copied = String::from_utf8(text).ok();
         }
+
         let harmless = match params {
             // Titles, the end of a link, and the marks of a shell's prompt.
             [b"0" | b"1" | b"2", _, ..] | [b"8", _, b""] | [b"133", ..] => true,
-            // Any other scheme would start a program of the host's at a click.
+            // A link. With any other scheme, a click could start a program on the host.
             [b"8", _, uri, ..] => uri.starts_with(b"https://") || uri.starts_with(b"http://"),
             // Programs ask for these colours to choose a theme. The answer is a colour.
             [b"10" | b"11" | b"12", b"?"] => true,
@@ -157,8 +175,8 @@ impl Perform for Safe<'_> {
                 .all(|number| number.iter().all(u8::is_ascii_digit)),
             _ => false,
         };
-        let whole = params.iter().map(|param| param.len()).sum::<usize>() < LONGEST_STRING;
-        if harmless && whole {
+        let within_limit = params.iter().map(|param| param.len()).sum::<usize>() < MAX_OSC_BYTES;
+        if harmless && within_limit {
             self.shown.push_str("\x1b]");
             self.shown.extend(
                 String::from_utf8_lossy(&params.join(&b';'))

@@ -1,6 +1,6 @@
 use super::*;
 
-/// The output is the same whether the input comes whole or a byte at a time.
+/// Checks that `input` is filtered to `expected`, both in one call and one byte at a time.
 fn check(input: &[u8], expected: &str) {
     assert_eq!(
         TerminalFilter::default().filter(input),
@@ -19,7 +19,7 @@ fn check(input: &[u8], expected: &str) {
 }
 
 #[test]
-fn what_draws_passes_unchanged() {
+fn harmless_sequences_pass() {
     for sequence in [
         "grüße 日本\r\n\t\x08\x07",
         "\x1b[1;38;2;255;0;10mred\x1b[4:3m\x1b[m",
@@ -56,7 +56,7 @@ fn what_acts_on_the_host_is_dropped() {
 }
 
 #[test]
-fn filtering_twice_changes_nothing_more() {
+fn filter_is_idempotent() {
     let pieces: [&[u8]; 16] = [
         b"\x1b", b"[", b"]", b"P", b"\\", b"\x07", b"52", b"21", b"0", b";", b"t", b"?", b"\xc2",
         b"\x9b", b"\x18", b" ",
@@ -78,15 +78,16 @@ fn filtering_twice_changes_nothing_more() {
     }
 }
 
+/// A clipboard write is kept for the user to confirm. A read, an empty and a long write are not.
 #[test]
-fn a_copy_is_kept_for_the_user_to_decide_and_a_paste_is_not() {
+fn clipboard_writes_are_captured() {
     let mut filter = TerminalFilter::default();
     assert_eq!(
         filter.filter(b"a\x1b]52;c;b25l\x07\x1b]52;;dHdv\x1b\\b"),
         "ab"
     );
     assert_eq!(filter.take_copied().as_deref(), Some("two"));
-    let too_long = format!("\x1b]52;c;{}\x07", "eHh4".repeat(LONGEST_TEXT));
+    let too_long = format!("\x1b]52;c;{}\x07", "eHh4".repeat(MAX_CLIPBOARD_BYTES));
     for sequence in ["\x1b]52;c;?\x07", "\x1b]52;c;\x07", &too_long] {
         assert_eq!(filter.filter(sequence.as_bytes()), "");
         assert_eq!(filter.take_copied(), None);

@@ -15,7 +15,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     read().map_err(Error::file("read", path))
 }
 
-/// Replaces the file in one step, so that no crash leaves half of one.
+/// Replaces a JSON file atomically, so that it is never partly written, even after a crash.
 pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
     let write = || files::replace(path, &serde_json::to_vec_pretty(value)?);
     write().map_err(Error::file("write", path))

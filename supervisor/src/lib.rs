@@ -64,7 +64,7 @@ pub use stored::{Status, StoredSandbox, Summary};
 ///
 /// The machine process and a detached sandbox's supervisor are this same program, run again. In
 /// those processes `init` never returns. A detached supervisor writes its events into the sandbox's
-/// output, as `formatter` words them.
+/// output, as `formatter` formats them.
 pub fn init(formatter: EventFormatter) {
     belljar_vmm::init(file_server::create);
     detached::init(formatter);

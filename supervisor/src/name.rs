@@ -18,12 +18,13 @@ const ANIMALS: &str = "badger beaver bison crane dingo egret ferret finch gecko 
 pub struct Name(String);
 
 impl Name {
-    /// The name as text.
+    /// Returns the name as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// A made-up name. After some attempts it gains a number, so names never run out.
+    /// Returns a random name, such as `calm-otter`. `attempt` counts the names that were already
+    /// taken. From the fifth attempt on, a number is added, so that names never run out.
     pub(crate) fn random(attempt: u32) -> Self {
         let pick = |words: &'static str| {
             fastrand::choice(words.split(' ').collect::<Vec<_>>()).unwrap_or_default()
@@ -41,11 +42,11 @@ impl TryFrom<String> for Name {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self, Error> {
-        let plain = text
+        let has_valid_characters = text
             .bytes()
             .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-        if plain && (1..=63).contains(&text.len()) && !text.starts_with('-') && !text.ends_with('-')
-        {
+        let has_outer_hyphen = text.starts_with('-') || text.ends_with('-');
+        if has_valid_characters && !has_outer_hyphen && (1..=63).contains(&text.len()) {
             Ok(Self(text))
         } else {
             Err(Error::BadName(text))
@@ -71,8 +72,9 @@ impl fmt::Display for Name {
 mod tests {
     use super::*;
 
+    /// Random names are valid. Paths and options are not.
     #[test]
-    fn made_up_names_are_valid_and_paths_and_options_are_not() {
+    fn name_validation() {
         for word in ADJECTIVES
             .split(' ')
             .chain(ANIMALS.split(' '))

@@ -11,7 +11,7 @@ use belljar_protocol::{Purpose, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::{Instrument, Span, debug, error, info, warn};
 
 use crate::console::Console;
@@ -56,13 +56,15 @@ pub struct RunningSandbox {
     stored: StoredSandbox,
     workspace: Workspace,
     events: EventSink,
-    /// Sends events to this sandbox's debug log.
+    /// Routes `tracing` events to this sandbox's debug log.
     span: Span,
     dir: OwnedDir,
 }
 
 impl RunningSandbox {
     /// Starts the tasks that run beside a guest which has been set up.
+    ///
+    /// If this fails, the machine's processes have exited and their output has been logged.
     pub(crate) async fn new(
         spec: &Spec,
         boot: &Boot,
@@ -89,12 +91,23 @@ impl RunningSandbox {
 
         let mut guest_tasks = JoinSet::new();
         guest_tasks.spawn(sync_clock(guest.clone()).in_current_span());
-        egress.attach(&guest, &mut guest_tasks).await?;
         let inbox = Inbox::new(dir.name().clone(), events.clone());
-        // A build step has no user to ask, and the desktop programs must not end up in its layer.
-        if spec.guest.purpose != Purpose::Step {
-            guest_tasks.spawn(inbox.listen(&guest).await?.in_current_span());
-        }
+        let start_listeners = async {
+            egress.attach(&guest, &mut guest_tasks).await?;
+            // A build step has no user to ask, and the desktop programs must not end up in its
+            // layer.
+            if spec.guest.purpose != Purpose::Step {
+                guest_tasks.spawn(inbox.listen(&guest).await?.in_current_span());
+            }
+            dir.take_listener()
+        };
+        let control_listener = match start_listeners.await {
+            Ok(listener) => listener,
+            Err(error) => {
+                guest.kill_and_wait().await;
+                return Err(error);
+            }
+        };
 
         let console = Arc::default();
         let service = Service {
@@ -105,8 +118,8 @@ impl RunningSandbox {
             egress: egress.controller(guest.clone()),
             inbox: inbox.clone(),
         };
-        control_tasks.spawn(service.serve(dir.take_listener()?).in_current_span());
-        dir.keep();
+        control_tasks.spawn(service.serve(control_listener).in_current_span());
+        dir.commit();
         workspace.attach(&guest, &mut guest_tasks);
         Ok(Self {
             guest_tasks,
@@ -149,7 +162,9 @@ impl RunningSandbox {
         let _entered = self.span.enter();
         match &spawned {
             Ok(process) => {
-                self.stop_state.main.get_or_init(|| process.handle.clone());
+                self.stop_state
+                    .main_process
+                    .get_or_init(|| process.handle.clone());
                 self.events.reached(Step::CommandStarted);
             }
             Err(error) => {
@@ -179,23 +194,24 @@ impl RunningSandbox {
     /// Writes a build step's changes to `file` as a tar. Fails if the tar reaches `max_bytes`.
     pub async fn export_layer(&self, file: File, max_bytes: u64) -> Result<()> {
         let (id, stream) = self.guest.expect_stream();
-        let mut interrupted = None;
+        let mut reset_error = None;
         let receive = async {
             let mut tar = BufReader::with_capacity(1 << 20, stream.await?.take(max_bytes));
             let mut file = tokio::fs::File::from_std(file);
             let copied = tokio::io::copy_buf(&mut tar, &mut file).await;
             match copied.and(file.flush().await) {
                 Ok(()) if tar.get_ref().limit() == 0 => Err(Error::LayerTooLarge),
-                // The guest agent resets the stream when it fails, and then its answer has the cause.
+                // The guest agent resets the stream when it fails, and then its answer has the
+                // cause.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {
-                    interrupted = Some(error);
+                    reset_error = Some(error);
                     Ok(())
                 }
                 result => result.map_err(Error::io("store the step's layer")),
             }
         };
         tokio::try_join!(receive, self.guest.call(Request::ExportLayer(id)))?;
-        match interrupted {
+        match reset_error {
             Some(error) => Err(Error::io("receive the step's layer")(error)),
             None => Ok(()),
         }
@@ -225,16 +241,10 @@ impl RunningSandbox {
             .guest
             .call_with_timeout(FLUSH_TIMEOUT, "end its processes", quiesce)
             .await;
-        // A guest that powers off never answers, so only the timeout is of interest.
-        if keep_disk
-            && timeout(POWER_OFF_TIMEOUT, self.guest.call(Request::PowerOff))
-                .await
-                .is_err()
-        {
-            warn!("the guest did not power off in time");
+        if keep_disk {
+            self.guest.power_off(POWER_OFF_TIMEOUT).await;
         }
-        self.guest.kill("the sandbox has ended");
-        self.guest.wait_for_exit().await;
+        self.guest.kill_and_wait().await;
         self.control_tasks.shutdown().await;
         self.events.reached(Step::MachineExited);
         quiesced.map(drop)
@@ -251,12 +261,13 @@ impl RunningSandbox {
                 return Err(error);
             }
             // The guest was asked to end and had to be killed, which does not count as dying.
+            warn!(code = error.code(), "the guest did not shut down in order");
             self.events.send(RunEvent::Killed {
                 error: error.report(),
                 kept_disk: self.dir.is_kept(),
             });
         }
-        if self.stop_state.main.get().is_none() && self.spawn_failure.get().is_some() {
+        if self.stop_state.main_process.get().is_none() && self.spawn_failure.get().is_some() {
             let holds_nothing = workspace::holds_nothing(self.dir.path());
             self.dir.stop_keeping(holds_nothing);
         }
@@ -269,15 +280,16 @@ impl RunningSandbox {
             exit_code,
             workspace,
             egress,
-            requests: self.inbox.finish(),
+            requests: self.inbox.take_all(),
         })
     }
 
+    /// Returns how the main command ended. `None` if there was none, and no timeout either.
     fn outcome(&self) -> Option<Outcome> {
         if self.stop_state.timed_out.load(Relaxed) {
             return Some(Outcome::TimedOut);
         }
-        match self.stop_state.main.get() {
+        match self.stop_state.main_process.get() {
             Some(main) => Some(main.status().map_or(Outcome::Died, Outcome::from)),
             None => self.spawn_failure.get().copied().map(Outcome::NotStarted),
         }
@@ -289,7 +301,7 @@ async fn sync_clock(guest: Guest) {
     loop {
         sleep(CLOCK_SYNC_PERIOD).await;
         if let Err(error) = guest.call(Request::SetClock(SystemTime::now())).await {
-            debug!(code = error.code(), "the guest's clock is no longer set");
+            debug!(code = error.code(), "stopped setting the guest's clock");
             return;
         }
     }

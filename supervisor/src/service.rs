@@ -52,13 +52,17 @@ impl Service {
         }
     }
 
+    /// Reads and handles the one request of a connection.
     async fn serve_client(self, client: Client) {
         let result = match client.read_request().await {
             Ok(request) => self.handle_request(request, client.channel).await,
-            Err(error) => client.channel.reply(Err(error)).await,
+            Err(error) => {
+                debug!(code = error.code(), "refused a control request");
+                client.channel.reply(Err(error)).await
+            }
         };
         if let Err(error) = result {
-            debug!(code = error.code(), %error, "a control connection failed");
+            debug!(code = error.code(), "a control connection failed");
         }
     }
 
@@ -67,7 +71,7 @@ impl Service {
             Request::Exec(command) => match self.spawner.spawn(command).await {
                 Ok(process) => {
                     let handle = process.handle.clone();
-                    let served = hand_over(&channel, process, drop).await;
+                    let served = serve_process(&channel, process, drop).await;
                     handle.signal(libc::SIGHUP);
                     served
                 }
@@ -76,7 +80,7 @@ impl Service {
             Request::Attach => match self.console.get() {
                 Some(console) => {
                     let (process, _attached) = console.attach()?;
-                    hand_over(&channel, process, |control| console.observe(control)).await
+                    serve_process(&channel, process, |control| console.track_resize(control)).await
                 }
                 None => channel.reply(Err(Error::NotDetached(self.name))).await,
             },
@@ -92,9 +96,13 @@ impl Service {
     }
 }
 
-/// Gives the client the process's streams, then forwards the client's signals and window sizes until
-/// the process ends or the client disconnects. `observe` sees each of them first.
-async fn hand_over(channel: &Channel, process: Process, observe: impl Fn(Control)) -> Result<()> {
+/// Gives the client the process's streams, then forwards the client's signals and window sizes
+/// until the process ends or the client disconnects. `on_control` sees each of them first.
+async fn serve_process(
+    channel: &Channel,
+    process: Process,
+    on_control: impl Fn(Control),
+) -> Result<()> {
     let Process {
         stdin,
         stdout,
@@ -102,7 +110,7 @@ async fn hand_over(channel: &Channel, process: Process, observe: impl Fn(Control
         handle,
     } = process;
     channel
-        .grant_streams([stdin, stdout].into_iter().chain(stderr).collect())
+        .reply_with_streams([stdin, stdout].into_iter().chain(stderr).collect())
         .await?;
     loop {
         tokio::select! {
@@ -112,7 +120,7 @@ async fn hand_over(channel: &Channel, process: Process, observe: impl Fn(Control
             }
             control = channel.receive::<Control>() => {
                 let Some(control) = control? else { return Ok(()) };
-                observe(control);
+                on_control(control);
                 handle.control(control);
             }
         }

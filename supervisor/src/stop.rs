@@ -1,4 +1,7 @@
-//! Ends a sandbox early, when asked to or at its time limit, whatever the guest does.
+//! Stops a sandbox early, on request or at its time limit, even if the guest does not cooperate.
+//!
+//! A stop escalates in three steps: the requested signal, then `SIGKILL`, then killing the machine.
+//! An orderly shutdown drops the [`watchdog`] task, which cancels the steps that are left.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -6,35 +9,37 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
 
 use crate::event::{EventSink, RunEvent};
 use crate::process::{ProcessHandle, Spawner};
 
 /// How long processes have between the signal that asks them to end and `SIGKILL`.
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
 /// How long a guest has to act on `SIGKILL` before its machine is killed.
-const LAST_CHANCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Stops a sandbox, from any task.
 #[derive(Clone, Debug)]
 pub struct Interrupter(mpsc::UnboundedSender<i32>);
 
 impl Interrupter {
-    /// Asks every process that was spawned to end, with `signal`.
+    /// Sends `signal` to every process that was spawned in the sandbox.
     ///
-    /// They are killed after ten seconds, or at a further `SIGINT` or `SIGKILL`, and the machine
-    /// five seconds after that. A kept disk that is being flushed gets longer, unless one of those
-    /// two signals insists.
+    /// The processes are killed after ten seconds, or at a further call with `SIGINT` or `SIGKILL`.
+    /// The machine is killed five seconds after that. If a kept disk is being flushed then, the
+    /// flush may finish, unless the stop has been forced with one of those two signals.
     pub fn interrupt(&self, signal: i32) {
-        // Closed once the sandbox has ended.
+        // This fails only if the sandbox has ended already.
         let _ = self.0.send(signal);
     }
 }
 
-/// What a sandbox and the task that stops it know of each other.
+/// The state that a running sandbox shares with its [`watchdog`].
 #[derive(Default)]
 pub(crate) struct StopState {
-    pub main: OnceLock<ProcessHandle>,
+    /// Set once the main command runs.
+    pub main_process: OnceLock<ProcessHandle>,
     /// A kept disk is being flushed.
     pub flushing: AtomicBool,
     /// The guest has been asked to end.
@@ -43,55 +48,73 @@ pub(crate) struct StopState {
     pub timed_out: AtomicBool,
 }
 
-/// The task that enforces a stop, and the way to ask it for one.
+impl StopState {
+    fn main_has_exited(&self) -> bool {
+        let main = self.main_process.get();
+        main.is_some_and(|main| main.status().is_some())
+    }
+
+    /// Records that the time limit has cut the run short, and reports that once.
+    fn mark_timed_out(&self, events: &EventSink) {
+        if !self.timed_out.swap(true, Relaxed) {
+            events.send(RunEvent::TimedOut);
+        }
+    }
+}
+
+/// Returns a handle that requests a stop, and the task that carries the stop out. The task also
+/// starts a stop by itself after `time_limit`.
 pub(crate) fn watchdog(
     spawner: Spawner,
-    progress: Arc<StopState>,
-    limit: Option<Duration>,
+    state: Arc<StopState>,
+    time_limit: Option<Duration>,
     events: EventSink,
 ) -> (Interrupter, impl Future<Output = ()>) {
     let (sender, mut requests) = mpsc::unbounded_channel();
-    let enforce = async move {
-        // The monotonic clock stands still while the host sleeps.
-        let request = timeout(limit.unwrap_or(Duration::MAX), requests.recv()).await;
-        let at_limit = request.is_err();
-        let signal = request.ok().flatten().unwrap_or(libc::SIGTERM);
-        let time_out = || {
-            if at_limit && !progress.timed_out.swap(true, Relaxed) {
-                events.send(RunEvent::TimedOut);
-            }
+    let task = async move {
+        // The time that the host is suspended does not count, because the monotonic clock stops.
+        let request = timeout(time_limit.unwrap_or(Duration::MAX), requests.recv()).await;
+        let at_time_limit = request.is_err();
+        let signal = match request {
+            Ok(Some(signal)) => signal,
+            Ok(None) | Err(_) => libc::SIGTERM,
         };
-        progress.stopping.store(true, Relaxed);
-        if progress
-            .main
-            .get()
-            .and_then(ProcessHandle::status)
-            .is_none()
-        {
-            time_out();
+        info!(signal, at_time_limit, "stopping the sandbox's processes");
+        state.stopping.store(true, Relaxed);
+        if at_time_limit && !state.main_has_exited() {
+            state.mark_timed_out(&events);
         }
-        // Sending fails only where no process runs.
-        let _ = spawner.signals.send(signal);
-        let mut insisted = signal == libc::SIGKILL;
-        if !insisted {
-            insisted = timeout(GRACE, insistence(&mut requests)).await.is_ok();
-            let _ = spawner.signals.send(libc::SIGKILL);
+        spawner.signal_all(signal);
+
+        let mut forced = signal == libc::SIGKILL;
+        if !forced {
+            let force = timeout(GRACE_PERIOD, wait_for_force(&mut requests));
+            forced = force.await.is_ok();
+            info!(forced, "the sandbox still runs; sending SIGKILL");
+            spawner.signal_all(libc::SIGKILL);
         }
-        sleep(LAST_CHANCE).await;
-        if progress.flushing.load(Relaxed) && !insisted {
-            insistence(&mut requests).await;
+
+        sleep(KILL_TIMEOUT).await;
+        if state.flushing.load(Relaxed) && !forced {
+            info!("waiting for the guest to flush its disk");
+            wait_for_force(&mut requests).await;
         }
-        time_out();
-        spawner
-            .guest
-            .kill("the guest did not stop when asked, so it was killed");
+
+        warn!("the guest did not stop; killing the machine");
+        if at_time_limit {
+            state.mark_timed_out(&events);
+        }
+        let reason = "the guest did not stop when asked, so it was killed";
+        spawner.guest.kill(reason);
     };
-    (Interrupter(sender), enforce)
+    (Interrupter(sender), task)
 }
 
-async fn insistence(requests: &mut mpsc::UnboundedReceiver<i32>) {
-    while !matches!(
-        requests.recv().await,
-        Some(libc::SIGINT | libc::SIGKILL) | None
-    ) {}
+/// Waits for a request with `SIGINT` or `SIGKILL`, or until every [`Interrupter`] has been dropped.
+async fn wait_for_force(requests: &mut mpsc::UnboundedReceiver<i32>) {
+    while let Some(signal) = requests.recv().await {
+        if matches!(signal, libc::SIGINT | libc::SIGKILL) {
+            return;
+        }
+    }
 }

@@ -38,11 +38,11 @@ pub struct StoredSandbox {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Status {
-    /// Its supervisor is alive.
+    /// The sandbox's supervisor is alive.
     Running,
-    /// It came to an orderly end.
+    /// The sandbox came to an orderly end.
     Exited,
-    /// Its supervisor or its guest died, and its disk was kept.
+    /// The supervisor or the guest died, and the disk was kept.
     Died,
 }
 
@@ -52,29 +52,29 @@ impl fmt::Display for Status {
     }
 }
 
-/// What `belljar ls` says of a sandbox. Bytes that are not UTF-8 are replaced.
+/// A sandbox's metadata and status. Bytes that are not UTF-8 are replaced.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
-    /// Its name.
+    /// The sandbox's name.
     pub name: Name,
-    /// Whether it runs.
+    /// Whether the sandbox is running.
     pub status: Status,
-    /// Its main command's exit code, once there is one.
+    /// The main command's exit code, once there is one.
     pub exit_code: Option<u8>,
-    /// When it was made.
+    /// When the sandbox was created.
     pub created: Timestamp,
-    /// When it came to an orderly end.
+    /// When the sandbox came to an orderly end.
     pub ended: Option<Timestamp>,
-    /// Whether it stays until it is removed by name.
+    /// Whether the sandbox stays until it is removed by name.
     pub kept: bool,
-    /// The directory that it shares.
+    /// The workspace's path on the host.
     pub workspace: String,
-    /// Its image, as the user named it.
+    /// The image, as the user named it.
     pub image: String,
-    /// Its main command, unless that is the image's.
+    /// The main command. Empty if the image's default command is used.
     pub command: Vec<String>,
-    /// The back end that it last ran on.
+    /// The back end that the sandbox last ran on.
     pub vmm: Backend,
 }
 
@@ -153,7 +153,7 @@ impl StoredSandbox {
         })
     }
 
-    /// Whether the sandbox's supervisor is alive.
+    /// Returns whether the sandbox's supervisor is alive.
     pub fn is_running(&self) -> Result<bool> {
         state::is_running(&self.path)
     }
@@ -207,7 +207,8 @@ impl StoredSandbox {
         control::remote_process(self.call(Request::Exec(command)).await?).await
     }
 
-    /// Joins the main command of a detached sandbox. Dropping the result leaves the command running.
+    /// Attaches to the main command of a detached sandbox. Dropping the result leaves the command
+    /// running.
     ///
     /// On a terminal, the output begins by drawing the current screen.
     pub async fn attach(&self) -> Result<Process> {
@@ -272,14 +273,15 @@ impl StoredSandbox {
         Ok(self.query_inbox(DesktopCall::Take).await?.pop())
     }
 
-    /// Adds a request to copy `text`, which a [`TerminalFilter`](crate::TerminalFilter) found in the
-    /// guest's output.
+    /// Adds a request to copy `text`, which a [`TerminalFilter`](crate::TerminalFilter) found in
+    /// the guest's output.
     pub async fn request_copy(&self, text: String) -> Result<()> {
         self.query_inbox(DesktopCall::Copy(text)).await?;
         Ok(())
     }
 
-    /// Sends `signal` to the sandbox's processes, kills those that stay, and waits for its end.
+    /// Sends `signal` to the sandbox's processes, kills those that do not exit, and waits for its
+    /// end.
     pub async fn stop(&self, signal: i32) -> Result<()> {
         match self.call(Request::Stop { signal }).await {
             Ok(_) | Err(Error::NotRunning(_)) => self.wait().await,
@@ -312,7 +314,7 @@ impl StoredSandbox {
         state::remove(&self.path, &lock)
     }
 
-    /// Sends a request to the supervisor, and returns the channel once the request is granted.
+    /// Sends a request to the supervisor, and returns the channel once the request has succeeded.
     async fn call(&self, request: Request) -> Result<Channel> {
         let address = Record::read(&self.path)?.control;
         let channel = control::call(&address, request).await?;

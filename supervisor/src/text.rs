@@ -5,10 +5,11 @@ use std::os::unix::ffi::OsStringExt;
 
 use serde::{Deserialize, Serialize};
 
-/// An error's message and all of its causes, on one line.
+/// Returns an error's message followed by the messages of its causes, with `: ` between them.
 pub fn causes(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    let messages: Vec<String> = chain.map(ToString::to_string).collect();
+    messages.join(": ")
 }
 
 /// A path or an argument in JSON: a string where it is UTF-8, and otherwise an array of bytes.
@@ -24,10 +25,10 @@ pub enum OsText {
 impl<T: AsRef<OsStr>> From<&T> for OsText {
     fn from(text: &T) -> Self {
         let text = text.as_ref();
-        text.to_str().map_or_else(
-            || Self::Bytes(text.as_encoded_bytes().to_vec()),
-            |text| Self::Text(text.into()),
-        )
+        match text.to_str() {
+            Some(utf8) => Self::Text(utf8.into()),
+            None => Self::Bytes(text.as_encoded_bytes().to_vec()),
+        }
     }
 }
 
@@ -64,7 +65,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bytes_that_are_not_utf8_survive_json() {
+    fn non_utf8_round_trip() {
         let name = OsString::from_vec(b"caf\xe9".to_vec());
         let json = serde_json::to_string(&OsText::from(&name)).unwrap();
         assert_eq!(

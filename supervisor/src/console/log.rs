@@ -1,7 +1,7 @@
 //! A detached sandbox's output on disk.
 //!
-//! Each record is a byte for its stream, a 32-bit little-endian length, and that many bytes. A
-//! full log is renamed over the one before it, so the two files bound its size.
+//! Each record is a byte for its stream, a 32-bit little-endian length, and that many bytes. When
+//! the file is full it is rotated. Only one rotated file is kept, which bounds the log's size.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -12,11 +12,11 @@ use std::time::Duration;
 use crate::error::{Error, Result};
 use crate::state;
 
-const CURRENT: &str = "output.log";
-const EARLIER: &str = "output.log.1";
-const FILE_LIMIT: u64 = 16 << 20;
-const HEADER: u64 = 5;
-const FOLLOW_PAUSE: Duration = Duration::from_millis(100);
+const CURRENT_FILE: &str = "output.log";
+const ROTATED_FILE: &str = "output.log.1";
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const HEADER_BYTES: u64 = 5;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Which stream some output came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,27 +31,31 @@ pub enum Source {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Chunk {
-    /// Its stream.
+    /// The stream that it came from.
     pub source: Source,
-    /// Its bytes, as the guest wrote them.
+    /// The bytes, as the guest wrote them.
     pub bytes: Vec<u8>,
 }
 
+/// Appends to the output log, and rotates it.
 pub(super) struct Writer {
     dir: PathBuf,
     file: File,
+    /// The length of `file`, which ends with a complete record.
     length: u64,
+    /// The length at which `file` is rotated.
     limit: u64,
 }
 
 impl Writer {
-    /// Goes on after the last whole record of an earlier run.
+    /// Opens or creates the log in `dir`. Removes an incomplete record that an earlier run left at
+    /// its end.
     pub fn open(dir: &Path) -> io::Result<Self> {
         let file = File::options()
             .read(true)
             .append(true)
             .create(true)
-            .open(dir.join(CURRENT))?;
+            .open(dir.join(CURRENT_FILE))?;
         let mut records = BufReader::new(&file);
         while read_record(&mut records)?.is_some() {}
         let length = records.stream_position()?;
@@ -60,13 +64,14 @@ impl Writer {
             dir: dir.into(),
             file,
             length,
-            limit: FILE_LIMIT,
+            limit: MAX_FILE_BYTES,
         })
     }
 
+    /// Writes one record. If that fails, no part of the record stays in the file.
     pub fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
         if self.length >= self.limit {
-            fs::rename(self.dir.join(CURRENT), self.dir.join(EARLIER))?;
+            fs::rename(self.dir.join(CURRENT_FILE), self.dir.join(ROTATED_FILE))?;
             *self = Self {
                 limit: self.limit,
                 ..Self::open(&self.dir)?
@@ -79,18 +84,21 @@ impl Writer {
             &chunk.bytes,
         ]
         .concat();
-        self.file
-            .write_all(&record)
-            .or_else(|error| self.file.set_len(self.length).and(Err(error)))?;
-        self.length += HEADER + u64::from(length);
+        if let Err(error) = self.file.write_all(&record) {
+            self.file.set_len(self.length)?;
+            return Err(error);
+        }
+        self.length += HEADER_BYTES + u64::from(length);
         Ok(())
     }
 }
 
-/// The next record. At one that is not whole yet, the reader stays where it was.
+/// Reads the next record. If it is not complete yet, returns `None` and restores the reader's
+/// position.
 fn read_record(reader: &mut (impl Read + Seek)) -> io::Result<Option<Chunk>> {
-    let (mut header, mut bytes) = (Vec::new(), Vec::new());
-    reader.take(HEADER).read_to_end(&mut header)?;
+    let mut header = Vec::new();
+    let mut bytes = Vec::new();
+    reader.take(HEADER_BYTES).read_to_end(&mut header)?;
     if let [source, a, b, c, d] = header[..] {
         let length = u64::from(u32::from_le_bytes([a, b, c, d]));
         if reader.take(length).read_to_end(&mut bytes)? as u64 == length {
@@ -102,7 +110,9 @@ fn read_record(reader: &mut (impl Read + Seek)) -> io::Result<Option<Chunk>> {
             return Ok(Some(Chunk { source, bytes }));
         }
     }
-    reader.seek_relative(-i64::try_from(header.len() + bytes.len()).map_err(io::Error::other)?)?;
+
+    let consumed = i64::try_from(header.len() + bytes.len()).map_err(io::Error::other)?;
+    reader.seek_relative(-consumed)?;
     Ok(None)
 }
 
@@ -117,8 +127,8 @@ pub struct Logs {
 impl Logs {
     /// Opens the output in the sandbox's directory `dir`. `None` if the sandbox was not detached.
     pub(crate) fn open(dir: &Path, follow: bool) -> Result<Option<Self>> {
-        let current = dir.join(CURRENT);
-        let file = match File::open(dir.join(EARLIER)).or_else(|_| File::open(&current)) {
+        let current = dir.join(CURRENT_FILE);
+        let file = match File::open(dir.join(ROTATED_FILE)).or_else(|_| File::open(&current)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(Error::file("open", &current))?,
         };
@@ -129,33 +139,36 @@ impl Logs {
         }))
     }
 
-    /// The next piece of output, or `None` at the end.
+    /// Returns the next piece of output, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Chunk>> {
         let dir = &self.dir;
         loop {
             let more_may_come = self.follow && state::is_running(dir)?;
-            match read_on(&mut self.reader, dir).map_err(Error::file("read the log in", dir))? {
-                None if more_may_come => tokio::time::sleep(FOLLOW_PAUSE).await,
+            match read_across_rotation(&mut self.reader, dir)
+                .map_err(Error::file("read the log in", dir))?
+            {
+                None if more_may_come => tokio::time::sleep(POLL_INTERVAL).await,
                 chunk => return Ok(chunk),
             }
         }
     }
 }
 
-/// The next record, from the current file once the open one has been replaced and is exhausted.
-fn read_on(reader: &mut BufReader<File>, dir: &Path) -> io::Result<Option<Chunk>> {
+/// Reads the next record. At the end of a file that has been rotated, switches to the current file.
+fn read_across_rotation(reader: &mut BufReader<File>, dir: &Path) -> io::Result<Option<Chunk>> {
     if let Some(chunk) = read_record(reader)? {
         return Ok(Some(chunk));
     }
-    match File::open(dir.join(CURRENT)) {
+    match File::open(dir.join(CURRENT_FILE)) {
         Ok(current) if current.metadata()?.ino() != reader.get_ref().metadata()?.ino() => {
-            // The old file may have had one more record just before it was replaced.
+            // The old file may have had one more record just before it was rotated.
             if let Some(last) = read_record(reader)? {
                 return Ok(Some(last));
             }
             *reader = BufReader::new(current);
             read_record(reader)
         }
+        // The file has not been rotated, or the writer has not created the new one yet.
         _ => Ok(None),
     }
 }
@@ -175,34 +188,36 @@ mod tests {
         BufReader::new(File::open(path).unwrap())
     }
 
+    /// The log stays within two files, and a reader that keeps up misses nothing.
     #[test]
-    fn the_log_stays_within_two_files_and_a_follower_misses_nothing() {
+    fn rotation() {
         let dir = tempfile::tempdir().unwrap();
         let mut writer = Writer {
             limit: 30,
             ..Writer::open(dir.path()).unwrap()
         };
-        let mut follower = reader(dir.path().join(CURRENT));
+        let mut follower = reader(dir.path().join(CURRENT_FILE));
         for number in 0..20 {
             writer.append(&chunk(number)).unwrap();
             assert_eq!(
-                read_on(&mut follower, dir.path()).unwrap(),
+                read_across_rotation(&mut follower, dir.path()).unwrap(),
                 Some(chunk(number))
             );
         }
-        let mut late = reader(dir.path().join(EARLIER));
+        let mut late = reader(dir.path().join(ROTATED_FILE));
         let kept: Vec<Chunk> =
-            std::iter::from_fn(|| read_on(&mut late, dir.path()).unwrap()).collect();
+            std::iter::from_fn(|| read_across_rotation(&mut late, dir.path()).unwrap()).collect();
         assert_eq!(kept, (15..20).map(chunk).collect::<Vec<_>>());
     }
 
+    /// A record that a crash cut short does not corrupt the next run's records.
     #[test]
-    fn a_record_that_a_crash_cut_short_does_not_spoil_the_next_run() {
+    fn truncated_record_is_dropped() {
         let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join(CURRENT), b"\x01\x09\0\0\0cut").unwrap();
+        fs::write(dir.path().join(CURRENT_FILE), b"\x01\x09\0\0\0cut").unwrap();
         Writer::open(dir.path()).unwrap().append(&chunk(1)).unwrap();
         assert_eq!(
-            read_record(&mut reader(dir.path().join(CURRENT))).unwrap(),
+            read_record(&mut reader(dir.path().join(CURRENT_FILE))).unwrap(),
             Some(chunk(1))
         );
     }

@@ -1,4 +1,8 @@
-//! A detached command's streams: its output goes to the log, a remembered screen, and each client.
+//! The streams of a detached sandbox's main command.
+//!
+//! The output goes to the output log and to each attached client. If the command has a terminal,
+//! the output also goes to a terminal emulator, so that a new client can be shown the current
+//! screen.
 
 mod log;
 
@@ -14,6 +18,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{broadcast, mpsc, watch};
+use tokio::time::timeout;
+use tracing::{Instrument, debug, warn};
 
 use self::log::Writer;
 pub use self::log::{Chunk, Logs, Source};
@@ -22,33 +28,41 @@ use crate::event::{EventFormatter, RunEvent};
 use crate::guest::Stream;
 use crate::process::{Control, Process, ProcessHandle};
 
-const PIECE: usize = 16 << 10;
-/// How many pieces a client may fall behind. It never holds the command up.
-const BACKLOG: usize = 256;
-/// How long clients have to take the last of the output.
-const FAREWELL: Duration = Duration::from_secs(2);
-const LARGEST_SCREEN: u16 = 1000;
+const CHUNK_BYTES: usize = 16 << 10;
+/// How many chunks a client may fall behind before it misses some. No client can block the command.
+const MAX_CLIENT_LAG: usize = 256;
+/// How long clients have to read the rest of the output after the command has ended.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// The limit on the emulated screen's rows, and on its columns.
+const MAX_SCREEN_SIZE: u16 = 1000;
+const ENTER_ALTERNATE_SCREEN: &str = "\x1b[?1049h";
 
 /// The streams of a detached command, for any number of clients.
 #[derive(Clone)]
 pub(crate) struct Console {
     output: Arc<Mutex<Output>>,
+    /// Carries all clients' input to the process.
     input: mpsc::Sender<Vec<u8>>,
     process: ProcessHandle,
-    /// Each client holds a receiver until it has been told of the end.
+    /// Counts the clients. Each holds a receiver until it has been sent all output and the exit
+    /// status.
     clients: watch::Sender<()>,
     formatter: EventFormatter,
 }
 
+/// The places that the command's output goes to.
 struct Output {
     log: Writer,
+    /// The terminal emulator. `None` if the command has no terminal.
     screen: Option<vt100::Parser>,
-    /// Dropped when the output has ended.
+    /// Carries new output to the attached clients. `None` once the output has ended.
     live: Option<broadcast::Sender<Arc<Chunk>>>,
 }
 
 impl Console {
-    /// Takes over the process's streams. The future copies them, and ends with the process.
+    /// Takes over the process's streams. `size` is that of its terminal, if it has one.
+    ///
+    /// The returned future records the output, and completes when the process has ended.
     pub fn start(
         process: Process,
         size: Option<WindowSize>,
@@ -56,61 +70,67 @@ impl Console {
         formatter: EventFormatter,
     ) -> Result<(Self, impl Future<Output = ()> + use<>)> {
         let Process {
-            mut stdin,
+            stdin,
             stdout,
             stderr,
             handle,
         } = process;
-        let log = Writer::open(dir).map_err(Error::file("open the log in", dir))?;
-        let screen = size
-            .map(bounded)
-            .map(|(rows, columns)| vt100::Parser::new(rows, columns, 0));
-        let output = Arc::new(Mutex::new(Output {
-            log,
-            screen,
-            live: Some(broadcast::Sender::new(BACKLOG)),
-        }));
-        let (input, mut typed) = mpsc::channel::<Vec<u8>>(1);
-        tokio::spawn(async move {
-            while size.is_some()
-                && let Some(keys) = typed.recv().await
-            {
-                stdin.write_all(&keys).await?;
-            }
-            stdin.shutdown().await
-        });
+        let output = Output {
+            log: Writer::open(dir).map_err(Error::file("open the log in", dir))?,
+            screen: size
+                .map(clamp_size)
+                .map(|(rows, columns)| vt100::Parser::new(rows, columns, 0)),
+            live: Some(broadcast::Sender::new(MAX_CLIENT_LAG)),
+        };
+
+        let (input, input_receiver) = mpsc::channel(1);
+        let write_input = write_input(input_receiver, stdin, size.is_some());
+        spawn_logged("write the command's input", write_input);
 
         let console = Self {
-            output,
+            output: Arc::new(Mutex::new(output)),
             input,
             process: handle,
             clients: watch::Sender::new(()),
             formatter,
         };
-        let this = console.clone();
-        Ok((console, async move {
-            let _ = tokio::join!(
-                this.record(Source::Stdout, Some(stdout)),
-                this.record(Source::Stderr, stderr),
-                this.process.wait()
-            );
-            this.output().live = None;
-            let _ = tokio::time::timeout(FAREWELL, this.clients.closed()).await;
-        }))
+        Ok((console.clone(), console.record_until_exit(stdout, stderr)))
     }
 
     fn output(&self) -> MutexGuard<'_, Output> {
         self.output.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Records both streams until the process has ended, then waits for the clients to finish.
+    async fn record_until_exit(self, stdout: Stream, stderr: Option<Stream>) {
+        // The sandbox's shutdown reports how the process ended.
+        let ((), (), _exit) = tokio::join!(
+            self.record(Source::Stdout, Some(stdout)),
+            self.record(Source::Stderr, stderr),
+            self.process.wait()
+        );
+        self.output().live = None;
+        if timeout(DRAIN_TIMEOUT, self.clients.closed()).await.is_err() {
+            debug!("a client did not read the end of the output in time");
+        }
+    }
+
+    /// Adds everything that `stream` carries to the output.
     async fn record(&self, source: Source, stream: Option<Stream>) {
         let Some(mut stream) = stream else { return };
-        let mut buffer = vec![0; PIECE];
-        while let Ok(length @ 1..) = stream.read(&mut buffer).await {
-            self.output().add(Chunk {
-                source,
-                bytes: buffer[..length].to_vec(),
-            });
+        let mut buffer = vec![0; CHUNK_BYTES];
+        loop {
+            match stream.read(&mut buffer).await {
+                Ok(0) => return,
+                Ok(length) => self.output().add(Chunk {
+                    source,
+                    bytes: buffer[..length].to_vec(),
+                }),
+                Err(error) => {
+                    debug!(%error, ?source, "cannot read the command's output");
+                    return;
+                }
+            }
         }
     }
 
@@ -121,128 +141,174 @@ impl Console {
 
     /// Adds a line about `event` to the output.
     pub fn write_event(&self, event: &RunEvent) {
-        let Some(line) = self.event_line(event) else {
+        let Some(mut line) = self.event_line(event) else {
             return;
         };
         let mut output = self.output();
-        let line = if output.screen.is_some() {
-            line.replace('\n', "\r\n")
-        } else {
-            line
-        };
+        if output.screen.is_some() {
+            line = line.replace('\n', "\r\n");
+        }
         output.add(Chunk {
             source: Source::Stderr,
             bytes: line.into(),
         });
     }
 
-    /// A new client's view of the process, and a token to hold for as long as it is attached.
+    /// Returns a [`Process`] with new streams for one client, and a guard. The caller must hold the
+    /// guard for as long as the client is attached.
     pub fn attach(&self) -> Result<(Process, impl Send + use<>)> {
-        let pair = || -> Result<(Stream, Stream)> {
-            let (ours, theirs) = UnixStream::pair().map_err(Error::io("make a stream"))?;
-            Ok((Stream::new(ours), Stream::new(theirs)))
-        };
-        let ((mut keys, stdin), (out, stdout)) = (pair()?, pair()?);
+        let (our_stdin, stdin) = stream_pair()?;
+        let (our_stdout, stdout) = stream_pair()?;
         let has_terminal = self.output().screen.is_some();
-        let (errors, stderr) = (!has_terminal).then(pair).transpose()?.unzip();
+        let (our_stderr, stderr) = if has_terminal {
+            (None, None)
+        } else {
+            let (ours, theirs) = stream_pair()?;
+            (Some(ours), Some(theirs))
+        };
 
-        let input = self.input.clone();
-        tokio::spawn(async move {
-            let mut buffer = vec![0; PIECE];
-            while let Ok(length @ 1..) = keys.read(&mut buffer).await
-                && input.send(buffer[..length].to_vec()).await.is_ok()
-            {}
-        });
-        tokio::spawn(self.clone().show(out, errors));
-        Ok((
-            Process {
-                stdin,
-                stdout,
-                stderr,
-                handle: self.process.clone(),
-            },
-            self.clients.subscribe(),
-        ))
+        let read_input = read_client_input(our_stdin, self.input.clone());
+        spawn_logged("read a client's input", read_input);
+        let send_output = self.clone().send_output(our_stdout, our_stderr);
+        spawn_logged("send output to a client", send_output);
+
+        let process = Process {
+            stdin,
+            stdout,
+            stderr,
+            handle: self.process.clone(),
+        };
+        Ok((process, self.clients.subscribe()))
     }
 
-    /// Keeps the remembered screen the size of the process's terminal.
-    pub fn observe(&self, control: Control) {
-        if let (Control::Resize(size), Some(screen)) = (control, &mut self.output().screen) {
-            let (rows, columns) = bounded(size);
+    /// Resizes the emulated screen if `control` resizes the process's terminal.
+    pub fn track_resize(&self, control: Control) {
+        if let Control::Resize(size) = control
+            && let Some(screen) = &mut self.output().screen
+        {
+            let (rows, columns) = clamp_size(size);
             screen.set_size(rows, columns);
         }
     }
 
-    async fn show(self, mut out: Stream, mut errors: Option<Stream>) -> io::Result<()> {
+    /// Sends one client the current screen and then all new output. `stderr` is `None` on a
+    /// terminal.
+    ///
+    /// If the client falls behind, a terminal is redrawn. Any other client is told of the gap.
+    async fn send_output(self, mut stdout: Stream, mut stderr: Option<Stream>) -> io::Result<()> {
         let _attached = self.clients.subscribe();
-        'catch_up: loop {
-            let (screen, live) = self.output().snapshot();
-            out.write_all(screen.as_bytes()).await?;
+        'redraw: loop {
+            let (screen, live) = self.output().subscribe();
+            stdout.write_all(screen.as_bytes()).await?;
             let Some(mut live) = live else { break };
             loop {
-                match (live.recv().await, &mut errors) {
-                    (Ok(chunk), Some(errors)) if chunk.source == Source::Stderr => {
-                        errors.write_all(&chunk.bytes).await?
+                match live.recv().await {
+                    Ok(chunk) => {
+                        let stream = match &mut stderr {
+                            Some(stderr) if chunk.source == Source::Stderr => stderr,
+                            _ => &mut stdout,
+                        };
+                        stream.write_all(&chunk.bytes).await?;
                     }
-                    (Ok(chunk), _) => out.write_all(&chunk.bytes).await?,
-                    (Err(RecvError::Lagged(_)), None) => continue 'catch_up,
-                    (Err(RecvError::Lagged(_)), Some(errors)) => {
+                    Err(RecvError::Lagged(chunks)) => {
+                        debug!(chunks, "a slow client missed some output");
+                        let Some(stderr) = &mut stderr else {
+                            continue 'redraw;
+                        };
                         if let Some(line) = self.event_line(&RunEvent::OutputSkipped) {
-                            errors.write_all(line.as_bytes()).await?;
+                            stderr.write_all(line.as_bytes()).await?;
                         }
                     }
-                    (Err(RecvError::Closed), _) => break 'catch_up,
+                    Err(RecvError::Closed) => break 'redraw,
                 }
             }
         }
-        if let Some(errors) = &mut errors {
-            errors.shutdown().await?;
+
+        if let Some(stderr) = &mut stderr {
+            stderr.shutdown().await?;
         }
-        out.shutdown().await
+        stdout.shutdown().await
     }
 }
 
 impl Output {
+    /// Passes `chunk` to the output log, the screen and the attached clients.
     fn add(&mut self, chunk: Chunk) {
-        // A full disk costs log lines, and must not also stop the command.
-        let _ = self.log.append(&chunk);
-        if let Some(screen) = &mut self.screen
-            // These are a guest's bytes in a parser that is not ours. At worst the screen goes blank.
-            && catch_unwind(AssertUnwindSafe(|| screen.process(&chunk.bytes))).is_err()
-        {
-            let (rows, columns) = screen.screen().size();
-            *screen = vt100::Parser::new(rows, columns, 0);
+        // A full disk loses some of the log, but must not stop the command.
+        if let Err(error) = self.log.append(&chunk) {
+            warn!(%error, "cannot write to the output log");
+        }
+        if let Some(screen) = &mut self.screen {
+            // The guest's bytes could make the third-party parser panic. That only clears the
+            // screen.
+            if catch_unwind(AssertUnwindSafe(|| screen.process(&chunk.bytes))).is_err() {
+                warn!("the terminal emulator panicked; clearing its screen");
+                let (rows, columns) = screen.screen().size();
+                *screen = vt100::Parser::new(rows, columns, 0);
+            }
         }
         if let Some(live) = &self.live {
-            // Fails while nobody is attached.
+            // This fails only while no client is attached.
             let _ = live.send(Arc::new(chunk));
         }
     }
 
-    /// What draws the present screen, and all output from this moment on.
-    fn snapshot(&self) -> (String, Option<broadcast::Receiver<Arc<Chunk>>>) {
-        const ALTERNATE_SCREEN: &str = "\x1b[?1049h";
-        let draw = |screen: &vt100::Screen| {
-            format!(
-                "{}{}",
-                if screen.alternate_screen() {
-                    ALTERNATE_SCREEN
-                } else {
-                    ""
-                },
-                screen.state_formatted()
-            )
-        };
-        let screen = self
-            .screen
-            .as_ref()
-            .map(|parser| draw(parser.screen()))
-            .unwrap_or_default();
-        (screen, self.live.as_ref().map(broadcast::Sender::subscribe))
+    /// Returns the text that draws the current screen, and a receiver for all later output. The
+    /// receiver is `None` if the output has ended.
+    fn subscribe(&self) -> (String, Option<broadcast::Receiver<Arc<Chunk>>>) {
+        let mut text = String::new();
+        if let Some(parser) = &self.screen {
+            if parser.screen().alternate_screen() {
+                text.push_str(ENTER_ALTERNATE_SCREEN);
+            }
+            text.push_str(&parser.screen().state_formatted());
+        }
+        (text, self.live.as_ref().map(broadcast::Sender::subscribe))
     }
 }
 
-fn bounded(size: WindowSize) -> (NonZeroU16, NonZeroU16) {
-    let bound = |cells: u16| NonZeroU16::new(cells.min(LARGEST_SCREEN)).unwrap_or(NonZeroU16::MIN);
-    (bound(size.rows), bound(size.columns))
+/// Writes the clients' input to the process. A process without a terminal gets no input at all.
+async fn write_input(
+    mut input: mpsc::Receiver<Vec<u8>>,
+    mut stdin: Stream,
+    has_terminal: bool,
+) -> io::Result<()> {
+    if has_terminal {
+        while let Some(bytes) = input.recv().await {
+            stdin.write_all(&bytes).await?;
+        }
+    }
+    stdin.shutdown().await
+}
+
+/// Sends one client's input to `input`, until it ends or the process takes no more.
+async fn read_client_input(mut client: Stream, input: mpsc::Sender<Vec<u8>>) -> io::Result<()> {
+    let mut buffer = vec![0; CHUNK_BYTES];
+    loop {
+        let length = client.read(&mut buffer).await?;
+        if length == 0 || input.send(buffer[..length].to_vec()).await.is_err() {
+            return Ok(());
+        }
+    }
+}
+
+/// Spawns `task`, and logs "cannot `action`" if it fails. That is normal when a client disconnects.
+fn spawn_logged(action: &'static str, task: impl Future<Output = io::Result<()>> + Send + 'static) {
+    let task = async move {
+        if let Err(error) = task.await {
+            debug!(%error, "cannot {action}");
+        }
+    };
+    tokio::spawn(task.in_current_span());
+}
+
+fn stream_pair() -> Result<(Stream, Stream)> {
+    let (ours, theirs) = UnixStream::pair().map_err(Error::io("make a stream"))?;
+    Ok((Stream::new(ours), Stream::new(theirs)))
+}
+
+/// Returns the rows and the columns, each between 1 and [`MAX_SCREEN_SIZE`].
+fn clamp_size(size: WindowSize) -> (NonZeroU16, NonZeroU16) {
+    let clamp = |cells: u16| NonZeroU16::new(cells.min(MAX_SCREEN_SIZE)).unwrap_or(NonZeroU16::MIN);
+    (clamp(size.rows), clamp(size.columns))
 }

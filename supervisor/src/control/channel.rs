@@ -1,4 +1,4 @@
-//! One connection to the control socket: JSON messages, a packet each, with descriptors attached.
+//! One connection to the control socket: one JSON message per packet, with optional descriptors.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -18,8 +18,9 @@ use crate::error::{Error, Result};
 use crate::guest::Stream;
 
 /// Enough for a process's standard streams.
-const MOST_FDS: usize = 3;
+const MAX_FDS: usize = 3;
 
+/// Creates an unconnected `SOCK_SEQPACKET` Unix socket.
 pub(super) fn socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(
         AddressFamily::UNIX,
@@ -32,11 +33,12 @@ pub(super) fn socket() -> io::Result<OwnedFd> {
 /// A connection between a supervisor and another process of its user.
 #[derive(Debug)]
 pub(crate) struct Channel(
-    /// A packet socket, of which tokio only reports the readiness.
+    /// This is a packet socket. The stream type is used only to wait for readiness.
     UnixStream,
 );
 
 impl Channel {
+    /// Wraps a connected socket. Fails with `PermissionDenied` if the peer is another user.
     pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
         if net::sockopt::socket_peercred(&socket)?.uid != rustix::process::geteuid() {
             return Err(io::Error::new(
@@ -48,30 +50,29 @@ impl Channel {
         Ok(Self(UnixStream::from_std(socket.into())?))
     }
 
-    /// The supervisor's first message: whether it has done what was asked.
+    /// Tells the client whether its request has succeeded. This is the supervisor's first message.
     pub async fn reply(&self, result: Result<()>) -> Result<()> {
         self.send(&result.map_err(WireError::from)).await
     }
 
-    /// The supervisor's next [`reply`](Self::reply), or `None` if it has gone.
-    pub async fn verdict(&self) -> Result<Option<()>> {
+    /// Receives the supervisor's next [`reply`](Self::reply). `None` if the supervisor has
+    /// disconnected.
+    pub async fn receive_reply(&self) -> Result<Option<()>> {
         Ok(self.receive::<Result<(), WireError>>().await?.transpose()?)
     }
 
-    /// Grants a request, and gives the client these streams.
-    pub async fn grant_streams(&self, streams: Vec<Stream>) -> Result<()> {
+    /// Replies with success, and then passes the streams' descriptors to the client.
+    pub async fn reply_with_streams(&self, streams: Vec<Stream>) -> Result<()> {
         self.reply(Ok(())).await?;
-        self.send_with(&(), &streams.iter().map(Stream::fd).collect::<Vec<_>>())
-            .await
+        let fds: Vec<BorrowedFd<'_>> = streams.iter().map(Stream::fd).collect();
+        self.send_with_fds(&(), &fds).await
     }
 
-    /// The streams that follow a granted request. There are none if the supervisor has gone.
+    /// Receives the streams that follow a reply. There are none if the supervisor has disconnected.
     pub async fn receive_streams(&self) -> Result<Vec<Stream>> {
-        let fds = self
-            .receive_with::<()>()
-            .await?
-            .map(|((), fds)| fds)
-            .unwrap_or_default();
+        let Some(((), fds)) = self.receive_with_fds().await? else {
+            return Ok(Vec::new());
+        };
         fds.into_iter()
             .map(Stream::from_fd)
             .collect::<io::Result<_>>()
@@ -79,25 +80,21 @@ impl Channel {
     }
 
     pub async fn send<T: Serialize>(&self, message: &T) -> Result<()> {
-        self.send_with(message, &[]).await
+        self.send_with_fds(message, &[]).await
     }
 
-    async fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    async fn send_with_fds(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<()> {
         let bytes = serde_json::to_vec(message).map_err(Error::io("encode a control message"))?;
         let send = || {
             let socket = &self.0;
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FDS))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
             let mut rights = SendAncillaryBuffer::new(&mut space);
             if !fds.is_empty() && !rights.push(SendAncillaryMessage::ScmRights(fds)) {
                 return Err(io::Error::other("too many descriptors"));
             }
-            Ok(net::sendmsg(
-                socket,
-                &[IoSlice::new(&bytes)],
-                &mut rights,
-                SendFlags::NOSIGNAL,
-            )
-            .map(drop)?)
+            let packet = [IoSlice::new(&bytes)];
+            net::sendmsg(socket, &packet, &mut rights, SendFlags::NOSIGNAL)?;
+            Ok(())
         };
         self.0
             .async_io(Interest::WRITABLE, send)
@@ -105,17 +102,18 @@ impl Channel {
             .map_err(Error::io("write to the control socket"))
     }
 
-    /// The next message, or `None` once the other side has gone. Safe to cancel.
+    /// Receives the next message, or `None` once the peer has disconnected. Safe to cancel.
     pub async fn receive<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        Ok(self.receive_with().await?.map(|(message, _)| message))
+        Ok(self.receive_with_fds().await?.map(|(message, _)| message))
     }
 
-    async fn receive_with<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
+    async fn receive_with_fds<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
         let receive = || {
             let socket = &self.0;
+            // With `TRUNC`, this returns the length of the whole packet.
             let (_, length) = net::recv(socket, &mut [0; 0], RecvFlags::PEEK | RecvFlags::TRUNC)?;
             let mut bytes = vec![0; length];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FDS))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
             let mut rights = RecvAncillaryBuffer::new(&mut space);
             net::recvmsg(
                 socket,
@@ -133,10 +131,11 @@ impl Channel {
         };
         match self.0.async_io(Interest::READABLE, receive).await {
             Ok((bytes, _)) if bytes.is_empty() => Ok(None),
-            Ok((bytes, fds)) => Ok(Some((
-                serde_json::from_slice(&bytes).map_err(Error::io("read a control message"))?,
-                fds,
-            ))),
+            Ok((bytes, fds)) => {
+                let message =
+                    serde_json::from_slice(&bytes).map_err(Error::io("read a control message"))?;
+                Ok(Some((message, fds)))
+            }
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(None),
             Err(error) => Err(Error::io("read from the control socket")(error)),
         }

@@ -3,13 +3,16 @@
 use std::io;
 
 use rustix::net::SocketAddrUnix;
+use tokio::sync::{mpsc, watch};
+use tracing::{Instrument, debug};
 
 use super::channel::{self, Channel};
 use super::{Address, FORMAT, Hello, RemoteExit, Request};
 use crate::error::{Death, Error, Result};
-use crate::process::{Process, ProcessHandle};
+use crate::process::{Control, ExitResult, Process, ProcessHandle};
 
-/// Makes a request, and returns the channel once it is granted. `None` means that nobody listens.
+/// Sends a request, and returns the channel once the supervisor has replied with success. `None` if
+/// no supervisor is listening.
 pub(crate) async fn call(address: &Address, request: Request) -> Result<Option<Channel>> {
     let connect = || {
         let socket = channel::socket()?;
@@ -30,40 +33,52 @@ pub(crate) async fn call(address: &Address, request: Request) -> Result<Option<C
             request,
         })
         .await?;
-    Ok(channel.verdict().await?.map(|()| channel))
+    Ok(channel.receive_reply().await?.map(|()| channel))
 }
 
-/// The process that the supervisor hands over on `channel`.
+/// Returns the process whose streams the supervisor sends on `channel`.
 pub(crate) async fn remote_process(channel: Channel) -> Result<Process> {
     let mut streams = channel.receive_streams().await?.into_iter();
-    let (Some(stdin), Some(stdout), stderr) = (streams.next(), streams.next(), streams.next())
-    else {
-        return Err(Error::Died(Death::ended(
-            "the sandbox ended as the command began",
-        )));
-    };
-    let (handle, mut controls, ending) = ProcessHandle::new();
-    tokio::spawn(async move {
-        loop {
-            tokio::select! {
-                exit = channel.receive::<RemoteExit>() => {
-                    // Without a message, the handle reports that the sandbox ended first.
-                    if let Ok(Some(exit)) = exit {
-                        ending.send_replace(Some(exit.map_err(Death::ended)));
-                    }
-                    break;
-                }
-                control = controls.recv() => match control {
-                    Some(control) => drop(channel.send(&control).await),
-                    None => break,
-                },
-            }
-        }
-    });
+    let ended = || Error::Died(Death::ended("the sandbox ended as the command began"));
+    let stdin = streams.next().ok_or_else(ended)?;
+    let stdout = streams.next().ok_or_else(ended)?;
+    let stderr = streams.next();
+
+    let (handle, controls, exit_sender) = ProcessHandle::new();
+    tokio::spawn(wait_for_exit(channel, controls, exit_sender).in_current_span());
     Ok(Process {
         stdin,
         stdout,
         stderr,
         handle,
     })
+}
+
+/// Forwards `controls` to the supervisor until the process ends, or every handle has been dropped.
+async fn wait_for_exit(
+    channel: Channel,
+    mut controls: mpsc::UnboundedReceiver<Control>,
+    exit_sender: watch::Sender<Option<ExitResult>>,
+) {
+    loop {
+        tokio::select! {
+            exit = channel.receive::<RemoteExit>() => {
+                // If nothing is sent here, the handle reports that the sandbox ended first.
+                match exit {
+                    Ok(Some(exit)) => {
+                        exit_sender.send_replace(Some(exit.map_err(Death::ended)));
+                    }
+                    Ok(None) => debug!("the supervisor disconnected before the process ended"),
+                    Err(error) => debug!(%error, "cannot receive a process's exit status"),
+                }
+                return;
+            }
+            control = controls.recv() => {
+                let Some(control) = control else { return };
+                if let Err(error) = channel.send(&control).await {
+                    debug!(%error, ?control, "cannot control a process");
+                }
+            }
+        }
+    }
 }

@@ -59,6 +59,8 @@ impl Client {
         if hello.format > FORMAT {
             return Err(Error::OlderSupervisor);
         }
+        // A request that does not parse is of a kind that was added after this supervisor was
+        // built.
         serde_json::from_value(hello.request).map_err(|_| Error::OlderSupervisor)
     }
 }

@@ -1,8 +1,9 @@
-//! The control socket, by which other processes of the same user manage a running sandbox.
+//! The control socket, through which other processes of the same user manage a running sandbox.
 //!
-//! Its address is abstract, so it needs no short path and vanishes with its supervisor. Such an
-//! address has no permissions. Instead each side checks the other's user, and the client proves
-//! with a token that it can read the sandbox's private record. No guest can reach it.
+//! Its address is abstract, so no limit on a path's length applies, and it vanishes with its
+//! supervisor. An abstract address has no file permissions. Instead each side checks the other's
+//! user, and the client proves with a token that it can read the sandbox's private record. No guest
+//! can reach it.
 
 mod channel;
 mod client;
@@ -22,10 +23,11 @@ use crate::process::Command;
 use crate::spec::Publish;
 use crate::text::OsText;
 
-/// Raised when a request or a reply changes. A supervisor serves every version up to its own.
+/// The protocol's version. Increase it when a request or a reply changes. A supervisor serves every
+/// version up to its own.
 const FORMAT: u32 = 1;
 
-/// Where a supervisor listens, and what lets a client in.
+/// The name of a supervisor's socket, and the token that a client must send.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Address {
     socket: String,
@@ -53,18 +55,19 @@ struct Hello<R> {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
-    /// Starts a process. Its streams follow as descriptors, and then its end. The client may send
-    /// controls meanwhile, and hangs the process up by going away.
+    /// Starts a process. Its streams follow as descriptors, and then a [`RemoteExit`]. The client
+    /// may send controls meanwhile. If the client disconnects, the process gets `SIGHUP`.
     Exec(Command),
-    /// Joins a detached sandbox's main command, as for `Exec`. Going away leaves it running.
+    /// Attaches to a detached sandbox's main command. The messages are those of `Exec`, but
+    /// disconnecting leaves the command running.
     Attach,
     /// Copies files. A stream follows as a descriptor, and then a second reply for the outcome.
     Copy(Transfer),
-    /// Interrupts the sandbox.
+    /// Stops the sandbox, beginning with this signal.
     Stop { signal: i32 },
-    /// Concerns the network.
+    /// A request about the network.
     Egress(EgressCall),
-    /// Concerns what the guest asks of the desktop.
+    /// A request about the guest's desktop requests.
     Desktop(DesktopCall),
 }
 
@@ -72,7 +75,9 @@ pub(crate) enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Transfer {
+    /// Receives a tree whose top entry is called `name`, and puts it at or in `target`.
     In { target: OsText, name: OsText },
+    /// Sends the tree at `source`.
     Out { source: OsText },
 }
 
@@ -92,13 +97,13 @@ pub(crate) enum EgressCall {
     Answer { question: u64, answer: Answer },
 }
 
-/// A request about the guest's desktop requests. Those that it returns follow the reply.
+/// A request about the guest's desktop requests. The results follow the reply, one per message.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum DesktopCall {
-    /// Returns all that wait.
+    /// Returns all waiting requests.
     List,
-    /// Removes and returns the oldest.
+    /// Removes and returns the oldest waiting request.
     Take,
     /// Adds a request to copy this text.
     Copy(String),

@@ -42,8 +42,8 @@ enum Report {
 
 /// Starts a sandbox and its main command under a supervisor process of their own.
 ///
-/// The command gets a terminal of the given size, or else no input. `events` hears only of the
-/// start. Later events go into the sandbox's output.
+/// The command gets a terminal of the given size, or else no input. `events` gets only the
+/// start's events. Later events go into the sandbox's output.
 pub async fn start_detached(
     spec: Spec,
     boot: Boot,

@@ -9,48 +9,55 @@ use std::path::Path;
 use super::{Dirs, LOCAL, directory_key, real_path};
 use crate::error::{Error, Result};
 
-/// An empty file for each share but a workspace, which is known by its `local` directory.
+/// The directory of markers, in the state directory. Each writable share has an empty file there. A
+/// workspace needs none, because its directory in [`LOCAL`] serves as its marker.
 const SHARED: &str = "shared";
+/// Used when no entry of `PATH` is safe. An empty `PATH` would mean the current directory.
+const FALLBACK_PATH: &str = "/usr/bin:/bin";
 
-/// Call this with a real path, before a guest can write there.
+/// Creates the marker for `share`, which is a real path. Call this before a guest can write there.
 pub(super) fn record(dirs: &Dirs, share: &Path) -> Result<()> {
     let marker = dirs.private(SHARED)?.join(directory_key(share));
     File::create(&marker).map_err(Error::file("create", &marker))?;
     Ok(())
 }
 
-/// Whether a guest, now or at any earlier time, could have made an entry of this real directory.
+/// See [`Dirs::was_ever_shared`].
 pub(super) fn was_ever_shared(dirs: &Dirs, directory: &Path) -> bool {
-    let is_recorded = |key: String| {
-        let markers = [LOCAL, SHARED].map(|kind| dirs.state.join(kind).join(&key));
-        markers.iter().any(|it| it.try_exists().unwrap_or(true))
-    };
     directory.starts_with(real_path(&dirs.state))
-        || directory.ancestors().map(directory_key).any(is_recorded)
+        || directory.ancestors().any(|path| has_marker(dirs, path))
+}
+
+/// Returns whether `directory` itself has been shared. If that cannot be checked, assumes that it
+/// has.
+fn has_marker(dirs: &Dirs, directory: &Path) -> bool {
+    let key = directory_key(directory);
+    [LOCAL, SHARED].iter().any(|kind| {
+        let marker = dirs.state.join(kind).join(&key);
+        marker.try_exists().unwrap_or(true)
+    })
 }
 
 /// See [`Dirs::search_path`].
 pub(super) fn search_path(dirs: &Dirs, workspace: &Path) -> OsString {
+    // No guest will get a workspace that cannot be shared.
     let workspace = dirs.shareable(workspace).ok();
-    let is_exposed = |step: &Path| {
-        let step = real_path(step);
-        workspace.as_ref().is_some_and(|it| step.starts_with(it)) || was_ever_shared(dirs, &step)
+    let mut cache = HashMap::new();
+    let mut is_exposed = |directory: &Path| {
+        *cache.entry(directory.to_owned()).or_insert_with(|| {
+            let real = real_path(directory);
+            let in_workspace = workspace
+                .as_ref()
+                .is_some_and(|root| real.starts_with(root));
+            in_workspace || was_ever_shared(dirs, &real)
+        })
     };
-    let mut judged = HashMap::new();
+
     let path = env::var_os("PATH").unwrap_or_default();
-    let safe = env::split_paths(&path).filter(|entry| {
-        let mut judge = |step: &Path| {
-            *judged
-                .entry(step.to_owned())
-                .or_insert_with(|| is_exposed(step))
-        };
-        entry.is_absolute() && !entry.ancestors().any(&mut judge)
-    });
-    let safe = env::join_paths(safe).unwrap_or_default();
-    // An empty one would mean the current directory.
-    if safe.is_empty() {
-        "/usr/bin:/bin".into()
-    } else {
-        safe
+    let safe_entries = env::split_paths(&path)
+        .filter(|entry| entry.is_absolute() && !entry.ancestors().any(&mut is_exposed));
+    match env::join_paths(safe_entries) {
+        Ok(safe_path) if !safe_path.is_empty() => safe_path,
+        _ => FALLBACK_PATH.into(),
     }
 }

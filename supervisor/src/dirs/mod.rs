@@ -17,7 +17,7 @@ use crate::text::os_path;
 /// The directory of `local` files, in the state directory.
 const LOCAL: &str = "local";
 
-/// Where belljar keeps things, by the XDG base directory specification.
+/// belljar's directories, which follow the XDG base directory specification.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Dirs {
@@ -30,13 +30,13 @@ pub struct Dirs {
     /// Kernels and images, which can be made again.
     #[serde(with = "os_path")]
     pub cache: PathBuf,
-    /// Sandboxes, and all else that cannot.
+    /// Sandboxes, and everything else that cannot be made again.
     #[serde(with = "os_path")]
     pub state: PathBuf,
 }
 
 impl Dirs {
-    /// The directories that this process's environment names.
+    /// Reads the directories from this process's environment.
     pub fn from_env() -> Result<Self> {
         let xdg = Xdg::new().map_err(|_| Error::NoHome)?;
         Ok(Self {
@@ -57,7 +57,10 @@ impl Dirs {
         }
     }
 
-    /// The directory `name` in the state directory, which is made if need be, and kept private.
+    /// Returns the directory `name` in the state directory, and creates it if it is missing.
+    ///
+    /// Sets the mode of both to 0700 if others have access. Fails if either belongs to another
+    /// user.
     pub fn private(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
         let directory = self.state.join(name);
         fs::DirBuilder::new()
@@ -78,7 +81,8 @@ impl Dirs {
         Ok(directory)
     }
 
-    /// The real path of `path`, unless sharing it would give a guest the home directory or ours.
+    /// Returns the real path of `path`. Fails if sharing it would expose the whole home directory,
+    /// or any of belljar's own directories.
     pub fn shareable(&self, path: &Path) -> Result<PathBuf> {
         let path = path.canonicalize().map_err(Error::file("share", path))?;
         let refuse = |reason: String| {
@@ -90,16 +94,18 @@ impl Dirs {
         if path.parent().is_none() {
             return refuse("it is the whole file system".into());
         }
-        if reaches(&path, &self.home) {
+        if exposes(&path, &self.home) {
             return refuse("that would expose your whole home directory".into());
         }
-        for (kind, ours) in [
+        for (kind, own_dir) in [
             ("configuration", &self.config),
             ("cache", &self.cache),
             ("state", &self.state),
         ] {
-            if reaches(&path, ours) || path.starts_with(real_path(ours)) {
-                return refuse(format!("it overlaps belljar's {kind} directory, {ours:?}"));
+            if exposes(&path, own_dir) || path.starts_with(real_path(own_dir)) {
+                return refuse(format!(
+                    "it overlaps belljar's {kind} directory, {own_dir:?}"
+                ));
             }
         }
         Ok(path)
@@ -115,13 +121,15 @@ impl Dirs {
         exposure::record(self, share)
     }
 
-    /// Whether a guest, now or at any earlier time, could have made an entry of this real directory.
+    /// Returns whether any guest, now or earlier, could have created a file in `directory`, which
+    /// must be a real path.
     pub fn was_ever_shared(&self, directory: &Path) -> bool {
         exposure::was_ever_shared(self, directory)
     }
 
     /// Returns this process's `PATH` without the directories in which a guest could have put a
-    /// program: those in any share so far, or in `workspace`. A virtual environment adds such.
+    /// program: those in any share so far, or in `workspace`, such as a virtual environment's
+    /// `bin`.
     pub fn search_path(&self, workspace: &Path) -> OsString {
         exposure::search_path(self, workspace)
     }
@@ -133,26 +141,23 @@ pub fn directory_key(directory: &Path) -> String {
     format!("{digest:x}")
 }
 
-/// Whether `share` holds `target`, or any directory or link that is followed on the way to it.
-fn reaches(share: &Path, target: &Path) -> bool {
+/// Returns whether `share` contains `target`, or any directory or link on the way to `target`.
+fn exposes(share: &Path, target: &Path) -> bool {
     target
         .ancestors()
-        .any(|step| real_path(step).starts_with(share))
+        .any(|ancestor| real_path(ancestor).starts_with(share))
 }
 
 /// Resolves the links in as much of `path` as exists.
 pub fn real_path(path: &Path) -> PathBuf {
-    let resolve = |existing: &Path| {
-        Some(
-            existing
-                .canonicalize()
-                .ok()?
-                .join(path.strip_prefix(existing).ok()?),
-        )
-    };
-    path.ancestors()
-        .find_map(resolve)
-        .unwrap_or_else(|| path.to_owned())
+    for ancestor in path.ancestors() {
+        if let Ok(real_ancestor) = ancestor.canonicalize()
+            && let Ok(rest) = path.strip_prefix(ancestor)
+        {
+            return real_ancestor.join(rest);
+        }
+    }
+    path.to_owned()
 }
 
 #[cfg(test)]
@@ -162,23 +167,17 @@ mod tests {
     use super::*;
 
     fn dirs(root: &Path) -> Dirs {
-        let [home, config, cache, state] = [
-            "home",
-            "linked/belljar",
-            "ci/cache/belljar",
-            "state/belljar",
-        ]
-        .map(|name| root.join(name));
         Dirs {
-            home,
-            config,
-            cache,
-            state,
+            home: root.join("home"),
+            config: root.join("linked/belljar"),
+            cache: root.join("ci/cache/belljar"),
+            state: root.join("state/belljar"),
         }
     }
 
+    /// A share may not contain the home directory, or overlap belljar's own directories.
     #[test]
-    fn a_share_that_overlaps_the_home_or_our_directories_is_refused() {
+    fn overlapping_share_is_refused() {
         let root = tempfile::tempdir().unwrap();
         for name in ["home/project", "dotfiles", "ci", "state/belljar/sandboxes"] {
             fs::create_dir_all(root.path().join(name)).unwrap();
@@ -200,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn a_state_directory_that_others_could_enter_is_made_private() {
+    fn state_directory_is_made_private() {
         let root = tempfile::tempdir().unwrap();
         let dirs = dirs(root.path());
         fs::create_dir_all(&dirs.state).unwrap();

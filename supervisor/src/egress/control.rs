@@ -6,6 +6,7 @@ use belljar_proxy::Proxy;
 use belljar_proxy::audit::Record;
 use serde::Serialize;
 use tokio::sync::broadcast::error::RecvError;
+use tracing::debug;
 
 use super::ports::{BoundPort, PublishedPorts};
 use crate::control::{Channel, EgressCall};
@@ -24,24 +25,26 @@ impl Controller {
     pub async fn handle_request(&self, request: EgressCall, channel: Channel) -> Result<()> {
         match request {
             EgressCall::Allow(rule) => {
-                channel
-                    .reply(self.proxy.allow(rule).map_err(Error::from))
-                    .await
+                let result = self.proxy.allow(rule);
+                channel.reply(result.map_err(Error::from)).await
             }
             EgressCall::Answer { question, answer } => {
-                channel
-                    .reply(self.proxy.answer(question, answer).map_err(Error::from))
-                    .await
+                let result = self.proxy.answer(question, answer);
+                channel.reply(result.map_err(Error::from)).await
             }
             EgressCall::Publish(ports) => match BoundPort::new(ports) {
-                Ok(bound) => grant(&channel, &self.ports.serve(bound, self.guest.clone())).await,
+                Ok(bound) => {
+                    let published = self.ports.serve(bound, self.guest.clone());
+                    reply_with(&channel, &published).await
+                }
                 Err(error) => channel.reply(Err(error)).await,
             },
-            EgressCall::NextQuestion => grant(&channel, &self.proxy.held().first()).await,
+            EgressCall::NextQuestion => reply_with(&channel, &self.proxy.held().first()).await,
             EgressCall::Watch => self.watch(&channel).await,
         }
     }
 
+    /// Sends each new audit record to the client, until the client disconnects or the proxy ends.
     async fn watch(&self, channel: &Channel) -> Result<()> {
         let mut records = self.proxy.subscribe();
         channel.reply(Ok(())).await?;
@@ -49,17 +52,18 @@ impl Controller {
             tokio::select! {
                 record = records.recv() => match record {
                     Ok(record) => channel.send(&record).await?,
-                    // A slow watcher misses records, which the log still has.
-                    Err(RecvError::Lagged(_)) => {}
+                    // The audit log still has these records.
+                    Err(RecvError::Lagged(count)) => debug!(count, "a slow watcher missed records"),
                     Err(RecvError::Closed) => return Ok(()),
                 },
-                gone = channel.receive::<()>() => return gone.map(drop),
+                closed = channel.receive::<()>() => return closed.map(drop),
             }
         }
     }
 }
 
-async fn grant(channel: &Channel, result: &impl Serialize) -> Result<()> {
+/// Replies with success, and then sends `result`.
+async fn reply_with(channel: &Channel, result: &impl Serialize) -> Result<()> {
     channel.reply(Ok(())).await?;
     channel.send(result).await
 }
@@ -73,7 +77,7 @@ impl Watch {
         Self(channel)
     }
 
-    /// The next record, or `None` once the sandbox has ended. Safe to cancel.
+    /// Returns the next record, or `None` once the sandbox has ended. Safe to cancel.
     pub async fn next(&self) -> Result<Option<Record>> {
         self.0.receive().await
     }

@@ -1,4 +1,5 @@
-//! A sandbox's way out and its ways in: the proxy, ports, and what the user hears of them.
+//! A sandbox's network: the proxy, published ports, host ports, and events about refused
+//! connections.
 
 mod control;
 mod notices;
@@ -73,14 +74,17 @@ impl Egress {
         })
     }
 
+    /// Returns the certificate of the sandbox's certificate authority.
     pub fn ca_pem(&self) -> String {
         self.proxy.ca_pem().into()
     }
 
+    /// Returns the variables that hold the secrets' placeholders.
     pub fn guest_env(&self) -> Vec<(String, String)> {
         self.proxy.guest_env()
     }
 
+    /// Returns the files that the proxy needs in the guest, such as those with placeholders.
     pub fn guest_files(&self) -> impl Iterator<Item = GuestFile> {
         let files = self.proxy.guest_files().into_iter();
         files.map(|file| GuestFile {
@@ -89,9 +93,10 @@ impl Egress {
         })
     }
 
-    /// Starts what runs beside a guest that has been set up.
+    /// Starts reporting refusals, and serving the published ports, the host ports and the SSH
+    /// agent. The guest must have been set up.
     pub async fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) -> Result<()> {
-        tasks.spawn(self.notices.follow());
+        tasks.spawn(self.notices.follow().in_current_span());
         for bound in self.bound.drain(..) {
             let ports = self.ports.serve(bound, guest.clone());
             self.events.send(RunEvent::PortPublished(ports));
@@ -113,6 +118,7 @@ impl Egress {
         Ok(())
     }
 
+    /// Returns the handler for the control socket's requests about the network.
     pub fn controller(&self, guest: Guest) -> Controller {
         Controller {
             proxy: self.proxy.clone(),
@@ -121,7 +127,8 @@ impl Egress {
         }
     }
 
-    /// Called once the machine has gone.
+    /// Reports the last refusals, and returns the run's alarms. Call it once the machine has
+    /// exited.
     pub fn finish(&self) -> audit::Alarms {
         let alarms = self.proxy.finish();
         self.notices.flush();
@@ -129,6 +136,7 @@ impl Egress {
     }
 }
 
+/// Runs `serve` in a new task for each connection. Dropping this future aborts those tasks.
 async fn serve_each<F>(
     mut connections: mpsc::Receiver<Stream>,
     proxy: Proxy,
@@ -136,9 +144,9 @@ async fn serve_each<F>(
 ) where
     F: Future<Output = ()> + Send + 'static,
 {
-    let mut open = JoinSet::new();
+    let mut tasks = JoinSet::new();
     while let Some(stream) = connections.recv().await {
-        open.spawn(serve(proxy.clone(), stream).in_current_span());
-        while open.try_join_next().is_some() {}
+        tasks.spawn(serve(proxy.clone(), stream).in_current_span());
+        while tasks.try_join_next().is_some() {}
     }
 }

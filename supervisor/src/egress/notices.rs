@@ -7,6 +7,7 @@ use belljar_proxy::Proxy;
 use belljar_proxy::audit::Record;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
+use tracing::debug;
 
 use crate::event::{EventSink, RunEvent};
 
@@ -57,7 +58,12 @@ impl Notices {
         while state.reported.len() < MAX_REPORTED {
             match state.records.try_recv() {
                 Ok(record) => state.report(record),
-                Err(TryRecvError::Lagged(_)) => {}
+                Err(TryRecvError::Lagged(count)) => {
+                    debug!(
+                        count,
+                        "some audit records were not checked for refusals to report"
+                    );
+                }
                 Err(TryRecvError::Empty | TryRecvError::Closed) => return,
             }
         }
@@ -69,6 +75,7 @@ impl Notices {
 }
 
 impl State {
+    /// Sends an event for `record`, unless it needs none or an equal record has been reported.
     fn report(&mut self, record: Record) {
         let Some(line) = record.notice() else { return };
         if !self.reported.insert(line) {

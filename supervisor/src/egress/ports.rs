@@ -59,13 +59,15 @@ impl PublishedPorts {
     }
 }
 
+/// Forwards each connection on the host to the guest, until the guest ends.
 async fn accept_connections(BoundPort { listener, ports }: BoundPort, guest: Guest) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
                 Ok((client, _)) => {
-                    connections.spawn(forward(client, guest.clone(), ports.guest));
+                    let task = forward(client, guest.clone(), ports.guest);
+                    connections.spawn(task.in_current_span());
                 }
                 Err(error) => {
                     warn!(%error, port = ports.host, "cannot accept a connection; retrying");

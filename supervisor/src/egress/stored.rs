@@ -1,12 +1,14 @@
-//! What the network leaves in a sandbox's directory.
+//! The network's files in a sandbox's directory: the audit log and `network.json`.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::{Policy, SecretSource};
 use belljar_proxy::Config;
 use belljar_proxy::audit::{self, Suggestion};
 use serde::{Deserialize, Serialize};
+use tracing::{debug, warn};
 
 use crate::error::{Error, Result};
 use crate::json;
@@ -14,11 +16,13 @@ use crate::json;
 const AUDIT_LOG: &str = "audit.jsonl";
 const NETWORK: &str = "network.json";
 
+/// The contents of `network.json`.
 #[derive(Serialize, Deserialize)]
 struct Network {
-    /// Keeps the placeholders that a kept disk holds valid over a restart. It is no secret.
+    /// The seed of the placeholders. Reusing it keeps those on a kept disk valid after a restart.
+    /// It is not secret.
     seed: [u8; 32],
-    /// What the audit log is to be read against.
+    /// The policy of the last run. A suggestion compares the audit log with it.
     policy: Policy,
 }
 
@@ -28,13 +32,27 @@ fn read(dir: &Path) -> Result<Network> {
 
 /// Stores the policy that a run starts with, and returns the sandbox's seed.
 pub(super) fn save_policy(dir: &Path, policy: &Policy) -> Result<[u8; 32]> {
-    let seed = read(dir).map_or_else(|_| Config::random_seed(), |earlier| earlier.seed);
+    let seed = match read(dir) {
+        Ok(earlier) => earlier.seed,
+        Err(Error::File { source, .. }) if source.kind() == ErrorKind::NotFound => {
+            Config::random_seed()
+        }
+        Err(error) => {
+            warn!(
+                code = error.code(),
+                "cannot read the last run's seed, so the placeholders change"
+            );
+            Config::random_seed()
+        }
+    };
+
     let mut policy = policy.clone();
     for (name, secret) in &mut policy.secrets {
         // A command's arguments could be secret themselves, and only the hosts matter here.
         secret.source = SecretSource::Variable(name.clone());
     }
-    // This is on the way to every start, and nothing depends on it, so it is not synced.
+
+    // The file is not synced. That would slow every start, and a start works without the file.
     let path = dir.join(NETWORK);
     let write = || fs::write(&path, serde_json::to_vec(&Network { seed, policy })?);
     write().map_err(Error::file("write", &path))?;
@@ -53,7 +71,9 @@ pub(crate) fn suggestion(dir: &Path) -> Result<Suggestion> {
         match record {
             Ok(record) => suggestion.add(&record),
             // The proxy never acted on a record that a crash cut short.
-            Err(belljar_proxy::Error::AuditRecord { .. }) => {}
+            Err(belljar_proxy::Error::AuditRecord { .. }) => {
+                debug!("skipped a damaged line of the audit log");
+            }
             Err(error) => return Err(error.into()),
         }
     }

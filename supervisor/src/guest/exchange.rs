@@ -10,23 +10,30 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::timeout;
+use tracing::trace;
 
 use super::Stream;
 
-/// A connection that has not said what it is for by then is closed.
+/// How long a new connection has to send its [`Open`] message.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Connections that no listener has taken yet. The guest may have closed them, so its own limit is none.
-const MOST_WAITING: usize = 1024;
+/// How many connections can wait for a listener to take them. The guest may already have closed
+/// them, so its own limit on open connections does not bound their number.
+const MAX_WAITING_CONNECTIONS: usize = 1024;
 
-/// Takes a guest's outbound connection: the host name as the guest gave it, the port, the bytes.
+/// Handles a guest's outbound connection. The arguments are the host name as the guest gave it, the
+/// port and the stream.
 pub(crate) type EgressHandler = Arc<dyn Fn(String, u16, Stream) + Send + Sync>;
 
-/// Everything that the host expects from one guest. Only the host adds to it.
+/// The answers, streams and connections that the host expects from one guest.
+///
+/// Only the host adds entries, so a guest cannot make the tables grow.
 pub(super) struct Exchange {
     expected: Mutex<Expected>,
     egress: EgressHandler,
-    waiting: Semaphore,
+    /// Has a permit for each connection that may wait for a listener.
+    waiting_permits: Semaphore,
 }
 
 #[derive(Default)]
@@ -38,23 +45,34 @@ struct Expected {
     listeners: HashMap<Id, mpsc::Sender<Stream>>,
 }
 
+/// Why a connection from the guest was closed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RouteError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it did not say in time what it is for")]
+    Timeout,
+    #[error("the guest agent has protocol version {0}, not {VERSION}")]
+    WrongVersion(u32),
+    #[error("nothing is waiting for it")]
+    Unexpected,
+    #[error("too many connections are waiting for a listener")]
+    TooManyWaiting,
+}
+
 impl Exchange {
-    /// A new exchange, and the guest's control connection once it has come.
+    /// Returns a new exchange, and a receiver for the guest agent's control connection.
     pub fn new(egress: EgressHandler) -> (Self, oneshot::Receiver<UnixStream>) {
         let (sender, control) = oneshot::channel();
-        let expected = Mutex::new(Expected {
-            control: Some(sender),
-            ..Expected::default()
-        });
-        let waiting = Semaphore::new(MOST_WAITING);
-        (
-            Self {
-                expected,
-                egress,
-                waiting,
-            },
-            control,
-        )
+        let exchange = Self {
+            expected: Mutex::new(Expected {
+                control: Some(sender),
+                ..Expected::default()
+            }),
+            egress,
+            waiting_permits: Semaphore::new(MAX_WAITING_CONNECTIONS),
+        };
+        (exchange, control)
     }
 
     fn expected(&self) -> MutexGuard<'_, Expected> {
@@ -67,78 +85,90 @@ impl Exchange {
         Id(expected.last_id)
     }
 
+    /// Returns a new call id, and a receiver for the answer to that call.
     pub fn expect_answer(&self) -> (Id, oneshot::Receiver<Outcome>) {
-        self.expect(|expected| &mut expected.answers)
+        let id = self.next_id();
+        (id, register(&mut self.expected().answers, id))
     }
 
+    /// Returns a new stream id, and a receiver for the stream that the guest opens with it.
     pub fn expect_stream(&self) -> (Id, oneshot::Receiver<Stream>) {
-        self.expect(|expected| &mut expected.streams)
+        let id = self.next_id();
+        (id, register(&mut self.expected().streams, id))
     }
 
-    fn expect<T>(
-        &self,
-        table: fn(&mut Expected) -> &mut HashMap<Id, oneshot::Sender<T>>,
-    ) -> (Id, oneshot::Receiver<T>) {
-        let (id, (sender, receiver)) = (self.next_id(), oneshot::channel());
-        let mut expected = self.expected();
-        let table = table(&mut expected);
-        // Sweeping only before the table would grow keeps the cost of each entry constant.
-        if table.len() == table.capacity() {
-            table.retain(|_, sender| !sender.is_closed());
-        }
-        table.insert(id, sender);
-        (id, receiver)
-    }
-
+    /// Returns a new listener id, and a receiver for the connections that the listener accepts.
     pub fn expect_connections(&self) -> (Id, mpsc::Receiver<Stream>) {
-        let (id, (sender, receiver)) = (self.next_id(), mpsc::channel(1));
+        let id = self.next_id();
+        let (sender, receiver) = mpsc::channel(1);
         self.expected().listeners.insert(id, sender);
         (id, receiver)
     }
 
-    /// Reads what a new connection is for, and hands it on. One that nobody expects is closed.
-    pub async fn admit(&self, mut socket: UnixStream) -> Option<()> {
-        match tokio::time::timeout(OPEN_TIMEOUT, read_message(&mut socket))
-            .await
-            .ok()?
-            .ok()?
-        {
-            Open::Control { version: VERSION } => self.expected().control.take()?.send(socket).ok(),
-            Open::Control { .. } => None,
-            Open::Stream(id) => self
-                .expected()
-                .streams
-                .remove(&id)?
-                .send(Stream::new(socket))
-                .ok(),
+    /// Reads a new connection's [`Open`] message, and passes the connection to whoever expects it.
+    /// On failure the connection is closed.
+    pub async fn route(&self, mut socket: UnixStream) -> Result<(), RouteError> {
+        let Ok(open) = timeout(OPEN_TIMEOUT, read_message(&mut socket)).await else {
+            return Err(RouteError::Timeout);
+        };
+        match open? {
+            Open::Control { version: VERSION } => {
+                let sender = self.expected().control.take();
+                let sender = sender.ok_or(RouteError::Unexpected)?;
+                sender.send(socket).map_err(|_| RouteError::Unexpected)
+            }
+            Open::Control { version } => Err(RouteError::WrongVersion(version)),
+            Open::Stream(id) => {
+                let sender = self.expected().streams.remove(&id);
+                let sender = sender.ok_or(RouteError::Unexpected)?;
+                let sent = sender.send(Stream::new(socket));
+                sent.map_err(|_| RouteError::Unexpected)
+            }
             Open::Accepted(id) => {
-                let listener = self.expected().listeners.get(&id)?.clone();
-                let _place = self.waiting.try_acquire().ok()?;
-                listener.send(Stream::new(socket)).await.ok()
+                let listener = self.expected().listeners.get(&id).cloned();
+                let listener = listener.ok_or(RouteError::Unexpected)?;
+                let Ok(_permit) = self.waiting_permits.try_acquire() else {
+                    return Err(RouteError::TooManyWaiting);
+                };
+                let sent = listener.send(Stream::new(socket)).await;
+                sent.map_err(|_| RouteError::Unexpected)
             }
             Open::Egress { host, port } => {
                 (self.egress)(host, port, Stream::new(socket));
-                Some(())
+                Ok(())
             }
         }
     }
 
-    /// Delivers answers until the control connection fails.
-    pub async fn take_answers(&self, mut control: impl AsyncRead + Unpin) -> io::Error {
+    /// Delivers each answer to its caller until the control connection fails. Returns the error.
+    pub async fn read_answers(&self, mut control: impl AsyncRead + Unpin) -> io::Error {
         loop {
-            match read_message(&mut control).await {
-                Ok(Answer { id, outcome }) => drop(
-                    self.expected()
-                        .answers
-                        .remove(&id)
-                        .map(|caller| caller.send(outcome)),
-                ),
+            let Answer { id, outcome } = match read_message(&mut control).await {
+                Ok(answer) => answer,
                 Err(error) => return error,
+            };
+            let caller = self.expected().answers.remove(&id);
+            let delivered = caller.is_some_and(|caller| caller.send(outcome).is_ok());
+            if !delivered {
+                trace!(id = id.0, "dropped an answer that no caller is waiting for");
             }
         }
     }
 }
 
+/// Adds a channel for `id` to `table`, and returns its receiver.
+fn register<T>(table: &mut HashMap<Id, oneshot::Sender<T>>, id: Id) -> oneshot::Receiver<T> {
+    // Abandoned entries are removed only before the table would grow, so the amortized cost of an
+    // insert stays constant.
+    if table.len() == table.capacity() {
+        table.retain(|_, sender| !sender.is_closed());
+    }
+    let (sender, receiver) = oneshot::channel();
+    table.insert(id, sender);
+    receiver
+}
+
+/// Reads one frame and decodes it. Fails if the frame is over the limit for a guest's messages.
 async fn read_message<T: DeserializeOwned>(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let mut header = frame::Header::default();
     reader.read_exact(&mut header).await?;

@@ -6,43 +6,39 @@ fn exchange() -> (Exchange, oneshot::Receiver<UnixStream>) {
     Exchange::new(Arc::new(|_, _, _| {}))
 }
 
-async fn admits(exchange: &Exchange, open: Open) -> bool {
+/// Opens a connection with `open`, and returns whether the exchange accepts it.
+async fn is_accepted(exchange: &Exchange, open: Open) -> bool {
     let (mut guest, host) = UnixStream::pair().unwrap();
     guest
         .write_all(&frame::encode(&open).unwrap())
         .await
         .unwrap();
-    exchange.admit(host).await.is_some()
+    exchange.route(host).await.is_ok()
 }
 
+/// Only the first control connection with the host's version is accepted.
 #[tokio::test]
-async fn only_the_first_control_connection_of_our_version_is_taken() {
+async fn one_control_connection() {
     let (exchange, _control) = exchange();
-    assert!(
-        !admits(
-            &exchange,
-            Open::Control {
-                version: VERSION + 1
-            }
-        )
-        .await
-    );
-    assert!(admits(&exchange, Open::Control { version: VERSION }).await);
-    assert!(!admits(&exchange, Open::Control { version: VERSION }).await);
+    let version = VERSION + 1;
+    assert!(!is_accepted(&exchange, Open::Control { version }).await);
+    assert!(is_accepted(&exchange, Open::Control { version: VERSION }).await);
+    assert!(!is_accepted(&exchange, Open::Control { version: VERSION }).await);
 }
 
+/// A stream is accepted once, and only if the host asked for it.
 #[tokio::test]
-async fn a_stream_is_taken_once_and_only_if_the_host_asked_for_it() {
+async fn only_expected_streams() {
     let (exchange, _control) = exchange();
     let (id, _stream) = exchange.expect_stream();
-    assert!(!admits(&exchange, Open::Stream(Id(99))).await);
-    assert!(!admits(&exchange, Open::Accepted(id)).await);
-    assert!(admits(&exchange, Open::Stream(id)).await);
-    assert!(!admits(&exchange, Open::Stream(id)).await);
+    assert!(!is_accepted(&exchange, Open::Stream(Id(99))).await);
+    assert!(!is_accepted(&exchange, Open::Accepted(id)).await);
+    assert!(is_accepted(&exchange, Open::Stream(id)).await);
+    assert!(!is_accepted(&exchange, Open::Stream(id)).await);
 }
 
 #[tokio::test]
-async fn an_overlong_answer_ends_the_control_connection() {
+async fn oversized_answer_is_fatal() {
     let (exchange, _control) = exchange();
     let (id, answer) = exchange.expect_answer();
     let wire = [
@@ -52,14 +48,14 @@ async fn an_overlong_answer_ends_the_control_connection() {
     .map(|(id, outcome)| frame::encode(&Answer { id, outcome }).unwrap())
     .concat();
     assert_eq!(
-        exchange.take_answers(wire.as_slice()).await.kind(),
+        exchange.read_answers(wire.as_slice()).await.kind(),
         io::ErrorKind::InvalidData
     );
     assert!(answer.is_empty());
 }
 
 #[test]
-fn calls_that_the_guest_never_answers_do_not_pile_up() {
+fn abandoned_calls_are_removed() {
     let (exchange, _control) = exchange();
     for _ in 0..10_000 {
         drop(exchange.expect_answer());
@@ -67,22 +63,23 @@ fn calls_that_the_guest_never_answers_do_not_pile_up() {
     assert!(exchange.expected().answers.len() < 100);
 }
 
+/// Connections that a listener does not take can wait only up to the limit.
 #[tokio::test]
-async fn connections_that_a_listener_does_not_take_wait_only_up_to_the_limit() {
+async fn waiting_connection_limit() {
     let (exchange, _control) = exchange();
     let (id, _never_read) = exchange.expect_connections();
     let _others = exchange
-        .waiting
-        .try_acquire_many(u32::try_from(MOST_WAITING).unwrap() - 1);
-    assert!(admits(&exchange, Open::Accepted(id)).await);
+        .waiting_permits
+        .try_acquire_many(u32::try_from(MAX_WAITING_CONNECTIONS).unwrap() - 1);
+    assert!(is_accepted(&exchange, Open::Accepted(id)).await);
     tokio::select! {
         biased;
-        _ = admits(&exchange, Open::Accepted(id)) => panic!("it did not wait"),
-        admitted = async {
-            while exchange.waiting.available_permits() > 0 {
+        _ = is_accepted(&exchange, Open::Accepted(id)) => panic!("it did not wait"),
+        accepted = async {
+            while exchange.waiting_permits.available_permits() > 0 {
                 tokio::task::yield_now().await;
             }
-            admits(&exchange, Open::Accepted(id)).await
-        } => assert!(!admitted),
+            is_accepted(&exchange, Open::Accepted(id)).await
+        } => assert!(!accepted),
     }
 }

@@ -1,4 +1,5 @@
-//! A fuzzing harness for the agent's protocol: connections, answers, streams and copied trees.
+//! A fuzzing harness for the guest agent's protocol: connections, answers, streams and copied
+//! trees.
 
 #![expect(clippy::unwrap_used, reason = "a harness reports by panicking")]
 
@@ -14,23 +15,23 @@ use tokio::io::AsyncReadExt;
 
 use super::{Exchange, Stream, post_mortem};
 
-/// Frames with any contents, and now and then a wrong length.
+/// Feeds the host frames with arbitrary contents. One frame in 16 lacks its header.
 pub fn agent(input: &mut Unstructured<'_>) -> Result<()> {
     let mut wire = Vec::new();
     while !input.is_empty() && wire.len() < 32 << 10 {
         let len = input.int_in_range(0..=15)?.min(input.len());
         let body = input.bytes(len)?;
-        match input.int_in_range(0..=15)? {
-            15 => {}
-            _ => wire.extend(frame::header(len).unwrap()),
+        if input.int_in_range(0..=15)? != 15 {
+            wire.extend(frame::header(len).unwrap());
         }
         wire.extend(body);
     }
+
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();
-    runtime.unwrap().block_on(converse(&wire));
-    receive_a_tree(&wire);
+    runtime.unwrap().block_on(read_as_connections(&wire));
+    receive_tree(&wire);
     let explained = post_mortem::explain("it died", &String::from_utf8_lossy(&wire));
     assert!(
         !explained
@@ -40,7 +41,8 @@ pub fn agent(input: &mut Unstructured<'_>) -> Result<()> {
     Ok(())
 }
 
-async fn converse(wire: &[u8]) {
+/// Reads `wire` as a new connection, as answers, and as a stream.
+async fn read_as_connections(wire: &[u8]) {
     let connection = || {
         let (mut guest, host) = UnixStream::pair().unwrap();
         guest.write_all(wire).unwrap();
@@ -55,20 +57,21 @@ async fn converse(wire: &[u8]) {
         exchange.expect_stream(),
         exchange.expect_connections(),
     );
-    exchange.admit(connection()).await;
-    exchange.take_answers(wire).await;
+    // Most inputs are refused. Only a panic is a finding.
+    let _ = exchange.route(connection()).await;
+    exchange.read_answers(wire).await;
 
-    let mut carried = Vec::new();
-    let is_whole = Stream::new(connection())
-        .read_to_end(&mut carried)
+    let mut received = Vec::new();
+    let is_complete = Stream::new(connection())
+        .read_to_end(&mut received)
         .await
         .is_ok();
-    assert!(carried.len() <= wire.len());
-    assert!(!is_whole || wire.windows(4).any(|header| header == frame::END));
+    assert!(received.len() <= wire.len());
+    assert!(!is_complete || wire.windows(4).any(|header| header == frame::END));
 }
 
-/// It arrives whole or not at all, and under its one name.
-fn receive_a_tree(mut wire: &[u8]) {
+/// Checks that a copied tree arrives complete or not at all, and only under the name it was given.
+fn receive_tree(mut wire: &[u8]) {
     let top = tempfile::tempdir().unwrap();
     let inner = top.path().join("inner");
     fs::create_dir(&inner).unwrap();
@@ -79,8 +82,6 @@ fn receive_a_tree(mut wire: &[u8]) {
         None,
     );
     let count = |dir| fs::read_dir(dir).unwrap().count();
-    assert_eq!(
-        (count(top.path()), count(&inner)),
-        (1, received.is_ok().into())
-    );
+    assert_eq!(count(top.path()), 1);
+    assert_eq!(count(&inner), usize::from(received.is_ok()));
 }

@@ -1,13 +1,13 @@
-//! Explains to the user why a guest ended unasked.
+//! Finds in the guest's console why it ended unexpectedly.
 
 use belljar_logging::printable;
 
 use crate::error::{Death, DeathCause};
 
-const SHOWN_LINES: usize = 12;
-const SHOWN_COLUMNS: usize = 200;
+const MAX_LINES: usize = 12;
+const MAX_COLUMNS: usize = 200;
 
-/// Kernel messages that show a cause, each with its description. The first match counts.
+/// Kernel messages that show a cause, each with its description. The first match wins.
 const CAUSES: [(&str, DeathCause, &str); 5] = [
     (
         "Out of memory",
@@ -36,47 +36,43 @@ const CAUSES: [(&str, DeathCause, &str); 5] = [
     ),
 ];
 
-/// Describes a death: `what` happened, the cause if the console shows one, and the console's last
-/// lines.
-pub(super) fn explain(what: &str, console: &str) -> Death {
-    let found = CAUSES.iter().find(|(sign, ..)| console.contains(sign));
-    let (cause, mut text) = match found {
-        Some((_, cause, description)) => (*cause, format!("{what}. {description}")),
-        None => (DeathCause::Unknown, what.to_owned()),
+/// Describes a guest's death: the `problem` that the host saw, the cause if the console shows one,
+/// and the console's last lines.
+pub(super) fn explain(problem: &str, console: &str) -> Death {
+    let found = CAUSES.iter().find(|(text, ..)| console.contains(text));
+    let (cause, mut message) = match found {
+        Some((_, cause, description)) => (*cause, format!("{problem}. {description}")),
+        None => (DeathCause::Unknown, problem.to_owned()),
     };
-    let lines: Vec<&str> = console
-        .lines()
-        .map(str::trim_end)
-        .filter(|line| !line.is_empty())
-        .collect();
-    // A panic's reason comes before pages of registers.
-    let reason = lines
-        .iter()
-        .position(|line| line.contains("Kernel panic"))
-        .map_or(lines.len(), |at| at + 1);
-    if reason > 0 {
-        text.push_str("\nThe guest's console said:");
+
+    let mut lines = Vec::new();
+    for line in console.lines().map(str::trim_end) {
+        if !line.is_empty() {
+            lines.push(line);
+        }
+        // Pages of registers follow a panic's reason.
+        if line.contains("Kernel panic") {
+            break;
+        }
     }
-    for line in lines
-        .iter()
-        .take(reason)
-        .skip(reason.saturating_sub(SHOWN_LINES))
-    {
-        text.push_str("\n  ");
-        text.extend(printable(line).chars().take(SHOWN_COLUMNS));
+
+    if !lines.is_empty() {
+        message.push_str("\nThe guest's console said:");
     }
-    Death {
-        cause,
-        message: text,
+    for line in lines.iter().skip(lines.len().saturating_sub(MAX_LINES)) {
+        message.push_str("\n  ");
+        message.extend(printable(line).chars().take(MAX_COLUMNS));
     }
+    Death { cause, message }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// The panic is named, the registers are left out, and control characters are escaped.
     #[test]
-    fn a_panic_is_named_and_the_console_cannot_drive_the_terminal() {
+    fn kernel_panic() {
         let death = explain(
             "the guest died",
             "\x1b[2Jhello\r\nKernel panic - not syncing: boom\r\nRAX: 0\r\n",

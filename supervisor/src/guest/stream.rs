@@ -9,13 +9,13 @@ use belljar_protocol::frame::{self, Header};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 
-const HEADER: usize = size_of::<Header>();
-const LONGEST_FRAME: usize = 64 << 10;
+const HEADER_BYTES: usize = size_of::<Header>();
+const MAX_FRAME_BYTES: usize = 64 << 10;
 
 /// A stream of bytes between the host and the guest, with its own flow control.
 ///
-/// Shutting it down ends the host's direction alone. Dropping it aborts both. Nothing is buffered,
-/// so a length that the guest announces costs the host nothing.
+/// `shutdown` closes only the direction from the host to the guest. Dropping the stream aborts both
+/// directions. Nothing is buffered, so a guest cannot use up the host's memory with a huge frame.
 #[derive(Debug)]
 pub struct Stream {
     socket: UnixStream,
@@ -27,24 +27,29 @@ pub struct Stream {
 #[derive(Debug, Default)]
 struct Frame {
     header: Header,
+    /// How many bytes of the header have been transferred.
     header_done: usize,
+    /// How many bytes of the body have been transferred.
     body_done: usize,
 }
 
 impl Frame {
+    /// Returns the part of the header that has not been transferred yet.
     fn header_left(&mut self) -> &mut [u8] {
         self.header.get_mut(self.header_done..).unwrap_or_default()
     }
 
+    /// Returns how many bytes of the body have not been transferred yet.
     fn body_left(&self) -> usize {
         frame::length(self.header).saturating_sub(self.body_done)
     }
 
+    /// Returns whether this is the end-of-stream marker, and all of it has been transferred.
     fn is_end(&self) -> bool {
-        self.header_done == HEADER && self.header == frame::END
+        self.header_done == HEADER_BYTES && self.header == frame::END
     }
 
-    /// Counts bytes that have moved, and begins the next frame once this one is whole.
+    /// Counts transferred bytes, and begins the next frame once this one is complete.
     fn advance(&mut self, header: usize, body: usize) {
         self.header_done += header;
         self.body_done += body;
@@ -63,7 +68,7 @@ impl Stream {
         }
     }
 
-    /// Takes over a stream that nothing has read or written yet.
+    /// Wraps the descriptor of a stream that nothing has read from or written to yet.
     pub(crate) fn from_fd(fd: OwnedFd) -> io::Result<Self> {
         let socket = std::os::unix::net::UnixStream::from(fd);
         socket.set_nonblocking(true)?;
@@ -75,7 +80,9 @@ impl Stream {
     }
 }
 
-fn poll_some(
+/// Reads at least one byte. The socket must not close before the end-of-stream marker, so an end of
+/// file is an error.
+fn poll_read_some(
     socket: &mut UnixStream,
     cx: &mut Context<'_>,
     into: &mut [u8],
@@ -97,13 +104,17 @@ impl AsyncRead for Stream {
         let Self {
             socket, incoming, ..
         } = self.get_mut();
-        while incoming.header_done < HEADER {
-            let length = ready!(poll_some(socket, cx, incoming.header_left()))?;
+        while incoming.header_done < HEADER_BYTES {
+            let length = ready!(poll_read_some(socket, cx, incoming.header_left()))?;
             incoming.advance(length, 0);
         }
         let wanted = incoming.body_left().min(buffer.remaining());
         if wanted > 0 {
-            let length = ready!(poll_some(socket, cx, buffer.initialize_unfilled_to(wanted)))?;
+            let length = ready!(poll_read_some(
+                socket,
+                cx,
+                buffer.initialize_unfilled_to(wanted)
+            ))?;
             buffer.advance(length);
             incoming.advance(0, length);
         }
@@ -128,7 +139,7 @@ impl AsyncWrite for Stream {
         }
         // After a short write, later writes fill the rest of the frame that was announced.
         if outgoing.header_done == 0 {
-            outgoing.header = frame::header(data.len().min(LONGEST_FRAME))?;
+            outgoing.header = frame::header(data.len().min(MAX_FRAME_BYTES))?;
         }
         let body = data.get(..outgoing.body_left()).unwrap_or(data);
         loop {
@@ -136,10 +147,10 @@ impl AsyncWrite for Stream {
             let header_length = header.len();
             let pieces = [IoSlice::new(header), IoSlice::new(body)];
             let written = ready!(Pin::new(&mut *socket).poll_write_vectored(cx, &pieces))?;
-            let of_body = written.saturating_sub(header_length);
-            outgoing.advance(written - of_body, of_body);
-            if of_body > 0 {
-                return Poll::Ready(Ok(of_body));
+            let body_written = written.saturating_sub(header_length);
+            outgoing.advance(written - body_written, body_written);
+            if body_written > 0 {
+                return Poll::Ready(Ok(body_written));
             }
         }
     }
@@ -156,7 +167,7 @@ impl AsyncWrite for Stream {
             outgoing.header = frame::END;
         } else if outgoing.header != frame::END {
             return Poll::Ready(Err(io::Error::other(
-                "the stream was ended in the middle of a write",
+                "the stream was shut down in the middle of a write",
             )));
         }
         while !outgoing.is_end() {

@@ -2,6 +2,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 
+/// Returns what a [`Stream`] reads from a socket that carries `wire` and then closes.
 async fn read_wire(wire: &[u8]) -> io::Result<Vec<u8>> {
     let (mut guest, host) = UnixStream::pair()?;
     guest.write_all(wire).await?;
@@ -13,13 +14,16 @@ async fn read_wire(wire: &[u8]) -> io::Result<Vec<u8>> {
         .map(|_| arrived)
 }
 
+/// Short writes and reads lose nothing, and a reply still arrives after a half-close.
 #[tokio::test]
-async fn short_writes_and_reads_lose_nothing_and_a_half_close_lets_the_reply_through() {
+async fn short_writes_and_half_close() {
     let mut random = fastrand::Rng::with_seed(1);
     let data: Vec<u8> = (0..1 << 20).map(|_| random.u8(..)).collect();
     let (a, b) = UnixStream::pair().unwrap();
     rustix::net::sockopt::set_socket_send_buffer_size(&a, 4096).unwrap();
-    let (mut a, mut b) = (Stream::new(a), Stream::new(b));
+    let mut a = Stream::new(a);
+    let mut b = Stream::new(b);
+
     let client = async {
         a.write_all(&data).await.unwrap();
         a.shutdown().await.unwrap();
@@ -38,7 +42,7 @@ async fn short_writes_and_reads_lose_nothing_and_a_half_close_lets_the_reply_thr
 }
 
 #[tokio::test]
-async fn a_stream_cut_anywhere_before_its_end_is_an_error() {
+async fn truncated_stream_is_an_error() {
     let wire = b"\x02\0\0\0ab\x01\0\0\0c\0\0\0\0";
     assert_eq!(read_wire(wire).await.unwrap(), b"abc");
     for cut in 0..wire.len() {

@@ -14,8 +14,8 @@ use crate::error::{Death, Error, Result};
 use crate::guest::Stream;
 use crate::text::OsText;
 
-/// The most that [`Process::output`] collects from each stream.
-const OUTPUT_LIMIT: u64 = 64 << 20;
+/// How much [`Process::output`] collects from each stream.
+const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
 /// A program to run in a sandbox.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -31,14 +31,14 @@ pub struct Command {
 /// A terminal for a process's standard input and output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terminal {
-    /// Its first size.
+    /// The terminal's initial size.
     pub size: WindowSize,
-    /// Whether standard error goes there too, rather than to a stream of its own.
+    /// Whether standard error goes to the terminal too, rather than to a stream of its own.
     pub shows_errors: bool,
 }
 
 impl Command {
-    /// The program and its arguments.
+    /// Makes a command from a program and its arguments.
     pub fn new(argv: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         Self {
             argv: argv
@@ -55,55 +55,56 @@ impl Command {
         self
     }
 
-    /// Where it starts: a guest path, or one relative to the sandbox's working directory.
+    /// Sets the working directory: an absolute guest path, or one relative to the sandbox's
+    /// default.
     pub fn dir(mut self, directory: impl AsRef<OsStr>) -> Self {
         self.dir = Some(OsText::from(&directory));
         self
     }
 
-    /// Its user, as `USER[:GROUP]`, in place of the sandbox's.
+    /// Sets the user, as `USER[:GROUP]`. The default is the sandbox's user.
     pub fn user(mut self, user: impl Into<String>) -> Self {
         self.user = Some(user.into());
         self
     }
 
-    /// Gives it a terminal, or else pipes.
+    /// Sets the terminal. With `None`, the process gets pipes.
     pub fn terminal(mut self, terminal: Option<Terminal>) -> Self {
         self.terminal = terminal;
         self
     }
 }
 
-/// A running process. It stalls while its output is not read.
+/// A running process. It blocks while its output is not read.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Process {
-    /// Write its input here. Shutting this down, or dropping it, ends the input.
+    /// Standard input. Shutting this down, or dropping it, ends the input.
     pub stdin: Stream,
-    /// Its output. Dropping this breaks its pipe.
+    /// Standard output. After this is dropped, the process's writes fail with a broken pipe.
     pub stdout: Stream,
-    /// Its errors, unless they go to its terminal.
+    /// Standard error. `None` if that goes to the terminal.
     pub stderr: Option<Stream>,
-    /// Signals it, and waits for it.
+    /// Sends signals to the process, and waits for it.
     pub handle: ProcessHandle,
 }
 
-/// All that a finished process wrote.
+/// The exit status and the output of a finished process.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Output {
-    /// How it ended.
+    /// How the process ended.
     pub status: ExitStatus,
-    /// Its standard output.
+    /// All of standard output.
     pub stdout: Vec<u8>,
-    /// Its standard error.
+    /// All of standard error.
     pub stderr: Vec<u8>,
 }
 
 impl Process {
     /// Ends the process's input, and collects up to 64 MiB of each output. More is an error.
     pub async fn output(mut self) -> Result<Output> {
-        // It may have ended already.
+        // This fails only if the process has closed its input or has ended already.
         let _ = self.stdin.shutdown().await;
         let (stdout, stderr) = tokio::try_join!(collect(Some(self.stdout)), collect(self.stderr))?;
         Ok(Output {
@@ -114,17 +115,18 @@ impl Process {
     }
 }
 
+/// Reads `stream` to its end. Fails if it is longer than [`MAX_OUTPUT_BYTES`].
 async fn collect(stream: Option<Stream>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if let Some(stream) = stream {
         let length = stream
-            .take(OUTPUT_LIMIT + 1)
+            .take(MAX_OUTPUT_BYTES + 1)
             .read_to_end(&mut bytes)
             .await
             .map_err(Error::io("read the output"))?;
-        if length as u64 > OUTPUT_LIMIT {
+        if length as u64 > MAX_OUTPUT_BYTES {
             return Err(Error::OutputTooLarge {
-                limit: OUTPUT_LIMIT,
+                limit: MAX_OUTPUT_BYTES,
             });
         }
     }
@@ -135,12 +137,13 @@ async fn collect(stream: Option<Stream>) -> Result<Vec<u8>> {
 #[derive(Clone, Debug)]
 pub struct ProcessHandle {
     controls: mpsc::UnboundedSender<Control>,
-    end: watch::Receiver<Option<End>>,
+    exit: watch::Receiver<Option<ExitResult>>,
 }
 
 /// How a process ended, or why that will never be known.
-pub(crate) type End = Result<ExitStatus, Death>;
+pub(crate) type ExitResult = Result<ExitStatus, Death>;
 
+/// A request for a running process.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Control {
@@ -149,19 +152,20 @@ pub(crate) enum Control {
 }
 
 impl ProcessHandle {
-    /// A handle, the controls that it sends, and the place to put the process's end.
+    /// Returns a handle, a receiver for the controls that it sends, and a sender for the exit
+    /// status.
     pub(crate) fn new() -> (
         Self,
         mpsc::UnboundedReceiver<Control>,
-        watch::Sender<Option<End>>,
+        watch::Sender<Option<ExitResult>>,
     ) {
-        let ((controls, received), (ending, end)) =
-            (mpsc::unbounded_channel(), watch::channel(None));
-        (Self { controls, end }, received, ending)
+        let (controls, control_receiver) = mpsc::unbounded_channel();
+        let (exit_sender, exit) = watch::channel(None);
+        (Self { controls, exit }, control_receiver, exit_sender)
     }
 
     pub(crate) fn control(&self, control: Control) {
-        // A process that has ended needs no more.
+        // This fails only if the process has ended already.
         let _ = self.controls.send(control);
     }
 
@@ -170,26 +174,25 @@ impl ProcessHandle {
         self.control(Control::Signal(signal));
     }
 
-    /// Resizes its terminal.
+    /// Resizes the process's terminal.
     pub fn resize(&self, size: WindowSize) {
         self.control(Control::Resize(size));
     }
 
-    /// Waits until it has ended. Fails if the sandbox ends first.
+    /// Waits until the process has ended. Fails if the sandbox ends first.
     pub async fn wait(&self) -> Result<ExitStatus> {
-        let end = self
-            .end
-            .clone()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|end| end.clone());
-        end.unwrap_or_else(|| Err(Death::ended("the sandbox ended before the command did")))
-            .map_err(Error::Died)
+        let mut exit = self.exit.clone();
+        if let Ok(exit) = exit.wait_for(Option::is_some).await
+            && let Some(result) = &*exit
+        {
+            return result.clone().map_err(Error::Died);
+        }
+        let death = Death::ended("the sandbox ended before the command did");
+        Err(Error::Died(death))
     }
 
-    /// How it ended, if it has.
+    /// Returns the exit status. `None` while the process runs, or if the guest ended first.
     pub fn status(&self) -> Option<ExitStatus> {
-        self.end.borrow().clone()?.ok()
+        self.exit.borrow().clone()?.ok()
     }
 }

@@ -1,25 +1,28 @@
-//! Has the agent start a process, and follows it to its end.
+//! Has the guest agent start a process, and waits for the process to end.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use belljar_images::ImageConfig;
 use belljar_logging::printable;
 use belljar_protocol::{Exec, Id, Outcome, Request};
 use tokio::sync::{broadcast, mpsc, watch};
-use tracing::Instrument;
+use tokio::time::timeout;
+use tracing::{Instrument, debug, info};
 
-use super::{Command, Control, End, Process, ProcessHandle};
+use super::{Command, Control, ExitResult, Process, ProcessHandle};
 use crate::error::{Death, Error, Result};
 use crate::guest::Guest;
 use crate::spec::GuestSpec;
 use crate::text::OsText;
 
-/// A signal or a new size that is not confirmed by then no longer holds up the next one.
-const CONTROL_PATIENCE: Duration = Duration::from_secs(1);
+/// How long to wait for the guest agent to confirm a signal or a resize before sending the next
+/// one.
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a sandbox runs, and where, unless told otherwise.
+/// A sandbox's main command, and the default working directory of its processes.
 #[derive(Clone)]
 pub(crate) struct Defaults {
     pub main: Command,
@@ -27,6 +30,8 @@ pub(crate) struct Defaults {
 }
 
 impl Defaults {
+    /// The main command is the image's `Entrypoint`, then the spec's command or else the image's
+    /// `Cmd`.
     pub fn new(guest: &GuestSpec, image: &ImageConfig) -> Self {
         let mut main = Command::new(&image.entrypoint);
         main.argv.extend(if guest.command.is_empty() {
@@ -40,7 +45,7 @@ impl Defaults {
         }
     }
 
-    /// The guest path that `path` means. `None` means the working directory.
+    /// Resolves `path` against the working directory. For `None`, returns the working directory.
     pub fn resolve(&self, path: Option<OsText>) -> PathBuf {
         let mut resolved = self.dir.clone();
         resolved.extend(path.map(OsString::from));
@@ -53,12 +58,28 @@ impl Defaults {
 pub(crate) struct Spawner {
     pub guest: Guest,
     pub defaults: Defaults,
-    /// Signals for every process that was started here.
+    /// Carries signals to every process that this spawner has started.
     pub signals: broadcast::Sender<i32>,
 }
 
 impl Spawner {
+    /// Sends `signal` to every running process that this spawner has started.
+    pub fn signal_all(&self, signal: i32) {
+        // This fails only if no process is running.
+        let _ = self.signals.send(signal);
+    }
+
+    /// Starts `command` in the guest, and returns once its streams are connected.
     pub async fn spawn(&self, command: Command) -> Result<Process> {
+        let result = self.try_spawn(command).await;
+        if let Err(error) = &result {
+            // The message can quote the command.
+            debug!(code = error.code(), "cannot start a process");
+        }
+        result
+    }
+
+    async fn try_spawn(&self, command: Command) -> Result<Process> {
         let Command {
             argv,
             env,
@@ -68,12 +89,20 @@ impl Spawner {
         } = command;
         let argv: Vec<OsString> = argv.into_iter().map(OsString::from).collect();
         let program = printable(argv.first().ok_or(Error::NoCommand)?);
+
         let guest = &self.guest;
-        let (process, signals) = (guest.next_id(), self.signals.subscribe());
-        let ((stdin_id, stdin), (stdout_id, stdout)) =
-            (guest.expect_stream(), guest.expect_stream());
-        let has_stderr = !terminal.is_some_and(|terminal| terminal.shows_errors);
-        let (stderr_id, stderr) = has_stderr.then(|| guest.expect_stream()).unzip();
+        let process = guest.next_id();
+        // Subscribe first, so that a stop which begins during the call reaches this process too.
+        let signals = self.signals.subscribe();
+        let (stdin_id, stdin) = guest.expect_stream();
+        let (stdout_id, stdout) = guest.expect_stream();
+        let (stderr_id, stderr) = if terminal.is_some_and(|terminal| terminal.shows_errors) {
+            (None, None)
+        } else {
+            let (id, stream) = guest.expect_stream();
+            (Some(id), Some(stream))
+        };
+
         let exec = Exec {
             process,
             argv,
@@ -95,8 +124,16 @@ impl Spawner {
             }
             _ => {}
         }
-        let (handle, controls, ending) = ProcessHandle::new();
-        tokio::spawn(follow(guest.clone(), process, controls, signals, ending).in_current_span());
+        info!(
+            process = process.0,
+            terminal = terminal.is_some(),
+            "started a process"
+        );
+
+        let (handle, controls, exit_sender) = ProcessHandle::new();
+        let task = wait_for_exit(guest.clone(), process, controls, signals, exit_sender);
+        tokio::spawn(task.in_current_span());
+
         let stderr = match stderr {
             Some(stream) => Some(stream.await?),
             None => None,
@@ -110,37 +147,75 @@ impl Spawner {
     }
 }
 
-/// Passes controls to a process until it ends.
-async fn follow(
+/// Forwards signals and resizes to `process` until it ends, and then sends how it ended.
+async fn wait_for_exit(
     guest: Guest,
     process: Id,
-    mut controls: mpsc::UnboundedReceiver<Control>,
-    mut signals: broadcast::Receiver<i32>,
-    ending: watch::Sender<Option<End>>,
+    controls: mpsc::UnboundedReceiver<Control>,
+    signals: broadcast::Receiver<i32>,
+    exit_sender: watch::Sender<Option<ExitResult>>,
 ) {
-    let pass_controls = async {
-        loop {
-            let request = tokio::select! {
-                Some(control) = controls.recv() => match control {
-                    Control::Signal(signal) => Request::Signal(process, signal),
-                    Control::Resize(size) => Request::Resize(process, size),
-                },
-                Ok(signal) = signals.recv() => Request::Signal(process, signal),
-                else => return std::future::pending().await,
-            };
-            let _ = tokio::time::timeout(CONTROL_PATIENCE, guest.call(request)).await;
-        }
-    };
+    let started = Instant::now();
     let outcome = tokio::select! {
         outcome = guest.call_with_retry(|| Request::Wait(process)) => outcome,
-        never = pass_controls => never,
+        never = forward_controls(&guest, process, controls, signals) => match never {},
     };
-    ending.send_replace(Some(match outcome {
+    let exit = match outcome {
         Ok(Outcome::Exited(status)) => Ok(status),
         Ok(_) => Err(Death::ended(
             "the guest agent did not say how the command ended",
         )),
         Err(Error::Died(death)) => Err(death),
         Err(error) => Err(Death::ended(error.with_causes())),
-    }));
+    };
+
+    let process = process.0;
+    let elapsed = started.elapsed();
+    match &exit {
+        Ok(status) => info!(process, ?status, ?elapsed, "a process has ended"),
+        Err(death) => {
+            info!(process, cause = ?death.cause, ?elapsed, "a process has no exit status");
+        }
+    }
+    exit_sender.send_replace(Some(exit));
+}
+
+/// Sends the guest agent each control from the process's handles, and each signal for all
+/// processes.
+async fn forward_controls(
+    guest: &Guest,
+    process: Id,
+    mut controls: mpsc::UnboundedReceiver<Control>,
+    mut signals: broadcast::Receiver<i32>,
+) -> Infallible {
+    loop {
+        let control = tokio::select! {
+            Some(control) = controls.recv() => control,
+            Ok(signal) = signals.recv() => Control::Signal(signal),
+            else => return std::future::pending().await,
+        };
+        let request = match control {
+            Control::Signal(signal) => Request::Signal(process, signal),
+            Control::Resize(size) => Request::Resize(process, size),
+        };
+        match timeout(CONTROL_TIMEOUT, guest.call(request)).await {
+            Ok(Ok(_)) => {}
+            Ok(Err(error)) => {
+                let code = error.code();
+                debug!(
+                    process = process.0,
+                    ?control,
+                    code,
+                    "cannot control a process"
+                );
+            }
+            Err(_) => {
+                debug!(
+                    process = process.0,
+                    ?control,
+                    "a control was not confirmed in time"
+                );
+            }
+        }
+    }
 }

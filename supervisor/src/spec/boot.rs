@@ -60,7 +60,8 @@ impl Boot {
         }
     }
 
-    /// Whether the kernel is the tuned or the stock one, and not a file that the user named.
+    /// Returns whether the kernel is the tuned or the stock one, and not a file that the user
+    /// named.
     pub(crate) fn kernel_is_known(&self) -> bool {
         self.kernel_is_tuned || self.modules.is_some()
     }

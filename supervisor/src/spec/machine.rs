@@ -19,7 +19,8 @@ use crate::error::{Error, Result};
 pub struct MachineOptions {
     /// The back end.
     pub vmm: Vmm,
-    /// The kernel to fetch. It is not stored, because a kept sandbox has its own link to its kernel.
+    /// The kernel to fetch. It is not stored, because a kept sandbox has its own link to its
+    /// kernel.
     #[serde(skip)]
     pub kernel: KernelChoice,
     /// Runs the machine process outside its jail.

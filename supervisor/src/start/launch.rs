@@ -18,7 +18,7 @@ const GUEST_AGENT_ID: &str = env!("BELLJAR_AGENT_ID");
 /// The directory of templates, in the cache.
 const TEMPLATES: &str = "templates";
 
-/// Translates the spec for the back end.
+/// Builds the back end's configuration from the spec.
 pub(super) fn machine_config(
     spec: &Spec,
     boot: &Boot,
@@ -58,7 +58,8 @@ pub(super) async fn launch(
     events: &EventSink,
     timeout: Duration,
 ) -> Result<(OwnedGuest, Option<Template>)> {
-    let wait_until_ready = |machine| Guest::ready(machine, egress.clone(), events.clone(), timeout);
+    let wait_until_ready =
+        |machine| Guest::wait_until_ready(machine, egress.clone(), events.clone(), timeout);
     let cold_config = config
         .without_templates()
         .map_err(Error::io("copy a descriptor"))?;
@@ -71,7 +72,10 @@ pub(super) async fn launch(
     match wait_until_ready(machine).await {
         Ok(guest) => Ok((guest, Some(template))),
         Err(error) => {
-            warn!(%error, "the restored guest did not become ready; retrying with a cold boot");
+            warn!(
+                code = error.code(),
+                "the restored guest did not become ready; retrying with a cold boot"
+            );
             let guest = wait_until_ready(spawn_machine(cold_config, events).await?).await?;
             template.invalidate();
             report_no_template(events, error.report());
@@ -80,6 +84,7 @@ pub(super) async fn launch(
     }
 }
 
+/// Starts the machine's processes, and reports whether the guest is booted or restored.
 async fn spawn_machine(config: MachineConfig, events: &EventSink) -> Result<Machine> {
     let span = Span::current();
     // This blocks for as long as a boot when it has to make a template.

@@ -41,6 +41,8 @@ pub async fn start(
     }
 }
 
+/// Does every step of the start. If it fails, the machine's processes have exited, and their output
+/// has been logged.
 async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<RunningSandbox> {
     log_spec(&spec, &boot);
     let store = Store::open(&spec.dirs.cache)?;
@@ -57,15 +59,23 @@ async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<Running
     let (guest, template) = launch::launch(machine, egress.handler(), &events, timeout).await?;
     events.reached(Step::GuestReady);
 
-    let setup = setup::message(&spec.guest, &boot, dir.name(), &workspace, &egress)?;
-    let result = guest
-        .call_with_timeout(timeout, "finish its set-up", Request::Setup(setup))
-        .await;
-    if let (Err(Error::Died(_)), Some(template)) = (&result, template) {
-        // If the template is at fault, it must not fail every later start too.
-        template.invalidate();
+    let set_up = async {
+        let setup = setup::message(&spec.guest, &boot, dir.name(), &workspace, &egress)?;
+        let request = Request::Setup(setup);
+        guest
+            .call_with_timeout(timeout, "finish its set-up", request)
+            .await
+    };
+    if let Err(error) = set_up.await {
+        // The program exits once the log is saved, so the guest's last output must be in it by
+        // then.
+        guest.kill_and_wait().await;
+        if let (Error::Died(_), Some(template)) = (&error, template) {
+            // If the template is at fault, it must not fail every later start too.
+            template.invalidate();
+        }
+        return Err(error);
     }
-    result?;
     events.reached(Step::GuestSetUp);
 
     RunningSandbox::new(&spec, &boot, dir, guest, egress, workspace, events).await
@@ -104,6 +114,7 @@ fn open_directory(spec: &Spec, boot: &Boot, store: &Store) -> Result<OwnedDir> {
     }
 }
 
+/// Flushes the file at `path` to the disk.
 fn sync(path: &Path) -> Result<()> {
     File::open(path)
         .and_then(|file| file.sync_data())

@@ -28,7 +28,7 @@ pub(crate) fn sandboxes_dir(dirs: &Dirs) -> Result<PathBuf> {
     dirs.private("sandboxes")
 }
 
-/// Whether a supervisor holds the sandbox's directory `dir`.
+/// Returns whether a supervisor has locked the sandbox's directory `dir`.
 pub(crate) fn is_running(dir: &Path) -> Result<bool> {
     Ok(lock_if_stopped(dir)?.is_none())
 }

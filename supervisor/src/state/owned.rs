@@ -1,11 +1,13 @@
-//! A sandbox's directory, as its supervisor holds it.
+//! A sandbox's directory, while its supervisor has it locked.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use belljar_vmm::Backend;
 use jiff::Timestamp;
+use tracing::{debug, warn};
 
 use super::record::Ended;
 use super::{DISK, Record, Staging, sandboxes_dir, staging};
@@ -14,8 +16,8 @@ use crate::dirs::Dirs;
 use crate::error::{Error, Result};
 use crate::name::Name;
 
-const LOCK_ATTEMPTS: u32 = 50;
-const LOCK_PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
+const MAX_LOCK_RETRIES: u32 = 50;
+const LOCK_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// The locked directory of a sandbox that this process runs.
 pub(crate) struct OwnedDir {
@@ -23,19 +25,26 @@ pub(crate) struct OwnedDir {
     path: PathBuf,
     record: Record,
     listener: Option<Listener>,
-    /// How to undo a start that does not get as far as a running guest.
+    /// What to do on drop. This undoes a start that does not get as far as a running guest.
     undo: Option<Undo>,
+    /// Whether this run created the directory.
     is_new: bool,
     lock: File,
 }
 
 enum Undo {
+    /// Removes the directory.
     Remove,
+    /// Writes back how the previous run ended.
     Restore(Option<Ended>),
 }
 
 impl OwnedDir {
-    /// Makes the directory. It gets its name only once it is filled, locked and listening.
+    /// Creates a sandbox's directory, and has `fill` put the files in it. `name` defaults to a
+    /// random one.
+    ///
+    /// The directory gets its name only once it is filled and locked, and its control socket
+    /// listens.
     pub fn create(
         dirs: &Dirs,
         name: Option<Name>,
@@ -46,11 +55,12 @@ impl OwnedDir {
         let staged =
             Staging::new(&parent).map_err(Error::file("create a directory in", &parent))?;
         let listener =
-            Some(Listener::bind(&record.control).map_err(Error::io("open the control socket"))?);
+            Listener::bind(&record.control).map_err(Error::io("open the control socket"))?;
         fill(staged.path())?;
         record.write(staged.path())?;
 
-        let (mut attempt, is_chosen) = (0, name.is_some());
+        let is_named_by_user = name.is_some();
+        let mut attempt = 0;
         loop {
             let name = name.clone().unwrap_or_else(|| Name::random(attempt));
             let path = parent.join(name.as_str());
@@ -60,7 +70,7 @@ impl OwnedDir {
                         name,
                         path,
                         record,
-                        listener,
+                        listener: Some(listener),
                         undo: Some(Undo::Remove),
                         is_new: true,
                         lock,
@@ -69,36 +79,44 @@ impl OwnedDir {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => {
                     return Err(Error::file("create", &path)(error));
                 }
-                Err(_) if is_chosen => return Err(Error::NameTaken(name)),
-                Err(_) => attempt += 1,
+                Err(_) if is_named_by_user => return Err(Error::NameTaken(name)),
+                Err(_) => {
+                    debug!(%name, "the random name is taken; trying another");
+                    attempt += 1;
+                }
             }
         }
     }
 
-    /// Takes over the directory of a kept sandbox that does not run.
+    /// Locks the directory of a kept sandbox to run it again. Fails if the sandbox is running.
     pub fn reopen(dirs: &Dirs, name: &Name, backend: Backend) -> Result<Self> {
         let path = sandboxes_dir(dirs)?.join(name.as_str());
         let lock = File::open(&path).map_err(Error::file("open", &path))?;
-        // Others take a shared lock to look, for a moment or for the length of an `apply`.
-        let mut attempts = 0..LOCK_ATTEMPTS;
-        while lock.try_lock().is_err() {
-            attempts
-                .next()
-                .ok_or_else(|| Error::Running(name.clone()))?;
-            std::thread::sleep(LOCK_PAUSE);
+        // Other processes take a shared lock to check the status, or for as long as they apply
+        // changes.
+        let mut retries = 0;
+        while let Err(error) = lock.try_lock() {
+            if retries == MAX_LOCK_RETRIES {
+                return Err(Error::Running(name.clone()));
+            }
+            retries += 1;
+            debug!(%error, retries, "cannot lock the sandbox's directory; retrying");
+            std::thread::sleep(LOCK_RETRY_DELAY);
         }
+
         let mut record = Record::read(&path)?;
-        let undo = Some(Undo::Restore(record.ended.take()));
-        (record.backend, record.control) = (backend, Address::random());
+        let previous_end = record.ended.take();
+        record.backend = backend;
+        record.control = Address::random();
         let listener =
-            Some(Listener::bind(&record.control).map_err(Error::io("open the control socket"))?);
+            Listener::bind(&record.control).map_err(Error::io("open the control socket"))?;
         record.write(&path)?;
         Ok(Self {
             name: name.clone(),
             path,
             record,
-            listener,
-            undo,
+            listener: Some(listener),
+            undo: Some(Undo::Restore(previous_end)),
             is_new: false,
             lock,
         })
@@ -120,26 +138,30 @@ impl OwnedDir {
         self.record.kept
     }
 
+    /// Returns the control socket. Fails if it has been taken before.
     pub fn take_listener(&mut self) -> Result<Listener> {
         self.listener
             .take()
             .ok_or_else(|| Error::Running(self.name.clone()))
     }
 
-    /// From now on the directory outlives this process.
-    pub fn keep(&mut self) {
+    /// Marks the start as successful, so that dropping this value no longer undoes it.
+    pub fn commit(&mut self) {
         self.undo = None;
     }
 
-    /// Stops keeping a new sandbox whose command never ran. With `remove`, its name is freed too.
+    /// Stops keeping a new sandbox whose command never ran. With `remove`, its directory is also
+    /// removed on drop, which frees its name.
     pub fn stop_keeping(&mut self, remove: bool) {
         if self.is_new && self.record.kept {
             self.record.kept = false;
-            self.undo = remove.then_some(Undo::Remove);
+            if remove {
+                self.undo = Some(Undo::Remove);
+            }
         }
     }
 
-    /// Records an orderly end, after which only a kept sandbox needs its disk.
+    /// Records an orderly end, and deletes the disk unless the sandbox is kept.
     pub fn finish(&mut self, exit_code: Option<u8>) -> Result<()> {
         let disk = self.disk();
         if !self.record.kept
@@ -158,17 +180,18 @@ impl OwnedDir {
 
 impl Drop for OwnedDir {
     fn drop(&mut self) {
-        // The start's own error matters more than one here. What is left shows in `belljar ls`.
-        match self.undo {
-            Some(Undo::Remove) => drop(staging::remove(&self.path, &self.lock)),
-            Some(Undo::Restore(ended)) => drop(
-                Record {
-                    ended,
-                    ..self.record.clone()
-                }
-                .write(&self.path),
-            ),
-            None => {}
+        let result = match self.undo {
+            Some(Undo::Remove) => staging::remove(&self.path, &self.lock),
+            Some(Undo::Restore(ended)) => {
+                self.record.ended = ended;
+                self.record.write(&self.path)
+            }
+            None => return,
+        };
+        // The caller reports why the start failed. What is left here is listed as a sandbox that
+        // died.
+        if let Err(error) = result {
+            warn!(code = error.code(), path = ?self.path, "cannot undo the start");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A kept sandbox's own links to its image and kernel, which outlast any change to the cache.
+//! A kept sandbox's own links to its image and kernel, which no change to the cache affects.
 
 use std::fs::{self, File};
 use std::io;
@@ -6,6 +6,7 @@ use std::path::Path;
 
 use belljar_images::ImageConfig;
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use crate::error::{Error, Result};
 use crate::json;
@@ -25,18 +26,20 @@ struct Manifest {
     kernel_is_tuned: bool,
 }
 
-/// Pins `boot` in the sandbox's directory.
+/// Links or copies the files of `boot` into the sandbox's directory, with a manifest.
 pub(crate) fn pin(boot: &Boot, sandbox: &Path) -> Result<()> {
     let dir = sandbox.join(DIRECTORY);
     fs::create_dir(&dir).map_err(Error::file("create", &dir))?;
+
     let modules = boot.modules.as_ref();
-    let files = [(&boot.root_disk, ROOT), (&boot.vmlinux, KERNEL)];
-    for (source, name) in files
-        .into_iter()
-        .chain(modules.map(|modules| (&modules.dir, MODULES)))
-    {
+    let mut files = vec![(&boot.root_disk, ROOT), (&boot.vmlinux, KERNEL)];
+    if let Some(modules) = modules {
+        files.push((&modules.dir, MODULES));
+    }
+    for (source, name) in files {
         link_or_copy(source, &dir.join(name)).map_err(Error::file("keep a copy of", source))?;
     }
+
     let manifest = Manifest {
         image_id: boot.image_id.clone(),
         image_config: boot.image_config.clone(),
@@ -46,7 +49,7 @@ pub(crate) fn pin(boot: &Boot, sandbox: &Path) -> Result<()> {
     json::write(&dir.join(MANIFEST), &manifest)
 }
 
-/// What [`pin`] put in the sandbox's directory.
+/// Returns the files that [`pin`] put in the sandbox's directory.
 pub(crate) fn load(sandbox: &Path) -> Result<Boot> {
     let dir = sandbox.join(DIRECTORY);
     let manifest: Manifest = json::read(&dir.join(MANIFEST))?;
@@ -64,17 +67,18 @@ pub(crate) fn load(sandbox: &Path) -> Result<Boot> {
     })
 }
 
-/// Hard links cost nothing, but do not cross file systems.
+/// Hard-links a file or a tree. Copies each file that cannot be linked, as across file systems.
 fn link_or_copy(source: &Path, target: &Path) -> io::Result<()> {
     if source.is_dir() {
         fs::create_dir(target)?;
-        return fs::read_dir(source)?.try_for_each(|entry| {
+        for entry in fs::read_dir(source)? {
             let name = entry?.file_name();
-            link_or_copy(&source.join(&name), &target.join(&name))
-        });
-    }
-    fs::hard_link(source, target).or_else(|_| {
+            link_or_copy(&source.join(&name), &target.join(&name))?;
+        }
+    } else if let Err(error) = fs::hard_link(source, target) {
+        debug!(%error, ?source, "cannot link a file; copying it");
         fs::copy(source, target)?;
-        File::open(target)?.sync_all()
-    })
+        File::open(target)?.sync_all()?;
+    }
+    Ok(())
 }

@@ -13,10 +13,11 @@ use crate::json;
 use crate::spec::{Spec, Storage};
 use crate::text::{OsText, os_path};
 
-/// The version of everything in a sandbox's directory that has none of its own.
+/// The format version of the record, and of every other file in the directory that has no version.
 const FORMAT: u32 = 1;
 const FILE: &str = "sandbox.json";
 
+/// A sandbox's metadata.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub format: u32,
@@ -29,10 +30,11 @@ pub(crate) struct Record {
     /// Whether the sandbox and its disk stay until they are removed by name.
     pub kept: bool,
     pub control: Address,
-    /// Absent while it runs, and for ever if it died.
+    /// `None` while the sandbox runs, and also if it died.
     pub ended: Option<Ended>,
 }
 
+/// When and how a sandbox came to an orderly end.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Ended {
     pub at: Timestamp,
@@ -54,20 +56,23 @@ impl Record {
         }
     }
 
+    /// Reads the record in a sandbox's directory. Fails if a newer belljar wrote it in a newer
+    /// format.
     pub fn read(dir: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,
         }
         let path = dir.join(FILE);
-        match json::read(&path)? {
-            Versioned { format: found } if found > FORMAT => Err(Error::NewerFormat {
+        let Versioned { format } = json::read(&path)?;
+        if format > FORMAT {
+            return Err(Error::NewerFormat {
                 path,
-                found,
+                found: format,
                 known: FORMAT,
-            }),
-            _ => json::read(&path),
+            });
         }
+        json::read(&path)
     }
 
     pub fn write(&self, dir: &Path) -> Result<()> {

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use belljar_share::Transfer;
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
 use super::open_held;
 use crate::error::{Diagnostic, Result};
@@ -49,12 +49,15 @@ impl Leftovers {
     pub fn take_over(&mut self, spec: &Spec, held_dir: &Path) {
         for name in self.marked_runs() {
             match self.copy_changes(spec, &name, held_dir) {
-                Ok(Some(passed)) => self.taken.push((name, passed)),
+                Ok(Some(transfer)) => self.taken.push((name, transfer)),
                 Ok(None) => {}
-                Err(error) => self.events.send(RunEvent::HeldChangesLeft {
-                    from: name,
-                    error: error.report(),
-                }),
+                Err(error) => {
+                    warn!(code = error.code(), from = %name, "cannot take over held changes");
+                    self.events.send(RunEvent::HeldChangesLeft {
+                        from: name,
+                        error: error.report(),
+                    });
+                }
             }
         }
     }
@@ -82,6 +85,7 @@ impl Leftovers {
             let record = Record::read(&dir)?;
             // Another sandbox may have taken the name since the marker was made.
             if record.workspace == spec.workspace && !record.kept {
+                // That run is still running, or has died. Its marker stays.
                 if record.ended.is_none() {
                     return Ok(None);
                 }
@@ -99,17 +103,19 @@ impl Leftovers {
 
     /// Deletes the earlier runs' copies of what this run has taken. Call it once the start is done.
     pub fn confirm(&mut self) {
-        for (from, passed) in std::mem::take(&mut self.taken) {
-            let count = passed.count;
-            let event = match passed.confirm() {
+        for (from, transfer) in std::mem::take(&mut self.taken) {
+            let count = transfer.count;
+            let event = match transfer.confirm() {
                 Ok(()) => {
+                    info!(%from, count, "took over held changes");
                     self.remove_marker(&from);
                     RunEvent::HeldChangesTakenOver { from, count }
                 }
-                Err(error) => RunEvent::HeldChangesDuplicated {
-                    from,
-                    error: error.report(),
-                },
+                Err(error) => {
+                    warn!(code = error.code(), %from, "cannot delete an earlier run's held changes");
+                    let error = error.report();
+                    RunEvent::HeldChangesDuplicated { from, error }
+                }
             };
             self.events.send(event);
         }
