@@ -56,6 +56,14 @@ fn format_detection() {
     }
 }
 
+/// If a stray key of Codex's made this a Codex file, `docker` would be silently dropped.
+#[test]
+fn docker_key_marks_own_format() {
+    let result = import_from("/etc", "docker = true\nmodel = 'x'");
+    let error = result.err().unwrap().to_string();
+    assert!(error.contains("`model`"), "{error}");
+}
+
 /// Covers invalid files, and restrictions that belljar cannot enforce.
 #[test]
 fn errors_have_location_and_cause() {

@@ -138,6 +138,7 @@ fn detect_toml_format(root: &Node) -> Format {
     const BELLJAR_KEYS: &[&str] = &[
         "image",
         "setup",
+        "docker",
         "resources",
         "files",
         "network",
