@@ -6,7 +6,7 @@ use belljar_policy::paths::PatternError;
 use belljar_policy::{Forbidden, Layer, Policy, Sourced};
 use belljar_supervisor::egress::AddHost;
 use belljar_supervisor::spec::NetworkOptions;
-use belljar_supervisor::{Error, Result, workspace};
+use belljar_supervisor::{Error, Result};
 
 use crate::request::Request;
 
@@ -54,7 +54,7 @@ fn check_relative(pattern: &str, workspace: &Path) -> Result<()> {
         pattern: pattern.into(),
         problem: format!("it must be relative to the workspace. Write {relative:?}"),
     };
-    Err(workspace::Error::from(error).into())
+    Err(Error::other(error))
 }
 
 /// Returns `policy` with an allow rule for each SSH host.
