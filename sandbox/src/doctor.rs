@@ -1,9 +1,10 @@
-//! What this host can do, and why.
+//! Checks whether this host can run a sandbox.
 
 use std::path::PathBuf;
 
 use belljar_images::{BASE, KernelChoice, NoProgress, Store, packages};
 use serde::Serialize;
+use tracing::warn;
 
 use crate::host_info::resolve_backend;
 use crate::{Backend, Diagnostic, Dirs, Error, ErrorReport, Vmm};
@@ -12,21 +13,21 @@ use crate::{Backend, Diagnostic, Dirs, Error, ErrorReport, Vmm};
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
-    /// The back end that was asked about, or else the one that `--vmm auto` picks.
+    /// The back end that was asked about, or else the one that [`Vmm::Auto`] picks.
     pub vmm: Option<Backend>,
-    /// Whether a sandbox can start on it, with the default options.
+    /// Whether a sandbox can start on that back end, with the default options.
     pub ready: bool,
     /// The default kernel's file, if it is in the cache.
     pub kernel_path: Option<PathBuf>,
-    /// What was looked at.
+    /// The result of each check.
     pub checks: Vec<Check>,
 }
 
-/// One finding.
+/// The result of one check.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Check {
-    /// What was looked at.
+    /// What was checked, such as `kvm`.
     pub name: &'static str,
     /// Whether it is usable.
     pub ok: bool,
@@ -54,10 +55,11 @@ impl Check {
     }
 }
 
-/// Looks at the host, for sandboxes on the back end that `choice` means. It starts no guest and installs nothing.
+/// Checks the host for sandboxes on the back end `choice`. This starts no guest and installs
+/// nothing.
 pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
     let vmm = Some(resolve_backend(choice));
-    let probed = |name, backend: Backend| {
+    let probe = |name, backend: Backend| {
         let finding = backend.probe(true).map_err(Error::from);
         Check::new(name, choice == Vmm::Only(backend), finding)
     };
@@ -65,26 +67,22 @@ pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
         .ok_or_else(|| Error::NoQemu(packages::install_command(packages::EMULATION)));
     let state = dirs.private("sandboxes");
     let mut checks = vec![
-        probed("kvm", Backend::Kvm),
+        probe("kvm", Backend::Kvm),
         Check::new(
             "qemu",
             vmm == Some(Backend::Qemu),
             qemu.map(|path| path.display().to_string()),
         ),
-        probed("firecracker", Backend::Firecracker),
+        probe("firecracker", Backend::Firecracker),
         Check::new("jail", true, belljar_vmm::probe_jail().map_err(Error::from)),
         Check::new("state", true, state.map(|path| path.display().to_string())),
     ];
+
     let mut kernel_path = None;
     match Store::open(&dirs.cache) {
         Ok(store) => {
             checks.extend(cache_checks(&store));
-            if let (choice, true) = store.default_kernel() {
-                kernel_path = store
-                    .kernel(&choice, &NoProgress)
-                    .ok()
-                    .map(|kernel| kernel.vmlinux);
-            }
+            kernel_path = cached_kernel_path(&store);
         }
         Err(error) => checks.push(Check::new("cache", true, Err(error.into()))),
     }
@@ -96,12 +94,14 @@ pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
     }
 }
 
-/// What is not stored yet is no failure: the first run fetches it, if the host has the packages.
+/// Checks the host's packages, and whether the default image and kernel are cached.
+///
+/// Those two are not required, because the first run fetches them.
 fn cache_checks(store: &Store) -> [Check; 3] {
     let tools = store
         .require_packages(BASE, &KernelChoice::Default, &[])
         .map_err(Error::from);
-    let stored = |name, what: &dyn std::fmt::Display, is_cached| {
+    let cached = |name, what: &dyn std::fmt::Display, is_cached| {
         let finding = if is_cached {
             Ok(format!("{what} is in the cache"))
         } else {
@@ -111,18 +111,35 @@ fn cache_checks(store: &Store) -> [Check; 3] {
         Check::new(name, false, finding)
     };
     let (kernel, has_kernel) = store.default_kernel();
-    let has_base = store
-        .list()
-        .into_iter()
-        .flatten()
-        .any(|listing| listing.names.iter().any(|name| name == BASE));
+    let images = store.list().unwrap_or_else(|error| {
+        warn!(code = error.code(), "cannot list the images");
+        Vec::new()
+    });
+    let has_base = images
+        .iter()
+        .any(|image| image.names.iter().any(|name| name == BASE));
     [
         Check::new(
             "tools",
             true,
             tools.map(|()| "the host has the packages that a start needs".into()),
         ),
-        stored("image", &BASE, has_base),
-        stored("kernel", &kernel, has_kernel),
+        cached("image", &BASE, has_base),
+        cached("kernel", &kernel, has_kernel),
     ]
+}
+
+/// Returns the default kernel's file, if it is cached.
+fn cached_kernel_path(store: &Store) -> Option<PathBuf> {
+    let (choice, is_cached) = store.default_kernel();
+    if !is_cached {
+        return None;
+    }
+    match store.kernel(&choice, &NoProgress) {
+        Ok(kernel) => Some(kernel.vmlinux),
+        Err(error) => {
+            warn!(code = error.code(), "cannot open the cached kernel");
+            None
+        }
+    }
 }

@@ -1,7 +1,7 @@
-//! Runs a package manager on the host so that nothing in the workspace has a say.
+//! Runs programs such as npm and git on the host, so that no file in the workspace affects them.
 //!
 //! A guest can write an `.npmrc`, a `.cargo/config.toml` or a virtual environment's `pip`. So the
-//! tools run in an empty directory, and no variable that leads into the workspace is passed on.
+//! tools run in an empty directory, and get no variable that refers to the workspace.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -9,29 +9,31 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use belljar_supervisor::{Dirs, Error, Result, Staging, real_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tracing::debug;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 
-/// What a program on the host printed, or why it could not be asked.
-pub(crate) type Answer<T> = Result<T, String>;
+/// The result of running a tool. The error is a message for the user, and quotes no output.
+pub(crate) type ToolResult<T> = Result<T, String>;
 
 /// The directory and the variables with which programs such as npm and git are run.
 pub(crate) struct HostTools {
     pub home: PathBuf,
     pub variables: BTreeMap<OsString, OsString>,
-    /// In the state directory, since these tools also read the directories above, and anyone can
-    /// write to those above a temporary one.
+    /// The tools' empty working directory. It is in the state directory, because the tools also
+    /// read the directories above it, and anyone can write to `/tmp`.
     pub directory: Staging,
     /// How long one command may take.
-    pub deadline: Duration,
+    pub timeout: Duration,
 }
 
+/// What a tool that ran to its end printed.
 pub(crate) struct Output {
     pub succeeded: bool,
     pub stdout: String,
@@ -39,6 +41,7 @@ pub(crate) struct Output {
 }
 
 impl HostTools {
+    /// Creates the working directory, and removes the variables that refer to `workspace`.
     pub fn new(dirs: &Dirs, workspace: &Path) -> Result<Self> {
         let parent = dirs.private("scratch")?;
         let directory = Staging::new(&parent).map_err(Error::file("write to", &parent))?;
@@ -49,10 +52,11 @@ impl HostTools {
             home: dirs.home.clone(),
             variables,
             directory,
-            deadline: DEADLINE,
+            timeout: DEFAULT_TIMEOUT,
         })
     }
 
+    /// Returns the value of one of the tools' variables, unless it is empty.
     pub fn variable(&self, name: &str) -> Option<&OsStr> {
         self.variables
             .get(OsStr::new(name))
@@ -60,6 +64,7 @@ impl HostTools {
             .filter(|value| !value.is_empty())
     }
 
+    /// Returns a command for `words`, with the tools' directory and variables.
     pub fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new(words[0]);
         command
@@ -67,7 +72,7 @@ impl HostTools {
             .current_dir(self.directory.path())
             .env_clear()
             .envs(&self.variables);
-        // Plain messages, on one line, and no looking for updates.
+        // These ask for English, uncoloured and unwrapped output, and turn update checks off.
         command.envs([
             ("LC_ALL", "C.UTF-8"),
             ("COLUMNS", "2000"),
@@ -79,10 +84,10 @@ impl HostTools {
         command
     }
 
-    /// The standard output of a command that has to succeed.
-    pub fn ask(&self, words: &[&str]) -> Answer<String> {
+    /// Runs a command and returns its standard output. Fails unless the command succeeds.
+    pub fn stdout(&self, words: &[&str]) -> ToolResult<String> {
         let output = self.run(self.command(words))?;
-        // Its messages are not passed on: they can quote a line with a token in it.
+        // The error leaves out stderr, which can quote a line with a token in it.
         if output.succeeded {
             Ok(output.stdout)
         } else {
@@ -90,52 +95,64 @@ impl HostTools {
         }
     }
 
-    pub fn run(&self, mut command: Command) -> Answer<Output> {
-        self.wait_for(&mut command).map_err(|error| {
-            let program = command.get_program().display();
-            match error.kind() {
-                io::ErrorKind::NotFound => format!("the host has no `{program}` to ask"),
-                _ => format!("cannot run `{program}` on the host: {error}"),
+    /// Runs `command` to its end. Fails if it cannot be started or times out.
+    pub fn run(&self, mut command: Command) -> ToolResult<Output> {
+        let started = Instant::now();
+        let result = self.run_with_timeout(&mut command);
+        let elapsed = started.elapsed();
+        let program = command.get_program().display();
+        match &result {
+            Ok(output) => {
+                debug!(%program, ?elapsed, succeeded = output.succeeded, "ran a program on the host")
             }
+            Err(error) => debug!(%program, ?elapsed, %error, "cannot run a program on the host"),
+        }
+        result.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => format!("the host has no `{program}` to ask"),
+            _ => format!("cannot run `{program}` on the host: {error}"),
         })
     }
 
-    fn wait_for(&self, command: &mut Command) -> io::Result<Output> {
-        let [mut stdout, mut stderr] = [
-            tempfile::tempfile_in(self.directory.path())?,
-            tempfile::tempfile_in(self.directory.path())?,
-        ];
+    /// Runs `command` with its output in temporary files, and kills it at the timeout.
+    fn run_with_timeout(&self, command: &mut Command) -> io::Result<Output> {
+        let mut stdout = tempfile::tempfile_in(self.directory.path())?;
+        let mut stderr = tempfile::tempfile_in(self.directory.path())?;
         let mut child = command
             .stdin(Stdio::null())
             .stdout(stdout.try_clone()?)
             .stderr(stderr.try_clone()?)
             .spawn()?;
-        let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).and_then(|process| {
-            let deadline = Timespec::try_from(self.deadline).ok();
+
+        // A pidfd becomes readable when its process exits.
+        let ready = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).and_then(|process| {
+            let timeout = Timespec::try_from(self.timeout).ok();
             rustix::io::retry_on_intr(|| {
                 poll(
                     &mut [PollFd::new(&process, PollFlags::IN)],
-                    deadline.as_ref(),
+                    timeout.as_ref(),
                 )
             })
         });
-        if ended != Ok(1) {
+        if ready != Ok(1) {
             child.kill()?;
             child.wait()?;
-            return Err(ended.map_or_else(Into::into, |_| io::ErrorKind::TimedOut.into()));
+            return Err(ready.map_or_else(Into::into, |_| io::ErrorKind::TimedOut.into()));
         }
-        let text = |file: &mut std::fs::File| {
+
+        let read_back = |file: &mut std::fs::File| {
             file.rewind()?;
             io::read_to_string(file.take(MAX_OUTPUT_BYTES))
         };
         Ok(Output {
             succeeded: child.wait()?.success(),
-            stdout: text(&mut stdout)?,
-            stderr: text(&mut stderr)?,
+            stdout: read_back(&mut stdout)?,
+            stderr: read_back(&mut stderr)?,
         })
     }
 }
 
+/// Removes the entries of `PATH` that are relative or in `workspace`, and each other variable that
+/// names a path in `workspace`.
 fn without_workspace(
     mut variables: BTreeMap<OsString, OsString>,
     workspace: Option<&Path>,
@@ -143,22 +160,25 @@ fn without_workspace(
     let Some(workspace) = workspace else {
         return variables;
     };
-    let leads_in = |path: &Path| {
+    let is_in_workspace = |path: &Path| {
         path.is_absolute()
             && path
                 .ancestors()
-                .any(|step| real_path(step).starts_with(workspace))
+                .any(|ancestor| real_path(ancestor).starts_with(workspace))
     };
     if let Some(search) = variables.get_mut(OsStr::new("PATH")) {
-        let outside = env::split_paths(search).filter(|path| path.is_absolute() && !leads_in(path));
+        let outside =
+            env::split_paths(search).filter(|path| path.is_absolute() && !is_in_workspace(path));
+        // This cannot fail, because no entry of a split path contains the separator.
         *search = env::join_paths(outside).unwrap_or_default();
     }
-    // `npm run` exports the project's own settings under these names.
+
+    // `npm run` exports the project's own settings as `npm_config_*`.
     let under_npm = variables.contains_key(OsStr::new("npm_execpath"));
     variables.retain(|name, value| {
         let value = value.to_string_lossy();
         let mut words = value.split([':', ' ', '=']).chain(value.split(':'));
-        !(words.any(|word| leads_in(Path::new(word)))
+        !(words.any(|word| is_in_workspace(Path::new(word)))
             || under_npm && name.as_encoded_bytes().starts_with(b"npm_config_"))
     });
     variables

@@ -35,7 +35,7 @@ pub(super) struct Selection {
 /// One file, directory or symlink to copy.
 struct Item {
     source: PathBuf,
-    /// Its path relative the target directory.
+    /// The item's path relative to the target directory.
     name: PathBuf,
     info: FileInfo,
 }

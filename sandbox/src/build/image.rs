@@ -129,7 +129,8 @@ impl Build {
         for (index, dependencies) in needed {
             let definition = &file.stages[index];
             let error_at = |line, text: &str| {
-                let (path, instruction) = (path.to_owned(), abridged(text));
+                let path = path.to_owned();
+                let instruction = abridged(text);
                 move |source: Error| BuildError::Instruction {
                     path,
                     line,

@@ -28,6 +28,7 @@ pub(super) struct Overlay<'a> {
 }
 
 impl<'a> Overlay<'a> {
+    /// Starts a layer in the file `layer`. `chown` is the `USER[:GROUP]` that owns what is added.
     pub fn new(image: &'a dyn Files, chown: Option<&str>, layer: File) -> Result<Self> {
         Ok(Self {
             image,

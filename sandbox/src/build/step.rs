@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use belljar_images::{Image, StepLock, Store};
 use belljar_logging::LogFile;
@@ -73,6 +74,7 @@ impl StepRunner {
 
     /// Boots `image`, runs the step's commands until one fails, and writes the layer to `lock`.
     async fn run_in_sandbox(&self, image: Image, lock: &mut StepLock, step: Step) -> Result<()> {
+        let started = Instant::now();
         let spec = self.planner.plan(step.policy, step.user)?;
         let max_layer_bytes = max_layer_bytes(&image, &spec)?;
         let keeps_audit_log = spec.policy.network.mode != Mode::Enforce;
@@ -97,7 +99,7 @@ impl StepRunner {
         let finished = sandbox.shutdown().await?;
         // A step has no main command, so its sandbox has an outcome only after a timeout.
         let outcome = finished.outcome.unwrap_or(status.into());
-        info!(sandbox = %finished.name, ?outcome, "a build step has ended");
+        info!(sandbox = %finished.name, ?outcome, elapsed = ?started.elapsed(), "a build step has ended");
 
         if outcome != Outcome::Exited(0) {
             directory.keep();
@@ -185,7 +187,11 @@ impl Drop for RemoveOnDrop {
         if let Some(path) = &self.0
             && let Err(error) = Held::remove_dir(path)
         {
-            warn!(%error, "cannot remove a build step's sandbox");
+            warn!(
+                code = error.code(),
+                ?path,
+                "cannot remove a build step's sandbox"
+            );
         }
     }
 }

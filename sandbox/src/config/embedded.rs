@@ -1,4 +1,4 @@
-//! The policy inside a job's or a runner's file.
+//! Reads the policy that is embedded in a job's or a runner's file.
 
 use std::path::{Path, PathBuf};
 
@@ -14,15 +14,15 @@ pub fn read<T: DeserializeOwned>(
     path: &Path,
     keys: &[&str],
 ) -> Result<(Document, T), Error> {
-    let (mut document, own) =
+    let (mut document, settings) =
         Document::parse_with(&path.to_string_lossy(), &file::read(path)?, keys)?;
-    file::anchor(&mut document, &file::directory_of(path), &dirs.home);
-    Ok((document, own))
+    file::make_paths_absolute(&mut document, &file::directory_of(path), &dirs.home);
+    Ok((document, settings))
 }
 
 /// Returns the policy of the system's file, the user's, `document`, each of `files`, and `flags`.
 ///
-/// A project's file has no say, since it comes with the code that is to be confined.
+/// The project's file is ignored, since it comes with the code that is to be confined.
 pub fn load(
     dirs: &Dirs,
     workspace: &Path,
@@ -33,9 +33,9 @@ pub fn load(
     let layers = Layers {
         files: vec![document],
         flags,
-        ..super::standing_layers(dirs, workspace, None)?
+        ..super::implicit_layers(dirs, workspace, None)?
     };
     let (mut policy, notices) = super::resolve(dirs, workspace, layers, files)?;
-    super::guard::what_policy_points_at(&mut policy, workspace);
+    super::guard::protect_referenced_files(&mut policy, workspace);
     Ok((policy, notices))
 }

@@ -7,11 +7,12 @@ use std::path::{self, Path};
 use belljar_policy::import::{self, Context, Import};
 use belljar_policy::{Document, MAX_FILE_BYTES};
 use belljar_supervisor::real_path;
+use tracing::debug;
 
 use super::Error;
 use crate::Dirs;
 
-/// The variables of an `--env-file`. A name without a value stands for the host's.
+/// Reads a file of `NAME=VALUE` lines. A name without a value stands for the host's variable.
 pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
     Ok(belljar_policy::env_file::parse(
         &path.to_string_lossy(),
@@ -22,7 +23,8 @@ pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
 /// Reads a policy file of any format, for a sandbox in `workspace`.
 pub fn import(dirs: &Dirs, workspace: &Path, path: &Path) -> Result<Import, Error> {
     let directory = directory_of(path);
-    let directory = super::guard::link_itself(&directory).unwrap_or_else(|| real_path(&directory));
+    let directory =
+        super::guard::resolve_parent(&directory).unwrap_or_else(|| real_path(&directory));
     let context = Context {
         workspace: &real_path(workspace),
         home: &real_path(&dirs.home),
@@ -30,31 +32,37 @@ pub fn import(dirs: &Dirs, workspace: &Path, path: &Path) -> Result<Import, Erro
         resolve_links: &real_path,
     };
     let mut import = import::read(&path.to_string_lossy(), &read(path)?, context)?;
-    anchor(&mut import.document, &directory, &dirs.home);
+    debug!(?path, format = ?import.format, "read a policy file");
+    make_paths_absolute(&mut import.document, &directory, &dirs.home);
     Ok(import)
 }
 
-/// Reads a layer in belljar's own format, if its file is there.
-pub(super) fn layer(path: &Path, home: &Path) -> Result<Option<Document>, Error> {
-    read_if_present(path)?
-        .map(|text| parse(path, &text, home))
-        .transpose()
+/// Reads a policy file in belljar's own format, if it exists.
+pub(super) fn read_layer(path: &Path, home: &Path) -> Result<Option<Document>, Error> {
+    let Some(text) = read_if_present(path)? else {
+        return Ok(None);
+    };
+    debug!(?path, "read a policy file");
+    parse(path, &text, home).map(Some)
 }
 
+/// Parses `text`, which was read from the policy file `path`.
 pub(super) fn parse(path: &Path, text: &str, home: &Path) -> Result<Document, Error> {
     let mut document = Document::parse(&path.to_string_lossy(), text)?;
-    anchor(&mut document, &directory_of(path), home);
+    make_paths_absolute(&mut document, &directory_of(path), home);
     Ok(document)
 }
 
+/// Returns the absolute path of the directory that contains `file`.
 pub(super) fn directory_of(file: &Path) -> path::PathBuf {
+    // This fails only if `file` is empty or the current directory has been removed.
     let mut directory = path::absolute(file).unwrap_or_else(|_| file.to_owned());
     directory.pop();
     directory
 }
 
 /// Makes the host paths in a file absolute, so that they mean the same wherever belljar is run.
-pub(super) fn anchor(document: &mut Document, directory: &Path, home: &Path) {
+pub(super) fn make_paths_absolute(document: &mut Document, directory: &Path, home: &Path) {
     let absolute = |path: &Path| -> path::PathBuf {
         path.strip_prefix("~")
             .map_or_else(|_| directory.join(path), |rest| home.join(rest))
@@ -62,6 +70,7 @@ pub(super) fn anchor(document: &mut Document, directory: &Path, home: &Path) {
             .collect()
     };
     let absolute_text = |text: &str| absolute(Path::new(text)).to_string_lossy().into_owned();
+
     for secret in document
         .secrets
         .values_mut()
@@ -79,6 +88,7 @@ pub(super) fn anchor(document: &mut Document, directory: &Path, home: &Path) {
             }
         }
     }
+
     if let Some(image) = document.image.as_mut().map(|image| &mut image.value) {
         if let Some(layout) = image.strip_prefix("oci:") {
             *image = format!("oci:{}", absolute_text(layout));
@@ -91,34 +101,35 @@ pub(super) fn anchor(document: &mut Document, directory: &Path, home: &Path) {
 /// Reads a file that the user named, which may be a pipe.
 pub(super) fn read(path: &Path) -> Result<String, Error> {
     File::open(path)
-        .and_then(text)
+        .and_then(read_text)
         .map_err(|error| Error::Read(path.into(), error))
 }
 
-/// Reads a file that belljar looks for by itself. Only a name that is not there means no rules: a
-/// broken link, or a file that cannot be read, may have held denies.
+/// Reads a file that belljar looks for by itself, and returns `None` if it does not exist.
+///
+/// A broken symlink or an unreadable file is an error, because it may have held deny rules.
 pub(crate) fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
     if is_absent(path) {
         return Ok(None);
     }
     crate::files::open_regular(path)
-        .and_then(text)
+        .and_then(read_text)
         .map(Some)
         .map_err(|error| Error::Read(path.into(), error))
 }
 
+/// Whether nothing is at `path`, not even a broken symlink.
 pub(super) fn is_absent(path: &Path) -> bool {
     path.symlink_metadata()
         .is_err_and(|error| error.kind() == ErrorKind::NotFound)
 }
 
-fn text(file: File) -> io::Result<String> {
+/// Reads a file of limited size as UTF-8.
+fn read_text(file: File) -> io::Result<String> {
     let mut bytes = Vec::new();
-    if file
-        .take(MAX_FILE_BYTES as u64 + 1)
-        .read_to_end(&mut bytes)?
-        > MAX_FILE_BYTES
-    {
+    file.take(MAX_FILE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_FILE_BYTES {
         return Err(io::Error::other("it is over the limit of 4 MB"));
     }
     String::from_utf8(bytes).map_err(|error| {

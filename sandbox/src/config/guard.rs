@@ -1,8 +1,8 @@
-//! Keeps what a policy points at out of the guest's reach.
+//! Adds file rules that protect the files which a policy is made from or refers to.
 //!
-//! `belljar.toml` is held by its name. But a `--policy` file, an `--env-file`, or the target of a
-//! link among the user's dotfiles can have any name, and a guest that rewrote one would decide what
-//! the next run may do.
+//! `belljar.toml` is held by its name. But a policy file that the user names, an environment file,
+//! or the target of a symlink among the user's dotfiles can have any name. A guest that rewrote one
+//! would decide what the next run may do.
 
 use std::collections::BTreeSet;
 use std::path::{self, Path, PathBuf};
@@ -12,7 +12,7 @@ use belljar_policy::paths::{Disposition, FileRule};
 use belljar_policy::{Layer, Origin, Policy, SecretSource};
 use belljar_supervisor::real_path;
 
-/// As many as Linux follows in one path.
+/// The number of symlinks that Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
 /// Holds the file at `path` if it lies in the workspace, and likewise each symlink on the way to it.
@@ -21,7 +21,7 @@ pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Laye
         file: Some(path.to_string_lossy().into_owned()),
         ..layer.into()
     };
-    policy.files.extend(rules(
+    policy.files.extend(rules_for_path(
         &real_path(workspace),
         path,
         Disposition::Hold,
@@ -29,8 +29,8 @@ pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Laye
     ));
 }
 
-/// Holds a local image that a file names, and hides each secret's file.
-pub(super) fn what_policy_points_at(policy: &mut Policy, workspace: &Path) {
+/// Holds a local image that a policy file names, and hides each secret's file.
+pub(super) fn protect_referenced_files(policy: &mut Policy, workspace: &Path) {
     if let Some(path) = policy.image.as_deref().and_then(belljar_images::local_path)
         && let Some(origin) = policy
             .origins
@@ -39,61 +39,78 @@ pub(super) fn what_policy_points_at(policy: &mut Policy, workspace: &Path) {
     {
         policy
             .files
-            .extend(rules(workspace, path, Disposition::Hold, origin));
+            .extend(rules_for_path(workspace, path, Disposition::Hold, origin));
     }
     for secret in policy.secrets.values() {
         if let SecretSource::File(path) = &secret.source {
-            policy
-                .files
-                .extend(rules(workspace, path, Disposition::Hide, &secret.origin));
+            policy.files.extend(rules_for_path(
+                workspace,
+                path,
+                Disposition::Hide,
+                &secret.origin,
+            ));
         }
     }
 }
 
-fn rules(
+/// Returns a rule for the real file at `path` and for each symlink that leads to it, as far as they
+/// are in the workspace.
+fn rules_for_path(
     workspace: &Path,
     path: &Path,
     disposition: Disposition,
     origin: &Origin,
 ) -> Vec<FileRule> {
-    let mut places = BTreeSet::new();
+    let mut paths = BTreeSet::new();
     let mut to_follow = Vec::from_iter(path::absolute(path));
-    while let Some(path) = to_follow.pop().filter(|_| places.len() <= MAX_LINKS) {
-        for link in path.ancestors().filter_map(link_itself) {
+    while paths.len() <= MAX_LINKS
+        && let Some(path) = to_follow.pop()
+    {
+        for link in path.ancestors().filter_map(resolve_parent) {
             if let (Ok(target), Some(directory)) = (link.read_link(), link.parent())
-                && places.insert(link.clone())
+                && paths.insert(link.clone())
             {
                 to_follow.push(directory.join(target));
             }
         }
     }
-    places.extend(path::absolute(path).map(|path| real_path(&path)));
-    let inside = places
+    paths.extend(path::absolute(path).map(|path| real_path(&path)));
+
+    let inside = paths
         .iter()
-        .filter_map(|place| place.strip_prefix(workspace).ok())
-        .filter(|place| !place.as_os_str().is_empty());
+        .filter_map(|path| path.strip_prefix(workspace).ok())
+        .filter(|path| !path.as_os_str().is_empty());
     inside
-        .map(|place| FileRule {
-            pattern: exact_pattern(place),
+        .map(|path| FileRule {
+            pattern: exact_pattern(path),
             disposition,
             origin: origin.clone(),
         })
         .collect()
 }
 
-/// `path` with every symlink resolved but its own last name.
-pub(super) fn link_itself(path: &Path) -> Option<PathBuf> {
+/// Returns `path` with every symlink resolved, except in its last component.
+pub(super) fn resolve_parent(path: &Path) -> Option<PathBuf> {
     Some(real_path(path.parent()?).join(path.file_name()?))
 }
 
-/// Where `path` leads in `workspace`, whether or not it exists, or `None` if it leads out.
+/// Resolves `path`, which need not exist, to a path relative to `workspace`. Returns `None` if it
+/// leads out of the workspace.
 pub fn in_workspace(workspace: &Path, path: &Path) -> Option<PathBuf> {
-    let mut reached = workspace.to_owned();
+    let mut resolved = workspace.to_owned();
     for part in path.components() {
         match part {
-            path::Component::ParentDir => drop(reached.pop()),
-            _ => reached = real_path(&reached.join(part)),
+            path::Component::ParentDir => {
+                resolved.pop();
+            }
+            _ => resolved = real_path(&resolved.join(part)),
         }
     }
-    Some(reached.strip_prefix(workspace).ok()?.components().collect())
+    Some(
+        resolved
+            .strip_prefix(workspace)
+            .ok()?
+            .components()
+            .collect(),
+    )
 }

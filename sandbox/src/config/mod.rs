@@ -1,4 +1,4 @@
-//! Reads the files that make up a policy. What they mean is up to [`belljar_policy`].
+//! Finds and reads the files that make up a policy. [`belljar_policy`] interprets them.
 
 pub mod embedded;
 mod file;
@@ -26,11 +26,11 @@ use crate::{Details, Diagnostic, Dirs};
 /// The project's file, in the workspace.
 pub const PROJECT_FILE: &str = "belljar.toml";
 const USER_FILE: &str = "policy.toml";
-const MACHINE_FILE: &str = "/etc/belljar/policy.toml";
-/// Names the machine's file where there is none in `/etc`, so it can never replace a real one.
-const MACHINE_VARIABLE: &str = "BELLJAR_MACHINE_POLICY";
+const SYSTEM_FILE: &str = "/etc/belljar/policy.toml";
+/// Names the system policy if there is none in `/etc`. It can never replace one that is there.
+const SYSTEM_FILE_VARIABLE: &str = "BELLJAR_MACHINE_POLICY";
 
-/// Why there is no policy.
+/// Why a policy cannot be loaded or saved.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -43,16 +43,17 @@ pub enum Error {
     /// A file has a mistake.
     #[error(transparent)]
     Policy(#[from] belljar_policy::Error),
-    /// The project's file leads to one of the user's own, whose text must not be quoted.
+    /// The project's file is a symlink to an invalid file outside the workspace, whose text must
+    /// not be quoted.
     #[error("{0:?} is a link out of the workspace, to something that is not a valid policy")]
     LinkedOut(PathBuf),
     /// A preset's name is malformed.
     #[error(transparent)]
     Value(#[from] belljar_policy::ValueError),
-    /// The name belongs to a preset of belljar's own.
+    /// The name belongs to a built-in preset.
     #[error("`{0}` is a built-in preset. Choose another name")]
     ReservedPreset(String),
-    /// Saving would lose a preset.
+    /// Saving would overwrite a preset.
     #[error("there is a preset `{0}` already")]
     PresetExists(String),
     /// The state directory is unusable.
@@ -88,9 +89,9 @@ impl From<Error> for crate::Error {
     }
 }
 
-/// The policy for a sandbox in `workspace`, and what the user should be told about it.
+/// Returns the policy for a sandbox in `workspace`, and the notices for the user.
 ///
-/// The layers are the machine's file, the user's, the project's, each of `files`, and `flags`.
+/// The layers are the system policy, the user's file, the project's, each of `files`, and `flags`.
 pub fn load(
     dirs: &Dirs,
     workspace: &Path,
@@ -98,22 +99,28 @@ pub fn load(
     flags: Document,
 ) -> Result<(Policy, Vec<Notice>), Error> {
     let workspace = &real_path(workspace);
-    let mut layers = standing_layers(dirs, workspace, Project::read(dirs, workspace)?.as_ref())?;
+    let mut layers = implicit_layers(dirs, workspace, Project::read(dirs, workspace)?.as_ref())?;
     layers.flags = flags;
     let (mut policy, notices) = resolve(dirs, workspace, layers, files)?;
-    guard::what_policy_points_at(&mut policy, workspace);
-    let users = store::preset_files(dirs)
+    guard::protect_referenced_files(&mut policy, workspace);
+
+    // A guest must not change the files that the next run's policy is read from.
+    let user_files = store::preset_files(dirs)
         .chain(recipe_files(dirs))
         .chain([dirs.config.join(USER_FILE)])
         .map(|path| (path, Layer::User));
     let named = files.iter().map(|path| (path.clone(), Layer::File));
-    for (path, layer) in users.chain(named).chain([(machine_file(), Layer::Default)]) {
+    for (path, layer) in user_files
+        .chain(named)
+        .chain([(system_file(), Layer::Default)])
+    {
         hold_file(&mut policy, workspace, &path, layer);
     }
     Ok((policy, notices))
 }
 
-/// The policy that `files` and `flags` give without the machine's, the user's and the project's.
+/// Returns the policy of `files` and `flags`, without the system's, the user's and the project's
+/// files.
 pub fn load_alone(
     dirs: &Dirs,
     workspace: &Path,
@@ -131,11 +138,11 @@ pub fn load_alone(
     )
 }
 
-/// Cuts `policy` down to the machine's file as that is now. Every start does this.
+/// Limits `policy` by the system policy as that is now. Every start does this.
 pub(crate) fn apply_system_policy(policy: &mut Policy, dirs: &Dirs) -> Result<(), Error> {
-    if let Some(machine) = machine(dirs)? {
+    if let Some(system) = read_system_policy(dirs)? {
         let layers = Layers {
-            machine: Some(machine),
+            machine: Some(system),
             ..Layers::default()
         };
         policy.apply_system_policy(&Policy::resolve(&layers)?.0)?;
@@ -143,35 +150,35 @@ pub(crate) fn apply_system_policy(policy: &mut Policy, dirs: &Dirs) -> Result<()
     Ok(())
 }
 
-fn machine_file() -> PathBuf {
-    match std::env::var_os(MACHINE_VARIABLE) {
-        Some(named) if !named.is_empty() && file::is_absent(Path::new(MACHINE_FILE)) => {
-            named.into()
-        }
-        _ => MACHINE_FILE.into(),
+/// Returns the path of the system policy.
+fn system_file() -> PathBuf {
+    match std::env::var_os(SYSTEM_FILE_VARIABLE) {
+        Some(named) if !named.is_empty() && file::is_absent(Path::new(SYSTEM_FILE)) => named.into(),
+        _ => SYSTEM_FILE.into(),
     }
 }
 
-fn machine(dirs: &Dirs) -> Result<Option<Document>, Error> {
-    let path = machine_file();
-    match file::layer(&path, &dirs.home)? {
-        None if path != Path::new(MACHINE_FILE) => {
+/// Reads the system policy, if there is one. A file that the variable names must exist.
+fn read_system_policy(dirs: &Dirs) -> Result<Option<Document>, Error> {
+    let path = system_file();
+    match file::read_layer(&path, &dirs.home)? {
+        None if path != Path::new(SYSTEM_FILE) => {
             Err(Error::Read(path, io::ErrorKind::NotFound.into()))
         }
         found => Ok(found),
     }
 }
 
-/// The layers that apply without being named.
-fn standing_layers(
+/// Reads the layers that apply without being named.
+fn implicit_layers(
     dirs: &Dirs,
     workspace: &Path,
     project: Option<&Project>,
 ) -> Result<Layers, Error> {
     Ok(Layers {
         defaults: crate::defaults::guaranteed_resources(),
-        machine: machine(dirs)?,
-        user: file::layer(&dirs.config.join(USER_FILE), &dirs.home)?,
+        machine: read_system_policy(dirs)?,
+        user: file::read_layer(&dirs.config.join(USER_FILE), &dirs.home)?,
         saved: store::saved_allows(dirs, workspace)?,
         project: project.map(|project| project.document.clone()),
         project_trusted: project.is_some_and(|project| project.is_trusted),
@@ -179,6 +186,7 @@ fn standing_layers(
     })
 }
 
+/// Adds `files`, the user's presets and the host's package mirrors to `layers`, and merges them.
 fn resolve(
     dirs: &Dirs,
     workspace: &Path,
@@ -188,25 +196,28 @@ fn resolve(
     let mut notices = Vec::new();
     for path in files {
         let import = import(dirs, workspace, path)?;
-        notices.extend(report(path, &import));
+        notices.extend(import_notices(path, &import));
         layers.files.push(import.document);
     }
+
     let named: Vec<String> = layers
         .preset_names()
         .into_iter()
         .map(str::to_owned)
         .collect();
-    layers.presets = store::presets(dirs, &named)?;
+    layers.presets = store::read_presets(dirs, &named)?;
     if named.iter().any(|name| name == presets::PACKAGES) {
-        layers.mirrors = packages::ask(dirs, workspace, &mut notices)?;
+        layers.mirrors = packages::find_mirrors(dirs, workspace, &mut notices)?;
     }
-    let (policy, more) = Policy::resolve(&layers)?;
-    notices.extend(more);
+
+    let (policy, policy_notices) = Policy::resolve(&layers)?;
+    notices.extend(policy_notices);
     Ok((policy, notices))
 }
 
-/// What a run should say of an imported file: all but the keys that have nothing to do with it.
-fn report(path: &Path, import: &Import) -> Vec<Notice> {
+/// Returns a notice for each finding in an imported file, except for keys that do not concern a
+/// sandbox.
+fn import_notices(path: &Path, import: &Import) -> Vec<Notice> {
     let relevant = import
         .report
         .iter()

@@ -1,56 +1,68 @@
-//! What belljar keeps for the user, outside every workspace: saved allows and presets.
+//! The files that belljar keeps for the user outside every workspace: saved allow rules, presets
+//! and recipes.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::{Document, Layers, Policy, Rule, presets};
 use belljar_supervisor::real_path;
+use tracing::{debug, warn};
 
 use super::{Error, file};
 use crate::Dirs;
 
-pub(super) fn per_workspace(dirs: &Dirs, kind: &str, workspace: &Path) -> Result<PathBuf, Error> {
+/// Returns the path of the file for `workspace` in the state directory's subdirectory `kind`.
+pub(super) fn workspace_state_file(
+    dirs: &Dirs,
+    kind: &str,
+    workspace: &Path,
+) -> Result<PathBuf, Error> {
     let directory = dirs
         .private(kind)
         .map_err(|error| Error::State(error.into()))?;
     Ok(directory.join(belljar_supervisor::directory_key(workspace)))
 }
 
+/// Returns the path of the file with the saved allow rules of `workspace`.
 fn allows_file(dirs: &Dirs, workspace: &Path) -> Result<PathBuf, Error> {
-    Ok(per_workspace(dirs, "allowed", workspace)?.with_extension("toml"))
+    Ok(workspace_state_file(dirs, "allowed", workspace)?.with_extension("toml"))
 }
 
+/// Reads the allow rules that were saved for `workspace`.
 pub(super) fn saved_allows(dirs: &Dirs, workspace: &Path) -> Result<Option<Document>, Error> {
-    // Looking is no reason to make the state directory.
+    // A read must not create the state directory.
     if !dirs.state.join("allowed").exists() {
         return Ok(None);
     }
-    file::layer(&allows_file(dirs, workspace)?, &dirs.home)
+    file::read_layer(&allows_file(dirs, workspace)?, &dirs.home)
 }
 
-/// Allows `rule` in later sandboxes in `workspace`, and says in which file it is kept.
+/// Allows `rule` in later sandboxes in `workspace`, and returns the file that stores it.
 pub fn save_allow(dirs: &Dirs, workspace: &Path, rule: &Rule) -> Result<PathBuf, Error> {
     let path = allows_file(dirs, &real_path(workspace))?;
-    // Two answers may be saved at once, and neither may be lost.
+    // Two processes may save a rule at once, and neither rule may be lost.
     let lock = || {
         File::open(path.parent().unwrap_or(&path))
             .and_then(|directory| directory.lock().map(|()| directory))
     };
     let _lock = lock().map_err(|error| Error::Write(path.clone(), error))?;
-    let mut flags = file::layer(&path, &dirs.home)?.unwrap_or_default();
+
+    let mut flags = file::read_layer(&path, &dirs.home)?.unwrap_or_default();
     flags.allow(rule.clone());
     let (policy, _) = Policy::resolve(&Layers {
         flags,
         ..Layers::default()
     })?;
-    replace(
+    write_atomically(
         &path,
         &format!("# Saved for {workspace:?}.\n{}", policy.to_preset()),
     )?;
     Ok(path)
 }
 
+/// Returns the path of the user's preset `name`. Fails if the name is malformed.
 fn preset_file(dirs: &Dirs, name: &str) -> Result<PathBuf, Error> {
     presets::check_name(name)?;
     Ok(dirs.config.join("presets").join(format!("{name}.toml")))
@@ -73,15 +85,27 @@ pub(crate) fn recipe_files(dirs: &Dirs) -> impl Iterator<Item = PathBuf> {
 
 /// Lists the `.toml` files in `directory`, which most users do not have.
 fn toml_files(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let entries = fs::read_dir(&directory).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let entries = entries.unwrap_or_else(|error| {
+        if error.kind() != ErrorKind::NotFound {
+            warn!(%error, ?directory, "cannot list the directory");
+        }
+        Vec::new()
+    });
     entries
+        .into_iter()
         .map(|entry| entry.path())
         .filter(|path| path.extension().is_some_and(|end| end == "toml"))
 }
 
-/// Those of `names` that are the user's own. If one is unknown, the names of the others come too,
-/// so that the error can suggest the nearest.
-pub(super) fn presets(dirs: &Dirs, names: &[String]) -> Result<BTreeMap<String, Document>, Error> {
+/// Reads the user's own presets among `names`.
+///
+/// If one does not exist, this returns an empty document for each of the user's other presets, so
+/// that the resolver's error can suggest the nearest name.
+pub(super) fn read_presets(
+    dirs: &Dirs,
+    names: &[String],
+) -> Result<BTreeMap<String, Document>, Error> {
     let mut found = BTreeMap::new();
     for name in names.iter().filter(|name| !presets::is_reserved(name)) {
         let path = preset_file(dirs, name)?;
@@ -93,6 +117,7 @@ pub(super) fn presets(dirs: &Dirs, names: &[String]) -> Result<BTreeMap<String, 
                 .map(|other| (other, Document::default()))
                 .collect());
         };
+        debug!(?path, "read a preset");
         found.insert(
             name.clone(),
             presets::parse(&path.to_string_lossy(), &text)?,
@@ -101,7 +126,9 @@ pub(super) fn presets(dirs: &Dirs, names: &[String]) -> Result<BTreeMap<String, 
     Ok(found)
 }
 
-/// Keeps the network rules of `policy` as the user's preset `name`, and says in which file.
+/// Saves the network rules of `policy` as the user's preset `name`, and returns its file.
+///
+/// Without `force`, an existing preset is replaced only if `policy` includes it.
 pub fn save_preset(
     dirs: &Dirs,
     name: &str,
@@ -112,21 +139,16 @@ pub fn save_preset(
     if presets::is_reserved(name) {
         return Err(Error::ReservedPreset(name.into()));
     }
-    if path.exists()
-        && !force
-        && !policy
-            .network
-            .presets
-            .iter()
-            .any(|included| included == name)
-    {
+    let is_included = policy.network.presets.iter().any(|preset| preset == name);
+    if path.exists() && !force && !is_included {
         return Err(Error::PresetExists(name.into()));
     }
-    replace(&path, &policy.to_preset())?;
+    write_atomically(&path, &policy.to_preset())?;
     Ok(path)
 }
 
-pub(super) fn replace(path: &Path, text: &str) -> Result<(), Error> {
+/// Replaces the file at `path`, and creates its directory if necessary.
+pub(super) fn write_atomically(path: &Path, text: &str) -> Result<(), Error> {
     fs::create_dir_all(path.parent().unwrap_or(path))
         .and_then(|()| crate::files::replace(path, text.as_bytes()))
         .map_err(|error| Error::Write(path.into(), error))

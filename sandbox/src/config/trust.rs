@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 use belljar_policy::{Document, Layers, Notice, NoticeKind};
 use belljar_supervisor::real_path;
 use sha2::{Digest, Sha256};
+use tracing::debug;
 
-use super::store::{per_workspace, replace};
+use super::store::{workspace_state_file, write_atomically};
 use super::{Error, PROJECT_FILE, file};
 use crate::Dirs;
 
-/// A project's `belljar.toml`, as it was at one reading.
+/// A project's `belljar.toml`, as it was when it was read.
 pub struct Project {
-    /// Where it is.
+    /// The file's path.
     pub path: PathBuf,
-    /// Whether the user has trusted this very text, in this directory.
+    /// Whether the user has trusted exactly this text, in this directory.
     pub is_trusted: bool,
     pub(super) document: Document,
     workspace: PathBuf,
@@ -32,8 +33,10 @@ impl Project {
             return Ok(None);
         };
         let digest = format!("{:x}", Sha256::digest(&text));
-        let pinned = file::read_if_present(&per_workspace(dirs, "trust", &workspace)?)?;
-        // A repository could link it to a file of credentials, to have a line of that printed in a log.
+        let trusted_digest =
+            file::read_if_present(&workspace_state_file(dirs, "trust", &workspace)?)?;
+        // A repository could make the file a symlink to a file of credentials, so that a parse
+        // error prints a line of that in a log.
         let document = file::parse(&path, &text, &dirs.home).map_err(|error| {
             if real_path(&path).starts_with(&workspace) {
                 error
@@ -41,8 +44,10 @@ impl Project {
                 Error::LinkedOut(path.clone())
             }
         })?;
+        let is_trusted = trusted_digest.as_ref() == Some(&digest);
+        debug!(?path, is_trusted, "read the project's policy file");
         Ok(Some(Self {
-            is_trusted: pinned.as_ref() == Some(&digest),
+            is_trusted,
             path,
             document,
             workspace,
@@ -50,9 +55,10 @@ impl Project {
         }))
     }
 
-    /// The settings that count only with trust, then any warnings that they would bring.
+    /// Returns a notice for each setting that applies only with trust, then any warnings that those
+    /// settings would cause.
     pub fn widenings(&self, dirs: &Dirs) -> Result<Vec<Notice>, Error> {
-        let layers = super::standing_layers(dirs, &self.workspace, Some(self))?;
+        let layers = super::implicit_layers(dirs, &self.workspace, Some(self))?;
         let notices = |project_trusted| {
             super::resolve(
                 dirs,
@@ -64,26 +70,28 @@ impl Project {
                 &[],
             )
         };
-        let (without, mut with) = (notices(false)?.1, notices(true)?.1);
-        let (mut ignored, standing): (Vec<_>, Vec<_>) = without
+        let (_, untrusted) = notices(false)?;
+        let (_, mut trusted) = notices(true)?;
+
+        let (mut widenings, unrelated): (Vec<_>, Vec<_>) = untrusted
             .into_iter()
             .partition(|notice| notice.kind == NoticeKind::Untrusted);
-        with.retain(|notice| !standing.contains(notice));
-        ignored.extend(with);
-        Ok(ignored)
+        trusted.retain(|notice| !unrelated.contains(notice));
+        widenings.extend(trusted);
+        Ok(widenings)
     }
 
-    /// Trusts the text that was read, whatever the file holds by now.
+    /// Trusts the text that was read, even if the file has changed since.
     pub fn trust(&self, dirs: &Dirs) -> Result<(), Error> {
-        replace(
-            &per_workspace(dirs, "trust", &self.workspace)?,
+        write_atomically(
+            &workspace_state_file(dirs, "trust", &self.workspace)?,
             &self.digest,
         )
     }
 
-    /// Ends any trust in the file of `workspace`.
+    /// Revokes any trust in the file of `workspace`.
     pub fn distrust(dirs: &Dirs, workspace: &Path) -> Result<(), Error> {
-        let path = per_workspace(dirs, "trust", &real_path(workspace))?;
+        let path = workspace_state_file(dirs, "trust", &real_path(workspace))?;
         match fs::remove_file(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::Write(path, error)),
             _ => Ok(()),

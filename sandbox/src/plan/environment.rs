@@ -1,4 +1,4 @@
-//! The guest's environment. Of the host's, only terminal, locale and time zone enter unasked.
+//! The guest's environment. By default it inherits only the host's terminal, locale and time zone.
 
 use std::env;
 use std::ffi::OsStr;
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use belljar_policy::Policy;
 use belljar_protocol::{CA_BUNDLE, CA_CERTIFICATE, GuestFile};
 use belljar_supervisor::text::OsText;
+use tracing::debug;
 
 use crate::host_info::HostInfo;
 
@@ -36,10 +37,11 @@ const INHERITED: [&str; 20] = [
 
 /// Where the guest finds the description of the host's terminal.
 const TERMINFO: &str = "/run/belljar/terminfo";
-/// The most that ncurses reads of one.
+/// The largest terminfo entry that ncurses reads.
 const MAX_TERMINFO_BYTES: u64 = 32 << 10;
 
-/// For programs that bring their own roots. Each replaces those, so each gets the whole bundle.
+/// The variables of programs that ship their own root certificates. Each variable replaces those,
+/// so it names the whole bundle and not only the proxy's certificate.
 const BUNDLE_VARIABLES: [&str; 11] = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
@@ -62,7 +64,7 @@ pub(super) fn inherited(host: &HostInfo) -> Vec<(OsText, OsText)> {
             env.push(variable(name, value));
         }
     }
-    // The empty entry stands for the image's own directories, which thus come first.
+    // The empty entry stands for the image's own directories, so those are searched first.
     env.push(variable("TERMINFO_DIRS", format!(":{TERMINFO}")));
     env
 }
@@ -87,37 +89,54 @@ pub(super) fn host_files(workspace: &Path, host: &HostInfo) -> Vec<GuestFile> {
     files.into_iter().flatten().collect()
 }
 
-/// The host's time zone, where it has one.
+/// Returns the host's time zone file, if it has one.
 fn time_zone() -> Option<GuestFile> {
     let path = "/etc/localtime";
+    let contents = fs::read(path)
+        .inspect_err(|error| debug!(%error, "the guest does not get the host's time zone"))
+        .ok()?;
     Some(GuestFile {
         path: path.into(),
-        contents: fs::read(path).ok()?,
+        contents,
     })
 }
 
-/// The compiled description of the host's terminal, since images know few of the newer ones.
+/// Returns the compiled terminfo entry of the host's terminal, since images lack the newer ones.
 fn terminfo(workspace: &Path, host: &HostInfo) -> Option<GuestFile> {
     /// term(5): the two formats begin with 0432 and 01036.
     const MAGIC: [[u8; 2]; 2] = [[0x1a, 0x01], [0x1e, 0x02]];
     let name = host.var("TERM").filter(|name| !name.contains('/'))?;
     let initial = name.chars().next().filter(char::is_ascii_alphanumeric)?;
     let entry = format!("{initial}/{name}");
-    let listed = host.var_os("TERMINFO_DIRS").unwrap_or_default();
-    let directories = (host.var_os("TERMINFO").map(PathBuf::from).into_iter())
-        .chain([host.dirs.home.join(".terminfo")])
-        .chain(env::split_paths(&listed))
-        .chain(["/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo"].map(PathBuf::from));
-    let contents = directories
-        .filter(|directory| directory.is_absolute() && !directory.starts_with(workspace))
-        .map(|directory| directory.join(&entry))
-        .filter(|path| {
-            fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() <= MAX_TERMINFO_BYTES)
-        })
-        .filter_map(|path| fs::read(path).ok())
-        .find(|bytes| MAGIC.iter().any(|magic| bytes.starts_with(magic)))?;
-    Some(GuestFile {
-        path: format!("{TERMINFO}/{entry}"),
-        contents,
-    })
+
+    // This is the order in which ncurses searches.
+    let mut directories = Vec::new();
+    directories.extend(host.var_os("TERMINFO").map(PathBuf::from));
+    directories.push(host.dirs.home.join(".terminfo"));
+    directories.extend(env::split_paths(
+        host.var_os("TERMINFO_DIRS").unwrap_or_default(),
+    ));
+    directories
+        .extend(["/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo"].map(PathBuf::from));
+
+    for directory in directories {
+        // A guest could have put a symlink to any file in the workspace.
+        if !directory.is_absolute() || directory.starts_with(workspace) {
+            continue;
+        }
+        let path = directory.join(&entry);
+        let is_small_file = fs::metadata(&path)
+            .is_ok_and(|file| file.is_file() && file.len() <= MAX_TERMINFO_BYTES);
+        if is_small_file
+            && let Ok(contents) = fs::read(&path)
+            && MAGIC.iter().any(|magic| contents.starts_with(magic))
+        {
+            return Some(GuestFile {
+                path: format!("{TERMINFO}/{entry}"),
+                contents,
+            });
+        }
+    }
+    debug!("the host has no readable terminfo entry for its terminal");
+    None
 }

@@ -68,6 +68,7 @@ fn checked_size(resource: &'static str, size: Size, min_bytes: u64) -> Result<u6
     Ok(size.bytes() / MIB * MIB)
 }
 
+/// Returns how long a guest has to become ready, and then again to set itself up.
 fn boot_timeout(host: &HostInfo) -> Result<Duration> {
     let Some(text) = host.var(BOOT_TIMEOUT_VARIABLE) else {
         return Ok(DEFAULT_BOOT_TIMEOUT);

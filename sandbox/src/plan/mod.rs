@@ -24,12 +24,13 @@ use belljar_protocol::Purpose;
 use belljar_supervisor::spec::{GuestSpec, Shares, Storage, Vmm, Volume};
 use belljar_supervisor::text::OsText;
 use belljar_supervisor::{Backend, Error, Result, Spec, real_path};
+use tracing::debug;
 
 pub(crate) use self::step::StepPlanner;
 use crate::config;
 use crate::event::Event;
 use crate::host_info::HostInfo;
-use crate::recipe::{AppliedRecipe, Recipe};
+use crate::recipe::{AppliedRecipe, GuestDirs, Recipe};
 use crate::request::{Lifetime, PolicySource, RecipeSource, Request, StoredRequest};
 
 /// What a start would do, and what the user should know before it.
@@ -112,7 +113,18 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let proxy_env = secrets::proxy_env(&policy, &request.network, &reach, host);
     blockers.extend(secrets::check_sources(&policy, login_files, &reach, host).err());
 
-    let guest = plan_guest(&request, &policy, recipe.as_ref(), host, &mut events)?;
+    let guest = plan_guest(
+        &request,
+        &policy,
+        &shares,
+        recipe.as_ref(),
+        host,
+        &mut events,
+    )?;
+    for blocker in &blockers {
+        debug!(code = blocker.code(), "the sandbox cannot start here");
+    }
+
     let spec = Spec {
         dirs: host.dirs.clone(),
         storage: plan_storage(&request, &policy, recipe.as_ref())?,
@@ -134,6 +146,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     })
 }
 
+/// Returns `directory` as an absolute path. An empty path stands for the current directory.
 fn absolute(directory: &Path) -> PathBuf {
     let directory = Path::new(".").join(directory);
     std::path::absolute(&directory).unwrap_or(directory)
@@ -173,6 +186,7 @@ fn load_policy(
     Ok((policy, notices))
 }
 
+/// Returns the volumes with absolute sources, and the coding agent's history directories.
 fn plan_shares(request: &Request, recipe: Option<&AppliedRecipe>) -> Shares {
     let volumes = request.volumes.iter().map(|volume| Volume {
         source: request.workspace.join(&volume.source),
@@ -186,10 +200,11 @@ fn plan_shares(request: &Request, recipe: Option<&AppliedRecipe>) -> Shares {
     }
 }
 
-/// Plans the guest's user, environment and files. What the user should hear of is added to `events`.
+/// Plans the guest's user, environment and files, and adds the recipe's events to `events`.
 fn plan_guest(
     request: &Request,
     policy: &Policy,
+    shares: &Shares,
     recipe: Option<&AppliedRecipe>,
     host: &HostInfo,
     events: &mut Vec<Event>,
@@ -206,7 +221,12 @@ fn plan_guest(
         let variables = recipe.variables();
         env.extend(variables.map(|(name, value)| (OsText::from(name), OsText::from(value))));
         events.extend(recipe.login_events(policy, host));
-        templates = recipe.guest_files(&request.workspace, &workdir, policy, host, events);
+        let dirs = GuestDirs {
+            workspace: &request.workspace,
+            workdir: &workdir,
+            volumes: &shares.volumes,
+        };
+        templates = recipe.guest_files(&dirs, policy, host, events);
     }
     env.extend(request.env.iter().cloned());
 
@@ -223,6 +243,7 @@ fn plan_guest(
     })
 }
 
+/// Decides whether the disk is kept. A new kept sandbox also stores its request.
 fn plan_storage(
     request: &Request,
     policy: &Policy,

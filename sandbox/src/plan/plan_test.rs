@@ -1,6 +1,7 @@
 //! Table tests of `plan()`. They use a made-up host, and start no VM.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use belljar_policy::paths::Disposition;
 use belljar_policy::{Document, Layers, NetworkRules, NoticeKind, Verdict};
@@ -95,6 +96,7 @@ impl Fixture {
     }
 }
 
+/// An edit that a table's row makes to its request.
 type Change = fn(&mut Request);
 
 fn variable(name: &str, value: &str) -> (OsText, OsText) {
@@ -368,6 +370,32 @@ fn recipe_with_and_without_login() {
         plan.events[..],
         [Event::KeyNotPassed { .. }, Event::LoginChosen { .. }]
     ));
+}
+
+/// The supervisor records a share only after planning, but its symlinks are distrusted already.
+#[test]
+fn recipe_skips_links_in_shares() {
+    let fixture = Fixture::new().with_env("ANTHROPIC_API_KEY", SECRET);
+    let home = &fixture.host.dirs.home;
+    let extra = fixture.workspace.with_file_name("extra");
+    fs::create_dir(&extra).unwrap();
+    fs::create_dir(home.join(".claude")).unwrap();
+    fs::write(home.join("private"), "canary").unwrap();
+    for (share, name) in [(&fixture.workspace, "skills"), (&extra, "rules")] {
+        symlink(home.join("private"), share.join("link")).unwrap();
+        symlink(share, home.join(".claude").join(name)).unwrap();
+    }
+
+    let mut request = fixture.request_for_claude();
+    request.volumes.push(volume("../extra"));
+    let plan = fixture.plan(request);
+    let templates = &plan.spec.guest.templates;
+    assert!(templates.iter().all(|file| !file.text.contains("canary")));
+    let last_event = plan.events.last();
+    assert!(
+        matches!(last_event, Some(Event::FilesNotCopied(files)) if files.len() == 2),
+        "{last_event:?}"
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Keeps what secrets are read from out of the guest's reach.
+//! Checks that a guest cannot reach the files and commands that secrets come from.
 //!
 //! A file in a share would give the value away. Worse, the guest could turn it into a link to any
 //! other file of the user's, or rewrite a command that the host then runs.
@@ -53,9 +53,6 @@ pub(super) fn check_sources<'a>(
     reach: &GuestReach,
     host: &HostInfo,
 ) -> Result<()> {
-    if policy.secrets.is_empty() {
-        return Ok(());
-    }
     let check = |name: &str, path: &Path| {
         if reach.includes(path) {
             return Err(Error::SecretShared {
@@ -68,6 +65,10 @@ pub(super) fn check_sources<'a>(
     for (name, path) in login_files {
         check(name, path)?;
     }
+    if policy.secrets.is_empty() {
+        return Ok(());
+    }
+
     let env = utf8_env(host);
     for (name, secret) in &policy.secrets {
         if let Some(path) = secret_file(secret, &env) {
@@ -120,6 +121,7 @@ pub(super) fn proxy_env(
     ProxyEnv(env)
 }
 
+/// Returns the host's variables whose name and value are UTF-8.
 fn utf8_env(host: &HostInfo) -> HashMap<String, String> {
     let variables = host.env.iter();
     variables
@@ -151,37 +153,47 @@ impl<'a> GuestReach<'a> {
 
     /// Whether `path` is the workspace, or the guest can see or redirect it.
     fn includes(&self, path: &Path) -> bool {
-        self.reach(path) || path.canonicalize().is_ok_and(|real| real == self.workspace)
+        self.is_exposed(path) || path.canonicalize().is_ok_and(|real| real == self.workspace)
     }
 
-    /// Whether the guest can see `path`, or change any step on the way to it.
-    fn reach(&self, path: &Path) -> bool {
+    /// Whether the guest can read `path`, or replace it or one of its parent directories.
+    fn is_exposed(&self, path: &Path) -> bool {
         let Ok(path) = std::path::absolute(path) else {
             return true;
         };
-        let named = path
-            .ancestors()
-            .filter_map(|step| Some(step.parent()?.canonicalize().ok()?.join(step.file_name()?)));
+        // These are the path and its parents, each with all but its last component resolved, so
+        // that a symlink counts at its own location.
+        let entries = path.ancestors().filter_map(|entry| {
+            Some(
+                entry
+                    .parent()?
+                    .canonicalize()
+                    .ok()?
+                    .join(entry.file_name()?),
+            )
+        });
         let real = path.canonicalize().ok();
-        let hidden = real.as_ref().filter(|real| self.hides(real));
+        let hidden = real.as_ref().filter(|real| self.is_hidden(real));
         // The guest cannot move the directories that lead to a hidden file either.
-        let leads_to_hidden = |step: &Path| hidden.is_some_and(|hidden| hidden.starts_with(step));
-        named.chain(real.clone()).any(|step| {
-            self.volumes.iter().any(|volume| step.starts_with(volume))
-                || (step.starts_with(self.workspace)
-                    && step != self.workspace
-                    && !leads_to_hidden(&step))
+        let leads_to_hidden = |entry: &Path| hidden.is_some_and(|hidden| hidden.starts_with(entry));
+        entries.chain(real.clone()).any(|entry| {
+            self.volumes.iter().any(|volume| entry.starts_with(volume))
+                || (entry.starts_with(self.workspace)
+                    && entry != self.workspace
+                    && !leads_to_hidden(&entry))
         })
     }
 
-    fn hides(&self, real: &Path) -> bool {
+    /// Whether the policy hides `real`, which has no symlink in it.
+    fn is_hidden(&self, real: &Path) -> bool {
+        let Ok(relative) = real.strip_prefix(self.workspace) else {
+            return false;
+        };
+        // An invalid pattern stops the start later, with its own error.
         let compile = || PathRules::new(&self.policy.files, false).ok();
-        let inside = real
-            .strip_prefix(self.workspace)
-            .ok()
-            .zip(self.rules.get_or_init(compile).as_ref());
-        inside.is_some_and(|(path, rules)| {
-            rules.decide(path, real.is_dir()).disposition == Disposition::Hide
-        })
+        let Some(rules) = self.rules.get_or_init(compile) else {
+            return false;
+        };
+        rules.decide(relative, real.is_dir()).disposition == Disposition::Hide
     }
 }

@@ -9,6 +9,7 @@ use belljar_supervisor::spec::{FileTemplate, GUEST_HOME, Volume};
 use belljar_supervisor::text::OsText;
 
 use super::definition::Login;
+use super::guest_files::GuestDirs;
 use super::home::Home;
 use super::{Recipe, guest_files, login};
 use crate::event::Event;
@@ -35,14 +36,15 @@ impl AppliedRecipe {
         blockers: &mut Vec<Error>,
     ) -> Self {
         let home = Home::new(host, &recipe.definition);
-        let login = login::bind(&recipe, host, &home, policy).unwrap_or_else(|error| {
-            blockers.push(error.into());
-            None
-        });
+        let login =
+            login::bind_first_available(&recipe, host, &home, policy).unwrap_or_else(|error| {
+                blockers.push(error.into());
+                None
+            });
         let mut login_files = Vec::new();
         for login in recipe.definition.logins() {
             if let Some(file) = &login.file {
-                login_files.push((login.name.clone(), home.on_host(file)));
+                login_files.push((login.name.clone(), home.host_path(file)));
             }
         }
         let applied = Self {
@@ -51,13 +53,14 @@ impl AppliedRecipe {
             login_files,
         };
         if let Some(login) = applied.chosen_login()
-            && let Some(error) = login::expired(&applied.recipe, login, policy)
+            && let Some(error) = login::expiry_error(&applied.recipe, login, policy)
         {
             blockers.push(error.into());
         }
         applied
     }
 
+    /// Returns the login that is used, if there is one.
     pub(super) fn chosen_login(&self) -> Option<&Login> {
         self.recipe.definition.logins().get(self.login?)
     }
@@ -65,7 +68,7 @@ impl AppliedRecipe {
     /// Returns the command that starts the coding agent.
     pub fn default_command(&self) -> Vec<OsText> {
         self.recipe
-            .words()
+            .command_words()
             .map(|word| OsText::from(&word))
             .collect()
     }
@@ -132,12 +135,11 @@ impl AppliedRecipe {
     /// Files that were left out are reported in `events`.
     pub fn guest_files(
         &self,
-        workspace: &Path,
-        workdir: &Path,
+        dirs: &GuestDirs,
         policy: &Policy,
         host: &HostInfo,
         events: &mut Vec<Event>,
     ) -> Vec<FileTemplate> {
-        guest_files::collect(self, workspace, workdir, policy, host, events)
+        guest_files::collect(self, dirs, policy, host, events)
     }
 }

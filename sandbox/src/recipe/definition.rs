@@ -1,4 +1,4 @@
-//! A recipe's file, as it is written.
+//! The format of a recipe's file. docs/agents.md describes each key.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::{Error, settings};
 
-/// A kept sandbox stores this, so a field may be added but not changed.
+/// A recipe's file. A kept sandbox stores this, so a field may be added but not renamed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Definition {
@@ -18,18 +18,20 @@ pub(super) struct Definition {
     pub version: Option<String>,
     /// The npm package whose tags, such as `latest`, name versions.
     pub releases: Option<String>,
-    /// By the name of their directory in `/opt/belljar`.
+    /// The packages to install, by the name of their directory in `/opt/belljar`.
     pub npm: BTreeMap<String, Package>,
-    /// By the name of their script in `/usr/local/bin`.
+    /// The commands that get a wrapper script, by the script's name in `/usr/local/bin`.
     pub programs: BTreeMap<String, Vec<String>>,
     pub setup: Vec<String>,
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
     pub env: BTreeMap<String, String>,
     pub login: Option<Vec<Login>>,
+    /// How to sign in on the host, for messages.
     pub sign_in: Option<String>,
+    /// How to get a credential that does not expire, for messages.
     pub long_lived: Option<String>,
-    /// Where the host has a path instead, if the variable that this starts with is set.
+    /// Where a path is on the host instead, if the variable that the value starts with is set.
     pub moved: BTreeMap<HomePath, String>,
     pub instructions: Vec<HomePath>,
     pub copy: Vec<HomePath>,
@@ -37,10 +39,12 @@ pub(super) struct Definition {
     pub history: Vec<HomePath>,
 }
 
+/// An npm package, as `name@version`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Package {
     pub package: String,
+    /// The package to install instead in an image that uses musl.
     pub musl: Option<String>,
 }
 
@@ -48,19 +52,23 @@ pub(super) struct Package {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Login {
-    /// The secret's name, and so its variable in the guest. Without `file`, on the host too.
+    /// The secret's name, which is its variable in the guest. Without `file`, the value comes from
+    /// the host's variable of this name.
     pub name: String,
     pub hosts: Vec<HostPattern>,
     pub file: Option<HomePath>,
+    /// The JSON pointer to the token in `file`.
     pub field: Option<String>,
+    /// The JSON pointer to the token's expiry. Without it, the token is read as a JWT.
     pub expires: Option<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// The settings that the guest gets with this login, by file.
     #[serde(default)]
     pub set: BTreeMap<HomePath, Map<String, Value>>,
 }
 
-/// How one of the user's JSON or TOML files is changed on its way to the guest.
+/// How one of the user's JSON or TOML files is changed when it is copied to the guest.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Settings {
@@ -79,7 +87,7 @@ impl HomePath {
         &self.0
     }
 
-    /// Without its `~/`.
+    /// Returns the path without its `~/`.
     pub fn relative(&self) -> &str {
         &self.0[2..]
     }
@@ -107,6 +115,7 @@ impl TryFrom<String> for HomePath {
 pub(super) struct Pointer(String);
 
 impl Pointer {
+    /// Returns the pointer's keys, unescaped.
     pub fn keys(&self) -> impl Iterator<Item = String> {
         let keys = self.0.split('/').skip(1);
         keys.map(|key| key.replace("~1", "/").replace("~0", "~"))
@@ -117,10 +126,10 @@ impl TryFrom<String> for Pointer {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        match text.starts_with('/') {
-            true => Ok(Self(text)),
-            false => Err(format!("`{text}` is not a JSON pointer. Write `/{text}`")),
+        if !text.starts_with('/') {
+            return Err(format!("`{text}` is not a JSON pointer. Write `/{text}`"));
         }
+        Ok(Self(text))
     }
 }
 
@@ -140,16 +149,17 @@ impl Definition {
         self.login.as_deref().unwrap_or_default()
     }
 
-    /// Lays the user's file over a built-in one. What is a set adds up, and the rest is replaced.
+    /// Merges the user's file `over` into a built-in recipe. Maps and most lists are extended, and
+    /// the command, the prompt, the instructions, the logins and single values are replaced.
     pub fn overlay(&mut self, over: Self) {
-        fn replace<T>(ours: &mut Vec<T>, theirs: Vec<T>) {
+        fn replace_unless_empty<T>(ours: &mut Vec<T>, theirs: Vec<T>) {
             if !theirs.is_empty() {
                 *ours = theirs;
             }
         }
-        replace(&mut self.command, over.command);
-        replace(&mut self.prompt, over.prompt);
-        replace(&mut self.instructions, over.instructions);
+        replace_unless_empty(&mut self.command, over.command);
+        replace_unless_empty(&mut self.prompt, over.prompt);
+        replace_unless_empty(&mut self.instructions, over.instructions);
         self.version = over.version.or(self.version.take());
         self.releases = over.releases.or(self.releases.take());
         self.login = over.login.or(self.login.take());
@@ -176,60 +186,62 @@ impl Definition {
         }
     }
 
-    /// What the types cannot say. The error is the problem and its remedy.
+    /// Checks what deserializing does not. The error states the problem and how to correct it.
     pub fn check(&self) -> Result<(), String> {
-        let demand = |holds: bool, problem: String| holds.then_some(()).ok_or(problem);
-        demand(
+        let require =
+            |is_valid: bool, problem: String| if is_valid { Ok(()) } else { Err(problem) };
+        require(
             !self.command.is_empty(),
             "it has no `command`. Give the agent's program and its arguments".into(),
         )?;
-        demand(
+        require(
             self.prompt.is_empty() || self.prompt.iter().any(|word| word.contains("{prompt}")),
             "its `prompt` has no {prompt} in it".into(),
         )?;
         for name in self.npm.keys().chain(self.programs.keys()) {
-            demand(
+            require(
                 belljar_policy::presets::check_name(name).is_ok(),
                 format!("`{name}` cannot name a file. Use lower-case letters, digits, `-` and `_`"),
             )?;
         }
         for (name, words) in &self.programs {
-            demand(
+            require(
                 !words.is_empty() && words.iter().all(|word| !word.contains('\0')),
                 format!("`programs.{name}` needs a program and its arguments"),
             )?;
         }
         let logins_env = self.logins().iter().flat_map(|login| login.env.keys());
         for name in self.env.keys().chain(logins_env) {
-            demand(
+            require(
                 !name.is_empty() && !name.contains(['=', '\0']),
                 format!("`{name}` cannot name a variable"),
             )?;
         }
         for place in self.moved.values() {
-            demand(
+            require(
                 place.starts_with('$'),
                 format!("`{place}`, under [moved], must start with a variable, as in $NAME/path"),
             )?;
         }
         let logins_files = self.logins().iter().flat_map(|login| login.set.keys());
         for path in self.settings.keys().chain(logins_files) {
-            demand(
+            require(
                 settings::Format::of(path.as_str()).is_some(),
                 format!("{} is not .json or .toml. List it in `copy`", path.0),
             )?;
         }
-        self.check_apart()
+        self.check_overlaps()
     }
 
-    /// A login's file is never copied, and nothing is copied to where the guest's history is.
-    fn check_apart(&self) -> Result<(), String> {
-        let holds = |outer: &HomePath, inner: &HomePath| Path::new(&inner.0).starts_with(&outer.0);
+    /// Fails if a login's file would be copied, or a copied path overlaps a history directory.
+    fn check_overlaps(&self) -> Result<(), String> {
+        let contains =
+            |outer: &HomePath, inner: &HomePath| Path::new(&inner.0).starts_with(&outer.0);
         let copied = || self.copy.iter().chain(&self.instructions);
         for file in self.logins().iter().filter_map(|login| login.file.as_ref()) {
             let whole = self.settings.iter().filter(|(_, how)| how.keep.is_none());
             let mut whole = copied().chain(whole.map(|(path, _)| path));
-            if let Some(path) = whole.find(|path| holds(path, file)) {
+            if let Some(path) = whole.find(|path| contains(path, file)) {
                 return Err(format!(
                     "it copies {}, and so the login in {}. Name only what the agent needs",
                     path.0, file.0
@@ -238,7 +250,9 @@ impl Definition {
         }
         for history in &self.history {
             let mut written = copied().chain(self.settings.keys());
-            if let Some(path) = written.find(|path| holds(path, history) || holds(history, path)) {
+            if let Some(path) =
+                written.find(|path| contains(path, history) || contains(history, path))
+            {
                 return Err(format!("{} overlaps the history in {}", path.0, history.0));
             }
         }

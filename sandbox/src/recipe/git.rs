@@ -1,26 +1,36 @@
-//! The name and address under which the user commits in this workspace.
+//! Gives the guest the name and email address under which the user commits in this workspace.
 
 use std::path::Path;
 
 use belljar_supervisor::spec::FileTemplate;
+use tracing::warn;
 
 use crate::Dirs;
 use crate::host_tools::HostTools;
 
-/// Git's weakest file of the user's, so that the image's and the repository's own still count.
+/// The weakest of git's per-user files, so that the image's and the repository's settings override
+/// it.
 const GUEST_FILE: &str = "~/.config/git/config";
 
-/// Nothing else of git's settings is passed on: they name helpers and keys, and can hold tokens.
+/// Returns a git configuration with `user.name` and `user.email`, or `None` if the host has
+/// neither.
+///
+/// No other setting is passed on, because those name helpers and keys, and can hold tokens.
 pub(super) fn identity(dirs: &Dirs, workspace: &Path) -> Option<FileTemplate> {
-    let host = HostTools::new(dirs, workspace).ok()?;
+    let host = HostTools::new(dirs, workspace)
+        .inspect_err(|error| warn!(%error, "cannot read git's identity"))
+        .ok()?;
     let pattern = r"^user\.(name|email)$";
     let mut command = host.command(&["git", "config", "--null", "--get-regexp", pattern]);
-    // `includeIf` goes by the repository. Reading a setting runs no program that settings name.
+    // `includeIf` depends on the repository. Reading a setting runs no program that a setting
+    // names.
     let mut repositories = workspace.ancestors().map(|it| it.join(".git"));
     if let Some(repository) = repositories.find(|it| it.exists()) {
         command.env("GIT_DIR", repository);
     }
+    // `run` logs a failure.
     let output = host.run(command).ok().filter(|output| output.succeeded)?;
+
     let mut text = String::from("[user]\n");
     for entry in output.stdout.split('\0') {
         if let Some((key @ ("user.name" | "user.email"), value)) = entry.split_once('\n')

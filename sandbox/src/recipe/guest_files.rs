@@ -1,18 +1,21 @@
-//! The files that a guest gets for its agent: scripts, instructions, skills and settings.
+//! Collects the files that a guest gets for its coding agent: scripts, instructions, skills and
+//! settings.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use belljar_policy::{Policy, SecretSource};
-use belljar_supervisor::spec::{FileTemplate, LateValue};
+use belljar_supervisor::real_path;
+use belljar_supervisor::spec::{FileTemplate, LateValue, Volume};
 use serde_json::Value;
+use tracing::{debug, warn};
 
 use super::definition::HomePath;
 use super::home::Home;
-use super::redact::{Redactor, Text};
+use super::redact::{Redactor, TextKind};
 use super::settings::{self, Format, Table};
-use super::{AppliedRecipe, PROGRAMS, Recipe, git, login};
+use super::{AppliedRecipe, PROGRAMS_DIR, Recipe, git, login};
 use crate::event::Event;
 use crate::host_info::HostInfo;
 use crate::printable;
@@ -20,20 +23,38 @@ use crate::printable;
 const GUIDE: &str = include_str!("guide.md");
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Claude Code's settings grow with every project, though little of them is kept.
+/// Claude Code's settings grow with every project, though little of them is copied.
 const MAX_SETTINGS_BYTES: u64 = 16 << 20;
-/// All files travel in one message, of at most 16 MiB.
+/// All files are sent to the guest in one message, of at most 16 MiB.
 const MAX_TOTAL_BYTES: usize = 8 << 20;
 const MAX_ENTRIES: usize = 4000;
 const MAX_DEPTH: usize = 16;
-/// Claude Code knows an approved key by this many characters at its end.
-const PLACEHOLDER_END: usize = 20;
+/// Claude Code identifies an approved key by this many characters at its end.
+const PLACEHOLDER_SUFFIX_LEN: usize = 20;
+
+/// The directories of the sandbox that gets the files.
+pub(crate) struct GuestDirs<'a> {
+    pub workspace: &'a Path,
+    pub workdir: &'a Path,
+    /// The user's volumes, with absolute sources.
+    pub volumes: &'a [Volume],
+}
+
+impl GuestDirs<'_> {
+    /// Returns the real paths of the shares that the guest can write.
+    fn writable(&self) -> Vec<PathBuf> {
+        let mut paths = vec![self.workspace.to_owned()];
+        for volume in self.volumes.iter().filter(|volume| !volume.readonly) {
+            paths.push(real_path(&volume.source));
+        }
+        paths
+    }
+}
 
 /// See [`AppliedRecipe::guest_files`].
 pub(super) fn collect(
     applied: &AppliedRecipe,
-    workspace: &Path,
-    workdir: &Path,
+    dirs: &GuestDirs,
     policy: &Policy,
     host: &HostInfo,
     events: &mut Vec<Event>,
@@ -44,18 +65,19 @@ pub(super) fn collect(
         let secret = policy.secrets.get(&login.name)?;
         (!secret.optional || login::is_on_host(secret, host)).then_some((login, secret))
     });
-    let blanks = Blanks {
-        workspace,
-        workdir,
+    let variables = Variables {
+        workspace: dirs.workspace,
+        workdir: dirs.workdir,
         secret: login.map(|(login, _)| login.name.as_str()),
-        login: login.and_then(|(_, secret)| login::document(secret)),
+        login: login.and_then(|(_, secret)| login::read_secret_json(secret)),
     };
-    let fill = |text: &str| blanks.fill(text);
+    let expand = |text: &str| variables.expand(text);
 
     let mut copier = Copier::new(applied, policy, host);
+    copier.home.new_shares = dirs.writable();
     if recipe.copies_settings {
-        copier.gather(&fill);
-        copier.report(events);
+        copier.copy_all(&expand);
+        copier.add_events(events);
     }
     let Copier {
         mut texts,
@@ -63,42 +85,58 @@ pub(super) fn collect(
         ..
     } = copier;
     let definition = &recipe.definition;
+
+    // The guide is appended to the first instructions file that the user has, or else is the last.
     let instructions = definition.instructions.iter().map(HomePath::as_str);
     let present = instructions.clone().find(|path| texts.contains_key(*path));
     if let Some(path) = present.or(instructions.clone().next_back()) {
         let text = texts.entry(path.into()).or_default();
-        text.extend([if text.is_empty() { "" } else { "\n\n" }, &fill(GUIDE)]);
+        if !text.is_empty() {
+            text.push_str("\n\n");
+        }
+        text.push_str(&expand(GUIDE));
     }
+
     let sets = definition.settings.iter().map(|(path, it)| (path, &it.set));
     for (path, set) in sets.chain(login.into_iter().flat_map(|(login, _)| &login.set)) {
         if !set.is_empty() {
             let table = tables.entry(path.as_str().into()).or_default();
-            settings::merge(table, settings::filled(set, &fill));
+            settings::merge(table, settings::expand_table(set, &expand));
         }
     }
-    texts.extend(tables.into_iter().filter_map(|(path, table)| {
-        let text = Format::of(&path)?.render(&table)?;
-        Some((path, text))
-    }));
-    texts.extend(definition.programs.iter().filter_map(|(name, words)| {
-        let command = shlex::try_join(words.iter().map(String::as_str)).ok()?;
-        let script = format!("#!/bin/sh\nexec {command} \"$@\"\n");
-        Some((format!("{PROGRAMS}/{name}"), script))
-    }));
+    for (path, table) in tables {
+        let Some(text) = Format::of(&path).and_then(|format| format.render(&table)) else {
+            warn!(
+                path,
+                "cannot encode the settings, so the guest does not get them"
+            );
+            continue;
+        };
+        texts.insert(path, text);
+    }
+
+    for (name, words) in &definition.programs {
+        // Quoting fails only on a NUL, which `Definition::check` has ruled out.
+        if let Ok(command) = shlex::try_join(words.iter().map(String::as_str)) {
+            let script = format!("#!/bin/sh\nexec {command} \"$@\"\n");
+            texts.insert(format!("{PROGRAMS_DIR}/{name}"), script);
+        }
+    }
+
     let mut files = Vec::new();
     for (path, text) in texts {
-        let mut values = blanks.late_values();
+        let mut values = variables.late_values();
         values.retain(|value| text.contains(&value.marker()));
         files.push(FileTemplate { path, text, values });
     }
     if recipe.copies_settings {
-        files.extend(git::identity(&host.dirs, workspace));
+        files.extend(git::identity(&host.dirs, dirs.workspace));
     }
     files
 }
 
-/// What the names in braces stand for.
-struct Blanks<'a> {
+/// The values of the variables in braces, such as `{workspace}`, that a recipe can use.
+struct Variables<'a> {
     workspace: &'a Path,
     workdir: &'a Path,
     /// The name of the login's secret.
@@ -107,32 +145,34 @@ struct Blanks<'a> {
     login: Option<Value>,
 }
 
-impl Blanks<'_> {
+impl Variables<'_> {
     /// Returns the values that only the supervisor can fill in.
     fn late_values(&self) -> Vec<LateValue> {
         let names = ["name", "placeholder", "placeholder_end"].into_iter();
         names.filter_map(|name| self.late_value(name)).collect()
     }
 
+    /// Returns the late value that the variable `name` stands for. A placeholder needs a login.
     fn late_value(&self, name: &str) -> Option<LateValue> {
         match name {
             "name" => Some(LateValue::SandboxName),
             "placeholder" => Some(LateValue::Placeholder(self.secret?.into())),
             "placeholder_end" => Some(LateValue::PlaceholderSuffix {
                 secret: self.secret?.into(),
-                length: PLACEHOLDER_END,
+                length: PLACEHOLDER_SUFFIX_LEN,
             }),
             _ => None,
         }
     }
 
-    /// In one pass, so that braces in a directory's name stay as they are.
-    fn fill(&self, template: &str) -> String {
+    /// Replaces the variables in `template`. It makes one pass, so braces in a directory's name are
+    /// not expanded.
+    fn expand(&self, template: &str) -> String {
         let mut pieces = template.split('{');
         let mut text = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
-            let blank = piece.split_once('}');
-            match blank.and_then(|(name, rest)| Some((self.value(name)?, rest))) {
+            let reference = piece.split_once('}');
+            match reference.and_then(|(name, rest)| Some((self.value(name)?, rest))) {
                 Some((value, rest)) => text.extend([&value, rest]),
                 None => text.extend(["{", piece]),
             }
@@ -140,6 +180,7 @@ impl Blanks<'_> {
         text
     }
 
+    /// Returns the value of the variable `name`, or `None` if there is no such variable.
     fn value(&self, name: &str) -> Option<String> {
         let path = |path: &Path| PathBuf::from_iter(path).to_string_lossy().into_owned();
         Some(match name {
@@ -149,7 +190,8 @@ impl Blanks<'_> {
                 .late_value(name)
                 .map_or_else(String::new, |value| value.marker()),
             _ => {
-                let (pointer, json) = (name.strip_prefix("login:")?, self.login.as_ref());
+                let pointer = name.strip_prefix("login:")?;
+                let json = self.login.as_ref();
                 let text = json.and_then(|json| login::text_at(json, pointer));
                 text.unwrap_or_default().into()
             }
@@ -166,25 +208,27 @@ struct Copier<'a> {
     tables: BTreeMap<String, Table>,
     bytes: usize,
     entries: usize,
-    /// The names of what was taken out, and the files that were left out with their reasons.
+    /// The names of the files and settings that were removed as possible secrets.
     removed: Vec<String>,
+    /// The files that could not be copied, each with the cause.
     skipped: Vec<(String, String)>,
 }
 
 impl<'a> Copier<'a> {
+    /// Returns a copier that knows the secrets in the host's variables and login files.
     fn new(applied: &'a AppliedRecipe, policy: &Policy, host: &'a HostInfo) -> Self {
         let recipe = &applied.recipe;
         let mut redactor = Redactor::default();
         for (name, value) in &host.env {
-            redactor.learn_named(&name.to_string_lossy(), &value.to_string_lossy());
+            redactor.add_if_secret_name(&name.to_string_lossy(), &value.to_string_lossy());
         }
         for secret in policy.secrets.values() {
             if let SecretSource::Variable(name) = &secret.source {
-                redactor.learn(host.var(name).unwrap_or_default());
+                redactor.add_secret(host.var(name).unwrap_or_default());
             }
         }
         for (_, path) in applied.existing_login_files() {
-            if let Some(Value::Object(mut table)) = login::read(path) {
+            if let Some(Value::Object(mut table)) = login::read_json(path) {
                 redactor.strip(&mut table, &mut Vec::new());
             }
         }
@@ -201,60 +245,73 @@ impl<'a> Copier<'a> {
         }
     }
 
-    fn gather(&mut self, fill: &dyn Fn(&str) -> String) {
+    /// Reads the settings, instructions and other files that the recipe names, and removes their
+    /// secrets.
+    fn copy_all(&mut self, expand: &dyn Fn(&str) -> String) {
         let definition = &self.recipe.definition;
-        for (path, how) in &definition.settings {
-            let read = self.home.read(&self.home.on_host(path), MAX_SETTINGS_BYTES);
-            let select = |table| settings::select(table, how, fill);
+        for (path, rules) in &definition.settings {
+            let read = self
+                .home
+                .read(&self.home.host_path(path), MAX_SETTINGS_BYTES);
+            let select = |table| settings::select(table, rules, expand);
             let added = read.and_then(|text| self.add_table(path.as_str(), &text, select));
-            self.note(path.as_str(), added);
+            self.record_failure(path.as_str(), added);
         }
         for path in definition.instructions.iter().chain(&definition.copy) {
-            self.copy(path.as_str(), &self.home.on_host(path), 0);
+            self.copy(path.as_str(), &self.home.host_path(path), 0);
         }
-        // Last, so that a value which is a secret in one file is known in all of them.
-        let places = definition.copy.iter().map(|path| {
-            let on_host = self.home.on_host(path).to_string_lossy().into_owned();
+
+        // Text is scrubbed last, so that a secret which was found in one file is removed from all.
+        let replacements = definition.copy.iter().map(|path| {
+            let on_host = self.home.host_path(path).to_string_lossy().into_owned();
             (on_host, format!("${{HOME}}/{}", path.relative()))
         });
-        let places: Vec<_> = places.collect();
+        let replacements: Vec<_> = replacements.collect();
         for (path, table) in &mut self.tables {
             let mut found = false;
-            settings::each_string(table, &mut |text| {
-                // The guest's home is elsewhere, and a hook names its script by a whole path.
-                for (on_host, in_guest) in &places {
+            settings::for_each_string(table, &mut |text| {
+                // The guest's home is elsewhere, and a hook names its script by an absolute path.
+                for (on_host, in_guest) in &replacements {
                     *text = text.replace(on_host, in_guest);
                 }
-                found |= self.redactor.scrub(text, Text::Setting);
+                found |= self.redactor.scrub(text, TextKind::Setting);
             });
-            self.removed
-                .extend(found.then(|| format!("part of {path}")));
+            if found {
+                self.removed.push(format!("part of {path}"));
+            }
         }
         for (path, text) in &mut self.texts {
-            let found = self.redactor.scrub(text, Text::Prose);
-            self.removed
-                .extend(found.then(|| format!("part of {path}")));
+            if self.redactor.scrub(text, TextKind::Prose) {
+                self.removed.push(format!("part of {path}"));
+            }
         }
     }
 
+    /// Copies the file or directory `on_host` to `path` in the guest.
     fn copy(&mut self, path: &str, on_host: &Path, depth: usize) {
-        let copied = self
-            .home
-            .resolve(on_host)
-            .and_then(|real| match real.is_dir() {
-                true => self.copy_directory(path, &real, depth),
-                false => self.copy_file(path, &real),
-            });
-        self.note(path, copied);
+        let copied = self.home.resolve(on_host).and_then(|real| {
+            if real.is_dir() {
+                self.copy_directory(path, &real, depth)
+            } else {
+                self.copy_file(path, &real)
+            }
+        });
+        self.record_failure(path, copied);
     }
 
+    /// Copies a directory's entries, except those that are ignored or usually hold credentials.
     fn copy_directory(&mut self, path: &str, real: &Path, depth: usize) -> io::Result<()> {
         if depth == MAX_DEPTH {
             return Err(io::Error::other("it is nested too deeply"));
         }
-        let entries = fs::read_dir(real)?.take(MAX_ENTRIES + 1);
-        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        let mut names: Vec<_> = names.collect();
+        let mut names = Vec::new();
+        for entry in fs::read_dir(real)?.take(MAX_ENTRIES + 1) {
+            match entry.map(|entry| entry.file_name().into_string()) {
+                Ok(Ok(name)) => names.push(name),
+                Ok(Err(name)) => debug!(path, ?name, "skipping a name that is not UTF-8"),
+                Err(error) => warn!(%error, path, "cannot read a directory entry"),
+            }
+        }
         names.sort();
         for name in names {
             self.entries += 1;
@@ -265,24 +322,27 @@ impl<'a> Copier<'a> {
             let path = format!("{path}/{name}");
             if holds_credentials(&name) {
                 self.removed.push(path);
-            } else if !is_clutter(&name) {
+            } else if !is_ignored(&name) {
                 self.copy(&path, &real.join(name), depth + 1);
             }
         }
         Ok(())
     }
 
+    /// Copies a file. One that looks like settings with MCP servers or variables is parsed, so that
+    /// those can be stripped.
     fn copy_file(&mut self, path: &str, real: &Path) -> io::Result<()> {
         let text = self.home.read(real, MAX_FILE_BYTES)?;
-        let signs = ["mcpServers", "mcp_servers", "\"env\"", "\"headers\""];
-        if Format::of(path).is_some() && signs.iter().any(|sign| text.contains(sign)) {
+        let markers = ["mcpServers", "mcp_servers", "\"env\"", "\"headers\""];
+        if Format::of(path).is_some() && markers.iter().any(|marker| text.contains(marker)) {
             return self.add_table(path, &text, |table| table);
         }
-        self.spend(path.len() + text.len())?;
+        self.count_bytes(path.len() + text.len())?;
         self.texts.insert(path.into(), text);
         Ok(())
     }
 
+    /// Parses a settings file, and keeps what `select` returns of it, without its secrets.
     fn add_table(
         &mut self,
         path: &str,
@@ -293,12 +353,13 @@ impl<'a> Copier<'a> {
         let format = Format::of(path).ok_or_else(invalid)?;
         let mut table = select(format.parse(text).ok_or_else(invalid)?);
         self.redactor.strip(&mut table, &mut self.removed);
-        self.spend(path.len() + format.render(&table).ok_or_else(invalid)?.len())?;
+        self.count_bytes(path.len() + format.render(&table).ok_or_else(invalid)?.len())?;
         self.tables.insert(path.into(), table);
         Ok(())
     }
 
-    fn spend(&mut self, bytes: usize) -> io::Result<()> {
+    /// Adds `bytes` to the total. Fails if that would exceed the limit.
+    fn count_bytes(&mut self, bytes: usize) -> io::Result<()> {
         if self.bytes + bytes > MAX_TOTAL_BYTES {
             let problem = format!("only {} MiB are copied in all", MAX_TOTAL_BYTES >> 20);
             return Err(io::Error::other(problem));
@@ -307,9 +368,11 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    fn note(&mut self, path: &str, outcome: io::Result<()>) {
+    /// Records why `path` could not be copied, unless it merely does not exist.
+    fn record_failure(&mut self, path: &str, outcome: io::Result<()>) {
         match outcome {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                debug!(%error, path, "cannot copy a coding agent's file");
                 let cause = printable(error.to_string());
                 self.skipped.push((printable(path), cause));
             }
@@ -318,7 +381,7 @@ impl<'a> Copier<'a> {
     }
 
     /// Adds an event for the possible secrets, and one for the files that could not be copied.
-    fn report(&mut self, events: &mut Vec<Event>) {
+    fn add_events(&mut self, events: &mut Vec<Event>) {
         self.removed.sort();
         self.removed.dedup();
         if !self.removed.is_empty() {
@@ -331,10 +394,11 @@ impl<'a> Copier<'a> {
     }
 }
 
+/// Whether a file or directory of this name usually holds credentials.
 fn holds_credentials(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let (stem, ending) = name.rsplit_once('.').unwrap_or((&name, ""));
-    let is_data = matches!(ending, "json" | "toml" | "txt" | "yaml" | "yml");
+    let (stem, extension) = name.rsplit_once('.').unwrap_or((&name, ""));
+    let is_data = matches!(extension, "json" | "toml" | "txt" | "yaml" | "yml");
     let stems = [
         "auth",
         "credentials",
@@ -343,13 +407,13 @@ fn holds_credentials(name: &str) -> bool {
         "token",
         "tokens",
     ];
-    matches!(ending, "env" | "key" | "netrc" | "npmrc" | "pem" | "ssh")
+    matches!(extension, "env" | "key" | "netrc" | "npmrc" | "pem" | "ssh")
         || name.starts_with(".env.")
         || ["id_ecdsa", "id_ed25519", "id_rsa"].contains(&name.as_str())
         || (is_data && stems.contains(&stem.trim_start_matches('.')))
 }
 
-/// Hidden files, such as `.git`, and what is large or built for the host.
-fn is_clutter(name: &str) -> bool {
+/// Whether `name` is a dotfile, such as `.git`, or a directory that is large or built for the host.
+fn is_ignored(name: &str) -> bool {
     name.starts_with('.') || matches!(name, "__pycache__" | "node_modules" | "venv")
 }

@@ -1,7 +1,8 @@
-//! Reads the agent's files in the user's home, through the user's links but never a guest's.
+//! Reads a coding agent's files in the user's home, and follows no symlink that a guest could have
+//! made.
 //!
-//! Dotfiles are often links into a repository, and that repository may have been a workspace. A guest
-//! there could have pointed a skill at `~/.ssh`, for the next start to copy in.
+//! Dotfiles are often symlinks into a repository, and that repository may have been a workspace. A
+//! guest there could have pointed a skill at `~/.ssh`, so that the next start copies the keys in.
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -15,16 +16,21 @@ use super::definition::{Definition, HomePath};
 use crate::Dirs;
 use crate::host_info::HostInfo;
 
-/// As many as Linux follows in one path.
+/// The number of symlinks that Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
+/// The user's home directory, as one recipe sees it.
 pub(super) struct Home<'a> {
     dirs: &'a Dirs,
-    /// Paths below the home, and where the user's variables have put them.
+    /// Pairs of a path relative to the home, and the place to which the user's variables have moved
+    /// it.
     moved: Vec<(PathBuf, PathBuf)>,
+    /// The real directories that the starting sandbox can write. They are not recorded as shared yet.
+    pub new_shares: Vec<PathBuf>,
 }
 
 impl<'a> Home<'a> {
+    /// Looks up the recipe's `moved` paths in the host's variables.
     pub fn new(host: &'a HostInfo, definition: &Definition) -> Self {
         let moved = definition.moved.iter().filter_map(|(path, place)| {
             let (variable, rest) = place.split_once('/').unwrap_or((place, ""));
@@ -35,10 +41,12 @@ impl<'a> Home<'a> {
         Self {
             dirs: &host.dirs,
             moved: moved.collect(),
+            new_shares: Vec::new(),
         }
     }
 
-    pub fn on_host(&self, path: &HomePath) -> PathBuf {
+    /// Returns where `path` is on the host.
+    pub fn host_path(&self, path: &HomePath) -> PathBuf {
         let path = Path::new(path.relative());
         let mut moved = self.moved.iter();
         let moved = moved.find_map(|(from, to)| Some(to.join(path.strip_prefix(from).ok()?)));
@@ -46,23 +54,27 @@ impl<'a> Home<'a> {
         path.components().collect()
     }
 
-    /// `path` with no link left in it.
+    /// Resolves every symlink in `path`. Fails at a symlink in a directory that is or was shared
+    /// with a guest.
     pub fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let mut ahead: VecDeque<OsString> = path.iter().map(Into::into).collect();
-        let (mut reached, mut links) = (PathBuf::new(), 0);
-        while let Some(name) = ahead.pop_front() {
+        let mut remaining: VecDeque<OsString> = path.iter().map(Into::into).collect();
+        let mut resolved = PathBuf::new();
+        let mut links = 0;
+        while let Some(name) = remaining.pop_front() {
             if name == ".." {
-                reached.pop();
+                resolved.pop();
                 continue;
             }
-            let next: PathBuf = reached.join(name).components().collect();
+            let next: PathBuf = resolved.join(name).components().collect();
             if !fs::symlink_metadata(&next)?.is_symlink() {
-                reached = next;
+                resolved = next;
                 continue;
             }
-            // Read first: a share is recorded before its guest can write to it.
+
+            // The link is read before the check, because a share is recorded before its guest can write.
             let target = fs::read_link(&next)?;
-            if self.dirs.was_ever_shared(&reached) {
+            let is_in_new_share = self.new_shares.iter().any(|dir| resolved.starts_with(dir));
+            if is_in_new_share || self.dirs.was_ever_shared(&resolved) {
                 return Err(io::Error::other(format!(
                     "{next:?} is a link that a guest could have made"
                 )));
@@ -72,17 +84,18 @@ impl<'a> Home<'a> {
                 return Err(rustix::io::Errno::LOOP.into());
             }
             for name in target.iter().rev() {
-                ahead.push_front(name.into());
+                remaining.push_front(name.into());
             }
         }
-        Ok(reached)
+        Ok(resolved)
     }
 
-    /// The text of a regular file of up to `limit` bytes.
+    /// Reads a regular file of up to `limit` bytes as UTF-8.
     pub fn read(&self, path: &Path, limit: u64) -> io::Result<String> {
-        // A guest that runs now may swap a step for a link after it has been looked at.
+        let path = self.resolve(path)?;
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let (path, resolve) = (self.resolve(path)?, ResolveFlags::NO_SYMLINKS);
+        // A running guest could replace a directory with a symlink after the path was resolved.
+        let resolve = ResolveFlags::NO_SYMLINKS;
         let file = File::from(openat2(CWD, path, flags, Mode::empty(), resolve)?);
         let bytes = crate::files::read_within(crate::files::regular(file)?, limit)?;
         String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))

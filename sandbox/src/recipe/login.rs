@@ -1,8 +1,8 @@
-//! Finds the user's key or login, and binds it as a secret.
+//! Finds the user's key or login on the host, and adds it to the policy as a secret.
 //!
-//! A refresh token works once, so whoever uses it signs everyone else out. It therefore stays in the
-//! host's file, for the host's agent alone, and the proxy reads the access token there for every
-//! request.
+//! A refresh token works once, so whoever uses it signs everyone else out. It therefore stays in
+//! the host's file, for the host's coding agent alone. The proxy reads the access token from that
+//! file for every request.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use belljar_policy::document::Secret;
 use belljar_policy::{Layers, Policy, SecretSource, SecretSpec};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
+use tracing::debug;
 
 use super::definition::Login;
 use super::home::Home;
@@ -21,11 +22,11 @@ use crate::event::{Event, LoginSource};
 use crate::host_info::HostInfo;
 use crate::{Diagnostic, config, printable};
 
-/// How long a run with no time limit is taken to last, with someone at its terminal and without.
-const ATTENDED: Duration = Duration::from_hours(1);
-const UNATTENDED: Duration = Duration::from_hours(24);
+/// The assumed length of a run without a timeout, with and without a user at its terminal.
+const ATTENDED_RUN_TIME: Duration = Duration::from_hours(1);
+const UNATTENDED_RUN_TIME: Duration = Duration::from_hours(24);
 
-/// The policy's own checks, of the name and the hosts.
+/// Fails if `login` cannot become a valid secret.
 pub(super) fn check(login: &Login) -> Result<(), String> {
     if login.file.is_some() != login.field.is_some() {
         return Err(format!(
@@ -33,12 +34,14 @@ pub(super) fn check(login: &Login) -> Result<(), String> {
             login.name
         ));
     }
-    spec(login, login.file.as_ref().map(|path| path.as_str().into())).map(drop)
+    secret_spec(login, login.file.as_ref().map(|path| path.as_str().into())).map(drop)
 }
 
-fn spec(login: &Login, file: Option<PathBuf>) -> Result<SecretSpec, String> {
+/// Returns the secret for `login`. Resolving it as a policy checks its name and its hosts.
+fn secret_spec(login: &Login, file: Option<PathBuf>) -> Result<SecretSpec, String> {
     let mut secret = Secret::default();
-    (secret.file, secret.field) = (file, login.field.clone());
+    secret.file = file;
+    secret.field.clone_from(&login.field);
     secret.hosts.clone_from(&login.hosts);
     let mut layers = Layers::default();
     let secrets = &mut layers.flags.secrets;
@@ -48,33 +51,38 @@ fn spec(login: &Login, file: Option<PathBuf>) -> Result<SecretSpec, String> {
     spec.ok_or_else(|| format!("the login {} binds nothing", login.name))
 }
 
-/// Binds the first login that the host has, and says which that is.
+/// Adds the first login that the host has to `policy`, and returns its index.
 ///
-/// The others get no placeholder, since an agent would prefer a key that is not there to a login
-/// that is. A secret of the same name in the user's policy stands as it is.
-pub(super) fn bind(
+/// The other logins get no placeholder, since a coding agent would prefer a key that does not exist
+/// to a login that does. A secret of the same name in the user's policy is used unchanged.
+pub(super) fn bind_first_available(
     recipe: &Recipe,
     host: &HostInfo,
     home: &Home,
     policy: &mut Policy,
 ) -> Result<Option<usize>, Error> {
     let logins = recipe.definition.logins();
-    for (number, login) in logins.iter().enumerate() {
-        let users = policy.secrets.get(&login.name);
-        if users.is_some_and(|users| !users.optional || is_on_host(users, host)) {
-            return Ok(Some(number));
+    for (index, login) in logins.iter().enumerate() {
+        let user_secret = policy.secrets.get(&login.name);
+        if user_secret
+            .is_some_and(|user_secret| !user_secret.optional || is_on_host(user_secret, host))
+        {
+            debug!(secret = login.name, index, "chose a login");
+            return Ok(Some(index));
         }
-        let file = login.file.as_ref().map(|path| home.on_host(path));
-        let mut spec = spec(login, file).map_err(|problem| recipe.invalid(problem))?;
+        let file = login.file.as_ref().map(|path| home.host_path(path));
+        let mut spec = secret_spec(login, file).map_err(|problem| recipe.invalid(problem))?;
         if is_on_host(&spec, host) {
             spec.origin = recipe.origin();
             policy.secrets.insert(login.name.clone(), spec);
-            return Ok(Some(number));
+            debug!(secret = login.name, index, "chose a login");
+            return Ok(Some(index));
         }
     }
     if logins.is_empty() {
         return Ok(None);
     }
+
     let variables = logins.iter().filter(|login| login.file.is_none());
     let variables: Vec<_> = variables.map(|login| login.name.as_str()).collect();
     let export = (!variables.is_empty()).then(|| format!("export {}", variables.join(" or ")));
@@ -82,55 +90,69 @@ pub(super) fn bind(
     let ways: Vec<_> = sign_in.into_iter().chain(export).collect();
     Err(Error::NoLogin {
         name: recipe.name.clone(),
-        advice: match ways.is_empty() {
-            true => "Sign in on the host first".into(),
-            false => format!("To sign in, {}", printable(ways.join(", or "))),
+        advice: if ways.is_empty() {
+            "Sign in on the host first".into()
+        } else {
+            format!("To sign in, {}", printable(ways.join(", or ")))
         },
     })
 }
 
+/// Whether the host has a value for the secret. A command is assumed to give one.
 pub(super) fn is_on_host(spec: &SecretSpec, host: &HostInfo) -> bool {
     match (&spec.source, &spec.field) {
         (SecretSource::Variable(name), _) => {
             host.var(name).is_some_and(|value| !value.trim().is_empty())
         }
-        (SecretSource::File(_), Some(field)) => document(spec)
+        (SecretSource::File(_), Some(field)) => read_secret_json(spec)
             .is_some_and(|json| text_at(&json, field).is_some_and(|value| !value.is_empty())),
         (SecretSource::File(path), None) => path.exists(),
         _ => true,
     }
 }
 
-/// The JSON in the secret's file, if that is where it comes from.
-pub(super) fn document(spec: &SecretSpec) -> Option<Value> {
+/// Returns the JSON in the secret's file, if the secret comes from a file.
+pub(super) fn read_secret_json(spec: &SecretSpec) -> Option<Value> {
     match &spec.source {
-        SecretSource::File(path) => read(path),
+        SecretSource::File(path) => read_json(path),
         _ => None,
     }
 }
 
-pub(super) fn read(path: &Path) -> Option<Value> {
-    let text = config::read_if_present(path).ok()??;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()
+/// Reads a login file. Returns `None` if it is missing, unreadable or not JSON.
+pub(super) fn read_json(path: &Path) -> Option<Value> {
+    let text = match config::read_if_present(path) {
+        Ok(text) => text?,
+        Err(error) => {
+            debug!(code = error.code(), ?path, "cannot read a login file");
+            return None;
+        }
+    };
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .inspect_err(|_| debug!(?path, "a login file is not JSON"))
+        .ok()
 }
 
+/// Returns the string at the JSON pointer `pointer`.
 pub(super) fn text_at<'a>(json: &'a Value, pointer: &str) -> Option<&'a str> {
     json.pointer(pointer)?.as_str()
 }
 
-/// The login's file, and how long its access token has left, where that is known.
-fn lifetime<'a>(login: &Login, policy: &'a Policy) -> Option<(&'a Path, SignedDuration)> {
+/// Returns the login's file and the time until its access token expires, if that is known.
+fn time_left<'a>(login: &Login, policy: &'a Policy) -> Option<(&'a Path, SignedDuration)> {
     let spec = policy.secrets.get(&login.name)?;
     let SecretSource::File(path) = &spec.source else {
         return None;
     };
-    let end = expiry(login, &document(spec)?, spec.field.as_deref()?)?;
+    let end = expiry(login, &read_secret_json(spec)?, spec.field.as_deref()?)?;
     Some((path, end.duration_since(Timestamp::now())))
 }
 
+/// Returns when the access token expires: the time at the login's `expires`, or else the `exp`
+/// claim of the JWT at `field`. Returns `None` if neither can be parsed.
 pub(super) fn expiry(login: &Login, json: &Value, field: &str) -> Option<Timestamp> {
     /// As seconds this is in the year 5138, and as milliseconds in 1973.
-    const LEAST_MILLISECONDS: i64 = 100_000_000_000;
+    const MIN_MILLISECONDS: i64 = 100_000_000_000;
     let time = match &login.expires {
         Some(pointer) => json.pointer(pointer)?.clone(),
         None => {
@@ -141,19 +163,19 @@ pub(super) fn expiry(login: &Login, json: &Value, field: &str) -> Option<Timesta
         }
     };
     match time.as_i64() {
-        Some(number @ LEAST_MILLISECONDS..) => Timestamp::from_millisecond(number).ok(),
+        Some(number @ MIN_MILLISECONDS..) => Timestamp::from_millisecond(number).ok(),
         Some(number) => Timestamp::from_second(number).ok(),
         None => time.as_str()?.parse().ok(),
     }
 }
 
 /// Returns the error for a login whose access token has expired.
-pub(super) fn expired(recipe: &Recipe, login: &Login, policy: &Policy) -> Option<Error> {
-    let (file, left) = lifetime(login, policy).filter(|(_, left)| left.is_negative())?;
+pub(super) fn expiry_error(recipe: &Recipe, login: &Login, policy: &Policy) -> Option<Error> {
+    let (file, left) = time_left(login, policy).filter(|(_, left)| left.is_negative())?;
     Some(Error::Expired {
         file: file.into(),
         ago: rough_duration(left.unsigned_abs()),
-        advice: remedies(recipe),
+        advice: renewal_advice(recipe),
     })
 }
 
@@ -174,23 +196,24 @@ pub(super) fn events(
     }];
     let run_time = match policy.resources.timeout {
         Some(limit) => limit.duration(),
-        None if host.is_attended => ATTENDED,
-        None => UNATTENDED,
+        None if host.is_attended => ATTENDED_RUN_TIME,
+        None => UNATTENDED_RUN_TIME,
     };
-    if let Some(error) = expired(recipe, login, policy) {
+    if let Some(error) = expiry_error(recipe, login, policy) {
         events.push(Event::LoginExpired(error.report()));
-    } else if let Some((_, left)) = lifetime(login, policy)
+    } else if let Some((_, left)) = time_left(login, policy)
         && left.unsigned_abs() < run_time
     {
         events.push(Event::LoginExpiresSoon {
             remaining: left.unsigned_abs(),
-            advice: remedies(recipe),
+            advice: renewal_advice(recipe),
         });
     }
     events
 }
 
-fn remedies(recipe: &Recipe) -> String {
+/// Returns the recipe's advice on how to renew its login.
+fn renewal_advice(recipe: &Recipe) -> String {
     let definition = &recipe.definition;
     let renew = definition.sign_in.as_deref();
     let mut text = format!("To renew it, {}", renew.unwrap_or("sign in on the host"));

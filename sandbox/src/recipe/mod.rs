@@ -37,15 +37,16 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::applied::AppliedRecipe;
 use self::definition::Definition;
 pub use self::error::Error;
+pub(crate) use self::guest_files::GuestDirs;
 pub(crate) use self::install::Archive;
 pub use self::login::rough_duration;
 use crate::event::Reporter;
 use crate::{Dirs, Result};
 
 /// Where the scripts for a recipe's `programs` go.
-const PROGRAMS: &str = "/usr/local/bin";
+const PROGRAMS_DIR: &str = "/usr/local/bin";
 
-/// One coding agent: a built-in recipe, the user's file of that name, or the one over the other.
+/// How to run one coding agent: a built-in recipe, the user's file of that name, or both merged.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
     name: String,
@@ -54,7 +55,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// Reads the recipe `NAME`, or `NAME@VERSION` for another version of its agent.
+    /// Reads the recipe `NAME`, or `NAME@VERSION` for another version of its coding agent.
     pub fn load(name: &str) -> Result<Self> {
         Self::load_from(&Dirs::from_env()?, name)
     }
@@ -84,18 +85,23 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// Its name.
+    /// Returns the recipe's name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// What starts the agent with its permission prompts off, followed by `arguments`.
+    /// Returns the command that starts the coding agent with its permission prompts off, followed
+    /// by `arguments`.
     pub fn command(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Vec<OsString> {
         let arguments = arguments.into_iter().map(|word| word.as_ref().to_owned());
-        self.words().map(OsString::from).chain(arguments).collect()
+        self.command_words()
+            .map(OsString::from)
+            .chain(arguments)
+            .collect()
     }
 
-    /// What has the agent work on `prompt` with no terminal, and then exit.
+    /// Returns the command that makes the coding agent work on `prompt` without a terminal, and
+    /// then exit.
     pub fn prompt_command(&self, prompt: &str) -> Result<Vec<String>> {
         if self.definition.prompt.is_empty() {
             let problem = "it has no `prompt`, so it cannot run unattended";
@@ -103,17 +109,17 @@ impl Recipe {
         }
         let arguments = self.definition.prompt.iter();
         let arguments = arguments.map(|word| word.replace("{prompt}", prompt));
-        Ok(self.words().chain(arguments).collect())
+        Ok(self.command_words().chain(arguments).collect())
     }
 
-    /// Neither finds nor leaves any history, as suits a run that must not affect the next.
+    /// Turns off the coding agent's history, so that one run cannot affect the next.
     #[must_use]
     pub fn without_history(mut self) -> Self {
         self.definition.history.clear();
         self
     }
 
-    /// Copies none of the user's instructions, skills and settings, nor git's name and address.
+    /// Turns off the copying of the user's instructions, skills, settings and git identity.
     #[must_use]
     pub fn without_settings(mut self) -> Self {
         self.copies_settings = false;
@@ -142,18 +148,20 @@ impl Recipe {
         &self.definition.setup
     }
 
-    /// The command, with a path that does not depend on the image's `PATH`.
-    fn words(&self) -> impl Iterator<Item = String> {
-        let words = self.definition.command.iter().enumerate();
-        words.map(|(position, word)| {
-            match position == 0 && self.definition.programs.contains_key(word) {
-                true => format!("{PROGRAMS}/{word}"),
-                false => word.clone(),
-            }
-        })
+    /// Returns the command. One of the recipe's `programs` gets its full path, so that it does not
+    /// depend on the image's `PATH`.
+    fn command_words(&self) -> impl Iterator<Item = String> {
+        let mut words = self.definition.command.clone();
+        if let Some(program) = words.first_mut()
+            && self.definition.programs.contains_key(program)
+        {
+            *program = format!("{PROGRAMS_DIR}/{program}");
+        }
+        words.into_iter()
     }
 
-    /// Adds its rules, and says which of its hosts stay closed all the same.
+    /// Adds the recipe's network rules to `policy`, and returns a warning for each of the recipe's
+    /// hosts that is still denied.
     pub(crate) fn add_rules(&self, policy: &mut Policy) -> Vec<Notice> {
         let origin = self.origin();
         let sourced = |rule: &Rule| Sourced {
@@ -161,13 +169,17 @@ impl Recipe {
             origin: origin.clone(),
         };
         let network = &mut policy.network;
-        // Allows add up, so a whole host would lift the limits that the user has put on it.
-        let is_limited = |rule: &Rule| {
+        // Allow rules add up, so a rule for a whole host would lift the user's limits on its
+        // methods and paths.
+        let is_narrowed_by_user = |rule: &Rule| {
             let mut narrowed = network.allow.iter().filter(|it| it.value.is_narrowed());
             !rule.is_narrowed() && narrowed.any(|it| it.value.host == rule.host)
         };
         let allows = self.definition.allow.iter();
-        let allows: Vec<_> = allows.filter(|it| !is_limited(it)).map(sourced).collect();
+        let allows: Vec<_> = allows
+            .filter(|it| !is_narrowed_by_user(it))
+            .map(sourced)
+            .collect();
         network.allow.extend(allows);
         network
             .deny
@@ -186,6 +198,7 @@ impl Recipe {
             .collect()
     }
 
+    /// Returns the origin of the rules and the secret that the recipe adds to a policy.
     fn origin(&self) -> Origin {
         Origin {
             file: Some(format!("recipe {}", self.name)),
@@ -193,6 +206,7 @@ impl Recipe {
         }
     }
 
+    /// Returns the error that says that this recipe has `problem`.
     fn invalid(&self, problem: impl Into<String>) -> Error {
         Error::Invalid {
             name: self.name.clone(),

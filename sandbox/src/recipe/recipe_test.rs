@@ -1,4 +1,4 @@
-//! Recipes' files, and the reading of the user's own.
+//! Tests of recipe files, and of reading the user's home.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -38,8 +38,10 @@ impl User {
     }
 }
 
+/// Each one loads, survives being stored, and passes a prompt so that it cannot be read as an
+/// option.
 #[test]
-fn each_built_in_recipe_loads_is_stored_whole_and_keeps_a_prompt_from_being_an_option() {
+fn built_in_recipes() {
     for (name, _) in catalog::BUILT_IN {
         let recipe = Recipe::load_from(&User::new().dirs, name).unwrap();
         let stored = serde_json::to_string(&recipe).unwrap();
@@ -53,7 +55,7 @@ fn each_built_in_recipe_loads_is_stored_whole_and_keeps_a_prompt_from_being_an_o
 }
 
 #[test]
-fn a_users_file_adds_to_the_built_in_recipe_of_its_name() {
+fn user_file_extends_built_in() {
     let text = "\u{feff}version = '9.9.9'\r\ncopy = ['~/bin/']\r\nlogin = []\r\n\
                 [settings.'~/.claude/settings.json']\r\nset.model = 'small'\r\n";
     let definition = User::new().load("claude", text).unwrap().definition;
@@ -66,7 +68,7 @@ fn a_users_file_adds_to_the_built_in_recipe_of_its_name() {
 }
 
 #[test]
-fn a_mistake_in_a_recipe_is_refused_with_its_cause() {
+fn invalid_recipes() {
     let login = "[[login]]\nname = 'T'\nhosts = ['a.test']\nfile = '~/.a/login.json'";
     for (text, cause) in [
         ("comand = []", "mine.toml:2: unknown field `comand`"),
@@ -95,7 +97,7 @@ fn a_mistake_in_a_recipe_is_refused_with_its_cause() {
 }
 
 #[test]
-fn an_expiry_is_read_in_any_unit_or_from_the_token() {
+fn login_expiry_formats() {
     let recipe = Recipe::load_from(&User::new().dirs, "gemini").unwrap();
     let mut login = recipe.definition.logins()[1].clone();
     let second = |login: &_, json| login::expiry(login, &json, "/t").map(|it| it.as_second());
@@ -114,10 +116,12 @@ fn an_expiry_is_read_in_any_unit_or_from_the_token() {
     assert_eq!(second(&login, json!({ "t": "opaque" })), None);
 }
 
+/// A symlink is followed until its directory has been shared with a guest.
 #[test]
-fn a_users_link_is_followed_until_a_guest_has_had_its_directory() {
+fn links_in_former_shares() {
     let user = User::new();
-    let (dirs, key) = (&user.dirs, user.write(".ssh/key", "canary"));
+    let dirs = &user.dirs;
+    let key = user.write(".ssh/key", "canary");
     user.write("dotfiles/agent/notes", "mine");
     symlink("dotfiles/agent", dirs.home.join(".agent")).unwrap();
     symlink(&key, dirs.home.join("dotfiles/agent/skill")).unwrap();
@@ -137,8 +141,9 @@ fn a_users_link_is_followed_until_a_guest_has_had_its_directory() {
     assert_eq!(read(".agent/notes").unwrap(), "mine");
 }
 
+/// A recipe's rule for a whole host does not lift the user's limits on that host.
 #[test]
-fn a_whole_host_in_a_recipe_does_not_lift_the_users_limits_on_it() {
+fn recipe_keeps_narrowed_allows() {
     let text = "command = ['sh']\nallow = ['a.test', 'b.test']";
     let recipe = User::new().load("mine", text).unwrap();
     let text = "network.allow = [{ host = 'a.test', methods = ['GET'] }]";

@@ -1,10 +1,12 @@
+//! Tests of the removal of secrets.
+
 use serde_json::json;
 
 use super::*;
 
-/// `text` has its secrets between `«` and `»`.
+/// Checks that exactly the parts of `text` between `«` and `»` are removed.
 #[track_caller]
-fn check(kind: Text, text: &str) {
+fn check(kind: TextKind, text: &str) {
     let mut scrubbed = text.replace(['«', '»'], "");
     let expected = regex("«[^»]*»").replace_all(text, REMOVED);
     let found = Redactor::default().scrub(&mut scrubbed, kind);
@@ -12,7 +14,7 @@ fn check(kind: Text, text: &str) {
 }
 
 #[test]
-fn a_secret_is_known_anywhere_by_its_shape_or_its_label() {
+fn finds_by_format_or_label() {
     let block = |edge| format!("-----{edge} OPENSSH PRIVATE KEY-----");
     let key = format!("«{}\n{}\n{}»", block("BEGIN"), "A".repeat(70), block("END"));
     for text in [
@@ -25,13 +27,13 @@ fn a_secret_is_known_anywhere_by_its_shape_or_its_label() {
         "curl https://«hooks.slack.com/services/T0/B0/madeUpMadeUp12»",
         &key,
     ] {
-        check(Text::Prose, text);
-        check(Text::Setting, text);
+        check(TextKind::Prose, text);
+        check(TextKind::Setting, text);
     }
 }
 
 #[test]
-fn a_setting_gets_less_benefit_of_the_doubt() {
+fn settings_are_stricter_than_prose() {
     for text in [
         "notify --token «hunter» --level high",
         "PGPASSWORD=«hunter» psql",
@@ -39,19 +41,19 @@ fn a_setting_gets_less_benefit_of_the_doubt() {
         "https://mcp.example.com/s/«madeUpMadeUp12madeUpMadeUp»/mcp",
         "https://mcp.example.com/«01234567-89ab-cdef-0123-456789abcdef»",
     ] {
-        check(Text::Setting, text);
-        check(Text::Prose, &text.replace(['«', '»'], ""));
+        check(TextKind::Setting, text);
+        check(TextKind::Prose, &text.replace(['«', '»'], ""));
     }
 }
 
 #[test]
-fn code_prose_references_and_pins_are_left_alone() {
+fn leaves_ordinary_text() {
     for text in [
         "token = base64decode(text)\nsecret = self.oauth2_secret_v2",
         "The password is in the vault. Token: ask your lead.",
         "use sk-learn-and-other-libraries, née scikit",
     ] {
-        check(Text::Prose, text);
+        check(TextKind::Prose, text);
     }
     for text in [
         r#"curl -H "Authorization: Bearer $TOKEN" -u me:${PASSWORD} http://localhost:8080/a@b"#,
@@ -61,12 +63,13 @@ fn code_prose_references_and_pins_are_left_alone() {
         "ts=$(date -u +%Y-%m-%dT%H:%M:%SZ); docker run -u node:node app",
         "Bash(gh auth:*)",
     ] {
-        check(Text::Setting, text);
+        check(TextKind::Setting, text);
     }
 }
 
+/// The values that were stripped are then removed from other text too.
 #[test]
-fn blocks_helpers_and_named_values_go_and_are_then_known_elsewhere() {
+fn strips_secrets_from_settings() {
     let Value::Object(mut table) = json!({
         "apiKeyHelper": "echo key",
         "env": { "DB": "anything", "DB_PASSWORD": "open sesame", "PIN_SECRET": "1234", "LIMIT": "8000" },
@@ -79,7 +82,8 @@ fn blocks_helpers_and_named_values_go_and_are_then_known_elsewhere() {
     }) else {
         unreachable!()
     };
-    let (mut redactor, mut removed) = (Redactor::default(), Vec::new());
+    let mut redactor = Redactor::default();
+    let mut removed = Vec::new();
     redactor.strip(&mut table, &mut removed);
     let expected = json!({
         "env": { "LIMIT": "8000" },
@@ -97,12 +101,12 @@ fn blocks_helpers_and_named_values_go_and_are_then_known_elsewhere() {
         "--api-key DB DB_PASSWORD PIN_SECRET X-Team apiKeyHelper clientSecret"
     );
     let mut text = String::from("anything: open sesame, from-a-flag, by-its-name");
-    redactor.scrub(&mut text, Text::Prose);
+    redactor.scrub(&mut text, TextKind::Prose);
     assert_eq!(text, format!("anything: {REMOVED}, {REMOVED}, {REMOVED}"));
 }
 
 #[test]
-fn names_are_judged_by_their_last_word() {
+fn secret_names() {
     for name in "GH_TOKEN apiKey X-Api-Key --password PGPASSWORD api_key authToken".split(' ') {
         assert!(is_secret_name(name), "{name}");
     }
@@ -112,11 +116,11 @@ fn names_are_judged_by_their_last_word() {
 }
 
 #[test]
-fn a_random_value_in_a_block_is_known_elsewhere_whatever_its_name() {
+fn remembers_random_env_values() {
     let mut text = String::from("madeUp12madeUp34madeUp56");
     let mut table = Table::from_iter([("env".into(), json!({ "ACME_KEY_PROD": text }))]);
     let mut redactor = Redactor::default();
     redactor.strip(&mut table, &mut Vec::new());
-    redactor.scrub(&mut text, Text::Prose);
+    redactor.scrub(&mut text, TextKind::Prose);
     assert_eq!(text, REMOVED);
 }

@@ -1,4 +1,4 @@
-//! An agent's JSON or TOML settings, and the changes that a recipe makes to them.
+//! Parses a coding agent's JSON or TOML settings, and applies a recipe's `keep`, `drop` and `set`.
 
 use jsonc_parser::ParseOptions;
 use serde_json::{Map, Value};
@@ -7,14 +7,16 @@ use super::definition::{Pointer, Settings};
 
 pub(super) type Table = Map<String, Value>;
 
+/// The format of a settings file.
 #[derive(Clone, Copy)]
 pub(super) enum Format {
-    /// With comments, as Gemini CLI allows.
+    /// JSON with comments, which Gemini CLI allows.
     Json,
     Toml,
 }
 
 impl Format {
+    /// Returns the format that the extension of `path` implies.
     pub fn of(path: &str) -> Option<Self> {
         match path.rsplit_once('.')?.1 {
             "json" => Some(Self::Json),
@@ -23,7 +25,8 @@ impl Format {
         }
     }
 
-    /// The parsers' errors are dropped, since they quote what may be a secret.
+    /// Returns `None` if `text` is invalid. The parser's error is dropped, since it may quote a
+    /// secret.
     pub fn parse(self, text: &str) -> Option<Table> {
         let text = text.trim_start_matches('\u{feff}');
         match self {
@@ -38,6 +41,7 @@ impl Format {
         }
     }
 
+    /// Returns `None` if the format cannot represent `table`, as with a null in TOML.
     pub fn render(self, table: &Table) -> Option<String> {
         match self {
             Self::Toml => toml::to_string(table).ok(),
@@ -46,19 +50,19 @@ impl Format {
     }
 }
 
-/// What `keep` and `drop` leave of the user's file. `fill` fills in the keys of their pointers.
-pub(super) fn select(mut table: Table, how: &Settings, fill: &dyn Fn(&str) -> String) -> Table {
-    let keys = |pointer: &Pointer| -> Vec<_> { pointer.keys().map(|key| fill(&key)).collect() };
-    for pointer in &how.drop {
-        take(&mut table, &keys(pointer));
+/// Applies `drop` and `keep` to the user's settings. `expand` replaces the variables in their keys.
+pub(super) fn select(mut table: Table, rules: &Settings, expand: &dyn Fn(&str) -> String) -> Table {
+    let keys = |pointer: &Pointer| -> Vec<_> { pointer.keys().map(|key| expand(&key)).collect() };
+    for pointer in &rules.drop {
+        remove_at(&mut table, &keys(pointer));
     }
-    let Some(keep) = &how.keep else {
+    let Some(keep) = &rules.keep else {
         return table;
     };
     let mut kept = Table::new();
     for keys in keep.iter().map(keys) {
         let nest = |inner, key: String| Value::Object(Table::from_iter([(key, inner)]));
-        let nested = take(&mut table, &keys).map(|it| keys.into_iter().rev().fold(it, nest));
+        let nested = remove_at(&mut table, &keys).map(|it| keys.into_iter().rev().fold(it, nest));
         if let Some(Value::Object(nested)) = nested {
             merge(&mut kept, nested);
         }
@@ -66,48 +70,54 @@ pub(super) fn select(mut table: Table, how: &Settings, fill: &dyn Fn(&str) -> St
     kept
 }
 
-fn take(table: &mut Table, keys: &[String]) -> Option<Value> {
+/// Removes and returns the value at the path `keys`.
+fn remove_at(table: &mut Table, keys: &[String]) -> Option<Value> {
     match keys {
         [] => None,
         [key] => table.remove(key),
-        [key, rest @ ..] => take(table.get_mut(key)?.as_object_mut()?, rest),
+        [key, rest @ ..] => remove_at(table.get_mut(key)?.as_object_mut()?, rest),
     }
 }
 
-/// Tables are merged, and anything else is replaced.
+/// Merges `over` into `table`. Nested tables are merged, and any other value is replaced.
 pub(super) fn merge(table: &mut Table, over: Table) {
     for (key, value) in over {
         match (table.get_mut(&key), value) {
             (Some(Value::Object(ours)), Value::Object(theirs)) => merge(ours, theirs),
-            (_, value) => drop(table.insert(key, value)),
+            (_, value) => {
+                table.insert(key, value);
+            }
         }
     }
 }
 
-/// A recipe's `set`, with each key and string filled in.
-pub(super) fn filled(set: &Table, fill: &dyn Fn(&str) -> String) -> Table {
-    fn value(it: &Value, fill: &dyn Fn(&str) -> String) -> Value {
+/// Returns `set` with `expand` applied to each key and string.
+pub(super) fn expand_table(set: &Table, expand: &dyn Fn(&str) -> String) -> Table {
+    fn expand_value(it: &Value, expand: &dyn Fn(&str) -> String) -> Value {
         match it {
-            Value::String(text) => fill(text).into(),
-            Value::Array(items) => items.iter().map(|it| value(it, fill)).collect(),
-            Value::Object(table) => filled(table, fill).into(),
+            Value::String(text) => expand(text).into(),
+            Value::Array(items) => items.iter().map(|it| expand_value(it, expand)).collect(),
+            Value::Object(table) => expand_table(table, expand).into(),
             other => other.clone(),
         }
     }
     let mut table = Table::new();
     for (key, it) in set {
-        merge(&mut table, Table::from_iter([(fill(key), value(it, fill))]));
+        merge(
+            &mut table,
+            Table::from_iter([(expand(key), expand_value(it, expand))]),
+        );
     }
     table
 }
 
 /// Calls `change` on every string in `table`, at any depth.
-pub(super) fn each_string(table: &mut Table, change: &mut dyn FnMut(&mut String)) {
+pub(super) fn for_each_string(table: &mut Table, change: &mut dyn FnMut(&mut String)) {
     fn visit(value: &mut Value, change: &mut dyn FnMut(&mut String)) {
         match value {
             Value::String(text) => change(text),
             Value::Array(items) => items.iter_mut().for_each(|it| visit(it, change)),
-            Value::Object(table) => each_string(table, change),
+            Value::Object(table) => for_each_string(table, change),
             _ => {}
         }
     }

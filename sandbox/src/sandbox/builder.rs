@@ -247,6 +247,7 @@ impl Builder {
         build::build_image(plan, build, &self.reporter).await
     }
 
+    /// Describes this host, with the builder's directories or else the default ones.
     fn host(&self) -> Result<HostInfo> {
         let dirs = self.dirs.clone().map_or_else(Dirs::from_env, Ok)?;
         Ok(HostInfo::detect(dirs))

@@ -305,6 +305,7 @@ impl InstructionParser<'_> {
         Ok(values)
     }
 
+    /// Parses the flags, the sources and the target of a `COPY`.
     fn copy_arguments(&mut self) -> Result<CopyArguments, String> {
         let [from, chown, chmod] = self.take_flags(["from", "chown", "chmod"])?;
         self.refuse_here_documents()?;

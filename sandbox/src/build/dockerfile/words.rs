@@ -62,6 +62,7 @@ impl Expander {
         self.parse(word, None).map(drop)
     }
 
+    /// Expands `word`. Without a `lookup`, every variable is unset and `${a:?}` does not fail.
     fn parse(&mut self, word: &str, lookup: Option<Lookup>) -> Result<String, String> {
         let mut parser = WordParser {
             expander: self,

@@ -1,84 +1,89 @@
-//! apt's archives.
+//! Finds apt's archives.
 //!
-//! The `base` image is made from the system's sources, so a guest usually has them already. It gets
-//! the user's in their place only where those differ: `APT_CONFIG` is set, or one is on loopback.
+//! The `base` image is made from the host's system-wide sources, so a guest usually has them
+//! already. The guest's sources are replaced only if `APT_CONFIG` is set, or an archive is on the
+//! host's loopback.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::packages::IndexKind;
+use tracing::warn;
 
-use super::Found;
-use crate::host_tools::{Answer, HostTools};
+use super::MirrorCollector;
+use crate::host_tools::{HostTools, ToolResult};
 
 const GUEST_DIRECTORY: &str = "/etc/apt/host-sources.d";
 
+/// The host's apt sources.
 pub(super) struct Sources {
     urls: BTreeSet<String>,
-    /// The text of each file that lists some, and its extension, which tells its format.
+    /// The text of each sources file, and its extension, which tells apt its format.
     files: Vec<(String, &'static str)>,
-    is_users_own: bool,
+    has_custom_config: bool,
 }
 
 impl Sources {
-    pub fn ask(host: &HostTools) -> Answer<Self> {
+    /// Reads the archives and the sources files from `apt-get indextargets`.
+    pub fn query(host: &HostTools) -> ToolResult<Self> {
         let format = "$(REPO_URI) $(SOURCESENTRY)";
-        let targets = host.ask(&[
+        let targets = host.stdout(&[
             "apt-get",
             "indextargets",
             "--no-release-info",
             "--format",
             format,
         ])?;
-        let (mut urls, mut paths) = (BTreeSet::new(), BTreeSet::new());
+
+        let mut urls = BTreeSet::new();
+        let mut paths = BTreeSet::new();
         for (url, entry) in targets.lines().filter_map(|line| line.split_once(' ')) {
             paths.extend(entry.rsplit_once(':').map(|(path, _line)| path));
-            // Cloud images keep their mirrors in a list of their own (apt-transport-mirror(1)).
-            match url
-                .strip_prefix("mirror+file:")
-                .map(|list| fs::read_to_string(list.trim_end_matches('/')))
-            {
-                Some(list) => urls.extend(
-                    list.iter()
-                        .flat_map(|list| list.lines())
-                        .filter_map(|line| line.split_whitespace().next())
-                        .map(str::to_owned),
-                ),
-                None => drop(urls.insert(url.to_owned())),
+            // Cloud images list their mirrors in a file (apt-transport-mirror(1)).
+            let Some(list_path) = url.strip_prefix("mirror+file:") else {
+                urls.insert(url.to_owned());
+                continue;
+            };
+            let list = read_or_warn(list_path.trim_end_matches('/')).unwrap_or_default();
+            for line in list.lines() {
+                urls.extend(line.split_whitespace().next().map(str::to_owned));
             }
         }
-        let read = |path: &str| {
-            Some((
-                fs::read_to_string(path).ok()?,
-                if path.ends_with(".sources") {
-                    "sources"
-                } else {
-                    "list"
-                },
-            ))
-        };
-        let files = paths.into_iter().filter_map(read).collect();
+
+        let mut files = Vec::new();
+        for path in paths {
+            let extension = if path.ends_with(".sources") {
+                "sources"
+            } else {
+                "list"
+            };
+            if let Some(text) = read_or_warn(path) {
+                files.push((text, extension));
+            }
+        }
         Ok(Self {
             urls,
             files,
-            is_users_own: host.variable("APT_CONFIG").is_some(),
+            has_custom_config: host.variable("APT_CONFIG").is_some(),
         })
     }
 
-    pub fn apply(self, found: &mut Found) {
+    /// Allows the archives, and gives the guest the host's sources if it needs them.
+    pub fn apply(self, collector: &mut MirrorCollector) {
         let urls: Vec<_> = self
             .urls
             .iter()
-            .filter_map(|url| found.add(IndexKind::Redirects, url))
+            .filter_map(|url| collector.add(IndexKind::Redirects, url))
             .collect();
-        if !self.is_users_own && !urls.iter().any(|url| found.mirrors.is_loopback(url)) {
+        if !self.has_custom_config && !urls.iter().any(|url| collector.mirrors.is_loopback(url)) {
             return;
         }
+
         let settings = format!(
             "Dir::Etc::sourcelist \"/dev/null\";\nDir::Etc::sourceparts \"{GUEST_DIRECTORY}\";\n"
         );
-        found
+        collector
             .mirrors
             .files
             .insert("/etc/apt/apt.conf.d/90host-sources".into(), settings);
@@ -88,9 +93,9 @@ impl Sources {
                 .lines()
                 .filter(|line| !line.trim_start().starts_with('#'));
             let text = lines
-                .map(|line| for_guest(line.split(" #").next().unwrap_or(line), found))
+                .map(|line| rewrite_line(line.split(" #").next().unwrap_or(line), collector))
                 .collect();
-            found
+            collector
                 .mirrors
                 .files
                 .insert(format!("{GUEST_DIRECTORY}/{number}.{extension}"), text);
@@ -98,12 +103,13 @@ impl Sources {
     }
 }
 
-/// A line of either format, with the guest's URLs. The keys that it names are copied in.
-fn for_guest(line: &str, found: &mut Found) -> String {
+/// Returns a line of a sources file, in either format, with the guest's URLs. The key files that it
+/// names are marked for copying to the guest.
+fn rewrite_line(line: &str, collector: &mut MirrorCollector) -> String {
     let mut result = String::new();
     for piece in line.split_inclusive([' ', '\t']) {
         let word = piece.trim_end();
-        match found.add(IndexKind::Redirects, word) {
+        match collector.add(IndexKind::Redirects, word) {
             Some(url) => result += &format!("{url} "),
             None => result += piece,
         }
@@ -114,7 +120,7 @@ fn for_guest(line: &str, found: &mut Found) -> String {
                     .extension()
                     .is_some_and(|end| end == "gpg" || end == "asc" || end == "pgp")
         };
-        found.mirrors.copies.extend(
+        collector.mirrors.copies.extend(
             word.split(['=', ',', ']'])
                 .map(Path::new)
                 .filter(is_key)
@@ -122,4 +128,11 @@ fn for_guest(line: &str, found: &mut Found) -> String {
         );
     }
     result + "\n"
+}
+
+/// Reads one of apt's files, or logs why it cannot be read.
+fn read_or_warn(path: &str) -> Option<String> {
+    fs::read_to_string(path)
+        .inspect_err(|error| warn!(%error, path, "cannot read apt's file, so it is skipped"))
+        .ok()
 }

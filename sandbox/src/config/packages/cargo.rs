@@ -1,4 +1,5 @@
-//! cargo's sparse registries. Stable cargo cannot print its configuration, so that is read here.
+//! Finds cargo's sparse registries. Stable cargo cannot print its configuration, so this reads the
+//! file.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,14 +8,16 @@ use std::path::PathBuf;
 use belljar_policy::packages::IndexKind;
 use serde::Deserialize;
 
-use super::Found;
+use super::MirrorCollector;
 use crate::config::file;
-use crate::host_tools::{Answer, HostTools};
+use crate::host_tools::{HostTools, ToolResult};
 
-/// cargo looks in every directory above a project, so this serves whichever user and `CARGO_HOME`.
+/// cargo looks in every directory above a project, so this file applies to any user and any
+/// `CARGO_HOME`.
 const GUEST_FILE: &str = "/.cargo/config.toml";
 const DEFAULT_SOURCE: &str = "crates-io";
 
+/// The parts of cargo's configuration that name indexes.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Config {
@@ -30,45 +33,48 @@ struct Entry {
     index: Option<String>,
 }
 
+/// The host's cargo registries, as index URLs.
 pub(super) struct Registries {
-    /// Where dependencies without a `registry` key come from.
+    /// The index for dependencies without a `registry` key.
     default: String,
+    /// Whether the configuration replaces crates.io with `default`.
     is_replaced: bool,
+    /// The other indexes, by registry name.
     named: BTreeMap<String, String>,
 }
 
 impl Registries {
-    pub fn ask(host: &HostTools) -> Answer<Self> {
+    /// Reads the indexes from cargo's configuration and variables.
+    pub fn query(host: &HostTools) -> ToolResult<Self> {
         let config = read_config(host)?;
         let indexes = config
             .registries
             .into_iter()
             .filter_map(|(name, entry)| Some((name, entry.index?)));
         let mut named: BTreeMap<_, _> = indexes.collect();
-        named.extend(host.variables.iter().filter_map(|(variable, value)| {
-            let name = variable
-                .to_str()?
-                .strip_prefix("CARGO_REGISTRIES_")?
-                .strip_suffix("_INDEX")?;
-            Some((
-                name.to_lowercase().replace('_', "-"),
-                value.to_str()?.to_owned(),
-            ))
-        }));
+        for (variable, value) in &host.variables {
+            if let Some(name) = variable.to_str().and_then(registry_name)
+                && let Some(index) = value.to_str()
+            {
+                named.insert(name, index.to_owned());
+            }
+        }
+
+        // Follow `replace-with` from crates.io. The limit on the steps ends a cycle.
         let replacement = |name: &&str| config.source.get(*name)?.replace_with.as_deref();
         let chain =
             std::iter::successors(Some(DEFAULT_SOURCE), replacement).take(config.source.len() + 1);
         let source = chain.last().unwrap_or(DEFAULT_SOURCE);
         let is_replaced = source != DEFAULT_SOURCE;
-        let default = match config
-            .source
-            .get(source)
-            .and_then(|entry| entry.index.as_ref())
-            .or(named.get(source))
-        {
-            Some(index) if is_replaced => index.clone(),
-            _ if is_replaced => return Err(format!("its source `{source}` is no registry")),
-            _ => built_in_index(host)?,
+        let default = if is_replaced {
+            let index = config
+                .source
+                .get(source)
+                .and_then(|entry| entry.index.as_ref());
+            let index = index.or(named.get(source)).cloned();
+            index.ok_or_else(|| format!("its source `{source}` is not a registry"))?
+        } else {
+            built_in_index(host)?
         };
         Ok(Self {
             default,
@@ -77,18 +83,21 @@ impl Registries {
         })
     }
 
-    pub fn apply(self, found: &mut Found) {
+    /// Allows the sparse indexes, and writes the guest's cargo configuration.
+    pub fn apply(self, collector: &mut MirrorCollector) {
         let mut for_guest = |name: &str, index: &str| {
             let url = index
                 .strip_prefix("sparse+")
-                .and_then(|url| found.add(IndexKind::Cargo, url));
+                .and_then(|url| collector.add(IndexKind::Cargo, url));
             if url.is_none() {
-                found.warnings.push(format!("cargo's registry `{name}` is not a sparse one, and git needs more than GET: allow it by name"));
+                collector.warnings.push(format!("cargo's registry `{name}` is not a sparse one, and git needs more than GET: allow it by name"));
             }
             url.map(|url| toml::Value::from(format!("sparse+{url}")))
         };
         let mut text = String::new();
-        if let Some(index) = for_guest(DEFAULT_SOURCE, &self.default).filter(|_| self.is_replaced) {
+        if let Some(index) = for_guest(DEFAULT_SOURCE, &self.default)
+            && self.is_replaced
+        {
             text += &format!(
                 "source.{DEFAULT_SOURCE}.replace-with = \"host-mirror\"\nsource.host-mirror.registry = {index}\n"
             );
@@ -102,16 +111,17 @@ impl Registries {
             }
         }
         if !text.is_empty() {
-            found.mirrors.files.insert(GUEST_FILE.into(), text);
+            collector.mirrors.files.insert(GUEST_FILE.into(), text);
         }
     }
 }
 
-fn read_config(host: &HostTools) -> Answer<Config> {
+/// Reads the configuration in `CARGO_HOME`.
+fn read_config(host: &HostTools) -> ToolResult<Config> {
     let home = host
         .variable("CARGO_HOME")
         .map_or_else(|| host.home.join(".cargo"), PathBuf::from);
-    // Where both are there, cargo takes the older name.
+    // If both files exist, cargo reads the one with the older name.
     for path in ["config", "config.toml"].map(|name| host.directory.path().join(&home).join(name)) {
         if let Some(text) = file::read_if_present(&path).map_err(|error| error.to_string())? {
             // The parser's message would quote a line, which may hold a token.
@@ -122,9 +132,11 @@ fn read_config(host: &HostTools) -> Answer<Config> {
     Ok(Config::default())
 }
 
-/// cargo's own default is not in any file. But when it is given a proxy of a kind that does not
-/// exist, it fails before it opens any connection, and says what it was about to fetch.
-fn built_in_index(host: &HostTools) -> Answer<String> {
+/// Returns cargo's built-in index, which is not in any file.
+///
+/// Given a proxy with an unknown scheme, cargo fails before it opens any connection, and its error
+/// names the URL that it was about to fetch.
+fn built_in_index(host: &HostTools) -> ToolResult<String> {
     const MANIFEST: &str =
         "package.name = 'ask'\nlib.path = 'lib.rs'\ndependencies.any = '1'\n[workspace]\n";
     let directory = host.directory.path().join("cargo");
@@ -132,6 +144,7 @@ fn built_in_index(host: &HostTools) -> Answer<String> {
         fs::create_dir(&directory).and_then(|()| fs::write(directory.join("Cargo.toml"), MANIFEST))
     };
     prepare().map_err(|error| format!("cannot write in {directory:?}: {error}"))?;
+
     let mut command = host.command(&["cargo", "fetch"]);
     command
         .current_dir(&directory)
@@ -155,4 +168,12 @@ fn built_in_index(host: &HostTools) -> Answer<String> {
         "sparse+{}",
         url.ok_or("`cargo fetch` on the host does not say where its index is")?
     ))
+}
+
+/// Returns the registry's name if `variable` has the form `CARGO_REGISTRIES_<NAME>_INDEX`.
+fn registry_name(variable: &str) -> Option<String> {
+    let name = variable
+        .strip_prefix("CARGO_REGISTRIES_")?
+        .strip_suffix("_INDEX")?;
+    Some(name.to_lowercase().replace('_', "-"))
 }

@@ -1,4 +1,8 @@
-//! Asks the user's own apt, npm, pip and cargo where packages come from.
+//! Finds the package indexes that the host's apt, npm, pip and cargo use, for the preset
+//! `packages`.
+//!
+//! Each submodule has a type with two functions. `query` reads the tool's settings on the host, and
+//! `apply` allows its indexes and writes the guest's configuration.
 
 mod apt;
 mod cargo;
@@ -11,81 +15,93 @@ use std::thread;
 use belljar_policy::packages::{IndexKind, Mirrors};
 use belljar_policy::{Layer, Notice, NoticeKind, Origin, Policy};
 use belljar_protocol::GuestFile;
+use tracing::{Span, warn};
 use url::Url;
 
 use super::Error;
 use crate::Dirs;
-use crate::host_tools::{Answer, HostTools};
+use crate::host_tools::{HostTools, ToolResult};
+
+/// The limit on a host file that is copied to the guest, such as an apt key.
+const MAX_COPY_BYTES: u64 = 4 << 20;
 
 /// Collects the indexes, and the guest's configuration for them.
 #[derive(Default)]
-struct Found {
+struct MirrorCollector {
     mirrors: Mirrors,
     warnings: Vec<String>,
 }
 
-impl Found {
-    /// Allows the index at `url`, and gives its URL for the guest.
+impl MirrorCollector {
+    /// Allows the index at `url`, and returns its URL for the guest. Returns `None` if `url` cannot
+    /// be an index.
     fn add(&mut self, kind: IndexKind, url: &str) -> Option<Url> {
         let url = Url::parse(url.trim()).ok()?;
         let for_guest = self.mirrors.add(kind, &url)?;
         if !url.username().is_empty() {
             self.warnings.push(format!(
-                "the login for {for_guest} stays on the host. To use it, bind it with --secret"
+                "the login for {for_guest} stays on the host. To use it, bind it as a secret"
             ));
         }
         Some(for_guest)
     }
 
-    fn take<T>(
+    /// Applies the result of one tool's query, or adds a warning if the query failed.
+    fn add_result<T>(
         &mut self,
         tool: &str,
-        answer: thread::Result<Answer<T>>,
+        result: thread::Result<ToolResult<T>>,
         apply: impl FnOnce(T, &mut Self),
     ) {
-        match answer.unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
-            Ok(answer) => apply(answer, self),
-            Err(reason) => self
-                .warnings
-                .push(format!("nothing is allowed for {tool}: {reason}")),
+        match result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+            Ok(result) => apply(result, self),
+            Err(reason) => {
+                // The user gets the reason as a notice. It can quote the tool's configuration.
+                warn!(tool, "cannot read the package manager's settings");
+                self.warnings
+                    .push(format!("nothing is allowed for {tool}: {reason}"));
+            }
         }
     }
 }
 
-/// A package manager that is missing or fails costs only its own indexes, with a warning.
-pub(super) fn ask(
+/// Returns the host's package indexes. A tool that is missing or fails adds none, and causes a
+/// warning.
+pub(super) fn find_mirrors(
     dirs: &Dirs,
     workspace: &Path,
     notices: &mut Vec<Notice>,
 ) -> Result<Mirrors, Error> {
     let host = &HostTools::new(dirs, workspace).map_err(|error| Error::State(error.into()))?;
-    let mut found = Found::default();
-    // npm and pip take about a second each to start.
+    let mut collector = MirrorCollector::default();
+    let span = Span::current();
+    // The tools run in parallel, because npm and pip take about a second each to start.
     thread::scope(|scope| {
-        let apt = scope.spawn(|| apt::Sources::ask(host));
-        let npm = scope.spawn(|| npm::Registries::ask(host));
-        let pip = scope.spawn(|| pip::Settings::ask(host));
-        let cargo = scope.spawn(|| cargo::Registries::ask(host));
-        found.take("apt", apt.join(), apt::Sources::apply);
-        found.take("npm", npm.join(), npm::Registries::apply);
-        found.take("pip", pip.join(), pip::Settings::apply);
-        found.take("cargo", cargo.join(), cargo::Registries::apply);
+        let apt = scope.spawn(|| span.in_scope(|| apt::Sources::query(host)));
+        let npm = scope.spawn(|| span.in_scope(|| npm::Registries::query(host)));
+        let pip = scope.spawn(|| span.in_scope(|| pip::Settings::query(host)));
+        let cargo = scope.spawn(|| span.in_scope(|| cargo::Registries::query(host)));
+        collector.add_result("apt", apt.join(), apt::Sources::apply);
+        collector.add_result("npm", npm.join(), npm::Registries::apply);
+        collector.add_result("pip", pip.join(), pip::Settings::apply);
+        collector.add_result("cargo", cargo.join(), cargo::Registries::apply);
     });
-    found.warnings.dedup();
+
+    collector.warnings.dedup();
     let origin = Origin {
         file: Some("preset packages".into()),
         ..Layer::User.into()
     };
     notices.extend(
-        found
+        collector
             .warnings
             .iter()
             .map(|text| Notice::new(NoticeKind::Warning, &origin, text)),
     );
-    Ok(found.mirrors)
+    Ok(collector.mirrors)
 }
 
-/// The files that point the guest's package managers at the user's mirrors.
+/// Returns the files that point the guest's package managers at the user's mirrors.
 pub(crate) fn guest_files(policy: &Policy) -> Result<Vec<GuestFile>, Error> {
     let Mirrors { files, copies, .. } = &policy.mirrors;
     let written = files.iter().map(|(path, text)| {
@@ -95,7 +111,7 @@ pub(crate) fn guest_files(policy: &Policy) -> Result<Vec<GuestFile>, Error> {
         })
     });
     let copied = copies.iter().map(|path| {
-        let read = |file| crate::files::read_within(file, 4 << 20);
+        let read = |file| crate::files::read_within(file, MAX_COPY_BYTES);
         let contents = crate::files::open_regular(path)
             .and_then(read)
             .map_err(|error| Error::Read(path.clone(), error))?;

@@ -1,22 +1,24 @@
-//! npm's registry, and those of its scopes.
+//! Finds npm's default registry, and the registry of each scope.
 
 use std::collections::BTreeMap;
 
 use belljar_policy::packages::IndexKind;
 use serde_json::Value;
 
-use super::Found;
-use crate::host_tools::{Answer, HostTools};
+use super::MirrorCollector;
+use crate::host_tools::{HostTools, ToolResult};
 
-/// npm's lowest layer, so that a project's `.npmrc` and a secret's `~/.npmrc` still count.
+/// npm's weakest configuration file, so that a project's `.npmrc` and a secret's `~/.npmrc`
+/// override it.
 const GUEST_FILE: &str = "/etc/npmrc";
 
 /// The settings `registry` and `@scope:registry`.
 pub(super) struct Registries(BTreeMap<String, Value>);
 
 impl Registries {
-    pub fn ask(host: &HostTools) -> Answer<Self> {
-        let text = host.ask(&["npm", "config", "list", "--json", "--logs-max=0"])?;
+    /// Reads the registries from `npm config list`.
+    pub fn query(host: &HostTools) -> ToolResult<Self> {
+        let text = host.stdout(&["npm", "config", "list", "--json", "--logs-max=0"])?;
         let mut settings: BTreeMap<String, Value> =
             serde_json::from_str(&text).map_err(|_| "`npm config list --json` prints no JSON")?;
         settings.retain(|key, _| {
@@ -24,23 +26,25 @@ impl Registries {
         });
         if !settings.contains_key("registry") {
             return Err(
-                "it does not tell a registry whose URL holds a password. Move that to `_auth`"
+                "it hides a registry whose URL holds a password. Move the password to `_auth`"
                     .into(),
             );
         }
         Ok(Self(settings))
     }
 
-    pub fn apply(self, found: &mut Found) {
-        let line = |(key, url): (&String, &Value)| {
-            Some(format!(
-                "{key}={}\n",
-                found.add(IndexKind::Npm, url.as_str()?)?
-            ))
-        };
-        let text = self.0.iter().filter_map(line).collect();
-        found.mirrors.files.insert(GUEST_FILE.into(), text);
-        found
+    /// Allows the registries, and writes the guest's npm configuration.
+    pub fn apply(self, collector: &mut MirrorCollector) {
+        let mut text = String::new();
+        for (key, value) in &self.0 {
+            if let Some(url) = value.as_str()
+                && let Some(url) = collector.add(IndexKind::Npm, url)
+            {
+                text += &format!("{key}={url}\n");
+            }
+        }
+        collector.mirrors.files.insert(GUEST_FILE.into(), text);
+        collector
             .mirrors
             .env
             .insert("NPM_CONFIG_GLOBALCONFIG".into(), GUEST_FILE.into());

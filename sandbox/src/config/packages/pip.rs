@@ -1,11 +1,11 @@
-//! pip's index, its further indexes and its pages of links.
+//! Finds pip's `index-url`, `extra-index-url` and `find-links`.
 
 use std::collections::BTreeMap;
 
 use belljar_policy::packages::IndexKind;
 
-use super::Found;
-use crate::host_tools::{Answer, HostTools};
+use super::MirrorCollector;
+use crate::host_tools::{HostTools, ToolResult};
 
 const URL_KEYS: [&str; 3] = ["index-url", "extra-index-url", "find-links"];
 
@@ -13,8 +13,12 @@ const URL_KEYS: [&str; 3] = ["index-url", "extra-index-url", "find-links"];
 pub(super) struct Settings(BTreeMap<String, String>);
 
 impl Settings {
-    pub fn ask(host: &HostTools) -> Answer<Self> {
-        let list = |pip| host.ask(&[pip, "config", "list"]).map(|text| (pip, text));
+    /// Reads the settings from `pip config list`.
+    pub fn query(host: &HostTools) -> ToolResult<Self> {
+        let list = |pip| {
+            host.stdout(&[pip, "config", "list"])
+                .map(|text| (pip, text))
+        };
         let (pip, text) = list("pip3").or_else(|_| list("pip"))?;
         let mut settings = BTreeMap::new();
         // From the weakest section to the strongest. Each line is `section.key='value'`.
@@ -30,14 +34,15 @@ impl Settings {
             }
         }
         if !settings.contains_key("index-url") {
-            let help = host.ask(&[pip, "install", "--help"])?;
+            let help = host.stdout(&[pip, "install", "--help"])?;
             let url = default_index(&help).ok_or("`pip install --help` names no default index")?;
             settings.insert("index-url".into(), url.into());
         }
         Ok(Self(settings))
     }
 
-    pub fn apply(self, found: &mut Found) {
+    /// Allows the indexes, and writes the guest's `pip.conf`.
+    pub fn apply(self, collector: &mut MirrorCollector) {
         let values = |key| {
             self.0
                 .get(key)
@@ -48,10 +53,10 @@ impl Settings {
         let mut text = String::from("[global]\n");
         for key in URL_KEYS {
             let urls: Vec<_> = values(key)
-                .filter_map(|url| found.add(IndexKind::Pip, url))
+                .filter_map(|url| collector.add(IndexKind::Pip, url))
                 .collect();
-            // pip takes plain HTTP from loopback, but cannot tell that the new name leads there.
-            let renamed = urls.iter().filter(|url| found.mirrors.is_loopback(url));
+            // pip accepts plain HTTP from loopback, but cannot tell that the guest's name leads there.
+            let renamed = urls.iter().filter(|url| collector.mirrors.is_loopback(url));
             trusted.extend(renamed.filter_map(|url| url.host_str().map(str::to_owned)));
             if !urls.is_empty() {
                 text += &format!(
@@ -66,11 +71,11 @@ impl Settings {
         if !trusted.is_empty() {
             text += &format!("trusted-host = {}\n", trusted.join(" "));
         }
-        found.mirrors.files.insert("/etc/pip.conf".into(), text);
+        collector.mirrors.files.insert("/etc/pip.conf".into(), text);
     }
 }
 
-/// pip tells its default only in its help: `--index-url <url>  Base URL ... (default URL).`
+/// Extracts pip's default index from its help: `--index-url <url>  Base URL ... (default URL).`
 fn default_index(help: &str) -> Option<&str> {
     let (_, option) = help.split_once("--index-url <url>")?;
     let (_, rest) = option.split_once("(default")?;
