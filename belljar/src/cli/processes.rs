@@ -27,7 +27,7 @@ pub enum Command {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
-    /// Connect to a detached sandbox's command. To disconnect, press Enter, then ~, then .
+    /// Connect to a detached sandbox's command. Press Enter and type `~.` to disconnect
     Attach {
         /// The sandbox's name
         name: Name,

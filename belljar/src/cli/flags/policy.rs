@@ -31,7 +31,7 @@ impl PolicyFlags {
 
 #[derive(Args)]
 pub struct RecipeFlag {
-    /// Set up the sandbox for this coding agent, but run the given command
+    /// Set up the sandbox for this coding agent, regardless of the command
     #[arg(long, value_name = "AGENT[@VERSION]")]
     recipe: Option<String>,
 }
