@@ -110,7 +110,7 @@ fn mount_failure_is_in_the_log() {
         .lines()
         .filter(|line| line.contains("[console] belljar_guest_agent"));
     let from_guest: String = from_guest.collect();
-    assert_logged(&from_guest, &["/etc/passwd", "Not a directory"]);
+    assert_logged(&from_guest, &["/etc/passwd", "File exists"]);
 }
 
 /// The failure of a detached start is reported by another process.
