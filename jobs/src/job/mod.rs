@@ -19,18 +19,12 @@ mod changes;
 mod collect;
 mod error;
 mod file;
-mod host;
 mod logs;
 mod notify;
 mod outcome;
-pub(crate) mod pipe;
 mod report;
 mod results;
 mod source;
-mod stop;
-pub(crate) mod trail;
-pub(crate) mod web;
-pub(crate) mod workdir;
 
 use std::path::Path;
 
@@ -42,14 +36,15 @@ use self::attempt::Attempt;
 pub use self::error::Error;
 pub use self::file::Job;
 pub(crate) use self::file::{check_variables, host_path};
-pub use self::host::Host;
-pub(crate) use self::host::everything;
 pub use self::outcome::{
     ChangedFile, Changes, Collected, Commit, Network, Origin, Outcome, Refusal, Status,
 };
 use self::results::Results;
 use self::source::Source;
-pub use self::stop::Stop;
+pub use crate::host::Host;
+pub(crate) use crate::host::everything;
+pub use crate::stop::Stop;
+pub(crate) use crate::{audit as trail, http as web, step as pipe, workdir};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

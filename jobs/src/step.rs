@@ -11,7 +11,7 @@ use belljar_policy::Size;
 use belljar_sandbox::{Process, printable};
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::{Error, Result};
+use crate::job::{Error, Result};
 
 /// How much of a step's errors is kept.
 const LAST_WORDS: usize = 2000;
