@@ -1,4 +1,4 @@
-//! Copies a sandbox's audit log to where it outlives the sandbox, and reads it on the way.
+//! Copies a sandbox's audit log to a file that outlives the sandbox, and interprets its records.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
@@ -6,54 +6,77 @@ use std::path::{Path, PathBuf};
 
 use belljar_sandbox::egress::audit::{self, Decision, Kind, Record};
 use belljar_sandbox::{Error, Result, StoredSandbox};
+use tracing::debug;
 
-/// A copy of an audit log. Its length says how far the log has been read, even to another process.
-pub(crate) struct Trail {
-    log: PathBuf,
-    copy: PathBuf,
+use crate::event::Blocked;
+
+/// A copy of an audit log that is still growing.
+///
+/// The copy's length is the read position in the log, so another process can continue the copy.
+pub(crate) struct AuditCopy {
+    source: PathBuf,
+    target: PathBuf,
 }
 
-impl Trail {
-    pub fn new(sandbox: &StoredSandbox, copy: &Path) -> Self {
+impl AuditCopy {
+    pub fn new(sandbox: &StoredSandbox, target: &Path) -> Self {
         Self {
-            log: sandbox.audit_log(),
-            copy: copy.into(),
+            source: sandbox.audit_log(),
+            target: target.into(),
         }
     }
 
-    /// Copies the records that are new, and shows each to `see`.
-    pub fn advance(&self, mut see: impl FnMut(&Record)) -> Result<()> {
-        let mut advance = || -> io::Result<()> {
-            let copy = File::options().create(true).append(true).open(&self.copy)?;
-            let mut log = BufReader::new(File::open(&self.log)?);
-            log.seek(SeekFrom::Start(copy.metadata()?.len()))?;
-            let (mut copy, mut line) = (BufWriter::new(copy), Vec::new());
-            while log.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                copy.write_all(&line)?;
-                if let Ok(record) = serde_json::from_slice(&line) {
-                    see(&record);
-                }
-                line.clear();
+    /// Appends the log's new records to the copy, and calls `on_record` with each.
+    pub fn update(&self, on_record: impl FnMut(&Record)) -> Result<()> {
+        self.copy_new_lines(on_record)
+            .map_err(Error::file("copy the audit log to", &self.target))
+    }
+
+    fn copy_new_lines(&self, mut on_record: impl FnMut(&Record)) -> io::Result<()> {
+        let target = File::options()
+            .create(true)
+            .append(true)
+            .open(&self.target)?;
+        let mut source = BufReader::new(File::open(&self.source)?);
+        source.seek(SeekFrom::Start(target.metadata()?.len()))?;
+
+        let mut target = BufWriter::new(target);
+        let mut line = Vec::new();
+        // A line without a newline is still being written, and is left for the next update.
+        while source.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+            target.write_all(&line)?;
+            match serde_json::from_slice(&line) {
+                Ok(record) => on_record(&record),
+                // The parser's message could quote the record.
+                Err(_) => debug!("copied an audit record that cannot be parsed"),
             }
-            copy.flush()
-        };
-        advance().map_err(Error::file("copy the audit log to", &self.copy))
+            line.clear();
+        }
+        target.flush()
     }
 }
 
-/// Why the proxy refused, in printable text, if `record` is a refusal.
-pub(crate) fn refusal(record: &Record) -> Option<String> {
+/// Describes `record` in escaped text, if it is a denial or a leak.
+pub(crate) fn as_blocked(record: &Record) -> Option<Blocked> {
     let reason = audit::printable(record.reason.as_deref().unwrap_or("no reason recorded"));
-    match (record.kind, record.decision) {
-        (Kind::Leak, _) => Some(format!("leak: {reason} was sent there")),
-        (_, Decision::Deny) => Some(reason),
-        _ => None,
-    }
+    let reason = match (record.kind, record.decision) {
+        (Kind::Leak, _) => format!("leak: {reason} was sent there"),
+        (_, Decision::Deny) => reason,
+        _ => return None,
+    };
+    Some(Blocked {
+        destination: record.place(),
+        reason,
+        missing_rule: missing_rule(record),
+    })
 }
 
-/// The entry for `[network] allow` that would let `record` through, if it only lacked a rule.
-pub(crate) fn missing_rule(record: &Record) -> Option<String> {
-    let host = record.host.as_ref().filter(|_| record.no_rule)?;
+/// Returns the entry for `[network] allow` that would permit `record`, if no rule matched it.
+fn missing_rule(record: &Record) -> Option<String> {
+    if !record.no_rule {
+        return None;
+    }
+    let host = record.host.as_ref()?;
     Some(match record.port {
         None | Some(80 | 443) => audit::printable(host),
         Some(_) => record.place(),

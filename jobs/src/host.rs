@@ -1,4 +1,4 @@
-//! What the machine that runs a job decides, as opposed to the job's file.
+//! The settings that come from the host, as opposed to a job's or a runner's file.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,7 +6,9 @@ use std::sync::Arc;
 use belljar_policy::paths::{Disposition, FileRule};
 use belljar_policy::{Document, Layer, Policy};
 use belljar_sandbox::egress::AddHost;
-use belljar_sandbox::{Builder, Dirs, Event, MachineOptions, Quiet, Result, Sandbox, config};
+use belljar_sandbox::{
+    Builder, Diagnostic, Dirs, Event, MachineOptions, Quiet, Result, Sandbox, config,
+};
 
 use crate::event::{JobEvent, JobReporter};
 
@@ -18,11 +20,12 @@ pub struct Host {
     pub dirs: Option<Dirs>,
     /// The options of every VM.
     pub machine: MachineOptions,
-    /// Names with fixed addresses.
+    /// Host names that resolve to fixed addresses.
     pub add_hosts: Vec<AddHost>,
-    /// Policy files that apply after the job's own tables.
+    /// Policy files that apply after the policy tables in the job's or the runner's file.
     pub policy_files: Vec<PathBuf>,
-    /// A layer of policy that applies after those files.
+    /// A layer of policy that applies after those files. It holds the command line's resource
+    /// limits.
     pub policy_flags: Document,
     /// Receives events and progress.
     pub reporter: Arc<dyn JobReporter>,
@@ -42,16 +45,22 @@ impl Default for Host {
 }
 
 impl Host {
+    /// Returns the configured directories, or else those from the environment.
     pub(crate) fn dirs(&self) -> Result<Dirs> {
         self.dirs.clone().map_or_else(Dirs::from_env, Ok)
     }
 
-    pub(crate) fn notice(&self, text: &str) {
-        self.reporter.job_event(&JobEvent::Text(text.into()));
+    pub(crate) fn report(&self, event: &JobEvent) {
+        self.reporter.job_event(event);
     }
 
-    /// Resolves `document` with the other layers of policy, for a sandbox in `workspace`.
-    pub(crate) fn policy(
+    /// Returns the text to store for `error`. The reporter may add a next step to it.
+    pub(crate) fn describe(&self, error: &impl Diagnostic) -> String {
+        self.reporter.describe_error(&error.report())
+    }
+
+    /// Merges `document` with the other layers of policy, for a sandbox in `workspace`.
+    pub(crate) fn resolve_policy(
         &self,
         dirs: &Dirs,
         workspace: &Path,
@@ -81,8 +90,8 @@ impl Host {
     }
 }
 
-/// The rule that gives every path in a workspace this disposition.
-pub(crate) fn everything(disposition: Disposition) -> FileRule {
+/// Returns the rule that gives every path in a workspace this disposition.
+pub(crate) fn rule_for_all_files(disposition: Disposition) -> FileRule {
     FileRule {
         pattern: "*".into(),
         disposition,

@@ -4,12 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
+use tracing::warn;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use url::{Host, Url};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A URL that may be sent a secret: HTTPS, or plain HTTP on this host's loopback.
+/// A URL that is safe to send a secret to: HTTPS, or plain HTTP on the host's loopback.
+///
+/// The URL itself may be a secret, so it must not be logged.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Endpoint(pub Url);
@@ -37,10 +40,14 @@ impl Endpoint {
         }
     }
 
-    /// A client that trusts the host's roots, honours its proxy, and follows no redirect.
+    /// Returns a client that uses the host's root certificates and proxy, and follows no redirect.
     pub fn client(&self) -> ureq::Agent {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        let roots = roots
+        let loaded = rustls_native_certs::load_native_certs();
+        for error in &loaded.errors {
+            warn!(%error, "cannot load some of the host's root certificates");
+        }
+        let roots = loaded
+            .certs
             .iter()
             .map(|root| Certificate::from_der(root).to_owned());
         #[expect(
@@ -51,9 +58,14 @@ impl Endpoint {
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::Specific(Arc::new(roots.collect())))
             .unversioned_rustls_crypto_provider(provider);
+        let proxy = if self.is_loopback() {
+            None
+        } else {
+            ureq::Proxy::try_from_env()
+        };
         ureq::Agent::config_builder()
             .tls_config(tls.build())
-            .proxy(ureq::Proxy::try_from_env().filter(|_| !self.is_loopback()))
+            .proxy(proxy)
             .max_redirects(0)
             .http_status_as_error(false)
             .user_agent(concat!("belljar/", env!("CARGO_PKG_VERSION")))

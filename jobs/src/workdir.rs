@@ -1,86 +1,103 @@
-//! The private directory behind the sandboxes of one job, and the removal of those that were left.
+//! Working directories: the private directory of one job, whose `work/` is a sandbox's workspace.
 //!
-//! It is in use while its maker holds its lock, or while a sandbox runs in it. No share may lie in
-//! the state directory, so these are kept beside that.
+//! A working directory is in use while the process that created it holds its lock, or while a
+//! sandbox runs in it. Any other is left over from a killed belljar, and is removed. No share may
+//! be inside the state directory, so working directories are kept in `belljar-work`, next to it.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use belljar_sandbox::workspace::Held;
 use belljar_sandbox::{Dirs, Error, Name, Result, StoredSandbox};
+use tracing::{debug, warn};
 use uuid::Uuid;
 
-pub(crate) const JOBS: &str = "jobs";
-pub(crate) const RUNNERS: &str = "runners";
-const SHARE: &str = "work";
+use crate::blocking::spawn_blocking;
 
-/// The directory that holds the working directories of one kind.
+/// The kind of working directory that unattended jobs use.
+pub(crate) const JOBS: &str = "jobs";
+/// The kind of working directory that CI runners use.
+pub(crate) const RUNNERS: &str = "runners";
+const WORKSPACE: &str = "work";
+
+/// Returns the directory that holds the working directories of one kind, and creates it if needed.
 pub(crate) fn root(dirs: &Dirs, kind: &str) -> Result<PathBuf> {
-    let mut beside = dirs.clone();
-    beside.state.set_file_name("belljar-work");
-    let root = beside.private(kind)?;
+    let mut work_dirs = dirs.clone();
+    work_dirs.state.set_file_name("belljar-work");
+    let root = work_dirs.private(kind)?;
     root.canonicalize().map_err(Error::file("find", &root))
 }
 
-/// All working directories of one kind. No other process adds one while this is held.
+/// All working directories of one kind. No other process can add one while this value exists.
 pub(crate) struct Workdirs {
     dirs: Dirs,
     root: PathBuf,
-    /// Those that are in use.
-    pub used: Vec<PathBuf>,
+    /// The working directories that are in use.
+    pub in_use: Vec<PathBuf>,
     _lock: File,
 }
 
 impl Workdirs {
-    /// Waits for its turn, and removes what a killed belljar has left.
-    pub async fn open(dirs: &Dirs, kind: &str) -> Result<Self> {
+    /// Waits for the lock on the root, and removes the working directories that are not in use.
+    pub async fn lock(dirs: &Dirs, kind: &str) -> Result<Self> {
         let root = root(dirs, kind)?;
         let lock = File::open(&root).map_err(Error::file("open", &root))?;
-        let lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock))
+        let lock = spawn_blocking(move || lock.lock().map(|()| lock))
             .await
             .map_err(Error::io("wait for a lock"))?
             .map_err(Error::file("lock", &root))?;
-        let (mut used, mut unlocked) = (Vec::new(), Vec::new());
+
+        let mut in_use = Vec::new();
+        let mut unlocked = Vec::new();
         for entry in fs::read_dir(&root).map_err(Error::file("list", &root))? {
             let path = entry.map_err(Error::file("list", &root))?.path();
-            match Workdir::lock(dirs, path.clone()) {
+            match Workdir::try_lock(dirs, path.clone()) {
                 Ok(workdir) => unlocked.push(workdir),
-                Err(_) => used.push(path),
+                Err(_) => in_use.push(path),
             }
         }
-        // A maker starts its sandbox before it lets go of the lock, so this has to come second.
+
+        // A process starts its sandbox before it releases its working directory's lock. So the
+        // sandboxes must be listed after the locks have been tried.
         let sandboxes = if unlocked.is_empty() {
             Vec::new()
         } else {
-            sandboxes(dirs)?
+            sandboxes_by_workspace(dirs)?
         };
         for workdir in unlocked {
-            let mut inside = sandboxes
+            let path = workdir.path.clone();
+            let has_running_sandbox = sandboxes
                 .iter()
-                .filter(|(at, _)| at.starts_with(&workdir.path));
-            if inside.any(|(_, sandbox)| sandbox.is_running().unwrap_or(false)) {
-                used.push(workdir.path);
-            } else {
-                // One that cannot be removed must not stop every later job.
-                let _ = workdir.remove().await;
+                .any(|(workspace, sandbox)| workspace.starts_with(&path) && is_running(sandbox));
+            if has_running_sandbox {
+                in_use.push(path);
+                continue;
+            }
+            // A directory that cannot be removed must not stop every later job.
+            match workdir.remove().await {
+                Ok(()) => debug!(?path, "removed a leftover working directory"),
+                Err(error) => warn!(
+                    ?path,
+                    code = error.code(),
+                    "cannot remove a leftover working directory"
+                ),
             }
         }
         Ok(Self {
             dirs: dirs.clone(),
             root,
-            used,
+            in_use,
             _lock: lock,
         })
     }
 
-    /// Makes one, under a made-up name if none is given.
+    /// Creates and locks a working directory. Its name is random if `name` is `None`.
     pub fn create(&self, name: Option<&str>) -> Result<Workdir> {
         let name = name.map_or_else(random_id, str::to_owned);
         let path = self.root.join(name);
-        fs::create_dir(&path)
-            .and_then(|()| fs::create_dir(path.join(SHARE)))
-            .map_err(Error::file("create", &path))?;
-        Workdir::lock(&self.dirs, path)
+        fs::create_dir(&path).map_err(Error::file("create", &path))?;
+        fs::create_dir(path.join(WORKSPACE)).map_err(Error::file("create", &path))?;
+        Workdir::try_lock(&self.dirs, path)
     }
 }
 
@@ -92,8 +109,8 @@ pub(crate) struct Workdir {
 }
 
 impl Workdir {
-    /// The one at `path`, unless another process holds it.
-    pub fn lock(dirs: &Dirs, path: PathBuf) -> Result<Self> {
+    /// Locks the working directory at `path`. Fails if it is locked already.
+    pub fn try_lock(dirs: &Dirs, path: PathBuf) -> Result<Self> {
         let lock = File::open(&path).map_err(Error::file("open", &path))?;
         lock.try_lock().map_err(Error::file("lock", &path))?;
         Ok(Self {
@@ -103,7 +120,7 @@ impl Workdir {
         })
     }
 
-    /// The one of this name, which an earlier process may have made.
+    /// Returns the working directory with this name, without a lock. It may not exist.
     pub fn named(dirs: &Dirs, kind: &str, name: &str) -> Result<Self> {
         Ok(Self {
             dirs: dirs.clone(),
@@ -112,46 +129,63 @@ impl Workdir {
         })
     }
 
-    /// Its top, which no guest sees.
+    /// Returns the top directory, which no guest sees.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Its name, as that of a sandbox.
+    /// Returns the directory's name as a sandbox name.
     pub fn name(&self) -> Result<Name> {
         let name = self.path.file_name().unwrap_or_default();
         name.to_string_lossy().parse()
     }
 
-    /// The part that is a sandbox's workspace.
-    pub fn share(&self) -> PathBuf {
-        self.path.join(SHARE)
+    /// Returns the subdirectory that is shared with a guest.
+    pub fn workspace(&self) -> PathBuf {
+        self.path.join(WORKSPACE)
     }
 
-    /// Removes it, and every sandbox that was started in it.
+    /// Removes the directory, every sandbox that was started in it, and their local files.
     pub async fn remove(self) -> Result<()> {
-        for (workspace, sandbox) in sandboxes(&self.dirs)? {
+        for (workspace, sandbox) in sandboxes_by_workspace(&self.dirs)? {
             if workspace.starts_with(&self.path) {
                 sandbox.remove(true).await?;
             }
         }
-        let local = self.dirs.local_files(&self.share())?;
-        let remove = move || Held::remove_dir(&local).and_then(|()| Held::remove_dir(&self.path));
-        Ok(tokio::task::spawn_blocking(remove)
+        let local_files = self.dirs.local_files(&self.workspace())?;
+        let remove = move || {
+            Held::remove_dir(&local_files)?;
+            Held::remove_dir(&self.path)
+        };
+        let removed = spawn_blocking(remove)
             .await
-            .map_err(Error::io("remove a working directory"))??)
+            .map_err(Error::io("remove a working directory"))?;
+        Ok(removed?)
     }
 }
 
-/// Eight hexadecimal digits.
+/// Returns eight random hexadecimal digits.
 pub(crate) fn random_id() -> String {
     format!("{:08x}", Uuid::new_v4().as_fields().0)
 }
 
-/// Every sandbox, after its workspace.
-fn sandboxes(dirs: &Dirs) -> Result<Vec<(PathBuf, StoredSandbox)>> {
-    let all = StoredSandbox::list(dirs)?.into_iter();
-    Ok(all
-        .filter_map(|sandbox| Some((sandbox.workspace().ok()?, sandbox)))
-        .collect())
+/// Returns whether `sandbox` runs. A sandbox whose state cannot be read counts as stopped.
+pub(crate) fn is_running(sandbox: &StoredSandbox) -> bool {
+    sandbox.is_running().unwrap_or_else(|error| {
+        debug!(code = error.code(), "cannot tell whether a sandbox runs");
+        false
+    })
+}
+
+/// Returns every stored sandbox with the path of its workspace.
+fn sandboxes_by_workspace(dirs: &Dirs) -> Result<Vec<(PathBuf, StoredSandbox)>> {
+    let mut sandboxes = Vec::new();
+    for sandbox in StoredSandbox::list(dirs)? {
+        match sandbox.workspace() {
+            Ok(workspace) => sandboxes.push((workspace, sandbox)),
+            // Another process may be creating or removing this sandbox.
+            Err(error) => debug!(code = error.code(), "skipped a sandbox that cannot be read"),
+        }
+    }
+    Ok(sandboxes)
 }

@@ -1,95 +1,159 @@
-//! One attempt at a job: a new copy of the source, and a new guest.
+//! One attempt at a job, with a new copy of the source and a new guest.
 
 use std::convert::Infallible;
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use belljar_policy::Policy;
-use belljar_sandbox::TIMED_OUT;
-use belljar_sandbox::{Builder, Death, Dirs, Error, ExitStatus, Process, Sandbox, Stream};
+use belljar_sandbox::{
+    Builder, Death, Diagnostic, Dirs, Error as SandboxError, ExitStatus, Outcome as SandboxOutcome,
+    Process, Sandbox, StoredSandbox, Stream, TIMED_OUT,
+};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
+use tracing::{debug, error, info, warn};
 
 use super::changes::{Base, Recorder};
-use super::outcome::MACHINERY;
-use super::results::{AUDIT, Results, STDERR, STDOUT};
-use super::trail::Trail;
-use super::workdir::{JOBS, Workdirs};
-use super::{Host, Job, Result, Status, Stop, logs};
+use super::outcome::BELLJAR_FAILED;
+use super::output::{self, MAX_LOG_BYTES};
+use super::result_dir::{AUDIT, ResultDir, STDERR, STDOUT};
+use super::{Error, Job, Result};
+use crate::audit::AuditCopy;
+use crate::blocking::spawn_blocking;
+use crate::event::JobEvent;
+use crate::host::Host;
+use crate::status::Status;
+use crate::stop::Stop;
+use crate::workdir::{JOBS, Workdir, Workdirs};
 
-const TICK: Duration = Duration::from_secs(1);
-/// The report is written less often as a job goes on, but at least this often.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How long the output that a dead guest left has to be read.
-const LAST_OUTPUT: Duration = Duration::from_secs(2);
+const AUDIT_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The result is saved less often as a job goes on, but at least this often.
+const MAX_SAVE_INTERVAL: Duration = Duration::from_secs(60);
+/// How long the remaining output is read after the guest has died.
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Attempt<'a> {
-    pub job: &'a Job,
-    pub host: &'a Host,
-    pub dirs: &'a Dirs,
-    pub policy: &'a Policy,
-    pub results: &'a Results,
-    pub stop: &'a Stop,
+    job: &'a Job,
+    host: &'a Host,
+    policy: &'a Policy,
+    result_dir: &'a ResultDir,
+    stop: &'a Stop,
+    /// The command's sandbox, once it has started.
+    sandbox: OnceLock<StoredSandbox>,
+    /// The debug log of a sandbox whose failure to start ended this attempt.
+    failed_start_log: OnceLock<PathBuf>,
 }
 
-impl Attempt<'_> {
-    /// Fails only if the result cannot be written.
-    pub async fn run(&self) -> Result<()> {
-        self.results.save()?;
-        let workdir = Workdirs::open(self.dirs, JOBS).await;
-        match workdir.and_then(|all| all.create(None)) {
-            Ok(workdir) => {
-                if let Err(error) = self.work_in(&workdir.share()).await {
-                    self.fail(&error);
-                }
-                if let Err(error) = workdir.remove().await {
-                    self.results.note(error.with_causes());
-                }
-            }
-            Err(error) => self.fail(&error.into()),
+impl<'a> Attempt<'a> {
+    pub fn new(
+        job: &'a Job,
+        host: &'a Host,
+        policy: &'a Policy,
+        result_dir: &'a ResultDir,
+        stop: &'a Stop,
+    ) -> Self {
+        Self {
+            job,
+            host,
+            policy,
+            result_dir,
+            stop,
+            sandbox: OnceLock::new(),
+            failed_start_log: OnceLock::new(),
         }
-        Ok(self.results.save()?)
     }
 
-    async fn work_in(&self, work: &Path) -> Result<()> {
+    /// Runs the attempt and saves its result. Fails only if the result cannot be written.
+    pub async fn run(self, dirs: &Dirs) -> Result<()> {
+        let started = Instant::now();
+        self.result_dir.save()?;
+        match create_workdir(dirs).await {
+            Ok(workdir) => {
+                if let Err(error) = self.run_in(&workdir.workspace()).await {
+                    self.record_error(&error);
+                }
+                // Removing the working directory also removes the sandbox and its debug log.
+                if self.status() == Status::Error
+                    && let Err(error) = self.save_debug_log()
+                {
+                    warn!(
+                        code = error.code(),
+                        "cannot add the debug log to the result"
+                    );
+                }
+                if let Err(error) = workdir.remove().await {
+                    warn!(code = error.code(), "cannot remove the working directory");
+                    self.result_dir.add_note(self.host.describe(&error));
+                }
+            }
+            Err(error) => self.record_error(&error),
+        }
+        let status = self.status();
+        info!(%status, elapsed = ?started.elapsed(), "the attempt has ended");
+        Ok(self.result_dir.save()?)
+    }
+
+    /// Copies the source into `workspace`, runs the command there, and records what it changed.
+    async fn run_in(&self, workspace: &Path) -> Result<()> {
         let recorder = Recorder {
             host: self.host,
-            policy: self.policy,
-            work,
+            job_policy: self.policy,
+            workspace,
         };
-        let start = async {
-            let commit = self.job.source.copy_to(work, self.results.dir()).await?;
-            let base = recorder.begin(commit).await?;
-            self.results.state().outcome.source.commit = base.commit.clone();
-            Result::<_>::Ok((base, self.builder(work).start().await?))
-        };
-        let Some(started) = self.stop.unless_requested(start).await else {
-            self.end(Status::Interrupted, self.interrupted());
+        let Some(started) = self.stop.unless_requested(self.start(&recorder)).await else {
+            self.set_status(Status::Interrupted, self.interrupted_exit_code());
             return Ok(());
         };
         let (base, sandbox) = started?;
         let ending = self.supervise(sandbox, &recorder, &base).await;
 
-        // Whatever became of the guest, its files are there.
+        // The files are on the host, so they can be recorded even if the guest has died.
         let recorded = tokio::select! {
             recorded = self.checkpoint(&recorder, &base) => recorded,
-            () = self.stop.insisted() => {
-                self.results.note("the last changes were not recorded, at a second signal".into());
+            () = self.stop.forced() => {
+                let note = "the last changes were not recorded, because of a second signal";
+                self.result_dir.add_note(note.into());
                 Ok(())
             }
         };
         match ending {
-            Ok((status, code)) => self.end(status, code),
-            Err(error) => self.fail(&error),
+            Ok((status, exit_code)) => self.set_status(status, exit_code),
+            Err(error) => self.record_error(&error),
         }
         recorded
     }
 
-    fn builder(&self, work: &Path) -> Builder {
+    /// Copies the source, records its initial state, and boots the command's sandbox.
+    async fn start(&self, recorder: &Recorder<'_>) -> Result<(Base, Sandbox)> {
+        let workspace = recorder.workspace;
+        let started = Instant::now();
+        let commit = self
+            .job
+            .source
+            .copy_to(workspace, self.result_dir.path())
+            .await?;
+        info!(elapsed = ?started.elapsed(), "copied the source");
+
+        let started = Instant::now();
+        let base = recorder.record_base(commit).await?;
+        self.result_dir.state().outcome.source.commit = base.commit.clone();
+        info!(elapsed = ?started.elapsed(), "recorded the initial state");
+
+        let started = Instant::now();
+        let sandbox = self.builder(workspace).start().await?;
+        self.sandbox.get_or_init(|| sandbox.stored().clone());
+        info!(sandbox = %sandbox.name(), elapsed = ?started.elapsed(), "started the job's sandbox");
+        Ok((base, sandbox))
+    }
+
+    /// Returns the builder for the command's sandbox.
+    fn builder(&self, workspace: &Path) -> Builder {
         let job = self.job;
         let mut builder = self
             .host
-            .builder(work, self.policy.clone())
+            .builder(workspace, self.policy.clone())
             .command(&job.command);
         if let Some(recipe) = &job.recipe {
             builder = builder.recipe(recipe.clone());
@@ -97,63 +161,70 @@ impl Attempt<'_> {
         if let Some(user) = &job.user {
             builder = builder.user(user);
         }
-        let variables = job.env.iter();
-        variables.fold(builder, |builder, (name, value)| builder.env(name, value))
+        for (name, value) in &job.env {
+            builder = builder.env(name, value);
+        }
+        builder
     }
 
-    /// Runs the command to its end, and keeps the result current meanwhile.
+    /// Runs the command while keeping the result up to date, and then shuts the sandbox down.
+    ///
+    /// Returns the job's status and exit code.
     async fn supervise(
         &self,
         sandbox: Sandbox,
         recorder: &Recorder<'_>,
         base: &Base,
     ) -> Result<(Status, u8)> {
-        self.results.state().outcome.vmm = Some(sandbox.stored().summary()?.vmm);
-        let trail = Trail::new(sandbox.stored(), &self.results.dir().join(AUDIT));
+        let started = Instant::now();
+        self.result_dir.state().outcome.vmm = Some(sandbox.stored().summary()?.vmm);
+        let audit = AuditCopy::new(sandbox.stored(), &self.result_dir.path().join(AUDIT));
         let interrupter = sandbox.interrupter();
-        let pass_signals = async {
+        let forward_signals = async {
             interrupter.interrupt(self.stop.requested().await);
-            self.stop.insisted().await;
+            self.stop.forced().await;
             interrupter.interrupt(libc::SIGKILL);
             std::future::pending::<Infallible>().await
         };
-        let attended = tokio::select! {
-            attended = self.attend(&sandbox) => attended,
-            Err(error) = self.keep_current(&trail) => Err(error),
-            never = self.take_checkpoints(recorder, base) => match never {},
-            never = pass_signals => match never {},
+        let command_result = tokio::select! {
+            result = self.run_command(&sandbox) => result,
+            Err(error) = self.save_periodically(&audit) => Err(error),
+            never = self.checkpoint_periodically(recorder, base) => match never {},
+            never = forward_signals => match never {},
         };
+        info!(elapsed = ?started.elapsed(), "the job's command has ended");
+
         let was_stopped = self.stop.signal().is_some();
         let finished = sandbox.shutdown().await;
-        self.follow(&trail)?;
-        self.results.save()?;
+        self.update_network_totals(&audit)?;
+        self.result_dir.save()?;
 
-        let code = finished?.exit_code;
-        match attended {
-            Err(error @ (Error::CommandNotFound(_) | Error::NotExecutable(..))) => {
-                self.results.state().outcome.error = Some(error.with_causes());
+        let timed_out = finished?.outcome == Some(SandboxOutcome::TimedOut);
+        match command_result {
+            Err(error @ (SandboxError::CommandNotFound(_) | SandboxError::NotExecutable(..))) => {
+                self.set_error(&error);
                 Ok((Status::Failed, error.exit_code()))
             }
             Err(error) => Err(error.into()),
-            Ok(_) if was_stopped => Ok((Status::Interrupted, self.interrupted())),
-            Ok(Some(ExitStatus::Code(TIMED_OUT))) => Ok((Status::Failed, TIMED_OUT)),
-            Ok(_) if code == Some(TIMED_OUT) => Ok((Status::TimedOut, TIMED_OUT)),
+            Ok(_) if was_stopped => Ok((Status::Interrupted, self.interrupted_exit_code())),
+            Ok(_) if timed_out => Ok((Status::TimedOut, TIMED_OUT)),
             Ok(Some(ExitStatus::Code(0))) => Ok((Status::Succeeded, 0)),
             Ok(Some(status)) => {
                 if status == ExitStatus::OutOfMemory {
                     let note = "the guest ran out of memory. Raise `memory` in [resources]";
-                    self.results.note(note.into());
+                    self.result_dir.add_note(note.into());
                 }
                 Ok((Status::Failed, status.code()))
             }
             Ok(None) => {
-                Err(Error::Died(Death::ended("the guest ended before the command did")).into())
+                let death = Death::ended("the guest ended before the command did");
+                Err(SandboxError::Died(death).into())
             }
         }
     }
 
-    /// Runs the command into the logs. It has no status if the guest ended first.
-    async fn attend(&self, sandbox: &Sandbox) -> belljar_sandbox::Result<Option<ExitStatus>> {
+    /// Runs the command and saves its output. Returns `None` if the guest ended first.
+    async fn run_command(&self, sandbox: &Sandbox) -> belljar_sandbox::Result<Option<ExitStatus>> {
         let Process {
             mut stdin,
             stdout,
@@ -161,106 +232,189 @@ impl Attempt<'_> {
             handle,
             ..
         } = sandbox.spawn_main(None).await?;
-        // It may have ended already.
+        // This fails only if the command has exited already.
         let _ = stdin.shutdown().await;
-        let mut logged = std::pin::pin!(async {
-            tokio::try_join!(self.log(Some(stdout), STDOUT), self.log(stderr, STDERR))?;
+        let mut completion = std::pin::pin!(async {
+            tokio::try_join!(
+                self.save_output(Some(stdout), STDOUT),
+                self.save_output(stderr, STDERR)
+            )?;
+            // Waiting fails if the guest has died, and the shutdown reports the cause.
             Ok(handle.wait().await.ok())
         });
         tokio::select! {
-            status = &mut logged => status,
-            _ = sandbox.ended() => timeout(LAST_OUTPUT, logged).await.unwrap_or(Ok(None)),
+            status = &mut completion => status,
+            _ = sandbox.ended() => timeout(OUTPUT_DRAIN_TIMEOUT, completion).await.unwrap_or(Ok(None)),
         }
     }
 
-    async fn log(&self, stream: Option<Stream>, name: &str) -> belljar_sandbox::Result<()> {
+    /// Copies `stream` to a file in the result, and keeps its last lines for the report.
+    async fn save_output(
+        &self,
+        stream: Option<Stream>,
+        file_name: &str,
+    ) -> belljar_sandbox::Result<()> {
         let Some(stream) = stream else { return Ok(()) };
-        let see = |bytes: &[u8]| self.results.state().tail.add(name == STDERR, bytes);
-        if !logs::record(stream, &self.results.dir().join(name), see).await? {
-            let limit = logs::MOST_BYTES >> 20;
-            self.results
-                .note(format!("{name} has only the first {limit}M"));
+        let path = self.result_dir.path().join(file_name);
+        let add_to_tail =
+            |bytes: &[u8]| self.result_dir.state().tail.add(file_name == STDERR, bytes);
+        let is_complete = output::copy_to_log(stream, &path, add_to_tail)
+            .await
+            .map_err(SandboxError::file("write", &path))?;
+        if !is_complete {
+            let limit = MAX_LOG_BYTES >> 20;
+            self.result_dir
+                .add_note(format!("{file_name} has only the first {limit}M"));
         }
         Ok(())
     }
 
-    fn follow(&self, trail: &Trail) -> belljar_sandbox::Result<()> {
-        trail.advance(|record| self.results.state().outcome.network.add(record))
+    /// Copies the new audit records to the result, and adds them to the outcome's totals.
+    fn update_network_totals(&self, audit: &AuditCopy) -> belljar_sandbox::Result<()> {
+        audit.update(|record| self.result_dir.state().outcome.network.add(record))
     }
 
-    async fn keep_current(&self, trail: &Trail) -> belljar_sandbox::Result<Infallible> {
-        let began = Instant::now();
-        let mut due = began;
+    /// Keeps the audit log's copy, `result.json` and the report up to date. Returns only on error.
+    async fn save_periodically(&self, audit: &AuditCopy) -> belljar_sandbox::Result<Infallible> {
+        let started = Instant::now();
+        let mut next_save = started;
         loop {
-            self.follow(trail)?;
-            if due <= Instant::now() {
-                self.results.save()?;
-                due = Instant::now() + LONGEST_PAUSE.min(began.elapsed() / 10);
+            self.update_network_totals(audit)?;
+            if next_save <= Instant::now() {
+                self.result_dir.save()?;
+                next_save = Instant::now() + MAX_SAVE_INTERVAL.min(started.elapsed() / 10);
             }
-            sleep(TICK).await;
+            sleep(AUDIT_POLL_INTERVAL).await;
         }
     }
 
-    async fn take_checkpoints(&self, recorder: &Recorder<'_>, base: &Base) -> Infallible {
+    async fn checkpoint_periodically(&self, recorder: &Recorder<'_>, base: &Base) -> Infallible {
         loop {
-            sleep(self.job.checkpoint).await;
-            // Files that change while they are read can spoil one, and the last one still stands.
+            sleep(self.job.checkpoint_interval).await;
+            // A checkpoint can fail because files change while they are read. The previous
+            // checkpoint then stays in the result.
             if let Err(error) = self.checkpoint(recorder, base).await {
-                let notice = format!("a checkpoint failed: {}", error.with_causes());
-                self.host.notice(&notice);
+                warn!(code = error.code(), "a checkpoint failed");
+                self.host
+                    .report(&JobEvent::CheckpointFailed(error.report()));
             }
         }
     }
 
-    /// Records the changes and collects the files. Either is kept if the other fails.
+    /// Records the changes and collects the files. If one of the two fails, the other is still
+    /// saved.
     async fn checkpoint(&self, recorder: &Recorder<'_>, base: &Base) -> Result<()> {
-        let record = async {
-            let snapshot = recorder.snapshot(base, self.results.dir()).await?;
-            Result::<_>::Ok(self.results.set_changes(snapshot)?)
-        };
-        let (recorded, collected) = tokio::join!(record, self.collect(recorder.work));
-        self.results.save()?;
-        recorded.and(Ok(collected?))
+        let started = Instant::now();
+        let (recorded, collected) = tokio::join!(
+            self.record_changes(recorder, base),
+            self.collect_files(recorder.workspace)
+        );
+        self.result_dir.save()?;
+        // Only one error can be returned, so the other is logged.
+        if collected.is_err()
+            && let Err(error) = &recorded
+        {
+            warn!(code = error.code(), "cannot record the changes");
+        }
+        collected?;
+        recorded?;
+        info!(elapsed = ?started.elapsed(), "saved a checkpoint");
+        Ok(())
     }
 
-    async fn collect(&self, work: &Path) -> belljar_sandbox::Result<()> {
+    async fn record_changes(&self, recorder: &Recorder<'_>, base: &Base) -> Result<()> {
+        let snapshot = recorder.snapshot(base, self.result_dir.path()).await?;
+        Ok(self.result_dir.set_changes(snapshot)?)
+    }
+
+    /// Copies the files that match the job's `collect` patterns into the result.
+    async fn collect_files(&self, workspace: &Path) -> belljar_sandbox::Result<()> {
+        const ACTION: &str = "collect the files";
         if self.job.collect.is_empty() {
             return Ok(());
         }
-        let out = self.results.dir();
-        let staged = tempfile::tempdir_in(out).map_err(Error::file("write in", out))?;
-        let (patterns, rules) = (self.job.collect.clone(), self.policy.files.clone());
-        let work = work.to_owned();
-        let collect = move || Ok((patterns.collect(&work, &rules, staged.path())?, staged));
-        let collected: std::io::Result<_> = tokio::task::spawn_blocking(collect)
+        let out = self.result_dir.path();
+        let temp_dir = tempfile::tempdir_in(out).map_err(SandboxError::file("write in", out))?;
+        let patterns = self.job.collect.clone();
+        let rules = self.policy.files.clone();
+        let workspace = workspace.to_owned();
+        // The thread owns the directory, so a cancelled checkpoint removes it only after the copy.
+        let collect = move || {
+            (
+                patterns.collect(&workspace, &rules, temp_dir.path()),
+                temp_dir,
+            )
+        };
+        let (collection, temp_dir) = spawn_blocking(collect)
             .await
-            .map_err(Error::io("collect the files"))?;
-        let (harvest, staged) = collected.map_err(Error::io("collect the files"))?;
-        self.results.set_collected(&staged, harvest)
+            .map_err(SandboxError::io(ACTION))?;
+        let collection = collection.map_err(SandboxError::io(ACTION))?;
+        self.result_dir.set_collected(&temp_dir, collection)
     }
 
-    fn interrupted(&self) -> u8 {
+    /// Copies the debug log of the failed start, or else of the command's sandbox, into the result.
+    fn save_debug_log(&self) -> belljar_sandbox::Result<()> {
+        let log = if let Some(path) = self.failed_start_log.get() {
+            fs::read_to_string(path).map_err(SandboxError::file("read", path))
+        } else if let Some(sandbox) = self.sandbox.get() {
+            sandbox.debug_log()
+        } else {
+            return Ok(());
+        };
+        if let Err(SandboxError::NoDebugLog(_)) = log {
+            debug!("the result gets no debug log, because logging is off");
+            return Ok(());
+        }
+        self.result_dir.set_debug_log(&log?)
+    }
+
+    /// Returns 128 plus the signal that requested the stop.
+    fn interrupted_exit_code(&self) -> u8 {
         let signal = self.stop.signal().and_then(|signal| signal.try_into().ok());
         ExitStatus::Signal(signal.unwrap_or_default()).code()
     }
 
-    fn end(&self, status: Status, exit_code: u8) {
-        let outcome = &mut self.results.state().outcome;
-        (outcome.status, outcome.exit_code) = (status, Some(exit_code));
+    fn status(&self) -> Status {
+        self.result_dir.state().outcome.status
     }
 
-    /// The first failure of the machinery is the cause, and later ones are notes.
-    fn fail(&self, error: &super::Error) {
-        let outcome = &mut self.results.state().outcome;
-        match outcome.status {
-            Status::Error => return outcome.notes.push(error.with_causes()),
+    fn set_status(&self, status: Status, exit_code: u8) {
+        let outcome = &mut self.result_dir.state().outcome;
+        outcome.status = status;
+        outcome.exit_code = Some(exit_code);
+    }
+
+    /// Sets the outcome's `error` and `error_code`.
+    fn set_error(&self, error: &impl Diagnostic) {
+        let text = self.host.describe(error);
+        let outcome = &mut self.result_dir.state().outcome;
+        outcome.error = Some(text);
+        outcome.error_code = Some(error.code().into());
+    }
+
+    /// Records a failure of belljar. The first becomes the outcome's error, and later ones notes.
+    fn record_error(&self, error: &Error) {
+        error!(code = error.code(), "the job cannot be completed");
+        match self.status() {
+            Status::Error => {
+                self.result_dir.add_note(self.host.describe(error));
+                return;
+            }
             Status::Unfinished => {}
             _ => {
-                let note = format!("the command itself {}", outcome.verdict());
-                outcome.notes.push(note);
+                let verdict = self.result_dir.state().outcome.verdict();
+                self.result_dir
+                    .add_note(format!("the command itself {verdict}"));
             }
         }
-        (outcome.status, outcome.exit_code) = (Status::Error, Some(MACHINERY));
-        outcome.error = Some(error.with_causes());
+        self.set_status(Status::Error, BELLJAR_FAILED);
+        self.set_error(error);
+        if let Error::Sandbox(SandboxError::Start(start)) = error {
+            self.failed_start_log.get_or_init(|| start.log.clone());
+        }
     }
+}
+
+async fn create_workdir(dirs: &Dirs) -> Result<Workdir> {
+    Ok(Workdirs::lock(dirs, JOBS).await?.create(None)?)
 }

@@ -1,6 +1,7 @@
 #!/bin/sh
-# Records a copied directory as it is before the job. It runs in a guest, in that copy.
-# $1 and $2 name the committer. Prints the tree, then the commit if the directory had one.
+# Records the state of a copied directory before the job starts. Runs in a guest, inside the copy.
+# $1 and $2 are the name and the email address to use if the repository configures none.
+# Prints the ID of a tree with all the files, then the ID of HEAD if the directory had a commit.
 set -eu
 
 [ -d .git ] || git init -q -b main --template=
@@ -10,7 +11,7 @@ mkdir -p .git/info
 printf '\n%s\n' node_modules/ .venv/ >>.git/info/exclude
 
 if commit=$(git rev-parse -q --verify 'HEAD^{commit}'); then
-    # The job finds what was staged, and what was not, as the user left it.
+    # Use a temporary index, so that the job finds the real index as the user left it.
     export GIT_INDEX_FILE=/tmp/index
     [ ! -f .git/index ] || cp -p .git/index "$GIT_INDEX_FILE"
     git add -A
@@ -19,6 +20,6 @@ else
     git -c core.hooksPath=/dev/null commit -q --no-gpg-sign --allow-empty -m 'Start the job'
 fi
 tree=$(git write-tree)
-# This keeps the tree through a `git gc`.
+# The reference stops `git gc` from deleting the tree.
 git update-ref refs/belljar/start "$tree"
 echo "$tree $commit"

@@ -1,7 +1,7 @@
-//! Copies the files that a job was asked for out of its working copy.
+//! Copies the files that match a job's `collect` patterns out of its working copy.
 //!
-//! The job may still run, and swap any name for a link. So the walk only proposes names, and each
-//! is opened beneath the copy without following one.
+//! The job may still be running, and can replace any path with a symbolic link. So the directory
+//! walk only supplies paths. Each is opened with `openat2`, which is told to follow no link.
 
 #![deny(
     clippy::unwrap_used,
@@ -21,100 +21,126 @@ use belljar_sandbox::printable;
 use ignore::WalkBuilder;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use tracing::debug;
 
-use super::{Collected, Result};
+use super::{Collected, Error, Result};
 
-const MOST_FILES: usize = 10_000;
-const MOST_BYTES: u64 = 4 << 30;
-const MOST_NOTES: usize = 20;
-const DEEPEST: usize = 128;
+const MAX_FILES: usize = 10_000;
+const MAX_TOTAL_BYTES: u64 = 4 << 30;
+const MAX_NOTES: usize = 20;
+const MAX_DEPTH: usize = 128;
 
 /// A job's `collect` list.
 #[derive(Clone, Debug)]
 pub(super) struct Patterns(Gitignore);
 
-/// What was collected, and what the reader should know of the rest.
+/// The files that were collected, and notes on those that were skipped.
 #[derive(Default)]
-pub(super) struct Harvest {
+pub(super) struct Collection {
     pub files: Vec<Collected>,
     pub notes: Vec<String>,
 }
 
 impl Patterns {
+    /// Compiles `patterns`, which have gitignore's syntax. `document` gives an error its position.
     pub fn new(document: &Document, patterns: &[At<String>]) -> Result<Self> {
         let mut builder = GitignoreBuilder::new("");
         for pattern in patterns {
-            let mistake = |error: &dyn ToString| document.error_at(pattern, error.to_string());
-            paths::check_pattern(&pattern.value).map_err(|error| mistake(&error))?;
+            let invalid = |error: &dyn ToString| document.error_at(pattern, error.to_string());
+            paths::check_pattern(&pattern.value).map_err(|error| invalid(&error))?;
             let line = match pattern.value.strip_prefix("./") {
                 Some(rest) => format!("/{rest}"),
                 None => pattern.value.clone(),
             };
             builder
                 .add_line(None, &line)
-                .map_err(|error| mistake(&error))?;
+                .map_err(|error| invalid(&error))?;
         }
-        let built = builder.build();
-        Ok(Self(built.map_err(|error| {
-            super::Error::step("read `collect`", error)
-        })?))
+        let matcher = builder
+            .build()
+            .map_err(|error| Error::InvalidPatterns(error.to_string()))?;
+        Ok(Self(matcher))
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Copies the matching files of `work` into `target`. `rules` are the job's.
-    pub fn collect(&self, work: &Path, rules: &[FileRule], target: &Path) -> io::Result<Harvest> {
+    /// Copies the matching files of `workspace` into the directory `target`.
+    ///
+    /// Skips the files that the job's `rules` hide, and those that a host program could run.
+    pub fn collect(
+        &self,
+        workspace: &Path,
+        rules: &[FileRule],
+        target: &Path,
+    ) -> io::Result<Collection> {
         let hidden = rules
             .iter()
             .filter(|rule| rule.disposition == Disposition::Hide);
         let rules = PathRules::new(&hidden.cloned().collect::<Vec<_>>(), false)
             .map_err(io::Error::other)?;
-        let walk = WalkBuilder::new(work)
+        let walk = WalkBuilder::new(workspace)
             .standard_filters(false)
-            .max_depth(Some(DEEPEST))
+            .max_depth(Some(MAX_DEPTH))
             .filter_entry(|entry| entry.file_name() != ".git")
             .build();
-        let (root, mut harvest, mut room) = (File::open(work)?, Harvest::default(), MOST_BYTES);
-        for entry in walk.flatten() {
-            let path = entry.path().strip_prefix(work).map_err(io::Error::other)?;
+
+        let root = File::open(workspace)?;
+        let mut collection = Collection::default();
+        let mut bytes_left = MAX_TOTAL_BYTES;
+        for entry in walk {
+            let entry = match entry {
+                Ok(entry) => entry,
+                // The job may have removed a directory during the walk.
+                Err(error) => {
+                    debug!(%error, "skipped a directory that cannot be read");
+                    continue;
+                }
+            };
+            let path = entry
+                .path()
+                .strip_prefix(workspace)
+                .map_err(io::Error::other)?;
             if entry.file_type().is_none_or(|kind| kind.is_dir())
                 || !self.0.matched_path_or_any_parents(path, false).is_ignore()
             {
                 continue;
             }
-            if harvest.files.len() == MOST_FILES {
-                let note = format!("only {MOST_FILES} files are collected");
-                harvest.notes.push(note);
+            if collection.files.len() == MAX_FILES {
+                let note = format!("only {MAX_FILES} files are collected");
+                collection.notes.push(note);
                 break;
             }
             let copied = match rules.decide(path, false).disposition {
                 Disposition::Hide => continue,
                 Disposition::Hold => Err(io::Error::other(
-                    "a program of the host could run it unasked",
+                    "a program on the host could run it automatically",
                 )),
-                _ => copy(&root, path, target, room),
+                _ => copy_file(&root, path, target, bytes_left),
             };
             match copied {
                 Ok(bytes) => {
-                    room = room.saturating_sub(bytes);
+                    bytes_left = bytes_left.saturating_sub(bytes);
                     let path = path.to_string_lossy().into();
-                    harvest.files.push(Collected { path, bytes });
+                    collection.files.push(Collected { path, bytes });
                 }
-                Err(error) if harvest.notes.len() < MOST_NOTES => {
+                Err(error) if collection.notes.len() < MAX_NOTES => {
                     let note = format!("{} was not collected: {error}", printable(path));
-                    harvest.notes.push(note);
+                    collection.notes.push(note);
                 }
-                Err(_) => {}
+                Err(error) => debug!(%error, ?path, "cannot collect a file"),
             }
         }
-        harvest.files.sort_by(|a, b| a.path.cmp(&b.path));
-        Ok(harvest)
+        collection.files.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(collection)
     }
 }
 
-fn copy(root: &File, path: &Path, target: &Path, room: u64) -> io::Result<u64> {
+/// Copies the regular file at `root`/`path` to `target`/`path`, and returns its size.
+///
+/// Fails if any part of `path` is a symbolic link, or if the file is larger than `bytes_left`.
+fn copy_file(root: &File, path: &Path, target: &Path, bytes_left: u64) -> io::Result<u64> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
     let file = match openat2(root, path, flags, Mode::empty(), beneath) {
@@ -125,10 +151,11 @@ fn copy(root: &File, path: &Path, target: &Path, room: u64) -> io::Result<u64> {
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    if metadata.len() > room {
-        let limit = MOST_BYTES >> 30;
+    if metadata.len() > bytes_left {
+        let limit = MAX_TOTAL_BYTES >> 30;
         return Err(io::Error::other(format!("the limit is {limit}G in all")));
     }
+
     let target = target.join(path);
     fs::create_dir_all(target.parent().unwrap_or(&target))?;
     let mut copy = File::options()

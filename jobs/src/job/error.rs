@@ -1,10 +1,12 @@
-//! Why a job cannot be run, or its result not be kept.
+//! Why a job cannot be run, or its result cannot be written.
 
 use std::path::PathBuf;
 
-use belljar_policy::Size;
+use belljar_sandbox::{Details, Diagnostic, ErrorReport};
 
-/// A failure of the machinery. Text from a guest is already escaped.
+use crate::step::StepError;
+
+/// A failure of belljar, as opposed to one of the job's command. Guest text is already escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message is its description")]
@@ -12,50 +14,63 @@ pub enum Error {
     #[error(transparent)]
     Sandbox(#[from] belljar_sandbox::Error),
     #[error(transparent)]
-    Mistake(#[from] belljar_policy::Error),
-    #[error("{0:?} {1}")]
-    Incomplete(PathBuf, &'static str),
-    #[error("{0:?} is not empty, and a result replaces nothing. Give --out a new directory")]
+    Step(#[from] StepError),
+
+    /// A key in the job's file has an invalid value.
+    #[error(transparent)]
+    InvalidFile(#[from] belljar_policy::Error),
+    /// The job's recipe cannot be used. The message starts with the position in the job's file.
+    /// The code and the details are those of the recipe's error, plus the detail `job_file`.
+    #[error(transparent)]
+    Recipe(Box<ErrorReport>),
+    #[error("{0:?} names no source. Add `repository = \"URL\"`, or `directory = \".\"`")]
+    NoSource(PathBuf),
+    #[error(
+        "{0:?} has nothing to run. Add `command = [\"make\", \"test\"]`, or `recipe` and `prompt`"
+    )]
+    NothingToRun(PathBuf),
+    #[error("cannot use the patterns in `collect`: {0}")]
+    InvalidPatterns(String),
+
+    #[error("{0:?} is not empty, and a job's result never overwrites files")]
     NotEmpty(PathBuf),
-    #[error("cannot {action}: {said}")]
-    Step { action: String, said: String },
-    #[error("cannot {action}: it is over the limit of {limit}")]
-    TooLarge { action: String, limit: Size },
+    /// `url` has no credentials.
+    #[error("cannot check out {url}: {reason}")]
+    Checkout { url: String, reason: String },
+    /// Only the host name is given, because the rest of a webhook's URL is often a secret.
+    #[error("cannot notify {host}: {reason}")]
+    Webhook { host: String, reason: String },
+    #[error("cannot notify with {program:?}: {reason}")]
+    NotifyCommand { program: String, reason: String },
 }
 
-impl Error {
-    /// The message and all of its causes.
-    pub fn with_causes(&self) -> String {
-        match self {
-            Self::Sandbox(error) => error.with_causes(),
-            other => other.to_string(),
-        }
-    }
-
-    pub(crate) fn step(action: impl Into<String>, said: impl ToString) -> Self {
-        Self::Step {
-            action: action.into(),
-            said: said.to_string(),
-        }
-    }
-}
-
-impl belljar_sandbox::Diagnostic for Error {
+impl Diagnostic for Error {
     fn code(&self) -> &str {
         match self {
             Self::Sandbox(error) => error.code(),
-            Self::Mistake(error) => error.code(),
-            Self::Incomplete(..) => "job_file_incomplete",
+            Self::Step(error) => error.code(),
+            Self::InvalidFile(error) => error.code(),
+            Self::Recipe(report) => &report.code,
+            Self::NoSource(_) => "job_has_no_source",
+            Self::NothingToRun(_) => "job_has_no_command",
+            Self::InvalidPatterns(_) => "collect_patterns_invalid",
             Self::NotEmpty(_) => "result_directory_not_empty",
-            Self::Step { .. } => "job_step_failed",
-            Self::TooLarge { .. } => "job_output_too_large",
+            Self::Checkout { .. } => "checkout_failed",
+            Self::Webhook { .. } => "webhook_failed",
+            Self::NotifyCommand { .. } => "notify_command_failed",
         }
     }
 
-    fn details(&self) -> belljar_sandbox::Details {
+    fn details(&self) -> Details {
         match self {
             Self::Sandbox(error) => error.details(),
-            _ => belljar_sandbox::Details::default(),
+            Self::Step(error) => error.details(),
+            Self::Recipe(report) => report.details.clone(),
+            Self::NoSource(file) | Self::NothingToRun(file) => {
+                Details::default().with("job_file", file.display())
+            }
+            Self::NotEmpty(directory) => Details::default().with("directory", directory.display()),
+            _ => Details::default(),
         }
     }
 }

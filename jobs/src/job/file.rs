@@ -1,24 +1,25 @@
-//! A job's file. All that can be wrong with it is found here, before anything starts.
+//! Reads a job's file, and checks all of it before anything starts.
 
 use std::collections::BTreeMap;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use belljar_policy::{At, Document, Span};
 use belljar_sandbox::recipe::Recipe;
-use belljar_sandbox::{Dirs, config};
+use belljar_sandbox::{Diagnostic, Dirs, config};
 use serde::Deserialize;
 
 use super::collect::Patterns;
 use super::notify::Notify;
 use super::source::Source;
-use super::web::Endpoint;
-use super::{Error, Result};
+use super::{Error, Job, Result};
+use crate::file_values::{parse_env, resolve_path};
+use crate::http::Endpoint;
 
-const MOST_RETRIES: u32 = 100;
-const CHECKPOINT: Duration = Duration::from_secs(5 * 60);
+const MAX_RETRIES: u32 = 100;
+const DEFAULT_CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
-/// The fields of [`Keys`].
+/// The names of the fields of [`Keys`]. Every other top-level key belongs to the policy.
 const KEYS: [&str; 13] = [
     "name",
     "repository",
@@ -61,112 +62,98 @@ struct NotifyKeys {
     command: Option<At<Vec<String>>>,
 }
 
-/// A job, as its file describes it.
-#[derive(Clone, Debug)]
-pub struct Job {
-    pub(super) name: String,
-    pub(super) source: Source,
-    pub(super) command: Vec<String>,
-    pub(super) recipe: Option<Recipe>,
-    pub(super) prompt: Option<String>,
-    pub(super) collect: Patterns,
-    pub(super) retries: u32,
-    pub(super) checkpoint: Duration,
-    pub(super) env: Vec<(String, String)>,
-    pub(super) user: Option<String>,
-    pub(super) notify: Notify,
-    pub(super) document: Document,
+/// Reads and checks the job's file at `path`.
+pub(super) fn read(dirs: &Dirs, path: &Path) -> Result<Job> {
+    let (document, keys): (_, Keys) =
+        config::embedded::read(dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
+    let validator = Validator {
+        path,
+        dirs,
+        document: &document,
+    };
+    let file_stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let recipe = match &keys.recipe {
+        Some(name) => Some(validator.recipe(name)?),
+        None => None,
+    };
+    Ok(Job {
+        source: validator.source(&keys)?,
+        command: validator.command(&keys, recipe.as_ref())?,
+        retries: keys
+            .retries
+            .map_or(Ok(0), |count| validator.retries(&count))?,
+        notify: validator.notify(keys.notify)?,
+        collect: Patterns::new(&document, &keys.collect)?,
+        env: parse_env(&document, keys.env)?,
+        name: keys.name.unwrap_or_else(|| file_stem.into()),
+        recipe,
+        prompt: keys.prompt.map(|prompt| prompt.value),
+        checkpoint_interval: keys
+            .checkpoint
+            .map_or(DEFAULT_CHECKPOINT_INTERVAL, Span::duration),
+        user: keys.user,
+        document,
+    })
 }
 
-impl Job {
-    /// Reads and checks a job's file. Its paths are taken from its own directory.
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::read_with(&Dirs::from_env()?, path)
-    }
-
-    /// As [`read`](Self::read), with belljar's own directories given.
-    pub fn read_with(dirs: &Dirs, path: &Path) -> Result<Self> {
-        let (document, keys): (_, Keys) =
-            config::embedded::read(dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
-        let file = Checker {
-            path,
-            dirs,
-            document: &document,
-        };
-        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        let recipe = keys
-            .recipe
-            .as_ref()
-            .map(|name| file.recipe(name))
-            .transpose()?;
-        Ok(Self {
-            source: file.source(&keys)?,
-            command: file.command(&keys, recipe.as_ref())?,
-            retries: keys.retries.map_or(Ok(0), |count| file.retries(&count))?,
-            notify: file.notify(keys.notify)?,
-            collect: Patterns::new(&document, &keys.collect)?,
-            env: check_variables(&document, keys.env)?,
-            name: keys.name.unwrap_or_else(|| stem.into()),
-            recipe,
-            prompt: keys.prompt.map(|prompt| prompt.value),
-            checkpoint: keys.checkpoint.map_or(CHECKPOINT, Span::duration),
-            user: keys.user,
-            document,
-        })
-    }
-}
-
-struct Checker<'a> {
+/// Converts the file's keys into a job's fields. Each method checks the keys of one field.
+struct Validator<'a> {
     path: &'a Path,
     dirs: &'a Dirs,
     document: &'a Document,
 }
 
-impl Checker<'_> {
-    fn refuse<T, U>(&self, at: &At<T>, message: impl Into<String>) -> Result<U> {
+impl Validator<'_> {
+    /// Fails with `message`, at the position of `at` in the file.
+    fn invalid<T, U>(&self, at: &At<T>, message: impl Into<String>) -> Result<U> {
         Err(self.document.error_at(at, message).into())
+    }
+
+    /// Puts the position of `at` before a recipe's error. The error keeps its code and details.
+    fn recipe_error<T>(&self, at: &At<T>, error: &belljar_sandbox::Error) -> Error {
+        let mut report = error.report();
+        report.message = self.document.error_at(at, report.message).to_string();
+        report.details = report.details.with("job_file", self.path.display());
+        Error::Recipe(Box::new(report))
     }
 
     fn source(&self, keys: &Keys) -> Result<Source> {
         match (&keys.repository, &keys.revision, &keys.directory) {
             (Some(_), _, Some(directory)) => {
-                self.refuse(directory, "give `repository` or `directory`, not both")
+                self.invalid(directory, "give `repository` or `directory`, not both")
             }
-            (None, Some(revision), _) => self.refuse(revision, "`revision` needs a `repository`"),
+            (None, Some(revision), _) => self.invalid(revision, "`revision` needs a `repository`"),
             (None, None, Some(directory)) => self.directory(directory),
             (Some(repository), revision, None) => self.repository(repository, revision.as_ref()),
-            (None, None, None) => Err(Error::Incomplete(
-                self.path.into(),
-                "names no source. Add `repository = \"URL\"`, or `directory = \".\"`",
-            )),
+            (None, None, None) => Err(Error::NoSource(self.path.into())),
         }
     }
 
     fn directory(&self, directory: &At<PathBuf>) -> Result<Source> {
-        let path = host_path(self.dirs, self.path, &directory.value);
+        let path = resolve_path(self.dirs, self.path, &directory.value);
         match path.canonicalize() {
-            Ok(path) if path.join(".git").is_file() => self.refuse(
+            Ok(path) if path.join(".git").is_file() => self.invalid(
                 directory,
                 "a linked worktree or a submodule cannot be copied. Name it as `repository`",
             ),
             Ok(path) if path.is_dir() => Ok(Source::Directory(path)),
-            _ => self.refuse(directory, format!("there is no directory {path:?}")),
+            _ => self.invalid(directory, format!("there is no directory {path:?}")),
         }
     }
 
     fn repository(&self, repository: &At<String>, revision: Option<&At<String>>) -> Result<Source> {
         for word in revision.into_iter().chain([repository]) {
             if word.value.is_empty() || word.value.starts_with('-') || word.value.contains('\0') {
-                return self.refuse(word, "this cannot be empty, start with `-` or hold a NUL");
+                return self.invalid(word, "this cannot be empty, start with `-` or hold a NUL");
             }
         }
-        // Git's own rule: a colon before the first slash makes it remote.
+        // Git treats a name as a remote URL if it has a colon before its first slash.
         let first = repository.value.split('/').next().unwrap_or_default();
         let mut url = repository.value.clone();
         if !first.contains(':') {
-            let path = host_path(self.dirs, self.path, Path::new(&url));
+            let path = resolve_path(self.dirs, self.path, Path::new(&url));
             let Ok(real) = path.canonicalize() else {
-                return self.refuse(repository, format!("there is no repository at {path:?}"));
+                return self.invalid(repository, format!("there is no repository at {path:?}"));
             };
             url = real.to_string_lossy().into();
         }
@@ -174,44 +161,44 @@ impl Checker<'_> {
         Ok(Source::Repository { url, revision })
     }
 
-    /// A job is the same on every host, and leaves nothing for the next.
+    /// Loads the recipe without the user's history and settings, so that the job is the same on
+    /// every host, and leaves nothing behind for the next job.
     fn recipe(&self, name: &At<String>) -> Result<Recipe> {
         match Recipe::load_from(self.dirs, &name.value) {
             Ok(recipe) => Ok(recipe.without_history().without_settings()),
-            Err(error) => self.refuse(name, error.with_causes()),
+            Err(error) => Err(self.recipe_error(name, &error)),
         }
     }
 
+    /// Returns `command`, or else the recipe's command for `prompt`.
     fn command(&self, keys: &Keys, recipe: Option<&Recipe>) -> Result<Vec<String>> {
         match (&keys.command, recipe, &keys.prompt) {
             (Some(_), _, Some(prompt)) => {
-                self.refuse(prompt, "give `command` or `prompt`, not both")
+                self.invalid(prompt, "give `command` or `prompt`, not both")
             }
-            (Some(command), _, None) => self.words(command),
+            (Some(command), _, None) => self.command_line(command),
             (None, Some(_), Some(prompt)) if prompt.value.trim().is_empty() => {
-                self.refuse(prompt, "the prompt is empty")
+                self.invalid(prompt, "the prompt is empty")
             }
             (None, Some(recipe), Some(prompt)) => match recipe.prompt_command(&prompt.value) {
-                Ok(words) => self.words(&words.into()),
-                Err(error) => self.refuse(prompt, error.with_causes()),
+                Ok(words) => self.command_line(&words.into()),
+                Err(error) => Err(self.recipe_error(prompt, &error)),
             },
             (None, None, Some(prompt)) => {
-                self.refuse(prompt, "`prompt` needs a `recipe`, such as \"claude\"")
+                self.invalid(prompt, "`prompt` needs a `recipe`, such as \"claude\"")
             }
-            (None, _, None) => Err(Error::Incomplete(
-                self.path.into(),
-                "has nothing to run. Add `command = [\"make\", \"test\"]`, or `recipe` and `prompt`",
-            )),
+            (None, _, None) => Err(Error::NothingToRun(self.path.into())),
         }
     }
 
-    fn words(&self, command: &At<Vec<String>>) -> Result<Vec<String>> {
+    /// Fails unless `command` names a program and can be passed to `exec`.
+    fn command_line(&self, command: &At<Vec<String>>) -> Result<Vec<String>> {
         match command.value.as_slice() {
             words if words.first().is_none_or(String::is_empty) => {
-                self.refuse(command, "`command` names no program")
+                self.invalid(command, "`command` names no program")
             }
             words if words.iter().any(|word| word.contains('\0')) => {
-                self.refuse(command, "a command cannot hold a NUL")
+                self.invalid(command, "a command cannot hold a NUL")
             }
             words => Ok(words.to_vec()),
         }
@@ -219,8 +206,8 @@ impl Checker<'_> {
 
     fn retries(&self, count: &At<i64>) -> Result<u32> {
         match u32::try_from(count.value) {
-            Ok(count @ ..=MOST_RETRIES) => Ok(count),
-            _ => self.refuse(count, format!("`retries` is from 0 to {MOST_RETRIES}")),
+            Ok(count @ ..=MAX_RETRIES) => Ok(count),
+            _ => self.invalid(count, format!("`retries` is from 0 to {MAX_RETRIES}")),
         }
     }
 
@@ -228,44 +215,23 @@ impl Checker<'_> {
         let webhook = match (keys.webhook, keys.webhook_variable) {
             (webhook, None) => webhook,
             (Some(_), Some(name)) => {
-                return self.refuse(&name, "give `webhook` or `webhook_variable`, not both");
+                return self.invalid(&name, "give `webhook` or `webhook_variable`, not both");
             }
-            (None, Some(name)) => match std::env::var(&name.value).map(Endpoint::try_from) {
-                Ok(Ok(webhook)) => Some(webhook),
-                Ok(Err(reason)) => return self.refuse(&name, reason),
-                Err(_) => return self.refuse(&name, "this variable is not set on the host"),
-            },
+            (None, Some(name)) => {
+                let Ok(url) = std::env::var(&name.value) else {
+                    return self.invalid(&name, "this variable is not set on the host");
+                };
+                match Endpoint::try_from(url) {
+                    Ok(webhook) => Some(webhook),
+                    Err(reason) => return self.invalid(&name, reason),
+                }
+            }
         };
-        let command = keys.command.map(|command| self.words(&command));
+        let command = keys.command.map(|command| self.command_line(&command));
         Ok(Notify {
             webhook,
             command: command.transpose()?.unwrap_or_default(),
-            directory: host_path(self.dirs, self.path, Path::new(".")),
+            directory: resolve_path(self.dirs, self.path, Path::new(".")),
         })
     }
-}
-
-/// The absolute path that `named` means in `file`.
-pub(crate) fn host_path(dirs: &Dirs, file: &Path, named: &Path) -> PathBuf {
-    let mut directory = path::absolute(file).unwrap_or_else(|_| file.into());
-    directory.pop();
-    let path = named
-        .strip_prefix("~")
-        .map_or_else(|_| directory.join(named), |rest| dirs.home.join(rest));
-    path.components().collect()
-}
-
-/// The variables of an `[env]` table.
-pub(crate) fn check_variables(
-    document: &Document,
-    table: BTreeMap<String, At<String>>,
-) -> Result<Vec<(String, String)>, belljar_policy::Error> {
-    let check = |(name, value): (String, At<String>)| {
-        if name.is_empty() || name.contains(['=', '\0']) || value.value.contains('\0') {
-            let message = "a variable needs a name without `=`, and cannot hold a NUL";
-            return Err(document.error_at(&value, message));
-        }
-        Ok((name, value.value))
-    };
-    table.into_iter().map(check).collect()
 }

@@ -1,7 +1,7 @@
-//! Work that nobody watches: a file says what to run on which source, and a directory gets the result.
+//! Unattended jobs: a file names a source and a command, and the result is written to a directory.
 //!
 //! The command works on a private copy of the source. The host never runs git in that copy once a
-//! guest has had it: a second sandbox, without a network, turns it into a patch and a bundle.
+//! guest has had access to it. A second sandbox, without a network, makes the patch and the bundle.
 //!
 //! ```no_run
 //! # async fn example() -> Result<(), belljar_jobs::job::Error> {
@@ -19,94 +19,134 @@ mod changes;
 mod collect;
 mod error;
 mod file;
-mod logs;
 mod notify;
 mod outcome;
+mod output;
 mod report;
-mod results;
+mod result_dir;
 mod source;
 
 use std::path::Path;
+use std::time::Duration;
 
-use belljar_policy::Policy;
 use belljar_policy::paths::Disposition;
-use belljar_sandbox::Dirs;
+use belljar_policy::{Document, Policy};
+use belljar_sandbox::recipe::Recipe;
+use belljar_sandbox::{Diagnostic, Dirs};
+use tracing::{info, warn};
 
 use self::attempt::Attempt;
+use self::collect::Patterns;
 pub use self::error::Error;
-pub use self::file::Job;
-pub(crate) use self::file::{check_variables, host_path};
+use self::notify::Notify;
 pub use self::outcome::{
-    ChangedFile, Changes, Collected, Commit, Network, Origin, Outcome, Refusal, Status,
+    ChangedFile, Changes, Collected, Commit, Network, Origin, Outcome, Refusal,
 };
-use self::results::Results;
+use self::result_dir::ResultDir;
 use self::source::Source;
+use crate::event::JobEvent;
 pub use crate::host::Host;
-pub(crate) use crate::host::everything;
+use crate::host::rule_for_all_files;
+pub use crate::status::Status;
+pub use crate::step::StepError;
 pub use crate::stop::Stop;
-pub(crate) use crate::{audit as trail, http as web, step as pipe, workdir};
+use crate::workdir;
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A job, as its file describes it.
+#[derive(Clone, Debug)]
+pub struct Job {
+    name: String,
+    source: Source,
+    command: Vec<String>,
+    recipe: Option<Recipe>,
+    prompt: Option<String>,
+    collect: Patterns,
+    retries: u32,
+    /// How often the changes are recorded while the command runs.
+    checkpoint_interval: Duration,
+    env: Vec<(String, String)>,
+    user: Option<String>,
+    notify: Notify,
+    /// The file's policy tables.
+    document: Document,
+}
 
 impl Job {
-    /// Checks its policy against this host's files, and starts nothing.
-    pub fn check(&self, host: &Host) -> Result<()> {
-        self.policy(&host.dirs()?, host).map(drop)
+    /// Reads and checks a job's file. Relative paths in it start at the file's directory.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::read_with(&Dirs::from_env()?, path)
     }
 
-    /// Runs the job, and leaves its result in `out`, which must be new or empty.
+    /// Like [`read`](Self::read), but does not take belljar's directories from the environment.
+    pub fn read_with(dirs: &Dirs, path: &Path) -> Result<Self> {
+        file::read(dirs, path)
+    }
+
+    /// Checks the job's policy against the host's policy files. It starts no sandbox.
+    pub fn check(&self, host: &Host) -> Result<()> {
+        self.resolve_policy(&host.dirs()?, host)?;
+        Ok(())
+    }
+
+    /// Runs the job, and writes its result to the directory `out`, which must be new or empty.
     ///
     /// An error means that nothing ran, or that the result cannot be written. Every other failure
     /// is in the outcome.
     pub async fn run(&self, out: &Path, host: &Host, stop: &Stop) -> Result<Outcome> {
         let dirs = host.dirs()?;
-        let policy = self.policy(&dirs, host)?;
-        let results = Results::create(out, Outcome::begin(self, &policy))?;
-        let attempt = Attempt {
-            job: self,
-            host,
-            dirs: &dirs,
-            policy: &policy,
-            results: &results,
-            stop,
-        };
+        let policy = self.resolve_policy(&dirs, host)?;
+        let result_dir = ResultDir::create(out, Outcome::new(self, &policy))?;
+
         let outcome = loop {
-            attempt.run().await?;
-            let outcome = results.outcome();
+            Attempt::new(self, host, &policy, &result_dir, stop)
+                .run(&dirs)
+                .await?;
+            let outcome = result_dir.outcome();
             if outcome.status == Status::Succeeded
                 || outcome.attempt > self.retries
                 || stop.signal().is_some()
             {
                 break outcome;
             }
-            host.notice(&format!(
-                "attempt {} {}, so the job is run again",
-                outcome.attempt,
-                outcome.verdict()
-            ));
-            results.begin_again(Outcome::begin(self, &policy))?;
+            info!(
+                attempt = outcome.attempt,
+                retries = self.retries,
+                "retrying the job"
+            );
+            host.report(&JobEvent::Retrying {
+                attempt: outcome.attempt,
+                status: outcome.status,
+                exit_code: outcome.exit_code,
+            });
+            result_dir.start_next_attempt(Outcome::new(self, &policy))?;
         };
-        for error in self.notify.send(&outcome, results.dir()).await {
-            host.notice(&error.with_causes());
-            results.note(error.with_causes());
-            results.save()?;
+
+        for error in self.notify.send(&outcome, result_dir.path()).await {
+            warn!(code = error.code(), "cannot send a notification");
+            host.report(&JobEvent::NotifyFailed(error.report()));
+            result_dir.add_note(host.describe(&error));
+            result_dir.save()?;
         }
-        Ok(results.outcome())
+        Ok(result_dir.outcome())
     }
 
-    fn policy(&self, dirs: &Dirs, host: &Host) -> Result<Policy> {
-        let place = match &self.source {
+    /// Returns the final policy for the job's sandbox. Fails if no sandbox could start with it.
+    fn resolve_policy(&self, dirs: &Dirs, host: &Host) -> Result<Policy> {
+        // The working copy does not exist yet, so another directory stands in as the workspace.
+        let workspace = match &self.source {
             Source::Directory(directory) => dirs.shareable(directory)?,
             Source::Repository { .. } => workdir::root(dirs, workdir::JOBS)?,
         };
-        let mut policy = host.policy(dirs, &place, self.document.clone())?;
-        // The host runs nothing from the copy, and a write that was held would miss the result.
+        let mut policy = host.resolve_policy(dirs, &workspace, self.document.clone())?;
+        // The host runs nothing from the copy, and a held write would be missing from the result.
         policy
             .files
             .retain(|rule| rule.disposition != Disposition::Hold);
-        policy.files.push(everything(Disposition::Share));
-        // This finds what a start would refuse, before the source is copied.
-        host.builder(&place, policy.clone()).plan()?;
+        policy.files.push(rule_for_all_files(Disposition::Share));
+        // Planning finds what a start would refuse, before the source is copied.
+        host.builder(&workspace, policy.clone()).plan()?;
         Ok(policy)
     }
 }

@@ -1,49 +1,26 @@
-//! `result.json`. A field may be added, but not changed.
+//! The contents of `result.json`. Its format is stable: a field may be added, but not changed.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use belljar_images::BASE;
 use belljar_policy::Policy;
-use belljar_sandbox::Backend;
-use belljar_sandbox::TIMED_OUT;
 use belljar_sandbox::egress::audit::{Decision, Kind, Record, Totals};
+use belljar_sandbox::{Backend, TIMED_OUT};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Job, trail};
+use super::Job;
+use crate::audit;
+use crate::event::Blocked;
+use crate::status::Status;
 
 const FORMAT: u32 = 1;
-pub(super) const MACHINERY: u8 = 125;
-/// A guest chooses the names, so there is a limit to how many are listed.
-const MOST_HOSTS: usize = 500;
+/// The exit code that goes with [`Status::Error`].
+pub(super) const BELLJAR_FAILED: u8 = 125;
+/// The limit on the listed hosts, and on the listed refusals. A guest could cause any number.
+const MAX_LIST_ENTRIES: usize = 500;
 
-/// How a job stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Status {
-    /// It had not ended when this was written: it still runs, or belljar was killed.
-    Unfinished,
-    /// Its command exited with 0.
-    Succeeded,
-    /// Its command exited with another code, or could not be started.
-    Failed,
-    /// Its time limit ended it.
-    TimedOut,
-    /// A signal to belljar ended it.
-    Interrupted,
-    /// The machinery failed.
-    Error,
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
-
-/// The result of a job. Paths and subjects are the guest's text, as it is.
+/// The result of a job. Paths and commit subjects come from the guest, and are not escaped.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -51,37 +28,39 @@ pub struct Outcome {
     pub format: u32,
     /// The job's name.
     pub name: String,
-    /// How it stands.
+    /// The job's status.
     pub status: Status,
-    /// The command's exit code, 124 after a timeout, or 125 if the machinery failed.
+    /// The command's exit code, 124 after a timeout, or 125 if belljar itself failed.
     pub exit_code: Option<u8>,
-    /// Why the machinery failed, or the command could not be started.
+    /// Why belljar failed, or why the command could not be started.
     pub error: Option<String>,
+    /// The stable code of `error`, such as `checkout_failed`.
+    pub error_code: Option<String>,
     /// Which attempt this is, from 1.
     pub attempt: u32,
     /// When the attempt began.
     pub started: Timestamp,
-    /// When this was written, which for a finished job is its end.
+    /// When the result was written. For a finished job, that is when it ended.
     pub updated: Timestamp,
-    /// What it worked on.
+    /// The source that the job worked on.
     pub source: Origin,
-    /// What it ran.
+    /// The command that the job ran.
     pub command: Vec<String>,
-    /// The agent's recipe.
+    /// The coding agent's recipe.
     pub recipe: Option<String>,
-    /// The agent's task.
+    /// The coding agent's task.
     pub prompt: Option<String>,
     /// The guest's image.
     pub image: String,
     /// The back end, once a guest has started.
     pub vmm: Option<Backend>,
-    /// What it changed, once that has been recorded.
+    /// What the job changed, once that has been recorded.
     pub changes: Option<Changes>,
     /// The files in `collected/`.
     pub collected: Vec<Collected>,
-    /// Where it connected.
+    /// The job's network traffic.
     pub network: Network,
-    /// What else the reader should know, such as a log that was cut.
+    /// Other messages for the user, for example that a log was truncated.
     pub notes: Vec<String>,
 }
 
@@ -103,13 +82,14 @@ pub struct Origin {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Changes {
-    /// When they were recorded.
+    /// When the changes were recorded.
     pub as_of: Timestamp,
-    /// The commit that has them all.
+    /// The commit that contains all the changes.
     pub head: String,
     /// The newest 200 commits in the bundle, newest first.
     pub commits: Vec<Commit>,
-    /// The first 2000 files, and as many more that would run on the host.
+    /// The first 2000 files, and up to 2000 more that have
+    /// [`runs_on_host`](ChangedFile::runs_on_host).
     pub files: Vec<ChangedFile>,
     /// How many files changed.
     pub file_count: usize,
@@ -123,7 +103,7 @@ pub struct Changes {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Commit {
-    /// Its full name.
+    /// The commit's full hash.
     pub id: String,
     /// The first line of its message.
     pub subject: String,
@@ -133,15 +113,15 @@ pub struct Commit {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ChangedFile {
-    /// Its path.
+    /// The path from the top of the source.
     pub path: String,
     /// `added`, `modified` or `deleted`.
     pub change: &'static str,
-    /// Lines added, unless it is binary.
+    /// Lines added, or `None` for a binary file.
     pub added: Option<u64>,
-    /// Lines removed, unless it is binary.
+    /// Lines removed, or `None` for a binary file.
     pub removed: Option<u64>,
-    /// Whether a shell, an editor or an agent would act on it unasked, once it is applied.
+    /// Whether a shell, an editor or a coding agent would act on the file automatically.
     pub runs_on_host: bool,
 }
 
@@ -149,42 +129,43 @@ pub struct ChangedFile {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Collected {
-    /// Its path there.
+    /// The path inside `collected/`.
     pub path: String,
-    /// Its size.
+    /// The file's size.
     pub bytes: u64,
 }
 
-/// The audit log, added up.
+/// Totals from the audit log.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Network {
-    /// The first 500 hosts that something was let through to.
+    /// The first 500 hosts to which the proxy allowed traffic.
     pub hosts: BTreeMap<String, Totals>,
     /// The first 500 different refusals.
     pub refusals: Vec<Refusal>,
     /// How many connections and requests were refused.
     pub refused: u64,
-    /// How often a placeholder or a decoy was sent where it does not belong.
+    /// How often a placeholder or a decoy was sent to a host that must not get it.
     pub leaks: u64,
 }
 
-/// Refusals that were alike.
+/// The refusals that have the same destination and reason.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Refusal {
     /// The host and the port.
     pub place: String,
-    /// Why.
+    /// Why the proxy refused.
     pub reason: String,
-    /// What `[network] allow` lacks, if that was the cause.
+    /// The entry to add to `[network] allow`, if the cause was that no rule matched.
     pub allow: Option<String>,
-    /// How many.
+    /// How often this refusal happened.
     pub count: u64,
 }
 
 impl Outcome {
-    pub(super) fn begin(job: &Job, policy: &Policy) -> Self {
+    /// Returns the outcome of a first attempt that starts now.
+    pub(super) fn new(job: &Job, policy: &Policy) -> Self {
         let now = Timestamp::now();
         Self {
             format: FORMAT,
@@ -192,6 +173,7 @@ impl Outcome {
             status: Status::Unfinished,
             exit_code: None,
             error: None,
+            error_code: None,
             attempt: 1,
             started: now,
             updated: now,
@@ -208,62 +190,70 @@ impl Outcome {
         }
     }
 
-    /// The code for belljar to exit with. A command's own 124 or 125 becomes 1, so that those two
-    /// always mean a timeout and a failure of the machinery.
+    /// Returns the code for belljar to exit with. A command's own 124 or 125 becomes 1, so that
+    /// those two codes always mean a timeout and a failure of belljar.
     pub fn process_exit_code(&self) -> u8 {
         match (self.status, self.exit_code) {
-            (Status::Failed, Some(TIMED_OUT | MACHINERY)) => 1,
-            (_, code) => code.unwrap_or(MACHINERY),
+            (Status::Failed, Some(TIMED_OUT | BELLJAR_FAILED)) => 1,
+            (_, code) => code.unwrap_or(BELLJAR_FAILED),
         }
     }
 
-    /// The end of a sentence that begins with the job, such as "failed with exit code 2".
+    /// Returns the words that follow the job's name in a sentence, such as "failed with exit code
+    /// 2".
     pub fn verdict(&self) -> String {
-        match (self.status, self.exit_code) {
-            (Status::Unfinished, _) => "has not finished".into(),
-            (Status::Succeeded, _) => "succeeded".into(),
-            (Status::Failed, code) => format!("failed with exit code {}", code.unwrap_or(1)),
-            (Status::TimedOut, _) => "ran out of time".into(),
-            (Status::Interrupted, _) => "was interrupted".into(),
-            (Status::Error, _) => "could not be completed".into(),
-        }
+        self.status.verdict(self.exit_code)
     }
 }
 
 impl Network {
+    /// Adds one audit record to the totals.
     pub(super) fn add(&mut self, record: &Record) {
-        if let Some(reason) = trail::refusal(record) {
-            return self.refuse(record, reason);
+        if let Some(blocked) = audit::as_blocked(record) {
+            self.add_refusal(record, blocked);
+            return;
         }
         let Some(host) = &record.host else { return };
-        let has_room = self.hosts.len() < MOST_HOSTS || self.hosts.contains_key(host);
-        if has_room && record.decision == Decision::Allow {
+        let is_within_limit = self.hosts.len() < MAX_LIST_ENTRIES || self.hosts.contains_key(host);
+        if is_within_limit && record.decision == Decision::Allow {
             let totals = self.hosts.entry(host.clone()).or_default();
             totals.sent += record.sent.unwrap_or(0);
             totals.received += record.received.unwrap_or(0);
-            totals.allowed += u64::from(matches!(record.kind, Kind::Connect | Kind::Request));
+            if matches!(record.kind, Kind::Connect | Kind::Request) {
+                totals.allowed += 1;
+            }
         }
     }
 
-    fn refuse(&mut self, record: &Record, reason: String) {
-        let is_leak = record.kind == Kind::Leak;
-        self.leaks += u64::from(is_leak);
-        self.refused += u64::from(!is_leak);
-        if let Some(totals) = record.host.as_ref().and_then(|h| self.hosts.get_mut(h)) {
-            totals.leaks += u64::from(is_leak);
-            totals.denied += u64::from(!is_leak);
+    fn add_refusal(&mut self, record: &Record, blocked: Blocked) {
+        let host_totals = record
+            .host
+            .as_ref()
+            .and_then(|host| self.hosts.get_mut(host));
+        if record.kind == Kind::Leak {
+            self.leaks += 1;
+            if let Some(totals) = host_totals {
+                totals.leaks += 1;
+            }
+        } else {
+            self.refused += 1;
+            if let Some(totals) = host_totals {
+                totals.denied += 1;
+            }
         }
-        let (place, has_room) = (record.place(), self.refusals.len() < MOST_HOSTS);
-        let mut known = self.refusals.iter_mut();
-        match known.find(|known| known.place == place && known.reason == reason) {
-            Some(known) => known.count += 1,
-            None if has_room => self.refusals.push(Refusal {
-                place,
-                reason,
-                allow: trail::missing_rule(record),
+
+        let is_same = |refusal: &&mut Refusal| {
+            refusal.place == blocked.destination && refusal.reason == blocked.reason
+        };
+        if let Some(refusal) = self.refusals.iter_mut().find(is_same) {
+            refusal.count += 1;
+        } else if self.refusals.len() < MAX_LIST_ENTRIES {
+            self.refusals.push(Refusal {
+                place: blocked.destination,
+                reason: blocked.reason,
+                allow: blocked.missing_rule,
                 count: 1,
-            }),
-            None => {}
+            });
         }
     }
 }

@@ -1,4 +1,7 @@
-//! `report.html`: one page without scripts or anything to fetch. The template escapes all text.
+//! Renders `report.html`: one page with no scripts or external resources.
+//!
+//! The template is `templates/report.html`. It escapes all text for HTML, and calls the formatting
+//! functions in this file.
 
 #![deny(
     clippy::unwrap_used,
@@ -16,17 +19,18 @@ use belljar_sandbox::printable;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
-use super::logs::{Line, Tail};
-use super::{ChangedFile, Outcome, Status, results};
+use super::output::{Line, Tail};
+use super::result_dir::PATCH;
+use super::{ChangedFile, Outcome, Status};
 
 /// How much of the patch is read for the page.
-const PATCH_BYTES: u64 = 4 << 20;
-const LINES_PER_FILE: usize = 400;
-const LINES_IN_ALL: usize = 8000;
-const LONGEST_LINE: usize = 500;
-/// With more lines than this in all, the files start folded.
-const UNFOLDED_LINES: usize = 300;
-const COLLECTED_SHOWN: usize = 200;
+const MAX_PATCH_BYTES: u64 = 4 << 20;
+const MAX_LINES_PER_FILE: usize = 400;
+const MAX_TOTAL_LINES: usize = 8000;
+const MAX_LINE_BYTES: usize = 500;
+/// If the diffs have more lines than this in total, they start collapsed.
+const MAX_EXPANDED_LINES: usize = 300;
+const MAX_COLLECTED_SHOWN: usize = 200;
 
 #[derive(Template)]
 #[template(path = "report.html")]
@@ -35,81 +39,106 @@ struct Report<'a> {
     log: Vec<Line>,
     dropped_lines: u64,
     files: Vec<(&'a ChangedFile, Diff)>,
-    unfolded: bool,
+    expand_diffs: bool,
 }
 
-/// The lines of one file's part of the patch, each after its CSS class.
+/// One file's part of the patch.
 #[derive(Debug, Default, PartialEq)]
 struct Diff {
+    /// The CSS class and the text of each line.
     lines: Vec<(&'static str, String)>,
-    is_whole: bool,
+    /// False if any line was left out or truncated.
+    is_complete: bool,
 }
 
+/// Returns the HTML page. The patch is read from the result directory `dir`.
 pub(super) fn render(outcome: &Outcome, tail: &Tail, dir: &Path) -> io::Result<String> {
-    let (mut patch, mut files) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
     if let Some(changes) = &outcome.changes {
-        let file = File::open(dir.join(results::PATCH))?;
-        let is_whole = (file.take(PATCH_BYTES).read_to_end(&mut patch)? as u64) < PATCH_BYTES;
-        let diffs = diffs(&String::from_utf8_lossy(&patch), is_whole).into_iter();
-        let diffs = diffs.chain(std::iter::repeat_with(Diff::default));
-        files.extend(changes.files.iter().zip(diffs));
+        let mut patch = Vec::new();
+        File::open(dir.join(PATCH))?
+            .take(MAX_PATCH_BYTES)
+            .read_to_end(&mut patch)?;
+        let is_complete = (patch.len() as u64) < MAX_PATCH_BYTES;
+        let mut diffs = split_patch(&String::from_utf8_lossy(&patch), is_complete).into_iter();
+        for file in &changes.files {
+            // A file that comes after the part that was read gets an empty, incomplete diff.
+            files.push((file, diffs.next().unwrap_or_default()));
+        }
     }
-    let lines: usize = files.iter().map(|(_, diff)| diff.lines.len()).sum();
+    let line_count: usize = files.iter().map(|(_, diff)| diff.lines.len()).sum();
     let report = Report {
         outcome,
         log: tail.lines(),
         dropped_lines: tail.dropped(),
         files,
-        unfolded: lines <= UNFOLDED_LINES,
+        expand_diffs: line_count <= MAX_EXPANDED_LINES,
     };
     report.render().map_err(io::Error::other)
 }
 
-/// Splits a patch by file.
-fn diffs(patch: &str, is_whole: bool) -> Vec<Diff> {
-    let (mut diffs, mut header, mut in_hunk) = (Vec::<Diff>::new(), "", false);
-    let mut room = LINES_IN_ALL;
+/// Splits a patch into one diff for each file. `is_complete` is false if `patch` was truncated.
+fn split_patch(patch: &str, is_complete: bool) -> Vec<Diff> {
+    let mut diffs = Vec::new();
+    let mut header = "";
+    let mut in_hunk = false;
+    let mut lines_left = MAX_TOTAL_LINES;
     for line in patch.lines() {
         if line.starts_with("diff --git ") {
             // A file that became a link has two parts, under the same header.
             if line != header {
                 diffs.push(Diff {
                     lines: Vec::new(),
-                    is_whole: true,
+                    is_complete: true,
                 });
             }
-            (header, in_hunk) = (line, false);
+            header = line;
+            in_hunk = false;
             continue;
         }
         in_hunk |= line.starts_with("@@");
-        let class = match line.as_bytes().first() {
-            _ if !in_hunk && line.starts_with("new mode ") => "meta",
-            _ if !in_hunk && line.ends_with(" mode 120000") => "meta",
-            _ if !in_hunk => continue,
-            Some(b'+') => "add",
-            Some(b'-') => "del",
-            Some(b' ') => "",
-            _ => "meta",
+        let Some(class) = line_class(line, in_hunk) else {
+            continue;
         };
         let Some(diff) = diffs.last_mut() else { break };
-        if room == 0 || diff.lines.len() == LINES_PER_FILE {
-            diff.is_whole = false;
+        if lines_left == 0 || diff.lines.len() == MAX_LINES_PER_FILE {
+            diff.is_complete = false;
             continue;
         }
-        let (shown, rest) = line.split_at(line.floor_char_boundary(LONGEST_LINE));
-        let cut = if rest.is_empty() { "" } else { "…" };
-        diff.is_whole &= rest.is_empty();
-        diff.lines.push((class, format!("{shown}{cut}")));
-        room -= 1;
+
+        let (start, rest) = line.split_at(line.floor_char_boundary(MAX_LINE_BYTES));
+        if rest.is_empty() {
+            diff.lines.push((class, line.into()));
+        } else {
+            diff.lines.push((class, format!("{start}…")));
+            diff.is_complete = false;
+        }
+        lines_left -= 1;
     }
     if let Some(last) = diffs.last_mut() {
-        last.is_whole &= is_whole;
+        last.is_complete &= is_complete;
     }
     diffs
 }
 
+/// Returns the CSS class for a line of a patch, or `None` if the report leaves the line out.
+fn line_class(line: &str, in_hunk: bool) -> Option<&'static str> {
+    if !in_hunk {
+        // Of a file's header, only a changed mode and the mode of a symbolic link are shown.
+        let is_shown = line.starts_with("new mode ") || line.ends_with(" mode 120000");
+        return is_shown.then_some("meta");
+    }
+    Some(match line.as_bytes().first() {
+        Some(b'+') => "add",
+        Some(b'-') => "del",
+        Some(b' ') => "",
+        _ => "meta",
+    })
+}
+
 impl Report<'_> {
-    fn tone(&self) -> &'static str {
+    /// Returns the CSS class that colours the job's status.
+    fn status_class(&self) -> &'static str {
         match self.outcome.status {
             Status::Succeeded => "good",
             Status::Failed | Status::Error => "bad",
@@ -117,24 +146,29 @@ impl Report<'_> {
         }
     }
 
-    fn took(&self) -> String {
-        let took = self.outcome.updated.duration_since(self.outcome.started);
-        format!("{:#}", SignedDuration::from_secs(took.as_secs().max(1)))
+    /// Returns how long the attempt has run, in whole seconds and at least one.
+    fn duration(&self) -> String {
+        let duration = self.outcome.updated.duration_since(self.outcome.started);
+        format!("{:#}", SignedDuration::from_secs(duration.as_secs().max(1)))
     }
 
+    /// Returns the command, quoted for a shell.
     fn command(&self) -> String {
         let words = self.outcome.command.iter().map(String::as_str);
+        // Quoting fails only for a NUL, which the job's file cannot have in a command.
         shlex::try_join(words).unwrap_or_default()
     }
 
-    fn runs_on_host(&self) -> usize {
+    /// Returns how many of the changed files a host program could run.
+    fn runs_on_host_count(&self) -> usize {
         let files = self.files.iter();
         files.filter(|(file, _)| file.runs_on_host).count()
     }
 }
 
-/// Shows what could reorder or hide text, such as a direction mark, but keeps tabs and line ends.
-fn visible(text: &str) -> String {
+/// Escapes characters that could reorder or hide text, such as direction marks. Keeps tabs and
+/// newlines.
+fn escape_invisible(text: &str) -> String {
     let pieces = text.split_inclusive(['\t', '\n']).map(|piece| {
         let (body, end) = piece.split_at(piece.trim_end_matches(['\t', '\n']).len());
         printable(body) + end
@@ -142,25 +176,25 @@ fn visible(text: &str) -> String {
     pieces.collect()
 }
 
-/// `path` as part of a relative URL.
-fn link(path: &str) -> String {
-    let steps = path.split('/').map(|step| {
-        let encoded: String = url::form_urlencoded::byte_serialize(step.as_bytes()).collect();
+/// Percent-encodes `path` for use in a relative URL.
+fn url_path(path: &str) -> String {
+    let segments = path.split('/').map(|segment| {
+        let encoded: String = url::form_urlencoded::byte_serialize(segment.as_bytes()).collect();
         encoded.replace('+', "%20")
     });
-    steps.collect::<Vec<_>>().join("/")
+    segments.collect::<Vec<_>>().join("/")
 }
 
-fn time(at: &Timestamp) -> String {
+fn local_time(at: &Timestamp) -> String {
     let local = at.to_zoned(TimeZone::system());
     local.strftime("%a %-d %b %Y, %H:%M:%S %Z").to_string()
 }
 
-fn size(bytes: &u64) -> String {
+fn human_size(bytes: &u64) -> String {
     indicatif::HumanBytes(*bytes).to_string()
 }
 
-fn short(id: &str) -> &str {
+fn short_id(id: &str) -> &str {
     id.get(..10).unwrap_or(id)
 }
 
@@ -168,8 +202,9 @@ fn short(id: &str) -> &str {
 mod tests {
     use super::*;
 
+    /// A changed line that looks like a header does not start a new file.
     #[test]
-    fn a_patch_is_split_by_file_even_where_its_text_looks_like_a_header() {
+    fn patch_is_split_by_file() {
         let patch = "diff --git a/a b/a\n--- a/a\n+++ b/a\n@@ -1 +1 @@\n--- x\n+diff --git a/z b/z\n\
             diff --git a/b b/b\nGIT binary patch\nliteral 1\n+not a line\n";
         let lines = [
@@ -177,17 +212,20 @@ mod tests {
             ("del", "--- x"),
             ("add", "+diff --git a/z b/z"),
         ];
-        let whole = |lines| Diff {
+        let complete = |lines| Diff {
             lines,
-            is_whole: true,
+            is_complete: true,
         };
         let lines = lines.map(|(class, text)| (class, text.to_owned()));
-        assert_eq!(diffs(patch, true), [whole(lines.into()), whole(Vec::new())]);
+        assert_eq!(
+            split_patch(patch, true),
+            [complete(lines.into()), complete(Vec::new())]
+        );
     }
 
     #[test]
-    fn direction_marks_are_shown_and_a_link_stays_a_path() {
-        assert_eq!(visible("a\u{202e}\tb\n"), "a\\u{202e}\tb\n");
-        assert_eq!(link("a b/c+#?.txt"), "a%20b/c%2B%23%3F.txt");
+    fn text_and_urls_are_escaped() {
+        assert_eq!(escape_invisible("a\u{202e}\tb\n"), "a\\u{202e}\tb\n");
+        assert_eq!(url_path("a b/c+#?.txt"), "a%20b/c%2B%23%3F.txt");
     }
 }

@@ -8,20 +8,21 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use belljar_protocol::tree;
+use tracing::{Span, debug};
 use url::Url;
 
-use super::{Error, Origin, Result, pipe};
+use super::{Error, Origin, Result};
+use crate::blocking::spawn_blocking;
+use crate::step::one_line;
 
-/// For the job's commits, where the repository names nobody.
-pub(super) const COMMITTER: [(&str, &str); 2] = [
-    ("user.name", "belljar job"),
-    ("user.email", "job@belljar.invalid"),
-];
+/// The author of the job's commits, if the repository configures none.
+pub(super) const COMMITTER_NAME: &str = "belljar job";
+pub(super) const COMMITTER_EMAIL: &str = "job@belljar.invalid";
 
 const GIT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
-/// What would lead git to the caller's repository, as in a hook.
-const CALLERS_REPOSITORY: [&str; 6] = [
+/// Variables that would point git at another repository, as when belljar runs in a git hook.
+const REPOSITORY_VARIABLES: [&str; 6] = [
     "GIT_DIR",
     "GIT_WORK_TREE",
     "GIT_INDEX_FILE",
@@ -30,6 +31,7 @@ const CALLERS_REPOSITORY: [&str; 6] = [
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
 ];
 
+/// Where a job's files come from.
 #[derive(Clone, Debug)]
 pub(super) enum Source {
     Repository {
@@ -40,10 +42,11 @@ pub(super) enum Source {
 }
 
 impl Source {
+    /// Describes the source for `result.json`, without credentials.
     pub fn origin(&self) -> Origin {
         match self {
             Self::Repository { url, revision } => Origin {
-                repository: Some(without_password(url)),
+                repository: Some(without_credentials(url)),
                 revision: revision.clone(),
                 ..Origin::default()
             },
@@ -54,16 +57,20 @@ impl Source {
         }
     }
 
-    /// Fills the empty directory `work`. For a repository, returns the commit.
-    pub async fn copy_to(&self, work: &Path, out: &Path) -> Result<Option<String>> {
+    /// Copies the source into the empty directory `workspace`. `out` is the result directory.
+    ///
+    /// Returns the checked-out commit if the source is a repository.
+    pub async fn copy_to(&self, workspace: &Path, out: &Path) -> Result<Option<String>> {
         match self {
             Self::Repository { url, revision } => {
-                let checkout = Checkout { url, work };
-                checkout.make(revision.as_deref()).await.map(Some)
+                let checkout = Checkout { url, workspace };
+                checkout.create(revision.as_deref()).await.map(Some)
             }
             Self::Directory(source) => {
-                let paths = [source, work, out].map(Path::to_owned);
-                tokio::task::spawn_blocking(move || copy(&paths[0], &paths[1], &paths[2]))
+                let owned_source = source.clone();
+                let workspace = workspace.to_owned();
+                let out = out.to_owned();
+                spawn_blocking(move || copy_directory(&owned_source, &workspace, &out))
                     .await
                     .map_err(belljar_sandbox::Error::io("copy the source"))?
                     .map_err(belljar_sandbox::Error::file("copy", source))?;
@@ -73,99 +80,127 @@ impl Source {
     }
 }
 
-/// Follows no link, since a sandbox may be at work in `source`.
-fn copy(source: &Path, work: &Path, out: &Path) -> io::Result<()> {
-    let (from, to) = (
-        File::open(source)?,
-        File::open(work.parent().unwrap_or(work))?,
-    );
+/// Copies the directory `source` into `workspace`, except for the result directory `out`.
+///
+/// It follows no symbolic link, because another sandbox may be writing to `source`.
+fn copy_directory(source: &Path, workspace: &Path, out: &Path) -> io::Result<()> {
+    let source_dir = File::open(source)?;
+    let workspace_parent = File::open(workspace.parent().unwrap_or(workspace))?;
     let (reader, writer) = io::pipe()?;
+    let span = Span::current();
     std::thread::scope(|scope| {
         let sender = scope.spawn(move || {
+            let _entered = span.enter();
             let mut writer = BufWriter::new(writer);
-            tree::send(from.as_fd(), ".".as_ref(), &mut writer).and_then(|()| writer.flush())
+            tree::send(source_dir.as_fd(), ".".as_ref(), &mut writer)?;
+            writer.flush()
         });
-        let name = work.file_name().unwrap_or_default();
-        let received = tree::receive(&mut BufReader::new(reader), to.as_fd(), name, None);
+        let name = workspace.file_name().unwrap_or_default();
+        let received = tree::receive(
+            &mut BufReader::new(reader),
+            workspace_parent.as_fd(),
+            name,
+            None,
+        );
         match sender.join() {
-            // Whichever side fails cuts the pipe, and only that side knows why.
+            // The side that fails closes the pipe, and only that side's error has the cause.
             Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
             _ => received,
         }
     })?;
-    // The result may lie in the source, and is no part of it.
-    match out.strip_prefix(source).map(|inside| work.join(inside)) {
-        Ok(copied) if copied != work && copied.canonicalize()? == copied => {
-            fs::remove_dir_all(copied)
+
+    // If the result directory is inside the source, it has been copied too.
+    if let Ok(relative_out) = out.strip_prefix(source) {
+        let copied_out = workspace.join(relative_out);
+        if copied_out != workspace && copied_out.canonicalize()? == copied_out {
+            fs::remove_dir_all(copied_out)?;
         }
-        _ => Ok(()),
     }
+    Ok(())
 }
 
 /// A clone that no guest has seen yet. It is fetched with the user's own git and credentials.
 struct Checkout<'a> {
     url: &'a str,
-    work: &'a Path,
+    workspace: &'a Path,
 }
 
 impl Checkout<'_> {
-    async fn make(&self, revision: Option<&str>) -> Result<String> {
+    /// Clones the repository and checks out `revision`, or else `HEAD`. Returns the commit ID.
+    async fn create(&self, revision: Option<&str>) -> Result<String> {
         // Without `--no-local`, the objects would be hard links to the source's.
         let clone = ["clone", "-q", "--no-local", "--no-checkout", "--template="];
-        self.online(&[&clone[..], &["--origin=origin", "--", self.url, "."]].concat())
-            .await?;
+        self.git_with_user_config(
+            &[&clone[..], &["--origin=origin", "--", self.url, "."]].concat(),
+        )
+        .await?;
+
         let mut revision = revision.unwrap_or("HEAD");
-        if !self.has(revision).await && !self.has(&format!("origin/{revision}")).await {
-            // A clone lacks such references as `refs/pull/1/head`.
-            self.online(&["fetch", "-q", "origin", revision]).await?;
+        if !self.has_commit(revision).await && !self.has_commit(&format!("origin/{revision}")).await
+        {
+            // A clone does not fetch references such as `refs/pull/1/head`.
+            debug!("the clone lacks the revision, so it is fetched");
+            self.git_with_user_config(&["fetch", "-q", "origin", revision])
+                .await?;
             revision = "FETCH_HEAD";
         }
-        self.offline(&["checkout", "-q", "-f", revision, "--"])
+        self.git_without_user_config(&["checkout", "-q", "-f", revision, "--"])
             .await?;
-        let url = without_password(self.url);
-        for (key, value) in COMMITTER.into_iter().chain([("remote.origin.url", &*url)]) {
-            self.offline(&["config", key, value]).await?;
+
+        let url = without_credentials(self.url);
+        for (key, value) in [
+            ("user.name", COMMITTER_NAME),
+            ("user.email", COMMITTER_EMAIL),
+            ("remote.origin.url", url.as_str()),
+        ] {
+            self.git_without_user_config(&["config", key, value])
+                .await?;
         }
-        self.offline(&["rev-parse", "HEAD"]).await
+        self.git_without_user_config(&["rev-parse", "HEAD"]).await
     }
 
-    async fn has(&self, revision: &str) -> bool {
+    async fn has_commit(&self, revision: &str) -> bool {
         let commit = format!("{revision}^{{commit}}");
-        self.offline(&["rev-parse", "--verify", &commit])
+        self.git_without_user_config(&["rev-parse", "--verify", &commit])
             .await
             .is_ok()
     }
 
-    async fn online(&self, arguments: &[&str]) -> Result<String> {
+    /// Runs git with the user's configuration and credential helpers, but without prompts.
+    async fn git_with_user_config(&self, arguments: &[&str]) -> Result<String> {
         self.git(arguments, &[("GIT_TERMINAL_PROMPT", "0")]).await
     }
 
-    /// Without the user's configuration, `.gitattributes` has no filter that it could start.
-    async fn offline(&self, arguments: &[&str]) -> Result<String> {
-        let alone = [
+    /// Runs git with no configuration, so that `.gitattributes` cannot start one of the user's
+    /// filters.
+    async fn git_without_user_config(&self, arguments: &[&str]) -> Result<String> {
+        let no_config = [
             ("GIT_CONFIG_GLOBAL", "/dev/null"),
             ("GIT_CONFIG_NOSYSTEM", "1"),
             ("GIT_CONFIG_COUNT", "0"),
             ("GIT_CONFIG_PARAMETERS", ""),
         ];
-        self.git(arguments, &alone).await
+        self.git(arguments, &no_config).await
     }
 
+    /// Runs git on the host, without hooks, and returns its stdout as one line.
     async fn git(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Result<String> {
-        let shown = without_password(self.url);
-        let failed = |said: String| {
-            Error::step(format!("check out {shown}"), said.replace(self.url, &shown))
+        let shown = without_credentials(self.url);
+        let failed = |reason: String| Error::Checkout {
+            url: shown.clone(),
+            reason: reason.replace(self.url, &shown),
         };
+
         let mut git = tokio::process::Command::new("git");
-        for name in CALLERS_REPOSITORY {
+        for name in REPOSITORY_VARIABLES {
             git.env_remove(name);
         }
-        // An older git writes the URL, with its password, into the log of each reference.
+        // An older git writes the URL, with its password, into each reflog.
         git.args(["-c", "core.hooksPath=/dev/null"])
             .args(["-c", "core.logAllRefUpdates=false"])
             .args(arguments)
             .envs(variables.iter().copied())
-            .current_dir(self.work)
+            .current_dir(self.workspace)
             .stdin(Stdio::null())
             .kill_on_drop(true);
         let output = tokio::time::timeout(GIT_TIMEOUT, git.output())
@@ -173,18 +208,18 @@ impl Checkout<'_> {
             .map_err(|_| failed("git took more than an hour".into()))?
             .map_err(|error| failed(format!("git cannot be run: {error}")))?;
         if !output.status.success() {
-            return Err(failed(pipe::one_line(&output.stderr)));
+            return Err(failed(one_line(&output.stderr)));
         }
-        Ok(pipe::one_line(&output.stdout))
+        Ok(one_line(&output.stdout))
     }
 }
 
-/// Over HTTP the user's name can be a token too.
-fn without_password(url: &str) -> String {
+/// Removes the password from `url`. For HTTP it also removes the user name, which can be a token.
+fn without_credentials(url: &str) -> String {
     let Some(mut parsed) = Url::parse(url).ok().filter(Url::has_authority) else {
         return url.into();
     };
-    // These fail only for a URL that cannot have either.
+    // These fail only for a URL that cannot have credentials.
     let _ = parsed.set_password(None);
     if parsed.scheme().starts_with("http") {
         let _ = parsed.set_username("");
@@ -194,10 +229,10 @@ fn without_password(url: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::without_password;
+    use super::without_credentials;
 
     #[test]
-    fn a_url_is_shown_without_its_credentials() {
+    fn credentials_are_removed() {
         for (url, shown) in [
             ("https://me:pw@a.test/r.git", "https://a.test/r.git"),
             ("https://token@a.test/r.git", "https://a.test/r.git"),
@@ -206,7 +241,7 @@ mod tests {
             ("a.test:me/r.git", "a.test:me/r.git"),
             ("/srv/r.git", "/srv/r.git"),
         ] {
-            assert_eq!(without_password(url), shown);
+            assert_eq!(without_credentials(url), shown);
         }
     }
 }

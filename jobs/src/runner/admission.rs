@@ -1,7 +1,7 @@
-//! Whether the host has room for another sandbox.
+//! Admission control: decides whether another sandbox fits on the host.
 //!
-//! A guest takes memory only as it needs it, so what is free now says too little. Each sandbox
-//! claims its full size, in a file that every runner process of the user can add up.
+//! A guest takes memory only as it needs it, so the free memory alone does not answer that. Each
+//! sandbox *claims* its full size in a file, and the user's runner processes add these files up.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,26 +9,34 @@ use std::path::{Path, PathBuf};
 use belljar_policy::Size;
 use belljar_sandbox::json;
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::config::AdmissionKeys;
 use super::{Error, Result};
+use crate::event::Shortage;
 
-const CLAIM: &str = "claim.json";
+/// The file that marks a working directory whose sandbox has a job.
+pub(super) const BUSY_MARKER: &str = "busy";
+const CLAIM_FILE: &str = "claim.json";
 const MIB: u64 = 1 << 20;
 
-/// An amount of the host.
+/// An amount of the host's memory and CPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Claim {
+    /// In bytes.
     pub memory: u64,
     pub cpus: u32,
 }
 
 impl Claim {
-    /// What may be claimed in all. By default that is every CPU, and nine tenths of the memory.
+    /// Returns what all sandboxes together may claim: by default, all CPUs and 90% of the memory.
     pub fn budget(keys: AdmissionKeys) -> Result<Self> {
         let memory = match keys.memory {
             Some(size) => size.bytes(),
-            None => meminfo("MemTotal")?.min(cgroup_limit().unwrap_or(u64::MAX)) / 10 * 9,
+            None => {
+                let usable = meminfo("MemTotal")?.min(cgroup_memory_limit().unwrap_or(u64::MAX));
+                usable / 10 * 9
+            }
         };
         Ok(Self {
             memory: memory / MIB * MIB,
@@ -36,51 +44,74 @@ impl Claim {
         })
     }
 
-    /// The sum of the claims in these working directories.
-    pub fn of(workdirs: &[PathBuf]) -> Self {
-        let claims = workdirs.iter().flat_map(|dir| json::read(&dir.join(CLAIM)));
-        claims.fold(Self::default(), |sum, claim: Self| Self {
-            memory: sum.memory.saturating_add(claim.memory),
-            cpus: sum.cpus.saturating_add(claim.cpus),
-        })
+    /// Returns the sum of the claims in these working directories.
+    pub fn total(workdirs: &[PathBuf]) -> Self {
+        let mut total = Self::default();
+        for workdir in workdirs {
+            match json::read::<Self>(&workdir.join(CLAIM_FILE)) {
+                Ok(claim) => {
+                    total.memory = total.memory.saturating_add(claim.memory);
+                    total.cpus = total.cpus.saturating_add(claim.cpus);
+                }
+                // Another process may be removing the directory.
+                Err(error) => debug!(
+                    error = error.with_causes(),
+                    "skipped a claim that cannot be read"
+                ),
+            }
+        }
+        total
     }
 
-    pub fn stake(self, workdir: &Path) -> Result<()> {
-        Ok(json::write(&workdir.join(CLAIM), &self)?)
+    /// Records this claim in `workdir`, where other processes count it.
+    pub fn write(self, workdir: &Path) -> Result<()> {
+        Ok(json::write(&workdir.join(CLAIM_FILE), &self)?)
     }
 
-    /// Fails if this would not fit even on an idle host.
-    pub fn check_against(self, budget: Self) -> Result<()> {
-        let (needed, budget) = if self.memory > budget.memory {
-            (memory(self.memory), memory(budget.memory))
-        } else if self.cpus > budget.cpus {
-            (format!("{} CPUs", self.cpus), budget.cpus.to_string())
-        } else {
-            return Ok(());
-        };
-        Err(Error::NeverFits { needed, budget })
+    /// Fails if this claim alone exceeds `budget`, so that it would not fit even on an idle host.
+    pub fn check_within(self, budget: Self) -> Result<()> {
+        if self.memory > budget.memory {
+            return Err(Error::ExceedsBudget {
+                needed: describe_memory(self.memory),
+                budget: describe_memory(budget.memory),
+            });
+        }
+        if self.cpus > budget.cpus {
+            return Err(Error::ExceedsBudget {
+                needed: format!("{} CPUs", self.cpus),
+                budget: budget.cpus.to_string(),
+            });
+        }
+        Ok(())
     }
 
-    /// Why this has to wait, if it does.
-    pub fn obstacle(self, claimed: Self, budget: Self, free_memory: u64) -> Option<String> {
+    /// Returns what is lacking for this claim, or `None` if it fits beside what is `claimed`.
+    pub fn shortage(self, claimed: Self, budget: Self, free_memory: u64) -> Option<Shortage> {
         if claimed.cpus.saturating_add(self.cpus) > budget.cpus {
-            let (claimed, all) = (claimed.cpus, budget.cpus);
-            Some(format!("other sandboxes have {claimed} of {all} CPUs"))
+            Some(Shortage::Cpus {
+                claimed: claimed.cpus,
+                budget: budget.cpus,
+            })
         } else if claimed.memory.saturating_add(self.memory) > budget.memory {
-            let (claimed, all) = (Size::from_bytes(claimed.memory), memory(budget.memory));
-            Some(format!("other sandboxes have {claimed} of {all}"))
+            Some(Shortage::Memory {
+                claimed: Size::from_bytes(claimed.memory),
+                budget: Size::from_bytes(budget.memory),
+            })
+        } else if free_memory < self.memory {
+            Some(Shortage::FreeMemory {
+                needed: Size::from_bytes(self.memory),
+            })
         } else {
-            (free_memory < self.memory)
-                .then(|| format!("the host has less than {} free", memory(self.memory)))
+            None
         }
     }
 }
 
-fn memory(bytes: u64) -> String {
+fn describe_memory(bytes: u64) -> String {
     format!("{} of memory", Size::from_bytes(bytes))
 }
 
-/// This heeds a container's limit.
+/// Returns how many CPUs this process may use, which respects a container's limit.
 pub(super) fn host_cpus() -> u32 {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     u32::try_from(cpus).unwrap_or(u32::MAX)
@@ -90,7 +121,8 @@ pub(super) fn free_memory() -> Result<u64> {
     meminfo("MemAvailable")
 }
 
-fn meminfo(field: &str) -> Result<u64> {
+/// Returns a field of `/proc/meminfo`, in bytes.
+fn meminfo(field: &'static str) -> Result<u64> {
     let path = Path::new("/proc/meminfo");
     let text = fs::read_to_string(path).map_err(belljar_sandbox::Error::file("read", path))?;
     let kibibytes = text.lines().find_map(|line| {
@@ -99,11 +131,13 @@ fn meminfo(field: &str) -> Result<u64> {
     });
     kibibytes
         .map(|kibibytes| kibibytes << 10)
-        .ok_or_else(|| Error::Setting(format!("{path:?} has no {field}")))
+        .ok_or(Error::MeminfoField(field))
 }
 
-/// The tightest `memory.max` over this process, as a container or a systemd unit sets it.
-fn cgroup_limit() -> Option<u64> {
+/// Returns the lowest `memory.max` of this process's cgroup and its ancestors.
+///
+/// A container or a systemd unit sets that limit. A file that is missing or says `max` sets none.
+fn cgroup_memory_limit() -> Option<u64> {
     let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/"))?;
     let limit = |group: &Path| {
@@ -124,16 +158,32 @@ mod tests {
         }
     }
 
+    /// A sandbox waits for unclaimed CPUs, for unclaimed memory, and for free memory.
     #[test]
-    fn a_sandbox_waits_for_cpus_for_unclaimed_memory_and_for_free_memory() {
-        let obstacle = |claimed, free: u64| claim(2, 2).obstacle(claimed, claim(8, 4), free << 30);
-        assert_eq!(obstacle(claim(6, 2), 2), None);
+    fn each_kind_of_shortage() {
+        let size = |gibibytes: u64| Size::from_bytes(gibibytes << 30);
+        let shortage = |claimed, free: u64| claim(2, 2).shortage(claimed, claim(8, 4), free << 30);
+        assert_eq!(shortage(claim(6, 2), 2), None);
         for (claimed, free, expected) in [
-            (claim(2, 3), 9, "other sandboxes have 3 of 4 CPUs"),
-            (claim(7, 1), 9, "other sandboxes have 7G of 8G of memory"),
-            (claim(0, 0), 1, "the host has less than 2G of memory free"),
+            (
+                claim(2, 3),
+                9,
+                Shortage::Cpus {
+                    claimed: 3,
+                    budget: 4,
+                },
+            ),
+            (
+                claim(7, 1),
+                9,
+                Shortage::Memory {
+                    claimed: size(7),
+                    budget: size(8),
+                },
+            ),
+            (claim(0, 0), 1, Shortage::FreeMemory { needed: size(2) }),
         ] {
-            assert_eq!(obstacle(claimed, free).as_deref(), Some(expected));
+            assert_eq!(shortage(claimed, free), Some(expected));
         }
     }
 }

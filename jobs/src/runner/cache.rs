@@ -1,82 +1,98 @@
 //! Caches that outlive a job. Each is a tar that one guest made and another unpacks.
 //!
-//! The host never looks inside one. Its name is the hash of its scope, and a scope is made only of
-//! what the CI service told the host, so a guest has no say in which cache it reads or writes.
+//! The host never looks inside one. A cache's file name is the hash of its [`Scope`]. A scope is
+//! built only from what the CI service told the host, so a guest cannot choose its cache.
 
 use std::fs::{self, File, FileTimes};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use belljar_policy::Size;
 use belljar_sandbox::{Command, Dirs, Error, StoredSandbox};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
+use tracing::{debug, info};
 
 use super::Result;
 use super::config::CacheKeys;
-use crate::job::pipe;
+use crate::step;
 
-const PACK: &str = r#"cd / && for path; do
+/// Writes a tar of its arguments to stdout. It expands `~/`, and skips paths that do not exist.
+const PACK_SCRIPT: &str = r#"cd / && for path; do
     case $path in "~/"*) path=$HOME/${path#"~/"} ;; esac
     [ ! -e "$path" ] || printf '%s\n' ".$path"
 done | tar -cf - -T -"#;
 
-/// Who may share one cache.
+/// The identity of a cache. Jobs with the same scope share one cache.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Scope(String);
+pub(super) struct Scope {
+    file_name: String,
+}
 
 impl Scope {
     pub fn new(parts: &[&str]) -> Self {
-        // JSON keeps the parts apart, whatever is in them.
-        let name = Sha256::digest(serde_json::json!(parts).to_string());
-        Self(format!("{name:x}.tar"))
+        // JSON keeps the boundaries between the parts unambiguous.
+        let hash = Sha256::digest(serde_json::json!(parts).to_string());
+        Self {
+            file_name: format!("{hash:x}.tar"),
+        }
     }
 }
 
+/// The directory of caches.
 pub(super) struct Caches {
     dir: PathBuf,
-    size: Size,
-    total: Size,
+    max_size: Size,
+    max_total: Size,
 }
 
 impl Caches {
     pub fn open(dirs: &Dirs, keys: &CacheKeys) -> Result<Self> {
         Ok(Self {
             dir: dirs.private("caches")?,
-            size: keys.size.min(keys.total),
-            total: keys.total,
+            max_size: keys.size.min(keys.total),
+            max_total: keys.total,
         })
     }
 
-    /// When the scope's cache was saved, if it has one.
-    pub fn saved(&self, scope: &Scope) -> Option<SystemTime> {
-        self.dir.join(&scope.0).metadata().ok()?.modified().ok()
+    /// Returns when the scope's cache was saved, or `None` if it has no cache.
+    pub fn saved_at(&self, scope: &Scope) -> Option<SystemTime> {
+        self.dir
+            .join(&scope.file_name)
+            .metadata()
+            .ok()?
+            .modified()
+            .ok()
     }
 
-    /// Unpacks the scope's cache in the guest, and says whether there was one.
+    /// Unpacks the scope's cache in the guest, as `user`. Returns false if there is none.
     pub async fn restore(
         &self,
         sandbox: &StoredSandbox,
         scope: &Scope,
         user: User,
     ) -> Result<bool> {
-        let path = self.dir.join(&scope.0);
+        let started = Instant::now();
+        let path = self.dir.join(&scope.file_name);
         let file = match File::open(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
             opened => opened.map_err(Error::file("read", &path))?,
         };
-        // Eviction goes by this time, which many file systems do not keep by themselves.
+        // Eviction uses the access time, which many file systems do not update on a read.
         file.set_times(FileTimes::new().set_accessed(SystemTime::now()))
-            .map_err(Error::file("mark", &path))?;
-        let tar = user.runs(Command::new(["tar", "-xf", "-", "-C", "/"]));
-        let (tar, input) = (sandbox.exec(tar).await?, tokio::fs::File::from_std(file));
+            .map_err(Error::file("set the access time of", &path))?;
+
+        let tar = user.apply_to(Command::new(["tar", "-xf", "-", "-C", "/"]));
+        let tar = sandbox.exec(tar).await?;
+        let input = tokio::fs::File::from_std(file);
         let mut output = tokio::io::sink();
-        pipe::run("restore the cache", tar, input, &mut output, self.size).await?;
+        step::run("restore the cache", tar, input, &mut output, self.max_size).await?;
+        info!(elapsed = ?started.elapsed(), "restored a cache");
         Ok(true)
     }
 
-    /// Makes the guest's `paths` the cache of each of `scopes`. If that fails, the old one stays.
+    /// Saves the guest's `paths` as the cache of each of `scopes`. A failure keeps the old caches.
     pub async fn save(
         &self,
         sandbox: &StoredSandbox,
@@ -84,25 +100,35 @@ impl Caches {
         paths: &[&str],
         user: User,
     ) -> Result<()> {
-        let unwritable = || Error::file::<io::Error>("write in", &self.dir);
-        let staged = NamedTempFile::new_in(&self.dir).map_err(unwritable())?;
-        let mut output = tokio::fs::File::from_std(staged.reopen().map_err(unwritable())?);
-        let tar = user.runs(Command::new([&["sh", "-c", PACK, "sh"], paths].concat()));
-        let (tar, input) = (sandbox.exec(tar).await?, tokio::io::empty());
-        pipe::run("save the cache", tar, input, &mut output, self.size).await?;
-        output.sync_data().await.map_err(unwritable())?;
+        let started = Instant::now();
+        let write_error = || Error::file::<io::Error>("write in", &self.dir);
+        let temp_file = NamedTempFile::new_in(&self.dir).map_err(write_error())?;
+        let mut output = tokio::fs::File::from_std(temp_file.reopen().map_err(write_error())?);
+        let tar = user.apply_to(Command::new(
+            [&["sh", "-c", PACK_SCRIPT, "sh"], paths].concat(),
+        ));
+        let tar = sandbox.exec(tar).await?;
+        let input = tokio::io::empty();
+        step::run("save the cache", tar, input, &mut output, self.max_size).await?;
+        output.sync_data().await.map_err(write_error())?;
+
         for scope in scopes {
-            let link = tempfile::Builder::new().make_in(&self.dir, |at| fs::hard_link(&staged, at));
-            link.and_then(|link| Ok(link.persist(self.dir.join(&scope.0))?))
-                .map_err(unwritable())?;
+            // A hard link cannot replace a file, so it is made under a temporary name and renamed.
+            let link = tempfile::Builder::new()
+                .make_in(&self.dir, |path| fs::hard_link(&temp_file, path))
+                .map_err(write_error())?;
+            link.persist(self.dir.join(&scope.file_name))
+                .map_err(|error| write_error()(error.error))?;
         }
-        drop(staged);
-        Ok(self.evict().map_err(unwritable())?)
+        info!(elapsed = ?started.elapsed(), "saved a cache");
+        drop(temp_file);
+        Ok(self.evict().map_err(write_error())?)
     }
 
-    /// Removes the caches that were used longest ago, until the rest are within the total.
+    /// Removes the least recently used caches, until the rest are within the total limit.
     fn evict(&self) -> io::Result<()> {
         let mut caches = Vec::new();
+        // An entry that cannot be read has been removed by another runner process.
         for entry in fs::read_dir(&self.dir)?.flatten() {
             if let Ok(metadata) = entry.metadata() {
                 let used = metadata.accessed()?.max(metadata.modified()?);
@@ -110,27 +136,33 @@ impl Caches {
             }
         }
         caches.sort();
-        let mut kept = 0;
+
+        let mut total_bytes = 0;
         for (_, bytes, path) in caches.into_iter().rev() {
-            kept += bytes;
-            if kept > self.total.bytes() {
-                // Another runner may have been faster.
-                let _ = fs::remove_file(path);
+            total_bytes += bytes;
+            if total_bytes > self.max_total.bytes() {
+                match fs::remove_file(&path) {
+                    Ok(()) => debug!(?path, bytes, "evicted a cache"),
+                    // Another runner process may have removed it first.
+                    Err(error) => debug!(%error, ?path, "cannot evict a cache"),
+                }
             }
         }
         Ok(())
     }
 }
 
-/// Whose files a cache holds.
+/// The user that runs a command of belljar's own in the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum User {
+    /// The sandbox's default user, which runs the job.
     Job,
     Root,
 }
 
 impl User {
-    pub fn runs(self, command: Command) -> Command {
+    /// Returns `command`, set to run as this user.
+    pub fn apply_to(self, command: Command) -> Command {
         match self {
             Self::Job => command,
             Self::Root => command.user("0:0"),
@@ -145,13 +177,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_part_of_a_scope_can_pass_for_two() {
+    fn scope_parts_are_unambiguous() {
         assert_ne!(Scope::new(&["a\",\"b"]), Scope::new(&["a", "b"]));
         assert_ne!(Scope::new(&["ab", ""]), Scope::new(&["a", "b"]));
     }
 
     #[test]
-    fn the_caches_that_were_used_longest_ago_go_first() {
+    fn least_recently_used_is_evicted() {
         let dir = tempfile::tempdir().unwrap();
         let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
         for (name, saved, read) in [("old", 2, 2), ("read", 1, 9), ("new", 5, 5)] {
@@ -165,8 +197,8 @@ mod tests {
         }
         let caches = Caches {
             dir: dir.path().into(),
-            size: Size::from_bytes(10),
-            total: Size::from_bytes(25),
+            max_size: Size::from_bytes(10),
+            max_total: Size::from_bytes(25),
         };
         caches.evict().unwrap();
         let is_kept = |name| dir.path().join(name).exists();

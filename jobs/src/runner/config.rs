@@ -9,9 +9,9 @@ use belljar_sandbox::{Dirs, config};
 use serde::Deserialize;
 
 use super::{Result, github};
-use crate::job::{check_variables, host_path};
+use crate::file_values::{parse_env, resolve_path};
 
-/// The fields of [`Keys`].
+/// The names of the fields of [`Keys`]. Every other top-level key belongs to the policy.
 const KEYS: [&str; 7] = [
     "env",
     "user",
@@ -34,7 +34,7 @@ struct Keys {
     gitlab: GitLabKeys,
 }
 
-/// What all sandboxes together may claim.
+/// The `[admission]` table: what all sandboxes together may claim.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(super) struct AdmissionKeys {
@@ -42,13 +42,15 @@ pub(super) struct AdmissionKeys {
     pub cpus: Option<u32>,
 }
 
+/// The `[cache]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(super) struct CacheKeys {
+    /// The paths in the guest that are cached for a GitHub job.
     pub paths: Vec<At<String>>,
-    /// The most for one cache.
+    /// The size limit of one cache.
     pub size: Size,
-    /// The most for all of them.
+    /// The size limit of all caches together.
     pub total: Size,
 }
 
@@ -72,6 +74,7 @@ struct GitLabKeys {
 /// A runner's configuration. The default serves GitLab, with the default image.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
+    /// The file's policy tables.
     pub(super) document: Document,
     pub(super) env: Vec<(String, String)>,
     pub(super) user: Option<String>,
@@ -81,43 +84,43 @@ pub struct Config {
     pub(super) github: Option<github::Settings>,
     /// The `gitlab-runner` program that guests get.
     pub(super) gitlab_helper: Option<PathBuf>,
-    /// Whether to boot a sandbox for the next job. By default, only where there are no templates.
+    /// Whether to boot a sandbox for the next job. By default, only if templates are not used.
     pub(super) gitlab_spare: Option<bool>,
 }
 
 impl Config {
-    /// Reads and checks a runner's file. Its paths are taken from its own directory.
+    /// Reads and checks a runner's file. Relative paths in it start at the file's directory.
     pub fn read(path: &Path) -> Result<Self> {
         Self::read_with(&Dirs::from_env()?, path)
     }
 
-    /// As [`read`](Self::read), with belljar's own directories given.
+    /// Like [`read`](Self::read), but does not take belljar's directories from the environment.
     pub fn read_with(dirs: &Dirs, path: &Path) -> Result<Self> {
         let (document, keys): (_, Keys) =
             config::embedded::read(dirs, path, &KEYS).map_err(belljar_sandbox::Error::from)?;
         for path in &keys.cache.paths {
-            if !path.value.starts_with('/') && !path.value.starts_with("~/")
-                || path.value.contains(['\0', '\n'])
-            {
-                let message = "a cached path is the guest's, and starts with `/` or `~/`";
+            let is_absolute = path.value.starts_with('/') || path.value.starts_with("~/");
+            if !is_absolute || path.value.contains(['\0', '\n']) {
+                let message = "a cached path is a path in the guest, and starts with `/` or `~/`";
                 return Err(document.error_at(path, message).into());
             }
         }
-        let address = |text: At<String>| {
+
+        let parse_address = |text: At<String>| {
             let message = "write an address and a port, as in 127.0.0.1:9464";
             let address = text.value.parse();
             address.map_err(|_| document.error_at(&text, message))
         };
-        let on_host = |named: &Path| host_path(dirs, path, named);
-        let github = |keys| github::Settings::new(&document, keys, on_host);
+        let absolute = |relative: &Path| resolve_path(dirs, path, relative);
+        let parse_github = |keys| github::Settings::new(&document, keys, absolute);
         Ok(Self {
-            env: check_variables(&document, keys.env)?,
+            env: parse_env(&document, keys.env)?,
             user: keys.user,
-            metrics: keys.metrics.map(address).transpose()?,
+            metrics: keys.metrics.map(parse_address).transpose()?,
             admission: keys.admission,
             cache: keys.cache,
-            github: keys.github.map(github).transpose()?,
-            gitlab_helper: keys.gitlab.helper.as_deref().map(on_host),
+            github: keys.github.map(parse_github).transpose()?,
+            gitlab_helper: keys.gitlab.helper.as_deref().map(absolute),
             gitlab_spare: keys.gitlab.spare,
             document,
         })

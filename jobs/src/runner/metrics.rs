@@ -5,14 +5,14 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Seek, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use belljar_sandbox::Dirs;
+use belljar_sandbox::{Diagnostic, Dirs};
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -23,41 +23,57 @@ use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tracing::{Instrument, debug, warn};
 
-use super::admission::Claim;
-use super::pool::BUSY;
+use super::admission::{BUSY_MARKER, Claim};
 use super::{Error, Result};
-use crate::job::workdir::{RUNNERS, Workdirs};
+use crate::workdir::{RUNNERS, Workdirs};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const MOST_SCRAPES: usize = 16;
-const SCRAPE_TIMEOUT: Duration = Duration::from_secs(30);
+const PLAIN_TEXT: &str = "text/plain";
+const MAX_CONNECTIONS: usize = 16;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_secs(1);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Something that is counted: its name, and its help.
+/// The name and the help text of a counter.
 #[derive(Clone, Copy)]
-pub(super) struct Count(&'static str, &'static str);
+pub(super) struct CounterInfo {
+    name: &'static str,
+    help: &'static str,
+}
 
-pub(super) const BOOTS: Count = Count("boots", "Sandboxes that were started");
-pub(super) const BOOT_SECONDS: Count = Count("boot_seconds", "Time spent starting sandboxes");
-pub(super) const JOBS_STARTED: Count = Count("jobs_started", "Jobs that were started");
-pub(super) const JOBS_ENDED: Count = Count("jobs_ended", "Jobs that have ended");
-pub(super) const FAILURES: Count = Count("failures", "Failures of the machinery");
-pub(super) const WAITS: Count = Count("admission_waits", "Sandboxes that had to wait for room");
-pub(super) const REFUSALS: Count = Count("refusals", "Connections and requests that were refused");
-pub(super) const CACHE_HITS: Count = Count("cache_hits", "Jobs that got a cache");
-pub(super) const CACHE_MISSES: Count = Count("cache_misses", "Jobs that found no cache");
-pub(super) const API_ERRORS: Count = Count("api_errors", "Requests to the service that failed");
-pub(super) const RATE_LIMITS: Count = Count("rate_limits", "Requests that met a rate limit");
+const fn counter(name: &'static str, help: &'static str) -> CounterInfo {
+    CounterInfo { name, help }
+}
 
-const COUNTS: [Count; 11] = [
+pub(super) const BOOTS: CounterInfo = counter("boots", "Sandboxes that were started");
+pub(super) const BOOT_SECONDS: CounterInfo =
+    counter("boot_seconds", "Time spent starting sandboxes");
+pub(super) const JOBS_STARTED: CounterInfo = counter("jobs_started", "Jobs that were started");
+pub(super) const JOBS_ENDED: CounterInfo = counter("jobs_ended", "Jobs that have ended");
+pub(super) const FAILURES: CounterInfo = counter("failures", "Failures of belljar itself");
+pub(super) const ADMISSION_WAITS: CounterInfo = counter(
+    "admission_waits",
+    "Sandboxes that had to wait for CPUs or memory",
+);
+pub(super) const REFUSALS: CounterInfo =
+    counter("refusals", "Connections and requests that were refused");
+pub(super) const CACHE_HITS: CounterInfo = counter("cache_hits", "Jobs that got a cache");
+pub(super) const CACHE_MISSES: CounterInfo = counter("cache_misses", "Jobs that found no cache");
+pub(super) const API_ERRORS: CounterInfo =
+    counter("api_errors", "Requests to the CI service that failed");
+pub(super) const RATE_LIMITS: CounterInfo =
+    counter("rate_limits", "Requests that met a rate limit");
+
+const COUNTERS: [CounterInfo; 11] = [
     BOOTS,
     BOOT_SECONDS,
     JOBS_STARTED,
     JOBS_ENDED,
     FAILURES,
-    WAITS,
+    ADMISSION_WAITS,
     REFUSALS,
     CACHE_HITS,
     CACHE_MISSES,
@@ -65,7 +81,7 @@ const COUNTS: [Count; 11] = [
     RATE_LIMITS,
 ];
 
-/// The metrics of this user's runners for one service.
+/// The metrics of this user's runners for one CI service.
 #[derive(Clone)]
 pub(super) struct Metrics {
     dirs: Dirs,
@@ -85,21 +101,27 @@ impl Metrics {
         })
     }
 
-    pub fn count(&self, count: Count) {
-        self.add(count, 1.0);
+    pub fn increment(&self, counter: CounterInfo) {
+        self.add(counter, 1.0);
     }
 
-    pub fn add(&self, Count(name, _): Count, amount: f64) {
-        // No job fails for the sake of a count.
-        let _ = self.lock().and_then(|(mut file, mut counts)| {
-            *counts.entry(name.into()).or_default() += amount;
-            file.set_len(0).and_then(|()| file.rewind())?;
-            io::Write::write_all(&mut file, &serde_json::to_vec(&counts)?)
-        });
+    /// Adds `amount` to a counter. A failure is only logged, because it must not fail a job.
+    pub fn add(&self, counter: CounterInfo, amount: f64) {
+        if let Err(error) = self.try_add(counter.name, amount) {
+            warn!(%error, counter = counter.name, "cannot update a counter");
+        }
     }
 
-    /// To Prometheus, counts that a crash has spoilt look like a restart.
-    fn lock(&self) -> io::Result<(File, BTreeMap<String, f64>)> {
+    fn try_add(&self, name: &str, amount: f64) -> io::Result<()> {
+        let (mut file, mut counts) = self.lock_and_read()?;
+        *counts.entry(name.into()).or_default() += amount;
+        file.set_len(0)?;
+        file.rewind()?;
+        file.write_all(&serde_json::to_vec(&counts)?)
+    }
+
+    /// Returns the locked file of counts, and the counts in it.
+    fn lock_and_read(&self) -> io::Result<(File, BTreeMap<String, f64>)> {
         let mut options = File::options();
         let file = options
             .read(true)
@@ -107,90 +129,133 @@ impl Metrics {
             .create(true)
             .open(&self.path)?;
         file.lock()?;
+        // A new file is empty, and a crash can corrupt one. The counts then start at zero, which
+        // Prometheus treats as a restart.
         let counts = serde_json::from_str(&io::read_to_string(&file)?);
         Ok((file, counts.unwrap_or_default()))
     }
 
+    /// Returns all counters and gauges in the OpenMetrics text format.
     async fn render(&self) -> Result<String> {
-        let used = Workdirs::open(&self.dirs, RUNNERS).await?.used;
+        let workdirs = Workdirs::lock(&self.dirs, RUNNERS).await?.in_use;
         let (_, counts) = self
-            .lock()
+            .lock_and_read()
             .map_err(belljar_sandbox::Error::file("read", &self.path))?;
+
         let label = [("service".into(), self.service.into())];
         let mut registry = Registry::with_prefix_and_labels("belljar_runner", label.into_iter());
-        for Count(name, help) in COUNTS {
+        for CounterInfo { name, help } in COUNTERS {
             let counter = Counter::<f64, AtomicU64>::default();
             counter.inc_by(counts.get(name).copied().unwrap_or_default());
             registry.register(name, help, counter);
         }
-        let busy = used.iter().filter(|dir| dir.join(BUSY).exists()).count();
-        let (claimed, budget) = (Claim::of(&used), self.budget);
+
+        let busy = workdirs
+            .iter()
+            .filter(|dir| dir.join(BUSY_MARKER).exists())
+            .count();
+        let claimed = Claim::total(&workdirs);
+        let budget = self.budget;
         for (name, help, value) in [
-            ("sandboxes", "Sandboxes on this host", used.len() as u64),
-            ("busy_sandboxes", "Those that have a job", busy as u64),
-            ("claimed_memory_bytes", "Their memory", claimed.memory),
-            ("claimed_cpus", "Their CPUs", claimed.cpus.into()),
-            ("budget_memory_bytes", "The most memory", budget.memory),
-            ("budget_cpus", "The most CPUs", budget.cpus.into()),
+            ("sandboxes", "Sandboxes on this host", workdirs.len() as u64),
+            ("busy_sandboxes", "Sandboxes that have a job", busy as u64),
+            (
+                "claimed_memory_bytes",
+                "Memory of all sandboxes",
+                claimed.memory,
+            ),
+            ("claimed_cpus", "CPUs of all sandboxes", claimed.cpus.into()),
+            (
+                "budget_memory_bytes",
+                "Limit on claimed memory",
+                budget.memory,
+            ),
+            ("budget_cpus", "Limit on claimed CPUs", budget.cpus.into()),
         ] {
             registry.register(name, help, ConstGauge::new(value));
         }
+
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry)
-            .map_err(|error| Error::Setting(format!("cannot encode the metrics: {error}")))?;
+            .map_err(|_| Error::MetricsEncode)?;
         Ok(text)
     }
 
-    /// Listens at `address`. Returns where that is, and the server.
+    /// Listens at `address`. Returns the bound address, and a future that serves the metrics.
     pub async fn listen(
         &self,
         address: SocketAddr,
     ) -> Result<(SocketAddr, impl Future<Output = Infallible> + use<>)> {
-        let failed = |error| Error::Metrics(address, error);
+        let failed = |cause| Error::MetricsListen { address, cause };
         let listener = TcpListener::bind(address).await.map_err(failed)?;
-        let (address, metrics) = (listener.local_addr().map_err(failed)?, self.clone());
-        Ok((address, Arc::new(metrics).serve(listener)))
+        let bound = listener.local_addr().map_err(failed)?;
+        Ok((bound, Arc::new(self.clone()).serve(listener)))
     }
 
     async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
-        let mut scrapes = JoinSet::new();
+        let mut connections = JoinSet::new();
         loop {
-            if scrapes.len() == MOST_SCRAPES {
-                scrapes.join_next().await;
+            if connections.len() == MAX_CONNECTIONS {
+                connections.join_next().await;
             }
-            let Ok((stream, _)) = listener.accept().await else {
-                // Descriptors may have run out.
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                continue;
-            };
-            let metrics = Arc::clone(&self);
-            let service = service_fn(move |request| {
-                Arc::clone(&metrics).respond(request.uri().path() == "/metrics")
-            });
-            let scrape = http1::Builder::new()
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            scrapes.spawn(tokio::time::timeout(SCRAPE_TIMEOUT, scrape));
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    connections.spawn(Arc::clone(&self).serve_connection(stream).in_current_span());
+                }
+                // The process may have run out of file descriptors.
+                Err(error) => {
+                    warn!(%error, "cannot accept a connection for metrics, retrying");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                }
+            }
         }
     }
 
-    async fn respond(self: Arc<Self>, is_known: bool) -> Result<Response<Full<Bytes>>, Infallible> {
-        let (status, kind, body) = if is_known {
-            match self.render().await {
-                Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
-                Err(error) => (
-                    StatusCode::INTERNAL_SERVER_ERROR,
-                    "text/plain",
-                    error.with_causes(),
-                ),
-            }
-        } else {
-            (StatusCode::NOT_FOUND, "text/plain", "see /metrics\n".into())
-        };
-        let mut response = Response::new(Full::from(body));
-        *response.status_mut() = status;
-        let kind = HeaderValue::from_static(kind);
-        response.headers_mut().insert(CONTENT_TYPE, kind);
-        Ok(response)
+    /// Answers one HTTP request on `stream`.
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
+        let service = service_fn(move |request| {
+            Arc::clone(&self).respond(request.uri().path() == "/metrics")
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service);
+        match tokio::time::timeout(CONNECTION_TIMEOUT, connection).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => debug!(%error, "a connection for metrics failed"),
+            Err(_) => debug!("a connection for metrics timed out"),
+        }
     }
+
+    async fn respond(
+        self: Arc<Self>,
+        is_metrics_path: bool,
+    ) -> Result<Response<Full<Bytes>>, Infallible> {
+        if !is_metrics_path {
+            return Ok(response(
+                StatusCode::NOT_FOUND,
+                PLAIN_TEXT,
+                "see /metrics\n".into(),
+            ));
+        }
+        match self.render().await {
+            Ok(text) => Ok(response(StatusCode::OK, OPEN_METRICS, text)),
+            Err(error) => {
+                warn!(code = error.code(), "cannot collect the metrics");
+                Ok(response(
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    PLAIN_TEXT,
+                    error.report().message,
+                ))
+            }
+        }
+    }
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
 }

@@ -1,7 +1,7 @@
 //! Self-hosted CI runners, with a new sandbox for each job.
 //!
 //! [`github`] keeps runners booted and waiting. [`gitlab`] is a custom executor, which GitLab's own
-//! runner calls. Both share the configuration, the admission, the caches and the metrics.
+//! runner calls. They share the configuration, admission control, the caches and the metrics.
 
 mod admission;
 mod cache;
@@ -14,5 +14,6 @@ mod pool;
 
 pub use self::config::Config;
 pub use self::error::Error;
+pub use crate::step::StepError;
 
 type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,4 +1,4 @@
-//! What every runner does with its sandboxes: admits them, starts them, and keeps their audit logs.
+//! What both kinds of runner do with sandboxes: admit them, start them, and keep their audit logs.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -8,50 +8,68 @@ use std::time::{Duration, Instant};
 use belljar_policy::paths::Disposition;
 use belljar_policy::{Policy, Size};
 use belljar_sandbox::{Builder, Dirs, Error, StoredSandbox};
+use tracing::{debug, info, warn};
 
-use super::admission::{self, Claim};
+use super::admission::{self, BUSY_MARKER, Claim};
 use super::cache::Caches;
 use super::metrics::{self, Metrics};
 use super::{Config, Result};
-use crate::job::trail::{self, Trail};
-use crate::job::workdir::{self, RUNNERS, Workdir, Workdirs};
-use crate::job::{Host, everything};
+use crate::audit::{self, AuditCopy};
+use crate::event::{Blocked, JobEvent, Shortage};
+use crate::host::{Host, rule_for_all_files};
+use crate::workdir::{self, RUNNERS, Workdir, Workdirs};
 
-/// The file that marks a working directory whose sandbox has a job.
-pub(super) const BUSY: &str = "busy";
 const DEFAULT_CPUS: u32 = 2;
 const DEFAULT_MEMORY: Size = Size::from_bytes(2 << 30);
-const ADMISSION_PAUSE: Duration = Duration::from_secs(1);
+const ADMISSION_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// The subdirectory of the state directory that keeps the jobs' audit logs.
 const AUDIT_LOGS: &str = "audit";
-const AUDIT_LIFETIME: Duration = Duration::from_hours(30 * 24);
+const AUDIT_LOG_RETENTION: Duration = Duration::from_hours(30 * 24);
 /// How many different refusals a job's log shows.
-const MOST_REFUSALS: usize = 20;
+const MAX_REFUSALS_SHOWN: usize = 20;
 
+/// The settings and the state that all sandboxes of one runner process share.
 pub(super) struct Pool {
     pub dirs: Dirs,
     pub host: Host,
     pub config: Config,
+    /// The final policy of every sandbox.
     pub policy: Policy,
     pub metrics: Metrics,
     pub caches: Caches,
+    /// What one sandbox needs.
     claim: Claim,
+    /// What the sandboxes of all runner processes may claim together.
     budget: Claim,
 }
 
+/// The answer to a request for the resources of one more sandbox.
+pub(super) enum Admission {
+    /// The resources are claimed until this working directory is removed.
+    Granted(Workdir),
+    Denied(Shortage),
+}
+
 impl Pool {
+    /// Resolves the policy, and fails if even one sandbox exceeds the host's budget.
+    ///
+    /// `service` is the name of the CI service, which labels the metrics.
     pub fn open(service: &'static str, config: Config, host: Host) -> Result<Self> {
         let dirs = host.dirs()?;
         let root = workdir::root(&dirs, RUNNERS)?;
-        let mut policy = host.policy(&dirs, &root, config.document.clone())?;
-        // A stranger's job writes to its own disk, which has a size, and never to the host's.
-        policy.files = vec![everything(Disposition::Readonly)];
-        let (budget, resources) = (Claim::budget(config.admission)?, &mut policy.resources);
-        let cpus = DEFAULT_CPUS.min(admission::host_cpus()).min(budget.cpus);
+        let mut policy = host.resolve_policy(&dirs, &root, config.document.clone())?;
+        // An untrusted job writes only to the guest's disk, whose size is limited.
+        policy.files = vec![rule_for_all_files(Disposition::Readonly)];
+
+        let budget = Claim::budget(config.admission)?;
+        let default_cpus = DEFAULT_CPUS.min(admission::host_cpus()).min(budget.cpus);
+        let resources = &mut policy.resources;
         let claim = Claim {
             memory: resources.memory.get_or_insert(DEFAULT_MEMORY).bytes(),
-            cpus: *resources.cpus.get_or_insert(cpus.max(1)),
+            cpus: *resources.cpus.get_or_insert(default_cpus.max(1)),
         };
-        claim.check_against(budget)?;
+        debug!(service, ?claim, ?budget, "chose the size of each sandbox");
+        claim.check_within(budget)?;
         Ok(Self {
             metrics: Metrics::open(&dirs, service, budget)?,
             caches: Caches::open(&dirs, &config.cache)?,
@@ -64,122 +82,137 @@ impl Pool {
         })
     }
 
-    pub fn say(&self, text: &str) {
-        self.host.notice(text);
-    }
-
-    /// Waits until the host has room for one more sandbox, and claims it. Before each try it asks
-    /// `instead` for a sandbox that has its room already.
+    /// Waits until one more sandbox fits on the host, and returns a working directory for it.
+    ///
+    /// `find_spare` is called before each try. If it returns the working directory of a sandbox
+    /// that was admitted earlier, that directory is returned instead of a new one.
     pub async fn admit<F: Future<Output = Result<Option<Workdir>>>>(
         &self,
         name: Option<&str>,
-        instead: impl Fn() -> F,
+        find_spare: impl Fn() -> F,
     ) -> Result<Workdir> {
-        let mut has_waited = false;
+        let started = Instant::now();
+        let mut has_reported = false;
         loop {
-            if let Some(workdir) = instead().await? {
+            if let Some(workdir) = find_spare().await? {
+                info!(elapsed = ?started.elapsed(), "took a spare sandbox");
                 return Ok(workdir);
             }
-            let obstacle = match self.try_admit(name).await? {
-                Ok(workdir) => return Ok(workdir),
-                Err(obstacle) => obstacle,
+            let shortage = match self.try_admit(name).await? {
+                Admission::Granted(workdir) => {
+                    info!(elapsed = ?started.elapsed(), "admitted a sandbox");
+                    return Ok(workdir);
+                }
+                Admission::Denied(shortage) => shortage,
             };
-            if !std::mem::replace(&mut has_waited, true) {
-                self.say(&format!("waiting for room: {obstacle}"));
-                self.metrics.count(metrics::WAITS);
+            if !has_reported {
+                has_reported = true;
+                debug!(?shortage, delay = ?ADMISSION_RETRY_DELAY, "retrying until a sandbox fits");
+                self.host.report(&JobEvent::WaitingForCapacity(shortage));
+                self.metrics.increment(metrics::ADMISSION_WAITS);
             }
-            tokio::time::sleep(ADMISSION_PAUSE).await;
+            tokio::time::sleep(ADMISSION_RETRY_DELAY).await;
         }
     }
 
-    /// Claims room for one more sandbox, or says why there is none.
-    pub async fn try_admit(&self, name: Option<&str>) -> Result<Result<Workdir, String>> {
-        let workdirs = Workdirs::open(&self.dirs, RUNNERS).await?;
-        let (claimed, free) = (Claim::of(&workdirs.used), admission::free_memory()?);
-        if let Some(obstacle) = self.claim.obstacle(claimed, self.budget, free) {
-            return Ok(Err(obstacle));
+    /// Claims the resources for one more sandbox, if they are available now.
+    pub async fn try_admit(&self, name: Option<&str>) -> Result<Admission> {
+        let workdirs = Workdirs::lock(&self.dirs, RUNNERS).await?;
+        let claimed = Claim::total(&workdirs.in_use);
+        let free_memory = admission::free_memory()?;
+        if let Some(shortage) = self.claim.shortage(claimed, self.budget, free_memory) {
+            return Ok(Admission::Denied(shortage));
         }
         let workdir = workdirs.create(name)?;
-        self.claim.stake(workdir.path()).map(|()| Ok(workdir))
+        self.claim.write(workdir.path())?;
+        Ok(Admission::Granted(workdir))
     }
 
+    /// Returns a builder with the runner's policy, user and variables.
     pub fn builder(&self, workspace: &Path) -> Builder {
         let mut builder = self.host.builder(workspace, self.policy.clone());
         if let Some(user) = &self.config.user {
             builder = builder.user(user);
         }
-        let variables = self.config.env.iter();
-        variables.fold(builder, |builder, (name, value)| builder.env(name, value))
+        for (name, value) in &self.config.env {
+            builder = builder.env(name, value);
+        }
+        builder
     }
 
-    /// Awaits the start of a sandbox, and counts it.
+    /// Removes expired audit logs, awaits the `start` of a sandbox, and adds it to the metrics.
     pub async fn boot<T>(
         &self,
         start: impl Future<Output = belljar_sandbox::Result<T>>,
     ) -> Result<T> {
-        self.forget_old_audit_logs()?;
-        let began = Instant::now();
-        let started = start.await?;
-        self.metrics.count(metrics::BOOTS);
-        let seconds = began.elapsed().as_secs_f64();
-        self.metrics.add(metrics::BOOT_SECONDS, seconds);
-        Ok(started)
+        self.remove_expired_audit_logs()?;
+        let started = Instant::now();
+        let sandbox = start.await?;
+        let elapsed = started.elapsed();
+        info!(?elapsed, "started a runner's sandbox");
+        self.metrics.increment(metrics::BOOTS);
+        self.metrics
+            .add(metrics::BOOT_SECONDS, elapsed.as_secs_f64());
+        Ok(sandbox)
     }
 
-    pub fn job_began(&self, workdir: &Workdir) {
-        // Only a gauge depends on it.
-        let _ = File::create(workdir.path().join(BUSY));
-        self.metrics.count(metrics::JOBS_STARTED);
+    /// Marks the sandbox in `workdir` as busy, and counts its job.
+    pub fn record_job_start(&self, workdir: &Workdir) {
+        // Only the metrics depend on the marker.
+        if let Err(error) = File::create(workdir.path().join(BUSY_MARKER)) {
+            warn!(%error, "cannot mark the sandbox as busy");
+        }
+        self.metrics.increment(metrics::JOBS_STARTED);
     }
 
-    /// Follows the sandbox's audit log, which is kept under `name`.
+    /// Returns a reader of the sandbox's refusals. It also keeps the audit log, as `NAME.jsonl`.
     pub fn refusals(&self, sandbox: &StoredSandbox, name: &str) -> Result<Refusals> {
-        let copy = self.dirs.private(AUDIT_LOGS)?.join(format!("{name}.jsonl"));
+        let path = self.dirs.private(AUDIT_LOGS)?.join(format!("{name}.jsonl"));
         Ok(Refusals {
-            trail: Trail::new(sandbox, &copy),
+            audit: AuditCopy::new(sandbox, &path),
             metrics: self.metrics.clone(),
             seen: BTreeSet::new(),
         })
     }
 
-    fn forget_old_audit_logs(&self) -> Result<()> {
+    fn remove_expired_audit_logs(&self) -> Result<()> {
         let dir = self.dirs.private(AUDIT_LOGS)?;
-        for log in fs::read_dir(&dir)
-            .map_err(Error::file("list", &dir))?
-            .flatten()
-        {
-            let written = log.metadata().and_then(|metadata| metadata.modified());
-            if written.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > AUDIT_LIFETIME)) {
-                // Another runner may have been faster.
-                let _ = fs::remove_file(log.path());
+        let logs = fs::read_dir(&dir).map_err(Error::file("list", &dir))?;
+        // Another runner process may remove the same logs, so any step can fail harmlessly.
+        for log in logs.flatten() {
+            let Ok(modified) = log.metadata().and_then(|metadata| metadata.modified()) else {
+                continue;
+            };
+            let is_expired = modified
+                .elapsed()
+                .is_ok_and(|age| age > AUDIT_LOG_RETENTION);
+            if is_expired && let Err(error) = fs::remove_file(log.path()) {
+                debug!(%error, path = ?log.path(), "cannot remove an expired audit log");
             }
         }
         Ok(())
     }
 }
 
-/// What a job's log should say of its refused connections.
+/// Finds the refusals in a sandbox's audit log, for the CI job's log.
 pub(super) struct Refusals {
-    trail: Trail,
+    audit: AuditCopy,
     metrics: Metrics,
-    seen: BTreeSet<String>,
+    seen: BTreeSet<Blocked>,
 }
 
 impl Refusals {
-    /// Reads on in the audit log, and returns the lines that are new.
-    pub fn advance(&mut self) -> Result<Vec<String>> {
-        let (mut new, mut count) = (Vec::new(), 0_u32);
-        self.trail.advance(|record| {
-            let Some(reason) = trail::refusal(record) else {
+    /// Copies the new audit records, and returns the refusals that have not been returned before.
+    pub fn read_new(&mut self) -> Result<Vec<Blocked>> {
+        let mut new = Vec::new();
+        let mut count = 0_u32;
+        self.audit.update(|record| {
+            let Some(blocked) = audit::as_blocked(record) else {
                 return;
             };
             count += 1;
-            let mut line = format!("blocked {} ({reason})", record.place());
-            if let Some(rule) = trail::missing_rule(record) {
-                line += &format!(". The runner's owner can add \"{rule}\" to [network] allow");
-            }
-            if self.seen.len() < MOST_REFUSALS && self.seen.insert(line.clone()) {
-                new.push(line);
+            if self.seen.len() < MAX_REFUSALS_SHOWN && self.seen.insert(blocked.clone()) {
+                new.push(blocked);
             }
         })?;
         if count > 0 {
@@ -188,8 +221,8 @@ impl Refusals {
         Ok(new)
     }
 
-    /// Every line so far.
-    pub fn lines(&self) -> impl Iterator<Item = &str> {
-        self.seen.iter().map(String::as_str)
+    /// Returns every refusal that [`read_new`](Self::read_new) has returned.
+    pub fn all(&self) -> impl Iterator<Item = &Blocked> {
+        self.seen.iter()
     }
 }

@@ -1,5 +1,7 @@
 //! The next step for each error code.
 
+#[cfg(feature = "jobs")]
+mod jobs;
 mod planning;
 mod resources;
 mod running;
@@ -23,6 +25,10 @@ pub fn error(report: &ErrorReport) -> String {
 
 /// Returns the flag or command that helps with the error, if its message does not say what to do.
 pub fn next_step(report: &ErrorReport) -> Option<String> {
+    #[cfg(feature = "jobs")]
+    if let Some(step) = jobs::next_step(report) {
+        return Some(step);
+    }
     running::next_step(report)
         .or_else(|| planning::next_step(report))
         .or_else(|| resources::next_step(report))

@@ -1,5 +1,6 @@
-//! GitHub's REST API: signing in, rate limits, passing faults and pages.
+//! A client for GitHub's REST API, with authentication, rate limits, retries and pagination.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,38 +10,45 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
+use tracing::debug;
 use ureq::http::{HeaderMap, Method, Request, Response, StatusCode};
 
+use super::backoff::Backoff;
 use super::login;
 use super::settings::{Login, Settings};
-use crate::job::pipe::one_line;
+use crate::blocking::spawn_blocking;
+use crate::event::JobEvent;
 use crate::runner::metrics;
 use crate::runner::pool::Pool;
 use crate::runner::{Error, Result};
+use crate::step::one_line;
 
-const VERSION: &str = "2022-11-28";
-const MOST_PAGES: usize = 200;
-/// How often a request that changes nothing twice is repeated after a fault.
-const REPEATS: u32 = 3;
+const API_VERSION: &str = "2022-11-28";
+const MAX_PAGES: usize = 200;
+/// How often an idempotent request is retried after a transient failure.
+const MAX_RETRIES: u32 = 3;
 /// An App's token is renewed this long before it expires.
-const TOKEN_MARGIN: SignedDuration = SignedDuration::from_mins(5);
-/// What GitHub asks for when a rate limit names no time.
-const USUAL_WAIT: Duration = Duration::from_secs(60);
-const LONGEST_WAIT: Duration = Duration::from_secs(60 * 60);
+const TOKEN_RENEWAL_MARGIN: SignedDuration = SignedDuration::from_mins(5);
+/// The wait that GitHub's documentation asks for, when a response gives no time.
+const DEFAULT_RATE_LIMIT_WAIT: Duration = Duration::from_secs(60);
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(60 * 60);
 
 pub(super) struct Api {
     pool: Arc<Pool>,
     client: ureq::Agent,
-    base: String,
+    /// The API's URL, which ends with a slash.
+    base_url: String,
+    /// `repos/OWNER/NAME` or `orgs/NAME`.
     target: String,
     login: Login,
-    token: Mutex<Option<Token>>,
-    /// When the next request may be sent. GitHub asks for one at a time, so its sender holds this.
-    turn: Arc<Mutex<Instant>>,
+    app_token: Mutex<Option<AppToken>>,
+    /// The earliest time for the next request. It stays locked during a request, because GitHub
+    /// asks clients to send one request at a time.
+    next_request_at: Arc<Mutex<Instant>>,
 }
 
 #[derive(Deserialize)]
-struct Token {
+struct AppToken {
     token: String,
     expires_at: Timestamp,
 }
@@ -50,17 +58,17 @@ impl Api {
         Self {
             pool,
             client: settings.api.client(),
-            base: format!("{}/", settings.api.0.as_str().trim_end_matches('/')),
+            base_url: format!("{}/", settings.api.0.as_str().trim_end_matches('/')),
             target: settings.target.clone(),
             login: settings.login.clone(),
-            token: Mutex::default(),
-            turn: Arc::new(Mutex::new(Instant::now())),
+            app_token: Mutex::default(),
+            next_request_at: Arc::new(Mutex::new(Instant::now())),
         }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let call = Call::new(Method::GET, path);
-        call.read(&self.call(&call).await?)
+        call.parse(&self.send_authenticated(&call).await?)
     }
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
@@ -68,148 +76,172 @@ impl Api {
             body: body.to_string(),
             ..Call::new(Method::POST, path)
         };
-        call.read(&self.call(&call).await?)
+        call.parse(&self.send_authenticated(&call).await?)
     }
 
     pub async fn delete(&self, path: &str) -> Result<()> {
-        self.call(&Call::new(Method::DELETE, path)).await.map(drop)
+        self.send_authenticated(&Call::new(Method::DELETE, path))
+            .await?;
+        Ok(())
     }
 
-    /// Every page of a list.
-    pub async fn pages<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
-        let (mut pages, mut next) = (Vec::new(), Some(format!("{path}?per_page=100")));
-        while let Some(path) = next.filter(|_| pages.len() < MOST_PAGES) {
+    /// Returns the pages of a list, up to [`MAX_PAGES`].
+    pub async fn get_pages<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+        let mut pages = Vec::new();
+        let mut path = format!("{path}?per_page=100");
+        while pages.len() < MAX_PAGES {
             let call = Call::new(Method::GET, &path);
-            let response = self.call(&call).await?;
-            pages.push(call.read(&response)?);
-            // The token goes to no other server.
-            let inside = |url: &str| Some(url.strip_prefix(&self.base)?.to_owned());
-            let outside = || call.unreachable("its next page is not under `api`");
-            let link = next_page(response.headers());
-            next = link
-                .map(|url| inside(url).ok_or_else(outside))
-                .transpose()?;
+            let response = self.send_authenticated(&call).await?;
+            pages.push(call.parse(&response)?);
+            let Some(url) = next_page(response.headers()) else {
+                break;
+            };
+            // The token must not be sent to another server.
+            let Some(next_path) = url.strip_prefix(&self.base_url) else {
+                return Err(call.failure("its next page is not under `api`"));
+            };
+            path = next_path.into();
         }
         Ok(pages)
     }
 
-    async fn call(&self, call: &Call) -> Result<Response<Vec<u8>>> {
-        match self.send(call, &self.token().await?).await {
+    /// Sends `call` with the current token, and once more with a new token if GitHub rejects it.
+    async fn send_authenticated(&self, call: &Call) -> Result<Response<Vec<u8>>> {
+        match self.send_with_retries(call, &self.token().await?).await {
             // A token can be revoked, or expire early by GitHub's clock.
-            Err(error) if error.status() == Some(401) => {
-                self.token.lock().await.take();
-                self.send(call, &self.token().await?).await
+            Err(error) if error.http_status() == Some(401) => {
+                debug!("GitHub rejected the token, retrying with a new one");
+                *self.app_token.lock().await = None;
+                self.send_with_retries(call, &self.token().await?).await
             }
-            sent => sent,
+            result => result,
         }
     }
 
-    /// A file is read each time, so that its token can be replaced.
+    /// Returns the token for a request. A token file is read every time, so it can be replaced.
     async fn token(&self) -> Result<String> {
-        let (id, key_file, installation) = match &self.login {
-            Login::Variable(name) => return login::token_from_variable(name),
-            Login::File(path) => return login::token_from_file(path),
+        match &self.login {
+            Login::Variable(name) => login::token_from_variable(name),
+            Login::File(path) => login::token_from_file(path),
             Login::App {
                 id,
                 key_file,
                 installation,
-            } => (*id, key_file, *installation),
-        };
-        let mut held = self.token.lock().await;
-        let is_fresh = |held: &&Token| held.expires_at > Timestamp::now() + TOKEN_MARGIN;
-        if let Some(held) = held.as_ref().filter(is_fresh) {
-            return Ok(held.token.clone());
+            } => self.app_token(*id, key_file, *installation).await,
         }
+    }
+
+    /// Returns a GitHub App's cached installation token, or requests a new one if it expires soon.
+    async fn app_token(
+        &self,
+        app_id: u64,
+        key_file: &Path,
+        installation: Option<u64>,
+    ) -> Result<String> {
         #[derive(Deserialize)]
         struct Installation {
             id: u64,
         }
-        let claim = login::app_claim(id, key_file)?;
+        let mut cached = self.app_token.lock().await;
+        if let Some(token) = &*cached
+            && token.expires_at > Timestamp::now() + TOKEN_RENEWAL_MARGIN
+        {
+            return Ok(token.token.clone());
+        }
+
+        let jwt = login::app_jwt(app_id, key_file)?;
         let installation = match installation {
             Some(id) => id,
             None => {
                 let call = Call::new(Method::GET, &format!("{}/installation", self.target));
-                let found: Installation = call.read(&self.send(&call, &claim).await?)?;
+                let found: Installation =
+                    call.parse(&self.send_with_retries(&call, &jwt).await?)?;
                 found.id
             }
         };
         let path = format!("app/installations/{installation}/access_tokens");
         let call = Call::new(Method::POST, &path);
-        let token: Token = call.read(&self.send(&call, &claim).await?)?;
-        Ok(held.insert(token).token.clone())
+        let token: AppToken = call.parse(&self.send_with_retries(&call, &jwt).await?)?;
+        debug!(expires_at = %token.expires_at, "renewed the GitHub App's token");
+        Ok(cached.insert(token).token.clone())
     }
 
-    /// Waits out rate limits, and repeats what is safe to repeat.
-    async fn send(&self, call: &Call, bearer: &str) -> Result<Response<Vec<u8>>> {
-        let (mut backoff, mut repeats) = (Backoff::default(), 0..REPEATS);
+    /// Sends `call` until it succeeds, and fails on any other status than 2xx.
+    ///
+    /// After a rate limit it always retries. After a transient failure it retries a few times,
+    /// unless `call` is a POST, which is not idempotent.
+    async fn send_with_retries(&self, call: &Call, bearer: &str) -> Result<Response<Vec<u8>>> {
+        let mut backoff = Backoff::default();
+        let mut retries = 0;
         loop {
-            let error = match self.exchange(call, bearer).await {
+            let error = match self.send_once(call, bearer).await {
                 Ok(response) if response.status().is_success() => return Ok(response),
-                Ok(response) if let Some(wait) = rate_limit(&response, Timestamp::now()) => {
-                    self.pool.metrics.count(metrics::RATE_LIMITS);
-                    let seconds = wait.as_secs();
-                    self.pool.say(&format!(
-                        "GitHub's rate limit is reached: waiting {seconds}s"
-                    ));
+                Ok(response) if let Some(wait) = rate_limit_wait(&response, Timestamp::now()) => {
+                    debug!(method = %call.method, ?wait, "GitHub's rate limit is reached, retrying");
+                    self.pool.metrics.increment(metrics::RATE_LIMITS);
+                    self.pool.host.report(&JobEvent::RateLimited(wait));
+                    // `send_once` does the waiting.
                     continue;
                 }
-                Ok(response) => call.refused(&response),
+                Ok(response) => call.error_response(&response),
                 Err(error) => error,
             };
-            if !is_passing(&error) {
+            if !error.is_transient() {
                 return Err(error);
             }
-            self.pool.metrics.count(metrics::API_ERRORS);
-            if call.method == Method::POST || repeats.next().is_none() {
+            self.pool.metrics.increment(metrics::API_ERRORS);
+            if call.method == Method::POST || retries == MAX_RETRIES {
                 return Err(error);
             }
-            sleep(backoff.pause()).await;
+            retries += 1;
+            let delay = backoff.next_delay();
+            let status = error.http_status();
+            debug!(method = %call.method, status, retries, ?delay, "retrying a request to GitHub");
+            sleep(delay).await;
         }
     }
 
-    async fn exchange(&self, call: &Call, bearer: &str) -> Result<Response<Vec<u8>>> {
+    /// Waits for earlier requests and for any rate limit, and returns the response, whatever its
+    /// status.
+    async fn send_once(&self, call: &Call, bearer: &str) -> Result<Response<Vec<u8>>> {
         let request = Request::builder()
             .method(&call.method)
-            .uri(format!("{}{}", self.base, call.path))
+            .uri(format!("{}{}", self.base_url, call.path))
             .header("accept", "application/vnd.github+json")
-            .header("x-github-api-version", VERSION)
+            .header("x-github-api-version", API_VERSION)
             .header("authorization", format!("Bearer {bearer}"))
             .header("content-type", "application/json")
             .body(call.body.clone())
-            .map_err(|error| call.unreachable(error))?;
-        let mut turn = Arc::clone(&self.turn).lock_owned().await;
-        sleep_until(*turn).await;
+            .map_err(|error| call.failure(error))?;
+        let mut next_request_at = Arc::clone(&self.next_request_at).lock_owned().await;
+        sleep_until(*next_request_at).await;
+
         let client = self.client.clone();
-        // The turn ends with the request, even if its caller has stopped waiting for it.
-        let exchange = move || -> Result<_, ureq::Error> {
+        // The thread owns the lock, so the lock outlasts the request even if this future is
+        // dropped.
+        let send = move || -> Result<_, ureq::Error> {
             let response = match request.method() {
                 &Method::POST => client.run(request),
                 _ => client.run(request.map(drop)),
             };
             let (head, mut body) = response?.into_parts();
             let response = Response::from_parts(head, body.read_to_vec()?);
-            if let Some(wait) = rate_limit(&response, Timestamp::now()) {
-                *turn = Instant::now() + wait;
+            if let Some(wait) = rate_limit_wait(&response, Timestamp::now()) {
+                *next_request_at = Instant::now() + wait;
             }
             Ok(response)
         };
-        let exchanged = tokio::task::spawn_blocking(exchange).await;
-        exchanged
-            .map_err(|error| call.unreachable(error))?
-            .map_err(|error| call.unreachable(error))
+        spawn_blocking(send)
+            .await
+            .map_err(|error| call.failure(error))?
+            .map_err(|error| call.failure(error))
     }
 }
 
-/// Whether the same request may well succeed later.
-pub(super) fn is_passing(error: &Error) -> bool {
-    matches!(
-        error,
-        Error::Unreachable { .. } | Error::Api { status: 500.., .. }
-    )
-}
-
+/// One request to the API, without its credentials.
 struct Call {
     method: Method,
+    /// The path and the query, relative to the API's base URL.
     path: String,
     body: String,
 }
@@ -223,90 +255,87 @@ impl Call {
         }
     }
 
-    fn request(&self) -> String {
+    /// Returns the method and the path without its query, for an error message.
+    fn describe(&self) -> String {
         let path = self.path.split('?').next().unwrap_or_default();
         format!("{} /{path}", self.method)
     }
 
-    fn read<T: DeserializeOwned>(&self, response: &Response<Vec<u8>>) -> Result<T> {
+    /// Parses the JSON body of the response to this call.
+    fn parse<T: DeserializeOwned>(&self, response: &Response<Vec<u8>>) -> Result<T> {
         // The parser's own message could quote a token.
         serde_json::from_slice(response.body())
-            .map_err(|_| self.unreachable("the answer is not what GitHub's API gives. Check `api`"))
+            .map_err(|_| self.failure("the answer is not what GitHub's API gives. Check `api`"))
     }
 
-    fn unreachable(&self, cause: impl ToString) -> Error {
-        Error::Unreachable {
-            request: self.request(),
+    /// Returns the error for a call that got no usable response.
+    fn failure(&self, cause: impl ToString) -> Error {
+        Error::RequestFailed {
+            request: self.describe(),
             cause: one_line(cause.to_string().as_bytes()),
         }
     }
 
-    fn refused(&self, response: &Response<Vec<u8>>) -> Error {
+    /// Returns the error for a response whose status is not 2xx.
+    fn error_response(&self, response: &Response<Vec<u8>>) -> Error {
         Error::Api {
-            request: self.request(),
+            request: self.describe(),
             status: response.status().as_u16(),
-            message: message(response),
+            message: error_message(response),
         }
     }
 }
 
-fn message(response: &Response<Vec<u8>>) -> String {
+/// Returns the `message` in the response's JSON body, or else the standard name of its status.
+fn error_message(response: &Response<Vec<u8>>) -> String {
     let body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
-    let usual = response.status().canonical_reason();
-    one_line(
-        body["message"]
-            .as_str()
-            .or(usual)
-            .unwrap_or_default()
-            .as_bytes(),
-    )
+    let message = body["message"]
+        .as_str()
+        .or(response.status().canonical_reason());
+    one_line(message.unwrap_or_default().as_bytes())
 }
 
-/// How long to send nothing after `response`.
-fn rate_limit(response: &Response<Vec<u8>>, now: Timestamp) -> Option<Duration> {
-    let number = |name| {
-        response
-            .headers()
-            .get(name)?
-            .to_str()
-            .ok()?
-            .parse::<i64>()
-            .ok()
-    };
+/// Returns how long to wait before the next request, if `response` shows that a limit is reached.
+///
+/// A successful response counts too, if it used the last request of the quota.
+fn rate_limit_wait(response: &Response<Vec<u8>>, now: Timestamp) -> Option<Duration> {
     let status = response.status();
-    if !status.is_success() && ![403, 429].contains(&status.as_u16()) {
+    if !status.is_success() && !matches!(status.as_u16(), 403 | 429) {
         return None;
     }
-    let reset = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
-    let until_reset = reset.map(|at| at.saturating_sub(now.as_second()).saturating_add(1));
-    match number("retry-after").or(until_reset) {
-        Some(seconds) => Some(Duration::from_secs(seconds.max(1).unsigned_abs()).min(LONGEST_WAIT)),
-        None if status.is_success() => None,
-        None => (status == StatusCode::TOO_MANY_REQUESTS
-            || message(response).contains("rate limit"))
-        .then_some(USUAL_WAIT),
+    let headers = response.headers();
+    let clamp =
+        |seconds: i64| Duration::from_secs(seconds.max(1).unsigned_abs()).min(MAX_RATE_LIMIT_WAIT);
+    if let Some(seconds) = integer_header(headers, "retry-after") {
+        return Some(clamp(seconds));
     }
+    if integer_header(headers, "x-ratelimit-remaining") == Some(0)
+        && let Some(reset_at) = integer_header(headers, "x-ratelimit-reset")
+    {
+        return Some(clamp(
+            reset_at.saturating_sub(now.as_second()).saturating_add(1),
+        ));
+    }
+    if status.is_success() {
+        return None;
+    }
+    // A 403 can also mean a missing permission.
+    let is_limited =
+        status == StatusCode::TOO_MANY_REQUESTS || error_message(response).contains("rate limit");
+    is_limited.then_some(DEFAULT_RATE_LIMIT_WAIT)
 }
 
+fn integer_header(headers: &HeaderMap, name: &str) -> Option<i64> {
+    headers.get(name)?.to_str().ok()?.parse().ok()
+}
+
+/// Returns the URL of the next page, from the `Link` header.
 fn next_page(headers: &HeaderMap) -> Option<&str> {
     let links = headers.get("link")?.to_str().ok()?;
     links.split('<').find_map(|link| {
         let (url, relation) = link.split_once('>')?;
         relation.contains("rel=\"next\"").then_some(url)
     })
-}
-
-/// Pauses that double, from about a second to about five minutes.
-#[derive(Default)]
-pub(super) struct Backoff(u32);
-
-impl Backoff {
-    pub fn pause(&mut self) -> Duration {
-        let pause = Duration::from_secs(1 << self.0);
-        self.0 = (self.0 + 1).min(8);
-        // Slots that failed together do not all come back together.
-        pause.mul_f32(1.0 + fastrand::f32() / 4.0)
-    }
 }
 
 #[cfg(test)]
@@ -321,9 +350,10 @@ mod tests {
         head.body(body.into()).unwrap()
     }
 
+    /// Each kind of rate limit gives its own wait. A missing permission gives none.
     #[test]
-    fn each_kind_of_rate_limit_gives_its_wait_and_a_missing_permission_none() {
-        let spent = [
+    fn rate_limit_waits() {
+        let exhausted = [
             ("x-ratelimit-remaining", "0"),
             ("x-ratelimit-reset", "1090"),
         ];
@@ -333,22 +363,22 @@ mod tests {
         ];
         let secondary = r#"{"message": "You have exceeded a secondary rate limit."}"#;
         for (response, seconds) in [
-            (response(403, &spent, ""), Some(91)),
-            (response(200, &spent, ""), Some(91)),
+            (response(403, &exhausted, ""), Some(91)),
+            (response(200, &exhausted, ""), Some(91)),
             (response(429, &[("retry-after", "7")], ""), Some(7)),
             (response(429, &[("retry-after", "999999")], ""), Some(3600)),
             (response(403, &left, secondary), Some(60)),
             (response(403, &left, r#"{"message": "Forbidden"}"#), None),
             (response(200, &left, ""), None),
-            (response(404, &spent, ""), None),
+            (response(404, &exhausted, ""), None),
         ] {
-            let wait = rate_limit(&response, Timestamp::from_second(1000).unwrap());
+            let wait = rate_limit_wait(&response, Timestamp::from_second(1000).unwrap());
             assert_eq!(wait.map(|wait| wait.as_secs()), seconds, "{response:?}");
         }
     }
 
     #[test]
-    fn the_next_page_is_found_among_the_other_links() {
+    fn next_page_among_other_links() {
         let links = r#"<https://a.test/?page=1>; rel="prev", <https://a.test/?page=3>; rel="next""#;
         let response = response(200, &[("link", links)], "");
         assert_eq!(

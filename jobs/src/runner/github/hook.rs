@@ -1,7 +1,8 @@
-//! The runner program's hooks, by which a job's start and end wait for the host.
+//! The hooks that GitHub's runner program runs before and after a job. Each waits for the host.
 //!
-//! A hook asks through one named pipe in the guest, and prints what comes back through another into
-//! the job's log. A process that the host has started holds their other ends.
+//! A hook writes one line to a named pipe in the guest, and copies the reply from a second pipe
+//! into the job's log. A *listener* process in the guest connects the two pipes to its own stdout
+//! and stdin, which the host holds.
 
 #![deny(
     clippy::unwrap_used,
@@ -16,68 +17,77 @@ use std::time::Duration;
 
 use belljar_sandbox::{Command, Error, Process, Sandbox};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tracing::debug;
 
-use crate::job;
-use crate::job::pipe;
 use crate::runner::Result;
+use crate::step::{self, StepError};
 
-const PIPES: &str = "/var/tmp/belljar";
-const LISTEN: &str = r#"mkdir -p "${1%/*}" && mkfifo "$1.ask" "$1.answer" && echo &&
+const PIPE_DIRECTORY: &str = "/var/tmp/belljar";
+/// Creates both pipes, prints an empty line when they exist, and relays one message and its reply.
+const LISTENER_SCRIPT: &str = r#"mkdir -p "${1%/*}" && mkfifo "$1.ask" "$1.answer" && echo &&
     read -r question <"$1.ask" && echo "$question" && exec cat >"$1.answer""#;
-const LONGEST_QUESTION: usize = 512;
+const MAX_MESSAGE_BYTES: usize = 512;
 
 /// A hook that waits to be called.
 pub(super) struct Hook {
-    /// What the runner program is to run.
+    /// The script that the runner program must run.
     pub script: PathBuf,
     listener: Process,
 }
 
 impl Hook {
-    /// Writes the hook into `share`. It waits up to `patience` for the host, and never fails a job.
+    /// Writes the hook's script into `workspace`, and starts its listener.
+    ///
+    /// The script waits up to `timeout` for the host's reply, and never fails the job.
     pub async fn install(
         sandbox: &Sandbox,
-        share: &Path,
+        workspace: &Path,
         name: &str,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
-        let (pipe, seconds) = (format!("{PIPES}/{name}"), patience.as_secs());
+        let pipe = format!("{PIPE_DIRECTORY}/{name}");
+        let seconds = timeout.as_secs();
         let ask = r#"echo "$GITHUB_REPOSITORY $GITHUB_RUN_ID" >"$0.ask" && cat "$0.answer""#;
         let text =
             format!("[ ! -p {pipe}.ask ] || timeout {seconds} sh -c '{ask}' {pipe} || true\n");
-        let script = share.join(format!("{name}.sh"));
+        let script = workspace.join(format!("{name}.sh"));
         fs::write(&script, text).map_err(Error::file("write", &script))?;
 
-        let listen = Command::new(["sh", "-c", LISTEN, "sh", &pipe]);
+        let listen = Command::new(["sh", "-c", LISTENER_SCRIPT, "sh", &pipe]);
         let listener = sandbox.spawn(listen).await?;
         let mut hook = Self { script, listener };
-        if hook.line().await.is_none() {
-            let said = pipe::last_words(hook.listener.stderr).await;
-            return Err(job::Error::step("set up the runner's hooks", said).into());
+        if hook.read_line().await.is_none() {
+            let stderr = step::read_tail(hook.listener.stderr).await;
+            return Err(StepError::failed("set up the runner's hooks", stderr).into());
         }
         Ok(hook)
     }
 
-    /// Waits until the hook runs, and returns the guest's words.
-    pub async fn called(&mut self) -> String {
-        match self.line().await {
-            Some(question) => question,
+    /// Waits until the hook runs, and returns its message: `OWNER/NAME RUN_ID`, if the guest is
+    /// honest. It never returns if the listener has ended.
+    pub async fn wait_for_call(&mut self) -> String {
+        match self.read_line().await {
+            Some(message) => message,
             None => std::future::pending().await,
         }
     }
 
-    /// Lets the job go on, with `text` in its log.
-    pub async fn answer(&mut self, text: &str) {
-        // A guest that does not listen has only itself to blame.
-        let _ = self.listener.stdin.write_all(text.as_bytes()).await;
-        let _ = self.listener.stdin.shutdown().await;
+    /// Prints `text` into the job's log, and lets the job continue.
+    pub async fn reply(&mut self, text: &str) {
+        let written = self.listener.stdin.write_all(text.as_bytes()).await;
+        let closed = self.listener.stdin.shutdown().await;
+        // The job may have killed the listener, and then it only misses this text.
+        if let Err(error) = written.and(closed) {
+            debug!(%error, "cannot reply to a hook");
+        }
     }
 
-    async fn line(&mut self) -> Option<String> {
+    /// Reads a line, or part of an overlong one. Returns `None` if the listener has ended.
+    async fn read_line(&mut self) -> Option<String> {
         let mut line = Vec::new();
         loop {
             match self.listener.stdout.read_u8().await.ok()? {
-                byte if byte != b'\n' && line.len() < LONGEST_QUESTION => line.push(byte),
+                byte if byte != b'\n' && line.len() < MAX_MESSAGE_BYTES => line.push(byte),
                 _ => return Some(String::from_utf8_lossy(&line).into()),
             }
         }

@@ -1,54 +1,64 @@
-//! Carries a job's caches into its guest and out again.
+//! Copies a job's caches into its guest and out again.
 
 use belljar_sandbox::{Command, StoredSandbox};
+use tracing::debug;
 
-use super::{CACHE, Executor};
-use crate::job::pipe;
+use super::job::Job;
+use super::paths::CACHE_DIR;
 use crate::runner::cache::User;
+use crate::runner::pool::Pool;
 use crate::runner::{Result, metrics};
+use crate::step;
 
-/// What is newer than this file in the cache is the job's.
-const RESTORED: &str = "/var/tmp/belljar-restored";
+/// A file that is created after the restore. The job has written any cached file that is newer.
+const RESTORED_MARKER: &str = "/var/tmp/belljar-restored";
 
-impl Executor {
-    pub(super) async fn restore_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
-        if self.job.caches().is_empty() {
-            return Ok(());
-        }
-        let caches = &self.pool.caches;
-        let first_saved = |scopes: Vec<_>| {
-            scopes
-                .into_iter()
-                .find(|scope| caches.saved(scope).is_some())
-        };
-        let mut scopes: Vec<_> = self.job.caches_to_read().filter_map(first_saved).collect();
-        // A job with two keys saves both files under each, so the newest copy has to land last.
-        scopes.sort_by_key(|scope| caches.saved(scope));
-        let mut count = metrics::CACHE_MISSES;
-        for scope in &scopes {
-            if caches.restore(sandbox, scope, User::Root).await? {
-                count = metrics::CACHE_HITS;
-            }
-        }
-        self.pool.metrics.count(count);
-        // An earlier job may have had another user.
-        let script = format!("chmod -R a+rwX {CACHE} && touch {RESTORED}");
-        let mark = User::Root.runs(Command::new(["sh", "-c", &script]));
-        pipe::output("restore the cache", sandbox.exec(mark).await?).await?;
-        Ok(())
+/// For each of the job's `cache:` entries, restores the first of its keys that has a cache.
+pub(super) async fn restore(pool: &Pool, sandbox: &StoredSandbox, job: &Job) -> Result<()> {
+    if job.cache_scopes().is_empty() {
+        return Ok(());
     }
-
-    pub(super) async fn save_caches(&self, sandbox: &StoredSandbox) -> Result<()> {
-        let scopes = self.job.caches();
-        if scopes.is_empty() {
-            return Ok(());
+    let caches = &pool.caches;
+    let mut scopes = Vec::new();
+    for candidates in job.cache_scopes_with_fallbacks() {
+        if let Some(scope) = candidates
+            .into_iter()
+            .find(|scope| caches.saved_at(scope).is_some())
+        {
+            scopes.push(scope);
         }
-        let find = ["find", CACHE, "-type", "f", "-newer", RESTORED];
-        let find = sandbox.exec(User::Root.runs(Command::new(find))).await?;
-        if pipe::output("save the cache", find).await?.is_empty() {
-            return Ok(());
-        }
-        let caches = &self.pool.caches;
-        caches.save(sandbox, &scopes, &[CACHE], User::Root).await
     }
+    // A job with two keys saves both archives under each key, so the newest must be unpacked last.
+    scopes.sort_by_key(|scope| caches.saved_at(scope));
+
+    let mut counter = metrics::CACHE_MISSES;
+    for scope in &scopes {
+        if caches.restore(sandbox, scope, User::Root).await? {
+            counter = metrics::CACHE_HITS;
+        }
+    }
+    pool.metrics.increment(counter);
+
+    // The job that saved the files may have run as another user.
+    let script = format!("chmod -R a+rwX {CACHE_DIR} && touch {RESTORED_MARKER}");
+    let command = User::Root.apply_to(Command::new(["sh", "-c", &script]));
+    step::output("restore the cache", sandbox.exec(command).await?).await?;
+    Ok(())
+}
+
+/// Saves the guest's cache directory under each of the job's keys, if the job has changed it.
+pub(super) async fn save(pool: &Pool, sandbox: &StoredSandbox, job: &Job) -> Result<()> {
+    let scopes = job.cache_scopes();
+    if scopes.is_empty() {
+        return Ok(());
+    }
+    let find = Command::new(["find", CACHE_DIR, "-type", "f", "-newer", RESTORED_MARKER]);
+    let find = sandbox.exec(User::Root.apply_to(find)).await?;
+    if step::output("save the cache", find).await?.is_empty() {
+        debug!("the job has not changed its cache");
+        return Ok(());
+    }
+    pool.caches
+        .save(sandbox, &scopes, &[CACHE_DIR], User::Root)
+        .await
 }

@@ -1,7 +1,7 @@
-//! What GitLab's runner says of a job.
+//! The description of a job, which GitLab's runner passes in a file and in environment variables.
 //!
-//! A pipeline can set any `CUSTOM_ENV_` variable. So those decide only what happens inside the
-//! guest, and the sandbox's name, the server and the caches come from `JOB_RESPONSE_FILE`.
+//! A pipeline can set any `CUSTOM_ENV_` variable. So those variables decide only what happens
+//! inside the guest. The sandbox's name, the server and the project come from `JOB_RESPONSE_FILE`.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -15,6 +15,7 @@ use url::Url;
 use crate::runner::cache::Scope;
 use crate::runner::{Error, Result};
 
+/// The parts of `JOB_RESPONSE_FILE` that belljar uses. It holds secrets, and must not be logged.
 #[derive(Debug, Deserialize)]
 pub(super) struct Job {
     id: u64,
@@ -46,7 +47,7 @@ struct GitInfo {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct RunnerInfo {
-    /// In seconds.
+    /// The job's time limit in seconds, or 0 if it has none.
     pub timeout: u64,
 }
 
@@ -94,27 +95,30 @@ pub(super) struct Credentials {
 }
 
 impl Job {
+    /// Reads the file that `JOB_RESPONSE_FILE` names.
     pub fn from_env() -> Result<Self> {
         let unset = || Error::NotCalledByGitLab("JOB_RESPONSE_FILE is not set".into());
         let path = env::var_os("JOB_RESPONSE_FILE").ok_or_else(unset)?;
         Ok(json::read(Path::new(&path))?)
     }
 
-    /// The GitLab server, as `HOST` or `HOST:PORT`.
+    /// Returns the GitLab server, as `HOST` or `HOST:PORT`.
     pub fn server(&self) -> Option<String> {
         let url = Url::parse(&self.git_info.repo_url).ok()?;
         let port = url.port().map(|port| format!(":{port}"));
         Some(format!("{}{}", url.host_str()?, port.unwrap_or_default()))
     }
 
-    /// One runner can serve several servers, whose jobs may have the same number.
-    pub fn name(&self) -> String {
+    /// Returns the name for the job's sandbox.
+    ///
+    /// It includes a hash of the server, because jobs from two servers can have the same ID.
+    pub fn sandbox_name(&self) -> String {
         let server = Sha256::digest(self.server().unwrap_or_default());
         format!("gitlab-{}-{server:.6x}", self.id)
     }
 
-    /// A cache for each of its keys.
-    pub fn caches(&self) -> Vec<Scope> {
+    /// Returns the scope of each `cache:` entry.
+    pub fn cache_scopes(&self) -> Vec<Scope> {
         self.cache
             .iter()
             .flatten()
@@ -122,21 +126,24 @@ impl Job {
             .collect()
     }
 
-    /// For each of its keys, the caches to try in turn.
-    pub fn caches_to_read(&self) -> impl Iterator<Item = Vec<Scope>> {
-        self.cache.iter().flatten().map(|cache| {
-            let last = variable("CACHE_FALLBACK_KEY");
-            let keys = [&cache.key]
-                .into_iter()
-                .chain(cache.fallback_keys.iter().flatten())
-                .chain(&last);
-            keys.filter_map(|key| self.scope(key)).collect()
-        })
+    /// Returns, for each `cache:` entry, the scopes of its key and of its fallback keys, in order.
+    pub fn cache_scopes_with_fallbacks(&self) -> Vec<Vec<Scope>> {
+        let global_fallback = pipeline_variable("CACHE_FALLBACK_KEY");
+        let mut entries = Vec::new();
+        for cache in self.cache.iter().flatten() {
+            let mut keys = vec![&cache.key];
+            keys.extend(cache.fallback_keys.iter().flatten());
+            keys.extend(&global_fallback);
+            entries.push(keys.into_iter().filter_map(|key| self.scope(key)).collect());
+        }
+        entries
     }
 
-    /// As in GitLab's own caches, protected refs share none with others.
+    /// Returns the scope of a cache key. As in GitLab's own caches, protected refs have separate
+    /// ones.
     fn scope(&self, key: &str) -> Option<Scope> {
-        let (server, project) = (self.server()?, self.job_info.project_id?.to_string());
+        let server = self.server()?;
+        let project = self.job_info.project_id?.to_string();
         let trust = match self.git_info.protected {
             Some(true) => "protected",
             _ => "unprotected",
@@ -146,64 +153,76 @@ impl Job {
             &server,
             &project,
             trust,
-            &expand(key, variable),
+            &expand(key, pipeline_variable),
         ]))
     }
 
+    /// Returns the job's `image:`, with the variables in its name expanded.
     pub fn image(&self) -> Option<Image> {
-        let name = variable("CI_JOB_IMAGE").filter(|name| !name.is_empty())?;
+        let name = pipeline_variable("CI_JOB_IMAGE").filter(|name| !name.is_empty())?;
         Some(Image {
-            name: expand(&name, variable),
+            name: expand(&name, pipeline_variable),
             ..self.image.clone().unwrap_or_default()
         })
     }
 
+    /// Returns the job's `services:`, each with the variables that its container gets.
     pub fn services(&self) -> Result<Vec<Service>> {
-        let Some(text) = variable("CI_JOB_SERVICES").filter(|text| !text.is_empty()) else {
+        let Some(text) = pipeline_variable("CI_JOB_SERVICES").filter(|text| !text.is_empty())
+        else {
             return Ok(Vec::new());
         };
         let mut services: Vec<Service> = serde_json::from_str(&text).map_err(|error| {
             Error::NotCalledByGitLab(format!("CUSTOM_ENV_CI_JOB_SERVICES is malformed: {error}"))
         })?;
         for service in &mut services {
-            service.image.name = expand(&service.image.name, variable);
+            service.image.name = expand(&service.image.name, pipeline_variable);
             // Services get the variables of `.gitlab-ci.yml`, and none of the project's secrets.
-            let public = self.variables.iter().flatten();
-            for given in public.rev().filter(|given| given.public && !given.file) {
-                let entry = service.variables.entry(given.key.clone());
-                entry
-                    .or_insert_with(|| variable(&given.key).unwrap_or_else(|| given.value.clone()));
+            // If a key appears twice, the last value wins.
+            for variable in self.variables.iter().flatten().rev() {
+                if variable.public && !variable.file {
+                    let value =
+                        pipeline_variable(&variable.key).unwrap_or_else(|| variable.value.clone());
+                    service
+                        .variables
+                        .entry(variable.key.clone())
+                        .or_insert(value);
+                }
             }
         }
         Ok(services)
     }
 
-    /// The logins that GitLab gives the job for its own registries.
-    pub fn registries(&self) -> impl Iterator<Item = &Credentials> {
+    /// Returns the logins that GitLab gives the job for its own registries.
+    pub fn registry_logins(&self) -> impl Iterator<Item = &Credentials> {
         let credentials = self.credentials.iter().flatten();
         credentials.filter(|credentials| credentials.r#type == "registry")
     }
 }
 
 impl Image {
-    /// The host names of a service: those that GitLab derives from its image, and its alias.
+    /// Returns the host names of a service: those that GitLab derives from its image, and its
+    /// alias.
     pub fn host_names(&self) -> Vec<String> {
         let name = self.name.split('@').next().unwrap_or_default();
-        let steps = name.split('/');
-        let steps: Vec<_> = steps.filter_map(|step| step.split(':').next()).collect();
-        let mut names = vec![steps.join("__"), steps.join("-"), self.alias.clone()];
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        names.retain(|name| !name.is_empty() && name.bytes().all(is_plain));
+        let segments = name.split('/');
+        let segments: Vec<_> = segments
+            .filter_map(|segment| segment.split(':').next())
+            .collect();
+        let mut names = vec![segments.join("__"), segments.join("-"), self.alias.clone()];
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        names.retain(|name| !name.is_empty() && name.bytes().all(is_allowed));
         names.dedup();
         names
     }
 }
 
-fn variable(name: &str) -> Option<String> {
+/// Returns a CI/CD variable, which GitLab's runner passes with a prefix. It is untrusted.
+fn pipeline_variable(name: &str) -> Option<String> {
     env::var(format!("CUSTOM_ENV_{name}")).ok()
 }
 
-/// Replaces `$NAME` and `${NAME}`.
+/// Replaces `$NAME` and `${NAME}` with the result of `lookup`, or with nothing if it is `None`.
 fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> String {
     let mut pieces = text.split('$');
     let mut expanded = pieces.next().unwrap_or_default().to_owned();
@@ -226,18 +245,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn variables_are_expanded_with_and_without_braces() {
+    fn variable_expansion() {
         let lookup = |name: &str| (name == "V").then(|| "3".to_owned());
         assert_eq!(expand("py:$V-${V}x$UNSET", lookup), "py:3-3x");
     }
 
+    /// A service has the host names that GitLab's documentation lists.
     #[test]
-    fn a_service_answers_to_the_names_that_gitlab_documents() {
+    fn service_host_names() {
         let names = |name: &str, alias: &str| {
-            let (name, alias) = (name.into(), alias.into());
             let image = Image {
-                name,
-                alias,
+                name: name.into(),
+                alias: alias.into(),
                 ..Image::default()
             };
             image.host_names()

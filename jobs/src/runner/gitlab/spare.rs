@@ -1,103 +1,148 @@
-//! A sandbox that is booted before its job has come.
+//! Spare sandboxes, which are booted before their job arrives.
 //!
-//! It is made like that of the job which has just ended, and has run nothing. The next job takes it
-//! if it would have asked for the very same, and otherwise removes it to have its room.
+//! A spare has the same settings as the sandbox of the job that has just ended, and has run
+//! nothing. The next job takes it if that job needs exactly the same settings. Otherwise the job
+//! removes the spare, to free its resources.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use belljar_sandbox::{Builder, Dirs, Error, Name, StoredSandbox};
 use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
 
-use crate::job::workdir::{self, RUNNERS, Workdir};
 use crate::runner::Result;
-use crate::runner::pool::Pool;
+use crate::runner::pool::{Admission, Pool};
+use crate::workdir::{self, RUNNERS, Workdir};
 
-/// How long a spare waits for a job. That counts against the job's overtime.
-const LIFETIME: Duration = Duration::from_mins(10);
-const PREFIX: &str = "spare-";
-/// The file that says what the sandbox was asked to be. It is written once that runs.
-const SHAPE: &str = "shape";
-/// The file that names who has taken the spare. Whoever creates it has won.
-const TAKER: &str = "taker";
-const BOOT_PAUSE: Duration = Duration::from_millis(50);
+/// How long a spare waits for a job. This time counts against its sandbox's time limit.
+const MAX_WAIT: Duration = Duration::from_mins(10);
+const NAME_PREFIX: &str = "spare-";
+/// The file with the [`Builder::fingerprint`] of the spare. It is written once the spare runs.
+const FINGERPRINT_FILE: &str = "shape";
+/// The file that names the job that has taken the spare. The process that creates it owns the
+/// spare.
+const OWNER_FILE: &str = "taker";
+const BOOT_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A digest of all that `builder` asks for.
-pub(super) fn shape(builder: &Builder) -> Result<String> {
-    Ok(builder.fingerprint())
-}
-
-/// Boots a spare, if there is none and the host has room, and removes it if no job comes.
+/// Boots a spare, unless one is waiting or none fits. Removes it again if no job takes it in time.
 pub(super) async fn keep(pool: &Pool, builder: Builder) -> Result<()> {
-    let is_free = |spare: &PathBuf| !spare.join(TAKER).exists();
-    if spares(&pool.dirs)?.iter().any(is_free) {
+    let is_free = |spare: &PathBuf| !spare.join(OWNER_FILE).exists();
+    if list(&pool.dirs)?.iter().any(is_free) {
+        debug!("a spare is waiting already");
         return Ok(());
     }
-    let name = format!("{PREFIX}{}", workdir::random_id());
-    let Ok(workdir) = pool.try_admit(Some(&name)).await? else {
-        return Ok(());
+    let name = format!("{NAME_PREFIX}{}", workdir::random_id());
+    let workdir = match pool.try_admit(Some(&name)).await? {
+        Admission::Granted(workdir) => workdir,
+        Admission::Denied(shortage) => {
+            debug!(?shortage, "no spare fits on the host");
+            return Ok(());
+        }
     };
-    let (shape, path) = (shape(&builder)?, workdir.path().join(SHAPE));
-    let builder = builder.workspace(workdir.share()).name(name.parse()?);
+
+    let fingerprint = builder.fingerprint();
+    let builder = builder.workspace(workdir.workspace()).name(name.parse()?);
     let sandbox = pool.boot(builder.start_detached(None)).await?;
-    fs::write(&path, shape).map_err(Error::file("write", &path))?;
+    let path = workdir.path().join(FINGERPRINT_FILE);
+    fs::write(&path, fingerprint).map_err(Error::file("write", &path))?;
+    // Releasing the lock tells a job that the spare has booted.
     drop(workdir);
 
-    let _ = timeout(LIFETIME, sandbox.wait()).await;
+    if let Ok(Err(error)) = timeout(MAX_WAIT, sandbox.wait()).await {
+        debug!(code = error.code(), "cannot wait for the spare");
+    }
     let workdir = Workdir::named(&pool.dirs, RUNNERS, &name)?;
-    if claim(workdir.path(), "nobody") {
+    if try_take(workdir.path(), "nobody") {
+        debug!(name, "removing a spare that no job has taken");
         workdir.remove().await?;
     }
     Ok(())
 }
 
-/// A running spare of this shape, which is then `job`'s alone.
-pub(super) async fn take(dirs: &Dirs, job: &Name, shape: &str) -> Result<Option<Workdir>> {
-    for path in spares(dirs)? {
-        if !claim(&path, job.as_str()) {
+/// Takes a running spare with this `fingerprint` for `job`, and removes free spares that differ.
+pub(super) async fn take(dirs: &Dirs, job: &Name, fingerprint: &str) -> Result<Option<Workdir>> {
+    for path in list(dirs)? {
+        if !try_take(&path, job.as_str()) {
             continue;
         }
-        // Its maker holds the lock until it has booted.
-        let workdir = loop {
-            match Workdir::lock(dirs, path.clone()) {
-                Err(_) if path.exists() => sleep(BOOT_PAUSE).await,
-                locked => break locked,
-            }
+        let Some(workdir) = wait_for_boot(dirs, &path).await else {
+            continue;
         };
-        let Ok(workdir) = workdir else { continue };
-        let runs = || StoredSandbox::open(dirs, &workdir.name()?)?.is_running();
-        if has(&path, SHAPE, shape) && runs().unwrap_or(false) {
+        if file_equals(&path.join(FINGERPRINT_FILE), fingerprint) && is_running(dirs, &workdir) {
             return Ok(Some(workdir));
         }
+        debug!(
+            ?path,
+            "removing a spare that has stopped or has other settings"
+        );
         workdir.remove().await?;
     }
     Ok(None)
 }
 
-/// The name of the spare that `job` has taken.
+/// Returns the name of the spare that `job` has taken, if any.
 pub(super) fn taken_by(dirs: &Dirs, job: &Name) -> Result<Option<String>> {
-    let mut spares = spares(dirs)?.into_iter();
-    let taken = spares.find(|spare| has(spare, TAKER, job.as_str()));
-    Ok(taken.and_then(|spare| Some(spare.file_name()?.to_str()?.to_owned())))
+    for path in list(dirs)? {
+        if file_equals(&path.join(OWNER_FILE), job.as_str()) {
+            return Ok(path.file_name().map(|name| name.to_string_lossy().into()));
+        }
+    }
+    Ok(None)
 }
 
-fn claim(spare: &Path, taker: &str) -> bool {
-    let file = File::create_new(spare.join(TAKER));
-    file.and_then(|mut file| file.write_all(taker.as_bytes()))
-        .is_ok()
+/// Waits until the process that boots the spare releases its lock. Returns `None` if it is removed.
+async fn wait_for_boot(dirs: &Dirs, spare: &Path) -> Option<Workdir> {
+    loop {
+        match Workdir::try_lock(dirs, spare.into()) {
+            Ok(workdir) => return Some(workdir),
+            Err(_) if spare.exists() => sleep(BOOT_POLL_INTERVAL).await,
+            Err(_) => return None,
+        }
+    }
 }
 
-fn has(spare: &Path, file: &str, text: &str) -> bool {
-    fs::read(spare.join(file)).is_ok_and(|found| found == text.as_bytes())
+fn is_running(dirs: &Dirs, spare: &Workdir) -> bool {
+    match spare
+        .name()
+        .and_then(|name| StoredSandbox::open(dirs, &name))
+    {
+        Ok(sandbox) => workdir::is_running(&sandbox),
+        Err(error) => {
+            debug!(code = error.code(), "cannot open the spare's sandbox");
+            false
+        }
+    }
 }
 
-/// The working directories of spares, taken or not.
-fn spares(dirs: &Dirs) -> Result<Vec<PathBuf>> {
+/// Records `owner` as the owner of the spare. Returns false if it has an owner already, or is gone.
+fn try_take(spare: &Path, owner: &str) -> bool {
+    let created = File::create_new(spare.join(OWNER_FILE));
+    let Err(error) = created.and_then(|mut file| file.write_all(owner.as_bytes())) else {
+        return true;
+    };
+    if !matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::NotFound) {
+        warn!(%error, ?spare, "cannot take a spare");
+    }
+    false
+}
+
+/// Returns whether the file exists and contains exactly `text`.
+fn file_equals(path: &Path, text: &str) -> bool {
+    fs::read(path).is_ok_and(|contents| contents == text.as_bytes())
+}
+
+/// Returns the working directories of all spares, taken or not.
+fn list(dirs: &Dirs) -> Result<Vec<PathBuf>> {
     let root = workdir::root(dirs, RUNNERS)?;
-    let all = fs::read_dir(&root).map_err(Error::file("list", &root))?;
-    let is_spare = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(PREFIX);
-    let spares = all.flatten().filter(is_spare);
-    Ok(spares.map(|entry| entry.path()).collect())
+    let entries = fs::read_dir(&root).map_err(Error::file("list", &root))?;
+    let is_spare =
+        |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(NAME_PREFIX);
+    Ok(entries
+        .flatten()
+        .filter(is_spare)
+        .map(|entry| entry.path())
+        .collect())
 }

@@ -1,7 +1,8 @@
-//! Which caches a job may read and write.
+//! Decides which caches a job may read and write.
 //!
-//! The guest names a workflow run, which is only a hint of where to look. All that counts comes
-//! from GitHub: that this runner has a job in that run, and what set the run off.
+//! The guest names a workflow run, but that only tells the host where to look. The decision rests
+//! on GitHub's answers: whether this runner has a job in that run, and which event triggered the
+//! run.
 
 #![deny(
     clippy::unwrap_used,
@@ -19,13 +20,14 @@ use super::settings::is_repository;
 use crate::runner::cache::Scope;
 use crate::runner::{Error, Result};
 
-/// The events that run a branch's own code, at the word of someone who may write to it.
+/// The events that run a branch's own code, and that only someone with write access can trigger.
 const BRANCH_EVENTS: [&str; 3] = ["push", "schedule", "workflow_dispatch"];
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Access {
+pub(super) struct CacheAccess {
     /// The first of these that has a cache is restored.
     pub read: Vec<Scope>,
+    /// The cache that is saved when the job ends.
     pub write: Option<Scope>,
 }
 
@@ -35,17 +37,19 @@ struct Job {
     runner_name: Option<String>,
 }
 
+/// A workflow run, as GitHub's API describes it.
 #[derive(Deserialize)]
 struct Run {
     event: String,
+    /// The path of the workflow's file.
     path: String,
     head_branch: Option<String>,
     head_sha: String,
-    head_repository: Option<Id>,
+    head_repository: Option<RepositoryId>,
 }
 
 #[derive(Deserialize)]
-struct Id {
+struct RepositoryId {
     id: u64,
 }
 
@@ -55,33 +59,37 @@ struct Repository {
     default_branch: String,
 }
 
-/// `runner` is its name, which is random: its number may be one that another repository has had.
-/// `hint` is the guest's `OWNER/NAME RUN_ID`. `None` means that GitHub does not bear it out.
-pub(super) async fn access(
+/// Asks GitHub about the job of the runner named `runner`, and returns the job's cache access.
+///
+/// `run_hint` is the guest's `OWNER/NAME RUN_ID`. Returns `None` if that run has no job on this
+/// runner. The runner is matched by its random name, because another repository's runner can have
+/// its ID.
+pub(super) async fn look_up(
     api: &Api,
     server: &str,
     runner: &str,
-    hint: &str,
-) -> Result<Option<Access>> {
+    run_hint: &str,
+) -> Result<Option<CacheAccess>> {
     #[derive(Deserialize)]
     struct Page {
         jobs: Vec<Job>,
     }
-    let Some((repository, run)) = parse(hint) else {
+    let Some((repository, run)) = parse_run_hint(run_hint) else {
         return Ok(None);
     };
     let repository_path = format!("repos/{repository}");
     let run_path = format!("{repository_path}/actions/runs/{run}");
-    let pages: Vec<Page> = api.pages(&format!("{run_path}/jobs")).await?;
+    let pages: Vec<Page> = api.get_pages(&format!("{run_path}/jobs")).await?;
     let mut jobs = pages.into_iter().flat_map(|page| page.jobs);
     let Some(job) = jobs.find(|job| job.runner_name.as_deref() == Some(runner)) else {
         return Ok(None);
     };
+
     let run: Run = api.get(&run_path).await?;
     let repository: Repository = api.get(&repository_path).await?;
     let tip = match &run.head_branch {
         Some(branch) if BRANCH_EVENTS.contains(&&*run.event) => {
-            tip(api, &repository_path, branch).await?
+            branch_tip(api, &repository_path, branch).await?
         }
         _ => None,
     };
@@ -94,12 +102,14 @@ pub(super) async fn access(
     )))
 }
 
-fn parse(hint: &str) -> Option<(&str, u64)> {
-    let (repository, run) = hint.trim_end().split_once(' ')?;
+/// Parses `OWNER/NAME RUN_ID`. It accepts only text that is safe in the path of a URL.
+fn parse_run_hint(run_hint: &str) -> Option<(&str, u64)> {
+    let (repository, run) = run_hint.trim_end().split_once(' ')?;
     is_repository(repository).then_some((repository, run.parse().ok()?))
 }
 
-async fn tip(api: &Api, repository_path: &str, branch: &str) -> Result<Option<String>> {
+/// Returns the newest commit of `branch`, or `None` if it does not exist or a tag has its name.
+async fn branch_tip(api: &Api, repository_path: &str, branch: &str) -> Result<Option<String>> {
     #[derive(Deserialize)]
     struct Branch {
         commit: Commit,
@@ -109,15 +119,17 @@ async fn tip(api: &Api, repository_path: &str, branch: &str) -> Result<Option<St
         sha: String,
     }
     let branch: String = byte_serialize(branch.as_bytes()).collect();
-    // Whoever may push branches could give one the name of a release's tag, and fill its cache.
+    // Anyone who may push could name a branch after a release's tag, and poison the tag's cache.
     let tag = format!(
         "{repository_path}/git/ref/tags/{}",
         branch.replace("%2F", "/")
     );
     match api.get::<IgnoredAny>(&tag).await {
         Err(Error::Api { status: 404, .. }) => {}
-        found => return found.map(|_| None),
+        Err(error) => return Err(error),
+        Ok(_) => return Ok(None),
     }
+
     let path = format!("{repository_path}/branches/{branch}");
     match api.get::<Branch>(&path).await {
         // The branch has been deleted or renamed.
@@ -128,35 +140,45 @@ async fn tip(api: &Api, repository_path: &str, branch: &str) -> Result<Option<St
     }
 }
 
-/// `tip` is the commit that the branch of the run's name is at, unless a tag has that name too.
+/// Decides the cache access of `job`. `tip` is the result of [`branch_tip`] for the run's branch.
+///
+/// A pull request has a cache of its own. So has a branch, but only a run of its newest commit may
+/// write it. Every job may read the default branch's cache.
 fn decide(
     server: &str,
     repository: &Repository,
     run: &Run,
     job: &Job,
     tip: Option<&str>,
-) -> Access {
+) -> CacheAccess {
     let id = repository.id.to_string();
     let scope = |kind: &[&str]| Scope::new(&[&[server, &id, &run.path, &job.name], kind].concat());
-    let head = run.head_repository.as_ref().map(|head| head.id);
-    let (own, may_write) = match (&*run.event, head, run.head_branch.as_deref()) {
-        ("pull_request", Some(head), Some(branch)) => {
-            (Some(scope(&["pull", &head.to_string(), branch])), true)
+    let head_id = run.head_repository.as_ref().map(|head| head.id);
+
+    let mut access = CacheAccess::default();
+    match (run.event.as_str(), head_id, run.head_branch.as_deref()) {
+        ("pull_request", Some(head_id), Some(branch)) => {
+            let own = scope(&["pull", &head_id.to_string(), branch]);
+            access.write = Some(own.clone());
+            access.read.push(own);
         }
-        (event, Some(head), Some(branch))
-            if BRANCH_EVENTS.contains(&event) && head == repository.id && tip.is_some() =>
+        (event, Some(head_id), Some(branch))
+            if BRANCH_EVENTS.contains(&event) && head_id == repository.id && tip.is_some() =>
         {
-            (Some(scope(&["branch", branch])), tip == Some(&run.head_sha))
+            let own = scope(&["branch", branch]);
+            if tip == Some(&run.head_sha) {
+                access.write = Some(own.clone());
+            }
+            access.read.push(own);
         }
-        // `pull_request_target`, `workflow_run` and the like run in the default branch's name, but
-        // a stranger can set them off.
-        _ => (None, false),
-    };
-    let default = scope(&["branch", &repository.default_branch]);
-    Access {
-        write: own.clone().filter(|_| may_write),
-        read: own.into_iter().chain([default]).collect(),
+        // Events such as `pull_request_target` and `workflow_run` name the default branch, but
+        // anyone can trigger them.
+        _ => {}
     }
+    access
+        .read
+        .push(scope(&["branch", &repository.default_branch]));
+    access
 }
 
 #[cfg(test)]
@@ -166,7 +188,7 @@ mod tests {
     const OURS: u64 = 1;
     const FORK: u64 = 2;
 
-    fn access(event: &str, head: u64, branch: &str, tip: Option<&str>) -> Access {
+    fn access(event: &str, head: u64, branch: &str, tip: Option<&str>) -> CacheAccess {
         let repository = Repository {
             id: OURS,
             default_branch: "main".into(),
@@ -176,7 +198,7 @@ mod tests {
             path: "ci.yml".into(),
             head_branch: Some(branch.into()),
             head_sha: "abc".into(),
-            head_repository: Some(Id { id: head }),
+            head_repository: Some(RepositoryId { id: head }),
         };
         let job = Job {
             name: "test".into(),
@@ -185,11 +207,13 @@ mod tests {
         decide("github", &repository, &run, &job, tip)
     }
 
+    /// Only the newest commit of the default branch writes the cache that the default branch reads.
     #[test]
-    fn only_the_default_branch_at_its_tip_writes_what_the_default_branch_reads() {
+    fn default_branch_cache_is_protected() {
         let trusted = access("push", OURS, "main", Some("abc"));
-        let feeds = |access: &Access| access.write.iter().any(|w| trusted.read.contains(w));
-        assert!(feeds(&trusted));
+        let writes_trusted_cache =
+            |access: &CacheAccess| access.write.iter().any(|w| trusted.read.contains(w));
+        assert!(writes_trusted_cache(&trusted));
         for (event, head, branch, tip) in [
             ("pull_request", FORK, "main", Some("abc")),
             ("pull_request", OURS, "main", Some("abc")),
@@ -202,13 +226,17 @@ mod tests {
             ("push", OURS, "main", None),
         ] {
             let other = access(event, head, branch, tip);
-            assert!(!feeds(&other), "{event} {head} {branch} {tip:?}");
+            assert!(
+                !writes_trusted_cache(&other),
+                "{event} {head} {branch} {tip:?}"
+            );
             assert_eq!(other.read.last(), trusted.write.as_ref());
         }
     }
 
+    /// A tag's job does not read the cache of a branch with the same name.
     #[test]
-    fn a_tags_job_reads_nothing_that_a_branch_of_its_name_wrote() {
+    fn tag_does_not_read_branch_cache() {
         let written = access("push", OURS, "v2", Some("abc")).write;
         assert!(
             written.is_some_and(|scope| !access("push", OURS, "v2", None).read.contains(&scope))
@@ -216,15 +244,15 @@ mod tests {
     }
 
     #[test]
-    fn pull_requests_of_two_forks_share_nothing_that_they_write() {
+    fn forks_do_not_share_caches() {
         let [one, other] = [FORK, 3].map(|fork| access("pull_request", fork, "fix", None));
         assert!(one.write.is_some_and(|scope| !other.read.contains(&scope)));
     }
 
     #[test]
-    fn a_hint_cannot_lead_the_host_to_another_path() {
-        assert_eq!(parse("me/app 7\n"), Some(("me/app", 7)));
-        for hint in [
+    fn hint_cannot_change_the_api_path() {
+        assert_eq!(parse_run_hint("me/app 7\n"), Some(("me/app", 7)));
+        for run_hint in [
             "../x 7",
             "me/.. 7",
             "me/app/x 7",
@@ -232,7 +260,7 @@ mod tests {
             "me/app 7/x",
             "",
         ] {
-            assert_eq!(parse(hint), None, "{hint}");
+            assert_eq!(parse_run_hint(run_hint), None, "{run_hint}");
         }
     }
 }

@@ -1,0 +1,47 @@
+//! The next steps for the errors of jobs and runners.
+
+use belljar_sandbox::ErrorReport;
+
+use super::did_you_mean;
+
+pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
+    let detail = |name| report.details.get(name);
+    let step = match report.code.as_str() {
+        "result_directory_not_empty" => "Give --out a new directory".into(),
+        // The usual advice, to put a command after `--`, does not apply to a job's file.
+        "recipe_not_found" if detail("job_file").is_some() => match did_you_mean(report) {
+            Some(question) => question,
+            None => format!("Choose one of {}", detail("known")?),
+        },
+        _ => return None,
+    };
+    Some(step)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use belljar_jobs::job::Job;
+    use belljar_sandbox::{Diagnostic, Dirs};
+
+    use crate::messages;
+
+    /// An unknown recipe in a job's file keeps its code, and the message suggests or lists names.
+    #[test]
+    fn unknown_recipe_in_job_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("job.toml");
+        for (recipe, expected) in [
+            ("claud", "Did you mean claude?"),
+            ("nobody", "Choose one of "),
+        ] {
+            fs::write(&path, format!("recipe = '{recipe}'")).unwrap();
+            let error = Job::read_with(&Dirs::from_env().unwrap(), &path).unwrap_err();
+            assert_eq!(error.code(), "recipe_not_found");
+            let text = messages::error(&error.report());
+            assert!(text.contains("job.toml:1:10: there is no recipe"), "{text}");
+            assert!(text.contains(expected) && !text.contains("`--`"), "{text}");
+        }
+    }
+}

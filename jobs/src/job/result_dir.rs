@@ -1,0 +1,226 @@
+//! A job's result directory.
+//!
+//! It is kept up to date while the job runs. Apart from the logs, which grow, each file is written
+//! under a temporary name and then renamed, so a reader never sees half of one.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use belljar_sandbox::{Error, Result};
+use jiff::Timestamp;
+use tempfile::{NamedTempFile, TempDir};
+
+use super::changes::Snapshot;
+use super::collect::Collection;
+use super::output::Tail;
+use super::{Outcome, report};
+
+pub(super) const RESULT: &str = "result.json";
+pub(super) const AUDIT: &str = "audit.jsonl";
+pub(super) const STDOUT: &str = "stdout.log";
+pub(super) const STDERR: &str = "stderr.log";
+pub(super) const PATCH: &str = "changes.patch";
+const BUNDLE: &str = "changes.bundle";
+const REPORT: &str = "report.html";
+const DEBUG_LOG: &str = "debug.log";
+const COLLECTED: &str = "collected";
+const ATTEMPTS: &str = "attempts";
+
+pub(super) struct ResultDir {
+    path: PathBuf,
+    state: Mutex<State>,
+}
+
+/// The data of the current attempt, from which `result.json` and the report are written.
+pub(super) struct State {
+    pub outcome: Outcome,
+    pub tail: Tail,
+    /// Git's warnings at the latest checkpoint. The next checkpoint replaces them.
+    git_note: Option<String>,
+    /// The notes on the files of the latest checkpoint. The next checkpoint replaces them.
+    collect_notes: Vec<String>,
+}
+
+impl State {
+    fn new(outcome: Outcome) -> Self {
+        Self {
+            outcome,
+            tail: Tail::default(),
+            git_note: None,
+            collect_notes: Vec::new(),
+        }
+    }
+
+    fn outcome_with_all_notes(&self) -> Outcome {
+        let mut outcome = self.outcome.clone();
+        outcome.notes.extend(self.git_note.clone());
+        outcome.notes.extend_from_slice(&self.collect_notes);
+        outcome
+    }
+}
+
+impl ResultDir {
+    /// Takes `path` as the result directory. Fails unless it is new or empty.
+    pub fn create(path: &Path, outcome: Outcome) -> super::Result<Self> {
+        match claim_empty_dir(path) {
+            Ok(path) => Ok(Self {
+                path,
+                state: Mutex::new(State::new(outcome)),
+            }),
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {
+                Err(super::Error::NotEmpty(path.into()))
+            }
+            Err(error) => Err(Error::file("create", path)(error).into()),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns the current attempt's outcome, with the notes of its latest checkpoint.
+    pub fn outcome(&self) -> Outcome {
+        self.state().outcome_with_all_notes()
+    }
+
+    pub fn add_note(&self, note: String) {
+        self.state().outcome.notes.push(note);
+    }
+
+    /// Writes `result.json` and the report from the current state.
+    pub fn save(&self) -> Result<()> {
+        let mut state = self.state();
+        state.outcome.updated = Timestamp::now();
+        let outcome = state.outcome_with_all_notes();
+        let html = report::render(&outcome, &state.tail, &self.path);
+        drop(state);
+
+        // The report is written first, so a program that waits for `result.json` finds both.
+        let html = html.map_err(Error::file("write", &self.path.join(REPORT)))?;
+        self.write_text(REPORT, &html)?;
+        let json = serde_json::to_string_pretty(&outcome)
+            .map_err(Error::file("write", &self.path.join(RESULT)))?;
+        self.write_text(RESULT, &json)
+    }
+
+    pub fn set_debug_log(&self, log: &str) -> Result<()> {
+        self.write_text(DEBUG_LOG, log.trim_end_matches('\n'))
+    }
+
+    /// Replaces the patch, the bundle and the outcome's `changes`.
+    pub fn set_changes(&self, snapshot: Snapshot) -> Result<()> {
+        let write_error = || Error::file::<io::Error>("write in", &self.path);
+        let bundle_path = self.path.join(BUNDLE);
+        match snapshot.bundle {
+            Some(bundle) => persist(bundle, &bundle_path).map_err(write_error())?,
+            None => ignore_not_found(fs::remove_file(&bundle_path)).map_err(write_error())?,
+        }
+        persist(snapshot.patch, &self.path.join(PATCH)).map_err(write_error())?;
+
+        let mut state = self.state();
+        state.outcome.changes = Some(snapshot.changes);
+        state.git_note = if snapshot.warnings.is_empty() {
+            None
+        } else {
+            Some(format!("git said: {}", snapshot.warnings))
+        };
+        Ok(())
+    }
+
+    /// Replaces `collected/` with `temp_dir`, whose files `collection` lists.
+    pub fn set_collected(&self, temp_dir: &TempDir, mut collection: Collection) -> Result<()> {
+        let path = self.path.join(COLLECTED);
+        ignore_not_found(fs::remove_dir_all(&path)).map_err(Error::file("write", &path))?;
+        fs::rename(temp_dir, &path).map_err(Error::file("write", &path))?;
+
+        if collection.files.is_empty() && collection.notes.is_empty() {
+            collection.notes.push("no file matches `collect`".into());
+        }
+        let mut state = self.state();
+        state.outcome.collected = collection.files;
+        state.collect_notes = collection.notes;
+        Ok(())
+    }
+
+    /// Moves the finished attempt to `attempts/N`, and makes `next` the outcome of attempt N + 1.
+    pub fn start_next_attempt(&self, mut next: Outcome) -> Result<()> {
+        let mut state = self.state();
+        let finished = state.outcome.attempt;
+        let archive = self.path.join(ATTEMPTS).join(finished.to_string());
+        self.move_attempt_to(&archive)
+            .map_err(Error::file("write in", &archive))?;
+        next.attempt = finished + 1;
+        *state = State::new(next);
+        Ok(())
+    }
+
+    fn move_attempt_to(&self, archive: &Path) -> io::Result<()> {
+        fs::create_dir_all(archive)?;
+        // These two are copied and not moved, so that the directory always has a result.
+        for name in [RESULT, REPORT] {
+            fs::copy(self.path.join(name), archive.join(name))?;
+        }
+        for name in [AUDIT, STDOUT, STDERR, DEBUG_LOG, PATCH, BUNDLE, COLLECTED] {
+            ignore_not_found(fs::rename(self.path.join(name), archive.join(name)))?;
+        }
+        File::create(self.path.join(AUDIT))?;
+        Ok(())
+    }
+
+    /// Atomically replaces the file `name` with `text` and a newline.
+    fn write_text(&self, name: &str, text: &str) -> Result<()> {
+        let path = self.path.join(name);
+        let mut file = temp_file_in(&self.path)?;
+        writeln!(file, "{text}").map_err(Error::file("write", &path))?;
+        persist(file, &path).map_err(Error::file("write", &path))
+    }
+}
+
+/// Creates `dir` if needed, marks it as taken, and returns its canonical path.
+///
+/// Fails with `DirectoryNotEmpty` if it has any entry, or if another job takes it first.
+fn claim_empty_dir(dir: &Path) -> io::Result<PathBuf> {
+    fs::create_dir_all(dir)?;
+    // A new file system has `lost+found`.
+    let mut entries = fs::read_dir(dir)?.flatten();
+    if entries.any(|entry| entry.file_name() != "lost+found") {
+        return Err(ErrorKind::DirectoryNotEmpty.into());
+    }
+    // If two jobs found the directory empty, only one of them can create this file.
+    match File::create_new(dir.join(AUDIT)) {
+        Ok(_) => dir.canonicalize(),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            Err(ErrorKind::DirectoryNotEmpty.into())
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Creates a temporary file in `dir`. The umask decides who may read it.
+pub(super) fn temp_file_in(dir: &Path) -> Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(dir)
+        .map_err(Error::file("write in", dir))
+}
+
+/// Flushes `file` to the disk, and renames it to `path`.
+fn persist(file: NamedTempFile, path: &Path) -> io::Result<()> {
+    file.as_file().sync_data()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
