@@ -65,7 +65,7 @@ impl StepRunner {
             .await?;
         let activity = step.activity.as_deref();
         let progress = activity.map(|label| ProgressGuard::begin(&*self.reporter, label));
-        self.run_in_sandbox(image, &mut lock, step).await?;
+        Box::pin(self.run_in_sandbox(image, &mut lock, step)).await?;
         drop(progress);
         stage
             .with(|stage, reporter| Ok(stage.commit(lock, reporter)?))

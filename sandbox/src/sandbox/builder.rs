@@ -1,4 +1,7 @@
 //! Describes a sandbox, and starts it.
+//!
+//! The large futures are boxed. An unoptimised build copies a future into the frame of each function
+//! that awaits it, and a runtime's worker thread has only 2 MiB of stack.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -205,7 +208,7 @@ impl Builder {
     pub async fn prefetch(&self) -> Result<()> {
         let mut plan = self.plan()?;
         take_first_blocker(&mut plan)?;
-        fetch::boot_files(&plan, &self.reporter).await?;
+        Box::pin(fetch::boot_files(&plan, &self.reporter)).await?;
         Ok(())
     }
 
@@ -214,7 +217,7 @@ impl Builder {
         let log = LogFile::new();
         let events = run_events(&self.reporter);
         let host = self.host()?;
-        let (spec, boot) = self.prepare(host, &log).await?;
+        let (spec, boot) = Box::pin(self.prepare(host, &log)).await?;
         Ok(Sandbox(
             belljar_supervisor::start(spec, boot, events, log).await?,
         ))
@@ -233,7 +236,7 @@ impl Builder {
             is_attended: false,
             ..self.host()?
         };
-        let (spec, boot) = self.prepare(host, &LogFile::new()).await?;
+        let (spec, boot) = Box::pin(self.prepare(host, &LogFile::new())).await?;
         belljar_supervisor::start_detached(spec, boot, terminal, events).await
     }
 
@@ -244,7 +247,7 @@ impl Builder {
         // A build shares nothing, and each step checks the back end, so blockers do not matter.
         let plan = self.plan()?;
         self.report_notices(&plan);
-        build::build_image(plan, build, &self.reporter).await
+        Box::pin(build::build_image(plan, build, &self.reporter)).await
     }
 
     /// Describes this host, with the builder's directories or else the default ones.
@@ -268,7 +271,7 @@ impl Builder {
             self.reporter.event(event);
         }
 
-        let fetch = fetch::boot_files(&plan, &self.reporter);
+        let fetch = Box::pin(fetch::boot_files(&plan, &self.reporter));
         match fetch.instrument(log.span()).await {
             Ok(boot) => Ok((plan.spec, boot)),
             Err(error) => Err(save_failed_start(&host.dirs, log, error)),
@@ -288,5 +291,22 @@ fn take_first_blocker(plan: &mut Plan) -> Result<()> {
     match plan.blockers.drain(..).next() {
         Some(blocker) => Err(blocker),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn futures_are_small() {
+        let builder = Sandbox::builder();
+        let sizes = [
+            size_of_val(&builder.prefetch()),
+            size_of_val(&Sandbox::builder().start()),
+            size_of_val(&Sandbox::builder().start_detached(None)),
+            size_of_val(&Sandbox::builder().build_image(ImageBuild::new("."))),
+        ];
+        assert!(sizes.iter().all(|size| *size < 8 << 10), "{sizes:?}");
     }
 }

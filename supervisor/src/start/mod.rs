@@ -32,7 +32,9 @@ pub async fn start(
     log: LogFile,
 ) -> Result<RunningSandbox> {
     let dirs = spec.dirs.clone();
-    match boot_guest(spec, boot, events).instrument(log.span()).await {
+    // Boxed, because each caller would otherwise hold a copy of this large future on its stack.
+    let boot_guest = Box::pin(boot_guest(spec, boot, events));
+    match boot_guest.instrument(log.span()).await {
         Ok(sandbox) => {
             debug_log::move_into(sandbox.stored().path(), &log);
             Ok(sandbox)
