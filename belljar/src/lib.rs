@@ -24,7 +24,9 @@ mod init;
 pub mod messages;
 
 #[cfg(feature = "jobs")]
-pub use belljar_jobs::{JobEvent, JobReporter, job, runner};
+pub use belljar_jobs::{
+    Blocked, CancelReason, JobEvent, JobReporter, RunnerEvent, Shortage, job, runner,
+};
 pub use belljar_sandbox::{
     AnyError, Backend, Builder, Chunk, Command, Death, DeathCause, Details, Diagnostic, Dirs,
     Error, ErrorReport, Event, ExitStatus, FailedStart, Finished, Interrupter, LoginSource, Logs,

@@ -24,7 +24,7 @@ const WORKSPACE: &str = "work";
 pub(crate) fn root(dirs: &Dirs, kind: &str) -> Result<PathBuf> {
     let mut work_dirs = dirs.clone();
     work_dirs.state.set_file_name("belljar-work");
-    let root = work_dirs.private(kind)?;
+    let root = work_dirs.private_dir(kind)?;
     root.canonicalize().map_err(Error::file("find", &root))
 }
 

@@ -55,7 +55,7 @@ pub enum Error {
         source: serde_json::Error,
     },
     /// A new allow rule would have no effect, because a deny rule or the ceiling takes precedence.
-    #[error("cannot allow {rule}: no rule lifts {by}")]
+    #[error("cannot allow {rule}: {by} takes precedence")]
     Denied {
         /// The new rule.
         rule: String,

@@ -65,7 +65,7 @@ pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
     };
     let qemu = belljar_vmm::find_qemu()
         .ok_or_else(|| Error::NoQemu(packages::install_command(packages::EMULATION)));
-    let state = dirs.private("sandboxes");
+    let state = dirs.private_dir("sandboxes");
     let mut checks = vec![
         probe("kvm", Backend::Kvm),
         Check::new(

@@ -43,7 +43,7 @@ pub(crate) struct Output {
 impl HostTools {
     /// Creates the working directory, and removes the variables that refer to `workspace`.
     pub fn new(dirs: &Dirs, workspace: &Path) -> Result<Self> {
-        let parent = dirs.private("scratch")?;
+        let parent = dirs.private_dir("scratch")?;
         let directory = Staging::new(&parent).map_err(Error::file("write to", &parent))?;
         // The home directory cannot be a sandbox's workspace, but `policy show` may be run there.
         let workspace = (!real_path(&dirs.home).starts_with(workspace)).then_some(workspace);

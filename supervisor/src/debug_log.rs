@@ -56,13 +56,24 @@ pub fn save_failed_start(dirs: &Dirs, log: &LogFile, error: Error) -> Error {
     }
 }
 
-/// Returns the error's text, or `None` if the text could hold a secret.
+/// Returns as much of the error's text as cannot hold a secret.
 fn loggable(error: &Error) -> Option<String> {
+    use belljar_images::Error as ImageError;
+    use belljar_share::Error as ShareError;
     match error {
-        // These can quote the output of a secret's command, of a credential helper or of a build
-        // step, a git config key, or a line of a policy file.
-        Error::Egress(_)
-        | Error::Images(_)
+        Error::Images(
+            ImageError::BadKernel { .. }
+            | ImageError::Kernel { .. }
+            | ImageError::MissingPackages(_),
+        )
+        | Error::Workspace(ShareError::Unshareable { .. } | ShareError::HidesTrackedFile { .. }) => {
+            Some(error.with_causes())
+        }
+        // The causes can quote the output of a secret's command.
+        Error::Egress(_) => Some(error.to_string()),
+        // These can quote the output of a credential helper or of a build step, a git config key,
+        // or a line of a policy file.
+        Error::Images(_)
         | Error::Workspace(_)
         | Error::Other(_)
         | Error::Reported(_)
@@ -73,7 +84,7 @@ fn loggable(error: &Error) -> Option<String> {
 
 /// Writes the log to a new file among the logs of failed starts, and returns the file's path.
 fn save(dirs: &Dirs, log: &LogFile) -> Result<PathBuf> {
-    let directory = dirs.private(FAILED_STARTS)?;
+    let directory = dirs.private_dir(FAILED_STARTS)?;
     let time = Timestamp::now().strftime("%Y%m%d-%H%M%S%.6f");
     let path = directory.join(format!("start-{time}-{}.log", std::process::id()));
     log.persist(&path).map_err(Error::file("write", &path))?;

@@ -8,11 +8,11 @@ use std::path::Path;
 /// Opens a regular file. Fails for a FIFO, on which a plain open would block.
 pub fn open_regular(path: &Path) -> io::Result<File> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    regular(File::options().read(true).custom_flags(flags).open(path)?)
+    require_regular(File::options().read(true).custom_flags(flags).open(path)?)
 }
 
 /// Returns `file`, or fails if it is not a regular file.
-pub fn regular(file: File) -> io::Result<File> {
+pub fn require_regular(file: File) -> io::Result<File> {
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
@@ -20,7 +20,7 @@ pub fn regular(file: File) -> io::Result<File> {
 }
 
 /// Reads all of `file`. Fails if it is over `limit` bytes, which must be a whole number of MiB.
-pub fn read_within(file: File, limit: u64) -> io::Result<Vec<u8>> {
+pub fn read_with_limit(file: File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {

@@ -128,7 +128,7 @@ async fn attach(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<u8> {
     let code = relay(dirs, sandbox, process, on_terminal, signalled).await?;
     if code.is_none() {
         output::message(&format!(
-            "{name} goes on running. To return: belljar attach {name}"
+            "{name} is still running. To return: belljar attach {name}"
         ));
     }
     Ok(code.unwrap_or(0))

@@ -88,7 +88,7 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
         RunEvent::DiskFull => "the disk that holds the state directory is full, so the guest is \
                                paused. Free some space and it will resume"
             .into(),
-        RunEvent::DiskFreed => "there is room on the disk again, and the guest goes on".into(),
+        RunEvent::DiskFreed => "there is room on the disk again, and the guest has resumed".into(),
         RunEvent::TimedOut => {
             "the time limit is reached, so the command is being stopped. Set the limit with \
              --timeout"

@@ -18,7 +18,9 @@ pub fn job_event(event: &JobEvent) -> String {
         JobEvent::CheckpointFailed(error) => {
             format!("a checkpoint failed: {}", errors::error(error))
         }
-        JobEvent::WaitingForCapacity(lacking) => format!("waiting for room: {}", shortage(lacking)),
+        JobEvent::WaitingForCapacity(lacking) => {
+            format!("waiting for capacity: {}", shortage(lacking))
+        }
         JobEvent::ServingMetrics(address) => format!("metrics are at http://{address}/metrics"),
         JobEvent::RateLimited(wait) => {
             format!(

@@ -136,7 +136,7 @@ impl Job {
     fn resolve_policy(&self, dirs: &Dirs, host: &Host) -> Result<Policy> {
         // The working copy does not exist yet, so another directory stands in as the workspace.
         let workspace = match &self.source {
-            Source::Directory(directory) => dirs.shareable(directory)?,
+            Source::Directory(directory) => dirs.check_shareable(directory)?,
             Source::Repository { .. } => workdir::root(dirs, workdir::JOBS)?,
         };
         let mut policy = host.resolve_policy(dirs, &workspace, self.document.clone())?;

@@ -50,7 +50,7 @@ pub(super) struct Caches {
 impl Caches {
     pub fn open(dirs: &Dirs, keys: &CacheKeys) -> Result<Self> {
         Ok(Self {
-            dir: dirs.private("caches")?,
+            dir: dirs.private_dir("caches")?,
             max_size: keys.size.min(keys.total),
             max_total: keys.total,
         })

@@ -92,7 +92,7 @@ pub(super) struct Metrics {
 
 impl Metrics {
     pub fn open(dirs: &Dirs, service: &'static str, budget: Claim) -> Result<Self> {
-        let path = dirs.private(RUNNERS)?.join(format!("{service}.json"));
+        let path = dirs.private_dir(RUNNERS)?.join(format!("{service}.json"));
         Ok(Self {
             dirs: dirs.clone(),
             service,

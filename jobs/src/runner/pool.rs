@@ -167,7 +167,10 @@ impl Pool {
 
     /// Returns a reader of the sandbox's refusals. It also keeps the audit log, as `NAME.jsonl`.
     pub fn refusals(&self, sandbox: &StoredSandbox, name: &str) -> Result<Refusals> {
-        let path = self.dirs.private(AUDIT_LOGS)?.join(format!("{name}.jsonl"));
+        let path = self
+            .dirs
+            .private_dir(AUDIT_LOGS)?
+            .join(format!("{name}.jsonl"));
         Ok(Refusals {
             audit: AuditCopy::new(sandbox, &path),
             metrics: self.metrics.clone(),
@@ -176,7 +179,7 @@ impl Pool {
     }
 
     fn remove_expired_audit_logs(&self) -> Result<()> {
-        let dir = self.dirs.private(AUDIT_LOGS)?;
+        let dir = self.dirs.private_dir(AUDIT_LOGS)?;
         let logs = fs::read_dir(&dir).map_err(Error::file("list", &dir))?;
         // Another runner process may remove the same logs, so any step can fail harmlessly.
         for log in logs.flatten() {

@@ -399,7 +399,7 @@ fn read_text(path: &Path, project_dirs: &[PathBuf]) -> Result<String> {
         }
 
         let file = crate::files::open_regular(path)?;
-        let bytes = crate::files::read_within(file, MAX_FILE_BYTES as u64)?;
+        let bytes = crate::files::read_with_limit(file, MAX_FILE_BYTES as u64)?;
         if bytes.contains(&b'\r') && !bytes.contains(&b'\n') {
             return Err(io::Error::other(
                 "its lines end in CR alone. Save it with LF or CRLF",

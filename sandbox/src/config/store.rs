@@ -20,7 +20,7 @@ pub(super) fn workspace_state_file(
     workspace: &Path,
 ) -> Result<PathBuf, Error> {
     let directory = dirs
-        .private(kind)
+        .private_dir(kind)
         .map_err(|error| Error::State(error.into()))?;
     Ok(directory.join(belljar_supervisor::directory_key(workspace)))
 }

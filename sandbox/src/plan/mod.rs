@@ -106,7 +106,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let volume_errors = shares
         .volumes
         .iter()
-        .map(|it| host.dirs.shareable(&it.source));
+        .map(|it| host.dirs.check_shareable(&it.source));
     blockers.extend(volume_errors.filter_map(Result::err));
     let reach = secrets::GuestReach::new(&workspace, &policy, &shares.volumes);
     let login_files = recipe.iter().flat_map(AppliedRecipe::existing_login_files);
@@ -154,7 +154,7 @@ fn absolute(directory: &Path) -> PathBuf {
 
 /// Returns the workspace's real path, or fails if the directory must not be shared.
 fn real_workspace(request: &Request, host: &HostInfo) -> Result<PathBuf> {
-    let workspace = host.dirs.shareable(&absolute(&request.workspace))?;
+    let workspace = host.dirs.check_shareable(&absolute(&request.workspace))?;
     // The stored path was real, so another sandbox's guest may have put a link in its place.
     if matches!(request.lifetime, Lifetime::Existing(_)) && workspace != request.workspace {
         return Err(Error::Unshareable {

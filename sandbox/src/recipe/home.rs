@@ -97,7 +97,7 @@ impl<'a> Home<'a> {
         // A running guest could replace a directory with a symlink after the path was resolved.
         let resolve = ResolveFlags::NO_SYMLINKS;
         let file = File::from(openat2(CWD, path, flags, Mode::empty(), resolve)?);
-        let bytes = crate::files::read_within(crate::files::regular(file)?, limit)?;
+        let bytes = crate::files::read_with_limit(crate::files::require_regular(file)?, limit)?;
         String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))
     }
 }

@@ -190,7 +190,7 @@ impl Recipe {
         let allowed = self.definition.allow.iter().map(|rule| &rule.host);
         let hosts = bound.flat_map(|secret| &secret.hosts).chain(allowed);
         let closed = hosts.filter_map(|pattern| match rules.connect(pattern.exact()?, 443) {
-            Verdict::Deny(rule) => Some(format!("{pattern} stays closed ({})", rule.origin)),
+            Verdict::Deny(rule) => Some(format!("{pattern} is still denied ({})", rule.origin)),
             _ => None,
         });
         closed

@@ -17,7 +17,7 @@ const FALLBACK_PATH: &str = "/usr/bin:/bin";
 
 /// Creates the marker for `share`, which is a real path. Call this before a guest can write there.
 pub(super) fn record(dirs: &Dirs, share: &Path) -> Result<()> {
-    let marker = dirs.private(SHARED)?.join(directory_key(share));
+    let marker = dirs.private_dir(SHARED)?.join(directory_key(share));
     File::create(&marker).map_err(Error::file("create", &marker))?;
     Ok(())
 }
@@ -41,7 +41,7 @@ fn has_marker(dirs: &Dirs, directory: &Path) -> bool {
 /// See [`Dirs::search_path`].
 pub(super) fn search_path(dirs: &Dirs, workspace: &Path) -> OsString {
     // No guest will get a workspace that cannot be shared.
-    let workspace = dirs.shareable(workspace).ok();
+    let workspace = dirs.check_shareable(workspace).ok();
     let mut cache = HashMap::new();
     let mut is_exposed = |directory: &Path| {
         *cache.entry(directory.to_owned()).or_insert_with(|| {

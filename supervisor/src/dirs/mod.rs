@@ -61,7 +61,7 @@ impl Dirs {
     ///
     /// Sets the mode of both to 0700 if others have access. Fails if either belongs to another
     /// user.
-    pub fn private(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
+    pub fn private_dir(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
         let directory = self.state.join(name);
         fs::DirBuilder::new()
             .recursive(true)
@@ -83,7 +83,7 @@ impl Dirs {
 
     /// Returns the real path of `path`. Fails if sharing it would expose the whole home directory,
     /// or any of belljar's own directories.
-    pub fn shareable(&self, path: &Path) -> Result<PathBuf> {
+    pub fn check_shareable(&self, path: &Path) -> Result<PathBuf> {
         let path = path.canonicalize().map_err(Error::file("share", path))?;
         let refuse = |reason: String| {
             Err(Error::Unshareable {
@@ -113,7 +113,7 @@ impl Dirs {
 
     /// Returns the directory that keeps the `local` files of `workspace` between runs.
     pub fn local_files(&self, workspace: &Path) -> Result<PathBuf> {
-        Ok(self.private(LOCAL)?.join(directory_key(workspace)))
+        Ok(self.private_dir(LOCAL)?.join(directory_key(workspace)))
     }
 
     /// Records that a guest is about to get write access to `share`, which is a real path.
@@ -183,7 +183,11 @@ mod tests {
             fs::create_dir_all(root.path().join(name)).unwrap();
         }
         symlink("dotfiles", root.path().join("linked")).unwrap();
-        let shareable = |name: &str| dirs(root.path()).shareable(&root.path().join(name)).is_ok();
+        let shareable = |name: &str| {
+            dirs(root.path())
+                .check_shareable(&root.path().join(name))
+                .is_ok()
+        };
         assert!(shareable("home/project"));
         for name in [
             "/",
@@ -204,7 +208,7 @@ mod tests {
         let dirs = dirs(root.path());
         fs::create_dir_all(&dirs.state).unwrap();
         fs::set_permissions(&dirs.state, fs::Permissions::from_mode(0o755)).unwrap();
-        dirs.private("sandboxes").unwrap();
+        dirs.private_dir("sandboxes").unwrap();
         assert_eq!(fs::metadata(&dirs.state).unwrap().mode() & 0o777, 0o700);
     }
 }

@@ -150,8 +150,6 @@ pub enum Error {
     Guest(String),
     #[error(transparent)]
     Died(Death),
-    #[error("{0}")]
-    Refused(String),
 }
 
 impl Error {
@@ -238,7 +236,6 @@ impl Error {
             Self::LayerTooLarge => "layer_too_large",
             Self::Guest(_) => "guest_request_failed",
             Self::Died(death) => death.cause.code(),
-            Self::Refused(_) => "refused",
         }
     }
 

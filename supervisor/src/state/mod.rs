@@ -25,7 +25,7 @@ pub(crate) const REQUEST: &str = "options.json";
 
 /// Returns the directory that holds every sandbox's directory, and makes it if it is missing.
 pub(crate) fn sandboxes_dir(dirs: &Dirs) -> Result<PathBuf> {
-    dirs.private("sandboxes")
+    dirs.private_dir("sandboxes")
 }
 
 /// Returns whether a supervisor has locked the sandbox's directory `dir`.

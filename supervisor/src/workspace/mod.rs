@@ -135,12 +135,12 @@ fn prepare_volumes(spec: &Spec, boot: &Boot) -> Result<Vec<belljar_share::Volume
     }
     if let Some(shares) = &spec.shares {
         for volume in &shares.state_volumes {
-            let source = spec.dirs.private(&volume.source)?;
+            let source = spec.dirs.private_dir(&volume.source)?;
             add(source, &volume.target, volume.readonly);
         }
         for volume in &shares.volumes {
             // The plan has checked this too, but fetching an image may have taken minutes since.
-            let real_source = spec.dirs.shareable(&volume.source)?;
+            let real_source = spec.dirs.check_shareable(&volume.source)?;
             if !volume.readonly {
                 spec.dirs.record_shared(&real_source)?;
             }

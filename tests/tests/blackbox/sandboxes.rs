@@ -183,7 +183,7 @@ fn detached_failure_and_prune() {
     scratch
         .belljar(["logs", &name])
         .output()
-        .assert_refused(&["not started with -d"]);
+        .assert_refused(&["was not detached", "start it with -d"]);
     scratch.belljar(["prune"]).output().success();
     assert!(scratch.sandboxes().is_empty());
 }
@@ -208,7 +208,7 @@ fn attach_and_detach() {
     terminal.press("first\r");
     attached.expect("30 100");
     terminal.press("~.");
-    assert!(attached.finish().success().contains("box goes on running"));
+    assert!(attached.finish().success().contains("box is still running"));
     assert!(!terminal.is_raw());
 
     let (_terminal, shown) = Pty::start(sandbox.belljar("logs"), 80, 24);

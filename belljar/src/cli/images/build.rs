@@ -56,7 +56,7 @@ pub struct Build {
 /// Hides `flag` and makes it an error. A build takes no flag that exposes the host's ports or keys,
 /// because a cached result must not depend on them.
 fn reject_flag(flag: clap::Arg) -> clap::Arg {
-    let refuse = |_: &str| Err::<u16, _>("a build's steps do not get this");
+    let refuse = |_: &str| Err::<u16, _>("this flag is not available in builds");
     flag.hide(true).value_parser(refuse)
 }
 

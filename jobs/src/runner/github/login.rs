@@ -39,7 +39,7 @@ fn parse_token(text: &str) -> Option<String> {
 /// Reads a small text file, without its byte order mark.
 fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::File::open(path)
-        .and_then(|file| belljar_sandbox::files::read_within(file, MAX_FILE_BYTES))
+        .and_then(|file| belljar_sandbox::files::read_with_limit(file, MAX_FILE_BYTES))
         .map_err(belljar_sandbox::Error::file("read", path))?;
     Ok(String::from_utf8_lossy(&bytes)
         .trim_start_matches('\u{feff}')

@@ -98,7 +98,7 @@ impl Registry {
     pub fn open(pool: &Arc<Pool>, settings: Settings) -> Result<Self> {
         let identity = format!("{} {} {}", settings.api.0, settings.target, settings.name);
         let name = format!("{:.16x}.keeper", Sha256::digest(identity));
-        let path = pool.dirs.private(RUNNERS)?.join(name);
+        let path = pool.dirs.private_dir(RUNNERS)?.join(name);
         let file_error = || belljar_sandbox::Error::file::<io::Error>("use", &path);
         let mut options = File::options();
         let opened = options.read(true).append(true).create(true).open(&path);

@@ -12,7 +12,7 @@ const MAX_SCRIPT_BYTES: u64 = 64 << 20;
 
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     File::open(path)
-        .and_then(|file| files::read_within(file, MAX_SCRIPT_BYTES))
+        .and_then(|file| files::read_with_limit(file, MAX_SCRIPT_BYTES))
         .map_err(Error::file("read", path))
 }
 

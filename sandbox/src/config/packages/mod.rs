@@ -111,7 +111,7 @@ pub(crate) fn guest_files(policy: &Policy) -> Result<Vec<GuestFile>, Error> {
         })
     });
     let copied = copies.iter().map(|path| {
-        let read = |file| crate::files::read_within(file, MAX_COPY_BYTES);
+        let read = |file| crate::files::read_with_limit(file, MAX_COPY_BYTES);
         let contents = crate::files::open_regular(path)
             .and_then(read)
             .map_err(|error| Error::Read(path.clone(), error))?;

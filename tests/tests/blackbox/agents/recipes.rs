@@ -57,7 +57,7 @@ fn recipe_in_policy_commands() {
         .env("BELLJAR_MACHINE_POLICY", system_policy)
         .output();
     ran.exited(1);
-    ran.assert_stderr(&["api.anthropic.com stays closed (machine"]);
+    ran.assert_stderr(&["api.anthropic.com is still denied (machine"]);
 }
 
 /// A missing or expired login stops the start, and the error says how to log in.

@@ -112,7 +112,7 @@ fn full_host_disk_pauses_guest() {
     fs::remove_file(format!("/proc/{belljar}/root{state}/ballast")).unwrap();
     let ran = running.finish();
     assert_eq!(ran.success(), "synced\nintact\n");
-    ran.assert_stderr(&["the guest goes on"]);
+    ran.assert_stderr(&["the guest has resumed"]);
 }
 
 #[test]

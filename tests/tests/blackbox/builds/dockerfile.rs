@@ -133,7 +133,7 @@ fn mistakes_refused_before_any_step() {
         &["no stage is named \"two\". The stages are one"],
     );
     check("", &["-t", "Upper"], &["not an image name"]);
-    check("", &["-p", "80"], &["a build's steps do not get this"]);
+    check("", &["-p", "80"], &["this flag is not available in builds"]);
     check("", &["-f", "absent"], &["cannot read \"absent\""]);
     check("", &["-f", "."], &["not a regular file"]);
 }

@@ -74,7 +74,7 @@ fn watch_and_allow() {
     scratch
         .belljar(["allow", "asker", "denied.test"])
         .output()
-        .assert_refused(&["no rule lifts deny denied.test"]);
+        .assert_refused(&["deny denied.test (flags) takes precedence"]);
     scratch
         .belljar(["allow", "--save", "asker", "three.test"])
         .output()

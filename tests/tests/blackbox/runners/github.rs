@@ -168,7 +168,7 @@ fn fork_cannot_poison_cache() {
     running.signal(Signal::TERM);
     let ran = running.finish();
     ran.success();
-    ran.assert_stderr(&["waiting for room: other sandboxes have 1 of 1 CPUs"]);
+    ran.assert_stderr(&["waiting for capacity: other sandboxes have 1 of 1 CPUs"]);
     let state = github.state();
     assert_eq!(
         state.logs(),
