@@ -69,7 +69,7 @@ pub enum Error {
     #[error("{problem}. Choose one as oci:PATH:NAME, from {names:?}")]
     ImageNotSelected { problem: String, names: Vec<String> },
 
-    #[error("{0} bytes is not a valid disk size: the range is 16M to 8T")]
+    #[error("{0} bytes is not a valid disk size. It must be from 16M to 8T")]
     InvalidDiskSize(u64),
 
     #[error("{0}")]

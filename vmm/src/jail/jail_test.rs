@@ -339,7 +339,7 @@ fn probe_names_the_missing_feature() {
         };
         let message = std::thread::spawn(probe).join().unwrap();
         assert!(
-            message.contains(cause) && message.contains("--no-jail"),
+            message.contains(cause) && message.contains("jail is unavailable"),
             "{message}"
         );
     }

@@ -58,6 +58,7 @@ mod tests {
                 MachineError::JailUnavailable("no".into()).report(),
                 "--no-jail",
             ),
+            (MachineError::BootFilesTooLarge.report(), "--memory"),
             (MachineError::Cpus(0).report(), "--cpus"),
             (not_stored.report(), "belljar image ls"),
         ] {

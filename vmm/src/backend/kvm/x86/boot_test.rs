@@ -73,7 +73,7 @@ fn unbootable_files_name_the_cause() {
     for (kernel, initramfs_bytes, cause) in [
         (file(&[0; 4096]), 4, "must be an ELF"),
         (kernel(PVH_NOTE + 1), 4, "no PVH entry point"),
-        (kernel(PVH_NOTE), (1 << 20) + 1, "--memory"),
+        (kernel(PVH_NOTE), (1 << 20) + 1, "do not fit"),
     ] {
         let error = load(&ram(18 << 20), kernel, file(&vec![0; initramfs_bytes])).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
