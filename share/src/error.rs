@@ -10,7 +10,8 @@ use crate::Conflict;
 /// The result of this crate's operations.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A failure to share a directory, or to handle its held changes.
+/// A failure to share a directory, or to handle its held changes: the guest's writes that wait for
+/// `belljar apply`.
 ///
 /// Paths are quoted and escaped in the messages, since a guest may have chosen them.
 #[derive(Debug, thiserror::Error)]

@@ -1,8 +1,11 @@
-//! The workspace file server and its held changes.
+//! The file server, which shares the workspace and other directories with a guest. It holds back
+//! the guest's writes to some files, such as git hooks, until the user applies these *held
+//! changes*.
 //!
-//! The supervisor calls [`prepare`], keeps the [`Host`], and passes the [`Handoff`] to the machine
-//! process. That process builds a [`Server`] from it and feeds the server the guest's FUSE
-//! requests. [`Held`] reads the changes that the server held back, during the run or after it.
+//! The supervisor (the unjailed process that owns a sandbox) calls [`prepare`], keeps the [`Host`],
+//! and passes the [`Handoff`] to the machine process (the jailed process that runs the VM). That
+//! process builds a [`Server`] from it and feeds the server the guest's FUSE requests. [`Held`]
+//! reads the changes that the server held back, during the run or after it.
 //!
 //! # Where the code runs
 //!

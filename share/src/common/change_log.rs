@@ -1,5 +1,6 @@
 //! The format of the change log, which lists the shared files that the guest has changed. The
-//! server writes the log, and the supervisor reads it for the summary at exit.
+//! jailed file server writes the log, and the supervisor reads it for the summary at exit. A shared
+//! file is one whose writes go straight to the host.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ pub(crate) const MAX_LOG_BYTES: u64 = 64 << 20;
 pub(crate) struct ChangeLogEntry {
     #[serde(with = "raw_path")]
     pub(crate) path: PathBuf,
+    /// False if the guest created the file.
     pub(crate) existed: bool,
     /// For a `package.json`, the digest of its scripts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -23,7 +25,8 @@ pub(crate) struct ChangeLogEntry {
 }
 
 /// Returns a digest of the `scripts` in a `package.json`. Returns `None` if `path` is not such a
-/// file, or if the file has no scripts.
+/// file, or if the file has no scripts. For a file that cannot be read or parsed, returns a value
+/// that changes whenever the file does.
 pub(crate) fn scripts_digest(root: &RootDir, path: &Path) -> Option<String> {
     #[derive(Deserialize)]
     struct Package {

@@ -1,5 +1,10 @@
-//! The file server's configuration. The supervisor sends it to the server, and stores the views
-//! beside the held changes.
+//! The file server's configuration. The supervisor sends it to the jailed server, and also saves
+//! the views in the manifest of the sandbox's held changes.
+//!
+//! A *view* is one host directory with its rules, and a *share* is the part of a view, or the
+//! single file, that the guest mounts. A *store* is a directory for the guest's writes that must
+//! not reach the host's files: the held store keeps them until `belljar apply`, and the local store
+//! keeps them for later runs.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
@@ -22,9 +27,9 @@ pub struct Handoff {
 
 /// The decoded form of [`Handoff::config`].
 ///
-/// The handoff's descriptors are in this order: the broker's socket, the pipe for write notices,
-/// the change log and the lock file of the held changes. Then come the directory and the stores of
-/// each view, and last the file of each share that has no view.
+/// The handoff's descriptors are in this order: the socket for broker calls and the pipe for write
+/// notices (see `messages`), the change log and the lock file of the held changes. Then come the
+/// directory and the stores of each view, and last the file of each share that has no view.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Config {
     pub(crate) views: Vec<ViewConfig>,
@@ -37,7 +42,8 @@ pub(crate) struct Config {
 pub(crate) enum Role {
     /// The workspace. It has the user's rules, the default rules, and the held and local stores.
     Workspace,
-    /// The workspace's outer git directory. It has the default rules and a held store.
+    /// The workspace's git directory, if that is outside the workspace. It has the default rules
+    /// and a held store.
     Git,
     /// A volume outside the workspace. It has no rules and no stores.
     Volume,
@@ -66,13 +72,15 @@ pub(crate) struct ViewConfig {
     pub(crate) rules: Vec<FileRule>,
     /// Whether every write is held.
     pub(crate) review: bool,
-    /// The paths in this view that guarded files pointed to when the sandbox started.
+    /// The paths in this view that guarded files (those that the guest may not write directly, such
+    /// as git hooks) referred to when the sandbox started. These paths are guarded too.
     pub(crate) followed: Vec<(OsString, Followed)>,
     pub(crate) git: GitEnvironment,
 }
 
 impl ViewConfig {
-    /// Compiles the view's rules. Fails if a pattern is invalid.
+    /// Compiles the user's rules on top of the default rules, and guards the `followed` paths. A
+    /// volume gets no rules. Fails if a pattern is invalid.
     pub(crate) fn rules(&self) -> crate::Result<PathRules> {
         if self.role == Role::Volume {
             return Ok(PathRules::default());
@@ -91,7 +99,7 @@ pub(crate) struct ShareConfig {
     pub(crate) name: String,
     /// The index of the view that the share shows. `None` for a single file outside every view.
     pub(crate) view: Option<usize>,
-    /// The path of the share's top within that view.
+    /// The directory or file in that view that the guest mounts. Empty for the whole view.
     #[serde(with = "raw_path")]
     pub(crate) prefix: PathBuf,
     pub(crate) readonly: bool,

@@ -1,4 +1,9 @@
-//! The messages that the jailed server sends to the supervisor: broker calls and write notices.
+//! The messages that the jailed file server sends to the supervisor: broker calls and write
+//! notices.
+//!
+//! The *broker* is the supervisor's thread that makes the changes which the jail forbids. That
+//! thread also watches for the host's edits, and a *write notice* tells it that an edit was the
+//! guest's own. A *view* is one shared directory as the guest sees it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -38,7 +43,7 @@ pub(crate) enum MetadataChange {
     Times([(i64, i64); 2]),
 }
 
-/// Identifies a file in a way that both processes understand.
+/// Identifies a file without a descriptor, so that the broker can open the file itself.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Target {
     /// The index of the view.
@@ -73,7 +78,8 @@ pub(crate) fn write_notice(view: usize, path: &Path) -> WriteNotice {
     ]
 }
 
-/// Returns a hash of a path in a view. Both processes compute the same value.
+/// Returns a hash of a path in a view. The server and the supervisor compute the same value,
+/// because they are the same program and the hasher has no random seed.
 pub(crate) fn path_key(view: usize, path: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
     (view, path).hash(&mut hasher);

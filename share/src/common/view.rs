@@ -113,7 +113,8 @@ impl View {
         })
     }
 
-    /// Returns the directory that contains the files of `layer`.
+    /// Returns the directory that contains the files of `layer`. Fails with `EROFS` if the view has
+    /// no store for that layer.
     pub(crate) fn root(&self, layer: Layer) -> io::Result<&RootDir> {
         match layer {
             Layer::Host => Ok(&self.host),
@@ -145,7 +146,9 @@ impl View {
             .disposition
     }
 
-    /// Reads the guarded files in `dir`, and guards the paths that they refer to.
+    /// Reads the guarded files in `dir`, and extends this view's rules to guard the paths that
+    /// those files refer to. Does nothing in a view without a held store. Fails if there are too
+    /// many such paths.
     pub(crate) fn follow_references(&mut self, dir: &Path) -> io::Result<()> {
         if self.held.is_none() {
             return Ok(());
@@ -222,7 +225,8 @@ impl View {
             let Some(mut stored) = store.tree.stat(path)?.map(|meta| entry(layer, meta)) else {
                 continue;
             };
-            // A file that replaces a directory which is still on the host has to be held.
+            // The guest removed a directory that is still on the host, and created a file with its
+            // name. That name is taken on the host, so the file is held.
             if is_removed_host_dir
                 && stored.disposition == Disposition::Share
                 && !stored.meta.is_dir()
@@ -260,8 +264,8 @@ impl View {
             Disposition::Readonly => false,
             Disposition::Hold => has_whiteout()?,
             Disposition::Local => self.is_in_removed_local_dir(path, entry.disposition)?,
-            // The guest removed this directory, but guarded files keep it on the host. It reappears
-            // if the host adds something to it.
+            // The guest removed this directory, but guarded files keep it on the host. The
+            // directory reappears if the host adds an entry that the guest can see.
             Disposition::Share => {
                 entry.meta.is_dir() && has_whiteout()? && self.is_empty(path, entry)?
             }

@@ -1,5 +1,6 @@
-//! The server's end of the socket to the broker, which does what the jail forbids. See
-//! `supervisor/host/broker.rs`.
+//! The file server's end of the socket to the broker: the supervisor's thread that changes modes
+//! and times and watches directories, which the jail forbids the server to do. See
+//! `supervisor/host/broker.rs`. A *view* is one shared directory as the guest sees it.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Read};
@@ -15,7 +16,7 @@ use crate::common::disk::fail;
 use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
 
 /// A connection to the broker. The server's lock ensures that only one call is in progress at a
-/// time.
+/// time. Each method except `watch` blocks until the broker replies.
 #[derive(Debug)]
 pub(crate) struct BrokerClient(File);
 
@@ -42,13 +43,14 @@ impl BrokerClient {
         self.receive_reply()
     }
 
-    /// Asks the supervisor to watch a directory, without waiting for a reply.
+    /// Asks the supervisor to watch a directory, without waiting for a reply. A failure is only
+    /// logged.
     pub(crate) fn watch(&self, view: usize, dir: &Path) {
         let call = Call::Watch {
             view,
             dir: dir.into(),
         };
-        // The request can go on: the guest only misses notifications of the host's edits.
+        // The guest's request can go on: the guest only misses notifications of the host's edits.
         if let Err(error) = self.send(&call, &[]) {
             debug!(%error, ?dir, "cannot ask the supervisor to watch a directory");
         }
@@ -70,7 +72,7 @@ impl BrokerClient {
         Ok(())
     }
 
-    /// Waits for the reply to the last call.
+    /// Waits for the reply to the last call, and fails if the reply is an errno.
     fn receive_reply(&self) -> io::Result<()> {
         let mut errno = [0; 4];
         (&self.0).read_exact(&mut errno)?;

@@ -1,4 +1,4 @@
-//! Code that runs only in the machine process, inside its jail.
+//! Code that runs only in the machine process, which runs the VM and the file server inside a jail.
 
 #![deny(
     clippy::unwrap_used,

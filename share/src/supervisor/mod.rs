@@ -1,4 +1,4 @@
-//! Code that runs only outside the jail: in the supervisor or the command line.
+//! Code that runs only outside the file server's jail: in the supervisor or the command line.
 
 #![deny(
     clippy::unwrap_used,

@@ -1,4 +1,9 @@
-//! Checks and opens what a sandbox shares. To keep the start fast, it walks no directory tree.
+//! Checks and opens what a sandbox shares. To keep the start fast, this code does not walk the
+//! whole workspace.
+//!
+//! A *view* is one host directory with its rules, and a *share* is the part of a view, or the
+//! single file, that the guest mounts. A *store* keeps the guest's writes that must not reach the
+//! host's files: *held* ones until `belljar apply`, and *local* ones for later runs.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,8 +27,10 @@ use crate::{Error, Handoff, Mount, Result, Spec, Volume};
 /// new layout starts empty instead of migrating them.
 const LOCAL_FORMAT: &str = "v1";
 
-/// Opens what `spec` shares. The [`Host`] stays in this process, and must outlive the server that
-/// is built from the [`Handoff`].
+/// Checks and opens what `spec` shares, creates the directories for held and local files, empties
+/// the log of changed files, and starts the [`Host`]'s thread. Fails if a share would let the guest
+/// bypass the rules or reach those directories. The [`Host`] stays in this process, and must
+/// outlive the server that is built from the [`Handoff`].
 pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     let started = Instant::now();
     let mut builder = ShareBuilder::default();
@@ -38,7 +45,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         builder.check_not_shared(&spec.local_dir)?;
     }
 
-    let held_dir = HeldDir::create(&spec.held_dir, &builder.config.views)?;
+    let held_dir = HeldDir::open_or_create(&spec.held_dir, &builder.config.views)?;
     let mut views = Vec::new();
     for config in &builder.config.views {
         views.push(open_view(config, &held_dir, &spec.local_dir)?);
@@ -46,7 +53,10 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
 
     // `Config` documents the order of the descriptors.
     let open_for_server = || -> std::io::Result<_> {
-        let mut fds = vec![held_dir.start_log()?.into(), held_dir.lock_file()?.into()];
+        let mut fds = vec![
+            held_dir.reset_change_log()?.into(),
+            held_dir.open_lock_file()?.into(),
+        ];
         for view in &views {
             let stores = view.held.iter().chain(&view.local).map(|store| &store.dir);
             for dir in [&view.host].into_iter().chain(stores) {
@@ -86,10 +96,11 @@ pub fn workspace_rules(workspace: &Path, rules: &[FileRule], review: bool) -> Re
     Ok(builder.rules)
 }
 
-/// Opens a view's host directory and its stores, and creates the stores if they are missing.
+/// Opens a view's host directory and its stores, and creates the stores if they are missing. Also
+/// deletes the temporary files that an earlier run left in the held store.
 fn open_view(config: &ViewConfig, held_dir: &HeldDir, local_dir: &Path) -> Result<View> {
     let host = RootDir::new(&config.path).context("open", &config.path)?;
-    let held = held_dir.store(config.role)?;
+    let held = held_dir.open_store(config.role)?;
     if let Some(held) = &held {
         held.remove_temp_files()
             .context("remove temporary files in", held_dir.path())?;
@@ -114,7 +125,7 @@ struct ShareBuilder {
     mounts: Vec<Mount>,
     /// The volumes that are single files, for the server.
     files: Vec<OwnedFd>,
-    /// The writable ones among those files, for the broker.
+    /// The writable ones among those files, for the [`Host`], which changes their modes and times.
     writable_files: Vec<File>,
     /// The workspace's compiled rules.
     rules: PathRules,
@@ -129,7 +140,10 @@ fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
 }
 
 impl ShareBuilder {
-    /// Adds the workspace, and its outer git directory if it has one.
+    /// Adds the workspace, and its git directory if that is outside the workspace and not hidden.
+    /// Reads the git configs, to find the other paths that the host's git would run. Fails if a
+    /// rule is invalid or hides a tracked file, or if `review` is set for a repository that uses
+    /// reftable.
     fn add_workspace(&mut self, given: &Path, rules: &[FileRule], review: bool) -> Result<()> {
         let path = fs::canonicalize(given).context("open the workspace", given)?;
         let (git_env, followed) =
@@ -157,7 +171,7 @@ impl ShareBuilder {
         let mut workspace = view(Role::Workspace, &path, review);
         workspace.rules = rules.to_vec();
         self.rules = workspace.rules()?;
-        self.check_rules(&workspace)?;
+        self.check_no_tracked_file_hidden(&workspace)?;
         self.add_view("workspace".into(), workspace, given, false)?;
 
         // A rule for `.git` applies to the repository, even if that is outside the workspace.
@@ -177,8 +191,9 @@ impl ShareBuilder {
         Ok(())
     }
 
-    /// Fails if a `hide` rule matches a file that git tracks.
-    fn check_rules(&self, workspace: &ViewConfig) -> Result<()> {
+    /// Fails if a `hide` rule matches a file that git tracks, because the guest would commit the
+    /// file's deletion. Checks nothing if `.git` is hidden too.
+    fn check_no_tracked_file_hidden(&self, workspace: &ViewConfig) -> Result<()> {
         let hides = |disposition| disposition == Disposition::Hide;
         if !workspace.rules.iter().any(|rule| hides(rule.disposition))
             || hides(self.rules.decide(Path::new(".git"), true).disposition)
@@ -187,7 +202,7 @@ impl ShareBuilder {
         }
 
         let mut hidden = None;
-        let read = git::tracked_paths(&workspace.git, |path| {
+        let read = git::for_each_tracked_path(&workspace.git, |path| {
             let rule = self.rules.decide(path, false).rule;
             if let Some(rule) = rule.filter(|rule| hides(rule.disposition)) {
                 hidden.get_or_insert_with(|| Error::HidesTrackedFile {
@@ -280,7 +295,7 @@ impl ShareBuilder {
         Ok(())
     }
 
-    /// Adds a view, and a share that shows all of it at `to`.
+    /// Adds a view, and a share that shows all of it at `target`.
     fn add_view(
         &mut self,
         name: String,
@@ -328,7 +343,7 @@ impl ShareBuilder {
     }
 
     /// Fails if the state directory `state` overlaps a shared directory, because the guest could
-    /// then forge its own state.
+    /// then forge its sandbox's records.
     fn check_not_shared(&self, state: &Path) -> Result<()> {
         // The directory may not exist yet, so canonicalise its nearest existing ancestor.
         let canonical = state.ancestors().find_map(|existing| {

@@ -11,13 +11,15 @@ pub struct Spec {
     pub workspace: Option<PathBuf>,
     /// The user's rules for the workspace.
     pub rules: Vec<FileRule>,
-    /// Whether every write to the workspace is held.
+    /// Whether every write to the workspace is held: kept from the host's files until the user
+    /// applies it.
     pub review: bool,
     /// Other directories and files to share.
     pub volumes: Vec<Volume>,
     /// Where this sandbox keeps its held changes. The directory is created if it is missing.
     pub held_dir: PathBuf,
-    /// Where this workspace keeps its `local` files between runs. The directory is created if it is
+    /// Where this workspace keeps its `local` files between runs: the guest's writes that never
+    /// reach the host's files, such as installed packages. The directory is created if it is
     /// missing.
     pub local_dir: PathBuf,
 }

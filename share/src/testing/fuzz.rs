@@ -129,6 +129,7 @@ fn arbitrary_request(input: &mut Unstructured<'_>) -> Result<(u32, u64, Vec<u8>)
             _ => body.extend(b"exec bad"),
         }
     }
+    // In three of 256 cases, cut the arguments short, make them random, or change the opcode.
     match input.bytes(1)? {
         [255] => body.truncate(input.choose_index(body.len() + 1)?),
         [254] if !layout.contains('q') => body = input.arbitrary()?,

@@ -117,7 +117,8 @@ impl Guest {
         self.top = self.lookup(wire::ROOT, share).unwrap().node;
     }
 
-    /// Sends one request whose arguments are `parts`, and returns the body of the reply.
+    /// Sends one request whose arguments are `parts`, and returns the body of the reply, or its
+    /// errno. The body is empty for a request that gets no reply.
     pub(crate) fn call(&self, opcode: u32, node: u64, parts: &[&[u8]]) -> FuseResult<Vec<u8>> {
         let body = parts.concat();
         let header = wire::InHeader {
@@ -241,6 +242,7 @@ impl Guest {
             .map(drop)
     }
 
+    /// Reads the file with one request, and so returns at most its first 64 KiB.
     pub(crate) fn read_all(&self, file: OpenFile) -> FuseResult<Vec<u8>> {
         self.call(
             op::READ,
@@ -296,6 +298,8 @@ impl Guest {
             .map(drop)
     }
 
+    /// Sends `MKNOD` with the device number of `/dev/null` (1:3), which matters only if `mode` asks
+    /// for a device.
     pub(crate) fn mknod(&self, path: &str, mode: u32) -> FuseResult<()> {
         let (dir, name) = self.parent_and_name(path)?;
         self.call(op::MKNOD, dir, &[[mode, 0x103, 0, 0].as_bytes(), &name])

@@ -100,7 +100,7 @@ impl Fixture {
         self
     }
 
-    /// Switches to a new held directory, as a new sandbox would have.
+    /// Switches to a new directory for held changes, as a new sandbox would have.
     pub(crate) fn next_sandbox(&mut self) {
         self.spec.held_dir.as_mut_os_string().push("+");
     }
@@ -129,6 +129,7 @@ impl Fixture {
         }
     }
 
+    /// Reads a file on the host. Returns `None` if it is missing, unreadable or not UTF-8.
     pub(crate) fn read(&self, path: &str) -> Option<String> {
         fs::read_to_string(self.path(path)).ok()
     }
@@ -142,6 +143,8 @@ impl Fixture {
         Guest::start(self.spec.clone())
     }
 
+    /// Opens the held changes: the guest's writes that wait for `apply`. Panics unless a server has
+    /// been started.
     pub(crate) fn held(&self) -> Held {
         Held::open(&self.spec.held_dir).unwrap().unwrap()
     }
@@ -154,6 +157,8 @@ impl Fixture {
             .collect()
     }
 
+    /// Applies the held changes at `paths`, or all of them if `paths` is empty, as the sandbox
+    /// `box`.
     pub(crate) fn apply(&self, paths: &[&str]) -> crate::Result<Applied> {
         self.held().apply(&ApplyOptions {
             name: "box".into(),
@@ -162,7 +167,8 @@ impl Fixture {
         })
     }
 
-    /// Runs the host's git in `dir`, and returns its stdout. `args` is split at spaces.
+    /// Runs the host's git in `dir`, and returns its stdout. `args` is split at spaces. Panics if
+    /// git fails.
     pub(crate) fn git(&self, dir: &str, args: &str) -> String {
         let output = Command::new("git")
             .args(["-c", "user.name=T", "-c", "user.email=t@example.com"])

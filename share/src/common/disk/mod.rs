@@ -13,11 +13,12 @@ pub(crate) use self::version::{Version, digest, hashed_bytes};
 /// The mode bits that a guest may set on the host: all except set-user-id and set-group-id.
 pub(crate) const SAFE_MODE: u32 = 0o1777;
 
-/// The length limit of a path within a share. It is the kernel's limit for one system call.
+/// The length limit of a path within a shared directory. It is the kernel's limit for one system
+/// call.
 pub(crate) const MAX_PATH_BYTES: usize = 4095;
 
-/// The depth limit of such a path. The cost of finding a path's disposition can grow with the
-/// square of its depth.
+/// The limit on the components of such a path. The cost of matching the rules against a path can
+/// grow with the square of its depth.
 const MAX_PATH_DEPTH: usize = 128;
 
 /// Fails with `ENAMETOOLONG` if `path` is too long or too deep.
@@ -46,7 +47,7 @@ pub(crate) fn parent(path: &std::path::Path) -> &std::path::Path {
     path.parent().unwrap_or(path)
 }
 
-/// Serialises a path as bytes, since file names need not be UTF-8.
+/// Serialises a path as a string if it is UTF-8, and otherwise as bytes.
 pub(crate) mod raw_path {
     use std::ffi::OsString;
     use std::os::unix::ffi::{OsStrExt, OsStringExt};

@@ -1,6 +1,7 @@
 //! Opens files beneath a directory, without following a symlink or leaving the directory.
 //!
-//! All access to shared and held files goes through this module.
+//! All access to the shared directories, and to the files that a guest wrote, goes through this
+//! module.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata, Permissions};
@@ -65,6 +66,8 @@ impl RootDir {
         Ok(Self(dir.into()))
     }
 
+    /// Opens an existing entry. Fails if `path` is absolute, contains `..` or passes through a
+    /// symlink. A final symlink can be opened only with `O_PATH`.
     pub(crate) fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
         self.open_with(path, flags, 0)
     }
@@ -74,6 +77,7 @@ impl RootDir {
         self.open_with(path, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, mode)
     }
 
+    /// Like [`open`](Self::open), with the `mode` for a file that `flags` creates.
     fn open_with(&self, path: &Path, mut flags: OFlags, mode: u32) -> io::Result<File> {
         if path
             .components()
@@ -110,6 +114,7 @@ impl RootDir {
         file.map(|file| file.metadata()).transpose()
     }
 
+    /// Returns whether `path` is a directory that is reached without a symlink.
     pub(crate) fn has_dir(&self, path: &Path) -> io::Result<bool> {
         Ok(self.stat(path)?.is_some_and(|meta| meta.is_dir()))
     }
@@ -146,7 +151,8 @@ impl RootDir {
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
-    /// Returns the names in a directory, or an empty list if there is no such directory.
+    /// Returns the names in a directory, or an empty list if there is no such directory. Fails with
+    /// `ENOMEM` if there are more than [`MAX_DIR_ENTRIES`].
     pub(crate) fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
         self.list_at_most(path, MAX_DIR_ENTRIES)
     }
@@ -166,6 +172,7 @@ impl RootDir {
     }
 
     /// Calls `visit` with each name in a directory, and with whether that entry may be a directory.
+    /// Skips `.` and `..`. Does nothing if there is no such directory.
     pub(crate) fn for_each_name(
         &self,
         path: &Path,
@@ -188,7 +195,8 @@ impl RootDir {
     }
 
     /// Calls `visit` for each entry beneath `path`, parents first. Descends into a directory only
-    /// if `visit` returns true for it.
+    /// if `visit` returns true for it. Does nothing if `path` is not a directory, and stops at the
+    /// first error.
     pub(crate) fn walk(
         &self,
         path: &Path,
@@ -270,7 +278,7 @@ impl RootDir {
         Ok(fs::renameat_with(from_dir, from, to_dir, to, flags)?)
     }
 
-    /// Removes a file or an empty directory.
+    /// Removes an empty directory if `is_dir` is true, and otherwise any other kind of entry.
     pub(crate) fn remove(&self, path: &Path, is_dir: bool) -> io::Result<()> {
         let (dir, name) = self.open_parent(path)?;
         let mut flags = AtFlags::empty();
@@ -303,7 +311,8 @@ impl RootDir {
         Ok(())
     }
 
-    /// Removes each directory at or beneath `path` that contains only directories.
+    /// Removes each directory at or beneath `path` that contains only directories. A failure to
+    /// remove one is only logged.
     pub(crate) fn remove_empty_dirs(&self, path: &Path) -> io::Result<()> {
         if !self.has_dir(path)? {
             return Ok(());
@@ -332,15 +341,16 @@ impl RootDir {
     }
 
     /// Opens `path` with `O_PATH` and returns the file with its `/proc/self/fd` path, for system
-    /// calls that take no descriptor. That path is valid while the file is open. It does not work
-    /// in the jail.
+    /// calls that take no descriptor. That path is valid while the file is open. This method does
+    /// not work in the machine process's jail.
     pub(crate) fn open_proc_path(&self, path: &Path) -> io::Result<(File, PathBuf)> {
         let file = self.open(path, OFlags::PATH)?;
         let name = proc_fd_path(&file);
         Ok((file, name))
     }
 
-    /// Sets the mode of a file, which need not be readable. This does not work in the jail.
+    /// Sets the mode of a file, which need not be readable. Fails for a symlink. This method does
+    /// not work in the machine process's jail.
     pub(crate) fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
         let (file, name) = self.open_proc_path(path)?;
         if file.metadata()?.is_symlink() {

@@ -1,4 +1,6 @@
-//! A store keeps the guest's writes that must not reach the host's files.
+//! A store is a directory that keeps the guest's writes that must not reach the host's files. A
+//! held store keeps them until `belljar apply`. A local store keeps them for later runs, and is
+//! never applied.
 //!
 //! | directory | contains |
 //! |---|---|
@@ -92,13 +94,14 @@ impl Store {
         TempFile::new(&self.temp_dir, Path::new(""))
     }
 
-    /// Removes the temporary files that a killed server left. No server may be running.
+    /// Removes the temporary files that a killed server left. Call this only while no file server
+    /// uses the store, because a running server's files would be removed too.
     pub(crate) fn remove_temp_files(&self) -> io::Result<()> {
         self.temp_dir.clear()
     }
 
-    /// Drops every change. The whiteouts go first, because a whiteout without a file means a
-    /// deletion.
+    /// Deletes all of the guest's files and whiteouts. The whiteouts go first: after a crash in
+    /// between, a whiteout without its file would look like a deletion by the guest.
     pub(crate) fn clear(&self) -> io::Result<()> {
         self.whiteouts.clear()?;
         self.tree.clear()
@@ -131,7 +134,8 @@ impl Store {
     }
 
     /// Prepares a whiteout that records the current version of the host's entry. If `keep_text` is
-    /// true, the whiteout also records the content.
+    /// true, the whiteout also records the content, unless the file is unreadable or too large to
+    /// parse.
     pub(crate) fn prepare_host_whiteout(
         &self,
         host: &RootDir,
@@ -170,6 +174,8 @@ impl Store {
         self.prepare_whiteout_file(path, &[])
     }
 
+    /// Writes `content` to a temporary file, and creates the directory in `marks/` that the
+    /// whiteout for `path` will be renamed into.
     fn prepare_whiteout_file(
         &self,
         path: &Path,
@@ -200,7 +206,7 @@ impl Store {
         self.whiteouts.remove_all(&whiteout_dir(dir))
     }
 
-    /// Returns the whiteout for `path`, if there is one and it records a version.
+    /// Returns the whiteout for `path`, or `None` if it is missing, is damaged or records nothing.
     pub(crate) fn whiteout(&self, path: &Path) -> Option<Whiteout> {
         self.read_whiteout_file(&whiteout_path(path))
     }
@@ -222,6 +228,7 @@ impl Store {
     /// Returns `None` if the file is missing or damaged, as it may be after a power cut. That is
     /// safe: a deletion is forgotten, and a changed file shows as a conflict.
     fn read_whiteout_file(&self, name: &Path) -> Option<Whiteout> {
+        // The limit fits the recorded text, plus the line of JSON before it.
         let content = match self.whiteouts.read(name, 2 * MAX_TEXT_BYTES) {
             Ok(content) => content,
             Err(error) if is_errno(&error, Errno::NOENT) => return None,
@@ -239,7 +246,8 @@ impl Store {
     }
 }
 
-/// Parses a whiteout file. Returns `None` if it is malformed, or if its path could leave the view.
+/// Parses a whiteout file. Returns `None` if it is malformed, or if its path could lead out of the
+/// shared directory.
 fn parse_whiteout(content: &[u8]) -> Option<Whiteout> {
     let mut parts = content.splitn(2, |&byte| byte == b'\n');
     let mut whiteout: Whiteout = serde_json::from_slice(parts.next()?).ok()?;

@@ -13,8 +13,8 @@ use tracing::warn;
 
 use super::{RootDir, SAFE_MODE, is_errno};
 
-/// A temporary name that the guest cannot see. The file is removed on drop, unless it was
-/// persisted.
+/// A temporary name. The rules hide its prefix from the guest. The file is removed on drop, unless
+/// it was persisted.
 pub(crate) struct TempFile<'a> {
     root: &'a RootDir,
     path: PathBuf,

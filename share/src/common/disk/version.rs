@@ -1,4 +1,5 @@
-//! A fingerprint of a file, which shows whether the file has changed since it was taken.
+//! A fingerprint of a file, which shows whether the file has changed since the fingerprint was
+//! taken.
 
 use std::fs::Metadata;
 use std::io;
@@ -54,7 +55,8 @@ impl Version {
         meta.map(|meta| Self::of(root, path, &meta)).transpose()
     }
 
-    /// Returns the version of the entry at `path`, whose metadata is `meta`.
+    /// Returns the version of the entry at `path`, whose metadata is `meta`. Reads and hashes a
+    /// regular file, unless the file is unreadable or larger than [`MAX_HASHED_BYTES`].
     pub(crate) fn of(root: &RootDir, path: &Path, meta: &Metadata) -> io::Result<Self> {
         if meta.is_dir() {
             return Ok(Self::DIRECTORY);
@@ -90,11 +92,13 @@ impl Version {
         }
     }
 
-    /// Returns whether the file's content, or the symlink's target, is exactly `bytes`.
+    /// Returns whether the file's content, or the symlink's target, is exactly `bytes`. Always
+    /// false for a version that is not a hash.
     pub(crate) fn has_content(&self, bytes: &[u8]) -> bool {
         self.content == digest(bytes)
     }
 
+    /// Returns whether the two versions have the same content, whatever their modes.
     pub(crate) fn has_content_of(&self, other: &Self) -> bool {
         self.content == other.content
     }

@@ -82,6 +82,7 @@ impl Config {
         Some(config)
     }
 
+    /// Records a parsed item. A setting before the first header gets a section with an empty name.
     fn add(&mut self, item: Item) {
         match item {
             Item::Comment(comment) => self.comments.push(comment),
@@ -112,7 +113,8 @@ impl Config {
         &self.comments
     }
 
-    /// Returns every key and value. A key with several values appears once for each.
+    /// Returns every key and value. A key with several values appears once for each. Skips settings
+    /// that have no `=`.
     pub(crate) fn settings(&self) -> impl Iterator<Item = (&Key, &[u8])> {
         self.values.iter().flat_map(|(key, values)| {
             let values = values.iter().flatten();
@@ -143,7 +145,8 @@ impl Config {
         self.values.contains_key(&Key { section, name })
     }
 
-    /// Returns the last value of `section.name`, which is the one that git uses.
+    /// Returns the last value of `section.name`, which is the one that git uses. Skips settings
+    /// that have no `=`.
     pub(crate) fn last(&self, section: &str, name: &str) -> Option<&[u8]> {
         let matching = self
             .settings()
@@ -151,11 +154,12 @@ impl Config {
         matching.last().map(|(_, value)| value)
     }
 
+    /// Returns the values of `key` in file order, or an empty slice if the key is not set.
     pub(crate) fn values(&self, key: &Key) -> &[Value] {
         self.values.get(key).map_or(&[], Vec::as_slice)
     }
 
-    /// Returns the edits that turn `base` into this config, in file order.
+    /// Returns the edits that turn `base` into this config, in file order. The removals come last.
     pub(crate) fn edits_since(&self, base: &Self) -> Vec<Edit> {
         let mut seen = HashSet::new();
         let blocks = self.blocks.iter().chain(&base.blocks);

@@ -1,5 +1,5 @@
 //! Facts from outside the workspace that affect git inside it. The supervisor collects them,
-//! because the jailed server cannot look there.
+//! because the jailed file server cannot read outside the shared directories.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,4 +1,7 @@
-//! Finds the paths that the host's guarded files refer to, so that those can be guarded too.
+//! Finds the paths that the host's guarded files refer to, so that those paths can be guarded too.
+//! A file is *guarded* if the guest's writes must not reach it, usually because the host would run
+//! it. Here, to *follow* a file is to read what it refers to, and to *guard* a path is to add it to
+//! the result. Nothing on disk changes.
 //!
 //! These paths are symlink targets, git directories with other names, hook directories, included
 //! configs, and programs that configs name. Many come from git config values, so this module never
@@ -49,9 +52,9 @@ const COMMAND_KEYS: &[&str] = &[
 
 /// Collects the paths that guarded files refer to.
 ///
-/// It reads the host's files, which a guest can have changed only if the user overrode a default
-/// rule. It skips whatever it cannot read, because git runs as the same user and cannot read that
-/// either.
+/// The follower reads the host's files, which a guest can have changed only if the user overrode a
+/// default rule. It skips whatever it cannot read, because git runs as the same user and cannot
+/// read that either.
 pub(crate) struct ReferenceFollower<'a> {
     root: &'a RootDir,
     /// The absolute path of `root`. All other paths are relative to it.
@@ -103,7 +106,8 @@ impl<'a> ReferenceFollower<'a> {
             || GUARDED_NAMES.iter().any(|(guarded, _)| name == *guarded)
     }
 
-    /// Follows the references of the guarded files directly in `dir`.
+    /// Follows the references of the guarded files directly in `dir`, and of the repository if
+    /// `dir` is a checkout or a bare repository.
     pub(crate) fn follow_dir(&mut self, dir: &Path) {
         for (name, _) in GUARDED_NAMES {
             self.guard_symlink_targets(dir.join(name));
@@ -122,7 +126,7 @@ impl<'a> ReferenceFollower<'a> {
         if !matches!(self.root.stat(&dir.join(".git")), Ok(Some(_))) {
             return;
         }
-        match self.resolve(dir, Path::new(".git")) {
+        match self.resolve_and_record(dir, Path::new(".git")) {
             Some(path) if self.root.has_dir(&path).unwrap_or(false) => {
                 self.follow_git_dir(&path, dir)
             }
@@ -137,9 +141,10 @@ impl<'a> ReferenceFollower<'a> {
         }
     }
 
-    /// Follows a `.git` file in `dir` whose content is `text`.
+    /// Follows a `.git` file in `dir` whose content is `text`. If the git directory that it names
+    /// is outside the root, guards only the hook directories that outside configs place in `dir`.
     pub(crate) fn follow_pointer(&mut self, dir: &Path, text: &[u8]) {
-        match pointer_target(text).and_then(|target| self.resolve(dir, target)) {
+        match pointer_target(text).and_then(|target| self.resolve_and_record(dir, target)) {
             Some(git_dir) => self.follow_git_dir(&git_dir, dir),
             None => self.guard_global_hooks(dir),
         }
@@ -148,6 +153,7 @@ impl<'a> ReferenceFollower<'a> {
     /// Returns whether `dir` has a `HEAD` that git would accept.
     fn has_head(&self, dir: &Path) -> bool {
         let head = dir.join("HEAD");
+        // An object id has at least the 40 hexadecimal digits of a SHA-1.
         let is_id = |text: &[u8]| text.iter().take_while(|b| b.is_ascii_hexdigit()).count() >= 40;
         match self.root.read_small_file(&head) {
             Some(text) => text.starts_with(b"ref:") || is_id(&text),
@@ -171,7 +177,7 @@ impl<'a> ReferenceFollower<'a> {
         self.guard_global_hooks(checkout);
         let named_path = self.root.read_small_file(&dir.join("commondir"));
         let common = match named_path {
-            Some(text) => self.resolve(dir, path_from_bytes(text.trim_ascii_end())),
+            Some(text) => self.resolve_and_record(dir, path_from_bytes(text.trim_ascii_end())),
             // Git writes a new worktree's `.git` before its `commondir`.
             None if parent(dir).ends_with("worktrees") => Some(parent(parent(dir)).into()),
             None => None,
@@ -205,7 +211,8 @@ impl<'a> ReferenceFollower<'a> {
                 let worktree = config
                     .as_ref()
                     .and_then(|config| config.last("core", "worktree"));
-                let checkout = worktree.and_then(|path| self.resolve(dir, path_from_bytes(path)));
+                let checkout =
+                    worktree.and_then(|path| self.resolve_and_record(dir, path_from_bytes(path)));
                 self.follow_hooks_and_configs(dir, checkout.as_deref().unwrap_or(dir));
             }
 
@@ -227,14 +234,16 @@ impl<'a> ReferenceFollower<'a> {
     }
 
     /// Follows the config file at `path`, as git would read it for this checkout and git directory.
-    /// `depth` is the number of includes that led to the file.
+    /// `depth` is the number of includes that led to the file. Guards the hook directory, the
+    /// included files and the programs that the config names, and adds to `relative_hooks`. A large
+    /// config that cannot be parsed makes [`finish`](Self::finish) fail.
     pub(crate) fn follow_config(
         &mut self,
         path: &Path,
         [checkout, git_dir]: [&Path; 2],
         depth: usize,
     ) {
-        let resolved = self.resolve(Path::new(""), path);
+        let resolved = self.resolve_and_record(Path::new(""), path);
         let text = resolved
             .as_ref()
             .and_then(|resolved| self.root.read_small_file(resolved));
@@ -259,7 +268,7 @@ impl<'a> ReferenceFollower<'a> {
                     self.relative_hooks.push(named_path.into());
                 }
             } else if key.is_named("core", "worktree") {
-                self.resolve(parent(path), &named_path);
+                self.resolve_and_record(parent(path), &named_path);
             } else if key.name == "path" && ["include", "includeif"].contains(&&*key.section.name) {
                 // An `includeIf` condition can change while the guest runs, so follow every
                 // include.
@@ -303,7 +312,7 @@ impl<'a> ReferenceFollower<'a> {
     /// Resolves `to` from `dir`, and guards the result and the targets of any symlinks beneath it.
     /// Returns the result, or `None` if it is outside the root.
     fn guard_target(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
-        let target = self.resolve(dir, to)?;
+        let target = self.resolve_and_record(dir, to)?;
         self.found.insert((target.clone(), Followed::Target));
         self.guard_symlink_targets(target.clone());
         Some(target)
@@ -316,7 +325,8 @@ impl<'a> ReferenceFollower<'a> {
             let Ok(Some(meta)) = self.root.stat(&path) else {
                 continue;
             };
-            // These contain whole checkouts, which are followed one directory at a time instead.
+            // `.claude/worktrees`, the workspace and its parents contain whole checkouts, which are
+            // followed one directory at a time instead.
             let has_checkouts =
                 path.ends_with(".claude/worktrees") || self.contains_workspace(&path);
             if meta.is_file() || has_checkouts || !self.searched.insert(path.clone()) {
@@ -325,7 +335,7 @@ impl<'a> ReferenceFollower<'a> {
             if meta.is_dir() {
                 let names = self.root.list(&path).unwrap_or_default();
                 pending.extend(names.iter().map(|name| path.join(name)));
-            } else if let Some(target) = self.resolve(Path::new(""), &path) {
+            } else if let Some(target) = self.resolve_and_record(Path::new(""), &path) {
                 self.found.insert((target.clone(), Followed::Target));
                 pending.push(target);
             }
@@ -337,9 +347,9 @@ impl<'a> ReferenceFollower<'a> {
         self.git_env.workspace.starts_with(self.base.join(path))
     }
 
-    /// Resolves `to` from `dir`, and guards each path component on the way. Returns `None` if the
-    /// result is outside the root.
-    fn resolve(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
+    /// Resolves `to` from `dir`, and records each path on the way, so that the guest cannot
+    /// redirect it with a symlink. Returns `None` if the result is outside the root.
+    fn resolve_and_record(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
         let mut visited = Vec::new();
         let end = self.resolve_path(dir, to, &mut visited);
         self.found.extend(visited);

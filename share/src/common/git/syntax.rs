@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::config::{Section, Value};
 
-/// Every key stores a copy of its section's name, so without this limit memory use would be
-/// quadratic.
+/// The length limit of a section header. Every key stores a copy of its section's name, so without
+/// this limit memory use would be quadratic.
 const MAX_HEADER_BYTES: usize = 1024;
 const MAX_ITEMS: usize = 50_000;
 
@@ -99,7 +99,7 @@ impl Parser<'_> {
         }
     }
 
-    /// Consumes the rest of the line and records it as a comment.
+    /// Consumes the rest of the line, including its newline, and records the text as a comment.
     fn parse_comment(&mut self) {
         let line = std::iter::repeat_with(|| self.next()).take_while(|&byte| byte != b'\n');
         let comment = line.collect();
@@ -165,7 +165,8 @@ impl Parser<'_> {
         }
     }
 
-    /// Parses a value up to the end of the line, after its `=`.
+    /// Parses a value up to the end of the line, after its `=`. Removes quotes, escapes and the
+    /// blanks around the value, joins continued lines, and records a trailing comment as an item.
     fn parse_value(&mut self) -> Option<Vec<u8>> {
         let mut value = Vec::new();
         // The length of the value without its trailing blanks.
@@ -189,6 +190,7 @@ impl Parser<'_> {
                 b'\\' => match self.next() {
                     b'\n' => {}
                     b't' => value.push(b'\t'),
+                    // 8 is the backspace character.
                     b'b' => value.push(8),
                     b'n' => value.push(b'\n'),
                     byte @ (b'\\' | b'"') => value.push(byte),

@@ -1,4 +1,4 @@
-//! Parses the arguments of a request, and checks every length.
+//! Parses the arguments of a FUSE request, and checks every length.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
@@ -51,7 +51,8 @@ impl<'a, R: Read> Args<'a, R> {
         Ok(value)
     }
 
-    /// Reads the `N` NUL-terminated strings that end a request.
+    /// Reads the `N` NUL-terminated strings that end a request. Fails if their number differs, or
+    /// if they exceed [`MAX_TEXT_BYTES`].
     pub(super) fn strings<const N: usize>(&mut self) -> io::Result<[OsString; N]> {
         if self.0.limit() > MAX_TEXT_BYTES {
             return fail(Errno::NAMETOOLONG);
@@ -64,7 +65,7 @@ impl<'a, R: Read> Args<'a, R> {
         Ok(strings.try_into().map_err(|_| Errno::INVAL)?)
     }
 
-    /// Reads the file name that ends a request.
+    /// Reads the file name that ends a request. Fails unless it is a valid [`FileName`].
     pub(super) fn name(&mut self) -> io::Result<FileName> {
         let [name] = self.strings()?;
         FileName::new(&name)

@@ -1,4 +1,8 @@
-//! File attributes: `GETATTR`, `SETATTR` and `STATFS`.
+//! The FUSE requests for file attributes: `GETATTR`, `SETATTR` and `STATFS`.
+//!
+//! A *node* is a file that the guest has looked up. The root node is a directory that lists the
+//! *shares*, which the guest mounts. A *layer* is where a file is stored: among the host's files,
+//! or in a store of the guest's own copies.
 
 use std::fs::Metadata;
 use std::io;
@@ -16,8 +20,10 @@ use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
 use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
 
-/// A special modification time. Setting it, and no other attribute, leaves the file unchanged, but
-/// makes the guest's kernel notify the file's watchers.
+/// A special modification time. When the guest sets this time and no other attribute, the server
+/// leaves the file unchanged, but the guest's kernel still notifies the file's watchers. The guest
+/// agent uses this to announce the host's edits. The value is arbitrary, and unlikely to be set by
+/// chance.
 pub const TOUCH_MTIME: Duration = Duration::new(1, 424_242_424);
 
 /// The block size that the guest sees. Programs size their buffers by it, and each write is a round
@@ -39,8 +45,9 @@ fn attr_out(valid: u64, attr: Attr) -> AttrOut {
 }
 
 impl State {
-    /// Converts host metadata to the attributes that the guest sees, and records what the guest was
-    /// told. `merged` is true for a directory that exists in two layers.
+    /// Converts host metadata to the attributes that the guest sees, and records the size and time
+    /// in the node, so that `open` can tell whether the guest's cache is out of date. `merged` is
+    /// true for a directory that exists in two layers.
     fn attr(&mut self, id: NodeId, meta: &Metadata, merged: bool) -> io::Result<Attr> {
         let node = self.nodes.get_mut(id)?;
         node.sent_stamp = Some(Stamp::of_content(meta));
@@ -93,6 +100,7 @@ impl State {
         })
     }
 
+    /// Returns a node's current attributes, and for how long the guest may cache them.
     pub(super) fn getattr(&mut self, id: NodeId) -> io::Result<AttrOut> {
         if id == ROOT {
             return Ok(attr_out(
@@ -114,8 +122,10 @@ impl State {
         Ok(attr_out(entry.attr_valid, entry.attr))
     }
 
-    /// Changes a node's size, mode or times. On the root, it sets the owner that the guest sees for
-    /// every file.
+    /// Changes a node's size, mode or times. Returns the new attributes. A file that the guest may
+    /// not write directly is first copied into a store. A change of owner is ignored, except on the
+    /// root, where it sets the owner that the guest sees for every file. [`TOUCH_MTIME`] changes
+    /// nothing.
     pub(super) fn setattr(&mut self, id: NodeId, request: &SetattrIn) -> io::Result<AttrOut> {
         let has = |field| request.valid & field != 0;
         if id == ROOT {
@@ -164,7 +174,8 @@ impl State {
                 None => request.mode,
             };
             self.change_metadata(id, location.as_ref(), MetadataChange::Mode(mode))?;
-            // Guarded files in this directory may have become readable, so follow them again.
+            // Guarded files in this directory, such as a git config, may have become readable. So
+            // the next request must check again which paths they refer to.
             self.nodes.get_mut(id)?.followed_at = None;
         }
         if has(set::ATIME | set::MTIME) {
@@ -195,7 +206,8 @@ impl State {
         self.getattr(id)
     }
 
-    /// Asks the broker to change a node's mode or times.
+    /// Asks the supervisor's broker thread to change a node's mode or times, which the jail forbids
+    /// here. Waits for the result.
     fn change_metadata(
         &mut self,
         id: NodeId,
@@ -211,7 +223,8 @@ impl State {
         }
     }
 
-    /// Returns the statistics of the file system that writes to this node would go to.
+    /// Returns the statistics of the file system that writes to this node would go to. For the
+    /// root, returns an empty file system.
     pub(super) fn statfs(&mut self, id: NodeId) -> io::Result<StatfsOut> {
         let mut out = StatfsOut {
             block_size: 4096,

@@ -1,9 +1,10 @@
 //! Decides how long the guest may cache names, attributes and directory listings.
 //!
 //! virtio-fs cannot invalidate the guest's cache, so entries normally expire after 1 s. A file gets
-//! the long timeout only if the supervisor is certain to see any change to it. The supervisor then
-//! tells the guest agent to look the file up again. Directories and missing names always get the
-//! short timeout, so they never depend on such a report.
+//! the long timeout only if the supervisor is certain to see any change to the file, through an
+//! inotify watch on its directory. The supervisor then tells the guest agent to look the file up
+//! again. Directories and missing names always get the short timeout, so they never depend on such
+//! a report.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -19,14 +20,16 @@ use crate::common::config::Role;
 use crate::common::view::{Entry, Layer};
 
 pub(super) const SHORT_TIMEOUT_SECONDS: u64 = 1;
-/// This limits how long `stat` in the guest can miss a change that inotify does not report, such as
-/// a write to a mapped file.
+/// The timeout of a watched file. It limits how long `stat` in the guest can miss a change that
+/// inotify does not report, such as a write to a mapped file.
 pub(super) const LONG_TIMEOUT_SECONDS: u64 = 5 * 60;
 
 /// Returns whether a watch on its directory would report every change to `entry`.
 ///
 /// A write through another hard link raises no event in this directory. A host edit just after the
-/// guest's own write can be mistaken for that write.
+/// guest's own write can be mistaken for that write. So a file with several links or a recent
+/// change does not qualify. Nor does a directory, a copy in a store, or a `local` file (such as an
+/// installed package).
 fn are_changes_observable(entry: &Entry) -> bool {
     entry.layer == Layer::Host
         && entry.disposition != Disposition::Local
@@ -36,10 +39,13 @@ fn are_changes_observable(entry: &Entry) -> bool {
 }
 
 impl State {
-    /// Returns whether the supervisor reports every change in a directory from now on. Call this
-    /// before reading the directory, so that no change is missed in between.
-    pub(super) fn is_watched(&mut self, id: NodeId, dir: &Location) -> io::Result<bool> {
-        // A write through one share is not reported to another share of the same files.
+    /// Asks the supervisor to watch a directory, and returns whether the supervisor reports every
+    /// change in it from now on. Waits for the answer, and reuses it until the directory changes.
+    /// Returns false without asking for a directory that cannot qualify, such as one outside the
+    /// workspace. Call this before reading the directory, so that no change is missed in between.
+    pub(super) fn ensure_watched(&mut self, id: NodeId, dir: &Location) -> io::Result<bool> {
+        // If the guest mounts the same files twice, a write through one mount is not reported to
+        // the other.
         let shares_of_view = self.shares.iter().filter(|s| s.view == Some(dir.view));
         if shares_of_view.count() > 1
             || self.view(dir.view)?.config.role != Role::Workspace
@@ -63,12 +69,13 @@ impl State {
         Ok(is_watched)
     }
 
-    /// Returns the cache flags for `OPENDIR`.
+    /// Returns the cache flags for `OPENDIR`. Also starts watching the directory, and records when
+    /// the guest has to read the listing afresh.
     ///
     /// The guest may cache the listing of a watched directory that has only host entries. It may
     /// keep the listing until the directory changes or the timeouts of its entries expire.
     pub(super) fn listing_flags(&mut self, id: NodeId, dir: &Location) -> io::Result<u32> {
-        let mut is_cacheable = self.is_watched(id, dir)?;
+        let mut is_cacheable = self.ensure_watched(id, dir)?;
         for (_, store) in self.view(dir.view)?.stores() {
             is_cacheable = is_cacheable && !store.has_any_in(&dir.path)?;
         }

@@ -1,5 +1,5 @@
-//! A bounded cache of open host files, by node. Evicting a file is safe while it has a name,
-//! because it can be opened again.
+//! A bounded cache of open host files, with one for each node (a file that the guest has looked
+//! up). Evicting a file is safe while the file has a name, because the server can open it again.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -51,8 +51,8 @@ pub(super) struct Descriptors {
 }
 
 impl Descriptors {
-    /// Creates a cache that uses at most half of the process's descriptor limit. The other devices
-    /// need the rest.
+    /// Creates a cache that uses at most half of the process's descriptor limit. The VM's other
+    /// devices, which run in this process, need the rest.
     pub(super) fn new() -> Self {
         let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let half = usize::try_from(allowed / 2).unwrap_or(usize::MAX);
@@ -77,7 +77,7 @@ impl Descriptors {
     }
 
     /// Caches `file` for a node, replacing its previous descriptor. If the cache is full, first
-    /// evicts the least recently used quarter.
+    /// evicts a quarter of it: the least recently used descriptors that are not pinned.
     pub(super) fn insert(&mut self, id: NodeId, file: Arc<File>, writable: bool) {
         self.close(id);
         if self.open.len() >= self.limit {
@@ -116,6 +116,7 @@ impl Descriptors {
         }
     }
 
+    /// Removes the node's descriptor from the cache, even if it is pinned.
     pub(super) fn close(&mut self, id: NodeId) {
         if self.open.remove(&id).is_some_and(|open| open.pinned) {
             self.pinned -= 1;

@@ -1,4 +1,8 @@
-//! Opening, reading and writing files.
+//! The FUSE requests that open, read and write files.
+//!
+//! A *node* is a file that the guest has looked up. A *layer* is where that file is stored: among
+//! the host's files, or in a store of the guest's own copies. A *guarded* file is copied into a
+//! store before its first write, and a *held* copy stays there until `belljar apply`.
 //!
 //! A file handle says only whether the file was opened for writing. All I/O goes through the node.
 //! So the guest's descriptors follow a file that moves to another layer, and the rules apply again
@@ -47,7 +51,8 @@ pub(super) fn is_write_open(flags: u32) -> bool {
     has_flag(flags, OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC)
 }
 
-/// Reads the requested range of `file` into the reply.
+/// Reads the requested range of `file` into the reply. Reads less at the end of the file, or if the
+/// range does not fit.
 pub(super) fn read(file: &File, request: &TransferIn, reply: &mut impl Reply) -> io::Result<()> {
     let wanted = reply
         .capacity()
@@ -67,6 +72,7 @@ pub(super) fn read(file: &File, request: &TransferIn, reply: &mut impl Reply) ->
     Ok(())
 }
 
+/// Handles `FSYNC`: flushes the file to disk, or only its data if the request says so.
 pub(super) fn sync(file: &File, request: &FsyncIn) -> io::Result<()> {
     if request.flags & wire::FSYNC_DATA_ONLY == 0 {
         file.sync_all()
@@ -110,8 +116,9 @@ impl State {
         fail(Errno::STALE)
     }
 
-    /// Opens a file. If the guest's cached attributes are out of date, makes it retry, so that an
-    /// open always sees the host's current content.
+    /// Opens a file. If the guest's cached attributes are out of date, fails once with `ESTALE`,
+    /// which makes the guest thread `pid` retry, so that an open always sees the host's current
+    /// content.
     pub(super) fn open(&mut self, id: NodeId, flags: u32, pid: u32) -> io::Result<OpenOut> {
         let retrying = self.end_retry(pid);
         let location = match self.locate_if_named(id) {
@@ -143,8 +150,9 @@ impl State {
         }
     }
 
-    /// Opens a node whose location is known, and counts the open. `location` is `None` for a file
-    /// without a name.
+    /// Opens a node whose location is known, and counts the open. An open for writing first copies
+    /// a guarded file into its store, and `O_TRUNC` empties the file. Fails for anything but a
+    /// regular file. `location` is `None` for a file without a name.
     pub(super) fn open_at(
         &mut self,
         id: NodeId,
@@ -193,7 +201,8 @@ impl State {
         })
     }
 
-    /// Handles the close of a file handle. `writer` says whether it was open for writing.
+    /// Handles the close of a file handle. `writer` says whether it was open for writing. The last
+    /// writer's close also calls [`finish_writing`](Self::finish_writing).
     pub(super) fn release(&mut self, id: NodeId, writer: bool) -> io::Result<()> {
         let single_file = self.share_of(id)?.view.is_none();
         let node = self.nodes.get_mut(id)?;
@@ -210,7 +219,9 @@ impl State {
         Ok(())
     }
 
-    /// Applies the harmless part of a held file, if no writer has the file open any more.
+    /// If the node is a held git config or git pointer file that no writer has open any more,
+    /// writes its harmless changes to the host's file. A failure is only logged, and the file stays
+    /// held.
     pub(super) fn finish_writing(&mut self, id: NodeId) {
         // A node that is forgotten or has lost its name has nothing to apply.
         let node = self.nodes.get(id);
@@ -223,8 +234,8 @@ impl State {
         }
     }
 
-    /// Returns the node's host file. Before passing `write`, call
-    /// [`make_writable`](Self::make_writable).
+    /// Returns a descriptor for the node's file, and opens one if none is cached. If `write` is
+    /// true, the caller must first call [`make_writable`](Self::make_writable).
     pub(super) fn file(&mut self, id: NodeId, write: bool) -> io::Result<Arc<File>> {
         let location = if self.descriptors.has(id) && !write {
             None
@@ -235,7 +246,8 @@ impl State {
     }
 
     /// Like [`file`](Self::file), for a node whose location is known. Uses the cached descriptor if
-    /// it has the needed access. Fails with `ESTALE` if the host has replaced the file.
+    /// it has the needed access, and caches a new one if the guest has the file open. Fails with
+    /// `ESTALE` if the host has replaced the file.
     pub(super) fn file_at(
         &mut self,
         id: NodeId,
@@ -262,11 +274,13 @@ impl State {
         Ok(file)
     }
 
-    /// Opens the host file at `location`, even if its mode forbids that.
+    /// Opens the file at `location`. If the file's mode forbids that, changes the mode for a
+    /// moment, unless the file is guarded, is in a read-only share, or has hard links that must not
+    /// change.
     ///
     /// The guest's kernel has already checked the mode, and it exempts root and files that are
-    /// already open. The server has no such privilege. So, as the file's owner, it adds the
-    /// permission for the duration of the open.
+    /// already open. The server has no such privilege. But the user owns the file, so the server
+    /// can have the supervisor add the permission for the duration of the open.
     fn open_backing(&self, location: &Location, write: bool) -> io::Result<File> {
         let entry = &location.entry;
         let view = self.view(location.view)?;
@@ -301,7 +315,8 @@ impl State {
         file
     }
 
-    /// Makes the node writable and returns its host file. `append` sets `O_APPEND`.
+    /// Calls [`make_writable`](Self::make_writable), which may copy the file, and returns a
+    /// descriptor to write to. `append` sets `O_APPEND`.
     fn file_to_write(&mut self, id: NodeId, append: bool) -> io::Result<Arc<File>> {
         let location = self.make_writable(id, true)?;
         let file = self.file_at(id, location.as_ref(), true)?;
@@ -344,7 +359,8 @@ impl State {
         Ok(WriteOut { size, padding: 0 })
     }
 
-    /// Handles `FALLOCATE`.
+    /// Handles `FALLOCATE`, which reserves, zeroes or frees a range of a file. Fails with
+    /// `EOPNOTSUPP` for any other mode.
     pub(super) fn allocate(&mut self, id: NodeId, request: &FallocateIn) -> io::Result<()> {
         let supported =
             FallocateFlags::KEEP_SIZE | FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
@@ -361,8 +377,8 @@ impl State {
         )?)
     }
 
-    /// Handles `COPY_FILE_RANGE`. The copy happens on the host, so the data never passes through
-    /// the guest.
+    /// Handles `COPY_FILE_RANGE`: copies up to [`MAX_COPY_BYTES`] from the node `id`, and returns
+    /// the number copied. The copy happens on the host, so the data never passes through the guest.
     pub(super) fn copy_range(&mut self, id: NodeId, request: &CopyIn) -> io::Result<WriteOut> {
         let to = self.file_to_write(request.to_node, false)?;
         let from = self.file(id, false)?;
@@ -387,6 +403,8 @@ impl State {
     }
 
     /// Opens a node's file before it loses its last name, so that the guest can go on using it.
+    /// Fails with `ENFILE` if the guest already has too many removed files open. A failure to open
+    /// is only logged.
     pub(super) fn open_before_unlink(&mut self, id: NodeId) -> io::Result<()> {
         let node = self.nodes.get(id)?;
         let is_file = node.file_type.is_file();

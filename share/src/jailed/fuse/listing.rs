@@ -1,4 +1,5 @@
-//! Listing directories.
+//! The FUSE requests that list directories. A *node* is a file that the guest has looked up, and
+//! the root node lists the *shares*, which the guest mounts.
 //!
 //! The guest reads a directory in pages, and resumes from the position of the last name that it
 //! received. Here a name's position is its hash. So no name is skipped or repeated when the
@@ -60,7 +61,8 @@ impl Listings {
         let names = names
             .iter()
             .filter_map(|name| FileName::new(name.as_ref()).ok());
-        // Offsets are signed, so the top bits stay clear.
+        // The guest treats a position as a signed offset. The shift keeps it positive, even after
+        // the addition.
         let position = |name: &FileName| (self.hasher.hash_one(name) >> 2) + FIRST_POSITION;
         let mut listing: Vec<_> = names.map(|name| (position(&name), name)).collect();
         listing.sort_unstable_by_key(|(position, _)| *position);
@@ -95,12 +97,14 @@ impl Page {
         self.bytes.len() + record.next_multiple_of(8) <= self.capacity
     }
 
+    /// Appends the record for `name`, padded to 8 bytes. The caller must check that it fits.
     fn push(&mut self, position: u64, name: &Path, entry: &EntryOut) {
         let name = name.as_os_str().as_bytes();
         let dirent = Dirent {
             ino: entry.attr.ino,
             offset: position,
             name_len: name.len().try_into().unwrap_or(0),
+            // The `d_type` of a directory entry is the mode's file type bits, shifted down.
             kind: (entry.attr.mode & libc::S_IFMT) >> 12,
         };
         if self.plus {
@@ -121,6 +125,8 @@ fn without_node(ino: u64, mode: u32) -> EntryOut {
 }
 
 impl State {
+    /// Handles `OPENDIR`: returns a new handle, and whether the guest may cache the listing. The
+    /// names are read later, by `read_dir`.
     pub(super) fn open_dir(&mut self, id: NodeId) -> io::Result<OpenOut> {
         let mut flags = 0;
         if id != ROOT {
@@ -135,7 +141,9 @@ impl State {
         })
     }
 
-    /// Writes the next page of a directory's listing to the reply. `plus` selects `READDIRPLUS`.
+    /// Writes the next page of a directory's listing to the reply. `plus` selects `READDIRPLUS`,
+    /// which also looks up each name in the page. Leaves out the entries that are hidden from the
+    /// guest.
     pub(super) fn read_dir(
         &mut self,
         id: NodeId,
@@ -149,7 +157,7 @@ impl State {
             Some(self.locate_dir(id)?)
         };
         let is_watched = match &dir {
-            Some(dir) if plus => self.is_watched(id, dir)?,
+            Some(dir) if plus => self.ensure_watched(id, dir)?,
             _ => false,
         };
 
@@ -206,7 +214,8 @@ impl State {
     }
 
     /// Returns the record for one name, or `None` if the guest must not see it. `dir` is `None` for
-    /// the root.
+    /// the root. With `plus`, also creates the entry's node if the table has room, and adds one to
+    /// its lookup count.
     fn dir_record(
         &mut self,
         id: NodeId,
@@ -243,7 +252,8 @@ impl State {
         Ok(Some(without_node(self.guest_ino(meta), meta.mode())))
     }
 
-    /// Opens the node's directory in each layer that has it, so that the caller can sync them.
+    /// Opens the node's directory wherever it exists (on the host, and in the stores of the guest's
+    /// own copies), so that the caller can sync them.
     pub(super) fn dirs_to_sync(&mut self, id: NodeId) -> io::Result<Vec<File>> {
         if id == ROOT {
             return Ok(Vec::new());

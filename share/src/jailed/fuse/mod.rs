@@ -1,4 +1,9 @@
-//! The FUSE server. It runs in the jailed machine process, and trusts nothing in a request.
+//! The FUSE server. It trusts nothing in a request, and runs in the jailed machine process, which
+//! also runs the VM.
+//!
+//! A *share* is a directory or file that the guest mounts. A *view* is a shared directory with its
+//! rules. *Held changes* are the guest's writes that the rules keep in a separate store until the
+//! user runs `belljar apply`.
 //!
 //! # FUSE in brief
 //!
@@ -86,8 +91,9 @@ pub struct Server {
     held_lock: File,
 }
 
-/// The server's state, locked for one request. A request that writes also has the lock on the held
-/// changes.
+/// The server's state, locked for one request. A request that writes also has a shared lock on the
+/// held changes. Dropping this value tells the supervisor which paths the request changed, and then
+/// unlocks both.
 struct Locked<'a> {
     state: MutexGuard<'a, State>,
     held_lock: Option<&'a File>,
@@ -105,7 +111,8 @@ impl Drop for Locked<'_> {
 }
 
 impl Server {
-    /// Builds the server from the result of [`prepare`](crate::prepare). It starts no thread.
+    /// Builds the server from the result of [`prepare`](crate::prepare). Starts no thread. Fails if
+    /// the configuration or its descriptors are invalid.
     ///
     /// This clears the process's umask, since the guest applies its own.
     pub fn new(handoff: Handoff) -> Result<Self> {
@@ -161,8 +168,8 @@ impl Server {
             .collect()
     }
 
-    /// Handles one request and writes its reply. `FORGET`, `BATCH_FORGET` and `INTERRUPT` get no
-    /// reply.
+    /// Handles one request and writes its reply. A request that writes waits while `apply` or
+    /// `discard` is running. `FORGET`, `BATCH_FORGET` and `INTERRUPT` get no reply.
     ///
     /// Fails only if the request has no header or the reply has no room for one. Any other failure
     /// is sent to the guest as an errno.
@@ -189,7 +196,7 @@ impl Server {
     }
 
     /// Locks the server's state. If `writes` is true, also waits until no `apply` or `discard` is
-    /// running.
+    /// running, and blocks those commands until the result is dropped.
     fn lock(&self, writes: bool) -> io::Result<Locked<'_>> {
         let state = self.state.lock().map_err(|_| Errno::IO)?;
         let held_lock = writes.then_some(&self.held_lock);
@@ -209,7 +216,7 @@ impl Server {
         let node = header.node;
         let pid = header.pid;
         match header.opcode {
-            // These can be slow, so they release the lock before they do the I/O.
+            // These requests can be slow, so they release the lock before they do the I/O.
             op::READ => {
                 let file = self.lock(false)?.state.file(node, false)?;
                 files::read(&file, &args.get()?, reply)
@@ -361,7 +368,8 @@ fn send(reply: &mut impl Reply, body: impl IntoBytes + Immutable) -> io::Result<
     reply.write_all(body.as_bytes())
 }
 
-/// Builds the reply to `INIT`, which fixes the protocol version and the capabilities.
+/// Builds the reply to `INIT`, which sets the protocol version and the capabilities. Fails with
+/// `EPROTO` if the guest's version is not supported.
 ///
 /// The writeback cache stays off, because the host writes the same files. File locks are handled by
 /// the guest's kernel alone.

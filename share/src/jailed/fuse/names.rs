@@ -1,4 +1,8 @@
-//! The requests that look up, create, rename and remove names.
+//! The FUSE requests that look up, create, rename and remove names.
+//!
+//! A *node* is a file that the guest has looked up, and a *share* is a directory or file that the
+//! guest mounts. A *guarded* file is one that the guest's writes must not reach, so it is first
+//! *copied up* from the host into a store, which is another *layer*.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -29,7 +33,8 @@ impl State {
         Ok(entry.map(|entry| dir.with_path(path, entry)))
     }
 
-    /// Handles `LOOKUP` for the guest thread `pid`.
+    /// Handles `LOOKUP` for the guest thread `pid`: returns the node for `name`, and adds one to
+    /// its lookup count. A name that is missing from a share gets node 0 instead of an error.
     pub(super) fn lookup(
         &mut self,
         parent: NodeId,
@@ -40,7 +45,7 @@ impl State {
             return self.lookup_share(&name);
         }
         let dir = self.locate_dir(parent)?;
-        let is_watched = self.is_watched(parent, &dir)?;
+        let is_watched = self.ensure_watched(parent, &dir)?;
         let Some(location) = self.find(&dir, &name)? else {
             self.end_retry(pid);
             // Node 0 lets the guest cache that the name is missing. That saves most of the round
@@ -64,7 +69,8 @@ impl State {
         self.entry_out(id, Some(&location))
     }
 
-    /// Looks up a name in the root directory, which lists the shares.
+    /// Looks up a name in the root directory, which lists the shares. Also asks the supervisor to
+    /// watch the share for the host's edits.
     pub(super) fn lookup_share(&mut self, name: &FileName) -> io::Result<EntryOut> {
         let mut shares = self.shares.iter();
         let index = shares.position(|share| Path::new(&share.name) == name.as_ref());
@@ -82,15 +88,16 @@ impl State {
         root.read_link(&location.path)
     }
 
-    /// Returns the location of a directory whose entries are about to change. Fails if its share is
-    /// read-only or the node table is full.
+    /// Returns the location of a directory whose entries are about to change, after bringing the
+    /// rules up to date. Fails if its share is read-only or the node table is full.
     fn locate_dir_for_change(&mut self, id: NodeId) -> io::Result<Location> {
         self.prepare_for_change(id)?;
         self.nodes.check_room()?;
         self.locate_dir(id)
     }
 
-    /// Creates the node for an entry that the guest has just created, and returns the reply for it.
+    /// Creates the node for an entry that the guest has just created, reports the change to the
+    /// supervisor, and returns the reply for the entry.
     fn register_created(&mut self, dir: &Location, name: Name) -> io::Result<EntryOut> {
         let location = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
         self.report_change(&location, false)?;
@@ -99,7 +106,8 @@ impl State {
         self.entry_out(id, Some(&location))
     }
 
-    /// Handles `CREATE`, which creates a file and opens it.
+    /// Handles `CREATE`, which creates a file and opens it. Without `O_EXCL`, opens an existing
+    /// file instead.
     pub(super) fn create(
         &mut self,
         parent: NodeId,
@@ -198,7 +206,7 @@ impl State {
     }
 
     /// Creates `name` in `parent` as a hard link to the node `id`. A guarded file is copied up
-    /// first.
+    /// first. Fails with `EXDEV` if the two names would be in different shares or layers.
     pub(super) fn link(
         &mut self,
         id: NodeId,
@@ -231,8 +239,8 @@ impl State {
         self.register_created(&dir, (parent, name))
     }
 
-    /// Returns the node that has `name`. If that is its last name, opens its file so that it stays
-    /// usable.
+    /// Returns the node that has `name`. If the node has no other name, opens its file, so that the
+    /// guest can use the file after the removal.
     fn before_unlinking(&mut self, name: &Name) -> io::Result<Option<NodeId>> {
         let id = self.nodes.find_by_name(name);
         if let Some(id) = id
@@ -243,8 +251,8 @@ impl State {
         Ok(id)
     }
 
-    /// Pins the descriptor of an open node that has lost its last name. Closes the descriptor of a
-    /// node that still has a name and is not open.
+    /// Keeps the descriptor of an open node that has lost its last name from being evicted. Closes
+    /// the descriptor of a node that still has a name and is not open.
     fn after_unlinking(&mut self, id: Option<NodeId>) {
         let Some(id) = id else {
             return;
@@ -337,8 +345,9 @@ impl State {
 
         for (relative, entry) in renamed? {
             if entry.disposition == Disposition::Share {
-                // The contents of a renamed directory raise no inotify event. So log them without a
-                // write notice, which could only hide the host's next edit.
+                // The contents of a renamed directory raise no inotify event. So only add them to
+                // the change log. A write notice, which tells the supervisor to ignore an event,
+                // could only hide the host's next edit.
                 let view = self.views.get(source.view).ok_or(Errno::IO)?;
                 let [old, new] = [&source.path, &to_path]
                     .map(|dir| source.with_path(dir.join(&relative), entry.clone()));
@@ -350,7 +359,8 @@ impl State {
     }
 
     /// Records that a rename has put a file at `name` in `dir`, and gives that name to the node
-    /// `id`.
+    /// `id`. Also reports the change, points the node at the copy if the rename made one, and
+    /// applies the harmless part of a renamed git config or pointer file.
     fn register_renamed(
         &mut self,
         id: Option<NodeId>,

@@ -1,8 +1,9 @@
 //! The table of nodes: the files that the guest has looked up, by node id.
 //!
 //! A node has names and a backing inode. The backing can change, for example from the host's file
-//! to a held copy. A node stores no descriptor and no full path: each name is a parent's node id
-//! and one path component.
+//! to the guest's own copy, which is in another *layer*. A node stores no descriptor and no full
+//! path: each name is a parent's node id and one path component. A *share* is a directory or single
+//! file that the guest mounts, and its *top* is the node at the mount point.
 
 use std::collections::HashMap;
 use std::fs::Metadata;
@@ -86,7 +87,8 @@ pub(super) struct Node {
     pub(super) sent_stamp: Option<Stamp>,
     /// The stamp of the file whose data the guest's page cache is known to hold.
     pub(super) page_cache_stamp: Option<Stamp>,
-    /// When the references of the guarded files in this directory were last followed.
+    /// When the server last checked which paths this directory's guarded files (such as a git
+    /// config) refer to.
     pub(super) followed_at: Option<Instant>,
     /// This directory's stamp when the supervisor was last asked to confirm its watch, and the
     /// answer.
@@ -193,6 +195,8 @@ impl Nodes {
         Ok(())
     }
 
+    /// Adds a node, and returns its new id. The caller must call [`check_room`](Self::check_room)
+    /// first.
     pub(super) fn insert(&mut self, node: Node) -> NodeId {
         let id = self.next_id;
         self.next_id += 1;
@@ -210,7 +214,8 @@ impl Nodes {
         }
     }
 
-    /// Removes `name` from the node that has it, and returns that node.
+    /// Removes `name` from the node that has it, and returns that node's id. The node stays in the
+    /// table, even if it has no name left.
     pub(super) fn remove_name(&mut self, name: &Name) -> Option<NodeId> {
         let id = self.by_name.remove(name)?;
         self.nodes.get_mut(&id)?.names.retain(|other| other != name);
@@ -241,7 +246,8 @@ impl Nodes {
         Ok(node)
     }
 
-    /// Subtracts `lookups` from a node's lookup count. Returns true if that freed the node.
+    /// Subtracts `lookups` from a node's lookup count. At zero, removes the node and its names, and
+    /// returns true. Ignores an unknown id and the top of a share.
     pub(super) fn forget(&mut self, id: NodeId, lookups: u64) -> bool {
         let is_top = self.is_top(id);
         let Some(node) = self.nodes.get_mut(&id).filter(|_| !is_top) else {

@@ -1,7 +1,9 @@
-//! Tells the supervisor which shared files the guest changes.
+//! Tells the supervisor which shared files the guest changes. A file is *shared* if the guest's
+//! writes go straight to the host's file.
 //!
-//! The change log feeds the summary at exit. Write notices keep the supervisor from reporting the
-//! guest's own writes back to it as host edits.
+//! The *change log* is a file, from which the supervisor makes the summary at exit. A *write
+//! notice* is a message on a pipe. It keeps the supervisor, which watches for the host's edits,
+//! from reporting the guest's own write back to the guest.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -41,7 +43,8 @@ impl ChangeReporter {
         }
     }
 
-    /// If `location` is shared, logs the change and queues a write notice for it.
+    /// If `location` is shared, adds it to the change log and queues a write notice. `existed` is
+    /// false if the guest is creating the path.
     pub(super) fn record(&mut self, view: &View, location: &Location, existed: bool) {
         if location.entry.disposition == Disposition::Share {
             self.unsent_notices
@@ -82,6 +85,7 @@ impl ChangeReporter {
         }
     }
 
+    /// Writes `record` to the change log as a line of JSON, and counts its size even if that fails.
     fn append(&mut self, record: &ChangeLogEntry) -> io::Result<()> {
         let mut line = serde_json::to_vec(record)?;
         line.push(b'\n');
@@ -89,7 +93,8 @@ impl ChangeReporter {
         self.log.write_all(&line)
     }
 
-    /// Sends the queued write notices. Call this after the changes are made.
+    /// Sends the queued write notices. Drops a notice if the pipe is full. Call this after the
+    /// changes are made, because a notice covers only changes that are older than itself.
     pub(super) fn send_write_notices(&mut self) {
         for (view, path) in self.unsent_notices.drain(..) {
             let notice = write_notice(view, &path);

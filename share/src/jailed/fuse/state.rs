@@ -1,6 +1,13 @@
-//! The server's state, and the mapping from a node to its current path and entry.
+//! The FUSE server's state, and the mapping from a node (a file that the guest has looked up) to
+//! its current path and entry.
 //!
-//! Requests start by locating their node here, which applies the rules again.
+//! A *view* is a shared directory with its rules, and a *share* is the part of a view, or the
+//! single file, that the guest mounts. A *guarded* file is one that the guest's writes must not
+//! reach, so it is first *copied up* from the host into a store, which is another *layer*. To
+//! *follow references* is to read guarded files, such as git configs, and guard the paths that they
+//! name.
+//!
+//! Requests start by locating their node here, and locating a node applies the rules again.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{File, Metadata};
@@ -130,7 +137,8 @@ impl State {
         Ok(state)
     }
 
-    /// Forgets every node and listing, for a guest that mounts the file system again.
+    /// Forgets every listing, and every node except the tops of the shares, for a guest that mounts
+    /// the file system again.
     pub(super) fn reset(&mut self) {
         for id in self.nodes.non_top_ids() {
             self.forget(id, u64::MAX);
@@ -250,14 +258,15 @@ impl State {
         }
         match node.file_type {
             // The host saved the file by renaming over it. Keeping the node keeps the guest's
-            // watches.
+            // inotify watches, but a file that is open must keep its old content.
             FileType::RegularFile => node.opens == 0 && !self.descriptors.has(id),
             FileType::Directory => entry.layer != Layer::Host,
             _ => false,
         }
     }
 
-    /// Makes `entry` the node's backing inode. The guest's open descriptors then use that inode.
+    /// Makes `entry` the node's backing inode. Closes the cached descriptor, so the files that the
+    /// guest has open then use the new inode. May also change the inode number that the guest sees.
     pub(super) fn rebind(&mut self, id: NodeId, entry: &Entry) -> io::Result<()> {
         let ino = self.guest_ino(&entry.meta);
         let was_on_host = self.nodes.get(id)?.backing.layer == Layer::Host;
@@ -273,8 +282,8 @@ impl State {
         Ok(())
     }
 
-    /// Returns a directory's location. The first call for a node also follows the references of the
-    /// guarded files in it.
+    /// Returns a directory's location. Fails with `ENOTDIR` for any other node. The first call for
+    /// a node also follows the references of the guarded files in the directory and its parents.
     pub(super) fn locate_dir(&mut self, id: NodeId) -> io::Result<Location> {
         let location = self.locate(id)?;
         if !location.entry.meta.is_dir() {
@@ -288,7 +297,8 @@ impl State {
     }
 
     /// Fails with `EROFS` if a node's share is read-only. Otherwise follows references, so that the
-    /// rules are up to date for a write.
+    /// rules are up to date for a write. The first call for the workspace searches all of its
+    /// directories.
     pub(super) fn prepare_for_change(&mut self, id: NodeId) -> io::Result<()> {
         if id == super::wire::ROOT || self.share_of(id)?.readonly {
             return fail(Errno::ROFS);
@@ -345,6 +355,8 @@ impl State {
     }
 
     /// Returns the node for `name`, creating it if necessary, and adds one to its lookup count.
+    /// Hard links to one file get the same node, unless the file is guarded. Fails with `ENOMEM` if
+    /// the node table is full.
     pub(super) fn node_for_lookup(
         &mut self,
         name: Name,
@@ -406,7 +418,8 @@ impl State {
     /// Prepares a node for a write. Copies up a guarded file, and separates a shared file from hard
     /// links that the guest does not know. If `copy_content` is false, such a copy is empty.
     ///
-    /// Returns the node's location, or `None` for a file without a name.
+    /// Also reports the change to the supervisor. Returns the node's location, or `None` for a file
+    /// without a name. Fails if the share or the rules forbid the write.
     pub(super) fn make_writable(
         &mut self,
         id: NodeId,
@@ -457,8 +470,8 @@ impl State {
         Ok(((names.len() as u64) < meta.nlink()).then_some(names))
     }
 
-    /// Reports a change by the guest to the supervisor. `existed` is false if the guest is creating
-    /// the path.
+    /// Reports a change by the guest to the supervisor, if the change goes straight to the host's
+    /// file. `existed` is false if the guest is creating the path.
     pub(super) fn report_change(&mut self, location: &Location, existed: bool) -> io::Result<()> {
         let view = self.views.get(location.view).ok_or(Errno::IO)?;
         self.reporter.record(view, location, existed);

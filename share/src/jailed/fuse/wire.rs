@@ -79,6 +79,7 @@ pub(crate) const OPEN_KEEP_CACHE: u32 = 1 << 1;
 pub(crate) const OPEN_CACHE_DIR: u32 = 1 << 3;
 /// Marks a write of a mapped page. The request's file handle and flags are only the kernel's guess.
 pub(crate) const WRITE_CACHE: u32 = 1 << 0;
+/// In an `FSYNC` request: flush the data but not the metadata, as `fdatasync` does.
 pub(crate) const FSYNC_DATA_ONLY: u32 = 1 << 0;
 
 /// Declares structs that convert to and from bytes, with all fields visible to the crate.

@@ -1,8 +1,10 @@
 //! Applies harmless changes to git's config and pointer files at once, without review.
 //!
-//! These files are held, because they can make the host's git run a program. But everyday commands
-//! such as `git clone` and `git worktree add` write them too. A pointer file is one that tells git
-//! where another directory is: a `.git` file, `commondir` or `gitdir`.
+//! These files are *held*, because they can make the host's git run a program: the guest writes a
+//! copy in a store, which waits for the user's review and `belljar apply`. A *whiteout* in the
+//! store hides the host's file and records the version that the guest started from. But everyday
+//! commands such as `git clone` and `git worktree add` write these files too. A pointer file is one
+//! that tells git where another directory is: a `.git` file, `commondir` or `gitdir`.
 
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -44,6 +46,7 @@ impl ServedView {
     }
 
     /// Applies the harmless part of the held file at `path`, which the guest has finished writing.
+    /// Does nothing unless the file is a git config or pointer file that only a default rule holds.
     /// If this fails, the file stays held.
     pub(crate) fn auto_apply(&mut self, path: &Path) -> io::Result<()> {
         let entry = self.get(path)?;
@@ -57,8 +60,8 @@ impl ServedView {
         }
     }
 
-    /// Returns whether a guarded host file can be removed without review, because creating it would
-    /// not have needed one.
+    /// Returns whether the host's config or pointer file at `path` can be removed without review,
+    /// because the guest could also have created that file without review.
     pub(super) fn may_remove_without_review(&self, path: &Path, entry: &Entry) -> bool {
         if entry.layer != Layer::Host {
             return false;
@@ -76,7 +79,7 @@ impl ServedView {
 
     /// Returns whether the host's file at `old` is a config that the guest created, and could also
     /// create at `new` without review.
-    pub(super) fn is_guest_config(&self, old: &Path, new: &Path) -> io::Result<bool> {
+    pub(super) fn is_movable_guest_config(&self, old: &Path, new: &Path) -> io::Result<bool> {
         let decision = self.rules.decide(new, false);
         let config = self
             .host
@@ -109,7 +112,8 @@ impl ServedView {
     }
 
     /// Applies the harmless keys of the held config at `path` to the host's config. If that covers
-    /// the guest's whole change, the file is no longer held.
+    /// the guest's whole change, the file is no longer held. Skips the keys that the host has
+    /// changed too. Fails if git has locked the host's config, or if a config cannot be parsed.
     ///
     /// The guest's bytes never reach the host: the keys are parsed and written out again. So a file
     /// that git would parse differently from this crate can do no harm.
@@ -238,8 +242,8 @@ impl ServedView {
         (is_ordinary && is_dir_or_missing).then(|| target.into())
     }
 
-    /// Applies the held pointer file at `path` if it is harmless and the host has not changed it.
-    /// Otherwise the file stays held.
+    /// Applies the held pointer file at `path` if it is harmless and the host has not changed it,
+    /// and then guards the paths that its repository refers to. Otherwise the file stays held.
     fn auto_apply_pointer(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         let store = self.store(Layer::Held)?;
         let text = store.tree.read(path, MAX_TEXT_BYTES)?;
@@ -285,7 +289,7 @@ impl ServedView {
     }
 
     /// Returns whether a pointer file with the content `text` keeps git within directories whose
-    /// config and hooks are guarded.
+    /// config and hooks the guest cannot change without review.
     fn is_harmless_pointer(&self, path: &Path, text: &[u8]) -> bool {
         let dir = parent(path);
         let in_worktree_dir = parent(dir).ends_with("worktrees");
@@ -334,8 +338,8 @@ impl ServedView {
         guard("config") == Some(Reason::GitConfig) && guard("hooks/x") == Some(Reason::GitHook)
     }
 
-    /// Returns the absolute path of `target`, which is relative to `dir`. Returns `None` if a `..`
-    /// follows a name, because that name could be a symlink.
+    /// Returns the absolute path of `target`, which is relative to `dir`. Does not look at the
+    /// disk, and so returns `None` if a `..` follows a name, because that name could be a symlink.
     fn absolute_target(&self, dir: &Path, target: &Path) -> Option<PathBuf> {
         let mut result = self.config.path.join(dir);
         let mut has_seen_name = false;

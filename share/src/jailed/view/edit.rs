@@ -1,4 +1,8 @@
 //! Creates, copies up and removes single entries, each in the layer that its disposition selects.
+//!
+//! A path's *disposition* is what the rules say about it, and a *layer* is the host's files, the
+//! held store or the local store. A *guarded* file is one that the guest's writes must not reach.
+//! To *copy it up* is to copy it into a store, where a *whiteout* then hides the host's file.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -67,8 +71,10 @@ impl ServedView {
         Ok(())
     }
 
-    /// Creates a new entry by calling `make` with the root of the right layer. Fails with `EEXIST`
-    /// if the guest already sees an entry at `path`.
+    /// Creates a new entry by calling `make` with the root of the layer that takes the writes at
+    /// `path`. First creates the parents in that layer, and removes empty directories that a store
+    /// has left at `path`. Fails if the rules forbid the write, or with `EEXIST` if the guest
+    /// already sees an entry there.
     pub(crate) fn create<T>(
         &self,
         path: &Path,
@@ -113,8 +119,8 @@ impl ServedView {
         self.create(to, kind, |root| root.link(from, to))
     }
 
-    /// Prepares a whiteout for the host's entry at `path`. Returns `None` if no host entry is part
-    /// of `entry`.
+    /// Prepares a whiteout for the host's entry at `path`. Returns `None` if `entry` exists only in
+    /// a store, so that there is nothing to hide.
     pub(super) fn prepare_whiteout_for(
         &self,
         path: &Path,
@@ -136,8 +142,9 @@ impl ServedView {
         whiteout.map(Some)
     }
 
-    /// Copies a guarded host entry into its store, so that the guest can change the copy. If
-    /// `copy_content` is false, the copy of a file is empty.
+    /// Copies a guarded host entry into its store, so that the guest can change the copy. A
+    /// directory is copied without its entries. If `copy_content` is false, the copy of a file is
+    /// empty.
     pub(crate) fn copy_up(&self, path: &Path, entry: &Entry, copy_content: bool) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         if entry.meta.is_dir() {
@@ -157,7 +164,7 @@ impl ServedView {
     }
 
     /// Replaces a shared file with a copy under each of `names`, so that writes do not reach the
-    /// file's other hard links.
+    /// file's other hard links. If `copy_content` is false, the copy is empty.
     pub(crate) fn break_hard_links(
         &self,
         names: &[PathBuf],
@@ -195,7 +202,8 @@ impl ServedView {
         }
     }
 
-    /// Removes a file, or a directory that looks empty to the guest.
+    /// Removes a file, or a directory that looks empty to the guest. A guarded host file stays on
+    /// the host, hidden by a whiteout, unless it is a git file whose removal needs no review.
     pub(crate) fn remove(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         if entry.meta.is_dir() {
@@ -212,7 +220,7 @@ impl ServedView {
     }
 
     /// Removes a directory from every layer. If the host's directory has to stay, hides it with a
-    /// whiteout.
+    /// whiteout. Fails with `ENOTEMPTY` if the guest still sees an entry in the directory.
     fn remove_dir(&self, path: &Path, entry: &Entry, layer: Layer) -> io::Result<()> {
         if !self.is_empty(path, entry)? {
             return fail(Errno::NOTEMPTY);

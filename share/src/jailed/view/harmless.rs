@@ -1,5 +1,5 @@
-//! The git config keys that may change without review. They name no program and no file, and they
-//! cannot redirect the user's pushes.
+//! The git config keys that the guest may change on the host without the user's review. They name
+//! no program and no file, and they cannot redirect the user's pushes.
 
 use crate::common::git::{Config, Edit, Key};
 
@@ -82,7 +82,8 @@ fn writes_only_tracking_refs(refspec: &[u8]) -> bool {
     !refspec.starts_with(b"-") && sides.all(|to| to.starts_with(b"refs/remotes/"))
 }
 
-/// Returns whether git handles `url` itself. Any other scheme, and the form `name::address`, make
+/// Returns whether `url` is a path or a URL that git handles itself, with no unusual characters and
+/// no part that could be read as an option. An unknown scheme, and the form `name::address`, make
 /// git run a helper program of that name.
 fn is_plain_url(url: &[u8]) -> bool {
     let schemes: [&[u8]; 5] = [b"https://", b"http://", b"ssh://", b"git://", b"file://"];

@@ -1,8 +1,10 @@
-//! The operations that change a [`View`] for the guest. Only the FUSE server uses them.
+//! The operations that change a [`View`] (a shared directory as the guest sees it) for the guest.
+//! Only the FUSE server uses them.
 //!
-//! Each operation decides from the path's disposition which layer to write. `edit` creates, copies
-//! up and removes single entries, and `rename` moves them. `auto_apply` writes harmless changes to
-//! git's files through to the host, although those files are held.
+//! The rules decide whether an operation writes the host's files or a store of the guest's own
+//! copies. A *guarded* file is one that the guest's writes must not reach. `edit` creates, copies
+//! and removes single entries, and `rename` moves them. `auto_apply` writes harmless changes to
+//! git's files through to the host, although those files are guarded.
 
 mod auto_apply;
 mod edit;
@@ -30,7 +32,8 @@ use crate::common::view::View;
 #[derive(Debug)]
 pub(super) struct ServedView {
     view: View,
-    /// The number by which the broker knows this view.
+    /// The number by which the broker, the supervisor's thread that changes modes and times, knows
+    /// this view.
     index: usize,
     broker: Arc<BrokerClient>,
     /// The git configs on the host that the guest created, and that had only harmless keys.
@@ -50,11 +53,13 @@ impl ServedView {
         }
     }
 
-    /// Follows the references of the guarded files in every directory. Later calls do nothing.
+    /// Searches the workspace for guarded files, and guards the paths that they refer to. Skips git
+    /// directories and local ones, such as `node_modules`. Does nothing after its first success, in
+    /// any other view, or under `--review`, which guards every path.
     ///
     /// This must run before the guest's first write, because a guarded symlink in a directory that
-    /// the guest never enters may point to the file that it writes. The walk reads only names, and
-    /// a run that writes nothing never waits for it.
+    /// the guest never enters may point to the file that the guest writes. The walk reads only
+    /// names, and a run that writes nothing never waits for it.
     pub(super) fn follow_all_references(&mut self) -> io::Result<()> {
         if self.has_followed_all || self.config.role != Role::Workspace || self.config.review {
             return Ok(());
@@ -92,9 +97,11 @@ impl ServedView {
 
     /// Returns the mode to give a directory when the guest asks for `mode`.
     ///
-    /// Some directories stay readable by their owner. The next run must read guarded files through
-    /// them, or it would not know what those files point to. A view's top directory is opened
-    /// through itself, so its mode could not be restored.
+    /// Git directories, and the directories on the way to a path that a guarded file refers to,
+    /// stay readable and searchable by their owner. Otherwise the next run could not find out what
+    /// the guarded files there point to. The view's top directory keeps those permissions too: the
+    /// server opens it as `.` within itself, and so could never restore a permission that was
+    /// removed.
     pub(super) fn directory_mode(&self, path: &Path, mode: u32) -> u32 {
         let is_top = path.as_os_str().is_empty();
         let in_git_dir = self.rules.scope(path, Kind::Directory).in_git_dir();

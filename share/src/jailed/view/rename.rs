@@ -1,4 +1,9 @@
 //! Renames entries, within a layer or from one layer to another.
+//!
+//! A *layer* is the host's files, the held store or the local store, and a path's *disposition* is
+//! what the rules say about it, which selects the layer. A *guarded* file is one that the guest's
+//! writes must not reach. To *copy it up* is to copy it into a store, where a *whiteout* then hides
+//! the host's file.
 
 use std::fs::Metadata;
 use std::io;
@@ -21,7 +26,9 @@ const MAX_MOVED_ENTRIES: usize = 1_000_000;
 pub(crate) type Contents = Vec<(PathBuf, Entry)>;
 
 impl ServedView {
-    /// Renames `from` to `to`. For a directory, returns the entries that moved with it.
+    /// Renames `from` to `to`, or swaps them if `flags` is `EXCHANGE`. For a directory, returns the
+    /// entries that moved with it, or none in a view without stores. Fails if the rules forbid
+    /// writing either name, and with `EXDEV` if the move would bypass a rule.
     pub(crate) fn rename(
         &mut self,
         from: &Path,
@@ -126,7 +133,8 @@ impl ServedView {
         }
     }
 
-    /// Renames a directory in every layer that has it, and returns its contents.
+    /// Renames a directory in every layer that has it, and returns its contents. A held or local
+    /// directory is first copied up with everything in it.
     fn rename_dir(
         &mut self,
         from: &Path,
@@ -232,7 +240,7 @@ impl ServedView {
                             false
                         }
                         Disposition::Hold | Disposition::Local => {
-                            moves_on_host && !self.is_guest_config(&old, &new)?
+                            moves_on_host && !self.is_movable_guest_config(&old, &new)?
                         }
                         Disposition::Readonly | Disposition::Hide => true,
                     };

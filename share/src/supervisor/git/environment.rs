@@ -1,4 +1,4 @@
-//! Reads the git configuration around the workspace, where the jailed server cannot look.
+//! Reads the git configuration around the workspace, where the jailed file server cannot look.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -12,8 +12,9 @@ use crate::common::git::{
 
 /// Collects the git environment of `workspace`, which must be canonical.
 ///
-/// Also returns the absolute paths that are referred to by the workspace's repository, by the
-/// repositories that enclose it, and by the user's and the system's git configs.
+/// Also returns the absolute paths that git may run or read, such as hook directories and included
+/// configs, so that the guest can be kept from changing them. They come from the workspace's
+/// repository, the repositories that enclose it, and the user's and the system's git configs.
 pub(crate) fn inspect_environment(
     workspace: &Path,
 ) -> io::Result<(GitEnvironment, Vec<(PathBuf, Followed)>)> {
@@ -59,8 +60,9 @@ fn user_configs() -> Vec<PathBuf> {
 
 /// Returns the workspace's git directory, if that is outside the workspace.
 ///
-/// The workspace's `.git` file could name any of the user's repositories. So the repository must
-/// also point back to the workspace, which no file in the workspace can arrange.
+/// The workspace's `.git` file could name any of the user's repositories. So this function returns
+/// `None` unless the repository also points back to the workspace. A guest that can write only the
+/// workspace cannot forge that reference.
 fn outer_git_dir(root: &RootDir, workspace: &Path) -> Option<OuterGitDir> {
     // A path that cannot be read or resolved proves no link, so the result is then `None`.
     let text = |path: PathBuf| root.read_small_file(path.strip_prefix("/").ok()?);

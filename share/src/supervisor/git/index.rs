@@ -12,11 +12,13 @@ use crate::common::git::{Config, GitEnvironment, path_from_bytes, pointer_target
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 /// The size of the times, device, inode, mode, owner and file size at the start of each entry.
 const STAT_BYTES: usize = 40;
+/// The bit in an entry's flags which says that two more bytes of flags follow.
 const EXTENDED_FLAG: u16 = 0x4000;
 
-/// Calls `visit` with each path that the workspace's repository tracks. Does nothing if there is no
-/// repository or no index.
-pub(crate) fn tracked_paths(
+/// Calls `visit` with each path that the workspace's repository tracks. Reads the paths from the
+/// index, and may report one twice. Does nothing if there is no repository or no index. Fails if
+/// the index is damaged or too large.
+pub(crate) fn for_each_tracked_path(
     git_env: &GitEnvironment,
     mut visit: impl FnMut(&Path),
 ) -> io::Result<()> {

@@ -22,14 +22,16 @@ pub(crate) fn is_ref_name(name: &str) -> bool {
         && !name.ends_with('.')
 }
 
-/// Parses `text` as one object id, with optional trailing whitespace.
+/// Parses `text` as one SHA-1 or SHA-256 object id, with optional trailing whitespace. Returns the
+/// id in lower case.
 pub(crate) fn object_id(text: &[u8]) -> Option<String> {
     let id = str::from_utf8(text.trim_ascii_end()).ok()?;
     let valid = [40, 64].contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     valid.then(|| id.to_ascii_lowercase())
 }
 
-/// Returns the refs in `packed-refs`. Skips the lines that are not valid refs, such as comments.
+/// Returns the refs in `packed-refs`, or none if that file is missing. Skips the lines that are not
+/// valid refs, such as comments.
 pub(crate) fn packed_refs(root: &RootDir, git_dir: &Path) -> io::Result<Refs> {
     let path = git_dir.join("packed-refs");
     if !root.stat(&path)?.is_some_and(|meta| meta.is_file()) {

@@ -1,7 +1,9 @@
-//! Runs the host's git in a temporary repository that this module creates.
+//! Runs the host's git in a temporary repository that this module creates, in order to import the
+//! guest's commits.
 //!
-//! That repository has no hooks and no checkout, and git reads only its config. So git runs no
-//! program that the workspace names, and treats the guest's objects as it would a fetched pack.
+//! That repository has no hooks and no checkout, and git reads no config but that repository's. So
+//! git runs no program that the workspace names, and treats the guest's objects as it would a
+//! fetched pack.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -34,6 +36,7 @@ pub(crate) struct ScratchRepo {
     dir: PathBuf,
 }
 
+/// Returns whether `text` is hexadecimal and has one of these lengths.
 fn is_hex(text: &str, lengths: &[usize]) -> bool {
     lengths.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
@@ -49,8 +52,10 @@ fn is_object_file(relative: &str) -> bool {
 }
 
 impl ScratchRepo {
-    /// Creates the repository in `dir`. `git_dir` is the path of the real repository, both in
-    /// `host` (whose absolute path is `host_path`) and in the held store `held`.
+    /// Creates the repository in `dir`, after deleting whatever is there. It reads the host's
+    /// objects in place, and gets hard links to the guest's objects. `git_dir` is the path of the
+    /// real repository, both in `host` (whose absolute path is `host_path`) and in `held`, which
+    /// contains the guest's files that are not applied yet.
     pub(crate) fn new(
         dir: PathBuf,
         host: &RootDir,
@@ -58,7 +63,7 @@ impl ScratchRepo {
         held: &RootDir,
         git_dir: &Path,
     ) -> Result<Self> {
-        // A killed `apply` may have left one.
+        // A killed `apply` may have left its repository here.
         remove_repository(&dir);
         let scratch = Self { dir };
         let dir = &scratch.dir;
@@ -108,7 +113,8 @@ impl ScratchRepo {
         &self.dir
     }
 
-    /// Builds a git command that ignores the user's environment and config files.
+    /// Builds a git command for this repository. The command ignores the user's config files and
+    /// environment, except `PATH` and `TZ`, and commits as `belljar`.
     fn command(&self, args: &[&str]) -> Command {
         let mut git = Command::new("git");
         git.args(args)
@@ -136,7 +142,8 @@ impl ScratchRepo {
         file.context("write", &path)
     }
 
-    /// Runs `git` under the resource limits, and returns its stdout. Fails if git does.
+    /// Runs `git` under the resource limits, and returns its stdout. Waits for git to exit, and
+    /// fails with the start of its stderr if git fails.
     fn run_limited(mut git: Command, input: File) -> Result<Vec<u8>> {
         let subcommand = git.get_args().next().unwrap_or_default();
         let command = subcommand.to_string_lossy().into_owned();
@@ -176,7 +183,8 @@ impl ScratchRepo {
     }
 
     /// Copies into the host's repository every object that is reachable from `tips` but not from
-    /// `known`, the ids of the host's refs. Git checks each object as it does in a fetch.
+    /// `known`, the ids of the host's refs. Writes no ref. Git checks each object as it does in a
+    /// fetch, and this fails if one is invalid or missing.
     pub(crate) fn import_to_host<'a>(
         &self,
         tips: &[&str],

@@ -1,4 +1,6 @@
-//! `apply` moves held changes to the host: all of the selected changes, or none.
+//! `apply` moves held changes to the host: all of the selected changes, or none. Held changes are
+//! the guest's writes that were kept in a *store* instead of the host's files. There, a *whiteout*
+//! hides each host entry that the guest replaced or deleted.
 //!
 //! 1. It takes the lock, which blocks the guest's writes, and scans the stores (`scan`).
 //! 2. It stops if a change differs from what `diff` showed, or conflicts with a change on the host.
@@ -41,7 +43,8 @@ pub struct ApplyOptions {
     pub name: String,
     /// Apply only the changes at and beneath these paths. If this is empty, apply all changes.
     pub paths: Vec<PathBuf>,
-    /// Overwrite files that the host has also changed, instead of failing.
+    /// Overwrite files that the host has also changed, and apply files that are too large to show,
+    /// instead of failing.
     pub force: bool,
     /// Commit the changes to a new branch with this name, and leave the checkout unchanged. The
     /// files stay held.
@@ -64,9 +67,9 @@ impl ApplyOptions {
 pub struct Applied {
     /// How many of the listed changes reached the checkout.
     pub files: usize,
-    /// The refs that it wrote.
+    /// The full names of the refs that the `apply` wrote.
     pub refs: Vec<String>,
-    /// Whether it first finished an earlier `apply` that was interrupted.
+    /// Whether the `apply` first finished an earlier `apply` that was interrupted.
     pub resumed: bool,
 }
 
@@ -99,7 +102,9 @@ struct Source {
 
 impl Held {
     /// Applies the selected changes to the host, either all of them or none. If an earlier `apply`
-    /// was interrupted, finishes that one first.
+    /// was interrupted, finishes that one first. Waits up to a minute for the lock, and then blocks
+    /// the guest's writes until it returns. Fails if a change differs from what
+    /// [`show`](Self::show) recorded, or has a conflict that `options.force` does not override.
     pub fn apply(&mut self, options: &ApplyOptions) -> Result<Applied> {
         let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
         let started = Instant::now();
@@ -165,7 +170,9 @@ impl Held {
         Ok(plan.context("read", self.held_dir.path())?.is_some())
     }
 
-    /// Finishes an interrupted `apply`, if there is one, and returns what it applied.
+    /// Finishes an interrupted `apply`, if there is one, and returns what it applied. If that
+    /// `apply` cannot be finished because its staged files are gone, only deletes its plan and its
+    /// other leftovers.
     fn resume(&self) -> Result<Applied> {
         match self.held_dir.read::<Plan>(PLAN_FILE)? {
             Some(plan) if plan.steps_done || self.is_staged(&plan.steps) => {
@@ -189,7 +196,8 @@ impl Held {
     }
 
     /// Runs the remaining steps of a saved plan, and then drops the applied entries from the
-    /// stores. If a step fails, rolls back and returns its error.
+    /// stores, records the imported refs, and deletes the plan. If a step fails, rolls back and
+    /// returns its error.
     fn run_plan(&self, mut plan: Plan) -> Result<()> {
         if !plan.steps_done {
             if let Err(error) = self.run_steps(&plan.steps) {
@@ -210,8 +218,8 @@ impl Held {
         self.remove_staging()?;
 
         for source in plan.sources.iter().rev() {
-            let released = self.tree(source.role)?.drop_applied(source);
-            released.context("update the held changes in", self.held_dir.path())?;
+            let dropped = self.tree(source.role)?.drop_applied(source);
+            dropped.context("update the held changes in", self.held_dir.path())?;
         }
         self.record_imported(plan.imported)?;
         self.held_dir.delete(PLAN_FILE)
@@ -219,8 +227,9 @@ impl Held {
 }
 
 impl Plan {
-    /// Adds the steps that apply `records`. Removals come first, with children before their
-    /// parents. The other steps follow, with parents first.
+    /// Adds the steps that apply `records`, and notes their entries for removal from the store.
+    /// Removals come first, with children before their parents. The other steps follow, with
+    /// parents first.
     pub(super) fn add(&mut self, role: Role, records: &[&Record]) {
         let step = |record: &Record, before, after| Step {
             role,
@@ -274,7 +283,8 @@ impl HeldTree {
     }
 
     /// Drops an applied entry and its whiteout from the store, so that the guest sees the host's
-    /// entry again.
+    /// entry again. Keeps a directory that still has entries. If the guest has changed the entry
+    /// again, keeps that change, and only updates the whiteout to the applied version.
     fn drop_applied(&self, source: &Source) -> io::Result<()> {
         let store = self.store()?;
         let host = &self.view.host;

@@ -1,4 +1,8 @@
-//! `apply --branch`: commits the guest's uncommitted changes on top of its `HEAD`.
+//! `apply --branch`: commits the guest's uncommitted changes on top of the guest's `HEAD`.
+//!
+//! The changes are *held*: the guest's files are in a store, and not in the host's checkout. A
+//! `HeldTree` is one shared directory with that store. Git runs in a temporary *scratch*
+//! repository.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -19,7 +23,7 @@ use crate::error::Context;
 use crate::supervisor::git::{self, ScratchRepo};
 use crate::{Error, Result};
 
-/// The size limit of one file in that commit.
+/// The size limit of one file in the new commit.
 const MAX_COMMITTED_BYTES: u64 = 2 << 30;
 
 /// The guest's `.gitignore` files, which are read on first use.
@@ -78,7 +82,8 @@ impl HeldTree {
             && !dirs.any(|dir| matches!(self.view.find(&dir.join(".git")), Ok(Some(_))))
     }
 
-    /// Writes the blob content of a held file or symlink to the file `to`.
+    /// Writes the blob content of a held file or symlink to the file `to`. Fails for a file larger
+    /// than [`MAX_COMMITTED_BYTES`].
     fn export_blob(&self, path: &Path, kind: Kind, to: &Path) -> io::Result<()> {
         let held = &self.store()?.tree;
         let mut copy = File::create(to)?;
@@ -97,7 +102,7 @@ impl HeldTree {
 
 impl Held {
     /// Returns the role of the tree that contains the workspace's git directory, and the
-    /// directory's path in that tree.
+    /// directory's path in that tree. Fails if the workspace is not the root of a repository.
     pub(super) fn workspace_repository(&self) -> Result<(Role, PathBuf)> {
         let view = &self.tree(Role::Workspace)?.view;
         if self.tree(Role::Git).is_ok() {
@@ -108,8 +113,10 @@ impl Held {
         Ok((Role::Workspace, dir))
     }
 
-    /// Commits the selected changes on top of the guest's `HEAD`, and returns the commit's id.
-    /// Returns the id of `HEAD` if there is nothing to commit.
+    /// Commits the selected changes on top of the guest's `HEAD`, and returns the commit's id. The
+    /// commit exists only in `scratch`, and no ref names it yet. Skips ignored files that are not
+    /// tracked, and files in nested repositories. Returns the id of `HEAD` if there is nothing to
+    /// commit. `name` is the sandbox's name, for the commit message.
     pub(super) fn commit_changes(
         &self,
         scratch: &ScratchRepo,
@@ -197,6 +204,8 @@ fn update_index(
     let ids = scratch.run(&hash, copies.as_bytes())?;
     let ids = String::from_utf8_lossy(&ids);
 
+    // In `--index-info`, mode 0 removes a path. The other modes are git's for a symlink, an
+    // executable file and a plain file.
     let no_id = "0".repeat(id_length);
     let removals = removed.iter().map(|path| ("0", no_id.as_str(), path));
     let additions = written.iter().zip(ids.lines()).map(|((path, held), id)| {

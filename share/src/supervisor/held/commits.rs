@@ -1,4 +1,7 @@
 //! Imports the commits that a guest made under `--review`, as git objects and refs.
+//!
+//! Under `--review` every write is *held*, even in `.git`: it goes to a *store* instead of the
+//! host's files, until `belljar apply`. A `HeldTree` is one shared directory with its store.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
@@ -23,7 +26,7 @@ pub(super) type ImportedRefs = BTreeMap<String, String>;
 /// The limit on the moved refs in one repository.
 const MAX_MOVED_REFS: usize = 10_000;
 
-/// A ref that the guest has moved.
+/// A ref that the guest has created or moved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeldRef {
     /// The git directory: relative to the workspace, or absolute if it is outside.
@@ -101,8 +104,9 @@ impl HeldTree {
         git_dir.join("HEAD")
     }
 
-    /// Returns the short name and id of each ref that differs between the guest and the host. This
-    /// includes a detached `HEAD`.
+    /// Returns the short name and id of each branch, tag, stash or detached `HEAD` that the guest
+    /// has created or moved. Deleted refs are not listed. Fails if there are more than
+    /// [`MAX_MOVED_REFS`].
     fn moved_refs(&self, git_dir: &Path) -> io::Result<Vec<(String, String)>> {
         let host = self.host_refs(git_dir)?;
         let mut moved = Vec::new();
@@ -127,8 +131,9 @@ impl HeldTree {
         Ok(moved)
     }
 
-    /// Adds the steps that write a loose ref and create its parent directories. `planned` has the
-    /// paths that need no further step.
+    /// Adds the steps that write a loose ref and create its parent directories. Also adds `name` to
+    /// the plan's list of refs. `planned` has the paths that need no further step, and gains the
+    /// parents.
     fn plan_ref(
         &self,
         git_dir: &Path,
@@ -203,9 +208,10 @@ impl Held {
         self.held_dir.write(IMPORTED_REFS_FILE, &all, true)
     }
 
-    /// Copies the objects of `refs`, and of the new branch if one is requested, into the host's
-    /// repositories. Adds the steps that write the refs to `plan`. Objects that no ref names have
-    /// no effect, so it is safe to copy them before the plan runs.
+    /// Copies the objects of `refs` into the host's repositories, and extends `plan` with the steps
+    /// that write the refs. If `options` asks for a branch, also commits the selected changes for
+    /// it. Fails if a ref's name is invalid or taken. Objects that no ref names have no effect, so
+    /// it is safe to copy them before the plan runs.
     pub(super) fn import_commits(
         &self,
         options: &ApplyOptions,

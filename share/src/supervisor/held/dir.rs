@@ -1,14 +1,22 @@
-//! The directory in which one sandbox keeps its held changes.
+//! The directory in which one sandbox keeps its held changes: the guest's writes that reach the
+//! host's files only through `belljar apply`.
+//!
+//! A *view* is one shared directory with its rules. The workspace is a view, and so is its git
+//! directory if that is elsewhere. Each of those two has a *held store* here, which contains the
+//! guest's copies of files and the records of its deletions.
 //!
 //! | entry | contains | written by |
 //! |---|---|---|
-//! | `workspace/`, `git/` | the held store of each view | both processes |
-//! | `changed.jsonl` | the change log | the machine process |
-//! | `lock` | nothing: both processes lock it | |
+//! | `workspace/`, `git/` | the two stores | the file server, `apply` and `discard` |
+//! | `changed.jsonl` | the change log: the host's files that the guest wrote | the file server |
+//! | `lock` | nothing: it keeps the guest's writes apart from `apply` and `discard` | |
 //! | `manifest.json` | the format version and the views | the supervisor |
-//! | `shown.json`, `plan.json`, `delivered.json` | the records of `diff` and `apply` | the supervisor |
+//! | `shown.json` | a fingerprint of each change that the user was last shown | `diff` |
+//! | `plan.json` | the steps of an unfinished `apply` | `apply` |
+//! | `delivered.json` | the guest's git refs that are already imported | `apply` |
 //!
-//! The machine process can write only the stores and the change log.
+//! The file server runs in a jail, and of these entries it can write only the stores and the change
+//! log. The supervisor and commands such as `belljar apply` run outside the jail.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -26,6 +34,7 @@ use crate::common::disk::{RootDir, Store, TempFile, is_errno};
 use crate::error::Context;
 use crate::{Error, Result};
 
+/// The version of this directory's layout. A directory with a higher version is refused.
 const FORMAT: u32 = 1;
 const MANIFEST_FILE: &str = "manifest.json";
 const LOCK_FILE: &str = "lock";
@@ -45,6 +54,7 @@ pub(crate) struct HeldDir {
 }
 
 impl HeldDir {
+    /// Opens an existing directory, without reading or checking its manifest.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         Ok(Self {
             path: path.into(),
@@ -52,9 +62,11 @@ impl HeldDir {
         })
     }
 
-    /// Creates the directory for `views`, or reuses the one from an earlier start of the sandbox.
-    /// Fails if that start shared a different workspace.
-    pub(crate) fn create(path: &Path, views: &[ViewConfig]) -> Result<Self> {
+    /// Opens the directory, creating it if it is missing, and rewrites its manifest. The manifest
+    /// lists `views` except volumes, plus any view that only an earlier start had. Starts a thread
+    /// that syncs the manifest to disk, and does not wait for that thread. Fails if an earlier
+    /// start had a different path for the workspace or its git directory, or wrote a newer format.
+    pub(crate) fn open_or_create(path: &Path, views: &[ViewConfig]) -> Result<Self> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
         let held_dir = made
             .and_then(|()| Self::open(path))
@@ -65,7 +77,7 @@ impl HeldDir {
             .filter(|v| v.role != Role::Volume)
             .cloned()
             .collect();
-        for old in held_dir.views()? {
+        for old in held_dir.read_views()? {
             match views.iter().find(|view| view.role == old.role) {
                 Some(view) if view.path != old.path => {
                     return Err(Error::Unshareable {
@@ -103,8 +115,9 @@ impl HeldDir {
         &self.path
     }
 
-    /// Returns the views in the manifest. Fails if the manifest has a newer format.
-    pub(super) fn views(&self) -> Result<Vec<ViewConfig>> {
+    /// Returns the views in the manifest, or none if there is no manifest yet. Fails if the
+    /// manifest has a newer format.
+    pub(super) fn read_views(&self) -> Result<Vec<ViewConfig>> {
         let Some(manifest) = self.read::<Manifest<serde_json::Value>>(MANIFEST_FILE)? else {
             return Ok(Vec::new());
         };
@@ -118,7 +131,7 @@ impl HeldDir {
     }
 
     /// Opens or creates the held store for `role`. Returns `None` if that role has no store.
-    pub(crate) fn store(&self, role: Role) -> Result<Option<Store>> {
+    pub(crate) fn open_store(&self, role: Role) -> Result<Option<Store>> {
         let open = |name| {
             self.root.ensure_dir(name)?;
             Store::open(self.root.open_subdir(name)?)
@@ -127,9 +140,10 @@ impl HeldDir {
         store.context("open the held changes in", &self.path)
     }
 
-    /// Opens the lock file. The server takes a shared lock for each request that writes. `apply`
-    /// and `discard` take an exclusive lock while they run.
-    pub(crate) fn lock_file(&self) -> io::Result<File> {
+    /// Opens the lock file, creating it if it is missing. Takes no lock: the caller does that. The
+    /// file server takes a shared lock for each request that writes, and `apply` and `discard` take
+    /// an exclusive lock while they run.
+    pub(crate) fn open_lock_file(&self) -> io::Result<File> {
         match self.root.create(Path::new(LOCK_FILE), 0o600) {
             Err(error) if is_errno(&error, Errno::EXIST) => {
                 self.root.open(Path::new(LOCK_FILE), OFlags::RDWR)
@@ -138,15 +152,17 @@ impl HeldDir {
         }
     }
 
-    /// Replaces the change log with an empty file, and returns that file.
-    pub(crate) fn start_log(&self) -> io::Result<File> {
+    /// Replaces the change log with an empty file, which discards the previous run's log. Returns
+    /// the new file, open for the file server to write.
+    pub(crate) fn reset_change_log(&self) -> io::Result<File> {
         let temp_file = TempFile::new(&self.root, Path::new(""));
         let log = temp_file.write(&[], 0o600)?;
         temp_file.persist(&self.root, Path::new(CHANGE_LOG_FILE))?;
         Ok(log)
     }
 
-    /// Reads the JSON record `name`. Returns `None` if it does not exist.
+    /// Reads and parses the JSON file `name` in this directory. Returns `None` if it does not
+    /// exist.
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parsed = match self.root.open_regular(Path::new(name)) {
             Err(error) if is_errno(&error, Errno::NOENT) => return Ok(None),
@@ -155,7 +171,7 @@ impl HeldDir {
         parsed.context("read", &self.path.join(name))
     }
 
-    /// Removes the record `name`, if it exists, and syncs the removal to disk.
+    /// Removes the file `name`, if it exists, and syncs the removal to disk.
     pub(super) fn delete(&self, name: &str) -> Result<()> {
         let removed = match self.root.remove(Path::new(name), false) {
             Err(error) if is_errno(&error, Errno::NOENT) => Ok(()),
@@ -164,7 +180,8 @@ impl HeldDir {
         removed.context("remove", &self.path.join(name))
     }
 
-    /// Replaces the JSON record `name` atomically. If `durable` is true, also syncs it to disk.
+    /// Creates or replaces the JSON file `name` atomically. If `durable` is true, also syncs it to
+    /// disk.
     pub(super) fn write(&self, name: &str, value: &impl Serialize, durable: bool) -> Result<()> {
         let write = || {
             let temp_file = TempFile::new(&self.root, Path::new(""));

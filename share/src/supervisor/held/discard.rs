@@ -1,4 +1,7 @@
 //! `discard`: drops held changes, so that the guest sees the host's files again.
+//!
+//! Held changes are the guest's writes that were kept in a *store* instead of the host's files.
+//! There, a *whiteout* hides each host entry that the guest replaced or deleted.
 
 use std::io;
 use std::path::PathBuf;
@@ -14,7 +17,9 @@ use crate::{Error, Result};
 
 impl Held {
     /// Drops the held changes at and beneath `paths`, or all of them if `paths` is empty. Returns
-    /// how many were dropped, or `None` if too many were held to count.
+    /// how many were dropped, or `None` if too many were held to count. Waits up to a minute for
+    /// the lock, and then blocks the guest's writes until it returns. Fails if nothing is held at
+    /// one of `paths`, or if an interrupted `apply` must be finished first.
     pub fn discard(&mut self, paths: &[PathBuf]) -> Result<Option<usize>> {
         let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
         if self.is_interrupted()? {
@@ -46,8 +51,9 @@ impl Held {
 }
 
 impl HeldTree {
-    /// Drops the selected changes from the store. Whiteouts go before files, because a whiteout
-    /// without its file would mean a deletion.
+    /// Drops the selected changes from the store. Also undoes the guest's deletion of their parent
+    /// directories. Whiteouts go before files: after a crash in between, a whiteout without its
+    /// file would look like a deletion by the guest.
     pub(super) fn discard(&self, selection: &Selection) -> io::Result<()> {
         let store = self.store()?;
         if selection.contains(&self.view.config.path) {

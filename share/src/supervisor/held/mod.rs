@@ -1,7 +1,9 @@
-//! Lists, shows, applies and discards a sandbox's held changes.
+//! Lists, shows, applies and discards a sandbox's held changes: the guest's writes that were kept
+//! in a *store* instead of the host's files, for the user to review. A *tree* is one shared
+//! directory with its store.
 //!
-//! This code runs outside the jail, on files that a guest wrote. So it accesses them and the
-//! workspace only through [`RootDir`], and runs no program that the workspace names.
+//! This code runs outside the file server's jail, on files that a guest wrote. So it accesses those
+//! files and the workspace only through [`RootDir`], and runs no program that the workspace names.
 
 mod apply;
 mod branch;
@@ -46,8 +48,8 @@ use crate::{Error, Result};
 const SHOWN_FILE: &str = "shown.json";
 type Shown = BTreeMap<String, String>;
 
-/// How long to wait for the lock. The server takes it for one request at a time, so this is reached
-/// only if the server hangs.
+/// How long to wait for the lock. The file server takes the lock for one request at a time, so the
+/// timeout is reached only if the server hangs or another command keeps the lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One sandbox's held changes. The sandbox may be running.
@@ -63,7 +65,7 @@ pub struct Held {
 pub struct Pending {
     /// The changed files, sorted by path. A directory is listed only if none of its entries is.
     pub changes: Vec<Change>,
-    /// The branches and tags that a guest under review has moved.
+    /// The branches and tags that the guest has created or moved under `--review`.
     pub refs: Vec<HeldRef>,
     /// Whether an `apply` was interrupted. The next one finishes it.
     pub interrupted: bool,
@@ -123,15 +125,16 @@ impl Selection {
 
 impl Held {
     /// Opens the `held_dir` of a sandbox that has been started. Returns `None` if the directory
-    /// does not exist.
+    /// does not exist. Creates any missing store. Fails if the format is newer, or if files are
+    /// held for a shared directory that is gone.
     pub fn open(dir: &Path) -> Result<Option<Self>> {
         let held_dir = match HeldDir::open(dir) {
             Err(error) if is_errno(&error, Errno::NOENT) => return Ok(None),
             other => other.context("open", dir)?,
         };
         let mut trees = Vec::new();
-        for config in held_dir.views()? {
-            let store = held_dir.store(config.role)?;
+        for config in held_dir.read_views()? {
+            let store = held_dir.open_store(config.role)?;
             let host = match RootDir::new(&config.path) {
                 // A missing directory is an error only if files are held for it.
                 Err(error) if store.as_ref().is_some_and(|store| store.is_empty()) => {
@@ -145,18 +148,19 @@ impl Held {
         Ok(Some(Self { held_dir, trees }))
     }
 
-    /// Deletes a directory of held or local files, even if a guest made some of them unreadable.
+    /// Deletes a sandbox's `held_dir` or a workspace's `local_dir` with all its contents, even if a
+    /// guest made some of them unreadable. Succeeds if the directory does not exist.
     pub fn remove_dir(dir: &Path) -> Result<()> {
         let root = match RootDir::new(dir) {
             Err(error) if is_errno(&error, Errno::NOENT) => return Ok(()),
             other => other.context("open", dir)?,
         };
-        let unlocked = root.walk(Path::new(""), |path, meta| {
+        let made_accessible = root.walk(Path::new(""), |path, meta| {
             scan::make_dir_accessible(&root, path, meta)?;
             Ok(true)
         });
         // The removal may still succeed. If it does not, it reports its own error.
-        if let Err(error) = unlocked {
+        if let Err(error) = made_accessible {
             debug!(%error, ?dir, "cannot make every held directory accessible");
         }
         fs::remove_dir_all(dir).context("remove", dir)
@@ -173,7 +177,8 @@ impl Held {
             .is_ok_and(|tree| tree.view.config.review)
     }
 
-    /// Scans the stores, and returns everything that is held.
+    /// Scans the stores, and returns everything that is held. Reads and hashes the held files,
+    /// without taking the lock. Fails if too much is held to list.
     pub fn pending(&mut self) -> Result<Pending> {
         self.scan()?;
         self.pending_in(&Selection(Vec::new()))
@@ -181,6 +186,7 @@ impl Held {
 
     /// Returns the changes at and beneath `paths`, or all changes if `paths` is empty. Also records
     /// them as shown, so that [`apply`](Self::apply) refuses anything that changes afterwards.
+    /// Fails if nothing is held at one of `paths`.
     ///
     /// In this and the other methods, a relative path is relative to the workspace.
     pub fn show(&mut self, paths: &[PathBuf]) -> Result<Pending> {
@@ -220,6 +226,7 @@ impl Held {
             .context("find the directory of the changes in", self.held_dir.path())
     }
 
+    /// Compares each store with the host's files, and keeps the results in the trees.
     fn scan(&mut self) -> Result<()> {
         let path = self.held_dir.path();
         for tree in &mut self.trees {
@@ -228,7 +235,8 @@ impl Held {
         Ok(())
     }
 
-    /// Returns the changes in `selection` that the last scan found.
+    /// Returns the changes in `selection` that the last scan found, and the moved refs. Reads git's
+    /// index to mark the tracked files.
     fn pending_in(&self, selection: &Selection) -> Result<Pending> {
         let mut pending = Pending {
             interrupted: self.is_interrupted()?,
@@ -240,7 +248,7 @@ impl Held {
             if tree.view.config.role == Role::Workspace && !changes.is_empty() {
                 let held: HashSet<_> = changes.iter().map(|change| &*change.path).collect();
                 let mut tracked = HashSet::new();
-                let read = git::tracked_paths(&tree.view.config.git, |path| {
+                let read = git::for_each_tracked_path(&tree.view.config.git, |path| {
                     if held.contains(path) {
                         tracked.insert(path.to_owned());
                     }
@@ -292,10 +300,11 @@ impl Held {
 }
 
 /// Locks the held changes, which blocks the guest's writes and other commands until the returned
-/// file is dropped. Fails with [`Error::Busy`] after `timeout`.
+/// file is dropped. Waits while the file server or another command has the lock, and fails with
+/// [`Error::Busy`] after `timeout`.
 fn lock(held_dir: &HeldDir, timeout: Duration) -> Result<File> {
     let dir = held_dir.path();
-    let file = held_dir.lock_file().context("lock", dir)?;
+    let file = held_dir.open_lock_file().context("lock", dir)?;
     let started = Instant::now();
     loop {
         match file.try_lock() {

@@ -1,4 +1,5 @@
-//! Formats a held change as a unified diff that is safe to print.
+//! Formats a held change (a guest's write that waits for `belljar apply`) as a unified diff that is
+//! safe to print.
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -42,7 +43,8 @@ pub enum LineKind {
 pub struct Line {
     /// The kind of line.
     pub kind: LineKind,
-    /// The whole line without its line feed. Characters that would affect a terminal are escaped.
+    /// The whole line without its line feed. Characters that would affect a terminal are escaped,
+    /// except tabs and the CR of a CR LF.
     pub text: String,
 }
 
@@ -66,7 +68,8 @@ impl Patch {
         self.lines.push(Line { kind, text });
     }
 
-    /// Appends lines of a file, escaped and prefixed with `sign`.
+    /// Appends lines of a file, escaped and prefixed with `sign`. Tabs and the CR of a CR LF stay
+    /// as they are. A last line without a newline is followed by git's marker for that.
     fn push_content(&mut self, kind: LineKind, sign: char, lines: &[&[u8]]) {
         for line in lines {
             let (body, end) = match line {
@@ -139,7 +142,7 @@ fn printable(path: &Path) -> String {
 }
 
 /// Returns the content of one side of a change, or `None` if it is too large or unreadable. A
-/// directory or a missing file has empty content.
+/// directory or a missing file has empty content, and a symlink's content is its target.
 fn read_side(
     root: &RootDir,
     path: &Path,
@@ -209,7 +212,7 @@ impl Held {
         let from = side(host, 'a');
         let to = side(held, 'b');
         // A NUL byte normally marks a binary file. But a shell still runs a script that contains
-        // one, so guarded files are always shown.
+        // one, so a file that the host may run, such as a git hook, is shown anyway.
         let guarded = tree.view.rules.scope(path, change.kind).guard().is_some();
         let text = |side: Option<Vec<u8>>| side.filter(|bytes| guarded || !bytes.contains(&0));
         let (Some(old), Some(new)) = (text(old), text(new)) else {

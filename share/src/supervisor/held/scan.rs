@@ -1,4 +1,8 @@
 //! Finds a store's changes, by comparing its files with the host's files and with its whiteouts.
+//!
+//! A *store* keeps the guest's *held* writes, which wait for `belljar apply`. A *whiteout* in it
+//! hides a host entry that the guest replaced or deleted, and records the version that the guest
+//! started from. A *view* is one shared directory with its rules and its store.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
@@ -23,7 +27,8 @@ use crate::common::view::{Layer, View};
 const MAX_BYTES: u64 = 64 << 30;
 const MAX_ENTRIES: usize = 2_000_000;
 
-/// Returns the error for holding more than `limit`. `discard` recognises its kind, and still works.
+/// Returns the error for holding more than `limit`. `discard` recognises the error's kind,
+/// `FileTooLarge`, and goes on without a list of the changes.
 pub(super) fn limit_exceeded(limit: impl fmt::Display) -> io::Error {
     let text = format!("over {limit} are held");
     io::Error::new(io::ErrorKind::FileTooLarge, text)
@@ -160,8 +165,8 @@ pub(super) fn with_read_access<T>(
     result
 }
 
-/// Returns the version of the guest's entry. FIFOs and sockets are useless on the host, so they
-/// count as missing.
+/// Returns the version of the guest's entry. An unreadable file is made readable while it is
+/// hashed. FIFOs and sockets are useless on the host, so they count as missing.
 pub(super) fn held_version(store: &Store, path: &Path) -> io::Result<Option<Version>> {
     let meta = store.tree.stat(path)?;
     let meta = meta.filter(|meta| meta.is_file() || kind_of(meta) != Kind::File);
@@ -197,7 +202,8 @@ impl HeldTree {
     }
 
     /// Compares every file and whiteout in the store with the host, and updates `records` and
-    /// `repositories`.
+    /// `repositories`. Also makes each directory in the store accessible to its owner. Fails if the
+    /// store exceeds [`MAX_ENTRIES`] or [`MAX_BYTES`].
     pub(super) fn scan(&mut self) -> io::Result<()> {
         let store = self.store()?;
         let mut paths: BTreeMap<PathBuf, Option<Whiteout>> = BTreeMap::new();
@@ -219,8 +225,8 @@ impl HeldTree {
         let whiteouts = store.all_whiteouts()?.into_iter();
         paths.extend(whiteouts.map(|whiteout| (whiteout.path.clone(), Some(whiteout))));
 
-        // Follow references as the server did, so that each change gets the reason for which it was
-        // held.
+        // The file server also holds the paths that files such as git configs refer to. Find those
+        // paths again, so that each change gets the reason for which it was held.
         let dirs: BTreeSet<_> = paths
             .keys()
             .flat_map(|path| parent(path).ancestors())
@@ -298,7 +304,8 @@ impl HeldTree {
         Ok(None)
     }
 
-    /// Compares the guest's entry at `path` with the host's entry and with the whiteout.
+    /// Compares the guest's entry at `path` with the host's entry and with the whiteout, and finds
+    /// any conflict. Merges a git config in memory if both sides changed it.
     ///
     /// `deleted` has the paths already found to be deleted, and `needed` has the directories
     /// already found to contain a change.
@@ -357,8 +364,9 @@ impl HeldTree {
         )
     }
 
-    /// Resolves the conflict in `record` if it is a git config in which the two sides changed
-    /// different keys. If they changed the same key, names that key in the conflict.
+    /// Resolves the conflict in `record` if it is a git config in which the host and the guest
+    /// changed different keys, and puts the merged text in `record`. If they changed the same key,
+    /// names that key in the conflict.
     fn merge_config(&self, record: &mut Record, whiteout: Option<&Whiteout>) {
         if self.view.rules.scope(&record.path, Kind::File).guard() != Some(Reason::GitConfig) {
             return;

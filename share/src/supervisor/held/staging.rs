@@ -1,8 +1,10 @@
-//! Runs the steps of an `apply` so that they can be rolled back, or resumed after a crash.
+//! Runs the steps of an `apply`, which copies the guest's held (not yet applied) files to the host.
+//! The steps can be rolled back, or resumed after a crash.
 //!
 //! Every new file is first written to a staging directory, which is beside the host's files and
-//! hidden from the guest. Each step is then one rename, into or out of that directory. So its
-//! contents show which steps are done, and hold what a rollback needs.
+//! hidden from the guest. Each step is then one rename, into or out of that directory. So the
+//! directory's contents show which steps are done, and include the old entries that a rollback
+//! needs.
 
 use std::collections::BTreeSet;
 use std::fs::Permissions;
@@ -45,9 +47,9 @@ pub(super) struct Step {
 /// One step's two paths in the staging directory.
 struct StagingPaths<'a> {
     host: &'a RootDir,
-    /// Holds the new entry until the step is done.
+    /// Where the new entry is until the step is done.
     new: PathBuf,
-    /// Holds the host's old entry after the step is done.
+    /// Where the host's old entry is after the step is done.
     old: PathBuf,
 }
 
@@ -67,6 +69,8 @@ impl Held {
         })
     }
 
+    /// Deletes the staging directory in each shared directory, with the old entries that a rollback
+    /// would need. Succeeds if there is none.
     pub(super) fn remove_staging(&self) -> Result<()> {
         let dir = self.staging_dir();
         for tree in &self.trees {
@@ -85,8 +89,9 @@ impl Held {
         })
     }
 
-    /// Writes the new entry of each step to the staging directory, and syncs it. This allocates the
-    /// disk space that the steps need, and changes none of the host's files.
+    /// Creates the staging directories, writes the new entry of each step there, and syncs them.
+    /// This allocates the disk space that the steps need, and changes none of the host's files.
+    /// Fails if the guest has changed a held file since the plan was made.
     pub(super) fn stage(&self, steps: &[Step]) -> Result<()> {
         let dir = self.staging_dir();
         let has_steps =
@@ -192,8 +197,9 @@ impl StagingPaths<'_> {
                     let source =
                         with_read_access(held, &step.path, || held.open_regular(&step.path))?;
                     copy_data(&source, &file)?;
-                    // The version of this file includes its time. Other files get the current time,
-                    // so that `make` sees them as new.
+                    // This file is too large to hash, so its version includes its modification
+                    // time, which the copy must keep. Other files get the current time, so that
+                    // `make` sees them as new.
                     if !after.is_hashed() {
                         file.set_modified(source.metadata()?.modified()?)?;
                     }
@@ -208,6 +214,8 @@ impl StagingPaths<'_> {
         Ok(Version::at(self.host, &self.new)? == step.after)
     }
 
+    /// Returns whether the step's rename has happened: the new entry has left the staging directory
+    /// or, for a removal, the old entry has arrived there.
     fn is_done(&self, step: &Step) -> io::Result<bool> {
         Ok(match step.after {
             Some(_) => self.host.stat(&self.new)?.is_none(),

@@ -1,4 +1,7 @@
 //! Summarises what a run did to the workspace, for the user to read when the run ends.
+//!
+//! The guest's writes to *shared* files went straight to the host, and the file server listed them
+//! in the *change log*. The guest's *held* changes wait for `belljar apply`.
 
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
@@ -60,7 +63,8 @@ const RUN_BY_TOOLS: &[&str] = &[
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Summary {
-    /// The number of shared files that it created, changed or removed, outside git directories.
+    /// The number of shared files that the guest created, changed or removed, outside git
+    /// directories.
     pub changed: usize,
     /// Whether `changed` may be too low, because the change log is full or damaged.
     pub incomplete: bool,
@@ -79,10 +83,12 @@ fn is_run_by_tools(path: &Path) -> bool {
 }
 
 impl Held {
-    /// Returns what the sandbox did since it last started.
+    /// Returns what the sandbox did since it last started. Reads the change log and scans the held
+    /// changes. A failed scan is reported in [`Summary::unlisted`], and not as an error.
     pub fn summary(&mut self) -> Result<Summary> {
         let mut summary = Summary::default();
-        // A guest can make this fail. The summary must still show what it did to shared files.
+        // A guest can make the scan fail, by holding too much. The summary must still show what the
+        // guest did to shared files.
         match self.pending() {
             Ok(pending) => summary.pending = pending,
             Err(error) => {

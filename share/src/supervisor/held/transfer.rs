@@ -1,4 +1,7 @@
 //! Transfers the changes that one run left held to the next run in the same workspace.
+//!
+//! Held changes are the guest's writes that wait in a *store* for `belljar apply`. There, a
+//! *whiteout* hides each host entry that the guest replaced or deleted.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +18,8 @@ use crate::error::Context;
 use crate::{Error, Result};
 
 /// Held changes that have been copied to a sandbox that is starting. The old sandbox keeps them
-/// until [`confirm`](Self::confirm) is called, so a failed start loses nothing.
+/// until [`confirm`](Self::confirm) is called, so a failed start loses nothing. The old sandbox's
+/// changes stay locked until this value is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Transfer {
@@ -38,12 +42,13 @@ impl Transfer {
 }
 
 impl Held {
-    /// Copies these changes into `held_dir`, which belongs to a sandbox that is about to start in
-    /// the same workspace. This sandbox must have ended.
+    /// Copies these changes into `held_dir`, which is created if it is missing. That directory
+    /// belongs to a sandbox that is about to start in the same workspace. This sandbox must have
+    /// ended.
     ///
-    /// Returns `None` and copies nothing if this sandbox ran with `--review` or has moved refs, if
-    /// an `apply` is running or was interrupted, or if the other sandbox has changed one of the
-    /// same files.
+    /// Returns `None` and copies nothing if this sandbox has no changes, ran with `--review` or has
+    /// moved refs, if an `apply` is running or was interrupted, or if the other sandbox has changed
+    /// one of the same files.
     #[doc(hidden)]
     pub fn transfer_to(mut self, held_dir: &Path) -> Result<Option<Transfer>> {
         let lock = match lock(&self.held_dir, Duration::ZERO) {
@@ -65,9 +70,9 @@ impl Held {
             .iter()
             .filter(|t| t.records.iter().any(|r| r.differs));
         let views: Vec<_> = trees.clone().map(|tree| tree.view.config.clone()).collect();
-        let destination = HeldDir::create(held_dir, &views)?;
+        let destination = HeldDir::open_or_create(held_dir, &views)?;
         for tree in trees {
-            let Some(store) = destination.store(tree.view.config.role)? else {
+            let Some(store) = destination.open_store(tree.view.config.role)? else {
                 continue;
             };
             if tree.overlaps(&store).context("read", held_dir)? {
@@ -94,8 +99,8 @@ impl Held {
 }
 
 impl HeldTree {
-    /// Returns the records to transfer. An unchanged copy of a file is left out, because it would
-    /// hide the host's later edits.
+    /// Returns the records to transfer: the changes, and all directories. An unchanged copy of a
+    /// file is left out, because it would hide the host's later edits.
     fn records_to_transfer(&self) -> impl Iterator<Item = &Record> {
         self.records.iter().filter(|r| r.differs || r.is_dir())
     }

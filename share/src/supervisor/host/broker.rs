@@ -1,4 +1,5 @@
-//! The broker changes modes and times on behalf of the jailed server.
+//! The broker runs in the supervisor, and changes modes and times on behalf of the file server,
+//! which runs in the jailed machine process.
 //!
 //! Landlock restricts which files the machine process can open, but it does not cover `chmod` or
 //! `utimensat`, even on a descriptor. So the jail's seccomp filter forbids those calls, and the
@@ -8,7 +9,8 @@
 //!
 //! The guest may have taken over the machine process. So the broker allows no more than the jail
 //! does elsewhere: changes to the user's own files, beneath the directories that the server can
-//! write. A call names a file by view, layer and path, and the broker opens that file itself.
+//! write. A call names a file by view (a shared directory), layer (the host's files, or a store of
+//! the guest's copies) and path, and the broker opens that file itself.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IoSliceMut};
@@ -25,7 +27,8 @@ use crate::common::disk::{SAFE_MODE, fail, proc_fd_path};
 use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
 use crate::common::view::{Layer, View};
 
-/// Changes the mode or times of `file`. Never sets a set-user-id or set-group-id bit.
+/// Changes the mode or times of `file`. Never sets a set-user-id or set-group-id bit. Fails with
+/// `EPERM` for another user's file, except that a user other than root may set both times to now.
 pub(super) fn apply_change(change: MetadataChange, file: &File) -> io::Result<()> {
     let meta = file.metadata()?;
     let path = proc_fd_path(file);
@@ -78,8 +81,8 @@ pub(super) fn open_target(target: &Target, views: &[View]) -> io::Result<File> {
 /// Accepts a descriptor from the server only if its file is deleted, or is one of the writable
 /// single-file `volumes`.
 ///
-/// Having a descriptor proves nothing, because Landlock lets a process open any file for neither
-/// reading nor writing.
+/// A descriptor does not prove that the server may change the file, because Landlock lets a process
+/// open any file if it asks for neither reading nor writing.
 pub(super) fn check_passed_file(passed: Option<OwnedFd>, volumes: &[File]) -> io::Result<File> {
     let file = File::from(passed.ok_or(Errno::BADF)?);
     let meta = file.metadata()?;
@@ -92,8 +95,8 @@ pub(super) fn check_passed_file(passed: Option<OwnedFd>, volumes: &[File]) -> io
     }
 }
 
-/// Receives the next call, and its descriptor if one is attached. Returns `None` if the server has
-/// exited or sent an invalid call.
+/// Waits for the next call, and returns it with its descriptor if one is attached. Returns `None`
+/// if the server has exited or sent an invalid call, or if the socket fails.
 pub(super) fn receive(socket: &OwnedFd) -> Option<(Call, Option<OwnedFd>)> {
     let mut buffer = vec![0; MAX_CALL_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -129,7 +132,8 @@ pub(super) fn receive(socket: &OwnedFd) -> Option<(Call, Option<OwnedFd>)> {
     Some((call, passed))
 }
 
-/// Sends the result of a call to the server, as an errno.
+/// Sends the result of a call to the server, as an errno. Drops the reply if the socket is full or
+/// closed.
 pub(super) fn reply(socket: &OwnedFd, result: &io::Result<()>) {
     let errno = match result {
         Ok(()) => 0,

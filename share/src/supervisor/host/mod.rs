@@ -1,4 +1,6 @@
-//! The supervisor's thread that supports a running file server. It runs the broker and the watcher.
+//! The supervisor's thread that supports a running file server. The thread runs the *broker*, which
+//! changes modes and times because the server's jail forbids that, and the *watcher*, which reports
+//! the host's edits in the shared directories.
 
 mod broker;
 mod watch;
@@ -24,7 +26,8 @@ use crate::common::messages::Call;
 use crate::common::view::View;
 
 /// Makes the changes that the server's jail forbids, and watches the shared directories for the
-/// host's edits. Both jobs run on one thread, which stops when this is dropped.
+/// host's edits. Both jobs run on one thread, and dropping the `Host` stops that thread and waits
+/// for it.
 pub struct Host {
     mounts: Vec<Mount>,
     listener: Arc<OnceLock<Listener>>,
@@ -34,7 +37,8 @@ pub struct Host {
 
 impl Host {
     /// Starts the thread. `files` are the writable single-file volumes. Also returns the server's
-    /// ends of the broker's socket and of the pipe for write notices.
+    /// ends of the broker's socket and of the pipe for write notices, in which the server names the
+    /// paths that the guest itself changed.
     pub(crate) fn start(
         views: Vec<View>,
         files: Vec<File>,
@@ -81,7 +85,8 @@ impl Host {
     /// Registers `listener`, which is called with the paths that the host changes. The guest caches
     /// most files for minutes, so the listener must not drop a report.
     ///
-    /// The listener must not wait for the guest. Only the first listener is used.
+    /// The listener must not wait for the guest, because it runs on the broker's thread, and the
+    /// guest may be waiting for the broker. Only the first listener is used.
     pub fn on_change(&self, listener: impl Fn(HostEdits) + Send + Sync + 'static) {
         if self.listener.set(Box::new(listener)).is_err() {
             debug!("ignoring a second listener for host edits");
@@ -107,7 +112,8 @@ impl Drop for Host {
     }
 }
 
-/// Handles broker calls and inotify events until the [`Host`] is dropped or the server exits.
+/// Handles broker calls and inotify events until the [`Host`] is dropped, or the server exits or
+/// sends an invalid call.
 fn serve(
     views: &[View],
     files: &[File],
@@ -168,8 +174,8 @@ fn handle_call(
 ) -> Option<io::Result<()>> {
     match call {
         Call::Watch { view, dir } => {
-            match watcher.add(views, view, dir.clone()) {
-                // The directory exists only in a store, or has just been removed.
+            match watcher.add_watch(views, view, dir.clone()) {
+                // The directory exists only among the guest's own copies, or has just been removed.
                 Err(error) if is_errno(&error, Errno::NOENT) => {}
                 Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
                 Ok(_) => {}

@@ -1,8 +1,10 @@
-//! Watches the directories that the guest has looked up, and reports the host's edits in them.
+//! Watches the directories that the guest has looked up, and reports the host's edits in them. A
+//! *view* is one shared directory with its rules, and a *share* is the part of a view that the
+//! guest mounts.
 //!
-//! inotify also reports the writes that the server makes for the guest, and the guest's watchers
-//! have already seen those. So the server sends a write notice for each path that it changes, and
-//! the watcher drops the matching events.
+//! inotify also reports the writes that the server makes for the guest, and programs in the guest
+//! have already had events for those. So the file server sends a *write notice*, with a path's hash
+//! and the time, for each path that it changes. The watcher drops the matching events.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{File, Metadata};
@@ -36,7 +38,8 @@ const MAX_WATCHES: usize = 32_768;
 const MAX_PENDING: usize = 16_384;
 /// Old write notices are dropped once there are more than this.
 const MAX_NOTICES: usize = 65_536;
-/// For how long a write notice accounts for the removal of its path.
+/// A removed file has no ctime to compare with a write notice. So the removal counts as the guest's
+/// own if the path has a notice that is at most this old.
 const NOTICE_LIFETIME_NANOS: i64 = 2_000_000_000;
 /// For how long after a write notice the guest is likely to write the same file again.
 const BURST_NANOS: i64 = 100_000_000;
@@ -144,8 +147,14 @@ impl Watcher {
     }
 
     /// Starts watching `dir`, or updates the path of its existing watch. Returns the open
-    /// directory.
-    pub(super) fn add(&mut self, views: &[View], view: usize, dir: PathBuf) -> io::Result<File> {
+    /// directory. Fails if a limit on watches is reached, or if the directory is already watched
+    /// under another path that is still valid.
+    pub(super) fn add_watch(
+        &mut self,
+        views: &[View],
+        view: usize,
+        dir: PathBuf,
+    ) -> io::Result<File> {
         let inotify = self.inotify.as_ref().ok_or(Errno::MFILE)?;
         let host = &views.get(view).ok_or(Errno::INVAL)?.host;
         let events = WatchFlags::MODIFY
@@ -205,7 +214,7 @@ impl Watcher {
     /// Watches `dir`. Succeeds only if it has the expected inode, and is on a file system where
     /// inotify sees every change.
     pub(super) fn confirm_watch(&mut self, views: &[View], dir: &Target) -> io::Result<()> {
-        let open = self.add(views, dir.view, dir.path.clone())?;
+        let open = self.add_watch(views, dir.view, dir.path.clone())?;
         let fs_type = rustix::fs::fstatfs(&open)?.f_type;
         if open.metadata()?.ino() == dir.ino && LOCAL_FILE_SYSTEMS.contains(&fs_type) {
             Ok(())
@@ -214,7 +223,8 @@ impl Watcher {
         }
     }
 
-    /// Reads one buffer of inotify events into `pending`, and schedules a report.
+    /// Reads one buffer of inotify events into `pending`, and schedules a report. Also reads the
+    /// write notices. If the kernel has dropped events, marks every watched directory as changed.
     pub(super) fn read_events(&mut self) {
         let Some(inotify) = &self.inotify else {
             return;
@@ -259,7 +269,8 @@ impl Watcher {
         self.read_notices();
     }
 
-    /// Reads the write notices that have arrived, and drops old ones if there are too many.
+    /// Reads the write notices that have arrived, without waiting. If too many are stored, first
+    /// drops the old ones, or all of them if that is not enough.
     fn read_notices(&mut self) {
         let mut records = [[[0; 8]; 2]; 4096];
         let buffer = records.as_flattened_mut().as_flattened_mut();
@@ -287,7 +298,8 @@ impl Watcher {
     }
 
     /// Sends the pending changes to the listener, if the delay has passed or too many are waiting.
-    /// Leaves out hidden paths and the guest's own writes.
+    /// Leaves out hidden paths and the guest's own writes, and postpones a path that the guest may
+    /// still be writing. If no listener is registered, the changes are dropped.
     pub(super) fn report_if_due(&mut self, views: &[View]) {
         if self.time_until_report() != Some(Duration::ZERO) && self.pending.len() < MAX_PENDING {
             return;
@@ -336,8 +348,8 @@ impl Watcher {
             is_partial |=
                 is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
 
-            // The guest may have cached this name, as a file or before its directory moved. It may
-            // be hidden now, so make the report partial instead of naming it.
+            // The guest may have cached this name, as a file or before its directory moved. The
+            // name may be hidden now, so make the report partial instead of naming it.
             if is_hidden(Kind::Directory) || !dir.is_at(views, &dir.path) {
                 is_partial = true;
                 continue;
