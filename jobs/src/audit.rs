@@ -1,4 +1,6 @@
 //! Copies a sandbox's audit log to a file that outlives the sandbox, and interprets its records.
+//!
+//! The audit log has one line of JSON for each decision of the proxy about the guest's traffic.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
@@ -26,7 +28,8 @@ impl AuditCopy {
         }
     }
 
-    /// Appends the log's new records to the copy, and calls `on_record` with each.
+    /// Appends the log's new records to the copy, and calls `on_record` with each. Creates the copy
+    /// if needed. A line that cannot be parsed is copied, but is not passed to `on_record`.
     pub fn update(&self, on_record: impl FnMut(&Record)) -> Result<()> {
         self.copy_new_lines(on_record)
             .map_err(Error::file("copy the audit log to", &self.target))
@@ -56,7 +59,8 @@ impl AuditCopy {
     }
 }
 
-/// Describes `record` in escaped text, if it is a denial or a leak.
+/// Describes `record` in escaped text, if it is a denial or a leak. A leak is a guest's attempt to
+/// send a fake credential to a host that must not get it.
 pub(crate) fn as_blocked(record: &Record) -> Option<Blocked> {
     let reason = audit::printable(record.reason.as_deref().unwrap_or("no reason recorded"));
     let reason = match (record.kind, record.decision) {
@@ -71,7 +75,8 @@ pub(crate) fn as_blocked(record: &Record) -> Option<Blocked> {
     })
 }
 
-/// Returns the entry for `[network] allow` that would permit `record`, if no rule matched it.
+/// Returns the entry for `[network] allow` that would permit `record`, if no rule matched it. The
+/// entry names a port only if that is not the usual one for HTTP or HTTPS.
 fn missing_rule(record: &Record) -> Option<String> {
     if !record.no_rule {
         return None;

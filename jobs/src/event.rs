@@ -1,4 +1,7 @@
 //! What jobs and runners report, besides the events of their sandboxes.
+//!
+//! A job is an unattended command whose result is written to a directory. A runner does the jobs of
+//! a CI service.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -22,7 +25,8 @@ pub enum JobEvent {
         /// That attempt's exit code.
         exit_code: Option<u8>,
     },
-    /// The changes of a running job could not be recorded. The previous checkpoint is kept.
+    /// A checkpoint, which is the periodic recording of a running job's changes, failed. The
+    /// previous checkpoint is kept.
     CheckpointFailed(ErrorReport),
     /// The webhook or the command in a job's `[notify]` table failed.
     NotifyFailed(ErrorReport),
@@ -40,7 +44,8 @@ pub enum JobEvent {
     StaleRunnersRemoved(usize),
     /// Stale runners could not be listed or removed.
     StaleRunnerCleanupFailed(ErrorReport),
-    /// A GitHub runner could not be started, or ended with an error. Its slot will try again.
+    /// A GitHub runner could not be started, or ended with an error. Its slot, the task that runs
+    /// one runner after another, will try again.
     SlotFailed {
         /// What failed.
         error: ErrorReport,

@@ -20,7 +20,8 @@ pub(crate) fn resolve_path(dirs: &Dirs, file: &Path, path: &Path) -> PathBuf {
     resolved.components().collect()
 }
 
-/// Returns the variables of an `[env]` table. Fails if a process could not be given one of them.
+/// Returns the variables of an `[env]` table. Fails if a name is empty or contains `=`, or if a
+/// name or a value contains a NUL.
 pub(crate) fn parse_env(
     document: &Document,
     table: BTreeMap<String, At<String>>,

@@ -59,7 +59,8 @@ impl Host {
         self.reporter.describe_error(&error.report())
     }
 
-    /// Merges `document` with the other layers of policy, for a sandbox in `workspace`.
+    /// Merges `document` with the other layers of policy, for a sandbox in `workspace`. Reads the
+    /// policy files, and sends the resulting notices to the reporter.
     pub(crate) fn resolve_policy(
         &self,
         dirs: &Dirs,
@@ -90,7 +91,8 @@ impl Host {
     }
 }
 
-/// Returns the rule that gives every path in a workspace this disposition.
+/// Returns the rule that gives every path in a workspace this disposition, which says whether the
+/// guest sees a path and where its writes go.
 pub(crate) fn rule_for_all_files(disposition: Disposition) -> FileRule {
     FileRule {
         pattern: "*".into(),

@@ -41,6 +41,8 @@ impl Endpoint {
     }
 
     /// Returns a client that uses the host's root certificates and proxy, and follows no redirect.
+    /// A loopback URL bypasses the proxy. The client returns a 4xx or 5xx status as a response, and
+    /// not as an error.
     pub fn client(&self) -> ureq::Agent {
         let loaded = rustls_native_certs::load_native_certs();
         for error in &loaded.errors {

@@ -1,8 +1,9 @@
 //! Working directories: the private directory of one job, whose `work/` is a sandbox's workspace.
 //!
 //! A working directory is in use while the process that created it holds its lock, or while a
-//! sandbox runs in it. Any other is left over from a killed belljar, and is removed. No share may
-//! be inside the state directory, so working directories are kept in `belljar-work`, next to it.
+//! sandbox runs in it. Any other is left over from a killed belljar, and is removed. belljar
+//! refuses to show a guest anything inside its state directory, so working directories are kept in
+//! `belljar-work`, next to the state directory.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -38,7 +39,8 @@ pub(crate) struct Workdirs {
 }
 
 impl Workdirs {
-    /// Waits for the lock on the root, and removes the working directories that are not in use.
+    /// Waits for the lock on the directory that holds the working directories of this `kind`. Then
+    /// removes those that are not in use, with their sandboxes.
     pub async fn lock(dirs: &Dirs, kind: &str) -> Result<Self> {
         let root = root(dirs, kind)?;
         let lock = File::open(&root).map_err(Error::file("open", &root))?;
@@ -145,7 +147,8 @@ impl Workdir {
         self.path.join(WORKSPACE)
     }
 
-    /// Removes the directory, every sandbox that was started in it, and their local files.
+    /// Removes the directory, and every sandbox that was started in it, even a running one. Also
+    /// removes the workspace's local files: the guest's writes that belljar stores outside it.
     pub async fn remove(self) -> Result<()> {
         for (workspace, sandbox) in sandboxes_by_workspace(&self.dirs)? {
             if workspace.starts_with(&self.path) {
@@ -177,7 +180,7 @@ pub(crate) fn is_running(sandbox: &StoredSandbox) -> bool {
     })
 }
 
-/// Returns every stored sandbox with the path of its workspace.
+/// Returns every stored sandbox with the path of its workspace. Skips one that cannot be read.
 fn sandboxes_by_workspace(dirs: &Dirs) -> Result<Vec<(PathBuf, StoredSandbox)>> {
     let mut sandboxes = Vec::new();
     for sandbox in StoredSandbox::list(dirs)? {

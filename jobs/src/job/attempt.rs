@@ -1,4 +1,7 @@
 //! One attempt at a job, with a new copy of the source and a new guest.
+//!
+//! A *checkpoint* saves the job's changes so far, and the files that match its `collect` patterns,
+//! in the result directory. One is made periodically, and one at the end.
 
 use std::convert::Infallible;
 use std::fs;
@@ -65,7 +68,9 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Runs the attempt and saves its result. Fails only if the result cannot be written.
+    /// Runs the attempt in a new working directory, removes that directory, and saves the result.
+    ///
+    /// Fails only if the result cannot be written. Any other failure is recorded in the result.
     pub async fn run(self, dirs: &Dirs) -> Result<()> {
         let started = Instant::now();
         self.result_dir.save()?;
@@ -96,6 +101,8 @@ impl<'a> Attempt<'a> {
     }
 
     /// Copies the source into `workspace`, runs the command there, and records what it changed.
+    /// Sets the job's status, which is `Interrupted` if a stop is requested before the sandbox has
+    /// started.
     async fn run_in(&self, workspace: &Path) -> Result<()> {
         let recorder = Recorder {
             host: self.host,
@@ -138,7 +145,7 @@ impl<'a> Attempt<'a> {
 
         let started = Instant::now();
         let base = recorder.record_base(commit).await?;
-        self.result_dir.state().outcome.source.commit = base.commit.clone();
+        self.result_dir.lock_state().outcome.source.commit = base.commit.clone();
         info!(elapsed = ?started.elapsed(), "recorded the initial state");
 
         let started = Instant::now();
@@ -167,7 +174,8 @@ impl<'a> Attempt<'a> {
         builder
     }
 
-    /// Runs the command while keeping the result up to date, and then shuts the sandbox down.
+    /// Runs the command while keeping the result up to date, and then shuts the sandbox down. A
+    /// first stop request forwards its signal to the command, and a second one kills the command.
     ///
     /// Returns the job's status and exit code.
     async fn supervise(
@@ -177,7 +185,7 @@ impl<'a> Attempt<'a> {
         base: &Base,
     ) -> Result<(Status, u8)> {
         let started = Instant::now();
-        self.result_dir.state().outcome.vmm = Some(sandbox.stored().summary()?.vmm);
+        self.result_dir.lock_state().outcome.vmm = Some(sandbox.stored().summary()?.vmm);
         let audit = AuditCopy::new(sandbox.stored(), &self.result_dir.path().join(AUDIT));
         let interrupter = sandbox.interrupter();
         let forward_signals = async {
@@ -223,7 +231,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Runs the command and saves its output. Returns `None` if the guest ended first.
+    /// Runs the command with an empty stdin, and saves its output. Returns `None` if the guest
+    /// ended first.
     async fn run_command(&self, sandbox: &Sandbox) -> belljar_sandbox::Result<Option<ExitStatus>> {
         let Process {
             mut stdin,
@@ -248,7 +257,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Copies `stream` to a file in the result, and keeps its last lines for the report.
+    /// Copies `stream` to a file in the result, and keeps its last lines for the report. Adds a
+    /// note to the result if the file was cut at its size limit.
     async fn save_output(
         &self,
         stream: Option<Stream>,
@@ -256,8 +266,12 @@ impl<'a> Attempt<'a> {
     ) -> belljar_sandbox::Result<()> {
         let Some(stream) = stream else { return Ok(()) };
         let path = self.result_dir.path().join(file_name);
-        let add_to_tail =
-            |bytes: &[u8]| self.result_dir.state().tail.add(file_name == STDERR, bytes);
+        let add_to_tail = |bytes: &[u8]| {
+            self.result_dir
+                .lock_state()
+                .tail
+                .add(file_name == STDERR, bytes)
+        };
         let is_complete = output::copy_to_log(stream, &path, add_to_tail)
             .await
             .map_err(SandboxError::file("write", &path))?;
@@ -271,7 +285,7 @@ impl<'a> Attempt<'a> {
 
     /// Copies the new audit records to the result, and adds them to the outcome's totals.
     fn update_network_totals(&self, audit: &AuditCopy) -> belljar_sandbox::Result<()> {
-        audit.update(|record| self.result_dir.state().outcome.network.add(record))
+        audit.update(|record| self.result_dir.lock_state().outcome.network.add(record))
     }
 
     /// Keeps the audit log's copy, `result.json` and the report up to date. Returns only on error.
@@ -288,6 +302,7 @@ impl<'a> Attempt<'a> {
         }
     }
 
+    /// Makes a checkpoint at the job's interval, forever. A failure is only reported.
     async fn checkpoint_periodically(&self, recorder: &Recorder<'_>, base: &Base) -> Infallible {
         loop {
             sleep(self.job.checkpoint_interval).await;
@@ -301,8 +316,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Records the changes and collects the files. If one of the two fails, the other is still
-    /// saved.
+    /// Records the changes, collects the files, and saves the result. If recording or collecting
+    /// fails, the output of the other is still saved.
     async fn checkpoint(&self, recorder: &Recorder<'_>, base: &Base) -> Result<()> {
         let started = Instant::now();
         let (recorded, collected) = tokio::join!(
@@ -322,12 +337,14 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
+    /// Boots a sandbox that runs git, and replaces the result's patch and bundle with its output.
     async fn record_changes(&self, recorder: &Recorder<'_>, base: &Base) -> Result<()> {
         let snapshot = recorder.snapshot(base, self.result_dir.path()).await?;
         Ok(self.result_dir.set_changes(snapshot)?)
     }
 
-    /// Copies the files that match the job's `collect` patterns into the result.
+    /// Copies the files that match the job's `collect` patterns into the result. They replace the
+    /// files of the previous checkpoint.
     async fn collect_files(&self, workspace: &Path) -> belljar_sandbox::Result<()> {
         const ACTION: &str = "collect the files";
         if self.job.collect.is_empty() {
@@ -353,6 +370,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Copies the debug log of the failed start, or else of the command's sandbox, into the result.
+    /// Does nothing if there is no log.
     fn save_debug_log(&self) -> belljar_sandbox::Result<()> {
         let log = if let Some(path) = self.failed_start_log.get() {
             fs::read_to_string(path).map_err(SandboxError::file("read", path))
@@ -375,11 +393,11 @@ impl<'a> Attempt<'a> {
     }
 
     fn status(&self) -> Status {
-        self.result_dir.state().outcome.status
+        self.result_dir.lock_state().outcome.status
     }
 
     fn set_status(&self, status: Status, exit_code: u8) {
-        let outcome = &mut self.result_dir.state().outcome;
+        let outcome = &mut self.result_dir.lock_state().outcome;
         outcome.status = status;
         outcome.exit_code = Some(exit_code);
     }
@@ -387,12 +405,14 @@ impl<'a> Attempt<'a> {
     /// Sets the outcome's `error` and `error_code`.
     fn set_error(&self, error: &impl Diagnostic) {
         let text = self.host.describe(error);
-        let outcome = &mut self.result_dir.state().outcome;
+        let outcome = &mut self.result_dir.lock_state().outcome;
         outcome.error = Some(text);
         outcome.error_code = Some(error.code().into());
     }
 
-    /// Records a failure of belljar. The first becomes the outcome's error, and later ones notes.
+    /// Records a failure of belljar, and sets the status to `Error`. The first failure becomes the
+    /// outcome's error, and later ones become notes. A status that the command had already reached
+    /// is kept as a note.
     fn record_error(&self, error: &Error) {
         error!(code = error.code(), "the job cannot be completed");
         match self.status() {
@@ -402,7 +422,7 @@ impl<'a> Attempt<'a> {
             }
             Status::Unfinished => {}
             _ => {
-                let verdict = self.result_dir.state().outcome.verdict();
+                let verdict = self.result_dir.lock_state().outcome.verdict();
                 self.result_dir
                     .add_note(format!("the command itself {verdict}"));
             }
@@ -415,6 +435,7 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// Creates and locks a working directory, after removing those that killed jobs left behind.
 async fn create_workdir(dirs: &Dirs) -> Result<Workdir> {
     Ok(Workdirs::lock(dirs, JOBS).await?.create(None)?)
 }

@@ -1,4 +1,4 @@
-//! Records what a job changed, as a patch, a bundle and a list of files.
+//! Records what a job changed, as a patch, a git bundle (a file of commits) and a list of files.
 //!
 //! Git runs in a sandbox of its own, so this works with any job image, and even if the job's guest
 //! has died. Git's output comes from a guest, so it is untrusted.
@@ -84,9 +84,11 @@ impl Recorder<'_> {
         self.host.builder(self.workspace, policy)
     }
 
-    /// Records the working copy before the job runs.
+    /// Records the state of the working copy before the job runs, and fetches the image for git.
     ///
-    /// `commit` is the checked-out commit of a clone, or `None` for a copied directory.
+    /// `commit` is the checked-out commit of a clone, which then is the base. It is `None` for a
+    /// copied directory. In that case a sandbox runs `begin.sh`, which writes to the copy's `.git`,
+    /// and creates a repository if there is none.
     pub async fn record_base(&self, commit: Option<String>) -> Result<Base> {
         // If the recorder's image is unavailable, the job must fail now, and not after it has run.
         let builder = self.builder(Disposition::Share);
@@ -111,7 +113,8 @@ impl Recorder<'_> {
         })
     }
 
-    /// Records the changes since `base`, in temporary files in the directory `out`.
+    /// Records the changes since `base`, in temporary files in the directory `out`. Each call boots
+    /// a sandbox that sees the working copy read-only, and removes that sandbox afterwards.
     pub async fn snapshot(&self, base: &Base, out: &Path) -> Result<Snapshot> {
         let sandbox = self
             .builder(Disposition::Readonly)
@@ -182,6 +185,7 @@ async fn snapshot_in(sandbox: &Sandbox, base: &Base, out: &Path) -> Result<Snaps
     })
 }
 
+/// Returns the command `git ARGUMENTS`, without running it.
 fn git(arguments: &[&str]) -> Command {
     Command::new([&["git"], arguments].concat())
 }
@@ -223,6 +227,7 @@ fn parse_object_id(bytes: &[u8]) -> Result<String> {
     Err(StepError::failed(ACTION, "git printed no object ID").into())
 }
 
+/// Decodes the first [`MAX_TEXT_BYTES`] of `bytes`, and replaces invalid UTF-8.
 fn truncated_text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.get(..MAX_TEXT_BYTES).unwrap_or(bytes)).into()
 }
@@ -231,6 +236,8 @@ fn truncated_text(bytes: &[u8]) -> String {
 ///
 /// First come two fields for each file: `:MODES IDS STATUS` and the path. Then comes one more field
 /// for each file, in the same order: `ADDED<tab>REMOVED<tab>PATH`.
+///
+/// The totals count every file, but the list has a limit: see [`Changes::files`].
 fn parse_changed_files(listing: &[u8]) -> Result<Changes> {
     let default_rules =
         PathRules::new(&[], false).map_err(|error| StepError::failed(ACTION, error))?;
@@ -287,7 +294,8 @@ fn parse_changed_files(listing: &[u8]) -> Result<Changes> {
     Ok(changes)
 }
 
-/// Returns whether the default rules hold writes to `path`, because a host program could run it.
+/// Returns whether a host program could run the file at `path` automatically. Those are the files
+/// whose writes belljar's default rules hold for the user's review.
 fn could_run_on_host(default_rules: &PathRules, path: &[u8]) -> bool {
     // A path this long cannot be created on the host, and would take too long to match.
     if path.len() > libc::PATH_MAX as usize {
@@ -297,12 +305,14 @@ fn could_run_on_host(default_rules: &PathRules, path: &[u8]) -> bool {
     default_rules.decide(path, false).disposition == Disposition::Hold
 }
 
-/// Returns `None` for a binary file, whose count git prints as `-`.
+/// Parses a count of lines from `--numstat`. Returns `None` for a binary file, whose count git
+/// prints as `-`.
 fn parse_line_count(digits: &[u8]) -> Option<u64> {
     str::from_utf8(digits).ok()?.parse().ok()
 }
 
-/// Parses lines of the form `ID SUBJECT`, and skips any other line.
+/// Parses the first [`MAX_LISTED_COMMITS`] lines, of the form `ID SUBJECT`. Skips a line of any
+/// other form.
 fn parse_commits(log: &[u8]) -> Vec<Commit> {
     let parse_line = |line: &[u8]| {
         let mut parts = line.splitn(2, |&byte| byte == b' ');

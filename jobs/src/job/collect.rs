@@ -68,7 +68,8 @@ impl Patterns {
 
     /// Copies the matching files of `workspace` into the directory `target`.
     ///
-    /// Skips the files that the job's `rules` hide, and those that a host program could run.
+    /// Silently skips `.git`, and the files that the job's `rules` hide. Skips with a note a file
+    /// that a host program could run, that is not a regular file, or that exceeds the limits.
     pub fn collect(
         &self,
         workspace: &Path,
@@ -140,6 +141,7 @@ impl Patterns {
 /// Copies the regular file at `root`/`path` to `target`/`path`, and returns its size.
 ///
 /// Fails if any part of `path` is a symbolic link, or if the file is larger than `bytes_left`.
+/// Creates the copy's parent directories. Of the file's mode, only the executable bits are kept.
 fn copy_file(root: &File, path: &Path, target: &Path, bytes_left: u64) -> io::Result<u64> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;

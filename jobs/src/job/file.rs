@@ -1,4 +1,7 @@
 //! Reads a job's file, and checks all of it before anything starts.
+//!
+//! The file is TOML. It can name a *recipe*, which says how to install, sign in and start a coding
+//! agent.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -117,6 +120,7 @@ impl Validator<'_> {
         Error::Recipe(Box::new(report))
     }
 
+    /// Returns the job's source. Fails unless exactly one of `repository` and `directory` is given.
     fn source(&self, keys: &Keys) -> Result<Source> {
         match (&keys.repository, &keys.revision, &keys.directory) {
             (Some(_), _, Some(directory)) => {
@@ -129,6 +133,8 @@ impl Validator<'_> {
         }
     }
 
+    /// Returns the source for a `directory` key, with a canonical path. Fails unless that is a
+    /// directory, and if its `.git` is a file, which points to a repository outside the copy.
     fn directory(&self, directory: &At<PathBuf>) -> Result<Source> {
         let path = resolve_path(self.dirs, self.path, &directory.value);
         match path.canonicalize() {
@@ -141,6 +147,8 @@ impl Validator<'_> {
         }
     }
 
+    /// Returns the source for a `repository` key. A local path must exist, and is made canonical.
+    /// Fails for a name or a revision that git could mistake for an option.
     fn repository(&self, repository: &At<String>, revision: Option<&At<String>>) -> Result<Source> {
         for word in revision.into_iter().chain([repository]) {
             if word.value.is_empty() || word.value.starts_with('-') || word.value.contains('\0') {
@@ -204,6 +212,7 @@ impl Validator<'_> {
         }
     }
 
+    /// Returns `count`. Fails unless it is from 0 to [`MAX_RETRIES`].
     fn retries(&self, count: &At<i64>) -> Result<u32> {
         match u32::try_from(count.value) {
             Ok(count @ ..=MAX_RETRIES) => Ok(count),
@@ -211,6 +220,8 @@ impl Validator<'_> {
         }
     }
 
+    /// Converts the `[notify]` table. With `webhook_variable`, reads the URL from the host's
+    /// environment now, and fails if that variable is not set.
     fn notify(&self, keys: NotifyKeys) -> Result<Notify> {
         let webhook = match (keys.webhook, keys.webhook_variable) {
             (webhook, None) => webhook,

@@ -91,6 +91,8 @@ impl Job {
     }
 
     /// Runs the job, and writes its result to the directory `out`, which must be new or empty.
+    /// Retries an unsuccessful attempt as often as the job's file allows, and then sends the job's
+    /// notifications.
     ///
     /// An error means that nothing ran, or that the result cannot be written. Every other failure
     /// is in the outcome.
@@ -133,6 +135,8 @@ impl Job {
     }
 
     /// Returns the final policy for the job's sandbox. Fails if no sandbox could start with it.
+    ///
+    /// The policy has no rule that holds writes for review, so such writes go straight to the copy.
     fn resolve_policy(&self, dirs: &Dirs, host: &Host) -> Result<Policy> {
         // The working copy does not exist yet, so another directory stands in as the workspace.
         let workspace = match &self.source {

@@ -27,7 +27,8 @@ pub(super) struct Notify {
 }
 
 impl Notify {
-    /// Calls the webhook and runs the command, and returns their errors. `out` holds the result.
+    /// Calls the webhook and runs the command, both at once, and returns their errors. `out` is the
+    /// result directory.
     pub async fn send(&self, outcome: &Outcome, out: &Path) -> Vec<Error> {
         let (webhook, command) =
             tokio::join!(self.call_webhook(outcome), self.run_command(outcome, out));
@@ -37,6 +38,8 @@ impl Notify {
             .collect()
     }
 
+    /// Posts `outcome` as JSON to the webhook, if there is one, with a `text` field that sums it
+    /// up.
     async fn call_webhook(&self, outcome: &Outcome) -> Result<()> {
         let Some(webhook) = self.webhook.clone() else {
             return Ok(());
@@ -55,7 +58,8 @@ impl Notify {
         Ok(())
     }
 
-    /// Runs the command with `result.json` on its stdin.
+    /// Runs the command, if there is one, on the host with `result.json` on its stdin. Fails unless
+    /// the command exits with 0, and kills it after [`COMMAND_TIMEOUT`].
     async fn run_command(&self, outcome: &Outcome, out: &Path) -> Result<()> {
         let Some((program, arguments)) = self.command.split_first() else {
             return Ok(());
@@ -93,6 +97,7 @@ impl Notify {
 }
 
 /// Posts the JSON text `body`, and retries transient failures. The error is the last failure.
+/// Blocks the thread, also between the tries.
 fn post_with_retries(webhook: &Endpoint, body: &str) -> Result<(), String> {
     let client = webhook.client();
     let mut delays = WEBHOOK_RETRY_DELAYS.into_iter();

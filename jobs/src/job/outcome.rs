@@ -145,7 +145,8 @@ pub struct Network {
     pub refusals: Vec<Refusal>,
     /// How many connections and requests were refused.
     pub refused: u64,
-    /// How often a placeholder or a decoy was sent to a host that must not get it.
+    /// How often the guest sent a fake credential (a placeholder or a decoy) to a host that must
+    /// not get it.
     pub leaks: u64,
 }
 
@@ -207,7 +208,8 @@ impl Outcome {
 }
 
 impl Network {
-    /// Adds one audit record to the totals.
+    /// Adds one audit record to the totals. Once [`MAX_LIST_ENTRIES`] hosts are listed, allowed
+    /// traffic to any other host is not counted.
     pub(super) fn add(&mut self, record: &Record) {
         if let Some(blocked) = audit::as_blocked(record) {
             self.add_refusal(record, blocked);
@@ -225,6 +227,8 @@ impl Network {
         }
     }
 
+    /// Counts a refusal or a leak: in the overall total, for its host if that is listed already,
+    /// and in the list of refusals if it is listed or there is room.
     fn add_refusal(&mut self, record: &Record, blocked: Blocked) {
         let host_totals = record
             .host

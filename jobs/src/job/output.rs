@@ -77,7 +77,8 @@ struct PartialLine {
 }
 
 impl Tail {
-    /// Adds the next bytes of stdout or stderr.
+    /// Adds the next bytes of stdout or stderr. Only the last [`MAX_TAIL_LINES`] lines are kept,
+    /// each cut at [`MAX_LINE_BYTES`]. Text after a carriage return replaces its line.
     pub fn add(&mut self, is_stderr: bool, bytes: &[u8]) {
         let parser = if is_stderr {
             &mut self.stderr_parser
@@ -117,6 +118,8 @@ impl LineBuffer {
 }
 
 impl vte::Perform for LineBuffer {
+    /// Appends a printable character to the current line, unless the line is full. After a carriage
+    /// return, first clears the line.
     fn print(&mut self, character: char) {
         let line = self.current_line();
         if line.after_carriage_return {
@@ -127,7 +130,7 @@ impl vte::Perform for LineBuffer {
         }
     }
 
-    /// Handles a control character.
+    /// Handles a tab, a carriage return or a newline, and drops any other control character.
     fn execute(&mut self, byte: u8) {
         match byte {
             b'\t' => self.print('\t'),

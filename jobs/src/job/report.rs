@@ -78,6 +78,9 @@ pub(super) fn render(outcome: &Outcome, tail: &Tail, dir: &Path) -> io::Result<S
 }
 
 /// Splits a patch into one diff for each file. `is_complete` is false if `patch` was truncated.
+///
+/// Lines beyond the limits for one file or for the whole page are left out, and long lines are cut.
+/// A diff that has lost anything is marked as incomplete.
 fn split_patch(patch: &str, is_complete: bool) -> Vec<Diff> {
     let mut diffs = Vec::new();
     let mut header = "";
@@ -194,6 +197,7 @@ fn human_size(bytes: &u64) -> String {
     indicatif::HumanBytes(*bytes).to_string()
 }
 
+/// Returns the first ten digits of a commit ID.
 fn short_id(id: &str) -> &str {
     id.get(..10).unwrap_or(id)
 }

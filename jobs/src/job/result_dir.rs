@@ -1,6 +1,7 @@
 //! A job's result directory.
 //!
-//! It is kept up to date while the job runs. Apart from the logs, which grow, each file is written
+//! The directory is kept up to date while the job runs: each periodic *checkpoint* replaces the
+//! recorded changes and the collected files. Apart from the logs, which grow, each file is written
 //! under a temporary name and then renamed, so a reader never sees half of one.
 
 use std::fs::{self, File};
@@ -63,7 +64,8 @@ impl State {
 }
 
 impl ResultDir {
-    /// Takes `path` as the result directory. Fails unless it is new or empty.
+    /// Creates the directory `path` if needed, and claims it by creating an empty audit log in it.
+    /// Fails unless the directory is new or empty.
     pub fn create(path: &Path, outcome: Outcome) -> super::Result<Self> {
         match claim_empty_dir(path) {
             Ok(path) => Ok(Self {
@@ -81,22 +83,23 @@ impl ResultDir {
         &self.path
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn lock_state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns the current attempt's outcome, with the notes of its latest checkpoint.
     pub fn outcome(&self) -> Outcome {
-        self.state().outcome_with_all_notes()
+        self.lock_state().outcome_with_all_notes()
     }
 
+    /// Adds a message for the user to the outcome. The next [`save`](Self::save) writes it.
     pub fn add_note(&self, note: String) {
-        self.state().outcome.notes.push(note);
+        self.lock_state().outcome.notes.push(note);
     }
 
-    /// Writes `result.json` and the report from the current state.
+    /// Sets the outcome's `updated` time, and writes `result.json` and the report.
     pub fn save(&self) -> Result<()> {
-        let mut state = self.state();
+        let mut state = self.lock_state();
         state.outcome.updated = Timestamp::now();
         let outcome = state.outcome_with_all_notes();
         let html = report::render(&outcome, &state.tail, &self.path);
@@ -110,11 +113,13 @@ impl ResultDir {
         self.write_text(RESULT, &json)
     }
 
+    /// Writes `log` to `debug.log`.
     pub fn set_debug_log(&self, log: &str) -> Result<()> {
         self.write_text(DEBUG_LOG, log.trim_end_matches('\n'))
     }
 
-    /// Replaces the patch, the bundle and the outcome's `changes`.
+    /// Replaces the patch, the bundle, the outcome's `changes` and the note with git's warnings.
+    /// Deletes the old bundle if `snapshot` has none.
     pub fn set_changes(&self, snapshot: Snapshot) -> Result<()> {
         let write_error = || Error::file::<io::Error>("write in", &self.path);
         let bundle_path = self.path.join(BUNDLE);
@@ -124,7 +129,7 @@ impl ResultDir {
         }
         persist(snapshot.patch, &self.path.join(PATCH)).map_err(write_error())?;
 
-        let mut state = self.state();
+        let mut state = self.lock_state();
         state.outcome.changes = Some(snapshot.changes);
         state.git_note = if snapshot.warnings.is_empty() {
             None
@@ -134,7 +139,8 @@ impl ResultDir {
         Ok(())
     }
 
-    /// Replaces `collected/` with `temp_dir`, whose files `collection` lists.
+    /// Deletes `collected/`, and renames `temp_dir` to it. `collection` lists the files in
+    /// `temp_dir`, and replaces the outcome's list and its notes.
     pub fn set_collected(&self, temp_dir: &TempDir, mut collection: Collection) -> Result<()> {
         let path = self.path.join(COLLECTED);
         ignore_not_found(fs::remove_dir_all(&path)).map_err(Error::file("write", &path))?;
@@ -143,7 +149,7 @@ impl ResultDir {
         if collection.files.is_empty() && collection.notes.is_empty() {
             collection.notes.push("no file matches `collect`".into());
         }
-        let mut state = self.state();
+        let mut state = self.lock_state();
         state.outcome.collected = collection.files;
         state.collect_notes = collection.notes;
         Ok(())
@@ -151,7 +157,7 @@ impl ResultDir {
 
     /// Moves the finished attempt to `attempts/N`, and makes `next` the outcome of attempt N + 1.
     pub fn start_next_attempt(&self, mut next: Outcome) -> Result<()> {
-        let mut state = self.state();
+        let mut state = self.lock_state();
         let finished = state.outcome.attempt;
         let archive = self.path.join(ATTEMPTS).join(finished.to_string());
         self.move_attempt_to(&archive)
@@ -161,6 +167,8 @@ impl ResultDir {
         Ok(())
     }
 
+    /// Moves the attempt's files into the directory `archive`, and starts an empty audit log.
+    /// `result.json` and the report are copied instead.
     fn move_attempt_to(&self, archive: &Path) -> io::Result<()> {
         fs::create_dir_all(archive)?;
         // These two are copied and not moved, so that the directory always has a result.

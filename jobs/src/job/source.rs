@@ -80,9 +80,10 @@ impl Source {
     }
 }
 
-/// Copies the directory `source` into `workspace`, except for the result directory `out`.
+/// Copies the directory `source` into `workspace`. If the result directory `out` is inside
+/// `source`, its copy is deleted afterwards.
 ///
-/// It follows no symbolic link, because another sandbox may be writing to `source`.
+/// No symbolic link is followed, because another sandbox may be writing to `source`.
 fn copy_directory(source: &Path, workspace: &Path, out: &Path) -> io::Result<()> {
     let source_dir = File::open(source)?;
     let workspace_parent = File::open(workspace.parent().unwrap_or(workspace))?;
@@ -127,6 +128,8 @@ struct Checkout<'a> {
 
 impl Checkout<'_> {
     /// Clones the repository and checks out `revision`, or else `HEAD`. Returns the commit ID.
+    ///
+    /// Also configures a committer in the clone, and removes the credentials from its remote's URL.
     async fn create(&self, revision: Option<&str>) -> Result<String> {
         // Without `--no-local`, the objects would be hard links to the source's.
         let clone = ["clone", "-q", "--no-local", "--no-checkout", "--template="];
@@ -159,6 +162,7 @@ impl Checkout<'_> {
         self.git_without_user_config(&["rev-parse", "HEAD"]).await
     }
 
+    /// Returns whether `revision` names a commit in the clone. Any failure of git counts as no.
     async fn has_commit(&self, revision: &str) -> bool {
         let commit = format!("{revision}^{{commit}}");
         self.git_without_user_config(&["rev-parse", "--verify", &commit])
@@ -183,7 +187,8 @@ impl Checkout<'_> {
         self.git(arguments, &no_config).await
     }
 
-    /// Runs git on the host, without hooks, and returns its stdout as one line.
+    /// Runs git on the host, without hooks, and returns its stdout as one line. Fails unless git
+    /// succeeds within [`GIT_TIMEOUT`]. The error shows the URL without its credentials.
     async fn git(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Result<String> {
         let shown = without_credentials(self.url);
         let failed = |reason: String| Error::Checkout {

@@ -44,7 +44,8 @@ impl Claim {
         })
     }
 
-    /// Returns the sum of the claims in these working directories.
+    /// Returns the sum of the claims in these working directories. A claim that cannot be read
+    /// counts as zero.
     pub fn total(workdirs: &[PathBuf]) -> Self {
         let mut total = Self::default();
         for workdir in workdirs {
@@ -117,6 +118,7 @@ pub(super) fn host_cpus() -> u32 {
     u32::try_from(cpus).unwrap_or(u32::MAX)
 }
 
+/// Returns the bytes of memory that the host can provide without swapping (`MemAvailable`).
 pub(super) fn free_memory() -> Result<u64> {
     meminfo("MemAvailable")
 }

@@ -31,6 +31,7 @@ pub(super) struct Scope {
 }
 
 impl Scope {
+    /// Returns the scope that `parts` identify, such as a server, a project and a branch.
     pub fn new(parts: &[&str]) -> Self {
         // JSON keeps the boundaries between the parts unambiguous.
         let hash = Sha256::digest(serde_json::json!(parts).to_string());
@@ -48,6 +49,7 @@ pub(super) struct Caches {
 }
 
 impl Caches {
+    /// Creates the directory if needed. `keys` gives the size limits.
     pub fn open(dirs: &Dirs, keys: &CacheKeys) -> Result<Self> {
         Ok(Self {
             dir: dirs.private_dir("caches")?,
@@ -66,7 +68,8 @@ impl Caches {
             .ok()
     }
 
-    /// Unpacks the scope's cache in the guest, as `user`. Returns false if there is none.
+    /// Unpacks the scope's cache in the guest, as `user`. Returns false if there is none. Marks the
+    /// cache as recently used.
     pub async fn restore(
         &self,
         sandbox: &StoredSandbox,
@@ -93,6 +96,9 @@ impl Caches {
     }
 
     /// Saves the guest's `paths` as the cache of each of `scopes`. A failure keeps the old caches.
+    ///
+    /// Afterwards evicts the least recently used caches of any scope, if the total is over its
+    /// limit.
     pub async fn save(
         &self,
         sandbox: &StoredSandbox,

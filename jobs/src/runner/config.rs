@@ -84,7 +84,8 @@ pub struct Config {
     pub(super) github: Option<github::Settings>,
     /// The `gitlab-runner` program that guests get.
     pub(super) gitlab_helper: Option<PathBuf>,
-    /// Whether to boot a sandbox for the next job. By default, only if templates are not used.
+    /// Whether to boot a sandbox in advance for the next job. By default that is done only if
+    /// guests cannot start from a template, which is a snapshot of a booted guest.
     pub(super) gitlab_spare: Option<bool>,
 }
 

@@ -112,6 +112,7 @@ impl Metrics {
         }
     }
 
+    /// Waits for the lock on the file of counts, and rewrites the file with `amount` added.
     fn try_add(&self, name: &str, amount: f64) -> io::Result<()> {
         let (mut file, mut counts) = self.lock_and_read()?;
         *counts.entry(name.into()).or_default() += amount;
@@ -120,7 +121,8 @@ impl Metrics {
         file.write_all(&serde_json::to_vec(&counts)?)
     }
 
-    /// Returns the locked file of counts, and the counts in it.
+    /// Creates the file of counts if needed, and waits for its lock. Returns the locked file and
+    /// the counts in it, which are empty if the file is corrupt.
     fn lock_and_read(&self) -> io::Result<(File, BTreeMap<String, f64>)> {
         let mut options = File::options();
         let file = options
@@ -135,7 +137,8 @@ impl Metrics {
         Ok((file, counts.unwrap_or_default()))
     }
 
-    /// Returns all counters and gauges in the OpenMetrics text format.
+    /// Returns all counters and gauges in the OpenMetrics text format. Counting the sandboxes locks
+    /// the working directories, and removes those that are left over.
     async fn render(&self) -> Result<String> {
         let workdirs = Workdirs::lock(&self.dirs, RUNNERS).await?.in_use;
         let (_, counts) = self
@@ -192,6 +195,7 @@ impl Metrics {
         Ok((bound, Arc::new(self.clone()).serve(listener)))
     }
 
+    /// Accepts connections forever, and serves up to [`MAX_CONNECTIONS`] at once.
     async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
         let mut connections = JoinSet::new();
         loop {
@@ -226,6 +230,7 @@ impl Metrics {
         }
     }
 
+    /// Returns the metrics, a 404 for any other path, or a 500 if they cannot be collected.
     async fn respond(
         self: Arc<Self>,
         is_metrics_path: bool,

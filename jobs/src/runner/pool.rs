@@ -1,4 +1,7 @@
 //! What both kinds of runner do with sandboxes: admit them, start them, and keep their audit logs.
+//!
+//! To *admit* a sandbox is to claim its CPUs and memory from the *budget*, which all of this user's
+//! runner processes share. A *refusal* is a connection or request that the proxy denied.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -51,7 +54,8 @@ pub(super) enum Admission {
 }
 
 impl Pool {
-    /// Resolves the policy, and fails if even one sandbox exceeds the host's budget.
+    /// Resolves the policy, makes the workspace read-only in it, and fills in a sandbox's default
+    /// size. Creates the state directories. Fails if even one sandbox exceeds the host's budget.
     ///
     /// `service` is the name of the CI service, which labels the metrics.
     pub fn open(service: &'static str, config: Config, host: Host) -> Result<Self> {
@@ -115,7 +119,9 @@ impl Pool {
         }
     }
 
-    /// Claims the resources for one more sandbox, if they are available now.
+    /// Claims the resources for one more sandbox and creates its working directory, if they are
+    /// available now. First waits for the lock on the working directories, and removes leftover
+    /// ones.
     pub async fn try_admit(&self, name: Option<&str>) -> Result<Admission> {
         let workdirs = Workdirs::lock(&self.dirs, RUNNERS).await?;
         let claimed = Claim::total(&workdirs.in_use);
@@ -165,7 +171,8 @@ impl Pool {
         self.metrics.increment(metrics::JOBS_STARTED);
     }
 
-    /// Returns a reader of the sandbox's refusals. It also keeps the audit log, as `NAME.jsonl`.
+    /// Returns a reader of the sandbox's refusals. Each read also copies the new audit records to
+    /// `NAME.jsonl` in [`AUDIT_LOGS`], where they outlive the sandbox.
     pub fn refusals(&self, sandbox: &StoredSandbox, name: &str) -> Result<Refusals> {
         let path = self
             .dirs
@@ -206,6 +213,8 @@ pub(super) struct Refusals {
 
 impl Refusals {
     /// Copies the new audit records, and returns the refusals that have not been returned before.
+    ///
+    /// Over its life this reader returns at most [`MAX_REFUSALS_SHOWN`], but the metrics count all.
     pub fn read_new(&mut self) -> Result<Vec<Blocked>> {
         let mut new = Vec::new();
         let mut count = 0_u32;

@@ -85,7 +85,8 @@ impl Api {
         Ok(())
     }
 
-    /// Returns the pages of a list, up to [`MAX_PAGES`].
+    /// Returns the pages of a list, and silently stops after [`MAX_PAGES`]. Fails if a link to the
+    /// next page leads outside the API's base URL.
     pub async fn get_pages<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
         let mut pages = Vec::new();
         let mut path = format!("{path}?per_page=100");
@@ -166,10 +167,10 @@ impl Api {
         Ok(cached.insert(token).token.clone())
     }
 
-    /// Sends `call` until it succeeds, and fails on any other status than 2xx.
+    /// Sends `call`, and returns its 2xx response. Any other status is an error.
     ///
-    /// After a rate limit it always retries. After a transient failure it retries a few times,
-    /// unless `call` is a POST, which is not idempotent.
+    /// After a rate limit it waits and retries, without a limit on the tries. After a transient
+    /// failure it retries a few times, unless `call` is a POST, which is not idempotent.
     async fn send_with_retries(&self, call: &Call, bearer: &str) -> Result<Response<Vec<u8>>> {
         let mut backoff = Backoff::default();
         let mut retries = 0;
@@ -201,8 +202,8 @@ impl Api {
         }
     }
 
-    /// Waits for earlier requests and for any rate limit, and returns the response, whatever its
-    /// status.
+    /// Waits for earlier requests and for any rate limit, sends `call`, and returns the response,
+    /// whatever its status. If the response shows a rate limit, the next request will wait for it.
     async fn send_once(&self, call: &Call, bearer: &str) -> Result<Response<Vec<u8>>> {
         let request = Request::builder()
             .method(&call.method)

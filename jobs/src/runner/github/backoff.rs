@@ -11,6 +11,7 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
+    /// Returns the next delay, with up to 25% added at random, and doubles the one after it.
     pub fn next_delay(&mut self) -> Duration {
         let delay = Duration::from_secs(1 << self.exponent);
         self.exponent = (self.exponent + 1).min(MAX_EXPONENT);

@@ -142,8 +142,9 @@ async fn branch_tip(api: &Api, repository_path: &str, branch: &str) -> Result<Op
 
 /// Decides the cache access of `job`. `tip` is the result of [`branch_tip`] for the run's branch.
 ///
-/// A pull request has a cache of its own. So has a branch, but only a run of its newest commit may
-/// write it. Every job may read the default branch's cache.
+/// A pull request has a cache of its own. So has a branch, but only a run of the branch's newest
+/// commit may write that cache. Every job may read the default branch's cache. Each of these caches
+/// is separate for each workflow file and job name.
 fn decide(
     server: &str,
     repository: &Repository,

@@ -1,4 +1,7 @@
 //! What all slots share, and the background work: updating the image, and removing stale runners.
+//!
+//! A *slot* is a task that runs one GitHub runner after another. A runner is *stale* if GitHub
+//! still lists it, but it has no sandbox.
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -44,7 +47,8 @@ pub(super) struct Fleet {
 }
 
 impl Fleet {
-    /// Applies the defaults for GitHub to `config`. It sends no request and starts no sandbox.
+    /// Applies the defaults for GitHub to `config`, and locks the runners' name on this host. Fails
+    /// if another process has that lock. Sends no request and starts no sandbox.
     pub fn open(mut config: Config, host: Host, stop: Stop) -> Result<Self> {
         let settings = config.github.take().ok_or(Error::NoGitHubTable)?;
         let document = &mut config.document;
@@ -76,7 +80,8 @@ impl Fleet {
 
     /// Removes stale runners and fetches the image.
     ///
-    /// A wrong token or image thus fails once, here, instead of being retried by every slot.
+    /// A wrong token or image thus fails once, here, instead of being retried by every slot. A
+    /// transient failure of GitHub only schedules another cleanup.
     pub async fn prepare(&self) -> Result<()> {
         let started = Instant::now();
         if let Err(error) = self.clean_up(CleanupScope::AllHosts).await {
@@ -148,8 +153,8 @@ impl Fleet {
         Ok(())
     }
 
-    /// Cleans up after all hosts at a fixed interval, and after this host whenever that is
-    /// requested.
+    /// Removes the stale runners of all hosts at a fixed interval, and those of this host shortly
+    /// after each [`request_cleanup`](Self::request_cleanup). A failure is only reported.
     pub async fn clean_up_periodically(self: Arc<Self>) -> Infallible {
         let mut next_full_cleanup = Instant::now() + CLEANUP_INTERVAL;
         loop {

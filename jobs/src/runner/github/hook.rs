@@ -36,7 +36,8 @@ pub(super) struct Hook {
 }
 
 impl Hook {
-    /// Writes the hook's script into `workspace`, and starts its listener.
+    /// Writes the hook's script into `workspace`, starts its listener, and waits until the pipes
+    /// exist.
     ///
     /// The script waits up to `timeout` for the host's reply, and never fails the job.
     pub async fn install(
@@ -72,7 +73,8 @@ impl Hook {
         }
     }
 
-    /// Prints `text` into the job's log, and lets the job continue.
+    /// Prints `text` into the job's log, and lets the job continue. This ends the listener, so a
+    /// hook can be answered only once.
     pub async fn reply(&mut self, text: &str) {
         let written = self.listener.stdin.write_all(text.as_bytes()).await;
         let closed = self.listener.stdin.shutdown().await;

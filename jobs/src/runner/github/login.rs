@@ -19,12 +19,14 @@ const CLOCK_DRIFT_SECONDS: i64 = 60;
 const JWT_LIFETIME_SECONDS: i64 = 9 * 60;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// Returns the token in the environment variable `name`. Fails unless its value is one word.
 pub(super) fn token_from_variable(name: &str) -> Result<String> {
     // A variable that is unset gives the same error as one that is empty.
     let value = std::env::var(name).unwrap_or_default();
     parse_token(&value).ok_or_else(|| Error::NoToken(name.into()))
 }
 
+/// Returns the token in the file at `path`. Fails unless the file holds exactly one word.
 pub(super) fn token_from_file(path: &Path) -> Result<String> {
     parse_token(&read_text(path)?).ok_or_else(|| Error::InvalidTokenFile(path.into()))
 }

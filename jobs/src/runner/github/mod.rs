@@ -27,7 +27,9 @@ use crate::event::JobEvent;
 use crate::host::Host;
 use crate::stop::Stop;
 
-/// Keeps the runners that `config` describes, until a stop is requested and their jobs have ended.
+/// Runs the runners that `config` describes, and replaces each after its job, until a stop is
+/// requested and the running jobs have ended. Meanwhile it serves the metrics, updates the image,
+/// and removes runners that were left behind on GitHub.
 ///
 /// It can fail only while it starts. Later failures are reported as events, and retried.
 pub async fn run(config: Config, host: Host, stop: Stop) -> Result<()> {

@@ -59,7 +59,7 @@ pub(super) struct Registry {
     pub settings: Settings,
     /// `NAME-HOST-`.
     prefix: String,
-    /// The names that a slot uses, or is about to.
+    /// The names of the runners that this process runs, or is about to register.
     names_in_use: Mutex<HashSet<String>>,
     /// The IDs of other hosts' runners that were offline at the last cleanup.
     previously_offline: Mutex<HashSet<u64>>,
@@ -94,7 +94,8 @@ impl Registration<'_> {
 }
 
 impl Registry {
-    /// Locks the file that has this host's ID, and creates the ID on the first run.
+    /// Locks the file that has this host's ID, and creates the ID on the first run. Fails if
+    /// another process has the lock, which means that it manages the same runners.
     pub fn open(pool: &Arc<Pool>, settings: Settings) -> Result<Self> {
         let identity = format!("{} {} {}", settings.api.0, settings.target, settings.name);
         let name = format!("{:.16x}.keeper", Sha256::digest(identity));
@@ -126,6 +127,8 @@ impl Registry {
     }
 
     /// Registers a new runner. If GitHub creates it despite an error, the next cleanup removes it.
+    ///
+    /// Cleanups leave the runner alone until the returned registration is dropped.
     pub async fn add(&self) -> Result<Registration<'_>> {
         #[derive(Deserialize)]
         struct Added {

@@ -1,7 +1,10 @@
-//! A slot, which runs one runner after another.
+//! A slot, which runs one GitHub runner after another.
 //!
-//! For each runner it boots a sandbox, registers the runner with GitHub, waits until the runner has
-//! done one job, and removes both.
+//! For each runner the slot boots a sandbox, registers the runner with GitHub, waits until the
+//! runner has done one job, and removes the sandbox and the registration. The *runner program* is
+//! GitHub's program in the guest. It calls a *hook* script before the job and another after it, and
+//! each hook waits for the host's reply. A *refusal* is a connection or request that the proxy
+//! denied.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -38,7 +41,8 @@ const AUDIT_POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// GitHub's list of jobs can lag behind the runner, so a job that is missing is looked up again.
 const JOB_LOOKUP_RETRY_DELAYS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
 
-/// Runs one runner at a time, until a stop is requested.
+/// Runs one runner at a time, until a stop is requested. Each first waits until its sandbox fits on
+/// the host. A failure is reported, and retried after a growing delay.
 pub(super) async fn run(fleet: &Fleet) {
     let mut backoff = Backoff::default();
     let admit = || fleet.pool.admit(None, || async { Ok(None) });
@@ -82,7 +86,8 @@ async fn report_and_back_off(fleet: &Fleet, error: &Error, backoff: &mut Backoff
     fleet.stop.unless_requested(sleep(delay)).await;
 }
 
-/// Boots a sandbox, registers a runner, runs it until it ends, and unregisters it.
+/// Boots a sandbox, registers a runner, and runs the runner until it ends. Then kills the guest and
+/// unregisters the runner, or schedules a cleanup if that fails.
 async fn run_one_runner(fleet: &Fleet, workdir: &Workdir) -> Result<()> {
     // The sandbox boots first, so that GitHub never gives a job to a runner that is not ready.
     let start = async {
@@ -126,6 +131,8 @@ async fn run_one_runner(fleet: &Fleet, workdir: &Workdir) -> Result<()> {
     result
 }
 
+/// Registers a runner with GitHub, and retries without a limit. Each failure is reported, and
+/// schedules a cleanup, because GitHub may have created the runner despite the error.
 async fn register_with_retries(fleet: &Fleet) -> Registration<'_> {
     let started = Instant::now();
     let mut backoff = Backoff::default();
@@ -215,7 +222,11 @@ impl Runner<'_> {
         *self.has_job.borrow()
     }
 
-    /// Starts the runner program, and supervises it until it exits or has to be stopped.
+    /// Starts the runner program, and supervises it until it exits or has to be stopped. Saves the
+    /// cache if the program exits by itself after a job.
+    ///
+    /// Fails if the program exits before it has had a job, or if the guest dies. A cancelled job is
+    /// not an error.
     async fn run(&self, hooks: Hooks) -> Result<()> {
         let Fleet { pool, stop, .. } = self.fleet;
         let mut refusals = pool.refusals(self.sandbox.stored(), self.name())?;
@@ -290,7 +301,8 @@ impl Runner<'_> {
         }
     }
 
-    /// Waits for the job to start, and restores its cache before it continues. Never returns.
+    /// Waits until `hook` is called, records the job's start, restores the job's cache, and then
+    /// lets the job continue. A failure to restore becomes a line in the job's log. Never returns.
     async fn handle_started_hook(&self, mut hook: Hook) -> Infallible {
         let run_hint = hook.wait_for_call().await;
         self.record_job_start();
@@ -320,6 +332,9 @@ impl Runner<'_> {
     }
 
     /// Restores the first existing cache that the job may read. Returns a line for the job's log.
+    ///
+    /// Also records which cache the job may write, for [`save_cache`](Self::save_cache). `run_hint`
+    /// is the guest's claim of which workflow run this is.
     async fn restore_cache(&self, run_hint: &str) -> Result<&'static str> {
         let pool = &self.fleet.pool;
         let Some(access) = self.look_up_cache_access(run_hint).await? else {
@@ -404,6 +419,7 @@ impl Runner<'_> {
     }
 
     /// Reports refusals as they happen, and adds them all to the job's log when `hook` is called.
+    /// Returns only on error.
     async fn watch_refusals(&self, refusals: &mut Refusals, mut hook: Hook) -> Result<Infallible> {
         // A timeout in the middle of the hook's message loses part of it, but its text is not used.
         while timeout(AUDIT_POLL_INTERVAL, hook.wait_for_call())
@@ -436,7 +452,8 @@ impl Runner<'_> {
         }
     }
 
-    /// Returns when a stop is requested while the runner has no job. Otherwise it never returns.
+    /// Waits for a stop request. If the runner has no job, tries to unregister it, and returns. If
+    /// it has a job, or GitHub says that one is on its way, reports that and never returns.
     async fn wait_for_idle_stop(&self) {
         self.fleet.stop.requested().await;
         if !self.has_job() {
@@ -450,13 +467,15 @@ impl Runner<'_> {
         pending().await
     }
 
+    /// Waits for a job to start, and then for the job's time limit to pass.
     async fn wait_for_job_timeout(&self) {
         // This fails only if no sender is left, and `self` has the sender.
         let _ = self.has_job.subscribe().wait_for(|has_job| *has_job).await;
         sleep(self.fleet.job_timeout).await;
     }
 
-    /// Returns a grace period after GitHub has removed the runner, as it does when the job ends.
+    /// Polls GitHub until it has removed the runner, as it does when the job ends, and then waits
+    /// for [`GRACE_PERIOD`]. Also records the job's start if GitHub says that the runner is busy.
     ///
     /// A job is root in its guest, so it could keep the runner program alive to occupy the slot.
     async fn wait_until_unregistered(&self) {
@@ -477,7 +496,7 @@ impl Runner<'_> {
     }
 }
 
-/// Reads the runner program's output until it exits.
+/// Closes the runner program's stdin, and waits for it to exit. Keeps only the end of its output.
 async fn wait_for_exit(mut process: Process) -> Ending {
     // This fails only if the program has exited already.
     let _ = process.stdin.shutdown().await;

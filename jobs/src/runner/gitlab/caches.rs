@@ -13,7 +13,8 @@ use crate::step;
 /// A file that is created after the restore. The job has written any cached file that is newer.
 const RESTORED_MARKER: &str = "/var/tmp/belljar-restored";
 
-/// For each of the job's `cache:` entries, restores the first of its keys that has a cache.
+/// For each of the job's `cache:` entries, restores the first of its keys that has a cache. Then
+/// makes the files writable for every user, and creates [`RESTORED_MARKER`] for [`save`].
 pub(super) async fn restore(pool: &Pool, sandbox: &StoredSandbox, job: &Job) -> Result<()> {
     if job.cache_scopes().is_empty() {
         return Ok(());

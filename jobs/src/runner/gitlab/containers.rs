@@ -46,7 +46,8 @@ pub(super) async fn kill(sandbox: &StoredSandbox) -> Result<(), StepError> {
     run_as_root(sandbox, "stop the job", command, "").await
 }
 
-/// Starts the services, creates the job's container, and waits until the services listen.
+/// Logs in to the job's registries, starts the services, creates the job's container, and waits
+/// until the services listen. A service that does not listen in time is only reported.
 pub(super) async fn start(
     pool: &Pool,
     sandbox: &StoredSandbox,
@@ -111,6 +112,7 @@ async fn add_host_names(sandbox: &StoredSandbox, services: &[Service]) -> Result
     run_as_root(sandbox, "name the services", command, &entries).await
 }
 
+/// Pulls the service's image and starts its container. Does not wait until the service listens.
 async fn start_service(
     pool: &Pool,
     sandbox: &StoredSandbox,
@@ -151,6 +153,7 @@ async fn create_job_container(
     }
     // `--env=NAME` copies the value from the guest, where a secret's value is its placeholder.
     let configured = pool.config.env.iter().map(|(variable, _)| variable);
+    // `--env=NAME` copies the value from the guest, which has only a fake value for a secret.
     for variable in configured.chain(pool.policy.secrets.keys()) {
         command.push(format!("--env={variable}"));
     }
@@ -158,6 +161,8 @@ async fn create_job_container(
     run_as_root(sandbox, &format!("use the image {name}"), command, "").await
 }
 
+/// Waits until the service accepts a connection on one of its exposed TCP ports, if it has any.
+/// Fails after 30 s, with the end of the service's log.
 async fn wait_for_service(
     sandbox: &StoredSandbox,
     index: usize,

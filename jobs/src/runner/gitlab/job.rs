@@ -117,7 +117,7 @@ impl Job {
         format!("gitlab-{}-{server:.6x}", self.id)
     }
 
-    /// Returns the scope of each `cache:` entry.
+    /// Returns the scope, which identifies a stored cache, of each `cache:` entry.
     pub fn cache_scopes(&self) -> Vec<Scope> {
         self.cache
             .iter()
@@ -140,7 +140,7 @@ impl Job {
     }
 
     /// Returns the scope of a cache key. As in GitLab's own caches, protected refs have separate
-    /// ones.
+    /// ones. Returns `None` if the job names no server or no project.
     fn scope(&self, key: &str) -> Option<Scope> {
         let server = self.server()?;
         let project = self.job_info.project_id?.to_string();

@@ -1,7 +1,8 @@
 //! The four stages of GitLab's custom executor: `config`, `prepare`, `run` and `cleanup`.
 //!
-//! GitLab's runner starts a new process for each stage. So `prepare` leaves a detached sandbox,
-//! which the later stages find by the job's ID.
+//! GitLab's runner starts a new process for each stage. So `prepare` leaves a sandbox running in
+//! the background, which the later stages find by the job's ID. That sandbox can be a *spare*: one
+//! that was booted after the previous job, before this job arrived.
 
 mod caches;
 mod containers;
@@ -78,9 +79,11 @@ pub async fn serve_metrics(config: Config, host: Host, stop: Stop) -> Result<()>
 }
 
 impl Executor {
-    /// Reads the job that GitLab's runner has passed to this process.
+    /// Reads the job that GitLab's runner has passed to this process, and sets the sandbox's time
+    /// limit from the job's.
     ///
-    /// The job's GitLab server is allowed, unless `config` has a narrowed rule or a secret for it.
+    /// The job's GitLab server is allowed, unless `config` has a secret for that server, or a rule
+    /// for it that is limited to some methods, paths or git refs.
     pub fn from_env(mut config: Config, host: Host, stop: Stop) -> Result<Self> {
         let job = Job::from_env()?;
         if let Some(server) = job.server() {
@@ -120,6 +123,9 @@ impl Executor {
     }
 
     /// The `prepare` stage: starts the sandbox and the job's services, and restores its caches.
+    ///
+    /// First removes any sandbox that an earlier try left. Waits until the sandbox fits on the
+    /// host.
     pub async fn prepare(&self) -> Result<Verdict> {
         let started = Instant::now();
         // GitLab's runner tries this stage three times, so an earlier try may have left a sandbox.
@@ -132,7 +138,8 @@ impl Executor {
 
     /// The `run` stage: runs one of GitLab's scripts, and prints its output to stdout and stderr.
     ///
-    /// `stage` is GitLab's name for the script, such as `get_sources`.
+    /// `stage` is GitLab's name for the script, such as `get_sources`. After an `archive_cache`
+    /// script has succeeded, the job's caches are saved on the host.
     pub async fn run(&self, script: &Path, stage: &str) -> Result<Verdict> {
         let started = Instant::now();
         let result = self.run_script(script, stage).await;
@@ -170,16 +177,17 @@ impl Executor {
         if let Some(configured) = self.pool.config.gitlab_spare {
             return configured;
         }
-        // A start from a template is fast enough without a spare.
+        // A start from a template (a snapshot of a booted guest) is fast enough without a spare.
         let machine = &self.pool.host.machine;
         machine.no_template || resolve_backend(machine.vmm) != Backend::Kvm
     }
 
-    /// Boots a sandbox for the next job that has the same settings as this one.
+    /// Boots a sandbox for the next job that has the same settings as this one, unless a spare is
+    /// waiting already or none fits on the host.
     ///
     /// This can take ten minutes, because it waits to remove the spare if no job takes it.
     pub async fn keep_spare(&self) -> Result<()> {
-        spare::keep(&self.pool, self.builder()?).await
+        spare::boot_and_wait_for_job(&self.pool, self.builder()?).await
     }
 
     /// Logs the end of a stage, and counts a failure of belljar in the metrics.
@@ -221,16 +229,20 @@ impl Executor {
         Ok(builder.command(["sleep", "2147483647"]))
     }
 
+    /// Returns a reader of what the proxy has refused, which also copies the sandbox's audit log.
     fn refusals(&self, sandbox: &StoredSandbox) -> Result<Refusals> {
         self.pool.refusals(sandbox, self.name.as_str())
     }
 
     /// Boots a sandbox or takes a spare, and sets up everything that the job's scripts need.
+    ///
+    /// Returns `Verdict::Failed` if the job's containers cannot be started. A cache that cannot be
+    /// restored is only reported.
     async fn start_job(&self) -> Result<Verdict> {
         let pool = &self.pool;
         let services = self.job.services()?;
         let fingerprint = self.builder()?.fingerprint();
-        let find_spare = || spare::take(&pool.dirs, &self.name, &fingerprint);
+        let find_spare = || spare::take_matching(&pool.dirs, &self.name, &fingerprint);
         let workdir = pool.admit(Some(self.name.as_str()), find_spare).await?;
 
         let helper = self.copy_helper(&workdir.workspace())?;
@@ -268,7 +280,8 @@ impl Executor {
         }
     }
 
-    /// Copies the host's `gitlab-runner`, if it has one, into `workspace`. Returns the copy's path.
+    /// Copies the host's `gitlab-runner` into `workspace`, and returns the copy's path. If the host
+    /// has no such program, nothing exists at that path.
     fn copy_helper(&self, workspace: &Path) -> Result<PathBuf> {
         let target = workspace.join(HELPER);
         match self
@@ -307,7 +320,10 @@ impl Executor {
         Ok(())
     }
 
-    /// Runs the script at `path` in the job's sandbox, and reports refusals while it runs.
+    /// Runs the host's script at `path` in the job's sandbox, and reports refusals while it runs. A
+    /// stop request cancels the script. Saves the caches after an `archive_cache` stage.
+    ///
+    /// If the job has an `image:`, the pipeline's own scripts run in that container.
     async fn run_script(&self, path: &Path, stage: &str) -> Result<Verdict> {
         let text = script::read(path)?;
         let sandbox = self.sandbox()?;
@@ -347,7 +363,8 @@ impl Executor {
         Ok(Verdict::Passed)
     }
 
-    /// When a stop is requested, signals `shell` and then kills it. Returns a grace period later.
+    /// Waits for a stop request, and forwards its signal to `shell`. Kills the script after
+    /// [`GRACE_PERIOD`] or a second request, and returns after another [`GRACE_PERIOD`].
     async fn cancel_on_stop(
         &self,
         sandbox: &StoredSandbox,

@@ -10,6 +10,7 @@ use tracing::warn;
 
 const MAX_SCRIPT_BYTES: u64 = 64 << 20;
 
+/// Reads a script on the host. Fails if it is larger than [`MAX_SCRIPT_BYTES`].
 pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     File::open(path)
         .and_then(|file| files::read_with_limit(file, MAX_SCRIPT_BYTES))
@@ -38,7 +39,8 @@ pub(super) async fn run(shell: Process, script: &[u8]) -> Result<u8> {
     Ok(shell.handle.wait().await?.code())
 }
 
-/// Copies `stream` to `output`, until the stream ends or either side fails.
+/// Copies `stream` to `output`, until the stream ends or either side fails. If `output` is a
+/// terminal, the control sequences that could act on the host are removed.
 async fn relay(stream: Option<Stream>, mut output: impl Write + IsTerminal) {
     let Some(mut stream) = stream else { return };
     // GitLab's log needs the escape sequences. They are filtered only if a stage is run by hand.

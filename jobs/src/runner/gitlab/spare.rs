@@ -3,6 +3,10 @@
 //! A spare has the same settings as the sandbox of the job that has just ended, and has run
 //! nothing. The next job takes it if that job needs exactly the same settings. Otherwise the job
 //! removes the spare, to free its resources.
+//!
+//! Each spare has a working directory on the host. Processes coordinate through it in two ways. The
+//! process that boots the spare holds a file lock on the directory until the boot has ended. And a
+//! process must create [`OWNER_FILE`] in the directory before it uses or removes the spare.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -17,18 +21,25 @@ use crate::runner::Result;
 use crate::runner::pool::{Admission, Pool};
 use crate::workdir::{self, RUNNERS, Workdir};
 
-/// How long a spare waits for a job. This time counts against its sandbox's time limit.
+/// How long a spare waits for a job. The sandbox's time limit counts from the boot, so this wait
+/// uses up part of it.
 const MAX_WAIT: Duration = Duration::from_mins(10);
 const NAME_PREFIX: &str = "spare-";
-/// The file with the [`Builder::fingerprint`] of the spare. It is written once the spare runs.
+/// The file with the spare's [`Builder::fingerprint`], which is a digest of its settings. The file
+/// is written once the spare runs.
 const FINGERPRINT_FILE: &str = "shape";
 /// The file that names the job that has taken the spare. The process that creates it owns the
 /// spare.
 const OWNER_FILE: &str = "taker";
+/// The owner of a spare that is being removed because no job came. No job has this name.
+const NO_JOB: &str = "nobody";
 const BOOT_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Boots a spare, unless one is waiting or none fits. Removes it again if no job takes it in time.
-pub(super) async fn keep(pool: &Pool, builder: Builder) -> Result<()> {
+/// Boots a spare, and waits until its sandbox ends or [`MAX_WAIT`] has passed. Then removes the
+/// spare, unless a job has taken it.
+///
+/// Does nothing if a free spare exists already, or if another sandbox does not fit on the host.
+pub(super) async fn boot_and_wait_for_job(pool: &Pool, builder: Builder) -> Result<()> {
     let is_free = |spare: &PathBuf| !spare.join(OWNER_FILE).exists();
     if list(&pool.dirs)?.iter().any(is_free) {
         debug!("a spare is waiting already");
@@ -48,22 +59,30 @@ pub(super) async fn keep(pool: &Pool, builder: Builder) -> Result<()> {
     let sandbox = pool.boot(builder.start_detached(None)).await?;
     let path = workdir.path().join(FINGERPRINT_FILE);
     fs::write(&path, fingerprint).map_err(Error::file("write", &path))?;
-    // Releasing the lock tells a job that the spare has booted.
+    // This releases the directory's lock, which tells `wait_for_boot` that the boot has ended.
     drop(workdir);
 
     if let Ok(Err(error)) = timeout(MAX_WAIT, sandbox.wait()).await {
         debug!(code = error.code(), "cannot wait for the spare");
     }
     let workdir = Workdir::named(&pool.dirs, RUNNERS, &name)?;
-    if try_take(workdir.path(), "nobody") {
+    if try_take(workdir.path(), NO_JOB) {
         debug!(name, "removing a spare that no job has taken");
         workdir.remove().await?;
     }
     Ok(())
 }
 
-/// Takes a running spare with this `fingerprint` for `job`, and removes free spares that differ.
-pub(super) async fn take(dirs: &Dirs, job: &Name, fingerprint: &str) -> Result<Option<Workdir>> {
+/// Takes a running spare with this `fingerprint` for `job`, and returns its locked working
+/// directory. Returns `None` if there is no such spare.
+///
+/// Tries each free spare in turn: takes it, waits for its boot to end, and removes it if it has
+/// stopped or has another fingerprint.
+pub(super) async fn take_matching(
+    dirs: &Dirs,
+    job: &Name,
+    fingerprint: &str,
+) -> Result<Option<Workdir>> {
     for path in list(dirs)? {
         if !try_take(&path, job.as_str()) {
             continue;
@@ -93,7 +112,8 @@ pub(super) fn taken_by(dirs: &Dirs, job: &Name) -> Result<Option<String>> {
     Ok(None)
 }
 
-/// Waits until the process that boots the spare releases its lock. Returns `None` if it is removed.
+/// Waits until the process that boots the spare unlocks the directory `spare`, and then locks that
+/// directory. Returns `None` if the directory is removed meanwhile.
 async fn wait_for_boot(dirs: &Dirs, spare: &Path) -> Option<Workdir> {
     loop {
         match Workdir::try_lock(dirs, spare.into()) {
@@ -104,6 +124,7 @@ async fn wait_for_boot(dirs: &Dirs, spare: &Path) -> Option<Workdir> {
     }
 }
 
+/// Returns whether the spare's sandbox runs. One that cannot be opened counts as stopped.
 fn is_running(dirs: &Dirs, spare: &Workdir) -> bool {
     match spare
         .name()
@@ -117,7 +138,8 @@ fn is_running(dirs: &Dirs, spare: &Workdir) -> bool {
     }
 }
 
-/// Records `owner` as the owner of the spare. Returns false if it has an owner already, or is gone.
+/// Records `owner` as the owner of the spare. Returns false if the spare has an owner already or is
+/// gone, or if the file cannot be written.
 fn try_take(spare: &Path, owner: &str) -> bool {
     let created = File::create_new(spare.join(OWNER_FILE));
     let Err(error) = created.and_then(|mut file| file.write_all(owner.as_bytes())) else {
