@@ -22,17 +22,17 @@ pub struct Console {
 }
 
 impl Console {
-    /// Suppresses progress and notices.
+    /// Sets whether progress and notices are suppressed.
     pub fn quiet(self, quiet: bool) -> Self {
         Self { quiet, ..self }
     }
 
-    /// Installs host packages without asking.
+    /// Sets whether missing host packages may be installed without asking.
     pub fn assume_yes(self, assume_yes: bool) -> Self {
         Self { assume_yes, ..self }
     }
 
-    /// Prints the time at which each step ends, counting from now.
+    /// Sets whether the time at which each step of a run ends is printed, counting from this call.
     pub fn timings(self, timings: bool) -> Self {
         Self {
             timings_since: timings.then(Instant::now),
@@ -40,13 +40,15 @@ impl Console {
         }
     }
 
-    /// Prints a line for the user, unless the console is quiet.
+    /// Prints a line for the user, unless the console is quiet. Waits only briefly if standard
+    /// error is a full pipe.
     pub fn notice(&self, text: &str) {
         if !self.quiet {
             output::message_with_timeout(text);
         }
     }
 
+    /// Prints the time at which `step` ended, if `--timings` was given.
     fn print_timing(&self, step: Step) {
         if let Some(start) = self.timings_since {
             let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
@@ -55,7 +57,7 @@ impl Console {
     }
 
     /// Locks the progress bar that is on the screen, if any.
-    fn bar(&self) -> MutexGuard<'_, Option<ProgressBar>> {
+    fn lock_bar(&self) -> MutexGuard<'_, Option<ProgressBar>> {
         self.bar.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -91,6 +93,8 @@ pub fn confirm(question: &str) -> bool {
 }
 
 impl Progress for Console {
+    /// Shows a progress bar, or a spinner if the size is unknown. Without a terminal, prints `what`
+    /// as one line instead.
     fn begin(&self, what: &str, total_bytes: Option<u64>) {
         if self.quiet {
             return;
@@ -114,17 +118,17 @@ impl Progress for Console {
         }
         bar.set_message(what.to_owned());
         bar.enable_steady_tick(Duration::from_millis(200));
-        *self.bar() = Some(bar);
+        *self.lock_bar() = Some(bar);
     }
 
     fn advance(&self, bytes: u64) {
-        if let Some(bar) = &*self.bar() {
+        if let Some(bar) = &*self.lock_bar() {
             bar.inc(bytes);
         }
     }
 
     fn end(&self) {
-        if let Some(bar) = self.bar().take() {
+        if let Some(bar) = self.lock_bar().take() {
             bar.finish_and_clear();
         }
     }
@@ -140,6 +144,8 @@ impl Reporter for Console {
         }
     }
 
+    /// Asks the user whether to install the `missing` host packages, unless `assume_yes` is set.
+    /// Returns false without asking if belljar cannot install packages on this host.
     fn may_install(&self, missing: &[&str]) -> bool {
         if !packages::can_install() {
             return false;

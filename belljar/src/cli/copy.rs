@@ -1,4 +1,4 @@
-//! `belljar cp`.
+//! `belljar cp`: copies files between the host and a running sandbox.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -17,6 +17,8 @@ pub struct Cp {
 }
 
 impl Cp {
+    /// Copies into or out of the sandbox, and returns the exit code 0. Fails unless exactly one of
+    /// the two paths is `NAME:PATH`.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let open = |name: &Name| StoredSandbox::open(dirs, name);
         match (

@@ -1,4 +1,5 @@
-//! `belljar doctor`.
+//! `belljar doctor`: checks whether this host can run sandboxes, and on which back end (KVM, QEMU
+//! or Firecracker).
 
 use anyhow::Result;
 use belljar::doctor::{Diagnosis, diagnose};
@@ -19,6 +20,8 @@ pub struct Doctor {
 }
 
 impl Doctor {
+    /// Runs the checks and prints them. Returns the exit code: 0 if a sandbox can start, and
+    /// [`FAILED`] if not.
     pub fn run(self, dirs: &Dirs) -> Result<u8> {
         let mut diagnosis = diagnose(dirs, self.vmm);
         for check in &mut diagnosis.checks {
@@ -36,6 +39,7 @@ impl Doctor {
     }
 }
 
+/// Prints a line for each check: `ok`, `FAILED`, or `no` if a failed check is optional.
 fn print_checks(diagnosis: &Diagnosis) -> Result<()> {
     for check in &diagnosis.checks {
         let verdict = if check.ok {

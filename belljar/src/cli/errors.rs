@@ -1,4 +1,5 @@
-//! Prints errors: as a sentence with the next step, and under `--json` as an object with a code.
+//! Prints errors: as a sentence with the next step, which is advice on what to do about the error,
+//! and under `--json` as an object with a code.
 
 use std::io;
 
@@ -19,7 +20,8 @@ pub fn print(error: impl Into<anyhow::Error>) {
     output::message(&messages::error(&to_report(&error.into())));
 }
 
-/// Prints the error that ends the program, and returns its exit code.
+/// Prints the error that ends the program, and returns its exit code. With `wants_json`, also
+/// prints the error as JSON on standard output. Prints nothing for a broken pipe.
 pub fn report_fatal(error: anyhow::Error, wants_json: bool) -> u8 {
     const SIGPIPE: u8 = 13;
     // When the reader of the output goes away, exit silently, as if killed by SIGPIPE.
@@ -57,7 +59,7 @@ pub fn to_json(report: &ErrorReport) -> Value {
 }
 
 /// Returns the whole message of `error`, with the code of its [`CommandError`] or else of its first
-/// cause from the library.
+/// cause from the library. If `error` has neither, the code is `command_failed`.
 pub fn to_report(error: &anyhow::Error) -> ErrorReport {
     let mut report = ErrorReport::new("command_failed", format!("{error:#}"));
     if let Some(own) = error.downcast_ref::<CommandError>() {

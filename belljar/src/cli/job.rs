@@ -1,4 +1,5 @@
-//! `belljar job`, and the options that it shares with `belljar runner`.
+//! `belljar job`, which runs an unattended job from a TOML file, and the options that it shares
+//! with `belljar runner`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -62,7 +63,8 @@ impl HostFlags {
     }
 }
 
-/// Returns a [`Stop`] that gets a stop request for each termination signal.
+/// Catches the termination signals, and starts a task that turns each into a request on the
+/// returned [`Stop`]. From then on, those signals no longer end the process.
 pub fn stop_on_signals() -> Result<Stop> {
     let mut signals = Signals::catch()?;
     let stop = Stop::default();
@@ -76,6 +78,10 @@ pub fn stop_on_signals() -> Result<Stop> {
 }
 
 impl Job {
+    /// Runs the job and prints a summary, or with `--check` only validates the job's file.
+    ///
+    /// Returns the exit code: 124 after a timeout, 125 if belljar failed, 128 plus the number of a
+    /// signal that stopped the job, or else the command's own, with its 124 or 125 turned into 1.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Console::default().quiet(self.host.quiet);
         let job = job::Job::read_with(dirs, &self.file)?;

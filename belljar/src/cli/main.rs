@@ -108,6 +108,7 @@ fn print_completions(shell: clap_complete::Shell) -> Result<u8> {
     Ok(0)
 }
 
+/// Creates `dir` if needed, and writes a man page for each command into it.
 fn write_man_pages(dir: &Path) -> Result<u8> {
     let context = || format!("cannot write man pages in {dir:?}");
     std::fs::create_dir_all(dir).with_context(context)?;
@@ -167,7 +168,8 @@ fn wants_json() -> bool {
     own_arguments.any(|argument| argument == "--json")
 }
 
-/// Sets up logging and the async runtime, runs the subcommand, and returns the exit code.
+/// Sets up the process (logging, the open file limit, PATH and the async runtime), runs the
+/// subcommand, and returns the exit code. `subcommand` is its name, for the log.
 fn run(cli: Cli, subcommand: &str) -> Result<u8> {
     let mut log_options = logging::Options::from_env();
     log_options.verbose = cli.verbose;

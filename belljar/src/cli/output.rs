@@ -1,6 +1,7 @@
 //! Prints results on standard output, and messages on standard error.
 //!
-//! A closed pipe makes these functions return an error, where `println!` would panic.
+//! If standard output is a closed pipe, these functions return an error, where `println!` would
+//! panic. A failure to write to standard error is ignored.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -18,7 +19,7 @@ use crate::terminal;
 /// The error code for a failed write to standard output.
 pub const STDOUT_WRITE_FAILED: &str = "stdout_write_failed";
 
-/// Prints a message for the user on standard error.
+/// Prints a message for the user on standard error, with the prefix `belljar: `.
 pub fn message(text: &str) {
     let mut line = format!("belljar: {text}\n");
     // A terminal in raw mode does not add the carriage return.
@@ -61,12 +62,13 @@ pub fn line(text: impl Display) -> Result<()> {
     writeln!(io::stdout(), "{text}").with_context(write_failed)
 }
 
-/// Prints a command's result as indented JSON. Prints nothing if `value` cannot be serialized.
+/// Prints a command's result as indented JSON. If `value` cannot be serialized, fails without
+/// printing anything.
 pub fn json(value: &impl Serialize) -> Result<()> {
     print_serialized(serde_json::to_string_pretty(value))
 }
 
-/// Prints `value` as JSON on one line. Prints nothing if it cannot be serialized.
+/// Like [`json`], but prints one line.
 pub fn json_line(value: &impl Serialize) -> Result<()> {
     print_serialized(serde_json::to_string(value))
 }
@@ -84,6 +86,7 @@ pub fn stream_json(value: &impl Serialize) -> Result<()> {
     write().with_context(write_failed)
 }
 
+/// Prints a serializer's result in ASCII with a newline, or returns the serializer's error.
 fn print_serialized(json: serde_json::Result<String>) -> Result<()> {
     let json = json.with_context(|| {
         CommandError::new("json_encoding_failed", "cannot encode the result as JSON")
@@ -117,7 +120,7 @@ impl<W: Write> Write for AsciiJsonWriter<W> {
     }
 }
 
-/// Prints aligned columns. Every cell is escaped.
+/// Prints aligned columns. Control characters in the rows are escaped.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

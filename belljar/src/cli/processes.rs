@@ -1,5 +1,8 @@
 //! The commands that connect to the processes of an existing sandbox: `exec`, `attach`, `logs`,
 //! `requests` and `wait`.
+//!
+//! A *detached* sandbox runs in the background. To *disconnect* from a process on a terminal, the
+//! user types Enter, `~` and `.`.
 
 use std::ffi::OsString;
 use std::io;
@@ -53,6 +56,8 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code. For `exec`, `attach` and `wait`, that is the
+    /// exit code of the guest's command.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let open = |name: &Name| StoredSandbox::open(dirs, name);
         match self {
@@ -72,7 +77,8 @@ impl Command {
     }
 }
 
-/// Waits for the sandbox to end, and returns its command's exit code.
+/// Waits for the sandbox to end, and returns its command's exit code. Fails if the sandbox died
+/// before its command ended.
 async fn wait(sandbox: &StoredSandbox) -> Result<u8> {
     sandbox.wait().await?;
     let name = sandbox.name();
@@ -84,7 +90,8 @@ async fn wait(sandbox: &StoredSandbox) -> Result<u8> {
     })
 }
 
-/// Runs `argv` in the sandbox on the caller's streams, and returns its exit code.
+/// Runs `argv` in the sandbox on the caller's streams, and returns its exit code. If the user
+/// disconnects first, the command gets SIGHUP, and the code is that of a process killed by SIGHUP.
 async fn exec(
     dirs: &Dirs,
     sandbox: &StoredSandbox,
@@ -104,8 +111,7 @@ async fn exec(
     }
     let process = sandbox.exec(command).await?;
 
-    // The first signal is forwarded. A second signal or the escape sequence disconnects, which
-    // sends the command SIGHUP.
+    // The first signal is forwarded. A second signal disconnects, which sends the command SIGHUP.
     let handle = process.handle.clone();
     let mut signals = Signals::catch()?;
     let second_signal = async {
@@ -116,7 +122,8 @@ async fn exec(
     Ok(code.unwrap_or(Signals::exit_code(libc::SIGHUP)))
 }
 
-/// Connects to the main command. Returns its exit code, or 0 if the user disconnects first.
+/// Connects the caller's streams to a detached sandbox's command, and returns its exit code. If the
+/// user disconnects first, or belljar gets a signal, returns 0 and leaves the command running.
 async fn attach(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<u8> {
     let name = sandbox.name();
     let process = sandbox.attach().await?;
@@ -135,19 +142,19 @@ async fn attach(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<u8> {
 }
 
 /// Connects `process` to the caller's streams, and returns its exit code. Returns `None` if the
-/// user types the escape sequence, or if `leave` completes first.
+/// user disconnects, or if `disconnect` completes first.
 async fn relay(
     dirs: &Dirs,
     sandbox: &StoredSandbox,
     process: Process,
     on_terminal: bool,
-    leave: impl Future<Output = ()>,
+    disconnect: impl Future<Output = ()>,
 ) -> Result<Option<u8>> {
     let escaped = Notify::new();
     let relay = Relay::start(dirs, sandbox, process, on_terminal)?;
     tokio::select! {
         status = relay.wait(|| escaped.notify_one()) => Ok(Some(status?.code())),
-        () = leave => Ok(None),
+        () = disconnect => Ok(None),
         () = escaped.notified() => Ok(None),
     }
 }
@@ -157,7 +164,8 @@ fn print_debug_log(sandbox: &StoredSandbox) -> Result<u8> {
     Ok(0)
 }
 
-/// Prints the stored output of the main command, each chunk on the stream that it came from.
+/// Prints the stored output of the main command, each chunk on the stream that it came from. With
+/// `follow`, keeps printing until the sandbox ends.
 async fn print_logs(sandbox: &StoredSandbox, follow: bool) -> Result<u8> {
     let mut logs = sandbox.logs(follow)?;
     let mut stdout = OutputWriter::new(stdio::stdout());

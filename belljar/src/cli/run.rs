@@ -1,4 +1,4 @@
-//! `belljar run`.
+//! `belljar run`: runs a command or a coding agent in a new sandbox.
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -45,6 +45,12 @@ pub struct Run {
 }
 
 impl Run {
+    /// Starts the sandbox, runs its command on the caller's streams, forwards signals, and shuts
+    /// the sandbox down. Unless `--quiet` is given, then prints a summary, and asks about the
+    /// writes that await review and the guest's requests to open a URL or to copy text.
+    ///
+    /// Returns the command's exit code, or [`FAILED`] if there is none. With `--detach`, returns 0
+    /// once the sandbox has started.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet).timings(self.timings));
         let builder = self.options.builder(dirs)?.reporter(console.clone());
@@ -102,7 +108,7 @@ pub async fn start_detached(builder: Builder) -> Result<u8> {
 }
 
 /// Runs the main command on the caller's streams. Returns `None` if the guest ended before it
-/// reported the command's status.
+/// reported the command's status. Typing Enter, `~` and `.` kills the command.
 async fn run_main_command(dirs: &Dirs, sandbox: &Sandbox) -> Result<Option<ExitStatus>> {
     /// How long to wait for the remaining output after the guest has ended.
     const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);

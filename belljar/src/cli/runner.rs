@@ -1,4 +1,7 @@
-//! `belljar runner`.
+//! `belljar runner`: runs the jobs of GitHub Actions or GitLab CI, each in a new sandbox.
+//!
+//! GitLab Runner calls belljar as a *custom executor*, once for each stage of a job. A *spare* is a
+//! sandbox that is booted before the next job arrives.
 
 use std::env;
 use std::fs::{self, File};
@@ -67,6 +70,8 @@ enum Stage {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code. An error in a GitLab stage is printed here,
+    /// and becomes the exit code that GitLab Runner has chosen for a system failure.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
             Self::Github { config, host } => run_github(dirs, &config, host).await,
@@ -78,6 +83,7 @@ impl Command {
     }
 }
 
+/// Runs GitHub runners until a signal stops them and their jobs have ended.
 async fn run_github(dirs: &Dirs, config_file: &Path, flags: HostFlags) -> Result<u8> {
     let config = Config::read_with(dirs, config_file)?;
     github::run(config, flags.into_host(dirs), stop_on_signals()?).await?;
@@ -132,8 +138,10 @@ async fn clean_up(executor: &Executor) -> Result<()> {
     Ok(())
 }
 
-/// Runs this command line again with `spare` in place of `cleanup`. That is a separate process
-/// because GitLab Runner waits for the cleanup stage to exit.
+/// Runs this command line again in the background, with `spare` in place of `cleanup`. That is a
+/// separate process because GitLab Runner waits for the cleanup stage to exit.
+///
+/// `job_response` is the file in which GitLab Runner describes the job.
 fn spawn_spare(job_response: &Path) -> Result<()> {
     let mut arguments: Vec<_> = env::args_os().skip(1).collect();
     if let Some(stage) = arguments.iter_mut().rfind(|word| *word == "cleanup") {

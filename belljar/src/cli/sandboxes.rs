@@ -1,4 +1,7 @@
 //! The commands that list, start, stop and remove sandboxes.
+//!
+//! A *kept* sandbox is one that was named or started in the background, and stays until `belljar
+//! rm`. *Held changes* are a guest's writes that wait for `belljar apply`.
 
 use std::sync::Arc;
 
@@ -58,6 +61,8 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code. `stop`, `rm` and `prune` continue after a
+    /// sandbox that fails, and then return [`FAILED`].
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let open = |name: &Name| StoredSandbox::open(dirs, name);
         match self {
@@ -80,7 +85,8 @@ impl Command {
     }
 }
 
-/// Removes every sandbox that is neither kept nor running.
+/// Removes every sandbox that is neither kept nor running. One that has held changes is removed
+/// only with `force`. Returns the exit code.
 async fn prune(dirs: &Dirs, force: bool) -> Result<u8> {
     let prune_one = async |sandbox: StoredSandbox| {
         let name = sandbox.name().clone();
@@ -114,7 +120,8 @@ fn was_removed(dirs: &Dirs, name: &Name) -> bool {
     removed
 }
 
-/// Runs `action` on every sandbox, printing each error and continuing. Returns the exit code.
+/// Runs `action` on every sandbox. After a failure, prints the error and continues. Returns the
+/// exit code: 0, or [`FAILED`] if anything failed.
 async fn for_each_sandbox(
     sandboxes: impl Iterator<Item = belljar::Result<StoredSandbox>>,
     action: impl AsyncFn(StoredSandbox) -> belljar::Result<()>,

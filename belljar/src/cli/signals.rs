@@ -41,7 +41,8 @@ impl Signals {
         .await
     }
 
-    /// Returns the exit code of a program that was killed by `signal`.
+    /// Returns the exit code of a program that was killed by `signal`, which is 128 plus its
+    /// number.
     pub fn exit_code(signal: i32) -> u8 {
         // Every signal number fits in a byte.
         ExitStatus::Signal(u8::try_from(signal).unwrap_or_default()).code()

@@ -20,7 +20,8 @@ pub fn detect() -> Option<Terminal> {
     })
 }
 
-/// Returns whether this is a shell's background job, which reading the terminal would stop.
+/// Returns whether this process is a shell's background job. The kernel stops such a process if it
+/// reads the terminal.
 pub fn in_background() -> bool {
     termios::tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
 }
@@ -56,7 +57,9 @@ pub fn discard_pending_input() {
 pub fn reset_modes() {
     // Saving the cursor first keeps it in place if the alternate screen is not in use.
     const USE_MAIN_SCREEN: &str = "\x1b7\x1b[r\x1b[?1049l\x1b8";
+    // Turns off application keys, mouse and focus reports, bracketed paste and keyboard protocols.
     const RESET_INPUT_MODES: &str = "\x1b[?1;1000;1002;1003;1004;1006;2004l\x1b>\x1b[<99u\x1b[>4m";
+    // Resets the colours, shows the cursor, and starts a new line.
     const RESET_OUTPUT_MODES: &str = "\x1b[m\x1b[?25h\r\n";
     // Fails only for a terminal that has been closed.
     _ = io::stdout().write_all(
@@ -71,6 +74,7 @@ pub fn reset_modes() {
 pub struct RawMode(Termios);
 
 impl RawMode {
+    /// Puts the terminal on standard input into raw mode, until the result is dropped.
     pub fn enter() -> io::Result<Self> {
         let original = termios::tcgetattr(io::stdin())?;
         let mut raw = original.clone();
@@ -80,7 +84,8 @@ impl RawMode {
         Ok(Self(original))
     }
 
-    /// Restores line editing for belljar's own prompts, until the result is dropped.
+    /// Restores line editing for belljar's own prompts, until the result is dropped. Ctrl-C sends
+    /// no signal meanwhile. Also starts a new line.
     pub fn suspend(&self) -> io::Result<Suspended> {
         let raw = termios::tcgetattr(io::stdin())?;
         let mut line_mode = self.0.clone();

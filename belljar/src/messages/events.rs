@@ -147,8 +147,9 @@ pub fn step(step: Step) -> &'static str {
     }
 }
 
-/// Returns the lines for a policy's notices at a start. Only the first few of each kind are shown,
-/// so that one large file cannot push the others out of sight.
+/// Returns the lines for a policy's notices, which say what belljar ignored, limited or found
+/// suspect while loading it. The lines are grouped by kind. Only the first few of each kind are
+/// shown, so that one large file cannot push the others out of sight.
 pub fn policy_notices(notices: &[Notice]) -> Vec<String> {
     let mut lines = Vec::new();
     for kind in [

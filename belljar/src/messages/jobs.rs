@@ -57,6 +57,7 @@ pub fn job_event(event: &JobEvent) -> String {
     }
 }
 
+/// Returns the words that follow a GitHub runner's name.
 fn runner_event(event: &RunnerEvent) -> String {
     match event {
         RunnerEvent::WaitingForJob => "waiting for a job".into(),
@@ -73,6 +74,7 @@ fn runner_event(event: &RunnerEvent) -> String {
     }
 }
 
+/// Returns the words that follow "stopping it, because".
 fn cancel_reason(reason: CancelReason) -> String {
     match reason {
         CancelReason::TimedOut => {
@@ -84,6 +86,7 @@ fn cancel_reason(reason: CancelReason) -> String {
     }
 }
 
+/// Returns the words that say which resource the host lacks for another sandbox.
 fn shortage(shortage: &Shortage) -> String {
     match shortage {
         Shortage::Cpus { claimed, budget } => {

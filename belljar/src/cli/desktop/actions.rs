@@ -1,4 +1,5 @@
-//! Performs an approved desktop request on the host.
+//! Performs a desktop request, which is a guest's request to open a URL in the host's browser or to
+//! copy text to the host's clipboard.
 
 use std::io::{self, Write};
 use std::process::{Child, Command, Stdio};
@@ -26,6 +27,7 @@ pub fn perform(dirs: &Dirs, request: &Request) -> Result<()> {
     }
 }
 
+/// Starts `xdg-open` for `url`, and returns without waiting to see whether it succeeds.
 fn open_url(dirs: &Dirs, url: &str) -> Result<()> {
     let mut child = host_command(dirs, "xdg-open", &[url])
         .stdin(Stdio::null())
@@ -73,7 +75,9 @@ fn spawn_clipboard_program(dirs: &Dirs) -> Option<Child> {
     None
 }
 
-/// Returns a command that runs a host program outside the workspace, whose files the guest controls.
+/// Returns a command for a host program, whose output is discarded. The guest controls the
+/// workspace's files, so the command runs in `/`, and its PATH has no directory that a guest can
+/// write.
 fn host_command(dirs: &Dirs, program: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(program);
     command.args(arguments).current_dir("/");

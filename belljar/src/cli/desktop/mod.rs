@@ -21,6 +21,8 @@ pub struct Requests {
 }
 
 impl Requests {
+    /// On a terminal, asks about each pending request and performs the approved ones. With `--json`
+    /// or without a terminal, only prints the requests. Returns the exit code 0.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let sandbox = StoredSandbox::open(dirs, &self.name)?;
         if self.json {
@@ -36,8 +38,8 @@ impl Requests {
     }
 }
 
-/// Prompts for each request that is pending now. Requests that arrive meanwhile stay pending, so
-/// that a guest cannot keep the user answering forever.
+/// Prompts for each request that is pending now, and performs the approved ones. Requests that
+/// arrive meanwhile stay pending, so that a guest cannot keep the user answering forever.
 pub async fn answer_pending(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<()> {
     let pending = sandbox.requests().await?.len();
     if pending == 0 {
@@ -51,8 +53,8 @@ pub async fn answer_pending(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<()> 
     Ok(())
 }
 
-/// Prompts for the requests that were pending when the sandbox ended. Without a terminal, only
-/// lists them.
+/// Prompts for the requests that were pending when the sandbox ended, and performs the approved
+/// ones. Without a terminal, only lists them.
 pub fn answer_remaining(dirs: &Dirs, finished: &Finished) {
     for request in &finished.requests {
         if console::can_prompt() {
@@ -63,7 +65,8 @@ pub fn answer_remaining(dirs: &Dirs, finished: &Finished) {
     }
 }
 
-/// Shows `request`, and performs it if the user approves.
+/// Shows `request`, and performs it if the user approves. Keys that were typed before the question
+/// are discarded. A failure is only printed.
 fn confirm_and_perform(dirs: &Dirs, request: &Request) {
     // The guest may have left the terminal hiding text, or drawing it in another character set.
     const RESET_TEXT_MODES: &str = "\x1b[m\x1b(B\x0f\x1b[?7h\x1b[J";

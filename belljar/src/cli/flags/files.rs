@@ -1,4 +1,7 @@
-//! The flags for shared files.
+//! The flags for the files that the guest sees.
+//!
+//! Most give matching paths in the workspace a *disposition*, which says whether the guest sees a
+//! path and where its writes go. A *volume* is a host directory or file that is shared in addition.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -40,7 +43,7 @@ pub struct FileFlags {
 }
 
 impl FileFlags {
-    /// Adds the flags that correspond to policy keys to `document`.
+    /// Adds the flags that correspond to policy keys to `document`. Fails if a pattern is invalid.
     pub fn add_to_policy(&self, document: &mut Document) -> Result<()> {
         for (disposition, patterns) in [
             (Disposition::Hide, &self.hide),

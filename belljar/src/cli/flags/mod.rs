@@ -45,7 +45,7 @@ struct ImageFlags {
 }
 
 impl SandboxFlags {
-    /// Returns the policy layer that the flags describe.
+    /// Returns the flags that correspond to policy keys, as a document like that of a policy file.
     pub fn to_policy(&self) -> Result<Document> {
         let mut document = Document::default();
         document.image = self.image.image.clone().map(Into::into);
@@ -59,7 +59,7 @@ impl SandboxFlags {
         Ok(document)
     }
 
-    /// Returns a builder for a sandbox in the current directory.
+    /// Returns a builder for a sandbox in the current directory. Reads the env files now.
     pub fn builder(&self, dirs: &Dirs) -> Result<Builder> {
         let policy = PolicyFiles {
             files: self.policy.files.clone(),

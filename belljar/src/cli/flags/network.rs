@@ -40,7 +40,8 @@ pub struct NetworkFlags {
 }
 
 impl NetworkFlags {
-    /// Adds the flags that correspond to policy keys to `document`.
+    /// Adds the flags that correspond to policy keys to `document`. Fails if a `--secret` is
+    /// malformed.
     pub fn add_to_policy(&self, document: &mut Document) -> Result<()> {
         for rule in &self.allow {
             document.allow(rule.clone());

@@ -1,4 +1,7 @@
 //! The flags that name policy files, presets and a recipe.
+//!
+//! A preset is a named set of network rules. A recipe says how to install, sign in and start a
+//! coding agent.
 
 use std::path::PathBuf;
 
@@ -20,7 +23,7 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
-    /// Adds the flags that correspond to policy keys to `document`.
+    /// Adds the presets' names, in lower case, to `document`. The policy files are not read here.
     pub fn add_to_policy(&self, document: &mut Document) {
         for name in &self.preset {
             let name = name.trim().to_lowercase();
@@ -37,7 +40,7 @@ pub struct RecipeFlag {
 }
 
 impl RecipeFlag {
-    /// Adds the recipe, if one was named, to `builder`.
+    /// Loads the recipe, if one was named, and adds it to `builder`.
     pub fn apply(&self, builder: Builder, dirs: &Dirs) -> Result<Builder> {
         match &self.recipe {
             Some(name) => Ok(builder.recipe(Recipe::load_from(dirs, name)?)),

@@ -1,4 +1,4 @@
-//! `belljar image build`.
+//! `belljar image build`: builds a Dockerfile, and runs each `RUN` step in a sandbox.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -61,6 +61,8 @@ fn reject_flag(flag: clap::Arg) -> clap::Arg {
 }
 
 impl Build {
+    /// Builds and stores the image, and prints its id. Returns the exit code: 0, or 128 plus the
+    /// number of a signal that cancelled the build.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet));
         let mut flags = Document::default();
@@ -100,6 +102,7 @@ impl Build {
         Ok(if is_inside { current_dir } else { context })
     }
 
+    /// Converts the flags to the library's description of a build.
     fn into_request(self) -> ImageBuild {
         let mut request = ImageBuild::new(self.context);
         request.dockerfile = self.file;
@@ -116,7 +119,8 @@ impl Build {
     }
 }
 
-/// Splits `NAME[=VALUE]`. A name without a value gets the host's value, if the host has one.
+/// Splits `NAME[=VALUE]`. A name without a value gets the value of the host's environment variable.
+/// Returns `None` if that is unset or is not UTF-8.
 fn parse_build_arg(flag: String) -> Option<(String, String)> {
     if let Some((name, value)) = flag.split_once('=') {
         return Some((name.into(), value.into()));

@@ -28,6 +28,7 @@ pub enum ImageCommand {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let store = || Store::open(&dirs.cache);
         match self {

@@ -1,4 +1,4 @@
-//! `belljar setup`.
+//! `belljar setup`: fetches in advance what the first run needs.
 
 use anyhow::Result;
 use belljar::images::{BASE, KernelChoice, Store};
@@ -20,6 +20,8 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// Installs missing host packages if the user agrees, then fetches or builds the kernel and the
+    /// base image, unless they are cached. Returns the exit code 0.
     pub fn run(self, store: &Store) -> Result<u8> {
         let kernel = self.kernel.unwrap_or_default();
         let console = Console::default().assume_yes(self.yes);

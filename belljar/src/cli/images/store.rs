@@ -58,6 +58,8 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code: 0, or [`FAILED`] if `rm` could not remove
+    /// one of its images.
     pub fn run(self, store: &Store) -> Result<u8> {
         match self {
             Self::Pull { name } => pull(store, &name)?,
@@ -71,12 +73,15 @@ impl Command {
     }
 }
 
+/// Downloads or rebuilds the image, and prints its id. Offers to install any host package that this
+/// needs.
 fn pull(store: &Store, name: &str) -> Result<()> {
     let console = Console::default();
     let image = with_host_packages(&console, || store.pull(name, &console))?;
     output::line(image.id)
 }
 
+/// Stores the image at `path`. Prints its name on standard error, and its id on standard output.
 fn import(store: &Store, path: &Path, tag: Option<&str>) -> Result<()> {
     let (name, image) = store.import(path, tag, &Console::default())?;
     output::message(&format!("stored as {}", printable(name)));
@@ -84,6 +89,7 @@ fn import(store: &Store, path: &Path, tag: Option<&str>) -> Result<()> {
 }
 
 /// Writes `image` as an OCI archive to `path`, which is replaced atomically, or to standard output.
+/// Refuses to write to a terminal, or to replace anything but a regular file.
 fn save(store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
     let Some(path) = path else {
         ensure!(
@@ -108,6 +114,8 @@ fn save(store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
+/// Removes the cached build steps and the images that belljar built for itself, and prints how many
+/// there were.
 fn prune(store: &Store) -> Result<()> {
     let (images, steps) = store.prune()?;
     output::message(&format!(
@@ -116,7 +124,8 @@ fn prune(store: &Store) -> Result<()> {
     Ok(())
 }
 
-/// Removes every image, printing each error and continuing. Returns the exit code.
+/// Removes each of `images`. After a failure, prints the error and continues. Returns the exit
+/// code: 0, or [`FAILED`] if any removal failed.
 fn remove(store: &Store, images: &[String]) -> u8 {
     let mut code = 0;
     for image in images {
@@ -128,6 +137,7 @@ fn remove(store: &Store, images: &[String]) -> u8 {
     code
 }
 
+/// Prints the stored images, as JSON or as a table.
 fn list(store: &Store, json: bool) -> Result<()> {
     let listings = store.list()?;
     if json {

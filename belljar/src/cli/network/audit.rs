@@ -1,4 +1,6 @@
-//! `belljar audit`.
+//! `belljar audit`: prints a sandbox's audit log, which has a record of each decision of the proxy.
+//!
+//! A *leak* is a guest's attempt to send a fake credential to a host that must not get it.
 
 use anyhow::Result;
 use belljar::egress::audit::{self, Decision, Kind, Record, Summary, printable};
@@ -22,6 +24,8 @@ pub struct Audit {
 }
 
 impl Audit {
+    /// Prints the records and then the totals for each host. `--totals` prints only the totals, and
+    /// `--json` alone only the records. A damaged line is reported and skipped.
     pub fn run(self, dirs: &Dirs) -> Result<()> {
         let records = audit::read(&StoredSandbox::open(dirs, &self.name)?.audit_log())?;
         if !self.json && !self.totals {
@@ -56,6 +60,7 @@ impl Audit {
     }
 }
 
+/// Prints `record` as a line of JSON or of the table. The table omits the end of a connection.
 fn print_record(record: &Record, json: bool) -> Result<()> {
     if json {
         output::json_line(record)?;

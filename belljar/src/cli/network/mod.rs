@@ -38,6 +38,7 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code 0.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
             Self::Audit(audit) => audit.run(dirs)?,
@@ -79,7 +80,8 @@ async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
     Ok(())
 }
 
-/// Prints the network part of the summary at the end of a run.
+/// Prints the network part of the summary at the end of a run: each leak of a fake credential, the
+/// count of refusals, and how to generate missing rules. Prints nothing if there were none.
 pub fn print_summary(Finished { name, egress, .. }: &Finished) {
     for leak in &egress.leaks {
         output::message(leak);

@@ -1,4 +1,7 @@
-//! `belljar watch`.
+//! `belljar watch`: prints the proxy's decisions for running sandboxes as they happen.
+//!
+//! In the network mode `ask`, a connection that no rule matches waits for the user's decision. Such
+//! a waiting connection is a *question*, which this command shows and answers.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
@@ -45,6 +48,8 @@ struct Watcher {
 }
 
 impl Watch {
+    /// Prints audit records, and reads the answers to questions from standard input. Returns when
+    /// the named sandbox ends. Without a name, runs until it is interrupted.
     pub async fn run(self, dirs: &Dirs) -> Result<()> {
         let (events, mut received) = mpsc::channel(64);
         let mut watcher = Watcher {
@@ -83,7 +88,8 @@ impl Watch {
 }
 
 impl Watcher {
-    /// Starts a task that forwards the sandbox's audit records as [`Event`]s.
+    /// Connects to the sandbox, tells the user so, and starts a task that forwards the sandbox's
+    /// audit records and its end as [`Event`]s.
     async fn follow(&mut self, sandbox: &StoredSandbox) -> belljar::Result<()> {
         let watch = sandbox.watch().await?;
         let name = sandbox.name().clone();
@@ -163,7 +169,8 @@ impl Watcher {
         }
     }
 
-    /// Asks about the sandbox's oldest waiting connection, if it has one.
+    /// Prints the question for the sandbox's oldest waiting connection, if it has one, and makes
+    /// that the open question. Does not wait for the answer.
     async fn ask_for_sandbox(&mut self, name: &Name) -> belljar::Result<()> {
         let sandbox = StoredSandbox::open(&self.dirs, name)?;
         if let Some(record) = sandbox.next_question().await?
@@ -175,7 +182,8 @@ impl Watcher {
         Ok(())
     }
 
-    /// Answers the open question with the line that the user typed, then asks the next one.
+    /// Answers the open question with the line that the user typed, then asks the next one. If the
+    /// line is not a valid answer, prints the choices and leaves the question open.
     async fn answer(&mut self, line: &str) {
         let answer = match line.trim().to_lowercase().as_str() {
             "o" | "once" => Answer::Once,

@@ -49,7 +49,7 @@ enum Decision {
 #[derive(Serialize)]
 struct Answer {
     decision: Decision,
-    /// Present only for a path.
+    /// Whether the guest sees the path, and where its writes go. Present only for a path.
     #[serde(skip_serializing_if = "Option::is_none")]
     disposition: Option<Disposition>,
     /// The rule that matched, or the reason for the decision if no rule did.
@@ -92,6 +92,10 @@ impl Answer {
 }
 
 impl Check {
+    /// Prints the decision for the URL or the path, with the rule that made it. Starts no sandbox
+    /// and makes no connection.
+    ///
+    /// Returns the exit code: 0 if it is allowed, and 1 if it is denied or would wait for the user.
     pub fn run(self, dirs: &Dirs) -> Result<u8> {
         let plan = super::plan(&self.options, &self.recipe, dirs)?;
         let path_rules = plan.path_rules()?;
@@ -230,7 +234,8 @@ fn answer_without_rule(policy: &Policy, host: &HostName, port: u16) -> Answer {
     }
 }
 
-/// Returns the disposition of `path`, and the rule that sets it.
+/// Returns the disposition of `path`, and the rule that sets it. A path counts as denied if it is
+/// hidden, read-only or outside the workspace.
 fn check_path(rules: &PathRules, workspace: &Path, path: &Path) -> Answer {
     let Some(relative) = config::in_workspace(workspace, path) else {
         let reason = "it is outside the workspace, and so outside the VM";

@@ -1,4 +1,4 @@
-//! `belljar policy import`.
+//! `belljar policy import`: converts another tool's settings file to a belljar policy.
 
 use std::path::{Path, PathBuf};
 
@@ -22,8 +22,10 @@ pub struct Import {
 }
 
 impl Import {
-    /// Prints the policy on standard output and the report on standard error, so that the policy
-    /// can be redirected to a file.
+    /// Prints the converted policy on standard output, and a report on the file's keys on standard
+    /// error, so that the policy can be redirected to a file. `--json` prints both as one object.
+    ///
+    /// Saves nothing. Fails if the file is in belljar's own format.
     pub fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<()> {
         let file = printable(&self.file);
         let import = config::import(dirs, current_dir, &self.file)?;

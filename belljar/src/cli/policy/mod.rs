@@ -53,6 +53,7 @@ pub enum PolicyCommand {
 }
 
 impl Command {
+    /// Runs the subcommand for the current directory, and returns the exit code.
     pub fn run(self, dirs: &Dirs) -> Result<u8> {
         let current_dir = std::env::current_dir().with_context(|| {
             CommandError::new(
@@ -88,8 +89,8 @@ impl PolicyCommand {
     }
 }
 
-/// Plans the sandbox that `run` would start with these flags. Prints a warning for each problem
-/// that would prevent the start.
+/// Works out the settings of the sandbox that `belljar run` would start with these flags, without
+/// starting it. Prints a warning for each problem that would prevent the start.
 fn plan(flags: &SandboxFlags, recipe: &RecipeFlag, dirs: &Dirs) -> Result<Plan> {
     let plan = recipe.apply(flags.builder(dirs)?, dirs)?.plan()?;
     for blocker in &plan.blockers {

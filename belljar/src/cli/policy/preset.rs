@@ -1,4 +1,5 @@
-//! `belljar policy save-preset`.
+//! `belljar policy save-preset`: saves network rules as a preset, which `--preset NAME` then adds
+//! to a run.
 
 use std::path::Path;
 
@@ -26,6 +27,8 @@ pub struct SavePreset {
 }
 
 impl SavePreset {
+    /// Saves the network rules from the flags, the `--policy` files and `--from`, under the name in
+    /// lower case. Fails if there is no rule, or if the preset exists and `--force` is not given.
     pub fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<()> {
         let mut flags = self.options.to_policy()?;
         if let Some(sandbox) = &self.from {

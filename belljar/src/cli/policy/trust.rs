@@ -1,4 +1,8 @@
 //! `belljar trust`.
+//!
+//! A project's `belljar.toml` comes with the project, so by default it can only tighten the policy.
+//! Its *widenings* are the settings that give the guest more access, such as an allowed host. They
+//! apply only after the user has trusted the file, and until the file changes.
 
 use std::path::Path;
 
@@ -25,6 +29,11 @@ pub struct Trust {
 }
 
 impl Trust {
+    /// Prints the widenings of the file in `current_dir`, and records the file as trusted. With
+    /// `--revoke`, removes that record instead. Otherwise fails if there is no file.
+    ///
+    /// Asks for confirmation first, unless `--yes` is given, the file is trusted already, or there
+    /// is no terminal. Returns the exit code: 1 if the user declines, and otherwise 0.
     pub fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<u8> {
         if self.revoke {
             Project::distrust(dirs, current_dir)?;
@@ -59,7 +68,8 @@ impl Trust {
         Ok(0)
     }
 
-    /// Prints the rules of the project's file that apply only if it is trusted.
+    /// Prints `widenings`, as JSON or as text. They are the settings that apply only with trust,
+    /// followed by any warnings that those settings cause.
     fn print_widenings(&self, project: &Project, widenings: &[Notice]) -> Result<()> {
         if self.json {
             return output::json(&widenings);

@@ -1,4 +1,8 @@
-//! Finds escape sequences in what the user types, as `ssh` does. `~~` types one tilde.
+//! Finds the commands for belljar itself in the keys that the user types for a guest.
+//!
+//! As in `ssh`, such an *escape sequence* is a tilde at the start of a line, and one more key: `~.`
+//! disconnects, `~?` shows the guest's requests, and `~~` types one tilde. These have nothing to do
+//! with a terminal's ANSI escape codes.
 
 /// The meaning of a chunk of terminal input.
 #[derive(Debug, PartialEq, Eq)]
@@ -6,12 +10,14 @@ pub enum Input {
     /// Ordinary keys, for the guest.
     Keys(Vec<u8>),
     /// Enter, `~`, `.`: disconnect from the process.
-    Leave,
-    /// Enter, `~`, `?`: show the pending desktop requests.
-    Requests,
+    Disconnect,
+    /// Enter, `~`, `?`: show the guest's pending requests to open a URL or to copy text, so that
+    /// the user can answer them.
+    ShowRequests,
 }
 
-/// The state that the keys so far have led to.
+/// The position in the current line. It is kept between chunks, because an escape sequence can span
+/// two of them.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum EscapeParser {
     #[default]
@@ -22,15 +28,19 @@ pub enum EscapeParser {
 }
 
 impl EscapeParser {
-    /// Returns the first escape sequence in `typed`, or else the keys to pass on.
+    /// Returns the keys of `typed` to pass on to the guest. A tilde at the start of a line is
+    /// withheld until the next key shows whether it begins an escape sequence.
+    ///
+    /// If `typed` completes `~.` or `~?`, returns only that command. All other keys in `typed`,
+    /// before and after the command, are dropped.
     pub fn parse(&mut self, typed: &[u8]) -> Input {
         let mut passed = Vec::with_capacity(typed.len());
         for &key in typed {
             match (*self, key) {
-                (Self::Tilde, b'.') => return Input::Leave,
+                (Self::Tilde, b'.') => return Input::Disconnect,
                 (Self::Tilde, b'?') => {
                     *self = Self::LineStart;
-                    return Input::Requests;
+                    return Input::ShowRequests;
                 }
                 (Self::LineStart, b'~') => {
                     *self = Self::Tilde;
@@ -66,8 +76,8 @@ mod tests {
 
     #[test]
     fn tilde_escapes_only_at_line_start() {
-        assert_eq!(typed("ls\r~."), "ls\r<Leave>");
-        assert_eq!(typed("~?a~?"), "<Requests>a~?");
+        assert_eq!(typed("ls\r~."), "ls\r<Disconnect>");
+        assert_eq!(typed("~?a~?"), "<ShowRequests>a~?");
         assert_eq!(typed("ls ~.\r~/bin/x\r"), "ls ~.\r~/bin/x\r");
         assert_eq!(typed("\r~~."), "\r~.");
     }

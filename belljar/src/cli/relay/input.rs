@@ -1,4 +1,7 @@
 //! Copies the caller's standard input to a guest process.
+//!
+//! On a terminal the user can type *escape sequences*, which are commands for belljar as in `ssh`:
+//! Enter `~.` disconnects, and Enter `~?` shows the guest's requests to open a URL or to copy text.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -24,7 +27,8 @@ const MAX_QUEUED_PIPE_CHUNKS: usize = 2;
 
 /// Copies standard input to `stream` in the background, until the write end of `stop` closes.
 ///
-/// With `is_terminal`, escape sequences are removed from the input and sent to `events`.
+/// With `is_terminal`, escape sequences are removed from the input and sent to `events`. If belljar
+/// is a shell's background job, nothing is read, and `stream` is closed at once.
 pub fn start_copy(
     stream: Stream,
     is_terminal: bool,
@@ -59,6 +63,9 @@ async fn write_chunks(mut chunks: mpsc::Receiver<Vec<u8>>, mut stream: Stream) -
 }
 
 /// Reads standard input into `chunks` until it ends, `stop` closes, or the user disconnects.
+///
+/// With `is_terminal`, sends escape sequences to `events`, and pauses while the user answers the
+/// guest's requests. Without it, also stops once the guest has closed its input.
 fn read_chunks(
     is_terminal: bool,
     stop: &io::PipeReader,
@@ -91,11 +98,11 @@ fn read_chunks(
                     return;
                 }
             }
-            Input::Leave => {
-                _ = events.blocking_send(Event::Leave);
+            Input::Disconnect => {
+                _ = events.blocking_send(Event::Disconnect);
                 return;
             }
-            Input::Requests => {
+            Input::ShowRequests => {
                 let (resume_input, resumed) = oneshot::channel();
                 _ = events.blocking_send(Event::AnswerRequests { resume_input });
                 // Nothing is ever sent: this returns when the sender is dropped.
@@ -105,7 +112,8 @@ fn read_chunks(
     }
 }
 
-/// Reads standard input into `buffer`. Returns 0 at end of file, or once `stop` has closed.
+/// Waits for standard input, and reads it into `buffer`. Returns the number of bytes, which is 0 at
+/// end of file or once `stop` has closed.
 fn read_unless_stopped(stop: &io::PipeReader, buffer: &mut [u8]) -> rustix::io::Result<usize> {
     let mut fds =
         [stop.as_fd(), stdio::stdin()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

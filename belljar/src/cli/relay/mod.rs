@@ -2,6 +2,9 @@
 //!
 //! The caller's descriptors are shared with other programs, so belljar does not make them
 //! non-blocking. Each one gets a thread instead.
+//!
+//! A *desktop request* is a guest's request to open a URL or to copy text on the host, which the
+//! user must approve.
 
 mod escape;
 mod input;
@@ -31,9 +34,9 @@ const CHUNK_SIZE: usize = 64 << 10;
 
 /// Something in the input or output that belljar must handle itself.
 enum Event {
-    /// The user typed the escape sequence that disconnects.
-    Leave,
-    /// The user typed the escape sequence that shows desktop requests.
+    /// The user typed Enter, `~` and `.`, to disconnect from the process.
+    Disconnect,
+    /// The user typed Enter, `~` and `?`, to answer the desktop requests.
     AnswerRequests {
         /// The input thread reads no keys until this is dropped.
         resume_input: oneshot::Sender<()>,
@@ -107,14 +110,16 @@ impl Relay {
         })
     }
 
-    /// Waits until the process has exited and all of its output is written. Calls `on_leave` if
-    /// the user types Enter, `~` and `.` meanwhile.
-    pub async fn wait(mut self, on_leave: impl Fn()) -> Result<ExitStatus> {
+    /// Waits until the process has exited and all of its output is written. Meanwhile forwards
+    /// window resizes, and handles desktop requests.
+    ///
+    /// If the user types Enter, `~` and `.`, calls `on_disconnect` and keeps waiting.
+    pub async fn wait(mut self, on_disconnect: impl Fn()) -> Result<ExitStatus> {
         let handle = self.handle.clone();
         let output_tasks = std::mem::take(&mut self.output_tasks);
         let status = tokio::select! {
             status = wait_for_exit(&handle, output_tasks) => status,
-            never = self.handle_events(on_leave) => match never {},
+            never = self.handle_events(on_disconnect) => match never {},
         };
 
         // The last of the output may have asked for a copy.
@@ -127,20 +132,22 @@ impl Relay {
     }
 
     /// Handles window resizes and [`Event`]s forever.
-    async fn handle_events(&mut self, on_leave: impl Fn()) -> std::convert::Infallible {
+    async fn handle_events(&mut self, on_disconnect: impl Fn()) -> std::convert::Infallible {
         loop {
             tokio::select! {
                 _ = self.window_changes.recv() => self.handle.resize(terminal::size()),
-                Some(event) = self.events.recv() => self.handle_event(event, &on_leave).await,
+                Some(event) = self.events.recv() => self.handle_event(event, &on_disconnect).await,
             }
         }
     }
 
-    async fn handle_event(&self, event: Event, on_leave: &impl Fn()) {
+    /// Handles one event. A disconnect first resets the terminal's modes. While the user answers
+    /// desktop requests, the guest's input and its output to the terminal are paused.
+    async fn handle_event(&self, event: Event, on_disconnect: &impl Fn()) {
         match event {
-            Event::Leave => {
+            Event::Disconnect => {
                 terminal::reset_modes();
-                on_leave();
+                on_disconnect();
             }
             Event::AnswerRequests { resume_input } => {
                 let _screen = self.screen_lock.lock().await;
@@ -161,7 +168,8 @@ impl Relay {
         }
     }
 
-    /// Leaves raw mode to prompt for each desktop request, then makes the process redraw.
+    /// Leaves raw mode to prompt for each desktop request, then makes the process redraw. Does
+    /// nothing if the relay is not on a terminal.
     async fn answer_requests(&self) -> Result<()> {
         /// How long the process has to notice the first of the two resizes.
         const RESIZE_DELAY: Duration = Duration::from_millis(200);

@@ -15,7 +15,8 @@ use tracing::debug;
 
 use super::{CHUNK_SIZE, Event, retry_until_ready};
 
-/// Copies `stream` to `fd` on a new thread. Writes to a terminal take `screen_lock`.
+/// Copies `stream` to `fd` on a new thread. If `fd` is a terminal, each write takes `screen_lock`,
+/// and the guest's attempts to set the clipboard are sent to `events` instead.
 ///
 /// If the reader of `fd` goes away, the stream is dropped, which breaks the pipe in the guest too.
 pub fn start_copy(
@@ -55,7 +56,8 @@ pub fn start_copy(
 
 /// Writes guest output to one of the caller's descriptors.
 ///
-/// Output for a terminal goes through a [`TerminalFilter`]. Any other output is unchanged.
+/// Output for a terminal goes through a [`TerminalFilter`], which removes the control sequences
+/// that could act on the host. Any other output is unchanged.
 pub struct OutputWriter {
     fd: BorrowedFd<'static>,
     filter: Option<TerminalFilter>,
@@ -69,7 +71,7 @@ impl OutputWriter {
         }
     }
 
-    /// Writes all of `bytes`, and blocks until that is done.
+    /// Writes all of `bytes`, filtered if this is a terminal, and blocks until that is done.
     pub fn write(&mut self, bytes: &[u8]) -> rustix::io::Result<()> {
         let filtered = self.filter.as_mut().map(|filter| filter.filter(bytes));
         let mut rest = filtered.as_ref().map_or(bytes, String::as_bytes);

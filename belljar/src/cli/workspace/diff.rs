@@ -1,4 +1,5 @@
-//! `belljar diff`.
+//! `belljar diff`: prints a sandbox's held changes. These are the guest's writes to files and git
+//! refs that reach the workspace only through `belljar apply`.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -26,7 +27,10 @@ pub struct FormatFlags {
     color: ColorChoice,
 }
 
-/// Prints the held changes at or under `paths`, and returns the exit code.
+/// Prints the held changes at or under `paths`, or all of them if `paths` is empty, and returns the
+/// exit code.
+///
+/// Also records the changes as shown, so that a later apply refuses any that have changed since.
 pub fn print(held: &mut Held, paths: &[PathBuf], format: &FormatFlags) -> Result<u8> {
     let pending = held.show(paths)?;
     if pending.interrupted {
@@ -78,6 +82,7 @@ pub fn describe_ref(held_ref: &HeldRef) -> String {
     )
 }
 
+/// Prints a header line for each held git ref, and a header and a patch for each changed file.
 fn print_patches(held: &Held, pending: &Pending, color: ColorChoice) -> Result<()> {
     let colored = match color {
         ColorChoice::Auto => {

@@ -1,8 +1,8 @@
-//! The output of `belljar diff --json`.
+//! The output of `belljar diff --json`, which lists the guest's writes that are held for review.
 //!
 //! The patches together can be far larger than the files, so each one is computed only as it is
-//! printed. If that fails, part of the document is already out. The list of changes then ends
-//! early and the document gets an `error` field, so that the output is still one valid object.
+//! printed. If that fails, part of the document is already out. The list of changes then ends early
+//! and the document gets an `error` field, so that the output is still one valid object.
 
 use std::cell::OnceCell;
 
@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use crate::errors::{self, FAILED};
 use crate::output;
 
-/// Prints `pending` with its patches, and returns the exit code.
+/// Prints `pending` with its patches, and returns the exit code. If a patch cannot be computed,
+/// also prints the error on standard error, and returns [`FAILED`].
 pub fn print(held: &Held, pending: &Pending) -> Result<u8> {
     let diff = Diff {
         pending,

@@ -1,4 +1,7 @@
 //! The commands for held changes: `diff`, `apply` and `discard`.
+//!
+//! A held change is a guest's write that belljar stores outside the workspace, until the user
+//! applies or discards it.
 
 mod diff;
 mod json;
@@ -69,6 +72,7 @@ pub enum Command {
 }
 
 impl Command {
+    /// Runs the subcommand, and returns the exit code.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
             Self::Diff { selection, format } => {

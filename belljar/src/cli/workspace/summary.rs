@@ -1,4 +1,6 @@
 //! The workspace part of the summary at the end of a run, and the prompt for held changes.
+//!
+//! A held change is a guest's write that reaches the workspace only if the user applies it.
 
 use anyhow::Result;
 use belljar::workspace::{ApplyOptions, Pending};
@@ -83,7 +85,7 @@ fn format_held(pending: &Pending) -> String {
 }
 
 /// On a terminal, lets the user show, apply or discard the held changes. Returns whether the
-/// changes were applied or discarded.
+/// changes were applied or discarded. A signal, or the lack of a terminal, leaves them held.
 async fn prompt_for_held_changes(dirs: &Dirs, name: &Name) -> Result<bool> {
     if terminal::in_background() {
         return Ok(false);

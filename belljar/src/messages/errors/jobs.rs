@@ -4,6 +4,7 @@ use belljar_sandbox::ErrorReport;
 
 use super::did_you_mean;
 
+/// Returns advice on what to do about the error, or `None` if this file has none for it.
 pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
     let detail = |name| report.details.get(name);
     let step = match report.code.as_str() {

@@ -1,4 +1,4 @@
-//! The next step for each error code.
+//! The next step for each error code: a sentence that tells the user what to do about the error.
 
 #[cfg(feature = "jobs")]
 mod jobs;

@@ -1,7 +1,9 @@
-//! The next steps for the errors of back ends, kernels, images and held changes.
+//! The next steps for the errors of back ends, kernels, images and held changes (a guest's writes
+//! that wait for `belljar apply`).
 
 use belljar_sandbox::ErrorReport;
 
+/// Returns advice on what to do about the error, or `None` if this file has none for its code.
 pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
     let step = match report.code.as_str() {
         // Back ends.
