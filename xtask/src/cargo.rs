@@ -38,7 +38,7 @@ pub fn install_tool(name: &str, version: &str) -> Result<PathBuf> {
     Ok(program)
 }
 
-/// Checks the dependencies against `deny.toml`.
+/// Checks the dependencies against `deny.toml`. Installs cargo-deny on first use.
 pub fn deny() -> Result<()> {
     let mut deny = command_in_repo(install_tool("cargo-deny", CARGO_DENY_VERSION)?);
     run_checked(deny.args(["--locked", "check", "licenses", "bans", "sources"]))
@@ -97,7 +97,8 @@ pub struct TestExecutable {
 }
 
 impl TestExecutable {
-    /// Returns `None` if cargo's `message` is about anything else.
+    /// Returns the test executable that cargo's `message` announces, or `None` if the message is
+    /// about anything else.
     fn from_message(message: &Value) -> Option<Self> {
         if message["profile"]["test"] != true {
             return None;
@@ -125,7 +126,8 @@ pub fn list_tests(executable: &Path) -> Result<Vec<String>> {
     Ok(names.map(String::from).collect())
 }
 
-/// Runs `cargo build` with these arguments.
+/// Installs the Debian packages that a build needs, runs `cargo build` with these arguments, and
+/// returns where its outputs are.
 pub fn build(arguments: &[&str]) -> Result<Artifacts> {
     packages::install_for_build()?;
     let mut cargo = command();

@@ -1,5 +1,9 @@
-//! `cargo xtask chart`: draws a chart from the table in `docs/performance.md`, so that each figure
-//! is written in only one place.
+//! `cargo xtask chart`: draws a chart from the table of benchmarks in `docs/performance.md`, so
+//! that each result is written in only one place.
+//!
+//! `cargo xtask bench` prints that table. Its columns are the benchmark's *key* (its short name), a
+//! description, belljar's result, the result of the *peer* that belljar is compared with, the ratio
+//! of the two, the target, and whether the target is met.
 
 use std::fmt::Write;
 use std::fs;
@@ -11,6 +15,7 @@ const ROW_HEIGHT: usize = 20;
 const FIRST_ROW_Y: usize = 44;
 /// The x position of the target line. Each bar starts there.
 const TARGET_X: f64 = 440.0;
+/// The scale is logarithmic: a bar grows by this much each time that its result doubles.
 const PIXELS_PER_DOUBLING: f64 = 64.0;
 const ROW_LABEL_X: f64 = 150.0;
 
@@ -21,15 +26,18 @@ pub fn run() -> Result<()> {
     Ok(fs::write(docs.join("performance.svg"), svg)?)
 }
 
-/// Returns a table row's key, and its result as a multiple of its target. Returns `None` for any
-/// other line, and for a row that was not measured.
+/// Returns a table row's key, and its result divided by its target, so that 1 or less meets the
+/// target. Returns `None` for any other line, and for a row without a measurement or a target.
+///
+/// The target's form says which result it limits: `1 ms more` limits ours minus the peer's, `60
+/// MiB` limits ours, and a bare number limits the ratio.
 fn parse_row(line: &str) -> Option<(&str, f64)> {
     let cells: Vec<&str> = line.split('|').map(str::trim).collect();
     let [_, key, _, ours, peer, ratio, target, "yes" | "no", _] = cells[..] else {
         return None;
     };
     let number = |cell: &str| cell.split(' ').next()?.parse::<f64>().ok();
-    let figure = if target.ends_with("more") {
+    let result = if target.ends_with("more") {
         number(ours)? - number(peer)?
     } else if target.contains(' ') {
         // The target has a unit, so it is an absolute value.
@@ -37,10 +45,11 @@ fn parse_row(line: &str) -> Option<(&str, f64)> {
     } else {
         number(ratio)?
     };
-    Some((key.trim_matches('`'), figure / number(target)?))
+    Some((key.trim_matches('`'), result / number(target)?))
 }
 
-/// Returns an SVG with one bar for each measured row of the Markdown `page`.
+/// Returns an SVG with one bar for each measured row of the Markdown `page`, and fails if there is
+/// none. Leaves out the `-growth` rows, which compare belljar with itself on a smaller workload.
 fn draw_svg(page: &str) -> Result<String> {
     let rows = page.lines().filter_map(parse_row);
     let rows: Vec<_> = rows.filter(|(key, _)| !key.ends_with("-growth")).collect();
@@ -54,6 +63,7 @@ fn draw_svg(page: &str) -> Result<String> {
     );
     for (index, (key, multiple)) in rows.into_iter().enumerate() {
         let y = FIRST_ROW_Y + ROW_HEIGHT * index;
+        // The limits keep the bar and its number clear of the row's label and the right edge.
         let end =
             (TARGET_X + PIXELS_PER_DOUBLING * multiple.log2()).clamp(ROW_LABEL_X + 40.0, 640.0);
         let x = end.min(TARGET_X);

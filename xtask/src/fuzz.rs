@@ -17,6 +17,7 @@ const LIMIT_FLAGS: [&str; 2] = ["-timeout=20", "-malloc_limit_mb=256"];
 const LENGTH_FLAGS: [&str; 2] = ["-max_len=4096", "-len_control=0"];
 
 /// Fuzzes the named targets, or all of them, one after another. Stops at the first failure.
+/// Installs cargo-fuzz on first use, and keeps each target's corpus in the user's cache directory.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let words: Vec<_> = arguments
         .iter()

@@ -60,7 +60,8 @@ pub fn install_for_slow_tests() -> Result<()> {
     install(FOR_SLOW_TESTS)
 }
 
-/// Installs those of `packages` that are missing, with `apt-get`. Fails if the host has no dpkg.
+/// Installs those of `packages` that are missing, with `apt-get update` and `apt-get install`,
+/// through `sudo` if this process is not root. Fails if the host has no dpkg.
 pub fn install(packages: &[&str]) -> Result<()> {
     let mut query = Command::new("dpkg-query");
     query

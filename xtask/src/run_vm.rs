@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use crate::cargo;
 use crate::process::run_checked;
 
-/// Replaces this process with `belljar run ARGUMENTS`. Without a `--`, all arguments are the
-/// command.
+/// Builds belljar, runs `belljar setup`, and replaces this process with `belljar run ARGUMENTS`.
+/// Without a `--`, all arguments are the guest's command. Returns only on error.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let belljar = cargo::build(&["--package", "belljar"])?.executable("belljar")?;
     run_checked(Command::new(&belljar).args(["setup", "--yes"]))?;

@@ -16,13 +16,14 @@ pub fn prefetch(belljar: &Path, kernels: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Returns the output of `belljar doctor --json`.
+/// Returns the output of `belljar doctor --json`. Fails if the host cannot run sandboxes.
 pub fn doctor_report(belljar: &Path) -> Result<Value> {
     let json = capture_stdout(Command::new(belljar).args(["doctor", "--json"]))?;
     Ok(serde_json::from_str(&json)?)
 }
 
-/// Returns the path of the default kernel, which is the tuned one.
+/// Returns the path of the kernel that `belljar` uses by default. That is the tuned kernel, which
+/// belljar compiles itself, once it has been built.
 pub fn default_kernel_path(belljar: &Path) -> Result<String> {
     let report = doctor_report(belljar)?;
     let path = report["kernel_path"]

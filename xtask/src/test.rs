@@ -1,4 +1,4 @@
-//! `cargo xtask test` and `cargo xtask soak`.
+//! `cargo xtask test`, `cargo xtask soak` and `cargo xtask nomad`.
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -10,7 +10,8 @@ use crate::{cargo, lab, packages, setup, unit};
 
 const USAGE: &str = "usage: cargo xtask test [--unit | --full] [FILTER...]";
 
-/// Runs the tests that `arguments` select. Without a filter or `--unit`, the lab runs afterwards.
+/// Runs the tests that `arguments` select. Without a filter or `--unit`, then tests the `kvm` back
+/// end in the lab, which is an emulated host: fully with `--full`, and otherwise in part.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let mut full = false;
     let mut unit_only = false;
@@ -65,6 +66,8 @@ pub fn soak(arguments: &[OsString]) -> Result<()> {
     run_checked(&mut tests)
 }
 
+/// Installs and builds what the tests need, and runs those that match `filters`, or all of them.
+/// Modules named `slow` run only with `include_slow`.
 fn run_workspace_tests(filters: &[&str], include_slow: bool) -> Result<()> {
     let mut tests = prepare_cargo_test()?;
     tests.args(filters);

@@ -42,7 +42,8 @@ struct Suite {
     command: Command,
 }
 
-/// Runs the tests whose names contain one of `filters`, or all of them if there is no filter.
+/// Installs and builds what the tests need, and runs those whose names contain one of `filters`, or
+/// all of them if there is no filter. A suite that fails does not stop the others.
 pub fn run(filters: &[&str]) -> Result<()> {
     // The filters also have to be applied here, to the black-box tests, and options cannot be.
     ensure!(
@@ -94,6 +95,7 @@ fn doc_tests(filters: &[&str]) -> Suite {
 }
 
 /// Returns the suite of the black-box tests that need no VM, or `None` if `filters` match none.
+/// Fails if an entry of [`NO_VM_TESTS`] matches no test.
 fn blackbox_tests(
     test: &TestExecutable,
     belljar: &Path,

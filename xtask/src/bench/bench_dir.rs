@@ -1,5 +1,5 @@
-//! A temporary directory for a row's sandboxes, which keeps the user's own policy and sandboxes out
-//! of the benchmark.
+//! A temporary directory for one benchmark's sandboxes, which keeps the user's own policy and
+//! sandboxes out of the benchmark.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -20,7 +20,8 @@ pub struct BenchDir<'a> {
 }
 
 impl<'a> BenchDir<'a> {
-    /// Creates the directory next to the cache, because `/tmp` may be in memory.
+    /// Creates the directory, with an empty workspace in it, in the user's cache directory, because
+    /// `/tmp` may be in memory. Dropping the value removes the directory.
     pub fn new(programs: &'a Programs) -> Result<Self> {
         let root = TempDir::with_prefix_in("belljar-bench-", cache_home()?)?;
         let workspace = root.path().join("workspace");
@@ -53,7 +54,7 @@ impl<'a> BenchDir<'a> {
     }
 
     /// Runs a shell script on the host, in the workspace, and returns its stdout.
-    pub fn host(&self, script: &str) -> Result<String> {
+    pub fn run_on_host(&self, script: &str) -> Result<String> {
         capture_stdout(self.command("sh").args(["-ec", script]))
     }
 
@@ -64,8 +65,8 @@ impl<'a> BenchDir<'a> {
         belljar
     }
 
-    /// Returns the command `belljar run WORDS`, with the tuned kernel.
-    pub fn run(&self, words: &str) -> Command {
+    /// Returns the command `belljar run -q WORDS`, with the tuned kernel, without starting it.
+    pub fn belljar_run(&self, words: &str) -> Command {
         self.belljar(&format!("run -q --kernel tuned {words}"))
     }
 }

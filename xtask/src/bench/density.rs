@@ -1,4 +1,6 @@
 //! The memory and CPU time that idle sandboxes, and many sandboxes at once, use on the host.
+//!
+//! A *template* is a snapshot of a booted guest. Guests that start from one share its memory.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -19,7 +21,7 @@ const EXTRA_SANDBOXES: u32 = 3;
 /// Measures the memory of an idle sandbox that was booted without a template.
 pub fn idle_cold(programs: &Programs) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
-    let shell = Shell::start(dir.run("--vmm kvm --memory 2G --no-template"))?;
+    let shell = Shell::start(dir.belljar_run("--vmm kvm --memory 2G --no-template"))?;
     sleep(IDLE_TIME);
     Ok(Comparison::without_baseline(shell.memory_mib()?))
 }
@@ -27,7 +29,7 @@ pub fn idle_cold(programs: &Programs) -> Result<Comparison> {
 /// Measures the memory that each additional idle sandbox from a template uses.
 pub fn idle_from_template(programs: &Programs) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
-    let start = |_| Shell::start(dir.run("--vmm kvm --memory 2G"));
+    let start = |_| Shell::start(dir.belljar_run("--vmm kvm --memory 2G"));
     let mut shells = vec![start(0)?];
     sleep(IDLE_TIME);
     let first = shells.iter().map(Shell::memory_mib).sum::<Result<f64>>()?;
@@ -46,7 +48,7 @@ pub fn idle_from_template(programs: &Programs) -> Result<Comparison> {
 /// Measures the CPU use of an idle sandbox, as a percentage of one core.
 pub fn idle_cpu(programs: &Programs) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
-    let shell = Shell::start(dir.run(""))?;
+    let shell = Shell::start(dir.belljar_run(""))?;
     sleep(IDLE_TIME);
     let before = shell.cpu_seconds()?;
     let seconds = 20.0;
@@ -56,10 +58,12 @@ pub fn idle_cpu(programs: &Programs) -> Result<Comparison> {
     ))
 }
 
+/// Compares the mean CPU time of many sandboxes at once with that of a single one.
 pub fn crowd_cpu(programs: &Programs) -> Result<Comparison> {
     crowd(programs, Shell::cpu_seconds)
 }
 
+/// Compares the mean memory of many sandboxes at once with that of a single one.
 pub fn crowd_memory(programs: &Programs) -> Result<Comparison> {
     crowd(programs, Shell::memory_mib)
 }
@@ -69,7 +73,7 @@ pub fn crowd_memory(programs: &Programs) -> Result<Comparison> {
 fn crowd(programs: &Programs, cost: fn(&Shell) -> Result<f64>) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
     let mean_cost = |count: u32| {
-        let shells = (0..count).map(|_| Shell::spawn(dir.run("")));
+        let shells = (0..count).map(|_| Shell::spawn(dir.belljar_run("")));
         let mut shells = shells.collect::<Result<Vec<_>>>()?;
         shells.iter_mut().try_for_each(|shell| shell.run("ls"))?;
         Ok(shells.iter().map(cost).sum::<Result<f64>>()? / f64::from(count))

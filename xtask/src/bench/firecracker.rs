@@ -1,5 +1,5 @@
-//! Compares our VMM with Firecracker. Every guest boots cold, with one CPU, 256 MiB and the tuned
-//! kernel.
+//! Compares our VMM with Firecracker. Every guest boots from scratch, with one CPU, 256 MiB and the
+//! tuned kernel.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -15,21 +15,23 @@ use super::shell::{Shell, memory_mib};
 use crate::process::capture_stdout;
 use crate::setup::default_kernel_path;
 
-/// Fewer rounds than other rows have, because a boot in the lab takes seconds.
+/// Fewer rounds than other benchmarks have, because a boot takes seconds in the lab, which is the
+/// emulated host that stands in for a host without KVM.
 const ROUNDS: usize = 5;
 const GUEST_MIB: u32 = 256;
 
 /// Returns a `belljar run` command. The first of `words` names the back end.
-fn run_on(dir: &BenchDir<'_>, words: &str) -> Command {
-    dir.run(&format!(
+fn run_command_for(dir: &BenchDir<'_>, words: &str) -> Command {
+    dir.belljar_run(&format!(
         "--no-template --cpus 1 --memory {GUEST_MIB}M --vmm {words}"
     ))
 }
 
-/// Times `script` in a running sandbox on each back end.
+/// Times `script` in a running sandbox on each back end. The guest's page cache is dropped before
+/// each sample.
 fn compare_script(dir: &BenchDir<'_>, script: &str) -> Result<Comparison> {
-    let mut ours = Shell::start(run_on(dir, "kvm"))?;
-    let mut baseline = Shell::start(run_on(dir, "firecracker"))?;
+    let mut ours = Shell::start(run_command_for(dir, "kvm"))?;
+    let mut baseline = Shell::start(run_command_for(dir, "firecracker"))?;
     let sample = |shell: &mut Shell| {
         // Drop the guest's page cache, then load the tools again so that loading them is not
         // timed.
@@ -45,7 +47,10 @@ pub fn boot(programs: &Programs) -> Result<Comparison> {
     let directory = dir.root.path();
     let firecracker = programs.firecracker()?;
     let kernel = default_kernel_path(&programs.belljar)?;
-    let cmdline = capture_stdout(&mut run_on(&dir, "firecracker -- cat /proc/cmdline"))?;
+    let cmdline = capture_stdout(&mut run_command_for(
+        &dir,
+        "firecracker -- cat /proc/cmdline",
+    ))?;
     // Firecracker adds the `virtio_mmio` arguments itself.
     let words = cmdline.split_whitespace();
     let words: Vec<_> = words
@@ -103,7 +108,7 @@ pub fn memory(programs: &Programs) -> Result<Comparison> {
     // Run one sandbox at a time. Two would share the pages of our binary, and each count only
     // half.
     let sample = |vmm, program: &Path| {
-        let shell = Shell::start(run_on(&dir, vmm))?;
+        let shell = Shell::start(run_command_for(&dir, vmm))?;
         let program = program.canonicalize()?;
         let runs_program = |process: &u32| {
             fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == program)
@@ -128,8 +133,8 @@ pub fn memory(programs: &Programs) -> Result<Comparison> {
 /// Times a cold `belljar run -- true` on each back end.
 pub fn run(programs: &Programs) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
-    let mut ours = run_on(&dir, "kvm -- true");
-    let mut baseline = run_on(&dir, "firecracker -- true");
+    let mut ours = run_command_for(&dir, "kvm -- true");
+    let mut baseline = run_command_for(&dir, "firecracker -- true");
     Comparison::time_commands(ROUNDS, &mut ours, &mut baseline)
 }
 

@@ -20,8 +20,8 @@ fn build_image(programs: &Programs, scale: Scale) -> Result<BenchDir<'_>> {
     let dir = BenchDir::new(programs)?;
     let pack = format!("find /usr -type f -printf '%s %p\\n' | sort -k2 |
         awk '$1 + sum <= {LAYER_BYTES} {{ sum += $1; print substr($0, length($1) + 3) }}' | tar -cf files.tar -C / -T -");
-    capture_stdout(dir.run("-- sh -ec").arg(pack))?;
-    dir.host(&format!(
+    capture_stdout(dir.belljar_run("-- sh -ec").arg(pack))?;
+    dir.run_on_host(&format!(
         "mkdir ../files; tar -xf files.tar -C ../files; umoci init --layout ../oci; umoci new --image ../oci:big
         for layer in $(seq {}); do umoci insert --rootless --image ../oci:big \"$PWD/../files\" /$layer; done
         umoci gc --layout ../oci; sync",
@@ -36,9 +36,10 @@ struct Cost {
     peak_mib: f64,
 }
 
-/// Runs `script` with an empty cache, and returns its time and memory.
+/// Runs `script` with an empty image cache, and returns its time and memory. The script gets the
+/// path of belljar as `$0`. The previous run's output is deleted first.
 fn measure(dir: &BenchDir<'_>, programs: &Programs, script: &str) -> Result<Cost> {
-    dir.host("rm -rf ../out; sync")?;
+    dir.run_on_host("rm -rf ../out; sync")?;
     let mut timed = dir.command("time");
     timed
         .args(["-f%M", "-opeak", "sh", "-ec", script])
@@ -54,7 +55,7 @@ fn measure(dir: &BenchDir<'_>, programs: &Programs, script: &str) -> Result<Cost
     })
 }
 
-/// Compares one `metric` of our import with the baseline's.
+/// Builds the test image, and compares one `metric` of our import with the baseline's.
 fn compare(
     programs: &Programs,
     scale: Scale,

@@ -1,6 +1,8 @@
 //! `cargo xtask bench`: compares belljar with a baseline that is measured in the same run.
 //!
-//! The baseline is usually another program. The report calls it the peer.
+//! The baseline is usually another program. The report calls it the peer. Each benchmark is a *row*
+//! of the report. If this host has no KVM, the rows that need it run in the *lab*, which is an
+//! emulated host that has KVM.
 
 mod bench_dir;
 mod density;
@@ -50,7 +52,8 @@ impl Programs {
             .context("there is no Firecracker")
     }
 
-    /// Installs the row's baseline program if it has one, and returns whether the row can run.
+    /// Installs the row's baseline program with `apt-get` if it needs one, and returns whether the
+    /// baseline is available. A failure to install is only printed.
     fn prepare_baseline(&self, row: &Row) -> bool {
         match row.needs {
             Requirement::Nothing | Requirement::Kvm => true,
@@ -83,7 +86,8 @@ impl Scale {
     }
 }
 
-/// Measures the rows that `arguments` name, or all rows, and prints a table or JSON.
+/// Installs and builds what the benchmarks need, measures the rows that `arguments` name, or all
+/// rows, and prints a table or JSON. A missed target is not an error.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     let words = arguments.iter().map(|word| word.to_string_lossy());
     let (flags, keys): (Vec<_>, Vec<_>) = words.partition(|word| word.starts_with('-'));
@@ -137,7 +141,8 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     Ok(())
 }
 
-/// Builds the programs, fetches the tuned kernel, and writes the initramfs to `scratch`.
+/// Installs the host packages, builds the programs and the tuned kernel, and writes the initramfs
+/// to `scratch`. A missing Firecracker is only reported.
 fn build_programs(debug: bool, scratch: &Path) -> Result<Programs> {
     packages::install_for_tests()?;
     let mut arguments = vec![
@@ -166,7 +171,8 @@ fn build_programs(debug: bool, scratch: &Path) -> Result<Programs> {
     Ok(programs)
 }
 
-/// Measures `row` on this host. A scaled row gives a second line, which shows its growth.
+/// Measures `row` on this host, and returns its lines for the report. A scaled row is also measured
+/// at a tenth of its size, and gets a second line that compares the two sizes.
 fn measure(programs: &Programs, row: &Row) -> Result<Vec<Line>> {
     Ok(match row.measure {
         Measure::Fixed(measure) => vec![Line::new(row, Some(measure(programs)?))],

@@ -14,7 +14,8 @@ use super::{Programs, Scale};
 const PACKAGES: usize = 50;
 const FILES_PER_PACKAGE: usize = 40;
 
-/// Generates a project, and times `npm ci` of it in both places.
+/// Generates a project, and times `npm ci` of it in the workspace and, as the baseline, on the
+/// guest's own disk.
 pub fn install(programs: &Programs, scale: Scale) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
     for package in 0..scale.of(PACKAGES) {
@@ -30,7 +31,7 @@ pub fn install(programs: &Programs, scale: Scale) -> Result<Comparison> {
                 text,
             )?;
         }
-        dir.host(&format!("tar -czf p{package}.tgz -C ../{package} package"))?;
+        dir.run_on_host(&format!("tar -czf p{package}.tgz -C ../{package} package"))?;
     }
     dir.write("package.json", "{}")?;
     dir.write(
@@ -38,13 +39,13 @@ pub fn install(programs: &Programs, scale: Scale) -> Result<Comparison> {
         "offline=true\naudit=false\nfund=false\nupdate-notifier=false\n",
     )?;
 
-    let volumes = dir.host(
+    let volumes = dir.run_on_host(
         r#"npm install -s --cache ../npm --package-lock-only ./*.tgz
         echo "-v$(node -p process.execPath):/usr/local/bin/node:ro"
         echo "-v$(realpath "$(dirname "$(realpath "$(command -v npm)")")/.."):/opt/npm:ro""#,
     )?;
     let start = |prepare_script: &str| {
-        let mut run = dir.run("");
+        let mut run = dir.belljar_run("");
         run.args(volumes.lines());
         let mut shell = Shell::start(run)?;
         // Copy npm to the guest's disk, so that both sides load it equally fast.

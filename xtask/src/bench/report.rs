@@ -1,4 +1,7 @@
-//! Prints the results.
+//! Formats the benchmarks' results, as a Markdown table or as JSON.
+//!
+//! "Ours" is belljar's result. The baseline, which the output calls the peer, is what belljar is
+//! compared with.
 
 use serde_json::{Value, json};
 
@@ -13,6 +16,7 @@ pub const HEADER: &str = "| row | what | ours: median (quartiles) | peer | ratio
 
 /// One line of the table.
 pub struct Line {
+    /// The short name that selects the benchmark on the command line.
     key: String,
     name: &'static str,
     unit: &'static str,
@@ -57,6 +61,7 @@ impl Line {
         })
     }
 
+    /// Returns the line as an object with both medians. `target_is` says what the target limits.
     pub fn json(&self) -> Value {
         let comparison = self.comparison.as_ref();
         let (target, kind) = match self.target {

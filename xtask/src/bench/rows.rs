@@ -1,4 +1,6 @@
 //! The benchmarks and their targets. Each is one row of the report.
+//!
+//! A row compares belljar ("ours") with a baseline, which is usually another program.
 
 use std::process::Command;
 
@@ -40,7 +42,7 @@ pub enum Requirement {
     Nothing,
     /// The path of the baseline program, and the Debian package that installs it.
     Program(&'static str, &'static str),
-    /// KVM, on the host or else in the lab.
+    /// KVM, on the host or else in the lab, which is an emulated host that has KVM.
     Kvm,
     /// KVM, and a Firecracker binary that the contributor provides.
     Firecracker,

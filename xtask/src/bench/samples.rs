@@ -17,7 +17,8 @@ impl Samples {
         Self(values)
     }
 
-    /// Returns the first, second or third quartile.
+    /// Returns the first, second or third quartile, for a `which` of 1, 2 or 3. Panics if there are
+    /// no samples.
     fn quartile(&self, which: usize) -> f64 {
         // The first quartile rounds down and the third rounds up, so that a few samples never look
         // less spread than they are.
@@ -34,7 +35,8 @@ impl Samples {
         self.quartile(2)
     }
 
-    /// Formats the median, followed by the quartiles if there is more than one sample.
+    /// Formats the median, followed by the quartiles if there is more than one sample. A time under
+    /// 0.1 s is shown in milliseconds.
     pub fn describe(&self, unit: &str) -> String {
         let [low, median, high] = [1, 2, 3].map(|which| self.quartile(which));
         let (scale, unit) = match unit {
@@ -57,7 +59,8 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    /// Measures the two sides alternately, so that a change in the host's load affects both.
+    /// Measures the two sides alternately, so that a change in the host's load affects both. Each
+    /// side runs once to warm up, and then `rounds` times.
     pub fn interleaved(
         rounds: usize,
         mut ours: impl FnMut() -> Result<f64>,
@@ -78,7 +81,7 @@ impl Comparison {
         Self::from([vec![value], Vec::new()])
     }
 
-    /// Times two commands.
+    /// Times two commands alternately, and discards their output. Fails if either fails.
     pub fn time_commands(
         rounds: usize,
         ours: &mut Command,

@@ -28,7 +28,8 @@ impl Shell {
         Ok(Self { belljar, output })
     }
 
-    /// Runs `script` in the guest and waits for it. Its stdout is discarded.
+    /// Runs `script` in the guest and waits for it. Its stdout is discarded. If the script fails,
+    /// the shell exits, which ends the sandbox, and this returns an error.
     pub fn run(&mut self, script: &str) -> Result<()> {
         let input = self.belljar.stdin.as_mut().context("no input")?;
         input.write_all(format!("{{ {script}\n}} >/dev/null; echo\n").as_bytes())?;
@@ -37,7 +38,8 @@ impl Shell {
         Ok(())
     }
 
-    /// Returns the process ids of the supervisor and its children.
+    /// Returns the process ids of the supervisor, which is the `belljar run` process, and of its
+    /// children.
     pub fn processes(&self) -> Result<Vec<u32>> {
         let supervisor = self.belljar.id();
         let is_child = |process: &u32| {

@@ -40,7 +40,7 @@ pub fn emulated(programs: &Programs) -> Result<Comparison> {
         .args(["-kernel", &kernel, "-initrd"])
         .arg(initramfs(dir.root.path(), POWER_OFF)?);
     bare.arg("-append")
-        .arg(capture_stdout(&mut dir.run("--vmm qemu -- cat /proc/cmdline"))?.trim());
+        .arg(capture_stdout(&mut dir.belljar_run("--vmm qemu -- cat /proc/cmdline"))?.trim());
     // QEMU also exits with 0 after a kernel panic, so check the console.
     let console = capture_stdout(&mut bare)?;
     ensure!(
@@ -48,14 +48,18 @@ pub fn emulated(programs: &Programs) -> Result<Comparison> {
         "the bare guest did not reach its init:\n{console}"
     );
 
-    Comparison::time_commands(ROUNDS, &mut dir.run("--vmm qemu -- true"), &mut bare)
+    Comparison::time_commands(
+        ROUNDS,
+        &mut dir.belljar_run("--vmm qemu -- true"),
+        &mut bare,
+    )
 }
 
-/// Compares a start from a template with a cold start.
+/// Compares a start from a template, which is a snapshot of a booted guest, with a full boot.
 pub fn from_template(programs: &Programs) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
-    let mut cold = dir.run("--vmm kvm --no-template -- true");
-    Comparison::time_commands(5, &mut dir.run("--vmm kvm -- true"), &mut cold)
+    let mut cold = dir.belljar_run("--vmm kvm --no-template -- true");
+    Comparison::time_commands(5, &mut dir.belljar_run("--vmm kvm -- true"), &mut cold)
 }
 
 /// Compares a start in a workspace of 500,000 files with a start in a workspace of 5.
@@ -67,8 +71,12 @@ pub fn huge(programs: &Programs) -> Result<Comparison> {
             dir.write(&format!("{}/{number}", number / 500), "")?;
         }
     }
-    many.host("sync")?;
-    Comparison::time_commands(ROUNDS, &mut many.run("-- true"), &mut few.run("-- true"))
+    many.run_on_host("sync")?;
+    Comparison::time_commands(
+        ROUNDS,
+        &mut many.belljar_run("-- true"),
+        &mut few.belljar_run("-- true"),
+    )
 }
 
 /// Builds an initramfs in `scratch` whose init calls `reboot(2)` with `command`. Returns its path.

@@ -83,10 +83,15 @@ pub const UNTAR: Workload = Workload {
     ..STATUS
 };
 
-/// Fills the workspace with a committed source tree, and a tar file of that tree.
+/// Fills the workspace with a committed source tree, and a tar file of that tree. The tree is
+/// smaller if virtiofsd could not keep all of its files open.
 fn create_repository(dir: &BenchDir<'_>, scale: Scale) -> Result<()> {
     // virtiofsd keeps a file descriptor open for each file that the guest has looked up.
-    let descriptors = dir.host("ulimit -Hn")?.trim().parse().unwrap_or(usize::MAX);
+    let descriptors = dir
+        .run_on_host("ulimit -Hn")?
+        .trim()
+        .parse()
+        .unwrap_or(usize::MAX);
     let files = FILES.min(descriptors / 10 * 9);
     if files < FILES {
         eprintln!(
@@ -102,7 +107,7 @@ fn create_repository(dir: &BenchDir<'_>, scale: Scale) -> Result<()> {
         )?;
     }
     // The sleeps are there because git rereads any file that is as new as its index.
-    dir.host("tar -cf tree.tar tree; echo /tree.tar >.gitignore; sleep 2; git init -q; git add -A
+    dir.run_on_host("tar -cf tree.tar tree; echo /tree.tar >.gitignore; sleep 2; git init -q; git add -A
         git -c user.name=B -c user.email=b@example.com -c gc.auto=0 commit -qm Start; sync; sleep 3")?;
     Ok(())
 }
@@ -133,7 +138,7 @@ fn start_baseline(dir: &BenchDir<'_>) -> Result<(Shell, Virtiofsd)> {
         sleep(Duration::from_millis(20));
     }
 
-    let qemu = dir.host("command -v qemu-system-x86_64")?;
+    let qemu = dir.run_on_host("command -v qemu-system-x86_64")?;
     let wrapper = root.join("qemu-system-x86_64");
     let device = "-device vhost-user-fs-device,tag=peer,queue-size=1024,chardev=peer";
     let chardev = format!("-chardev 'socket,id=peer,path={}'", socket.display());
@@ -146,7 +151,7 @@ fn start_baseline(dir: &BenchDir<'_>) -> Result<(Shell, Virtiofsd)> {
     )?;
     fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755))?;
 
-    let mut run = dir.run("--vmm qemu --no-jail");
+    let mut run = dir.belljar_run("--vmm qemu --no-jail");
     run.env(
         "PATH",
         format!("{}:{}", root.display(), std::env::var("PATH")?),
@@ -160,7 +165,7 @@ fn start_baseline(dir: &BenchDir<'_>) -> Result<(Shell, Virtiofsd)> {
 pub fn compare(programs: &Programs, workload: &Workload, scale: Scale) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
     (workload.fill)(&dir, scale)?;
-    let mut ours = Shell::start(dir.run("--vmm qemu"))?;
+    let mut ours = Shell::start(dir.belljar_run("--vmm qemu"))?;
     let mut baseline = start_baseline(&dir)?;
 
     let sizes = format!(
@@ -179,16 +184,17 @@ pub fn compare(programs: &Programs, workload: &Workload, scale: Scale) -> Result
     )
 }
 
-/// Measures the memory of the supervisor and the machine process after the guest has read every
-/// file.
+/// Measures the memory of belljar's own processes, without QEMU and the guest's RAM, after the
+/// guest has read every file.
 pub fn memory(programs: &Programs, scale: Scale) -> Result<Comparison> {
     let dir = BenchDir::new(programs)?;
     create_repository(&dir, scale)?;
-    let mut shell = Shell::start(dir.run("--vmm qemu"))?;
+    let mut shell = Shell::start(dir.belljar_run("--vmm qemu"))?;
     shell.run(GREP.script)?;
     let is_ours = |process: &u32| {
         fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|path| path == programs.belljar)
     };
+    // Mappings of 1 GiB or more are the guest's RAM.
     let own_memory = |process| super::shell::memory_mib(process, 1 << 20);
     let processes = shell.processes()?.into_iter().filter(is_ours);
     Ok(Comparison::without_baseline(

@@ -11,7 +11,9 @@ use crate::{packages, paths};
 
 const METHODS: [&str; 4] = ["deb", "tarball", "cargo", "readme"];
 
-/// Runs `fresh.sh` for the named methods, or for all of them.
+/// Runs `fresh.sh` for the named methods, or for all of them. Each runs as root in its own mount
+/// and PID namespaces. Builds a release first for `deb` and `tarball`, and stops at the first
+/// method that fails.
 pub fn run(arguments: &[OsString]) -> Result<()> {
     ensure!(
         arguments

@@ -1,4 +1,6 @@
 //! `cargo xtask dist`: builds a tarball and a Debian package, each with the tuned kernel.
+//!
+//! The tuned kernel is the guest kernel that belljar compiles from its own configuration.
 
 mod fresh;
 mod licences;

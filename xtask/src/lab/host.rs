@@ -35,7 +35,8 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Prepares a lab that has `belljar`, the base image and both kernels.
+    /// Prepares a lab that has `belljar`, the base image and both kernels, in a temporary
+    /// directory. First runs `belljar setup`, which fetches or builds those that are not cached.
     pub fn new(belljar: &Path) -> Result<Self> {
         setup::prefetch(belljar, &["tuned", "stock"])?;
         let cache_home = cache_home()?;
@@ -58,6 +59,7 @@ impl Lab {
         run_checked(Command::new("strip").arg("-o").arg(copy).arg(program))
     }
 
+    /// Copies `file` so that the lab has it as `name` in [`FILES`].
     pub fn add_file(&self, name: &str, file: &Path) -> Result<()> {
         fs::copy(file, self.volume_dir("files")?.join(name))?;
         Ok(())
@@ -91,7 +93,8 @@ impl Lab {
         Ok(path.canonicalize()?)
     }
 
-    /// Runs `command` in the lab as root, and passes its standard output on to `output`.
+    /// Boots the lab, runs `command` in it as root, and passes its standard output on to `output`.
+    /// Fails if the command fails, or prints nothing for [`OUTPUT_TIMEOUT`].
     pub fn run(self, command: &[impl AsRef<OsStr>], output: &mut dyn Write) -> Result<()> {
         let directory = self.directory.path();
         let mut lab = Command::new(&self.belljar);
@@ -129,7 +132,8 @@ pub fn find_firecracker() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Runs `lab` and copies its stdout to `sink`. Kills it after [`OUTPUT_TIMEOUT`] without output.
+/// Runs `lab` and copies its stdout to `sink`. Fails unless `lab` succeeds, and kills it after
+/// [`OUTPUT_TIMEOUT`] without output.
 fn run_with_watchdog(lab: &mut Command, sink: &mut dyn Write) -> Result<()> {
     let mut lab = lab.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     let mut output = lab.stdout.take().context("the lab has no output")?;

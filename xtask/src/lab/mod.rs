@@ -1,5 +1,5 @@
-//! `cargo xtask lab`: runs the black-box tests on a back end that needs KVM, inside an emulated
-//! host.
+//! `cargo xtask lab`: runs the black-box tests on a back end that needs KVM, inside the *lab*,
+//! which is an emulated host that has KVM.
 
 mod host;
 
@@ -14,8 +14,8 @@ pub use self::host::{FILES, Lab, PROGRAMS, find_firecracker};
 use crate::process::{capture_stdout, run_checked};
 use crate::{cargo, packages};
 
-/// The tests that `--part` runs. Together they use every device, two CPUs, both kernels, the jail,
-/// a template and a power-off.
+/// The tests that `--part` runs. Together they use every device, two CPUs, both kernels, the VMM's
+/// jail, a start from a snapshot (a template) and a power-off.
 const PART_TESTS: [&str; 6] = [
     "templates::guests_of_one_template_differ",
     "devices::cpus_memory_and_devices",
@@ -40,6 +40,7 @@ const TOOL_INSTALL_TEST: &str = "workspace::conformance::slow::tools_install_and
 
 struct Options {
     vmm: String,
+    /// Whether to run only [`PART_TESTS`].
     part: bool,
     filters: Vec<String>,
 }
@@ -65,7 +66,8 @@ impl Options {
         Ok(options)
     }
 
-    /// Returns whether the lab should run the test with this full name.
+    /// Returns whether the lab should run the test with this full name. Without a filter or
+    /// `--part`, those are the tests in `backend::`, apart from [`NOT_IN_LAB`].
     fn selects(&self, test: &str) -> bool {
         let is_named = self.filters.iter().any(|filter| test.contains(filter));
         if ONLY_WHEN_NAMED
@@ -125,7 +127,8 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     lab.run(&command, &mut io::stdout())
 }
 
-/// Returns the full names of the tests to run. Fails if there are none.
+/// Returns the full names of the tests to run. Fails if there are none, or if [`PART_TESTS`] names
+/// a test that does not exist.
 fn select_tests(blackbox: &Path, options: &Options) -> Result<Vec<String>> {
     let mut tests = cargo::list_tests(blackbox)?;
     for name in PART_TESTS {
