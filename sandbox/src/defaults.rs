@@ -5,6 +5,7 @@ use belljar_supervisor::Backend;
 
 pub(crate) const MEMORY_BYTES: u64 = 2 << 30;
 pub(crate) const DISK_BYTES: u64 = 20 << 30;
+/// The most CPUs that a guest gets by default. A policy can ask for more.
 const MAX_CPUS: u32 = 4;
 /// Each further emulated CPU slows the boot.
 const EMULATED_CPUS: u32 = 1;

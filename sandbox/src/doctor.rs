@@ -1,4 +1,6 @@
 //! Checks whether this host can run a sandbox.
+//!
+//! A back end is what runs the guest's CPUs: KVM, QEMU or Firecracker.
 
 use std::path::PathBuf;
 
@@ -56,7 +58,7 @@ impl Check {
 }
 
 /// Checks the host for sandboxes on the back end `choice`. This starts no guest and installs
-/// nothing.
+/// nothing. It does create the state and cache directories if they are missing.
 pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
     let vmm = Some(resolve_backend(choice));
     let probe = |name, backend: Backend| {
@@ -96,7 +98,7 @@ pub fn diagnose(dirs: &Dirs, choice: Vmm) -> Diagnosis {
 
 /// Checks the host's packages, and whether the default image and kernel are cached.
 ///
-/// Those two are not required, because the first run fetches them.
+/// The image and the kernel are not required, because the first run fetches them.
 fn cache_checks(store: &Store) -> [Check; 3] {
     let tools = store
         .require_packages(BASE, &KernelChoice::Default, &[])

@@ -1,4 +1,5 @@
-//! How the library tells a program what happens.
+//! The events and progress that the library reports to the program that uses it, such as the
+//! command line.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,32 +17,39 @@ pub enum Event {
     Run(RunEvent),
     /// The policy has settings that were ignored, limited or imported, or that deserve a warning.
     PolicyNotices(Vec<Notice>),
-    /// KVM cannot be used and no back end was named, so the guest is emulated.
+    /// KVM cannot be used and the user chose no back end, so QEMU emulates the guest, which is
+    /// slow.
     Emulated,
 
     /// The coding agent `agent` signs in with the key or the login from `source`.
     LoginChosen { agent: String, source: LoginSource },
-    /// The login of a sandbox that is started again has expired.
+    /// The coding agent's login has expired, in a stopped sandbox that is being started again. The
+    /// start goes on.
     LoginExpired(ErrorReport),
-    /// The login expires after `remaining`, which may be before the run ends. `advice` is the
-    /// recipe's own text on how to renew it.
+    /// The coding agent's login expires after `remaining`, which may be before the run ends.
+    /// `advice` says how to renew the login.
     LoginExpiresSoon { remaining: Duration, advice: String },
-    /// `variable` was not passed to the guest, because it is one of the keys of `agent`.
+    /// The environment variable `variable` was not passed to the guest, because the coding agent
+    /// `agent` reads an API key or a token from that variable.
     KeyNotPassed { variable: String, agent: String },
-    /// These files and settings of the coding agent were not copied, because they may be secrets.
+    /// The names of the coding agent's files and settings that were kept from the guest, wholly or
+    /// in part, because they may hold secrets.
     SecretsNotCopied(Vec<String>),
-    /// These files of the coding agent could not be copied. Each has its path and the cause.
+    /// The coding agent's files that could not be copied to the guest, as pairs of a path and the
+    /// cause.
     FilesNotCopied(Vec<(String, String)>),
 
-    /// A build has reached a Dockerfile's `instruction`, whose result may be `cached`.
+    /// A build has reached a Dockerfile's `instruction`. With `cached`, an earlier result is
+    /// reused.
     BuildInstruction { instruction: String, cached: bool },
-    /// A build step printed this line.
+    /// One line of output from a build step, which is a command that runs while an image is built.
     BuildOutput(String),
-    /// The build was given a value for this `ARG`, which the Dockerfile does not declare.
+    /// The name of a build argument that was given, but that no `ARG` in the Dockerfile declares.
     UnusedBuildArgument(String),
-    /// A build step succeeded and was cached, although it could not reach a server.
+    /// A build step succeeded and was cached, although one of its connections to a server failed.
     StepMayBeIncomplete,
-    /// A build step ran without enforcing the network rules. This sandbox has its audit log.
+    /// A build step ran without enforcing the network rules. The step's sandbox, which is named
+    /// here, was not removed, so that the user can read its audit log of connections.
     StepAuditKept(Name),
 }
 
@@ -54,12 +62,13 @@ pub enum LoginSource {
     File(PathBuf),
 }
 
-/// Receives events and progress. It is called from any thread.
+/// Receives events and progress. Any thread may call a reporter.
 pub trait Reporter: Progress {
     /// Handles one event. `belljar::messages::event` returns the command line's sentence for it.
     fn event(&self, event: &Event);
 
-    /// Whether these packages may be installed on the host. If not, the start fails.
+    /// Returns whether these Debian packages may be installed on the host, and may ask the user. If
+    /// not, the operation that needs them fails.
     fn may_install(&self, _packages: &[&str]) -> bool {
         false
     }
@@ -79,18 +88,20 @@ impl Reporter for Quiet {
     fn event(&self, _event: &Event) {}
 }
 
-/// Returns a sink that passes the supervisor's events to `reporter`.
-pub(crate) fn run_events(reporter: &Arc<dyn Reporter>) -> EventSink {
+/// Returns a sink for the supervisor, which wraps each event in [`Event::Run`] and passes it to
+/// `reporter`.
+pub(crate) fn supervisor_event_sink(reporter: &Arc<dyn Reporter>) -> EventSink {
     let reporter = Arc::clone(reporter);
     EventSink::new(move |event| reporter.event(&Event::Run(event)))
 }
 
-/// Runs `step`. If it lacks host packages and the user agrees, installs them and runs it again.
+/// Calls `operation`. If that fails for lack of Debian packages and `reporter` agrees, installs the
+/// packages on the host and calls `operation` once more.
 pub fn with_host_packages<T>(
     reporter: &dyn Reporter,
-    step: impl Fn() -> belljar_images::Result<T>,
+    operation: impl Fn() -> belljar_images::Result<T>,
 ) -> Result<T> {
-    let error = match step() {
+    let error = match operation() {
         Ok(value) => return Ok(value),
         Err(error) => error,
     };
@@ -98,7 +109,7 @@ pub fn with_host_packages<T>(
         Some(missing) if reporter.may_install(missing) => {
             tracing::info!(?missing, "installing host packages, then retrying");
             packages::install(missing)?;
-            Ok(step()?)
+            Ok(operation()?)
         }
         _ => Err(error.into()),
     }

@@ -1,4 +1,5 @@
-//! Gets the image and the kernel that a plan needs, from the cache or by making them.
+//! Gets the image and the kernel that a planned sandbox needs, from the cache or by downloading and
+//! building them.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,9 +15,12 @@ use crate::event::{Reporter, with_host_packages};
 use crate::host_info::missing_packages;
 use crate::plan::Plan;
 
-/// Returns the files that the planned sandbox boots from. Layers that are not cached are built,
-/// which starts VMs.
-pub(crate) async fn boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Boot> {
+/// Returns the files that the planned sandbox boots from. Fails early if the back end cannot run.
+///
+/// A sandbox that is started again uses its own copies. For a new one, this downloads what is not
+/// cached, and adds Docker, the coding agent and the `setup` commands to the image as layers.
+/// Building a layer can boot a VM.
+pub(crate) async fn prepare_boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Boot> {
     let spec = &plan.spec;
     let started = Instant::now();
     build::probe_backend(&spec.machine)?;

@@ -1,4 +1,6 @@
-//! The facts about the host that a plan depends on. A test can make up its own.
+//! The facts about the host that planning a sandbox depends on. A test can make up its own.
+//!
+//! A back end is what runs the guest's CPUs: KVM, QEMU or Firecracker.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -66,6 +68,8 @@ pub fn resolve_backend(vmm: Vmm) -> Backend {
     choose_backend(vmm, belljar_vmm::probe_kvm)
 }
 
+/// Returns the back end that `vmm` names. For `Auto`, returns KVM if `probe_kvm` succeeds, and
+/// otherwise QEMU.
 fn choose_backend(vmm: Vmm, probe_kvm: fn() -> Result<(), MachineError>) -> Backend {
     let Vmm::Only(backend) = vmm else {
         return match probe_kvm() {

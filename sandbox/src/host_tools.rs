@@ -41,11 +41,13 @@ pub(crate) struct Output {
 }
 
 impl HostTools {
-    /// Creates the working directory, and removes the variables that refer to `workspace`.
+    /// Creates a temporary working directory, which is deleted on drop. The tools get this
+    /// process's variables, without those that refer to `workspace`.
     pub fn new(dirs: &Dirs, workspace: &Path) -> Result<Self> {
         let parent = dirs.private_dir("scratch")?;
         let directory = Staging::new(&parent).map_err(Error::file("write to", &parent))?;
         // The home directory cannot be a sandbox's workspace, but `policy show` may be run there.
+        // No guest has written to it, so no variable is removed then.
         let workspace = (!real_path(&dirs.home).starts_with(workspace)).then_some(workspace);
         let variables = without_workspace(env::vars_os().collect(), workspace);
         Ok(Self {
@@ -95,7 +97,8 @@ impl HostTools {
         }
     }
 
-    /// Runs `command` to its end. Fails if it cannot be started or times out.
+    /// Runs `command` to its end, with no input, and returns up to 4 MiB of each output. Fails if
+    /// the command cannot be started or times out, but not because of its exit code.
     pub fn run(&self, mut command: Command) -> ToolResult<Output> {
         let started = Instant::now();
         let result = self.run_with_timeout(&mut command);
@@ -152,7 +155,8 @@ impl HostTools {
 }
 
 /// Removes the entries of `PATH` that are relative or in `workspace`, and each other variable that
-/// names a path in `workspace`.
+/// names a path in `workspace`. Under `npm run`, also removes every `npm_config_*`. Without a
+/// `workspace`, removes nothing.
 fn without_workspace(
     mut variables: BTreeMap<OsString, OsString>,
     workspace: Option<&Path>,

@@ -1,6 +1,6 @@
 //! Decides what a sandbox runs, and hands the result to `belljar-supervisor`.
 //!
-//! 1. A [`Builder`] collects a request: flags, policy files and a recipe.
+//! 1. A [`Builder`] collects a request: flags, policy files and a coding agent's recipe.
 //! 2. `plan()` turns the request into a [`Plan`], which holds the final `Spec`. It starts no VM and
 //!    downloads nothing, so a program can call it just to see what a start would do.
 //! 3. `fetch` gets the image and the kernel, and builds the layers that are not cached.

@@ -1,4 +1,5 @@
-//! What both a sandbox and a build step need before they can boot: a back end and a kernel.
+//! What both a sandbox and a build step need before they can boot: a kernel, and a back end (KVM,
+//! QEMU or Firecracker) to run the guest's CPUs.
 
 use belljar_images::{Image, Kernel, KernelChoice, Store};
 use belljar_supervisor::spec::{Boot, MachineSpec};
@@ -11,6 +12,7 @@ use crate::host_info::missing_packages;
 /// A kernel in the cache.
 pub(crate) struct FetchedKernel {
     kernel: Kernel,
+    /// Whether the kernel was built from belljar's own configuration.
     is_tuned: bool,
 }
 
@@ -21,7 +23,8 @@ impl FetchedKernel {
     }
 }
 
-/// Returns the kernel that `choice` means, and downloads or builds it if it is not cached.
+/// Returns the kernel that `choice` means, and downloads or builds it if it is not cached. Installs
+/// the host packages that this needs, if the reporter agrees.
 pub(crate) fn fetch_kernel(
     store: &Store,
     choice: &KernelChoice,
@@ -35,7 +38,8 @@ pub(crate) fn fetch_kernel(
     })
 }
 
-/// Fails if the back end cannot run on this host. Call it before any slow download.
+/// Fails if the back end cannot run on this host. Checks nothing while the back end's packages are
+/// missing. Call it before any slow download.
 pub(crate) fn probe_backend(machine: &MachineSpec) -> Result<()> {
     // Missing packages are installed with the image's, if the user agrees.
     if missing_packages(machine.backend).is_empty() {

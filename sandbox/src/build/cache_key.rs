@@ -21,7 +21,8 @@ pub(super) fn logins(policy: &Policy) -> Value {
         .collect()
 }
 
-/// Describes the network rules. They join the cache key of a step that had a connection refused.
+/// Describes the network rules, with the system policy's limit on them (its ceiling). They join the
+/// cache key of a step that had a connection refused.
 ///
 /// Such a step can still succeed, as `curl … | sh` does, so its result must not be reused under
 /// other rules.

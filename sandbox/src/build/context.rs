@@ -32,8 +32,11 @@ pub(super) struct BuildContext {
 }
 
 impl BuildContext {
-    /// Opens the directory `given`. Fails if a symlink in the workspace leads it out of the
-    /// workspace.
+    /// Opens the directory `given` as a context. Fails if a symlink in the workspace leads it out
+    /// of the workspace.
+    ///
+    /// Also loads the policy of each project inside the workspace that contains `given`, so that
+    /// the files which those projects hide are left out too.
     pub fn open(
         given: &Path,
         ignore: Ignore,
@@ -129,6 +132,8 @@ impl BuildContext {
 }
 
 impl Files for BuildContext {
+    /// Returns `None` for a path that is missing, hidden or ignored, and for a special file such as
+    /// a socket.
     fn info(&self, path: &Path) -> io::Result<Option<FileInfo>> {
         let file = match self.open_beneath(path, OFlags::PATH) {
             Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
@@ -155,6 +160,7 @@ impl Files for BuildContext {
         )))
     }
 
+    /// Returns the sorted names in a directory, including those that `info` leaves out.
     fn list(&self, path: &Path) -> io::Result<Vec<OsString>> {
         let entries = Dir::new(self.open_beneath(path, OFlags::RDONLY | OFlags::DIRECTORY)?)?;
         let mut names = entries

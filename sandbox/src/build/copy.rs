@@ -55,6 +55,7 @@ pub(super) struct Placement {
 
 impl Selection {
     /// Selects what `patterns` match in `files`. `origin` describes `files` in error messages.
+    /// Fails if a named path is missing, nothing matches, or the selection is over a size limit.
     pub fn find(files: &dyn Files, patterns: &[String], origin: &'static str) -> Result<Self> {
         let mut selection = Self::default();
         for pattern in patterns {
@@ -130,8 +131,8 @@ impl Selection {
         Ok(())
     }
 
-    /// Returns a digest of names, modes and content. Times are left out, since a checkout changes
-    /// them.
+    /// Reads every selected file, and returns a digest of names, modes and content. Times are left
+    /// out, since a checkout changes them.
     pub fn fingerprint(&self, files: &dyn Files) -> Result<String> {
         self.visit_and_hash(files, |_, content| {
             io::copy(content, &mut io::sink()).map(drop)
@@ -139,7 +140,8 @@ impl Selection {
     }
 
     /// Writes the layer that adds the selection to `image`, and returns the fingerprint of what was
-    /// read.
+    /// read. Creates the target's missing directories. Fails if several sources have a target that
+    /// is not a directory.
     pub fn write(
         &self,
         files: &dyn Files,

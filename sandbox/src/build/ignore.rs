@@ -9,7 +9,8 @@ use super::Mistake;
 const MAX_PATTERNS: usize = 10_000;
 const MAX_PATTERN_BYTES: usize = 4096;
 
-/// The rules of a `.dockerignore`. The last pattern that matches a path, or a parent of it, decides.
+/// The rules of a `.dockerignore`. The last pattern that matches a path, or a parent of it,
+/// decides.
 #[derive(Default)]
 pub(super) struct Ignore {
     patterns: GlobSet,
@@ -20,6 +21,7 @@ pub(super) struct Ignore {
 }
 
 impl Ignore {
+    /// Parses an ignore file. Fails if a pattern is invalid, or there are too many.
     pub fn parse(text: &str) -> Result<Self, Mistake> {
         let mut ignore = Self::default();
         let mut globs = Vec::new();
@@ -82,6 +84,7 @@ impl Ignore {
     }
 }
 
+/// Whether `text` has a character that is special in a pattern, which includes the backslash.
 pub(super) fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '[', '\\'])
 }
@@ -102,7 +105,8 @@ pub(super) fn glob(pattern: &str) -> Result<Glob, String> {
     })
 }
 
-/// Returns `path` relative to the root, with `.` and `..` resolved as text.
+/// Returns `path` without a leading `/`, and with `.` and `..` resolved as text. A `..` at the top
+/// is dropped, so the result cannot lead out of the directory that it is joined to.
 pub(super) fn normalize(path: impl AsRef<Path>) -> PathBuf {
     let mut clean = PathBuf::new();
     for part in path.as_ref().components() {

@@ -1,5 +1,7 @@
 //! Builds the image that a Dockerfile describes. This module finds the stages that are needed and
 //! what each starts from, and `instructions` builds each stage.
+//!
+//! A stage is one `FROM` with the instructions that follow it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -83,7 +85,8 @@ pub(crate) async fn build_image(
     let stage = build.build_stages(&file, &path).await?;
 
     let tag = build.request.tag;
-    let stored = stage.with(move |stage, reporter| {
+    let stored = stage.run_blocking(move |stage, reporter| {
+        // Like Docker, this shortens an id to 12 hex digits.
         let by_id = || format!("build:{}", &stage.id()["sha256:".len()..][..12]).parse();
         let tag = tag.map_or_else(by_id, Ok)?;
         let image = store.store_built(stage, &tag, reporter)?;
@@ -281,7 +284,8 @@ impl Build {
         }
     }
 
-    /// Returns the stage to read the files of `origin` from.
+    /// Returns the stage to read the files of `origin` from. An image is opened on first use, and
+    /// pulled if it is not cached.
     async fn source_stage(&mut self, origin: &Origin) -> Result<SharedStage> {
         if let Some(stage) = self.built.get(origin) {
             return Ok(stage.clone());
@@ -291,7 +295,8 @@ impl Build {
         Ok(stage)
     }
 
-    /// Returns a new stage that starts from `origin`. An image that is not cached is pulled.
+    /// Returns a new stage that starts from `origin`. An image that is not cached is pulled. Fails
+    /// if the policy denies the registry that the pull would contact.
     async fn new_stage(&self, origin: &Origin) -> Result<SharedStage> {
         let store = self.runner.store.clone();
         let built = self.built.get(origin).cloned();
@@ -299,7 +304,7 @@ impl Build {
         let rules = NetworkRules::new(&self.runner.planner.policy);
         SharedStage::open(&self.runner.reporter, move |reporter| {
             if let Some(built) = built {
-                return Ok(built.now(|stage| stage.fork())?);
+                return Ok(built.with_lock(|stage| stage.fork())?);
             }
             let Origin::Image(name) = origin else {
                 return Ok(store.new_stage(None)?);
@@ -314,7 +319,8 @@ impl Build {
     }
 }
 
-/// Fails if a deny rule or the ceiling excludes `registry`.
+/// Fails if a deny rule or the system policy's limit on hosts (its ceiling) excludes `registry`. No
+/// allow rule is needed.
 ///
 /// The host does the pull, but these rules apply because a guest may have written the Dockerfile.
 fn check_registry(rules: &NetworkRules, registry: &str) -> Result<(), BuildError> {
@@ -340,7 +346,8 @@ fn find_stage(stages: &[StageDefinition], name: &str) -> Option<usize> {
     stages.iter().position(|stage| stage.name == name)
 }
 
-/// Resolves the name in a `FROM` or a `COPY --from`.
+/// Resolves the name in a `FROM` or a `COPY --from` to an earlier stage, `scratch` or an image.
+/// Fails if the name is empty or is a path on the host.
 fn parse_origin(earlier: &[StageDefinition], text: &str, line: usize) -> Result<Origin, Mistake> {
     match find_stage(earlier, text) {
         Some(index) => Ok(Origin::Stage(index)),
@@ -367,7 +374,7 @@ fn platform_arguments() -> BTreeMap<String, String> {
 }
 
 /// Reads the Dockerfile's own ignore file, such as `ci.Dockerfile.dockerignore`, or else the
-/// context's.
+/// context's. If neither exists, nothing is ignored.
 fn read_ignore_file(context: &Path, dockerfile: &Path, project_dirs: &[PathBuf]) -> Result<Ignore> {
     let candidates = [
         dockerfile.with_added_extension("dockerignore"),
@@ -382,9 +389,11 @@ fn read_ignore_file(context: &Path, dockerfile: &Path, project_dirs: &[PathBuf])
     }
 }
 
-/// Reads a Dockerfile or an ignore file.
+/// Reads a Dockerfile or an ignore file. Fails unless it is a regular file of UTF-8 text, within
+/// the size limit.
 ///
-/// Error messages quote the file, so a symlink in one of `project_dirs` must not lead out of them.
+/// Also fails if the file is a symlink from one of `project_dirs` to outside them, because error
+/// messages quote the file.
 fn read_text(path: &Path, project_dirs: &[PathBuf]) -> Result<String> {
     let is_in_project = |path: &Path| {
         let real = real_path(path);

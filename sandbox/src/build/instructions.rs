@@ -1,4 +1,4 @@
-//! Applies a Dockerfile's instructions to a stage.
+//! Applies a Dockerfile's instructions to a stage, which is the image that one `FROM` begins.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -38,7 +38,7 @@ pub(super) struct StageBuilder {
 impl StageBuilder {
     /// Starts from `stage`. Fails if its image has `ONBUILD` instructions.
     pub fn new(stage: SharedStage, arguments: BTreeMap<String, String>) -> Result<Self> {
-        let settings = stage.now(|stage| stage.settings.clone());
+        let settings = stage.with_lock(|stage| stage.settings.clone());
         if !settings.on_build.is_empty() {
             return Err(BuildError::OnBuildUnsupported.into());
         }
@@ -62,11 +62,12 @@ impl StageBuilder {
     /// Writes the configuration to the stage, and returns the stage.
     pub fn finish(mut self) -> SharedStage {
         self.settings.env = env_entries(&self.env).collect();
-        self.stage.now(|stage| stage.settings = self.settings);
+        self.stage.with_lock(|stage| stage.settings = self.settings);
         self.stage
     }
 
-    /// Applies one instruction. `source` is the stage that a `COPY --from` names.
+    /// Applies one instruction, and adds its text to the image's history. `source` is the stage
+    /// that a `COPY --from` names.
     pub async fn apply(
         &mut self,
         build: &mut Build,
@@ -99,7 +100,7 @@ impl StageBuilder {
                 }
             }
         }
-        self.stage.now(|stage| stage.record(text));
+        self.stage.with_lock(|stage| stage.record(text));
         Ok(())
     }
 
@@ -121,11 +122,13 @@ impl StageBuilder {
             return Ok(());
         };
 
-        self.stage.now(|stage| {
+        // The step's sandbox takes its variables and its user from the stage's settings.
+        self.stage.with_lock(|stage| {
             stage.settings.env = env;
             stage.settings.user = user.clone();
         });
         let step = Step {
+            // The error already quotes the instruction, and goes on with "it exited with 1".
             commands: vec![("it".into(), Command::new(argv).dir(dir))],
             user: None,
             policy: build.runner.planner.policy.clone(),
@@ -151,13 +154,13 @@ impl StageBuilder {
                 .await;
         };
 
-        let origin = source.now(|stage| stage.content_id());
+        let origin = source.with_lock(|stage| stage.content_id());
         let description = format!("copy {patterns:?} of {origin} {placement:?}");
         let Some(lock) = self.begin(build, "COPY", text, description).await? else {
             return Ok(());
         };
-        let copied = self.stage.with(move |stage, reporter| {
-            source.now(|source| {
+        let copied = self.stage.run_blocking(move |stage, reporter| {
+            source.with_lock(|source| {
                 let files = source.files(reporter)?;
                 let selection = Selection::find(files, &patterns, "what --from names")?;
                 write_copy_layer(stage, &lock, &selection, files, &placement, reporter)
@@ -186,7 +189,7 @@ impl StageBuilder {
         let Some(lock) = self.begin(build, "COPY", text, description).await? else {
             return Ok(());
         };
-        let copied = self.stage.with(move |stage, reporter| {
+        let copied = self.stage.run_blocking(move |stage, reporter| {
             if write_copy_layer(stage, &lock, &selection, &*context, &placement, reporter)?
                 != fingerprint
             {
@@ -228,7 +231,7 @@ impl StageBuilder {
         else {
             return Ok(());
         };
-        let made = self.stage.with(move |stage, reporter| {
+        let made = self.stage.run_blocking(move |stage, reporter| {
             overlay::make_directory(stage.files(reporter)?, &path, &user, lock.file()?)?;
             Ok(stage.commit(lock, reporter)?)
         });
@@ -265,7 +268,8 @@ impl StageBuilder {
         Ok(())
     }
 
-    /// Looks an instruction up in the cache, and reports the hit or miss. Returns `None` on a hit.
+    /// Looks an instruction up in the cache, and reports the hit or miss. On a hit, adds the cached
+    /// layer to the stage and returns `None`. On a miss, returns the lock to build the layer under.
     async fn begin(
         &self,
         build: &Build,

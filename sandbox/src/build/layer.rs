@@ -1,5 +1,8 @@
 //! Installs layers on a sandbox's image before it starts: Docker, a coding agent, and `setup`
 //! commands.
+//!
+//! A layer is a cached set of changes to an image's files. A coding agent's layer comes from its
+//! recipe, the file that says how to install and start that coding agent.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -18,6 +21,7 @@ use crate::plan::StepPlanner;
 use crate::recipe::{Archive, Recipe};
 use crate::{Command, Dirs, Error, Reporter, Result, config, printable};
 
+/// The name of each layer that runs one of the policy's `setup` commands.
 const SETUP: &str = "setup";
 
 /// Commands that run once, in a sandbox of their own, and whose changes are then cached.
@@ -36,8 +40,9 @@ pub(crate) struct Layer {
     pub user: Option<String>,
     /// The commands' network rules, secrets and resources.
     ///
-    /// If it names only the preset `packages` and has no allow rules, the preset is resolved later.
-    /// The host's package managers are then queried only on a cache miss.
+    /// If the policy names only the preset `packages`, which allows the host's package mirrors, and
+    /// has no allow rules, that preset is resolved later. The host's package managers are then
+    /// queried only on a cache miss.
     pub policy: Policy,
 }
 
@@ -83,6 +88,7 @@ impl Layer {
     }
 
     /// Returns the descriptions of the archives and of the commands, which are parts of cache keys.
+    /// Fails if an archive's size cannot be read.
     fn descriptions(&self) -> Result<[String; 2]> {
         let archives = self.archives.iter().map(|archive| {
             let file = fs::metadata(&archive.path).map_err(Error::file("read", &archive.path))?;
@@ -101,7 +107,7 @@ impl Layer {
             let label = format!("{} archives", self.name);
             if let Some(lock) = stage.begin(&label, for_archives, None, true).await? {
                 let archives = self.archives.clone();
-                let add = stage.with(move |stage, reporter| {
+                let add = stage.run_blocking(move |stage, reporter| {
                     write_archives(&archives, lock.file()?)?;
                     Ok(stage.commit(lock, reporter)?)
                 });
@@ -111,7 +117,8 @@ impl Layer {
 
         if !self.commands.is_empty() {
             let label = format!("{} commands", self.name);
-            let settings = stage.now(|stage| json!([stage.settings.env, stage.settings.user]));
+            let settings =
+                stage.with_lock(|stage| json!([stage.settings.env, stage.settings.user]));
             let description = format!("{settings} {for_commands}");
             let policy = Some(&self.policy);
             if let Some(lock) = stage.begin(&label, description, policy, true).await? {
@@ -120,11 +127,15 @@ impl Layer {
             }
         }
 
-        stage.now(|stage| stage.record(&format!("{}: {}", self.name, self.commands.join("; "))));
+        stage.with_lock(|stage| {
+            stage.record(&format!("{}: {}", self.name, self.commands.join("; ")))
+        });
         Ok(())
     }
 
-    /// Returns the step that runs the layer's commands.
+    /// Returns the build step that runs the layer's commands. If the preset `packages` is still
+    /// unresolved, this runs the host's package managers to find their mirrors, and adds the
+    /// sandbox's own network rules.
     async fn step(&self, planner: &StepPlanner) -> Result<Step> {
         let mut policy = self.policy.clone();
         if policy.network.presets == [presets::PACKAGES] && policy.network.allow.is_empty() {
@@ -168,7 +179,8 @@ impl Layer {
     }
 }
 
-/// Returns `base` with `layers` on top, from the bottom up. Those that are not cached are built.
+/// Returns `base` with `layers` on top, from the bottom up. Layers that are not cached are built,
+/// which boots a guest for each that has commands. The resulting image is cached too.
 pub(crate) async fn with_layers(
     runner: &StepRunner,
     base: Image,
@@ -217,7 +229,7 @@ pub(crate) async fn with_layers(
         })?;
     }
 
-    let stored = stage.with(move |stage, reporter| {
+    let stored = stage.run_blocking(move |stage, reporter| {
         let (name, key) = if stage.depends_on_rules() {
             with_rules
         } else {

@@ -30,7 +30,8 @@ pub(crate) use self::layer::{Layer, with_layers};
 pub(crate) use self::stage::blocking;
 pub(crate) use self::step::StepRunner;
 
-/// Returns the start of `text` on one line, escaped for a message.
+/// Returns `text` on one line, escaped for a message. Text over 100 characters is cut, and ends in
+/// `…`.
 fn abridged(text: &str) -> String {
     const MAX_CHARS: usize = 100;
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");

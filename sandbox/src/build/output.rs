@@ -1,4 +1,5 @@
-//! Collects a build step's output. It is reported as it arrives, or kept for the error message.
+//! Collects the output of a build step, which is a command that runs while an image is built. The
+//! output is reported as it arrives, or its end is kept for the error message.
 
 #![deny(
     clippy::unwrap_used,
@@ -18,9 +19,9 @@ const MAX_KEPT_LINES: usize = 40;
 /// A longer line is split into several.
 const MAX_LINE_BYTES: u64 = 1000;
 
-/// The output of one build step.
+/// Passes one build step's output to a reporter, or else keeps only its last 40 lines.
 pub(super) struct Transcript<'a> {
-    /// Receives each line as it arrives. Without a reporter, the last lines are kept.
+    /// Receives each line as it arrives. If there is a reporter, no line is kept.
     reporter: Option<&'a dyn Reporter>,
     last_lines: Mutex<VecDeque<String>>,
 }
@@ -33,8 +34,8 @@ impl<'a> Transcript<'a> {
         }
     }
 
-    /// Adds each line of `stream`. A read error means that the guest has ended, which the caller
-    /// finds out when it waits for the command.
+    /// Reports or keeps each line of `stream`, until the stream ends. A read error is ignored: it
+    /// means that the guest has ended, which the caller finds out when it waits for the command.
     pub async fn read_to_end(&self, stream: Option<impl AsyncRead + Unpin>) {
         let Some(mut stream) = stream.map(BufReader::new) else {
             return;
@@ -50,9 +51,10 @@ impl<'a> Transcript<'a> {
         }
     }
 
-    /// Escapes `line`, and reports or keeps it.
+    /// Reports or keeps the part of `line` after its last carriage return, with tabs expanded and
+    /// control characters escaped. If 40 lines are kept already, the oldest is dropped.
     fn add_line(&self, line: &str) {
-        // A progress bar redraws itself after a carriage return.
+        // A progress bar redraws itself after a carriage return, so only its last state is visible.
         let visible = line.trim_end().rsplit('\r').next().unwrap_or_default();
         let line = printable(visible.replace('\t', "    "));
         if let Some(reporter) = self.reporter {
@@ -65,7 +67,8 @@ impl<'a> Transcript<'a> {
         last.push_back(line);
     }
 
-    /// Returns the lines that were kept, each after a line break.
+    /// Returns the kept lines, to append to an error message. Each starts with a line break and an
+    /// indented `|`. The result is empty if the lines went to a reporter.
     pub fn tail(&self) -> String {
         self.lock_lines()
             .iter()

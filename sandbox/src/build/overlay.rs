@@ -1,4 +1,5 @@
-//! Writes a layer that respects the directories, symlinks and users of the image beneath it.
+//! Writes a layer, which is a tar of changes to an image. The layer respects the directories,
+//! symlinks and users of the image beneath it.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -29,6 +30,7 @@ pub(super) struct Overlay<'a> {
 
 impl<'a> Overlay<'a> {
     /// Starts a layer in the file `layer`. `chown` is the `USER[:GROUP]` that owns what is added.
+    /// Fails if `chown` has a name that the image does not know.
     pub fn new(image: &'a dyn Files, chown: Option<&str>, layer: File) -> Result<Self> {
         Ok(Self {
             image,
@@ -67,7 +69,8 @@ impl<'a> Overlay<'a> {
 
     /// Adds one entry. Fails if that would replace a directory with a file, or the reverse.
     ///
-    /// A directory is merged into the image's, even through a symlink such as `/lib`.
+    /// A directory is merged into the image's, even through a symlink such as `/lib`. A file whose
+    /// source inode was added before becomes a hard link.
     pub fn add(
         &mut self,
         path: &Path,
@@ -106,6 +109,7 @@ impl<'a> Overlay<'a> {
         self.writer.add(&real, &info, content)
     }
 
+    /// Writes the end of the layer's tar.
     pub fn finish(self) -> Result<()> {
         self.writer.finish().map_err(Error::io("write the layer"))
     }
@@ -122,6 +126,8 @@ fn resolve_owner(image: &dyn Files, spec: &str) -> Result<(u32, u32)> {
 }
 
 /// Returns the id of `name` in the account file `file`, and its group id, which defaults to the id.
+/// A number is taken as both ids, and `root` is 0 even if the file lacks it. Any other unknown name
+/// is an error.
 fn look_up_ids(image: &dyn Files, file: &'static str, name: &str) -> Result<(u32, u32)> {
     if let Ok(id) = name.parse() {
         return Ok((id, id));
@@ -157,7 +163,8 @@ fn parse_account(line: &str, name: &str) -> Option<(u32, u32)> {
     Some((id, gid.unwrap_or(id)))
 }
 
-/// Writes a layer that creates the directory `path`. The layer is empty if `image` has it already.
+/// Writes a layer that creates the directory `path` and its missing parents, owned by `user`. The
+/// layer is empty if `image` has the directory already.
 pub(super) fn make_directory(
     image: &dyn Files,
     path: &Path,

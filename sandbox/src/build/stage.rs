@@ -1,4 +1,5 @@
-//! Wraps an image that is being built, so that its disk I/O runs on blocking threads.
+//! Wraps a stage, which is an image that is being built, so that its disk I/O runs on blocking
+//! threads.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -30,25 +31,27 @@ impl SharedStage {
         })
     }
 
-    /// Runs `work` on this thread. Use it only for quick work, or on a blocking thread.
-    pub fn now<T>(&self, work: impl FnOnce(&mut Stage) -> T) -> T {
+    /// Locks the stage, and runs `work` on this thread. Use it only for quick work, or on a
+    /// blocking thread.
+    pub fn with_lock<T>(&self, work: impl FnOnce(&mut Stage) -> T) -> T {
         work(&mut self.stage.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Runs `work` on a blocking thread.
-    pub async fn with<T: Send + 'static>(
+    /// Locks the stage and runs `work`, both on a blocking thread.
+    pub async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Stage, &dyn Reporter) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let this = self.clone();
-        blocking(move || this.now(|stage| work(stage, &*this.reporter))).await
+        blocking(move || this.with_lock(|stage| work(stage, &*this.reporter))).await
     }
 
-    /// Looks a step up in the cache. On a hit, adds its layer and returns `None`. On a miss, returns
-    /// the lock to build it under. See [`Stage::begin`].
+    /// Looks a build step up in the cache, and waits while another process builds the same step. On
+    /// a hit, adds the step's layer and returns `None`. On a miss, returns the lock to build the
+    /// layer under. See [`Stage::begin`].
     ///
-    /// `label` names the step in the log, because `description` can quote a command. Only a step that
-    /// runs in a guest needs a `policy`.
+    /// `label` names the step in the log, because `description` can quote a command. Only a step
+    /// that runs in a guest needs a `policy`.
     pub async fn begin(
         &self,
         label: &str,
@@ -58,7 +61,7 @@ impl SharedStage {
     ) -> Result<Option<StepLock>> {
         let rules = policy.map(rules).unwrap_or_default();
         let lock = self
-            .with(move |stage, reporter| {
+            .run_blocking(move |stage, reporter| {
                 Ok(stage.begin(&description, &rules, use_cache, reporter)?)
             })
             .await?;

@@ -1,4 +1,7 @@
 //! Runs one build step in a sandbox of its own, and stores its changes as a layer.
+//!
+//! A step is a Dockerfile's `RUN`, or the commands that install something on a sandbox's image. A
+//! layer is a tar of changes to an image.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,7 +19,7 @@ use tracing::{info, warn};
 use super::boot::{fetch_kernel, probe_backend};
 use super::output::Transcript;
 use super::stage::{SharedStage, blocking};
-use crate::event::{Event, Reporter, run_events, with_host_packages};
+use crate::event::{Event, Reporter, supervisor_event_sink, with_host_packages};
 use crate::host_info::missing_packages;
 use crate::plan::StepPlanner;
 use crate::{Command, Error, ExitStatus, Result};
@@ -28,7 +31,8 @@ pub(crate) struct StepRunner {
     pub reporter: Arc<dyn Reporter>,
     /// Whether output is reported as it comes, and not only after a failure.
     pub streams_output: bool,
-    /// Whether the next step has to report that it is emulated.
+    /// Whether the user has yet to be told that guests are emulated. The next step to start reports
+    /// that, and clears this flag.
     pub reports_emulation: AtomicBool,
 }
 
@@ -53,7 +57,8 @@ impl StepRunner {
         }
     }
 
-    /// Adds what `step` changes to `stage` and to the cache. If the step fails, neither changes.
+    /// Runs `step` in a new sandbox that boots from `stage`, and adds the changes to `stage` and to
+    /// the cache. If the step fails, neither changes.
     pub(super) async fn run(
         &self,
         stage: &SharedStage,
@@ -61,18 +66,22 @@ impl StepRunner {
         step: Step,
     ) -> Result<()> {
         let image = stage
-            .with(|stage, reporter| Ok(stage.bootable_image(reporter)?))
+            .run_blocking(|stage, reporter| Ok(stage.bootable_image(reporter)?))
             .await?;
         let activity = step.activity.as_deref();
         let progress = activity.map(|label| ProgressGuard::begin(&*self.reporter, label));
         Box::pin(self.run_in_sandbox(image, &mut lock, step)).await?;
         drop(progress);
         stage
-            .with(|stage, reporter| Ok(stage.commit(lock, reporter)?))
+            .run_blocking(|stage, reporter| Ok(stage.commit(lock, reporter)?))
             .await
     }
 
-    /// Boots `image`, runs the step's commands until one fails, and writes the layer to `lock`.
+    /// Boots `image`, runs the step's commands, and writes their changes to the file of `lock`.
+    /// Fails at the first command that fails.
+    ///
+    /// The sandbox's directory is then removed. It stays, for its logs, if a command failed or the
+    /// network rules were not enforced.
     async fn run_in_sandbox(&self, image: Image, lock: &mut StepLock, step: Step) -> Result<()> {
         let started = Instant::now();
         let spec = self.planner.plan(step.policy, step.user)?;
@@ -119,7 +128,8 @@ impl StepRunner {
         Ok(())
     }
 
-    /// Fetches the kernel if it is not cached, and boots the step's sandbox.
+    /// Boots the step's sandbox. First fetches the kernel if it is not cached, and installs missing
+    /// host packages if the reporter agrees.
     async fn start(&self, spec: Spec, image: Image) -> Result<RunningSandbox> {
         if self.reports_emulation.swap(false, Relaxed) {
             self.reporter.event(&Event::Emulated);
@@ -135,7 +145,7 @@ impl StepRunner {
             })?;
             Ok(fetch_kernel(&store, &choice, &*reporter)?.with_image(image))
         });
-        let events = run_events(&self.reporter);
+        let events = supervisor_event_sink(&self.reporter);
         belljar_supervisor::start(spec, boot.await?, events, LogFile::new()).await
     }
 
@@ -167,7 +177,8 @@ async fn run_to_completion(
     process.handle.wait().await
 }
 
-/// Returns the size of the step's disk plus that of its image, all of which it might rename.
+/// Returns the limit on a step's layer: the size of its disk plus that of its image. The image
+/// counts because a step that renames a directory puts all of its files in the layer.
 fn max_layer_bytes(image: &Image, spec: &Spec) -> Result<u64> {
     let erofs = std::fs::metadata(&image.erofs).map_err(Error::file("read", &image.erofs))?;
     Ok(spec.machine.disk_bytes.saturating_add(erofs.len()))

@@ -1,4 +1,4 @@
-//! Reads the policy that is embedded in a job's or a runner's file.
+//! Reads the policy that is embedded in the file of a CI job or of a CI runner.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use super::{Error, file};
 use crate::Dirs;
 
-/// Reads a file whose top-level `keys` make a `T`, and whose other keys make a policy.
+/// Reads a file whose top-level `keys` make a `T`, and whose other keys make a policy. The policy's
+/// host paths are made absolute.
 pub fn read<T: DeserializeOwned>(
     dirs: &Dirs,
     path: &Path,

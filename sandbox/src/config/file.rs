@@ -20,7 +20,8 @@ pub fn env_file(path: &Path) -> Result<Vec<(String, Option<String>)>, Error> {
     )?)
 }
 
-/// Reads a policy file of any format, for a sandbox in `workspace`.
+/// Reads a policy file in belljar's format or another tool's, and converts it for a sandbox in
+/// `workspace`. Its host paths are made absolute.
 pub fn import(dirs: &Dirs, workspace: &Path, path: &Path) -> Result<Import, Error> {
     let directory = directory_of(path);
     let directory =
@@ -46,7 +47,7 @@ pub(super) fn read_layer(path: &Path, home: &Path) -> Result<Option<Document>, E
     parse(path, &text, home).map(Some)
 }
 
-/// Parses `text`, which was read from the policy file `path`.
+/// Parses `text`, which was read from the policy file `path`, and makes its host paths absolute.
 pub(super) fn parse(path: &Path, text: &str, home: &Path) -> Result<Document, Error> {
     let mut document = Document::parse(&path.to_string_lossy(), text)?;
     make_paths_absolute(&mut document, &directory_of(path), home);
@@ -61,7 +62,9 @@ pub(super) fn directory_of(file: &Path) -> path::PathBuf {
     directory
 }
 
-/// Makes the host paths in a file absolute, so that they mean the same wherever belljar is run.
+/// Makes the host paths in `document` absolute, so that they mean the same wherever belljar is run.
+/// These are the secrets' files, the paths in their commands, and a local image. `~` stands for
+/// `home`, and other relative paths start at `directory`.
 pub(super) fn make_paths_absolute(document: &mut Document, directory: &Path, home: &Path) {
     let absolute = |path: &Path| -> path::PathBuf {
         path.strip_prefix("~")

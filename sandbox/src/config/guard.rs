@@ -1,4 +1,6 @@
-//! Adds file rules that protect the files which a policy is made from or refers to.
+//! Adds file rules that protect the files which a policy is made from or refers to. To hold a file
+//! is to keep the guest's writes to it from the host until the user applies them. To hide a file is
+//! to keep the guest from seeing it.
 //!
 //! `belljar.toml` is held by its name. But a policy file that the user names, an environment file,
 //! or the target of a symlink among the user's dotfiles can have any name. A guest that rewrote one
@@ -15,7 +17,8 @@ use belljar_supervisor::real_path;
 /// The number of symlinks that Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
-/// Holds the file at `path` if it lies in the workspace, and likewise each symlink on the way to it.
+/// Adds a hold rule to `policy` for the file at `path` if it lies in the workspace, and likewise
+/// for each symlink on the way to it. The rules name `layer` as their origin.
 pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Layer) {
     let origin = Origin {
         file: Some(path.to_string_lossy().into_owned()),
@@ -29,7 +32,8 @@ pub fn hold_file(policy: &mut Policy, workspace: &Path, path: &Path, layer: Laye
     ));
 }
 
-/// Holds a local image that a policy file names, and hides each secret's file.
+/// Adds rules that hold a local image which a policy file names, and that hide each secret's file.
+/// Files outside the workspace get no rule.
 pub(super) fn protect_referenced_files(policy: &mut Policy, workspace: &Path) {
     if let Some(path) = policy.image.as_deref().and_then(belljar_images::local_path)
         && let Some(origin) = policy

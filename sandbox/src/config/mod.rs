@@ -1,4 +1,8 @@
 //! Finds and reads the files that make up a policy. [`belljar_policy`] interprets them.
+//!
+//! A policy is merged from layers, each of which is one file or the command line's flags. The
+//! system policy is the layer in `/etc`, which limits all others. A preset is a named set of
+//! network rules.
 
 pub mod embedded;
 mod file;
@@ -92,6 +96,8 @@ impl From<Error> for crate::Error {
 /// Returns the policy for a sandbox in `workspace`, and the notices for the user.
 ///
 /// The layers are the system policy, the user's file, the project's, each of `files`, and `flags`.
+/// The result also has rules that keep a guest from changing the policy files or reading the
+/// secrets' files. With the preset `packages`, this runs the host's package managers.
 pub fn load(
     dirs: &Dirs,
     workspace: &Path,
@@ -138,7 +144,8 @@ pub fn load_alone(
     )
 }
 
-/// Limits `policy` by the system policy as that is now. Every start does this.
+/// Reads the system policy afresh, and limits `policy` by it. Every start does this, because a
+/// stored policy may be older than the system policy.
 pub(crate) fn apply_system_policy(policy: &mut Policy, dirs: &Dirs) -> Result<(), Error> {
     if let Some(system) = read_system_policy(dirs)? {
         let layers = Layers {
@@ -169,7 +176,8 @@ fn read_system_policy(dirs: &Dirs) -> Result<Option<Document>, Error> {
     }
 }
 
-/// Reads the layers that apply without being named.
+/// Returns the layers that apply without being named: the defaults, the system policy, the user's
+/// file, the allow rules that were saved for `workspace`, and `project`.
 fn implicit_layers(
     dirs: &Dirs,
     workspace: &Path,
@@ -187,6 +195,8 @@ fn implicit_layers(
 }
 
 /// Adds `files`, the user's presets and the host's package mirrors to `layers`, and merges them.
+/// Finding the mirrors runs the host's package managers, and is done only if a layer names the
+/// preset `packages`.
 fn resolve(
     dirs: &Dirs,
     workspace: &Path,

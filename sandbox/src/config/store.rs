@@ -1,5 +1,5 @@
 //! The files that belljar keeps for the user outside every workspace: saved allow rules, presets
-//! and recipes.
+//! (named sets of network rules) and recipes (how to install and start a coding agent).
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -14,6 +14,7 @@ use super::{Error, file};
 use crate::Dirs;
 
 /// Returns the path of the file for `workspace` in the state directory's subdirectory `kind`.
+/// Creates that subdirectory if it is missing.
 pub(super) fn workspace_state_file(
     dirs: &Dirs,
     kind: &str,
@@ -25,7 +26,8 @@ pub(super) fn workspace_state_file(
     Ok(directory.join(belljar_supervisor::directory_key(workspace)))
 }
 
-/// Returns the path of the file with the saved allow rules of `workspace`.
+/// Returns the path of the file with the saved allow rules of `workspace`. Creates its directory if
+/// that is missing.
 fn allows_file(dirs: &Dirs, workspace: &Path) -> Result<PathBuf, Error> {
     Ok(workspace_state_file(dirs, "allowed", workspace)?.with_extension("toml"))
 }
@@ -39,7 +41,8 @@ pub(super) fn saved_allows(dirs: &Dirs, workspace: &Path) -> Result<Option<Docum
     file::read_layer(&allows_file(dirs, workspace)?, &dirs.home)
 }
 
-/// Allows `rule` in later sandboxes in `workspace`, and returns the file that stores it.
+/// Adds `rule` to the allow rules that are saved for later sandboxes in `workspace`, and returns
+/// their file. Waits while another process saves a rule.
 pub fn save_allow(dirs: &Dirs, workspace: &Path, rule: &Rule) -> Result<PathBuf, Error> {
     let path = allows_file(dirs, &real_path(workspace))?;
     // Two processes may save a rule at once, and neither rule may be lost.
@@ -83,7 +86,8 @@ pub(crate) fn recipe_files(dirs: &Dirs) -> impl Iterator<Item = PathBuf> {
     toml_files(recipes_dir(dirs))
 }
 
-/// Lists the `.toml` files in `directory`, which most users do not have.
+/// Lists the `.toml` files in `directory`. The list is empty if the directory is missing, as it is
+/// for most users, or cannot be read.
 fn toml_files(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(&directory).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let entries = entries.unwrap_or_else(|error| {
@@ -128,7 +132,8 @@ pub(super) fn read_presets(
 
 /// Saves the network rules of `policy` as the user's preset `name`, and returns its file.
 ///
-/// Without `force`, an existing preset is replaced only if `policy` includes it.
+/// Fails if a built-in preset has that name. Without `force`, also fails if the preset exists,
+/// unless `policy` includes it, so that none of its rules is lost.
 pub fn save_preset(
     dirs: &Dirs,
     name: &str,

@@ -1,4 +1,7 @@
 //! A project's own policy file, and the user's trust in it.
+//!
+//! A guest or a stranger may have written the file. So its settings that give a sandbox more access
+//! apply only after the user has trusted its exact text.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -25,7 +28,8 @@ pub struct Project {
 }
 
 impl Project {
-    /// Reads the file in `workspace`, if there is one.
+    /// Reads and parses the `belljar.toml` in `workspace`, and looks up whether it is trusted.
+    /// Returns `None` if there is no such file.
     pub fn read(dirs: &Dirs, workspace: &Path) -> Result<Option<Self>, Error> {
         let workspace = real_path(workspace);
         let path = workspace.join(PROJECT_FILE);
@@ -81,7 +85,8 @@ impl Project {
         Ok(widenings)
     }
 
-    /// Trusts the text that was read, even if the file has changed since.
+    /// Records in the state directory that the user trusts the text that was read. If the file has
+    /// changed since, its new text is not trusted.
     pub fn trust(&self, dirs: &Dirs) -> Result<(), Error> {
         write_atomically(
             &workspace_state_file(dirs, "trust", &self.workspace)?,

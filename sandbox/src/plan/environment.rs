@@ -56,7 +56,8 @@ const BUNDLE_VARIABLES: [&str; 11] = [
     "SSL_CERT_FILE",
 ];
 
-/// Returns the host's terminal, locale and time zone variables.
+/// Returns the host's terminal, locale and time zone variables, and a `TERMINFO_DIRS` that leads to
+/// the guest's copy of the terminal's description.
 pub(super) fn inherited(host: &HostInfo) -> Vec<(OsText, OsText)> {
     let mut env = Vec::new();
     for name in INHERITED {
@@ -69,7 +70,8 @@ pub(super) fn inherited(host: &HostInfo) -> Vec<(OsText, OsText)> {
     env
 }
 
-/// Returns the variables that point programs at the proxy's certificate and the policy's mirrors.
+/// Returns the variables that make programs trust the proxy's certificate, and use the policy's
+/// package mirrors.
 pub(super) fn for_policy(policy: &Policy) -> Vec<(OsText, OsText)> {
     let mut env = Vec::from(BUNDLE_VARIABLES.map(|name| variable(name, CA_BUNDLE)));
     env.push(variable("NODE_EXTRA_CA_CERTS", CA_CERTIFICATE));
@@ -83,7 +85,8 @@ fn variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> (OsText, OsTex
     (OsText::from(&name), OsText::from(&value))
 }
 
-/// Returns the files that the [`inherited`] variables refer to.
+/// Reads the host's time zone file and terminal description, for the guest. One that cannot be
+/// found is left out.
 pub(super) fn host_files(workspace: &Path, host: &HostInfo) -> Vec<GuestFile> {
     let files = [time_zone(), terminfo(workspace, host)];
     files.into_iter().flatten().collect()

@@ -1,4 +1,4 @@
-//! Chooses the back end and the size of the guest.
+//! Chooses the size of the guest, and the back end (KVM, QEMU or Firecracker) that runs its CPUs.
 
 use std::time::Duration;
 
@@ -16,7 +16,9 @@ const MIN_DISK_BYTES: u64 = 16 * MIB;
 const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 const BOOT_TIMEOUT_VARIABLE: &str = "BELLJAR_BOOT_TIMEOUT";
 
-/// Fills in the defaults. Fails if a size is one that no guest can have.
+/// Returns the VM's back end, CPUs, memory, disk and boot timeout, with defaults for what `options`
+/// and `policy` leave open. Fails if a size is one that no guest can have, or the timeout's
+/// variable is malformed.
 pub(super) fn plan(
     options: &MachineOptions,
     policy: &Policy,
@@ -69,6 +71,7 @@ fn checked_size(resource: &'static str, size: Size, min_bytes: u64) -> Result<u6
 }
 
 /// Returns how long a guest has to become ready, and then again to set itself up.
+/// `BELLJAR_BOOT_TIMEOUT` overrides the default, and is an error if it is not a time.
 fn boot_timeout(host: &HostInfo) -> Result<Duration> {
     let Some(text) = host.var(BOOT_TIMEOUT_VARIABLE) else {
         return Ok(DEFAULT_BOOT_TIMEOUT);

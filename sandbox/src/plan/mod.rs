@@ -1,4 +1,4 @@
-//! Turns a request into a final [`Spec`].
+//! Turns a request, which is what the user asked for, into a final [`Spec`] for the supervisor.
 //!
 //! Every command that starts a VM, or says what one would be allowed, goes through [`plan`], so no
 //! two of them can disagree. It reads files, but starts no VM and downloads nothing.
@@ -41,19 +41,19 @@ pub struct Plan {
     pub notices: Vec<Notice>,
     /// Why the sandbox cannot start here and now. A start fails with the first of these.
     pub blockers: Vec<Error>,
-    /// What a start reports about the recipe.
+    /// The events about the coding agent's login and files, which a start reports.
     pub(crate) events: Vec<Event>,
-    /// The recipe whose packages the image needs.
+    /// The recipe, which says how to install the coding agent in the image.
     pub(crate) recipe: Option<Recipe>,
     /// Plans the sandboxes that build this one's image.
     pub(crate) steps: StepPlanner,
 }
 
 impl Plan {
-    /// Returns the rules that the file server would enforce in the workspace.
+    /// Returns the rules that the file server would enforce in the workspace, including those that
+    /// git's configuration adds.
     ///
-    /// They include what git's configuration adds, and fail as the start would if they hide a file
-    /// that git tracks.
+    /// Fails, as the start would, if the rules hide a file that git tracks.
     pub fn path_rules(&self) -> Result<PathRules> {
         let review = self.spec.shares.as_ref().is_some_and(|it| it.review);
         let rules = &self.spec.policy.files;
@@ -71,7 +71,8 @@ impl Plan {
     }
 }
 
-/// Makes every decision about the sandbox that `request` describes.
+/// Makes every decision about the sandbox that `request` describes. A problem of this host does not
+/// fail the call, but is added to the plan's blockers.
 pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let mut blockers = Vec::new();
     let mut events = Vec::new();
@@ -152,7 +153,8 @@ fn absolute(directory: &Path) -> PathBuf {
     std::path::absolute(&directory).unwrap_or(directory)
 }
 
-/// Returns the workspace's real path, or fails if the directory must not be shared.
+/// Returns the workspace's real path, or fails if the directory must not be shared. For a sandbox
+/// that is started again, also fails if the stored path now leads elsewhere.
 fn real_workspace(request: &Request, host: &HostInfo) -> Result<PathBuf> {
     let workspace = host.dirs.check_shareable(&absolute(&request.workspace))?;
     // The stored path was real, so another sandbox's guest may have put a link in its place.
@@ -165,7 +167,8 @@ fn real_workspace(request: &Request, host: &HostInfo) -> Result<PathBuf> {
     Ok(workspace)
 }
 
-/// Returns the request's policy, limited by the system policy as that is now.
+/// Returns the request's policy and its notices. The system policy is read afresh, and limits even
+/// a policy that was given already resolved.
 fn load_policy(
     source: &PolicySource,
     workspace: &Path,

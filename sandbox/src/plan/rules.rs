@@ -21,7 +21,8 @@ pub(super) fn check_allowed(policy: &Policy, what: Forbidden) -> Result<()> {
     }
 }
 
-/// Fails if `request` uses an option that is forbidden, or a file rule can never match.
+/// Fails if `request` uses an option that the system policy forbids, or a file rule's pattern
+/// starts with the workspace's own path.
 pub(super) fn check_request(request: &Request, policy: &Policy) -> Result<()> {
     for (is_used, option) in [
         (request.machine.no_jail, Forbidden::NoJail),
@@ -39,7 +40,8 @@ pub(super) fn check_request(request: &Request, policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a pattern that begins with the workspace's own path. It is valid, but matches nothing.
+/// Fails if `pattern` begins with the workspace's own path. Patterns are relative to the workspace,
+/// so such a pattern is valid but matches nothing.
 fn check_relative(pattern: &str, workspace: &Path) -> Result<()> {
     // In a workspace such as `/app`, the pattern `/app/secret` may well mean a subdirectory.
     let is_ambiguous = workspace.iter().count() <= 2;

@@ -1,7 +1,8 @@
-//! Checks that a guest cannot reach the files and commands that secrets come from.
+//! Checks that a guest cannot reach the files and commands that secrets come from. The guest must
+//! get only a placeholder, a fake value that the proxy replaces with the secret.
 //!
-//! A file in a share would give the value away. Worse, the guest could turn it into a link to any
-//! other file of the user's, or rewrite a command that the host then runs.
+//! A secret's file in a shared directory would give the value away. Worse, the guest could turn the
+//! file into a link to any other file of the user's, or rewrite a command that the host then runs.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -98,7 +99,8 @@ fn paths_in_command(words: &[String]) -> Vec<PathBuf> {
 /// Returns the host's variables for the proxy, which runs the secrets' commands with them.
 ///
 /// A virtual environment or direnv puts the workspace on `PATH`, `PYTHONPATH` and the like. Such
-/// entries are removed, since a guest could plant a program there.
+/// entries are removed, since a guest could plant a program there. That is done only if there are
+/// secrets or SSH hosts, and never to the `SSL_CERT_*` variables.
 pub(super) fn proxy_env(
     policy: &Policy,
     network: &NetworkOptions,

@@ -1,7 +1,7 @@
-//! Plans the sandbox of one build step.
+//! Plans the sandbox of one build step, which is a command that runs while an image is built.
 //!
-//! A step's result is cached and reused, so it must not depend on the workspace, the user's terminal
-//! or locale, the host's ports or its SSH keys. Its spec has none of these.
+//! A step's result is cached and reused, so it must not depend on the workspace, the user's
+//! terminal or locale, the host's ports or its SSH keys. Its spec has none of these.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ use crate::config;
 use crate::host_info::HostInfo;
 use crate::request::Request;
 
-/// The part of a request that the steps which build its image inherit.
+/// The settings that a sandbox's request passes on to the steps that build its image.
 #[derive(Clone)]
 pub(crate) struct StepPlanner {
     pub host: HostInfo,
@@ -24,7 +24,7 @@ pub(crate) struct StepPlanner {
     /// The request's policy, without the rules that its SSH hosts add.
     pub policy: Policy,
     pub machine: MachineOptions,
-    /// Only the fixed addresses.
+    /// The request's fixed addresses for host names. Its ports and SSH hosts are left out.
     network: NetworkOptions,
 }
 
@@ -42,7 +42,8 @@ impl StepPlanner {
         }
     }
 
-    /// Returns the spec of a step that runs as `user` under `policy`.
+    /// Returns the spec of a step that runs as `user` under `policy`, limited by the system policy.
+    /// Fails if the back end is unusable or forbidden, or a secret comes from the workspace.
     pub fn plan(&self, mut policy: Policy, user: Option<String>) -> Result<Spec> {
         let host = &self.host;
         config::apply_system_policy(&mut policy, &host.dirs)?;

@@ -1,4 +1,7 @@
 //! A recipe as one sandbox uses it: with the login that the host has.
+//!
+//! A recipe says how to install, sign in and start a coding agent. Each of its logins is one way to
+//! sign in: an API key in a variable, or a token in a file.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -27,8 +30,9 @@ pub(crate) struct AppliedRecipe {
 }
 
 impl AppliedRecipe {
-    /// Adds the first login that the host has to `policy`. If there is none, or it has expired, the
-    /// error is added to `blockers`.
+    /// Finds the first of the recipe's logins that the host has, and adds it to `policy` as a
+    /// secret. If there is none, or it has expired, adds an error to `blockers`, which stop the
+    /// start.
     pub fn new(
         recipe: Recipe,
         host: &HostInfo,
@@ -73,9 +77,11 @@ impl AppliedRecipe {
             .collect()
     }
 
-    /// Removes each variable that is one of the recipe's keys from `env`, and returns an event for it.
+    /// Removes from `env` each variable that has the name of one of the recipe's logins, and
+    /// returns an event for each.
     ///
-    /// A key that was not chosen is no secret of the policy, so it would reach the guest as it is.
+    /// Only the chosen login is a secret of the policy, so the real value of any other would reach
+    /// the guest.
     pub fn remove_keys(&self, env: &mut Vec<(OsText, OsText)>) -> Vec<Event> {
         let logins = self.recipe.definition.logins();
         let mut events = Vec::new();
@@ -101,7 +107,8 @@ impl AppliedRecipe {
         }
     }
 
-    /// Returns the login files that exist. They hold refresh tokens, so no share may reach them.
+    /// Returns the secret's name and the path of each login file that exists. These files hold
+    /// refresh tokens, so none may be shared with a guest.
     pub fn existing_login_files(&self) -> impl Iterator<Item = (&str, &Path)> {
         let existing = self.login_files.iter().filter(|(_, path)| path.exists());
         existing.map(|(name, path)| (name.as_str(), path.as_path()))
@@ -113,10 +120,12 @@ impl AppliedRecipe {
         self.recipe.definition.env.iter().chain(of_login)
     }
 
-    /// Returns the directories in which the coding agent keeps its history of `workspace`.
+    /// Returns the volumes in which the coding agent keeps its history of `workspace`. Their
+    /// sources are relative to the state directory.
     ///
-    /// Guests write them and the host never reads them. Each is a share of its own whose parent no
-    /// guest can reach, so none can be turned into a link to another project's.
+    /// Guests write these directories and the host never reads them. Each is shared on its own, and
+    /// no guest can reach its parent, so none can be turned into a link to another project's
+    /// history.
     pub fn history_volumes(&self, workspace: &Path) -> Vec<Volume> {
         let parent = format!("history/{}/{}", directory_key(workspace), self.recipe.name);
         let mut volumes = Vec::new();
@@ -131,8 +140,9 @@ impl AppliedRecipe {
         volumes
     }
 
-    /// Returns the coding agent's scripts, instructions and settings, read afresh from the host.
-    /// Files that were left out are reported in `events`.
+    /// Returns the coding agent's scripts, instructions and settings, and git's identity. They are
+    /// read afresh from the host, and their secrets are removed. What was left out is reported in
+    /// `events`.
     pub fn guest_files(
         &self,
         dirs: &GuestDirs,

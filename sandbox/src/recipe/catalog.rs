@@ -1,4 +1,5 @@
-//! Finds a recipe by its name, among those built in and the user's own.
+//! Finds a recipe by its name, among those built in and the user's own. A recipe says how to
+//! install, sign in and start a coding agent.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -22,8 +23,8 @@ pub(super) const BUILT_IN: [(&str, &str); 3] = [
     ),
 ];
 
-/// Returns the built-in recipe `name`, with the user's file of that name merged into it. Either may
-/// be missing.
+/// Returns the built-in recipe `name`, with the user's file of that name merged into it. One of the
+/// two is enough. Fails if neither exists, or one cannot be parsed.
 pub(super) fn find(dirs: &Dirs, name: &str) -> Result<Definition> {
     if presets::check_name(name).is_err() {
         return Err(not_found(dirs, name).into());

@@ -1,4 +1,5 @@
-//! The format of a recipe's file. docs/agents.md describes each key.
+//! The format of a recipe's file, which says how to install, sign in and start a coding agent.
+//! docs/agents.md describes each key.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -31,7 +32,8 @@ pub(super) struct Definition {
     pub sign_in: Option<String>,
     /// How to get a credential that does not expire, for messages.
     pub long_lived: Option<String>,
-    /// Where a path is on the host instead, if the variable that the value starts with is set.
+    /// Paths that a host variable can relocate, each with its place in the form `$VARIABLE/rest`.
+    /// An entry applies only if its variable is set.
     pub moved: BTreeMap<HomePath, String>,
     pub instructions: Vec<HomePath>,
     pub copy: Vec<HomePath>,
@@ -72,8 +74,11 @@ pub(super) struct Login {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Settings {
+    /// The only settings to copy. `None` copies all.
     pub keep: Option<Vec<Pointer>>,
+    /// The settings to leave out.
     pub drop: Vec<Pointer>,
+    /// The settings to add or override.
     pub set: Map<String, Value>,
 }
 
@@ -134,6 +139,7 @@ impl TryFrom<String> for Pointer {
 }
 
 impl Definition {
+    /// Parses a recipe's TOML. `file` only names the recipe in an error.
     pub fn parse(file: &Path, text: &str) -> Result<Self, Error> {
         toml::from_str(text).map_err(|error| {
             let start = error.span().map_or(0, |span| span.start);

@@ -1,4 +1,4 @@
-//! Why a recipe cannot be used.
+//! Why a recipe, which says how to install and start a coding agent, cannot be used.
 
 use std::path::PathBuf;
 

@@ -12,8 +12,8 @@ use crate::host_tools::HostTools;
 /// it.
 const GUEST_FILE: &str = "~/.config/git/config";
 
-/// Returns a git configuration with `user.name` and `user.email`, or `None` if the host has
-/// neither.
+/// Runs `git config` on the host, and returns a configuration file for the guest with `user.name`
+/// and `user.email`. Returns `None` if the host has neither, or git cannot be run.
 ///
 /// No other setting is passed on, because those name helpers and keys, and can hold tokens.
 pub(super) fn identity(dirs: &Dirs, workspace: &Path) -> Option<FileTemplate> {
@@ -22,8 +22,8 @@ pub(super) fn identity(dirs: &Dirs, workspace: &Path) -> Option<FileTemplate> {
         .ok()?;
     let pattern = r"^user\.(name|email)$";
     let mut command = host.command(&["git", "config", "--null", "--get-regexp", pattern]);
-    // `includeIf` depends on the repository. Reading a setting runs no program that a setting
-    // names.
+    // git needs the repository, because an `includeIf` can choose the identity by it. That is safe
+    // even if a guest wrote the repository's settings: `git config` runs no program that they name.
     let mut repositories = workspace.ancestors().map(|it| it.join(".git"));
     if let Some(repository) = repositories.find(|it| it.exists()) {
         command.env("GIT_DIR", repository);

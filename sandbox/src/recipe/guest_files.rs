@@ -1,5 +1,9 @@
-//! Collects the files that a guest gets for its coding agent: scripts, instructions, skills and
-//! settings.
+//! Collects the files that a guest gets for its coding agent: scripts, instructions, settings, and
+//! skills (directories of instructions for one task).
+//!
+//! The coding agent's recipe lists these files. A late value in one is a value that the supervisor
+//! fills in during the start: the sandbox's name, or the placeholder that the guest gets in place
+//! of a secret.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,6 +24,7 @@ use crate::event::Event;
 use crate::host_info::HostInfo;
 use crate::printable;
 
+/// The text that tells the coding agent about its sandbox.
 const GUIDE: &str = include_str!("guide.md");
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -51,7 +56,8 @@ impl GuestDirs<'_> {
     }
 }
 
-/// See [`AppliedRecipe::guest_files`].
+/// Returns the coding agent's files: the user's own without their secrets, the guide, the recipe's
+/// settings and wrapper scripts, and git's identity. Adds events about what was left out.
 pub(super) fn collect(
     applied: &AppliedRecipe,
     dirs: &GuestDirs,
@@ -60,7 +66,8 @@ pub(super) fn collect(
     events: &mut Vec<Event>,
 ) -> Vec<FileTemplate> {
     let recipe = &applied.recipe;
-    // An optional secret that the host lacks gets no placeholder, so its login's files are left out.
+    // An optional secret that the host lacks gets no placeholder, so its login's files are left
+    // out.
     let login = applied.chosen_login().and_then(|login| {
         let secret = policy.secrets.get(&login.name)?;
         (!secret.optional || login::is_on_host(secret, host)).then_some((login, secret))
@@ -86,7 +93,8 @@ pub(super) fn collect(
     } = copier;
     let definition = &recipe.definition;
 
-    // The guide is appended to the first instructions file that the user has, or else is the last.
+    // The guide is appended to the first instructions file that the user has. If the user has none,
+    // the guide gets the last path that the recipe lists.
     let instructions = definition.instructions.iter().map(HomePath::as_str);
     let present = instructions.clone().find(|path| texts.contains_key(*path));
     if let Some(path) = present.or(instructions.clone().next_back()) {
@@ -165,8 +173,8 @@ impl Variables<'_> {
         }
     }
 
-    /// Replaces the variables in `template`. It makes one pass, so braces in a directory's name are
-    /// not expanded.
+    /// Replaces the variables in `template`, and leaves unknown names in braces as they are. It
+    /// makes one pass, so braces in a directory's name are not expanded.
     fn expand(&self, template: &str) -> String {
         let mut pieces = template.split('{');
         let mut text = pieces.next().unwrap_or_default().to_owned();
@@ -180,7 +188,9 @@ impl Variables<'_> {
         text
     }
 
-    /// Returns the value of the variable `name`, or `None` if there is no such variable.
+    /// Returns the value of the variable `name`, or `None` if there is no such variable. A late
+    /// value gives its marker, and `login:POINTER` gives a string from the login's file. Either is
+    /// empty if the login lacks it.
     fn value(&self, name: &str) -> Option<String> {
         let path = |path: &Path| PathBuf::from_iter(path).to_string_lossy().into_owned();
         Some(match name {
@@ -199,7 +209,7 @@ impl Variables<'_> {
     }
 }
 
-/// Collects the user's own files, by their paths in the guest.
+/// Reads the user's own files into memory, by their paths in the guest. It writes no file.
 struct Copier<'a> {
     recipe: &'a Recipe,
     home: Home<'a>,
@@ -287,7 +297,8 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Copies the file or directory `on_host` to `path` in the guest.
+    /// Collects the file or directory `on_host` as the guest's `path`. A failure is recorded in
+    /// `skipped`, unless the file is merely missing.
     fn copy(&mut self, path: &str, on_host: &Path, depth: usize) {
         let copied = self.home.resolve(on_host).and_then(|real| {
             if real.is_dir() {
@@ -300,6 +311,7 @@ impl<'a> Copier<'a> {
     }
 
     /// Copies a directory's entries, except those that are ignored or usually hold credentials.
+    /// Fails at the limit on depth or on the number of entries.
     fn copy_directory(&mut self, path: &str, real: &Path, depth: usize) -> io::Result<()> {
         if depth == MAX_DEPTH {
             return Err(io::Error::other("it is nested too deeply"));

@@ -1,8 +1,9 @@
 //! Reads a coding agent's files in the user's home, and follows no symlink that a guest could have
 //! made.
 //!
-//! Dotfiles are often symlinks into a repository, and that repository may have been a workspace. A
-//! guest there could have pointed a skill at `~/.ssh`, so that the next start copies the keys in.
+//! Dotfiles are often symlinks into a repository, and that repository may have been shared with a
+//! guest. That guest could have replaced one of the coding agent's files with a symlink to
+//! `~/.ssh`, so that the next start copies the user's keys into a sandbox.
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -19,18 +20,23 @@ use crate::host_info::HostInfo;
 /// The number of symlinks that Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
-/// The user's home directory, as one recipe sees it.
+/// Finds and reads the files in the user's home that a recipe names. A recipe says how to install
+/// and set up one coding agent.
 pub(super) struct Home<'a> {
     dirs: &'a Dirs,
-    /// Pairs of a path relative to the home, and the place to which the user's variables have moved
-    /// it.
+    /// The paths that the user has relocated with a variable, as `CODEX_HOME` relocates `~/.codex`.
+    /// Each pair is the usual path, relative to the home, and the absolute path that replaces it.
     moved: Vec<(PathBuf, PathBuf)>,
-    /// The real directories that the starting sandbox can write. They are not recorded as shared yet.
+    /// The real directories that the starting sandbox will be able to write. `dirs` has no record
+    /// of them yet, but their symlinks are refused too.
     pub new_shares: Vec<PathBuf>,
 }
 
 impl<'a> Home<'a> {
-    /// Looks up the recipe's `moved` paths in the host's variables.
+    /// Returns the home of `host`'s user, and works out which of the recipe's paths are relocated.
+    ///
+    /// Each entry of `definition.moved` gives a path's other place as `$VARIABLE/rest`. The entry
+    /// is skipped if the host's variable is unset or empty.
     pub fn new(host: &'a HostInfo, definition: &Definition) -> Self {
         let moved = definition.moved.iter().filter_map(|(path, place)| {
             let (variable, rest) = place.split_once('/').unwrap_or((place, ""));
@@ -45,7 +51,8 @@ impl<'a> Home<'a> {
         }
     }
 
-    /// Returns where `path` is on the host.
+    /// Returns where `path` is on the host: in its relocated place if it has one, or else in the
+    /// home.
     pub fn host_path(&self, path: &HomePath) -> PathBuf {
         let path = Path::new(path.relative());
         let mut moved = self.moved.iter();
@@ -54,8 +61,8 @@ impl<'a> Home<'a> {
         path.components().collect()
     }
 
-    /// Resolves every symlink in `path`. Fails at a symlink in a directory that is or was shared
-    /// with a guest.
+    /// Resolves every symlink in `path`. Fails if the path does not exist, or at a symlink in a
+    /// directory that is, was or is about to be writable by a guest.
     pub fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
         let mut remaining: VecDeque<OsString> = path.iter().map(Into::into).collect();
         let mut resolved = PathBuf::new();
@@ -71,7 +78,10 @@ impl<'a> Home<'a> {
                 continue;
             }
 
-            // The link is read before the check, because a share is recorded before its guest can write.
+            // The link must be read before the check. Another sandbox may be starting, and it
+            // records a directory as shared before its guest can write there. So if this reads a
+            // guest's link, the check below sees the record. In the other order, the guest could
+            // replace the link after the check had passed.
             let target = fs::read_link(&next)?;
             let is_in_new_share = self.new_shares.iter().any(|dir| resolved.starts_with(dir));
             if is_in_new_share || self.dirs.was_ever_shared(&resolved) {
@@ -90,7 +100,8 @@ impl<'a> Home<'a> {
         Ok(resolved)
     }
 
-    /// Reads a regular file of up to `limit` bytes as UTF-8.
+    /// Reads a regular file as UTF-8. Fails if the file is over `limit` bytes, or if
+    /// [`resolve`](Self::resolve) refuses its path.
     pub fn read(&self, path: &Path, limit: u64) -> io::Result<String> {
         let path = self.resolve(path)?;
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;

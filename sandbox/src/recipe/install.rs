@@ -1,4 +1,5 @@
-//! Downloads a recipe's npm packages, which then become a layer.
+//! Downloads the npm packages that a coding agent's recipe lists. They are then added to the
+//! sandbox's image as a layer.
 //!
 //! The host's own npm fetches them, so the user's registry, login and proxy all apply, and npm
 //! checks their digests. It runs none of their scripts, and they are streamed into the image
@@ -23,10 +24,12 @@ use crate::{Dirs, Result};
 
 const INSTALL_DIR: &str = "/opt/belljar";
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_mins(30);
+/// An image that has one of these dynamic loaders uses musl as its C library.
 const MUSL_LOADERS: [&str; 2] = ["/lib/ld-musl-x86_64.so.1", "/usr/lib/ld-musl-x86_64.so.1"];
 
-/// Fails unless each package is a name with an exact version. npm would also accept a path, a URL
-/// or an option.
+/// Fails unless each package is a name with an exact version, because npm would also accept a path,
+/// a URL or an option. The recipe's own `version` may be a tag such as `latest`, if `releases`
+/// names the package to look the tag up in.
 pub(super) fn check(definition: &Definition) -> Result<(), String> {
     let version = definition.version.as_deref();
     match (version, &definition.releases) {
@@ -104,8 +107,9 @@ pub(super) struct Installer<'a> {
 }
 
 impl Installer<'_> {
-    /// Returns an archive for each package, and downloads those that are not cached.
-    pub fn archives(&self, definition: &Definition) -> Result<Vec<Archive>> {
+    /// Returns an archive for each package, and downloads those that are not cached. If the
+    /// recipe's version is a tag, every call asks the registry what the tag names.
+    pub fn fetch_archives(&self, definition: &Definition) -> Result<Vec<Archive>> {
         let version = match (&definition.version, &definition.releases) {
             (Some(tag), Some(package)) if !is_exact_version(tag) => {
                 Some(self.resolve_tag(package, tag)?)
@@ -137,7 +141,7 @@ impl Installer<'_> {
         Ok(image.has(first)? || image.has(second)?)
     }
 
-    /// Returns the version that a tag such as `latest` names.
+    /// Asks the npm registry which version a tag such as `latest` names.
     fn resolve_tag(&self, package: &str, tag: &str) -> Result<String> {
         let spec = format!("{package}@{tag}");
         let json = self.npm(&spec, &["view", &spec, "version"])?;
@@ -165,8 +169,8 @@ impl Installer<'_> {
         fetched.map(|()| path)
     }
 
-    /// Downloads the package to `path`, which appears by an atomic rename. A lock serializes
-    /// downloads.
+    /// Downloads the package to `path`, which appears by an atomic rename. Waits for any other
+    /// download to end first, and downloads nothing if `path` exists by then.
     fn download(&self, spec: &str, packages_dir: &Path, path: &Path) -> Result<()> {
         let partial_dir = packages_dir.join("partial");
         let lock_and_prepare = || {

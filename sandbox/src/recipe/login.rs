@@ -1,8 +1,9 @@
-//! Finds the user's key or login on the host, and adds it to the policy as a secret.
+//! Finds the user's key or login for a coding agent on the host, and adds it to the policy as a
+//! secret. The guest gets only a placeholder, a fake value that the proxy replaces with the secret.
 //!
-//! A refresh token works once, so whoever uses it signs everyone else out. It therefore stays in
-//! the host's file, for the host's coding agent alone. The proxy reads the access token from that
-//! file for every request.
+//! A login file has an access token and a refresh token. A refresh token works once, so a guest
+//! that used it would sign the host out. It therefore stays in the host's file, for the host's
+//! coding agent alone. The proxy reads the access token from that file for every request.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -51,10 +52,12 @@ fn secret_spec(login: &Login, file: Option<PathBuf>) -> Result<SecretSpec, Strin
     spec.ok_or_else(|| format!("the login {} binds nothing", login.name))
 }
 
-/// Adds the first login that the host has to `policy`, and returns its index.
+/// Adds the first of the recipe's logins that the host has to `policy`, and returns its index.
+/// Returns `None` if the recipe lists no login, and fails if the host has none of those listed.
 ///
-/// The other logins get no placeholder, since a coding agent would prefer a key that does not exist
-/// to a login that does. A secret of the same name in the user's policy is used unchanged.
+/// The other logins get no placeholder, because a coding agent would prefer the placeholder of a
+/// key that the user lacks to a login that works. A secret of the same name in the user's policy is
+/// used unchanged.
 pub(super) fn bind_first_available(
     recipe: &Recipe,
     host: &HostInfo,
@@ -151,7 +154,8 @@ fn time_left<'a>(login: &Login, policy: &'a Policy) -> Option<(&'a Path, SignedD
 /// Returns when the access token expires: the time at the login's `expires`, or else the `exp`
 /// claim of the JWT at `field`. Returns `None` if neither can be parsed.
 pub(super) fn expiry(login: &Login, json: &Value, field: &str) -> Option<Timestamp> {
-    /// As seconds this is in the year 5138, and as milliseconds in 1973.
+    /// A number from here up is taken as milliseconds, and a smaller one as seconds. As seconds
+    /// this is in the year 5138, and as milliseconds in 1973.
     const MIN_MILLISECONDS: i64 = 100_000_000_000;
     let time = match &login.expires {
         Some(pointer) => json.pointer(pointer)?.clone(),
@@ -169,7 +173,8 @@ pub(super) fn expiry(login: &Login, json: &Value, field: &str) -> Option<Timesta
     }
 }
 
-/// Returns the error for a login whose access token has expired.
+/// Returns an error if the login's access token has expired. Returns `None` if the token is still
+/// valid, or its expiry is unknown.
 pub(super) fn expiry_error(recipe: &Recipe, login: &Login, policy: &Policy) -> Option<Error> {
     let (file, left) = time_left(login, policy).filter(|(_, left)| left.is_negative())?;
     Some(Error::Expired {
@@ -223,7 +228,8 @@ fn renewal_advice(recipe: &Recipe) -> String {
     printable(text)
 }
 
-/// Formats `time` in whole minutes, hours or days, as in `3 h`.
+/// Formats `time` in whole minutes, hours or days, as in `3 h`. Minutes are used below two hours,
+/// and hours below two days.
 pub fn rough_duration(time: Duration) -> String {
     match time.as_secs() / 60 {
         minutes @ ..120 => format!("{minutes} min"),

@@ -55,7 +55,8 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// Reads the recipe `NAME`, or `NAME@VERSION` for another version of its coding agent.
+    /// Reads the recipe `NAME`, or `NAME@VERSION` for another version of its coding agent. Fails if
+    /// the recipe is unknown or invalid.
     pub fn load(name: &str) -> Result<Self> {
         Self::load_from(&Dirs::from_env()?, name)
     }
@@ -101,7 +102,7 @@ impl Recipe {
     }
 
     /// Returns the command that makes the coding agent work on `prompt` without a terminal, and
-    /// then exit.
+    /// then exit. Fails if the recipe has no `prompt`.
     pub fn prompt_command(&self, prompt: &str) -> Result<Vec<String>> {
         if self.definition.prompt.is_empty() {
             let problem = "it has no `prompt`, so it cannot run unattended";
@@ -126,7 +127,8 @@ impl Recipe {
         self
     }
 
-    /// Downloads the recipe's packages that the cache lacks, in the variant that `image` needs.
+    /// Returns an archive for each of the recipe's npm packages, in the variant that `image` needs,
+    /// and downloads those that are not cached. Choosing the variant may pull `image`.
     pub(crate) fn fetch(
         &self,
         dirs: &Dirs,
@@ -140,7 +142,7 @@ impl Recipe {
             image,
             reporter,
         };
-        installer.archives(&self.definition)
+        installer.fetch_archives(&self.definition)
     }
 
     /// Returns the commands that root runs once, after the packages have been added.
@@ -161,7 +163,8 @@ impl Recipe {
     }
 
     /// Adds the recipe's network rules to `policy`, and returns a warning for each of the recipe's
-    /// hosts that is still denied.
+    /// hosts that is still denied. A rule for a whole host is skipped if the user has limited that
+    /// host to some methods or paths.
     pub(crate) fn add_rules(&self, policy: &mut Policy) -> Vec<Notice> {
         let origin = self.origin();
         let sourced = |rule: &Rule| Sourced {

@@ -1,7 +1,7 @@
 //! Removes secrets from the settings and text that are copied to a guest.
 //!
 //! In settings, certain keys are known to hold secrets, and their values are removed. In a command
-//! line or a skill, a secret has to be recognised by its value, its label or its format.
+//! line or in instructions, a secret has to be recognised by its value, its label or its format.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -104,6 +104,8 @@ impl Redactor {
     }
 
     /// Removes the entries that hold secrets or fetch them, and adds their names to `removed`.
+    /// Values that look like secrets are remembered, so that [`scrub`](Self::scrub) removes them
+    /// from other text too.
     pub fn strip(&mut self, table: &mut Table, removed: &mut Vec<String>) {
         table.retain(|key, value| {
             let normalized = key.to_ascii_lowercase().replace('_', "");
@@ -160,6 +162,7 @@ impl Redactor {
     }
 
     /// Strips nested tables, and replaces the argument after a flag such as `--token` in a list.
+    /// Such an argument is remembered as a secret, and its flag is added to `removed`.
     fn strip_value(&mut self, value: &mut Value, removed: &mut Vec<String>) {
         match value {
             Value::Object(table) => self.strip(table, removed),
@@ -188,7 +191,10 @@ impl Redactor {
         }
     }
 
-    /// Replaces each secret in `text`, and returns whether there was one.
+    /// Replaces each secret in `text` with [`REMOVED`], and returns whether there was one. A secret
+    /// is a remembered value, a token of a known format, a password in a URL or a curl command, or
+    /// a value after a label such as `token=`. In a setting, any long random-looking word counts
+    /// too.
     pub fn scrub(&self, text: &mut String, kind: TextKind) -> bool {
         let mut found: Vec<Range<usize>> = Vec::new();
         for value in &self.known {
@@ -280,7 +286,8 @@ fn is_secret_flag(word: &str) -> bool {
         && (is_secret_name(word) || word == "--key")
 }
 
-/// Whether the last word of `name` is one of [`SECRET_SUFFIXES`]. `key` and `pwd` alone have other
+/// Whether the last word of `name`, in snake, kebab or camel case, is one of [`SECRET_SUFFIXES`] or
+/// ends like `authtoken`. The names `key` and `pwd` alone do not count, since they have other
 /// meanings.
 fn is_secret_name(name: &str) -> bool {
     static LABEL: LazyLock<Regex> = LazyLock::new(|| regex(&format!("^(?:{SECRET_SUFFIXES})$")));

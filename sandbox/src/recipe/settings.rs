@@ -1,4 +1,5 @@
-//! Parses a coding agent's JSON or TOML settings, and applies a recipe's `keep`, `drop` and `set`.
+//! Parses a coding agent's JSON or TOML settings, and changes them for the guest. The coding
+//! agent's recipe lists which of the user's settings to `keep` or `drop`, and which to `set`.
 
 use jsonc_parser::ParseOptions;
 use serde_json::{Map, Value};
@@ -25,8 +26,8 @@ impl Format {
         }
     }
 
-    /// Returns `None` if `text` is invalid. The parser's error is dropped, since it may quote a
-    /// secret.
+    /// Parses `text`, or returns `None` if it is invalid. The parser's error is dropped, since it
+    /// may quote a secret.
     pub fn parse(self, text: &str) -> Option<Table> {
         let text = text.trim_start_matches('\u{feff}');
         match self {
@@ -41,7 +42,8 @@ impl Format {
         }
     }
 
-    /// Returns `None` if the format cannot represent `table`, as with a null in TOML.
+    /// Writes `table` in this format. Returns `None` if the format cannot represent it, as with a
+    /// null in TOML.
     pub fn render(self, table: &Table) -> Option<String> {
         match self {
             Self::Toml => toml::to_string(table).ok(),
@@ -50,7 +52,8 @@ impl Format {
     }
 }
 
-/// Applies `drop` and `keep` to the user's settings. `expand` replaces the variables in their keys.
+/// Returns `table` without the settings in `rules.drop`, and with only those in `rules.keep` if
+/// that is given. `expand` replaces variables such as `{workspace}` in the rules' keys.
 pub(super) fn select(mut table: Table, rules: &Settings, expand: &dyn Fn(&str) -> String) -> Table {
     let keys = |pointer: &Pointer| -> Vec<_> { pointer.keys().map(|key| expand(&key)).collect() };
     for pointer in &rules.drop {

@@ -1,4 +1,7 @@
 //! What the user asked for, before any file is read or any default is chosen.
+//!
+//! A recipe says how to install, sign in and start a coding agent. A kept sandbox stays after its
+//! run, with its disk, and can be started again.
 
 mod stored;
 
@@ -66,8 +69,9 @@ pub struct PolicyFiles {
     pub files: Vec<PathBuf>,
     /// The strongest layer, which the command line makes of its flags.
     pub flags: Document,
-    /// Other files that the request was read from. The guest's changes to them are held, so that it
-    /// cannot decide what the next run gets.
+    /// Other files that the request was read from. The guest's changes to them are held, which
+    /// means that they reach the host only when the user applies them. So a guest cannot decide
+    /// what the next run gets.
     pub held: Vec<PathBuf>,
 }
 

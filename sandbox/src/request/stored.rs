@@ -1,7 +1,9 @@
-//! The request as a kept sandbox stores it, in `options.json`.
+//! The request (what the user asked for) as a kept sandbox stores it, in `options.json`. A kept
+//! sandbox is one that stays after its run, and can be started again.
 //!
 //! Every later release must read this format, so a field can be added but not renamed or removed.
-//! The policy is stored resolved, so a sandbox starts again alike whatever becomes of the files.
+//! The policy is stored resolved, so later edits to the user's and the project's policy files do
+//! not change the sandbox.
 
 use std::path::PathBuf;
 
@@ -50,7 +52,8 @@ struct StoredRecipe {
 }
 
 impl StoredRequest {
-    /// Takes `request`, whose variables must hold no secret, with its resolved policy and recipe.
+    /// Converts `request`, with its resolved policy and its recipe, to the stored form. The caller
+    /// must have removed all secrets from the request's variables.
     pub fn new(request: Request, policy: Policy, recipe: Option<AppliedRecipe>) -> Self {
         let recipe = recipe.map(|applied| StoredRecipe {
             agent: Some(applied.recipe),

@@ -1,7 +1,7 @@
 //! Describes a sandbox, and starts it.
 //!
-//! The large futures are boxed. An unoptimised build copies a future into the frame of each function
-//! that awaits it, and a runtime's worker thread has only 2 MiB of stack.
+//! The large futures are boxed. An unoptimised build copies a future into the frame of each
+//! function that awaits it, and a runtime's worker thread has only 2 MiB of stack.
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -20,7 +20,7 @@ use tracing::{Instrument, info};
 
 use super::Sandbox;
 use crate::build::{self, ImageBuild};
-use crate::event::{Event, Quiet, Reporter, run_events};
+use crate::event::{Event, Quiet, Reporter, supervisor_event_sink};
 use crate::fetch;
 use crate::host_info::HostInfo;
 use crate::plan::{Plan, plan};
@@ -115,14 +115,15 @@ impl Builder {
         self
     }
 
-    /// Holds every write to the workspace, so that the host's files stay as they are until the
-    /// changes are applied.
+    /// Keeps every write to the workspace apart, so that the host's files stay as they are until
+    /// the user applies the changes.
     pub fn review(mut self, review: bool) -> Self {
         self.request.review = review;
         self
     }
 
-    /// Gives a name an address, which is then not looked up or checked. This allows nothing.
+    /// Gives a host name a fixed address, which the proxy uses without a DNS lookup or a check of
+    /// the address. The policy must still allow the name.
     pub fn add_host(mut self, host: AddHost) -> Self {
         self.request.network.add_hosts.push(host);
         self
@@ -155,7 +156,8 @@ impl Builder {
         self
     }
 
-    /// Sets the kernel. The default is `tuned` once that is built, and otherwise `stock`.
+    /// Sets the kernel. The default is `tuned`, belljar's own configuration, once that is built,
+    /// and otherwise `stock`, the distribution's kernel.
     pub fn kernel(mut self, kernel: KernelChoice) -> Self {
         self.request.machine.kernel = kernel;
         self
@@ -167,14 +169,16 @@ impl Builder {
         self
     }
 
-    /// Sets whether the machine process is jailed, as it is by default.
+    /// Sets whether the host process that has the VM's devices is confined by namespaces, Landlock
+    /// and seccomp, as it is by default.
     pub fn jail(mut self, jail: bool) -> Self {
         self.request.machine.no_jail = !jail;
         self
     }
 
-    /// Sets whether the guest may start from a template, as it does by default on KVM. Guests of one
-    /// template share the pages of memory that none of them has changed.
+    /// Sets whether the guest may start from a template, which is a snapshot of a booted guest. It
+    /// does by default on KVM. Guests of one template share the pages of memory that none of them
+    /// has changed.
     pub fn template(mut self, template: bool) -> Self {
         self.request.machine.no_template = !template;
         self
@@ -204,18 +208,20 @@ impl Builder {
         format!("{:x}", Sha256::digest(text))
     }
 
-    /// Installs, fetches and builds what a start will need, without starting the sandbox.
+    /// Installs, fetches and builds what a start will need, without starting the sandbox. Building
+    /// an image's layers can boot other VMs. Fails if the plan has a blocker.
     pub async fn prefetch(&self) -> Result<()> {
         let mut plan = self.plan()?;
-        take_first_blocker(&mut plan)?;
-        Box::pin(fetch::boot_files(&plan, &self.reporter)).await?;
+        fail_if_blocked(&mut plan)?;
+        Box::pin(fetch::prepare_boot_files(&plan, &self.reporter)).await?;
         Ok(())
     }
 
-    /// Fetches what is missing and boots the guest. A failed start leaves only its debug log.
+    /// Fetches or builds what is missing, and boots the guest. The main command does not run until
+    /// [`Sandbox::spawn_main`] is called. A failed start leaves only its debug log.
     pub async fn start(self) -> Result<Sandbox> {
         let log = LogFile::new();
-        let events = run_events(&self.reporter);
+        let events = supervisor_event_sink(&self.reporter);
         let host = self.host()?;
         let (spec, boot) = Box::pin(self.prepare(host, &log)).await?;
         Ok(Sandbox(
@@ -223,7 +229,8 @@ impl Builder {
         ))
     }
 
-    /// Starts the sandbox and its main command under a supervisor of their own, and keeps it.
+    /// Starts the sandbox and its main command in a background process, and returns once the
+    /// command runs. The sandbox is kept until it is removed, even if it has been given no name.
     ///
     /// The command gets a terminal of the given size, or else no input. Its output goes to
     /// [`StoredSandbox::logs`] and to whoever is attached. The sandbox ends with the command.
@@ -231,7 +238,7 @@ impl Builder {
         if self.request.lifetime == Lifetime::Temporary {
             self.request.lifetime = Lifetime::Kept(None);
         }
-        let events = run_events(&self.reporter);
+        let events = supervisor_event_sink(&self.reporter);
         let host = HostInfo {
             is_attended: false,
             ..self.host()?
@@ -257,13 +264,15 @@ impl Builder {
     }
 
     /// Plans the sandbox, reports what the user should know, and fetches its image and kernel.
+    /// Fails if the plan has a blocker. If the fetch fails, `log` is saved and the error names its
+    /// file.
     async fn prepare(self, host: HostInfo, log: &LogFile) -> Result<(Spec, Boot)> {
         let started = Instant::now();
         let mut plan = log.span().in_scope(|| plan(self.request.clone(), &host))?;
         log.span()
             .in_scope(|| info!(elapsed = ?started.elapsed(), "the sandbox is planned"));
         self.report_notices(&plan);
-        take_first_blocker(&mut plan)?;
+        fail_if_blocked(&mut plan)?;
         if plan.falls_back_to_emulation() {
             self.reporter.event(&Event::Emulated);
         }
@@ -271,7 +280,7 @@ impl Builder {
             self.reporter.event(event);
         }
 
-        let fetch = Box::pin(fetch::boot_files(&plan, &self.reporter));
+        let fetch = Box::pin(fetch::prepare_boot_files(&plan, &self.reporter));
         match fetch.instrument(log.span()).await {
             Ok(boot) => Ok((plan.spec, boot)),
             Err(error) => Err(save_failed_start(&host.dirs, log, error)),
@@ -286,8 +295,9 @@ impl Builder {
     }
 }
 
-/// Fails with the plan's first blocker, if it has one.
-fn take_first_blocker(plan: &mut Plan) -> Result<()> {
+/// Fails with the first reason why the sandbox cannot start, if there is one. Empties
+/// `plan.blockers`.
+fn fail_if_blocked(plan: &mut Plan) -> Result<()> {
     match plan.blockers.drain(..).next() {
         Some(blocker) => Err(blocker),
         None => Ok(()),

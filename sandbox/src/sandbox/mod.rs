@@ -19,7 +19,8 @@ impl Sandbox {
         Builder::new(Request::default())
     }
 
-    /// Returns a builder that starts a kept sandbox again, with its disk, its image and its options.
+    /// Returns a builder that starts a kept sandbox again, with its disk, its image and its
+    /// options. Fails unless the sandbox was kept, as a named or a detached one is.
     pub fn resume(sandbox: &StoredSandbox) -> Result<Builder> {
         let stored: StoredRequest = sandbox.stored_request()?;
         Ok(Builder::new(stored.into_request(sandbox.name().clone())))
@@ -56,10 +57,10 @@ impl Sandbox {
         self.0.ended().await
     }
 
-    /// Ends every process, powers the guest off, and records the end.
+    /// Ends every process, powers the guest off, and records the end. The disk is deleted unless
+    /// the sandbox is kept, as a named one is.
     ///
-    /// Fails with [`Error::Died`] if the guest died. Its disk is then kept, as a named sandbox's
-    /// always is.
+    /// Fails with [`Error::Died`] if the guest died. The disk then stays too.
     pub async fn shutdown(self) -> Result<Finished> {
         self.0.shutdown().await
     }

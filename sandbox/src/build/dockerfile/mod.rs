@@ -116,7 +116,8 @@ pub(super) struct CopyArguments {
 }
 
 impl Dockerfile {
-    /// Parses up to 1 MiB and 1000 instructions, in linear time.
+    /// Parses a Dockerfile, in linear time. Fails at the first malformed or unsupported
+    /// instruction, and if there is no `FROM`, or over 1 MiB or 1000 instructions.
     pub fn parse(text: &str) -> Result<Self, Mistake> {
         if text.len() > MAX_FILE_BYTES {
             return Err(Mistake::new(
@@ -279,6 +280,7 @@ impl InstructionParser<'_> {
     }
 
     /// Consumes the leading `--NAME=VALUE` words, and returns their values in the order of `known`.
+    /// Fails on any other flag, except that `COPY --link` is ignored.
     fn take_flags<const N: usize>(
         &mut self,
         known: [&str; N],

@@ -41,6 +41,7 @@ pub(super) fn split(text: &str, escape: char) -> Vec<String> {
 #[derive(Debug)]
 pub(in crate::build) struct Expander {
     escape: char,
+    /// How much of `MAX_TOTAL_BYTES` is left for the values of variables.
     bytes_left: usize,
 }
 
@@ -52,7 +53,8 @@ impl Expander {
         }
     }
 
-    /// Returns `word` without its quotes, and with its variables replaced.
+    /// Returns `word` without its quotes, and with its variables replaced. Fails if `word` is
+    /// malformed or over a size limit, or if a `${NAME:?}` has no value.
     pub fn expand(&mut self, word: &str, lookup: Lookup) -> Result<String, String> {
         self.parse(word, Some(lookup))
     }

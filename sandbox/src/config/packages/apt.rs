@@ -1,4 +1,4 @@
-//! Finds apt's archives.
+//! Finds apt's archives, which are the servers that it downloads packages from.
 //!
 //! The `base` image is made from the host's system-wide sources, so a guest usually has them
 //! already. The guest's sources are replaced only if `APT_CONFIG` is set, or an archive is on the
@@ -25,7 +25,8 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    /// Reads the archives and the sources files from `apt-get indextargets`.
+    /// Runs `apt-get indextargets`, and reads the sources files and mirror lists that it names. A
+    /// file that cannot be read is skipped.
     pub fn query(host: &HostTools) -> ToolResult<Self> {
         let format = "$(REPO_URI) $(SOURCESENTRY)";
         let targets = host.stdout(&[

@@ -44,7 +44,8 @@ pub(super) struct Registries {
 }
 
 impl Registries {
-    /// Reads the indexes from cargo's configuration and variables.
+    /// Reads the indexes from cargo's configuration and variables. If those do not replace
+    /// crates.io, this runs cargo to learn its built-in index.
     pub fn query(host: &HostTools) -> ToolResult<Self> {
         let config = read_config(host)?;
         let indexes = config
@@ -83,7 +84,8 @@ impl Registries {
         })
     }
 
-    /// Allows the sparse indexes, and writes the guest's cargo configuration.
+    /// Allows the sparse indexes, and writes the guest's cargo configuration. Any other index is
+    /// skipped, with a warning.
     pub fn apply(self, collector: &mut MirrorCollector) {
         let mut for_guest = |name: &str, index: &str| {
             let url = index
@@ -116,7 +118,7 @@ impl Registries {
     }
 }
 
-/// Reads the configuration in `CARGO_HOME`.
+/// Reads the configuration in `CARGO_HOME`. If there is no file, the configuration is empty.
 fn read_config(host: &HostTools) -> ToolResult<Config> {
     let home = host
         .variable("CARGO_HOME")
@@ -132,7 +134,8 @@ fn read_config(host: &HostTools) -> ToolResult<Config> {
     Ok(Config::default())
 }
 
-/// Returns cargo's built-in index, which is not in any file.
+/// Returns cargo's built-in index, which is not in any file, by running `cargo fetch` on a dummy
+/// package in the tools' directory.
 ///
 /// Given a proxy with an unknown scheme, cargo fails before it opens any connection, and its error
 /// names the URL that it was about to fetch.

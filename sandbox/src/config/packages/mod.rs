@@ -1,5 +1,5 @@
-//! Finds the package indexes that the host's apt, npm, pip and cargo use, for the preset
-//! `packages`.
+//! Finds the package indexes that the host's apt, npm, pip and cargo use. A policy allows them by
+//! naming the preset (a named set of network rules) `packages`.
 //!
 //! Each submodule has a type with two functions. `query` reads the tool's settings on the host, and
 //! `apply` allows its indexes and writes the guest's configuration.
@@ -34,7 +34,7 @@ struct MirrorCollector {
 
 impl MirrorCollector {
     /// Allows the index at `url`, and returns its URL for the guest. Returns `None` if `url` cannot
-    /// be an index.
+    /// be an index. A login in `url` is not passed on, and causes a warning.
     fn add(&mut self, kind: IndexKind, url: &str) -> Option<Url> {
         let url = Url::parse(url.trim()).ok()?;
         let for_guest = self.mirrors.add(kind, &url)?;
@@ -46,7 +46,8 @@ impl MirrorCollector {
         Some(for_guest)
     }
 
-    /// Applies the result of one tool's query, or adds a warning if the query failed.
+    /// Applies the result of one tool's query, or adds a warning if the query failed. If the
+    /// query's thread panicked, the panic continues here.
     fn add_result<T>(
         &mut self,
         tool: &str,
@@ -65,8 +66,8 @@ impl MirrorCollector {
     }
 }
 
-/// Returns the host's package indexes. A tool that is missing or fails adds none, and causes a
-/// warning.
+/// Runs the host's package managers, and returns their indexes. A tool that is missing or fails
+/// adds no index, and adds a warning to `notices`.
 pub(super) fn find_mirrors(
     dirs: &Dirs,
     workspace: &Path,
@@ -101,7 +102,8 @@ pub(super) fn find_mirrors(
     Ok(collector.mirrors)
 }
 
-/// Returns the files that point the guest's package managers at the user's mirrors.
+/// Returns the files that point the guest's package managers at the user's mirrors. Fails if a host
+/// file that is to be copied, such as an apt key, cannot be read.
 pub(crate) fn guest_files(policy: &Policy) -> Result<Vec<GuestFile>, Error> {
     let Mirrors { files, copies, .. } = &policy.mirrors;
     let written = files.iter().map(|(path, text)| {

@@ -16,7 +16,8 @@ const GUEST_FILE: &str = "/etc/npmrc";
 pub(super) struct Registries(BTreeMap<String, Value>);
 
 impl Registries {
-    /// Reads the registries from `npm config list`.
+    /// Reads the registries from `npm config list`. Fails if npm does not show its default
+    /// registry.
     pub fn query(host: &HostTools) -> ToolResult<Self> {
         let text = host.stdout(&["npm", "config", "list", "--json", "--logs-max=0"])?;
         let mut settings: BTreeMap<String, Value> =

@@ -13,7 +13,8 @@ const URL_KEYS: [&str; 3] = ["index-url", "extra-index-url", "find-links"];
 pub(super) struct Settings(BTreeMap<String, String>);
 
 impl Settings {
-    /// Reads the settings from `pip config list`.
+    /// Reads the settings from `pip config list`. If they name no index, takes the default one from
+    /// pip's help.
     pub fn query(host: &HostTools) -> ToolResult<Self> {
         let list = |pip| {
             host.stdout(&[pip, "config", "list"])
@@ -55,7 +56,8 @@ impl Settings {
             let urls: Vec<_> = values(key)
                 .filter_map(|url| collector.add(IndexKind::Pip, url))
                 .collect();
-            // pip accepts plain HTTP from loopback, but cannot tell that the guest's name leads there.
+            // pip accepts plain HTTP from loopback. The guest reaches the host's loopback under
+            // another name, so that name has to be marked as trusted.
             let renamed = urls.iter().filter(|url| collector.mirrors.is_loopback(url));
             trusted.extend(renamed.filter_map(|url| url.host_str().map(str::to_owned)));
             if !urls.is_empty() {
