@@ -1,4 +1,7 @@
 //! Copies files between the host and a running sandbox.
+//!
+//! A client of the control socket reads or writes the host's files itself. The supervisor, which
+//! runs the sandbox, only connects the client to the guest agent (PID 1 in the guest).
 
 use std::ffi::OsString;
 use std::io::{self, BufReader, BufWriter, Write};
@@ -33,7 +36,9 @@ enum Direction {
     FromGuest,
 }
 
-/// Prepares a copy from the host's `source` to the guest's `target`.
+/// Prepares a copy from the host's `source` to the guest's `target`, and returns the request for
+/// the supervisor and the host's side. Opens the parent of `source`, and fails if the path to that
+/// has a symlink.
 pub(crate) fn prepare_in(source: &Path, target: &Path) -> Result<(Transfer, HostCopy)> {
     let name = file_name(source)?;
     let dir =
@@ -51,7 +56,9 @@ pub(crate) fn prepare_in(source: &Path, target: &Path) -> Result<(Transfer, Host
     Ok((transfer, copy))
 }
 
-/// Prepares a copy from the guest's `source` to the host's `target`.
+/// Prepares a copy from the guest's `source` to the host's `target`, and returns the request for
+/// the supervisor and the host's side. If `target` is a directory, the copy goes inside it. Fails
+/// if the path to the parent of `target` has a symlink.
 pub(crate) fn prepare_out(source: &Path, target: &Path) -> Result<(Transfer, HostCopy)> {
     let (dir, name) = match open_directory(target) {
         Ok(dir) => (dir, file_name(source)?),
@@ -88,7 +95,8 @@ impl HostCopy {
             .await
             .map_err(Error::io("copy"))?;
 
-        // The side that fails closes the stream, and only that side knows why.
+        // The side that fails closes the stream, and only that side knows why. So unless the host
+        // failed by itself, the guest's result is read, and its error comes first.
         let failed_on_host = matches!(&host_result, Err(error) if !is_disconnect(error));
         if !failed_on_host {
             channel.receive_reply().await?.ok_or_else(not_running)?;

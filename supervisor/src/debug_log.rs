@@ -1,4 +1,4 @@
-//! Where debug logs are kept.
+//! Where debug logs are kept. A debug log is belljar's own log of one sandbox.
 //!
 //! A log stays in memory until the start has succeeded, and then moves into the sandbox's
 //! directory. A failed start removes that directory, so its log goes to `logs/` in the state
@@ -23,7 +23,8 @@ pub(crate) fn path_in(sandbox_dir: &Path) -> PathBuf {
     sandbox_dir.join(SANDBOX_LOG)
 }
 
-/// Writes the log to the sandbox's directory from now on. The sandbox can run without its log.
+/// Writes the log so far to the sandbox's directory, and sends later lines there too. A failure is
+/// only logged, because the sandbox can run without its log.
 pub(crate) fn move_into(sandbox_dir: &Path, log: &LogFile) {
     if log.is_recording()
         && let Err(error) = log.persist(&path_in(sandbox_dir))
@@ -33,9 +34,10 @@ pub(crate) fn move_into(sandbox_dir: &Path, log: &LogFile) {
 }
 
 /// Saves the log of a start that failed with `error`, and returns the error with the log's path.
+/// Only the newest 20 such logs are kept.
 ///
-/// The error is returned as it is if nothing was logged, if it names a log already, or if the log
-/// could add nothing to it.
+/// The error is returned unchanged if nothing was logged, if the error names a log already or needs
+/// no explanation, or if the log cannot be saved.
 pub fn save_failed_start(dirs: &Dirs, log: &LogFile, error: Error) -> Error {
     let is_self_explanatory = matches!(error, Error::NameTaken(_) | Error::Running(_));
     if !log.is_recording() || is_self_explanatory || error.details().get("log").is_some() {
@@ -83,6 +85,7 @@ fn loggable(error: &Error) -> Option<String> {
 }
 
 /// Writes the log to a new file among the logs of failed starts, and returns the file's path.
+/// Deletes the oldest logs that are over the limit.
 fn save(dirs: &Dirs, log: &LogFile) -> Result<PathBuf> {
     let directory = dirs.private_dir(FAILED_STARTS)?;
     let time = Timestamp::now().strftime("%Y%m%d-%H%M%S%.6f");
@@ -92,7 +95,7 @@ fn save(dirs: &Dirs, log: &LogFile) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Keeps only the newest logs in `directory`. Their names sort by time.
+/// Deletes all but the newest [`MAX_FAILED_STARTS`] logs in `directory`. Their names sort by time.
 fn remove_oldest(directory: &Path) -> Result<()> {
     let entries = fs::read_dir(directory).map_err(Error::file("list", directory))?;
     let mut logs: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();

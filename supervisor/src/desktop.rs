@@ -62,7 +62,8 @@ pub enum Refusal {
 }
 
 impl Request {
-    /// Makes a request to open `url`. Validates and normalizes the URL, which comes from the guest.
+    /// Makes a request to open `url`, which comes from the guest, and normalizes the URL. Fails
+    /// unless it is an `http` or `https` URL of at most 8 KiB, without a user name or a password.
     pub fn open(url: &[u8]) -> Result<Self, Refusal> {
         if url.len() > MAX_URL_BYTES {
             return Err(Refusal::TooLong(MAX_URL_BYTES));
@@ -78,7 +79,8 @@ impl Request {
         Ok(Self::Open { url: url.into() })
     }
 
-    /// Makes a request to copy `text`. Fails unless it is plain text.
+    /// Makes a request to put `text` on the clipboard. Fails unless it is plain text of at most 64
+    /// KiB.
     pub fn copy(text: &[u8]) -> Result<Self, Refusal> {
         if text.len() > MAX_CLIPBOARD_BYTES {
             return Err(Refusal::TooLong(MAX_CLIPBOARD_BYTES));

@@ -1,4 +1,7 @@
 //! What a starting or running sandbox reports to the program that started it.
+//!
+//! A held change is a guest's write to the workspace that reaches the host only when the user
+//! applies it. A template is a snapshot of a booted guest, from which later guests start faster.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -23,12 +26,13 @@ pub enum RunEvent {
     TemplateUnavailable(ErrorReport),
     /// A port of the guest now listens on the host's loopback.
     PortPublished(Publish),
-    /// The proxy refused or held a connection, saw a leak, or could not reach a server. Equal
-    /// records are reported once.
+    /// The proxy refused a connection, made one wait for the user's decision, saw a leak, or could
+    /// not reach a server. Equal records are reported once.
     Network(Box<Record>),
     /// No more [`Network`](Self::Network) events follow. The audit log has the rest.
     NetworkEventLimit,
-    /// The guest of `sandbox` made a `request` of the desktop, which waits for the user.
+    /// The guest of `sandbox` asked to open a URL or to set the clipboard on the host. The
+    /// `request` waits for the user's approval.
     DesktopRequest {
         sandbox: Name,
         request: desktop::Request,
@@ -39,14 +43,15 @@ pub enum RunEvent {
     DiskFreed,
     /// The time limit was reached, and the command is being stopped.
     TimedOut,
-    /// The guest did not shut down when asked, and was killed. With `kept_disk`, the writes that it
-    /// had not synced may be lost.
+    /// The guest did not shut down when asked, and was killed. With `kept_disk`, the guest's disk
+    /// stays, but may lack the writes that the guest had not synced.
     Killed { error: ErrorReport, kept_disk: bool },
     /// This sandbox took over `count` held changes that the earlier run `from` left.
     HeldChangesTakenOver { from: Name, count: usize },
-    /// The held changes of the earlier run `from` could not be taken over, and stay with it.
+    /// The held changes of the earlier run `from` could not be taken over, and stay with that run.
     HeldChangesLeft { from: Name, error: ErrorReport },
-    /// The held changes of the earlier run `from` were taken over, but it still has a copy.
+    /// The held changes of the earlier run `from` were taken over, but that run's copy of them
+    /// could not be deleted.
     HeldChangesDuplicated { from: Name, error: ErrorReport },
     /// The summary at the end could not list the held changes.
     HeldChangesUnlisted(ErrorReport),

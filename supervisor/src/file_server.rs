@@ -1,5 +1,8 @@
 //! Adapts `belljar-share`'s server to `belljar-vmm`'s file server interface, so that neither crate
 //! depends on the other.
+//!
+//! The file server answers the guest's FUSE requests for shared directories. It runs in the machine
+//! process, the jailed host process that has the VM's devices.
 
 use std::error::Error;
 use std::ffi::c_long;
@@ -12,7 +15,8 @@ use belljar_vmm::{DirectoryGrant, FileServer, FileServerConfig, FuseReply, FuseR
 // The transports must carry the largest message that the server negotiates.
 const _: () = assert!(belljar_share::MAX_REQUEST_BYTES <= belljar_vmm::MAX_FUSE_MESSAGE_BYTES);
 
-/// Converts `handoff` for the trip to the machine process, where [`create`] receives it.
+/// Wraps the server's settings and descriptors so that they can be sent to the machine process,
+/// where [`create`] receives them.
 pub(crate) fn config(handoff: Handoff) -> FileServerConfig {
     FileServerConfig {
         bytes: handoff.config,

@@ -5,7 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-/// Opens a regular file. Fails for a FIFO, on which a plain open would block.
+/// Opens a regular file for reading, and fails for any other kind. Unlike a plain open, this does
+/// not block on a FIFO.
 pub fn open_regular(path: &Path) -> io::Result<File> {
     let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
     require_regular(File::options().read(true).custom_flags(flags).open(path)?)
@@ -29,7 +30,8 @@ pub fn read_with_limit(file: File, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Replaces the file atomically, so that it is never partly written, even after a crash.
+/// Creates or replaces the file atomically, so that it is never partly written, even after a crash.
+/// The new file has mode 0600.
 pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(contents)?;

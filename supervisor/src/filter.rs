@@ -2,6 +2,9 @@
 //!
 //! The output is parsed, and only sequences that are known to be harmless are written again, in a
 //! canonical form. So the terminal never sees a sequence that it might parse differently.
+//!
+//! CSI sequences (`ESC [`) move the cursor and set colours and modes. OSC sequences (`ESC ]`) carry
+//! a string, such as a title or the text for the clipboard.
 
 #![deny(
     clippy::unwrap_used,
@@ -45,7 +48,9 @@ impl Default for TerminalFilter {
 }
 
 impl TerminalFilter {
-    /// Returns the safe part of `output`. A sequence may be split over any number of calls.
+    /// Returns the safe part of `output`. A sequence may be split over any number of calls. Text
+    /// that the output tries to put on the clipboard is saved for
+    /// [`take_copied`](Self::take_copied).
     pub fn filter(&mut self, output: &[u8]) -> String {
         let mut writer = SafeWriter {
             shown: String::with_capacity(output.len()),

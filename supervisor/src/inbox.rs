@@ -1,4 +1,8 @@
-//! The queue of desktop requests. The guest adds to it, and clients of the control socket read it.
+//! The queue of desktop requests, in which a guest asks to open a URL or to set the clipboard on
+//! the host. They wait here for the user's approval.
+//!
+//! The guest adds requests through a socket. Other belljar processes list, take or add them with a
+//! [`DesktopCall`] on the sandbox's control socket.
 
 #![cfg_attr(
     not(test),
@@ -49,7 +53,7 @@ impl Inbox {
         }
     }
 
-    fn waiting(&self) -> MutexGuard<'_, VecDeque<Request>> {
+    fn lock_queue(&self) -> MutexGuard<'_, VecDeque<Request>> {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -70,7 +74,8 @@ impl Inbox {
         })
     }
 
-    /// Reads one request from the guest, queues it, and replies whether it was accepted.
+    /// Reads one desktop request from the guest, and queues it if it is valid and there is room.
+    /// Replies that the request was accepted, or with the reason why not.
     async fn serve_connection(&self, mut stream: Stream) -> io::Result<()> {
         let mut message = Vec::new();
         // One byte over the limit shows that a request is too long. The rest is discarded.
@@ -96,16 +101,17 @@ impl Inbox {
         stream.shutdown().await
     }
 
-    /// Queues `request` and reports it. Fails if the queue is full.
+    /// Queues `request`, and sends an event about it. Fails if the queue is full.
     ///
-    /// A request replaces an equal one that is waiting, and a copy replaces any other copy, as it
-    /// would on the clipboard. A replacement is not reported, so a guest cannot flood the user with
-    /// events.
+    /// A request replaces an equal one in the queue. A clipboard request replaces any other
+    /// clipboard request, since a clipboard holds one text. A replacement sends no event, so a
+    /// guest cannot flood the user with events.
     fn add(&self, request: Request) -> Result<(), Refusal> {
-        let is_copy = |request: &Request| matches!(request, Request::Copy { .. });
-        let mut waiting = self.waiting();
-        let is_replaced =
-            |other: &&mut Request| **other == request || (is_copy(other) && is_copy(&request));
+        let sets_clipboard = |request: &Request| matches!(request, Request::Copy { .. });
+        let mut waiting = self.lock_queue();
+        let is_replaced = |other: &&mut Request| {
+            **other == request || (sets_clipboard(other) && sets_clipboard(&request))
+        };
         if let Some(earlier) = waiting.iter_mut().find(is_replaced) {
             *earlier = request;
             return Ok(());
@@ -124,14 +130,17 @@ impl Inbox {
 
     /// Removes and returns the requests that are still waiting.
     pub fn take_all(&self) -> Vec<Request> {
-        self.waiting().drain(..).collect()
+        self.lock_queue().drain(..).collect()
     }
 
-    /// Answers a client of the control socket.
-    pub async fn handle_request(&self, call: DesktopCall, channel: Channel) -> Result<()> {
+    /// Carries out a call from the control socket, and replies on `channel`.
+    ///
+    /// `List` sends every queued request, and `Take` removes and sends the oldest. `Copy` queues a
+    /// clipboard request, or replies with the reason why it was refused.
+    pub async fn handle_call(&self, call: DesktopCall, channel: Channel) -> Result<()> {
         let requests: Vec<Request> = match call {
-            DesktopCall::List => self.waiting().iter().cloned().collect(),
-            DesktopCall::Take => self.waiting().pop_front().into_iter().collect(),
+            DesktopCall::List => self.lock_queue().iter().cloned().collect(),
+            DesktopCall::Take => self.lock_queue().pop_front().into_iter().collect(),
             DesktopCall::Copy(text) => {
                 let added = Request::copy(text.as_bytes()).and_then(|request| self.add(request));
                 let added = added.map_err(Error::from);

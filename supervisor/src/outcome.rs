@@ -6,14 +6,15 @@ use belljar_proxy::audit::Alarms;
 use crate::desktop;
 use crate::name::Name;
 
-/// The exit code when the time limit has run out.
+/// The exit code when the time limit has run out. It is the same as that of `timeout(1)`.
 pub const TIMED_OUT: u8 = 124;
 
 /// What a sandbox's shutdown returns.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Finished {
-    /// The sandbox's name, under which its audit log and held changes are kept.
+    /// The sandbox's name, under which its logs and its unapplied changes to the workspace are
+    /// kept.
     pub name: Name,
     /// How the main command ended. `None` if there was none, and the time limit was not reached.
     pub outcome: Option<Outcome>,
@@ -23,7 +24,7 @@ pub struct Finished {
     pub workspace: belljar_share::Summary,
     /// What happened on the network.
     pub egress: Alarms,
-    /// What the guest asked of the desktop, and nobody answered.
+    /// The guest's requests to open a URL or to set the clipboard that nobody answered.
     pub requests: Vec<desktop::Request>,
 }
 
@@ -46,7 +47,8 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// Returns the exit code that a shell would give: 128 plus the signal, or 124 for a timeout.
+    /// Returns the exit code that a shell would give: the command's own, 128 plus the signal, or
+    /// 124 for a timeout. A guest that died counts as `SIGKILL`.
     pub fn exit_code(self) -> u8 {
         const SIGKILL: u8 = 9;
         match self {

@@ -1,4 +1,7 @@
 //! A running sandbox, from the end of its start to its shutdown.
+//!
+//! "The machine" is the VM with the host processes that run it. A kept sandbox is one whose disk
+//! stays after the shutdown, so that it can be started again.
 
 use std::fs::File;
 use std::io;
@@ -62,7 +65,9 @@ pub struct RunningSandbox {
 }
 
 impl RunningSandbox {
-    /// Starts the tasks that run beside a guest which has been set up.
+    /// Completes the start of a guest that has been set up. Spawns the tasks for the time limit,
+    /// the guest's clock, the ports, the control socket and the host's edits, and marks `dir` as
+    /// started.
     ///
     /// If this fails, the machine's processes have exited and their output has been logged.
     pub(crate) async fn new(
@@ -191,7 +196,8 @@ impl RunningSandbox {
         self.guest.ended().await
     }
 
-    /// Writes a build step's changes to `file` as a tar. Fails if the tar reaches `max_bytes`.
+    /// Writes the changes that a build step made to its image's files to `file`, as a tar. Fails if
+    /// the tar reaches `max_bytes`.
     pub async fn export_layer(&self, file: File, max_bytes: u64) -> Result<()> {
         let (id, stream) = self.guest.expect_stream();
         let mut reset_error = None;
@@ -217,10 +223,11 @@ impl RunningSandbox {
         }
     }
 
-    /// Ends every process, powers the guest off, and records the end.
+    /// Ends every process, powers the guest off, and records the end. The disk is deleted unless
+    /// the sandbox is kept.
     ///
-    /// Fails with [`Error::Died`] if the guest died without being asked to stop. Its disk is then
-    /// kept, as a named sandbox's always is.
+    /// Fails with [`Error::Died`] if the guest died without being asked to stop. The disk then
+    /// stays too.
     pub async fn shutdown(mut self) -> Result<Finished> {
         let span = self.span.clone();
         let shutdown = async {
@@ -250,7 +257,11 @@ impl RunningSandbox {
         quiesced.map(drop)
     }
 
-    /// Collects the summaries and records the end. `stopped` is the result of `stop_guest`.
+    /// Collects the summaries, records the end, and deletes the disk unless the sandbox is kept. A
+    /// new sandbox whose main command could not be started is no longer kept.
+    ///
+    /// `stopped` is the result of `stop_guest`. If that is an error and nobody had interrupted the
+    /// sandbox, the guest has died: this returns the error, and records no end.
     fn finish(&mut self, stopped: Result<()>) -> Result<Finished> {
         let outcome = self.outcome();
         let workspace = self.workspace.finish();

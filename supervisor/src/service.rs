@@ -1,4 +1,5 @@
-//! Handles the requests that arrive on a running sandbox's control socket.
+//! Handles the requests that arrive on a running sandbox's control socket, through which other
+//! processes of the same user (clients) manage the sandbox.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -66,6 +67,8 @@ impl Service {
         }
     }
 
+    /// Carries out `request`, and replies on `channel`. `Exec` and `Attach` last until the process
+    /// ends or the client disconnects. A process that `Exec` started then gets `SIGHUP`.
     async fn handle_request(self, request: Request, channel: Channel) -> Result<()> {
         match request {
             Request::Exec(command) => match self.spawner.spawn(command).await {
@@ -91,13 +94,14 @@ impl Service {
                 channel.reply(Ok(())).await
             }
             Request::Egress(call) => self.egress.handle_request(call, channel).await,
-            Request::Desktop(call) => self.inbox.handle_request(call, channel).await,
+            Request::Desktop(call) => self.inbox.handle_call(call, channel).await,
         }
     }
 }
 
-/// Gives the client the process's streams, then forwards the client's signals and window sizes
-/// until the process ends or the client disconnects. `on_control` sees each of them first.
+/// Gives the client the process's streams, and sends the exit status when the process ends. Until
+/// then, or until the client disconnects, forwards the client's signals and window sizes.
+/// `on_control` sees each of those first.
 async fn serve_process(
     channel: &Channel,
     process: Process,

@@ -24,11 +24,13 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Interrupter(mpsc::UnboundedSender<i32>);
 
 impl Interrupter {
-    /// Sends `signal` to every process that was spawned in the sandbox.
+    /// Begins a stop, and returns at once. The first call sends `signal` to every process that was
+    /// spawned in the sandbox. A later call only has an effect with `SIGINT` or `SIGKILL`, which
+    /// force the stop.
     ///
-    /// The processes are killed after ten seconds, or at a further call with `SIGINT` or `SIGKILL`.
-    /// The machine is killed five seconds after that. If a kept disk is being flushed then, the
-    /// flush may finish, unless the stop has been forced with one of those two signals.
+    /// The processes are killed after ten seconds, or as soon as the stop is forced. The VM is
+    /// killed five seconds after that. If the guest is then flushing a disk that is to be kept, the
+    /// flush may finish, unless the stop has been forced.
     pub fn interrupt(&self, signal: i32) {
         // This fails only if the sandbox has ended already.
         let _ = self.0.send(signal);
@@ -40,7 +42,7 @@ impl Interrupter {
 pub(crate) struct StopState {
     /// Set once the main command runs.
     pub main_process: OnceLock<ProcessHandle>,
-    /// A kept disk is being flushed.
+    /// The guest is flushing a disk that stays after the run.
     pub flushing: AtomicBool,
     /// The guest has been asked to end.
     pub stopping: AtomicBool,

@@ -1,4 +1,8 @@
 //! Sandboxes as any process sees them: through their directory, and their control socket.
+//!
+//! The supervisor is the process that runs a sandbox. A kept sandbox stays, with its disk, until it
+//! is removed, and a detached one also runs in the background. A held change is a guest's write to
+//! the workspace that reaches the host only when the user applies it.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -158,7 +162,7 @@ impl StoredSandbox {
         state::is_running(&self.path)
     }
 
-    /// Returns the request that was stored with a kept sandbox.
+    /// Returns the options that were stored with a kept sandbox. Fails if the sandbox is not kept.
     pub fn stored_request<T: DeserializeOwned>(&self) -> Result<T> {
         if !Record::read(&self.path)?.kept {
             return Err(Error::NotKept(self.name.clone()));
@@ -187,6 +191,7 @@ impl StoredSandbox {
     }
 
     /// Reads a detached sandbox's output. With `follow`, reading goes on until the sandbox ends.
+    /// Fails if the sandbox was not detached.
     pub fn logs(&self, follow: bool) -> Result<Logs> {
         Logs::open(&self.path, follow)?.ok_or_else(|| Error::NotDetached(self.name.clone()))
     }
@@ -234,13 +239,15 @@ impl StoredSandbox {
         copy.run(channel, &self.name).await
     }
 
-    /// Adds an allow rule until the sandbox ends. Deny rules and the ceiling still come first.
+    /// Adds an allow rule until the sandbox ends. Deny rules and the system policy's limits still
+    /// come first.
     pub async fn allow(&self, rule: Rule) -> Result<()> {
         self.call(Request::Egress(EgressCall::Allow(rule))).await?;
         Ok(())
     }
 
-    /// Publishes a port until the sandbox ends, and returns the port that was bound.
+    /// Makes a port of the guest reachable on the host's loopback until the sandbox ends, and
+    /// returns the port numbers that were bound.
     pub async fn publish(&self, ports: Publish) -> Result<Publish> {
         self.query_egress(EgressCall::Publish(ports)).await
     }
@@ -256,32 +263,35 @@ impl StoredSandbox {
         self.query_egress(EgressCall::NextQuestion).await
     }
 
-    /// Answers the held connection whose [`question`](AuditRecord::question) is `question`.
+    /// Allows or refuses the waiting connection whose [`question`](AuditRecord::question) is
+    /// `question`.
     pub async fn answer(&self, question: u64, answer: Answer) -> Result<()> {
         let call = EgressCall::Answer { question, answer };
         self.call(Request::Egress(call)).await?;
         Ok(())
     }
 
-    /// Returns what the guest has asked of the desktop, oldest first.
+    /// Returns the guest's waiting requests to open a URL or to set the host's clipboard, oldest
+    /// first.
     pub async fn requests(&self) -> Result<Vec<desktop::Request>> {
         self.query_inbox(DesktopCall::List).await
     }
 
-    /// Removes the oldest request and returns it, so that the guest cannot change what is shown.
+    /// Removes and returns the oldest of those [`requests`](Self::requests). Once it is removed,
+    /// the guest cannot replace it while the user looks at it.
     pub async fn take_request(&self) -> Result<Option<desktop::Request>> {
         Ok(self.query_inbox(DesktopCall::Take).await?.pop())
     }
 
-    /// Adds a request to copy `text`, which a [`TerminalFilter`](crate::TerminalFilter) found in
-    /// the guest's output.
+    /// Queues a request to put `text` on the clipboard, as if the guest had made it. This is for
+    /// text that a [`TerminalFilter`](crate::TerminalFilter) found in the guest's output.
     pub async fn request_copy(&self, text: String) -> Result<()> {
         self.query_inbox(DesktopCall::Copy(text)).await?;
         Ok(())
     }
 
-    /// Sends `signal` to the sandbox's processes, kills those that do not exit, and waits for its
-    /// end.
+    /// Sends `signal` to the sandbox's processes, kills those that do not exit, and waits until the
+    /// sandbox has ended. Succeeds if the sandbox is not running.
     pub async fn stop(&self, signal: i32) -> Result<()> {
         match self.call(Request::Stop { signal }).await {
             Ok(_) | Err(Error::NotRunning(_)) => self.wait().await,
@@ -300,7 +310,8 @@ impl StoredSandbox {
 
     /// Removes the sandbox with its disk and its logs.
     ///
-    /// Without `force`, this fails if the sandbox runs or holds changes. With it, they are lost.
+    /// Without `force`, this fails if the sandbox runs or has held changes. With `force`, a running
+    /// sandbox is killed, and held changes are lost.
     pub async fn remove(self, force: bool) -> Result<()> {
         if force && self.is_running()? {
             self.stop(libc::SIGKILL).await?;
@@ -315,6 +326,7 @@ impl StoredSandbox {
     }
 
     /// Sends a request to the supervisor, and returns the channel once the request has succeeded.
+    /// Fails with [`Error::NotRunning`] if no supervisor listens.
     async fn call(&self, request: Request) -> Result<Channel> {
         let address = Record::read(&self.path)?.control;
         let channel = control::call(&address, request).await?;

@@ -1,4 +1,4 @@
-//! A detached sandbox's output on disk.
+//! The output of a detached sandbox, which is one that runs in the background, on disk.
 //!
 //! Each record is a byte for its stream, a 32-bit little-endian length, and that many bytes. When
 //! the file is full it is rotated. Only one rotated file is kept, which bounds the log's size.
@@ -68,7 +68,8 @@ impl Writer {
         })
     }
 
-    /// Writes one record. If that fails, no part of the record stays in the file.
+    /// Writes one record. If that fails, no part of the record stays in the file. A full file is
+    /// rotated first, which deletes the previous rotated file.
     pub fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
         if self.length >= self.limit {
             fs::rename(self.dir.join(CURRENT_FILE), self.dir.join(ROTATED_FILE))?;
@@ -125,7 +126,8 @@ pub struct Logs {
 }
 
 impl Logs {
-    /// Opens the output in the sandbox's directory `dir`. `None` if the sandbox was not detached.
+    /// Opens the output in the sandbox's directory `dir`, at its oldest record. Returns `None` if
+    /// there is no log, because the sandbox was not detached.
     pub(crate) fn open(dir: &Path, follow: bool) -> Result<Option<Self>> {
         let current = dir.join(CURRENT_FILE);
         let file = match File::open(dir.join(ROTATED_FILE)).or_else(|_| File::open(&current)) {
@@ -139,7 +141,8 @@ impl Logs {
         }))
     }
 
-    /// Returns the next piece of output, or `None` at the end.
+    /// Returns the next piece of output, or `None` at the end. If the log was opened with `follow`,
+    /// this waits for more output for as long as the sandbox runs.
     pub async fn next(&mut self) -> Result<Option<Chunk>> {
         let dir = &self.dir;
         loop {

@@ -1,4 +1,5 @@
-//! The streams of a detached sandbox's main command.
+//! The streams of the main command of a detached sandbox, which is one that runs in the background.
+//! A client is a process that has attached to the command through the control socket.
 //!
 //! The output goes to the output log and to each attached client. If the command has a terminal,
 //! the output also goes to a terminal emulator, so that a new client can be shown the current
@@ -60,7 +61,8 @@ struct Output {
 }
 
 impl Console {
-    /// Takes over the process's streams. `size` is that of its terminal, if it has one.
+    /// Takes over the process's streams, opens the output log in `dir`, and spawns the task that
+    /// writes the process's input. `size` is that of the process's terminal, if it has one.
     ///
     /// The returned future records the output, and completes when the process has ended.
     pub fn start(
@@ -97,11 +99,12 @@ impl Console {
         Ok((console.clone(), console.record_until_exit(stdout, stderr)))
     }
 
-    fn output(&self) -> MutexGuard<'_, Output> {
+    fn lock_output(&self) -> MutexGuard<'_, Output> {
         self.output.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records both streams until the process has ended, then waits for the clients to finish.
+    /// Records both streams until the process has ended, then gives the clients up to
+    /// [`DRAIN_TIMEOUT`] to read the rest.
     async fn record_until_exit(self, stdout: Stream, stderr: Option<Stream>) {
         // The sandbox's shutdown reports how the process ended.
         let ((), (), _exit) = tokio::join!(
@@ -109,7 +112,7 @@ impl Console {
             self.record(Source::Stderr, stderr),
             self.process.wait()
         );
-        self.output().live = None;
+        self.lock_output().live = None;
         if timeout(DRAIN_TIMEOUT, self.clients.closed()).await.is_err() {
             debug!("a client did not read the end of the output in time");
         }
@@ -122,7 +125,7 @@ impl Console {
         loop {
             match stream.read(&mut buffer).await {
                 Ok(0) => return,
-                Ok(length) => self.output().add(Chunk {
+                Ok(length) => self.lock_output().add(Chunk {
                     source,
                     bytes: buffer[..length].to_vec(),
                 }),
@@ -144,7 +147,7 @@ impl Console {
         let Some(mut line) = self.event_line(event) else {
             return;
         };
-        let mut output = self.output();
+        let mut output = self.lock_output();
         if output.screen.is_some() {
             line = line.replace('\n', "\r\n");
         }
@@ -154,12 +157,12 @@ impl Console {
         });
     }
 
-    /// Returns a [`Process`] with new streams for one client, and a guard. The caller must hold the
-    /// guard for as long as the client is attached.
+    /// Returns a [`Process`] with new streams for one client, and spawns the tasks that serve those
+    /// streams. The caller must hold the returned guard for as long as the client is attached.
     pub fn attach(&self) -> Result<(Process, impl Send + use<>)> {
         let (our_stdin, stdin) = stream_pair()?;
         let (our_stdout, stdout) = stream_pair()?;
-        let has_terminal = self.output().screen.is_some();
+        let has_terminal = self.lock_output().screen.is_some();
         let (our_stderr, stderr) = if has_terminal {
             (None, None)
         } else {
@@ -184,7 +187,7 @@ impl Console {
     /// Resizes the emulated screen if `control` resizes the process's terminal.
     pub fn track_resize(&self, control: Control) {
         if let Control::Resize(size) = control
-            && let Some(screen) = &mut self.output().screen
+            && let Some(screen) = &mut self.lock_output().screen
         {
             let (rows, columns) = clamp_size(size);
             screen.set_size(rows, columns);
@@ -198,7 +201,7 @@ impl Console {
     async fn send_output(self, mut stdout: Stream, mut stderr: Option<Stream>) -> io::Result<()> {
         let _attached = self.clients.subscribe();
         'redraw: loop {
-            let (screen, live) = self.output().subscribe();
+            let (screen, live) = self.lock_output().subscribe();
             stdout.write_all(screen.as_bytes()).await?;
             let Some(mut live) = live else { break };
             loop {

@@ -1,4 +1,7 @@
 //! One connection to the control socket: one JSON message per packet, with optional descriptors.
+//!
+//! Through the control socket, other processes (clients) manage a running sandbox. The supervisor
+//! is the process that owns the sandbox and listens on the socket.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -55,8 +58,8 @@ impl Channel {
         self.send(&result.map_err(WireError::from)).await
     }
 
-    /// Receives the supervisor's next [`reply`](Self::reply). `None` if the supervisor has
-    /// disconnected.
+    /// Receives the supervisor's next [`reply`](Self::reply), and fails with the error in it, if
+    /// there is one. Returns `None` if the supervisor has disconnected.
     pub async fn receive_reply(&self) -> Result<Option<()>> {
         Ok(self.receive::<Result<(), WireError>>().await?.transpose()?)
     }
@@ -107,6 +110,7 @@ impl Channel {
         Ok(self.receive_with_fds().await?.map(|(message, _)| message))
     }
 
+    /// Receives one packet with its descriptors, or `None` once the peer has disconnected.
     async fn receive_with_fds<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
         let receive = || {
             let socket = &self.0;

@@ -1,4 +1,5 @@
-//! The control socket's client side.
+//! The client side of the control socket, through which a process manages a sandbox that another
+//! process, the supervisor, runs.
 
 use std::io;
 
@@ -11,8 +12,8 @@ use super::{Address, FORMAT, Hello, RemoteExit, Request};
 use crate::error::{Death, Error, Result};
 use crate::process::{Control, ExitResult, Process, ProcessHandle};
 
-/// Sends a request, and returns the channel once the supervisor has replied with success. `None` if
-/// no supervisor is listening.
+/// Connects, sends a request, and returns the channel once the supervisor has replied with success.
+/// Fails with the supervisor's error otherwise. Returns `None` if no supervisor is listening.
 pub(crate) async fn call(address: &Address, request: Request) -> Result<Option<Channel>> {
     let connect = || {
         let socket = channel::socket()?;
@@ -36,7 +37,8 @@ pub(crate) async fn call(address: &Address, request: Request) -> Result<Option<C
     Ok(channel.receive_reply().await?.map(|()| channel))
 }
 
-/// Returns the process whose streams the supervisor sends on `channel`.
+/// Returns the process whose streams the supervisor sends on `channel`. Spawns a task that forwards
+/// the handle's signals and resizes, and receives the exit status.
 pub(crate) async fn remote_process(channel: Channel) -> Result<Process> {
     let mut streams = channel.receive_streams().await?.into_iter();
     let ended = || Error::Died(Death::ended("the sandbox ended as the command began"));
@@ -54,7 +56,8 @@ pub(crate) async fn remote_process(channel: Channel) -> Result<Process> {
     })
 }
 
-/// Forwards `controls` to the supervisor until the process ends, or every handle has been dropped.
+/// Waits for the process's exit status, and passes it to `exit_sender`. Meanwhile forwards signals
+/// and resizes from `controls` to the supervisor. Returns early once every handle has been dropped.
 async fn wait_for_exit(
     channel: Channel,
     mut controls: mpsc::UnboundedReceiver<Control>,

@@ -1,4 +1,6 @@
-//! Accepts connections to the control socket, and checks each client's token.
+//! Accepts connections to the control socket, through which other processes manage a running
+//! sandbox. Each client must send the random token that is stored in the sandbox's private
+//! directory.
 
 use std::io;
 
@@ -50,7 +52,8 @@ impl Listener {
 }
 
 impl Client {
-    /// Reads the client's request. Fails unless the client knows the token.
+    /// Reads the client's request. Fails if the token is wrong, or the request is from a newer
+    /// version of the protocol.
     pub async fn read_request(&self) -> Result<Request> {
         let hello = match self.channel.receive::<Hello<serde_json::Value>>().await? {
             Some(hello) if hello.token == self.expected_token => hello,

@@ -67,7 +67,8 @@ pub(crate) enum Request {
     Stop { signal: i32 },
     /// A request about the network.
     Egress(EgressCall),
-    /// A request about the guest's desktop requests.
+    /// A call about the queue of the guest's desktop requests, which ask to open a URL or to set
+    /// the clipboard on the host.
     Desktop(DesktopCall),
 }
 
@@ -91,21 +92,23 @@ pub(crate) enum EgressCall {
     Publish(Publish),
     /// Follows the audit log. Records follow the reply, until one side disconnects.
     Watch,
-    /// Asks for the oldest connection that `ask` mode holds. An `Option` of it follows the reply.
+    /// Asks for the oldest connection that waits for the user's decision in `ask` mode. An `Option`
+    /// of its audit record follows the reply.
     NextQuestion,
-    /// Answers a held connection.
+    /// Allows or refuses a connection that waits for the user's decision.
     Answer { question: u64, answer: Answer },
 }
 
-/// A request about the guest's desktop requests. The results follow the reply, one per message.
+/// A client's call about the queue of the guest's desktop requests. The desktop requests that it
+/// returns follow the reply, one per message.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum DesktopCall {
-    /// Returns all waiting requests.
+    /// Returns all queued desktop requests.
     List,
-    /// Removes and returns the oldest waiting request.
+    /// Removes and returns the oldest queued desktop request.
     Take,
-    /// Adds a request to copy this text.
+    /// Queues a desktop request to put this text on the clipboard.
     Copy(String),
 }
 

@@ -40,10 +40,11 @@ enum Report {
     Failed(WireError),
 }
 
-/// Starts a sandbox and its main command under a supervisor process of their own.
+/// Starts a sandbox and its main command under a supervisor process of their own, and returns once
+/// the command runs.
 ///
-/// The command gets a terminal of the given size, or else no input. `events` gets only the
-/// start's events. Later events go into the sandbox's output.
+/// The command gets a terminal of the given size, or else no input. `events` gets only the start's
+/// events. Later events go into the sandbox's output.
 pub async fn start_detached(
     spec: Spec,
     boot: Boot,

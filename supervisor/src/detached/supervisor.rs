@@ -1,4 +1,5 @@
-//! The process that supervises a detached sandbox.
+//! The background process that runs a detached sandbox. "The caller" is the process that started
+//! this one, and that reads its stdout until the sandbox's main command runs.
 
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
@@ -37,7 +38,8 @@ pub(crate) fn init(formatter: EventFormatter) {
     std::process::exit(code.into());
 }
 
-/// A lock or a pipe of the caller's would otherwise stay open for as long as the sandbox runs.
+/// Closes every descriptor but stdin, stdout and stderr. A lock or a pipe of the caller's would
+/// otherwise stay open for as long as the sandbox runs.
 #[expect(unsafe_code, reason = "inherited descriptors have no owner to drop")]
 fn close_inherited_descriptors() {
     // SAFETY: this runs first in `main`, so nothing in this process owns a descriptor above 2.
@@ -74,6 +76,8 @@ fn send_to_caller(report: &Report) {
     }
 }
 
+/// Leaves the caller's session, sets up logging, and reads the sandbox's spec from stdin. Then
+/// starts the sandbox, runs its main command to the end, and shuts the sandbox down.
 fn supervise(reporter: &Arc<SupervisorReporter>) -> Result<()> {
     rustix::process::setsid().map_err(Error::io("leave the terminal"))?;
     belljar_logging::init(belljar_logging::Options::from_env()).map_err(Error::other)?;
@@ -102,6 +106,7 @@ fn supervise(reporter: &Arc<SupervisorReporter>) -> Result<()> {
 }
 
 /// Starts the main command, tells the caller, and records the command's output until it ends.
+/// Meanwhile, a `SIGTERM` to this process stops the sandbox.
 async fn run_main_command(
     sandbox: &RunningSandbox,
     size: Option<WindowSize>,

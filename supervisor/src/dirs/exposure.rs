@@ -1,4 +1,8 @@
 //! Remembers which of the host's directories guests have been able to write to.
+//!
+//! A share is a host directory or file that a guest sees. A guest may have left a program or a
+//! symlink in a writable one, so the host must not trust what it finds there, even after the
+//! sandbox is gone.
 
 use std::collections::HashMap;
 use std::env;
@@ -22,7 +26,8 @@ pub(super) fn record(dirs: &Dirs, share: &Path) -> Result<()> {
     Ok(())
 }
 
-/// See [`Dirs::was_ever_shared`].
+/// Returns whether the real path `directory` is in the state directory, or in any share that has a
+/// marker.
 pub(super) fn was_ever_shared(dirs: &Dirs, directory: &Path) -> bool {
     directory.starts_with(real_path(&dirs.state))
         || directory.ancestors().any(|path| has_marker(dirs, path))
@@ -38,7 +43,8 @@ fn has_marker(dirs: &Dirs, directory: &Path) -> bool {
     })
 }
 
-/// See [`Dirs::search_path`].
+/// Returns this process's `PATH` without the entries that are relative, or that lead through
+/// `workspace` or a directory which a guest could ever write.
 pub(super) fn search_path(dirs: &Dirs, workspace: &Path) -> OsString {
     // No guest will get a workspace that cannot be shared.
     let workspace = dirs.check_shareable(workspace).ok();

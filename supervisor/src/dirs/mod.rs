@@ -1,4 +1,4 @@
-//! belljar's own directories, and the rule that no share contains them.
+//! belljar's own directories, and the rule that none of them is shared with a guest.
 
 mod exposure;
 
@@ -14,7 +14,8 @@ use sha2::{Digest, Sha256};
 use crate::error::{Error, Result};
 use crate::text::os_path;
 
-/// The directory of `local` files, in the state directory.
+/// The directory of `local` files, in the state directory. These are a guest's writes that later
+/// runs see, but that never reach the workspace on the host.
 const LOCAL: &str = "local";
 
 /// belljar's directories, which follow the XDG base directory specification.
@@ -59,8 +60,8 @@ impl Dirs {
 
     /// Returns the directory `name` in the state directory, and creates it if it is missing.
     ///
-    /// Sets the mode of both to 0700 if others have access. Fails if either belongs to another
-    /// user.
+    /// Sets the mode of that directory and of the state directory to 0700 if others have access.
+    /// Fails if either belongs to another user.
     pub fn private_dir(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
         let directory = self.state.join(name);
         fs::DirBuilder::new()
@@ -81,8 +82,8 @@ impl Dirs {
         Ok(directory)
     }
 
-    /// Returns the real path of `path`. Fails if sharing it would expose the whole home directory,
-    /// or any of belljar's own directories.
+    /// Returns the real path of `path`. Fails if it does not exist, or if sharing it with a guest
+    /// would expose the whole home directory or any of belljar's own directories.
     pub fn check_shareable(&self, path: &Path) -> Result<PathBuf> {
         let path = path.canonicalize().map_err(Error::file("share", path))?;
         let refuse = |reason: String| {
@@ -111,12 +112,14 @@ impl Dirs {
         Ok(path)
     }
 
-    /// Returns the directory that keeps the `local` files of `workspace` between runs.
+    /// Returns the directory that keeps the `local` files of `workspace` between runs. Creates the
+    /// parent of that directory, but not the directory itself.
     pub fn local_files(&self, workspace: &Path) -> Result<PathBuf> {
         Ok(self.private_dir(LOCAL)?.join(directory_key(workspace)))
     }
 
-    /// Records that a guest is about to get write access to `share`, which is a real path.
+    /// Records that a guest is about to get write access to `share`, which is a real path. The
+    /// record is a file in the state directory, and outlasts the sandbox.
     pub(crate) fn record_shared(&self, share: &Path) -> Result<()> {
         exposure::record(self, share)
     }

@@ -1,4 +1,5 @@
-//! Both ends of the control socket's requests about the network.
+//! Both ends of the control socket's requests about the network. Through that socket, other
+//! processes (clients) manage a running sandbox.
 
 use std::sync::Arc;
 
@@ -22,6 +23,8 @@ pub(crate) struct Controller {
 }
 
 impl Controller {
+    /// Carries out one client's request, and replies on `channel`. A `Watch` lasts until the client
+    /// disconnects or the proxy ends.
     pub async fn handle_request(&self, request: EgressCall, channel: Channel) -> Result<()> {
         match request {
             EgressCall::Allow(rule) => {
@@ -44,7 +47,8 @@ impl Controller {
         }
     }
 
-    /// Sends each new audit record to the client, until the client disconnects or the proxy ends.
+    /// Sends each new record of the audit log to the client, until the client disconnects or the
+    /// proxy ends. A client that reads too slowly misses records.
     async fn watch(&self, channel: &Channel) -> Result<()> {
         let mut records = self.proxy.subscribe();
         channel.reply(Ok(())).await?;

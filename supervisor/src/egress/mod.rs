@@ -1,5 +1,9 @@
 //! A sandbox's network: the proxy, published ports, host ports, and events about refused
 //! connections.
+//!
+//! All of the guest's outbound traffic (egress) goes through the proxy. A published port is a
+//! guest's port that the host can reach, and a host port is the reverse. A placeholder is the fake
+//! value that the guest has in place of a secret.
 
 mod control;
 mod notices;
@@ -39,7 +43,8 @@ pub(crate) struct Egress {
 }
 
 impl Egress {
-    /// Binds the published ports, and makes the proxy with its certificate and placeholders.
+    /// Binds the published ports, and makes the proxy with its certificate and placeholders. Also
+    /// stores the policy in the sandbox's directory.
     pub async fn prepare(spec: &Spec, dir: &OwnedDir, events: &EventSink) -> Result<Self> {
         let options = spec.network.clone();
         let policy = spec.policy.clone();
@@ -127,8 +132,8 @@ impl Egress {
         }
     }
 
-    /// Reports the last refusals, and returns the run's alarms. Call it once the machine has
-    /// exited.
+    /// Reports the last refusals, and returns the proxy's summary of what went wrong in the run,
+    /// such as refused and failed connections. Call it once the VM has exited.
     pub fn finish(&self) -> audit::Alarms {
         let alarms = self.proxy.finish();
         self.notices.flush();

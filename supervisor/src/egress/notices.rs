@@ -1,4 +1,5 @@
-//! Reports each kind of refused connection once, and no more of them than a user can read.
+//! Tells the user about the proxy's notable audit records, such as refused connections. Equal
+//! records are reported once, and only the first 20 different ones are reported.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -52,9 +53,9 @@ impl Notices {
         }
     }
 
-    /// Reports the records that [`follow`](Self::follow) has not reached yet.
+    /// Reports the records that have been written since the last call, up to the limit.
     pub fn flush(&self) {
-        let mut state = self.state();
+        let mut state = self.lock_state();
         while state.reported.len() < MAX_REPORTED {
             match state.records.try_recv() {
                 Ok(record) => state.report(record),
@@ -69,13 +70,14 @@ impl Notices {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn lock_state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl State {
-    /// Sends an event for `record`, unless it needs none or an equal record has been reported.
+    /// Sends an event for `record`, unless it needs none or an equal record has been reported. At
+    /// the limit, also sends the event that says that no more follow.
     fn report(&mut self, record: Record) {
         let Some(line) = record.notice() else { return };
         if !self.reported.insert(line) {

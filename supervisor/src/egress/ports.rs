@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::guest::Guest;
 use crate::spec::Publish;
 
-/// Further clients of one port wait in its backlog.
+/// How many connections of one port are forwarded at once. Further clients wait in the backlog.
 const MAX_CONNECTIONS: usize = 128;
 const BACKLOG: u32 = 1024;
 /// How long to wait after `accept` has failed, which it does when descriptors run out.
@@ -25,6 +25,7 @@ pub(super) struct BoundPort {
 }
 
 impl BoundPort {
+    /// Listens on the port `ports.host` of 127.0.0.1, or on any free port if that is 0.
     pub fn new(ports: Publish) -> Result<Self> {
         let bind = || {
             let socket = TcpSocket::new_v4()?;
@@ -49,7 +50,8 @@ impl BoundPort {
 pub(super) struct PublishedPorts(Mutex<JoinSet<()>>);
 
 impl PublishedPorts {
-    /// Forwards the connections of `bound` to `guest`, and returns the port numbers.
+    /// Spawns a task that forwards the connections of `bound` to `guest`, and returns the port
+    /// numbers.
     pub fn serve(&self, bound: BoundPort, guest: Guest) -> Publish {
         let ports = bound.ports;
         info!(host = ports.host, guest = ports.guest, "published a port");

@@ -1,4 +1,5 @@
-//! The network's files in a sandbox's directory: the audit log and `network.json`.
+//! The network's files in a sandbox's directory: the audit log, which records the guest's
+//! connections, and `network.json`.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -19,8 +20,9 @@ const NETWORK: &str = "network.json";
 /// The contents of `network.json`.
 #[derive(Serialize, Deserialize)]
 struct Network {
-    /// The seed of the placeholders. Reusing it keeps those on a kept disk valid after a restart.
-    /// It is not secret.
+    /// The seed of the placeholders, the fake values that the guest has in place of secrets.
+    /// Reusing the seed keeps the placeholders on the guest's disk valid after a restart. It is not
+    /// secret.
     seed: [u8; 32],
     /// The policy of the last run. A suggestion compares the audit log with it.
     policy: Policy,
@@ -30,7 +32,8 @@ fn read(dir: &Path) -> Result<Network> {
     json::read(&dir.join(NETWORK))
 }
 
-/// Stores the policy that a run starts with, and returns the sandbox's seed.
+/// Stores the policy that a run starts with, without the sources of its secrets. Returns the seed
+/// of the sandbox's previous run, or a new one if none can be read.
 pub(super) fn save_policy(dir: &Path, policy: &Policy) -> Result<[u8; 32]> {
     let seed = match read(dir) {
         Ok(earlier) => earlier.seed,
@@ -64,7 +67,8 @@ pub(crate) fn audit_log(dir: &Path) -> PathBuf {
     dir.join(AUDIT_LOG)
 }
 
-/// Returns the smallest policy that allows what the sandbox in `dir` did, or tried to do.
+/// Returns the smallest policy that allows what the sandbox in `dir` did, or tried to do. Damaged
+/// lines of the audit log are skipped.
 pub(crate) fn suggestion(dir: &Path) -> Result<Suggestion> {
     let mut suggestion = Suggestion::new(&read(dir)?.policy);
     for record in audit::read(&audit_log(dir))? {

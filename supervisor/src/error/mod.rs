@@ -175,7 +175,8 @@ impl Error {
         }
     }
 
-    /// Returns the exit code for this error: 127 and 126 as in a shell, and otherwise 125.
+    /// Returns the exit code for this error. As in a shell, it is 127 for a command that is not
+    /// found, and 126 for one that cannot be run. Any other error gives 125.
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::CommandNotFound(_) => 127,

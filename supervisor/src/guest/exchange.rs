@@ -1,4 +1,7 @@
 //! Matches what the guest sends with what the host is waiting for, and drops the rest.
+//!
+//! The guest agent (PID 1 in the guest) opens one control connection, which carries the host's
+//! calls and its answers. It opens a further connection for each stream of bytes.
 
 use std::collections::HashMap;
 use std::io;
@@ -75,12 +78,12 @@ impl Exchange {
         (exchange, control)
     }
 
-    fn expected(&self) -> MutexGuard<'_, Expected> {
+    fn lock_expected(&self) -> MutexGuard<'_, Expected> {
         self.expected.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn next_id(&self) -> Id {
-        let mut expected = self.expected();
+        let mut expected = self.lock_expected();
         expected.last_id += 1;
         Id(expected.last_id)
     }
@@ -88,44 +91,45 @@ impl Exchange {
     /// Returns a new call id, and a receiver for the answer to that call.
     pub fn expect_answer(&self) -> (Id, oneshot::Receiver<Outcome>) {
         let id = self.next_id();
-        (id, register(&mut self.expected().answers, id))
+        (id, register(&mut self.lock_expected().answers, id))
     }
 
     /// Returns a new stream id, and a receiver for the stream that the guest opens with it.
     pub fn expect_stream(&self) -> (Id, oneshot::Receiver<Stream>) {
         let id = self.next_id();
-        (id, register(&mut self.expected().streams, id))
+        (id, register(&mut self.lock_expected().streams, id))
     }
 
     /// Returns a new listener id, and a receiver for the connections that the listener accepts.
     pub fn expect_connections(&self) -> (Id, mpsc::Receiver<Stream>) {
         let id = self.next_id();
         let (sender, receiver) = mpsc::channel(1);
-        self.expected().listeners.insert(id, sender);
+        self.lock_expected().listeners.insert(id, sender);
         (id, receiver)
     }
 
-    /// Reads a new connection's [`Open`] message, and passes the connection to whoever expects it.
-    /// On failure the connection is closed.
+    /// Reads a new connection's [`Open`] message, and passes the connection to whoever expects it,
+    /// or to the proxy if it is outbound. This waits while a listener's queue is full. On failure
+    /// the connection is closed.
     pub async fn route(&self, mut socket: UnixStream) -> Result<(), RouteError> {
         let Ok(open) = timeout(OPEN_TIMEOUT, read_message(&mut socket)).await else {
             return Err(RouteError::Timeout);
         };
         match open? {
             Open::Control { version: VERSION } => {
-                let sender = self.expected().control.take();
+                let sender = self.lock_expected().control.take();
                 let sender = sender.ok_or(RouteError::Unexpected)?;
                 sender.send(socket).map_err(|_| RouteError::Unexpected)
             }
             Open::Control { version } => Err(RouteError::WrongVersion(version)),
             Open::Stream(id) => {
-                let sender = self.expected().streams.remove(&id);
+                let sender = self.lock_expected().streams.remove(&id);
                 let sender = sender.ok_or(RouteError::Unexpected)?;
                 let sent = sender.send(Stream::new(socket));
                 sent.map_err(|_| RouteError::Unexpected)
             }
             Open::Accepted(id) => {
-                let listener = self.expected().listeners.get(&id).cloned();
+                let listener = self.lock_expected().listeners.get(&id).cloned();
                 let listener = listener.ok_or(RouteError::Unexpected)?;
                 let Ok(_permit) = self.waiting_permits.try_acquire() else {
                     return Err(RouteError::TooManyWaiting);
@@ -140,14 +144,15 @@ impl Exchange {
         }
     }
 
-    /// Delivers each answer to its caller until the control connection fails. Returns the error.
+    /// Delivers each answer to its caller until the control connection fails. Returns the error. An
+    /// answer that no caller waits for is dropped.
     pub async fn read_answers(&self, mut control: impl AsyncRead + Unpin) -> io::Error {
         loop {
             let Answer { id, outcome } = match read_message(&mut control).await {
                 Ok(answer) => answer,
                 Err(error) => return error,
             };
-            let caller = self.expected().answers.remove(&id);
+            let caller = self.lock_expected().answers.remove(&id);
             let delivered = caller.is_some_and(|caller| caller.send(outcome).is_ok());
             if !delivered {
                 trace!(id = id.0, "dropped an answer that no caller is waiting for");
@@ -156,7 +161,8 @@ impl Exchange {
     }
 }
 
-/// Adds a channel for `id` to `table`, and returns its receiver.
+/// Adds a channel for `id` to `table`, and returns its receiver. May also remove the entries whose
+/// receivers have been dropped.
 fn register<T>(table: &mut HashMap<Id, oneshot::Sender<T>>, id: Id) -> oneshot::Receiver<T> {
     // Abandoned entries are removed only before the table would grow, so the amortized cost of an
     // insert stays constant.

@@ -60,7 +60,7 @@ fn abandoned_calls_are_removed() {
     for _ in 0..10_000 {
         drop(exchange.expect_answer());
     }
-    assert!(exchange.expected().answers.len() < 100);
+    assert!(exchange.lock_expected().answers.len() < 100);
 }
 
 /// Connections that a listener does not take can wait only up to the limit.

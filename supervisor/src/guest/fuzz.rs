@@ -15,7 +15,8 @@ use tokio::io::AsyncReadExt;
 
 use super::{Exchange, Stream, post_mortem};
 
-/// Feeds the host frames with arbitrary contents. One frame in 16 lacks its header.
+/// Feeds the host frames with arbitrary contents, as if from the guest agent, and panics if the
+/// host mishandles them. One frame in 16 lacks its header.
 pub fn agent(input: &mut Unstructured<'_>) -> Result<()> {
     let mut wire = Vec::new();
     while !input.is_empty() && wire.len() < 32 << 10 {

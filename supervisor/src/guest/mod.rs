@@ -1,4 +1,7 @@
 //! The supervisor's link to a running guest: calls to the guest agent, and streams from the guest.
+//!
+//! The guest agent is PID 1 in the guest. "The machine" is the VM with the host processes that run
+//! it. Calls and their answers travel on one connection, the control connection.
 
 #![deny(
     clippy::unwrap_used,
@@ -78,9 +81,11 @@ impl Drop for OwnedGuest {
 }
 
 impl Guest {
-    /// Waits up to `limit` for the guest agent in `machine` to open the control connection.
+    /// Waits up to `limit` for the guest agent in `machine` to open the control connection. Starts
+    /// a thread for the machine's events, and a task for that connection.
     ///
-    /// If this fails, the machine's processes have exited and their output has been logged.
+    /// At the limit, the machine is killed. After that or the guest's death, the machine's
+    /// processes have exited and their output has been logged.
     pub async fn wait_until_ready(
         machine: Machine,
         egress: EgressHandler,
@@ -202,6 +207,7 @@ impl Guest {
         self.kill_with(post_mortem::explain(problem, &self.machine.console()));
     }
 
+    /// Kills the machine, and records `death` as the reason unless there is one already.
     fn kill_with(&self, death: Death) {
         self.ended.send_modify(|ended| {
             ended.get_or_insert(death);
@@ -209,7 +215,8 @@ impl Guest {
         self.machine.kill();
     }
 
-    /// Asks the guest to power off, and waits up to `limit` for that.
+    /// Asks the guest to power off, and waits up to `limit` for that. A refusal or a timeout is
+    /// only logged, so the guest may still run afterwards.
     pub async fn power_off(&self, limit: Duration) {
         self.powering_off.store(true, Relaxed);
         // A guest that powers off never answers, so the call fails when the machine exits.
@@ -249,7 +256,7 @@ impl Guest {
     /// Sends `request` to the guest agent and waits for the answer.
     ///
     /// Fails with [`Error::Guest`] if the guest agent refuses, or [`Error::Died`] if the guest
-    /// ends.
+    /// ends. There is no timeout.
     pub async fn call(&self, request: Request) -> Result<Outcome> {
         let (id, answer) = self.exchange.expect_answer();
         let call = frame::encode(&Call { id, request }).map_err(Error::io("encode a request"))?;

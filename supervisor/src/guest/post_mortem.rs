@@ -1,4 +1,4 @@
-//! Finds in the guest's console why it ended unexpectedly.
+//! Searches the output of a guest's console for the reason why the guest ended unexpectedly.
 
 use belljar_logging::printable;
 

@@ -1,4 +1,7 @@
 //! A byte stream to or from the guest, in the protocol's frames.
+//!
+//! A frame is a header with a length, and then that many bytes. A special header marks the end of
+//! the stream, so that an orderly end differs from a broken connection.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

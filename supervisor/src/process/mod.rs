@@ -102,7 +102,8 @@ pub struct Output {
 }
 
 impl Process {
-    /// Ends the process's input, and collects up to 64 MiB of each output. More is an error.
+    /// Ends the process's input, waits for the process to end, and returns its status and output.
+    /// Fails if either output is over 64 MiB.
     pub async fn output(mut self) -> Result<Output> {
         // This fails only if the process has closed its input or has ended already.
         let _ = self.stdin.shutdown().await;
@@ -164,6 +165,7 @@ impl ProcessHandle {
         (Self { controls, exit }, control_receiver, exit_sender)
     }
 
+    /// Queues a signal or a resize for the process. Does nothing if the process has ended.
     pub(crate) fn control(&self, control: Control) {
         // This fails only if the process has ended already.
         let _ = self.controls.send(control);

@@ -1,4 +1,4 @@
-//! Has the guest agent start a process, and waits for the process to end.
+//! Has the guest agent (PID 1 in the guest) start a process, and waits for the process to end.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -30,8 +30,8 @@ pub(crate) struct Defaults {
 }
 
 impl Defaults {
-    /// The main command is the image's `Entrypoint`, then the spec's command or else the image's
-    /// `Cmd`.
+    /// Works out the main command: the image's `Entrypoint`, followed by the spec's command or else
+    /// the image's `Cmd`.
     pub fn new(guest: &GuestSpec, image: &ImageConfig) -> Self {
         let mut main = Command::new(&image.entrypoint);
         main.argv.extend(if guest.command.is_empty() {
@@ -69,7 +69,8 @@ impl Spawner {
         let _ = self.signals.send(signal);
     }
 
-    /// Starts `command` in the guest, and returns once its streams are connected.
+    /// Starts `command` in the guest, and returns once its streams are connected. Fails if the
+    /// command is empty, not found or not executable.
     pub async fn spawn(&self, command: Command) -> Result<Process> {
         let result = self.try_spawn(command).await;
         if let Err(error) = &result {
@@ -79,6 +80,8 @@ impl Spawner {
         result
     }
 
+    /// Does the work of [`spawn`](Self::spawn), and leaves a task that forwards signals to the
+    /// process and waits for its end.
     async fn try_spawn(&self, command: Command) -> Result<Process> {
         let Command {
             argv,
@@ -180,8 +183,8 @@ async fn wait_for_exit(
     exit_sender.send_replace(Some(exit));
 }
 
-/// Sends the guest agent each control from the process's handles, and each signal for all
-/// processes.
+/// Sends the guest agent the signals and resizes from the process's handles (`controls`), and the
+/// signals that are meant for every process (`signals`). Never returns, and only logs a failure.
 async fn forward_controls(
     guest: &Guest,
     process: Id,

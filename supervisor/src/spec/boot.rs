@@ -60,8 +60,8 @@ impl Boot {
         }
     }
 
-    /// Returns whether the kernel is the tuned or the stock one, and not a file that the user
-    /// named.
+    /// Returns whether the kernel is belljar's own build (tuned) or the distribution's (stock), and
+    /// not a file that the user named. Of these, only the stock kernel has modules.
     pub(crate) fn kernel_is_known(&self) -> bool {
         self.kernel_is_tuned || self.modules.is_some()
     }

@@ -1,4 +1,6 @@
 //! What is set up inside the guest.
+//!
+//! A placeholder is the fake value that the guest has in place of a secret.
 
 use std::path::PathBuf;
 
@@ -38,7 +40,8 @@ pub struct FileTemplate {
     pub values: Vec<LateValue>,
 }
 
-/// A value that the supervisor chooses. None needs escaping in JSON, TOML or Markdown.
+/// A value that is not known until the supervisor starts the sandbox. No such value needs escaping
+/// in JSON, TOML or Markdown.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LateValue {
     /// The sandbox's name.
@@ -68,7 +71,8 @@ impl LateValue {
 }
 
 impl FileTemplate {
-    /// Replaces the markers. `placeholders` holds each secret's name and placeholder.
+    /// Returns the file with its markers replaced. `placeholders` holds each secret's name and
+    /// placeholder. The marker of a secret that is not among them is replaced with nothing.
     pub(crate) fn render(&self, sandbox: &str, placeholders: &[(String, String)]) -> GuestFile {
         let placeholder_of = |secret: &str| {
             let found = placeholders.iter().find(|(name, _)| name == secret);

@@ -1,4 +1,7 @@
 //! The virtual machine: the options that the user can give, and the values that were chosen.
+//!
+//! The back end is what runs the guest's CPUs: KVM, QEMU or Firecracker. A kept sandbox is one that
+//! stays after its run, and can be started again.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -23,9 +26,11 @@ pub struct MachineOptions {
     /// kernel.
     #[serde(skip)]
     pub kernel: KernelChoice,
-    /// Runs the machine process outside its jail.
+    /// Runs the host process that has the VM's devices without its namespaces, Landlock rules and
+    /// seccomp filter.
     pub no_jail: bool,
-    /// Always boots the guest, so that it shares no memory with guests of the same template.
+    /// Always boots the guest, and never restores it from a template (a snapshot of a booted
+    /// guest). Guests of one template share memory pages.
     pub no_template: bool,
 }
 

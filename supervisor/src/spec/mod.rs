@@ -68,7 +68,8 @@ pub enum Storage {
 /// The workspace and the further directories that a guest sees.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shares {
-    /// Whether every write to the workspace is held.
+    /// Whether every write to the workspace is held: kept from the host's files until the user
+    /// applies it.
     pub review: bool,
     /// Writable volumes whose sources are relative to the state directory, and are made if missing.
     pub state_volumes: Vec<Volume>,

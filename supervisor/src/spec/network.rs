@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-/// Fixed addresses, ports and SSH hosts. A kept sandbox stores these, so no field can be renamed.
+/// Fixed addresses, ports and SSH hosts. They are stored with a sandbox that can be started again,
+/// so no field can be renamed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NetworkOptions {

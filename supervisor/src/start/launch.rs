@@ -1,4 +1,8 @@
-//! Launches the machine process and waits for the guest agent.
+//! Launches the machine process, the jailed host process that runs the VM, and waits for the guest
+//! agent (PID 1 in the guest) to connect.
+//!
+//! That moment is the ready point. A template is a snapshot of a guest at the ready point, which a
+//! later start can restore instead of booting.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,7 +22,7 @@ const GUEST_AGENT_ID: &str = env!("BELLJAR_AGENT_ID");
 /// The directory of templates, in the cache.
 const TEMPLATES: &str = "templates";
 
-/// Builds the back end's configuration from the spec.
+/// Returns the VM's configuration for `spec`. Builds the initramfs if it is not cached.
 pub(super) fn machine_config(
     spec: &Spec,
     boot: &Boot,
@@ -27,13 +31,15 @@ pub(super) fn machine_config(
     files: Handoff,
 ) -> Result<MachineConfig> {
     let machine = &spec.machine;
-    // The user's own kernel may need its devices before the ready point, which a template forbids.
+    // A guest must not use its devices before a template is made of it, and the user's own kernel
+    // might.
     let may_use_template = !machine.options.no_template && boot.kernel_is_known();
     Ok(MachineConfig {
         backend: machine.backend,
         kernel: boot.vmlinux.clone(),
         kernel_patches_itself: !boot.kernel_is_tuned,
-        // The initramfs holds this program's guest agent, so a kept sandbox does not pin one.
+        // The initramfs holds this program's guest agent. So it is chosen at each start, and is not
+        // stored with a sandbox's kernel and image.
         initramfs: store.initramfs(&boot.kernel(), GUEST_AGENT, GUEST_AGENT_ID)?,
         cpus: machine.cpus,
         memory_bytes: machine.memory_bytes,
@@ -49,9 +55,11 @@ pub(super) fn machine_config(
     })
 }
 
-/// Returns the ready guest, and the template that it was restored from.
+/// Starts the VM, and waits up to `timeout` for its guest to be ready. Returns the guest, and the
+/// template if it was restored from one.
 ///
-/// If a restored guest does not become ready, its template is discarded and a new guest is booted.
+/// If a restored guest does not become ready, a new guest is booted. If that one does, the template
+/// was at fault and is discarded.
 pub(super) async fn launch(
     config: MachineConfig,
     egress: EgressHandler,

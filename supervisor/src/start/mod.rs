@@ -1,5 +1,5 @@
-//! Starts a sandbox: makes its directory, prepares the proxy and the shares, launches the machine,
-//! and sets the guest up.
+//! Starts a sandbox: makes its directory, prepares the proxy and the shared directories, launches
+//! the VM, and sets the guest up.
 
 mod launch;
 mod setup;
@@ -22,7 +22,7 @@ use crate::spec::{Boot, Spec, Storage};
 use crate::state::{self, OwnedDir, Record, pinned};
 use crate::workspace::Workspace;
 
-/// Boots the guest that `spec` describes from the files in `boot`.
+/// Boots the guest that `spec` describes from the files in `boot`. The main command is not started.
 ///
 /// Everything about the sandbox is logged to `log`. A start that fails leaves only that log behind.
 pub async fn start(
@@ -48,7 +48,7 @@ pub async fn start(
 async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<RunningSandbox> {
     log_spec(&spec, &boot);
     let store = Store::open(&spec.dirs.cache)?;
-    let dir = open_directory(&spec, &boot, &store)?;
+    let dir = create_or_reopen_dir(&spec, &boot, &store)?;
     info!(name = %dir.name(), "the sandbox's directory is ready");
     events.reached(Step::FilesReady);
 
@@ -73,7 +73,8 @@ async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<Running
         // then.
         guest.kill_and_wait().await;
         if let (Error::Died(_), Some(template)) = (&error, template) {
-            // If the template is at fault, it must not fail every later start too.
+            // The guest was restored from this snapshot. If the snapshot is at fault, it must not
+            // fail every later start too.
             template.invalidate();
         }
         return Err(error);
@@ -96,8 +97,10 @@ fn log_spec(spec: &Spec, boot: &Boot) {
     info!(shares = ?spec.shares, network = ?spec.network);
 }
 
-/// Creates the sandbox's directory with its disk, or locks that of a kept sandbox.
-fn open_directory(spec: &Spec, boot: &Boot, store: &Store) -> Result<OwnedDir> {
+/// Creates and locks the sandbox's directory, with its disk. A sandbox that is to be kept also gets
+/// its request, and its own links to the image and the kernel. For a sandbox that is started again,
+/// locks the existing directory.
+fn create_or_reopen_dir(spec: &Spec, boot: &Boot, store: &Store) -> Result<OwnedDir> {
     let create_disk =
         |dir: &Path| store.create_disk(&dir.join(state::DISK), spec.machine.disk_bytes);
     match &spec.storage {

@@ -13,7 +13,9 @@ use crate::name::Name;
 use crate::spec::{Boot, GuestSpec};
 use crate::workspace::Workspace;
 
-/// Combines the spec with the image's defaults, the mounts, the certificate and the placeholders.
+/// Returns the setup message for the guest agent. It combines the spec with the image's defaults,
+/// the mounts, the proxy's certificate, the time, a fresh random seed, and the placeholders (the
+/// fake values that stand for secrets).
 pub(super) fn message(
     guest: &GuestSpec,
     boot: &Boot,

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 
 /// The guest's writable disk.
 pub(crate) const DISK: &str = "disk.ext4";
-/// What a kept sandbox needs to be planned again.
+/// The user's options, which are stored so that the sandbox can be started again.
 pub(crate) const REQUEST: &str = "options.json";
 
 /// Returns the directory that holds every sandbox's directory, and makes it if it is missing.

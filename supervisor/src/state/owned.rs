@@ -1,4 +1,6 @@
-//! A sandbox's directory, while its supervisor has it locked.
+//! A sandbox's directory, while the process that runs the sandbox (its supervisor) has it locked.
+//!
+//! A kept sandbox is one whose disk stays after the run, so that it can be started again.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -40,11 +42,12 @@ enum Undo {
 }
 
 impl OwnedDir {
-    /// Creates a sandbox's directory, and has `fill` put the files in it. `name` defaults to a
-    /// random one.
+    /// Creates and locks a sandbox's directory, has `fill` put the files in it, writes `record`,
+    /// and binds the control socket. `name` defaults to a random one, and is an error if it is
+    /// taken.
     ///
-    /// The directory gets its name only once it is filled and locked, and its control socket
-    /// listens.
+    /// The directory gets its name only once all that is done. Dropping the result removes the
+    /// directory again, unless [`commit`](Self::commit) has been called.
     pub fn create(
         dirs: &Dirs,
         name: Option<Name>,
@@ -88,12 +91,15 @@ impl OwnedDir {
         }
     }
 
-    /// Locks the directory of a kept sandbox to run it again. Fails if the sandbox is running.
+    /// Locks the directory of a kept sandbox to run it again, binds a new control socket, and
+    /// rewrites the record to say that the sandbox runs.
+    ///
+    /// Blocks for up to half a second to get the lock, and then fails with [`Error::Running`].
     pub fn reopen(dirs: &Dirs, name: &Name, backend: Backend) -> Result<Self> {
         let path = sandboxes_dir(dirs)?.join(name.as_str());
         let lock = File::open(&path).map_err(Error::file("open", &path))?;
-        // Other processes take a shared lock to check the status, or for as long as they apply
-        // changes.
+        // A lock need not mean that the sandbox runs. Other processes take a shared one briefly to
+        // check the status, and for as long as they apply the guest's changes.
         let mut retries = 0;
         while let Err(error) = lock.try_lock() {
             if retries == MAX_LOCK_RETRIES {

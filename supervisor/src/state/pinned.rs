@@ -1,4 +1,5 @@
-//! A kept sandbox's own links to its image and kernel, which no change to the cache affects.
+//! A sandbox's own hard links to its image and kernel. With them it can be started again, whatever
+//! has been removed from the cache or replaced in it.
 
 use std::fs::{self, File};
 use std::io;

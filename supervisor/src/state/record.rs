@@ -29,6 +29,7 @@ pub(crate) struct Record {
     pub backend: Backend,
     /// Whether the sandbox and its disk stay until they are removed by name.
     pub kept: bool,
+    /// The address and the token of the socket through which other processes manage the sandbox.
     pub control: Address,
     /// `None` while the sandbox runs, and also if it died.
     pub ended: Option<Ended>,

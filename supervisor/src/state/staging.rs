@@ -73,14 +73,15 @@ impl Drop for Staging {
 }
 
 /// Deletes `dir`, on which the caller holds `lock`. The directory first gets a hidden name, so that
-/// no other process sees it partly deleted.
+/// no other process sees it partly deleted. Leaves `dir` alone if it is no longer the directory
+/// that was locked. Also deletes the stale staging directories beside it.
 pub(crate) fn remove(dir: &Path, lock: &File) -> Result<()> {
     let parent = dir.with_file_name("");
     let hidden = dir.with_file_name(hidden_name());
     let hide = || -> io::Result<()> {
         // Since `lock` was taken, another process may have removed the directory, and a third may
-        // have reused its name. Locking the parent keeps other removals from between the check and
-        // the rename.
+        // have reused its name. The lock on the parent ensures that no other removal happens
+        // between the check and the rename.
         let parent_lock = File::open(&parent)?;
         parent_lock.lock()?;
         if dir.metadata()?.ino() == lock.metadata()?.ino() {

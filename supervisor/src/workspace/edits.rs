@@ -20,6 +20,8 @@ const MAX_QUEUED_BATCHES: usize = 64;
 const MAX_PATHS_PER_CALL: usize = 512;
 
 /// Starts collecting the host's edits at once, and returns the task that sends them to `guest`.
+/// `host` is the host's side of the file server. If there are many edits or the guest falls behind,
+/// the task also has the guest invalidate its whole cache.
 pub(super) fn forward(host: &Host, guest: Guest) -> impl Future<Output = ()> + use<> {
     let (sender, mut batches) = mpsc::channel::<Vec<PathBuf>>(MAX_QUEUED_BATCHES);
     let must_invalidate = Arc::new(AtomicBool::new(false));

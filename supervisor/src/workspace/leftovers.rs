@@ -1,8 +1,9 @@
-//! Passes the held changes that unnamed runs left to the next run in the same directory.
+//! Passes the held changes that unnamed runs left to the next run in the same workspace. A held
+//! change is a guest's write that reaches the host only when the user applies it.
 //!
-//! Without that, a checkout that changed a held file would look undone in the next run. A run that
-//! ends with held changes creates a marker file with its name in the workspace's own state, so no
-//! start has to look through all sandboxes.
+//! Without this, a `git checkout` that changed a held file would look undone in the next run. A run
+//! that ends with held changes creates a marker file with its name, among the files that the state
+//! directory has for the workspace. So no start has to look through all sandboxes.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use crate::name::Name;
 use crate::spec::Spec;
 use crate::state::{self, Record};
 
-/// One run's part in passing held changes on.
+/// Takes over earlier runs' held changes for one run, and marks that run's own for the next.
 pub(super) struct Leftovers {
     markers_dir: PathBuf,
     own_name: Name,
@@ -45,7 +46,9 @@ impl Leftovers {
         }
     }
 
-    /// Copies earlier runs' changes into `held_dir`. Where two overlap, the later run's win.
+    /// Copies earlier runs' changes into `held_dir`, newest run first. A run that changed the same
+    /// file as a newer one is skipped. The originals stay until [`confirm`](Self::confirm). A
+    /// failure is reported as an event.
     pub fn take_over(&mut self, spec: &Spec, held_dir: &Path) {
         for name in self.marked_runs() {
             match self.copy_changes(spec, &name, held_dir) {
@@ -78,7 +81,11 @@ impl Leftovers {
         runs.into_iter().rev().map(|(_, name)| name).collect()
     }
 
-    /// Copies the changes of the run `name`, or removes its marker if it has none to pass on.
+    /// Copies the changes of the run `name` into `held_dir`. Returns `None` if that run has not
+    /// ended in order, or its changes cannot be transferred now.
+    ///
+    /// Also returns `None`, and removes the marker, if the run has nothing to pass on: it is gone,
+    /// has no changes, was named, or held all its writes for review.
     fn copy_changes(&self, spec: &Spec, name: &Name, held_dir: &Path) -> Result<Option<Transfer>> {
         let dir = state::sandboxes_dir(&spec.dirs)?.join(name.as_str());
         if dir.is_dir() {
@@ -101,7 +108,8 @@ impl Leftovers {
         Ok(None)
     }
 
-    /// Deletes the earlier runs' copies of what this run has taken. Call it once the start is done.
+    /// Deletes the earlier runs' copies of what this run has taken, with their markers, and sends
+    /// an event for each run. Call it once the start is done.
     pub fn confirm(&mut self) {
         for (from, transfer) in std::mem::take(&mut self.taken) {
             let count = transfer.count;

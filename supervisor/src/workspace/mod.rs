@@ -1,4 +1,8 @@
-//! A sandbox's shares: the workspace and any volumes, and the changes that are held back.
+//! A sandbox's shares, which are the host's files that its guest sees: the project's directory (the
+//! workspace) and any further volumes.
+//!
+//! A held change is a guest's write to the workspace that reaches the host only when the user
+//! applies it.
 
 mod edits;
 mod leftovers;
@@ -34,7 +38,9 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    /// Opens the shares. The [`Handoff`] is for the machine process, which runs the file server.
+    /// Opens the shares, records the writable ones as exposed to a guest, and copies in the held
+    /// changes that earlier runs left. The [`Handoff`] is for the jailed process that runs the file
+    /// server.
     pub fn prepare(
         spec: &Spec,
         boot: &Boot,
@@ -85,15 +91,17 @@ impl Workspace {
             .collect()
     }
 
-    /// Starts telling `guest` about the host's edits. Call it once the start can no longer fail.
+    /// Starts telling `guest` about the host's edits, and deletes the earlier runs' copies of the
+    /// held changes that this run took over. Call it once the start can no longer fail.
     pub fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) {
         self.leftovers.confirm();
         tasks.spawn(edits::forward(&self.host, guest.clone()).in_current_span());
     }
 
-    /// Summarises the run's changes, once the machine has exited.
+    /// Summarises the run's changes, and marks any held ones for the next run to take over. Call it
+    /// once the VM has exited.
     ///
-    /// A failure is only reported, so that it cannot replace the command's exit code.
+    /// A failure is only reported as an event, so that it cannot replace the command's exit code.
     pub fn finish(&mut self) -> Summary {
         let summary = self.read_summary().unwrap_or_else(|error| {
             warn!(code = error.code(), "cannot list the changes");
@@ -119,7 +127,9 @@ impl Workspace {
     }
 }
 
-/// Returns every share but the workspace. Makes belljar's own, and records the user's as shared.
+/// Returns every share but the workspace: the kernel's modules, belljar's own volumes and the
+/// user's. Creates belljar's own if they are missing, and records the user's writable ones as
+/// exposed to a guest. Fails if one of the user's must not be shared.
 fn prepare_volumes(spec: &Spec, boot: &Boot) -> Result<Vec<belljar_share::Volume>> {
     let mut volumes = Vec::new();
     let mut add = |source: PathBuf, target: &Path, readonly| {
