@@ -21,13 +21,14 @@ pub(crate) struct BufferSizes {
 }
 
 impl BufferSizes {
-    /// hyper doubles its buffer whenever a read fills it, so the chunk size is one byte less than a
-    /// power of two.
+    /// The sizes for the first few connections. hyper doubles its buffer whenever a read fills it,
+    /// so the chunk size is one byte less than a power of two: a read then never fills the buffer.
     pub const LARGE: Self = Self {
         chunk_bytes: (64 << 10) - 1,
         window_bytes: 512 << 10,
         prefer_http2: true,
     };
+    /// The sizes for a connection that is one of many.
     pub const SMALL: Self = Self {
         chunk_bytes: 4 << 10,
         window_bytes: 32 << 10,

@@ -1,4 +1,5 @@
-//! The sandbox's own certificate authority. Its key exists only in this process's memory.
+//! The sandbox's own certificate authority (CA). The guest trusts it, so the proxy can pose as any
+//! server and read the guest's HTTPS. The CA's key exists only in this process's memory.
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use crate::target::Target;
 use crate::{BoxError, tls_provider};
 
 const DAY: std::time::Duration = std::time::Duration::from_hours(24);
+/// Ten years, so that the root certificate outlasts any run.
 const AUTHORITY_DAYS: u32 = 3650;
 /// Browsers refuse a server certificate that is valid for more than 200 days.
 const SERVER_DAYS: u32 = 90;
@@ -29,6 +31,7 @@ pub(crate) struct CertificateAuthority {
 }
 
 impl CertificateAuthority {
+    /// Generates a new root certificate with its key, and the key for the server certificates.
     pub fn new() -> Result<Self, BoxError> {
         let mut params = params(Vec::new(), "belljar sandbox CA", AUTHORITY_DAYS)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -41,7 +44,7 @@ impl CertificateAuthority {
         })
     }
 
-    /// Returns the root certificate.
+    /// Returns the root certificate, as PEM.
     pub fn pem(&self) -> &str {
         &self.pem
     }
@@ -59,7 +62,9 @@ impl CertificateAuthority {
         Ok(params.signed_by(&self.server_key, &self.issuer)?)
     }
 
-    /// Returns the TLS configuration with which the proxy poses as `target` to the guest.
+    /// Returns the TLS configuration with which the proxy poses as `target` to the guest. Each call
+    /// issues a new certificate. Both HTTP versions are offered, and `prefer_http2` picks one for a
+    /// client that speaks both.
     pub fn server_config(
         &self,
         target: &Target,
@@ -82,7 +87,8 @@ impl CertificateAuthority {
     }
 }
 
-/// Returns the parameters of a certificate that is valid for `days` more days.
+/// Returns the parameters of a certificate for `names`, with a random serial number. It is valid
+/// from 30 days ago until `days` days from now.
 fn params(names: Vec<String>, common_name: &str, days: u32) -> Result<CertificateParams, BoxError> {
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name = DistinguishedName::new();
@@ -100,7 +106,7 @@ fn params(names: Vec<String>, common_name: &str, days: u32) -> Result<Certificat
         today.month().unsigned_abs(),
         today.day().unsigned_abs(),
     );
-    // The guest's clock lags for a while after the host has slept.
+    // Backdate the certificate, since the guest's clock lags for a while after the host has slept.
     params.not_before = today - DAY * 30;
     params.not_after = today + DAY * days;
     Ok(params)

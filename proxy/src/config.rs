@@ -23,12 +23,13 @@ pub struct Config {
     pub policy: Policy,
     /// Fixed addresses for names. The proxy neither looks these names up nor checks the addresses.
     pub add_hosts: Vec<AddHost>,
-    /// The hosts that the host's SSH agent signs for. The policy has to allow them as well.
+    /// The servers that the guest may log in to with the host's SSH agent. The policy has to allow
+    /// them as well.
     pub ssh_hosts: Vec<SshHost>,
     /// The ports of the host's loopback that are open to the guest.
     pub host_ports: Vec<u16>,
-    /// Determines the placeholders. Store it with a sandbox to keep its placeholders across
-    /// restarts.
+    /// Determines the placeholders, the fake values that the guest has in place of secrets. Store
+    /// the seed with a sandbox to keep its placeholders across restarts.
     pub seed: [u8; 32],
     /// The file that records are appended to.
     pub audit_log: PathBuf,
@@ -43,7 +44,7 @@ pub struct Config {
 
 impl Config {
     /// Returns a configuration with this process's environment, the host's resolver and the default
-    /// limits.
+    /// limits. The seed is random.
     pub fn new(sandbox: impl Into<String>, policy: Policy, audit_log: impl Into<PathBuf>) -> Self {
         // A variable that is not UTF-8 is left out, and so counts as unset.
         let env = std::env::vars_os().filter_map(|(name, value)| {

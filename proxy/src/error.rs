@@ -30,7 +30,8 @@ pub enum Error {
         /// The cause.
         source: SecretError,
     },
-    /// A decoy would overwrite a file that holds a placeholder.
+    /// A decoy (a file of fake credentials) has the same path as a file that holds a placeholder
+    /// (the guest's fake value for a secret).
     #[error("{0} is both a decoy and a secret's guest_file; take it out of [decoys]")]
     DecoyConflict(String),
     /// There are too many placeholders and decoys to search for.
@@ -54,7 +55,8 @@ pub enum Error {
         /// The cause.
         source: serde_json::Error,
     },
-    /// A new allow rule would have no effect, because a deny rule or the ceiling takes precedence.
+    /// A new allow rule would have no effect, because a deny rule or the ceiling (the system
+    /// policy's limit on all other rules) takes precedence.
     #[error("cannot allow {rule}: {by} takes precedence")]
     Denied {
         /// The new rule.
@@ -89,7 +91,8 @@ impl Error {
     }
 }
 
-/// Returns an error's message and those of its sources, joined into one line.
+/// Returns an error's message and those of its sources, joined into one line. A message that
+/// repeats the one before it is left out.
 pub(crate) fn full_message(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     let mut causes: Vec<String> = causes.map(ToString::to_string).collect();
@@ -155,8 +158,8 @@ impl SecretError {
         }
     }
 
-    /// Returns whether the host does not have the secret at all. For an optional secret, that is
-    /// not an error.
+    /// Returns whether the error counts as the host not having the secret, so that an optional
+    /// secret is skipped. A command that fails and an empty value both count.
     pub(crate) fn is_missing(&self) -> bool {
         match self {
             Self::File(_, error) | Self::Spawn(_, error) => error.kind() == io::ErrorKind::NotFound,

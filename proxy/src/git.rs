@@ -35,7 +35,9 @@ const FLUSH: &[u8] = b"0000";
 /// The maximum data in one packet of `side-band-64k`, the multiplexed format for replies.
 const MAX_SIDE_BAND_BYTES: usize = 65515;
 
-/// Fails if the request would change a ref or repository that `limits` protect.
+/// Fails if the request would change a ref or repository that `limits` protect, or is a write that
+/// cannot be checked, such as a compressed or signed push. For a push, this waits for the commands
+/// at the start of `body`, and puts them back for forwarding.
 pub(crate) async fn check(
     limits: &GitLimits,
     head: &request::Parts,
@@ -55,6 +57,7 @@ pub(crate) async fn check(
             Refusal::forbidden("the policy allows only fetches from this repository").into(),
         );
     }
+    // Git LFS uploads large files with `PUT`, which changes no ref.
     if is_other_write && !path.contains("/info/lfs/") {
         return Err(
             Refusal::forbidden("only pushes by git's smart protocol can be checked").into(),
@@ -118,7 +121,8 @@ struct Push {
 
 impl Push {
     /// Continues parsing, and returns whether the commands are complete. `bytes` is the whole body
-    /// so far, including what earlier calls were given.
+    /// so far, including what earlier calls were given. Fails on a malformed command, or a signed
+    /// push.
     fn read(&mut self, bytes: &[u8]) -> Result<bool, Refusal> {
         while let Some(digits) = bytes.get(self.parsed..self.parsed + LENGTH_BYTES) {
             if digits == FLUSH {
@@ -140,7 +144,8 @@ impl Push {
         Ok(self.complete)
     }
 
-    /// Parses one command, and stores the ref that it changes.
+    /// Parses one command, and stores the ref that it changes. The first command also sets the
+    /// capabilities. A `shallow` line changes no ref, and is skipped.
     fn parse_command(&mut self, line: &str) -> Result<(), Refusal> {
         let line = line.strip_suffix('\n').unwrap_or(line);
         let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
@@ -181,6 +186,7 @@ impl Push {
         }
         report.extend(FLUSH);
 
+        // In this format, each packet starts with a channel number. Channel 1 carries data.
         if has_capability("side-band-64k") {
             report = report
                 .chunks(MAX_SIDE_BAND_BYTES)
@@ -219,7 +225,8 @@ fn is_object_id(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Returns whether `name` is a full ref name that even a lax server cannot read as another ref.
+/// Returns whether `name` is a full ref name that even a lax server cannot read as another ref. The
+/// length limit is Linux's limit for a path.
 fn is_ref_name(name: &str) -> bool {
     name.len() <= 4096
         && name.starts_with("refs/")

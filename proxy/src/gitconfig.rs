@@ -1,4 +1,7 @@
 //! The git configuration that makes the guest's git work through the proxy.
+//!
+//! The guest has no real token. It has a placeholder, a fake value that the proxy swaps for the
+//! token in HTTPS requests.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +14,12 @@ use crate::target::{HTTPS_PORT, SSH_PORT, Target};
 
 const GIT_CONFIG: &str = "/etc/belljar/gitconfig";
 
-/// Adds a git configuration that rewrites SSH remotes to HTTPS, where the proxy can swap in a
-/// token, and that makes git send the token's placeholder as its password.
+/// Adds a git configuration for the hosts that the policy names exactly. Where a host is allowed on
+/// port 443 but not 22, SSH remotes are rewritten to HTTPS. Where a host has a token, git sends the
+/// token's placeholder as its password. Adds nothing if no host needs either.
 ///
-/// Environment variables include the file, so the image's and the user's own files stay unchanged.
+/// `GIT_CONFIG_*` variables make git include the file, so the image's and the user's own files stay
+/// unchanged.
 pub(crate) fn add_to_guest(
     policy: &Policy,
     access: &AccessControl,

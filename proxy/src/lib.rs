@@ -3,6 +3,9 @@
 //! The proxy serves byte streams, each with the host name and port that the guest dialled. It knows
 //! nothing of VMs. Start reading at [`Proxy::serve`].
 //!
+//! The guest never has a secret's real value. It has a placeholder: a fake value, which the proxy
+//! swaps for the real one in requests to the secret's hosts.
+//!
 //! # Layers
 //!
 //! A module imports only from the modules that are listed below it.
@@ -33,8 +36,8 @@
 //! This crate handles real secrets, so a `tracing` event may hold only the host, port, method,
 //! status, decision, a secret's name, counts, times and the *kind* of an error. It must never hold
 //! a header, path, query or body, nor the text of a `Refusal` or of any other error, which may
-//! quote those or a secret's source. The guest chooses the host name, so that goes through
-//! `AuditLog::redacted_host`. `tests/logs.rs` checks this.
+//! quote those or a secret's source. The guest chooses the host name, so the name goes through
+//! `AuditLog::redacted_host`. `tests/logs.rs` checks these rules.
 
 mod access;
 pub mod audit;
@@ -78,13 +81,12 @@ pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Named outright, since a program that embeds belljar may link a second one.
+/// Returns the cryptography provider. The proxy does not use rustls's default, because a program
+/// that embeds belljar may link a second provider.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but it builds in seconds"
 )]
-/// Returns the cryptography provider. The proxy does not use rustls's default, because a program
-/// that embeds belljar may link a second provider.
 fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

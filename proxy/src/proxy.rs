@@ -1,4 +1,5 @@
-//! The proxy's public handle, which the supervisor holds.
+//! The proxy's public handle. The supervisor, the host process that owns a sandbox, holds it and
+//! passes it each connection from the guest.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -33,7 +34,9 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Opens the audit log, makes the sandbox's certificate authority, and reads the secrets.
+    /// Opens the audit log, reads the secrets, and makes the sandbox's certificate authority. This
+    /// may run a secret's command, and `ssh-keygen`. Fails if a required secret is not available,
+    /// if a host port is denied, or if an SSH host cannot be used.
     pub async fn new(config: Config) -> Result<Self, Error> {
         let started = Instant::now();
         let limits = config.limits;
@@ -106,18 +109,23 @@ impl Proxy {
         self.shared.authority.pem()
     }
 
-    /// Returns the environment variables for the guest's commands.
+    /// Returns the environment variables for the guest's commands: the placeholders (fake values
+    /// that stand for the secrets), and the settings for git and SSH.
     pub fn guest_env(&self) -> Vec<(String, String)> {
         self.guest.env.clone()
     }
 
-    /// Returns the files to write into the guest.
+    /// Returns the files to write into the guest: those that hold placeholders or decoy
+    /// credentials, and the settings for git and SSH.
     pub fn guest_files(&self) -> Vec<GuestFile> {
         self.guest.files.clone()
     }
 
-    /// Serves one connection from the guest until it ends. `host` is the guest's own, unchecked
-    /// text. `shutdown` on the stream must be a half-close.
+    /// Serves one connection from the guest until it ends. Refusals and failures go to the audit
+    /// log.
+    ///
+    /// `host` is the guest's own text, which the proxy validates. `shutdown` on the stream must be
+    /// a half-close.
     pub async fn serve(
         &self,
         host: &str,
@@ -133,7 +141,8 @@ impl Proxy {
         .await;
     }
 
-    /// Serves one connection to the guest's [`SSH_AGENT_SOCKET`](crate::SSH_AGENT_SOCKET).
+    /// Serves one connection to the guest's [`SSH_AGENT_SOCKET`](crate::SSH_AGENT_SOCKET). Closes
+    /// the connection if no SSH host is configured, or if too many connections are open.
     pub async fn serve_ssh_agent(
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -166,13 +175,15 @@ impl Proxy {
         }
     }
 
-    /// Returns a receiver for each audit record from now on.
+    /// Returns a receiver for each audit record from now on. A receiver that falls behind misses
+    /// records.
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {
         self.shared.log.subscribe()
     }
 
-    /// Adds an allow rule to the running proxy. Deny rules and the system policy's ceiling still
-    /// take precedence.
+    /// Adds an allow rule to the running proxy, and releases the waiting traffic that the rule
+    /// matches. Deny rules and the system policy's limits still take precedence, and this fails if
+    /// they cover the rule's one host.
     pub fn allow(&self, rule: Rule) -> Result<(), Error> {
         self.shared.access.allow(rule)
     }
@@ -182,13 +193,14 @@ impl Proxy {
         self.shared.access.held()
     }
 
-    /// Answers the held connection or request whose [`Record::question`] is `question`.
+    /// Answers the waiting connection or request whose [`Record::question`] is `question`. Fails if
+    /// it is no longer waiting.
     pub fn answer(&self, question: u64, answer: Answer) -> Result<(), Error> {
         self.shared.access.answer(question, answer)
     }
 
     /// Records the byte counts of the connections that are still open, and returns the run's
-    /// alarms. Call this after the guest has ended.
+    /// refusals, failures and leaks. Call this after the guest has ended. It closes nothing.
     pub fn finish(&self) -> Alarms {
         self.shared.dialer.record_open_connections();
         self.shared.log.alarms()

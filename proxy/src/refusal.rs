@@ -11,7 +11,9 @@ use crate::target::Target;
 pub(crate) struct Refusal {
     pub status: StatusCode,
     pub reason: String,
+    /// The rule that caused the refusal, if one did.
     pub rule: Option<String>,
+    /// How the user can allow the traffic.
     pub hint: Option<String>,
     /// Whether one more allow rule would have let the traffic through.
     pub no_rule: bool,
@@ -33,7 +35,8 @@ impl Refusal {
         Self::new(StatusCode::FORBIDDEN, reason)
     }
 
-    /// Returns a 403 that names the deny rule or ceiling which forbids the traffic.
+    /// Returns a 403 that names the deny rule, or the system policy's limit, which forbids the
+    /// traffic.
     pub fn denied(rule: &RuleRef) -> Self {
         let reason = format!("{}; {}", rule.text, rule.origin);
         Self {

@@ -41,8 +41,9 @@ impl Resolver for SystemResolver {
     }
 }
 
-/// Runs `lookup` on a blocking thread. The lookup keeps its thread, and counts against the limit,
-/// until it returns, even if its caller has given up.
+/// Runs `lookup` on a blocking thread, after waiting if [`MAX_LOOKUP_THREADS`] are running. The
+/// lookup keeps its thread, and counts against the limit, until it returns, even if its caller has
+/// given up.
 async fn run_lookup(
     lookup: impl FnOnce() -> io::Result<Vec<IpAddr>> + Send + 'static,
 ) -> io::Result<Vec<IpAddr>> {

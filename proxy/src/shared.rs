@@ -19,11 +19,13 @@ pub(crate) struct Shared {
     pub dialer: Arc<Dialer>,
     pub authority: CertificateAuthority,
     pub limits: Limits,
+    /// The memory that is left for buffering request bodies.
     pub budget: BufferBudget,
     /// Has a permit for each further connection that the guest may open.
     pub connections: Semaphore,
     /// Has a permit for each further request that the guest may start.
     pub requests: Arc<Semaphore>,
     pub secret_store: SecretStore,
+    /// The secrets' real values, to be removed from responses and audit records.
     pub redactions: Arc<Redactions>,
 }

@@ -14,8 +14,9 @@ const COPY_BUFFER_BYTES: usize = 16 << 10;
 /// Copies bytes in both directions until both have ended. The end of one direction is forwarded as
 /// a half-close.
 ///
-/// The guest's bytes are scanned for leaks. The server's bytes go through `scrubber`, if there is
-/// one.
+/// The guest's bytes are scanned for leaks of fake credentials. The server's bytes go through
+/// `scrubber`, if there is one, which removes real secrets. An I/O error ends both directions,
+/// unless it is only that the server has stopped reading.
 pub(crate) async fn splice(
     guest: BoxStream,
     server: BoxStream,
@@ -57,7 +58,8 @@ enum CopyError {
     Writer(io::ErrorKind),
 }
 
-/// Copies one direction until it ends, and calls `inspect` on each chunk.
+/// Copies one direction until it ends, and then half-closes `to`. Calls `inspect` on each chunk
+/// before writing it.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,

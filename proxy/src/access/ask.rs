@@ -1,4 +1,7 @@
 //! The connections and requests that wait for the user's answer in `ask` mode.
+//!
+//! In that mode, traffic that no rule matches is held: it waits, as a numbered question, until the
+//! user answers or the question times out.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
@@ -13,6 +16,7 @@ use crate::lock;
 use crate::refusal::Refusal;
 use crate::target::Target;
 
+/// The limit on questions that wait at one time.
 const MAX_HELD: usize = 256;
 
 /// The user's answer about a held connection or request.
@@ -20,12 +24,12 @@ const MAX_HELD: usize = 256;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Answer {
-    /// Let this one through.
+    /// Let this connection or request through.
     Once,
-    /// Allow its host until the sandbox stops. If the host has a narrowed rule, allow only this
-    /// method and path.
+    /// Allow the host until the sandbox stops. If the host has a narrowed rule (one that is limited
+    /// to methods, paths or git refs), allow only this method and path.
     Always,
-    /// Refuse it, and ask no more about its host and port.
+    /// Refuse the traffic, and ask no more about its host and port.
     Never,
 }
 
@@ -97,6 +101,8 @@ impl Questions {
     }
 
     /// Delivers an answer and returns its subject, or `None` if the question is not waiting.
+    /// "Never" is also remembered for the host and port, and withdraws the other questions about
+    /// them.
     pub fn answer(&self, number: u64, answer: Answer) -> Option<Subject> {
         let mut state = lock(&self.state);
         let Held { subject, reply, .. } = state.held.remove(&number)?;
@@ -111,7 +117,8 @@ impl Questions {
         Some(subject)
     }
 
-    /// Withdraws the questions whose subjects `is_decided` accepts.
+    /// Withdraws each question for whose subject `is_decided` returns true. That wakes the task
+    /// that asked, which then checks the rules again.
     pub fn withdraw_if(&self, is_decided: impl Fn(&Subject) -> bool) {
         lock(&self.state)
             .held

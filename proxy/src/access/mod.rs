@@ -1,5 +1,9 @@
 //! Decides whether a connection or request is allowed. The rules decide first, and the mode decides
 //! when no rule matches.
+//!
+//! Two of the policy's terms recur here. A narrowed rule is limited to methods, paths or git refs,
+//! so the proxy must read the host's HTTP. The ceiling is the limit that the system policy sets on
+//! all other rules.
 
 mod ask;
 
@@ -33,13 +37,14 @@ pub(crate) struct AccessControl {
 
 /// Permission for a connection or request to proceed.
 pub(crate) struct Permission {
+    /// The conditions of the permission, such as the limits on a git push.
     pub terms: Allowed,
     /// Whether the mode or the user gave the permission, and not a rule.
     no_rule: bool,
 }
 
 impl Permission {
-    /// Returns the addresses that the allowed name may resolve to.
+    /// Returns whether the allowed name may resolve to private addresses, or only to public ones.
     pub fn address_scope(&self) -> AddressScope {
         if self.terms.exact {
             AddressScope::Private
@@ -48,7 +53,8 @@ impl Permission {
         }
     }
 
-    /// Returns the record of an attempt, with the rule that allowed it.
+    /// Returns the audit record `attempt` with the rule that allowed it, or marked as having no
+    /// rule.
     pub fn annotate(&self, mut attempt: Record) -> Record {
         attempt.no_rule = self.no_rule;
         attempt.rule = if self.no_rule {
@@ -69,6 +75,7 @@ struct Subject {
 }
 
 impl Subject {
+    /// Returns the subject for a whole connection, which has no method or path.
     fn connection(target: &Target) -> Self {
         Self {
             target: target.clone(),
@@ -122,8 +129,9 @@ impl AccessControl {
         )
     }
 
-    /// Returns the refusal for a request that needs no allow rule, if a deny rule or the ceiling
-    /// covers it.
+    /// Returns a refusal if a deny rule or the ceiling covers the request, or if the rules need its
+    /// path and the path is ambiguous. This is the check for the proxy's own requests, which need
+    /// no allow rule.
     pub fn request_denial(&self, target: &Target, head: &request::Parts) -> Option<Refusal> {
         let subject = match self.subject(target, head) {
             Ok(subject) => subject,
@@ -142,7 +150,8 @@ impl AccessControl {
             .tunnel
     }
 
-    /// Decides on a connection. In `ask` mode, this may wait for the user.
+    /// Returns the permission for a connection, or its refusal. In `ask` mode, this may wait for
+    /// the user. The caller records the outcome in the audit log.
     pub async fn check_connection(&self, target: &Target) -> Result<Permission, Refusal> {
         let subject = Subject::connection(target);
         match self.decide(&subject)? {
@@ -151,7 +160,8 @@ impl AccessControl {
         }
     }
 
-    /// Decides on a request. In `ask` mode, this may wait for the user.
+    /// Returns the permission for a request, or its refusal. In `ask` mode, this may wait for the
+    /// user. The caller records the outcome in the audit log.
     ///
     /// `granted` remembers the user's approval for the request's connection. An answer of "once"
     /// covers the whole connection, unless the host's rules look at methods and paths.
@@ -175,7 +185,8 @@ impl AccessControl {
         }
     }
 
-    /// Adds an allow rule, and releases the held traffic that now has a rule.
+    /// Adds an allow rule, records it in the audit log, and releases the waiting traffic that the
+    /// rule matches. Fails if the rule is for a single host that a deny rule or the ceiling covers.
     pub fn allow(&self, rule: Rule) -> Result<(), Error> {
         if let Some(denial) = self.overriding_denial(&rule) {
             return Err(Error::Denied {
@@ -202,11 +213,13 @@ impl AccessControl {
         }
     }
 
+    /// Returns the audit records of the traffic that waits for the user's answer, oldest first.
     pub fn held(&self) -> Vec<Record> {
         self.questions.held()
     }
 
-    /// Delivers the user's answer. "Always" also adds a rule.
+    /// Delivers the user's answer. "Always" also adds an allow rule, if a rule can express the
+    /// traffic. Fails if the question is not waiting, or if that rule cannot be added.
     pub fn answer(&self, question: u64, answer: Answer) -> Result<(), Error> {
         let subject = self
             .questions
@@ -221,7 +234,9 @@ impl AccessControl {
         }
     }
 
-    /// Returns the narrowest rule that allows `subject`, or `None` if no rule can express it.
+    /// Returns the rule that an answer of "always" adds: one for the method and path if the host
+    /// already has a narrowed allow rule, or else one for the whole host. Returns `None` if no rule
+    /// can express the method or path.
     fn rule_for(&self, subject: &Subject) -> Option<Rule> {
         let whole_host = Rule::from(subject.target.pattern());
         match &subject.request {
@@ -239,7 +254,7 @@ impl AccessControl {
     }
 
     /// Returns the deny rule or ceiling that would leave `rule` with no effect. Only a rule for a
-    /// single host is checked.
+    /// single host is checked, and only on one port: its first, or 443 if it names none.
     fn overriding_denial(&self, rule: &Rule) -> Option<RuleRef> {
         let host = rule.host.exact()?;
         let port = match rule.host.ports {
@@ -301,7 +316,7 @@ impl AccessControl {
         }
     }
 
-    /// Returns the refusal for a subject that no rule matches.
+    /// Returns the refusal for a subject that no rule matches, with a hint on how to allow it.
     fn no_rule_refusal(&self, subject: &Subject) -> Refusal {
         let reason = match &subject.request {
             Some((method, path)) => format!("no rule allows {method} {}", path.as_str()),
@@ -316,7 +331,9 @@ impl AccessControl {
         refusal
     }
 
-    /// Holds `subject` until the user answers, a new rule decides it, or the question times out.
+    /// Records a question in the audit log, and waits until the user answers, a new rule decides
+    /// `subject`, or the question times out. Fails at once if too many questions are waiting, or if
+    /// the record cannot be written.
     async fn ask(&self, subject: &Subject, attempt: Record) -> Result<Permission, Refusal> {
         let unanswered = self.no_rule_refusal(subject);
         let hold = Record {
@@ -348,6 +365,7 @@ impl AccessControl {
     }
 }
 
+/// Returns the refusal for a host and port that the user answered "never" for.
 fn answered_never() -> Refusal {
     Refusal::forbidden("the user answered \"never\"")
 }

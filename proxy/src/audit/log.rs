@@ -1,4 +1,7 @@
 //! Appends records to the audit log, up to its size limit, and reads them back.
+//!
+//! The audit log is the user's record of a sandbox's traffic. It is separate from the debug log,
+//! which gets only the harmless fields of each record, as a `tracing` event.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Write};
@@ -43,6 +46,8 @@ struct Appender {
 }
 
 impl AuditLog {
+    /// Opens the log for appending, and creates it if it is missing. `limit` is its maximum size in
+    /// bytes, earlier runs' records included. `redactions` has the secrets to keep out of it.
     pub fn open(path: &Path, limit: u64, redactions: Arc<Redactions>) -> Result<Self, Error> {
         let file = Appender::open(path, limit).map_err(|source| Error::AuditLog {
             path: path.to_owned(),
@@ -56,15 +61,18 @@ impl AuditLog {
         })
     }
 
+    /// Returns a receiver for each record from now on. A receiver that falls behind misses records.
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {
         self.subscribers.subscribe()
     }
 
+    /// Returns the counts of refusals and failures, and the leaks, since the log was opened.
     pub fn alarms(&self) -> Alarms {
         lock(&self.alarms).clone()
     }
 
-    /// Records an action before it is taken. If this fails, the caller must not take the action.
+    /// Records an action before it is taken, and tells the subscribers. Fails if the log is full or
+    /// cannot be written, and then the caller must not take the action.
     pub fn record_or_refuse(&self, record: Record) -> Result<(), Refusal> {
         let record = sanitize(record, &self.redactions);
         lock(&self.file).append(&record)?;
@@ -73,7 +81,8 @@ impl AuditLog {
         Ok(())
     }
 
-    /// Records an event that has happened whether or not the record can be written, such as a leak.
+    /// Records an event that has already happened, such as a leak. If the record cannot be written,
+    /// the subscribers and the alarms still get it.
     pub fn record(&self, record: Record) {
         self.record_with_status(record, None);
     }
@@ -83,12 +92,14 @@ impl AuditLog {
         self.record_with_status(attempt.refused(refusal), Some(refusal.status));
     }
 
-    /// Returns the target's host name for a `tracing` event. The guest chose the name, so any real
-    /// value in it is replaced.
+    /// Returns the target's host name for a `tracing` event. The guest chose the name, so any
+    /// secret's real value in it is replaced.
     pub fn redacted_host(&self, target: &Target) -> String {
         self.redactions.apply_to_text(target.host.as_str())
     }
 
+    /// Does the work of `record`. `status` is a refusal's HTTP status, which goes only to the debug
+    /// log.
     fn record_with_status(&self, record: Record, status: Option<StatusCode>) {
         let record = sanitize(record, &self.redactions);
         // `append` logs its own failure. Subscribers still get the record, which is how the user
@@ -106,8 +117,8 @@ impl AuditLog {
     }
 }
 
-/// Sets a record's time, and redacts and truncates its text. The guest may have got a real value
-/// some other way, and the log must not hold the value even then.
+/// Sets a record's time, and redacts and truncates its text. The guest may have got a secret's real
+/// value without the proxy, and the log must not hold the value even then.
 fn sanitize(mut record: Record, redactions: &Redactions) -> Record {
     record.time = Timestamp::now();
     let fields = [
@@ -182,6 +193,7 @@ fn log_event(record: &Record, status: Option<StatusCode>) {
 }
 
 impl Appender {
+    /// Opens or creates the file, with access for its owner only, and ends a partial last line.
     fn open(path: &Path, limit: u64) -> io::Result<Self> {
         let mut file = OpenOptions::new()
             .read(true)
@@ -208,7 +220,8 @@ impl Appender {
         })
     }
 
-    /// Writes one line. Fails if the log is full, or if the write fails.
+    /// Writes `record` as one line. Fails if the write fails, or if the line would exceed the size
+    /// limit. After one line has not fitted, every later call fails too.
     fn append(&mut self, record: &Record) -> Result<(), Refusal> {
         let unwritable =
             |error| Refusal::over_limit(format!("the audit log cannot be written: {error}"));
@@ -246,7 +259,7 @@ impl Appender {
 }
 
 /// Returns an iterator over a log's records. A damaged line yields an error, and reading continues
-/// after it. An incomplete last line is left out.
+/// after it. An incomplete last line is left out. An I/O error is the last item.
 pub fn read(path: &Path) -> Result<impl Iterator<Item = Result<Record, Error>> + use<>, Error> {
     let path = path.to_owned();
     let mut reader = match File::open(&path) {

@@ -1,5 +1,5 @@
-//! The audit log: one JSON object per line. Each record is written before the action that it
-//! describes.
+//! The audit log: the record of a sandbox's traffic, with one JSON object per line. Allowed traffic
+//! is recorded before it is forwarded.
 
 mod log;
 mod record;

@@ -25,7 +25,8 @@ pub enum Kind {
     Error,
     /// The guest exceeded a limit.
     Limit,
-    /// A placeholder or decoy was sent where it does not belong.
+    /// A placeholder (the guest's fake value for a secret) or a decoy (a fake credential) was sent
+    /// to a host that should not get it.
     Leak,
     /// A request for a signature from the host's SSH agent.
     Ssh,
@@ -77,7 +78,7 @@ pub struct Record {
     /// Whether no rule allows the traffic. The mode or the user may still have let it through.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub no_rule: bool,
-    /// The proxy made this request itself, for a secret.
+    /// Whether the proxy made this request itself, to get an access token for a secret.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_host: bool,
     /// Why the traffic was refused, or failed.
@@ -141,7 +142,8 @@ impl Record {
         }
     }
 
-    /// Returns this record of an attempt, with `refusal` as its outcome.
+    /// Returns this record of an attempt, with `refusal` as its outcome. The refusal's status sets
+    /// the kind: 502 and 504 mean allowed traffic that failed, and 503 means a limit.
     pub(crate) fn refused(self, refusal: &Refusal) -> Self {
         let (kind, decision) = match refusal.status {
             StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => (Kind::Error, Decision::Allow),
@@ -159,7 +161,8 @@ impl Record {
         }
     }
 
-    /// Returns `host:port`, escaped for printing.
+    /// Returns `host:port`, escaped for printing. For a record with no host, returns "the SSH
+    /// agent" or "the network".
     pub fn place(&self) -> String {
         let unnamed = if self.kind == Kind::Ssh {
             "the SSH agent"
@@ -174,7 +177,8 @@ impl Record {
     }
 
     /// Returns the line to show the user for a refusal, hold, failure or leak, escaped for
-    /// printing. Every repeat of an event gives the same line, so repeats are easy to drop.
+    /// printing. Every repeat of an event gives the same line, so repeats are easy to drop. Returns
+    /// `None` for any other allowed traffic.
     pub fn notice(&self) -> Option<String> {
         let place = self.place();
         let reason = self.reason.as_deref().unwrap_or("no reason recorded");

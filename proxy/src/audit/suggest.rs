@@ -1,4 +1,7 @@
-//! Computes the smallest policy that allows a recorded run.
+//! Computes the smallest policy that allows the traffic in a run's audit log.
+//!
+//! Most hosts get a rule for the whole host. A host that had a narrowed rule (one that is limited
+//! to methods or paths) gets more narrowed rules instead, so that it keeps its limits.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
@@ -15,6 +18,7 @@ const MAX_EXACT_PATHS: usize = 16;
 /// A suggested policy, which displays as a policy file. It leaves out traffic that a deny rule or
 /// one of the proxy's own checks refused, since no allow rule would change that.
 pub struct Suggestion {
+    /// The run's rules, with those that the user added while it ran.
     rules: NetworkRules,
     /// The run's allow rules, keyed by the text with which a verdict names them.
     run_rules: HashMap<String, Rule>,
@@ -22,8 +26,9 @@ pub struct Suggestion {
     needed: BTreeMap<String, (Rule, bool)>,
     /// The paths that the run's narrowed rules did not allow, keyed by host and method.
     requests: BTreeMap<(String, String), (HostPattern, BTreeSet<String>)>,
+    /// The hosts whose TLS the run's policy forwards without decrypting it.
     tunnels: BTreeSet<String>,
-    /// The hosts that were sent a placeholder or decoy.
+    /// The hosts that were sent a fake credential (a placeholder or decoy) that was not for them.
     leaked_to: HashSet<HostPattern>,
 }
 
@@ -45,7 +50,8 @@ impl Suggestion {
         }
     }
 
-    /// Adds the run's next record.
+    /// Takes account of the run's next record. Records must come in order, because the user can add
+    /// rules during a run. The proxy's own requests are ignored.
     pub fn add(&mut self, record: &Record) {
         let host = record
             .host
@@ -70,7 +76,8 @@ impl Suggestion {
         }
     }
 
-    /// Adds the rule that a connection or request needs.
+    /// Adds the rule that a connection or request needs, and its host's tunnel setting. Adds
+    /// nothing for traffic that was still waiting for an answer, or that no allow rule would help.
     fn add_traffic(&mut self, record: &Record, host: &HostName, port: u16) {
         let pattern = HostPattern::for_connection(host, port);
         let path = record
@@ -127,7 +134,8 @@ impl Suggestion {
         *marked_new |= is_new;
     }
 
-    /// Returns a rule for each host and method in `requests`.
+    /// Returns a rule for each host and method in `requests`. Above [`MAX_EXACT_PATHS`] paths, each
+    /// path is widened to `/FIRST-SEGMENT/**`. What does not parse as a method or path is left out.
     fn narrow_rules(&self) -> impl Iterator<Item = Rule> {
         self.requests
             .iter()

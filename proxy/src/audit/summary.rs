@@ -20,11 +20,13 @@ pub struct Alarms {
     pub unruled: u64,
     /// How many were allowed, and then did not reach their server.
     pub failed: u64,
-    /// The notices of the first leaks.
+    /// The notices of the first leaks. A leak is a fake credential (a placeholder or decoy) that
+    /// the guest sent to a host that should not get it.
     pub leaks: BTreeSet<String>,
 }
 
 impl Alarms {
+    /// Counts `record`, or keeps its notice if it is one of the first [`MAX_LEAKS`] distinct leaks.
     pub(super) fn add(&mut self, record: &Record) {
         if record.kind != Kind::Leak {
             self.refused += u64::from(record.decision == Decision::Deny);
@@ -44,7 +46,7 @@ pub struct Totals {
     pub allowed: u64,
     /// Requests and connections that were refused.
     pub denied: u64,
-    /// Leak alarms.
+    /// Leaks that were reported.
     pub leaks: u64,
     /// Bytes that left the host.
     pub sent: u64,
@@ -57,7 +59,7 @@ pub struct Totals {
 pub struct Summary(BTreeMap<String, Totals>);
 
 impl Summary {
-    /// Counts one record.
+    /// Adds `record` to the totals of its host. A record with no host is ignored.
     pub fn add(&mut self, record: &Record) {
         let Some(host) = &record.host else { return };
         let totals = self.0.entry(host.clone()).or_default();

@@ -26,6 +26,7 @@ const TLS_HANDSHAKE: u8 = 22;
 /// A ClientHello with post-quantum key shares takes about 2 KiB.
 const MAX_HELLO_BYTES: usize = 32 << 10;
 
+/// The protocol that a connection starts with.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Protocol {
     Tls {
@@ -39,7 +40,7 @@ pub(super) enum Protocol {
 }
 
 /// Reads just enough to detect the protocol. Returns the protocol, and a stream that yields those
-/// bytes again.
+/// bytes again. This waits for the guest with no timeout. A malformed ClientHello gives `Other`.
 pub(super) async fn detect_protocol(mut stream: BoxStream) -> (Protocol, BoxStream) {
     let mut seen = Vec::new();
     let protocol = match stream.read_u8().await {

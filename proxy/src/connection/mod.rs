@@ -5,6 +5,10 @@
 //! - If the policy tunnels the host, the proxy checks the TLS hello and forwards the encrypted
 //!   bytes.
 //! - On any other port, the proxy forwards raw bytes.
+//!
+//! A narrowed rule is one that is limited to methods, paths or git refs. In all three cases the
+//! guest's bytes are scanned for leaks: placeholders (the guest's fake values for secrets) or decoy
+//! credentials that are sent to the wrong host.
 
 #![deny(
     clippy::unwrap_used,
@@ -48,7 +52,8 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 /// to speak first, in which case waiting only delays the close.
 const REFUSED_HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Serves a connection to `host` and `port` until it ends.
+/// Serves a connection to `host` and `port` until it ends. If too many connections are open, or
+/// `host` is not a valid name, records a refusal and closes the connection at once.
 pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: BoxStream) {
     let attempt = Record {
         host: Some(host.to_owned()),
@@ -83,7 +88,8 @@ pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: Bo
     }
 }
 
-/// Forwards a connection to `port` on the host's loopback.
+/// Records a connection to `port` on the host's loopback, and forwards it until it ends. The caller
+/// must have checked that the user opened `port`, since no rule is checked here.
 pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream) {
     let target = Target {
         host: IpAddr::from(Ipv4Addr::LOCALHOST).into(),
@@ -106,7 +112,8 @@ pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream
     }
 }
 
-/// Counts a connection against the limit, until the permit is dropped.
+/// Counts a connection against the limit, until the permit is dropped. Fails at the limit, and does
+/// not wait.
 fn acquire_slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
     shared.connections.try_acquire().map_err(|_| {
         Refusal::over_limit(format!(
@@ -125,6 +132,7 @@ fn is_guest_disconnect(error: &hyper::Error) -> bool {
             .is_some_and(|source| source.is::<std::io::Error>())
 }
 
+/// One connection from the guest.
 struct Connection {
     shared: Arc<Shared>,
     target: Target,
@@ -132,13 +140,16 @@ struct Connection {
     /// Once this is set, nothing is sent to the server. The connection stays open only to tell the
     /// guest why.
     refused: Option<Refusal>,
+    /// The HTTP session, once the guest has started HTTP.
     session: Option<Arc<Session>>,
     /// Whether the audit log has a record of this connection as a whole.
     is_recorded: bool,
 }
 
 impl Connection {
-    /// Forwards raw bytes. This does not wait for the guest, so the server may speak first.
+    /// Checks and records the connection, dials the server, and forwards raw bytes. This does not
+    /// wait for the guest, so the server may speak first. After a refusal, a guest that speaks HTTP
+    /// is told why.
     async fn forward_raw(&mut self, guest: BoxStream) {
         self.is_recorded = true;
         let Shared { access, dialer, .. } = &*self.shared;
@@ -158,7 +169,8 @@ impl Connection {
         }
     }
 
-    /// Detects the protocol, and serves the connection if it is HTTP or TLS.
+    /// Detects the protocol, and serves the connection if it is HTTP or TLS. Refuses any other
+    /// protocol. Gives up if the guest has not started one within `hello_timeout`.
     async fn detect_and_serve(&mut self, guest: BoxStream, hello_timeout: Duration) {
         let Ok((protocol, guest)) =
             timeout(hello_timeout, Box::pin(hello::detect_protocol(guest))).await
@@ -174,7 +186,9 @@ impl Connection {
         }
     }
 
-    /// Tunnels a TLS connection, or terminates it and serves the HTTP inside.
+    /// Tunnels a TLS connection, or terminates it and serves the HTTP inside. Refuses a
+    /// `server_name` other than the name that the guest dialled. A refused connection is still
+    /// terminated, so that its requests can be answered with the reason.
     async fn serve_tls(&mut self, guest: BoxStream, server_name: Option<&str>) {
         let hello_name: Option<HostName> = server_name.and_then(|name| name.parse().ok());
         if let Some(name) = server_name
@@ -221,7 +235,8 @@ impl Connection {
         }
     }
 
-    /// Checks and records a tunnel, and connects to its server.
+    /// Checks and records a tunnel, and connects to its server. Fails if the TLS hello had no
+    /// server name, unless the guest dialled an IP address.
     async fn open_tunnel(&self, has_server_name: bool) -> Result<BoxStream, Refusal> {
         let permission = self.shared.access.check_connection(&self.target).await?;
         if !has_server_name && self.target.host.ip().is_none() {
@@ -236,7 +251,8 @@ impl Connection {
             .await
     }
 
-    /// Records a failed TLS handshake with the guest, with a hint about certificate pinning.
+    /// Records a failed TLS handshake with the guest as a refusal, with a hint about certificate
+    /// pinning. If the guest only disconnected, writes just a debug event.
     fn handshake_failed(&mut self, error: &std::io::Error) {
         // An error that is not from TLS means that the client disconnected, which needs no record.
         let Some(cause) = error
@@ -257,6 +273,8 @@ impl Connection {
         self.refuse_preferring_rules(refusal.hint(hint));
     }
 
+    /// Serves HTTP requests until the connection ends. Records a refusal if the guest's bytes are
+    /// not HTTP, or if its headers are too large.
     async fn serve_http(&mut self, guest: BoxStream, scheme: Scheme) {
         let session = Session::new(
             Arc::clone(&self.shared),
@@ -278,6 +296,8 @@ impl Connection {
         }
     }
 
+    /// Copies bytes in both directions until both have ended, and scans the guest's bytes for
+    /// leaks.
     async fn splice(&self, guest: BoxStream, server: BoxStream) {
         splice(guest, server, self.leak_scanner(Decision::Allow), None).await;
     }
@@ -304,12 +324,13 @@ impl Connection {
         debug!(host, port = self.target.port, kind, "{message}");
     }
 
+    /// Refuses a connection whose bytes are neither HTTP nor TLS.
     fn refuse_protocol(&mut self) {
         self.refuse_preferring_rules(Refusal::forbidden("only HTTP and HTTPS may pass here"));
     }
 
     /// Refuses the connection. If the rules refuse it anyway, their reason replaces `refusal`,
-    /// because that is the one which the user needs.
+    /// because the user has to change the rules first.
     fn refuse_preferring_rules(&mut self, refusal: Refusal) {
         self.refuse(
             self.shared
@@ -319,7 +340,8 @@ impl Connection {
         );
     }
 
-    /// Records the first refusal, and keeps it as the answer to the guest's later requests.
+    /// Records `refusal`, and keeps it as the answer to the guest's later requests. Only the first
+    /// refusal counts. This does not close the connection.
     fn refuse(&mut self, refusal: Refusal) {
         if self.refused.is_none() {
             self.shared
@@ -332,8 +354,9 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// Records the refusal of a connection that never made a request, even if the end of the
-    /// sandbox cut it short. Other refusals are recorded with their requests.
+    /// If the guest made no request on a connection that the rules refuse, records that refusal
+    /// now. Other refusals were recorded with their requests. This is in `drop` so that it also
+    /// runs when the sandbox's end cancels the task.
     fn drop(&mut self) {
         let had_request = self
             .session

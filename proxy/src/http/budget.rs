@@ -26,10 +26,11 @@ impl BufferBudget {
         Self(Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)))
     }
 
-    /// Reads `body` until `is_enough` accepts the bytes so far, or to its end, and returns those
-    /// bytes. `body` then yields them again.
+    /// Reads `body` until `is_enough` returns true for the bytes so far, or to its end, and returns
+    /// those bytes. `body` then yields them again.
     ///
-    /// Fails after more than `limit` bytes, with a refusal that calls the body `what`.
+    /// Fails after more than `limit` bytes, with a refusal that calls the body `what`. Also fails
+    /// if the body breaks off, or if the sandbox's budget is used up.
     pub async fn peek(
         &self,
         body: &mut Body,
@@ -72,7 +73,8 @@ impl BufferBudget {
         Ok(start)
     }
 
-    /// Takes `bytes` from the budget, until the permit is dropped.
+    /// Takes `bytes` from the budget, until the permit is dropped. Fails if too few are left, and
+    /// does not wait.
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
         let exhausted = || {
             Refusal::over_limit(format!(
@@ -86,6 +88,7 @@ impl BufferBudget {
     }
 }
 
+/// Returns the 400 for a request whose body broke off.
 fn unreadable_body(error: BoxError) -> Refusal {
     Refusal::new(
         StatusCode::BAD_REQUEST,
@@ -101,6 +104,7 @@ struct Buffered {
 }
 
 impl Buffered {
+    /// Appends `data`, and keeps the `permit` that pays for it.
     fn push(&mut self, data: &[u8], permit: OwnedSemaphorePermit) {
         self.bytes.extend_from_slice(data);
         match &mut self.permit {

@@ -20,6 +20,7 @@ pub(crate) use budget::BufferBudget;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
 
+/// The names with which a TLS handshake negotiates the HTTP version (ALPN).
 pub(crate) const ALPN_HTTP1: &[u8] = b"http/1.1";
 pub(crate) const ALPN_HTTP2: &[u8] = b"h2";
 
@@ -72,7 +73,8 @@ pub(crate) fn loggable_method(method: &str) -> &'static str {
         .unwrap_or("other")
 }
 
-/// Returns the kind of `error` for a `tracing` event. Its text could quote a peer.
+/// Returns the kind of `error` for a `tracing` event. The error's own text must not be logged,
+/// since it could quote a peer.
 pub(crate) fn error_kind(error: &hyper::Error) -> &'static str {
     if error.is_parse() {
         "malformed message"

@@ -1,4 +1,5 @@
-//! Swaps values out of an HTTP response: its head, its body and its trailers.
+//! Scrubs an HTTP response: replaces secrets' real values in its head, its body and its trailers
+//! with fake values of the same length.
 
 use std::io::{self, Write};
 use std::pin::Pin;
@@ -44,8 +45,9 @@ pub(crate) fn prepare_request(headers: &mut HeaderMap) {
     headers.insert(header::ACCEPT_ENCODING, identity);
 }
 
-/// Scrubs `head`, and returns a body that scrubs itself as it is read. Fails if the body has an
-/// unsupported compression.
+/// Scrubs `head`, and returns a body that scrubs itself as it is read. Drops the status line's
+/// reason phrase, and the length and checksum headers of a compressed body. Fails if the body has
+/// an unsupported compression.
 pub(crate) fn scrub_response(
     head: &mut response::Parts,
     body: Body,
@@ -110,7 +112,8 @@ enum Codec {
 }
 
 impl Codec {
-    /// Returns the codec for the `Content-Encoding`, or `None` if the body is not compressed.
+    /// Returns the codec for the `Content-Encoding`, or `None` if the body is not compressed. Fails
+    /// on anything but one gzip or deflate coding.
     fn from_headers(headers: &HeaderMap) -> Result<Option<Box<Self>>, Refusal> {
         let names =
             header_tokens(headers, header::CONTENT_ENCODING).map(<[u8]>::to_ascii_lowercase);
@@ -139,8 +142,9 @@ impl Codec {
         })))
     }
 
-    /// Decompresses some of `input`. One call fills at most the decoder's own small buffer, so a
-    /// compression bomb comes out in chunks like any other body.
+    /// Decompresses some of `input`, and advances `input` past those bytes. One call fills at most
+    /// the decoder's own small buffer, so a compression bomb comes out in chunks like any other
+    /// body.
     fn decompress(&mut self, input: &mut Bytes) -> io::Result<Vec<u8>> {
         let mut step = |decoder: &mut dyn Write| match decoder.write(input)? {
             0 => Err(io::Error::other(
@@ -157,7 +161,8 @@ impl Codec {
         }))
     }
 
-    /// Compresses `plain`. `last` ends the compressed stream.
+    /// Compresses `plain`, and returns the new output. `last` ends the compressed stream, and for
+    /// gzip also fails if the server's stream was incomplete or damaged.
     fn compress(&mut self, plain: &[u8], last: bool) -> io::Result<Vec<u8>> {
         let step =
             |encoder: &mut dyn Write| encoder.write_all(plain).and_then(|()| encoder.flush());
@@ -197,7 +202,8 @@ struct ScrubbedBody {
 }
 
 impl ScrubbedBody {
-    /// Scrubs some of `input`, and returns the bytes for the guest.
+    /// Consumes some of `input`, and returns the scrubbed bytes for the guest. There may be none
+    /// yet, since a tail that could start a secret is held back.
     fn scrub_input(&mut self) -> io::Result<Vec<u8>> {
         let plain = match &mut self.coding {
             Some(coding) => coding.decompress(&mut self.input)?.into(),

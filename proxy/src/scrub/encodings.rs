@@ -1,5 +1,5 @@
-//! The encodings in which a value may appear in traffic. The matchers ignore case, so case variants
-//! are not listed.
+//! The encodings in which a secret or a fake credential may appear in traffic. The matchers ignore
+//! case, so case variants are not listed.
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
@@ -22,8 +22,8 @@ pub(crate) fn encodings(value: &str) -> Vec<Vec<u8>> {
         hex::encode(value),
     ];
     for engine in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
-        // Inside a longer text, a value starts at one of three offsets from a Base64 group. These
-        // are the characters that depend on the value alone.
+        // Inside a longer text, a value starts at one of three offsets from a Base64 group. For
+        // each offset, keep only the characters that do not depend on the neighbouring text.
         for offset in 0..3 {
             let mut text = engine.encode([&vec![0; offset], value.as_bytes()].concat());
             text.truncate((offset + value.len()) * 4 / 3);

@@ -22,7 +22,8 @@ static REDACTIONS: LazyLock<Arc<Redactions>> = LazyLock::new(|| {
 });
 
 /// Replaces each `$` in the input with the secret, and scrubs the result as a plain body, as gRPC
-/// and as WebSocket frames.
+/// and as WebSocket frames. Panics if the secret gets through the body or the frames, or if the
+/// gRPC output is longer than its input.
 pub fn responses(input: &mut Unstructured<'_>) -> Result<()> {
     let chunk_len = input.int_in_range(1..=40)?;
     let parts: Vec<_> = input

@@ -1,8 +1,8 @@
 //! Tracks the message boundaries of gRPC, and of the protocols that borrow its framing.
 //!
-//! The scrubber normally holds back the end of a chunk, which could be the start of a secret. At
-//! the end of a message it must not, because the client may wait for that message before it sends
-//! its next one.
+//! The scrubber, which replaces secrets in a response, normally holds back the end of a chunk,
+//! which could be the start of a secret. At the end of a message it must not, because the client
+//! may wait for that message before it sends its next one.
 
 use std::io;
 
@@ -10,6 +10,7 @@ use super::stream::Scrubber;
 
 /// One byte of flags, then the message's length.
 const PREFIX_BYTES: usize = 5;
+/// The flag that marks a compressed message.
 const COMPRESSED: u8 = 1;
 
 /// The position within the current message.
@@ -55,7 +56,7 @@ impl GrpcFraming {
                 self.remaining = u32::from_be_bytes([a, b, c, d]) as usize;
                 self.prefix.clear();
             }
-            // Prefixes go through as well, in case the body is not what its type claims.
+            // Prefixes are scrubbed as well, in case the body is not what its type claims.
             let ends_message = self.remaining == 0 && self.prefix.is_empty();
             out.extend(scrubber.feed(part, ends_message));
         }

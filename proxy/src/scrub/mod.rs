@@ -2,7 +2,8 @@
 //!
 //! A server may echo a credential, in an error message for example, and the guest must not see it.
 //! So [`Redactions`] remembers every real value that the proxy has handled, and searches for each
-//! in its usual encodings (`encodings`). Three rules shape the code:
+//! in its usual encodings (`encodings`). It replaces each with a substitute, made from the
+//! placeholder (the fake value that the guest has for the secret). Three rules shape the code:
 //!
 //! - A substitute has the same length as the value that it replaces. So the lengths that HTTP, gRPC
 //!   and WebSocket state stay correct, and nothing has to be buffered to fix them.
@@ -40,14 +41,16 @@ pub(crate) use body::{prepare_request, scrub_response};
 pub(crate) use encodings::encodings;
 pub(crate) use websocket::WebSocketScrubber;
 
-/// The limit on remembered values for one secret. The guest can make a secret rotate faster, so a
-/// value is forgotten only after [`MIN_UNUSED_TIME`]. Until then, new values are refused.
+/// The limit on remembered values for one secret. The guest can make a secret rotate faster, and
+/// must not get an old value forgotten that way. So a value is forgotten only after
+/// [`MIN_UNUSED_TIME`], and until then new values are refused.
 const MAX_VALUES: usize = 512;
 const MIN_UNUSED_TIME: Duration = Duration::from_hours(6);
-/// The limit on remembered `Basic` credentials. In older ones, the Base64 encodings of the value
-/// itself still match.
+/// The limit on remembered `Basic` credentials. A forgotten one is still scrubbed, because the
+/// Base64 encodings of the secret inside it still match.
 const MAX_CREDENTIALS: usize = 16;
-/// The limit on total pattern length for using a DFA. Above it, a DFA would take megabytes.
+/// Up to this total pattern length the matcher is a DFA, its fastest form. Above it, a DFA would
+/// take megabytes.
 const MAX_DFA_BYTES: usize = 4096;
 /// The size of a probe in [`Patterns::find`]. In random data, this many bytes are all token bytes
 /// once in 170 tries.
@@ -74,6 +77,7 @@ struct Replacement {
 }
 
 impl Replacement {
+    /// Makes the substitute by repeating or cutting `placeholder` to the length of `real`.
     fn new(secret: &str, real: &str, placeholder: &str) -> Self {
         let substitute = placeholder.chars().cycle().take(real.len()).collect();
         Self {
@@ -86,8 +90,10 @@ impl Replacement {
 }
 
 impl Redactions {
-    /// Registers `real` for scrubbing. Call this before sending `real` anywhere. Returns false if
-    /// the secret has too many values, and then `real` must not be sent.
+    /// Registers `real`, a value of the secret called `secret`, to be replaced by `placeholder`.
+    /// Call this before sending `real` anywhere. If the secret has too many values, this forgets
+    /// those that are long unused. Returns false if there is still no room, and then `real` must
+    /// not be sent.
     #[must_use]
     pub fn add(&self, secret: &str, real: &str, placeholder: &str) -> bool {
         let mut state = lock(&self.0);
@@ -119,8 +125,9 @@ impl Redactions {
         true
     }
 
-    /// Registers the Base64 of `Basic` credentials that were `sent`, so that an echo of it becomes
-    /// the guest's `original`.
+    /// Registers the Base64 of the `Basic` credentials that were `sent` to a server, so that an
+    /// echo of it becomes the guest's `original`. Only the newest [`MAX_CREDENTIALS`] are
+    /// remembered.
     pub fn add_basic(&self, sent: &str, original: &str) {
         let mut state = lock(&self.0);
         if state.credentials.iter().all(|swap| swap.real != sent) {
@@ -132,6 +139,7 @@ impl Redactions {
         }
     }
 
+    /// Returns the current matcher, which does not see values that are added later.
     fn patterns(&self) -> Arc<Patterns> {
         Arc::clone(&lock(&self.0).patterns)
     }
@@ -144,6 +152,7 @@ impl Redactions {
         bytes
     }
 
+    /// Returns `text` with the real values swapped out.
     pub fn apply_to_text(&self, text: &str) -> String {
         String::from_utf8_lossy(&self.apply(text.as_bytes())).into_owned()
     }
@@ -184,6 +193,8 @@ impl Default for Patterns {
 }
 
 impl Patterns {
+    /// Builds the matcher from pairs of a real value and its substitute. Each substitute is
+    /// repeated or cut to its value's length.
     fn new(swaps: impl Iterator<Item = (Vec<u8>, Vec<u8>)>) -> Self {
         let fit = |(real, substitute): (Vec<u8>, Vec<u8>)| {
             let substitute = substitute.into_iter().cycle().take(real.len()).collect();
@@ -217,7 +228,8 @@ impl Patterns {
     }
 
     /// Replaces the values in `bytes`, and returns how many leading bytes are safe to forward.
-    /// Unless `complete` is set, that excludes a tail which more bytes could turn into a value.
+    /// Unless `complete` is set, that excludes a tail which more bytes could turn into a value. If
+    /// the matcher could not be built, overwrites all of `bytes` with `*`.
     fn swap(&self, bytes: &mut [u8], complete: bool) -> usize {
         let Some(matcher) = &self.matcher else {
             // Building the matcher fails only with gigabytes of secrets. Without it, no byte may
@@ -248,9 +260,10 @@ impl Patterns {
 
     /// Returns the first match at or after `from`.
     ///
-    /// The matcher takes a step for every byte. So if all values are tokens, this probes a few
-    /// bytes at intervals, and runs the matcher only on words that may be long enough. The choice
-    /// of words does not depend on the values' content.
+    /// The matcher takes a step for every byte. So if all values consist of token bytes (see
+    /// [`is_token_byte`]), this probes a few bytes at intervals, and runs the matcher only on words
+    /// (runs of token bytes) that may be long enough. The choice of words does not depend on the
+    /// values' content.
     fn find(&self, matcher: &AhoCorasick, bytes: &[u8], mut from: usize) -> Option<Match> {
         if !self.only_token_bytes || self.shortest < 2 * PROBE_BYTES {
             return matcher.find(Input::new(bytes).range(from..));

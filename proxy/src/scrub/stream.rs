@@ -1,9 +1,10 @@
-//! Swaps real values out of a stream, however it is split into chunks.
+//! Swaps secrets' real values out of a stream, however it is split into chunks.
 
 use std::sync::Arc;
 
 use super::Redactions;
 
+/// The state of one stream that is being scrubbed.
 pub(super) struct Scrubber {
     redactions: Arc<Redactions>,
     /// The held-back tail, which may be the start of a value. It is no longer than the longest
@@ -19,8 +20,9 @@ impl Scrubber {
         }
     }
 
-    /// Scrubs the next chunk, and returns the bytes that are safe to forward. `last` says that the
-    /// message ends here, so nothing is held back.
+    /// Scrubs the next chunk, and returns the bytes that are safe to forward. A tail that could
+    /// start a value is held back for the next call. `last` says that the message ends here, so
+    /// nothing is held back.
     pub fn feed(&mut self, chunk: &[u8], last: bool) -> Vec<u8> {
         let mut bytes = [&self.held, chunk].concat();
         // The patterns are fetched for each chunk, since a secret may rotate during a long stream.

@@ -1,4 +1,4 @@
-//! Swaps real values out of a server's WebSocket frames (RFC 6455, section 5).
+//! Swaps secrets' real values out of a server's WebSocket frames (RFC 6455, section 5).
 //!
 //! After the HTTP upgrade, each side sends frames. A frame's first byte holds the FIN bit, three
 //! reserved bits and an opcode. The second holds the length, or 126 or 127 if a 16-bit or 64-bit
@@ -38,6 +38,7 @@ const DEFLATE_TAIL: [u8; 4] = [0, 0, 0xff, 0xff];
 /// A longer frame is forwarded as fragments of this size.
 const MAX_CHUNK_BYTES: usize = 32 << 10;
 
+/// Scrubs the frames that one WebSocket carries from the server to the guest.
 pub(crate) struct WebSocketScrubber {
     redactions: Arc<Redactions>,
     scrubber: Scrubber,
@@ -50,7 +51,8 @@ pub(crate) struct WebSocketScrubber {
 }
 
 impl WebSocketScrubber {
-    /// `headers` are those of the server's `101`. Fails on any extension but `permessage-deflate`.
+    /// Returns a scrubber for the WebSocket that follows a `101` response with these `headers`.
+    /// Fails on any extension but `permessage-deflate`.
     pub fn new(headers: &HeaderMap, redactions: Arc<Redactions>) -> Result<Self, Refusal> {
         let mut inflater = None;
         for extension in header_tokens(headers, SEC_WEBSOCKET_EXTENSIONS) {
@@ -77,8 +79,8 @@ impl WebSocketScrubber {
         })
     }
 
-    /// Forwards scrubbed frames until the server's stream ends. Fails on a frame that cannot be
-    /// searched.
+    /// Forwards scrubbed frames until the server's stream ends, and then half-closes `guest`. Fails
+    /// on a frame that cannot be searched.
     pub async fn forward_frames(
         mut self,
         server: impl AsyncRead + Unpin,
@@ -136,8 +138,8 @@ impl WebSocketScrubber {
         Ok(())
     }
 
-    /// Decompresses a chunk of a message if necessary, and forwards it. `last` is set for the
-    /// message's final chunk.
+    /// Decompresses a chunk of a message if necessary, and scrubs and forwards it. `last` is set
+    /// for the message's final chunk.
     async fn forward_chunk(
         &mut self,
         mut chunk: Vec<u8>,
@@ -174,7 +176,8 @@ impl WebSocketScrubber {
         }
     }
 
-    /// Scrubs uncompressed bytes, and writes those that are not held back as one frame.
+    /// Scrubs uncompressed bytes, and writes those that are not held back as one frame. `last` ends
+    /// the message. Otherwise, no frame is written if all the bytes are held back.
     async fn scrub_and_send(
         &mut self,
         plain: &[u8],

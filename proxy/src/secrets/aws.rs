@@ -8,9 +8,10 @@
 //! `Authorization: AWS4-HMAC-SHA256 Credential=ID/DATE/REGION/SERVICE/aws4_request,`
 //! `SignedHeaders=host;x-amz-date, Signature=HEX`
 //!
-//! The guest signs with placeholder keys. The proxy recognises the placeholder id, reads the
-//! region, service and header names, and replaces the header with a real signature. It refuses the
-//! forms that it cannot sign: presigned URLs, signed chunks, SigV4a and Signature Version 2.
+//! The guest signs with placeholders: fake keys that no server accepts. The proxy recognises the
+//! placeholder id, reads the region, service and header names, and replaces the header with a real
+//! signature. It refuses the forms that it cannot sign: presigned URLs, signed chunks, SigV4a and
+//! Signature Version 2.
 
 use std::time::SystemTime;
 
@@ -54,7 +55,9 @@ pub(super) struct Keys {
 }
 
 impl Keys {
-    /// Reads the usual three variables, a `credential_process`'s JSON, or a credentials file.
+    /// Reads the keys from `source`, which may hold a `credential_process`'s JSON or a credentials
+    /// file. Of a file, the profile `AWS_PROFILE` or else `default` is used. If the source is a
+    /// variable that holds no JSON, reads AWS's usual three variables instead.
     pub async fn read(source: &Source) -> Result<Self, SecretError> {
         let is_variable = matches!(source.from, SecretSource::Variable(_));
         let unreadable = SecretError::Malformed(
@@ -81,7 +84,8 @@ impl Keys {
         }
     }
 
-    /// Reads one profile from the text of an AWS credentials file.
+    /// Reads one profile from the text of an AWS credentials file. Returns `None` if the text does
+    /// not parse, or the profile lacks a key.
     fn from_file(text: &Sensitive, profile: &str) -> Option<Self> {
         let mut file = configparser::ini::Ini::new();
         file.read(text.expose().to_owned()).ok()?;
@@ -106,6 +110,7 @@ pub(super) fn credentials_file(id: &str, key: &str) -> String {
 }
 
 impl FakeKeys {
+    /// Generates keys with the prefix and lengths of real long-term keys.
     pub fn new(random: &mut SeededRandom) -> Self {
         Self {
             id: format!("AKIA{}", random.text(UPPER, 16)),
@@ -160,7 +165,11 @@ impl Scope {
     }
 }
 
-/// Replaces the guest's signature with one by `keys`, over the same headers.
+/// Replaces the guest's signature with one by `keys`, over the same headers. Buffers the whole body
+/// to hash it, unless the request states the hash.
+///
+/// Fails on a form that cannot be signed, and on any call to STS (AWS's Security Token Service) but
+/// `GetCallerIdentity`.
 pub(super) async fn sign_again(
     keys: &Keys,
     head: &mut request::Parts,
@@ -173,6 +182,7 @@ pub(super) async fn sign_again(
             .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
     };
     let scope = Scope::parse(&text(AUTHORIZATION.as_str()).unwrap_or_default())?;
+    // The body of an STS request names its action, so it is always read.
     let is_sts = scope.service.eq_ignore_ascii_case("sts");
 
     let whole_body;

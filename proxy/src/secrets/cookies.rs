@@ -1,7 +1,7 @@
-//! Remembers the cookies that a secret's hosts have set.
+//! Remembers the cookies that a secret's hosts (the servers that the secret is sent to) have set.
 //!
-//! A cookie can be a complete login to another account, so the guest may only send these hosts
-//! their own cookies back.
+//! A cookie can be a complete login to another account, to which the guest could send data. So the
+//! guest may send these servers only the cookies that they have set.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -21,7 +21,7 @@ pub(super) struct IssuedCookies {
 }
 
 impl IssuedCookies {
-    /// Remembers each cookie that a response sets.
+    /// Remembers each cookie that a response sets. Beyond [`MAX_COOKIES`], the oldest is forgotten.
     pub fn remember(&self, response: &HeaderMap) {
         for line in response.get_all(SET_COOKIE) {
             let pair = line

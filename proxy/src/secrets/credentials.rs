@@ -1,4 +1,7 @@
 //! Recognises credentials in a request's headers and query.
+//!
+//! The guest should send only placeholders: fake values, which the proxy swaps for its secrets. Any
+//! other credential may belong to someone else's account.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -41,7 +44,8 @@ pub(super) fn role(name: &HeaderName) -> Role {
     }
 }
 
-/// Returns the name and value of the first parameter in `query` that is a credential.
+/// Returns the name and value of the first parameter in `query` that has a well-known credential's
+/// name, and is not empty.
 pub(super) fn in_query(query: &str) -> Option<(String, String)> {
     const NAMES: [&str; 10] = [
         "access_token",
@@ -72,6 +76,7 @@ pub(super) struct DecodedHeader {
 }
 
 impl DecodedHeader {
+    /// Decodes a header's value. Malformed `Basic` credentials are kept as plain text.
     pub fn new(value: &[u8]) -> Self {
         let text = String::from_utf8_lossy(value);
         match decode_basic(&text) {
@@ -84,7 +89,7 @@ impl DecodedHeader {
     }
 
     /// Returns whether the text holds something besides `placeholders` that looks like a
-    /// credential.
+    /// credential: a long run of token characters, or a `Basic` user name with a token's prefix.
     pub fn has_other_credential(&self, placeholders: &[&str]) -> bool {
         let mut others = self.text.clone();
         for placeholder in placeholders {

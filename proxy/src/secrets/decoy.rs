@@ -1,10 +1,14 @@
 //! Generates decoys: files of fake credentials, in the format that each well-known file has.
+//!
+//! A decoy stands for no real secret. It is bait: if its contents appear in the guest's traffic, a
+//! leak is reported.
 
 use super::leak::Canary;
 use super::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
 use crate::guest::GuestFile;
 
-/// Returns the decoy file for `path`, and the canary that detects its contents in traffic.
+/// Returns the decoy file for `path`, and its canary: the random strings that identify the file's
+/// contents in traffic. The file's name selects its format.
 pub(super) fn generate(path: &str, random: &mut SeededRandom) -> (GuestFile, Canary) {
     let mut markers = Vec::new();
     let mut new_marker = |prefix: &str, alphabet, len| {

@@ -2,8 +2,11 @@
 //!
 //! A Google client library does not send its credentials file to an API. It first exchanges the
 //! file's key or refresh token for a short-lived access token. So the guest gets a fake credentials
-//! file, and the proxy answers its token requests with placeholders. The proxy does the real
-//! exchange itself, and swaps the real access token into API requests.
+//! file, and the proxy answers its token requests with placeholders (fake access tokens). The proxy
+//! does the real exchange itself, and swaps the real access token into API requests.
+//!
+//! Each set of OAuth scopes that the guest asks for is called a grant, and has its own placeholder
+//! and real token.
 
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -43,7 +46,9 @@ const PUBLIC_FIELDS: [&str; 6] = [
     "client_id",
     "universe_domain",
 ];
+/// The limit on grants. A grant's index must fit in a placeholder's two digits.
 const MAX_SCOPES: usize = 64;
+/// One hour, the usual lifetime of a Google access token.
 const LIFETIME_SECONDS: u64 = 3600;
 /// A real token is replaced this long before it expires.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(120);
@@ -70,10 +75,12 @@ const NOT_AN_ACCOUNT: SecretError =
     SecretError::Malformed("it is not the JSON of a Google service_account or authorized_user");
 
 impl Account {
+    /// Reads and parses the real credentials file.
     pub async fn read(source: &Source) -> Result<Self, SecretError> {
         serde_json::from_str(source.read().await?.expose()).map_err(|_| NOT_AN_ACCOUNT)
     }
 
+    /// Returns the URL of the account's token endpoint, which is Google's own by default.
     pub fn token_uri(&self) -> &str {
         let (Self::ServiceAccount { token_uri, .. } | Self::AuthorizedUser { token_uri, .. }) =
             self;
@@ -81,7 +88,8 @@ impl Account {
     }
 
     /// Returns the form body that asks for an access token (RFC 7523, section 2.1; RFC 6749,
-    /// section 6).
+    /// section 6). For a service account, this signs a JWT with the real key, and fails if the key
+    /// is unusable.
     pub fn token_request(&self, scope: &str) -> Result<String, SecretError> {
         let mut form = form_urlencoded::Serializer::new(String::new());
         match self {
@@ -169,7 +177,8 @@ struct Grant {
 }
 
 impl Google {
-    /// Reads and checks the real account, and makes the fake one.
+    /// Reads and checks the real account, and makes the fake one. For a service account this
+    /// generates an RSA key, which takes a moment. No server is contacted.
     pub async fn new(source: &Source, random: &mut SeededRandom) -> Result<Self, SecretError> {
         let real: Value =
             serde_json::from_str(source.read().await?.expose()).map_err(|_| NOT_AN_ACCOUNT)?;
@@ -227,8 +236,9 @@ impl Google {
         })
     }
 
-    /// Returns the index of the grant that a token request's `form` asks for, or `None` if the
-    /// request is for another account. Fails if it asks for an ID token, or to act as another user.
+    /// Returns the index of the grant that a token request's `form` asks for, and adds the grant if
+    /// it is new. Returns `None` if the request is for another account. Fails if it asks for an ID
+    /// token or to act as another user, or if there are too many grants.
     pub fn requested_grant(&self, form: &[u8]) -> Result<Option<usize>, Refusal> {
         let field = |name| {
             form_urlencoded::parse(form)
@@ -259,7 +269,7 @@ impl Google {
     }
 
     /// Finds a placeholder, or a JWT that the guest's library signed itself, in a header's `text`.
-    /// Returns that token and the index of its grant.
+    /// Returns that token and the index of its grant. A JWT with new scopes adds a grant.
     pub fn find_placeholder<'a>(&self, text: &'a str) -> Option<(&'a str, usize)> {
         let token = text.rsplit(' ').next()?;
         if let Some(digits) = token.strip_prefix(&self.placeholder_prefix) {
@@ -272,14 +282,15 @@ impl Google {
         Some((token, grant))
     }
 
-    /// Returns the claims of a JWT that this service account issued. The signature is not verified,
-    /// since the guest has the key that made it.
+    /// Returns the claims of `token`, if it is a JWT that names this service account as its issuer.
+    /// The signature is not verified: the guest has the key, so a signature would prove nothing.
     fn claims(&self, token: &str) -> Option<Value> {
         let email = self.email.as_deref()?;
         jwt_part(token, 1).filter(|claims| claims.get("iss").is_some_and(|issuer| issuer == email))
     }
 
-    /// Returns the index of the grant for `scope`, and adds the grant if it is new.
+    /// Returns the index of the grant for `scope`, and adds the grant if it is new. Fails if there
+    /// are already [`MAX_SCOPES`].
     fn grant_for(&self, scope: String) -> Result<usize, Refusal> {
         let mut grants = lock(&self.grants);
         if let Some(known) = grants.iter().position(|grant| grant.scope == scope) {
@@ -294,6 +305,7 @@ impl Google {
         Ok(grants.len() - 1)
     }
 
+    /// Returns the fake access token for the grant with this index.
     pub fn placeholder(&self, grant: usize) -> String {
         format!("{}{grant:02}", self.placeholder_prefix)
     }
@@ -308,6 +320,7 @@ impl Google {
         response.to_string()
     }
 
+    /// Returns a grant's scopes, separated by spaces.
     pub fn scope(&self, grant: usize) -> String {
         lock(&self.grants)
             .get(grant)
@@ -338,7 +351,7 @@ impl Google {
     }
 }
 
-/// Returns the scope that a JWT's claims ask for.
+/// Returns the scope that a JWT's claims ask for, or [`CLOUD_SCOPE`] if they name none.
 fn scope_of(claims: &Value) -> String {
     let scope = claims.get("scope").and_then(Value::as_str);
     scope.unwrap_or(CLOUD_SCOPE).to_owned()

@@ -1,7 +1,10 @@
-//! Reports a leak when the guest sends a placeholder or a decoy to a host that should not get it.
+//! Reports a leak when the guest sends a placeholder or a decoy to a host that should not get it. A
+//! placeholder is the guest's fake value for a secret, and a decoy is a file of fake credentials.
+//! "Canary" is the word for either.
 //!
-//! The traffic is not blocked for that, since neither is worth anything. A coding agent that has
-//! once printed its environment sends every placeholder in each later request to its model.
+//! A leak does not block the traffic, since neither is worth anything. Blocking would also break
+//! ordinary work: a coding agent that has once printed its environment sends every placeholder in
+//! each later request to its model.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,6 +25,7 @@ const MAX_MARKER_BYTES: usize = 40;
 pub(super) struct Canary {
     /// The secret's name, or the decoy's path.
     pub name: String,
+    /// The words for it in a leak's notice.
     pub description: String,
     /// The strings that identify it in traffic.
     pub markers: Vec<String>,
@@ -37,6 +41,7 @@ pub(super) struct Canaries {
 }
 
 impl Canaries {
+    /// Builds the matcher. Fails if there are too many markers for it.
     pub fn new(all: Vec<Canary>) -> Result<Self, BuildError> {
         let mut patterns = BTreeSet::new();
         for (owner, canary) in all.iter().enumerate() {
@@ -64,6 +69,7 @@ impl Canaries {
 pub(crate) struct LeakScanner {
     canaries: Arc<Canaries>,
     log: Arc<AuditLog>,
+    /// The audit record of the traffic, from which each leak's record is copied.
     attempt: Record,
     /// The canaries that do not belong at this target, and have not been seen yet.
     wanted: BTreeSet<usize>,
@@ -75,7 +81,8 @@ pub(crate) struct LeakScanner {
 }
 
 impl LeakScanner {
-    /// Returns a scanner that has already scanned the target's host name.
+    /// Returns a scanner that has already scanned the target's host name. It reports nothing until
+    /// [`with_decision`](Self::with_decision) is called.
     pub(super) fn new(
         canaries: Arc<Canaries>,
         log: Arc<AuditLog>,
@@ -108,7 +115,8 @@ impl LeakScanner {
         scanner
     }
 
-    /// Scans a request's URI and headers.
+    /// Scans a request's URI and headers. What it finds is reported by a later `with_decision` or
+    /// `feed`.
     pub fn scan_head(&mut self, head: &request::Parts) {
         if self.wanted.is_empty() {
             return;
@@ -128,7 +136,8 @@ impl LeakScanner {
         self
     }
 
-    /// Scans the next chunk of a stream.
+    /// Scans the next chunk of a stream, and records any leak in the audit log if the decision is
+    /// known.
     pub fn feed(&mut self, chunk: &[u8]) {
         if self.wanted.is_empty() {
             return;

@@ -1,8 +1,9 @@
 //! Secrets that the guest can use, but never sees.
 //!
-//! The guest has placeholders. `swap` puts the real values into requests to a secret's own hosts,
-//! the `scrub` module takes them back out of responses, and `leak` scans the traffic to every other
-//! host.
+//! The guest has placeholders, which are fake values in the real ones' format. It may also have
+//! decoys: files of fake credentials that stand for nothing. `swap` puts the real values into
+//! requests to a secret's own hosts, the `scrub` module takes them back out of responses, and
+//! `leak` looks for placeholders and decoys in the traffic to every other host.
 
 #![cfg_attr(
     not(test),
@@ -63,7 +64,9 @@ pub(crate) struct SecretStore {
 }
 
 impl SecretStore {
-    /// Reads every secret once, so that a missing secret fails the start.
+    /// Reads every secret once, and generates the placeholders and decoys. An optional secret that
+    /// the host does not have is skipped. Any other secret that cannot be read fails the start,
+    /// with an error that names all such secrets.
     pub async fn open(
         config: &Config,
         redactions: Arc<Redactions>,
@@ -148,7 +151,8 @@ impl SecretStore {
         Ok(())
     }
 
-    /// Returns the placeholder that git should send as its password to `host`.
+    /// Returns the placeholder that git should send as its password to `host`: that of the first
+    /// plain token for the host's port 443, if there is one.
     pub fn git_password(&self, host: &HostName) -> Option<&str> {
         self.secrets
             .iter()
@@ -160,7 +164,7 @@ impl SecretStore {
             })
     }
 
-    /// Returns the secrets that are bound to `target`, or `None` if there is none.
+    /// Returns the secrets whose hosts include `target`, or `None` if there is none.
     pub fn for_target(&self, target: &Target) -> Option<TargetSecrets<'_>> {
         let secrets: Vec<_> = self
             .secrets
@@ -176,7 +180,9 @@ impl SecretStore {
         })
     }
 
-    /// Prepares a plain HTTP request that carries `credentials` for the host's proxy.
+    /// Prepares a plain HTTP request that will carry `credentials` for the host's own proxy
+    /// (`HTTP_PROXY`). Registers the credentials for scrubbing, and asks for an uncompressed
+    /// response.
     ///
     /// That proxy's error pages may quote the credentials, so the response must go through
     /// [`scrub_response`](Self::scrub_response).
@@ -215,7 +221,9 @@ impl SecretStore {
     /// Answers a Google library's token request for one of the sandbox's accounts, with a
     /// placeholder. Returns `None` for any other request.
     ///
-    /// The guest's request never leaves the host, so it needs no allow rule.
+    /// This buffers the request's body, and waits for the proxy's own exchange with the real token
+    /// endpoint unless a token is cached. The guest's request never leaves the host, so it needs no
+    /// allow rule.
     pub async fn answer_token_request(
         &self,
         target: &Target,

@@ -1,4 +1,5 @@
-//! The host's own request to an OAuth token endpoint.
+//! The proxy's own request to an OAuth token endpoint, which it makes with a secret's real
+//! credentials.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,7 +39,9 @@ pub(crate) struct TokenClient {
 }
 
 impl TokenClient {
-    /// Posts `form` for the secret `name`, and returns the token with its lifetime in seconds.
+    /// Posts `form` to `endpoint` for the secret `name`, and returns the access token with its
+    /// lifetime in seconds. The request is recorded in the audit log. Fails unless `endpoint` is an
+    /// `https` URL that answers in time with a token.
     ///
     /// The endpoint comes from the user's credentials, so it needs no allow rule. Deny rules still
     /// apply.

@@ -1,5 +1,5 @@
-//! Generates placeholders. They are random, but have the real value's format, so that clients
-//! accept them.
+//! Generates placeholders, the fake values that the guest has in place of secrets. They are random,
+//! but have the real value's format, so that clients accept them.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64_URL;
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 pub(super) const ALPHANUMERIC: &[u8] =
     b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+/// The Base32 alphabet, which AWS's key ids use.
 pub(super) const UPPER: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
 pub(super) const HEX: &[u8] = b"0123456789abcdef";
 
@@ -40,6 +41,7 @@ pub(super) struct SeededRandom {
 }
 
 impl SeededRandom {
+    /// Returns the generator for `label`, such as a secret's name. Each label gives different text.
     pub fn new(seed: &[u8], label: &str) -> Self {
         let derived = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, seed), label.as_bytes());
         Self {
@@ -48,7 +50,7 @@ impl SeededRandom {
         }
     }
 
-    /// Returns `len` characters from `alphabet`.
+    /// Returns the next `len` random characters from `alphabet`.
     pub fn text(&mut self, alphabet: &[u8], len: usize) -> String {
         let blocks = std::iter::repeat_with(|| {
             self.counter += 1;
@@ -64,6 +66,8 @@ impl SeededRandom {
 }
 
 /// Returns a placeholder with the length, prefix and alphabet of `real`, and nothing else from it.
+/// A UUID keeps its dashes, and `user:password` its colon. A JWT gives a well-formed JWT, which is
+/// longer than `real` if that is tiny.
 pub(super) fn generate(real: &str, random: &mut SeededRandom) -> String {
     if let Some(token) = jwt_placeholder(real, random) {
         return token;
@@ -130,13 +134,16 @@ pub(super) fn jwt_part(token: &str, index: usize) -> Option<Value> {
     serde_json::from_slice(&json).ok()
 }
 
-/// If `real` is a JWT, returns a well-formed JWT with the same algorithm and none of its claims.
+/// If `real` is a JWT, returns a well-formed JWT with the same algorithm and none of its claims. It
+/// does not expire before 2100, and has the length of `real` unless that is too short.
 fn jwt_placeholder(real: &str, random: &mut SeededRandom) -> Option<String> {
     let header = json!({ "alg": jwt_part(real, 0)?.get("alg")?.as_str()?, "typ": "JWT" });
     let signature_len = real.rsplit('.').next()?.len().max(MIN_AFTER_PREFIX);
     let header = BASE64_URL.encode(header.to_string());
     let claims =
         |id: &str| BASE64_URL.encode(json!({ "exp": NEVER_EXPIRES, "jti": id }).to_string());
+    // `room` is the length left for the id, after the other parts and the two dots. Base64 needs
+    // four characters for three bytes, and the other `+ 2`s leave slack for its rounding.
     let room = real
         .len()
         .saturating_sub(header.len() + claims("").len() + signature_len + 2);

@@ -1,4 +1,8 @@
-//! One secret: the placeholder that the guest has, and the source of the real value.
+//! One secret: its placeholder (the fake value that the guest has), and the source of its real
+//! value.
+//!
+//! Each real value is registered for scrubbing before it is used, so that the proxy replaces it if
+//! a server sends it back.
 
 use std::sync::Arc;
 
@@ -50,7 +54,8 @@ pub(super) struct FoundPlaceholder<'a> {
 }
 
 impl Secret {
-    /// Reads the secret, makes its placeholder, and registers its value for scrubbing.
+    /// Reads the secret, makes its placeholder, and registers its value for scrubbing. A Google
+    /// account has no value to register until its first token exchange.
     pub async fn load(
         name: &str,
         spec: &SecretSpec,
@@ -95,7 +100,9 @@ impl Secret {
         Ok(secret)
     }
 
-    /// Gives the guest this secret's placeholder, in variables and in the secret's `guest_file`.
+    /// Gives the guest this secret's placeholder, in variables and in the secret's `guest_file`. A
+    /// Google account also gets a fake credentials file in `/etc/belljar`. If another secret has
+    /// the same `guest_file`, this one's text is appended.
     pub fn add_to_guest(&self, guest: &mut GuestSetup) {
         let text_for_file = match &self.placeholder {
             Placeholder::Token(placeholder) => {
@@ -135,7 +142,8 @@ impl Secret {
         }
     }
 
-    /// Returns what the leak scanner looks for.
+    /// Returns the strings by which the leak scanner recognises this secret's placeholder, and the
+    /// hosts that may be sent them.
     pub fn canary(&self) -> Canary {
         Canary {
             name: self.name.clone(),
@@ -149,7 +157,8 @@ impl Secret {
         }
     }
 
-    /// Returns this secret's placeholder, if `text` holds it.
+    /// Returns this secret's placeholder, if `text` holds it. For AWS, that is the fake key id. For
+    /// Google, it is a fake access token or a JWT that the guest signed.
     pub fn find(&self, text: &str) -> Option<FoundPlaceholder<'_>> {
         let (placeholder, grant) = match &self.placeholder {
             Placeholder::Token(placeholder)
@@ -170,7 +179,8 @@ impl Secret {
         })
     }
 
-    /// Returns the current real AWS keys.
+    /// Returns the current real AWS keys, which it reads from the source and registers for
+    /// scrubbing. `aws` has their placeholders.
     pub async fn aws_keys(&self, aws: &FakeKeys) -> Result<Keys, Refusal> {
         self.read_aws_keys(aws)
             .await
@@ -188,8 +198,9 @@ impl Secret {
         })
     }
 
-    /// Returns the real access token for one of a Google account's grants, from the cache or from a
-    /// new exchange.
+    /// Returns the real access token for a Google account's `grant` (a set of scopes). Unless one
+    /// is cached, this asks the token endpoint, and registers and caches the new token. The account
+    /// does one exchange at a time.
     pub async fn access_token(&self, google: &Google, grant: usize) -> Result<Sensitive, Refusal> {
         if let Some(token) = google.cached_token(grant) {
             return Ok(token);
@@ -254,7 +265,9 @@ impl Secret {
 }
 
 impl FoundPlaceholder<'_> {
-    /// Returns the real value that replaces the placeholder in a header.
+    /// Returns the real value that replaces the placeholder in a header. This may read a file, run
+    /// the secret's command or ask a token endpoint. It always fails for AWS keys, which only sign
+    /// requests.
     pub async fn real_value(&self) -> Result<Sensitive, Refusal> {
         let secret = self.secret;
         match &secret.placeholder {

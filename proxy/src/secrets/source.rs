@@ -27,7 +27,8 @@ const MAX_SOURCE_BYTES: u64 = 1 << 20;
 /// runs.
 const CACHE_TIME_FACTOR: u32 = 50;
 /// A command that returns a new value this many times in a row is taken to create one on every run.
-/// The scrubber has to remember every value, so such output is cached for the maximum time.
+/// The proxy has to remember every value, to remove it from responses, so such output is cached for
+/// the maximum time.
 const MAX_CHANGES_IN_A_ROW: u32 = 8;
 const MAX_CACHE_TIME: Duration = Duration::from_mins(5);
 
@@ -41,6 +42,7 @@ impl Sensitive {
         Self(text.trim_start_matches('\u{feff}').trim().to_owned())
     }
 
+    /// Returns the secret text, which must not reach a log or a message.
     pub fn expose(&self) -> &str {
         &self.0
     }
@@ -95,6 +97,8 @@ pub fn secret_file(spec: &SecretSpec, env: &HashMap<String, String>) -> Option<P
 }
 
 impl Source {
+    /// Returns the source for `spec`, without reading it. `time_limit` applies to each read of a
+    /// file and each run of a command.
     pub fn new(spec: &SecretSpec, env: Env, time_limit: Duration) -> Self {
         let file = secret_file(spec, &env);
         Self {
@@ -107,7 +111,9 @@ impl Source {
         }
     }
 
-    /// Returns the secret's current value.
+    /// Returns the secret's current value, or the string at `field` if the source is JSON. A file
+    /// is read each time, and a command runs unless its output is cached. Fails on a timeout or an
+    /// empty value.
     pub async fn read(&self) -> Result<Sensitive, SecretError> {
         let mut text = match &self.from {
             SecretSource::Variable(name) => self.variable(name)?,
@@ -144,12 +150,13 @@ impl Source {
             .ok_or_else(|| SecretError::Unset(name.to_owned()))
     }
 
-    /// Makes a command run again for the next request, after a server has rejected its value.
+    /// Makes the next read run the command again. Call this after a server has rejected the value.
     pub fn invalidate(&self) {
         self.stale.store(true, Relaxed);
     }
 
-    /// Returns the command's cached output, or runs the command.
+    /// Returns the command's cached output. If that has expired, runs the command and caches the
+    /// new output. Waits if another request is running the command.
     async fn cached_output(&self, command: &[String]) -> Result<Sensitive, SecretError> {
         // The lock is held while the command runs, so that a burst of requests starts it once.
         let mut last = self.output.lock().await;
@@ -183,7 +190,8 @@ impl Source {
         Ok(text)
     }
 
-    /// Runs the command and returns its stdout. Dropping the future kills the command.
+    /// Runs the command in `/`, with the host's environment and no stdin, and returns its trimmed
+    /// stdout. Fails if it does not exit with 0. Dropping the future kills its process group.
     async fn run(&self, command: &[String]) -> Result<Sensitive, SecretError> {
         let (program, arguments) = command.split_first().ok_or(SecretError::Empty)?;
         let failed = |error| SecretError::Spawn(program.clone(), error);
@@ -233,6 +241,8 @@ impl Drop for KillGroupOnDrop {
     }
 }
 
+/// Returns a file's trimmed text. Fails if it is too large, is not UTF-8, or takes longer than
+/// `time_limit` to read.
 async fn read_file(path: &Path, time_limit: Duration) -> Result<Sensitive, SecretError> {
     let read = timeout(time_limit, async {
         read_all(tokio::fs::File::open(path).await?).await
@@ -252,6 +262,7 @@ async fn read_all(from: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Returns `bytes` as trimmed text. Fails unless they are UTF-8.
 fn decode_text(bytes: &[u8]) -> Result<Sensitive, SecretError> {
     str::from_utf8(bytes)
         .map(Sensitive::new)

@@ -1,4 +1,5 @@
-//! Swaps real values into a request to a host that has secrets.
+//! Swaps real values into a request to a host that has secrets. The guest sends placeholders, which
+//! are fake values that stand for the secrets.
 //!
 //! Any other credential in such a request is refused. Otherwise the guest could log in to someone
 //! else's account on the allowed host, and send data there.
@@ -24,7 +25,8 @@ use crate::upstream::Scheme;
 /// The limit on the other text in a header with a placeholder, such as `Bearer `.
 ///
 /// Some servers quote the start of a bad header in their error. With enough padding, the guest
-/// could make that quote end inside the real value, and part of a value is not scrubbed.
+/// could make that quote end inside the real value, and the proxy removes only whole values from
+/// responses.
 const MAX_SCHEME_BYTES: usize = 32;
 /// The same limit for a header that also holds a user name, or a list of WebSocket protocols.
 const MAX_PADDING_BYTES: usize = 128;
@@ -47,8 +49,11 @@ struct PlaceholderHeader<'a> {
 }
 
 impl<'a> TargetSecrets<'a> {
-    /// Swaps the real values into a request that the rules allow, and returns the names of the
-    /// secrets that it used.
+    /// Swaps the real values into the headers of a request that the rules allow, or signs it again
+    /// if it is for AWS. Also asks for an uncompressed response. Returns the names of the secrets
+    /// used.
+    ///
+    /// Fails if the request holds another credential, or would send a secret without TLS.
     pub async fn swap_in(
         &self,
         head: &mut request::Parts,
@@ -93,8 +98,9 @@ impl<'a> TargetSecrets<'a> {
         Ok(used.into_iter().collect())
     }
 
-    /// Returns the header lines that hold placeholders. Fails if the request holds any other
-    /// credential, or a placeholder in its query.
+    /// Returns the credential header lines that hold placeholders. Fails on a placeholder in a
+    /// credential parameter of the query, or on too many placeholders. Also fails on any other
+    /// credential or unknown cookie, unless a secret's `other_credentials` lists the path.
     fn find_placeholder_headers(
         &self,
         head: &request::Parts,
@@ -200,7 +206,9 @@ impl<'a> TargetSecrets<'a> {
         ))
     }
 
-    /// Returns the header's value with the real values in place of the placeholders.
+    /// Returns the header's value with the real values in place of the placeholders. New `Basic`
+    /// credentials are registered, to be removed from responses. Fails if the header has too much
+    /// other text (see [`MAX_SCHEME_BYTES`]), or a secret is not available.
     async fn swap(&self, header: PlaceholderHeader<'_>) -> Result<HeaderValue, Refusal> {
         let PlaceholderHeader {
             name,

@@ -1,4 +1,7 @@
 //! Allows the downloads that a package index links to, by scanning the index's responses.
+//!
+//! An index, such as npm's or PyPI's, often keeps its files on another host. The policy then needs
+//! a rule only for the index.
 
 use std::sync::Arc;
 
@@ -30,14 +33,16 @@ const SAFE_HEADER_PREFIXES: [&str; 10] = [
 /// A request to a package index, whose response has yet to be scanned.
 pub(super) struct IndexRequest {
     kind: IndexKind,
+    /// The place in the policy of the index's rule, which each download's rule inherits.
     origin: Origin,
     /// The request's path, if the response's body could link to downloads.
     listing: Option<RequestPath>,
 }
 
 impl IndexRequest {
-    /// Returns `None` unless the request goes to a package index. If it does, rewrites the headers
-    /// so that the response can be scanned.
+    /// Returns `None` unless the request goes to a package index. If it does, removes all headers
+    /// but those in [`SAFE_HEADER_PREFIXES`]. For a page that may list downloads, also asks for a
+    /// full, uncompressed response, which can be scanned.
     pub fn prepare(permission: &Permission, head: &mut request::Parts) -> Option<Self> {
         let kind = permission.terms.index?;
         let others = head.headers.keys().filter(|name| {

@@ -1,4 +1,8 @@
 //! Handles one HTTP request: checks it, records it, forwards it, and returns the response.
+//!
+//! The guest has placeholders (fake values) for its secrets. The real values are swapped into the
+//! request, and scrubbed out of the response. A placeholder that is sent to the wrong host is a
+//! leak, which is reported but not blocked.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -26,7 +30,9 @@ use crate::splice::splice;
 /// The limit on a refusal's reason, which may quote any amount of the guest's text.
 const MAX_REASON_BYTES: usize = 512;
 
-/// Returns the server's response to `request`, or a refusal.
+/// Returns the server's response to `request`, or a response that explains a refusal, and records
+/// the outcome in the audit log. A refused request's body is still read, in a background task if it
+/// is long.
 pub(super) async fn handle_request(
     session: &Session,
     request: Request<Incoming>,
@@ -103,7 +109,9 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    /// Checks the request, swaps secrets in, records it, sends it, and scrubs the response.
+    /// Checks the request, swaps secrets in, records it, sends it, and scrubs the response. Returns
+    /// once the response's head has arrived. The proxy answers a Google token request itself,
+    /// without forwarding it.
     async fn forward(&mut self, mut head: request::Parts) -> Result<Response<Body>, Refusal> {
         let Session {
             shared,
@@ -175,7 +183,8 @@ impl Exchange<'_> {
         Ok(Response::from_parts(head, body))
     }
 
-    /// Checks the request against the rules, and a git push against the rule's limits.
+    /// Checks the request against the rules, and a git push against the rule's limits. In `ask`
+    /// mode, this may wait for the user. A refused push may set `git_report`.
     async fn check_access(&mut self, head: &request::Parts) -> Result<Permission, Refusal> {
         let Session {
             shared,
@@ -198,6 +207,8 @@ impl Exchange<'_> {
     }
 
     /// Handles a `101`: arranges for the session to splice the two connections once HTTP has ended.
+    /// Fails if no upgrade was asked for, or if the host has a secret and its WebSocket cannot be
+    /// scrubbed.
     fn switch_protocols(
         &self,
         guest: Option<OnUpgrade>,
@@ -232,7 +243,8 @@ impl Exchange<'_> {
     }
 
     /// Takes the request's body, wrapped so that reading it reports any leak. Leaks in the headers
-    /// are reported now.
+    /// are reported now. `decision` goes into the leaks' records. A second call returns an empty
+    /// body.
     fn take_body(&mut self, decision: Decision) -> Body {
         let body = std::mem::take(&mut self.body);
         let Some(leak_scanner) = self.leak_scanner.take() else {
@@ -252,7 +264,9 @@ impl Exchange<'_> {
         watched.boxed_unsync()
     }
 
-    /// Records `refusal`, and returns the response that tells the guest.
+    /// Returns the response that tells the guest of `refusal`, with secrets removed from the
+    /// reason. Also records the refusal, unless the whole connection was refused and so has a
+    /// record already.
     fn refuse(&mut self, mut refusal: Refusal) -> Response<Body> {
         let Session {
             shared, refused, ..

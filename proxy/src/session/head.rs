@@ -37,8 +37,12 @@ const OVERRIDE_HEADERS: [&str; 7] = [
 /// Query keys with the same effect.
 const OVERRIDE_KEYS: [&str; 3] = ["_method", "$httpheaders", "$httpmethod"];
 
-/// Turns the guest's request into the one that the server gets, and returns whether it asks
-/// for an upgrade. `narrowed` says that the host has a secret or a narrowed rule.
+/// Turns the guest's request into the one that the server gets, and returns whether it asks for an
+/// upgrade that may be forwarded. Fails on `CONNECT`, or if the request is malformed or names
+/// another host.
+///
+/// `narrowed` says that the host has a secret, or a rule that is limited to methods, paths or git
+/// refs. Then a header or query key that overrides the host, method or path is refused too.
 pub(super) fn prepare_request(
     head: &mut request::Parts,
     target: &Target,
@@ -95,7 +99,8 @@ pub(super) fn prepare_request(
     Ok(upgrade.is_some())
 }
 
-/// Turns the server's response into the one that the guest gets.
+/// Removes the response's headers that apply only to the connection with the server, but keeps the
+/// upgrade of a `101`. Fails on a transfer coding other than chunked.
 pub(super) fn prepare_response(head: &mut response::Parts) -> Result<(), Refusal> {
     let upgrade = head.headers.get(header::UPGRADE).cloned();
     remove_hop_by_hop(&mut head.headers).map_err(Refusal::bad_gateway)?;
@@ -185,6 +190,7 @@ fn may_switch_to(name: &HeaderValue, narrowed: bool) -> bool {
     }
 }
 
+/// Sets the two headers that ask for, or confirm, a switch to the protocol `name`.
 fn set_upgrade(headers: &mut HeaderMap, name: HeaderValue) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(header::UPGRADE, name);

@@ -33,6 +33,7 @@ use crate::target::Target;
 use crate::upstream::{Client, Scheme};
 use crate::{BoxFuture, lock};
 
+/// The limit on concurrent requests on one HTTP/2 connection.
 const MAX_STREAMS: u32 = 128;
 /// The latency to the guest is tiny, so small HTTP/2 windows cost no speed.
 const STREAM_WINDOW_BYTES: u32 = 128 << 10;
@@ -75,6 +76,7 @@ impl Session {
         })
     }
 
+    /// Returns whether the guest has sent any request on this connection.
     pub fn had_request(&self) -> bool {
         self.had_request.load(Relaxed)
     }
@@ -130,7 +132,7 @@ impl Session {
     }
 
     /// Returns the pool of connections to the server, which is created on first use and dropped
-    /// with the session.
+    /// with the session. `version` is the guest's HTTP version, and only the first call's counts.
     fn client(&self, version: Version) -> &Client {
         self.client.get_or_init(|| {
             let dialer = Arc::clone(&self.shared.dialer);

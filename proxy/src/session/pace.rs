@@ -17,7 +17,8 @@ use crate::BoxError;
 use crate::buffers::BufferSizes;
 use crate::http::Body;
 
-/// Wraps `body` to yield one chunk at a time. `slot` is held until the body is dropped.
+/// Wraps `body` to yield one chunk at a time. `slot` is the request's permit under the limit on
+/// requests in progress, and is held until the body is dropped.
 pub(super) fn paced(body: Body, slot: Arc<OwnedSemaphorePermit>) -> Body {
     Paced {
         body,

@@ -15,7 +15,8 @@ use crate::refusal::Refusal;
 const MAX_DRAIN_BYTES: usize = 1 << 20;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Returns a response whose text is the notice that the user sees for `record`.
+/// Returns a response with the status of `refusal`. Its body and its `x-belljar-refusal` header
+/// both hold the notice that the user sees for `record`.
 pub(super) fn refusal(refusal: &Refusal, record: &Record) -> Response<Body> {
     let text = format!("belljar: {}", record.notice().unwrap_or_default());
     let mut response = Response::new(full(format!("{text}\n")));
@@ -33,8 +34,8 @@ pub(super) fn refusal(refusal: &Refusal, record: &Record) -> Response<Body> {
     response
 }
 
-/// Reads and discards the start of a refused request's body, so that a leak in it is reported
-/// before the refusal is sent.
+/// Reads and discards the start of a refused request's body, for at most [`DRAIN_TIMEOUT`]. Reading
+/// runs the leak scanner, so a fake credential in the body is reported before the refusal is sent.
 ///
 /// If the body has not ended, returns a future that discards the rest. Many clients read no
 /// response until they have sent their whole body.

@@ -21,8 +21,8 @@ pub(super) struct KnownHost {
 }
 
 impl KnownHost {
-    /// Looks up the keys of `target`. The error is a message that says what is missing, and how to
-    /// get it.
+    /// Looks up the keys of `target` in the user's and the system's `known_hosts`, by running
+    /// `ssh-keygen`. Fails if there is no usable key, with a message that says how to get one.
     pub async fn find(target: Target, env: &HashMap<String, String>) -> Result<Self, String> {
         let own_file = env
             .get("HOME")
@@ -58,6 +58,7 @@ impl KnownHost {
         Ok(Self { target, keys })
     }
 
+    /// Returns whether `key`, in SSH's wire format, is one of the server's keys.
     pub fn has_key(&self, key: &[u8]) -> bool {
         self.keys.iter().any(|(_, known)| known == key)
     }

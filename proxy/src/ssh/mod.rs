@@ -70,7 +70,8 @@ struct Session<'a> {
 
 impl AgentFilter {
     /// Returns `None` if the configuration has no SSH hosts. Fails if the host has no agent, or if
-    /// a server is refused or has no known key.
+    /// a server is refused or has no known key. Also fails for a server to which only HTTP may
+    /// pass. This does not connect to the agent.
     pub async fn new(config: &Config, access: &AccessControl) -> Result<Option<Self>, Error> {
         let mut hosts = Vec::new();
         let mut socket = None;
@@ -114,7 +115,9 @@ impl AgentFilter {
         guest.add_file(GUEST_KNOWN_HOSTS, entries);
     }
 
-    /// Serves one connection from the guest until either side closes it.
+    /// Connects to the host's agent, and filters the requests of one connection from the guest
+    /// until either side closes. If the agent does not answer, records that and closes the
+    /// connection.
     pub async fn serve(&self, mut guest: BoxStream, log: &AuditLog) {
         let mut agent = match UnixStream::connect(&self.socket).await {
             Ok(agent) => agent,
@@ -136,7 +139,8 @@ impl AgentFilter {
         }
     }
 
-    /// Forwards the allowed requests, and answers the others with a failure, until I/O fails.
+    /// Forwards the allowed requests, until I/O fails or a stream ends. Records each other request
+    /// as refused, and answers it with a failure.
     async fn forward_requests(
         &self,
         guest: &mut BoxStream,
@@ -196,7 +200,8 @@ impl AgentFilter {
         }
     }
 
-    /// Verifies a `session-bind` request, and returns its session.
+    /// Verifies a `session-bind` request, and returns its session. Fails unless an allowed server's
+    /// key has signed the session, and the agent is not being forwarded to that server.
     fn verify_session(&self, bind: &Bind<'_>) -> Result<Session<'_>, Refusal> {
         let Some(host) = self.hosts.iter().find(|host| host.has_key(bind.host_key)) else {
             return Err(Refusal::forbidden(
@@ -219,7 +224,7 @@ impl AgentFilter {
     }
 }
 
-/// Reads one length-prefixed message.
+/// Reads one length-prefixed message. Fails if it is longer than [`MAX_MESSAGE_BYTES`].
 async fn read_message(from: &mut impl Stream) -> io::Result<Vec<u8>> {
     let len = from.read_u32().await?;
     if len > MAX_MESSAGE_BYTES {

@@ -2,6 +2,7 @@
 
 use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 
+// Message type numbers. The first four are the SSH agent protocol's, and the last is from RFC 4252.
 pub(super) const FAILURE: u8 = 5;
 const REQUEST_IDENTITIES: u8 = 11;
 const SIGN_REQUEST: u8 = 13;
@@ -16,10 +17,14 @@ pub(super) const KEY_TYPES: [&str; 4] = [
     "ssh-rsa",
 ];
 
+/// A request that the proxy may forward to the host's SSH agent.
 pub(super) enum Request<'a> {
     ListKeys,
+    /// Tells the agent which server the client has reached.
     Bind(Bind<'a>),
-    SignLogin { session_id: &'a [u8] },
+    SignLogin {
+        session_id: &'a [u8],
+    },
 }
 
 /// The fields of a `session-bind@openssh.com` request.
@@ -44,12 +49,14 @@ impl<'a> Reader<'a> {
         Some(u32::from_be_bytes(self.0.split_off(..4)?.try_into().ok()?))
     }
 
+    /// Reads a 32-bit length, and returns that many bytes.
     fn string(&mut self) -> Option<&'a [u8]> {
         let len = self.u32()? as usize;
         self.0.split_off(..len)
     }
 
-    /// Reads a positive `mpint`, and returns it without its leading zeros.
+    /// Reads a positive big integer (`mpint`), and returns its bytes without leading zeros. Returns
+    /// `None` for zero.
     fn number(&mut self) -> Option<&'a [u8]> {
         let digits = self.string()?;
         digits.get(digits.iter().position(|&digit| digit != 0)?..)
@@ -62,8 +69,9 @@ impl<'a> Reader<'a> {
 }
 
 impl<'a> Request<'a> {
-    /// Returns `None` for a malformed message and for every other request: adding and removing
-    /// keys, locking, loading a provider, and signing anything but a login.
+    /// Parses a message without its length prefix. Returns `None` for a malformed message and for
+    /// every other request: adding and removing keys, locking, loading a provider, and signing
+    /// anything but a login.
     pub fn parse(message: &'a [u8]) -> Option<Self> {
         let mut fields = Reader(message);
         let request = match fields.byte()? {

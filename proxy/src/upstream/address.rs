@@ -78,7 +78,8 @@ pub(super) fn embedded_ipv4(ip: IpAddr) -> IpAddr {
     }
 }
 
-/// Returns the class of `ip`. `own` lists the host's own addresses.
+/// Returns the class of `ip`. `own` lists the host's own addresses. An IPv6 address that embeds an
+/// IPv4 address gets the class of that one.
 pub(super) fn classify(ip: IpAddr, own: &[IpAddr]) -> AddressClass {
     let inner = embedded_ipv4(ip);
     let class = match inner {
@@ -102,7 +103,9 @@ pub(super) fn classify(ip: IpAddr, own: &[IpAddr]) -> AddressClass {
 }
 
 /// Returns why the proxy would refuse `ip`, such as "a loopback address", or `None` if it would
-/// not. `exact` says that the rule names its host exactly. This dials nothing.
+/// not. `exact` says that the allow rule names its host with no wildcard, which permits a private
+/// address. This dials nothing. Deny rules are not checked. Fails if the host's own addresses
+/// cannot be listed.
 pub fn refused_address(ip: IpAddr, exact: bool) -> io::Result<Option<&'static str>> {
     Ok(match classify(ip, &SystemResolver.own_addresses()?) {
         AddressClass::Forbidden(what) => Some(what),

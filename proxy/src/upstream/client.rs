@@ -1,4 +1,7 @@
 //! Sends requests to one server, over connections that only the [`Dialer`] makes.
+//!
+//! "The host's proxy" is an HTTP proxy that the user's computer is itself configured to use, such
+//! as a company's.
 
 use std::error::Error as _;
 use std::io;
@@ -75,7 +78,8 @@ struct Route {
 }
 
 impl Client {
-    /// `http2` says that the guest speaks HTTP/2. Over TLS, the server may still choose HTTP/1.1.
+    /// Returns an empty pool, which connects on the first request. `http2` says that the guest
+    /// speaks HTTP/2. Over TLS, the server may still choose HTTP/1.1.
     pub fn new(
         dialer: Arc<Dialer>,
         target: Target,
@@ -121,7 +125,8 @@ impl Client {
     }
 
     /// Sends `request`, and returns once the response's head has arrived. Fails if the server is
-    /// silent for too long.
+    /// silent for too long. Adds the credentials for the host's proxy, if it needs them. Once
+    /// `scope` has allowed private addresses, the pool's later connections may use them too.
     pub async fn send(
         &self,
         mut request: Request<Body>,
@@ -158,7 +163,7 @@ impl Client {
     }
 }
 
-/// Converts the pool's error into a refusal.
+/// Returns the dialler's own refusal if connecting failed, or else a 502.
 fn to_refusal(error: &legacy::Error) -> Refusal {
     let cause = error.source().unwrap_or(error);
     match cause.downcast_ref::<Refusal>() {
@@ -175,6 +180,8 @@ fn to_refusal(error: &legacy::Error) -> Refusal {
 }
 
 impl Route {
+    /// Opens a connection to the target, directly or through the host's proxy. For HTTPS, also does
+    /// the TLS handshake, which settles the HTTP version.
     async fn connect(&self) -> Result<ServerConnection, Refusal> {
         let Self { dialer, target, .. } = self;
         let scope = if self.allows_private.load(Relaxed) {
@@ -267,8 +274,9 @@ impl legacy::connect::Connection for ServerConnection {
 }
 
 impl ServerConnection {
-    /// Reads all the bytes that have arrived. TLS yields one record per read, and each separate
-    /// chunk would cost a wake-up.
+    /// Reads the bytes that have arrived, until `chunk` is full. An error after some bytes is kept
+    /// for the next call. TLS yields one record per read, and each separate chunk would cost a
+    /// wake-up.
     fn read_available(
         &mut self,
         cx: &mut Context<'_>,

@@ -1,4 +1,5 @@
-//! Counts the bytes of each connection to a server, and records them when it ends.
+//! Counts the bytes of each connection to a server, and writes the totals to the audit log when the
+//! connection ends.
 
 use std::collections::HashMap;
 use std::io;
@@ -37,7 +38,8 @@ impl ByteCounters {
         })
     }
 
-    /// Wraps `stream` to count its bytes. `slot` is held until the stream is dropped.
+    /// Wraps `stream` to count its bytes. `slot` is its permit under the connection limit, and is
+    /// held until the stream is dropped.
     pub fn attach(
         self: &Arc<Self>,
         target: &Target,
@@ -60,7 +62,8 @@ impl ByteCounters {
         }
     }
 
-    /// Records the connections that are still open as ended.
+    /// Writes the `Close` record of each connection that is still open. The connections stay open,
+    /// but get no second record.
     pub fn record_open_connections(&self) {
         for (_, counter) in lock(&self.open).drain() {
             self.record_close(&counter);

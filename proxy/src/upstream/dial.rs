@@ -1,5 +1,8 @@
 //! Opens connections to servers. A name is resolved once, and the addresses that were checked are
 //! the ones that are dialled, so DNS rebinding cannot bypass the check.
+//!
+//! "The host's proxy" is an HTTP proxy that the user's computer is itself configured to use, such
+//! as a company's.
 
 use std::collections::HashMap;
 use std::io;
@@ -31,8 +34,11 @@ use crate::target::{AddressScope, HTTP_PORT, HTTPS_PORT, Target};
 
 /// The delay before the next address is tried in parallel (RFC 8305, section 5).
 const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+/// The number of a name's addresses that are tried, at most.
 const MAX_ADDRESSES: usize = 8;
 
+/// Opens all of one sandbox's connections to servers. It checks addresses, and its callers check
+/// names.
 pub(crate) struct Dialer {
     sandbox: String,
     log: Arc<AuditLog>,
@@ -73,7 +79,9 @@ impl Dialer {
         self.counters.record_open_connections();
     }
 
-    /// Connects without the host's proxy, as a database client on the host would.
+    /// Resolves `target`, and connects to an address that `scope` and the deny rules permit. An
+    /// `--add-host` address is checked only against the deny rules. This does not use the host's
+    /// proxy, just as a database client on the host would not.
     pub async fn connect_direct(
         &self,
         target: &Target,
@@ -92,7 +100,7 @@ impl Dialer {
         .await
     }
 
-    /// Connects to the port of `target` on the host's IPv4 or IPv6 loopback.
+    /// Connects to the port of `target` on the host's IPv4 or IPv6 loopback. No rule is checked.
     pub async fn connect_loopback(&self, target: &Target) -> Result<BoxStream, Refusal> {
         let addresses = [
             IpAddr::from(Ipv4Addr::LOCALHOST),
@@ -103,7 +111,8 @@ impl Dialer {
             .await
     }
 
-    /// Opens the connection that will carry TLS, through the host's proxy if there is one.
+    /// Opens the connection that will carry TLS, through the host's proxy if there is one. The
+    /// handshake is left to the caller.
     pub async fn connect_for_tls(
         &self,
         target: &Target,
@@ -155,7 +164,8 @@ impl Dialer {
         self.host_proxies.find(scheme, target)
     }
 
-    /// Connects to the host's proxy on behalf of `target`.
+    /// Connects to the host's proxy on behalf of `target`, with TLS if the proxy's URL is `https`.
+    /// Sends no request. Fails if `target` resolves to any address that the guest may not reach.
     pub(super) async fn connect_to_host_proxy(
         &self,
         proxy: &Intercept,
@@ -201,6 +211,7 @@ impl Dialer {
         .await
     }
 
+    /// Returns the unchecked addresses of `target`. An IP address is returned without a lookup.
     async fn lookup(&self, target: &Target) -> Result<Vec<IpAddr>, Refusal> {
         match target.host.ip() {
             Some(ip) => Ok(vec![ip]),
@@ -215,7 +226,8 @@ impl Dialer {
         }
     }
 
-    /// Returns the addresses in `found` that the guest may reach. Fails if there is none.
+    /// Returns the addresses in `found` that the guest may reach. If there is none, fails with the
+    /// reason for the last one.
     fn allowed_addresses(
         &self,
         target: &Target,
@@ -277,8 +289,8 @@ impl Dialer {
         })
     }
 
-    /// Connects to one of `addresses`, within the connection limit, and counts the connection's
-    /// bytes.
+    /// Connects to one of `addresses`, without checking them, and counts the connection's bytes for
+    /// the audit log. Fails at once if too many connections to servers are open.
     async fn connect_to(
         &self,
         target: &Target,
@@ -324,7 +336,7 @@ impl Dialer {
 }
 
 /// Tries the addresses in order, with overlapping attempts, and returns the first connection that
-/// succeeds (Happy Eyeballs).
+/// succeeds (Happy Eyeballs). If all of the first [`MAX_ADDRESSES`] fail, returns the last error.
 async fn connect_first(mut addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     // All of IPv4 or IPv6 may be unreachable, so the other family is tried second.
     let first_is_v4 = addresses.first().is_some_and(SocketAddr::is_ipv4);

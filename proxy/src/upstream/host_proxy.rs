@@ -20,6 +20,7 @@ use crate::target::Target;
 pub(super) struct HostProxies(Matcher);
 
 impl HostProxies {
+    /// Reads the settings from `env`. A variable's lower case name takes precedence.
     pub fn new(env: &HashMap<String, String>) -> Self {
         let variable = |name: &str| {
             let names = [name.to_owned(), name.to_uppercase()];
@@ -44,7 +45,8 @@ impl HostProxies {
     }
 }
 
-/// Sends `CONNECT` to the host's proxy on `stream`, and returns the tunnel to `target`.
+/// Sends `CONNECT` to the host's proxy on `stream`, and returns the tunnel to `target`. A
+/// background task drives the HTTP exchange. Fails unless the proxy answers with a 2xx status.
 pub(super) async fn tunnel(
     stream: BoxStream,
     proxy: &Intercept,

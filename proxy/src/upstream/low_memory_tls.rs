@@ -31,6 +31,7 @@ struct ByRecord<R> {
     reader: R,
     /// The part of the next record's header that has been read.
     header: Vec<u8>,
+    /// The bytes of the current record's body that are still to be read.
     body_left: usize,
 }
 

@@ -24,6 +24,7 @@ pub(super) struct TrustStore {
 }
 
 impl TrustStore {
+    /// Takes the store's location from `SSL_CERT_FILE` and `SSL_CERT_DIR`. Reads no file yet.
     pub fn new(env: &HashMap<String, String>) -> Self {
         let variable = |name| env.get(name).filter(|value| !value.is_empty());
         Self {
@@ -36,7 +37,8 @@ impl TrustStore {
         }
     }
 
-    /// Does a TLS handshake on `stream`, and verifies that the server is `name`.
+    /// Does a TLS handshake on `stream`, and verifies that the server is `name`. `protocols` are
+    /// offered by ALPN. The first call loads the trust store.
     pub async fn handshake(
         &self,
         name: ServerName<'static>,
@@ -85,7 +87,7 @@ fn handshake_refusal(error: &std::io::Error) -> Refusal {
 }
 
 /// Returns a client configuration that trusts `file` and `dirs`, or the system's certificates if
-/// neither is set.
+/// neither is set. Unreadable certificates are skipped with a warning. Fails if none is left.
 fn load_client_config(
     file: Option<PathBuf>,
     dirs: &[PathBuf],
