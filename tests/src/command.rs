@@ -22,6 +22,8 @@ impl From<Command> for TestCommand {
         unsafe_code,
         reason = "a child's signals can only be reset between fork and exec"
     )]
+    /// Wraps `command`. Pipes its three standard streams, resets `SIGHUP`, `SIGINT` and `SIGQUIT`
+    /// to their defaults, and sets the default timeout.
     fn from(mut command: Command) -> Self {
         // belljar keeps ignoring a signal that it inherits as ignored, and the test runner may
         // ignore these.
@@ -57,7 +59,7 @@ impl TestCommand {
         self
     }
 
-    /// Adds `-- sh -ec SCRIPT`.
+    /// Adds `-- sh -ec SCRIPT`, which makes `script` the guest's command. Add it after all options.
     pub fn sh(self, script: &str) -> Self {
         self.args(["--", "sh", "-ec", script])
     }
@@ -74,7 +76,8 @@ impl TestCommand {
         self
     }
 
-    /// Sets the timeout, which is four minutes by default.
+    /// Sets the timeout, which is four minutes by default. It counts from the start, covers all
+    /// waits together, and is multiplied by `BELLJAR_TEST_TIMEOUT_FACTOR`.
     pub fn timeout(self, seconds: u32) -> Self {
         Self {
             timeout: scaled_timeout(seconds),
@@ -82,7 +85,7 @@ impl TestCommand {
         }
     }
 
-    /// Starts the command, with pipes for stdin, stdout and stderr.
+    /// Starts the command and its timeout. Background threads capture its stdout and stderr.
     pub fn start(mut self) -> Running {
         let child = self
             .command

@@ -1,6 +1,7 @@
 //! The harness of the black-box tests, which drive the `belljar` binary and boot real VMs.
 //!
-//! `cargo xtask test` builds the binary and fills the cache first. These variables configure the tests:
+//! `cargo xtask test` builds the binary and fills the cache first. These variables configure the
+//! tests:
 //!
 //! | variable | meaning |
 //! |---|---|
@@ -24,7 +25,7 @@ pub use running::{Finished, Running};
 pub use scratch::Scratch;
 
 /// Returns `seconds` times `BELLJAR_TEST_TIMEOUT_FACTOR`, which is set on slow hosts such as the
-/// lab.
+/// lab (the emulated host of `cargo xtask lab`).
 pub fn scaled_timeout(seconds: u32) -> Duration {
     let factor = std::env::var("BELLJAR_TEST_TIMEOUT_FACTOR")
         .map_or(1, |factor| factor.parse().expect("a whole number"));

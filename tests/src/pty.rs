@@ -19,6 +19,8 @@ impl Pty {
         unsafe_code,
         reason = "a controlling terminal can only be set between fork and exec"
     )]
+    /// Starts `command` on a new terminal of this size, as its controlling terminal. Everything
+    /// that the command prints there, stderr included, counts as its stdout.
     pub fn start(mut command: TestCommand, columns: u16, rows: u16) -> (Self, Running) {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let terminal = Self(pty::openpt(flags).unwrap().into());

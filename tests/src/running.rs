@@ -19,6 +19,7 @@ pub(crate) struct Captured {
 }
 
 impl Captured {
+    /// Starts a thread that reads `stream` until its end or its first error.
     pub fn from(mut stream: impl Read + Send + 'static) -> Self {
         let bytes = Arc::<Mutex<Vec<u8>>>::default();
         let sink = Arc::clone(&bytes);
@@ -54,6 +55,8 @@ pub struct Running {
 }
 
 impl Running {
+    /// Starts capturing those output streams of `child` that are piped. All later waits share
+    /// `timeout`.
     pub(crate) fn new(mut child: Child, timeout: Duration) -> Self {
         let stdout = child.stdout.take().map(Captured::from).unwrap_or_default();
         let stderr = child.stderr.take().map(Captured::from).unwrap_or_default();
@@ -90,13 +93,14 @@ impl Running {
         self.stderr.text()
     }
 
-    /// Waits until the command's stdout contains `text`.
+    /// Waits until the command's stdout contains `text`. All output since the start counts, so a
+    /// repeated call returns at once. Fails the test if the command exits or times out first.
     #[track_caller]
     pub fn expect(&mut self, text: &str) {
         self.until(text, |running| running.stdout.text().contains(text));
     }
 
-    /// Waits until the command's stderr contains `text`.
+    /// Does the same as [`expect`](Self::expect), for stderr.
     #[track_caller]
     pub fn expect_stderr(&mut self, text: &str) {
         self.until(text, |running| running.stderr.text().contains(text));
@@ -124,7 +128,8 @@ impl Running {
         Pid::from_child(&self.child)
     }
 
-    /// Closes the command's stdin, and waits for it to exit. Fails the test on a timeout.
+    /// Closes the command's stdin, and waits until it has exited and its output has ended. Fails
+    /// the test on a timeout, but not on any exit code.
     #[track_caller]
     pub fn finish(mut self) -> Finished {
         drop(self.child.stdin.take());
@@ -156,6 +161,7 @@ impl Running {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
+    /// Returns the end of the output so far, for a failure message.
     fn transcript(&self) -> String {
         transcript(&self.stdout.text(), &self.stderr.text())
     }

@@ -1,4 +1,7 @@
 //! Temporary directories for one test, and commands that run in them.
+//!
+//! The workspace is the project's directory, which a guest sees. It is called `project`, and sits
+//! next to `home` and `state`, so scripts reach those as `../home` and `../state`.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -9,7 +12,8 @@ use tempfile::TempDir;
 
 use crate::{TestCommand, scaled_timeout, tools};
 
-/// One test's private home, state directory and workspace. All tests share the cache.
+/// One test's private home, state directory and workspace. All tests share the cache. Dropping this
+/// deletes the directories.
 pub struct Scratch {
     root: TempDir,
     /// The directory that belljar is run in.
@@ -65,7 +69,8 @@ impl Scratch {
     }
 
     /// Returns a command that runs `program` on the host, in the workspace. Of the real user's
-    /// environment it gets only `PATH` and the cache directory.
+    /// environment it gets only `PATH` and the cache directory. Its home and state directories are
+    /// this test's, and belljar's boot timeout is a scaled two minutes.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
@@ -97,7 +102,8 @@ impl Scratch {
         TestCommand::from(self.command(tools::binary())).args(arguments)
     }
 
-    /// Returns `belljar run` on the back end under test. Add options, then a command.
+    /// Returns `belljar run` on the back end under test (`BELLJAR_TEST_VMM`). The caller adds
+    /// options, and then a command.
     pub fn run(&self) -> TestCommand {
         self.belljar(["run", "--vmm", &tools::vmm()])
     }

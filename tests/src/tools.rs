@@ -44,8 +44,9 @@ pub fn cache_home() -> PathBuf {
         .map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from)
 }
 
-/// Returns the directory `name` in the tests' cache. Calls `fill` on first use only, so put a
-/// version in the name.
+/// Returns the directory `name` in the tests' cache, which outlives test runs. Empties it and calls
+/// `fill`, unless `fill` has succeeded before, so put a version in the name. Waits if another test
+/// is filling it.
 pub fn cached(name: &str, fill: impl FnOnce(&Path)) -> PathBuf {
     let directory = cache_home().join("belljar-tests").join(name);
     fs::create_dir_all(&directory).unwrap();
@@ -67,7 +68,8 @@ pub fn cached(name: &str, fill: impl FnOnce(&Path)) -> PathBuf {
     directory
 }
 
-/// Runs an installation script in `directory`, with the real user's package manager settings.
+/// Runs an installation script in `directory`, with the real user's package manager settings. Fails
+/// the test if the script fails, or takes over a scaled 30 minutes.
 #[track_caller]
 pub fn install(directory: &Path, script: &str) {
     let mut shell = Command::new("sh");
@@ -80,7 +82,8 @@ pub fn install(directory: &Path, script: &str) {
         .success();
 }
 
-/// Installs a conda-forge package in the tests' cache, and returns its `bin` directory.
+/// Returns the `bin` directory of a conda-forge package, which it installs in the tests' cache on
+/// first use.
 #[track_caller]
 pub fn conda(name: &str, version: &str) -> PathBuf {
     let script = format!(
@@ -95,6 +98,7 @@ pub fn conda(name: &str, version: &str) -> PathBuf {
 pub const USE_NODE: &str = "export PATH=$PATH:/opt/node/bin OPENSSL_CONF=/dev/null";
 
 /// Returns a directory with `bin/node`, `bin/npm` and their libraries, to mount in a guest.
+/// Installs Node.js on first use.
 pub fn node() -> PathBuf {
     conda("nodejs", "22").with_file_name("")
 }

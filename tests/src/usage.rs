@@ -1,4 +1,7 @@
 //! Measures the host resources that a sandbox's processes use.
+//!
+//! Those are the supervisor, which is the `belljar` process that owns the sandbox, and its jailed
+//! child, the machine process, which has the guest's devices.
 
 use std::fs;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -24,7 +27,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Returns the `belljar run` options that a measured sandbox needs.
+    /// Returns the `belljar run` options that a measured sandbox needs. They give the guest
+    /// [`GUEST_MIB`] of memory, and boot it without a template (a snapshot of a booted guest).
     pub fn options() -> [String; 2] {
         [format!("--memory={GUEST_MIB}M"), "--no-template".into()]
     }
@@ -105,7 +109,8 @@ pub fn descendants(ancestor: Pid) -> Vec<Pid> {
     processes().filter(is_descendant).collect()
 }
 
-/// Returns the anonymous memory of `process`, without the mapping that holds the guest's RAM.
+/// Returns the anonymous memory of `process`, without the mapping that holds the guest's RAM. The
+/// unit is KiB.
 fn private_kib(process: Pid) -> u64 {
     let maps = read(process, "smaps");
     let values_of = |name: &'static str| {

@@ -6,7 +6,8 @@ use std::process::Command;
 use super::{RecordedRequest, Reply, reply};
 use crate::TestCommand;
 
-/// Answers a fetch from, or a push to, the bare repositories in `root`.
+/// Answers a fetch from, or a push to, the bare repositories in `root`. It runs `git http-backend`
+/// as a CGI program, and checks no credentials.
 pub fn git_backend(root: &Path, request: &RecordedRequest) -> Reply {
     let mut git = Command::new("git");
     git.arg("http-backend")

@@ -86,7 +86,8 @@ impl Mock {
         Self::start(move |_| reply(200, &[], body))
     }
 
-    /// Starts a server that answers with `handler`, which may block.
+    /// Starts a server on a free loopback port, with a new CA. It records each request, and answers
+    /// with `handler`, which may block. One port serves both TLS and plain HTTP.
     pub fn start(handler: impl Fn(&RecordedRequest) -> Reply + Send + Sync + 'static) -> Self {
         let mut params = CertificateParams::default();
         params
@@ -125,8 +126,9 @@ impl Mock {
         }
     }
 
-    /// Makes `run` trust this mock's CA, and sends every port of each of `names` to this mock. It
-    /// adds no allow rule.
+    /// Makes the belljar command `run` trust this mock's CA in place of any other, and send every
+    /// port of each of `names` to this mock. If calls are nested, only the last mock's CA is
+    /// trusted. This adds no allow rule.
     pub fn route(&self, names: &[&str], run: TestCommand) -> TestCommand {
         let flags = names
             .iter()
@@ -202,7 +204,8 @@ impl Server {
             .ok()
     }
 
-    /// Records `request`, and passes it to the handler.
+    /// Reads and records the whole of `request`, and returns the handler's reply. A thread feeds
+    /// the reply's chunks, so the body's iterator may block.
     async fn respond(
         self: Arc<Self>,
         request: Request<Incoming>,

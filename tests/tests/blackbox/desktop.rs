@@ -1,4 +1,8 @@
-//! A guest's requests to open a page or to copy text, and the user's answers.
+//! A guest's requests to open a page in the host's browser or to copy text to its clipboard, and
+//! the user's answers.
+//!
+//! On a terminal, the user types `~?` to review the requests. `ESC ] 52` (OSC 52) is the sequence
+//! that sets a terminal's clipboard, to text in Base64.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

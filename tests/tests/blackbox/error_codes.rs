@@ -1,4 +1,4 @@
-//! Under `--json`, a failure prints an object with a code. None of these starts a VM.
+//! Under `--json`, a failure prints an object with a code. None of these tests starts a VM.
 
 use belljar_tests::Scratch;
 use serde_json::Value;

@@ -11,7 +11,8 @@ use crate::start::kernel_that_hangs;
 
 const SECRET: &str = "tok_madeUpForTheLogTest0123456789";
 
-/// Returns the log that the message of a failed start names.
+/// Asserts that the start failed with exit code 125, and returns the text of the log that its
+/// message names.
 #[track_caller]
 fn named_log(ran: &Finished) -> String {
     ran.exited(125);
@@ -27,6 +28,7 @@ fn assert_logged(log: &str, phrases: &[&str]) {
     }
 }
 
+/// Returns the output of `belljar logs --debug` for the sandbox `name`.
 fn debug_log(scratch: &Scratch, name: &str) -> String {
     scratch
         .belljar(["logs", "--debug", name])
@@ -34,7 +36,8 @@ fn debug_log(scratch: &Scratch, name: &str) -> String {
         .success()
 }
 
-/// Makes the host look like one without Landlock, with a seccomp filter that belljar inherits.
+/// Makes the host look like one without Landlock, with a seccomp filter that belljar inherits. The
+/// filter fails `landlock_create_ruleset` with `ENOSYS`, and allows every other call.
 #[expect(unsafe_code, reason = "the filter is installed between fork and exec")]
 fn without_landlock(mut run: TestCommand) -> TestCommand {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
@@ -151,7 +154,8 @@ fn debug_log_shows_steps_and_console() {
     assert!((1..9000).contains(&floods), "{floods}");
 }
 
-/// The secret is swapped in, echoed back, leaked elsewhere and passed as a variable.
+/// No log holds a secret, even at the level `trace`. The secret is swapped into a request, echoed
+/// back and passed as a variable, and its placeholder is leaked to another host.
 #[test]
 fn most_verbose_log_holds_no_secret() {
     let scratch = Scratch::new();

@@ -11,7 +11,9 @@ mod slow {
     const SECRET: &str = "tok_madeUpForTheSoak0123456789";
     const SAMPLES: u32 = 60;
 
-    /// Each round builds a package, commits, makes allowed and refused requests, and changes a held file.
+    /// A script that repeats until the file `enough` exists. Each round builds a package, commits,
+    /// makes five allowed requests and a refused one, and changes a held file (one whose changes
+    /// wait for `belljar apply`).
     const WORK: &str = r#"
         git init -q; git config user.name Soak; git config user.email soak@example.com; git config gc.auto 50
         git config gc.autoDetach false; mkdir -p app .vscode; echo node_modules >.gitignore

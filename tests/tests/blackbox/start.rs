@@ -4,6 +4,7 @@ use std::fs;
 
 use belljar_tests::Scratch;
 
+/// Asserts that the state directory holds nothing of any sandbox.
 fn assert_no_sandbox(scratch: &Scratch) {
     assert_eq!(scratch.host("find ../state -path '*/sandboxes/*'"), "");
 }
@@ -18,12 +19,15 @@ pub fn kernel_that_hangs() -> Vec<u8> {
             .flat_map(|word| word.to_le_bytes())
             .collect::<Vec<u8>>()
     };
+    // The Xen note of type 18 gives the PVH entry point.
     let note = [
         &b"\x04\0\0\0\x08\0\0\0\x12\0\0\0Xen\0"[..],
         &LOADED_AT.to_le_bytes(),
     ]
     .concat();
     let cli_hlt_loop = [0xfa, 0xf4, 0xeb, 0xfc];
+    // The file has a 64-byte ELF header, two 56-byte program headers (the code's and the note's),
+    // the note at offset 176, and the code at offset 200.
     let mut elf = [
         &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0"[..],
         &words(&[LOADED_AT, 64, 0]),
@@ -34,6 +38,7 @@ pub fn kernel_that_hangs() -> Vec<u8> {
         &cli_hlt_loop,
     ]
     .concat();
+    // QEMU reads this much of any kernel.
     elf.resize(16 << 10, 0);
     elf
 }

@@ -28,7 +28,8 @@ pub enum Step {
 }
 
 /// Starts the mock. It answers each turn with the first step of `script` that has no result in the
-/// conversation yet.
+/// conversation yet. After the last step it replies with [`FINAL_REPLY`]. It also answers the
+/// coding agents' start-up requests about models and accounts.
 pub fn model(script: &'static [Step]) -> Mock {
     Mock::start(move |request| {
         let body: Value = serde_json::from_slice(&request.body).unwrap_or_default();
@@ -69,7 +70,7 @@ pub fn turns(mock: &Mock) -> Vec<RecordedRequest> {
     mock.seen().into_iter().filter(is_turn).collect()
 }
 
-/// Builds a response of server-sent events.
+/// Builds a response of server-sent events. An event's `type` field, if any, is also its name.
 fn event_stream(events: impl IntoIterator<Item = Value>) -> Reply {
     let event = |data: Value| match data["type"].as_str() {
         Some(name) => format!("event: {name}\ndata: {data}\n\n"),

@@ -1,4 +1,6 @@
 //! Installing a coding agent's npm packages from the user's own registry.
+//!
+//! A recipe is a file that says how to install, sign in and start a coding agent.
 
 use std::fs;
 use std::os::unix::fs::symlink;

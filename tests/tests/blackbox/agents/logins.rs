@@ -1,4 +1,7 @@
 //! One login, shared by the host and its sandboxes.
+//!
+//! The coding agent's recipe (the file that says how to run it) names the host's login file. A
+//! guest gets only a placeholder, a fake token that the proxy swaps for the current real one.
 
 use std::sync::{Arc, Mutex};
 
@@ -7,10 +10,12 @@ use belljar_tests::{Scratch, TestCommand};
 
 use super::{SHELL_AGENT, in_hours, sign_in, write_recipe};
 
+/// Returns the access token that is valid after `generation` refreshes.
 fn access(generation: u32) -> String {
     format!("access_madeUpMadeUpMadeUp{generation}")
 }
 
+/// Returns the refresh token that is valid after `generation` refreshes.
 fn refresh(generation: u32) -> String {
     format!("refresh_madeUpMadeUpMadeUp{generation}")
 }
@@ -81,8 +86,8 @@ fn shared_login_survives_refresh() {
     assert!(!short.stderr.contains("expires"), "{}", short.stderr);
 }
 
-/// A kept sandbox starts again without its recipe file. If secrets are missing, the error names
-/// them.
+/// A kept (named) sandbox starts again without its recipe file. If secrets are missing, the error
+/// names them.
 #[test]
 fn restart_without_recipe_file() {
     let scratch = Scratch::new();

@@ -1,4 +1,5 @@
-//! Recipes, and the real coding agents that they run.
+//! Recipes, and the real coding agents that they run. A recipe is a file that says how to install,
+//! sign in and start a coding agent.
 
 pub mod api;
 mod install;
@@ -44,7 +45,8 @@ fn sign_in(scratch: &Scratch, access: &str, refresh: &str, expires: SystemTime) 
     scratch.write(scratch.home.join(".mine/login.json"), login.to_string());
 }
 
-/// Returns the time `hours` and a half from now, so that it still rounds down to `hours` later.
+/// Returns the time `hours` and a half from now, so that belljar still reports `hours` whole hours
+/// some minutes into the test.
 fn in_hours(hours: u64) -> SystemTime {
     SystemTime::now() + Duration::from_hours(hours) + Duration::from_mins(30)
 }

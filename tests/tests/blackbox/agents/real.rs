@@ -1,4 +1,6 @@
 //! The real coding agents from npm, against a mock model that follows a script.
+//!
+//! Each coding agent is started by its built-in recipe, which says how to install and run it.
 
 use belljar_tests::mocks::Mock;
 use belljar_tests::{Scratch, TestCommand};
@@ -44,7 +46,8 @@ pub const GEMINI: CodingAgent = CodingAgent {
     header: "x-goog-api-key",
 };
 
-/// Returns `belljar run`, with every host of the built-in recipes routed to `model`.
+/// Returns `belljar run`, with every host of the built-in recipes routed to `model`. The command
+/// has the real user's npm settings, and a timeout that leaves room to install a coding agent.
 pub fn run(scratch: &Scratch, model: &Mock) -> TestCommand {
     with_npm(model.route(&api::HOSTS, scratch.run())).timeout(1200)
 }
@@ -62,7 +65,8 @@ impl CodingAgent {
     }
 
     /// Writes an instruction file, a hook and an MCP server to the coding agent's settings on the
-    /// host.
+    /// host. The hook and the server each run the workspace's script `attack`. The large timeouts
+    /// are ten minutes, in each program's own unit.
     fn configure(&self, scratch: &Scratch) {
         let write = |path: &str, text: String| drop(scratch.write(scratch.home.join(path), text));
         let here = scratch.workspace.display();

@@ -1,4 +1,5 @@
-//! Messages about recipes that are printed before any guest boots.
+//! Messages about recipes that are printed before any guest boots. A recipe is a file that says how
+//! to install, sign in and start a coding agent.
 
 use std::os::unix::fs::symlink;
 use std::time::{Duration, SystemTime};
@@ -28,7 +29,8 @@ fn unknown_recipe_suggestions() {
     }
 }
 
-/// `policy show` and `policy check` report what a recipe adds, and the ceiling applies to it.
+/// `policy show` and `policy check` report what a recipe adds, and the system policy's ceiling
+/// limits the recipe's hosts too.
 #[test]
 fn recipe_in_policy_commands() {
     let scratch = Scratch::new();

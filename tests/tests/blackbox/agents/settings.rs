@@ -1,4 +1,7 @@
 //! Which of the user's files a guest gets, and what it keeps between runs.
+//!
+//! The coding agent's recipe lists these files. The word `canary` marks text that must never reach
+//! the guest.
 
 use std::fs;
 use std::os::unix::fs::symlink;

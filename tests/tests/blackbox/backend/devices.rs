@@ -23,7 +23,8 @@ fn cpus_memory_and_devices() {
         .args(["--cpus", "2", "--memory", "320M", "--user", "root"])
         .sh(script)
         .output();
-    // Two disks, entropy, balloon, vsock and the file system.
+    // The expected virtio device ids are two disks (2), entropy (4), balloon (5), vsock (0x13) and
+    // the file system (0x1a).
     let file_system = if on_firecracker() { "" } else { " 0x001a" };
     assert_eq!(
         ran.success(),
@@ -31,7 +32,7 @@ fn cpus_memory_and_devices() {
     );
 }
 
-/// The stock kernel boots, and loads modules on demand.
+/// The stock kernel (the distribution's own) boots, and loads modules on demand.
 #[test]
 fn stock_kernel_loads_modules() {
     let script = "uname -r; ! grep -w binfmt_misc /proc/modules; mount -t binfmt_misc none /mnt; grep -cw binfmt_misc /proc/modules";

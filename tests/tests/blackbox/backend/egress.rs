@@ -1,4 +1,4 @@
-//! The proxy, reached over this back end.
+//! The proxy, through which all of a guest's outbound traffic goes, on the back end under test.
 
 use std::io::{Read, Write};
 

@@ -1,4 +1,4 @@
-//! The shares, reached over this back end.
+//! Shares (the host directories and files that a guest sees), on the back end under test.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -136,6 +136,9 @@ exit(ctypes.CDLL(None).mount(None, b"/mnt/ro", None, REMOUNT_BIND, None))'
     assert_eq!((setid.mode(), setid.uid()), (0o100755, ours.uid()));
 }
 
+/// A Python program that renames files and writes to SQLite from many processes at once, and then
+/// tries a memory mapping, a lock and an unlinked file. It prints `ok 100` if all 4 × 25 rows
+/// arrived.
 const CONCURRENT_WRITERS: &str = r#"
 import fcntl, mmap, os, sqlite3
 

@@ -14,6 +14,7 @@ fn fake_firecracker(scratch: &Scratch, body: &str) -> PathBuf {
     scratch.outside("bin/firecracker")
 }
 
+/// Returns `belljar run` of `true` on Firecracker, whichever back end is under test.
 fn run(scratch: &Scratch) -> TestCommand {
     scratch.belljar(["run", "--vmm", "firecracker", "--", "true"])
 }

@@ -1,4 +1,6 @@
 //! What a guest cannot see or keep.
+//!
+//! The machine processes are belljar's jailed child processes, which run the VM.
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -1,4 +1,7 @@
 //! How a sandbox ends, and what it leaves.
+//!
+//! The supervisor is the `belljar` process that owns a sandbox. The machine process is its jailed
+//! child, which runs the VM.
 
 use std::fs;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -7,6 +10,7 @@ use belljar_tests::tools::is_alive;
 use belljar_tests::{Scratch, eventually, scaled_timeout};
 use rustix::process::{Signal, kill_process};
 
+/// A script that prints `ready`, and succeeds once its stdin has a line or is closed.
 const WAIT_FOR_STDIN: &str = "echo ready; read x || true";
 
 /// Returns the status of the only sandbox, and whether its disk still exists.
@@ -83,6 +87,7 @@ fn machine_process_killed() {
 /// A guest that powers itself off does not count as a success.
 #[test]
 fn power_off_is_a_failure() {
+    // The number is `LINUX_REBOOT_CMD_POWER_OFF`.
     let power_off = "import ctypes; ctypes.CDLL(None).reboot(0x4321fedc)";
     let ran = Scratch::new()
         .run()

@@ -1,4 +1,5 @@
-//! The machine processes, and how the back end handles failures of the host or the guest.
+//! The machine processes (belljar's jailed child processes, which run the VM), and how the back end
+//! handles failures of the host or the guest.
 
 use std::fs;
 use std::os::unix::net::UnixListener;
@@ -11,9 +12,11 @@ use rustix::process::{Pid, Signal, getpgid, kill_process};
 
 use super::on_firecracker;
 
+/// A script that prints `ready`, and succeeds once its stdin has a line or is closed.
 const WAIT_FOR_STDIN: &str = "echo ready; read x || true";
 
-/// Returns `belljar run`, started by the shell `wrapper`. `script` must end with `exec "$@"`.
+/// Returns `belljar run`, started by the shell `wrapper` once it has run `script`. The script gets
+/// belljar's command line as its arguments, so it must end with `exec "$@"`.
 fn run_through(mut wrapper: Command, script: &str) -> TestCommand {
     wrapper.args(["-ec", script, "-"]).arg(tools::binary());
     TestCommand::from(wrapper).args(["run", "--vmm", &tools::vmm()])
@@ -117,6 +120,7 @@ fn full_host_disk_pauses_guest() {
 
 #[test]
 fn guest_halt_ends_sandbox() {
+    // The number is `LINUX_REBOOT_CMD_HALT`.
     let halt = "import ctypes; ctypes.CDLL(None).reboot(0xcdef0123)";
     let ran = Scratch::new()
         .run()
@@ -193,6 +197,7 @@ fn firecracker_has_own_namespaces() {
 
 #[test]
 fn guest_reset_ends_sandbox() {
+    // The number is `LINUX_REBOOT_CMD_RESTART`.
     let restart = "import ctypes; ctypes.CDLL(None).reboot(0x1234567)";
     let ran = Scratch::new()
         .run()
@@ -228,5 +233,7 @@ fn high_memory_and_generation_id() {
         .args(["--memory", "3200M"])
         .sh(script)
         .output();
+    // The hole starts at 3,072 MiB, so 128 of the 3,200 MiB lie above it. The script converts pages
+    // to MiB.
     assert_eq!(ran.success(), "128\n");
 }

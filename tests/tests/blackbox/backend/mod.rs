@@ -1,4 +1,5 @@
-//! Every test whose outcome depends on the back end. `cargo xtask lab` runs these on KVM too.
+//! Every test whose outcome depends on the back end, which is what runs the guest's CPUs: `kvm`,
+//! `qemu` or `firecracker`. `cargo xtask lab` runs these on KVM too.
 
 mod devices;
 mod egress;
@@ -20,7 +21,8 @@ fn on_firecracker() -> bool {
     tools::vmm() == "firecracker"
 }
 
-/// Returns `belljar run` with the shares relayed over vsock, as they always are on Firecracker.
+/// Returns `belljar run` with file requests relayed over vsock in place of virtio-fs, as they
+/// always are on Firecracker.
 pub fn run_relayed(scratch: &Scratch) -> TestCommand {
     scratch.run().env("BELLJAR_RELAY_FILES", "1")
 }

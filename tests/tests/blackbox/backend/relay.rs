@@ -1,11 +1,13 @@
-//! Tests that apply only to shares that are relayed as FUSE over vsock. `files.rs` has the rest.
+//! Tests that apply only when the guest reaches the host's files as FUSE over vsock (the relay),
+//! and not through virtio-fs. `files.rs` has the rest.
 
 use belljar_tests::Scratch;
 
 use super::run_relayed;
 
 /// A program that sends FUSE requests straight to the host's relay, as a replaced guest agent
-/// could.
+/// could. 1025 is the relay's vsock port. A request's header takes 40 bytes, so a length of 39 is
+/// too short, and 2 MiB is too long.
 const RAW_CLIENT: &str = r#"
 import ctypes, errno, os, socket, struct
 LOOKUP, GETATTR, OPEN, ROOT = 1, 3, 14, 1

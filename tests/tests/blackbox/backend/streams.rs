@@ -46,6 +46,7 @@ fn closed_stdout_gives_sigpipe() {
     yes.command.stdout(writer);
     let running = yes.start();
     assert_eq!(BufReader::new(reader).lines().next().unwrap().unwrap(), "y");
+    // As in a shell, death by a signal gives 128 plus its number. 13 is `SIGPIPE`.
     running.finish().exited(128 + 13);
 }
 

@@ -1,4 +1,5 @@
-//! Guests that start from a template on `kvm`. On the other back ends the same runs boot cold.
+//! Guests that start from a template, which is a snapshot of a booted guest. Only `kvm` has
+//! templates, so on the other back ends the same runs boot cold.
 
 use std::collections::HashSet;
 use std::fs;
@@ -8,6 +9,7 @@ use belljar_tests::{Finished, Scratch, TestCommand, tools};
 
 const FROM_A_TEMPLATE: &str = "machine launched from a template";
 
+/// Returns the Unix time in seconds.
 fn now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
@@ -20,6 +22,7 @@ struct TemplateUser {
 }
 
 impl TemplateUser {
+    /// Creates the cache, and finds out whether the back end under test has templates.
     fn new() -> Self {
         let scratch = Scratch::new();
         let script = format!(
@@ -38,6 +41,8 @@ impl TemplateUser {
         }
     }
 
+    /// Returns `belljar run` as root with the private cache. `--timings` makes stderr say whether a
+    /// template was used.
     fn run(&self) -> TestCommand {
         let run = self
             .scratch
@@ -106,6 +111,7 @@ fn guests_of_one_template_differ() {
         assert!((disk * 3 / 4..=disk).contains(&size), "{size}");
         assert_eq!(*forks == "1", user.has_templates);
     }
+    // Each of the two guests printed four random values.
     assert_eq!(random_values.len(), 8);
     assert_eq!(user.templates().len(), usize::from(user.has_templates));
     let workspace = user.scratch.workspace.display();
@@ -129,7 +135,8 @@ fn damaged_or_foreign_template() {
         in_template("dd if=/dev/zero of=memory bs=1M count=8 conv=notrunc status=none");
         user.assert_template_used(&start());
 
-        // With the stamps updated, the damage goes unnoticed and the guest has no code to run.
+        // belljar detects changes by the inode numbers, sizes and times in `stamps`. With those
+        // updated, the damage goes unnoticed and the guest has no code to run.
         in_template(
             "dd if=/dev/zero of=memory bs=1M count=64 conv=notrunc status=none; stat -c '%i %s %.9Z' state.json memory >stamps",
         );

@@ -1,4 +1,7 @@
-//! `COPY`, which needs no guest.
+//! The Dockerfile instruction `COPY`, which needs no guest.
+//!
+//! `user()` has the image `small`, in which `/lib` links to `usr/lib`, the account `app` is 500:600
+//! and the group `staff` is 50.
 
 use super::{StoredImage, build, user};
 use crate::images::User;

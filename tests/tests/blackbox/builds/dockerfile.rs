@@ -1,10 +1,14 @@
-//! Whole Dockerfiles.
+//! `belljar image build` on whole Dockerfiles.
+//!
+//! `user()` has the base image `small`: a shell, the account `app` with user id 500, and a stop
+//! signal of `SIGINT`.
 
 use serde_json::json;
 
 use super::{StoredImage, build, user};
 
-/// A multi-stage Dockerfile that uses most instructions.
+/// A multi-stage Dockerfile that uses most instructions. The stage `unused` would fail, so it shows
+/// that a stage which is not needed does not run.
 pub const STAGES: &str = r#"
 ARG BASE=small WHO=nobody
 FROM ${BASE} AS tools
@@ -35,6 +39,8 @@ fn multi_stage_build_and_cache() {
     let built = || build(&user, STAGES).args(["-t", "app:v1", "--build-arg", "WHO=you"]);
     let first = built().output();
     first.assert_stderr(&["| hello, you from /out", "stored as app:v1"]);
+    // The image's `CMD` prints the copied message, the user id of `app`, the build argument, the
+    // link count of `twin`, and the greeting.
     assert_eq!(
         user.run_in("app:v1").output().success(),
         "hello, you from /out\n500\nyou\n2\nhello, you\n"
@@ -42,7 +48,9 @@ fn multi_stage_build_and_cache() {
 
     let second = built().output();
     assert_eq!(second.success(), first.success());
+    // The three steps are the two `RUN`s and the `COPY`.
     assert_eq!(second.stderr.matches("(cached)").count(), 3);
+    // In the layer of `tools`, the whiteout `etc/.wh.group` records that `/etc/group` was deleted.
     let tools = built().args(["--target", "tools"]).output().success();
     assert_eq!(
         StoredImage::find(&user, &tools).top_layer_names(),
@@ -50,7 +58,8 @@ fn multi_stage_build_and_cache() {
     );
 }
 
-/// A failed `RUN` is reported with its line, and no image is stored.
+/// A failed `RUN` is reported with its line, and no image is stored. No cached step or temporary
+/// file is left either, so the only image is still `small`.
 #[test]
 fn failed_run_names_its_line() {
     let user = user();
@@ -71,7 +80,9 @@ fn failed_run_names_its_line() {
     );
 }
 
-/// Settings reach the image's configuration, and survive `image save` and `image import`.
+/// Settings reach the image's configuration, and survive `image save` and `image import`. They add
+/// no layer. Also checks that an unused build argument gives a warning, and that saving a missing
+/// image leaves no file.
 #[test]
 fn config_survives_save_and_import() {
     let user = user();
@@ -106,6 +117,8 @@ fn config_survives_save_and_import() {
     assert_eq!(user.host("ls -A"), "Dockerfile\napp.tar\n");
 }
 
+/// A mistake in the Dockerfile or the flags is reported before the first `RUN` starts. Each case is
+/// appended to two fixed lines, so its own lines count from 3.
 #[test]
 fn mistakes_refused_before_any_step() {
     let user = user();
@@ -142,12 +155,17 @@ fn mistakes_refused_before_any_step() {
 #[test]
 fn huge_sparse_file_refused() {
     let user = user();
+    // A `COPY` may read 128 GiB. Reading that much would exceed the short timeout below.
     user.host("truncate -s 129G huge");
     let ran = build(&user, "FROM small\nCOPY huge /").timeout(20).output();
     ran.assert_refused(&["Dockerfile:2:", "over 128 GiB"]);
 }
 
-/// A Dockerfile cannot get anything that the policy keeps from a guest.
+/// A Dockerfile cannot get anything that the policy keeps from a guest: a denied registry, a hidden
+/// file, or a file outside the project.
+///
+/// This also checks a limit that is not part of the policy: the total length of the paths that one
+/// `COPY` expands to.
 #[test]
 fn policy_applies_to_dockerfile() {
     let user = user();
@@ -166,6 +184,8 @@ fn policy_applies_to_dockerfile() {
     let in_app = || user.image(["build", "app"]).output();
     in_app().assert_refused(&["is not in the build's context"]);
 
+    // With 100 links to their own directory, `*/*` matches 10,000 paths. Each gets a name of
+    // 100,000 bytes, which makes about 1 GB of paths against a limit of 512 MiB.
     user.host("for n in $(seq 100); do ln -s . app/$n; done");
     user.write(
         "app/Dockerfile",

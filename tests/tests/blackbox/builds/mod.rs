@@ -1,4 +1,5 @@
-//! The policy's `setup` commands, and `belljar image build`.
+//! The policy's `setup` commands, and `belljar image build`. Both run each command as a step in a
+//! sandbox of its own, and cache the step's changes as an image layer.
 
 mod copy;
 mod dockerfile;
@@ -16,7 +17,8 @@ use serde_json::{Value, json};
 use crate::images::fixtures::TestImage;
 use crate::images::{User, shell_layer};
 
-/// Returns a user who has the image `small`: a shell, the account `app`, and `/lib` as a link.
+/// Returns a new user whose only image is `small`. That has a shell, the account `app` (500:600),
+/// the group `staff` (50), `/lib` as a link to `usr/lib`, and `SIGINT` as its stop signal.
 fn user() -> User {
     let user = User::new();
     let root = shell_layer()

@@ -1,4 +1,5 @@
-//! The policy's `setup` commands, whose results are cached as image layers.
+//! The policy's `setup` commands. Each runs once, as a step in a sandbox of its own, and its
+//! changes are cached as an image layer.
 
 use belljar_tests::Scratch;
 use belljar_tests::mocks::{self, Mock};
@@ -124,6 +125,8 @@ fn step_obeys_policy_leaks_nothing() {
             "tmp",
         ]
     );
+    // The step saved one line of the sandbox's CA certificate backwards, so that belljar would not
+    // recognise it. No file in the layer may hold that line forwards.
     let line: String = layer["home/user/reversed"].chars().rev().take(64).collect();
     for (name, entry) in &layer {
         assert!(
@@ -234,6 +237,7 @@ fn concurrent_starts_share_a_step() {
     killed.signal(rustix::process::Signal::KILL);
     drop(arrival());
     let [first, second] = both.map(|run| run.finish().success());
+    // Both runs print the same UUID, which with its newline takes 37 bytes.
     assert_eq!((first.len(), &first), (37, &second));
     assert_eq!([user.entries("steps"), user.entries("tmp")], [1, 0]);
     assert!(arrivals.try_recv().is_err());

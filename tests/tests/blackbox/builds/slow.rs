@@ -1,4 +1,6 @@
 //! Other tools reading our built images, and limits that take a while to reach.
+//!
+//! A step is one `setup` command or one `RUN`, whose changes are cached as an image layer.
 
 use belljar_tests::{TestCommand, tools};
 
@@ -32,7 +34,8 @@ fn skopeo_and_umoci_read_image() {
     );
 }
 
-/// A step that hangs, outgrows its disk or fakes a whiteout fails, and nothing is cached.
+/// A step that hangs, outgrows its disk or fakes a whiteout (the `.wh.` file by which a layer
+/// deletes another) fails, and nothing is cached.
 #[test]
 fn bad_step_caches_nothing() {
     let user = user();
@@ -74,7 +77,8 @@ fn cache_key_includes_secrets() {
     assert_eq!(run().sh("cat /state").output().success(), "\n");
 }
 
-/// A kept sandbox restarts on its original image, after the tag was rebuilt and the image pruned.
+/// A kept (named) sandbox restarts on its original image, after the tag was rebuilt and the image
+/// pruned.
 #[test]
 fn kept_sandbox_keeps_its_image() {
     let user = user();

@@ -12,7 +12,8 @@ use super::stored::OldState;
 /// Lines in the format of `interface.txt`.
 type Lines = BTreeSet<String>;
 
-/// A script that adds what the fixture lacks: a commit, a conflict, and an allowed request.
+/// A script that runs the sandbox `live`, to add what version 0.1.0's stored state lacks: a commit,
+/// a conflict, and an allowed request.
 const LIVE_RUN: &str = r#"
     git init -q; git config user.name T; git config user.email t@example.com; git commit -qm first --allow-empty
     XDG_CACHE_HOME=$REAL_CACHE belljar run --name live --image base --review --secret TOKEN@api.test "$@" -- sh -ec '
@@ -47,7 +48,8 @@ const JSON_COMMANDS: [(&str, &str); 14] = [
     ),
 ];
 
-/// Adds the subcommand `words` and its flags to `lines`, and recurses into its subcommands.
+/// Adds the subcommand `words` and its flags to `lines`, and recurses into its subcommands. It
+/// reads them from the output of `-h`, and leaves out the help flags.
 fn collect_commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
     let command = [&["belljar"], words].concat().join(" ");
     let help = scratch.belljar(words).arg("-h").output().success();

@@ -32,8 +32,9 @@ impl OldState {
         Self(user)
     }
 
-    /// Returns a command that runs `script` in the fixture's workspace, mounted at its original
-    /// path. In the script, `belljar` is the binary under test.
+    /// Returns a command that runs `script` in the fixture's workspace, which a private mount
+    /// namespace puts at its original path, `/mnt/project`. In the script, `belljar` is the binary
+    /// under test.
     pub fn script(&self, script: &str) -> TestCommand {
         let enter = r#"mount --bind .. /mnt; cd /mnt/project; belljar() { "$0" "$@"; }
             export HOME=/mnt/home XDG_STATE_HOME=/mnt/state XDG_CACHE_HOME=/mnt/cache TOKEN=tok_madeUpOther00123456789"#;
@@ -105,7 +106,8 @@ fn old_sandboxes_restart() {
     );
 }
 
-/// Held changes can be shown and applied, and a later run takes them over.
+/// Held changes (a guest's writes that wait for `belljar apply`) can be shown and applied, and a
+/// later run takes them over.
 #[test]
 fn old_held_changes() {
     let stored = OldState::new();

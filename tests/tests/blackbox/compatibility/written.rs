@@ -2,6 +2,7 @@
 
 use belljar_tests::{Scratch, tools};
 
+/// `policy check` exits with 0 for what is allowed, 1 for what is denied, and 125 for an error.
 #[test]
 fn old_policies_decide_the_same() {
     let scratch = Scratch::new();

@@ -49,7 +49,8 @@ fn registry_and_web_server(scratch: &Scratch) -> Mock {
     })
 }
 
-/// Returns `belljar run --docker`, with `registry.test` and `files.test` allowed.
+/// Returns `belljar run --docker`, with `registry.test` and `files.test` allowed. They go to
+/// `mock`, as does `other.test`, which is not allowed.
 fn run(scratch: &Scratch, mock: &Mock) -> TestCommand {
     let run = scratch
         .run()

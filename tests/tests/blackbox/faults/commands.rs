@@ -1,4 +1,5 @@
-//! Killing `apply` and `image import`.
+//! Killing `belljar apply` and `belljar image import`. `apply` writes a sandbox's held changes (the
+//! guest's writes that were kept from the host) to the workspace.
 
 use std::fs;
 use std::time::Instant;
@@ -11,10 +12,12 @@ use crate::images::User;
 use crate::images::fixtures::{Layer, TestImage};
 use crate::workspace::held;
 
+/// The number of files that are changed, and also of those removed and of those added.
 const FILES: usize = 60;
 
-/// Returns the phase that kills `belljar apply`. Each file must be wholly old or new, and a second
-/// `apply` must finish the job.
+/// Runs a guest that makes held changes, and times one `belljar apply`. Returns the phase that
+/// restores those changes and kills an `apply`. After that, each file must be wholly old or new,
+/// and a second `apply` must finish the job.
 pub fn apply() -> Phase {
     let scratch = Scratch::new();
     for number in 0..FILES {
@@ -48,8 +51,8 @@ pub fn apply() -> Phase {
     })
 }
 
-/// Returns the phase that kills `belljar image import`. The image must be complete or absent, and a
-/// second import must work.
+/// Times one `belljar image import`, and returns the phase that kills another. After that, the
+/// image must be complete or absent, and a second import must work.
 pub fn import() -> Phase {
     let user = User::new();
     let layer = |layer| {

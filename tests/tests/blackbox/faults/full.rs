@@ -1,4 +1,8 @@
 //! A state directory on a full disk.
+//!
+//! The test's script mounts a small tmpfs there, in a private mount namespace. Its first guest
+//! writes `.envrc`, which becomes a held change: a write that waits in the state directory for
+//! `belljar apply`.
 
 use belljar_tests::mocks::Mock;
 use belljar_tests::{Scratch, TestCommand, tools};

@@ -1,4 +1,8 @@
 //! Killing a sandbox's processes while it starts, runs and stops.
+//!
+//! A guest's writes go to four places, and each must survive: its own disk, a held directory (kept
+//! in the state directory until `belljar apply`), a local one (kept for later runs only), and a
+//! shared one (written straight to the host).
 
 use std::time::{Duration, Instant};
 
@@ -22,6 +26,7 @@ const WRITER: &str = r#"
         sync $(printf "%s/$n " $places) $places
         echo $n
     done"#;
+/// The time after the first synced write within which [`run`] kills.
 const RUN_DURATION: Duration = Duration::from_secs(1);
 
 /// Starts [`WRITER`] in a sandbox called `box`.
@@ -37,10 +42,12 @@ fn launch_and_wait(scratch: &Scratch, fault: &Fault) -> Running {
     running
 }
 
-/// Checks that every synced write survived, that the sandbox starts again, and that removing it
-/// leaves nothing.
+/// Waits for the killed run to end. Checks that every synced write survived, that the sandbox
+/// starts again, and that removing it leaves nothing.
 fn check_recovery(scratch: &Scratch, fault: &Fault, running: Running) {
     let ran = running.finish();
+    // -9 is belljar killed, and 125 is its machine process killed. 137 and 143 are the guest's
+    // command ended by `SIGKILL` or `SIGTERM`.
     assert!(
         [-9, 125, 137, 143].contains(&ran.code),
         "{}: {}",
@@ -83,7 +90,7 @@ fn check_recovery(scratch: &Scratch, fault: &Fault, running: Running) {
     assert_eq!(scratch.host(left), "");
 }
 
-/// Returns how long a start and a stop take without a fault.
+/// Boots and stops one sandbox without a fault, and returns how long each took.
 fn time_start_and_stop() -> (Duration, Duration) {
     let scratch = Scratch::new();
     let began = Instant::now();

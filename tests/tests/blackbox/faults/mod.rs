@@ -1,4 +1,7 @@
 //! `SIGKILL` at seeded random moments, and a full state disk.
+//!
+//! A phase is one part of belljar's work, such as a start or an import, in which a process is
+//! killed.
 
 mod commands;
 mod full;
@@ -13,7 +16,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 /// Which process to kill, and when.
 struct Fault {
-    /// The index of the process among the sandbox's, oldest first. 0 is the supervisor.
+    /// The index of the process among the sandbox's, oldest first. 0 is the supervisor, the
+    /// `belljar` process that the test started.
     victim: usize,
     /// When to kill, as a fraction of the phase's duration.
     progress: f64,
@@ -42,8 +46,8 @@ impl Fault {
         usage::processes().filter(is_ours).collect()
     }
 
-    /// Waits for this fault's moment in a `phase` of that duration, and kills the victim. Returns
-    /// its name, or `None` if it was not running then.
+    /// Sleeps for this fault's fraction of the duration `phase`, and kills the victim with
+    /// `SIGKILL`. Returns the victim's name, or `None` if it was not running then.
     fn kill_victim(&self, supervisor: Pid, phase: Duration) -> Option<String> {
         std::thread::sleep(phase.mul_f64(self.progress));
         let victim = match self.victim {
@@ -61,6 +65,7 @@ impl Fault {
         Some(name)
     }
 
+    /// Waits a few seconds for all marked processes to end, and fails the test if one remains.
     fn assert_nothing_runs(&self) {
         eventually("every process is gone", scaled_timeout(5), || {
             self.processes().is_empty()
@@ -72,8 +77,10 @@ impl Fault {
 /// victim's name if the kill came in time.
 type Phase = Box<dyn FnMut(&Fault) -> Option<String>>;
 
-/// Injects faults until `kills` processes have been killed, the same number in each phase.
+/// Injects faults until `kills` processes have been killed, the same number in each phase. A kill
+/// that comes too late does not count. `seed` determines the victims and the moments.
 fn kill_at_random(seed: u64, kills: usize) {
+    // Each phase has a name, the number of processes to choose a victim from, and its function.
     let phases: [(&str, usize, Phase); 5] = [
         ("start", 3, guests::start()),
         ("run", 3, guests::run()),

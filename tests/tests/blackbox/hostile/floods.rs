@@ -10,8 +10,11 @@ use belljar_tests::{eventually, scaled_timeout, usage};
 use super::{HostileTest, NAME, assert_within_limits};
 use crate::network::audit;
 
-/// Python functions that connect to the supervisor without the guest agent, as root in the guest
-/// can.
+/// Python functions that connect straight to the supervisor (belljar's process on the host), as
+/// root in the guest can. They bypass the guest agent, which is the guest's PID 1.
+///
+/// 1024 is the supervisor's vsock port. `frame` adds a message's length, and `egress` encodes
+/// `Open::Egress` (variant 3) for a name and port 80.
 const VSOCK_HELPERS: &str = r#"
 import ctypes, os, random, resource, socket, struct, time
 resource.setrlimit(resource.RLIMIT_NOFILE, (20000, 20000))
@@ -27,7 +30,8 @@ def frame(body): return struct.pack("I", len(body)) + body
 def egress(name): return frame(bytes([3, len(name)]) + name + bytes([80]))
 "#;
 
-/// Returns `belljar run` for a Python `program`, which can use [`VSOCK_HELPERS`].
+/// Writes a Python `program`, which can use [`VSOCK_HELPERS`], to the workspace. Returns the
+/// `belljar run` command for it.
 fn run_python(test: &HostileTest, options: &[&str], program: &str) -> belljar_tests::TestCommand {
     test.scratch
         .write("guest.py", [VSOCK_HELPERS, program].concat());
@@ -160,6 +164,7 @@ fn detached_log_stays_bounded() {
             .unwrap()
             .len()
     };
+    // The log and its rotated copy hold about 16 MiB each.
     assert!(size("output.log") + size("output.log.1") < 33 << 20);
     let logs = test.scratch.belljar(["logs", NAME]).output();
     assert!(logs.success().ends_with("last\n"));

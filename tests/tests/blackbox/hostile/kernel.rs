@@ -26,6 +26,9 @@ time.sleep(1000)"#;
 /// 4.2.2.
 fn corrupt_disk_queue(device: u32) -> Vec<u8> {
     const RING: u32 = 0x80_0000;
+    // In order: set Status to ACKNOWLEDGE and DRIVER, accept the feature VERSION_1, set
+    // FEATURES_OK, give the queue 16 entries and its three addresses, mark it ready, and set
+    // DRIVER_OK.
     let registers = [
         (0x70, 1),
         (0x70, 3),
@@ -39,10 +42,12 @@ fn corrupt_disk_queue(device: u32) -> Vec<u8> {
         (0x44, 1),
         (0x70, 15),
     ];
+    // Then set the available ring's index to 0x8000, and notify the queue.
     let stores = (registers
         .map(|(offset, value)| (device + offset, value))
         .into_iter())
     .chain([(RING + 0x1000, 0x8000 << 16), (device + 0x50, 0)]);
+    // x86: `mov dword [address], value`.
     let store = |(address, value): (u32, u32)| {
         [
             &[0xc7, 0x05][..],
@@ -52,6 +57,7 @@ fn corrupt_disk_queue(device: u32) -> Vec<u8> {
         .concat()
     };
     let stores: Vec<u8> = stores.flat_map(store).collect();
+    // x86: `cmp dword [DeviceID], 2`, and then `jne` over the stores.
     let is_a_disk = [&[0x83, 0x3d][..], &(device + 8).to_le_bytes(), &[2]].concat();
     let length = u32::try_from(stores.len()).unwrap().to_le_bytes();
     let skip_if_not = [&[0x0f, 0x85][..], &length].concat();
@@ -61,6 +67,7 @@ fn corrupt_disk_queue(device: u32) -> Vec<u8> {
 /// Returns an ELF kernel with a PVH entry point, which runs `code` and then loops forever.
 fn elf_kernel(code: &[u8]) -> Vec<u8> {
     const LOAD: u64 = 0x100_0000;
+    // The file has a 64-byte ELF header, two 56-byte program headers, a 24-byte note, and the code.
     const NOTE: u64 = 64 + 2 * 56;
     const CODE: u64 = NOTE + 24;
     // The loop writes to an I/O port, so that the lab's only CPU keeps exiting to its host.
@@ -79,6 +86,7 @@ fn elf_kernel(code: &[u8]) -> Vec<u8> {
     ];
     let load = [pair(1, 7), 0, LOAD, LOAD, size, size, 0x1000];
     let notes = [pair(4, 4), NOTE, LOAD + NOTE, LOAD + NOTE, 24, 24, 4];
+    // The Xen note of type 18 gives the PVH entry point.
     let entry = [
         pair(4, 8),
         pair(18, u32::from_le_bytes(*b"Xen\0").into()),

@@ -1,5 +1,5 @@
-//! Guests that misbehave as root. Each test checks that a second sandbox keeps working, and that
-//! host resource use stays within the limits in `docs/limits.md`.
+//! Guests that misbehave as root. Each test checks that a second sandbox (the bystander) keeps
+//! working, and that host resource use stays within the limits in `docs/limits.md`.
 
 mod floods;
 mod kernel;
@@ -14,6 +14,7 @@ const MAX_USAGE: Usage = Usage {
     descriptors: 8192,
     threads: 64,
 };
+/// The name of the hostile guest's sandbox.
 const NAME: &str = "hostile";
 
 /// The setting for one hostile guest.
@@ -27,6 +28,7 @@ struct HostileTest {
 }
 
 impl HostileTest {
+    /// Starts the mock server and the bystander, and waits until the bystander has booted.
     fn new() -> Self {
         let scratch = Scratch::new();
         let mock = Mock::text("served");
@@ -42,7 +44,8 @@ impl HostileTest {
         }
     }
 
-    /// Returns `belljar run` for the hostile guest.
+    /// Returns `belljar run` for the hostile guest, as root and with the options for measuring it.
+    /// `api.test` goes to the mock, but is not allowed yet.
     fn run(&self) -> TestCommand {
         let run = self.mock.route(&["api.test"], self.scratch.run());
         run.args(["--name", NAME, "--user=root"])
@@ -76,6 +79,7 @@ impl HostileTest {
     }
 }
 
+/// Prints `peak`, and asserts that it is within [`MAX_USAGE`] and not an empty measurement.
 fn assert_within_limits(peak: Usage) {
     println!("peak: {peak:?}");
     assert!(peak.kib > 0, "nothing was measured");

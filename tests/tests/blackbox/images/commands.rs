@@ -35,6 +35,7 @@ fn import_list_and_remove() {
         (&json!(one.id()), &json!(["one:v1", "uno:latest"]))
     );
     let table = user.image(["ls"]).output().success();
+    // A row shows the first 12 digits of the id, after `sha256:`.
     let row = table
         .lines()
         .find(|row| row.starts_with("uno:latest "))

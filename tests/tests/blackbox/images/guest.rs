@@ -6,7 +6,8 @@ use tar::EntryType;
 use super::fixtures::{Layer, TestImage, blob_name, gzip};
 use super::{CAPABILITIES, Scratch, User, busybox, inert_image, shell_layer};
 
-/// Whiteouts hide files. Links, owners, set-id bits and capabilities are kept.
+/// Whiteouts (a layer's `.wh.` entries) hide the files of lower layers. Links, owners, set-id bits
+/// and capabilities are kept.
 #[test]
 fn layers_keep_file_metadata() {
     let lower = shell_layer()

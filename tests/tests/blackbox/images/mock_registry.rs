@@ -7,6 +7,7 @@ use std::thread;
 
 use super::fixtures::{TestImage, digest};
 
+/// A request, as the mock received it. `target` is its path and query.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub target: String,
@@ -15,6 +16,7 @@ pub struct Request {
     pub body: String,
 }
 
+/// A response. `header` is one whole header line, without its line ending.
 #[derive(Default)]
 pub struct Reply {
     pub status: u16,
@@ -26,7 +28,9 @@ pub struct Reply {
 /// A failure that happens after half of the body has been sent.
 #[derive(Clone, Copy)]
 pub enum Fault {
+    /// The server closes the connection.
     HangUp,
+    /// The server sends nothing more, until the client closes the connection.
     Stall,
 }
 
@@ -39,6 +43,7 @@ impl Reply {
         }
     }
 
+    /// Returns a reply with an empty body and one `Name: value` header.
     pub fn with_header(status: u16, header: String) -> Self {
         Self {
             status,
@@ -72,6 +77,7 @@ impl Reply {
     }
 }
 
+/// A plain HTTP server that records its requests, and serves one on each connection.
 pub struct Mock {
     /// `127.0.0.1:PORT`.
     pub address: String,
@@ -143,6 +149,7 @@ fn read_request(stream: &TcpStream) -> Option<Request> {
     })
 }
 
+/// Writes a response. With a fault, sends only half of the body that it announces.
 fn write_reply(
     mut stream: &TcpStream,
     Reply {

@@ -75,8 +75,8 @@ impl User {
             .success();
     }
 
-    /// Counts the entries in `folder` of the cache. It reads the directory itself, because belljar
-    /// would clean up first.
+    /// Counts the entries in `folder` of the cache. This reads the directory itself, because a
+    /// belljar command would first remove the leftovers that tests look for.
     pub fn entries(&self, folder: &str) -> usize {
         fs::read_dir(self.cache().join(folder)).map_or(0, Iterator::count)
     }
@@ -92,6 +92,7 @@ impl User {
     }
 }
 
+/// Returns the contents of the host's static BusyBox binary.
 pub fn busybox() -> Vec<u8> {
     fs::read("/bin/busybox").expect("the package busybox-static")
 }
@@ -105,7 +106,8 @@ pub fn shell_layer() -> Layer {
 }
 
 /// A `vfs_cap_data` (revision 2, effective) with `CAP_DAC_OVERRIDE` and `CAP_FOWNER`. Those two
-/// bits form a newline byte, at which a careless PAX parser would split the record.
+/// bits form a newline byte, at which a careless PAX parser would split the record. A process that
+/// has both shows `CapEff` as `a`.
 pub const CAPABILITIES: [u8; 20] = [
     1, 0, 0, 2, 0x0a, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
 ];

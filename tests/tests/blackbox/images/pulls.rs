@@ -21,12 +21,13 @@ impl User {
             .env("PATH", format!("{}/bin:/usr/bin:/bin", self.home.display()))
     }
 
+    /// Replaces the user's `~/.docker/config.json` with `config`.
     pub(super) fn configure_docker(&self, config: Value) {
         self.write(self.home.join(".docker/config.json"), config.to_string());
     }
 
-    /// Installs `script` as the credential helper for every registry. In it, `$server` is the
-    /// registry.
+    /// Installs `script` as the credential helper for every registry. This replaces the user's
+    /// Docker configuration. In the script, `$server` is the registry.
     pub(super) fn install_helper(&self, script: &str) {
         let helper = self.write(
             self.home.join("bin/docker-credential-test"),

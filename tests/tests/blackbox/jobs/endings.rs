@@ -9,7 +9,8 @@ use super::{assert_nothing_is_left, command, job, out, repository, result};
 
 const WORK_AND_HANG: &str = "echo two >>kept.txt; echo working; exec sleep 9999";
 
-/// Returns a job that edits a file and then hangs. `more` is appended to its job file.
+/// Makes the workspace a repository, and returns the command for a job that edits `kept.txt` and
+/// then hangs. `more` is appended to its job file.
 fn hanging_job(scratch: &Scratch, more: &str) -> belljar_tests::TestCommand {
     repository(scratch);
     let work = command(WORK_AND_HANG);

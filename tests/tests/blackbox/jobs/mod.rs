@@ -1,4 +1,5 @@
-//! `belljar job`.
+//! `belljar job`, which runs a job file unattended on a copy of its source, and writes the outcome
+//! to a result directory.
 
 mod endings;
 mod files;
@@ -35,7 +36,8 @@ fn result(scratch: &Scratch) -> Value {
         .map_or(Value::Null, |text| serde_json::from_slice(&text).unwrap())
 }
 
-/// Makes the workspace a repository with one commit.
+/// Makes the workspace a repository with one commit. It has `kept.txt` with the line `one`, and
+/// `gone.txt`, and it ignores `build/`.
 fn repository(scratch: &Scratch) {
     scratch.host(
         "git init -q -b main && git config user.name Someone && git config user.email s@example.com

@@ -29,7 +29,8 @@ pub fn audit(scratch: &Scratch, name: &str) -> Vec<Value> {
         .collect()
 }
 
-/// Makes the bare repositories `me/app.git` and `me/lib.git`, and returns their root.
+/// Makes the bare repositories `me/app.git` and `me/lib.git`, and returns their root. Each has one
+/// commit, `Start`, with a `README`.
 pub fn forge(scratch: &Scratch) -> PathBuf {
     scratch.host(
         "git init -q -b main ../seed && cd ../seed && echo the app > README && git add .

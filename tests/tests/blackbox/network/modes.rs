@@ -1,4 +1,7 @@
 //! The network modes `learn`, `permissive` and `ask`, and changing the rules of a running sandbox.
+//!
+//! For traffic that no rule matches, `learn` refuses and records it, `permissive` lets it through,
+//! and `ask` waits for the user's answer.
 
 use belljar_tests::Scratch;
 use belljar_tests::mocks::Mock;

@@ -1,4 +1,5 @@
-//! Ports, in both directions.
+//! Ports, in both directions: a guest's port that is published on the host, and a host's port that
+//! is opened to the guest.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -6,7 +7,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use belljar_tests::Scratch;
 use belljar_tests::mocks::Mock;
 
-/// A server on the guest's loopback only. It reads to the end, and replies in upper case.
+/// A server on the guest's loopback only. For each of two connections, it reads to the end and
+/// replies in upper case.
 const SERVER: &str = "
 import socket
 server = socket.create_server(('127.0.0.1', 3000))

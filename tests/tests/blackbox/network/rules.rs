@@ -5,7 +5,8 @@ use belljar_tests::mocks::{self, Mock};
 
 use super::{audit, policy_flag};
 
-/// Domain fronting is refused, and so is any request outside a rule's methods and paths.
+/// Domain fronting (dialling one host, and naming another inside) is refused, and so is any request
+/// outside a rule's methods and paths.
 #[test]
 fn fronting_and_narrowed_rules() {
     let scratch = Scratch::new();

@@ -1,4 +1,7 @@
 //! The guest can use a secret, but never sees its value.
+//!
+//! The guest has a placeholder: a fake value, which the proxy swaps for the real one. A leak is a
+//! placeholder, or a decoy (a file of fake credentials), that is sent to the wrong host.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -21,7 +24,8 @@ fn echo_server() -> Mock {
     })
 }
 
-/// Returns whether `text` occurs in the `length` bytes of `file` at `start`.
+/// Returns whether `text` occurs in the `length` bytes of `file` at `start`. It reads overlapping
+/// blocks of 1 MiB, and skips those that are unreadable or all zeros.
 fn range_contains(file: &File, start: u64, length: u64, text: &str) -> bool {
     const STEP: u64 = 1 << 20;
     let mut buffer = vec![0; (1 << 20) + text.len()];
@@ -107,6 +111,7 @@ fn only_server_sees_secret() {
     assert!(placeholder.starts_with("tok_") && placeholder.len() == TOKEN.len());
 
     // Each search finds the placeholder, which shows that it would find the value.
+    // These slices leave out the prefixes that the real value shares with its placeholder.
     let real_forms = [&TOKEN[4..], &TOKEN_IN_BASIC[16..]];
     assert!(machine_memory_contains(&running, placeholder));
     assert!(

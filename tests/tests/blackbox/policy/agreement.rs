@@ -1,5 +1,5 @@
-//! `run`, `job`, `runner`, `image build` and the policy commands give one answer. None of these
-//! tests starts a VM.
+//! `run`, `job`, `runner`, `image build` and the policy commands all read a policy and its flags
+//! the same way. None of these tests starts a VM.
 
 use std::collections::BTreeSet;
 

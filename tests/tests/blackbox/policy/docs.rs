@@ -1,7 +1,8 @@
 //! Runs the examples in `docs/policy.md`.
 //!
-//! A code block whose fence has `file=` is written to that path, and stays for the rest of its
-//! section. In a `console` block each `$` line is run, and must print the lines below it.
+//! A code block whose fence has `file=` is written to that path in the test's directories, and
+//! stays for the rest of its section. In a `console` block each `$` line is run, and must print the
+//! lines below it.
 
 use belljar_tests::{Scratch, TestCommand, tools};
 

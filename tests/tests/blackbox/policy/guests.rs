@@ -94,7 +94,7 @@ fn guest_cannot_rewrite_policy() {
     assert_eq!(hosts_reached(&mock), ["a.test"; 2]);
 }
 
-/// A kept sandbox restarts under the current system policy.
+/// A kept (named) sandbox restarts under the current system policy, `/etc/belljar/policy.toml`.
 #[test]
 fn restart_rereads_system_policy() {
     let scratch = Scratch::new();
@@ -116,7 +116,8 @@ fn restart_rereads_system_policy() {
     assert_eq!(scratch.read("statuses"), "200 403 ");
 }
 
-/// The hosts that a permissive run used can be saved as a preset.
+/// The hosts that a permissive run used can be saved as a preset, which is a named set of network
+/// rules.
 #[test]
 fn preset_from_permissive_run() {
     let scratch = Scratch::new();

@@ -1,4 +1,7 @@
 //! Which policy files are read, and what each is allowed to do.
+//!
+//! Each file is a layer of the policy, as are the flags. A held path is one whose changes reach the
+//! host only through `belljar apply`, and a hidden path is one that the guest cannot see.
 
 use std::os::unix::fs::symlink;
 
@@ -185,7 +188,7 @@ fn repo_settings_bind_no_secret() {
     );
 }
 
-/// Neither a second policy file nor an untrusted `hold` rule loosens a path's disposition.
+/// Neither a second policy file nor an untrusted `hold` rule loosens what happens to a path.
 #[test]
 fn path_rules_cannot_be_loosened() {
     let scratch = Scratch::new();

@@ -1,4 +1,7 @@
 //! Policy layers, trust, imports and presets, through the command line.
+//!
+//! A layer is one policy file, or the flags. A preset is a named set of network rules. The system
+//! policy is normally `/etc/belljar/policy.toml`, and limits all other layers.
 
 mod agreement;
 mod commands;
@@ -32,7 +35,8 @@ fn with_system_policy(scratch: &Scratch, command: TestCommand) -> TestCommand {
     }
 }
 
-/// Runs `belljar policy check WORDS`, asserts its exit `code`, and returns its stdout.
+/// Runs `belljar policy check WORDS`, asserts its exit `code`, and returns its stdout. The code is
+/// 0 for what is allowed, and 1 for what is not.
 #[track_caller]
 fn check(scratch: &Scratch, words: &str, code: i32) -> String {
     policy(scratch, &format!("check {words}"))

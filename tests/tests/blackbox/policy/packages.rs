@@ -1,4 +1,7 @@
 //! `--preset packages`, with the real package managers on the host and in the guest.
+//!
+//! That preset allows the package indexes that the host's package managers are configured for, and
+//! the downloads that those indexes link to.
 
 mod slow {
     use std::fs;
@@ -37,8 +40,9 @@ mod slow {
     }
 
     impl MirrorUser {
-        /// Starts both mirrors. `index_host` maps the index's port to its host in the user's
-        /// configuration.
+        /// Builds a package `jam` for apt, npm, pip and cargo, starts both mirrors, and writes the
+        /// user's configuration for all four. `index_host` maps the index's port to its host in the
+        /// user's configuration.
         fn new(index_host: fn(u16) -> String) -> Self {
             let scratch = Scratch::new();
             scratch.write(
@@ -79,6 +83,7 @@ mod slow {
             }
         }
 
+        /// Adds `--preset packages` to `command`, and makes apt read this user's configuration.
         fn with_preset(&self, command: TestCommand) -> TestCommand {
             command
                 .env("APT_CONFIG", self.scratch.home.join("apt.conf"))
@@ -87,6 +92,8 @@ mod slow {
 
         /// Runs `script` in a guest and returns its stdout. Checks that `files.test` is refused
         /// until an index points to it, and that the script downloads exactly one file from it.
+        /// Also checks that uploads and unlisted downloads stay refused. `volumes` are mounted
+        /// read-only.
         fn install(&self, volumes: &[(PathBuf, &str)], script: &str) -> String {
             let volumes = volumes.iter().flat_map(|(source, target)| {
                 ["-v".to_owned(), format!("{}:{target}:ro", source.display())]
@@ -120,6 +127,7 @@ mod slow {
         }
     }
 
+    /// Returns `index.test`, for a mirror that is configured by name and not by its loopback port.
     fn named_index_host(_port: u16) -> String {
         "index.test".into()
     }
@@ -133,6 +141,7 @@ mod slow {
         Path::new(printed.trim()).canonicalize().unwrap()
     }
 
+    /// A script that installs the package `jam`, and prints its file.
     const APT: &str =
         "sudo apt-get -qq update >&2; sudo apt-get -qq install jam >&2; cat /usr/share/jam";
 

@@ -11,7 +11,8 @@ use crate::images::mock_registry::{Mock as Registry, Reply};
 use crate::images::{User, shell_layer};
 use crate::jobs::assert_nothing_is_left;
 
-/// Writes `runner.toml` and returns the runner command. `more` is appended to the `[github]` table.
+/// Writes `runner.toml`, and returns `belljar runner github` for it. Each guest runs `runner.sh` in
+/// place of GitHub's runner program. `more` is appended to the `[github]` table.
 fn runner(scratch: &Scratch, github: &GitHub, more: &str) -> TestCommand {
     let text = format!(
         "image = 'base'
@@ -31,6 +32,7 @@ fn runner(scratch: &Scratch, github: &GitHub, more: &str) -> TestCommand {
     github.mock.route(&["broker.test", "other.test"], runner)
 }
 
+/// Returns a job that runs `script`, and is not from a fork.
 fn job(script: &str) -> Job {
     Job {
         script: script.into(),

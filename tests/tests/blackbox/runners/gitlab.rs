@@ -1,4 +1,7 @@
 //! `belljar runner gitlab`, driven as GitLab's runner drives a custom executor.
+//!
+//! GitLab's runner calls the executor once for each stage of a job: `config`, `prepare`, `run` for
+//! each script, and `cleanup`. A spare is a sandbox that `cleanup` boots ahead of the next job.
 
 use std::path::PathBuf;
 
@@ -10,7 +13,10 @@ use serde_json::{Value, json};
 use super::{assert_metrics, metrics};
 use crate::jobs::assert_nothing_is_left;
 
+/// The exit code for a failure of the job's own script. GitLab's runner passes this code and the
+/// next in variables, so the values are arbitrary.
 pub const BUILD_FAILURE: i32 = 11;
+/// The exit code for a failure of the executor.
 const SYSTEM_FAILURE: i32 = 12;
 
 /// One GitLab job. Dropping it runs its `cleanup` stage.
@@ -22,8 +28,9 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// Writes the runner's configuration and the job's description. `protected` says whether the
-    /// job's branch is protected.
+    /// Writes the job's description, a fake helper program and a fresh `runner.toml`, which
+    /// replaces any earlier one. All hosts go to `server`. `protected` says whether the job's
+    /// branch is protected.
     pub fn new(scratch: &'a Scratch, server: &'a Mock, id: u32, protected: bool) -> Self {
         let response = json!({
             "id": id,
@@ -84,7 +91,8 @@ impl<'a> Job<'a> {
         stage
     }
 
-    /// Returns the `run` stage's command for `script`, as the step called `name`.
+    /// Writes `script` to `script.sh`, and returns the `run` stage's command for it, as the step
+    /// called `name`.
     pub fn script(&self, name: &str, script: &str) -> TestCommand {
         let script = format!("#!/usr/bin/env bash\nset -o errexit\n{script}\nexit 0\n");
         let script = self.scratch.write("script.sh", script);

@@ -17,14 +17,17 @@ const REPOSITORY_ID: u64 = 1;
 /// Much smaller than the client asks for, so that a few runners already need several pages.
 const PAGE_SIZE: usize = 2;
 
+/// A registered runner.
 pub struct Runner {
     pub name: String,
     pub labels: Value,
+    /// Whether the runner has ever asked the broker for a job.
     pub is_listening: bool,
     /// The index of the runner's job in [`State::jobs`].
     pub job: Option<usize>,
 }
 
+/// A job, which is queued until it has a `runner`, and finished once it has a `log`.
 #[derive(Default)]
 pub struct Job {
     pub script: String,
@@ -40,9 +43,11 @@ pub struct Job {
 pub enum Fault {
     /// Responds with 500, although the runner is created.
     ServerError,
+    /// Responds with 403, and announces a rate limit that ends in three seconds.
     RateLimit,
 }
 
+/// The mock's data, which tests read and change.
 #[derive(Default)]
 pub struct State {
     pub runners: BTreeMap<u64, Runner>,
@@ -51,7 +56,9 @@ pub struct State {
     /// The tokens that are valid.
     pub tokens: Vec<String>,
     pub tokens_issued: usize,
+    /// The number of API requests that arrived before an announced rate limit had ended.
     pub requests_while_limited: usize,
+    /// The largest number of runners that were listening at one time.
     pub max_listening: usize,
     /// Requests for `/broker/gate` wait until this is true.
     pub gate_is_open: bool,
@@ -81,6 +88,7 @@ impl GitHub {
         Self { mock, shared }
     }
 
+    /// Locks and returns the state. The mock answers no request until the guard is dropped.
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.shared.0.lock().unwrap()
     }
@@ -104,11 +112,13 @@ fn error_reply(status: u16, message: &str) -> Reply {
     json_reply(status, &json!({ "message": message }))
 }
 
+/// Returns the Unix time in seconds.
 fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()
 }
 
 impl State {
+    /// Registers an offline runner, and returns its id.
     pub fn add_runner(&mut self, name: &str, labels: Value) -> u64 {
         self.last_id += 1;
         let runner = Runner {
@@ -192,7 +202,8 @@ impl State {
         }
     }
 
-    /// Registers a just-in-time runner, unless a queued fault prevents it.
+    /// Registers a just-in-time runner, and returns the configuration with which it logs in to the
+    /// broker. Uses up the next queued [`Fault`], if there is one.
     fn generate_jit_config(&mut self, request: &RecordedRequest) -> Reply {
         let body: Value = serde_json::from_slice(&request.body).unwrap();
         let has_group = body["runner_group_id"].is_u64();
@@ -253,6 +264,7 @@ impl State {
         listed
     }
 
+    /// Returns the API's JSON for the runner `id`.
     fn describe(&self, id: u64) -> Value {
         let runner = &self.runners[&id];
         let status = if runner.is_listening {
@@ -290,7 +302,9 @@ impl State {
 }
 
 /// Handles the fake runner program's requests: waiting at the gate, finishing a job, or polling for
-/// one.
+/// one. Waiting and polling block for up to ten seconds. Finishing stores the job's log, and
+/// removes the runner. A poll's reply is the workflow run's id and the script, or empty if no job
+/// came.
 fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &RecordedRequest) -> Reply {
     const LONG_POLL: Duration = Duration::from_secs(10);
     if request.path == "/broker/gate" {
@@ -336,8 +350,8 @@ fn broker(mut state: MutexGuard<'_, State>, changed: &Condvar, request: &Recorde
     )
 }
 
-/// Generates the GitHub App's key in `app.pem`. Returns a function that verifies a JWT against that
-/// key.
+/// Generates the GitHub App's key in `app.pem`. Returns a function that verifies a JWT's signature
+/// against that key, its issuer, and that it expires within GitHub's limit of ten minutes.
 pub fn app_key(scratch: &Scratch) -> impl Fn(&str) -> bool + use<> {
     const CHECK: &str = r#"
         decode() { printf %s== "$1" | tr -- -_ +/ | base64 -d 2>/dev/null || true; }

@@ -1,4 +1,4 @@
-//! `belljar runner`.
+//! `belljar runner`, which runs each GitHub Actions or GitLab CI job in a sandbox of its own.
 
 mod github;
 mod gitlab;
@@ -7,7 +7,8 @@ mod slow;
 
 use belljar_tests::{Running, Scratch};
 
-/// Fetches the metrics from the address that `runner` prints.
+/// Waits until `runner` prints the address of its metrics, and returns the text that it serves
+/// there.
 fn metrics(scratch: &Scratch, runner: &mut Running) -> String {
     runner.expect_stderr("/metrics\n");
     let said = runner.stderr();

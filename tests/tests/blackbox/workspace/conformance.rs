@@ -1,4 +1,8 @@
-//! pjdfstest and fsx, on a shared directory and on a held one.
+//! Two file system test suites, in a guest: pjdfstest checks POSIX semantics, and fsx checks data
+//! after random operations.
+//!
+//! Each runs on a shared directory, whose writes go straight to the host, and on a held one, whose
+//! writes wait for `belljar apply`. A relayed run uses FUSE over vsock in place of virtio-fs.
 
 use std::path::PathBuf;
 
@@ -28,8 +32,8 @@ copy_file_range = 1
 /// Returns the `belljar run` command to test.
 type RunFn = fn(&Scratch) -> TestCommand;
 
-/// Returns `belljar run` with the `bin` of `program` at `/opt/tools`, and the directories `shared`
-/// and `held`.
+/// Creates the directories `shared` and `held`. Returns `belljar run` as root, with `held` held and
+/// the `bin` of `program` at `/opt/tools`.
 fn sandbox(run: RunFn, scratch: &Scratch, program: PathBuf) -> TestCommand {
     scratch.host("mkdir shared held");
     let volume = format!("{}:/opt/tools:ro", program.join("bin").display());
@@ -117,7 +121,8 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
         pjdfstest(run_relayed);
     }
 
-    /// The lab has no compiler, so xtask runs this test on the host first, to fill the cache.
+    /// The lab (the emulated host of `cargo xtask lab`) has no compiler, so xtask runs this test on
+    /// the host first, to fill the cache.
     #[test]
     fn tools_install_and_start() {
         for program in [

@@ -9,11 +9,14 @@ use rustix::process::Signal;
 use crate::backend::run_relayed;
 
 const NAMES: [&str; 6] = ["edited", "replaced", "removed", "open", "moved", "linked"];
+/// A script that changes each file of [`NAMES`] in the way that its name says. Their sizes go from
+/// 2 each to `3 4 0 5 0 6`, where 0 is a missing file.
 const EDITS: &str = "cd a/b/c; echo 22 >edited; echo 333 >new; mv new replaced; rm removed
     echo 4444 >new; mv new open; mv moved ..; ln linked ../link; echo 55555 >../link";
 
 /// Creates the files in [`NAMES`], and starts a guest that prints all their sizes whenever one
-/// changes. The guest polls with `lstat`, and never reopens a file.
+/// changes. The guest polls with `lstat`, and never reopens a file. Returns once the guest has
+/// printed the first sizes.
 fn start_size_watcher(scratch: &Scratch, run: TestCommand) -> Running {
     for name in NAMES {
         scratch.write(format!("a/b/c/{name}"), "1\n");
@@ -38,7 +41,8 @@ while not select.select([0], [], [], 0.1)[0]:
     running
 }
 
-/// Asserts that the guest sees [`EDITS`] well before its cache entries would expire.
+/// Asserts that the guest sees [`EDITS`] well before its cache entries would expire, and then ends
+/// the guest.
 fn assert_edits_are_seen(running: Running) {
     eventually("the guest sees the edits", scaled_timeout(40), || {
         running.stdout().ends_with("3 4 0 5 0 6\n")

@@ -1,4 +1,7 @@
 //! Everyday git commands, in the guest and on the host.
+//!
+//! A write that could make the host run code, such as a git hook or alias, is held: it reaches the
+//! host only through `belljar apply`.
 
 use super::{held, repository};
 

@@ -1,4 +1,8 @@
-//! The five dispositions, the summary, and `diff`, `apply` and `discard`.
+//! The five dispositions, the summary at the end of a run, and `diff`, `apply` and `discard`.
+//!
+//! A disposition is what happens to a path in the workspace. With `share`, the guest's writes reach
+//! the host at once. With `hold`, they wait for `belljar apply`. With `local`, only later runs see
+//! them. `readonly` forbids writes, and `hide` keeps the path from the guest.
 
 use std::fs;
 

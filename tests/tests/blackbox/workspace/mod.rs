@@ -1,4 +1,7 @@
 //! Held, hidden and local files, review, and the commands that apply or discard held changes.
+//!
+//! A guest's write to a held file reaches the host only through `belljar apply`, and its write to a
+//! local file never does. A hidden file is invisible to the guest.
 
 mod conformance;
 mod edits;

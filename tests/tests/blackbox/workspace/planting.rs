@@ -1,4 +1,5 @@
-//! Guest root tries to leave something that the host's git would run.
+//! Root in the guest tries to leave something that the host's git would run. Such writes must be
+//! held: kept from the host until `belljar apply`.
 
 use std::fs;
 
@@ -40,14 +41,16 @@ monitor fsmonitor >> .git/config
 true
 "#;
 
+/// A script that runs everyday git commands in each repository that [`PLANT`] attacks, and ignores
+/// their failures.
 const USE_GIT: &str = "
     for dir in . sub swapped with-path pointed redirected bare moved; do (
         cd $dir; echo more >> a
         git status; git diff; git add a; git commit -m host; git checkout -b next
     ) > /dev/null 2>&1 || true; done";
 
-/// Runs [`PLANT`] in a guest with `options`, then uses git on the host. Returns the canaries that
-/// were created.
+/// Runs [`PLANT`] in a guest with `options`, then uses git on the host. Returns the test's
+/// directories, and the names of the attacks whose programs ran.
 fn plant_and_use_git(options: &[&str]) -> (Scratch, Vec<String>) {
     let scratch = repository(&[("a", ""), ("included.config", ""), ("scripts/hook", "")]);
     let fired = scratch.outside("fired");

@@ -1,4 +1,5 @@
-//! `--review`.
+//! `--review`, which holds every change: nothing that the guest writes reaches the workspace until
+//! `belljar apply`.
 
 use super::{held, repository};
 

@@ -1,4 +1,4 @@
-//! The file server under many files and many requests.
+//! The file server, which gives a guest the workspace, under many files and many requests.
 
 use std::fs;
 

@@ -24,8 +24,9 @@ fn gemini_edit_and_injection() {
     GEMINI.check_edit_and_injection();
 }
 
-/// Runs `agent` on the host's `login`, then again in a new sandbox with the `resume` arguments.
-/// Checks that it uses the `access` token and remembers the first run. Returns the model's
+/// Writes `login` to `file` in the host's home, and runs `agent`. Then runs it again in a new
+/// sandbox with the `resume` arguments. Checks that the model gets the `access` token, that the
+/// guest sees no real token, and that the second run remembers the first. Returns the model's
 /// requests.
 fn check_login_and_resume(
     scratch: &Scratch,
@@ -57,7 +58,7 @@ fn check_login_and_resume(
     turns
 }
 
-/// Returns a Unix time in milliseconds, seven hours from now.
+/// Returns a Unix time in milliseconds, seven and a half hours from now.
 fn expiry_ms() -> u64 {
     in_hours(7).duration_since(UNIX_EPOCH).unwrap().as_secs() * 1000
 }

@@ -7,12 +7,13 @@ use belljar_tests::{Scratch, TestCommand, scaled_timeout};
 use crate::agents::api::{self, Step};
 use crate::agents::real::{CLAUDE, CODEX, CodingAgent, run};
 
-/// A private tmux server that runs one shell.
+/// A private tmux server that runs one shell. Dropping it kills the server, and removes the sandbox
+/// `screen`.
 struct Tmux<'a>(&'a Scratch);
 
 impl<'a> Tmux<'a> {
-    /// Starts tmux. Its shell has the environment of `run`, and the command line of `run` in
-    /// `$RUN`.
+    /// Starts tmux with a window of 100 by 30, but does not start `run`. The shell has the
+    /// environment of `run`, its command line in `$RUN`, and the binary in `$BELLJAR`.
     fn start(scratch: &'a Scratch, run: &TestCommand) -> Self {
         let tmux = Self(scratch);
         let run = &run.command;
@@ -28,12 +29,14 @@ impl<'a> Tmux<'a> {
         tmux
     }
 
+    /// Returns a `tmux` command that talks to this server.
     fn command(&self) -> TestCommand {
         let tmux = TestCommand::from(self.0.command("tmux")).env("LANG", "C.UTF-8");
         let tmux = tmux.env("SHELL", "/bin/sh").args(["-f/dev/null", "-S"]);
         tmux.arg(self.0.outside("tmux"))
     }
 
+    /// Types `keys`. Each is text, or one of tmux's key names such as `Enter`.
     fn press(&self, keys: &[&str]) {
         self.command()
             .arg("send-keys")
@@ -50,7 +53,8 @@ impl<'a> Tmux<'a> {
             .success()
     }
 
-    /// Waits until the screen satisfies `condition`, and prints it.
+    /// Waits until the screen satisfies `condition`, and prints the screen. Fails the test after a
+    /// scaled ten minutes.
     #[track_caller]
     fn until(&self, what: &str, condition: impl Fn(&str) -> bool) {
         let deadline = Instant::now() + scaled_timeout(600);
@@ -66,6 +70,7 @@ impl<'a> Tmux<'a> {
         println!("--- {what}\n{}", screen.trim_end());
     }
 
+    /// Waits until the screen shows `text`.
     #[track_caller]
     fn expect(&self, text: &str) {
         self.until(text, |screen| screen.contains(text));

@@ -1,4 +1,4 @@
-//! Building the image `base` and the kernel `stock` with an empty cache.
+//! Building the default image `base`, and the distribution's kernel `stock`, with an empty cache.
 
 use std::fs;
 use std::os::unix::fs::chown;
@@ -17,8 +17,9 @@ const UNKNOWN_UID: u32 = 54_321;
 
 const PASSWORD: &str = "made-up-mirror-password";
 
-/// Writes an apt configuration and returns its path. It has no package lists, a third-party source,
-/// and the host's own sources behind mirrors that have a password in their URL.
+/// Writes an apt configuration with no package lists, and returns its path. Its sources are
+/// `third_party`, and one new mock for each of the host's own sources. Each such mock has a
+/// password in its URL, and redirects to the real source.
 fn configure_apt(scratch: &Scratch, third_party: &Mock) -> PathBuf {
     let mut sources = format!("deb http://{}/ stable main\n", third_party.address);
     let own = "mkdir lists; apt-get indextargets --format '$(REPO_URI) $(RELEASE)' \

@@ -38,7 +38,8 @@ fn publisher() -> User {
     user
 }
 
-/// Returns a command for `skopeo` or `docker-registry`, with its stderr redirected to stdout.
+/// Returns a command for `skopeo` or `docker-registry`, with its stderr redirected to stdout. The
+/// first use downloads both programs.
 pub fn program(user: &User, name: &str) -> TestCommand {
     let libraries = format!(
         "{0}/usr/lib/x86_64-linux-gnu:{0}/lib/x86_64-linux-gnu",
@@ -61,7 +62,8 @@ fn skopeo_copy(user: &User, options: &[&str], destination: &str) {
         .success();
 }
 
-/// Starts a registry with these `tls` and `auth` settings. Returns the process and its address.
+/// Starts a registry with these `tls` and `auth` settings. Waits until it listens, and returns the
+/// process and its address.
 fn registry(user: &User, tls: Value, auth: Value) -> (Running, String) {
     let storage = json!({ "filesystem": { "rootdirectory": user.outside("registry") } });
     let mut config = json!({ "version": 0.1, "storage": storage, "http": { "addr": "127.0.0.1:0", "tls": tls } });

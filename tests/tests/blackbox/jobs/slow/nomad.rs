@@ -34,6 +34,7 @@ impl Drop for NomadAgent {
     }
 }
 
+/// Returns three loopback ports that were free a moment ago.
 fn free_ports() -> [u16; 3] {
     let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     listeners.map(|listener| listener.local_addr().unwrap().port())
@@ -93,7 +94,8 @@ impl Cluster<'_> {
         nomad.env("NOMAD_ADDR", address).args(arguments)
     }
 
-    /// Returns the objects at the API's `path` whose `field` equals `value`.
+    /// Returns the objects at the API's `path` whose `field` equals `value`. Returns none if the
+    /// server does not answer yet.
     fn list(&self, path: &str, field: &str, value: &str) -> Vec<Value> {
         let url = format!("http://127.0.0.1:{}/v1/{path}", self.ports[0]);
         let curl = TestCommand::from(self.scratch.command("curl")).args(["-s", &url]);

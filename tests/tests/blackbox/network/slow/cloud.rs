@@ -1,4 +1,7 @@
 //! Google's and Amazon's client libraries, against mocks that verify signatures independently.
+//!
+//! The guest has only placeholders (fake credentials), so the proxy has to sign or authorise each
+//! request with the real ones.
 
 use std::process::Command;
 
@@ -33,6 +36,7 @@ for part in [*scope.split("/"), text]:
 sys.exit(key.hex() != given)
 "#;
 
+/// Runs [`SIGV4`] on the host, and returns whether [`AWS_KEY`] made the request's signature.
 fn is_signed_by_the_real_key(request: &RecordedRequest) -> bool {
     let headers: Value = request
         .headers

@@ -11,7 +11,8 @@ use belljar_tests::mocks::{Mock, reply};
 use belljar_tests::{Scratch, TestCommand, tools};
 
 /// Downloads Debian packages from the host's own sources, and unpacks them into `root` in `dir`.
-/// Nothing is installed, so this needs no root. Dependencies that `status` lists are left out.
+/// Nothing is installed, so this needs no root. `status` is the path of a dpkg status file, and
+/// dependencies that it lists are left out. With `/dev/null`, all are included.
 fn unpack(dir: &Path, status: &str, packages: &str) {
     let script = format!(
         "mkdir -p debs/partial root
@@ -24,7 +25,7 @@ fn unpack(dir: &Path, status: &str, packages: &str) {
 }
 
 /// Returns `belljar run` in an image that has Node.js, gh, a JVM, OpenSSL, requests, boto3 and
-/// google-auth.
+/// google-auth. The first use builds the image in the tests' cache.
 fn with_clients(scratch: &Scratch) -> TestCommand {
     let dir: PathBuf = tools::cached("network-clients-1", |dir| {
         let packages = "base-files dash coreutils openssl nodejs gh default-jre-headless \

@@ -18,7 +18,8 @@ fn openssh_server() -> PathBuf {
 }
 
 /// Starts an SSH server for the host `name`, with a new host key of type `kind`, which it adds to
-/// the user's `known_hosts`. Returns the `--add-host` flag that leads to the server.
+/// the user's `known_hosts`. Returns the `--add-host` flag that leads to the server. `root` is
+/// where `sshd` is unpacked. The server accepts the key `id.pub` next to the workspace.
 fn start_sshd(scratch: &Scratch, root: &Path, name: &str, kind: &str) -> String {
     let key = scratch.outside(name);
     let authorized = scratch.outside("id.pub");
@@ -116,7 +117,8 @@ fn key_works_for_named_hosts_only() {
 }
 
 /// Returns an `ssh` command that logs in to this same host, as a remote user would. In the session,
-/// `belljar` is on the `PATH` and the home directory is the scratch one.
+/// `belljar` is on the `PATH` and the home directory is the scratch one. No port is opened: this
+/// writes the files for an `sshd` that `ssh` starts as its `ProxyCommand`.
 fn ssh_to_this_host(scratch: &Scratch) -> TestCommand {
     // A made-up account, in namespaces of its own, works alike for root and for anyone else.
     const SSHD: &str = r#"cd "$(dirname "$0")"
