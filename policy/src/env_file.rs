@@ -60,7 +60,8 @@ fn split_line(text: &str) -> (&str, &str) {
     text.split_at(text.find('\n').unwrap_or(text.len()))
 }
 
-/// Parses `[export] NAME[=VALUE]`, up to the end of the line.
+/// Parses `[export] NAME[=VALUE]`, up to the end of the line. A quoted value may span several
+/// lines.
 fn parse_assignment(text: &str) -> Parsed<'_, (String, Option<String>)> {
     let text = match text.strip_prefix("export") {
         Some(rest) if rest.starts_with(BLANKS) => rest.trim_start_matches(BLANKS),
@@ -83,7 +84,8 @@ fn parse_assignment(text: &str) -> Parsed<'_, (String, Option<String>)> {
     }
 }
 
-/// Parses the text after `=`: a quoted value, or the rest of the line without its comment.
+/// Parses the text after `=`: a quoted value, or else the rest of the line, trimmed and without its
+/// comment. A `#` starts a comment only after a space or a tab.
 fn parse_value(text: &str) -> Parsed<'_, String> {
     let start = text.trim_start_matches(BLANKS);
     if start.starts_with(['"', '\'']) {
@@ -101,8 +103,8 @@ fn parse_value(text: &str) -> Parsed<'_, String> {
     Ok((value.trim_ascii().to_owned(), rest))
 }
 
-/// Parses from an opening quote to its closing quote, which may be on a later line. Backslash
-/// escapes work only in double quotes.
+/// Parses from an opening quote to its closing quote, which may be on a later line. CRLF becomes
+/// LF. Backslash escapes work only in double quotes, and an unknown escape keeps its backslash.
 fn parse_quoted(text: &str) -> Parsed<'_, String> {
     let mut chars = text.chars();
     let quote = chars.next();
@@ -129,7 +131,8 @@ fn parse_quoted(text: &str) -> Parsed<'_, String> {
     Err((text, "this quote is never closed"))
 }
 
-/// Skips to the end of the line. Fails with `message` if anything but blanks or a comment is left.
+/// Returns the text from the end of the current line on. Fails with `message` if the rest of the
+/// line has anything but blanks or a comment.
 fn expect_end_of_line<'a>(text: &'a str, message: &'static str) -> Result<&'a str, ParseError<'a>> {
     let text = text.trim_start_matches(BLANKS);
     let (line, rest) = split_line(text);

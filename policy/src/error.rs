@@ -54,7 +54,7 @@ pub(crate) enum ErrorKind {
     InvalidSetting,
     /// An imported file has a restriction that belljar cannot enforce.
     Unenforceable,
-    /// A policy names a preset that does not exist.
+    /// A policy names a preset (a named set of network rules) that does not exist.
     PresetNotFound,
     /// A preset file contains something other than network rules.
     InvalidPreset,
@@ -67,7 +67,7 @@ pub(crate) enum ErrorKind {
 }
 
 /// An invalid policy or environment file. Displays as `file:line:column: message`, followed by the
-/// quoted line.
+/// quoted line. The position and the quoted line are each left out if the error has none.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct Error {
     pub(crate) kind: ErrorKind,

@@ -1,8 +1,9 @@
 //! Parses and merges sandbox policies, and decides what a policy allows.
 //!
-//! Each policy file, and the command line, is parsed into a [`Document`]. [`Policy::resolve`]
-//! merges the documents ([`Layers`]) into one [`Policy`]. [`NetworkRules`] then decides on
-//! connections and requests, and [`paths::PathRules`] on workspace paths.
+//! A policy says what one sandbox may see, change and reach. Each policy file, and the command
+//! line, is parsed into a [`Document`]. [`Policy::resolve`] merges the documents ([`Layers`]) into
+//! one [`Policy`]. [`NetworkRules`] then decides on connections and requests, and
+//! [`paths::PathRules`] on workspace paths.
 //!
 //! This crate does no I/O: it reads no file, environment variable or clock, and it logs nothing.
 //!

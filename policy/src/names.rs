@@ -1,4 +1,4 @@
-//! Validates the names of presets and environment variables.
+//! Validates the names of presets (named sets of network rules) and of environment variables.
 
 use crate::ValueError;
 

@@ -1,4 +1,5 @@
-//! Records the layer, file and line that a rule came from.
+//! Records the layer, file and line that a rule came from. A layer is one source of a policy, such
+//! as the user's file or the flags.
 
 use std::fmt;
 

@@ -1,4 +1,7 @@
 //! The merged policy: the result of combining all policy files and flags.
+//!
+//! The ceiling is the limit that the system policy (`/etc/belljar/policy.toml`) sets on what any
+//! other policy file or flag may allow. A preset is a named set of network rules.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +13,8 @@ use crate::{HostPattern, Mode, Origin, Rule, SecretSpec, Size, Sourced, Span};
 
 /// Everything that a sandbox may do. The default policy allows no network access.
 ///
-/// A kept sandbox stores this type as JSON, so the serde names of its fields, and of every type
-/// inside it, must not change.
+/// A sandbox that is kept after its command ends stores this type as JSON, so the serde names of
+/// its fields, and of every type inside it, must not change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -112,7 +115,7 @@ pub enum Forbidden {
     AddHost,
     /// `--host-port`
     HostPorts,
-    /// Starting from a template. Every guest boots instead.
+    /// Starting from a template, which is a snapshot of a booted guest. Every guest boots instead.
     Templates,
 }
 

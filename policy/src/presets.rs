@@ -54,7 +54,7 @@ pub(crate) fn built_in(name: &str) -> Option<Result<Document, Error>> {
     Some(parse(&format!("preset {name}"), text))
 }
 
-/// Builds the `packages` preset from the user's mirrors.
+/// Builds the `packages` preset, which allows downloads from the user's package indexes.
 pub(crate) fn from_mirrors(mirrors: &Mirrors) -> Document {
     // The source only gives the rules a name for their origin. Empty text is never too large.
     let source = Source::new("preset packages", "").ok().map(Into::into);

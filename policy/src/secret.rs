@@ -1,5 +1,8 @@
 //! Describes where a secret is read from and which hosts may receive it. This crate never sees a
 //! secret's value.
+//!
+//! The guest gets only a placeholder, which is a fake value. The proxy puts in the real value on
+//! requests to the secret's hosts.
 
 use std::fmt;
 use std::path::PathBuf;

@@ -13,8 +13,9 @@ use crate::{Origin, Policy, Rule, SecretKind, SecretSource, SecretSpec, Sourced}
 const COMMENT_COLUMN: usize = 44;
 
 impl Policy {
-    /// Returns a policy file that gives the same decisions as this policy. Presets are expanded.
-    /// The ceiling is written as comments, because only the system policy may contain one.
+    /// Returns a policy file that gives the same decisions as this policy. Each preset (a named set
+    /// of rules) is written out as its rules. The system policy's limits (the ceiling) are written
+    /// as comments, because no other file may contain them.
     pub fn to_toml(&self) -> String {
         let mut file = TomlWriter::default();
         file.value("image", self.image.as_ref(), self.origins.get("image"));
@@ -90,7 +91,8 @@ impl Policy {
         text
     }
 
-    /// Returns a preset file that has only this policy's network rules.
+    /// Returns a preset file that has only this policy's `allow`, `deny` and `tunnel` lists,
+    /// without origins.
     pub fn to_preset(&self) -> String {
         let mut file = TomlWriter::default();
         file.table("network", None);
@@ -140,6 +142,7 @@ impl Policy {
     }
 }
 
+/// Pairs each value with its origin, in the form that [`TomlWriter::list`] takes.
 fn with_origins<T>(items: &[Sourced<T>]) -> impl Iterator<Item = (&T, Option<&Origin>)> {
     items.iter().map(|item| (&item.value, Some(&item.origin)))
 }
@@ -153,12 +156,13 @@ struct TomlWriter<'a> {
 }
 
 impl<'a> TomlWriter<'a> {
-    /// Starts a new table.
+    /// Starts a new table. Its header is written only when a line follows.
     fn table(&mut self, name: &str, origin: Option<&'a Origin>) {
         self.pending_header = Some((format!("[{name}]"), origin));
     }
 
-    /// Writes one line, with `origin` as its comment.
+    /// Writes one line, with `origin` as its comment. Writes the table's header first if that is
+    /// pending.
     fn line(&mut self, line: &str, origin: Option<&Origin>) {
         if let Some((pending_header, origin)) = self.pending_header.take() {
             if !self.text.is_empty() {
@@ -237,6 +241,7 @@ impl<T: Serialize> fmt::Display for InlineValue<T> {
     }
 }
 
+/// Writes `value` as TOML on one line, and escapes every character that is unsafe for a terminal.
 fn write_value(value: &toml::Value, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let separator = |position| if position == 0 { "" } else { ", " };
     match value {

@@ -42,6 +42,7 @@ impl FromStr for Size {
     }
 }
 
+/// Displays the size in the largest unit that divides it exactly.
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (shift, unit) = [(40, "T"), (30, "G"), (20, "M"), (10, "K")]
@@ -68,6 +69,7 @@ impl Span {
     }
 }
 
+/// Clamps the duration to the range that parsing accepts: above zero, and at most ten years.
 impl From<Duration> for Span {
     fn from(duration: Duration) -> Self {
         Self(duration.clamp(Duration::from_nanos(1), Self::MAX))

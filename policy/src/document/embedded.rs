@@ -20,8 +20,8 @@ const POLICY_KEYS: [&str; 8] = [
 ];
 
 impl Document {
-    /// Parses a file into a policy and a `T`. The top-level keys listed in `keys` go to the `T`,
-    /// and all others to the policy.
+    /// Parses a TOML file into a policy and a `T`. The top-level keys listed in `keys` go to the
+    /// `T`, and those in `POLICY_KEYS` to the policy. Fails on any other key, `ceiling` included.
     pub fn parse_with<T: DeserializeOwned>(
         file_name: &str,
         text: &str,

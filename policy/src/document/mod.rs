@@ -1,4 +1,5 @@
-//! One layer of a policy as it was written, in a file or as flags.
+//! One layer of a policy as it was written. A layer is one policy file, or all of the flags. Most
+//! values are wrapped in [`At`], which records the value's position in the file.
 //!
 //! The doc comments on the types that derive `JsonSchema` are published in
 //! `docs/policy.schema.json`, and editors show them. Regenerate that file when you change one.
@@ -149,7 +150,7 @@ pub struct Ceiling {
 }
 
 impl Files {
-    /// Returns each list of patterns with its disposition.
+    /// Returns each list of patterns with its disposition: what happens to the paths that match.
     pub fn lists(&self) -> [(Disposition, &[At<String>]); 5] {
         [
             (Disposition::Hide, &self.hide),
@@ -174,7 +175,8 @@ impl Files {
 }
 
 impl Document {
-    /// Parses a policy in belljar's own format. `file_name` is used in error messages.
+    /// Parses and validates a policy in belljar's own TOML format. `file_name` is used in error
+    /// messages, and in the origin of each rule.
     pub fn parse(file_name: &str, text: &str) -> Result<Self, Error> {
         let source = Source::new(file_name, text)?;
         Self::from_tree(&Node::parse_toml(&source)?, source)
@@ -214,7 +216,7 @@ impl Document {
         secret.value.hosts.extend(flag.hosts);
     }
 
-    /// Returns the origin of the value `at`, when this document is used as `layer`.
+    /// Returns the layer, file and line of the value `at`, when this document is used as `layer`.
     pub(crate) fn origin<T>(&self, layer: Layer, at: &At<T>) -> Origin {
         let source = self.source.as_deref();
         Origin {
@@ -245,7 +247,8 @@ impl Document {
     }
 }
 
-/// Removes `null` from a schema. TOML has no null, so an editor should not suggest it.
+/// Removes `null` from one schema's default, types and alternatives. TOML has no null, so an editor
+/// should not suggest it.
 fn remove_null(schema: &mut Schema) {
     if schema.get("default").is_some_and(Value::is_null) {
         schema.remove("default");

@@ -1,4 +1,4 @@
-//! Validates the parts of a document that its types cannot enforce.
+//! Checks the rules that the types of a parsed policy file (a [`Document`]) cannot enforce.
 
 use super::{Document, Secret};
 use crate::names::{check_preset_name, is_variable_name};

@@ -1,9 +1,9 @@
 //! Converts rules about host paths into gitignore patterns for the workspace.
 //!
-//! The other tools list the paths that may be read and written, and let a rule for a subdirectory
-//! override the rule for its parent. A path that may not be read becomes a `hide` pattern, a path
-//! that may not be written becomes a `readonly` pattern, and an allowed path inside a denied one
-//! becomes a `!pattern`.
+//! The sandbox tools whose files are imported list the paths that may be read and written, and let
+//! a rule for a subdirectory override the rule for its parent. A path that may not be read becomes
+//! a `hide` pattern, a path that may not be written becomes a `readonly` pattern, and an allowed
+//! path inside a denied one becomes a `!pattern`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -26,11 +26,12 @@ pub(super) enum Overlap {
 
 /// The host paths on which one kind of access, reading or writing, is allowed and denied.
 pub(super) struct AccessRules {
-    /// The disposition that a denied path gets.
+    /// The kind of file rule that a denied path gets: `Hide` for reads, and `Readonly` for writes.
     denied_as: Disposition,
     overlap: Overlap,
     /// Whether access is allowed where no rule matches, with the position of the key that says so.
     default: At<bool>,
+    /// The rules for paths without wildcards, starting at `/`.
     root: PathTree,
     /// The denied patterns that have wildcards. No allow rule overrides them.
     denied_globs: Vec<At<String>>,
@@ -45,6 +46,7 @@ struct PathTree {
 }
 
 impl AccessRules {
+    /// Creates empty rules for reading, in which a denied path is hidden.
     pub fn for_reads(default: At<bool>, overlap: Overlap) -> Self {
         Self {
             denied_as: Disposition::Hide,
@@ -55,6 +57,7 @@ impl AccessRules {
         }
     }
 
+    /// Creates empty rules for writing, in which a denied path is read-only.
     pub fn for_writes(default: At<bool>, overlap: Overlap) -> Self {
         Self {
             denied_as: Disposition::Readonly,
@@ -72,7 +75,8 @@ impl AccessRules {
         }
     }
 
-    /// Allows or denies `path` without reporting it. If one path gets both, the deny wins.
+    /// Allows or denies the absolute `path`, and adds nothing to the import's report. If one path
+    /// is both allowed and denied, the deny wins. Components beyond [`MAX_DEPTH`] are ignored.
     pub fn set(&mut self, path: &Path, allowed: At<bool>) {
         let names = path.iter().skip(1).take(MAX_DEPTH);
         let tree = names.fold(&mut self.root, |tree, name| {
@@ -83,8 +87,9 @@ impl AccessRules {
         }
     }
 
-    /// Allows `path` and reports the result. Symlinks are not followed, because a guest may have
-    /// created them.
+    /// Allows `path`, and adds the effect to the import's report. A path that has a wildcard or is
+    /// too deep is not allowed, and is reported as dropped. Symlinks are not followed, because a
+    /// guest may have created them.
     pub fn allow(&mut self, reader: &mut Reader<'_>, field: &Field<'_>, path: &HostPath) {
         let literal = path
             .as_literal()
@@ -173,8 +178,8 @@ impl AccessRules {
         Ok(())
     }
 
-    /// Adds the patterns to the document. If the whole workspace is denied, reports a warning at
-    /// `field`.
+    /// Converts the rules to workspace patterns, and adds those to the reader's document. If the
+    /// whole workspace is denied, reports a warning at `field`.
     pub fn finish(self, reader: &mut Reader<'_>, field: &Field<'_>) {
         // Walk down from `/` to the workspace.
         let empty = PathTree::default();
@@ -230,7 +235,9 @@ impl AccessRules {
         })
     }
 
-    /// Appends the patterns for the content of `directory`, which no earlier pattern matches.
+    /// Appends the patterns for everything beneath `directory`, recursively. `directory` is an
+    /// anchored pattern (empty for the workspace), and `tree` and `state` are its rules and its
+    /// access. The patterns already in the list must leave `directory` itself unmatched.
     fn write_patterns(
         &self,
         tree: &PathTree,

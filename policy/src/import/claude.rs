@@ -9,8 +9,10 @@ use super::reader::{Field, KeyAction, Reader};
 use super::srt::{self, FileAccess};
 use crate::{Error, HostPattern, Hosts, Ports};
 
+/// A JSON file with any of these keys is taken to be Claude Code's.
 pub(super) const IDENTIFYING_KEYS: &[&str] = &["sandbox", "permissions"];
 
+/// The reason that the report gives for ignoring a key about permission prompts.
 const PROMPTS: &str = "it is about the coding agent's prompts, which Claude Code handles itself";
 
 const SETTINGS: &[(&str, KeyAction)] = &[("sandbox", Parse), ("permissions", Parse)];
@@ -23,6 +25,9 @@ const PERMISSIONS: &[(&str, KeyAction)] = &[
     ("defaultMode", Unrelated(PROMPTS)),
 ];
 
+/// Converts the settings in `root` to rules in the reader's document, and reports on each key. The
+/// workspace is writable unless a rule denies it. A repository's own settings cannot add secrets,
+/// or hosts that skip TLS inspection.
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     let context = reader.context;
     let is_user_settings = (context.resolve_links)(context.directory)
@@ -33,6 +38,7 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
     } else {
         None
     };
+    // The directory that relative paths in the `sandbox` block, and `/x` in a rule, start from.
     let base = if is_user_settings {
         context.directory
     } else {
@@ -90,7 +96,8 @@ impl<'a> Permission<'a> {
     }
 }
 
-/// Imports one entry of `permissions.allow`.
+/// Imports one entry of `permissions.allow`. `WebFetch(domain:HOST)` allows the host on every port,
+/// and `Edit(PATH)` makes the path writable. Any other entry is only reported.
 fn import_allow(
     reader: &mut Reader<'_>,
     entry: &Field<'_>,
@@ -125,7 +132,9 @@ fn import_allow(
     Ok(())
 }
 
-/// Imports one entry of `permissions.deny`.
+/// Imports one entry of `permissions.deny`. `Read(PATH)` hides the path, `Edit(PATH)` makes it
+/// read-only, and `WebFetch(domain:HOST)` denies the host. Any other entry is reported as dropped.
+/// Fails if the path or the host cannot be converted.
 fn import_deny(
     reader: &mut Reader<'_>,
     entry: &Field<'_>,

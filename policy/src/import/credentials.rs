@@ -1,5 +1,8 @@
-//! Imports the `credentials` block of Claude Code and sandbox-runtime. A masked credential becomes
-//! a secret.
+//! Imports the `credentials` block of Claude Code and sandbox-runtime.
+//!
+//! Each entry is a variable or a file, and its mode is `deny` or `mask`. A masked credential
+//! becomes a secret: the guest gets a fake value (the placeholder), and the proxy puts in the real
+//! value on requests to the secret's hosts.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -54,8 +57,11 @@ const ENTRY: &[(&str, KeyAction)] = &[
 /// bound to every allowed host, so the product of the two needs a limit.
 const MAX_MASKED: usize = 100;
 
-/// Imports the block. Unless `may_bind` is set, masked credentials are dropped instead of becoming
-/// secrets.
+/// Adds a secret to the reader's document for each masked credential, and denies reading every
+/// listed file in `read_access`. Relative paths start at `base`. Unless `may_bind` is set, masked
+/// credentials are dropped instead of becoming secrets.
+///
+/// Import the network rules first, because a secret gets only hosts that are already allowed.
 pub(super) fn import(
     reader: &mut Reader<'_>,
     block: Option<&Field<'_>>,
@@ -164,8 +170,9 @@ fn file_secret(reader: &Reader<'_>, path: &Path) -> Option<(String, Secret)> {
     Some((format!("FILE_{}", name.to_ascii_uppercase()), secret))
 }
 
-/// Adds `secret` to the document, for the hosts that are both in its `injectHosts` and allowed by
-/// the file. Drops the secret if there is no such host.
+/// Adds `secret` to the document as optional, for the named hosts that are both in the entry's
+/// `injectHosts` (by default, every host) and allowed by the imported file. Drops the secret if
+/// there is no such host. Fails if the document already has a secret called `name`.
 fn add_secret(
     reader: &mut Reader<'_>,
     entry: &Field<'_>,
@@ -184,7 +191,8 @@ fn add_secret(
         ));
     }
 
-    // In belljar a secret also allows its hosts, so keep only the hosts that the file allows anyway.
+    // In belljar a secret also allows its hosts, so keep only the hosts that the file allows
+    // anyway.
     let mut hosts = BTreeSet::new();
     for rule in reader.document.network.allow.iter().flatten() {
         let allowed = &rule.value.host;

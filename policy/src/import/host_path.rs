@@ -1,11 +1,14 @@
-//! Parses host paths and globs as other tools write them, and converts them to workspace patterns.
+//! Parses host paths and globs as other sandbox tools write them, and converts them to gitignore
+//! patterns that are relative to the workspace.
 
 use std::path::{Component, Path, PathBuf};
 
 /// An absolute path on the host, split before its first component that has a wildcard.
 #[derive(Clone, Debug)]
 pub(super) struct HostPath {
+    /// The components before the first one that has a wildcard.
     pub literal: PathBuf,
+    /// The remaining components. Empty if the path has no wildcard.
     pub glob: Vec<String>,
 }
 
@@ -26,7 +29,8 @@ impl HostPath {
         }
     }
 
-    /// Parses a path that may start with `~`, be relative to `base`, and contain wildcards.
+    /// Parses a path that may start with `~`, be relative to `base`, and contain wildcards. A
+    /// trailing `/**` is dropped.
     pub fn parse(text: &str, base: &Path, home: &Path) -> Self {
         let (start, rest) = match text.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => (home, rest),
@@ -65,6 +69,8 @@ impl HostPath {
     }
 
     /// Returns the gitignore patterns that match the same paths in `workspace` as this glob does.
+    /// The list is empty if the glob cannot match there, and has `/*` if the glob matches the whole
+    /// workspace.
     pub fn glob_patterns(&self, workspace: &Path) -> Vec<String> {
         // Braces and backslashes are plain characters in the other tools.
         let to_pattern = |names: &[String]| -> String {
@@ -83,7 +89,8 @@ impl HostPath {
         };
 
         // The glob starts above the workspace, so match it against each directory on the path down.
-        // `reached[n]` is true if the directories so far can consume the glob's first `n` components.
+        // `reached[n]` is true if the directories so far can consume the glob's first `n`
+        // components.
         let mut reached = vec![false; self.glob.len() + 1];
         reached[0] = true;
         for directory in path_to_workspace {

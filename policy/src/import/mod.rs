@@ -72,7 +72,7 @@ pub struct Context<'a> {
     pub resolve_links: &'a dyn Fn(&Path) -> PathBuf,
 }
 
-/// A policy file of any format, converted to a layer.
+/// A policy file of any format, converted to belljar's own [`Document`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Import {
@@ -84,8 +84,9 @@ pub struct Import {
     pub report: Vec<Finding>,
 }
 
-/// Parses a policy file, and detects its format from the content. `file_name` is used in error
-/// messages.
+/// Parses a policy file, detects its format from the content, and converts it to a validated
+/// [`Document`]. `file_name` is used in error messages. Fails if the file is invalid, is JSON of no
+/// known format, or has a restriction that belljar cannot enforce.
 pub fn read(file_name: &str, text: &str, context: Context<'_>) -> Result<Import, Error> {
     let source = Source::new(file_name, text)?;
     // No TOML file starts with `{` or with the `/` of a JSON comment.
@@ -134,6 +135,8 @@ fn has_any_key(root: &Node, keys: &[&str]) -> bool {
         .any(|key| key.split('.').try_fold(root, Node::get).is_some())
 }
 
+/// Returns Codex's format if the file has one of Codex's keys and none of belljar's, and otherwise
+/// belljar's format.
 fn detect_toml_format(root: &Node) -> Format {
     const BELLJAR_KEYS: &[&str] = &[
         "image",
@@ -153,6 +156,7 @@ fn detect_toml_format(root: &Node) -> Format {
     }
 }
 
+/// Returns the first format whose identifying keys appear in the file. Fails if none matches.
 fn detect_json_format(root: &Node, source: &Source) -> Result<Format, Error> {
     let formats = [
         (claude::IDENTIFYING_KEYS, Format::ClaudeCode),

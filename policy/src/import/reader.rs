@@ -1,5 +1,8 @@
 //! The code that all importers share. [`Reader`] walks a file, builds the [`Document`], and makes
 //! sure that every key appears in the report.
+//!
+//! The importers convert other sandbox tools' policy files. The report is a list of [`Finding`]s,
+//! which tell the user what became of each key.
 
 use serde::de::DeserializeOwned;
 
@@ -18,6 +21,7 @@ pub(super) struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
+    /// Returns the field for the whole file. Its name is empty.
     pub fn root(node: &'a Node) -> Self {
         Self {
             name: String::new(),
@@ -125,10 +129,7 @@ impl<'a> Reader<'a> {
         keywords: &[&'static str],
     ) -> Result<&'static str, Error> {
         let text: String = self.read(field)?;
-        let found = keywords
-            .iter()
-            .find(|read_keyword| **read_keyword == text)
-            .copied();
+        let found = keywords.iter().find(|keyword| **keyword == text).copied();
         found.ok_or_else(|| {
             self.source.error(
                 ErrorKind::InvalidSetting,
@@ -138,7 +139,8 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Returns the items of a list, or none if the list is absent. Reports an empty list.
+    /// Returns the items of a list, or none if the list is absent. Adds an empty list to the
+    /// report, and fails if the value is not a list.
     pub fn items<'n>(&mut self, list: Option<&Field<'n>>) -> Result<Vec<Field<'n>>, Error> {
         let Some(list) = list else {
             return Ok(Vec::new());
@@ -168,7 +170,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Returns the non-null entries of a table whose keys the user chooses, or none if the table is
-    /// absent.
+    /// absent. Fails if the value is not a table.
     pub fn entries<'n>(
         &self,
         table: Option<&Field<'n>>,
@@ -198,8 +200,12 @@ impl<'a> Reader<'a> {
         Ok(named.collect())
     }
 
-    /// Applies the action in `keys` to each key of a table, and returns the fields to parse. The
-    /// table has only sandbox settings, so an unknown key may matter, and gets a warning.
+    /// Applies the action in `keys` to each key of a table, and returns the fields to parse. Every
+    /// other key is added to the report. An absent table counts as empty.
+    ///
+    /// The table has only sandbox settings, so an unknown key may matter, and gets a warning. Fails
+    /// on a restriction that belljar cannot enforce, and on some unknown keys: see
+    /// [`Self::handle_unknown_key`].
     pub fn table<'n>(
         &mut self,
         table: Option<&Field<'n>>,
@@ -218,6 +224,7 @@ impl<'a> Reader<'a> {
         self.read_table(table, keys, true)
     }
 
+    /// Does the work of [`Self::table`] and, with `has_other_settings`, of [`Self::mixed_table`].
     fn read_table<'n>(
         &mut self,
         table: Option<&Field<'n>>,
@@ -246,9 +253,10 @@ impl<'a> Reader<'a> {
         Ok(Table(to_parse))
     }
 
-    /// Reports an unknown key, because these tools gain new keys every month. Fails instead if the
-    /// key looks like a typo of a known key, since a typo would lose a restriction that its author
-    /// relies on.
+    /// Reports an unknown key and goes on, because the imported tools gain new keys every month.
+    /// Fails instead if the key looks like a typo of a known key, since a typo would lose a
+    /// restriction that its author relies on. In an MXC file, also fails on any unknown key in a
+    /// table that has only sandbox settings.
     fn handle_unknown_key(
         &mut self,
         key: &str,
@@ -345,7 +353,8 @@ impl<'a> Reader<'a> {
             .error(ErrorKind::Unenforceable, field.anchor.span.clone(), message)
     }
 
-    /// Adds an allow rule to the document and reports it. Drops a rule for the host's loopback.
+    /// Adds an allow rule to the document and reports it. A rule for `localhost` or a loopback
+    /// address is reported as dropped instead, because the guest has its own loopback.
     pub fn allow(&mut self, field: &Field<'_>, rule: Rule) {
         let is_loopback = |name: &crate::HostName| {
             name.as_str() == "localhost" || name.ip().is_some_and(|ip| ip.is_loopback())

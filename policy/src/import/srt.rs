@@ -1,4 +1,5 @@
-//! Imports sandbox-runtime's settings. Claude Code's `sandbox` block has the same keys.
+//! Imports the settings of sandbox-runtime (`srt`), a sandbox tool. Claude Code's `sandbox` block
+//! has the same keys, so its importer uses this module too.
 
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use super::{Format, credentials};
 use crate::paths::Disposition;
 use crate::{Error, HostPattern, Hosts, Ports};
 
+/// A JSON file with any of these keys is taken to be sandbox-runtime's, unless it is Claude Code's.
 pub(super) const IDENTIFYING_KEYS: &[&str] = &[
     "network.allowedDomains",
     "network.deniedDomains",
@@ -143,6 +145,7 @@ pub(super) struct FileAccess {
 }
 
 impl FileAccess {
+    /// Creates the tools' default access: every path is readable, and none is writable.
     pub fn new(root: &Field<'_>) -> Self {
         Self {
             read: AccessRules::for_reads(root.at(true), Overlap::NarrowerWins),
@@ -150,7 +153,8 @@ impl FileAccess {
         }
     }
 
-    /// Adds the file patterns to the document.
+    /// Adds the file patterns to the reader's document. Also adds `hold` rules for `.gitmodules`
+    /// and `.ripgreprc`, so that writes to those files wait for `belljar apply`.
     pub fn finish(self, reader: &mut Reader<'_>, root: &Field<'_>) {
         self.read.finish(reader, root);
         self.write.finish(reader, root);
@@ -164,6 +168,7 @@ impl FileAccess {
     }
 }
 
+/// Converts the settings in `root` to rules in the reader's document, and reports on each key.
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     let mut files = FileAccess::new(root);
     import_sandbox(
@@ -177,7 +182,10 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
     Ok(())
 }
 
-/// Imports the keys that both tools have. Relative paths start at `base`.
+/// Imports the keys that sandbox-runtime and Claude Code both have. Network rules and secrets go to
+/// the reader's document, and path rules to `files`. Relative paths start at `base`.
+///
+/// Without `may_bind_secrets`, masked credentials and `tlsTerminate.excludeDomains` are dropped.
 pub(super) fn import_sandbox(
     reader: &mut Reader<'_>,
     block: Option<&Field<'_>>,
@@ -222,7 +230,9 @@ pub(super) fn read_path(
     }
 }
 
-/// Imports the `network` table. `is_trusted` is false for a repository's own settings.
+/// Adds the `network` table's allowed hosts, denied hosts and addresses, and hosts that skip TLS
+/// inspection to the reader's document. That last list is dropped unless `is_trusted`, which is
+/// false for a repository's own settings. Fails if a deny entry cannot be converted.
 fn import_network(
     reader: &mut Reader<'_>,
     table: Option<&Field<'_>>,
@@ -235,7 +245,7 @@ fn import_network(
         }
     }
 
-    // A deny entry is parsed leniently, so that it matches at least what it did in the source.
+    // A deny entry is parsed leniently, so that it matches at least what it did in the other tool.
     for entry in reader.items(network.get("deniedDomains"))? {
         let text: String = reader.read(&entry)?;
         let host: HostPattern = text
@@ -280,10 +290,10 @@ pub(super) fn parse_address_range(text: &str) -> Option<IpNet> {
         .ok()
 }
 
-/// Reads a host in an allow list. Reports it as dropped and returns `None` if it has no effect in
-/// the source.
+/// Reads a host in an allow list. A host without a port gets every port. If the entry has no effect
+/// in the tool that the file was written for, reports it as dropped and returns `None`.
 ///
-/// The source compares each entry, as written, with canonical host names. So an entry that is not
+/// That tool compares each entry, as written, with canonical host names. So an entry that is not
 /// canonical has never allowed anything.
 pub(super) fn read_allowed_host(
     reader: &mut Reader<'_>,
@@ -309,7 +319,7 @@ pub(super) fn read_allowed_host(
             Hosts::Subdomains(name) => name.as_str().contains('.'),
             Hosts::Range(_) | Hosts::Any => false,
         };
-    // The source normalises only IPv6 addresses.
+    // The other tool normalises only IPv6 addresses.
     let is_canonical = match text.strip_prefix('[') {
         Some(_) => text.trim_end() == text && !text.contains('/') && !text.contains("]:0"),
         None => text == host.to_string(),

@@ -73,6 +73,8 @@ impl_string_serde!(RepoPattern, { "type": "string", "examples": ["me/app", "me/*
 pub struct RefPattern(String);
 
 impl RefPattern {
+    /// Returns whether the ref `full_name`, such as `refs/heads/main`, matches. A pattern that does
+    /// not start with `refs/` matches only branches.
     fn matches(&self, full_name: &str) -> bool {
         let name = if self.0.starts_with("refs/") {
             Some(full_name)
@@ -109,7 +111,8 @@ impl_string_serde!(RefPattern, { "type": "string", "examples": ["agent/*", "refs
 /// path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GitLimits {
-    /// The list from the allow rules and the list from the ceiling. A ref must match every list.
+    /// The list from the allow rules, and the list from the system policy's upper limit (the
+    /// ceiling). A ref must match a pattern in every list.
     lists: Vec<Vec<RefPattern>>,
 }
 

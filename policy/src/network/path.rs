@@ -61,8 +61,9 @@ pub struct RequestPath {
 }
 
 impl RequestPath {
-    /// Parses a request target, such as `/a/b?c`. Fails if the path has a `..` segment or a NUL, in
-    /// any encoding.
+    /// Parses a request target, such as `/a/b?c`, and drops the query. Fails if the path has a `..`
+    /// segment or a NUL, in any encoding. Also fails if the path is relative or too long, or has
+    /// `#`, a control character or a malformed escape.
     pub fn parse(target: &str) -> Result<Self, ValueError> {
         let path = target.split_once('?').map_or(target, |(path, _query)| path);
         let invalid = |reason| ValueError::new(path, "an unambiguous path", reason);
@@ -94,7 +95,7 @@ impl RequestPath {
 }
 
 /// Decodes unreserved characters, upper-cases the other escapes, and encodes bytes that a path may
-/// not contain.
+/// not contain. Fails on a malformed `%` escape.
 fn normalize_strict(path: &str) -> Result<String, &'static str> {
     const BAD_ESCAPE: &str = "a `%` is not followed by two hex digits";
     let mut pieces = path.split('%');
@@ -115,7 +116,8 @@ fn normalize_strict(path: &str) -> Result<String, &'static str> {
     Ok(normalized)
 }
 
-/// Computes the form that [`RequestPath::loose_form`] describes.
+/// Computes the form that [`RequestPath::loose_form`] describes. Fails on a `..` segment, a NUL, or
+/// more than [`MAX_DECODINGS`] levels of encoding.
 fn normalize_loose(path: &str) -> Result<String, &'static str> {
     let mut bytes = path.as_bytes().to_vec();
     for round in 0.. {
@@ -180,7 +182,8 @@ impl PathPattern {
         glob_matches(&self.0.strict, &path.strict) || glob_matches(&self.0.loose, &path.loose)
     }
 
-    /// Returns the whole segments that the loose form of every matching path starts with.
+    /// Returns the whole segments that the loose form of every matching path starts with: `/a` for
+    /// the pattern `/a/b*`. The rule index uses them as a key.
     pub(crate) fn literal_prefix(&self) -> &str {
         match self.0.loose.split_once('*') {
             Some((before, _)) => before.rsplit_once('/').map_or("", |(whole, _)| whole),

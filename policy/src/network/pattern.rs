@@ -82,7 +82,8 @@ impl Hosts {
 }
 
 impl HostPattern {
-    /// Returns the narrowest pattern that allows `host` on `port`, as a user would write it.
+    /// Returns the pattern that a user would write to allow `host` on `port`. For port 80 or 443
+    /// the pattern names no port, so it allows both.
     pub fn for_connection(host: &HostName, port: u16) -> Self {
         let ports = if WEB_PORTS.contains(&port) {
             Ports::Unstated
@@ -115,7 +116,8 @@ impl HostPattern {
     }
 }
 
-/// Normalises a range as [`HostName`] does an address: an IPv4-mapped IPv6 range becomes IPv4.
+/// Normalises a range as [`HostName`] does an address: an IPv4-mapped IPv6 range becomes IPv4. The
+/// host bits are cleared, and a range of one address becomes [`Hosts::Exact`].
 impl From<IpNet> for Hosts {
     fn from(range: IpNet) -> Self {
         const MAPPED_PREFIX_BITS: u8 = 96;

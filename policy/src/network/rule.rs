@@ -110,7 +110,7 @@ struct RuleTable {
 }
 
 impl Rule {
-    /// Returns this rule, limited to one method and to `paths`.
+    /// Returns this rule, with its methods replaced by `method` and its paths by `paths`.
     pub fn only(self, method: Method, paths: Vec<PathPattern>) -> Self {
         Self {
             methods: Some(vec![method]),
@@ -133,7 +133,8 @@ impl Rule {
         self.private && !self.is_narrowed()
     }
 
-    /// Returns whether this rule, used as an allow, matches a request to its host.
+    /// Returns whether this rule, used as an allow, matches a request's method and path. The caller
+    /// checks the host and the port, and the refs of a push.
     pub(crate) fn allows(&self, method: &str, path: &RequestPath) -> bool {
         if let Some(methods) = &self.methods
             && !methods.iter().any(|allowed| allowed.0 == method)
@@ -152,8 +153,9 @@ impl Rule {
             || repos.any(|repo| repo.matches(path, !is_fetch_only))
     }
 
-    /// Returns whether this rule, used as a deny, matches a request to its host. The method's case
-    /// is ignored and either form of the path may match, because servers differ on both.
+    /// Returns whether this rule, used as a deny, matches a request's method and path. The caller
+    /// checks the host and the port. The method's case is ignored, and either normal form of the
+    /// [`RequestPath`] may match, because servers differ on both.
     pub(crate) fn denies(&self, method: &str, path: &RequestPath) -> bool {
         if let Some(methods) = &self.methods
             && !methods

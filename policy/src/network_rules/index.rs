@@ -3,6 +3,9 @@
 //! Rules are indexed by host, then by port, then by the literal prefix of their paths. A lookup
 //! costs one hash probe for each label of the host name and each segment of the path, however many
 //! rules there are.
+//!
+//! A narrowed rule is one with a limit that only HTTP inspection can enforce, such as methods or
+//! paths. A path's literal prefix is its whole segments before the first wildcard.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -19,9 +22,11 @@ pub(crate) struct RuleIndex {
     rules: Vec<Sourced<Rule>>,
     /// Whether a rule without a port applies to every port, instead of to 80 and 443.
     defaults_to_all_ports: bool,
+    /// `exact`, `subdomains`, `ranges` and `any` hold the entries for each kind of host pattern.
     exact: HashMap<String, HostEntry>,
     subdomains: HashMap<String, HostEntry>,
     ranges: HashMap<IpNet, HostEntry>,
+    /// The prefix lengths in `ranges`. A lookup masks the address to each of them.
     range_prefix_lengths: BTreeSet<u8>,
     any: HostEntry,
     /// Keyed by [`HostEntry::id`] and ports. One table for all hosts is much faster to build than a
@@ -91,6 +96,7 @@ impl RuleIndex {
         index
     }
 
+    /// Adds a rule to the index. Duplicates are not detected.
     pub fn insert(&mut self, entry: Sourced<Rule>) {
         let position = self.rules.len();
         let rule = &entry.value;
@@ -143,7 +149,8 @@ impl RuleIndex {
     }
 
     /// Returns enough of the rules for `host` and `port` to decide on a connection, with the most
-    /// specific host pattern first.
+    /// specific host pattern first. Rules that are not among a [`PortEntry`]'s `representatives`
+    /// are left out.
     pub fn for_connection(
         &self,
         host: &HostName,
@@ -155,7 +162,8 @@ impl RuleIndex {
     }
 
     /// Returns every rule for `host` and `port` that could match `path`, with the most specific
-    /// host pattern first.
+    /// host pattern first. Only literal prefixes are compared, so the caller must still match the
+    /// method and the whole path.
     pub fn for_request(
         &self,
         host: &HostName,

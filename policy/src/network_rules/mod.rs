@@ -2,6 +2,10 @@
 //! both use this module.
 //!
 //! Deny rules are checked first, then the ceiling, then the allow rules and the hosts of secrets.
+//!
+//! The ceiling is the limit that the system policy (`/etc/belljar/policy.toml`) sets on what any
+//! other policy file or flag may allow. A narrowed rule has a limit that only HTTP inspection can
+//! enforce, such as methods or paths. A tunnel passes TLS through without inspection.
 
 mod index;
 #[cfg(test)]
@@ -20,7 +24,8 @@ use crate::{Layer, Origin, Policy, Sourced};
 
 /// The maximum number of download locations that package indexes may add to one sandbox.
 const MAX_DOWNLOADS: usize = 10_000;
-/// The text that replaces the file name in the origin of a download's rule.
+/// The text that replaces the file name in the origin of a download's rule. It also marks such a
+/// rule, so that [`NetworkRules::add_download`] can recognise a download's redirect.
 const DOWNLOAD_ORIGIN: &str = "named by a package index";
 
 /// Identifies the rule that caused a verdict.
@@ -92,6 +97,7 @@ pub struct NetworkRules {
     ceiling: Option<Sourced<RuleIndex>>,
     /// The rules for the downloads that package indexes have listed so far.
     downloads: RuleIndex,
+    /// The locations that have a rule in `downloads`, so that none is added twice.
     known_downloads: HashSet<Download>,
 }
 
@@ -148,8 +154,11 @@ impl NetworkRules {
         });
     }
 
-    /// Allows a download that a package index has listed. `origin` is the origin of the index's
-    /// rule. Deny rules and the ceiling still take precedence.
+    /// Allows a download that a package index has listed. `origin` is the origin of the rule that
+    /// allowed the index's response. Deny rules and the ceiling still take precedence.
+    ///
+    /// Does nothing if the download is already known, if a rule without limits allows its host, or
+    /// if `MAX_DOWNLOADS` have been added.
     pub fn add_download(&mut self, download: Download, origin: &Origin) {
         // A download's rule also allows its redirects. A host that a plain rule already allows must
         // not gain that ability.
@@ -175,7 +184,8 @@ impl NetworkRules {
         self.known_downloads.insert(download);
     }
 
-    /// Returns the deny rule that matches `ip`, if any. Call it after resolving an allowed name.
+    /// Returns the deny rule that refuses all traffic to `ip` and `port`, if any. Narrowed deny
+    /// rules are ignored. Call this after resolving an allowed name.
     pub fn denies_address(&self, ip: IpAddr, port: u16) -> Option<RuleRef> {
         let host = ip.into();
         let rule = self
@@ -236,6 +246,8 @@ impl NetworkRules {
         self.build_allowed(query, rule, &[])
     }
 
+    /// Returns the verdict for a connection or a request, in the order that the module's comment
+    /// gives. A narrowed deny rule refuses only requests, and never a connection.
     fn decide(&self, query: Query<'_>) -> Verdict {
         let Query {
             host,
@@ -273,6 +285,7 @@ impl NetworkRules {
         } else {
             "allow"
         };
+        // A secret allows its hosts, but must not undo the limits of a narrowed allow rule there.
         let mut for_host = self
             .allow
             .for_connection(host, port)

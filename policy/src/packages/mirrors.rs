@@ -1,4 +1,6 @@
 //! The rules and guest configuration for the user's package mirrors.
+//!
+//! A mirror is a package index (for npm, pip, Cargo or apt) that the host is configured to use.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -29,8 +31,11 @@ pub struct Mirrors {
 }
 
 impl Mirrors {
-    /// Allows the index at `url`, and returns the URL that the guest should use, without
-    /// credentials or a query. Returns `None` if `url` is not a usable HTTP or HTTPS URL.
+    /// Allows `GET` and `HEAD` on the whole host of the index at `url`, and has the responses under
+    /// the URL's path scanned for download links. Returns the URL that the guest should use,
+    /// without credentials or a query, or `None` if `url` is not a usable HTTP or HTTPS URL.
+    ///
+    /// A loopback address is replaced with a generated name, which is added to `loopback`.
     pub fn add(&mut self, kind: IndexKind, url: &Url) -> Option<Url> {
         let mut url = url.clone();
         let (mut host, port) = http_endpoint(&url)?;

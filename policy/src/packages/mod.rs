@@ -1,5 +1,5 @@
-//! Support for the `packages` preset, which has no fixed list of hosts because users' mirrors
-//! differ.
+//! Support for the `packages` preset, the set of network rules that lets a guest install packages.
+//! It has no fixed list of hosts, because users' mirrors differ.
 //!
 //! The caller asks the user's package managers for their index URLs, and [`Mirrors`] turns those
 //! into rules. An index often stores its files on another host, which appears only in the index's
@@ -21,14 +21,15 @@ use crate::{HostName, HostPattern, Method, PathPattern, Rule};
 pub struct Download {
     pub(crate) host: HostName,
     pub(crate) port: u16,
-    /// Everything under the link's first directory. On a host that many users share, that directory
-    /// is the bucket or the account.
+    /// Everything under the link's first directory, or the top-level files if the link has no
+    /// directory. On a host that many users share, that directory is the bucket or the account.
     paths: PathPattern,
 }
 
 impl Download {
     /// Parses a link or a `Location` header. Returns `None` for a relative link, which stays on the
-    /// same host, and for a link that is not a valid HTTP or HTTPS URL.
+    /// same host, and for a link that is not a valid HTTP or HTTPS URL. Also returns `None` if the
+    /// first directory has a `*`, which the rule would read as a wildcard.
     pub fn from_link(link: &str) -> Option<Self> {
         let url = match link.trim().strip_prefix("//") {
             Some(rest) => Url::parse(&format!("https://{rest}")),
@@ -54,8 +55,9 @@ impl Download {
         })
     }
 
-    /// Returns the allow rule for this location. The user did not name the host, so the rule does
-    /// not let it have a private address.
+    /// Returns the rule that allows `GET` and `HEAD` at this location. With `follows_redirects`,
+    /// the targets of its redirects get allowed too. The user did not name the host, so the rule
+    /// does not let the host have a private address.
     pub(crate) fn rule(&self, follows_redirects: bool) -> Rule {
         Rule {
             paths: Some(vec![self.paths.clone()]),

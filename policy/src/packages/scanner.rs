@@ -26,7 +26,7 @@ const MAX_TOKEN_BYTES: usize = 1 << 20;
 /// Scans one response of a package index.
 #[doc(hidden)]
 pub struct LinkScanner {
-    /// The parser's state, or `None` once the response has turned out to be malformed.
+    /// The parser's state, or `None` once the scan has stopped.
     body: Option<Body>,
     /// The last download found. Most links repeat the previous link's location, and are skipped.
     last: Option<Download>,
@@ -86,6 +86,9 @@ impl LinkScanner {
 
     /// Scans the next chunk of the body, and returns the downloads in it. The caller must allow
     /// those before it passes the chunk to the guest.
+    ///
+    /// A link with the same location as the previous link is skipped. Once the body is malformed or
+    /// a token is too long, this and every later call find nothing more.
     pub fn feed(&mut self, chunk: &[u8]) -> Vec<Download> {
         let mut found = Vec::new();
         let mut on_link = |link: &str| {
@@ -168,8 +171,9 @@ fn cargo_url_prefix(template: &str) -> String {
     }
 }
 
-/// Calls `on_link` with the `href` of each complete `<a>` tag, and keeps the unfinished rest in
-/// `partial_tag`. Returns `None` if the scan must stop because a tag is too long.
+/// Calls `on_link` with the `href` of each `<a>` tag, once the `<` of the next tag has arrived.
+/// Keeps the bytes since the last `<` in `partial_tag`. Returns `None` if the scan must stop
+/// because a tag is too long.
 fn feed_html(
     partial_tag: &mut Vec<u8>,
     chunk: &[u8],

@@ -1,7 +1,9 @@
-//! The default dispositions, which apply without any rule.
+//! The default dispositions, which apply without any rule. A disposition says what happens to the
+//! guest's reads and writes of a workspace path.
 //!
 //! A path is "guarded" if a program on the host might later run its content without asking, as with
-//! git hooks, shell start-up files and editor settings. Writes to a guarded path are held.
+//! git hooks, shell start-up files and editor settings. Writes to a guarded path are held: they
+//! reach the host only when the user runs `belljar apply`.
 
 use std::fmt;
 
@@ -142,6 +144,7 @@ pub(super) enum DirContext {
 }
 
 impl DirContext {
+    /// Returns whether this is a git directory, such as `.git`, or is inside one.
     pub(super) fn in_git(self) -> bool {
         !matches!(self, Self::WorkTree | Self::Claude | Self::ClaudeWorktrees)
     }
@@ -150,7 +153,9 @@ impl DirContext {
 /// Returns the context of the entry `name`, and the reason to hold it, if any. `parent` is the
 /// context of its directory, and `inherited` is the reason why that directory is held.
 ///
-/// Case is ignored, because the host's file system may ignore it too.
+/// Case is ignored, because the host's file system may ignore it too. The exceptions are `HEAD`,
+/// `*.sample`, `*.code-workspace` and the names in [`is_lefthook_config`], which must match
+/// exactly.
 pub(super) fn classify(
     parent: DirContext,
     inherited: Option<Reason>,
@@ -159,6 +164,7 @@ pub(super) fn classify(
 ) -> (DirContext, Option<Reason>) {
     let name_is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
     let is_dir = kind == Kind::Directory;
+    // `.claude` is held, but the checkouts in `.claude/worktrees` are ordinary work trees.
     if parent == DirContext::Claude && is_dir && name_is("worktrees") {
         return (DirContext::ClaudeWorktrees, None);
     }
@@ -198,7 +204,8 @@ pub(super) fn classify(
     }
 }
 
-/// Returns whether `name` has the form `[.]lefthook[-local].EXTENSION`.
+/// Returns whether `name` is a configuration file of lefthook, a tool that runs git hooks. Such a
+/// name has the form `[.]lefthook[-local].EXTENSION`.
 fn is_lefthook_config(name: &[u8]) -> bool {
     let name = name.strip_prefix(b".").unwrap_or(name);
     let Some(suffix) = name.strip_prefix(b"lefthook") else {

@@ -1,5 +1,5 @@
-//! Decides the [`Disposition`] of each workspace path, from the policy's file rules and from
-//! belljar's defaults.
+//! Decides what happens when the guest reads or writes each workspace path. That is the path's
+//! [`Disposition`], and it comes from the policy's file rules and from belljar's defaults.
 
 mod defaults;
 mod pattern;

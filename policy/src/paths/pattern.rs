@@ -38,6 +38,7 @@ pub fn check_pattern(pattern: &str) -> Result<(), PatternError> {
         .map_err(|problem| pattern_error(pattern, problem.into()))
 }
 
+/// Returns a builder that treats an unclosed `[` as an error, and not as a plain character.
 fn builder() -> GitignoreBuilder {
     let mut builder = GitignoreBuilder::new(".");
     builder.allow_unclosed_class(false);
@@ -85,7 +86,8 @@ impl Patterns {
             .map_err(|cause| pattern_error(last, glob_error_text(cause)))
     }
 
-    /// Returns the id of the pattern that matches `path` itself, unless a later `!` negates it.
+    /// Returns the id of the last pattern that matches `path` itself. Returns `None` if there is
+    /// none, or if that pattern is a `!` negation. The parent directories of `path` are not tested.
     pub(super) fn matching(&self, path: &Path, is_dir: bool) -> Option<usize> {
         match self.0.matched(path, is_dir) {
             Match::Ignore(glob) => glob.from()?.to_str()?.parse().ok(),

@@ -1,4 +1,9 @@
 //! Combines the policy's file rules, the defaults, and the paths that guarded files refer to.
+//!
+//! A path's disposition says what happens to the guest's reads and writes of it. A guarded file is
+//! one that a host program might run, such as a git hook. The defaults hold writes to it, which
+//! means that they reach the host only through `belljar apply`. A followed path is one that a
+//! guarded file refers to, such as a symlink's target, and it is protected in the same way.
 
 use std::collections::{BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
@@ -22,7 +27,9 @@ pub struct PathRules {
     groups: Vec<Patterns>,
     /// The parent directories of the rules' patterns. A symlink there would bypass a rule.
     rule_parents: Option<Patterns>,
+    /// Whether belljar's defaults apply. False only for [`PathRules::default`].
     use_defaults: bool,
+    /// Whether every path that would be shared is held instead.
     review: bool,
     /// The paths that were added as [`Followed::Target`].
     followed: HashSet<PathBuf>,
@@ -134,7 +141,8 @@ impl PathRules {
         })
     }
 
-    /// Extends the defaults to a path that a guarded file refers to. This cannot be undone.
+    /// Extends the defaults to a path that a guarded file refers to. This cannot be undone. The
+    /// path's ancestors are recorded too, so that a symlink in place of one is held.
     pub fn follow(&mut self, path: &Path, role: Followed) {
         match role {
             Followed::Target => self.followed.insert(path.into()),
@@ -159,7 +167,8 @@ impl PathRules {
         self.followed_ancestors.contains(path)
     }
 
-    /// Returns the decision for a file or directory. `path` is relative to the workspace.
+    /// Returns the decision for a file or directory. `path` is relative to the workspace. For a
+    /// symlink, use [`Self::scope`] and [`Self::decision`] instead.
     pub fn decide(&self, path: &Path, is_dir: bool) -> PathDecision<'_> {
         let kind = if is_dir { Kind::Directory } else { Kind::File };
         self.decision(self.scope(path, kind))
@@ -184,7 +193,8 @@ impl PathRules {
         scope
     }
 
-    /// Computes the scope of `path` from the scope of its parent directory.
+    /// Computes the scope of `path` from the scope of its parent directory. `path` is the whole
+    /// path from the workspace's root, and not only the last name.
     pub fn step(&self, parent: Scope, path: &Path, kind: Kind) -> Scope {
         let mut scope = parent;
         let matched = self
@@ -248,15 +258,18 @@ impl PathRules {
         }
     }
 
-    /// Returns the strictness of the rule at index `rule`.
+    /// Returns the strictness of the rule at index `rule`. No rule gives `None`, which compares
+    /// below every rule.
     fn strictness(&self, rule: Option<usize>) -> Option<u8> {
         Some(self.rules.get(rule?)?.disposition.strictness())
     }
 
-    /// Returns whether a rule overrides the `local` default of the package directory `path`.
+    /// Returns whether a rule overrides the `local` default of the package directory `path`, such
+    /// as `node_modules`. That is so if `matched`, the rule for `path` itself, is not from the
+    /// project's file, or if a `share` rule matches `path` or a parent.
     ///
-    /// A project's `hold` rule does not. The project may be untrusted, and `belljar apply` would
-    /// then write files to the host that otherwise never reach it.
+    /// A project's `hold` rule does not override the default. The project may be untrusted, and
+    /// `belljar apply` would then write files to the host that otherwise never reach it.
     fn overrides_package_default(&self, path: &Path, matched: Option<usize>) -> bool {
         let rule = |index: Option<usize>| self.rules.get(index?);
         let is_shared = |dir: &Path| {

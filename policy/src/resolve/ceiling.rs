@@ -1,4 +1,8 @@
 //! Builds the ceiling from the system policy, and enforces the system policy's limits.
+//!
+//! The system policy is `/etc/belljar/policy.toml`, and the code calls its layer `Machine`. The
+//! ceiling is its list of forbidden features, and its upper limit on the traffic that any other
+//! policy file or flag may allow.
 
 use std::collections::HashSet;
 use std::hash::Hash;
@@ -27,7 +31,9 @@ impl Merger<'_> {
         Ok(())
     }
 
-    /// Sets the ceiling if `current` is the system policy. Fails if another layer has `[ceiling]`.
+    /// Sets the ceiling if `current` is the system policy. Without `ceiling.allow`, the limit on
+    /// traffic is what that policy's own `allow` and `presets` allow, if it has either key. Fails
+    /// if another layer has `[ceiling]`.
     ///
     /// Call this last for a layer, after the layer's own rules, presets and secrets are merged.
     pub fn add_ceiling(&mut self, current: CurrentLayer<'_>) -> Result<(), Error> {
@@ -64,8 +70,9 @@ impl Merger<'_> {
         Ok(())
     }
 
-    /// Returns the allow rules merged so far, and a rule for each secret's host that no narrowed
-    /// rule overlaps.
+    /// Returns the allow rules merged so far, and a rule for each host of a secret. A secret's host
+    /// is left out if a narrowed rule (one limited to some requests) overlaps it, because a rule
+    /// for the whole host would undo that limit.
     fn allowed_so_far(&self) -> Vec<Sourced<Rule>> {
         let allow = &self.policy.network.allow;
         let narrowed: Vec<_> = allow
@@ -90,8 +97,10 @@ impl Merger<'_> {
 }
 
 impl Policy {
-    /// Applies the limits of `system`, which is the system policy resolved on its own. Fails if the
-    /// system policy forbids this policy's mode.
+    /// Applies the limits of `system`, which is the system policy resolved on its own. Caps the
+    /// resources, adds the system's deny rules, and replaces the ceiling and the system's file
+    /// rules. If the ceiling limits traffic, also replaces the `tunnel` list with the system's.
+    /// Fails, with nothing changed, if the system policy forbids this policy's mode.
     ///
     /// [`Policy::resolve`] already applies these limits. This function is for a policy that was
     /// built by hand, or that was stored with a sandbox before the system policy changed.

@@ -1,4 +1,9 @@
 //! Merges one layer after another into a policy.
+//!
+//! A layer is one policy file, or the flags. To widen a policy is to make it allow more. An
+//! untrusted layer (a project's file that the user has not trusted) may not do that: such a setting
+//! is skipped, and a notice tells the user. The system policy, called `machine` in the code, sets
+//! upper limits (the ceiling) on the later layers.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -48,7 +53,9 @@ impl<'a> Merger<'a> {
         }
     }
 
-    /// Merges every setting of `document` into the policy.
+    /// Merges the settings of `document` into the policy, apart from those that would widen the
+    /// policy when the layer is untrusted. Fails on an unusable preset, a change to a secret of the
+    /// system policy, or a `[ceiling]` outside the system policy.
     pub fn add_layer(&mut self, layer: Layer, document: &Document) -> Result<(), Error> {
         let current = CurrentLayer {
             layer,
@@ -84,8 +91,8 @@ impl<'a> Merger<'a> {
     }
 
     /// Returns whether the layer is trusted to make the policy more permissive. If it is not, adds
-    /// a notice that the setting was ignored. Every setting that widens the policy must pass this
-    /// check.
+    /// a notice that the setting was ignored, with the text from `setting`. Every setting that
+    /// widens the policy must pass this check.
     pub fn may_widen<T>(
         &mut self,
         current: CurrentLayer<'_>,
@@ -107,6 +114,8 @@ impl<'a> Merger<'a> {
         self.policy.origins.insert(key.into(), current.origin(at));
     }
 
+    /// Replaces the image, and appends the setup commands that no earlier layer has. Both need a
+    /// trusted layer.
     fn add_image_and_setup(&mut self, current: CurrentLayer<'_>) {
         if let Some(image) = &current.document.image
             && self.policy.image.as_ref() != Some(&image.value)
@@ -130,6 +139,7 @@ impl<'a> Merger<'a> {
         }
     }
 
+    /// Merges `docker`. Any layer may turn it off, and only a trusted one may turn it on.
     fn add_docker(&mut self, current: CurrentLayer<'_>) {
         if let Some(docker) = &current.document.docker
             && docker.value != self.policy.docker
@@ -140,6 +150,7 @@ impl<'a> Merger<'a> {
         }
     }
 
+    /// Merges `cpus`, `memory`, `disk` and `timeout`, each with [`Self::add_resource`].
     fn add_resources(&mut self, current: CurrentLayer<'_>) {
         self.add_resource(
             current,
@@ -167,8 +178,9 @@ impl<'a> Merger<'a> {
         );
     }
 
-    /// Merges one resource, such as `cpus`, and caps it at the system policy's value. The two
-    /// functions select that resource's field in a document and in the policy.
+    /// Merges one resource, such as `cpus`. An untrusted layer may only lower the value. A value
+    /// above the system policy's is reduced to that, with a notice. `document_field` and
+    /// `policy_field` select the resource's field in a document and in the policy.
     fn add_resource<T: Copy + Ord + Display>(
         &mut self,
         current: CurrentLayer<'_>,
@@ -232,6 +244,7 @@ impl<'a> Merger<'a> {
         }
     }
 
+    /// Replaces the network mode. Only a trusted layer may choose a more permissive one.
     fn add_mode(&mut self, current: CurrentLayer<'_>) {
         if let Some(mode) = &current.document.network.mode
             && (!mode.value.is_more_permissive_than(self.policy.network.mode)
@@ -242,8 +255,10 @@ impl<'a> Merger<'a> {
         }
     }
 
-    /// Merges the rules of the preset named `at`. Fails if there is no such preset, or if the
-    /// system policy names one that is not fixed.
+    /// Merges the rules of the preset (a named set of network rules) that `at` names, unless it is
+    /// already merged or the layer is untrusted. `packages` also sets the guest's mirror
+    /// configuration. Fails if there is no such preset, or if the system policy names one whose
+    /// content users control.
     fn add_preset(&mut self, current: CurrentLayer<'_>, at: &At<String>) -> Result<(), Error> {
         let name = &at.value;
         if self.policy.network.presets.contains(name)
@@ -286,7 +301,8 @@ impl<'a> Merger<'a> {
         Ok(())
     }
 
-    /// Merges the `allow`, `deny` and `tunnel` lists.
+    /// Merges the `allow`, `deny` and `tunnel` lists. An untrusted layer adds only denies. Once the
+    /// ceiling limits traffic, each further `tunnel` entry is skipped with a notice.
     fn add_rules(&mut self, current: CurrentLayer<'_>) {
         let network = &current.document.network;
         for rule in network.allow.iter().flatten() {
@@ -320,6 +336,7 @@ impl<'a> Merger<'a> {
         }
     }
 
+    /// Appends the new paths for decoys (fake credentials), if the layer is trusted.
     fn add_decoys(&mut self, current: CurrentLayer<'_>) {
         let mut seen: HashSet<String> = self.policy.decoys.iter().cloned().collect();
         for path in &current.document.decoys.files {

@@ -1,4 +1,4 @@
-//! Merges the layers into one policy.
+//! Merges the layers into one policy. A layer is one policy file, or the flags.
 //!
 //! Lists are concatenated, and a single value in a later layer replaces the earlier one. There are
 //! two exceptions. The system policy's settings are also upper limits for later layers. An
@@ -40,7 +40,7 @@ pub struct Layers {
     pub files: Vec<Document>,
     /// The command line, or the library's builder.
     pub flags: Document,
-    /// The user's own presets.
+    /// The user's own presets (named sets of network rules), by name.
     pub presets: BTreeMap<String, Document>,
     /// The content of the `packages` preset.
     pub mirrors: Mirrors,
@@ -72,13 +72,19 @@ impl Layers {
             .chain([(Layer::Flags, &self.flags)])
     }
 
+    /// Returns whether `layer` may make the policy more permissive. Only the project's file needs
+    /// the user's explicit trust.
     fn trusts(&self, layer: Layer) -> bool {
         layer != Layer::Project || self.project_trusted
     }
 }
 
 impl Policy {
-    /// Merges `layers` into a policy. Also returns the notices to show to the user.
+    /// Validates `layers` and merges them into a policy. Also returns the notices to show to the
+    /// user, about settings that were ignored, limited or look like mistakes.
+    ///
+    /// Fails on an invalid setting, an unknown preset, or a mode or a secret that conflicts with
+    /// the system policy.
     pub fn resolve(layers: &Layers) -> Result<(Self, Vec<Notice>), Error> {
         let mut merger = Merger::new(layers);
         for (layer, document) in layers.in_order() {

@@ -369,7 +369,8 @@ fn to_toml_escapes_text() {
     );
 }
 
-/// `confine` applies a system policy that appeared after the sandbox's policy was stored.
+/// `apply_system_policy` applies a system policy that appeared after the sandbox's policy was
+/// stored.
 #[test]
 fn confine_stored_policy() {
     let machine = "resources.cpus = 2\nfiles.hide = ['key']\nnetwork = { allow = ['*.a.test'], deny = ['x.a.test'], mode = 'enforce' }";

@@ -1,4 +1,4 @@
-//! Merges one layer's secrets.
+//! Merges the secrets of one layer, which is one policy file or the flags.
 
 use std::fmt::Display;
 
@@ -9,7 +9,8 @@ use crate::{Error, Layer, Origin, SecretSource, SecretSpec};
 
 impl Merger<'_> {
     /// Merges the layer's secrets, which replace earlier secrets of the same name. Fails if that
-    /// would change a secret that the system policy defines.
+    /// would change a secret that the system policy defines. An untrusted layer's secrets are
+    /// skipped, each with a notice.
     pub fn add_secrets(&mut self, current: CurrentLayer<'_>) -> Result<(), Error> {
         for (name, at) in &current.document.secrets {
             let secret = secret_spec(name, &at.value, current.origin(at));
@@ -39,7 +40,8 @@ impl Merger<'_> {
     }
 }
 
-/// Converts a `[secrets.NAME]` table to a [`SecretSpec`].
+/// Converts a `[secrets.NAME]` table to a [`SecretSpec`]. If the table names no source, the value
+/// comes from the host's variable `name`.
 fn secret_spec(name: &str, table: &Secret, origin: Origin) -> SecretSpec {
     let Secret {
         variable,

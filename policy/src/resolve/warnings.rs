@@ -1,4 +1,8 @@
 //! Warns about rules that allow more, or have less effect, than they appear to.
+//!
+//! The ceiling is the limit that the system policy (`/etc/belljar/policy.toml`) sets on what any
+//! other policy file or flag may allow. A narrowed rule is limited to some requests, for example by
+//! method or path. A tunnel passes TLS through without inspection.
 
 use super::{Notice, NoticeKind};
 use crate::network_rules::RuleIndex;
@@ -22,7 +26,9 @@ pub(super) fn collect(policy: &Policy) -> Vec<Notice> {
     notices
 }
 
-/// Returns one host and port that `pattern` matches, with which the rules can be queried.
+/// Returns one host and port that `pattern` matches, with which the rules can be queried. A
+/// wildcard becomes the made-up label `_any`. A warning that tests only this example can miss other
+/// hosts of the pattern.
 fn example_endpoint(pattern: &HostPattern) -> Option<(HostName, u16)> {
     let host = match &pattern.hosts {
         Hosts::Exact(name) => name.clone(),
@@ -47,6 +53,7 @@ fn listed_open_hosts() -> impl Iterator<Item = (Hosts, bool)> {
 }
 
 /// Warns about allow rules that let the sandbox send data to a host where anyone can receive it.
+/// Rules with `paths` or `repos` are skipped.
 fn warn_about_open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
     if policy.network.allow.is_empty() {
         return;
@@ -104,7 +111,8 @@ fn warn_about_open_hosts(policy: &Policy, notices: &mut Vec<Notice>) {
     }
 }
 
-/// Returns whether anyone could register a name under this top-level domain.
+/// Returns whether anyone could register a name under this top-level domain. That is assumed for
+/// all but the well-known private and reserved ones.
 fn is_public_tld(name: &HostName) -> bool {
     ![
         "corp",
@@ -121,7 +129,8 @@ fn is_public_tld(name: &HostName) -> bool {
 }
 
 /// Warns about a narrowed allow rule whose host another rule allows without limits. Allow rules are
-/// additive, so the narrowed rule then limits nothing.
+/// additive, so the narrowed rule then limits nothing. The system policy's rules and the rules for
+/// package indexes are skipped.
 fn warn_about_ineffective_limits(policy: &Policy, notices: &mut Vec<Notice>) {
     let (narrowed, wide): (Vec<_>, Vec<_>) = policy
         .network

@@ -1,5 +1,5 @@
 //! A serde deserializer for [`Node`], used for both TOML and JSON. Unlike a format's own
-//! deserializer, it receives the list of expected keys, so it can suggest the nearest one.
+//! deserializer, this one receives the list of expected keys, so it can suggest the nearest one.
 
 use std::borrow::Cow;
 use std::fmt;

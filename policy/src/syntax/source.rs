@@ -60,7 +60,8 @@ impl Source {
         }
     }
 
-    /// Creates an error that quotes the line on which `span` starts.
+    /// Creates an error that quotes the line on which `span` starts, with the span underlined. A
+    /// very long line is not quoted.
     pub fn error(&self, kind: ErrorKind, span: Range<usize>, message: impl Into<String>) -> Error {
         const MAX_QUOTED_LINE_BYTES: usize = 2000;
         let mut error = self.error_without_excerpt(kind, span.start, message);

@@ -33,6 +33,7 @@ pub(crate) enum Value {
 }
 
 impl Node {
+    /// Parses TOML into a table node. That root node's span is empty.
     pub fn parse_toml(source: &Source) -> Result<Self, Error> {
         let table = DeTable::parse(&source.text).map_err(|error| {
             source.error(
@@ -47,7 +48,8 @@ impl Node {
         })
     }
 
-    /// Parses JSON, and accepts the comments and trailing commas that editors allow in it.
+    /// Parses JSON, and accepts the comments and trailing commas that editors allow in it. Fails if
+    /// an object has a key twice.
     pub fn parse_json(source: &Source) -> Result<Self, Error> {
         let options = ParseOptions {
             allow_comments: true,
@@ -147,7 +149,7 @@ fn convert_toml_table(table: DeTable<'_>) -> Value {
     Value::Table(entries.collect())
 }
 
-/// Converts a JSON object to a table. Fails if a key appears twice.
+/// Converts a JSON object to a table, without the key `//`. Fails if any other key appears twice.
 fn convert_json_object(object: ast::Object<'_>, source: &Source) -> Result<Value, Error> {
     let mut seen = HashSet::new();
     let mut entries = Vec::new();

@@ -1,5 +1,8 @@
 //! Imports Codex's `config.toml`, which sets permissions with the older `sandbox_mode` or with
 //! permission profiles.
+//!
+//! Codex has two things called a profile. A permission profile, `[permissions.NAME]`, holds file
+//! and network rules. A config profile, `[profiles.NAME]`, overrides top-level keys.
 
 mod network;
 mod profile;
@@ -15,6 +18,7 @@ use crate::import::host_path::HostPath;
 use crate::import::reader::KeyAction::{AlreadyTrue, DroppedGrant, Parse};
 use crate::import::reader::{Field, KeyAction, Reader, Table};
 
+/// A TOML file with any of these keys, and with none of belljar's, is taken to be Codex's.
 pub(super) const IDENTIFYING_KEYS: &[&str] = &[
     "sandbox_mode",
     "sandbox_workspace_write",
@@ -85,7 +89,9 @@ struct FileAccess {
 }
 
 impl FileAccess {
-    /// Creates the default access of `base`. `at` is the key that selected it.
+    /// Creates the rules with the access that `base` gives to a path that no rule matches. The
+    /// caller makes the workspace writable for [`Base::Workspace`]. `at` is the key that selected
+    /// `base`.
     pub fn new(base: Base, at: &Field<'_>) -> Self {
         Self {
             read: AccessRules::for_reads(at.at(base != Base::NoAccess), Overlap::NarrowerWins),
@@ -93,8 +99,8 @@ impl FileAccess {
         }
     }
 
-    /// Makes the [`PROTECTED`] directories in `root` read-only, unless `is_listed` says that the
-    /// file lists one as writable.
+    /// Makes the [`PROTECTED`] directories in `root` read-only. Skips a directory for which
+    /// `is_listed` returns true, which means that the imported file lists it as writable.
     pub fn protect_metadata(
         &mut self,
         root: &Path,
@@ -110,9 +116,13 @@ impl FileAccess {
     }
 }
 
+/// Converts the settings in `root` to rules in the reader's document, and reports on each key. File
+/// access comes from `sandbox_mode` if that is set, or else from the permission profile that
+/// `default_permissions` names. With neither key, the workspace is read-only.
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     let config = reader.mixed_table(Some(root), CONFIG)?;
     let selected = selected_config_profile(reader, &config)?;
+    // Returns the config profile's value for a key, or else the top-level value.
     let mut setting = |key| match (selected.get(key), config.get(key)) {
         (Some(field), Some(top_level)) => {
             reader.report_unrelated(top_level, format!("{} overrides it", field.name));
@@ -180,7 +190,8 @@ pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Er
 }
 
 /// Returns the `[profiles.NAME]` table that `profile` selects, whose keys override the top-level
-/// keys.
+/// keys. The table is empty if `profile` is not set. Reports the other tables as unused, and fails
+/// if the selected one does not exist.
 fn selected_config_profile<'n>(
     reader: &mut Reader<'_>,
     config: &Table<'n>,
@@ -214,7 +225,8 @@ fn selected_config_profile<'n>(
     reader.mixed_table(selected.as_ref(), &keys.map(|key| (key, Parse)))
 }
 
-/// Imports `sandbox_mode`, which defaults to `read-only`. `options` is `[sandbox_workspace_write]`.
+/// Returns the file access for `sandbox_mode`, which defaults to `read-only`. Also turns `network`
+/// on or off if the mode or `options` says so. `options` is `[sandbox_workspace_write]`.
 fn import_sandbox_mode<'n>(
     reader: &mut Reader<'_>,
     root: &Field<'n>,
@@ -230,7 +242,7 @@ fn import_sandbox_mode<'n>(
             "danger-full-access" => Base::FullAccess,
             _ => Base::ReadOnly,
         };
-        report_base(reader, mode, base, network);
+        import_base(reader, mode, base, network);
     }
 
     let at = mode.unwrap_or(root);
@@ -262,8 +274,9 @@ fn import_sandbox_mode<'n>(
     Ok(files)
 }
 
-/// Reports the effect of `base`, which `field` selected. Full access also enables the network.
-fn report_base<'n>(
+/// Adds the effect of `base`, which `field` selected, to the report. For full access, also enables
+/// `network`. This function changes no file rule.
+fn import_base<'n>(
     reader: &mut Reader<'_>,
     field: &Field<'n>,
     base: Base,

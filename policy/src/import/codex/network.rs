@@ -1,5 +1,8 @@
 //! Imports Codex's network settings, which are spread over an on/off key, the proxy feature and the
 //! permission profile.
+//!
+//! The importer collects all of them in [`NetworkSettings`], and only then adds rules to the
+//! policy, because a later table can override an earlier one.
 
 use std::collections::BTreeMap;
 
@@ -60,8 +63,8 @@ pub(super) struct NetworkSettings<'n> {
     has_proxy: bool,
     /// Whether `mode = "limited"` is set, which allows only `GET`, `HEAD` and `OPTIONS`.
     is_limited: bool,
-    /// Whether names may have private addresses. It is true only if every table that sets it
-    /// agrees.
+    /// Whether host names may resolve to private addresses. This is true only if every table that
+    /// sets `allow_local_binding` sets it to true.
     private: Option<bool>,
     allowed: BTreeMap<String, Field<'n>>,
     /// A profile's denied domains, which a profile that extends it can override.
@@ -83,7 +86,8 @@ impl<'n> NetworkSettings<'n> {
         }
     }
 
-    /// Reads the proxy's own settings: a Boolean or a table.
+    /// Reads the settings of Codex's own proxy: a Boolean that turns the proxy on or off, or a
+    /// table. After a table, no permission profile can override the domains that are denied so far.
     pub fn read_proxy(&mut self, reader: &mut Reader<'_>, field: &Field<'n>) -> Result<(), Error> {
         let enabled = if matches!(field.node.value, Value::Bool(_)) {
             Some(field.clone())
@@ -102,7 +106,8 @@ impl<'n> NetworkSettings<'n> {
         Ok(())
     }
 
-    /// Reads a permission profile's `network` table.
+    /// Merges a permission profile's `network` table into these settings. Its `enabled` key turns
+    /// the network on or off.
     pub fn read_profile(
         &mut self,
         reader: &mut Reader<'_>,
@@ -118,8 +123,9 @@ impl<'n> NetworkSettings<'n> {
         Ok(())
     }
 
-    /// Reads the keys that the proxy's table and a profile's table share, and returns the table's
-    /// fields.
+    /// Merges the keys that the proxy's table and a profile's table share into these settings, and
+    /// returns the table's fields for the caller to read the rest. Fails if the table has
+    /// `mitm.hooks`, which belljar cannot enforce.
     fn read_table(
         &mut self,
         reader: &mut Reader<'_>,
@@ -159,8 +165,8 @@ impl<'n> NetworkSettings<'n> {
         Ok(table)
     }
 
-    /// Reads a table's allowed and denied domains, which override earlier entries for the same
-    /// domain.
+    /// Merges a table's allowed and denied domains into these settings. They override earlier
+    /// entries for the same domain. The value `none` counts as a deny.
     fn read_domains(&mut self, reader: &mut Reader<'_>, table: &Table<'n>) -> Result<(), Error> {
         let mut allowed = Vec::new();
         let mut denied = Vec::new();
@@ -203,7 +209,9 @@ impl<'n> NetworkSettings<'n> {
         Ok(())
     }
 
-    /// Adds the collected rules to the document. Fails if a denied domain cannot be converted.
+    /// Adds the collected rules to the reader's document. Denies are always added, and allows only
+    /// if the network is on. A network that is on, with neither Codex's proxy nor an allowed
+    /// domain, allows every host. Fails if a denied domain cannot be converted.
     pub fn finish(self, reader: &mut Reader<'_>) -> Result<(), Error> {
         for (pattern, field) in self.denied.iter().chain(&self.always_denied) {
             for hosts in

@@ -1,10 +1,13 @@
 //! Imports Codex's permission profiles: `[permissions.NAME]`, and the profiles that it extends.
+//!
+//! A permission profile is a named set of file and network rules. A root is a directory that the
+//! profile treats as a workspace.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::network::NetworkSettings;
-use super::{Base, FileAccess, report_base};
+use super::{Base, FileAccess, import_base};
 use crate::Error;
 use crate::import::host_path::HostPath;
 use crate::import::reader::KeyAction::{Parse, Unrelated};
@@ -22,9 +25,12 @@ const PROFILE: &[(&str, KeyAction)] = &[
 const MAX_PROFILE_CHAIN: usize = 32;
 const MAX_ROOTS: usize = 32;
 
-/// Returns the profile that `default` names and the profiles that it extends, with the furthest
-/// ancestor first. Also returns the built-in permissions that the chain starts from.
-fn profile_chain<'n>(
+/// Removes from `profiles` the one that `default` names and those that it extends, and returns them
+/// with the furthest ancestor first. Also returns the built-in permissions that the chain starts
+/// from, and enables `network` if those are full access.
+///
+/// Fails if a profile is unknown, or if the chain is circular or too long.
+fn take_profile_chain<'n>(
     reader: &mut Reader<'_>,
     default: &Field<'n>,
     profiles: &mut BTreeMap<&str, Field<'n>>,
@@ -40,7 +46,7 @@ fn profile_chain<'n>(
             ":danger-full-access" if chain.is_empty() => Base::FullAccess,
             _ => Base::NoAccess,
         };
-        report_base(reader, &field, base, network);
+        import_base(reader, &field, base, network);
         if base != Base::NoAccess {
             return Ok((base, chain));
         }
@@ -67,17 +73,19 @@ fn profile_chain<'n>(
     Ok((Base::NoAccess, chain))
 }
 
-/// Imports the profile that `default` names, merged with the profiles that it extends.
+/// Returns the file access of the profile that `default` names, merged with the profiles that it
+/// extends. Adds their network settings to `network`, and removes them from `profiles`.
 pub(super) fn import_profile<'n>(
     reader: &mut Reader<'_>,
     default: &Field<'n>,
     profiles: &mut BTreeMap<&str, Field<'n>>,
     network: &mut NetworkSettings<'n>,
 ) -> Result<FileAccess, Error> {
-    let (base, chain) = profile_chain(reader, default, profiles, network)?;
+    let (base, chain) = take_profile_chain(reader, default, profiles, network)?;
 
     // A child's key replaces its parent's.
     let mut roots = BTreeMap::new();
+    // The `filesystem` entries, by key and subpath. The subpath `.` is the key's own path.
     let mut entries = BTreeMap::new();
     for profile in &chain {
         let mut replaced = Vec::new();
@@ -127,11 +135,13 @@ pub(super) fn import_profile<'n>(
     Ok(files)
 }
 
+/// Returns whether a `filesystem` key is one of the special names that stand for every root.
 fn is_workspace_key(key: &str) -> bool {
     [":workspace_roots", ":project_roots"].contains(&key)
 }
 
-/// Returns the workspace, and each enabled root in `listed` that overlaps it.
+/// Returns the workspace, and each enabled root in `listed` that is inside or above the workspace.
+/// Reports on each listed root, and fails if there are more than [`MAX_ROOTS`].
 fn workspace_roots(
     reader: &mut Reader<'_>,
     listed: BTreeMap<&str, Field<'_>>,
@@ -157,7 +167,11 @@ fn workspace_roots(
     Ok(roots)
 }
 
-/// Imports the access for one `filesystem` entry, and returns the paths that it makes writable.
+/// Adds the rules for one `filesystem` entry to `files`, and returns the paths that the entry makes
+/// writable. `read` also denies writes, and `deny` and `none` deny both.
+///
+/// `key` is a path, or a special name that starts with `:`. An unknown special name is dropped if
+/// the entry grants `write`, and is otherwise an error.
 fn import_filesystem_entry(
     reader: &mut Reader<'_>,
     field: &Field<'_>,

@@ -1,4 +1,6 @@
 //! Imports a file for Microsoft's MXC sandbox: a one-shot request, or the SDK's `SandboxPolicy`.
+//!
+//! A one-shot request is a JSON file that describes one command together with its sandbox.
 
 mod network;
 
@@ -13,6 +15,7 @@ use crate::import::reader::KeyAction::{
 use crate::import::reader::{Field, KeyAction, Reader};
 use crate::{Error, Mode, Size};
 
+/// A JSON file with any of these keys is taken to be MXC's, unless it matches another format.
 pub(super) const IDENTIFYING_KEYS: &[&str] = &[
     "process",
     "containment",
@@ -110,6 +113,8 @@ const WSLC: &[(&str, KeyAction)] = &[
     ("targetOs", BACK_END),
 ];
 
+/// Converts the request in `root` to settings and rules in the reader's document, and reports on
+/// each key. Fails on a lifecycle request, which has the key `phase` and is not a policy.
 pub(super) fn import(reader: &mut Reader<'_>, root: &Field<'_>) -> Result<(), Error> {
     if root.node.get("phase").is_some() {
         let request = reader.mixed_table(Some(root), &[("phase", Parse)])?;
@@ -156,6 +161,8 @@ fn import_timeout(reader: &mut Reader<'_>, field: &Field<'_>) -> Result<(), Erro
     Ok(())
 }
 
+/// Converts the three lists of paths in `table` to file patterns in the reader's document. MXC
+/// grants no access by default, so any part of the workspace that no list covers is hidden.
 fn import_filesystem(
     reader: &mut Reader<'_>,
     root: &Field<'_>,
@@ -190,7 +197,9 @@ fn import_filesystem(
     Ok(())
 }
 
-/// Reads a path. MXC's paths have no wildcards.
+/// Reads a path without wildcards, which may start with `~` or be relative to the workspace. A
+/// Windows path is placed under `/`, so that it is not taken for a path in the workspace. Fails if
+/// the path is empty.
 fn read_path(reader: &Reader<'_>, entry: &Field<'_>) -> Result<HostPath, Error> {
     let text: String = reader.read(entry)?;
     let is_windows = text.starts_with('\\') || text.as_bytes().get(1) == Some(&b':');
@@ -229,7 +238,9 @@ fn import_wslc(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(),
     Ok(())
 }
 
-/// Converts `learningMode` and `captureDenials` in `processContainer` to belljar's `learn` mode.
+/// Sets belljar's `learn` mode if `processContainer` has `captureDenials`, or has `learningMode`
+/// set to true. That mode refuses a connection without a rule, and records it. If the file asks to
+/// let such traffic through, that part is reported as dropped.
 fn import_learning_mode(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error> {
     let capabilities =
         DroppedGrant("Windows capabilities mean nothing in the guest: allow hosts by name");

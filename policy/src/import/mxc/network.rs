@@ -1,5 +1,5 @@
-//! Imports MXC's two network formats: address ranges and ports since version 1.0, and host names
-//! before it.
+//! Imports the two network formats of Microsoft's MXC sandbox. Since version 1.0, the `egress`
+//! table lists address ranges and ports. The older format lists host names.
 
 use ipnet::IpNet;
 
@@ -9,6 +9,7 @@ use crate::import::reader::{Field, KeyAction, Reader, Table};
 use crate::import::srt::parse_address_range;
 use crate::{Error, HostPattern, Hosts, Ports};
 
+/// The action for a key that names the user's own proxy: the import fails.
 pub(super) const CUSTOM_PROXY: KeyAction = Unenforceable(
     "your own proxy may refuse more than this file does. Remove the key, and name the proxy in HTTPS_PROXY",
 );
@@ -46,8 +47,11 @@ const INGRESS: &[(&str, KeyAction)] = &[
 /// The maximum number of rules. Each pair of an address range and a port range is one rule, after
 /// the exceptions are subtracted.
 const MAX_RULES: usize = 100_000;
+/// The maximum number of entries in the `except` list of one address range.
 const MAX_EXCEPTIONS: usize = 64;
 
+/// Adds the rules in the `network` table to the reader's document. Fails if the table mixes the two
+/// formats.
 pub(super) fn import(reader: &mut Reader<'_>, table: Option<&Field<'_>>) -> Result<(), Error> {
     let network = reader.table(table, NETWORK)?;
     reader.table(network.get("ingress"), INGRESS)?;
@@ -76,7 +80,9 @@ fn any_host_and_port() -> HostPattern {
     }
 }
 
-/// Imports `allowedHosts`, `blockedHosts` and the default policy of the older format.
+/// Imports `allowedHosts`, `blockedHosts` and the default policy of the older format. A default
+/// that opens the network allows every host only if `allowedHosts` is empty. Fails if a blocked
+/// host cannot be converted.
 fn import_host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(), Error> {
     let allowed = reader.items(network.get("allowedHosts"))?;
     let outbound = reader.read_bool(network.get("allowOutbound"))?;
@@ -137,7 +143,8 @@ fn import_host_lists(reader: &mut Reader<'_>, network: &Table<'_>) -> Result<(),
     Ok(())
 }
 
-/// Imports the `egress` table of the current format.
+/// Imports the `egress` table of the current format, as one allow or deny rule for each pair of an
+/// address range and a port range. Fails if that makes more than [`MAX_RULES`] rules.
 fn import_egress(reader: &mut Reader<'_>, table: &Field<'_>) -> Result<(), Error> {
     let egress = reader.table(
         Some(table),
@@ -199,7 +206,8 @@ fn non_empty_items<'n>(reader: &mut Reader<'_>, list: &Field<'n>) -> Result<Vec<
     }
 }
 
-/// Reads a rule's `to` list, and returns its address ranges without their exceptions.
+/// Reads a rule's `to` list, and returns its address ranges without their exceptions. Returns
+/// [`Hosts::Any`] if the list is absent, or has both `0.0.0.0/0` and `::/0`.
 fn read_destinations(
     reader: &mut Reader<'_>,
     list: Option<&Field<'_>>,
@@ -265,7 +273,7 @@ fn subtract_range(range: IpNet, excluded: IpNet) -> Vec<IpNet> {
 }
 
 /// Reads a rule's `ports` list, and returns the TCP ports. Entries for other protocols are reported
-/// and skipped.
+/// and skipped. An absent list means every port.
 fn read_tcp_ports(
     reader: &mut Reader<'_>,
     list: Option<&Field<'_>>,
