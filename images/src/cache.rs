@@ -2,8 +2,8 @@
 //!
 //! A process creates an entry in a work directory under `tmp/`, and then publishes the entry with a
 //! rename. It holds a `flock` on the work directory meanwhile, so a second process that needs the
-//! same entry waits. An unlocked work directory was left by a process that died, and any process may
-//! delete it.
+//! same entry waits. An unlocked work directory was left by a process that died, and any process
+//! may delete it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -21,6 +21,7 @@ use crate::{Progress, Result};
 /// The symlink in a work directory that points to its external [`WorkDir::build_dir`], if any.
 const BUILD_DIR_LINK: &str = "annex";
 
+/// A handle to the cache directory.
 #[derive(Clone, Debug)]
 pub(crate) struct Cache {
     root: PathBuf,
@@ -42,9 +43,11 @@ impl Cache {
         self.root.join(relative)
     }
 
-    /// Returns the empty, locked work directory for `key`, waiting while another process holds it.
+    /// Creates and locks the empty work directory for `key`. Waits, without a timeout, while
+    /// another process holds the lock, and deletes any files that a dead process left there.
     ///
-    /// That process may have created the entry meanwhile, so the caller should look for it again.
+    /// The other process may have created the cache entry meanwhile, so the caller should look for
+    /// the entry again.
     pub fn lock_work_dir(&self, key: &str, progress: &dyn Progress) -> Result<WorkDir> {
         let dir = self.path("tmp").join(key);
         loop {
@@ -98,7 +101,9 @@ impl Cache {
 
     /// Returns the path of the cache entry `key`, which is a relative path.
     ///
-    /// If the entry is missing, `create` is called to write it at the temporary path that it is given.
+    /// If the entry is missing, locks its work directory, which waits for any other process that is
+    /// creating the entry. If it is still missing, calls `create` to write a file or a directory at
+    /// the temporary path that `create` is given, and then syncs that and renames it into place.
     pub fn get_or_create(
         &self,
         key: &str,
@@ -166,8 +171,9 @@ impl WorkDir {
 
     /// Returns a directory that is safe for build scripts, which split paths at spaces and colons.
     ///
-    /// That is this directory, unless its path has a special character. Then it is a new directory in
-    /// `/var/tmp`, which is deleted together with this one. Call this method at most once.
+    /// The result is the work directory itself, unless its path has a special character. In that
+    /// case this method creates a directory in `/var/tmp`, which is deleted together with the work
+    /// directory. Call this method at most once.
     pub fn build_dir(&self) -> Result<PathBuf> {
         let is_safe = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
         let real_path = self.dir.canonicalize().context("find", &self.dir)?;
@@ -207,7 +213,8 @@ impl Drop for WorkDir {
     }
 }
 
-/// Deletes a work directory, and its external build directory if it has one.
+/// Deletes a work directory, and its external build directory if it has one. A failure to delete
+/// the build directory is only logged, unless a process is still writing there.
 fn remove_work_dir(dir: &Path) -> io::Result<()> {
     // Most work directories have no such link.
     if let Ok(build_dir) = fs::read_link(dir.join(BUILD_DIR_LINK)) {
@@ -230,8 +237,8 @@ fn is_same_file(file: &File, path: &Path) -> bool {
     }
 }
 
-/// Creates a directory and its parents. They are private, because the cache may hold images that
-/// were pulled with a password.
+/// Creates a directory and its parents, if they are missing. The new directories are private,
+/// because the cache may hold images that were pulled with a password.
 pub(crate) fn create_dirs(path: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)
@@ -259,7 +266,8 @@ pub(crate) fn sync_tree(path: &Path) -> Result<()> {
         .context("write", path)
 }
 
-/// Renames `from` to `to`, creating the parent directories of `to` first.
+/// Renames `from` to `to`, creating the parent directories of `to` first. A file at `to` is
+/// replaced. Nothing is synced: call [`sync_tree`] first for that.
 pub(crate) fn publish(from: &Path, to: &Path) -> Result<()> {
     if let Some(parent) = to.parent() {
         create_dirs(parent)?;

@@ -64,14 +64,16 @@ impl Compression {
     }
 }
 
-/// Runs a reader on its own thread, a few chunks ahead of the consumer, so that decompressing overlaps with
-/// hashing and writing.
+/// Runs a reader on its own thread, a few chunks ahead of the consumer, so that decompressing
+/// overlaps with hashing and writing.
 pub(crate) struct ReadAhead {
     chunks: Receiver<io::Result<Vec<u8>>>,
     current: Cursor<Vec<u8>>,
 }
 
 impl ReadAhead {
+    /// Starts the thread in `scope`. The thread ends at the end of `reader`, after a read error, or
+    /// once the returned value is dropped.
     pub fn spawn<'scope>(
         scope: &'scope Scope<'scope, '_>,
         mut reader: impl Read + Send + 'scope,

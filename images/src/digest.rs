@@ -1,4 +1,5 @@
-//! SHA-256 digests, which identify blobs and name most cache entries.
+//! SHA-256 digests, which identify blobs (an image's layers and JSON documents) and name most cache
+//! entries.
 
 use std::fmt;
 use std::io::{self, Read};

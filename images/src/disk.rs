@@ -1,8 +1,9 @@
 //! Creates the empty ext4 disk that stores a sandbox's writes.
 //!
-//! `mke2fs` is too slow to run at every start, but it writes only a few dozen blocks to a sparse file.
-//! So it runs once for each disk size, and those blocks are cached and copied into each new disk. The
-//! cache entry is a series of records: an 8-byte little-endian offset, then the block at that offset.
+//! `mke2fs` is too slow to run at every start, but it writes only a few dozen blocks to a sparse
+//! file. So it runs once for each disk size, and those blocks are cached and copied into each new
+//! disk. The cache entry is a series of records: an 8-byte little-endian offset, then the block at
+//! that offset.
 
 use std::fs::{self, File};
 use std::io;
@@ -23,8 +24,8 @@ const BLOCK_SIZE: usize = 4096;
 const MIN_DISK_BYTES: u64 = 16 << 20;
 const MAX_DISK_BYTES: u64 = 8 << 40;
 
-/// Every option is explicit, so that the host's `mke2fs.conf` has no effect. The options are part of
-/// the cache key.
+/// Every option is explicit, so that the host's `mke2fs.conf` has no effect. The options are part
+/// of the cache key.
 ///
 /// `discard` punches holes in the file, so `mke2fs` knows that the inode tables are zero and marks
 /// them as such, and the guest need not initialise them. Without backup superblocks, the number of
@@ -40,7 +41,9 @@ const MKE2FS_OPTIONS: &[&str] = &[
     "-Ediscard,lazy_journal_init=1,num_backup_sb=0,root_owner=0:0",
 ];
 
-/// Creates a sparse ext4 disk of `bytes`, rounded down to whole blocks. Fails if `path` exists.
+/// Creates a sparse ext4 disk of `bytes`, rounded down to whole blocks. The first call for a size
+/// runs `mke2fs` and caches its blocks. Fails if `path` exists, or if the size is under 16 MiB or
+/// over 8 TiB.
 pub(crate) fn create(cache: &Cache, path: &Path, bytes: u64) -> Result<()> {
     if !(MIN_DISK_BYTES..=MAX_DISK_BYTES).contains(&bytes) {
         return Err(Error::InvalidDiskSize(bytes));

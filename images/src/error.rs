@@ -8,7 +8,8 @@ use crate::packages;
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why an image, a kernel or a disk could not be prepared. Text from an image or a registry is escaped.
+/// Why an image, a kernel or a disk could not be prepared. Text from an image or a registry is
+/// escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message documents it")]
@@ -147,8 +148,8 @@ impl Error {
 
     /// Converts the error from a failed read of `what`.
     ///
-    /// This crate's readers wrap an `Error` in an `io::Error`, and that is unwrapped here. Any other
-    /// error means that `what` is damaged.
+    /// This crate's readers wrap an `Error` in an `io::Error`, and that is unwrapped here. Any
+    /// other error means that `what` is damaged.
     pub(crate) fn from_read(what: impl ToString, error: io::Error) -> Self {
         error
             .downcast()
@@ -176,8 +177,8 @@ pub(crate) fn redact_urls(text: &str) -> String {
     words.join(" ")
 }
 
-/// Redacts one word. A word with `?key=value` counts as a URL even without a scheme, because a
-/// redirect's target may be relative.
+/// Removes the user info and the query from `word`, if it is a URL. A word with `?key=value` counts
+/// as a URL even without a scheme, because a redirect's target may be relative.
 fn redact_url(word: &str) -> String {
     let word = match word.split_once('?') {
         Some((before, query)) if before.contains("://") || query.contains('=') => before,

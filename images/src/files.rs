@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use crate::limits;
 
-/// A tree of files. Paths are relative to its root, and only [`resolve`](Self::resolve) follows links.
+/// A tree of files. Paths are relative to its root, and only [`resolve`](Self::resolve) follows
+/// links.
 pub trait Files {
     /// Returns the metadata of the file at `path`, or `None` if there is no such file.
     fn info(&self, path: &Path) -> io::Result<Option<FileInfo>>;
@@ -18,8 +19,9 @@ pub trait Files {
     /// Opens a regular file for reading.
     fn open(&self, path: &Path) -> io::Result<Box<dyn Read + '_>>;
 
-    /// Resolves symlinks and `..` in `path` as if this tree were `/`, so the result is always inside
-    /// the tree. The resulting path need not exist.
+    /// Resolves symlinks and `..` in `path` as if this tree were `/`, so the result is always
+    /// inside the tree. The resulting path need not exist. Fails with `ELOOP` after too many
+    /// symlinks.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
         let mut resolved = PathBuf::new();
         // A stack, with the next component on top.

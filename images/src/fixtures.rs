@@ -116,7 +116,8 @@ pub struct TestImage {
 }
 
 impl TestImage {
-    /// `settings` is the `config` object of the OCI configuration, with `Env`, `User` and the like.
+    /// Builds a linux/amd64 image from `layers`. `settings` is the `config` object of the OCI
+    /// configuration, with `Env`, `User` and the like.
     pub fn new(layers: impl IntoIterator<Item = Layer>, settings: Value) -> Self {
         let tars: Vec<_> = layers.into_iter().map(Layer::tar).collect();
         let diff_ids: Vec<_> = tars.iter().map(|tar| digest(tar)).collect();
@@ -127,10 +128,12 @@ impl TestImage {
         }
     }
 
+    /// Returns the image's id, which is the digest of its configuration.
     pub fn id(&self) -> String {
         digest(self.config.to_string().as_bytes())
     }
 
+    /// Returns the JSON of a manifest for the current configuration and layers.
     pub fn manifest(&self) -> Vec<u8> {
         let layers: Vec<_> = self
             .layers

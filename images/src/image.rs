@@ -11,14 +11,16 @@ pub struct Image {
     /// `sha256:HEX`, the digest of the image's configuration, as in Docker. The configuration lists
     /// the digest of every layer.
     pub id: String,
-    /// The path of the root filesystem. The file never changes, so a caller can keep it with a hard link.
+    /// The path of the root filesystem, a file in Linux's read-only EROFS format. The file never
+    /// changes, so a caller can keep it with a hard link.
     pub erofs: PathBuf,
     /// The image's defaults for running commands.
     pub config: ImageConfig,
 }
 
 impl Image {
-    /// Returns the directory of a standard OCI layout that holds only this image and its layers.
+    /// Returns the directory of a standard OCI layout (`index.json` and `blobs/`) that holds only
+    /// this image and its layers.
     pub fn layout(&self) -> &Path {
         self.erofs.parent().unwrap_or(&self.erofs)
     }

@@ -1,8 +1,12 @@
 //! The index of stored images and their names.
 //!
-//! `images/HEX/` is an OCI layout that also holds the EROFS file and a summary, so one rename adds or
-//! removes a whole image. Images share a layer by hard link. `names/` has a small JSON file for each
-//! name, which says which image the name refers to.
+//! `images/HEX/` is an OCI layout (the standard directory form of an image) that also holds the
+//! root filesystem's EROFS file and a summary, so one rename adds or removes a whole image. Images
+//! share a layer by hard link. `names/` has a small JSON file for each name, which says which image
+//! the name refers to.
+//!
+//! Every change waits for a lock on the index, and lookups take no lock. A removed image is moved
+//! into the caller's work directory, `work`, and is deleted when that is dropped.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -45,8 +49,9 @@ struct Summary {
 struct NameRecord {
     name: String,
     id: String,
-    /// Identifies what the image was made from: the state of a local file when it was read, or a
-    /// layered image's key. A lookup with a different fingerprint is a cache miss.
+    /// Identifies what the image was made from: the state of a local file when it was read, or the
+    /// cache key of an image that belljar built by adding layers. A lookup with a different
+    /// fingerprint is a cache miss.
     #[serde(rename = "stamp")]
     fingerprint: Option<String>,
 }
@@ -141,6 +146,7 @@ impl ImageIndex<'_> {
     }
 
     /// Returns the full id that starts with `prefix`, if exactly one stored image has such an id.
+    /// `prefix` may start with `sha256:`, and needs at least [`MIN_ID_DIGITS`] digits.
     pub fn find_id(self, prefix: &str) -> Option<Digest> {
         let hex = prefix.strip_prefix("sha256:").unwrap_or(prefix);
         if hex.len() < MIN_ID_DIGITS || !is_hex(hex) {
@@ -155,7 +161,8 @@ impl ImageIndex<'_> {
         }
     }
 
-    /// Creates `to` as a hard link to a blob of any stored image. Returns whether that succeeded.
+    /// Looks for the blob (a layer, for example) with this `digest` in every usable image, and
+    /// creates `to` as a hard link to it. Returns whether that succeeded.
     pub fn link_blob(self, digest: &Digest, to: &Path) -> bool {
         for id in self.ids_or_empty() {
             if self.get(&id).is_none() {
@@ -171,7 +178,9 @@ impl ImageIndex<'_> {
         false
     }
 
-    /// Stores `image` under `name`. Also removes the unnamed images whose grace period has passed.
+    /// Moves `image` into the index, unless a usable copy is there, and makes `name` refer to it.
+    /// The image that had the name before starts its [`GRACE_PERIOD`]. Also removes the unnamed
+    /// images whose grace period has passed.
     pub fn insert(
         self,
         work: &WorkDir,
@@ -267,6 +276,7 @@ impl ImageIndex<'_> {
             listings.push(Listing {
                 image,
                 names,
+                // `stat` counts blocks of 512 bytes on every filesystem.
                 bytes: (erofs.blocks() + blob_blocks) * 512,
                 stored,
             });
@@ -286,6 +296,8 @@ impl ImageIndex<'_> {
         }
     }
 
+    /// Returns whether the image's directory was last modified more than [`GRACE_PERIOD`] ago.
+    /// Returns false if the time cannot be read.
     fn is_past_grace_period(self, id: &Digest) -> bool {
         match fs::metadata(self.image_dir(id)).and_then(|dir| dir.modified()) {
             // `elapsed` fails for a time in the future, which is not past the period.
@@ -297,6 +309,8 @@ impl ImageIndex<'_> {
         }
     }
 
+    /// Removes the image at once, unless a name refers to it. The caller must hold the index's
+    /// lock.
     fn remove_if_unnamed(self, work: &WorkDir, id: &str) -> Result<()> {
         if self.name_records()?.iter().any(|record| record.id == id) {
             return Ok(());
@@ -314,8 +328,9 @@ impl ImageIndex<'_> {
         }
     }
 
-    /// Locks the index until the returned file is dropped. Each change holds the lock for its few
-    /// renames, so that one process cannot remove an image while another gives it a name.
+    /// Waits for the index's lock, and holds it until the returned file is dropped. Each change
+    /// holds the lock for its few renames, so that one process cannot remove an image while another
+    /// gives it a name.
     fn lock(self) -> Result<File> {
         let dir = self.0.path("");
         let file = File::open(&dir).context("lock", &dir)?;

@@ -1,4 +1,4 @@
-//! Writes the tar of a new layer.
+//! Writes the tar of a new layer, which is one set of changes to an image's files.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -24,6 +24,8 @@ impl LayerWriter {
     }
 
     /// Adds an entry at a relative path. `content` is read only for a regular file, up to its size.
+    /// Fails if `content` is shorter than that, or if a name in `path` starts with `.wh.`, the
+    /// prefix with which a layer deletes a file.
     pub fn add(&mut self, path: &Path, info: &FileInfo, content: impl Read) -> io::Result<()> {
         if path.iter().any(|name| name.as_bytes().starts_with(b".wh.")) {
             return Err(io::Error::other(
@@ -82,9 +84,11 @@ impl LayerWriter {
         Ok(())
     }
 
-    /// Adds the contents of a tar's top directory, such as npm's `package/`, under `target`.
+    /// Adds the contents of a tar's top directory, such as npm's `package/`, under `target`. The
+    /// tar may be compressed.
     ///
-    /// The files belong to root and are readable by all users.
+    /// The files belong to root and are readable by all users. Each gets mode 755 or 644, and no
+    /// extended attributes. Fails on a device or a named pipe.
     pub fn add_archive(&mut self, archive: File, target: &Path) -> io::Result<()> {
         let mut tar = TarStream::new(Compression::detect_file(&archive)?.decode(archive)?);
         while let Some(entry) = tar.next()? {

@@ -1,9 +1,10 @@
 //! Prepares what a guest boots from: root filesystems made from container images, kernels, the
 //! initramfs and the empty disk. [`Store`] is the entry point, and every call blocks.
 //!
-//! The modules form layers. Each imports only from its own row and the rows below it, with no cycle.
+//! The modules form levels. Each imports only from its own row and the rows below it, with no
+//! cycle.
 //!
-//! | layer | modules | job |
+//! | level | modules | job |
 //! |---|---|---|
 //! | API | `store` | decides between using the cache and fetching or building |
 //! | builders | `base`, `stage`, `kernel`, `disk` | make the `base` image, images built in steps, kernels and the initramfs, and disks |
@@ -12,7 +13,7 @@
 //! | storage and host | `index`, `host`, `cache` | find stored images by name; run host programs and apt; lock and publish cache entries |
 //! | basics | `compression`, `digest`, `files`, `image`, `limits`, `progress`, `reference` | plain types and stream adapters |
 //!
-//! Every layer uses `error`.
+//! Every level uses `error`.
 
 mod base;
 mod cache;

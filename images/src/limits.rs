@@ -30,7 +30,8 @@ pub(crate) const MAX_XATTR_BYTES: Limit =
     Limit::new(65_535, "bytes of extended attributes on one file");
 pub(crate) const MAX_SYMLINKS: Limit = Limit::new(40, "symbolic links in one path");
 
-/// Returns the limit on what `compressed_size` bytes may decompress to. Real layers have a ratio
+/// Returns the limit on what `compressed_size` bytes may decompress to: 100 times that size plus 1
+/// GiB, and at most [`MAX_CONTENT_BYTES`]. This stops decompression bombs. Real layers have a ratio
 /// under 10 to 1.
 pub(crate) fn max_decompressed_size(compressed_size: u64) -> Limit {
     let max = compressed_size

@@ -1,7 +1,7 @@
 //! Parses image references: the text with which a user names an image.
 //!
-//! Only the text decides whether a reference is a path or a name. Whether such a file exists does not
-//! matter, so a guest cannot replace a named image by leaving a file in the workspace.
+//! Only the text decides whether a reference is a path or a name. Whether such a file exists does
+//! not matter, so a guest cannot replace a named image by leaving a file in the workspace.
 
 use std::path::Path;
 
@@ -63,6 +63,8 @@ pub(crate) struct RegistryReference {
 }
 
 impl RegistryReference {
+    /// Parses `[docker://][REGISTRY/]NAME[:TAG][@DIGEST]`. In the canonical name, the tag defaults
+    /// to `latest`, Docker Hub's prefix is left out, and `base:latest` becomes [`BASE`].
     pub fn parse(text: &str) -> Result<Self> {
         let without_scheme = text.strip_prefix("docker://").unwrap_or(text);
         let parsed = without_scheme

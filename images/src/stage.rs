@@ -1,10 +1,11 @@
 //! Builds an image step by step, as a stage of a Dockerfile does.
 //!
-//! Each step's layer is cached in `steps/KEY/DIGEST`. A step has two possible keys:
+//! A step is one instruction, such as `RUN` or `COPY`, and its layer is a tar of the files that it
+//! changed. Each step's layer is cached in `steps/KEY/DIGEST`. A step has two possible keys:
 //!
 //! - The *general* key covers the step's description and the layers below it.
-//! - The *narrow* key also covers the policy rules that the step ran under. It is used when the rules
-//!   may have affected the result, for example because they blocked a download.
+//! - The *narrow* key also covers the policy rules that the step ran under. It is used when the
+//!   rules may have affected the result, for example because they blocked a download.
 //!
 //! The root filesystem is not written until a step needs it. After that, each step appends to it.
 
@@ -36,7 +37,7 @@ pub(crate) const STEPS_DIR: &str = "steps";
 const FORMAT_VERSION: u32 = 1;
 /// The size of a tar that has only its end marker.
 const EMPTY_TAR_BYTES: u64 = 1024;
-/// The file in a claim's work directory that receives the new layer.
+/// The file in a [`StepLock`]'s work directory that receives the new layer.
 const NEW_LAYER_FILE: &str = "layer.tar";
 
 /// The `config` object of an OCI configuration, with Docker's additions.
@@ -82,6 +83,7 @@ pub struct Stage {
     layers_in_history: usize,
     /// The root filesystem, and how many layers have been applied to it.
     rootfs: Option<(RootfsBuilder, usize)>,
+    /// Whether any step so far is cached under its narrow key.
     is_narrow: bool,
     work: WorkDir,
 }
@@ -94,17 +96,19 @@ pub struct StepLock {
     /// The cache entry that only builds with the same policy rules may use.
     narrow_entry: PathBuf,
     started: Instant,
+    /// Whether the layer goes to `narrow_entry` instead of `general_entry`.
     is_narrow: bool,
 }
 
 impl StepLock {
-    /// Caches the layer only for builds with the same policy rules, because other rules might have
-    /// produced a different layer.
+    /// Makes [`Stage::commit`] cache the layer only for builds with the same policy rules, because
+    /// other rules might have produced a different layer.
     pub fn mark_rule_dependent(&mut self) {
         self.is_narrow = true;
     }
 
-    /// Creates the empty file that the caller writes the layer's uncompressed tar to.
+    /// Creates the empty file that the caller writes the layer's uncompressed tar to. Fails on a
+    /// second call.
     pub fn file(&self) -> Result<File> {
         let path = self.work.path(NEW_LAYER_FILE);
         File::create_new(&path).context("create", &path)
@@ -135,7 +139,8 @@ impl Stage {
         Ok(stage)
     }
 
-    /// Copies the settings, layers and history of the base image.
+    /// Takes over the settings, layers and history of the base image. The layers are hard-linked. A
+    /// history that does not match the number of layers is replaced with blank entries.
     fn start_from(&mut self, base: Layout) -> Result<()> {
         let (config, layers) = base.read()?;
         let mut config: Value = manifest::parse(&config, "the configuration")?;
@@ -195,11 +200,13 @@ impl Stage {
         self.is_narrow
     }
 
-    /// Starts a step. If `reuse` is set and the step is cached, adds its layer and returns `None`.
-    /// Otherwise returns a claim, with which the caller builds the layer.
+    /// Starts a step, and waits while another process builds the same step. If `reuse` is set and
+    /// the step is cached, adds its layer and returns `None`. Otherwise returns a lock: the caller
+    /// writes the layer to [`StepLock::file`], and passes the lock to [`commit`](Self::commit).
     ///
-    /// `description` must include every input of the step except the layers below it. `rules` matters
-    /// only for a step that was [narrowed](StepLock::mark_rule_dependent). Waits while another process builds the step.
+    /// `description` must include every input of the step except the layers below it. `rules`
+    /// describes the policy, and matters only for a step that is [marked as depending on
+    /// it](StepLock::mark_rule_dependent).
     pub fn begin(
         &mut self,
         description: &str,
@@ -244,13 +251,15 @@ impl Stage {
         }))
     }
 
-    /// Adds the layer that was written to [`StepLock::file`], and caches it if it is a valid layer.
-    pub fn commit(&mut self, claim: StepLock, progress: &dyn Progress) -> Result<()> {
-        self.is_narrow |= claim.is_narrow;
-        let tar = claim.work.path(NEW_LAYER_FILE);
+    /// Adds the layer that was written to [`StepLock::file`], applies it to the root filesystem,
+    /// and caches it in place of any older layer for this step. An invalid layer is an error and is
+    /// not cached. The stage must not be used after an error.
+    pub fn commit(&mut self, lock: StepLock, progress: &dyn Progress) -> Result<()> {
+        self.is_narrow |= lock.is_narrow;
+        let tar = lock.work.path(NEW_LAYER_FILE);
         let layer = hash_file(&tar)?;
         let bytes = layer.size;
-        let new_entry = claim.work.path("entry");
+        let new_entry = lock.work.path("entry");
         let layer_path = new_entry.join(layer.digest.hex());
         cache::publish(&tar, &layer_path)?;
 
@@ -259,20 +268,21 @@ impl Stage {
         self.update_rootfs(progress)?;
 
         cache::sync_tree(&new_entry)?;
-        let entry = if claim.is_narrow {
-            &claim.narrow_entry
+        let entry = if lock.is_narrow {
+            &lock.narrow_entry
         } else {
-            &claim.general_entry
+            &lock.general_entry
         };
         // An old narrow entry is always removed, because lookups prefer it to the general one.
-        move_old_entry(&claim.narrow_entry, &claim.work.path("replaced-narrow"));
-        move_old_entry(entry, &claim.work.path("replaced"));
+        move_old_entry(&lock.narrow_entry, &lock.work.path("replaced-narrow"));
+        move_old_entry(entry, &lock.work.path("replaced"));
         cache::publish(&new_entry, entry)?;
-        info!(?entry, bytes, elapsed = ?claim.started.elapsed(), "built and cached a step");
+        info!(?entry, bytes, elapsed = ?lock.started.elapsed(), "built and cached a step");
         Ok(())
     }
 
-    /// Adds a history entry for each layer since the last call, or one empty entry if there is none.
+    /// Adds an entry with the text `created_by` to the image's history for each layer since the
+    /// last call. If no layer was added, adds one entry that is marked as having no layer.
     pub fn record(&mut self, created_by: &str) {
         let added = self.layers.len() - self.layers_in_history;
         let entry = json!({ "created_by": created_by, "empty_layer": added == 0 });
@@ -280,12 +290,15 @@ impl Stage {
         self.layers_in_history = self.layers.len();
     }
 
-    /// Returns the stage's current files.
+    /// Returns the stage's current files. First applies any new layers to the root filesystem,
+    /// which on the first call means reading the whole base image.
     pub fn files(&mut self, progress: &dyn Progress) -> Result<&dyn Files> {
         Ok(self.update_rootfs(progress)?)
     }
 
-    /// Returns the current image, which can be booted until the stage next changes.
+    /// Brings the root filesystem up to date, and returns it as an image that can be booted until
+    /// the stage next changes. The image is not stored, and its `id` is the
+    /// [`content_id`](Self::content_id).
     pub fn bootable_image(&mut self, progress: &dyn Progress) -> Result<Image> {
         self.update_rootfs(progress)?.finish()?;
         let settings = self.settings.clone();
@@ -306,7 +319,9 @@ impl Stage {
         Digest::of(self.configuration()).to_string()
     }
 
-    /// Stores the image under `name`. The stage must not be used afterwards.
+    /// Completes the root filesystem, unless an identical image is already stored, and stores the
+    /// image under `name`. A later lookup of `name` must give the same `fingerprint`. The stage
+    /// must not be used afterwards.
     pub(crate) fn finish(
         &mut self,
         name: &str,
@@ -330,8 +345,8 @@ impl Stage {
         Ok(image)
     }
 
-    /// Returns the OCI configuration as JSON. It has no timestamp, so that a build from cached steps
-    /// gives the same image id.
+    /// Returns the OCI configuration as JSON. It has no timestamp, so that a build from cached
+    /// steps gives the same image id.
     fn configuration(&self) -> String {
         let rootfs = json!({ "type": "layers", "diff_ids": self.diff_ids });
         json!({
@@ -414,7 +429,8 @@ impl Stage {
         Ok(rootfs)
     }
 
-    /// Returns a handle to the image directory inside the stage's work directory.
+    /// Returns a handle to the image directory inside the stage's work directory, and creates that
+    /// directory if it is missing.
     fn pending_image<'a>(&'a self, progress: &'a dyn Progress) -> Result<PendingImage<'a>> {
         PendingImage::new(ImageIndex(&self.cache), &self.work, progress)
     }
@@ -431,7 +447,8 @@ fn hash_file(path: &Path) -> Result<Blob> {
     })
 }
 
-/// Moves a step's cache entry to `to`, if the entry exists. It usually does not.
+/// Moves a step's cache entry to `to`, if the entry exists. It usually does not. `to` is in a work
+/// directory, which deletes it later. A failure is only logged.
 fn move_old_entry(entry: &Path, to: &Path) {
     if let Err(error) = fs::rename(entry, to)
         && error.kind() != ErrorKind::NotFound

@@ -1,5 +1,6 @@
-//! Creates the `base` image with `mmdebstrap`, from the host's apt sources. On a host without suitable
-//! sources, pulls a similar image instead.
+//! Creates `base`, the default guest image. `mmdebstrap` bootstraps it, which means that it
+//! installs a minimal Debian or Ubuntu system from the host's apt sources into a tar. On a host
+//! without suitable sources, a similar image is pulled instead.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -24,7 +25,7 @@ use crate::{ImageConfig, Result, limits};
 const PACKAGES: &str = "bzip2,ca-certificates,curl,e2fsprogs,git,kmod,less,mount,nano,netbase,\
     openssh-client,patch,procps,python3,python3-venv,sudo,tzdata,unzip,xz-utils";
 
-/// `customize.sh` creates this user.
+/// The user that commands run as in the image. `customize.sh` creates this user.
 const USER: &str = "user";
 const PATH: &str =
     "PATH=/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -48,13 +49,15 @@ pub(crate) fn required_packages() -> &'static [&'static str] {
         // The fallback image is pulled, which needs no package.
         &[]
     } else if packages::is_root() {
+        // Root needs only `mmdebstrap`, and neither `fakechroot` nor `fakeroot`.
         &packages::BASE[..1]
     } else {
         packages::BASE
     }
 }
 
-/// Bootstraps the image, or pulls the fallback image if the host has no suitable apt source.
+/// Bootstraps the image, or pulls the fallback image if the host has no suitable apt source. The
+/// caller adds the result to the index. Fails if the host lacks one of the [`required_packages`].
 pub(crate) fn create(pending: PendingImage) -> Result<FinishedImage> {
     packages::require(required_packages())?;
     let Some(apt) = Apt::open(pending.work, pending.progress)? else {
@@ -90,7 +93,8 @@ fn open_and_compress(tar: &Path) -> io::Result<impl Read> {
     zstd::stream::read::Encoder::new(File::open(tar)?, 1)
 }
 
-/// Runs `mmdebstrap`, and returns the path of the tar of the new root filesystem.
+/// Writes apt's configuration into `work`, and runs `mmdebstrap`, which downloads and installs the
+/// packages. Returns the path of the tar of the new root filesystem, which is in `work` too.
 fn bootstrap(apt: &Apt, work: &WorkDir) -> Result<PathBuf> {
     // `customize.sh` copies these two files into the image, so they must hold no password.
     let guest_sources: Vec<_> = apt
@@ -140,11 +144,13 @@ fn bootstrap(apt: &Apt, work: &WorkDir) -> Result<PathBuf> {
     Ok(tar)
 }
 
-/// Returns an `mmdebstrap` command with the mode and the wrapper that suit the current user.
+/// Returns an `mmdebstrap` command. For an ordinary user it runs under `fakechroot` and `fakeroot`.
+/// For root it runs in a mount namespace if possible, which this function tests by running
+/// `unshare`.
 fn mmdebstrap_command() -> HostCommand {
     if !packages::is_root() {
-        // This mode needs neither subordinate ids nor user namespaces. The extra shell exits as soon
-        // as it gets SIGINT, so `fakeroot` can clean up without waiting for `mmdebstrap`.
+        // This mode needs neither subordinate ids nor user namespaces. The extra shell exits as
+        // soon as it gets SIGINT, so `fakeroot` can clean up without waiting for `mmdebstrap`.
         let wrapper = [
             "fakechroot",
             "fakeroot",
@@ -157,8 +163,8 @@ fn mmdebstrap_command() -> HostCommand {
     }
 
     // mmdebstrap mounts /dev and /sys inside the work directory, which is deleted later. A mount
-    // namespace ensures that the mounts disappear even if it is killed. If the namespace cannot be
-    // created, mmdebstrap detects that too and mounts nothing.
+    // namespace ensures that the mounts disappear even if mmdebstrap is killed. If the namespace
+    // cannot be created, mmdebstrap detects that too and mounts nothing.
     let wrapper: &[&str] = match HostCommand::new("unshare").args(["--mount", "true"]).run() {
         Ok(_) => &["unshare", "--mount"],
         Err(error) => {

@@ -1,7 +1,7 @@
 //! Runs apt with its own package lists in a work directory.
 //!
-//! This needs neither root nor an earlier `apt-get update` on the host. Of the host's sources, only the
-//! distribution's official archives are used.
+//! This needs neither root nor an earlier `apt-get update` on the host. Of the host's sources, only
+//! the distribution's official archives are used.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,8 +30,11 @@ pub(crate) struct Apt {
 }
 
 impl Apt {
-    /// Downloads the package lists. Returns `None` if the host has no apt, or no official source of
-    /// Debian or Ubuntu.
+    /// Creates a private apt state in `work`, and downloads the package lists into it. A source
+    /// that fails to update, or that the distribution has not signed, is left out.
+    ///
+    /// Returns `None` if the host has no apt, or no source for the main archive of Debian or
+    /// Ubuntu. Fails if the update failed and left no such archive.
     pub fn open(work: &WorkDir, progress: &dyn Progress) -> Result<Option<Self>> {
         let os_release = fs::read_to_string("/etc/os-release")
             .inspect_err(|error| debug!(%error, "cannot read /etc/os-release"))
@@ -67,8 +70,9 @@ impl Apt {
         work.write("apt/status", "")?;
         apt.write_sources_list(work)?;
 
-        // A third party's archive fails its signature check, which fails the whole update. So the
-        // update's error matters only if the release's main archive, which has no suffix, is missing.
+        // Only the distribution's keys are trusted, so a third party's archive fails its signature
+        // check, which fails the whole update. The update's error therefore matters only if the
+        // main archive is missing. Its suite has no suffix: `bookworm`, not `bookworm-updates`.
         let updated = apt
             .command("apt-get")
             .args(["update", "--error-on=any"])
@@ -92,6 +96,7 @@ impl Apt {
         Ok(Some(apt))
     }
 
+    /// Writes `self.sources` to the private `sources.list`.
     fn write_sources_list(&self, work: &WorkDir) -> Result<()> {
         work.write(
             "apt/sources.list",
@@ -111,6 +116,7 @@ impl Apt {
     }
 
     /// Returns the highest VERSION for which there is a package named `prefix` VERSION `suffix`.
+    /// Fails if there is no such package.
     pub fn newest_kernel_version(&self, prefix: &str, suffix: &str) -> Result<String> {
         let names = self.command("apt-cache").args(["pkgnames", prefix]).run()?;
         match newest_version(&names, prefix, suffix) {
@@ -121,7 +127,8 @@ impl Apt {
         }
     }
 
-    /// Returns the version of `package` that [`download_and_unpack`](Self::download_and_unpack) gets.
+    /// Returns the version of `package` that [`download_and_unpack`](Self::download_and_unpack)
+    /// gets.
     pub fn package_version(&self, package: &str) -> Result<String> {
         let arguments = ["show", "--no-all-versions", package];
         let fields = self.command("apt-cache").args(arguments).run()?;
@@ -136,7 +143,8 @@ impl Apt {
         }
     }
 
-    /// Downloads a package, verified by apt, and unpacks its files into `dir`.
+    /// Downloads a package, verified by apt, unpacks its files into `dir`, and deletes the
+    /// download. Its dependencies are not fetched, and its install scripts are not run.
     pub fn download_and_unpack(&self, package: &str, dir: &Path) -> Result<()> {
         let started = Instant::now();
         let debs = self.dir.join("debs");
@@ -156,7 +164,8 @@ impl Apt {
         Ok(())
     }
 
-    /// Returns the host's apt settings under `keys`, as lines of an `apt.conf`. They may hold passwords.
+    /// Returns the host's apt settings under `keys`, as lines of an `apt.conf`. They may hold
+    /// passwords.
     pub fn host_settings(keys: &[&str]) -> Result<String> {
         HostCommand::new("apt-config")
             .args(["dump", "--no-empty"])
@@ -194,7 +203,8 @@ impl Apt {
     }
 }
 
-/// Returns the sources that `apt-get indextargets` lists with these extra arguments.
+/// Runs `apt_get` with `indextargets` and the extra arguments `filters`, and returns the sources of
+/// binary packages that it lists.
 fn list_sources(apt_get: HostCommand, filters: &[&str]) -> Result<Vec<Source>> {
     let command = apt_get
         .args([
@@ -207,8 +217,9 @@ fn list_sources(apt_get: HostCommand, filters: &[&str]) -> Result<Vec<Source>> {
     Ok(Source::parse_all(&command.run()?))
 }
 
-/// Replaces a `mirror+file:` URI, as cloud hosts use, with the first mirror in that file. A guest does
-/// not have the file.
+/// Replaces a `mirror+file:` URI, as cloud hosts use, with the first HTTP mirror in that file,
+/// because a guest does not have the file. If the file is unreadable or has no such mirror, the
+/// source is unchanged, and the caller then drops it for not being HTTP.
 fn resolve_mirror_list(source: &mut Source) {
     let Some(path) = source.uri.strip_prefix("mirror+file:") else {
         return;
@@ -230,8 +241,8 @@ fn resolve_mirror_list(source: &mut Source) {
 
 /// Returns the highest version that appears between `prefix` and `suffix` in a line of `names`.
 ///
-/// Versions look like `6.1.0-59` or `6.12.9+deb12`. One with a part that starts with a letter, such as
-/// `unsigned-6.1.0`, belongs to another kernel flavour and is skipped.
+/// Versions look like `6.1.0-59` or `6.12.9+deb12`. One with a part that starts with a letter, such
+/// as `unsigned-6.1.0`, belongs to another kernel flavour and is skipped.
 pub(super) fn newest_version<'a>(names: &'a str, prefix: &str, suffix: &str) -> Option<&'a str> {
     let is_numeric = |version: &&str| {
         version

@@ -19,8 +19,8 @@ use crate::{Error, Result};
 const MAX_STDERR_LINES: usize = 16;
 const MAX_STDERR_LINE_BYTES: usize = 240;
 
-/// The only environment variables that a program inherits. Others, such as `PYTHONDONTWRITEBYTECODE`,
-/// `SOURCE_DATE_EPOCH` or `CFLAGS`, would change its output.
+/// The only environment variables that a program inherits. Others, such as
+/// `PYTHONDONTWRITEBYTECODE`, `SOURCE_DATE_EPOCH` or `CFLAGS`, would change its output.
 const INHERITED_VARIABLES: [&str; 8] = [
     "HOME",
     "APT_CONFIG",
@@ -55,11 +55,15 @@ pub(crate) struct HostCommand {
 }
 
 impl HostCommand {
+    /// Returns a command that runs `program` directly, with the environment that
+    /// [`wrapped`](Self::wrapped) describes.
     pub fn new(program: &str) -> Self {
         Self::wrapped(&[], program)
     }
 
     /// Returns a command that runs `program` through `wrapper`, such as `["unshare", "--mount"]`.
+    /// The program gets no stdin, a fixed `LANG`, [`search_path`] as its `PATH`, and only the
+    /// [`INHERITED_VARIABLES`].
     pub fn wrapped(wrapper: &[&str], program: &str) -> Self {
         let words = [wrapper, &[program]].concat();
         let mut command = Command::new(words[0]);
@@ -100,7 +104,9 @@ impl HostCommand {
         self
     }
 
-    /// Runs the program and returns its stdout. If it fails, the error quotes the end of its stderr.
+    /// Runs the program under a [`Watchdog`], waits for it without a timeout, and returns its
+    /// stdout. If the program fails, the error quotes the end of its stderr. Output that is not
+    /// UTF-8 is an error too.
     pub fn run(mut self) -> Result<String> {
         let started = Instant::now();
         let program = Path::new(&self.program);
@@ -144,7 +150,8 @@ pub(super) fn search_path() -> OsString {
 }
 
 /// Returns `path` with the system's directories added and moved to the front, and without relative
-/// directories. The user's directories may be inside a workspace, where a guest could put a program.
+/// directories. The user's directories may be inside a workspace, where a guest could put a
+/// program.
 pub(super) fn system_dirs_first(path: &OsStr) -> OsString {
     let standard_dirs = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
     let mut dirs: Vec<_> = env::split_paths(path)
@@ -157,7 +164,8 @@ pub(super) fn system_dirs_first(path: &OsStr) -> OsString {
     env::join_paths(dirs).unwrap_or_default()
 }
 
-/// Reads `stderr` to its end, and returns its last lines: redacted, shortened, escaped and indented.
+/// Reads `stderr` to its end, and returns its last lines: redacted, shortened, escaped and
+/// indented.
 fn read_tail(stderr: impl Read) -> String {
     let mut lines = VecDeque::new();
     for line in BufReader::new(stderr).split(b'\n') {
@@ -179,11 +187,12 @@ fn read_tail(stderr: impl Read) -> String {
     Vec::from(lines).join("\n")
 }
 
-/// A shell that leads a program's process group. Its stdin is a pipe that closes if belljar dies, and
-/// it then kills the group. Dropping the watchdog kills only the shell.
+/// A shell that leads a program's process group. The shell's stdin is a pipe that closes if belljar
+/// dies, and the shell then kills the group. Dropping the watchdog kills only the shell.
 struct Watchdog(Child);
 
 impl Watchdog {
+    /// Starts the shell in a new process group, whose id is the shell's process id.
     fn start() -> io::Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell

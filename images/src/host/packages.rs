@@ -13,11 +13,11 @@ use crate::{Error, Result};
 
 /// Needed to create a sandbox's disk.
 pub const DISK: &[&str] = &["e2fsprogs"];
-/// Needed to bootstrap the `base` image. Root needs only the first.
+/// Needed to build `base`, the default image. Root needs only the first package.
 pub const BASE: &[&str] = &["mmdebstrap", "fakechroot", "fakeroot"];
-/// Needed to unpack the stock kernel.
+/// Needed to unpack the stock kernel, which is the distribution's prebuilt one.
 pub const STOCK_KERNEL: &[&str] = &["kmod"];
-/// Needed to build the tuned kernel.
+/// Needed to build the tuned kernel, which has belljar's own configuration.
 pub const TUNED_KERNEL: &[&str] = &[
     "bc",
     "binutils",
@@ -32,8 +32,8 @@ pub const TUNED_KERNEL: &[&str] = &[
 /// Needed to run a guest under emulation.
 pub const EMULATION: &[&str] = &["qemu-system-x86"];
 
-/// Returns a program or an absolute path whose presence shows that `package` is installed, whether by
-/// apt or in some other way.
+/// Returns a program or an absolute path whose presence shows that `package` is installed, whether
+/// by apt or in some other way.
 fn marker_file(package: &str) -> &str {
     match package {
         "binutils" => "objcopy",
@@ -48,8 +48,9 @@ fn marker_file(package: &str) -> &str {
     }
 }
 
-/// Returns those of `packages` that the host lacks. A package that this module does not know counts as
-/// installed if there is a program with the same name.
+/// Returns those of `packages` that the host lacks. This looks for one program or header of each
+/// package, and does not ask dpkg. A package that this module does not know counts as installed if
+/// there is a program with the same name.
 pub fn missing<'a>(packages: &[&'a str]) -> Vec<&'a str> {
     let dirs: Vec<_> = env::split_paths(&search_path()).collect();
     let is_missing = |package: &&str| {
@@ -74,8 +75,9 @@ pub fn install_command(packages: &[&str]) -> String {
     )
 }
 
-/// Installs packages with `apt-get`, through `sudo` unless this process is root. The output of
-/// `apt-get` goes to stderr.
+/// Updates the host's package lists and installs `packages` with `apt-get`, through `sudo` unless
+/// this process is root. `sudo` may ask for a password. The output of `apt-get` goes to stderr, and
+/// a failed update is only logged.
 pub fn install(packages: &[&str]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
@@ -92,6 +94,8 @@ pub fn install(packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Runs `apt-get` without prompts, through `sudo` unless this process is root. `apt-get` waits up
+/// to five minutes for dpkg's lock.
 fn run_apt_get_as_root(arguments: &[&str]) -> Result<()> {
     let (program, leading_arguments): (_, &[&str]) = if is_root() {
         ("env", &[])

@@ -1,4 +1,5 @@
-//! Selects the distribution's official archives from the host's apt sources. This module does no I/O.
+//! Selects the distribution's official archives from the host's apt sources. This module does no
+//! I/O.
 
 use std::collections::HashMap;
 
@@ -16,7 +17,8 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    /// Returns the `Origin` in the official archives' signed `Release` files. Backports have another.
+    /// Returns the `Origin` in the official archives' signed `Release` files. Backports have
+    /// another.
     pub fn origin(self) -> &'static str {
         match self {
             Self::Debian => "Debian",
@@ -24,7 +26,8 @@ impl Family {
         }
     }
 
-    /// Returns the path of the distribution's keyring, which is the same on the host and in the image.
+    /// Returns the path of the distribution's keyring, which is the same on the host and in the
+    /// image.
     fn keyring(self) -> String {
         format!(
             "/usr/share/keyrings/{}-archive-keyring.gpg",
@@ -97,10 +100,12 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// The `--format` that makes `apt-get indextargets` print what [`parse_all`](Self::parse_all) reads.
+    /// The `--format` that makes `apt-get indextargets` print what [`parse_all`](Self::parse_all)
+    /// reads.
     pub const FORMAT: &str = "$(REPO_URI) $(RELEASE) $(COMPONENT)";
 
-    /// Parses one source from each line, and returns them sorted and without duplicates.
+    /// Parses one source from each line, and returns them sorted and without duplicates. A line
+    /// that does not have exactly three words is skipped.
     pub fn parse_all(targets: &str) -> Vec<Self> {
         let parse = |line: &str| match *line.split_whitespace().collect::<Vec<_>>() {
             [uri, suite, component] => Some(Self {

@@ -1,7 +1,8 @@
 //! Extracts the ELF kernel from an x86 bzImage, and checks that it has a PVH entry point.
 //!
 //! A bzImage is setup code and a decompressor around a compressed ELF file, the "payload". A kernel
-//! declares its PVH entry point in an ELF note.
+//! declares its PVH entry point in an ELF note. PVH is the boot protocol with which the VMM jumps
+//! straight into the kernel, without firmware.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -30,8 +31,9 @@ const ELF64_MAGIC: &[u8] = b"\x7fELF\x02\x01";
 const PT_NOTE: usize = 4;
 const XEN_ELFNOTE_PHYS32_ENTRY: usize = 18;
 
-/// Returns the path of a bootable ELF file for the user's kernel at `path`. That is `path` itself for
-/// an ELF file, and a cached extract for a bzImage.
+/// Returns the path of a bootable ELF file for the user's kernel at `path`. That is `path` itself
+/// for an ELF file. From a bzImage, the ELF file is extracted into the cache on first use. Fails if
+/// the kernel is damaged or has no PVH entry point.
 pub(super) fn prepare(cache: &Cache, path: &Path, progress: &dyn Progress) -> Result<PathBuf> {
     let file = File::open(path).context("open the kernel", path)?;
     if read_at(&file, 0, ELF64_MAGIC.len()).is_some_and(|magic| magic == ELF64_MAGIC) {
@@ -49,7 +51,8 @@ pub(super) fn prepare(cache: &Cache, path: &Path, progress: &dyn Progress) -> Re
     })
 }
 
-/// Writes the ELF kernel inside `bzimage` to `vmlinux`, and checks it. Errors name the file `origin`.
+/// Writes the ELF kernel inside `bzimage` to `vmlinux`, and fails unless that kernel has a PVH
+/// entry point. `origin` is the path that errors show.
 pub(super) fn extract_from_bzimage(bzimage: &[u8], origin: &Path, vmlinux: &Path) -> Result<()> {
     let Some((payload, size)) = find_payload(bzimage) else {
         return Err(bad_kernel(
@@ -96,7 +99,8 @@ fn find_payload(bzimage: &[u8]) -> Option<(&[u8], u64)> {
     Some((payload, size.into()))
 }
 
-/// Fails unless the ELF `file` is complete and has a PVH entry point. Errors name the file `origin`.
+/// Fails unless the ELF `file` is complete and has a PVH entry point. `origin` is the path that
+/// errors show.
 pub(super) fn check_pvh_entry(file: &File, origin: &Path) -> Result<()> {
     match has_pvh_entry(file) {
         Some(true) => Ok(()),
@@ -105,7 +109,8 @@ pub(super) fn check_pvh_entry(file: &File, origin: &Path) -> Result<()> {
     }
 }
 
-/// Returns whether the ELF `file` has the PVH note, or `None` if a header or a segment is truncated.
+/// Returns whether the ELF `file` has the PVH note, or `None` if a header or a segment is
+/// truncated.
 fn has_pvh_entry(file: &File) -> Option<bool> {
     let elf_header = read_at(file, 0, 64)?;
     let table_offset = read_le(&elf_header, 32, 8)?; // e_phoff
@@ -128,7 +133,8 @@ fn has_pvh_entry(file: &File) -> Option<bool> {
     Some(found)
 }
 
-/// Searches a note segment. Each note is a 12-byte header, a name and a value, each padded to 4 bytes.
+/// Returns whether a note segment has the Xen note that declares a PVH entry point. Each note is a
+/// 12-byte header, a name and a value, each padded to 4 bytes.
 fn contains_pvh_note(mut notes: &[u8]) -> bool {
     while let Some(name_size) = read_le(notes, 0, 4)
         && let Some(value_size) = read_le(notes, 4, 4)
@@ -152,7 +158,8 @@ fn read_at(file: &File, offset: usize, length: usize) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// Returns the little-endian number of `width` bytes at `offset`, or `None` if `bytes` is too short.
+/// Returns the little-endian number of `width` bytes at `offset`, or `None` if `bytes` is too
+/// short.
 fn read_le(bytes: &[u8], offset: usize, width: usize) -> Option<usize> {
     let mut value = 0;
     for &byte in bytes.get(offset..offset + width)?.iter().rev() {

@@ -1,8 +1,9 @@
-//! Builds the initramfs: the archive that Linux unpacks into memory at boot, before it runs `/init`.
+//! Builds the initramfs: the archive that Linux unpacks into memory at boot, before it runs
+//! `/init`.
 //!
 //! | path | content |
 //! |---|---|
-//! | `/init` | the guest agent |
+//! | `/init` | the guest agent, belljar's program that runs as PID 1 |
 //! | `/dev/console` | the device that Linux opens as stdin, stdout and stderr of `/init` |
 //! | `/modules/NNN-NAME.ko` | the modules that the guest agent needs to boot, numbered in load order |
 //!
@@ -11,8 +12,9 @@
 //!
 //! The format is uncompressed cpio, in the `newc` variant that Linux describes in
 //! `Documentation/driver-api/early-userspace/buffer-format.rst`. Each entry is the magic number
-//! `070701`, 13 fields of 8 hexadecimal digits, the name with a NUL, and the content. The name and the
-//! content are each padded to a multiple of 4 bytes. An entry named `TRAILER!!!` ends the archive.
+//! `070701`, 13 fields of 8 hexadecimal digits, the name with a NUL, and the content. The name and
+//! the content are each padded to a multiple of 4 bytes. An entry named `TRAILER!!!` ends the
+//! archive.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -27,8 +29,8 @@ use crate::error::IoContext;
 use crate::host::HostCommand;
 use crate::{NoProgress, Result, packages};
 
-/// The modules that a guest needs to boot. The archive omits those that are built into the kernel, and
-/// adds their dependencies. This list is part of the cache key.
+/// The modules that a guest needs to boot. The archive omits those that are built into the kernel,
+/// and adds their dependencies. This list is part of the cache key.
 const BOOT_MODULES: [&str; 10] = [
     "virtio_mmio",
     "virtio_blk",
@@ -52,8 +54,8 @@ type DeviceNumber = (usize, usize);
 const CONSOLE_DEVICE: DeviceNumber = (5, 1);
 const NO_DEVICE: DeviceNumber = (0, 0);
 
-/// Returns the path of the initramfs for `kernel` and the guest agent `agent`, after building it if it
-/// is not cached. `agent_id` represents the guest agent in the cache key.
+/// Returns the path of the initramfs for `kernel` and the guest agent `agent`, after building it if
+/// it is not cached. `agent_id` represents the guest agent in the cache key.
 pub(crate) fn prepare(
     cache: &Cache,
     kernel: &Kernel,
@@ -68,6 +70,8 @@ pub(crate) fn prepare(
     })
 }
 
+/// Returns the bytes of the initramfs. If the kernel has modules, runs `modprobe` in `work` to
+/// choose them.
 fn build_archive(kernel: &Kernel, agent: &[u8], work: &WorkDir) -> Result<Vec<u8>> {
     let mut archive = CpioWriter::default();
     archive.add("dev", DIRECTORY_MODE, NO_DEVICE, &[]);
@@ -88,12 +92,13 @@ fn build_archive(kernel: &Kernel, agent: &[u8], work: &WorkDir) -> Result<Vec<u8
 
 /// Returns the files of the boot modules and their dependencies, with each dependency first.
 ///
-/// This asks `modprobe`, which also knows soft dependencies, such as the checksum module that EROFS
-/// requests by alias.
+/// This creates a symlink to the modules in `work`, and runs `modprobe`, which also knows soft
+/// dependencies, such as the checksum module that EROFS requests by alias.
 fn modules_in_load_order(modules: &Modules, work: &WorkDir) -> Result<Vec<PathBuf>> {
     packages::require(packages::STOCK_KERNEL)?;
 
-    // `modprobe` looks only in `ROOT/lib/modules`, and a kept sandbox stores its modules elsewhere.
+    // `modprobe` looks only in `ROOT/lib/modules`, but `modules.dir` may be elsewhere: a sandbox
+    // that is kept between runs stores its own modules.
     let lib_modules = work.path("lib/modules");
     cache::create_dirs(&lib_modules)?;
     symlink(&modules.dir, lib_modules.join(&modules.release)).context("write in", &lib_modules)?;

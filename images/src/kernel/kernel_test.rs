@@ -6,7 +6,8 @@ use super::tuned::unmet_options;
 use crate::fixtures::gzip;
 use crate::{Kernel, KernelChoice, NoProgress, Result, Store};
 
-/// Returns a minimal ELF file with one program header and one Xen note. Note type 18 is the PVH entry.
+/// Returns a minimal ELF file with one program header and one Xen note. Note type 18 is the PVH
+/// entry.
 fn elf(note_type: u8) -> Vec<u8> {
     let mut file = vec![0; 140];
     file[..6].copy_from_slice(b"\x7fELF\x02\x01");
@@ -37,7 +38,8 @@ fn bzimage(payload: &[u8]) -> Vec<u8> {
     [&file, payload, b"the decompressor"].concat()
 }
 
-/// Passes `file` to a store as `--kernel PATH` would, and returns the content of the resulting kernel.
+/// Passes `file` to a store as `--kernel PATH` would, and returns the content of the resulting
+/// kernel.
 fn load(file: &[u8]) -> Result<Vec<u8>> {
     let dir = TempDir::new().unwrap();
     fs::write(dir.path().join("kernel"), file).unwrap();

@@ -1,8 +1,8 @@
-//! Prepares the guest's kernel: the distribution's (stock), belljar's own build (tuned), or a file that
-//! the user names.
+//! Prepares the guest's kernel: the distribution's (stock), belljar's own build (tuned), or a file
+//! that the user names.
 //!
-//! Every kernel ends up as an uncompressed ELF file with a PVH entry point. PVH is a boot protocol in
-//! which the VMM jumps straight into the kernel, without firmware or a boot loader.
+//! Every kernel ends up as an uncompressed ELF file with a PVH entry point. PVH is a boot protocol
+//! in which the VMM jumps straight into the kernel, without firmware or a boot loader.
 
 mod elf;
 pub(crate) mod initramfs;
@@ -33,7 +33,7 @@ pub enum KernelChoice {
     Default,
     /// The distribution's prebuilt kernel, with its modules.
     Stock,
-    /// belljar's own kernel, built from the fragments in `kernel-config/`.
+    /// belljar's own kernel, built with the options in `kernel-config/`.
     Tuned,
     /// An ELF kernel or a bzImage, with a PVH entry and every driver built in.
     Path(PathBuf),

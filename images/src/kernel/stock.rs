@@ -1,4 +1,5 @@
-//! Downloads and unpacks the distribution's prebuilt kernel, without installing it on the host.
+//! Downloads and unpacks the stock kernel, which is the distribution's prebuilt one, without
+//! installing it on the host.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,10 +12,12 @@ use crate::host::sources::Family;
 use crate::progress::ProgressStep;
 use crate::{Error, Progress, Result, packages};
 
-/// A directory with `vmlinux` and `lib/modules/RELEASE`, so `depmod` can use it as its base directory.
+/// The kernel's path in the cache. It is a directory with `vmlinux` and `lib/modules/RELEASE`, so
+/// `depmod` can use it as its base directory.
 pub(super) const CACHE_KEY: &str = "kernels/stock";
 
-/// Returns the stock kernel, after fetching it if it is not cached.
+/// Returns the stock kernel, after fetching it if it is not cached. A cached kernel is used even if
+/// the distribution has a newer one.
 pub(super) fn prepare(cache: &Cache, progress: &dyn Progress) -> Result<Kernel> {
     let entry = cache.get_or_create(CACHE_KEY, progress, |work, entry| {
         fetch(work, entry, progress)
@@ -38,7 +41,8 @@ pub(super) fn prepare(cache: &Cache, progress: &dyn Progress) -> Result<Kernel> 
     })
 }
 
-/// Downloads the newest kernel, and writes `vmlinux` and the modules into the new directory `entry`.
+/// Downloads the newest kernel, and writes `vmlinux` and the modules into the new directory
+/// `entry`.
 fn fetch(work: &WorkDir, entry: &Path, progress: &dyn Progress) -> Result<()> {
     packages::require(packages::STOCK_KERNEL)?;
     let apt = open_apt(work, progress)?;

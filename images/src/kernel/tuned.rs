@@ -1,4 +1,5 @@
-//! Builds belljar's own kernel from the distribution's source and the fragments in `kernel-config/`.
+//! Builds the tuned kernel: the distribution's Linux source, compiled with belljar's own options.
+//! The files in `kernel-config/` each hold a part (a fragment) of those options.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -20,10 +21,12 @@ use crate::{Error, Progress, Result, packages};
 /// Every file of `kernel-config/`, joined by the build script.
 const FRAGMENTS: &str = include_str!(concat!(env!("OUT_DIR"), "/kernel.config"));
 
-/// Where a release keeps its bundled files, relative to the parent of the program's `bin` directory.
+/// Where a release keeps its bundled files, relative to the parent of the program's `bin`
+/// directory.
 const BUNDLE_DIR: &str = "lib/belljar";
 
-/// Returns the kernel's cache key. It covers only the options, so editing a comment causes no rebuild.
+/// Returns the kernel's cache key. It covers only the options, so editing a comment causes no
+/// rebuild.
 pub(super) fn cache_key() -> String {
     let options: Vec<_> = option_lines(FRAGMENTS).collect();
     format!("kernels/tuned-{}", Digest::of(options.join("\n")).short())
@@ -49,7 +52,8 @@ fn bundled_path() -> Option<PathBuf> {
     Some(prefix.join(BUNDLE_DIR).join(cache_key()))
 }
 
-/// Returns the path of the tuned kernel, after building it if it is neither bundled nor cached.
+/// Returns the path of the tuned kernel, after building it if it is neither bundled nor cached. A
+/// build downloads the source and takes some minutes.
 pub(super) fn prepare(cache: &Cache, progress: &dyn Progress) -> Result<PathBuf> {
     if let Some(vmlinux) = find(cache) {
         debug!(path = ?vmlinux, "tuned kernel cache hit");
@@ -113,6 +117,7 @@ fn fetch_source(work: &WorkDir, progress: &dyn Progress) -> Result<(PathBuf, Str
 }
 
 /// Configures and compiles the kernel in `source`, and writes the stripped result to `vmlinux`.
+/// Fails before compiling if this version of Linux does not accept one of the options.
 fn build(source: &Path, source_package: &str, vmlinux: &Path) -> Result<()> {
     let started = Instant::now();
     let make = || {
@@ -171,8 +176,8 @@ fn unset_option(line: &str) -> Option<&str> {
     name.filter(|name| name.starts_with("CONFIG_"))
 }
 
-/// Returns the options in `wanted` that the generated `config` does not match. Kconfig silently changes
-/// an option whose dependencies are not met.
+/// Returns the options in `wanted` that the generated `config` does not match. Kconfig silently
+/// changes an option whose dependencies are not met.
 pub(super) fn unmet_options<'a>(wanted: &'a str, config: &str) -> Vec<&'a str> {
     let enabled: HashSet<&str> = option_lines(config)
         .filter(|line| unset_option(line).is_none())

@@ -4,8 +4,9 @@
 //! challenge asks for the user name and password. A `Bearer` challenge names a token service (the
 //! "realm"), which issues a token, with or without credentials.
 //!
-//! The credentials are Docker's, from its `config.json` or from a helper program named there. They are
-//! looked up only after a registry has sent a challenge. Never log a credential, a token or the realm.
+//! The credentials are Docker's, from its `config.json` or from a helper program named there. They
+//! are looked up only after a registry has sent a challenge. Never log a credential, a token or the
+//! realm.
 
 use std::time::Instant;
 
@@ -34,7 +35,8 @@ struct TokenResponse {
 }
 
 /// Returns the `Authorization` header value that answers the challenge in `response`, or `None` if
-/// the scheme is unsupported or needs credentials that the user does not have.
+/// the scheme is unsupported or needs credentials that the user does not have. This looks up the
+/// user's credentials, and for a `Bearer` challenge requests a token over the network.
 pub(super) fn answer_challenge(
     registry: &Registry,
     response: &Response<Body>,
@@ -81,7 +83,9 @@ fn parse_challenges(response: &Response<Body>) -> Vec<ChallengeRef<'_>> {
     challenges
 }
 
-/// Returns Docker's credential for the registry, or `None` if Docker has none.
+/// Returns Docker's credential for the registry, which may run a credential helper program. Returns
+/// `None` if Docker has no credential or its configuration is unreadable. Fails on any other error,
+/// such as a helper's failure.
 fn find_credential(registry: &Registry) -> Result<Option<DockerCredential>> {
     use CredentialRetrievalError::{
         ConfigNotFound, ConfigReadError, HelperFailure, NoCredentialConfigured,
@@ -115,7 +119,8 @@ fn find_credential(registry: &Registry) -> Result<Option<DockerCredential>> {
     }
 }
 
-/// Asks the token service that `challenge` names for a token to pull the repository.
+/// Asks the token service that `challenge` names for a token to pull the repository, and sends that
+/// service the `credential`, if there is one.
 ///
 /// Fails unless the service uses HTTPS, or both it and a plain HTTP registry are on loopback.
 fn request_token(
@@ -166,8 +171,8 @@ fn request_token(
         .ok_or_else(|| registry.error("its token service gave no token. Try again later".into()))
 }
 
-/// Returns the token in a token service's response. A parse error is dropped, because its message
-/// may quote the token.
+/// Returns the token in a token service's response, or `None` if there is none. A parse error is
+/// dropped, because its message may quote the token.
 fn parse_token(body: &[u8]) -> Option<String> {
     let response: TokenResponse = serde_json::from_slice(body).ok()?;
     match response.token {

@@ -1,5 +1,8 @@
 //! Imports images from files on the host: OCI layouts and archives, `docker save` archives, and
 //! plain tars of a root filesystem.
+//!
+//! A layout is a directory with `index.json` and the image's blobs (its manifest, configuration and
+//! layers). An OCI archive is a tar of a layout. A member is one file in such a tar.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,8 +26,8 @@ use crate::reference::{LocalReference, RegistryReference};
 use crate::rootfs::tar_stream::{EntryKind, TarStream};
 use crate::{Error, ImageConfig, Result};
 
-/// The annotation in which containerd and Docker store an image's full name. The standard annotation
-/// has only the tag.
+/// The annotation in which containerd and Docker store an image's full name. The standard
+/// annotation has only the tag.
 const ANNOTATION_FULL_NAME: &str = "io.containerd.image.name";
 
 /// No image archive has more members than this, so a larger tar is taken to be a root filesystem.
@@ -43,7 +46,9 @@ pub(crate) struct ImportedImage {
     pub name: Option<String>,
 }
 
-/// Detects the format of the directory or tar that `local` names, and imports the image from it.
+/// Detects the format of the directory or tar that `local` names, and builds the image from it in
+/// `pending`. The caller adds the result to the index. A compressed image archive is first
+/// decompressed into the work directory.
 pub(crate) fn import(local: &LocalReference, pending: PendingImage) -> Result<ImportedImage> {
     if local.path.is_dir() {
         debug!(path = ?local.path, "importing an OCI layout");
@@ -165,7 +170,8 @@ fn annotated_names(entry: &Descriptor) -> Vec<String> {
         .collect()
 }
 
-/// An entry in the `manifest.json` of a `docker save` archive. `config` and `layers` are member names.
+/// An entry in the `manifest.json` of a `docker save` archive. `config` and `layers` are member
+/// names.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct DockerImage {
@@ -188,8 +194,8 @@ fn import_docker_archive(
         .first()
         .ok_or_else(|| Error::damaged("manifest.json", "it lists no image"))?;
 
-    // This format records the configuration's digest only in its file name, and not always. The layers
-    // are then verified against the configuration.
+    // This format records the configuration's digest only in its file name, and not always. The
+    // layers are then verified against the configuration.
     let config = files.read_document(&image.config)?;
     let file_name = image.config.rsplit(['/', ':']).next().unwrap_or_default();
     let hex = file_name.trim_end_matches(".json");
@@ -213,7 +219,8 @@ fn import_docker_archive(
     })
 }
 
-/// Returns the entries that have the name `wanted`, and fails if there is none.
+/// Returns the entries that have the name `wanted`, and fails if there is none. `names` gives an
+/// entry's names, which are compared in their canonical spelling.
 ///
 /// Without `wanted`, returns all the entries, and fails unless they have the same `image_id`.
 fn select_by_name<T>(
@@ -277,7 +284,9 @@ enum TarContent {
     RootFilesystem,
 }
 
-/// Reads a tar's entries to decide whether it is an image archive or a root filesystem.
+/// Reads a tar's entries to decide whether it is an image archive or a root filesystem. For an
+/// archive, also records where each member is. Stops early at a sign of a root filesystem, such as
+/// a top-level `etc`. Fails if the tar is empty, or has layers but no manifest.
 fn scan_tar(tar: impl Read) -> io::Result<TarContent> {
     let is_too_long = |path: &[u8]| limits::MAX_PATH_BYTES.check(path.len()).is_err();
     let mut tar = TarStream::new(tar);
@@ -349,7 +358,8 @@ fn normalize_path(path: &[u8]) -> Vec<u8> {
 
 /// The files of a local image.
 enum ImageFiles<'a> {
-    /// An OCI layout. Only fixed names and validated digests are opened in it, so no path can escape.
+    /// An OCI layout. Only fixed names and validated digests are opened in it, so no path can
+    /// escape.
     Directory(&'a Path),
     /// An uncompressed tar.
     Archive(File, Members),

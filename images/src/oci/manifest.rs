@@ -1,4 +1,8 @@
 //! Follows indexes and manifests, in a registry or a layout, to the image for the host's platform.
+//!
+//! An index lists one manifest for each platform. A manifest lists an image's configuration and
+//! layers. Each of these is a blob, named by the SHA-256 digest of its content, and a descriptor is
+//! a reference to a blob. A layout is a directory with `index.json` and the blobs.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -24,6 +28,7 @@ pub(crate) struct Blob {
 }
 
 impl Blob {
+    /// Returns the digest and size that `descriptor` states. Fails unless the digest is SHA-256.
     pub fn from_descriptor(descriptor: &Descriptor) -> Result<Self> {
         Ok(Self {
             digest: Digest::parse(descriptor.digest().as_ref())?,
@@ -39,6 +44,7 @@ impl Blob {
 
 /// A registry or a layout that blobs can be read from. The caller must verify what it reads.
 pub(super) trait BlobSource: Sync {
+    /// Opens the configuration or the layer that has this digest.
     fn open_blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>>;
 
     /// Opens a manifest or an index. Registries serve these from a different URL than other blobs.
@@ -75,13 +81,15 @@ impl BlobSource for Layout<'_> {
     }
 }
 
-/// An OCI index or a Docker manifest list. A manifest also parses as this type, with `manifests` unset.
+/// An OCI index or a Docker manifest list. A manifest also parses as this type, with `manifests`
+/// unset.
 #[derive(Deserialize)]
 pub(super) struct Index {
     pub manifests: Option<Vec<Descriptor>>,
 }
 
-/// Returns the verified configuration and the list of layers of the manifest in `document`.
+/// Reads the configuration of the manifest in `document` from `source`, and verifies its digest.
+/// Returns the configuration and the list of layers. The layers are not read.
 ///
 /// If `document` is an index, follows it to the manifest for the host's platform first.
 pub(super) fn resolve(
@@ -107,6 +115,7 @@ pub(super) fn resolve(
 }
 
 /// Returns the index entry for the host's platform, or else the first entry that names no platform.
+/// Fails if there is neither.
 pub(super) fn select_for_host(entries: &[Descriptor]) -> Result<&Descriptor> {
     let with_platform: Vec<_> = entries
         .iter()
@@ -151,7 +160,8 @@ pub(super) fn wrong_platform<'a>(offered: impl Iterator<Item = (&'a Os, &'a Arch
     }
 }
 
-/// Reads a small JSON document, such as a manifest, up to the size limit. `what` names it in errors.
+/// Reads a small JSON document, such as a manifest, up to the size limit. `what` names it in
+/// errors.
 pub(super) fn read_document(reader: impl Read, what: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     limits::MAX_DOCUMENT_BYTES

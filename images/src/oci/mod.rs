@@ -14,8 +14,8 @@
 //! configuration, so it identifies every file once the diff ids have been checked. A *layout* is a
 //! directory with `index.json` and the blobs in `blobs/sha256/`.
 //!
-//! `registry` and `local` are the sources of blobs, `manifest` walks the tree, and `pending` collects
-//! and verifies the layers and builds the root filesystem from them.
+//! `registry` and `local` are the sources of blobs, `manifest` walks the tree, and `pending`
+//! collects and verifies the layers and builds the root filesystem from them.
 
 mod auth;
 mod export;

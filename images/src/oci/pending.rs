@@ -1,5 +1,10 @@
-//! Assembles an image in a work directory: collects its layers, verifies them, and streams them into
-//! the EROFS root filesystem.
+//! Assembles an image in a work directory: collects its layers, verifies them, and streams them
+//! into the EROFS root filesystem.
+//!
+//! A blob is a file of the image (a layer, the configuration or the manifest), named by its SHA-256
+//! digest. A layer's diff id is its digest after decompression. EROFS is the read-only filesystem
+//! that the guest mounts. The finished image is not stored until the caller adds it to the
+//! [`ImageIndex`].
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -52,7 +57,8 @@ pub(crate) struct Configuration {
 }
 
 impl Configuration {
-    /// Fails unless the configuration is for the host's platform and lists `layer_count` layers.
+    /// Parses the JSON in `bytes`. Fails unless the configuration is for the host's platform and
+    /// lists `layer_count` layers, or if that count is over the limit.
     pub fn parse(bytes: Vec<u8>, layer_count: usize) -> Result<Self> {
         limits::MAX_LAYERS.check(layer_count)?;
         let parsed: ImageConfiguration = manifest::parse(&bytes, "the configuration")?;
@@ -109,8 +115,8 @@ impl<'a> PendingImage<'a> {
         })
     }
 
-    /// Copies `reader` into the image as a blob, and returns its digest and size. `what` names the blob
-    /// in errors.
+    /// Copies `reader` into the image as a blob, and returns its digest and size. Fails if the
+    /// content exceeds `limit`. `what` names the blob in errors.
     pub fn add_blob(&self, reader: impl Read, limit: Limit, what: &str) -> Result<Blob> {
         let number = self.next_blob_number.fetch_add(1, Ordering::Relaxed);
         let temporary = self.work.path(&format!("blob-{number}"));
@@ -123,8 +129,9 @@ impl<'a> PendingImage<'a> {
         Ok(Blob { digest, size })
     }
 
-    /// Completes the image with these `layers`. Only those that no stored image has are fetched from
-    /// `source`. `progress_label` is shown to the user meanwhile.
+    /// Collects and verifies `layers`, builds the root filesystem, and completes the image. Only
+    /// the layers that no stored image has are fetched from `source`, while the user is shown
+    /// `progress_label`. Does none of this if an image with the same id is already stored.
     pub(super) fn fetch_and_finish(
         self,
         source: &dyn BlobSource,
@@ -145,7 +152,8 @@ impl<'a> PendingImage<'a> {
         let missing = self.link_stored_layers(layers);
         self.fetch_layers(source, missing, progress_label)?;
 
-        // The limit on decompression is computed from the manifest's sizes, so they must be correct.
+        // The limit on decompression is computed from the manifest's sizes, so they must be
+        // correct.
         for layer in layers {
             let path = self.blob_path(&layer.digest);
             if fs::metadata(&path).context("inspect", &path)?.len() != layer.size {
@@ -184,7 +192,8 @@ impl<'a> PendingImage<'a> {
         missing
     }
 
-    /// Fetches `layers` on several threads, last layer first. No new fetch starts after a failure.
+    /// Fetches `layers` on several threads, from the end of the list, and waits for the threads. No
+    /// new fetch starts after a failure, and the last error is returned.
     fn fetch_layers(
         &self,
         source: &dyn BlobSource,
@@ -229,7 +238,8 @@ impl<'a> PendingImage<'a> {
         }
     }
 
-    /// Fetches one layer and verifies its digest. After a network error, retries from the first byte.
+    /// Fetches one layer into the image and verifies its digest. After a network error, retries at
+    /// once from the first byte, for up to [`MAX_FETCH_ATTEMPTS`] attempts in all.
     fn fetch_layer(
         &self,
         source: &dyn BlobSource,
@@ -270,14 +280,15 @@ impl<'a> PendingImage<'a> {
         }
     }
 
-    /// Completes the image from `layers`, which have already been added as blobs.
+    /// Builds the root filesystem from `layers`, which have already been added as blobs, and
+    /// completes the image. Fails if a layer does not have the diff id that `config` lists.
     pub(super) fn finish(self, config: Configuration, layers: &[Blob]) -> Result<FinishedImage> {
         self.build_rootfs(layers, &config.diff_ids)?;
         self.finalize(config, layers)
     }
 
-    /// Completes the image from a plain tar of a root filesystem, which has already been added as the
-    /// blob `layer`. Such a tar has no configuration, so one is generated from `settings`.
+    /// Completes the image from a plain tar of a root filesystem, which has already been added as
+    /// the blob `layer`. Such a tar has no configuration, so one is generated from `settings`.
     pub fn finish_from_root_tar(
         self,
         layer: Blob,
@@ -340,8 +351,9 @@ impl<'a> PendingImage<'a> {
         Ok(diff_ids)
     }
 
-    /// Writes the configuration, the manifest and the index, which make the image directory an OCI
-    /// layout. The layers and the EROFS file must be there already.
+    /// Writes the configuration, the manifest and `index.json`, which make the image directory a
+    /// standard OCI layout. Then adds belljar's summary, and syncs the directory to disk. The
+    /// layers and the EROFS file must be there already.
     pub fn finalize(self, config: Configuration, layers: &[Blob]) -> Result<FinishedImage> {
         let limit = limits::MAX_DOCUMENT_BYTES;
         let config_blob = self.add_blob(config.bytes.as_slice(), limit, "the configuration")?;
@@ -352,7 +364,8 @@ impl<'a> PendingImage<'a> {
             let media_type = match compression {
                 Compression::Gzip => MediaType::ImageLayerGzip,
                 Compression::Zstd => MediaType::ImageLayerZstd,
-                // OCI has no media type for xz. Other tools detect it from the first bytes, as we do.
+                // OCI has no media type for xz. Other tools detect it from the first bytes, as we
+                // do.
                 Compression::None | Compression::Xz => MediaType::ImageLayer,
             };
             layer_descriptors.push(descriptor(media_type, layer));
@@ -406,8 +419,8 @@ struct FetchQueue {
     error: Option<Error>,
 }
 
-/// Applies the layer that `decoder` decompresses, and returns its diff id. The decoder runs on another
-/// thread, and its output is spent from `budget`.
+/// Applies the layer that `decoder` decompresses, and returns its diff id. The decoder runs on
+/// another thread, and its output is spent from `budget`.
 fn apply_and_hash(
     builder: &mut RootfsBuilder,
     decoder: impl Read + Send,

@@ -8,9 +8,12 @@
 //!    ends here.
 //! 3. `blobs/DIGEST` returns each layer that no stored image has, often by a redirect to a CDN.
 //!
-//! Any request may get a 401, and is then sent again with the authorization from [`auth`]. Everything
-//! that is fetched by digest is verified against that digest. A redirect's URL may hold a signature, so
-//! URLs are never logged.
+//! Any request may get a 401, and is then sent again with the authorization from [`auth`].
+//! Everything that is fetched by digest is verified against that digest. A redirect's URL may hold
+//! a signature, so URLs are never logged.
+//!
+//! A manifest lists an image's configuration and layers, and an index lists one manifest for each
+//! platform.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -46,7 +49,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much of an error response is searched for a message.
 const MAX_ERROR_BODY_BYTES: u64 = 4096;
 
-/// Pulls an image. If `user` is given, it replaces the user in the image's configuration.
+/// Downloads an image and builds its root filesystem in `pending`. The caller stores the result. If
+/// `user` is given, it replaces the user in the image's configuration, which changes the image's
+/// id.
 pub(crate) fn pull(
     reference: &Reference,
     pending: PendingImage,
@@ -68,7 +73,8 @@ pub(crate) fn pull(
     pending.fetch_and_finish(&registry, config, &layers, &format!("Pulling {reference}"))
 }
 
-/// Returns the OCI configuration `config` with its `User` set to `user`.
+/// Returns the OCI configuration `config` with its `User` set to `user`. A configuration without a
+/// `config` object gets no user.
 fn replace_user(config: &[u8], user: &str) -> Result<Vec<u8>> {
     let mut document: serde_json::Value = manifest::parse(config, "the configuration")?;
     if let Some(serde_json::Value::Object(settings)) = document.get_mut("config") {
@@ -88,7 +94,8 @@ pub(super) struct Registry<'a> {
 }
 
 impl<'a> Registry<'a> {
-    /// Creates the client. For a registry on loopback, sends a request to find out whether it uses TLS.
+    /// Creates the client. For a registry on loopback, sends a request to find out whether it uses
+    /// TLS.
     fn new(reference: &'a Reference) -> Self {
         let server = reference.registry();
         let on_loopback = server.parse().is_ok_and(|uri| is_loopback(&uri));
@@ -101,7 +108,8 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// Returns the manifest or index that the reference's digest or tag names.
+    /// Downloads the manifest or index that the reference's digest or tag names. The tag defaults
+    /// to `latest`. Only a download by digest can be verified.
     fn fetch_first_manifest(&self) -> Result<Vec<u8>> {
         if let Some(digest) = self.reference.digest() {
             let digest = Digest::parse(digest)?;
@@ -111,9 +119,11 @@ impl<'a> Registry<'a> {
         manifest::read_document(self.get(&path, MANIFEST_TYPES)?, "the manifest")
     }
 
-    /// Requests `path` in the repository, and returns the response's body.
+    /// Requests `path` in the repository, and returns the response's body. Fails on an error
+    /// status.
     ///
-    /// On a 401, authenticates and retries once. That also renews a token that expires in a long pull.
+    /// On a 401 from the registry itself, authenticates, saves the authorization for later
+    /// requests, and retries once. That also renews a token that expires in a long pull.
     fn get(&self, path: &str, accept: &str) -> Result<Box<dyn Read + '_>> {
         let scheme = if self.uses_plain_http {
             "http"
@@ -168,14 +178,15 @@ impl<'a> Registry<'a> {
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns false if a redirect led to another server, which must not get the registry's password.
+    /// Returns whether `response` came from the registry itself. After a redirect it may come from
+    /// another server, which must not get the registry's password.
     fn is_from_registry(&self, response: &Response<Body>) -> bool {
         let authority = ureq::ResponseExt::get_uri(response).authority();
         authority.is_some_and(|authority| authority == self.reference.resolve_registry())
     }
 
-    /// Returns the body of a successful response. For any other status, returns an error that quotes
-    /// the registry's message.
+    /// Returns the body of a successful response. For any other status, returns an error that
+    /// quotes the registry's message.
     pub fn success_body(&self, response: Response<Body>) -> Result<Box<dyn Read + '_>> {
         let status = response.status();
         let body = response.into_body().into_reader();
@@ -211,8 +222,8 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// Returns an [`Error::Network`] that is safe to print and to log. The HTTP client's own message
-    /// may quote a redirect's URL.
+    /// Returns an [`Error::Network`] that is safe to print and to log. The HTTP client's own
+    /// message may quote a redirect's URL.
     pub fn network_error(&self, source: io::Error) -> Error {
         let message = printable(&redact_urls(&source.to_string()));
         Error::Network {
@@ -261,7 +272,8 @@ fn http_client(on_loopback: bool) -> Agent {
     Agent::from(config.build())
 }
 
-/// Probes `server` with a plain HTTP request. A TLS server answers that with a 400, or not at all.
+/// Sends `server` a plain HTTP request, and returns whether it got any answer but a 400. A TLS
+/// server answers such a request with a 400, or not at all.
 fn accepts_plain_http(client: &Agent, server: &str) -> bool {
     let response = client.get(format!("http://{server}/v2/")).call();
     let accepts = response.is_ok_and(|response| response.status() != StatusCode::BAD_REQUEST);
@@ -272,7 +284,8 @@ fn accepts_plain_http(client: &Agent, server: &str) -> bool {
     accepts
 }
 
-/// Returns the first message in an error response, or `None` if the body is not in the standard format.
+/// Returns the first message in an error response, or `None` if the body is not in the standard
+/// format.
 fn error_message(body: impl Read) -> Option<String> {
     #[derive(Deserialize)]
     struct ErrorResponse {

@@ -1,5 +1,5 @@
-//! Pulls from a mock registry on loopback, and checks the log. The black-box tests cover the rest of
-//! the registry client.
+//! Pulls from a mock registry on loopback, and checks the log. The black-box tests cover the rest
+//! of the registry client.
 
 use std::fmt::{Debug, Write as _};
 use std::io::{BufRead, BufReader, Write};
@@ -53,8 +53,8 @@ impl Subscriber for Recorder {
     fn exit(&self, _: &span::Id) {}
 }
 
-/// A registry that requires a token and redirects blobs to signed URLs. The first download of the layer
-/// gets a malformed redirect, and the second is truncated.
+/// A registry that requires a token and redirects blobs to signed URLs. The first download of the
+/// layer gets a malformed redirect, and the second is truncated.
 struct MockRegistry {
     address: SocketAddr,
     image: TestImage,
@@ -128,7 +128,8 @@ fn response(head: &str, body: &[u8]) -> Vec<u8> {
     [head.as_bytes(), body].concat()
 }
 
-/// The test runs itself again in a child process, which gets its own `DOCKER_CONFIG` and subscriber.
+/// The test runs itself again in a child process, which gets its own `DOCKER_CONFIG` and
+/// subscriber.
 #[test]
 fn pull_is_logged_without_secrets() {
     if env::var_os(CHILD_VARIABLE).is_some() {

@@ -2,14 +2,15 @@
 //!
 //! # The format
 //!
-//! - The **superblock**, at byte 1024, gives the block size (4096 here), the first block of the metadata
-//!   area, and the number of the root inode.
-//! - **Inodes** are in the metadata area. There is no inode table: an inode's number, its *nid*, is its
-//!   offset in that area divided by 32. An inode's extended attributes directly follow it.
+//! - The **superblock**, at byte 1024, gives the block size (4096 here), the first block of the
+//!   metadata area, and the number of the root inode.
+//! - **Inodes** are in the metadata area. There is no inode table: an inode's number, its *nid*, is
+//!   its offset in that area divided by 32. An inode's extended attributes directly follow it.
 //! - An inode's **data** is one contiguous run of blocks. The last, partial block may instead be
 //!   *inline*: it then follows the attributes, and must not cross a block boundary.
-//! - A **directory**'s data is its entries, sorted by name so that Linux can use binary search. Each
-//!   block has an array of fixed-size entries and then their names. A symlink's data is its target.
+//! - A **directory**'s data is its entries, sorted by name so that Linux can use binary search.
+//!   Each block has an array of fixed-size entries and then their names. A symlink's data is its
+//!   target.
 //!
 //! # How we write it
 //!
@@ -17,13 +18,13 @@
 //! | superblock | content of regular files | metadata area | other data of directories and symlinks |
 //! ```
 //!
-//! File content is appended as it streams out of the layers, each file starting on a block boundary.
-//! The metadata comes after it, because a later layer may still change the tree. [`Writer::finish`]
-//! gives each inode its nid, punches holes where files were deleted, and writes the inodes and the
-//! superblock.
+//! File content is appended as it streams out of the layers, each file starting on a block
+//! boundary. The metadata comes after it, because a later layer may still change the tree.
+//! [`Writer::finish`] gives each inode its nid, punches holes where files were deleted, and writes
+//! the inodes and the superblock.
 //!
-//! The inodes of one directory are adjacent, and small directories and symlink targets are inline, so a
-//! lookup in the guest reads few blocks.
+//! The inodes of one directory are adjacent, and small directories and symlink targets are inline,
+//! so a lookup in the guest reads few blocks.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
@@ -58,6 +59,7 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    /// Creates the empty image file. Fails if `path` exists.
     pub fn create(path: &Path) -> Result<Self> {
         Ok(Self {
             file: File::create_new(path).context("create", path)?,
@@ -69,9 +71,12 @@ impl Writer {
         })
     }
 
-    /// Appends a regular file's content, and returns its location. `what` names the layer in errors.
+    /// Appends a regular file's content, and returns its location. `what` names the layer in
+    /// errors.
     ///
-    /// `content` has the bytes of the `extents`. Gaps between them, and chunks of zeros, become holes.
+    /// `content` has the bytes of the `extents`. Gaps between them, and chunks of zeros, become
+    /// holes. An extent is a range of the file that the tar stores. Fails if the image's files
+    /// exceed the limit on their total size.
     pub fn append_file(
         &mut self,
         size: u64,
@@ -108,15 +113,16 @@ impl Writer {
         &self.path
     }
 
-    /// Removes the metadata that an earlier [`finish`](Self::finish) wrote. Otherwise its bytes would
-    /// appear in the holes of files that are appended next.
+    /// Removes the metadata that an earlier [`finish`](Self::finish) wrote. Otherwise its bytes
+    /// would appear in the holes of files that are appended next.
     pub fn truncate_metadata(&self) -> Result<()> {
         self.file
             .set_len(self.content_end)
             .context("write", &self.path)
     }
 
-    /// Writes the metadata for `tree`, which makes the image mountable.
+    /// Writes the metadata for `tree`, which makes the image mountable. Also erases the content of
+    /// the files that `tree` no longer reaches.
     pub fn finish(&self, tree: &Tree) -> Result<()> {
         let layout = InodeLayout::compute(tree).context("write", &self.path)?;
         self.erase_unreachable_files(tree, &layout)
@@ -125,7 +131,8 @@ impl Writer {
             .context("write", &self.path)
     }
 
-    /// Punches holes over the content of files that a later layer replaced or deleted.
+    /// Punches holes over the content of files that a later layer replaced or deleted. If the
+    /// host's filesystem cannot punch holes, the content stays in the image.
     fn erase_unreachable_files(&self, tree: &Tree, layout: &InodeLayout) -> io::Result<()> {
         for (node, placement) in tree.nodes().iter().zip(&layout.placements) {
             let NodeKind::File { block, size } = node.kind else {
@@ -296,7 +303,8 @@ impl InodeLayout {
 
     /// Returns the data of a directory or a symlink, and no bytes for any other node.
     ///
-    /// The length is correct even before a directory's children have their nids.
+    /// [`compute`](Self::compute) calls this before a directory's children have their nids. The
+    /// bytes are then wrong, but their length is correct.
     fn encode_data(&self, tree: &Tree, id: NodeId) -> io::Result<Vec<u8>> {
         match &tree[id].kind {
             NodeKind::Directory(directory) => self.encode_directory(tree, id, directory),
@@ -356,8 +364,8 @@ fn entries_in_first_block(entries: &[(&[u8], NodeId)]) -> usize {
     entries.len()
 }
 
-/// Returns how many bytes at the end of an inode's data are stored inline. That is the last, partial
-/// block if it fits in one block with the inode and its attributes, and otherwise nothing.
+/// Returns how many bytes at the end of an inode's data are stored inline. That is the last,
+/// partial block if it fits in one block with the inode and its attributes, and otherwise nothing.
 fn inline_length(xattr_bytes: usize, data_bytes: usize) -> usize {
     let block_size = 1 << format::BLOCK_BITS;
     let tail = data_bytes % block_size;

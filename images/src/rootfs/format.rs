@@ -1,5 +1,5 @@
-//! The parts of the EROFS on-disk format that we write, from Linux's `fs/erofs/erofs_fs.h`.
-//! [`erofs`](super::erofs) explains how they fit together.
+//! The parts of the on-disk format of EROFS (a read-only filesystem) that we write, from Linux's
+//! `fs/erofs/erofs_fs.h`. [`erofs`](super::erofs) explains how they fit together.
 
 use zerocopy::little_endian::{I64, U16, U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
@@ -18,7 +18,8 @@ pub const EXTENDED: u16 = 1;
 /// In `Inode::format`: the content's last, partial block follows the inode and its attributes.
 pub const INLINE_TAIL: u16 = 2 << 1;
 
-/// The size of `erofs_xattr_ibody_header`. A header of zeros means that no attribute is shared or filtered.
+/// The size of `erofs_xattr_ibody_header`. A header of zeros means that no attribute is shared or
+/// filtered.
 pub const XATTR_HEADER_SIZE: usize = 12;
 
 /// The prefixes of attribute names, each with the index that is stored in place of it.
@@ -30,6 +31,7 @@ pub const XATTR_PREFIXES: [(&[u8], u8); 5] = [
     (b"security.", 6),
 ];
 
+/// `erofs_super_block`, the header of the filesystem.
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Superblock {
@@ -52,7 +54,8 @@ pub struct Superblock {
 #[repr(C)]
 pub struct Inode {
     pub format: U16,
-    /// The size of the extended attributes: 1 for their header, plus 1 for every four bytes after it.
+    /// The size of the extended attributes: 1 for their header, plus 1 for every four bytes after
+    /// it.
     pub xattr_count: U16,
     pub mode: U16,
     pub reserved: U16,
@@ -81,8 +84,8 @@ pub struct Dirent {
     pub reserved: u8,
 }
 
-/// The header of one extended attribute. The name without its prefix and the value follow, padded to a
-/// multiple of four bytes.
+/// The header of one extended attribute. The name without its prefix and the value follow, padded
+/// to a multiple of four bytes.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub struct XattrEntry {

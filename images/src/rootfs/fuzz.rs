@@ -74,6 +74,7 @@ fn arbitrary_layer(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
             layer = layer.pax(&[(input.choose(&PAX_KEYS)?, input.arbitrary()?)]);
         }
         let kind = EntryType::new(*input.choose(TYPE_FLAGS)?);
+        // The flags 1 to 6 are links, devices, directories and pipes.
         let has_content = !b"123456".contains(&kind.as_byte());
         let len = input.int_in_range(0..=24)?;
         let (len, block_len) = if has_content { (len, 512) } else { (0, 0) };
@@ -95,10 +96,12 @@ fn arbitrary_layer(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     Ok(tar)
 }
 
-/// Sometimes overwrites bytes of `tar`. A changed header gets a valid checksum, so that it is parsed.
+/// Sometimes overwrites bytes of `tar`. A changed header gets a valid checksum, so that it is
+/// parsed.
 fn corrupt(input: &mut Unstructured<'_>, tar: &mut [u8]) -> Result<()> {
     while input.int_in_range(0..=7)? == 7 {
         let block = input.choose_iter(tar.chunks_exact_mut(512))?;
+        // A tar header has its magic number at offset 257.
         let is_header = block[257..].starts_with(b"ustar");
         if is_header && input.arbitrary()? {
             // Switch to the magic number of a GNU header.
@@ -116,8 +119,8 @@ fn corrupt(input: &mut Unstructured<'_>, tar: &mut [u8]) -> Result<()> {
     Ok(())
 }
 
-/// Checks recursively that no name is a whiteout, `.` or `..`, that no overlayfs attribute is left, and
-/// that files can be read.
+/// Checks recursively that no name is a whiteout (a `.wh.` deletion marker), `.` or `..`, that no
+/// overlayfs attribute is left, and that files can be read.
 fn check_tree(image: &RootfsBuilder, path: &Path) {
     let info = image.info(path).unwrap().unwrap();
     assert!(

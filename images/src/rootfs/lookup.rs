@@ -1,4 +1,5 @@
-//! Looks up a path in an image that [`erofs`](super::erofs) has written.
+//! Looks up a path in an EROFS image that [`erofs`](super::erofs) has written. That module explains
+//! the format, in which a nid is an inode's number.
 
 use std::fs::File;
 use std::io;
@@ -27,6 +28,7 @@ struct Reader {
 }
 
 impl Reader {
+    /// Reads the superblock of `file`, to find the metadata area.
     fn new(file: File) -> io::Result<Self> {
         let mut reader = Self {
             file,
@@ -57,7 +59,8 @@ impl Reader {
         Ok(Some(nid))
     }
 
-    /// Returns the nid of the entry `name` in the inode `nid`, if that is a directory with such an entry.
+    /// Returns the nid of the entry `name` in the inode `nid`, if that is a directory with such an
+    /// entry.
     fn find_child(&self, nid: u64, name: &[u8]) -> io::Result<Option<u64>> {
         let inode = self.metadata_start + nid * SLOT_SIZE;
         let mode = self.read_field::<2>(inode, offset_of!(Inode, mode))?;

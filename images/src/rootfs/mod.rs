@@ -1,7 +1,9 @@
-//! Merges layers into one EROFS image, without unpacking any of their files on the host.
+//! Merges layers (tars of changes) into one image in EROFS, Linux's read-only filesystem, without
+//! unpacking any of their files on the host.
 //!
-//! `tar_stream` reads a layer's entries. File content goes straight to the image through `erofs`, and
-//! names and attributes go into the in-memory `tree`. After the last layer, `erofs` writes the tree out.
+//! `tar_stream` reads a layer's entries. File content goes straight to the image through `erofs`,
+//! and names and attributes go into the in-memory `tree`. After the last layer, `erofs` writes the
+//! tree out.
 
 mod erofs;
 mod files;
@@ -38,6 +40,8 @@ impl RootfsBuilder {
     }
 
     /// Applies an uncompressed tar on top of the earlier layers. `what` names the layer in errors.
+    /// The image cannot be mounted again until [`finish`](Self::finish) is called. After an error,
+    /// the layer may be partly applied.
     pub fn add_layer(&mut self, layer: impl Read, what: &str) -> Result<()> {
         self.writer.truncate_metadata()?;
         self.tree.begin_layer();
@@ -48,13 +52,15 @@ impl RootfsBuilder {
         Ok(())
     }
 
-    /// Writes the metadata, after which the image can be mounted. If more layers are added later, this
-    /// must be called again.
+    /// Writes the metadata, after which the image can be mounted. If more layers are added later,
+    /// this must be called again.
     pub fn finish(&self) -> Result<()> {
         self.writer.finish(&self.tree)
     }
 
-    /// Applies one tar entry. A regular file's bytes are read from `content`.
+    /// Applies one tar entry: adds a file, or for a whiteout (a `.wh.` name) deletes files of
+    /// earlier layers. A regular file's bytes are read from `content`. Drops the extended
+    /// attributes that [`should_keep_xattr`] rejects.
     fn add_entry(&mut self, entry: Entry, content: &mut impl Read, what: &str) -> Result<()> {
         let path = ImagePath::parse(&entry.path)?;
         if path.is_whiteout() {
@@ -98,8 +104,8 @@ impl RootfsBuilder {
     }
 }
 
-/// Returns false for overlayfs attributes, which the guest's overlay mount would act on, and for SELinux
-/// labels, which are meaningful only on the computer that built the image.
+/// Returns false for overlayfs attributes, which the guest's overlay mount would act on, and for
+/// SELinux labels, which are meaningful only on the computer that built the image.
 fn should_keep_xattr(xattr: &[u8]) -> bool {
     !xattr.starts_with(b"trusted.overlay.") && xattr != b"security.selinux"
 }

@@ -315,7 +315,8 @@ fn deleted_content_is_erased() {
     );
 }
 
-/// The sizes fall on both sides of each limit: a block, a directory block, and the space for inline data.
+/// The sizes fall on both sides of each limit: a block, a directory block, and the space for inline
+/// data.
 #[test]
 fn random_tree_round_trips() {
     let mut rng = fastrand::Rng::with_seed(7);

@@ -1,17 +1,17 @@
 //! Reads the entries of an untrusted tar in order, with bounded memory.
 //!
-//! A tar is a series of 512-byte blocks. Each entry is a header block and then its content, padded to a
-//! whole block. A block of zeros ends the archive. The header's fields are small, so an entry may be
-//! preceded by *extension* entries whose content overrides them:
+//! A tar is a series of 512-byte blocks. Each entry is a header block and then its content, padded
+//! to a whole block. A block of zeros ends the archive. The header's fields are small, so an entry
+//! may be preceded by *extension* entries whose content overrides them:
 //!
 //! - A **PAX** extension holds `KEY=VALUE` records: `path`, `size`, `SCHILY.xattr.NAME` and so on.
 //! - A **GNU** long name or long link holds one path. We treat it as a `path` or `linkpath` record.
 //!
-//! A *sparse* file stores only its *extents*, the ranges that are not holes. The list of extents is in
-//! the header and extra blocks (GNU), or at the start of the content (PAX 1.0).
+//! A *sparse* file stores only its *extents*, the ranges that are not holes. The list of extents is
+//! in the header and extra blocks (GNU), or at the start of the content (PAX 1.0).
 //!
-//! The `tar` crate decodes each header, but we do not use its iterator. That buffers extensions of any
-//! size, and splits PAX records at newlines, which are ordinary bytes in an attribute such as
+//! The `tar` crate decodes each header, but we do not use its iterator. That buffers extensions of
+//! any size, and splits PAX records at newlines, which are ordinary bytes in an attribute such as
 //! `security.capability`.
 
 #![deny(
@@ -44,7 +44,8 @@ pub(crate) struct Entry {
 
 #[derive(Debug)]
 pub(crate) enum EntryKind {
-    /// A regular file. The stream holds the bytes of the extents, in order. The rest of the file is zero.
+    /// A regular file. The stream holds the bytes of the extents, in order. The rest of the file is
+    /// zero.
     File {
         size: u64,
         extents: Vec<Extent>,
@@ -74,7 +75,8 @@ pub(crate) struct Attributes {
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-/// A tar reader. Its `Read` implementation gives the content of the entry that `next` last returned.
+/// A tar reader. Its `Read` implementation gives the content of the entry that `next` last
+/// returned.
 pub(crate) struct TarStream<R> {
     /// The tar, limited to the section that is being read: a header, content or padding.
     section: Take<R>,
@@ -95,7 +97,8 @@ impl<R: Read> TarStream<R> {
         self.section_end - self.section.limit()
     }
 
-    /// Returns the next entry, or `None` at the end of the tar. Skips any content that was not read.
+    /// Returns the next entry, or `None` at the end of the tar. Skips any content that was not
+    /// read. Fails if the tar is malformed, or if one entry's extensions exceed the size limit.
     pub fn next(&mut self) -> io::Result<Option<Entry>> {
         let mut records = PaxRecords::new();
         let mut budget = limits::MAX_HEADER_BYTES.budget();
@@ -123,10 +126,10 @@ impl<R: Read> TarStream<R> {
 
             match kind {
                 EntryType::GNULongName => {
-                    records.insert(b"path".into(), before(&extension, 0).into());
+                    records.insert(b"path".into(), bytes_before(&extension, 0).into());
                 }
                 EntryType::GNULongLink => {
-                    records.insert(b"linkpath".into(), before(&extension, 0).into());
+                    records.insert(b"linkpath".into(), bytes_before(&extension, 0).into());
                 }
                 EntryType::XHeader => parse_pax_records(&extension, &mut records)?,
                 // Global PAX records are ignored, as in container engines.
@@ -137,7 +140,8 @@ impl<R: Read> TarStream<R> {
 
     /// Skips to the next header and verifies its checksum. Returns `None` at the end of the tar.
     ///
-    /// Some image builders omit the end marker, or even the last entry's padding, so both are optional.
+    /// Some image builders omit the end marker, or even the last entry's padding, so both are
+    /// optional.
     fn next_header(&mut self) -> io::Result<Option<Header>> {
         io::copy(self, &mut io::sink())?;
         let padding = self.section_end.wrapping_neg() % BLOCK_SIZE;
@@ -167,7 +171,8 @@ impl<R: Read> TarStream<R> {
         Err(error)
     }
 
-    /// Limits reading to the next `bytes` bytes. The previous section must have been read to its end.
+    /// Limits reading to the next `bytes` bytes. The previous section must have been read to its
+    /// end.
     fn start_section(&mut self, bytes: u64) -> io::Result<()> {
         self.section_end = self
             .section_end
@@ -228,7 +233,9 @@ impl<R: Read> TarStream<R> {
         })
     }
 
-    /// Prepares to read a regular file, which may be sparse in the PAX 1.0 format.
+    /// Prepares to read a regular file's content, and returns its size and extents. For a sparse
+    /// file in the PAX 1.0 format, reads the list of extents first. Fails on the older PAX sparse
+    /// formats.
     fn start_file(
         &mut self,
         header: &Header,
@@ -261,8 +268,8 @@ impl<R: Read> TarStream<R> {
 
     /// Reads the list of extents at the start of a PAX 1.0 sparse file's content.
     ///
-    /// The list has one number on each line: the count of extents, then the offset and length of each.
-    /// It is padded to a whole block.
+    /// The list has one number on each line: the count of extents, then the offset and length of
+    /// each. It is padded to a whole block.
     fn read_pax_sparse_map(&mut self, budget: &mut Budget) -> io::Result<Vec<Extent>> {
         let is_complete = |numbers: &[u64]| match numbers.split_first() {
             Some((&count, rest)) => rest.len() as u64 / 2 >= count,
@@ -318,8 +325,8 @@ impl<R: Read> TarStream<R> {
         self.checked_sparse_file(gnu.real_size()?, extents)
     }
 
-    /// Returns a sparse file of `size` bytes. Fails unless the extents are in order, do not overlap,
-    /// are inside the file, and add up to the content that is left to read.
+    /// Returns a sparse file of `size` bytes. Fails unless the extents are in order, do not
+    /// overlap, are inside the file, and add up to the content that is left to read.
     fn checked_sparse_file(&self, size: u64, extents: Vec<Extent>) -> io::Result<EntryKind> {
         let mismatch = || invalid("a sparse file's map does not fit its content");
         let mut previous_end = 0;
@@ -389,7 +396,7 @@ fn parse_attributes(header: &Header, records: PaxRecords) -> io::Result<Attribut
     };
     let mtime = match records.get(b"mtime".as_slice()) {
         // Fractions of a second are dropped.
-        Some(time) => parse_decimal(before(time, b'.'))?,
+        Some(time) => parse_decimal(bytes_before(time, b'.'))?,
         None => zero_if_blank(&raw.mtime, header.mtime())?.cast_signed(),
     };
 
@@ -426,10 +433,10 @@ fn parse_pax_records(mut text: &[u8], records: &mut PaxRecords) -> io::Result<()
     Ok(())
 }
 
-/// Returns the key and value of the first PAX record, and the text after it, or `None` if the record is
-/// malformed. A record is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
+/// Returns the key and value of the first PAX record, and the text after it, or `None` if the
+/// record is malformed. A record is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
 fn split_pax_record(text: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
-    let digits = before(text, b' ');
+    let digits = bytes_before(text, b' ');
     let (record, rest) = text.split_at_checked(parse_decimal(digits).ok()?)?;
     let body = record.get(digits.len() + 1..)?.strip_suffix(b"\n")?;
     let mut parts = body.splitn(2, |&byte| byte == b'=');
@@ -454,7 +461,7 @@ fn parse_decimal<T: FromStr>(digits: &[u8]) -> io::Result<T> {
 }
 
 /// Returns the bytes before the first `separator`, or all of them if there is none.
-fn before(bytes: &[u8], separator: u8) -> &[u8] {
+fn bytes_before(bytes: &[u8], separator: u8) -> &[u8] {
     bytes
         .split(|&byte| byte == separator)
         .next()

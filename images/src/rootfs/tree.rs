@@ -2,8 +2,8 @@
 //!
 //! Paths and symbolic links are resolved only in this tree, so no layer can name a host path.
 //!
-//! A layer deletes files of earlier layers with *whiteouts*: an entry `.wh.NAME` deletes `NAME`, and an
-//! entry `.wh..wh..opq` makes its directory *opaque*, which deletes all its earlier content.
+//! A layer deletes files of earlier layers with *whiteouts*: an entry `.wh.NAME` deletes `NAME`,
+//! and an entry `.wh..wh..opq` makes its directory *opaque*, which deletes all its earlier content.
 //! The rules are those of "Applying Changesets" in the OCI image specification's `layer.md`.
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -20,6 +20,7 @@ const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 
 /// Roughly the bytes of memory that a node takes, not counting its name and attributes.
 const NODE_COST: u64 = 128;
+/// The same estimate for a directory, which also has a map of its entries.
 const DIRECTORY_COST: u64 = 512;
 
 /// An index into [`Tree::nodes`].
@@ -65,8 +66,8 @@ impl Directory {
 #[derive(Clone, Copy)]
 struct DirEntry {
     node: NodeId,
-    /// The last layer that wrote this entry or anything under it. A whiteout does not delete entries of
-    /// its own layer.
+    /// The last layer that wrote this entry or anything under it. A whiteout does not delete
+    /// entries of its own layer.
     layer: u32,
 }
 
@@ -74,7 +75,8 @@ struct DirEntry {
 pub(super) struct ImagePath<'a>(Vec<&'a [u8]>);
 
 impl<'a> ImagePath<'a> {
-    /// Normalizes a tar entry's path. Fails if it is too long, has a NUL, or leaves the root by `..`.
+    /// Normalizes a tar entry's path. Fails if it is too long, has a NUL, or leaves the root by
+    /// `..`.
     pub fn parse(text: &'a [u8]) -> Result<Self> {
         limits::MAX_PATH_BYTES.check(text.len())?;
         let mut names = Vec::new();
@@ -132,12 +134,15 @@ impl Tree {
         self.child(parent, name).map(|entry| entry.node)
     }
 
+    /// Starts the next layer. Its whiteouts can delete every entry that was added before this call.
     pub fn begin_layer(&mut self) {
         self.current_layer += 1;
     }
 
-    /// Adds `node` at `path`, creating missing parents. A directory that is added over a directory only
-    /// updates the attributes. In every other case, the node replaces the existing entry.
+    /// Adds `node` at `path`, creating missing parents. A directory that is added over a directory
+    /// only updates the attributes. In every other case, the node replaces the existing entry.
+    /// Symlinks among the parents are followed, and an entry for the root itself changes nothing.
+    /// Fails if the tree exceeds a limit.
     pub fn add(&mut self, path: &ImagePath, node: Node) -> Result<()> {
         let is_directory = matches!(node.kind, NodeKind::Directory(_));
         let Some((name, parents)) = path.0.split_last() else {
@@ -175,7 +180,8 @@ impl Tree {
         self.add_child(parent, name, id)
     }
 
-    /// Adds `path` as another name for the file at `target`. Fails if that is missing or a directory.
+    /// Adds `path` as another name for the file at `target`. Fails if that is missing or a
+    /// directory.
     pub fn add_hard_link(&mut self, path: &ImagePath, target: &ImagePath) -> Result<()> {
         if let Some((target_name, target_parents)) = target.0.split_last()
             && let Some(target_dir) = self.find_directory(target_parents)?
@@ -193,6 +199,8 @@ impl Tree {
     }
 
     /// Deletes the entries of earlier layers that the whiteout at `path` covers, if there are any.
+    /// A whiteout whose directory does not exist, or whose `.wh.` is not in the last component, is
+    /// ignored.
     pub fn apply_whiteout(&mut self, path: &ImagePath) -> Result<()> {
         self.entry_budget.spend(1)?;
         let Some((&marker, parents)) = path.0.split_last() else {
@@ -233,7 +241,8 @@ impl Tree {
         }
     }
 
-    /// Returns the directory `parents` that will hold `path`, creating it and its parents if necessary.
+    /// Returns the directory whose components are `parents`, creating it and its ancestors if
+    /// necessary. `path`, the entry that will go into that directory, is used only in the error.
     fn make_parents(&mut self, path: &ImagePath, parents: &[&[u8]]) -> Result<NodeId> {
         self.walk(parents, true)?
             .ok_or_else(|| bad_entry(&path.0, "its parent is not a directory"))
@@ -245,9 +254,10 @@ impl Tree {
     }
 
     /// Resolves the path `names` to a directory, following symlinks as if this tree were `/`.
+    /// Returns `None` if the path does not lead to a directory.
     ///
-    /// With `create`, missing directories are created, even in place of an earlier layer's files, and
-    /// every directory on the way is marked as written by the current layer.
+    /// With `create`, missing directories are created, even in place of an earlier layer's files,
+    /// and every directory on the way is marked as written by the current layer.
     fn walk(&mut self, names: &[&[u8]], create: bool) -> Result<Option<NodeId>> {
         let mut walk = Walk {
             stack: Vec::new(),
@@ -263,7 +273,8 @@ impl Tree {
         Ok(Some(walk.stack.pop().unwrap_or(ROOT)))
     }
 
-    /// Advances `walk` by one path component. Returns false if `name` does not lead to a directory.
+    /// Advances `walk` by one path component, and creates that directory if `walk.create` is set.
+    /// Returns false if `name` does not lead to a directory.
     ///
     /// This recurses only for a symlink, so the limit on symlinks bounds the depth.
     fn walk_component(&mut self, walk: &mut Walk, name: &[u8]) -> Result<bool> {
@@ -286,14 +297,15 @@ impl Tree {
                     let target = target.clone();
                     return self.follow_symlink(walk, &target);
                 }
-                // A directory may replace an earlier layer's file, but not one of the current layer.
+                // A directory may replace an earlier layer's file, but not one of the current
+                // layer.
                 _ if entry.layer == self.current_layer => return Ok(false),
                 _ => {}
             }
         }
 
-        // Only a symlink's target can bring a `.wh.` name here. If such a directory were copied into a
-        // later layer, it would be read as a whiteout.
+        // Only a symlink's target can bring a `.wh.` name here. If such a directory were copied
+        // into a later layer, it would be read as a whiteout.
         if !walk.create || name.starts_with(WHITEOUT_PREFIX) {
             return Ok(false);
         }
@@ -303,7 +315,8 @@ impl Tree {
         Ok(true)
     }
 
-    /// Advances `walk` along a symlink's `target`. Returns false if that does not lead to a directory.
+    /// Advances `walk` along a symlink's `target`. Returns false if that does not lead to a
+    /// directory.
     fn follow_symlink(&mut self, walk: &mut Walk, target: &[u8]) -> Result<bool> {
         walk.symlinks.spend(1)?;
         walk.symlink_target_bytes.spend(target.len() as u64)?;
@@ -340,7 +353,8 @@ impl Tree {
         Ok(())
     }
 
-    /// Makes `name` in `parent` refer to `node`, and marks the entry as written by the current layer.
+    /// Makes `name` in `parent` refer to `node`, and marks the entry as written by the current
+    /// layer.
     fn set_child(&mut self, parent: NodeId, name: &[u8], node: NodeId) {
         if let NodeKind::Directory(directory) = &mut self.nodes[parent].kind {
             directory.children.insert(

@@ -1,4 +1,7 @@
 //! The [`Store`] methods for image builds: starting and storing a stage, pruning, and saving.
+//!
+//! A stage is an image that is being built, one step at a time. A layered image is one that belljar
+//! built by itself, to add the `setup` commands, a coding agent or Docker to another image.
 
 use std::io::Write;
 
@@ -11,8 +14,8 @@ use crate::reference::{BASE, RegistryReference};
 use crate::stage::STEPS_DIR;
 use crate::{Error, Image, NoProgress, Progress, Result, Stage};
 
-/// The start of a layered image's fingerprint. A layered image is one that belljar built for `setup`,
-/// a recipe or Docker. It is rebuilt whenever it is missing, so it may be pruned.
+/// The start of a layered image's fingerprint, the text that is stored with a name to say what the
+/// image was made from. A layered image is rebuilt whenever it is missing, so it may be pruned.
 const LAYERED_PREFIX: &str = "layered ";
 
 /// A valid name for a built image.
@@ -51,8 +54,8 @@ impl Store {
         stage.finish(&tag.0, None, progress)
     }
 
-    /// Returns the image that [`put_layered`](Self::store_layered) stored under this name and key.
-    /// The lookup takes two small reads.
+    /// Returns the image that [`store_layered`](Self::store_layered) stored under this name and
+    /// key. The lookup takes two small reads.
     #[doc(hidden)]
     pub fn find_layered(&self, name: &str, key: &str) -> Option<Image> {
         let image = self
@@ -65,7 +68,9 @@ impl Store {
         image
     }
 
-    /// Like [`put`](Self::store_built), for an image that is rebuilt whenever it is missing, and so may be pruned.
+    /// Like [`store_built`](Self::store_built), for an image that is rebuilt whenever it is
+    /// missing, and so may be pruned. `key` identifies the build's inputs, and
+    /// [`find_layered`](Self::find_layered) finds the image only with the same key.
     #[doc(hidden)]
     pub fn store_layered(
         &self,
@@ -77,7 +82,8 @@ impl Store {
         stage.finish(name, Some(&format!("{LAYERED_PREFIX}{key}")), progress)
     }
 
-    /// Removes the layered images and every cached step, and returns how many of each.
+    /// Removes the names of the layered images, each such image that has no other name, and every
+    /// cached step. Returns the number of names and the number of steps.
     pub fn prune(&self) -> Result<(usize, usize)> {
         let work = self.lock_name(STEPS_DIR, &NoProgress)?;
         let names = self.index().names_with_fingerprint_prefix(LAYERED_PREFIX)?;
@@ -96,6 +102,8 @@ impl Store {
     }
 
     /// Writes the stored image of this name or id as an OCI archive, which `docker load` reads too.
+    /// Nothing is pulled. A layered image, or one that is stored under its path, can be saved only
+    /// by id.
     pub fn save(&self, reference: &str, out: impl Write) -> Result<()> {
         if let Some(image) = self.index().get_by_id_prefix(reference) {
             return oci::export(&image, None, out);

@@ -33,17 +33,20 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens the cache, creating it if necessary, and deletes the temporary files of killed processes.
+    /// Opens the cache, creating it if necessary, and deletes the temporary files of killed
+    /// processes.
     pub fn open(cache_dir: &Path) -> Result<Self> {
         Ok(Self {
             cache: Cache::open(cache_dir)?,
         })
     }
 
-    /// Returns the image that `reference` names, after pulling, importing or building it if necessary.
+    /// Returns the image that `reference` names, after pulling, importing or building it if
+    /// necessary.
     ///
     /// `reference` is [`BASE`], a registry reference, an id, `oci:DIR[:NAME]` or the path of a tar.
-    /// Finding a stored image takes two small reads. A path is imported again if its file has changed.
+    /// Finding a stored image takes two small reads. A path is imported again if its file has
+    /// changed.
     pub fn image(&self, reference: &str, progress: &dyn Progress) -> Result<Image> {
         with_image_context(reference, || {
             if let Some(local) = LocalReference::parse(reference) {
@@ -94,7 +97,8 @@ impl Store {
         Ok(Some(remote.parsed.resolve_registry().into()))
     }
 
-    /// Fetches the image that a name refers to now, even if the name is stored. [`BASE`] is rebuilt.
+    /// Fetches the image that a name refers to now, even if the name is stored, and stores it under
+    /// that name. [`BASE`] is rebuilt. A path is handled as in [`image`](Self::image).
     pub fn pull(&self, reference: &str, progress: &dyn Progress) -> Result<Image> {
         if LocalReference::parse(reference).is_some() {
             return self.image(reference, progress);
@@ -149,6 +153,7 @@ impl Store {
 
     /// Removes a name, and its image if that has no other name. Given an id, removes the image and
     /// all its names. A running sandbox is not affected, because it has the image's file open.
+    /// Fails if nothing is stored under `reference`.
     pub fn remove(&self, reference: &str) -> Result<()> {
         let work = self.lock_name(reference, &NoProgress)?;
         if self.index().remove_name(&work, reference)? {
@@ -194,8 +199,9 @@ impl Store {
         kernel::resolve_default(&self.cache)
     }
 
-    /// Returns the path of an initramfs that has the guest agent `agent` as `/init`, and the modules
-    /// that `kernel` needs to boot. `agent_id` is the cache key, so it must change when `agent` does.
+    /// Returns the path of an initramfs that has the guest agent `agent` as `/init`, and the
+    /// modules that `kernel` needs to boot. `agent_id` is the cache key, so it must change when
+    /// `agent` does.
     #[doc(hidden)]
     pub fn initramfs(&self, kernel: &Kernel, agent: &[u8], agent_id: &str) -> Result<PathBuf> {
         kernel::initramfs::prepare(&self.cache, kernel, agent, agent_id)
@@ -207,8 +213,10 @@ impl Store {
         disk::create(&self.cache, path, bytes)
     }
 
-    /// Returns the image stored under `name` and `fingerprint`. If there is none, and no other process
-    /// is creating one, calls `create` and stores the result.
+    /// Returns the image stored under `name` and `fingerprint`. If there is none, waits for any
+    /// other process that is creating one, and looks again. If there is still none, calls `create`
+    /// and stores the result. `fingerprint` identifies the state of a local file, and is `None` for
+    /// a pull.
     fn get_or_create(
         &self,
         name: &str,
@@ -280,7 +288,8 @@ fn with_image_context<T>(reference: &str, operation: impl FnOnce() -> Result<T>)
 
 /// Returns the canonical form of a name for an imported or built image.
 ///
-/// Fails if the name looks like a path, or has a digest, which the image would not be checked against.
+/// Fails if the name looks like a path, or has a digest, which the image would not be checked
+/// against.
 fn parse_tag(text: &str) -> Result<String> {
     let reference = RegistryReference::parse(text)?;
     if LocalReference::parse(text).is_some() || reference.parsed.digest().is_some() {
@@ -289,7 +298,8 @@ fn parse_tag(text: &str) -> Result<String> {
     Ok(reference.name)
 }
 
-/// Returns the canonical form of the name that an archive gives its image, if that name is allowed.
+/// Returns the canonical form of the name that an archive gives its image. Returns `None` if the
+/// name is invalid or is [`BASE`], so that an archive cannot replace the default image.
 fn tag_from_archive(name: String) -> Option<String> {
     match parse_tag(&name) {
         Ok(tag) if tag == BASE => {

@@ -64,7 +64,8 @@ impl Fixture {
             .collect()
     }
 
-    /// Asserts that `reference` is refused with `expected` in the message, and that the cache stays empty.
+    /// Asserts that `reference` is refused with `expected` in the message, and that the cache stays
+    /// empty.
     #[track_caller]
     fn check_refused(&self, reference: &str, expected: &str) {
         let Err(Error::Image { source, .. }) = self.store.image(reference, &NoProgress) else {
@@ -409,8 +410,8 @@ fn path_is_reread_only_if_changed() {
     fixture.write_file("root.tar", lower_layer().file("etc/new", "").tar());
     assert_eq!(contents(&fixture.image(&path).erofs).len(), 4);
 
-    // A starting sandbox may be about to open the old image, so it is removed only by a later import,
-    // after its grace period.
+    // A starting sandbox may be about to open the old image, so it is removed only by a later
+    // import, after its grace period.
     assert!(first.erofs.exists());
     fs::File::open(first.layout())
         .unwrap()
