@@ -1,4 +1,8 @@
-//! The boot steps that are the same in every guest, reseeding after a template, and power-off.
+//! The boot steps that are the same in every guest, reseeding the random number generator, and
+//! power-off.
+//!
+//! The boot ends at the "ready point", where the guest agent first connects to the host. The host
+//! may save a snapshot of the guest there (a "template"), and resume many sandboxes from it.
 
 use std::fs;
 use std::io::Write;
@@ -11,9 +15,12 @@ use rustix::system::{RebootCommand, reboot};
 
 use crate::{modules, mounts, net};
 
-/// Boots the guest until it can connect to the host. This touches no disk and no share, so the
-/// result can be saved as a template.
-pub fn to_ready_point() -> Result<()> {
+/// Mounts `/dev`, `/proc` and `/sys`, loads the boot's kernel modules, and starts the network's
+/// threads. Also exempts this process from the OOM killer, and sets the limits on open files and on
+/// tasks, which every later process inherits.
+///
+/// This uses no disk and no file of the host, so the result can be saved as a template.
+pub fn initialize_guest() -> Result<()> {
     mounts::mount_kernel_filesystems()?;
     modules::load_from_initramfs()?;
     fs::write("/proc/self/oom_score_adj", "-1000")
@@ -23,26 +30,30 @@ pub fn to_ready_point() -> Result<()> {
         maximum: Some(1 << 20),
     };
     setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")?;
-    limit_tasks().context("limit the number of tasks")?;
+    set_task_limits().context("limit the number of tasks")?;
     net::start()
 }
 
-/// Halves the kernel's limit on processes and threads.
+/// Sets three limits on tasks (processes and threads): halves the kernel's total, raises the
+/// highest process id, and limits each user other than root to three quarters of the new total.
 ///
-/// With the default limit, a fork bomb uses up the memory before any `fork` fails. The guest is
+/// With the default total, a fork bomb uses up the memory before any `fork` fails. The guest is
 /// then too busy reclaiming memory to deliver the host's signals.
-fn limit_tasks() -> Result<()> {
+fn set_task_limits() -> Result<()> {
     const THREADS_MAX: &str = "/proc/sys/kernel/threads-max";
     let max_tasks = fs::read_to_string(THREADS_MAX)?.trim_end().parse::<u64>()? / 2;
-    // The kernel's own threads count too, and it has several for each CPU.
-    let running_tasks = u64::from(rustix::system::sysinfo().procs);
-    fs::write(THREADS_MAX, (max_tasks + running_tasks).to_string())?;
+    // The tasks that exist now are nearly all the kernel's own threads, of which each CPU has
+    // several. They count against the total, so they are added to leave `max_tasks` for programs.
+    let existing_tasks = u64::from(rustix::system::sysinfo().procs);
+    fs::write(THREADS_MAX, (max_tasks + existing_tasks).to_string())?;
 
-    // A large guest would otherwise run out of process ids first. A kernel that is configured for
-    // small systems refuses this value, and its default is then the best that it can do.
+    // This is the highest value that Linux allows. With the default, a large guest would run out of
+    // process ids before it reached `max_tasks`. A kernel that is configured for small systems
+    // refuses the value, and keeps its default.
     _ = fs::write("/proc/sys/kernel/pid_max", "4194304");
 
-    // A quarter of the tasks is reserved for root, and so for the guest agent's own threads.
+    // This limit does not apply to root, so the last quarter stays free for the guest agent's
+    // threads. A program may raise its own limit up to `maximum`.
     let per_user = Rlimit {
         current: Some(max_tasks / 4 * 3),
         maximum: Some(max_tasks),
@@ -52,8 +63,9 @@ fn limit_tasks() -> Result<()> {
 
 /// Reseeds the kernel's random number generator, so that all its later output depends on `seed`.
 ///
-/// A new VM generation ID also causes a reseed, but in the background, and so perhaps only after
-/// the first program has started.
+/// Guests that resume from one template start with the same generator state. The VMM gives each a
+/// new VM generation ID, which also causes a reseed, but in the background, and so perhaps only
+/// after the first program has started.
 #[expect(unsafe_code, reason = "no crate wraps this ioctl")]
 pub fn reseed(seed: &[u8]) -> Result<()> {
     const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 7);
@@ -61,14 +73,14 @@ pub fn reseed(seed: &[u8]) -> Result<()> {
     pool.write_all(seed).context("add to the random pool")?;
     // SAFETY: this ioctl takes no argument.
     match unsafe { ioctl(&pool, NoArg::<RNDRESEEDCRNG>::new()) } {
-        // `ENODATA` means that the generator is not initialised yet. It will use the pool when it
-        // is.
+        // `ENODATA` means that the generator is not initialised yet. The kernel will initialise it
+        // from the pool, which now includes `seed`.
         Ok(()) | Err(Errno::NODATA) => Ok(()),
         Err(error) => Err(error).context("reseed the random generator"),
     }
 }
 
-/// Powers the VM off.
+/// Powers the VM off at once, without flushing any file system. Returns only if that fails.
 pub fn power_off() -> Result<()> {
     reboot(RebootCommand::PowerOff).context("power off")
 }

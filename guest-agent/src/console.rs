@@ -47,11 +47,12 @@ pub fn flush() {
     _ = drained.recv_timeout(FLUSH_TIMEOUT);
 }
 
-/// Reports an error after which this process exits.
+/// Logs `error` and prints it to stderr. The caller then exits the process.
 pub fn report_fatal_error(error: &anyhow::Error) {
     error!(error = %format_args!("{error:#}"), "the guest agent cannot continue");
     // When a guest dies, the host shows the user the last console lines that are not log lines.
-    // This is also the only output in the roles that do not log.
+    // This line is also the only output when the binary runs as `modprobe` or `runc`, which do not
+    // log.
     eprintln!("guest agent: {error:#}");
 }
 

@@ -14,7 +14,11 @@ use crate::{console, host, threads};
 /// Keeps an answer within the message size that the host accepts.
 const MAX_REASON_CHARS: usize = 1024;
 
-/// Tells the host that the guest is ready, and handles its calls until it powers the guest off.
+/// Connects to the host, which tells the host that the guest has booted. Sets the sandbox up as the
+/// first call says, and then handles calls until one powers the guest off. Most calls get a thread
+/// of their own.
+///
+/// Returns only if the connection or the set-up fails.
 pub fn serve() -> Result<()> {
     let control = host::open(&Open::Control { version: VERSION }).context("connect to the host")?;
     let answers = Arc::new(AnswerSender(Mutex::new(control.try_clone()?)));
@@ -69,16 +73,17 @@ fn must_run_inline(request: &Request) -> bool {
     )
 }
 
+/// Carries out `request`, and logs a failure before it returns the error.
 fn handle_and_log(sandbox: &Sandbox, request: Request) -> Result<Outcome> {
     let name = request_name(&request);
-    // It is normal for a published port to have no server yet.
-    let may_fail = matches!(request, Request::Connect { .. });
+    // `Connect` forwards a host port to the guest, where it is normal that no server listens yet.
+    let failure_is_routine = matches!(request, Request::Connect { .. });
     trace!(request = name, "handling a request");
 
     let result = sandbox.handle(request);
     if let Err(error) = &result {
         let error = format!("{error:#}");
-        if may_fail {
+        if failure_is_routine {
             debug!(request = name, %error, "a request failed");
         } else {
             warn!(request = name, %error, "a request failed");
@@ -112,7 +117,8 @@ fn request_name(request: &Request) -> &'static str {
 struct AnswerSender(Mutex<Socket>);
 
 impl AnswerSender {
-    /// Answers the call `id`. An error is sent as [`Outcome::Failed`].
+    /// Answers the call `id`. An error is cut to [`MAX_REASON_CHARS`] and sent as
+    /// [`Outcome::Failed`]. A failure to send is only logged.
     fn send(&self, id: Id, result: Result<Outcome>) {
         let outcome = result.unwrap_or_else(|error| {
             let reason = format!("{error:#}");

@@ -15,7 +15,8 @@ use belljar_protocol::{Id, tree};
 use crate::host;
 use crate::users::User;
 
-/// Sends the file or directory at `source` to the host.
+/// Sends the file or directory at `source` to the host, on the stream `stream`. A background thread
+/// may still be sending the last bytes when this returns.
 pub fn to_host(source: &Path, stream: Id) -> Result<()> {
     let (reader, writer) = io::pipe()?;
     host::send_in_background(stream, reader)?;

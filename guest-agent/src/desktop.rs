@@ -1,7 +1,8 @@
-//! Replacements for `xdg-open` and the clipboard programs.
+//! Replacements for `xdg-open` and the clipboard programs, which let a program in the guest open a
+//! URL or copy text on the user's desktop.
 //!
-//! Each is a symlink to this binary. It sends its request to the host, where the user approves or
-//! refuses it.
+//! Each replacement is a symlink to this binary. It sends a request to the host, where the user
+//! approves or refuses the request.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -25,7 +26,12 @@ const LINK_DIRECTORY: &str = "/usr/local/bin";
 const URL_OPENERS: [&str; 3] = ["xdg-open", "sensible-browser", "x-www-browser"];
 const CLIPBOARD_PROGRAMS: [&str; 4] = ["pbcopy", "wl-copy", "xclip", "xsel"];
 
-/// Links each program's name to this binary, unless the image already has a file of that name.
+/// Bind-mounts this binary at [`PUBLIC_BINARY`], and links each program's name in
+/// [`LINK_DIRECTORY`] to it. An existing file is left alone, and a link that cannot be made is only
+/// logged.
+///
+/// Makes no links if that directory is in a share (a directory of the host), where they would be
+/// written to the host.
 pub fn install() -> Result<()> {
     let binary = Path::new(PUBLIC_BINARY);
     fs::create_dir_all(binary.with_file_name(""))?;
@@ -44,7 +50,7 @@ pub fn install() -> Result<()> {
         return Ok(());
     }
     for name in URL_OPENERS.iter().chain(&CLIPBOARD_PROGRAMS) {
-        // A kept sandbox's disk has the link already.
+        // The link exists already if the sandbox's disk was kept from an earlier start.
         if let Err(error) = symlink(binary, directory.join(name))
             && error.kind() != ErrorKind::AlreadyExists
         {
@@ -54,8 +60,11 @@ pub fn install() -> Result<()> {
     Ok(())
 }
 
-/// Acts as the desktop program whose name this binary was invoked by. Returns `None` if it was
-/// invoked by any other name.
+/// Acts as the desktop program whose name this binary was invoked by, and returns the exit code.
+/// Success means that the host will ask the user, not that the user agreed. Returns `None` if the
+/// binary was invoked by any other name.
+///
+/// If the guest has a display of its own, this executes the image's real program instead.
 pub fn run_if_invoked() -> Option<ExitCode> {
     let mut arguments = std::env::args_os();
     let invoked_as = PathBuf::from(arguments.next()?);
@@ -86,6 +95,7 @@ fn real_program_for_display(name: &str) -> Option<PathBuf> {
     (has_display && real.exists()).then_some(real)
 }
 
+/// Asks the host to open the URL that is the only argument. The host checks the URL.
 fn open_url(arguments: &[OsString]) -> Result<()> {
     match arguments {
         [url] => send_request(OPEN, url.as_encoded_bytes()),
@@ -93,7 +103,8 @@ fn open_url(arguments: &[OsString]) -> Result<()> {
     }
 }
 
-/// Asks the host to copy the text that `program` would copy: a file, its arguments, or stdin.
+/// Asks the host to copy the text that `program` would copy: a file, its arguments, or stdin. Fails
+/// if the arguments ask to paste.
 fn copy_to_clipboard(program: &str, arguments: &[OsString]) -> Result<()> {
     let arguments: Vec<String> = arguments
         .iter()
@@ -109,7 +120,8 @@ fn copy_to_clipboard(program: &str, arguments: &[OsString]) -> Result<()> {
     {
         return send_request(COPY, File::open(path)?);
     }
-    // An option may take a value, so the arguments are surely the text only if there is no option.
+    // `wl-copy` copies its arguments. They are used only if none is an option, because an option's
+    // value could not be told from the text.
     let has_options = arguments.iter().any(|word| word.starts_with('-'));
     if program == "wl-copy" && !arguments.is_empty() && !has_options {
         return send_request(COPY, arguments.join(" ").as_bytes());
@@ -128,7 +140,8 @@ fn is_paste_option(program: &str, argument: &str) -> bool {
     }
 }
 
-/// Sends `verb` and `payload` to the host. Fails with the host's reason if it refuses the request.
+/// Sends `verb` and all of `payload` to the host, and prints a confirmation to stderr. Does not
+/// wait for the user's decision. Fails with the host's reason if the host refuses the request.
 fn send_request(verb: &str, mut payload: impl Read) -> Result<()> {
     // Read the payload before connecting, because a pipe may be slow and the host's timeout is
     // short.

@@ -1,4 +1,5 @@
-//! Access to the two disks beneath the overlay root.
+//! Access to the two disks beneath the overlay root: the read-only image, and the sandbox's
+//! writable disk.
 //!
 //! The disks are mounted in the initramfs, which the new root hides. An open descriptor of the
 //! initramfs keeps them reachable through `/proc/self/fd`.

@@ -13,8 +13,8 @@ use tracing::warn;
 use crate::users::User;
 use crate::{mounts, net};
 
-/// Writes a new file at `path`, and creates its directory. A symlink at `path` is replaced, not
-/// followed.
+/// Deletes any file or symlink at `path`, and writes a new file there with the default mode and
+/// owner. Creates the missing parent directories.
 pub fn replace(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()> {
     let path = path.as_ref();
     let write = || {
@@ -38,7 +38,8 @@ pub fn read_optional(path: &str) -> Option<String> {
         .ok()
 }
 
-/// Sets the guest's host name, and makes the DNS stub its name server.
+/// Sets the guest's host name, and overwrites `/etc/hostname`, `/etc/hosts` and `/etc/resolv.conf`.
+/// The name server is the guest agent's own.
 pub fn configure_hostname_and_dns(hostname: &str) -> Result<()> {
     rustix::system::sethostname(hostname.as_bytes()).context("set the host name")?;
     replace("/etc/hostname", format!("{hostname}\n"))?;
@@ -52,9 +53,12 @@ pub fn configure_hostname_and_dns(hostname: &str) -> Result<()> {
     )
 }
 
-/// Writes a file that the host sent. A file under `~/` is private to `user`.
+/// Writes a file that the host sent, in place of any existing one, and creates its directories. A
+/// file that begins with `#!` is made executable. Under `~/`, `user` owns the file and the new
+/// directories, and nobody else can read the file.
 ///
-/// Fails if the path is inside a share, where the write would reach the host.
+/// Fails if the path is inside a share (a mounted directory of the host), where the write would
+/// reach the host.
 pub fn write_guest_file(file: &GuestFile, user: &User) -> Result<()> {
     let (path, is_private) = match file.path.strip_prefix("~/") {
         Some(relative) => (Path::new(&user.home).join(relative), true),
@@ -111,9 +115,11 @@ pub fn alias_missing_locales(env: &[(OsString, OsString)]) {
     }
 }
 
-/// Tells git to ignore owners and inode numbers, which differ between the host and the guest.
+/// Adds a setting to `/etc/gitconfig` that tells git to ignore owners and inode numbers, which
+/// differ between the host and the guest.
 ///
-/// Otherwise each side would hash the whole tree again after the other had refreshed the index.
+/// Otherwise git on each side would hash the whole working tree again after git on the other side
+/// had refreshed the index.
 pub fn configure_git() -> Result<()> {
     const PATH: &str = "/etc/gitconfig";
     const SETTINGS: &str = "[core]\n\tcheckStat = minimal\n";

@@ -38,6 +38,7 @@ pub fn connect(port: u32) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Sets the socket's timeout for `connect` to [`CONNECT_TIMEOUT`].
 #[expect(unsafe_code, reason = "no crate wraps the vsock socket options")]
 fn extend_connect_timeout(socket: &Socket) -> io::Result<()> {
     use std::os::fd::AsRawFd;
@@ -60,7 +61,8 @@ fn extend_connect_timeout(socket: &Socket) -> io::Result<()> {
     Ok(())
 }
 
-/// Opens the stream `id`, and starts a thread that sends all of `source` on it.
+/// Opens the stream `id`, and starts a thread that sends all of `source` on it. A later failure is
+/// only logged.
 pub fn send_in_background(id: Id, source: impl Read + Send + 'static) -> io::Result<()> {
     let stream = open(&Open::Stream(id))?;
     threads::spawn(move || {
@@ -70,7 +72,8 @@ pub fn send_in_background(id: Id, source: impl Read + Send + 'static) -> io::Res
     })
 }
 
-/// Opens the stream `id`, and starts a thread that writes all of it to `sink`.
+/// Opens the stream `id`, and starts a thread that writes the stream's data to `sink` and then
+/// closes `sink`. A later failure is only logged.
 pub fn receive_in_background(id: Id, sink: impl Write + Send + 'static) -> io::Result<()> {
     let stream = open(&Open::Stream(id))?;
     threads::spawn(move || {
@@ -151,7 +154,8 @@ pub fn receive(host: impl Read, mut sink: impl Write) -> io::Result<()> {
     }
 }
 
-/// Copies data both ways between a program's socket and a stream, until both directions have ended.
+/// Copies data both ways between a program's socket `local` and the framed stream `host`. Blocks
+/// until both directions have ended, and uses a second thread meanwhile.
 ///
 /// A half-close or an abort on one side is passed on to the other side.
 pub fn relay(local: &Socket, host: &Socket) {

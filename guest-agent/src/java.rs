@@ -25,7 +25,8 @@ pub const SYSTEM_STORE: &str = "/etc/ssl/certs/java/cacerts";
 /// The name that `update-ca-certificates` gives our certificate in [`SYSTEM_STORE`].
 const SYSTEM_ALIAS: &str = "debian:belljar.pem";
 
-/// Returns the path of `jssecacerts` for each Java runtime in the image. The file need not exist.
+/// Returns the path of `jssecacerts` for each Java runtime in `/usr/lib/jvm`, `/opt/java` or
+/// `java_home`. The file need not exist.
 ///
 /// Java prefers that file to `cacerts`, so the runtime's own store can stay unchanged.
 pub fn trust_stores(java_home: Option<&Path>) -> impl Iterator<Item = PathBuf> {
@@ -68,8 +69,8 @@ pub fn key_store(bundle: &str) -> Result<Vec<u8>> {
     Ok(append_digest(store))
 }
 
-/// Returns `store` without the entry that `update-ca-certificates` made for `pem`, or `None` if it
-/// has no such entry.
+/// Returns the JKS file `store` without the entry that `update-ca-certificates` made for `pem`.
+/// Returns `None` if the store has no such entry or cannot be parsed.
 pub fn without_certificate(store: &[u8], pem: &str) -> Option<Vec<u8>> {
     let body = store.get(..store.len().checked_sub(DIGEST_BYTES)?)?;
 

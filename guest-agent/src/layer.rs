@@ -1,11 +1,16 @@
-//! Exports the changes of a build step as an OCI image layer.
+//! Exports the changes of a build step as an OCI image layer. A build step is one command of an
+//! image build, which runs in a sandbox of its own.
 //!
 //! A layer is a tar file of every added or changed entry. An empty file `.wh.NAME` (a whiteout)
 //! marks `NAME` as deleted, and `.wh..wh..opq` marks a directory whose earlier contents are all
 //! deleted.
 //!
-//! The overlay's upper directory shows which entries changed. Their contents are read through the
-//! overlay itself, which hides its own extended attributes and finds a renamed directory's files.
+//! The root is an overlay, whose upper directory shows which entries changed. Their contents are
+//! read through the overlay itself, which hides overlayfs's own extended attributes and finds a
+//! renamed directory's files.
+//!
+//! The sandbox's set-up also writes files, such as `/etc/hosts`, and adds the sandbox's root
+//! certificate to the CA bundles (files of trusted certificates). Neither belongs in the layer.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -34,7 +39,7 @@ const MAX_XATTR_BYTES: usize = 64 << 10;
 const MAX_BUNDLE_BYTES: u64 = 4 << 20;
 
 /// Unmounts the tmpfs on `/run`, so that a step can write to the image's own `/run` as it could in
-/// a container. The guest agent's files get a smaller tmpfs.
+/// a container. Mounts a new tmpfs on [`RUN_DIRECTORY`] for the guest agent's files.
 pub fn expose_image_run_directory() -> Result<()> {
     unmount("/run", UnmountFlags::DETACH).context("unmount /run")?;
     mounts::mount(
@@ -68,7 +73,8 @@ struct PendingEntry {
 }
 
 impl Baseline {
-    /// Records the state of a guest that has just been set up.
+    /// Lists the upper directory and reads the CA bundles. Call this when the set-up has finished,
+    /// before the step runs.
     pub fn record(disks: Disks, ca_pem: String) -> Result<Self> {
         let mut setup_entries = HashMap::new();
         let mut directories = vec![PathBuf::new()];
@@ -96,7 +102,11 @@ impl Baseline {
         })
     }
 
-    /// Sends a layer of everything that changed since the set-up. No other process may be running.
+    /// Sends a layer of the changes since the set-up on `stream`. A file that the set-up wrote is
+    /// left out even if the step changed it, unless it is a CA bundle.
+    ///
+    /// This first removes the sandbox's certificate from the guest's trust stores, and mounts
+    /// [`MERGED`]. No other process may be running.
     pub fn export_changes(&self, stream: Id) -> Result<()> {
         let mut setup_entries = self.setup_entries.clone();
         // A bundle that the step changed belongs in the layer, without the sandbox's certificate.
@@ -171,7 +181,8 @@ struct LayerWriter<'a, W: Write> {
 }
 
 impl<W: Write> LayerWriter<'_, W> {
-    /// Writes `entry` if it belongs in the layer, and returns the entries to visit inside it.
+    /// Writes `entry` if it belongs in the layer, or a whiteout if it was deleted, and returns the
+    /// entries to visit inside it. Fails if the entry's name looks like a whiteout.
     fn visit(&mut self, entry: &PendingEntry) -> Result<Vec<PendingEntry>> {
         let path = entry.path.as_path();
         self.deferred_directories
@@ -225,6 +236,8 @@ impl<W: Write> LayerWriter<'_, W> {
             .changed_children(path, is_replaced || !was_directory)
     }
 
+    /// Writes the ancestors that were held back, because an entry inside them is about to be
+    /// written.
     fn write_deferred_directories(&mut self) -> Result<()> {
         for directory in std::mem::take(&mut self.deferred_directories) {
             let metadata = fs::symlink_metadata(Path::new(MERGED).join(&directory))?;
@@ -233,7 +246,7 @@ impl<W: Write> LayerWriter<'_, W> {
         Ok(())
     }
 
-    /// Writes an empty file, which is a whiteout or an opaque marker.
+    /// Writes any deferred directories, and then an empty file: a whiteout or an opaque marker.
     fn write_marker(&mut self, marker: &Path) -> Result<()> {
         self.write_deferred_directories()?;
         let mut header = Header::new_gnu();
@@ -244,7 +257,9 @@ impl<W: Write> LayerWriter<'_, W> {
         Ok(self.tar.append_data(&mut header, marker, io::empty())?)
     }
 
-    /// Writes the tar entry for `path`, with its contents. Skips sockets, which tar cannot store.
+    /// Writes the tar entry for `path`, with its contents and extended attributes. The sandbox's
+    /// certificate is left out of a file that may be a CA bundle. Skips sockets, which tar cannot
+    /// store.
     fn write_entry(&mut self, path: &Path, metadata: &Metadata) -> Result<()> {
         let source = Path::new(MERGED).join(path);
         let kind = metadata.file_type();

@@ -1,7 +1,8 @@
 //! The guest agent: PID 1 of a belljar guest.
 //!
-//! The guest agent boots every guest to the same ready point, and then handles the host's requests.
-//! It enforces no rule: root in the guest may replace it, and the host's rules still apply.
+//! The guest agent boots every guest in the same way up to the "ready point", where it connects to
+//! the host. It then handles the host's requests. It enforces no rule: root in the guest may
+//! replace it, and the host's rules still apply.
 //!
 //! The same binary has other roles when it is not PID 1. It acts as `xdg-open` and the clipboard
 //! programs (`desktop`), as a wrapper around `runc` (`docker`), and as `modprobe` (`modules`).
@@ -31,6 +32,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+/// Chooses the role from the process id and `argv[0]`, and runs it. Exits with 1 after an error,
+/// which for PID 1 ends the guest.
 fn main() -> ExitCode {
     let result = if rustix::process::getpid().is_init() {
         run_as_init()
@@ -53,9 +56,10 @@ fn main() -> ExitCode {
     }
 }
 
+/// Boots the guest, and handles the host's requests until it powers the guest off.
 fn run_as_init() -> Result<()> {
     // Only PID 1 logs. In every other role, stderr belongs to the program that started this one.
     console::init_logging();
-    boot::to_ready_point()?;
+    boot::initialize_guest()?;
     control::serve()
 }

@@ -1,4 +1,5 @@
-//! Loads kernel modules, both at boot and on the kernel's request. The tuned kernel has none.
+//! Loads kernel modules, both at boot and on the kernel's request. Only the distribution's kernel
+//! has modules: belljar's own "tuned" kernel is built without them.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,8 @@ use rustix::io::Errno;
 /// `MODULE_INIT_COMPRESSED_FILE` in `linux/module.h`.
 const COMPRESSED: i32 = 4;
 
-/// Loads the modules that the boot needs, in the order of their names.
+/// Loads each module in the initramfs's `/modules`, in the order of the file names, and deletes its
+/// file to free the memory.
 pub fn load_from_initramfs() -> Result<()> {
     // The directory is missing if the kernel has no modules.
     let Ok(entries) = fs::read_dir("/modules") else {
@@ -35,7 +37,8 @@ pub fn register_as_modprobe() -> Result<()> {
     }
 }
 
-/// Loads the modules that have this name or alias, each after its dependencies.
+/// Loads the modules that have this name or alias, each after its dependencies. Fails if there is
+/// none. Aliases with wildcards are not matched.
 pub fn modprobe(name: &str) -> Result<()> {
     let directory = Path::new("/lib/modules").join(rustix::system::uname().release().to_str()?);
     let dependencies = fs::read_to_string(directory.join("modules.dep"))?;
@@ -48,7 +51,8 @@ pub fn modprobe(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Loads one module file, which may be compressed. A module that is already loaded is not an error.
+/// Loads one module file, which may be compressed. Also succeeds if the module is already loaded,
+/// or finds no hardware.
 fn load(path: &Path) -> Result<()> {
     let flags = if path.extension() == Some("ko".as_ref()) {
         0

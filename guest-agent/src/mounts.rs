@@ -1,4 +1,7 @@
 //! The guest's file systems: the kernel's own, the overlay root, and the shares.
+//!
+//! A share is a directory or file of the host that the guest sees, such as the project's directory.
+//! A file server on the host serves all shares as one FUSE file system.
 
 mod relay;
 mod syscalls;
@@ -32,7 +35,8 @@ const DISK_POLL_INTERVAL: Duration = Duration::from_micros(200);
 const OVERLAY_OPTIONS: &CStr =
     c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
 
-/// Mounts `/dev`, `/proc` and `/sys`, and the file systems that belong beneath them.
+/// Mounts `/dev`, `/proc` and `/sys`, and the file systems that belong beneath them. Also creates
+/// the symlinks `/dev/fd`, `/dev/stdin`, `/dev/stdout` and `/dev/stderr`.
 pub fn mount_kernel_filesystems() -> Result<()> {
     for (fs_type, target, flags, options) in [
         ("devtmpfs", "/dev", MountFlags::NOSUID, c"mode=755"),
@@ -62,11 +66,15 @@ pub fn mount_kernel_filesystems() -> Result<()> {
     Ok(())
 }
 
-/// Mounts an overlay of the sandbox's writable disk on the read-only image, and makes it the root.
-pub fn switch_root() -> Result<()> {
-    let image = find_disk(Access::ReadOnly)?;
+/// Waits for the two disks, mounts an overlay of the writable disk on the read-only image, and
+/// makes the overlay the root in place of the initramfs.
+///
+/// Also moves `/dev`, `/proc` and `/sys` into the new root, mounts a tmpfs on `/run`, and creates
+/// `/tmp` and `/run/lock` if they are missing.
+pub fn set_up_root() -> Result<()> {
+    let image = wait_for_disk(Access::ReadOnly)?;
     mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
-    let disk = find_disk(Access::Writable)?;
+    let disk = wait_for_disk(Access::Writable)?;
     // `discard` returns the blocks of deleted files to the host.
     mount(disk, "/disk", "ext4", MountFlags::NOATIME, c"discard")?;
     for directory in ["/disk/upper", "/disk/work"] {
@@ -108,10 +116,12 @@ enum Access {
     Writable,
 }
 
-/// Returns the device path of the disk that has the `wanted` access, once that disk is usable.
+/// Finds the disk that has the `wanted` access, waits with no timeout until it has a size, and
+/// returns its device path.
 ///
-/// The order and the serial numbers of the disks differ between back ends, so neither is used.
-fn find_disk(wanted: Access) -> Result<PathBuf> {
+/// The order and the serial numbers of the disks depend on which VMM runs the guest (belljar's own,
+/// QEMU or Firecracker), so neither is used.
+fn wait_for_disk(wanted: Access) -> Result<PathBuf> {
     for name in ["vda", "vdb"] {
         let access = match fs::read_to_string(format!("/sys/block/{name}/ro")) {
             Ok(flag) if flag.trim() == "1" => Access::ReadOnly,
@@ -124,8 +134,8 @@ fn find_disk(wanted: Access) -> Result<PathBuf> {
         if access != wanted {
             continue;
         }
-        // In a guest that resumed from a template, a disk has size 0 until the kernel has handled
-        // the resize to this sandbox's disk.
+        // The guest may have resumed from a snapshot (a "template") that was made with empty disks.
+        // A disk then has size 0 until the kernel has noticed this sandbox's real disk.
         while fs::read_to_string(format!("/sys/block/{name}/size"))?.trim() == "0" {
             std::thread::sleep(DISK_POLL_INTERVAL);
         }
@@ -134,6 +144,7 @@ fn find_disk(wanted: Access) -> Result<PathBuf> {
     bail!("the VM needs one read-only disk and one writable one")
 }
 
+/// Returns whether the VM has a virtio-fs device. Under Firecracker it has none.
 fn has_virtio_fs() -> Result<bool> {
     let devices = fs::read_dir("/sys/bus/virtio/devices").context("list the devices")?;
     Ok(devices.flatten().any(|device| {
@@ -142,7 +153,9 @@ fn has_virtio_fs() -> Result<bool> {
     }))
 }
 
-/// Mounts each share at its target, with `user` as the owner of its files.
+/// Mounts each share at its target, with `user` as the owner of its files. Creates missing targets,
+/// and lets every user search the directories above them. Without a virtio-fs device, this also
+/// starts the threads that relay FUSE over vsock.
 ///
 /// Returns the root of the file system that contains all shares. That root is unmounted again, so
 /// no path leads to it.
@@ -158,7 +171,7 @@ pub fn mount_shares(shares: &[Mount], user: &User) -> Result<OwnedFd> {
 
     for share in shares {
         let source = Path::new(SHARES_ROOT).join(&share.name);
-        let target = resolve_target(share, user)?;
+        let target = expand_and_create_home_target(share, user)?;
         bind_share(&source, &target, share.readonly)
             .with_context(|| format!("mount a share on {}", target.display()))?;
     }
@@ -179,10 +192,11 @@ fn increase_read_ahead() -> io::Result<()> {
     )
 }
 
-/// Returns the absolute mount point of `share`.
+/// Returns the absolute mount point of `share`, with a leading `~` replaced by the home of `user`.
 ///
-/// For a target under `~`, this also creates the missing directories, with `user` as their owner.
-fn resolve_target(share: &Mount, user: &User) -> Result<PathBuf> {
+/// For such a target, this also creates each missing directory, including the target itself, with
+/// `user` as the owner. Any other target is returned unchanged, and nothing is created.
+fn expand_and_create_home_target(share: &Mount, user: &User) -> Result<PathBuf> {
     let Ok(relative) = Path::new(&share.target).strip_prefix("~") else {
         return Ok(share.target.clone().into());
     };
@@ -210,7 +224,8 @@ fn bind_share(source: &Path, target: &Path, readonly: bool) -> io::Result<()> {
     Ok(())
 }
 
-/// Creates `target` as a file or a directory to match `source`, and lets every user reach it.
+/// Creates `target`, if it is missing, as a file or a directory to match `source`. Gives every user
+/// search permission on each ancestor of `target` that is not in a share.
 fn prepare_mount_point(source: &Path, target: &Path) -> io::Result<()> {
     const SEARCHABLE_BY_ALL: u32 = 0o011;
 
@@ -238,6 +253,7 @@ fn prepare_mount_point(source: &Path, target: &Path) -> io::Result<()> {
 }
 
 /// Returns whether `path` exists and is not in a share, so that a write there stays in the guest.
+/// Any FUSE file system counts as a share.
 pub fn is_outside_shares(path: &Path) -> bool {
     rustix::fs::statfs(path).is_ok_and(|stat| stat.f_type != libc::FUSE_SUPER_MAGIC)
 }

@@ -1,4 +1,7 @@
 //! Sets a booted guest up as one sandbox, and carries out the host's requests in it.
+//!
+//! A share is a directory or file of the host that is mounted in the guest. A build step is a
+//! sandbox that runs one command of an image build, and whose changes become a layer.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
@@ -35,7 +38,11 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Mounts the root and the shares, and writes the sandbox's files.
+    /// Reseeds the random number generator, sets the clock, mounts the root and the shares, and
+    /// writes the system files, the certificate and the host's files. Then starts the threads that
+    /// reap processes and, if requested, start Docker.
+    ///
+    /// This can run only once in a guest. A failure leaves the guest partly set up.
     pub fn set_up(setup: Setup) -> Result<Self> {
         let mut timer = StepTimer::start();
         let is_build_step = setup.purpose == Purpose::Step;
@@ -45,7 +52,7 @@ impl Sandbox {
         timer.log_step("set the seed and clock");
 
         let disks = Disks::open()?;
-        mounts::switch_root()?;
+        mounts::set_up_root()?;
         timer.log_step("mounted the root");
 
         // The system files are written before the shares are mounted, so that none of these writes
@@ -98,7 +105,8 @@ impl Sandbox {
         })
     }
 
-    /// Carries out `request`, and blocks until it is done.
+    /// Carries out `request`, as [`Request`] describes it, and returns the answer for the host.
+    /// Some requests block for long, such as `Wait`. Several threads may call this at once.
     pub fn handle(&self, request: Request) -> Result<Outcome> {
         match request {
             Request::Setup(_) => bail!("the guest is set up already"),

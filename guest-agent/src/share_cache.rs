@@ -1,4 +1,5 @@
-//! Updates the guest kernel's caches and file watchers after the host has changed files in a share.
+//! Updates the guest kernel's caches and file watchers after the host has changed files in a share
+//! (a directory of the host that is mounted in the guest).
 //!
 //! virtio-fs gives the host no way to invalidate the guest's cache or to trigger inotify. So the
 //! host sends the changed paths, and the guest agent makes system calls that have those side
@@ -43,15 +44,18 @@ fn refresh_attributes(path: &Path, flags: AtFlags) {
     _ = statx(CWD, path, flags, StatxFlags::BASIC_STATS);
 }
 
-/// Makes the kernel look `path` up on the host again.
+/// Makes the kernel look `path` up on the host again. Creates nothing.
 ///
-/// FUSE never trusts its cache for a name that is about to be created, so this tries to create one.
+/// FUSE never trusts its cache for a name that is about to be created, so this attempts a hard link
+/// at `path` that is certain to fail.
 fn refresh_directory_entry(path: &Path) {
     // The link always fails, because it would cross file systems.
     _ = fs::hard_link("/proc/version", path);
 }
 
-/// Invalidates every cached directory entry of the file system whose root is `root`.
+/// Drops the unused cached directory entries of the file system whose root is `root`. Entries in
+/// use cannot be dropped, so this also refreshes every file that any process has open or mapped.
+/// Triggers no inotify watcher.
 pub fn invalidate_all(root: &OwnedFd) -> Result<()> {
     // Reconfiguring a file system, even with no change, drops the entries that are not in use.
     let flags = FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC;

@@ -1,7 +1,8 @@
-//! Makes programs in the guest and in its containers trust the proxy's root certificate.
+//! Makes programs in the guest and in its containers trust the root certificate of the host's
+//! proxy, which intercepts the sandbox's HTTPS connections.
 //!
-//! Each start of a sandbox has a new certificate. It is added to the system's CA bundles (files of
-//! concatenated PEM certificates) and to Java's trust stores.
+//! Each start of a sandbox has a new certificate. The certificate is added to the system's CA
+//! bundles (files of concatenated PEM certificates) and to Java's trust stores.
 
 use std::ffi::OsString;
 use std::fs;
@@ -21,6 +22,9 @@ pub const BUNDLES: [&str; 3] = [
 ];
 
 /// Adds `pem` to every trust store in the guest, and removes the certificate of an earlier start.
+///
+/// The other certificates come from the first of [`BUNDLES`] that exists. They overwrite the other
+/// bundles and each Java runtime's `jssecacerts`. `env` is read only for `JAVA_HOME`.
 pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     let earlier = files::read_optional(CA_CERTIFICATE);
     // `update-ca-certificates` reads this file, so a rebuilt bundle still has the certificate.
@@ -57,9 +61,11 @@ pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     Ok(())
 }
 
-/// Adds `pem` to the trust stores of a container, whose root must be this process's root.
+/// Adds `pem` to the trust stores of a container, whose root must be this process's root. Removes
+/// the certificate of an earlier start, and leaves an existing `jssecacerts` of Java unchanged.
 ///
-/// Returns the paths that it created. [`remove_certificate`] and [`remove_created_paths`] undo it.
+/// Returns the files and directories that were created. [`remove_certificate`] and
+/// [`remove_created_paths`] undo the changes.
 pub fn add_to_container(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathBuf>> {
     // A container that was running when the guest ended still has that start's certificate.
     if let Ok(earlier) = fs::read_to_string(CA_CERTIFICATE) {
@@ -103,8 +109,8 @@ pub fn add_to_container(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathB
     Ok(created)
 }
 
-/// Removes `pem` from the trust stores, along with the links and the Java entry that
-/// `update-ca-certificates` may have made for it.
+/// Deletes [`CA_CERTIFICATE`], and removes `pem` from the CA bundles. Also removes the links and
+/// the entry in Java's system store that `update-ca-certificates` may have made for it.
 pub fn remove_certificate(pem: &str) -> Result<()> {
     // An image may lack any of these files, and a missing file has nothing to remove.
     if let Ok(certificate) = fs::canonicalize(CA_CERTIFICATE) {

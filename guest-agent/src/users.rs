@@ -20,7 +20,8 @@ pub struct User {
 }
 
 impl User {
-    /// Looks up `USER[:GROUP]`, where each part is a name or a number.
+    /// Looks up `USER[:GROUP]`, where each part is a name or a number. Fails for a name that the
+    /// image lacks, except `root`. An unknown numeric user gets group 0 and the home `/`.
     pub fn find(spec: &str) -> Result<Self> {
         Self::resolve(spec, &read_table("/etc/passwd"), &read_table("/etc/group"))
     }

@@ -42,9 +42,11 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Creates the engine's directories, socket and log.
+    /// Mounts Docker's data directory from the writable disk, installs the `runc` wrapper, listens
+    /// on the engine's socket, and creates or empties the engine's log. Does not start the engine.
     ///
-    /// Call this before the shares are mounted, so that none of these files can be on the host.
+    /// Call this before the shares (the host's directories) are mounted, so that none of these
+    /// files can be written to the host.
     pub fn prepare(disks: &Disks, ca_pem: &str, env: &[(OsString, OsString)]) -> Result<Self> {
         // Docker's data must be outside the root overlay, because an overlay cannot be the upper
         // layer of the containers' overlays.
@@ -72,7 +74,9 @@ impl Engine {
         })
     }
 
-    /// Starts a thread that runs the engine whenever a client connects while it is not running.
+    /// Starts a thread that starts the engine when a client connects, or at once if an earlier run
+    /// left containers. If the engine exits, the waiting clients get an error, and the next client
+    /// starts it again.
     pub fn start_on_demand(self, processes: Arc<Processes>) -> io::Result<()> {
         threads::spawn(move || {
             if !self.has_containers {
@@ -142,6 +146,7 @@ impl Engine {
     }
 }
 
+/// Blocks, with no timeout, until `fd` is readable or `poll` fails.
 fn wait_until_readable(fd: &impl AsFd) {
     while poll(&mut [PollFd::new(fd, PollFlags::IN)], None) == Err(Errno::INTR) {}
 }

@@ -1,12 +1,16 @@
-//! A wrapper around `runc` that makes every container trust the proxy's root certificate.
+//! A wrapper around `runc` that makes every container trust the root certificate of the host's
+//! proxy, which intercepts the sandbox's HTTPS connections.
 //!
 //! Docker runs `runc` to create a container. The wrapper adds two OCI hooks to the container's
 //! configuration, and then runs the real `runc`. Both hooks are this binary again. The first adds
-//! the certificate to the container's files. The second removes it when the container stops, so it
-//! never ends up in an image.
+//! the certificate to the container's files. The second removes the certificate when the container
+//! stops, so that it never ends up in an image.
 //!
 //! Mounting a file over the container's CA bundle would need no second hook, but
 //! `update-ca-certificates` could then not replace that file.
+//!
+//! In this file, a `bundle` argument is an OCI bundle: the directory that holds a container's
+//! `config.json`. It is unrelated to a CA bundle, which is a file of certificates.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -35,7 +39,9 @@ const REMOVE_CERTIFICATE_HOOK: &str = "belljar-remove-certificate";
 /// A file in the container's OCI bundle that lists the paths which the first hook created.
 const CREATED_PATHS: &str = "belljar-created.json";
 
-/// Installs this binary as `runc`, and writes the certificate and the variables for it to read.
+/// Links `runc` in [`DIRECTORY`] to this binary. Also writes two files for the wrapper: the
+/// certificate, and those variables of `env` whose value is the path of the certificate or of the
+/// CA bundle.
 pub fn install(ca_pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     let variables: String = env
         .iter()
@@ -62,9 +68,10 @@ pub fn run_if_invoked() -> Option<Result<()>> {
 }
 
 /// Edits the configuration that `arguments` name, and then replaces this process with the real
-/// `runc`.
+/// `runc`. Returns only on failure.
 ///
-/// `runc create` has `--bundle`, and `runc exec` has `--process`.
+/// A new container (`--bundle`) gets the two hooks and the certificate's variables. A process from
+/// `runc exec` (`--process`) gets only the variables. Other commands are passed on unchanged.
 fn wrap_runc(arguments: &[PathBuf]) -> Result<()> {
     let value_of = |flag: &str| {
         let mut rest = arguments.iter().skip_while(|word| word.as_os_str() != flag);
@@ -123,9 +130,10 @@ fn add_variables(process: &mut Value) -> Result<()> {
     Ok(())
 }
 
-/// The `createRuntime` hook: adds the certificate to the container, and records the paths it
-/// created.
+/// The `createRuntime` hook: changes this process's root to the container's, and adds the
+/// certificate there. Records the paths that were created in [`CREATED_PATHS`].
 fn add_certificate(bundle: &Path) -> Result<()> {
+    // This file is outside the container, so it is opened before the root changes.
     let record = File::create(bundle.join(CREATED_PATHS))?;
     let (pem, config) = enter_container(bundle)?;
     let env = config["process"]["env"].as_array().into_iter().flatten();

@@ -1,4 +1,5 @@
-//! Serves the shares in a VM that has no virtio-fs device, by relaying FUSE over vsock.
+//! Serves the shares (the host's directories that the guest sees) in a VM that has no virtio-fs
+//! device, by relaying FUSE over vsock.
 //!
 //! The guest agent mounts an ordinary FUSE file system. Each relay thread reads one request from
 //! `/dev/fuse`, sends it to the host's file server on its own connection, and writes the reply
@@ -42,7 +43,8 @@ struct FuseRelay {
     read_lock: Mutex<()>,
 }
 
-/// Mounts the root of the shares on `target`, with the options that virtio-fs implies.
+/// Mounts the root of the shares on `target`, with the options that virtio-fs implies. Opens
+/// [`CONNECTIONS`] connections to the host, and starts a relay thread for each.
 pub fn mount_over_vsock(target: &str) -> Result<()> {
     let device = File::options().read(true).write(true).open("/dev/fuse");
     let device = device.context("open /dev/fuse")?;
@@ -72,14 +74,15 @@ pub fn mount_over_vsock(target: &str) -> Result<()> {
 /// Does nothing with virtio-fs, where `close` itself waits for the host.
 pub fn wait_for_pending_closes() {
     if let Some(root) = ROOT.get() {
-        // `statfs` is never cached, so it queues behind those closes. Its result does not matter.
+        // The kernel never answers `statfs` from its cache, so this request reaches the relay,
+        // where it cannot overtake those closes. Its result does not matter.
         _ = rustix::fs::fstatfs(root);
     }
 }
 
 impl FuseRelay {
-    /// Relays requests on the connection `host` until the mount is aborted. Any other failure ends
-    /// the guest.
+    /// Relays requests on the connection `host` until the mount is aborted. After any other
+    /// failure, this exits the guest agent, which ends the guest.
     fn run(&self, host: &Socket) {
         // Memory reclaim in this thread must not wait for a write that this thread has to relay.
         if let Err(error) = rustix::process::configure_io_flusher_behavior(true) {
@@ -104,7 +107,8 @@ impl FuseRelay {
         std::process::exit(1);
     }
 
-    /// Sends the kernel's next request to the host, and passes the reply back if there is one.
+    /// Waits for the kernel's next request, sends it to the host, and passes the reply back if
+    /// there is one. While the request closes a written file, no other thread can read a request.
     fn relay_one(&self, mut host: &Socket, buffer: &mut [u8]) -> io::Result<()> {
         let guard = self
             .read_lock
@@ -112,9 +116,9 @@ impl FuseRelay {
             .unwrap_or_else(PoisonError::into_inner);
         let length = (&self.device).read(buffer)?;
         let request = &buffer[..length];
-        // Unlike virtio-fs, FUSE lets `close` return before the host has received it. The host acts
-        // on a file when its last writer closes it, so no later request may overtake that close.
-        // For such a request the lock is held until the reply has arrived.
+        // Unlike virtio-fs, FUSE lets `close` return before the host has received the request. The
+        // host acts on a file when its last writer closes it, so no later request may overtake that
+        // close. For such a close, the lock is held until the reply has arrived.
         if !is_writer_close(request) {
             drop(guard);
         }

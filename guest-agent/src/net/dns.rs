@@ -56,17 +56,17 @@ impl DnsStub {
 
     /// Returns the name that `address` was assigned to.
     pub fn name_of(&self, address: Ipv4Addr) -> Option<String> {
-        self.table().names.get(&address).cloned()
+        self.lock_table().names.get(&address).cloned()
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn lock_table(&self) -> MutexGuard<'_, Table> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns the address of `name`, and assigns one if it has none. When the table is full, the
     /// oldest address is reassigned.
-    fn address_of(&self, name: String) -> Ipv4Addr {
-        let mut table = self.table();
+    fn get_or_assign_address(&self, name: String) -> Ipv4Addr {
+        let mut table = self.lock_table();
         if let Some(address) = table.addresses.get(&name) {
             return *address;
         }
@@ -80,7 +80,8 @@ impl DnsStub {
         address
     }
 
-    /// Returns the reply to the first question in `query`, or `None` if it is not a valid query.
+    /// Returns the reply to the first question in `query`, or `None` if the query is malformed. An
+    /// `A` question for a new name assigns that name an address.
     fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         let query = Packet::parse(query).ok()?;
         if query.has_flags(PacketFlag::RESPONSE) {
@@ -101,7 +102,7 @@ impl DnsStub {
             let address = if top_level == Some("localhost") {
                 Ipv4Addr::LOCALHOST
             } else {
-                self.address_of(name)
+                self.get_or_assign_address(name)
             };
             let record = RData::A(address.into());
             reply.answers.push(ResourceRecord::new(
@@ -160,12 +161,12 @@ mod tests {
     fn full_table_evicts_oldest_name() {
         let stub = DnsStub::default();
         for index in 0..=MAX_NAMES {
-            stub.address_of(format!("{index}.example.com"));
+            stub.get_or_assign_address(format!("{index}.example.com"));
         }
         assert_eq!(
             stub.name_of(FIRST_ADDRESS).unwrap(),
             format!("{MAX_NAMES}.example.com")
         );
-        assert_eq!(stub.table().addresses.len(), MAX_NAMES as usize);
+        assert_eq!(stub.lock_table().addresses.len(), MAX_NAMES as usize);
     }
 }

@@ -35,7 +35,8 @@ const EGRESS_PORT: u16 = 1;
 const BACKLOG: i32 = 4096;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// Starts the loopback interface, the DNS stub and the redirect of outbound connections.
+/// Brings up the loopback interface, and redirects outbound TCP connections to a listener. Starts
+/// two threads that never end: the DNS stub, and one that relays those connections to the host.
 pub fn start() -> Result<()> {
     routes::install(GUEST_ADDRESS).context("set up the loopback")?;
 
@@ -52,7 +53,8 @@ pub fn start() -> Result<()> {
     relay_connections(listener, move |connection| egress_message(connection, &dns))
 }
 
-/// Returns the message that tells the host where a redirected connection was going.
+/// Returns the message that tells the host where a redirected connection was going: the name that
+/// the program looked up, or else the IP address.
 fn egress_message(connection: &Socket, dns: &DnsStub) -> io::Result<Open> {
     // The local address of the accepted socket is the address that the program connected to.
     let destination = connection.local_addr()?.as_socket();
@@ -67,7 +69,8 @@ fn egress_message(connection: &Socket, dns: &DnsStub) -> io::Result<Open> {
     })
 }
 
-/// Starts a thread that relays each of the listener's connections to the host.
+/// Starts a thread that accepts connections on `listener` for ever, and relays each to the host on
+/// threads of its own.
 ///
 /// `open_message` returns the message that tells the host what a connection is for.
 fn relay_connections(

@@ -20,7 +20,8 @@ fn loopback(port: u16) -> [SocketAddr; 2] {
     ]
 }
 
-/// Connects to the guest's server on `port`, and relays the connection to the host's `stream`.
+/// Connects to the guest's server on `port`, and starts a thread that relays the connection to the
+/// host's `stream`. Fails if nothing listens on the port.
 pub fn connect(port: u16, stream: Id) -> Result<()> {
     let server = TcpStream::connect(loopback(port).as_slice())
         .with_context(|| format!("connect to port {port}"))?;
@@ -30,7 +31,11 @@ pub fn connect(port: u16, stream: Id) -> Result<()> {
     Ok(())
 }
 
-/// Listens at `address` in the guest, and relays each connection to the host, labelled with `id`.
+/// Listens at `address` for as long as the guest runs, and relays each connection to the host in
+/// the background, labelled with `id`. Every user may connect to a Unix socket.
+///
+/// For the socket that takes requests to open a URL or copy text, this also installs the programs
+/// that send them (see [`desktop`]).
 pub fn listen(id: Id, address: &ListenAddress) -> Result<()> {
     let relay = |listener: Socket| relay_connections(listener, move |_| Ok(Open::Accepted(id)));
     match address {

@@ -6,7 +6,7 @@
 //! connection:
 //!
 //! ```text
-//! if the connection is TCP over IPv4, and its destination is outside 198.18.0.0/16 and 127.0.0.0/8:
+//! if the connection is TCP over IPv4, to an address outside 198.18.0.0/16 and 127.0.0.0/8:
 //!     assign it to the listener
 //! ```
 //!
@@ -55,9 +55,10 @@ const fn op(code: u8, destination: u8, source: u8, offset: i16, immediate: i32) 
     }
 }
 
-/// Returns the program. `map` holds the listener at key 0.
+/// Returns the instructions of the BPF program that this file's opening comment describes. `map`
+/// holds the listener at key 0.
 ///
-/// In BPF, a call takes its arguments in r1 to r5 and returns its result in r0. It preserves r6 to
+/// In BPF, a call takes its arguments in r1 to r5, returns its result in r0, and preserves r6 to
 /// r9. r10 points to the stack. The program starts with a pointer to `struct bpf_sk_lookup` in r1.
 fn program(map: &OwnedFd, guest_address: Ipv4Addr) -> Vec<Instruction> {
     // Opcodes. Each `PASS_*` is a conditional jump to the end, which leaves the lookup to the

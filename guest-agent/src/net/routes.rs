@@ -32,13 +32,13 @@ pub fn install(guest_address: Ipv4Addr) -> io::Result<()> {
     // `ip link set lo up`. The struct is `ifinfomsg`: family and type, index, flags, change mask.
     let up = libc::IFF_UP.to_ne_bytes();
     let link = [[0; 4], LOOPBACK_INDEX, up, up];
-    request(&socket, libc::RTM_NEWLINK, REQUEST, &link, &[])?;
+    send_request(&socket, libc::RTM_NEWLINK, REQUEST, &link, &[])?;
 
     // `ip address add ADDRESS/32 dev lo`. The struct is `ifaddrmsg`: family, prefix length, flags,
     // scope, index.
     let address = [[AF_INET, 32, 0, libc::RT_SCOPE_UNIVERSE], LOOPBACK_INDEX];
     let attributes = [(libc::IFA_LOCAL, guest_address.octets())];
-    request(
+    send_request(
         &socket,
         libc::RTM_NEWADDR,
         REQUEST | CREATE,
@@ -62,7 +62,7 @@ pub fn install(guest_address: Ipv4Addr) -> io::Result<()> {
         (libc::RTA_OIF, LOOPBACK_INDEX),
         (libc::RTA_PREFSRC, guest_address.octets()),
     ];
-    request(
+    send_request(
         &socket,
         libc::RTM_NEWROUTE,
         REQUEST | CREATE,
@@ -71,9 +71,10 @@ pub fn install(guest_address: Ipv4Addr) -> io::Result<()> {
     )
 }
 
-/// Sends one message and waits for the kernel's acknowledgement. The message's `body` and its
-/// attribute values are all 32-bit words.
-fn request(
+/// Sends one message and waits for the kernel's acknowledgement. Fails with the errno in the
+/// acknowledgement, if it has one. The message's `body` and its attribute values are all 32-bit
+/// words.
+fn send_request(
     socket: &OwnedFd,
     message_type: u16,
     flags: u16,

@@ -16,9 +16,11 @@ use crate::users::User;
 /// The `PATH` for an image that sets none.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Returns the command for `exec`, which runs as `user` in a new session.
+/// Returns the command for `exec`, without starting it. It will run as `user` in a new session,
+/// with its terminal, if any, as the controlling terminal.
 ///
-/// `env` is the sandbox's environment, and `stdio` is the process's stdin, stdout and stderr.
+/// Its environment is a few defaults such as `PATH` and `HOME`, overridden by the sandbox's `env`
+/// and then by `exec.env`. `stdio` is the process's stdin, stdout and stderr.
 #[expect(
     unsafe_code,
     reason = "sessions and groups can only be set between fork and exec"

@@ -72,18 +72,22 @@ impl Processes {
         Ok(processes)
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn lock_table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Waits until `ready` is true of the table, and returns the table locked.
-    fn table_when(&self, ready: impl Fn(&Table) -> bool) -> MutexGuard<'_, Table> {
+    fn lock_table_when(&self, ready: impl Fn(&Table) -> bool) -> MutexGuard<'_, Table> {
         self.changed
-            .wait_while(self.table(), |table| !ready(table))
+            .wait_while(self.lock_table(), |table| !ready(table))
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Starts a process and connects its streams.
+    /// Connects a process's streams to the host, starts the process, and adds it to the table. Does
+    /// not wait for it to end.
+    ///
+    /// A program that is missing or cannot be run gives [`Outcome::NotFound`] or
+    /// [`Outcome::NotExecutable`], not an error. A missing working directory is an error.
     pub fn exec(&self, exec: &Exec, user: &User, env: &[(OsString, OsString)]) -> Result<Outcome> {
         let dir = Path::new(&exec.dir);
         ensure!(
@@ -104,7 +108,7 @@ impl Processes {
 
         // The lock is held during the spawn, so that the reaper never sees a child that is not in
         // the table yet.
-        let mut table = self.table();
+        let mut table = self.lock_table();
         let child = match command.spawn() {
             Ok(child) => child,
             Err(error) => {
@@ -131,17 +135,18 @@ impl Processes {
     /// Starts a process that the host does not track. Returns a pidfd that becomes readable when
     /// the process exits.
     pub fn start_service(&self, command: &mut std::process::Command) -> std::io::Result<OwnedFd> {
-        let mut table = self.table();
+        let mut table = self.lock_table();
         let pid = Pid::from_child(&command.spawn()?);
         table.has_children = true;
         self.changed.notify_all();
         Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
     }
 
-    /// Blocks until the process has ended, removes it from the table, and returns its status.
+    /// Blocks until the process has ended, removes it from the table, and returns its status. Fails
+    /// if `id` is unknown or was already waited for.
     pub fn wait(&self, id: Id) -> Result<ExitStatus> {
         let is_running = |table: &Table| table.started.get(&id).is_some_and(Process::is_running);
-        let mut table = self.table_when(|table| !is_running(table));
+        let mut table = self.lock_table_when(|table| !is_running(table));
         match table.started.remove(&id).map(|process| process.state) {
             Some(State::Ended(status)) => Ok(status),
             _ => bail!("no such process"),
@@ -151,7 +156,7 @@ impl Processes {
     /// Sends `signal` to the process's group, if the process is still running.
     pub fn signal(&self, id: Id, signal: i32) -> Result<()> {
         let signal = Signal::from_named_raw(signal).context("no such signal")?;
-        if let Some(process) = self.table().started.get(&id)
+        if let Some(process) = self.lock_table().started.get(&id)
             && process.is_running()
         {
             rustix::process::kill_process_group(process.pid, signal)?;
@@ -161,7 +166,7 @@ impl Processes {
 
     /// Resizes the process's terminal, if it has one.
     pub fn resize(&self, id: Id, size: WindowSize) -> Result<()> {
-        if let Some(process) = self.table().started.get(&id)
+        if let Some(process) = self.lock_table().started.get(&id)
             && let Some(terminal) = &process.terminal
         {
             stdio::resize(terminal, size)?;
@@ -173,8 +178,9 @@ impl Processes {
     ///
     /// When a process exits, the kernel writes its modified mapped pages back to the shares.
     pub fn kill_all(&self) {
-        let table = self.table();
-        // For the group of PID 1, this is `kill(-1)`. It fails only if there is nothing to kill.
+        let table = self.lock_table();
+        // Signalling process group 1 is `kill(-1)`, which Linux takes to mean every process except
+        // PID 1. The call fails only if there is nothing to kill.
         _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
         let (_table, wait) = self
             .changed
@@ -188,13 +194,13 @@ impl Processes {
     /// Reaps each child process when it exits, and records its status.
     fn reap_forever(&self) {
         loop {
-            drop(self.table_when(|table| table.has_children));
+            drop(self.lock_table_when(|table| table.has_children));
             // `NOWAIT` blocks without reaping. Children are reaped only under the lock, because
             // `Command::spawn` reaps its own child if the program cannot be run. An error here
             // means a signal or no children, and the next step handles both.
             _ = rustix::process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
 
-            let mut table = self.table();
+            let mut table = self.lock_table();
             table.has_children = loop {
                 match rustix::process::wait(WaitOptions::NOHANG) {
                     Ok(Some((pid, status))) => table.record_exit(pid, status),
@@ -209,7 +215,8 @@ impl Processes {
 }
 
 impl Table {
-    /// Stores the exit status of `pid`, if the host started that process.
+    /// Stores the exit status of `pid`, if the host started that process. This drops the process's
+    /// `_alive` pipe, so its output streams end soon after.
     fn record_exit(&mut self, pid: Pid, status: WaitStatus) {
         let mut processes = self.started.values_mut();
         let Some(process) = processes.find(|process| process.pid == pid && process.is_running())

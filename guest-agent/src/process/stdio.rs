@@ -31,8 +31,8 @@ pub struct AgentEnds {
     terminal: Option<Arc<OwnedFd>>,
 }
 
-/// Creates a process's standard streams. Returns the child's stdin, stdout and stderr, and the
-/// guest agent's ends of them.
+/// Creates a process's standard streams, as pipes or a terminal that `user` owns. Returns the
+/// child's stdin, stdout and stderr, and the guest agent's ends of them.
 pub fn open(exec: &Exec, user: &User) -> io::Result<([OwnedFd; 3], AgentEnds)> {
     let (child_stdin, agent_stdin, child_stdout, agent_stdout, terminal);
     if let Some(size) = exec.terminal {
@@ -130,8 +130,8 @@ impl AgentEnds {
     }
 }
 
-/// Reads a process's output. It reaches its end soon after the process has ended, even if children
-/// of the process still hold the output open.
+/// A reader of a process's output. It reports the end of the stream soon after the process has
+/// ended, even if children of the process still hold the output open.
 struct Output {
     source: OwnedFd,
     ended: Arc<PipeReader>,
