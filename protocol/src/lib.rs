@@ -1,13 +1,14 @@
-//! Messages between the belljar supervisor and the guest agent (PID 1 of the guest).
+//! Messages between the supervisor (the host process that owns a sandbox) and the guest agent (PID
+//! 1 of the guest).
 //!
 //! The two talk over vsock, a socket family that joins a VM to its host without a network. Only the
 //! guest opens connections. Each goes to [`PORT`] and begins with an [`Open`], which says what the
 //! connection is for.
 //!
-//! The first is the control connection. On it the host sends [`Call`]s, and the guest agent sends
-//! one [`Answer`] for each, in any order. Every other connection carries a byte stream, cut into
-//! [`frame`]s. When the host needs a stream, it puts a new [`Id`] in its request, and the guest
-//! agent opens a connection with that id. A run looks like this:
+//! The first connection is the control connection. On it the host sends [`Call`]s, and the guest
+//! agent sends one [`Answer`] for each, in any order. Every other connection carries a byte stream,
+//! cut into [`frame`]s. When the host needs a stream, it puts a new [`Id`] in its request, and the
+//! guest agent opens a connection with that id. A run looks like this:
 //!
 //! ```text
 //! guest: Open::Control              the guest has booted (the ready point)
@@ -17,6 +18,8 @@
 //! host:  Request::Quiesce           guest: Done, once all other processes are gone
 //! host:  Request::PowerOff
 //! ```
+//!
+//! A share is a directory or file of the host that is mounted in the guest.
 //!
 //! The host trusts nothing that the guest sends. No message from the guest can change what the
 //! sandbox is allowed to do.
@@ -48,5 +51,6 @@ pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/belljar.crt";
 
 /// The modification time, in seconds and nanoseconds, that a [`Request::NotifyChanged`] sets.
 ///
-/// The file server recognises this time, and does not apply it to the host's file.
+/// Setting a time is how the guest agent triggers inotify. The value is arbitrary, but no real file
+/// is likely to have it. The host's file server recognises it, and does not change the host's file.
 pub const TOUCH_MTIME: (i64, i64) = (1, 424_242_424);

@@ -1,4 +1,8 @@
-//! The message types.
+//! The messages between the host and the guest agent. The crate's opening comment shows their
+//! order.
+//!
+//! A share is a directory or file of the host that is mounted in the guest. A build step is one
+//! command of an image build, which runs in a sandbox of its own.
 
 use std::ffi::OsString;
 use std::time::SystemTime;
@@ -46,7 +50,7 @@ pub enum Request {
     Setup(Setup),
     /// Starts a process. The answer comes once the process is running.
     Exec(Exec),
-    /// Waits for a process to end. The answer is [`Outcome::Exited`].
+    /// Waits for a process to end, and then forgets its id. The answer is [`Outcome::Exited`].
     Wait(Id),
     /// Sends a signal to the process's group.
     Signal(Id, i32),
@@ -85,7 +89,8 @@ pub enum Request {
         /// The stream to open.
         stream: Id,
     },
-    /// Kills every process, and waits until their writes to the shares have reached the host.
+    /// Kills every process but the guest agent, and waits until their writes to the shares have
+    /// reached the host.
     Quiesce {
         /// Whether the disk will be used again, and so has to be flushed.
         keep_disk: bool,
@@ -101,7 +106,7 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
     /// Random bytes for the kernel's random number generator. Without them, guests that resume from
-    /// one template would produce the same random numbers.
+    /// the same snapshot (a "template") would produce the same random numbers.
     pub seed: [u8; 32],
     /// The host's time.
     pub clock: SystemTime,
@@ -111,7 +116,7 @@ pub struct Setup {
     pub user: String,
     /// The shares, in the order in which to mount them.
     pub mounts: Vec<Mount>,
-    /// The proxy's root certificate.
+    /// The root certificate of the host's HTTPS proxy, which the guest is to trust.
     pub ca_pem: String,
     /// Files to write once the shares are mounted.
     pub files: Vec<GuestFile>,

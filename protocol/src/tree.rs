@@ -4,9 +4,10 @@
 //! by its entries. Files, directories and symbolic links are copied. Permissions are copied too,
 //! except for the set-id and sticky bits and write access for the group and others.
 //!
-//! The source or the destination may be in a share, where the guest can replace a directory with a
-//! symlink during the copy. So every operation uses one name relative to an open directory, no
-//! symlink is followed, and the receiver only creates names that do not exist yet.
+//! The source or the destination may be in a directory that the host shares with the guest, where
+//! the guest can replace a directory with a symlink during the copy. So every operation uses one
+//! name relative to an open directory, no symlink is followed, and the receiver builds the tree
+//! only from names that do not exist yet.
 
 #![deny(
     clippy::unwrap_used,
@@ -83,11 +84,13 @@ enum Node {
 
 /// Writes the entry `name` of `dir` to `stream`, recursively.
 ///
-/// Sockets, FIFOs and devices inside a directory are skipped.
+/// Sockets, FIFOs and devices inside a directory are skipped. Fails if `name` itself is one of
+/// those, if a file shrinks while it is read, or if directories nest too deeply.
 pub fn send(dir: BorrowedFd<'_>, name: &OsStr, stream: &mut impl Write) -> io::Result<()> {
     send_entry(MAX_DEPTH, dir, name, stream)
 }
 
+/// Does the work of [`send`], for an entry below which `depth_left` more levels are allowed.
 fn send_entry(
     depth_left: usize,
     dir: BorrowedFd<'_>,
@@ -126,10 +129,12 @@ fn send_entry(
     write_message(stream, &None::<OsString>)
 }
 
-/// Reads a tree from `stream`, and creates it as `name` in `dir`, completely or not at all.
+/// Reads a tree from `stream`, and creates it as `name` in `dir`, completely or not at all. Fails
+/// if the tree is too large or too deep.
 ///
 /// `owner` is the user id and the group id for every new entry. The tree is built under a temporary
-/// name and then renamed, so it can replace a file, a symlink or an empty directory.
+/// name and then renamed. So a directory replaces an empty directory at `name`, and a file or a
+/// symlink replaces a file or a symlink.
 pub fn receive(
     stream: &mut impl Read,
     dir: BorrowedFd<'_>,
