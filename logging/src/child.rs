@@ -1,4 +1,6 @@
-//! Logging in the supervisor's children: the machine process and the guest agent.
+//! Logging in the two "children" whose output the supervisor (the host process that owns a sandbox)
+//! reads: the jailed machine process, which runs the VM's devices, and the guest agent, which is
+//! PID 1 in the VM.
 //!
 //! A child writes each event to stderr as `belljar-log LEVEL TARGET: TEXT`. The machine process
 //! runs under seccomp, so this module opens no file and reads only the monotonic clock.
@@ -21,7 +23,8 @@ const MAX_TARGET_BYTES: usize = 100;
 static MAX_LEVEL: Mutex<LevelFilter> = Mutex::new(LevelFilter::OFF);
 
 /// Installs a global subscriber that writes events up to `max_level` to stderr, for a
-/// [`Forwarder`](crate::Forwarder) to read.
+/// [`Forwarder`](crate::Forwarder) to read. It drops the events of other crates, and those over a
+/// call site's rate limit.
 ///
 /// Leaves a global subscriber that is already installed in place.
 pub fn init_child(max_level: LevelFilter) {

@@ -1,4 +1,5 @@
-//! Turns the output of a child process, or a guest's console, into events of the supervisor.
+//! Turns the output of a child process, or a guest's console, into `tracing` events in the
+//! supervisor (the host process that owns a sandbox).
 
 use std::mem;
 use std::time::Instant;
@@ -17,7 +18,8 @@ pub(crate) const FORWARDED_TARGET: &str = "belljar_logging::forward";
 const MAX_LINE_BYTES: usize = MAX_TEXT_BYTES + 256;
 /// About what the time, the level and the source add to a line in the log.
 const LINE_OVERHEAD_BYTES: usize = 48;
-/// The limit in bytes. A burst holds some 2,000 kernel messages, and is a quarter of a log file.
+/// The rate limit, in bytes of log. A burst holds some 2,000 kernel messages, and is a quarter of a
+/// log file.
 const RATE: Rate = Rate {
     burst: 256 * 1024,
     per_second: 1024,
@@ -86,6 +88,8 @@ impl Forwarder {
         self.report_suppressed(suppressed);
     }
 
+    /// Takes the buffered line and emits it. A line that is not a child's log line also goes to
+    /// `other_line`. An empty line goes only there.
     fn end_line(&mut self, other_line: &mut impl FnMut(&[u8])) {
         let mut line = mem::take(&mut self.partial_line);
         // A serial console ends its lines with CR LF.
@@ -104,8 +108,8 @@ impl Forwarder {
         other_line(&line);
     }
 
-    /// Escapes `text` and emits it, unless the rate limit is reached. `child_target` is the module
-    /// that a child's log line names.
+    /// Escapes and cuts `text`, and emits it unless its level is disabled or the rate limit is
+    /// reached. `child_target` is the module that a child's log line names.
     fn forward(&mut self, level: Level, child_target: Option<&str>, text: &str) {
         if level > LevelFilter::current() {
             return;
@@ -126,12 +130,14 @@ impl Forwarder {
         }
     }
 
+    /// Emits a warning that `count` lines were dropped, unless `count` is 0.
     fn report_suppressed(&self, count: u64) {
         if count > 0 {
             self.emit(Level::WARN, None, &format!("suppressed {count} lines"));
         }
     }
 
+    /// Emits one event, with no rate limit. `text` must already be escaped.
     fn emit(&self, level: Level, child_target: Option<&str>, text: &str) {
         let source = self.source;
         // The level of a call site must be a constant.

@@ -1,6 +1,8 @@
 //! Debug logs: filtering, escaping, rate limits and size limits.
 //!
-//! All of belljar logs with the `tracing` macros. This crate decides where the events go.
+//! All of belljar logs with the `tracing` macros. This crate decides where the events go. Three
+//! kinds of process log: the supervisor, which owns a sandbox on the host; the jailed machine
+//! process, which runs the VM's devices; and the guest agent, which is PID 1 in the VM.
 //!
 //! - A child (the machine process or the guest agent) calls [`init_child`], which writes each event
 //!   to stderr as one line.

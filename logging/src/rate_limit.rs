@@ -51,7 +51,8 @@ impl RateLimiter {
         }
     }
 
-    /// Decides whether a line that costs `cost` tokens may be written at the time `now`.
+    /// Takes `cost` tokens for a line at the time `now`. If too few are left, takes none and counts
+    /// the line as suppressed.
     pub(crate) fn check(&mut self, cost: usize, now: Instant) -> Decision {
         self.refill(now);
         if cost > self.tokens {
@@ -90,7 +91,8 @@ impl RateLimiter {
 pub(crate) struct CallSiteLimits(Vec<(&'static Metadata<'static>, RateLimiter)>);
 
 impl CallSiteLimits {
-    /// Decides whether the call site `site` may write a line now.
+    /// Decides whether the call site `site` may write a line now, and counts the line against the
+    /// site's limit.
     pub(crate) fn check(&mut self, site: &'static Metadata<'static>) -> Decision {
         let now = Instant::now();
         for (known, limiter) in &mut self.0 {
@@ -109,7 +111,8 @@ impl CallSiteLimits {
         decision
     }
 
-    /// Returns each call site that has unreported suppressed lines, with their number.
+    /// Returns each call site that has unreported suppressed lines, with their number, and resets
+    /// those numbers.
     #[cfg(feature = "host")]
     pub(crate) fn take_suppressed(&mut self) -> Vec<(&'static Metadata<'static>, u64)> {
         let mut counts = Vec::new();

@@ -20,6 +20,8 @@ pub fn printable(text: impl AsRef<OsStr>) -> String {
     escaped
 }
 
+/// Appends `character`, escaped if it is not printable. Quotes and backslashes stay as they are, so
+/// that escaping a text twice changes nothing.
 fn push_escaped(text: &mut String, character: char) {
     match character {
         '"' | '\'' | '\\' => text.push(character),
@@ -55,6 +57,7 @@ impl BoundedText {
         _ = self.write_fmt(text);
     }
 
+    /// Returns the text, followed by [`CUT_MARK`] if some was dropped.
     pub(crate) fn into_string(mut self) -> String {
         if self.is_cut {
             self.text.push_str(CUT_MARK);

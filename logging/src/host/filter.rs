@@ -72,6 +72,7 @@ pub(super) struct EventFilter {
 }
 
 impl EventFilter {
+    /// Parses `options`. Fails if the filter is not valid.
     pub(super) fn new(options: Options) -> Result<Self, Error> {
         let filter = options.filter.unwrap_or_default();
         let targets =
@@ -93,10 +94,13 @@ impl EventFilter {
         })
     }
 
+    /// Returns whether an event goes to stderr: if `verbose` or the user's filter selects it.
     pub(super) fn selects_for_stderr(&self, target: &str, level: Level) -> bool {
         (self.verbose && level <= Level::DEBUG) || self.targets.would_enable(target, &level)
     }
 
+    /// Returns whether an event goes to a log file: always at `debug` and above, and at `trace` if
+    /// the user's filter selects it.
     pub(super) fn selects_for_file(&self, target: &str, level: Level) -> bool {
         level <= Level::DEBUG || self.targets.would_enable(target, &level)
     }

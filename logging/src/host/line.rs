@@ -6,7 +6,8 @@
 //! 2026-01-02T03:04:05.680Z DEBUG [console] any other line of a forwarded stream
 //! ```
 //!
-//! A forwarded line always has its source in brackets, and the supervisor's own lines never do.
+//! A forwarded line is one that this process read from a child process or from the guest's console.
+//! It always has its source in brackets, and this process's own lines never do.
 
 use std::fmt;
 use std::time::SystemTime;
@@ -35,6 +36,7 @@ pub(super) fn own_line(level: Level, target: &str, text: &str) -> String {
     format!("{} {target}: {text}", time_and_level(level))
 }
 
+/// Returns the start of a line: the current time in UTC, and the padded level.
 fn time_and_level(level: Level) -> String {
     // A clock that is out of range is no reason to lose the line.
     let now = Timestamp::try_from(SystemTime::now()).unwrap_or_default();

@@ -70,11 +70,13 @@ impl LogFile {
         state.file.as_ref().map(|file| file.path().to_owned())
     }
 
-    /// Decides whether the call site `site` may write a line to this log now.
+    /// Decides whether the call site `site` may write a line to this log now, and counts the line
+    /// against the site's limit.
     pub(super) fn check_rate_limit(&self, site: &'static Metadata<'static>) -> Decision {
         lock(&self.0).limits.check(site)
     }
 
+    /// Adds `line` to the file, or to the buffer if there is no file yet. Ignores a write error.
     pub(super) fn write_line(&self, line: &str) {
         lock(&self.0).write_line(line);
     }

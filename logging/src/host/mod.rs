@@ -1,4 +1,5 @@
-//! Logging in the command line and the supervisor: filters, stderr and each sandbox's log file.
+//! Logging in the host's unjailed processes, such as the command line: filters, stderr and each
+//! sandbox's log file.
 
 mod filter;
 mod line;

@@ -117,7 +117,8 @@ impl RotatingFile {
         &self.path
     }
 
-    /// Appends `text`, which consists of whole lines.
+    /// Appends `text`, which consists of whole lines. Rotates the file first if `text` would not
+    /// fit.
     pub(super) fn append(&mut self, text: &str) -> io::Result<()> {
         let length = text.len() as u64;
         if self.size + length > MAX_FILE_BYTES {
@@ -128,6 +129,8 @@ impl RotatingFile {
         Ok(())
     }
 
+    /// Renames the file to `PATH.1`, which replaces the previous older part, and opens a new file.
+    /// If the rename fails, empties the file instead.
     fn rotate(&mut self) -> io::Result<()> {
         if fs::rename(&self.path, rotated_path(&self.path)).is_ok() {
             *self = Self::open(&self.path)?;

@@ -22,8 +22,8 @@ static LOGS_REQUESTED: AtomicBool = AtomicBool::new(false);
 
 /// Returns the level at which the guest agent should log.
 ///
-/// Each byte on the serial console costs a VM exit, so the guest agent logs only failures unless the
-/// user asked for logs.
+/// Each byte on the serial console costs a VM exit, so the guest agent logs only failures unless
+/// the user asked for logs.
 pub fn guest_level() -> LevelFilter {
     if LOGS_REQUESTED.load(Relaxed) {
         return crate::child_level();
@@ -41,7 +41,8 @@ pub fn init(options: Options) -> Result<(), Error> {
 
 /// Returns belljar's logging as a layer, for a program that has its own [`Registry`].
 ///
-/// The layer does not change which events other layers see. Fails if the filter is not valid.
+/// The layer does not change which events other layers see. `options` also decides what
+/// [`guest_level`] returns, for the whole process. Fails if the filter is not valid.
 pub fn layer<S>(options: Options) -> Result<impl Layer<S> + Send + Sync, Error>
 where
     S: Subscriber + for<'span> LookupSpan<'span>,
@@ -83,7 +84,8 @@ struct LogLayer<F> {
 }
 
 impl<F: Fn(&str)> LogLayer<F> {
-    /// Writes an event of this process, within its call site's rate limits.
+    /// Writes an event of this process to `log`, and to stderr if the filter selects it. Each of
+    /// the two has its own rate limit for the call site.
     fn write_own(&self, event: &Event<'_>, log: Option<LogFile>) {
         let site = event.metadata();
         if let Some(log) = log {
