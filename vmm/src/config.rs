@@ -1,4 +1,5 @@
-//! The description of a machine to launch.
+//! The description of a machine to launch. A "machine" is one VM, together with the jailed child
+//! processes that run it.
 
 use std::io;
 use std::path::PathBuf;
@@ -40,13 +41,15 @@ pub struct MachineConfig {
     pub files: FileServerConfig,
     /// Whether to jail the child processes. If the jail is unavailable, the launch fails.
     pub jail: bool,
-    /// If set, a back end that supports templates starts the guest from one.
+    /// If set, a back end that supports templates (snapshots of a booted guest) resumes the guest
+    /// from one instead of booting it.
     pub templates: Option<TemplateConfig>,
 }
 
 impl MachineConfig {
-    /// Returns a copy without templates, for a cold boot if the guest from a template never becomes
-    /// ready.
+    /// Returns a copy with `templates` unset, so that the caller can boot normally if a guest that
+    /// resumed from a template never becomes ready. Fails if the file server's descriptors cannot
+    /// be duplicated.
     pub fn without_templates(&self) -> io::Result<Self> {
         Ok(Self {
             kernel: self.kernel.clone(),

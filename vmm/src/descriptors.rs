@@ -102,7 +102,8 @@ impl<'de> Deserialize<'de> for Fd {
     }
 }
 
-/// Returns a copy of `message`, with each descriptor duplicated.
+/// Returns a copy of `message`, with the descriptor in each [`Fd`] field duplicated. The copy is
+/// made by serialising `message` and reading it back.
 pub fn duplicate<T: Serialize + DeserializeOwned>(message: &T) -> io::Result<T> {
     let copy = serde_json::to_vec(message).and_then(|json| serde_json::from_slice(&json));
     // After a failure, descriptors may be left over.
@@ -121,7 +122,9 @@ pub fn send_message(mut socket: &UnixStream, message: &impl Serialize) -> io::Re
         .try_for_each(|fd| send(socket, 0, Some(fd.as_fd())))
 }
 
-/// Waits for a message from [`send_message`]. The sender is trusted, because it is the supervisor.
+/// Waits for a message from [`send_message`]. The sizes in the message are not limited, so the
+/// sender must be trusted. Only a child process calls this, to read from the process that started
+/// it.
 pub fn receive_message<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
     let mut sizes = [0usize; 2];
     socket.read_exact(sizes.as_mut_bytes())?;

@@ -1,4 +1,7 @@
 //! Builds the devices that use the host's files and sockets, in the same way for every back end.
+//!
+//! The supervisor (the process that launches a VM) opens the files, and sends them to its jailed
+//! child, the "machine process", which builds the devices.
 
 use std::sync::Arc;
 
@@ -20,7 +23,7 @@ pub struct DeviceConfig {
     pub scratch_disk: Fd,
     pub events: Fd,
     pub files: FileServerMessage,
-    /// Whether the shares are served over vsock, instead of by a file system device.
+    /// Whether the guest's file requests travel over vsock, instead of through a virtio-fs device.
     pub relay_files: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Why a machine could not start.
+//! Why a machine could not start. A "machine" is one VM, together with the jailed child processes
+//! that run it.
 
 use std::io;
 use std::path::PathBuf;
@@ -135,7 +136,8 @@ impl Error {
         }
     }
 
-    /// Returns the status with which a child process exits after this error.
+    /// Returns the status with which a child process exits after this error: the one in
+    /// [`CHILD_EXIT_STATUSES`], or else 1.
     pub(crate) fn child_exit_status(&self) -> i32 {
         let mut statuses = CHILD_EXIT_STATUSES.iter();
         let found = statuses.find(|(_, code)| *code == self.code());

@@ -1,5 +1,6 @@
-//! Events from the machine process to the supervisor. Each is one byte on a Unix socket, and a
-//! connection also carries a descriptor.
+//! Events from the jailed machine process, which runs the VM's devices, to the supervisor, which
+//! launched it. Each event is one byte on a Unix socket, and a connection also carries a
+//! descriptor.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,7 +20,7 @@ const DISK_FREED: u8 = b'E';
 /// Something that happened in a running machine.
 #[derive(Debug)]
 pub enum Event {
-    /// The guest connected to CID 2, port 1024.
+    /// The guest opened a vsock connection to the host's port 1024. The socket carries its data.
     Connection(UnixStream),
     /// The host has no space for a write to the scratch disk. The guest waits, and loses no data.
     DiskFull,
@@ -29,7 +30,8 @@ pub enum Event {
 
 impl Event {
     /// Waits for the next event, or returns `None` once the machine process has ended. The guest
-    /// may have compromised that process, so the event is validated.
+    /// may have compromised that process, so a malformed event is an error. A connection is skipped
+    /// if this process has no descriptor left for it.
     pub(crate) fn receive(socket: &UnixStream) -> io::Result<Option<Self>> {
         loop {
             let Some(message) = descriptors::receive(socket)? else {
@@ -69,6 +71,8 @@ impl EventSender {
         Self(Arc::new(socket))
     }
 
+    /// Sends `event`. A sender from [`new`](Self::new) fails with `WouldBlock` if the socket is
+    /// full.
     pub(crate) fn send(&self, event: &Event) -> io::Result<()> {
         match event {
             Event::Connection(socket) => {

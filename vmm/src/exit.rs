@@ -1,4 +1,5 @@
-//! How a machine ended.
+//! How a machine ended. A "machine" is one VM, together with the jailed child processes that run
+//! it.
 
 use std::fmt;
 use std::process::ExitStatus;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::thread::{self, JoinHandle};
 
 /// Prints `context`, `error` and its causes as one line on stderr, and exits with `status`. The
-/// supervisor logs the line and uses it as the error message.
+/// parent process (the supervisor) logs the line and uses it as the error message.
 pub fn fail(context: Option<&str>, error: &dyn Error, status: i32) -> ! {
     let mut parts = Vec::from_iter(context.map(String::from));
     let mut cause = Some(error);

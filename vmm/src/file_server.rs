@@ -1,8 +1,10 @@
 //! The interface to the file server, which the program that uses this crate implements.
 //!
 //! This crate only carries FUSE messages, over virtio-fs or over the vsock relay. It knows nothing
-//! about shares or their rules. The server runs in the machine process, so it is set up in two
-//! steps: the supervisor passes a [`FileServerConfig`] to [`launch`](crate::launch), and the machine
+//! about which directories are shared, or their rules.
+//!
+//! The server runs in the jailed child process (the "machine process"), so it is set up in two
+//! steps: the parent passes a [`FileServerConfig`] to [`launch`](crate::launch), and the machine
 //! process passes that to the [`FileServerFactory`] that [`init`](crate::init) was given.
 
 use std::error::Error;

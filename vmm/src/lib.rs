@@ -1,4 +1,5 @@
-//! Back ends, virtio devices and the jail.
+//! Runs a VM: the back ends that run its CPUs (KVM, QEMU or Firecracker), its virtio devices, and
+//! the jail that confines the processes which run them.
 //!
 //! A program calls [`init`] first in `main`. [`launch`] then turns a [`MachineConfig`] into a
 //! running [`Machine`], whose guest reaches the caller through [`Machine::next_event`]. Every call

@@ -1,4 +1,6 @@
-//! The supervisor's handle on a running machine.
+//! Launches a machine, and gives the calling process (the "supervisor") a handle on it. A "machine"
+//! is one VM, together with the jailed child processes that run it. A template is a snapshot of a
+//! booted guest, from which later guests resume.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -20,8 +22,8 @@ use crate::file_server::FileServerFactory;
 use crate::process::child;
 use crate::process::monitor::Monitor;
 
-/// If this variable is 1, every back end serves the shares over vsock, as `firecracker` always
-/// does.
+/// If this variable is 1, every back end carries the guest's file requests over vsock, as
+/// `firecracker` always does.
 const RELAY_VARIABLE: &str = "BELLJAR_RELAY_FILES";
 
 /// Call this first in `main`, before any thread starts.
@@ -34,9 +36,14 @@ pub fn init(file_server: FileServerFactory) {
     child::init(|role: Role, setup| role.run(setup, file_server));
 }
 
-/// Starts a machine, and returns once its processes are in their jails and the guest is booting.
+/// Starts a machine, and returns once its processes are in their jails. The guest may still be
+/// booting. If a template is wanted and none exists, this first boots another guest to create one.
+/// If the template cannot be used, the guest boots normally.
 ///
-/// Logs in the current span. So do the child processes and the guest's console, until they end.
+/// Locks the scratch disk, and fails if another machine holds that lock.
+///
+/// This function logs in the current span. So do the child processes and the guest's console, until
+/// they end.
 pub fn launch(config: MachineConfig) -> Result<Machine, Error> {
     info!(
         backend = %config.backend,
@@ -60,7 +67,8 @@ pub fn launch(config: MachineConfig) -> Result<Machine, Error> {
     result
 }
 
-/// Opens the machine's files, and starts its processes from a template or with a cold boot.
+/// Checks the guest's size, opens the machine's files, and locks the scratch disk. Then starts the
+/// processes from a template if possible, and otherwise with a normal ("cold") boot.
 fn start_machine(config: MachineConfig) -> Result<Machine, Error> {
     check_resources(config.cpus, config.memory_bytes)?;
     let guest = GuestConfig {

@@ -52,8 +52,8 @@ impl Relay {
         }
     }
 
-    /// Handles the requests on `socket` on a new thread. Closes the socket if too many connections
-    /// are open.
+    /// Starts a thread that handles the requests on `socket` until the connection closes or fails.
+    /// Closes the socket instead if too many connections are open, or if the thread cannot start.
     pub fn serve(&mut self, socket: UnixStream) {
         if Arc::strong_count(&self.connection_count) > MAX_CONNECTIONS {
             warn!(
@@ -153,7 +153,8 @@ impl<'a> ReplyBytes<'a> {
         self.buffer.get_mut(range).unwrap_or_default()
     }
 
-    /// Returns the whole reply, which is empty if the request gets none.
+    /// Returns the whole reply, which is empty if the request gets none. Fails if the length in the
+    /// header exceeds the buffer.
     fn finished(&self) -> io::Result<&[u8]> {
         let reply = self.buffer.get(..self.len);
         Ok(reply.ok_or(ErrorKind::InvalidData)?)

@@ -1,4 +1,8 @@
 //! The back ends: what runs the guest's CPUs, and how the devices are attached to it.
+//!
+//! The supervisor (the process that launches a VM) gives each of its jailed child processes a
+//! [`Role`]. The child that serves the guest's files is the "machine process". A template is a
+//! snapshot of a booted guest, from which later guests resume.
 
 mod firecracker;
 pub mod kvm;
@@ -37,7 +41,8 @@ pub enum Backend {
 
 impl Backend {
     /// Checks that the back end can run on this host, with or without a jail, and returns a
-    /// description of what it will use. No guest is started.
+    /// description of what it will use. No guest is started, but `firecracker --version` is run for
+    /// that back end.
     pub fn probe(self, jail: bool) -> Result<String, Error> {
         self.launcher().probe(jail)
     }
@@ -77,8 +82,9 @@ impl FromStr for Backend {
 
 /// Where templates are stored, and how long it may take to create one.
 ///
-/// The guest must reach its ready point without an answer from any device, and then connect to the
-/// host. Its disks may appear empty until a moment after that.
+/// A template is saved when the guest first connects to the host, which is its "ready point". The
+/// guest must get that far without an answer from any device. After a resume, its disks may appear
+/// empty for a moment.
 #[derive(Debug)]
 pub struct TemplateConfig {
     /// A directory that holds nothing else, and that no guest can reach. It is created if missing.
@@ -92,12 +98,14 @@ pub(crate) trait Launcher {
     /// See [`Backend::probe`].
     fn probe(&self, jail: bool) -> Result<String, Error>;
 
-    /// Divides a machine among child processes, and returns the role of each. The machine process
-    /// comes first.
+    /// Divides the work of running a VM among child processes, and returns the role of each,
+    /// without starting any. The machine process comes first. Fails if the back end cannot run this
+    /// guest on this host.
     fn roles(&self, guest: GuestConfig, devices: DeviceConfig) -> Result<Vec<Role>, Error>;
 
-    /// Starts the machine from a template, and returns that template too. Returns `None` if no
-    /// template is available. After `None` or an error, the caller can still boot the guest.
+    /// Starts the child processes from a template, which is created first if necessary, and returns
+    /// that template too. Returns `None` if no template is available. After `None` or an error, the
+    /// caller can still boot the guest.
     fn start_from_template(
         &self,
         _guest: &GuestConfig,
@@ -184,10 +192,10 @@ pub(crate) struct GuestConfig {
     pub socket_dir: OsString,
 }
 
-/// Looks for a program on the `PATH`.
+/// Looks for a program in the absolute directories of the `PATH`.
 fn find_program(name: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?)
-        // A relative entry would run a program from the workspace.
+        // A relative entry could name the project's directory, which a guest can write.
         .filter(|directory| directory.is_absolute())
         .map(|directory| directory.join(name))
         .find(|path| is_program(path))

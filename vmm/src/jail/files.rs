@@ -45,6 +45,8 @@ pub enum Grant<'a> {
 }
 
 impl Right {
+    /// Returns the Landlock rights that this stands for. `Write` and `Run` include reading. `Write`
+    /// excludes creating device nodes, device ioctls, and connecting to Unix sockets.
     fn access(self) -> BitFlags<AccessFs> {
         let read = AccessFs::ReadFile | AccessFs::ReadDir;
         let devices = AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev;
@@ -60,7 +62,9 @@ impl Right {
     }
 }
 
-/// Restricts this thread to `grants`, and returns the kernel's Landlock ABI version.
+/// Permanently restricts this thread to `grants`, and returns the kernel's Landlock ABI version.
+/// Newer kernels also deny TCP, and signals and abstract sockets that lead outside the jail. Fails
+/// if the kernel lacks [`MIN_ABI`].
 pub fn restrict(grants: &[Grant<'_>]) -> Result<i32, Error> {
     let unavailable = || {
         let reason = "this kernel lacks Landlock or has it switched off \

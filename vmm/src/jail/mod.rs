@@ -1,4 +1,5 @@
-//! The jails around the machine process, QEMU and Firecracker.
+//! The jails around the child processes that run a VM: the machine process (belljar's own devices
+//! and file server), QEMU and Firecracker.
 //!
 //! A guest that exploits a bug in a device gains control of the process that runs the device. The
 //! jail limits what that process can then do. A child opens all that it needs first, and restricts
@@ -89,8 +90,8 @@ impl<'a> Jail<'a> {
         }
     }
 
-    /// Returns the jail for the process that creates a template. It can open no file, and may use
-    /// every KVM ioctl.
+    /// Returns the jail for the process that creates a template (a snapshot of a booted guest).
+    /// That process can open no file, and may use every KVM ioctl.
     pub fn for_template() -> Self {
         // Saving the RAM sets the length of its file.
         let mut jail = Self::for_devices(&[], &[libc::SYS_ftruncate], &[]);
@@ -104,9 +105,10 @@ impl<'a> Jail<'a> {
         self
     }
 
-    /// Returns the jail for QEMU. It can read its own installation and `boot_files`, and can write
-    /// no file.
+    /// Returns the jail for QEMU, which can read the system's libraries, its own installation and
+    /// `boot_files`, and can write no file.
     pub fn for_qemu(program: &Path, boot_files: &[BorrowedFd<'a>]) -> Self {
+        // The program is `PREFIX/bin/qemu-system-x86_64`.
         let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
         let mut grants = grants_to_run(program);
         grants.extend(QEMU_LIBRARIES.map(|path| Grant::Path(prefix.join(path), Right::Run)));
@@ -144,7 +146,9 @@ impl<'a> Jail<'a> {
         self
     }
 
-    /// Permanently restricts this thread, and the threads that it starts.
+    /// Permanently restricts this thread, and the threads that it starts later, with Landlock and
+    /// then seccomp. Fails if the kernel lacks either, or if Firecracker could reach other
+    /// programs' sockets.
     pub fn enter(&self) -> Result<(), Error> {
         // rustix reads the auxiliary vector on first use, which the jail would forbid.
         rustix::param::page_size();
@@ -207,8 +211,8 @@ pub fn drop_privileges() -> io::Result<()> {
 /// the jail.
 pub fn probe_jail() -> Result<String, Error> {
     let span = Span::current();
-    // This avoids `Jail::enter`, which logs from inside the jail. Unlike a child's, this process's
-    // subscriber may need to open files.
+    // This avoids `Jail::enter`, which logs from inside the jail. That is safe in a child, but this
+    // process's log subscriber may need to open files.
     let jail_this_thread = move || -> Result<i32, Error> {
         rustix::param::page_size();
         let abi = span.in_scope(|| files::restrict(&[]))?;

@@ -61,7 +61,7 @@ impl Root {
 }
 
 /// Moves this process to new mount and network namespaces, and to a new user namespace if that is
-/// required.
+/// required. Makes every mount private, so that later mounts do not reach the host.
 fn unshare_namespaces() -> io::Result<()> {
     let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET;
     // SAFETY: without `FILES`, this process's descriptors stay as they are.
@@ -80,8 +80,10 @@ fn unshare_namespaces() -> io::Result<()> {
     Ok(mount_change("/", private)?)
 }
 
-/// Changes to a new root that contains each of `paths` that exists on the host.
+/// Changes to a new root on a tmpfs, which has a bind mount of each of `paths` that exists on the
+/// host. Detaches the old root, and makes [`SOCKET_DIR`] the working directory.
 fn change_root<'a>(paths: impl Iterator<Item = &'a Path>) -> io::Result<()> {
+    // The paths are opened first, because the new root will hide those under `STAGING_DIR`.
     let mut sources = Vec::new();
     for path in paths {
         match rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {

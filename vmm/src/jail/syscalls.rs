@@ -6,8 +6,9 @@
 //! sockets.
 //!
 //! No allowlist has a call that changes a file's mode, times or attributes, even through a
-//! descriptor. Landlock does not restrict those calls, and it lets a process open any file for
-//! neither reading nor writing.
+//! descriptor. Landlock does not restrict those calls. It also lets a process open any file if the
+//! process asks for neither read nor write access, so such a call could change any of the user's
+//! files.
 
 use std::collections::BTreeMap;
 
@@ -174,6 +175,7 @@ fn int_equals(index: u8, value: i32) -> Condition {
     masked_equals(index, -1, value)
 }
 
+/// Requires the bits in `mask` of the `int` argument number `index` to equal `value`.
 fn masked_equals(index: u8, mask: i32, value: i32) -> Condition {
     Condition {
         index,
@@ -182,6 +184,7 @@ fn masked_equals(index: u8, mask: i32, value: i32) -> Condition {
     }
 }
 
+/// Requires argument number `index` to be a null pointer.
 fn is_null(index: u8) -> Condition {
     Condition {
         index,
@@ -205,6 +208,8 @@ fn unix_stream() -> [Condition; 2] {
 pub struct Allowlist(BTreeMap<c_long, Vec<Vec<Condition>>>);
 
 impl Allowlist {
+    /// Returns the calls for belljar's own devices, with `FIONBIO` and the requests in `ioctls`. No
+    /// new memory can be made executable.
     pub fn for_machine(ioctls: &[u64]) -> Self {
         let mut allowed = Self::common();
         allowed.allow(MACHINE);
@@ -225,16 +230,19 @@ impl Allowlist {
         allowed
     }
 
+    /// Returns the calls that start and run QEMU. Files can be opened only for reading.
     pub fn for_qemu() -> Self {
         let mut allowed = Self::common();
         allowed.allow(PROGRAM);
-        // Older Landlock lets `O_TRUNC` through.
+        // Older versions of Landlock let `O_TRUNC` empty a file that is opened only for reading.
         let read_only = masked_equals(2, libc::O_ACCMODE | libc::O_TRUNC, libc::O_RDONLY);
         allowed.allow_if(libc::SYS_openat, &[read_only]);
         allowed.allow_if(libc::SYS_prctl, &[int_equals(0, libc::PR_SET_TIMERSLACK)]);
         allowed
     }
 
+    /// Returns the calls that start and run Firecracker, which include KVM's ioctls and Unix stream
+    /// sockets. No file can be opened with `O_TRUNC`.
     pub fn for_firecracker() -> Self {
         let mut allowed = Self::common();
         allowed.allow(PROGRAM);
@@ -253,7 +261,8 @@ impl Allowlist {
             }],
         );
         allowed.allow_if(libc::SYS_prctl, &[int_equals(0, libc::PR_SET_NO_NEW_PRIVS)]);
-        // musl signals a thread by its id alone. Landlock keeps that inside from Linux 6.12 on.
+        // musl signals a thread by its id alone, so seccomp cannot limit the target to this
+        // process. From Linux 6.12 on, Landlock stops signals from leaving the jail.
         for signal in [libc::SIGABRT, MUSL_SIGRTMIN] {
             allowed.allow_if(libc::SYS_tkill, &[int_equals(1, signal)]);
         }
@@ -270,6 +279,7 @@ impl Allowlist {
         allowed.allow_if(libc::SYS_clone, &[thread]);
         let own_process = int_equals(0, std::process::id().cast_signed());
         allowed.allow_if(libc::SYS_tgkill, &[own_process]);
+        // The process may read its own limits, but not set them.
         allowed.allow_if(libc::SYS_prlimit64, &[int_equals(0, 0), is_null(2)]);
         allowed.allow_if(libc::SYS_prctl, &[int_equals(0, libc::PR_SET_NAME)]);
         for command in FCNTL_COMMANDS {
@@ -304,6 +314,8 @@ impl Allowlist {
         })
     }
 
+    /// Installs two filters: one that fails `clone3` with `ENOSYS`, and one that fails every call
+    /// outside the allowlist with `EPERM`.
     fn try_install(&self) -> Result<(), seccompiler::Error> {
         // A filter cannot see the flags of `clone3`. This error makes libc use `clone` instead.
         fail_syscall(libc::SYS_clone3, libc::ENOSYS)?;
@@ -316,7 +328,8 @@ impl Allowlist {
     }
 }
 
-/// Makes `call` fail with `error` on this thread.
+/// Installs a permanent filter that makes `call` fail with the errno `error`, on this thread and on
+/// the threads that it starts later.
 pub fn fail_syscall(call: c_long, error: i32) -> Result<(), seccompiler::Error> {
     let rules = BTreeMap::from([(call, Vec::new())]);
     install_filter(rules, SeccompAction::Allow, errno(error))

@@ -1,5 +1,6 @@
-//! The start of a child process: it closes what it inherited, receives its configuration, drops its
-//! privileges and enters its jail.
+//! The start of a child process that runs part of a VM: the child closes what it inherited,
+//! receives its configuration from its parent (the "supervisor"), drops its privileges and enters
+//! its jail.
 
 #![expect(unsafe_code, reason = "closes descriptors that nothing owns")]
 
@@ -23,8 +24,8 @@ use crate::{descriptors, fatal};
 
 static INIT_CALLED: AtomicBool = AtomicBool::new(false);
 
-/// In a child process, receives the role, passes it to `run_role` and never returns. In any other
-/// process, returns at once.
+/// In a child process, receives the role (the child's job), passes it to `run_role` and never
+/// returns. In any other process, records that it was called and returns at once.
 pub fn init<R: ChildRole>(run_role: impl FnOnce(R, Setup) -> Result<Infallible, Error>) {
     if std::env::args_os()
         .next()
@@ -45,7 +46,9 @@ pub(super) fn check_init_called() -> Result<(), Error> {
     Ok(())
 }
 
-/// The `main` of a child process.
+/// The `main` of a child process. Blocks the stop signals, closes inherited descriptors, sets the
+/// resource limits, and reads the configuration from stdin. Then drops all privileges, arranges to
+/// die with the supervisor, and calls `run_role`, which must enter the jail.
 fn run<R: ChildRole>(
     run_role: impl FnOnce(R, Setup) -> Result<Infallible, Error>,
 ) -> Result<Infallible, Error> {
@@ -94,8 +97,8 @@ fn run<R: ChildRole>(
 }
 
 /// Blocks the signals that ask a process to stop. A service manager signals every process at once,
-/// but the guest must keep running during the command's grace period. The signals are blocked
-/// rather than ignored, because QEMU installs its own handlers.
+/// but the guest must keep running while the supervisor gives the guest's command time to exit. The
+/// signals are blocked rather than ignored, because QEMU installs its own handlers.
 fn block_stop_signals() -> io::Result<()> {
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
         match block_signal(signal) {

@@ -1,5 +1,5 @@
-//! The child processes of one machine. They start together, and when one ends the others are
-//! killed.
+//! The child processes that run one VM (a "machine"). They start together, and when one ends the
+//! others are killed.
 
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -37,7 +37,8 @@ pub struct ProcessGroup {
 }
 
 impl ProcessGroup {
-    /// Starts a process for each role, and waits until each is in its jail.
+    /// Starts a process for each role (a child's job), sends each its configuration, and waits with
+    /// no timeout until each is set up and, if `jail` is set, jailed. If one fails, all are killed.
     pub fn start(
         roles: Vec<impl ChildRole>,
         jail: bool,
@@ -134,7 +135,7 @@ impl ProcessGroup {
     }
 }
 
-/// One child process. Dropping it kills and reaps the process.
+/// One child process. Dropping it kills and reaps the process, and removes `cleanup_dir`.
 struct ChildProcess {
     name: &'static str,
     process: Child,
@@ -199,8 +200,9 @@ impl ChildProcess {
         }
     }
 
-    /// Kills and reaps the process. Returns how it failed, or `None` if it exited successfully or
-    /// died from this kill.
+    /// Kills and reaps the process, and logs the rest of its stderr. Returns how it failed, or
+    /// `None` if it exited successfully or died from this kill. With `exited_by_itself`, a
+    /// `SIGKILL` came from elsewhere, and counts as a failure.
     fn stop(&mut self, exited_by_itself: bool) -> Option<Exit> {
         let status = kill_and_reap(&mut self.process);
         self.stderr.finish();

@@ -1,4 +1,5 @@
-//! Starts and monitors a machine's child processes.
+//! Starts and monitors the child processes that run one VM (a "machine"). Their parent is the
+//! "supervisor".
 //!
 //! Each child is this same program, run again with a special `argv[0]`. Its standard streams are:
 //!
@@ -21,7 +22,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
-/// What starting a child process needs to know about the child's job. The back ends implement it.
+/// A child process's job, as far as the code that starts the child needs to know it. The back ends
+/// implement this trait.
 pub trait ChildRole: Serialize + DeserializeOwned + Send + 'static {
     /// Returns the name of the process in errors.
     fn name(&self) -> &'static str;

@@ -1,5 +1,5 @@
-//! The supervisor's monitor thread, which starts a machine's processes and owns them until they
-//! have ended.
+//! The monitor thread, which starts the child processes of one VM (a "machine"), logs their output,
+//! and owns them until they have ended.
 
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
@@ -27,8 +27,9 @@ struct Shared {
 }
 
 impl Monitor {
-    /// Starts a process for each role, and returns once all of them are set up. Their output is
-    /// logged in the current span.
+    /// Starts the monitor thread and a process for each role (a child's job), and returns once all
+    /// of the processes are set up. Their output is logged in the current span. Fails if one cannot
+    /// start, or if [`init`](crate::init) was not called.
     pub fn start(roles: Vec<impl ChildRole>, jail: bool) -> Result<Self, Error> {
         child::check_init_called()?;
         let shared = Arc::new(Shared {
@@ -82,8 +83,8 @@ impl Drop for Monitor {
     }
 }
 
-/// The body of the monitor thread. Sends the process IDs, or the reason why the start failed, to
-/// `started`.
+/// The body of the monitor thread. Starts the processes, and sends their IDs or the error to
+/// `started`. Then waits until they have ended, and stores the result in `shared.exit`.
 fn run(
     roles: Vec<impl ChildRole>,
     jail: bool,

@@ -1,5 +1,8 @@
 //! Reads the output of the child processes: logs every line, and keeps the last lines that are not
 //! log lines for use in error messages.
+//!
+//! A "log line" is one that belljar's own logging wrote in a child or in the guest. Other lines are
+//! error messages, panics and the guest kernel's output.
 
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -38,7 +41,8 @@ impl Pipe {
         Ok(Self { reader, writer })
     }
 
-    /// Reads into `buffer` without waiting, and returns the bytes that were read, if any.
+    /// Reads into `buffer` without waiting, and returns the bytes that were read, if any. An error
+    /// is logged, and gives no bytes.
     fn read<'a>(&mut self, buffer: &'a mut [u8]) -> &'a [u8] {
         match self.reader.read(buffer) {
             Ok(len) => &buffer[..len],
@@ -73,7 +77,8 @@ impl Stderr {
         self.pipe.writer.try_clone()
     }
 
-    /// Handles one chunk of output, without waiting. Returns false if there was none.
+    /// Reads one chunk without waiting, logs the lines that it completes, and adds those that are
+    /// not log lines to the tail. Returns false if there was no output.
     pub fn read_chunk(&mut self) -> bool {
         let mut buffer = [0; CHUNK_BYTES];
         let chunk = self.pipe.read(&mut buffer);
@@ -143,7 +148,8 @@ impl Console {
         self.pipe.writer.try_clone()
     }
 
-    /// Handles one chunk of output, without waiting. Returns false if there was none.
+    /// Reads one chunk without waiting, logs the lines that it completes, and adds those that are
+    /// not log lines to the tail. Returns false if there was no output.
     pub fn read_chunk(&mut self) -> bool {
         let mut buffer = [0; CHUNK_BYTES];
         let chunk = self.pipe.read(&mut buffer);

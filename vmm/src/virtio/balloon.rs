@@ -1,5 +1,5 @@
-//! The memory balloon (5.5), used only for free page reporting: the guest lists the pages that it
-//! has freed, and the device returns them to the host.
+//! The memory balloon (virtio 1.2, section 5.5), used only for free page reporting: the guest lists
+//! the pages that it has freed, and the device returns them to the host.
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 

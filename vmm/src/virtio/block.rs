@@ -1,4 +1,4 @@
-//! The block device (5.2), backed by a raw file.
+//! The block device (virtio 1.2, section 5.2), backed by a raw file.
 //!
 //! When the host's disk is full, a write stays in the queue and is retried, so the guest waits and
 //! sees no error.
@@ -117,7 +117,9 @@ pub struct Block {
 }
 
 impl Block {
-    /// Creates a disk from `file`. The guest tells its disks apart by `serial`.
+    /// Creates a disk from the whole sectors of `file`. `serial` is the serial number that the
+    /// guest sees, and names the disk in the log. `supervisor` is told when the host's disk is
+    /// full.
     pub fn new(
         file: File,
         serial: &'static str,
@@ -136,7 +138,8 @@ impl Block {
         })
     }
 
-    /// Performs one request.
+    /// Performs one request: a read, a write, a flush, a discard or a query of the serial number.
+    /// The caller writes the status byte.
     fn execute(
         &self,
         header: &Header,
@@ -178,7 +181,8 @@ impl Block {
     }
 
     /// Calls `step` with successive file offsets, until it has transferred `len` bytes starting at
-    /// `sector`.
+    /// `sector`. Fails if the range is not whole sectors inside the disk, or if `step` transfers
+    /// nothing.
     fn transfer(
         &self,
         sector: u64,
@@ -196,7 +200,8 @@ impl Block {
         Ok(())
     }
 
-    /// Punches a hole in the file for each range in `input`.
+    /// Punches a hole in the file for each range in `input`. Also succeeds if the host's file
+    /// system cannot punch holes.
     fn discard(&self, input: &mut Reader) -> Result<(), RequestError> {
         if input.remaining() > MAX_DISCARD_RANGES as usize * size_of::<DiscardRange>() {
             return Err(RequestError::Io);
@@ -223,8 +228,9 @@ impl Block {
         Ok(())
     }
 
-    /// Tells the supervisor when the host's disk becomes full or has space again. Keeps the retry
-    /// timer set while a write or that event is pending.
+    /// Tells the supervisor (the parent process) if `full` differs from the last report. Keeps the
+    /// retry timer set while the host's disk is full, or while the report that it has space again
+    /// is unsent.
     fn set_host_full(&mut self, full: bool) -> Result<(), Fault> {
         let event = if full {
             Event::DiskFull
@@ -247,7 +253,8 @@ impl Block {
         let retry = full || self.reported_full;
         let was_retrying = std::mem::replace(&mut self.retrying, retry);
         if retry || was_retrying {
-            // Setting the timer also clears it.
+            // Setting the timer also discards an earlier expiry, so its descriptor is no longer
+            // readable.
             let never = Timespec::default();
             let timer = Itimerspec {
                 it_interval: never,

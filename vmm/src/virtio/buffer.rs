@@ -1,4 +1,5 @@
-//! The guest's buffers as a reader and a writer, so that no device sees descriptor boundaries.
+//! The buffers of one virtio request as a reader and a writer. The guest passes a request as a
+//! chain of "descriptors", each an address and a length, and no device needs to see where one ends.
 
 #![expect(
     unsafe_code,
@@ -42,7 +43,8 @@ impl Buffer {
         }
     }
 
-    /// Appends a descriptor's range. Fails if any of the range is not guest RAM.
+    /// Appends a descriptor's range. Fails if any of the range is not guest RAM, or if the buffer
+    /// would have more than [`MAX_SEGMENTS`] segments.
     pub(super) fn push(&mut self, start: GuestAddress, len: u32) -> Result<(), Fault> {
         let mut address = start.0;
         for slice in self.memory.get_slices(start, len as usize) {
@@ -83,6 +85,8 @@ impl Buffer {
         })
     }
 
+    /// Consumes the next `len` bytes, and returns them as a buffer of their own. Returns `None` if
+    /// fewer are left.
     fn split_front(&mut self, len: usize) -> Option<Self> {
         if len > self.len {
             return None;
@@ -102,9 +106,13 @@ impl Buffer {
             .map_err(io::Error::other)
     }
 
-    /// Passes the next segment, cut to `limit` bytes, to `copy`. Consumes it and returns its
-    /// length.
-    fn copy(&mut self, limit: usize, copy: impl FnOnce(VolatileSlice<'_>)) -> io::Result<usize> {
+    /// Passes the next segment, cut to `limit` bytes, to `copy`. Consumes those bytes and returns
+    /// their number, which is 0 if the buffer is empty.
+    fn copy_next_segment(
+        &mut self,
+        limit: usize,
+        copy: impl FnOnce(VolatileSlice<'_>),
+    ) -> io::Result<usize> {
         let Some(segment) = self.first_segments(limit).next() else {
             return Ok(0);
         };
@@ -164,7 +172,8 @@ impl Reader {
         self.0.len
     }
 
-    /// Copies the next value out, so that the guest cannot change it once it has been checked.
+    /// Consumes the next value and returns a copy, so that the guest cannot change it once it has
+    /// been checked. Returns `None` if too few bytes are left.
     pub fn read_value<T: FromBytes + IntoBytes>(&mut self) -> Option<T> {
         let mut value = T::new_zeroed();
         self.read_exact(value.as_mut_bytes()).ok()?;
@@ -176,7 +185,8 @@ impl Reader {
         self.0.split_front(len).map(Self)
     }
 
-    /// Writes up to `limit` bytes to a file at `offset`, or to a stream.
+    /// Writes up to `limit` bytes to a file at `offset`, or to a stream if `offset` is `None`.
+    /// Consumes the bytes that were written, and returns their number.
     pub fn write_to(
         &mut self,
         fd: BorrowedFd<'_>,
@@ -189,7 +199,7 @@ impl Reader {
 
 impl Read for Reader {
     fn read(&mut self, data: &mut [u8]) -> io::Result<usize> {
-        self.0.copy(data.len(), |slice| {
+        self.0.copy_next_segment(data.len(), |slice| {
             slice.copy_to(data);
         })
     }
@@ -209,7 +219,8 @@ impl Writer {
         self.0.split_front(len).map(Self)
     }
 
-    /// Reads up to `limit` bytes from a file at `offset`, or from a stream.
+    /// Fills up to `limit` bytes from a file at `offset`, or from a stream if `offset` is `None`.
+    /// Advances past the bytes that were read, and returns their number.
     pub fn read_from(
         &mut self,
         fd: BorrowedFd<'_>,
@@ -239,7 +250,8 @@ impl Writer {
 
 impl io::Write for Writer {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.0.copy(data.len(), |slice| slice.copy_from(data))
+        self.0
+            .copy_next_segment(data.len(), |slice| slice.copy_from(data))
     }
 
     fn flush(&mut self) -> io::Result<()> {

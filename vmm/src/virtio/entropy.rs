@@ -1,4 +1,5 @@
-//! The entropy device (5.4): fills the guest's buffers from the host's random source.
+//! The entropy device (virtio 1.2, section 5.4): fills the guest's buffers from the host's random
+//! source.
 
 use std::io::Write;
 

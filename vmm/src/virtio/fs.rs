@@ -1,5 +1,5 @@
-//! The file system device, virtio-fs (5.11): carries FUSE messages between the guest and the file
-//! server.
+//! The file system device, virtio-fs (virtio 1.2, section 5.11): carries FUSE messages between the
+//! guest and the file server.
 //!
 //! Most requests take microseconds and are handled on the device's own thread, which saves two
 //! thread switches. Requests that may wait for a disk go to a pool of threads, so that they do not
@@ -24,7 +24,8 @@ use crate::notifier::Notifier;
 /// The name by which the guest mounts the device.
 pub const TAG: &str = "belljar";
 const TAG_BYTES: usize = 36;
-/// Linux puts fewer pages in a request than the queue has entries, and 1 MiB is 256 pages.
+/// Linux limits a request to fewer pages than the queue has entries. A request of 1 MiB has 256
+/// pages, so the queue needs the next power of two.
 pub const QUEUE_SIZE: u16 = 512;
 
 const REPLY_HEADER_BYTES: usize = 16;
@@ -58,7 +59,7 @@ pub struct Fs {
     pool: Option<Pool>,
     /// Signalled when the pool has finished a job.
     completed: Notifier,
-    /// The number of jobs that were sent to the pool and are not yet collected.
+    /// The number of jobs that were sent to the pool and are not yet returned to the driver.
     in_pool: usize,
 }
 
@@ -78,7 +79,8 @@ impl Fs {
         })
     }
 
-    /// Queues a slow request, and starts the pool if this is the first one.
+    /// Queues a slow request, and starts the pool's threads if this is the first one. Fails if the
+    /// pool already has as many requests as both queues can hold.
     fn send_to_pool(&mut self, job: Job) -> Result<(), Fault> {
         // Without this limit, a driver that reuses its descriptors could queue unlimited work.
         if self.in_pool == 2 * usize::from(QUEUE_SIZE) {
@@ -95,7 +97,7 @@ impl Fs {
 
     /// Returns the pool's finished requests to the driver. With `wait`, waits until the pool has
     /// finished all of them.
-    fn collect(&mut self, rings: &mut [Ring], wait: bool) -> Result<(), Fault> {
+    fn complete_pool_jobs(&mut self, rings: &mut [Ring], wait: bool) -> Result<(), Fault> {
         let Some(pool) = &self.pool else {
             return Ok(());
         };
@@ -141,7 +143,7 @@ impl Device for Fs {
         let mut busy = true;
         while busy {
             busy = false;
-            self.collect(rings, false)?;
+            self.complete_pool_jobs(rings, false)?;
             for (index, ring) in rings.iter_mut().enumerate() {
                 if let Some(chain) = ring.pop()? {
                     busy = true;
@@ -166,11 +168,13 @@ impl Device for Fs {
     }
 
     fn drain(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
-        self.collect(rings, true)
+        self.complete_pool_jobs(rings, true)
     }
 }
 
 impl Pool {
+    /// Starts [`POOL_THREADS`] threads, which signal `completed` after each job and end when the
+    /// pool is dropped.
     fn start(handler: &Arc<Handler>, completed: &Notifier) -> io::Result<Self> {
         let (jobs, queue) = channel::<Job>();
         let (finished, completions) = channel();
@@ -213,7 +217,8 @@ fn is_slow(chain: &Chain) -> bool {
         || chain.reader.remaining().max(chain.writer.remaining()) > LARGE_REQUEST_BYTES
 }
 
-/// Passes one request to the file server, and returns the length of the reply.
+/// Passes one request to the file server, and returns the length of the reply, or 0 if there is
+/// none. Fails if the request is over [`MAX_FUSE_MESSAGE_BYTES`].
 fn handle_request(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
     if chain.reader.remaining() > MAX_FUSE_MESSAGE_BYTES {
         return Err(Fault::Driver("a file system request is too long"));

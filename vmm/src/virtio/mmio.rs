@@ -1,4 +1,5 @@
-//! The MMIO transport (4.2): the registers through which a driver sets a device up.
+//! The MMIO transport (virtio 1.2, section 4.2): the registers through which a driver sets a device
+//! up.
 //!
 //! Each device has a page of guest physical addresses with no RAM behind it. An access to that page
 //! stops the vCPU and arrives at [`Mmio::read`] or [`Mmio::write`]. The driver reports its progress
@@ -10,9 +11,9 @@
 //!    queue's size and addresses.
 //! 3. `DRIVER_OK`: the queues are final. They are checked, and the device's thread starts.
 //!
-//! From then on the driver only kicks queues and acknowledges interrupts, until it resets the
-//! device by writing a status of 0. Registers have 32 bits, so a 64-bit value is written in two
-//! halves.
+//! From then on the driver only "kicks" queues, to say that it has added requests, and acknowledges
+//! interrupts, until it resets the device by writing a status of 0. Registers have 32 bits, so a
+//! 64-bit value is written in two halves.
 
 use std::io;
 use std::sync::Arc;
@@ -122,7 +123,7 @@ impl Mmio {
         &self.kicks
     }
 
-    /// Returns the virtio device ID (5).
+    /// Returns the virtio device ID, which says what type of device this is (5).
     pub fn id(&self) -> u32 {
         self.runner.description().id
     }
@@ -146,8 +147,9 @@ impl Mmio {
         }
     }
 
-    /// Handles a write by the guest. Ignores a write that the specification does not allow in the
-    /// current status.
+    /// Handles a write by the guest. A write to the status register may start the device's thread,
+    /// or stop it and wait for it. Ignores a write that is not 32 bits wide, or that the
+    /// specification does not allow in the current status.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), Fault> {
         let (Ok(register), Ok(bytes)) = (u32::try_from(offset), data.try_into()) else {
             return Ok(());
@@ -182,6 +184,7 @@ impl Mmio {
         Ok(())
     }
 
+    /// Returns the value of a register, or 0 for one that is unknown or write-only.
     fn read_register(&self, register: u32) -> u32 {
         let registers = &self.registers;
         let device = self.runner.description();
@@ -243,7 +246,9 @@ impl Mmio {
             && accepted & 1 << VIRTIO_F_VERSION_1 != 0
     }
 
-    /// Checks the queues that the driver has set up, and starts the device's thread.
+    /// Checks the queues that the driver has set up, and starts the device's thread. The device
+    /// gets only the queues before the first one that is not ready. Fails if one of those is
+    /// invalid.
     fn activate(&mut self) -> Result<(), Fault> {
         let event_idx_enabled = self.registers.driver_features & EVENT_INDEX != 0;
         let mut rings = Vec::new();

@@ -93,7 +93,7 @@ pub trait Device: Send {
 pub struct Description {
     /// The name of the device's thread, and of the device in errors.
     pub name: &'static str,
-    /// The virtio device ID (5).
+    /// The virtio device ID, which says what type of device this is (5).
     pub id: u32,
     /// The feature bits that are specific to this type of device.
     pub features: u64,

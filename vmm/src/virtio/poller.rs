@@ -1,8 +1,8 @@
 //! How a device's thread waits for its next request.
 //!
 //! Waking a sleeping thread takes longer than most requests do, so the thread may busy poll for a
-//! short time first. It does so only on an otherwise idle CPU, because on a contended CPU the
-//! scheduler runs a thread that has slept sooner than one that has polled.
+//! short time first. It does so only on an otherwise idle CPU. On a contended CPU, polling would
+//! add delay, because the scheduler prefers a thread that has slept to one that has kept running.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -27,7 +27,8 @@ impl Poller {
         }
     }
 
-    /// Returns when one of `watched` is ready.
+    /// Blocks until one of `watched` is ready. Busy polls for up to `busy_poll_time` before it
+    /// sleeps, unless the CPU was recently found to be contended.
     pub fn wait(&mut self, watched: &mut [PollFd<'_>]) -> io::Result<()> {
         let started = Instant::now();
         while started >= self.contended_until && started.elapsed() < self.busy_poll_time {

@@ -1,6 +1,6 @@
 //! One running virtqueue: takes requests from the guest, checks them, and returns them when done.
 //!
-//! A virtqueue (2.7) is three arrays in the guest's memory:
+//! A virtqueue (virtio 1.2, section 2.7) is three arrays in the guest's memory:
 //!
 //! - The descriptor table. A descriptor is the address and length of one buffer. Descriptors are
 //!   linked into a chain, and a chain is one request: first the buffers that the device reads, then
@@ -81,7 +81,8 @@ impl Ring {
         self.queue.state()
     }
 
-    /// Takes the next request. If there is none, asks the driver to kick when it adds one.
+    /// Takes the next request. If there is none, asks the driver to notify ("kick") the device when
+    /// it adds one. Fails if the request's chain is malformed or lies outside the guest's RAM.
     pub fn pop(&mut self) -> Result<Option<Chain>, Fault> {
         let memory = &*self.memory;
         let mut next = self.queue.iter(memory)?.next();
@@ -98,7 +99,8 @@ impl Ring {
         self.queue.go_to_previous_position();
     }
 
-    /// Returns a request to the driver, with the number of bytes that the device wrote to it.
+    /// Returns a request to the driver, with the number of bytes that the device wrote to it. The
+    /// guest is not interrupted until [`Ring::notify_guest`].
     pub fn complete(&mut self, head: u16, written: usize) -> Result<(), Fault> {
         // A chain is shorter than 4 GiB (2.7.5.2), which its iterator enforces.
         let written = u32::try_from(written).unwrap_or(u32::MAX);

@@ -42,6 +42,7 @@ pub fn is_readable(fd: impl AsFd, seconds: i64) -> bool {
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)).unwrap() == 1
 }
 
+/// Waits until `fd` is readable. Panics after a minute.
 pub fn wait_readable(fd: BorrowedFd<'_>) {
     assert!(is_readable(fd, 60), "nothing happened");
 }

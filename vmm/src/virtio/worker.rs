@@ -1,4 +1,5 @@
-//! Runs a device on its own thread. The transport starts and stops that thread.
+//! Runs a virtio device on its own thread. The transport (MMIO or vhost-user) starts and stops that
+//! thread.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -41,7 +42,9 @@ impl Runner {
         &self.description
     }
 
-    /// Starts a thread that processes `rings` whenever the guest signals one of `kicks`.
+    /// Stops any earlier thread, and starts one that processes `rings`: at once, and then whenever
+    /// the guest signals one of `kicks` or the device has work from the host. A fault on that
+    /// thread exits the process.
     pub fn start(&mut self, mut rings: Vec<Ring>, kicks: Vec<Notifier>) -> io::Result<()> {
         self.stop()?;
         debug!(
@@ -61,8 +64,9 @@ impl Runner {
         Ok(())
     }
 
-    /// Stops the thread, after which the device no longer touches guest memory. Returns the state
-    /// of each ring, or an empty list if the device was not running.
+    /// Stops the thread, and waits until it has completed the requests that it took. The device
+    /// then no longer touches guest memory. Returns the state of each ring, or an empty list if the
+    /// device was not running.
     pub fn stop(&mut self) -> io::Result<Vec<QueueState>> {
         let Some(Worker { stop, thread }) = self.worker.take() else {
             return Ok(Vec::new());
@@ -93,8 +97,8 @@ fn lock(device: &Mutex<Box<dyn Device>>) -> MutexGuard<'_, Box<dyn Device>> {
     device.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The loop of a device's thread: processes the rings and waits for more work, until `stop` is
-/// signalled.
+/// The loop of a device's thread: processes the rings and waits for more work. When `stop` is
+/// signalled, completes the requests in progress and returns.
 fn serve(
     device: &mut dyn Device,
     rings: &mut [Ring],

@@ -4,10 +4,11 @@ use serde_json::{Value, json};
 
 use crate::backend::KERNEL_ARGUMENTS;
 
-/// The path on which Firecracker listens. It forwards a guest's connection to a port to the socket
-/// that [`socket_for`] names. The path is relative, so it can never be too long for a socket
-/// address.
+/// The path of Firecracker's own vsock socket. When the guest connects to a port, Firecracker
+/// connects to the path that [`socket_for`] derives from this one. The path is relative, so it can
+/// never be too long for a socket address.
 const SOCKET: &str = "vsock";
+/// The guest's vsock address. The numbers below 3 are reserved.
 const GUEST_CID: u32 = 3;
 
 /// Kernel arguments that skip the slow probe of the keyboard controller, which Firecracker has only
@@ -30,6 +31,7 @@ pub struct Config {
 }
 
 impl Config {
+    /// Returns the contents of the file for `--config-file`. The VM has no network device.
     pub fn to_json(&self) -> Value {
         // The guest agent mounts the root, so neither disk is a root device. Without `Writeback`,
         // Firecracker ignores the guest's flushes.

@@ -1,4 +1,8 @@
 //! The process that enters Firecracker's jail and then executes Firecracker.
+//!
+//! Firecracker passes the guest's vsock connections to Unix sockets. This process creates those
+//! sockets, and sends them to the machine process (belljar's jailed child process), which accepts
+//! the connections.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -60,16 +64,21 @@ impl FirecrackerProcess {
         }
     }
 
-    /// Returns the directory that holds the sockets if there is no private root.
+    /// Returns the host's directory for the sockets, or `None` if no VM is run. The directory is
+    /// created only if Firecracker gets no private root.
     pub(in crate::backend) fn socket_dir(&self) -> Option<PathBuf> {
         Some(self.vm.as_ref()?.guest.socket_dir.clone().into())
     }
 
+    /// Moves this process to a private root directory and an empty network namespace, if the host
+    /// allows that, and records the result for the jail.
     pub(in crate::backend) fn enter_namespaces(&mut self) -> Result<(), Error> {
         self.root = Root::for_firecracker(self.program.as_ref())?;
         Ok(())
     }
 
+    /// Creates the VM's sockets and configuration, enters the jail, and replaces this process with
+    /// Firecracker. Without a VM, runs `firecracker --version`. Returns only on failure.
     pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         limit_open_files().context("set Firecracker's limit on open files")?;
         let mut command = Command::new(&self.program);
@@ -81,7 +90,7 @@ impl FirecrackerProcess {
                 command.arg("--version");
             }
             Some(vm) => {
-                vm.listen(&self.root)?;
+                vm.create_and_send_listeners(&self.root)?;
                 config = vm.write_config()?;
                 command.args(["--no-api", "--config-file", &config.inherited_path()?]);
                 command.args(LOG_TO_STANDARD_ERROR);
@@ -103,9 +112,10 @@ impl FirecrackerProcess {
 }
 
 impl VmConfig {
-    /// Creates the sockets that Firecracker connects to, in its working directory, and sends them
-    /// to the machine process.
-    fn listen(&self, root: &Root) -> Result<(), Error> {
+    /// Creates the sockets that Firecracker connects to, in the working directory, and sends them
+    /// to the machine process. Without a private root, this first recreates the socket directory
+    /// and makes it the working directory.
+    fn create_and_send_listeners(&self, root: &Root) -> Result<(), Error> {
         if !matches!(root, Root::Private) {
             debug!(path = ?self.guest.socket_dir, "creating Firecracker's socket directory");
             recreate_and_enter(self.guest.socket_dir.as_ref())
@@ -121,7 +131,9 @@ impl VmConfig {
         send_listeners().context("listen for Firecracker's connections")
     }
 
-    /// Writes Firecracker's configuration to a memfd, and returns the memfd.
+    /// Writes Firecracker's configuration to a memfd, and returns the memfd. Keeps the kernel, the
+    /// initramfs and the disks open across `exec`, because the configuration names their
+    /// descriptors.
     fn write_config(&self) -> Result<Fd, Error> {
         let config = Config {
             kernel: self.guest.kernel.inherited_path()?,
@@ -140,7 +152,8 @@ impl VmConfig {
     }
 }
 
-/// Creates `directory` empty, and makes it the working directory.
+/// Deletes `directory` with its contents, creates it again for this user only, and makes it the
+/// working directory.
 fn recreate_and_enter(directory: &Path) -> io::Result<()> {
     // A supervisor that was killed leaves the directory behind.
     if directory.exists() {
@@ -150,6 +163,7 @@ fn recreate_and_enter(directory: &Path) -> io::Result<()> {
     std::env::set_current_dir(directory)
 }
 
+/// Sets both limits on open files to [`MAX_OPEN_FILES`], or to the hard limit if that is lower.
 fn limit_open_files() -> rustix::io::Result<()> {
     let allowed = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let limit = Some(allowed.min(MAX_OPEN_FILES));

@@ -1,6 +1,9 @@
-//! The `firecracker` back end: the user's own Firecracker runs the CPUs and every device, and the
-//! machine process accepts the guest's vsock connections from it. Firecracker has no file system
-//! device, so the shares are served over some of those connections.
+//! The `firecracker` back end: the user's own Firecracker runs the CPUs and every device. The
+//! machine process (belljar's jailed child process) accepts the guest's vsock connections from
+//! Firecracker, and passes them to the supervisor (the unjailed process that launched the VM).
+//!
+//! Firecracker has no file system device, so the machine process serves the host's shared
+//! directories over some of those connections.
 
 mod config;
 mod exec;
@@ -77,7 +80,9 @@ pub struct SocketProcess {
 }
 
 impl SocketProcess {
-    /// Starts the file server, enters the jail, and accepts Firecracker's connections.
+    /// Creates the file server, enters the jail, and starts a thread for each of [`PORTS`] that
+    /// accepts Firecracker's connections. Exits the process when the supervisor closes its socket,
+    /// and returns only if the setup fails.
     pub(super) fn run(
         self,
         setup: Setup,
@@ -116,7 +121,8 @@ fn receive_listener(source: &UnixStream) -> Result<Option<UnixListener>, Error> 
     }
 }
 
-/// Starts a thread that passes each connection on `listener` to `handle`.
+/// Starts a thread that passes each connection on `listener` to `handle`. If `accept` fails, the
+/// process exits.
 fn spawn_accept_loop(
     name: &str,
     listener: UnixListener,

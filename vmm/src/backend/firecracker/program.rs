@@ -22,13 +22,14 @@ const NEWEST_TESTED: Release = (1, 16);
 const VERSION_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_QUOTED_CHARS: usize = 200;
 
-/// Returns the path of Firecracker's binary, from [`PATH_VARIABLE`] or else from the `PATH`.
+/// Returns the real path of Firecracker's binary, from [`PATH_VARIABLE`] or else from the `PATH`.
+/// Fails if there is none, or if the variable is not the absolute path of a program.
 pub fn find() -> Result<PathBuf, Error> {
     let path = match std::env::var_os(PATH_VARIABLE).filter(|value| !value.is_empty()) {
         None => find_program("firecracker").ok_or(Error::FirecrackerMissing)?,
         Some(value) => PathBuf::from(value),
     };
-    // A relative path would run a program from the workspace.
+    // A relative path could name a program in the project's directory, which a guest can write.
     if !path.is_absolute() || !is_program(&path) {
         return Err(Error::FirecrackerPath(path));
     }
@@ -36,8 +37,8 @@ pub fn find() -> Result<PathBuf, Error> {
     path.canonicalize().context("locate Firecracker")
 }
 
-/// Runs `program --version` in its jail, and returns its path and version as text. Fails if the
-/// version is not supported.
+/// Runs `program --version`, jailed if `jail` is set, and returns the program's path and version as
+/// text. Fails if the version is too old, or is not printed within [`VERSION_TIMEOUT`].
 pub fn check_version(program: PathBuf, jail: bool) -> Result<String, Error> {
     let role = Role::Firecracker(FirecrackerProcess::new(program.clone(), None));
     let monitor = Monitor::start(vec![role], jail)?;
@@ -72,7 +73,8 @@ fn wait_with_timeout(monitor: &Monitor) -> Exit {
     })
 }
 
-/// Returns the version in the `output` of `--version`, or the reason why it is not supported.
+/// Returns the version in the `output` of `--version`, with a note if it is newer than any that was
+/// tested. The error says why the version is too old or cannot be read.
 fn supported_version(output: &str) -> Result<String, String> {
     let line = output.lines().next().unwrap_or_default();
     let Some((version, release)) = parse_version(line) else {

@@ -66,7 +66,8 @@ impl Board {
         })
     }
 
-    /// Loads the kernel and the initramfs, and prepares the first vCPU to boot them.
+    /// Writes the ACPI tables, loads the kernel and the initramfs, and prepares the first vCPU to
+    /// boot them.
     pub fn load_kernel(&self, guest: GuestConfig) -> Result<(), Error> {
         arch::prepare_boot(&self.vm, &self.vcpus, guest, &self.slots)
     }

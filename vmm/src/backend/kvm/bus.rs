@@ -1,5 +1,8 @@
 //! Routes the guest's MMIO accesses to devices. A read from an address without a device returns all
 //! ones.
+//!
+//! The bus can also record the guest's writes in a "journal". A template (a snapshot of a booted
+//! guest) stores that journal in place of the devices' state, and a resumed guest's bus replays it.
 
 #![deny(
     clippy::unwrap_used,
@@ -44,7 +47,8 @@ pub struct Bus {
 }
 
 impl Bus {
-    /// Puts each device in its slot. KVM then delivers kicks and interrupts without involving the
+    /// Puts each device in its slot, and registers the device's eventfds with KVM. KVM then
+    /// delivers interrupts and "kicks" (the guest's notices of new requests) without involving the
     /// vCPU threads.
     pub fn new(
         vm: &Vm,
@@ -82,8 +86,8 @@ impl Bus {
     }
 
     /// Sets the devices up by repeating a template's writes, which pass the same checks as a
-    /// driver's. The template's disks were empty, so this then tells the guest to read their sizes
-    /// again.
+    /// driver's. That starts the devices' threads. The template's disks were empty, so this then
+    /// tells the guest to read the disks' sizes again.
     pub fn replay(&self, journal: &Journal) -> Result<(), Fault> {
         for (address, data) in journal {
             self.write(*address, data)?;
@@ -97,13 +101,17 @@ impl Bus {
         Ok(())
     }
 
+    /// Handles a read by the guest. An address without a device reads as all ones.
     pub fn read(&self, address: u64, data: &mut [u8]) {
-        match self.find(address) {
+        match self.lock_device_at(address) {
             Some((device, offset)) => device.read(offset, data),
             None => data.fill(0xff),
         }
     }
 
+    /// Handles a write by the guest, and adds it to the journal if one is being recorded. A write
+    /// to an address without a device has no other effect. Fails if the journal is full, or if the
+    /// device faults.
     pub fn write(&self, address: u64, data: &[u8]) -> Result<(), Fault> {
         if let Some(mut journal) = self.journal.as_ref().map(lock) {
             if journal.len() == MAX_JOURNAL_ENTRIES {
@@ -111,19 +119,19 @@ impl Bus {
             }
             journal.push((address, data.to_vec()));
         }
-        match self.find(address) {
+        match self.lock_device_at(address) {
             Some((mut device, offset)) => device.write(offset, data),
             None => Ok(()),
         }
     }
 
     /// Locks and returns the devices in the I/O port space.
-    pub fn ports(&self) -> MutexGuard<'_, Ports> {
+    pub fn lock_ports(&self) -> MutexGuard<'_, Ports> {
         lock(&self.ports)
     }
 
     /// Locks and returns the device at `address`, with the offset of `address` in its registers.
-    fn find(&self, address: u64) -> Option<(MutexGuard<'_, Mmio>, u64)> {
+    fn lock_device_at(&self, address: u64) -> Option<(MutexGuard<'_, Mmio>, u64)> {
         self.virtio.iter().find_map(|(slot, device)| {
             let offset = address.checked_sub(slot.address.into())?;
             (offset < Slot::BYTES.into()).then(|| (lock(device), offset))

@@ -1,5 +1,7 @@
 //! The `kvm` back end: belljar's own VMM, which runs the vCPUs and every device in the machine
-//! process.
+//! process (belljar's jailed child process).
+//!
+//! The guest either boots, or resumes from a snapshot of a booted guest (see [`template`]).
 
 mod board;
 mod bus;
@@ -91,7 +93,9 @@ pub struct KvmProcess {
 }
 
 impl KvmProcess {
-    /// Builds the VM, enters the jail, and runs the guest.
+    /// Builds the VM, loads the kernel or restores the template, enters the jail, and starts the
+    /// vCPU threads. The process exits when the guest stops or the supervisor closes its socket, so
+    /// this returns only if the setup fails.
     pub(super) fn run(
         self,
         setup: Setup,
@@ -118,7 +122,7 @@ impl KvmProcess {
             None => board.load_kernel(self.guest)?,
             Some(saved) => {
                 debug!("restoring the vCPUs from the template");
-                let mut ports = board.bus.ports();
+                let mut ports = board.bus.lock_ports();
                 let restored = saved.machine.restore(&board.vm, &board.vcpus, &mut ports);
                 restored.context("restore the template")?;
             }

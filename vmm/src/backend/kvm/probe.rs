@@ -23,8 +23,8 @@ pub fn probe_kvm() -> Result<(), Error> {
     Ok(())
 }
 
-/// Returns the problem and what to do about it, given the CPU's support and the result of opening
-/// the device. Returns `None` if there is no problem.
+/// Returns the problem and what to do about it, given the CPU's support and the error, if any, from
+/// opening `/dev/kvm`. Returns `None` if there is no problem.
 fn diagnose(cpu_can_virtualise: bool, open_error: Option<io::Error>) -> Option<String> {
     let exists = open_error.as_ref().map(io::Error::kind) != Some(ErrorKind::NotFound);
     let problem = match (cpu_can_virtualise, open_error) {

@@ -1,4 +1,5 @@
-//! The guest's RAM: allocates it, saves it to a template, and maps a template's pages into it.
+//! The guest's RAM: allocates it, saves it to a template, and maps a template's pages into it. A
+//! template is a snapshot of a booted guest, from which later guests resume.
 
 #![expect(unsafe_code, reason = "maps files into the guest's memory")]
 
@@ -48,7 +49,8 @@ pub fn new_saveable(ranges: &[(GuestAddress, usize)]) -> io::Result<GuestMemoryM
     GuestMemoryMmap::from_ranges_with_files(ranges).map_err(io::Error::other)
 }
 
-/// Writes each chunk that is not all zero to `output`, and returns where those chunks belong.
+/// Writes each chunk that is not all zero to `output`, and returns where those chunks belong. Fails
+/// unless `memory` comes from [`new_saveable`].
 pub fn save(memory: &GuestMemoryMmap, output: &File) -> io::Result<Vec<Extent>> {
     let mut extents = Vec::<Extent>::new();
     let mut saved_bytes = 0;
@@ -101,7 +103,8 @@ fn write_sparsely(output: &File, chunk: &[u8], offset: u64) -> io::Result<bool> 
     Ok(wrote)
 }
 
-/// Maps what [`save`] wrote, copy-on-write. Nothing may have used `memory` yet.
+/// Maps the `extents` that [`save`] wrote to `file` over `memory`, copy-on-write, so the file never
+/// changes. Nothing may have used `memory` yet. Fails if an extent is outside the RAM.
 pub fn restore(memory: &GuestMemoryMmap, file: &File, extents: &[Extent]) -> io::Result<()> {
     let mut offset = 0;
     for extent in extents {
@@ -177,7 +180,7 @@ mod tests {
         assert_eq!(extents.len(), 1);
     }
 
-    /// An extent that leaves the guests memory is refused.
+    /// An extent that leaves the guest's memory is refused.
     #[test]
     fn extent_outside_ram_is_refused() {
         let memory = new(&RANGES).unwrap();

@@ -16,7 +16,7 @@ use crate::error::{Context, Error};
 use crate::fatal;
 use crate::virtio::Fault;
 
-/// `_IO(KVMIO, 0x80)`: the only KVM ioctl that the jail allows.
+/// `_IO(KVMIO, 0x80)`: the only KVM ioctl that the jail of a sandbox's VM allows.
 pub const KVM_RUN: u64 = 0xae80;
 
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +39,8 @@ pub struct VcpuThreads {
 }
 
 impl VcpuThreads {
+    /// Starts a thread for each vCPU. The whole process exits when the guest powers off or resets,
+    /// or when a vCPU fails.
     pub fn start(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>) -> Result<Self, Error> {
         let stopping = Arc::new(AtomicBool::new(false));
         debug!(count = vcpus.len(), "starting the vCPUs");
@@ -52,7 +54,8 @@ impl VcpuThreads {
         Ok(Self { threads, stopping })
     }
 
-    /// Stops each vCPU between two instructions, and returns the vCPUs.
+    /// Stops each vCPU between two instructions, waits for the threads, and returns the vCPUs. To
+    /// interrupt KVM, this installs an empty handler for `SIGRTMIN` and sends that signal.
     pub fn stop(self) -> io::Result<Vec<VcpuFd>> {
         extern "C" fn interrupt(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), interrupt)?;
@@ -74,16 +77,16 @@ impl VcpuThreads {
     }
 }
 
-/// Runs one vCPU until `stopping` is set. Exits the process when the guest powers off or resets,
-/// because a guest boots only once.
+/// Runs one vCPU until a signal interrupts it while `stopping` is set. Exits the process when the
+/// guest powers off or resets, because a guest boots only once.
 fn run(mut vcpu: VcpuFd, bus: &Bus, stopping: &AtomicBool) -> Result<VcpuFd, VcpuError> {
     loop {
         match vcpu.run() {
             Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
             Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data)?,
-            Ok(VcpuExit::IoIn(port, data)) => bus.ports().read(port, data),
+            Ok(VcpuExit::IoIn(port, data)) => bus.lock_ports().read(port, data),
             Ok(VcpuExit::IoOut(port, data)) => {
-                if bus.ports().write(port, data).is_break() {
+                if bus.lock_ports().write(port, data).is_break() {
                     break;
                 }
             }
@@ -92,7 +95,8 @@ fn run(mut vcpu: VcpuFd, bus: &Bus, stopping: &AtomicBool) -> Result<VcpuFd, Vcp
             Ok(exit) => return Err(VcpuError::Unhandled(format!("{exit:?}"))),
             // A signal arrived, or another vCPU has just woken this one.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
-                // Only here has KVM finished the instruction that caused the last exit.
+                // KVM finishes the instruction that caused an exit only during the next `run`. So
+                // this is the one place where the vCPU's state is complete and can be saved.
                 if stopping.load(Ordering::SeqCst) {
                     return Ok(vcpu);
                 }

@@ -20,7 +20,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Creates a VM, with `memory` as its RAM.
+    /// Creates a VM, with `memory` as its RAM. The memory is never unmapped.
     pub fn new(kvm: &Kvm, memory: GuestMemoryMmap) -> Result<Self, Error> {
         let fd = kvm.create_vm().context("create a KVM virtual machine")?;
         let memory = Arc::new(memory);

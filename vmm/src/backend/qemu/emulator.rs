@@ -18,8 +18,9 @@ use crate::jail::Jail;
 use crate::process::child::Setup;
 use crate::virtio::{block, fs};
 
-/// Returns the kernel's command line under emulation. It is public so that benchmarks can boot a
-/// plain QEMU in the same way.
+/// Returns the kernel's command line under emulation. This sleeps for 3 ms, to measure the
+/// frequency of the host's time stamp counter. It is public so that benchmarks can boot a plain
+/// QEMU in the same way.
 pub fn emulated_cmdline() -> String {
     // A guest that calibrates its clocks against emulated timers can hang forever.
     let kilohertz = tsc::kilohertz();
@@ -36,6 +37,7 @@ pub struct QemuProcess {
 }
 
 impl QemuProcess {
+    /// Enters the jail, and replaces this process with QEMU. Returns only on failure.
     pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let mut command = Command::new(&self.program);
         for (option, value) in self.options()? {

@@ -1,5 +1,6 @@
-//! The `qemu` back end: QEMU emulates the CPUs, and the machine process serves it the disks, the
-//! socket device and the file system over vhost-user. QEMU gets no disk and no workspace.
+//! The `qemu` back end: QEMU emulates the CPUs. The machine process (belljar's own jailed child
+//! process) serves the disks, the socket device and the file system to QEMU over vhost-user. So
+//! QEMU itself can open no disk and none of the user's files.
 
 mod emulator;
 mod tsc;
@@ -96,7 +97,9 @@ pub struct DeviceProcess {
 }
 
 impl DeviceProcess {
-    /// Builds the devices, enters the jail, and serves the devices to QEMU.
+    /// Builds the devices, enters the jail, and starts a thread for each device that serves it to
+    /// QEMU. Exits the process when the supervisor closes its socket, and returns only if the setup
+    /// fails.
     pub(super) fn run(
         self,
         setup: Setup,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 /// accurate to about 20 parts per million.
 const INTERVAL: Duration = Duration::from_millis(3);
 
-/// Returns the counter's frequency.
+/// Measures the counter's frequency, which takes a sleep of [`INTERVAL`].
 pub fn kilohertz() -> u128 {
     let (first_time, first_count) = sample();
     std::thread::sleep(INTERVAL);

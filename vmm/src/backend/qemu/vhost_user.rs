@@ -58,7 +58,8 @@ const MAX_QUEUE_SIZE: u16 = 1024;
 /// The offset of the index field in the used ring.
 const USED_INDEX_OFFSET: u64 = 2;
 
-/// Serves the first `queues` queues of `device` on `socket`, from a new thread.
+/// Starts a thread that serves the first `queues` queues of `device` on `socket`. The thread ends
+/// when QEMU disconnects. Any other error, such as an invalid message, exits the process.
 pub fn attach(
     device: impl Device + 'static,
     queues: usize,
@@ -117,7 +118,8 @@ impl Session {
         }
     }
 
-    /// Stops the device, applies `change`, and starts the device again if its queues are ready.
+    /// Stops the device, applies `change`, and starts the device again if its queues are ready. If
+    /// `change` fails, the device stays stopped.
     fn while_stopped<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let states = self.runner.stop().map_err(Error::ReqHandlerError)?;
         for (queue, state) in self.queues.iter_mut().zip(states) {
@@ -293,6 +295,7 @@ impl VhostUserBackendReqHandlerMut for Session {
         self.change_queue(index, |queue| queue.state.next_avail = base)
     }
 
+    /// Stops the queue, resets the device, and returns the position of the queue's next request.
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
         let base = self.change_queue(index, |queue| {
             queue.kick = None;

@@ -15,6 +15,9 @@
 //! Data from the guest that the socket cannot take yet waits in a backlog, so the shared queue
 //! keeps moving. Data for the guest is never buffered: it stays in the socket until the guest has
 //! credit and a free buffer.
+//!
+//! The "peer" is the host code at the other end of the Unix socket. "Credit" is the number of bytes
+//! that a side may still send.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Write};
@@ -132,7 +135,7 @@ impl Connection {
     }
 
     /// Handles an epoll event for the socket, and writes as much of the backlog as the socket
-    /// takes.
+    /// takes. Discards the backlog if the peer has hung up.
     pub fn socket_changed(&mut self, readable: bool, hung_up: bool) {
         self.readable |= readable;
         if hung_up {
@@ -164,8 +167,8 @@ impl Connection {
             || self.credit.update_is_due()
     }
 
-    /// Returns the header of the next packet for the guest, and writes the packet's data to
-    /// `payload`, which must have space for at least one byte.
+    /// Returns the header of the next packet for the guest, if there is one, and records the packet
+    /// as sent. Writes the packet's data to `payload`, which must have space for at least one byte.
     pub fn next_packet(&mut self, payload: &mut Writer) -> Option<Header> {
         let mut header = if let Some(op) = self.pending_reply.take() {
             self.request.reply(op)
@@ -197,8 +200,9 @@ impl Connection {
             && self.credit.available() > 0
     }
 
-    /// Reads from the socket into `payload`. Returns the number of bytes, or `None` if there were
-    /// none.
+    /// Reads from the socket into `payload`, within the guest's credit. Returns the number of
+    /// bytes, or `None` if there were none. At the end of the stream or after an error, records
+    /// that the host will send no more.
     fn read_socket(&mut self, payload: &mut Writer) -> Option<u32> {
         if !self.can_read_socket() {
             return None;
@@ -217,7 +221,8 @@ impl Connection {
         None
     }
 
-    /// Writes `data` to the socket, and adds to the backlog what the socket does not take.
+    /// Writes `data` to the socket, and adds to the backlog what the socket does not take. Discards
+    /// `data` if the peer no longer reads.
     fn write_socket(&mut self, mut data: Reader) -> io::Result<()> {
         if self.backlog.is_empty() {
             match data.write_to(self.stream.as_fd(), None, usize::MAX) {
@@ -232,14 +237,15 @@ impl Connection {
         Ok(())
     }
 
+    /// Logs `error`, and discards the guest's data from now on.
     fn handle_write_error(&mut self, error: &io::Error) {
         let port = self.request.src_port.get();
         debug!(%error, port, "cannot write to a vsock connection's socket");
         self.stop_receiving();
     }
 
-    /// Discards the backlog, because the peer no longer reads. Data that the peer has written still
-    /// goes to the guest.
+    /// Records that the peer no longer reads, which the guest will be told, and discards the
+    /// backlog. Data that the peer has written still goes to the guest.
     fn stop_receiving(&mut self) {
         self.host_shutdown |= SHUTDOWN_RECEIVE;
         self.backlog.clear();

@@ -1,9 +1,9 @@
-//! Flow control for one connection (5.10.6.3).
+//! Flow control for one connection (virtio 1.2, section 5.10.6.3).
 //!
 //! Every packet carries the size of its sender's receive buffer (`buf_alloc`), and the total number
-//! of bytes that the sender has consumed from it (`fwd_cnt`). The other side knows how much it has
-//! sent, so it can compute its credit: `buf_alloc - (sent - fwd_cnt)`. All counters wrap at 32
-//! bits.
+//! of bytes that the sender has consumed from that buffer (`fwd_cnt`). The other side knows how
+//! much it has sent, so it can compute its "credit", the number of bytes that it may still send:
+//! `buf_alloc - (sent - fwd_cnt)`. All counters wrap at 32 bits.
 
 use super::packet::Header;
 

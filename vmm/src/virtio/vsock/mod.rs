@@ -1,5 +1,5 @@
-//! The socket device, virtio-vsock (5.10): stream connections from the guest to the host, without a
-//! network.
+//! The socket device, virtio-vsock (virtio 1.2, section 5.10): stream connections from the guest to
+//! the host, without a network.
 //!
 //! A vsock address is a context ID (CID), which names the guest or the host, and a port. All
 //! connections share two queues. The driver puts its packets in the transmit queue, and keeps the
@@ -8,9 +8,9 @@
 //! sequence numbers and no retransmission.
 //!
 //! Here only the guest opens connections. For each one, [`mux`] creates a pair of Unix sockets, and
-//! passes one end to the supervisor or to the file relay. [`connection`] translates between packets
-//! and the other end, and [`credit`] keeps one stalled connection from blocking the shared queues.
-//! The host's own `AF_VSOCK` is never used.
+//! passes one end to the supervisor (the parent process) or to the relay for file requests.
+//! [`connection`] translates between packets and the other end, and [`credit`] keeps one stalled
+//! connection from blocking the shared queues. The host's own `AF_VSOCK` is never used.
 
 mod connection;
 mod credit;
@@ -85,8 +85,8 @@ impl Vsock {
         Ok(true)
     }
 
-    /// Repeats `step` until it returns false or the batch is full. Returns whether there may be
-    /// more to do.
+    /// Repeats `step` until it returns false or the batch is full, and then notifies the guest.
+    /// Returns whether there may be more to do.
     fn run_batch(
         &mut self,
         ring: &mut Ring,

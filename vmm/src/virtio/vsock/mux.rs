@@ -1,5 +1,8 @@
-//! The multiplexer: opens connections, routes the guest's packets to them, and lets them send to
-//! the guest in round-robin order.
+//! The vsock device's multiplexer: opens connections, routes the guest's packets to them, and lets
+//! them send to the guest in round-robin order.
+//!
+//! Each connection is a pair of Unix sockets. The device keeps one end. The other, the "peer", goes
+//! to the supervisor (the parent process) or to the relay for file requests.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
@@ -91,7 +94,8 @@ impl Mux {
         self.epoll.as_fd()
     }
 
-    /// Handles the sockets that have become ready, without waiting.
+    /// Handles the sockets that have become ready, and sends waiting connections to the supervisor.
+    /// Never blocks.
     pub fn poll_sockets(&mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(64);
         let now = Timespec::default();
@@ -193,7 +197,8 @@ impl Mux {
         outcome
     }
 
-    /// Opens a connection, and passes its peer socket to the relay or the supervisor.
+    /// Opens a connection, and passes its peer socket to the relay or the supervisor. Returns
+    /// `Closed` if too many connections are open, or if the sockets cannot be created.
     fn connect(&mut self, ports: Ports, request: &Header) -> Outcome {
         if self.entries.len().max(self.undelivered.len()) >= MAX_CONNECTIONS {
             warn!(
@@ -241,7 +246,8 @@ impl Mux {
         Ok((device_end, peer_end))
     }
 
-    /// Sends new connections to the supervisor, until its event socket is full.
+    /// Sends new connections to the supervisor, until its event socket is full. Drops a connection
+    /// that cannot be sent for any other reason.
     fn deliver_to_supervisor(&mut self) {
         while let Some(event) = self.undelivered.front() {
             match self.supervisor.send(event) {

@@ -1,8 +1,9 @@
-//! The packet header and its constants (5.10.6).
+//! The packet header and its constants (virtio 1.2, section 5.10.6).
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+/// The context ID (CID), or vsock address, that always means the host.
 pub const HOST_CID: u64 = 2;
 /// Every guest has the same CID, because a guest can talk only to its own device.
 pub const GUEST_CID: u64 = 3;

@@ -1,4 +1,6 @@
-//! The process that creates a template: it boots a guest to its ready point, saves it, and exits.
+//! The process that creates a template: a snapshot of a booted guest, from which later guests
+//! resume. The process boots a guest until the guest agent first connects to the host (the "ready
+//! point"), saves the guest, and exits.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -35,6 +37,11 @@ pub struct TemplateProcess {
 }
 
 impl TemplateProcess {
+    /// Boots a guest with inert devices in a jail, writes its state and its RAM to `self.output` at
+    /// the ready point, and exits the process with status 0. Returns only if the setup fails.
+    ///
+    /// The process exits with an error if the guest is not ready within `ready_timeout`. If the
+    /// guest powers off first, the status is 0 but the files stay empty.
     pub(in crate::backend) fn run(self, setup: Setup) -> Result<Infallible, Error> {
         let (ready_sender, ready_receiver) = mpsc::sync_channel(1);
         let inert = |description| Box::new(InertDevice(description)) as Box<dyn Device>;
@@ -52,7 +59,7 @@ impl TemplateProcess {
         let memory = memory.context("map the guest's memory")?;
         let kvm = open_kvm()?;
         let mut board = Board::new(&kvm, memory, self.guest.cpus, virtio)?;
-        let baseline = arch::Baseline::take(&kvm, &board.vcpus).context("read a new vCPU")?;
+        let baseline = arch::Baseline::read(&kvm, &board.vcpus).context("read a new vCPU")?;
         drop(kvm);
         board.load_kernel(self.guest)?;
         board.bus.start_journal();
@@ -70,7 +77,7 @@ impl TemplateProcess {
             debug!("the guest is ready, saving it");
             let vcpus = running.stop()?;
             let saved = SavedState {
-                machine: arch::State::save(&vm, &vcpus, &bus.ports(), baseline)?,
+                machine: arch::State::save(&vm, &vcpus, &bus.lock_ports(), baseline)?,
                 devices: bus.journal(),
                 extents: ram::save(&vm.memory, &self.output.memory.into())?,
             };
@@ -109,6 +116,7 @@ impl Device for ReadyDetector {
         if let [_, from_guest, ..] = rings
             && from_guest.pop()?.is_some()
         {
+            // The packet stays in the queue, for the real device of each guest that resumes.
             from_guest.unpop();
             // This fails only if the first packet was already reported.
             let _ = self.0.try_send(());

@@ -1,9 +1,11 @@
-//! Stores templates on disk, one directory each, and checks that a template is still valid.
+//! Stores templates on disk, one directory each, and checks that a template is still valid. A
+//! template is a snapshot of a booted guest, from which later guests resume.
 //!
 //! A template's name is the host's boot ID and a hash of everything that the template was made
-//! from. So no template is used after a crash of the host, or a change of its kernel. Checksumming
-//! the memory file at each start would cost much of the time saved. So changes are detected by each
-//! file's "stamp": its inode, its size, and its change time, which every write updates.
+//! from. So no template is used after the host has crashed or changed its kernel. Checksumming the
+//! memory file at each start would cost much of the time that a template saves. So a change to a
+//! template's file is detected by the file's "stamp": its inode, its size, and its change time,
+//! which every write updates.
 
 use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -61,8 +63,8 @@ impl Template {
             metadata(&guest.kernel)?,
             metadata(&guest.initramfs)?,
         ] {
-            // The change time is left out, because it changes when a kept sandbox links to its
-            // kernel.
+            // The change time is left out, because a new hard link changes it, and a sandbox that
+            // is kept for later starts links to its kernel.
             (file.dev(), file.ino(), file.len(), file.modified()?).hash(&mut key);
         }
         let host_boot_id = host_boot_id.trim().to_owned();
@@ -74,8 +76,11 @@ impl Template {
         })
     }
 
-    /// Opens the template, and creates it first if necessary. Returns `None` if this start must do
-    /// without one.
+    /// Opens the template. If there is no valid one, locks the store, evicts old templates, and
+    /// boots a VM to create it. The lock and the boot may each take up to `timeout`.
+    ///
+    /// Returns `None` if the store cannot be locked, or if this template failed within
+    /// [`FAILURE_LIFETIME`]. A failure to create the template is recorded for that long.
     pub(in crate::backend) fn open_or_create(
         &self,
         guest: &GuestConfig,
@@ -85,7 +90,7 @@ impl Template {
         if let Some(files) = self.open_if_valid() {
             return Ok(Some(files));
         }
-        let Some(_lock) = self.lock(timeout).context("lock the templates")? else {
+        let Some(_lock) = self.lock_store(timeout).context("lock the templates")? else {
             return Ok(None);
         };
         // Another process may have created the template while this one waited for the lock.
@@ -104,11 +109,12 @@ impl Template {
         self.open().map(Some).context("open the new template")
     }
 
-    /// Deletes the template, and makes the starts in the next hour boot without one.
+    /// Deletes the template, and makes the starts in the next hour boot without one. Waits up to a
+    /// second for the store's lock, and only logs a failure.
     pub fn invalidate(&self) {
-        match self.lock(Duration::from_secs(1)) {
+        match self.lock_store(Duration::from_secs(1)) {
             Ok(Some(_lock)) => self.mark_failed(),
-            // `lock` has logged the reason.
+            // `lock_store` has logged the reason.
             Ok(None) => {}
             Err(error) => {
                 warn!(%error, path = ?self.path, "cannot lock a failed template to delete it")
@@ -116,9 +122,10 @@ impl Template {
         }
     }
 
-    /// Locks the store. Returns `None` if the lock is not free within `timeout`, as when its holder
-    /// is suspended, or if the store is on a network file system.
-    fn lock(&self, timeout: Duration) -> io::Result<Option<File>> {
+    /// Creates the store's directory if it is missing, and locks it until the returned file is
+    /// dropped. Returns `None` if the lock is not free within `timeout`, as when its holder is
+    /// suspended, or if the store is on a network file system.
+    fn lock_store(&self, timeout: Duration) -> io::Result<Option<File>> {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
@@ -191,7 +198,8 @@ impl Template {
         })
     }
 
-    /// Runs the process that creates the template, and waits for it. The caller holds the lock.
+    /// Runs the process that creates the template, waits for it, and marks the template as
+    /// complete. The caller holds the lock.
     fn create_template(
         &self,
         guest: &GuestConfig,
@@ -207,7 +215,8 @@ impl Template {
         }
     }
 
-    /// Creates the template's empty files, and returns the process that will fill them.
+    /// Replaces the template's directory with one of empty files, and evicts old templates. Returns
+    /// the configuration of the process that will fill the files.
     fn prepare_files(&self, guest: &GuestConfig, timeout: Duration) -> io::Result<TemplateProcess> {
         self.recreate_dir()?;
         self.evict()?;
@@ -240,8 +249,8 @@ impl Template {
         DirBuilder::new().mode(0o700).create(&self.path)
     }
 
-    /// Removes the templates from earlier boots of the host, and the least recently used ones
-    /// beyond [`MAX_TEMPLATES`].
+    /// Removes the templates from earlier boots of the host, along with any other directory in the
+    /// store. Of the rest, keeps the [`MAX_TEMPLATES`] that were used most recently.
     fn evict(&self) -> io::Result<()> {
         let mut current = Vec::new();
         for entry in fs::read_dir(&self.store_dir)? {

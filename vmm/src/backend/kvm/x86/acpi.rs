@@ -95,8 +95,8 @@ fn madt(cpus: u8) -> MADT {
     madt
 }
 
-/// Returns the table that describes the serial port, the virtio devices, VMGenID and the power-off
-/// state.
+/// Returns the table that describes the serial port, the virtio devices, the VM generation ID (see
+/// [`generation`]) and the power-off state.
 fn dsdt(virtio: &[Slot]) -> Sdt {
     let mut body = Vec::new();
     let ports = aml::IO::new(
@@ -105,6 +105,8 @@ fn dsdt(virtio: &[Slot]) -> Sdt {
         1,
         layout::SERIAL_PORTS,
     );
+    // Linux chooses a driver by this ID: `PNP0501` is a 16550 serial port, and `LNRO0005` below is
+    // a virtio-mmio device.
     let uart = aml::EISAName::new("PNP0501");
     describe_device(&mut body, "COM1", &uart, &ports, layout::SERIAL_IRQ);
     for (index, slot) in virtio.iter().enumerate() {

@@ -24,7 +24,8 @@ const MEMORY_TYPE_RAM: u32 = 1;
 const PAGE_BYTES: u64 = 4096;
 
 /// Loads both files into `memory`, writes the start information, and returns the kernel's entry
-/// point.
+/// point. Fails if the kernel is not an ELF file with a PVH entry point, or if the files do not
+/// fit.
 pub fn load(
     memory: &GuestMemoryMmap,
     mut kernel: File,

@@ -14,6 +14,7 @@ use crate::error::{Context, Error};
 const MSR_MISC_ENABLE: u32 = 0x1a0;
 const FAST_STRINGS: u64 = 1;
 const MSR_MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+/// Enables the memory type range registers (bit 11), with write-back (6) as the default type.
 /// Without this, Linux treats all memory as uncached and leaves the page attribute table off.
 const MTRR_ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
 const INITIAL_MSRS: [(u32, u64); 2] = [

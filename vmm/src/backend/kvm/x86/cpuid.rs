@@ -57,8 +57,8 @@ pub fn leaves_for_vcpu(supported: &[kvm_cpuid_entry2], cpu: VcpuInfo) -> Vec<kvm
     leaves
 }
 
-/// Writes the vCPU's ID and the core count into `leaf`, and hides the features that a guest must
-/// not use.
+/// Writes the vCPU's ID and the core count into `leaf`, and hides nested virtualisation and the
+/// performance counters. The bit positions are those of CPUID in Intel's and AMD's manuals.
 fn adjust_leaf(mut leaf: kvm_cpuid_entry2, cpu: VcpuInfo) -> kvm_cpuid_entry2 {
     match leaf.function {
         FEATURES => {

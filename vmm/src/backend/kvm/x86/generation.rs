@@ -1,5 +1,7 @@
-//! VMGenID: an identifier that is new for each run of a guest. The guest's kernel mixes it into its
-//! random pool at boot, and again whenever it changes and `GENERATION_IRQ` is raised.
+//! The VM generation ID (VMGenID): an identifier that is new for each run of a guest, so that
+//! guests which resume from one snapshot get different random numbers. The guest's kernel mixes the
+//! ID into its random pool at boot, and again whenever the ID changes and `GENERATION_IRQ` is
+//! raised.
 
 use std::io;
 

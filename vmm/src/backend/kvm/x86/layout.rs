@@ -62,7 +62,7 @@ pub fn virtio_slot(index: u32) -> Slot {
 mod tests {
     use super::*;
 
-    /// Ram goes round the device hole.
+    /// RAM beyond 3 GiB continues at 4 GiB, after the addresses that are reserved for devices.
     #[test]
     fn ram_skips_the_device_hole() {
         assert_eq!(ram_ranges(3 << 30), [(GuestAddress(0), 3 << 30)]);

@@ -25,7 +25,8 @@ use crate::backend::GuestConfig;
 use crate::error::{Context, Error};
 use crate::notifier::Notifier;
 
-/// Creates the interrupt controllers and the devices that are not virtio.
+/// Creates the interrupt controllers, and writes a new VM generation ID. Returns the devices in the
+/// I/O port space, whose serial console writes to this process's stdout.
 pub fn create_platform(vm: &Vm) -> Result<Ports, Error> {
     vm.fd
         .set_tss_address(layout::KVM_TSS)

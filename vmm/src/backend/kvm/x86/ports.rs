@@ -20,9 +20,9 @@ use vm_superio::{Serial, Trigger};
 use super::layout::{RESET_PORT, SERIAL_PORT, SERIAL_PORTS, SLEEP_PORT};
 use crate::notifier::Notifier;
 
-/// The sleep type that the DSDT tells the guest to write to power off (state S5).
+/// The sleep type that the ACPI tables tell the guest to write to power off (state S5).
 pub const SLEEP_TYPE_OFF: u8 = 5;
-/// The value that the FADT tells the guest to write to reset.
+/// The value that the ACPI tables tell the guest to write to reset.
 pub const RESET_VALUE: u8 = 1;
 /// The sleep control register's type field and its enable bit (ACPI 6.5, 4.8.3.7).
 const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;

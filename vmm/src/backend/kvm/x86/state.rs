@@ -1,5 +1,8 @@
 //! Saves and restores everything about a stopped guest except its memory and its virtio devices:
 //! the vCPUs, the interrupt controllers, the clock and the serial port.
+//!
+//! The saved state is part of a template: a snapshot of a booted guest, from which later guests
+//! resume.
 
 use std::collections::HashMap;
 use std::io;
@@ -67,7 +70,7 @@ pub struct Baseline {
 
 impl Baseline {
     /// Reads the baseline. Call this before the vCPUs first run.
-    pub fn take(kvm: &Kvm, vcpus: &[VcpuFd]) -> io::Result<Self> {
+    pub fn read(kvm: &Kvm, vcpus: &[VcpuFd]) -> io::Result<Self> {
         let indices = kvm.get_msr_index_list()?.as_slice().to_vec();
         let msrs = |vcpu| read_msrs(vcpu, &indices).map(HashMap::from_iter);
         Ok(Self {
@@ -143,6 +146,8 @@ impl State {
 }
 
 impl CpuModel {
+    /// Reads the clock frequency and the feature leaves of the first vCPU. Fails if there is no
+    /// vCPU.
     fn of(vcpus: &[VcpuFd]) -> io::Result<Self> {
         let first = vcpus.first().ok_or(io::ErrorKind::InvalidInput)?;
         let leaves = first.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?;
@@ -166,8 +171,9 @@ impl CpuModel {
 }
 
 impl VcpuState {
-    /// Reads a vCPU's state. `activity` is read first, because reading it can deliver a start-up
-    /// interrupt.
+    /// Reads a vCPU's state. Of the MSRs in `indices`, keeps those that differ from `baseline`.
+    /// `activity` is read first, because reading it can deliver a start-up interrupt, which changes
+    /// the other registers.
     fn save(vcpu: &VcpuFd, indices: &[u32], baseline: &HashMap<u32, u64>) -> io::Result<Self> {
         Ok(Self {
             activity: vcpu.get_mp_state()?,
