@@ -61,6 +61,8 @@ impl<'a> TargetSecrets<'a> {
         scheme: Scheme,
         budget: &BufferBudget,
     ) -> Result<Vec<String>, Refusal> {
+        // This adds and removes lines, so it must come before the lines are found by position.
+        scrub::prepare_request(&mut head.headers);
         let headers = self.find_placeholder_headers(head)?;
         let used: BTreeSet<_> = headers
             .iter()
@@ -76,7 +78,6 @@ impl<'a> TargetSecrets<'a> {
             );
         }
 
-        scrub::prepare_request(&mut head.headers);
         let mut signer = None;
         for header in headers {
             match header.aws_signer() {

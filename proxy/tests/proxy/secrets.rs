@@ -485,3 +485,21 @@ async fn refused_and_decoy_leaks() {
     );
     assert_eq!(leaks.len(), 3);
 }
+
+/// The proxy merges repeated `Accept-Encoding` lines, which moves the lines after them. The real
+/// value must still go into the header that had its placeholder, and not into the next one.
+#[tokio::test]
+async fn merged_lines_do_not_move_a_secret() {
+    let mock = Mock::ok();
+    let (rig, placeholder) = rig(&mock).await;
+    let headers = [
+        ("accept-encoding", "gzip"),
+        ("accept-encoding", "br"),
+        ("x-api-key", &placeholder),
+        ("x-amz-meta-note", "stored by the server"),
+    ];
+    rig.fetch("api.test", request("GET", "/", &headers)).await;
+    let seen = &mock.seen()[0];
+    assert_eq!(seen.headers["x-amz-meta-note"], "stored by the server");
+    assert_eq!(seen.headers["x-api-key"], REAL);
+}
