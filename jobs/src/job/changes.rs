@@ -272,6 +272,7 @@ fn parse_changed_files(listing: &[u8]) -> Result<Changes> {
                     added: None,
                     removed: None,
                     runs_on_host,
+                    position: changes.file_count,
                 });
             }
             changes.file_count += 1;

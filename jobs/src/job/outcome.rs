@@ -123,6 +123,9 @@ pub struct ChangedFile {
     pub removed: Option<u64>,
     /// Whether a shell, an editor or a coding agent would act on the file automatically.
     pub runs_on_host: bool,
+    /// The file's position in the patch. A long list skips files, so this is not its index there.
+    #[serde(skip)]
+    pub(super) position: usize,
 }
 
 /// A file in `collected/`.

@@ -60,11 +60,8 @@ pub(super) fn render(outcome: &Outcome, tail: &Tail, dir: &Path) -> io::Result<S
             .take(MAX_PATCH_BYTES)
             .read_to_end(&mut patch)?;
         let is_complete = (patch.len() as u64) < MAX_PATCH_BYTES;
-        let mut diffs = split_patch(&String::from_utf8_lossy(&patch), is_complete).into_iter();
-        for file in &changes.files {
-            // A file that comes after the part that was read gets an empty, incomplete diff.
-            files.push((file, diffs.next().unwrap_or_default()));
-        }
+        let diffs = split_patch(&String::from_utf8_lossy(&patch), is_complete);
+        files = pair_with_diffs(&changes.files, diffs);
     }
     let line_count: usize = files.iter().map(|(_, diff)| diff.lines.len()).sum();
     let report = Report {
@@ -75,6 +72,17 @@ pub(super) fn render(outcome: &Outcome, tail: &Tail, dir: &Path) -> io::Result<S
         expand_diffs: line_count <= MAX_EXPANDED_LINES,
     };
     report.render().map_err(io::Error::other)
+}
+
+/// Gives each file its diff. A file that comes after the part of the patch that was read gets an
+/// empty, incomplete one.
+fn pair_with_diffs(files: &[ChangedFile], mut diffs: Vec<Diff>) -> Vec<(&ChangedFile, Diff)> {
+    let mut pairs = Vec::new();
+    for file in files {
+        let diff = diffs.get_mut(file.position).map(std::mem::take);
+        pairs.push((file, diff.unwrap_or_default()));
+    }
+    pairs
 }
 
 /// Splits a patch into one diff for each file. `is_complete` is false if `patch` was truncated.
@@ -225,6 +233,23 @@ mod tests {
             split_patch(patch, true),
             [complete(lines.into()), complete(Vec::new())]
         );
+    }
+
+    #[test]
+    fn file_after_a_gap_gets_its_own_diff() {
+        let patch = "diff --git a/unlisted b/unlisted\n@@\n+harmless\n\
+            diff --git a/.envrc b/.envrc\n@@\n+planted\n";
+        let files = [ChangedFile {
+            path: ".envrc".into(),
+            change: "added",
+            added: None,
+            removed: None,
+            runs_on_host: true,
+            position: 1,
+        }];
+        let pairs = pair_with_diffs(&files, split_patch(patch, true));
+        let lines: Vec<_> = pairs.iter().map(|(_, diff)| diff.lines.last()).collect();
+        assert_eq!(lines, [Some(&("add", "+planted".to_owned()))]);
     }
 
     #[test]
