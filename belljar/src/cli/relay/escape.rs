@@ -4,7 +4,7 @@
 //! disconnects, `~?` shows the guest's requests, and `~~` types one tilde. These have nothing to do
 //! with a terminal's ANSI escape codes.
 
-/// The meaning of a chunk of terminal input.
+/// A part of the terminal input.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Input {
     /// Ordinary keys, for the guest.
@@ -28,19 +28,22 @@ pub enum EscapeParser {
 }
 
 impl EscapeParser {
-    /// Returns the keys of `typed` to pass on to the guest. A tilde at the start of a line is
-    /// withheld until the next key shows whether it begins an escape sequence.
-    ///
-    /// If `typed` completes `~.` or `~?`, returns only that command. All other keys in `typed`,
-    /// before and after the command, are dropped.
-    pub fn parse(&mut self, typed: &[u8]) -> Input {
+    /// Splits `typed` into the keys for the guest and the commands for belljar, in order. A tilde at
+    /// the start of a line is withheld until the next key shows whether it begins a command.
+    pub fn parse(&mut self, typed: &[u8]) -> Vec<Input> {
+        let mut inputs = Vec::new();
         let mut passed = Vec::with_capacity(typed.len());
         for &key in typed {
             match (*self, key) {
-                (Self::Tilde, b'.') => return Input::Disconnect,
-                (Self::Tilde, b'?') => {
+                (Self::Tilde, b'.' | b'?') => {
                     *self = Self::LineStart;
-                    return Input::ShowRequests;
+                    inputs.push(Input::Keys(std::mem::take(&mut passed)));
+                    inputs.push(if key == b'.' {
+                        Input::Disconnect
+                    } else {
+                        Input::ShowRequests
+                    });
+                    continue;
                 }
                 (Self::LineStart, b'~') => {
                     *self = Self::Tilde;
@@ -56,7 +59,9 @@ impl EscapeParser {
                 Self::MidLine
             };
         }
-        Input::Keys(passed)
+        inputs.push(Input::Keys(passed));
+        inputs.retain(|input| *input != Input::Keys(Vec::new()));
+        inputs
     }
 }
 
@@ -64,14 +69,21 @@ impl EscapeParser {
 mod tests {
     use super::*;
 
-    /// Parses `keys` one at a time, and shows each escape sequence as `<Name>`.
+    /// Parses `keys`, and shows each escape sequence as `<Name>`. The result must be the same
+    /// whether the keys arrive one at a time or all at once.
     fn typed(keys: &str) -> String {
-        let mut parser = EscapeParser::default();
-        let inputs = keys.bytes().map(|key| match parser.parse(&[key]) {
-            Input::Keys(keys) => String::from_utf8(keys).unwrap(),
-            other => format!("<{other:?}>"),
+        let [singly, at_once] = [1, keys.len()].map(|chunk_size| {
+            let mut parser = EscapeParser::default();
+            let chunks = keys.as_bytes().chunks(chunk_size);
+            let inputs = chunks.flat_map(|chunk| parser.parse(chunk));
+            let shown = inputs.map(|input| match input {
+                Input::Keys(keys) => String::from_utf8(keys).unwrap(),
+                other => format!("<{other:?}>"),
+            });
+            shown.collect::<String>()
         });
-        inputs.collect()
+        assert_eq!(singly, at_once);
+        singly
     }
 
     #[test]

@@ -83,30 +83,32 @@ fn read_chunks(
                 return;
             }
         };
-        let input = if is_terminal {
+        let inputs = if is_terminal {
             parser.parse(chunk)
         } else {
-            Input::Keys(chunk.to_vec())
+            vec![Input::Keys(chunk.to_vec())]
         };
 
         // Sending an event fails only after the relay has ended, when the event no longer matters.
-        match input {
-            Input::Keys(keys) => {
-                let guest_closed_input = chunks.blocking_send(keys).is_err();
-                // A terminal is still read after that, for the escape sequences.
-                if guest_closed_input && !is_terminal {
+        for input in inputs {
+            match input {
+                Input::Keys(keys) => {
+                    let guest_closed_input = chunks.blocking_send(keys).is_err();
+                    // A terminal is still read after that, for the escape sequences.
+                    if guest_closed_input && !is_terminal {
+                        return;
+                    }
+                }
+                Input::Disconnect => {
+                    _ = events.blocking_send(Event::Disconnect);
                     return;
                 }
-            }
-            Input::Disconnect => {
-                _ = events.blocking_send(Event::Disconnect);
-                return;
-            }
-            Input::ShowRequests => {
-                let (resume_input, resumed) = oneshot::channel();
-                _ = events.blocking_send(Event::AnswerRequests { resume_input });
-                // Nothing is ever sent: this returns when the sender is dropped.
-                _ = resumed.blocking_recv();
+                Input::ShowRequests => {
+                    let (resume_input, resumed) = oneshot::channel();
+                    _ = events.blocking_send(Event::AnswerRequests { resume_input });
+                    // Nothing is ever sent: this returns when the sender is dropped.
+                    _ = resumed.blocking_recv();
+                }
             }
         }
     }
