@@ -29,6 +29,21 @@ impl LogFile {
         Self::default()
     }
 
+    /// Returns a log that begins with `lines`, which another process took from its
+    /// [`buffered`](Self::buffered) log.
+    pub fn continuing(lines: &str) -> Self {
+        let log = Self::new();
+        for line in lines.lines() {
+            log.write_line(line);
+        }
+        log
+    }
+
+    /// Returns the lines that are in memory, which is all of them until [`persist`](Self::persist).
+    pub fn buffered(&self) -> String {
+        lock(&self.0).buffer.contents()
+    }
+
     /// Returns a new span. Events inside it or its descendants go to this log, on any thread.
     ///
     /// Where the spans of several logs are nested, an event goes to the innermost one only.

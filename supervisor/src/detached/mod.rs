@@ -8,6 +8,7 @@ mod supervisor;
 
 use std::process::Stdio;
 
+use belljar_logging::LogFile;
 use belljar_protocol::WindowSize;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -30,6 +31,8 @@ struct Config {
     spec: Spec,
     boot: Boot,
     terminal: Option<WindowSize>,
+    /// What the caller has logged about this start.
+    log: String,
 }
 
 /// One line that the supervisor writes to the caller.
@@ -50,12 +53,14 @@ pub async fn start_detached(
     boot: Boot,
     terminal: Option<WindowSize>,
     events: EventSink,
+    log: &LogFile,
 ) -> Result<StoredSandbox> {
     let dirs = spec.dirs.clone();
     let config = Config {
         spec,
         boot,
         terminal,
+        log: log.buffered(),
     };
     let config = serde_json::to_vec(&config).map_err(Error::io("encode the sandbox's spec"))?;
 

@@ -93,7 +93,7 @@ fn supervise(reporter: &Arc<SupervisorReporter>) -> Result<()> {
         let reporter = Arc::clone(reporter);
         move |event| reporter.event(event)
     });
-    let log = LogFile::new();
+    let log = LogFile::continuing(&config.log);
     let span = log.span();
     let run = async {
         let sandbox = start(config.spec, config.boot, events, log).await?;

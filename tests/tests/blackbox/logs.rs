@@ -123,7 +123,7 @@ fn detached_failure_names_its_log() {
     let run = scratch.run().args(["-d", "--user", "nobody-here"]);
     assert_logged(
         &named_log(&run.sh("true").output()),
-        &["no user `nobody-here`"],
+        &["the sandbox is planned", "no user `nobody-here`"],
     );
 }
 
