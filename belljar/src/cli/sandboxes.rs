@@ -73,7 +73,7 @@ impl Command {
                 Ok(for_each_sandbox(names.iter().map(open), stop).await)
             }
             Self::Start { name } => {
-                let builder = Sandbox::resume(&open(&name)?)?.dirs(dirs.clone());
+                let builder = Sandbox::resume(dirs, &name)?;
                 run::start_detached(builder.reporter(Arc::new(Console::default()))).await
             }
             Self::Rm { force, names } => {

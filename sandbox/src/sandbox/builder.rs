@@ -243,8 +243,9 @@ impl Builder {
             is_attended: false,
             ..self.host()?
         };
-        let (spec, boot) = Box::pin(self.prepare(host, &LogFile::new())).await?;
-        belljar_supervisor::start_detached(spec, boot, terminal, events).await
+        let log = LogFile::new();
+        let (spec, boot) = Box::pin(self.prepare(host, &log)).await?;
+        belljar_supervisor::start_detached(spec, boot, terminal, events, &log).await
     }
 
     /// Builds a Dockerfile, stores the image, and returns it with its name.

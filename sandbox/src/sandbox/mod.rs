@@ -3,8 +3,8 @@
 mod builder;
 
 use belljar_supervisor::{
-    Command, Error, Finished, Interrupter, Name, Process, Result, RunningSandbox, StoredSandbox,
-    Terminal,
+    Command, Dirs, Error, Finished, Interrupter, Name, Process, Result, RunningSandbox,
+    StoredSandbox, Terminal,
 };
 
 pub use self::builder::Builder;
@@ -21,9 +21,9 @@ impl Sandbox {
 
     /// Returns a builder that starts a kept sandbox again, with its disk, its image and its
     /// options. Fails unless the sandbox was kept, as a named or a detached one is.
-    pub fn resume(sandbox: &StoredSandbox) -> Result<Builder> {
-        let stored: StoredRequest = sandbox.stored_request()?;
-        Ok(Builder::new(stored.into_request(sandbox.name().clone())))
+    pub fn resume(dirs: &Dirs, name: &Name) -> Result<Builder> {
+        let stored: StoredRequest = StoredSandbox::open(dirs, name)?.stored_request()?;
+        Ok(Builder::new(stored.into_request(name.clone())).dirs(dirs.clone()))
     }
 
     /// Returns the sandbox's name, which is random unless the builder gave one.
