@@ -28,13 +28,13 @@ pub use belljar_jobs::{
     Blocked, CancelReason, JobEvent, JobReporter, RunnerEvent, Shortage, job, runner,
 };
 pub use belljar_sandbox::{
-    AnyError, Backend, Builder, Chunk, Command, Death, DeathCause, Details, Diagnostic, Dirs,
-    Error, ErrorReport, Event, ExitStatus, FailedStart, Finished, Interrupter, LoginSource, Logs,
-    MachineError, MachineOptions, Name, Outcome, Output, Plan, PolicyFiles, Process, ProcessHandle,
-    Quiet, Reporter, Result, RunEvent, Sandbox, Source, Status, Step, StoredSandbox, Stream,
-    Summary, Terminal, TerminalFilter, Vmm, WindowSize, build, config, desktop, doctor, egress,
-    images, missing_packages, policy, printable, recipe, resolve_backend, spec, with_host_packages,
-    workspace,
+    AnyError, Backend, Builder, CA_BUNDLE, Chunk, Command, Death, DeathCause, Details, Diagnostic,
+    Dirs, Error, ErrorReport, Event, ExitStatus, FailedStart, Finished, Interrupter, LoginSource,
+    Logs, MachineError, MachineOptions, Name, Outcome, Output, Plan, PolicyFiles, Process,
+    ProcessHandle, Quiet, Reporter, Result, RunEvent, Sandbox, Source, Status, Step, StoredSandbox,
+    Stream, Summary, TIMED_OUT, Terminal, TerminalFilter, Vmm, WindowSize, build, config, desktop,
+    doctor, egress, files, images, json, missing_packages, policy, printable, recipe,
+    resolve_backend, spec, tree, with_host_packages, workspace,
 };
 pub use init::init;
 

@@ -7,7 +7,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use belljar_policy::Size;
+use belljar_sandbox::policy::Size;
 use belljar_sandbox::{ErrorReport, Quiet, Reporter};
 
 use crate::status::Status;

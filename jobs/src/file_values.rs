@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{self, Path, PathBuf};
 
-use belljar_policy::{At, Document, Error};
 use belljar_sandbox::Dirs;
+use belljar_sandbox::policy::{At, Document, Error};
 
 /// Makes `path`, which was written in `file`, absolute.
 ///

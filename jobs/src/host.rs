@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_policy::paths::{Disposition, FileRule};
-use belljar_policy::{Document, Layer, Policy};
 use belljar_sandbox::egress::AddHost;
+use belljar_sandbox::policy::paths::{Disposition, FileRule};
+use belljar_sandbox::policy::{Document, Layer, Policy};
 use belljar_sandbox::{
     Builder, Diagnostic, Dirs, Event, MachineOptions, Quiet, Result, Sandbox, config,
 };

@@ -9,7 +9,7 @@
     clippy::panic
 )]
 
-use belljar_policy::Size;
+use belljar_sandbox::policy::Size;
 use belljar_sandbox::{Details, Diagnostic, Process, printable};
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 

@@ -20,6 +20,7 @@ mod request;
 mod sandbox;
 
 pub use belljar_policy as policy;
+pub use belljar_protocol::{CA_BUNDLE, tree};
 pub use belljar_supervisor::spec::{MachineOptions, Vmm};
 pub use belljar_supervisor::{
     AnyError, Backend, Chunk, Command, Death, DeathCause, Details, Diagnostic, Dirs, Error,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use belljar_policy::Policy;
+use belljar_sandbox::policy::Policy;
 use belljar_sandbox::{
     Builder, Death, Diagnostic, Dirs, Error as SandboxError, ExitStatus, Outcome as SandboxOutcome,
     Process, Sandbox, StoredSandbox, Stream, TIMED_OUT,

@@ -17,8 +17,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belljar_policy::paths::{Disposition, PathRules};
-use belljar_policy::{Policy, Size};
+use belljar_sandbox::policy::paths::{Disposition, PathRules};
+use belljar_sandbox::policy::{Policy, Size};
 use belljar_sandbox::{Builder, Command, Quiet, Sandbox};
 use jiff::Timestamp;
 use tempfile::NamedTempFile;

@@ -15,8 +15,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use belljar_policy::paths::{self, Disposition, FileRule, PathRules};
-use belljar_policy::{At, Document};
+use belljar_sandbox::policy::paths::{self, Disposition, FileRule, PathRules};
+use belljar_sandbox::policy::{At, Document};
 use belljar_sandbox::printable;
 use ignore::WalkBuilder;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};

@@ -18,7 +18,7 @@ pub enum Error {
 
     /// A key in the job's file has an invalid value.
     #[error(transparent)]
-    InvalidFile(#[from] belljar_policy::Error),
+    InvalidFile(#[from] belljar_sandbox::policy::Error),
     /// The job's recipe cannot be used. The message starts with the position in the job's file.
     /// The code and the details are those of the recipe's error, plus the detail `job_file`.
     #[error(transparent)]

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use belljar_policy::{At, Document, Span};
+use belljar_sandbox::policy::{At, Document, Span};
 use belljar_sandbox::recipe::Recipe;
 use belljar_sandbox::{Diagnostic, Dirs, config};
 use serde::Deserialize;

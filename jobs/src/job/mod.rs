@@ -29,8 +29,8 @@ mod source;
 use std::path::Path;
 use std::time::Duration;
 
-use belljar_policy::paths::Disposition;
-use belljar_policy::{Document, Policy};
+use belljar_sandbox::policy::paths::Disposition;
+use belljar_sandbox::policy::{Document, Policy};
 use belljar_sandbox::recipe::Recipe;
 use belljar_sandbox::{Diagnostic, Dirs};
 use tracing::{info, warn};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use belljar_images::BASE;
-use belljar_policy::Policy;
 use belljar_sandbox::egress::audit::{Decision, Kind, Record, Totals};
+use belljar_sandbox::images::BASE;
+use belljar_sandbox::policy::Policy;
 use belljar_sandbox::{Backend, TIMED_OUT};
 use jiff::Timestamp;
 use serde::Serialize;

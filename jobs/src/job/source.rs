@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use belljar_protocol::tree;
+use belljar_sandbox::tree;
 use tracing::{Span, debug};
 use url::Url;
 

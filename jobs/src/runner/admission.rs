@@ -6,8 +6,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::Size;
 use belljar_sandbox::json;
+use belljar_sandbox::policy::Size;
 use serde::{Deserialize, Serialize};
 use tracing::debug;
 

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::time::{Instant, SystemTime};
 
-use belljar_policy::Size;
+use belljar_sandbox::policy::Size;
 use belljar_sandbox::{Command, Dirs, Error, StoredSandbox};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;

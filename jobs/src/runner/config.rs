@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::{At, Document, Size};
+use belljar_sandbox::policy::{At, Document, Size};
 use belljar_sandbox::{Dirs, config};
 use serde::Deserialize;
 

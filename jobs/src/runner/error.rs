@@ -20,7 +20,7 @@ pub enum Error {
 
     /// A key in the runner's file has an invalid value.
     #[error(transparent)]
-    InvalidFile(#[from] belljar_policy::Error),
+    InvalidFile(#[from] belljar_sandbox::policy::Error),
     #[error("the runner's file has no [github] table. Add one")]
     NoGitHubTable,
     #[error("the runner's file has no `metrics` address. Add one")]

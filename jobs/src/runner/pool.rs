@@ -8,8 +8,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use belljar_policy::paths::Disposition;
-use belljar_policy::{Policy, Size};
+use belljar_sandbox::policy::paths::Disposition;
+use belljar_sandbox::policy::{Policy, Size};
 use belljar_sandbox::{Builder, Dirs, Error, StoredSandbox};
 use tracing::{debug, info, warn};
 

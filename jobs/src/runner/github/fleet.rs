@@ -8,9 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belljar_images::{Progress, Store};
-use belljar_policy::Span;
 use belljar_sandbox::egress::audit::{Decision, Kind};
+use belljar_sandbox::images::{Progress, Store};
+use belljar_sandbox::policy::Span;
 use belljar_sandbox::{Builder, Diagnostic, Event, Reporter, RunEvent};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};

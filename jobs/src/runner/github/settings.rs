@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use belljar_policy::{At, Document, Error};
+use belljar_sandbox::policy::{At, Document, Error};
 use serde::Deserialize;
 
 use crate::http::Endpoint;

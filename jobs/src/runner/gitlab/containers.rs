@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use belljar_policy::Size;
+use belljar_sandbox::policy::Size;
 use belljar_sandbox::{Command, Diagnostic, StoredSandbox, printable};
 use tracing::{info, warn};
 

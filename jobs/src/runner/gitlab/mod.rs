@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use belljar_policy::{HostPattern, Rule, Span};
-use belljar_protocol::CA_BUNDLE;
+use belljar_sandbox::CA_BUNDLE;
+use belljar_sandbox::policy::{HostPattern, Rule, Span};
 use belljar_sandbox::{
     Backend, Builder, Command, Diagnostic, Name, ProcessHandle, StoredSandbox, resolve_backend,
 };
