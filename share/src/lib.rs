@@ -42,7 +42,7 @@ pub use supervisor::held::{
     Summary, Transfer,
 };
 pub use supervisor::host::{Host, HostEdits};
-pub use supervisor::prepare::{prepare, workspace_rules};
+pub use supervisor::prepare::{check_shares, prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
 
 #[cfg(feature = "fuzz")]

@@ -14,6 +14,7 @@ mod debug_log;
 pub mod desktop;
 mod detached;
 mod dirs;
+mod dry_run;
 pub mod egress;
 mod error;
 mod event;
@@ -44,6 +45,7 @@ pub use console::{Chunk, Logs, Source};
 pub use debug_log::save_failed_start;
 pub use detached::start_detached;
 pub use dirs::{Dirs, directory_key, real_path};
+pub use dry_run::dry_run;
 pub use error::{
     AnyError, Death, DeathCause, Details, Diagnostic, Error, ErrorReport, FailedStart, Result,
 };

@@ -90,7 +90,7 @@ impl Command {
             Self::Sandboxes(command) => command.run(&dirs?).await,
             Self::Workspace(command) => command.run(&dirs?).await,
             Self::Network(command) => command.run(&dirs?).await,
-            Self::Policy(command) => command.run(&dirs?),
+            Self::Policy(command) => command.run(&dirs?).await,
             Self::Images(command) => command.run(&dirs?).await,
             Self::Job(command) => command.run(&dirs?).await,
             Self::Runner(command) => command.run(&dirs?).await,

@@ -64,6 +64,12 @@ impl Plan {
         )?)
     }
 
+    /// Fails if the proxy or the file server would refuse the plan, as for a secret that is not set
+    /// or an SSH host that is denied. This starts no VM, and runs no secret's command.
+    pub async fn dry_run(&self) -> Result<()> {
+        Box::pin(belljar_supervisor::dry_run(&self.spec)).await
+    }
+
     /// Whether the guest is emulated although the user did not ask for that.
     pub(crate) fn falls_back_to_emulation(&self) -> bool {
         let machine = &self.spec.machine;

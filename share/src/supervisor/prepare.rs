@@ -37,9 +37,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     if let Some(workspace) = &spec.workspace {
         builder.add_workspace(workspace, &spec.rules, spec.review)?;
     }
-    for (number, volume) in spec.volumes.iter().enumerate() {
-        builder.add_volume(format!("volume{number}"), volume)?;
-    }
+    builder.add_volumes(&spec.volumes)?;
     builder.check_not_shared(&spec.held_dir)?;
     if spec.workspace.is_some() {
         builder.check_not_shared(&spec.local_dir)?;
@@ -96,6 +94,18 @@ pub fn workspace_rules(workspace: &Path, rules: &[FileRule], review: bool) -> Re
     Ok(builder.rules)
 }
 
+/// Fails if [`prepare`] would refuse `workspace` or one of `volumes`. Creates nothing.
+pub fn check_shares(
+    workspace: &Path,
+    rules: &[FileRule],
+    review: bool,
+    volumes: &[Volume],
+) -> Result<()> {
+    let mut builder = ShareBuilder::default();
+    builder.add_workspace(workspace, rules, review)?;
+    builder.add_volumes(volumes)
+}
+
 /// Opens a view's host directory and its stores, and creates the stores if they are missing. Also
 /// deletes the temporary files that an earlier run left in the held store.
 fn open_view(config: &ViewConfig, held_dir: &HeldDir, local_dir: &Path) -> Result<View> {
@@ -140,6 +150,13 @@ fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
 }
 
 impl ShareBuilder {
+    fn add_volumes(&mut self, volumes: &[Volume]) -> Result<()> {
+        for (number, volume) in volumes.iter().enumerate() {
+            self.add_volume(format!("volume{number}"), volume)?;
+        }
+        Ok(())
+    }
+
     /// Adds the workspace, and its git directory if that is outside the workspace and not hidden.
     /// Reads the git configs, to find the other paths that the host's git would run. Fails if a
     /// rule is invalid or hides a tracked file, or if `review` is set for a repository that uses

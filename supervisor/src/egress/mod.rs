@@ -10,6 +10,7 @@ mod notices;
 mod ports;
 mod stored;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use belljar_protocol::{GuestFile, ListenAddress};
@@ -47,13 +48,8 @@ impl Egress {
     /// stores the policy in the sandbox's directory.
     pub async fn prepare(spec: &Spec, dir: &OwnedDir, events: &EventSink) -> Result<Self> {
         let options = spec.network.clone();
-        let policy = spec.policy.clone();
-        let mut config = Config::new(dir.name().as_str(), policy, audit_log(dir.path()));
+        let mut config = proxy_config(spec, dir.name().as_str(), audit_log(dir.path()));
         config.seed = stored::save_policy(dir.path(), &spec.policy)?;
-        config.env.clone_from(&spec.proxy_env.0);
-        config.add_hosts.clone_from(&options.add_hosts);
-        config.host_ports.clone_from(&options.host_ports);
-        config.ssh_hosts.clone_from(&options.ssh_hosts);
 
         let bound = options.published.iter().copied().map(BoundPort::new);
         let bound = bound.collect::<Result<_>>()?;
@@ -154,4 +150,14 @@ async fn serve_each<F>(
         tasks.spawn(serve(proxy.clone(), stream).in_current_span());
         while tasks.try_join_next().is_some() {}
     }
+}
+
+/// Returns the configuration of the proxy for `spec`, with a random seed.
+pub(crate) fn proxy_config(spec: &Spec, sandbox: &str, audit_log: PathBuf) -> Config {
+    let mut config = Config::new(sandbox, spec.policy.clone(), audit_log);
+    config.env.clone_from(&spec.proxy_env.0);
+    config.add_hosts.clone_from(&spec.network.add_hosts);
+    config.host_ports.clone_from(&spec.network.host_ports);
+    config.ssh_hosts.clone_from(&spec.network.ssh_hosts);
+    config
 }

@@ -96,15 +96,14 @@ impl Check {
     /// and makes no connection.
     ///
     /// Returns the exit code: 0 if it is allowed, and 1 if it is denied or would wait for the user.
-    pub fn run(self, dirs: &Dirs) -> Result<u8> {
-        let plan = super::plan(&self.options, &self.recipe, dirs)?;
-        let path_rules = plan.path_rules()?;
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
+        let plan = super::plan(&self.options, &self.recipe, dirs).await?;
         for line in messages::policy_notices(&plan.notices) {
             output::message(&line);
         }
 
         let answer = match &self.path {
-            Some(path) => check_path(&path_rules, &plan.spec.workspace, path),
+            Some(path) => check_path(&plan.path_rules()?, &plan.spec.workspace, path),
             None => {
                 // clap requires a URL when there is no path.
                 let target = Target::parse(self.url.as_deref().unwrap_or_default())?;

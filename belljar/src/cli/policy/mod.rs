@@ -54,7 +54,7 @@ pub enum PolicyCommand {
 
 impl Command {
     /// Runs the subcommand for the current directory, and returns the exit code.
-    pub fn run(self, dirs: &Dirs) -> Result<u8> {
+    pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let current_dir = std::env::current_dir().with_context(|| {
             CommandError::new(
                 "current_directory_unusable",
@@ -62,21 +62,21 @@ impl Command {
             )
         })?;
         match self {
-            Self::Policy(command) => command.run(dirs, &current_dir),
+            Self::Policy(command) => command.run(dirs, &current_dir).await,
             Self::Trust(trust) => trust.run(dirs, &current_dir),
         }
     }
 }
 
 impl PolicyCommand {
-    fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<u8> {
+    async fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<u8> {
         match self {
             Self::Show {
                 json,
                 recipe,
                 options,
-            } => show(&plan(&options, &recipe, dirs)?, json)?,
-            Self::Check(check) => return check.run(dirs),
+            } => show(&plan(&options, &recipe, dirs).await?, json)?,
+            Self::Check(check) => return check.run(dirs).await,
             Self::Import(import) => import.run(dirs, current_dir)?,
             Self::Suggest { name } => {
                 let suggestion = StoredSandbox::open(dirs, &name)?.suggestion()?;
@@ -91,8 +91,14 @@ impl PolicyCommand {
 
 /// Works out the settings of the sandbox that `belljar run` would start with these flags, without
 /// starting it. Prints a warning for each problem that would prevent the start.
-fn plan(flags: &SandboxFlags, recipe: &RecipeFlag, dirs: &Dirs) -> Result<Plan> {
-    let plan = recipe.apply(flags.builder(dirs)?, dirs)?.plan()?;
+async fn plan(flags: &SandboxFlags, recipe: &RecipeFlag, dirs: &Dirs) -> Result<Plan> {
+    let mut plan = recipe.apply(flags.builder(dirs)?, dirs)?.plan()?;
+    // This fails for file rules that a start would refuse.
+    plan.path_rules()?;
+    if plan.blockers.is_empty() {
+        let refused = plan.dry_run().await.err();
+        plan.blockers.extend(refused);
+    }
     for blocker in &plan.blockers {
         let cause = messages::error(&blocker.report());
         output::message(&format!("warning: a run would not start: {cause}"));
@@ -102,8 +108,6 @@ fn plan(flags: &SandboxFlags, recipe: &RecipeFlag, dirs: &Dirs) -> Result<Plan> 
 
 /// Prints the plan's notices on standard error, and its policy on standard output.
 fn show(plan: &Plan, json: bool) -> Result<()> {
-    // This fails for file rules that a start would refuse.
-    plan.path_rules()?;
     for notice in &plan.notices {
         output::message(&notice.to_string());
     }

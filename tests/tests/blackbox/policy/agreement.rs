@@ -100,3 +100,32 @@ fn job_check_applies_machine_flags() {
     check("--no-template").success();
     check("--memory=1M").assert_refused(&["too little memory"]);
 }
+
+/// Each of these stops a run, so `policy check` warns of it in the same words.
+#[test]
+fn check_warns_of_what_stops_a_run() {
+    let scratch = Scratch::new();
+    scratch.host("mkdir ../a ../b");
+    for (flags, cause) in [
+        ("--ssh h.test", "SSH_AUTH_SOCK is not set"),
+        ("--host-port 80 --deny 127.0.0.1", "the host's port 80"),
+        ("-v ../a:/x -v ../b:/x", "two shares have that mount point"),
+        ("--secret UNSET@h.test", "the secret UNSET is not available"),
+    ] {
+        let ran = policy(&scratch, &format!("check --allow i.test {flags} i.test")).output();
+        ran.success();
+        ran.assert_stderr(&["a run would not start", cause]);
+    }
+}
+
+#[test]
+fn check_runs_no_secret_command() {
+    let scratch = Scratch::new();
+    let canary = scratch.outside("canary");
+    let text = format!("secrets.T = {{ hosts = ['h.test'], command = ['touch', {canary:?}] }}");
+    scratch.write(scratch.outside("rules.toml"), text);
+    let ran = policy(&scratch, "check --policy ../rules.toml h.test").output();
+    ran.success();
+    assert_eq!(ran.stderr, "");
+    assert!(!canary.exists());
+}
