@@ -145,7 +145,7 @@ fn ignored_and_hidden_files() {
     user.write("Dockerfile.dockerignore", "a\n[b");
     build(&user, "FROM small")
         .output()
-        .assert_refused(&["dockerignore:2:", "no pattern"]);
+        .assert_refused(&["dockerignore:2:", "is not a valid pattern"]);
 }
 
 /// A `COPY` stays cached until a name, a mode or a file's content changes.
