@@ -161,8 +161,8 @@ impl Codec {
         }))
     }
 
-    /// Compresses `plain`, and returns the new output. `last` ends the compressed stream, and for
-    /// gzip also fails if the server's stream was incomplete or damaged.
+    /// Compresses `plain`, and returns the new output. `last` ends the compressed stream, and
+    /// fails if the server's stream was incomplete or damaged, which must not get a fresh checksum.
     fn compress(&mut self, plain: &[u8], last: bool) -> io::Result<Vec<u8>> {
         let step =
             |encoder: &mut dyn Write| encoder.write_all(plain).and_then(|()| encoder.flush());
@@ -170,15 +170,19 @@ impl Codec {
             Self::Gzip(decoder, encoder) => {
                 step(encoder)?;
                 if last {
-                    // A damaged body must not get a fresh checksum.
                     decoder.try_finish()?;
                     encoder.try_finish()?;
                 }
                 encoder.get_mut()
             }
-            Self::Deflate(_, encoder) => {
+            Self::Deflate(decoder, encoder) => {
                 step(encoder)?;
                 if last {
+                    // This decoder's `try_finish` accepts an incomplete stream. But it takes
+                    // another byte only if its stream has not ended.
+                    if decoder.write(&[0])? != 0 {
+                        return Err(io::Error::other("the compressed body is incomplete"));
+                    }
                     encoder.try_finish()?;
                 }
                 encoder.get_mut()

@@ -244,11 +244,17 @@ async fn compression_bomb_is_chunked() {
 #[tokio::test]
 async fn unsearchable_body_fails() {
     let whole = gzip(REAL.as_bytes());
+    let mut zlib = Vec::new();
+    flate2::read::ZlibEncoder::new(REAL.as_bytes(), Compression::best())
+        .read_to_end(&mut zlib)
+        .unwrap();
     for (header, body) in [
         (("content-encoding", "br"), &b"anything"[..]),
         (("content-encoding", "gzip, gzip"), &gzip(&whole)),
         (("content-encoding", "gzip"), REAL.as_bytes()),
         (("content-encoding", "gzip"), &whole[..whole.len() - 1]),
+        (("content-encoding", "deflate"), &zlib[..zlib.len() - 1]),
+        (("content-encoding", "deflate"), &zlib[..zlib.len() / 2]),
         (("content-type", "application/grpc"), b"\x01\0\0\0\x01x"),
     ] {
         assert!(response(header, &[body]).await.is_err(), "{header:?}");
