@@ -104,8 +104,8 @@ impl Redactor {
     }
 
     /// Removes the entries that hold secrets or fetch them, and adds their names to `removed`.
-    /// Values that look like secrets are remembered, so that [`scrub`](Self::scrub) removes them
-    /// from other text too.
+    /// The values under a secret's name or flag, and the secret-looking values in a table such as
+    /// `env`, are remembered, so that [`scrub`](Self::scrub) removes them from other text too.
     pub fn strip(&mut self, table: &mut Table, removed: &mut Vec<String>) {
         table.retain(|key, value| {
             let normalized = key.to_ascii_lowercase().replace('_', "");
@@ -127,6 +127,20 @@ impl Redactor {
                     self.add_secret(text);
                     VARIABLE_REFERENCE.is_match(text)
                 }
+                Value::Array(items)
+                    if is_secret_name(key) && items.iter().all(Value::is_string) =>
+                {
+                    let mut texts = items.iter().filter_map(Value::as_str);
+                    for text in texts.clone() {
+                        self.add_secret(text);
+                    }
+                    texts.all(|text| VARIABLE_REFERENCE.is_match(text))
+                }
+                // A number under a name such as `cost_per_token` is about a model's tokens.
+                Value::Number(number) if is_secret_name(key) && !normalized.ends_with("token") => {
+                    self.add_secret(&number.to_string());
+                    false
+                }
                 _ => {
                     self.strip_value(value, removed);
                     true
@@ -139,8 +153,9 @@ impl Redactor {
         });
     }
 
-    /// Empties a table such as `env`, except for booleans, small numbers and references to
-    /// variables. A reference is how a setting uses a secret's placeholder.
+    /// Empties a table such as `env`. Keeps references to variables, which is how a setting uses a
+    /// secret's placeholder. Also keeps empty values, booleans and numbers of up to 7 digits, unless
+    /// the name is a secret's.
     fn strip_secret_table(&mut self, block: &mut Table, removed: &mut Vec<String>) {
         block.retain(|name, value| {
             let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
@@ -194,7 +209,7 @@ impl Redactor {
     /// Replaces each secret in `text` with [`REMOVED`], and returns whether there was one. A secret
     /// is a remembered value, a token of a known format, a password in a URL or a curl command, or
     /// a value after a label such as `token=`. In a setting, any long random-looking word counts
-    /// too.
+    /// too. In prose, a labelled value counts only if it is long and random-looking.
     pub fn scrub(&self, text: &mut String, kind: TextKind) -> bool {
         let mut found: Vec<Range<usize>> = Vec::new();
         for value in &self.known {
@@ -212,8 +227,7 @@ impl Redactor {
                 .captures_iter(text)
                 .filter_map(|it| password_range(&it)),
         );
-        let labelled = LABELLED_VALUE.captures_iter(text);
-        found.extend(labelled.filter_map(|it| labelled_value(&it, kind)));
+        found.extend(labelled_values(text, kind));
         if kind == TextKind::Setting {
             // A run after `@`, `sha256:` and the like is a digest that pins a version.
             let runs = RANDOM_RUN
@@ -248,6 +262,29 @@ fn password_range(found: &Captures) -> Option<Range<usize>> {
     (!password.as_str().starts_with(['$', '<', '{'])).then(|| password.range())
 }
 
+/// Returns the ranges of the values in `text` that follow a secret's label and look like secrets. A
+/// quoted value runs to its closing quote, if that is on the same line.
+fn labelled_values(text: &str, kind: TextKind) -> Vec<Range<usize>> {
+    let mut values = Vec::new();
+    let mut position = 0;
+    while let Some(found) = LABELLED_VALUE.captures_at(text, position) {
+        let Some(mut value) = labelled_value(&found, kind) else {
+            // The rejected value may itself be a label, as in `auth --password VALUE`.
+            position = found.get_match().start() + found[1].len();
+            continue;
+        };
+        if let Some(quote) = found.get(3)
+            && let Some(length) = text[value.end..].find(quote.as_str())
+            && !text[value.end..][..length].contains('\n')
+        {
+            value.end += length;
+        }
+        position = value.end;
+        values.push(value);
+    }
+    values
+}
+
 /// Returns the range of the value in a match of [`LABELLED_VALUE`], if it looks like a secret.
 fn labelled_value(found: &Captures, kind: TextKind) -> Option<Range<usize>> {
     let label = &found[1];
@@ -273,7 +310,7 @@ fn count_digits(text: &str) -> usize {
     text.bytes().filter(u8::is_ascii_digit).count()
 }
 
-/// Whether `text` mixes letters and digits, as a generated token does.
+/// Whether `text` has a letter and at least two digits, as a generated token usually does.
 fn is_random(text: &str) -> bool {
     count_digits(text) >= 2 && text.contains(|c: char| c.is_ascii_alphabetic())
 }
@@ -287,8 +324,8 @@ fn is_secret_flag(word: &str) -> bool {
 }
 
 /// Whether the last word of `name`, in snake, kebab or camel case, is one of [`SECRET_SUFFIXES`] or
-/// ends like `authtoken`. The names `key` and `pwd` alone do not count, since they have other
-/// meanings.
+/// ends in `token`, `secret`, `password` or `apikey`. The names `key` and `pwd` alone do not count,
+/// since they have other meanings.
 fn is_secret_name(name: &str) -> bool {
     static LABEL: LazyLock<Regex> = LazyLock::new(|| regex(&format!("^(?:{SECRET_SUFFIXES})$")));
     let name = name.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());

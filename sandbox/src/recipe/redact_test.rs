@@ -37,6 +37,11 @@ fn settings_are_stricter_than_prose() {
     for text in [
         "notify --token «hunter» --level high",
         "PGPASSWORD=«hunter» psql",
+        "mycli auth --password «hunter»",
+        "mycli auth token=«abc»",
+        "redis://valkey:6379?password=«abc»",
+        r#"password="«correct horse & battery»" mycli "more""#,
+        r#"{\"password\": \"«correct horse»\"}"#,
         "https://mcp.example.com/sse?key=«abc»&page=2",
         "https://mcp.example.com/s/«madeUpMadeUp12madeUpMadeUp»/mcp",
         "https://mcp.example.com/«01234567-89ab-cdef-0123-456789abcdef»",
@@ -103,6 +108,21 @@ fn strips_secrets_from_settings() {
     let mut text = String::from("anything: open sesame, from-a-flag, by-its-name");
     redactor.scrub(&mut text, TextKind::Prose);
     assert_eq!(text, format!("anything: {REMOVED}, {REMOVED}, {REMOVED}"));
+}
+
+#[test]
+fn strips_numbers_and_lists() {
+    let Value::Object(mut table) = json!({
+        "password": 1234,
+        "api_key": ["hunter"],
+        "token": ["${TOKEN}"],
+        "cost_per_token": 2,
+    }) else {
+        unreachable!()
+    };
+    Redactor::default().strip(&mut table, &mut Vec::new());
+    let expected = json!({ "token": ["${TOKEN}"], "cost_per_token": 2 });
+    assert_eq!(Value::Object(table), expected);
 }
 
 #[test]
