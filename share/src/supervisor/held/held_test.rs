@@ -66,12 +66,15 @@ fn interrupt_apply(fixture: &Fixture, remaining: usize) -> usize {
 fn patch_format_and_escaping() {
     let fixture = Fixture::new(&[(".envrc", "a\r\nb\n"), (".vscode/old", "x\n")]);
     let guest = fixture.start();
-    guest.put(".envrc", b"a\r\n\x1b[2Kevil\rfine\xff\xe2\x80\xae");
+    guest.put(
+        ".envrc",
+        b"a\r\n\x1b[2Kevil\rfine\xff\xe2\x80\xae\xef\xb8\x81",
+    );
     guest.unlink(".vscode/old").unwrap();
     guest.put(".vscode/bin\nary", "\0\n");
     let expected = "\
 diff --git a/.envrc b/.envrc\n--- a/.envrc\n+++ b/.envrc\n@@ -1,2 +1,2 @@\n a\r\n-b\n\
-+\\u{1b}[2Kevil\\rfine\\xff\\u{202e}\n\\ No newline at end of file\n\
++\\u{1b}[2Kevil\\rfine\\xff\\u{202e}\\u{fe01}\n\\ No newline at end of file\n\
 diff --git a/.vscode/bin\\nary b/.vscode/bin\\nary\nnew file mode 100644\n\
 --- /dev/null\n+++ b/.vscode/bin\\nary\n@@ -0,0 +1,1 @@\n+\\u{0}\n\
 diff --git a/.vscode/old b/.vscode/old\ndeleted file mode 100644\n\

@@ -54,7 +54,7 @@ pub struct Line {
 pub struct Patch {
     /// The lines, headers first.
     pub lines: Vec<Line>,
-    /// Whether the content is left out, because one side is binary or larger than 8 MiB.
+    /// Whether the content is left out, because one side is binary, unreadable or over 8 MiB.
     pub binary: bool,
 }
 
@@ -112,12 +112,29 @@ impl Patch {
 
 /// Returns whether `c` moves the cursor, reorders text or is invisible, and so could hide a change.
 fn is_deceptive(c: char) -> bool {
-    c.is_control()
-        || matches!(
-            c,
-            '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{61c}' | '\u{2028}'..='\u{202e}'
-        )
-        || matches!(c, '\u{2060}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}')
+    let separates_lines = matches!(c, '\u{2028}' | '\u{2029}');
+    // These have Unicode's `Default_Ignorable_Code_Point` property, as all direction marks do.
+    let is_invisible = matches!(
+        c,
+        '\u{ad}'
+            | '\u{34f}'
+            | '\u{61c}'
+            | '\u{115f}'..='\u{1160}'
+            | '\u{17b4}'..='\u{17b5}'
+            | '\u{180b}'..='\u{180f}'
+            | '\u{200b}'..='\u{200f}'
+            | '\u{202a}'..='\u{202e}'
+            | '\u{2060}'..='\u{206f}'
+            | '\u{3164}'
+            | '\u{fe00}'..='\u{fe0f}'
+            | '\u{feff}'
+            | '\u{ffa0}'
+            | '\u{fff0}'..='\u{fff8}'
+            | '\u{1bca0}'..='\u{1bca3}'
+            | '\u{1d173}'..='\u{1d17a}'
+            | '\u{e0000}'..='\u{e0fff}'
+    );
+    c.is_control() || separates_lines || is_invisible
 }
 
 /// Escapes invalid UTF-8 and deceptive characters, except those for which `keep` returns true.
@@ -164,7 +181,8 @@ fn read_side(
 
 impl Held {
     /// Returns the patch for a change that [`show`](Self::show) returned. Fails if the guest has
-    /// changed the file since.
+    /// since changed content that the patch would show, unless the change is a merge. A file that
+    /// the host may run is shown as text even if it contains NUL.
     pub fn patch(&self, change: &Change) -> Result<Patch> {
         let tree = self.tree(change.role)?;
         let record = &change.record;

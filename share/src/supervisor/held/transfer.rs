@@ -46,9 +46,9 @@ impl Held {
     /// belongs to a sandbox that is about to start in the same workspace. This sandbox must have
     /// ended.
     ///
-    /// Returns `None` and copies nothing if this sandbox has no changes, ran with `--review` or has
-    /// moved refs, if an `apply` is running or was interrupted, or if the other sandbox has changed
-    /// one of the same files.
+    /// Returns `None` and copies nothing if this sandbox has no changes, ran with `--review` or
+    /// holds changes to git refs, if an `apply` is running or was interrupted, or if the other
+    /// sandbox has changed one of the same files.
     #[doc(hidden)]
     pub fn transfer_to(mut self, held_dir: &Path) -> Result<Option<Transfer>> {
         let lock = match lock(&self.held_dir, Duration::ZERO) {
@@ -72,6 +72,7 @@ impl Held {
         let views: Vec<_> = trees.clone().map(|tree| tree.view.config.clone()).collect();
         let destination = HeldDir::open_or_create(held_dir, &views)?;
         for tree in trees {
+            // Only a volume has no store, and nothing is held in a volume.
             let Some(store) = destination.open_store(tree.view.config.role)? else {
                 continue;
             };
@@ -105,7 +106,8 @@ impl HeldTree {
         self.records.iter().filter(|r| r.differs || r.is_dir())
     }
 
-    /// Returns whether `other` has its own change at a path that would be transferred.
+    /// Returns whether `other` has an entry or a whiteout at a path that would be transferred. A
+    /// directory that is in both stores does not count.
     fn overlaps(&self, other: &Store) -> io::Result<bool> {
         for record in self.records_to_transfer() {
             let ours_is_dir = record.held.as_ref().is_some_and(Version::is_dir);
