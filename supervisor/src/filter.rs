@@ -1,7 +1,8 @@
 //! Keeps a guest's output from acting on the host through the user's terminal.
 //!
-//! The output is parsed, and only sequences that are known to be harmless are written again, in a
-//! canonical form. So the terminal never sees a sequence that it might parse differently.
+//! The output is parsed and written again in a canonical form, so the terminal never sees a
+//! sequence that it might parse differently. A CSI sequence passes unless it is known to act on the
+//! host. Any other sequence passes only if it is known to be harmless.
 //!
 //! CSI sequences (`ESC [`) move the cursor and set colours and modes. OSC sequences (`ESC ]`) carry
 //! a string, such as a title or the text for the clipboard.
@@ -53,11 +54,11 @@ impl TerminalFilter {
     /// [`take_copied`](Self::take_copied).
     pub fn filter(&mut self, output: &[u8]) -> String {
         let mut writer = SafeWriter {
-            shown: String::with_capacity(output.len()),
+            safe_output: String::with_capacity(output.len()),
             copied: &mut self.copied,
         };
         self.parser.advance(&mut writer, output);
-        writer.shown
+        writer.safe_output
     }
 
     /// Returns the last text that the output has tried to put on the clipboard since the previous
@@ -67,29 +68,30 @@ impl TerminalFilter {
     }
 }
 
-/// Receives the parser's callbacks, and writes the harmless sequences to `shown`.
+/// Receives the parser's callbacks, and writes the harmless sequences to `safe_output`.
 struct SafeWriter<'a> {
-    shown: String,
+    safe_output: String,
     copied: &'a mut Option<String>,
 }
 
 impl SafeWriter<'_> {
+    /// Appends `bytes` without checking them.
     fn push_ascii(&mut self, bytes: impl IntoIterator<Item = u8>) {
-        self.shown.extend(bytes.into_iter().map(char::from));
+        self.safe_output.extend(bytes.into_iter().map(char::from));
     }
 
     /// Writes CSI parameters, with `;` between parameters and `:` between subparameters.
     fn push_params(&mut self, params: &Params) {
         for (index, param) in params.iter().enumerate() {
             if index > 0 {
-                self.shown.push(';');
+                self.safe_output.push(';');
             }
             for (position, number) in param.iter().enumerate() {
                 if position > 0 {
-                    self.shown.push(':');
+                    self.safe_output.push(':');
                 }
                 // Writing to a `String` cannot fail.
-                let _ = write!(self.shown, "{number}");
+                let _ = write!(self.safe_output, "{number}");
             }
         }
     }
@@ -98,7 +100,7 @@ impl SafeWriter<'_> {
 impl Perform for SafeWriter<'_> {
     fn print(&mut self, character: char) {
         if !character.is_control() {
-            self.shown.push(character);
+            self.safe_output.push(character);
         }
     }
 
@@ -122,11 +124,13 @@ impl Perform for SafeWriter<'_> {
                 | ([b'#'], b'3'..=b'6' | b'8')
         );
         if harmless && !ignore {
-            self.shown.push('\x1b');
+            self.safe_output.push('\x1b');
             self.push_ascii(intermediates.iter().copied().chain([last]));
         }
     }
 
+    /// Writes a well-formed CSI sequence, unless it prints, reads the screen or controls the
+    /// window.
     fn csi_dispatch(&mut self, params: &Params, intermediates: &[u8], ignore: bool, action: char) {
         let first = params.iter().flatten().next().copied().unwrap_or_default();
         let acts_on_host = match action {
@@ -134,6 +138,9 @@ impl Perform for SafeWriter<'_> {
             't' => !(intermediates.is_empty() && matches!(first, 14 | 16 | 18 | 22 | 23)),
             // The printer, and a checksum that reads back what is on the screen.
             'i' | 'y' => true,
+            // These resize the window: DECSCPP, DECSNLS, and DECCOLM's switch to 132 columns.
+            '|' => matches!(intermediates, b"$" | b"*"),
+            'h' => intermediates == b"?" && params.iter().any(|param| param == [3]),
             _ => false,
         };
         if acts_on_host || ignore {
@@ -143,7 +150,7 @@ impl Perform for SafeWriter<'_> {
         // A private marker, such as `?`, goes before the parameters. Other intermediates follow
         // them.
         let is_marker = |byte: &u8| (b'<'..=b'?').contains(byte);
-        self.shown.push_str("\x1b[");
+        self.safe_output.push_str("\x1b[");
         self.push_ascii(intermediates.iter().copied().filter(is_marker));
         // The parser reports "no parameters" as a single 0. Both mean the same to a terminal.
         if params.len() > 1 || first != 0 {
@@ -155,7 +162,7 @@ impl Perform for SafeWriter<'_> {
                 .copied()
                 .filter(|byte| !is_marker(byte)),
         );
-        self.shown.push(action);
+        self.safe_output.push(action);
     }
 
     fn osc_dispatch(&mut self, params: &[&[u8]], bell_terminated: bool) {
@@ -163,8 +170,9 @@ impl Perform for SafeWriter<'_> {
         if let [b"52", _, encoded] = params
             && let Ok(text) = STANDARD.decode(encoded)
             && (1..=MAX_CLIPBOARD_BYTES).contains(&text.len())
+            && let Ok(text) = String::from_utf8(text)
         {
-            *self.copied = String::from_utf8(text).ok();
+            *self.copied = Some(text);
         }
 
         let harmless = match params {
@@ -182,13 +190,13 @@ impl Perform for SafeWriter<'_> {
         };
         let within_limit = params.iter().map(|param| param.len()).sum::<usize>() < MAX_OSC_BYTES;
         if harmless && within_limit {
-            self.shown.push_str("\x1b]");
-            self.shown.extend(
+            self.safe_output.push_str("\x1b]");
+            self.safe_output.extend(
                 String::from_utf8_lossy(&params.join(&b';'))
                     .chars()
                     .filter(|character| !character.is_control()),
             );
-            self.shown
+            self.safe_output
                 .push_str(if bell_terminated { "\x07" } else { "\x1b\\" });
         }
     }

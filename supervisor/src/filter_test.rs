@@ -45,6 +45,7 @@ fn what_acts_on_the_host_is_dropped() {
         "\x1b]9;7;calc\x07",
         "\x1b]8;;file:///etc/passwd\x07",
         "\x1b[21t\x1b[20t\x1b[3;0;0t\x1b[5i\x1b[1;1;1;1;1;1*y",
+        "\x1b[132$|\x1b[48*|\x1b[?40;3h",
         "\x1bP$q;id\x1b\\\x1bP+q6964\x1b\\\x1bP1000p\x1b\\",
         "\x1bPtmux;\x1b\x1b]52;c;eA==\x07\x1b\\",
         "\x1b_Ga=T,t=f;L2V0Yy9wYXNzd2Q=\x1b\\",
