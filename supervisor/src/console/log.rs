@@ -1,4 +1,4 @@
-//! The output of a detached sandbox, which is one that runs in the background, on disk.
+//! The on-disk log of a detached (background) sandbox's output.
 //!
 //! Each record is a byte for its stream, a 32-bit little-endian length, and that many bytes. When
 //! the file is full it is rotated. Only one rotated file is kept, which bounds the log's size.
@@ -72,7 +72,11 @@ impl Writer {
     /// rotated first, which deletes the previous rotated file.
     pub fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
         if self.length >= self.limit {
-            fs::rename(self.dir.join(CURRENT_FILE), self.dir.join(ROTATED_FILE))?;
+            match fs::rename(self.dir.join(CURRENT_FILE), self.dir.join(ROTATED_FILE)) {
+                // An earlier call renamed the file, and then could not create the next one.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                renamed => renamed?,
+            }
             *self = Self {
                 limit: self.limit,
                 ..Self::open(&self.dir)?
@@ -157,18 +161,25 @@ impl Logs {
     }
 }
 
-/// Reads the next record. At the end of a file that has been rotated, switches to the current file.
+/// Reads the next record. At the end of a file that has been rotated, switches to the oldest file
+/// that is newer.
 fn read_across_rotation(reader: &mut BufReader<File>, dir: &Path) -> io::Result<Option<Chunk>> {
     if let Some(chunk) = read_record(reader)? {
         return Ok(Some(chunk));
     }
+    let own_inode = reader.get_ref().metadata()?.ino();
     match File::open(dir.join(CURRENT_FILE)) {
-        Ok(current) if current.metadata()?.ino() != reader.get_ref().metadata()?.ino() => {
+        Ok(current) if current.metadata()?.ino() != own_inode => {
             // The old file may have had one more record just before it was rotated.
             if let Some(last) = read_record(reader)? {
                 return Ok(Some(last));
             }
-            *reader = BufReader::new(current);
+            let next = match File::open(dir.join(ROTATED_FILE)) {
+                // The log has been rotated again, so the rotated file is unread too.
+                Ok(rotated) if rotated.metadata()?.ino() != own_inode => rotated,
+                _ => current,
+            };
+            *reader = BufReader::new(next);
             read_record(reader)
         }
         // The file has not been rotated, or the writer has not created the new one yet.
@@ -211,6 +222,35 @@ mod tests {
         let kept: Vec<Chunk> =
             std::iter::from_fn(|| read_across_rotation(&mut late, dir.path()).unwrap()).collect();
         assert_eq!(kept, (15..20).map(chunk).collect::<Vec<_>>());
+    }
+
+    /// A reader that falls two files behind still gets both of them.
+    #[test]
+    fn slow_reader() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = Writer::open(dir.path()).unwrap();
+        writer.limit = 30;
+        let mut slow = reader(dir.path().join(CURRENT_FILE));
+        for number in 0..8 {
+            writer.append(&chunk(number)).unwrap();
+        }
+        let read: Vec<Chunk> =
+            std::iter::from_fn(|| read_across_rotation(&mut slow, dir.path()).unwrap()).collect();
+        assert_eq!(read, (0..8).map(chunk).collect::<Vec<_>>());
+    }
+
+    /// The writer goes on after a rotation that got no further than the rename.
+    #[test]
+    fn interrupted_rotation() {
+        let dir = tempfile::tempdir().unwrap();
+        let current = dir.path().join(CURRENT_FILE);
+        let mut writer = Writer::open(dir.path()).unwrap();
+        writer.limit = 1;
+        writer.append(&chunk(0)).unwrap();
+        fs::rename(&current, dir.path().join(ROTATED_FILE)).unwrap();
+
+        writer.append(&chunk(1)).unwrap();
+        assert_eq!(read_record(&mut reader(current)).unwrap(), Some(chunk(1)));
     }
 
     /// A record that a crash cut short does not corrupt the next run's records.
