@@ -70,7 +70,7 @@ impl RateLimiter {
         mem::take(&mut self.suppressed)
     }
 
-    /// Adds tokens at most once a second, so a flood causes about one report a second.
+    /// Adds tokens at most once a second, so a flood causes about one "suppressed" line a second.
     fn refill(&mut self, now: Instant) {
         let seconds = now.saturating_duration_since(self.refilled_at).as_secs();
         if seconds == 0 {
@@ -162,7 +162,10 @@ mod tests {
     fn idle_time_earns_one_burst_only() {
         let start = Instant::now();
         let mut limiter = RateLimiter::new(RATE, start);
+        assert_eq!(limiter.check(3, start), Decision::Write { suppressed: 0 });
+
         let later = start + Duration::from_secs(3600);
-        assert_eq!(limiter.check(4, later), Decision::Suppress);
+        assert_eq!(limiter.check(3, later), Decision::Write { suppressed: 0 });
+        assert_eq!(limiter.check(1, later), Decision::Suppress);
     }
 }

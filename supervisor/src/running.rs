@@ -66,8 +66,8 @@ pub struct RunningSandbox {
 
 impl RunningSandbox {
     /// Completes the start of a guest that has been set up. Spawns the tasks for the time limit,
-    /// the guest's clock, the ports, the control socket and the host's edits, and marks `dir` as
-    /// started.
+    /// the guest's clock, the ports, the control socket and passing the host's file changes to the
+    /// guest, and marks `dir` as started.
     ///
     /// If this fails, the machine's processes have exited and their output has been logged.
     pub(crate) async fn new(
@@ -150,7 +150,7 @@ impl RunningSandbox {
         self.dir.name()
     }
 
-    /// Returns the sandbox as any other process sees it.
+    /// Returns a handle to the sandbox's state on disk, like the one that other processes use.
     pub fn stored(&self) -> &StoredSandbox {
         &self.stored
     }
@@ -224,7 +224,7 @@ impl RunningSandbox {
     }
 
     /// Ends every process, powers the guest off, and records the end. The disk is deleted unless
-    /// the sandbox is kept.
+    /// the sandbox is kept. A new sandbox whose command could not be started is never kept.
     ///
     /// Fails with [`Error::Died`] if the guest died without being asked to stop. The disk then
     /// stays too.

@@ -36,7 +36,7 @@ pub enum Error {
     #[error("/proc/meminfo has no {0}")]
     MeminfoField(&'static str),
     #[error(
-        "one sandbox needs {needed}, and this host admits {budget} in all. Lower it in [resources], or raise it in [admission]"
+        "one sandbox needs {needed}, and this host admits {budget} in all. Lower the sandbox's size in [resources], or raise the limit in [admission]"
     )]
     ExceedsBudget { needed: String, budget: String },
 
@@ -80,7 +80,8 @@ impl Error {
         }
     }
 
-    /// Returns whether a request to GitHub that failed with this error may succeed later.
+    /// Returns whether a request to GitHub got no answer or a 5xx status, and so is worth retrying
+    /// soon. A rate limit does not count.
     pub(super) fn is_transient(&self) -> bool {
         matches!(
             self,

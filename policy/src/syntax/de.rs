@@ -1,5 +1,5 @@
-//! A serde deserializer for [`Node`], used for both TOML and JSON. Unlike a format's own
-//! deserializer, this one receives the list of expected keys, so it can suggest the nearest one.
+//! A serde deserializer for [`Node`], used for both TOML and JSON. Unlike those of a format's own
+//! deserializer, its errors suggest the nearest valid key for an unknown one.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -194,6 +194,7 @@ impl<'de, 'a, I: Iterator<Item = &'a Node>> MapAccess<'de> for Children<I> {
 impl<'de> Deserializer<'de> for &Node {
     type Error = DeserializeError;
 
+    /// Passes the node's value to `visitor`. Rejects a null, whatever type is expected.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         match &self.value {
             Value::Null => Err(de::Error::invalid_type(Unexpected::Other("null"), &visitor)),
@@ -211,6 +212,7 @@ impl<'de> Deserializer<'de> for &Node {
         }
     }
 
+    /// Always yields `Some`, since only a missing key means `None`.
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DeserializeError> {
         visitor.visit_some(self)
     }

@@ -56,8 +56,8 @@ pub(super) struct Keys {
 
 impl Keys {
     /// Reads the keys from `source`, which may hold a `credential_process`'s JSON or a credentials
-    /// file. Of a file, the profile `AWS_PROFILE` or else `default` is used. If the source is a
-    /// variable that holds no JSON, reads AWS's usual three variables instead.
+    /// file. From a file, reads the profile that `AWS_PROFILE` names, or `default`. If the source is
+    /// a variable that holds no JSON, reads AWS's usual three variables instead.
     pub async fn read(source: &Source) -> Result<Self, SecretError> {
         let is_variable = matches!(source.from, SecretSource::Variable(_));
         let unreadable = SecretError::Malformed(
@@ -196,7 +196,7 @@ pub(super) async fn sign_again(
                 .peek(body, "a body to sign", MAX_HASHED_BYTES, |_| Ok(false))
                 .await?;
             if is_sts {
-                refuse_new_credentials(head, &whole_body)?;
+                check_sts_request(head, &whole_body)?;
             }
             SignableBody::Bytes(&whole_body)
         }
@@ -271,9 +271,9 @@ fn signature_headers(
         .collect()
 }
 
-/// Refuses every STS call but `GetCallerIdentity`. Nearly all the others return new real keys,
-/// which the proxy would not know to scrub.
-fn refuse_new_credentials(head: &request::Parts, body: &[u8]) -> Result<(), Refusal> {
+/// Refuses a request to STS unless it is `GetCallerIdentity`. Nearly all other calls return new real
+/// keys, which the proxy would not know to scrub.
+fn check_sts_request(head: &request::Parts, body: &[u8]) -> Result<(), Refusal> {
     let query = head.uri.query().unwrap_or_default().as_bytes();
     let parameters = form_urlencoded::parse(query).chain(form_urlencoded::parse(body));
     let actions: Vec<_> = parameters

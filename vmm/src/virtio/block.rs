@@ -328,7 +328,7 @@ impl Device for Block {
         self.set_host_full(false)
     }
 
-    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.retry_timer.as_fd())
     }
 }

@@ -205,18 +205,18 @@ fn full_host_delays_writes() {
         disk.offer(VIRTIO_BLK_T_OUT, 0, &[7; 512], 0);
         disk.offer(VIRTIO_BLK_T_FLUSH, 0, &[], 0);
         disk.process_failing(libc::SYS_pwritev2, full).unwrap();
-        wait_readable(disk.block.wakeup().unwrap());
+        wait_readable(disk.block.wakeup_fd().unwrap());
         disk.process_failing(libc::SYS_pwritev2, full).unwrap();
         assert_eq!(disk.status(), None);
         assert!(matches!(disk.supervisor.event(), Some(Event::DiskFull)));
         assert!(disk.supervisor.event().is_none());
 
-        wait_readable(disk.block.wakeup().unwrap());
+        wait_readable(disk.block.wakeup_fd().unwrap());
         disk.process();
         assert_eq!([disk.status(), disk.status()], [Some(STATUS_OK); 2]);
         assert_eq!(disk.contents()[..512], [7; 512]);
         assert!(matches!(disk.supervisor.event(), Some(Event::DiskFreed)));
-        assert!(!is_readable(disk.block.wakeup().unwrap(), 0));
+        assert!(!is_readable(disk.block.wakeup_fd().unwrap(), 0));
     }
 }
 

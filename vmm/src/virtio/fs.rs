@@ -159,7 +159,7 @@ impl Device for Fs {
         Ok(())
     }
 
-    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.completed.as_fd())
     }
 

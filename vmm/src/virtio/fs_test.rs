@@ -79,7 +79,7 @@ fn slow_request_delays_no_other() {
     assert_eq!(driver.take(), None);
 
     release.send(()).unwrap();
-    wait_readable(fs.wakeup().unwrap());
+    wait_readable(fs.wakeup_fd().unwrap());
     fs.process(&mut rings).unwrap();
     assert_eq!(driver.take().unwrap()[16..], FSYNC.to_le_bytes());
 }

@@ -68,8 +68,8 @@ pub trait Device: Send {
     /// Does all the work that can be done without waiting for the guest.
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault>;
 
-    /// Returns a descriptor that is readable when the host's side has work for [`Device::process`].
-    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+    /// Returns a file descriptor that is readable when the host has work for [`Device::process`].
+    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 

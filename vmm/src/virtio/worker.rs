@@ -106,7 +106,7 @@ fn serve(
     stop: &Notifier,
 ) -> Result<(), Fault> {
     let wakeup: Option<OwnedFd> = device
-        .wakeup()
+        .wakeup_fd()
         .map(|fd| fd.try_clone_to_owned())
         .transpose()?;
     // The order is `stop`, each of `kicks`, then the device's own descriptor.

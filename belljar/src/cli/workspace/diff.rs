@@ -72,7 +72,7 @@ pub fn remarks(change: &Change) -> String {
     printable(remarks.join("; "))
 }
 
-/// Returns a sentence with the commit that a held git ref points to.
+/// Returns `NAME is at COMMIT in REPOSITORY`, escaped for the terminal.
 pub fn describe_ref(held_ref: &HeldRef) -> String {
     format!(
         "{} is at {:.12} in {}",

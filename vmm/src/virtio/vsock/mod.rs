@@ -132,8 +132,8 @@ impl Device for Vsock {
         }
     }
 
-    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.0.wakeup())
+    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.wakeup_fd())
     }
 
     fn reset(&mut self) {

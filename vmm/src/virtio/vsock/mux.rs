@@ -90,7 +90,7 @@ impl Mux {
     }
 
     /// Returns a descriptor that is readable when [`Mux::poll_sockets`] has work.
-    pub fn wakeup(&self) -> BorrowedFd<'_> {
+    pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 

@@ -156,7 +156,7 @@ impl Guest {
         let mut received = Vec::new();
         host.set_nonblocking(true).unwrap();
         while host.read_to_end(&mut received).is_err() {
-            wait_readable(self.vsock.wakeup().unwrap());
+            wait_readable(self.vsock.wakeup_fd().unwrap());
             self.process();
         }
         received
