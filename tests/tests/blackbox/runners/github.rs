@@ -70,7 +70,7 @@ fn jobs_survive_faults_and_kill() {
     github.change(|state| state.tokens.clear());
     first.until("three jobs, and two runners that wait", |_| has_run(3));
     let duplicate = runner(&scratch, &github, &more).output();
-    duplicate.assert_refused(&["another belljar keeps"]);
+    duplicate.assert_refused(&["another belljar manages"]);
     let orphans = github.state().listening();
     let processes = first.descendants();
     assert_eq!(github.state().runners[&orphans[0]].labels, json!(["vm"]));
