@@ -27,9 +27,9 @@ pub fn replace(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> Result<()>
     write().with_context(|| format!("write {}", path.display()))
 }
 
-/// Reads a text file that the image may lack. Returns `None` if it is missing or cannot be read.
-pub fn read_optional(path: &str) -> Option<String> {
-    fs::read_to_string(path)
+/// Reads a file that the image may lack. Returns `None` if it is missing or cannot be read.
+pub fn read_optional(path: &str) -> Option<Vec<u8>> {
+    fs::read(path)
         .inspect_err(|error: &io::Error| {
             if error.kind() != ErrorKind::NotFound {
                 warn!(%error, path, "ignoring a file that cannot be read");
@@ -124,9 +124,9 @@ pub fn configure_git() -> Result<()> {
     const PATH: &str = "/etc/gitconfig";
     const SETTINGS: &str = "[core]\n\tcheckStat = minimal\n";
     let config = read_optional(PATH).unwrap_or_default();
-    if config.contains(SETTINGS) {
+    if String::from_utf8_lossy(&config).contains(SETTINGS) {
         Ok(())
     } else {
-        replace(PATH, format!("{SETTINGS}{config}"))
+        replace(PATH, [SETTINGS.as_bytes(), &config].concat())
     }
 }

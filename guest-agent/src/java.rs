@@ -49,7 +49,9 @@ pub fn trust_stores(java_home: Option<&Path>) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Returns the certificates of a PEM bundle as a JKS file, which every Java version reads.
-pub fn key_store(bundle: &str) -> Result<Vec<u8>> {
+pub fn key_store(bundle: &[u8]) -> Result<Vec<u8>> {
+    // Only the comments between the certificates can be other than ASCII.
+    let bundle = String::from_utf8_lossy(bundle);
     let blocks = bundle.split("-----BEGIN CERTIFICATE-----").skip(1);
     let blocks: Vec<&str> = blocks.filter_map(|block| block.split('-').next()).collect();
     let mut store = [JKS_MAGIC, JKS_VERSION, u32::try_from(blocks.len())?]
@@ -124,7 +126,7 @@ mod tests {
             |text| format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n");
         let theirs = pem("dGhlaXJz");
         let ours = pem("b3Vycw==");
-        let both = key_store(&format!("{theirs}{ours}")).unwrap();
+        let both = key_store(format!("{theirs}{ours}").as_bytes()).unwrap();
         assert_eq!(without_certificate(&both, &ours), None);
 
         // Rename our entry as `update-ca-certificates` would have named it.
@@ -132,6 +134,9 @@ mod tests {
         let mut named = both[..alias - 2].to_vec();
         push_text(&mut named, SYSTEM_ALIAS).unwrap();
         named.extend(&both[alias + 6..]);
-        assert_eq!(without_certificate(&named, &ours), key_store(&theirs).ok());
+        assert_eq!(
+            without_certificate(&named, &ours),
+            key_store(theirs.as_bytes()).ok()
+        );
     }
 }

@@ -37,12 +37,12 @@ pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     if let Some(earlier) = earlier
         && !earlier.is_empty()
     {
-        roots = roots.replace(&earlier, "");
+        roots = without_certificate(&roots, &String::from_utf8_lossy(&earlier));
     }
-    if !roots.is_empty() && !roots.ends_with('\n') {
-        roots.push('\n');
+    if !roots.is_empty() && !roots.ends_with(b"\n") {
+        roots.push(b'\n');
     }
-    roots.push_str(pem);
+    roots.extend_from_slice(pem.as_bytes());
 
     for bundle in BUNDLES {
         if bundle == CA_BUNDLE || Path::new(bundle).exists() {
@@ -104,7 +104,7 @@ pub fn add_to_container(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathB
         }
     }
     for store in stores {
-        fs::write(store, java::key_store(&fs::read_to_string(CA_BUNDLE)?)?)?;
+        fs::write(store, java::key_store(&fs::read(CA_BUNDLE)?)?)?;
     }
     Ok(created)
 }

@@ -106,6 +106,23 @@ fn plain_root_tar() {
     assert_eq!(running.finish().success(), "0\nstill here\n");
 }
 
+/// belljar adds to an image's git settings and CA bundle. Their content stays even if it is not
+/// UTF-8.
+#[test]
+fn latin1_files_keep_their_content() {
+    let user = User::new();
+    let layer = shell_layer()
+        .file("etc/gitconfig", b"# Jos\xe9's settings\n")
+        .file("etc/ssl/certs/ca-certificates.crt", b"# Jos\xe9's roots\n");
+    user.write("root.tar", layer.tar());
+    let script = r#"for file in /etc/gitconfig /etc/ssl/certs/ca-certificates.crt; do
+        busybox grep -c "$(printf 'Jos\351')" $file
+        busybox grep -c -e checkStat -e 'BEGIN CERTIFICATE' $file
+    done"#;
+    let ran = user.run_in("root.tar").sh(script).output();
+    assert_eq!(ran.success(), "1\n1\n1\n1\n");
+}
+
 /// A bad image is refused with the cause, and leaves nothing in the cache.
 #[test]
 fn bad_images_refused() {
