@@ -33,6 +33,7 @@ mod supervisor;
 mod testing;
 
 pub use common::config::Handoff;
+pub use common::disk::FreeSpace;
 pub use error::{Error, Result};
 pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
 pub use jailed::syscalls::SYSCALLS;
@@ -41,7 +42,7 @@ pub use supervisor::held::{
     Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Patch, Pending,
     Summary, Transfer,
 };
-pub use supervisor::host::{Host, HostEdits};
+pub use supervisor::host::{Host, HostEdits, mount_point};
 pub use supervisor::prepare::{check_shares, prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
 

@@ -25,6 +25,16 @@ pub(crate) enum Call {
     /// Changes the mode or times of a file that has no name in any view. The file's descriptor is
     /// attached to the packet.
     ChangeOpen(MetadataChange),
+    /// Opens the file that has the name of a single-file volume now, and attaches it to the reply.
+    /// Attaches nothing if that is still the file with the device and inode number in `current`.
+    OpenFileVolume {
+        share: usize,
+        write: bool,
+        current: Option<(u64, u64)>,
+    },
+    /// Says that the server is about to refuse a request, to keep the reserve on the file system of
+    /// the attached descriptor. Succeeds only if the supervisor has freed some space there.
+    MakeRoom,
     /// Watches a directory, and succeeds only if every change in it will be reported.
     ConfirmWatch(Target),
     /// Watches a directory that the guest has looked up. This call has no reply.

@@ -3,13 +3,16 @@
 //! `supervisor/host/broker.rs`. A *view* is one shared directory as the guest sees it.
 
 use std::fs::File;
-use std::io::{self, IoSlice, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 use tracing::debug;
 
 use crate::common::disk::fail;
@@ -35,6 +38,30 @@ impl BrokerClient {
     pub(crate) fn change_open(&self, file: &File, change: MetadataChange) -> io::Result<()> {
         self.send(&Call::ChangeOpen(change), &[file.as_fd()])?;
         self.receive_reply()
+    }
+
+    /// Opens the file that has the name of the single-file volume `share` now. Returns `None` if
+    /// its device and inode number are those in `current`.
+    pub(crate) fn open_file_volume(
+        &self,
+        share: usize,
+        write: bool,
+        current: Option<(u64, u64)>,
+    ) -> io::Result<Option<File>> {
+        let call = Call::OpenFileVolume {
+            share,
+            write,
+            current,
+        };
+        self.send(&call, &[])?;
+        self.receive_file()
+    }
+
+    /// Reports that the file system of `file` has only its reserve left. Returns whether the
+    /// supervisor has freed some space there.
+    pub(crate) fn make_room(&self, file: BorrowedFd<'_>) -> bool {
+        let sent = self.send(&Call::MakeRoom, &[file]);
+        sent.and_then(|()| self.receive_reply()).is_ok()
     }
 
     /// Watches a directory. Succeeds only if the supervisor will report every change in it.
@@ -74,10 +101,30 @@ impl BrokerClient {
 
     /// Waits for the reply to the last call, and fails if the reply is an errno.
     fn receive_reply(&self) -> io::Result<()> {
+        self.receive_file().map(drop)
+    }
+
+    /// Like [`receive_reply`](Self::receive_reply), and returns the file that the reply carries.
+    fn receive_file(&self) -> io::Result<Option<File>> {
         let mut errno = [0; 4];
-        (&self.0).read_exact(&mut errno)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let message = retry_on_intr(|| {
+            let data = &mut [IoSliceMut::new(&mut errno)];
+            recvmsg(&self.0, data, &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        if message.bytes != errno.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        if message.flags.contains(ReturnFlags::CTRUNC) {
+            return fail(Errno::MFILE);
+        }
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
         match i32::from_ne_bytes(errno) {
-            0 => Ok(()),
+            0 => Ok(file.map(File::from)),
             errno => Err(io::Error::from_raw_os_error(errno)),
         }
     }

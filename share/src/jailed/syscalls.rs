@@ -29,6 +29,7 @@ pub const SYSCALLS: &[libc::c_long] = &[
     libc::SYS_pwritev,
     libc::SYS_read,
     libc::SYS_readlinkat,
+    libc::SYS_recvmsg,
     libc::SYS_renameat2,
     libc::SYS_sendmsg,
     // The standard library falls back on these two when `copy_file_range` fails.

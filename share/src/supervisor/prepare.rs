@@ -5,9 +5,9 @@
 //! single file, that the guest mounts. A *store* keeps the guest's writes that must not reach the
 //! host's files: *held* ones until `belljar apply`, and *local* ones for later runs.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -20,7 +20,7 @@ use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
 use crate::supervisor::held::HeldDir;
-use crate::supervisor::host::Host;
+use crate::supervisor::host::{FileVolume, Host};
 use crate::{Error, Handoff, Mount, Result, Spec, Volume};
 
 /// The subdirectory for the current layout of the `local` files. Those files can be recreated, so a
@@ -66,7 +66,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     let (config, opened) = open_for_server().context("open", &spec.held_dir)?;
     let (host, channels) = Host::start(
         views,
-        builder.writable_files,
+        builder.file_volumes,
         builder.config.shares,
         builder.mounts,
     )
@@ -135,8 +135,8 @@ struct ShareBuilder {
     mounts: Vec<Mount>,
     /// The volumes that are single files, for the server.
     files: Vec<OwnedFd>,
-    /// The writable ones among those files, for the [`Host`], which changes their modes and times.
-    writable_files: Vec<File>,
+    /// The same volumes, for the [`Host`], which opens them again and changes their modes and times.
+    file_volumes: Vec<FileVolume>,
     /// The workspace's compiled rules.
     rules: PathRules,
 }
@@ -277,14 +277,11 @@ impl ShareBuilder {
         }
 
         if meta.is_file() {
-            let mut options = File::options();
-            options.read(true).write(!volume.readonly);
-            let file = options.custom_flags(libc::O_NONBLOCK).open(&source);
+            let handle = FileVolume::new(self.config.shares.len(), &source, volume.readonly);
+            let handle = handle.context("open the volume", given)?;
+            let file = handle.open(!volume.readonly);
             let file = file.context("open the volume", given)?;
-            if !volume.readonly {
-                let copy = file.try_clone().context("open the volume", given)?;
-                self.writable_files.push(copy);
-            }
+            self.file_volumes.push(handle);
             self.files.push(file.into());
             return self.add_share(name, None, PathBuf::new(), &volume.target, volume.readonly);
         }

@@ -1,10 +1,13 @@
 //! Access to the host's file system, confined to directories that are already open.
 
+mod reserve;
 mod root;
 mod store;
 mod temp_file;
 mod version;
 
+pub use self::reserve::FreeSpace;
+pub(crate) use self::reserve::Reserve;
 pub(crate) use self::root::{RootDir, kind_of, proc_fd_path};
 pub(crate) use self::store::{PendingWhiteout, Store, Whiteout};
 pub(crate) use self::temp_file::{TempFile, copy_data};

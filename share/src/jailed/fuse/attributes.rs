@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use belljar_policy::paths::Disposition;
-use rustix::fs::{UTIME_NOW, UTIME_OMIT};
+use rustix::fs::{OFlags, UTIME_NOW, UTIME_OMIT};
 use rustix::io::Errno;
 
 use super::caching::SHORT_TIMEOUT_SECONDS;
@@ -29,6 +29,11 @@ pub const TOUCH_MTIME: Duration = Duration::new(1, 424_242_424);
 /// The block size that the guest sees. Programs size their buffers by it, and each write is a round
 /// trip.
 const PREFERRED_IO_BYTES: u32 = 64 << 10;
+
+/// The guest never caches the attributes of a single-file volume up to this size. It cannot be made
+/// to look such a file up again, and with an old size it would read only a part of a new version.
+/// For a larger file that would cost too much, since each `read` then asks for the attributes.
+const MAX_UNCACHED_BYTES: u64 = 1 << 20;
 
 /// Converts `value` to `u32`, or returns `u32::MAX` if it does not fit.
 fn saturate_u32(value: impl TryInto<u32>) -> u32 {
@@ -90,7 +95,12 @@ impl State {
                 self.attr(id, &meta, false)?
             }
         };
-        let seconds = self.cache_timeout(id, location)?;
+        let is_file_volume = self.nodes.is_top(id) && self.nodes.get(id)?.file_type.is_file();
+        let seconds = if is_file_volume && attr.size <= MAX_UNCACHED_BYTES {
+            0
+        } else {
+            self.cache_timeout(id, location)?
+        };
         Ok(EntryOut {
             node: id,
             entry_valid: seconds,
@@ -116,6 +126,10 @@ impl State {
                     ..Default::default()
                 },
             ));
+        }
+        // A program that is reading the file must not get a part of each version.
+        if self.nodes.get(id)?.opens == 0 {
+            self.follow_file_volume(id, false)?;
         }
         let location = self.locate_if_named(id)?;
         let entry = self.entry_out(id, location.as_ref())?;
@@ -158,6 +172,9 @@ impl State {
             return self.getattr(id);
         }
 
+        if self.nodes.get(id)?.writers == 0 {
+            self.follow_file_volume(id, has(set::SIZE))?;
+        }
         let truncates_to_zero = has(set::SIZE) && request.size == 0;
         let location = self.make_writable(id, !truncates_to_zero)?;
         if has(set::SIZE) {
@@ -223,8 +240,8 @@ impl State {
         }
     }
 
-    /// Returns the statistics of the file system that writes to this node would go to. For the
-    /// root, returns an empty file system.
+    /// Returns the statistics of the file system that writes to this node would go to, less the
+    /// host's reserve. For the root, returns an empty file system.
     pub(super) fn statfs(&mut self, id: NodeId) -> io::Result<StatfsOut> {
         let mut out = StatfsOut {
             block_size: 4096,
@@ -242,9 +259,19 @@ impl State {
                     Disposition::Local => Layer::Local,
                     _ => Layer::Host,
                 };
-                rustix::fs::fstatvfs(self.view(location.view)?.root(layer)?)?
+                let root = self.view(location.view)?.root(layer)?;
+                if layer == location.entry.layer {
+                    // Another file system may be mounted inside the share.
+                    let file = root.open(&location.path, OFlags::PATH)?;
+                    self.reserve.statistics(file)?
+                } else {
+                    self.reserve.statistics(root)?
+                }
             }
-            None => rustix::fs::fstatvfs(&self.descriptors.get(id).ok_or(Errno::STALE)?.file)?,
+            None => {
+                let open = self.descriptors.get(id).ok_or(Errno::STALE)?;
+                self.reserve.statistics(&open.file)?
+            }
         };
 
         out.blocks = stats.f_blocks;

@@ -121,6 +121,7 @@ impl State {
     /// content.
     pub(super) fn open(&mut self, id: NodeId, flags: u32, pid: u32) -> io::Result<OpenOut> {
         let retrying = self.end_retry(pid);
+        self.follow_file_volume(id, is_write_open(flags))?;
         let location = match self.locate_if_named(id) {
             Err(error) if is_errno(&error, Errno::STALE) => return self.ask_to_retry(pid),
             other => other?,
@@ -338,7 +339,12 @@ impl State {
     ) -> io::Result<WriteOut> {
         let append = has_flag(request.flags, OFlags::APPEND)
             && request.transfer_flags & wire::WRITE_CACHE == 0;
+        if append {
+            self.follow_file_volume(id, false)?;
+        }
         let file = self.file_to_write(id, append)?;
+        let start = if append { u64::MAX } else { request.offset };
+        self.reserve.take_range(&file, start, request.size.into())?;
         let mut size = 0;
         while size < request.size {
             let offset = request
@@ -369,6 +375,10 @@ impl State {
             return fail(Errno::OPNOTSUPP);
         }
         let file = self.file_to_write(id, false)?;
+        if !mode.contains(FallocateFlags::PUNCH_HOLE) {
+            self.reserve
+                .take_range(&file, request.offset, request.length)?;
+        }
         Ok(rustix::fs::fallocate(
             file,
             mode,
@@ -384,8 +394,12 @@ impl State {
         let from = self.file(id, false)?;
         let mut offset = request.offset;
         let mut to_offset = request.to_offset;
-        let length =
-            usize::try_from(request.length.min(MAX_COPY_BYTES)).map_err(|_| Errno::INVAL)?;
+        let remaining = from.metadata()?.len().saturating_sub(offset);
+        let length = request.length.min(MAX_COPY_BYTES).min(remaining);
+        if length > 0 {
+            self.reserve.take_range(&to, to_offset, length)?;
+        }
+        let length = usize::try_from(length).map_err(|_| Errno::INVAL)?;
         let size =
             rustix::fs::copy_file_range(from, Some(&mut offset), to, Some(&mut to_offset), length)?;
         let size = size.try_into().map_err(|_| Errno::IO)?;

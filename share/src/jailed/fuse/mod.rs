@@ -37,6 +37,9 @@ mod caching;
 #[cfg(test)]
 mod caching_test;
 mod descriptors;
+mod file_volume;
+#[cfg(test)]
+mod file_volume_test;
 mod files;
 mod listing;
 mod names;
@@ -66,7 +69,7 @@ use self::reporter::ChangeReporter;
 use self::state::State;
 use self::wire::{InHeader, OutHeader, capability, op};
 use crate::common::config::{Config, Role};
-use crate::common::disk::{RootDir, Store, fail, is_errno};
+use crate::common::disk::{Reserve, RootDir, Store, fail, is_errno};
 use crate::common::view::View;
 use crate::jailed::broker_client::BrokerClient;
 use crate::jailed::transport::MAX_DATA_BYTES;
@@ -127,11 +130,15 @@ impl Server {
         let reporter = ChangeReporter::new(next_fd()?.into(), next_fd()?.into());
         let held_lock = next_fd()?.into();
 
+        let supervisor = Arc::clone(&broker);
+        let reserve = Arc::new(Reserve::new(move |file| supervisor.make_room(file)));
+
         let mut views = Vec::new();
         let mut grants = Vec::new();
         for view in config.views {
             let mut next_dir = |writable| -> Result<RootDir> {
                 let fd = next_fd()?;
+                reserve.register(&fd).map_err(Error::Handoff)?;
                 grants.push((fd.try_clone().map_err(Error::Handoff)?, writable));
                 Ok(fd.into())
             };
@@ -146,10 +153,15 @@ impl Server {
                 Role::Git | Role::Volume => None,
             };
             let view = View::new(view, host, held, local)?;
-            views.push(ServedView::new(view, views.len(), Arc::clone(&broker)));
+            views.push(ServedView::new(
+                view,
+                views.len(),
+                Arc::clone(&broker),
+                Arc::clone(&reserve),
+            ));
         }
 
-        let state = State::new(views, config.shares, fds, broker, reporter);
+        let state = State::new(views, config.shares, fds, broker, reporter, reserve);
         Ok(Self {
             state: Mutex::new(state.map_err(Error::Handoff)?),
             grants,

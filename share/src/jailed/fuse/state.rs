@@ -27,7 +27,7 @@ use super::listing::Listings;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
 use super::reporter::ChangeReporter;
 use crate::common::config::ShareConfig;
-use crate::common::disk::{MAX_PATH_BYTES, check_path, fail, is_errno};
+use crate::common::disk::{MAX_PATH_BYTES, Reserve, check_path, fail, is_errno};
 use crate::common::messages::Target;
 use crate::common::view::{Entry, Layer};
 use crate::jailed::broker_client::BrokerClient;
@@ -85,6 +85,7 @@ pub(super) struct State {
     pub(super) listings: Listings,
     pub(super) broker: Arc<BrokerClient>,
     pub(super) reporter: ChangeReporter,
+    pub(super) reserve: Arc<Reserve>,
     /// The user and group that every file appears to belong to.
     pub(super) owner_uid: u32,
     pub(super) owner_gid: u32,
@@ -103,6 +104,7 @@ impl State {
         mut files: impl Iterator<Item = OwnedFd>,
         broker: Arc<BrokerClient>,
         reporter: ChangeReporter,
+        reserve: Arc<Reserve>,
     ) -> io::Result<Self> {
         let mut state = Self {
             views,
@@ -112,6 +114,7 @@ impl State {
             listings: Listings::default(),
             broker,
             reporter,
+            reserve,
             owner_uid: 0,
             owner_gid: 0,
             retrying: VecDeque::new(),
@@ -126,6 +129,7 @@ impl State {
             } else {
                 let file = File::from(files.next().ok_or(Errno::BADF)?);
                 let meta = file.metadata()?;
+                state.reserve.register(&file)?;
                 let descriptors = &mut state.descriptors;
                 descriptors.insert(share_top_id(index), Arc::new(file), !share.readonly);
                 descriptors.pin(share_top_id(index));

@@ -85,6 +85,7 @@ impl ServedView {
             return fail(Errno::EXIST);
         }
         let layer = self.prepare_layer(path, kind)?;
+        self.take_space(layer, path, 0)?;
         if layer != Layer::Host {
             self.root(layer)?.remove_empty_dirs(path)?;
         }
@@ -153,6 +154,7 @@ impl ServedView {
 
         let store = self.store(layer)?;
         self.create_dirs_in_layer(layer, parent(path))?;
+        self.take_space_for_copy(layer, path, &entry.meta, copy_content)?;
         let whiteout = self.prepare_whiteout_for(path, entry)?;
         let temp_file = store.temp_file();
         temp_file.copy(&self.host, path, &entry.meta, copy_content)?;
@@ -172,6 +174,7 @@ impl ServedView {
         copy_content: bool,
     ) -> io::Result<()> {
         let (first, others) = names.split_first().ok_or(Errno::STALE)?;
+        self.take_space_for_copy(Layer::Host, first, &entry.meta, copy_content)?;
         let copy = TempFile::new(&self.host, parent(first));
         copy.copy(&self.host, first, &entry.meta, copy_content)?;
         for other in others {

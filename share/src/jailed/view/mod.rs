@@ -12,6 +12,7 @@ mod edit;
 mod git_test;
 pub(crate) mod harmless;
 mod rename;
+mod space;
 
 use std::collections::HashSet;
 use std::io;
@@ -25,6 +26,7 @@ use tracing::debug;
 
 use super::broker_client::BrokerClient;
 use crate::common::config::Role;
+use crate::common::disk::Reserve;
 use crate::common::git::ReferenceFollower;
 use crate::common::view::View;
 
@@ -36,6 +38,7 @@ pub(super) struct ServedView {
     /// this view.
     index: usize,
     broker: Arc<BrokerClient>,
+    reserve: Arc<Reserve>,
     /// The git configs on the host that the guest created, and that had only harmless keys.
     guest_configs: HashSet<PathBuf>,
     /// Whether [`follow_all_references`](Self::follow_all_references) has finished.
@@ -43,11 +46,17 @@ pub(super) struct ServedView {
 }
 
 impl ServedView {
-    pub(super) fn new(view: View, index: usize, broker: Arc<BrokerClient>) -> Self {
+    pub(super) fn new(
+        view: View,
+        index: usize,
+        broker: Arc<BrokerClient>,
+        reserve: Arc<Reserve>,
+    ) -> Self {
         Self {
             view,
             index,
             broker,
+            reserve,
             guest_configs: HashSet::new(),
             has_followed_all: false,
         }

@@ -100,6 +100,7 @@ impl ServedView {
         if in_place {
             root.rename(from, root, to, flags)?;
         } else {
+            self.take_space_for_copy(layer, to, &source.meta, true)?;
             let temp_file = match layer {
                 Layer::Host => TempFile::new(root, parent(to)),
                 _ => self.store(layer)?.temp_file(),

@@ -5,7 +5,7 @@
 //! `utimensat`, even on a descriptor. So the jail's seccomp filter forbids those calls, and the
 //! server sends a [`Call`] over a Unix socket instead. The broker checks the call, makes the
 //! change, and replies with an errno. Calls are handled one at a time, in order. The same socket
-//! carries the requests to watch a directory.
+//! carries the requests to watch a directory, to open a single-file volume, and to make room.
 //!
 //! The guest may have taken over the machine process. So the broker allows no more than the jail
 //! does elsewhere: changes to the user's own files, beneath the directories that the server can
@@ -13,16 +13,20 @@
 //! the guest's copies) and path, and the broker opens that file itself.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 use tracing::{debug, warn};
 
+use super::FileVolume;
 use crate::common::disk::{SAFE_MODE, fail, proc_fd_path};
 use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
 use crate::common::view::{Layer, View};
@@ -83,12 +87,13 @@ pub(super) fn open_target(target: &Target, views: &[View]) -> io::Result<File> {
 ///
 /// A descriptor does not prove that the server may change the file, because Landlock lets a process
 /// open any file if it asks for neither reading nor writing.
-pub(super) fn check_passed_file(passed: Option<OwnedFd>, volumes: &[File]) -> io::Result<File> {
+pub(super) fn check_passed_file(
+    passed: Option<OwnedFd>,
+    volumes: &[FileVolume],
+) -> io::Result<File> {
     let file = File::from(passed.ok_or(Errno::BADF)?);
     let meta = file.metadata()?;
-    // A volume that cannot be examined matches nothing, so the call is refused.
-    let mut volumes = volumes.iter().filter_map(|volume| volume.metadata().ok());
-    if meta.nlink() == 0 || volumes.any(|v| (v.dev(), v.ino()) == (meta.dev(), meta.ino())) {
+    if meta.nlink() == 0 || volumes.iter().any(|volume| volume.allows_change(&meta)) {
         Ok(file)
     } else {
         fail(Errno::PERM)
@@ -132,16 +137,23 @@ pub(super) fn receive(socket: &OwnedFd) -> Option<(Call, Option<OwnedFd>)> {
     Some((call, passed))
 }
 
-/// Sends the result of a call to the server, as an errno. Drops the reply if the socket is full or
-/// closed.
-pub(super) fn reply(socket: &OwnedFd, result: &io::Result<()>) {
-    let errno = match result {
-        Ok(()) => 0,
+/// Sends the result of a call to the server, as an errno, with the file if the result has one.
+/// Drops the reply if the socket is full or closed.
+pub(super) fn reply(socket: &OwnedFd, result: &io::Result<Option<File>>) {
+    let errno: i32 = match result {
+        Ok(_) => 0,
         Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
     };
     // Never block, so that a server that does not read its replies cannot stall the supervisor.
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    if let Err(error) = rustix::net::send(socket, &errno.to_ne_bytes(), flags) {
+    let fds: Vec<_> = result.iter().flatten().map(File::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(&fds));
+    }
+    let errno = errno.to_ne_bytes();
+    if let Err(error) = sendmsg(socket, &[IoSlice::new(&errno)], &mut control, flags) {
         debug!(%error, "cannot reply to the file server");
     }
 }

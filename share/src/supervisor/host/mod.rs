@@ -3,11 +3,14 @@
 //! the host's edits in the shared directories.
 
 mod broker;
+mod file_volume;
+mod shortage;
 mod watch;
 
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 
@@ -17,6 +20,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use tracing::{Span, debug, error};
 
+pub(crate) use self::file_volume::FileVolume;
+use self::shortage::Shortages;
+pub use self::shortage::mount_point;
 pub use self::watch::HostEdits;
 use self::watch::{Listener, Watcher};
 use crate::Mount;
@@ -31,17 +37,18 @@ use crate::common::view::View;
 pub struct Host {
     mounts: Vec<Mount>,
     listener: Arc<OnceLock<Listener>>,
+    shortages: Arc<Shortages>,
     /// The thread, and a pipe that stops the thread when it is closed.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
 
 impl Host {
-    /// Starts the thread. `files` are the writable single-file volumes. Also returns the server's
+    /// Starts the thread. `files` are the single-file volumes. Also returns the server's
     /// ends of the broker's socket and of the pipe for write notices, in which the server names the
     /// paths that the guest itself changed.
     pub(crate) fn start(
         views: Vec<View>,
-        files: Vec<File>,
+        files: Vec<FileVolume>,
         shares: Vec<ShareConfig>,
         mut mounts: Vec<Mount>,
     ) -> io::Result<(Self, [OwnedFd; 2])> {
@@ -62,16 +69,30 @@ impl Host {
         let targets = mounts.iter().map(|mount| mount.target.clone());
         let mounted_shares = shares.into_iter().zip(targets).collect();
         let watcher = Watcher::new(mounted_shares, notices.into(), Arc::clone(&listener));
+        let shortages = Arc::new(Shortages::default());
+        let thread_shortages = Arc::clone(&shortages);
         let span = Span::current();
         let thread = thread::Builder::new()
             .name("share-host".into())
-            .spawn(move || span.in_scope(|| serve(&views, &files, &socket, watcher, &stopped)))?;
+            .spawn(move || {
+                span.in_scope(|| {
+                    serve(
+                        &views,
+                        &files,
+                        &thread_shortages,
+                        &socket,
+                        watcher,
+                        &stopped,
+                    )
+                })
+            })?;
 
         // A mount must come after the mounts that contain it.
         mounts.sort_by_key(|mount| mount.target.iter().count());
         let host = Self {
             mounts,
             listener,
+            shortages,
             running: Some((stop, thread)),
         };
         Ok((host, [server_socket, server_notices]))
@@ -91,6 +112,13 @@ impl Host {
         if self.listener.set(Box::new(listener)).is_err() {
             debug!("ignoring a second listener for host edits");
         }
+    }
+
+    /// Registers `listener`, which is called once, when the server first refuses a request to keep
+    /// the host's reserve. It gets the mount point of the file system, and must not wait for the
+    /// guest. Only the first listener is used.
+    pub fn on_shortage(&self, listener: impl Fn(&Path) + Send + Sync + 'static) {
+        self.shortages.set_listener(Box::new(listener));
     }
 }
 
@@ -116,7 +144,8 @@ impl Drop for Host {
 /// sends an invalid call.
 fn serve(
     views: &[View],
-    files: &[File],
+    files: &[FileVolume],
+    shortages: &Shortages,
     socket: &OwnedFd,
     mut watcher: Watcher,
     stopped: &PipeReader,
@@ -152,7 +181,7 @@ fn serve(
             let Some((call, passed)) = broker::receive(socket) else {
                 return;
             };
-            if let Some(result) = handle_call(call, passed, views, files, &mut watcher) {
+            if let Some(result) = handle_call(call, passed, views, files, shortages, &mut watcher) {
                 broker::reply(socket, &result);
             }
         }
@@ -169,10 +198,11 @@ fn handle_call(
     call: Call,
     passed: Option<OwnedFd>,
     views: &[View],
-    files: &[File],
+    files: &[FileVolume],
+    shortages: &Shortages,
     watcher: &mut Watcher,
-) -> Option<io::Result<()>> {
-    match call {
+) -> Option<io::Result<Option<File>>> {
+    let result = match call {
         Call::Watch { view, dir } => {
             match watcher.add_watch(views, view, dir.clone()) {
                 // The directory exists only among the guest's own copies, or has just been removed.
@@ -180,24 +210,37 @@ fn handle_call(
                 Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
                 Ok(_) => {}
             }
-            None
+            return None;
         }
-        Call::ConfirmWatch(dir) => Some(watcher.confirm_watch(views, &dir).inspect_err(|error| {
+        Call::OpenFileVolume {
+            share,
+            write,
+            current,
+        } => {
+            return Some(match files.iter().find(|volume| volume.share == share) {
+                Some(volume) if current.is_some_and(|id| volume.is_file(id)) => Ok(None),
+                Some(volume) => volume.open(write).map(Some),
+                None => Err(Errno::INVAL.into()),
+            });
+        }
+        Call::MakeRoom => shortages.make_room(passed),
+        Call::ConfirmWatch(dir) => watcher.confirm_watch(views, &dir).inspect_err(|error| {
             debug!(%error, dir = ?dir.path, "cannot confirm a watch, so cache timeouts stay short");
-        })),
+        }),
         Call::Change(target, change) => {
             let result = broker::open_target(&target, views)
                 .and_then(|file| broker::apply_change(change, &file));
-            Some(result.inspect_err(|error| {
+            result.inspect_err(|error| {
                 debug!(%error, path = ?target.path, ?change, "cannot change a file's metadata");
-            }))
+            })
         }
         Call::ChangeOpen(change) => {
             let result = broker::check_passed_file(passed, files)
                 .and_then(|file| broker::apply_change(change, &file));
-            Some(result.inspect_err(|error| {
+            result.inspect_err(|error| {
                 debug!(%error, ?change, "cannot change an open file's metadata");
-            }))
+            })
         }
-    }
+    };
+    Some(result.map(|()| None))
 }
