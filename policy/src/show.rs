@@ -40,6 +40,8 @@ impl Policy {
             Disposition::Local,
             Disposition::Hold,
             Disposition::Share,
+            Disposition::Mask,
+            Disposition::Unmask,
         ] {
             let rules = self.sorted_file_rules(disposition).into_iter();
             file.list(

@@ -85,6 +85,10 @@ pub struct Files {
     pub local: Vec<At<String>>,
     /// Writes reach the host at once, although belljar would by default hold them or keep them local.
     pub share: Vec<At<String>>,
+    /// Visible, with a placeholder for each secret value.
+    pub mask: Vec<At<String>>,
+    /// Visible with the real values, although belljar would mask them.
+    pub unmask: Vec<At<String>>,
 }
 
 /// The `[network]` table.
@@ -151,13 +155,15 @@ pub struct Ceiling {
 
 impl Files {
     /// Returns each list of patterns with its disposition: what happens to the paths that match.
-    pub fn lists(&self) -> [(Disposition, &[At<String>]); 5] {
+    pub fn lists(&self) -> [(Disposition, &[At<String>]); 7] {
         [
             (Disposition::Hide, &self.hide),
             (Disposition::Readonly, &self.readonly),
             (Disposition::Hold, &self.hold),
             (Disposition::Local, &self.local),
             (Disposition::Share, &self.share),
+            (Disposition::Mask, &self.mask),
+            (Disposition::Unmask, &self.unmask),
         ]
     }
 
@@ -169,6 +175,8 @@ impl Files {
             Disposition::Hold => &mut self.hold,
             Disposition::Local => &mut self.local,
             Disposition::Share => &mut self.share,
+            Disposition::Mask => &mut self.mask,
+            Disposition::Unmask => &mut self.unmask,
         };
         list.push(pattern.into());
     }

@@ -2,10 +2,12 @@
 //! [`Disposition`], and it comes from the policy's file rules and from belljar's defaults.
 
 mod defaults;
+mod masked;
 mod pattern;
 mod rules;
 #[cfg(test)]
 mod rules_test;
+mod secret_files;
 
 use std::fmt;
 
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::defaults::{GUARDED_NAMES, Reason, SCRATCH_PREFIX};
 pub use self::pattern::{PatternError, check_pattern};
 pub use self::rules::{Followed, PathDecision, PathRules, Scope};
+pub use self::secret_files::Format;
 use crate::Origin;
 
 /// What happens to the guest's reads and writes of a path.
@@ -30,13 +33,18 @@ pub enum Disposition {
     Readonly,
     /// The path is not visible, and cannot be created.
     Hide,
+    /// The guest reads the file with placeholders for its secret values. Writes wait for
+    /// `belljar apply`, unless the host's file has no such value.
+    Mask,
+    /// Lifts `mask`. Only a rule has this value, and never a path.
+    Unmask,
 }
 
 impl Disposition {
     /// Returns the disposition's rank. Where rules overlap, the highest rank wins.
     fn strictness(self) -> u8 {
         match self {
-            Self::Share => 0,
+            Self::Share | Self::Mask | Self::Unmask => 0,
             Self::Hold => 1,
             Self::Local => 2,
             Self::Readonly => 3,
@@ -53,6 +61,8 @@ impl fmt::Display for Disposition {
             Self::Hold => "hold",
             Self::Readonly => "readonly",
             Self::Hide => "hide",
+            Self::Mask => "mask",
+            Self::Unmask => "unmask",
         })
     }
 }

@@ -10,8 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::defaults::{self, DirContext, Reason, SCRATCH_PREFIX};
+use super::masked::{MaskRules, MaskScope};
 use super::pattern::{self, PatternError, Patterns};
-use super::{Disposition, FileRule, Kind};
+use super::{Disposition, FileRule, Format, Kind};
 use crate::Layer;
 
 /// Decides the disposition of every path beneath one directory.
@@ -27,6 +28,7 @@ pub struct PathRules {
     groups: Vec<Patterns>,
     /// The parent directories of the rules' patterns. A symlink there would bypass a rule.
     rule_parents: Option<Patterns>,
+    masks: MaskRules,
     /// Whether belljar's defaults apply. False only for [`PathRules::default`].
     use_defaults: bool,
     /// Whether every path that would be shared is held instead.
@@ -79,9 +81,15 @@ pub struct Scope {
     scratch: bool,
     /// The index of the strictest rule that applies.
     rule: Option<usize>,
+    mask: MaskScope,
 }
 
 impl Scope {
+    /// Returns the file's format if the path is masked, whatever its disposition.
+    pub fn mask(&self) -> Option<Format> {
+        self.mask.format
+    }
+
     /// Returns whether the path is a git directory or is inside one.
     pub fn in_git_dir(&self) -> bool {
         self.context.in_git()
@@ -106,13 +114,15 @@ impl PathRules {
                 rule.origin.file.clone(),
             )
         };
+        let is_about_writes =
+            |rule: &FileRule| !matches!(rule.disposition, Disposition::Mask | Disposition::Unmask);
         let keys: BTreeSet<_> = rules.iter().map(group_key).collect();
         let mut groups = Vec::new();
         for key in keys {
             let members = rules
                 .iter()
                 .enumerate()
-                .filter(|(_, rule)| group_key(rule) == key);
+                .filter(|(_, rule)| is_about_writes(rule) && group_key(rule) == key);
             groups.push(Patterns::new(
                 members.map(|(index, rule)| (index, rule.pattern.as_str())),
             )?);
@@ -120,7 +130,7 @@ impl PathRules {
 
         let parents: BTreeSet<String> = rules
             .iter()
-            .filter(|rule| rule.disposition != Disposition::Share)
+            .filter(|rule| !matches!(rule.disposition, Disposition::Share | Disposition::Unmask))
             .flat_map(|rule| pattern::parent_patterns(&rule.pattern))
             .collect();
         let rule_parents = if parents.is_empty() {
@@ -135,6 +145,7 @@ impl PathRules {
             rules: rules.to_vec(),
             groups,
             rule_parents,
+            masks: MaskRules::new(rules)?,
             use_defaults: true,
             review,
             ..Self::default()
@@ -214,6 +225,9 @@ impl PathRules {
         if kind == Kind::Directory && !scope.in_git_dir() && self.git_dirs.contains(path) {
             scope.context = DirContext::GitRoot;
         }
+        scope.mask = self
+            .masks
+            .step(parent.mask, path, kind, parent.in_git_dir());
         scope.followed |= self.followed.contains(path);
         if kind == Kind::Symlink && scope.held.is_none() && self.is_parent_of_protected_path(path) {
             scope.held = Some(Reason::SymlinkedParent);
@@ -254,6 +268,11 @@ impl PathRules {
                 by_default(Disposition::Hold, reason)
             }
             _ if self.review => by_default(Disposition::Hold, Reason::Review),
+            _ if scope.mask().is_some() => PathDecision {
+                disposition: Disposition::Mask,
+                rule: scope.mask.rule.and_then(|index| self.rules.get(index)),
+                reason: None,
+            },
             _ => by_rule(Disposition::Share),
         }
     }

@@ -227,12 +227,12 @@ impl<'a> Merger<'a> {
     }
 
     /// Merges the file rules. The strictest rule wins and a `!pattern` negates only its own layer's
-    /// patterns, so of the five lists only `share` can widen the policy.
+    /// patterns, so only `share` and `unmask` can widen the policy.
     fn add_files(&mut self, current: CurrentLayer<'_>) {
         for (disposition, patterns) in current.document.files.lists() {
             for at in patterns {
-                if disposition != Disposition::Share
-                    || self.may_widen(current, at, || format!("share {}", at.value))
+                if !matches!(disposition, Disposition::Share | Disposition::Unmask)
+                    || self.may_widen(current, at, || format!("{disposition} {}", at.value))
                 {
                     self.policy.files.push(FileRule {
                         pattern: at.value.clone(),

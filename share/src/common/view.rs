@@ -59,8 +59,8 @@ impl Layer {
     /// Returns the layer that takes writes with this disposition. Fails if it forbids writes.
     pub(crate) fn for_writes(disposition: Disposition) -> io::Result<Self> {
         match disposition {
-            Disposition::Share => Ok(Self::Host),
-            Disposition::Hold => Ok(Self::Held),
+            Disposition::Share | Disposition::Unmask => Ok(Self::Host),
+            Disposition::Hold | Disposition::Mask => Ok(Self::Held),
             Disposition::Local => Ok(Self::Local),
             Disposition::Readonly => Err(Errno::ROFS.into()),
             Disposition::Hide => Err(Errno::ACCESS.into()),
@@ -261,8 +261,8 @@ impl View {
         };
         Ok(match entry.disposition {
             Disposition::Hide => true,
-            Disposition::Readonly => false,
-            Disposition::Hold => has_whiteout()?,
+            Disposition::Readonly | Disposition::Unmask => false,
+            Disposition::Hold | Disposition::Mask => has_whiteout()?,
             Disposition::Local => self.is_in_removed_local_dir(path, entry.disposition)?,
             // The guest removed this directory, but guarded files keep it on the host. The
             // directory reappears if the host adds an entry that the guest can see.

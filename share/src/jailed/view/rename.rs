@@ -244,6 +244,7 @@ impl ServedView {
                             moves_on_host && !self.is_movable_guest_config(&old, &new)?
                         }
                         Disposition::Readonly | Disposition::Hide => true,
+                        Disposition::Mask | Disposition::Unmask => true,
                     };
                     if must_stay {
                         return fail(Errno::XDEV);
