@@ -43,6 +43,7 @@ pub use supervisor::held::{
     Summary, Transfer,
 };
 pub use supervisor::host::{Host, HostEdits, mount_point};
+pub use supervisor::local::{LocalFiles, Reset};
 pub use supervisor::prepare::{check_shares, prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
 

@@ -78,6 +78,17 @@ pub struct FileRule {
     pub origin: Origin,
 }
 
+impl FileRule {
+    /// Returns whether the rule also applies in volumes outside the workspace. That is so if its
+    /// pattern matches at any depth, unless it restricts everything, which means the workspace.
+    pub fn applies_to_volumes(&self) -> bool {
+        let pattern = self.pattern.trim_start_matches('!').trim_end_matches('/');
+        let is_anchored = pattern.contains('/') && !pattern.starts_with("**/");
+        let is_everything = pattern.chars().all(|c| c == '*' || c == '/');
+        !is_anchored && (!is_everything || self.disposition == Disposition::Share)
+    }
+}
+
 /// The file type of a path, in as much detail as the rules need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -8,10 +8,12 @@
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::{FileRule, Followed, PathRules};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::common::disk::raw_path;
 use crate::common::git::GitEnvironment;
@@ -36,7 +38,8 @@ pub(crate) struct Config {
     pub(crate) shares: Vec<ShareConfig>,
 }
 
-/// What a view is for. The role decides which rules and which stores the view has.
+/// What a view is for. The role decides which rules and which stores the view has. No two views
+/// with stores have the same role, so it also identifies such a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Role {
@@ -45,18 +48,43 @@ pub(crate) enum Role {
     /// The workspace's git directory, if that is outside the workspace. It has the default rules
     /// and a held store.
     Git,
-    /// A volume outside the workspace. It has no rules and no stores.
-    Volume,
+    /// A writable volume outside the workspace, with a hash of its path. It has the user's rules
+    /// that match at any depth, the default rules, and the held and local stores.
+    Volume(u64),
+    /// A read-only volume outside the workspace. It has a volume's rules, and no stores.
+    ReadonlyVolume,
+    /// One of belljar's own directories, such as the kernel's modules. It has no rules and no
+    /// stores.
+    Plain,
 }
 
 impl Role {
+    /// Returns the role of a writable volume at the real path `source`. It is the same in every
+    /// run, so held changes find their volume again.
+    pub(crate) fn volume(source: &Path) -> Self {
+        let hash = Sha256::digest(source.as_os_str().as_bytes());
+        let first_bytes = hash.iter().take(size_of::<u64>());
+        Self::Volume(first_bytes.fold(0, |id, &byte| (id << 8) | u64::from(byte)))
+    }
+
     /// Returns the name of the role's held store within the sandbox's held directory.
-    pub(crate) fn store_name(self) -> Option<&'static Path> {
+    pub(crate) fn store_name(self) -> Option<PathBuf> {
         match self {
-            Self::Workspace => Some(Path::new("workspace")),
-            Self::Git => Some(Path::new("git")),
-            Self::Volume => None,
+            Self::Workspace => Some("workspace".into()),
+            Self::Git => Some("git".into()),
+            Self::Volume(id) => Some(format!("volume-{id:016x}").into()),
+            Self::ReadonlyVolume | Self::Plain => None,
         }
+    }
+
+    pub(crate) fn has_held_store(self) -> bool {
+        matches!(self, Self::Workspace | Self::Git | Self::Volume(_))
+    }
+
+    /// Returns whether the view is one of the user's directories that the guest works in: the
+    /// workspace or a writable volume. Only these have a local store.
+    pub(crate) fn is_work_tree(self) -> bool {
+        matches!(self, Self::Workspace | Self::Volume(_))
     }
 }
 
@@ -80,9 +108,9 @@ pub(crate) struct ViewConfig {
 
 impl ViewConfig {
     /// Compiles the user's rules on top of the default rules, and guards the `followed` paths. A
-    /// volume gets no rules. Fails if a pattern is invalid.
+    /// plain view gets no rules. Fails if a pattern is invalid.
     pub(crate) fn rules(&self) -> crate::Result<PathRules> {
-        if self.role == Role::Volume {
+        if self.role == Role::Plain {
             return Ok(PathRules::default());
         }
         let mut rules = PathRules::new(&self.rules, self.review)?;

@@ -10,5 +10,8 @@
 pub(crate) mod git;
 pub(crate) mod held;
 pub(crate) mod host;
+pub(crate) mod local;
 pub(crate) mod prepare;
 pub(crate) mod spec;
+#[cfg(test)]
+mod volumes_test;

@@ -5,9 +5,9 @@
 //! single file, that the guest mounts. A *store* keeps the guest's writes that must not reach the
 //! host's files: *held* ones until `belljar apply`, and *local* ones for later runs.
 
-use std::fs::{self, DirBuilder};
+use std::ffi::OsString;
+use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -15,17 +15,14 @@ use belljar_policy::paths::{Disposition, FileRule, Followed, Kind, PathRules};
 use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
-use crate::common::disk::{RootDir, Store, kind_of};
+use crate::common::disk::{RootDir, kind_of};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
 use crate::supervisor::held::HeldDir;
 use crate::supervisor::host::{FileVolume, Host};
+use crate::supervisor::local::LocalFiles;
 use crate::{Error, Handoff, Mount, Result, Spec, Volume};
-
-/// The subdirectory for the current layout of the `local` files. Those files can be recreated, so a
-/// new layout starts empty instead of migrating them.
-const LOCAL_FORMAT: &str = "v1";
 
 /// Checks and opens what `spec` shares, creates the directories for held and local files, empties
 /// the log of changed files, and starts the [`Host`]'s thread. Fails if a share would let the guest
@@ -37,7 +34,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     if let Some(workspace) = &spec.workspace {
         builder.add_workspace(workspace, &spec.rules, spec.review)?;
     }
-    builder.add_volumes(&spec.volumes)?;
+    builder.add_volumes(&spec.plain_volumes, &spec.volumes, &spec.rules)?;
     builder.check_not_shared(&spec.held_dir)?;
     if spec.workspace.is_some() {
         builder.check_not_shared(&spec.local_dir)?;
@@ -46,7 +43,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
     let held_dir = HeldDir::open_or_create(&spec.held_dir, &builder.config.views)?;
     let mut views = Vec::new();
     for config in &builder.config.views {
-        views.push(open_view(config, &held_dir, &spec.local_dir)?);
+        views.push(open_view(config, &held_dir, &spec)?);
     }
 
     // `Config` documents the order of the descriptors.
@@ -103,27 +100,28 @@ pub fn check_shares(
 ) -> Result<()> {
     let mut builder = ShareBuilder::default();
     builder.add_workspace(workspace, rules, review)?;
-    builder.add_volumes(volumes)
+    builder.add_volumes(&[], volumes, rules)
 }
 
 /// Opens a view's host directory and its stores, and creates the stores if they are missing. Also
 /// deletes the temporary files that an earlier run left in the held store.
-fn open_view(config: &ViewConfig, held_dir: &HeldDir, local_dir: &Path) -> Result<View> {
+fn open_view(config: &ViewConfig, held_dir: &HeldDir, spec: &Spec) -> Result<View> {
     let host = RootDir::new(&config.path).context("open", &config.path)?;
     let held = held_dir.open_store(config.role)?;
     if let Some(held) = &held {
         held.remove_temp_files()
             .context("remove temporary files in", held_dir.path())?;
     }
-    let open_local = || {
-        let dir = local_dir.join(LOCAL_FORMAT);
-        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
-        Store::open(RootDir::new(&dir)?)
-    };
-    let local = match config.role {
-        Role::Workspace => Some(open_local().context("create", local_dir)?),
-        Role::Git | Role::Volume => None,
-    };
+    let mut local = None;
+    if config.role.is_work_tree() {
+        let files = LocalFiles::of(&spec.local_dir, &config.path);
+        local = Some(if spec.review {
+            files.create()?;
+            held_dir.open_local_store(config.role)?
+        } else {
+            files.open_store(&config.path)?
+        });
+    }
     View::new(config.clone(), host, held, local)
 }
 
@@ -139,6 +137,8 @@ struct ShareBuilder {
     file_volumes: Vec<FileVolume>,
     /// The workspace's compiled rules.
     rules: PathRules,
+    /// The absolute paths that the git configs of any view refer to.
+    followed: Vec<(PathBuf, Followed)>,
 }
 
 /// Fails with [`Error::Unshareable`].
@@ -149,10 +149,73 @@ fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
     })
 }
 
+/// Returns those of the absolute paths in `followed` that are at or beneath `dir`, relative to it.
+fn paths_beneath(dir: &Path, followed: &[(PathBuf, Followed)]) -> Vec<(OsString, Followed)> {
+    let inside = followed
+        .iter()
+        .filter_map(|(target, what)| Some((target.strip_prefix(dir).ok()?.into(), *what)));
+    inside.collect()
+}
+
+/// Fails if a `hide` rule matches a file that git tracks, because the guest would commit the file's
+/// deletion. Checks nothing if `.git` is hidden too. `rules` are the view's.
+fn check_no_tracked_file_hidden(view: &ViewConfig, rules: &PathRules) -> Result<()> {
+    let hides = |disposition| disposition == Disposition::Hide;
+    if !view.rules.iter().any(|rule| hides(rule.disposition))
+        || hides(rules.decide(Path::new(".git"), true).disposition)
+    {
+        return Ok(());
+    }
+
+    let mut hidden = None;
+    let read = git::for_each_tracked_path(&view.git, |path| {
+        let rule = rules.decide(path, false).rule;
+        if let Some(rule) = rule.filter(|rule| hides(rule.disposition)) {
+            hidden.get_or_insert_with(|| Error::HidesTrackedFile {
+                pattern: rule.pattern.clone(),
+                path: match view.role {
+                    Role::Workspace => path.into(),
+                    _ => view.path.join(path),
+                },
+            });
+        }
+    });
+    read.context("read git's index in", &view.path)?;
+    hidden.map_or(Ok(()), Err)
+}
+
 impl ShareBuilder {
-    fn add_volumes(&mut self, volumes: &[Volume]) -> Result<()> {
-        for (number, volume) in volumes.iter().enumerate() {
-            self.add_volume(format!("volume{number}"), volume)?;
+    /// Adds belljar's own volumes and the user's. `rules` are the workspace's.
+    fn add_volumes(
+        &mut self,
+        plain: &[Volume],
+        users: &[Volume],
+        rules: &[FileRule],
+    ) -> Result<()> {
+        let rules: Vec<_> = rules
+            .iter()
+            .filter(|rule| rule.applies_to_volumes())
+            .cloned()
+            .collect();
+        let mut sorted = Vec::new();
+        for (number, volume) in plain.iter().chain(users).enumerate() {
+            let given = &volume.source;
+            let source = fs::canonicalize(given).context("open the volume", given)?;
+            sorted.push((source, number, volume));
+        }
+        // A volume comes after those that contain it, so that it can reuse their views.
+        sorted.sort_by_key(|(source, _, volume)| (source.iter().count(), volume.readonly));
+        for (source, number, volume) in &sorted {
+            let rules = (*number >= plain.len()).then_some(&*rules);
+            self.add_volume(format!("volume{number}"), source, volume, rules)?;
+        }
+        for (source, _, volume) in &sorted {
+            self.check_not_redirected(&volume.source, source)?;
+        }
+
+        // One repository's config can name a hook directory in another view.
+        for view in &mut self.config.views {
+            view.followed = paths_beneath(&view.path, &self.followed);
         }
         Ok(())
     }
@@ -171,24 +234,19 @@ impl ShareBuilder {
             return refuse(&path, problem);
         }
 
-        let view = |role, path: &Path, review: bool| {
-            let inside = followed
-                .iter()
-                .filter_map(|(target, what)| Some((target.strip_prefix(path).ok()?.into(), *what)));
-            ViewConfig {
-                role,
-                path: path.into(),
-                writable: !review,
-                rules: Vec::new(),
-                review,
-                followed: inside.collect(),
-                git: git_env.clone(),
-            }
+        let view = |role, path: &Path, review: bool| ViewConfig {
+            role,
+            path: path.into(),
+            writable: !review,
+            rules: Vec::new(),
+            review,
+            followed: paths_beneath(path, &followed),
+            git: git_env.clone(),
         };
         let mut workspace = view(Role::Workspace, &path, review);
         workspace.rules = rules.to_vec();
         self.rules = workspace.rules()?;
-        self.check_no_tracked_file_hidden(&workspace)?;
+        check_no_tracked_file_hidden(&workspace, &self.rules)?;
         self.add_view("workspace".into(), workspace, given, false)?;
 
         // A rule for `.git` applies to the repository, even if that is outside the workspace.
@@ -196,78 +254,56 @@ impl ShareBuilder {
         if let Some(outer) = &git_env.outer
             && git_disposition != Disposition::Hide
         {
-            let mut config = view(
+            let config = view(
                 Role::Git,
                 &outer.path,
                 git_disposition != Disposition::Share,
             );
-            config.followed.push((Default::default(), Followed::GitDir));
+            self.followed.push((outer.path.clone(), Followed::GitDir));
             let readonly = git_disposition == Disposition::Readonly;
             self.add_view("git".into(), config, &outer.path, readonly)?;
         }
+        self.followed.extend(followed);
         Ok(())
     }
 
-    /// Fails if a `hide` rule matches a file that git tracks, because the guest would commit the
-    /// file's deletion. Checks nothing if `.git` is hidden too.
-    fn check_no_tracked_file_hidden(&self, workspace: &ViewConfig) -> Result<()> {
-        let hides = |disposition| disposition == Disposition::Hide;
-        if !workspace.rules.iter().any(|rule| hides(rule.disposition))
-            || hides(self.rules.decide(Path::new(".git"), true).disposition)
-        {
-            return Ok(());
-        }
-
-        let mut hidden = None;
-        let read = git::for_each_tracked_path(&workspace.git, |path| {
-            let rule = self.rules.decide(path, false).rule;
-            if let Some(rule) = rule.filter(|rule| hides(rule.disposition)) {
-                hidden.get_or_insert_with(|| Error::HidesTrackedFile {
-                    pattern: rule.pattern.clone(),
-                    path: path.into(),
-                });
-            }
-        });
-        read.context("read git's index in", &workspace.path)?;
-        hidden.map_or(Ok(()), Err)
-    }
-
-    /// Adds a volume. One that is inside the workspace or its git directory reuses that view. Fails
-    /// if the volume would let the guest bypass the rules.
-    fn add_volume(&mut self, name: String, volume: &Volume) -> Result<()> {
+    /// Adds the volume whose real path is `source`. One that is inside another view reuses that
+    /// view. `rules` are the user's, or `None` for one of belljar's own directories. Fails if the
+    /// volume would let the guest bypass the rules.
+    fn add_volume(
+        &mut self,
+        name: String,
+        source: &Path,
+        volume: &Volume,
+        rules: Option<&[FileRule]>,
+    ) -> Result<()> {
         let given = &volume.source;
-        let source = fs::canonicalize(given).context("open the volume", given)?;
-        let meta = fs::metadata(&source).context("open the volume", given)?;
+        let meta = fs::metadata(source).context("open the volume", given)?;
         if !meta.is_dir() && !meta.is_file() {
             return refuse(given, "a volume must be a directory or a regular file");
         }
 
-        let guarded = self.config.views.iter().enumerate();
-        let guarded: Vec<_> = guarded.filter(|(_, v)| v.role != Role::Volume).collect();
-        if let Some((index, view)) = guarded.iter().find(|(_, v)| source.starts_with(&v.path)) {
+        // A writable view comes first, because only it shows the guest's own copies.
+        let views = || self.config.views.iter().enumerate();
+        let with_stores = views().filter(|(_, view)| view.role.has_held_store());
+        let readonly = views().filter(|(_, v)| v.role == Role::ReadonlyVolume && volume.readonly);
+        let mut reusable = with_stores.chain(readonly);
+        if let Some((index, view)) = reusable.find(|(_, view)| source.starts_with(&view.path)) {
             let prefix: PathBuf = source.iter().skip(view.path.iter().count()).collect();
-            self.check_visible(view.role, &prefix, kind_of(&meta), given)?;
-            return self.add_share(name, Some(*index), prefix, &volume.target, volume.readonly);
-        }
-        for (_, view) in guarded {
-            let inside =
-                |dir: &Path| fs::canonicalize(dir).is_ok_and(|d| d.starts_with(&view.path));
-            // An earlier guest may have created the symlink.
-            if given
-                .ancestors()
-                .any(|ancestor| ancestor.is_symlink() && ancestor.parent().is_some_and(inside))
-            {
-                let problem = format!(
-                    "a symlink in the workspace redirects it to {source:?}. To share that, give \
-                     its own path"
-                );
+            let rules = view.rules()?;
+            let decision = rules.decision(rules.scope(&prefix, kind_of(&meta)));
+            if decision.disposition == Disposition::Hide {
+                let problem = "a `hide` rule covers it. Remove the rule or the volume";
                 return refuse(given, problem);
             }
+            return self.add_share(name, Some(index), prefix, &volume.target, volume.readonly);
+        }
+        for (_, view) in views().filter(|(_, view)| view.role.has_held_store()) {
             let hides = view
                 .rules
                 .iter()
                 .any(|r| r.disposition == Disposition::Hide);
-            if view.path.starts_with(&source) && (hides || !volume.readonly) {
+            if view.path.starts_with(source) && (hides || !volume.readonly) {
                 let problem = format!(
                     "it contains {:?}, whose rules it would bypass. Share only what is needed",
                     view.path
@@ -277,7 +313,7 @@ impl ShareBuilder {
         }
 
         if meta.is_file() {
-            let handle = FileVolume::new(self.config.shares.len(), &source, volume.readonly);
+            let handle = FileVolume::new(self.config.shares.len(), source, volume.readonly);
             let handle = handle.context("open the volume", given)?;
             let file = handle.open(!volume.readonly);
             let file = file.context("open the volume", given)?;
@@ -285,26 +321,68 @@ impl ShareBuilder {
             self.files.push(file.into());
             return self.add_share(name, None, PathBuf::new(), &volume.target, volume.readonly);
         }
-        let view = ViewConfig {
-            role: Role::Volume,
-            path: source,
+        let mut view = ViewConfig {
+            role: Role::Plain,
+            path: source.into(),
             writable: !volume.readonly,
             rules: Vec::new(),
             review: false,
             followed: Vec::new(),
             git: Default::default(),
         };
+        if let Some(rules) = rules {
+            self.give_volume_rules(&mut view, rules)?;
+        }
         self.add_view(name, view, &volume.target, volume.readonly)
     }
 
-    /// Fails if a `hide` rule covers the volume at `path` in the workspace.
-    fn check_visible(&self, role: Role, path: &Path, kind: Kind, given: &Path) -> Result<()> {
-        let decision = self.rules.decision(self.rules.scope(path, kind));
-        if role == Role::Workspace && decision.disposition == Disposition::Hide {
-            return refuse(
-                given,
-                "a `hide` rule covers it. Remove the rule or the volume",
-            );
+    /// Turns a plain view into that of a user's volume, with `rules` on top of the defaults. Reads
+    /// the git configs, as for the workspace.
+    fn give_volume_rules(&mut self, view: &mut ViewConfig, rules: &[FileRule]) -> Result<()> {
+        let path = &view.path;
+        let (git_env, followed) =
+            git::inspect_environment(path).context("read the git configuration of", path)?;
+        view.git = git_env;
+        view.rules = rules.to_vec();
+        if !view.writable {
+            view.role = Role::ReadonlyVolume;
+            return Ok(());
+        }
+        view.role = Role::volume(path);
+        self.followed.extend(followed);
+
+        // The rules see only the names beneath the volume's top, which may itself be a directory
+        // such as `.git/hooks`.
+        let from_root: PathBuf = path.iter().skip(1).collect();
+        let defaults = PathRules::new(&[], false)?;
+        let any_file = defaults.scope(&from_root.join("file"), Kind::File);
+        if any_file.guard().is_some() {
+            self.followed.push((path.clone(), Followed::Target));
+        }
+        check_no_tracked_file_hidden(view, &view.rules()?)
+    }
+
+    /// Fails if a symlink in a writable view leads the volume at `given` out of that view, to
+    /// `source`. An earlier guest may have created the symlink.
+    fn check_not_redirected(&self, given: &Path, source: &Path) -> Result<()> {
+        let views = self.config.views.iter();
+        for view in views.filter(|v| v.role.has_held_store() && !source.starts_with(&v.path)) {
+            let inside =
+                |dir: &Path| fs::canonicalize(dir).is_ok_and(|d| d.starts_with(&view.path));
+            if given
+                .ancestors()
+                .any(|ancestor| ancestor.is_symlink() && ancestor.parent().is_some_and(inside))
+            {
+                let place = match view.role {
+                    Role::Volume(_) => "another volume",
+                    _ => "the workspace",
+                };
+                let problem = format!(
+                    "a symlink in {place} redirects it to {source:?}. To share that, give its own \
+                     path"
+                );
+                return refuse(given, problem);
+            }
         }
         Ok(())
     }

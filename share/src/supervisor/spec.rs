@@ -16,17 +16,19 @@ pub struct Spec {
     pub review: bool,
     /// Other directories and files to share.
     pub volumes: Vec<Volume>,
+    /// Directories of belljar's own, such as the kernel's modules. No rules apply to them.
+    pub plain_volumes: Vec<Volume>,
     /// Where this sandbox keeps its held changes. The directory is created if it is missing.
     pub held_dir: PathBuf,
-    /// Where this workspace keeps its `local` files between runs: the guest's writes that never
-    /// reach the host's files, such as installed packages. The directory is created if it is
-    /// missing.
+    /// Where every workspace and volume keeps its [`LocalFiles`](crate::LocalFiles) between runs.
+    /// The directory is created if it is missing.
     pub local_dir: PathBuf,
 }
 
 /// A directory or a single file that is shared in addition to the workspace.
 ///
-/// The workspace's rules apply to a volume inside the workspace. No rules apply to any other.
+/// The workspace's rules apply to a volume inside the workspace. Any other has the default rules,
+/// and those of the user's that match at any depth.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Volume {
     /// The path on the host, as the user gave it. It may contain symlinks.

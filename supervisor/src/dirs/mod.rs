@@ -7,6 +7,7 @@ use std::fs;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use belljar_share::LocalFiles;
 use etcetera::base_strategy::{BaseStrategy, Xdg};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -115,7 +116,13 @@ impl Dirs {
     /// Returns the directory that keeps the `local` files of `workspace` between runs. Creates the
     /// parent of that directory, but not the directory itself.
     pub fn local_files(&self, workspace: &Path) -> Result<PathBuf> {
-        Ok(self.private_dir(LOCAL)?.join(directory_key(workspace)))
+        Ok(LocalFiles::of(&self.local_root()?, workspace).path().into())
+    }
+
+    /// Returns the directory that has the [`LocalFiles`] of every workspace and volume, and creates
+    /// it if it is missing.
+    pub fn local_root(&self) -> Result<PathBuf> {
+        self.private_dir(LOCAL)
     }
 
     /// Records that a guest is about to get write access to `share`, which is a real path. The

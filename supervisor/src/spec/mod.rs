@@ -79,7 +79,8 @@ pub struct Shares {
 
 /// A directory or a single file that is shared besides the workspace.
 ///
-/// A volume inside the workspace keeps the workspace's rules. Any other is shared as it is.
+/// A volume inside the workspace keeps the workspace's rules. Any other has the default rules,
+/// and those of the policy that match at any depth.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Volume {
     /// The path on the host.

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use belljar_protocol::Mount;
 pub use belljar_share::{
-    Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind, Patch,
-    Pending, Summary,
+    Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind,
+    LocalFiles, Patch, Pending, Reset, Summary,
 };
 use belljar_share::{Handoff, Host};
 use tokio::task::JoinSet;
@@ -47,7 +47,8 @@ impl Workspace {
         dir: &OwnedDir,
         events: &EventSink,
     ) -> Result<(Self, Handoff)> {
-        let volumes = prepare_volumes(spec, boot)?;
+        let plain_volumes = prepare_plain_volumes(spec, boot)?;
+        let volumes = prepare_volumes(spec)?;
         let local_dir = spec.dirs.local_files(&spec.workspace)?;
         let held_dir = dir.path().join(HELD);
         let mut leftovers = Leftovers::new(&local_dir, dir.name(), events);
@@ -60,8 +61,9 @@ impl Workspace {
             rules: spec.policy.files.clone(),
             review: spec.shares.as_ref().is_some_and(|shares| shares.review),
             volumes,
+            plain_volumes,
             held_dir: held_dir.clone(),
-            local_dir,
+            local_dir: spec.dirs.local_root()?,
         })?;
         // A share named `git` is a git directory outside the workspace, at its path on the host.
         for outer_git in host.mounts().iter().filter(|mount| mount.name == "git") {
@@ -127,35 +129,42 @@ impl Workspace {
     }
 }
 
-/// Returns every share but the workspace: the kernel's modules, belljar's own volumes and the
-/// user's. Creates belljar's own if they are missing, and records the user's writable ones as
-/// exposed to a guest. Fails if one of the user's must not be shared.
-fn prepare_volumes(spec: &Spec, boot: &Boot) -> Result<Vec<belljar_share::Volume>> {
+/// Returns the volumes that have no rules: the kernel's modules, and belljar's own volumes, which
+/// are created if they are missing.
+fn prepare_plain_volumes(spec: &Spec, boot: &Boot) -> Result<Vec<belljar_share::Volume>> {
     let mut volumes = Vec::new();
-    let mut add = |source: PathBuf, target: &Path, readonly| {
-        volumes.push(belljar_share::Volume {
-            source,
-            target: target.into(),
-            readonly,
-        });
-    };
     if let Some(modules) = &boot.modules {
-        let target = Path::new("/lib/modules").join(&modules.release);
-        add(modules.dir.clone(), &target, true);
+        volumes.push(belljar_share::Volume {
+            source: modules.dir.clone(),
+            target: Path::new("/lib/modules").join(&modules.release),
+            readonly: true,
+        });
     }
-    if let Some(shares) = &spec.shares {
-        for volume in &shares.state_volumes {
-            let source = spec.dirs.private_dir(&volume.source)?;
-            add(source, &volume.target, volume.readonly);
+    for volume in spec.shares.iter().flat_map(|shares| &shares.state_volumes) {
+        volumes.push(belljar_share::Volume {
+            source: spec.dirs.private_dir(&volume.source)?,
+            target: volume.target.clone(),
+            readonly: volume.readonly,
+        });
+    }
+    Ok(volumes)
+}
+
+/// Returns the user's volumes, and records the writable ones as exposed to a guest. Fails if one
+/// must not be shared.
+fn prepare_volumes(spec: &Spec) -> Result<Vec<belljar_share::Volume>> {
+    let mut volumes = Vec::new();
+    for volume in spec.shares.iter().flat_map(|shares| &shares.volumes) {
+        // The plan has checked this too, but fetching an image may have taken minutes since.
+        let real_source = spec.dirs.check_shareable(&volume.source)?;
+        if !volume.readonly {
+            spec.dirs.record_shared(&real_source)?;
         }
-        for volume in &shares.volumes {
-            // The plan has checked this too, but fetching an image may have taken minutes since.
-            let real_source = spec.dirs.check_shareable(&volume.source)?;
-            if !volume.readonly {
-                spec.dirs.record_shared(&real_source)?;
-            }
-            add(volume.source.clone(), &volume.target, volume.readonly);
-        }
+        volumes.push(belljar_share::Volume {
+            source: volume.source.clone(),
+            target: volume.target.clone(),
+            readonly: volume.readonly,
+        });
     }
     Ok(volumes)
 }

@@ -68,7 +68,7 @@ pub use self::attributes::TOUCH_MTIME;
 use self::reporter::ChangeReporter;
 use self::state::State;
 use self::wire::{InHeader, OutHeader, capability, op};
-use crate::common::config::{Config, Role};
+use crate::common::config::Config;
 use crate::common::disk::{Reserve, RootDir, Store, fail, is_errno};
 use crate::common::view::View;
 use crate::jailed::broker_client::BrokerClient;
@@ -144,14 +144,9 @@ impl Server {
             };
             let host = next_dir(view.writable)?;
             let mut next_store = || Store::open(next_dir(true)?).map_err(Error::Handoff);
-            let held = match view.role {
-                Role::Workspace | Role::Git => Some(next_store()?),
-                Role::Volume => None,
-            };
-            let local = match view.role {
-                Role::Workspace => Some(next_store()?),
-                Role::Git | Role::Volume => None,
-            };
+            let held = view.role.has_held_store().then(&mut next_store);
+            let held = held.transpose()?;
+            let local = view.role.is_work_tree().then(next_store).transpose()?;
             let view = View::new(view, host, held, local)?;
             views.push(ServedView::new(
                 view,

@@ -25,7 +25,6 @@ use belljar_policy::paths::{Disposition, Kind};
 use tracing::debug;
 
 use super::broker_client::BrokerClient;
-use crate::common::config::Role;
 use crate::common::disk::Reserve;
 use crate::common::git::ReferenceFollower;
 use crate::common::view::View;
@@ -62,7 +61,7 @@ impl ServedView {
         }
     }
 
-    /// Searches the workspace for guarded files, and guards the paths that they refer to. Skips git
+    /// Searches the workspace or a volume for guarded files, and guards what they refer to. Skips git
     /// directories and local ones, such as `node_modules`. Does nothing after its first success, in
     /// any other view, or under `--review`, which guards every path.
     ///
@@ -70,7 +69,7 @@ impl ServedView {
     /// the guest never enters may point to the file that the guest writes. The walk reads only
     /// names, and a run that writes nothing never waits for it.
     pub(super) fn follow_all_references(&mut self) -> io::Result<()> {
-        if self.has_followed_all || self.config.role != Role::Workspace || self.config.review {
+        if self.has_followed_all || !self.config.role.is_work_tree() || self.config.review {
             return Ok(());
         }
 

@@ -1,13 +1,14 @@
 //! The directory in which one sandbox keeps its held changes: the guest's writes that reach the
 //! host's files only through `belljar apply`.
 //!
-//! A *view* is one shared directory with its rules. The workspace is a view, and so is its git
-//! directory if that is elsewhere. Each of those two has a *held store* here, which contains the
-//! guest's copies of files and the records of its deletions.
+//! A *view* is one shared directory with its rules. The workspace is a view, and so are its git
+//! directory if that is elsewhere, and each writable volume. Each has a *held store* here, which
+//! contains the guest's copies of files and the records of its deletions.
 //!
 //! | entry | contains | written by |
 //! |---|---|---|
-//! | `workspace/`, `git/` | the two stores | the file server, `apply` and `discard` |
+//! | `workspace/`, `git/`, `volume-*/` | the held stores | the file server, `apply` and `discard` |
+//! | `local/` | under `--review`, the stores of `local` files, with the same names | the file server and `discard` |
 //! | `changed.jsonl` | the change log: the host's files that the guest wrote | the file server |
 //! | `lock` | nothing: it keeps the guest's writes apart from `apply` and `discard` | |
 //! | `manifest.json` | the format version and the views | the supervisor |
@@ -29,6 +30,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tracing::{Span, warn};
 
+use super::scan::make_dir_accessible;
 use crate::common::config::{Role, ViewConfig};
 use crate::common::disk::{RootDir, Store, TempFile, is_errno};
 use crate::error::Context;
@@ -37,6 +39,7 @@ use crate::{Error, Result};
 /// The version of this directory's layout. A directory with a higher version is refused.
 const FORMAT: u32 = 1;
 const MANIFEST_FILE: &str = "manifest.json";
+const LOCAL_DIR: &str = "local";
 const LOCK_FILE: &str = "lock";
 pub(super) const CHANGE_LOG_FILE: &str = "changed.jsonl";
 
@@ -63,7 +66,7 @@ impl HeldDir {
     }
 
     /// Opens the directory, creating it if it is missing, and rewrites its manifest. The manifest
-    /// lists `views` except volumes, plus any view that only an earlier start had. Starts a thread
+    /// lists the `views` that have a store, plus any view that only an earlier start had. Starts a thread
     /// that syncs the manifest to disk, and does not wait for that thread. Fails if an earlier
     /// start had a different path for the workspace or its git directory, or wrote a newer format.
     pub(crate) fn open_or_create(path: &Path, views: &[ViewConfig]) -> Result<Self> {
@@ -74,7 +77,7 @@ impl HeldDir {
 
         let mut views: Vec<_> = views
             .iter()
-            .filter(|v| v.role != Role::Volume)
+            .filter(|v| v.role.has_held_store())
             .cloned()
             .collect();
         for old in held_dir.read_views()? {
@@ -132,12 +135,40 @@ impl HeldDir {
 
     /// Opens or creates the held store for `role`. Returns `None` if that role has no store.
     pub(crate) fn open_store(&self, role: Role) -> Result<Option<Store>> {
-        let open = |name| {
-            self.root.ensure_dir(name)?;
-            Store::open(self.root.open_subdir(name)?)
+        let open = |name: PathBuf| {
+            self.root.ensure_dir(&name)?;
+            Store::open(self.root.open_subdir(&name)?)
         };
         let store = role.store_name().map(open).transpose();
         store.context("open the held changes in", &self.path)
+    }
+
+    /// Opens or creates the store of `local` files that `role` has under `--review`. It is in this
+    /// directory, so that it goes with the sandbox.
+    pub(crate) fn open_local_store(&self, role: Role) -> Result<Store> {
+        let open = || {
+            let path = Path::new(LOCAL_DIR).join(role.store_name().ok_or(Errno::INVAL)?);
+            self.root.ensure_dir(Path::new(LOCAL_DIR))?;
+            self.root.ensure_dir(&path)?;
+            Store::open(self.root.open_subdir(&path)?)
+        };
+        open().context("open the local files in", &self.path)
+    }
+
+    /// Deletes the `local` files that the guest wrote under `--review`.
+    pub(super) fn clear_local_stores(&self) -> Result<()> {
+        let clear = || {
+            for name in self.root.list(Path::new(LOCAL_DIR))? {
+                let store = Store::open(self.root.open_subdir(&Path::new(LOCAL_DIR).join(name))?)?;
+                store.tree.walk(Path::new(""), |path, meta| {
+                    make_dir_accessible(&store.tree, path, meta)?;
+                    Ok(true)
+                })?;
+                store.clear()?;
+            }
+            io::Result::Ok(())
+        };
+        clear().context("delete the local files in", &self.path)
     }
 
     /// Opens the lock file, creating it if it is missing. Takes no lock: the caller does that. The

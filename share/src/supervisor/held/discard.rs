@@ -40,6 +40,7 @@ impl Held {
         }
         self.remove_staging()?;
         if selection.is_all() {
+            self.held_dir.clear_local_stores()?;
             self.held_dir.delete(SHOWN_FILE)?;
             self.held_dir.delete(IMPORTED_REFS_FILE)?;
         }

@@ -85,8 +85,8 @@ impl fmt::Display for Conflict {
 /// One held change. The guest chose its path, so escape that before printing it.
 #[derive(Clone, Debug)]
 pub struct Change {
-    /// The path, relative to the workspace. It is absolute in a git directory outside the
-    /// workspace.
+    /// The path, relative to the workspace. It is absolute in a volume or a git directory outside
+    /// the workspace.
     pub path: PathBuf,
     /// What `apply` would do at the path.
     pub action: Action,

@@ -72,7 +72,7 @@ impl Held {
         let views: Vec<_> = trees.clone().map(|tree| tree.view.config.clone()).collect();
         let destination = HeldDir::open_or_create(held_dir, &views)?;
         for tree in trees {
-            // Only a volume has no store, and nothing is held in a volume.
+            // Every view that can hold a change has a store.
             let Some(store) = destination.open_store(tree.view.config.role)? else {
                 continue;
             };
