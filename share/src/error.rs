@@ -41,8 +41,10 @@ pub enum Error {
     NothingHeld { path: PathBuf },
     #[error("nothing was applied: {}", describe_conflicts(conflicts))]
     Conflicts { conflicts: Vec<(PathBuf, Conflict)> },
-    #[error("the guest has changed {path:?} since it was last shown")]
+    #[error("{path:?} has changed since it was last shown")]
     ChangedSinceShown { path: PathBuf },
+    #[error("nothing was applied, because {path:?} is held too, and was not shown")]
+    NotShown { path: PathBuf },
     #[error("an earlier apply was cut short")]
     Interrupted,
     #[error("another command has locked the held changes in {dir:?}. Try again when it is done")]
@@ -76,6 +78,7 @@ impl Error {
             Self::NothingHeld { .. } => "nothing_held",
             Self::Conflicts { .. } => "apply_conflict",
             Self::ChangedSinceShown { .. } => "changed_since_diff",
+            Self::NotShown { .. } => "change_not_shown",
             Self::Interrupted => "apply_interrupted",
             Self::Busy { .. } => "held_changes_locked",
             Self::NoRepository { .. } => "workspace_not_a_repository",

@@ -28,6 +28,10 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
              `belljar apply --force NAME PATH`"
         }
         "changed_since_diff" => "Review it again with `belljar diff` first",
+        "change_not_shown" => {
+            "See every change with `belljar diff NAME`, or name the ones to apply: \
+             `belljar apply NAME PATH`"
+        }
         "apply_interrupted" => "Run `belljar apply` again to finish it",
         "workspace_not_a_repository" => "Leave out --branch",
 

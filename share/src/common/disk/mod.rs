@@ -9,7 +9,7 @@ mod version;
 pub use self::reserve::FreeSpace;
 pub(crate) use self::reserve::Reserve;
 pub(crate) use self::root::{RootDir, kind_of, proc_fd_path};
-pub(crate) use self::store::{PendingWhiteout, Store, Whiteout};
+pub(crate) use self::store::{PendingWhiteout, Store, Whiteout, read_text};
 pub(crate) use self::temp_file::{TempFile, copy_data};
 pub(crate) use self::version::{Version, digest, hashed_bytes};
 

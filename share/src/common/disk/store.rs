@@ -74,6 +74,15 @@ fn whiteout_path(path: &Path) -> PathBuf {
     whiteout_dir(parent(path)).join(path.file_name().unwrap_or_default())
 }
 
+/// Returns the content of the file at `path`, whose metadata is `meta`, if it can be merged: it is
+/// readable, is no longer than [`MAX_TEXT_BYTES`], and has no NUL byte.
+pub(crate) fn read_text(root: &RootDir, path: &Path, meta: &Metadata) -> Option<Vec<u8>> {
+    if !meta.is_file() || meta.len() > MAX_TEXT_BYTES {
+        return None;
+    }
+    root.read_small_file(path).filter(|text| !text.contains(&0))
+}
+
 impl Store {
     /// Opens the store in `dir`, and creates its subdirectories if they are missing.
     pub(crate) fn open(dir: RootDir) -> io::Result<Self> {
@@ -107,17 +116,19 @@ impl Store {
         self.tree.clear()
     }
 
-    /// Returns whether the store has none of the guest's files. It may still have deletions.
-    /// Returns false if the store cannot be read.
+    /// Returns whether the store has none of the guest's files, and no deletion. Returns false if
+    /// the store cannot be read.
     pub(crate) fn is_empty(&self) -> bool {
         let mut has_files = false;
-        let walked = self.tree.walk(Path::new(""), |_, meta| {
-            has_files |= !meta.is_dir();
-            Ok(!has_files)
-        });
-        if let Err(error) = walked {
-            warn!(%error, "cannot tell whether a store is empty");
-            return false;
+        for dir in [&self.tree, &self.whiteouts] {
+            let walked = dir.walk(Path::new(""), |_, meta| {
+                has_files |= !meta.is_dir();
+                Ok(!has_files)
+            });
+            if let Err(error) = walked {
+                warn!(%error, "cannot tell whether a store is empty");
+                return false;
+            }
         }
         !has_files
     }
@@ -134,8 +145,7 @@ impl Store {
     }
 
     /// Prepares a whiteout that records the current version of the host's entry. If `keep_text` is
-    /// true, the whiteout also records the content, unless the file is unreadable or too large to
-    /// parse.
+    /// true, the whiteout also records the content, if [`read_text`] accepts it.
     pub(crate) fn prepare_host_whiteout(
         &self,
         host: &RootDir,
@@ -144,7 +154,7 @@ impl Store {
         keep_text: bool,
     ) -> io::Result<PendingWhiteout<'_>> {
         let text = if keep_text {
-            host.read_small_file(path)
+            read_text(host, path, meta)
         } else {
             None
         };
@@ -211,12 +221,14 @@ impl Store {
         self.read_whiteout_file(&whiteout_path(path))
     }
 
-    /// Returns every whiteout that records a version.
+    /// Returns every whiteout that records a version, without its text.
     pub(crate) fn all_whiteouts(&self) -> io::Result<Vec<Whiteout>> {
         let mut whiteouts = Vec::new();
         self.whiteouts.walk(Path::new(""), |name, meta| {
             if meta.is_file() {
-                whiteouts.extend(self.read_whiteout_file(name));
+                let whiteout = self.read_whiteout_file(name);
+                let text = Vec::new();
+                whiteouts.extend(whiteout.map(|whiteout| Whiteout { text, ..whiteout }));
             }
             Ok(true)
         })?;

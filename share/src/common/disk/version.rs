@@ -1,7 +1,7 @@
 //! A fingerprint of a file, which shows whether the file has changed since the fingerprint was
 //! taken.
 
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -43,6 +43,16 @@ pub(crate) fn hashed_bytes(meta: &Metadata) -> u64 {
     }
 }
 
+fn hash_file(file: &File) -> io::Result<String> {
+    let mut hasher = Sha256::new();
+    io::copy(&mut io::Read::take(file, MAX_HASHED_BYTES), &mut hasher)?;
+    Ok(format!("{:x}", hasher.finalize()))
+}
+
+fn size_and_mtime(meta: &Metadata) -> String {
+    format!("{}@{}.{}", meta.len(), meta.mtime(), meta.mtime_nsec())
+}
+
 impl Version {
     pub(crate) const DIRECTORY: Self = Self {
         mode: libc::S_IFDIR,
@@ -62,26 +72,41 @@ impl Version {
             return Ok(Self::DIRECTORY);
         }
 
-        let size_and_mtime = || format!("{}@{}.{}", meta.len(), meta.mtime(), meta.mtime_nsec());
         let content = if meta.is_symlink() {
             digest(root.read_link(path)?.as_os_str().as_bytes())
         } else if !meta.is_file() {
             String::new()
         } else if meta.len() > MAX_HASHED_BYTES {
-            size_and_mtime()
+            size_and_mtime(meta)
         } else {
             match root.open_regular(path) {
-                Ok(file) => {
-                    let mut hasher = Sha256::new();
-                    io::copy(&mut io::Read::take(file, MAX_HASHED_BYTES), &mut hasher)?;
-                    format!("{:x}", hasher.finalize())
-                }
-                Err(error) if is_errno(&error, Errno::ACCESS) => size_and_mtime(),
+                Ok(file) => hash_file(&file)?,
+                Err(error) if is_errno(&error, Errno::ACCESS) => size_and_mtime(meta),
                 Err(error) => return Err(error),
             }
         };
         let mode = meta.mode() & (libc::S_IFMT | SAFE_MODE);
         Ok(Self { mode, content })
+    }
+
+    /// Like [`of`](Self::of), for a regular file that has just been opened.
+    pub(crate) fn of_file(file: &File) -> io::Result<Self> {
+        let meta = file.metadata()?;
+        let content = if meta.len() > MAX_HASHED_BYTES {
+            size_and_mtime(&meta)
+        } else {
+            hash_file(file)?
+        };
+        let mode = meta.mode() & (libc::S_IFMT | SAFE_MODE);
+        Ok(Self { mode, content })
+    }
+
+    /// Returns the version of a regular file whose content is not known. No real file has it.
+    pub(crate) fn unknown() -> Self {
+        Self {
+            mode: libc::S_IFREG,
+            content: "@".into(),
+        }
     }
 
     /// Returns the version of a regular file with this content and mode.

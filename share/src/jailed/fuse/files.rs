@@ -166,6 +166,11 @@ impl State {
             return fail(Errno::INVAL);
         }
 
+        if let Some(at) = &location
+            && !has_flag(flags, OFlags::WRONLY | OFlags::TRUNC)
+        {
+            self.view_mut(at.view)?.note_read(&at.path, &at.entry);
+        }
         let location = if writer {
             self.make_writable(id, !truncate)?
         } else {
@@ -229,7 +234,7 @@ impl State {
         if node.is_ok_and(|node| node.writers == 0 && node.backing.layer == Layer::Held)
             && let Ok(location) = self.locate(id)
             && let Ok(view) = self.view_mut(location.view)
-            && let Err(error) = view.auto_apply(&location.path)
+            && let Err(error) = view.finish_writing(&location.path)
         {
             debug!(%error, path = ?location.path, "cannot auto-apply a git file, so it stays held");
         }

@@ -441,6 +441,11 @@ impl State {
         };
 
         Layer::for_writes(location.entry.disposition)?;
+        self.view_mut(location.view)?.begin_writing(
+            &location.path,
+            &location.entry,
+            copy_content,
+        )?;
         self.report_change(&location, true)?;
         let view = self.view(location.view)?;
         if location.entry.is_guarded_original() {

@@ -48,12 +48,8 @@ impl ServedView {
     /// Applies the harmless part of the held file at `path`, which the guest has finished writing.
     /// Does nothing unless the file is a git config or pointer file that only a default rule holds.
     /// If this fails, the file stays held.
-    pub(crate) fn auto_apply(&mut self, path: &Path) -> io::Result<()> {
-        let entry = self.get(path)?;
-        if entry.layer != Layer::Held {
-            return Ok(());
-        }
-        match self.sole_hold_reason(&entry) {
+    pub(super) fn auto_apply(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
+        match self.sole_hold_reason(entry) {
             Some(Reason::GitConfig) => self.auto_apply_config(path, entry.meta.mode()),
             Some(Reason::GitPointer) => self.auto_apply_pointer(path, entry.meta.mode()),
             _ => Ok(()),

@@ -8,13 +8,13 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::paths::{Disposition, Kind, Reason};
+use belljar_policy::paths::{Disposition, Kind};
 use rustix::io::Errno;
 use tracing::debug;
 
 use super::ServedView;
 use crate::common::disk::{
-    PendingWhiteout, RootDir, SAFE_MODE, TempFile, fail, is_errno, kind_of, parent,
+    MAX_TEXT_BYTES, PendingWhiteout, RootDir, SAFE_MODE, TempFile, fail, is_errno, kind_of, parent,
 };
 use crate::common::messages::{MetadataChange, Target};
 use crate::common::view::{Entry, Layer};
@@ -120,9 +120,24 @@ impl ServedView {
         self.create(to, kind, |root| root.link(from, to))
     }
 
-    /// Prepares a whiteout for the host's entry at `path`. Returns `None` if `entry` exists only in
-    /// a store, so that there is nothing to hide.
+    /// Prepares a whiteout for the host's entry at `path`, which the guest is replacing or
+    /// removing. Returns `None` if `entry` exists only in a store, so that there is nothing to hide.
     pub(super) fn prepare_whiteout_for(
+        &self,
+        path: &Path,
+        entry: &Entry,
+    ) -> io::Result<Option<PendingWhiteout<'_>>> {
+        if entry.layer == Layer::Host
+            && let Some(whiteout) = self.prepare_stale_whiteout(path, entry)?
+        {
+            return Ok(Some(whiteout));
+        }
+        self.prepare_current_whiteout(path, entry)
+    }
+
+    /// Like [`prepare_whiteout_for`](Self::prepare_whiteout_for), but always records the version
+    /// that the host has now.
+    fn prepare_current_whiteout(
         &self,
         path: &Path,
         entry: &Entry,
@@ -135,9 +150,11 @@ impl ServedView {
         let whiteout = match entry.disposition {
             Disposition::Local => self.store(Layer::Local)?.prepare_empty_whiteout(path),
             _ => {
-                let is_config = entry.scope.guard() == Some(Reason::GitConfig);
+                let keep_text = entry.disposition == Disposition::Hold
+                    && (!entry.scope.in_git_dir() || entry.scope.guard().is_some());
+                self.take_space(Layer::Held, Path::new(""), meta.len().min(MAX_TEXT_BYTES))?;
                 let store = self.store(Layer::Held)?;
-                store.prepare_host_whiteout(&self.host, path, meta, is_config)
+                store.prepare_host_whiteout(&self.host, path, meta, keep_text)
             }
         };
         whiteout.map(Some)
@@ -155,7 +172,11 @@ impl ServedView {
         let store = self.store(layer)?;
         self.create_dirs_in_layer(layer, parent(path))?;
         self.take_space_for_copy(layer, path, &entry.meta, copy_content)?;
-        let whiteout = self.prepare_whiteout_for(path, entry)?;
+        let whiteout = if copy_content {
+            self.prepare_current_whiteout(path, entry)?
+        } else {
+            self.prepare_whiteout_for(path, entry)?
+        };
         let temp_file = store.temp_file();
         temp_file.copy(&self.host, path, &entry.meta, copy_content)?;
         // The copy goes first, so that a crash here leaves a conflict. With the whiteout first, a
@@ -216,6 +237,7 @@ impl ServedView {
             self.guest_configs.remove(path);
             return self.host.remove(path, false);
         }
+        self.note_replacement(path, entry)?;
         match self.prepare_whiteout_for(path, entry)? {
             Some(whiteout) => whiteout.commit(),
             None => self.root(layer)?.remove(path, false),

@@ -11,6 +11,7 @@ mod edit;
 #[cfg(test)]
 mod git_test;
 pub(crate) mod harmless;
+mod known;
 mod rename;
 mod space;
 
@@ -24,10 +25,11 @@ use std::time::Instant;
 use belljar_policy::paths::{Disposition, Kind};
 use tracing::debug;
 
+use self::known::KnownVersions;
 use super::broker_client::BrokerClient;
 use crate::common::disk::Reserve;
 use crate::common::git::ReferenceFollower;
-use crate::common::view::View;
+use crate::common::view::{Entry, Layer, View};
 
 /// A [`View`], plus the state that the server needs in order to write to it.
 #[derive(Debug)]
@@ -42,6 +44,7 @@ pub(super) struct ServedView {
     guest_configs: HashSet<PathBuf>,
     /// Whether [`follow_all_references`](Self::follow_all_references) has finished.
     has_followed_all: bool,
+    known: KnownVersions,
 }
 
 impl ServedView {
@@ -58,7 +61,35 @@ impl ServedView {
             reserve,
             guest_configs: HashSet::new(),
             has_followed_all: false,
+            known: KnownVersions::default(),
         }
+    }
+
+    /// Call this before each change to the content or the metadata of `entry`. `keeps_content` is
+    /// false if the change empties the file.
+    pub(super) fn begin_writing(
+        &mut self,
+        path: &Path,
+        entry: &Entry,
+        keeps_content: bool,
+    ) -> io::Result<()> {
+        if keeps_content {
+            self.note_edit(path, entry);
+            Ok(())
+        } else {
+            self.note_replacement(path, entry)
+        }
+    }
+
+    /// Call this once no writer has the file at `path` open. If it is a held git file, applies its
+    /// harmless part. If that fails, the file stays held.
+    pub(super) fn finish_writing(&mut self, path: &Path) -> io::Result<()> {
+        let entry = self.get(path)?;
+        if entry.layer != Layer::Held {
+            return Ok(());
+        }
+        self.note_written(path, &entry);
+        self.auto_apply(path, &entry)
     }
 
     /// Searches the workspace or a volume for guarded files, and guards what they refer to. Skips git

@@ -83,6 +83,9 @@ impl ServedView {
         flags: RenameFlags,
     ) -> io::Result<()> {
         let layer = self.prepare_layer(to, kind_of(&source.meta))?;
+        if let Some(old) = &target {
+            self.note_replacement(to, old)?;
+        }
         let in_place = source.layer == layer && !source.is_guarded_original();
         let root = self.root(layer)?;
         if layer == Layer::Host {

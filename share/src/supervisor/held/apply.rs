@@ -20,12 +20,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use belljar_policy::paths::{Kind, Reason};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::commits::ImportedRefs;
-use super::scan::{Conflict, HeldTree, Record, held_version};
+use super::scan::{Conflict, HeldTree, Record};
 use super::staging::Step;
 use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
 use crate::common::config::Role;
@@ -253,7 +252,10 @@ impl Plan {
         for record in differing().filter(|record| record.held.is_some()) {
             let before = record.host.clone().filter(|_| !must_remove_first(record));
             let after = match (&record.merged, &record.host) {
-                (Some(text), Some(host)) => Some(Version::of_text(text, host.mode)),
+                (Some(text), Some(host)) => Some(Version::of_text(
+                    text,
+                    record.merged_mode.unwrap_or(host.mode),
+                )),
                 _ => record.held.clone(),
             };
             self.steps.push(step(record, before, after));
@@ -269,6 +271,9 @@ impl Plan {
 impl HeldTree {
     /// Returns the records in `selection`, and those of the parent directories that they need.
     pub(super) fn selected_records(&self, selection: &Selection) -> Vec<&Record> {
+        if selection.is_all() {
+            return self.records.iter().collect();
+        }
         let is_selected = |record: &Record| selection.contains(&self.absolute(&record.path));
         let mut needed = HashSet::new();
         for record in &self.records {
@@ -289,7 +294,7 @@ impl HeldTree {
         let store = self.store()?;
         let host = &self.view.host;
         let path = &source.path;
-        let current = held_version(store, path)?;
+        let current = self.held_version(path)?;
         let has_whiteout = store.has_whiteout(path)?;
         if current == source.held {
             store.remove_whiteout(path)?;
@@ -304,12 +309,9 @@ impl HeldTree {
         // Either the entry was dropped before a crash, or the guest has changed it again. In the
         // second case, the new change is now relative to the applied version.
         match host.stat(path)? {
-            Some(meta) if current.is_some() || has_whiteout => {
-                let guard = self.view.rules.scope(path, Kind::File).guard();
-                store
-                    .prepare_host_whiteout(host, path, &meta, guard == Some(Reason::GitConfig))?
-                    .commit()
-            }
+            Some(meta) if current.is_some() || has_whiteout => store
+                .prepare_host_whiteout(host, path, &meta, true)?
+                .commit(),
             _ => store.remove_whiteout(path),
         }
     }

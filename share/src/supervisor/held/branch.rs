@@ -14,7 +14,7 @@ use belljar_policy::paths::Kind;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use tracing::warn;
 
-use super::scan::{HeldTree, Record, with_read_access};
+use super::scan::{HeldTree, Record};
 use super::{Held, Selection};
 use crate::common::config::Role;
 use crate::common::disk::{Version, copy_data, parent};
@@ -90,7 +90,7 @@ impl HeldTree {
         if kind == Kind::Symlink {
             return copy.write_all(held.read_link(path)?.as_os_str().as_bytes());
         }
-        let source = with_read_access(held, path, || held.open_regular(path))?;
+        let source = self.open_held(path)?;
         if source.metadata()?.len() > MAX_COMMITTED_BYTES {
             return Err(io::Error::other(
                 "it is over 2 GiB. Discard it, or apply it without making a branch",

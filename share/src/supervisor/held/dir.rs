@@ -30,7 +30,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tracing::{Span, warn};
 
-use super::scan::make_dir_accessible;
+use super::access::make_dir_accessible;
 use crate::common::config::{Role, ViewConfig};
 use crate::common::disk::{RootDir, Store, TempFile, is_errno};
 use crate::error::Context;
@@ -54,6 +54,7 @@ struct Manifest<Views> {
 pub(crate) struct HeldDir {
     path: PathBuf,
     pub(super) root: RootDir,
+    pub(super) lock: super::locking::TakenLock,
 }
 
 impl HeldDir {
@@ -62,6 +63,7 @@ impl HeldDir {
         Ok(Self {
             path: path.into(),
             root: RootDir::new(path)?,
+            lock: Default::default(),
         })
     }
 

@@ -162,17 +162,78 @@ fn apply_refuses_unshown_changes() {
     let fixture = Fixture::new(&[]);
     let guest = fixture.start();
     guest.put(".envrc", "fine");
-    for path in [".envrc", ".bashrc"] {
+    for (path, code) in [
+        (".envrc", "changed_since_diff"),
+        (".bashrc", "change_not_shown"),
+    ] {
         patches(&fixture);
         guest.put(path, "evil");
-        assert!(matches!(
-            fixture.apply(&[]),
-            Err(Error::ChangedSinceShown { .. })
-        ));
+        assert_eq!(fixture.apply(&[]).unwrap_err().code(), code);
         assert_eq!(fixture.snapshot().len(), 0);
     }
     patches(&fixture);
     assert_eq!(fixture.apply(&[]).unwrap().files, 2);
+}
+
+/// Showing one file does not vouch for the others.
+#[test]
+fn partial_diff_covers_only_its_paths() {
+    let fixture = Fixture::new(&[]).committed();
+    let guest = fixture.start();
+    let hook = ".git/hooks/pre-commit";
+    guest.put(".envrc", "fine");
+    guest.put(hook, "evil");
+    let assert_refused = || {
+        let error = fixture.apply(&[]).unwrap_err();
+        assert!(matches!(&error, Error::NotShown { path } if path == Path::new(hook)));
+        assert_eq!(fixture.read(hook), None);
+    };
+    fixture.held().show(&[".envrc".into()]).unwrap();
+    assert_refused();
+    assert_eq!(fixture.apply(&[".envrc"]).unwrap().files, 1);
+    assert_refused();
+    fixture.held().show(&[hook.into()]).unwrap();
+    assert_eq!(fixture.apply(&[]).unwrap().files, 1);
+}
+
+/// Applying a file replaces whatever is in the way of its directory, so that is shown with it.
+#[test]
+fn partial_diff_shows_replaced_parent() {
+    let (fixture, _) = fixture_with_changes();
+    let shown = fixture.held().show(&["to-dir/a".into()]).unwrap().changes;
+    let paths: Vec<_> = shown.iter().map(|change| &change.path).collect();
+    assert_eq!(paths, ["to-dir", "to-dir/a"].map(Path::new));
+}
+
+/// A scan must change the mode of an unreadable file, but never undoes the guest's own change.
+#[test]
+fn scan_does_not_race_chmod() {
+    let fixture = Fixture::new(&[]);
+    let guest = fixture.start();
+    guest.put(".envrc", vec![b'x'; 1 << 19]);
+    let node = guest.node(".envrc").unwrap();
+    let stored = fixture.spec.held_dir.join("workspace/tree/.envrc");
+    let mut held = fixture.held();
+    std::thread::scope(|scope| {
+        let scanner = scope.spawn(|| (0..300).for_each(|_| held.scan().unwrap()));
+        for mode in [0o200, 0o100].into_iter().cycle() {
+            guest.chmod(node, mode).unwrap();
+            std::thread::sleep(std::time::Duration::from_micros(200));
+            assert_eq!(fs::metadata(&stored).unwrap().mode() & 0o377, mode);
+            if scanner.is_finished() {
+                break;
+            }
+        }
+    });
+}
+
+/// A deletion is a held change too, which a missing workspace must not hide.
+#[test]
+fn held_deletion_needs_its_workspace() {
+    let fixture = Fixture::new(&[(".envrc", "")]);
+    fixture.start().unlink(".envrc").unwrap();
+    fs::rename(fixture.path("."), fixture.path("../moved")).unwrap();
+    Held::open(&fixture.spec.held_dir).unwrap_err();
 }
 
 /// The next `apply` finishes it, whichever step it was killed at.

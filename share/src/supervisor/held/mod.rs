@@ -5,6 +5,7 @@
 //! This code runs outside the file server's jail, on files that a guest wrote. So it accesses those
 //! files and the workspace only through [`RootDir`], and runs no program that the workspace names.
 
+mod access;
 mod apply;
 mod branch;
 mod commits;
@@ -14,48 +15,46 @@ mod discard;
 mod held_test;
 #[cfg(test)]
 mod limits_test;
+mod locking;
+mod merge;
+#[cfg(test)]
+mod merge_test;
 mod patch;
 mod scan;
+mod shown;
 mod staging;
 mod summary;
 mod transfer;
 
-use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File, TryLockError};
-use std::os::unix::ffi::OsStrExt;
+use std::collections::HashSet;
+use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use rustix::io::Errno;
-use tracing::{debug, trace, warn};
+use tracing::{debug, warn};
 
 pub use self::apply::{Applied, ApplyOptions};
 pub use self::commits::HeldRef;
 pub(crate) use self::dir::HeldDir;
+use self::locking::{LOCK_TIMEOUT, lock};
 pub use self::patch::{Line, LineKind, Patch};
 use self::scan::HeldTree;
 pub use self::scan::{Action, Change, Conflict};
+use self::shown::SHOWN_FILE;
 pub use self::summary::Summary;
 pub use self::transfer::Transfer;
 use crate::common::config::Role;
-use crate::common::disk::{RootDir, digest, is_errno};
+use crate::common::disk::{RootDir, is_errno};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
 use crate::{Error, Result};
 
-/// The record of what `diff` last showed: a fingerprint of each change.
-const SHOWN_FILE: &str = "shown.json";
-type Shown = BTreeMap<String, String>;
-
-/// How long to wait for the lock. The file server takes the lock for one request at a time, so the
-/// timeout is reached only if the server hangs or another command keeps the lock.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
-
 /// One sandbox's held changes. The sandbox may be running.
 #[derive(Debug)]
 pub struct Held {
-    held_dir: HeldDir,
+    held_dir: Arc<HeldDir>,
     trees: Vec<HeldTree>,
 }
 
@@ -76,37 +75,6 @@ impl Pending {
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty() && self.refs.is_empty() && !self.interrupted
     }
-
-    /// Returns a fingerprint of each changed file and each moved ref.
-    fn fingerprints(&self) -> impl Iterator<Item = Fingerprint<'_>> {
-        let key =
-            |kind: &str, path: &Path| format!("{kind}{}", digest(path.as_os_str().as_bytes()));
-        let files = self.changes.iter().map(move |change| {
-            // A version is a number and a string, so it always serialises.
-            let held = serde_json::to_vec(&change.record.held).unwrap_or_default();
-            Fingerprint {
-                path: &change.path,
-                key: key("file:", &change.path),
-                value: digest(&held),
-            }
-        });
-        let refs = self.refs.iter().map(move |held| Fingerprint {
-            path: Path::new(&held.name),
-            key: key("ref:", &held.repository.join(&held.name)),
-            value: held.id.clone(),
-        });
-        files.chain(refs)
-    }
-}
-
-/// One entry of the record of what `diff` showed.
-struct Fingerprint<'a> {
-    /// The file or ref, for error messages.
-    path: &'a Path,
-    /// Identifies the file or ref.
-    key: String,
-    /// Identifies the content that `apply` would write.
-    value: String,
 }
 
 /// The absolute paths that a command is limited to. An empty list selects everything.
@@ -125,25 +93,26 @@ impl Selection {
 
 impl Held {
     /// Opens the `held_dir` of a sandbox that has been started. Returns `None` if the directory
-    /// does not exist. Creates any missing store. Fails if the format is newer, or if files are
+    /// does not exist. Creates any missing store. Fails if the format is newer, or if changes are
     /// held for a shared directory that is gone.
     pub fn open(dir: &Path) -> Result<Option<Self>> {
         let held_dir = match HeldDir::open(dir) {
             Err(error) if is_errno(&error, Errno::NOENT) => return Ok(None),
-            other => other.context("open", dir)?,
+            other => Arc::new(other.context("open", dir)?),
         };
         let mut trees = Vec::new();
         for config in held_dir.read_views()? {
             let store = held_dir.open_store(config.role)?;
             let host = match RootDir::new(&config.path) {
-                // A missing directory is an error only if files are held for it.
+                // A missing directory is an error only if changes are held for it.
                 Err(error) if store.as_ref().is_some_and(|store| store.is_empty()) => {
                     debug!(%error, path = ?config.path, "skipping a shared directory that is gone");
                     continue;
                 }
                 other => other.context("open", &config.path)?,
             };
-            trees.push(HeldTree::new(View::new(config, host, store, None)?));
+            let view = View::new(config, host, store, None)?;
+            trees.push(HeldTree::new(view, Arc::clone(&held_dir)));
         }
         Ok(Some(Self { held_dir, trees }))
     }
@@ -156,7 +125,7 @@ impl Held {
             other => other.context("open", dir)?,
         };
         let made_accessible = root.walk(Path::new(""), |path, meta| {
-            scan::make_dir_accessible(&root, path, meta)?;
+            access::make_dir_accessible(&root, path, meta)?;
             Ok(true)
         });
         // The removal may still succeed. If it does not, it reports its own error.
@@ -178,44 +147,10 @@ impl Held {
     }
 
     /// Scans the stores, and returns everything that is held. Reads and hashes the held files,
-    /// without taking the lock. Fails if too much is held to list.
+    /// and takes the lock only to open an unreadable one. Fails if too much is held to list.
     pub fn pending(&mut self) -> Result<Pending> {
         self.scan()?;
         self.pending_in(&Selection(Vec::new()))
-    }
-
-    /// Returns the changes at and beneath `paths`, or all changes if `paths` is empty. Also records
-    /// them as shown, so that [`apply`](Self::apply) refuses anything that changes afterwards.
-    /// Fails if nothing is held at one of `paths`.
-    ///
-    /// In this and the other methods, a relative path is relative to the workspace.
-    pub fn show(&mut self, paths: &[PathBuf]) -> Result<Pending> {
-        let all = self.pending()?;
-        let selection = self.select(paths, Some(&all))?;
-        let selected = self.pending_in(&selection)?;
-
-        // Showing some paths updates only their entries in an existing record.
-        let record = |fingerprint: Fingerprint<'_>| (fingerprint.key, fingerprint.value);
-        let mut shown = match self.held_dir.read::<Shown>(SHOWN_FILE)? {
-            Some(earlier) if !selection.is_all() => earlier,
-            _ => all.fingerprints().map(record).collect(),
-        };
-        shown.extend(selected.fingerprints().map(record));
-        self.held_dir.write(SHOWN_FILE, &shown, false)?;
-        Ok(selected)
-    }
-
-    /// Fails if `diff` has been run and any of `pending` differs from what it showed.
-    fn check_shown(&self, pending: &Pending) -> Result<()> {
-        let Some(shown) = self.held_dir.read::<Shown>(SHOWN_FILE)? else {
-            return Ok(());
-        };
-        for Fingerprint { path, key, value } in pending.fingerprints() {
-            if shown.get(&key) != Some(&value) {
-                return Err(Error::ChangedSinceShown { path: path.into() });
-            }
-        }
-        Ok(())
     }
 
     /// Returns the tree with this role. Fails if the sandbox has none.
@@ -243,8 +178,7 @@ impl Held {
             ..Pending::default()
         };
         for tree in &self.trees {
-            let mut changes = tree.changes();
-            changes.retain(|change| selection.contains(&tree.absolute(&change.record.path)));
+            let mut changes = tree.changes(selection);
             if tree.view.config.role == Role::Workspace && !changes.is_empty() {
                 let held: HashSet<_> = changes.iter().map(|change| &*change.path).collect();
                 let mut tracked = HashSet::new();
@@ -296,28 +230,5 @@ impl Held {
             selected.push(absolute);
         }
         Ok(Selection(selected))
-    }
-}
-
-/// Locks the held changes, which blocks the guest's writes and other commands until the returned
-/// file is dropped. Waits while the file server or another command has the lock, and fails with
-/// [`Error::Busy`] after `timeout`.
-fn lock(held_dir: &HeldDir, timeout: Duration) -> Result<File> {
-    let dir = held_dir.path();
-    let file = held_dir.open_lock_file().context("lock", dir)?;
-    let started = Instant::now();
-    loop {
-        match file.try_lock() {
-            Ok(()) => {
-                debug!(elapsed = ?started.elapsed(), "locked the held changes");
-                return Ok(file);
-            }
-            Err(TryLockError::WouldBlock) if started.elapsed() < timeout => {
-                trace!("the held changes are locked, retrying");
-                std::thread::sleep(Duration::from_millis(2));
-            }
-            Err(TryLockError::WouldBlock) => return Err(Error::Busy { dir: dir.into() }),
-            Err(TryLockError::Error(error)) => return Err(error).context("lock", dir),
-        }
     }
 }

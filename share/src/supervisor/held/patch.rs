@@ -10,7 +10,6 @@ use belljar_policy::paths::Kind;
 use rustix::io::Errno;
 use similar::{Algorithm, DiffOp, DiffTag};
 
-use super::scan::with_read_access;
 use super::{Change, Held};
 use crate::common::disk::{RootDir, Version, is_errno};
 use crate::error::Context;
@@ -193,8 +192,7 @@ impl Held {
         let new = match &record.merged {
             Some(merged) => Some(merged.clone()),
             None => {
-                let read = |root| with_read_access(root, path, || read_side(root, path, held));
-                let new = tree.store().and_then(|store| read(&store.tree));
+                let new = tree.with_read_access(path, |root| read_side(root, path, held));
                 let new = new.context("read the held", &change.path)?;
                 // The content that is shown must be the version that `apply` checks.
                 if let (Some(text), Some(held)) = (&new, held.filter(|held| !held.is_dir()))
@@ -215,10 +213,12 @@ impl Held {
             Kind::Symlink => libc::S_IFLNK,
             _ => version.mode,
         };
-        match (host.map(mode), held.map(mode)) {
+        match (host.map(mode), record.merged_mode.or(held.map(mode))) {
             (None, Some(mode)) => header(format!("new file mode {mode:06o}")),
             (Some(mode), None) => header(format!("deleted file mode {mode:06o}")),
-            (Some(old), Some(new)) if old != new && record.merged.is_none() => {
+            (Some(old), Some(new))
+                if old != new && record.merged.is_some() == record.merged_mode.is_some() =>
+            {
                 header(format!("old mode {old:06o}"));
                 header(format!("new mode {new:06o}"));
             }

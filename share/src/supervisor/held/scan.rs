@@ -6,19 +6,18 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
-use std::fs::Metadata;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use belljar_policy::paths::{Disposition, Kind, Reason};
 use serde::Serialize;
 use tracing::debug;
 
+use super::merge::MAX_MERGED_BYTES;
+use super::{HeldDir, Selection};
 use crate::common::config::Role;
-use crate::common::disk::{
-    MAX_TEXT_BYTES, RootDir, SAFE_MODE, Store, Version, Whiteout, hashed_bytes, kind_of, parent,
-};
+use crate::common::disk::{MAX_TEXT_BYTES, Store, Version, Whiteout, hashed_bytes, parent};
 use crate::common::git::Config;
 use crate::common::view::{Layer, View};
 
@@ -112,6 +111,8 @@ pub(super) struct Record {
     pub(super) held: Option<Version>,
     /// The content to apply instead of the guest's file, if the file was merged with the host's.
     pub(super) merged: Option<Vec<u8>>,
+    /// The mode of the merged file. Without one, the host's mode stays.
+    pub(super) merged_mode: Option<u32>,
     pub(super) conflict: Option<Conflict>,
     /// Whether there is anything to apply. False if the guest's entry equals the host's current
     /// entry, or the one that the guest started from.
@@ -132,53 +133,18 @@ impl Record {
 #[derive(Debug)]
 pub(super) struct HeldTree {
     pub(super) view: View,
+    pub(super) held_dir: Arc<HeldDir>,
     /// Parents come before their children.
     pub(super) records: Vec<Record>,
     /// The host's git directories in which the guest has its own objects and refs.
     pub(super) repositories: BTreeSet<PathBuf>,
 }
 
-/// If `path` is a directory, gives its owner full access, whatever mode the guest set.
-pub(super) fn make_dir_accessible(root: &RootDir, path: &Path, meta: &Metadata) -> io::Result<()> {
-    if meta.is_dir() && meta.mode() & 0o700 != 0o700 {
-        root.set_mode(path, (meta.mode() & SAFE_MODE) | 0o700)?;
-    }
-    Ok(())
-}
-
-/// Runs `read` with the held file at `path` made readable, and then restores the mode that the
-/// guest set.
-pub(super) fn with_read_access<T>(
-    root: &RootDir,
-    path: &Path,
-    read: impl FnOnce() -> io::Result<T>,
-) -> io::Result<T> {
-    let meta = root
-        .stat(path)?
-        .filter(|meta| meta.is_file() && meta.mode() & 0o400 == 0);
-    let Some(mode) = meta.map(|meta| meta.mode() & SAFE_MODE) else {
-        return read();
-    };
-    root.set_mode(path, mode | 0o400)?;
-    let result = read();
-    root.set_mode(path, mode)?;
-    result
-}
-
-/// Returns the version of the guest's entry. An unreadable file is made readable while it is
-/// hashed. FIFOs and sockets are useless on the host, so they count as missing.
-pub(super) fn held_version(store: &Store, path: &Path) -> io::Result<Option<Version>> {
-    let meta = store.tree.stat(path)?;
-    let meta = meta.filter(|meta| meta.is_file() || kind_of(meta) != Kind::File);
-    let version =
-        |meta| with_read_access(&store.tree, path, || Version::of(&store.tree, path, &meta));
-    meta.map(version).transpose()
-}
-
 impl HeldTree {
-    pub(super) fn new(view: View) -> Self {
+    pub(super) fn new(view: View, held_dir: Arc<HeldDir>) -> Self {
         Self {
             view,
+            held_dir,
             records: Vec::new(),
             repositories: BTreeSet::new(),
         }
@@ -202,7 +168,7 @@ impl HeldTree {
     }
 
     /// Compares every file and whiteout in the store with the host, and updates `records` and
-    /// `repositories`. Also makes each directory in the store accessible to its owner. Fails if the
+    /// `repositories`. Also makes each directory in the store readable by its owner. Fails if the
     /// store exceeds [`MAX_ENTRIES`] or [`MAX_BYTES`].
     pub(super) fn scan(&mut self) -> io::Result<()> {
         let store = self.store()?;
@@ -213,7 +179,7 @@ impl HeldTree {
             if paths.len() <= MAX_ENTRIES {
                 paths.insert(path.into(), None);
             }
-            make_dir_accessible(&store.tree, path, meta)?;
+            self.make_dir_searchable(path, meta)?;
             Ok(true)
         })?;
         if paths.len() > MAX_ENTRIES || bytes > MAX_BYTES {
@@ -247,12 +213,18 @@ impl HeldTree {
         let mut repositories = BTreeSet::new();
         let mut deleted = HashSet::new();
         let mut needed = HashSet::new();
+        let mut merged_bytes = 0;
         for (path, whiteout) in paths.into_iter().rev() {
             if let Some(repository) = self.repository_of(&path)? {
                 repositories.insert(repository);
                 continue;
             }
             let record = self.compare(path, whiteout, &deleted, &needed)?;
+            merged_bytes += record.merged.as_ref().map_or(0, Vec::len);
+            if merged_bytes > MAX_MERGED_BYTES {
+                let limit = MAX_MERGED_BYTES >> 20;
+                return Err(limit_exceeded(format_args!("{limit} MiB of merged files")));
+            }
             if record.differs && record.held.is_none() {
                 deleted.insert(record.path.clone());
             } else if record.differs {
@@ -305,7 +277,7 @@ impl HeldTree {
     }
 
     /// Compares the guest's entry at `path` with the host's entry and with the whiteout, and finds
-    /// any conflict. Merges a git config in memory if both sides changed it.
+    /// any conflict. Merges the file in memory if both sides changed it.
     ///
     /// `deleted` has the paths already found to be deleted, and `needed` has the directories
     /// already found to contain a change.
@@ -317,7 +289,7 @@ impl HeldTree {
         needed: &HashSet<PathBuf>,
     ) -> io::Result<Record> {
         let host = Version::at(&self.view.host, &path)?;
-        let held = held_version(self.store()?, &path)?;
+        let held = self.held_version(&path)?;
         let base = whiteout.as_ref().map(|whiteout| &whiteout.base);
         let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
 
@@ -343,11 +315,15 @@ impl HeldTree {
             host,
             held,
             merged: None,
+            merged_mode: None,
             conflict: conflict.filter(|_| differs),
             differs,
         };
         if record.conflict.is_some() {
+            // The scan's list of whiteouts leaves out their texts.
+            let whiteout = self.store()?.whiteout(&record.path);
             self.merge_config(&mut record, whiteout.as_ref());
+            self.merge_text(&mut record, whiteout.as_ref());
         } else if record.differs && self.is_too_large_to_review(&record.path)? {
             record.conflict = Some(Conflict::Unseen);
         }
@@ -401,9 +377,8 @@ impl HeldTree {
             }
         };
         let path = &record.path;
-        let tree = &self.store().ok()?.tree;
-        let text = with_read_access(tree, path, || tree.read(path, MAX_TEXT_BYTES)).ok()?;
-        let guest = parse(&text, record.held.as_ref()?)?;
+        let text = self.with_read_access(path, |tree| tree.read(path, MAX_TEXT_BYTES));
+        let guest = parse(&text.ok()?, record.held.as_ref()?)?;
         let host = parse(
             &self.view.host.read_small_file(path)?,
             record.host.as_ref()?,
@@ -415,16 +390,17 @@ impl HeldTree {
         Some([base, host, guest])
     }
 
-    /// Returns the changes that the last scan found. Leaves out an added or deleted directory if a
-    /// change in it is listed.
-    pub(super) fn changes(&self) -> Vec<Change> {
+    /// Returns the changes that the last scan found, and that applying `selection` would make.
+    /// Leaves out an added or deleted directory if a change in it is listed.
+    pub(super) fn changes(&self, selection: &Selection) -> Vec<Change> {
         let differing = || self.records.iter().filter(|record| record.differs);
         let parents: HashSet<_> = differing().map(|record| parent(&record.path)).collect();
         let implied = |record: &Record| {
             let one_sided = record.host.is_none() || record.held.is_none();
             one_sided && record.conflict.is_none() && parents.contains(&*record.path)
         };
-        let listed = differing().filter(|record| !implied(record));
+        let selected = self.selected_records(selection).into_iter();
+        let listed = selected.filter(|record| record.differs && !implied(record));
         listed.map(|record| self.to_change(record)).collect()
     }
 

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tracing::debug;
 
 use super::Held;
-use super::scan::{Conflict, with_read_access};
+use super::scan::{Conflict, HeldTree};
 use crate::common::config::Role;
 use crate::common::disk::{
     RootDir, SAFE_MODE, TempFile, Version, copy_data, digest, parent, raw_path,
@@ -95,7 +95,7 @@ impl Held {
     pub(super) fn stage(&self, steps: &[Step]) -> Result<()> {
         let dir = self.staging_dir();
         let has_steps =
-            |tree: &&super::HeldTree| steps.iter().any(|step| step.role == tree.view.config.role);
+            |tree: &&HeldTree| steps.iter().any(|step| step.role == tree.view.config.role);
         for tree in self.trees.iter().filter(has_steps) {
             let host = &tree.view.host;
             let made = host.make_dir(&dir, 0o700).and_then(|()| {
@@ -108,9 +108,7 @@ impl Held {
         for (number, step) in steps.iter().enumerate() {
             let tree = self.tree(step.role)?;
             let staging_paths = self.staging_paths(number, step)?;
-            let staged = tree
-                .store()
-                .and_then(|store| staging_paths.stage(step, &store.tree));
+            let staged = staging_paths.stage(step, tree);
             if !staged.context("write", &tree.absolute(&step.path))? {
                 let path = tree.display_path(&step.path);
                 return Err(Error::ChangedSinceShown { path });
@@ -173,7 +171,8 @@ impl Held {
 impl StagingPaths<'_> {
     /// Writes the step's new entry to the staging directory. Returns false if the held file no
     /// longer has the version that the step expects.
-    fn stage(&self, step: &Step, held: &RootDir) -> io::Result<bool> {
+    fn stage(&self, step: &Step, tree: &HeldTree) -> io::Result<bool> {
+        let held = &tree.store()?.tree;
         let Some(after) = &step.after else {
             return Ok(true);
         };
@@ -194,8 +193,7 @@ impl StagingPaths<'_> {
                 if let Some(text) = &step.text {
                     file.write_all(text)?;
                 } else {
-                    let source =
-                        with_read_access(held, &step.path, || held.open_regular(&step.path))?;
+                    let source = tree.open_held(&step.path)?;
                     copy_data(&source, &file)?;
                     // This file is too large to hash, so its version includes its modification
                     // time, which the copy must keep. Other files get the current time, so that

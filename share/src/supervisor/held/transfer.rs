@@ -26,7 +26,7 @@ pub struct Transfer {
     from: Held,
     /// The number of changes.
     pub count: usize,
-    _lock: File,
+    _lock: std::sync::Arc<File>,
 }
 
 impl Transfer {
