@@ -119,6 +119,15 @@ impl Dirs {
         Ok(LocalFiles::of(&self.local_root()?, workspace).path().into())
     }
 
+    /// Returns the `local` files of the workspace or volume `shared`, and its real path. The
+    /// directory need not exist any more.
+    pub fn local_files_of(&self, shared: &Path) -> Result<(LocalFiles, PathBuf)> {
+        let absolute = std::path::absolute(shared).map_err(Error::file("find", shared))?;
+        // Joining an empty path adds a slash, which would change the hash.
+        let real: PathBuf = real_path(&absolute).components().collect();
+        Ok((LocalFiles::of(&self.local_root()?, &real), real))
+    }
+
     /// Returns the directory that has the [`LocalFiles`] of every workspace and volume, and creates
     /// it if it is missing.
     pub fn local_root(&self) -> Result<PathBuf> {

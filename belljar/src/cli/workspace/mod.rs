@@ -5,6 +5,7 @@
 
 mod diff;
 mod json;
+mod reset_local;
 mod summary;
 
 use std::path::PathBuf;
@@ -69,6 +70,8 @@ pub enum Command {
     },
     /// Discard a sandbox's held changes
     Discard(Selection),
+    /// Delete a directory's local files, such as the packages that guests installed
+    ResetLocal(reset_local::ResetLocal),
 }
 
 impl Command {
@@ -95,6 +98,7 @@ impl Command {
                 let (mut held, paths) = selection.open(dirs)?;
                 discard(&mut held, &paths)?;
             }
+            Self::ResetLocal(command) => command.run(dirs)?,
         }
         Ok(0)
     }

@@ -7,6 +7,7 @@ mod conformance;
 mod edits;
 mod git;
 mod holds;
+mod local;
 mod planting;
 mod review;
 mod slow;
