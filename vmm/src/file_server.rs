@@ -16,6 +16,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 /// request never reaches the server.
 pub const MAX_FUSE_MESSAGE_BYTES: usize = (1 << 20) + 4096;
 
+/// The most requests whose replies can be [deferred](FuseReply::defer) at once. Each keeps an entry
+/// of virtio-fs's queue, so some entries must be left for other requests.
+pub const MAX_DEFERRED_REPLIES: usize = 480;
+
+/// Sends the whole reply to a deferred request, header included. It never blocks, and any thread
+/// may call it.
+pub type DeferredReply = Box<dyn FnOnce(Vec<u8>) + Send>;
+
 /// Creates the file server, in the machine process.
 ///
 /// It is called before the process enters its jail. It must not start a thread, because the jail
@@ -91,4 +99,9 @@ pub trait FuseReply: io::Write {
     /// Writes the header, whose first field is the length of the whole reply. If this is not
     /// called, the request gets no reply.
     fn finish(&mut self, header: [u8; 16]) -> io::Result<()>;
+
+    /// Leaves the request open without occupying a thread, and returns the function that answers
+    /// it. Call this instead of writing a reply. Returns `None` if the request cannot be deferred,
+    /// as when [`MAX_DEFERRED_REPLIES`] others are.
+    fn defer(&mut self) -> Option<DeferredReply>;
 }

@@ -31,8 +31,8 @@ pub use error::Error;
 pub use event::Event;
 pub use exit::Exit;
 pub use file_server::{
-    DirectoryGrant, FileServer, FileServerConfig, FileServerFactory, FuseReply, FuseRequest,
-    MAX_FUSE_MESSAGE_BYTES,
+    DeferredReply, DirectoryGrant, FileServer, FileServerConfig, FileServerFactory, FuseReply,
+    FuseRequest, MAX_FUSE_MESSAGE_BYTES,
 };
 pub use jail::probe_jail;
 pub use machine::{Machine, Origin, init, launch};

@@ -3,6 +3,10 @@
 //! A connection carries plain FUSE messages, each of which starts with its own length, and has one
 //! request in flight. The guest opens several connections. So the limit on connections also limits
 //! the requests, the threads and the memory.
+//!
+//! A request that may wait for ever, such as one for a file lock, is *deferred* by the server. Its
+//! connection gets [`DEFERRED_HEADER`] at once, and is free again. The real reply goes to the one
+//! connection on which the guest has sent a request with the opcode [`RECEIVE_DEFERRED`].
 
 #![cfg_attr(
     not(test),
@@ -18,12 +22,15 @@ use std::convert::Infallible;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::io::{pread, pwrite, retry_on_intr};
 use tracing::{debug, warn};
 
-use crate::file_server::{FuseReply, FuseRequest, MAX_FUSE_MESSAGE_BYTES};
+use crate::file_server::{
+    DeferredReply, FuseReply, FuseRequest, MAX_DEFERRED_REPLIES, MAX_FUSE_MESSAGE_BYTES,
+};
 
 /// The host's vsock port for the relay.
 pub const FILES_PORT: u32 = 1025;
@@ -32,6 +39,10 @@ pub const MAX_CONNECTIONS: usize = 16;
 const LENGTH_BYTES: usize = size_of::<u32>();
 const REQUEST_HEADER_BYTES: usize = 40;
 const REPLY_HEADER_BYTES: usize = 16;
+/// An opcode that FUSE does not use.
+const RECEIVE_DEFERRED: [u8; 4] = [0; 4];
+/// The header of an empty reply to request number 0, which FUSE does not use.
+const DEFERRED_HEADER: [u8; REPLY_HEADER_BYTES] = (REPLY_HEADER_BYTES as u128).to_le_bytes();
 
 /// Handles one FUSE request.
 pub type Handler =
@@ -42,6 +53,56 @@ pub struct Relay {
     handler: Arc<Handler>,
     /// Each open connection holds a clone, so the reference count counts them.
     connection_count: Arc<()>,
+    deferred: Arc<DeferredQueue>,
+}
+
+/// A reply, and its clone of [`DeferredQueue::count`].
+type QueuedReply = (Vec<u8>, Arc<()>);
+
+/// The deferred replies on their way to the guest.
+struct DeferredQueue {
+    sender: Sender<QueuedReply>,
+    /// The connection that carries the replies takes this.
+    receiver: Mutex<Option<Receiver<QueuedReply>>>,
+    /// Each deferred request holds a clone until its reply is written, so the reference count
+    /// counts them.
+    count: Arc<()>,
+}
+
+impl DeferredQueue {
+    fn new() -> Self {
+        let (sender, receiver) = channel();
+        Self {
+            sender,
+            receiver: Mutex::new(Some(receiver)),
+            count: Arc::default(),
+        }
+    }
+
+    /// Returns the function that queues one reply, or `None` if too many are outstanding.
+    fn reserve(&self) -> Option<DeferredReply> {
+        let slot = self.count.clone();
+        if Arc::strong_count(&slot) > MAX_DEFERRED_REPLIES + 1 {
+            return None;
+        }
+        let sender = self.sender.clone();
+        Some(Box::new(move |message| {
+            if sender.send((message, slot)).is_err() {
+                debug!("dropped a deferred reply: its connection has ended");
+            }
+        }))
+    }
+
+    /// Writes the replies to `socket` until that fails. Fails at once for a second connection.
+    fn forward_to(&self, mut socket: &UnixStream) -> io::Result<Infallible> {
+        let receiver = self.receiver.lock();
+        let receiver = receiver.unwrap_or_else(PoisonError::into_inner).take();
+        let receiver = receiver.ok_or(ErrorKind::AlreadyExists)?;
+        loop {
+            let (message, _slot) = receiver.recv().map_err(io::Error::other)?;
+            socket.write_all(&message)?;
+        }
+    }
 }
 
 impl Relay {
@@ -49,6 +110,7 @@ impl Relay {
         Self {
             handler,
             connection_count: Arc::default(),
+            deferred: Arc::new(DeferredQueue::new()),
         }
     }
 
@@ -65,9 +127,10 @@ impl Relay {
 
         let handler = self.handler.clone();
         let slot = self.connection_count.clone();
+        let deferred = self.deferred.clone();
         let serve = move || {
             // The end of one connection does not affect the others.
-            let Err(error) = serve_connection(&*handler, &socket);
+            let Err(error) = serve_connection(&*handler, &deferred, &socket);
             debug!(%error, "a file relay connection ended");
             // Free the slot before the socket closes, so that the guest can reconnect at once.
             drop(slot);
@@ -80,7 +143,11 @@ impl Relay {
 }
 
 /// Handles one request after another, until the connection closes or fails.
-fn serve_connection(handler: &Handler, mut socket: &UnixStream) -> io::Result<Infallible> {
+fn serve_connection(
+    handler: &Handler,
+    deferred: &DeferredQueue,
+    mut socket: &UnixStream,
+) -> io::Result<Infallible> {
     let mut requests = BufReader::new(socket);
     // A page of these buffers uses memory only after a message has been written to it.
     let mut request = vec![0; MAX_FUSE_MESSAGE_BYTES];
@@ -88,7 +155,10 @@ fn serve_connection(handler: &Handler, mut socket: &UnixStream) -> io::Result<In
     loop {
         // The server holds its lock while it reads a request, so a request is buffered whole first.
         let request = read_request(&mut requests, &mut request)?;
-        let mut reply = ReplyBytes::new(&mut reply);
+        if request.get(LENGTH_BYTES..2 * LENGTH_BYTES) == Some(&RECEIVE_DEFERRED) {
+            return deferred.forward_to(socket);
+        }
+        let mut reply = ReplyBytes::new(&mut reply, deferred);
         handler(&mut RequestBytes(request), &mut reply)?;
         socket.write_all(reply.finished()?)?;
     }
@@ -132,6 +202,7 @@ impl FuseRequest for RequestBytes<'_> {
 /// The buffer for a reply. The header is written last.
 pub struct ReplyBytes<'a> {
     buffer: &'a mut [u8],
+    deferred: &'a DeferredQueue,
     /// Where the body ends so far.
     end: usize,
     /// The length in the header. It stays 0 for a request that gets no reply, such as `FORGET`.
@@ -139,9 +210,10 @@ pub struct ReplyBytes<'a> {
 }
 
 impl<'a> ReplyBytes<'a> {
-    fn new(buffer: &'a mut [u8]) -> Self {
+    fn new(buffer: &'a mut [u8], deferred: &'a DeferredQueue) -> Self {
         Self {
             buffer,
+            deferred,
             end: REPLY_HEADER_BYTES,
             len: 0,
         }
@@ -194,6 +266,12 @@ impl FuseReply for ReplyBytes<'_> {
         let [a, b, c, d, ..] = header;
         self.len = u32::from_le_bytes([a, b, c, d]) as usize;
         Ok(())
+    }
+
+    fn defer(&mut self) -> Option<DeferredReply> {
+        let answer = self.deferred.reserve()?;
+        self.finish(DEFERRED_HEADER).ok()?;
+        Some(answer)
     }
 }
 

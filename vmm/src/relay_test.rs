@@ -69,7 +69,8 @@ fn any_size_and_fragmentation() {
     let mut random = fastrand::Rng::with_seed(8);
     for (len, fill) in [(MAX_FUSE_MESSAGE_BYTES, 1), (40, 2), (41, 3), (70_000, 4)] {
         // The first of these gets no reply.
-        let bytes = [request(50, 0), request(len, fill)].concat();
+        let mut bytes = [request(50, 0), request(len, fill)].concat();
+        bytes[LENGTH_BYTES] = 1;
         let mut rest = bytes.as_slice();
         while !rest.is_empty() {
             let piece = rest.split_off(..random.usize(1..=rest.len())).unwrap();
@@ -132,4 +133,30 @@ fn stall_delays_no_other_connection() {
         .write_all(&request(MAX_FUSE_MESSAGE_BYTES, 1))
         .unwrap();
     assert_served(&connect(&mut relay));
+}
+
+/// A deferred request frees its connection, and its reply arrives on the connection that asked for
+/// those. Only a limited number can be outstanding.
+#[test]
+fn deferred_replies() {
+    let (sender, deferred) = channel();
+    let mut relay = Relay::new(Arc::new(move |_, reply| match reply.defer() {
+        Some(answer) => sender.send(answer).map_err(|_| ErrorKind::Other.into()),
+        None => reply.write_all(b"full").and_then(|()| finish(reply, 4)),
+    }));
+    let mut guest = connect(&mut relay);
+    let refused = (0..2000).position(|_| {
+        guest.write_all(&request(40, 1)).unwrap();
+        reply(&guest) == b"full"
+    });
+    assert_eq!(refused, Some(MAX_DEFERRED_REPLIES));
+
+    let mut receiver = connect(&mut relay);
+    receiver.write_all(&request(40, 0)).unwrap();
+    deferred.recv().unwrap()(request(19, 5));
+    assert_eq!(reply(&receiver), [5; 3]);
+
+    let mut second = connect(&mut relay);
+    second.write_all(&request(40, 0)).unwrap();
+    assert_closed(&second);
 }

@@ -4,12 +4,15 @@
 //! The guest agent mounts an ordinary FUSE file system. Each relay thread reads one request from
 //! `/dev/fuse`, sends it to the host's file server on its own connection, and writes the reply
 //! back. The threads belong to PID 1, so no command can break the shares by killing a process.
+//!
+//! The host *defers* a request that has to wait, such as one for a file lock. It then sends a
+//! placeholder that frees the relay thread, and later the real reply on a further connection.
 
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
 use anyhow::{Context, Result};
 use belljar_protocol::{FILES_PORT, SHARES_TAG};
@@ -29,7 +32,11 @@ const MAX_MESSAGE_BYTES: usize = (1 << 20) + 4096;
 const REPLY_HEADER_BYTES: usize = 16;
 const OPCODE_OFFSET: usize = 4;
 const RELEASE_FLAGS_OFFSET: usize = 48;
+const UNIQUE_RANGE: std::ops::Range<usize> = 8..16;
+const REQUEST_HEADER_BYTES: usize = 40;
 const RELEASE: u32 = 18;
+/// The opcodes `GETLK`, `SETLK` and `SETLKW`.
+const LOCK_OPCODES: [u32; 3] = [31, 32, 33];
 /// The opcodes `FORGET`, `INTERRUPT` and `BATCH_FORGET`.
 const OPCODES_WITHOUT_REPLY: [u32; 3] = [2, 36, 42];
 
@@ -41,6 +48,8 @@ struct FuseRelay {
     device: File,
     /// A thread must hold this lock to read the next request.
     read_lock: Mutex<()>,
+    /// Each close holds this for reading until the host has handled it.
+    closes: RwLock<()>,
 }
 
 /// Mounts the root of the shares on `target`, with the options that virtio-fs implies. Opens
@@ -57,7 +66,11 @@ pub fn mount_over_vsock(target: &str) -> Result<()> {
     let fuse = Arc::new(FuseRelay {
         device,
         read_lock: Mutex::default(),
+        closes: RwLock::default(),
     });
+    let host = host::connect(FILES_PORT).context("connect to the host's file server")?;
+    let receiver = Arc::clone(&fuse);
+    threads::spawn(move || receiver.receive_deferred(&host)).context("start a thread")?;
     for _ in 0..CONNECTIONS {
         let host = host::connect(FILES_PORT).context("connect to the host's file server")?;
         let fuse = Arc::clone(&fuse);
@@ -81,9 +94,26 @@ pub fn wait_for_pending_closes() {
 }
 
 impl FuseRelay {
-    /// Relays requests on the connection `host` until the mount is aborted. After any other
-    /// failure, this exits the guest agent, which ends the guest.
+    /// Relays requests on the connection `host`.
     fn run(&self, host: &Socket) {
+        Self::repeat(|buffer| self.relay_one(host, buffer));
+    }
+
+    /// Asks for the deferred replies on the connection `host`, and passes them to the kernel.
+    fn receive_deferred(&self, mut host: &Socket) {
+        // The request for them is a header with its length and the opcode 0.
+        let mut request = (REQUEST_HEADER_BYTES as u64).to_le_bytes().to_vec();
+        request.resize(REQUEST_HEADER_BYTES, 0);
+        let mut unsent = Some(request);
+        Self::repeat(|buffer| match unsent.take() {
+            Some(request) => host.write_all(&request),
+            None => self.relay_reply(host, buffer),
+        });
+    }
+
+    /// Calls `step` with a buffer for one message, until the mount is aborted. After any other
+    /// failure, this exits the guest agent, which ends the guest.
+    fn repeat(mut step: impl FnMut(&mut [u8]) -> io::Result<()>) {
         // Memory reclaim in this thread must not wait for a write that this thread has to relay.
         if let Err(error) = rustix::process::configure_io_flusher_behavior(true) {
             warn!(%error, "cannot mark a FUSE relay thread as an I/O flusher");
@@ -91,7 +121,7 @@ impl FuseRelay {
 
         let mut buffer = vec![0; MAX_MESSAGE_BYTES];
         let error = loop {
-            match self.relay_one(host, &mut buffer) {
+            match step(&mut buffer) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => break error,
                 _ => {}
             }
@@ -116,6 +146,12 @@ impl FuseRelay {
             .unwrap_or_else(PoisonError::into_inner);
         let length = (&self.device).read(buffer)?;
         let request = &buffer[..length];
+        // A close may release a file lock, so a lock request waits for all earlier closes.
+        let opcode = read_u32(request, OPCODE_OFFSET);
+        let _closing = (opcode == RELEASE).then(|| self.closes.read());
+        if LOCK_OPCODES.contains(&opcode) {
+            drop(self.closes.write());
+        }
         // Unlike virtio-fs, FUSE lets `close` return before the host has received the request. The
         // host acts on a file when its last writer closes it, so no later request may overtake that
         // close. For such a close, the lock is held until the reply has arrived.
@@ -123,14 +159,22 @@ impl FuseRelay {
             drop(guard);
         }
         host.write_all(request)?;
-        if OPCODES_WITHOUT_REPLY.contains(&read_u32(request, OPCODE_OFFSET)) {
+        if OPCODES_WITHOUT_REPLY.contains(&opcode) {
             return Ok(());
         }
+        self.relay_reply(host, buffer)
+    }
 
+    /// Reads one reply from the host and passes it to the kernel, unless it is the placeholder of a
+    /// deferred reply, whose request number is 0.
+    fn relay_reply(&self, mut host: &Socket, buffer: &mut [u8]) -> io::Result<()> {
         host.read_exact(&mut buffer[..REPLY_HEADER_BYTES])?;
         let length = read_u32(buffer, 0) as usize;
         let body = buffer.get_mut(REPLY_HEADER_BYTES..length);
         host.read_exact(body.ok_or(io::ErrorKind::InvalidData)?)?;
+        if buffer[UNIQUE_RANGE] == [0; 8] {
+            return Ok(());
+        }
         // `ENOENT` means that the kernel has cancelled the request.
         if let Err(error) = (&self.device).write(&buffer[..length])
             && error.kind() != io::ErrorKind::NotFound
@@ -166,12 +210,14 @@ mod tests {
         let fuse = FuseRelay {
             device: OwnedFd::from(device).into(),
             read_lock: Mutex::default(),
+            closes: RwLock::default(),
         };
         let mut request = [0; 64];
         let mut reply = [0; REPLY_HEADER_BYTES];
         request[OPCODE_OFFSET..][..4].copy_from_slice(&opcode.to_le_bytes());
         request[RELEASE_FLAGS_OFFSET..][..4].copy_from_slice(&flags.to_le_bytes());
         reply[0] = 16;
+        reply[UNIQUE_RANGE.start] = 1;
         kernel.write_all(&request).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| fuse.relay_one(&connection, &mut [0; 100]).unwrap());

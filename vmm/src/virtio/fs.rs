@@ -3,22 +3,27 @@
 //!
 //! Most requests take microseconds and are handled on the device's own thread, which saves two
 //! thread switches. Requests that may wait for a disk go to a pool of threads, so that they do not
-//! delay the others.
+//! delay the others. A request that may wait for ever, such as one for a file lock, is *deferred* by
+//! the server: the device keeps its buffers until the server sends the reply.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use tracing::warn;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
-use zerocopy::little_endian::U32;
+use zerocopy::little_endian::{U32, U64};
 
 use super::buffer::{Reader, Writer};
 use super::ring::Chain;
 use super::{Description, Device, Fault, Ring};
 use crate::fatal;
-use crate::file_server::{FuseReply, FuseRequest, MAX_FUSE_MESSAGE_BYTES};
+use crate::file_server::{
+    DeferredReply, FuseReply, FuseRequest, MAX_DEFERRED_REPLIES, MAX_FUSE_MESSAGE_BYTES,
+};
 use crate::notifier::Notifier;
 
 /// The name by which the guest mounts the device.
@@ -51,16 +56,37 @@ struct Completion {
     written: Result<usize, Fault>,
 }
 
+/// A request whose reply the server will send later.
+struct Deferred {
+    ring: usize,
+    head: u16,
+    /// The request's number in its FUSE header.
+    unique: u64,
+    reply: ReplyWriter,
+}
+
+/// What the server needs in order to defer one request.
+struct Deferral {
+    id: u64,
+    replies: Sender<(u64, Vec<u8>)>,
+    completed: Notifier,
+}
+
 /// The file system device.
 pub struct Fs {
     handler: Arc<Handler>,
     /// `None` until the first slow request, because the device is created before the process may
     /// start threads.
     pool: Option<Pool>,
-    /// Signalled when the pool has finished a job.
+    /// Signalled when the pool has finished a job, or the server has sent a deferred reply.
     completed: Notifier,
     /// The number of jobs that were sent to the pool and are not yet returned to the driver.
     in_pool: usize,
+    /// The deferred requests, by an id that is never reused.
+    deferred: HashMap<u64, Deferred>,
+    next_deferred_id: u64,
+    reply_sender: Sender<(u64, Vec<u8>)>,
+    deferred_replies: Receiver<(u64, Vec<u8>)>,
 }
 
 /// The threads that handle slow requests.
@@ -71,12 +97,52 @@ struct Pool {
 
 impl Fs {
     pub fn new(handler: Arc<Handler>) -> io::Result<Self> {
+        let (reply_sender, deferred_replies) = channel();
         Ok(Self {
             handler,
             pool: None,
             completed: Notifier::new()?,
             in_pool: 0,
+            deferred: HashMap::new(),
+            next_deferred_id: 0,
+            reply_sender,
+            deferred_replies,
         })
+    }
+
+    /// Handles a request on this thread, and returns it to the driver unless the server defers it.
+    fn handle_inline(&mut self, index: usize, ring: &mut Ring, chain: Chain) -> Result<(), Fault> {
+        let head = chain.head;
+        let start = chain.reader.clone().read_value::<[U64; 2]>();
+        let deferral = (self.deferred.len() < MAX_DEFERRED_REPLIES).then(|| Deferral {
+            id: self.next_deferred_id,
+            replies: self.reply_sender.clone(),
+            completed: self.completed.clone(),
+        });
+        let reply = handle_request(&*self.handler, chain, deferral)?;
+        if !reply.is_deferred {
+            return ring.complete(head, reply.len);
+        }
+        let request = Deferred {
+            ring: index,
+            head,
+            unique: start.map_or(0, |[_, unique]| unique.get()),
+            reply,
+        };
+        self.deferred.insert(self.next_deferred_id, request);
+        self.next_deferred_id += 1;
+        Ok(())
+    }
+
+    /// Returns the deferred requests that the server has answered to the driver.
+    fn complete_deferred(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
+        for (id, message) in self.deferred_replies.try_iter() {
+            // The request is gone if the device was stopped meanwhile.
+            if let Some(request) = self.deferred.remove(&id) {
+                request.complete(rings, &message)?;
+            }
+        }
+        Ok(())
     }
 
     /// Queues a slow request, and starts the pool's threads if this is the first one. Fails if the
@@ -101,7 +167,6 @@ impl Fs {
         let Some(pool) = &self.pool else {
             return Ok(());
         };
-        self.completed.clear()?;
         while self.in_pool > 0 {
             let completion = match pool.completions.try_recv() {
                 Ok(completion) => completion,
@@ -114,6 +179,31 @@ impl Fs {
             }
         }
         Ok(())
+    }
+}
+
+impl Deferred {
+    /// Copies the whole reply `message` to the guest, and returns the request to the driver.
+    fn complete(mut self, rings: &mut [Ring], message: &[u8]) -> Result<(), Fault> {
+        let (header, body) = message
+            .split_first_chunk()
+            .ok_or_else(|| io::Error::other("a deferred reply has no header"))?;
+        self.reply.write_all(body)?;
+        self.reply.finish(*header)?;
+        match rings.get_mut(self.ring) {
+            Some(ring) => ring.complete(self.head, self.reply.len),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails the request with `EIO`.
+    fn cancel(self, rings: &mut [Ring]) -> Result<(), Fault> {
+        let header = [
+            &16u32.to_le_bytes()[..],
+            &(-libc::EIO).to_le_bytes(),
+            &self.unique.to_le_bytes(),
+        ];
+        self.complete(rings, &header.concat())
     }
 }
 
@@ -139,18 +229,20 @@ impl Device for Fs {
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
+        self.completed.clear()?;
         // Take one request from each ring in turn, so that a busy ring cannot starve the other.
         let mut busy = true;
         while busy {
             busy = false;
             self.complete_pool_jobs(rings, false)?;
+            self.complete_deferred(rings)?;
             for (index, ring) in rings.iter_mut().enumerate() {
                 if let Some(chain) = ring.pop()? {
                     busy = true;
                     if is_slow(&chain) {
                         self.send_to_pool((index, chain))?;
                     } else {
-                        ring.complete(chain.head, handle_request(&*self.handler, chain)?)?;
+                        self.handle_inline(index, ring, chain)?;
                     }
                 }
                 ring.notify_guest()?;
@@ -168,7 +260,10 @@ impl Device for Fs {
     }
 
     fn drain(&mut self, rings: &mut [Ring]) -> Result<(), Fault> {
-        self.complete_pool_jobs(rings, true)
+        self.complete_pool_jobs(rings, true)?;
+        self.complete_deferred(rings)?;
+        let mut unanswered = self.deferred.drain();
+        unanswered.try_for_each(|(_, request)| request.cancel(rings))
     }
 }
 
@@ -190,7 +285,7 @@ impl Pool {
                     let completion = Completion {
                         ring,
                         head: chain.head,
-                        written: handle_request(&*handler, chain),
+                        written: handle_request(&*handler, chain, None).map(|reply| reply.len),
                     };
                     // This fails only if the device was dropped.
                     if finished.send(completion).is_err() {
@@ -217,9 +312,13 @@ fn is_slow(chain: &Chain) -> bool {
         || chain.reader.remaining().max(chain.writer.remaining()) > LARGE_REQUEST_BYTES
 }
 
-/// Passes one request to the file server, and returns the length of the reply, or 0 if there is
-/// none. Fails if the request is over [`MAX_FUSE_MESSAGE_BYTES`].
-fn handle_request(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
+/// Passes one request to the file server, and returns its reply. Without a `deferral`, the server
+/// must answer at once. Fails if the request is over [`MAX_FUSE_MESSAGE_BYTES`].
+fn handle_request(
+    handler: &Handler,
+    mut chain: Chain,
+    deferral: Option<Deferral>,
+) -> Result<ReplyWriter, Fault> {
     if chain.reader.remaining() > MAX_FUSE_MESSAGE_BYTES {
         return Err(Fault::Driver("a file system request is too long"));
     }
@@ -228,9 +327,11 @@ fn handle_request(handler: &Handler, mut chain: Chain) -> Result<usize, Fault> {
         header: chain.writer.split_front(REPLY_HEADER_BYTES),
         body: chain.writer,
         len: 0,
+        deferral,
+        is_deferred: false,
     };
     handler(&mut chain.reader, &mut reply)?;
-    Ok(reply.len)
+    Ok(reply)
 }
 
 impl FuseRequest for Reader {
@@ -253,6 +354,8 @@ pub struct ReplyWriter {
     capacity: usize,
     /// The length of the finished reply. It stays 0 if there is no reply.
     len: usize,
+    deferral: Option<Deferral>,
+    is_deferred: bool,
 }
 
 impl Write for ReplyWriter {
@@ -288,6 +391,19 @@ impl FuseReply for ReplyWriter {
         let [a, b, c, d, ..] = header;
         self.len = self.capacity.min(u32::from_le_bytes([a, b, c, d]) as usize);
         Ok(())
+    }
+
+    fn defer(&mut self) -> Option<DeferredReply> {
+        let deferral = self.deferral.take()?;
+        self.is_deferred = true;
+        Some(Box::new(move |message| {
+            // Sending fails only if the device was dropped.
+            if deferral.replies.send((deferral.id, message)).is_ok()
+                && let Err(error) = deferral.completed.notify()
+            {
+                warn!(%error, "cannot wake the file system device");
+            }
+        }))
     }
 }
 

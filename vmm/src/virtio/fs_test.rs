@@ -117,3 +117,53 @@ fn overlong_request_is_a_fault() {
     let result = fs.process(&mut rings).and_then(|()| fs.drain(&mut rings));
     assert!(matches!(result, Err(Fault::Driver(_))));
 }
+
+/// Returns a device whose server defers every request that it can, and the functions that answer
+/// those requests.
+fn with_deferring_server() -> (Fs, Receiver<DeferredReply>) {
+    let (sender, deferred) = channel();
+    let fs = Fs::new(Arc::new(move |_, reply| match reply.defer() {
+        Some(answer) => sender.send(answer).map_err(|_| pool_ended()),
+        None => reply.finish(header(16)),
+    }));
+    (fs.unwrap(), deferred)
+}
+
+/// Deferred requests are answered in any order, and stopping the device fails the rest.
+#[test]
+fn deferred_replies() {
+    let (mut fs, deferred) = with_deferring_server();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    for unique in [7u64, 8] {
+        driver.offer(&[&request(LOOKUP), &unique.to_le_bytes()], &[20]);
+    }
+    fs.process(&mut rings).unwrap();
+    assert_eq!(driver.take(), None);
+
+    let first = deferred.recv().unwrap();
+    let message = [&header(20)[..], b"late"].concat();
+    deferred.recv().unwrap()(message.clone());
+    wait_readable(fs.wakeup_fd().unwrap());
+    fs.process(&mut rings).unwrap();
+    assert_eq!(driver.take().unwrap(), message);
+
+    fs.drain(&mut rings).unwrap();
+    let cancelled = driver.take().unwrap();
+    assert_eq!(cancelled[4..8], (-libc::EIO).to_le_bytes());
+    assert_eq!(cancelled[8..], 7u64.to_le_bytes());
+    first(message);
+    fs.process(&mut rings).unwrap();
+    assert_eq!(driver.take(), None, "a request is completed only once");
+}
+
+#[test]
+fn deferred_requests_are_bounded() {
+    let (mut fs, _deferred) = with_deferring_server();
+    let ([_, mut driver], mut rings) = Driver::with_rings();
+    let answered = (0..2000).position(|_| {
+        driver.offer(&[&request(LOOKUP)], &[20]);
+        fs.process(&mut rings).unwrap();
+        driver.take().is_some()
+    });
+    assert_eq!(answered, Some(MAX_DEFERRED_REPLIES));
+}

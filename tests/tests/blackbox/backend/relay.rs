@@ -60,11 +60,11 @@ fn raw_fuse_requests_follow_rules() {
         .args(["--readonly", "kept", "--hide", "secret"])
         .sh(r#"findmnt -no FSTYPE -T .; python3 client.py; cat kept"#)
         .output();
-    // The limit is 16 connections. The guest agent has 8 and the client's first is one, which
-    // leaves 7.
+    // The limit is 16 connections. The guest agent has 9 and the client's first is one, which
+    // leaves 6.
     assert_eq!(
         output.success(),
-        "fuse\nok absent EINVAL EINVAL\nEROFS\nclosed closed\n7\nread only\n"
+        "fuse\nok absent EINVAL EINVAL\nEROFS\nclosed closed\n6\nread only\n"
     );
 }
 
