@@ -18,6 +18,7 @@ mod files;
 mod host;
 mod java;
 mod layer;
+mod locks;
 mod modules;
 mod mounts;
 mod net;

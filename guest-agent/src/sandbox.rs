@@ -77,6 +77,7 @@ impl Sandbox {
         timer.log_step("installed the certificate");
 
         let shares_root = mounts::mount_shares(&setup.mounts, &user)?;
+        crate::locks::start(&shares_root)?;
         timer.log_step("mounted the shares");
 
         for file in &setup.files {

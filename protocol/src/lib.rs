@@ -26,6 +26,7 @@
 
 pub mod desktop;
 pub mod frame;
+pub mod locks;
 mod messages;
 pub mod tree;
 

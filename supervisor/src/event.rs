@@ -57,6 +57,12 @@ pub enum RunEvent {
     HeldChangesUnlisted(ErrorReport),
     /// The summary at the end could not list any of the workspace's changes.
     ChangesUnlisted(ErrorReport),
+    /// The host or another sandbox has the SQLite database at `path` open in WAL mode, so the guest
+    /// was refused its lock. `path` is the guest's, and may contain any character.
+    DatabaseOpenElsewhere { path: String },
+    /// A program on the host or in another sandbox tried to use the SQLite database at `path`,
+    /// which the guest has open in WAL mode.
+    DatabaseOpenInGuest { path: String },
     /// An attached client read too slowly, and missed some of a detached command's output.
     OutputSkipped,
     /// A detached sandbox failed after its command had started.

@@ -9,7 +9,7 @@ use std::ffi::c_long;
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 
-use belljar_share::{Handoff, Reply, Request, Server};
+use belljar_share::{DeferredReply, Handoff, Reply, Request, Server};
 use belljar_vmm::{DirectoryGrant, FileServer, FileServerConfig, FuseReply, FuseRequest};
 
 // The transports must carry the largest message that the server negotiates.
@@ -105,5 +105,9 @@ impl Reply for ReplyAdapter<'_> {
 
     fn finish(&mut self, header: [u8; 16]) -> io::Result<()> {
         self.0.finish(header)
+    }
+
+    fn defer(&mut self) -> Option<DeferredReply> {
+        self.0.defer()
     }
 }

@@ -10,6 +10,9 @@ use super::error;
 const MAX_NOTICES_PER_KIND: usize = 12;
 /// The most names that one line lists.
 const MAX_LISTED: usize = 6;
+const WAL_ADVICE: &str = "SQLite's WAL mode needs shared memory, which cannot cross a VM's \
+                          boundary. To use the database from both sides at once: PRAGMA \
+                          journal_mode=DELETE";
 
 /// Returns the lines that describe `event` to the user. A finished [`Step`] has no lines.
 pub fn event(event: &Event) -> Vec<String> {
@@ -127,6 +130,16 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
                 error(report)
             )
         }
+        RunEvent::DatabaseOpenElsewhere { path } => format!(
+            "the host or another sandbox has {} open, so the guest gets \"database is locked\" until \
+             that closes it. {WAL_ADVICE}",
+            printable(path)
+        ),
+        RunEvent::DatabaseOpenInGuest { path } => format!(
+            "the guest has {} open, so the host and other sandboxes get \"database is locked\" until \
+             it closes it. {WAL_ADVICE}",
+            printable(path)
+        ),
         RunEvent::OutputSkipped => "some output was skipped here. `belljar logs` has it".into(),
     };
     Some(line)

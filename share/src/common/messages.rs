@@ -43,6 +43,23 @@ pub(crate) enum Call {
         #[serde(with = "raw_path")]
         dir: PathBuf,
     },
+    /// Tells what has become of the guest's claim on an SQLite database in WAL mode. This call has
+    /// no reply.
+    Wal {
+        view: usize,
+        #[serde(with = "raw_path")]
+        path: PathBuf,
+        claim: WalClaim,
+    },
+}
+
+/// A step in the guest's use of an SQLite database in WAL mode, which only one side can have open.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum WalClaim {
+    Granted,
+    Released,
+    /// The host or another sandbox has the database open.
+    Refused,
 }
 
 /// A change to a file's metadata that the jail forbids the server to make itself.

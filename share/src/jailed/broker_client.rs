@@ -16,10 +16,10 @@ use rustix::net::{
 use tracing::debug;
 
 use crate::common::disk::fail;
-use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
+use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target, WalClaim};
 
 /// A connection to the broker. The server's lock ensures that only one call is in progress at a
-/// time. Each method except `watch` blocks until the broker replies.
+/// time. Each method except `watch` and `report_wal` blocks until the broker replies.
 #[derive(Debug)]
 pub(crate) struct BrokerClient(File);
 
@@ -80,6 +80,19 @@ impl BrokerClient {
         // The guest's request can go on: the guest only misses notifications of the host's edits.
         if let Err(error) = self.send(&call, &[]) {
             debug!(%error, ?dir, "cannot ask the supervisor to watch a directory");
+        }
+    }
+
+    /// Tells the supervisor about the guest's claim on a database, without waiting for a reply. A
+    /// failure is only logged.
+    pub(crate) fn report_wal(&self, view: usize, path: &Path, claim: WalClaim) {
+        let call = Call::Wal {
+            view,
+            path: path.into(),
+            claim,
+        };
+        if let Err(error) = self.send(&call, &[]) {
+            debug!(%error, ?path, "cannot tell the supervisor about a database");
         }
     }
 

@@ -44,7 +44,7 @@ const NAMES: [&str; 17] = [
 ];
 /// The fields of each request: `n` is a node id, `q` a 64-bit number, `w` a 32-bit number, `s` a
 /// string and `d` file data.
-const LAYOUTS: [(u32, &str); 27] = [
+const LAYOUTS: [(u32, &str); 31] = [
     (op::LOOKUP, "s"),
     (op::FORGET, "q"),
     (op::GETATTR, ""),
@@ -72,6 +72,10 @@ const LAYOUTS: [(u32, &str); 27] = [
     (op::LSEEK, "qqww"),
     (op::COPY_FILE_RANGE, "qqnqqqq"),
     (op::STATFS, ""),
+    (op::FLUSH, "qqq"),
+    (op::GETLK, "qqqqwwww"),
+    (op::SETLK, "qqqqwwww"),
+    (op::SETLKW, "qqqqwwww"),
 ];
 
 /// Sends arbitrary requests. Checks that no reply contains a secret, and that the host gets no

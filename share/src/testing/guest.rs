@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -12,7 +13,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Item, Snapshot};
 use crate::jailed::fuse::wire::{self, Attr, EntryOut, op};
-use crate::{Host, MAX_REQUEST_BYTES, Reply, Request, Server, Spec, prepare};
+use crate::{DeferredReply, Host, MAX_REQUEST_BYTES, Reply, Request, Server, Spec, prepare};
 
 /// A successful reply, or the errno of a failed one.
 pub(crate) type FuseResult<T> = Result<T, Errno>;
@@ -34,10 +35,11 @@ impl Request for &[u8] {
 }
 
 /// A [`Reply`] in memory.
-#[derive(Default)]
 struct ReplyBuffer {
     header: Option<wire::OutHeader>,
     body: Vec<u8>,
+    /// Where a deferred reply goes.
+    deferred: Sender<FuseResult<Vec<u8>>>,
 }
 
 impl Write for ReplyBuffer {
@@ -70,13 +72,22 @@ impl Reply for ReplyBuffer {
         self.header = Some(zerocopy::transmute!(header));
         Ok(())
     }
+
+    fn defer(&mut self) -> Option<DeferredReply> {
+        let sender = self.deferred.clone();
+        Some(Box::new(move |message| {
+            let (header, body) = wire::OutHeader::read_from_prefix(&message).unwrap();
+            // The test may not be interested in the reply.
+            _ = sender.send(result_of(header, body.into()));
+        }))
+    }
 }
 
 /// An open file.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OpenFile {
     pub(crate) node: u64,
-    handle: u64,
+    pub(crate) handle: u64,
     flags: u32,
 }
 
@@ -90,6 +101,14 @@ pub(crate) struct Guest {
 
 fn parse<T: FromBytes>(body: &[u8]) -> T {
     T::read_from_prefix(body).unwrap().0
+}
+
+fn result_of(header: wire::OutHeader, body: Vec<u8>) -> FuseResult<Vec<u8>> {
+    if header.error != 0 {
+        return Err(Errno::from_raw_os_error(-header.error));
+    }
+    assert_eq!(header.len as usize, 16 + body.len());
+    Ok(body)
 }
 
 impl Guest {
@@ -118,8 +137,21 @@ impl Guest {
     }
 
     /// Sends one request whose arguments are `parts`, and returns the body of the reply, or its
-    /// errno. The body is empty for a request that gets no reply.
+    /// errno. The body is empty for a request that gets no reply at once.
     pub(crate) fn call(&self, opcode: u32, node: u64, parts: &[&[u8]]) -> FuseResult<Vec<u8>> {
+        let reply = self.send(0, opcode, node, parts);
+        reply.try_recv().unwrap_or(Ok(Vec::new()))
+    }
+
+    /// Sends one request from the guest's thread `pid`. Returns the channel on which its reply has
+    /// arrived, or will arrive if it is deferred.
+    pub(crate) fn send(
+        &self,
+        pid: u32,
+        opcode: u32,
+        node: u64,
+        parts: &[&[u8]],
+    ) -> Receiver<FuseResult<Vec<u8>>> {
         let body = parts.concat();
         let header = wire::InHeader {
             len: (size_of::<wire::InHeader>() + body.len())
@@ -127,21 +159,23 @@ impl Guest {
                 .unwrap(),
             opcode,
             node,
+            pid,
             ..Default::default()
         };
         let request = [header.as_bytes(), &body].concat();
-        let mut reply = ReplyBuffer::default();
+        let (deferred, receiver) = channel();
+        let mut reply = ReplyBuffer {
+            header: None,
+            body: Vec::new(),
+            deferred,
+        };
         self.server
             .handle(&mut request.as_slice(), &mut reply)
             .unwrap();
-        match reply.header {
-            Some(header) if header.error != 0 => Err(Errno::from_raw_os_error(-header.error)),
-            Some(header) => {
-                assert_eq!(header.len as usize, 16 + reply.body.len());
-                Ok(reply.body)
-            }
-            None => Ok(Vec::new()),
+        if let Some(header) = reply.header {
+            reply.deferred.send(result_of(header, reply.body)).unwrap();
         }
+        receiver
     }
 
     pub(crate) fn lookup(&self, dir: u64, name: impl AsRef<OsStr>) -> FuseResult<EntryOut> {

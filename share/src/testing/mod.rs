@@ -23,7 +23,7 @@ use tempfile::TempDir;
 
 pub(crate) use self::guest::Guest;
 #[cfg(test)]
-pub(crate) use self::guest::TOP;
+pub(crate) use self::guest::{FuseResult, OpenFile, TOP};
 use crate::{Applied, ApplyOptions, Held, Spec};
 
 /// The entry at one path. A file has its content and its mode.

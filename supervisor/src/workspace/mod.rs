@@ -4,6 +4,7 @@
 //! A held change is a guest's write to the workspace that reaches the host only when the user
 //! applies it.
 
+mod databases;
 mod edits;
 mod leftovers;
 
@@ -97,6 +98,7 @@ impl Workspace {
     /// held changes that this run took over. Call it once the start can no longer fail.
     pub fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) {
         self.leftovers.confirm();
+        databases::forward(&self.host, self.events.clone());
         tasks.spawn(edits::forward(&self.host, guest.clone()).in_current_span());
     }
 

@@ -13,7 +13,7 @@ use belljar_policy::paths::Disposition;
 use rustix::fs::{OFlags, UTIME_NOW, UTIME_OMIT};
 use rustix::io::Errno;
 
-use super::caching::SHORT_TIMEOUT_SECONDS;
+use super::caching::{SHORT_TIMEOUT_SECONDS, name_timeout};
 use super::nodes::{NodeId, Stamp};
 use super::state::{Location, State};
 use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
@@ -103,7 +103,7 @@ impl State {
         };
         Ok(EntryOut {
             node: id,
-            entry_valid: seconds,
+            entry_valid: location.map_or(seconds, |at| name_timeout(&at.path, seconds)),
             attr_valid: seconds,
             attr,
             ..Default::default()

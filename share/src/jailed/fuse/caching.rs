@@ -8,11 +8,13 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Instant;
 
 use belljar_policy::paths::Disposition;
 
 use super::files::is_ctime_stable;
+use super::locks::is_sqlite_side_file;
 use super::nodes::{NodeId, Stamp};
 use super::state::{Location, State};
 use super::wire::{OPEN_CACHE_DIR, OPEN_KEEP_CACHE};
@@ -21,8 +23,20 @@ use crate::common::view::{Entry, Layer};
 
 pub(super) const SHORT_TIMEOUT_SECONDS: u64 = 1;
 /// The timeout of a watched file. It limits how long `stat` in the guest can miss a change that
-/// inotify does not report, such as a write to a mapped file.
+/// inotify does not report, such as a write to a file that is still mapped.
 pub(super) const LONG_TIMEOUT_SECONDS: u64 = 5 * 60;
+
+/// Returns for how long the guest may remember whether `name` exists, which is normally `usual`.
+///
+/// SQLite looks for a journal each time that it has locked a database. If it missed one that a
+/// crashed writer on the host has just left, it would build on half a transaction.
+pub(super) fn name_timeout(name: impl AsRef<Path>, usual: u64) -> u64 {
+    if is_sqlite_side_file(name.as_ref()) {
+        0
+    } else {
+        usual
+    }
+}
 
 /// Returns whether a watch on its directory would report every change to `entry`.
 ///

@@ -4,9 +4,9 @@
 //! the host's files, or in a store of the guest's own copies. A *guarded* file is copied into a
 //! store before its first write, and a *held* copy stays there until `belljar apply`.
 //!
-//! A file handle says only whether the file was opened for writing. All I/O goes through the node.
-//! So the guest's descriptors follow a file that moves to another layer, and the rules apply again
-//! to each write.
+//! A file handle says whether the file was opened for writing, and `locks` adds a serial number. All
+//! I/O goes through the node. So the guest's descriptors follow a file that moves to another layer,
+//! and the rules apply again to each write.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -28,7 +28,7 @@ use crate::common::view::Layer;
 use crate::jailed::transport::MAX_DATA_BYTES;
 use crate::{Reply, Request};
 
-/// The handle of a file that is open for writing. The handle of any other file is 0.
+/// The bit that is set in the handle of a file that is open for writing.
 pub(super) const WRITE_HANDLE: u64 = 1;
 
 /// The limit on the guest threads that are remembered as retrying an open.

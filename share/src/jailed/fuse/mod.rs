@@ -29,7 +29,7 @@
 //! the same reason a file handle owns nothing (`files`), and host descriptors are only a cache
 //! (`descriptors`). The guest caches an entry for 1 s, or for longer if the supervisor watches its
 //! directory (`caching`). The supervisor also makes all changes to modes and times, because the
-//! jail forbids them.
+//! jail forbids them. File locks are taken on the host's file (`locks`).
 
 mod args;
 mod attributes;
@@ -42,6 +42,7 @@ mod file_volume;
 mod file_volume_test;
 mod files;
 mod listing;
+mod locks;
 mod names;
 mod nodes;
 mod reporter;
@@ -65,6 +66,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use self::args::{Args, FileName};
 pub use self::attributes::TOUCH_MTIME;
+use self::locks::Replied;
 use self::reporter::ChangeReporter;
 use self::state::State;
 use self::wire::{InHeader, OutHeader, capability, op};
@@ -176,7 +178,8 @@ impl Server {
     }
 
     /// Handles one request and writes its reply. A request that writes waits while `apply` or
-    /// `discard` is running. `FORGET`, `BATCH_FORGET` and `INTERRUPT` get no reply.
+    /// `discard` is running. `FORGET`, `BATCH_FORGET` and `INTERRUPT` get no reply, and the reply
+    /// to a lock request may be [deferred](Reply::defer).
     ///
     /// Fails only if the request has no header or the reply has no room for one. Any other failure
     /// is sent to the guest as an errno.
@@ -185,7 +188,14 @@ impl Server {
         let length = (header.len as usize).checked_sub(size_of::<InHeader>());
         let capacity_before = reply.capacity();
         let result = match length.filter(|&length| length <= MAX_REQUEST_BYTES) {
-            Some(length) => self.dispatch(&header, Args::new(request, length as u64), reply),
+            Some(length) if locks::OPCODES.contains(&header.opcode) => {
+                let args = Args::new(request, length as u64);
+                self.lock(false)
+                    .and_then(|mut locked| locked.state.dispatch_lock(&header, args, reply))
+            }
+            Some(length) => self
+                .dispatch(&header, Args::new(request, length as u64), reply)
+                .map(|()| Replied::Now),
             None => fail(Errno::INVAL),
         };
         log_request(&header, &result);
@@ -194,7 +204,8 @@ impl Server {
             return Ok(());
         }
         let (body, error) = match result {
-            Ok(()) => (capacity_before.saturating_sub(reply.capacity()), 0),
+            Ok(Replied::Later) => return Ok(()),
+            Ok(Replied::Now) => (capacity_before.saturating_sub(reply.capacity()), 0),
             Err(error) => (0, -error.raw_os_error().unwrap_or(libc::EIO)),
         };
         let len = u32::try_from(body + size_of::<OutHeader>()).map_err(|_| Errno::OVERFLOW)?;
@@ -279,14 +290,22 @@ impl Server {
             op::OPEN => {
                 let open: wire::OpenIn = args.get()?;
                 let state = &mut self.lock(files::is_write_open(open.flags))?.state;
-                send(reply, state.open(node, open.flags, pid)?)
+                if let Some(opened) = state.locks.open_for_agent(pid) {
+                    return send(reply, opened);
+                }
+                let opened = state.open(node, open.flags, pid)?;
+                send(reply, state.locks.number_handle(node, open.flags, opened))
             }
             op::RELEASE => {
                 let release: wire::ReleaseIn = args.get()?;
-                let writer = release.handle == files::WRITE_HANDLE;
-                self.lock(writer)?.state.release(node, writer)
+                if release.handle == locks::AGENT_HANDLE {
+                    return Ok(());
+                }
+                let writer = release.handle & files::WRITE_HANDLE != 0;
+                let state = &mut self.lock(writer)?.state;
+                state.locks.release(node, release.handle);
+                state.release(node, writer)
             }
-            op::IOCTL => fail(Errno::NOTTY),
             _ => dispatch_write(&mut self.lock(true)?.state, header, args, reply),
         }
     }
@@ -294,8 +313,9 @@ impl Server {
 
 /// Logs the outcome of a request. Errors that programs cause all the time, such as `ENOENT`, are
 /// logged only at `trace` level.
-fn log_request(header: &InHeader, result: &io::Result<()>) {
-    const ROUTINE_ERRORS: [Errno; 7] = [
+fn log_request(header: &InHeader, result: &io::Result<Replied>) {
+    const ROUTINE_ERRORS: [Errno; 8] = [
+        Errno::AGAIN,
         Errno::EXIST,
         Errno::NOENT,
         Errno::NOSYS,
@@ -307,7 +327,7 @@ fn log_request(header: &InHeader, result: &io::Result<()>) {
 
     let InHeader { opcode, node, .. } = *header;
     match result {
-        Ok(()) => trace!(opcode, node, "FUSE request"),
+        Ok(_) => trace!(opcode, node, "FUSE request"),
         Err(error) if ROUTINE_ERRORS.iter().any(|&errno| is_errno(error, errno)) => {
             trace!(opcode, node, %error, "FUSE request failed");
         }
@@ -332,7 +352,9 @@ fn dispatch_write(
         op::FALLOCATE => state.allocate(node, &args.get()?),
         op::COPY_FILE_RANGE => send(reply, state.copy_range(node, &args.get()?)?),
         op::CREATE => {
-            let (entry, opened) = state.create(node, &args.get()?, args.name()?, header.pid)?;
+            let create: wire::CreateIn = args.get()?;
+            let (entry, opened) = state.create(node, &create, args.name()?, header.pid)?;
+            let opened = state.locks.number_handle(entry.node, create.flags, opened);
             send(reply, entry)?;
             send(reply, opened)
         }
@@ -364,8 +386,8 @@ fn dispatch_write(
             let to = FileName::new(&to)?;
             state.rename((node, from), (new_dir, to), flags)
         }
-        // After `ENOSYS` the guest stops sending the opcode. For `FLUSH` and extended attributes,
-        // that saves a round trip on every close and write.
+        // After `ENOSYS` the guest stops sending the opcode. For extended attributes, that saves a
+        // round trip on every write.
         _ => fail(Errno::NOSYS),
     }
 }
@@ -378,8 +400,7 @@ fn send(reply: &mut impl Reply, body: impl IntoBytes + Immutable) -> io::Result<
 /// Builds the reply to `INIT`, which sets the protocol version and the capabilities. Fails with
 /// `EPROTO` if the guest's version is not supported.
 ///
-/// The writeback cache stays off, because the host writes the same files. File locks are handled by
-/// the guest's kernel alone.
+/// The writeback cache stays off, because the host writes the same files.
 fn negotiate(guest: &wire::InitIn) -> io::Result<wire::InitOut> {
     debug!(
         major = guest.major,
@@ -400,9 +421,11 @@ fn negotiate(guest: &wire::InitIn) -> io::Result<wire::InitOut> {
         | capability::AUTO_INVAL_DATA
         | capability::BIG_WRITES
         | capability::DO_READDIRPLUS
+        | capability::FLOCK_LOCKS
         | capability::HANDLE_KILLPRIV_V2
         | capability::MAX_PAGES
-        | capability::PARALLEL_DIROPS;
+        | capability::PARALLEL_DIROPS
+        | capability::POSIX_LOCKS;
     Ok(wire::InitOut {
         major: wire::MAJOR,
         minor: wire::MINOR.min(guest.minor),

@@ -14,7 +14,7 @@ use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::args::FileName;
-use super::caching::SHORT_TIMEOUT_SECONDS;
+use super::caching::{SHORT_TIMEOUT_SECONDS, name_timeout};
 use super::files::{WRITE_HANDLE, has_flag};
 use super::nodes::{Backing, Name, NodeId, share_top_id};
 use super::state::{Location, State};
@@ -51,7 +51,7 @@ impl State {
             // Node 0 lets the guest cache that the name is missing. That saves most of the round
             // trips of an interpreter that searches for its modules.
             return Ok(EntryOut {
-                entry_valid: SHORT_TIMEOUT_SECONDS,
+                entry_valid: name_timeout(&name, SHORT_TIMEOUT_SECONDS),
                 ..Default::default()
             });
         };

@@ -24,6 +24,7 @@ use rustix::io::Errno;
 
 use super::descriptors::Descriptors;
 use super::listing::Listings;
+use super::locks::Locks;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
 use super::reporter::ChangeReporter;
 use crate::common::config::ShareConfig;
@@ -83,6 +84,7 @@ pub(super) struct State {
     pub(super) nodes: Nodes,
     pub(super) descriptors: Descriptors,
     pub(super) listings: Listings,
+    pub(super) locks: Locks,
     pub(super) broker: Arc<BrokerClient>,
     pub(super) reporter: ChangeReporter,
     pub(super) reserve: Arc<Reserve>,
@@ -112,6 +114,7 @@ impl State {
             nodes: Nodes::new(Vec::new()),
             descriptors: Descriptors::new(),
             listings: Listings::default(),
+            locks: Locks::new(Arc::clone(&broker)),
             broker,
             reporter,
             reserve,
@@ -153,6 +156,7 @@ impl State {
     /// Subtracts from a node's lookup count, and closes its descriptor if that frees the node.
     pub(super) fn forget(&mut self, id: NodeId, lookups: u64) {
         if self.nodes.forget(id, lookups) {
+            self.locks.forget(id);
             self.descriptors.close(id);
         }
     }

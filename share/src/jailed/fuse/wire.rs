@@ -31,11 +31,15 @@ pub(crate) mod op {
     pub(crate) const STATFS: u32 = 17;
     pub(crate) const RELEASE: u32 = 18;
     pub(crate) const FSYNC: u32 = 20;
+    pub(crate) const FLUSH: u32 = 25;
     pub(crate) const INIT: u32 = 26;
     pub(crate) const OPENDIR: u32 = 27;
     pub(crate) const READDIR: u32 = 28;
     pub(crate) const RELEASEDIR: u32 = 29;
     pub(crate) const FSYNCDIR: u32 = 30;
+    pub(crate) const GETLK: u32 = 31;
+    pub(crate) const SETLK: u32 = 32;
+    pub(crate) const SETLKW: u32 = 33;
     pub(crate) const CREATE: u32 = 35;
     pub(crate) const INTERRUPT: u32 = 36;
     pub(crate) const DESTROY: u32 = 38;
@@ -51,8 +55,10 @@ pub(crate) mod op {
 /// The capability flags that `INIT` negotiates.
 pub(crate) mod capability {
     pub(crate) const ASYNC_READ: u32 = 1 << 0;
+    pub(crate) const POSIX_LOCKS: u32 = 1 << 1;
     pub(crate) const ATOMIC_O_TRUNC: u32 = 1 << 3;
     pub(crate) const BIG_WRITES: u32 = 1 << 5;
+    pub(crate) const FLOCK_LOCKS: u32 = 1 << 10;
     pub(crate) const AUTO_INVAL_DATA: u32 = 1 << 12;
     pub(crate) const DO_READDIRPLUS: u32 = 1 << 13;
     pub(crate) const ASYNC_DIO: u32 = 1 << 15;
@@ -77,6 +83,10 @@ pub(crate) mod set {
 pub(crate) const OPEN_KEEP_CACHE: u32 = 1 << 1;
 /// In a reply to `OPENDIR`: the guest may cache the listing.
 pub(crate) const OPEN_CACHE_DIR: u32 = 1 << 3;
+/// In a reply to an open: a `close` sends no `FLUSH`, and does not wait for dirty mapped pages.
+pub(crate) const OPEN_NO_FLUSH: u32 = 1 << 5;
+/// Marks a lock request that comes from `flock` and not from `fcntl`.
+pub(crate) const LOCK_FLOCK: u32 = 1 << 0;
 /// Marks a write of a mapped page. The request's file handle and flags are only the kernel's guess.
 pub(crate) const WRITE_CACHE: u32 = 1 << 0;
 /// In an `FSYNC` request: flush the data but not the metadata, as `fdatasync` does.
@@ -126,6 +136,11 @@ layouts! {
     struct CreateIn { flags: u32, mode: u32, umask: u32, open_flags: u32 }
     struct OpenOut { handle: u64, flags: u32, padding: u32 }
     struct ReleaseIn { handle: u64, flags: u32, release_flags: u32, lock_owner: u64 }
+    struct FlushIn { handle: u64, unused: u64, lock_owner: u64 }
+    struct FileLock { start: u64, end: u64, kind: i32, pid: u32 }
+    struct LockIn { handle: u64, owner: u64, lock: FileLock, flags: u32, padding: u32 }
+    struct IoctlIn { handle: u64, flags: u32, command: u32, arg: u64, in_size: u32, out_size: u32 }
+    struct IoctlOut { result: i32, flags: u32, in_iovs: u32, out_iovs: u32 }
     struct TransferIn {
         handle: u64, offset: u64, size: u32, transfer_flags: u32,
         lock_owner: u64, flags: u32, padding: u32,

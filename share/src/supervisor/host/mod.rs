@@ -5,6 +5,7 @@
 mod broker;
 mod file_volume;
 mod shortage;
+mod wal;
 mod watch;
 
 use std::fs::File;
@@ -23,6 +24,8 @@ use tracing::{Span, debug, error};
 pub(crate) use self::file_volume::FileVolume;
 use self::shortage::Shortages;
 pub use self::shortage::mount_point;
+pub use self::wal::WalConflict;
+use self::wal::WalListener;
 pub use self::watch::HostEdits;
 use self::watch::{Listener, Watcher};
 use crate::Mount;
@@ -38,6 +41,7 @@ pub struct Host {
     mounts: Vec<Mount>,
     listener: Arc<OnceLock<Listener>>,
     shortages: Arc<Shortages>,
+    wal_listener: Arc<OnceLock<WalListener>>,
     /// The thread, and a pipe that stops the thread when it is closed.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
@@ -71,6 +75,7 @@ impl Host {
         let watcher = Watcher::new(mounted_shares, notices.into(), Arc::clone(&listener));
         let shortages = Arc::new(Shortages::default());
         let thread_shortages = Arc::clone(&shortages);
+        let wal_listener = watcher.wal_listener();
         let span = Span::current();
         let thread = thread::Builder::new()
             .name("share-host".into())
@@ -93,6 +98,7 @@ impl Host {
             mounts,
             listener,
             shortages,
+            wal_listener,
             running: Some((stop, thread)),
         };
         Ok((host, [server_socket, server_notices]))
@@ -119,6 +125,14 @@ impl Host {
     /// guest. Only the first listener is used.
     pub fn on_shortage(&self, listener: impl Fn(&Path) + Send + Sync + 'static) {
         self.shortages.set_listener(Box::new(listener));
+    }
+
+    /// Registers `listener`, which is called when one side is kept out of an SQLite database. The
+    /// same rules apply as to [`on_change`](Self::on_change).
+    pub fn on_wal_conflict(&self, listener: impl Fn(WalConflict) + Send + Sync + 'static) {
+        if self.wal_listener.set(Box::new(listener)).is_err() {
+            debug!("ignoring a second listener for database conflicts");
+        }
     }
 }
 
@@ -210,6 +224,10 @@ fn handle_call(
                 Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
                 Ok(_) => {}
             }
+            return None;
+        }
+        Call::Wal { view, path, claim } => {
+            watcher.record_wal_claim(view, &path, claim);
             return None;
         }
         Call::OpenFileVolume {

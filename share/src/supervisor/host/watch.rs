@@ -5,6 +5,9 @@
 //! inotify also reports the writes that the server makes for the guest, and programs in the guest
 //! have already had events for those. So the file server sends a *write notice*, with a path's hash
 //! and the time, for each path that it changes. The watcher drops the matching events.
+//!
+//! A write through a mapping raises no event, so the watcher also reports a file when a writer
+//! closes and unmaps it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{File, Metadata};
@@ -22,10 +25,11 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use tracing::{debug, trace, warn};
 
+use super::wal::{WalClaims, WalListener};
 use crate::common::config::ShareConfig;
 use crate::common::disk::{fail, is_errno, kind_of, parent};
 use crate::common::git::path_from_bytes;
-use crate::common::messages::{Target, WriteNotice, now_nanos, path_key};
+use crate::common::messages::{Target, WalClaim, WriteNotice, now_nanos, path_key};
 use crate::common::view::View;
 
 /// The delay before events are reported. It groups the several events of an editor's save, and lets
@@ -43,6 +47,9 @@ const MAX_NOTICES: usize = 65_536;
 const NOTICE_LIFETIME_NANOS: i64 = 2_000_000_000;
 /// For how long after a write notice the guest is likely to write the same file again.
 const BURST_NANOS: i64 = 100_000_000;
+/// A write through a mapping sets the file's ctime, unless the page is already dirty. Linux cleans
+/// a page well within this time.
+const DIRTY_PAGE_NANOS: i64 = 60_000_000_000;
 
 /// The `f_type` of the file systems that only this kernel changes: ext2 to ext4, XFS, Btrfs, tmpfs,
 /// overlayfs, F2FS, ZFS and bcachefs. On a network file system, inotify misses the changes that
@@ -89,6 +96,15 @@ impl WatchedDir {
     }
 }
 
+/// What has happened at a path since the last report.
+#[derive(Clone, Copy, Default)]
+struct Events {
+    /// Whether there was any event but a writer's close.
+    is_changed: bool,
+    /// Whether a directory was moved to or from the path.
+    is_moved_dir: bool,
+}
+
 /// Collects inotify events, and reports them to the listener in batches.
 pub(super) struct Watcher {
     /// Each share, with its mount point in the guest.
@@ -102,13 +118,14 @@ pub(super) struct Watcher {
     notice_pipe: File,
     /// The time of the latest write notice for each [`path_key`].
     notices: HashMap<u64, i64>,
-    /// The directory and path of each unreported event. The value says whether a directory was
-    /// moved to or from the path.
-    pending: BTreeMap<(WatchedDir, PathBuf), bool>,
+    /// The directory and path of each unreported event.
+    pending: BTreeMap<(WatchedDir, PathBuf), Events>,
     /// Whether the kernel has dropped events since the last report.
     overflowed: bool,
     /// When the next report is due.
     due: Option<Instant>,
+    started_nanos: i64,
+    wal_claims: WalClaims,
 }
 
 impl Watcher {
@@ -131,6 +148,21 @@ impl Watcher {
             pending: BTreeMap::new(),
             overflowed: false,
             due: None,
+            started_nanos: now_nanos(),
+            wal_claims: WalClaims::default(),
+        }
+    }
+
+    pub(super) fn wal_listener(&self) -> Arc<OnceLock<WalListener>> {
+        self.wal_claims.listener()
+    }
+
+    /// Records a step in the guest's use of the SQLite database at `path`.
+    pub(super) fn record_wal_claim(&mut self, view: usize, path: &Path, claim: WalClaim) {
+        let guest_path = self.guest_paths(view, path).next();
+        if let Some(guest_path) = guest_path {
+            self.wal_claims
+                .record(path_key(view, path), guest_path, claim);
         }
     }
 
@@ -159,6 +191,7 @@ impl Watcher {
         let host = &views.get(view).ok_or(Errno::INVAL)?.host;
         let events = WatchFlags::MODIFY
             | WatchFlags::ATTRIB
+            | WatchFlags::CLOSE_WRITE
             | WatchFlags::CREATE
             | WatchFlags::DELETE
             | WatchFlags::MOVE
@@ -247,7 +280,8 @@ impl Watcher {
                 for dir in self.watched.values() {
                     self.pending
                         .entry((dir.clone(), dir.path.clone()))
-                        .or_default();
+                        .or_default()
+                        .is_changed = true;
                 }
             } else if event.events().contains(ReadFlags::IGNORED) {
                 self.watched.remove(&event.wd());
@@ -256,7 +290,13 @@ impl Watcher {
             {
                 let path = dir.path.join(path_from_bytes(name.to_bytes()));
                 let moves = ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO;
-                *self.pending.entry((dir.clone(), path)).or_default() |=
+                let is_close = event.events().contains(ReadFlags::CLOSE_WRITE);
+                if is_close {
+                    self.wal_claims.record_close(path_key(dir.view, &path));
+                }
+                let events = self.pending.entry((dir.clone(), path)).or_default();
+                events.is_changed |= !is_close;
+                events.is_moved_dir |=
                     event.events().contains(ReadFlags::ISDIR) && event.events().intersects(moves);
             }
             // Stop after one buffer, so that a busy directory cannot keep broker calls waiting.
@@ -306,10 +346,11 @@ impl Watcher {
         }
         self.due = None;
         self.read_notices();
+        self.wal_claims.report_closes();
 
         let mut changed = BTreeSet::new();
         let mut is_partial = std::mem::take(&mut self.overflowed);
-        for ((dir, path), is_moved_dir) in std::mem::take(&mut self.pending) {
+        for ((dir, path), events) in std::mem::take(&mut self.pending) {
             let index = dir.view;
             let Some(view) = views.get(index) else {
                 continue;
@@ -322,6 +363,13 @@ impl Watcher {
                     continue;
                 }
             };
+
+            // A writer that closes a file with such an old ctime has written nothing.
+            let is_recent =
+                |meta: &Metadata| ctime_nanos(meta) > self.started_nanos - DIRTY_PAGE_NANOS;
+            if !events.is_changed && !meta.as_ref().is_some_and(is_recent) {
+                continue;
+            }
 
             // The guest must not learn a hidden name. A removed entry may have been of either kind.
             let is_hidden = |kind_if_removed| {
@@ -338,7 +386,7 @@ impl Watcher {
             if notice_time
                 .is_some_and(|&time| (0..BURST_NANOS).contains(&now_nanos().saturating_sub(time)))
             {
-                self.pending.insert((dir, path), is_moved_dir);
+                self.pending.insert((dir, path), events);
                 self.due = Some(Instant::now() + DEBOUNCE_TIME);
                 continue;
             }
@@ -346,7 +394,7 @@ impl Watcher {
             // The contents of a moved directory and a file's other hard links change without an
             // event.
             is_partial |=
-                is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
+                events.is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
 
             // The guest may have cached this name, as a file or before its directory moved. The
             // name may be hidden now, so make the report partial instead of naming it.
@@ -384,12 +432,17 @@ impl Watcher {
     /// Returns whether the guest itself made the last change at `path`. `meta` is the entry there
     /// now, if any.
     fn is_guest_write(&self, view: usize, path: &Path, meta: Option<&Metadata>) -> bool {
-        let changed = meta.map_or(now_nanos().saturating_sub(NOTICE_LIFETIME_NANOS), |meta| {
-            let seconds = meta.ctime().saturating_mul(1_000_000_000);
-            seconds.saturating_add(meta.ctime_nsec())
-        });
+        let changed = meta.map_or(
+            now_nanos().saturating_sub(NOTICE_LIFETIME_NANOS),
+            ctime_nanos,
+        );
         self.notices
             .get(&path_key(view, path))
             .is_some_and(|&time| time >= changed)
     }
+}
+
+fn ctime_nanos(meta: &Metadata) -> i64 {
+    let seconds = meta.ctime().saturating_mul(1_000_000_000);
+    seconds.saturating_add(meta.ctime_nsec())
 }

@@ -7,6 +7,7 @@ mod files;
 mod firecracker;
 mod isolation;
 mod lifecycle;
+mod locks;
 mod machine;
 mod relay;
 mod streams;

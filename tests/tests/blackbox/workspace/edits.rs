@@ -123,3 +123,22 @@ fn listings_are_never_stale() {
     expect("4", "sleep 1.1", ".envrc a b");
     running.finish().success();
 }
+
+/// The guest's `git commit -a` sees what the host has written through a mapping.
+#[test]
+fn mapped_write_is_committed() {
+    let scratch = super::repository(&[("data", "old text\n")]);
+    // The guest caches a file for long only if the file has not changed for three seconds.
+    sleep(Duration::from_millis(3100));
+    scratch.host("git update-index --refresh");
+    let script = "git status --short; cat data; read x; sleep 2; git commit -qam edit";
+    let mut running = scratch.run().sh(script).start();
+    running.expect("old text\n");
+    scratch.host(
+        r#"python3 -c 'import mmap, os
+mmap.mmap(os.open("data", os.O_RDWR), 0)[:4] = b"NEW!"'"#,
+    );
+    running.write("\n");
+    running.finish().success();
+    assert_eq!(scratch.host("git show HEAD:data"), "NEW!text\n");
+}

@@ -4,6 +4,7 @@
 //! local file never does. A hidden file is invisible to the guest.
 
 mod conformance;
+mod databases;
 mod edits;
 mod git;
 mod holds;
