@@ -3,13 +3,18 @@
 //!
 //! A path is "guarded" if a program on the host might later run its content without asking, as with
 //! git hooks, shell start-up files and editor settings. Writes to a guarded path are held: they
-//! reach the host only when the user runs `belljar apply`.
+//! reach the host only when the user runs `belljar apply`. `names.toml` lists most of them.
+//! This file has the rules for git's own files, whose meaning depends on where they are.
 
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::Kind;
+use super::fold::Fold;
+use super::names::FullPath;
 
 /// The name prefix of belljar's temporary files in a workspace. Such files are always hidden.
 #[doc(hidden)]
@@ -34,6 +39,12 @@ pub enum Reason {
     GitRepository,
     /// A file that a shell reads when it starts or changes directory.
     Shell,
+    /// The configuration of a tool that chooses versions of other tools.
+    VersionManager,
+    /// A package manager's configuration that names code for it to load.
+    PackageManager,
+    /// The configuration of a version control tool other than git.
+    VersionControl,
     /// An editor's configuration.
     Editor,
     /// A coding agent's configuration.
@@ -45,10 +56,16 @@ pub enum Reason {
     /// A symlink in place of a parent directory of a guarded path.
     #[serde(rename = "detour")]
     SymlinkedParent,
+    /// A symlink in place of a parent directory of a name that is held or local by default.
+    Redirect,
     /// Review mode holds every write.
     Review,
     /// Installed packages, which are built for the guest and may not work on the host.
     Packages,
+    /// A cache of compiled code, which the host would run in place of the source.
+    Cache,
+    /// An 8.3 name, which the file system may take for any other.
+    ShortName,
     /// One of belljar's own temporary files.
     Scratch,
 }
@@ -62,60 +79,24 @@ impl fmt::Display for Reason {
             Self::GitSequence => "`git rebase --continue` runs what it lists",
             Self::GitRepository => "git would trust the config and hooks beside it",
             Self::Shell => "shells run it",
+            Self::VersionManager => "version managers run what it configures",
+            Self::PackageManager => "package managers run what it configures",
+            Self::VersionControl => "version control tools run what it configures",
             Self::Editor => "editors run what it configures",
             Self::Agent => "coding agents run what it configures",
             Self::Policy => "it is belljar's policy",
             Self::Followed => "a guarded file points at it",
-            Self::SymlinkedParent => {
+            Self::SymlinkedParent | Self::Redirect => {
                 "it is a symlink in place of a guarded path's parent directory"
             }
             Self::Review => "--review holds everything",
             Self::Packages => "installed packages stay in the sandbox",
+            Self::Cache => "caches of compiled code stay in the sandbox",
+            Self::ShortName => "this file system may take it for another file's short name",
             Self::Scratch => "it is belljar's temporary file",
         })
     }
 }
-
-/// The names that are held at any depth, with everything beneath them. Git's own files are held
-/// too, and are not in this list.
-#[doc(hidden)]
-pub const GUARDED_NAMES: &[(&str, Reason)] = &[
-    (".bash_aliases", Reason::Shell),
-    (".bash_login", Reason::Shell),
-    (".bash_logout", Reason::Shell),
-    (".bash_profile", Reason::Shell),
-    (".bashrc", Reason::Shell),
-    (".claude", Reason::Agent),
-    (".codex", Reason::Agent),
-    (".cursor", Reason::Agent),
-    (".devcontainer", Reason::Editor),
-    (".dir-locals.el", Reason::Editor),
-    (".envrc", Reason::Shell),
-    (".exrc", Reason::Editor),
-    (".gemini", Reason::Agent),
-    (".gitconfig", Reason::GitSettings),
-    (".husky", Reason::GitHook),
-    (".idea", Reason::Editor),
-    (".lazy.lua", Reason::Editor),
-    (".lefthook", Reason::GitHook),
-    (".lefthook-local", Reason::GitHook),
-    (".mcp.json", Reason::Agent),
-    (".nvim.lua", Reason::Editor),
-    (".nvimrc", Reason::Editor),
-    (".pre-commit-config.yaml", Reason::GitHook),
-    (".profile", Reason::Shell),
-    (".vimrc", Reason::Editor),
-    (".vscode", Reason::Editor),
-    (".zed", Reason::Editor),
-    (".zlogin", Reason::Shell),
-    (".zlogout", Reason::Shell),
-    (".zprofile", Reason::Shell),
-    (".zshenv", Reason::Shell),
-    (".zshrc", Reason::Shell),
-    ("belljar.toml", Reason::Policy),
-    ("config.fish", Reason::Shell),
-    ("lefthook.yml", Reason::GitHook),
-];
 
 /// The kind of directory that a path is, or is inside. The meaning of some names depends on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -150,19 +131,21 @@ impl DirContext {
     }
 }
 
-/// Returns the context of the entry `name`, and the reason to hold it, if any. `parent` is the
+/// Returns the context of the entry at `path`, and the reason to hold it, if any. `parent` is the
 /// context of its directory, and `inherited` is the reason why that directory is held.
 ///
-/// Case is ignored, because the host's file system may ignore it too. The exceptions are `HEAD`,
-/// `*.sample`, `*.code-workspace` and the names in [`is_lefthook_config`], which must match
-/// exactly.
+/// Every spelling of a name counts, because the files may be copied to a file system that ignores
+/// case. The exception is `HEAD`, as `head` is an ordinary name: it follows `fold`.
 pub(super) fn classify(
     parent: DirContext,
     inherited: Option<Reason>,
-    name: &[u8],
+    path: FullPath,
     kind: Kind,
+    fold: Fold,
 ) -> (DirContext, Option<Reason>) {
-    let name_is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
+    let spelled = path.relative.file_name().unwrap_or_default().as_bytes();
+    let name = &*Fold::Case.name(spelled);
+    let name_is = |other: &str| name == other.as_bytes();
     let is_dir = kind == Kind::Directory;
     // `.claude` is held, but the checkouts in `.claude/worktrees` are ordinary work trees.
     if parent == DirContext::Claude && is_dir && name_is("worktrees") {
@@ -185,42 +168,38 @@ pub(super) fn classify(
         return (DirContext::GitRoot, reason);
     }
 
-    let by_name = GUARDED_NAMES.iter().find(|(guarded, _)| name_is(guarded));
-    let by_name = by_name.map(|&(_, reason)| reason);
+    let by_name = path.held(kind);
     if parent.in_git() {
         let (context, reason) = classify_in_git(parent, name, kind);
-        (context, reason.or(by_name))
-    } else if name_is(".claude") {
-        (DirContext::Claude, by_name)
-    } else if name == b"HEAD" && !is_dir {
-        // Git treats a directory as a repository only if it has a `HEAD`.
-        (DirContext::WorkTree, Some(Reason::GitRepository))
-    } else if is_lefthook_config(name) {
-        (DirContext::WorkTree, Some(Reason::GitHook))
-    } else if name.ends_with(b".code-workspace") {
-        (DirContext::WorkTree, Some(Reason::Editor))
-    } else {
-        (DirContext::WorkTree, by_name)
+        // A branch, a worktree or a submodule may be called `rust-toolchain`.
+        let by_name = by_name.filter(|_| parent == DirContext::GitRoot || name.starts_with(b"."));
+        return (context, reason.or(by_name));
     }
-}
-
-/// Returns whether `name` is a configuration file of lefthook, a tool that runs git hooks. Such a
-/// name has the form `[.]lefthook[-local].EXTENSION`.
-fn is_lefthook_config(name: &[u8]) -> bool {
-    let name = name.strip_prefix(b".").unwrap_or(name);
-    let Some(suffix) = name.strip_prefix(b"lefthook") else {
-        return false;
+    if name_is(".claude") {
+        return (DirContext::Claude, by_name);
+    }
+    let is_in_jj_dir = || {
+        let dir = path.relative.parent().and_then(Path::file_name);
+        dir.is_some_and(|dir| *Fold::Case.name(dir.as_bytes()) == *b".jj")
     };
-    let extension = suffix.strip_prefix(b"-local").unwrap_or(suffix);
-    matches!(
-        extension,
-        b".yml" | b".yaml" | b".toml" | b".json" | b".jsonc"
-    )
+    let reason = match kind {
+        _ if by_name.is_some() => by_name,
+        Kind::Directory => None,
+        // Git treats a directory as a repository only if it has a `HEAD`.
+        _ if spelled == b"HEAD" || (fold == Fold::Case && name_is("head")) => {
+            Some(Reason::GitRepository)
+        }
+        // As a file, it points Jujutsu to another repository and its configuration.
+        _ if name_is("repo") && is_in_jj_dir() => Some(Reason::VersionControl),
+        Kind::Symlink if path.is_parent_of_listed() => Some(Reason::Redirect),
+        _ => None,
+    };
+    (DirContext::WorkTree, reason)
 }
 
-/// Does the work of [`classify`] for an entry inside a git directory.
+/// Does the work of [`classify`] for an entry inside a git directory. `name` is folded.
 fn classify_in_git(parent: DirContext, name: &[u8], kind: Kind) -> (DirContext, Option<Reason>) {
-    let name_is = |other: &str| name.eq_ignore_ascii_case(other.as_bytes());
+    let name_is = |other: &str| name == other.as_bytes();
     let held = |reason| (DirContext::GitOther, Some(reason));
     match (parent, kind) {
         (DirContext::GitHooks, Kind::File) if name.ends_with(b".sample") => {
@@ -264,9 +243,4 @@ fn classify_in_git(parent: DirContext, name: &[u8], kind: Kind) -> (DirContext, 
         (_, Kind::File) if name_is("gitdir") || name_is("alternates") => held(Reason::GitPointer),
         _ => (DirContext::GitOther, None),
     }
-}
-
-/// Returns whether `name` is a directory of installed packages, or a symlink in place of one.
-pub(super) fn is_package_dir(name: &[u8], kind: Kind) -> bool {
-    kind != Kind::File && matches!(name, b"node_modules" | b".venv")
 }

@@ -2,7 +2,9 @@
 //! [`Disposition`], and it comes from the policy's file rules and from belljar's defaults.
 
 mod defaults;
+mod fold;
 mod masked;
+mod names;
 mod pattern;
 mod rules;
 #[cfg(test)]
@@ -13,7 +15,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::defaults::{GUARDED_NAMES, Reason, SCRATCH_PREFIX};
+pub use self::defaults::{Reason, SCRATCH_PREFIX};
+pub use self::names::{
+    Mention, guarded_beneath, guarded_names, held_by_name, is_local_by_name, may_be_guarded,
+    mention,
+};
 pub use self::pattern::{PatternError, check_pattern};
 pub use self::rules::{Followed, PathDecision, PathRules, Scope};
 pub use self::secret_files::Format;

@@ -10,7 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::defaults::{self, DirContext, Reason, SCRATCH_PREFIX};
+use super::fold::{Fold, is_short_name};
 use super::masked::{MaskRules, MaskScope};
+use super::names::FullPath;
 use super::pattern::{self, PatternError, Patterns};
 use super::{Disposition, FileRule, Format, Kind};
 use crate::Layer;
@@ -39,7 +41,13 @@ pub struct PathRules {
     followed_ancestors: HashSet<PathBuf>,
     /// The paths that were added as [`Followed::GitDir`].
     git_dirs: HashSet<PathBuf>,
+    /// The directories that are local because of a marker in them, such as `pyvenv.cfg`.
+    environments: BTreeSet<PathBuf>,
     followed_bytes: usize,
+    /// Which spellings are one name. The compiled patterns and the sets of paths are folded.
+    fold: Fold,
+    /// The directory that the rules are for, if it is known.
+    top: PathBuf,
 }
 
 /// The role of a path that a guarded file refers to.
@@ -75,10 +83,10 @@ pub struct Scope {
     held: Option<Reason>,
     /// Whether the path is, or is beneath, the target of a guarded file.
     followed: bool,
-    /// Whether the path is, or is beneath, a directory of installed packages.
-    packages: bool,
-    /// Whether the path is, or is beneath, one of belljar's temporary files.
-    scratch: bool,
+    /// Why the defaults make the path local.
+    local: Option<Reason>,
+    /// Why the defaults hide the path, whatever the rules say.
+    hidden: Option<Reason>,
     /// The index of the strictest rule that applies.
     rule: Option<usize>,
     mask: MaskScope,
@@ -107,6 +115,15 @@ impl PathRules {
     ///
     /// [`PathRules::default`] has neither rules nor defaults, so it shares everything.
     pub fn new(rules: &[FileRule], review: bool) -> Result<Self, PatternError> {
+        Self::compile(rules, review, Fold::default())
+    }
+
+    fn compile(written: &[FileRule], review: bool, fold: Fold) -> Result<Self, PatternError> {
+        let folded = written.iter().map(|rule| FileRule {
+            pattern: fold.text(&rule.pattern).into(),
+            ..rule.clone()
+        });
+        let rules = &folded.collect::<Vec<_>>();
         let group_key = |rule: &FileRule| {
             (
                 rule.disposition.strictness(),
@@ -142,19 +159,69 @@ impl PathRules {
         };
 
         Ok(Self {
-            rules: rules.to_vec(),
+            rules: written.to_vec(),
             groups,
             rule_parents,
             masks: MaskRules::new(rules)?,
             use_defaults: true,
             review,
+            fold,
             ..Self::default()
         })
+    }
+
+    /// Says which directory the rules are for, so that `.github/hooks` is held in `.github` too.
+    pub fn set_top(&mut self, dir: &Path) {
+        self.top = dir.into();
+    }
+
+    /// Returns whether [`Self::ignore_case`] has been called.
+    pub fn ignores_case(&self) -> bool {
+        self.fold == Fold::Case
+    }
+
+    /// Makes every rule match all the spellings that a case-insensitive file system takes for one
+    /// name. Does nothing to [`PathRules::default`].
+    pub fn ignore_case(&mut self) -> Result<(), PatternError> {
+        if !self.use_defaults {
+            return Ok(());
+        }
+        let fold = |path: &PathBuf| Fold::Case.path(path).into_owned();
+        *self = Self {
+            followed: self.followed.iter().map(fold).collect(),
+            followed_ancestors: self.followed_ancestors.iter().map(fold).collect(),
+            git_dirs: self.git_dirs.iter().map(fold).collect(),
+            environments: self.environments.iter().map(fold).collect(),
+            followed_bytes: self.followed_bytes,
+            top: self.top.clone(),
+            ..Self::compile(&self.rules, self.review, Fold::Case)?
+        };
+        Ok(())
+    }
+
+    /// Says whether the directory `path` is an environment, which is local by default.
+    pub fn set_environment(&mut self, path: &Path, is_environment: bool) {
+        let path = self.fold.path(path);
+        let bytes = size_of::<PathBuf>() + path.as_os_str().len();
+        if is_environment && self.environments.insert(path.to_path_buf()) {
+            self.followed_bytes += bytes;
+        } else if !is_environment && self.environments.remove(&*path) {
+            self.followed_bytes = self.followed_bytes.saturating_sub(bytes);
+        }
+    }
+
+    /// Returns the environments at and beneath `dir`, relative to it.
+    pub fn environments_in(&self, dir: &Path) -> Vec<PathBuf> {
+        let dir = self.fold.path(dir);
+        let from_dir = self.environments.range(dir.to_path_buf()..);
+        let inside = from_dir.map_while(|path| path.strip_prefix(&dir).ok());
+        inside.map(PathBuf::from).collect()
     }
 
     /// Extends the defaults to a path that a guarded file refers to. This cannot be undone. The
     /// path's ancestors are recorded too, so that a symlink in place of one is held.
     pub fn follow(&mut self, path: &Path, role: Followed) {
+        let path = &*self.fold.path(path);
         match role {
             Followed::Target => self.followed.insert(path.into()),
             Followed::GitDir => self.git_dirs.insert(path.into()),
@@ -175,7 +242,7 @@ impl PathRules {
 
     /// Returns whether `path` was given to [`Self::follow`], or is an ancestor of such a path.
     pub fn leads_to_followed(&self, path: &Path) -> bool {
-        self.followed_ancestors.contains(path)
+        self.followed_ancestors.contains(&*self.fold.path(path))
     }
 
     /// Returns the decision for a file or directory. `path` is relative to the workspace. For a
@@ -207,6 +274,7 @@ impl PathRules {
     /// Computes the scope of `path` from the scope of its parent directory. `path` is the whole
     /// path from the workspace's root, and not only the last name.
     pub fn step(&self, parent: Scope, path: &Path, kind: Kind) -> Scope {
+        let path = &*self.fold.path(path);
         let mut scope = parent;
         let matched = self
             .groups
@@ -221,7 +289,12 @@ impl PathRules {
         }
 
         let name = path.file_name().unwrap_or_default().as_bytes();
-        (scope.context, scope.held) = defaults::classify(parent.context, parent.held, name, kind);
+        let full_path = FullPath {
+            top: &self.top,
+            relative: path,
+        };
+        (scope.context, scope.held) =
+            defaults::classify(parent.context, parent.held, full_path, kind, self.fold);
         if kind == Kind::Directory && !scope.in_git_dir() && self.git_dirs.contains(path) {
             scope.context = DirContext::GitRoot;
         }
@@ -229,15 +302,25 @@ impl PathRules {
             .masks
             .step(parent.mask, path, kind, parent.in_git_dir());
         scope.followed |= self.followed.contains(path);
-        if kind == Kind::Symlink && scope.held.is_none() && self.is_parent_of_protected_path(path) {
+        if kind == Kind::Symlink
+            && matches!(scope.held, None | Some(Reason::Redirect))
+            && self.is_parent_of_protected_path(path)
+        {
             scope.held = Some(Reason::SymlinkedParent);
         }
-        scope.packages |= defaults::is_package_dir(name, kind)
-            && !scope.in_git_dir()
-            && !self.overrides_package_default(path, matched);
-        scope.scratch |= name
-            .get(..SCRATCH_PREFIX.len())
-            .is_some_and(|start| start.eq_ignore_ascii_case(SCRATCH_PREFIX.as_bytes()));
+        if scope.local.is_none() && !scope.in_git_dir() {
+            let is_environment = kind == Kind::Directory && self.environments.contains(path);
+            scope.local = is_environment
+                .then_some(Reason::Packages)
+                .or_else(|| full_path.local(kind, self.fold))
+                .filter(|_| !self.overrides_package_default(path, matched));
+        }
+        let start = name.get(..SCRATCH_PREFIX.len());
+        if start.is_some_and(|start| start.eq_ignore_ascii_case(SCRATCH_PREFIX.as_bytes())) {
+            scope.hidden = Some(Reason::Scratch);
+        } else if self.ignores_case() && is_short_name(name) {
+            scope.hidden = Some(Reason::ShortName);
+        }
         scope
     }
 
@@ -256,12 +339,12 @@ impl PathRules {
         };
         let from_rule = rule.map(|rule| rule.disposition);
         match (from_rule, scope.guard()) {
-            _ if scope.scratch => by_default(Disposition::Hide, Reason::Scratch),
+            _ if let Some(reason) = scope.hidden => by_default(Disposition::Hide, reason),
             (
                 Some(strict @ (Disposition::Hide | Disposition::Readonly | Disposition::Local)),
                 _,
             ) => by_rule(strict),
-            _ if scope.packages => by_default(Disposition::Local, Reason::Packages),
+            _ if let Some(reason) = scope.local => by_default(Disposition::Local, reason),
             (Some(Disposition::Hold), _) => by_rule(Disposition::Hold),
             // A symlinked parent could bypass a rule, and `share` never overrides a rule.
             (None, Some(reason)) | (_, Some(reason @ Reason::SymlinkedParent)) => {

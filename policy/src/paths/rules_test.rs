@@ -62,6 +62,14 @@ fn guarded_paths_are_held() {
         ".vscode/.claude/worktrees/x",
         "x.code-workspace",
         "belljar.toml",
+        "LEFTHOOK.yaml",
+        ".git/hook\u{17f}/pre-commit",
+        ".envrc.",
+        ".opencode/plugin/p.js",
+        "a/.github/hooks/h.json",
+        ".github@",
+        ".jj/repo",
+        "mise.local.toml",
     ];
     check(&PathRules::new(&[], false).unwrap(), Hold, &held);
     check(&PathRules::default(), Share, &held);
@@ -86,6 +94,16 @@ fn ordinary_paths_are_shared() {
         ".git/worktrees/w/HEAD",
         ".claude/worktrees/w/src/main.rs",
         ".venv",
+        "head",
+        "ENV~1",
+        ".github/workflows/ci.yml",
+        ".git/refs/heads/rust-toolchain",
+        ".jj/repo/op_store/a",
+        ".python-version",
+        "src/venv/create.py",
+        "src/target/ui/build/a",
+        "lib/Target/X86/build/a",
+        "target/debug/app",
     ];
     check(&PathRules::new(&[], false).unwrap(), Share, &shared);
 }
@@ -99,6 +117,10 @@ fn package_dirs_are_local() {
         "a/node_modules/b/.vscode/x",
         "node_modules/b/Makefile",
         ".venv/bin/python@",
+        "a/__pycache__/m.cpython-311.pyc",
+        "env/lib/python3.11/site-packages/a.pth",
+        "target/debug/deps/liba.so",
+        "target/x86_64-unknown-linux-musl/release/build/a/b",
     ];
     check(&rules, Local, &local);
 }
@@ -163,6 +185,40 @@ fn symlinked_parent_is_held() {
     let held = ["ci@", "ci/jobs@", "tools@", "tools/hooks/a", "store/config"];
     check(&rules, Hold, &held);
     check(&rules, Share, &["ci/", "a/ci@", "tools/b", "store/HEAD"]);
+}
+
+/// Rules always ignore Unicode normalisation, and ignore case where the file system does.
+#[test]
+fn spellings_of_a_name() {
+    let rules = [
+        rule(Hide, ".env"),
+        rule(Hide, "cl\u{e9}.txt"),
+        rule(Readonly, "/Vendor/*.[A-Z]"),
+    ];
+    let mut rules = PathRules::new(&rules, false).unwrap();
+    rules.follow(Path::new("Tools/hook"), Followed::Target);
+    check(&rules, Hide, &["cle\u{301}.txt"]);
+    let cases: [(_, &[&str]); 4] = [
+        (Hide, &[".ENV", ".env.", "ENV~1", "CL\u{c9}.TXT"]),
+        (Readonly, &["vendor/a.c"]),
+        (Hold, &["a/head", "TOOLS/Hook"]),
+        (Local, &["NODE_MODULES/a"]),
+    ];
+    for (_, paths) in cases {
+        check(&rules, Share, paths);
+    }
+    rules.ignore_case().unwrap();
+    for (disposition, paths) in cases {
+        check(&rules, disposition, paths);
+    }
+}
+
+#[test]
+fn listed_path_may_start_above_the_top() {
+    let mut rules = PathRules::new(&[], false).unwrap();
+    check(&rules, Share, &["hooks/h.json"]);
+    rules.set_top(Path::new("/project/.github"));
+    check(&rules, Hold, &["hooks/h.json"]);
 }
 
 #[test]

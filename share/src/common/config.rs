@@ -104,6 +104,9 @@ pub(crate) struct ViewConfig {
     /// as git hooks) referred to when the sandbox started. These paths are guarded too.
     pub(crate) followed: Vec<(OsString, Followed)>,
     pub(crate) git: GitEnvironment,
+    /// Whether the directory's file system ignores case.
+    #[serde(default)]
+    pub(crate) ignores_case: bool,
 }
 
 impl ViewConfig {
@@ -114,6 +117,10 @@ impl ViewConfig {
             return Ok(PathRules::default());
         }
         let mut rules = PathRules::new(&self.rules, self.review)?;
+        rules.set_top(&self.path);
+        if self.ignores_case {
+            rules.ignore_case()?;
+        }
         for (path, what) in &self.followed {
             rules.follow(Path::new(path), *what);
         }

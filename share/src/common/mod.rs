@@ -12,4 +12,5 @@ pub(crate) mod config;
 pub(crate) mod disk;
 pub(crate) mod git;
 pub(crate) mod messages;
+pub(crate) mod survey;
 pub(crate) mod view;

@@ -43,6 +43,7 @@ use tracing::warn;
 use crate::common::config::ViewConfig;
 use crate::common::disk::{RootDir, Store, kind_of, parent};
 use crate::common::git::ReferenceFollower;
+use crate::common::survey;
 
 /// The memory limit for the paths that guarded files refer to.
 const MAX_FOLLOWED_BYTES: usize = 32 << 20;
@@ -147,14 +148,25 @@ impl View {
     }
 
     /// Reads the guarded files in `dir`, and extends this view's rules to guard the paths that
-    /// those files refer to. Does nothing in a view without a held store. Fails if there are too
-    /// many such paths.
+    /// those files refer to. Also notes whether `dir` ignores case, and finds its environments.
+    /// Fails if there are too many such paths.
     pub(crate) fn follow_references(&mut self, dir: &Path) -> io::Result<()> {
+        let names = survey::list(&mut self.rules, &self.host, dir)?;
+        self.follow_names(dir, &names)
+    }
+
+    /// Like [`follow_references`](Self::follow_references), for a caller that has the relevant
+    /// `names` in `dir`. Does nothing in a view without a held store.
+    pub(crate) fn follow_names(&mut self, dir: &Path, names: &[OsString]) -> io::Result<()> {
         if self.held.is_none() {
             return Ok(());
         }
+        let is_local = self.disposition(dir, Kind::Directory) == Disposition::Local;
+        if !is_local && self.has_room_to_follow() {
+            survey::find_environments(&mut self.rules, &self.host, self.local.as_ref(), dir, names);
+        }
         let mut follower = self.follower();
-        follower.follow_dir(dir);
+        follower.follow_dir(dir, names);
         for (path, what) in follower.finish()? {
             if !self.has_room_to_follow() {
                 warn!(?dir, "guarded files refer to too many paths");

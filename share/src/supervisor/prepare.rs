@@ -15,7 +15,8 @@ use belljar_policy::paths::{Disposition, FileRule, Followed, Kind, PathRules};
 use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
-use crate::common::disk::{RootDir, kind_of};
+use crate::common::disk::{RootDir, TempFile, kind_of};
+use crate::common::survey::{Listing, with_other_case};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
@@ -91,7 +92,7 @@ pub fn workspace_rules(workspace: &Path, rules: &[FileRule], review: bool) -> Re
     Ok(builder.rules)
 }
 
-/// Fails if [`prepare`] would refuse `workspace` or one of `volumes`. Creates nothing.
+/// Fails if [`prepare`] would refuse `workspace` or one of `volumes`. Leaves nothing behind.
 pub fn check_shares(
     workspace: &Path,
     rules: &[FileRule],
@@ -155,6 +156,27 @@ fn paths_beneath(dir: &Path, followed: &[(PathBuf, Followed)]) -> Vec<(OsString,
         .iter()
         .filter_map(|(target, what)| Some((target.strip_prefix(dir).ok()?.into(), *what)));
     inside.collect()
+}
+
+/// Returns whether the directory `dir` ignores case. If it has no name to try, creates one for a
+/// moment.
+fn ignores_case(dir: &Path) -> bool {
+    let top = Path::new("");
+    let probe = || {
+        let root = RootDir::new(dir)?;
+        if let Some(answer) = Listing::of(&root, top).ignores_case(&root, top) {
+            return Ok(answer);
+        }
+        let file = TempFile::new(&root, top);
+        file.write(&[], 0o600)?;
+        let other = with_other_case(file.path().as_os_str());
+        std::io::Result::Ok(root.stat(Path::new(&other))?.is_some())
+    };
+    // The server looks again in each directory that the guest enters.
+    probe().unwrap_or_else(|error| {
+        debug!(%error, ?dir, "cannot tell whether the directory ignores case");
+        false
+    })
 }
 
 /// Fails if a `hide` rule matches a file that git tracks, because the guest would commit the file's
@@ -242,6 +264,7 @@ impl ShareBuilder {
             review,
             followed: paths_beneath(path, &followed),
             git: git_env.clone(),
+            ignores_case: ignores_case(path),
         };
         let mut workspace = view(Role::Workspace, &path, review);
         workspace.rules = rules.to_vec();
@@ -329,6 +352,7 @@ impl ShareBuilder {
             review: false,
             followed: Vec::new(),
             git: Default::default(),
+            ignores_case: rules.is_some() && ignores_case(source),
         };
         if let Some(rules) = rules {
             self.give_volume_rules(&mut view, rules)?;

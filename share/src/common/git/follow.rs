@@ -4,20 +4,20 @@
 //! the result. Nothing on disk changes.
 //!
 //! These paths are symlink targets, git directories with other names, hook directories, included
-//! configs, and programs that configs name. Many come from git config values, so this module never
+//! configs, and programs that configs and hooks name. Many come from git config values, so this module never
 //! logs a path.
 
 use std::cell::Cell;
 use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use belljar_policy::paths::{Followed, GUARDED_NAMES};
+use belljar_policy::paths::{Followed, Reason, guarded_beneath, held_by_name, is_local_by_name};
 use tracing::debug;
 
-use super::{Config, GitEnvironment, path_from_bytes, pointer_target};
+use super::{Config, GitEnvironment, path_from_bytes, pointer_target, scripts};
 use crate::common::disk::{RootDir, parent};
 
 /// The kernel's limit on the symlinks in one path.
@@ -31,6 +31,9 @@ const BUDGET_BYTES: usize = 64 << 20;
 const STEP_BYTES: usize = 128;
 /// A config up to this size cannot exceed the parser's limit on the number of items.
 const SMALL_CONFIG_BYTES: u64 = 100_000;
+
+/// The largest guarded file that is searched for the scripts that it runs.
+const MAX_SCRIPT_BYTES: u64 = 64 << 10;
 
 /// The last components of the config keys whose values git runs as commands.
 const COMMAND_KEYS: &[&str] = &[
@@ -99,18 +102,22 @@ impl<'a> ReferenceFollower<'a> {
         self.spent.get() <= BUDGET_BYTES
     }
 
-    /// Returns whether [`follow_dir`](Self::follow_dir) looks at an entry with this name.
-    pub(crate) fn is_relevant_name(name: &OsStr) -> bool {
-        name == ".git"
-            || name == "HEAD"
-            || GUARDED_NAMES.iter().any(|(guarded, _)| name == *guarded)
-    }
-
-    /// Follows the references of the guarded files directly in `dir`, and of the repository if
+    /// Follows the references of the guarded files among `names` in `dir`, and of the repository if
     /// `dir` is a checkout or a bare repository.
-    pub(crate) fn follow_dir(&mut self, dir: &Path) {
-        for (name, _) in GUARDED_NAMES {
-            self.guard_symlink_targets(dir.join(name));
+    pub(crate) fn follow_dir(&mut self, dir: &Path, names: &[OsString]) {
+        for name in names {
+            let path = dir.join(name);
+            match held_by_name(&self.base.join(&path)) {
+                // An editor's settings name the project's programs, for the user to start.
+                Some(Reason::Editor) => self.guard_symlink_targets(path),
+                Some(_) => self.guard_targets(path, true),
+                None if self.root.read_link(&path).is_ok() => {
+                    for beneath in guarded_beneath(name) {
+                        self.guard_target(dir, &Path::new(name).join(beneath));
+                    }
+                }
+                None => {}
+            }
         }
         self.follow_checkout(dir);
         let in_git_dir = self.base.iter().chain(dir).any(|name| name == ".git");
@@ -192,7 +199,7 @@ impl<'a> ReferenceFollower<'a> {
 
     /// Follows the hooks and the config files of the git directory `dir`.
     fn follow_hooks_and_configs(&mut self, dir: &Path, checkout: &Path) {
-        self.guard_symlink_targets(dir.join("hooks"));
+        self.guard_targets(dir.join("hooks"), true);
         for name in ["config", "config.worktree"] {
             self.guard_symlink_targets(dir.join(name));
             self.follow_config(&dir.join(name), [checkout, dir], 0);
@@ -314,12 +321,18 @@ impl<'a> ReferenceFollower<'a> {
     fn guard_target(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
         let target = self.resolve_and_record(dir, to)?;
         self.found.insert((target.clone(), Followed::Target));
-        self.guard_symlink_targets(target.clone());
+        self.guard_targets(target.clone(), true);
         Some(target)
     }
 
     /// Guards the targets of the symlinks at and beneath a guarded path.
     fn guard_symlink_targets(&mut self, guarded: PathBuf) {
+        self.guard_targets(guarded, false);
+    }
+
+    /// Guards the targets of the symlinks at and beneath a guarded path. If `with_scripts` is true,
+    /// also guards the scripts that the files there run.
+    fn guard_targets(&mut self, guarded: PathBuf, with_scripts: bool) {
         let mut pending = vec![guarded];
         while let Some(path) = pending.pop() {
             let Ok(Some(meta)) = self.root.stat(&path) else {
@@ -329,16 +342,64 @@ impl<'a> ReferenceFollower<'a> {
             // followed one directory at a time instead.
             let has_checkouts =
                 path.ends_with(".claude/worktrees") || self.contains_workspace(&path);
-            if meta.is_file() || has_checkouts || !self.searched.insert(path.clone()) {
+            let is_skipped = if meta.is_file() {
+                !with_scripts || meta.len() > MAX_SCRIPT_BYTES || !scripts::may_have_commands(&path)
+            } else {
+                has_checkouts || (meta.is_dir() && is_local_by_name(&path))
+            };
+            if is_skipped || !self.searched.insert(path.clone()) {
                 continue;
             }
-            if meta.is_dir() {
+            if meta.is_file() {
+                pending.extend(self.guard_scripts(&path));
+            } else if meta.is_dir() {
                 let names = self.root.list(&path).unwrap_or_default();
                 pending.extend(names.iter().map(|name| path.join(name)));
             } else if let Some(target) = self.resolve_and_record(Path::new(""), &path) {
                 self.found.insert((target.clone(), Followed::Target));
                 pending.push(target);
             }
+        }
+    }
+
+    /// Guards the scripts that the file at `path` runs, and returns them. A relative name may start
+    /// at the file's directory or at a parent, such as the top of the checkout.
+    ///
+    /// This is not charged to the budget: an agent's directory may have any number of logs.
+    fn guard_scripts(&mut self, path: &Path) -> Vec<PathBuf> {
+        let text = self.root.read_small_file(path).unwrap_or_default();
+        let spent = self.spent.get();
+        let mut scripts = Vec::new();
+        for candidate in scripts::candidates(&text) {
+            for dir in parent(path).ancestors().take(3) {
+                if self.is_script(dir, &candidate)
+                    && let Some(script) = self.resolve_and_record(dir, candidate.path)
+                {
+                    self.found.insert((script.clone(), Followed::Target));
+                    scripts.push(script);
+                }
+                self.spent.set(spent);
+            }
+        }
+        scripts
+    }
+
+    /// Returns whether `candidate`, resolved from `dir`, is a file that is run or would be.
+    fn is_script(&self, dir: &Path, candidate: &scripts::Candidate) -> bool {
+        let path = candidate.path;
+        // Most words are not paths, which one system call shows.
+        let may_exist = match path.components().next() {
+            Some(Component::Normal(first)) => self
+                .root
+                .stat(&dir.join(first))
+                .is_ok_and(|it| it.is_some()),
+            Some(Component::RootDir) => path.starts_with(self.base),
+            _ => true,
+        };
+        let resolved = may_exist.then(|| self.resolve_path(dir, path, &mut Vec::new()));
+        match resolved.flatten().and_then(|it| self.root.stat(&it).ok()?) {
+            Some(meta) => meta.is_file() && (candidate.has_runner || meta.mode() & 0o100 != 0),
+            None => candidate.is_surely_a_script(),
         }
     }
 

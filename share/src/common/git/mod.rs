@@ -5,6 +5,7 @@ mod config;
 mod config_test;
 mod environment;
 mod follow;
+mod scripts;
 mod syntax;
 
 use std::ffi::OsStr;

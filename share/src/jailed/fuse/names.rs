@@ -99,6 +99,8 @@ impl State {
     /// Creates the node for an entry that the guest has just created, reports the change to the
     /// supervisor, and returns the reply for the entry.
     fn register_created(&mut self, dir: &Location, name: Name) -> io::Result<EntryOut> {
+        self.view_mut(dir.view)?
+            .adopt_environment(&dir.child(&name.1)?)?;
         let location = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
         self.report_change(&location, false)?;
         self.nodes.remove_name(&name);

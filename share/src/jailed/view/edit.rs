@@ -231,7 +231,9 @@ impl ServedView {
     pub(crate) fn remove(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         if entry.meta.is_dir() {
-            return self.remove_dir(path, entry, layer);
+            self.remove_dir(path, entry, layer)?;
+            self.forget_environments(path);
+            return Ok(());
         }
         if layer == Layer::Host || self.may_remove_without_review(path, entry) {
             self.guest_configs.remove(path);
@@ -253,6 +255,7 @@ impl ServedView {
 
         let mut removed = false;
         if layer == Layer::Host {
+            self.remove_host_caches(path)?;
             match self.host.remove(path, true) {
                 Ok(()) => removed = true,
                 // The remaining entries are hidden, or their removal is held.

@@ -12,6 +12,9 @@ mod edit;
 mod git_test;
 pub(crate) mod harmless;
 mod known;
+mod local_dirs;
+#[cfg(test)]
+mod planting_test;
 mod rename;
 mod space;
 
@@ -28,7 +31,8 @@ use tracing::debug;
 use self::known::KnownVersions;
 use super::broker_client::BrokerClient;
 use crate::common::disk::Reserve;
-use crate::common::git::ReferenceFollower;
+use crate::common::messages::now_nanos;
+use crate::common::survey::is_relevant_name;
 use crate::common::view::{Entry, Layer, View};
 
 /// A [`View`], plus the state that the server needs in order to write to it.
@@ -45,6 +49,8 @@ pub(super) struct ServedView {
     /// Whether [`follow_all_references`](Self::follow_all_references) has finished.
     has_followed_all: bool,
     known: KnownVersions,
+    /// The second before the server started. File times lag the clock a little.
+    started_at: i64,
 }
 
 impl ServedView {
@@ -62,6 +68,7 @@ impl ServedView {
             guest_configs: HashSet::new(),
             has_followed_all: false,
             known: KnownVersions::default(),
+            started_at: now_nanos() / 1_000_000_000 - 1,
         }
     }
 
@@ -113,9 +120,11 @@ impl ServedView {
                 continue;
             }
 
-            let mut has_guarded = false;
+            let mut relevant = Vec::new();
             let listed = self.host.for_each_name(&dir, |name, may_be_dir| {
-                has_guarded |= ReferenceFollower::is_relevant_name(name);
+                if is_relevant_name(name) {
+                    relevant.push(name.to_owned());
+                }
                 if may_be_dir {
                     pending.push(dir.join(name));
                 }
@@ -125,8 +134,8 @@ impl ServedView {
             if let Err(error) = listed {
                 debug!(%error, ?dir, "skipping a directory in the search for guarded files");
             }
-            if has_guarded {
-                self.follow_references(&dir)?;
+            if !relevant.is_empty() {
+                self.follow_names(&dir, &relevant)?;
             }
         }
         self.has_followed_all = true;

@@ -61,7 +61,9 @@ impl ServedView {
         match (source.meta.is_dir(), &target) {
             (true, Some(target)) if !target.meta.is_dir() => fail(Errno::NOTDIR),
             (true, Some(target)) if !self.is_empty(to, target)? => fail(Errno::NOTEMPTY),
-            (true, _) => self.rename_dir(from, &source, to, target, flags),
+            (true, _) => self.carrying_environments(from, to, |view| {
+                view.rename_dir(from, &source, to, target, flags)
+            }),
             (false, Some(target)) if target.meta.is_dir() => fail(Errno::ISDIR),
             (false, _) => {
                 self.rename_file(from, &source, to, target, flags)?;
