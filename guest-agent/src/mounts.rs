@@ -3,10 +3,13 @@
 //! A share is a directory or file of the host that the guest sees, such as the project's directory.
 //! A file server on the host serves all shares as one FUSE file system.
 
+mod caller;
+mod file_volumes;
+mod intercept;
 mod relay;
 mod syscalls;
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsString};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot, symlink};
 use std::path::{Path, PathBuf};
@@ -74,7 +77,7 @@ pub fn mount_kernel_filesystems() -> Result<()> {
 pub fn set_up_root() -> Result<()> {
     let image = wait_for_disk(Access::ReadOnly)?;
     mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
-    let disk = wait_for_disk(Access::Writable)?;
+    let disk = writable_disk()?;
     // `discard` returns the blocks of deleted files to the host.
     mount(disk, "/disk", "ext4", MountFlags::NOATIME, c"discard")?;
     for directory in ["/disk/upper", "/disk/work"] {
@@ -116,6 +119,11 @@ enum Access {
     Writable,
 }
 
+/// Returns the device path of the sandbox's own disk.
+pub fn writable_disk() -> Result<PathBuf> {
+    wait_for_disk(Access::Writable)
+}
+
 /// Finds the disk that has the `wanted` access, waits with no timeout until it has a size, and
 /// returns its device path.
 ///
@@ -155,7 +163,8 @@ fn has_virtio_fs() -> Result<bool> {
 
 /// Mounts each share at its target, with `user` as the owner of its files. Creates missing targets,
 /// and lets every user search the directories above them. Without a virtio-fs device, this also
-/// starts the threads that relay FUSE over vsock.
+/// starts the threads that relay FUSE over vsock. With a writable single file, it starts
+/// handling the renames of the processes that descend from this thread.
 ///
 /// Returns the root of the file system that contains all shares. That root is unmounted again, so
 /// no path leads to it.
@@ -169,11 +178,19 @@ pub fn mount_shares(shares: &[Mount], user: &User) -> Result<OwnedFd> {
     chown(SHARES_ROOT, Some(user.uid), Some(user.gid)).context("set the owner of the shares")?;
     increase_read_ahead().context("set the read-ahead of the shares")?;
 
+    let mut writable_files = Vec::new();
     for share in shares {
         let source = Path::new(SHARES_ROOT).join(&share.name);
-        let target = expand_and_create_home_target(share, user)?;
+        let is_dir = source.is_dir();
+        let target = expand_target(share, is_dir, user)?;
         bind_share(&source, &target, share.readonly)
             .with_context(|| format!("mount a share on {}", target.display()))?;
+        if !is_dir && !share.readonly {
+            writable_files.extend(fs::canonicalize(&target)?.file_name().map(OsString::from));
+        }
+    }
+    if !writable_files.is_empty() {
+        file_volumes::handle_renames(writable_files, fs::metadata(SHARES_ROOT)?.dev())?;
     }
 
     let root = rustix::fs::open(SHARES_ROOT, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
@@ -194,15 +211,18 @@ fn increase_read_ahead() -> io::Result<()> {
 
 /// Returns the absolute mount point of `share`, with a leading `~` replaced by the home of `user`.
 ///
-/// For such a target, this also creates each missing directory, including the target itself, with
-/// `user` as the owner. Any other target is returned unchanged, and nothing is created.
-fn expand_and_create_home_target(share: &Mount, user: &User) -> Result<PathBuf> {
-    let Ok(relative) = Path::new(&share.target).strip_prefix("~") else {
-        return Ok(share.target.clone().into());
+/// For such a target, this also creates each missing directory with `user` as the owner. It does
+/// that for the directories above any single file too, since an editor saves through a temporary
+/// file beside it.
+fn expand_target(share: &Mount, is_dir: bool, user: &User) -> Result<PathBuf> {
+    let target = match Path::new(&share.target).strip_prefix("~") {
+        Ok(relative) => Path::new(&user.home).join(relative),
+        Err(_) if is_dir => return Ok(share.target.clone().into()),
+        Err(_) => share.target.clone().into(),
     };
-    let target = Path::new(&user.home).join(relative);
     let missing: Vec<&Path> = target
         .ancestors()
+        .skip(usize::from(!is_dir))
         .take_while(|path| !path.exists())
         .collect();
     for directory in missing.into_iter().rev() {

@@ -6,6 +6,7 @@
 mod conformance;
 mod databases;
 mod edits;
+mod file_volumes;
 mod git;
 mod holds;
 mod local;
