@@ -68,6 +68,7 @@ fn must_run_inline(request: &Request) -> bool {
         Request::Signal(..)
             | Request::Resize(..)
             | Request::SetClock(_)
+            | Request::LimitDisk(_)
             | Request::Quiesce { .. }
             | Request::PowerOff
     )
@@ -109,6 +110,7 @@ fn request_name(request: &Request) -> &'static str {
         Request::CopyOut { .. } => "copy_out",
         Request::Quiesce { .. } => "quiesce",
         Request::PowerOff => "power_off",
+        Request::LimitDisk(_) => "limit_disk",
         Request::ExportLayer(_) => "export_layer",
     }
 }

@@ -34,6 +34,11 @@ impl Disks {
         self.path("disk/docker")
     }
 
+    /// Opens the top directory of the writable disk.
+    pub fn open_writable(&self) -> Result<File> {
+        File::open(self.path("disk")).context("open the disk")
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
     }

@@ -12,6 +12,7 @@ mod console;
 mod control;
 mod copy;
 mod desktop;
+mod disk_limit;
 mod disks;
 mod docker;
 mod files;

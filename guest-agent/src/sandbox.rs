@@ -4,8 +4,9 @@
 //! sandbox that runs one command of an image build, and whose changes become a layer.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
@@ -13,6 +14,7 @@ use belljar_protocol::{Outcome, Purpose, Request, Setup};
 use rustix::time::{ClockId, Timespec, clock_settime};
 use tracing::{debug, info};
 
+use crate::disk_limit::DiskLimit;
 use crate::disks::Disks;
 use crate::docker::Engine;
 use crate::layer::{self, Baseline};
@@ -35,6 +37,10 @@ pub struct Sandbox {
     shares_root: OwnedFd,
     /// The files as they were after the set-up. This is `None` except in a build step.
     baseline: Option<Baseline>,
+    /// The top directory of the sandbox's disk.
+    disk: File,
+    /// `None` until the host first limits the disk.
+    disk_limit: Mutex<Option<DiskLimit>>,
 }
 
 impl Sandbox {
@@ -53,6 +59,7 @@ impl Sandbox {
 
         let disks = Disks::open()?;
         mounts::set_up_root()?;
+        let disk = disks.open_writable()?;
         timer.log_step("mounted the root");
 
         // The system files are written before the shares are mounted, so that none of these writes
@@ -103,6 +110,8 @@ impl Sandbox {
             processes,
             shares_root,
             baseline,
+            disk,
+            disk_limit: Mutex::default(),
         })
     }
 
@@ -141,6 +150,17 @@ impl Sandbox {
                 let baseline = self.baseline.as_ref().context("this is not a build step")?;
                 self.processes.kill_all();
                 baseline.export_changes(stream)?;
+            }
+            Request::LimitDisk(room) => {
+                let mut limit = self
+                    .disk_limit
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner);
+                let limit = match &mut *limit {
+                    Some(limit) => limit,
+                    none => none.insert(DiskLimit::new()?),
+                };
+                return limit.update(&self.disk, room);
             }
             Request::PowerOff => boot::power_off()?,
             Request::Quiesce { keep_disk } => {

@@ -100,6 +100,20 @@ pub enum Request {
     /// Kills a build step's processes, and sends their changes on this stream as an OCI layer
     /// (tar).
     ExportLayer(Id),
+    /// Limits the guest's file system to what the host can store of the sandbox's disk. The answer
+    /// is [`Outcome::DiskLimitReached`] if that leaves no space.
+    LimitDisk(DiskRoom),
+}
+
+/// The host's space for the sandbox's disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskRoom {
+    /// The space that the disk takes up on the host.
+    pub stored_bytes: u64,
+    /// How much more it may take. `u64::MAX` lifts the limit.
+    pub room_bytes: u64,
+    /// By how much it can exceed that for a moment, without the host pausing the guest.
+    pub slack_bytes: u64,
 }
 
 /// Everything that is specific to one sandbox. All guests are alike until they receive it.
@@ -255,6 +269,8 @@ pub enum Outcome {
     NotExecutable(String),
     /// The request failed for any other reason.
     Failed(String),
+    /// The guest's file system has used all that [`Request::LimitDisk`] leaves it.
+    DiskLimitReached,
 }
 
 /// How a process ended.

@@ -3,6 +3,7 @@
 //! A held change is a guest's write to the workspace that reaches the host only when the user
 //! applies it. A template is a snapshot of a booted guest, from which later guests start faster.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -36,6 +37,12 @@ pub enum RunEvent {
     DesktopRequest {
         sandbox: Name,
         request: desktop::Request,
+    },
+    /// The guest has filled the host's file system that is mounted at `file_system`, except for the
+    /// reserve that the host keeps. Its writes there fail with `ENOSPC`. This is reported once.
+    DiskReserveReached {
+        #[serde(with = "crate::text::os_path")]
+        file_system: PathBuf,
     },
     /// The disk of the state directory is full, so the guest is paused.
     DiskFull,

@@ -27,6 +27,7 @@ pub mod json;
 mod name;
 mod outcome;
 mod process;
+mod reserve;
 mod running;
 mod service;
 pub mod spec;

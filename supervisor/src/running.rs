@@ -26,6 +26,7 @@ use crate::inbox::Inbox;
 use crate::name::Name;
 use crate::outcome::{Finished, Outcome};
 use crate::process::{Command, Defaults, Process, Spawner, Terminal};
+use crate::reserve::Reserve;
 use crate::service::Service;
 use crate::spec::{Boot, Spec};
 use crate::state::OwnedDir;
@@ -58,6 +59,7 @@ pub struct RunningSandbox {
     inbox: Inbox,
     stored: StoredSandbox,
     workspace: Workspace,
+    reserve: Reserve,
     events: EventSink,
     /// Routes `tracing` events to this sandbox's debug log.
     span: Span,
@@ -70,6 +72,7 @@ impl RunningSandbox {
     /// guest, and marks `dir` as started.
     ///
     /// If this fails, the machine's processes have exited and their output has been logged.
+    #[expect(clippy::too_many_arguments, reason = "each is a part of the sandbox")]
     pub(crate) async fn new(
         spec: &Spec,
         boot: &Boot,
@@ -77,6 +80,7 @@ impl RunningSandbox {
         guest: OwnedGuest,
         mut egress: Egress,
         mut workspace: Workspace,
+        reserve: Reserve,
         events: EventSink,
     ) -> Result<Self> {
         let spawner = Spawner {
@@ -96,6 +100,7 @@ impl RunningSandbox {
 
         let mut guest_tasks = JoinSet::new();
         guest_tasks.spawn(sync_clock(guest.clone()).in_current_span());
+        guest_tasks.spawn(reserve.attach(&guest).await.in_current_span());
         let inbox = Inbox::new(dir.name().clone(), events.clone());
         let start_listeners = async {
             egress.attach(&guest, &mut guest_tasks).await?;
@@ -139,6 +144,7 @@ impl RunningSandbox {
             inbox,
             stored: StoredSandbox::at(dir.name().clone(), dir.path().into()),
             workspace,
+            reserve,
             events,
             span: Span::current(),
             dir,
@@ -241,6 +247,7 @@ impl RunningSandbox {
     async fn stop_guest(&mut self) -> Result<()> {
         self.events.reached(Step::CommandEnded);
         self.guest_tasks.shutdown().await;
+        self.reserve.finish(&self.guest).await;
         let keep_disk = self.dir.is_kept();
         self.stop_state.flushing.store(keep_disk, Relaxed);
         let quiesce = Request::Quiesce { keep_disk };

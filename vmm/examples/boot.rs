@@ -45,6 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         memory_bytes: 256 << 20,
         root_disk,
         scratch_disk,
+        disk_reserve_bytes: 0,
         socket_dir: state.path().join("sockets"),
         files: FileServerConfig::default(),
         jail: true,

@@ -35,6 +35,9 @@ pub struct MachineConfig {
     pub root_disk: PathBuf,
     /// A raw disk that the guest can write.
     pub scratch_disk: PathBuf,
+    /// The free space that the host keeps beside the scratch disk. The guest is paused before its
+    /// writes use the last quarter of it. With 0, it is paused only when nothing is left.
+    pub disk_reserve_bytes: u64,
     /// A private path at which the machine may keep a directory of sockets while it runs.
     pub socket_dir: PathBuf,
     /// The input for the file server's factory, which was given to [`init`](crate::init).

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::descriptors::Fd;
+use crate::disk_quota::DiskQuota;
 use crate::error::{Context, Error};
 use crate::event::EventSender;
 use crate::file_server::{FileServer, FileServerConfig, FileServerFactory};
@@ -21,6 +22,7 @@ use crate::virtio::vsock::Vsock;
 pub struct DeviceConfig {
     pub root_disk: Fd,
     pub scratch_disk: Fd,
+    pub disk_reserve_bytes: u64,
     pub events: Fd,
     pub files: FileServerMessage,
     /// Whether the guest's file requests travel over vsock, instead of through a virtio-fs device.
@@ -55,7 +57,8 @@ impl DeviceConfig {
         };
         Ok(Devices {
             root_disk: disk(self.root_disk, "root", Access::ReadOnly)?,
-            scratch_disk: disk(self.scratch_disk, "scratch", Access::ReadWrite)?,
+            scratch_disk: disk(self.scratch_disk, "scratch", Access::ReadWrite)?
+                .with_quota(DiskQuota::new(self.disk_reserve_bytes)),
             vsock: Vsock::new(events, relay).context("set up the socket device")?,
             fs,
             server,

@@ -12,6 +12,7 @@ mod backend;
 mod config;
 mod descriptors;
 mod devices;
+mod disk_quota;
 mod error;
 mod event;
 mod exit;

@@ -10,13 +10,15 @@ use std::time::Instant;
 
 use tracing::{debug, error, info, warn};
 
+use crate::backend::firecracker::disk_watch;
 use crate::backend::kvm::Template;
-use crate::backend::{GuestConfig, Role};
+use crate::backend::{Backend, GuestConfig, Role};
 use crate::config::{MachineConfig, check_resources};
 use crate::descriptors::Fd;
 use crate::devices::{DeviceConfig, FileServerMessage};
+use crate::disk_quota::DiskQuota;
 use crate::error::{Context, Error};
-use crate::event::Event;
+use crate::event::{Event, EventSender};
 use crate::exit::Exit;
 use crate::file_server::FileServerFactory;
 use crate::process::child;
@@ -91,9 +93,14 @@ fn start_machine(config: MachineConfig) -> Result<Machine, Error> {
     }
 
     let (events, events_sender) = UnixStream::pair().context("create a socket pair")?;
+    let mut watch_events = None;
+    if config.backend == Backend::Firecracker {
+        watch_events = Some(events_sender.try_clone().context("copy a descriptor")?);
+    }
     let devices = DeviceConfig {
         root_disk: Fd::new(open("root disk", &config.root_disk, false)?),
         scratch_disk: Fd::new(scratch_disk),
+        disk_reserve_bytes: config.disk_reserve_bytes,
         events: Fd::new(events_sender),
         files: FileServerMessage::new(config.files),
         relay_files: std::env::var_os(RELAY_VARIABLE).is_some_and(|value| value == "1"),
@@ -122,6 +129,13 @@ fn start_machine(config: MachineConfig) -> Result<Machine, Error> {
     }
 
     let monitor = Monitor::start(launcher.roles(guest, devices)?, config.jail)?;
+    if let (Some(sender), Some(&firecracker)) = (watch_events, monitor.pids().last()) {
+        // The disk is opened again, because a copy of the descriptor would keep the lock.
+        let disk = open("scratch disk", &config.scratch_disk, false)?;
+        let quota = DiskQuota::new(config.disk_reserve_bytes);
+        disk_watch::spawn(firecracker, disk, quota, EventSender::blocking(sender))
+            .context("watch the scratch disk")?;
+    }
     Ok(Machine {
         monitor,
         events,

@@ -88,6 +88,10 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
              {sandbox}",
             request.headline()
         ),
+        RunEvent::DiskReserveReached { file_system } => format!(
+            "the host's file system at {file_system:?} is nearly full, so the guest gets \"No space \
+             left on device\". To see what belljar stores: belljar df"
+        ),
         RunEvent::DiskFull => "the disk that holds the state directory is full, so the guest is \
                                paused. Free some space and it will resume"
             .into(),

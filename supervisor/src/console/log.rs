@@ -10,11 +10,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::state;
+use crate::{reserve, state};
 
 const CURRENT_FILE: &str = "output.log";
 const ROTATED_FILE: &str = "output.log.1";
 const MAX_FILE_BYTES: u64 = 16 << 20;
+/// Each of the two files is at most this fraction of the reserve on the host's disk.
+const RESERVE_PARTS: u64 = 32;
 const HEADER_BYTES: u64 = 5;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -64,7 +66,7 @@ impl Writer {
             dir: dir.into(),
             file,
             length,
-            limit: MAX_FILE_BYTES,
+            limit: reserve::log_limit(dir, MAX_FILE_BYTES, RESERVE_PARTS)?,
         })
     }
 

@@ -49,6 +49,7 @@ impl Egress {
     pub async fn prepare(spec: &Spec, dir: &OwnedDir, events: &EventSink) -> Result<Self> {
         let options = spec.network.clone();
         let mut config = proxy_config(spec, dir.name().as_str(), audit_log(dir.path()));
+        config.limits.audit_bytes = stored::audit_limit(dir.path(), config.limits.audit_bytes)?;
         config.seed = stored::save_policy(dir.path(), &spec.policy)?;
 
         let bound = options.published.iter().copied().map(BoundPort::new);

@@ -12,9 +12,11 @@ use serde::{Deserialize, Serialize};
 use tracing::{debug, warn};
 
 use crate::error::{Error, Result};
-use crate::json;
+use crate::{json, reserve};
 
 const AUDIT_LOG: &str = "audit.jsonl";
+/// One run adds at most this fraction of the reserve on the host's disk to the audit log.
+const AUDIT_RESERVE_PARTS: u64 = 8;
 const NETWORK: &str = "network.json";
 
 /// The contents of `network.json`.
@@ -30,6 +32,16 @@ struct Network {
 
 fn read(dir: &Path) -> Result<Network> {
     json::read(&dir.join(NETWORK))
+}
+
+/// Returns the size limit of the audit log for this run. It is `usual_bytes`, unless the host's disk
+/// is small or nearly full.
+pub(super) fn audit_limit(dir: &Path, usual_bytes: u64) -> Result<u64> {
+    let growth = reserve::log_limit(dir, usual_bytes, AUDIT_RESERVE_PARTS);
+    let growth = growth.map_err(Error::file("measure the space in", dir))?;
+    // A new sandbox has no log yet.
+    let length = fs::metadata(audit_log(dir)).map_or(0, |meta| meta.len());
+    Ok(usual_bytes.min(length.saturating_add(growth)))
 }
 
 /// Stores the policy that a run starts with, without the sources of its secrets. Returns the seed

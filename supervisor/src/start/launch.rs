@@ -28,6 +28,7 @@ pub(super) fn machine_config(
     boot: &Boot,
     store: &Store,
     scratch_disk: PathBuf,
+    disk_reserve_bytes: u64,
     files: Handoff,
 ) -> Result<MachineConfig> {
     let machine = &spec.machine;
@@ -46,6 +47,7 @@ pub(super) fn machine_config(
         root_disk: boot.root_disk.clone(),
         socket_dir: scratch_disk.with_extension("sockets"),
         scratch_disk,
+        disk_reserve_bytes,
         files: crate::file_server::config(files),
         jail: !machine.options.no_jail,
         templates: may_use_template.then(|| TemplateConfig {

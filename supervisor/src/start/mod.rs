@@ -17,6 +17,7 @@ use crate::egress::Egress;
 use crate::error::{Error, Result};
 use crate::event::{EventSink, Step};
 use crate::json;
+use crate::reserve::Reserve;
 use crate::running::RunningSandbox;
 use crate::spec::{Boot, Spec, Storage};
 use crate::state::{self, OwnedDir, Record, pinned};
@@ -54,9 +55,11 @@ async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<Running
 
     let egress = Egress::prepare(&spec, &dir, &events).await?;
     let (workspace, files) = Workspace::prepare(&spec, &boot, &dir, &events)?;
+    let reserve = Reserve::new(&dir, spec.machine.memory_bytes, &events)?;
+    workspace.report_shortages_to(reserve.clone());
     events.reached(Step::ServicesReady);
 
-    let machine = launch::machine_config(&spec, &boot, &store, dir.disk(), files)?;
+    let machine = launch::machine_config(&spec, &boot, &store, dir.disk(), reserve.bytes(), files)?;
     let timeout = spec.machine.boot_timeout;
     let (guest, template) = launch::launch(machine, egress.handler(), &events, timeout).await?;
     events.reached(Step::GuestReady);
@@ -81,7 +84,7 @@ async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<Running
     }
     events.reached(Step::GuestSetUp);
 
-    RunningSandbox::new(&spec, &boot, dir, guest, egress, workspace, events).await
+    RunningSandbox::new(&spec, &boot, dir, guest, egress, workspace, reserve, events).await
 }
 
 /// Logs the parts of the spec that cannot hold a secret. The command and the environment can.

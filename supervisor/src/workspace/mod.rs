@@ -15,6 +15,7 @@ pub use belljar_share::{
     Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind,
     LocalFiles, Patch, Pending, Reset, Summary,
 };
+pub use belljar_share::{FreeSpace, mount_point};
 use belljar_share::{Handoff, Host};
 use tokio::task::JoinSet;
 use tracing::{Instrument, warn};
@@ -23,12 +24,13 @@ use self::leftovers::Leftovers;
 use crate::error::{Diagnostic, Result};
 use crate::event::{EventSink, RunEvent};
 use crate::guest::Guest;
+use crate::reserve::Reserve;
 pub use crate::spec::Volume;
 use crate::spec::{Boot, GUEST_HOME, Spec};
 use crate::state::OwnedDir;
 
 /// The directory of held changes, in a sandbox's directory.
-const HELD: &str = "held";
+pub(crate) const HELD: &str = "held";
 
 /// The supervisor's side of one running sandbox's file server.
 pub(crate) struct Workspace {
@@ -77,6 +79,12 @@ impl Workspace {
             events: events.clone(),
         };
         Ok((workspace, handoff))
+    }
+
+    /// Has `reserve` tell the user when the guest has filled the file system of a share.
+    pub fn report_shortages_to(&self, reserve: Reserve) {
+        self.host
+            .on_shortage(move |file_system| reserve.report(file_system));
     }
 
     /// Returns what the guest agent has to mount.

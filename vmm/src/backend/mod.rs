@@ -4,7 +4,7 @@
 //! [`Role`]. The child that serves the guest's files is the "machine process". A template is a
 //! snapshot of a booted guest, from which later guests resume.
 
-mod firecracker;
+pub mod firecracker;
 pub mod kvm;
 pub mod qemu;
 

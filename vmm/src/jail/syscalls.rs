@@ -75,6 +75,7 @@ const COMMON: &[c_long] = &[
 /// The calls that the devices and the relay need. The file server has its own list.
 const MACHINE: &[c_long] = &[
     libc::SYS_fdatasync,
+    libc::SYS_fstatfs,
     libc::SYS_preadv2,
     libc::SYS_pwrite64,
     libc::SYS_pwritev2,

@@ -1,7 +1,7 @@
 //! The block device (virtio 1.2, section 5.2), backed by a raw file.
 //!
-//! When the host's disk is full, a write stays in the queue and is retried, so the guest waits and
-//! sees no error.
+//! When the host's disk is full or the disk's quota is used up, a write stays in the queue and is
+//! retried, so the guest waits and sees no error.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -25,6 +25,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::buffer::{Reader, Writer};
 use super::{Description, Device, Fault, MISSING_QUEUE, Ring};
+use crate::disk_quota::DiskQuota;
 use crate::event::{Event, EventSender};
 
 pub const QUEUE_SIZE: u16 = 256;
@@ -108,6 +109,7 @@ pub struct Block {
     serial: &'static str,
     access: Access,
     sectors: u64,
+    quota: DiskQuota,
     supervisor: EventSender,
     retry_timer: OwnedFd,
     /// Whether `retry_timer` is set.
@@ -131,6 +133,7 @@ impl Block {
             file,
             serial,
             access,
+            quota: DiskQuota::new(0),
             supervisor,
             retry_timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
             retrying: false,
@@ -138,10 +141,15 @@ impl Block {
         })
     }
 
+    /// Limits the space that the file takes up on the host.
+    pub(crate) fn with_quota(self, quota: DiskQuota) -> Self {
+        Self { quota, ..self }
+    }
+
     /// Performs one request: a read, a write, a flush, a discard or a query of the serial number.
     /// The caller writes the status byte.
     fn execute(
-        &self,
+        &mut self,
         header: &Header,
         input: &mut Reader,
         output: &mut Writer,
@@ -155,9 +163,17 @@ impl Block {
             VIRTIO_BLK_T_IN => self.transfer(sector, output.remaining(), |offset| {
                 output.read_from(file, Some(offset), usize::MAX)
             }),
-            VIRTIO_BLK_T_OUT => self.transfer(sector, input.remaining(), |offset| {
-                input.write_to(file, Some(offset), usize::MAX)
-            }),
+            VIRTIO_BLK_T_OUT => {
+                let len = input.remaining();
+                // An invalid request fails at once, and does not wait for space.
+                self.byte_offset(sector, len as u64)?;
+                if !self.quota.take(&self.file, len as u64)? {
+                    return Err(RequestError::HostFull);
+                }
+                self.transfer(sector, len, |offset| {
+                    input.write_to(file, Some(offset), usize::MAX)
+                })
+            }
             VIRTIO_BLK_T_FLUSH => self.file.sync_data().map_err(RequestError::Flush),
             VIRTIO_BLK_T_DISCARD => self.discard(input),
             VIRTIO_BLK_T_GET_ID => {

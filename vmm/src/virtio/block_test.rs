@@ -229,3 +229,22 @@ fn failed_flush_is_a_fault() {
     assert!(matches!(result, Err(Fault::Flush(_))));
     assert_eq!(disk.status(), None);
 }
+
+/// A write that exceeds the quota waits, and goes on once the file has shrunk.
+#[test]
+fn quota_delays_writes() {
+    let mut disk = Disk::new(Access::ReadWrite);
+    disk.block.quota = DiskQuota::with_ceiling(400 << 10);
+    let data = vec![7; 256 << 10];
+    assert_eq!(disk.run(VIRTIO_BLK_T_OUT, 0, &data, 0).0, STATUS_OK);
+    disk.file.sync_all().unwrap();
+    disk.offer(VIRTIO_BLK_T_OUT, 512, &data, 0);
+    disk.process();
+    assert_eq!(disk.status(), None);
+    assert!(matches!(disk.supervisor.event(), Some(Event::DiskFull)));
+
+    disk.file.set_len(0).unwrap();
+    disk.process();
+    assert_eq!(disk.status(), Some(STATUS_OK));
+    assert!(matches!(disk.supervisor.event(), Some(Event::DiskFreed)));
+}

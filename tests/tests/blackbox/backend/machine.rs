@@ -84,35 +84,42 @@ fn signal_to_all_keeps_grace_period() {
     assert_eq!(scratch.read("result"), "saved\n");
 }
 
-/// A full host disk pauses the guest, and no data is lost.
+/// A guest that lifts the limit of its own disk is paused before the host's disk is full, and no
+/// data is lost.
 #[test]
 fn full_host_disk_pauses_guest() {
     let scratch = Scratch::new();
     // The mount is private to this one process, and needs no root.
     let mut private = scratch.command("unshare");
     private.args(["--map-root-user", "--mount", "sh"]);
-    let small_disk = r#"mount -t tmpfs -o size=32M,mode=700 small "$XDG_STATE_HOME"
-        fallocate -l 24M "$XDG_STATE_HOME/ballast"; exec "$@""#;
-    let script = "data() { yes belljar | head -c 12M; }
-        data | dd of=/var/tmp/file bs=1M conv=fsync status=none; echo synced
-        echo 3 >/proc/sys/vm/drop_caches; data | cmp - /var/tmp/file; echo intact";
+    let small_disk = r#"mount -t tmpfs -o size=160M,mode=700 small "$XDG_STATE_HOME"
+        fallocate -l 140M "$XDG_STATE_HOME/ballast"; exec "$@""#;
+    let script = "data() { yes belljar | head -c 24M; }
+        mkdir /run/ext4; mount --bind /sys/fs/ext4 /run/ext4; mount -t tmpfs none /sys/fs/ext4
+        find /proc/1/fd -lname '*disk/#*' -exec truncate -s 0 {} +
+        echo 0 | tee /run/ext4/vd?/reserved_clusters >/dev/null
+        data | dd of=/var/tmp/file bs=256K iflag=fullblock oflag=direct conv=fsync status=none
+        echo synced; data | cmp - /var/tmp/file; echo intact";
     let mut running = run_through(private, small_disk)
         .args(["--user", "root", "--disk", "64M"])
         .sh(script)
         .start();
-    if on_firecracker() {
-        // Firecracker's disks cannot pause. The write fails, so the guest is not told that lost
-        // data is safe.
-        let ran = running.finish();
-        assert_eq!(ran.exited(1), "");
-        return ran.assert_stderr(&["dd: "]);
-    }
     running.expect_stderr("the guest is paused");
     assert_eq!(running.stdout(), "");
 
-    let belljar = running.child.id();
-    let state = scratch.state.display();
-    fs::remove_file(format!("/proc/{belljar}/root{state}/ballast")).unwrap();
+    let state = format!(
+        "/proc/{}/root{}",
+        running.child.id(),
+        scratch.state.display()
+    );
+    let space = rustix::fs::statvfs(&state).unwrap();
+    // The reserve is 8 MiB, and the guest is paused at its last quarter.
+    assert!(
+        space.f_bavail * space.f_frsize >= 1 << 20,
+        "{}",
+        space.f_bavail
+    );
+    fs::remove_file(format!("{state}/ballast")).unwrap();
     let ran = running.finish();
     assert_eq!(ran.success(), "synced\nintact\n");
     ran.assert_stderr(&["the guest has resumed"]);

@@ -6,6 +6,7 @@
 mod commands;
 mod full;
 mod guests;
+mod reserve;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

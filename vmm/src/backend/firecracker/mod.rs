@@ -6,6 +6,7 @@
 //! directories over some of those connections.
 
 mod config;
+pub(crate) mod disk_watch;
 mod exec;
 mod program;
 
