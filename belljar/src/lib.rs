@@ -24,9 +24,12 @@ mod init;
 pub mod messages;
 
 #[cfg(feature = "jobs")]
+pub use belljar_jobs::add_jobs_to_inventory;
+#[cfg(feature = "jobs")]
 pub use belljar_jobs::{
     Blocked, CancelReason, JobEvent, JobReporter, RunnerEvent, Shortage, job, runner,
 };
+pub use belljar_sandbox::usage;
 pub use belljar_sandbox::{
     AnyError, Backend, Builder, CA_BUNDLE, Chunk, Command, Death, DeathCause, Details, Diagnostic,
     Dirs, Error, ErrorReport, Event, ExitStatus, FailedStart, Finished, Interrupter, LoginSource,

@@ -13,6 +13,8 @@ pub mod runner;
 mod status;
 mod step;
 mod stop;
+mod usage;
 mod workdir;
 
 pub use event::{Blocked, CancelReason, JobEvent, JobReporter, RunnerEvent, Shortage};
+pub use usage::add_jobs_to_inventory;

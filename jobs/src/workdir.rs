@@ -19,12 +19,14 @@ use crate::blocking::spawn_blocking;
 pub(crate) const JOBS: &str = "jobs";
 /// The kind of working directory that CI runners use.
 pub(crate) const RUNNERS: &str = "runners";
-const WORKSPACE: &str = "work";
+pub(crate) const WORKSPACE: &str = "work";
+/// The directory of all working directories, next to the state directory.
+pub(crate) const WORK_DIR: &str = "belljar-work";
 
 /// Returns the directory that holds the working directories of one kind, and creates it if needed.
 pub(crate) fn root(dirs: &Dirs, kind: &str) -> Result<PathBuf> {
     let mut work_dirs = dirs.clone();
-    work_dirs.state.set_file_name("belljar-work");
+    work_dirs.state.set_file_name(WORK_DIR);
     let root = work_dirs.private_dir(kind)?;
     root.canonicalize().map_err(Error::file("find", &root))
 }

@@ -18,6 +18,7 @@ mod plan;
 pub mod recipe;
 mod request;
 mod sandbox;
+pub mod usage;
 
 pub use belljar_policy as policy;
 pub use belljar_protocol::{CA_BUNDLE, tree};
@@ -27,7 +28,7 @@ pub use belljar_supervisor::{
     ErrorReport, ExitStatus, FailedStart, Finished, Interrupter, Logs, MachineError, Name, Outcome,
     Output, Process, ProcessHandle, Result, RunEvent, Source, Status, Step, StoredSandbox, Stream,
     Summary, TIMED_OUT, Terminal, TerminalFilter, WindowSize, desktop, egress, files, json,
-    printable, spec, workspace,
+    printable, real_path, spec, workspace,
 };
 
 pub use event::{Event, LoginSource, Quiet, Reporter, with_host_packages};

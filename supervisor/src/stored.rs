@@ -180,6 +180,11 @@ impl StoredSandbox {
         workspace::open_held(&self.path)
     }
 
+    /// Returns the directory of the held changes, or `None` if it is known that there are none.
+    pub fn held_changes_dir(&self) -> Option<PathBuf> {
+        (!workspace::holds_nothing(&self.path)).then(|| self.path.join(workspace::HELD))
+    }
+
     /// Returns the path of the audit log, which [`audit::read`](egress::audit::read) reads.
     pub fn audit_log(&self) -> PathBuf {
         egress::audit_log(&self.path)

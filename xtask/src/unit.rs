@@ -21,6 +21,7 @@ use crate::packages;
 const NO_VM_TESTS: &[&str] = &[
     "agents::recipes::recipe_in_policy_commands",
     "compatibility::written::",
+    "df::counts_like_du",
     "docker::project_needs_trust_for_docker",
     "error_codes::",
     "everyday::",

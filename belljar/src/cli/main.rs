@@ -4,6 +4,7 @@ mod command_error;
 mod console;
 mod copy;
 mod desktop;
+mod df;
 mod doctor;
 mod errors;
 mod flags;
@@ -65,6 +66,8 @@ enum Command {
     /// Run a CI service's jobs, each in a new sandbox
     #[command(subcommand)]
     Runner(runner::Command),
+    /// Show what belljar stores, by project, and the command that frees each part
+    Df(df::Df),
     /// Check that this host can run sandboxes, and show which back end it will use
     Doctor(doctor::Doctor),
     /// Print the completion script for a shell
@@ -94,6 +97,7 @@ impl Command {
             Self::Images(command) => command.run(&dirs?).await,
             Self::Job(command) => command.run(&dirs?).await,
             Self::Runner(command) => command.run(&dirs?).await,
+            Self::Df(command) => command.run(&dirs?),
             Self::Doctor(command) => command.run(&dirs?),
             Self::Completions { shell } => print_completions(shell),
             Self::Man { dir } => write_man_pages(&dir),

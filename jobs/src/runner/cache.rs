@@ -18,6 +18,9 @@ use super::Result;
 use super::config::CacheKeys;
 use crate::step;
 
+/// The directory of caches, in the state directory.
+pub(crate) const CACHES: &str = "caches";
+
 /// Writes a tar of its arguments to stdout. It expands `~/`, and skips paths that do not exist.
 const PACK_SCRIPT: &str = r#"cd / && for path; do
     case $path in "~/"*) path=$HOME/${path#"~/"} ;; esac
@@ -52,7 +55,7 @@ impl Caches {
     /// Creates the directory if needed. `keys` gives the size limits.
     pub fn open(dirs: &Dirs, keys: &CacheKeys) -> Result<Self> {
         Ok(Self {
-            dir: dirs.private_dir("caches")?,
+            dir: dirs.private_dir(CACHES)?,
             max_size: keys.size.min(keys.total),
             max_total: keys.total,
         })

@@ -12,8 +12,10 @@ pub mod gitlab;
 mod metrics;
 mod pool;
 
+pub(crate) use self::cache::CACHES;
 pub use self::config::Config;
 pub use self::error::Error;
+pub(crate) use self::pool::AUDIT_LOGS;
 pub use crate::step::StepError;
 
 type Result<T, E = Error> = std::result::Result<T, E>;

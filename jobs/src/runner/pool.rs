@@ -26,7 +26,7 @@ const DEFAULT_CPUS: u32 = 2;
 const DEFAULT_MEMORY: Size = Size::from_bytes(2 << 30);
 const ADMISSION_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// The subdirectory of the state directory that keeps the jobs' audit logs.
-const AUDIT_LOGS: &str = "audit";
+pub(crate) const AUDIT_LOGS: &str = "audit";
 const AUDIT_LOG_RETENTION: Duration = Duration::from_hours(30 * 24);
 /// How many different refusals a job's log shows.
 const MAX_REFUSALS_SHOWN: usize = 20;

@@ -19,6 +19,9 @@ use crate::event::Event;
 use crate::host_info::HostInfo;
 use crate::{Error, printable};
 
+/// The directory of the coding agents' histories, in the state directory.
+pub(crate) const HISTORY_DIR: &str = "history";
+
 /// A recipe whose login has been added to a policy as a secret.
 #[derive(Clone, Debug)]
 pub(crate) struct AppliedRecipe {
@@ -127,7 +130,8 @@ impl AppliedRecipe {
     /// no guest can reach its parent, so none can be turned into a link to another project's
     /// history.
     pub fn history_volumes(&self, workspace: &Path) -> Vec<Volume> {
-        let parent = format!("history/{}/{}", directory_key(workspace), self.recipe.name);
+        let key = directory_key(workspace);
+        let parent = format!("{HISTORY_DIR}/{key}/{}", self.recipe.name);
         let mut volumes = Vec::new();
         for path in &self.recipe.definition.history {
             let name = path.relative().replace('%', "%25").replace('/', "%2F");

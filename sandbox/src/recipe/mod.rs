@@ -34,7 +34,7 @@ use belljar_policy::{
 };
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::applied::AppliedRecipe;
+pub(crate) use self::applied::{AppliedRecipe, HISTORY_DIR};
 use self::definition::Definition;
 pub use self::error::Error;
 pub(crate) use self::guest_files::GuestDirs;

@@ -122,6 +122,11 @@ impl LocalFiles {
         Some(self.read_owner()?.path)
     }
 
+    /// Returns whether a reset would find any of a guest's files.
+    pub fn has_files(&self) -> bool {
+        subdirectories(&self.dir).is_ok_and(|stores| stores.iter().any(|store| has_files(store)))
+    }
+
     /// Drops the files, so that the next run starts from the host's. A running sandbox keeps the
     /// ones that it has.
     ///

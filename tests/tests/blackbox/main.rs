@@ -8,6 +8,7 @@ mod backend;
 mod builds;
 mod compatibility;
 mod desktop;
+mod df;
 mod docker;
 mod error_codes;
 mod everyday;
