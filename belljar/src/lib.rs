@@ -35,8 +35,8 @@ pub use belljar_sandbox::{
     Dirs, Error, ErrorReport, Event, ExitStatus, FailedStart, Finished, Interrupter, LoginSource,
     Logs, MachineError, MachineOptions, Name, Outcome, Output, Plan, PolicyFiles, Process,
     ProcessHandle, Quiet, Reporter, Result, RunEvent, Sandbox, Source, Status, Step, StoredSandbox,
-    Stream, Summary, TIMED_OUT, Terminal, TerminalFilter, Vmm, WindowSize, build, config, desktop,
-    doctor, egress, files, images, json, missing_packages, policy, printable, recipe,
+    Stream, Summary, TIMED_OUT, TempPath, Terminal, TerminalFilter, Vmm, WindowSize, build, config,
+    desktop, doctor, egress, files, images, json, missing_packages, policy, printable, recipe,
     resolve_backend, spec, tree, with_host_packages, workspace,
 };
 pub use init::init;

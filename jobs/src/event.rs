@@ -5,6 +5,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use belljar_sandbox::policy::Size;
@@ -28,6 +29,8 @@ pub enum JobEvent {
     /// A checkpoint, which is the periodic recording of a running job's changes, failed. The
     /// previous checkpoint is kept.
     CheckpointFailed(ErrorReport),
+    /// The result of an attempt may lack some of its work, so its working copy stays at this path.
+    CopyKept(PathBuf),
     /// The webhook or the command in a job's `[notify]` table failed.
     NotifyFailed(ErrorReport),
 

@@ -1,11 +1,12 @@
 //! Working directories: the private directory of one job, whose `work/` is a sandbox's workspace.
 //!
 //! A working directory is in use while the process that created it holds its lock, or while a
-//! sandbox runs in it. Any other is left over from a killed belljar, and is removed. belljar
-//! refuses to show a guest anything inside its state directory, so working directories are kept in
-//! `belljar-work`, next to the state directory.
+//! sandbox runs in it. Any other is left over from a killed belljar, and is removed unless it is
+//! marked as kept. belljar refuses to show a guest anything inside its state directory, so working
+//! directories are in `belljar-work`, next to the state directory.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use belljar_sandbox::workspace::Held;
@@ -22,12 +23,24 @@ pub(crate) const RUNNERS: &str = "runners";
 pub(crate) const WORKSPACE: &str = "work";
 /// The directory of all working directories, next to the state directory.
 pub(crate) const WORK_DIR: &str = "belljar-work";
+/// The file whose presence says that a working directory has work that may be nowhere else.
+const KEEP: &str = "keep.json";
+
+/// Returns belljar's directories, with the home of all working directories as the state directory.
+fn work_dirs(dirs: &Dirs) -> Dirs {
+    let mut work_dirs = dirs.clone();
+    work_dirs.state.set_file_name(WORK_DIR);
+    work_dirs
+}
+
+/// Returns whether there has ever been a working directory of this kind.
+pub(crate) fn exists(dirs: &Dirs, kind: &str) -> bool {
+    work_dirs(dirs).state.join(kind).exists()
+}
 
 /// Returns the directory that holds the working directories of one kind, and creates it if needed.
 pub(crate) fn root(dirs: &Dirs, kind: &str) -> Result<PathBuf> {
-    let mut work_dirs = dirs.clone();
-    work_dirs.state.set_file_name(WORK_DIR);
-    let root = work_dirs.private_dir(kind)?;
+    let root = work_dirs(dirs).private_dir(kind)?;
     root.canonicalize().map_err(Error::file("find", &root))
 }
 
@@ -37,12 +50,14 @@ pub(crate) struct Workdirs {
     root: PathBuf,
     /// The working directories that are in use.
     pub in_use: Vec<PathBuf>,
+    /// The working directories that are not in use, but are marked as kept.
+    pub kept: Vec<Workdir>,
     _lock: File,
 }
 
 impl Workdirs {
     /// Waits for the lock on the directory that holds the working directories of this `kind`. Then
-    /// removes those that are not in use, with their sandboxes.
+    /// removes those that are neither in use nor kept, with their sandboxes.
     pub async fn lock(dirs: &Dirs, kind: &str) -> Result<Self> {
         let root = root(dirs, kind)?;
         let lock = File::open(&root).map_err(Error::file("open", &root))?;
@@ -52,6 +67,7 @@ impl Workdirs {
             .map_err(Error::file("lock", &root))?;
 
         let mut in_use = Vec::new();
+        let mut kept = Vec::new();
         let mut unlocked = Vec::new();
         for entry in fs::read_dir(&root).map_err(Error::file("list", &root))? {
             let path = entry.map_err(Error::file("list", &root))?.path();
@@ -77,6 +93,10 @@ impl Workdirs {
                 in_use.push(path);
                 continue;
             }
+            if workdir.is_kept() {
+                kept.push(workdir);
+                continue;
+            }
             // A directory that cannot be removed must not stop every later job.
             match workdir.remove().await {
                 Ok(()) => debug!(?path, "removed a leftover working directory"),
@@ -91,6 +111,7 @@ impl Workdirs {
             dirs: dirs.clone(),
             root,
             in_use,
+            kept,
             _lock: lock,
         })
     }
@@ -149,9 +170,27 @@ impl Workdir {
         self.path.join(WORKSPACE)
     }
 
+    /// Returns the path of the file that marks the directory as kept.
+    pub fn keep_file(&self) -> PathBuf {
+        self.path.join(KEEP)
+    }
+
+    /// Returns whether the directory is marked as kept, and the user has not deleted its workspace.
+    /// If that cannot be told, it is kept.
+    pub fn is_kept(&self) -> bool {
+        let may_exist = |path: PathBuf| path.try_exists().unwrap_or(true);
+        may_exist(self.keep_file()) && may_exist(self.workspace())
+    }
+
     /// Removes the directory, and every sandbox that was started in it, even a running one. Also
     /// removes the workspace's local files: the guest's writes that belljar stores outside it.
     pub async fn remove(self) -> Result<()> {
+        // The mark goes first, so that a removal which is cut short is finished later.
+        if let Err(error) = fs::remove_file(self.keep_file())
+            && error.kind() != ErrorKind::NotFound
+        {
+            return Err(Error::file("remove", &self.path)(error));
+        }
         for (workspace, sandbox) in sandboxes_by_workspace(&self.dirs)? {
             if workspace.starts_with(&self.path) {
                 sandbox.remove(true).await?;

@@ -141,26 +141,40 @@ pub fn receive(
     name: &OsStr,
     owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
-    let random = RandomState::new().hash_one(name);
-    let temporary = format!(".belljar-copy-{random:x}");
-    let mut quota = MAX_TREE;
-    let result = receive_entry(
-        MAX_DEPTH,
-        &mut quota,
-        stream,
-        dir,
-        temporary.as_ref(),
-        owner,
-    )
-    .and_then(|()| Ok(renameat(dir, &temporary, dir, name)?));
-
+    let temporary = temporary_name();
+    let result = receive_in_place(stream, dir, &temporary, owner)
+        .and_then(|()| Ok(renameat(dir, &temporary, dir, name)?));
     if result.is_err() {
-        // Neither call follows a symlink. Both fail if nothing was created yet, and the caller
-        // needs the first error in any case.
-        let path = format!("/proc/self/fd/{}/{temporary}", dir.as_raw_fd());
-        _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+        // The caller needs the first error.
+        _ = remove(dir, &temporary);
     }
     result
+}
+
+/// Like [`receive`], but builds the tree as `name`, which must not exist. A failure leaves a part of
+/// the tree there.
+pub fn receive_in_place(
+    stream: &mut impl Read,
+    dir: BorrowedFd<'_>,
+    name: &OsStr,
+    owner: Option<(u32, u32)>,
+) -> io::Result<()> {
+    let mut quota = MAX_TREE;
+    receive_entry(MAX_DEPTH, &mut quota, stream, dir, name, owner)
+}
+
+/// Returns a random name for a file or a tree that is not complete yet.
+pub fn temporary_name() -> OsString {
+    format!(".belljar-partial-{:016x}", RandomState::new().hash_one(0)).into()
+}
+
+/// Removes the entry `name` of `dir`, recursively, if it exists. Follows no symlink.
+pub fn remove(dir: BorrowedFd<'_>, name: &OsStr) -> io::Result<()> {
+    let path = Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(name);
+    match fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }
 
 /// Reads one node from `stream` and creates it as `name` in `dir`, recursively.

@@ -27,8 +27,8 @@ pub use belljar_supervisor::{
     AnyError, Backend, Chunk, Command, Death, DeathCause, Details, Diagnostic, Dirs, Error,
     ErrorReport, ExitStatus, FailedStart, Finished, Interrupter, Logs, MachineError, Name, Outcome,
     Output, Process, ProcessHandle, Result, RunEvent, Source, Status, Step, StoredSandbox, Stream,
-    Summary, TIMED_OUT, Terminal, TerminalFilter, WindowSize, desktop, egress, files, json,
-    printable, real_path, spec, workspace,
+    Summary, TIMED_OUT, TempPath, Terminal, TerminalFilter, WindowSize, desktop, egress, files,
+    json, printable, real_path, spec, workspace,
 };
 
 pub use event::{Event, LoginSource, Quiet, Reporter, with_host_packages};

@@ -2,8 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 
 /// Opens a regular file for reading, and fails for any other kind. Unlike a plain open, this does
 /// not block on a FIFO.
@@ -18,6 +22,19 @@ pub fn require_regular(file: File) -> io::Result<File> {
         return Err(io::Error::other("it is not a regular file"));
     }
     Ok(file)
+}
+
+/// Opens a directory without following any symbolic link in `path`, since a guest may have made
+/// one.
+pub(crate) fn open_directory(path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let path = Path::new(".").join(path);
+    match openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
+        Err(Errno::LOOP) => Err(io::Error::other(
+            "the path goes through a symbolic link, which a guest may have made. Give the real path",
+        )),
+        opened => Ok(opened?),
+    }
 }
 
 /// Reads all of `file`. Fails if it is over `limit` bytes, which must be a whole number of MiB.

@@ -35,6 +35,7 @@ mod start;
 mod state;
 mod stop;
 mod stored;
+mod temp_path;
 pub mod text;
 pub mod workspace;
 
@@ -62,6 +63,7 @@ pub use start::start;
 pub use state::Staging;
 pub use stop::Interrupter;
 pub use stored::{Status, StoredSandbox, Summary};
+pub use temp_path::TempPath;
 
 /// Call this first in `main`, before any thread starts.
 ///

@@ -157,7 +157,12 @@ impl Reporter for Console {
 
 impl JobReporter for Console {
     fn job_event(&self, event: &JobEvent) {
-        self.notice(&messages::job_event(event));
+        let line = messages::job_event(event);
+        if matches!(event, JobEvent::CopyKept(_)) {
+            output::message(&line);
+        } else {
+            self.notice(&line);
+        }
     }
 
     fn describe_error(&self, report: &ErrorReport) -> String {

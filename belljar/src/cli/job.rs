@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use belljar::egress::AddHost;
-use belljar::job::{self, Host, Outcome, Stop};
+use belljar::job::{self, Host, KeptCopy, Outcome, Stop};
 use belljar::{Dirs, printable};
 use clap::Args;
 
@@ -104,12 +104,69 @@ impl Job {
     }
 }
 
-/// Returns the job's name, its verdict, and how many files it changed.
+/// Returns the job's name, its verdict, how many files it changed, and what else the result has.
 fn summary(outcome: &Outcome) -> String {
-    let summary = format!("{} {}", printable(&outcome.name), outcome.verdict());
-    match outcome.changes.as_ref().map(|changes| changes.file_count) {
-        None => summary,
-        Some(1) => format!("{summary}, and changed 1 file"),
-        Some(count) => format!("{summary}, and changed {count} files"),
+    let mut summary = format!("{} {}", printable(&outcome.name), outcome.verdict());
+    let Some(changes) = &outcome.changes else {
+        return summary;
+    };
+    summary += &format!(
+        ", and changed {}",
+        count(changes.file_count, "file", "files")
+    );
+
+    let mut more = Vec::new();
+    if changes.other_ref_count() > 0 {
+        let plural = "other branches, tags or stashes";
+        more.push(count(
+            changes.other_ref_count(),
+            "other branch, tag or stash",
+            plural,
+        ));
     }
+    if !changes.repositories.is_empty() {
+        let plural = "nested repositories";
+        more.push(count(
+            changes.repositories.len(),
+            "nested repository",
+            plural,
+        ));
+    }
+    if changes.ignored.saved > 0 {
+        more.push(count(
+            changes.ignored.saved,
+            "ignored file",
+            "ignored files",
+        ));
+    }
+    if !more.is_empty() {
+        summary += &format!(". The result also has {}", more.join(", and "));
+    }
+    if let Some(edits) = &changes.earlier_edits {
+        let files = count(edits.file_count, "file", "files");
+        summary += &format!(". Your uncommitted edits of {files} are a commit of their own");
+    }
+    summary
+}
+
+fn count(number: usize, singular: &str, plural: &str) -> String {
+    format!("{number} {}", if number == 1 { singular } else { plural })
+}
+
+/// Names each working copy that a job has kept. With `remove`, deletes them too.
+pub async fn prune_copies(dirs: &Dirs, remove: bool) -> Result<()> {
+    for copy in KeptCopy::list(dirs).await? {
+        let job = printable(copy.name().unwrap_or("unknown"));
+        let path = copy.path();
+        if remove {
+            copy.remove().await?;
+            output::message(&format!("removed the copy of the job {job}, {path:?}"));
+        } else {
+            output::message(&format!(
+                "{path:?} stays, because it may have the only copy of work of the job {job}. To \
+                 delete it: belljar prune --jobs"
+            ));
+        }
+    }
+    Ok(())
 }

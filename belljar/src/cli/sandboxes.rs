@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use belljar::{Dirs, Name, Sandbox, Status, StoredSandbox, Summary, printable};
+use belljar::{Dirs, Name, Sandbox, Status, StoredSandbox, Summary, TempPath, printable};
 use clap::Subcommand;
 use jiff::tz::TimeZone;
 use serde_json::Value;
@@ -14,7 +14,7 @@ use tracing::debug;
 
 use crate::console::Console;
 use crate::errors::{self, FAILED};
-use crate::{output, run};
+use crate::{job, output, run};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -52,11 +52,14 @@ pub enum Command {
         #[arg(required = true)]
         names: Vec<Name>,
     },
-    /// Remove finished sandboxes, except named and detached ones
+    /// Remove finished sandboxes, except named and detached ones, and leftover temporary files
     Prune {
         /// Also remove sandboxes that have held changes. The changes are lost
         #[arg(short, long)]
         force: bool,
+        /// Also remove the working copies of jobs whose result is not whole. That work is lost
+        #[arg(long)]
+        jobs: bool,
     },
 }
 
@@ -80,7 +83,12 @@ impl Command {
                 let remove = async |sandbox: StoredSandbox| sandbox.remove(force).await;
                 Ok(for_each_sandbox(names.iter().map(open), remove).await)
             }
-            Self::Prune { force } => prune(dirs, force).await,
+            Self::Prune { force, jobs } => {
+                TempPath::remove_stale(dirs);
+                let code = prune(dirs, force).await;
+                job::prune_copies(dirs, jobs).await?;
+                code
+            }
         }
     }
 }

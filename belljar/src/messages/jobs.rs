@@ -18,6 +18,10 @@ pub fn job_event(event: &JobEvent) -> String {
         JobEvent::CheckpointFailed(error) => {
             format!("a checkpoint failed: {}", errors::error(error))
         }
+        JobEvent::CopyKept(copy) => format!(
+            "the result may lack some of the job's work, which is kept in {copy:?}. {}",
+            errors::KEPT_COPY_ADVICE
+        ),
         JobEvent::WaitingForCapacity(lacking) => {
             format!("waiting for capacity: {}", shortage(lacking))
         }

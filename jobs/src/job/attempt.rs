@@ -20,14 +20,15 @@ use tracing::{debug, error, info, warn};
 
 use super::changes::{Base, Recorder};
 use super::outcome::BELLJAR_FAILED;
-use super::output::{self, MAX_LOG_BYTES};
+use super::output::{self, MAX_LOG_BYTES, Saved};
 use super::result_dir::{AUDIT, ResultDir, STDERR, STDOUT};
-use super::{Error, Job, Result};
+use super::{Error, Job, Result, kept};
 use crate::audit::AuditCopy;
 use crate::blocking::spawn_blocking;
 use crate::event::JobEvent;
 use crate::host::Host;
 use crate::status::Status;
+use crate::step::StepError;
 use crate::stop::Stop;
 use crate::workdir::{JOBS, Workdir, Workdirs};
 
@@ -36,6 +37,8 @@ const AUDIT_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_SAVE_INTERVAL: Duration = Duration::from_secs(60);
 /// How long the remaining output is read after the guest has died.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the job's guest has to record the linked worktrees on its own disk.
+const WORKTREES_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
 pub(super) struct Attempt<'a> {
     job: &'a Job,
@@ -68,42 +71,71 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Runs the attempt in a new working directory, removes that directory, and saves the result.
+    /// Runs the attempt in a new working directory, and saves the result. Then removes that
+    /// directory, unless the result may lack some of the job's work.
     ///
     /// Fails only if the result cannot be written. Any other failure is recorded in the result.
     pub async fn run(self, dirs: &Dirs) -> Result<()> {
         let started = Instant::now();
         self.result_dir.save()?;
-        match create_workdir(dirs).await {
-            Ok(workdir) => {
-                if let Err(error) = self.run_in(&workdir.workspace()).await {
-                    self.record_error(&error);
+        let workdir = match create_workdir(dirs).await {
+            Ok(workdir) => workdir,
+            Err(error) => {
+                self.record_error(&error);
+                return Ok(self.result_dir.finish().await?);
+            }
+        };
+        if let Err(error) = self.run_in(&workdir).await {
+            self.record_error(&error);
+        }
+        let status = self.status();
+        // Removing the working directory also removes the sandbox and its debug log.
+        if status == Status::Error
+            && let Err(error) = self.save_debug_log()
+        {
+            warn!(
+                code = error.code(),
+                "cannot add the debug log to the result"
+            );
+        }
+        info!(%status, elapsed = ?started.elapsed(), "the attempt has ended");
+        self.finish(workdir).await
+    }
+
+    /// Writes the final result to the disk. Only then removes `workdir`, if it has no work that the
+    /// result may lack.
+    async fn finish(&self, workdir: Workdir) -> Result<()> {
+        let copy = workdir.workspace();
+        let has_work = workdir.is_kept();
+        let keeps_copy = has_work && (self.status() == Status::Error || self.result_dir.has_gaps());
+        self.set_copy(keeps_copy.then_some(&copy));
+        let written = self.result_dir.finish().await;
+        match written {
+            Err(source) if has_work => {
+                self.set_copy(Some(&copy));
+                // `result.json` may have been written, and says that there is no copy.
+                if let Err(error) = self.result_dir.save() {
+                    debug!(code = error.code(), "cannot name the copy in the result");
                 }
-                // Removing the working directory also removes the sandbox and its debug log.
-                if self.status() == Status::Error
-                    && let Err(error) = self.save_debug_log()
-                {
-                    warn!(
-                        code = error.code(),
-                        "cannot add the debug log to the result"
-                    );
-                }
+                return Err(Error::ResultNotWritten { copy, source });
+            }
+            _ if keeps_copy => self.host.report(&JobEvent::CopyKept(copy)),
+            _ => {
                 if let Err(error) = workdir.remove().await {
                     warn!(code = error.code(), "cannot remove the working directory");
                     self.result_dir.add_note(self.host.describe(&error));
+                    self.result_dir.finish().await?;
                 }
             }
-            Err(error) => self.record_error(&error),
         }
-        let status = self.status();
-        info!(%status, elapsed = ?started.elapsed(), "the attempt has ended");
-        Ok(self.result_dir.save()?)
+        Ok(written?)
     }
 
-    /// Copies the source into `workspace`, runs the command there, and records what it changed.
-    /// Sets the job's status, which is `Interrupted` if a stop is requested before the sandbox has
+    /// Copies the source into `workdir`, runs the command there, and records what it changed. Sets
+    /// the job's status, which is `Interrupted` if a stop is requested before the sandbox has
     /// started.
-    async fn run_in(&self, workspace: &Path) -> Result<()> {
+    async fn run_in(&self, workdir: &Workdir) -> Result<()> {
+        let workspace = &workdir.workspace();
         let recorder = Recorder {
             host: self.host,
             job_policy: self.policy,
@@ -114,14 +146,17 @@ impl<'a> Attempt<'a> {
             return Ok(());
         };
         let (base, sandbox) = started?;
-        let ending = self.supervise(sandbox, &recorder, &base).await;
+        kept::mark(workdir, &self.result_dir.outcome())?;
+        self.set_copy(Some(workspace));
+        self.result_dir.save()?;
+        let ending = self.supervise(sandbox, workdir, &recorder, &base).await;
 
         // The files are on the host, so they can be recorded even if the guest has died.
         let recorded = tokio::select! {
-            recorded = self.checkpoint(&recorder, &base) => recorded,
+            recorded = self.checkpoint(&recorder, &base, true) => recorded,
             () = self.stop.forced() => {
                 let note = "the last changes were not recorded, because of a second signal";
-                self.result_dir.add_note(note.into());
+                self.result_dir.add_gap(note.into());
                 Ok(())
             }
         };
@@ -181,6 +216,7 @@ impl<'a> Attempt<'a> {
     async fn supervise(
         &self,
         sandbox: Sandbox,
+        workdir: &Workdir,
         recorder: &Recorder<'_>,
         base: &Base,
     ) -> Result<(Status, u8)> {
@@ -195,14 +231,17 @@ impl<'a> Attempt<'a> {
             std::future::pending::<Infallible>().await
         };
         let command_result = tokio::select! {
-            result = self.run_command(&sandbox) => result,
+            result = self.run_command(&sandbox, workdir.path()) => result,
             Err(error) = self.save_periodically(&audit) => Err(error),
-            never = self.checkpoint_periodically(recorder, base) => match never {},
+            never = self.checkpoint_periodically(&sandbox, recorder, base) => match never {},
             never = forward_signals => match never {},
         };
         info!(elapsed = ?started.elapsed(), "the job's command has ended");
 
         let was_stopped = self.stop.signal().is_some();
+        if let Err(error) = self.record_outside_worktrees(&sandbox, recorder).await {
+            self.result_dir.add_gap(self.host.describe(&error));
+        }
         let finished = sandbox.shutdown().await;
         self.update_network_totals(&audit)?;
         self.result_dir.save()?;
@@ -231,9 +270,28 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Runs the command with an empty stdin, and saves its output. Returns `None` if the guest
-    /// ended first.
-    async fn run_command(&self, sandbox: &Sandbox) -> belljar_sandbox::Result<Option<ExitStatus>> {
+    /// Has the job's guest record the linked worktrees on its own disk, before that is deleted.
+    async fn record_outside_worktrees(
+        &self,
+        sandbox: &Sandbox,
+        recorder: &Recorder<'_>,
+    ) -> Result<()> {
+        let failed = |reason| Err(StepError::failed("record a linked worktree", reason).into());
+        tokio::select! {
+            biased;
+            recorded = recorder.record_outside_worktrees(sandbox) => recorded,
+            () = sleep(WORKTREES_TIMEOUT) => failed("it took too long"),
+            () = self.stop.forced() => failed("belljar got a second signal"),
+        }
+    }
+
+    /// Runs the command with an empty stdin, and saves its output. What a log cannot hold goes to
+    /// `overflow_dir`. Returns `None` if the guest ended first.
+    async fn run_command(
+        &self,
+        sandbox: &Sandbox,
+        overflow_dir: &Path,
+    ) -> belljar_sandbox::Result<Option<ExitStatus>> {
         let Process {
             mut stdin,
             stdout,
@@ -245,8 +303,8 @@ impl<'a> Attempt<'a> {
         let _ = stdin.shutdown().await;
         let mut completion = std::pin::pin!(async {
             tokio::try_join!(
-                self.save_output(Some(stdout), STDOUT),
-                self.save_output(stderr, STDERR)
+                self.save_output(Some(stdout), STDOUT, overflow_dir),
+                self.save_output(stderr, STDERR, overflow_dir)
             )?;
             // Waiting fails if the guest has died, and the shutdown reports the cause.
             Ok(handle.wait().await.ok())
@@ -257,12 +315,13 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Copies `stream` to a file in the result, and keeps its last lines for the report. Adds a
-    /// note to the result if the file was cut at its size limit.
+    /// Copies `stream` to a file in the result, and keeps its last lines for the report. Past the
+    /// file's size limit, the rest goes to a file in `overflow_dir`, which a note names.
     async fn save_output(
         &self,
         stream: Option<Stream>,
         file_name: &str,
+        overflow_dir: &Path,
     ) -> belljar_sandbox::Result<()> {
         let Some(stream) = stream else { return Ok(()) };
         let path = self.result_dir.path().join(file_name);
@@ -272,14 +331,19 @@ impl<'a> Attempt<'a> {
                 .tail
                 .add(file_name == STDERR, bytes)
         };
-        let is_complete = output::copy_to_log(stream, &path, add_to_tail)
+        let overflow = overflow_dir.join(format!("{file_name}.rest"));
+        let saved = output::copy_to_log(stream, &path, &overflow, add_to_tail)
             .await
             .map_err(SandboxError::file("write", &path))?;
-        if !is_complete {
-            let limit = MAX_LOG_BYTES >> 20;
-            self.result_dir
-                .add_note(format!("{file_name} has only the first {limit}M"));
-        }
+        let rest = match saved {
+            Saved::Whole => return Ok(()),
+            Saved::Overflowed => "The rest",
+            Saved::Cut => "As much of the rest as there was room for",
+        };
+        let limit = MAX_LOG_BYTES >> 20;
+        self.result_dir.add_gap(format!(
+            "{file_name} has only the first {limit}M. {rest} is in {overflow:?}"
+        ));
         Ok(())
     }
 
@@ -303,12 +367,20 @@ impl<'a> Attempt<'a> {
     }
 
     /// Makes a checkpoint at the job's interval, forever. A failure is only reported.
-    async fn checkpoint_periodically(&self, recorder: &Recorder<'_>, base: &Base) -> Infallible {
+    async fn checkpoint_periodically(
+        &self,
+        sandbox: &Sandbox,
+        recorder: &Recorder<'_>,
+        base: &Base,
+    ) -> Infallible {
         loop {
             sleep(self.job.checkpoint_interval).await;
+            if let Err(error) = self.record_outside_worktrees(sandbox, recorder).await {
+                warn!(code = error.code(), "a checkpoint lacks a linked worktree");
+            }
             // A checkpoint can fail because files change while they are read. The previous
             // checkpoint then stays in the result.
-            if let Err(error) = self.checkpoint(recorder, base).await {
+            if let Err(error) = self.checkpoint(recorder, base, false).await {
                 warn!(code = error.code(), "a checkpoint failed");
                 self.host
                     .report(&JobEvent::CheckpointFailed(error.report()));
@@ -318,10 +390,10 @@ impl<'a> Attempt<'a> {
 
     /// Records the changes, collects the files, and saves the result. If recording or collecting
     /// fails, the output of the other is still saved.
-    async fn checkpoint(&self, recorder: &Recorder<'_>, base: &Base) -> Result<()> {
+    async fn checkpoint(&self, recorder: &Recorder<'_>, base: &Base, is_last: bool) -> Result<()> {
         let started = Instant::now();
         let (recorded, collected) = tokio::join!(
-            self.record_changes(recorder, base),
+            self.record_changes(recorder, base, is_last),
             self.collect_files(recorder.workspace)
         );
         self.result_dir.save()?;
@@ -338,8 +410,15 @@ impl<'a> Attempt<'a> {
     }
 
     /// Boots a sandbox that runs git, and replaces the result's patch and bundle with its output.
-    async fn record_changes(&self, recorder: &Recorder<'_>, base: &Base) -> Result<()> {
-        let snapshot = recorder.snapshot(base, self.result_dir.path()).await?;
+    async fn record_changes(
+        &self,
+        recorder: &Recorder<'_>,
+        base: &Base,
+        is_last: bool,
+    ) -> Result<()> {
+        let snapshot = recorder
+            .snapshot(base, &self.result_dir.temp_dir()?, is_last)
+            .await?;
         Ok(self.result_dir.set_changes(snapshot)?)
     }
 
@@ -350,7 +429,7 @@ impl<'a> Attempt<'a> {
         if self.job.collect.is_empty() {
             return Ok(());
         }
-        let out = self.result_dir.path();
+        let out = &self.result_dir.temp_dir()?;
         let temp_dir = tempfile::tempdir_in(out).map_err(SandboxError::file("write in", out))?;
         let patterns = self.job.collect.clone();
         let rules = self.policy.files.clone();
@@ -402,6 +481,11 @@ impl<'a> Attempt<'a> {
         outcome.exit_code = Some(exit_code);
     }
 
+    fn set_copy(&self, copy: Option<&Path>) {
+        let copy = copy.map(|path| path.to_string_lossy().into());
+        self.result_dir.lock_state().outcome.copy = copy;
+    }
+
     /// Sets the outcome's `error` and `error_code`.
     fn set_error(&self, error: &impl Diagnostic) {
         let text = self.host.describe(error);
@@ -435,7 +519,8 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// Creates and locks a working directory, after removing those that killed jobs left behind.
+/// Creates and locks a working directory, after removing those that killed jobs left behind
+/// without any work in them.
 async fn create_workdir(dirs: &Dirs) -> Result<Workdir> {
     Ok(Workdirs::lock(dirs, JOBS).await?.create(None)?)
 }

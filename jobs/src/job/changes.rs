@@ -1,4 +1,5 @@
-//! Records what a job changed, as a patch, a git bundle (a file of commits) and a list of files.
+//! Records what a job changed in each of its repositories, as a patch, a git bundle (a file of
+//! commits) and a list of files.
 //!
 //! Git runs in a sandbox of its own, so this works with any job image, and even if the job's guest
 //! has died. Git's output comes from a guest, so it is untrusted.
@@ -10,34 +11,47 @@
     clippy::panic
 )]
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use belljar_sandbox::policy::paths::{Disposition, PathRules};
+use belljar_sandbox::policy::paths::Disposition;
 use belljar_sandbox::policy::{Policy, Size};
-use belljar_sandbox::{Builder, Command, Quiet, Sandbox};
+use belljar_sandbox::{Builder, Command, Quiet, Sandbox, printable};
 use jiff::Timestamp;
 use tempfile::NamedTempFile;
 
+use super::layout::Layout;
+use super::listing::{MAX_LISTED_COMMITS, parse_changed_files, parse_commits};
+use super::manifest::{ACTION, Manifest, parse_object_id, truncated_text};
 use super::source::{COMMITTER_EMAIL, COMMITTER_NAME};
-use super::{ChangedFile, Changes, Commit, Result, result_dir};
+use super::{Changes, NestedRepository, Result, result_dir};
 use crate::host::{Host, rule_for_all_files};
-use crate::step::{self, StepError};
+use crate::step;
 
-/// Completes "cannot ..." in this module's errors.
-const ACTION: &str = "record the job's changes";
-/// The size limit of the patch, and of the bundle.
+const BEGIN: &str = concat!(
+    include_str!("scripts/common.sh"),
+    include_str!("scripts/begin.sh")
+);
+const SNAPSHOT: &str = concat!(
+    include_str!("scripts/common.sh"),
+    include_str!("scripts/snapshot.sh")
+);
+const WORKTREES: &str = include_str!("scripts/worktrees.sh");
+/// Prints the bundle that [`SNAPSHOT`] has prepared.
+const BUNDLE: &str = r#"cat "$GIT_DIR/bundle-header" &&
+    git pack-objects -q --revs --thin --delta-base-offset --stdout <"$GIT_DIR/bundle-revisions""#;
+/// Prints a tar of the ignored files that [`SNAPSHOT`] has listed.
+const IGNORED: &str = r#"tar -cf - --no-recursion --null -T "$GIT_DIR/ignored-files""#;
+
+/// The size limit of a patch, and of a bundle.
 const MAX_FILE_SIZE: Size = Size::from_bytes(1 << 30);
-/// The limit on the output of `snapshot.sh`, which prints one commit ID.
-const MAX_SCRIPT_OUTPUT: Size = Size::from_bytes(1 << 10);
-const MAX_LISTED_FILES: usize = 2000;
-const MAX_LISTED_COMMITS: usize = 200;
-/// A path or a commit's subject is cut to this length.
-const MAX_TEXT_BYTES: usize = 1000;
+/// No further nested repository is recorded once their patches and bundles have this size.
+const MAX_NESTED_BYTES: u64 = 4 << 30;
+const MAX_SCRIPT_OUTPUT: Size = Size::from_bytes(32 << 20);
+/// The limit on the refs, and on the files that a host could run, that a nested repository lists.
+const MAX_NESTED_ENTRIES: usize = 20;
 const SANDBOX_MEMORY: Size = Size::from_bytes(1 << 30);
 const SANDBOX_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -49,14 +63,25 @@ pub(super) struct Base {
     pub commit: Option<String>,
 }
 
-/// The changes at one moment, in temporary files.
+/// The changes at one moment.
 pub(super) struct Snapshot {
     pub changes: Changes,
-    pub patch: NamedTempFile,
-    /// `None` if there is no new commit.
-    pub bundle: Option<NamedTempFile>,
-    /// Git's warnings about files that it could not record.
+    pub files: ChangeFiles,
+    /// The files for each of `changes.repositories`.
+    pub nested: Vec<ChangeFiles>,
+    /// Git's warnings.
     pub warnings: String,
+    /// A note on each part of the job's work that the files lack.
+    pub gaps: Vec<String>,
+}
+
+/// One repository's changes, in temporary files.
+pub(super) struct ChangeFiles {
+    pub patch: NamedTempFile,
+    /// `None` if there is no new commit or ref.
+    pub bundle: Option<NamedTempFile>,
+    /// A tar of the ignored files that the job wrote, if there are any.
+    pub ignored: Option<NamedTempFile>,
 }
 
 /// Starts the sandboxes that run git on a job's working copy.
@@ -87,8 +112,8 @@ impl Recorder<'_> {
     /// Records the state of the working copy before the job runs, and fetches the image for git.
     ///
     /// `commit` is the checked-out commit of a clone, which then is the base. It is `None` for a
-    /// copied directory. In that case a sandbox runs `begin.sh`, which writes to the copy's `.git`,
-    /// and creates a repository if there is none.
+    /// copied directory. In that case a sandbox runs `begin.sh`, which writes to each repository in
+    /// the copy, and creates one at the top if there is none.
     pub async fn record_base(&self, commit: Option<String>) -> Result<Base> {
         // If the recorder's image is unavailable, the job must fail now, and not after it has run.
         let builder = self.builder(Disposition::Share);
@@ -100,9 +125,10 @@ impl Recorder<'_> {
             });
         }
 
+        let layout = Layout::find(self.workspace).await?;
         let sandbox = builder.reporter(Arc::new(Quiet)).start().await?;
-        let script = include_str!("begin.sh");
-        let command = Command::new(["sh", "-c", script, "sh", COMMITTER_NAME, COMMITTER_EMAIL]);
+        let committer = [COMMITTER_NAME, COMMITTER_EMAIL].map(OsStr::new);
+        let command = script(BEGIN, &committer, &layout.checkouts);
         let output = step::output("record the source", sandbox.spawn(command).await?).await?;
         sandbox.shutdown().await?;
 
@@ -115,74 +141,227 @@ impl Recorder<'_> {
 
     /// Records the changes since `base`, in temporary files in the directory `out`. Each call boots
     /// a sandbox that sees the working copy read-only, and removes that sandbox afterwards.
-    pub async fn snapshot(&self, base: &Base, out: &Path) -> Result<Snapshot> {
+    ///
+    /// Only the last snapshot has the ignored files. Until it is made, the copy is kept.
+    pub async fn snapshot(&self, base: &Base, out: &Path, is_last: bool) -> Result<Snapshot> {
+        let layout = Layout::find(self.workspace).await?;
         let sandbox = self
             .builder(Disposition::Readonly)
             .reporter(Arc::new(Quiet))
             .env("GIT_DIR", "/var/tmp/result.git")
-            .env("GIT_WORK_TREE", self.workspace)
             .env("GIT_AUTHOR_NAME", COMMITTER_NAME)
             .env("GIT_COMMITTER_NAME", COMMITTER_NAME)
             .env("EMAIL", COMMITTER_EMAIL)
+            .env("WITH_IGNORED", if is_last { "1" } else { "" })
             .start()
             .await?;
-        let snapshot = snapshot_in(&sandbox, base, out).await;
+        let reader = RepositoryReader {
+            sandbox: &sandbox,
+            workspace: self.workspace,
+            layout: &layout,
+            out,
+        };
+        let snapshot = Box::pin(reader.snapshot(base, self.host)).await;
 
         let stored = sandbox.stored().clone();
         let finished = sandbox.shutdown().await;
-        // A long job takes many snapshots, and their sandboxes must not pile up.
-        stored.remove(true).await?;
+        // A long job takes many snapshots, and their sandboxes must not pile up. The last one takes
+        // over any held changes of the job's sandbox, and those must last as long as the copy.
+        match stored.remove(false).await {
+            Ok(()) | Err(belljar_sandbox::Error::HoldsChanges(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
         finished?;
         snapshot
     }
+
+    /// Has the job's own `sandbox` record the linked worktrees that are on its disk, where no other
+    /// sandbox can see them. Runs nothing if there is no linked worktree.
+    pub async fn record_outside_worktrees(&self, sandbox: &Sandbox) -> Result<()> {
+        let layout = Layout::find(self.workspace).await?;
+        if !layout.worktrees.is_empty() {
+            let command = script(WORKTREES, &[self.workspace.as_ref()], &layout.worktrees);
+            step::output("record a linked worktree", sandbox.spawn(command).await?).await?;
+        }
+        Ok(())
+    }
 }
 
-/// Commits the files to the branch `result` of a scratch repository, and compares that with `base`.
-async fn snapshot_in(sandbox: &Sandbox, base: &Base, out: &Path) -> Result<Snapshot> {
-    let as_of = Timestamp::now();
-    let base_commit = base.commit.as_deref().unwrap_or_default();
-    let script = Command::new(["sh", "-c", include_str!("snapshot.sh"), "sh", base_commit]);
-    let script = sandbox.spawn(script).await?;
-    let mut head = Vec::new();
-    let warnings = step::run(
-        ACTION,
-        script,
-        tokio::io::empty(),
-        &mut head,
-        MAX_SCRIPT_OUTPUT,
-    )
-    .await?;
-    let head = parse_object_id(head.trim_ascii())?;
+/// Reads the repositories of a working copy, through git in `sandbox`.
+struct RepositoryReader<'a> {
+    sandbox: &'a Sandbox,
+    workspace: &'a Path,
+    layout: &'a Layout,
+    /// The directory for the temporary files.
+    out: &'a Path,
+}
 
-    let diff = ["diff-tree", "-r", "--no-renames", &base.tree, "result"];
-    let list_files = [&diff[..], &["-z", "--raw", "--numstat", "--"]].concat();
-    let mut changes = parse_changed_files(&git_output(sandbox, &list_files).await?)?;
-    changes.head = head;
-    changes.as_of = as_of;
+impl RepositoryReader<'_> {
+    /// Records every repository. Only a failure of the top one is an error: that of a nested one
+    /// becomes one of the snapshot's gaps.
+    async fn snapshot(&self, base: &Base, host: &Host) -> Result<Snapshot> {
+        let as_of = Timestamp::now();
+        let (output, warnings) = self.commit_files(self.workspace, Some(base)).await?;
+        let mut manifest = Manifest::parse(&output)?;
+        // What the patch is compared with must not depend on anything that the job could write.
+        manifest.start.clone_from(&base.tree);
+        manifest.base.clone_from(&base.commit);
+        let gaps = gaps(&manifest, "the job's directory");
+        let (changes, files) = self.export(manifest).await?;
+        let mut snapshot = Snapshot {
+            changes: Changes { as_of, ..changes },
+            files,
+            nested: Vec::new(),
+            warnings,
+            gaps,
+        };
 
-    let range = match &base.commit {
-        Some(commit) => format!("{commit}..result"),
-        None => "result".into(),
-    };
-    let max_count = format!("-{MAX_LISTED_COMMITS}");
-    let list_commits = ["log", &max_count, "--format=%H %s", &range, "--"];
-    changes.commits = parse_commits(&git_output(sandbox, &list_commits).await?);
+        let mut is_cut = self.layout.is_cut;
+        for path in self.layout.checkouts.iter().chain(&self.layout.modules) {
+            if snapshot.nested.iter().map(ChangeFiles::size).sum::<u64>() > MAX_NESTED_BYTES {
+                is_cut = true;
+                break;
+            }
+            let relative = path.strip_prefix(self.workspace).unwrap_or(path);
+            let name = truncated_text(relative.as_os_str().as_encoded_bytes());
+            if let Err(error) = self.add_nested(path, &name, &mut snapshot).await {
+                let gap = format!("in {}: {}", printable(name), host.describe(&error));
+                snapshot.gaps.push(gap);
+            }
+        }
+        if is_cut {
+            let gap = "the nested repositories are too many or too large to record them all";
+            snapshot.gaps.push(gap.into());
+        }
+        Ok(snapshot)
+    }
 
-    let make_patch = [&diff[..], &["--patch", "--binary", "--"]].concat();
-    let patch = git_output_to_file(sandbox, &make_patch, out).await?;
-    // Git refuses to make a bundle without a commit.
-    let bundle = if changes.commits.is_empty() {
-        None
-    } else {
-        let make_bundle = ["bundle", "create", "-q", "-", &range, "--"];
-        Some(git_output_to_file(sandbox, &make_bundle, out).await?)
-    };
-    Ok(Snapshot {
-        changes,
-        patch,
-        bundle,
-        warnings,
-    })
+    /// Adds the nested repository at `path` to `snapshot` as `name`, if the job has worked in it.
+    async fn add_nested(&self, path: &Path, name: &str, snapshot: &mut Snapshot) -> Result<()> {
+        let (output, _) = self.commit_files(path, None).await?;
+        if output.is_empty() {
+            return Ok(());
+        }
+        let manifest = Manifest::parse(&output)?;
+        snapshot.gaps.extend(gaps(&manifest, &printable(name)));
+        let base = manifest.base.clone();
+        let (changes, files) = self.export(manifest).await?;
+        let risky = changes.files.into_iter().filter(|file| file.runs_on_host);
+        let risky = risky.take(MAX_NESTED_ENTRIES).map(|file| file.path);
+        snapshot.changes.repositories.push(NestedRepository {
+            path: name.into(),
+            directory: result_dir::nested_dir(snapshot.nested.len(), name),
+            base,
+            head: changes.head,
+            has_bundle: files.bundle.is_some(),
+            refs: changes.refs.into_iter().take(MAX_NESTED_ENTRIES).collect(),
+            ref_count: changes.ref_count,
+            file_count: changes.file_count,
+            runs_on_host: risky.collect(),
+        });
+        snapshot.nested.push(files);
+        Ok(())
+    }
+
+    /// Runs `snapshot.sh` on the repository at `path`, and returns its output and its warnings.
+    /// Only the top repository has a `base`.
+    async fn commit_files(&self, path: &Path, base: Option<&Base>) -> Result<(Vec<u8>, String)> {
+        let tree = base.map_or("", |base| &base.tree);
+        let commit = base.and_then(|base| base.commit.as_deref()).unwrap_or("");
+        let arguments = [path.as_ref(), tree.as_ref(), commit.as_ref()];
+        let command = script(SNAPSHOT, &arguments, &self.layout.checkouts);
+        let process = self.sandbox.spawn(command).await?;
+        let mut output = Vec::new();
+        let input = tokio::io::empty();
+        let warnings = step::run(ACTION, process, input, &mut output, MAX_SCRIPT_OUTPUT).await?;
+        Ok((output, warnings))
+    }
+
+    /// Lists the changes of the repository that was committed last, and writes its patch and its
+    /// bundle.
+    async fn export(&self, manifest: Manifest) -> Result<(Changes, ChangeFiles)> {
+        let Self { sandbox, out, .. } = *self;
+        let head = manifest.head.as_str();
+        let diff = ["diff-tree", "-r", "--no-renames", &manifest.start, head];
+        let list_files = [&diff[..], &["-z", "--raw", "--numstat", "--"]].concat();
+        let changes = parse_changed_files(&git_output(sandbox, &list_files).await?)?;
+
+        let range = match &manifest.base {
+            Some(commit) => format!("{commit}..{head}"),
+            None => head.into(),
+        };
+        let max_count = format!("-{MAX_LISTED_COMMITS}");
+        let list_commits = ["log", &max_count, "--format=%H %s", &range, "--"];
+        let commits = parse_commits(&git_output(sandbox, &list_commits).await?);
+
+        let make_patch = [&diff[..], &["--patch", "--binary", "--"]].concat();
+        let patch = output_to_file(sandbox, git(&make_patch), out).await?;
+        let bundle = if commits.is_empty() && manifest.refs.is_empty() {
+            None
+        } else {
+            Some(output_to_file(sandbox, script(BUNDLE, &[], &[]), out).await?)
+        };
+        let ignored = if manifest.ignored.saved == 0 {
+            None
+        } else {
+            Some(output_to_file(sandbox, script(IGNORED, &[], &[]), out).await?)
+        };
+        let changes = Changes {
+            head: manifest.head,
+            commits,
+            earlier_edits: manifest.earlier_edits,
+            branch: manifest.branch,
+            refs: manifest.refs,
+            ref_count: manifest.ref_count,
+            ignored: manifest.ignored,
+            ..changes
+        };
+        Ok((
+            changes,
+            ChangeFiles {
+                patch,
+                bundle,
+                ignored,
+            },
+        ))
+    }
+}
+
+impl ChangeFiles {
+    fn size(&self) -> u64 {
+        let files = self.bundle.iter().chain(&self.ignored).chain([&self.patch]);
+        let sizes = files.filter_map(|file| Some(file.as_file().metadata().ok()?.len()));
+        sizes.sum()
+    }
+}
+
+/// Returns a note on each kind of work that the saved files of the repository in `place` lack.
+fn gaps(manifest: &Manifest, place: &str) -> Vec<String> {
+    let mut gaps = Vec::new();
+    if manifest.lacks_files {
+        gaps.push(format!("git could not add every file in {place}"));
+    }
+    if manifest.ignored.left_out > 0 {
+        gaps.push(format!(
+            "ignored.tar has no room for {} of the files that git ignores. If they are not worth \
+             keeping, have the job delete them",
+            manifest.ignored.left_out
+        ));
+    }
+    if manifest.lacks_lfs_content {
+        gaps.push(format!(
+            "a commit in {place} has Git LFS files, whose content a bundle cannot hold"
+        ));
+    }
+    gaps
+}
+
+/// Returns the command that runs the shell script `text` with `arguments` and then `paths`.
+fn script(text: &str, arguments: &[&OsStr], paths: &[PathBuf]) -> Command {
+    let mut argv = Vec::from(["sh", "-c", text, "sh"].map(OsStr::new));
+    argv.extend(arguments);
+    argv.extend(paths.iter().map(|path| path.as_os_str()));
+    Command::new(argv)
 }
 
 /// Returns the command `git ARGUMENTS`, without running it.
@@ -196,18 +375,14 @@ async fn git_output(sandbox: &Sandbox, arguments: &[&str]) -> Result<Vec<u8>> {
     Ok(step::output(ACTION, process).await?)
 }
 
-/// Runs git in the guest, and writes its stdout to a temporary file in `dir`.
-async fn git_output_to_file(
-    sandbox: &Sandbox,
-    arguments: &[&str],
-    dir: &Path,
-) -> Result<NamedTempFile> {
+/// Runs `command` in the guest, and writes its stdout to a temporary file in `dir`.
+async fn output_to_file(sandbox: &Sandbox, command: Command, dir: &Path) -> Result<NamedTempFile> {
     let temp_file = result_dir::temp_file_in(dir)?;
     let file = temp_file
         .reopen()
         .map_err(belljar_sandbox::Error::file("write in", dir))?;
     let mut file = tokio::fs::File::from_std(file);
-    let process = sandbox.spawn(git(arguments)).await?;
+    let process = sandbox.spawn(command).await?;
     step::run(
         ACTION,
         process,
@@ -217,157 +392,4 @@ async fn git_output_to_file(
     )
     .await?;
     Ok(temp_file)
-}
-
-/// Fails unless `bytes` is a SHA-1 or SHA-256 hash in hexadecimal.
-fn parse_object_id(bytes: &[u8]) -> Result<String> {
-    if matches!(bytes.len(), 40 | 64) && bytes.iter().all(u8::is_ascii_hexdigit) {
-        return Ok(truncated_text(bytes));
-    }
-    Err(StepError::failed(ACTION, "git printed no object ID").into())
-}
-
-/// Decodes the first [`MAX_TEXT_BYTES`] of `bytes`, and replaces invalid UTF-8.
-fn truncated_text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.get(..MAX_TEXT_BYTES).unwrap_or(bytes)).into()
-}
-
-/// Parses the output of `git diff-tree -z --raw --numstat`, whose fields end with a NUL.
-///
-/// First come two fields for each file: `:MODES IDS STATUS` and the path. Then comes one more field
-/// for each file, in the same order: `ADDED<tab>REMOVED<tab>PATH`.
-///
-/// The totals count every file, but the list has a limit: see [`Changes::files`].
-fn parse_changed_files(listing: &[u8]) -> Result<Changes> {
-    let default_rules =
-        PathRules::new(&[], false).map_err(|error| StepError::failed(ACTION, error))?;
-    let mut changes = Changes::default();
-    // Maps a file's position in the listing to its index in `changes.files`, which may skip files.
-    let mut indexes = HashMap::new();
-    let mut numstat_position = 0;
-
-    let mut fields = listing.split(|&byte| byte == 0);
-    while let Some(field) = fields.next() {
-        if field.is_empty() {
-            break;
-        }
-        if field.starts_with(b":") {
-            let path = fields.next().unwrap_or_default();
-            let runs_on_host = could_run_on_host(&default_rules, path);
-            // Such files have a higher limit, so that a job cannot hide one behind many others.
-            let limit = if runs_on_host {
-                2 * MAX_LISTED_FILES
-            } else {
-                MAX_LISTED_FILES
-            };
-            if changes.files.len() < limit {
-                indexes.insert(changes.file_count, changes.files.len());
-                changes.files.push(ChangedFile {
-                    path: truncated_text(path),
-                    change: match field.last() {
-                        Some(b'A') => "added",
-                        Some(b'D') => "deleted",
-                        _ => "modified",
-                    },
-                    added: None,
-                    removed: None,
-                    runs_on_host,
-                    position: changes.file_count,
-                });
-            }
-            changes.file_count += 1;
-            continue;
-        }
-
-        let mut columns = field.splitn(3, |&byte| byte == b'\t');
-        let added = columns.next().and_then(parse_line_count);
-        let removed = columns.next().and_then(parse_line_count);
-        changes.added = changes.added.saturating_add(added.unwrap_or(0));
-        changes.removed = changes.removed.saturating_add(removed.unwrap_or(0));
-        if let Some(&index) = indexes.get(&numstat_position)
-            && let Some(file) = changes.files.get_mut(index)
-        {
-            file.added = added;
-            file.removed = removed;
-        }
-        numstat_position += 1;
-    }
-    Ok(changes)
-}
-
-/// Returns whether a host program could run the file at `path` automatically. Those are the files
-/// whose writes belljar's default rules hold for the user's review.
-fn could_run_on_host(default_rules: &PathRules, path: &[u8]) -> bool {
-    // A path this long cannot be created on the host, and would take too long to match.
-    if path.len() > libc::PATH_MAX as usize {
-        return true;
-    }
-    let path = Path::new(OsStr::from_bytes(path));
-    default_rules.decide(path, false).disposition == Disposition::Hold
-}
-
-/// Parses a count of lines from `--numstat`. Returns `None` for a binary file, whose count git
-/// prints as `-`.
-fn parse_line_count(digits: &[u8]) -> Option<u64> {
-    str::from_utf8(digits).ok()?.parse().ok()
-}
-
-/// Parses the first [`MAX_LISTED_COMMITS`] lines, of the form `ID SUBJECT`. Skips a line of any
-/// other form.
-fn parse_commits(log: &[u8]) -> Vec<Commit> {
-    let parse_line = |line: &[u8]| {
-        let mut parts = line.splitn(2, |&byte| byte == b' ');
-        Some(Commit {
-            id: parse_object_id(parts.next()?).ok()?,
-            subject: truncated_text(parts.next()?),
-        })
-    };
-    let lines = log.split(|&byte| byte == b'\n');
-    lines
-        .take(MAX_LISTED_COMMITS)
-        .filter_map(parse_line)
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Each file gets its line counts, even if its name looks like another field.
-    #[test]
-    fn line_counts_with_odd_names() {
-        let listing = b":0 0 a b A\0:odd\tname\0:0 0 a b M\0.envrc\0:0 0 a b D\0b.png\0\
-            3\t0\t:odd\tname\x001\t2\t.envrc\0-\t-\tb.png\0";
-        let changes = parse_changed_files(listing).unwrap();
-        let files = changes.files.iter();
-        let files: Vec<_> = files
-            .map(|file| (&*file.path, file.change, file.added, file.runs_on_host))
-            .collect();
-        assert_eq!(
-            files,
-            [
-                (":odd\tname", "added", Some(3), false),
-                (".envrc", "modified", Some(1), true),
-                ("b.png", "deleted", None, false),
-            ]
-        );
-        assert_eq!((changes.added, changes.removed), (4, 2));
-    }
-
-    #[test]
-    fn long_listing_is_counted_and_cut() {
-        let changes = parse_changed_files(&b":A\0x\0".repeat(3 * MAX_LISTED_FILES)).unwrap();
-        assert_eq!(changes.file_count, 3 * MAX_LISTED_FILES);
-        assert_eq!(changes.files.len(), MAX_LISTED_FILES);
-    }
-
-    /// A file that the host could run is listed, however many other files come before it.
-    #[test]
-    fn risky_file_is_always_listed() {
-        let deep = format!(":A\0{}.envrc\0", "d/".repeat(MAX_TEXT_BYTES));
-        let changes =
-            parse_changed_files((":A\0x\0".repeat(3 * MAX_LISTED_FILES) + &deep).as_bytes())
-                .unwrap();
-        assert!(changes.files.last().unwrap().runs_on_host);
-    }
 }

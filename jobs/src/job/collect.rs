@@ -39,6 +39,8 @@ pub(super) struct Patterns(Gitignore);
 pub(super) struct Collection {
     pub files: Vec<Collected>,
     pub notes: Vec<String>,
+    /// Whether a file was skipped because of a limit or an error, and not because of what it is.
+    pub is_partial: bool,
 }
 
 impl Patterns {
@@ -96,6 +98,7 @@ impl Patterns {
                 // The job may have removed a directory during the walk.
                 Err(error) => {
                     debug!(%error, "skipped a directory that cannot be read");
+                    collection.is_partial = true;
                     continue;
                 }
             };
@@ -103,14 +106,15 @@ impl Patterns {
                 .path()
                 .strip_prefix(workspace)
                 .map_err(io::Error::other)?;
-            if entry.file_type().is_none_or(|kind| kind.is_dir())
-                || !self.0.matched_path_or_any_parents(path, false).is_ignore()
-            {
+            let is_dir = entry.file_type().is_none_or(|kind| kind.is_dir());
+            collection.is_partial |= is_dir && entry.depth() == MAX_DEPTH;
+            if is_dir || !self.0.matched_path_or_any_parents(path, false).is_ignore() {
                 continue;
             }
             if collection.files.len() == MAX_FILES {
                 let note = format!("only {MAX_FILES} files are collected");
                 collection.notes.push(note);
+                collection.is_partial = true;
                 break;
             }
             let copied = match rules.decide(path, false).disposition {
@@ -118,7 +122,12 @@ impl Patterns {
                 Disposition::Hold => Err(io::Error::other(
                     "a program on the host could run it automatically",
                 )),
-                _ => copy_file(&root, path, target, bytes_left),
+                _ => {
+                    let copied = copy_file(&root, path, target, bytes_left);
+                    let is_file = entry.file_type().is_some_and(|kind| kind.is_file());
+                    collection.is_partial |= is_file && copied.is_err();
+                    copied
+                }
             };
             match copied {
                 Ok(bytes) => {

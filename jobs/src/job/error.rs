@@ -34,6 +34,12 @@ pub enum Error {
 
     #[error("{0:?} is not empty, and a job's result never overwrites files")]
     NotEmpty(PathBuf),
+    /// The result cannot be written, so the job's working copy is kept.
+    #[error("the result cannot be written, so the job's work is kept in {copy:?}")]
+    ResultNotWritten {
+        copy: PathBuf,
+        source: belljar_sandbox::Error,
+    },
     /// `url` has no credentials.
     #[error("cannot check out {url}: {reason}")]
     Checkout { url: String, reason: String },
@@ -55,6 +61,7 @@ impl Diagnostic for Error {
             Self::NothingToRun(_) => "job_has_no_command",
             Self::InvalidPatterns(_) => "collect_patterns_invalid",
             Self::NotEmpty(_) => "result_directory_not_empty",
+            Self::ResultNotWritten { .. } => "job_result_not_written",
             Self::Checkout { .. } => "checkout_failed",
             Self::Webhook { .. } => "webhook_failed",
             Self::NotifyCommand { .. } => "notify_command_failed",
@@ -70,6 +77,7 @@ impl Diagnostic for Error {
                 Details::default().with("job_file", file.display())
             }
             Self::NotEmpty(directory) => Details::default().with("directory", directory.display()),
+            Self::ResultNotWritten { copy, .. } => Details::default().with("copy", copy.display()),
             _ => Details::default(),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! The command works on a private copy of the source. The host never runs git in that copy once a
 //! guest has had access to it. A second sandbox, without a network, makes the patch and the bundle.
+//! The copy is deleted once the whole result is on the disk, and is otherwise a [`KeptCopy`].
 //!
 //! ```no_run
 //! # async fn example() -> Result<(), belljar_jobs::job::Error> {
@@ -19,6 +20,10 @@ mod changes;
 mod collect;
 mod error;
 mod file;
+mod kept;
+mod layout;
+mod listing;
+mod manifest;
 mod notify;
 mod outcome;
 mod output;
@@ -38,9 +43,11 @@ use tracing::{info, warn};
 use self::attempt::Attempt;
 use self::collect::Patterns;
 pub use self::error::Error;
+pub use self::kept::KeptCopy;
 use self::notify::Notify;
 pub use self::outcome::{
-    ChangedFile, Changes, Collected, Commit, Network, Origin, Outcome, Refusal,
+    ChangedFile, Changes, Collected, Commit, EarlierEdits, Ignored, NestedRepository, Network,
+    Origin, Outcome, Ref, Refusal,
 };
 use self::result_dir::ResultDir;
 use self::source::Source;
@@ -99,7 +106,7 @@ impl Job {
     pub async fn run(&self, out: &Path, host: &Host, stop: &Stop) -> Result<Outcome> {
         let dirs = host.dirs()?;
         let policy = self.resolve_policy(&dirs, host)?;
-        let result_dir = ResultDir::create(out, Outcome::new(self, &policy))?;
+        let result_dir = ResultDir::create(&dirs, out, Outcome::new(self, &policy))?;
 
         let outcome = loop {
             Attempt::new(self, host, &policy, &result_dir, stop)

@@ -56,6 +56,9 @@ pub struct Outcome {
     pub vmm: Option<Backend>,
     /// What the job changed, once that has been recorded.
     pub changes: Option<Changes>,
+    /// The job's working copy, if it still exists: while the job runs, and afterwards if this result
+    /// may lack some of its work. See [`KeptCopy`](super::KeptCopy).
+    pub copy: Option<String>,
     /// The files in `collected/`.
     pub collected: Vec<Collected>,
     /// The job's network traffic.
@@ -86,8 +89,20 @@ pub struct Changes {
     pub as_of: Timestamp,
     /// The commit that contains all the changes.
     pub head: String,
-    /// The newest 200 commits in the bundle, newest first.
+    /// The newest 200 commits of the bundle's branch `result`, newest first.
     pub commits: Vec<Commit>,
+    /// The user's own edits, if a source directory had uncommitted ones. They are not in the patch.
+    pub earlier_edits: Option<EarlierEdits>,
+    /// The ref of the branch that the job had checked out.
+    pub branch: Option<String>,
+    /// The first 200 of the bundle's refs other than `result`.
+    pub refs: Vec<Ref>,
+    /// How many such refs the bundle has.
+    pub ref_count: usize,
+    /// The nested repositories and submodules that the job worked in.
+    pub repositories: Vec<NestedRepository>,
+    /// What the patch and the bundle leave out because git ignores it.
+    pub ignored: Ignored,
     /// The first 2000 files, and up to 2000 more that have
     /// [`runs_on_host`](ChangedFile::runs_on_host).
     pub files: Vec<ChangedFile>,
@@ -97,6 +112,64 @@ pub struct Changes {
     pub added: u64,
     /// How many lines were removed.
     pub removed: u64,
+}
+
+/// What was uncommitted in a source directory before the job.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EarlierEdits {
+    /// The commit in the bundle that has these edits alone. The job's commits follow it.
+    pub commit: String,
+    /// How many files they change.
+    pub file_count: usize,
+}
+
+/// The files that git ignores.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Ignored {
+    /// The first 100 ignored files and directories.
+    pub paths: Vec<String>,
+    /// How many files are in `ignored.tar`: those that the job wrote, apart from caches and
+    /// installed packages.
+    pub saved: usize,
+    /// How many more such files, the largest, did not fit in it.
+    pub left_out: usize,
+}
+
+/// A branch, a tag, a stash or another ref in a bundle.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Ref {
+    /// The full name, such as `refs/heads/topic` or `refs/belljar/stash/0`.
+    pub name: String,
+    /// The object's full hash.
+    pub id: String,
+}
+
+/// A repository or a submodule inside the job's directory, which has its own patch and bundle.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NestedRepository {
+    /// The path from the top of the source.
+    pub path: String,
+    /// The directory in the result that has its `changes.patch` and `changes.bundle`.
+    pub directory: String,
+    /// The commit that the bundle builds on, or `None` if it has the whole history.
+    pub base: Option<String>,
+    /// The commit that contains all the changes.
+    pub head: String,
+    /// Whether there is a bundle.
+    pub has_bundle: bool,
+    /// The first 20 of the bundle's refs other than `result`.
+    pub refs: Vec<Ref>,
+    /// How many such refs the bundle has.
+    pub ref_count: usize,
+    /// How many files changed.
+    pub file_count: usize,
+    /// The first 20 changed files that a shell, an editor or a coding agent would act on
+    /// automatically.
+    pub runs_on_host: Vec<String>,
 }
 
 /// A commit in the bundle.
@@ -188,6 +261,7 @@ impl Outcome {
             image: policy.image.clone().unwrap_or_else(|| BASE.into()),
             vmm: None,
             changes: None,
+            copy: None,
             collected: Vec::new(),
             network: Network::default(),
             notes: Vec::new(),
@@ -207,6 +281,15 @@ impl Outcome {
     /// 2".
     pub fn verdict(&self) -> String {
         self.status.verdict(self.exit_code)
+    }
+}
+
+impl Changes {
+    /// Returns how many of the bundle's refs may have work that `result` lacks. That is all but the
+    /// branch that the job had checked out.
+    pub fn other_ref_count(&self) -> usize {
+        let is_checked_out = |it: &Ref| Some(&it.name) == self.branch.as_ref();
+        self.ref_count - usize::from(self.refs.iter().any(is_checked_out))
     }
 }
 

@@ -12,33 +12,72 @@ use std::path::Path;
 
 use tokio::fs::File;
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tracing::warn;
 
 pub(super) const MAX_LOG_BYTES: usize = 256 << 20;
 const MAX_TAIL_LINES: usize = 400;
 const MAX_LINE_BYTES: usize = 2000;
 
-/// Reads `stream` to its end, and writes the first [`MAX_LOG_BYTES`] to a new file at `path`.
+/// Where the output of a stream went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Saved {
+    /// The log has all of it.
+    Whole,
+    /// The log has the start, and the overflow file has all the rest.
+    Overflowed,
+    /// The overflow file could not take all the rest.
+    Cut,
+}
+
+/// Reads `stream` to its end, and writes the first [`MAX_LOG_BYTES`] to a new file at `path`. The
+/// rest goes to a new file at `overflow_path`, as far as its disk has room.
 ///
-/// `on_chunk` gets all the data, even past the limit. Returns whether the file has all of it.
+/// `on_chunk` gets all the data. Fails only if `path` cannot be written.
 pub(super) async fn copy_to_log(
     mut stream: impl AsyncRead + Unpin,
     path: &Path,
+    overflow_path: &Path,
     mut on_chunk: impl FnMut(&[u8]),
-) -> io::Result<bool> {
+) -> io::Result<Saved> {
     let mut file = File::create(path).await?;
-    let mut total = 0_usize;
+    let mut overflow = None;
+    let mut saved = Saved::Whole;
+    let mut bytes_left = MAX_LOG_BYTES;
     let mut chunk = Vec::with_capacity(64 << 10);
     // A read fails when the guest dies, and the sandbox's shutdown reports that.
     while let Ok(1..) = stream.read_buf(&mut chunk).await {
         on_chunk(&chunk);
-        let bytes_left = MAX_LOG_BYTES.saturating_sub(total);
-        total = total.saturating_add(chunk.len());
-        file.write_all(chunk.get(..bytes_left).unwrap_or(&chunk))
-            .await?;
+        let (logged, rest) = chunk.split_at(chunk.len().min(bytes_left));
+        bytes_left -= logged.len();
+        file.write_all(logged).await?;
         file.flush().await?;
+        if !rest.is_empty() && saved != Saved::Cut {
+            saved = match append_overflow(&mut overflow, overflow_path, rest).await {
+                Ok(()) => Saved::Overflowed,
+                Err(error) => {
+                    warn!(%error, "cannot save the rest of a long log");
+                    Saved::Cut
+                }
+            };
+        }
         chunk.clear();
     }
-    Ok(total <= MAX_LOG_BYTES)
+    Ok(saved)
+}
+
+/// Appends `bytes` to `file`, which the first call creates at `path`. Fails if the file would be
+/// larger than the free space that is left, so that endless output cannot fill the disk.
+async fn append_overflow(file: &mut Option<File>, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let file = match file {
+        Some(file) => file,
+        None => file.insert(File::create(path).await?),
+    };
+    let disk = rustix::fs::fstatvfs(&*file)?;
+    if file.metadata().await?.len() > disk.f_bavail.saturating_mul(disk.f_frsize) {
+        return Err(io::ErrorKind::StorageFull.into());
+    }
+    file.write_all(bytes).await?;
+    file.flush().await
 }
 
 /// The last lines of stdout and stderr, in the order in which they ended, without escape sequences.

@@ -10,14 +10,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use belljar_sandbox::{Error, Result};
+use belljar_sandbox::{Dirs, Error, Result, TempPath};
+use ignore::WalkBuilder;
 use jiff::Timestamp;
 use tempfile::{NamedTempFile, TempDir};
 
-use super::changes::Snapshot;
+use super::changes::{ChangeFiles, Snapshot};
 use super::collect::Collection;
 use super::output::Tail;
-use super::{Outcome, report};
+use super::{Outcome, kept, report};
+use crate::blocking::spawn_blocking;
 
 pub(super) const RESULT: &str = "result.json";
 pub(super) const AUDIT: &str = "audit.jsonl";
@@ -25,13 +27,17 @@ pub(super) const STDOUT: &str = "stdout.log";
 pub(super) const STDERR: &str = "stderr.log";
 pub(super) const PATCH: &str = "changes.patch";
 const BUNDLE: &str = "changes.bundle";
+const IGNORED: &str = "ignored.tar";
 const REPORT: &str = "report.html";
 const DEBUG_LOG: &str = "debug.log";
 const COLLECTED: &str = "collected";
+const REPOSITORIES: &str = "repositories";
 const ATTEMPTS: &str = "attempts";
 
 pub(super) struct ResultDir {
     path: PathBuf,
+    /// The directory in `path` that has every temporary file, while there may be any.
+    temp: TempPath,
     state: Mutex<State>,
 }
 
@@ -41,6 +47,12 @@ pub(super) struct State {
     pub tail: Tail,
     /// Git's warnings at the latest checkpoint. The next checkpoint replaces them.
     git_note: Option<String>,
+    /// The notes on the work that the latest checkpoint's patches and bundles lack.
+    gaps: Vec<String>,
+    /// Whether the latest checkpoint could not collect every file.
+    lacks_collected_files: bool,
+    /// Whether the result lacks any other part of the job's work.
+    is_incomplete: bool,
     /// The notes on the files of the latest checkpoint. The next checkpoint replaces them.
     collect_notes: Vec<String>,
 }
@@ -51,6 +63,9 @@ impl State {
             outcome,
             tail: Tail::default(),
             git_note: None,
+            gaps: Vec::new(),
+            lacks_collected_files: false,
+            is_incomplete: false,
             collect_notes: Vec::new(),
         }
     }
@@ -58,6 +73,7 @@ impl State {
     fn outcome_with_all_notes(&self) -> Outcome {
         let mut outcome = self.outcome.clone();
         outcome.notes.extend(self.git_note.clone());
+        outcome.notes.extend_from_slice(&self.gaps);
         outcome.notes.extend_from_slice(&self.collect_notes);
         outcome
     }
@@ -66,9 +82,10 @@ impl State {
 impl ResultDir {
     /// Creates the directory `path` if needed, and claims it by creating an empty audit log in it.
     /// Fails unless the directory is new or empty.
-    pub fn create(path: &Path, outcome: Outcome) -> super::Result<Self> {
+    pub fn create(dirs: &Dirs, path: &Path, outcome: Outcome) -> super::Result<Self> {
         match claim_empty_dir(path) {
             Ok(path) => Ok(Self {
+                temp: TempPath::new(dirs, &path).map_err(Error::file("write in", &path))?,
                 path,
                 state: Mutex::new(State::new(outcome)),
             }),
@@ -83,6 +100,18 @@ impl ResultDir {
         &self.path
     }
 
+    /// Returns the directory for temporary files, and creates it if needed. If belljar is killed,
+    /// a later command removes it.
+    pub fn temp_dir(&self) -> Result<PathBuf> {
+        let dir = self.path.join(self.temp.name());
+        match fs::create_dir(&dir) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                Err(Error::file("write in", &self.path)(error))
+            }
+            _ => Ok(dir),
+        }
+    }
+
     pub fn lock_state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -95,6 +124,29 @@ impl ResultDir {
     /// Adds a message for the user to the outcome. The next [`save`](Self::save) writes it.
     pub fn add_note(&self, note: String) {
         self.lock_state().outcome.notes.push(note);
+    }
+
+    /// Adds a note on a part of the job's work that the result lacks.
+    pub fn add_gap(&self, note: String) {
+        self.add_note(note);
+        self.lock_state().is_incomplete = true;
+    }
+
+    /// Returns whether the result is known to lack some of the job's work.
+    pub fn has_gaps(&self) -> bool {
+        let state = self.lock_state();
+        state.is_incomplete || state.lacks_collected_files || !state.gaps.is_empty()
+    }
+
+    /// Saves the result, removes the temporary files, and flushes the whole directory to the disk.
+    pub async fn finish(&self) -> Result<()> {
+        self.save()?;
+        self.temp
+            .remove()
+            .map_err(Error::file("write in", &self.path))?;
+        let path = self.path.clone();
+        let synced = spawn_blocking(move || sync_tree(&path)).await;
+        synced.map_err(Error::io("flush the result"))?
     }
 
     /// Sets the outcome's `updated` time, and writes `result.json` and the report.
@@ -118,19 +170,27 @@ impl ResultDir {
         self.write_text(DEBUG_LOG, log.trim_end_matches('\n'))
     }
 
-    /// Replaces the patch, the bundle, the outcome's `changes` and the note with git's warnings.
-    /// Deletes the old bundle if `snapshot` has none.
+    /// Replaces the patches, the bundles, the outcome's `changes` and the notes on them.
     pub fn set_changes(&self, snapshot: Snapshot) -> Result<()> {
-        let write_error = || Error::file::<io::Error>("write in", &self.path);
-        let bundle_path = self.path.join(BUNDLE);
-        match snapshot.bundle {
-            Some(bundle) => persist(bundle, &bundle_path).map_err(write_error())?,
-            None => ignore_not_found(fs::remove_file(&bundle_path)).map_err(write_error())?,
-        }
-        persist(snapshot.patch, &self.path.join(PATCH)).map_err(write_error())?;
+        let temp_dir = self.temp_dir()?;
+        let nested = snapshot.changes.repositories.iter().zip(snapshot.nested);
+        let write = || {
+            let staged = tempfile::tempdir_in(temp_dir)?;
+            for (repository, files) in nested {
+                let dir = staged.path().join(&repository.directory);
+                fs::create_dir_all(&dir)?;
+                persist_changes(files, &dir)?;
+            }
+            let repositories = self.path.join(REPOSITORIES);
+            ignore_not_found(fs::remove_dir_all(&repositories))?;
+            ignore_not_found(fs::rename(staged.path().join(REPOSITORIES), repositories))?;
+            persist_changes(snapshot.files, &self.path)
+        };
+        write().map_err(Error::file("write in", &self.path))?;
 
         let mut state = self.lock_state();
         state.outcome.changes = Some(snapshot.changes);
+        state.gaps = snapshot.gaps;
         state.git_note = if snapshot.warnings.is_empty() {
             None
         } else {
@@ -152,6 +212,7 @@ impl ResultDir {
         let mut state = self.lock_state();
         state.outcome.collected = collection.files;
         state.collect_notes = collection.notes;
+        state.lacks_collected_files = collection.is_partial;
         Ok(())
     }
 
@@ -175,7 +236,17 @@ impl ResultDir {
         for name in [RESULT, REPORT] {
             fs::copy(self.path.join(name), archive.join(name))?;
         }
-        for name in [AUDIT, STDOUT, STDERR, DEBUG_LOG, PATCH, BUNDLE, COLLECTED] {
+        for name in [
+            AUDIT,
+            STDOUT,
+            STDERR,
+            DEBUG_LOG,
+            PATCH,
+            BUNDLE,
+            IGNORED,
+            REPOSITORIES,
+            COLLECTED,
+        ] {
             ignore_not_found(fs::rename(self.path.join(name), archive.join(name)))?;
         }
         File::create(self.path.join(AUDIT))?;
@@ -185,7 +256,7 @@ impl ResultDir {
     /// Atomically replaces the file `name` with `text` and a newline.
     fn write_text(&self, name: &str, text: &str) -> Result<()> {
         let path = self.path.join(name);
-        let mut file = temp_file_in(&self.path)?;
+        let mut file = temp_file_in(&self.temp_dir()?)?;
         writeln!(file, "{text}").map_err(Error::file("write", &path))?;
         persist(file, &path).map_err(Error::file("write", &path))
     }
@@ -209,6 +280,52 @@ fn claim_empty_dir(dir: &Path) -> io::Result<PathBuf> {
         }
         Err(error) => Err(error),
     }
+}
+
+/// Returns the directory, relative to the result, for the nested repository at `path`. `index` is
+/// its position among them. The guest chose `path`, so only plain characters of it are used.
+pub(super) fn nested_dir(index: usize, path: &str) -> String {
+    const MAX_CHARS: usize = 40;
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let plain = name
+        .chars()
+        .filter(|it| it.is_ascii_alphanumeric() || matches!(it, '-' | '_'));
+    let name: String = plain.take(MAX_CHARS).collect();
+    format!("{REPOSITORIES}/{}-{name}", index + 1)
+}
+
+/// Moves one repository's files into `dir`. Deletes an old one that has no successor.
+fn persist_changes(files: ChangeFiles, dir: &Path) -> io::Result<()> {
+    for (file, name) in [(files.bundle, BUNDLE), (files.ignored, IGNORED)] {
+        match file {
+            Some(file) => persist(file, &dir.join(name))?,
+            None => ignore_not_found(fs::remove_file(dir.join(name)))?,
+        }
+    }
+    persist(files.patch, &dir.join(PATCH))
+}
+
+/// Flushes the files and the directories of the current attempt in the result directory `dir`.
+fn sync_tree(dir: &Path) -> Result<()> {
+    let walk = WalkBuilder::new(dir)
+        .standard_filters(false)
+        .filter_entry(|entry| {
+            entry.depth() > 1
+                || !["lost+found", ATTEMPTS]
+                    .iter()
+                    .any(|it| entry.file_name() == *it)
+        })
+        .build();
+    for entry in walk {
+        let entry = entry.map_err(|error| Error::file("list", dir)(io::Error::other(error)))?;
+        if entry
+            .file_type()
+            .is_some_and(|kind| kind.is_file() || kind.is_dir())
+        {
+            kept::sync(entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 /// Creates a temporary file in `dir`. The umask decides who may read it.

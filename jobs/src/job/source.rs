@@ -159,7 +159,20 @@ impl Checkout<'_> {
             self.git_without_user_config(&["config", key, value])
                 .await?;
         }
-        self.git_without_user_config(&["rev-parse", "HEAD"]).await
+        let commit = self.git_without_user_config(&["rev-parse", "HEAD"]).await?;
+        let commit = one_line(&commit);
+        self.write_start_file(&commit).await?;
+        Ok(commit)
+    }
+
+    /// Records the clone's refs, so that the job's own can be told from them. `scripts/common.sh`
+    /// describes the file.
+    async fn write_start_file(&self, commit: &str) -> Result<()> {
+        let list_refs = ["for-each-ref", "--format=%(objectname) %(refname)"];
+        let refs = self.git_without_user_config(&list_refs).await?;
+        let text = [format!("{commit} {commit}\n").into_bytes(), refs].concat();
+        let path = self.workspace.join(".git/belljar-start");
+        Ok(fs::write(&path, text).map_err(belljar_sandbox::Error::file("write", &path))?)
     }
 
     /// Returns whether `revision` names a commit in the clone. Any failure of git counts as no.
@@ -171,13 +184,13 @@ impl Checkout<'_> {
     }
 
     /// Runs git with the user's configuration and credential helpers, but without prompts.
-    async fn git_with_user_config(&self, arguments: &[&str]) -> Result<String> {
+    async fn git_with_user_config(&self, arguments: &[&str]) -> Result<Vec<u8>> {
         self.git(arguments, &[("GIT_TERMINAL_PROMPT", "0")]).await
     }
 
     /// Runs git with no configuration, so that `.gitattributes` cannot start one of the user's
     /// filters.
-    async fn git_without_user_config(&self, arguments: &[&str]) -> Result<String> {
+    async fn git_without_user_config(&self, arguments: &[&str]) -> Result<Vec<u8>> {
         let no_config = [
             ("GIT_CONFIG_GLOBAL", "/dev/null"),
             ("GIT_CONFIG_NOSYSTEM", "1"),
@@ -187,9 +200,9 @@ impl Checkout<'_> {
         self.git(arguments, &no_config).await
     }
 
-    /// Runs git on the host, without hooks, and returns its stdout as one line. Fails unless git
+    /// Runs git on the host, without hooks, and returns its stdout. Fails unless git
     /// succeeds within [`GIT_TIMEOUT`]. The error shows the URL without its credentials.
-    async fn git(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Result<String> {
+    async fn git(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Result<Vec<u8>> {
         let shown = without_credentials(self.url);
         let failed = |reason: String| Error::Checkout {
             url: shown.clone(),
@@ -215,7 +228,7 @@ impl Checkout<'_> {
         if !output.status.success() {
             return Err(failed(one_line(&output.stderr)));
         }
-        Ok(one_line(&output.stdout))
+        Ok(output.stdout)
     }
 }
 

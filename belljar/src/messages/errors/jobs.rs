@@ -4,11 +4,16 @@ use belljar_sandbox::ErrorReport;
 
 use super::did_you_mean;
 
+/// What to do with a job's working copy that was kept.
+pub(crate) const KEPT_COPY_ADVICE: &str =
+    "Run git there only through `belljar run`. To delete it: belljar prune --jobs";
+
 /// Returns advice on what to do about the error, or `None` if this file has none for it.
 pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
     let detail = |name| report.details.get(name);
     let step = match report.code.as_str() {
         "result_directory_not_empty" => "Give --out a new directory".into(),
+        "job_result_not_written" => KEPT_COPY_ADVICE.into(),
         // The usual advice, to put a command after `--`, does not apply to a job's file.
         "recipe_not_found" if detail("job_file").is_some() => match did_you_mean(report) {
             Some(question) => question,

@@ -8,6 +8,9 @@ mod running;
 
 use belljar_sandbox::ErrorReport;
 
+#[cfg(feature = "jobs")]
+pub(super) use self::jobs::KEPT_COPY_ADVICE;
+
 /// Returns the error's message with its [`next_step`], and the path of its log if it has one.
 ///
 /// The next step follows the first line, because any further lines quote output.

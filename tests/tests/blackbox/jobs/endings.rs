@@ -1,6 +1,7 @@
 //! Jobs that fail, run out of time, or are killed.
 
 use std::fs;
+use std::path::PathBuf;
 
 use belljar_tests::{Scratch, eventually, scaled_timeout, tools};
 use rustix::process::Signal;
@@ -79,7 +80,8 @@ fn sigterm_keeps_results() {
     assert_nothing_is_left(&scratch);
 }
 
-/// Killing belljar leaves the last checkpoint, and the next job cleans up.
+/// Killing belljar leaves the last checkpoint and the copy. Later commands remove the temporary
+/// files, and the copy only on request.
 #[test]
 fn sigkill_keeps_last_checkpoint() {
     let scratch = Scratch::new();
@@ -97,8 +99,18 @@ fn sigkill_keeps_last_checkpoint() {
         !descendants.iter().copied().any(tools::is_alive)
     });
 
+    let copy = PathBuf::from(result(&scratch)["copy"].as_str().unwrap());
+    let hidden = "find ../out -name '.*'";
+    assert_ne!(scratch.host(hidden), "");
+    let pruned = scratch.belljar(["prune", "-f"]).output();
+    pruned.success();
+    pruned.assert_stderr(&[copy.to_str().unwrap(), "nightly", "belljar prune --jobs"]);
+    assert_eq!(scratch.host(hidden), "");
+
     fs::remove_dir_all(out(&scratch, "")).unwrap();
     let text = "repository = 'project'\nrevision = 'nowhere'\ncommand = ['true']";
     job(&scratch, text).output().exited(125);
+    assert_eq!(scratch.read(copy.join("kept.txt")), "one\ntwo\n");
+    scratch.belljar(["prune", "--jobs"]).output().success();
     assert_nothing_is_left(&scratch);
 }

@@ -3,8 +3,10 @@
 
 mod endings;
 mod files;
+mod kept;
 mod results;
 mod slow;
+mod work;
 
 use std::fs;
 use std::path::PathBuf;
