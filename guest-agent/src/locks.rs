@@ -23,7 +23,7 @@ use belljar_protocol::locks::{Answer, BUFFER_BYTES, IOCTL, Task};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use tracing::{debug, warn};
 
-use crate::threads;
+use crate::{share_cache, threads};
 
 /// The pause after a failed call to the server.
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -97,7 +97,7 @@ fn exchange(root: &OwnedFd, answers: &[Answer]) -> io::Result<Vec<Task>> {
 fn run(root: &OwnedFd, task: Task) -> Answer {
     let yes_or_no = |is_so| if is_so { Answer::Yes } else { Answer::No };
     let result = match task {
-        Task::Refresh { node } => refresh(root, node).map(|()| Answer::Yes),
+        Task::Refresh { node, drop_names } => refresh(root, node, drop_names).map(|()| Answer::Yes),
         Task::IsInterrupted { thread } => is_interrupted(thread).map(yes_or_no),
         Task::FindPosixDescriptor { thread } => find_posix_descriptor(thread),
         Task::IsClosed { process, fd, node } => is_closed(process, fd, node).map(yes_or_no),
@@ -110,7 +110,7 @@ fn run(root: &OwnedFd, task: Task) -> Answer {
 
 /// Opens the file, which writes its dirty pages and drops its cached ones, fetches its attributes,
 /// and closes it, which waits for the writes that are still in flight.
-fn refresh(root: &OwnedFd, node: u64) -> io::Result<()> {
+fn refresh(root: &OwnedFd, node: u64, drop_names: bool) -> io::Result<()> {
     let handle = FileHandle::new(node);
     let flags = libc::O_RDONLY | libc::O_CLOEXEC;
     // SAFETY: the handle is as long as it says, and is only read.
@@ -127,9 +127,16 @@ fn refresh(root: &OwnedFd, node: u64) -> io::Result<()> {
 
     // The kernel ignores a reply if it has used another since it sent the request. That other one
     // may answer a `stat` from before the lock. None that old can follow it, so ask twice.
-    for _ in 0..2 {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
-        rustix::fs::statx(&file, "", flags, StatxFlags::BASIC_STATS)?;
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+    let fetch = || rustix::fs::statx(&file, "", flags, StatxFlags::BASIC_STATS);
+    fetch()?;
+    if fetch()?.stx_nlink == 0 {
+        // Programs that delete their lock files check that the name still leads to the locked one.
+        let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        share_cache::refresh_directory_entry_at(root, path.strip_prefix("/").unwrap_or(&path));
+    }
+    if drop_names {
+        share_cache::drop_unused_entries(root)?;
     }
     Ok(())
 }

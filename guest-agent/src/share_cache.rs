@@ -7,7 +7,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -49,19 +49,27 @@ fn refresh_attributes(path: &Path, flags: AtFlags) {
 /// FUSE never trusts its cache for a name that is about to be created, so this attempts a hard link
 /// at `path` that is certain to fail.
 fn refresh_directory_entry(path: &Path) {
+    refresh_directory_entry_at(CWD, path);
+}
+
+/// Like [`refresh_directory_entry`], for a path that is relative to `dir`.
+pub fn refresh_directory_entry_at(dir: impl AsFd, path: &Path) {
     // The link always fails, because it would cross file systems.
-    _ = fs::hard_link("/proc/version", path);
+    _ = rustix::fs::linkat(CWD, "/proc/version", dir, path, AtFlags::empty());
+}
+
+/// Drops the cached directory entries that are not in use, in the file system whose root is `root`.
+pub fn drop_unused_entries(root: &OwnedFd) -> rustix::io::Result<()> {
+    // Reconfiguring a file system has that effect, even with no change.
+    let flags = FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC;
+    fspick(root, "", flags).and_then(fsconfig_reconfigure)
 }
 
 /// Drops the unused cached directory entries of the file system whose root is `root`. Entries in
 /// use cannot be dropped, so this also refreshes every file that any process has open or mapped.
 /// Triggers no inotify watcher.
 pub fn invalidate_all(root: &OwnedFd) -> Result<()> {
-    // Reconfiguring a file system, even with no change, drops the entries that are not in use.
-    let flags = FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC;
-    fspick(root, "", flags)
-        .and_then(fsconfig_reconfigure)
-        .context("invalidate the cached directory entries")?;
+    drop_unused_entries(root).context("invalidate the cached directory entries")?;
 
     for process in fs::read_dir("/proc")?.flatten() {
         refresh_files_in_use(&process.path());

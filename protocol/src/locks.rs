@@ -25,8 +25,9 @@ const _: () = assert!((IOCTL >> 16 & 0x3fff) as usize == BUFFER_BYTES);
 #[expect(missing_docs, reason = "each variant's comment describes its fields")]
 pub enum Task {
     /// Write the file's dirty pages to the host, drop its cached pages, and fetch its attributes.
-    /// The answer is [`Answer::Yes`].
-    Refresh { node: u64 },
+    /// If it has been deleted, look its name up again. With `drop_names`, also drop every cached
+    /// name that is not in use. The answer is [`Answer::Yes`].
+    Refresh { node: u64, drop_names: bool },
     /// Has a signal arrived for `thread`, which waits for the reply to a lock request?
     IsInterrupted { thread: u32 },
     /// `thread` waits for the reply to an `fcntl`. The answer is its [`Answer::Descriptor`] for a

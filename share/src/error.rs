@@ -45,6 +45,13 @@ pub enum Error {
     ChangedSinceShown { path: PathBuf },
     #[error("nothing was applied, because {path:?} is held too, and was not shown")]
     NotShown { path: PathBuf },
+    #[error("nothing was changed, because a program has the SQLite database {path:?} open")]
+    DatabaseInUse { path: PathBuf },
+    #[error(
+        "nothing was applied, because the SQLite database {path:?} and {journal:?} would be of \
+         different versions"
+    )]
+    DatabaseMismatch { path: PathBuf, journal: PathBuf },
     #[error("an earlier apply was cut short")]
     Interrupted,
     #[error("another command has locked the held changes in {dir:?}. Try again when it is done")]
@@ -79,6 +86,8 @@ impl Error {
             Self::Conflicts { .. } => "apply_conflict",
             Self::ChangedSinceShown { .. } => "changed_since_diff",
             Self::NotShown { .. } => "change_not_shown",
+            Self::DatabaseInUse { .. } => "database_in_use",
+            Self::DatabaseMismatch { .. } => "database_mismatch",
             Self::Interrupted => "apply_interrupted",
             Self::Busy { .. } => "held_changes_locked",
             Self::NoRepository { .. } => "workspace_not_a_repository",

@@ -10,6 +10,7 @@ mod rules;
 #[cfg(test)]
 mod rules_test;
 mod secret_files;
+mod sqlite;
 
 use std::fmt;
 
@@ -23,6 +24,7 @@ pub use self::names::{
 pub use self::pattern::{PatternError, check_pattern};
 pub use self::rules::{Followed, PathDecision, PathRules, Scope};
 pub use self::secret_files::Format;
+pub use self::sqlite::{SIDE_FILE_SUFFIXES, database_of};
 use crate::Origin;
 
 /// What happens to the guest's reads and writes of a path.

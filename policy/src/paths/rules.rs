@@ -284,6 +284,12 @@ impl PathRules {
         if self.strictness(matched) > self.strictness(parent.rule) {
             scope.rule = matched;
         }
+        if kind == Kind::File
+            && let Some(inherited) = self.rule_of_database(path)
+            && self.strictness(Some(inherited)) > self.strictness(scope.rule)
+        {
+            scope.rule = Some(inherited);
+        }
         if !self.use_defaults {
             return scope;
         }
@@ -358,6 +364,14 @@ impl PathRules {
             },
             _ => by_rule(Disposition::Share),
         }
+    }
+
+    /// If `path` is named like a side file of SQLite, returns the rule that restricts its database.
+    fn rule_of_database(&self, path: &Path) -> Option<usize> {
+        let database = super::database_of(path)?;
+        let mut groups = self.groups.iter().rev();
+        let index = groups.find_map(|group| group.matching(database, false))?;
+        (self.rules.get(index)?.disposition != Disposition::Share).then_some(index)
     }
 
     /// Returns the strictness of the rule at index `rule`. No rule gives `None`, which compares

@@ -234,3 +234,12 @@ fn invalid_patterns() {
         assert_eq!(check_pattern(pattern), Ok(()));
     }
 }
+
+#[test]
+fn side_files_follow_their_database() {
+    let rules = [rule(Hide, "*.db"), rule(Share, ".vscode/a")];
+    let rules = PathRules::new(&rules, false).unwrap();
+    check(&rules, Hide, &["a.db-wal", "d/a.db-shm", "a.db-journal"]);
+    check(&rules, Share, &["a.db-old", "a.db-wal/", "-wal", "d/-wal"]);
+    check(&rules, Hold, &[".vscode/a-wal"]);
+}

@@ -12,5 +12,7 @@ pub(crate) mod config;
 pub(crate) mod disk;
 pub(crate) mod git;
 pub(crate) mod messages;
+pub(crate) mod ofd;
+pub(crate) mod sqlite;
 pub(crate) mod survey;
 pub(crate) mod view;

@@ -35,7 +35,7 @@ use std::fs::Metadata;
 use std::io;
 use std::path::Path;
 
-use belljar_policy::paths::{Disposition, Kind, PathRules, Scope};
+use belljar_policy::paths::{Disposition, Kind, PathRules, Scope, database_of};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
@@ -43,6 +43,7 @@ use tracing::warn;
 use crate::common::config::ViewConfig;
 use crate::common::disk::{RootDir, Store, kind_of, parent};
 use crate::common::git::ReferenceFollower;
+use crate::common::sqlite::open_database;
 use crate::common::survey;
 
 /// The memory limit for the paths that guarded files refer to.
@@ -264,8 +265,11 @@ impl View {
         }
     }
 
-    /// Returns whether a `hide` rule or a whiteout hides the host's entry from the guest.
+    /// Returns whether a `hide` rule, a whiteout or a database's copy hides the host's entry.
     fn is_hidden_from_guest(&self, path: &Path, entry: &Entry) -> io::Result<bool> {
+        if self.is_side_file_of_copy(path, entry) {
+            return Ok(true);
+        }
         let has_whiteout = || {
             self.held
                 .as_ref()
@@ -282,6 +286,14 @@ impl View {
                 entry.meta.is_dir() && has_whiteout()? && self.is_empty(path, entry)?
             }
         })
+    }
+
+    /// Returns whether the host's `entry` is a side file of an SQLite database of which the guest
+    /// has its own copy. SQLite would replay the host's journal or log onto that copy.
+    fn is_side_file_of_copy(&self, path: &Path, entry: &Entry) -> bool {
+        let store = || self.store(Layer::for_writes(entry.disposition).ok()?).ok();
+        let copy = || open_database(&store()?.tree, database_of(path)?);
+        entry.is_guarded_original() && entry.meta.is_file() && copy().is_some()
     }
 
     /// Returns whether `path` is local, and it or one of its parents has a whiteout.

@@ -16,6 +16,7 @@ use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
 use crate::common::disk::{RootDir, TempFile, kind_of};
+use crate::common::sqlite::Header;
 use crate::common::survey::{Listing, with_other_case};
 use crate::common::view::View;
 use crate::error::Context;
@@ -304,6 +305,12 @@ impl ShareBuilder {
         let meta = fs::metadata(source).context("open the volume", given)?;
         if !meta.is_dir() && !meta.is_file() {
             return refuse(given, "a volume must be a directory or a regular file");
+        }
+        let is_database = || fs::File::open(source).is_ok_and(|f| Header::read(&f).is_database());
+        if meta.is_file() && !volume.readonly && is_database() {
+            let problem = "it is an SQLite database, whose journal would stay in the guest and \
+                           could be lost. Share the directory that it is in";
+            return refuse(given, problem);
         }
 
         // A writable view comes first, because only it shows the guest's own copies.

@@ -32,6 +32,11 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
             "See every change with `belljar diff NAME`, or name the ones to apply: \
              `belljar apply NAME PATH`"
         }
+        "database_in_use" => "Stop that program, on the host or in the sandbox, and try again",
+        "database_mismatch" => {
+            "Name both files, or first run `sqlite3 FILE .tables` on the side that has the second \
+             one. To keep the host's version: `belljar discard NAME PATH...`"
+        }
         "apply_interrupted" => "Run `belljar apply` again to finish it",
         "workspace_not_a_repository" => "Leave out --branch",
 

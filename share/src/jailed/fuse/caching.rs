@@ -11,10 +11,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Instant;
 
-use belljar_policy::paths::Disposition;
+use belljar_policy::paths::{Disposition, database_of};
 
 use super::files::is_ctime_stable;
-use super::locks::is_sqlite_side_file;
 use super::nodes::{NodeId, Stamp};
 use super::state::{Location, State};
 use super::wire::{OPEN_CACHE_DIR, OPEN_KEEP_CACHE};
@@ -31,7 +30,7 @@ pub(super) const LONG_TIMEOUT_SECONDS: u64 = 5 * 60;
 /// SQLite looks for a journal each time that it has locked a database. If it missed one that a
 /// crashed writer on the host has just left, it would build on half a transaction.
 pub(super) fn name_timeout(name: impl AsRef<Path>, usual: u64) -> u64 {
-    if is_sqlite_side_file(name.as_ref()) {
+    if database_of(name.as_ref()).is_some() {
         0
     } else {
         usual

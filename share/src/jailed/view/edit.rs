@@ -160,10 +160,23 @@ impl ServedView {
         whiteout.map(Some)
     }
 
+    /// Like [`copy_up_entry`](Self::copy_up_entry), but copies an SQLite database's files together.
+    pub(crate) fn copy_up(&self, path: &Path, entry: &Entry, copy_content: bool) -> io::Result<()> {
+        if entry.meta.is_file() && self.copy_up_database(path, entry, copy_content)? {
+            return Ok(());
+        }
+        self.copy_up_entry(path, entry, copy_content)
+    }
+
     /// Copies a guarded host entry into its store, so that the guest can change the copy. A
     /// directory is copied without its entries. If `copy_content` is false, the copy of a file is
     /// empty.
-    pub(crate) fn copy_up(&self, path: &Path, entry: &Entry, copy_content: bool) -> io::Result<()> {
+    pub(super) fn copy_up_entry(
+        &self,
+        path: &Path,
+        entry: &Entry,
+        copy_content: bool,
+    ) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         if entry.meta.is_dir() {
             return self.create_dirs_in_layer(layer, path);

@@ -7,6 +7,9 @@
 //! git's files through to the host, although those files are guarded.
 
 mod auto_apply;
+mod databases;
+#[cfg(test)]
+mod databases_test;
 mod edit;
 #[cfg(test)]
 mod git_test;

@@ -130,6 +130,7 @@ impl Held {
                         conflicts.push((tree.display_path(&record.path), conflict.clone()));
                     }
                 }
+                tree.check_databases(&records)?;
                 plan.add(tree.view.config.role, &records);
             }
             if !conflicts.is_empty() {

@@ -9,6 +9,7 @@ mod access;
 mod apply;
 mod branch;
 mod commits;
+mod databases;
 mod dir;
 mod discard;
 #[cfg(test)]

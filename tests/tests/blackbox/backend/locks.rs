@@ -89,6 +89,19 @@ fn assert_exclusion(first: &mut Side, second: &mut Side, name: &str) {
         first.expect("flock(fd, LOCK_UN)", "ok");
         assert_eq!(second.result(), format!("b{text}"));
     }
+
+    // The holder of a lock file makes a result, and deletes the lock file before it lets go.
+    let open = format!("name = '{name}.lock'; fd = os.open(name, os.O_RDWR | os.O_CREAT)");
+    let look = "[os.path.exists(name), os.path.exists(name + '.done')]";
+    first.expect(&format!("{open}; flock(fd, LOCK_EX)"), "ok");
+    second.expect(&format!("{open}; flock(fd, LOCK_EX | LOCK_NB)"), BUSY);
+    second.expect(&format!("result = {look}"), "[True, False]");
+    second.send(&format!("flock(fd, LOCK_EX); result = {look}"));
+    first.expect(
+        "os.mkdir(name + '.done'); os.unlink(name); flock(fd, LOCK_UN)",
+        "ok",
+    );
+    assert_eq!(second.result(), "[False, True]");
 }
 
 /// One guest uses the back end's own transport, and the other the relay.

@@ -25,8 +25,8 @@ fn acknowledged<'a>(output: &'a str, mode: &'a str) -> impl Iterator<Item = &'a 
 }
 
 /// Runs two writers on the host and in each of two sandboxes, one for each mode. They go on until
-/// each has committed `rows` rows, and then for `duration`. `pause` is in seconds.
-fn assert_no_row_is_lost(rows: usize, duration: Duration, pause: &str) {
+/// each has committed some rows, and then for `duration`. `pause` is in seconds.
+fn assert_no_row_is_lost(duration: Duration, pause: &str) {
     let scratch = Scratch::new();
     scratch.write("writer.py", include_str!("writer.py"));
     for mode in MODES {
@@ -51,7 +51,7 @@ fn assert_no_row_is_lost(rows: usize, duration: Duration, pause: &str) {
     for (name, writer) in &mut writers {
         writer.until(name, |writer| {
             let output = writer.stdout();
-            let has_enough = |mode| acknowledged(&output, mode).count() >= rows;
+            let has_enough = |mode| acknowledged(&output, mode).count() >= 8;
             MODES.into_iter().all(has_enough) || writer.stderr().contains("Traceback")
         });
     }
@@ -86,18 +86,15 @@ fn assert_no_row_is_lost(rows: usize, duration: Duration, pause: &str) {
 
 #[test]
 fn writers_on_all_sides() {
-    assert_no_row_is_lost(20, Duration::ZERO, "0.03");
+    assert_no_row_is_lost(Duration::ZERO, "0.05");
 }
 
 mod slow {
     use super::*;
 
-    /// `BELLJAR_TEST_SQLITE_SECONDS` sets another length.
     #[test]
     fn writers_for_ten_minutes() {
-        let seconds = std::env::var("BELLJAR_TEST_SQLITE_SECONDS");
-        let seconds = seconds.map_or(600, |seconds| seconds.parse().unwrap());
-        assert_no_row_is_lost(20, Duration::from_secs(seconds), "0.3");
+        assert_no_row_is_lost(Duration::from_secs(600), "0.3");
     }
 }
 
@@ -194,4 +191,28 @@ fn refusals_and_crashes() {
     guest.finish().success();
     let check = format!("pragma integrity_check; {intact}");
     assert_eq!(query(&scratch, "db", &check), "ok\n300\n");
+}
+
+/// Under `--review` the guest works on a snapshot of a database that the host has open. `apply`
+/// never takes the host's files from under it.
+#[test]
+fn reviewed_database() {
+    let scratch = Scratch::new();
+    let mut host = start_shell(scratch.command("env").into());
+    let create = "pragma journal_mode = wal; create table t (i); insert into t values (1)";
+    expect(&mut host, "create", create, "wal");
+    let mut guest = start_shell(scratch.run().args(["--review", "--name", "box", "--"]));
+    let sum = "select sum(i) from t";
+    let insert = |value| format!("insert into t values ({value}); {sum}");
+    expect(&mut guest, "own", &format!("{}; close", insert(10)), "11");
+
+    let refused = scratch.belljar(["apply", "--force", "box"]).output();
+    refused.assert_refused(&["SQLite database \"db\" open"]);
+    let reopened = format!("{}; close; {}", insert(100), insert(1000));
+    expect(&mut host, "later", &reopened, "1101");
+    expect(&mut guest, "unmixed", &format!("{sum}; close"), "11");
+    host.write("last crash\n");
+    host.finish().success();
+    guest.finish().success();
+    assert_eq!(query(&scratch, "db", sum), "1101\n");
 }

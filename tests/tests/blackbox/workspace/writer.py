@@ -2,9 +2,9 @@
 
 Usage: writer.py NAME PAUSE
 
-Each database gets a process of its own, which sleeps for about PAUSE seconds between transactions.
-It prints `DATABASE NAME NUMBER` for each row whose commit has returned. Any error but "database is
-locked" ends the program.
+Each database gets a process of its own, which sleeps for about PAUSE seconds between transactions, and
+longer if they are slow. It prints `DATABASE NAME NUMBER` for each row whose commit has returned. Any
+error but "database is locked" ends the program.
 """
 
 import os
@@ -12,6 +12,7 @@ import random
 import select
 import sqlite3
 import sys
+import time
 
 name, pause = sys.argv[1], float(sys.argv[2])
 
@@ -39,10 +40,11 @@ def write(mode):
         try:
             db.execute(f"pragma mmap_size = {random.choice([0, 1 << 30])}")
             for _ in range(random.randrange(1, 4 if mode == "wal" else 40)):
+                start = time.monotonic()
                 insert(db, number)
                 os.write(1, f"{mode} {name} {number}\n".encode())
                 number += 1
-                if has_ended(0 if mode == "wal" else pause):
+                if has_ended(0 if mode == "wal" else max(pause, 2 * (time.monotonic() - start))):
                     break
         except sqlite3.OperationalError as error:
             if str(error) != "database is locked":

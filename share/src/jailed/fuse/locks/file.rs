@@ -12,10 +12,12 @@ use std::time::SystemTime;
 
 use rustix::io::Errno;
 
-use super::host_file::{Family, HostFile, find_conflict};
-use super::list::{Holder, Kind, Lock, LockList, Range};
-use super::sqlite::{self, Header, SHARED_LOCK};
+use super::host_file::{Family, HostFile};
+use super::list::{Holder, Lock, LockList};
+use super::sqlite;
 use crate::common::disk::fail;
+use crate::common::ofd::{Kind, Range, find_conflict};
+use crate::common::sqlite::{Header, SHARED_LOCK};
 use crate::jailed::fuse::files::is_ctime_stable;
 use crate::jailed::fuse::nodes::{Backing, Stamp};
 
@@ -31,9 +33,14 @@ pub(super) struct Source {
     pub(super) backing: Backing,
 }
 
-/// Identifies a file's content. Two equal versions have the same content.
+/// Identifies a file's content and attributes. Two equal versions have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Version(Backing, Stamp, Option<Header>);
+pub(super) struct Version {
+    backing: Backing,
+    stamp: Stamp,
+    links: u64,
+    header: Option<Header>,
+}
 
 /// The locks of one family on one file.
 #[derive(Debug, Default)]
@@ -125,7 +132,12 @@ impl LockSet {
                 meta.len() == 0 || age > DIRTY_PAGE_SECONDS
             }
         };
-        is_reliable.then(|| Version(host.backing, Stamp::of_inode(&meta), header))
+        is_reliable.then(|| Version {
+            backing: host.backing,
+            stamp: Stamp::of_inode(&meta),
+            links: meta.nlink(),
+            header,
+        })
     }
 
     /// Returns whether `request` gives up a write lock under which the guest may have written to a
@@ -168,6 +180,8 @@ pub(super) struct LockedFile {
     pub(super) fcntl: LockSet,
     /// The version that the guest's cache is known to agree with.
     pub(super) cached_version: Option<Version>,
+    /// Whether a lock outside the guest has been in the way since the last one was granted.
+    pub(super) is_contended: bool,
     /// The view and path of the database, while the guest has claimed it.
     pub(super) claimed: Option<(usize, PathBuf)>,
 }

@@ -2,15 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rustix::fs::FlockOperation;
-use rustix::io::Errno;
 use tracing::warn;
 
-use super::list::{Kind, Range};
-use crate::common::disk::fail;
+use crate::common::ofd::{self, Kind, Range};
 use crate::jailed::fuse::nodes::Backing;
 
 /// The two families of locks. A lock of one never conflicts with a lock of the other.
@@ -50,7 +47,7 @@ impl HostFile {
     /// Locks or unlocks `range`. Fails with `EAGAIN` if another open file's lock is in the way.
     pub(super) fn set(&self, kind: Kind, range: Range) -> io::Result<()> {
         if self.family == Family::Fcntl {
-            return fcntl(&self.file, libc::F_OFD_SETLK, kind, range).map(drop);
+            return ofd::set(&self.file, kind, range);
         }
         let operation = match kind {
             Kind::Read => FlockOperation::NonBlockingLockShared,
@@ -71,62 +68,5 @@ impl HostFile {
 impl Drop for HostFile {
     fn drop(&mut self) {
         self.unlock(Range::WHOLE_FILE);
-    }
-}
-
-/// Returns the kind and range of another open file's `fcntl` lock that is in the way of this one.
-pub(super) fn find_conflict(
-    file: &File,
-    kind: Kind,
-    range: Range,
-) -> io::Result<Option<(Kind, Range)>> {
-    let found = fcntl(file, libc::F_OFD_GETLK, kind, range)?;
-    let start = found.l_start.cast_unsigned();
-    let end = match found.l_len {
-        0 => Range::WHOLE_FILE.end,
-        length => start + (length.cast_unsigned() - 1),
-    };
-    Ok(match kind_from_type(found.l_type.into())? {
-        Kind::Unlock => None,
-        kind => Some((kind, Range::new(start, end))),
-    })
-}
-
-/// Converts the `l_type` of a `struct flock`, which FUSE also uses.
-pub(super) fn kind_from_type(lock_type: i32) -> io::Result<Kind> {
-    match lock_type {
-        libc::F_RDLCK => Ok(Kind::Read),
-        libc::F_WRLCK => Ok(Kind::Write),
-        libc::F_UNLCK => Ok(Kind::Unlock),
-        _ => fail(Errno::INVAL),
-    }
-}
-
-pub(super) fn type_from_kind(kind: Kind) -> i32 {
-    match kind {
-        Kind::Read => libc::F_RDLCK,
-        Kind::Write => libc::F_WRLCK,
-        Kind::Unlock => libc::F_UNLCK,
-    }
-}
-
-/// Runs `F_OFD_SETLK` or `F_OFD_GETLK`, and returns the structure as the kernel leaves it.
-#[expect(unsafe_code, reason = "rustix has no OFD locks")]
-fn fcntl(file: &File, command: i32, kind: Kind, range: Range) -> io::Result<libc::flock> {
-    let mut lock = libc::flock {
-        l_type: type_from_kind(kind).try_into().map_err(|_| Errno::INVAL)?,
-        l_whence: 0,
-        l_start: range.start.cast_signed(),
-        l_len: if range.end == Range::WHOLE_FILE.end {
-            0
-        } else {
-            (range.end - range.start + 1).cast_signed()
-        },
-        l_pid: 0,
-    };
-    // SAFETY: the descriptor is open, and both commands take a pointer to a `struct flock`.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
-        0 => Ok(lock),
-        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -1,39 +1,6 @@
 //! The locks that the guest holds on one file, with POSIX's rules for ranges. This does no I/O.
 
-/// The bytes from `start` to `end`, both included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Range {
-    pub(super) start: u64,
-    pub(super) end: u64,
-}
-
-impl Range {
-    pub(super) const WHOLE_FILE: Self = Self::new(0, i64::MAX.cast_unsigned());
-
-    pub(super) const fn new(start: u64, end: u64) -> Self {
-        Self { start, end }
-    }
-
-    pub(super) fn overlaps(self, other: Self) -> bool {
-        self.start <= other.end && other.start <= self.end
-    }
-
-    pub(super) fn contains(self, other: Self) -> bool {
-        self.start <= other.start && other.end <= self.end
-    }
-
-    /// Returns the smallest range that contains both.
-    fn span(self, other: Self) -> Self {
-        Self::new(self.start.min(other.start), self.end.max(other.end))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    Read,
-    Write,
-    Unlock,
-}
+use crate::common::ofd::{Kind, Range};
 
 /// Who holds a lock, and through which open file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -13,12 +13,12 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::host_file::{Family, HostFile, find_conflict, kind_from_type, type_from_kind};
-use super::list::Kind::{self, Read, Unlock, Write};
-use super::list::Range;
-use super::sqlite::SHARED_LOCK;
+use super::host_file::{Family, HostFile};
 use super::table::{MAX_LOCKS, MAX_WAITERS};
 use crate::WalConflict;
+use crate::common::ofd::Kind::{self, Read, Unlock, Write};
+use crate::common::ofd::{Range, find_conflict, kind_from_type, type_from_kind};
+use crate::common::sqlite::SHARED_LOCK;
 use crate::common::view::Layer;
 use crate::jailed::fuse::nodes::Backing;
 use crate::jailed::fuse::wire::{self, FileLock, LockIn, op};
@@ -348,6 +348,32 @@ fn refresh_before_grant() {
     locker.answer = |_| Answer::Failed;
     assert_eq!(locker.set(file, 10, Write, ALL), Err(Errno::NOLCK));
     assert!(is_free(&fixture, "file", Write, ALL));
+}
+
+/// Only a lock that was held outside the guest makes the guest drop its cached names.
+#[test]
+fn names_are_dropped_after_contention() {
+    let fixture = Fixture::new(&[("file", "")]);
+    let locker = Locker::new(&fixture);
+    let file = locker.open("file");
+    let drops_names = || {
+        locker.flock(file, 10, Write).unwrap();
+        assert_eq!(locker.flock(file, 11, Write), Err(Errno::AGAIN));
+        locker.flock(file, 10, Unlock).unwrap();
+        let node = file.node;
+        let drop_names = true;
+        locker
+            .tasks
+            .take()
+            .contains(&Task::Refresh { node, drop_names })
+    };
+    assert!(!drops_names());
+    let host = on_host(&fixture, "file", Family::Flock);
+    host.set(Read, ALL).unwrap();
+    assert_eq!(locker.flock(file, 10, Write), Err(Errno::AGAIN));
+    drop(host);
+    assert!(drops_names());
+    assert!(!drops_names());
 }
 
 #[test]

@@ -6,8 +6,9 @@
 //! other way.
 //!
 //! - **Caches.** A lock is granted only after the guest has dropped what it has cached of a file
-//!   that may have changed. A write lock is released only after the guest has written its dirty
-//!   mapped pages.
+//!   that may have changed. If the guest had to wait for someone outside it, it also drops its
+//!   cached names. A write lock is released only after the guest has written its dirty mapped
+//!   pages.
 //! - **Signals.** A request that waits for a lock has its reply deferred, so it occupies no thread.
 //!   virtio-fs never sends `INTERRUPT`, and not even `SIGKILL` ends the wait. So the guest agent
 //!   looks at the waiting threads.
@@ -35,6 +36,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use belljar_policy::paths::database_of;
 use belljar_protocol::frame;
 use belljar_protocol::locks::{BUFFER_BYTES, IOCTL};
 use rustix::fs::OFlags;
@@ -42,11 +44,10 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use self::file::Source;
-use self::host_file::{Family, find_conflict, kind_from_type, type_from_kind};
-use self::list::{Holder, Kind, Lock, Range};
+use self::host_file::Family;
+use self::list::{Holder, Lock};
 pub(super) use self::reply::Replied;
 use self::reply::Responder;
-pub(super) use self::sqlite::is_sqlite_side_file;
 use self::table::{Request, Table, ToDo};
 use self::timer::TimedTable;
 use super::args::Args;
@@ -56,6 +57,7 @@ use super::state::{Location, State};
 use super::wire::{self, FileLock, InHeader, LockIn, OpenOut, op};
 use crate::Reply;
 use crate::common::disk::fail;
+use crate::common::ofd::{Kind, Range, find_conflict, kind_from_type, type_from_kind};
 use crate::jailed::broker_client::BrokerClient;
 
 /// The requests that [`State::dispatch_lock`] handles.
@@ -262,11 +264,12 @@ impl State {
             && let Some(location) = self.locate_if_named(id)?
         {
             // Locating the node may have moved it to another file.
-            is_writable = self.may_open_to_lock(id, &location, is_write_lock)?;
+            is_writable = self.may_open_to_lock(id, &location)?;
             file = self.file_at(id, Some(&location), is_writable)?;
             is_writable |= self.descriptors.get(id).is_some_and(|open| open.writable);
             if is_claim {
-                request.database = Some((location.view, sqlite::database_of(&location.path)));
+                let database = database_of(&location.path).filter(|_| request.is_shm);
+                request.database = Some((location.view, database.unwrap_or(&location.path).into()));
             }
         }
         Ok(Source {
@@ -277,8 +280,10 @@ impl State {
     }
 
     /// Returns whether the server may open a file for writing, in order to take a write lock on it.
-    /// That needs the right to write. A mere reader also needs a mode that allows it.
-    fn may_open_to_lock(&self, id: NodeId, at: &Location, is_writer: bool) -> io::Result<bool> {
+    /// That needs the right to write. Unless the guest has the file open for writing, it also needs
+    /// a mode that allows it.
+    fn may_open_to_lock(&self, id: NodeId, at: &Location) -> io::Result<bool> {
+        let is_writer = self.nodes.get(id)?.writers > 0;
         let is_allowed = !self.share_of(id)?.readonly && !at.entry.is_guarded_original();
         Ok(is_allowed && (is_writer || at.entry.meta.mode() & 0o200 != 0))
     }

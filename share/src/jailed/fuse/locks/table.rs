@@ -14,11 +14,13 @@ use rustix::process::{Resource, getrlimit};
 use super::agent::{AgentQueue, Purpose};
 use super::file::{LockedFile, Source, Version};
 use super::host_file::Family;
-use super::list::{Holder, Kind, Lock};
+use super::list::{Holder, Lock};
 use super::reply::{Replied, Responder};
-use super::sqlite::{self, SHARED_LOCK};
+use super::sqlite;
 use crate::common::disk::{fail, is_errno};
 use crate::common::messages::WalClaim;
+use crate::common::ofd::Kind;
+use crate::common::sqlite::SHARED_LOCK;
 use crate::jailed::broker_client::BrokerClient;
 use crate::jailed::fuse::nodes::NodeId;
 
@@ -82,8 +84,11 @@ enum Pause {
     Blocker(Holder, u32),
     /// Whether the request is for a POSIX lock. Only those fail if they would deadlock.
     Deadlock,
-    /// The refresh of the guest's cache. The request has its lock, and the file this version.
-    Refresh(Option<Version>),
+    /// The refresh of the guest's cache. The request has its lock, and the file has `version`.
+    Refresh {
+        version: Option<Version>,
+        drop_names: bool,
+    },
 }
 
 /// The result of a step: the request has succeeded (`None`), must pause, or has failed.
@@ -206,7 +211,11 @@ impl Table {
         let Request { node, thread, .. } = request;
         let task = match pause {
             Pause::Lock => None,
-            Pause::WriteBack | Pause::Refresh(_) => Some(Task::Refresh { node }),
+            Pause::WriteBack => Some(Task::Refresh {
+                node,
+                drop_names: false,
+            }),
+            Pause::Refresh { drop_names, .. } => Some(Task::Refresh { node, drop_names }),
             Pause::Descriptor | Pause::Deadlock => Some(Task::FindPosixDescriptor { thread }),
             Pause::Blocker(Holder { process, .. }, fd) => {
                 Some(Task::IsClosed { process, fd, node })
@@ -326,6 +335,7 @@ impl Table {
                 if let Some((view, path)) = &request.database {
                     self.broker.report_wal(*view, path, WalClaim::Refused);
                 }
+                self.change(node, |file| file.is_contended = true);
                 return self.wait_or_fail(request);
             }
             result => result.ok_or(Errno::NOLCK)??,
@@ -341,15 +351,21 @@ impl Table {
 
         // SQLite takes its other locks while it holds the read lock on the database.
         let is_database = lock.kind == Kind::Read && lock.range == SHARED_LOCK;
-        if !is_database && sqlite::is_sqlite_lock(lock.range, is_shm) {
+        let is_sqlite_lock = sqlite::is_sqlite_lock(lock.range, is_shm);
+        if is_sqlite_lock && !is_database {
             return Ok(None);
         }
+        // Any other lock may stand for further files, which its last holder has just changed.
+        let drop_names = std::mem::take(&mut file.is_contended) && !is_sqlite_lock;
         let version = file.set(family).version(is_database);
-        if version.is_some() && version == file.cached_version {
+        if !drop_names && version.is_some() && version == file.cached_version {
             return Ok(None);
         }
         file.cached_version = None;
-        Ok(Some(Pause::Refresh(version)))
+        Ok(Some(Pause::Refresh {
+            version,
+            drop_names,
+        }))
     }
 
     /// Goes on with a request after its pause. For [`Pause::Lock`], `answer` is `Yes` to try again,
@@ -373,11 +389,11 @@ impl Table {
             (Pause::Blocker(..), _) => request.to_do.check_blocker = false,
             (Pause::Deadlock, Answer::Descriptor(_)) => return fail(Errno::DEADLK),
             (Pause::Deadlock, _) => {}
-            (Pause::Refresh(version), Answer::Yes) => {
+            (Pause::Refresh { version, .. }, Answer::Yes) => {
                 self.change(node, |file| file.cached_version = version);
                 return Ok(None);
             }
-            (Pause::Refresh(_), _) => {
+            (Pause::Refresh { .. }, _) => {
                 self.change(node, |file| file.set_mut(family).unlock(lock));
                 return fail(Errno::NOLCK);
             }
