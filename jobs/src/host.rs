@@ -76,7 +76,9 @@ impl Host {
 
     /// Returns a builder with this host's options, for a sandbox in `workspace`.
     pub(crate) fn builder(&self, workspace: &Path, policy: Policy) -> Builder {
+        // The workspace is a copy of the job's own, so there is nothing of the user's to restore.
         let mut builder = Sandbox::builder()
+            .undo(false)
             .workspace(workspace)
             .policy(policy)
             .machine(self.machine.clone())

@@ -67,6 +67,28 @@ pub enum Error {
          {message:?}. To apply only files, name them"
     )]
     Git { command: String, message: String },
+    #[error("the journal's file {path:?} is damaged")]
+    JournalDamaged { path: PathBuf, source: io::Error },
+    #[error("the journal in {dir:?} has format {found}, from a newer belljar. Upgrade it")]
+    NewerJournal { dir: PathBuf, found: u32 },
+    #[error("{}", describe_missing_checkpoint(name, *is_thinned))]
+    NoSuchCheckpoint { name: String, is_thinned: bool },
+    #[error(
+        "{label:?} cannot be a label. Use up to 100 printable characters, other than a number or \
+         `start`"
+    )]
+    BadLabel { label: String },
+    #[error("no change is recorded at {path:?}")]
+    NothingRecorded { path: PathBuf },
+    #[error("cannot restore files in {path:?}, which is gone. If it was moved, move it back")]
+    RecordedDirGone { path: PathBuf },
+    #[error(
+        "nothing was undone, because the host has since changed {}",
+        describe_paths(paths)
+    )]
+    UndoConflicts { paths: Vec<PathBuf> },
+    #[error("the undo stopped partway, and has lost nothing")]
+    UndoInterrupted(#[source] Box<Error>),
 }
 
 impl Error {
@@ -94,14 +116,44 @@ impl Error {
             Self::BadRef { .. } => "git_ref_name_unusable",
             Self::NoGit(_) => "git_not_runnable",
             Self::Git { .. } => "commit_import_failed",
+            Self::JournalDamaged { .. } => "journal_damaged",
+            Self::NewerJournal { .. } => "journal_format_too_new",
+            Self::NoSuchCheckpoint { .. } => "checkpoint_not_found",
+            Self::BadLabel { .. } => "checkpoint_label_invalid",
+            Self::NothingRecorded { .. } => "nothing_recorded",
+            Self::RecordedDirGone { .. } => "recorded_directory_gone",
+            Self::UndoConflicts { .. } => "undo_conflict",
+            Self::UndoInterrupted(_) => "undo_interrupted",
         }
+    }
+}
+
+/// The most paths that a message names.
+const MAX_NAMED: usize = 10;
+
+fn describe_missing_checkpoint(name: &str, is_thinned: bool) -> String {
+    if is_thinned {
+        format!("the automatic checkpoint {name:?} was dropped to save space")
+    } else {
+        format!("there is no checkpoint {name:?}")
+    }
+}
+
+/// Names the first few paths, and counts the rest.
+fn describe_paths(paths: &[PathBuf]) -> String {
+    let named: Vec<_> = paths
+        .iter()
+        .take(MAX_NAMED)
+        .map(|path| format!("{path:?}"))
+        .collect();
+    match paths.len() - named.len() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
     }
 }
 
 /// Describes the first few conflicts, and counts the rest.
 fn describe_conflicts(conflicts: &[(PathBuf, Conflict)]) -> String {
-    const MAX_NAMED: usize = 10;
-
     let named = conflicts.iter().take(MAX_NAMED);
     let mut parts: Vec<_> = named
         .map(|(path, why)| format!("{path:?} conflicts, as {why}"))

@@ -5,15 +5,16 @@
 //! The supervisor (the unjailed process that owns a sandbox) calls [`prepare`], keeps the [`Host`],
 //! and passes the [`Handoff`] to the machine process (the jailed process that runs the VM). That
 //! process builds a [`Server`] from it and feeds the server the guest's FUSE requests. [`Held`]
-//! reads the changes that the server held back, during the run or after it.
+//! reads the changes that the server held back, during the run or after it. [`Journal`] takes back
+//! what the guest did.
 //!
 //! # Where the code runs
 //!
 //! | folder | runs in | contains |
 //! |---|---|---|
 //! | `jailed/` | the machine process, inside its jail | the FUSE server, and every write that it makes for the guest |
-//! | `supervisor/` | the supervisor or the command line, with all of the user's rights | [`prepare`], the broker, the watcher of host edits, and `diff`, `apply` and `discard` |
-//! | `common/` | both | confined file access, read access to a view, git config parsing, and the messages between the two sides |
+//! | `supervisor/` | the supervisor or the command line, with all of the user's rights | [`prepare`], the broker, the watcher of host edits, and `diff`, `apply`, `discard` and `undo` |
+//! | `common/` | both | confined file access, read access to a view, git config parsing, the journal's writer, and the messages between the two sides |
 //!
 //! `jailed` and `supervisor` import `common` and never each other. Code in `jailed` and `common`
 //! may make only the system calls in [`SYSCALLS`], unless its comment says that it does not work in
@@ -34,6 +35,7 @@ mod testing;
 
 pub use common::config::Handoff;
 pub use common::disk::FreeSpace;
+pub use common::journal::CheckpointKind;
 pub use error::{Error, Result};
 pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
 pub use jailed::syscalls::SYSCALLS;
@@ -43,9 +45,13 @@ pub use supervisor::held::{
     Summary, Transfer,
 };
 pub use supervisor::host::{Host, HostEdits, WalConflict, mount_point};
+pub use supervisor::journal::{Expired, Expiry, JournalSpec, Unrestorable};
 pub use supervisor::local::{LocalFiles, Reset};
 pub use supervisor::prepare::{check_shares, prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
+pub use supervisor::undo::{
+    Checkpoint, Counts, HostVersion, Journal, LandedChange, LandedChanges, Run, UndoOptions, Undone,
+};
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tracing::{Instrument, Span, debug, error, info, warn};
 
 use crate::console::Console;
-use crate::egress::Egress;
+use crate::egress::{self, Egress};
 use crate::error::{Diagnostic, Error, Result};
 use crate::event::{EventSink, RunEvent, Step};
 use crate::guest::{Guest, OwnedGuest};
@@ -273,6 +273,7 @@ impl RunningSandbox {
         let outcome = self.outcome();
         let workspace = self.workspace.finish();
         let egress = self.egress.finish();
+        egress::save_alarms(self.dir.path(), &egress);
         if let Err(error) = stopped {
             if !self.stop_state.stopping.load(Relaxed) {
                 error!(code = error.code(), "the guest died");

@@ -93,6 +93,11 @@ impl Service {
                 self.interrupter.interrupt(signal);
                 channel.reply(Ok(())).await
             }
+            Request::RefreshShares => {
+                let request = || belljar_protocol::Request::InvalidateCache;
+                let refreshed = self.spawner.guest.call_with_retry(request).await;
+                channel.reply(refreshed.map(drop)).await
+            }
             Request::Egress(call) => self.egress.handle_request(call, channel).await,
             Request::Desktop(call) => self.inbox.handle_call(call, channel).await,
         }

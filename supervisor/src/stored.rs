@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 
 use belljar_policy::Rule;
 use belljar_proxy::Answer;
-use belljar_proxy::audit::{Record as AuditRecord, Suggestion};
-use belljar_share::Held;
+use belljar_proxy::audit::{Alarms, Record as AuditRecord, Suggestion};
+use belljar_share::{Held, Journal};
 use belljar_vmm::Backend;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -183,6 +183,29 @@ impl StoredSandbox {
     /// Returns the directory of the held changes, or `None` if it is known that there are none.
     pub fn held_changes_dir(&self) -> Option<PathBuf> {
         (!workspace::holds_nothing(&self.path)).then(|| self.path.join(workspace::HELD))
+    }
+
+    /// Returns the sandbox's journal. `None` if it keeps none, or has ended without changing anything.
+    pub fn journal(&self) -> Result<Option<Journal>> {
+        workspace::journals::of_sandbox(&self.path)
+    }
+
+    /// Returns what the sandbox has done to its shares since it last started. This works while it
+    /// runs, and after it has died.
+    pub fn changes(&self) -> Result<workspace::Summary> {
+        workspace::read_summary(&self.path)
+    }
+
+    /// Returns what happened on the network in the sandbox's last run, once that has ended.
+    pub fn alarms(&self) -> Alarms {
+        egress::saved_alarms(&self.path)
+    }
+
+    /// Makes the running guest drop what it has cached of the shares, so that it sees at once what
+    /// an undo has restored.
+    pub async fn refresh_shares(&self) -> Result<()> {
+        self.call(Request::RefreshShares).await?;
+        Ok(())
     }
 
     /// Returns the path of the audit log, which [`audit::read`](egress::audit::read) reads.

@@ -62,6 +62,52 @@ impl Console {
     }
 }
 
+/// A progress bar for a number of files. It appears only once the work has taken a moment, and is
+/// cleared on drop. Without a terminal it is one line.
+pub struct CountBar {
+    what: &'static str,
+    started: Instant,
+    bar: Option<ProgressBar>,
+}
+
+impl CountBar {
+    pub fn new(what: &'static str) -> Self {
+        Self {
+            what,
+            started: Instant::now(),
+            bar: None,
+        }
+    }
+
+    pub fn set(&mut self, done: u64, total: u64) {
+        const DELAY: Duration = Duration::from_millis(500);
+
+        if self.bar.is_none() && self.started.elapsed() >= DELAY {
+            let bar = ProgressBar::new(total).with_message(self.what);
+            match ProgressStyle::with_template("belljar: {msg} [{bar:24}] {pos} of {len}") {
+                Ok(style) => bar.set_style(style.progress_chars("=> ")),
+                Err(error) => warn!(%error, "cannot style the progress bar"),
+            }
+            if !io::stderr().is_terminal() {
+                output::message(&format!("{} {total} files", self.what));
+            }
+            self.bar = Some(bar);
+        }
+        if let Some(bar) = &self.bar {
+            bar.set_length(total);
+            bar.set_position(done);
+        }
+    }
+}
+
+impl Drop for CountBar {
+    fn drop(&mut self) {
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
+    }
+}
+
 /// Returns whether there is a terminal on which to ask the user a question.
 pub fn can_prompt() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()

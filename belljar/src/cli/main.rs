@@ -15,11 +15,13 @@ mod output;
 mod policy;
 mod processes;
 mod relay;
+mod removal;
 mod run;
 mod runner;
 mod sandboxes;
 mod signals;
 mod terminal;
+mod undo;
 mod workspace;
 
 use std::path::{Path, PathBuf};
@@ -55,6 +57,8 @@ enum Command {
     Sandboxes(sandboxes::Command),
     #[command(flatten)]
     Workspace(workspace::Command),
+    #[command(flatten)]
+    Undo(undo::Command),
     #[command(flatten)]
     Network(network::Command),
     #[command(flatten)]
@@ -92,6 +96,7 @@ impl Command {
             Self::Cp(command) => command.run(&dirs?).await,
             Self::Sandboxes(command) => command.run(&dirs?).await,
             Self::Workspace(command) => command.run(&dirs?).await,
+            Self::Undo(command) => command.run(&dirs?).await,
             Self::Network(command) => command.run(&dirs?).await,
             Self::Policy(command) => command.run(&dirs?).await,
             Self::Images(command) => command.run(&dirs?).await,

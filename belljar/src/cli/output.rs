@@ -134,6 +134,22 @@ pub fn table<const N: usize>(
     line(table.trim_fmt())
 }
 
+/// Returns a count with its noun, such as "1 file" or "2 files".
+pub fn pluralize(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Formats `lines` indented under `heading`. A long list is cut short, with a count of the rest.
+pub fn format_list(heading: &str, mut lines: Vec<String>) -> String {
+    const MAX_LISTED: usize = 20;
+
+    if lines.len() > MAX_LISTED {
+        let more = lines.split_off(MAX_LISTED - 1).len();
+        lines.push(format!("and {more} more"));
+    }
+    format!("{heading}\n  {}", lines.join("\n  "))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

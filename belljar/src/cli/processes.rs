@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use crate::flags::ProcessFlags;
 use crate::relay::{OutputWriter, Relay};
 use crate::signals::Signals;
-use crate::{desktop, output, terminal};
+use crate::{desktop, output, terminal, workspace};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -81,6 +81,7 @@ impl Command {
 /// before its command ended.
 async fn wait(sandbox: &StoredSandbox) -> Result<u8> {
     sandbox.wait().await?;
+    workspace::summarize_stored(sandbox);
     let name = sandbox.name();
     sandbox.summary()?.exit_code.with_context(|| {
         format!(
@@ -137,6 +138,9 @@ async fn attach(dirs: &Dirs, sandbox: &StoredSandbox) -> Result<u8> {
         output::message(&format!(
             "{name} is still running. To return: belljar attach {name}"
         ));
+    } else {
+        sandbox.wait().await?;
+        workspace::summarize_stored(sandbox);
     }
     Ok(code.unwrap_or(0))
 }

@@ -90,7 +90,7 @@ impl Run {
             );
         }
         if !self.quiet {
-            network::print_summary(&finished);
+            network::print_summary(&finished.name, &finished.egress);
             workspace::summarize_and_prompt(dirs, &finished).await?;
             desktop::answer_remaining(dirs, &finished);
         }

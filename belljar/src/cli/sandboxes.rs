@@ -3,18 +3,19 @@
 //! A *kept* sandbox is one that was named or started in the background, and stays until `belljar
 //! rm`. *Held changes* are a guest's writes that wait for `belljar apply`.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use belljar::{Dirs, Name, Sandbox, Status, StoredSandbox, Summary, TempPath, printable};
 use clap::Subcommand;
 use jiff::tz::TimeZone;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tracing::debug;
 
 use crate::console::Console;
 use crate::errors::{self, FAILED};
-use crate::{job, output, run};
+use crate::{job, output, removal, run, workspace};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -48,6 +49,9 @@ pub enum Command {
         /// Also remove a sandbox that is running or has held changes. The changes are lost
         #[arg(short, long)]
         force: bool,
+        /// Also drop their journals, so that their runs can no longer be undone
+        #[arg(long)]
+        journal: bool,
         /// The sandboxes' names
         #[arg(required = true)]
         names: Vec<Name>,
@@ -60,6 +64,9 @@ pub enum Command {
         /// Also remove the working copies of jobs whose result is not whole. That work is lost
         #[arg(long)]
         jobs: bool,
+        /// Also drop the journal of every sandbox that is not running. Its runs can no longer be undone
+        #[arg(long)]
+        journals: bool,
     },
 }
 
@@ -70,22 +77,35 @@ impl Command {
         let open = |name: &Name| StoredSandbox::open(dirs, name);
         match self {
             Self::Ls { json } => list(dirs, json),
-            Self::Inspect { name, json } => inspect(&open(&name)?.summary()?, json),
+            Self::Inspect { name, json } => inspect(&open(&name)?, json),
             Self::Stop { names } => {
-                let stop = async |sandbox: StoredSandbox| sandbox.stop(libc::SIGTERM).await;
+                let stop = async |sandbox: StoredSandbox| {
+                    sandbox.stop(libc::SIGTERM).await?;
+                    workspace::summarize_stored(&sandbox);
+                    Ok(())
+                };
                 Ok(for_each_sandbox(names.iter().map(open), stop).await)
             }
             Self::Start { name } => {
                 let builder = Sandbox::resume(dirs, &name)?;
                 run::start_detached(builder.reporter(Arc::new(Console::default()))).await
             }
-            Self::Rm { force, names } => {
-                let remove = async |sandbox: StoredSandbox| sandbox.remove(force).await;
+            Self::Rm {
+                force,
+                journal,
+                names,
+            } => {
+                let remove = async |sandbox| removal::remove(sandbox, force, journal).await;
                 Ok(for_each_sandbox(names.iter().map(open), remove).await)
             }
-            Self::Prune { force, jobs } => {
+            Self::Prune {
+                force,
+                jobs,
+                journals,
+            } => {
                 TempPath::remove_stale(dirs);
                 let code = prune(dirs, force).await;
+                removal::prune_journals(dirs, journals)?;
                 job::prune_copies(dirs, jobs).await?;
                 code
             }
@@ -113,7 +133,7 @@ async fn remove_if_finished(sandbox: StoredSandbox, force: bool) -> belljar::Res
     if summary.kept || summary.status == Status::Running {
         return Ok(());
     }
-    sandbox.remove(force).await
+    removal::remove_sandbox(sandbox, force).await
 }
 
 /// Returns whether another command has removed the sandbox since it was listed.
@@ -148,14 +168,20 @@ async fn for_each_sandbox(
     code
 }
 
-/// Prints `summary` as JSON, or as one line for each field that has a value.
-fn inspect(summary: &Summary, json: bool) -> Result<u8> {
+/// Prints the sandbox's status and what it has changed: as JSON, or as one line for each field that
+/// has a value.
+fn inspect(sandbox: &StoredSandbox, json: bool) -> Result<u8> {
+    let mut fields: serde_json::Map<String, Value> =
+        serde_json::from_value(serde_json::to_value(sandbox.summary()?)?)?;
+    let changes = sandbox.changes().map_err(errors::print).ok();
     if json {
-        output::json(summary)?;
+        fields.insert(
+            "changes".into(),
+            changes.as_ref().map(changes_to_json).into(),
+        );
+        output::json(&fields)?;
         return Ok(0);
     }
-    let fields: serde_json::Map<String, Value> =
-        serde_json::from_value(serde_json::to_value(summary)?)?;
     for (key, value) in fields {
         let text = match value {
             Value::Null => continue,
@@ -164,7 +190,35 @@ fn inspect(summary: &Summary, json: bool) -> Result<u8> {
         };
         output::line(format!("{key:11}{}", printable(text)))?;
     }
+    for text in changes
+        .iter()
+        .flat_map(|it| workspace::describe_changes(sandbox.name(), it))
+    {
+        output::line(format!(
+            "{:11}{}",
+            "changes",
+            text.replace('\n', &format!("\n{:11}", ""))
+        ))?;
+    }
     Ok(0)
+}
+
+fn changes_to_json(changes: &belljar::workspace::Summary) -> Value {
+    let paths = |paths: &[PathBuf]| {
+        paths
+            .iter()
+            .map(|path| path.to_string_lossy())
+            .collect::<Value>()
+    };
+    json!({
+        "added": changes.added,
+        "modified": changes.modified,
+        "deleted": changes.deleted,
+        "held": changes.pending.changes.len() + changes.pending.refs.len(),
+        "lost": paths(&changes.lost),
+        "damaged_repositories": paths(&changes.damaged_repositories),
+        "would_run": paths(&changes.would_run),
+    })
 }
 
 /// Lists the sandboxes, oldest first. One that cannot be read is reported and left out.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Decision, Kind, Record};
 
@@ -11,7 +11,8 @@ const MAX_LEAKS: usize = 20;
 
 /// The problems to report to the user at the end of a run. They are counted in memory, so they are
 /// complete even if the audit log is not.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Alarms {
     /// How many connections and requests were refused.

@@ -204,6 +204,7 @@ fn plan_shares(request: &Request, recipe: Option<&AppliedRecipe>) -> Shares {
     let history = recipe.map(|recipe| recipe.history_volumes(&request.workspace));
     Shares {
         review: request.review,
+        undo: !request.no_undo,
         state_volumes: history.unwrap_or_default(),
         volumes: volumes.collect(),
     }

@@ -30,6 +30,7 @@ pub(crate) struct Request {
     pub docker: bool,
     pub machine: MachineOptions,
     pub review: bool,
+    pub no_undo: bool,
     /// A relative source is taken from the workspace.
     pub volumes: Vec<Volume>,
     pub network: NetworkOptions,

@@ -40,6 +40,7 @@ pub(crate) struct StoredRequest {
 struct StoredFiles {
     volumes: Vec<Volume>,
     review: bool,
+    no_undo: bool,
 }
 
 /// The fields of an [`AppliedRecipe`], if there is an `agent`.
@@ -71,6 +72,7 @@ impl StoredRequest {
             files: StoredFiles {
                 volumes: request.volumes,
                 review: request.review,
+                no_undo: request.no_undo,
             },
             network: request.network,
             recipe: recipe.unwrap_or_default(),
@@ -97,6 +99,7 @@ impl StoredRequest {
             docker: self.docker,
             machine: self.machine,
             review: self.files.review,
+            no_undo: self.files.no_undo,
             volumes: self.files.volumes,
             network: self.network,
         }

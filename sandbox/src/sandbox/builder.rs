@@ -122,6 +122,14 @@ impl Builder {
         self
     }
 
+    /// Sets whether a [journal](crate::workspace::Journal) records what the guest's writes replace.
+    /// The default is true. Without one, nothing can be undone, and the summary has only the held
+    /// changes.
+    pub fn undo(mut self, undo: bool) -> Self {
+        self.request.no_undo = !undo;
+        self
+    }
+
     /// Gives a host name a fixed address, which the proxy uses without a DNS lookup or a check of
     /// the address. The policy must still allow the name.
     pub fn add_host(mut self, host: AddHost) -> Self {

@@ -17,6 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::common::disk::raw_path;
 use crate::common::git::GitEnvironment;
+use crate::common::journal::JournalConfig;
 
 /// Everything that the server needs, in a form that can be sent to another process.
 #[derive(Debug)]
@@ -30,12 +31,14 @@ pub struct Handoff {
 /// The decoded form of [`Handoff::config`].
 ///
 /// The handoff's descriptors are in this order: the socket for broker calls and the pipe for write
-/// notices (see `messages`), the change log and the lock file of the held changes. Then come the
-/// directory and the stores of each view, and last the file of each share that has no view.
+/// notices (see `messages`), the lock file of the held changes, and the journal's directory if there
+/// is one. Then come the directory and the stores of each view, and last the file of each share
+/// that has no view.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Config {
     pub(crate) views: Vec<ViewConfig>,
     pub(crate) shares: Vec<ShareConfig>,
+    pub(crate) journal: Option<JournalConfig>,
 }
 
 /// What a view is for. The role decides which rules and which stores the view has. No two views

@@ -35,6 +35,8 @@ pub(crate) enum Call {
     /// Says that the server is about to refuse a request, to keep the reserve on the file system of
     /// the attached descriptor. Succeeds only if the supervisor has freed some space there.
     MakeRoom,
+    /// Says that the journal has grown. Fails if its logs are over their limit even after thinning.
+    ThinJournal,
     /// Watches a directory, and succeeds only if every change in it will be reported.
     ConfirmWatch(Target),
     /// Watches a directory that the guest has looked up. This call has no reply.

@@ -7,10 +7,10 @@
     clippy::panic
 )]
 
-pub(crate) mod change_log;
 pub(crate) mod config;
 pub(crate) mod disk;
 pub(crate) mod git;
+pub(crate) mod journal;
 pub(crate) mod messages;
 pub(crate) mod ofd;
 pub(crate) mod sqlite;

@@ -64,6 +64,12 @@ impl BrokerClient {
         sent.and_then(|()| self.receive_reply()).is_ok()
     }
 
+    /// Has the supervisor thin the journal. Fails if nothing more may be recorded.
+    pub(crate) fn thin_journal(&self) -> io::Result<()> {
+        self.send(&Call::ThinJournal, &[])?;
+        self.receive_reply()
+    }
+
     /// Watches a directory. Succeeds only if the supervisor will report every change in it.
     pub(crate) fn confirm_watch(&self, dir: Target) -> io::Result<()> {
         self.send(&Call::ConfirmWatch(dir), &[])?;

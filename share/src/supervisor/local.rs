@@ -169,9 +169,7 @@ impl LocalFiles {
 
         let open = || {
             if recorded.as_ref() != Some(&owner) {
-                let draft = self.dir.join(OWNER_FILE).with_extension("new");
-                fs::write(&draft, serde_json::to_vec(&owner)?)?;
-                fs::rename(draft, self.dir.join(OWNER_FILE))?;
+                self.write_owner(&owner)?;
             }
             let path = self.dir.join(STORE);
             DirBuilder::new()
@@ -183,6 +181,26 @@ impl LocalFiles {
             Store::open(OwnedFd::from(dir).into())
         };
         open().context("create", &self.dir)
+    }
+
+    /// Records that the store at `store` belongs to the repository that `shared` has now, if it
+    /// belongs to that directory.
+    pub(crate) fn keep_for(store: &Path, shared: &Path) -> io::Result<()> {
+        let files = Self {
+            dir: store.parent().unwrap_or(store).into(),
+        };
+        let _lock = files.lock()?;
+        let owner = Owner::of(shared)?;
+        match files.read_owner() {
+            Some(old) if old.directory == owner.directory => files.write_owner(&owner),
+            _ => Ok(()),
+        }
+    }
+
+    fn write_owner(&self, owner: &Owner) -> io::Result<()> {
+        let draft = self.dir.join(OWNER_FILE).with_extension("new");
+        fs::write(&draft, serde_json::to_vec(owner)?)?;
+        fs::rename(draft, self.dir.join(OWNER_FILE))
     }
 
     /// Keeps other starts and resets from the folder until the returned file is dropped.

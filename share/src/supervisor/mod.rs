@@ -10,8 +10,10 @@
 pub(crate) mod git;
 pub(crate) mod held;
 pub(crate) mod host;
+pub(crate) mod journal;
 pub(crate) mod local;
 pub(crate) mod prepare;
 pub(crate) mod spec;
+pub(crate) mod undo;
 #[cfg(test)]
 mod volumes_test;

@@ -23,11 +23,12 @@ use crate::error::Context;
 use crate::supervisor::git;
 use crate::supervisor::held::HeldDir;
 use crate::supervisor::host::{FileVolume, Host};
+use crate::supervisor::journal::RunningJournal;
 use crate::supervisor::local::LocalFiles;
 use crate::{Error, Handoff, Mount, Result, Spec, Volume};
 
-/// Checks and opens what `spec` shares, creates the directories for held and local files, empties
-/// the log of changed files, and starts the [`Host`]'s thread. Fails if a share would let the guest
+/// Checks and opens what `spec` shares, creates the directories for held and local files, makes
+/// the journal's checkpoint, and starts the [`Host`]'s thread. Fails if a share would let the guest
 /// bypass the rules or reach those directories. The [`Host`] stays in this process, and must
 /// outlive the server that is built from the [`Handoff`].
 pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
@@ -48,12 +49,23 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         views.push(open_view(config, &held_dir, &spec)?);
     }
 
+    let lock_file = held_dir.open_lock_file();
+    let mut fds = vec![lock_file.context("open", &spec.held_dir)?.into()];
+    let mut journal = None;
+    if let Some(journal_spec) = &spec.journal {
+        let (running, config, logs) = RunningJournal::start(
+            journal_spec,
+            &spec.held_dir,
+            &views,
+            &builder.writable_files,
+        )?;
+        journal = Some(running);
+        builder.config.journal = Some(config);
+        fds.push(logs);
+    }
+
     // `Config` documents the order of the descriptors.
     let open_for_server = || -> std::io::Result<_> {
-        let mut fds = vec![
-            held_dir.reset_change_log()?.into(),
-            held_dir.open_lock_file()?.into(),
-        ];
         for view in &views {
             let stores = view.held.iter().chain(&view.local).map(|store| &store.dir);
             for dir in [&view.host].into_iter().chain(stores) {
@@ -68,6 +80,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         builder.file_volumes,
         builder.config.shares,
         builder.mounts,
+        journal,
     )
     .context("start the broker for", &spec.held_dir)?;
     let fds = channels
@@ -137,6 +150,8 @@ struct ShareBuilder {
     files: Vec<OwnedFd>,
     /// The same volumes, for the [`Host`], which opens them again and changes their modes and times.
     file_volumes: Vec<FileVolume>,
+    /// The share and the real path of each of those that is writable, for the journal.
+    writable_files: Vec<(usize, PathBuf)>,
     /// The workspace's compiled rules.
     rules: PathRules,
     /// The absolute paths that the git configs of any view refer to.
@@ -348,6 +363,10 @@ impl ShareBuilder {
             let file = handle.open(!volume.readonly);
             let file = file.context("open the volume", given)?;
             self.file_volumes.push(handle);
+            if !volume.readonly {
+                self.writable_files
+                    .push((self.config.shares.len(), source.into()));
+            }
             self.files.push(file.into());
             return self.add_share(name, None, PathBuf::new(), &volume.target, volume.readonly);
         }

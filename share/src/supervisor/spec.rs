@@ -23,6 +23,8 @@ pub struct Spec {
     /// Where every workspace and volume keeps its [`LocalFiles`](crate::LocalFiles) between runs.
     /// The directory is created if it is missing.
     pub local_dir: PathBuf,
+    /// Where to record what the guest's writes replace. Without a journal, nothing can be undone.
+    pub journal: Option<crate::JournalSpec>,
 }
 
 /// A directory or a single file that is shared in addition to the workspace.

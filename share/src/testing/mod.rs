@@ -24,7 +24,7 @@ use tempfile::TempDir;
 pub(crate) use self::guest::Guest;
 #[cfg(test)]
 pub(crate) use self::guest::{FuseResult, OpenFile, TOP};
-use crate::{Applied, ApplyOptions, Held, Spec};
+use crate::{Applied, ApplyOptions, Held, Journal, JournalSpec, Spec};
 
 /// The entry at one path. A file has its content and its mode.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,8 +75,13 @@ impl Fixture {
             workspace: Some(real.join("work")),
             held_dir: real.join("state/held"),
             local_dir: real.join("state/local"),
+            journal: Some(JournalSpec {
+                journals_dir: real.join("state/journals"),
+                sandbox: "box".into(),
+            }),
             ..Spec::default()
         };
+        fs::create_dir_all(real.join("state/journals")).unwrap();
         let fixture = Self { top, spec };
         for (path, content) in [("./", ""), ("../outside/", "")].iter().chain(files) {
             fixture.put(path, content);
@@ -146,7 +151,16 @@ impl Fixture {
     /// Opens the held changes: the guest's writes that wait for `apply`. Panics unless a server has
     /// been started.
     pub(crate) fn held(&self) -> Held {
-        Held::open(&self.spec.held_dir).unwrap().unwrap()
+        let held = Held::open(&self.spec.held_dir).unwrap().unwrap();
+        held.with_journal(self.spec.journal.clone().unwrap())
+    }
+
+    /// Opens the journal. Panics unless the guest has changed something, or is still running.
+    pub(crate) fn journal(&self) -> Journal {
+        let journals_dir = &self.spec.journal.as_ref().unwrap().journals_dir;
+        Journal::of_sandbox(journals_dir, &self.spec.held_dir)
+            .unwrap()
+            .unwrap()
     }
 
     /// Returns each held change as text, such as `added PATH`.

@@ -65,6 +65,8 @@ pub(crate) enum Request {
     Copy(Transfer),
     /// Stops the sandbox, beginning with this signal.
     Stop { signal: i32 },
+    /// Makes the guest drop what it has cached of the shares.
+    RefreshShares,
     /// A request about the network.
     Egress(EgressCall),
     /// A call about the queue of the guest's desktop requests, which ask to open a URL or to set

@@ -24,7 +24,7 @@ pub(crate) use self::control::Controller;
 pub use self::control::Watch;
 use self::notices::Notices;
 use self::ports::{BoundPort, PublishedPorts};
-pub(crate) use self::stored::{audit_log, suggestion};
+pub(crate) use self::stored::{audit_log, save_alarms, saved_alarms, suggestion};
 use crate::error::Result;
 use crate::event::{EventSink, RunEvent};
 use crate::guest::{EgressHandler, Guest, Stream};

@@ -1,5 +1,5 @@
 //! The network's files in a sandbox's directory: the audit log, which records the guest's
-//! connections, and `network.json`.
+//! connections, `network.json`, and `alarms.json`.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use belljar_policy::{Policy, SecretSource};
 use belljar_proxy::Config;
-use belljar_proxy::audit::{self, Suggestion};
+use belljar_proxy::audit::{self, Alarms, Suggestion};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, warn};
 
@@ -18,6 +18,7 @@ const AUDIT_LOG: &str = "audit.jsonl";
 /// One run adds at most this fraction of the reserve on the host's disk to the audit log.
 const AUDIT_RESERVE_PARTS: u64 = 8;
 const NETWORK: &str = "network.json";
+const ALARMS: &str = "alarms.json";
 
 /// The contents of `network.json`.
 #[derive(Serialize, Deserialize)]
@@ -67,11 +68,35 @@ pub(super) fn save_policy(dir: &Path, policy: &Policy) -> Result<[u8; 32]> {
         secret.source = SecretSource::Variable(name.clone());
     }
 
+    save_alarms(dir, &Alarms::default());
     // The file is not synced. That would slow every start, and a start works without the file.
     let path = dir.join(NETWORK);
     let write = || fs::write(&path, serde_json::to_vec(&Network { seed, policy })?);
     write().map_err(Error::file("write", &path))?;
     Ok(seed)
+}
+
+/// Stores a run's alarms, for the commands that report the end of a detached sandbox. The audit log
+/// has the same facts, so a failure is only logged.
+pub(crate) fn save_alarms(dir: &Path, alarms: &Alarms) {
+    let path = dir.join(ALARMS);
+    let save = || {
+        if *alarms == Alarms::default() {
+            fs::remove_file(&path)
+        } else {
+            fs::write(&path, serde_json::to_vec(alarms)?)
+        }
+    };
+    if let Err(error) = save()
+        && error.kind() != ErrorKind::NotFound
+    {
+        warn!(%error, "cannot store the network's alarms");
+    }
+}
+
+/// Returns what [`save_alarms`] stored. A run without alarms has no file.
+pub(crate) fn saved_alarms(dir: &Path) -> Alarms {
+    json::read(&dir.join(ALARMS)).unwrap_or_default()
 }
 
 /// Returns the path of the audit log in a sandbox's directory.

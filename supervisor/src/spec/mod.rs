@@ -71,6 +71,8 @@ pub struct Shares {
     /// Whether every write to the workspace is held: kept from the host's files until the user
     /// applies it.
     pub review: bool,
+    /// Whether a journal records what the guest's writes replace, so that they can be undone.
+    pub undo: bool,
     /// Writable volumes whose sources are relative to the state directory, and are made if missing.
     pub state_volumes: Vec<Volume>,
     /// The user's volumes, with absolute sources.

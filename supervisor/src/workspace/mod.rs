@@ -6,14 +6,16 @@
 
 mod databases;
 mod edits;
+pub mod journals;
 mod leftovers;
 
 use std::path::{Path, PathBuf};
 
 use belljar_protocol::Mount;
 pub use belljar_share::{
-    Action, Applied, ApplyOptions, Change, Conflict, Error, Held, HeldRef, Line, LineKind,
-    LocalFiles, Patch, Pending, Reset, Summary,
+    Action, Applied, ApplyOptions, Change, Checkpoint, CheckpointKind, Conflict, Counts, Error,
+    Expired, Expiry, Held, HeldRef, HostVersion, Journal, LandedChange, LandedChanges, Line,
+    LineKind, LocalFiles, Patch, Pending, Reset, Run, Summary, UndoOptions, Undone, Unrestorable,
 };
 pub use belljar_share::{FreeSpace, mount_point};
 use belljar_share::{Handoff, Host};
@@ -35,7 +37,7 @@ pub(crate) const HELD: &str = "held";
 /// The supervisor's side of one running sandbox's file server.
 pub(crate) struct Workspace {
     host: Host,
-    held_dir: PathBuf,
+    sandbox_dir: PathBuf,
     leftovers: Leftovers,
     events: EventSink,
 }
@@ -65,8 +67,12 @@ impl Workspace {
             review: spec.shares.as_ref().is_some_and(|shares| shares.review),
             volumes,
             plain_volumes,
-            held_dir: held_dir.clone(),
+            held_dir,
             local_dir: spec.dirs.local_root()?,
+            journal: match &spec.shares {
+                Some(shares) if shares.undo => Some(journals::spec_of(dir.path())?),
+                _ => None,
+            },
         })?;
         // A share named `git` is a git directory outside the workspace, at its path on the host.
         for outer_git in host.mounts().iter().filter(|mount| mount.name == "git") {
@@ -74,7 +80,7 @@ impl Workspace {
         }
         let workspace = Self {
             host,
-            held_dir,
+            sandbox_dir: dir.path().into(),
             leftovers,
             events: events.clone(),
         };
@@ -115,7 +121,7 @@ impl Workspace {
     ///
     /// A failure is only reported as an event, so that it cannot replace the command's exit code.
     pub fn finish(&mut self) -> Summary {
-        let summary = self.read_summary().unwrap_or_else(|error| {
+        let summary = read_summary(&self.sandbox_dir).unwrap_or_else(|error| {
             warn!(code = error.code(), "cannot list the changes");
             self.events.send(RunEvent::ChangesUnlisted(error.report()));
             Summary::default()
@@ -128,14 +134,16 @@ impl Workspace {
         if !summary.pending.is_empty() {
             self.leftovers.mark_for_next_run();
         }
+        journals::expire_if_due(&self.sandbox_dir);
         summary
     }
+}
 
-    fn read_summary(&self) -> Result<Summary> {
-        match Held::open(&self.held_dir)? {
-            Some(mut held) => Ok(held.summary()?),
-            None => Ok(Summary::default()),
-        }
+/// Returns what the sandbox in `sandbox_dir` has done to its shares since it last started.
+pub(crate) fn read_summary(sandbox_dir: &Path) -> Result<Summary> {
+    match open_held(sandbox_dir)? {
+        Some(mut held) => Ok(held.summary()?),
+        None => Ok(Summary::default()),
     }
 }
 
@@ -181,7 +189,8 @@ fn prepare_volumes(spec: &Spec) -> Result<Vec<belljar_share::Volume>> {
 
 /// Opens the held changes in a sandbox's directory. `None` if it never shared anything.
 pub(crate) fn open_held(sandbox_dir: &Path) -> Result<Option<Held>> {
-    Ok(Held::open(&sandbox_dir.join(HELD))?)
+    let journal = journals::spec_of(sandbox_dir)?;
+    Ok(Held::open(&sandbox_dir.join(HELD))?.map(|held| held.with_journal(journal)))
 }
 
 /// Returns whether the sandbox in `sandbox_dir` can be removed without losing a held change.

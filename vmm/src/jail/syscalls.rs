@@ -147,9 +147,12 @@ const IOCTL_TYPE_KVM: i32 = 0xae00;
 /// musl's value of `SIGRTMIN`, with which Firecracker interrupts a vCPU.
 const MUSL_SIGRTMIN: i32 = 35;
 
+/// The `fcntl` command that chooses a lease's signal. The `libc` crate lacks it.
+const F_SETSIG: i32 = 10;
+
 /// The allowed `fcntl` commands. `F_SETOWN` and similar ones are left out, because they can direct
-/// a signal at any process.
-const FCNTL_COMMANDS: [i32; 10] = [
+/// a signal at any process. A lease signals only the process that took it.
+const FCNTL_COMMANDS: [i32; 12] = [
     libc::F_ADD_SEALS,
     libc::F_DUPFD_CLOEXEC,
     libc::F_GETFD,
@@ -160,6 +163,8 @@ const FCNTL_COMMANDS: [i32; 10] = [
     libc::F_OFD_SETLKW,
     libc::F_SETFD,
     libc::F_SETFL,
+    libc::F_SETLEASE,
+    F_SETSIG,
 ];
 
 /// A condition on a system call: argument number `index`, ANDed with `mask`, must equal `value`.

@@ -37,6 +37,9 @@ pub struct FileFlags {
     /// Hold every write until you run `belljar apply`
     #[arg(long)]
     review: bool,
+    /// Keep no journal. The run cannot be undone, and its summary lists only held changes
+    #[arg(long)]
+    no_undo: bool,
     /// Share another host directory or file (SRC) at the guest path DST. Add :ro for read-only
     #[arg(short, long, value_name = "SRC:DST[:ro]")]
     volume: Vec<OsString>,
@@ -62,7 +65,7 @@ impl FileFlags {
 
     /// Applies the flags that have no policy key to `builder`.
     pub fn apply(&self, builder: Builder) -> Result<Builder> {
-        let mut builder = builder.review(self.review);
+        let mut builder = builder.review(self.review).undo(!self.no_undo);
         for flag in &self.volume {
             builder = builder.volume(parse_volume(flag)?);
         }

@@ -5,8 +5,9 @@ mod watch;
 
 use anyhow::Result;
 use belljar::egress::Publish;
+use belljar::egress::audit::Alarms;
 use belljar::policy::Rule;
-use belljar::{Dirs, Finished, Name, StoredSandbox, config, printable};
+use belljar::{Dirs, Name, StoredSandbox, config, printable};
 use clap::Subcommand;
 
 use crate::output;
@@ -82,7 +83,7 @@ async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
 
 /// Prints the network part of the summary at the end of a run: each leak of a fake credential, the
 /// count of refusals, and how to generate missing rules. Prints nothing if there were none.
-pub fn print_summary(Finished { name, egress, .. }: &Finished) {
+pub fn print_summary(name: &Name, egress: &Alarms) {
     for leak in &egress.leaks {
         output::message(leak);
     }

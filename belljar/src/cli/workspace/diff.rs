@@ -6,13 +6,19 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use belljar::policy::paths::Kind;
-use belljar::printable;
-use belljar::workspace::{Change, Held, HeldRef, LineKind, Patch, Pending};
+use belljar::workspace::{
+    Change, Error, Held, HeldRef, Journal, LandedChanges, LineKind, Patch, Pending, journals,
+};
+use belljar::{Dirs, Name, StoredSandbox, printable};
 use clap::builder::styling::{AnsiColor, Style};
 use clap::{Args, ColorChoice};
 
+use super::changes::Changes;
 use super::json;
 use crate::output;
+
+/// Stands where a held change has the reason why it is held.
+const LANDED: &str = "already in your files";
 
 #[derive(Args, Default)]
 pub struct FormatFlags {
@@ -33,19 +39,65 @@ pub struct FormatFlags {
 /// Also records the changes as shown, so that a later apply refuses any that have changed since.
 pub fn print(held: &mut Held, paths: &[PathBuf], format: &FormatFlags) -> Result<u8> {
     let pending = held.show(paths)?;
+    print_changes(Some(held), &pending, None, format)
+}
+
+/// Like [`print`], and first prints the changes that have reached the host's files. The sandbox may
+/// have been removed.
+pub fn print_all(dirs: &Dirs, name: &Name, paths: &[PathBuf], format: &FormatFlags) -> Result<u8> {
+    let journal = journals::find(dirs, name.as_str())?;
+    let mut held = match StoredSandbox::open(dirs, name) {
+        Err(belljar::Error::NoSuchSandbox { .. }) if journal.is_some() => None,
+        sandbox => sandbox?.held()?,
+    };
+    let workspace = journal.as_ref().and_then(Journal::workspace);
+    let paths = super::resolve_paths(workspace.or(held.as_ref().and_then(Held::workspace)), paths);
+    let landed = journal
+        .as_ref()
+        .map(|journal| journal.landed(&paths))
+        .transpose()?;
+
+    // The journal has checked the paths, and not all of them need have held changes.
+    let mut pending = Pending::default();
+    if let Some(held) = &mut held {
+        let mut held_paths = Vec::new();
+        for path in &paths {
+            match held.show(std::slice::from_ref(path)) {
+                Err(Error::NothingHeld { .. }) if landed.is_some() => {}
+                shown => held_paths.push(shown.map(|_| path.clone())?),
+            }
+        }
+        if paths.is_empty() || !held_paths.is_empty() {
+            pending = held.show(&held_paths)?;
+        }
+    }
+    print_changes(held.as_ref(), &pending, landed.as_ref(), format)
+}
+
+fn print_changes(
+    held: Option<&Held>,
+    pending: &Pending,
+    landed: Option<&LandedChanges<'_>>,
+    format: &FormatFlags,
+) -> Result<u8> {
     if pending.interrupted {
         output::message("an earlier apply was cut short. The next apply will finish it");
     }
+    let changes = Changes {
+        held,
+        pending,
+        landed,
+    };
     if format.json {
-        return json::print(held, &pending);
+        return json::print(&changes);
     }
 
-    if pending.is_empty() {
+    if pending.is_empty() && landed.is_none_or(|landed| landed.changes.is_empty()) {
         output::message("nothing is held");
     } else if format.stat {
-        print_stat(held, &pending)?;
+        print_stat(&changes)?;
     } else {
-        print_patches(held, &pending, format.color)?;
+        print_patches(&changes, format.color)?;
     }
     Ok(0)
 }
@@ -83,7 +135,7 @@ pub fn describe_ref(held_ref: &HeldRef) -> String {
 }
 
 /// Prints a header line for each held git ref, and a header and a patch for each changed file.
-fn print_patches(held: &Held, pending: &Pending, color: ColorChoice) -> Result<()> {
+fn print_patches(changes: &Changes<'_>, color: ColorChoice) -> Result<()> {
     let colored = match color {
         ColorChoice::Auto => {
             io::stdout().is_terminal()
@@ -101,18 +153,28 @@ fn print_patches(held: &Held, pending: &Pending, color: ColorChoice) -> Result<(
         };
         output::line(format_args!("{style}{text}{style:#}"))
     };
-    for held_ref in &pending.refs {
+    for (change, patch) in changes.landed() {
+        print_line(
+            LineKind::Header,
+            &format!("# {}: {LANDED}", printable(&change.path)),
+        )?;
+        for line in patch.lines {
+            print_line(line.kind, &line.text)?;
+        }
+    }
+    for held_ref in &changes.pending.refs {
         print_line(
             LineKind::Header,
             &format!("# commits: {}", describe_ref(held_ref)),
         )?;
     }
-    for change in &pending.changes {
+    for held in changes.held() {
+        let (change, patch) = held?;
         print_line(
             LineKind::Header,
             &format!("# {}: {}", display_path(change), remarks(change)),
         )?;
-        for line in held.patch(change)?.lines {
+        for line in patch.lines {
             print_line(line.kind, &line.text)?;
         }
     }
@@ -120,25 +182,34 @@ fn print_patches(held: &Held, pending: &Pending, color: ColorChoice) -> Result<(
 }
 
 /// Prints a table with one row for each change, without the patches.
-fn print_stat(held: &Held, pending: &Pending) -> Result<()> {
+fn print_stat(changes: &Changes<'_>) -> Result<()> {
+    let lines = |patch| match patch {
+        Patch { binary: true, .. } => "binary".into(),
+        patch => format!(
+            "+{} -{}",
+            patch.count(LineKind::Added),
+            patch.count(LineKind::Removed)
+        ),
+    };
     let mut rows = Vec::new();
-    for change in &pending.changes {
-        let lines = match held.patch(change)? {
-            Patch { binary: true, .. } => "binary".into(),
-            patch => format!(
-                "+{} -{}",
-                patch.count(LineKind::Added),
-                patch.count(LineKind::Removed)
-            ),
-        };
+    for (change, patch) in changes.landed() {
+        rows.push([
+            change.action.to_string(),
+            printable(&change.path),
+            lines(patch),
+            LANDED.into(),
+        ]);
+    }
+    for held in changes.held() {
+        let (change, patch) = held?;
         rows.push([
             change.action.to_string(),
             display_path(change),
-            lines,
+            lines(patch),
             remarks(change),
         ]);
     }
-    for held_ref in &pending.refs {
+    for held_ref in &changes.pending.refs {
         rows.push([
             "commits".into(),
             held_ref.name.clone(),

@@ -7,29 +7,26 @@
 use std::cell::OnceCell;
 
 use anyhow::Result;
-use belljar::workspace::{Change, Held, HeldRef, LineKind, Patch, Pending};
-use serde::ser::{SerializeMap, SerializeSeq};
+use belljar::workspace::{Change, HeldRef, LandedChange, LineKind, Patch};
+use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
+use super::changes::Changes;
 use crate::errors::{self, FAILED};
 use crate::output;
 
-/// Prints `pending` with its patches, and returns the exit code. If a patch cannot be computed,
+/// Prints `changes` with their patches, and returns the exit code. If a patch cannot be computed,
 /// also prints the error on standard error, and returns [`FAILED`].
-pub fn print(held: &Held, pending: &Pending) -> Result<u8> {
+pub fn print(changes: &Changes<'_>) -> Result<u8> {
     let diff = Diff {
-        pending,
-        changes: Changes {
-            changes: &pending.changes,
-            held,
-            failure: OnceCell::new(),
-        },
+        changes,
+        failure: OnceCell::new(),
     };
     output::stream_json(&diff)?;
 
     // Returning the error would print a second document.
-    let Some(error) = diff.changes.failure.into_inner() else {
+    let Some(error) = diff.failure.into_inner() else {
         return Ok(0);
     };
     errors::print(error);
@@ -38,54 +35,61 @@ pub fn print(held: &Held, pending: &Pending) -> Result<u8> {
 
 /// The whole document.
 struct Diff<'a> {
-    pending: &'a Pending,
-    changes: Changes<'a>,
+    changes: &'a Changes<'a>,
+    /// The error that ended the list of held changes early.
+    failure: OnceCell<anyhow::Error>,
 }
 
 impl Serialize for Diff<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let refs: Vec<Value> = self.pending.refs.iter().map(ref_to_json).collect();
+        let pending = self.changes.pending;
+        let refs: Vec<Value> = pending.refs.iter().map(ref_to_json).collect();
+        let held = || {
+            self.changes.held().map_while(|held| match held {
+                Ok((change, patch)) => Some(change_to_json(change, &patch)),
+                Err(error) => {
+                    self.failure.get_or_init(|| error.into());
+                    None
+                }
+            })
+        };
         let mut object = serializer.serialize_map(None)?;
-        object.serialize_entry("changes", &self.changes)?;
+        object.serialize_entry("changes", &LazyArray(held))?;
         object.serialize_entry("refs", &refs)?;
-        object.serialize_entry("interrupted", &self.pending.interrupted)?;
-        if let Some(error) = self.changes.failure.get() {
+        object.serialize_entry("interrupted", &pending.interrupted)?;
+        if self.changes.landed.is_some() {
+            let landed = || {
+                self.changes
+                    .landed()
+                    .map(|(change, patch)| landed_to_json(change, &patch))
+            };
+            object.serialize_entry("landed", &LazyArray(landed))?;
+        }
+        if let Some(error) = self.failure.get() {
             object.serialize_entry("error", &errors::to_json(&errors::to_report(error)))?;
         }
         object.end()
     }
 }
 
-/// The `changes` array, which computes each patch as it is serialized.
-struct Changes<'a> {
-    held: &'a Held,
-    changes: &'a [Change],
-    /// The error that ended the array early.
-    failure: OnceCell<anyhow::Error>,
-}
+/// An array whose elements are computed as they are serialized.
+struct LazyArray<F>(F);
 
-impl Serialize for Changes<'_> {
+impl<F: Fn() -> I, I: Iterator<Item = Value>> Serialize for LazyArray<F> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut array = serializer.serialize_seq(None)?;
-        for change in self.changes {
-            match self.held.patch(change) {
-                Ok(patch) => array.serialize_element(&change_to_json(change, &patch))?,
-                Err(error) => {
-                    self.failure.get_or_init(|| error.into());
-                    break;
-                }
-            }
-        }
-        array.end()
+        serializer.collect_seq(self.0())
     }
 }
 
-fn change_to_json(change: &Change, patch: &Patch) -> Value {
-    let text: String = patch
+fn patch_text(patch: &Patch) -> String {
+    patch
         .lines
         .iter()
         .flat_map(|line| [&line.text, "\n"])
-        .collect();
+        .collect()
+}
+
+fn change_to_json(change: &Change, patch: &Patch) -> Value {
     json!({
         "path": change.path.to_string_lossy(),
         "action": change.action,
@@ -96,7 +100,19 @@ fn change_to_json(change: &Change, patch: &Patch) -> Value {
         "binary": patch.binary,
         "insertions": patch.count(LineKind::Added),
         "deletions": patch.count(LineKind::Removed),
-        "patch": text,
+        "patch": patch_text(patch),
+    })
+}
+
+fn landed_to_json(change: &LandedChange, patch: &Patch) -> Value {
+    json!({
+        "path": change.path.to_string_lossy(),
+        "action": change.action,
+        "kind": change.kind,
+        "binary": patch.binary,
+        "insertions": patch.count(LineKind::Added),
+        "deletions": patch.count(LineKind::Removed),
+        "patch": patch_text(patch),
     })
 }
 

@@ -3,12 +3,13 @@
 //! A held change is a guest's write that belljar stores outside the workspace, until the user
 //! applies or discards it.
 
+mod changes;
 mod diff;
 mod json;
 mod reset_local;
 mod summary;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use belljar::workspace::{ApplyOptions, Held};
@@ -16,9 +17,9 @@ use belljar::{Dirs, Name, StoredSandbox, printable};
 use clap::{Args, Subcommand};
 use tracing::debug;
 
-pub use self::summary::summarize_and_prompt;
+pub use self::summary::{describe_changes, summarize_and_prompt, summarize_stored};
 use crate::command_error::CommandError;
-use crate::output;
+use crate::output::{self, pluralize};
 
 #[derive(Args)]
 pub struct Selection {
@@ -30,22 +31,25 @@ pub struct Selection {
 
 impl Selection {
     /// Opens the sandbox's held changes, and resolves the selected paths.
-    ///
-    /// A relative path starts at the current directory if that is inside the workspace, and at the
-    /// workspace's root otherwise.
     fn open(&self, dirs: &Dirs) -> Result<(Held, Vec<PathBuf>)> {
         let held = open_held(dirs, &self.name)?;
-        let base = match std::env::current_dir() {
-            Ok(dir) if held.workspace().is_some_and(|root| dir.starts_with(root)) => dir,
-            Ok(_) => PathBuf::new(),
-            Err(error) => {
-                debug!(%error, "no current directory; paths start at the workspace");
-                PathBuf::new()
-            }
-        };
-        let paths = self.paths.iter().map(|path| base.join(path)).collect();
+        let paths = resolve_paths(held.workspace(), &self.paths);
         Ok((held, paths))
     }
+}
+
+/// Makes relative `paths` start at the current directory, if that is inside the workspace. Otherwise
+/// they stay relative, and start at the workspace's root.
+pub fn resolve_paths(workspace: Option<&Path>, paths: &[PathBuf]) -> Vec<PathBuf> {
+    let base = match std::env::current_dir() {
+        Ok(dir) if workspace.is_some_and(|root| dir.starts_with(root)) => dir,
+        Ok(_) => PathBuf::new(),
+        Err(error) => {
+            debug!(%error, "no current directory; paths start at the workspace");
+            PathBuf::new()
+        }
+    };
+    paths.iter().map(|path| base.join(path)).collect()
 }
 
 #[derive(Subcommand)]
@@ -56,6 +60,9 @@ pub enum Command {
         selection: Selection,
         #[command(flatten)]
         format: diff::FormatFlags,
+        /// Also show the changes that have already reached your files
+        #[arg(long)]
+        all: bool,
     },
     /// Apply a sandbox's held changes to the workspace
     Apply {
@@ -78,7 +85,18 @@ impl Command {
     /// Runs the subcommand, and returns the exit code.
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         match self {
-            Self::Diff { selection, format } => {
+            Self::Diff {
+                selection,
+                format,
+                all: true,
+            } => {
+                return diff::print_all(dirs, &selection.name, &selection.paths, &format);
+            }
+            Self::Diff {
+                selection,
+                format,
+                all: false,
+            } => {
                 let (mut held, paths) = selection.open(dirs)?;
                 return diff::print(&mut held, &paths, &format);
             }
@@ -140,9 +158,4 @@ fn discard(held: &mut Held, paths: &[PathBuf]) -> Result<()> {
         None => output::message("discarded the changes"),
     }
     Ok(())
-}
-
-/// Returns a count with its noun, such as "1 file" or "2 files".
-fn pluralize(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

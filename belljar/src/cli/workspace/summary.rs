@@ -2,41 +2,32 @@
 //!
 //! A held change is a guest's write that reaches the workspace only if the user applies it.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use belljar::workspace::{ApplyOptions, Pending};
-use belljar::{Dirs, Finished, Name, printable};
+use belljar::workspace::{ApplyOptions, Pending, Summary};
+use belljar::{Dirs, Finished, Name, StoredSandbox, printable};
 use tokio::task::spawn_blocking;
 
 use super::diff::{self, FormatFlags};
-use super::{apply, discard, open_held, pluralize};
+use super::{apply, discard, open_held};
+use crate::output::{self, format_list, pluralize};
 use crate::signals::Signals;
-use crate::{console, errors, output, terminal};
-
-/// The most lines in one list. `belljar diff` shows every change.
-const MAX_LISTED: usize = 20;
+use crate::{console, errors, network, terminal};
 
 /// Prints what the run changed, if anything, and asks what to do with any held changes.
 pub async fn summarize_and_prompt(dirs: &Dirs, finished: &Finished) -> Result<()> {
-    let summary = &finished.workspace;
-    let name = &finished.name;
-    if summary.changed > 0 {
-        let at_least = if summary.incomplete { "at least " } else { "" };
-        output::message(&format!(
-            "{at_least}{} changed in the workspace",
-            pluralize(summary.changed, "file")
-        ));
-    }
-    if !summary.would_run.is_empty() {
-        let names = summary.would_run.iter().map(printable).collect();
-        output::message(&format_list(
-            "read these before your next command runs them:",
-            names,
-        ));
+    let Finished {
+        name,
+        workspace: summary,
+        ..
+    } = finished;
+    for text in describe_changes(name, summary) {
+        output::message(&text);
     }
     if summary.pending.is_empty() {
         return Ok(());
     }
-    output::message(&format_held(&summary.pending));
 
     // An error here must not replace the command's exit code, so it is only printed.
     let resolved = prompt_for_held_changes(dirs, name)
@@ -46,21 +37,100 @@ pub async fn summarize_and_prompt(dirs: &Dirs, finished: &Finished) -> Result<()
             false
         });
     if !resolved {
-        output::message(&format!(
-            "see them with `belljar diff {name}`, then `belljar apply {name}` or \
-             `belljar discard {name}`"
-        ));
+        print_next_step(name);
     }
     Ok(())
 }
 
-/// Formats `lines` indented under `heading`. A long list is cut short, with a count of the rest.
-fn format_list(heading: &str, mut lines: Vec<String>) -> String {
-    if lines.len() > MAX_LISTED {
-        let more = lines.split_off(MAX_LISTED - 1).len();
-        lines.push(format!("and {more} more"));
+/// Prints the whole summary of a sandbox that has ended in the background. An error is only printed,
+/// so that it does not replace the command's exit code.
+pub fn summarize_stored(sandbox: &StoredSandbox) {
+    let name = sandbox.name();
+    network::print_summary(name, &sandbox.alarms());
+    match sandbox.changes() {
+        Ok(summary) => {
+            for text in describe_changes(name, &summary) {
+                output::message(&text);
+            }
+            if !summary.pending.is_empty() {
+                print_next_step(name);
+            }
+        }
+        // Another command may have removed the sandbox as soon as it ended.
+        Err(_) if !sandbox.path().exists() => {}
+        Err(error) => errors::print(error),
     }
-    format!("{heading}\n  {}", lines.join("\n  "))
+}
+
+fn print_next_step(name: &Name) {
+    output::message(&format!(
+        "see them with `belljar diff {name}`, then `belljar apply {name}` or `belljar discard {name}`"
+    ));
+}
+
+/// Returns the messages that say what a run changed. There are none if it changed nothing.
+pub fn describe_changes(name: &Name, summary: &Summary) -> Vec<String> {
+    let mut messages = Vec::new();
+    if !summary.damaged_repositories.is_empty() {
+        let repositories = name_first_few(&summary.damaged_repositories);
+        messages.push(format!(
+            "the guest damaged the git repository in {repositories}"
+        ));
+    }
+    if !summary.lost.is_empty() {
+        let lost = name_first_few(&summary.lost);
+        messages.push(format!("deleted, and git cannot bring back: {lost}"));
+    }
+    if let Some(counts) = describe_counts(summary) {
+        messages.push(format!("{counts}. To take that back: belljar undo {name}"));
+    }
+    if !summary.would_run.is_empty() {
+        let names = summary.would_run.iter().map(printable).collect();
+        messages.push(format_list(
+            "read these before your next command runs them:",
+            names,
+        ));
+    }
+    if !summary.pending.is_empty() {
+        messages.push(format_held(&summary.pending));
+    }
+    messages
+}
+
+fn describe_counts(summary: &Summary) -> Option<String> {
+    if summary.changed == 0 {
+        return summary
+            .has_git_changes
+            .then(|| "only git's own files changed".into());
+    }
+    let parts = [
+        (summary.added, "added"),
+        (summary.modified, "modified"),
+        (summary.deleted, "deleted"),
+    ];
+    let parts = parts.iter().filter(|(count, _)| *count > 0);
+    let parts: Vec<_> = parts
+        .map(|(count, verb)| format!("{count} {verb}"))
+        .collect();
+    let at_least = if summary.incomplete { "at least " } else { "" };
+    Some(format!(
+        "{at_least}{} changed: {}",
+        pluralize(summary.changed, "file"),
+        parts.join(", ")
+    ))
+}
+
+/// Names paths on one line, those nearest to the top first, and counts the rest.
+fn name_first_few(paths: &[PathBuf]) -> String {
+    const MAX_NAMED: usize = 8;
+
+    let mut sorted: Vec<_> = paths.iter().collect();
+    sorted.sort_by_cached_key(|path| path.iter().count());
+    let named: Vec<_> = sorted.into_iter().take(MAX_NAMED).map(printable).collect();
+    match paths.len() - named.len() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
 }
 
 /// Formats a list of the held commits and files.

@@ -40,6 +40,15 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
         "apply_interrupted" => "Run `belljar apply` again to finish it",
         "workspace_not_a_repository" => "Leave out --branch",
 
+        // Journals.
+        "checkpoint_not_found" => "`belljar history NAME` lists the checkpoints",
+        "nothing_recorded" => "`belljar diff --all --stat NAME` lists the changes",
+        "undo_conflict" => {
+            "Pass --keep-mine to restore the rest, or --force to overwrite those too, which can be \
+             undone"
+        }
+        "undo_interrupted" => "Remove the cause, and run the same command again",
+
         "policy_mode_forbidden" => "`--mode learn` also records what a run needs",
         _ => return None,
     };

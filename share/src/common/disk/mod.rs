@@ -1,11 +1,15 @@
 //! Access to the host's file system, confined to directories that are already open.
 
+mod json;
+mod observer;
 mod reserve;
 mod root;
 mod store;
 mod temp_file;
 mod version;
 
+pub(crate) use self::json::{read_json, write_json};
+pub(crate) use self::observer::{NameChange, Observer, TreeId, TreePath};
 pub use self::reserve::FreeSpace;
 pub(crate) use self::reserve::Reserve;
 pub(crate) use self::root::{RootDir, kind_of, proc_fd_path};

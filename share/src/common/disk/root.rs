@@ -1,7 +1,7 @@
 //! Opens files beneath a directory, without following a symlink or leaving the directory.
 //!
 //! All access to the shared directories, and to the files that a guest wrote, goes through this
-//! module.
+//! module. So an [`Observer`] that is attached here sees every change to their names.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata, Permissions};
@@ -10,13 +10,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use belljar_policy::paths::Kind;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 use rustix::io::Errno;
 use tracing::debug;
 
-use super::{MAX_TEXT_BYTES, fail, is_errno, parent};
+use super::observer::{NameChange, Observed, Observer, TreeId, TreePath};
+use super::{MAX_PATH_BYTES, MAX_TEXT_BYTES, fail, is_errno, parent};
 
 /// The limit on the number of entries in a directory that is listed.
 const MAX_DIR_ENTRIES: usize = 4_000_000;
@@ -24,7 +26,10 @@ const MAX_DIR_ENTRIES: usize = 4_000_000;
 /// An open directory. Its methods take paths relative to it, and the empty path means the directory
 /// itself.
 #[derive(Debug)]
-pub(crate) struct RootDir(OwnedFd);
+pub(crate) struct RootDir {
+    fd: OwnedFd,
+    observed: Option<Observed>,
+}
 
 /// Returns the kind that path rules see. Anything except a directory or a symlink is a file.
 pub(crate) fn kind_of(meta: &Metadata) -> Kind {
@@ -57,13 +62,54 @@ impl RootDir {
     /// Opens a directory that the user named. This is the only method that follows symlinks.
     pub(crate) fn new(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self(fs::open(path, flags, Mode::empty())?))
+        Ok(fs::open(path, flags, Mode::empty())?.into())
+    }
+
+    /// Passes every later change to the names beneath this directory to `observer`, which knows the
+    /// directory as `tree`. Subdirectories that are opened afterwards are observed too.
+    pub(crate) fn observe(&mut self, observer: Arc<dyn Observer>, tree: TreeId) {
+        let top = TreePath::new(tree, "");
+        self.observed = Some(Observed { observer, top });
+    }
+
+    /// Returns another handle to this directory, whose changes no observer sees.
+    pub(crate) fn unobserved(&self) -> io::Result<Self> {
+        Ok(self.fd.try_clone()?.into())
+    }
+
+    /// Returns the name by which the observer knows `path`, if there is an observer.
+    pub(crate) fn tree_path(&self, path: &Path) -> Option<TreePath> {
+        Some(self.observed.as_ref()?.top.join(path))
+    }
+
+    /// Runs `make_change`, which changes `path`, under the observer if there is one.
+    fn change(
+        &self,
+        path: &Path,
+        describe: fn(TreePath) -> NameChange,
+        mut make_change: impl FnMut() -> io::Result<()>,
+    ) -> io::Result<()> {
+        match &self.observed {
+            Some(Observed { observer, top }) => {
+                observer.observe(describe(top.join(path)), &mut make_change)
+            }
+            None => make_change(),
+        }
     }
 
     /// Opens the subdirectory at `path` as a new root.
     pub(crate) fn open_subdir(&self, path: &Path) -> io::Result<Self> {
+        let mut dir = self.open_unobserved_subdir(path)?;
+        dir.observed = self.observed.as_ref().map(|observed| Observed {
+            observer: Arc::clone(&observed.observer),
+            top: observed.top.join(path),
+        });
+        Ok(dir)
+    }
+
+    fn open_unobserved_subdir(&self, path: &Path) -> io::Result<Self> {
         let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
-        Ok(Self(dir.into()))
+        Ok(OwnedFd::from(dir).into())
     }
 
     /// Opens an existing entry. Fails if `path` is absolute, contains `..` or passes through a
@@ -74,7 +120,13 @@ impl RootDir {
 
     /// Creates a file and opens it for reading and writing. Fails if `path` exists.
     pub(crate) fn create(&self, path: &Path, mode: u32) -> io::Result<File> {
-        self.open_with(path, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, mode)
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL;
+        let mut file = None;
+        self.change(path, NameChange::Create, || {
+            file = Some(self.open_with(path, flags, mode)?);
+            Ok(())
+        })?;
+        Ok(file.ok_or(Errno::IO)?)
     }
 
     /// Like [`open`](Self::open), with the `mode` for a file that `flags` creates.
@@ -86,6 +138,17 @@ impl RootDir {
             return fail(Errno::INVAL);
         }
 
+        // A path of the greatest length no longer fits in one call once a store's or a staging
+        // directory's name is put before it.
+        let mut names = path.iter();
+        if path.as_os_str().len() > MAX_PATH_BYTES
+            && let Some(first) = names.next()
+            && !names.as_path().as_os_str().is_empty()
+        {
+            let dir = self.open_unobserved_subdir(Path::new(first))?;
+            return dir.open_with(names.as_path(), flags, mode);
+        }
+
         let is_root = path.as_os_str().is_empty();
         let path = if is_root { Path::new(".") } else { path };
         flags |= OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -95,12 +158,34 @@ impl RootDir {
         }
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let mode = Mode::from_raw_mode(mode);
-        Ok(fs::openat2(&self.0, path, flags, mode, resolve)?.into())
+        Ok(fs::openat2(&self.fd, path, flags, mode, resolve)?.into())
     }
 
     /// Opens a regular file for reading. Fails with `EINVAL` for any other type of file.
     pub(crate) fn open_regular(&self, path: &Path) -> io::Result<File> {
         let file = self.open(path, OFlags::RDONLY)?;
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            fail(Errno::INVAL)
+        }
+    }
+
+    /// Opens a regular file. If its mode forbids that to its owner, changes the mode for a moment,
+    /// which does not work in the machine process's jail.
+    pub(crate) fn open_as_owner(&self, path: &Path, access: OFlags) -> io::Result<File> {
+        let file = match self.open(path, access) {
+            Err(refused) if is_errno(&refused, Errno::ACCESS) => {
+                let (file, name) = self.open_proc_path(path)?;
+                let mode = file.metadata()?.permissions().mode();
+                let set_mode = |mode| std::fs::set_permissions(&name, Permissions::from_mode(mode));
+                set_mode(mode | 0o600).map_err(|_| refused)?;
+                let opened = self.open(path, access);
+                set_mode(mode)?;
+                opened?
+            }
+            other => other?,
+        };
         if file.metadata()?.is_file() {
             Ok(file)
         } else {
@@ -220,16 +305,22 @@ impl RootDir {
     /// Opens the directory that contains `path`, and returns it with the path's last component.
     fn open_parent<'a>(&self, path: &'a Path) -> io::Result<(Self, &'a OsStr)> {
         let name = path.file_name().ok_or(Errno::INVAL)?;
-        Ok((self.open_subdir(parent(path))?, name))
+        Ok((self.open_unobserved_subdir(parent(path))?, name))
     }
 
     pub(crate) fn make_dir(&self, path: &Path, mode: u32) -> io::Result<()> {
         let (dir, name) = self.open_parent(path)?;
-        Ok(fs::mkdirat(dir, name, Mode::from_raw_mode(mode))?)
+        self.change(path, NameChange::Create, || {
+            Ok(fs::mkdirat(&dir, name, Mode::from_raw_mode(mode))?)
+        })
     }
 
     /// Creates a directory with mode 0700, unless the name exists.
     pub(crate) fn ensure_dir(&self, path: &Path) -> io::Result<()> {
+        // An observer would record even an attempt.
+        if self.observed.is_some() && self.has_dir(path)? {
+            return Ok(());
+        }
         match self.make_dir(path, 0o700) {
             Err(error) if is_errno(&error, Errno::EXIST) => Ok(()),
             other => other,
@@ -245,12 +336,16 @@ impl RootDir {
         }
         let (dir, name) = self.open_parent(path)?;
         let mode = Mode::from_raw_mode(mode & super::SAFE_MODE);
-        Ok(fs::mknodat(dir, name, format, mode, 0)?)
+        self.change(path, NameChange::Create, || {
+            Ok(fs::mknodat(&dir, name, format, mode, 0)?)
+        })
     }
 
     pub(crate) fn make_symlink(&self, path: &Path, target: &Path) -> io::Result<()> {
         let (dir, name) = self.open_parent(path)?;
-        Ok(fs::symlinkat(target, dir, name)?)
+        self.change(path, NameChange::Create, || {
+            Ok(fs::symlinkat(target, &dir, name)?)
+        })
     }
 
     /// Creates `to` as a hard link to `from`.
@@ -260,9 +355,17 @@ impl RootDir {
 
     /// Creates `to` in `other` as a hard link to `from` in this directory.
     pub(crate) fn link_to(&self, from: &Path, other: &Self, to: &Path) -> io::Result<()> {
-        let (from_dir, from) = self.open_parent(from)?;
-        let (to_dir, to) = other.open_parent(to)?;
-        Ok(fs::linkat(from_dir, from, to_dir, to, AtFlags::empty())?)
+        let (from_dir, from_name) = self.open_parent(from)?;
+        let (to_dir, to_name) = other.open_parent(to)?;
+        other.change(to, NameChange::Link, || {
+            Ok(fs::linkat(
+                &from_dir,
+                from_name,
+                &to_dir,
+                to_name,
+                AtFlags::empty(),
+            )?)
+        })
     }
 
     /// Renames `from` in this directory to `to` in `other`.
@@ -273,9 +376,22 @@ impl RootDir {
         to: &Path,
         flags: RenameFlags,
     ) -> io::Result<()> {
-        let (from_dir, from) = self.open_parent(from)?;
-        let (to_dir, to) = other.open_parent(to)?;
-        Ok(fs::renameat_with(from_dir, from, to_dir, to, flags)?)
+        let (from_dir, from_name) = self.open_parent(from)?;
+        let (to_dir, to_name) = other.open_parent(to)?;
+        let mut rename = || {
+            Ok(fs::renameat_with(
+                &from_dir, from_name, &to_dir, to_name, flags,
+            )?)
+        };
+        let Some(observed) = self.observed.as_ref().or(other.observed.as_ref()) else {
+            return rename();
+        };
+        let change = match (self.tree_path(from), other.tree_path(to)) {
+            (Some(a), Some(b)) if flags == RenameFlags::EXCHANGE => NameChange::Exchange(a, b),
+            _ if flags == RenameFlags::EXCHANGE => return fail(Errno::XDEV),
+            (from, to) => NameChange::Rename { from, to },
+        };
+        observed.observer.observe(change, &mut rename)
     }
 
     /// Removes an empty directory if `is_dir` is true, and otherwise any other kind of entry.
@@ -283,7 +399,9 @@ impl RootDir {
         let (dir, name) = self.open_parent(path)?;
         let mut flags = AtFlags::empty();
         flags.set(AtFlags::REMOVEDIR, is_dir);
-        Ok(fs::unlinkat(dir, name, flags)?)
+        self.change(path, NameChange::Remove, || {
+            Ok(fs::unlinkat(&dir, name, flags)?)
+        })
     }
 
     /// Removes `path` and everything beneath it. Succeeds if nothing is there.
@@ -361,14 +479,14 @@ impl RootDir {
 }
 
 impl From<OwnedFd> for RootDir {
-    fn from(dir: OwnedFd) -> Self {
-        Self(dir)
+    fn from(fd: OwnedFd) -> Self {
+        Self { fd, observed: None }
     }
 }
 
 impl AsFd for RootDir {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 

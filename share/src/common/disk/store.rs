@@ -98,6 +98,27 @@ impl Store {
         })
     }
 
+    /// Returns the guest's path of the file at `path` in a store's directory. Returns `None` for a
+    /// whiteout or a temporary file.
+    pub(crate) fn shared_path(path: &Path) -> Option<&Path> {
+        path.strip_prefix(SUBDIRS[0]).ok()
+    }
+
+    /// Returns where, in a store's directory, the whiteout for `shared_path` is.
+    pub(crate) fn whiteout_file(shared_path: &Path) -> PathBuf {
+        Path::new(SUBDIRS[1]).join(whiteout_path(shared_path))
+    }
+
+    /// Returns where, in a store's directory, the whiteouts of the entries of `shared_dir` are.
+    pub(crate) fn whiteout_files_of(shared_dir: &Path) -> PathBuf {
+        Path::new(SUBDIRS[1]).join(whiteout_dir(shared_dir))
+    }
+
+    /// Returns whether `path` in a store's directory is a whiteout, or a directory of them.
+    pub(crate) fn is_whiteout_file(path: &Path) -> bool {
+        path.starts_with(SUBDIRS[1])
+    }
+
     /// Returns a temporary name on the same file system as the store's files.
     pub(crate) fn temp_file(&self) -> TempFile<'_> {
         TempFile::new(&self.temp_dir, Path::new(""))

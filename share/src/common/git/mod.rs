@@ -5,6 +5,7 @@ mod config;
 mod config_test;
 mod environment;
 mod follow;
+mod index;
 mod scripts;
 mod syntax;
 
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::config::{Config, Edit, Key};
 pub(crate) use self::environment::{GitEnvironment, OuterGitDir};
 pub(crate) use self::follow::ReferenceFollower;
+pub(crate) use self::index::{parse_index, staged_digest, take_u32};
 
 /// Converts the bytes of a path, as git stores them, to a `Path`.
 pub(crate) fn path_from_bytes(bytes: &[u8]) -> &Path {

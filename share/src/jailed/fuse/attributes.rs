@@ -17,6 +17,7 @@ use super::caching::{SHORT_TIMEOUT_SECONDS, name_timeout};
 use super::nodes::{NodeId, Stamp};
 use super::state::{Location, State};
 use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
+use crate::common::journal::Overwritten;
 use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
 
@@ -177,6 +178,14 @@ impl State {
         }
         let truncates_to_zero = has(set::SIZE) && request.size == 0;
         let location = self.make_writable(id, !truncates_to_zero)?;
+        let overwritten = if has(set::SIZE) {
+            Overwritten::Bytes(request.size..u64::MAX)
+        } else if has(set::MTIME) {
+            Overwritten::Bytes(0..0)
+        } else {
+            Overwritten::Mode
+        };
+        self.record_change(id, location.as_ref(), overwritten)?;
         if has(set::SIZE) {
             let size = i64::try_from(request.size).map_err(|_| Errno::FBIG)?;
             self.file_at(id, location.as_ref(), true)?

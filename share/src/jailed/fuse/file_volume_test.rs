@@ -72,7 +72,7 @@ fn readonly_volume_follows_too() {
 #[test]
 fn only_the_name_is_shared() {
     let (fixture, guest) = start(false);
-    assert_eq!(guest.server.grants().len(), 3);
+    assert_eq!(guest.server.grants().len(), 4);
 
     fs::rename(fixture.path(CONF), fixture.path("../outside/backup")).unwrap();
     let truncate = OFlags::WRONLY | OFlags::TRUNC;

@@ -19,10 +19,12 @@ use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 use tracing::debug;
 
+use super::journal::WHOLE_FILE;
 use super::nodes::{Backing, NodeId, Stamp};
 use super::state::{Location, State};
 use super::wire::{self, CopyIn, FallocateIn, FsyncIn, LseekIn, OpenOut, TransferIn, WriteOut};
 use crate::common::disk::{fail, is_errno};
+use crate::common::journal::Overwritten;
 use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
 use crate::jailed::transport::MAX_DATA_BYTES;
@@ -40,6 +42,8 @@ const RETRY_WINDOW: Duration = Duration::from_secs(10);
 const CLOCK_TICK_SECONDS: i64 = 2;
 /// The limit for one `COPY_FILE_RANGE`, because other requests wait during the copy.
 const MAX_COPY_BYTES: u64 = 64 << 20;
+/// Stands for the end of a file where an offset is wanted. No real write can start there.
+const APPEND: u64 = u64::MAX;
 
 /// Returns whether the open flags `flags` include any of `wanted`.
 pub(super) fn has_flag(flags: u32, wanted: OFlags) -> bool {
@@ -178,6 +182,7 @@ impl State {
         };
         let file = self.file_at(id, location.as_ref(), writer)?;
         if truncate {
+            self.record_change(id, location.as_ref(), Overwritten::Bytes(WHOLE_FILE))?;
             file.set_len(0)?;
         }
 
@@ -322,12 +327,15 @@ impl State {
     }
 
     /// Calls [`make_writable`](Self::make_writable), which may copy the file, and returns a
-    /// descriptor to write to. `append` sets `O_APPEND`.
-    fn file_to_write(&mut self, id: NodeId, append: bool) -> io::Result<Arc<File>> {
+    /// descriptor for writing `length` bytes at `start`, which may be [`APPEND`]. Saves what that
+    /// write will replace.
+    fn file_to_write(&mut self, id: NodeId, start: u64, length: u64) -> io::Result<Arc<File>> {
         let location = self.make_writable(id, true)?;
         let file = self.file_at(id, location.as_ref(), true)?;
+        let overwritten = Overwritten::Bytes(start..start.saturating_add(length));
+        self.record_change(id, location.as_ref(), overwritten)?;
         if let Some(open) = self.descriptors.get(id) {
-            open.set_appends(append)?;
+            open.set_appends(start == APPEND)?;
         }
         // After a write, the guest fetches the attributes again before it relies on them.
         self.nodes.get_mut(id)?.sent_stamp = None;
@@ -347,8 +355,8 @@ impl State {
         if append {
             self.follow_file_volume(id, false)?;
         }
-        let file = self.file_to_write(id, append)?;
-        let start = if append { u64::MAX } else { request.offset };
+        let start = if append { APPEND } else { request.offset };
+        let file = self.file_to_write(id, start, request.size.into())?;
         self.reserve.take_range(&file, start, request.size.into())?;
         let mut size = 0;
         while size < request.size {
@@ -379,7 +387,9 @@ impl State {
         if !supported.contains(mode) {
             return fail(Errno::OPNOTSUPP);
         }
-        let file = self.file_to_write(id, false)?;
+        let destroys = mode.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
+        let destroyed_bytes = if destroys { request.length } else { 0 };
+        let file = self.file_to_write(id, request.offset, destroyed_bytes)?;
         if !mode.contains(FallocateFlags::PUNCH_HOLE) {
             self.reserve
                 .take_range(&file, request.offset, request.length)?;
@@ -395,12 +405,12 @@ impl State {
     /// Handles `COPY_FILE_RANGE`: copies up to [`MAX_COPY_BYTES`] from the node `id`, and returns
     /// the number copied. The copy happens on the host, so the data never passes through the guest.
     pub(super) fn copy_range(&mut self, id: NodeId, request: &CopyIn) -> io::Result<WriteOut> {
-        let to = self.file_to_write(request.to_node, false)?;
         let from = self.file(id, false)?;
         let mut offset = request.offset;
         let mut to_offset = request.to_offset;
         let remaining = from.metadata()?.len().saturating_sub(offset);
         let length = request.length.min(MAX_COPY_BYTES).min(remaining);
+        let to = self.file_to_write(request.to_node, to_offset, length)?;
         if length > 0 {
             self.reserve.take_range(&to, to_offset, length)?;
         }
@@ -431,8 +441,7 @@ impl State {
         if node.opens > 0 {
             self.descriptors.check_room_to_pin()?;
         }
-        // Errors from here on are not returned, because a file that cannot be opened can still be
-        // removed.
+        // A file that cannot be opened can still be removed.
         let Ok(location) = self.locate(id) else {
             return Ok(());
         };
@@ -450,6 +459,6 @@ impl State {
                 debug!(%error, path = ?location.path, "cannot open a file before removing it")
             }
         }
-        Ok(())
+        self.save_before_unlink(id, &location)
     }
 }

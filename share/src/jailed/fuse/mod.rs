@@ -41,6 +41,7 @@ mod file_volume;
 #[cfg(test)]
 mod file_volume_test;
 mod files;
+mod journal;
 mod listing;
 mod locks;
 mod names;
@@ -66,12 +67,14 @@ use zerocopy::{Immutable, IntoBytes};
 
 use self::args::{Args, FileName};
 pub use self::attributes::TOUCH_MTIME;
+use self::journal::Journal;
 use self::locks::Replied;
 use self::reporter::ChangeReporter;
 use self::state::State;
 use self::wire::{InHeader, OutHeader, capability, op};
 use crate::common::config::Config;
 use crate::common::disk::{Reserve, RootDir, Store, fail, is_errno};
+use crate::common::journal::Recorder;
 use crate::common::view::View;
 use crate::jailed::broker_client::BrokerClient;
 use crate::jailed::transport::MAX_DATA_BYTES;
@@ -106,6 +109,9 @@ struct Locked<'a> {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
+        if self.held_lock.is_some() {
+            self.state.finish_recording();
+        }
         self.state.reporter.send_write_notices();
         if let Some(lock) = self.held_lock
             && let Err(error) = rustix::fs::flock(lock, FlockOperation::Unlock)
@@ -129,7 +135,7 @@ impl Server {
         let mut fds = handoff.fds.into_iter();
         let mut next_fd = || fds.next().ok_or(Error::Handoff(Errno::BADF.into()));
         let broker = Arc::new(BrokerClient::new(next_fd()?));
-        let reporter = ChangeReporter::new(next_fd()?.into(), next_fd()?.into());
+        let reporter = ChangeReporter::new(next_fd()?.into());
         let held_lock = next_fd()?.into();
 
         let supervisor = Arc::clone(&broker);
@@ -137,19 +143,33 @@ impl Server {
 
         let mut views = Vec::new();
         let mut grants = Vec::new();
+        let mut next_dir = |writable| -> Result<RootDir> {
+            let fd = next_fd()?;
+            reserve.register(&fd).map_err(Error::Handoff)?;
+            grants.push((fd.try_clone().map_err(Error::Handoff)?, writable));
+            Ok(fd.into())
+        };
+        let mut journal = None;
+        let mut trees = Vec::new().into_iter();
+        if let Some(config) = config.journal {
+            let logs = next_dir(true)?;
+            journal = Some(Journal {
+                recorder: Recorder::for_server(logs, config.checkpoint, Arc::clone(&reserve)),
+                files: config.files,
+            });
+            trees = config.views.into_iter();
+        }
         for view in config.views {
-            let mut next_dir = |writable| -> Result<RootDir> {
-                let fd = next_fd()?;
-                reserve.register(&fd).map_err(Error::Handoff)?;
-                grants.push((fd.try_clone().map_err(Error::Handoff)?, writable));
-                Ok(fd.into())
-            };
             let host = next_dir(view.writable)?;
             let mut next_store = || Store::open(next_dir(true)?).map_err(Error::Handoff);
             let held = view.role.has_held_store().then(&mut next_store);
             let held = held.transpose()?;
             let local = view.role.is_work_tree().then(next_store).transpose()?;
-            let view = View::new(view, host, held, local)?;
+            let mut view = View::new(view, host, held, local)?;
+            if let Some((journal, trees)) = journal.as_ref().zip(trees.next()) {
+                let observed = trees.observe(&mut view, &journal.recorder);
+                observed.map_err(Error::Handoff)?;
+            }
             views.push(ServedView::new(
                 view,
                 views.len(),
@@ -159,8 +179,10 @@ impl Server {
         }
 
         let state = State::new(views, config.shares, fds, broker, reporter, reserve);
+        let mut state = state.map_err(Error::Handoff)?;
+        state.journal = journal;
         Ok(Self {
-            state: Mutex::new(state.map_err(Error::Handoff)?),
+            state: Mutex::new(state),
             grants,
             held_lock,
         })
@@ -220,6 +242,7 @@ impl Server {
         let held_lock = writes.then_some(&self.held_lock);
         if let Some(lock) = held_lock {
             retry_on_intr(|| rustix::fs::flock(lock, FlockOperation::LockShared))?;
+            state.begin_recording();
         }
         Ok(Locked { state, held_lock })
     }
@@ -241,6 +264,9 @@ impl Server {
             }
             op::FSYNC => {
                 let file = self.lock(false)?.state.file(node, false)?;
+                // What the write has replaced must not be lost to a power cut that the write survives.
+                let recorder = self.lock(false)?.state.recorder();
+                recorder.map_or(Ok(()), |recorder| recorder.sync())?;
                 files::sync(&file, &args.get()?)
             }
             op::FSYNCDIR => {

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_policy::paths::{Disposition, Kind};
+use belljar_policy::paths::Kind;
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 
@@ -102,7 +102,7 @@ impl State {
         self.view_mut(dir.view)?
             .adopt_environment(&dir.child(&name.1)?)?;
         let location = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
-        self.report_change(&location, false)?;
+        self.reporter.record(&location);
         self.nodes.remove_name(&name);
         let id = self.node_for_lookup(name, &location)?;
         self.entry_out(id, Some(&location))
@@ -285,9 +285,10 @@ impl State {
             _ => {}
         }
 
+        self.record_deletion(&location)?;
         let name = (parent, name);
         let id = self.before_unlinking(&name)?;
-        self.report_change(&location, true)?;
+        self.reporter.record(&location);
         let removed = self
             .view_mut(dir.view)?
             .remove(&location.path, &location.entry);
@@ -329,7 +330,7 @@ impl State {
             .filter(|&id| self.locate(id).is_ok());
         let displaced = self.before_unlinking(&to)?;
         for location in [&source].into_iter().chain(&target) {
-            self.report_change(location, true)?;
+            self.reporter.record(location);
         }
 
         let renamed = self
@@ -344,20 +345,7 @@ impl State {
             self.register_renamed(moved, &to_dir, to)?;
         }
         self.after_unlinking(displaced);
-
-        for (relative, entry) in renamed? {
-            if entry.disposition == Disposition::Share {
-                // The contents of a renamed directory raise no inotify event. So only add them to
-                // the change log. A write notice, which tells the supervisor to ignore an event,
-                // could only hide the host's next edit.
-                let view = self.views.get(source.view).ok_or(Errno::IO)?;
-                let [old, new] = [&source.path, &to_path]
-                    .map(|dir| source.with_path(dir.join(&relative), entry.clone()));
-                self.reporter.log(view, &old, true);
-                self.reporter.log(view, &new, false);
-            }
-        }
-        Ok(())
+        renamed
     }
 
     /// Records that a rename has put a file at `name` in `dir`, and gives that name to the node
@@ -372,7 +360,7 @@ impl State {
         let Some(location) = self.find(dir, &name.1)? else {
             return Ok(());
         };
-        self.report_change(&location, false)?;
+        self.reporter.record(&location);
         let Some(id) = id else {
             return Ok(());
         };

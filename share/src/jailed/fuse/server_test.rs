@@ -321,7 +321,7 @@ fn readonly_volume_refuses_writes() {
             .iter()
             .map(|grant| grant.writable)
             .collect::<Vec<_>>(),
-        [true, true, true, false]
+        [true, true, true, true, false]
     );
 }
 

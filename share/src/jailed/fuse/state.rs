@@ -23,6 +23,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::descriptors::Descriptors;
+use super::journal::Journal;
 use super::listing::Listings;
 use super::locks::Locks;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
@@ -87,6 +88,7 @@ pub(super) struct State {
     pub(super) locks: Locks,
     pub(super) broker: Arc<BrokerClient>,
     pub(super) reporter: ChangeReporter,
+    pub(super) journal: Option<Journal>,
     pub(super) reserve: Arc<Reserve>,
     /// The user and group that every file appears to belong to.
     pub(super) owner_uid: u32,
@@ -117,6 +119,7 @@ impl State {
             locks: Locks::new(Arc::clone(&broker)),
             broker,
             reporter,
+            journal: None,
             reserve,
             owner_uid: 0,
             owner_gid: 0,
@@ -450,7 +453,7 @@ impl State {
             &location.entry,
             copy_content,
         )?;
-        self.report_change(&location, true)?;
+        self.reporter.record(&location);
         let view = self.view(location.view)?;
         if location.entry.is_guarded_original() {
             view.copy_up(&location.path, &location.entry, copy_content)?;
@@ -481,13 +484,5 @@ impl State {
         let locations = self.locations(id)?.flatten().filter(is_writable_name);
         let names: Vec<_> = locations.map(|location| location.path).collect();
         Ok(((names.len() as u64) < meta.nlink()).then_some(names))
-    }
-
-    /// Reports a change by the guest to the supervisor, if the change goes straight to the host's
-    /// file. `existed` is false if the guest is creating the path.
-    pub(super) fn report_change(&mut self, location: &Location, existed: bool) -> io::Result<()> {
-        let view = self.views.get(location.view).ok_or(Errno::IO)?;
-        self.reporter.record(view, location, existed);
-        Ok(())
     }
 }

@@ -23,25 +23,19 @@ const MAX_MOVED_ENTRIES: usize = 1_000_000;
 
 /// The entries that the guest sees beneath a directory, parents first. The paths are relative to
 /// the directory.
-pub(crate) type Contents = Vec<(PathBuf, Entry)>;
+type Contents = Vec<(PathBuf, Entry)>;
 
 impl ServedView {
-    /// Renames `from` to `to`, or swaps them if `flags` is `EXCHANGE`. For a directory, returns the
-    /// entries that moved with it, or none in a view without stores. Fails if the rules forbid
+    /// Renames `from` to `to`, or swaps them if `flags` is `EXCHANGE`. Fails if the rules forbid
     /// writing either name, and with `EXDEV` if the move would bypass a rule.
-    pub(crate) fn rename(
-        &mut self,
-        from: &Path,
-        to: &Path,
-        flags: RenameFlags,
-    ) -> io::Result<Contents> {
+    pub(crate) fn rename(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
         let source = self.get(from)?;
         let target = self.find(to)?;
         if flags == RenameFlags::NOREPLACE && target.is_some() {
             return fail(Errno::EXIST);
         }
         if from == to {
-            return Ok(Vec::new());
+            return Ok(());
         }
         if to.starts_with(from) {
             return fail(Errno::INVAL);
@@ -65,10 +59,7 @@ impl ServedView {
                 view.rename_dir(from, &source, to, target, flags)
             }),
             (false, Some(target)) if target.meta.is_dir() => fail(Errno::ISDIR),
-            (false, _) => {
-                self.rename_file(from, &source, to, target, flags)?;
-                Ok(Vec::new())
-            }
+            (false, _) => self.rename_file(from, &source, to, target, flags),
         }
     }
 
@@ -139,8 +130,8 @@ impl ServedView {
         }
     }
 
-    /// Renames a directory in every layer that has it, and returns its contents. A held or local
-    /// directory is first copied up with everything in it.
+    /// Renames a directory in every layer that has it. A held or local directory is first copied
+    /// up with everything in it.
     fn rename_dir(
         &mut self,
         from: &Path,
@@ -148,7 +139,7 @@ impl ServedView {
         to: &Path,
         target: Option<Entry>,
         flags: RenameFlags,
-    ) -> io::Result<Contents> {
+    ) -> io::Result<()> {
         let (contents, packages) = self.movable_contents(from, source, to)?;
         let layer = self.prepare_layer(to, Kind::Directory)?;
         if layer == Layer::Host {
@@ -192,7 +183,7 @@ impl ServedView {
                 self.guest_configs.insert(to.join(relative));
             }
         }
-        Ok(contents)
+        Ok(())
     }
 
     /// Checks that `source` can be renamed. Returns the entries that the guest sees in it, and the
@@ -323,13 +314,7 @@ impl ServedView {
 
     /// Swaps two entries (`RENAME_EXCHANGE`). The swap must be atomic, so it fails with `EXDEV`
     /// unless both entries and all their contents are in one layer.
-    fn exchange(
-        &self,
-        a: &Path,
-        entry_a: &Entry,
-        b: &Path,
-        entry_b: &Entry,
-    ) -> io::Result<Contents> {
+    fn exchange(&self, a: &Path, entry_a: &Entry, b: &Path, entry_b: &Entry) -> io::Result<()> {
         if a.starts_with(b) {
             return fail(Errno::INVAL);
         }
@@ -353,7 +338,6 @@ impl ServedView {
             self.copy_up_tree(b, entry_b, &in_b)?;
         }
         let root = self.root(layer)?;
-        root.rename(a, root, b, RenameFlags::EXCHANGE)?;
-        Ok(in_a.into_iter().chain(in_b).collect())
+        root.rename(a, root, b, RenameFlags::EXCHANGE)
     }
 }

@@ -6,14 +6,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use crate::common::disk::{MAX_PATH_BYTES, RootDir, is_errno, parent};
-use crate::common::git::{Config, GitEnvironment, path_from_bytes, pointer_target};
+use crate::common::disk::{RootDir, is_errno, parent};
+use crate::common::git::{Config, GitEnvironment, parse_index, pointer_target, take_u32};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
-/// The size of the times, device, inode, mode, owner and file size at the start of each entry.
-const STAT_BYTES: usize = 40;
-/// The bit in an entry's flags which says that two more bytes of flags follow.
-const EXTENDED_FLAG: u16 = 0x4000;
 
 /// Calls `visit` with each path that the workspace's repository tracks. Reads the paths from the
 /// index, and may report one twice. Does nothing if there is no repository or no index. Fails if
@@ -82,12 +78,6 @@ pub(super) fn uses_sha256(root: &RootDir, git_dir: &Path) -> bool {
     config.is_some_and(|config| config.last("extensions", "objectformat") == Some(b"sha256"))
 }
 
-/// Consumes a big-endian 32-bit number.
-fn take_u32(input: &mut &[u8]) -> Option<usize> {
-    let bytes = input.split_off(..4)?.try_into().ok()?;
-    u32::from_be_bytes(bytes).try_into().ok()
-}
-
 /// Calls `visit` with the name of each entry, and returns the extensions that follow the entries.
 /// Returns `None` if the index is malformed. `id_bytes` is the size of an object id.
 pub(crate) fn read_entries<'a>(
@@ -95,56 +85,11 @@ pub(crate) fn read_entries<'a>(
     id_bytes: usize,
     visit: &mut impl FnMut(&Path),
 ) -> Option<&'a [u8]> {
-    let mut input = index.strip_prefix(b"DIRC")?;
-    let version = take_u32(&mut input).filter(|version| (2..=4).contains(version))?;
-    let mut name = Vec::new();
-    for _ in 0..take_u32(&mut input)? {
-        let before = input.len();
-        input.split_off(..STAT_BYTES + id_bytes)?;
-        let flags = u16::from_be_bytes(input.split_off(..2)?.try_into().ok()?);
-        if flags & EXTENDED_FLAG != 0 {
-            input.split_off(..2)?;
+    parse_index(index, id_bytes, &mut |entry| {
+        if !entry.path.as_os_str().is_empty() {
+            visit(entry.path);
         }
-
-        // In version 4, an entry gives the number of bytes to drop from the previous name, and a
-        // suffix to add.
-        let dropped = if version == 4 {
-            take_varint(&mut input)?
-        } else {
-            name.len()
-        };
-        name.truncate(name.len().checked_sub(dropped)?);
-        let length = input
-            .iter()
-            .take(MAX_PATH_BYTES + 1)
-            .position(|&b| b == 0)?;
-        name.extend(input.split_off(..length)?);
-
-        // A name ends with a NUL. Before version 4, more NULs pad the entry to a multiple of 8
-        // bytes.
-        let used = before - input.len();
-        input.split_off(..if version == 4 { 1 } else { 8 - used % 8 })?;
-        if name.len() > MAX_PATH_BYTES {
-            return None;
-        }
-        if !name.is_empty() {
-            visit(path_from_bytes(&name));
-        }
-    }
-    Some(input)
-}
-
-/// Consumes a number in git's variable-length encoding.
-fn take_varint(input: &mut &[u8]) -> Option<usize> {
-    let mut value = 0usize;
-    loop {
-        let byte = *input.split_off_first()?;
-        value = value.checked_add((byte & 0x7f).into())?;
-        if byte & 0x80 == 0 {
-            return Some(value);
-        }
-        value = value.checked_add(1)?.checked_mul(0x80)?;
-    }
+    })
 }
 
 /// Returns the id of the shared index that holds most of a split index's entries, or `None` if the
@@ -152,7 +97,7 @@ fn take_varint(input: &mut &[u8]) -> Option<usize> {
 pub(crate) fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<String> {
     loop {
         let signature = extensions.split_off(..4)?;
-        let length = take_u32(&mut extensions)?;
+        let length = take_u32(&mut extensions)? as usize;
         let body = extensions.split_off(..length)?;
         if signature == b"link" {
             let id = body

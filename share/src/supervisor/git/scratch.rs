@@ -177,6 +177,24 @@ impl ScratchRepo {
         Self::run_limited(self.command(args), self.stdin_file(input)?)
     }
 
+    /// Runs git, and returns its stdout. Fails if git prints more than `limit` bytes.
+    pub(crate) fn run_with_output_limit(&self, args: &[&str], limit: u64) -> Result<Vec<u8>> {
+        let (output, pipe) = io::pipe().map_err(Error::NoGit)?;
+        let mut git = self.command(args);
+        git.stdout(pipe);
+        let input = self.stdin_file(&[])?;
+        std::thread::scope(|scope| {
+            let running = scope.spawn(|| Self::run_limited(git, input));
+            let mut text = Vec::new();
+            // Closing the pipe makes git fail if it has more to print.
+            let read = output.take(limit).read_to_end(&mut text);
+            running
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            read.map(|_| text).map_err(Error::NoGit)
+        })
+    }
+
     /// Runs a git command that prints one line, and returns that line.
     pub(crate) fn run_for_line(&self, args: &[&str]) -> Result<String> {
         Ok(String::from_utf8_lossy(self.run(args, &[])?.trim_ascii()).into())

@@ -29,6 +29,7 @@ use super::staging::Step;
 use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
 use crate::common::config::Role;
 use crate::common::disk::{Version, raw_path};
+use crate::common::journal::CheckpointKind;
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -106,6 +107,7 @@ impl Held {
     /// [`show`](Self::show) recorded, or has a conflict that `options.force` does not override.
     pub fn apply(&mut self, options: &ApplyOptions) -> Result<Applied> {
         let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
+        let _recording = self.record(CheckpointKind::BeforeApply)?;
         let started = Instant::now();
         let mut applied = self.resume()?;
         let all = self.pending()?;

@@ -9,15 +9,15 @@
 //! |---|---|---|
 //! | `workspace/`, `git/`, `volume-*/` | the held stores | the file server, `apply` and `discard` |
 //! | `local/` | under `--review`, the stores of `local` files, with the same names | the file server and `discard` |
-//! | `changed.jsonl` | the change log: the host's files that the guest wrote | the file server |
+//! | `journals.json` | the names of the journals that record these changes | the supervisor |
 //! | `lock` | nothing: it keeps the guest's writes apart from `apply` and `discard` | |
 //! | `manifest.json` | the format version and the views | the supervisor |
 //! | `shown.json` | a fingerprint of each change that the user was last shown | `diff` |
 //! | `plan.json` | the steps of an unfinished `apply` | `apply` |
 //! | `delivered.json` | the guest's git refs that are already imported | `apply` |
 //!
-//! The file server runs in a jail, and of these entries it can write only the stores and the change
-//! log. The supervisor and commands such as `belljar apply` run outside the jail.
+//! The file server runs in a jail, and of these entries it can write only the stores. The
+//! supervisor and commands such as `belljar apply` run outside the jail.
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -32,7 +32,7 @@ use tracing::{Span, warn};
 
 use super::access::make_dir_accessible;
 use crate::common::config::{Role, ViewConfig};
-use crate::common::disk::{RootDir, Store, TempFile, is_errno};
+use crate::common::disk::{RootDir, Store, is_errno, read_json, write_json};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -41,7 +41,6 @@ const FORMAT: u32 = 1;
 const MANIFEST_FILE: &str = "manifest.json";
 const LOCAL_DIR: &str = "local";
 const LOCK_FILE: &str = "lock";
-pub(super) const CHANGE_LOG_FILE: &str = "changed.jsonl";
 
 #[derive(Serialize, Deserialize)]
 struct Manifest<Views> {
@@ -185,23 +184,10 @@ impl HeldDir {
         }
     }
 
-    /// Replaces the change log with an empty file, which discards the previous run's log. Returns
-    /// the new file, open for the file server to write.
-    pub(crate) fn reset_change_log(&self) -> io::Result<File> {
-        let temp_file = TempFile::new(&self.root, Path::new(""));
-        let log = temp_file.write(&[], 0o600)?;
-        temp_file.persist(&self.root, Path::new(CHANGE_LOG_FILE))?;
-        Ok(log)
-    }
-
     /// Reads and parses the JSON file `name` in this directory. Returns `None` if it does not
     /// exist.
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let parsed = match self.root.open_regular(Path::new(name)) {
-            Err(error) if is_errno(&error, Errno::NOENT) => return Ok(None),
-            other => other.and_then(|file| Ok(serde_json::from_reader(io::BufReader::new(file))?)),
-        };
-        parsed.context("read", &self.path.join(name))
+        read_json(&self.root, name).context("read", &self.path.join(name))
     }
 
     /// Removes the file `name`, if it exists, and syncs the removal to disk.
@@ -216,18 +202,6 @@ impl HeldDir {
     /// Creates or replaces the JSON file `name` atomically. If `durable` is true, also syncs it to
     /// disk.
     pub(super) fn write(&self, name: &str, value: &impl Serialize, durable: bool) -> Result<()> {
-        let write = || {
-            let temp_file = TempFile::new(&self.root, Path::new(""));
-            let file = temp_file.write(&serde_json::to_vec(value)?, 0o600)?;
-            if durable {
-                file.sync_all()?;
-            }
-            temp_file.persist(&self.root, Path::new(name))?;
-            if durable {
-                self.root.sync_dir(Path::new(""))?;
-            }
-            io::Result::Ok(())
-        };
-        write().context("write", &self.path.join(name))
+        write_json(&self.root, name, value, durable).context("write", &self.path.join(name))
     }
 }

@@ -12,6 +12,7 @@ use super::commits::IMPORTED_REFS_FILE;
 use super::scan::HeldTree;
 use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
 use crate::common::disk::parent;
+use crate::common::journal::CheckpointKind;
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -34,6 +35,7 @@ impl Held {
         let selection = self.select(paths, all.as_ref())?;
         let selected = all.map(|_| self.pending_in(&selection)).transpose()?;
 
+        let _recording = self.record(CheckpointKind::BeforeDiscard)?;
         for tree in &self.trees {
             let dropped = tree.discard(&selection);
             dropped.context("update the held changes in", self.held_dir.path())?;

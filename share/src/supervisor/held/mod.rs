@@ -21,6 +21,7 @@ mod merge;
 #[cfg(test)]
 mod merge_test;
 mod patch;
+mod recording;
 mod scan;
 mod shown;
 mod staging;
@@ -40,6 +41,8 @@ pub use self::commits::HeldRef;
 pub(crate) use self::dir::HeldDir;
 use self::locking::{LOCK_TIMEOUT, lock};
 pub use self::patch::{Line, LineKind, Patch};
+pub(crate) use self::patch::{MAX_SHOWN_BYTES, PatchSide};
+pub(crate) use self::recording::LockedHeldDir;
 use self::scan::HeldTree;
 pub use self::scan::{Action, Change, Conflict};
 use self::shown::SHOWN_FILE;
@@ -50,6 +53,7 @@ use crate::common::disk::{RootDir, is_errno};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
+use crate::supervisor::journal::JournalSpec;
 use crate::{Error, Result};
 
 /// One sandbox's held changes. The sandbox may be running.
@@ -57,6 +61,7 @@ use crate::{Error, Result};
 pub struct Held {
     held_dir: Arc<HeldDir>,
     trees: Vec<HeldTree>,
+    journal: Option<JournalSpec>,
 }
 
 /// The changes that are waiting for `apply`.
@@ -115,7 +120,11 @@ impl Held {
             let view = View::new(config, host, store, None)?;
             trees.push(HeldTree::new(view, Arc::clone(&held_dir)));
         }
-        Ok(Some(Self { held_dir, trees }))
+        Ok(Some(Self {
+            held_dir,
+            trees,
+            journal: None,
+        }))
     }
 
     /// Deletes a sandbox's `held_dir` or a workspace's `local_dir` with all its contents, even if a

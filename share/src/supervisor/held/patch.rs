@@ -16,7 +16,7 @@ use crate::error::Context;
 use crate::{Error, Result};
 
 /// The content of a larger file is not shown.
-pub(super) const MAX_SHOWN_BYTES: u64 = 8 << 20;
+pub(crate) const MAX_SHOWN_BYTES: u64 = 8 << 20;
 const CONTEXT_LINES: usize = 3;
 /// After this long, the search for the shortest diff gives up and returns a longer, still correct
 /// one.
@@ -57,7 +57,66 @@ pub struct Patch {
     pub binary: bool,
 }
 
+/// A file before or after a change.
+pub(crate) struct PatchSide {
+    /// The type and the permissions.
+    pub(crate) mode: u32,
+    /// `None` if it is too large or unreadable.
+    pub(crate) content: Option<Vec<u8>>,
+}
+
 impl Patch {
+    /// Compares two versions of the file at `path`, either of which may be missing. Content with a
+    /// NUL byte counts as binary, unless `is_text` is true.
+    pub(crate) fn between(
+        path: &Path,
+        old: Option<PatchSide>,
+        new: Option<PatchSide>,
+        is_text: bool,
+    ) -> Self {
+        let mut patch = Self::default();
+        let name = printable(path.strip_prefix("/").unwrap_or(path));
+        let mut header = |text| patch.push(LineKind::Header, text);
+        header(format!("diff --git a/{name} b/{name}"));
+        match [&old, &new].map(|side| side.as_ref().map(|side| side.mode)) {
+            [None, Some(mode)] => header(format!("new file mode {mode:06o}")),
+            [Some(mode), None] => header(format!("deleted file mode {mode:06o}")),
+            [Some(old), Some(new)] if old != new => {
+                header(format!("old mode {old:06o}"));
+                header(format!("new mode {new:06o}"));
+            }
+            _ => {}
+        }
+        let label = |side: &Option<_>, prefix| match side {
+            Some(_) => format!("{prefix}/{name}"),
+            None => "/dev/null".into(),
+        };
+        let from = label(&old, 'a');
+        let to = label(&new, 'b');
+        let text = |side: Option<PatchSide>| {
+            let content = side.map_or(Some(Vec::new()), |side| side.content);
+            content.filter(|bytes| is_text || !bytes.contains(&0))
+        };
+        let (Some(old), Some(new)) = (text(old), text(new)) else {
+            header(format!("Binary files {from} and {to} differ"));
+            patch.binary = true;
+            return patch;
+        };
+        if old != new {
+            header(format!("--- {from}"));
+            header(format!("+++ {to}"));
+        }
+
+        let [old, new] =
+            [&old, &new].map(|text| text.split_inclusive(|&b| b == b'\n').collect::<Vec<_>>());
+        let deadline = Some(Instant::now() + DIFF_TIMEOUT);
+        let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
+        for hunk in similar::group_diff_ops(ops, CONTEXT_LINES) {
+            patch.push_hunk(&hunk, &old, &new);
+        }
+        patch
+    }
+
     /// Returns the number of lines of this kind.
     pub fn count(&self, kind: LineKind) -> usize {
         self.lines.iter().filter(|line| line.kind == kind).count()
@@ -205,51 +264,24 @@ impl Held {
             }
         };
 
-        let mut patch = Patch::default();
-        let name = printable(change.path.strip_prefix("/").unwrap_or(&change.path));
-        let mut header = |text| patch.push(LineKind::Header, text);
-        header(format!("diff --git a/{name} b/{name}"));
         let mode = |version: &Version| match version.kind() {
             Kind::Symlink => libc::S_IFLNK,
             _ => version.mode,
         };
-        match (host.map(mode), record.merged_mode.or(held.map(mode))) {
-            (None, Some(mode)) => header(format!("new file mode {mode:06o}")),
-            (Some(mode), None) => header(format!("deleted file mode {mode:06o}")),
-            (Some(old), Some(new))
-                if old != new && record.merged.is_some() == record.merged_mode.is_some() =>
-            {
-                header(format!("old mode {old:06o}"));
-                header(format!("new mode {new:06o}"));
-            }
-            _ => {}
-        }
-        let side = |version: Option<_>, side| {
-            version.map_or("/dev/null".into(), |_| format!("{side}/{name}"))
+        let old_mode = host.map(mode);
+        let new_mode = match record.merged {
+            Some(_) => record.merged_mode.or(old_mode).or(held.map(mode)),
+            None => held.map(mode),
         };
-        let from = side(host, 'a');
-        let to = side(held, 'b');
+        let side = |mode: Option<u32>, content| mode.map(|mode| PatchSide { mode, content });
         // A NUL byte normally marks a binary file. But a shell still runs a script that contains
         // one, so a file that the host may run, such as a git hook, is shown anyway.
-        let guarded = tree.view.rules.scope(path, change.kind).guard().is_some();
-        let text = |side: Option<Vec<u8>>| side.filter(|bytes| guarded || !bytes.contains(&0));
-        let (Some(old), Some(new)) = (text(old), text(new)) else {
-            header(format!("Binary files {from} and {to} differ"));
-            patch.binary = true;
-            return Ok(patch);
-        };
-        if old != new {
-            header(format!("--- {from}"));
-            header(format!("+++ {to}"));
-        }
-
-        let [old, new] =
-            [&old, &new].map(|text| text.split_inclusive(|&b| b == b'\n').collect::<Vec<_>>());
-        let deadline = Some(Instant::now() + DIFF_TIMEOUT);
-        let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
-        for hunk in similar::group_diff_ops(ops, CONTEXT_LINES) {
-            patch.push_hunk(&hunk, &old, &new);
-        }
-        Ok(patch)
+        let is_guarded = tree.view.rules.scope(path, change.kind).guard().is_some();
+        Ok(Patch::between(
+            &change.path,
+            side(old_mode, old),
+            side(new_mode, new),
+            is_guarded,
+        ))
     }
 }

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tracing::{debug, info};
@@ -15,6 +15,7 @@ use super::scan::{HeldTree, Record};
 use super::{Held, HeldDir, SHOWN_FILE, lock};
 use crate::common::disk::{SAFE_MODE, Store, Version, parent};
 use crate::error::Context;
+use crate::supervisor::journal::pass_on_held_changes;
 use crate::{Error, Result};
 
 /// Held changes that have been copied to a sandbox that is starting. The old sandbox keeps them
@@ -24,6 +25,8 @@ use crate::{Error, Result};
 #[must_use]
 pub struct Transfer {
     from: Held,
+    /// The new sandbox's held directory.
+    to: PathBuf,
     /// The number of changes.
     pub count: usize,
     _lock: std::sync::Arc<File>,
@@ -32,7 +35,14 @@ pub struct Transfer {
 impl Transfer {
     /// Drops the changes from the old sandbox.
     pub fn confirm(self) -> Result<()> {
-        let Held { held_dir, trees } = &self.from;
+        let Held {
+            held_dir,
+            trees,
+            journal,
+        } = &self.from;
+        if let Some(journal) = journal {
+            pass_on_held_changes(&journal.journals_dir, held_dir.path(), &self.to)?;
+        }
         for tree in trees {
             let cleared = tree.store().and_then(Store::clear);
             cleared.context("move held changes from", held_dir.path())?;
@@ -94,6 +104,7 @@ impl Held {
         Ok(Some(Transfer {
             count: pending.changes.len(),
             from: self,
+            to: held_dir.into(),
             _lock: lock,
         }))
     }

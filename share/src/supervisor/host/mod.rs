@@ -33,6 +33,7 @@ use crate::common::config::ShareConfig;
 use crate::common::disk::is_errno;
 use crate::common::messages::Call;
 use crate::common::view::View;
+use crate::supervisor::journal::RunningJournal;
 
 /// Makes the changes that the server's jail forbids, and watches the shared directories for the
 /// host's edits. Both jobs run on one thread, and dropping the `Host` stops that thread and waits
@@ -55,6 +56,7 @@ impl Host {
         files: Vec<FileVolume>,
         shares: Vec<ShareConfig>,
         mut mounts: Vec<Mount>,
+        journal: Option<RunningJournal>,
     ) -> io::Result<(Self, [OwnedFd; 2])> {
         let (socket, server_socket) = socketpair(
             AddressFamily::UNIX,
@@ -73,7 +75,7 @@ impl Host {
         let targets = mounts.iter().map(|mount| mount.target.clone());
         let mounted_shares = shares.into_iter().zip(targets).collect();
         let watcher = Watcher::new(mounted_shares, notices.into(), Arc::clone(&listener));
-        let shortages = Arc::new(Shortages::default());
+        let shortages = Arc::new(Shortages::new(journal));
         let thread_shortages = Arc::clone(&shortages);
         let wal_listener = watcher.wal_listener();
         let span = Span::current();
@@ -242,6 +244,7 @@ fn handle_call(
             });
         }
         Call::MakeRoom => shortages.make_room(passed),
+        Call::ThinJournal => shortages.thin_journal(),
         Call::ConfirmWatch(dir) => watcher.confirm_watch(views, &dir).inspect_err(|error| {
             debug!(%error, dir = ?dir.path, "cannot confirm a watch, so cache timeouts stay short");
         }),

@@ -13,17 +13,34 @@ use rustix::io::Errno;
 use tracing::{debug, warn};
 
 use crate::common::disk::{fail, proc_fd_path};
+use crate::supervisor::journal::RunningJournal;
 
 type Listener = Box<dyn Fn(&Path) + Send + Sync>;
 
-/// Handles the server's [`MakeRoom`](crate::common::messages::Call::MakeRoom) calls.
-#[derive(Default)]
+/// Handles the server's [`MakeRoom`](crate::common::messages::Call::MakeRoom) and
+/// [`ThinJournal`](crate::common::messages::Call::ThinJournal) calls.
 pub(super) struct Shortages {
     listener: OnceLock<Listener>,
     is_reported: AtomicBool,
+    journal: Option<RunningJournal>,
 }
 
 impl Shortages {
+    pub(super) fn new(journal: Option<RunningJournal>) -> Self {
+        Self {
+            listener: OnceLock::new(),
+            is_reported: AtomicBool::new(false),
+            journal,
+        }
+    }
+
+    pub(super) fn thin_journal(&self) -> io::Result<()> {
+        self.journal
+            .as_ref()
+            .ok_or(Errno::INVAL)?
+            .thin_after_growth()
+    }
+
     pub(super) fn set_listener(&self, listener: Listener) {
         if self.listener.set(listener).is_err() {
             debug!("ignoring a second listener for shortages of space");
@@ -34,6 +51,9 @@ impl Shortages {
     /// and then tells the listener, the first time.
     pub(super) fn make_room(&self, passed: Option<OwnedFd>) -> io::Result<()> {
         let file = File::from(passed.ok_or(Errno::BADF)?);
+        if self.journal.as_ref().is_some_and(|it| it.make_room(&file)) {
+            return Ok(());
+        }
         if !self.is_reported.swap(true, Relaxed) {
             let file_system = mount_point(&file)?;
             warn!(

@@ -1,0 +1,105 @@
+//! Lists the changes that have reached the host's files since a checkpoint.
+
+use std::path::Path;
+
+use super::manifest::Tree;
+use super::reader::{Base, Reader, have_same_bytes};
+use super::timeline::{Author, Entry, last_host_entry};
+use crate::Action;
+use crate::common::config::Role;
+use crate::common::disk::TreePath;
+use crate::common::journal::{Fingerprint, is_scratch};
+use crate::common::view::Layer;
+
+/// Larger files that were rewritten count as modified, without a comparison.
+const MAX_COMPARED_BYTES: u64 = 64 << 20;
+
+/// A path on the host that is no longer as the user left it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Landed<'a> {
+    pub(crate) at: &'a TreePath,
+    /// The entry that has the user's version.
+    pub(crate) entry: &'a Entry,
+    /// What the recorded changes left there.
+    pub(crate) left: Fingerprint,
+}
+
+impl Landed<'_> {
+    /// Returns what was done to the file or symlink, or `None` if the path had and has neither.
+    pub(crate) fn action(&self) -> Option<Action> {
+        let before = self.entry.before.fingerprint;
+        match (before.exists() && !before.is_dir(), self.has_file()) {
+            (false, true) => Some(Action::Added),
+            (true, true) => Some(Action::Modified),
+            (true, false) => Some(Action::Deleted),
+            (false, false) => None,
+        }
+    }
+
+    pub(crate) fn has_file(&self) -> bool {
+        self.left.exists() && !self.left.is_dir()
+    }
+}
+
+/// Returns whether `path` in a shared directory is part of a git directory.
+pub(crate) fn is_git_internal(tree: &Tree, path: &Path) -> bool {
+    tree.role == Role::Git || path.iter().any(|name| name == ".git")
+}
+
+/// Returns the changes to the host's files since `checkpoint`, sorted by path. A file that was
+/// rewritten with the same bytes and mode is not listed.
+pub(crate) fn landed_since<'a>(reader: &'a Reader<'_>, checkpoint: u32) -> Vec<Landed<'a>> {
+    let landed = |(at, entries): (&'a TreePath, &'a Vec<Entry>)| {
+        let tree = reader.journal.manifest.tree(at.tree)?;
+        if tree.layer != Layer::Host || is_scratch(&at.path) {
+            return None;
+        }
+        let entry = last_host_entry(entries, checkpoint)?;
+        let left = entries
+            .last()?
+            .left()
+            .or_else(|| Some(reader.stat(at).ok()?.fingerprint))?;
+        let landed = Landed { at, entry, left };
+        differs(reader, &landed).then_some(landed)
+    };
+    reader.timeline.paths.iter().filter_map(landed).collect()
+}
+
+fn differs(reader: &Reader<'_>, Landed { at, entry, left }: &Landed<'_>) -> bool {
+    let before = entry.before.fingerprint;
+    if before.mode != left.mode {
+        return true;
+    }
+    if before.is_symlink() {
+        let target = reader
+            .root(at.tree)
+            .and_then(|root| root.read_link(&at.path));
+        return !target.is_ok_and(|target| target == entry.target);
+    }
+    if !before.is_file() || (before.staged != 0 && before.staged == left.staged) {
+        return false;
+    }
+    if before.size != left.size {
+        return true;
+    }
+
+    // Times prove nothing here, because a guest can set them back.
+    let Ok(source) = reader.source(at, entry) else {
+        return true;
+    };
+    if !source.patches.is_empty() {
+        let is_undone = reader
+            .entries(at)
+            .last()
+            .is_some_and(|last| last.author == Author::Undo);
+        return !(is_undone && left.has_content_of(&before));
+    }
+    if matches!(&source.base, Base::InPlace(path, _) if path == *at) {
+        return false;
+    }
+    let is_same = || {
+        let now = reader.root(at.tree)?.open_regular(&at.path)?;
+        have_same_bytes(&reader.open(&source.base)?, &now)
+    };
+    before.size > MAX_COMPARED_BYTES || !is_same().unwrap_or(false)
+}
