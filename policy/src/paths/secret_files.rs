@@ -25,6 +25,8 @@ pub enum Format {
     Pgpass,
     /// Keys and certificates in PEM or PuTTY's format, or one bare token.
     Key,
+    /// Any text, in which only private keys in PEM format are masked.
+    Pem,
     /// A git config.
     GitConfig,
     /// A file to which git appends commands and URLs, such as a reflog.
@@ -224,8 +226,10 @@ fn of_name(dir: &str, name: &str) -> Option<Format> {
         of_extension(name).unwrap_or(Format::Dotenv)
     } else if is_variant_of(".envrc") {
         Format::Script
-    } else if is_ssh_key(dir, name) || may_be_downloaded_key(name) {
+    } else if is_ssh_key(name) {
         Format::Key
+    } else if dir == ".ssh" || may_be_downloaded_key(name) {
+        Format::Pem
     } else if name.ends_with(".json") && KEY_FILE_PARTS.iter().any(|part| name.contains(part)) {
         Format::Json
     } else {
@@ -239,15 +243,16 @@ fn of_name(dir: &str, name: &str) -> Option<Format> {
     };
     let mut words = name.split(['.', '-', '_']);
     // The key for `example.com` is a real one.
-    let is_example = format != Format::Key && words.any(|word| EXAMPLE_WORDS.contains(&word));
+    let is_example = !matches!(format, Format::Key | Format::Pem | Format::Opaque)
+        && words.any(|word| EXAMPLE_WORDS.contains(&word));
     (!is_example).then_some(format)
 }
 
-fn is_ssh_key(dir: &str, name: &str) -> bool {
+fn is_ssh_key(name: &str) -> bool {
     let is_key_name = ["id_dsa", "id_ecdsa", "id_ed25519", "id_rsa"]
         .iter()
         .any(|stem| name.starts_with(stem));
-    (is_key_name || dir == ".ssh") && !name.ends_with(".pub")
+    is_key_name && !name.ends_with(".pub")
 }
 
 /// Returns whether `name` has the form that Google's console gives to a service account's key: the
@@ -296,12 +301,13 @@ mod tests {
             ),
             (
                 Some(Format::Key),
-                "id_rsa id_ed25519_work tls/example.com.key key.pem.orig .ssh/work a-0123456789ab.json",
+                "id_rsa id_ed25519_work tls/example.com.key key.pem.orig",
             ),
             (
                 Some(Format::Json),
                 "serviceAccountKey.json .docker/config.json .env.json",
             ),
+            (Some(Format::Pem), ".ssh/work a-0123456789ab.json"),
             (Some(Format::Opaque), ".env.swp .id_rsa.swp a.p12"),
             (
                 None,

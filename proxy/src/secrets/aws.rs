@@ -21,12 +21,12 @@ use aws_sigv4::http_request::{
     sign,
 };
 use aws_sigv4::sign::v4;
+use belljar_mask::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
 use belljar_policy::SecretSource;
 use hyper::header::{AUTHORIZATION, HOST, HeaderName, HeaderValue};
 use hyper::http::request;
 use serde::Deserialize;
 
-use super::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
 use super::source::{Sensitive, Source};
 use crate::error::SecretError;
 use crate::http::{Body, BufferBudget};

@@ -5,9 +5,8 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use belljar_mask::placeholder::prefix;
 use hyper::header::HeaderName;
-
-use super::placeholder::prefix;
 
 /// A run of this many token characters next to a placeholder counts as another credential.
 const MIN_CREDENTIAL_BYTES: usize = 20;

@@ -3,8 +3,9 @@
 //! A decoy stands for no real secret. It is bait: if its contents appear in the guest's traffic, a
 //! leak is reported.
 
+use belljar_mask::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
+
 use super::leak::Canary;
-use super::placeholder::{ALPHANUMERIC, SeededRandom, UPPER};
 use crate::guest::GuestFile;
 
 /// Returns the decoy file for `path`, and its canary: the random strings that identify the file's

@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64_URL;
+use belljar_mask::placeholder::{ALPHANUMERIC, HEX, SeededRandom, jwt_part};
 use ring::rand::SystemRandom;
 use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
 use rsa::pkcs8::{EncodePrivateKey, LineEnding};
@@ -21,7 +22,6 @@ use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::placeholder::{ALPHANUMERIC, HEX, SeededRandom, jwt_part};
 use super::source::{Sensitive, Source};
 use crate::error::SecretError;
 use crate::lock;

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use belljar_mask::placeholder::{self, SeededRandom};
 use belljar_policy::{SecretKind, SecretSource, SecretSpec};
 use tracing::{debug, warn};
 
@@ -14,7 +15,6 @@ use super::cookies::IssuedCookies;
 use super::google::{Account, Google};
 use super::leak::Canary;
 use super::oauth::TokenClient;
-use super::placeholder::{self, SeededRandom};
 use super::source::{Env, Sensitive, Source};
 use crate::config::Config;
 use crate::error::SecretError;

@@ -6,11 +6,12 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64_URL;
 use ring::hmac;
 use serde_json::{Value, json};
 
-pub(super) const ALPHANUMERIC: &[u8] =
-    b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+/// The letters in both cases, and the digits.
+pub const ALPHANUMERIC: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
 /// The Base32 alphabet, which AWS's key ids use.
-pub(super) const UPPER: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
-pub(super) const HEX: &[u8] = b"0123456789abcdef";
+pub const UPPER: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
+/// The hexadecimal digits, in lower case.
+pub const HEX: &[u8] = b"0123456789abcdef";
 
 /// Token prefixes that [`guess_prefix`] would miss or cut short. Longer ones come first.
 const PREFIXES: [&str; 12] = [
@@ -34,7 +35,7 @@ const MIN_AFTER_PREFIX: usize = 12;
 const NEVER_EXPIRES: u64 = 4_102_444_800;
 
 /// A generator of random text, whose output is determined by the sandbox's seed and a label.
-pub(super) struct SeededRandom {
+pub struct SeededRandom {
     key: hmac::Key,
     /// The number of HMAC blocks generated so far.
     counter: u64,
@@ -68,7 +69,7 @@ impl SeededRandom {
 /// Returns a placeholder with the length, prefix and alphabet of `real`, and nothing else from it.
 /// A UUID keeps its dashes, and `user:password` its colon. A JWT gives a well-formed JWT, which is
 /// longer than `real` if that is tiny.
-pub(super) fn generate(real: &str, random: &mut SeededRandom) -> String {
+pub fn generate(real: &str, random: &mut SeededRandom) -> String {
     if let Some(token) = jwt_placeholder(real, random) {
         return token;
     }
@@ -100,7 +101,7 @@ pub(super) fn generate(real: &str, random: &mut SeededRandom) -> String {
 }
 
 /// Returns the label that says what kind of token this is, such as `ghp_`. It may be empty.
-pub(super) fn prefix(token: &str) -> &str {
+pub fn prefix(token: &str) -> &str {
     let known = PREFIXES
         .into_iter()
         .find(|prefix| token.starts_with(prefix));
@@ -125,7 +126,7 @@ fn guess_prefix(token: &str) -> Option<&str> {
 }
 
 /// Decodes a JWT's header (`index` 0) or claims (1). Returns `None` if `token` is not a JWT.
-pub(super) fn jwt_part(token: &str, index: usize) -> Option<Value> {
+pub fn jwt_part(token: &str, index: usize) -> Option<Value> {
     if token.matches('.').count() != 2 {
         return None;
     }
