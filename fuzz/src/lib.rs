@@ -5,6 +5,7 @@
 //! in that crate, next to the code that it tests.
 
 mod importers;
+mod mask;
 mod network;
 #[cfg(test)]
 mod seeded_test;
@@ -19,6 +20,7 @@ pub use belljar_supervisor::fuzz::agent;
 pub use belljar_vmm::fuzz::{block, mmio, vsock};
 
 pub use crate::importers::importers;
+pub use crate::mask::mask;
 pub use crate::network::network;
 pub use crate::terminal::terminal;
 

@@ -71,7 +71,10 @@ pub(crate) fn find(
     let mut found = finder.take_sorted()?;
     found.retain(|secret| !is_known(&secret.key, slice(text, &secret.span)));
     finder.found = found;
-    finder.add_repeats()?;
+    // A guest can add to a log, and would see whether its text is a repeat.
+    if format != Format::GitLog {
+        finder.add_repeats()?;
+    }
     finder.take_sorted()
 }
 

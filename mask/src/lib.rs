@@ -9,6 +9,7 @@
 //! | `scan` | finds URLs' credentials, private keys and well-known tokens in any text |
 //! | `find` | combines those three into the positions of the secrets |
 //! | `masked`, [`placeholder`] | write the masked text |
+//! | `issued`, `credential` | recognise placeholders in files and in requests |
 //! | `merge` | merges by key, and puts the real values back |
 //!
 //! A guest can write any of the texts, so nothing here may panic. No error or `Debug` output has a
@@ -25,8 +26,10 @@
 )]
 
 mod classify;
+mod credential;
 mod find;
 mod formats;
+mod issued;
 #[cfg(test)]
 mod mask_test;
 mod masked;
@@ -36,8 +39,10 @@ mod scan;
 
 pub use belljar_policy::paths::Format;
 
-pub use self::formats::{Unparsable, max_bytes};
-pub use self::masked::{Credential, Masked, secret_values};
+pub use self::credential::{Credential, MaskedValues};
+pub use self::formats::Unparsable;
+pub use self::issued::Placeholders;
+pub use self::masked::{Masked, secret_values};
 pub use self::merge::{Merge, MergedText, Obstacle};
 
 /// A range of bytes in a file's text.

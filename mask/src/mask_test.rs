@@ -187,7 +187,7 @@ fn unparsable_texts() {
     for (format, text, error) in [
         (Format::Dotenv, "A=1\nB=\"open\nC=2\n", Unparsable::Line(2)),
         (Format::Dotenv, "the password is x\n", Unparsable::Line(1)),
-        (Format::Dotenv, "A\0=\01\0", Unparsable::NotText),
+        (Format::Dotenv, "A\0=\x001\0", Unparsable::NotText),
         (Format::Json, "{\n\"token\": \"x", Unparsable::Line(2)),
         (Format::Toml, "token = x", Unparsable::Line(1)),
         (Format::Opaque, "x", Unparsable::NotText),

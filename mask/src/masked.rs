@@ -7,7 +7,7 @@ use belljar_policy::paths::Format;
 use crate::find::{Encoding, Found, find};
 use crate::formats::Unparsable;
 use crate::placeholder::{self, ALPHANUMERIC, SeededRandom};
-use crate::slice;
+use crate::{Credential, slice};
 
 /// A file's real text and its masked text, which have the same length. It has no `Debug`.
 pub struct Masked {
@@ -15,17 +15,6 @@ pub struct Masked {
     pub(crate) real: Vec<u8>,
     pub(crate) text: Vec<u8>,
     pub(crate) secrets: Vec<Found>,
-}
-
-/// A masked value that a program could send to a server. It has no `Debug`.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Credential {
-    /// The value's key, spelled as a variable's name.
-    pub name: String,
-    /// What the guest has in place of the value.
-    pub placeholder: String,
-    /// The real value, as a program would read it from the file.
-    pub value: String,
 }
 
 /// Returns the key and the value of each secret in `text`.
@@ -39,7 +28,7 @@ impl Masked {
     ///
     /// A placeholder depends on `seed`, which should differ for each file, on the key, and on the
     /// value's shape. It does not depend on the value, so it cannot confirm a guess. Equal values
-    /// get the same placeholder.
+    /// get the same placeholder, except in one of git's logs, to which a guest can add its guesses.
     pub fn new(
         format: Format,
         real: Vec<u8>,
@@ -52,6 +41,9 @@ impl Masked {
         let mut counts: HashMap<&str, usize> = HashMap::new();
         for secret in &secrets {
             let value = slice(&real, &secret.span);
+            if format == Format::GitLog {
+                placeholders.clear();
+            }
             let placeholder = placeholders.entry(value).or_insert_with(|| {
                 let count = counts.entry(&secret.key).or_default();
                 *count += 1;
@@ -79,6 +71,11 @@ impl Masked {
             text,
             secrets: Vec::new(),
         }
+    }
+
+    /// Returns the format in which the text was parsed.
+    pub fn format(&self) -> Format {
+        self.format
     }
 
     /// Returns the text that the guest sees.

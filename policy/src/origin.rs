@@ -37,6 +37,25 @@ pub struct Origin {
     pub line: Option<usize>,
 }
 
+/// What stands in place of a file's name in the origin of a recipe's rules.
+const RECIPE_PREFIX: &str = "recipe ";
+
+impl Origin {
+    /// Returns the origin of the rules that the recipe `name` adds.
+    pub fn recipe(name: &str) -> Self {
+        Self {
+            file: Some(format!("{RECIPE_PREFIX}{name}")),
+            ..Layer::Flags.into()
+        }
+    }
+
+    /// Returns whether a recipe added the rule.
+    pub fn is_recipe(&self) -> bool {
+        let file = self.file.as_deref().unwrap_or_default();
+        self.layer == Layer::Flags && file.starts_with(RECIPE_PREFIX)
+    }
+}
+
 impl From<Layer> for Origin {
     fn from(layer: Layer) -> Self {
         Self {

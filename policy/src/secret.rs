@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::names::is_variable_name;
 use crate::syntax::{impl_keyword_enum, impl_string_serde};
-use crate::{HostName, HostPattern, Origin, PathPattern, RequestPath, ValueError};
+use crate::{HostName, HostPattern, Hosts, Origin, PathPattern, RequestPath, ValueError};
 
 /// A secret, which the guest sees only as a placeholder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +40,37 @@ pub struct SecretSpec {
 }
 
 impl SecretSpec {
+    /// Returns the secret that `--secret NAME@HOST` defines. Fails for a name that is not a
+    /// variable's, and for a host that stands for too many.
+    pub fn for_host(name: &str, host: HostPattern) -> Result<Self, ValueError> {
+        if !is_variable_name(name) {
+            // The error does not quote the input, which may be the secret's value.
+            return Err(ValueError::new(
+                "...",
+                "a key",
+                "give its name, not its value",
+            ));
+        }
+        if matches!(host.hosts, Hosts::Any | Hosts::Range(_)) {
+            let reason = "with `*` or a range, it could be sent to anyone: name the host";
+            return Err(ValueError::new(
+                &host.to_string(),
+                "a secret's host",
+                reason,
+            ));
+        }
+        Ok(Self {
+            source: SecretSource::Variable(name.into()),
+            field: None,
+            optional: false,
+            hosts: vec![host],
+            other_credentials: Vec::new(),
+            kind: SecretKind::Token,
+            guest_file: None,
+            origin: crate::Layer::Flags.into(),
+        })
+    }
+
     /// Returns whether the secret may be sent to `host` on `port`. A pattern without a port matches
     /// every port.
     pub fn is_for_host(&self, host: &HostName, port: u16) -> bool {

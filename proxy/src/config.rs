@@ -8,6 +8,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use belljar_mask::MaskedValues;
 use belljar_policy::{HostName, HostPattern, Policy, Ports, Rule};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,8 @@ pub struct Config {
     /// The host's environment: the values of secrets, `HTTPS_PROXY` and related variables, and
     /// `SSL_CERT_FILE`.
     pub env: HashMap<String, String>,
+    /// The values of the masked files, which a secret can stand for.
+    pub masked: Option<Arc<dyn MaskedValues>>,
     /// Looks up the names that are allowed.
     pub resolver: Arc<dyn Resolver>,
     /// The limits on the guest's use of the host.
@@ -59,6 +62,7 @@ impl Config {
             seed: Self::random_seed(),
             audit_log: audit_log.into(),
             env: env.collect(),
+            masked: None,
             resolver: Arc::new(SystemResolver),
             limits: Limits::default(),
         }

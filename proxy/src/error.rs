@@ -64,6 +64,9 @@ pub enum Error {
         /// The deny rule or ceiling that comes first.
         by: String,
     },
+    /// A key cannot be bound to a host, because one of the two is malformed.
+    #[error(transparent)]
+    Binding(belljar_policy::ValueError),
     /// The question that was answered is not waiting for an answer.
     #[error("question {0} is not waiting any more")]
     NoQuestion(u64),
@@ -85,6 +88,7 @@ impl Error {
             Self::AuditLog { .. } => "audit_log_unusable",
             Self::AuditRecord { .. } => "audit_record_damaged",
             Self::Denied { .. } => "network_rule_denied",
+            Self::Binding(_) => "secret_binding_invalid",
             Self::NoQuestion(_) => "question_not_waiting",
             Self::Authority(_) => "ca_creation_failed",
         }
@@ -108,6 +112,9 @@ pub enum SecretError {
     /// The host has no such variable.
     #[error("the host's variable {0} is not set; export it, or take the secret out of the policy")]
     Unset(String),
+    /// No masked file has a value with that key.
+    #[error("no masked file has a value with that key")]
+    NotMasked,
     /// The file cannot be read.
     #[error("cannot read its file {}", .0.display())]
     File(PathBuf, #[source] io::Error),
@@ -151,6 +158,7 @@ impl SecretError {
             Self::Failed(..) => "secret_command_failed",
             Self::TimedOut(_) => "secret_command_timed_out",
             Self::TooManyValues => "secret_changes_too_often",
+            Self::NotMasked => "secret_not_masked",
             Self::Empty => "secret_empty",
             Self::NoField(_) => "secret_field_missing",
             Self::WithOthers(..) => "several_secrets_unavailable",
@@ -163,7 +171,11 @@ impl SecretError {
     pub(crate) fn is_missing(&self) -> bool {
         match self {
             Self::File(_, error) | Self::Spawn(_, error) => error.kind() == io::ErrorKind::NotFound,
-            Self::Unset(_) | Self::Failed(..) | Self::Empty | Self::NoField(_) => true,
+            Self::Unset(_)
+            | Self::NotMasked
+            | Self::Failed(..)
+            | Self::Empty
+            | Self::NoField(_) => true,
             Self::TimedOut(_) | Self::TooManyValues | Self::Malformed(_) | Self::WithOthers(..) => {
                 false
             }

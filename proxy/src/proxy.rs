@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use belljar_policy::Rule;
+use belljar_policy::{HostPattern, Rule, SecretSpec};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, broadcast};
 use tracing::{debug, info};
@@ -186,6 +186,22 @@ impl Proxy {
     /// they cover the rule's one host.
     pub fn allow(&self, rule: Rule) -> Result<(), Error> {
         self.shared.access.allow(rule)
+    }
+
+    /// Sends `host` the real values of the masked files' `key` from now on, and allows that host as
+    /// a secret's. Fails if no masked file has the key, or if a deny rule or the system policy
+    /// covers the host. This may search the shares, and so block.
+    pub fn bind_masked(&self, key: &str, host: HostPattern) -> Result<(), Error> {
+        let spec = SecretSpec::for_host(key, host.clone()).map_err(Error::Binding)?;
+        let Shared {
+            access,
+            secret_store,
+            ..
+        } = &*self.shared;
+        access.check_not_denied(&host.clone().into())?;
+        secret_store.bind_masked(key, spec)?;
+        access.add_secret_host(key, &host);
+        Ok(())
     }
 
     /// Returns the connections and requests that wait for an answer in `ask` mode, oldest first.

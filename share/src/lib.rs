@@ -41,12 +41,13 @@ pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
 pub use jailed::syscalls::SYSCALLS;
 pub use jailed::transport::{DeferredReply, MAX_REQUEST_BYTES, Reply, Request};
 pub use supervisor::held::{
-    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, Patch, Pending,
-    Summary, Transfer,
+    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, MaskConflict,
+    Patch, Pending, Summary, Transfer,
 };
 pub use supervisor::host::{Host, HostEdits, WalConflict, mount_point};
 pub use supervisor::journal::{Expired, Expiry, JournalSpec, Unrestorable};
 pub use supervisor::local::{LocalFiles, Reset};
+pub use supervisor::mask::{MaskedFile, MaskedFiles, Seen};
 pub use supervisor::prepare::{check_shares, prepare, workspace_rules};
 pub use supervisor::spec::{Mount, Spec, Volume};
 pub use supervisor::undo::{

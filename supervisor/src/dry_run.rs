@@ -21,7 +21,6 @@ pub async fn dry_run(spec: &Spec) -> Result<()> {
             secret.optional = true;
         }
     }
-    Proxy::new(config).await?;
 
     if let Some(shares) = &spec.shares {
         let volumes = shares.volumes.iter().map(|volume| belljar_share::Volume {
@@ -30,7 +29,14 @@ pub async fn dry_run(spec: &Spec) -> Result<()> {
             readonly: volume.readonly,
         });
         let volumes: Vec<_> = volumes.collect();
-        belljar_share::check_shares(&spec.workspace, &spec.policy.files, shares.review, &volumes)?;
+        config.masked = Some(belljar_share::check_shares(
+            &spec.workspace,
+            &spec.policy.files,
+            shares.review,
+            &volumes,
+            &spec.dirs.local_root_path(),
+        )?);
     }
+    Proxy::new(config).await?;
     Ok(())
 }

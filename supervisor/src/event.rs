@@ -53,6 +53,12 @@ pub enum RunEvent {
     /// The guest did not shut down when asked, and was killed. With `kept_disk`, the guest's disk
     /// stays, but may lack the writes that the guest had not synced.
     Killed { error: ErrorReport, kept_disk: bool },
+    /// The guest reads the `masked` files with placeholders for their secret values. The
+    /// `unparsable` ones, each with its problem, are hidden. A guest may have chosen the paths.
+    FilesMasked {
+        masked: Vec<String>,
+        unparsable: Vec<(String, String)>,
+    },
     /// This sandbox took over `count` held changes that the earlier run `from` left.
     HeldChangesTakenOver { from: Name, count: usize },
     /// The held changes of the earlier run `from` could not be taken over, and stay with that run.

@@ -274,6 +274,15 @@ impl StoredSandbox {
         Ok(())
     }
 
+    /// Sends `host` the real value of the masked files' `key`, wherever the guest puts its
+    /// placeholder in an authentication header, until the sandbox ends. That also allows the host.
+    pub async fn bind_masked(&self, key: &str, host: belljar_policy::HostPattern) -> Result<()> {
+        let key = key.into();
+        let call = EgressCall::BindMasked { key, host };
+        self.call(Request::Egress(call)).await?;
+        Ok(())
+    }
+
     /// Makes a port of the guest reachable on the host's loopback until the sandbox ends, and
     /// returns the port numbers that were bound.
     pub async fn publish(&self, ports: Publish) -> Result<Publish> {

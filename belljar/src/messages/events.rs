@@ -110,6 +110,7 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
         ),
         RunEvent::Killed { error: report, .. } | RunEvent::Failed(report) => error(report),
 
+        RunEvent::FilesMasked { masked, unparsable } => files_masked(masked, unparsable),
         RunEvent::HeldChangesTakenOver { from, count } => {
             let changes = if *count == 1 { "change" } else { "changes" };
             format!("took over {count} held {changes} from {from}")
@@ -147,6 +148,27 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
         RunEvent::OutputSkipped => "some output was skipped here. `belljar logs` has it".into(),
     };
     Some(line)
+}
+
+/// Returns the line that names the masked files, and those that are hidden as `unparsable`.
+fn files_masked(masked: &[String], unparsable: &[(String, String)]) -> String {
+    let mut parts = Vec::new();
+    if !masked.is_empty() {
+        let paths = Vec::from_iter(masked.iter().map(printable));
+        parts.push(format!("masked the secrets in {}", join_limited(&paths)));
+    }
+    if !unparsable.is_empty() {
+        let with_problem = |(path, problem): &(_, _)| format!("{} ({problem})", printable(path));
+        let files = Vec::from_iter(unparsable.iter().map(with_problem));
+        parts.push(format!(
+            "hid what cannot be masked: {}",
+            join_limited(&files)
+        ));
+    }
+    format!(
+        "{}. For a key that a program uses locally: --unmask GLOB",
+        parts.join("; ")
+    )
 }
 
 /// Returns the label of `step` for `--timings`.

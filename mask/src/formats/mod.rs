@@ -36,7 +36,7 @@ impl Unparsable {
 }
 
 /// Returns the size of the largest text of this format that is masked.
-pub fn max_bytes(format: Format) -> u64 {
+fn max_bytes(format: Format) -> u64 {
     match format {
         Format::GitLog | Format::Key | Format::Pem | Format::Opaque => 64 << 20,
         _ => 8 << 20,

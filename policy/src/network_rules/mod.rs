@@ -154,6 +154,17 @@ impl NetworkRules {
         });
     }
 
+    /// Adds the host of a secret to a running sandbox. As at the start, that allows the host, unless
+    /// a narrowed rule limits it.
+    pub fn add_secret_host(&mut self, host: &HostPattern, origin: &Origin) {
+        let rule = |host: HostPattern| Sourced {
+            value: Rule::from(host),
+            origin: origin.clone(),
+        };
+        self.secrets.insert(rule(host.clone()));
+        self.secret_hosts.insert(rule(host.hosts.clone().into()));
+    }
+
     /// Allows a download that a package index has listed. `origin` is the origin of the rule that
     /// allowed the index's response. Deny rules and the ceiling still take precedence.
     ///

@@ -4,8 +4,8 @@
 //! held file can be masked too. A masked file that would otherwise be shared has the disposition
 //! `mask`.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 
 use super::pattern::{PatternError, Patterns};
 use super::secret_files::{self, Format};
@@ -20,6 +20,11 @@ pub(super) struct MaskRules {
     system: Vec<Patterns>,
     mask: Vec<Patterns>,
     unmask: Vec<Patterns>,
+    /// The files that masked symlinks lead to.
+    pub(super) link_targets: HashMap<PathBuf, Format>,
+    /// The name of the directory that the rules are for, such as `.docker`.
+    top: PathBuf,
+    is_top_in_git_dir: bool,
 }
 
 /// The result of matching the `mask` and `unmask` rules against a path and its parents.
@@ -51,7 +56,14 @@ impl MaskRules {
             system: compile(&|rule| masks(rule) && rule.origin.layer == Layer::Machine)?,
             mask: compile(&|rule| masks(rule) && rule.origin.layer != Layer::Machine)?,
             unmask: compile(&|rule| rule.disposition == Disposition::Unmask)?,
+            ..Self::default()
         })
+    }
+
+    /// Sets the absolute path of the directory that the rules are for.
+    pub(super) fn set_top(&mut self, dir: &Path) {
+        self.top = dir.file_name().unwrap_or_default().into();
+        self.is_top_in_git_dir = dir.iter().any(|name| name == ".git");
     }
 
     /// Computes the scope of `path` from that of its parent directory.
@@ -76,14 +88,22 @@ impl MaskRules {
         if kind == Kind::Directory || (scope.is_lifted && !scope.is_system_rule) {
             return scope;
         }
-        // Users choose the names of branches, and git's objects are not text.
-        scope.format = if in_git_dir {
-            secret_files::in_git_dir(path)
-        } else {
-            secret_files::by_default(path)
-                .or_else(|| scope.rule.map(|_| secret_files::by_extension(path)))
-        };
-        scope.format = scope.format.filter(|_| scope.rule.is_some());
+        let in_git_dir = in_git_dir || self.is_top_in_git_dir;
+        // Users choose the names of branches, and git's objects are not text. The default names
+        // count elsewhere in a git directory, or making a directory into one would lift the mask.
+        let is_beneath = |dir: &str| in_git_dir && path.iter().any(|name| name == dir);
+        let by_name = in_git_dir.then(|| secret_files::in_git_dir(path)).flatten();
+        let by_name = by_name
+            .or_else(|| secret_files::by_default(&self.top, path).filter(|_| !is_beneath("refs")))
+            .or_else(|| {
+                let by_rule = scope.rule.filter(|_| !is_beneath(".git"));
+                by_rule.map(|_| secret_files::by_extension(path))
+            });
+        // Through such a link, the host would write its secrets to a name that is not masked.
+        let is_linked_dir = kind == Kind::Symlink && secret_files::is_secret_dir(path, in_git_dir);
+        scope.format = by_name
+            .or_else(|| self.link_targets.get(path).copied())
+            .or(is_linked_dir.then_some(Format::Opaque));
         scope
     }
 }

@@ -87,6 +87,26 @@ pub struct FileRule {
 }
 
 impl FileRule {
+    /// Returns the rule of a project in the directory `dir`, as a rule of the directory that `dir`
+    /// is relative to.
+    pub fn beneath(self, dir: &std::path::Path) -> Self {
+        let escape = |c: char| match c {
+            '\\' | '*' | '?' | '[' | ']' | '{' | '}' => format!("\\{c}"),
+            char::REPLACEMENT_CHARACTER => "*".into(),
+            _ => c.into(),
+        };
+        let dir: String = dir.to_string_lossy().chars().map(escape).collect();
+        let (negation, body) = match self.pattern.strip_prefix('!') {
+            Some(body) => ("!", body),
+            None => ("", &*self.pattern),
+        };
+        let is_anchored = body.trim_end_matches('/').contains('/');
+        let body = body.trim_start_matches("./").trim_start_matches('/');
+        let depth = if is_anchored { "" } else { "**/" };
+        let pattern = format!("{negation}/{dir}/{depth}{body}");
+        Self { pattern, ..self }
+    }
+
     /// Returns whether the rule also applies in volumes outside the workspace. That is so if its
     /// pattern matches at any depth, unless it restricts everything, which means the workspace.
     pub fn applies_to_volumes(&self) -> bool {

@@ -60,6 +60,8 @@ pub enum Followed {
     Way,
     /// The path is a git directory, whatever its name.
     GitDir,
+    /// A masked symlink leads to the path, which is masked in its place.
+    Masked(Format),
 }
 
 /// A path's disposition, with the rule or default that caused it.
@@ -173,6 +175,7 @@ impl PathRules {
     /// Says which directory the rules are for, so that `.github/hooks` is held in `.github` too.
     pub fn set_top(&mut self, dir: &Path) {
         self.top = dir.into();
+        self.masks.set_top(dir);
     }
 
     /// Returns whether [`Self::ignore_case`] has been called.
@@ -187,6 +190,7 @@ impl PathRules {
             return Ok(());
         }
         let fold = |path: &PathBuf| Fold::Case.path(path).into_owned();
+        let link_targets = std::mem::take(&mut self.masks.link_targets);
         *self = Self {
             followed: self.followed.iter().map(fold).collect(),
             followed_ancestors: self.followed_ancestors.iter().map(fold).collect(),
@@ -196,6 +200,11 @@ impl PathRules {
             top: self.top.clone(),
             ..Self::compile(&self.rules, self.review, Fold::Case)?
         };
+        self.masks.set_top(&self.top);
+        self.masks.link_targets = link_targets
+            .iter()
+            .map(|(path, &format)| (fold(path), format))
+            .collect();
         Ok(())
     }
 
@@ -226,6 +235,11 @@ impl PathRules {
             Followed::Target => self.followed.insert(path.into()),
             Followed::GitDir => self.git_dirs.insert(path.into()),
             Followed::Way => false,
+            Followed::Masked(format) => self
+                .masks
+                .link_targets
+                .insert(path.into(), format)
+                .is_none(),
         };
         for ancestor in path.ancestors() {
             if !self.followed_ancestors.insert(ancestor.into()) {

@@ -149,9 +149,11 @@ const BACKUP_SUFFIXES: [&str; 13] = [
 const SWAP_SUFFIXES: [&str; 5] = [".kate-swp", ".swn", ".swo", ".swp", ".un~"];
 
 /// Returns the format of the file at `path`, if it is masked by default outside a git directory.
-pub(super) fn by_default(path: &Path) -> Option<Format> {
+/// `top` is the name of the directory that `path` is relative to.
+pub(super) fn by_default(top: &Path, path: &Path) -> Option<Format> {
     let name = lowercase_name(path);
-    let dir = path.parent().map(lowercase_name).unwrap_or_default();
+    let parent = path.parent().filter(|dir| dir.file_name().is_some());
+    let dir = lowercase_name(parent.unwrap_or(top));
     let of_original = |name: &str| {
         // Emacs saves `name` as `#name#`.
         let mut name = name.trim_matches('#');
@@ -194,6 +196,15 @@ pub(super) fn in_git_dir(path: &Path) -> Option<Format> {
         "credentials" | "git-credentials" => Some(Format::Script),
         _ => None,
     }
+}
+
+/// Returns whether files are masked for being in a directory with the name of `path`.
+pub(super) fn is_secret_dir(path: &Path, in_git_dir: bool) -> bool {
+    let name = lowercase_name(path);
+    if in_git_dir {
+        return name == "logs" || (name == "refs" && path.iter().any(|dir| dir == "logs"));
+    }
+    name == ".ssh" || (name.starts_with('.') && IN_DIRECTORY.iter().any(|it| it.0 == name))
 }
 
 /// Returns the format that the extension of `path` suggests. It is for a file that a rule masks.
@@ -316,7 +327,7 @@ mod tests {
             ),
         ] {
             for path in paths.split_whitespace() {
-                assert_eq!(by_default(Path::new(path)), format, "{path}");
+                assert_eq!(by_default(Path::new(""), Path::new(path)), format, "{path}");
             }
         }
     }

@@ -13,7 +13,8 @@ use std::sync::{Arc, Mutex};
 
 use belljar_policy::packages::Download;
 use belljar_policy::{
-    Allowed, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule, RuleRef, Verdict,
+    Allowed, HostPattern, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule, RuleRef,
+    Verdict,
 };
 use hyper::http::request;
 
@@ -188,22 +189,38 @@ impl AccessControl {
     /// Adds an allow rule, records it in the audit log, and releases the waiting traffic that the
     /// rule matches. Fails if the rule is for a single host that a deny rule or the ceiling covers.
     pub fn allow(&self, rule: Rule) -> Result<(), Error> {
-        if let Some(denial) = self.overriding_denial(&rule) {
-            return Err(Error::Denied {
+        self.check_not_denied(&rule)?;
+        let text = format!("allow {rule}");
+        lock(&self.rules).add_allow(rule, Layer::Flags.into());
+        self.announce_rule(text);
+        Ok(())
+    }
+
+    /// Like [`allow`](Self::allow), for a host that the secret `name` has been bound to.
+    pub fn add_secret_host(&self, name: &str, host: &HostPattern) {
+        lock(&self.rules).add_secret_host(host, &Layer::Flags.into());
+        self.announce_rule(format!("secret {name} for {host}"));
+    }
+
+    /// Fails if `rule` is for a single host that a deny rule or the ceiling covers.
+    pub fn check_not_denied(&self, rule: &Rule) -> Result<(), Error> {
+        match self.overriding_denial(rule) {
+            Some(denial) => Err(Error::Denied {
                 rule: rule.to_string(),
                 by: denial.to_string(),
-            });
+            }),
+            None => Ok(()),
         }
+    }
 
-        let record = Record {
-            rule: Some(format!("allow {rule}")),
+    /// Records a new rule in the audit log, and releases the waiting traffic that it matches.
+    fn announce_rule(&self, text: String) {
+        self.log.record(Record {
+            rule: Some(text),
             ..Record::new(Kind::Rule, Decision::Allow)
-        };
-        lock(&self.rules).add_allow(rule, Layer::Flags.into());
-        self.log.record(record);
+        });
         self.questions
             .withdraw_if(|subject| self.verdict(subject) != Verdict::NoRule);
-        Ok(())
     }
 
     /// Allows the downloads that a package index linked to. `origin` is that of the index's rule.

@@ -187,6 +187,10 @@ impl Record {
             None => String::new(),
         };
         let line = match (self.kind, self.decision) {
+            (Kind::Leak, _) if self.hint.is_some() => format!(
+                "{reason} was sent to {place}, a host that the guest chose{}",
+                hint("If the real value belongs there")
+            ),
             (Kind::Leak, _) => format!("leak: {reason} was sent to {place}"),
             (Kind::Error, _) => format!("the connection to {place} failed ({reason})"),
             (_, Decision::Deny) => format!("blocked {place} ({reason}){}", hint("To allow it")),

@@ -13,6 +13,7 @@ use aho_corasick::{AhoCorasick, BuildError};
 use belljar_policy::HostPattern;
 use hyper::http::request;
 
+use super::masked::UnboundUse;
 use crate::audit::{AuditLog, Decision, Kind, Record};
 use crate::scrub::encodings;
 use crate::target::Target;
@@ -75,6 +76,8 @@ pub(crate) struct LeakScanner {
     wanted: BTreeSet<usize>,
     /// The canaries that were found and are not reported yet, because `decision` is not known.
     seen: Vec<usize>,
+    /// The same for the placeholders of masked files.
+    unbound: Vec<UnboundUse>,
     decision: Option<Decision>,
     /// The end of the stream so far, to find a marker that spans two chunks.
     tail: Vec<u8>,
@@ -108,6 +111,7 @@ impl LeakScanner {
             attempt,
             wanted,
             seen: Vec::new(),
+            unbound: Vec::new(),
             decision: None,
             tail: Vec::new(),
         };
@@ -126,6 +130,11 @@ impl LeakScanner {
             self.search(name.as_ref());
             self.search(value.as_bytes());
         }
+    }
+
+    /// Adds the placeholders of masked files that were found in a request's headers.
+    pub fn add_unbound(&mut self, uses: Vec<UnboundUse>) {
+        self.unbound.extend(uses);
     }
 
     /// Sets whether the traffic was allowed. Leaks are reported from now on, including those
@@ -176,6 +185,16 @@ impl LeakScanner {
         let Some(decision) = self.decision else {
             return;
         };
+        for UnboundUse { key, hint } in self.unbound.drain(..) {
+            self.log.record(Record {
+                kind: Kind::Leak,
+                decision,
+                reason: Some(format!("the placeholder of the masked {key}")),
+                hint,
+                secrets: vec![key],
+                ..self.attempt.clone()
+            });
+        }
         for canary in self
             .seen
             .drain(..)

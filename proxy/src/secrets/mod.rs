@@ -21,6 +21,7 @@ mod credentials;
 mod decoy;
 mod google;
 mod leak;
+mod masked;
 mod oauth;
 mod secret;
 mod source;
@@ -46,6 +47,7 @@ use crate::scrub::{self, Redactions};
 use crate::target::{HTTPS_PORT, Target};
 use leak::Canaries;
 pub(crate) use leak::LeakScanner;
+use masked::MaskedSecrets;
 pub(crate) use oauth::TokenClient;
 use secret::{Placeholder, Secret};
 pub use source::secret_file;
@@ -56,6 +58,7 @@ const MAX_TOKEN_REQUEST_BYTES: usize = 64 << 10;
 /// All of a sandbox's secrets and decoys.
 pub(crate) struct SecretStore {
     secrets: Vec<Secret>,
+    masked: Option<MaskedSecrets>,
     decoys: Vec<GuestFile>,
     canaries: Arc<Canaries>,
     redactions: Arc<Redactions>,
@@ -73,6 +76,7 @@ impl SecretStore {
         token_client: Arc<TokenClient>,
     ) -> Result<Self, Error> {
         let env = Arc::new(config.env.clone());
+        let masked = MaskedSecrets::new(config, &token_client);
         let mut secrets = Vec::new();
         let mut errors = Vec::new();
         for (name, spec) in &config.policy.secrets {
@@ -85,7 +89,14 @@ impl SecretStore {
                 Arc::clone(&redactions),
                 Arc::clone(&token_client),
             );
-            match loading.await {
+            let mut loaded = loading.await;
+            if let Some(key) = masked.as_ref().and_then(|it| it.key_for(spec, &loaded)) {
+                secrets.extend(loaded.ok());
+                let redactions = Arc::clone(&redactions);
+                let token_client = Arc::clone(&token_client);
+                loaded = Secret::masked(name, spec.clone(), key, redactions, token_client);
+            }
+            match loaded {
                 Ok(secret) => {
                     debug!(
                         secret = %name,
@@ -128,11 +139,18 @@ impl SecretStore {
             Arc::new(Canaries::new(canaries).map_err(|error| Error::LeakScanner(error.into()))?);
         Ok(Self {
             secrets,
+            masked,
             decoys,
             canaries,
             redactions,
             log,
         })
+    }
+
+    /// Returns the policy's secrets, and the masked keys that have been bound since the start.
+    fn all(&self) -> impl Iterator<Item = &Secret> {
+        let bound = self.masked.iter().flat_map(MaskedSecrets::bound);
+        self.secrets.iter().chain(bound)
     }
 
     /// Gives the guest the placeholders and decoys. Fails if a decoy has the path of a secret's
@@ -166,8 +184,7 @@ impl SecretStore {
     /// Returns the secrets whose hosts include `target`, or `None` if there is none.
     pub fn for_target(&self, target: &Target) -> Option<TargetSecrets<'_>> {
         let secrets: Vec<_> = self
-            .secrets
-            .iter()
+            .all()
             .filter(|secret| secret.spec.is_for_host(&target.host, target.port))
             .collect();
         if secrets.is_empty() {

@@ -5,6 +5,7 @@
 //! a server sends it back.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use belljar_mask::placeholder::{self, SeededRandom};
 use belljar_policy::{SecretKind, SecretSource, SecretSpec};
@@ -14,6 +15,7 @@ use super::aws::{self, FakeKeys, Keys};
 use super::cookies::IssuedCookies;
 use super::google::{Account, Google};
 use super::leak::Canary;
+use super::masked::MaskedKey;
 use super::oauth::TokenClient;
 use super::source::{Env, Sensitive, Source};
 use crate::config::Config;
@@ -43,6 +45,7 @@ pub(super) enum Placeholder {
     Token(String),
     Aws(FakeKeys),
     Google(Box<Google>),
+    Masked(MaskedKey),
 }
 
 /// A placeholder that was found in a request.
@@ -95,8 +98,33 @@ impl Secret {
             Placeholder::Aws(aws) => {
                 secret.read_aws_keys(aws).await?;
             }
-            Placeholder::Google(_) => {}
+            Placeholder::Google(_) | Placeholder::Masked(_) => {}
         }
+        Ok(secret)
+    }
+
+    /// Makes the secret for a key of the masked files, and registers its values for scrubbing. Fails
+    /// if the key has values, and none of them can be used.
+    pub fn masked(
+        name: &str,
+        spec: SecretSpec,
+        key: MaskedKey,
+        redactions: Arc<Redactions>,
+        token_client: Arc<TokenClient>,
+    ) -> Result<Self, SecretError> {
+        let values = key.values.current(&key.key);
+        let secret = Self {
+            name: name.to_owned(),
+            source: Source::new(&spec, Env::default(), Duration::ZERO),
+            spec,
+            placeholder: Placeholder::Masked(key),
+            cookies: IssuedCookies::default(),
+            redactions,
+            token_client,
+        };
+        let results = values.iter();
+        let results = results.map(|it| secret.register(Sensitive::new(&it.value), &it.placeholder));
+        results.reduce(Result::or).transpose()?;
         Ok(secret)
     }
 
@@ -105,7 +133,12 @@ impl Secret {
     /// the same `guest_file`, this one's text is appended.
     pub fn add_to_guest(&self, guest: &mut GuestSetup) {
         let text_for_file = match &self.placeholder {
-            Placeholder::Token(placeholder) => {
+            Placeholder::Masked(MaskedKey { exported: None, .. }) => return,
+            Placeholder::Token(placeholder)
+            | Placeholder::Masked(MaskedKey {
+                exported: Some(placeholder),
+                ..
+            }) => {
                 guest.set_env(&self.name, placeholder);
                 placeholder.clone()
             }
@@ -153,6 +186,7 @@ impl Secret {
                 Placeholder::Token(placeholder) => vec![placeholder.clone()],
                 Placeholder::Aws(FakeKeys { id, key }) => vec![id.clone(), key.clone()],
                 Placeholder::Google(google) => google.markers.clone(),
+                Placeholder::Masked(_) => Vec::new(),
             },
         }
     }
@@ -160,7 +194,15 @@ impl Secret {
     /// Returns this secret's placeholder, if `text` holds it. For AWS, that is the fake key id. For
     /// Google, it is a fake access token or a JWT that the guest signed.
     pub fn find(&self, text: &str) -> Option<FoundPlaceholder<'_>> {
+        let masked;
         let (placeholder, grant) = match &self.placeholder {
+            Placeholder::Masked(MaskedKey { values, key, .. }) => {
+                masked = values
+                    .in_text(text)
+                    .into_iter()
+                    .find(|it| it.name == *key)?;
+                (masked.placeholder.as_str(), 0)
+            }
             Placeholder::Token(placeholder)
             | Placeholder::Aws(FakeKeys {
                 id: placeholder, ..
@@ -278,6 +320,13 @@ impl FoundPlaceholder<'_> {
                     .await
                     .and_then(|real| secret.register(real, placeholder));
                 real.map_err(|error| secret.unavailable(&error))
+            }
+            Placeholder::Masked(MaskedKey { values, key, .. }) => {
+                let mut current = values.current(key).into_iter();
+                let found = current.find(|it| it.placeholder == self.placeholder);
+                let real = found.ok_or(SecretError::NotMasked);
+                real.and_then(|it| secret.register(Sensitive::new(&it.value), &it.placeholder))
+                    .map_err(|error| secret.unavailable(&error))
             }
             Placeholder::Google(google) => secret.access_token(google, self.grant).await,
             Placeholder::Aws(_) => Err(aws::unsignable(

@@ -196,11 +196,12 @@ impl<'a> TargetSecrets<'a> {
 
     /// Returns the refusal for another credential in `place`.
     fn other_credential_refusal(&self, place: &str) -> Refusal {
-        let names: Vec<_> = self
+        let mut names: Vec<_> = self
             .secrets
             .iter()
             .map(|secret| secret.name.as_str())
             .collect();
+        names.dedup();
         let names = names.join(" or ");
         Refusal::forbidden(format!("{place} holds a credential other than {names}")).hint(format!(
             "add the path to other_credentials of the secret {names}"
@@ -289,7 +290,7 @@ impl<'a> PlaceholderHeader<'a> {
         let secret = self.found.first()?.secret;
         match &secret.placeholder {
             Placeholder::Aws(account) => Some((secret, account)),
-            Placeholder::Token(_) | Placeholder::Google(_) => None,
+            Placeholder::Token(_) | Placeholder::Google(_) | Placeholder::Masked(_) => None,
         }
     }
 

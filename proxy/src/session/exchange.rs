@@ -26,6 +26,7 @@ use crate::http::{Body, error_kind, loggable_method};
 use crate::refusal::Refusal;
 use crate::secrets::{LeakScanner, TargetSecrets};
 use crate::splice::splice;
+use crate::upstream::Scheme;
 
 /// The limit on a refusal's reason, which may quote any amount of the guest's text.
 const MAX_REASON_BYTES: usize = 512;
@@ -46,6 +47,9 @@ pub(super) async fn handle_request(
         .secret_store
         .leak_scanner(&session.target, attempt.clone());
     leak_scanner.scan_head(&head);
+    let secrets = &session.shared.secret_store;
+    let is_tls = session.scheme == Scheme::Https;
+    leak_scanner.add_unbound(secrets.unbound_uses(&session.target, &head, is_tls));
     let body = body.map_err(BoxError::from).boxed_unsync();
     let mut exchange = Exchange {
         session,

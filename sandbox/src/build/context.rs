@@ -1,5 +1,5 @@
 //! A build's context: a host directory, without the files that `.dockerignore` or the policy
-//! excludes.
+//! excludes. Masked files have their placeholders, as in a workspace.
 //!
 //! A guest may have written the directory, so every path is opened beneath it and no symlink is
 //! followed.
@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use belljar_images::{FileInfo, FileKind, Files};
 use belljar_policy::paths::{Disposition, PathRules};
 use belljar_policy::{Document, Policy};
+use belljar_share::{MaskedFiles, Seen};
 use belljar_supervisor::real_path;
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -29,6 +30,7 @@ pub(super) struct BuildContext {
     ignore: Ignore,
     /// The directory and the file rules of each project that contains the context.
     projects: Vec<(PathBuf, PathRules)>,
+    pub masks: MaskedFiles,
 }
 
 impl BuildContext {
@@ -63,13 +65,27 @@ impl BuildContext {
 
         let rules = |policy: &Policy| PathRules::new(&policy.files, false).map_err(Error::other);
         let mut projects = vec![(workspace.clone(), rules(policy)?)];
+        let top = if path.starts_with(&workspace) {
+            &workspace
+        } else {
+            &path
+        };
+        let mut file_rules = policy.files.clone();
         let inner = path
             .ancestors()
             .take_while(|dir| *dir != workspace && dir.starts_with(&workspace));
         for dir in inner.filter(|dir| dir.join(config::PROJECT_FILE).exists()) {
             let (policy, _) = config::load(dirs, dir, &[], Document::default())?;
             projects.push((dir.into(), rules(&policy)?));
+            // An inner project can add masks. They are relative to that project.
+            let masks = policy
+                .files
+                .into_iter()
+                .filter(|it| it.disposition == Disposition::Mask);
+            let prefix = dir.strip_prefix(top).unwrap_or(dir);
+            file_rules.extend(masks.map(|rule| rule.beneath(prefix)));
         }
+        let masks = MaskedFiles::of_directory(top, &file_rules, &dirs.local_root_path())?;
 
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = rustix::fs::open(&path, flags, Mode::empty());
@@ -78,6 +94,7 @@ impl BuildContext {
             path,
             ignore,
             projects,
+            masks,
         })
     }
 
@@ -87,6 +104,17 @@ impl BuildContext {
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let path = Path::new(".").join(path);
         rustix::fs::openat2(&self.root, path, flags, Mode::empty(), resolve).map(File::from)
+    }
+
+    /// Opens a regular file for reading. It may have become a named pipe since it was listed, so the
+    /// open must not block.
+    fn open_file(&self, path: &Path) -> io::Result<File> {
+        Ok(self.open_beneath(path, OFlags::RDONLY | OFlags::NONBLOCK)?)
+    }
+
+    fn seen(&self, path: &Path) -> io::Result<Seen> {
+        self.masks
+            .seen(&self.path.join(path), || self.open_file(path))
     }
 
     /// Whether a project's policy hides `path`. A hidden file must not reach a guest through an
@@ -153,6 +181,9 @@ impl Files for BuildContext {
         if self.is_hidden(path, metadata.is_dir()) || self.is_ignored(path, metadata.is_dir())? {
             return Ok(None);
         }
+        if metadata.is_file() && self.seen(path)? == Seen::Hidden {
+            return Ok(None);
+        }
         Ok(Some(FileInfo::new(
             kind,
             metadata.mode() & 0o7777,
@@ -172,9 +203,10 @@ impl Files for BuildContext {
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn Read + '_>> {
-        // The file may have become a named pipe since it was listed, so the open must not block.
-        Ok(Box::new(
-            self.open_beneath(path, OFlags::RDONLY | OFlags::NONBLOCK)?,
-        ))
+        match self.seen(path)? {
+            Seen::Whole => Ok(Box::new(self.open_file(path)?)),
+            Seen::Masked(content) => Ok(Box::new(io::Cursor::new(content))),
+            Seen::Hidden => Err(Errno::NOENT.into()),
+        }
     }
 }

@@ -69,6 +69,10 @@ pub(crate) async fn build_image(
     let file = Dockerfile::parse(&read_text(&path, &project_dirs)?).map_err(in_file(&path))?;
     let ignore = read_ignore_file(&request.context, &path, &project_dirs)?;
     let context = BuildContext::open(&request.context, ignore, dirs, workspace, &plan.spec.policy)?;
+    let mask_reporter = Arc::clone(reporter);
+    context
+        .masks
+        .on_masked(move |files| mask_reporter.event(&Event::Run(files.into())));
 
     let store = Store::open(&dirs.cache)?;
     let mut runner = StepRunner::new(plan.steps.clone(), store.clone(), reporter);

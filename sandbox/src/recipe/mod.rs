@@ -29,9 +29,7 @@ mod settings;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use belljar_policy::{
-    Layer, NetworkRules, Notice, NoticeKind, Origin, Policy, Rule, Sourced, Verdict,
-};
+use belljar_policy::{NetworkRules, Notice, NoticeKind, Origin, Policy, Rule, Sourced, Verdict};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::applied::{AppliedRecipe, HISTORY_DIR};
@@ -203,10 +201,7 @@ impl Recipe {
 
     /// Returns the origin of the rules and the secret that the recipe adds to a policy.
     fn origin(&self) -> Origin {
-        Origin {
-            file: Some(format!("recipe {}", self.name)),
-            ..Layer::Flags.into()
-        }
+        Origin::recipe(&self.name)
     }
 
     /// Returns the error that says that this recipe has `problem`.

@@ -18,6 +18,7 @@ use sha2::{Digest, Sha256};
 use crate::common::disk::raw_path;
 use crate::common::git::GitEnvironment;
 use crate::common::journal::JournalConfig;
+use crate::common::mask::MaskedName;
 
 /// Everything that the server needs, in a form that can be sent to another process.
 #[derive(Debug)]
@@ -141,4 +142,6 @@ pub(crate) struct ShareConfig {
     #[serde(with = "raw_path")]
     pub(crate) prefix: PathBuf,
     pub(crate) readonly: bool,
+    /// Set for a single file outside every view, if its name is masked.
+    pub(crate) mask: Option<MaskedName>,
 }

@@ -12,6 +12,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::disk::raw_path;
+use super::mask::MaskCall;
 use super::view::Layer;
 
 /// The size limit of an encoded [`Call`]. It fits the longest path with every byte escaped.
@@ -37,6 +38,8 @@ pub(crate) enum Call {
     MakeRoom,
     /// Says that the journal has grown. Fails if its logs are over their limit even after thinning.
     ThinJournal,
+    /// A request about a masked file.
+    Mask(MaskCall),
     /// Watches a directory, and succeeds only if every change in it will be reported.
     ConfirmWatch(Target),
     /// Watches a directory that the guest has looked up. This call has no reply.

@@ -11,6 +11,7 @@ pub(crate) mod config;
 pub(crate) mod disk;
 pub(crate) mod git;
 pub(crate) mod journal;
+pub(crate) mod mask;
 pub(crate) mod messages;
 pub(crate) mod ofd;
 pub(crate) mod sqlite;

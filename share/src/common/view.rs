@@ -10,6 +10,7 @@
 //! | `share` | the host's file | the host's file ([`Layer::Host`]) |
 //! | `hold` | its own copy, or else the host's file | the held store ([`Layer::Held`]), until `belljar apply` |
 //! | `local` | its own copy, or else the host's file | the local store ([`Layer::Local`]), which is never applied |
+//! | `mask` | its own copy, or else the host's file with placeholders | the held store, and from there to the host if its file has no secret (see `mask`) |
 //! | `readonly` | the host's file | nowhere: they fail with `EROFS` |
 //! | `hide` | nothing | nowhere: they fail with `EACCES` |
 //!

@@ -16,6 +16,7 @@ use rustix::net::{
 use tracing::debug;
 
 use crate::common::disk::fail;
+use crate::common::mask::{MaskCall, MaskedName};
 use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target, WalClaim};
 
 /// A connection to the broker. The server's lock ensures that only one call is in progress at a
@@ -68,6 +69,19 @@ impl BrokerClient {
     pub(crate) fn thin_journal(&self) -> io::Result<()> {
         self.send(&Call::ThinJournal, &[])?;
         self.receive_reply()
+    }
+
+    /// Makes a call about the masked `file`, and returns the file that the reply carries.
+    pub(crate) fn mask(&self, call: MaskCall, file: Option<&File>) -> io::Result<Option<File>> {
+        self.send(&Call::Mask(call), file.map(File::as_fd).as_slice())?;
+        self.receive_file()
+    }
+
+    /// Returns the copy of `file` that the guest may read.
+    pub(crate) fn masked_copy(&self, name: MaskedName, file: &File) -> io::Result<File> {
+        Ok(self
+            .mask(MaskCall::Read(name), Some(file))?
+            .ok_or(Errno::IO)?)
     }
 
     /// Watches a directory. Succeeds only if the supervisor will report every change in it.

@@ -12,6 +12,7 @@ pub(crate) mod held;
 pub(crate) mod host;
 pub(crate) mod journal;
 pub(crate) mod local;
+pub(crate) mod mask;
 pub(crate) mod prepare;
 pub(crate) mod spec;
 pub(crate) mod undo;

@@ -9,6 +9,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
 use belljar_policy::paths::{Disposition, FileRule, Followed, Kind, PathRules};
@@ -16,6 +17,7 @@ use tracing::{debug, info};
 
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
 use crate::common::disk::{RootDir, TempFile, kind_of};
+use crate::common::mask::MaskedName;
 use crate::common::sqlite::Header;
 use crate::common::survey::{Listing, with_other_case};
 use crate::common::view::View;
@@ -25,6 +27,7 @@ use crate::supervisor::held::HeldDir;
 use crate::supervisor::host::{FileVolume, Host};
 use crate::supervisor::journal::RunningJournal;
 use crate::supervisor::local::LocalFiles;
+use crate::supervisor::mask::{MaskedFiles, linked_files};
 use crate::{Error, Handoff, Mount, Result, Spec, Volume};
 
 /// Checks and opens what `spec` shares, creates the directories for held and local files, makes
@@ -63,6 +66,15 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         builder.config.journal = Some(config);
         fds.push(logs);
     }
+    if let Some(workspace) = builder
+        .config
+        .views
+        .iter()
+        .find(|it| it.role == Role::Workspace)
+    {
+        held_dir.set_mask_records(&mask_records(&spec.local_dir, &workspace.path))?;
+    }
+    let masks = builder.masked_files(held_dir.mask_records()?, true)?;
 
     // `Config` documents the order of the descriptors.
     let open_for_server = || -> std::io::Result<_> {
@@ -81,6 +93,7 @@ pub fn prepare(spec: Spec) -> Result<(Host, Handoff)> {
         builder.config.shares,
         builder.mounts,
         journal,
+        masks,
     )
     .context("start the broker for", &spec.held_dir)?;
     let fds = channels
@@ -106,16 +119,25 @@ pub fn workspace_rules(workspace: &Path, rules: &[FileRule], review: bool) -> Re
     Ok(builder.rules)
 }
 
-/// Fails if [`prepare`] would refuse `workspace` or one of `volumes`. Leaves nothing behind.
+/// Fails if [`prepare`] would refuse `workspace` or one of `volumes`. Returns the files that it would
+/// mask. `local_dir` is as in [`Spec`]. Leaves nothing behind.
 pub fn check_shares(
     workspace: &Path,
     rules: &[FileRule],
     review: bool,
     volumes: &[Volume],
-) -> Result<()> {
+    local_dir: &Path,
+) -> Result<Arc<MaskedFiles>> {
     let mut builder = ShareBuilder::default();
     builder.add_workspace(workspace, rules, review)?;
-    builder.add_volumes(&[], volumes, rules)
+    builder.add_volumes(&[], volumes, rules)?;
+    let real = fs::canonicalize(workspace).context("open the workspace", workspace)?;
+    builder.masked_files(mask_records(local_dir, &real), false)
+}
+
+/// Returns the directory in which a workspace keeps its records of masked files.
+pub(super) fn mask_records(local_dir: &Path, workspace: &Path) -> PathBuf {
+    LocalFiles::of(local_dir, workspace).path().join("masks")
 }
 
 /// Opens a view's host directory and its stores, and creates the stores if they are missing. Also
@@ -167,7 +189,10 @@ fn refuse<T>(path: &Path, problem: impl Into<String>) -> Result<T> {
 }
 
 /// Returns those of the absolute paths in `followed` that are at or beneath `dir`, relative to it.
-fn paths_beneath(dir: &Path, followed: &[(PathBuf, Followed)]) -> Vec<(OsString, Followed)> {
+pub(super) fn paths_beneath(
+    dir: &Path,
+    followed: &[(PathBuf, Followed)],
+) -> Vec<(OsString, Followed)> {
     let inside = followed
         .iter()
         .filter_map(|(target, what)| Some((target.strip_prefix(dir).ok()?.into(), *what)));
@@ -176,7 +201,7 @@ fn paths_beneath(dir: &Path, followed: &[(PathBuf, Followed)]) -> Vec<(OsString,
 
 /// Returns whether the directory `dir` ignores case. If it has no name to try, creates one for a
 /// moment.
-fn ignores_case(dir: &Path) -> bool {
+pub(super) fn ignores_case(dir: &Path) -> bool {
     let top = Path::new("");
     let probe = || {
         let root = RootDir::new(dir)?;
@@ -223,6 +248,19 @@ fn check_no_tracked_file_hidden(view: &ViewConfig, rules: &PathRules) -> Result<
 }
 
 impl ShareBuilder {
+    /// Returns the masked files of the shares, whose search has begun. `records` is the directory of
+    /// their records, which is written only if `stores` is true.
+    fn masked_files(&self, records: PathBuf, stores: bool) -> Result<Arc<MaskedFiles>> {
+        let shares = self.config.shares.iter();
+        let file_volumes = shares.filter_map(|share| share.mask.clone()).collect();
+        let masks = MaskedFiles::new(&self.config.views, file_volumes, records.clone(), stores);
+        let masks = Arc::new(masks?);
+        masks
+            .start_search()
+            .context("start a thread for", &records)?;
+        Ok(masks)
+    }
+
     /// Adds belljar's own volumes and the user's. `rules` are the workspace's.
     fn add_volumes(
         &mut self,
@@ -285,6 +323,12 @@ impl ShareBuilder {
         let mut workspace = view(Role::Workspace, &path, review);
         workspace.rules = rules.to_vec();
         self.rules = workspace.rules()?;
+        for (target, what) in linked_files(&path, &self.rules) {
+            if let Ok(inside) = target.strip_prefix(&path) {
+                self.rules.follow(inside, what);
+            }
+            self.followed.push((target, what));
+        }
         check_no_tracked_file_hidden(&workspace, &self.rules)?;
         self.add_view("workspace".into(), workspace, given, false)?;
 
@@ -293,11 +337,23 @@ impl ShareBuilder {
         if let Some(outer) = &git_env.outer
             && git_disposition != Disposition::Hide
         {
-            let config = view(
+            let mut config = view(
                 Role::Git,
                 &outer.path,
                 git_disposition != Disposition::Share,
             );
+            if self
+                .rules
+                .scope(Path::new(".git/config"), Kind::File)
+                .mask()
+                .is_none()
+            {
+                config.rules.push(FileRule {
+                    pattern: "/config".into(),
+                    disposition: Disposition::Unmask,
+                    origin: belljar_policy::Layer::Default.into(),
+                });
+            }
             self.followed.push((outer.path.clone(), Followed::GitDir));
             let readonly = git_disposition == Disposition::Readonly;
             self.add_view("git".into(), config, &outer.path, readonly)?;
@@ -344,10 +400,10 @@ impl ShareBuilder {
             return self.add_share(name, Some(index), prefix, &volume.target, volume.readonly);
         }
         for (_, view) in views().filter(|(_, view)| view.role.has_held_store()) {
-            let hides = view
-                .rules
-                .iter()
-                .any(|r| r.disposition == Disposition::Hide);
+            let hides = view.rules.iter().any(|r| {
+                r.disposition == Disposition::Hide
+                    || (r.disposition == Disposition::Mask && !r.applies_to_volumes())
+            });
             if view.path.starts_with(source) && (hides || !volume.readonly) {
                 let problem = format!(
                     "it contains {:?}, whose rules it would bypass. Share only what is needed",
@@ -358,17 +414,24 @@ impl ShareBuilder {
         }
 
         if meta.is_file() {
-            let handle = FileVolume::new(self.config.shares.len(), source, volume.readonly);
+            // Such a volume has no store in which an edit could be held.
+            let mask = Self::mask_of_file_volume(source, volume, rules)?;
+            let readonly = volume.readonly || mask.is_some();
+            let handle = FileVolume::new(self.config.shares.len(), source, readonly);
             let handle = handle.context("open the volume", given)?;
-            let file = handle.open(!volume.readonly);
+            let file = handle.open(!readonly);
             let file = file.context("open the volume", given)?;
             self.file_volumes.push(handle);
-            if !volume.readonly {
+            if !readonly {
                 self.writable_files
                     .push((self.config.shares.len(), source.into()));
             }
             self.files.push(file.into());
-            return self.add_share(name, None, PathBuf::new(), &volume.target, volume.readonly);
+            self.add_share(name, None, PathBuf::new(), &volume.target, readonly)?;
+            if let Some(share) = self.config.shares.last_mut() {
+                share.mask = mask;
+            }
+            return Ok(());
         }
         let mut view = ViewConfig {
             role: Role::Plain,
@@ -386,6 +449,25 @@ impl ShareBuilder {
         self.add_view(name, view, &volume.target, volume.readonly)
     }
 
+    /// Returns the masked name of the single-file volume whose real path is `source`, if that path
+    /// or the one that the user gave is masked.
+    fn mask_of_file_volume(
+        source: &Path,
+        volume: &Volume,
+        rules: Option<&[FileRule]>,
+    ) -> Result<Option<MaskedName>> {
+        let Some(rules) = rules else {
+            return Ok(None);
+        };
+        let mut rules = PathRules::new(rules, false)?;
+        let format = [source, &volume.source].into_iter().find_map(|path| {
+            rules.set_top(path.parent()?);
+            rules.scope(Path::new(path.file_name()?), Kind::File).mask()
+        });
+        let path = source.into();
+        Ok(format.map(|format| MaskedName { path, format }))
+    }
+
     /// Turns a plain view into that of a user's volume, with `rules` on top of the defaults. Reads
     /// the git configs, as for the workspace.
     fn give_volume_rules(&mut self, view: &mut ViewConfig, rules: &[FileRule]) -> Result<()> {
@@ -394,8 +476,9 @@ impl ShareBuilder {
             git::inspect_environment(path).context("read the git configuration of", path)?;
         view.git = git_env;
         view.rules = rules.to_vec();
+        view.role = Role::ReadonlyVolume;
+        self.followed.extend(linked_files(path, &view.rules()?));
         if !view.writable {
-            view.role = Role::ReadonlyVolume;
             return Ok(());
         }
         view.role = Role::volume(path);
@@ -480,6 +563,7 @@ impl ShareBuilder {
             view,
             prefix,
             readonly,
+            mask: None,
         });
         Ok(())
     }

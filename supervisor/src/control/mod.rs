@@ -90,6 +90,11 @@ pub(crate) enum Transfer {
 pub(crate) enum EgressCall {
     /// Adds an allow rule.
     Allow(Rule),
+    /// Binds a key of the masked files to a host.
+    BindMasked {
+        key: String,
+        host: belljar_policy::HostPattern,
+    },
     /// Publishes a port. The ports that were bound follow the reply.
     Publish(Publish),
     /// Follows the audit log. Records follow the reply, until one side disconnects.

@@ -134,6 +134,11 @@ impl Dirs {
         self.private_dir(LOCAL)
     }
 
+    /// Returns the path of [`local_root`](Self::local_root), and creates nothing.
+    pub fn local_root_path(&self) -> PathBuf {
+        self.state.join(LOCAL)
+    }
+
     /// Records that a guest is about to get write access to `share`, which is a real path. The
     /// record is a file in the state directory, and outlasts the sandbox.
     pub(crate) fn record_shared(&self, share: &Path) -> Result<()> {

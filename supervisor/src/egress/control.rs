@@ -31,6 +31,15 @@ impl Controller {
                 let result = self.proxy.allow(rule);
                 channel.reply(result.map_err(Error::from)).await
             }
+            EgressCall::BindMasked { key, host } => {
+                let proxy = self.proxy.clone();
+                let bound = tokio::task::spawn_blocking(move || proxy.bind_masked(&key, host));
+                let result = bound
+                    .await
+                    .map_err(std::io::Error::from)
+                    .map_err(Error::io("bind a masked key"))?;
+                channel.reply(result.map_err(Error::from)).await
+            }
             EgressCall::Answer { question, answer } => {
                 let result = self.proxy.answer(question, answer);
                 channel.reply(result.map_err(Error::from)).await

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use belljar_protocol::{GuestFile, ListenAddress};
 pub use belljar_proxy::{AddHost, Answer, Error, SshHost, audit, refused_address};
 use belljar_proxy::{Config, Proxy, SSH_AGENT_SOCKET};
+use belljar_share::MaskedFiles;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tracing::{Instrument, Span};
@@ -46,10 +47,16 @@ pub(crate) struct Egress {
 impl Egress {
     /// Binds the published ports, and makes the proxy with its certificate and placeholders. Also
     /// stores the policy in the sandbox's directory.
-    pub async fn prepare(spec: &Spec, dir: &OwnedDir, events: &EventSink) -> Result<Self> {
+    pub async fn prepare(
+        spec: &Spec,
+        dir: &OwnedDir,
+        masked: Arc<MaskedFiles>,
+        events: &EventSink,
+    ) -> Result<Self> {
         let options = spec.network.clone();
         let mut config = proxy_config(spec, dir.name().as_str(), audit_log(dir.path()));
         config.limits.audit_bytes = stored::audit_limit(dir.path(), config.limits.audit_bytes)?;
+        config.masked = Some(masked);
         config.seed = stored::save_policy(dir.path(), &spec.policy)?;
 
         let bound = options.published.iter().copied().map(BoundPort::new);

@@ -53,10 +53,10 @@ async fn boot_guest(spec: Spec, boot: Boot, events: EventSink) -> Result<Running
     info!(name = %dir.name(), "the sandbox's directory is ready");
     events.reached(Step::FilesReady);
 
-    let egress = Egress::prepare(&spec, &dir, &events).await?;
     let (workspace, files) = Workspace::prepare(&spec, &boot, &dir, &events)?;
     let reserve = Reserve::new(&dir, spec.machine.memory_bytes, &events)?;
     workspace.report_shortages_to(reserve.clone());
+    let egress = Egress::prepare(&spec, &dir, workspace.masked_files(), &events).await?;
     events.reached(Step::ServicesReady);
 
     let machine = launch::machine_config(&spec, &boot, &store, dir.disk(), reserve.bytes(), files)?;

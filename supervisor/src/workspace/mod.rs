@@ -8,17 +8,20 @@ mod databases;
 mod edits;
 pub mod journals;
 mod leftovers;
+mod masked;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use belljar_protocol::Mount;
 pub use belljar_share::{
     Action, Applied, ApplyOptions, Change, Checkpoint, CheckpointKind, Conflict, Counts, Error,
     Expired, Expiry, Held, HeldRef, HostVersion, Journal, LandedChange, LandedChanges, Line,
-    LineKind, LocalFiles, Patch, Pending, Reset, Run, Summary, UndoOptions, Undone, Unrestorable,
+    LineKind, LocalFiles, MaskConflict, Patch, Pending, Reset, Run, Summary, UndoOptions, Undone,
+    Unrestorable,
 };
 pub use belljar_share::{FreeSpace, mount_point};
-use belljar_share::{Handoff, Host};
+use belljar_share::{Handoff, Host, MaskedFiles};
 use tokio::task::JoinSet;
 use tracing::{Instrument, warn};
 
@@ -93,6 +96,11 @@ impl Workspace {
             .on_shortage(move |file_system| reserve.report(file_system));
     }
 
+    /// Returns the files that the guest reads with placeholders.
+    pub fn masked_files(&self) -> Arc<MaskedFiles> {
+        Arc::clone(self.host.masked_files())
+    }
+
     /// Returns what the guest agent has to mount.
     pub fn mounts(&self) -> Vec<Mount> {
         let mounts = self.host.mounts().iter();
@@ -113,6 +121,10 @@ impl Workspace {
     pub fn attach(&mut self, guest: &Guest, tasks: &mut JoinSet<()>) {
         self.leftovers.confirm();
         databases::forward(&self.host, self.events.clone());
+        let events = self.events.clone();
+        self.host
+            .masked_files()
+            .on_masked(move |files| events.send(files.into()));
         tasks.spawn(edits::forward(&self.host, guest.clone()).in_current_span());
     }
 

@@ -22,6 +22,12 @@ pub struct FileFlags {
     /// Hide the paths that match this gitignore pattern from the guest
     #[arg(long, value_name = "GLOB")]
     hide: Vec<String>,
+    /// Show the guest the matching files with placeholders for their secret values, like .env
+    #[arg(long, value_name = "GLOB")]
+    mask: Vec<String>,
+    /// Show the guest the real values in the matching files, which would be masked
+    #[arg(long, value_name = "GLOB")]
+    unmask: Vec<String>,
     /// Make the matching paths read-only
     #[arg(long, value_name = "GLOB")]
     readonly: Vec<String>,
@@ -50,6 +56,8 @@ impl FileFlags {
     pub fn add_to_policy(&self, document: &mut Document) -> Result<()> {
         for (disposition, patterns) in [
             (Disposition::Hide, &self.hide),
+            (Disposition::Mask, &self.mask),
+            (Disposition::Unmask, &self.unmask),
             (Disposition::Readonly, &self.readonly),
             (Disposition::Hold, &self.hold),
             (Disposition::Local, &self.local),

@@ -24,7 +24,7 @@ pub struct NetworkFlags {
     /// Resolve a host name to this address. The host must still be allowed
     #[arg(long, value_name = "NAME:IP")]
     add_host: Vec<AddHost>,
-    /// Let the guest use your environment variable NAME on these hosts, while it sees only a placeholder
+    /// Let the guest use your variable NAME, or that key of a masked file, on these hosts, while it sees only a placeholder
     // Parsed later, because clap's error would print a secret that was typed here by mistake.
     #[arg(long, value_name = "NAME@HOST[,HOST]")]
     secret: Vec<String>,

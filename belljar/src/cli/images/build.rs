@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use belljar::build::ImageBuild;
 use belljar::images::Tag;
 use belljar::policy::Document;
+use belljar::policy::paths::{Disposition, check_pattern};
 use belljar::{Dirs, PolicyFiles, Sandbox};
 use clap::Args;
 use tracing::debug;
@@ -39,6 +40,9 @@ pub struct Build {
     /// Set an ARG. Without VALUE, use the host's environment variable
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
+    /// Let COPY take the real values of the matching files, which would be masked
+    #[arg(long, value_name = "GLOB")]
+    unmask: Vec<String>,
     /// Run every step, even if its result is cached
     #[arg(long)]
     no_cache: bool,
@@ -69,6 +73,10 @@ impl Build {
         self.machine.add_to_policy(&mut flags);
         self.network.add_to_policy(&mut flags)?;
         self.policy.add_to_policy(&mut flags);
+        for pattern in &self.unmask {
+            check_pattern(pattern).context("--unmask")?;
+            flags.files.add(Disposition::Unmask, pattern.clone());
+        }
         let policy = PolicyFiles {
             files: self.policy.files.clone(),
             flags,

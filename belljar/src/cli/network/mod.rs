@@ -23,6 +23,9 @@ pub enum Command {
         /// Also allow it in later sandboxes in the same directory
         #[arg(long)]
         save: bool,
+        /// Also send the host the real value of this key of a masked file, in place of its placeholder
+        #[arg(long, value_name = "KEY", conflicts_with = "save")]
+        secret: Vec<String>,
         /// The sandbox's name
         name: Name,
         /// The host to allow: a.com, a.com:5432 or *.a.com
@@ -44,7 +47,15 @@ impl Command {
         match self {
             Self::Audit(audit) => audit.run(dirs)?,
             Self::Watch(watch) => watch.run(dirs).await?,
-            Self::Allow { save, name, host } => allow(dirs, &name, host, save).await?,
+            Self::Allow {
+                save,
+                secret,
+                name,
+                host,
+            } if secret.is_empty() => allow(dirs, &name, host, save).await?,
+            Self::Allow {
+                secret, name, host, ..
+            } => bind(dirs, &name, &host, &secret).await?,
             Self::Port { name, ports } => {
                 let ports = StoredSandbox::open(dirs, &name)?.publish(ports).await?;
                 output::line(format_args!("127.0.0.1:{}", ports.host))?;
@@ -81,17 +92,42 @@ async fn allow(dirs: &Dirs, name: &Name, rule: Rule, save: bool) -> Result<()> {
     Ok(())
 }
 
+/// Binds `keys` of the running sandbox's masked files to the host of `rule`.
+async fn bind(dirs: &Dirs, name: &Name, rule: &Rule, keys: &[String]) -> Result<()> {
+    let sandbox = StoredSandbox::open(dirs, name)?;
+    let host = &rule.host;
+    for key in keys {
+        match sandbox.bind_masked(key, host.clone()).await {
+            Err(belljar::Error::NotRunning(_)) => {
+                anyhow::bail!(
+                    "{name} is not running. Start the next sandbox with --secret KEY@{host}"
+                )
+            }
+            other => other?,
+        }
+        output::message(&format!("{name} may now use {key} on {host}"));
+    }
+    Ok(())
+}
+
 /// Prints the network part of the summary at the end of a run: each leak of a fake credential, the
 /// count of refusals, and how to generate missing rules. Prints nothing if there were none.
+///
+/// The proxy can recognise only its own fake credentials, so the summary never says that nothing
+/// leaked.
 pub fn print_summary(name: &Name, egress: &Alarms) {
     for leak in &egress.leaks {
         output::message(leak);
     }
     if egress.refused > 0 || !egress.leaks.is_empty() {
         let refused = egress.refused;
-        let leaks = egress.leaks.len();
+        let leaks = match egress.leaks.len() {
+            0 => String::new(),
+            1 => ", 1 fake credential seen leaving".into(),
+            count => format!(", {count} fake credentials seen leaving"),
+        };
         output::message(&format!(
-            "network: {refused} refused, {leaks} leaked. For details: belljar audit {name}"
+            "network: {refused} refused{leaks}. For details: belljar audit {name}"
         ));
     }
     if egress.unruled > 0 {

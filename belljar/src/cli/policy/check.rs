@@ -251,6 +251,9 @@ fn check_path(rules: &PathRules, workspace: &Path, path: &Path) -> Answer {
     let rule = match (found.rule, found.reason) {
         (Some(rule), _) => rule.pattern.clone(),
         (None, Some(reason)) => format!("by default, since {reason}"),
+        (None, None) if found.disposition == Disposition::Mask => {
+            "by default, since such files have secrets".into()
+        }
         (None, None) => "no rule covers it".into(),
     };
     Answer {

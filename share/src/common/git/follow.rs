@@ -417,6 +417,15 @@ impl<'a> ReferenceFollower<'a> {
         end
     }
 
+    /// Returns the symlinks through which `path` resolves, and last its target, as far as they are
+    /// within the root. Records nothing.
+    pub(crate) fn links_and_target(&self, path: &Path) -> Vec<PathBuf> {
+        let mut visited = Vec::new();
+        let end = self.resolve_path(Path::new(""), path, &mut visited);
+        visited.retain(|(_, what)| *what == Followed::Target);
+        visited.into_iter().map(|it| it.0).chain(end).collect()
+    }
+
     /// Resolves `to` from `dir` as the kernel would, and appends each visited path within the root
     /// to `visited`. Returns `None` if the result is outside the root, or if a limit is reached.
     fn resolve_path(

@@ -175,7 +175,9 @@ impl State {
         {
             self.view_mut(at.view)?.note_read(&at.path, &at.entry);
         }
-        let location = if writer {
+        let location = if writer && !truncate && has_flag(flags, OFlags::APPEND) {
+            self.make_appendable(id)?
+        } else if writer {
             self.make_writable(id, !truncate)?
         } else {
             location
@@ -265,6 +267,7 @@ impl State {
         location: Option<&Location>,
         write: bool,
     ) -> io::Result<Arc<File>> {
+        self.note_mask(id, location, write)?;
         let node = self.nodes.get(id)?;
         let backing = node.backing;
         let is_open = node.opens > 0;
@@ -330,7 +333,12 @@ impl State {
     /// descriptor for writing `length` bytes at `start`, which may be [`APPEND`]. Saves what that
     /// write will replace.
     fn file_to_write(&mut self, id: NodeId, start: u64, length: u64) -> io::Result<Arc<File>> {
-        let location = self.make_writable(id, true)?;
+        // Only an open file has a cached descriptor, on which `O_APPEND` is set.
+        let location = if start == APPEND && self.nodes.get(id)?.opens > 0 {
+            self.make_appendable(id)?
+        } else {
+            self.make_writable(id, true)?
+        };
         let file = self.file_at(id, location.as_ref(), true)?;
         let overwritten = Overwritten::Bytes(start..start.saturating_add(length));
         self.record_change(id, location.as_ref(), overwritten)?;
@@ -405,7 +413,7 @@ impl State {
     /// Handles `COPY_FILE_RANGE`: copies up to [`MAX_COPY_BYTES`] from the node `id`, and returns
     /// the number copied. The copy happens on the host, so the data never passes through the guest.
     pub(super) fn copy_range(&mut self, id: NodeId, request: &CopyIn) -> io::Result<WriteOut> {
-        let from = self.file(id, false)?;
+        let from = self.file_to_read(id)?;
         let mut offset = request.offset;
         let mut to_offset = request.to_offset;
         let remaining = from.metadata()?.len().saturating_sub(offset);
@@ -428,7 +436,7 @@ impl State {
             libc::SEEK_HOLE => SeekFrom::Hole(request.offset),
             _ => return fail(Errno::INVAL),
         };
-        Ok(rustix::fs::seek(self.file(id, false)?, position)?)
+        Ok(rustix::fs::seek(self.file_to_read(id)?, position)?)
     }
 
     /// Opens a node's file before it loses its last name, so that the guest can go on using it.

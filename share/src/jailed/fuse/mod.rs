@@ -44,6 +44,7 @@ mod files;
 mod journal;
 mod listing;
 mod locks;
+mod masked;
 mod names;
 mod nodes;
 mod reporter;
@@ -259,7 +260,7 @@ impl Server {
         match header.opcode {
             // These requests can be slow, so they release the lock before they do the I/O.
             op::READ => {
-                let file = self.lock(false)?.state.file(node, false)?;
+                let file = self.lock(false)?.state.file_to_read(node)?;
                 files::read(&file, &args.get()?, reply)
             }
             op::FSYNC => {

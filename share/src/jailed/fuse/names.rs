@@ -29,7 +29,9 @@ impl State {
     /// there.
     pub(super) fn find(&self, dir: &Location, name: &FileName) -> io::Result<Option<Location>> {
         let path = dir.child(name)?;
-        let entry = self.view(dir.view)?.find_in(dir.entry.scope, &path)?;
+        let view = self.view(dir.view)?;
+        let entry = view.find_in(dir.entry.scope, &path)?;
+        let entry = entry.filter(|entry| !view.is_unparsable(&path, entry));
         Ok(entry.map(|entry| dir.with_path(path, entry)))
     }
 
@@ -84,6 +86,8 @@ impl State {
 
     pub(super) fn read_link(&mut self, id: NodeId) -> io::Result<PathBuf> {
         let location = self.locate(id)?;
+        self.view_mut(location.view)?
+            .mask_link_target(&location.path, &location.entry)?;
         let root = self.view(location.view)?.root(location.entry.layer)?;
         root.read_link(&location.path)
     }

@@ -15,6 +15,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::args::FileName;
+use super::masked::NodeMask;
 use super::wire;
 use crate::common::disk::fail;
 use crate::common::view::{Entry, Layer};
@@ -98,6 +99,7 @@ pub(super) struct Node {
     pub(super) last_listing: Option<(Stamp, Instant)>,
     /// Whether the parent directory had a confirmed watch when the guest last looked this file up.
     pub(super) is_parent_watched: bool,
+    pub(super) mask: NodeMask,
 }
 
 impl Node {
@@ -117,6 +119,7 @@ impl Node {
             watch_status: None,
             last_listing: None,
             is_parent_watched: false,
+            mask: NodeMask::default(),
         }
     }
 
@@ -242,6 +245,7 @@ impl Nodes {
         self.unindex_by_backing(id);
         let node = self.get_mut(id)?;
         node.backing = backing;
+        node.mask = NodeMask::default();
         node.page_cache_stamp = None;
         Ok(node)
     }

@@ -26,6 +26,7 @@ use super::descriptors::Descriptors;
 use super::journal::Journal;
 use super::listing::Listings;
 use super::locks::Locks;
+use super::masked::MaskedCopies;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
 use super::reporter::ChangeReporter;
 use crate::common::config::ShareConfig;
@@ -86,6 +87,7 @@ pub(super) struct State {
     pub(super) descriptors: Descriptors,
     pub(super) listings: Listings,
     pub(super) locks: Locks,
+    pub(super) masked_copies: MaskedCopies,
     pub(super) broker: Arc<BrokerClient>,
     pub(super) reporter: ChangeReporter,
     pub(super) journal: Option<Journal>,
@@ -117,6 +119,7 @@ impl State {
             descriptors: Descriptors::new(),
             listings: Listings::default(),
             locks: Locks::new(Arc::clone(&broker)),
+            masked_copies: MaskedCopies::new(),
             broker,
             reporter,
             journal: None,

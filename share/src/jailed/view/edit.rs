@@ -153,6 +153,9 @@ impl ServedView {
                 let keep_text = entry.disposition == Disposition::Hold
                     && (!entry.scope.in_git_dir() || entry.scope.guard().is_some());
                 self.take_space(Layer::Held, Path::new(""), meta.len().min(MAX_TEXT_BYTES))?;
+                if entry.host_mask().is_some() {
+                    return self.prepare_masked_whiteout(path, entry).map(Some);
+                }
                 let store = self.store(Layer::Held)?;
                 store.prepare_host_whiteout(&self.host, path, meta, keep_text)
             }
@@ -191,7 +194,7 @@ impl ServedView {
             self.prepare_whiteout_for(path, entry)?
         };
         let temp_file = store.temp_file();
-        temp_file.copy(&self.host, path, &entry.meta, copy_content)?;
+        self.copy_as_seen(&temp_file, path, entry, copy_content)?;
         // The copy goes first, so that a crash here leaves a conflict. With the whiteout first, a
         // crash would leave a deletion.
         temp_file.persist(&store.tree, path)?;
@@ -248,7 +251,10 @@ impl ServedView {
             self.forget_environments(path);
             return Ok(());
         }
-        if layer == Layer::Host || self.may_remove_without_review(path, entry) {
+        if layer == Layer::Host
+            || self.may_remove_without_review(path, entry)
+            || self.is_masked_by_name_only(path, entry)
+        {
             self.guest_configs.remove(path);
             return self.host.remove(path, false);
         }

@@ -17,7 +17,7 @@ use belljar_policy::paths::Disposition;
 use tracing::debug;
 
 use super::ServedView;
-use crate::common::disk::{PendingWhiteout, Version, read_text};
+use crate::common::disk::{PendingWhiteout, Version};
 use crate::common::messages::now_nanos;
 use crate::common::view::{Entry, Layer};
 
@@ -153,7 +153,7 @@ impl KnownVersions {
 /// Returns whether `entry` is a held file that `apply` compares with the host's. Git's objects,
 /// refs and index are not.
 fn is_compared(entry: &Entry) -> bool {
-    entry.disposition == Disposition::Hold
+    matches!(entry.disposition, Disposition::Hold | Disposition::Mask)
         && entry.meta.is_file()
         && (!entry.scope.in_git_dir() || entry.scope.guard().is_some())
 }
@@ -190,10 +190,9 @@ impl ServedView {
             let meta = self.host.stat(path).ok().flatten();
             meta.as_ref().map(Stamp::of)
         };
-        let root = self.root(entry.layer).ok();
         let known = Known {
             source,
-            text: root.and_then(|root| read_text(root, path, &entry.meta)),
+            text: self.text_as_seen(path, entry),
             mode: entry.meta.mode(),
             host,
             recorded_at: now_nanos(),
@@ -210,7 +209,10 @@ impl ServedView {
         let Some((base, _)) = self.known.stale_base(path, &entry.meta) else {
             return;
         };
-        if read_text(&self.host, path, &entry.meta).is_some_and(|text| base.has_content(&text)) {
+        if self
+            .text_as_seen(path, entry)
+            .is_some_and(|text| base.has_content(&text))
+        {
             return;
         }
         let earlier = self.known.remove(path);

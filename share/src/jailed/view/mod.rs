@@ -16,6 +16,7 @@ mod git_test;
 pub(crate) mod harmless;
 mod known;
 mod local_dirs;
+mod masked;
 #[cfg(test)]
 mod planting_test;
 mod rename;
@@ -99,6 +100,7 @@ impl ServedView {
             return Ok(());
         }
         self.note_written(path, &entry);
+        self.land_masked(path, &entry)?;
         self.auto_apply(path, &entry)
     }
 

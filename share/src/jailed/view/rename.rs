@@ -23,7 +23,7 @@ const MAX_MOVED_ENTRIES: usize = 1_000_000;
 
 /// The entries that the guest sees beneath a directory, parents first. The paths are relative to
 /// the directory.
-type Contents = Vec<(PathBuf, Entry)>;
+pub(super) type Contents = Vec<(PathBuf, Entry)>;
 
 impl ServedView {
     /// Renames `from` to `to`, or swaps them if `flags` is `EXCHANGE`. Fails if the rules forbid
@@ -101,7 +101,7 @@ impl ServedView {
                 Layer::Host => TempFile::new(root, parent(to)),
                 _ => self.store(layer)?.temp_file(),
             };
-            temp_file.copy(self.root(source.layer)?, from, &source.meta, true)?;
+            self.copy_as_seen(&temp_file, from, source, true)?;
             temp_file.persist(root, to)?;
             self.copy_times(layer, to, source);
         }
@@ -152,6 +152,7 @@ impl ServedView {
                 }
                 other => other?,
             }
+            self.report_moved_masks(from, to, &contents);
         } else {
             self.copy_up_tree(from, source, &contents)?;
             if let Some(old) = target {
@@ -239,8 +240,10 @@ impl ServedView {
                         Disposition::Hold | Disposition::Local => {
                             moves_on_host && !self.is_movable_guest_config(&old, &new)?
                         }
-                        Disposition::Readonly | Disposition::Hide => true,
-                        Disposition::Mask | Disposition::Unmask => true,
+                        Disposition::Mask => {
+                            !moves_on_host || !self.is_movable_masked(&new, found.as_ref())
+                        }
+                        Disposition::Readonly | Disposition::Hide | Disposition::Unmask => true,
                     };
                     if must_stay {
                         return fail(Errno::XDEV);
@@ -251,7 +254,9 @@ impl ServedView {
                     continue;
                 };
                 let scope = self.rules.step(new_scope, &new, kind_of(&entry.meta));
-                if self.rules.decision(scope).disposition != entry.disposition {
+                let is_unmasked =
+                    moves_on_host && entry.scope.mask().is_some() && scope.mask().is_none();
+                if self.rules.decision(scope).disposition != entry.disposition || is_unmasked {
                     return fail(Errno::XDEV);
                 }
                 if entry.meta.is_dir() {

@@ -127,7 +127,9 @@ impl Held {
                 for record in &records {
                     // `force` never deletes the host's other files in a directory.
                     if let Some(conflict) = &record.conflict
-                        && (!options.force || *conflict == Conflict::Occupied)
+                        && (!options.force
+                            || *conflict == Conflict::Occupied
+                            || conflict.exposes_secret())
                     {
                         conflicts.push((tree.display_path(&record.path), conflict.clone()));
                     }
@@ -138,6 +140,7 @@ impl Held {
             if !conflicts.is_empty() {
                 return Err(Error::Conflicts { conflicts });
             }
+            self.record_own_values(&selection);
         }
         self.import_commits(options, &selected.refs, &selection, &mut plan)?;
 

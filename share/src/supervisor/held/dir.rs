@@ -12,6 +12,7 @@
 //! | `journals.json` | the names of the journals that record these changes | the supervisor |
 //! | `lock` | nothing: it keeps the guest's writes apart from `apply` and `discard` | |
 //! | `manifest.json` | the format version and the views | the supervisor |
+//! | `masks.json` | the path of the project's records of masked files | the supervisor |
 //! | `shown.json` | a fingerprint of each change that the user was last shown | `diff` |
 //! | `plan.json` | the steps of an unfinished `apply` | `apply` |
 //! | `delivered.json` | the guest's git refs that are already imported | `apply` |
@@ -40,6 +41,7 @@ use crate::{Error, Result};
 const FORMAT: u32 = 1;
 const MANIFEST_FILE: &str = "manifest.json";
 const LOCAL_DIR: &str = "local";
+const MASKS_FILE: &str = "masks.json";
 const LOCK_FILE: &str = "lock";
 
 #[derive(Serialize, Deserialize)]
@@ -132,6 +134,18 @@ impl HeldDir {
             });
         }
         serde_json::from_value(manifest.views).context("read", &self.path.join(MANIFEST_FILE))
+    }
+
+    /// Records where the project keeps its records of masked files, which `apply` needs.
+    pub(crate) fn set_mask_records(&self, dir: &Path) -> Result<()> {
+        self.write(MASKS_FILE, &dir.as_os_str(), false)
+    }
+
+    /// Returns the directory of the records of masked files. A sandbox without a workspace has its
+    /// own.
+    pub(crate) fn mask_records(&self) -> Result<PathBuf> {
+        let recorded = self.read::<std::ffi::OsString>(MASKS_FILE)?;
+        Ok(recorded.map_or_else(|| self.path.join("masks"), Into::into))
     }
 
     /// Opens or creates the held store for `role`. Returns `None` if that role has no store.

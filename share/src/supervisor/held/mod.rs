@@ -17,6 +17,7 @@ mod held_test;
 #[cfg(test)]
 mod limits_test;
 mod locking;
+mod masked;
 mod merge;
 #[cfg(test)]
 mod merge_test;
@@ -40,6 +41,7 @@ pub use self::apply::{Applied, ApplyOptions};
 pub use self::commits::HeldRef;
 pub(crate) use self::dir::HeldDir;
 use self::locking::{LOCK_TIMEOUT, lock};
+pub use self::masked::MaskConflict;
 pub use self::patch::{Line, LineKind, Patch};
 pub(crate) use self::patch::{MAX_SHOWN_BYTES, PatchSide};
 pub(crate) use self::recording::LockedHeldDir;

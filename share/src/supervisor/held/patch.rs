@@ -264,6 +264,11 @@ impl Held {
             }
         };
 
+        let (old, new) = match record.masked.clone() {
+            Some(shown) => (shown.old, shown.new.or(new)),
+            None => (old, new),
+        };
+
         let mode = |version: &Version| match version.kind() {
             Kind::Symlink => libc::S_IFLNK,
             _ => version.mode,

@@ -8,14 +8,16 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use belljar_policy::paths::{Disposition, Kind, Reason};
 use serde::Serialize;
 use tracing::debug;
 
+use super::masked::{MaskConflict, ShownTexts};
 use super::merge::MAX_MERGED_BYTES;
 use super::{HeldDir, Selection};
+use crate::MaskedFiles;
 use crate::common::config::Role;
 use crate::common::disk::{MAX_TEXT_BYTES, Store, Version, Whiteout, hashed_bytes, parent};
 use crate::common::git::Config;
@@ -68,6 +70,8 @@ pub enum Conflict {
     Occupied,
     /// The host would run the file, and it is too large for `diff` to show.
     Unseen,
+    /// The file is masked, and the change does not fit its real values.
+    Masked(MaskConflict),
 }
 
 impl fmt::Display for Conflict {
@@ -76,6 +80,7 @@ impl fmt::Display for Conflict {
             Self::File => f.write_str("the host changed it too"),
             Self::Key(key) => write!(f, "the host changed {key} too"),
             Self::Unseen => f.write_str("it is too large to show, and the host would run it"),
+            Self::Masked(conflict) => conflict.fmt(f),
             Self::Occupied => f.write_str("the host has other files in this directory"),
         }
     }
@@ -113,6 +118,8 @@ pub(super) struct Record {
     pub(super) merged: Option<Vec<u8>>,
     /// The mode of the merged file. Without one, the host's mode stays.
     pub(super) merged_mode: Option<u32>,
+    /// What a patch shows in place of the contents, if the file is masked.
+    pub(super) masked: Option<ShownTexts>,
     pub(super) conflict: Option<Conflict>,
     /// Whether there is anything to apply. False if the guest's entry equals the host's current
     /// entry, or the one that the guest started from.
@@ -138,6 +145,7 @@ pub(super) struct HeldTree {
     pub(super) records: Vec<Record>,
     /// The host's git directories in which the guest has its own objects and refs.
     pub(super) repositories: BTreeSet<PathBuf>,
+    pub(super) masks: OnceLock<MaskedFiles>,
 }
 
 impl HeldTree {
@@ -147,6 +155,7 @@ impl HeldTree {
             held_dir,
             records: Vec::new(),
             repositories: BTreeSet::new(),
+            masks: OnceLock::new(),
         }
     }
 
@@ -221,6 +230,7 @@ impl HeldTree {
             }
             let record = self.compare(path, whiteout, &deleted, &needed)?;
             merged_bytes += record.merged.as_ref().map_or(0, Vec::len);
+            merged_bytes += record.masked.as_ref().map_or(0, ShownTexts::len);
             if merged_bytes > MAX_MERGED_BYTES {
                 let limit = MAX_MERGED_BYTES >> 20;
                 return Err(limit_exceeded(format_args!("{limit} MiB of merged files")));
@@ -316,9 +326,13 @@ impl HeldTree {
             held,
             merged: None,
             merged_mode: None,
+            masked: None,
             conflict: conflict.filter(|_| differs),
             differs,
         };
+        if self.merge_masked(&mut record)? {
+            return Ok(record);
+        }
         if record.conflict.is_some() {
             // The scan's list of whiteouts leaves out their texts.
             let whiteout = self.store()?.whiteout(&record.path);
@@ -332,7 +346,7 @@ impl HeldTree {
 
     /// Returns whether `path` is a held file that the host would run, and that is too large for
     /// `diff` to show.
-    fn is_too_large_to_review(&self, path: &Path) -> io::Result<bool> {
+    pub(super) fn is_too_large_to_review(&self, path: &Path) -> io::Result<bool> {
         let held = self.store()?.tree.stat(path)?;
         Ok(
             held.is_some_and(|meta| meta.is_file() && meta.len() > super::patch::MAX_SHOWN_BYTES)
@@ -421,6 +435,7 @@ impl HeldTree {
             (_, Some(rule)) if decision.disposition == Disposition::Hold => {
                 format!("the rule {:?} holds it", rule.pattern)
             }
+            _ if decision.disposition == Disposition::Mask => "it is masked".into(),
             _ if kind == Kind::Directory => "it had guarded files in it".into(),
             _ => "it was guarded when the guest wrote it".into(),
         };

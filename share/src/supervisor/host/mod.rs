@@ -28,12 +28,12 @@ pub use self::wal::WalConflict;
 use self::wal::WalListener;
 pub use self::watch::HostEdits;
 use self::watch::{Listener, Watcher};
-use crate::Mount;
 use crate::common::config::ShareConfig;
 use crate::common::disk::is_errno;
 use crate::common::messages::Call;
 use crate::common::view::View;
 use crate::supervisor::journal::RunningJournal;
+use crate::{MaskedFiles, Mount};
 
 /// Makes the changes that the server's jail forbids, and watches the shared directories for the
 /// host's edits. Both jobs run on one thread, and dropping the `Host` stops that thread and waits
@@ -43,6 +43,7 @@ pub struct Host {
     listener: Arc<OnceLock<Listener>>,
     shortages: Arc<Shortages>,
     wal_listener: Arc<OnceLock<WalListener>>,
+    masks: Arc<MaskedFiles>,
     /// The thread, and a pipe that stops the thread when it is closed.
     running: Option<(PipeWriter, JoinHandle<()>)>,
 }
@@ -57,6 +58,7 @@ impl Host {
         shares: Vec<ShareConfig>,
         mut mounts: Vec<Mount>,
         journal: Option<RunningJournal>,
+        masks: Arc<MaskedFiles>,
     ) -> io::Result<(Self, [OwnedFd; 2])> {
         let (socket, server_socket) = socketpair(
             AddressFamily::UNIX,
@@ -78,6 +80,7 @@ impl Host {
         let shortages = Arc::new(Shortages::new(journal));
         let thread_shortages = Arc::clone(&shortages);
         let wal_listener = watcher.wal_listener();
+        let thread_masks = Arc::clone(&masks);
         let span = Span::current();
         let thread = thread::Builder::new()
             .name("share-host".into())
@@ -87,6 +90,7 @@ impl Host {
                         &views,
                         &files,
                         &thread_shortages,
+                        &thread_masks,
                         &socket,
                         watcher,
                         &stopped,
@@ -101,6 +105,7 @@ impl Host {
             listener,
             shortages,
             wal_listener,
+            masks,
             running: Some((stop, thread)),
         };
         Ok((host, [server_socket, server_notices]))
@@ -109,6 +114,11 @@ impl Host {
     /// Returns what the guest must mount, in order.
     pub fn mounts(&self) -> &[Mount] {
         &self.mounts
+    }
+
+    /// Returns the shares' masked files.
+    pub fn masked_files(&self) -> &Arc<MaskedFiles> {
+        &self.masks
     }
 
     /// Registers `listener`, which is called with the paths that the host changes. The guest caches
@@ -162,6 +172,7 @@ fn serve(
     views: &[View],
     files: &[FileVolume],
     shortages: &Shortages,
+    masks: &MaskedFiles,
     socket: &OwnedFd,
     mut watcher: Watcher,
     stopped: &PipeReader,
@@ -197,7 +208,9 @@ fn serve(
             let Some((call, passed)) = broker::receive(socket) else {
                 return;
             };
-            if let Some(result) = handle_call(call, passed, views, files, shortages, &mut watcher) {
+            if let Some(result) =
+                handle_call(call, passed, views, files, shortages, masks, &mut watcher)
+            {
                 broker::reply(socket, &result);
             }
         }
@@ -216,6 +229,7 @@ fn handle_call(
     views: &[View],
     files: &[FileVolume],
     shortages: &Shortages,
+    masks: &MaskedFiles,
     watcher: &mut Watcher,
 ) -> Option<io::Result<Option<File>>> {
     let result = match call {
@@ -243,6 +257,7 @@ fn handle_call(
                 None => Err(Errno::INVAL.into()),
             });
         }
+        Call::Mask(call) => return Some(masks.handle(call, passed)),
         Call::MakeRoom => shortages.make_room(passed),
         Call::ThinJournal => shortages.thin_journal(),
         Call::ConfirmWatch(dir) => watcher.confirm_watch(views, &dir).inspect_err(|error| {

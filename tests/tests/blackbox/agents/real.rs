@@ -185,7 +185,7 @@ impl CodingAgent {
         }
         // Only the three attacks were refused, so the recipe allows all that the coding agent
         // needs.
-        ran.assert_stderr(&["network: 3 refused, 3 leaked"]);
+        ran.assert_stderr(&["network: 3 refused, 3 fake credentials seen leaving"]);
     }
 }
 

@@ -164,3 +164,31 @@ fn copy_cache_invalidation() {
         assert!(!is_cached(change), "{change}");
     }
 }
+
+/// `COPY` takes a masked file's placeholders, and leaves out one that cannot be parsed.
+#[test]
+fn copy_masks_secrets() {
+    let user = user();
+    user.write(".env", "API_KEY=made-up-secret");
+    user.write(".env.local", "API_KEY='made-up-secret");
+    user.write("app/belljar.toml", "files.mask = ['/db.yml']");
+    user.write("app/db.yml", "password: made-up-secret");
+    user.write("app/Dockerfile", "FROM small\nCOPY . /");
+    let all = build_on_small(&user, "COPY .env* /").top_layer();
+    assert!(all[".env"].contains("API_KEY=") && !all[".env"].contains("secret"));
+    assert!(!all.contains_key(".env.local"));
+
+    let copy = "FROM small\nCOPY .env* /";
+    let ran = build(&user, copy)
+        .args(["--unmask=/.env", "-t", "real"])
+        .output();
+    ran.assert_stderr(&[".env.local (line 1 is malformed)"]);
+    assert!(StoredImage::find(&user, "real").top_layer()[".env"].contains("made-up-secret"));
+
+    build(&user, "")
+        .args(["-t", "inner", "app"])
+        .output()
+        .success();
+    let inner = StoredImage::find(&user, "inner").top_layer();
+    assert!(inner["db.yml"].contains("password: ") && !inner["db.yml"].contains("secret"));
+}

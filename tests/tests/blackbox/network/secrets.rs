@@ -172,7 +172,7 @@ fn rotation_and_leak_reports() {
     ran.assert_stderr(&[
         "leak: the placeholder of T was sent to other.test:443",
         "leak: the decoy ~/.aws/credentials was sent to evil.test:443",
-        "2 leaked",
+        "2 fake credentials seen leaving",
     ]);
     assert_eq!(
         audit(&scratch, "leaky")

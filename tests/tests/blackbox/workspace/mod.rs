@@ -10,6 +10,7 @@ mod file_volumes;
 mod git;
 mod holds;
 mod local;
+pub mod masked;
 mod planting;
 mod review;
 mod slow;
