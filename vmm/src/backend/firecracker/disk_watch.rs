@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tracing::{Span, warn};
 
@@ -27,7 +27,11 @@ const PAUSED_INTERVAL: Duration = Duration::from_millis(250);
 /// paused and resumed. If the disk cannot be measured, the process is killed.
 pub(crate) fn spawn(pid: u32, disk: File, quota: DiskQuota, events: EventSender) -> io::Result<()> {
     let pid = Pid::from_raw(pid.cast_signed()).ok_or(io::ErrorKind::InvalidInput)?;
-    let process = pidfd_open(pid, PidfdFlags::empty())?;
+    let process = match pidfd_open(pid, PidfdFlags::empty()) {
+        // The process has failed at once, and the machine's exit says why.
+        Err(Errno::SRCH) => return Ok(()),
+        opened => opened?,
+    };
     let run = move || {
         if let Err(error) = watch(&process, &disk, quota, &events) {
             warn!(%error, "cannot watch the scratch disk, so the guest is killed");
