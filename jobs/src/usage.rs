@@ -10,9 +10,9 @@ use crate::workdir::{JOBS, RUNNERS, WORK_DIR, WORKSPACE};
 pub fn add_jobs_to_inventory(inventory: &mut Inventory, dirs: &Dirs) -> Result<()> {
     // A job's sandbox has the real path of its workspace.
     let work_dir = real_path(&dirs.state.with_file_name(WORK_DIR));
-    for kind in [JOBS, RUNNERS] {
-        for path in entries(&work_dir.join(kind))? {
-            inventory.add(Kind::JobCopy, Some(&path.join(WORKSPACE)), None, &path);
+    for (kind, name) in [(Kind::JobCopy, JOBS), (Kind::RunnerWorkspace, RUNNERS)] {
+        for path in entries(&work_dir.join(name))? {
+            inventory.add(kind, Some(&path.join(WORKSPACE)), None, &path);
         }
     }
     inventory.add(Kind::Other, None, None, &work_dir);

@@ -93,6 +93,7 @@ fn describe(part: &Part) -> String {
         Kind::LocalFiles => format!("local files {hash}"),
         Kind::AgentHistory => format!("agents' history {hash}"),
         Kind::JobCopy => "a job's copy".into(),
+        Kind::RunnerWorkspace => "a CI job's workspace".into(),
         Kind::RunnerCaches => "CI caches".into(),
         Kind::RunnerAuditLogs => "CI audit logs".into(),
         Kind::Other => "other".into(),
@@ -124,12 +125,13 @@ fn command_to_free(part: &Part, all: &[Part]) -> Option<String> {
             None => format!("rm -rf {}/*", quote(path)?),
         },
         Kind::JobCopy if all.iter().any(is_running_there) => return None,
-        Kind::Cache | Kind::AgentHistory | Kind::JobCopy => format!("rm -rf {}", quote(path)?),
+        Kind::JobCopy => "belljar prune --jobs".into(),
+        Kind::Cache | Kind::AgentHistory => format!("rm -rf {}", quote(path)?),
         // A runner that is running needs the directory.
         Kind::RunnerCaches | Kind::RunnerAuditLogs => {
             format!("find {} -type f -delete", quote(path)?)
         }
-        Kind::Other => return None,
+        Kind::RunnerWorkspace | Kind::Other => return None,
     })
 }
 

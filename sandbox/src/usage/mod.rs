@@ -53,8 +53,10 @@ pub enum Kind {
     LocalFiles,
     /// The sessions that coding agents have saved for a project.
     AgentHistory,
-    /// The copy of a project in which a job or a runner works.
+    /// The copy of a project in which a job works, or which a job has kept.
     JobCopy,
+    /// The workspace of a CI job. Its runner removes it.
+    RunnerWorkspace,
     /// The caches that CI jobs have saved.
     RunnerCaches,
     /// The audit logs of CI jobs.
