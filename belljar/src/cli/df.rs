@@ -90,6 +90,7 @@ fn describe(part: &Part) -> String {
         Kind::Sandbox => format!("sandbox {name}"),
         Kind::FinishedRuns => format!("finished runs ({})", part.paths.len()),
         Kind::HeldChanges => format!("held changes of {name}"),
+        Kind::Journals => format!("undo journals ({})", part.paths.len()),
         Kind::LocalFiles => format!("local files {hash}"),
         Kind::AgentHistory => format!("agents' history {hash}"),
         Kind::JobCopy => "a job's copy".into(),
@@ -119,6 +120,7 @@ fn command_to_free(part: &Part, all: &[Part]) -> Option<String> {
         Kind::Sandbox => format!("belljar rm {name}"),
         Kind::FinishedRuns => "belljar prune".into(),
         Kind::HeldChanges => format!("belljar discard {name}"),
+        Kind::Journals => "belljar prune --journals".into(),
         Kind::LocalFiles => match &part.project {
             Some(project) => format!("belljar reset-local {}", quote(project)?),
             // The directory itself records that a guest could write the project.

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use belljar_images::Store;
 use belljar_supervisor::directory_key;
-use belljar_supervisor::workspace::{FreeSpace, LocalFiles, mount_point};
+use belljar_supervisor::workspace::{FreeSpace, LocalFiles, journals, mount_point};
 use serde::Serialize;
 use tracing::debug;
 
@@ -49,6 +49,8 @@ pub enum Kind {
     FinishedRuns,
     /// A sandbox's held changes.
     HeldChanges,
+    /// The journals of a project's runs, from which they can be undone.
+    Journals,
     /// A project's `local` files.
     LocalFiles,
     /// The sessions that coding agents have saved for a project.
@@ -107,6 +109,10 @@ impl Inventory {
         if dirs.state.exists() {
             inventory.add_sandboxes(dirs)?;
             inventory.add_project_files(dirs)?;
+            // A journal that cannot be opened counts among the other things.
+            for journal in journals::list(dirs)?.0 {
+                inventory.add(Kind::Journals, journal.workspace(), None, journal.path());
+            }
             inventory.add(Kind::Other, None, None, &dirs.state);
         }
         if dirs.cache.exists() {

@@ -8,6 +8,7 @@ use arbitrary::{Result, Unstructured};
 use belljar_policy::paths::Disposition;
 
 use super::{Fixture, Item, Snapshot, snapshot};
+use crate::UndoOptions;
 use crate::jailed::fuse::wire::{self, op};
 
 const SECRET: &str = "made-up secret";
@@ -78,13 +79,16 @@ const LAYOUTS: [(u32, &str); 31] = [
     (op::SETLKW, "qqqqwwww"),
 ];
 
-/// Sends arbitrary requests. Checks that no reply contains a secret, and that the host gets no
-/// change that a rule forbids.
+/// Sends arbitrary requests. Checks that no reply contains a secret, that the host gets no change
+/// that a rule forbids, and that `undo` takes back the rest.
 pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
     let fixture = Fixture::new(&FILES).rule(Disposition::Hide, "key");
     let fixture = fixture.rule(Disposition::Readonly, "/vendor/");
     let before = guarded_files(&fixture);
+    let first = fixture.snapshot();
     let guest = fixture.start();
+    // A journal with only its first checkpoint would be removed at the end.
+    fixture.journal().checkpoint(None).unwrap();
     for path in [
         "a",
         "d/b",
@@ -108,6 +112,16 @@ pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
     restore_access(&fixture.path("../"));
     assert_eq!(guarded_files(&fixture), before);
     fixture.held().pending().unwrap();
+
+    // To `undo`, the modes that were just restored are the user's changes.
+    let options = UndoOptions {
+        to: Some("0".into()),
+        force: true,
+        ..UndoOptions::default()
+    };
+    fixture.journal().undo(&options, &mut |_, _| {}).unwrap();
+    assert_eq!(fixture.snapshot(), first);
+    assert!(fixture.held().pending().unwrap().is_empty());
     Ok(())
 }
 

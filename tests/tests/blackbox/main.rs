@@ -24,4 +24,5 @@ mod runners;
 mod sandboxes;
 mod soak;
 mod start;
+mod undo;
 mod workspace;

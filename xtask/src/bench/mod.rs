@@ -9,6 +9,7 @@ mod density;
 mod exec;
 mod firecracker;
 mod import;
+mod journal;
 mod npm;
 mod report;
 mod rows;

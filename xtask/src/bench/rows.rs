@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::{
-    Comparison, Programs, Scale, density, exec, firecracker, import, npm, start, workspace,
+    Comparison, Programs, Scale, density, exec, firecracker, import, journal, npm, start, workspace,
 };
 use crate::process::capture_stdout;
 
@@ -197,6 +197,54 @@ pub const ROWS: &[Row] = &[
         target: Target::Ratio(1.5),
         needs: Requirement::Nothing,
         measure: Measure::Scaled(npm::install),
+    },
+    Row {
+        key: "journal-start",
+        name: "a start among 500,000 files, beside `--no-undo`",
+        unit: "s",
+        target: Target::Ratio(1.05),
+        needs: Requirement::Nothing,
+        measure: Measure::Fixed(journal::start),
+    },
+    Row {
+        key: "journal-untar",
+        name: "unpacking 3,000 files, beside `--no-undo`",
+        unit: "s",
+        target: Target::Ratio(1.1),
+        needs: Requirement::Nothing,
+        measure: Measure::Fixed(|programs| journal::compare(programs, &journal::UNTAR)),
+    },
+    Row {
+        key: "journal-write",
+        name: "writing 500 MiB, beside `--no-undo`",
+        unit: "s",
+        target: Target::Ratio(1.1),
+        needs: Requirement::Nothing,
+        measure: Measure::Fixed(|programs| journal::compare(programs, &journal::WRITE)),
+    },
+    Row {
+        key: "journal-rm",
+        name: "`rm -rf` of 3,000 files of the user's, beside `--no-undo`",
+        unit: "s",
+        target: Target::Ratio(1.1),
+        needs: Requirement::Nothing,
+        measure: Measure::Fixed(|programs| journal::compare(programs, &journal::REMOVE)),
+    },
+    Row {
+        key: "journal-size",
+        name: "the journal after a write of 4 KiB into a 10 GiB file",
+        unit: "MiB",
+        target: Target::AtMost(1.0),
+        needs: Requirement::Nothing,
+        measure: Measure::Fixed(journal::small_write),
+    },
+    Row {
+        key: "undo",
+        name: "`belljar undo` of 100,000 deleted files, beside `cp -a`",
+        unit: "s",
+        target: Target::Ratio(2.0),
+        needs: Requirement::Nothing,
+        measure: Measure::Scaled(journal::undo),
     },
     Row {
         key: "proxy-requests",

@@ -334,3 +334,55 @@ fn is_relative_path(path: &[u8]) -> bool {
     let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
     path.is_empty() || path.split(|&byte| byte == b'/').all(is_name)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Journals outlive releases, so a change here needs a new format version and a migration.
+    #[test]
+    fn format_is_stable() {
+        let fingerprint = Fingerprint {
+            mode: libc::S_IFLNK,
+            mtime_nsec: 1,
+            mtime: 2,
+            size: 3,
+            ino: 4,
+            staged: 5,
+        };
+        let record = Record::Entry {
+            at: TreePath::new(6, "dir/link"),
+            before: Stat {
+                fingerprint,
+                ctime: 7,
+                nlink: 8,
+                uid: 9,
+                gid: 10,
+            },
+            target: "to".into(),
+        };
+        let mut bytes = Vec::new();
+        record.encode(Slot::new(fingerprint), &mut bytes);
+        assert_eq!(
+            crate::common::disk::digest(&bytes),
+            "e2afc37ff665946d0c98673290d659c8f87dd4f7bbe4f434248cb1dbe4769415"
+        );
+        assert!((0..bytes.len()).all(|length| Record::decode(&bytes[..length]).is_none()));
+        assert!(Record::decode(&bytes).is_some());
+    }
+
+    /// A file server that a guest has taken over writes these records.
+    #[test]
+    fn path_stays_in_its_tree() {
+        for path in ["../a", "/a", "a/../../b", "a//b", "./a"] {
+            let record = Record::Entry {
+                at: TreePath::new(0, path),
+                before: Stat::default(),
+                target: PathBuf::new(),
+            };
+            let mut bytes = Vec::new();
+            record.encode(Slot::default(), &mut bytes);
+            assert!(Record::decode(&bytes).is_none(), "{path}");
+        }
+    }
+}

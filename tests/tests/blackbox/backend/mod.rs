@@ -13,6 +13,7 @@ mod relay;
 mod streams;
 mod templates;
 mod terminal;
+mod undo;
 
 use belljar_tests::{Scratch, TestCommand, tools};
 

@@ -7,6 +7,7 @@ mod commands;
 mod full;
 mod guests;
 mod reserve;
+mod undo;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -78,19 +79,32 @@ impl Fault {
 /// victim's name if the kill came in time.
 type Phase = Box<dyn FnMut(&Fault) -> Option<String>>;
 
-/// Injects faults until `kills` processes have been killed, the same number in each phase. A kill
-/// that comes too late does not count. `seed` determines the victims and the moments.
-fn kill_at_random(seed: u64, kills: usize) {
-    // Each phase has a name, the number of processes to choose a victim from, and its function.
-    let phases: [(&str, usize, Phase); 5] = [
+/// Each phase has a name, the number of processes to choose a victim from, and its function.
+type Phases = Vec<(&'static str, usize, Phase)>;
+
+fn sandbox_phases() -> Phases {
+    vec![
         ("start", 3, guests::start()),
         ("run", 3, guests::run()),
         ("stop", 3, guests::stop()),
         ("apply", 1, commands::apply()),
         ("import", 1, commands::import()),
-    ];
+    ]
+}
+
+fn undo_phases() -> Phases {
+    vec![
+        ("supervisor", 1, undo::guest(true)),
+        ("machine", 2, undo::guest(false)),
+        ("undo", 1, undo::undo()),
+    ]
+}
+
+/// Injects faults until at least `kills` processes have been killed, the same number in each phase.
+/// A kill that comes too late does not count. `seed` determines the victims and the moments.
+fn kill_at_random(phases: Phases, seed: u64, kills: usize) {
     let mut random = Rng::with_seed(seed);
-    let kills_per_phase = kills / phases.len();
+    let kills_per_phase = kills.div_ceil(phases.len());
     for (name, victims, mut phase) in phases {
         let mut hits = BTreeMap::<String, usize>::new();
         for attempt in 0.. {
@@ -120,13 +134,24 @@ fn kill_at_random(seed: u64, kills: usize) {
 /// After each kill no data is lost, nothing is left behind, and the next command works.
 #[test]
 fn ten_random_kills() {
-    kill_at_random(1, 10);
+    kill_at_random(sandbox_phases(), 1, 10);
+}
+
+/// After each kill, `undo` gives the start's tree.
+#[test]
+fn undo_after_six_kills() {
+    kill_at_random(undo_phases(), 3, 6);
 }
 
 mod slow {
     /// The same checks as `ten_random_kills`, with more kills.
     #[test]
     fn two_hundred_random_kills() {
-        super::kill_at_random(2, 200);
+        super::kill_at_random(super::sandbox_phases(), 2, 200);
+    }
+
+    #[test]
+    fn undo_after_two_hundred_kills() {
+        super::kill_at_random(super::undo_phases(), 4, 200);
     }
 }

@@ -19,7 +19,7 @@ use belljar_tests::Scratch;
 
 /// Returns a scratch whose workspace is a git repository, with `files` committed and an author
 /// configured.
-fn repository(files: &[(&str, &str)]) -> Scratch {
+pub fn repository(files: &[(&str, &str)]) -> Scratch {
     let scratch = Scratch::new();
     for (path, content) in files {
         scratch.write(path, content);

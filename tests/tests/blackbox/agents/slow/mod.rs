@@ -1,6 +1,7 @@
 //! The coding agents that are slow to run, with their logins, histories and terminal interfaces.
 
 mod screen;
+mod undo;
 
 use std::time::UNIX_EPOCH;
 
