@@ -38,15 +38,33 @@ pub fn read_optional(path: &str) -> Option<Vec<u8>> {
         .ok()
 }
 
-/// Sets the guest's host name, and overwrites `/etc/hostname`, `/etc/hosts` and `/etc/resolv.conf`.
-/// The name server is the guest agent's own.
+/// The file that maps host names to addresses.
+pub const HOSTS: &str = "/etc/hosts";
+
+/// Returns the line of [`HOSTS`] for the guest's own name.
+pub fn own_hosts_line(hostname: &str) -> String {
+    format!("127.0.1.1 {hostname}\n")
+}
+
+/// Returns `text` without the lines that are among `lines`. Each of those ends with a newline.
+pub fn without_lines(text: &[u8], lines: &[&str]) -> Vec<u8> {
+    let is_kept = |line: &&[u8]| !lines.iter().any(|other| other.as_bytes() == *line);
+    let kept = text.split_inclusive(|byte| *byte == b'\n').filter(is_kept);
+    kept.flatten().copied().collect()
+}
+
+/// Sets the guest's host name, overwrites `/etc/hostname` and `/etc/resolv.conf`, and puts the
+/// loopback's names before the other entries of [`HOSTS`]. The name server is the guest agent's own.
 pub fn configure_hostname_and_dns(hostname: &str) -> Result<()> {
     rustix::system::sethostname(hostname.as_bytes()).context("set the host name")?;
     replace("/etc/hostname", format!("{hostname}\n"))?;
-    replace(
-        "/etc/hosts",
-        format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n"),
-    )?;
+    let loopback = [
+        "127.0.0.1 localhost\n",
+        "::1 localhost ip6-localhost\n",
+        &own_hosts_line(hostname),
+    ];
+    let others = without_lines(&read_optional(HOSTS).unwrap_or_default(), &loopback);
+    replace(HOSTS, [loopback.concat().into_bytes(), others].concat())?;
     replace(
         "/etc/resolv.conf",
         format!("nameserver {}\n", net::GUEST_ADDRESS),

@@ -11,15 +11,21 @@ use base64::Engine;
 
 const JKS_MAGIC: u32 = 0xfeed_feed;
 const JKS_VERSION: u32 = 2;
+/// The tag that begins an entry for a private key.
+const PRIVATE_KEY: u32 = 1;
 /// The tag that begins an entry for a trusted certificate.
 const TRUSTED_CERTIFICATE: u32 = 2;
 /// The fixed text that the digest includes between the password and the contents.
 const JKS_SALT: &[u8] = b"Mighty Aphrodite";
 /// Java's default password for trust stores.
 const PASSWORD: &str = "changeit";
+/// The start of the name of each entry that [`key_store`] makes. Their time of creation is 0.
+const OWN_ALIAS: &str = "root-";
 const HEADER_BYTES: usize = 12;
 const DIGEST_BYTES: usize = 20;
 
+/// The name of the store that Java prefers to its runtime's `cacerts`.
+pub const STORE_NAME: &str = "jssecacerts";
 /// The store that Debian's `update-ca-certificates` maintains.
 pub const SYSTEM_STORE: &str = "/etc/ssl/certs/java/cacerts";
 /// The name that `update-ca-certificates` gives our certificate in [`SYSTEM_STORE`].
@@ -45,30 +51,98 @@ pub fn trust_stores(java_home: Option<&Path>) -> impl Iterator<Item = PathBuf> {
         .into_iter()
         .flat_map(|home| [home.join("lib/security"), home.join("jre/lib/security")])
         .filter(|directory| directory.is_dir())
-        .map(|directory| directory.join("jssecacerts"))
+        .map(|directory| directory.join(STORE_NAME))
 }
 
-/// Returns the certificates of a PEM bundle as a JKS file, which every Java version reads.
-pub fn key_store(bundle: &[u8]) -> Result<Vec<u8>> {
+/// Returns the certificates of a PEM bundle as a JKS file, which every Java version reads. If
+/// `earlier` is a JKS file, the entries that others added to it stay.
+pub fn key_store(bundle: &[u8], earlier: &[u8]) -> Result<Vec<u8>> {
     // Only the comments between the certificates can be other than ASCII.
     let bundle = String::from_utf8_lossy(bundle);
     let blocks = bundle.split("-----BEGIN CERTIFICATE-----").skip(1);
     let blocks: Vec<&str> = blocks.filter_map(|block| block.split('-').next()).collect();
-    let mut store = [JKS_MAGIC, JKS_VERSION, u32::try_from(blocks.len())?]
-        .map(u32::to_be_bytes)
-        .concat();
+    let kept = foreign_entries(earlier).unwrap_or_default();
+    let mut store = header(u32::try_from(blocks.len() + kept.len())?);
 
     for (index, block) in blocks.iter().enumerate() {
         let der = decode_base64(block)?;
         store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
-        push_text(&mut store, &format!("root-{index}"))?;
+        push_text(&mut store, &format!("{OWN_ALIAS}{index}"))?;
         let created_at = 0_u64;
         store.extend(created_at.to_be_bytes());
         push_text(&mut store, "X.509")?;
         store.extend(u32::try_from(der.len())?.to_be_bytes());
         store.extend(der);
     }
+    store.extend(kept.concat());
     Ok(append_digest(store))
+}
+
+/// Returns the JKS file `store` without the entries that [`key_store`] made, or `None` if it is not
+/// a JKS file.
+pub fn without_own_entries(store: &[u8]) -> Option<Vec<u8>> {
+    let kept = foreign_entries(store)?;
+    let header = header(u32::try_from(kept.len()).ok()?);
+    Some(append_digest([header, kept.concat()].concat()))
+}
+
+fn header(entry_count: u32) -> Vec<u8> {
+    let words = [JKS_MAGIC, JKS_VERSION, entry_count];
+    words.map(u32::to_be_bytes).concat()
+}
+
+/// Returns the bytes of each entry of `store` that [`key_store`] did not make, or `None` if it is
+/// not a JKS file.
+fn foreign_entries(store: &[u8]) -> Option<Vec<&[u8]>> {
+    let mut reader = Reader(store);
+    if [reader.number()?, reader.number()?] != [JKS_MAGIC, JKS_VERSION] {
+        return None;
+    }
+    let mut entries = Vec::new();
+    for _ in 0..reader.number()? {
+        let start = reader.0;
+        let tag = reader.number()?;
+        let alias = reader.text()?;
+        let created_at = reader.take(size_of::<u64>())?;
+        let certificate_count = match tag {
+            TRUSTED_CERTIFICATE => 1,
+            PRIVATE_KEY => reader.blob().and_then(|_key| reader.number())?,
+            _ => return None,
+        };
+        for _ in 0..certificate_count {
+            let _kind = reader.text()?;
+            reader.blob()?;
+        }
+        if !alias.starts_with(OWN_ALIAS.as_bytes()) || created_at != 0_u64.to_be_bytes() {
+            entries.push(&start[..start.len() - reader.0.len()]);
+        }
+    }
+    Some(entries)
+}
+
+/// The unread part of a JKS file. Each method returns `None` if too little is left.
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, length: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..length)
+    }
+
+    fn number(&mut self) -> Option<u32> {
+        Some(u32::from_be_bytes(self.take(4)?.try_into().ok()?))
+    }
+
+    /// Reads bytes that follow their 16-bit length.
+    fn text(&mut self) -> Option<&'a [u8]> {
+        let length = u16::from_be_bytes(self.take(2)?.try_into().ok()?);
+        self.take(length.into())
+    }
+
+    /// Reads bytes that follow their 32-bit length.
+    fn blob(&mut self) -> Option<&'a [u8]> {
+        let length = self.number()?;
+        self.take(length.try_into().ok()?)
+    }
 }
 
 /// Returns the JKS file `store` without the entry that `update-ca-certificates` made for `pem`.
@@ -85,9 +159,9 @@ pub fn without_certificate(store: &[u8], pem: &str) -> Option<Vec<u8>> {
     let end = find(&der)? + der.len();
 
     let count = u32::from_be_bytes(*body.get(..HEADER_BYTES)?.last_chunk()?);
-    let header = [JKS_MAGIC, JKS_VERSION, count.checked_sub(1)?].map(u32::to_be_bytes);
+    let header = header(count.checked_sub(1)?);
     let parts = [
-        header.as_flattened(),
+        header.as_slice(),
         body.get(HEADER_BYTES..start)?,
         body.get(end..)?,
     ];
@@ -126,7 +200,7 @@ mod tests {
             |text| format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n");
         let theirs = pem("dGhlaXJz");
         let ours = pem("b3Vycw==");
-        let both = key_store(format!("{theirs}{ours}").as_bytes()).unwrap();
+        let both = key_store(format!("{theirs}{ours}").as_bytes(), &[]).unwrap();
         assert_eq!(without_certificate(&both, &ours), None);
 
         // Rename our entry as `update-ca-certificates` would have named it.
@@ -136,7 +210,7 @@ mod tests {
         named.extend(&both[alias + 6..]);
         assert_eq!(
             without_certificate(&named, &ours),
-            key_store(theirs.as_bytes()).ok()
+            key_store(theirs.as_bytes(), &[]).ok()
         );
     }
 }

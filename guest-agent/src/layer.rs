@@ -10,7 +10,8 @@
 //! renamed directory's files.
 //!
 //! The sandbox's set-up also writes files, such as `/etc/hosts`, and adds the sandbox's root
-//! certificate to the CA bundles (files of trusted certificates). Neither belongs in the layer.
+//! certificate to the CA bundles (files of trusted certificates). Neither belongs in the layer,
+//! but what the step itself adds to `/etc/hosts` or to a trust store does.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -26,7 +27,7 @@ use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use tar::{EntryType, Header};
 
 use crate::disks::Disks;
-use crate::{host, mounts, trust};
+use crate::{files, host, java, mounts, trust};
 
 const RUN_DIRECTORY: &str = "/run/belljar";
 /// A bind mount of the overlay root, which shows it without the file systems mounted beneath it.
@@ -57,9 +58,11 @@ pub struct Baseline {
     disks: Disks,
     /// Every entry that the set-up left in the upper directory, by its path relative to the root.
     setup_entries: HashMap<PathBuf, Metadata>,
-    /// The real path and the contents of each CA bundle.
-    bundles: Vec<(PathBuf, Vec<u8>)>,
+    /// The real path and the contents of each file of the set-up that a step may add to: the CA
+    /// bundles, Java's trust stores and `/etc/hosts`.
+    editable: Vec<(PathBuf, Vec<u8>)>,
     ca_pem: String,
+    hostname: String,
 }
 
 /// An entry that the export has yet to visit.
@@ -73,9 +76,9 @@ struct PendingEntry {
 }
 
 impl Baseline {
-    /// Lists the upper directory and reads the CA bundles. Call this when the set-up has finished,
-    /// before the step runs.
-    pub fn record(disks: Disks, ca_pem: String) -> Result<Self> {
+    /// Lists the upper directory and reads the editable files. Call this when the set-up has
+    /// finished, before the step runs.
+    pub fn record(disks: Disks, ca_pem: String, hostname: String) -> Result<Self> {
         let mut setup_entries = HashMap::new();
         let mut directories = vec![PathBuf::new()];
         while let Some(directory) = directories.pop() {
@@ -90,30 +93,39 @@ impl Baseline {
             }
         }
 
+        let java_stores = setup_entries
+            .keys()
+            .filter(|path| path.ends_with(java::STORE_NAME))
+            .map(|path| Path::new("/").join(path));
+        let paths = trust::BUNDLES.into_iter().chain([files::HOSTS]);
         // An image has only some of the bundles.
-        let bundles = trust::BUNDLES
-            .iter()
-            .filter_map(|path| Some((fs::canonicalize(path).ok()?, fs::read(path).ok()?)));
+        let editable = paths
+            .map(PathBuf::from)
+            .chain(java_stores)
+            .filter_map(|path| Some((fs::canonicalize(&path).ok()?, fs::read(path).ok()?)))
+            .collect();
         Ok(Self {
             disks,
             setup_entries,
-            bundles: bundles.collect(),
+            editable,
             ca_pem,
+            hostname,
         })
     }
 
     /// Sends a layer of the changes since the set-up on `stream`. A file that the set-up wrote is
-    /// left out even if the step changed it, unless it is a CA bundle.
+    /// left out even if the step changed it, unless it is one of the editable files.
     ///
     /// This first removes the sandbox's certificate from the guest's trust stores, and mounts
     /// [`MERGED`]. No other process may be running.
     pub fn export_changes(&self, stream: Id) -> Result<()> {
         let mut setup_entries = self.setup_entries.clone();
-        // A bundle that the step changed belongs in the layer, without the sandbox's certificate.
-        for (path, original) in &self.bundles {
+        for (path, original) in &self.editable {
             let is_unchanged = fs::read(path).is_ok_and(|current| current == *original);
             if !is_unchanged {
                 setup_entries.remove(path.strip_prefix("/")?);
+                self.remove_own_entries(path)
+                    .with_context(|| format!("write {}", path.display()))?;
             }
         }
         trust::remove_certificate(&self.ca_pem).context("remove the sandbox's certificate")?;
@@ -146,6 +158,23 @@ impl Baseline {
         Ok(host::send(io::empty(), &stream)?)
     }
 
+    /// Removes what is specific to this sandbox from `/etc/hosts` or from a Java trust store. Leaves
+    /// any other file alone.
+    fn remove_own_entries(&self, path: &Path) -> io::Result<()> {
+        // The step may have deleted the file, or put a link in its place.
+        if !fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_file()) {
+            return Ok(());
+        }
+        let contents = fs::read(path)?;
+        if path == Path::new(files::HOSTS) {
+            let own_line = files::own_hosts_line(&self.hostname);
+            fs::write(path, files::without_lines(&contents, &[&own_line]))?;
+        } else if let Some(store) = java::without_own_entries(&contents) {
+            fs::write(path, store)?;
+        }
+        Ok(())
+    }
+
     /// Returns the changed entries of the directory `path`, in reverse order so that a stack yields
     /// them sorted. If the directory `is_new`, all of its entries count as changed.
     fn changed_children(&self, path: &Path, is_new: bool) -> Result<Vec<PendingEntry>> {
@@ -169,7 +198,7 @@ impl Baseline {
 /// Writes the entries of one layer.
 struct LayerWriter<'a, W: Write> {
     baseline: &'a Baseline,
-    /// The baseline's entries, without the bundles that the step changed.
+    /// The baseline's entries, without the editable files that the step changed.
     setup_entries: HashMap<PathBuf, Metadata>,
     tar: tar::Builder<W>,
     /// Ancestors of the current entry that only the set-up changed. They are written only if

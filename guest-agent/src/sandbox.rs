@@ -99,7 +99,7 @@ impl Sandbox {
         }
         let mut baseline = None;
         if is_build_step {
-            baseline = Some(Baseline::record(disks, setup.ca_pem)?);
+            baseline = Some(Baseline::record(disks, setup.ca_pem, setup.hostname)?);
             timer.log_step("recorded the baseline");
         }
 

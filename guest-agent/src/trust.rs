@@ -24,7 +24,8 @@ pub const BUNDLES: [&str; 3] = [
 /// Adds `pem` to every trust store in the guest, and removes the certificate of an earlier start.
 ///
 /// The other certificates come from the first of [`BUNDLES`] that exists. They overwrite the other
-/// bundles and each Java runtime's `jssecacerts`. `env` is read only for `JAVA_HOME`.
+/// bundles, and join the image's own entries in each Java runtime's `jssecacerts`. `env` is
+/// read only for `JAVA_HOME`.
 pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
     let earlier = files::read_optional(CA_CERTIFICATE);
     // `update-ca-certificates` reads this file, so a rebuilt bundle still has the certificate.
@@ -55,7 +56,10 @@ pub fn install(pem: &str, env: &[(OsString, OsString)]) -> Result<()> {
         .rfind(|(name, _)| name == "JAVA_HOME")
         .map(|(_, value)| Path::new(value));
     for store in java::trust_stores(java_home) {
-        let contents = java::key_store(&roots).context("read the system's certificates")?;
+        // Most runtimes have no such file.
+        let earlier = fs::read(&store).unwrap_or_default();
+        let contents =
+            java::key_store(&roots, &earlier).context("read the system's certificates")?;
         files::replace(store, contents)?;
     }
     Ok(())
@@ -104,7 +108,7 @@ pub fn add_to_container(pem: &str, java_home: Option<&Path>) -> Result<Vec<PathB
         }
     }
     for store in stores {
-        fs::write(store, java::key_store(&fs::read(CA_BUNDLE)?)?)?;
+        fs::write(store, java::key_store(&fs::read(CA_BUNDLE)?, &[])?)?;
     }
     Ok(created)
 }

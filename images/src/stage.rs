@@ -85,6 +85,8 @@ pub struct Stage {
     rootfs: Option<(RootfsBuilder, usize)>,
     /// Whether any step so far is cached under its narrow key.
     is_narrow: bool,
+    /// Whether any step so far may be incomplete, and so was not cached.
+    is_provisional: bool,
     work: WorkDir,
 }
 
@@ -98,9 +100,16 @@ pub struct StepLock {
     started: Instant,
     /// Whether the layer goes to `narrow_entry` instead of `general_entry`.
     is_narrow: bool,
+    /// Whether the layer goes to neither entry.
+    is_provisional: bool,
 }
 
 impl StepLock {
+    /// Makes [`Stage::commit`] use the layer for this build alone, because it may be incomplete.
+    pub fn mark_provisional(&mut self) {
+        self.is_provisional = true;
+    }
+
     /// Makes [`Stage::commit`] cache the layer only for builds with the same policy rules, because
     /// other rules might have produced a different layer.
     pub fn mark_rule_dependent(&mut self) {
@@ -131,6 +140,7 @@ impl Stage {
             layers_in_history: 0,
             rootfs: None,
             is_narrow: false,
+            is_provisional: false,
             work: cache.lock_work_dir(&key, &NoProgress)?,
         };
         if let Some(base) = base {
@@ -185,6 +195,7 @@ impl Stage {
         }
         fork.settings = self.settings.clone();
         fork.is_narrow = self.is_narrow;
+        fork.is_provisional = self.is_provisional;
         fork.history = self.history.clone();
         fork.layers_in_history = self.layers_in_history;
         Ok(fork)
@@ -198,6 +209,11 @@ impl Stage {
     /// Returns whether any step's layer is valid only for the policy rules that it was built under.
     pub fn depends_on_rules(&self) -> bool {
         self.is_narrow
+    }
+
+    /// Returns whether any step's layer is [provisional](StepLock::mark_provisional).
+    pub fn is_provisional(&self) -> bool {
+        self.is_provisional
     }
 
     /// Starts a step, and waits while another process builds the same step. If `reuse` is set and
@@ -248,12 +264,13 @@ impl Stage {
             narrow_entry,
             started: Instant::now(),
             is_narrow: false,
+            is_provisional: false,
         }))
     }
 
     /// Adds the layer that was written to [`StepLock::file`], applies it to the root filesystem,
-    /// and caches it in place of any older layer for this step. An invalid layer is an error and is
-    /// not cached. The stage must not be used after an error.
+    /// and caches it in place of any older layer for this step, unless it is provisional. An
+    /// invalid layer is an error and is not cached. The stage must not be used after an error.
     pub fn commit(&mut self, lock: StepLock, progress: &dyn Progress) -> Result<()> {
         self.is_narrow |= lock.is_narrow;
         let tar = lock.work.path(NEW_LAYER_FILE);
@@ -267,6 +284,11 @@ impl Stage {
         self.add_step_layer(&layer_path, layer)?;
         self.update_rootfs(progress)?;
 
+        if lock.is_provisional {
+            self.is_provisional = true;
+            info!(bytes, elapsed = ?lock.started.elapsed(), "built a step that is not cached");
+            return Ok(());
+        }
         cache::sync_tree(&new_entry)?;
         let entry = if lock.is_narrow {
             &lock.narrow_entry

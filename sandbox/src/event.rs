@@ -46,7 +46,7 @@ pub enum Event {
     BuildOutput(String),
     /// The name of a build argument that was given, but that no `ARG` in the Dockerfile declares.
     UnusedBuildArgument(String),
-    /// A build step succeeded and was cached, although one of its connections to a server failed.
+    /// A build step succeeded although one of its requests failed, so it was not cached.
     StepMayBeIncomplete,
     /// A build step ran without enforcing the network rules. The step's sandbox, which is named
     /// here, was not removed, so that the user can read its audit log of connections.

@@ -58,8 +58,8 @@ pub fn event(event: &Event) -> Vec<String> {
         Event::UnusedBuildArgument(name) => {
             format!("no ARG is named {name}, so its value is not used")
         }
-        Event::StepMayBeIncomplete => "a server could not be reached, but the step succeeded and \
-                                       is cached. If it is incomplete: belljar image prune"
+        Event::StepMayBeIncomplete => "a request to a server failed, so the step may be \
+                                       incomplete. It is not cached, and runs again next time"
             .into(),
         Event::StepAuditKept(name) => {
             format!("to generate the rules that this step needs: belljar policy suggest {name}")

@@ -71,6 +71,11 @@ impl AuditLog {
         lock(&self.alarms).clone()
     }
 
+    /// Counts a request that reached its server and failed there. The log gets no record of that.
+    pub fn count_failure(&self) {
+        lock(&self.alarms).failed += 1;
+    }
+
     /// Records an action before it is taken, and tells the subscribers. Fails if the log is full or
     /// cannot be written, and then the caller must not take the action.
     pub fn record_or_refuse(&self, record: Record) -> Result<(), Refusal> {

@@ -19,7 +19,8 @@ pub struct Alarms {
     pub refused: u64,
     /// How many matched no rule, whether or not the mode let them through.
     pub unruled: u64,
-    /// How many were allowed, and then did not reach their server.
+    /// How many failed for a reason that may pass: the server could not be reached, was overloaded
+    /// or broken, or cut its response short, or the proxy was at a limit.
     pub failed: u64,
     /// The notices of the first leaks. A leak is a fake credential (a placeholder or decoy) that
     /// the guest sent to a host that should not get it.
@@ -31,7 +32,7 @@ impl Alarms {
     pub(super) fn add(&mut self, record: &Record) {
         if record.kind != Kind::Leak {
             self.refused += u64::from(record.decision == Decision::Deny);
-            self.failed += u64::from(record.kind == Kind::Error);
+            self.failed += u64::from(matches!(record.kind, Kind::Error | Kind::Limit));
             self.unruled += u64::from(record.no_rule && record.decision != Decision::Hold);
         } else if self.leaks.len() < MAX_LEAKS {
             self.leaks.extend(record.notice());

@@ -175,7 +175,15 @@ impl Exchange<'_> {
             self.switch_protocols(guest_upgrade, &mut head, secrets.as_ref())?;
         }
 
-        let mut body = body.map_err(BoxError::from).boxed_unsync();
+        if head.status.is_server_error() || matches!(head.status.as_u16(), 408 | 429) {
+            shared.log.count_failure();
+        }
+        let log = Arc::clone(&shared.log);
+        let count_failure = move |error| {
+            log.count_failure();
+            BoxError::from(error)
+        };
+        let mut body = body.map_err(count_failure).boxed_unsync();
         if let Some(secrets) = secrets {
             body = secrets.scrub_response(&mut head, body, &self.attempt.secrets)?;
         } else if client.host_proxy_credentials().is_some() {

@@ -230,11 +230,15 @@ pub(crate) async fn with_layers(
     }
 
     let stored = stage.run_blocking(move |stage, reporter| {
-        let (name, key) = if stage.depends_on_rules() {
+        let (name, mut key) = if stage.depends_on_rules() {
             with_rules
         } else {
             without_rules
         };
+        // The image must be stored to be booted, but no later start may find it.
+        if stage.is_provisional() {
+            key += " provisional";
+        }
         Ok(store.store_layered(stage, &name, &key, reporter)?)
     });
     stored.await

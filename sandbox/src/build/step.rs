@@ -149,13 +149,15 @@ impl StepRunner {
         belljar_supervisor::start(spec, boot.await?, events, LogFile::new()).await
     }
 
-    /// Ties a successful step's cache entry to the network rules if they refused a connection, and
-    /// warns the user if a server could not be reached.
+    /// Ties a successful step's cache entry to the network rules if they refused a connection. If a
+    /// request failed, the step is not cached at all: it can succeed without its download, as
+    /// `curl … | sh` does.
     fn handle_failed_connections(&self, finished: &Finished, lock: &mut StepLock) {
         if finished.egress.refused > 0 {
             lock.mark_rule_dependent();
         }
         if finished.egress.failed > 0 {
+            lock.mark_provisional();
             self.reporter.event(&Event::StepMayBeIncomplete);
         }
     }

@@ -1,11 +1,13 @@
 //! The policy's `setup` commands. Each runs once, as a step in a sandbox of its own, and its
 //! changes are cached as an image layer.
 
+use std::io::{BufRead, BufReader, Write};
+
 use belljar_tests::Scratch;
 use belljar_tests::mocks::{self, Mock};
 use serde_json::{Value, json};
 
-use super::{StoredImage, setup, user};
+use super::{StoredImage, build, setup, user};
 use crate::images::fixtures::TestImage;
 use crate::images::{CAPABILITIES, User, busybox, shell_layer};
 
@@ -115,6 +117,7 @@ fn step_obeys_policy_leaks_nothing() {
         [
             "etc",
             "etc/ca-certificates.conf",
+            "etc/hosts",
             "etc/ssl",
             "etc/ssl/certs",
             "home",
@@ -176,19 +179,39 @@ fn failed_step_keeps_earlier_cache() {
     assert_eq!([user.entries("steps"), user.images().len()], [0, 1]);
 }
 
-/// A step that succeeds although a server was down prints a warning.
+/// What a step adds to `/etc/hosts` and to Java's trust store is in its layer, and in later guests.
+/// The sandbox's own name and certificate are not in the layer.
 #[test]
-fn warns_of_unreachable_server() {
-    let user = user();
-    let port = mocks::tcp(drop);
-    let rule = "network.allow = ['files.test']";
-    let policy = setup(&user, &["wget -qO- http://files.test | sh"], rule);
-    let run = user.run_in("small").arg(&policy);
-    let run = run.arg(format!("--add-host=files.test:127.0.0.1:{port}"));
-    let ran = run.sh("true").output();
-    ran.success();
-    let notice = "a server could not be reached, but the step succeeded and is cached";
-    assert!(ran.stderr.contains(notice), "{}", ran.stderr);
+fn step_keeps_hosts_and_java_trust() {
+    const STORE: &str = "/opt/java/jdk/lib/security/jssecacerts";
+    let user = User::new();
+    let root = shell_layer().dir("opt/java/jdk/lib/security");
+    user.import("java", &TestImage::new([root], json!({})));
+    // As `keytool -importcert` does, this adds an entry before the digest, and raises the count.
+    let step = format!(
+        r"set -e; echo 192.0.2.7 db >>/etc/hosts; tail -c +13 {STORE} | head -c -20 >/run/old
+        {{ printf '\376\355\376\355\0\0\0\2\0\0\0\2'; cat /run/old
+          printf '\0\0\0\2\0\4corp12345678\0\5X.509\0\0\0\3DER%20s' ''; }} >{STORE}"
+    );
+    let script = format!(
+        "tail -1 /etc/hosts; grep -c $(hostname) /etc/hosts; strings {STORE} | grep -oE 'root-0|corp'"
+    );
+    let run = user.run_in("java").arg(setup(&user, &[&step], ""));
+    assert_eq!(
+        run.sh(&script).output().success(),
+        "192.0.2.7 db\n1\nroot-0\ncorp\n"
+    );
+
+    let layer = StoredImage::find(&user, "java+setup").top_layer();
+    assert_eq!(
+        layer["etc/hosts"],
+        "644 0:0 127.0.0.1 localhost\n::1 localhost ip6-localhost\n192.0.2.7 db"
+    );
+    let store = &layer[&STORE[1..]];
+    assert!(
+        store.contains("corp") && !store.contains("root-0"),
+        "{store:?}"
+    );
 }
 
 /// A step that had a request refused runs again when the rules change. Other steps do not.
@@ -241,4 +264,75 @@ fn concurrent_starts_share_a_step() {
     assert_eq!((first.len(), &first), (37, &second));
     assert_eq!([user.entries("steps"), user.entries("tmp")], [1, 0]);
     assert!(arrivals.try_recv().is_err());
+}
+
+mod slow {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    use super::*;
+
+    /// A step that succeeds although its download failed is not cached, however that failed. A good
+    /// result is.
+    #[test]
+    fn failed_download_is_not_cached() {
+        let user = user();
+        let answers = [
+            "",
+            "HTTP/1.1 503 Busy\r\ncontent-length: 0\r\n\r\n",
+            "HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n# cut",
+            "HTTP/1.1 200 OK\r\ncontent-length: 10\r\n\r\necho first",
+        ];
+        let turn = Arc::new(AtomicUsize::new(0));
+        let current = Arc::clone(&turn);
+        let port = mocks::tcp(move |mut stream| {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            lines.take_while(|line| !line.is_empty()).for_each(drop);
+            stream
+                .write_all(answers[current.load(SeqCst)].as_bytes())
+                .unwrap();
+        });
+        let step = "wget -qO- http://files.test | sh >/state";
+        let build = || {
+            let built = build(&user, &format!("FROM small\nRUN {step}"))
+                .arg("--allow=files.test")
+                .arg(format!("--add-host=files.test:127.0.0.1:{port}"))
+                .output();
+            let layer = StoredImage::find(&user, &built.success()).top_layer();
+            (
+                layer["state"].replace("644 0:0", ""),
+                built.stderr.contains("(cached)"),
+            )
+        };
+        for index in 0..3 {
+            turn.store(index, SeqCst);
+            assert_eq!(build(), ("".into(), false), "answer {index}");
+        }
+        turn.store(3, SeqCst);
+        assert_eq!(build(), (" first".into(), false));
+        assert_eq!(build(), (" first".into(), true));
+    }
+
+    /// The same holds for `setup`, whose whole image is cached too.
+    #[test]
+    fn setup_reruns_after_failed_download() {
+        let user = user();
+        let is_up = Arc::new(AtomicUsize::new(0));
+        let state = Arc::clone(&is_up);
+        let flaky = Mock::start(move |_| match state.load(SeqCst) {
+            0 => mocks::reply(502, &[], ""),
+            _ => mocks::reply(200, &[], "echo first"),
+        });
+        let rule = "network.allow = ['files.test']";
+        let policy = setup(&user, &["wget -qO- http://files.test | sh >/state"], rule);
+        let run = |mock: &Mock| {
+            let run = user.run_in("small").arg(&policy);
+            mock.route(&["files.test"], run).sh("cat /state").output()
+        };
+        run(&flaky).assert_stderr(&["may be incomplete. It is not cached"]);
+        is_up.store(1, SeqCst);
+        assert_eq!(run(&flaky).success(), "first\n");
+        is_up.store(0, SeqCst);
+        assert_eq!(run(&flaky).success(), "first\n");
+    }
 }
