@@ -1,6 +1,7 @@
 //! The `belljar` command: a thin layer over the library.
 
 mod command_error;
+mod command_form;
 mod console;
 mod copy;
 mod desktop;
@@ -128,9 +129,14 @@ fn write_man_pages(dir: &Path) -> Result<u8> {
 fn main() -> ExitCode {
     belljar::init();
     let code = match parse_arguments() {
-        Ok((cli, subcommand)) => {
-            run(cli, &subcommand).unwrap_or_else(|error| errors::report_fatal(error, wants_json()))
-        }
+        Ok((cli, subcommand)) => run(cli, &subcommand).unwrap_or_else(|error| {
+            let lacks_recipe = errors::to_report(&error).code == "recipe_not_found";
+            let code = errors::report_fatal(error, wants_json());
+            if lacks_recipe && let Some(form) = line_with_separator() {
+                output::message(&format!("to run it as a command: {form}"));
+            }
+            code
+        }),
         Err(error) => report_usage(&error),
     };
     code.into()
@@ -156,6 +162,14 @@ fn subcommand_name(mut matches: &ArgMatches) -> String {
 
 /// Prints the help, the version or a usage error, and returns the exit code.
 fn report_usage(error: &clap::Error) -> u8 {
+    if error.use_stderr()
+        && let Some(form) = line_with_separator()
+    {
+        output::message(&format!(
+            "a command, or a coding agent's arguments, go after `--`: {form}"
+        ));
+        return errors::FAILED;
+    }
     // There is nowhere left to report a failure.
     _ = error.print();
     if !error.use_stderr() {
@@ -169,6 +183,11 @@ fn report_usage(error: &clap::Error) -> u8 {
         errors::print_json(&ErrorReport::new("invalid_usage", message));
     }
     errors::FAILED
+}
+
+/// Returns the command line with the `--` that it lacks, if it is a `belljar run` or `exec`.
+fn line_with_separator() -> Option<String> {
+    command_form::with_separator(&Cli::command(), &Vec::from_iter(std::env::args_os()))
 }
 
 /// Returns whether `--json` is among belljar's own arguments, even if they cannot be parsed.

@@ -52,3 +52,26 @@ fn json_error_has_details_and_next_step() {
             .contains("belljar ls")
     );
 }
+
+/// A command without `--` before it is refused with the command line that would run it.
+#[test]
+fn run_shows_missing_separator() {
+    let scratch = Scratch::new();
+    for (typed, shown) in [
+        ("run npm test", "run -- npm test"),
+        ("run make", "run -- make"),
+        ("run ls -la", "run -- ls -la"),
+        ("run node -e x", "run -- node -e x"),
+        (
+            "run -q --allow a.test npm test -- $x",
+            "run -q --allow a.test -- npm test -- '$x'",
+        ),
+        ("exec box claude -c", "exec box -- claude -c"),
+        ("run claude fix it", "run claude -- fix it"),
+    ] {
+        let ran = scratch.belljar(typed.split(' ')).output();
+        ran.assert_refused(&[&format!(": belljar {shown}\n")]);
+    }
+    let ran = scratch.belljar(["run", "--alow", "a.test"]).output();
+    ran.assert_refused(&["unexpected argument '--alow'"]);
+}
