@@ -108,6 +108,8 @@ fn request_name(request: &Request) -> &'static str {
         Request::Listen(..) => "listen",
         Request::CopyIn { .. } => "copy_in",
         Request::CopyOut { .. } => "copy_out",
+        Request::WriteFile { .. } => "write_file",
+        Request::ReadFile { .. } => "read_file",
         Request::Quiesce { .. } => "quiesce",
         Request::PowerOff => "power_off",
         Request::LimitDisk(_) => "limit_disk",

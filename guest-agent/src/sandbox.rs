@@ -146,6 +146,10 @@ impl Sandbox {
                 copy::from_host(target.as_ref(), name.as_ref(), &user, stream)?;
             }
             Request::CopyOut { source, stream } => copy::to_host(source.as_ref(), stream)?,
+            Request::WriteFile { target, stream } => {
+                copy::content_from_host(target.as_ref(), &User::find(&self.user)?, stream)?;
+            }
+            Request::ReadFile { source, stream } => copy::content_to_host(source.as_ref(), stream)?,
             Request::ExportLayer(stream) => {
                 let baseline = self.baseline.as_ref().context("this is not a build step")?;
                 self.processes.kill_all();
@@ -165,6 +169,7 @@ impl Sandbox {
             Request::PowerOff => boot::power_off()?,
             Request::Quiesce { keep_disk } => {
                 self.processes.kill_all();
+                copy::remove_partial_copies();
                 mounts::wait_for_pending_closes();
                 if keep_disk {
                     mounts::flush_root()?;

@@ -89,6 +89,21 @@ pub enum Request {
         /// The stream to open.
         stream: Id,
     },
+    /// Creates or replaces a file with the content of a stream, and makes the default user its
+    /// owner.
+    WriteFile {
+        /// The file's path.
+        target: OsString,
+        /// The stream to open.
+        stream: Id,
+    },
+    /// Sends the content of a file on a stream.
+    ReadFile {
+        /// The file's path.
+        source: OsString,
+        /// The stream to open.
+        stream: Id,
+    },
     /// Kills every process but the guest agent, and waits until their writes to the shares have
     /// reached the host.
     Quiesce {
@@ -184,6 +199,8 @@ pub enum Purpose {
     },
     /// Running one step of a build, whose changes become a layer.
     Step,
+    /// Copying files into or out of a sandbox that was stopped. Its command does not run.
+    Files,
 }
 
 /// A share, and where to mount it in the guest.

@@ -4,36 +4,35 @@
 //! runs the sandbox, only connects the client to the guest agent (PID 1 in the guest).
 
 use std::ffi::OsString;
-use std::io::{self, BufReader, BufWriter, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use belljar_protocol::{Request, tree};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use rustix::io::Errno;
 use tokio_util::io::SyncIoBridge;
 
 use crate::control::{Channel, Transfer};
 use crate::error::{Error, Result};
+use crate::files::open_directory;
 use crate::guest::Stream;
 use crate::name::Name;
 use crate::process::Spawner;
+use crate::temp_path::TempPath;
 use crate::text::OsText;
 
-/// The host's side of one copy, with its directory already open.
-pub(crate) struct HostCopy {
-    dir: OwnedFd,
-    /// The entry of `dir` that is sent or received.
-    name: OsString,
-    direction: Direction,
-    /// The host's path as the user gave it, for errors.
-    path: PathBuf,
-}
+const BUFFER_BYTES: usize = 64 << 10;
 
-#[derive(Clone, Copy)]
-enum Direction {
-    ToGuest,
-    FromGuest,
+/// Sends or receives on the stream to the guest agent, and blocks.
+type Work = Box<dyn FnOnce(SyncIoBridge<Stream>) -> io::Result<()> + Send>;
+
+/// The host's side of one copy, with its files already open.
+pub(crate) struct HostCopy {
+    work: Work,
+    /// The host's path as the user gave it, for errors. `None` for a reader or a writer.
+    path: Option<PathBuf>,
+    /// Where a tree is built until it is whole, and its name from then on. Cancelling the copy
+    /// removes the tree, so `work`, which cannot be cancelled, must not be what renames it.
+    partial: Option<(TempPath, OsString)>,
 }
 
 /// Prepares a copy from the host's `source` to the guest's `target`, and returns the request for
@@ -47,11 +46,15 @@ pub(crate) fn prepare_in(source: &Path, target: &Path) -> Result<(Transfer, Host
         target: OsText::from(&target),
         name: OsText::from(&name),
     };
+    let send = move |stream| {
+        let mut stream = BufWriter::new(stream);
+        tree::send(dir.as_fd(), &name, &mut stream)?;
+        stream.flush()
+    };
     let copy = HostCopy {
-        dir,
-        name,
-        direction: Direction::ToGuest,
-        path: source.into(),
+        work: Box::new(send),
+        path: Some(source.into()),
+        partial: None,
     };
     Ok((transfer, copy))
 }
@@ -59,7 +62,11 @@ pub(crate) fn prepare_in(source: &Path, target: &Path) -> Result<(Transfer, Host
 /// Prepares a copy from the guest's `source` to the host's `target`, and returns the request for
 /// the supervisor and the host's side. If `target` is a directory, the copy goes inside it. Fails
 /// if the path to the parent of `target` has a symlink.
-pub(crate) fn prepare_out(source: &Path, target: &Path) -> Result<(Transfer, HostCopy)> {
+pub(crate) fn prepare_out(
+    source: &Path,
+    target: &Path,
+    state_dir: &Path,
+) -> Result<(Transfer, HostCopy)> {
     let (dir, name) = match open_directory(target) {
         Ok(dir) => (dir, file_name(source)?),
         Err(error) if target.as_os_str().as_encoded_bytes().ends_with(b"/") => {
@@ -75,23 +82,73 @@ pub(crate) fn prepare_out(source: &Path, target: &Path) -> Result<(Transfer, Hos
     let transfer = Transfer::Out {
         source: OsText::from(&source),
     };
+    let same_dir = dir.try_clone().map_err(Error::file("create", target))?;
+    let partial = TempPath::in_open_dir(state_dir, same_dir);
+    let temporary = partial.name().to_owned();
+    let receive = move |stream| {
+        let mut stream = BufReader::new(stream);
+        tree::receive_in_place(&mut stream, dir.as_fd(), &temporary, None)
+    };
     let copy = HostCopy {
-        dir,
-        name,
-        direction: Direction::FromGuest,
-        path: target.into(),
+        work: Box::new(receive),
+        path: Some(target.into()),
+        partial: Some((partial, name)),
     };
     Ok((transfer, copy))
 }
 
+/// Prepares a copy of `content` to the guest's file `target`.
+pub(crate) fn prepare_write(
+    target: &Path,
+    content: impl Read + Send + 'static,
+) -> (Transfer, HostCopy) {
+    let send = move |mut stream: SyncIoBridge<Stream>| {
+        io::copy(
+            &mut BufReader::with_capacity(BUFFER_BYTES, content),
+            &mut stream,
+        )?;
+        stream.shutdown()
+    };
+    let target = OsText::from(&target);
+    (
+        Transfer::Write { target },
+        HostCopy::without_path(Box::new(send)),
+    )
+}
+
+/// Prepares a copy of the content of the guest's file `source` to `output`.
+pub(crate) fn prepare_read(
+    source: &Path,
+    mut output: impl Write + Send + 'static,
+) -> (Transfer, HostCopy) {
+    let receive = move |stream| {
+        let mut stream = BufReader::with_capacity(BUFFER_BYTES, stream);
+        io::copy(&mut stream, &mut output)?;
+        output.flush()
+    };
+    let source = OsText::from(&source);
+    (
+        Transfer::Read { source },
+        HostCopy::without_path(Box::new(receive)),
+    )
+}
+
 impl HostCopy {
+    fn without_path(work: Work) -> Self {
+        Self {
+            work,
+            path: None,
+            partial: None,
+        }
+    }
+
     /// Copies the files over the stream that the supervisor of `sandbox` sends on `channel`.
     pub async fn run(self, channel: Channel, sandbox: &Name) -> Result<()> {
         let not_running = || Error::NotRunning(sandbox.clone());
         let stream = channel.receive_streams().await?.pop();
         let stream = SyncIoBridge::new(stream.ok_or_else(not_running)?);
-        let path = self.path.clone();
-        let host_result = tokio::task::spawn_blocking(move || self.transfer(stream))
+        let work = self.work;
+        let host_result = tokio::task::spawn_blocking(move || work(stream))
             .await
             .map_err(Error::io("copy"))?;
 
@@ -101,21 +158,13 @@ impl HostCopy {
         if !failed_on_host {
             channel.receive_reply().await?.ok_or_else(not_running)?;
         }
-        host_result.map_err(Error::file("copy", &path))
-    }
-
-    /// Sends or receives the tree. This blocks.
-    fn transfer(&self, stream: SyncIoBridge<Stream>) -> io::Result<()> {
-        let dir = self.dir.as_fd();
-        match self.direction {
-            Direction::ToGuest => {
-                let mut stream = BufWriter::new(stream);
-                tree::send(dir, &self.name, &mut stream)?;
-                stream.flush()
-            }
-            Direction::FromGuest => {
-                tree::receive(&mut BufReader::new(stream), dir, &self.name, None)
-            }
+        let host_result = host_result.and_then(|()| match self.partial {
+            Some((partial, name)) => partial.persist(&name),
+            None => Ok(()),
+        });
+        match &self.path {
+            Some(path) => host_result.map_err(Error::file("copy", path)),
+            None => host_result.map_err(Error::io("copy the file's content")),
         }
     }
 }
@@ -132,24 +181,6 @@ fn file_name(path: &Path) -> Result<OsString> {
     name.ok_or_else(|| Error::NoFileName(path.into()))
 }
 
-/// Opens a directory without following any symbolic link in `path`, since a guest may have made
-/// one.
-fn open_directory(path: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    match openat2(
-        CWD,
-        Path::new(".").join(path),
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    ) {
-        Err(Errno::LOOP) => Err(io::Error::other(
-            "the path goes through a symbolic link, which a guest may have made. Give the real path",
-        )),
-        opened => Ok(opened?),
-    }
-}
-
 /// Handles a copy in the supervisor: sends the client a stream to the guest agent, and then a
 /// second reply with the guest agent's result.
 pub(crate) async fn serve(spawner: &Spawner, transfer: Transfer, channel: &Channel) -> Result<()> {
@@ -162,6 +193,14 @@ pub(crate) async fn serve(spawner: &Spawner, transfer: Transfer, channel: &Chann
             stream: stream_id,
         },
         Transfer::Out { source } => Request::CopyOut {
+            source: resolve(source),
+            stream: stream_id,
+        },
+        Transfer::Write { target } => Request::WriteFile {
+            target: resolve(target),
+            stream: stream_id,
+        },
+        Transfer::Read { source } => Request::ReadFile {
             source: resolve(source),
             stream: stream_id,
         },

@@ -27,6 +27,7 @@ pub mod json;
 mod name;
 mod outcome;
 mod process;
+mod process_id;
 mod reserve;
 mod running;
 mod service;

@@ -273,7 +273,9 @@ impl RunningSandbox {
         let outcome = self.outcome();
         let workspace = self.workspace.finish();
         let egress = self.egress.finish();
-        egress::save_alarms(self.dir.path(), &egress);
+        if self.dir.runs_command() {
+            egress::save_alarms(self.dir.path(), &egress);
+        }
         if let Err(error) = stopped {
             if !self.stop_state.stopping.load(Relaxed) {
                 error!(code = error.code(), "the guest died");

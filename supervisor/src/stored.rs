@@ -6,9 +6,10 @@
 
 use std::ffi::OsString;
 use std::fmt;
-use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use belljar_policy::Rule;
 use belljar_proxy::Answer;
@@ -16,19 +17,31 @@ use belljar_proxy::audit::{Alarms, Record as AuditRecord, Suggestion};
 use belljar_share::{Held, Journal};
 use belljar_vmm::Backend;
 use jiff::Timestamp;
+use rustix::process::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tracing::{debug, warn};
 
 use crate::console::Logs;
-use crate::control::{self, Channel, DesktopCall, EgressCall, Request};
+use crate::control::{
+    self, Channel, DesktopCall, EgressCall, Peer, REPLY_TIMEOUT, Request, Transfer,
+};
+use crate::copy::HostCopy;
 use crate::dirs::Dirs;
 use crate::egress::{self, Watch};
 use crate::error::{Error, Result};
 use crate::name::Name;
 use crate::process::{Command, Process};
+use crate::process_id::ProcessId;
 use crate::spec::{Boot, Publish};
 use crate::state::{self, Record, pinned};
 use crate::{copy, debug_log, desktop, json, workspace};
+
+/// How long a sandbox has to end after a stop. That covers the grace period and flushing its disk.
+const STOP_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a sandbox has to end after a forced stop, and again after its supervisor was killed.
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A sandbox in the state directory, running or not.
 #[derive(Clone, Debug)]
@@ -89,10 +102,13 @@ impl StoredSandbox {
 
     /// Returns every sandbox, sorted by name.
     pub fn list(dirs: &Dirs) -> Result<Vec<Self>> {
-        let parent = state::sandboxes_dir(dirs)?;
+        Self::list_in(&state::sandboxes_dir(dirs)?)
+    }
+
+    fn list_in(parent: &Path) -> Result<Vec<Self>> {
         let mut found = Vec::new();
-        for entry in fs::read_dir(&parent).map_err(Error::file("list", &parent))? {
-            let entry = entry.map_err(Error::file("list", &parent))?;
+        for entry in fs::read_dir(parent).map_err(Error::file("list", parent))? {
+            let entry = entry.map_err(Error::file("list", parent))?;
             if let Ok(name) = entry.file_name().to_string_lossy().parse() {
                 found.push(Self::at(name, entry.path()));
             }
@@ -237,7 +253,8 @@ impl StoredSandbox {
 
     /// Starts another process in the running sandbox.
     pub async fn exec(&self, command: Command) -> Result<Process> {
-        control::remote_process(self.call(Request::Exec(command)).await?).await
+        self.call_and_receive(Request::Exec(command), control::remote_process)
+            .await
     }
 
     /// Attaches to the main command of a detached sandbox. Dropping the result leaves the command
@@ -245,16 +262,15 @@ impl StoredSandbox {
     ///
     /// On a terminal, the output begins by drawing the current screen.
     pub async fn attach(&self) -> Result<Process> {
-        control::remote_process(self.call(Request::Attach).await?).await
+        self.call_and_receive(Request::Attach, control::remote_process)
+            .await
     }
 
     /// Copies a file or a directory into the guest, where the sandbox's user will own it.
     ///
     /// If `target` is a directory, the copy goes inside it. Symbolic links are copied as links.
     pub async fn copy_in(&self, source: &Path, target: &Path) -> Result<()> {
-        let (transfer, copy) = copy::prepare_in(source, target)?;
-        let channel = self.call(Request::Copy(transfer)).await?;
-        copy.run(channel, &self.name).await
+        self.copy(copy::prepare_in(source, target)?).await
     }
 
     /// Copies a file or a directory out of the guest. The copy appears whole or not at all.
@@ -262,9 +278,29 @@ impl StoredSandbox {
     /// If `target` is a directory, the copy goes inside it. It may replace a file but no directory
     /// that holds anything. A link at `target` is replaced, since a guest may have made it.
     pub async fn copy_out(&self, source: &Path, target: &Path) -> Result<()> {
-        let (transfer, copy) = copy::prepare_out(source, target)?;
-        let channel = self.call(Request::Copy(transfer)).await?;
-        copy.run(channel, &self.name).await
+        let state_dir = state::state_dir_of(&self.path);
+        self.copy(copy::prepare_out(source, target, state_dir)?)
+            .await
+    }
+
+    /// Creates or replaces the guest's file `target` with all that `content` yields. The file appears
+    /// whole or not at all, and the sandbox's user will own it. `content` may block.
+    pub async fn write_file(
+        &self,
+        target: &Path,
+        content: impl Read + Send + 'static,
+    ) -> Result<()> {
+        self.copy(copy::prepare_write(target, content)).await
+    }
+
+    /// Writes the content of the guest's file `source` to `output`, which may block. Symbolic links
+    /// are followed, in the guest.
+    pub async fn read_file(
+        &self,
+        source: &Path,
+        output: impl Write + Send + 'static,
+    ) -> Result<()> {
+        self.copy(copy::prepare_read(source, output)).await
     }
 
     /// Adds an allow rule until the sandbox ends. Deny rules and the system policy's limits still
@@ -331,27 +367,23 @@ impl StoredSandbox {
     /// sandbox has ended. Succeeds if the sandbox is not running.
     pub async fn stop(&self, signal: i32) -> Result<()> {
         match self.call(Request::Stop { signal }).await {
-            Ok(_) | Err(Error::NotRunning(_)) => self.wait().await,
+            Ok(_) | Err(Error::NotRunning(_)) => self.wait_at_most(STOP_TIMEOUT).await,
             Err(error) => Err(error),
         }
     }
 
-    /// Waits until the sandbox no longer runs.
+    /// Waits until the sandbox no longer runs. Fails if its supervisor is stopped, as by `SIGSTOP`.
     pub async fn wait(&self) -> Result<()> {
-        let lock = File::open(&self.path).map_err(Error::file("open", &self.path))?;
-        let locked = tokio::task::spawn_blocking(move || lock.lock_shared()).await;
-        locked
-            .map_err(Error::io("wait for the sandbox"))?
-            .map_err(Error::file("lock", &self.path))
+        self.wait_at_most(Duration::MAX).await
     }
 
     /// Removes the sandbox with its disk and its logs.
     ///
     /// Without `force`, this fails if the sandbox runs or has held changes. With `force`, a running
-    /// sandbox is killed, and held changes are lost.
+    /// sandbox is killed, even if its supervisor does not answer, and held changes are lost.
     pub async fn remove(self, force: bool) -> Result<()> {
         if force && self.is_running()? {
-            self.stop(libc::SIGKILL).await?;
+            self.kill().await?;
         }
         let Some(lock) = state::lock_if_stopped(&self.path)? else {
             return Err(Error::Running(self.name));
@@ -362,28 +394,119 @@ impl StoredSandbox {
         state::remove(&self.path, &lock)
     }
 
+    /// Ends the sandbox at once. Its supervisor is asked first, and resumed for that if it is
+    /// stopped. One that does not end the sandbox is killed, which kills the machine too.
+    async fn kill(&self) -> Result<()> {
+        let peer = self.peer();
+        if let Some(process) = peer.process.filter(|process| process.is_stopped())
+            && let Err(error) = process.signal(Signal::CONT)
+        {
+            debug!(%error, "cannot resume the supervisor");
+        }
+        let stopped = peer.wait_for(KILL_TIMEOUT, self.stop(libc::SIGKILL)).await;
+        let Err(Error::SupervisorStopped { .. } | Error::SupervisorUnresponsive { .. }) = stopped
+        else {
+            return stopped;
+        };
+        let Some(process) = peer.process.filter(|it| Some(*it) != ProcessId::current()) else {
+            return stopped;
+        };
+        if let Some(other) = self.other_sandbox_of(process)? {
+            return Err(Error::SupervisorShared {
+                sandbox: peer.sandbox,
+                pid: process.pid,
+                other,
+            });
+        }
+        warn!(
+            pid = process.pid,
+            "killing a supervisor that does not answer"
+        );
+        if let Err(error) = process.signal(Signal::KILL)
+            && self.is_running()?
+        {
+            return Err(Error::io("kill the sandbox's supervisor")(error));
+        }
+        self.wait_at_most(KILL_TIMEOUT).await
+    }
+
+    /// Returns another sandbox that `process` runs, as a CI runner may.
+    fn other_sandbox_of(&self, process: ProcessId) -> Result<Option<Name>> {
+        let runs_in_process = |other: &Self| {
+            other.name != self.name
+                && other.peer().process == Some(process)
+                && other.is_running().unwrap_or(false)
+        };
+        let mut all = Self::list_in(&self.path.with_file_name(""))?.into_iter();
+        Ok(all.find(runs_in_process).map(|other| other.name))
+    }
+
+    async fn wait_at_most(&self, timeout: Duration) -> Result<()> {
+        let ended = async {
+            // A blocking lock could not be cancelled. The directory is gone if it was removed.
+            while self.path.exists() && self.is_running()? {
+                tokio::time::sleep(LOCK_POLL_INTERVAL).await;
+            }
+            Ok(())
+        };
+        self.peer().wait_for(timeout, ended).await
+    }
+
+    fn peer(&self) -> Peer {
+        // The record is gone if another process has just removed the sandbox.
+        let record = Record::read(&self.path).ok();
+        Peer {
+            sandbox: self.name.clone(),
+            process: record.and_then(|record| record.supervisor),
+        }
+    }
+
     /// Sends a request to the supervisor, and returns the channel once the request has succeeded.
-    /// Fails with [`Error::NotRunning`] if no supervisor listens.
     async fn call(&self, request: Request) -> Result<Channel> {
+        self.call_and_receive(request, |channel| async { Ok(channel) })
+            .await
+    }
+
+    /// Sends a request to the supervisor, and has `receive` read the messages that follow a reply of
+    /// success. Fails if no supervisor listens, or if it does not answer in time.
+    async fn call_and_receive<T, F: Future<Output = Result<T>>>(
+        &self,
+        request: Request,
+        receive: impl FnOnce(Channel) -> F,
+    ) -> Result<T> {
         let address = Record::read(&self.path)?.control;
-        let channel = control::call(&address, request).await?;
-        channel.ok_or_else(|| Error::NotRunning(self.name.clone()))
+        let exchange = async {
+            let channel = control::call(&address, request).await?;
+            receive(channel.ok_or_else(|| Error::NotRunning(self.name.clone()))?).await
+        };
+        self.peer().wait_for(REPLY_TIMEOUT, exchange).await
+    }
+
+    /// Runs one copy, which may take any time while the supervisor is not stopped.
+    async fn copy(&self, (transfer, copy): (Transfer, HostCopy)) -> Result<()> {
+        let channel = self.call(Request::Copy(transfer)).await?;
+        let copied = copy.run(channel, &self.name);
+        self.peer().wait_for(Duration::MAX, copied).await
     }
 
     /// Sends a request about the network, and returns the one message that follows the reply.
     async fn query_egress<T: DeserializeOwned>(&self, call: EgressCall) -> Result<T> {
-        let channel = self.call(Request::Egress(call)).await?;
-        let result = channel.receive().await?;
+        let receive = |channel: Channel| async move { channel.receive().await };
+        let result = self
+            .call_and_receive(Request::Egress(call), receive)
+            .await?;
         result.ok_or_else(|| Error::NotRunning(self.name.clone()))
     }
 
     /// Sends a request about the desktop, and returns all the messages that follow the reply.
     async fn query_inbox(&self, call: DesktopCall) -> Result<Vec<desktop::Request>> {
-        let channel = self.call(Request::Desktop(call)).await?;
-        let mut requests = Vec::new();
-        while let Some(request) = channel.receive().await? {
-            requests.push(request);
-        }
-        Ok(requests)
+        let receive = |channel: Channel| async move {
+            let mut requests = Vec::new();
+            while let Some(request) = channel.receive().await? {
+                requests.push(request);
+            }
+            Ok(requests)
+        };
+        self.call_and_receive(Request::Desktop(call), receive).await
     }
 }

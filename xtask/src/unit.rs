@@ -35,6 +35,7 @@ const NO_VM_TESTS: &[&str] = &[
     "policy::layers::",
     "runners::gitlab::stage_outside_gitlab",
     "sandboxes::newer_format_refused",
+    "stopped::rm_kills_only_its_own_supervisor",
 ];
 
 /// A command that runs some tests.

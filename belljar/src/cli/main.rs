@@ -52,7 +52,7 @@ enum Command {
     Run(Box<run::Run>),
     #[command(flatten)]
     Processes(processes::Command),
-    /// Copy files into or out of a running sandbox
+    /// Copy files into or out of a sandbox
     Cp(copy::Cp),
     #[command(flatten)]
     Sandboxes(sandboxes::Command),

@@ -8,6 +8,7 @@
 //! [`blockers`](Plan::blockers): it stops a start, but the policy can still be shown.
 
 mod environment;
+mod files_only;
 mod machine;
 #[cfg(test)]
 mod plan_test;
@@ -26,6 +27,7 @@ use belljar_supervisor::text::OsText;
 use belljar_supervisor::{Backend, Error, Result, Spec, real_path};
 use tracing::debug;
 
+pub(crate) use self::files_only::reduce_to_files;
 pub(crate) use self::step::StepPlanner;
 use crate::config;
 use crate::event::Event;

@@ -23,7 +23,7 @@ use crate::build::{self, ImageBuild};
 use crate::event::{Event, Quiet, Reporter, supervisor_event_sink};
 use crate::fetch;
 use crate::host_info::HostInfo;
-use crate::plan::{Plan, plan};
+use crate::plan::{Plan, plan, reduce_to_files};
 use crate::recipe::Recipe;
 use crate::request::{Lifetime, PolicyFiles, PolicySource, RecipeSource, Request};
 
@@ -235,6 +235,21 @@ impl Builder {
         Ok(Sandbox(
             belljar_supervisor::start(spec, boot, events, log).await?,
         ))
+    }
+
+    /// Boots a [resumed](Sandbox::resume) sandbox only to copy files, through [`Sandbox::stored`].
+    /// It has no network and needs no secret, and the record of its last run stays.
+    ///
+    /// With `only_reads`, it boots without its shares if one of them is gone.
+    pub async fn start_for_copy(self, only_reads: bool) -> Result<Sandbox> {
+        let host = self.host()?;
+        let mut plan = plan(self.request.clone(), &host)?;
+        reduce_to_files(&mut plan, only_reads, &host)?;
+        fail_if_blocked(&mut plan)?;
+        let boot = Box::pin(fetch::prepare_boot_files(&plan, &self.reporter)).await?;
+        let events = supervisor_event_sink(&self.reporter);
+        let started = belljar_supervisor::start(plan.spec, boot, events, LogFile::new());
+        Ok(Sandbox(started.await?))
     }
 
     /// Starts the sandbox and its main command in a background process, and returns once the

@@ -76,6 +76,7 @@ impl Fixture {
             held_dir: real.join("state/held"),
             local_dir: real.join("state/local"),
             journal: Some(JournalSpec {
+                is_for_copy: false,
                 journals_dir: real.join("state/journals"),
                 sandbox: "box".into(),
             }),

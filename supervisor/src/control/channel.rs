@@ -7,6 +7,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
@@ -23,12 +24,12 @@ use crate::guest::Stream;
 /// Enough for a process's standard streams.
 const MAX_FDS: usize = 3;
 
-/// Creates an unconnected `SOCK_SEQPACKET` Unix socket.
+/// Creates an unconnected, non-blocking `SOCK_SEQPACKET` Unix socket.
 pub(super) fn socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(
         AddressFamily::UNIX,
         SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
         None,
     )?)
 }
@@ -51,6 +52,13 @@ impl Channel {
         }
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(Self(UnixStream::from_std(socket.into())?))
+    }
+
+    /// Returns whether the peer has disconnected, even if its messages are still unread.
+    pub(super) fn is_disconnected(&self) -> bool {
+        let mut fds = [PollFd::new(&self.0, PollFlags::empty())];
+        poll(&mut fds, Some(&Timespec::default())).is_ok()
+            && fds[0].revents().contains(PollFlags::HUP)
     }
 
     /// Tells the client whether its request has succeeded. This is the supervisor's first message.

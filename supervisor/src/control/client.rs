@@ -2,9 +2,11 @@
 //! process, the supervisor, runs.
 
 use std::io;
+use std::time::Duration;
 
 use rustix::net::SocketAddrUnix;
 use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
 use tracing::{Instrument, debug};
 
 use super::channel::{self, Channel};
@@ -12,8 +14,11 @@ use super::{Address, FORMAT, Hello, RemoteExit, Request};
 use crate::error::{Death, Error, Result};
 use crate::process::{Control, ExitResult, Process, ProcessHandle};
 
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+
 /// Connects, sends a request, and returns the channel once the supervisor has replied with success.
-/// Fails with the supervisor's error otherwise. Returns `None` if no supervisor is listening.
+/// Fails with the supervisor's error otherwise. Returns `None` if no supervisor is listening. This has
+/// no deadline of its own: see [`Peer`](super::Peer).
 pub(crate) async fn call(address: &Address, request: Request) -> Result<Option<Channel>> {
     let connect = || {
         let socket = channel::socket()?;
@@ -23,9 +28,13 @@ pub(crate) async fn call(address: &Address, request: Request) -> Result<Option<C
         )?;
         Channel::new(socket)
     };
-    let channel = match connect() {
-        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
-        connected => connected.map_err(Error::io("use the sandbox's control socket"))?,
+    let channel = loop {
+        match connect() {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Ok(None),
+            // The supervisor's backlog is full.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => sleep(RETRY_DELAY).await,
+            connected => break connected.map_err(Error::io("use the sandbox's control socket"))?,
+        }
     };
     channel
         .send(&Hello {

@@ -34,7 +34,6 @@ impl Listener {
             &SocketAddrUnix::new_abstract_name(address.socket.as_bytes())?,
         )?;
         rustix::net::listen(&socket, BACKLOG)?;
-        rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(Self {
             socket: UnixListener::from_std(socket.into())?,
             token: address.token,
@@ -52,13 +51,17 @@ impl Listener {
 }
 
 impl Client {
-    /// Reads the client's request. Fails if the token is wrong, or the request is from a newer
-    /// version of the protocol.
+    /// Reads the client's request. Fails if the token is wrong, the request is from a newer
+    /// version of the protocol, or the client has gone.
     pub async fn read_request(&self) -> Result<Request> {
         let hello = match self.channel.receive::<Hello<serde_json::Value>>().await? {
             Some(hello) if hello.token == self.expected_token => hello,
             _ => return Err(Error::WrongControlToken),
         };
+        // A client that gave up on a stopped supervisor has told its user that the request failed.
+        if self.channel.is_disconnected() {
+            return Err(Error::io("answer a client")(io::ErrorKind::BrokenPipe));
+        }
         if hello.format > FORMAT {
             return Err(Error::OlderSupervisor);
         }

@@ -7,6 +7,7 @@
 
 mod channel;
 mod client;
+mod deadline;
 mod listener;
 
 use belljar_policy::Rule;
@@ -17,6 +18,7 @@ use uuid::Uuid;
 
 pub(crate) use self::channel::Channel;
 pub(crate) use self::client::{call, remote_process};
+pub(crate) use self::deadline::{Peer, REPLY_TIMEOUT};
 pub(crate) use self::listener::{Client, Listener};
 use crate::error::{Diagnostic, Error, ErrorReport};
 use crate::process::Command;
@@ -82,6 +84,10 @@ pub(crate) enum Transfer {
     In { target: OsText, name: OsText },
     /// Sends the tree at `source`.
     Out { source: OsText },
+    /// Receives the content of the file `target`.
+    Write { target: OsText },
+    /// Sends the content of the file `source`.
+    Read { source: OsText },
 }
 
 /// A request about the network.

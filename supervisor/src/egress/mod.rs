@@ -57,7 +57,9 @@ impl Egress {
         let mut config = proxy_config(spec, dir.name().as_str(), audit_log(dir.path()));
         config.limits.audit_bytes = stored::audit_limit(dir.path(), config.limits.audit_bytes)?;
         config.masked = Some(masked);
-        config.seed = stored::save_policy(dir.path(), &spec.policy)?;
+        if dir.runs_command() {
+            config.seed = stored::save_policy(dir.path(), &spec.policy)?;
+        }
 
         let bound = options.published.iter().copied().map(BoundPort::new);
         let bound = bound.collect::<Result<_>>()?;

@@ -9,6 +9,7 @@ mod report;
 use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use belljar_policy::{Forbidden, Origin};
 
@@ -110,6 +111,19 @@ pub enum Error {
          `belljar::init` first"
     )]
     SupervisorLost,
+    #[error("{sandbox} cannot answer, because its supervisor (process {pid}) is stopped")]
+    SupervisorStopped { sandbox: Name, pid: i32 },
+    #[error("the supervisor of {sandbox} has not answered for {}s", timeout.as_secs())]
+    SupervisorUnresponsive { sandbox: Name, timeout: Duration },
+    #[error(
+        "the supervisor of {sandbox} (process {pid}) does not answer, and killing it would also \
+         end {other}. Resume or end that process yourself"
+    )]
+    SupervisorShared {
+        sandbox: Name,
+        pid: i32,
+        other: Name,
+    },
     #[error(transparent)]
     DesktopRequest(#[from] crate::desktop::Refusal),
 
@@ -224,6 +238,9 @@ impl Error {
             Self::WrongControlToken => "wrong_control_token",
             Self::OlderSupervisor => "supervisor_too_old",
             Self::SupervisorLost => "supervisor_lost",
+            Self::SupervisorStopped { .. } => "supervisor_stopped",
+            Self::SupervisorUnresponsive { .. } => "supervisor_unresponsive",
+            Self::SupervisorShared { .. } => "supervisor_shared",
             Self::DesktopRequest(_) => "desktop_request_refused",
             Self::BadPorts(_) => "invalid_ports",
             Self::Publish { .. } => "publish_failed",
@@ -256,7 +273,12 @@ impl Error {
             | Self::Running(name)
             | Self::NotDetached(name)
             | Self::NotKept(name)
+            | Self::SupervisorUnresponsive { sandbox: name, .. }
             | Self::NoDebugLog(name) => Details::default().with("sandbox", name),
+            Self::SupervisorStopped { sandbox, pid }
+            | Self::SupervisorShared { sandbox, pid, .. } => {
+                Details::default().with("sandbox", sandbox).with("pid", pid)
+            }
             Self::NoSuchSandbox { name, near } => Details::default()
                 .with("sandbox", name)
                 .with_list("similar", near),

@@ -118,7 +118,7 @@ fn create_or_reopen_dir(spec: &Spec, boot: &Boot, store: &Store) -> Result<Owned
                 json::write(&dir.join(state::REQUEST), request)
             })
         }
-        Storage::Existing(name) => OwnedDir::reopen(&spec.dirs, name, spec.machine.backend),
+        Storage::Existing(name) => OwnedDir::reopen(spec, name),
     }
 }
 

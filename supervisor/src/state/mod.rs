@@ -28,6 +28,11 @@ pub(crate) fn sandboxes_dir(dirs: &Dirs) -> Result<PathBuf> {
     dirs.private_dir("sandboxes")
 }
 
+/// Returns the state directory that has the sandbox's directory `dir`.
+pub(crate) fn state_dir_of(dir: &Path) -> &Path {
+    dir.ancestors().nth(2).unwrap_or(dir)
+}
+
 /// Returns whether a supervisor has locked the sandbox's directory `dir`.
 pub(crate) fn is_running(dir: &Path) -> Result<bool> {
     Ok(lock_if_stopped(dir)?.is_none())

@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use belljar_vmm::Backend;
+use belljar_protocol::Purpose;
 use jiff::Timestamp;
 use tracing::{debug, warn};
 
@@ -17,6 +17,8 @@ use crate::control::{Address, Listener};
 use crate::dirs::Dirs;
 use crate::error::{Error, Result};
 use crate::name::Name;
+use crate::process_id::ProcessId;
+use crate::spec::Spec;
 
 const MAX_LOCK_RETRIES: u32 = 50;
 const LOCK_RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -31,6 +33,8 @@ pub(crate) struct OwnedDir {
     undo: Option<Undo>,
     /// Whether this run created the directory.
     is_new: bool,
+    /// Whether this run is for the sandbox's command, and not only to copy files.
+    runs_command: bool,
     lock: File,
 }
 
@@ -76,6 +80,7 @@ impl OwnedDir {
                         listener: Some(listener),
                         undo: Some(Undo::Remove),
                         is_new: true,
+                        runs_command: true,
                         lock,
                     });
                 }
@@ -92,11 +97,12 @@ impl OwnedDir {
     }
 
     /// Locks the directory of a kept sandbox to run it again, binds a new control socket, and
-    /// rewrites the record to say that the sandbox runs.
+    /// rewrites the record to say that the sandbox runs. A run that only copies files leaves the
+    /// record of how the command ended.
     ///
     /// Blocks for up to half a second to get the lock, and then fails with [`Error::Running`].
-    pub fn reopen(dirs: &Dirs, name: &Name, backend: Backend) -> Result<Self> {
-        let path = sandboxes_dir(dirs)?.join(name.as_str());
+    pub fn reopen(spec: &Spec, name: &Name) -> Result<Self> {
+        let path = sandboxes_dir(&spec.dirs)?.join(name.as_str());
         let lock = File::open(&path).map_err(Error::file("open", &path))?;
         // A lock need not mean that the sandbox runs. Other processes take a shared one briefly to
         // check the status, and for as long as they apply the guest's changes.
@@ -111,8 +117,13 @@ impl OwnedDir {
         }
 
         let mut record = Record::read(&path)?;
-        let previous_end = record.ended.take();
-        record.backend = backend;
+        let previous_end = record.ended;
+        let runs_command = spec.guest.purpose != Purpose::Files;
+        if runs_command {
+            record.ended = None;
+            record.backend = spec.machine.backend;
+        }
+        record.supervisor = ProcessId::current();
         record.control = Address::random();
         let listener =
             Listener::bind(&record.control).map_err(Error::io("open the control socket"))?;
@@ -124,6 +135,7 @@ impl OwnedDir {
             listener: Some(listener),
             undo: Some(Undo::Restore(previous_end)),
             is_new: false,
+            runs_command,
             lock,
         })
     }
@@ -167,8 +179,16 @@ impl OwnedDir {
         }
     }
 
+    /// Returns whether this run is for the sandbox's command, and not only to copy files.
+    pub fn runs_command(&self) -> bool {
+        self.runs_command
+    }
+
     /// Records an orderly end, and deletes the disk unless the sandbox is kept.
     pub fn finish(&mut self, exit_code: Option<u8>) -> Result<()> {
+        if !self.runs_command {
+            return Ok(());
+        }
         let disk = self.disk();
         if !self.record.kept
             && let Err(error) = fs::remove_file(&disk)

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::control::Address;
 use crate::error::{Error, Result};
 use crate::json;
+use crate::process_id::ProcessId;
 use crate::spec::{Spec, Storage};
 use crate::text::{OsText, os_path};
 
@@ -31,6 +32,9 @@ pub(crate) struct Record {
     pub kept: bool,
     /// The address and the token of the socket through which other processes manage the sandbox.
     pub control: Address,
+    /// The process that runs the sandbox, or that last did.
+    #[serde(default)]
+    pub supervisor: Option<ProcessId>,
     /// `None` while the sandbox runs, and also if it died.
     pub ended: Option<Ended>,
 }
@@ -53,6 +57,7 @@ impl Record {
             backend: spec.machine.backend,
             kept: spec.storage != Storage::Temporary,
             control: Address::random(),
+            supervisor: ProcessId::current(),
             ended: None,
         }
     }

@@ -39,6 +39,7 @@ pub(super) fn spec_of(sandbox_dir: &Path) -> Result<JournalSpec> {
             .unwrap_or_default()
             .to_string_lossy()
             .into(),
+        is_for_copy: false,
     })
 }
 

@@ -21,7 +21,7 @@ pub use belljar_share::{
     Unrestorable,
 };
 pub use belljar_share::{FreeSpace, mount_point};
-use belljar_share::{Handoff, Host, MaskedFiles};
+use belljar_share::{Handoff, Host, JournalSpec, MaskedFiles};
 use tokio::task::JoinSet;
 use tracing::{Instrument, warn};
 
@@ -73,7 +73,10 @@ impl Workspace {
             held_dir,
             local_dir: spec.dirs.local_root()?,
             journal: match &spec.shares {
-                Some(shares) if shares.undo => Some(journals::spec_of(dir.path())?),
+                Some(shares) if shares.undo => Some(JournalSpec {
+                    is_for_copy: !dir.runs_command(),
+                    ..journals::spec_of(dir.path())?
+                }),
                 _ => None,
             },
         })?;

@@ -95,16 +95,16 @@ fn newer_format_refused() {
 }
 
 /// Removes a detached sandbox when its test ends, whether that passed or not.
-struct Detached<'a>(&'a Scratch, String);
+pub struct Detached<'a>(&'a Scratch, String);
 
 impl<'a> Detached<'a> {
     /// Runs a `belljar run -d` command, which prints the new sandbox's name.
-    fn start(scratch: &'a Scratch, run: TestCommand) -> Self {
+    pub fn start(scratch: &'a Scratch, run: TestCommand) -> Self {
         Self(scratch, run.output().success().trim().into())
     }
 
     /// Returns `belljar COMMAND NAME` for this sandbox.
-    fn belljar(&self, command: &str) -> TestCommand {
+    pub fn belljar(&self, command: &str) -> TestCommand {
         self.0.belljar([command, &self.1])
     }
 }

@@ -33,7 +33,9 @@ impl Command {
         let store = || Store::open(&dirs.cache);
         match self {
             Self::Image(ImageCommand::Build(build)) => build.run(dirs).await,
-            Self::Image(ImageCommand::Store(command)) => block_in_place(|| command.run(&store()?)),
+            Self::Image(ImageCommand::Store(command)) => {
+                block_in_place(|| command.run(dirs, &store()?))
+            }
             Self::Setup(setup) => block_in_place(|| setup.run(&store()?)),
         }
     }

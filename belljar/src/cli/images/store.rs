@@ -1,11 +1,13 @@
 //! The `belljar image` commands that work on stored images and start no sandbox.
 
+use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use belljar::images::{Image, Listing, Store};
-use belljar::{printable, with_host_packages};
+use belljar::{Dirs, TempPath, printable, with_host_packages};
 use clap::Subcommand;
 use indicatif::HumanBytes;
 use jiff::Timestamp;
@@ -60,11 +62,11 @@ pub enum Command {
 impl Command {
     /// Runs the subcommand, and returns the exit code: 0, or [`FAILED`] if `rm` could not remove
     /// one of its images.
-    pub fn run(self, store: &Store) -> Result<u8> {
+    pub fn run(self, dirs: &Dirs, store: &Store) -> Result<u8> {
         match self {
             Self::Pull { name } => pull(store, &name)?,
             Self::Import { path, tag } => import(store, &path, tag.as_deref())?,
-            Self::Save { image, output } => save(store, &image, output.as_deref())?,
+            Self::Save { image, output } => save(dirs, store, &image, output.as_deref())?,
             Self::Prune => prune(store)?,
             Self::Ls { json } => list(store, json)?,
             Self::Rm { images } => return Ok(remove(store, &images)),
@@ -90,7 +92,7 @@ fn import(store: &Store, path: &Path, tag: Option<&str>) -> Result<()> {
 
 /// Writes `image` as an OCI archive to `path`, which is replaced atomically, or to standard output.
 /// Refuses to write to a terminal, or to replace anything but a regular file.
-fn save(store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
+fn save(dirs: &Dirs, store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
     let Some(path) = path else {
         ensure!(
             !io::stdout().is_terminal(),
@@ -105,13 +107,18 @@ fn save(store: &Store, image: &str, path: Option<&Path>) -> Result<()> {
         context()
     );
 
-    let directory = path.parent().unwrap_or(path);
-    let file = tempfile::NamedTempFile::new_in(directory).with_context(context)?;
-    store.save(image, BufWriter::new(&file))?;
-    file.persist(path)
-        .map_err(io::Error::from)
+    let name = path.file_name().with_context(context)?;
+    let directory = Path::new(".").join(path).with_file_name("");
+    let directory = directory.canonicalize().with_context(context)?;
+    let partial = TempPath::new(dirs, &directory).with_context(context)?;
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(directory.join(partial.name()))
         .with_context(context)?;
-    Ok(())
+    store.save(image, BufWriter::new(&file))?;
+    partial.persist(name).with_context(context)
 }
 
 /// Removes the cached build steps and the images that belljar built for itself, and prints how many

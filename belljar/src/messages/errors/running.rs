@@ -19,6 +19,13 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
         "sandbox_running" => format!("Stop it first, with: belljar stop {name}"),
         "sandbox_not_detached" => "Next time start it with -d".into(),
         "sandbox_not_kept" => "Next time give it --name or -d".into(),
+        "supervisor_stopped" => format!(
+            "Resume it with `kill -CONT {}`, or remove the sandbox with `belljar rm -f {name}`",
+            detail("pid")?
+        ),
+        "supervisor_unresponsive" => {
+            format!("See `belljar logs --debug {name}`, or remove it with `belljar rm -f {name}`")
+        }
         "no_command" => "Put one after `--`".into(),
 
         // Guests.

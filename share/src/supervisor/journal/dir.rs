@@ -51,6 +51,9 @@ pub struct JournalSpec {
     pub journals_dir: PathBuf,
     /// The sandbox's name.
     pub sandbox: String,
+    /// Whether the guest boots only to copy files. That begins no new run, so the summary and
+    /// `undo` still cover the last one.
+    pub is_for_copy: bool,
 }
 
 /// The journals that describe the changes in one held directory, by their directories' names.

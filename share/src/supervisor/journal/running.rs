@@ -56,7 +56,11 @@ impl RunningJournal {
         let files = files.collect();
         journal.save_manifest()?;
 
-        let recording = journal.record(lock, CheckpointKind::Start, None)?;
+        let recording = if spec.is_for_copy && !journal.checkpoints()?.is_empty() {
+            journal.record(lock, CheckpointKind::Manual, Some("before a copy".into()))?
+        } else {
+            journal.record(lock, CheckpointKind::Start, None)?
+        };
         let checkpoint = recording.recorder.make_checkpoint();
         let config = JournalConfig {
             checkpoint: checkpoint.context("write to", journal.path())?,

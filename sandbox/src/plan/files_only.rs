@@ -1,0 +1,31 @@
+//! Plans the short run in which files are copied into or out of a stopped sandbox. The host never
+//! reads a disk that a guest has written, so that takes a guest.
+
+use belljar_policy::Policy;
+use belljar_protocol::Purpose;
+use belljar_supervisor::Result;
+use belljar_supervisor::spec::NetworkOptions;
+
+use super::{Plan, machine};
+use crate::host_info::HostInfo;
+
+/// Reduces the plan of a kept sandbox to its disk and its shares: no network, ports, secrets, Docker
+/// or time limit.
+///
+/// If `only_reads`, a share that cannot be opened is no obstacle, and the guest gets no share.
+pub(crate) fn reduce_to_files(plan: &mut Plan, only_reads: bool, host: &HostInfo) -> Result<()> {
+    let spec = &mut plan.spec;
+    if only_reads && !plan.blockers.is_empty() {
+        machine::check_backend(&spec.machine, &spec.policy, host)?;
+        plan.blockers.clear();
+        spec.shares = None;
+    }
+    let mut policy = Policy::default();
+    policy.files = std::mem::take(&mut spec.policy.files);
+    spec.policy = policy;
+    spec.network = NetworkOptions::default();
+    spec.guest.purpose = Purpose::Files;
+    spec.guest.files.clear();
+    spec.guest.templates.clear();
+    Ok(())
+}
