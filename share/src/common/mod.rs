@@ -14,6 +14,7 @@ pub(crate) mod journal;
 pub(crate) mod mask;
 pub(crate) mod messages;
 pub(crate) mod ofd;
+pub(crate) mod other_checkouts;
 pub(crate) mod sqlite;
 pub(crate) mod survey;
 pub(crate) mod view;

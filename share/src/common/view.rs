@@ -44,6 +44,7 @@ use tracing::warn;
 use crate::common::config::ViewConfig;
 use crate::common::disk::{RootDir, Store, kind_of, parent};
 use crate::common::git::ReferenceFollower;
+use crate::common::other_checkouts::OtherCheckouts;
 use crate::common::sqlite::open_database;
 use crate::common::survey;
 
@@ -262,7 +263,8 @@ impl View {
 
         match on_host {
             Some(found) if !self.is_hidden_from_guest(path, &found)? => Ok(Some(found)),
-            _ => Ok(None),
+            Some(_) => Ok(None),
+            None => OtherCheckouts(self).lock_file(dir, path),
         }
     }
 

@@ -18,6 +18,7 @@ use tracing::{debug, info};
 use crate::common::config::{Config, Role, ShareConfig, ViewConfig};
 use crate::common::disk::{RootDir, TempFile, kind_of};
 use crate::common::mask::MaskedName;
+use crate::common::other_checkouts::write_lock_reason;
 use crate::common::sqlite::Header;
 use crate::common::survey::{Listing, with_other_case};
 use crate::common::view::View;
@@ -148,6 +149,7 @@ fn open_view(config: &ViewConfig, held_dir: &HeldDir, spec: &Spec) -> Result<Vie
     if let Some(held) = &held {
         held.remove_temp_files()
             .context("remove temporary files in", held_dir.path())?;
+        write_lock_reason(held).context("write in", held_dir.path())?;
     }
     let mut local = None;
     if config.role.is_work_tree() {
@@ -290,10 +292,22 @@ impl ShareBuilder {
         }
 
         // One repository's config can name a hook directory in another view.
+        let mounted_in_place = self.mounted_in_place();
         for view in &mut self.config.views {
+            view.git.mounted_in_place = mounted_in_place.clone();
             view.followed = paths_beneath(&view.path, &self.followed);
         }
         Ok(())
+    }
+
+    /// Returns the writable shares that the guest has at the same path as the host.
+    fn mounted_in_place(&self) -> Vec<OsString> {
+        let shares = self.config.shares.iter().zip(&self.mounts);
+        let in_place = shares.filter_map(|(share, mount)| {
+            let source = self.config.views.get(share.view?)?.path.join(&share.prefix);
+            (!share.readonly && source == mount.target).then(|| source.into())
+        });
+        in_place.collect()
     }
 
     /// Adds the workspace, and its git directory if that is outside the workspace and not hidden.

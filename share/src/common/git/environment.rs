@@ -18,6 +18,12 @@ pub(crate) struct GitEnvironment {
     pub(crate) home: Option<OsString>,
     /// Relative values of `core.hooksPath` in configs outside the workspace.
     pub(crate) relative_hooks: Vec<OsString>,
+    /// The full name of the branch that the workspace was on at the start.
+    #[serde(default)]
+    pub(crate) branch: Option<OsString>,
+    /// The writable directories that the guest has at the same path as the host.
+    #[serde(default)]
+    pub(crate) mounted_in_place: Vec<OsString>,
 }
 
 /// The git directory of a workspace that is a linked worktree or a submodule. This directory is

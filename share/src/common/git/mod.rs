@@ -37,3 +37,9 @@ pub(crate) fn pointer_target(text: &[u8]) -> Option<&Path> {
         text.strip_prefix(b"gitdir: ")?.trim_ascii_end(),
     ))
 }
+
+/// Parses the content of a `HEAD` file, and returns the full name of its branch. Returns `None` if
+/// it is detached.
+pub(crate) fn head_branch(text: &[u8]) -> Option<&Path> {
+    Some(path_from_bytes(text.strip_prefix(b"ref:")?.trim_ascii()))
+}

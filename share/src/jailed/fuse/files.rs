@@ -299,7 +299,7 @@ impl State {
         let entry = &location.entry;
         let view = self.view(location.view)?;
         let access = if write { OFlags::RDWR } else { OFlags::RDONLY };
-        let open = || view.root(entry.layer)?.open(&location.path, access);
+        let open = || view.open_entry(&location.path, entry, access);
         let refused = match open() {
             Err(error) if is_errno(&error, Errno::ACCESS) => error,
             other => return other,

@@ -19,6 +19,7 @@ use super::ServedView;
 use super::harmless::is_harmless;
 use crate::common::disk::{MAX_TEXT_BYTES, SAFE_MODE, TempFile, Version, fail, is_errno, parent};
 use crate::common::git::{self, Config, Edit};
+use crate::common::other_checkouts::OtherCheckouts;
 use crate::common::view::{Entry, Layer};
 
 /// The size limit of a config after an automatic edit. It is far below the largest config whose
@@ -208,7 +209,13 @@ impl ServedView {
         if edit.key.is_named("core", "worktree") {
             return self.has_room_to_follow() && self.submodule_checkout(path, edit).is_some();
         }
-        is_harmless(edit, host)
+        // All checkouts share the config, so `git submodule deinit` would reach the others too.
+        let has_no_others = || {
+            let others = OtherCheckouts(self).list(parent(path));
+            others.is_ok_and(|others| others.is_empty())
+        };
+        let removes_submodule = edit.key.section.name == "submodule" && edit.values.is_empty();
+        is_harmless(edit, host) && (!removes_submodule || has_no_others())
     }
 
     /// Returns the directory that an edit of a submodule's `core.worktree` names. The host's git

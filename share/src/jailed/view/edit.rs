@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use tracing::debug;
 
 use super::ServedView;
+use super::other_checkouts::Change;
 use crate::common::disk::{
     MAX_TEXT_BYTES, PendingWhiteout, RootDir, SAFE_MODE, TempFile, fail, is_errno, kind_of, parent,
 };
@@ -84,6 +85,7 @@ impl ServedView {
         if self.find(path)?.is_some() {
             return fail(Errno::EXIST);
         }
+        self.check_other_checkouts(path, Change::Write)?;
         let layer = self.prepare_layer(path, kind)?;
         self.take_space(layer, path, 0)?;
         if layer != Layer::Host {
@@ -117,6 +119,7 @@ impl ServedView {
         if self.layer_for(to, kind)? != source.layer || source.is_guarded_original() {
             return fail(Errno::XDEV);
         }
+        self.check_other_checkouts(from, Change::Write)?;
         self.create(to, kind, |root| root.link(from, to))
     }
 
@@ -246,6 +249,7 @@ impl ServedView {
     /// the host, hidden by a whiteout, unless it is a git file whose removal needs no review.
     pub(crate) fn remove(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
+        self.check_other_checkouts(path, Change::Remove)?;
         if entry.meta.is_dir() {
             self.remove_dir(path, entry, layer)?;
             self.forget_environments(path);

@@ -17,12 +17,16 @@ pub(crate) mod harmless;
 mod known;
 mod local_dirs;
 mod masked;
+mod other_checkouts;
+#[cfg(test)]
+mod other_checkouts_test;
 #[cfg(test)]
 mod planting_test;
 mod rename;
 mod space;
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
@@ -30,12 +34,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use belljar_policy::paths::{Disposition, Kind};
+use rustix::fs::OFlags;
 use tracing::debug;
 
 use self::known::KnownVersions;
+use self::other_checkouts::Change;
 use super::broker_client::BrokerClient;
 use crate::common::disk::Reserve;
 use crate::common::messages::now_nanos;
+use crate::common::other_checkouts::{LOCK_REASON_FILE, is_lock_file};
 use crate::common::survey::is_relevant_name;
 use crate::common::view::{Entry, Layer, View};
 
@@ -76,6 +83,15 @@ impl ServedView {
         }
     }
 
+    /// Opens the file that has the content of `entry`, which the guest sees at `path`.
+    pub(super) fn open_entry(&self, path: &Path, entry: &Entry, flags: OFlags) -> io::Result<File> {
+        if is_lock_file(entry) {
+            let store = self.store(Layer::Held)?;
+            return store.dir.open(Path::new(LOCK_REASON_FILE), OFlags::RDONLY);
+        }
+        self.root(entry.layer)?.open(path, flags)
+    }
+
     /// Call this before each change to the content or the metadata of `entry`. `keeps_content` is
     /// false if the change empties the file.
     pub(super) fn begin_writing(
@@ -84,6 +100,7 @@ impl ServedView {
         entry: &Entry,
         keeps_content: bool,
     ) -> io::Result<()> {
+        self.check_other_checkouts(path, Change::Write)?;
         if keeps_content {
             self.note_edit(path, entry);
             Ok(())

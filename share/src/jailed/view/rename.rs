@@ -14,6 +14,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::ServedView;
+use super::other_checkouts::Change;
 use crate::common::disk::{PendingWhiteout, TempFile, check_path, fail, is_errno, kind_of, parent};
 use crate::common::view::{Entry, Layer};
 
@@ -47,8 +48,11 @@ impl ServedView {
         if let Some(target) = &target {
             Layer::for_writes(target.disposition)?;
         }
+        self.check_other_checkouts(from, Change::Remove)?;
+        self.check_other_checkouts(to, Change::ReplaceWith(from))?;
 
         if flags == RenameFlags::EXCHANGE {
+            self.check_other_checkouts(from, Change::ReplaceWith(to))?;
             let target = target.ok_or(Errno::NOENT)?;
             return self.exchange(from, &source, to, &target);
         }

@@ -7,7 +7,8 @@ use belljar_policy::paths::Followed;
 
 use crate::common::disk::{RootDir, parent};
 use crate::common::git::{
-    Config, GitEnvironment, OuterGitDir, ReferenceFollower, path_from_bytes, pointer_target,
+    Config, GitEnvironment, OuterGitDir, ReferenceFollower, head_branch, path_from_bytes,
+    pointer_target,
 };
 
 /// Collects the git environment of `workspace`, which must be canonical.
@@ -22,11 +23,19 @@ pub(crate) fn inspect_environment(
     let root = RootDir::new(fs_root)?;
     let relative = |path: &Path| path.strip_prefix(fs_root).ok().map(Path::to_owned);
     let workspace_from_root = relative(workspace).unwrap_or_default();
+    let outer = outer_git_dir(&root, workspace);
+    let head_dir = match &outer {
+        Some(outer) => outer.path.join(&outer.head_dir),
+        None => workspace.join(".git"),
+    };
+    let head = relative(&head_dir).and_then(|dir| root.read_small_file(&dir.join("HEAD")));
     let mut git_env = GitEnvironment {
         workspace: workspace.into(),
-        outer: outer_git_dir(&root, workspace),
+        outer,
         home: env::var_os("HOME"),
         relative_hooks: Vec::new(),
+        branch: head.as_deref().and_then(head_branch).map(Into::into),
+        mounted_in_place: Vec::new(),
     };
 
     let mut follower = ReferenceFollower::new(&root, fs_root, &git_env);

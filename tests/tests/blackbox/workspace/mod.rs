@@ -11,6 +11,7 @@ mod git;
 mod holds;
 mod local;
 pub mod masked;
+mod other_checkouts;
 mod planting;
 mod review;
 mod slow;
