@@ -37,6 +37,12 @@ pub enum Error {
     Handoff(#[source] io::Error),
     #[error("the held changes in {dir:?} have format {found}, from a newer belljar. Upgrade it")]
     NewerFormat { dir: PathBuf, found: u32 },
+    #[error("{path:?}, which the sandbox shared, has been moved or deleted")]
+    DirectoryMissing { path: PathBuf },
+    #[error("cannot fast-forward the branch, because {problem}")]
+    NoFastForward { problem: String },
+    #[error("the changes were applied, but the branch has not moved")]
+    BranchNotMoved(#[source] Box<Self>),
     #[error("nothing is held at {path:?}")]
     NothingHeld { path: PathBuf },
     #[error("nothing was applied: {}", describe_conflicts(conflicts))]
@@ -104,6 +110,9 @@ impl Error {
             Self::HidesTrackedFile { .. } => "hide_rule_matches_tracked_file",
             Self::Handoff(_) => "file_server_config_invalid",
             Self::NewerFormat { .. } => "held_format_too_new",
+            Self::DirectoryMissing { .. } => "shared_directory_missing",
+            Self::NoFastForward { .. } => "fast_forward_refused",
+            Self::BranchNotMoved(_) => "branch_not_moved",
             Self::NothingHeld { .. } => "nothing_held",
             Self::Conflicts { .. } => "apply_conflict",
             Self::ChangedSinceShown { .. } => "changed_since_diff",

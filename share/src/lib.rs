@@ -41,8 +41,8 @@ pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
 pub use jailed::syscalls::SYSCALLS;
 pub use jailed::transport::{DeferredReply, MAX_REQUEST_BYTES, Reply, Request};
 pub use supervisor::held::{
-    Action, Applied, ApplyOptions, Change, Conflict, Held, HeldRef, Line, LineKind, MaskConflict,
-    Patch, Pending, Summary, Transfer,
+    Action, Applied, ApplyOptions, Branch, BranchState, Change, Conflict, Discarded, Held, HeldRef,
+    Line, LineKind, MaskConflict, Pass, Patch, Pending, Progress, Restored, Summary, Transfer,
 };
 pub use supervisor::host::{Host, HostEdits, WalConflict, mount_point};
 pub use supervisor::journal::{Expired, Expiry, JournalSpec, Unrestorable};

@@ -391,6 +391,7 @@ impl StoredSandbox {
         if !force && !workspace::holds_nothing(&self.path) {
             return Err(Error::HoldsChanges(self.name));
         }
+        workspace::abandon_held(&self.path)?;
         state::remove(&self.path, &lock)
     }
 

@@ -5,12 +5,13 @@
 //! The policy is stored resolved, so later edits to the user's and the project's policy files do
 //! not change the sandbox.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Component, PathBuf};
 
 use belljar_policy::Policy;
-use belljar_supervisor::Name;
 use belljar_supervisor::spec::{MachineOptions, NetworkOptions, Volume};
 use belljar_supervisor::text::{OsText, os_path};
+use belljar_supervisor::{Name, Relocation, Result, workspace};
 use serde::{Deserialize, Serialize};
 
 use super::{Lifetime, PolicySource, RecipeSource, Request};
@@ -78,6 +79,44 @@ impl StoredRequest {
             recipe: recipe.unwrap_or_default(),
             docker: request.docker,
         }
+    }
+
+    /// Fails if the workspace or a volume is no longer at its path.
+    pub fn check_shares_exist(&self) -> Result<()> {
+        let volumes = self.files.volumes.iter();
+        let sources = volumes.map(|volume| self.workspace.join(&volume.source));
+        for path in [self.workspace.clone()].into_iter().chain(sources) {
+            // The start reports any other problem with the path.
+            if path.try_exists().is_ok_and(|exists| !exists) {
+                return Err(workspace::Error::DirectoryMissing { path }.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the request with the paths that it has after `relocation`, or `None` if that moves
+    /// none of its shares.
+    pub fn relocated(mut self, relocation: &Relocation) -> Option<Self> {
+        let mut has_moved = false;
+        for volume in &mut self.files.volumes {
+            // A source may be relative to the old workspace, which is no longer there to resolve it.
+            let mut source = PathBuf::new();
+            for component in self.workspace.join(&volume.source).components() {
+                match component {
+                    Component::ParentDir => drop(source.pop()),
+                    other => source.push(other),
+                }
+            }
+            volume.source = relocation.new_path(&source);
+            volume.target = relocation.new_path(&volume.target);
+            has_moved |= volume.source != source;
+        }
+        let workdir = self.workdir.map(|dir| PathBuf::from(OsString::from(dir)));
+        self.workdir = workdir.map(|dir| OsText::from(&relocation.new_path(&dir)));
+        let workspace = relocation.new_path(&self.workspace);
+        has_moved |= workspace != self.workspace;
+        self.workspace = workspace;
+        has_moved.then_some(self)
     }
 
     /// Returns the request that starts the kept sandbox `name` again.

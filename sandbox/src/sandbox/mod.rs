@@ -2,8 +2,10 @@
 
 mod builder;
 
+use std::path::Path;
+
 use belljar_supervisor::{
-    Command, Dirs, Error, Finished, Interrupter, Name, Process, Result, RunningSandbox,
+    Command, Dirs, Error, Finished, Interrupter, Name, Process, Relocation, Result, RunningSandbox,
     StoredSandbox, Terminal,
 };
 
@@ -23,7 +25,21 @@ impl Sandbox {
     /// options. Fails unless the sandbox was kept, as a named or a detached one is.
     pub fn resume(dirs: &Dirs, name: &Name) -> Result<Builder> {
         let stored: StoredRequest = StoredSandbox::open(dirs, name)?.stored_request()?;
+        stored.check_shares_exist()?;
         Ok(Builder::new(stored.into_request(name.clone())).dirs(dirs.clone()))
+    }
+
+    /// Tells a stopped sandbox that the directory `from`, by default its workspace, has moved to
+    /// `to`. Its held changes and its next start then use the new path, for every share at or
+    /// beneath that directory.
+    pub fn relocate(dirs: &Dirs, name: &Name, from: Option<&Path>, to: &Path) -> Result<()> {
+        let sandbox = StoredSandbox::open(dirs, name)?;
+        let relocation = Relocation::new(from.unwrap_or(&sandbox.workspace()?), to)?;
+        let request = match sandbox.stored_request::<StoredRequest>() {
+            Err(Error::NotKept(_)) => None,
+            other => other?.relocated(&relocation),
+        };
+        relocation.update(dirs, &sandbox, request.as_ref())
     }
 
     /// Returns the sandbox's name, which is random unless the builder gave one.

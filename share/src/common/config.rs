@@ -44,7 +44,7 @@ pub(crate) struct Config {
 
 /// What a view is for. The role decides which rules and which stores the view has. No two views
 /// with stores have the same role, so it also identifies such a view.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Role {
     /// The workspace. It has the user's rules, the default rules, and the held and local stores.

@@ -100,6 +100,8 @@ pub enum Error {
     NotDetached(Name),
     #[error("{0} was not kept, so it cannot be started again")]
     NotKept(Name),
+    #[error("{name} shared nothing at {path:?}")]
+    NotShared { name: Name, path: PathBuf },
     #[error("{0} has no debug log")]
     NoDebugLog(Name),
     #[error("the control token is wrong")]
@@ -234,6 +236,7 @@ impl Error {
             Self::Running(_) => "sandbox_running",
             Self::NotDetached(_) => "sandbox_not_detached",
             Self::NotKept(_) => "sandbox_not_kept",
+            Self::NotShared { .. } => "path_not_shared",
             Self::NoDebugLog(_) => "no_debug_log",
             Self::WrongControlToken => "wrong_control_token",
             Self::OlderSupervisor => "supervisor_too_old",

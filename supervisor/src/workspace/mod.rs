@@ -15,10 +15,10 @@ use std::sync::Arc;
 
 use belljar_protocol::Mount;
 pub use belljar_share::{
-    Action, Applied, ApplyOptions, Change, Checkpoint, CheckpointKind, Conflict, Counts, Error,
-    Expired, Expiry, Held, HeldRef, HostVersion, Journal, LandedChange, LandedChanges, Line,
-    LineKind, LocalFiles, MaskConflict, Patch, Pending, Reset, Run, Summary, UndoOptions, Undone,
-    Unrestorable,
+    Action, Applied, ApplyOptions, Branch, BranchState, Change, Checkpoint, CheckpointKind,
+    Conflict, Counts, Discarded, Error, Expired, Expiry, Held, HeldRef, HostVersion, Journal,
+    LandedChange, LandedChanges, Line, LineKind, LocalFiles, MaskConflict, Pass, Patch, Pending,
+    Progress, Reset, Restored, Run, Summary, UndoOptions, Undone, Unrestorable,
 };
 pub use belljar_share::{FreeSpace, mount_point};
 use belljar_share::{Handoff, Host, JournalSpec, MaskedFiles};
@@ -206,6 +206,27 @@ fn prepare_volumes(spec: &Spec) -> Result<Vec<belljar_share::Volume>> {
 pub(crate) fn open_held(sandbox_dir: &Path) -> Result<Option<Held>> {
     let journal = journals::spec_of(sandbox_dir)?;
     Ok(Held::open(&sandbox_dir.join(HELD))?.map(|held| held.with_journal(journal)))
+}
+
+/// Gives the held changes and the journal of the sandbox in `sandbox_dir` the `new_path` of each
+/// shared directory. Returns the new paths that differ.
+pub(crate) fn relocate_held(
+    sandbox_dir: &Path,
+    new_path: impl Fn(&Path) -> PathBuf,
+) -> Result<Vec<PathBuf>> {
+    let journal = journals::spec_of(sandbox_dir)?;
+    Ok(Held::relocate(&sandbox_dir.join(HELD), &journal, new_path)?)
+}
+
+/// Leaves the shared directories in order before the sandbox in `sandbox_dir` is removed.
+pub(crate) fn abandon_held(sandbox_dir: &Path) -> Result<()> {
+    match open_held(sandbox_dir) {
+        Ok(Some(mut held)) => held.abandon()?,
+        Ok(None) => {}
+        // A sandbox that is damaged, or whose workspace is gone, must still be removable.
+        Err(error) => warn!(code = error.code(), "cannot open the held changes"),
+    }
+    Ok(())
 }
 
 /// Returns whether the sandbox in `sandbox_dir` can be removed without losing a held change.

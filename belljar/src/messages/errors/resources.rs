@@ -38,6 +38,14 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
              one. To keep the host's version: `belljar discard NAME PATH...`"
         }
         "apply_interrupted" => "Run `belljar apply` again to finish it",
+        "fast_forward_refused" => {
+            "Nothing was applied. Leave out --ff, or use `belljar apply --branch BRANCH NAME`"
+        }
+        "branch_not_moved" => "Try again with `belljar apply --ff NAME`",
+        "shared_directory_missing" => {
+            "Move it back, or give its new path with `belljar relocate NAME DIR`, and --from OLD \
+             if it is not the workspace"
+        }
         "workspace_not_a_repository" => "Leave out --branch",
 
         // Journals.

@@ -1,6 +1,7 @@
 //! Access to the host's file system, confined to directories that are already open.
 
 mod json;
+mod moved;
 mod observer;
 mod reserve;
 mod root;
@@ -9,6 +10,7 @@ mod temp_file;
 mod version;
 
 pub(crate) use self::json::{read_json, write_json};
+pub(crate) use self::moved::{Moved, MovedFiles, MovedKind};
 pub(crate) use self::observer::{NameChange, Observer, TreeId, TreePath};
 pub use self::reserve::FreeSpace;
 pub(crate) use self::reserve::Reserve;

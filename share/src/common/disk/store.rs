@@ -7,6 +7,7 @@
 //! | `tree/` | the guest's files, under their own paths |
 //! | `marks/` | a whiteout for each host entry that the guest has replaced or deleted |
 //! | `drafts/` | temporary files |
+//! | `moved/` | the originals of the host's files that the guest moved here (see `moved.rs`) |
 //!
 //! A whiteout hides the host's entry from the guest, and records the version that the entry had.
 //! A whiteout with no file in `tree/` is therefore a deletion.

@@ -250,6 +250,7 @@ impl ServedView {
     pub(crate) fn remove(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         self.check_other_checkouts(path, Change::Remove)?;
+        self.keep_if_copied(path, entry)?;
         if entry.meta.is_dir() {
             self.remove_dir(path, entry, layer)?;
             self.forget_environments(path);

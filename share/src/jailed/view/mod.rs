@@ -17,6 +17,7 @@ pub(crate) mod harmless;
 mod known;
 mod local_dirs;
 mod masked;
+mod moves;
 mod other_checkouts;
 #[cfg(test)]
 mod other_checkouts_test;
@@ -38,6 +39,7 @@ use rustix::fs::OFlags;
 use tracing::debug;
 
 use self::known::KnownVersions;
+use self::moves::Moves;
 use self::other_checkouts::Change;
 use super::broker_client::BrokerClient;
 use crate::common::disk::Reserve;
@@ -62,6 +64,7 @@ pub(super) struct ServedView {
     known: KnownVersions,
     /// The second before the server started. File times lag the clock a little.
     started_at: i64,
+    moves: Moves,
 }
 
 impl ServedView {
@@ -80,6 +83,7 @@ impl ServedView {
             has_followed_all: false,
             known: KnownVersions::default(),
             started_at: now_nanos() / 1_000_000_000 - 1,
+            moves: Moves::default(),
         }
     }
 
@@ -101,6 +105,7 @@ impl ServedView {
         keeps_content: bool,
     ) -> io::Result<()> {
         self.check_other_checkouts(path, Change::Write)?;
+        self.moves.note_write(&entry.meta);
         if keeps_content {
             self.note_edit(path, entry);
             Ok(())

@@ -127,11 +127,12 @@ impl ServedView {
         Ok(packed.is_some_and(|packed| packed == loose.trim_ascii_end()))
     }
 
-    /// Returns the branches of the other checkouts of `git_dir`. Returns none unless `path` is a
-    /// shared file in a git directory, because a held ref never replaces the host's.
+    /// Returns the branches of the other checkouts of `git_dir`. Returns none unless `path` is in
+    /// a git directory and writes to it reach the host, because a held ref never replaces the host's.
     fn other_branches(&self, git_dir: &Path, path: &Path) -> io::Result<Vec<PathBuf>> {
         let scope = self.rules.scope(path, Kind::File);
-        if !scope.in_git_dir() || self.rules.decision(scope).disposition != Disposition::Share {
+        let disposition = self.rules.decision(scope).disposition;
+        if !scope.in_git_dir() || !matches!(disposition, Disposition::Share | Disposition::Mask) {
             return Ok(Vec::new());
         }
         OtherCheckouts(self).branches(git_dir)

@@ -59,9 +59,18 @@ impl ServedView {
         match (source.meta.is_dir(), &target) {
             (true, Some(target)) if !target.meta.is_dir() => fail(Errno::NOTDIR),
             (true, Some(target)) if !self.is_empty(to, target)? => fail(Errno::NOTEMPTY),
-            (true, _) => self.carrying_environments(from, to, |view| {
-                view.rename_dir(from, &source, to, target, flags)
-            }),
+            (true, _) => {
+                let renamed = self.carrying_environments(from, to, |view| {
+                    view.rename_dir(from, &source, to, target, flags)
+                });
+                if renamed
+                    .as_ref()
+                    .is_err_and(|error| is_errno(error, Errno::XDEV))
+                {
+                    self.moves.note_refused_rename(from, to);
+                }
+                renamed
+            }
             (false, Some(target)) if target.meta.is_dir() => fail(Errno::ISDIR),
             (false, _) => self.rename_file(from, &source, to, target, flags),
         }
@@ -100,6 +109,9 @@ impl ServedView {
         if in_place {
             root.rename(from, root, to, flags)?;
         } else {
+            if layer == Layer::Held {
+                self.keep_moved(from, source, to)?;
+            }
             self.take_space_for_copy(layer, to, &source.meta, true)?;
             let temp_file = match layer {
                 Layer::Host => TempFile::new(root, parent(to)),

@@ -55,12 +55,13 @@ impl ScratchRepo {
     /// Creates the repository in `dir`, after deleting whatever is there. It reads the host's
     /// objects in place, and gets hard links to the guest's objects. `git_dir` is the path of the
     /// real repository, both in `host` (whose absolute path is `host_path`) and in `held`, which
-    /// contains the guest's files that are not applied yet.
+    /// contains the guest's files that are not applied yet. Without `held`, it has only the
+    /// host's objects.
     pub(crate) fn new(
         dir: PathBuf,
         host: &RootDir,
         host_path: &Path,
-        held: &RootDir,
+        held: Option<&RootDir>,
         git_dir: &Path,
     ) -> Result<Self> {
         // A killed `apply` may have left its repository here.
@@ -77,7 +78,7 @@ impl ScratchRepo {
             } else {
                 "sha1"
             };
-            let config = "[core]\nrepositoryformatversion = 1\nbare = true\n[extensions]\n";
+            let config = "[core]\nrepositoryformatversion = 1\nbare = true\nsplitIndex = false\n[extensions]\n";
             fs::write(
                 dir.join("config"),
                 format!("{config}objectformat = {format}\n"),
@@ -94,6 +95,9 @@ impl ScratchRepo {
             symlink(host_path.join(&objects), dir.join("host"))?;
 
             // Hard-link the guest's objects in.
+            let Some(held) = held else {
+                return Ok(());
+            };
             let scratch_objects = RootDir::new(&dir.join("objects"))?;
             held.walk(&objects, |path, meta| {
                 let relative = path.strip_prefix(&objects).unwrap_or(path);

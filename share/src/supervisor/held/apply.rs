@@ -24,6 +24,8 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::commits::ImportedRefs;
+use super::fast_forward::Branch;
+use super::progress::Pass;
 use super::scan::{Conflict, HeldTree, Record};
 use super::staging::Step;
 use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
@@ -49,6 +51,9 @@ pub struct ApplyOptions {
     /// Commit the changes to a new branch with this name, and leave the checkout unchanged. The
     /// files stay held.
     pub branch: Option<String>,
+    /// Also move the checkout's branch and index to the commit that the guest has checked out. This
+    /// cannot be combined with `paths` or `branch`.
+    pub fast_forward: bool,
 }
 
 impl ApplyOptions {
@@ -71,6 +76,8 @@ pub struct Applied {
     pub refs: Vec<String>,
     /// Whether the `apply` first finished an earlier `apply` that was interrupted.
     pub resumed: bool,
+    /// The checkout's branch, if it was fast-forwarded, or if it lacks commits that were imported.
+    pub branch: Option<Branch>,
 }
 
 /// The journal of an `apply` in progress.
@@ -106,6 +113,11 @@ impl Held {
     /// the guest's writes until it returns. Fails if a change differs from what
     /// [`show`](Self::show) recorded, or has a conflict that `options.force` does not override.
     pub fn apply(&mut self, options: &ApplyOptions) -> Result<Applied> {
+        let is_whole_checkout = options.paths.is_empty() && options.branch.is_none();
+        if options.fast_forward && !is_whole_checkout {
+            let problem = "not all of the changes would reach the checkout".into();
+            return Err(Error::NoFastForward { problem });
+        }
         let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
         let _recording = self.record(CheckpointKind::BeforeApply)?;
         let started = Instant::now();
@@ -115,7 +127,11 @@ impl Held {
             Err(Error::NothingHeld { .. }) if applied.resumed => return Ok(applied),
             other => other?,
         };
-        let selected = self.pending_in(&selection)?;
+        let selected = if selection.is_all() {
+            all
+        } else {
+            self.pending_in(&selection)?
+        };
         self.check_shown(&selected)?;
 
         let mut plan = Plan::default();
@@ -143,6 +159,9 @@ impl Held {
             self.record_own_values(&selection);
         }
         self.import_commits(options, &selected.refs, &selection, &mut plan)?;
+        if options.fast_forward {
+            self.check_fast_forward(&selected.refs)?;
+        }
 
         let staged = self
             .stage(&plan.steps)
@@ -158,6 +177,12 @@ impl Held {
         self.run_plan(plan)?;
         if selection.is_all() {
             self.held_dir.delete(SHOWN_FILE)?;
+        }
+        if options.fast_forward {
+            let moved = self.fast_forward();
+            applied.branch = moved.map_err(|cause| Error::BranchNotMoved(cause.into()))?;
+        } else if is_whole_checkout && !applied.refs.is_empty() {
+            applied.branch = self.compare_branch();
         }
         let elapsed = started.elapsed();
         info!(
@@ -186,6 +211,7 @@ impl Held {
                     files: plan.files,
                     refs: plan.refs.clone(),
                     resumed: true,
+                    branch: None,
                 };
                 self.run_plan(plan)?;
                 Ok(applied)
@@ -200,6 +226,25 @@ impl Held {
         }
     }
 
+    /// Takes back an interrupted `apply`, unless all of its steps are done, and deletes its
+    /// leftovers.
+    pub(super) fn abandon_apply(&self) -> Result<()> {
+        match self.held_dir.read::<Plan>(PLAN_FILE)? {
+            Some(plan) if plan.steps_done => self.run_plan(plan),
+            Some(plan) if self.is_staged(&plan.steps) => self.take_back(&plan),
+            _ => self.remove_staging(),
+        }
+    }
+
+    /// Rolls back the steps of `plan` that are done, and deletes the plan and the staged files.
+    fn take_back(&self, plan: &Plan) -> Result<()> {
+        // Delete the plan first. Otherwise, after a crash, a step that was rolled back would look
+        // like one that is done.
+        self.held_dir.delete(PLAN_FILE)?;
+        self.roll_back(&plan.steps)?;
+        self.remove_staging()
+    }
+
     /// Runs the remaining steps of a saved plan, and then drops the applied entries from the
     /// stores, records the imported refs, and deletes the plan. If a step fails, rolls back and
     /// returns its error.
@@ -210,11 +255,7 @@ impl Held {
                     code = error.code(),
                     "a step of the apply failed, rolling back"
                 );
-                // Delete the plan first. Otherwise, after a crash, a step that was rolled back
-                // would look like one that is done.
-                self.held_dir.delete(PLAN_FILE)?;
-                self.roll_back(&plan.steps)?;
-                self.remove_staging()?;
+                self.take_back(&plan)?;
                 return Err(error);
             }
             plan.steps_done = true;
@@ -222,9 +263,18 @@ impl Held {
         }
         self.remove_staging()?;
 
-        for source in plan.sources.iter().rev() {
+        for source in self
+            .progress
+            .track(Pass::CleaningUp, plan.sources.iter().rev())
+        {
             let dropped = self.tree(source.role)?.drop_applied(source);
             dropped.context("update the held changes in", self.held_dir.path())?;
+        }
+        for tree in &self.trees {
+            let sources = plan.sources.iter();
+            let sources = sources.filter(|source| source.role == tree.view.config.role);
+            let forgotten = tree.forget_moved(&sources.map(|source| &*source.path).collect());
+            forgotten.context("update the held changes in", self.held_dir.path())?;
         }
         self.record_imported(plan.imported)?;
         self.held_dir.delete(PLAN_FILE)

@@ -31,7 +31,8 @@ const MAX_MOVED_REFS: usize = 10_000;
 pub struct HeldRef {
     /// The git directory: relative to the workspace, or absolute if it is outside.
     pub repository: PathBuf,
-    /// The ref's name under `refs/belljar/NAME/`: a branch name, `tags/TAG`, `stash` or `HEAD`.
+    /// The ref's name under `refs/belljar/NAME/`: a branch name, `tags/TAG`, `stash`,
+    /// `stashes/ID` or `HEAD`.
     pub name: String,
     /// The id of the object that the ref points to.
     pub id: String,
@@ -53,7 +54,7 @@ fn short_name(full: &str) -> Option<&str> {
     let Some(branch) = name.strip_prefix("heads/") else {
         return (name == "stash" || name.starts_with("tags/")).then_some(name);
     };
-    let reserved = ["HEAD", "heads", "stash", "tags"].map(Some);
+    let reserved = ["HEAD", "heads", "stash", "stashes", "tags"].map(Some);
     if reserved.contains(&branch.split('/').next()) {
         Some(name)
     } else {
@@ -109,8 +110,13 @@ impl HeldTree {
     /// [`MAX_MOVED_REFS`].
     fn moved_refs(&self, git_dir: &Path) -> io::Result<Vec<(String, String)>> {
         let host = self.host_refs(git_dir)?;
-        let mut moved = Vec::new();
-        for (name, id) in self.guest_refs(git_dir)? {
+        let guest = self.guest_refs(git_dir)?;
+        let older_stashes = self.older_stashes(git_dir, guest.get("refs/stash"));
+        let mut moved: Vec<_> = older_stashes
+            .into_iter()
+            .map(|id| (format!("stashes/{id:.12}"), id))
+            .collect();
+        for (name, id) in guest {
             if host.get(&name) != Some(&id)
                 && let Some(name) = short_name(&name)
             {
@@ -129,6 +135,23 @@ impl HeldTree {
             moved.push(("HEAD".into(), id));
         }
         Ok(moved)
+    }
+
+    /// Returns the ids of the stashes that the guest has made, except `top`. Only the stash's reflog
+    /// names those.
+    fn older_stashes(&self, git_dir: &Path, top: Option<&String>) -> BTreeSet<String> {
+        let log = git_dir.join("logs/refs/stash");
+        // A line of a reflog starts with the old id and the new one.
+        let ids = |text: Option<Vec<u8>>| -> BTreeSet<String> {
+            let text = text.unwrap_or_default();
+            let lines = text.split(|&byte| byte == b'\n');
+            let new_ids = lines.filter_map(|line| line.split(|&byte| byte == b' ').nth(1));
+            new_ids.filter_map(git::object_id).collect()
+        };
+        let on_host = ids(self.view.host.read_small_file(&log));
+        let mut stashes = ids(self.read_guest_file(&log));
+        stashes.retain(|id| Some(id) != top && !on_host.contains(id));
+        stashes
     }
 
     /// Adds the steps that write a loose ref and create its parent directories. Also adds `name` to
@@ -246,7 +269,7 @@ impl Held {
                     self.held_dir.path().join("scratch"),
                     &tree.view.host,
                     &tree.view.config.path,
-                    held,
+                    Some(held),
                     git_dir,
                 )?;
 

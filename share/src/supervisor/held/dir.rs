@@ -148,6 +148,12 @@ impl HeldDir {
         Ok(recorded.map_or_else(|| self.path.join("masks"), Into::into))
     }
 
+    /// Replaces the views in the manifest, and syncs it to disk.
+    pub(super) fn write_views(&self, views: Vec<ViewConfig>) -> Result<()> {
+        let format = FORMAT;
+        self.write(MANIFEST_FILE, &Manifest { format, views }, true)
+    }
+
     /// Opens or creates the held store for `role`. Returns `None` if that role has no store.
     pub(crate) fn open_store(&self, role: Role) -> Result<Option<Store>> {
         let open = |name: PathBuf| {

@@ -9,19 +9,30 @@ use std::path::PathBuf;
 use tracing::info;
 
 use super::commits::IMPORTED_REFS_FILE;
+use super::restore::Restored;
 use super::scan::HeldTree;
 use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
-use crate::common::disk::parent;
+use crate::common::disk::{MovedFiles, parent};
 use crate::common::journal::CheckpointKind;
 use crate::error::Context;
 use crate::{Error, Result};
 
+/// What a `discard` did.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Discarded {
+    /// How many changes were dropped. `None` if too many were held to count.
+    pub count: Option<usize>,
+    /// The host's files that the guest had moved into those changes.
+    pub restored: Vec<Restored>,
+}
+
 impl Held {
-    /// Drops the held changes at and beneath `paths`, or all of them if `paths` is empty. Returns
-    /// how many were dropped, or `None` if too many were held to count. Waits up to a minute for
+    /// Drops the held changes at and beneath `paths`, or all of them if `paths` is empty, and gives
+    /// back the host's files that the guest had moved there. Waits up to a minute for
     /// the lock, and then blocks the guest's writes until it returns. Fails if nothing is held at
     /// one of `paths`, or if an interrupted `apply` must be finished first.
-    pub fn discard(&mut self, paths: &[PathBuf]) -> Result<Option<usize>> {
+    pub fn discard(&mut self, paths: &[PathBuf]) -> Result<Discarded> {
         let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
         if self.is_interrupted()? {
             return Err(Error::Interrupted);
@@ -36,6 +47,7 @@ impl Held {
         let selected = all.map(|_| self.pending_in(&selection)).transpose()?;
 
         let _recording = self.record(CheckpointKind::BeforeDiscard)?;
+        let restored = self.restore_moved(&selection)?;
         for tree in &self.trees {
             let dropped = tree.discard(&selection);
             dropped.context("update the held changes in", self.held_dir.path())?;
@@ -49,7 +61,33 @@ impl Held {
 
         let count = selected.map(|selected| selected.changes.len() + selected.refs.len());
         info!(?count, "discarded held changes");
-        Ok(count)
+        Ok(Discarded { count, restored })
+    }
+
+    /// Leaves the shared directories in order before the sandbox is removed. Takes back an
+    /// interrupted `apply`, deletes its temporary files, and gives back the host's files that the
+    /// guest had moved into changes that are still held.
+    pub fn abandon(&mut self) -> Result<()> {
+        let _lock = lock(&self.held_dir, LOCK_TIMEOUT)?;
+        let mut has_moved = false;
+        for tree in &self.trees {
+            let moved = tree.store().and_then(|store| MovedFiles(store).list());
+            has_moved |= !moved.context("read", self.held_dir.path())?.is_empty();
+        }
+        // Most removals change nothing, and must not need room for a journal.
+        let _recording = if has_moved || self.is_interrupted()? {
+            self.record(CheckpointKind::BeforeDiscard)?
+        } else {
+            None
+        };
+        self.abandon_apply()?;
+
+        // If nothing is held, the guest has itself deleted what it moved, or has moved it out again.
+        if has_moved && !self.pending().is_ok_and(|pending| pending.is_empty()) {
+            let restored = self.restore_moved(&Selection(Vec::new()))?;
+            info!(count = restored.len(), "gave back moved files");
+        }
+        Ok(())
     }
 }
 

@@ -109,7 +109,7 @@ fn apply_and_discard_by_path() {
         .held()
         .discard(&["x/.claude/c".into(), fixture.path(".idea/d/old")]);
     assert_eq!(
-        (dropped.unwrap(), fixture.changes()),
+        (dropped.unwrap().count, fixture.changes()),
         (Some(2), vec!["added .vscode/b".into()])
     );
     assert_eq!(fixture.read(".vscode/d/a").unwrap(), "new");
@@ -233,7 +233,15 @@ fn held_deletion_needs_its_workspace() {
     let fixture = Fixture::new(&[(".envrc", "")]);
     fixture.start().unlink(".envrc").unwrap();
     fs::rename(fixture.path("."), fixture.path("../moved")).unwrap();
-    Held::open(&fixture.spec.held_dir).unwrap_err();
+    let dir = &fixture.spec.held_dir;
+    let error = Held::open(dir).unwrap_err();
+    assert_eq!(error.code(), "shared_directory_missing");
+
+    let journal = fixture.spec.journal.as_ref().unwrap();
+    Held::relocate(dir, journal, |_| fixture.path("../typo")).unwrap_err();
+    Held::relocate(dir, journal, |_| fixture.path("../moved")).unwrap();
+    fixture.apply(&[]).unwrap();
+    assert_eq!(fixture.read("../moved/.envrc"), None);
 }
 
 /// The next `apply` finishes it, whichever step it was killed at.
@@ -252,6 +260,18 @@ fn killed_apply_is_resumed() {
             (view, vec![]),
             "{remaining}"
         );
+    }
+}
+
+/// Removing the sandbox leaves neither half of the changes nor a temporary file.
+#[test]
+fn abandoned_apply_is_rolled_back() {
+    for remaining in 0..=interrupt_apply(&fixture_with_changes().0, 0) {
+        let (fixture, _) = fixture_with_changes();
+        let before = fixture.snapshot();
+        interrupt_apply(&fixture, remaining);
+        fixture.held().abandon().unwrap();
+        assert_eq!(fixture.snapshot(), before, "{remaining}");
     }
 }
 

@@ -30,7 +30,10 @@ fn too_many_bytes_to_scan() {
     );
     let error = format!("{:?}", summary.unlisted);
     assert!(error.contains("64 GiB"), "{error}");
-    assert_eq!(fixture.held().discard(&[".zed".into()]).unwrap(), None);
+    assert_eq!(
+        fixture.held().discard(&[".zed".into()]).unwrap().count,
+        None
+    );
     assert_eq!(fixture.changes(), ["added .envrc"]);
 }
 

@@ -12,6 +12,9 @@ mod commits;
 mod databases;
 mod dir;
 mod discard;
+mod fast_forward;
+#[cfg(test)]
+mod fast_forward_test;
 #[cfg(test)]
 mod held_test;
 #[cfg(test)]
@@ -22,7 +25,12 @@ mod merge;
 #[cfg(test)]
 mod merge_test;
 mod patch;
+mod progress;
 mod recording;
+mod relocate;
+mod restore;
+#[cfg(test)]
+mod restore_test;
 mod scan;
 mod shown;
 mod staging;
@@ -40,11 +48,16 @@ use tracing::{debug, warn};
 pub use self::apply::{Applied, ApplyOptions};
 pub use self::commits::HeldRef;
 pub(crate) use self::dir::HeldDir;
+pub use self::discard::Discarded;
+pub use self::fast_forward::{Branch, BranchState};
 use self::locking::{LOCK_TIMEOUT, lock};
 pub use self::masked::MaskConflict;
 pub use self::patch::{Line, LineKind, Patch};
 pub(crate) use self::patch::{MAX_SHOWN_BYTES, PatchSide};
+use self::progress::ProgressListener;
+pub use self::progress::{Pass, Progress};
 pub(crate) use self::recording::LockedHeldDir;
+pub use self::restore::Restored;
 use self::scan::HeldTree;
 pub use self::scan::{Action, Change, Conflict};
 use self::shown::SHOWN_FILE;
@@ -64,6 +77,7 @@ pub struct Held {
     held_dir: Arc<HeldDir>,
     trees: Vec<HeldTree>,
     journal: Option<JournalSpec>,
+    progress: ProgressListener,
 }
 
 /// The changes that are waiting for `apply`.
@@ -117,6 +131,9 @@ impl Held {
                     debug!(%error, path = ?config.path, "skipping a shared directory that is gone");
                     continue;
                 }
+                Err(error) if is_errno(&error, Errno::NOENT) || is_errno(&error, Errno::NOTDIR) => {
+                    return Err(Error::DirectoryMissing { path: config.path });
+                }
                 other => other.context("open", &config.path)?,
             };
             let view = View::new(config, host, store, None)?;
@@ -126,6 +143,7 @@ impl Held {
             held_dir,
             trees,
             journal: None,
+            progress: ProgressListener::default(),
         }))
     }
 
@@ -177,7 +195,8 @@ impl Held {
     fn scan(&mut self) -> Result<()> {
         let path = self.held_dir.path();
         for tree in &mut self.trees {
-            tree.scan().context("read the held changes in", path)?;
+            tree.scan(&self.progress)
+                .context("read the held changes in", path)?;
         }
         Ok(())
     }

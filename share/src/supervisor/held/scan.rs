@@ -16,6 +16,7 @@ use tracing::debug;
 
 use super::masked::{MaskConflict, ShownTexts};
 use super::merge::MAX_MERGED_BYTES;
+use super::progress::{Pass, ProgressListener};
 use super::{HeldDir, Selection};
 use crate::MaskedFiles;
 use crate::common::config::Role;
@@ -179,7 +180,7 @@ impl HeldTree {
     /// Compares every file and whiteout in the store with the host, and updates `records` and
     /// `repositories`. Also makes each directory in the store readable by its owner. Fails if the
     /// store exceeds [`MAX_ENTRIES`] or [`MAX_BYTES`].
-    pub(super) fn scan(&mut self) -> io::Result<()> {
+    pub(super) fn scan(&mut self, progress: &ProgressListener) -> io::Result<()> {
         let store = self.store()?;
         let mut paths: BTreeMap<PathBuf, Option<Whiteout>> = BTreeMap::new();
         let mut bytes = 0;
@@ -223,7 +224,7 @@ impl HeldTree {
         let mut deleted = HashSet::new();
         let mut needed = HashSet::new();
         let mut merged_bytes = 0;
-        for (path, whiteout) in paths.into_iter().rev() {
+        for (path, whiteout) in progress.track(Pass::Comparing, paths.into_iter().rev()) {
             if let Some(repository) = self.repository_of(&path)? {
                 repositories.insert(repository);
                 continue;

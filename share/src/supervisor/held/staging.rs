@@ -6,7 +6,7 @@
 //! directory's contents show which steps are done, and include the old entries that a rollback
 //! needs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::Permissions;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -14,12 +14,13 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::{Kind, SCRATCH_PREFIX};
-use rustix::fs::RenameFlags;
+use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tracing::debug;
 
 use super::Held;
+use super::progress::Pass;
 use super::scan::{Conflict, HeldTree};
 use crate::common::config::Role;
 use crate::common::disk::{
@@ -27,6 +28,11 @@ use crate::common::disk::{
 };
 use crate::error::Context;
 use crate::{Error, Result};
+
+/// With more steps than this, the whole file system is synced once. Syncing a file waits for the
+/// disk, which would take most of the time. With fewer, that is quicker than waiting for what other
+/// programs have written.
+const MAX_STEPS_SYNCED_SINGLY: usize = 100;
 
 /// One rename that creates, replaces or removes a host entry. A step never replaces a directory or
 /// replaces anything with one: that takes a removal and a creation.
@@ -83,8 +89,9 @@ impl Held {
     /// Returns whether the staging directories of `steps` still exist. One that cannot be examined
     /// counts as missing.
     pub(super) fn is_staged(&self, steps: &[Step]) -> bool {
-        steps.iter().all(|step| {
-            let tree = self.tree(step.role);
+        let roles: HashSet<_> = steps.iter().map(|step| step.role).collect();
+        roles.into_iter().all(|role| {
+            let tree = self.tree(role);
             tree.is_ok_and(|tree| tree.view.host.has_dir(&self.staging_dir()).unwrap_or(false))
         })
     }
@@ -105,10 +112,11 @@ impl Held {
             made.context("write in", &tree.view.config.path)?;
         }
 
-        for (number, step) in steps.iter().enumerate() {
+        let sync_singly = steps.len() <= MAX_STEPS_SYNCED_SINGLY;
+        for (number, step) in self.progress.track(Pass::Copying, steps.iter().enumerate()) {
             let tree = self.tree(step.role)?;
             let staging_paths = self.staging_paths(number, step)?;
-            let staged = staging_paths.stage(step, tree);
+            let staged = staging_paths.stage(step, tree, sync_singly);
             if !staged.context("write", &tree.absolute(&step.path))? {
                 let path = tree.display_path(&step.path);
                 return Err(Error::ChangedSinceShown { path });
@@ -117,9 +125,12 @@ impl Held {
 
         for tree in self.trees.iter().filter(has_steps) {
             let host = &tree.view.host;
-            let synced = host
-                .sync_dir(&dir)
-                .and_then(|()| host.sync_dir(Path::new("")));
+            let synced = if sync_singly {
+                host.sync_dir(&dir)
+                    .and_then(|()| host.sync_dir(Path::new("")))
+            } else {
+                tree.sync_file_system()
+            };
             synced.context("write in", &tree.view.config.path)?;
         }
         Ok(())
@@ -128,7 +139,10 @@ impl Held {
     /// Runs the steps that are not done yet, and syncs the directories that they change. Fails with
     /// a conflict if the host has changed a file since the plan was made.
     pub(super) fn run_steps(&self, steps: &[Step]) -> Result<()> {
-        for (number, step) in steps.iter().enumerate() {
+        for (number, step) in self
+            .progress
+            .track(Pass::Renaming, steps.iter().enumerate())
+        {
             let tree = self.tree(step.role)?;
             let staging_paths = self.staging_paths(number, step)?;
             if !staging_paths
@@ -144,10 +158,13 @@ impl Held {
             let tree_steps = steps
                 .iter()
                 .filter(|step| step.role == tree.view.config.role);
-            for dir in tree_steps
-                .map(|step| parent(&step.path))
-                .collect::<BTreeSet<_>>()
-            {
+            let dirs: BTreeSet<_> = tree_steps.map(|step| parent(&step.path)).collect();
+            if dirs.len() > MAX_STEPS_SYNCED_SINGLY {
+                let synced = tree.sync_file_system();
+                synced.context("sync", &tree.view.config.path)?;
+                continue;
+            }
+            for dir in dirs {
                 let host = &tree.view.host;
                 // A step may have removed the directory.
                 if host.has_dir(dir).unwrap_or(false) {
@@ -168,10 +185,19 @@ impl Held {
     }
 }
 
+impl HeldTree {
+    /// Writes everything that is cached for the shared directory's file system to disk.
+    pub(super) fn sync_file_system(&self) -> io::Result<()> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY;
+        let top = self.view.host.open(Path::new(""), flags)?;
+        Ok(rustix::fs::syncfs(top)?)
+    }
+}
+
 impl StagingPaths<'_> {
-    /// Writes the step's new entry to the staging directory. Returns false if the held file no
-    /// longer has the version that the step expects.
-    fn stage(&self, step: &Step, tree: &HeldTree) -> io::Result<bool> {
+    /// Writes the step's new entry to the staging directory, and syncs it if `sync` is true.
+    /// Returns false if the held file no longer has the version that the step expects.
+    fn stage(&self, step: &Step, tree: &HeldTree, sync: bool) -> io::Result<bool> {
         let held = &tree.store()?.tree;
         let Some(after) = &step.after else {
             return Ok(true);
@@ -205,7 +231,9 @@ impl StagingPaths<'_> {
                 let has_expected_version =
                     Version::at(self.host, &self.new)?.is_some_and(|v| v.has_content_of(after));
                 file.set_permissions(Permissions::from_mode(after.mode & SAFE_MODE))?;
-                file.sync_all()?;
+                if sync {
+                    file.sync_all()?;
+                }
                 return Ok(has_expected_version);
             }
         }

@@ -13,7 +13,7 @@ use tracing::{debug, info};
 
 use super::scan::{HeldTree, Record};
 use super::{Held, HeldDir, SHOWN_FILE, lock};
-use crate::common::disk::{SAFE_MODE, Store, Version, parent};
+use crate::common::disk::{MovedFiles, SAFE_MODE, Store, Version, parent};
 use crate::error::Context;
 use crate::supervisor::journal::pass_on_held_changes;
 use crate::{Error, Result};
@@ -39,12 +39,16 @@ impl Transfer {
             held_dir,
             trees,
             journal,
+            ..
         } = &self.from;
         if let Some(journal) = journal {
             pass_on_held_changes(&journal.journals_dir, held_dir.path(), &self.to)?;
         }
         for tree in trees {
-            let cleared = tree.store().and_then(Store::clear);
+            let cleared = tree.store().and_then(|store| {
+                store.clear()?;
+                MovedFiles(store).clear()
+            });
             cleared.context("move held changes from", held_dir.path())?;
         }
         held_dir.delete(SHOWN_FILE)
@@ -137,6 +141,7 @@ impl HeldTree {
     /// until it is cleared, so a crash loses nothing.
     fn link_into(&self, other: &Store) -> io::Result<()> {
         let store = self.store()?;
+        MovedFiles(store).link_into(other)?;
         for Record { path, .. } in self.records_to_transfer() {
             if let Some(meta) = store.tree.stat(path)? {
                 let parents: Vec<_> = parent(path).ancestors().collect();

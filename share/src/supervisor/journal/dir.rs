@@ -537,3 +537,29 @@ pub(crate) fn pass_on_held_changes(journals_dir: &Path, from: &Path, to: &Path) 
     }
     Ok(())
 }
+
+/// Replaces the path of each shared directory in the journals of `held_dir` with what `new_path`
+/// returns for it.
+pub(crate) fn relocate_journals(
+    journals_dir: &Path,
+    held_dir: &Path,
+    new_path: impl Fn(&Path) -> PathBuf,
+) -> Result<()> {
+    for name in Links::read(held_dir)?.all() {
+        let mut journal = match JournalDir::open(&journals_dir.join(name)) {
+            Ok(Some(journal)) => journal,
+            Ok(None) | Err(Error::JournalDamaged { .. }) => continue,
+            Err(error) => return Err(error),
+        };
+        if let Some(_lock) = journal.lock()? {
+            for tree in &mut journal.manifest.trees {
+                if tree.dir == tree.shared {
+                    tree.dir = new_path(&tree.dir);
+                }
+                tree.shared = new_path(&tree.shared);
+            }
+            journal.save_manifest()?;
+        }
+    }
+    Ok(())
+}

@@ -17,7 +17,7 @@ mod timeline;
 
 pub(crate) use self::changes::{Landed, is_git_internal, landed_since};
 pub use self::dir::JournalSpec;
-pub(crate) use self::dir::{JournalDir, Recording, pass_on_held_changes};
+pub(crate) use self::dir::{JournalDir, Recording, pass_on_held_changes, relocate_journals};
 pub use self::expire::{Expired, Expiry};
 pub(crate) use self::expire::{drop_older_than, expire};
 pub(crate) use self::manifest::Tree;

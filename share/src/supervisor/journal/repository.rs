@@ -104,7 +104,7 @@ impl Repositories<'_> {
             journal.path().join(name),
             root,
             &tree.shared,
-            &journal.root,
+            None,
             &git_dir.path,
         )
     }

@@ -13,6 +13,7 @@ mod local;
 pub mod masked;
 mod other_checkouts;
 mod planting;
+mod recovery;
 mod review;
 mod slow;
 
