@@ -164,7 +164,8 @@ impl<'a> Planner<'a> {
             is_conflict &= !found.is_dir();
             Wanted::Nothing
         } else if before.is_dir() {
-            if found.is_dir() && (is_conflict || found.mode == before.mode) {
+            // A mode that the user has set stays, and is not worth stopping for.
+            if found.is_dir() && (found.mode == before.mode || (is_conflict && !self.force)) {
                 return;
             }
             Wanted::Dir(Some(entry))
@@ -184,7 +185,7 @@ impl<'a> Planner<'a> {
             if is_conflict && source.patches.is_empty() {
                 if matches!(&source.base, Base::InPlace(path, _) if path == at) {
                     // The guest changed only the mode, and the host's edit stays.
-                    if left.is_none_or(|left| left.mode != found.mode) {
+                    if !self.force && left.is_none_or(|left| left.mode != found.mode) {
                         return;
                     }
                     is_conflict = false;

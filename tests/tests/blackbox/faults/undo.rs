@@ -93,7 +93,7 @@ pub fn undo() -> Phase {
         } = &changed;
         let forward = ["undo", "--to", &changed.last_checkpoint];
         let mut arguments = &forward[..];
-        if changed.kills % 2 == 0 {
+        if changed.kills.is_multiple_of(2) {
             scratch.belljar(forward).output().success();
             assert_tree(scratch, last, "forward");
             arguments = &["undo"];
