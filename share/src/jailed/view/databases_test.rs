@@ -1,4 +1,4 @@
-//! Tests of held and local SQLite databases, with files that only look like SQLite's.
+//! Tests of SQLite databases in holds, volumes and `undo`, with files that only look like SQLite's.
 
 use std::fs::File;
 
@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use crate::common::ofd::{self, Kind};
 use crate::common::sqlite::SHARED_LOCK;
 use crate::testing::Fixture;
-use crate::{ApplyOptions, Volume, prepare};
+use crate::{ApplyOptions, UndoOptions, Volume, prepare};
 
 const OLD: &str = "SQLite format 3\0old";
 const NEW: &str = "SQLite format 3\0new";
@@ -90,5 +90,25 @@ fn not_a_writable_volume_by_itself() {
         }];
         let error = prepare(fixture.spec.clone()).err().map(|e| e.code());
         assert_eq!(error, (!readonly).then_some("path_not_shareable"));
+    }
+}
+
+#[test]
+fn undo_leaves_an_open_database_alone() {
+    for changed in ["db", "db-wal"] {
+        let fixture = Fixture::new(&[("db", OLD), ("db-wal", OLD)]);
+        fixture.start().put(changed, NEW);
+        let undo = || {
+            fixture
+                .journal()
+                .undo(&UndoOptions::default(), &mut |_, _| {})
+        };
+        let user = File::open(fixture.path("db")).unwrap();
+        ofd::set(&user, Kind::Read, SHARED_LOCK).unwrap();
+        assert_eq!(undo().unwrap_err().code(), "database_in_use");
+        assert_eq!(fixture.read(changed).unwrap(), NEW);
+        drop(user);
+        undo().unwrap();
+        assert_eq!(fixture.read(changed).unwrap(), OLD);
     }
 }

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use tracing::{info, warn};
 
+use super::databases::check_no_database_in_use;
 use super::files::{RestoredFile, choose_origins};
 use super::leftovers::TemporaryNames;
 use super::plan::{Plan, Step, Wanted};
@@ -128,6 +129,7 @@ impl Journal {
                 paths: undone.conflicts,
             });
         }
+        check_no_database_in_use(&reader, &changed)?;
         let has_work = !changed.is_empty() || !files.is_empty();
         if !has_work && !TemporaryNames::new(&self.dir).has_leftovers() {
             return Ok(undone);
