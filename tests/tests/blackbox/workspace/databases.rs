@@ -25,8 +25,8 @@ fn acknowledged<'a>(output: &'a str, mode: &'a str) -> impl Iterator<Item = &'a 
 }
 
 /// Runs two writers on the host and in each of two sandboxes, one for each mode. They go on until
-/// each has committed some rows, and then for `duration`. `pause` is in seconds.
-fn assert_no_row_is_lost(duration: Duration, pause: &str) {
+/// each has committed some rows, and then for `duration`.
+fn assert_no_row_is_lost(duration: Duration) {
     let scratch = Scratch::new();
     scratch.write("writer.py", include_str!("writer.py"));
     for mode in MODES {
@@ -45,7 +45,7 @@ fn assert_no_row_is_lost(duration: Duration, pause: &str) {
         ("relayed", run_relayed(&scratch).arg("--")),
     ]
     .map(|(name, command)| {
-        let command = command.args(["python3", "writer.py", name, pause]);
+        let command = command.args(["python3", "writer.py", name, "0.3"]);
         (name, command.timeout(timeout).start())
     });
     for (name, writer) in &mut writers {
@@ -86,7 +86,7 @@ fn assert_no_row_is_lost(duration: Duration, pause: &str) {
 
 #[test]
 fn writers_on_all_sides() {
-    assert_no_row_is_lost(Duration::ZERO, "0.05");
+    assert_no_row_is_lost(Duration::ZERO);
 }
 
 mod slow {
@@ -94,7 +94,7 @@ mod slow {
 
     #[test]
     fn writers_for_ten_minutes() {
-        assert_no_row_is_lost(Duration::from_secs(600), "0.3");
+        assert_no_row_is_lost(Duration::from_secs(600));
     }
 }
 

@@ -131,9 +131,10 @@ fn mapped_write_is_committed() {
     // The guest caches a file for long only if the file has not changed for three seconds.
     sleep(Duration::from_millis(3100));
     scratch.host("git update-index --refresh");
-    let script = "git status --short; cat data; read x; sleep 2; git commit -qam edit";
+    // Reading a file makes the guest fetch its attributes once more, so nothing reads it last.
+    let script = "git status -s; git status -s; echo ready; read x; sleep 2; git commit -qam edit";
     let mut running = scratch.run().sh(script).start();
-    running.expect("old text\n");
+    running.expect("ready\n");
     scratch.host(
         r#"python3 -c 'import mmap, os
 mmap.mmap(os.open("data", os.O_RDWR), 0)[:4] = b"NEW!"'"#,
