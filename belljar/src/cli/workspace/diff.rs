@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use belljar::policy::paths::Kind;
 use belljar::workspace::{
-    Change, Error, Held, HeldRef, Journal, LandedChanges, LineKind, Patch, Pending, journals,
+    Change, Error, Held, HeldRef, Journal, LandedChange, LandedChanges, LineKind, Patch, Pending,
+    journals,
 };
 use belljar::{Dirs, Name, StoredSandbox, printable};
 use clap::builder::styling::{AnsiColor, Style};
@@ -17,8 +18,14 @@ use super::changes::Changes;
 use super::json;
 use crate::output;
 
-/// Stands where a held change has the reason why it is held.
-const LANDED: &str = "already in your files";
+/// Returns the text that stands where a held change has the reason why it is held.
+fn landed_remarks(change: &LandedChange) -> &'static str {
+    if change.is_masked {
+        "already in your files; masked, so its content is left out"
+    } else {
+        "already in your files"
+    }
+}
 
 #[derive(Args, Default)]
 pub struct FormatFlags {
@@ -156,7 +163,7 @@ fn print_patches(changes: &Changes<'_>, color: ColorChoice) -> Result<()> {
     for (change, patch) in changes.landed() {
         print_line(
             LineKind::Header,
-            &format!("# {}: {LANDED}", printable(&change.path)),
+            &format!("# {}: {}", printable(&change.path), landed_remarks(change)),
         )?;
         for line in patch.lines {
             print_line(line.kind, &line.text)?;
@@ -197,7 +204,7 @@ fn print_stat(changes: &Changes<'_>) -> Result<()> {
             change.action.to_string(),
             printable(&change.path),
             lines(patch),
-            LANDED.into(),
+            landed_remarks(change).into(),
         ]);
     }
     for held in changes.held() {

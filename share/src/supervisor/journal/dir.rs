@@ -238,6 +238,7 @@ impl JournalDir {
             sandbox: spec.sandbox.clone(),
             held_dir: held_dir.into(),
             trees: Vec::new(),
+            mask_rules: Vec::new(),
         };
         // The journal gets its name only once it is complete and locked.
         let draft = spec.journals_dir.join(format!(".new-{name}"));

@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use belljar_policy::paths::{Disposition, FileRule};
 use serde::{Deserialize, Serialize};
 
 use crate::common::config::Role;
@@ -23,6 +24,9 @@ pub(crate) struct Manifest {
     pub(crate) held_dir: PathBuf,
     /// A tree's number is its position. Trees are only ever added.
     pub(crate) trees: Vec<Tree>,
+    /// The user's `mask` rules. No patch shows the content of a file that they match.
+    #[serde(default)]
+    pub(crate) mask_rules: Vec<FileRule>,
 }
 
 /// A directory whose changes the journal records.
@@ -157,6 +161,11 @@ impl Manifest {
     pub(super) fn add_view(&mut self, view: &View, held_dir: &Path) -> io::Result<ViewTrees> {
         if !view.config.role.has_held_store() {
             return Ok(ViewTrees::default());
+        }
+        for rule in &view.config.rules {
+            if rule.disposition == Disposition::Mask && !self.mask_rules.contains(rule) {
+                self.mask_rules.push(rule.clone());
+            }
         }
         let mut trees = ViewTrees {
             host: Some(self.add(Tree::of_shared(view))),

@@ -1,9 +1,9 @@
 //! Shows the changes that have already reached the host's files, as `diff --all` does.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use belljar_policy::paths::Kind;
+use belljar_policy::paths::{Kind, PathRules};
 
 use super::Journal;
 use super::target::Selection;
@@ -23,6 +23,8 @@ pub struct LandedChange {
     pub action: Action,
     /// What it is, or was if it is deleted.
     pub kind: Kind,
+    /// Whether its name is masked, so that its patch leaves the content out.
+    pub is_masked: bool,
     at: TreePath,
     entry: Entry,
 }
@@ -41,6 +43,12 @@ impl Journal {
     pub fn landed(&self, paths: &[PathBuf]) -> Result<LandedChanges<'_>> {
         let reader = Reader::new(&self.dir)?;
         let selection = Selection::new(&reader, paths)?;
+        let mut rules = PathRules::new(&self.dir.manifest.mask_rules, false)?;
+        let mut is_masked = |at: &TreePath| {
+            let tree = self.dir.manifest.tree(at.tree);
+            rules.set_top(tree.map_or(Path::new(""), |tree| &tree.shared));
+            rules.scope(&at.path, Kind::File).mask().is_some()
+        };
         let mut changes = Vec::new();
         let start = reader.timeline.last_changed_run(&self.dir);
         for landed in start
@@ -69,6 +77,7 @@ impl Journal {
                     } else {
                         Kind::File
                     },
+                    is_masked: is_masked(landed.at),
                     at: landed.at.clone(),
                     entry: landed.entry.clone(),
                 });
@@ -87,6 +96,7 @@ impl LandedChanges<'_> {
             at,
             entry,
             action,
+            is_masked,
             ..
         }: &LandedChange,
     ) -> Patch {
@@ -98,7 +108,7 @@ impl LandedChanges<'_> {
                         libc::S_IFLNK,
                         target.map(|it| it.as_os_str().as_bytes().into()),
                     ),
-                    libc::S_IFREG => (file.mode, read()),
+                    libc::S_IFREG if !is_masked => (file.mode, read()),
                     _ => (file.mode, None),
                 };
                 Some(PatchSide { mode, content })

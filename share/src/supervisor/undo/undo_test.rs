@@ -567,6 +567,27 @@ fn deletions_get_a_checkpoint() {
     );
 }
 
+/// An applied edit has the real values around it.
+#[test]
+fn landed_patch_shows_no_secret() {
+    const LINE: &str = "API_KEY=sk_live_madeUp0123456789abcdefgh\n";
+
+    let fixture = Fixture::new(&[(".env", LINE), ("keys.conf", LINE), ("plain", LINE)]);
+    let fixture = fixture.rule(belljar_policy::paths::Disposition::Mask, "keys.conf");
+    let guest = fixture.start();
+    for path in [".env", "keys.conf", "plain"] {
+        guest.put(path, guest.read(path).unwrap() + "PORT=1\n");
+    }
+    fixture.apply(&[]).unwrap();
+    let journal = fixture.journal();
+    let landed = journal.landed(&[]).unwrap();
+    let shows_value = |change| format!("{:?}", landed.patch(change)).contains("madeUp");
+    assert_eq!(
+        Vec::from_iter(landed.changes.iter().map(shows_value)),
+        [false, false, true]
+    );
+}
+
 #[test]
 fn labels() {
     let fixture = Fixture::new(&[]);
