@@ -17,6 +17,7 @@ mod policy;
 mod processes;
 mod relay;
 mod removal;
+mod resume;
 mod run;
 mod runner;
 mod sandboxes;

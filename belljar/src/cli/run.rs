@@ -16,7 +16,7 @@ use crate::errors::{self, FAILED};
 use crate::flags::{RecipeFlag, SandboxFlags};
 use crate::relay::Relay;
 use crate::signals::Signals;
-use crate::{desktop, network, output, terminal, workspace};
+use crate::{desktop, network, output, resume, terminal, workspace};
 
 #[derive(Args)]
 pub struct Run {
@@ -54,9 +54,11 @@ impl Run {
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet).timings(self.timings));
         let builder = self.options.builder(dirs)?.reporter(console.clone());
+        let mut resume_hint = None;
         let mut builder = match &self.agent {
             Some(name) => {
                 let recipe = Recipe::load_from(dirs, name)?;
+                resume_hint = terminal::detect().and_then(|_| resume::hint(&recipe));
                 builder.command(recipe.command(self.command)).recipe(recipe)
             }
             None => self.recipe.apply(builder, dirs)?.command(self.command),
@@ -93,6 +95,9 @@ impl Run {
             network::print_summary(&finished.name, &finished.egress);
             workspace::summarize_and_prompt(dirs, &finished).await?;
             desktop::answer_remaining(dirs, &finished);
+            if let Some(hint) = resume_hint {
+                output::message(&hint);
+            }
         }
         Ok(finished.exit_code.unwrap_or(FAILED))
     }

@@ -16,6 +16,8 @@ use super::{Error, settings};
 pub(super) struct Definition {
     pub command: Vec<String>,
     pub prompt: Vec<String>,
+    /// The arguments that resume the last session, for messages.
+    pub resume: Vec<String>,
     pub version: Option<String>,
     /// The npm package whose tags, such as `latest`, name versions.
     pub releases: Option<String>,
@@ -165,6 +167,7 @@ impl Definition {
         }
         replace_unless_empty(&mut self.command, over.command);
         replace_unless_empty(&mut self.prompt, over.prompt);
+        replace_unless_empty(&mut self.resume, over.resume);
         replace_unless_empty(&mut self.instructions, over.instructions);
         self.version = over.version.or(self.version.take());
         self.releases = over.releases.or(self.releases.take());

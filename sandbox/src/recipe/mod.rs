@@ -111,6 +111,11 @@ impl Recipe {
         Ok(self.command_words().chain(arguments).collect())
     }
 
+    /// Returns the coding agent's arguments that resume its last session, if the recipe has any.
+    pub fn resume_arguments(&self) -> &[String] {
+        &self.definition.resume
+    }
+
     /// Turns off the coding agent's history, so that one run cannot affect the next.
     #[must_use]
     pub fn without_history(mut self) -> Self {

@@ -1,10 +1,10 @@
-//! Messages about recipes that are printed before any guest boots. A recipe is a file that says how
-//! to install, sign in and start a coding agent.
+//! Messages about recipes, most of them printed before any guest boots. A recipe is a file that says
+//! how to install, sign in and start a coding agent.
 
 use std::os::unix::fs::symlink;
 use std::time::{Duration, SystemTime};
 
-use belljar_tests::Scratch;
+use belljar_tests::{Pty, Scratch};
 
 use super::{SHELL_AGENT, in_hours, sign_in, write_recipe};
 
@@ -27,6 +27,24 @@ fn unknown_recipe_suggestions() {
         let ran = scratch.run().arg(name).output();
         ran.assert_refused(&[&format!("there is no recipe `{name}`"), advice]);
     }
+}
+
+/// On a terminal, the last line gives the command that resumes the session in a sandbox.
+#[test]
+fn last_line_resumes_in_a_sandbox() {
+    let scratch = Scratch::new();
+    write_recipe(&scratch, "command = ['sh', '-c']\nresume = ['--continue']");
+    let run = scratch
+        .run()
+        .args(["mine", "--", "touch a; echo Resume with: mine --yes"]);
+    let (_terminal, running) = Pty::start(run, 200, 30);
+    let screen = running.finish().success();
+    let last_line = screen.trim_end().lines().last().unwrap();
+    assert!(
+        last_line.contains("To resume inside: belljar run --vmm "),
+        "{screen}"
+    );
+    assert!(last_line.ends_with(" mine -- --continue"), "{screen}");
 }
 
 /// `policy show` and `policy check` report what a recipe adds, and the system policy's ceiling
