@@ -42,7 +42,8 @@ pub use jailed::syscalls::SYSCALLS;
 pub use jailed::transport::{DeferredReply, MAX_REQUEST_BYTES, Reply, Request};
 pub use supervisor::held::{
     Action, Applied, ApplyOptions, Branch, BranchState, Change, Conflict, Discarded, Held, HeldRef,
-    Line, LineKind, MaskConflict, Pass, Patch, Pending, Progress, Restored, Summary, Transfer,
+    Line, LineKind, MaskConflict, Notable, Pass, Patch, Pending, Progress, Restored, Summary,
+    Transfer,
 };
 pub use supervisor::host::{Host, HostEdits, WalConflict, mount_point};
 pub use supervisor::journal::{Expired, Expiry, JournalSpec, Unrestorable};
@@ -53,6 +54,7 @@ pub use supervisor::spec::{Mount, Spec, Volume};
 pub use supervisor::undo::{
     Checkpoint, Counts, HostVersion, Journal, LandedChange, LandedChanges, Run, UndoOptions, Undone,
 };
+pub use supervisor::unhidden::{Unhidden, find_unhidden};
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]

@@ -59,6 +59,8 @@ pub enum RunEvent {
         masked: Vec<String>,
         unparsable: Vec<(String, String)>,
     },
+    /// The guest can read something despite a `hide` rule.
+    Unhidden(belljar_share::Unhidden),
     /// This sandbox took over `count` held changes that the earlier run `from` left.
     HeldChangesTakenOver { from: Name, count: usize },
     /// The held changes of the earlier run `from` could not be taken over, and stay with that run.

@@ -2,6 +2,7 @@
 
 use belljar_sandbox::policy::{Notice, NoticeKind};
 use belljar_sandbox::recipe::rough_duration;
+use belljar_sandbox::workspace::Unhidden;
 use belljar_sandbox::{Event, LoginSource, RunEvent, Step, printable};
 
 use super::error;
@@ -111,6 +112,7 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
         RunEvent::Killed { error: report, .. } | RunEvent::Failed(report) => error(report),
 
         RunEvent::FilesMasked { masked, unparsable } => files_masked(masked, unparsable),
+        RunEvent::Unhidden(found) => unhidden(found),
         RunEvent::HeldChangesTakenOver { from, count } => {
             let changes = if *count == 1 { "change" } else { "changes" };
             format!("took over {count} held {changes} from {from}")
@@ -169,6 +171,30 @@ fn files_masked(masked: &[String], unparsable: &[(String, String)]) -> String {
         "{}. For a key that a program uses locally: --unmask GLOB",
         parts.join("; ")
     )
+}
+
+/// Returns the line for something that a `hide` rule leaves readable.
+fn unhidden(found: &Unhidden) -> String {
+    match found {
+        Unhidden::List { pattern } => format!(
+            "the pattern {} hides only a name with that comma. Give each pattern on its own",
+            printable(pattern)
+        ),
+        Unhidden::SymlinkTarget { path, target } => format!(
+            "{} is hidden, but it is a symlink to {}, which is not. Pass that to --hide too",
+            printable(path),
+            printable(target)
+        ),
+        Unhidden::HardLink { path } => format!(
+            "{} is hidden, but its other hard links are not",
+            printable(path)
+        ),
+        Unhidden::InHistory { path } => format!(
+            "{} is hidden, but git's history has it, and the guest can read that. To hide the \
+             history: --hide .git",
+            printable(path)
+        ),
+    }
 }
 
 /// Returns the label of `step` for `--timings`.

@@ -157,7 +157,12 @@ impl Job {
             .retain(|rule| rule.disposition != Disposition::Hold);
         policy.files.push(rule_for_all_files(Disposition::Share));
         // Planning finds what a start would refuse, before the source is copied.
-        host.builder(&workspace, policy.clone()).plan()?;
+        let plan = host.builder(&workspace, policy.clone()).plan()?;
+        // The copy is in another place, so only this plan can tell that the source has credentials.
+        let has_credentials = |it: &_| matches!(it, belljar_sandbox::Error::HasCredentials { .. });
+        if let Some(error) = plan.blockers.into_iter().find(has_credentials) {
+            return Err(error.into());
+        }
         Ok(policy)
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct MaskScope {
     /// The index of the `mask` rule that applies.
     pub(super) rule: Option<usize>,
     is_system_rule: bool,
-    is_lifted: bool,
+    pub(super) is_lifted: bool,
     /// The file's format, if the path is masked.
     pub(super) format: Option<Format>,
 }

@@ -21,7 +21,7 @@ pub use self::names::{
     Mention, guarded_beneath, guarded_names, held_by_name, is_local_by_name, may_be_guarded,
     mention,
 };
-pub use self::pattern::{PatternError, check_pattern};
+pub use self::pattern::{PatternError, check_pattern, split_list};
 pub use self::rules::{Followed, PathDecision, PathRules, Scope};
 pub use self::secret_files::Format;
 pub use self::sqlite::{SIDE_FILE_SUFFIXES, database_of};

@@ -38,6 +38,30 @@ pub fn check_pattern(pattern: &str) -> Result<(), PatternError> {
         .map_err(|problem| pattern_error(pattern, problem.into()))
 }
 
+/// Splits `list` at each comma that is not escaped, or inside `[...]` or `{...}`. Leaves out empty
+/// parts, and the spaces around each.
+pub fn split_list(list: &str) -> Vec<&str> {
+    let mut depth = 0usize;
+    let mut is_escaped = false;
+    let is_separator = |c: char| {
+        match c {
+            _ if std::mem::take(&mut is_escaped) => {}
+            '\\' => is_escaped = true,
+            '[' | '{' => depth += 1,
+            ']' | '}' => depth = depth.saturating_sub(1),
+            ',' => return depth == 0,
+            _ => {}
+        }
+        false
+    };
+    let parts: Vec<&str> = list.split(is_separator).collect();
+    if parts.len() == 1 {
+        return parts;
+    }
+    let trimmed = parts.into_iter().map(str::trim);
+    trimmed.filter(|part| !part.is_empty()).collect()
+}
+
 /// Returns a builder that treats an unclosed `[` as an error, and not as a plain character.
 fn builder() -> GitignoreBuilder {
     let mut builder = GitignoreBuilder::new(".");

@@ -100,6 +100,11 @@ impl Scope {
         self.mask.format
     }
 
+    /// Returns whether an `unmask` rule covers the path.
+    pub fn is_unmasked(&self) -> bool {
+        self.mask.is_lifted
+    }
+
     /// Returns whether the path is a git directory or is inside one.
     pub fn in_git_dir(&self) -> bool {
         self.context.in_git()

@@ -222,6 +222,12 @@ fn listed_path_may_start_above_the_top() {
 }
 
 #[test]
+fn lists_of_patterns() {
+    assert_eq!(split_list("a, *.{b,c},[,],"), ["a", "*.{b,c}", "[,]"]);
+    assert_eq!(split_list("a\\,b\\ "), ["a\\,b\\ "]);
+}
+
+#[test]
 fn invalid_patterns() {
     let long = "a".repeat(2000);
     for pattern in [

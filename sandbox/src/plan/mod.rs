@@ -7,6 +7,7 @@
 //! this host or this directory, such as a missing login, is one of the plan's
 //! [`blockers`](Plan::blockers): it stops a start, but the policy can still be shown.
 
+mod credentials;
 mod environment;
 mod files_only;
 mod machine;
@@ -121,6 +122,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let login_files = recipe.iter().flat_map(AppliedRecipe::existing_login_files);
     let proxy_env = secrets::proxy_env(&policy, &request.network, &reach, host);
     blockers.extend(secrets::check_sources(&policy, login_files, &reach, host).err());
+    blockers.extend(credentials::check(&workspace, &shares.volumes, &policy, host).err());
 
     let guest = plan_guest(
         &request,

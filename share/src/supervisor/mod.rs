@@ -16,5 +16,6 @@ pub(crate) mod mask;
 pub(crate) mod prepare;
 pub(crate) mod spec;
 pub(crate) mod undo;
+pub(crate) mod unhidden;
 #[cfg(test)]
 mod volumes_test;

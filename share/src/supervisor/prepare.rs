@@ -222,6 +222,28 @@ pub(super) fn ignores_case(dir: &Path) -> bool {
     })
 }
 
+/// Fails if the volume that is the single file `source` would bypass `rules` or the defaults. It has
+/// no store, so it cannot hold a write.
+fn check_file_volume(source: &Path, readonly: bool, rules: &[FileRule]) -> Result<()> {
+    let rules = PathRules::new(rules, false)?;
+    let name = Path::new(source.file_name().unwrap_or_default());
+    if rules.decide(name, false).disposition == Disposition::Hide {
+        let problem = "a `hide` rule covers it. Remove the rule or the volume";
+        return refuse(source, problem);
+    }
+    let from_root: PathBuf = source.iter().skip(1).collect();
+    let decision = rules.decide(&from_root, false);
+    match decision.reason {
+        Some(reason) if decision.disposition == Disposition::Hold && !readonly => refuse(
+            source,
+            format!(
+                "{reason}, and a write to a single file cannot be held. Make the volume read-only, or add a `share` rule for it"
+            ),
+        ),
+        _ => Ok(()),
+    }
+}
+
 /// Fails if a `hide` rule matches a file that git tracks, because the guest would commit the file's
 /// deletion. Checks nothing if `.git` is hidden too. `rules` are the view's.
 fn check_no_tracked_file_hidden(view: &ViewConfig, rules: &PathRules) -> Result<()> {
@@ -431,6 +453,9 @@ impl ShareBuilder {
             // Such a volume has no store in which an edit could be held.
             let mask = Self::mask_of_file_volume(source, volume, rules)?;
             let readonly = volume.readonly || mask.is_some();
+            if let Some(rules) = rules {
+                check_file_volume(source, readonly, rules)?;
+            }
             let handle = FileVolume::new(self.config.shares.len(), source, readonly);
             let handle = handle.context("open the volume", given)?;
             let file = handle.open(!readonly);

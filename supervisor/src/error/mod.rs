@@ -61,6 +61,8 @@ pub enum Error {
     ForeignState(PathBuf),
     #[error("cannot share {path:?}: {reason}. Use a project's own directory")]
     Unshareable { path: PathBuf, reason: String },
+    #[error("cannot share {path:?}: {credentials:?} has your credentials")]
+    HasCredentials { path: PathBuf, credentials: PathBuf },
     #[error("{0} holds changes that would be lost")]
     HoldsChanges(Name),
     #[error("`{what}` is forbidden by the system policy ({origin})")]
@@ -222,6 +224,7 @@ impl Error {
             Self::NoHome => "no_home_directory",
             Self::ForeignState(_) => "state_directory_not_owned",
             Self::Unshareable { .. } => "directory_not_shareable",
+            Self::HasCredentials { .. } => "share_has_credentials",
             Self::HoldsChanges(_) => "sandbox_holds_changes",
             Self::Forbidden { .. } => "forbidden_by_system_policy",
             Self::TooLittle { .. } => "resource_too_small",
@@ -285,6 +288,10 @@ impl Error {
             Self::NoSuchSandbox { name, near } => Details::default()
                 .with("sandbox", name)
                 .with_list("similar", near),
+            Self::HasCredentials { credentials, .. } => {
+                let name = credentials.file_name().unwrap_or_default();
+                Details::default().with("name", belljar_logging::printable(name))
+            }
             Self::Forbidden { what, origin } => Details::default()
                 .with("forbidden", what)
                 .with("origin", origin),

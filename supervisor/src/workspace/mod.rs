@@ -9,6 +9,7 @@ mod edits;
 pub mod journals;
 mod leftovers;
 mod masked;
+mod unhidden;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,8 +18,8 @@ use belljar_protocol::Mount;
 pub use belljar_share::{
     Action, Applied, ApplyOptions, Branch, BranchState, Change, Checkpoint, CheckpointKind,
     Conflict, Counts, Discarded, Error, Expired, Expiry, Held, HeldRef, HostVersion, Journal,
-    LandedChange, LandedChanges, Line, LineKind, LocalFiles, MaskConflict, Pass, Patch, Pending,
-    Progress, Reset, Restored, Run, Summary, UndoOptions, Undone, Unrestorable,
+    LandedChange, LandedChanges, Line, LineKind, LocalFiles, MaskConflict, Notable, Pass, Patch,
+    Pending, Progress, Reset, Restored, Run, Summary, UndoOptions, Undone, Unhidden, Unrestorable,
 };
 pub use belljar_share::{FreeSpace, mount_point};
 use belljar_share::{Handoff, Host, JournalSpec, MaskedFiles};
@@ -80,6 +81,7 @@ impl Workspace {
                 _ => None,
             },
         })?;
+        unhidden::report(spec, &dir.path().join(HELD), events);
         // A share named `git` is a git directory outside the workspace, at its path on the host.
         for outer_git in host.mounts().iter().filter(|mount| mount.name == "git") {
             spec.dirs.record_shared(&outer_git.target)?;

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use belljar::policy::Document;
-use belljar::policy::paths::{Disposition, check_pattern};
+use belljar::policy::paths::{Disposition, check_pattern, split_list};
 use belljar::workspace::Volume;
 use belljar::{Builder, printable};
 use clap::Args;
@@ -19,7 +19,7 @@ use crate::command_error::CommandError;
 #[derive(Args)]
 #[group(id = "files")]
 pub struct FileFlags {
-    /// Hide the paths that match this gitignore pattern from the guest
+    /// Hide the paths that match this gitignore pattern, or any of a comma-separated list, from the guest
     #[arg(long, value_name = "GLOB")]
     hide: Vec<String>,
     /// Show the guest the matching files with placeholders for their secret values, like .env
@@ -64,8 +64,15 @@ impl FileFlags {
             (Disposition::Share, &self.share),
         ] {
             for pattern in patterns {
-                check_pattern(pattern).with_context(|| format!("--{disposition}"))?;
-                document.files.add(disposition, pattern.clone());
+                // A name may have a comma, so a list also counts as one pattern.
+                let mut parts = split_list(pattern);
+                if parts != [pattern] && (parts.is_empty() || check_pattern(pattern).is_ok()) {
+                    parts.insert(0, pattern);
+                }
+                for part in parts {
+                    check_pattern(part).with_context(|| format!("--{disposition}"))?;
+                    document.files.add(disposition, part.to_owned());
+                }
             }
         }
         Ok(())

@@ -6,6 +6,7 @@
 mod changes;
 mod diff;
 mod json;
+mod notable;
 mod progress;
 mod reset_local;
 mod summary;

@@ -10,7 +10,7 @@ use belljar::{Dirs, Finished, Name, StoredSandbox, printable};
 use tokio::task::spawn_blocking;
 
 use super::diff::{self, FormatFlags};
-use super::{apply, discard, open_held};
+use super::{apply, discard, notable, open_held};
 use crate::output::{self, format_list, pluralize};
 use crate::signals::Signals;
 use crate::{console, errors, network, terminal};
@@ -85,12 +85,12 @@ pub fn describe_changes(name: &Name, summary: &Summary) -> Vec<String> {
         messages.push(format!("{counts}. To take that back: belljar undo {name}"));
     }
     if !summary.would_run.is_empty() {
-        let names = summary.would_run.iter().map(printable).collect();
-        messages.push(format_list(
-            "read these before your next command runs them:",
-            names,
+        let names = notable::join(&summary.would_run);
+        messages.push(format!(
+            "read these before your next command runs them: {names}"
         ));
     }
+    messages.extend(notable::line(&summary.notable));
     if !summary.pending.is_empty() {
         messages.push(format_held(&summary.pending));
     }

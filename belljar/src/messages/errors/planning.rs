@@ -15,6 +15,10 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
             Some(flag) => format!("Leave out {flag}, or ask this host's administrator"),
             None => "Ask this host's administrator".into(),
         },
+        "share_has_credentials" => format!(
+            "Share only what is needed, and pass a key with --secret. To share it anyway: --unmask '{}'",
+            detail("name")?
+        ),
         "project_file_links_out" => {
             "To see why: belljar policy show --policy FILE, in another directory".into()
         }

@@ -14,6 +14,9 @@ const SIGNATURE: &[u8; 4] = b"DIRC";
 const STAT_BYTES: usize = 40;
 /// The bit in an entry's flags which says that two more bytes of flags follow.
 const EXTENDED_FLAG: u16 = 0x4000;
+/// The bits in an entry's two sets of flags that `--assume-unchanged` and `--skip-worktree` set.
+const ASSUME_VALID_FLAG: u16 = 0x8000;
+const SKIP_WORKTREE_FLAG: u16 = 0x4000;
 /// The bits of an entry's flags that hold the length of its name, or all ones for a longer name.
 const NAME_LENGTH_MASK: u16 = 0x0fff;
 /// A larger index gets no [`staged_digest`].
@@ -30,6 +33,14 @@ pub(crate) struct IndexEntry<'a> {
     pub(crate) mtime: [u32; 2],
     /// The low 32 bits of that file's size.
     pub(crate) size: u32,
+}
+
+impl IndexEntry<'_> {
+    /// Returns whether a flag tells git not to look at the file.
+    pub(crate) fn is_assumed_unchanged(&self) -> bool {
+        let [flags, more_flags] = self.flags;
+        flags & ASSUME_VALID_FLAG != 0 || more_flags & SKIP_WORKTREE_FLAG != 0
+    }
 }
 
 /// Consumes a big-endian 32-bit number.

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::config::{Config, Edit, Key};
 pub(crate) use self::environment::{GitEnvironment, OuterGitDir};
 pub(crate) use self::follow::ReferenceFollower;
-pub(crate) use self::index::{parse_index, staged_digest, take_u32};
+pub(crate) use self::index::{IndexEntry, parse_index, staged_digest, take_u32};
 
 /// Converts the bytes of a path, as git stores them, to a `Path`.
 pub(crate) fn path_from_bytes(bytes: &[u8]) -> &Path {

@@ -58,7 +58,7 @@ pub(crate) fn inspect_environment(
 }
 
 /// Returns the paths of the system's and the user's git config files.
-fn user_configs() -> Vec<PathBuf> {
+pub(super) fn user_configs() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let home = variable("HOME").unwrap_or_default();
     let config = variable("XDG_CONFIG_HOME").unwrap_or_else(|| home.join(".config"));

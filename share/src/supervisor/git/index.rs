@@ -1,13 +1,16 @@
 //! Reads the file names in a git index (gitformat-index(5)). Running `git ls-files` instead would
 //! also run the repository's `core.fsmonitor`.
 
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
+use sha2::{Digest, Sha256};
 
 use crate::common::disk::{RootDir, is_errno, parent};
-use crate::common::git::{Config, GitEnvironment, parse_index, pointer_target, take_u32};
+use crate::common::git::{
+    Config, GitEnvironment, IndexEntry, parse_index, pointer_target, take_u32,
+};
 
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 
@@ -17,6 +20,18 @@ const MAX_INDEX_BYTES: u64 = 512 << 20;
 pub(crate) fn for_each_tracked_path(
     git_env: &GitEnvironment,
     mut visit: impl FnMut(&Path),
+) -> io::Result<()> {
+    for_each_index_entry(git_env, |entry| {
+        if !entry.path.as_os_str().is_empty() {
+            visit(entry.path);
+        }
+    })
+}
+
+/// Like [`for_each_tracked_path`], with each whole entry.
+pub(crate) fn for_each_index_entry(
+    git_env: &GitEnvironment,
+    mut visit: impl FnMut(IndexEntry<'_>),
 ) -> io::Result<()> {
     let (root, dir) = match &git_env.outer {
         Some(outer) => (RootDir::new(&outer.path)?, outer.head_dir.clone()),
@@ -40,11 +55,11 @@ pub(crate) fn for_each_tracked_path(
     let id_bytes = if uses_sha256(&root, common) { 32 } else { 20 };
 
     let damaged = || io::Error::new(io::ErrorKind::InvalidData, "the index is damaged");
-    let extensions = read_entries(&index, id_bytes, &mut visit).ok_or_else(damaged)?;
+    let extensions = parse_index(&index, id_bytes, &mut visit).ok_or_else(damaged)?;
     if let Some(id) = shared_index(extensions, id_bytes) {
         let name = dir.join(format!("sharedindex.{id}"));
         let shared = root.read(&name, MAX_INDEX_BYTES)?;
-        read_entries(&shared, id_bytes, &mut visit).ok_or_else(damaged)?;
+        parse_index(&shared, id_bytes, &mut visit).ok_or_else(damaged)?;
     }
     Ok(())
 }
@@ -105,5 +120,19 @@ pub(crate) fn shared_index(mut extensions: &[u8], id_bytes: usize) -> Option<Str
                 .filter(|id| id.iter().any(|&b| b != 0))?;
             return Some(hex::encode(id));
         }
+    }
+}
+
+/// Returns the id that git gives a file of `size` bytes, in a repository whose ids have `id_bytes`.
+pub(crate) fn blob_id(id_bytes: usize, size: u64, content: impl Read) -> Option<String> {
+    fn hash<Hash: Digest + io::Write>(size: u64, content: impl Read) -> Option<String> {
+        let mut hasher = Hash::new_with_prefix(format!("blob {size}\0"));
+        io::copy(&mut content.take(size), &mut hasher).ok()?;
+        Some(hex::encode(hasher.finalize()))
+    }
+    if id_bytes == Sha256::output_size() {
+        hash::<Sha256>(size, content)
+    } else {
+        hash::<sha1::Sha1>(size, content)
     }
 }

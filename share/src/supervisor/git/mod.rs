@@ -6,9 +6,11 @@ mod environment;
 pub(crate) mod index;
 mod refs;
 mod scratch;
+mod status;
 
 pub(super) use self::committed::committed_content;
 pub(super) use self::environment::inspect_environment;
 pub(super) use self::index::{for_each_tracked_path, uses_reftable, workspace_git_dir};
 pub(super) use self::refs::{Refs, is_ref_name, loose_refs, object_id, packed_refs};
 pub(super) use self::scratch::ScratchRepo;
+pub(super) use self::status::not_in_status;

@@ -24,6 +24,7 @@ mod masked;
 mod merge;
 #[cfg(test)]
 mod merge_test;
+mod notable;
 mod patch;
 mod progress;
 mod recording;
@@ -52,6 +53,7 @@ pub use self::discard::Discarded;
 pub use self::fast_forward::{Branch, BranchState};
 use self::locking::{LOCK_TIMEOUT, lock};
 pub use self::masked::MaskConflict;
+pub use self::notable::Notable;
 pub use self::patch::{Line, LineKind, Patch};
 pub(crate) use self::patch::{MAX_SHOWN_BYTES, PatchSide};
 use self::progress::ProgressListener;

@@ -4,60 +4,20 @@
 //! The guest's *held* changes wait for `belljar apply`.
 
 use std::collections::BTreeSet;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_policy::paths::Kind;
+use belljar_policy::paths::{Kind, Mention, mention};
 use serde::Deserialize;
 use tracing::warn;
 
-use super::{Action, Held, Pending};
+use super::{Action, Held, Notable, Pending};
 use crate::Result;
-use crate::common::disk::{MAX_TEXT_BYTES, parent};
+use crate::common::disk::MAX_TEXT_BYTES;
 use crate::error::Context;
 use crate::supervisor::journal::{
     JournalDir, Landed, Reader, damaged_repositories, is_git_internal, landed_since, lost_files,
 };
-
-/// The path suffixes of files that everyday commands run, or that tell those commands what to run.
-const RUN_BY_TOOLS: &[&str] = &[
-    ".cargo/config",
-    ".cargo/config.toml",
-    ".circleci/config.yml",
-    ".gitlab-ci.yml",
-    ".npmrc",
-    ".pnpmfile.cjs",
-    ".yarnrc.yml",
-    "CMakeLists.txt",
-    "Dockerfile",
-    "GNUmakefile",
-    "Gemfile",
-    "Jenkinsfile",
-    "Justfile",
-    "Makefile",
-    "Rakefile",
-    "Taskfile.yml",
-    "Vagrantfile",
-    "build.gradle",
-    "build.gradle.kts",
-    "build.rs",
-    "compose.yaml",
-    "configure",
-    "conftest.py",
-    "docker-compose.yml",
-    "flake.nix",
-    "gradlew",
-    "justfile",
-    "makefile",
-    "mise.toml",
-    "mvnw",
-    "noxfile.py",
-    "rust-toolchain.toml",
-    "setup.py",
-    "shell.nix",
-    "tox.ini",
-];
 
 /// What a sandbox did to its workspace and volumes since it last started. Paths in the workspace
 /// are relative to it.
@@ -83,6 +43,8 @@ pub struct Summary {
     pub incomplete: bool,
     /// The changed or held files that a command such as `make` or `npm test` would run.
     pub would_run: Vec<PathBuf>,
+    /// The changes on the host that the user might overlook.
+    pub notable: Notable,
     /// The held changes.
     pub pending: Pending,
     /// The error that prevented listing the held changes, if any.
@@ -110,9 +72,7 @@ fn is_run_by_tools(
             None => true,
         };
     }
-    RUN_BY_TOOLS.iter().any(|end| path.ends_with(end))
-        || path.as_os_str().as_bytes().ends_with(b".mk")
-        || parent(path).ends_with(".github/workflows")
+    matches!(mention(path), Some((Mention::RunByTools, _)))
 }
 
 impl Held {
@@ -157,6 +117,7 @@ impl Held {
                 let landed = landed_since(&reader, start);
                 summary.add_landed(&reader, &landed, &mut would_run);
                 summary.add_losses(&reader, start, &landed);
+                summary.notable = Notable::of_run(&self.trees, &reader, start, &landed);
             }
         }
         summary.would_run = would_run.into_iter().collect();

@@ -6,6 +6,7 @@
 //! over. So nothing here lets a record reach further than that server could.
 
 mod changes;
+mod committed;
 mod dir;
 mod expire;
 mod manifest;
@@ -16,6 +17,7 @@ mod thin;
 mod timeline;
 
 pub(crate) use self::changes::{Landed, is_git_internal, landed_since};
+pub(crate) use self::committed::staged_or_committed;
 pub use self::dir::JournalSpec;
 pub(crate) use self::dir::{JournalDir, Recording, pass_on_held_changes, relocate_journals};
 pub use self::expire::{Expired, Expiry};

@@ -8,7 +8,6 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use sha2::Digest;
 use tracing::debug;
 
 use super::changes::{Landed, is_git_internal};
@@ -17,33 +16,40 @@ use crate::common::config::Role;
 use crate::common::disk::{MAX_TEXT_BYTES, TreePath, parent};
 use crate::common::git::{parse_index, path_from_bytes, pointer_target};
 use crate::common::view::Layer;
+use crate::supervisor::git::index::blob_id;
 use crate::supervisor::git::{ScratchRepo, loose_refs, object_id, packed_refs};
 use crate::{Error, Result};
 
 /// The limit on the repositories that git is asked about. Files in further ones count as lost.
 const MAX_REPOSITORIES: usize = 32;
 /// The limit on an index, a `packed-refs` or a list of files that is read.
-const MAX_GIT_FILE_BYTES: u64 = 256 << 20;
+pub(super) const MAX_GIT_FILE_BYTES: u64 = 256 << 20;
 /// The limit on the deleted files that are hashed, together. Further ones count as lost.
 const MAX_HASHED_BYTES: u64 = 1 << 30;
 /// Stands for the present where a checkpoint is wanted.
-const NOW: u32 = u32::MAX;
+pub(super) const NOW: u32 = u32::MAX;
 
 /// The directory that has a checkout's `HEAD` and index, and the one that has its objects and refs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct GitDirs {
-    own: TreePath,
-    common: TreePath,
+pub(super) struct GitDirs {
+    pub(super) own: TreePath,
+    pub(super) common: TreePath,
 }
 
 /// Looks at the repositories as they were at one checkpoint.
-struct Repositories<'a> {
-    reader: &'a Reader<'a>,
-    start: u32,
+pub(super) struct Repositories<'a> {
+    pub(super) reader: &'a Reader<'a>,
+    pub(super) start: u32,
 }
 
 impl Repositories<'_> {
-    fn read(&self, dir: &TreePath, name: &str, checkpoint: u32, limit: u64) -> Option<Vec<u8>> {
+    pub(super) fn read(
+        &self,
+        dir: &TreePath,
+        name: &str,
+        checkpoint: u32,
+        limit: u64,
+    ) -> Option<Vec<u8>> {
         self.reader
             .read_at(&dir.join(Path::new(name)), checkpoint, limit)
     }
@@ -67,7 +73,7 @@ impl Repositories<'_> {
     }
 
     /// Returns the git directories of the checkout at `dir`, if it was one at the start.
-    fn of_checkout(&self, dir: &TreePath) -> Option<GitDirs> {
+    pub(super) fn of_checkout(&self, dir: &TreePath) -> Option<GitDirs> {
         let own = match self.read(dir, ".git", self.start, MAX_TEXT_BYTES) {
             Some(text) => self.resolve(dir, pointer_target(&text)?)?,
             None => dir.join(Path::new(".git")),
@@ -81,7 +87,7 @@ impl Repositories<'_> {
     }
 
     /// Returns the commit that was checked out at `checkpoint`.
-    fn head(&self, dirs: &GitDirs, checkpoint: u32) -> Option<String> {
+    pub(super) fn head(&self, dirs: &GitDirs, checkpoint: u32) -> Option<String> {
         let head = self.read(&dirs.own, "HEAD", checkpoint, MAX_TEXT_BYTES)?;
         let Some(branch) = head.strip_prefix(b"ref: ") else {
             return object_id(&head);
@@ -96,7 +102,7 @@ impl Repositories<'_> {
     }
 
     /// Returns a scratch repository that reads the objects in `git_dir`.
-    fn scratch(&self, git_dir: &TreePath) -> Result<ScratchRepo> {
+    pub(super) fn scratch(&self, git_dir: &TreePath) -> Result<ScratchRepo> {
         let journal = self.reader.journal;
         let (tree, root) = self.reader.tree(git_dir.tree).map_err(Error::NoGit)?;
         let name = format!(".git-{}", std::process::id());
@@ -186,11 +192,7 @@ impl Repositories<'_> {
             } else {
                 Box::new(self.reader.open_version(landed.at, landed.entry)?)
             };
-            let id = if id_bytes == sha1::Sha1::output_size() {
-                blob_id::<sha1::Sha1>(file.size, content)
-            } else {
-                blob_id::<sha2::Sha256>(file.size, content)
-            };
+            let id = blob_id(id_bytes, file.size, content);
             Some(ids.contains(&id?))
         };
         let recoverable = deleted
@@ -261,13 +263,6 @@ impl Repositories<'_> {
             }
         }
     }
-}
-
-/// Returns the id that git gives a file of `size` bytes.
-fn blob_id<Hash: Digest + std::io::Write>(size: u64, mut content: impl Read) -> Option<String> {
-    let mut hasher = Hash::new_with_prefix(format!("blob {size}\0"));
-    std::io::copy(&mut content, &mut hasher).ok()?;
-    Some(hex::encode(hasher.finalize()))
 }
 
 /// Returns the files that were deleted since `start` and that no commit has. A file that was only

@@ -36,7 +36,7 @@ fn dispositions_diff_and_apply() {
     assert_eq!(ran.success(), "a\nnew\nnew\n");
     ran.assert_stderr(&[
         "4 files changed",
-        "before your next command runs them:\n  Makefile\n  build.rs\n",
+        "before your next command runs them: Makefile, build.rs\n",
         "4 changes held",
         ".envrc (shells run it)",
         "Makefile (the rule \"Makefile\" holds it; git tracks it)",

@@ -6,11 +6,13 @@
 mod conformance;
 mod databases;
 mod edits;
+mod exposure;
 mod file_volumes;
 mod git;
 mod holds;
 mod local;
 pub mod masked;
+mod naming;
 mod other_checkouts;
 mod planting;
 mod recovery;
