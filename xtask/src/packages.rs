@@ -38,8 +38,9 @@ const FOR_TESTS: &[&str] = &[
     "tmux",
 ];
 
-/// A browser for a job's report, `ip` for a network namespace, and the checker of systemd's units.
-const FOR_SLOW_TESTS: &[&str] = &["chromium", "iproute2", "systemd"];
+/// A browser for a job's report, `ip` for a network namespace, the checker of systemd's units, a
+/// file system that ignores case, and tools that run their configuration.
+const FOR_SLOW_TESTS: &[&str] = &["chromium", "gdb", "iproute2", "ntfs-3g", "systemd", "vim"];
 
 pub fn install_for_build() -> Result<()> {
     install(FOR_BUILD)
