@@ -141,18 +141,23 @@ fn restoring_plants_no_hook() {
 fn undo_and_discard_agree() {
     let fixture = Fixture::new(&[("a", "mine")]);
     let before = fixture.snapshot();
-    let undo = || {
-        let options = UndoOptions::default();
+    let undo = |to| {
+        let options = UndoOptions {
+            to,
+            ..UndoOptions::default()
+        };
         fixture.journal().undo(&options, &mut |_, _| {}).unwrap();
     };
     fixture.start().rename("a", ".envrc").unwrap();
     assert_eq!(discard(&fixture, &[]), ["a"]);
-    undo();
+    let (mut runs, _) = fixture.journal().history().unwrap();
+    let before_discard = runs[0].checkpoints.pop().unwrap();
+    undo(Some(before_discard.id.to_string()));
     assert_eq!((fixture.read("a"), fixture.changes().len()), (None, 1));
     assert_eq!(discard(&fixture, &[]), ["a"]);
 
     fixture.start().rename("a", ".envrc").unwrap();
-    undo();
+    undo(None);
     assert_eq!(discard(&fixture, &[]), [""; 0]);
     assert_eq!(fixture.snapshot(), before);
 }
@@ -163,7 +168,9 @@ fn masked_names_without_secrets() {
     let fixture = Fixture::new(&[(".env", "PORT=1\n"), ("a", "PORT=2\n")]);
     let guest = fixture.start();
     guest.rename(".env", ".bashrc").unwrap();
+    guest.node("a").unwrap();
     guest.rename("a", ".env.local").unwrap();
+    assert_eq!(fixture.changes(), ["added .bashrc"]);
     assert_eq!(fixture.read(".env"), None);
     assert_eq!(discard(&fixture, &[]), [".env"]);
 }
