@@ -78,6 +78,9 @@ pub enum RunEvent {
     /// A program on the host or in another sandbox tried to use the SQLite database at `path`,
     /// which the guest has open in WAL mode.
     DatabaseOpenInGuest { path: String },
+    /// The guest was not allowed to change the file at `path`, which belongs to a git checkout that
+    /// it cannot see. This is reported once in a run.
+    OtherCheckoutProtected { path: String },
     /// An attached client read too slowly, and missed some of a detached command's output.
     OutputSkipped,
     /// A detached sandbox failed after its command had started.

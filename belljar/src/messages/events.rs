@@ -142,6 +142,11 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
              that closes it. {WAL_ADVICE}",
             printable(path)
         ),
+        RunEvent::OtherCheckoutProtected { path } => format!(
+            "the guest cannot change {}, which belongs to a git checkout that it cannot see. Run \
+             that git command on the host",
+            printable(path)
+        ),
         RunEvent::DatabaseOpenInGuest { path } => format!(
             "the guest has {} open, so the host and other sandboxes get \"database is locked\" until \
              it closes it. {WAL_ADVICE}",

@@ -40,6 +40,9 @@ pub(crate) enum Call {
     ThinJournal,
     /// A request about a masked file.
     Mask(MaskCall),
+    /// Says that the server has refused to change the file at this absolute path, because it belongs
+    /// to a git checkout that the guest cannot see. This call has no reply.
+    OtherCheckout(#[serde(with = "raw_path")] PathBuf),
     /// Watches a directory, and succeeds only if every change in it will be reported.
     ConfirmWatch(Target),
     /// Watches a directory that the guest has looked up. This call has no reply.

@@ -116,6 +116,13 @@ impl BrokerClient {
         }
     }
 
+    /// Reports a write to another git checkout that was refused, without waiting for a reply.
+    pub(crate) fn report_other_checkout(&self, path: &Path) {
+        if let Err(error) = self.send(&Call::OtherCheckout(path.into()), &[]) {
+            debug!(%error, ?path, "cannot report a refused write");
+        }
+    }
+
     /// Sends one call, with `fds` attached.
     fn send(&self, call: &Call, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let message = serde_json::to_vec(call)?;

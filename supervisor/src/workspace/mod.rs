@@ -127,6 +127,11 @@ impl Workspace {
         self.leftovers.confirm();
         databases::forward(&self.host, self.events.clone());
         let events = self.events.clone();
+        self.host.on_other_checkout(move |path| {
+            let path = path.to_string_lossy().into();
+            events.send(RunEvent::OtherCheckoutProtected { path });
+        });
+        let events = self.events.clone();
         self.host
             .masked_files()
             .on_masked(move |files| events.send(files.into()));

@@ -57,6 +57,8 @@ impl ServedView {
             return Ok(());
         }
         debug!(?path, ?change, "refusing to change another checkout");
+        self.broker
+            .report_other_checkout(&self.config.path.join(path));
         fail(Errno::ROFS)
     }
 

@@ -4,6 +4,7 @@
 
 mod broker;
 mod file_volume;
+mod refusals;
 mod shortage;
 mod wal;
 mod watch;
@@ -22,6 +23,7 @@ use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use tracing::{Span, debug, error};
 
 pub(crate) use self::file_volume::FileVolume;
+use self::refusals::Refusals;
 use self::shortage::Shortages;
 pub use self::shortage::mount_point;
 pub use self::wal::WalConflict;
@@ -42,6 +44,7 @@ pub struct Host {
     mounts: Vec<Mount>,
     listener: Arc<OnceLock<Listener>>,
     shortages: Arc<Shortages>,
+    refusals: Arc<Refusals>,
     wal_listener: Arc<OnceLock<WalListener>>,
     masks: Arc<MaskedFiles>,
     /// The thread, and a pipe that stops the thread when it is closed.
@@ -81,6 +84,8 @@ impl Host {
         let thread_shortages = Arc::clone(&shortages);
         let wal_listener = watcher.wal_listener();
         let thread_masks = Arc::clone(&masks);
+        let refusals = Arc::new(Refusals::default());
+        let thread_refusals = Arc::clone(&refusals);
         let span = Span::current();
         let thread = thread::Builder::new()
             .name("share-host".into())
@@ -89,8 +94,11 @@ impl Host {
                     serve(
                         &views,
                         &files,
-                        &thread_shortages,
-                        &thread_masks,
+                        Handlers {
+                            shortages: &thread_shortages,
+                            masks: &thread_masks,
+                            refusals: &thread_refusals,
+                        },
                         &socket,
                         watcher,
                         &stopped,
@@ -104,6 +112,7 @@ impl Host {
             mounts,
             listener,
             shortages,
+            refusals,
             wal_listener,
             masks,
             running: Some((stop, thread)),
@@ -139,6 +148,13 @@ impl Host {
         self.shortages.set_listener(Box::new(listener));
     }
 
+    /// Registers `listener`, which is called once, when the server first refuses to change a file of
+    /// a git checkout that the guest cannot see. The guest chose the path that it gets. It must not
+    /// wait for the guest.
+    pub fn on_other_checkout(&self, listener: impl FnOnce(&Path) + Send + 'static) {
+        self.refusals.set_listener(Box::new(listener));
+    }
+
     /// Registers `listener`, which is called when one side is kept out of an SQLite database. The
     /// same rules apply as to [`on_change`](Self::on_change).
     pub fn on_wal_conflict(&self, listener: impl Fn(WalConflict) + Send + Sync + 'static) {
@@ -166,13 +182,20 @@ impl Drop for Host {
     }
 }
 
+/// The parts of the [`Host`] that its thread passes calls to.
+#[derive(Clone, Copy)]
+struct Handlers<'a> {
+    shortages: &'a Shortages,
+    masks: &'a MaskedFiles,
+    refusals: &'a Refusals,
+}
+
 /// Handles broker calls and inotify events until the [`Host`] is dropped, or the server exits or
 /// sends an invalid call.
 fn serve(
     views: &[View],
     files: &[FileVolume],
-    shortages: &Shortages,
-    masks: &MaskedFiles,
+    handlers: Handlers<'_>,
     socket: &OwnedFd,
     mut watcher: Watcher,
     stopped: &PipeReader,
@@ -208,9 +231,7 @@ fn serve(
             let Some((call, passed)) = broker::receive(socket) else {
                 return;
             };
-            if let Some(result) =
-                handle_call(call, passed, views, files, shortages, masks, &mut watcher)
-            {
+            if let Some(result) = handle_call(call, passed, views, files, handlers, &mut watcher) {
                 broker::reply(socket, &result);
             }
         }
@@ -228,8 +249,11 @@ fn handle_call(
     passed: Option<OwnedFd>,
     views: &[View],
     files: &[FileVolume],
-    shortages: &Shortages,
-    masks: &MaskedFiles,
+    Handlers {
+        shortages,
+        masks,
+        refusals,
+    }: Handlers<'_>,
     watcher: &mut Watcher,
 ) -> Option<io::Result<Option<File>>> {
     let result = match call {
@@ -240,6 +264,10 @@ fn handle_call(
                 Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
                 Ok(_) => {}
             }
+            return None;
+        }
+        Call::OtherCheckout(path) => {
+            refusals.report(&path);
             return None;
         }
         Call::Wal { view, path, claim } => {

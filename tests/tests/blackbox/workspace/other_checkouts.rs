@@ -60,6 +60,7 @@ fn outside_worktrees_are_unharmed() {
         ))
         .output();
     assert_eq!(ran.success(), "outside the sandbox\n");
+    ran.assert_stderr(&["belongs to a git checkout that it cannot see"]);
     assert_eq!(describe(&scratch, others), before);
     assert_eq!(held(&scratch, "box"), [""; 0]);
     let list = scratch.host("git worktree list --porcelain");
