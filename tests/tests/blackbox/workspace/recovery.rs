@@ -105,7 +105,7 @@ fn moved_workspace() {
         ["held\n"; 2]
     );
     belljar("undo box --to start").success();
-    assert_eq!(scratch.host("ls -A"), "");
+    assert_eq!(scratch.host("ls -A; cat seen"), "seen\n");
 }
 
 /// A slow `apply` shows its progress. If it is killed, `rm -f` takes back what it did.
@@ -123,7 +123,8 @@ fn long_apply() {
         .args(["-e", "inject=fchmod:delay_enter=20000"])
         .args(["-e", "inject=renameat2:signal=KILL:when=50"])
         .arg(tools::binary())
-        .args(["apply", "box"]);
+        .args(["apply", "box"])
+        .env("TERM", "xterm");
     let (_terminal, mut running) = Pty::start(apply, 100, 30);
     running.expect("copying [");
     running.finish().exited(-9);
