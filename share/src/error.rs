@@ -86,7 +86,7 @@ pub enum Error {
     BadLabel { label: String },
     #[error("no change is recorded at {path:?}")]
     NothingRecorded { path: PathBuf },
-    #[error("cannot restore files in {path:?}, which is gone. If it was moved, move it back")]
+    #[error("cannot restore files in {path:?}, which is gone")]
     RecordedDirGone { path: PathBuf },
     #[error(
         "nothing was undone, because the host has since changed {}",

@@ -65,6 +65,8 @@ pub enum Error {
     HasCredentials { path: PathBuf, credentials: PathBuf },
     #[error("{0} holds changes that would be lost")]
     HoldsChanges(Name),
+    #[error("{later} ran here after {recorded} and kept no journal, so it cannot be undone")]
+    LaterRunUnrecorded { later: String, recorded: String },
     #[error("`{what}` is forbidden by the system policy ({origin})")]
     Forbidden { what: Forbidden, origin: Origin },
     #[error("{given} is too little {resource} for a guest. Give it at least {minimum}")]
@@ -226,6 +228,7 @@ impl Error {
             Self::Unshareable { .. } => "directory_not_shareable",
             Self::HasCredentials { .. } => "share_has_credentials",
             Self::HoldsChanges(_) => "sandbox_holds_changes",
+            Self::LaterRunUnrecorded { .. } => "later_run_unrecorded",
             Self::Forbidden { .. } => "forbidden_by_system_policy",
             Self::TooLittle { .. } => "resource_too_small",
             Self::NoQemu(_) => "qemu_not_installed",

@@ -30,6 +30,9 @@ pub(crate) struct Record {
     pub backend: Backend,
     /// Whether the sandbox and its disk stay until they are removed by name.
     pub kept: bool,
+    /// Whether the guest can change the workspace with no journal to record that.
+    #[serde(default)]
+    pub is_unrecorded: bool,
     /// The address and the token of the socket through which other processes manage the sandbox.
     pub control: Address,
     /// The process that runs the sandbox, or that last did.
@@ -56,6 +59,10 @@ impl Record {
             command: spec.guest.command.clone(),
             backend: spec.machine.backend,
             kept: spec.storage != Storage::Temporary,
+            is_unrecorded: spec
+                .shares
+                .as_ref()
+                .is_some_and(|shares| !shares.undo && !shares.review),
             control: Address::random(),
             supervisor: ProcessId::current(),
             ended: None,

@@ -1,7 +1,7 @@
 //! Finds and expires journals, which record what guests have replaced in their shared directories.
 //! They are in `journals/` in the state directory, and outlive their sandboxes.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -12,7 +12,7 @@ use tracing::{debug, warn};
 use super::HELD;
 use crate::dirs::Dirs;
 use crate::error::{Error, Result};
-use crate::state;
+use crate::state::{self, Record};
 
 const JOURNALS: &str = "journals";
 /// An empty file among the journals, whose time says when they were last expired.
@@ -85,12 +85,33 @@ pub fn is_about(journal: &Journal, dir: &Path) -> bool {
 }
 
 /// Opens the journal of the latest run that changed anything, among those in whose workspace `dir`
-/// is.
+/// is. Fails if a later run there kept no journal, since that may be the one that is meant.
 pub fn latest_in(dirs: &Dirs, dir: &Path) -> Result<Option<Journal>> {
-    let journals = list(dirs)?.0.into_iter();
-    Ok(Journal::with_latest_changes(
-        journals.filter(|journal| is_about(journal, dir)),
-    )?)
+    let journals = list(dirs)?
+        .0
+        .into_iter()
+        .filter(|journal| is_about(journal, dir));
+    let Some((journal, started)) = Journal::with_latest_changes(journals)? else {
+        return Ok(None);
+    };
+    let parent = state::sandboxes_dir(dirs)?;
+    for entry in fs::read_dir(&parent)
+        .map_err(Error::file("list", &parent))?
+        .flatten()
+    {
+        // A record that cannot be read tells nothing of its workspace.
+        if let Ok(record) = Record::read(&entry.path())
+            && record.is_unrecorded
+            && dir.starts_with(&record.workspace)
+            && SystemTime::from(record.ended.map_or(record.created, |ended| ended.at)) > started
+        {
+            return Err(Error::LaterRunUnrecorded {
+                later: entry.file_name().to_string_lossy().into(),
+                recorded: name_of(dirs, &journal),
+            });
+        }
+    }
+    Ok(Some(journal))
 }
 
 /// Drops what `expiry` says from every journal. The end of a run does that with the defaults, at

@@ -144,7 +144,7 @@ fn open_latest(dirs: &Dirs) -> Result<Journal> {
         return Err(anyhow::Error::new(error).context(message));
     }
     journals::latest_in(dirs, &dir)?.with_context(|| {
-        let message = format!("no run in {} has changed anything", printable(&dir));
+        let message = format!("no run in {} has changed anything. If it had another path then, run `belljar relocate NAME .` first", printable(&dir));
         CommandError::new("journal_not_found", message)
     })
 }

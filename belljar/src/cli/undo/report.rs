@@ -1,5 +1,7 @@
 //! Prints what an `undo` did, or would do.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use belljar::printable;
 use belljar::workspace::{Action, UndoOptions, Undone};
@@ -18,12 +20,17 @@ pub fn print(name: &str, options: &UndoOptions, undone: &Undone) -> Result<()> {
             output::line(format!("{verb:7}  {}", printable(path)))?;
         }
     }
-    print_problems(options, undone);
+    print_problems(name, options, undone);
 
     let Some(to) = undone.to.filter(|_| !undone.is_empty()) else {
-        output::message(&format!(
-            "nothing to undo in {name}. For its checkpoints: belljar history {name}"
-        ));
+        if undone.is_complete() && undone.conflicts.is_empty() {
+            output::message(&format!(
+                "nothing to undo in {name}. `belljar history` lists earlier runs, and \
+                 `belljar history {name}` its checkpoints"
+            ));
+        } else {
+            output::message("no file was changed");
+        }
         return Ok(());
     };
     let done = match &undone.version {
@@ -63,7 +70,7 @@ fn describe_counts(undone: &Undone) -> String {
         .join(", ")
 }
 
-fn print_problems(options: &UndoOptions, undone: &Undone) {
+fn print_problems(name: &str, options: &UndoOptions, undone: &Undone) {
     let print = |heading: &str, lines: Vec<String>| {
         if !lines.is_empty() {
             output::message(&format_list(heading, lines));
@@ -78,7 +85,24 @@ fn print_problems(options: &UndoOptions, undone: &Undone) {
         } => "you have changed these since, so they stay:",
         _ => "you have changed these since, so the undo needs --force or --keep-mine:",
     };
-    print(heading, undone.conflicts.iter().map(printable).collect());
+    let unrestorable: HashSet<_> = undone.unrestorable.iter().map(|(path, _)| path).collect();
+    let conflicts = undone
+        .conflicts
+        .iter()
+        .filter(|path| !unrestorable.contains(path));
+    print(heading, conflicts.map(printable).collect());
+    print(
+        "you have worked in these repositories since, so their branches and index stay as they are:",
+        undone.kept_repositories.iter().map(printable).collect(),
+    );
+    print(
+        &format!(
+            "these get your own last version from during the run, which may have the guest's edits \
+             in it. For the start's: belljar undo {name} --to {}",
+            undone.to.unwrap_or(0)
+        ),
+        undone.with_host_versions.iter().map(printable).collect(),
+    );
     print(
         "these parts of the journal are damaged, so some of the guest's changes may stay:",
         undone.damaged_logs.iter().map(printable).collect(),

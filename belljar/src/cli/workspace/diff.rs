@@ -100,7 +100,11 @@ fn print_changes(
     }
 
     if pending.is_empty() && landed.is_none_or(|landed| landed.changes.is_empty()) {
-        output::message("nothing is held");
+        output::message(if landed.is_some() {
+            "no file has changed"
+        } else {
+            "nothing is held"
+        });
     } else if format.stat {
         print_stat(&changes)?;
     } else {

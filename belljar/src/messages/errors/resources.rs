@@ -55,6 +55,7 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
             "Pass --keep-mine to restore the rest, or --force to overwrite those too, which can be \
              undone"
         }
+        "recorded_directory_gone" => "Move it back, or run `belljar relocate NAME DIR`",
         "undo_interrupted" => "Remove the cause, and run the same command again",
 
         "policy_mode_forbidden" => "`--mode learn` also records what a run needs",

@@ -13,6 +13,7 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
         "sandbox_holds_changes" => {
             format!("See them with `belljar diff {name}`, then apply or discard them, or pass -f")
         }
+        "later_run_unrecorded" => "To undo the earlier run, name it: belljar undo NAME".into(),
         "sandbox_name_taken" => format!("Choose another name, or run: belljar rm {name}"),
         "sandbox_not_found" => did_you_mean(report).unwrap_or("`belljar ls` lists them".into()),
         "sandbox_not_running" => "`belljar ls` shows what is".into(),

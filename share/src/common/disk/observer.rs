@@ -24,6 +24,11 @@ impl TreePath {
         }
     }
 
+    /// Returns whether this is `dir`, or is beneath it.
+    pub(crate) fn starts_with(&self, dir: &Self) -> bool {
+        self.tree == dir.tree && self.path.starts_with(&dir.path)
+    }
+
     /// Appends `relative`, which may be empty.
     pub(crate) fn join(&self, relative: &Path) -> Self {
         Self::new(

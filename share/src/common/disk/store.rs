@@ -105,6 +105,11 @@ impl Store {
         path.strip_prefix(SUBDIRS[0]).ok()
     }
 
+    /// Returns where, in a store's directory, the guest's file for `shared_path` is.
+    pub(crate) fn file(shared_path: &Path) -> PathBuf {
+        Path::new(SUBDIRS[0]).iter().chain(shared_path).collect()
+    }
+
     /// Returns where, in a store's directory, the whiteout for `shared_path` is.
     pub(crate) fn whiteout_file(shared_path: &Path) -> PathBuf {
         Path::new(SUBDIRS[1]).join(whiteout_path(shared_path))

@@ -14,6 +14,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 use tracing::warn;
 
+use super::checksum::checksum_of_file;
 use super::record::{Fingerprint, Slot, Stat};
 use super::segment::{LinkedBlob, Segment, is_scratch};
 use crate::common::disk::{NameChange, Reserve, RootDir, TreeId, TreePath, fail};
@@ -57,8 +58,16 @@ pub(super) struct Unfinished {
     at: TreePath,
     /// The file itself, if it is open. The host may put another at the path meanwhile.
     file: Option<Arc<File>>,
-    /// Whether a rename put the file there, which is how git replaces its index.
-    is_renamed: bool,
+    effect: Effect,
+}
+
+/// What a change does to the content at its path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Effect {
+    Keeps,
+    Changes,
+    /// A rename puts a finished file there, which is how git and editors write.
+    Replaces,
 }
 
 /// Everything that recording a change needs.
@@ -152,6 +161,12 @@ impl<'a> ChangeRecorder<'a> {
         }
         for at in names {
             self.mark_changing(at, None, change.file.clone())?;
+            if matches!(
+                change.overwritten,
+                Overwritten::Mode | Overwritten::Bytes(Range { end: 0, .. })
+            ) {
+                self.set_effect(at, Effect::Keeps);
+            }
         }
         self.flush(true)
     }
@@ -411,8 +426,38 @@ impl<'a> ChangeRecorder<'a> {
 
     fn mark_renamed(&mut self, at: &TreePath, expected: Fingerprint) -> io::Result<()> {
         self.mark_changing(at, Some(expected), None)?;
+        self.set_effect(at, Effect::Replaces);
+        Ok(())
+    }
+
+    /// Call this right after [`mark_changing`](Self::mark_changing).
+    fn set_effect(&mut self, at: &TreePath, effect: Effect) {
         if let Some(last) = self.unfinished.last_mut().filter(|last| last.at == *at) {
-            last.is_renamed = true;
+            last.effect = effect;
+        }
+    }
+
+    /// Records the checksum of `file`, which its last writer has closed, unless the host has changed
+    /// it since the last recorded write.
+    pub(super) fn after_close(&mut self, names: &[TreePath], file: &File) -> io::Result<()> {
+        let now = Stat::from(&file.metadata()?).fingerprint;
+        let is_due = |slot: &Slot| slot.left == now && slot.content_checksum == 0;
+        let mut checksum = None;
+        for at in names {
+            if let (log, Some(known)) = self.segment.known(at)
+                && is_due(&known.record.slot)
+            {
+                let value = checksum.map_or_else(|| checksum_of_file(file, now.size), Ok)?;
+                checksum = Some(value);
+                known
+                    .record
+                    .update(log, |slot| slot.content_checksum = value)?;
+                if let (log, Some(partial)) = self.segment.partial(at.tree, now.ino) {
+                    partial
+                        .record
+                        .update(log, |slot| slot.content_checksum = value)?;
+                }
+            }
         }
         Ok(())
     }
@@ -437,7 +482,7 @@ impl<'a> ChangeRecorder<'a> {
         self.unfinished.push(Unfinished {
             at: at.clone(),
             file,
-            is_renamed: false,
+            effect: Effect::Changes,
         });
         Ok(())
     }
@@ -461,7 +506,7 @@ impl<'a> ChangeRecorder<'a> {
             .extend(self.predicted.drain(..).map(|at| Unfinished {
                 at,
                 file: None,
-                is_renamed: false,
+                effect: Effect::Changes,
             }));
     }
 
@@ -476,22 +521,25 @@ impl<'a> ChangeRecorder<'a> {
         }
     }
 
-    fn finish_one(
-        &mut self,
-        Unfinished {
-            at,
-            file,
-            is_renamed,
-        }: &Unfinished,
-    ) -> io::Result<()> {
+    fn finish_one(&mut self, Unfinished { at, file, effect }: &Unfinished) -> io::Result<()> {
         let mut stat = match file {
             Some(file) => Stat::from(&file.metadata()?),
             None => self.stat(at)?,
         };
-        if *is_renamed {
+        let Fingerprint { size, .. } = stat.fingerprint;
+        let mut checksum = 0;
+        if *effect == Effect::Replaces && stat.fingerprint.is_file() {
             stat = self.with_staged(at, stat);
+            // A file that cannot be read is only compared by its time.
+            let file = self.root(at.tree)?.open_regular(&at.path);
+            checksum = file
+                .and_then(|file| checksum_of_file(&file, size))
+                .unwrap_or(0);
         }
         let set_left = |slot: &mut Slot| {
+            if *effect != Effect::Keeps || slot.left.size != size {
+                slot.content_checksum = checksum;
+            }
             slot.left = stat.fingerprint;
             slot.changing_since = 0;
         };

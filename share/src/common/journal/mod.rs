@@ -37,6 +37,7 @@
 
 mod blocks;
 mod change;
+mod checksum;
 mod log;
 mod record;
 mod recorder;
@@ -46,6 +47,7 @@ mod trees;
 
 pub(crate) use self::blocks::restore_blocks;
 pub(crate) use self::change::{InPlaceChange, Overwritten};
+pub(crate) use self::checksum::{MAX_CHECKSUMMED_BYTES, checksum_of_bytes, checksum_of_file};
 pub(crate) use self::log::{Log, LogEnd, read_log};
 pub use self::record::CheckpointKind;
 pub(crate) use self::record::{CheckpointRecord, Fingerprint, Record, Slot, Stat};

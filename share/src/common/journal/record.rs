@@ -116,6 +116,8 @@ pub(crate) struct Slot {
     /// If a further change is under way or was interrupted, the second in which it began. Otherwise
     /// 0.
     pub(crate) changing_since: i64,
+    /// The checksum of that file's content, once the guest has closed it. Otherwise 0.
+    pub(crate) content_checksum: u64,
     /// The length of the record's blob. 0 for an entry.
     pub(crate) blob_bytes: u64,
     /// Nonzero if the record's blob has been removed again, because the file still exists.
@@ -365,7 +367,7 @@ mod tests {
         record.encode(Slot::new(fingerprint), &mut bytes);
         assert_eq!(
             crate::common::disk::digest(&bytes),
-            "e2afc37ff665946d0c98673290d659c8f87dd4f7bbe4f434248cb1dbe4769415"
+            "486fbf23bca86f84c6fc5cfc73f6464f3c3baa6ad6614fd71560fd8e74234a1e"
         );
         assert!((0..bytes.len()).all(|length| Record::decode(&bytes[..length]).is_none()));
         assert!(Record::decode(&bytes).is_some());

@@ -2,6 +2,7 @@
 //! makes checkpoints.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
@@ -159,6 +160,19 @@ impl Recorder {
         let mut state = self.lock()?;
         state.note_work(change.names.first());
         state.change()?.before_write(change)
+    }
+
+    /// Records the checksum of a file that its last writer has closed. Without it `undo` sees a
+    /// conflict at worst, so a failure is only logged.
+    pub(crate) fn after_close(&self, names: &[TreePath], file: &File) {
+        if let Ok(mut state) = self.lock() {
+            state.finish();
+            if let Some(mut change) = state.change_in_open_segment()
+                && let Err(error) = change.after_close(names, file)
+            {
+                debug!(%error, "cannot record a file's checksum");
+            }
+        }
     }
 
     /// Records what the changes so far have left. Call it at the end of a request or a command.

@@ -218,6 +218,9 @@ impl State {
     /// writer's close also calls [`finish_writing`](Self::finish_writing).
     pub(super) fn release(&mut self, id: NodeId, writer: bool) -> io::Result<()> {
         let single_file = self.share_of(id)?.view.is_none();
+        if writer && self.nodes.get(id)?.writers == 1 {
+            self.record_close(id);
+        }
         let node = self.nodes.get_mut(id)?;
         node.opens = node.opens.saturating_sub(1);
         node.writers = node.writers.saturating_sub(writer.into());

@@ -106,6 +106,22 @@ impl State {
         })
     }
 
+    /// Call this when the last writer of a node has closed it, while its descriptor is still open.
+    pub(super) fn record_close(&mut self, id: NodeId) {
+        let is_on_host = self
+            .nodes
+            .get(id)
+            .is_ok_and(|node| node.backing.layer == Layer::Host);
+        // A file that has lost its name or its descriptor gets no checksum.
+        if let Some(recorder) = self.recorder().filter(|_| is_on_host)
+            && let Some(file) = self.descriptors.get(id).map(|open| Arc::clone(&open.file))
+            && let Ok(location) = self.locate_if_named(id)
+            && let Ok(names) = self.tree_paths(id, location.as_ref())
+        {
+            recorder.after_close(&names, &file);
+        }
+    }
+
     /// Makes a checkpoint if the guest's deletion of `location` may begin a burst.
     pub(super) fn record_deletion(&self, location: &Location) -> io::Result<()> {
         match (&self.journal, self.tree_path(location)) {

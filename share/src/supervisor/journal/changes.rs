@@ -1,5 +1,7 @@
-//! Lists the changes that have reached the host's files since a checkpoint.
+//! Lists the changes that have reached the host's files since a checkpoint, and finds the latest run
+//! that has any.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::manifest::Tree;
@@ -7,7 +9,7 @@ use super::reader::{Base, Reader, have_same_bytes};
 use super::timeline::{Author, Entry, last_host_entry};
 use crate::Action;
 use crate::common::config::Role;
-use crate::common::disk::TreePath;
+use crate::common::disk::{Store, TreePath};
 use crate::common::journal::{Fingerprint, is_scratch};
 use crate::common::view::Layer;
 
@@ -102,4 +104,81 @@ fn differs(reader: &Reader<'_>, Landed { at, entry, left }: &Landed<'_>) -> bool
         have_same_bytes(&reader.open(&source.base)?, &now)
     };
     before.size > MAX_COMPARED_BYTES || !is_same().unwrap_or(false)
+}
+
+/// Returns the start of the latest run in which the guest, an `apply` or a `discard` changed
+/// anything, whether or not that has been undone. Of local files, only deletions count, since merely
+/// running a program writes caches.
+pub(crate) fn last_changed_run(reader: &Reader<'_>) -> Option<u32> {
+    let timeline = &reader.timeline;
+    let is_start = |number: &u32| timeline.start_of_run(*number) == Some(*number);
+    let starts: Vec<_> = timeline
+        .checkpoints
+        .keys()
+        .copied()
+        .filter(is_start)
+        .collect();
+    let run_of = |entry: &Entry| {
+        starts
+            .get(
+                starts
+                    .partition_point(|&start| start <= entry.checkpoint)
+                    .checked_sub(1)?,
+            )
+            .copied()
+    };
+    // A local file that the guest has copied up has a whiteout too.
+    let copied_up: HashSet<_> = timeline
+        .paths
+        .keys()
+        .filter_map(|at| {
+            let is_local = reader.journal.manifest.tree(at.tree)?.layer == Layer::Local;
+            Some(TreePath::new(
+                at.tree,
+                Store::whiteout_file(Store::shared_path(&at.path).filter(|_| is_local)?),
+            ))
+        })
+        .collect();
+
+    let mut latest = None;
+    for (at, entries) in timeline
+        .paths
+        .iter()
+        .filter(|(at, _)| !is_scratch(&at.path))
+    {
+        let is_local = reader
+            .journal
+            .manifest
+            .tree(at.tree)
+            .is_none_or(|tree| tree.layer == Layer::Local);
+        let is_change = |first: &Entry, last: &Entry| {
+            let before = first.before.fingerprint;
+            let Some(left) = last.left() else {
+                return !is_local;
+            };
+            if is_local && Store::is_whiteout_file(&at.path) {
+                return left.is_file() && !before.exists() && !copied_up.contains(at);
+            } else if is_local {
+                return before.is_file() && !left.exists();
+            }
+            let is_rewritten = || {
+                before.mode == left.mode
+                    && last.has_left_content(before.size, || reader.open_version(at, first))
+            };
+            // A guest can set a file's time back.
+            let has_new_content =
+                last.slot.is_some_and(|slot| slot.content_checksum != 0) && before.staged == 0;
+            (!left.is_version_of(&before) || has_new_content) && !is_rewritten()
+        };
+        for run in entries.chunk_by(|a, b| run_of(a) == run_of(b)) {
+            let mut recorded = run.iter().filter(|entry| entry.author != Author::Undo);
+            if let Some(first) = recorded.next()
+                && run_of(first) > latest
+                && is_change(first, recorded.next_back().unwrap_or(first))
+            {
+                latest = run_of(first);
+            }
+        }
+    }
+    latest
 }

@@ -16,7 +16,7 @@ mod running;
 mod thin;
 mod timeline;
 
-pub(crate) use self::changes::{Landed, is_git_internal, landed_since};
+pub(crate) use self::changes::{Landed, is_git_internal, landed_since, last_changed_run};
 pub(crate) use self::committed::staged_or_committed;
 pub use self::dir::JournalSpec;
 pub(crate) use self::dir::{JournalDir, Recording, pass_on_held_changes, relocate_journals};

@@ -16,7 +16,7 @@ use super::manifest::Tree;
 use super::timeline::{Entry, Saved, Timeline, TrailEnd, entry_at, has_expected_content};
 use crate::common::disk::{RootDir, TreeId, TreePath, is_errno};
 use crate::common::git::staged_digest;
-use crate::common::journal::{Fingerprint, Slot, Stat};
+use crate::common::journal::{Fingerprint, Slot, Stat, checksum_of_file};
 
 /// Why a file cannot be put back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,8 @@ pub enum Unrestorable {
     /// A directory that has other files in it has the file's name, or another file has the name of
     /// its directory.
     Occupied,
+    /// It is a shared directory that is gone.
+    DirectoryGone,
     /// It is a device.
     Device,
 }
@@ -42,6 +44,7 @@ impl fmt::Display for Unrestorable {
                 "the journal has no whole copy, and the host has changed the file since"
             }
             Self::Occupied => "other files of yours are in its way",
+            Self::DirectoryGone => "this shared directory is gone",
             Self::Device => "it is a device",
         })
     }
@@ -74,12 +77,73 @@ pub(crate) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(journal: &'a JournalDir) -> crate::Result<Self> {
-        Ok(Self {
+        let mut reader = Self {
             timeline: Timeline::read(journal)?,
             roots: journal.open_trees()?,
             journal,
             by_inode: OnceCell::new(),
-        })
+        };
+        reader.disown_rewrites();
+        Ok(reader)
+    }
+
+    /// Stops counting as the host's the versions that it only wrote again, with the guest's bytes.
+    fn disown_rewrites(&mut self) {
+        let mut rewrites = Vec::new();
+        for (at, entries) in &self.timeline.paths {
+            for (index, (previous, entry)) in (1..).zip(entries.iter().zip(entries.iter().skip(1)))
+            {
+                if entry.is_hosts
+                    && previous.has_left_content(entry.before.fingerprint.size, || {
+                        self.open_version(at, entry)
+                    })
+                {
+                    rewrites.push((at.clone(), index));
+                }
+            }
+        }
+        for (at, index) in rewrites {
+            if let Some(entry) = self
+                .timeline
+                .paths
+                .get_mut(&at)
+                .and_then(|entries| entries.get_mut(index))
+            {
+                entry.is_hosts = false;
+            }
+        }
+    }
+
+    /// Returns whether the host has changed `at`, which has `now`, since its `last` entry. Writing
+    /// the same bytes again is no change.
+    pub(crate) fn is_overtaken(&self, at: &TreePath, last: &Entry, now: &Stat) -> bool {
+        let found = now.fingerprint;
+        let is_rewritten = || {
+            // Git gives a file that it writes the permissions of the user's umask.
+            let has_same_mode = last
+                .left()
+                .is_some_and(|left| (left.mode ^ found.mode) & (libc::S_IFMT | libc::S_IXUSR) == 0);
+            has_same_mode
+                && last.left().is_some_and(|left| !left.has_content_of(&found))
+                && last.has_left_content(found.size, || {
+                    self.root(at.tree).ok()?.open_regular(&at.path).ok()
+                })
+        };
+        !last.has_left(now) && !is_rewritten()
+    }
+
+    /// Returns whether `at` was written after `checkpoint` was made.
+    pub(crate) fn is_written_after(&self, at: &TreePath, checkpoint: u32) -> bool {
+        let start = self
+            .timeline
+            .checkpoints
+            .get(&checkpoint)
+            .map_or(0, |it| it.time);
+        let nanos = |file: Fingerprint| {
+            i128::from(file.mtime) * 1_000_000_000 + i128::from(file.mtime_nsec)
+        };
+        self.stat(at)
+            .is_ok_and(|now| nanos(now.fingerprint) > start.into())
     }
 
     /// Returns a tree's description and its directory. Fails with `ENOENT` if that is gone.
@@ -185,7 +249,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Looks for the file that should still match `expected`: at `at`, or wherever it was moved.
-    /// Saved blocks fit only that very file, which `is_exact` asks for.
+    /// Saved blocks fit only that very file, or a faithful copy of it, which `is_exact` asks for.
     fn find_in_place(&self, at: &TreePath, expected: &Slot, is_exact: bool) -> Option<Base> {
         let ino = expected.left.ino;
         let examine = |candidate: &TreePath| {
@@ -195,8 +259,16 @@ impl<'a> Reader<'a> {
                 .filter(|stat| stat.fingerprint.is_file())?;
             Some((candidate.clone(), stat))
         };
-        let is_same_file = |(_, stat): &(TreePath, Stat)| {
-            stat.fingerprint.ino == ino && has_expected_content(expected, stat)
+        let is_same_file = |(path, stat): &(TreePath, Stat)| {
+            let is_copy = || {
+                let file = self
+                    .root(at.tree)
+                    .and_then(|root| root.open_regular(&path.path));
+                let checksum = file.and_then(|file| checksum_of_file(&file, expected.left.size));
+                checksum.is_ok_and(|it| it == expected.content_checksum)
+            };
+            (stat.fingerprint.ino == ino && has_expected_content(expected, stat))
+                || (is_exact && expected.left.has_content_of(&stat.fingerprint) && is_copy())
         };
         let was_left_there = |(candidate, _): &(TreePath, Stat)| {
             let left = self.entries(candidate).last().and_then(Entry::left);

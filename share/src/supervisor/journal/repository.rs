@@ -92,7 +92,11 @@ impl Repositories<'_> {
         let Some(branch) = head.strip_prefix(b"ref: ") else {
             return object_id(&head);
         };
-        let branch = str::from_utf8(branch.trim_ascii()).ok()?;
+        self.commit_of(dirs, str::from_utf8(branch.trim_ascii()).ok()?, checkpoint)
+    }
+
+    /// Returns the commit that the ref `branch` had at `checkpoint`.
+    fn commit_of(&self, dirs: &GitDirs, branch: &str, checkpoint: u32) -> Option<String> {
         if let Some(loose) = self.read(&dirs.common, branch, checkpoint, MAX_TEXT_BYTES) {
             return object_id(&loose);
         }
@@ -116,13 +120,16 @@ impl Repositories<'_> {
     }
 
     /// Returns the ids of the files that are committed and still readable, by path: those of the
-    /// commits that were checked out at the start, and that is checked out now.
+    /// commits that were checked out at the start and that is checked out now, and the latest stash.
     fn committed(&self, dirs: &GitDirs) -> Result<HashMap<PathBuf, Vec<String>>> {
         let git = self.scratch(&dirs.common)?;
-        let heads: BTreeSet<_> = [self.start, NOW]
+        let mut heads: BTreeSet<_> = [self.start, NOW]
             .into_iter()
             .filter_map(|at| self.head(dirs, at))
             .collect();
+        // A stash's third parent has the untracked files.
+        let stash = self.commit_of(dirs, "refs/stash", NOW);
+        heads.extend(stash.into_iter().flat_map(|id| [format!("{id}^3"), id]));
         let mut committed: HashMap<_, Vec<_>> = HashMap::new();
         for head in heads {
             // A commit whose objects are gone has nothing to give back.

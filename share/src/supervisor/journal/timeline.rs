@@ -2,6 +2,7 @@
 //! content.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
@@ -13,10 +14,9 @@ use super::running::MAX_LOG_BYTES;
 use crate::Result;
 use crate::common::disk::{TreeId, TreePath, is_errno};
 use crate::common::journal::{
-    CheckpointKind, CheckpointRecord, Fingerprint, LogEnd, Record, Slot, Stat, is_scratch,
-    number_name, read_log,
+    CheckpointKind, CheckpointRecord, Fingerprint, LogEnd, MAX_CHECKSUMMED_BYTES, Record, Slot,
+    Stat, checksum_of_file, is_scratch, number_name, read_log,
 };
-use crate::common::view::Layer;
 
 /// Who made a recorded change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,20 @@ impl Entry {
             || self.slot.is_some_and(|slot| {
                 slot.left.is_version_of(&stat.fingerprint) || slot.may_have_left(stat)
             })
+    }
+
+    /// Returns whether the recorded changes are known to have left the content of a file that has
+    /// `size` bytes. `open` opens that file.
+    pub(crate) fn has_left_content(&self, size: u64, open: impl FnOnce() -> Option<File>) -> bool {
+        let slot = self
+            .slot
+            .filter(|slot| slot.changing_since == 0 && slot.content_checksum != 0);
+        slot.is_some_and(|slot| {
+            slot.left.size == size
+                && size <= MAX_CHECKSUMMED_BYTES
+                && open().and_then(|file| checksum_of_file(&file, size).ok())
+                    == Some(slot.content_checksum)
+        })
     }
 
     /// Returns what the recorded changes left, if that is known.
@@ -395,24 +409,6 @@ impl Timeline {
         let mut earlier = self.checkpoints.range(..=checkpoint).rev();
         let start = earlier.find(|(_, it)| it.kind == CheckpointKind::Start);
         Some(*start.or(self.checkpoints.first_key_value())?.0)
-    }
-
-    /// Returns the start of the latest run in which the guest or an `apply` changed anything but
-    /// local files.
-    pub(crate) fn last_changed_run(&self, journal: &JournalDir) -> Option<u32> {
-        let is_change = |entry: &&Entry| {
-            entry.author != Author::Undo
-                && entry
-                    .left()
-                    .is_none_or(|left| !left.is_version_of(&entry.before.fingerprint))
-        };
-        let counts = |at: &TreePath| {
-            let tree = journal.manifest.tree(at.tree);
-            tree.is_some_and(|tree| tree.layer != Layer::Local) && !is_scratch(&at.path)
-        };
-        let paths = self.paths.iter().filter(|(at, _)| counts(at));
-        let latest = paths.filter_map(|(_, entries)| entries.iter().rfind(is_change));
-        self.start_of_run(latest.map(|entry| entry.checkpoint).max()?)
     }
 }
 

@@ -70,7 +70,7 @@ pub struct HostVersion {
 }
 
 /// Converts a recorded time. One that is out of range becomes 1970.
-fn system_time(seconds: i64, nanos: i64) -> SystemTime {
+pub(super) fn system_time(seconds: i64, nanos: i64) -> SystemTime {
     /// The start of the year 9999.
     const MAX_SECONDS: u64 = 253_370_764_800;
 

@@ -10,7 +10,7 @@ use super::target::Selection;
 use crate::common::disk::TreePath;
 use crate::common::journal::Fingerprint;
 use crate::supervisor::held::{MAX_SHOWN_BYTES, PatchSide};
-use crate::supervisor::journal::{Entry, Reader, is_git_internal, landed_since};
+use crate::supervisor::journal::{Entry, Reader, is_git_internal, landed_since, last_changed_run};
 use crate::{Action, Patch, Result};
 
 /// One of the host's files that a run has changed.
@@ -50,7 +50,7 @@ impl Journal {
             rules.scope(&at.path, Kind::File).mask().is_some()
         };
         let mut changes = Vec::new();
-        let start = reader.timeline.last_changed_run(&self.dir);
+        let start = last_changed_run(&reader);
         for landed in start
             .map(|start| landed_since(&reader, start))
             .unwrap_or_default()
@@ -62,7 +62,7 @@ impl Journal {
                 .is_some_and(|tree| !is_git_internal(tree, &landed.at.path));
             if let Some(action) = landed
                 .action()
-                .filter(|_| is_shown && selection.contains(&reader, landed.at))
+                .filter(|_| is_shown && selection.contains(landed.at))
             {
                 let file = if landed.has_file() {
                     landed.left

@@ -14,6 +14,9 @@
 
 mod databases;
 mod files;
+mod git;
+#[cfg(test)]
+mod git_test;
 mod history;
 mod landed;
 mod leftovers;
@@ -41,7 +44,9 @@ pub use self::take_back::{UndoOptions, Undone};
 use crate::common::journal::CheckpointKind;
 use crate::error::Context;
 use crate::supervisor::held::LockedHeldDir;
-use crate::supervisor::journal::{self, Expired, Expiry, JournalDir, Timeline, read_checkpoint};
+use crate::supervisor::journal::{
+    self, Expired, Expiry, JournalDir, Reader, last_changed_run, read_checkpoint,
+};
 use crate::{Error, Result};
 
 const MAX_LABEL_CHARS: usize = 100;
@@ -84,10 +89,12 @@ impl Journal {
         Ok((journals, errors))
     }
 
-    /// Returns the one of `journals` that has the latest run which changed anything. They must be in
-    /// the order of [`list`](Self::list).
+    /// Returns the one of `journals` that has the latest run which changed anything, and when that
+    /// started. They must be in the order of [`list`](Self::list).
     #[doc(hidden)]
-    pub fn with_latest_changes(journals: impl IntoIterator<Item = Self>) -> Result<Option<Self>> {
+    pub fn with_latest_changes(
+        journals: impl IntoIterator<Item = Self>,
+    ) -> Result<Option<(Self, SystemTime)>> {
         let mut best: Option<(i64, Self)> = None;
         for journal in journals {
             if best
@@ -96,15 +103,16 @@ impl Journal {
             {
                 break;
             }
-            let timeline = Timeline::read(&journal.dir)?;
-            let start = timeline.last_changed_run(&journal.dir);
-            if let Some(start) = start.and_then(|start| timeline.checkpoints.get(&start))
-                && best.as_ref().is_none_or(|(time, _)| start.time > *time)
+            let reader = Reader::new(&journal.dir)?;
+            let start =
+                last_changed_run(&reader).and_then(|start| reader.timeline.checkpoints.get(&start));
+            if let Some(started) = start.map(|start| start.time)
+                && best.as_ref().is_none_or(|(time, _)| started > *time)
             {
-                best = Some((start.time, journal));
+                best = Some((started, journal));
             }
         }
-        Ok(best.map(|(_, journal)| journal))
+        Ok(best.map(|(time, journal)| (journal, history::system_time(0, time))))
     }
 
     /// Drops what `expiry` says from the journals in `journals_dir`.

@@ -9,14 +9,16 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+use super::git::protect_repositories;
 use super::leftovers;
 use super::target::{Selection, Target};
+use crate::common::config::Role;
 use crate::common::disk::{Store, TreePath, is_errno, parent};
 use crate::common::journal::{Fingerprint, Stat, is_scratch};
 use crate::common::view::Layer;
 use crate::error::Context;
 use crate::supervisor::journal::{
-    Author, Base, Entry, Reader, Source, Unrestorable, have_same_bytes,
+    Author, Base, Entry, Reader, Source, Unrestorable, entry_at, have_same_bytes,
 };
 use crate::{Error, Result};
 
@@ -52,6 +54,12 @@ pub(super) struct Plan<'a> {
     /// the plan was forced.
     pub(super) conflicts: Vec<TreePath>,
     pub(super) unrestorable: Vec<(TreePath, Unrestorable)>,
+    /// The paths at which the recorded changes left a file that the host has removed.
+    pub(super) removed_on_host: Vec<TreePath>,
+    /// The git directories that stay as they are, because the user has worked in them.
+    pub(super) kept_repositories: Vec<TreePath>,
+    /// The paths that get a version which the host wrote after the guest had changed them.
+    pub(super) with_host_versions: Vec<TreePath>,
 }
 
 struct Planner<'a> {
@@ -83,24 +91,31 @@ impl<'a> Plan<'a> {
                 continue;
             };
             let before = entry.before.fingerprint;
-            let is_selected = selection.contains(reader, at);
+            let is_selected = selection.contains(at);
             let is_whiteout = tree.layer != Layer::Host && Store::is_whiteout_file(&at.path);
             let may_be_needed = if is_whiteout {
                 !before.exists()
             } else {
                 before.is_dir()
             };
-            if !(is_selected || may_be_needed && selection.is_above(reader, at))
+            if !(is_selected || may_be_needed && selection.is_above(at))
                 || (keeps_local && tree.layer == Layer::Local)
                 || leftovers::is_temporary(&at.path)
             {
                 continue;
             }
             match reader.root(at.tree) {
-                Err(_) if tree.layer == Layer::Host => {
+                Err(_) if tree.role == Role::Workspace && tree.layer == Layer::Host => {
                     return Err(Error::RecordedDirGone {
                         path: tree.dir.clone(),
                     });
+                }
+                Err(_) if tree.layer == Layer::Host => {
+                    let gone = (TreePath::new(at.tree, ""), Unrestorable::DirectoryGone);
+                    if planner.plan.unrestorable.last() != Some(&gone) {
+                        planner.plan.unrestorable.push(gone);
+                    }
+                    continue;
                 }
                 // The sandbox has been removed, or the local files have been reset.
                 Err(_) => continue,
@@ -109,11 +124,17 @@ impl<'a> Plan<'a> {
             let now = reader.stat(at).context("examine", &reader.describe(at))?;
             if is_selected || !now.fingerprint.is_dir() {
                 // A whiteout is rewritten when a later run takes it over.
-                let is_hosts = !is_whiteout && !last.has_left(&now);
+                let is_hosts = !is_whiteout && reader.is_overtaken(at, last, &now);
                 planner.add(at, tree.layer, entry, now, is_hosts.then_some(last));
+                let at_checkpoint = entry_at(entries, target.checkpoint());
+                if matches!(target, Target::WithoutGuest(_))
+                    && at_checkpoint.is_some_and(|it| it.position != entry.position)
+                {
+                    planner.plan.with_host_versions.push(at.clone());
+                }
             }
         }
-        planner.keep_git_objects();
+        protect_repositories(reader, &mut planner.plan, target.checkpoint(), force);
         let is_version = matches!(target, Target::Version { .. });
         let version = planner.plan.steps.first_key_value().filter(|_| is_version);
         let version = version.map(|(at, step)| (at.clone(), step.wanted.clone()));
@@ -155,6 +176,9 @@ impl<'a> Planner<'a> {
             }
         }
 
+        if !found.exists() && left.is_some_and(|left| left.is_file()) {
+            self.plan.removed_on_host.push(at.clone());
+        }
         let mut is_conflict = overtaken.is_some() && found.exists();
         let wanted = if !before.exists() {
             let is_hosts_dir = found.is_dir() && left.is_some_and(|left| !left.is_dir());
@@ -175,8 +199,12 @@ impl<'a> Planner<'a> {
             }
             let source = match self.reader.source(at, entry) {
                 Ok(source) => source,
-                // The user has deleted a file of which the guest had destroyed little or nothing.
-                Err(Unrestorable::ChangedOnHost) if !found.exists() && overtaken.is_some() => {
+                // The guest had destroyed little or nothing of the file. The user has deleted it, or
+                // has put back one that the guest had moved away.
+                Err(Unrestorable::ChangedOnHost)
+                    if overtaken.is_some()
+                        && !(found.exists() && left.is_none_or(|it| it.exists())) =>
+                {
                     return;
                 }
                 Err(_) if layer == Layer::Local => return,
@@ -220,50 +248,6 @@ impl<'a> Planner<'a> {
         if is_conflict {
             self.plan.conflicts.push(at.clone());
         }
-    }
-
-    /// Drops the steps that would delete git objects, on which the user may have committed. A
-    /// repository that the guest made goes whole, unless the user has changed anything in it.
-    fn keep_git_objects(&mut self) {
-        let reader = self.reader;
-        let Plan {
-            steps, conflicts, ..
-        } = &mut self.plan;
-        let has_repository = |git_dir: &TreePath| {
-            let head = git_dir.join(Path::new("HEAD"));
-            let keeps_head = match steps.get(&head) {
-                Some(step) => !matches!(step.wanted, Wanted::Nothing),
-                None => reader.stat(&head).is_ok_and(|it| it.fingerprint.exists()),
-            };
-            let is_inside =
-                |at: &TreePath| at.tree == git_dir.tree && at.path.starts_with(&git_dir.path);
-            let is_users = |at: &TreePath| is_inside(at) && git_dir_of_object(&at.path).is_none();
-            keeps_head || conflicts.iter().any(is_users)
-        };
-
-        let mut repositories = HashMap::new();
-        let mut kept = Vec::new();
-        let removed = steps
-            .iter()
-            .filter(|(_, step)| matches!(step.wanted, Wanted::Nothing));
-        for at in removed.map(|(at, _)| at).chain(conflicts.iter()) {
-            let is_on_host = reader
-                .tree(at.tree)
-                .is_ok_and(|(tree, _)| tree.layer == Layer::Host);
-            if let Some(git_dir) = git_dir_of_object(&at.path).filter(|_| is_on_host)
-                && *repositories
-                    .entry(TreePath::new(at.tree, git_dir))
-                    .or_insert_with_key(has_repository)
-            {
-                kept.push(at.clone());
-            }
-        }
-        kept.sort();
-        // Git also renews an object's time when it finds that it has the object already.
-        conflicts.retain(|at| kept.binary_search(at).is_err());
-        steps.retain(|at, step| {
-            !matches!(step.wanted, Wanted::Nothing) || kept.binary_search(at).is_err()
-        });
     }
 
     /// Makes sure that everything that is restored has a directory to be in.
@@ -406,24 +390,4 @@ pub(super) fn has_special_file(
     let target = || reader.root(at.tree)?.read_link(&at.path);
     found.mode == entry.before.fingerprint.mode
         && (!found.is_symlink() || target().is_ok_and(|it| it == entry.target))
-}
-
-/// If `path` is a loose object, a part of a pack or an LFS object, returns its git directory.
-fn git_dir_of_object(path: &Path) -> Option<&Path> {
-    let is_hex = |name: &str, lengths: &[usize]| {
-        lengths.contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_hexdigit())
-    };
-    let names: Vec<_> = path
-        .iter()
-        .rev()
-        .take(5)
-        .map(|name| name.to_str().unwrap_or_default())
-        .collect();
-    let depth = match names[..] {
-        [name, "pack", "objects", ..] if name.starts_with("pack-") => 3,
-        [rest, start, "objects", ..] if is_hex(start, &[2]) && is_hex(rest, &[38, 62]) => 3,
-        [id, _, _, "objects", "lfs"] if is_hex(id, &[64]) => 5,
-        _ => return None,
-    };
-    path.ancestors().nth(depth)
 }

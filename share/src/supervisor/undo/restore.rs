@@ -202,6 +202,7 @@ pub(super) fn repair(
         }
         before_write(0..0)?;
         fs::futimens(&*file, &times(before))?;
+        recorder.after_close(&names, &file);
     }
     change_mode(recorder, root, &names, |mode| file_mode(before.mode, mode))
 }

@@ -65,6 +65,11 @@ pub struct Undone {
     pub local_files: usize,
     /// The files that the host had changed since. They are overwritten only with `force`.
     pub conflicts: Vec<PathBuf>,
+    /// The git directories that it left as they are, because the user has worked in them.
+    pub kept_repositories: Vec<PathBuf>,
+    /// The files that got the user's version from during the run, and not the start's. That may
+    /// include what the guest had written before.
+    pub with_host_versions: Vec<PathBuf>,
     /// The files that could not be restored.
     pub unrestorable: Vec<(PathBuf, Unrestorable)>,
     /// The logs of the journal that have lost records. The changes that those described stay.
@@ -252,6 +257,24 @@ impl Undone {
         self.conflicts = plan
             .conflicts
             .iter()
+            .map(|at| reader.describe(at))
+            .collect();
+        self.kept_repositories = plan
+            .kept_repositories
+            .iter()
+            .map(|at| reader.describe(at))
+            .collect();
+        let is_file_of_users = |at: &&TreePath| {
+            let tree = manifest
+                .tree(at.tree)
+                .filter(|tree| tree.layer == Layer::Host);
+            tree.is_some_and(|tree| !is_git_internal(tree, &at.path))
+                && changed.binary_search_by_key(at, |(at, _)| at).is_ok()
+        };
+        self.with_host_versions = plan
+            .with_host_versions
+            .iter()
+            .filter(is_file_of_users)
             .map(|at| reader.describe(at))
             .collect();
         let unrestorable = plan.unrestorable.iter();

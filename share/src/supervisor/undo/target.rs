@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use super::history::host_versions;
-use crate::common::disk::{Store, TreeId, TreePath};
+use crate::common::disk::{Store, TreePath};
 use crate::common::view::Layer;
-use crate::supervisor::journal::{Entry, Reader, entry_at, last_host_entry};
+use crate::supervisor::journal::{Entry, Reader, entry_at, last_changed_run, last_host_entry};
 use crate::{Error, Result};
 
 /// Names the start of the sandbox's latest run that changed anything.
@@ -37,7 +37,7 @@ impl Target {
     /// the default, the start of the latest run with changes, if there is no such run.
     pub(super) fn resolve(reader: &Reader<'_>, name: Option<&str>) -> Result<Option<Self>> {
         let timeline = &reader.timeline;
-        let last_run = || timeline.last_changed_run(reader.journal);
+        let last_run = || last_changed_run(reader);
         let Some(name) = name else {
             return Ok(last_run().map(Self::WithoutGuest));
         };
@@ -96,13 +96,13 @@ impl Target {
     }
 }
 
-/// The paths that a command is limited to.
+/// The paths that a command is limited to. The default selects everything.
 #[derive(Debug, Default)]
 pub(super) struct Selection {
-    /// Absolute paths on the host. An empty list selects everything.
-    paths: Vec<PathBuf>,
-    /// The whiteouts at and beneath those paths, and the directories that have only such whiteouts.
-    whiteouts: HashSet<TreePath>,
+    /// The selected paths in each tree, with their whiteouts in the stores.
+    tops: Option<HashSet<TreePath>>,
+    /// The directories above those, and their whiteouts, which would hide what is selected.
+    above: HashSet<TreePath>,
 }
 
 impl Selection {
@@ -110,7 +110,7 @@ impl Selection {
     /// because that is probably a typo.
     pub(super) fn new(reader: &Reader<'_>, paths: &[PathBuf]) -> Result<Self> {
         let manifest = &reader.journal.manifest;
-        let mut all = Self::default();
+        let mut selection = Self::default();
         for given in paths {
             let mut path = PathBuf::new();
             for component in manifest
@@ -124,99 +124,79 @@ impl Selection {
                     other => path.push(other),
                 }
             }
-            let one = Self {
-                whiteouts: (0..)
-                    .zip(&manifest.trees)
-                    .flat_map(|(id, _)| whiteouts(reader, id, &path))
-                    .collect(),
-                paths: vec![path],
+            let mut tops = Vec::new();
+            for (id, tree) in (0..).zip(&manifest.trees) {
+                let relative = match path.strip_prefix(&tree.shared) {
+                    Ok(relative) => relative,
+                    Err(_) if tree.shared.starts_with(&path) => Path::new(""),
+                    Err(_) => continue,
+                };
+                let places = |path: &Path| match tree.layer {
+                    Layer::Host => vec![TreePath::new(id, path)],
+                    _ => [Store::file(path), Store::whiteout_file(path)]
+                        .map(|path| TreePath::new(id, path))
+                        .into(),
+                };
+                tops.extend(places(relative));
+                selection
+                    .above
+                    .extend(relative.ancestors().skip(1).flat_map(places));
+                if tree.layer != Layer::Host {
+                    let dirs = host_dirs(reader, &tree.shared, relative);
+                    tops.extend(
+                        dirs.iter()
+                            .map(|dir| TreePath::new(id, Store::whiteout_files_of(dir))),
+                    );
+                }
+            }
+            let is_recorded = |top: &TreePath| {
+                reader
+                    .timeline
+                    .paths
+                    .range(top..)
+                    .next()
+                    .is_some_and(|(at, _)| at.starts_with(top))
             };
-            if !reader
-                .timeline
-                .paths
-                .keys()
-                .any(|at| one.contains(reader, at))
-            {
+            if !tops.iter().any(is_recorded) {
                 return Err(Error::NothingRecorded {
                     path: given.clone(),
                 });
             }
-            all.paths.extend(one.paths);
-            all.whiteouts.extend(one.whiteouts);
+            selection.tops.get_or_insert_default().extend(tops);
         }
-        Ok(all)
+        Ok(selection)
     }
 
     /// Returns whether `at` stands for a path at or beneath a selected one.
-    pub(super) fn contains(&self, reader: &Reader<'_>, at: &TreePath) -> bool {
-        if self.paths.is_empty() {
-            return true;
-        }
-        match reader.journal.manifest.absolute(at) {
-            Some(absolute) => self.paths.iter().any(|path| absolute.starts_with(path)),
-            None => at
-                .path
+    pub(super) fn contains(&self, at: &TreePath) -> bool {
+        let is_beneath = |tops: &HashSet<_>| {
+            at.path
                 .ancestors()
-                .any(|path| self.whiteouts.contains(&TreePath::new(at.tree, path))),
-        }
+                .any(|path| tops.contains(&TreePath::new(at.tree, path)))
+        };
+        self.tops.as_ref().is_none_or(is_beneath)
     }
 
-    /// Returns whether `at` stands for a directory above a selected path, or for that directory's
-    /// whiteout, which would hide the path.
-    pub(super) fn is_above(&self, reader: &Reader<'_>, at: &TreePath) -> bool {
-        let manifest = &reader.journal.manifest;
-        match (manifest.absolute(at), manifest.tree(at.tree)) {
-            (Some(absolute), _) => self.paths.iter().any(|path| path.starts_with(&absolute)),
-            (None, Some(tree)) => {
-                let selected = self
-                    .paths
-                    .iter()
-                    .filter_map(|path| path.strip_prefix(&tree.shared).ok());
-                selected
-                    .flat_map(Path::ancestors)
-                    .any(|dir| Store::whiteout_file(dir) == at.path)
-            }
-            (None, None) => false,
-        }
+    /// Returns whether `at` stands for a directory above a selected path, or is its whiteout.
+    pub(super) fn is_above(&self, at: &TreePath) -> bool {
+        self.above.contains(at)
     }
 }
 
-/// Returns where the store `id` would have the whiteouts at and beneath the absolute `path`. A
-/// whiteout's name does not tell its directory, so this goes by the directories that the host has.
-fn whiteouts(reader: &Reader<'_>, id: TreeId, path: &Path) -> Vec<TreePath> {
-    let trees = &reader.journal.manifest.trees;
-    let Some(tree) = reader
-        .journal
-        .manifest
-        .tree(id)
-        .filter(|tree| tree.layer != Layer::Host)
-    else {
-        return Vec::new();
-    };
-    let relative = match path.strip_prefix(&tree.shared) {
-        Ok(relative) => relative,
-        Err(_) if tree.shared.starts_with(path) => Path::new(""),
-        Err(_) => return Vec::new(),
-    };
-    let mut found = vec![
-        Store::whiteout_file(relative),
-        Store::whiteout_files_of(relative),
-    ];
-    let mut hosts = (0..)
-        .zip(trees)
-        .filter(|(_, host)| host.layer == Layer::Host && host.shared == tree.shared);
-    if let Some(host) = hosts.find_map(|(id, _)| reader.root(id).ok()) {
+/// Returns `top` and the directories beneath it in the host's directory `shared`. Only their entries
+/// can have whiteouts, and a whiteout's name does not tell its directory.
+fn host_dirs(reader: &Reader<'_>, shared: &Path, top: &Path) -> Vec<PathBuf> {
+    let trees = (0..).zip(&reader.journal.manifest.trees);
+    let mut hosts = trees.filter(|(_, tree)| tree.layer == Layer::Host && tree.shared == shared);
+    let host = hosts.find_map(|(id, _)| reader.root(id).ok());
+    let mut found = Vec::new();
+    let mut pending = vec![top.to_owned()];
+    while let Some((dir, host)) = pending.pop().zip(host) {
         // The guest could not see into a directory that cannot be read, so that has no whiteouts.
-        let mut pending = vec![relative.to_owned()];
-        while let Some(dir) = pending.pop() {
-            _ = host.for_each_name(&dir, |name, may_be_dir| {
-                pending.extend(may_be_dir.then(|| dir.join(name)))
-            });
-            found.push(Store::whiteout_files_of(&dir));
-        }
+        _ = host.for_each_name(&dir, |name, may_be_dir| {
+            pending.extend(may_be_dir.then(|| dir.join(name)))
+        });
+        found.push(dir);
     }
     found
-        .into_iter()
-        .map(|path| TreePath::new(id, path))
-        .collect()
 }

@@ -15,13 +15,16 @@ use crate::{
     Volume,
 };
 
-fn undo_with(fixture: &Fixture, change: impl FnOnce(&mut UndoOptions)) -> Result<Undone> {
+pub(super) fn undo_with(
+    fixture: &Fixture,
+    change: impl FnOnce(&mut UndoOptions),
+) -> Result<Undone> {
     let mut options = UndoOptions::default();
     change(&mut options);
     fixture.journal().undo(&options, &mut |_, _| {})
 }
 
-fn undo(fixture: &Fixture) -> Undone {
+pub(super) fn undo(fixture: &Fixture) -> Undone {
     undo_with(fixture, |_| {}).unwrap()
 }
 
@@ -29,37 +32,8 @@ fn undo_to(fixture: &Fixture, to: impl ToString) -> Undone {
     undo_with(fixture, |options| options.to = Some(to.to_string())).unwrap()
 }
 
-fn paths<const N: usize>(names: [&str; N]) -> [PathBuf; N] {
+pub(super) fn paths<const N: usize>(names: [&str; N]) -> [PathBuf; N] {
     names.map(PathBuf::from)
-}
-
-/// Does in the guest what `change` does to a copy of the workspace, as if the guest ran git.
-fn replay(fixture: &Fixture, guest: &Guest, change: impl FnOnce(&str)) {
-    let copy = fixture.path("../copy");
-    _ = fs::remove_dir_all(&copy);
-    let copied = std::process::Command::new("cp")
-        .arg("-a")
-        .args([fixture.path("."), copy.clone()])
-        .status();
-    assert!(copied.unwrap().success());
-    change("../copy");
-    let before = fixture.snapshot();
-    let after = snapshot(&copy);
-    for (path, item) in &after {
-        if let crate::testing::Item::File(content, _) = item
-            && before.get(path) != Some(item)
-        {
-            guest.put(path.with_extension("lock"), content);
-            guest.rename(path.with_extension("lock"), path).unwrap();
-        }
-    }
-    for path in before
-        .keys()
-        .rev()
-        .filter(|path| !after.contains_key(*path))
-    {
-        guest.unlink(path).or_else(|_| guest.rmdir(path)).unwrap();
-    }
 }
 
 fn write_at(guest: &Guest, path: &str, offset: u64, text: &str) {
@@ -83,91 +57,6 @@ fn create_large(fixture: &Fixture, path: &str) {
     file.set_len(10 << 30).unwrap();
     file.write_all_at(&b"user".repeat(1 << 18), 5 << 30)
         .unwrap();
-}
-
-#[test]
-fn summary_names_what_git_cannot_bring_back() {
-    let fixture = Fixture::new(&[
-        ("kept", "1"),
-        ("edited", "1"),
-        ("moved", "1"),
-        (".gitignore", "*.log"),
-    ])
-    .committed();
-    for path in ["edited", "note", "a.log", "renamed note"] {
-        fixture.put(path, "work");
-    }
-    let guest = fixture.start();
-    for path in ["kept", "edited", "note", "a.log"] {
-        guest.unlink(path).unwrap();
-    }
-    guest.rename("renamed note", "elsewhere").unwrap();
-    guest.put("moved", "2");
-    guest.put(".gitignore", "*.log");
-    let summary = fixture.held().summary().unwrap();
-    assert_eq!(
-        (summary.added, summary.modified, summary.deleted),
-        (1, 1, 5)
-    );
-    assert_eq!(summary.lost, paths(["a.log", "edited", "note"]));
-    assert!(summary.damaged_repositories.is_empty() && !summary.has_git_changes);
-
-    undo(&fixture);
-    assert_eq!(fixture.held().summary().unwrap().changed, 0);
-}
-
-#[test]
-fn summary_tells_damage_from_garbage_collection() {
-    let fixture = Fixture::new(&[("a", "1")]).committed();
-    let guest = fixture.start();
-    let damaged = || fixture.held().summary().unwrap().damaged_repositories;
-    let blob = fixture.git(".", "rev-parse HEAD:a");
-    replay(&fixture, &guest, |copy| drop(fixture.git(copy, "gc -q")));
-    assert_eq!(damaged(), paths([]));
-    undo(&fixture);
-
-    for lost in [".git/objects/pack", &format!(".git/objects/{}", &blob[..2])] {
-        guest.remove_all(lost);
-    }
-    assert_eq!(damaged(), paths([".git"]), "one blob");
-    undo(&fixture);
-    guest.remove_all(".git/refs");
-    assert_eq!(damaged(), paths([".git"]), "the refs");
-    undo(&fixture);
-    assert_eq!(damaged(), paths([]));
-    assert_eq!(fixture.git(".", "fsck --no-dangling"), "");
-}
-
-/// The user may have committed on top of the guest's commit. Refreshing the index is no conflict.
-#[test]
-fn git_objects_stay() {
-    let fixture = Fixture::new(&[("a", "1"), ("b", "1")]).committed();
-    let first = fixture.git(".", "rev-parse HEAD");
-    let guest = fixture.start();
-    replay(&fixture, &guest, |copy| {
-        fixture.put("../copy/a", "2");
-        fixture.git(copy, "commit -qam second");
-        fixture.git(copy, "init -q inner");
-        fixture.git("../copy/inner", "commit -q --allow-empty -m inner");
-    });
-    let second = fixture.git(".", "rev-parse HEAD");
-    let index_inode = || fixture.path(".git/index").metadata().unwrap().ino();
-    let before_refresh = index_inode();
-    fixture.git(".", "update-index --refresh");
-    assert_ne!(index_inode(), before_refresh);
-    fixture.git(".", "branch mine");
-
-    undo(&fixture);
-    assert_eq!(
-        fixture.git(".", "rev-parse HEAD mine"),
-        format!("{first}\n{second}")
-    );
-    assert_eq!(fixture.git(".", "status --short"), "");
-    assert_eq!(fixture.git(".", "fsck --no-dangling"), "");
-    assert!(
-        !fixture.path("inner").exists(),
-        "the guest's own repository goes whole"
-    );
 }
 
 #[test]
@@ -338,10 +227,19 @@ fn volumes_are_restored() {
         [fixture.path("../data/a")]
     );
 
-    undo(&fixture);
+    let own_checkpoint = undo(&fixture).checkpoint.unwrap();
     assert_eq!(
         ["../data/a", "../outside/conf"].map(|path| fixture.read(path).unwrap()),
         ["1", "1"]
+    );
+
+    fs::remove_dir_all(fixture.path("../data")).unwrap();
+    let gone = (fixture.path("../data"), Unrestorable::DirectoryGone);
+    assert_eq!(undo_to(&fixture, own_checkpoint).unrestorable, [gone]);
+    assert_eq!(
+        fixture.read("../outside/conf").unwrap(),
+        "guest",
+        "the rest is restored"
     );
 }
 
@@ -586,6 +484,77 @@ fn landed_patch_shows_no_secret() {
         Vec::from_iter(landed.changes.iter().map(shows_value)),
         [false, false, true]
     );
+}
+
+/// A later run's undo gives a large file a new inode, which the earlier run's blocks must still fit.
+#[test]
+fn runs_are_undone_in_turn() {
+    let mut fixture = Fixture::new(&[]);
+    File::create(fixture.path("db"))
+        .unwrap()
+        .set_len(20 << 20)
+        .unwrap();
+    write_at(&fixture.start(), "db", 0, "once");
+    let mut earlier = fixture.journal();
+    fixture.next_sandbox();
+    fixture.start().unlink("db").unwrap();
+    undo(&fixture);
+    assert_eq!(&read_at(&fixture, "db", 0), b"once");
+    assert!(
+        earlier
+            .undo(&UndoOptions::default(), &mut |_, _| {})
+            .unwrap()
+            .is_complete()
+    );
+    assert_eq!(read_at(&fixture, "db", 0), [0; 4]);
+}
+
+/// `git stash` and `git stash pop` write the guest's bytes again, during the run or after it.
+#[test]
+fn rewriting_the_same_bytes_is_no_edit() {
+    let fixture = Fixture::new(&[("a", "first"), ("b", "first")]);
+    let guest = fixture.start();
+    let rewrite = |path| {
+        fixture.put("copy", &fixture.read(path).unwrap());
+        File::open(fixture.path("copy"))
+            .unwrap()
+            .set_modified(SystemTime::UNIX_EPOCH)
+            .unwrap();
+        fs::rename(fixture.path("copy"), fixture.path(path)).unwrap();
+    };
+    for text in ["trash", "more trash"] {
+        guest.put("a", text);
+        guest.put_locked("new", text);
+        ["a", "new"].into_iter().for_each(rewrite);
+        fixture.put("b", "the user's");
+        guest.put("b", text);
+    }
+    assert_eq!(undo(&fixture).with_host_versions, paths(["b"]));
+    assert_eq!(
+        ["a", "new"].map(|path| fixture.read(path)),
+        [Some("first".into()), None]
+    );
+}
+
+/// Writing the same bytes or a cache is no change, and deleting packages is one.
+#[test]
+fn latest_run_with_changes() {
+    let mut fixture = Fixture::new(&[
+        ("a", "1"),
+        ("__pycache__/a.pyc", "1"),
+        ("node_modules/a/i.js", "1"),
+    ]);
+    let journals_dir = fixture.spec.journal.clone().unwrap().journals_dir;
+    let mut run = |change: fn(&Guest)| {
+        fixture.next_sandbox();
+        change(&fixture.start());
+        let latest = Journal::with_latest_changes(Journal::list(&journals_dir).unwrap().0);
+        latest.unwrap().unwrap().0.id() == fixture.journal().id()
+    };
+    assert!(run(|guest| guest.put("a", "2")));
+    assert!(!run(|guest| guest.put("a", "2")));
+    assert!(!run(|guest| guest.put_locked("__pycache__/a.pyc", "2")));
+    assert!(run(|guest| guest.unlink("node_modules/a/i.js").unwrap()));
 }
 
 #[test]

@@ -144,6 +144,7 @@ fn history_diff_and_removal() {
         .output();
     assert!(!unrecorded.stderr.contains("undo"), "{}", unrecorded.stderr);
     belljar(&scratch, "undo box").assert_refused(&["box has no journal"]);
+    belljar(&scratch, "undo").assert_refused(&["box ran here after box-", "kept no journal"]);
     let id = json(&scratch, "history --json")[0]["name"]
         .as_str()
         .unwrap()
