@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::defaults::{Reason, SCRATCH_PREFIX};
 pub use self::names::{
-    Mention, guarded_beneath, guarded_names, held_by_name, is_local_by_name, may_be_guarded,
-    mention,
+    Mention, guarded_beneath, guarded_names, held_by_name, is_cache_by_name, is_local_by_name,
+    may_be_guarded, mention,
 };
 pub use self::pattern::{PatternError, check_pattern, split_list};
 pub use self::rules::{Followed, PathDecision, PathRules, Scope};

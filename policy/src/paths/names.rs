@@ -190,6 +190,12 @@ pub fn is_local_by_name(path: &Path) -> bool {
     found.is_some()
 }
 
+/// Like [`is_local_by_name`], for caches of compiled code alone.
+#[doc(hidden)]
+pub fn is_cache_by_name(path: &Path) -> bool {
+    FullPath::new(path).local(Kind::Directory, Fold::Normalization) == Some(Reason::Cache)
+}
+
 /// Returns whether, in some directory, an entry called `name` is held or is the parent of a listed
 /// path.
 #[doc(hidden)]

@@ -92,9 +92,12 @@ impl Notable {
             if !exists && *action != Action::Deleted {
                 continue;
             }
-            let in_git_dir = tree.view.config.role == Role::Git
-                || tree.view.rules.scope(path, Kind::File).in_git_dir();
-            if in_git_dir {
+            let scope = tree.view.rules.scope(path, Kind::File);
+            // The guest cannot have written such a file. It is the host's, and moved with a parent.
+            if tree.view.rules.decision(scope).disposition == Disposition::Local {
+                continue;
+            }
+            if tree.view.config.role == Role::Git || scope.in_git_dir() {
                 if exists && is_git_setting(host, path, *action) {
                     git_settings.insert(path.as_path());
                 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_policy::paths::{Kind, Mention, mention};
+use belljar_policy::paths::{Kind, Mention, is_cache_by_name, mention};
 use serde::Deserialize;
 use tracing::warn;
 
@@ -161,7 +161,9 @@ impl Summary {
 
     /// Adds what only the journal can bring back.
     fn add_losses(&mut self, reader: &Reader<'_>, start: u32, landed: &[Landed<'_>]) {
-        let lost = lost_files(reader, start, landed);
+        let mut lost = lost_files(reader, start, landed);
+        // A cache goes with its directory, and is made again from the source.
+        lost.retain(|at| !at.path.ancestors().any(is_cache_by_name));
         self.lost = lost.into_iter().map(|at| reader.describe(at)).collect();
         let damaged = damaged_repositories(reader, start, landed);
         self.damaged_repositories = damaged.iter().map(|at| reader.describe(at)).collect();

@@ -49,6 +49,7 @@ fn python() {
         summary.contains("not shown by git status: dist/"),
         "{summary}"
     );
+    assert!(!summary.contains("__pycache__"), "{summary}");
     assert_eq!(
         scratch.host("ls . shop | xargs"),
         ".: Makefile dist shop tests venv shop: __init__.py __pycache__ basket\n"
@@ -105,8 +106,8 @@ fn rust() {
             "-v/usr/lib:/opt/lib:ro",
             "-v/usr/lib64:/opt/lib64:ro",
         ],
-        "export PATH=$PATH:/opt/rust/bin WHERE=guest
-         export RUSTFLAGS='-Clinker=/opt/usr/bin/gcc -Clink-arg=--sysroot=/opt'
+        "export PATH=$PATH:/opt/rust/bin:/opt/usr/bin LD_LIBRARY_PATH=/opt/lib/x86_64-linux-gnu WHERE=guest
+         export RUSTFLAGS='-Clinker=gcc -Clink-arg=--sysroot=/opt'
          cargo clean; cargo run --offline; git add -A; git commit -qm work",
     );
     assert!(
