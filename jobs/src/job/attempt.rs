@@ -22,7 +22,7 @@ use super::changes::{Base, Recorder};
 use super::outcome::BELLJAR_FAILED;
 use super::output::{self, MAX_LOG_BYTES, Saved};
 use super::result_dir::{AUDIT, ResultDir, STDERR, STDOUT};
-use super::{Error, Job, Result, kept};
+use super::{Error, Job, Result, kept, masked};
 use crate::audit::AuditCopy;
 use crate::blocking::spawn_blocking;
 use crate::event::JobEvent;
@@ -176,6 +176,11 @@ impl<'a> Attempt<'a> {
             .source
             .copy_to(workspace, self.result_dir.path())
             .await?;
+        if let Some(note) =
+            masked::mask_copy(&self.job.source, workspace, self.policy, self.host).await?
+        {
+            self.result_dir.add_note(note);
+        }
         info!(elapsed = ?started.elapsed(), "copied the source");
 
         let started = Instant::now();
@@ -193,9 +198,7 @@ impl<'a> Attempt<'a> {
     /// Returns the builder for the command's sandbox.
     fn builder(&self, workspace: &Path) -> Builder {
         let job = self.job;
-        let mut builder = self
-            .host
-            .builder(workspace, self.policy.clone())
+        let mut builder = masked::builder(&job.source, workspace, self.policy.clone(), self.host)
             .command(&job.command);
         if let Some(recipe) = &job.recipe {
             builder = builder.recipe(recipe.clone());

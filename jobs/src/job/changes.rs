@@ -103,6 +103,8 @@ impl Recorder<'_> {
             }
         }
         policy.files.push(rule_for_all_files(disposition));
+        // The copy has only placeholders.
+        policy.files.push(rule_for_all_files(Disposition::Unmask));
         policy.resources.cpus = Some(1);
         policy.resources.memory = Some(SANDBOX_MEMORY);
         policy.resources.timeout = Some(SANDBOX_TIMEOUT.into());

@@ -24,6 +24,7 @@ mod kept;
 mod layout;
 mod listing;
 mod manifest;
+mod masked;
 mod notify;
 mod outcome;
 mod output;

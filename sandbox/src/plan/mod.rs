@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use belljar_policy::paths::PathRules;
 use belljar_policy::{Layer, Notice, Policy};
 use belljar_protocol::Purpose;
-use belljar_supervisor::spec::{GuestSpec, Shares, Storage, Vmm, Volume};
+use belljar_supervisor::spec::{GuestSpec, MaskedSource, Shares, Storage, Vmm, Volume};
 use belljar_supervisor::text::OsText;
 use belljar_supervisor::{Backend, Error, Result, Spec, real_path};
 use tracing::debug;
@@ -112,7 +112,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let machine = machine::plan(&request.machine, &policy, host)?;
     blockers.extend(machine::check_backend(&machine, &policy, host).err());
 
-    let shares = plan_shares(&request, recipe.as_ref());
+    let shares = plan_shares(&request, &policy, recipe.as_ref());
     let volume_errors = shares
         .volumes
         .iter()
@@ -200,7 +200,7 @@ fn load_policy(
 }
 
 /// Returns the volumes with absolute sources, and the coding agent's history directories.
-fn plan_shares(request: &Request, recipe: Option<&AppliedRecipe>) -> Shares {
+fn plan_shares(request: &Request, policy: &Policy, recipe: Option<&AppliedRecipe>) -> Shares {
     let volumes = request.volumes.iter().map(|volume| Volume {
         source: request.workspace.join(&volume.source),
         ..volume.clone()
@@ -211,6 +211,10 @@ fn plan_shares(request: &Request, recipe: Option<&AppliedRecipe>) -> Shares {
         undo: !request.no_undo,
         state_volumes: history.unwrap_or_default(),
         volumes: volumes.collect(),
+        masked_source: request.masked_source.clone().map(|dir| MaskedSource {
+            dir,
+            rules: policy.files.clone(),
+        }),
     }
 }
 

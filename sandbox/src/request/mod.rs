@@ -31,6 +31,8 @@ pub(crate) struct Request {
     pub machine: MachineOptions,
     pub review: bool,
     pub no_undo: bool,
+    /// The directory of which the workspace is a masked copy.
+    pub masked_source: Option<PathBuf>,
     /// A relative source is taken from the workspace.
     pub volumes: Vec<Volume>,
     pub network: NetworkOptions,

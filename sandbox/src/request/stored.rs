@@ -139,6 +139,7 @@ impl StoredRequest {
             machine: self.machine,
             review: self.files.review,
             no_undo: self.files.no_undo,
+            masked_source: None,
             volumes: self.files.volumes,
             network: self.network,
         }

@@ -122,6 +122,14 @@ impl Builder {
         self
     }
 
+    /// Says that the workspace is a copy of `source` that [`mask_copy`](crate::workspace::mask_copy)
+    /// has masked. The guest then has the copy as it is, and a secret can stand for a masked key of
+    /// `source`. A kept sandbox does not remember this.
+    pub fn masked_copy_of(mut self, source: impl Into<PathBuf>) -> Self {
+        self.request.masked_source = Some(source.into());
+        self
+    }
+
     /// Sets whether a [journal](crate::workspace::Journal) records what the guest's writes replace.
     /// The default is true. Without one, nothing can be undone, and the summary has only the held
     /// changes.

@@ -77,6 +77,17 @@ pub struct Shares {
     pub state_volumes: Vec<Volume>,
     /// The user's volumes, with absolute sources.
     pub volumes: Vec<Volume>,
+    /// Set if the workspace is a copy that is already masked.
+    pub masked_source: Option<MaskedSource>,
+}
+
+/// The directory that has the real values of a masked copy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MaskedSource {
+    /// The directory, which the guest does not see.
+    pub dir: PathBuf,
+    /// The rules by which the copy was masked.
+    pub rules: Vec<belljar_policy::paths::FileRule>,
 }
 
 /// A directory or a single file that is shared besides the workspace.

@@ -18,8 +18,9 @@ use belljar_protocol::Mount;
 pub use belljar_share::{
     Action, Applied, ApplyOptions, Branch, BranchState, Change, Checkpoint, CheckpointKind,
     Conflict, Counts, Discarded, Error, Expired, Expiry, Held, HeldRef, HostVersion, Journal,
-    LandedChange, LandedChanges, Line, LineKind, LocalFiles, MaskConflict, Notable, Pass, Patch,
-    Pending, Progress, Reset, Restored, Run, Summary, UndoOptions, Undone, Unhidden, Unrestorable,
+    LandedChange, LandedChanges, Line, LineKind, LocalFiles, MaskConflict, MaskedFile, Notable,
+    Pass, Patch, Pending, Progress, Reset, Restored, Run, Summary, UndoOptions, Undone, Unhidden,
+    Unrestorable,
 };
 pub use belljar_share::{FreeSpace, mount_point};
 use belljar_share::{Handoff, Host, JournalSpec, MaskedFiles};
@@ -27,6 +28,7 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, warn};
 
 use self::leftovers::Leftovers;
+pub use self::masked::mask_copy;
 use crate::error::{Diagnostic, Result};
 use crate::event::{EventSink, RunEvent};
 use crate::guest::Guest;
@@ -41,6 +43,7 @@ pub(crate) const HELD: &str = "held";
 /// The supervisor's side of one running sandbox's file server.
 pub(crate) struct Workspace {
     host: Host,
+    masked_files: Arc<MaskedFiles>,
     sandbox_dir: PathBuf,
     leftovers: Leftovers,
     events: EventSink,
@@ -67,7 +70,7 @@ impl Workspace {
         }
         let (host, handoff) = belljar_share::prepare(belljar_share::Spec {
             workspace: spec.shares.is_some().then(|| spec.workspace.clone()),
-            rules: spec.policy.files.clone(),
+            rules: masked::rules(spec),
             review: spec.shares.as_ref().is_some_and(|shares| shares.review),
             volumes,
             plain_volumes,
@@ -87,6 +90,7 @@ impl Workspace {
             spec.dirs.record_shared(&outer_git.target)?;
         }
         let workspace = Self {
+            masked_files: masked::for_proxy(spec, &host)?,
             host,
             sandbox_dir: dir.path().into(),
             leftovers,
@@ -103,7 +107,7 @@ impl Workspace {
 
     /// Returns the files that the guest reads with placeholders.
     pub fn masked_files(&self) -> Arc<MaskedFiles> {
-        Arc::clone(self.host.masked_files())
+        Arc::clone(&self.masked_files)
     }
 
     /// Returns what the guest agent has to mount.
@@ -132,8 +136,7 @@ impl Workspace {
             events.send(RunEvent::OtherCheckoutProtected { path });
         });
         let events = self.events.clone();
-        self.host
-            .masked_files()
+        self.masked_files
             .on_masked(move |files| events.send(files.into()));
         tasks.spawn(edits::forward(&self.host, guest.clone()).in_current_span());
     }

@@ -136,7 +136,7 @@ impl MaskedFiles {
 
     /// Starts a thread that renders the masked files near the top of each share. Its cost does not
     /// depend on the size of the shares.
-    pub(crate) fn start_search(self: &Arc<Self>) -> io::Result<()> {
+    pub fn start_search(self: &Arc<Self>) -> io::Result<()> {
         let files = Arc::clone(self);
         let span = Span::current();
         let search = move || {

@@ -39,9 +39,13 @@ impl Notices {
         }
     }
 
+    pub(super) fn take_waiting(&mut self) -> Vec<MaskedFile> {
+        std::mem::take(&mut self.waiting)
+    }
+
     pub(super) fn set_listener(&mut self, listener: Listener) {
         if !self.waiting.is_empty() {
-            listener(std::mem::take(&mut self.waiting));
+            listener(self.take_waiting());
         }
         self.listener = Some(listener);
     }

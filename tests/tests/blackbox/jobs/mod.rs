@@ -4,6 +4,7 @@
 mod endings;
 mod files;
 mod kept;
+pub mod masked;
 mod results;
 mod slow;
 mod work;
@@ -16,7 +17,7 @@ use serde_json::Value;
 
 /// Writes a job file next to the workspace, and returns `belljar job` for it. Results go to
 /// [`out`].
-fn job(scratch: &Scratch, text: &str) -> TestCommand {
+pub fn job(scratch: &Scratch, text: &str) -> TestCommand {
     let file = scratch.write(scratch.outside("nightly.toml"), text);
     let job = scratch.belljar(["job", "--vmm", &tools::vmm()]);
     job.arg(file).arg("--out").arg(out(scratch, ""))

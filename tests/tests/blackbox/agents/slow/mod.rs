@@ -1,5 +1,6 @@
 //! The coding agents that are slow to run, with their logins, histories and terminal interfaces.
 
+mod masked;
 mod screen;
 mod undo;
 
