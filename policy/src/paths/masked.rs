@@ -100,10 +100,12 @@ impl MaskRules {
                 by_rule.map(|_| secret_files::by_extension(path))
             });
         // Through such a link, the host would write its secrets to a name that is not masked.
-        let is_linked_dir = kind == Kind::Symlink && secret_files::is_secret_dir(path, in_git_dir);
+        let is_detour = kind == Kind::Symlink
+            && (secret_files::is_secret_dir(path, in_git_dir)
+                || secret_files::is_secret_template(path));
         scope.format = by_name
             .or_else(|| self.link_targets.get(path).copied())
-            .or(is_linked_dir.then_some(Format::Opaque));
+            .or(is_detour.then_some(Format::Opaque));
         scope
     }
 }

@@ -23,7 +23,7 @@ pub use self::names::{
 };
 pub use self::pattern::{PatternError, check_pattern, split_list};
 pub use self::rules::{Followed, PathDecision, PathRules, Scope};
-pub use self::secret_files::Format;
+pub use self::secret_files::{Format, is_secret_template};
 pub use self::sqlite::{SIDE_FILE_SUFFIXES, database_of};
 use crate::Origin;
 

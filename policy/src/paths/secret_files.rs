@@ -198,6 +198,20 @@ pub(super) fn in_git_dir(path: &Path) -> Option<Format> {
     }
 }
 
+/// Returns whether `path` is named like a model for a masked file, as `.env.example` is. A user may
+/// rename such a file and then fill it in, so it must not be another name for a guest's file.
+pub fn is_secret_template(path: &Path) -> bool {
+    let name = lowercase_name(path);
+    let parts = name.split_inclusive(['.', '-', '_']);
+    let is_kept = |part: &&str| !EXAMPLE_WORDS.contains(&part.trim_end_matches(['.', '-', '_']));
+    let without_word: String = parts.filter(is_kept).collect();
+    let real = without_word.trim_end_matches(['.', '-', '_']);
+    without_word != name
+        && [real, &format!(".{real}")]
+            .iter()
+            .any(|it| of_name("", it).is_some())
+}
+
 /// Returns whether files are masked for being in a directory with the name of `path`.
 pub(super) fn is_secret_dir(path: &Path, in_git_dir: bool) -> bool {
     let name = lowercase_name(path);
@@ -330,6 +344,18 @@ mod tests {
                 assert_eq!(by_default(Path::new(""), Path::new(path)), format, "{path}");
             }
         }
+    }
+
+    #[test]
+    fn template_names() {
+        let is_template = |name| is_secret_template(Path::new(name));
+        let templates = ".env.example a/.env.sample.local example.env env.dist .npmrc.tpl";
+        assert!(templates.split(' ').all(is_template));
+        assert!(
+            !".env example.rs dist schema.json"
+                .split(' ')
+                .any(is_template)
+        );
     }
 
     #[test]

@@ -120,6 +120,9 @@ impl ServedView {
             return fail(Errno::XDEV);
         }
         self.check_other_checkouts(from, Change::Write)?;
+        if self.may_get_secrets(from, source.layer) || self.may_get_secrets(to, source.layer) {
+            return fail(Errno::XDEV);
+        }
         self.create(to, kind, |root| root.link(from, to))
     }
 

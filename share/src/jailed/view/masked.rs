@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use belljar_policy::paths::{Disposition, Followed, Format};
+use belljar_policy::paths::{Disposition, Followed, Format, is_secret_template};
 use rustix::io::Errno;
 use tracing::debug;
 
@@ -147,8 +147,14 @@ impl ServedView {
         store.tree.remove(path, false)
     }
 
-    /// Returns whether the host's masked entry at `old` may move to `new` with its directory. `found`
-    /// is what the guest sees at `old`.
+    /// Returns whether the user may well rename the file at `path` in `layer` to a masked name, and
+    /// fill it in. Such a file must have no hard link, through which the guest could then read it.
+    pub(super) fn may_get_secrets(&self, path: &Path, layer: Layer) -> bool {
+        layer == Layer::Host && self.held.is_some() && is_secret_template(path)
+    }
+
+    /// Returns whether a masked entry of the host's may move to `new` with its directory. `found`
+    /// is what the guest sees at its old path.
     pub(super) fn is_movable_masked(&self, new: &Path, found: Option<&Entry>) -> bool {
         found.is_some_and(|entry| {
             let scope = self.rules.scope(new, kind_of(&entry.meta));

@@ -7,6 +7,7 @@
 
 use std::fs::Metadata;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::paths::{Disposition, Kind};
@@ -92,7 +93,9 @@ impl ServedView {
         if let Some(old) = &target {
             self.note_replacement(to, old)?;
         }
-        let in_place = source.layer == layer && !source.is_guarded_original();
+        let in_place = source.layer == layer
+            && !source.is_guarded_original()
+            && !(source.meta.nlink() > 1 && self.may_get_secrets(to, layer));
         let root = self.root(layer)?;
         if layer == Layer::Host {
             self.check_replaceable(to)?;
@@ -340,6 +343,12 @@ impl ServedView {
             return fail(Errno::INVAL);
         }
 
+        let is_linked = |entry: &Entry| !entry.meta.is_dir() && entry.meta.nlink() > 1;
+        if (is_linked(entry_a) && self.may_get_secrets(b, entry_a.layer))
+            || (is_linked(entry_b) && self.may_get_secrets(a, entry_b.layer))
+        {
+            return fail(Errno::XDEV);
+        }
         let (in_a, packages_a) = self.movable_contents(a, entry_a, b)?;
         let (in_b, packages_b) = self.movable_contents(b, entry_b, a)?;
         if !packages_a.is_empty() || !packages_b.is_empty() {

@@ -149,6 +149,13 @@ fn later_host_writes_are_masked() {
     guest.put("c/kept", "");
     guest.symlink("c/.env", "kept").unwrap();
     guest.symlink(".docker", "c").unwrap();
+    assert_eq!(guest.link(".env.example", "kept"), Err(Errno::XDEV));
+    assert_eq!(guest.link("c/kept", "c/.env.sample"), Err(Errno::XDEV));
+    guest.link("c/kept", "c/moved").unwrap();
+    guest.rename("c/moved", "c/.env.sample").unwrap();
+    fs::rename(fixture.path("c/.env.sample"), fixture.path("c/.env")).unwrap();
+    guest.symlink("b/.env.sample", "../c/kept").unwrap();
+    assert_eq!(fixture.read("b/.env.sample"), None);
     let open = guest.open("open/.env", OFlags::RDONLY).unwrap();
     assert_eq!(guest.read_all(open).unwrap(), b"A=1\n");
     let example = guest.open(".env.example", OFlags::RDONLY).unwrap();
