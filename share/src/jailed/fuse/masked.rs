@@ -125,6 +125,8 @@ impl State {
                     && at.entry.meta.nlink() == 1 =>
             {
                 at.entry.disposition = Disposition::Share;
+                self.view_mut(at.view)?
+                    .begin_writing(&at.path, &at.entry, true)?;
                 self.reporter.record(&at);
                 Ok(Some(at))
             }

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use crate::jailed::fuse::wire::op;
 use crate::testing::{Fixture, Guest, Item};
-use crate::{ApplyOptions, Conflict, Error, MaskConflict, Volume};
+use crate::{ApplyOptions, Conflict, Error, MaskConflict, UndoOptions, Volume};
 
 const ENV: &str = "# keys\nAPI_KEY=hunter22hunter22\nPORT=3000\n";
 const LOG: &str = "0 1 A <a@b> 1 +0\tclone: from https://me:hunter33@h.example/a\n";
@@ -356,6 +356,33 @@ fn losing_values_needs_force() {
     assert_eq!(fixture.read(".env").unwrap(), ENV);
     force(&fixture).unwrap();
     assert_eq!(fixture.read(".env"), None);
+}
+
+/// `undo` puts real values back under names that the running guest has moved, opened and written.
+#[test]
+fn restored_files_are_masked() {
+    let fixture = project();
+    fixture.put("app/.env", ENV);
+    let guest = fixture.start();
+    guest.rename("app", "web").unwrap();
+    guest.put("app/.env", "A=1\n");
+    guest.write(".env", "A=1\n").unwrap();
+    force(&fixture).unwrap();
+    let open = [".env", "app/.env"].map(|path| guest.open(path, OFlags::RDONLY).unwrap());
+
+    let options = UndoOptions {
+        to: Some("start".into()),
+        force: true,
+        ..UndoOptions::default()
+    };
+    fixture.journal().undo(&options, &mut |_, _| {}).unwrap();
+    for (path, file) in [".env", "app/.env"].into_iter().zip(open) {
+        assert_eq!(fixture.read(path).unwrap(), ENV);
+        assert!(guest.read(path).unwrap().contains("PORT"));
+        let text = guest.read_all(file).unwrap_or_default();
+        assert!(!String::from_utf8_lossy(&text).contains("hunter"));
+    }
+    assert_no_secret(&guest);
 }
 
 #[test]
