@@ -159,7 +159,8 @@ impl Recorder {
     pub(crate) fn before_write(&self, change: &InPlaceChange<'_>) -> io::Result<()> {
         let mut state = self.lock()?;
         state.note_work(change.names.first());
-        state.change()?.before_write(change)
+        let result = state.change().and_then(|mut it| it.before_write(change));
+        result.map_err(|error| state.explain(error))
     }
 
     /// Records the checksum of a file that its last writer has closed. Without it `undo` sees a
@@ -200,7 +201,20 @@ impl Observer for Recorder {
             NameChange::Rename { to, .. } => to.as_ref(),
             NameChange::Remove(_) => None,
         });
-        state.change()?.change_names(change, make_change)
+        let mut is_recorded = false;
+        let result = state.change().and_then(|mut recorder| {
+            recorder.change_names(change, &mut || {
+                is_recorded = true;
+                make_change()
+            })
+        });
+        result.map_err(|error| {
+            if is_recorded {
+                error
+            } else {
+                state.explain(error)
+            }
+        })
     }
 }
 
@@ -239,6 +253,21 @@ impl State {
             self.try_automatic_checkpoint(CheckpointKind::Timed, now);
         }
         Ok(())
+    }
+
+    /// Tells a command's user that a lack of space is the journal's, and not the changed file's. The
+    /// file server needs the plain errno.
+    fn explain(&self, error: io::Error) -> io::Error {
+        match (&self.writer, error.kind()) {
+            (
+                Writer::Command { .. },
+                kind @ (io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded),
+            ) => io::Error::new(
+                kind,
+                format!("the journal in the state directory has no room: {error}"),
+            ),
+            _ => error,
+        }
     }
 
     fn written_bytes(&self) -> u64 {

@@ -1,4 +1,4 @@
-//! A journal's directory, and the link to it from a sandbox's held directory.
+//! A journal's directory.
 //!
 //! | entry | contains |
 //! |---|---|
@@ -26,6 +26,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tracing::{Span, warn};
 
+use super::links::Links;
 use super::manifest::{FORMAT, Manifest, creation_time, real_path};
 use crate::common::disk::{RootDir, is_errno, parent, read_json, write_json};
 use crate::common::journal::{CheckpointKind, LOG_FILE, Recorder, ViewTrees, number_name};
@@ -39,8 +40,6 @@ const THINNED_FILE: &str = "thinned.json";
 const LOCK_FILE: &str = "lock";
 const GUEST_DIR: &str = "guest";
 const COMMANDS_DIR: &str = "commands";
-/// The file in a held directory that names its journals.
-const LINKS_FILE: &str = "journals.json";
 /// The start of the name that a journal gets when its removal begins.
 pub(super) const REMOVED_PREFIX: &str = ".removed-";
 
@@ -54,36 +53,6 @@ pub struct JournalSpec {
     /// Whether the guest boots only to copy files. That begins no new run, so the summary and
     /// `undo` still cover the last one.
     pub is_for_copy: bool,
-}
-
-/// The journals that describe the changes in one held directory, by their directories' names.
-#[derive(Default, Serialize, Deserialize)]
-struct Links {
-    own: Option<String>,
-    /// Those of earlier runs whose held changes this sandbox took over.
-    inherited: Vec<String>,
-}
-
-impl Links {
-    fn read(held_dir: &Path) -> Result<Self> {
-        let links = match RootDir::new(held_dir) {
-            Err(error) if is_errno(&error, Errno::NOENT) => Ok(None),
-            other => other.and_then(|dir| read_json(&dir, LINKS_FILE)),
-        };
-        Ok(links
-            .context("read", &held_dir.join(LINKS_FILE))?
-            .unwrap_or_default())
-    }
-
-    fn write(&self, held_dir: &Path) -> Result<()> {
-        let written =
-            RootDir::new(held_dir).and_then(|dir| write_json(&dir, LINKS_FILE, self, false));
-        written.context("write", &held_dir.join(LINKS_FILE))
-    }
-
-    fn all(&self) -> impl Iterator<Item = &String> {
-        self.own.iter().chain(&self.inherited)
-    }
 }
 
 /// What has been dropped from a journal to save space.
@@ -517,50 +486,4 @@ fn try_lock(file: io::Result<File>) -> io::Result<Option<File>> {
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => Err(error),
     }
-}
-
-/// Tells the journals of the held directory `from` that its changes are now in `to`, so that `undo`
-/// still finds them. The caller must have locked `from`.
-pub(crate) fn pass_on_held_changes(journals_dir: &Path, from: &Path, to: &Path) -> Result<()> {
-    let mut links = Links::read(to)?;
-    for name in Links::read(from)?.all() {
-        let mut journal = match JournalDir::open(&journals_dir.join(name)) {
-            Ok(Some(journal)) => journal,
-            Ok(None) | Err(Error::JournalDamaged { .. }) => continue,
-            Err(error) => return Err(error),
-        };
-        if let Some(_lock) = journal.lock()? {
-            links.inherited.push(name.clone());
-            links.write(to)?;
-            journal.manifest.held_dir = to.into();
-            journal.save_manifest()?;
-        }
-    }
-    Ok(())
-}
-
-/// Replaces the path of each shared directory in the journals of `held_dir` with what `new_path`
-/// returns for it.
-pub(crate) fn relocate_journals(
-    journals_dir: &Path,
-    held_dir: &Path,
-    new_path: impl Fn(&Path) -> PathBuf,
-) -> Result<()> {
-    for name in Links::read(held_dir)?.all() {
-        let mut journal = match JournalDir::open(&journals_dir.join(name)) {
-            Ok(Some(journal)) => journal,
-            Ok(None) | Err(Error::JournalDamaged { .. }) => continue,
-            Err(error) => return Err(error),
-        };
-        if let Some(_lock) = journal.lock()? {
-            for tree in &mut journal.manifest.trees {
-                if tree.dir == tree.shared {
-                    tree.dir = new_path(&tree.dir);
-                }
-                tree.shared = new_path(&tree.shared);
-            }
-            journal.save_manifest()?;
-        }
-    }
-    Ok(())
 }

@@ -290,7 +290,7 @@ mod slow {
         );
         ran.assert_stderr(&[
             ".vscode/huge\": No space left",
-            "plan.json\": No space left",
+            "the journal in the state directory has no room: No space left",
         ]);
     }
 }
