@@ -592,6 +592,9 @@ fn expiry() {
 
     let guest = fixture.start();
     guest.put("a", "the guest's");
+    guest.put("edited", "the guest's");
+    fixture.put("edited", "the user's edit");
+    guest.put("edited", "the guest's again");
     guest.unlink("a").unwrap();
     drop(guest);
     let mut old = fixture.journal();
@@ -620,6 +623,7 @@ fn expiry() {
     options.to = None;
     old.undo(&options, &mut |_, _| {}).unwrap();
     assert_eq!(fixture.read("a").unwrap(), "the user's");
+    assert_eq!(fixture.read("edited").unwrap(), "the user's edit");
 
     let set_age = |journal: &Journal, days: u32| {
         for path in snapshot(journal.path())
