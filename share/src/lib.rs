@@ -50,6 +50,7 @@ pub use supervisor::journal::{Expired, Expiry, JournalSpec, Unrestorable};
 pub use supervisor::local::{LocalFiles, Reset};
 pub use supervisor::mask::{MaskedFile, MaskedFiles, Seen};
 pub use supervisor::prepare::{check_shares, prepare, workspace_rules};
+pub use supervisor::search_path::USER_PATH_VARIABLE;
 pub use supervisor::spec::{Mount, Spec, Volume};
 pub use supervisor::undo::{
     Checkpoint, Counts, HostVersion, Journal, LandedChange, LandedChanges, Run, UndoOptions, Undone,

@@ -236,6 +236,15 @@ fn run(cli: Cli, subcommand: &str) -> Result<u8> {
     reason = "the environment can only be changed while there is one thread"
 )]
 fn remove_shares_from_path(dirs: &Dirs) {
+    use belljar::workspace::USER_PATH_VARIABLE;
+
+    // The file server holds those directories. A detached supervisor inherits the variable.
+    if std::env::var_os(USER_PATH_VARIABLE).is_none()
+        && let Some(path) = std::env::var_os("PATH")
+    {
+        // SAFETY: no other thread has been started yet.
+        unsafe { std::env::set_var(USER_PATH_VARIABLE, path) };
+    }
     // SAFETY: no other thread has been started yet.
     unsafe { std::env::set_var("PATH", dirs.search_path(".".as_ref())) };
 }

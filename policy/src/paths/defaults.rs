@@ -85,7 +85,7 @@ impl fmt::Display for Reason {
             Self::Editor => "editors run what it configures",
             Self::Agent => "coding agents run what it configures",
             Self::Policy => "it is belljar's policy",
-            Self::Followed => "a guarded file points at it",
+            Self::Followed => "your PATH or a guarded file points at it",
             Self::SymlinkedParent | Self::Redirect => {
                 "it is a symlink in place of a guarded path's parent directory"
             }

@@ -14,6 +14,7 @@ pub(crate) mod journal;
 pub(crate) mod local;
 pub(crate) mod mask;
 pub(crate) mod prepare;
+pub(crate) mod search_path;
 pub(crate) mod spec;
 pub(crate) mod undo;
 pub(crate) mod unhidden;

@@ -22,7 +22,7 @@ pub use belljar_share::{
     Pass, Patch, Pending, Progress, Reset, Restored, Run, Summary, UndoOptions, Undone, Unhidden,
     Unrestorable,
 };
-pub use belljar_share::{FreeSpace, mount_point};
+pub use belljar_share::{FreeSpace, USER_PATH_VARIABLE, mount_point};
 use belljar_share::{Handoff, Host, JournalSpec, MaskedFiles};
 use tokio::task::JoinSet;
 use tracing::{Instrument, warn};

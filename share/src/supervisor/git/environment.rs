@@ -10,12 +10,14 @@ use crate::common::git::{
     Config, GitEnvironment, OuterGitDir, ReferenceFollower, head_branch, path_from_bytes,
     pointer_target,
 };
+use crate::supervisor::search_path;
 
 /// Collects the git environment of `workspace`, which must be canonical.
 ///
 /// Also returns the absolute paths that git may run or read, such as hook directories and included
 /// configs, so that the guest can be kept from changing them. They come from the workspace's
-/// repository, the repositories that enclose it, and the user's and the system's git configs.
+/// repository, the repositories that enclose it, and the user's and the system's git configs. The
+/// workspace's directories on the user's `PATH` are among them too.
 pub(crate) fn inspect_environment(
     workspace: &Path,
 ) -> io::Result<(GitEnvironment, Vec<(PathBuf, Followed)>)> {
@@ -52,6 +54,7 @@ pub(crate) fn inspect_environment(
     let found = follower.finish()?.into_iter();
     let found = found
         .map(|(path, what)| (fs_root.join(path), what))
+        .chain(search_path::entries_beneath(workspace))
         .collect();
     git_env.relative_hooks = relative_hooks;
     Ok((git_env, found))

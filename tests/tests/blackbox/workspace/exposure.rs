@@ -127,3 +127,21 @@ fn hide_says_what_it_misses() {
     ]);
     assert!(!ran.stderr.contains("one,two"), "{}", ran.stderr);
 }
+
+/// The directories of the user's `PATH` are held, whether or not they exist.
+#[test]
+fn search_path_is_held() {
+    let scratch = repository(&[("tools/a", "")]);
+    let usual = std::env::var("PATH").unwrap();
+    let path = format!("./bin:{}/tools:{usual}:.", scratch.workspace.display());
+    let run = scratch
+        .run()
+        .args(["-d", "--name", "box"])
+        .env("PATH", path);
+    run.sh("mkdir bin; touch bin/ls tools/ls work")
+        .output()
+        .success();
+    scratch.belljar(["wait", "box"]).output().success();
+    assert_eq!(held(&scratch, "box"), ["added bin/ls", "added tools/ls"]);
+    assert_eq!(scratch.host("find * -type f"), "tools/a\nwork\n");
+}
