@@ -8,7 +8,7 @@ use belljar_tests::{Scratch, tools};
 use super::{Fault, Phase};
 use crate::undo::{assert_tree, fill, named_checkpoint, start_changing, tree};
 
-/// The time after the guest's first change within which it is killed.
+/// The time after the guest's first changes within which it is killed.
 const RUN_DURATION: Duration = Duration::from_secs(1);
 /// A journal grows with each `undo`, so it serves only this many kills.
 const KILLS_PER_JOURNAL: u32 = 8;

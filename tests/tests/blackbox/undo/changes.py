@@ -1,7 +1,8 @@
 """Makes seeded random changes in the current directory.
 
 Each line of standard input is a seed and a number of changes. The script prints `began SEED` after
-the first change that succeeds, and `made SEED` after the last.
+the fifth change that succeeds, since a few change nothing, and `made SEED` after
+the last.
 """
 
 import contextlib
@@ -108,6 +109,6 @@ for line in sys.stdin:
         with contextlib.suppress(OSError, ValueError):
             random.choice(CHANGES)(pick())
             made += 1
-            if made == 1:
+            if made == 5:
                 print("began", seed, flush=True)
     print("made", seed, flush=True)
