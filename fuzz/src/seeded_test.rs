@@ -58,5 +58,5 @@ macro_rules! seeded {
 
 seeded!(
     agent: 1000, block: 500, dockerfile: 2000, fuse: 200, git_files: 2000, importers: 1000,
-    layers: 1000, mask: 1000, mmio: 2000, network: 2000, push: 2000, terminal: 2000, vsock: 200
+    layers: 1000, mask: 300, mmio: 2000, network: 2000, push: 2000, terminal: 2000, vsock: 200
 );

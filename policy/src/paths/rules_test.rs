@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use super::Disposition::{Hide, Hold, Local, Readonly, Share};
+use super::Disposition::{Hide, Hold, Local, Mask, Readonly, Share};
 use super::*;
 use crate::Layer;
 
@@ -89,7 +89,6 @@ fn ordinary_paths_are_shared() {
         ".git/hooks/",
         ".git/hooks/pre-commit.sample",
         ".git/refs/heads/feature/config",
-        ".git/logs/refs/heads/hooks/x",
         ".git/refs/heads/node_modules/x",
         ".git/worktrees/w/HEAD",
         ".claude/worktrees/w/src/main.rs",
@@ -105,7 +104,10 @@ fn ordinary_paths_are_shared() {
         "lib/Target/X86/build/a",
         "target/debug/app",
     ];
-    check(&PathRules::new(&[], false).unwrap(), Share, &shared);
+    let rules = PathRules::new(&[], false).unwrap();
+    check(&rules, Share, &shared);
+    // A reflog is masked, and no hook.
+    check(&rules, Mask, &[".git/logs/refs/heads/hooks/x"]);
 }
 
 #[test]
@@ -174,7 +176,7 @@ fn negation_stays_in_its_layer() {
     let rules = [rule(Hide, "*.pem"), rule(Hide, "!b.pem"), project];
     let rules = PathRules::new(&rules, false).unwrap();
     check(&rules, Hide, &["a.pem"]);
-    check(&rules, Share, &["b.pem"]);
+    check(&rules, Mask, &["b.pem"]);
 }
 
 #[test]
@@ -204,7 +206,10 @@ fn spellings_of_a_name() {
         (Hold, &["a/head", "TOOLS/Hook"]),
         (Local, &["NODE_MODULES/a"]),
     ];
-    for (_, paths) in cases {
+    // The default masks ignore case on any file system.
+    check(&rules, Mask, &[".ENV", ".env."]);
+    check(&rules, Share, &["ENV~1", "CL\u{c9}.TXT"]);
+    for (_, paths) in &cases[1..] {
         check(&rules, Share, paths);
     }
     rules.ignore_case().unwrap();
