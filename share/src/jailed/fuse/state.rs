@@ -461,6 +461,11 @@ impl State {
         if location.entry.is_guarded_original() {
             view.copy_up(&location.path, &location.entry, copy_content)?;
         } else if let Some(names) = self.names_if_linked_elsewhere(id, &location)? {
+            // The lock's holder would go on with the old file: its lock would keep nobody out, and
+            // what it commits to a database would be lost.
+            if self.is_locked_outside(id, &location)? {
+                return fail(Errno::BUSY);
+            }
             view.break_hard_links(&names, &location.entry, copy_content)?;
         } else {
             return Ok(Some(location));

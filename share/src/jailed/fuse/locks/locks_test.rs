@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -447,6 +448,31 @@ fn guarded_files() {
     assert!(is_free(&fixture, "held", Write, ALL));
     locker.guest.close(reader);
     locker.set(writer, 11, Write, ALL).unwrap();
+}
+
+/// A write would give a file with an unseen hard link a copy of its own, which the host's lock would
+/// not cover. The guest's own lock is no obstacle.
+#[test]
+fn locked_file_keeps_its_links() {
+    for family in [Family::Fcntl, Family::Flock] {
+        let fixture = Fixture::new(&[("db", "rows")]);
+        fs::hard_link(fixture.path("db"), fixture.path("backup")).unwrap();
+        let locker = Locker::new(&fixture);
+        let links = || fs::metadata(fixture.path("db")).unwrap().nlink();
+
+        let host = on_host(&fixture, "db", family);
+        host.set(Read, SHARED_LOCK).unwrap();
+        let refused = locker.guest.open("db", OFlags::RDWR).err();
+        assert_eq!(refused, Some(Errno::BUSY), "{family:?}");
+        assert_eq!(links(), 2);
+        drop(host);
+
+        let reader = locker.guest.open("db", OFlags::RDONLY).unwrap();
+        locker.set(reader, 10, Read, ALL).unwrap();
+        locker.flock(reader, 10, Read).unwrap();
+        locker.open("db");
+        assert_eq!(links(), 1);
+    }
 }
 
 /// A lock outlives the eviction of its file's descriptor from the cache.

@@ -39,7 +39,7 @@ use std::sync::Arc;
 use belljar_policy::paths::database_of;
 use belljar_protocol::frame;
 use belljar_protocol::locks::{BUFFER_BYTES, IOCTL};
-use rustix::fs::OFlags;
+use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
@@ -208,6 +208,27 @@ impl State {
         let found = find_conflict(file, wanted.kind, wanted.range)?;
         let (kind, range) = found.unwrap_or((Kind::Unlock, wanted.range));
         Ok(describe(kind, range, 0))
+    }
+
+    /// Returns whether a program outside the guest has a lock on the host's file at `at`. A file that
+    /// cannot be opened or locked has none.
+    pub(super) fn is_locked_outside(&self, id: NodeId, at: &Location) -> io::Result<bool> {
+        let Ok(file) = self.view(at.view)?.host.open_regular(&at.path) else {
+            return Ok(false);
+        };
+        let table = self.locks.table.lock();
+        let guests = |family| table.file(id)?.set(family).host.as_ref();
+        // Asking through the file that holds the guest's locks leaves those out.
+        let asked = guests(Family::Fcntl).map_or(&file, |host| &host.file);
+        if matches!(
+            find_conflict(asked, Kind::Write, Range::WHOLE_FILE),
+            Ok(Some(_))
+        ) {
+            return Ok(true);
+        }
+        // `flock` can be tested only by taking it. Closing the file releases it again.
+        Ok(guests(Family::Flock).is_none()
+            && flock(&file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN))
     }
 
     /// Handles `SETLK` and `SETLKW`.
