@@ -98,10 +98,24 @@ read_checkout() {
     add_files "$@"
 }
 
-# Lists the ignored files that the job wrote, smallest first, up to the limits. Leaves out caches,
-# installed packages, and the checkouts among the arguments, which are recorded by themselves.
+# Prints what git ignores in the current directory. The arguments are options for git.
+ignored_paths() { git "$@" ls-files -z --others --ignored --exclude-standard --directory; }
+
+# Lists the ignored files that the job wrote, smallest first, up to the limits. Leaves out caches and
+# installed packages. The checkouts among the arguments are recorded by themselves, so only what they
+# ignore is listed. One that git cannot read is an ordinary directory.
 list_ignored() {
-    git ls-files -z --others --ignored --exclude-standard --directory >"$lists/ignored"
+    ignored_paths >"$lists/ignored"
+    for checkout; do
+        shift
+        ignored_paths -C "$checkout" --git-dir=.git --work-tree=. -c core.fsmonitor=false \
+            >"$lists/nested-ignored" 2>/dev/null || continue
+        set -- "$@" -o -samefile "$checkout"
+        # shellcheck disable=SC2016 # The inner shell expands these.
+        xargs -0r sh -c 'for path; do printf "%s\0" "${0#./}/$path"; done' "./${checkout#"$PWD"/}" \
+            <"$lists/nested-ignored" >>"$lists/ignored"
+    done
+    sort -zu -o "$lists/ignored" "$lists/ignored"
     head -zn 100 "$lists/ignored" | tr '\n\0' '?\n' | sed 's/^/ignored /'
     # A directory that ignores itself is listed together with each of its entries.
     # shellcheck disable=SC2016 # The inner shell expands these.
@@ -114,10 +128,6 @@ list_ignored() {
         done' sh >"$lists/ignored-roots"
     [ -s "$lists/ignored-roots" ] || return 0
 
-    for checkout; do
-        shift
-        [ ! -d "$checkout" ] || set -- "$@" -o -samefile "$checkout"
-    done
     find -files0-from "$lists/ignored-roots" \
         \( -name .git -o -name node_modules -o -name .venv -o -name __pycache__ "$@" \) -prune -o \
         \( -type f -o -type l \) -cnewer "$began" -printf '%s %p\0' |

@@ -19,7 +19,8 @@ fn fetched(scratch: &Scratch, dir: &str, bundle: &str, base: &str) -> String {
 }
 
 /// What `git add` skips is kept too, if the job wrote it: ignored files apart from caches, and
-/// tracked files that are marked as unchanged.
+/// tracked files that are marked as unchanged. So are those that an ignored repository ignores, and
+/// those in a copied worktree, whose `.git` file leads nowhere.
 #[test]
 fn files_that_git_skips() {
     let scratch = Scratch::new();
@@ -28,18 +29,20 @@ fn files_that_git_skips() {
         "printf '*.local\\ntarget/\\n' >>.gitignore; touch assumed skipped private
          git add .; git commit -qm More; mkdir build; touch build/old edited.local
          git update-index --assume-unchanged assumed; git update-index --skip-worktree skipped private
-         echo mine >private",
+         echo mine >private; git worktree add -q --detach build/tree",
     );
     let script = "for name in assumed skipped edited.local 'build/a b' -v.local; do echo job >./\"$name\"; done
         mkdir -p target node_modules env/lib; echo '*' >env/.gitignore
-        touch target/CACHEDIR.TAG target/app node_modules/a env/pyvenv.cfg env/lib/a";
+        touch target/CACHEDIR.TAG target/app node_modules/a env/pyvenv.cfg env/lib/a
+        git init -q build/lib; echo out >build/lib/.gitignore
+        echo job >build/lib/out; echo job >build/tree/note";
     let text = format!("directory = 'project'\n{}", command(script));
     let ran = job(&scratch, &text).output();
     ran.success();
-    ran.assert_stderr(&["also has 3 ignored files"]);
+    ran.assert_stderr(&["1 nested repository", "5 ignored files"]);
     assert_eq!(
         scratch.host("tar -tf ../out/ignored.tar; tar -xOf ../out/ignored.tar edited.local"),
-        "-v.local\nbuild/a b\nedited.local\njob\n"
+        "-v.local\nbuild/a b\nbuild/lib/out\nbuild/tree/note\nedited.local\njob\n"
     );
     assert_eq!(
         fetched(&scratch, ".", "changes.bundle", "main"),
