@@ -115,3 +115,23 @@ fn restart_without_recipe_file() {
     scratch.belljar(["wait", "kept"]).output().success();
     assert_eq!(scratch.read("runs"), "again\nserved 0\n".repeat(2));
 }
+
+/// A project's masked key is not the recipe's login, even under the same name. No notice suggests
+/// binding it to the recipe's host, from which the model could read it back.
+#[test]
+fn masked_key_stays_off_recipe_host() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("ok");
+    write_recipe(&scratch, SHELL_AGENT);
+    scratch.write(".env", "MINE_KEY=the-projects-made-up-key\n");
+    let run = mock.route(&["api.test"], scratch.run());
+    let run = run
+        .env("MINE_KEY", "the-users-made-up-key")
+        .args(["mine", "--"]);
+    let script = r#". ./.env; curl -s -H "Authorization: Bearer $MINE_KEY" https://api.test/"#;
+    let ran = run.arg(script).output();
+    assert!(ran.success().contains("a credential other than MINE_KEY"));
+    ran.assert_stderr(&["the placeholder of the masked MINE_KEY was sent to api.test"]);
+    assert!(!ran.stderr.contains("--secret"), "{}", ran.stderr);
+    assert!(mock.seen().is_empty());
+}
