@@ -2,21 +2,25 @@
 
 use std::net::IpAddr;
 
+use regex::bytes::Regex;
+
 use crate::pattern;
 
 /// A word that ends in one of these names a secret.
-const SECRET_ENDINGS: [&str; 12] = [
+const SECRET_ENDINGS: [&str; 14] = [
     "accesskey",
     "apikey",
     "authkey",
     "credential",
     "masterkey",
+    "passcode",
     "passphrase",
     "passwd",
     "password",
     "privatekey",
     "secret",
     "secretkey",
+    "seedphrase",
     "token",
 ];
 
@@ -50,6 +54,13 @@ const PUBLIC_LAST_WORDS: &str = "address alg algorithm arn audience bucket commi
     hostname id image in issuer length lifetime method mode model name path port prefix provider \
     region revision scope sha size timeout ttl type uri url user username version";
 
+/// As the last word, these name a setting about a secret, as in `TOKEN_MAX_AGE`.
+const SETTING_LAST_WORDS: &str = "age count day format hasher helper hour len limit location \
+    minute ms policy round route seconds storage strategy var";
+
+/// These end in `pass` or `key`, and name no secret.
+const ORDINARY_WORDS: [&str; 6] = ["bypass", "compass", "hotkey", "monkey", "turkey", "valkey"];
+
 /// What the name of a key says about its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum NameKind {
@@ -76,15 +87,32 @@ pub(crate) fn name_kind(name: &[u8]) -> NameKind {
     let mut public_words = PUBLIC_LAST_WORDS.split_whitespace();
     let ends_public = public_words.any(|word| last.iter().any(|it| it == word));
     let ends_secret = last.iter().any(|word| SECRET_LAST_WORDS.contains(&&**word));
+
+    // People also run words together, as in `DBPASS`, and some pairs mean more than their words.
+    let joined = words.concat();
+    let has = |pattern: &Regex| pattern.is_match(joined.as_bytes());
+    if has(pattern!(r"^(?:cache|foreign|partition|sort)key$")) {
+        return NameKind::Unknown;
+    }
+    let is_compound = has(pattern!(
+        r"(?:pass|pwd|key|(?:recovery|seed)phrase|password\w*user)$"
+    ));
+    if is_compound && !last.iter().any(|word| ORDINARY_WORDS.contains(&&**word)) {
+        return NameKind::Secret;
+    }
+    // A password need not look random, so few words may excuse it: `PASSWORD_MS` could be one.
+    let mut setting_words = SETTING_LAST_WORDS.split_whitespace();
+    let ends_setting = setting_words.any(|word| last.iter().any(|it| it == word))
+        && (!has(pattern!(r"pass|pw")) || has(pattern!(r"(?:hasher|len|policy|route)$")));
     match (has_secret_word || ends_secret, ends_public) {
-        (true, false) => NameKind::Secret,
+        (true, false) if !ends_setting => NameKind::Secret,
         (false, true) => NameKind::Public,
         _ => NameKind::Unknown,
     }
 }
 
 /// Returns whether the value of a key that is named like a secret is plainly a setting: a switch,
-/// a small number or a path. Any number can be a password.
+/// a small number, a count of tokens, a path or a variable's name. Any number can be a password.
 pub(crate) fn is_setting(name: &[u8], value: &[u8]) -> bool {
     let is_switch =
         pattern!(r"(?i)^(?:true|false|none|null|enabled|disabled|undefined)$").is_match(value);
@@ -93,7 +121,14 @@ pub(crate) fn is_setting(name: &[u8], value: &[u8]) -> bool {
         pattern!(r"^(?:[.~]{0,2}/[\w.-]+/[\w./-]+|[.~]{1,2}/[\w./-]+|[\w./-]+\.(?:json|key|pem))$")
             .is_match(value);
     let is_password = pattern!(r"(?i)pass|pin|pw").is_match(name);
-    is_switch || (is_number && !is_password) || (is_path && !looks_random(value))
+    let is_count = pattern!(r"(?i)tokens").is_match(name) && pattern!(r"^\d{1,9}$").is_match(value);
+    let is_variable = pattern!(r"(?i)^env_?key$").is_match(name)
+        && pattern!(r"^(?:[A-Z]+_)+(?:KEY|TOKEN)$").is_match(value);
+    is_switch
+        || is_count
+        || is_variable
+        || (is_number && !is_password)
+        || (is_path && !looks_random(value))
 }
 
 /// Returns whether `run` looks like a generated key: long hexadecimal, or frequent changes between
@@ -120,6 +155,8 @@ pub(crate) fn looks_like_password(value: &[u8]) -> bool {
         && has(u8::is_ascii_digit)
         && has(|byte| b"!#%^&*".contains(byte))
         && !has(|byte| b" \t\n{\"=".contains(byte))
+        // A coding agent's permission rule, such as `Bash(python3:*)`.
+        && !pattern!(r"^[A-Z][A-Za-z]+\(.*\)$").is_match(value)
 }
 
 /// Returns whether `host`, which may have a port, is the computer that the file is on. A password

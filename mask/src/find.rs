@@ -131,6 +131,10 @@ impl<'a> Finder<'a> {
 
     /// Adds the value at `span`, apart from the references to variables and commands in it.
     fn add_literal_parts(&mut self, span: Span, host: &str, encoding: Encoding) {
+        // MCP clients and template engines look these up, in files of any format.
+        let lookup = pattern!(
+            r"^(?:\$\{\w+(?::-)?\}|\$[A-Z]+_[A-Z_]+|\$?\{(?:env|file|input):[^{}]*\}|\{\{[^{}]*\}\}|<%=[^%]*%>)$"
+        );
         let expands = matches!(
             self.format,
             Format::Dotenv | Format::Script | Format::Settings | Format::GitConfig
@@ -138,8 +142,12 @@ impl<'a> Finder<'a> {
         let reference = pattern!(
             r"^\$([A-Z_][A-Z0-9_]*)$|\$\{([A-Za-z_]\w*)(?::?[-=]([^}$]*)|:?\?[^}$]*)?\}|^\$\(.*\)$"
         );
+        let value = slice(self.text, &span);
+        if lookup.is_match(value) && !(expands && reference.is_match(value)) {
+            return;
+        }
         let mut start = span.start;
-        let references = reference.captures_iter(slice(self.text, &span));
+        let references = reference.captures_iter(value);
         for found in references.filter(|_| expands) {
             let whole = within(&span, found.get_match().range());
             self.add(start..whole.start, host, encoding);

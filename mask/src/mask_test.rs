@@ -72,6 +72,11 @@ fn secret_values() {
     for line in [
         "DB_PASS=<<1234>>",
         "PGPASSWORD=<<postgres>>\nPGUSER=postgres",
+        "DBPASS=<<hunter>>\nSSHPASS=<<hunter>>\nADMINPWD=<<hunter>>\nOPENAIKEY=<<hunter>>",
+        "PASSCODE=<<1234>>\nSEED_PHRASE=\"<<apple dog fox>>\"\nDB_PASSWORD_ADMIN_USER=<<hunter>>",
+        "SLACK=https://hooks.example.com/services/T01/<<MADEupmadeupMADEupmadeup>>",
+        "SORT_KEY=<<q7Zr2LmX9pW4vB8nK3jH>>\nTOKEN_STORAGE=<<q7Zr2LmX9pW4vB8nK3jJ>>",
+        "BOBBY_PASS=<<hunter>>\nCOMMON_KEY=<<hunter>>\nPASSWORD_MS=<<hunter>>\nJWT_SECRET=<<MY_KEY>>",
         "STRIPE=<<sk_live_abcdefghijkl>>",
         "AWS_ACCESS_KEY_ID=<<AKIAMADEUPMADEUP2345>>",
         "AWS_SECRET_ACCESS_KEY=<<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>>",
@@ -105,6 +110,9 @@ fn other_values_stay() {
         TOKEN_TTL=15m\nUSE_PASSWORD=true\nTLS_KEY=./certs/dev.key\nAUTH_PROVIDER=github\n\
         TENANT_ID=01234567-89ab-cdef-0123-456789abcdef\nADMIN=Bob1@example.com\n\
         DATABASE_URL=postgres://app:devpass@localhost:5432/app\nPOSTGRES_PASSWORD=devpass\n\
+        MAX_INPUT_TOKENS=1000000\nTOKEN_MAX_AGE=\"30 days\"\nTOKEN_EXPIRES_MS=604800000\n\
+        PASSWORD_HASHER=bcrypt\nPASSWORD_RESET_ROUTE=/reset\nTOKEN_STORAGE=cookie\n\
+        SORT_KEY=created_at\nBYPASS=staging\nHOOK=https://a.test/webhooks/stripe-payment-events\n\
         MAIL_HOST=127.0.0.1\nMAIL_PASSWORD=anything\nREPO=git@example.com:a/b.git\n";
     check(Format::Dotenv, text);
 }
@@ -180,6 +188,23 @@ fn other_formats() {
     ] {
         check(format, text);
     }
+}
+
+#[test]
+fn agent_settings_and_templates() {
+    check(
+        Format::Json,
+        r#"{"args": ["-y", "--api-key", "<<hunter22>>", "--no-auth", "--port", "3000"],
+        "env": {"A_TOKEN": "<<hunter33>>", "B_TOKEN": "${B_TOKEN}", "C_KEY": "${input:c-key}"},
+        "headers": {"Authorization": "Bearer ${env:TOKEN}", "X-Api-Key": "{env:KEY}"},
+        "token": "$MY_TOKEN", "apiKeyHelper": "pass show key", "allow": ["Bash(python3:*)", "Read(./s3/**)"]}"#,
+    );
+    check(Format::Toml, "env_key = \"OPENAI_API_KEY\"\n");
+    check(
+        Format::Settings,
+        "password: {{ .Values.password | b64enc }}\nsecret: <%= ENV[\"A\"] %>\n\
+         secret_key_base: <<hunter22>>\n",
+    );
 }
 
 #[test]

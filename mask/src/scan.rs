@@ -125,7 +125,12 @@ fn parse_url(text: &[u8], start: usize, body: Span, is_web: bool) -> Url {
 /// Returns the segments of a URL's path and query that look like generated keys, as a webhook's do.
 pub(crate) fn random_segments(text: &[u8], url: &Url) -> Vec<Span> {
     let segments = pattern!(r"\\.|[\w%-]{16,}").find_iter(slice(text, &url.rest));
-    let random = segments.filter(|segment| classify::looks_random(segment.as_bytes()));
+    // A webhook has no other secret, and by chance its key may look like words.
+    let is_hook = pattern!(r"hooks?[./]").is_match(slice(text, &url.whole));
+    let random = segments.filter(|segment| {
+        let bytes = segment.as_bytes();
+        classify::looks_random(bytes) || (is_hook && bytes.iter().any(u8::is_ascii_uppercase))
+    });
     random.map(|it| within(&url.rest, it.range())).collect()
 }
 

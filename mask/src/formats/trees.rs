@@ -58,7 +58,15 @@ pub(super) fn parse_json(text: &[u8], entries: &mut Entries) -> Result<(), Unpar
                 pending.extend(properties.map(|it| (place.child(it.name.as_str()), &it.value)));
             }
             ast::Value::Array(array) => {
-                pending.extend(array.elements.iter().map(|item| (place.clone(), item)));
+                // In a command's arguments, a flag names the value after it.
+                let mut flag = None;
+                for item in &array.elements {
+                    let word = item.as_string_lit().map(|string| &*string.value);
+                    let next_flag = word.filter(|word| word.starts_with("--"));
+                    let name = flag.filter(|_| next_flag.is_none());
+                    pending.push((name.map_or(place.clone(), |it| place.child(it)), item));
+                    flag = next_flag.filter(|word| !word.contains(['=', ' ']));
+                }
             }
             _ => {}
         }
