@@ -84,6 +84,19 @@ impl HeldTree {
         Ok(format.map(|format| self.view.masked_name(path, format)))
     }
 
+    /// Returns whether the host's file at `path` has values that the guest does not see.
+    pub(super) fn has_masked_values(&self, path: &Path) -> io::Result<bool> {
+        let Some(name) = self.masked_name(path)? else {
+            return Ok(false);
+        };
+        if !self.view.host.stat(path)?.is_some_and(|it| it.is_file()) {
+            return Ok(false);
+        }
+        let file = self.view.host.open_regular(path)?;
+        let rendered = self.masks()?.render(&name, &file)?;
+        Ok(rendered.map_or(true, |it| it.has_secrets()))
+    }
+
     /// Reads the guest's regular file. Returns `None` if it is anything else, is too large, or has
     /// changed since `record` was made.
     fn guest_text(&self, record: &Record) -> io::Result<Option<Vec<u8>>> {

@@ -27,8 +27,8 @@ const GIT_INFO_FILES: [&str; 4] = ["attributes", "exclude", "grafts", "sparse-ch
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Notable {
-    /// Files that are held or local by default, and that the guest staged or committed. Git on the
-    /// host would write those versions.
+    /// Files that are held or local by default, or have masked values, and that the guest staged or
+    /// committed. Git on the host would write those versions.
     pub committed: Vec<String>,
     /// Instructions for coding agents, such as `AGENTS.md`.
     pub instructions: Vec<String>,
@@ -64,8 +64,13 @@ impl Notable {
             }
             let is_guarded = |path: &Path| {
                 let decision = tree.view.rules.decide(path, false);
-                matches!(decision.disposition, Disposition::Hold | Disposition::Local)
-                    && decision.reason.is_some_and(|it| it != Reason::Review)
+                let is_held =
+                    matches!(decision.disposition, Disposition::Hold | Disposition::Local)
+                        && decision.reason.is_some_and(|it| it != Reason::Review);
+                // A checkout would write the placeholders over the real values, without a word if
+                // the file is ignored. And once it is tracked, `git commit -a` takes the real ones.
+                let is_masked = || tree.view.rules.scope(path, Kind::File).mask().is_some();
+                is_held || (is_masked() && tree.has_masked_values(path).unwrap_or(true))
             };
             for path in staged_or_committed(reader, start, landed, role, is_guarded) {
                 notable

@@ -25,15 +25,17 @@ fn summary_names_what_git_hides() {
 #[test]
 fn summary_names_guarded_files_in_commits() {
     let scratch = repository(&[(".vscode/old.json", "")]);
+    scratch.write(".env", "API_KEY=made-up-value\n");
+    scratch.write(".npmrc", "fund=false\n");
     let ran = scratch
         .run()
         .sh(r#"stage() { git update-index --add --cacheinfo "100644,$(echo x | git hash-object -w --stdin),$1"; }
                branch() { git branch $1 "$(git commit-tree -p HEAD -m $1 "$(git write-tree)")"; git reset -q; }
                stage .envrc; stage plain; branch packed; git pack-refs --all
                stage a/m.pyc; branch loose
-               stage .mcp.json"#)
+               stage .mcp.json; git add .env .npmrc"#)
         .output();
     ran.success();
-    ran.assert_stderr(&["guarded, but committed or staged: .envrc, .mcp.json, a/m.pyc\n"]);
+    ran.assert_stderr(&["guarded, but committed or staged: .env, .envrc, .mcp.json, a/m.pyc\n"]);
     assert!(!ran.stderr.contains("held"), "{}", ran.stderr);
 }
