@@ -103,9 +103,10 @@ impl ServedView {
         };
         let empty = Config::default();
         let edits = config.edits_since(&empty);
-        edits
-            .iter()
-            .all(|edit| self.is_harmless_edit(path, edit, &empty))
+        // A clone sets its remote while it has none, and then has a branch track that remote.
+        edits.iter().all(|edit| {
+            self.is_harmless_edit(path, edit, &empty) || self.is_harmless_edit(path, edit, &config)
+        })
     }
 
     /// Applies the harmless keys of the held config at `path` to the host's config. If that covers

@@ -218,6 +218,9 @@ fn guest_repository_moves_freely() {
         "tmp/.git/config",
         "[remote \"origin\"]\n\turl = https://example.com/a\n",
     );
+    let config = guest.read("tmp/.git/config").unwrap();
+    let tracking = "[branch \"main\"]\n\tremote = origin\n\tmerge = refs/heads/main\n";
+    guest.put_locked("tmp/.git/config", &(config + tracking));
     guest.rename("tmp", "clone").unwrap();
     assert!(
         fixture
