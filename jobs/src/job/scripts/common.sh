@@ -16,6 +16,13 @@ is_linked_worktree() {
     found=$(git --git-dir="$1" rev-parse --absolute-git-dir 2>/dev/null) && [ -f "$found/commondir" ]
 }
 
+# Succeeds if the absolute path $1 is a linked worktree, and its repository has it at that path. The
+# repository cannot lead to one that was moved or copied without git.
+is_known_worktree() {
+    is_linked_worktree "$1/.git" && [ -f "$found/gitdir" ] &&
+        [ "$(cd "$found" && realpath -m -- "$(cat gitdir)")" = "$1/.git" ]
+}
+
 # Succeeds if the relative path $1 is a submodule, now or in the commit $base.
 is_submodule() {
     git config -f .gitmodules --fixed-value --get-regexp '\.path$' "$1" >/dev/null 2>&1 ||
@@ -24,14 +31,14 @@ is_submodule() {
 
 # Adds every file in the current directory to the index, and sets $tree. Sets $unread if a file
 # cannot be added. The arguments are the job's checkouts, parents first. The files of a nested one
-# are added like any others, unless it is a submodule or a linked worktree.
+# are added like any others, unless it is a submodule or a known worktree.
 add_files() {
     skipped=
     for checkout; do
         case $checkout in "$PWD"/*) ;; *) continue ;; esac
         case $checkout in "${skipped:-//}"/*) continue ;; esac
         name=${checkout#"$PWD"/}
-        if is_linked_worktree "$checkout/.git" || is_submodule "$name"; then
+        if is_known_worktree "$checkout" || is_submodule "$name"; then
             skipped=$checkout
         else
             # Git enters a nested repository only if the index has an entry in it. This entry has
@@ -43,7 +50,7 @@ add_files() {
     git add -A --no-warn-embedded-repo --ignore-errors || unread=1
     for checkout; do
         case $checkout in "$PWD"/*) ;; *) continue ;; esac
-        if is_linked_worktree "$checkout/.git"; then
+        if is_known_worktree "$checkout"; then
             git update-index --force-remove -- "${checkout#"$PWD"/}"
         fi
     done

@@ -103,11 +103,12 @@ ignored_paths() { git "$@" ls-files -z --others --ignored --exclude-standard --d
 
 # Lists the ignored files that the job wrote, smallest first, up to the limits. Leaves out caches and
 # installed packages. The checkouts among the arguments are recorded by themselves, so only what they
-# ignore is listed. One that git cannot read is an ordinary directory.
+# ignore is listed. One that git cannot read, or has lost track of, is an ordinary directory.
 list_ignored() {
     ignored_paths >"$lists/ignored"
     for checkout; do
         shift
+        ! is_linked_worktree "$checkout/.git" || is_known_worktree "$checkout" || continue
         ignored_paths -C "$checkout" --git-dir=.git --work-tree=. -c core.fsmonitor=false \
             >"$lists/nested-ignored" 2>/dev/null || continue
         set -- "$@" -o -samefile "$checkout"

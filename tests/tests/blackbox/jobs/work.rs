@@ -20,7 +20,7 @@ fn fetched(scratch: &Scratch, dir: &str, bundle: &str, base: &str) -> String {
 
 /// What `git add` skips is kept too, if the job wrote it: ignored files apart from caches, and
 /// tracked files that are marked as unchanged. So are those that an ignored repository ignores, and
-/// those in a copied worktree, whose `.git` file leads nowhere.
+/// those in a copied worktree, whose `.git` file leads nowhere, or in one that was moved without git.
 #[test]
 fn files_that_git_skips() {
     let scratch = Scratch::new();
@@ -35,18 +35,20 @@ fn files_that_git_skips() {
         mkdir -p target node_modules env/lib; echo '*' >env/.gitignore
         touch target/CACHEDIR.TAG target/app node_modules/a env/pyvenv.cfg env/lib/a
         git init -q build/lib; echo out >build/lib/.gitignore
-        echo job >build/lib/out; echo job >build/tree/note";
+        echo job >build/lib/out; echo job >build/tree/note
+        for name in a b; do git worktree add -q --detach --no-checkout $name; echo job >$name/note; done
+        mv a moved; mv b build/moved";
     let text = format!("directory = 'project'\n{}", command(script));
     let ran = job(&scratch, &text).output();
     ran.success();
-    ran.assert_stderr(&["1 nested repository", "5 ignored files"]);
+    ran.assert_stderr(&["1 nested repository", "6 ignored files"]);
     assert_eq!(
         scratch.host("tar -tf ../out/ignored.tar; tar -xOf ../out/ignored.tar edited.local"),
-        "-v.local\nbuild/a b\nbuild/lib/out\nbuild/tree/note\nedited.local\njob\n"
+        "-v.local\nbuild/a b\nbuild/lib/out\nbuild/moved/note\nbuild/tree/note\nedited.local\njob\n"
     );
     assert_eq!(
         fetched(&scratch, ".", "changes.bundle", "main"),
-        "heads/result assumed skipped\n"
+        "heads/result assumed moved/note skipped\n"
     );
     assert_nothing_is_left(&scratch);
 }
