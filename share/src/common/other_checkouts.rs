@@ -10,14 +10,18 @@
 //! The answers come from the host's files each time, so they cover a worktree that the host adds
 //! during a run. `jailed/view/other_checkouts.rs` refuses the writes that would harm one.
 
+use std::collections::HashMap;
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use belljar_policy::paths::{Disposition, Kind, Scope};
 
 use super::config::Role;
-use super::disk::{Store, parent};
+use super::disk::{RootDir, Store, parent};
 use super::git::{head_branch, path_from_bytes};
 use super::view::{Entry, Layer, View};
 
@@ -40,6 +44,39 @@ const MAIN_CHECKOUT_PATHS: &[&str] = &[
     "refs/worktree",
     "sequencer",
 ];
+
+/// The limit on [`GuestWorktrees`]. A further one is taken for the host's.
+const MAX_GUEST_WORKTREES: usize = 1024;
+
+/// The worktrees that the guest has added in this run, where a `share` rule lets their `gitdir`
+/// files reach the host, as in a job. Each `worktrees/ID` has the inode number and creation time of
+/// that file, because the host may prune the worktree and add one of its own under the same name.
+#[derive(Debug, Default)]
+pub(crate) struct GuestWorktrees(HashMap<PathBuf, (u64, Option<SystemTime>)>);
+
+impl GuestWorktrees {
+    fn identity(meta: &Metadata) -> (u64, Option<SystemTime>) {
+        (meta.ino(), meta.created().ok())
+    }
+
+    /// Records that the guest has created `entry` at `path`.
+    pub(crate) fn note_created(&mut self, path: &Path, entry: &Entry) {
+        let dir = parent(path);
+        if entry.layer == Layer::Host
+            && path.ends_with("gitdir")
+            && parent(dir).ends_with("worktrees")
+            && (self.0.len() < MAX_GUEST_WORKTREES || self.0.contains_key(dir))
+        {
+            self.0.insert(dir.into(), Self::identity(&entry.meta));
+        }
+    }
+
+    fn contains(&self, host: &RootDir, dir: &Path) -> bool {
+        self.0.get(dir).is_some_and(|created| {
+            matches!(host.stat(&dir.join("gitdir")), Ok(Some(meta)) if Self::identity(&meta) == *created)
+        })
+    }
+}
 
 /// Creates the [`LOCK_REASON_FILE`] in a held store.
 pub(crate) fn write_lock_reason(store: &Store) -> io::Result<()> {
@@ -151,12 +188,13 @@ impl OtherCheckouts<'_> {
     /// Returns whether `dir` is a git directory's `worktrees/ID`, and the guest cannot write the
     /// checkout at the path that its `gitdir` file gives.
     ///
-    /// If the guest makes a worktree outside the shares, that file is held. So the host does not
-    /// have it, and the worktree stays the guest's own.
+    /// A worktree that the guest makes outside the shares stays its own. That file is then held, so
+    /// the host does not have it, or else it is among the [`GuestWorktrees`].
     fn is_out_of_reach(&self, dir: &Path) -> bool {
         let view = self.0;
         if !parent(dir).ends_with("worktrees")
             || !view.rules.scope(parent(dir), Kind::Directory).in_git_dir()
+            || view.guest_worktrees.contains(&view.host, dir)
         {
             return false;
         }

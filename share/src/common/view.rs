@@ -44,7 +44,7 @@ use tracing::warn;
 use crate::common::config::ViewConfig;
 use crate::common::disk::{RootDir, Store, kind_of, parent};
 use crate::common::git::ReferenceFollower;
-use crate::common::other_checkouts::OtherCheckouts;
+use crate::common::other_checkouts::{GuestWorktrees, OtherCheckouts};
 use crate::common::sqlite::open_database;
 use crate::common::survey;
 
@@ -99,6 +99,7 @@ pub(crate) struct View {
     pub(crate) host: RootDir,
     pub(crate) held: Option<Store>,
     pub(crate) local: Option<Store>,
+    pub(crate) guest_worktrees: GuestWorktrees,
 }
 
 impl View {
@@ -114,6 +115,7 @@ impl View {
             host,
             held,
             local,
+            guest_worktrees: GuestWorktrees::default(),
         })
     }
 

@@ -107,7 +107,10 @@ impl State {
             .adopt_environment(&dir.child(&name.1)?)?;
         let location = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
         self.reporter.record(&location);
-        self.view_mut(dir.view)?.note_created(&location.entry);
+        let view = self.view_mut(dir.view)?;
+        view.note_created(&location.entry);
+        view.guest_worktrees
+            .note_created(&location.path, &location.entry);
         self.nodes.remove_name(&name);
         let id = self.node_for_lookup(name, &location)?;
         self.entry_out(id, Some(&location))

@@ -1,6 +1,6 @@
 //! Tests of the checkouts that the guest cannot see. `tests/` runs a real git against them.
 
-use belljar_policy::paths::Disposition::{Hide, Readonly};
+use belljar_policy::paths::Disposition::{Hide, Readonly, Share};
 use rustix::io::Errno;
 
 use crate::Volume;
@@ -101,6 +101,28 @@ fn only_unreachable_worktrees_are_locked() {
     assert!(!is_locked(&guest, "own"));
     guest.remove_all(".git/worktrees/inside");
     guest.remove_all(".git/worktrees/own");
+}
+
+/// Without holds, as in a job, the guest's own outside worktree is still its own, and the host's are
+/// still kept.
+#[test]
+fn guests_worktree_without_holds() {
+    let fixture = Fixture::new(&[]).committed().rule(Share, "*");
+    fixture.git(".", "worktree add -q ../feat");
+    let guest = fixture.start();
+    let pointer = "/tmp/own/.git\n";
+    guest.put(".git/worktrees/own/gitdir", pointer);
+    guest.put(".git/worktrees/own/HEAD", OTHER_ID);
+    assert_eq!(fixture.read(".git/worktrees/own/gitdir").unwrap(), pointer);
+    let refused = guest.write(".git/worktrees/feat/gitdir", pointer);
+    assert_eq!(refused, Err(Errno::ROFS));
+    assert!(is_locked(&guest, "feat") && !is_locked(&guest, "own"));
+
+    // The new files must be later than a tick of the file system's clock.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    fixture.git(".", "worktree prune");
+    fixture.git(".", "worktree add -q ../own");
+    assert!(is_locked(&guest, "own"));
 }
 
 /// The branch can be packed, but not moved or deleted, whether it is loose or packed.
