@@ -64,6 +64,8 @@ pub enum Reason {
     Packages,
     /// A cache of compiled code, which the host would run in place of the source.
     Cache,
+    /// A path with a local name that git tracks, or a new one among such paths.
+    Tracked,
     /// An 8.3 name, which the file system may take for any other.
     ShortName,
     /// One of belljar's own temporary files.
@@ -92,6 +94,7 @@ impl fmt::Display for Reason {
             Self::Review => "--review holds everything",
             Self::Packages => "installed packages stay in the sandbox",
             Self::Cache => "caches of compiled code stay in the sandbox",
+            Self::Tracked => "git tracks packages or caches here, which the host may run",
             Self::ShortName => "this file system may take it for another file's short name",
             Self::Scratch => "it is belljar's temporary file",
         })

@@ -5,7 +5,7 @@
 //! means that they reach the host only through `belljar apply`. A followed path is one that a
 //! guarded file refers to, such as a symlink's target, and it is protected in the same way.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -43,6 +43,8 @@ pub struct PathRules {
     git_dirs: HashSet<PathBuf>,
     /// The directories that are local because of a marker in them, such as `pyvenv.cfg`.
     environments: BTreeSet<PathBuf>,
+    /// Whether git tracks a path that has a local name. One that is missing here is like its parent.
+    tracked: BTreeMap<PathBuf, bool>,
     followed_bytes: usize,
     /// Which spellings are one name. The compiled patterns and the sets of paths are folded.
     fold: Fold,
@@ -87,6 +89,8 @@ pub struct Scope {
     followed: bool,
     /// Why the defaults make the path local.
     local: Option<Reason>,
+    /// Whether the path is held instead of local, because git tracks it or the files around it.
+    is_tracked: bool,
     /// Why the defaults hide the path, whatever the rules say.
     hidden: Option<Reason>,
     /// The index of the strictest rule that applies.
@@ -110,9 +114,16 @@ impl Scope {
         self.context.in_git()
     }
 
+    /// Returns whether the defaults make the path local, or would if git did not track it.
+    pub fn has_local_name(&self) -> bool {
+        self.local.is_some()
+    }
+
     /// Returns why the defaults hold the path, whether or not a rule overrides them.
     pub fn guard(&self) -> Option<Reason> {
-        self.held.or(self.followed.then_some(Reason::Followed))
+        self.held
+            .or(self.followed.then_some(Reason::Followed))
+            .or(self.is_tracked.then_some(Reason::Tracked))
     }
 }
 
@@ -201,6 +212,11 @@ impl PathRules {
             followed_ancestors: self.followed_ancestors.iter().map(fold).collect(),
             git_dirs: self.git_dirs.iter().map(fold).collect(),
             environments: self.environments.iter().map(fold).collect(),
+            tracked: self
+                .tracked
+                .iter()
+                .map(|(path, &is)| (fold(path), is))
+                .collect(),
             followed_bytes: self.followed_bytes,
             top: self.top.clone(),
             ..Self::compile(&self.rules, self.review, Fold::Case)?
@@ -230,6 +246,31 @@ impl PathRules {
         let from_dir = self.environments.range(dir.to_path_buf()..);
         let inside = from_dir.map_while(|path| path.strip_prefix(&dir).ok());
         inside.map(PathBuf::from).collect()
+    }
+
+    /// Says whether git tracks `path`, which is then held where it would be local by default. With
+    /// `None`, it is like its parent. Returns the previous setting.
+    pub fn set_tracked(&mut self, path: &Path, is_tracked: Option<bool>) -> Option<bool> {
+        let path = self.fold.path(path);
+        match is_tracked {
+            Some(is_tracked) => self.tracked.insert(path.into_owned(), is_tracked),
+            None => self.tracked.remove(&*path),
+        }
+    }
+
+    /// Keeps `path` local in a tracked directory, unless it is set as tracked itself.
+    pub fn keep_local(&mut self, path: &Path) {
+        let path = self.fold.path(path).into_owned();
+        self.tracked.entry(path).or_insert(false);
+    }
+
+    /// Returns the settings of [`Self::set_tracked`] at and beneath `dir`, relative to it.
+    pub fn tracked_in(&self, dir: &Path) -> Vec<(PathBuf, bool)> {
+        let dir = self.fold.path(dir);
+        let from_dir = self.tracked.range(dir.to_path_buf()..);
+        from_dir
+            .map_while(|(path, &is)| Some((path.strip_prefix(&dir).ok()?.into(), is)))
+            .collect()
     }
 
     /// Extends the defaults to a path that a guarded file refers to. This cannot be undone. The
@@ -340,6 +381,14 @@ impl PathRules {
                 .or_else(|| full_path.local(kind, self.fold))
                 .filter(|_| !self.overrides_package_default(path, matched));
         }
+        if scope.local.is_some() {
+            // Python runs a new `.pyc` or `.pth` file although no tracked file refers to it.
+            scope.is_tracked = self.tracked.get(path).copied().unwrap_or_else(|| {
+                parent.is_tracked
+                    && full_path.local(kind, self.fold) != Some(Reason::Cache)
+                    && !name.ends_with(b".pth")
+            });
+        }
         let start = name.get(..SCRATCH_PREFIX.len());
         if start.is_some_and(|start| start.eq_ignore_ascii_case(SCRATCH_PREFIX.as_bytes())) {
             scope.hidden = Some(Reason::Scratch);
@@ -369,6 +418,7 @@ impl PathRules {
                 Some(strict @ (Disposition::Hide | Disposition::Readonly | Disposition::Local)),
                 _,
             ) => by_rule(strict),
+            _ if scope.is_tracked => by_default(Disposition::Hold, Reason::Tracked),
             _ if let Some(reason) = scope.local => by_default(Disposition::Local, reason),
             (Some(Disposition::Hold), _) => by_rule(Disposition::Hold),
             // A symlinked parent could bypass a rule, and `share` never overrides a rule.

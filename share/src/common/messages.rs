@@ -38,6 +38,12 @@ pub(crate) enum Call {
     MakeRoom,
     /// Says that the journal has grown. Fails if its logs are over their limit even after thinning.
     ThinJournal,
+    /// Attaches to the reply a list of the files that git tracks beneath a directory.
+    ListTracked {
+        view: usize,
+        #[serde(with = "raw_path")]
+        dir: PathBuf,
+    },
     /// A request about a masked file.
     Mask(MaskCall),
     /// Says that the server has refused to change the file at this absolute path, because it belongs

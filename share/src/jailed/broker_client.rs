@@ -71,6 +71,13 @@ impl BrokerClient {
         self.receive_reply()
     }
 
+    /// Returns a file with the paths that git tracks beneath `dir`. Each ends with a NUL.
+    pub(crate) fn list_tracked(&self, view: usize, dir: &Path) -> io::Result<File> {
+        let dir = dir.into();
+        self.send(&Call::ListTracked { view, dir }, &[])?;
+        Ok(self.receive_file()?.ok_or(Errno::IO)?)
+    }
+
     /// Makes a call about the masked `file`, and returns the file that the reply carries.
     pub(crate) fn mask(&self, call: MaskCall, file: Option<&File>) -> io::Result<Option<File>> {
         self.send(&Call::Mask(call), file.map(File::as_fd).as_slice())?;

@@ -320,7 +320,10 @@ impl State {
         match self.locate_if_named(id)? {
             Some(location) => {
                 self.view_mut(location.view)?.follow_all_references()?;
-                self.follow_ancestors(id, &location, FOLLOW_INTERVAL)
+                self.follow_ancestors(id, &location, FOLLOW_INTERVAL)?;
+                // One view can have the index of another.
+                self.views.iter_mut().for_each(ServedView::find_tracked);
+                Ok(())
             }
             None => Ok(()),
         }
@@ -361,6 +364,7 @@ impl State {
         let view = self.view_mut(location.view)?;
         for dir in due_dirs.into_iter().rev() {
             view.follow_references(dir)?;
+            view.prepare_to_read(dir)?;
         }
         for id in due_nodes {
             self.nodes.get_mut(id)?.followed_at = Some(Instant::now());

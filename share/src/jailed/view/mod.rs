@@ -25,6 +25,9 @@ mod other_checkouts_test;
 mod planting_test;
 mod rename;
 mod space;
+mod tracked;
+#[cfg(test)]
+mod tracked_test;
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -41,6 +44,7 @@ use tracing::debug;
 use self::known::KnownVersions;
 use self::moves::Moves;
 use self::other_checkouts::Change;
+use self::tracked::Checkouts;
 use super::broker_client::BrokerClient;
 use crate::common::disk::Reserve;
 use crate::common::messages::now_nanos;
@@ -65,6 +69,7 @@ pub(super) struct ServedView {
     /// The second before the server started. File times lag the clock a little.
     started_at: i64,
     moves: Moves,
+    checkouts: Checkouts,
 }
 
 impl ServedView {
@@ -84,6 +89,7 @@ impl ServedView {
             known: KnownVersions::default(),
             started_at: now_nanos() / 1_000_000_000 - 1,
             moves: Moves::default(),
+            checkouts: Checkouts::default(),
         }
     }
 
@@ -162,6 +168,7 @@ impl ServedView {
                 debug!(%error, ?dir, "skipping a directory in the search for guarded files");
             }
             if !relevant.is_empty() {
+                self.note_checkout(&dir);
                 self.follow_names(&dir, &relevant)?;
             }
         }

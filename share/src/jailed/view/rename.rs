@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::paths::{Disposition, Kind};
+use belljar_policy::paths::{Disposition, Kind, Reason};
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
@@ -62,7 +62,9 @@ impl ServedView {
             (true, Some(target)) if !self.is_empty(to, target)? => fail(Errno::NOTEMPTY),
             (true, _) => {
                 let renamed = self.carrying_environments(from, to, |view| {
-                    view.rename_dir(from, &source, to, target, flags)
+                    view.carrying_tracked(from, to, |view| {
+                        view.rename_dir(from, &source, to, target, flags)
+                    })
                 });
                 if renamed
                     .as_ref()
@@ -255,6 +257,12 @@ impl ServedView {
                                 packages.extend(self.movable_packages(from, &relative, &meta, to)?);
                             }
                             false
+                        }
+                        // Tracked packages move along too, but the record of a held change cannot.
+                        Disposition::Hold
+                            if moves_on_host && decision.reason == Some(Reason::Tracked) =>
+                        {
+                            self.store(Layer::Held)?.has_whiteout(&old)?
                         }
                         Disposition::Hold | Disposition::Local => {
                             moves_on_host && !self.is_movable_guest_config(&old, &new)?

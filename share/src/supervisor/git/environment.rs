@@ -75,7 +75,7 @@ pub(super) fn user_configs() -> Vec<PathBuf> {
 /// The workspace's `.git` file could name any of the user's repositories. So this function returns
 /// `None` unless the repository also points back to the workspace. A guest that can write only the
 /// workspace cannot forge that reference.
-fn outer_git_dir(root: &RootDir, workspace: &Path) -> Option<OuterGitDir> {
+pub(super) fn outer_git_dir(root: &RootDir, workspace: &Path) -> Option<OuterGitDir> {
     // A path that cannot be read or resolved proves no link, so the result is then `None`.
     let text = |path: PathBuf| root.read_small_file(path.strip_prefix("/").ok()?);
     let resolve = |dir: &Path, to: &[u8]| {

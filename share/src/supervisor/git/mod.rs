@@ -7,6 +7,7 @@ pub(crate) mod index;
 mod refs;
 mod scratch;
 mod status;
+mod tracked;
 
 pub(super) use self::committed::committed_content;
 pub(super) use self::environment::inspect_environment;
@@ -14,3 +15,4 @@ pub(super) use self::index::{for_each_tracked_path, uses_reftable, workspace_git
 pub(super) use self::refs::{Refs, is_ref_name, loose_refs, object_id, packed_refs};
 pub(super) use self::scratch::ScratchRepo;
 pub(super) use self::status::not_in_status;
+pub(super) use self::tracked::list_tracked;

@@ -218,6 +218,18 @@ impl HeldTree {
             }
         }
 
+        // A path with a local name is in this store because git tracks it, or the files around it.
+        for path in paths.keys() {
+            if self
+                .view
+                .rules
+                .scope(path, Kind::Directory)
+                .has_local_name()
+            {
+                self.view.rules.set_tracked(path, Some(true));
+            }
+        }
+
         // Visit children before their parents, because a directory's result depends on its entries.
         let mut records = Vec::new();
         let mut repositories = BTreeSet::new();

@@ -34,6 +34,7 @@ use crate::common::config::ShareConfig;
 use crate::common::disk::is_errno;
 use crate::common::messages::Call;
 use crate::common::view::View;
+use crate::supervisor::git::list_tracked;
 use crate::supervisor::journal::RunningJournal;
 use crate::{MaskedFiles, Mount};
 
@@ -282,6 +283,12 @@ fn handle_call(
             return Some(match files.iter().find(|volume| volume.share == share) {
                 Some(volume) if current.is_some_and(|id| volume.is_file(id)) => Ok(None),
                 Some(volume) => volume.open(write).map(Some),
+                None => Err(Errno::INVAL.into()),
+            });
+        }
+        Call::ListTracked { view, dir } => {
+            return Some(match views.get(view) {
+                Some(view) => list_tracked(view, &dir).map(Some),
                 None => Err(Errno::INVAL.into()),
             });
         }

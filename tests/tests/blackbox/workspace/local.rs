@@ -41,3 +41,28 @@ fn one_repository_and_one_mode() {
     reset("project/").assert_stderr(&["deleted the local files of"]);
     reset("--all").assert_stderr(&["there are no local files"]);
 }
+
+/// What the guest checks out and commits in a vendored `node_modules` reaches the host by `apply`.
+#[test]
+fn tracked_files_are_held() {
+    let scratch = repository(&[("README", "")]);
+    scratch.host(
+        "mkdir -p node_modules/a; cd node_modules; echo host | tee a/i.js a/gone.js a/old.js
+         git add .; git commit -qm vendor; git checkout -qb other
+         mkdir b; echo other >b/i.js; git add .; git commit -qm other; git checkout -q -",
+    );
+    let script = "set -e; git checkout -q other; cd node_modules/a
+        echo guest | tee i.js new.js; git rm -q gone.js; git mv old.js moved.js
+        git add .; git -c user.name=G -c user.email=g@example.com commit -qm guest
+        cd ../..; mkdir .venv; echo guest >.venv/a.pth; git add -f .venv; echo more >>.venv/a.pth
+        git rm -qf --cached .venv/a.pth; git status --porcelain -uno";
+    let output = scratch.run().args(["--name", "box"]).sh(script).output();
+    output.assert_stderr(&["node_modules/a/i.js (git tracks"]);
+    assert_eq!(output.success(), "guest\n");
+    assert_eq!(scratch.host(READ), "host\n");
+
+    scratch.belljar(["apply", "box"]).output().success();
+    assert_eq!(scratch.host("git status --porcelain"), "");
+    assert_eq!(scratch.host("cat node_modules/*/i.js"), "guest\nother\n");
+    assert!(!exists(&scratch, ".venv"));
+}
