@@ -111,22 +111,8 @@ fn differs(reader: &Reader<'_>, Landed { at, entry, left }: &Landed<'_>) -> bool
 /// running a program writes caches.
 pub(crate) fn last_changed_run(reader: &Reader<'_>) -> Option<u32> {
     let timeline = &reader.timeline;
-    let is_start = |number: &u32| timeline.start_of_run(*number) == Some(*number);
-    let starts: Vec<_> = timeline
-        .checkpoints
-        .keys()
-        .copied()
-        .filter(is_start)
-        .collect();
-    let run_of = |entry: &Entry| {
-        starts
-            .get(
-                starts
-                    .partition_point(|&start| start <= entry.checkpoint)
-                    .checked_sub(1)?,
-            )
-            .copied()
-    };
+    let starts = timeline.run_starts();
+    let run_of = |entry: &Entry| entry.period(&starts);
     // A local file that the guest has copied up has a whiteout too.
     let copied_up: HashSet<_> = timeline
         .paths

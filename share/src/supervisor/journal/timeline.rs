@@ -67,6 +67,12 @@ impl Entry {
         })
     }
 
+    /// Returns the last of the checkpoints in `starts`, which are sorted, that came before this entry.
+    pub(crate) fn period(&self, starts: &[u32]) -> Option<u32> {
+        let earlier = starts.partition_point(|&start| start <= self.checkpoint);
+        starts.get(earlier.checked_sub(1)?).copied()
+    }
+
     /// Returns what the recorded changes left, if that is known.
     pub(crate) fn left(&self) -> Option<Fingerprint> {
         Some(self.slot.filter(|slot| slot.changing_since == 0)?.left)
@@ -401,6 +407,14 @@ impl Timeline {
                 Event::Blocks(saved) => Some((saved, true)),
                 Event::Copied(_) => None,
             })
+    }
+
+    /// Returns the first checkpoint of each run, in order.
+    pub(crate) fn run_starts(&self) -> Vec<u32> {
+        let checkpoints = self.checkpoints.iter().enumerate();
+        let starts =
+            checkpoints.filter(|(index, (_, it))| *index == 0 || it.kind == CheckpointKind::Start);
+        starts.map(|(_, (&number, _))| number).collect()
     }
 
     /// Returns the checkpoint at which the run that `checkpoint` belongs to started, or the earliest

@@ -139,15 +139,7 @@ fn count_changes(
     starts: &[u32],
     counts: fn(&Entry) -> bool,
 ) -> BTreeMap<u32, Counts> {
-    let period = |entry: &Entry| {
-        starts
-            .get(
-                starts
-                    .partition_point(|&start| start <= entry.checkpoint)
-                    .checked_sub(1)?,
-            )
-            .copied()
-    };
+    let period = |entry: &Entry| entry.period(starts);
     let mut all: BTreeMap<u32, Counts> = BTreeMap::new();
     let mut held = HashSet::new();
     for (at, entries) in &timeline.paths {
@@ -198,8 +190,7 @@ impl Journal {
         let reader = Reader::new(&self.dir)?;
         let timeline = &reader.timeline;
         let numbers: Vec<_> = timeline.checkpoints.keys().copied().collect();
-        let is_start = |number: &u32| timeline.start_of_run(*number) == Some(*number);
-        let starts: Vec<_> = numbers.iter().copied().filter(is_start).collect();
+        let starts = timeline.run_starts();
         let by_checkpoint = count_changes(&self.dir, timeline, &numbers, |_| true);
         let by_run = count_changes(&self.dir, timeline, &starts, |entry| {
             entry.author != Author::Undo
