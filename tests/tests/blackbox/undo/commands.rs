@@ -19,7 +19,7 @@ fn running_sandbox() {
         (".envrc", "first\n"),
     ]);
     scratch.write("note", "mine\n");
-    let run = scratch.run().args(["-d", "--name=box"]);
+    let run = scratch.run().args(["-d", "--name=box", "--timeout=10m"]);
     run.sh("until [ -e /tmp/end ]; do echo waiting; sleep 0.2; done")
         .output()
         .success();
