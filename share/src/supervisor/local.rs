@@ -254,6 +254,11 @@ impl LocalFiles {
     }
 }
 
+/// Returns the directory in which a workspace keeps its records of masked files.
+pub(super) fn mask_records(local_dir: &Path, workspace: &Path) -> PathBuf {
+    LocalFiles::of(local_dir, workspace).path().join("masks")
+}
+
 /// Returns whether the store at `path` has any of the guest's files or deletions.
 fn has_files(path: &Path) -> bool {
     let has_entries = |dir: &PathBuf| fs::read_dir(dir).is_ok_and(|mut it| it.next().is_some());

@@ -15,6 +15,8 @@ pub(crate) mod local;
 pub(crate) mod mask;
 pub(crate) mod prepare;
 pub(crate) mod search_path;
+mod share_builder;
+mod shared_dir;
 pub(crate) mod spec;
 pub(crate) mod undo;
 pub(crate) mod unhidden;

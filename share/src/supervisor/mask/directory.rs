@@ -17,7 +17,8 @@ use crate::common::git::ReferenceFollower;
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
-use crate::supervisor::prepare::{ignores_case, mask_records, paths_beneath};
+use crate::supervisor::local::mask_records;
+use crate::supervisor::shared_dir::{ignores_case, paths_beneath};
 
 /// What a guest may have of a file.
 #[derive(Debug, PartialEq, Eq)]
