@@ -13,6 +13,9 @@ use tracing::warn;
 
 use super::{RootDir, SAFE_MODE, is_errno};
 
+/// A file up to this size is copied whole, unless it plainly has holes.
+const MAX_SMALL_BYTES: u64 = 64 << 10;
+
 /// A temporary name. The rules hide its prefix from the guest. The file is removed on drop, unless
 /// it was persisted.
 pub(crate) struct TempFile<'a> {
@@ -85,7 +88,13 @@ impl Drop for TempFile<'_> {
 /// Copies `source` into the empty file `target`. Holes are preserved, because a guest can create a
 /// terabyte of them at no cost.
 pub(crate) fn copy_data(mut source: &File, mut target: &File) -> io::Result<()> {
-    let length = source.metadata()?.len();
+    let meta = source.metadata()?;
+    let length = meta.len();
+    // Looking for holes would cost a small file more than copying it.
+    if length <= MAX_SMALL_BYTES && meta.blocks().saturating_mul(512) >= length {
+        source.rewind()?;
+        return io::copy(&mut source.take(length), &mut target).map(drop);
+    }
     let mut end = 0;
     while end < length {
         let start = match seek(source, SeekFrom::Data(end)) {

@@ -1,12 +1,12 @@
 //! Finds the versions that a journal's entries name, among its blobs and the files that still exist.
 
-use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -72,7 +72,7 @@ pub(crate) struct Reader<'a> {
     pub(crate) timeline: Timeline,
     roots: Vec<Option<RootDir>>,
     /// The recorded paths, by the inodes that they have now or were left with.
-    by_inode: OnceCell<HashMap<(TreeId, u64), Vec<TreePath>>>,
+    by_inode: OnceLock<HashMap<(TreeId, u64), Vec<TreePath>>>,
 }
 
 impl<'a> Reader<'a> {
@@ -81,7 +81,7 @@ impl<'a> Reader<'a> {
             timeline: Timeline::read(journal)?,
             roots: journal.open_trees()?,
             journal,
-            by_inode: OnceCell::new(),
+            by_inode: OnceLock::new(),
         };
         reader.disown_rewrites();
         Ok(reader)

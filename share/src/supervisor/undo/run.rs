@@ -6,8 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
@@ -22,6 +24,10 @@ use crate::common::view::Layer;
 use crate::error::Context;
 use crate::supervisor::journal::{Reader, Saved};
 use crate::{Error, Result};
+
+/// How many files are staged between two reports of progress.
+const BATCH_FILES: usize = 1024;
+const MAX_THREADS: usize = 4;
 
 /// Is called with the work that is done, and with all the work.
 pub(super) type Progress<'a> = &'a mut dyn FnMut(u64, u64);
@@ -95,8 +101,15 @@ impl<'a> Runner<'a> {
         let is_moved = |file: &&RestoredFile<'_>| matches!(file.origin, Origin::Moved(_));
         let (moved, others): (Vec<_>, Vec<_>) = self.files.iter().partition(is_moved);
         // A file may be copied for one name before it is moved for another.
-        for file in others.into_iter().chain(moved) {
+        for batch in others.chunks(BATCH_FILES) {
+            self.stage_in_parallel(batch)?;
+            batch.iter().for_each(|_| self.advance(progress));
+        }
+        for file in moved {
             self.stage_file(file)?;
+            if let Origin::Moved(from) = &file.origin {
+                self.vacated.insert(from);
+            }
             self.advance(progress);
         }
         self.remove_leftovers()?;
@@ -270,8 +283,24 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
+    /// Stages files that are not moved, on several threads. Copying them is most of an `undo`'s work.
+    fn stage_in_parallel(&self, files: &[&RestoredFile<'_>]) -> Result<()> {
+        let threads = thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MAX_THREADS);
+        thread::scope(|scope| {
+            let stage =
+                |part: &[&RestoredFile<'_>]| part.iter().try_for_each(|file| self.stage_file(file));
+            let parts = files.chunks(files.len().div_ceil(threads));
+            let running: Vec<_> = parts.map(|part| scope.spawn(move || stage(part))).collect();
+            running
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
+    }
+
     /// Gives `file` a temporary name for each name that it lacks.
-    fn stage_file(&mut self, file: &'a RestoredFile<'a>) -> Result<()> {
+    fn stage_file(&self, file: &RestoredFile<'_>) -> Result<()> {
         let Some((&first, others)) = file.missing.split_first() else {
             return Ok(());
         };
@@ -298,11 +327,7 @@ impl<'a> Runner<'a> {
             others
                 .iter()
                 .try_for_each(|other| root.link(path, self.staged_path(other)?))
-        })?;
-        if let Origin::Moved(from) = &file.origin {
-            self.vacated.insert(from);
-        }
-        Ok(())
+        })
     }
 
     /// Removes what earlier `undo`s left. The recorder saves the files that those had moved there.
