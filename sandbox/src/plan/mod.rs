@@ -86,6 +86,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let mut blockers = Vec::new();
     let mut events = Vec::new();
 
+    blockers.extend(check_shares_not_moved(&request).err());
     request.workspace = real_workspace(&request, host).unwrap_or_else(|error| {
         blockers.push(error);
         real_path(&absolute(&request.workspace))
@@ -155,6 +156,22 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
         recipe: recipe.map(|applied| applied.recipe),
         steps: StepPlanner::new(request, policy, host.clone()),
     })
+}
+
+/// For a sandbox that is started again, fails if the workspace or a volume is no longer at its path.
+fn check_shares_not_moved(request: &Request) -> Result<()> {
+    let sources = request
+        .volumes
+        .iter()
+        .map(|volume| request.workspace.join(&volume.source));
+    let mut paths = [request.workspace.clone()].into_iter().chain(sources);
+    // The other checks report any other problem with a path.
+    match paths.find(|path| path.try_exists().is_ok_and(|exists| !exists)) {
+        Some(path) if matches!(request.lifetime, Lifetime::Existing(_)) => {
+            Err(belljar_supervisor::workspace::Error::DirectoryMissing { path }.into())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Returns `directory` as an absolute path. An empty path stands for the current directory.

@@ -11,7 +11,7 @@ use std::path::{Component, PathBuf};
 use belljar_policy::Policy;
 use belljar_supervisor::spec::{MachineOptions, NetworkOptions, Volume};
 use belljar_supervisor::text::{OsText, os_path};
-use belljar_supervisor::{Name, Relocation, Result, workspace};
+use belljar_supervisor::{Name, Relocation};
 use serde::{Deserialize, Serialize};
 
 use super::{Lifetime, PolicySource, RecipeSource, Request};
@@ -79,19 +79,6 @@ impl StoredRequest {
             recipe: recipe.unwrap_or_default(),
             docker: request.docker,
         }
-    }
-
-    /// Fails if the workspace or a volume is no longer at its path.
-    pub fn check_shares_exist(&self) -> Result<()> {
-        let volumes = self.files.volumes.iter();
-        let sources = volumes.map(|volume| self.workspace.join(&volume.source));
-        for path in [self.workspace.clone()].into_iter().chain(sources) {
-            // The start reports any other problem with the path.
-            if path.try_exists().is_ok_and(|exists| !exists) {
-                return Err(workspace::Error::DirectoryMissing { path }.into());
-            }
-        }
-        Ok(())
     }
 
     /// Returns the request with the paths that it has after `relocation`, or `None` if that moves

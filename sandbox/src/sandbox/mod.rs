@@ -25,7 +25,6 @@ impl Sandbox {
     /// options. Fails unless the sandbox was kept, as a named or a detached one is.
     pub fn resume(dirs: &Dirs, name: &Name) -> Result<Builder> {
         let stored: StoredRequest = StoredSandbox::open(dirs, name)?.stored_request()?;
-        stored.check_shares_exist()?;
         Ok(Builder::new(stored.into_request(name.clone())).dirs(dirs.clone()))
     }
 
