@@ -256,10 +256,10 @@ impl Query {
 
 /// Returns a rank for the disposition of each of [`FILES`]. A higher rank is stricter.
 fn file_strictness(policy: &Policy) -> Vec<usize> {
-    use Disposition::{Hide, Hold, Local, Readonly, Share};
+    use Disposition::{Hide, Hold, Local, Mask, Readonly, Share};
     let rules = PathRules::new(&policy.files, false).unwrap();
     let rank = |found| {
-        [Share, Hold, Local, Readonly, Hide]
+        [Share, Mask, Hold, Local, Readonly, Hide]
             .iter()
             .position(|&each| each == found)
             .unwrap()

@@ -38,7 +38,7 @@ fn shares_keep_the_reserve() {
         mkdir ../volume; mount -t tmpfs -o size=4m,nr_inodes=100 volume ../volume
         mkdir ../single; mount -t tmpfs -o size=4m single ../single; touch ../single/file
         mount -t tmpfs -o size=16m workspace . && cd "$PWD"
-        head -c 2M /dev/zero >.envrc; head -c 1M /dev/zero >linked; ln linked other
+        head -c 2M /dev/zero >.bashrc; head -c 1M /dev/zero >linked; ln linked other
         run -v ../volume:/volume -v ../single/file:/file -- sh -ec "$GUEST"
         for dir in . ../volume ../single "$XDG_STATE_HOME"; do kept "$dir"; done
         run -- sh -ec 'echo again >again; cat again; rm -r node_modules .vscode big'"#;
@@ -58,7 +58,7 @@ fn shares_keep_the_reserve() {
         mkdir node_modules .vscode; sync
         refused local 'cat /dev/zero >node_modules/big'
         refused held 'cat /dev/zero >.vscode/big'
-        refused copy-up 'chmod +x .envrc'"#;
+        refused copy-up 'chmod +x .bashrc'"#;
     let ran = on_small_disks(&Scratch::new(), host, guest);
     let expected = "write statfs fallocate copy unshare overwrite delete again inodes statfs file \
                     local held copy-up kept kept kept kept again ";
@@ -74,8 +74,8 @@ fn own_disk_keeps_the_reserve() {
     let host = r#"
         mount -t tmpfs -o size=256m,mode=700 state "$XDG_STATE_HOME"
         fallocate -l 200M "$XDG_STATE_HOME/filler"
-        run --user root -- sh -ec "$GUEST" &
-        until [ -e full ] || ! kill -0 $!; do sleep 0.1; done
+        run --user root -- sh -ec "$GUEST" >../printed &
+        until grep -qs fallocate ../printed || ! kill -0 $!; do sleep 0.1; done; cat ../printed
         set -- $(stat -f -c '%a %b' "$XDG_STATE_HOME"); [ $(($1 * 30)) -ge $2 ] && echo kept
         run -- echo again; touch checked; wait $!"#;
     let guest = r#"
@@ -83,7 +83,7 @@ fn own_disk_keeps_the_reserve() {
         [ $megabytes -ge 38 ] && [ $megabytes -le 43 ] && echo statfs
         refused write 'cat /dev/zero >/var/tmp/big'; sync
         refused fallocate 'fallocate -l 5M /var/tmp/more'
-        touch full; until [ -e checked ]; do sleep 0.2; done
+        until [ -e checked ]; do sleep 0.2; done
         # Without discard, as on Firecracker, deleting returns nothing to the host.
         if [ $(cat /sys/block/vd?/queue/discard_max_bytes | sort -n | tail -1) != 0 ]; then
             rm /var/tmp/big; head -c 30M /dev/zero >/var/tmp/next; sync
