@@ -22,12 +22,13 @@ const LIVE_RUN: &str = r#"
 
 /// Each command's name in `interface.txt`, and a script that prints its JSON in the fixture's
 /// workspace.
-const JSON_COMMANDS: [(&str, &str); 15] = [
+const JSON_COMMANDS: [(&str, &str); 16] = [
     ("ls", "belljar ls --json"),
     ("inspect", "belljar inspect kept --json"),
     ("diff", "belljar diff live --json"),
     ("audit", "belljar audit kept --json; belljar audit live --json"),
     ("audit --totals", "belljar audit live --json --totals"),
+    ("history", "belljar history live --json"),
     ("df", "belljar df --json"),
     ("doctor", "belljar doctor --json"),
     ("image ls", "belljar image ls --json"),
