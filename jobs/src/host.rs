@@ -75,8 +75,10 @@ impl Host {
     }
 
     /// Returns a builder with this host's options, for a sandbox in `workspace`.
-    pub(crate) fn builder(&self, workspace: &Path, policy: Policy) -> Builder {
-        // The workspace is a copy of the job's own, so there is nothing of the user's to restore.
+    pub(crate) fn builder(&self, workspace: &Path, mut policy: Policy) -> Builder {
+        // The workspace is a copy of the job's own, so there is nothing of the user's to restore,
+        // and a held write would be missing from the result.
+        policy.review = false;
         let mut builder = Sandbox::builder()
             .undo(false)
             .workspace(workspace)

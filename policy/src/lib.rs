@@ -16,7 +16,7 @@
 //! | `printable` | escapes untrusted text for a terminal |
 //! | `error`, `origin` | errors, and the file and line that a rule came from |
 //! | `syntax`, `names` | parse TOML and JSON with source positions, and validate names |
-//! | `units`, `network`, [`paths`], [`env_file`] | sizes and durations, hosts and network rules, file rules and their matching, `.env` files |
+//! | `units`, `options`, `network`, [`paths`], [`env_file`] | sizes and durations, variables, volumes and ports, hosts and network rules, file rules and their matching, `.env` files |
 //! | `secret`, [`packages`] | secrets and package mirrors, which refer to hosts and rules |
 //! | `policy` | the merged [`Policy`], which is plain data |
 //! | [`document`], `network_rules`, `show` | one policy file as written, network decisions, and printing a policy as TOML |
@@ -30,6 +30,7 @@ pub mod import;
 mod names;
 mod network;
 mod network_rules;
+mod options;
 mod origin;
 pub mod packages;
 pub mod paths;
@@ -51,9 +52,11 @@ pub use network::{
     RepoPattern, RequestPath, Rule,
 };
 pub use network_rules::{Allowed, NetworkRules, RuleRef, Verdict};
+pub use options::{EnvValue, Mount, Port, PortMapping};
 pub use origin::{Layer, Origin, Sourced};
 pub use policy::{Ceiling, Forbidden, Network, Policy, Resources};
 pub use resolve::{Layers, Notice, NoticeKind};
 pub use secret::{GuestFile, GuestPath, SecretFlag, SecretKind, SecretSource, SecretSpec};
+pub use show::InlineValue;
 pub use syntax::{At, MAX_FILE_BYTES};
 pub use units::{Size, Span};

@@ -9,7 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::packages::Mirrors;
 use crate::paths::FileRule;
-use crate::{HostPattern, Mode, Origin, Rule, SecretSpec, Size, Sourced, Span};
+use crate::{
+    EnvValue, HostPattern, Mode, Mount, Origin, Port, PortMapping, Rule, SecretSpec, Size, Sourced,
+    Span,
+};
 
 /// Everything that a sandbox may do. The default policy allows no network access.
 ///
@@ -21,14 +24,22 @@ use crate::{HostPattern, Mode, Origin, Rule, SecretSpec, Size, Sourced, Span};
 pub struct Policy {
     /// The guest's image.
     pub image: Option<String>,
+    /// The guest's toolchains, as `NAME` or `NAME@VERSION`. Each name appears once.
+    pub tools: Vec<String>,
     /// Shell commands whose result is cached as a layer over the image.
     pub setup: Vec<String>,
     /// Whether the guest has a Docker engine.
     pub docker: bool,
+    /// The host directories and files that the guest sees besides the workspace.
+    pub volumes: Vec<Sourced<Mount>>,
+    /// The guest's variables, by name.
+    pub env: BTreeMap<String, Sourced<EnvValue>>,
     /// The guest's CPUs, memory, disk and timeout.
     pub resources: Resources,
     /// The rules for paths in the workspace.
     pub files: Vec<FileRule>,
+    /// Whether every write to the workspace is held until the user applies it.
+    pub review: bool,
     /// The rules for outbound connections.
     pub network: Network,
     /// Secrets, by the name of their variable in the guest.
@@ -86,6 +97,10 @@ pub struct Network {
     pub deny: Vec<Sourced<Rule>>,
     /// Hosts whose TLS is not inspected.
     pub tunnel: Vec<Sourced<HostPattern>>,
+    /// The guest's ports that are published on the host's loopback.
+    pub publish: Vec<Sourced<PortMapping>>,
+    /// The ports of the host's loopback that the guest can reach.
+    pub host_ports: Vec<Sourced<Port>>,
 }
 
 /// The limits that the system policy sets for every sandbox.
@@ -107,13 +122,13 @@ pub enum Forbidden {
     Permissive,
     /// `--no-jail`
     NoJail,
-    /// Sharing more host directories with `-v`.
+    /// Sharing more host directories, with `-v` or `volumes`.
     Volumes,
     /// The `qemu` back end.
     Emulation,
     /// `--add-host`
     AddHost,
-    /// `--host-port`
+    /// `--host-port` and `network.host_ports`
     HostPorts,
     /// Starting from a template, which is a snapshot of a booted guest. Every guest boots instead.
     Templates,

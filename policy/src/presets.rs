@@ -32,6 +32,8 @@ pub fn parse(file_name: &str, text: &str) -> Result<Document, Error> {
         network: Network {
             mode: None,
             presets: Vec::new(),
+            publish: Vec::new(),
+            host_ports: Vec::new(),
             ..preset.network.clone()
         },
         source: preset.source.clone(),

@@ -5,6 +5,7 @@ use std::fmt::{self, Write};
 
 use serde::Serialize;
 
+use crate::names::is_variable_name;
 use crate::paths::{Disposition, FileRule};
 use crate::printable::Printable;
 use crate::{Origin, Policy, Rule, SecretKind, SecretSource, SecretSpec, Sourced};
@@ -19,12 +20,24 @@ impl Policy {
     pub fn to_toml(&self) -> String {
         let mut file = TomlWriter::default();
         file.value("image", self.image.as_ref(), self.origins.get("image"));
+        file.list("tools", self.with_indexed_origins("tools", &self.tools));
         file.list("setup", self.with_indexed_origins("setup", &self.setup));
         file.value(
             "docker",
             self.docker.then_some(true),
             self.origins.get("docker"),
         );
+        file.list("volumes", with_origins(&self.volumes));
+
+        file.table("env", None);
+        for (name, setting) in &self.env {
+            let key = if is_variable_name(name) {
+                name.clone()
+            } else {
+                InlineValue(name).to_string()
+            };
+            file.value(&key, Some(&setting.value), Some(&setting.origin));
+        }
 
         file.table("resources", None);
         let origin = |key| self.origins.get(&format!("resources.{key}"));
@@ -34,6 +47,11 @@ impl Policy {
         file.value("timeout", self.resources.timeout, origin("timeout"));
 
         file.table("files", None);
+        file.value(
+            "review",
+            self.review.then_some(true),
+            self.origins.get("files.review"),
+        );
         for disposition in [
             Disposition::Hide,
             Disposition::Readonly,
@@ -59,6 +77,8 @@ impl Policy {
         file.list("allow", with_origins(&self.network.allow));
         file.list("deny", with_origins(&self.network.deny));
         file.list("tunnel", with_origins(&self.network.tunnel));
+        file.list("publish", with_origins(&self.network.publish));
+        file.list("host_ports", with_origins(&self.network.host_ports));
 
         for (name, secret) in &self.secrets {
             file.secret(name, secret);
@@ -235,7 +255,7 @@ impl<'a> TomlWriter<'a> {
 
 /// Displays a TOML value on one line. The `toml` crate does not escape C1 controls and direction
 /// marks, with which a project's file could send commands to the terminal or hide part of a rule.
-struct InlineValue<T>(T);
+pub struct InlineValue<T>(pub T);
 
 impl<T: Serialize> fmt::Display for InlineValue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

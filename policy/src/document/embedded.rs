@@ -8,8 +8,10 @@ use crate::syntax::{Node, Source, Value, spelling_hint};
 use crate::{At, Error};
 
 /// The keys of a [`Document`] that a file with keys of its own may have.
-const POLICY_KEYS: [&str; 8] = [
+const POLICY_KEYS: [&str; 10] = [
     "image",
+    "tools",
+    "volumes",
     "setup",
     "docker",
     "resources",

@@ -23,8 +23,8 @@ use crate::error::ErrorKind;
 use crate::paths::Disposition;
 use crate::syntax::{Node, Source};
 use crate::{
-    At, Error, Forbidden, GuestFile, GuestPath, HostPattern, Layer, Mode, Origin, PathPattern,
-    Rule, SecretFlag, SecretKind, Size, Span,
+    At, EnvValue, Error, Forbidden, GuestFile, GuestPath, HostPattern, Layer, Mode, Mount, Origin,
+    PathPattern, Port, PortMapping, Rule, SecretFlag, SecretKind, Size, Span,
 };
 
 /// A belljar policy: what one sandbox may see, change and reach.
@@ -35,10 +35,16 @@ use crate::{
 pub struct Document {
     /// The guest's image: `base`, a registry reference, `oci:DIR` or the path of a tar.
     pub image: Option<At<String>>,
+    /// Toolchains for the guest, each with an optional version: `node`, `python@3.12`.
+    pub tools: Vec<At<String>>,
     /// Shell commands that are run once, under this policy. The result is cached as a layer.
     pub setup: Vec<At<String>>,
     /// Whether the guest has a Docker engine of its own.
     pub docker: Option<At<bool>>,
+    /// Host directories and files that the guest sees besides the workspace, as `SRC:DST[:ro]`.
+    pub volumes: Vec<At<Mount>>,
+    /// Variables for every process in the guest: text, or `{ variable = "NAME" }` for the host's value.
+    pub env: BTreeMap<String, At<EnvValue>>,
     /// The guest's CPUs, memory, disk and timeout.
     pub resources: Resources,
     /// What happens to paths in the workspace, by gitignore patterns. The strictest match wins.
@@ -89,6 +95,8 @@ pub struct Files {
     pub mask: Vec<At<String>>,
     /// Visible with the real values, although belljar would mask them.
     pub unmask: Vec<At<String>>,
+    /// Whether every write waits for `belljar apply`.
+    pub review: Option<At<bool>>,
 }
 
 /// The `[network]` table.
@@ -106,6 +114,10 @@ pub struct Network {
     pub deny: Vec<At<Rule>>,
     /// Hosts whose TLS is not inspected, for clients that pin certificates. They must be allowed too.
     pub tunnel: Vec<At<HostPattern>>,
+    /// The guest's ports to publish on the host's loopback. If a host port is taken, a free one is used.
+    pub publish: Vec<At<PortMapping>>,
+    /// The ports of the host's loopback that the guest reaches on its own localhost.
+    pub host_ports: Vec<At<Port>>,
 }
 
 /// A `[secrets.NAME]` table. The value is the host's variable `NAME`, unless a key says otherwise.

@@ -2,7 +2,7 @@
 
 use super::{Document, Secret};
 use crate::names::{check_preset_name, is_variable_name};
-use crate::{Error, Hosts, paths};
+use crate::{EnvValue, Error, Hosts, paths};
 
 impl Document {
     /// Fails on the first invalid setting.
@@ -12,6 +12,18 @@ impl Document {
                 let message = "an image or a setup command cannot be empty or contain a NUL";
                 return Err(self.invalid(text, message));
             }
+        }
+        for tool in &self.tools {
+            let starts_with_name = tool.value.starts_with(|c: char| c.is_ascii_alphanumeric());
+            if !starts_with_name || tool.value.contains(char::is_control) {
+                let message =
+                    "a tool is a name with an optional version, such as node or python@3.12";
+                return Err(self.invalid(tool, message));
+            }
+        }
+        for (name, value) in &self.env {
+            validate_variable(name, &value.value)
+                .map_err(|reason| self.invalid(value, format!("variable `{name}`: {reason}")))?;
         }
         if let Some(cpus) = &self.resources.cpus
             && cpus.value == 0
@@ -46,6 +58,19 @@ impl Document {
                 .map_err(|reason| self.invalid(secret, format!("secret `{name}`: {reason}")))?;
         }
         Ok(())
+    }
+}
+
+/// Fails with the reason if an entry of `[env]` is invalid.
+fn validate_variable(name: &str, value: &EnvValue) -> Result<(), &'static str> {
+    let is_name = |name: &str| !name.is_empty() && !name.contains(['=', '\0']);
+    match value {
+        _ if !is_name(name) => Err("a name cannot be empty, or contain `=` or a NUL"),
+        EnvValue::Host { variable } if !is_variable_name(variable) => {
+            Err("write the name of the host's variable alone, without `$`")
+        }
+        EnvValue::Text(text) if text.contains('\0') => Err("a value cannot contain a NUL"),
+        _ => Ok(()),
     }
 }
 

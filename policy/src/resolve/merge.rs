@@ -64,6 +64,7 @@ impl<'a> Merger<'a> {
         };
         self.add_image_and_setup(current);
         self.add_docker(current);
+        self.add_options(current);
         self.add_resources(current);
         self.add_files(current);
         self.add_mode(current);
@@ -109,8 +110,19 @@ impl<'a> Merger<'a> {
         current.trusted
     }
 
+    /// Adds a notice that the system policy limits the setting `at`.
+    pub fn add_ceiling_notice<T>(&mut self, current: CurrentLayer<'_>, at: &At<T>, text: &str) {
+        let notice = Notice::new(NoticeKind::Ceiling, &current.origin(at), text);
+        self.notices.push(notice);
+    }
+
     /// Stores the origin of `at` under `key` in [`Policy::origins`].
-    fn record_origin<T>(&mut self, key: impl Into<String>, current: CurrentLayer<'_>, at: &At<T>) {
+    pub fn record_origin<T>(
+        &mut self,
+        key: impl Into<String>,
+        current: CurrentLayer<'_>,
+        at: &At<T>,
+    ) {
         self.policy.origins.insert(key.into(), current.origin(at));
     }
 
@@ -327,11 +339,7 @@ impl<'a> Merger<'a> {
                     "tunnel {} is ignored: the system policy limits hosts, so only it can add a tunnel",
                     host.value
                 );
-                self.notices.push(Notice::new(
-                    NoticeKind::Ceiling,
-                    &current.origin(host),
-                    text,
-                ));
+                self.add_ceiling_notice(current, host, &text);
             }
         }
     }

@@ -7,6 +7,7 @@
 mod ceiling;
 mod merge;
 mod notice;
+mod options;
 #[cfg(test)]
 mod resolve_test;
 mod secrets;

@@ -406,3 +406,77 @@ fn confine_stored_policy() {
     again.apply_system_policy(&system_only).unwrap();
     assert_eq!(again, merged);
 }
+
+const OPTIONS: &str = "
+    tools = ['node@22', 'go']
+    volumes = ['/a:b:/data', '/c:~/c:ro']
+    env = { PORT = 80, CI = true, 'a.b' = 'x', KEY = { variable = 'MINE' } }
+    files.review = false
+    network = { publish = [3000, '0:80'], host_ports = ['5432'] }";
+
+#[test]
+fn options_need_trust() {
+    let user = "tools = ['node']\nfiles.review = true\nenv.CI = 'mine'";
+    let (policy, ignored) =
+        resolve_with_notices(&layers("", user, OPTIONS, ""), NoticeKind::Untrusted);
+    assert_eq!(
+        policy,
+        Policy::resolve(&layers("", user, "", "")).unwrap().0
+    );
+    let expected = [
+        "tool node@22",
+        "tool go",
+        r#"env CI="true""#,
+        "env KEY, from your variable MINE, which the guest can read",
+        r#"env PORT="80""#,
+        r#"env a.b="x""#,
+        "volume /a:b, writable, at /data",
+        "volume /c, read-only, at ~/c",
+        "publish port 3000",
+        "publish port 0:80",
+        "reach port 5432 of your own localhost",
+        "review off",
+    ];
+    assert_eq!(ignored, expected);
+
+    let tightening = layers("", "", "files.review = true", "");
+    assert!(Policy::resolve(&tightening).unwrap().0.review);
+}
+
+/// A later layer replaces a tool, a variable, a volume and a port. The result can be printed and
+/// stored.
+#[test]
+fn options_are_replaced() {
+    let flags = "tools = ['node@20']\nenv.CI = ''\nvolumes = ['/d:/data/:ro']\nnetwork.publish = ['1:3000']";
+    let layers = layers("", OPTIONS, "files.review = true", flags);
+    let (policy, _) = Policy::resolve(&layers).unwrap();
+    let without_origins = |policy: &Policy| {
+        let text = policy.to_toml();
+        let lines = text.lines().filter_map(|line| line.split(" #").next());
+        Vec::from_iter(lines.map(str::trim)).join(" ")
+    };
+    let expected = r#"tools = [ "go", "node@20", ] volumes = [ "/c:~/c:ro", "/d:/data/:ro", ]  [env] CI = "" KEY = { variable = "MINE" } PORT = "80" "a.b" = "x"  [files] review = true  [network] mode = "enforce" publish = [ "0:80", "1:3000", ] host_ports = [ 5432, ]"#;
+    assert_eq!(without_origins(&policy), expected);
+    assert_eq!(policy.origins["tools.0"].layer, Layer::User);
+    assert_eq!(policy.origins["tools.1"].layer, Layer::Flags);
+
+    let shown = crate::testing::resolve(document(&policy.to_toml()));
+    assert_eq!(without_origins(&shown), expected);
+    let stored = serde_json::to_string(&policy).unwrap();
+    assert_eq!(serde_json::from_str::<Policy>(&stored).unwrap(), policy);
+}
+
+#[test]
+fn system_review_stays_on() {
+    let layers = layers("files.review = true", "", "", "files.review = false");
+    let (policy, notices) = resolve_with_notices(&layers, NoticeKind::Ceiling);
+    assert!(policy.review);
+    assert_eq!(notices.len(), 1);
+}
+
+#[test]
+fn presets_open_no_port() {
+    for text in ["network.host_ports = [22]", "network.publish = [80]"] {
+        assert!(presets::parse("preset", text).is_err(), "{text}");
+    }
+}

@@ -63,8 +63,8 @@ pub(super) fn directory_of(file: &Path) -> path::PathBuf {
 }
 
 /// Makes the host paths in `document` absolute, so that they mean the same wherever belljar is run.
-/// These are the secrets' files, the paths in their commands, and a local image. `~` stands for
-/// `home`, and other relative paths start at `directory`.
+/// These are the secrets' files, the paths in their commands, the volumes and a local image. `~`
+/// stands for `home`, and other relative paths start at `directory`.
 pub(super) fn make_paths_absolute(document: &mut Document, directory: &Path, home: &Path) {
     let absolute = |path: &Path| -> path::PathBuf {
         path.strip_prefix("~")
@@ -90,6 +90,10 @@ pub(super) fn make_paths_absolute(document: &mut Document, directory: &Path, hom
                 *word = absolute_text(word);
             }
         }
+    }
+
+    for volume in &mut document.volumes {
+        volume.value.source = absolute_text(&volume.value.source);
     }
 
     if let Some(image) = document.image.as_mut().map(|image| &mut image.value) {

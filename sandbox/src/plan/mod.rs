@@ -11,6 +11,7 @@ mod credentials;
 mod environment;
 mod files_only;
 mod machine;
+mod options;
 #[cfg(test)]
 mod plan_test;
 mod rules;
@@ -93,6 +94,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     });
     let workspace = request.workspace.clone();
     let (mut policy, mut notices) = load_policy(&request.policy, &workspace, host)?;
+    options::join(&mut request, &mut policy);
     rules::check_request(&request, &policy)?;
 
     let recipe = match request.recipe.take() {
@@ -263,6 +265,7 @@ fn plan_guest(
         };
         templates = recipe.guest_files(&dirs, policy, host, events);
     }
+    env.extend(options::variables(policy, recipe, host, events));
     env.extend(request.env.iter().cloned());
 
     Ok(GuestSpec {

@@ -446,3 +446,78 @@ fn build_step_has_nothing_of_the_host() {
     assert_eq!(guest_variable(&step, "LANG"), None);
     assert_eq!(guest_variable(&step, "A"), None);
 }
+
+#[test]
+fn policy_options_reach_the_spec() {
+    let fixture = Fixture::new().with_env("MINE", "from the host");
+    fs::create_dir(fixture.host.dirs.home.join("notes")).unwrap();
+    let user = "volumes = ['~/notes:~/notes:ro', 'gone:/mnt']
+        env = { A = 'text', B = { variable = 'MINE' }, C = { variable = 'UNSET' }, D = 'file' }
+        files.review = true
+        network = { publish = [3000, 80], host_ports = [5432, 6379] }";
+    fs::create_dir_all(&fixture.host.dirs.config).unwrap();
+    fs::write(fixture.host.dirs.config.join("policy.toml"), user).unwrap();
+    let mut request = fixture.request("");
+    request.lifetime = Lifetime::Kept(None);
+    request.volumes.push(volume("."));
+    request.env.push(variable("D", "flag"));
+    request.network.published.push("8080:80".parse().unwrap());
+    request.network.host_ports.push(5432);
+
+    let first = fixture.plan(request);
+    let Storage::Kept { request, .. } = &first.spec.storage else {
+        panic!("the sandbox is not kept");
+    };
+    assert!(!request.to_string().contains("from the host"));
+    let stored: StoredRequest = serde_json::from_value(request.clone()).unwrap();
+    let again = fixture.plan(stored.into_request("kept".parse().unwrap()));
+
+    for Plan { spec, blockers, .. } in [first, again] {
+        assert!(blockers.is_empty(), "{blockers:?}");
+        let values = ["A", "B", "C", "D"].map(|name| guest_variable(&spec, name));
+        let expected = [Some("text"), Some("from the host"), None, Some("flag")];
+        assert_eq!(values, expected.map(|it| it.map(OsString::from)));
+        let shares = spec.shares.unwrap();
+        assert!(shares.review);
+        let notes = Volume {
+            source: fixture.host.dirs.home.join("notes"),
+            target: "/~/notes".into(),
+            readonly: true,
+        };
+        assert_eq!(shares.volumes[1..], [notes]);
+        assert_eq!(spec.network.published, ["8080:80".parse().unwrap()]);
+        assert_eq!(spec.network.published_if_free, ["3000".parse().unwrap()]);
+        assert_eq!(spec.network.host_ports, [5432, 6379]);
+        assert_eq!(spec.policy.volumes.len(), 2, "the flag is shown too");
+    }
+}
+
+#[test]
+fn policy_options_are_limited() {
+    let fixture = Fixture::new();
+    let forbid = "ceiling.forbid = ['volumes', 'host-ports']";
+    for setting in ["volumes = ['.:/mnt']", "network.host_ports = [22]"] {
+        let request = fixture.request_under(&format!("{setting}\n{forbid}"));
+        assert_eq!(fixture.verdict(request), "error forbidden_by_system_policy");
+    }
+    let keys = fixture.host.dirs.home.join(".ssh");
+    fs::create_dir(&keys).unwrap();
+    let request = fixture.request(&format!("volumes = ['{}:/mnt:ro']", keys.display()));
+    assert!(fixture.verdict(request).starts_with("blocked"));
+}
+
+/// `[env]` cannot pass the real value of a secret or of a coding agent's key, under any name.
+#[test]
+fn policy_variables_hold_no_secret() {
+    let fixture = Fixture::new()
+        .with_env("ANTHROPIC_API_KEY", SECRET)
+        .with_env("TOKEN", SECRET);
+    let flags = "secrets.TOKEN.hosts = ['a.test']
+        env = { A.variable = 'TOKEN', B.variable = 'ANTHROPIC_API_KEY', TOKEN.variable = 'TOKEN' }";
+    let request = Request {
+        policy: fixture.request(flags).policy,
+        ..fixture.request_for_claude()
+    };
+    let env = fixture.plan(request).spec.guest.env;
+    assert!(env.iter().all(|(_, value)| *value != OsText::from(&SECRET)));
+}

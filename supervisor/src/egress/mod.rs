@@ -62,7 +62,10 @@ impl Egress {
         }
 
         let bound = options.published.iter().copied().map(BoundPort::new);
-        let bound = bound.collect::<Result<_>>()?;
+        let elsewhere_if_taken = options.published_if_free.iter().map(|&ports| {
+            BoundPort::new(ports).or_else(|_| BoundPort::new(Publish { host: 0, ..ports }))
+        });
+        let bound = bound.chain(elsewhere_if_taken).collect::<Result<_>>()?;
         let proxy = Proxy::new(config).await?;
         Ok(Self {
             notices: Notices::new(&proxy, events.clone()),

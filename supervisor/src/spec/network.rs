@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
+use belljar_policy::PortMapping;
 use belljar_proxy::{AddHost, SshHost};
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,8 @@ pub struct NetworkOptions {
     pub add_hosts: Vec<AddHost>,
     /// The guest's ports that the host can reach.
     pub published: Vec<Publish>,
+    /// Like `published`, but a free port is used if the host's port is taken.
+    pub published_if_free: Vec<Publish>,
     /// The ports of the host's loopback that the guest can reach.
     pub host_ports: Vec<u16>,
     /// The servers that the host's SSH agent signs logins for.
@@ -37,10 +40,9 @@ impl FromStr for Publish {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (host, guest) = text.split_once(':').unwrap_or((text, text));
-        match (host.parse(), guest.parse()) {
-            (Ok(host), Ok(guest @ 1..)) => Ok(Self { host, guest }),
-            _ => Err(Error::BadPorts(text.into())),
+        match text.parse() {
+            Ok(PortMapping { host, guest }) => Ok(Self { host, guest }),
+            Err(_) => Err(Error::BadPorts(text.into())),
         }
     }
 }

@@ -39,6 +39,9 @@ struct ImageFlags {
     /// The image to run: a registry reference, oci:DIR, or the path of a tar file [default: base]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
+    /// Add a toolchain: node, python, rust, go, java or cc, with an optional version, as in python@3.12
+    #[arg(long, value_name = "NAME[@VERSION]", value_delimiter = ',')]
+    tool: Vec<String>,
     /// Run a Docker engine in the guest. The same policy applies to its containers
     #[arg(long)]
     docker: bool,
@@ -49,6 +52,9 @@ impl SandboxFlags {
     pub fn to_policy(&self) -> Result<Document> {
         let mut document = Document::default();
         document.image = self.image.image.clone().map(Into::into);
+        for tool in &self.image.tool {
+            document.tools.push(tool.trim().to_owned().into());
+        }
         if self.image.docker {
             document.docker = Some(true.into());
         }
