@@ -18,6 +18,7 @@ mod plan;
 pub mod recipe;
 mod request;
 mod sandbox;
+pub mod tools;
 pub mod usage;
 
 pub use belljar_policy as policy;
