@@ -1,5 +1,6 @@
 //! Access to the host's file system, confined to directories that are already open.
 
+mod atime;
 mod json;
 mod moved;
 mod observer;
@@ -9,6 +10,7 @@ mod store;
 mod temp_file;
 mod version;
 
+pub(crate) use self::atime::preserving_atime;
 pub(crate) use self::json::{read_json, write_json};
 pub(crate) use self::moved::{Moved, MovedFiles, MovedKind};
 pub(crate) use self::observer::{NameChange, Observer, TreeId, TreePath};

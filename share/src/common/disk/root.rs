@@ -17,6 +17,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlag
 use rustix::io::Errno;
 use tracing::debug;
 
+use super::atime::preserve_atime;
 use super::observer::{NameChange, Observed, Observer, TreeId, TreePath};
 use super::{MAX_PATH_BYTES, MAX_TEXT_BYTES, fail, is_errno, parent};
 
@@ -161,14 +162,15 @@ impl RootDir {
         Ok(fs::openat2(&self.fd, path, flags, mode, resolve)?.into())
     }
 
-    /// Opens a regular file for reading. Fails with `EINVAL` for any other type of file.
+    /// Opens a regular file for reads that leave its access time alone. Fails with `EINVAL` for any
+    /// other type of file.
     pub(crate) fn open_regular(&self, path: &Path) -> io::Result<File> {
         let file = self.open(path, OFlags::RDONLY)?;
-        if file.metadata()?.is_file() {
-            Ok(file)
-        } else {
-            fail(Errno::INVAL)
+        if !file.metadata()?.is_file() {
+            return fail(Errno::INVAL);
         }
+        preserve_atime(&file)?;
+        Ok(file)
     }
 
     /// Opens a regular file. If its mode forbids that to its owner, changes the mode for a moment,

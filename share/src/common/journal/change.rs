@@ -17,7 +17,7 @@ use tracing::warn;
 use super::checksum::checksum_of_file;
 use super::record::{Fingerprint, Slot, Stat};
 use super::segment::{LinkedBlob, Segment, is_scratch};
-use crate::common::disk::{NameChange, Reserve, RootDir, TreeId, TreePath, fail};
+use crate::common::disk::{NameChange, Reserve, RootDir, TreeId, TreePath, fail, preserving_atime};
 use crate::common::git::staged_digest;
 use crate::common::messages::now_nanos;
 
@@ -152,7 +152,8 @@ impl<'a> ChangeRecorder<'a> {
             && stat.fingerprint.is_file()
             && !self.segment.is_saved(first.tree, ino)
         {
-            self.save_before_write(first, range, change.file.as_ref().ok_or(Errno::BADF)?)?;
+            let file = change.file.as_ref().ok_or(Errno::BADF)?;
+            preserving_atime(file, || self.save_before_write(first, range, file))?;
         }
         if let (log, Some(partial)) = self.segment.partial(first.tree, ino) {
             partial
@@ -447,7 +448,8 @@ impl<'a> ChangeRecorder<'a> {
             if let (log, Some(known)) = self.segment.known(at)
                 && is_due(&known.record.slot)
             {
-                let value = checksum.map_or_else(|| checksum_of_file(file, now.size), Ok)?;
+                let read = || preserving_atime(file, || checksum_of_file(file, now.size));
+                let value = checksum.map_or_else(read, Ok)?;
                 checksum = Some(value);
                 known
                     .record
