@@ -38,7 +38,7 @@ pub use belljar_sandbox::{
     ProcessHandle, Quiet, Reporter, Result, RunEvent, Sandbox, Source, Status, Step, StoredSandbox,
     Stream, Summary, TIMED_OUT, TempPath, Terminal, TerminalFilter, Vmm, WindowSize, build, config,
     desktop, doctor, egress, files, images, json, missing_packages, policy, printable, real_path,
-    recipe, resolve_backend, spec, tree, with_host_packages, workspace,
+    recipe, resolve_backend, spec, tree, upgrade_base, with_host_packages, workspace,
 };
 pub use init::init;
 

@@ -48,7 +48,7 @@ pub use layer_writer::LayerWriter;
 pub use progress::{NoProgress, Progress};
 pub use reference::{BASE, local_path};
 pub use stage::{Settings, Stage, StepLock};
-pub use store::{Store, Tag};
+pub use store::{PREVIOUS_BASE, Store, Tag};
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use belljar_images::{Progress, packages};
+use belljar_images::{Progress, Store, packages};
 use belljar_policy::Notice;
-use belljar_supervisor::{ErrorReport, EventSink, Name, Result, RunEvent};
+use belljar_supervisor::{Diagnostic, ErrorReport, EventSink, Name, Result, RunEvent};
 
 /// Something that the user may want to know. Text from a guest or a project's file is escaped.
 #[derive(Clone, Debug)]
@@ -20,6 +20,11 @@ pub enum Event {
     /// KVM cannot be used and the user chose no back end, so QEMU emulates the guest, which is
     /// slow.
     Emulated,
+    /// The `base` image was rebuilt with this release's programs. The old one is kept as
+    /// [`PREVIOUS_BASE`](belljar_images::PREVIOUS_BASE).
+    BaseUpgraded,
+    /// The `base` image is from an earlier release and could not be rebuilt. The start goes on.
+    BaseUpgradeFailed(ErrorReport),
 
     /// The coding agent `agent` signs in with the key or the login from `source`.
     LoginChosen { agent: String, source: LoginSource },
@@ -93,6 +98,16 @@ impl Reporter for Quiet {
 pub(crate) fn supervisor_event_sink(reporter: &Arc<dyn Reporter>) -> EventSink {
     let reporter = Arc::clone(reporter);
     EventSink::new(move |event| reporter.event(&Event::Run(event)))
+}
+
+/// Upgrades a `base` image that an earlier release made, and reports what happened. A failure is
+/// only reported, since the old image still works.
+pub fn upgrade_base(store: &Store, reporter: &dyn Reporter) {
+    match store.upgrade_base(reporter) {
+        Ok(false) => {}
+        Ok(true) => reporter.event(&Event::BaseUpgraded),
+        Err(error) => reporter.event(&Event::BaseUpgradeFailed(error.report())),
+    }
 }
 
 /// Calls `operation`. If that fails for lack of Debian packages and `reporter` agrees, installs the

@@ -11,7 +11,7 @@ use belljar_supervisor::{Result, StoredSandbox};
 use tracing::info;
 
 use crate::build::{self, Layer, StepRunner, blocking};
-use crate::event::{Reporter, with_host_packages};
+use crate::event::{Reporter, upgrade_base, with_host_packages};
 use crate::host_info::missing_packages;
 use crate::plan::Plan;
 
@@ -57,6 +57,9 @@ pub(crate) async fn prepare_boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>
             with_host_packages(reporter, || {
                 store.require_packages(&reference, &choice, backend_packages)
             })?;
+            if reference == BASE {
+                upgrade_base(&store, reporter);
+            }
             let image = with_host_packages(reporter, || store.image(&reference, reporter))?;
             Ok((image, build::fetch_kernel(&store, &choice, reporter)?))
         }

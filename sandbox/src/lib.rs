@@ -32,7 +32,7 @@ pub use belljar_supervisor::{
     json, printable, real_path, spec, workspace,
 };
 
-pub use event::{Event, LoginSource, Quiet, Reporter, with_host_packages};
+pub use event::{Event, LoginSource, Quiet, Reporter, upgrade_base, with_host_packages};
 pub use host_info::{missing_packages, resolve_backend};
 pub use plan::Plan;
 pub use request::PolicyFiles;
@@ -41,8 +41,8 @@ pub use sandbox::{Builder, Sandbox};
 /// The store of images and kernels.
 pub mod images {
     pub use belljar_images::{
-        BASE, Error, Image, ImageConfig, Kernel, KernelChoice, Listing, Modules, Progress, Result,
-        Store, Tag, packages,
+        BASE, Error, Image, ImageConfig, Kernel, KernelChoice, Listing, Modules, PREVIOUS_BASE,
+        Progress, Result, Store, Tag, packages,
     };
 }
 

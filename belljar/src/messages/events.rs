@@ -1,5 +1,6 @@
 //! The sentences for the events of a start, a run and a build.
 
+use belljar_sandbox::images::PREVIOUS_BASE;
 use belljar_sandbox::policy::{Notice, NoticeKind};
 use belljar_sandbox::recipe::rough_duration;
 use belljar_sandbox::workspace::Unhidden;
@@ -23,6 +24,15 @@ pub fn event(event: &Event) -> Vec<String> {
         Event::Emulated => "no usable KVM, so the guest is emulated: slow, and QEMU promises no \
                             isolation in this mode (see `belljar doctor`)"
             .into(),
+        Event::BaseUpgraded => format!(
+            "the base image now has this release's programs. The old one is kept as \
+             {PREVIOUS_BASE}; to free it: belljar image rm {PREVIOUS_BASE}"
+        ),
+        Event::BaseUpgradeFailed(report) => format!(
+            "using the old base image, which lacks some programs. To try again: belljar image \
+             pull base. The cause: {}",
+            error(report)
+        ),
 
         Event::LoginChosen { agent, source } => match source {
             LoginSource::Secret(name) => format!("{agent} signs in with {name}"),

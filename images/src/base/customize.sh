@@ -7,6 +7,14 @@ chroot "$root" useradd --create-home --uid 1000 --shell /bin/bash user
 printf '%s\n' 'Defaults !fqdn' 'user ALL=(ALL:ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/user"
 chmod 440 "$root/etc/sudoers.d/user"
 
+# Debian gives this program another name than its own manual does.
+if [ -e "$root/usr/bin/fdfind" ]; then
+    ln -s ../../bin/fdfind "$root/usr/local/bin/fd"
+fi
+
+# The guest's Python is disposable, so `pip install` may change it.
+rm -f "$root"/usr/lib/python3*/EXTERNALLY-MANAGED
+
 # mmdebstrap copied these two files from the host.
 : >"$root/etc/resolv.conf"
 echo belljar >"$root/etc/hostname"

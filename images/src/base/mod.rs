@@ -22,8 +22,19 @@ use crate::reference::RegistryReference;
 use crate::{ImageConfig, Result, limits};
 
 /// The packages that the image has in addition to a minimal system with apt.
-const PACKAGES: &str = "bzip2,ca-certificates,curl,e2fsprogs,git,kmod,less,mount,nano,netbase,\
-    openssh-client,patch,procps,python3,python3-venv,sudo,tzdata,unzip,xz-utils";
+const PACKAGES: &str = "bc,bzip2,ca-certificates,curl,e2fsprogs,file,git,iproute2,jq,kmod,less,\
+    lsof,make,mount,nano,netbase,netcat-openbsd,openssh-client,patch,procps,psmisc,\
+    python-is-python3,python3,python3-venv,rsync,socat,sudo,tzdata,unzip,wget,xxd,xz-utils,zip,\
+    zstd";
+
+/// Packages that older releases lack, or that Ubuntu keeps in `universe`, which a host may not
+/// have enabled. The image has those that the host's sources offer.
+const OPTIONAL_PACKAGES: [&str; 6] = ["fd-find", "gh", "git-lfs", "python3-pip", "ripgrep", "tree"];
+
+/// The variable that says which edition of `base` an image is. The first edition did not have it.
+const EDITION_VARIABLE: &str = "BELLJAR_BASE_EDITION";
+/// Increase this when the packages change. Stored images are then upgraded.
+const EDITION: u32 = 2;
 
 /// The user that commands run as in the image. `customize.sh` creates this user.
 const USER: &str = "user";
@@ -79,13 +90,26 @@ pub(crate) fn create(pending: PendingImage) -> Result<FinishedImage> {
     info!(release = apt.distribution.codename, elapsed = ?started.elapsed(), "bootstrapped the base image");
     drop(step);
 
-    let config = ImageConfig {
-        env: vec![PATH.into(), "LANG=C.UTF-8".into()],
+    pending.finish_from_root_tar(layer, &config(EDITION))
+}
+
+/// Returns the settings of one edition of the bootstrapped image.
+pub(crate) fn config(edition: u32) -> ImageConfig {
+    let mut env = vec![PATH.into(), "LANG=C.UTF-8".into()];
+    if edition > 1 {
+        env.push(format!("{EDITION_VARIABLE}={edition}"));
+    }
+    ImageConfig {
+        env,
         user: Some(USER.into()),
         entrypoint: Vec::new(),
         cmd: vec!["/bin/bash".into()],
-    };
-    pending.finish_from_root_tar(layer, &config)
+    }
+}
+
+/// Returns whether `settings` are those of an image that an earlier release bootstrapped.
+pub(crate) fn is_earlier_edition(settings: &ImageConfig) -> bool {
+    (1..EDITION).any(|edition| config(edition) == *settings)
 }
 
 /// Returns a reader of the file's content, compressed with zstd.
@@ -118,6 +142,18 @@ fn bootstrap(apt: &Apt, work: &WorkDir) -> Result<PathBuf> {
     apt_option.push(work.write("apt.conf", apt_config)?);
     work.write("customize.sh", include_str!("customize.sh"))?;
 
+    let mut packages = vec![PACKAGES];
+    for package in OPTIONAL_PACKAGES {
+        match apt.package_version(package) {
+            Ok(_) => packages.push(package),
+            Err(error) => info!(
+                package,
+                code = error.code(),
+                "leaving a package out of base"
+            ),
+        }
+    }
+
     let tar = work.path("root.tar");
     mmdebstrap_command()
         .args([
@@ -129,7 +165,7 @@ fn bootstrap(apt: &Apt, work: &WorkDir) -> Result<PathBuf> {
             "--dpkgopt=path-exclude=/usr/share/man/*",
             "--dpkgopt=path-exclude=/usr/share/locale/*",
             r#"--customize-hook=sh "$BELLJAR_WORK/customize.sh" "$1""#,
-            &format!("--include={PACKAGES}"),
+            &format!("--include={}", packages.join(",")),
         ])
         .arg(apt_option)
         .arg(&apt.distribution.codename)

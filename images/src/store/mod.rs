@@ -1,5 +1,6 @@
 //! [`Store`], the crate's entry point: it returns what is cached, and fetches or builds the rest.
 
+mod base_upgrade;
 mod builds;
 
 #[cfg(test)]
@@ -14,6 +15,7 @@ use std::time::Instant;
 
 use tracing::{debug, info};
 
+pub use self::base_upgrade::PREVIOUS_BASE;
 pub use self::builds::Tag;
 use crate::cache::{Cache, WorkDir};
 use crate::digest::Digest;

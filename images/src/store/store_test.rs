@@ -12,8 +12,9 @@ use tempfile::TempDir;
 
 use crate::fixtures::{Files, Layer, TestImage, blob_name, describe, gzip, index};
 use crate::host::HostCommand;
+use crate::oci::PendingImage;
 use crate::rootfs::rootfs_test::{contents, describe_tree};
-use crate::{Error, Image, ImageConfig, NoProgress, Progress, Store};
+use crate::{Error, Image, ImageConfig, NoProgress, PREVIOUS_BASE, Progress, Store, base, limits};
 
 /// An empty store, with a temporary directory for input files.
 struct Fixture {
@@ -581,4 +582,44 @@ fn disk_path_and_size_are_checked() {
         .create_disk(&fixture.dir.path().join("tiny"), 1000)
         .unwrap_err();
     assert!(error.to_string().contains("from 16M to 8T"));
+}
+
+/// An upgrade keeps the old image, happens once, and leaves the user's own `base` alone.
+#[test]
+fn base_upgrade() {
+    let fixture = Fixture::new();
+    let first = base::config(1);
+    let settings = json!({ "Env": first.env, "User": first.user, "Cmd": first.cmd });
+    let layer = |name| Layer::default().file(name, "");
+    let upgrade = || {
+        fixture.store.upgrade_base_with(&NoProgress, |pending| {
+            let tar = layer("new").tar();
+            let blob = pending.add_blob(&*tar, limits::MAX_COMPRESSED_BYTES, "the root")?;
+            pending.finish_from_root_tar(blob, &base::config(2))
+        })
+    };
+    assert!(!upgrade().unwrap(), "nothing is stored");
+
+    fixture.import(&TestImage::new([layer("own")], json!({})), "base");
+    assert!(!upgrade().unwrap(), "the user's own image");
+    let extended = TestImage::new([layer("old"), layer("own")], settings.clone());
+    fixture.import(&extended, "base");
+    assert!(!upgrade().unwrap(), "an image that was built on base");
+
+    let old = fixture.import(&TestImage::new([layer("old")], settings), "base");
+    let offline = |_: PendingImage| Err(Error::NotStored("anything".into()));
+    assert!(
+        fixture
+            .store
+            .upgrade_base_with(&NoProgress, offline)
+            .is_err()
+    );
+    assert_eq!(fixture.image("base"), old);
+    assert!(!upgrade().unwrap(), "too soon after a failure");
+
+    fs::remove_file(old.layout().join("upgrade-failed")).unwrap();
+    assert!(upgrade().unwrap());
+    assert_eq!(fixture.image("base").config, base::config(2));
+    assert_eq!(fixture.image(PREVIOUS_BASE), old);
+    assert!(!upgrade().unwrap(), "already upgraded");
 }

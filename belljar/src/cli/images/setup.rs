@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use belljar::images::{BASE, KernelChoice, Store};
-use belljar::{Vmm, missing_packages, resolve_backend, with_host_packages};
+use belljar::{Vmm, missing_packages, resolve_backend, upgrade_base, with_host_packages};
 use clap::Args;
 
 use super::store::short_id;
@@ -30,6 +30,7 @@ impl Setup {
         })?;
 
         let vmlinux = store.kernel(&kernel, &console)?.vmlinux;
+        upgrade_base(store, &console);
         let image = store.image(BASE, &console)?;
         output::message(&format!(
             "ready, with the image {BASE} ({}) and the kernel {}",

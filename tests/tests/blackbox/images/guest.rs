@@ -160,6 +160,7 @@ pub const BASE_CHECKS: &str = r#"
     test "$(id -un):$(id -u):$(sudo id -u)" = user:1000:0
     test "$(stat -c %U ~ /etc/shadow | xargs) $(stat -c %G /etc/shadow) $(stat -c %a /usr/bin/sudo)" = "user root shadow 4755"
     git --version; curl --version; ssh -V
+    for program in rg fd jq make file pip python git-lfs gh wget ip nc zip; do command -v $program; done
     python3 -v -c 'import json, ssl, venv' 2>/tmp/imports
     grep -q 'json/__pycache__.* matches' /tmp/imports
     if grep 'bytecode is stale\|^# code object from .*\.py$' /tmp/imports; then exit 1; fi
