@@ -27,6 +27,7 @@ const FOR_TESTS: &[&str] = &[
     "fakechroot",
     "fakeroot",
     "g++",
+    "iproute2",
     "kmod",
     "libacl1-dev",
     "mmdebstrap",
@@ -38,9 +39,9 @@ const FOR_TESTS: &[&str] = &[
     "tmux",
 ];
 
-/// A browser for a job's report, `ip` for a network namespace, the checker of systemd's units, a
+/// A browser for a job's report, the checker of systemd's units, a
 /// file system that ignores case, and tools that run their configuration.
-const FOR_SLOW_TESTS: &[&str] = &["chromium", "gdb", "iproute2", "ntfs-3g", "systemd", "vim"];
+const FOR_SLOW_TESTS: &[&str] = &["chromium", "gdb", "ntfs-3g", "systemd", "vim"];
 
 pub fn install_for_build() -> Result<()> {
     install(FOR_BUILD)

@@ -22,6 +22,7 @@ const NO_VM_TESTS: &[&str] = &[
     "agents::recipes::recipe_in_policy_commands",
     "compatibility::written::",
     "df::counts_like_du",
+    "differential::data_",
     "docker::project_needs_trust_for_docker",
     "error_codes::",
     "everyday::",

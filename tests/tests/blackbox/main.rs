@@ -10,6 +10,7 @@ mod compatibility;
 mod copies;
 mod desktop;
 mod df;
+mod differential;
 mod docker;
 mod error_codes;
 mod everyday;

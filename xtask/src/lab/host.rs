@@ -65,6 +65,12 @@ impl Lab {
         Ok(())
     }
 
+    /// Copies `directory` so that the lab has it, under its own name, in [`FILES`].
+    pub fn add_directory(&self, directory: &Path) -> Result<()> {
+        let files = self.volume_dir("files")?;
+        run_checked(Command::new("cp").arg("-r").arg(directory).arg(files))
+    }
+
     /// Adds each tool in the tests' cache whose name starts with one of `prefixes`.
     pub fn add_test_tools(&self, prefixes: &[&str]) -> Result<()> {
         let mut entries = Vec::new();

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 
 pub use self::host::{FILES, Lab, PROGRAMS, find_firecracker};
 use crate::process::{capture_stdout, run_checked};
-use crate::{cargo, packages};
+use crate::{cargo, packages, paths};
 
 /// The tests that `--part` runs. Together they use every device, two CPUs, both kernels, the VMM's
 /// jail, a start from a snapshot (a template) and a power-off.
@@ -30,7 +30,8 @@ const PART_TESTS: [&str; 6] = [
 const NOT_IN_LAB: [&str; 2] = ["backend::firecracker::", "backend::files::relayed::"];
 
 /// Modules that are slow even outside the lab. The lab runs them only if a filter matches them.
-const ONLY_WHEN_NAMED: [&str; 3] = [CONFORMANCE, "hostile::", "faults::"];
+const ONLY_WHEN_NAMED: [&str; 4] = [CONFORMANCE, DIFFERENTIAL, "hostile::", "faults::"];
+const DIFFERENTIAL: &str = "differential::";
 const CONFORMANCE: &str = "workspace::conformance::";
 /// The prefixes of the conformance tools' directories in the tests' cache.
 const CONFORMANCE_TOOLS: [&str; 2] = ["fsx-", "pjdfstest-"];
@@ -114,11 +115,17 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
         lab.add_test_tools(&CONFORMANCE_TOOLS)?;
     }
 
+    if tests.iter().any(|test| test.starts_with(DIFFERENTIAL)) {
+        lab.add_directory(&paths::repo_root().join("tests/differential"))?;
+    }
+
+    let package_dir = format!("CARGO_MANIFEST_DIR={FILES}");
     let vmm = format!("BELLJAR_TEST_VMM={}", options.vmm);
     let mut command = vec![
         "env",
         "BELLJAR_TEST_BINARY=/usr/local/bin/belljar",
         "BELLJAR_TEST_TIMEOUT_FACTOR=6",
+        &package_dir,
         &vmm,
     ];
     // `--nocapture` prints a failure at once, in case the lab freezes later.
