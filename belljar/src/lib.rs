@@ -37,8 +37,9 @@ pub use belljar_sandbox::{
     Logs, MachineError, MachineOptions, Name, Outcome, Output, Plan, PolicyFiles, Process,
     ProcessHandle, Quiet, Reporter, Result, RunEvent, Sandbox, Source, Status, Step, StoredSandbox,
     Stream, Summary, TIMED_OUT, TempPath, Terminal, TerminalFilter, Vmm, WindowSize, build, config,
-    desktop, doctor, egress, files, images, json, missing_packages, policy, printable, real_path,
-    recipe, resolve_backend, spec, tree, upgrade_base, with_host_packages, workspace,
+    desktop, devcontainer, doctor, egress, files, images, json, missing_packages, policy,
+    printable, real_path, recipe, resolve_backend, spec, tree, upgrade_base, with_host_packages,
+    workspace,
 };
 pub use init::init;
 

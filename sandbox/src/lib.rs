@@ -9,6 +9,7 @@
 pub mod build;
 pub mod config;
 mod defaults;
+pub mod devcontainer;
 pub mod doctor;
 mod event;
 mod fetch;
@@ -18,6 +19,7 @@ mod plan;
 pub mod recipe;
 mod request;
 mod sandbox;
+mod text_file;
 pub mod tools;
 pub mod usage;
 

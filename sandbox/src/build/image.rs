@@ -4,7 +4,6 @@
 //! A stage is one `FROM` with the instructions that follow it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,13 +12,14 @@ use belljar_policy::{HostName, NetworkRules, Verdict};
 use belljar_supervisor::real_path;
 
 use super::context::BuildContext;
-use super::dockerfile::{Action, Dockerfile, Expander, MAX_FILE_BYTES, Mistake, StageDefinition};
+use super::dockerfile::{Action, Dockerfile, Expander, Mistake, StageDefinition};
 use super::ignore::Ignore;
 use super::instructions::StageBuilder;
 use super::stage::SharedStage;
 use super::step::StepRunner;
 use super::{Error as BuildError, abridged};
 use crate::plan::Plan;
+use crate::text_file::read_text;
 use crate::{Error, Event, Reporter, Result, printable, with_host_packages};
 
 const PLATFORM: &str = "linux/amd64";
@@ -391,39 +391,6 @@ fn read_ignore_file(context: &Path, dockerfile: &Path, project_dirs: &[PathBuf])
         Some(path) => Ignore::parse(&read_text(path, project_dirs)?).map_err(in_file(path)),
         None => Ok(Ignore::default()),
     }
-}
-
-/// Reads a Dockerfile or an ignore file. Fails unless it is a regular file of UTF-8 text, within
-/// the size limit.
-///
-/// Also fails if the file is a symlink from one of `project_dirs` to outside them, because error
-/// messages quote the file.
-fn read_text(path: &Path, project_dirs: &[PathBuf]) -> Result<String> {
-    let is_in_project = |path: &Path| {
-        let real = real_path(path);
-        project_dirs.iter().any(|dir| real.starts_with(dir))
-    };
-    let read = || {
-        let absolute = std::path::absolute(path)?;
-        if absolute.parent().is_some_and(is_in_project) && !is_in_project(path) {
-            return Err(io::Error::other(
-                "it is a link that leads out of the project. If you mean that file, name it",
-            ));
-        }
-
-        let file = crate::files::open_regular(path)?;
-        let bytes = crate::files::read_with_limit(file, MAX_FILE_BYTES as u64)?;
-        if bytes.contains(&b'\r') && !bytes.contains(&b'\n') {
-            return Err(io::Error::other(
-                "its lines end in CR alone. Save it with LF or CRLF",
-            ));
-        }
-        match String::from_utf8(bytes) {
-            Ok(text) if !text.contains('\0') => Ok(text),
-            _ => Err(io::Error::other("it is not UTF-8 text. Save it as UTF-8")),
-        }
-    };
-    read().map_err(Error::file("read", path))
 }
 
 /// Returns a function for `map_err` that adds the file's path to a mistake.

@@ -14,9 +14,8 @@ mod words;
 
 pub(super) use self::words::{Expander, Lookup};
 use super::abridged;
+use crate::text_file::MAX_FILE_BYTES;
 
-/// The size of the largest Dockerfile or `.dockerignore`.
-pub(super) const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_INSTRUCTIONS: usize = 1000;
 /// The instructions that Docker can build, and for which belljar has no substitute.
 const DOCKER_ONLY: [&str; 4] = ["HEALTHCHECK", "ONBUILD", "STOPSIGNAL", "VOLUME"];
