@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Kind;
 use super::fold::Fold;
+use super::git_sequence::{GIT_SEQUENCE_DIRS, is_plain_data};
 use super::names::FullPath;
 
 /// The name prefix of belljar's temporary files in a workspace. Such files are always hidden.
@@ -123,6 +124,8 @@ pub(super) enum DirContext {
     GitRemotes,
     /// A git directory's `hooks`.
     GitHooks,
+    /// The state of an unfinished command, such as a git directory's `rebase-merge`.
+    GitSequence,
     /// Anywhere else in a git directory. The git directories of submodules are here, at any depth.
     GitOther,
 }
@@ -162,7 +165,11 @@ pub(super) fn classify(
         };
         return (context, inherited);
     }
-    if name_is(".git") && !matches!(parent, DirContext::GitHooks | DirContext::GitRemotes) {
+    let holds_any_name = matches!(
+        parent,
+        DirContext::GitHooks | DirContext::GitRemotes | DirContext::GitSequence
+    );
+    if name_is(".git") && !holds_any_name {
         let reason = if is_dir {
             None
         } else {
@@ -173,6 +180,10 @@ pub(super) fn classify(
 
     let by_name = path.held(kind);
     if parent.in_git() {
+        // `sequencer/head` is data, but a `HEAD` would make the directory a repository.
+        if parent == DirContext::GitSequence && spelled == b"HEAD" {
+            return (DirContext::GitOther, Some(Reason::GitSequence));
+        }
         let (context, reason) = classify_in_git(parent, name, kind);
         // A branch, a worktree or a submodule may be called `rust-toolchain`.
         let by_name = by_name.filter(|_| parent == DirContext::GitRoot || name.starts_with(b"."));
@@ -210,6 +221,10 @@ fn classify_in_git(parent: DirContext, name: &[u8], kind: Kind) -> (DirContext, 
         }
         (DirContext::GitHooks, _) => held(Reason::GitHook),
         (DirContext::GitRemotes, _) => held(Reason::GitSettings),
+        (DirContext::GitSequence, Kind::File) if is_plain_data(name) => {
+            (DirContext::GitOther, None)
+        }
+        (DirContext::GitSequence, _) => held(Reason::GitSequence),
         (_, Kind::Symlink) => held(Reason::GitPointer),
         (_, Kind::File) if name_is("commondir") => held(Reason::GitPointer),
         // A branch may be called `config`, and `refs/remotes/origin` has a `HEAD`, so those names
@@ -231,10 +246,8 @@ fn classify_in_git(parent: DirContext, name: &[u8], kind: Kind) -> (DirContext, 
         {
             (DirContext::GitRemotes, None)
         }
-        (_, Kind::Directory)
-            if name_is("rebase-merge") || name_is("rebase-apply") || name_is("sequencer") =>
-        {
-            held(Reason::GitSequence)
+        (_, Kind::Directory) if GIT_SEQUENCE_DIRS.into_iter().any(name_is) => {
+            (DirContext::GitSequence, None)
         }
         (_, Kind::File) if name_is("config") || name_is("config.worktree") => {
             held(Reason::GitConfig)

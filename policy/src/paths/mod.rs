@@ -3,6 +3,7 @@
 
 mod defaults;
 mod fold;
+mod git_sequence;
 mod masked;
 mod names;
 mod pattern;
@@ -17,6 +18,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::defaults::{Reason, SCRATCH_PREFIX};
+pub use self::git_sequence::GIT_SEQUENCE_DIRS;
 pub use self::names::{
     Mention, guarded_beneath, guarded_names, held_by_name, is_cache_by_name, is_local_by_name,
     may_be_guarded, mention,

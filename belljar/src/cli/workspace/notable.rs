@@ -14,6 +14,7 @@ pub fn line(notable: &Notable) -> Option<String> {
         ("guarded, but committed or staged", &notable.committed),
         ("instructions for agents", &notable.instructions),
         ("git's settings", &notable.git_settings),
+        ("unfinished in git", &notable.unfinished),
         ("not shown by git status", &notable.not_in_status),
         ("new at the top", &notable.new_dot_entries),
     ];

@@ -318,7 +318,7 @@ impl<'a> ReferenceFollower<'a> {
 
     /// Resolves `to` from `dir`, and guards the result and the targets of any symlinks beneath it.
     /// Returns the result, or `None` if it is outside the root.
-    fn guard_target(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
+    pub(crate) fn guard_target(&mut self, dir: &Path, to: &Path) -> Option<PathBuf> {
         let target = self.resolve_and_record(dir, to)?;
         self.found.insert((target.clone(), Followed::Target));
         self.guard_targets(target.clone(), true);

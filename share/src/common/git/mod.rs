@@ -7,6 +7,7 @@ mod environment;
 mod follow;
 mod index;
 mod scripts;
+pub(crate) mod sequence;
 mod syntax;
 
 use std::ffi::OsStr;

@@ -1,4 +1,4 @@
-//! Applies harmless changes to git's config and pointer files at once, without review.
+//! Applies harmless changes to git's config, pointer files and rebase plans at once, without review.
 //!
 //! These files are *held*, because they can make the host's git run a program: the guest writes a
 //! copy in a store, which waits for the user's review and `belljar apply`. A *whiteout* in the
@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use belljar_policy::paths::{Disposition, Followed, Kind, Reason};
+use belljar_policy::paths::{Disposition, Followed, GIT_SEQUENCE_DIRS, Kind, Reason};
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
 use tracing::debug;
@@ -18,7 +18,7 @@ use tracing::debug;
 use super::ServedView;
 use super::harmless::is_harmless;
 use crate::common::disk::{MAX_TEXT_BYTES, SAFE_MODE, TempFile, Version, fail, is_errno, parent};
-use crate::common::git::{self, Config, Edit};
+use crate::common::git::{self, Config, Edit, sequence};
 use crate::common::other_checkouts::OtherCheckouts;
 use crate::common::view::{Entry, Layer};
 
@@ -47,24 +47,26 @@ impl ServedView {
     }
 
     /// Applies the harmless part of the held file at `path`, which the guest has finished writing.
-    /// Does nothing unless the file is a git config or pointer file that only a default rule holds.
+    /// Does nothing unless the file is one of git's that only a default rule holds.
     /// If this fails, the file stays held.
     pub(super) fn auto_apply(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         match self.sole_hold_reason(entry) {
             Some(Reason::GitConfig) => self.auto_apply_config(path, entry.meta.mode()),
             Some(Reason::GitPointer) => self.auto_apply_pointer(path, entry.meta.mode()),
+            Some(Reason::GitSequence) => self.auto_apply_sequence(path, entry.meta.mode()),
             _ => Ok(()),
         }
     }
 
-    /// Returns whether the host's config or pointer file at `path` can be removed without review,
-    /// because the guest could also have created that file without review.
+    /// Returns whether the host's git file at `path` can be removed without review, because the
+    /// guest could also have created that file without review, or git does less without it.
     pub(super) fn may_remove_without_review(&self, path: &Path, entry: &Entry) -> bool {
         if entry.layer != Layer::Host {
             return false;
         }
         match self.sole_hold_reason(entry) {
             Some(Reason::GitConfig) => self.is_harmless_guest_config(path),
+            Some(Reason::GitSequence) => self.sequence_file_name(path).is_some(),
             // Without its own `.git` file the workspace would no longer be a checkout.
             Some(Reason::GitPointer) if path != Path::new(".git") => {
                 let text = self.host.read_small_file(path);
@@ -334,6 +336,41 @@ impl ServedView {
                     && self.is_git_dir(relative)
                     && self.host.has_dir(relative).unwrap_or(false)
             })
+    }
+
+    /// Returns the name of the file at `path`, if it is part of an unfinished rebase or the like.
+    /// That is not so in the repository of a submodule that is called `sequencer`.
+    fn sequence_file_name<'a>(&self, path: &'a Path) -> Option<&'a str> {
+        let dir = parent(path);
+        let is_repository = !matches!(self.host.stat(&dir.join("objects")), Ok(None));
+        if is_repository || !GIT_SEQUENCE_DIRS.iter().any(|name| dir.ends_with(name)) {
+            return None;
+        }
+        path.file_name()?.to_str()
+    }
+
+    /// Applies the held plan or options at `path`, of a rebase or the like, if they are harmless.
+    ///
+    /// If a plan stays held, the host's older one is removed, since `git rebase --continue` would
+    /// repeat the steps that the guest has taken since.
+    fn auto_apply_sequence(&mut self, path: &Path, mode: u32) -> io::Result<()> {
+        let Some(name) = self.sequence_file_name(path) else {
+            return Ok(());
+        };
+        let store = self.store(Layer::Held)?;
+        // A file that is too large to check stays held.
+        let text = store.tree.read_small_file(path);
+        if let Some(text) = text.filter(|text| sequence::is_harmless(name, text)) {
+            let temp_file = TempFile::new(&self.host, parent(path));
+            temp_file.write(&text, mode & 0o666)?;
+            temp_file.persist(&self.host, path)?;
+            return self.drop_held_copy(path);
+        }
+        if sequence::is_plan(name) && self.host.stat(path)?.is_some() {
+            self.host.remove(path, false)?;
+            store.remove_whiteout(path)?;
+        }
+        Ok(())
     }
 
     /// Returns whether the rules guard `dir` as a git directory.

@@ -323,3 +323,51 @@ fn mkdir_over_removed_config() {
     assert_eq!(guest.mkdir(".git/config"), Err(Errno::EXIST));
     assert_eq!(fixture.changes(), ["deleted .git/config"]);
 }
+
+/// A plan reaches the host unless it has an `exec` line, and then the host has no stale one.
+#[test]
+fn rebase_plan_lands_without_exec() {
+    const PLAN: &str = ".git/rebase-merge/git-rebase-todo";
+    let fixture = Fixture::new(&[]).committed();
+    let guest = fixture.start();
+    guest.put(".git/rebase-merge/head-name", "refs/heads/main\n");
+    guest.put_locked(PLAN, "pick 1a2b3c4 one\n");
+    assert_eq!(fixture.read(PLAN).unwrap(), "pick 1a2b3c4 one\n");
+    assert_eq!(fixture.changes(), [""; 0]);
+
+    guest.put(PLAN, "exec planted\n");
+    assert_eq!(fixture.read(PLAN), None);
+    assert_eq!(fixture.changes(), [format!("added {PLAN}")]);
+    guest.rename(PLAN, ".git/rebase-merge/done").unwrap();
+    guest.rename(".git/rebase-merge/done", PLAN).unwrap();
+    assert_eq!(fixture.read(PLAN), None, "by a rename");
+    let options = [".git/rebase-merge/strategy", ".git/rebase-apply/apply-opt"];
+    assert_held(&fixture, &guest, &options);
+
+    guest.put_locked(PLAN, "noop\n");
+    assert_eq!(fixture.read(PLAN).unwrap(), "noop\n");
+    guest.remove_all(".git/rebase-merge");
+    guest.remove_all(".git/rebase-apply");
+    assert!(!fixture.path(".git/rebase-merge").exists());
+    assert_eq!(fixture.changes(), [""; 0]);
+}
+
+/// The summary names the rebase, and the guarded files that its remaining commits would write.
+#[test]
+fn unfinished_rebase_is_named() {
+    let fixture = Fixture::new(&[]).committed();
+    fixture.put(".envrc", "planted");
+    for args in ["add .envrc", "commit -qm second"] {
+        fixture.git(".", args);
+    }
+    let dangling = fixture.git(".", "rev-parse --short HEAD");
+    fixture.git(".", "reset -q --hard HEAD^");
+    let guest = fixture.start();
+    guest.put(".git/rebase-merge/msgnum", "1\n");
+    let plan = format!("pick {dangling} second\n");
+    guest.put_locked(".git/rebase-merge/git-rebase-todo", &plan);
+    drop(guest);
+    let notable = fixture.held().summary().unwrap().notable;
+    assert_eq!(notable.unfinished, [".git/rebase-merge/"]);
+    assert_eq!(notable.committed, [".envrc"]);
+}

@@ -31,6 +31,7 @@ const ANY_VALUE: &[&str] = &[
     "gc.auto",
     "index.sparse",
     "init.defaultbranch",
+    "lfs.*.locksverify",
     "lfs.repositoryformatversion",
     "merge.conflictstyle",
     "merge.ff",
@@ -60,9 +61,16 @@ pub(crate) fn is_harmless(edit: &Edit, host: &Config) -> bool {
     };
     match pattern.as_str() {
         "core.bare" => all(&|value| value == b"false"),
+        // Git LFS records that a server wants a login.
+        "lfs.*.access" => all(&|value| value == b"basic" || value == b"none"),
         // Git also accepts a URL or a path here, so require the name of an existing remote.
         "branch.*.remote" | "branch.*.pushremote" => {
             all(&|name| name == b"." || host.has_remote(name))
+        }
+        // Without a URL, git would fetch missing objects from the remote's name.
+        "remote.*.promisor" | "remote.*.partialclonefilter" => {
+            let name = section.sub.as_deref().unwrap_or_default();
+            edit.values.is_empty() || host.has_remote(name)
         }
         "remote.*.fetch" => all(&writes_only_tracking_refs),
         // `.gitmodules` is shared, so the guest can already set the same URL there.
@@ -138,6 +146,7 @@ mod tests {
             "[remote \"o\"]\nurl = ssh://-oProxyCommand/x",
             "[remote \"o\"]\nfetch = +refs/heads/*:refs/heads/*",
             "[branch \"a\"]\nremote = https://example.com/x",
+            "[remote \"evil::x\"]\npromisor = true",
         ] {
             assert!(!harmless("", text), "{text}");
         }

@@ -42,6 +42,8 @@ pub(crate) fn inspect_environment(
 
     let mut follower = ReferenceFollower::new(&root, fs_root, &git_env);
     for config in user_configs().iter().filter_map(|path| relative(path)) {
+        // It may be a symlink into the workspace, as dotfiles often are.
+        follower.guard_target(Path::new(""), &config);
         follower.follow_config(&config, [&workspace_from_root; 2], 0);
     }
     if git_env.outer.is_some() {

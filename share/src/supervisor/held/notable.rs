@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::paths::{Disposition, Kind, Mention, Reason, mention};
+use belljar_policy::paths::{Disposition, GIT_SEQUENCE_DIRS, Kind, Mention, Reason, mention};
 use tracing::warn;
 
 use super::Action;
@@ -34,6 +34,9 @@ pub struct Notable {
     pub instructions: Vec<String>,
     /// Files that change what git runs or shows, such as `.gitattributes` and `.git/info/exclude`.
     pub git_settings: Vec<String>,
+    /// The directories of a rebase, `am` or cherry-pick that the guest left unfinished. Continuing
+    /// it on the host applies the commits or patches that the guest chose.
+    pub unfinished: Vec<String>,
     /// Files that `git status` does not show, or their topmost ignored directories.
     pub not_in_status: Vec<String>,
     /// New files and directories at the top whose names start with a dot.
@@ -90,6 +93,7 @@ impl Notable {
         let host = &tree.view.host;
         let mut instructions = BTreeSet::new();
         let mut git_settings = BTreeSet::new();
+        let mut unfinished = BTreeSet::new();
         let mut files = Vec::new();
         let mut added = HashSet::new();
         for (path, action) in landed {
@@ -105,6 +109,10 @@ impl Notable {
             if tree.view.config.role == Role::Git || scope.in_git_dir() {
                 if exists && is_git_setting(host, path, *action) {
                     git_settings.insert(path.as_path());
+                }
+                let dir = parent(path);
+                if exists && GIT_SEQUENCE_DIRS.iter().any(|name| dir.ends_with(name)) {
+                    unfinished.insert(dir);
                 }
                 continue;
             }
@@ -147,6 +155,7 @@ impl Notable {
         };
         add(&mut self.instructions, Vec::from_iter(instructions));
         add(&mut self.git_settings, Vec::from_iter(git_settings));
+        add(&mut self.unfinished, Vec::from_iter(unfinished));
         add(
             &mut self.not_in_status,
             unshown.iter().map(PathBuf::as_path).collect(),

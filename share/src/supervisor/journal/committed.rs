@@ -13,7 +13,7 @@ use super::reader::Reader;
 use super::repository::{GitDirs, MAX_GIT_FILE_BYTES, NOW, Repositories};
 use crate::common::config::Role;
 use crate::common::disk::{MAX_TEXT_BYTES, TreePath};
-use crate::common::git::{parse_index, path_from_bytes};
+use crate::common::git::{parse_index, path_from_bytes, sequence};
 use crate::common::view::Layer;
 use crate::supervisor::git::{Refs, object_id};
 
@@ -21,7 +21,8 @@ use crate::supervisor::git::{Refs, object_id};
 const MAX_MOVED_REFS: usize = 100;
 
 /// Returns the paths that `is_wanted` accepts, among those with a new version in the index or in a
-/// branch or the stash since `start`. The checkout is the top of the shared directory with `role`.
+/// branch, the stash or an unfinished rebase since `start`. The checkout is the top of the shared
+/// directory with `role`.
 pub(crate) fn staged_or_committed(
     reader: &Reader<'_>,
     start: u32,
@@ -48,7 +49,8 @@ pub(crate) fn staged_or_committed(
     if landed.iter().any(|it| *it.at == index) {
         found = staged(&repositories, &dirs, &is_wanted);
     }
-    let moved = moved_refs(&repositories, &dirs, landed);
+    let mut moved = moved_refs(&repositories, &dirs, landed);
+    moved.extend(unfinished_commits(&repositories, &dirs, landed));
     if moved.len() > MAX_MOVED_REFS {
         found.insert(".git".into());
     }
@@ -109,6 +111,39 @@ fn staged(
     new.map(|(path, _)| path)
         .filter(|it| is_wanted(it))
         .collect()
+}
+
+/// Returns the commits that the host would check out if it continued or aborted the guest's rebase,
+/// cherry-pick or merge, each after the commit to compare it with.
+fn unfinished_commits(
+    repositories: &Repositories<'_>,
+    dirs: &GitDirs,
+    landed: &[Landed<'_>],
+) -> Vec<(Option<String>, String)> {
+    let read_if_changed = |name: &str| {
+        let path = dirs.own.join(Path::new(name));
+        landed.iter().find(|it| *it.at == path)?;
+        repositories.read(&dirs.own, name, NOW, MAX_TEXT_BYTES)
+    };
+    let mut commits = Vec::new();
+    for plan in ["rebase-merge/git-rebase-todo", "sequencer/todo"] {
+        let text = read_if_changed(plan).unwrap_or_default();
+        let ids = sequence::planned_commits(&text);
+        commits.extend(ids.map(|id| (Some(format!("{id}^")), id.to_owned())));
+    }
+    for name in [
+        "MERGE_AUTOSTASH",
+        "rebase-apply/autostash",
+        "rebase-apply/orig-head",
+        "rebase-merge/autostash",
+        "rebase-merge/orig-head",
+        "sequencer/head",
+    ] {
+        if let Some(id) = read_if_changed(name).and_then(|text| object_id(&text)) {
+            commits.push((repositories.head(dirs, repositories.start), id));
+        }
+    }
+    commits
 }
 
 /// Returns the old and the new id of `HEAD` and of each branch or stash that has moved. A new
