@@ -111,6 +111,17 @@ pub(crate) fn name_kind(name: &[u8]) -> NameKind {
     }
 }
 
+/// Returns whether a bundler compiles this variable into the pages that every visitor gets, and its
+/// name says that the value is meant for that. People also give these prefixes to real API keys.
+pub(crate) fn is_published(name: &[u8]) -> bool {
+    let prefix = pattern!(r"^(?:(?:EXPO_|NEXT_|NUXT_)?PUBLIC|GATSBY|REACT_APP|VITE|VUE_APP)_");
+    let is_for_browsers = pattern!(
+        r"ANON|CLIENT_(?:KEY|TOKEN)|DSN|FIREBASE|MAPS|MAPBOX|POSTHOG|PUBLISHABLE|SEARCH_KEY|SITE_?KEY|._PUBLIC_KEY"
+    );
+    let is_private = pattern!(r"ACCOUNT|ADMIN|PASS|PERSONAL|PRIVATE|ROLE|SECRET");
+    prefix.is_match(name) && is_for_browsers.is_match(name) && !is_private.is_match(name)
+}
+
 /// Returns whether the value of a key that is named like a secret is plainly a setting: a switch,
 /// a small number, a count of tokens, a path or a variable's name. Any number can be a password.
 pub(crate) fn is_setting(name: &[u8], value: &[u8]) -> bool {

@@ -309,6 +309,11 @@ impl<'a> Finder<'a> {
         if found.len() > 4 * MAX_SECRETS {
             return Err(Unparsable::TooLarge);
         }
+        // A build in the guest would otherwise publish the placeholder.
+        found.retain(|secret| {
+            let entry = self.entry_at(secret.span.start);
+            !entry.is_some_and(|it| it.is_active && classify::is_published(it.name.as_bytes()))
+        });
         found.sort_by_key(|secret| secret.span.start);
         found.dedup_by(|next, kept| {
             let overlaps = next.span.start < kept.span.end;

@@ -167,6 +167,10 @@ pub(super) fn by_default(top: &Path, path: &Path) -> Option<Format> {
     let name = lowercase_name(path);
     let parent = path.parent().filter(|dir| dir.file_name().is_some());
     let dir = lowercase_name(parent.unwrap_or(top));
+    // Composer's login is at the top of a project. Deeper down, the name is often a translation's.
+    if parent.is_none() && name == "auth.json" {
+        return Some(Format::Json);
+    }
     let of_original = |name: &str| {
         // Emacs saves `name` as `#name#`.
         let mut name = name.trim_matches('#');
@@ -343,7 +347,7 @@ mod tests {
             ),
             (
                 Some(Format::Json),
-                "serviceAccountKey.json .docker/config.json .env.json",
+                "serviceAccountKey.json .docker/config.json .env.json auth.json",
             ),
             (
                 Some(Format::Json),
