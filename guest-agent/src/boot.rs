@@ -12,12 +12,23 @@ use rustix::io::Errno;
 use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::system::{RebootCommand, reboot};
+use tracing::warn;
 
-use crate::{modules, mounts, net};
+use crate::{devices, jvms, modules, mounts, net};
 
-/// Mounts `/dev`, `/proc` and `/sys`, loads the boot's kernel modules, and starts the network's
-/// threads. Also exempts this process from the OOM killer, and sets the limits on open files and on
-/// tasks, which every later process inherits.
+/// The kernel's settings that desktop distributions raise, or that follow the size of the memory,
+/// of which a guest has less. The paths are below `/proc/sys`.
+const DESKTOP_SETTINGS: [(&str, &str); 5] = [
+    ("fs/file-max", "9223372036854775807"),
+    ("fs/inotify/max_user_instances", "1024"),
+    ("fs/inotify/max_user_watches", "1048576"),
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+    ("vm/max_map_count", "1048576"),
+];
+
+/// Mounts `/dev`, `/proc` and `/sys`, loads the boot's kernel modules, and starts the threads for
+/// the network and for Java. Also exempts this process from the OOM killer, and sets the resource
+/// limits, which every later process inherits.
 ///
 /// This uses no disk and no file of the host, so the result can be saved as a template.
 pub fn initialize_guest() -> Result<()> {
@@ -31,6 +42,15 @@ pub fn initialize_guest() -> Result<()> {
     };
     setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")?;
     set_task_limits().context("limit the number of tasks")?;
+    for (name, value) in DESKTOP_SETTINGS {
+        if let Err(error) = fs::write(format!("/proc/sys/{name}"), value) {
+            warn!(%error, name, "cannot raise a limit");
+        }
+    }
+    devices::create();
+    if let Err(error) = jvms::start_watching() {
+        warn!(%error, "cannot watch for Java runtimes");
+    }
     net::start()
 }
 

@@ -67,7 +67,7 @@ fn must_run_inline(request: &Request) -> bool {
         request,
         Request::Signal(..)
             | Request::Resize(..)
-            | Request::SetClock(_)
+            | Request::ReadClock
             | Request::LimitDisk(_)
             | Request::Quiesce { .. }
             | Request::PowerOff
@@ -101,7 +101,8 @@ fn request_name(request: &Request) -> &'static str {
         Request::Wait(_) => "wait",
         Request::Signal(..) => "signal",
         Request::Resize(..) => "resize",
-        Request::SetClock(_) => "clock",
+        Request::ReadClock => "read_clock",
+        Request::AdjustClock(_) => "adjust_clock",
         Request::NotifyChanged(_) => "touch",
         Request::InvalidateCache => "forget_names",
         Request::Connect { .. } => "connect",

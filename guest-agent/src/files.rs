@@ -71,6 +71,18 @@ pub fn configure_hostname_and_dns(hostname: &str) -> Result<()> {
     )
 }
 
+/// Gives the guest a random machine id, unless the image or an earlier start has given it one. See
+/// machine-id(5).
+pub fn write_machine_id() -> Result<()> {
+    const PATH: &str = "/etc/machine-id";
+    const DIGITS: usize = 32;
+    if read_optional(PATH).is_some_and(|id| id.trim_ascii().len() == DIGITS) {
+        return Ok(());
+    }
+    let uuid = fs::read_to_string("/proc/sys/kernel/random/uuid").context("draw a machine id")?;
+    replace(PATH, uuid.replace('-', ""))
+}
+
 /// Writes a file that the host sent, in place of any existing one, and creates its directories. A
 /// file that begins with `#!` is made executable. Under `~/`, `user` owns the file and the new
 /// directories, and nobody else can read the file.

@@ -49,23 +49,38 @@ pub fn trust_stores(java_home: Option<&Path>) -> impl Iterator<Item = PathBuf> {
 
     homes
         .into_iter()
-        .flat_map(|home| [home.join("lib/security"), home.join("jre/lib/security")])
+        .flat_map(|home| security_directories(&home))
         .filter(|directory| directory.is_dir())
         .map(|directory| directory.join(STORE_NAME))
+}
+
+/// Returns the directories in which the runtime at `home` may keep its stores.
+pub fn security_directories(home: &Path) -> [PathBuf; 2] {
+    [home.join("lib/security"), home.join("jre/lib/security")]
 }
 
 /// Returns the certificates of a PEM bundle as a JKS file, which every Java version reads. If
 /// `earlier` is a JKS file, the entries that others added to it stay.
 pub fn key_store(bundle: &[u8], earlier: &[u8]) -> Result<Vec<u8>> {
+    merged_store(bundle, &[], earlier)
+}
+
+/// Like [`key_store`], but also has the certificates of a runtime's own store, `cacerts`.
+pub fn merged_store(bundle: &[u8], cacerts: &[u8], earlier: &[u8]) -> Result<Vec<u8>> {
     // Only the comments between the certificates can be other than ASCII.
     let bundle = String::from_utf8_lossy(bundle);
     let blocks = bundle.split("-----BEGIN CERTIFICATE-----").skip(1);
-    let blocks: Vec<&str> = blocks.filter_map(|block| block.split('-').next()).collect();
+    let blocks = blocks.filter_map(|block| block.split('-').next());
+    let mut certificates = blocks.map(decode_base64).collect::<Result<Vec<_>>>()?;
+    for der in trusted_certificates(cacerts) {
+        if !certificates.iter().any(|other| other == der) {
+            certificates.push(der.into());
+        }
+    }
     let kept = foreign_entries(earlier).unwrap_or_default();
-    let mut store = header(u32::try_from(blocks.len() + kept.len())?);
+    let mut store = header(u32::try_from(certificates.len() + kept.len())?);
 
-    for (index, block) in blocks.iter().enumerate() {
-        let der = decode_base64(block)?;
+    for (index, der) in certificates.into_iter().enumerate() {
         store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
         push_text(&mut store, &format!("{OWN_ALIAS}{index}"))?;
         let created_at = 0_u64;
@@ -84,6 +99,42 @@ pub fn without_own_entries(store: &[u8]) -> Option<Vec<u8>> {
     let kept = foreign_entries(store)?;
     let header = header(u32::try_from(kept.len()).ok()?);
     Some(append_digest([header, kept.concat()].concat()))
+}
+
+pub fn is_jks(store: &[u8]) -> bool {
+    store.starts_with(&JKS_MAGIC.to_be_bytes())
+}
+
+/// Returns whether `store` is a JKS file with no entry but those that [`key_store`] made.
+pub fn has_only_own_entries(store: &[u8]) -> bool {
+    foreign_entries(store).is_some_and(|entries| entries.is_empty())
+}
+
+/// Returns the certificates in a runtime's `cacerts`, as DER. Up to Java 17 that is a JKS file, and
+/// since then a PKCS #12 file without encryption.
+fn trusted_certificates(cacerts: &[u8]) -> Vec<&[u8]> {
+    /// The object identifier that precedes each certificate in PKCS #12 (RFC 7292, section 4.2.3).
+    const X509_CERTIFICATE: &[u8] = b"\x06\x0a\x2a\x86\x48\x86\xf7\x0d\x01\x09\x16\x01";
+
+    if let Some(entries) = foreign_entries(cacerts) {
+        let certificate = |entry| {
+            let mut reader = Reader(entry);
+            let tag = reader.number()?;
+            let _alias = reader.text()?;
+            let _created_at = reader.take(size_of::<u64>())?;
+            let _kind = reader.text()?;
+            reader.blob().filter(|_| tag == TRUSTED_CERTIFICATE)
+        };
+        return entries.into_iter().filter_map(certificate).collect();
+    }
+    let certificate_at = |offset: usize| {
+        // An explicit tag and an octet string follow, each with a length of two bytes.
+        match cacerts[offset..].strip_prefix(X509_CERTIFICATE)? {
+            [0xa0, 0x82, _, _, 0x04, 0x82, rest @ ..] => Reader(rest).text(),
+            _ => None,
+        }
+    };
+    (0..cacerts.len()).filter_map(certificate_at).collect()
 }
 
 fn header(entry_count: u32) -> Vec<u8> {
@@ -192,6 +243,25 @@ fn push_text(store: &mut Vec<u8>, text: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A runtime's own certificates join the bundle's, once each, from either format.
+    #[test]
+    fn runtime_certificates_are_merged() {
+        let pem =
+            |text| format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n");
+        let [one, two] = ["b25l", "dHdv"].map(pem);
+        let both = key_store(format!("{one}{two}").as_bytes(), &[]).unwrap();
+        let alias = both.windows(6).position(|name| name == b"root-1").unwrap();
+        let mut jks = both.clone();
+        jks[alias..alias + 4].copy_from_slice(b"corp");
+        let pkcs12 =
+            b"\x30\x06\x0a\x2a\x86\x48\x86\xf7\x0d\x01\x09\x16\x01\xa0\x82\0\x07\x04\x82\0\x03two";
+        for cacerts in [jks.as_slice(), pkcs12] {
+            assert_eq!(merged_store(one.as_bytes(), cacerts, &[]).unwrap(), both);
+            let bundle = format!("{one}{two}");
+            assert_eq!(merged_store(bundle.as_bytes(), cacerts, &[]).unwrap(), both);
+        }
+    }
 
     /// Removing our certificate gives the same bytes as a store that never had it.
     #[test]

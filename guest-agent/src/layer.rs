@@ -175,6 +175,17 @@ impl Baseline {
         Ok(())
     }
 
+    /// Removes this sandbox's entries from a Java trust store, which a runtime may have got during
+    /// the step. Returns whether the store belongs in the layer.
+    fn clean_java_store(&self, path: &Path) -> io::Result<bool> {
+        let store = Path::new(MERGED).join(path);
+        let is_only_ours = fs::read(&store).is_ok_and(|store| java::has_only_own_entries(&store));
+        if is_only_ours && !self.disks.image().join(path).exists() {
+            return Ok(false);
+        }
+        self.remove_own_entries(&store).map(|()| true)
+    }
+
     /// Returns the changed entries of the directory `path`, in reverse order so that a stack yields
     /// them sorted. If the directory `is_new`, all of its entries count as changed.
     fn changed_children(&self, path: &Path, is_new: bool) -> Result<Vec<PendingEntry>> {
@@ -218,6 +229,10 @@ impl<W: Write> LayerWriter<'_, W> {
             .retain(|parent| path.starts_with(parent));
         let after_setup = self.setup_entries.get(path).cloned();
         if after_setup.as_ref().is_some_and(|old| !old.is_dir()) {
+            return Ok(Vec::new());
+        }
+
+        if path.ends_with(java::STORE_NAME) && !self.baseline.clean_java_store(path)? {
             return Ok(Vec::new());
         }
 

@@ -8,16 +8,19 @@
 //! programs (`desktop`), as a wrapper around `runc` (`docker`), and as `modprobe` (`modules`).
 
 mod boot;
+mod clock;
 mod console;
 mod control;
 mod copy;
 mod desktop;
+mod devices;
 mod disk_limit;
 mod disks;
 mod docker;
 mod files;
 mod host;
 mod java;
+mod jvms;
 mod layer;
 mod locks;
 mod modules;

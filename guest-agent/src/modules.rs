@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::io::Errno;
+use tracing::warn;
 
 /// `MODULE_INIT_COMPRESSED_FILE` in `linux/module.h`.
 const COMPRESSED: i32 = 4;
 
 /// Loads each module in the initramfs's `/modules`, in the order of the file names, and deletes its
-/// file to free the memory.
+/// file to free the memory. One whose name begins with `optional-` may fail to load.
 pub fn load_from_initramfs() -> Result<()> {
     // The directory is missing if the kernel has no modules.
     let Ok(entries) = fs::read_dir("/modules") else {
@@ -22,7 +23,12 @@ pub fn load_from_initramfs() -> Result<()> {
         .collect::<Result<Vec<PathBuf>>>()?;
     paths.sort();
     for path in paths {
-        load(&path)?;
+        match load(&path) {
+            Err(error) if path.to_string_lossy().starts_with("/modules/optional-") => {
+                warn!(error = %format_args!("{error:#}"), "going on without a module");
+            }
+            result => result?,
+        }
         fs::remove_file(path)?;
     }
     Ok(())

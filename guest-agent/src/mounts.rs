@@ -23,8 +23,8 @@ use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use tracing::warn;
 
 pub use self::relay::wait_for_pending_closes;
-use self::syscalls::{NOSUID_NODEV, move_mount, remount_read_only};
-pub use self::syscalls::{bind, mount};
+use self::syscalls::{NOSUID_NODEV, move_mount};
+pub use self::syscalls::{bind, mount, remount_read_only};
 use crate::users::User;
 
 const NEW_ROOT: &str = "/root.new";

@@ -7,11 +7,10 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use belljar_protocol::{Outcome, Purpose, Request, Setup};
-use rustix::time::{ClockId, Timespec, clock_settime};
 use tracing::{debug, info};
 
 use crate::disk_limit::DiskLimit;
@@ -20,11 +19,7 @@ use crate::docker::Engine;
 use crate::layer::{self, Baseline};
 use crate::process::Processes;
 use crate::users::User;
-use crate::{boot, copy, files, modules, mounts, net, share_cache, trust};
-
-/// The clock is left alone if it is behind by less than this, which may be only the time that the
-/// host's message took to arrive.
-const MAX_CLOCK_LAG: Duration = Duration::from_millis(500);
+use crate::{boot, clock, copy, files, modules, mounts, net, share_cache, trust};
 
 /// A guest that has been set up.
 pub struct Sandbox {
@@ -54,7 +49,8 @@ impl Sandbox {
         let is_build_step = setup.purpose == Purpose::Step;
 
         boot::reseed(&setup.seed)?;
-        set_clock(setup.clock)?;
+        clock::set(setup.clock)?;
+        net::reserve(setup.literal_networks);
         timer.log_step("set the seed and clock");
 
         let disks = Disks::open()?;
@@ -71,6 +67,7 @@ impl Sandbox {
         } else {
             files::alias_missing_locales(&setup.env);
             files::configure_git()?;
+            files::write_machine_id()?;
         }
         timer.log_step("wrote system files");
 
@@ -127,12 +124,8 @@ impl Sandbox {
             Request::Wait(process) => return self.processes.wait(process).map(Outcome::Exited),
             Request::Signal(process, signal) => self.processes.signal(process, signal)?,
             Request::Resize(process, size) => self.processes.resize(process, size)?,
-            Request::SetClock(now) => {
-                if now > SystemTime::now() + MAX_CLOCK_LAG {
-                    set_clock(now)?;
-                    debug!("moved the clock forward");
-                }
-            }
+            Request::ReadClock => return clock::read().map(Outcome::Clock),
+            Request::AdjustClock(nanoseconds) => clock::adjust(nanoseconds)?,
             Request::NotifyChanged(paths) => share_cache::refresh_and_notify(&paths),
             Request::InvalidateCache => share_cache::invalidate_all(&self.shares_root)?,
             Request::Connect { port, stream } => net::ports::connect(port, stream)?,
@@ -178,11 +171,6 @@ impl Sandbox {
         }
         Ok(Outcome::Done)
     }
-}
-
-fn set_clock(now: SystemTime) -> Result<()> {
-    let since_epoch = Timespec::try_from(now.duration_since(UNIX_EPOCH)?)?;
-    clock_settime(ClockId::Realtime, since_epoch).context("set the clock")
 }
 
 /// Times the steps of the set-up.

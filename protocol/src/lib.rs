@@ -33,13 +33,22 @@ pub mod tree;
 pub use messages::*;
 
 /// The version of this protocol. Increase it whenever the encoding of a message changes.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The vsock port on which the supervisor accepts connections.
 pub const PORT: u32 = 1024;
 
 /// The host's vsock port for FUSE requests, used when the VM has no virtio-fs device.
 pub const FILES_PORT: u32 = 1025;
+
+/// The ports on which the host accepts every outbound connection, because it dials only once it has
+/// read a request.
+pub const WEB_PORTS: [u16; 2] = [80, 443];
+
+/// The host's first frame on a host port's stream, and on an outbound connection to another port
+/// than [`WEB_PORTS`], holds this byte. It lets the program's `connect` succeed. To refuse the
+/// connection, the host closes the stream instead.
+pub const CONNECTED: u8 = 1;
 
 /// The tag of the virtio-fs device that carries every share.
 pub const SHARES_TAG: &str = "belljar";

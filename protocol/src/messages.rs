@@ -5,6 +5,7 @@
 //! command of an image build, which runs in a sandbox of its own.
 
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,14 @@ pub enum Open {
         /// The port that the program connected to.
         port: u16,
     },
+    /// A program's DNS query for records other than addresses. The host sends a name server's reply
+    /// on the stream, or nothing if its policy forbids the query. It aborts the stream if it fails.
+    Lookup {
+        /// The name in the query.
+        name: String,
+        /// The number of the records' type, such as 33 for SRV.
+        record_type: u16,
+    },
 }
 
 /// A request, and the id that its answer will carry.
@@ -56,8 +65,11 @@ pub enum Request {
     Signal(Id, i32),
     /// Resizes the process's terminal.
     Resize(Id, WindowSize),
-    /// Sets the guest's clock to this time, if the clock is behind.
-    SetClock(SystemTime),
+    /// Reads the guest's clock. The answer is [`Outcome::Clock`].
+    ReadClock,
+    /// Moves the guest's clock forward by this many nanoseconds, which may be negative. A small
+    /// change is spread over a few seconds, and the answer comes when it is complete.
+    AdjustClock(i64),
     /// Refreshes the guest's cache for paths that changed on the host, and triggers inotify events
     /// for them.
     NotifyChanged(Vec<OsString>),
@@ -141,6 +153,8 @@ pub struct Setup {
     pub clock: SystemTime,
     /// The guest's host name.
     pub hostname: String,
+    /// The addresses that the policy mentions. No name may get one of them in the guest.
+    pub literal_networks: Vec<Network>,
     /// The default user, as `USER[:GROUP]` by name or number.
     pub user: String,
     /// The shares, in the order in which to mount them.
@@ -155,6 +169,22 @@ pub struct Setup {
     pub purpose: Purpose,
     /// How much the guest agent logs from now on. Until then it logs warnings and errors.
     pub log_level: LogLevel,
+}
+
+/// A range of IPv4 addresses.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Network {
+    /// Any address in the range.
+    pub address: Ipv4Addr,
+    /// How many leading bits all of its addresses share.
+    pub prefix_length: u8,
+}
+
+impl Network {
+    /// Returns whether `address` is in the range.
+    pub fn contains(self, address: Ipv4Addr) -> bool {
+        (address.to_bits() ^ self.address.to_bits()).leading_zeros() >= self.prefix_length.into()
+    }
 }
 
 /// The most verbose level that the guest agent logs to the serial console.
@@ -258,7 +288,7 @@ pub struct WindowSize {
 /// An address in the guest on which the guest agent can listen.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ListenAddress {
-    /// A TCP port on the loopback.
+    /// A TCP port on the loopback. Each connection waits for [`CONNECTED`](crate::CONNECTED).
     Port(u16),
     /// A Unix socket at this path.
     Socket(String),
@@ -280,6 +310,8 @@ pub enum Outcome {
     Done,
     /// The process ended.
     Exited(ExitStatus),
+    /// The guest's time, in nanoseconds since 1970.
+    Clock(i64),
     /// The program does not exist.
     NotFound,
     /// The program exists, but cannot be run for this reason.

@@ -34,6 +34,9 @@ pub struct Config {
     pub seed: [u8; 32],
     /// The file that records are appended to.
     pub audit_log: PathBuf,
+    /// Where the guest has [`Proxy::ca_pem`](crate::Proxy::ca_pem), for the hint to a client that
+    /// does not trust it.
+    pub guest_ca_file: String,
     /// The host's environment: the values of secrets, `HTTPS_PROXY` and related variables, and
     /// `SSL_CERT_FILE`.
     pub env: HashMap<String, String>,
@@ -61,6 +64,7 @@ impl Config {
             host_ports: Vec::new(),
             seed: Self::random_seed(),
             audit_log: audit_log.into(),
+            guest_ca_file: "the sandbox's CA".into(),
             env: env.collect(),
             masked: None,
             resolver: Arc::new(SystemResolver),

@@ -1,7 +1,7 @@
 //! The egress proxy: the only way out of a sandbox.
 //!
 //! The proxy serves byte streams, each with the host name and port that the guest dialled. It knows
-//! nothing of VMs. Start reading at [`Proxy::serve`].
+//! nothing of VMs. Start reading at [`Proxy::open`].
 //!
 //! The guest never has a secret's real value. It has a placeholder: a fake value, which the proxy
 //! swaps for the real one in requests to the secret's hosts.
@@ -16,6 +16,7 @@
 //! | | `gitconfig` | writes the guest's git configuration |
 //! | serving | `connection` | detects a connection's protocol, and terminates TLS |
 //! | | `session` | checks, records and forwards each HTTP request |
+//! | | `lookup` | checks, records and forwards each DNS query that is not for an address |
 //! | | `splice` | copies bytes for connections that are not HTTP |
 //! | | `shared` | the state that all of a sandbox's connections share |
 //! | services | `ssh` | filters the guest's requests to the host's SSH agent |
@@ -50,6 +51,7 @@ mod git;
 mod gitconfig;
 mod guest;
 mod http;
+mod lookup;
 mod proxy;
 mod refusal;
 mod resolver;
@@ -68,8 +70,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use access::Answer;
 pub use config::{AddHost, Config, Limits, SshHost};
+pub use connection::OpenConnection;
 pub use error::{Error, SecretError};
 pub use guest::GuestFile;
+pub use lookup::Lookup;
 pub use proxy::Proxy;
 pub use resolver::Resolver;
 pub use secrets::secret_file;

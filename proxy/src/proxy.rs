@@ -13,11 +13,12 @@ use crate::access::{AccessControl, Answer};
 use crate::audit::{Alarms, AuditLog, Record};
 use crate::ca::CertificateAuthority;
 use crate::config::Config;
-use crate::connection;
+use crate::connection::{self, OpenConnection};
 use crate::error::Error;
 use crate::gitconfig;
 use crate::guest::{GuestFile, GuestSetup};
 use crate::http::BufferBudget;
+use crate::lookup::{self, Lookup};
 use crate::scrub::Redactions;
 use crate::secrets::{SecretStore, TokenClient};
 use crate::shared::Shared;
@@ -81,7 +82,7 @@ impl Proxy {
         let shared = Shared {
             authority: CertificateAuthority::new().map_err(Error::Authority)?,
             budget: BufferBudget::new(),
-            connections: Semaphore::new(limits.connections),
+            connections: Arc::new(Semaphore::new(limits.connections)),
             requests: Arc::new(Semaphore::new(limits.requests)),
             log,
             access,
@@ -89,6 +90,7 @@ impl Proxy {
             secret_store,
             redactions,
             limits,
+            guest_ca_file: config.guest_ca_file,
         };
         info!(
             mode = ?config.policy.network.mode,
@@ -121,24 +123,33 @@ impl Proxy {
         self.guest.files.clone()
     }
 
-    /// Serves one connection from the guest until it ends. Refusals and failures go to the audit
-    /// log.
+    /// Decides whether the guest's `connect` to `host` and `port` succeeds. On an allowed port that
+    /// passes raw bytes, this dials the server, and returns `None` if that fails. A connection that
+    /// the policy refuses is accepted, so that an HTTP client can be told why.
     ///
-    /// `host` is the guest's own text, which the proxy validates. `shutdown` on the stream must be
-    /// a half-close.
+    /// `host` is the guest's own text, which the proxy validates. Refusals and failures go to the
+    /// audit log.
+    pub async fn open(&self, host: &str, port: u16) -> Option<OpenConnection> {
+        Box::pin(connection::open(&self.shared, host, port)).await
+    }
+
+    /// [Opens](Self::open) a connection that the guest has already established, and serves it until
+    /// it ends.
     pub async fn serve(
         &self,
         host: &str,
         port: u16,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) {
-        Box::pin(connection::serve(
-            Arc::clone(&self.shared),
-            host,
-            port,
-            Box::new(stream),
-        ))
-        .await;
+        if let Some(connection) = self.open(host, port).await {
+            connection.serve(stream).await;
+        }
+    }
+
+    /// Answers a guest's DNS query for records of another type than addresses, if a rule names
+    /// `name` exactly. `name` is the guest's own text.
+    pub async fn look_up(&self, name: &str, record_type: u16) -> Lookup {
+        lookup::look_up(&self.shared, name, record_type).await
     }
 
     /// Serves one connection to the guest's [`SSH_AGENT_SOCKET`](crate::SSH_AGENT_SOCKET). Closes
@@ -158,21 +169,14 @@ impl Proxy {
         agent.serve(Box::new(stream), &self.shared.log).await;
     }
 
-    /// Serves one connection from the guest to `port` on the host's loopback. Closes the connection
-    /// if `port` is not in [`Config::host_ports`].
-    pub async fn serve_host_port(
-        &self,
-        port: u16,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    ) {
-        if self.host_ports.contains(&port) {
-            connection::serve_host_port(&self.shared, port, Box::new(stream)).await;
-        } else {
-            debug!(
-                port,
-                "closing a connection to a host port that is not allowed"
-            );
+    /// Dials `port` on the host's loopback for the guest. Returns `None` if that fails, or if `port`
+    /// is not in [`Config::host_ports`].
+    pub async fn open_host_port(&self, port: u16) -> Option<OpenConnection> {
+        if !self.host_ports.contains(&port) {
+            debug!(port, "refusing a host port that is not allowed");
+            return None;
         }
+        connection::open_host_port(&self.shared, port).await
     }
 
     /// Returns a receiver for each audit record from now on. A receiver that falls behind misses

@@ -74,6 +74,14 @@ impl Refusal {
         Self::new(StatusCode::GATEWAY_TIMEOUT, reason)
     }
 
+    /// Returns whether the traffic was allowed, and failed outside the proxy.
+    pub fn is_failure(&self) -> bool {
+        matches!(
+            self.status,
+            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT
+        )
+    }
+
     /// Adds a hint that tells the user how to allow the traffic.
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());

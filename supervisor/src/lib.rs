@@ -7,6 +7,7 @@
 //! - [`start_detached`] does the same in a background process.
 //! - [`StoredSandbox`] manages any sandbox from any process, through its directory and its socket.
 
+mod clock;
 mod console;
 mod control;
 mod copy;

@@ -7,21 +7,21 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use belljar_policy::Span as TimeSpan;
 use belljar_protocol::{Purpose, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
-use tracing::{Instrument, Span, debug, error, info, warn};
+use tracing::{Instrument, Span, error, info, warn};
 
+use crate::clock;
 use crate::console::Console;
 use crate::egress::{self, Egress};
 use crate::error::{Diagnostic, Error, Result};
 use crate::event::{EventSink, RunEvent, Step};
-use crate::guest::{Guest, OwnedGuest};
+use crate::guest::OwnedGuest;
 use crate::inbox::Inbox;
 use crate::name::Name;
 use crate::outcome::{Finished, Outcome};
@@ -38,8 +38,6 @@ use crate::workspace::{self, Workspace};
 const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a guest has to write back what it has cached.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
-/// How often the guest is told the time, so that it catches up after the host has slept.
-const CLOCK_SYNC_PERIOD: Duration = Duration::from_secs(2);
 
 /// A guest that is running. Dropping it kills the guest; [`shutdown`](Self::shutdown) is gentler.
 pub struct RunningSandbox {
@@ -99,7 +97,7 @@ impl RunningSandbox {
         control_tasks.spawn(stop_task.in_current_span());
 
         let mut guest_tasks = JoinSet::new();
-        guest_tasks.spawn(sync_clock(guest.clone()).in_current_span());
+        guest_tasks.spawn(clock::synchronize(guest.clone()).in_current_span());
         guest_tasks.spawn(reserve.attach(&guest).await.in_current_span());
         let inbox = Inbox::new(dir.name().clone(), events.clone());
         let start_listeners = async {
@@ -313,17 +311,6 @@ impl RunningSandbox {
         match self.stop_state.main_process.get() {
             Some(main) => Some(main.status().map_or(Outcome::Died, Outcome::from)),
             None => self.spawn_failure.get().copied().map(Outcome::NotStarted),
-        }
-    }
-}
-
-/// Sends the host's time to the guest periodically, until a call fails.
-async fn sync_clock(guest: Guest) {
-    loop {
-        sleep(CLOCK_SYNC_PERIOD).await;
-        if let Err(error) = guest.call(Request::SetClock(SystemTime::now())).await {
-            debug!(code = error.code(), "stopped setting the guest's clock");
-            return;
         }
     }
 }

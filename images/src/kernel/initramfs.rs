@@ -6,6 +6,7 @@
 //! | `/init` | the guest agent, belljar's program that runs as PID 1 |
 //! | `/dev/console` | the device that Linux opens as stdin, stdout and stderr of `/init` |
 //! | `/modules/NNN-NAME.ko` | the modules that the guest agent needs to boot, numbered in load order |
+//! | `/modules/optional-NNN-NAME.ko` | those that it can do without |
 //!
 //! Nothing in it is specific to a sandbox, so one cached file serves each pair of guest agent and
 //! kernel release.
@@ -44,6 +45,10 @@ const BOOT_MODULES: [&str; 10] = [
     "ext4",
 ];
 
+/// The modules that a guest uses from its boot if the kernel has them. This list is part of the
+/// cache key too.
+const OPTIONAL_MODULES: [&str; 1] = ["dummy"];
+
 const DIRECTORY_MODE: usize = 0o040_755;
 const PROGRAM_MODE: usize = 0o100_755;
 const FILE_MODE: usize = 0o100_644;
@@ -63,7 +68,9 @@ pub(crate) fn prepare(
     agent_id: &str,
 ) -> Result<PathBuf> {
     let release = kernel.modules.as_ref().map(|modules| &modules.release);
-    let digest = Digest::of(format!("{agent_id:?} {release:?} {BOOT_MODULES:?}"));
+    let digest = Digest::of(format!(
+        "{agent_id:?} {release:?} {BOOT_MODULES:?} {OPTIONAL_MODULES:?}"
+    ));
     let key = format!("initramfs/{}.cpio", digest.short());
     cache.get_or_create(&key, &NoProgress, |work, path| {
         fs::write(path, build_archive(kernel, agent, work)?).context("write", path)
@@ -80,28 +87,40 @@ fn build_archive(kernel: &Kernel, agent: &[u8], work: &WorkDir) -> Result<Vec<u8
 
     if let Some(modules) = &kernel.modules {
         archive.add("modules", DIRECTORY_MODE, NO_DEVICE, &[]);
-        for (position, module) in modules_in_load_order(modules, work)?.iter().enumerate() {
-            let name = module.file_prefix().unwrap_or_default().to_string_lossy();
-            let path = format!("modules/{position:03}-{name}.ko");
-            let content = read_decompressed(module).context("read", module)?;
-            archive.add(&path, FILE_MODE, NO_DEVICE, &content);
+        link_modules(modules, work)?;
+        let mut add = |prefix: &str, names: &[&str]| -> Result<()> {
+            for (position, module) in load_order(modules, names, work)?.iter().enumerate() {
+                let name = module.file_prefix().unwrap_or_default().to_string_lossy();
+                let path = format!("modules/{prefix}{position:03}-{name}.ko");
+                let content = read_decompressed(module).context("read", module)?;
+                archive.add(&path, FILE_MODE, NO_DEVICE, &content);
+            }
+            Ok(())
+        };
+        add("", &BOOT_MODULES)?;
+        for name in OPTIONAL_MODULES {
+            if let Err(error) = add("optional-", &[name]) {
+                tracing::debug!(%error, name, "the guest boots without an optional module");
+            }
         }
     }
     Ok(archive.finish())
 }
 
-/// Returns the files of the boot modules and their dependencies, with each dependency first.
-///
-/// This creates a symlink to the modules in `work`, and runs `modprobe`, which also knows soft
-/// dependencies, such as the checksum module that EROFS requests by alias.
-fn modules_in_load_order(modules: &Modules, work: &WorkDir) -> Result<Vec<PathBuf>> {
-    packages::require(packages::STOCK_KERNEL)?;
-
-    // `modprobe` looks only in `ROOT/lib/modules`, but `modules.dir` may be elsewhere: a sandbox
-    // that is kept between runs stores its own modules.
+/// Creates a symlink to the modules in `work`. `modprobe` looks only in `ROOT/lib/modules`, but
+/// `modules.dir` may be elsewhere: a sandbox that is kept between runs stores its own modules.
+fn link_modules(modules: &Modules, work: &WorkDir) -> Result<()> {
     let lib_modules = work.path("lib/modules");
     cache::create_dirs(&lib_modules)?;
-    symlink(&modules.dir, lib_modules.join(&modules.release)).context("write in", &lib_modules)?;
+    symlink(&modules.dir, lib_modules.join(&modules.release)).context("write in", &lib_modules)
+}
+
+/// Returns the files of the modules `names` and their dependencies, with each dependency first.
+///
+/// This runs `modprobe` on the link in `work`. It also knows soft dependencies, such as the
+/// checksum module that EROFS requests by alias.
+fn load_order(modules: &Modules, names: &[&str], work: &WorkDir) -> Result<Vec<PathBuf>> {
+    packages::require(packages::STOCK_KERNEL)?;
     let commands = HostCommand::new("modprobe")
         .args([
             "--show-depends",
@@ -113,7 +132,7 @@ fn modules_in_load_order(modules: &Modules, work: &WorkDir) -> Result<Vec<PathBu
         ])
         .arg(work.dir())
         .arg("--all")
-        .args(BOOT_MODULES)
+        .args(names)
         .run()?;
 
     let release_dir = format!("/{}/", modules.release);

@@ -182,6 +182,27 @@ impl PathPattern {
         glob_matches(&self.0.strict, &path.strict) || glob_matches(&self.0.loose, &path.loose)
     }
 
+    /// Returns a pattern that matches `path`, if this one fails only because `path` has a `%2F`.
+    /// Where it can, it keeps this pattern's other segments.
+    pub(crate) fn with_encoded_slashes_of(&self, path: &RequestPath) -> Option<Self> {
+        // In a pattern, a `*` from the guest's path would become a wildcard.
+        if !path.strict.contains("%2F")
+            || path.loose.contains('*')
+            || !glob_matches(&self.0.strict, &path.strict)
+        {
+            return None;
+        }
+        let mut requested = path.strict.split('/');
+        let replace = |segment| match requested.next() {
+            Some(encoded) if encoded.contains("%2F") && segment != "**" => encoded,
+            _ => segment,
+        };
+        let segments: Vec<&str> = self.0.strict.split('/').map(replace).collect();
+        let similar = segments.join("/").parse::<Self>().ok();
+        let similar = similar.filter(|similar| similar.matches(path));
+        Some(similar.unwrap_or_else(|| Self(path.clone())))
+    }
+
     /// Returns the whole segments that the loose form of every matching path starts with: `/a` for
     /// the pattern `/a/b*`. The rule index uses them as a key.
     pub(crate) fn literal_prefix(&self) -> &str {

@@ -148,6 +148,13 @@ impl RuleIndex {
         self.host_entries(host).any(|hosts| hosts.narrowed)
     }
 
+    /// Returns the rules that name `host` exactly, on any port.
+    pub fn for_exact_host(&self, host: &HostName) -> impl Iterator<Item = &Sourced<Rule>> {
+        let first = self.exact.get(host.as_str()).and_then(|entry| entry.id);
+        let from_first = self.rules[first.unwrap_or(self.rules.len())..].iter();
+        from_first.filter(move |rule| rule.value.host.exact() == Some(host))
+    }
+
     /// Returns enough of the rules for `host` and `port` to decide on a connection, with the most
     /// specific host pattern first. Rules that are not among a [`PortEntry`]'s `representatives`
     /// are left out.

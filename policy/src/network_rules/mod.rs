@@ -18,10 +18,13 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::index::RuleIndex;
-use crate::network::{GitLimits, HostName, HostPattern, Hosts, RefPattern, RequestPath, Rule};
+use crate::network::{
+    GitLimits, HostName, HostPattern, Hosts, PathPattern, Ports, RefPattern, RequestPath, Rule,
+};
 use crate::packages::{Download, IndexKind};
 use crate::{Layer, Origin, Policy, Sourced};
 
+const HTTPS_PORT: u16 = 443;
 /// The maximum number of download locations that package indexes may add to one sandbox.
 const MAX_DOWNLOADS: usize = 10_000;
 /// The text that replaces the file name in the origin of a download's rule. It also marks such a
@@ -82,6 +85,27 @@ pub struct Allowed {
     /// [`LinkScanner`](crate::packages::LinkScanner). Set only for a request, never for a
     /// connection.
     pub index: Option<IndexKind>,
+}
+
+/// An allow rule that misses a request only because its `*` does not match `%2F`. It displays as
+/// that cause.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EncodedSlash {
+    /// The rule's pattern.
+    pub pattern: PathPattern,
+    /// The same rule, with a pattern that matches the request.
+    pub matching_rule: Rule,
+}
+
+impl fmt::Display for EncodedSlash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "a `*` in {} does not match `%2F`, which a server may read as `/`",
+            self.pattern
+        )
+    }
 }
 
 /// A policy's network rules, indexed for fast decisions.
@@ -223,6 +247,55 @@ impl NetworkRules {
             port,
             request: Some((method, path)),
         })
+    }
+
+    /// Decides whether the DNS records of `host` may be looked up. A query tells the name's owner
+    /// the whole name, so a wildcard is not enough: a rule must name `host` exactly, and be in force.
+    pub fn lookup(&self, host: &HostName) -> Verdict {
+        let exact = self.allow.for_exact_host(host);
+        for Sourced { value, origin } in exact.chain(self.secrets.for_exact_host(host)) {
+            let port = match value.host.ports {
+                Ports::One(port) | Ports::Range(port, _) => port,
+                Ports::Unstated | Ports::Any => HTTPS_PORT,
+            };
+            if let Verdict::Allow(terms) = self.connect(host, port) {
+                let rule = RuleRef {
+                    text: format!("allow {value}"),
+                    origin: origin.clone(),
+                };
+                return Verdict::Allow(Allowed { rule, ..terms });
+            }
+        }
+        match self.connect(host, HTTPS_PORT) {
+            Verdict::Deny(rule) => Verdict::Deny(rule),
+            Verdict::Allow(_) | Verdict::NoRule => Verdict::NoRule,
+        }
+    }
+
+    /// Explains a request that got [`Verdict::NoRule`], if a `%2F` in its path is the cause.
+    pub fn encoded_slash(
+        &self,
+        host: &HostName,
+        port: u16,
+        method: &str,
+        path: &RequestPath,
+    ) -> Option<EncodedSlash> {
+        for rule in self.allow.for_request(host, port, path) {
+            for pattern in rule.value.paths.iter().flatten() {
+                let Some(matching) = pattern.with_encoded_slashes_of(path) else {
+                    continue;
+                };
+                let mut matching_rule = rule.value.clone();
+                matching_rule.paths = Some(vec![matching]);
+                if matching_rule.allows(method, path) {
+                    return Some(EncodedSlash {
+                        pattern: pattern.clone(),
+                        matching_rule,
+                    });
+                }
+            }
+        }
+        None
     }
 
     /// Returns whether any narrowed rule applies to `host`. If none does, every request gets the

@@ -13,8 +13,8 @@ use std::sync::{Arc, Mutex};
 
 use belljar_policy::packages::Download;
 use belljar_policy::{
-    Allowed, HostPattern, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule, RuleRef,
-    Verdict,
+    Allowed, HostName, HostPattern, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule,
+    RuleRef, Verdict,
 };
 use hyper::http::request;
 
@@ -107,6 +107,36 @@ impl AccessControl {
     /// Returns the refusal for a connection, if it would be refused without asking the user.
     pub fn connection_refusal(&self, target: &Target) -> Option<Refusal> {
         self.decide(&Subject::connection(target)).err()
+    }
+
+    /// Returns whether a connection would have to wait for the user's answer.
+    pub fn must_ask(&self, target: &Target) -> bool {
+        matches!(self.decide(&Subject::connection(target)), Ok(None))
+    }
+
+    /// Returns the permission to look up the records of type `type_name` for `host`, or its
+    /// refusal. No client waits long enough for the user to be asked.
+    pub fn check_lookup(&self, host: &HostName, type_name: &str) -> Result<Permission, Refusal> {
+        let target = Target {
+            host: host.clone(),
+            port: HTTPS_PORT,
+        };
+        let verdict = lock(&self.rules).lookup(host);
+        match verdict {
+            Verdict::Allow(terms) => Ok(Permission {
+                terms,
+                no_rule: false,
+            }),
+            Verdict::Deny(rule) => Err(Refusal::denied(&rule)),
+            Verdict::NoRule if self.mode == Mode::Permissive => {
+                Ok(self.permission_without_rule(&Subject::connection(&target)))
+            }
+            Verdict::NoRule => {
+                let reason =
+                    format!("a DNS query for {type_name} needs a rule with this exact name");
+                Err(Refusal::no_rule(reason, &self.sandbox, &target))
+            }
+        }
     }
 
     /// Returns the deny rule that covers an address, whichever name resolved to it.
@@ -340,7 +370,15 @@ impl AccessControl {
             None => "no rule allows it".to_owned(),
         };
         let mut refusal = Refusal::no_rule(reason, &self.sandbox, &subject.target);
-        if self.has_rule_for(&subject.target) {
+        let Target { host, port } = &subject.target;
+        let encoded_slash = subject
+            .request
+            .as_ref()
+            .and_then(|(method, path)| lock(&self.rules).encoded_slash(host, *port, method, path));
+        if let Some(miss) = encoded_slash {
+            refusal.reason = format!("{}: {miss}", refusal.reason);
+            refusal.hint = Some(format!("add the rule {}", miss.matching_rule));
+        } else if self.has_rule_for(&subject.target) {
             refusal.hint = refusal.hint.map(|whole| {
                 format!("widen the host's rule, or lift all of its limits with {whole}")
             });

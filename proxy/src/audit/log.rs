@@ -131,6 +131,7 @@ fn sanitize(mut record: Record, redactions: &Redactions) -> Record {
         &mut record.method,
         &mut record.path,
         &mut record.reason,
+        &mut record.hint,
     ];
     for text in fields.into_iter().flatten() {
         *text = redactions.apply_to_text(text);

@@ -19,6 +19,8 @@ pub enum Kind {
     Request,
     /// A connection to a port that the user opened on the host's loopback.
     Port,
+    /// A DNS query for records other than addresses.
+    Lookup,
     /// The end of a connection to a server, with the bytes that crossed it.
     Close,
     /// Allowed traffic that failed outside the proxy.
@@ -66,7 +68,7 @@ pub struct Record {
     /// The port that the guest dialled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
-    /// The request's method.
+    /// The request's method, or the type of the records in a DNS query.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
     /// The request's path, without its query.
@@ -146,7 +148,7 @@ impl Record {
     /// the kind: 502 and 504 mean allowed traffic that failed, and 503 means a limit.
     pub(crate) fn refused(self, refusal: &Refusal) -> Self {
         let (kind, decision) = match refusal.status {
-            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => (Kind::Error, Decision::Allow),
+            _ if refusal.is_failure() => (Kind::Error, Decision::Allow),
             StatusCode::SERVICE_UNAVAILABLE => (Kind::Limit, Decision::Deny),
             _ => (self.kind, Decision::Deny),
         };

@@ -11,6 +11,7 @@ use belljar_policy::{
 };
 
 use super::{Decision, Kind, Record};
+use crate::target::HTTPS_PORT;
 
 /// Above this many paths for one host and method, each path is widened to its first segment.
 const MAX_EXACT_PATHS: usize = 16;
@@ -57,7 +58,10 @@ impl Suggestion {
             .host
             .as_deref()
             .and_then(|host| host.parse::<HostName>().ok());
-        match (record.kind, host.zip(record.port)) {
+        // The rule for a DNS query needs no port.
+        let port = record.port.unwrap_or(HTTPS_PORT);
+        match (record.kind, host.map(|host| (host, port))) {
+            (Kind::Lookup, Some((host, _))) => self.add_lookup(record, &host),
             (Kind::Rule, _) => {
                 let text = record.rule.clone().unwrap_or_default();
                 if let Some(rule) = text.strip_prefix("allow ").and_then(parse_rule) {
@@ -73,6 +77,19 @@ impl Suggestion {
                 self.add_traffic(record, &host, port)
             }
             _ => {}
+        }
+    }
+
+    /// Adds the rule that a DNS query needs: the run's own, or else one for the name.
+    fn add_lookup(&mut self, record: &Record, host: &HostName) {
+        let run_rule = match self.rules.lookup(host) {
+            Verdict::Allow(terms) => self.run_rules.get(&terms.rule.text).cloned(),
+            Verdict::Deny(_) | Verdict::NoRule => None,
+        };
+        if record.no_rule {
+            self.require(HostPattern::for_connection(host, HTTPS_PORT).into(), true);
+        } else if let Some(rule) = run_rule {
+            self.require(rule, false);
         }
     }
 

@@ -70,7 +70,9 @@ impl Summary {
         match (record.kind, record.decision) {
             (Kind::Leak, _) => totals.leaks += 1,
             (_, Decision::Deny) => totals.denied += 1,
-            (Kind::Connect | Kind::Request | Kind::Port, Decision::Allow) => totals.allowed += 1,
+            (Kind::Connect | Kind::Request | Kind::Port | Kind::Lookup, Decision::Allow) => {
+                totals.allowed += 1
+            }
             _ => {}
         }
     }

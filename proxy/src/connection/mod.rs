@@ -25,7 +25,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use belljar_policy::HostName;
-use tokio::sync::SemaphorePermit;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, trace};
@@ -52,45 +53,76 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 /// to speak first, in which case waiting only delays the close.
 const REFUSED_HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Serves a connection to `host` and `port` until it ends. If too many connections are open, or
-/// `host` is not a valid name, records a refusal and closes the connection at once.
-pub(crate) async fn serve(shared: Arc<Shared>, host: &str, port: u16, stream: BoxStream) {
-    let attempt = Record {
-        host: Some(host.to_owned()),
-        port: Some(port),
-        ..Record::new(Kind::Connect, Decision::Allow)
-    };
-    let _slot = match acquire_slot(&shared) {
-        Ok(slot) => slot,
-        Err(refusal) => return shared.log.record_refusal(attempt, &refusal),
-    };
-    let target = match host.parse() {
-        Ok(host) => Target { host, port },
-        Err(error) => {
-            let refusal = Refusal::forbidden(format!("{error}"));
-            return shared.log.record_refusal(attempt, &refusal);
+/// A connection from the guest whose `connect` may succeed.
+pub struct OpenConnection {
+    route: Route,
+    _slot: OwnedSemaphorePermit,
+}
+
+enum Route {
+    /// The server has been dialled, and gets the guest's bytes as they are.
+    Raw(BoxStream, Box<LeakScanner>),
+    /// What happens depends on the guest's bytes, or on the user's answer.
+    Undecided(Box<Connection>),
+}
+
+impl OpenConnection {
+    /// Serves the connection until it ends. `shutdown` on the stream must be a half-close.
+    pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let Self { route, _slot } = self;
+        let guest = Box::new(stream);
+        match route {
+            Route::Raw(server, scanner) => Box::pin(splice(guest, server, *scanner, None)).await,
+            Route::Undecided(mut connection) => Box::pin(connection.serve(guest)).await,
+        }
+    }
+}
+
+/// Opens a connection to `host` and `port`. Records a refusal and returns `None` if too many
+/// connections are open, if `host` is not a valid name, or if a raw port's server cannot be reached.
+pub(crate) async fn open(shared: &Arc<Shared>, host: &str, port: u16) -> Option<OpenConnection> {
+    let admit = || {
+        let slot = shared.acquire_slot()?;
+        match host.parse() {
+            Ok(host) => Ok((slot, Target { host, port })),
+            Err(error) => Err(Refusal::forbidden(format!("{error}"))),
         }
     };
+    let record_refusal = |refusal: &Refusal| {
+        let attempt = Record {
+            host: Some(host.to_owned()),
+            port: Some(port),
+            ..Record::new(Kind::Connect, Decision::Allow)
+        };
+        shared.log.record_refusal(attempt, refusal);
+    };
+    let (slot, target) = admit().inspect_err(record_refusal).ok()?;
 
     let open = shared.limits.connections - shared.connections.available_permits();
-    let mut connection = Connection {
-        shared: Arc::clone(&shared),
+    let mut connection = Box::new(Connection {
+        shared: Arc::clone(shared),
         target,
         buffers: BufferSizes::for_open_connections(open),
         refused: None,
         session: None,
         is_recorded: false,
-    };
-    if connection.target.is_web() || shared.access.requires_http(&connection.target) {
-        connection.detect_and_serve(stream, HELLO_TIMEOUT).await;
-    } else {
-        connection.forward_raw(stream).await;
+    });
+    // A client's `connect` would time out long before the user's answer does.
+    let mut server = None;
+    if connection.is_raw() && !shared.access.must_ask(&connection.target) {
+        server = connection.dial_raw().await;
     }
+    let route = match server {
+        Some(server) => Route::Raw(server, Box::new(connection.leak_scanner(Decision::Allow))),
+        None if connection.refused.as_ref().is_some_and(Refusal::is_failure) => return None,
+        None => Route::Undecided(connection),
+    };
+    Some(OpenConnection { route, _slot: slot })
 }
 
-/// Records a connection to `port` on the host's loopback, and forwards it until it ends. The caller
-/// must have checked that the user opened `port`, since no rule is checked here.
-pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream) {
+/// Records a connection to `port` on the host's loopback, and dials it. Returns `None` if that
+/// fails. The caller must have checked that the user opened `port`, since no rule is checked here.
+pub(crate) async fn open_host_port(shared: &Shared, port: u16) -> Option<OpenConnection> {
     let target = Target {
         host: IpAddr::from(Ipv4Addr::LOCALHOST).into(),
         port,
@@ -99,28 +131,18 @@ pub(crate) async fn serve_host_port(shared: &Shared, port: u16, guest: BoxStream
         rule: Some(format!("host port {port}")),
         ..Record::at(Kind::Port, &target)
     };
-    let forward = async {
-        let _slot = acquire_slot(shared)?;
+    let dial = async {
+        let slot = shared.acquire_slot()?;
         shared.log.record_or_refuse(attempt.clone())?;
         let server = shared.dialer.connect_loopback(&target).await?;
         let scanner = shared.secret_store.leak_scanner(&target, attempt.clone());
-        splice(guest, server, scanner.with_decision(Decision::Allow), None).await;
-        Ok::<_, Refusal>(())
+        let route = Route::Raw(server, Box::new(scanner.with_decision(Decision::Allow)));
+        Ok(OpenConnection { route, _slot: slot })
     };
-    if let Err(refusal) = forward.await {
-        shared.log.record_refusal(attempt, &refusal);
-    }
-}
-
-/// Counts a connection against the limit, until the permit is dropped. Fails at the limit, and does
-/// not wait.
-fn acquire_slot(shared: &Shared) -> Result<SemaphorePermit<'_>, Refusal> {
-    shared.connections.try_acquire().map_err(|_| {
-        Refusal::over_limit(format!(
-            "{} connections are open already",
-            shared.limits.connections
-        ))
-    })
+    let opened = dial.await;
+    opened
+        .inspect_err(|refusal| shared.log.record_refusal(attempt, refusal))
+        .ok()
 }
 
 /// Returns whether `error` is an I/O error on the guest's stream. That is routine, since many
@@ -147,10 +169,31 @@ struct Connection {
 }
 
 impl Connection {
-    /// Checks and records the connection, dials the server, and forwards raw bytes. This does not
-    /// wait for the guest, so the server may speak first. After a refusal, a guest that speaks HTTP
-    /// is told why.
-    async fn forward_raw(&mut self, guest: BoxStream) {
+    /// Returns whether the connection's bytes pass without being read as HTTP or TLS.
+    fn is_raw(&self) -> bool {
+        !self.target.is_web() && !self.shared.access.requires_http(&self.target)
+    }
+
+    /// Serves a connection whose server has not been dialled. On a raw port this does not wait for
+    /// the guest, so the server may speak first. After a refusal, a guest that speaks HTTP is told
+    /// why.
+    async fn serve(&mut self, guest: BoxStream) {
+        if self.refused.is_none()
+            && self.is_raw()
+            && let Some(server) = self.dial_raw().await
+        {
+            return self.splice(guest, server).await;
+        }
+        let hello_timeout = match self.refused {
+            Some(_) => REFUSED_HELLO_TIMEOUT,
+            None => HELLO_TIMEOUT,
+        };
+        self.detect_and_serve(guest, hello_timeout).await;
+    }
+
+    /// Checks and records the connection, and dials the server. If a step fails, refuses the
+    /// connection and returns `None`.
+    async fn dial_raw(&mut self) -> Option<BoxStream> {
         self.is_recorded = true;
         let Shared { access, dialer, .. } = &*self.shared;
         let server = async {
@@ -160,13 +203,8 @@ impl Connection {
                 .connect_direct(&self.target, permission.address_scope())
                 .await
         };
-        match server.await {
-            Ok(server) => self.splice(guest, server).await,
-            Err(refusal) => {
-                self.refuse(refusal);
-                self.detect_and_serve(guest, REFUSED_HELLO_TIMEOUT).await;
-            }
-        }
+        let server = server.await;
+        server.map_err(|refusal| self.refuse(refusal)).ok()
     }
 
     /// Detects the protocol, and serves the connection if it is HTTP or TLS. Refuses any other
@@ -251,8 +289,8 @@ impl Connection {
             .await
     }
 
-    /// Records a failed TLS handshake with the guest as a refusal, with a hint about certificate
-    /// pinning. If the guest only disconnected, writes just a debug event.
+    /// Records a failed TLS handshake with the guest as a refusal, with a hint about trust stores
+    /// and pinning. If the guest only disconnected, writes just a debug event.
     fn handshake_failed(&mut self, error: &std::io::Error) {
         // An error that is not from TLS means that the client disconnected, which needs no record.
         let Some(cause) = error
@@ -267,7 +305,9 @@ impl Connection {
             "the client's TLS handshake with the proxy failed: {cause}"
         ));
         let hint = format!(
-            "if it pins certificates, run with --tunnel {}",
+            "if it has a trust store of its own, add {} to that; if it pins certificates, run with \
+             --tunnel {}",
+            self.shared.guest_ca_file,
             self.target.pattern()
         );
         self.refuse_preferring_rules(refusal.hint(hint));

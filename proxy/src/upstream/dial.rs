@@ -111,6 +111,25 @@ impl Dialer {
             .await
     }
 
+    /// Returns the reply of the host's name server to a query for the records of `name`. Returns
+    /// `None` for an `--add-host` name, which is never looked up.
+    pub async fn look_up_records(
+        &self,
+        name: &HostName,
+        record_type: u16,
+    ) -> Result<Option<Vec<u8>>, Refusal> {
+        if self.fixed.contains_key(name) {
+            return Ok(None);
+        }
+        self.with_timeout("the DNS query", async {
+            let reply = self.resolver.query(name, record_type).await;
+            reply.map(Some).map_err(|error| {
+                Refusal::bad_gateway(format!("the host's name server did not answer: {error}"))
+            })
+        })
+        .await
+    }
+
     /// Opens the connection that will carry TLS, through the host's proxy if there is one. The
     /// handshake is left to the caller.
     pub async fn connect_for_tls(

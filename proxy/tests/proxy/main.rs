@@ -3,6 +3,7 @@
 mod cloud;
 mod git;
 mod limits;
+mod lookups;
 mod mock;
 mod modes;
 mod protocols;

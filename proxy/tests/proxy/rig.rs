@@ -61,6 +61,11 @@ impl Resolver for FakeResolver {
         Box::pin(async { found.ok_or_else(|| io::Error::other("no such name")) })
     }
 
+    fn query<'a>(&'a self, name: &'a HostName, _type: u16) -> BoxFuture<'a, io::Result<Vec<u8>>> {
+        self.lookups.lock().unwrap().push(name.to_string());
+        Box::pin(async { Ok(b"a reply".into()) })
+    }
+
     fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
         Ok(vec![[203, 0, 113, 7].into()])
     }

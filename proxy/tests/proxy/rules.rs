@@ -365,3 +365,28 @@ async fn tunnel_without_sni_is_refused() {
     );
     assert_eq!(mock.connections(), 0);
 }
+
+/// The refusal of a path with `%2F` names the cause, and a rule that lets the request pass.
+#[tokio::test]
+async fn encoded_slash_is_explained() {
+    let mock = Mock::ok();
+    let narrow = "{ host = 'api.test', methods = ['GET'], paths = ['/projects/*/issues/**'] }";
+    let rig = Rig::new(&format!("network.allow = [{narrow}]"), mock.port).await;
+    let path = "/projects/me%2fapp/issues/7";
+    let reply = rig.get(Wire::Http1, "api.test", path).await;
+    reply.expect(403, "a `*` in /projects/*/issues/** does not match `%2F`");
+    reply.expect(403, r#"["/projects/me%2Fapp/issues/**"]"#);
+    for (method, other) in [
+        ("PUT", path),
+        ("GET", "/projects/me%2Fapp/members"),
+        ("GET", "/projects/me%2F*/issues"),
+    ] {
+        let reply = rig.fetch("api.test", request(method, other, &[])).await;
+        reply.expect(403, "widen the host's rule");
+    }
+
+    let hint = rig.records()[0].hint.clone().unwrap();
+    let rule = hint.strip_prefix("add the rule ").unwrap();
+    let rig = Rig::new(&format!("network.allow = [{rule}]"), mock.port).await;
+    assert_eq!(rig.get(Wire::Http1, "api.test", path).await.status, 200);
+}

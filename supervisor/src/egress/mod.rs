@@ -7,13 +7,14 @@
 
 mod control;
 mod notices;
+mod outbound;
 mod ports;
 mod stored;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use belljar_protocol::{GuestFile, ListenAddress};
+use belljar_protocol::{CA_CERTIFICATE, GuestFile, ListenAddress, Network};
 pub use belljar_proxy::{AddHost, Answer, Error, SshHost, audit, refused_address};
 use belljar_proxy::{Config, Proxy, SSH_AGENT_SOCKET};
 use belljar_share::MaskedFiles;
@@ -37,6 +38,7 @@ use crate::state::OwnedDir;
 pub(crate) struct Egress {
     proxy: Proxy,
     options: NetworkOptions,
+    literal_networks: Vec<Network>,
     notices: Notices,
     /// Bound before the guest boots, so that a port which is taken fails the start at once.
     bound: Vec<BoundPort>,
@@ -71,21 +73,27 @@ impl Egress {
             notices: Notices::new(&proxy, events.clone()),
             proxy,
             options,
+            literal_networks: outbound::literal_networks(&spec.policy),
             bound,
             ports: Arc::default(),
             events: events.clone(),
         })
     }
 
-    /// Returns the function that gives each of the guest's outbound connections to the proxy.
+    /// Returns the function that gives each of the guest's outbound connections and DNS queries
+    /// to the proxy.
     pub fn handler(&self) -> EgressHandler {
         let proxy = self.proxy.clone();
         let span = Span::current();
-        Arc::new(move |host, port, stream| {
-            let proxy = proxy.clone();
-            let serve = async move { proxy.serve(&host, port, stream).await };
+        Arc::new(move |request, stream| {
+            let serve = outbound::serve(proxy.clone(), request, stream);
             tokio::spawn(serve.instrument(span.clone()));
         })
+    }
+
+    /// Returns the IPv4 addresses that the rules mention.
+    pub fn literal_networks(&self) -> Vec<Network> {
+        self.literal_networks.clone()
     }
 
     /// Returns the certificate of the sandbox's certificate authority.
@@ -118,7 +126,7 @@ impl Egress {
         for &port in &self.options.host_ports {
             let connections = guest.listen(ListenAddress::Port(port)).await?;
             let serve = move |proxy: Proxy, stream| async move {
-                proxy.serve_host_port(port, stream).await
+                outbound::confirm_and_serve(proxy.open_host_port(port).await, stream).await
             };
             tasks.spawn(serve_each(connections, self.proxy.clone(), serve).in_current_span());
         }
@@ -168,6 +176,7 @@ async fn serve_each<F>(
 /// Returns the configuration of the proxy for `spec`, with a random seed.
 pub(crate) fn proxy_config(spec: &Spec, sandbox: &str, audit_log: PathBuf) -> Config {
     let mut config = Config::new(sandbox, spec.policy.clone(), audit_log);
+    config.guest_ca_file = CA_CERTIFICATE.into();
     config.env.clone_from(&spec.proxy_env.0);
     config.add_hosts.clone_from(&spec.network.add_hosts);
     config.host_ports.clone_from(&spec.network.host_ports);

@@ -25,9 +25,14 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(120);
 /// them, so its own limit on open connections does not bound their number.
 const MAX_WAITING_CONNECTIONS: usize = 1024;
 
-/// Handles a guest's outbound connection. The arguments are the host name as the guest gave it, the
-/// port and the stream.
-pub(crate) type EgressHandler = Arc<dyn Fn(String, u16, Stream) + Send + Sync>;
+/// Handles a guest's outbound connection or DNS query, whose bytes travel on the stream.
+pub(crate) type EgressHandler = Arc<dyn Fn(Outbound, Stream) + Send + Sync>;
+
+/// What a guest wants from the proxy. The names are the guest's own text.
+pub(crate) enum Outbound {
+    Connection { host: String, port: u16 },
+    Lookup { name: String, record_type: u16 },
+}
 
 /// The answers, streams and connections that the host expects from one guest.
 ///
@@ -138,7 +143,11 @@ impl Exchange {
                 sent.map_err(|_| RouteError::Unexpected)
             }
             Open::Egress { host, port } => {
-                (self.egress)(host, port, Stream::new(socket));
+                (self.egress)(Outbound::Connection { host, port }, Stream::new(socket));
+                Ok(())
+            }
+            Open::Lookup { name, record_type } => {
+                (self.egress)(Outbound::Lookup { name, record_type }, Stream::new(socket));
                 Ok(())
             }
         }

@@ -3,7 +3,7 @@ use tokio::io::AsyncWriteExt;
 use super::*;
 
 fn exchange() -> (Exchange, oneshot::Receiver<UnixStream>) {
-    Exchange::new(Arc::new(|_, _, _| {}))
+    Exchange::new(Arc::new(|_, _| {}))
 }
 
 /// Opens a connection with `open`, and returns whether the exchange accepts it.

@@ -13,7 +13,7 @@ use arbitrary::{Result, Unstructured};
 use belljar_protocol::{frame, tree};
 use tokio::io::AsyncReadExt;
 
-use super::{Exchange, Stream, post_mortem};
+use super::{Exchange, Outbound, Stream, post_mortem};
 
 /// Feeds the host frames with arbitrary contents, as if from the guest agent, and panics if the
 /// host mishandles them. One frame in 16 lacks its header.
@@ -50,8 +50,9 @@ async fn read_as_connections(wire: &[u8]) {
         host.set_nonblocking(true).unwrap();
         tokio::net::UnixStream::from_std(host).unwrap()
     };
-    let (exchange, _control) = Exchange::new(Arc::new(|host: String, _, _| {
-        assert!(host.len() <= frame::MAX_GUEST_MESSAGE);
+    let (exchange, _control) = Exchange::new(Arc::new(|outbound, _| {
+        let (Outbound::Connection { host: name, .. } | Outbound::Lookup { name, .. }) = outbound;
+        assert!(name.len() <= frame::MAX_GUEST_MESSAGE);
     }));
     let _expected = (
         exchange.expect_answer(),

@@ -31,8 +31,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tracing::{Instrument, Span, debug, info, warn};
 
-pub(crate) use self::exchange::EgressHandler;
 use self::exchange::Exchange;
+pub(crate) use self::exchange::{EgressHandler, Outbound};
 pub use self::stream::Stream;
 use crate::error::{Death, Error, Result};
 use crate::event::{EventSink, RunEvent};

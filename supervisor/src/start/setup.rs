@@ -48,6 +48,7 @@ pub(super) fn message(
     Ok(Setup {
         seed: random_seed()?,
         clock: SystemTime::now(),
+        literal_networks: egress.literal_networks(),
         hostname: name.to_string(),
         user: user.unwrap_or("root").into(),
         mounts: workspace.mounts(),

@@ -28,7 +28,7 @@ pub struct NetworkFlags {
     // Parsed later, because clap's error would print a secret that was typed here by mistake.
     #[arg(long, value_name = "NAME@HOST[,HOST]")]
     secret: Vec<String>,
-    /// Publish a guest port on the host's 127.0.0.1
+    /// Publish a guest port on the host's 127.0.0.1 and ::1
     #[arg(short, long, value_name = "[HOST_PORT:]GUEST_PORT")]
     publish: Vec<Publish>,
     /// Let the guest reach this port of the host's 127.0.0.1, as the same port on its own localhost

@@ -31,7 +31,7 @@ pub enum Command {
         /// The host to allow: a.com, a.com:5432 or *.a.com
         host: Rule,
     },
-    /// Publish a port of a running sandbox on the host's 127.0.0.1, and print its address
+    /// Publish a port of a running sandbox on the host's localhost, and print its address
     Port {
         /// The sandbox's name
         name: Name,

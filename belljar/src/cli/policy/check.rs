@@ -174,10 +174,14 @@ impl Target {
 fn check_network(policy: &Policy, target: Target, method: &Method) -> Result<Answer> {
     let Target { host, port, path } = target;
     let rules = NetworkRules::new(policy);
+    let mut encoded_slash = None;
     // Like the proxy, look at the path only if a rule for this host restricts requests.
     let verdict = match path {
         Some(path) if rules.has_narrowed_rule(&host) => match RequestPath::parse(&path) {
-            Ok(path) => rules.request(&host, port, method.as_str(), &path),
+            Ok(path) => {
+                encoded_slash = rules.encoded_slash(&host, port, method.as_str(), &path);
+                rules.request(&host, port, method.as_str(), &path)
+            }
             Err(error) => return Ok(Answer::with_reason(Decision::Deny, error)),
         },
         _ => rules.connect(&host, port),
@@ -186,7 +190,14 @@ fn check_network(policy: &Policy, target: Target, method: &Method) -> Result<Ans
     let mut is_exact_rule = false;
     let answer = match verdict {
         Verdict::Deny(rule) => Answer::with_rule(Decision::Deny, rule),
-        Verdict::NoRule => answer_without_rule(policy, &host, port),
+        Verdict::NoRule => match (answer_without_rule(policy, &host, port), encoded_slash) {
+            (answer, Some(miss)) if answer.decision == Decision::Deny => {
+                let rule = &miss.matching_rule;
+                let reason = format!("{miss}. To allow it: add the rule {rule}");
+                Answer::with_reason(Decision::Deny, reason)
+            }
+            (answer, _) => answer,
+        },
         Verdict::Allow(terms) => {
             is_exact_rule = terms.exact;
             Answer::with_rule(Decision::Allow, terms.rule)

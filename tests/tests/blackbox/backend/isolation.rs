@@ -10,7 +10,7 @@ use belljar_tests::Scratch;
 #[test]
 fn own_kernel_and_no_network_card() {
     let scratch = Scratch::new();
-    let seen = scratch.guest("uname -r; cat /proc/sys/kernel/random/boot_id; ls /sys/class/net");
+    let seen = scratch.guest("uname -r; cat /proc/sys/kernel/random/boot_id; cd /sys/class/net; echo $(dirname $(realpath *) | sort -u)");
     let [release, boot, cards] = seen.lines().collect::<Vec<_>>()[..] else {
         panic!("{seen}")
     };
@@ -20,7 +20,8 @@ fn own_kernel_and_no_network_card() {
         boot,
         scratch.host("cat /proc/sys/kernel/random/boot_id").trim()
     );
-    assert_eq!(cards, "lo");
+    // No interface belongs to a device.
+    assert_eq!(cards, "/sys/devices/virtual/net");
 }
 
 /// A write under `/usr` is gone in the next run, and a write in the workspace reaches the host.

@@ -11,6 +11,7 @@ mod locks;
 mod machine;
 mod relay;
 mod streams;
+mod system;
 mod templates;
 mod terminal;
 mod undo;

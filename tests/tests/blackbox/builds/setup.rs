@@ -214,6 +214,19 @@ fn step_keeps_hosts_and_java_trust() {
     );
 }
 
+/// A Java runtime that a step installs and runs gets a trust store, which is not in the layer.
+#[test]
+fn step_drops_late_java_trust() {
+    let user = user();
+    // The shell stands for a JVM: it runs from the runtime's directory, and opens what a JVM opens.
+    let step = "set -e; mkdir -p /jdk/bin /jdk/lib/security; cd /jdk; : >lib/security/cacerts
+        cp -L /bin/sh bin/sh
+        bin/sh -c ': </dev/random; until [ -e lib/security/jssecacerts ]; do sleep 0.1; done'";
+    let run = user.run_in("small").arg(setup(&user, &[step], ""));
+    let seen = run.sh("ls /jdk/lib/security").output().success();
+    assert_eq!(seen, "cacerts\n");
+}
+
 /// A step that had a request refused runs again when the rules change. Other steps do not.
 #[test]
 fn refused_step_reruns_on_new_rules() {

@@ -1,7 +1,9 @@
 //! Rules, secrets, modes and ports.
 
+mod connect;
 mod git;
 mod modes;
+mod names;
 mod ports;
 mod rules;
 mod secrets;

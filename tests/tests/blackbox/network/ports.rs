@@ -7,13 +7,13 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use belljar_tests::Scratch;
 use belljar_tests::mocks::Mock;
 
-/// A server on the guest's loopback only. For each of two connections, it reads to the end and
+/// A server on the guest's loopback only. For each of three connections, it reads to the end and
 /// replies in upper case.
 const SERVER: &str = "
 import socket
 server = socket.create_server(('127.0.0.1', 3000))
 print('listening', flush=True)
-for _ in range(2):
+for _ in range(3):
     with server.accept()[0] as client:
         client.sendall(client.makefile('rb').read().upper())
 ";
@@ -57,6 +57,7 @@ fn published_and_host_ports() {
         .find_map(|line| line.strip_prefix("belljar: the guest's port 3000 is at "))
         .unwrap();
     assert_eq!(send_hello(first), "HELLO");
+    assert_eq!(send_hello(&first.replace("127.0.0.1", "[::1]")), "HELLO");
     // Binding 127.0.0.2 works only if belljar listens on 127.0.0.1 and not on every interface.
     TcpListener::bind(first.replace("127.0.0.1", "127.0.0.2")).unwrap();
 
@@ -86,6 +87,10 @@ fn port_in_use_or_denied() {
         .sh("true")
         .output()
         .assert_refused(&[&port, "in use"]);
+    let other = TcpListener::bind("[::1]:0").unwrap();
+    let on_ipv6 = other.local_addr().unwrap().port().to_string();
+    let run = scratch.run().args(["-p", &on_ipv6]).sh("true");
+    run.output().assert_refused(&[&on_ipv6, "in use"]);
     scratch
         .run()
         .args(["--host-port", &port, "--deny=127.0.0.0/8"])

@@ -81,7 +81,10 @@ fn tunnels_and_upstream_errors() {
             && output.contains("gave no response"),
         "{output}"
     );
-    ran.assert_stderr(&["--tunnel api.test"]);
+    ran.assert_stderr(&[
+        "add /usr/local/share/ca-certificates/belljar.crt",
+        "--tunnel api.test",
+    ]);
     assert!(stranger.seen().is_empty());
 }
 

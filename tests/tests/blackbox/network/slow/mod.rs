@@ -1,7 +1,9 @@
 //! Tests that need large clients, or take minutes.
 
+mod addresses;
 mod clients;
 mod cloud;
+mod java;
 mod ssh;
 
 use std::path::{Path, PathBuf};
