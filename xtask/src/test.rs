@@ -39,7 +39,7 @@ pub fn run(arguments: &[OsString]) -> Result<()> {
     if !filters.is_empty() {
         Ok(())
     } else if full {
-        lab::run(&[])
+        lab::run(&["backend::".into(), "differential::slow::all".into()])
     } else {
         lab::run(&["--part".into()])
     }
