@@ -51,7 +51,7 @@ pub use network::{
     GitLimits, HostName, HostPattern, Hosts, Method, Mode, PathPattern, Ports, RefPattern,
     RepoPattern, RequestPath, Rule,
 };
-pub use network_rules::{Allowed, EncodedSlash, NetworkRules, RuleRef, Verdict};
+pub use network_rules::{Allowed, EncodedSlash, NetworkRules, Removal, RuleRef, Verdict};
 pub use options::{EnvValue, Mount, Port, PortMapping};
 pub use origin::{Layer, Origin, Sourced};
 pub use policy::{Ceiling, Forbidden, Network, Policy, Resources};

@@ -192,6 +192,12 @@ impl Proxy {
         self.shared.access.allow(rule)
     }
 
+    /// Removes an allow rule that has no limits, and closes the connections that no other rule
+    /// allows.
+    pub fn remove_allow(&self, rule: &Rule) -> belljar_policy::Removal {
+        self.shared.access.remove_allow(rule)
+    }
+
     /// Sends `host` the real values of the masked files' `key` from now on, and allows that host as
     /// a secret's. Fails if no masked file has the key, or if a deny rule or the system policy
     /// covers the host. This may search the shares, and so block.

@@ -186,6 +186,11 @@ impl StoredSandbox {
         json::read(&self.path.join(state::REQUEST))
     }
 
+    /// Replaces what [`stored_request`](Self::stored_request) returns, for the next start.
+    pub fn store_request(&self, request: &impl serde::Serialize) -> Result<()> {
+        json::write(&self.path.join(state::REQUEST), request)
+    }
+
     /// Returns a kept sandbox's own links to its image and kernel.
     pub fn pinned_boot(&self) -> Result<Boot> {
         pinned::load(&self.path)
@@ -308,6 +313,12 @@ impl StoredSandbox {
     pub async fn allow(&self, rule: Rule) -> Result<()> {
         self.call(Request::Egress(EgressCall::Allow(rule))).await?;
         Ok(())
+    }
+
+    /// Removes an allow rule that has no limits, and closes the connections that no other rule
+    /// allows.
+    pub async fn remove_allow(&self, rule: Rule) -> Result<belljar_policy::Removal> {
+        self.query_egress(EgressCall::RemoveAllow(rule)).await
     }
 
     /// Sends `host` the real value of the masked files' `key`, wherever the guest puts its

@@ -139,6 +139,15 @@ impl RuleIndex {
         self.rules.push(entry);
     }
 
+    /// Removes every copy of `rule`, and returns whether there was one. This rebuilds the index.
+    pub fn remove(&mut self, rule: &Rule) -> bool {
+        let rules = std::mem::take(&mut self.rules);
+        let count = rules.len();
+        let others = rules.into_iter().filter(|other| other.value != *rule);
+        *self = Self::new(self.defaults_to_all_ports, others);
+        self.len() < count
+    }
+
     pub fn len(&self) -> usize {
         self.rules.len()
     }

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::index::RuleIndex;
 use crate::network::{
     GitLimits, HostName, HostPattern, Hosts, PathPattern, Ports, RefPattern, RequestPath, Rule,
+    WEB_PORTS,
 };
 use crate::packages::{Download, IndexKind};
 use crate::{Layer, Origin, Policy, Sourced};
@@ -53,6 +54,15 @@ impl fmt::Display for RuleRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.text, self.origin)
     }
+}
+
+/// The result of removing an allow rule.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Removal {
+    /// Whether there was such a rule.
+    pub was_found: bool,
+    /// Another rule that still allows its host.
+    pub remaining: Option<RuleRef>,
 }
 
 /// The decision on a connection or a request.
@@ -176,6 +186,31 @@ impl NetworkRules {
             value: rule,
             origin,
         });
+    }
+
+    /// Removes an allow rule from a running sandbox. A narrowed rule is never removed, because a
+    /// secret's host would then lose its limits.
+    pub fn remove_allow(&mut self, rule: &Rule) -> Removal {
+        Removal {
+            was_found: !rule.is_narrowed() && self.allow.remove(rule),
+            remaining: self.rule_allowing(&rule.host),
+        }
+    }
+
+    /// Returns a rule that allows a connection to `pattern`, if that is a single host. Only the
+    /// first port of a range is tried, and only the web's ports for `*`.
+    pub fn rule_allowing(&self, pattern: &HostPattern) -> Option<RuleRef> {
+        let host = pattern.exact()?;
+        let ports = match &pattern.ports {
+            Ports::One(port) | Ports::Range(port, _) => std::slice::from_ref(port),
+            Ports::Unstated | Ports::Any => &WEB_PORTS,
+        };
+        ports
+            .iter()
+            .find_map(|&port| match self.connect(host, port) {
+                Verdict::Allow(allowed) => Some(allowed.rule),
+                Verdict::Deny(_) | Verdict::NoRule => None,
+            })
     }
 
     /// Adds the host of a secret to a running sandbox. As at the start, that allows the host, unless

@@ -13,10 +13,11 @@ use std::sync::{Arc, Mutex};
 
 use belljar_policy::packages::Download;
 use belljar_policy::{
-    Allowed, HostName, HostPattern, Layer, Mode, NetworkRules, Origin, Ports, RequestPath, Rule,
-    RuleRef, Verdict,
+    Allowed, HostName, HostPattern, Layer, Mode, NetworkRules, Origin, Ports, Removal, RequestPath,
+    Rule, RuleRef, Verdict,
 };
 use hyper::http::request;
+use tokio::sync::watch;
 
 use crate::audit::{AuditLog, Decision, Kind, Record};
 use crate::config::Config;
@@ -32,6 +33,8 @@ pub(crate) struct AccessControl {
     sandbox: String,
     mode: Mode,
     rules: Mutex<NetworkRules>,
+    /// The hosts of the allow rules that have been removed.
+    removed: watch::Sender<Vec<HostPattern>>,
     questions: Questions,
     log: Arc<AuditLog>,
 }
@@ -91,6 +94,7 @@ impl AccessControl {
             sandbox: config.sandbox.clone(),
             mode: config.policy.network.mode,
             rules: Mutex::new(NetworkRules::new(&config.policy)),
+            removed: watch::Sender::default(),
             questions: Questions::new(config.limits.answer),
             log,
         }
@@ -224,6 +228,35 @@ impl AccessControl {
         lock(&self.rules).add_allow(rule, Layer::Flags.into());
         self.announce_rule(text);
         Ok(())
+    }
+
+    /// Removes an allow rule, records that in the audit log, and ends the connections that relied
+    /// on it.
+    pub fn remove_allow(&self, rule: &Rule) -> Removal {
+        let removal = lock(&self.rules).remove_allow(rule);
+        if removal.was_found {
+            self.announce_rule(format!("remove allow {rule}"));
+            self.removed
+                .send_modify(|removed| removed.push(rule.host.clone()));
+        }
+        removal
+    }
+
+    /// Returns how many allow rules have been removed so far.
+    pub fn removal_count(&self) -> usize {
+        self.removed.borrow().len()
+    }
+
+    /// Waits until a rule for `target`'s host is removed, and no other rule allows the connection.
+    /// The first `earlier` removals do not count.
+    pub async fn wait_for_revocation(&self, target: &Target, earlier: usize) {
+        let mut removed = self.removed.subscribe();
+        let revoked = removed.wait_for(|removed| {
+            let mut later = removed.iter().skip(earlier);
+            later.any(|it| it.hosts.matches(&target.host)) && !self.has_rule_for(target)
+        });
+        // The sender is part of `self`, so it is never dropped first.
+        _ = revoked.await;
     }
 
     /// Like [`allow`](Self::allow), for a host that the secret `name` has been bound to.

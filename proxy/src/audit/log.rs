@@ -178,7 +178,7 @@ fn log_event(record: &Record, status: Option<StatusCode>) {
                 "closed a connection to a server"
             );
         }
-        (Kind::Rule, _) => debug!("added an allow rule"),
+        (Kind::Rule, _) => debug!("changed the allow rules"),
         (Kind::Error, _) => debug!(
             host = host(),
             port, method, status, "allowed traffic failed"

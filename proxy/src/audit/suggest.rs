@@ -67,6 +67,8 @@ impl Suggestion {
                 if let Some(rule) = text.strip_prefix("allow ").and_then(parse_rule) {
                     self.rules.add_allow(rule.clone(), Layer::Flags.into());
                     self.run_rules.insert(text, rule);
+                } else if let Some(rule) = text.strip_prefix("remove allow ").and_then(parse_rule) {
+                    self.rules.remove_allow(&rule);
                 }
             }
             (Kind::Leak, Some((host, port))) => {

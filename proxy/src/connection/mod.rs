@@ -56,7 +56,17 @@ const REFUSED_HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection from the guest whose `connect` may succeed.
 pub struct OpenConnection {
     route: Route,
+    /// A connection to a host port has none, since no rule applies to it.
+    revocation: Option<Revocation>,
     _slot: OwnedSemaphorePermit,
+}
+
+/// What a connection needs in order to notice that its allow rule has been removed.
+struct Revocation {
+    shared: Arc<Shared>,
+    target: Target,
+    /// How many rules had been removed before the connection was checked.
+    earlier: usize,
 }
 
 enum Route {
@@ -69,11 +79,34 @@ enum Route {
 impl OpenConnection {
     /// Serves the connection until it ends. `shutdown` on the stream must be a half-close.
     pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { route, _slot } = self;
+        let Self {
+            route,
+            revocation,
+            _slot,
+        } = self;
         let guest = Box::new(stream);
-        match route {
-            Route::Raw(server, scanner) => Box::pin(splice(guest, server, *scanner, None)).await,
-            Route::Undecided(mut connection) => Box::pin(connection.serve(guest)).await,
+        let serve = async {
+            match route {
+                Route::Raw(server, scanner) => {
+                    Box::pin(splice(guest, server, *scanner, None)).await
+                }
+                Route::Undecided(mut connection) => Box::pin(connection.serve(guest)).await,
+            }
+        };
+        let Some(Revocation {
+            shared,
+            target,
+            earlier,
+        }) = revocation
+        else {
+            return serve.await;
+        };
+        tokio::select! {
+            biased;
+            () = shared.access.wait_for_revocation(&target, earlier) => {
+                debug!(%target, "closing a connection whose rule was removed");
+            }
+            () = serve => {}
         }
     }
 }
@@ -98,6 +131,11 @@ pub(crate) async fn open(shared: &Arc<Shared>, host: &str, port: u16) -> Option<
     };
     let (slot, target) = admit().inspect_err(record_refusal).ok()?;
 
+    let revocation = Some(Revocation {
+        shared: Arc::clone(shared),
+        target: target.clone(),
+        earlier: shared.access.removal_count(),
+    });
     let open = shared.limits.connections - shared.connections.available_permits();
     let mut connection = Box::new(Connection {
         shared: Arc::clone(shared),
@@ -117,7 +155,11 @@ pub(crate) async fn open(shared: &Arc<Shared>, host: &str, port: u16) -> Option<
         None if connection.refused.as_ref().is_some_and(Refusal::is_failure) => return None,
         None => Route::Undecided(connection),
     };
-    Some(OpenConnection { route, _slot: slot })
+    Some(OpenConnection {
+        route,
+        revocation,
+        _slot: slot,
+    })
 }
 
 /// Records a connection to `port` on the host's loopback, and dials it. Returns `None` if that
@@ -137,7 +179,11 @@ pub(crate) async fn open_host_port(shared: &Shared, port: u16) -> Option<OpenCon
         let server = shared.dialer.connect_loopback(&target).await?;
         let scanner = shared.secret_store.leak_scanner(&target, attempt.clone());
         let route = Route::Raw(server, Box::new(scanner.with_decision(Decision::Allow)));
-        Ok(OpenConnection { route, _slot: slot })
+        Ok(OpenConnection {
+            route,
+            revocation: None,
+            _slot: slot,
+        })
     };
     let opened = dial.await;
     opened

@@ -233,6 +233,35 @@ async fn new_rule_applies_at_once() {
         .expect(403, "deny git.test");
 }
 
+/// A connection that is open already ends with its rule, unless another rule allows it.
+#[tokio::test]
+async fn removed_rule_closes_connections() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let policy = "network.allow = ['api.test:5432', 'git.test:5432', 'git.test:*']";
+    let rig = Rig::new(policy, Mock::ok().port).await;
+    let mut streams = ["api.test", "git.test"].map(|host| rig.dial(host, 5432));
+    let mut buffer = [0; 1024];
+    let mut is_served = async |stream: &mut tokio::io::DuplexStream| {
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n").await.is_ok()
+            && stream.read(&mut buffer).await.unwrap() > 0
+    };
+    for stream in &mut streams {
+        assert!(is_served(stream).await);
+    }
+
+    let remove = |rule: &str| rig.proxy.remove_allow(&rule.parse().unwrap());
+    assert!(!remove("api.test").was_found);
+    assert_eq!(remove("api.test:5432").remaining, None);
+    let other = remove("git.test:5432").remaining.unwrap();
+    assert_eq!(other.text, "allow git.test:*");
+    let [api, git] = &mut streams;
+    let mut rest = Vec::new();
+    let closed = tokio::time::timeout(Duration::from_secs(10), api.read_to_end(&mut rest));
+    closed.await.expect("the connection stays open").unwrap();
+    assert!(is_served(git).await);
+}
+
 #[tokio::test]
 async fn index_redirect_allows_download() {
     let mock = Mock::http(|_| async {

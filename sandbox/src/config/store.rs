@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use belljar_policy::{Document, Layers, Policy, Rule, presets};
+use belljar_policy::{At, Document, Layers, Policy, Rule, presets};
 use belljar_supervisor::real_path;
 use tracing::{debug, warn};
 
@@ -44,8 +44,30 @@ pub(super) fn saved_allows(dirs: &Dirs, workspace: &Path) -> Result<Option<Docum
 /// Adds `rule` to the allow rules that are saved for later sandboxes in `workspace`, and returns
 /// their file. Waits while another process saves a rule.
 pub fn save_allow(dirs: &Dirs, workspace: &Path, rule: &Rule) -> Result<PathBuf, Error> {
+    edit_saved_allows(dirs, workspace, |rules| rules.push(rule.clone().into()))
+}
+
+/// Removes `rule` from the allow rules that are saved for `workspace`, and returns whether it was
+/// one of them.
+pub fn remove_saved_allow(dirs: &Dirs, workspace: &Path, rule: &Rule) -> Result<bool, Error> {
+    let saved = saved_allows(dirs, &real_path(workspace))?.and_then(|saved| saved.network.allow);
+    let was_found = saved.iter().flatten().any(|other| other.value == *rule);
+    if was_found {
+        edit_saved_allows(dirs, workspace, |rules| {
+            rules.retain(|other| other.value != *rule);
+        })?;
+    }
+    Ok(was_found)
+}
+
+/// Applies `edit` to the allow rules that are saved for `workspace`, and returns their file.
+fn edit_saved_allows(
+    dirs: &Dirs,
+    workspace: &Path,
+    edit: impl FnOnce(&mut Vec<At<Rule>>),
+) -> Result<PathBuf, Error> {
     let path = allows_file(dirs, &real_path(workspace))?;
-    // Two processes may save a rule at once, and neither rule may be lost.
+    // Two processes may edit the rules at once, and neither edit may be lost.
     let lock = || {
         File::open(path.parent().unwrap_or(&path))
             .and_then(|directory| directory.lock().map(|()| directory))
@@ -53,7 +75,7 @@ pub fn save_allow(dirs: &Dirs, workspace: &Path, rule: &Rule) -> Result<PathBuf,
     let _lock = lock().map_err(|error| Error::Write(path.clone(), error))?;
 
     let mut flags = file::read_layer(&path, &dirs.home)?.unwrap_or_default();
-    flags.allow(rule.clone());
+    edit(flags.network.allow.get_or_insert_default());
     let (policy, _) = Policy::resolve(&Layers {
         flags,
         ..Layers::default()

@@ -8,7 +8,7 @@
 use std::ffi::OsString;
 use std::path::{Component, PathBuf};
 
-use belljar_policy::Policy;
+use belljar_policy::{Policy, Rule};
 use belljar_supervisor::spec::{MachineOptions, NetworkOptions, Volume};
 use belljar_supervisor::text::{OsText, os_path};
 use belljar_supervisor::{Name, Relocation};
@@ -104,6 +104,14 @@ impl StoredRequest {
         has_moved |= workspace != self.workspace;
         self.workspace = workspace;
         has_moved.then_some(self)
+    }
+
+    /// Removes an allow rule from the policy, and returns whether it was there.
+    pub fn remove_allow(&mut self, rule: &Rule) -> bool {
+        let rules = &mut self.policy.network.allow;
+        let count = rules.len();
+        rules.retain(|other| other.value != *rule);
+        rules.len() < count
     }
 
     /// Returns the request that starts the kept sandbox `name` again.

@@ -4,6 +4,7 @@ mod builder;
 
 use std::path::Path;
 
+use belljar_policy::Rule;
 use belljar_supervisor::{
     Command, Dirs, Error, Finished, Interrupter, Name, Process, Relocation, Result, RunningSandbox,
     StoredSandbox, Terminal,
@@ -39,6 +40,21 @@ impl Sandbox {
             other => other?.relocated(&relocation),
         };
         relocation.update(dirs, &sandbox, request.as_ref())
+    }
+
+    /// Removes an allow rule from the policy with which a kept sandbox starts again, and returns
+    /// whether it was there. [`StoredSandbox::remove_allow`] changes the run that is in progress.
+    pub fn remove_stored_allow(dirs: &Dirs, name: &Name, rule: &Rule) -> Result<bool> {
+        let sandbox = StoredSandbox::open(dirs, name)?;
+        let mut request = match sandbox.stored_request::<StoredRequest>() {
+            Err(Error::NotKept(_)) => return Ok(false),
+            other => other?,
+        };
+        let was_found = request.remove_allow(rule);
+        if was_found {
+            sandbox.store_request(&request)?;
+        }
+        Ok(was_found)
     }
 
     /// Returns the sandbox's name, which is random unless the builder gave one.

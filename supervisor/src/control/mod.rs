@@ -96,6 +96,8 @@ pub(crate) enum Transfer {
 pub(crate) enum EgressCall {
     /// Adds an allow rule.
     Allow(Rule),
+    /// Removes an allow rule. The result follows the reply.
+    RemoveAllow(Rule),
     /// Binds a key of the masked files to a host.
     BindMasked {
         key: String,

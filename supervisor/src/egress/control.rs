@@ -31,6 +31,9 @@ impl Controller {
                 let result = self.proxy.allow(rule);
                 channel.reply(result.map_err(Error::from)).await
             }
+            EgressCall::RemoveAllow(rule) => {
+                reply_with(&channel, &self.proxy.remove_allow(&rule)).await
+            }
             EgressCall::BindMasked { key, host } => {
                 let proxy = self.proxy.clone();
                 let bound = tokio::task::spawn_blocking(move || proxy.bind_masked(&key, host));

@@ -1,6 +1,7 @@
 //! The commands for a sandbox's network: `audit`, `watch`, `allow` and `port`.
 
 mod audit;
+mod remove;
 mod watch;
 
 use anyhow::Result;
@@ -18,7 +19,8 @@ pub enum Command {
     Audit(audit::Audit),
     /// Follow the connections of running sandboxes, and approve or deny those waiting in `ask` mode
     Watch(watch::Watch),
-    /// Allow a host in a running sandbox
+    /// Allow a host in a running sandbox, or take that back
+    #[command(allow_missing_positional = true)]
     Allow {
         /// Also allow it in later sandboxes in the same directory
         #[arg(long)]
@@ -26,8 +28,12 @@ pub enum Command {
         /// Also send the host the real value of this key of a masked file, in place of its placeholder
         #[arg(long, value_name = "KEY", conflicts_with = "save")]
         secret: Vec<String>,
+        /// Remove the rule from the sandbox, and from those saved for its directory. Without NAME, from those saved for this directory
+        #[arg(long, conflicts_with_all = ["save", "secret"])]
+        remove: bool,
         /// The sandbox's name
-        name: Name,
+        #[arg(required_unless_present = "remove")]
+        name: Option<Name>,
         /// The host to allow: a.com, a.com:5432 or *.a.com
         host: Rule,
     },
@@ -50,12 +56,14 @@ impl Command {
             Self::Allow {
                 save,
                 secret,
+                remove,
                 name,
                 host,
-            } if secret.is_empty() => allow(dirs, &name, host, save).await?,
-            Self::Allow {
-                secret, name, host, ..
-            } => bind(dirs, &name, &host, &secret).await?,
+            } => match &name {
+                Some(name) if !secret.is_empty() => bind(dirs, name, &host, &secret).await?,
+                Some(name) if !remove => allow(dirs, name, host, save).await?,
+                _ => remove::run(dirs, name.as_ref(), &host).await?,
+            },
             Self::Port { name, ports } => {
                 let ports = StoredSandbox::open(dirs, &name)?.publish(ports).await?;
                 output::line(format_args!("127.0.0.1:{}", ports.host))?;

@@ -92,8 +92,29 @@ fn watch_and_allow() {
         .belljar(["allow", "asker", "two.test"])
         .output()
         .assert_refused(&["not running", "--save"]);
-    let later = run()
-        .sh(FETCHER)
-        .output_with("three.test\none.test\n".into());
-    assert_eq!(later.success(), "ready\n1:200\n2:403\n");
+    let mut later = run().arg("--name=later").sh(FETCHER).start();
+    later.write("three.test\none.test\n");
+    later.expect("ready\n1:200\n2:403\n");
+
+    // The rule goes from the running sandbox, from its next start and from the saved rules.
+    let remove = |words: &[&str]| scratch.belljar(["allow", "--remove"]).args(words).output();
+    remove(&["later", "three.test"]).success();
+    later.write("three.test\n");
+    later.expect("3:403\n");
+    later.finish().success();
+    remove(&["later", "three.test"]).assert_refused(&["later has no rule for exactly three.test"]);
+    let check = || scratch.belljar(["policy", "check", "three.test"]).output();
+    check().exited(1);
+
+    let save = scratch.belljar(["allow", "--save", "later", "three.test"]);
+    save.output().success();
+    check().success();
+    scratch.write(
+        scratch.outside("home/.config/belljar/policy.toml"),
+        "network.allow = ['*.test']",
+    );
+    let removed = remove(&["three.test"]);
+    removed.success();
+    removed.assert_stderr(&["no longer saved", "still have allow *.test (user: "]);
+    remove(&["three.test"]).assert_refused(&["no rule for exactly three.test is saved"]);
 }
