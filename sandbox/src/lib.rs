@@ -19,6 +19,7 @@ mod plan;
 pub mod recipe;
 mod request;
 mod sandbox;
+pub mod scaffold;
 mod text_file;
 pub mod tools;
 pub mod usage;

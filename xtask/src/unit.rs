@@ -28,6 +28,7 @@ const NO_VM_TESTS: &[&str] = &[
     "everyday::",
     "images::commands::import_",
     "images::pulls::",
+    "init::",
     "jobs::files::example_job_file_is_valid",
     "logs::bad_log_filter",
     "policy::agreement::",

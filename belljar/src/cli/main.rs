@@ -10,6 +10,7 @@ mod doctor;
 mod errors;
 mod flags;
 mod images;
+mod init;
 mod job;
 mod network;
 mod output;
@@ -51,6 +52,8 @@ struct Cli {
 enum Command {
     /// Run a command in a new sandbox
     Run(Box<run::Run>),
+    /// Write a belljar.toml with this project's tools, package indexes and ports, and trust it
+    Init(init::Init),
     #[command(flatten)]
     Processes(processes::Command),
     /// Copy files into or out of a sandbox
@@ -94,6 +97,7 @@ impl Command {
     async fn run(self, dirs: belljar::Result<Dirs>) -> Result<u8> {
         match self {
             Self::Run(command) => command.run(&dirs?).await,
+            Self::Init(command) => command.run(&dirs?),
             Self::Processes(command) => command.run(&dirs?).await,
             Self::Cp(command) => command.run(&dirs?).await,
             Self::Sandboxes(command) => command.run(&dirs?).await,

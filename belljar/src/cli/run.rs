@@ -16,7 +16,7 @@ use crate::errors::{self, FAILED};
 use crate::flags::{RecipeFlag, SandboxFlags};
 use crate::relay::Relay;
 use crate::signals::Signals;
-use crate::{desktop, network, output, resume, terminal, workspace};
+use crate::{desktop, init, network, output, resume, terminal, workspace};
 
 #[derive(Args)]
 pub struct Run {
@@ -54,6 +54,12 @@ impl Run {
     pub async fn run(self, dirs: &Dirs) -> Result<u8> {
         let console = Arc::new(Console::default().quiet(self.quiet).timings(self.timings));
         let builder = self.options.builder(dirs)?.reporter(console.clone());
+        if !self.quiet
+            && !self.options.chooses_tools()
+            && let Some(suggestion) = init::suggestion(dirs)
+        {
+            console.notice(&suggestion);
+        }
         let mut resume_hint = None;
         let mut builder = match &self.agent {
             Some(name) => {

@@ -24,7 +24,7 @@ pub use self::guard::{hold_file, in_workspace};
 pub(crate) use self::packages::guest_files;
 pub(crate) use self::store::{recipe_files, recipes_dir};
 pub use self::store::{remove_saved_allow, save_allow, save_preset};
-pub use self::trust::Project;
+pub use self::trust::{ExistingFile, Project};
 use crate::{Details, Diagnostic, Dirs};
 
 /// The project's file, in the workspace.

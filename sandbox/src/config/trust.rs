@@ -4,7 +4,8 @@
 //! apply only after the user has trusted its exact text.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::{Document, Layers, Notice, NoticeKind};
@@ -24,7 +25,18 @@ pub struct Project {
     pub is_trusted: bool,
     pub(super) document: Document,
     workspace: PathBuf,
-    digest: String,
+    text: String,
+}
+
+/// What is at the path of a project's file, compared with a proposed text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExistingFile {
+    /// Nothing.
+    Absent,
+    /// A regular file with that text.
+    Same,
+    /// Anything else.
+    Different,
 }
 
 impl Project {
@@ -36,7 +48,6 @@ impl Project {
         let Some(text) = file::read_if_present(&path)? else {
             return Ok(None);
         };
-        let digest = format!("{:x}", Sha256::digest(&text));
         let trusted_digest =
             file::read_if_present(&workspace_state_file(dirs, "trust", &workspace)?)?;
         // A repository could make the file a symlink to a file of credentials, so that a parse
@@ -48,15 +59,64 @@ impl Project {
                 Error::LinkedOut(path.clone())
             }
         })?;
-        let is_trusted = trusted_digest.as_ref() == Some(&digest);
+        let is_trusted = trusted_digest == Some(digest(&text));
         debug!(?path, is_trusted, "read the project's policy file");
         Ok(Some(Self {
             is_trusted,
             path,
             document,
             workspace,
-            digest,
+            text,
         }))
+    }
+
+    /// Describes a `belljar.toml` in `workspace` that would have `text`. This reads no file, so it is
+    /// this text that [`trust`](Self::trust) trusts, whatever a guest writes meanwhile.
+    pub fn proposed(dirs: &Dirs, workspace: &Path, text: &str) -> Result<Self, Error> {
+        let workspace = real_path(workspace);
+        let path = workspace.join(PROJECT_FILE);
+        Ok(Self {
+            is_trusted: false,
+            document: file::parse(&path, text, &dirs.home)?,
+            path,
+            workspace,
+            text: text.into(),
+        })
+    }
+
+    /// Compares the text with what is at the file's path now. This follows no symlink.
+    pub fn existing_file(&self) -> ExistingFile {
+        if file::is_absent(&self.path) {
+            return ExistingFile::Absent;
+        }
+        let is_regular = self.path.symlink_metadata().is_ok_and(|it| it.is_file());
+        let has_text =
+            || file::read_if_present(&self.path).is_ok_and(|it| it.as_ref() == Some(&self.text));
+        if is_regular && has_text() {
+            ExistingFile::Same
+        } else {
+            ExistingFile::Different
+        }
+    }
+
+    /// Writes the file. Without `replace`, fails if anything is at its path. A symlink is replaced,
+    /// and never followed.
+    pub fn write(&self, replace: bool) -> Result<(), Error> {
+        let write = || {
+            let mut file = tempfile::Builder::new()
+                .prefix(belljar_policy::paths::SCRATCH_PREFIX)
+                .permissions(fs::Permissions::from_mode(0o666))
+                .tempfile_in(&self.workspace)?;
+            file.write_all(self.text.as_bytes())?;
+            file.as_file().sync_data()?;
+            if replace {
+                file.persist(&self.path)?;
+            } else {
+                file.persist_noclobber(&self.path)?;
+            }
+            io::Result::Ok(())
+        };
+        write().map_err(|error| Error::Write(self.path.clone(), error))
     }
 
     /// Returns a notice for each setting that applies only with trust, then any warnings that those
@@ -90,7 +150,7 @@ impl Project {
     pub fn trust(&self, dirs: &Dirs) -> Result<(), Error> {
         write_atomically(
             &workspace_state_file(dirs, "trust", &self.workspace)?,
-            &self.digest,
+            &digest(&self.text),
         )
     }
 
@@ -102,4 +162,8 @@ impl Project {
             _ => Ok(()),
         }
     }
+}
+
+fn digest(text: &str) -> String {
+    format!("{:x}", Sha256::digest(text))
 }

@@ -16,3 +16,4 @@ mod version;
 pub use self::catalog::providing;
 pub use self::error::Error;
 pub use self::project::{ProjectTools, Unreadable, Wanted, wanted};
+pub(crate) use self::setting::parse as parse_document;

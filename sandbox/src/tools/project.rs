@@ -34,6 +34,8 @@ pub struct Wanted {
     /// A version, a range or a name such as `nightly`, in printable ASCII. Each start reads it from
     /// the project again, so a policy need not repeat it.
     pub version: Option<String>,
+    /// Whether another version will do if this one cannot be had.
+    pub is_advisory: bool,
     /// The file that has the version, or else one that shows the tool's use. It is relative to the
     /// project's directory.
     pub file: PathBuf,
@@ -62,7 +64,9 @@ pub fn wanted(dirs: &Dirs, directory: &Path) -> Result<ProjectTools> {
     let mut companions = Vec::new();
     for name in catalog::names(dirs) {
         let tool = Tool::load(dirs, &name)?;
-        let (version, file) = match pin(&tool, directory, &mut project.unreadable) {
+        let pin = pin(&tool, directory, &mut project.unreadable);
+        let is_advisory = pin.as_ref().is_some_and(|it| it.is_advisory);
+        let (version, file) = match pin {
             Some(pin) => (Some(pin.requirement.text), Some(pin.file)),
             None => (None, marker(&tool, directory)),
         };
@@ -71,6 +75,7 @@ pub fn wanted(dirs: &Dirs, directory: &Path) -> Result<ProjectTools> {
             project.wanted.push(Wanted {
                 tool: name,
                 version,
+                is_advisory,
                 file,
             });
         }

@@ -38,7 +38,7 @@ pub(super) fn read(setting: &Setting, path: &Path, file: File) -> Result<Option<
 }
 
 /// Parses a file that is named `*.json` as JSON, and any other as TOML.
-fn parse(path: &Path, text: &str) -> Result<Value, String> {
+pub(crate) fn parse(path: &Path, text: &str) -> Result<Value, String> {
     if path.extension().is_some_and(|end| end == "json") {
         let invalid = |error: serde_json::Error| format!("line {} is not valid JSON", error.line());
         return serde_json::from_str(text).map_err(invalid);

@@ -17,6 +17,7 @@ mod everyday;
 mod faults;
 mod hostile;
 mod images;
+mod init;
 mod jobs;
 mod library;
 mod logs;

@@ -12,6 +12,7 @@ use belljar::policy::Document;
 use belljar::{Diagnostic, Dirs, Name, Plan, StoredSandbox, messages};
 use clap::Subcommand;
 
+pub use self::trust::print_widenings;
 use crate::command_error::CommandError;
 use crate::flags::{RecipeFlag, SandboxFlags};
 use crate::output;

@@ -55,9 +55,9 @@ impl Trust {
         if self.json && !must_ask {
             // Print last, so that after a failure the error is the only JSON document.
             project.trust(dirs)?;
-            self.print_widenings(&project, &widenings)?;
+            self.print(&project, &widenings)?;
         } else {
-            self.print_widenings(&project, &widenings)?;
+            self.print(&project, &widenings)?;
             if must_ask && !console::confirm("trust it?") {
                 output::message("nothing has changed");
                 return Ok(1);
@@ -70,23 +70,28 @@ impl Trust {
 
     /// Prints `widenings`, as JSON or as text. They are the settings that apply only with trust,
     /// followed by any warnings that those settings cause.
-    fn print_widenings(&self, project: &Project, widenings: &[Notice]) -> Result<()> {
+    fn print(&self, project: &Project, widenings: &[Notice]) -> Result<()> {
         if self.json {
             return output::json(&widenings);
         }
-        let path = printable(&project.path);
-        if widenings.is_empty() {
-            return output::line(format!("{path} widens nothing."));
-        }
-        output::line(format!("With trust, {path} widens the policy by:"))?;
-        for notice in widenings {
-            match (notice.kind, notice.origin.line) {
-                (NoticeKind::Untrusted, Some(line)) => {
-                    output::line(format!("  line {line}: {}", notice.text))?;
-                }
-                _ => output::line(notice)?,
-            }
-        }
-        Ok(())
+        print_widenings(project, widenings)
     }
+}
+
+/// Prints, as text, what trusting `project` would allow.
+pub fn print_widenings(project: &Project, widenings: &[Notice]) -> Result<()> {
+    let path = printable(&project.path);
+    if widenings.is_empty() {
+        return output::line(format!("{path} widens nothing."));
+    }
+    output::line(format!("With trust, {path} widens the policy by:"))?;
+    for notice in widenings {
+        match (notice.kind, notice.origin.line) {
+            (NoticeKind::Untrusted, Some(line)) => {
+                output::line(format!("  line {line}: {}", notice.text))?;
+            }
+            _ => output::line(notice)?,
+        }
+    }
+    Ok(())
 }

@@ -110,7 +110,7 @@ fn watch_and_allow() {
     save.output().success();
     check().success();
     scratch.write(
-        scratch.outside("home/.config/belljar/policy.toml"),
+        scratch.home.join(".config/belljar/policy.toml"),
         "network.allow = ['*.test']",
     );
     let removed = remove(&["three.test"]);
