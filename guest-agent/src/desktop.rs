@@ -21,7 +21,7 @@ use tracing::{debug, warn};
 use crate::mounts;
 
 /// A bind mount of this binary, at a path where every user can run it.
-const PUBLIC_BINARY: &str = "/run/belljar/agent";
+pub const PUBLIC_BINARY: &str = "/run/belljar/agent";
 const LINK_DIRECTORY: &str = "/usr/local/bin";
 const URL_OPENERS: [&str; 3] = ["xdg-open", "sensible-browser", "x-www-browser"];
 const CLIPBOARD_PROGRAMS: [&str; 4] = ["pbcopy", "wl-copy", "xclip", "xsel"];

@@ -5,7 +5,8 @@
 //! replace it, and the host's rules still apply.
 //!
 //! The same binary has other roles when it is not PID 1. It acts as `xdg-open` and the clipboard
-//! programs (`desktop`), as a wrapper around `runc` (`docker`), and as `modprobe` (`modules`).
+//! programs (`desktop`), as git's signing programs (`git`), as a wrapper around `runc` (`docker`),
+//! and as `modprobe` (`modules`).
 
 mod boot;
 mod clock;
@@ -18,11 +19,13 @@ mod disk_limit;
 mod disks;
 mod docker;
 mod files;
+mod git;
 mod host;
 mod java;
 mod jvms;
 mod layer;
 mod locks;
+mod logical_dir;
 mod modules;
 mod mounts;
 mod net;
@@ -43,6 +46,8 @@ fn main() -> ExitCode {
     let result = if rustix::process::getpid().is_init() {
         run_as_init()
     } else if let Some(code) = desktop::run_if_invoked() {
+        return code;
+    } else if let Some(code) = git::signer::run_if_invoked() {
         return code;
     } else if let Some(result) = docker::run_if_invoked() {
         result

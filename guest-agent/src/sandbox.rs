@@ -17,6 +17,7 @@ use crate::disk_limit::DiskLimit;
 use crate::disks::Disks;
 use crate::docker::Engine;
 use crate::layer::{self, Baseline};
+use crate::logical_dir::LogicalDir;
 use crate::process::Processes;
 use crate::users::User;
 use crate::{boot, clock, copy, files, modules, mounts, net, share_cache, trust};
@@ -27,6 +28,7 @@ pub struct Sandbox {
     user: String,
     /// The base environment of every process.
     env: Vec<(OsString, OsString)>,
+    logical_dir: LogicalDir,
     processes: Arc<Processes>,
     /// The root of the file system that contains all shares.
     shares_root: OwnedFd,
@@ -87,6 +89,8 @@ impl Sandbox {
         for file in &setup.files {
             files::write_guest_file(file, &user)?;
         }
+        crate::git::install(&user, &setup.env)?;
+        let logical_dir = LogicalDir::create(&setup.aliases);
         timer.log_step("wrote guest files");
 
         modules::register_as_modprobe()?;
@@ -104,6 +108,7 @@ impl Sandbox {
         Ok(Self {
             user: setup.user,
             env: setup.env,
+            logical_dir,
             processes,
             shares_root,
             baseline,
@@ -117,7 +122,8 @@ impl Sandbox {
     pub fn handle(&self, request: Request) -> Result<Outcome> {
         match request {
             Request::Setup(_) => bail!("the guest is set up already"),
-            Request::Exec(exec) => {
+            Request::Exec(mut exec) => {
+                exec.dir = self.logical_dir.path_for(exec.dir);
                 let user = User::find(exec.user.as_ref().unwrap_or(&self.user))?;
                 return self.processes.exec(&exec, &user, &self.env);
             }

@@ -81,6 +81,7 @@ impl Host {
         policy.review = false;
         let mut builder = Sandbox::builder()
             .undo(false)
+            .git_config(false)
             .workspace(workspace)
             .policy(policy)
             .machine(self.machine.clone())

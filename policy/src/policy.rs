@@ -30,6 +30,8 @@ pub struct Policy {
     pub setup: Vec<String>,
     /// Whether the guest has a Docker engine.
     pub docker: bool,
+    /// Whether the host signs the guest's commits and tags.
+    pub sign_commits: bool,
     /// The host directories and files that the guest sees besides the workspace.
     pub volumes: Vec<Sourced<Mount>>,
     /// The guest's variables, by name.

@@ -27,6 +27,11 @@ impl Policy {
             self.docker.then_some(true),
             self.origins.get("docker"),
         );
+        file.value(
+            "sign_commits",
+            self.sign_commits.then_some(true),
+            self.origins.get("sign_commits"),
+        );
         file.list("volumes", with_origins(&self.volumes));
 
         file.table("env", None);

@@ -26,6 +26,7 @@
 
 pub mod desktop;
 pub mod frame;
+pub mod git;
 pub mod locks;
 mod messages;
 pub mod tree;
@@ -33,7 +34,7 @@ pub mod tree;
 pub use messages::*;
 
 /// The version of this protocol. Increase it whenever the encoding of a message changes.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The vsock port on which the supervisor accepts connections.
 pub const PORT: u32 = 1024;

@@ -165,6 +165,8 @@ pub struct Setup {
     pub files: Vec<GuestFile>,
     /// The base environment of every process. A later entry overrides an earlier one.
     pub env: Vec<(OsString, OsString)>,
+    /// The path by which the user reached the working directory, after its parents.
+    pub aliases: Vec<Alias>,
     /// What the sandbox is for.
     pub purpose: Purpose,
     /// How much the guest agent logs from now on. Until then it logs warnings and errors.
@@ -185,6 +187,15 @@ impl Network {
     pub fn contains(self, address: Ipv4Addr) -> bool {
         (address.to_bits() ^ self.address.to_bits()).leading_zeros() >= self.prefix_length.into()
     }
+}
+
+/// A path that leads to a directory through symlinks on the host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alias {
+    /// The absolute path with symlinks.
+    pub path: OsString,
+    /// The same directory's path without any.
+    pub real: OsString,
 }
 
 /// The most verbose level that the guest agent logs to the serial console.

@@ -20,6 +20,11 @@ pub enum Event {
     /// KVM cannot be used and the user chose no back end, so QEMU emulates the guest, which is
     /// slow.
     Emulated,
+    /// The workspace is this parent of the directory that the sandbox was started in.
+    ParentShared(PathBuf),
+    /// The workspace has a project's file of its own, and is inside this git checkout. So git finds
+    /// no repository in the guest.
+    CheckoutNotShared(PathBuf),
     /// The `base` image was rebuilt with this release's programs. The old one is kept as
     /// [`PREVIOUS_BASE`](belljar_images::PREVIOUS_BASE).
     BaseUpgraded,
@@ -37,10 +42,10 @@ pub enum Event {
     /// The environment variable `variable` was not passed to the guest, because the coding agent
     /// `agent` reads an API key or a token from that variable.
     KeyNotPassed { variable: String, agent: String },
-    /// The names of the coding agent's files and settings that were kept from the guest, wholly or
+    /// The names of the coding agent's or git's files and settings that were kept from the guest, wholly or
     /// in part, because they may hold secrets.
     SecretsNotCopied(Vec<String>),
-    /// The coding agent's files that could not be copied to the guest, as pairs of a path and the
+    /// The coding agent's or git's files that could not be copied to the guest, as pairs of a path and the
     /// cause.
     FilesNotCopied(Vec<(String, String)>),
 

@@ -13,6 +13,7 @@ pub mod devcontainer;
 pub mod doctor;
 mod event;
 mod fetch;
+mod git;
 mod host_info;
 mod host_tools;
 mod plan;

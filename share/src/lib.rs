@@ -35,6 +35,7 @@ mod testing;
 
 pub use common::config::Handoff;
 pub use common::disk::FreeSpace;
+pub use common::git::GitSetting;
 pub use common::journal::CheckpointKind;
 pub use error::{Error, Result};
 pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};

@@ -81,6 +81,13 @@ pub enum RunEvent {
     /// The guest was not allowed to change the file at `path`, which belongs to a git checkout that
     /// it cannot see. This is reported once in a run.
     OtherCheckoutProtected { path: String },
+    /// The guest's git wanted a signature, and the object was stored without one, because the host
+    /// may not sign. This and the next two are reported once in a run.
+    SigningSkipped,
+    /// The host signed a commit or a tag for the guest.
+    SignedOnHost,
+    /// The host's signing program failed. `cause` may contain any character.
+    SigningFailed { cause: String },
     /// An attached client read too slowly, and missed some of a detached command's output.
     OutputSkipped,
     /// A detached sandbox failed after its command had started.

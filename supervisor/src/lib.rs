@@ -33,6 +33,7 @@ mod relocate;
 mod reserve;
 mod running;
 mod service;
+mod signing;
 pub mod spec;
 mod start;
 mod state;

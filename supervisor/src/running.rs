@@ -107,6 +107,9 @@ impl RunningSandbox {
             if spec.guest.purpose != Purpose::Step {
                 guest_tasks.spawn(inbox.listen(&guest).await?.in_current_span());
             }
+            if let Some(signing) = crate::signing::listen(spec, &guest, &events).await? {
+                guest_tasks.spawn(signing.in_current_span());
+            }
             dir.take_listener()
         };
         let control_listener = match start_listeners.await {

@@ -40,8 +40,18 @@ const FOR_TESTS: &[&str] = &[
 ];
 
 /// A browser for a job's report, the checker of systemd's units, a
-/// file system that ignores case, and tools that run their configuration.
-const FOR_SLOW_TESTS: &[&str] = &["chromium", "gdb", "ntfs-3g", "systemd", "vim"];
+/// file system that ignores case, tools that run their configuration, GnuPG, and what it takes to
+/// unpack and build git's tests.
+const FOR_SLOW_TESTS: &[&str] = &[
+    "chromium",
+    "dpkg-dev",
+    "gdb",
+    "gnupg",
+    "ntfs-3g",
+    "systemd",
+    "vim",
+    "zlib1g-dev",
+];
 
 pub fn install_for_build() -> Result<()> {
     install(FOR_BUILD)

@@ -26,6 +26,8 @@ const NO_VM_TESTS: &[&str] = &[
     "docker::project_needs_trust_for_docker",
     "error_codes::",
     "everyday::",
+    "git::signing::plan_",
+    "git::start_dir::plan_",
     "images::commands::import_",
     "images::pulls::",
     "init::",

@@ -249,8 +249,9 @@ fn remove_shares_from_path(dirs: &Dirs) {
         // SAFETY: no other thread has been started yet.
         unsafe { std::env::set_var(USER_PATH_VARIABLE, path) };
     }
+    let workspace = belljar::config::find_workspace(dirs, ".".as_ref());
     // SAFETY: no other thread has been started yet.
-    unsafe { std::env::set_var("PATH", dirs.search_path(".".as_ref())) };
+    unsafe { std::env::set_var("PATH", dirs.search_path(&workspace)) };
 }
 
 /// Raises the soft limit on open files. Each guest connection takes two descriptors, and the usual

@@ -34,6 +34,16 @@ pub fn event(event: &Event) -> Vec<String> {
             error(report)
         ),
 
+        Event::ParentShared(workspace) => format!(
+            "sharing the whole project, {}. To share only this directory: --workspace .",
+            printable(workspace)
+        ),
+        Event::CheckoutNotShared(checkout) => format!(
+            "the workspace ends at its belljar.toml, so git finds no repository in the guest. To \
+             share that too: --workspace {}",
+            printable(checkout)
+        ),
+
         Event::LoginChosen { agent, source } => match source {
             LoginSource::Secret(name) => format!("{agent} signs in with {name}"),
             LoginSource::File(path) => {
@@ -161,6 +171,14 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
             "the guest has {} open, so the host and other sandboxes get \"database is locked\" until \
              it closes it. {WAL_ADVICE}",
             printable(path)
+        ),
+        RunEvent::SigningSkipped => "the guest's commits and tags are not signed, since your key \
+                                     stays on the host. To have the host sign them: --sign-commits"
+            .into(),
+        RunEvent::SignedOnHost => "signing the guest's commits and tags with your key".into(),
+        RunEvent::SigningFailed { cause } => format!(
+            "cannot sign for the guest: {}. If the key has a passphrase, unlock it in your agent first",
+            printable(cause)
         ),
         RunEvent::OutputSkipped => "some output was skipped here. `belljar logs` has it".into(),
     };

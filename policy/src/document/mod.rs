@@ -41,6 +41,8 @@ pub struct Document {
     pub setup: Vec<At<String>>,
     /// Whether the guest has a Docker engine of its own.
     pub docker: Option<At<bool>>,
+    /// Whether the host signs the guest's commits and tags with your key.
+    pub sign_commits: Option<At<bool>>,
     /// Host directories and files that the guest sees besides the workspace, as `SRC:DST[:ro]`.
     pub volumes: Vec<At<Mount>>,
     /// Variables for every process in the guest: text, or `{ variable = "NAME" }` for the host's value.

@@ -142,6 +142,7 @@ fn detect_toml_format(root: &Node) -> Format {
         "image",
         "setup",
         "docker",
+        "sign_commits",
         "resources",
         "files",
         "network",

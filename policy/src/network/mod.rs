@@ -32,7 +32,7 @@ pub enum Mode {
 
 impl Mode {
     /// Returns whether this mode can allow a connection that `other` would refuse.
-    pub(crate) fn is_more_permissive_than(self, other: Self) -> bool {
+    pub fn is_more_permissive_than(self, other: Self) -> bool {
         let rank = |mode| match mode {
             Self::Enforce | Self::Learn => 0,
             Self::Ask => 1,

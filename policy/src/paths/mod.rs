@@ -7,6 +7,7 @@ mod git_sequence;
 mod masked;
 mod names;
 mod pattern;
+mod rebase;
 mod rules;
 #[cfg(test)]
 mod rules_test;

@@ -64,6 +64,7 @@ impl<'a> Merger<'a> {
         };
         self.add_image_and_setup(current);
         self.add_docker(current);
+        self.add_sign_commits(current);
         self.add_options(current);
         self.add_resources(current);
         self.add_files(current);
@@ -159,6 +160,18 @@ impl<'a> Merger<'a> {
         {
             self.policy.docker = docker.value;
             self.record_origin("docker", current, docker);
+        }
+    }
+
+    /// Merges `sign_commits`. Any layer may turn it off, and only a trusted one may turn it on.
+    fn add_sign_commits(&mut self, current: CurrentLayer<'_>) {
+        let describe = || "sign the guest's commits and tags with your key".into();
+        if let Some(sign) = &current.document.sign_commits
+            && sign.value != self.policy.sign_commits
+            && (!sign.value || self.may_widen(current, sign, describe))
+        {
+            self.policy.sign_commits = sign.value;
+            self.record_origin("sign_commits", current, sign);
         }
     }
 

@@ -5,6 +5,7 @@
 //! network rules.
 
 pub mod embedded;
+mod enclosing;
 mod file;
 mod guard;
 mod packages;
@@ -18,6 +19,8 @@ use belljar_policy::import::{Import, Outcome};
 use belljar_policy::{Document, Layer, Layers, Notice, NoticeKind, Origin, Policy, presets};
 use belljar_supervisor::real_path;
 
+pub use self::enclosing::find_workspace;
+pub(crate) use self::enclosing::{add_enclosing_restrictions, find_checkout};
 pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};

@@ -4,9 +4,10 @@
 use belljar_policy::Policy;
 use belljar_protocol::Purpose;
 use belljar_supervisor::Result;
-use belljar_supervisor::spec::NetworkOptions;
+use belljar_supervisor::spec::{NetworkOptions, Signing};
 
 use super::{Plan, machine};
+use crate::git::CannotSign;
 use crate::host_info::HostInfo;
 
 /// Reduces the plan of a kept sandbox to its disk and its shares: no network, ports, secrets, Docker
@@ -14,6 +15,7 @@ use crate::host_info::HostInfo;
 ///
 /// If `only_reads`, a share that cannot be opened is no obstacle, and the guest gets no share.
 pub(crate) fn reduce_to_files(plan: &mut Plan, only_reads: bool, host: &HostInfo) -> Result<()> {
+    plan.blockers.retain(|it| it.code() != CannotSign::CODE);
     let spec = &mut plan.spec;
     if only_reads && !plan.blockers.is_empty() {
         machine::check_backend(&spec.machine, &spec.policy, host)?;
@@ -25,6 +27,7 @@ pub(crate) fn reduce_to_files(plan: &mut Plan, only_reads: bool, host: &HostInfo
     spec.policy = policy;
     spec.network = NetworkOptions::default();
     spec.guest.purpose = Purpose::Files;
+    spec.guest.signing = Signing::Off;
     spec.guest.files.clear();
     spec.guest.templates.clear();
     Ok(())

@@ -10,12 +10,14 @@
 mod credentials;
 mod environment;
 mod files_only;
+mod git;
 mod machine;
 mod options;
 #[cfg(test)]
 mod plan_test;
 mod rules;
 mod secrets;
+mod start_dir;
 mod step;
 
 use std::ffi::OsString;
@@ -24,7 +26,7 @@ use std::path::{Path, PathBuf};
 use belljar_policy::paths::PathRules;
 use belljar_policy::{Layer, Notice, Policy};
 use belljar_protocol::Purpose;
-use belljar_supervisor::spec::{GuestSpec, MaskedSource, Shares, Storage, Vmm, Volume};
+use belljar_supervisor::spec::{GuestSpec, MaskedSource, Shares, Signing, Storage, Vmm, Volume};
 use belljar_supervisor::text::OsText;
 use belljar_supervisor::{Backend, Error, Result, Spec, real_path};
 use tracing::debug;
@@ -87,6 +89,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let mut blockers = Vec::new();
     let mut events = Vec::new();
 
+    events.extend(start_dir::choose_workspace(&mut request, &host.dirs));
     blockers.extend(check_shares_not_moved(&request).err());
     request.workspace = real_workspace(&request, host).unwrap_or_else(|error| {
         blockers.push(error);
@@ -94,6 +97,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     });
     let workspace = request.workspace.clone();
     let (mut policy, mut notices) = load_policy(&request.policy, &workspace, host)?;
+    start_dir::apply(&mut request, &mut policy, &host.dirs)?;
     options::join(&mut request, &mut policy);
     rules::check_request(&request, &policy)?;
 
@@ -127,7 +131,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     blockers.extend(secrets::check_sources(&policy, login_files, &reach, host).err());
     blockers.extend(credentials::check(&workspace, &shares.volumes, &policy, host).err());
 
-    let guest = plan_guest(
+    let mut guest = plan_guest(
         &request,
         &policy,
         &shares,
@@ -135,6 +139,10 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
         host,
         &mut events,
     )?;
+    if !request.no_git_config && recipe.as_ref().is_none_or(|it| it.recipe.copies_settings) {
+        let added = git::add_to_guest(&mut guest, &request, &policy, &shares, host, &mut events);
+        blockers.extend(added.err());
+    }
     for blocker in &blockers {
         debug!(code = blocker.code(), "the sandbox cannot start here");
     }
@@ -274,6 +282,8 @@ fn plan_guest(
         },
         user: request.user.clone(),
         workdir,
+        aliases: start_dir::aliases(request),
+        signing: Signing::Off,
         command: request.command.clone(),
         env,
         files,

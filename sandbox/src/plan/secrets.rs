@@ -100,7 +100,7 @@ fn paths_in_command(words: &[String]) -> Vec<PathBuf> {
 ///
 /// A virtual environment or direnv puts the workspace on `PATH`, `PYTHONPATH` and the like. Such
 /// entries are removed, since a guest could plant a program there. That is done only if there are
-/// secrets or SSH hosts, and never to the `SSL_CERT_*` variables.
+/// secrets, SSH hosts or signing, and never to the `SSL_CERT_*` variables.
 pub(super) fn proxy_env(
     policy: &Policy,
     network: &NetworkOptions,
@@ -108,7 +108,7 @@ pub(super) fn proxy_env(
     host: &HostInfo,
 ) -> ProxyEnv {
     let mut env = utf8_env(host);
-    if policy.secrets.is_empty() && network.ssh_hosts.is_empty() {
+    if policy.secrets.is_empty() && network.ssh_hosts.is_empty() && !policy.sign_commits {
         return ProxyEnv(env);
     }
     let is_safe = |entry: &&str| !(entry.starts_with('/') && reach.includes(Path::new(entry)));

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use belljar_policy::Policy;
 use belljar_protocol::Purpose;
-use belljar_supervisor::spec::{GuestSpec, MachineOptions, NetworkOptions, Storage};
+use belljar_supervisor::spec::{GuestSpec, MachineOptions, NetworkOptions, Signing, Storage};
 use belljar_supervisor::{Result, Spec};
 
 use super::{environment, machine, rules, secrets};
@@ -63,6 +63,8 @@ impl StepPlanner {
                 purpose: Purpose::Step,
                 user,
                 workdir: "/".into(),
+                aliases: Vec::new(),
+                signing: Signing::Off,
                 command: Vec::new(),
                 env: environment::for_policy(&policy),
                 files: config::guest_files(&policy)?,

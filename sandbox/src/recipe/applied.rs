@@ -144,7 +144,7 @@ impl AppliedRecipe {
         volumes
     }
 
-    /// Returns the coding agent's scripts, instructions and settings, and git's identity. They are
+    /// Returns the coding agent's scripts, instructions and settings. They are
     /// read afresh from the host, and their secrets are removed. What was left out is reported in
     /// `events`.
     pub fn guest_files(

@@ -10,16 +10,15 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use belljar_policy::{Policy, SecretSource};
-use belljar_supervisor::real_path;
 use belljar_supervisor::spec::{FileTemplate, LateValue, Volume};
 use serde_json::Value;
 use tracing::{debug, warn};
 
 use super::definition::HomePath;
-use super::home::Home;
+use super::home::{Home, writable_shares};
 use super::redact::{Redactor, TextKind};
 use super::settings::{self, Format, Table};
-use super::{AppliedRecipe, PROGRAMS_DIR, Recipe, git, login};
+use super::{AppliedRecipe, PROGRAMS_DIR, Recipe, login};
 use crate::event::Event;
 use crate::host_info::HostInfo;
 use crate::printable;
@@ -45,19 +44,8 @@ pub(crate) struct GuestDirs<'a> {
     pub volumes: &'a [Volume],
 }
 
-impl GuestDirs<'_> {
-    /// Returns the real paths of the shares that the guest can write.
-    fn writable(&self) -> Vec<PathBuf> {
-        let mut paths = vec![self.workspace.to_owned()];
-        for volume in self.volumes.iter().filter(|volume| !volume.readonly) {
-            paths.push(real_path(&volume.source));
-        }
-        paths
-    }
-}
-
-/// Returns the coding agent's files: the user's own without their secrets, the guide, the recipe's
-/// settings and wrapper scripts, and git's identity. Adds events about what was left out.
+/// Returns the coding agent's files: the user's own without their secrets, the guide, and the
+/// recipe's settings and wrapper scripts. Adds events about what was left out.
 pub(super) fn collect(
     applied: &AppliedRecipe,
     dirs: &GuestDirs,
@@ -81,7 +69,7 @@ pub(super) fn collect(
     let expand = |text: &str| variables.expand(text);
 
     let mut copier = Copier::new(applied, policy, host);
-    copier.home.new_shares = dirs.writable();
+    copier.home.new_shares = writable_shares(dirs.workspace, dirs.volumes);
     if recipe.copies_settings {
         copier.copy_all(&expand);
         copier.add_events(events);
@@ -136,9 +124,6 @@ pub(super) fn collect(
         let mut values = variables.late_values();
         values.retain(|value| text.contains(&value.marker()));
         files.push(FileTemplate { path, text, values });
-    }
-    if recipe.copies_settings {
-        files.extend(git::identity(&host.dirs, dirs.workspace));
     }
     files
 }

@@ -11,6 +11,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use belljar_supervisor::real_path;
+use belljar_supervisor::spec::Volume;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use super::definition::{Definition, HomePath};
@@ -22,7 +24,7 @@ const MAX_LINKS: usize = 40;
 
 /// Finds and reads the files in the user's home that a recipe names. A recipe says how to install
 /// and set up one coding agent.
-pub(super) struct Home<'a> {
+pub(crate) struct Home<'a> {
     dirs: &'a Dirs,
     /// The paths that the user has relocated with a variable, as `CODEX_HOME` relocates `~/.codex`.
     /// Each pair is the usual path, relative to the home, and the absolute path that replaces it.
@@ -37,7 +39,7 @@ impl<'a> Home<'a> {
     ///
     /// Each entry of `definition.moved` gives a path's other place as `$VARIABLE/rest`. The entry
     /// is skipped if the host's variable is unset or empty.
-    pub fn new(host: &'a HostInfo, definition: &Definition) -> Self {
+    pub(super) fn new(host: &'a HostInfo, definition: &Definition) -> Self {
         let moved = definition.moved.iter().filter_map(|(path, place)| {
             let (variable, rest) = place.split_once('/').unwrap_or((place, ""));
             let start = host.var_os(variable.strip_prefix('$')?)?;
@@ -51,9 +53,18 @@ impl<'a> Home<'a> {
         }
     }
 
+    /// Returns the home of `host`'s user with nothing relocated, for a sandbox with these shares.
+    pub fn with_shares(host: &'a HostInfo, workspace: &Path, volumes: &[Volume]) -> Self {
+        Self {
+            dirs: &host.dirs,
+            moved: Vec::new(),
+            new_shares: writable_shares(workspace, volumes),
+        }
+    }
+
     /// Returns where `path` is on the host: in its relocated place if it has one, or else in the
     /// home.
-    pub fn host_path(&self, path: &HomePath) -> PathBuf {
+    pub(super) fn host_path(&self, path: &HomePath) -> PathBuf {
         let path = Path::new(path.relative());
         let mut moved = self.moved.iter();
         let moved = moved.find_map(|(from, to)| Some(to.join(path.strip_prefix(from).ok()?)));
@@ -100,15 +111,29 @@ impl<'a> Home<'a> {
         Ok(resolved)
     }
 
-    /// Reads a regular file as UTF-8. Fails if the file is over `limit` bytes, or if
-    /// [`resolve`](Self::resolve) refuses its path.
+    /// Like [`read_bytes`](Self::read_bytes), but also fails if the file is not UTF-8.
     pub fn read(&self, path: &Path, limit: u64) -> io::Result<String> {
+        let bytes = self.read_bytes(path, limit)?;
+        String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))
+    }
+
+    /// Reads a regular file. Fails if the file is over `limit` bytes, or if
+    /// [`resolve`](Self::resolve) refuses its path.
+    pub fn read_bytes(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         let path = self.resolve(path)?;
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         // A running guest could replace a directory with a symlink after the path was resolved.
         let resolve = ResolveFlags::NO_SYMLINKS;
         let file = File::from(openat2(CWD, path, flags, Mode::empty(), resolve)?);
-        let bytes = crate::files::read_with_limit(crate::files::require_regular(file)?, limit)?;
-        String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text"))
+        crate::files::read_with_limit(crate::files::require_regular(file)?, limit)
     }
+}
+
+/// Returns the real paths of the shares that the guest can write.
+pub(super) fn writable_shares(workspace: &Path, volumes: &[Volume]) -> Vec<PathBuf> {
+    let mut paths = vec![workspace.to_owned()];
+    for volume in volumes.iter().filter(|volume| !volume.readonly) {
+        paths.push(real_path(&volume.source));
+    }
+    paths
 }

@@ -16,7 +16,6 @@ mod applied;
 mod catalog;
 mod definition;
 mod error;
-mod git;
 mod guest_files;
 mod home;
 mod install;
@@ -36,8 +35,10 @@ pub(crate) use self::applied::{AppliedRecipe, HISTORY_DIR};
 use self::definition::Definition;
 pub use self::error::Error;
 pub(crate) use self::guest_files::GuestDirs;
+pub(crate) use self::home::Home;
 pub(crate) use self::install::Archive;
 pub use self::login::rough_duration;
+pub(crate) use self::redact::{Redactor, TextKind};
 use crate::event::Reporter;
 use crate::{Dirs, Result};
 
@@ -49,7 +50,7 @@ const PROGRAMS_DIR: &str = "/usr/local/bin";
 pub struct Recipe {
     name: String,
     definition: Definition,
-    copies_settings: bool,
+    pub(crate) copies_settings: bool,
 }
 
 impl Recipe {
@@ -123,7 +124,7 @@ impl Recipe {
         self
     }
 
-    /// Turns off the copying of the user's instructions, skills, settings and git identity.
+    /// Turns off the copying of the user's instructions, skills, settings and git configuration.
     #[must_use]
     pub fn without_settings(mut self) -> Self {
         self.copies_settings = false;

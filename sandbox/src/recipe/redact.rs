@@ -66,7 +66,7 @@ static VARIABLE_REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
 
 /// The kind of a text, which decides how readily a match counts as a secret.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum TextKind {
+pub(crate) enum TextKind {
     /// A string in the settings, such as a hook's command or a server's URL.
     Setting,
     /// Instructions or a script, where most of what follows `token =` is prose or code.
@@ -75,7 +75,7 @@ pub(super) enum TextKind {
 
 /// Finds and removes secrets. It has no `Debug`, since it holds the values that it looks for.
 #[derive(Default)]
-pub(super) struct Redactor {
+pub(crate) struct Redactor {
     known: BTreeSet<String>,
 }
 
@@ -106,7 +106,7 @@ impl Redactor {
     /// Removes the entries that hold secrets or fetch them, and adds their names to `removed`.
     /// The values under a secret's name or flag, and the secret-looking values in a table such as
     /// `env`, are remembered, so that [`scrub`](Self::scrub) removes them from other text too.
-    pub fn strip(&mut self, table: &mut Table, removed: &mut Vec<String>) {
+    pub(super) fn strip(&mut self, table: &mut Table, removed: &mut Vec<String>) {
         table.retain(|key, value| {
             let normalized = key.to_ascii_lowercase().replace('_', "");
             let keep = match value {

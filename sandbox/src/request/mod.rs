@@ -19,8 +19,12 @@ use crate::recipe::{AppliedRecipe, Recipe};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Request {
     pub lifetime: Lifetime,
-    /// The default, an empty path, stands for the current directory.
+    /// The default, an empty path, stands for the project around `start_dir`, or else for the
+    /// current directory.
     pub workspace: PathBuf,
+    /// The directory that the user is in, as an absolute path that may have symlinks.
+    pub start_dir: Option<PathBuf>,
+    pub no_git_config: bool,
     pub policy: PolicySource,
     pub recipe: Option<RecipeSource>,
     pub command: Vec<OsText>,

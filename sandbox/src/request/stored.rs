@@ -23,6 +23,8 @@ use crate::recipe::{AppliedRecipe, Recipe};
 pub(crate) struct StoredRequest {
     #[serde(with = "os_path")]
     workspace: PathBuf,
+    start_dir: Option<OsText>,
+    no_git_config: bool,
     policy: Policy,
     command: Vec<OsText>,
     env: Vec<(OsText, OsText)>,
@@ -64,6 +66,8 @@ impl StoredRequest {
         });
         Self {
             workspace: request.workspace,
+            start_dir: request.start_dir.as_ref().map(OsText::from),
+            no_git_config: request.no_git_config,
             policy,
             command: request.command,
             env: request.env,
@@ -124,6 +128,8 @@ impl StoredRequest {
         Request {
             lifetime: Lifetime::Existing(name),
             workspace: self.workspace,
+            start_dir: self.start_dir.map(|dir| OsString::from(dir).into()),
+            no_git_config: self.no_git_config,
             policy: PolicySource::Given(Box::new(self.policy)),
             recipe: recipe.map(RecipeSource::Applied),
             command: self.command,

@@ -50,6 +50,22 @@ impl Builder {
         self
     }
 
+    /// Starts in `directory`, an absolute path, as the command line does in the current one. Relative
+    /// volumes and the [`workdir`](Self::workdir) then start there, and a path through symlinks works
+    /// in the guest too. The default [`workspace`](Self::workspace) becomes the
+    /// [project around it](crate::config::find_workspace).
+    pub fn start_in(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.request.start_dir = Some(directory.into());
+        self
+    }
+
+    /// Sets whether the guest gets the user's git configuration, less credentials and the host's
+    /// programs. The default is true. Without it the host signs nothing.
+    pub fn git_config(mut self, git_config: bool) -> Self {
+        self.request.no_git_config = !git_config;
+        self
+    }
+
     /// Sets the image, the resources and the rules. The default allows no connection.
     ///
     /// [`config`](crate::config) makes the policy that the command line would use.

@@ -4,9 +4,10 @@
 
 use std::path::PathBuf;
 
-use belljar_protocol::{GuestFile, Purpose};
+use belljar_protocol::{Alias, GuestFile, Purpose};
 use serde::{Deserialize, Serialize};
 
+use super::signing::Signing;
 use crate::text::{OsText, os_path};
 
 /// The guest's user, environment, files and main command.
@@ -19,6 +20,10 @@ pub struct GuestSpec {
     /// The absolute path in which processes start.
     #[serde(with = "os_path")]
     pub workdir: PathBuf,
+    /// The path by which the user reached their directory, after its parents, if it has symlinks.
+    pub aliases: Vec<Alias>,
+    /// What the host does when the guest's git wants a signature.
+    pub signing: Signing,
     /// What follows the image's `Entrypoint`. If it is empty, the image's `Cmd` does.
     pub command: Vec<OsText>,
     /// Variables that override the image's. Later entries win, and placeholders win over all.

@@ -8,6 +8,7 @@ mod boot;
 mod guest;
 mod machine;
 mod network;
+mod signing;
 
 use std::path::PathBuf;
 
@@ -18,6 +19,7 @@ pub use self::boot::{Boot, KernelModules};
 pub use self::guest::{FileTemplate, GuestSpec, LateValue};
 pub use self::machine::{MachineOptions, MachineSpec, Vmm};
 pub use self::network::{NetworkOptions, ProxyEnv, Publish};
+pub use self::signing::{Signer, Signing, SigningKey};
 use crate::dirs::Dirs;
 use crate::name::Name;
 use crate::text::os_path;

@@ -56,6 +56,7 @@ pub(super) fn message(
         files,
         env,
         log_level: LogLevel::from_name(belljar_logging::guest_level()),
+        aliases: guest.aliases.clone(),
         purpose: guest.purpose,
     })
 }

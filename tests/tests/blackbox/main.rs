@@ -15,6 +15,7 @@ mod docker;
 mod error_codes;
 mod everyday;
 mod faults;
+mod git;
 mod hostile;
 mod images;
 mod init;

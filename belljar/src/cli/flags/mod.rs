@@ -5,6 +5,7 @@ mod machine;
 mod network;
 mod policy;
 mod process;
+mod project;
 
 use anyhow::Result;
 use belljar::policy::Document;
@@ -16,6 +17,7 @@ pub use self::machine::MachineFlags;
 pub use self::network::NetworkFlags;
 pub use self::policy::{PolicyFlags, RecipeFlag};
 pub use self::process::ProcessFlags;
+use self::project::ProjectFlags;
 
 /// The flags of `run`, which `policy show` and `policy check` take too.
 #[derive(Args)]
@@ -24,6 +26,8 @@ pub struct SandboxFlags {
     network: NetworkFlags,
     #[command(flatten, next_help_heading = "Files")]
     files: FileFlags,
+    #[command(flatten, next_help_heading = "Project")]
+    project: ProjectFlags,
     #[command(flatten, next_help_heading = "Policy")]
     pub policy: PolicyFlags,
     #[command(flatten, next_help_heading = "Command")]
@@ -61,6 +65,7 @@ impl SandboxFlags {
         self.machine.add_to_policy(&mut document);
         self.network.add_to_policy(&mut document)?;
         self.files.add_to_policy(&mut document)?;
+        self.project.add_to_policy(&mut document);
         self.policy.add_to_policy(&mut document);
         Ok(document)
     }
@@ -92,7 +97,7 @@ impl SandboxFlags {
         if let Some(user) = &self.process.user {
             builder = builder.user(user);
         }
-        builder = self.files.apply(builder)?;
+        builder = self.files.apply(self.project.apply(builder))?;
         Ok(self.network.apply(builder))
     }
 }

@@ -19,7 +19,7 @@ pub struct ProcessFlags {
     /// Read environment variables from this file
     #[arg(long, value_name = "FILE")]
     pub env_file: Vec<PathBuf>,
-    /// The command's working directory in the guest [default: the workspace]
+    /// The command's working directory in the guest [default: the one that the sandbox was started in]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<PathBuf>,
     /// Run as this user, by name or number [default: the image's user]

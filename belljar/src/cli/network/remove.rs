@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use belljar::policy::{Document, NetworkRules, Rule, RuleRef};
 use belljar::{Dirs, Name, Sandbox, StoredSandbox, config, printable};
 
 use crate::output;
 
 /// Removes `rule` from the rules that are saved for a directory: that of the sandbox `name`, or else
-/// the current one. Also removes it from that sandbox. Fails if none of them has the rule.
+/// the current workspace. Also removes it from that sandbox. Fails if none of them has the rule.
 pub async fn run(dirs: &Dirs, name: Option<&Name>, rule: &Rule) -> Result<()> {
     let mut was_found = false;
     let mut remaining = None;
     let workspace = match name {
-        None => std::env::current_dir().context("cannot find the current directory")?,
+        None => config::find_workspace(dirs, Path::new(".")),
         Some(name) => {
             let sandbox = StoredSandbox::open(dirs, name)?;
             was_found = Sandbox::remove_stored_allow(dirs, name, rule)?;

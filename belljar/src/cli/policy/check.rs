@@ -103,7 +103,11 @@ impl Check {
         }
 
         let answer = match &self.path {
-            Some(path) => check_path(&plan.path_rules()?, &plan.spec.workspace, path),
+            Some(path) => {
+                let workspace = &plan.spec.workspace;
+                let path = crate::workspace::resolve_path(Some(workspace), path);
+                check_path(&plan.path_rules()?, workspace, &path)
+            }
             None => {
                 // clap requires a URL when there is no path.
                 let target = Target::parse(self.url.as_deref().unwrap_or_default())?;

@@ -62,6 +62,7 @@ impl Command {
                 "cannot find the current directory",
             )
         })?;
+        let current_dir = belljar::config::find_workspace(dirs, &current_dir);
         match self {
             Self::Policy(command) => command.run(dirs, &current_dir).await,
             Self::Trust(trust) => trust.run(dirs, &current_dir),

@@ -46,6 +46,11 @@ impl Selection {
 /// Makes relative `paths` start at the current directory, if that is inside the workspace. Otherwise
 /// they stay relative, and start at the workspace's root.
 pub fn resolve_paths(workspace: Option<&Path>, paths: &[PathBuf]) -> Vec<PathBuf> {
+    paths.iter().map(|it| resolve_path(workspace, it)).collect()
+}
+
+/// Like [`resolve_paths`], for one path.
+pub fn resolve_path(workspace: Option<&Path>, path: &Path) -> PathBuf {
     let base = match std::env::current_dir() {
         Ok(dir) if workspace.is_some_and(|root| dir.starts_with(root)) => dir,
         Ok(_) => PathBuf::new(),
@@ -54,7 +59,7 @@ pub fn resolve_paths(workspace: Option<&Path>, paths: &[PathBuf]) -> Vec<PathBuf
             PathBuf::new()
         }
     };
-    paths.iter().map(|path| base.join(path)).collect()
+    base.join(path)
 }
 
 #[derive(Subcommand)]

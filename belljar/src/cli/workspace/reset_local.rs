@@ -12,7 +12,7 @@ use crate::output;
 
 #[derive(Args)]
 pub struct ResetLocal {
-    /// The workspace or volume, which need not exist any more [default: the current directory]
+    /// The workspace or volume, which need not exist any more [default: the current workspace]
     dir: Option<PathBuf>,
     /// Delete the local files of every directory
     #[arg(long, conflicts_with = "dir")]
@@ -29,8 +29,8 @@ impl ResetLocal {
                 selected.push((files, project));
             }
         } else {
-            let dir = self.dir.as_deref().unwrap_or(Path::new("."));
-            selected.push(dirs.local_files_of(dir)?);
+            let here = || belljar::config::find_workspace(dirs, Path::new("."));
+            selected.push(dirs.local_files_of(&self.dir.clone().unwrap_or_else(here))?);
         }
 
         let mut found_any = false;

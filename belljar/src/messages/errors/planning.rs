@@ -19,6 +19,10 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
             "Share only what is needed, and pass a key with --secret. To share it anyway: --unmask '{}'",
             detail("name")?
         ),
+        "signing_unavailable" => {
+            "Make `git commit -S` work on the host, or leave out --sign-commits and sign_commits"
+                .into()
+        }
         "project_file_links_out" => {
             "To see why: belljar policy show --policy FILE, in another directory".into()
         }

@@ -244,7 +244,7 @@ fn start_line(out: &mut Vec<u8>) {
     }
 }
 
-fn write_header(out: &mut Vec<u8>, section: &Section) {
+pub(super) fn write_header(out: &mut Vec<u8>, section: &Section) {
     start_line(out);
     out.push(b'[');
     out.extend(section.name.bytes());
@@ -256,7 +256,7 @@ fn write_header(out: &mut Vec<u8>, section: &Section) {
 }
 
 /// Appends one line for each value of `edit`.
-fn write_setting(out: &mut Vec<u8>, edit: &Edit) {
+pub(super) fn write_setting(out: &mut Vec<u8>, edit: &Edit) {
     for value in &edit.values {
         start_line(out);
         out.push(b'\t');

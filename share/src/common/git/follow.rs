@@ -40,6 +40,7 @@ const COMMAND_KEYS: &[&str] = &[
     "askpass",
     "clean",
     "command",
+    "defaultkeycommand",
     "driver",
     "editor",
     "external",

@@ -8,6 +8,7 @@ mod follow;
 mod index;
 mod scripts;
 pub(crate) mod sequence;
+mod settings;
 mod syntax;
 
 use std::ffi::OsStr;
@@ -18,6 +19,7 @@ pub(crate) use self::config::{Config, Edit, Key};
 pub(crate) use self::environment::{GitEnvironment, OuterGitDir};
 pub(crate) use self::follow::ReferenceFollower;
 pub(crate) use self::index::{IndexEntry, parse_index, staged_digest, take_u32};
+pub use self::settings::GitSetting;
 
 /// Converts the bytes of a path, as git stores them, to a `Path`.
 pub(crate) fn path_from_bytes(bytes: &[u8]) -> &Path {
