@@ -115,6 +115,8 @@ fn request_name(request: &Request) -> &'static str {
         Request::PowerOff => "power_off",
         Request::LimitDisk(_) => "limit_disk",
         Request::ExportLayer(_) => "export_layer",
+        Request::MountInStep(_) => "mount_in_step",
+        Request::ExportMount(..) => "export_mount",
     }
 }
 

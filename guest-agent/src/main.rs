@@ -32,6 +32,7 @@ mod net;
 mod process;
 mod sandbox;
 mod share_cache;
+mod step_mounts;
 mod threads;
 mod trust;
 mod users;

@@ -19,6 +19,7 @@ use crate::docker::Engine;
 use crate::layer::{self, Baseline};
 use crate::logical_dir::LogicalDir;
 use crate::process::Processes;
+use crate::step_mounts::{self, StepMounts};
 use crate::users::User;
 use crate::{boot, clock, copy, files, modules, mounts, net, share_cache, trust};
 
@@ -34,6 +35,7 @@ pub struct Sandbox {
     shares_root: OwnedFd,
     /// The files as they were after the set-up. This is `None` except in a build step.
     baseline: Option<Baseline>,
+    step_mounts: Mutex<StepMounts>,
     /// The top directory of the sandbox's disk.
     disk: File,
     /// `None` until the host first limits the disk.
@@ -112,6 +114,7 @@ impl Sandbox {
             processes,
             shares_root,
             baseline,
+            step_mounts: Mutex::default(),
             disk,
             disk_limit: Mutex::default(),
         })
@@ -152,8 +155,16 @@ impl Sandbox {
             Request::ExportLayer(stream) => {
                 let baseline = self.baseline.as_ref().context("this is not a build step")?;
                 self.processes.kill_all();
+                let mounts = self.step_mounts.lock();
+                mounts.unwrap_or_else(PoisonError::into_inner).unmount();
                 baseline.export_changes(stream)?;
             }
+            Request::MountInStep(requested) => {
+                let mounts = self.step_mounts.lock();
+                let mut mounts = mounts.unwrap_or_else(PoisonError::into_inner);
+                mounts.mount(&requested, &self.disk)?;
+            }
+            Request::ExportMount(index, stream) => step_mounts::export(index, stream)?,
             Request::LimitDisk(room) => {
                 let mut limit = self
                     .disk_limit

@@ -7,9 +7,9 @@
 //! | level | modules | job |
 //! |---|---|---|
 //! | API | `store` | decides between using the cache and fetching or building |
-//! | builders | `base`, `stage`, `kernel`, `disk` | make the `base` image, images built in steps, kernels and the initramfs, and disks |
+//! | builders | `base`, `stage`, `mount_cache`, `kernel`, `disk` | make the `base` image, images built in steps, kernels and the initramfs, and disks |
 //! | container images | `oci` | pulls, imports, verifies and exports images |
-//! | file formats | `rootfs`, `layer_writer` | read tar layers, merge them and write EROFS; write new layers |
+//! | file formats | `rootfs`, `tar_reader`, `layer_writer` | read tar layers, merge them and write EROFS; write new layers |
 //! | storage and host | `index`, `host`, `cache` | find stored images by name; run host programs and apt; lock and publish cache entries |
 //! | basics | `compression`, `digest`, `files`, `image`, `limits`, `progress`, `reference` | plain types and stream adapters |
 //!
@@ -28,12 +28,14 @@ mod index;
 mod kernel;
 mod layer_writer;
 mod limits;
+mod mount_cache;
 mod oci;
 mod progress;
 mod reference;
 mod rootfs;
 mod stage;
 mod store;
+mod tar_reader;
 
 #[cfg(any(test, feature = "fuzz"))]
 #[cfg_attr(not(test), expect(dead_code, reason = "fuzzing uses only a part"))]
@@ -45,10 +47,12 @@ pub use host::packages;
 pub use image::{Image, ImageConfig, Listing};
 pub use kernel::{Kernel, KernelChoice, Modules};
 pub use layer_writer::LayerWriter;
+pub use mount_cache::MountCache;
 pub use progress::{NoProgress, Progress};
 pub use reference::{BASE, local_path};
 pub use stage::{Settings, Stage, StepLock};
 pub use store::{PREVIOUS_BASE, Store, Tag};
+pub use tar_reader::TarReader;
 
 #[cfg(feature = "fuzz")]
 #[doc(hidden)]

@@ -64,15 +64,17 @@ pub struct Settings {
     pub labels: BTreeMap<String, String>,
     /// The keys are `PORT/PROTOCOL`, and the values are empty.
     pub exposed_ports: BTreeMap<String, Map<String, Value>>,
-    /// The base image's other fields, which are passed on unchanged.
+    /// The fields that belljar only records, such as `Healthcheck`.
     #[serde(flatten)]
-    other_fields: Map<String, Value>,
+    pub other_fields: Map<String, Value>,
 }
 
 /// An image that is being built.
 pub struct Stage {
     /// The image's defaults for running commands.
     pub settings: Settings,
+    /// What a `MAINTAINER` has set.
+    pub author: Option<String>,
     cache: Cache,
     layers: Vec<Blob>,
     /// The digest of each layer when it is uncompressed.
@@ -122,6 +124,11 @@ impl StepLock {
         let path = self.work.path(NEW_LAYER_FILE);
         File::create_new(&path).context("create", &path)
     }
+
+    /// Returns the path of `name` in a directory that is deleted when the step ends.
+    pub fn scratch_path(&self, name: &str) -> PathBuf {
+        self.work.path(name)
+    }
 }
 
 impl Stage {
@@ -133,6 +140,7 @@ impl Stage {
         let key = format!("stage-{}", Digest::of(random).short());
         let mut stage = Self {
             settings: Settings::default(),
+            author: None,
             cache: cache.clone(),
             layers: Vec::new(),
             diff_ids: Vec::new(),
@@ -194,6 +202,7 @@ impl Stage {
             )?;
         }
         fork.settings = self.settings.clone();
+        fork.author = self.author.clone();
         fork.is_narrow = self.is_narrow;
         fork.is_provisional = self.is_provisional;
         fork.history = self.history.clone();
@@ -371,14 +380,17 @@ impl Stage {
     /// steps gives the same image id.
     fn configuration(&self) -> String {
         let rootfs = json!({ "type": "layers", "diff_ids": self.diff_ids });
-        json!({
+        let mut configuration = json!({
             "architecture": Arch::default(),
             "os": "linux",
             "config": self.settings,
             "rootfs": rootfs,
             "history": self.history,
-        })
-        .to_string()
+        });
+        if let Some(author) = &self.author {
+            configuration["author"] = author.as_str().into();
+        }
+        configuration.to_string()
     }
 
     /// Adds the layer in the cache entry `entry`. Returns false if the entry has no layer.

@@ -127,6 +127,11 @@ pub enum Request {
     /// Kills a build step's processes, and sends their changes on this stream as an OCI layer
     /// (tar).
     ExportLayer(Id),
+    /// Mounts files for a build step, in this order. They stay out of its layer.
+    MountInStep(Vec<StepMount>),
+    /// After [`ExportLayer`](Self::ExportLayer), sends the files of the step's mount with this index
+    /// on this stream, as a tar.
+    ExportMount(usize, Id),
     /// Limits the guest's file system to what the host can store of the sandbox's disk. The answer
     /// is [`Outcome::DiskLimitReached`] if that leaves no space.
     LimitDisk(DiskRoom),
@@ -253,6 +258,34 @@ pub struct Mount {
     pub target: OsString,
     /// Mounts the share read-only. This only informs programs: the host enforces the rule.
     pub readonly: bool,
+}
+
+/// The name that the mounted file or directory has in the tar of a [`StepMount`].
+pub const MOUNT_ENTRY: &str = "content";
+
+/// Files that a build step sees, and that are no part of its layer.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StepMount {
+    /// An absolute path.
+    pub target: OsString,
+    /// Whether writes fail.
+    pub readonly: bool,
+    /// What is mounted.
+    pub content: MountContent,
+}
+
+/// What a [`StepMount`] shows.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum MountContent {
+    /// An empty directory in memory.
+    Tmpfs {
+        /// The size limit. The default is half of the guest's memory.
+        max_bytes: Option<u64>,
+    },
+    /// The tar on this stream, unpacked on the sandbox's disk.
+    OnDisk(Id),
+    /// The tar on this stream, unpacked in memory.
+    InMemory(Id),
 }
 
 /// A file to write in the guest. It replaces any file or symlink at its path.

@@ -12,7 +12,8 @@
 //!
 //! | layer | module | job |
 //! |---|---|---|
-//! | API | `proxy` | builds the parts, and is the supervisor's handle to them |
+//! | API | `download` | fetches a URL through the proxy, for an image's build |
+//! | | `proxy` | builds the parts, and is the supervisor's handle to them |
 //! | | `gitconfig` | writes the guest's git configuration |
 //! | serving | `connection` | detects a connection's protocol, and terminates TLS |
 //! | | `session` | checks, records and forwards each HTTP request |
@@ -46,6 +47,7 @@ mod buffers;
 mod ca;
 mod config;
 mod connection;
+mod download;
 mod error;
 mod git;
 mod gitconfig;
@@ -71,6 +73,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use access::Answer;
 pub use config::{AddHost, Config, Limits, SshHost};
 pub use connection::OpenConnection;
+pub use download::download;
 pub use error::{Error, SecretError};
 pub use guest::GuestFile;
 pub use lookup::Lookup;

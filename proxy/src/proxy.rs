@@ -179,6 +179,11 @@ impl Proxy {
         connection::open_host_port(&self.shared, port).await
     }
 
+    /// Replaces `text` in the audit log and the debug log from now on. Traffic is not changed.
+    pub fn keep_out_of_logs(&self, text: &str) {
+        self.shared.log.keep_out(text);
+    }
+
     /// Returns a receiver for each audit record from now on. A receiver that falls behind misses
     /// records.
     pub fn subscribe(&self) -> broadcast::Receiver<Record> {

@@ -56,6 +56,8 @@ pub enum Event {
     BuildOutput(String),
     /// The name of a build argument that was given, but that no `ARG` in the Dockerfile declares.
     UnusedBuildArgument(String),
+    /// A step's cache mount at `target` was not stored, because `secret` was in it.
+    CacheHasSecret { target: String, secret: String },
     /// A build step succeeded although one of its requests failed, so it was not cached.
     StepMayBeIncomplete,
     /// A build step ran without enforcing the network rules. The step's sandbox, which is named

@@ -15,6 +15,7 @@ mod debug_log;
 pub mod desktop;
 mod detached;
 mod dirs;
+mod download;
 mod dry_run;
 pub mod egress;
 mod error;
@@ -37,6 +38,7 @@ mod signing;
 pub mod spec;
 mod start;
 mod state;
+pub mod step;
 mod stop;
 mod stored;
 mod temp_path;
@@ -51,6 +53,7 @@ pub use console::{Chunk, Logs, Source};
 pub use debug_log::save_failed_start;
 pub use detached::start_detached;
 pub use dirs::{Dirs, directory_key, real_path};
+pub use download::download;
 pub use dry_run::dry_run;
 pub use error::{
     AnyError, Death, DeathCause, Details, Diagnostic, Error, ErrorReport, FailedStart, Result,

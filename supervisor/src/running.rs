@@ -4,14 +4,12 @@
 //! stays after the shutdown, so that it can be started again.
 
 use std::fs::File;
-use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use belljar_policy::Span as TimeSpan;
 use belljar_protocol::{Purpose, Request};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tracing::{Instrument, Span, error, info, warn};
@@ -30,6 +28,7 @@ use crate::reserve::Reserve;
 use crate::service::Service;
 use crate::spec::{Boot, Spec};
 use crate::state::OwnedDir;
+use crate::step;
 use crate::stop::{self, Interrupter, StopState};
 use crate::stored::StoredSandbox;
 use crate::workspace::{self, Workspace};
@@ -206,28 +205,29 @@ impl RunningSandbox {
     /// Writes the changes that a build step made to its image's files to `file`, as a tar. Fails if
     /// the tar reaches `max_bytes`.
     pub async fn export_layer(&self, file: File, max_bytes: u64) -> Result<()> {
-        let (id, stream) = self.guest.expect_stream();
-        let mut reset_error = None;
-        let receive = async {
-            let mut tar = BufReader::with_capacity(1 << 20, stream.await?.take(max_bytes));
-            let mut file = tokio::fs::File::from_std(file);
-            let copied = tokio::io::copy_buf(&mut tar, &mut file).await;
-            match copied.and(file.flush().await) {
-                Ok(()) if tar.get_ref().limit() == 0 => Err(Error::LayerTooLarge),
-                // The guest agent resets the stream when it fails, and then its answer has the
-                // cause.
-                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {
-                    reset_error = Some(error);
-                    Ok(())
-                }
-                result => result.map_err(Error::io("store the step's layer")),
-            }
-        };
-        tokio::try_join!(receive, self.guest.call(Request::ExportLayer(id)))?;
-        match reset_error {
-            Some(error) => Err(Error::io("receive the step's layer")(error)),
-            None => Ok(()),
-        }
+        step::receive_tar(&self.guest, Request::ExportLayer, file, max_bytes).await
+    }
+
+    /// Mounts files for a build step, in order.
+    pub async fn mount_in_step(&self, mounts: Vec<step::Mount>) -> Result<()> {
+        step::mount(&self.guest, mounts).await
+    }
+
+    /// Like [`export_layer`](Self::export_layer), and after it, for the step's mount at `index`.
+    pub async fn export_mount(&self, index: usize, file: File, max_bytes: u64) -> Result<()> {
+        let request = |stream| Request::ExportMount(index, stream);
+        step::receive_tar(&self.guest, request, file, max_bytes).await
+    }
+
+    /// Returns the fake value that the guest has for the secret `name`.
+    pub fn placeholder(&self, name: &str) -> Option<String> {
+        let mut variables = self.egress.guest_env().into_iter();
+        variables.find_map(|(other, value)| (other == name).then_some(value))
+    }
+
+    /// Keeps `text`, which the guest knows, out of the records of its connections.
+    pub fn keep_out_of_logs(&self, text: &str) {
+        self.egress.keep_out_of_logs(text);
     }
 
     /// Ends every process, powers the guest off, and records the end. The disk is deleted unless

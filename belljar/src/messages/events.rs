@@ -79,6 +79,9 @@ pub fn event(event: &Event) -> Vec<String> {
         Event::UnusedBuildArgument(name) => {
             format!("no ARG is named {name}, so its value is not used")
         }
+        Event::CacheHasSecret { target, secret } => {
+            format!("the cache at {target} is not kept, because the secret {secret} is in it")
+        }
         Event::StepMayBeIncomplete => "a request to a server failed, so the step may be \
                                        incomplete. It is not cached, and runs again next time"
             .into(),

@@ -3,16 +3,18 @@
 //! A stage is an image that is being built, one step at a time. A layered image is one that belljar
 //! built by itself, to add the `setup` commands, a coding agent or Docker to another image.
 
+use std::fs::File;
 use std::io::Write;
 
 use tracing::{debug, info};
 
 use super::{Store, parse_tag};
 use crate::cache;
+use crate::error::IoContext;
 use crate::oci;
 use crate::reference::{BASE, RegistryReference};
 use crate::stage::STEPS_DIR;
-use crate::{Error, Image, NoProgress, Progress, Result, Stage};
+use crate::{Error, Image, MountCache, NoProgress, Progress, Result, Stage};
 
 /// The start of a layered image's fingerprint, the text that is stored with a name to say what the
 /// image was made from. A layered image is rebuilt whenever it is missing, so it may be pruned.
@@ -41,6 +43,19 @@ impl Store {
     #[doc(hidden)]
     pub fn new_stage(&self, base: Option<&Image>) -> Result<Stage> {
         Stage::new(&self.cache, base)
+    }
+
+    /// Returns the place of the cache mount that `key` identifies.
+    #[doc(hidden)]
+    pub fn mount_cache(&self, key: &str) -> MountCache {
+        MountCache::new(&self.cache, key)
+    }
+
+    /// Creates a file without a name, on the cache's file system.
+    #[doc(hidden)]
+    pub fn temporary_file(&self) -> Result<File> {
+        let directory = self.cache.path("tmp");
+        tempfile::tempfile_in(&directory).context("create a file in", &directory)
     }
 
     /// Stores the image that `stage` has built under `tag`. The stage must not be used afterwards.

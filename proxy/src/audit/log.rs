@@ -33,6 +33,8 @@ pub(crate) struct AuditLog {
     file: Mutex<Appender>,
     subscribers: broadcast::Sender<Record>,
     redactions: Arc<Redactions>,
+    /// Secrets that the guest has in full, so that only the log must lack them.
+    kept_out: Mutex<Vec<String>>,
     alarms: Mutex<Alarms>,
 }
 
@@ -57,6 +59,7 @@ impl AuditLog {
             file: Mutex::new(file),
             subscribers: broadcast::Sender::new(SUBSCRIBER_BACKLOG),
             alarms: Mutex::default(),
+            kept_out: Mutex::default(),
             redactions,
         })
     }
@@ -79,7 +82,7 @@ impl AuditLog {
     /// Records an action before it is taken, and tells the subscribers. Fails if the log is full or
     /// cannot be written, and then the caller must not take the action.
     pub fn record_or_refuse(&self, record: Record) -> Result<(), Refusal> {
-        let record = sanitize(record, &self.redactions);
+        let record = sanitize(record, |text| self.redact(text));
         lock(&self.file).append(&record)?;
         log_event(&record, None);
         self.publish(record);
@@ -100,13 +103,26 @@ impl AuditLog {
     /// Returns the target's host name for a `tracing` event. The guest chose the name, so any
     /// secret's real value in it is replaced.
     pub fn redacted_host(&self, target: &Target) -> String {
-        self.redactions.apply_to_text(target.host.as_str())
+        self.redact(target.host.as_str())
+    }
+
+    /// Replaces `text` in every later record.
+    pub fn keep_out(&self, text: &str) {
+        lock(&self.kept_out).push(text.into());
+    }
+
+    fn redact(&self, text: &str) -> String {
+        let text = self.redactions.apply_to_text(text);
+        let kept_out = lock(&self.kept_out);
+        kept_out
+            .iter()
+            .fold(text, |text, it| text.replace(it, "***"))
     }
 
     /// Does the work of `record`. `status` is a refusal's HTTP status, which goes only to the debug
     /// log.
     fn record_with_status(&self, record: Record, status: Option<StatusCode>) {
-        let record = sanitize(record, &self.redactions);
+        let record = sanitize(record, |text| self.redact(text));
         // `append` logs its own failure. Subscribers still get the record, which is how the user
         // learns that the audit log has failed.
         let _ = lock(&self.file).append(&record);
@@ -124,7 +140,7 @@ impl AuditLog {
 
 /// Sets a record's time, and redacts and truncates its text. The guest may have got a secret's real
 /// value without the proxy, and the log must not hold the value even then.
-fn sanitize(mut record: Record, redactions: &Redactions) -> Record {
+fn sanitize(mut record: Record, redact: impl Fn(&str) -> String) -> Record {
     record.time = Timestamp::now();
     let fields = [
         &mut record.host,
@@ -134,7 +150,7 @@ fn sanitize(mut record: Record, redactions: &Redactions) -> Record {
         &mut record.hint,
     ];
     for text in fields.into_iter().flatten() {
-        *text = redactions.apply_to_text(text);
+        *text = redact(text);
         text.truncate(text.floor_char_boundary(MAX_FIELD_BYTES));
     }
     record
@@ -339,12 +355,9 @@ mod tests {
 
     #[test]
     fn truncates_at_char_boundary() {
-        let path = sanitize(
-            record(&format!("/{}", "é".repeat(2000))),
-            &Redactions::default(),
-        )
-        .path
-        .unwrap();
+        let path = sanitize(record(&format!("/{}", "é".repeat(2000))), str::to_owned)
+            .path
+            .unwrap();
         assert_eq!(path.len(), MAX_FIELD_BYTES - 1);
     }
 }

@@ -44,16 +44,12 @@ pub enum Error {
     InvalidRegistry(String),
     #[error("the registry {host} is denied ({origin})")]
     RegistryDenied { host: HostName, origin: String },
-    #[error("that image has ONBUILD instructions, which are not supported. Use one without")]
-    OnBuildUnsupported,
     /// A word's variables cannot be expanded, for this reason.
     #[error("{0}")]
     Expansion(String),
 
     #[error("{path:?} is not in {origin}")]
     SourceNotFound { path: PathBuf, origin: &'static str },
-    #[error("nothing matches in {origin}")]
-    NoMatch { origin: &'static str },
     /// A `COPY`'s wildcard pattern cannot be compiled, for this reason.
     #[error("{0}")]
     InvalidPattern(String),
@@ -61,7 +57,7 @@ pub enum Error {
     SourceChanged,
     #[error("there are several sources, so end the target with a /")]
     TargetNotDirectory,
-    #[error("--chmod={0:?} is not an octal mode, such as 755")]
+    #[error("--chmod={0:?} is not a mode, such as 755 or u+x")]
     InvalidMode(String),
     #[error("{name:?} is not in the image's {file}. Give a number")]
     UnknownOwner { name: String, file: &'static str },
@@ -71,6 +67,27 @@ pub enum Error {
     TooManyFiles { limit: usize },
     #[error("the paths of the files to copy take over {} MiB", limit >> 20)]
     PathsTooLong { limit: usize },
+
+    #[error("ADD of a git repository is not supported. Use RUN git clone")]
+    GitUnsupported,
+    #[error("the URL is not valid: {0}")]
+    InvalidUrl(String),
+    #[error("--checksum needs one URL as the only source")]
+    ChecksumWithoutUrl,
+    #[error("--checksum={0} is not sha256:, sha384: or sha512: and a digest in hex")]
+    InvalidChecksum(String),
+    #[error("the download has another checksum, {0}. Update --checksum only if you expect that")]
+    WrongChecksum(String),
+    #[error("{0:?} is not a signal. Give a number, or a name such as SIGINT")]
+    InvalidSignal(String),
+
+    /// A `--mount` cannot be used, for this reason.
+    #[error("{0}")]
+    InvalidMount(String),
+    #[error("it requires the secret {0}")]
+    SecretMissing(String),
+    #[error("it left the secret {id} in {place}, so its layer is not kept")]
+    SecretInLayer { id: String, place: String },
 }
 
 impl Diagnostic for Error {
@@ -83,9 +100,8 @@ impl Diagnostic for Error {
             Self::StageNotFound { .. } => "build_stage_not_found",
             Self::InvalidRegistry(_) => "build_registry_invalid",
             Self::RegistryDenied { .. } => "build_registry_denied",
-            Self::OnBuildUnsupported => "build_onbuild_unsupported",
             Self::Expansion(_) => "build_expansion_failed",
-            Self::SourceNotFound { .. } | Self::NoMatch { .. } => "build_copy_source_not_found",
+            Self::SourceNotFound { .. } => "build_copy_source_not_found",
             Self::InvalidPattern(_) => "build_copy_pattern_invalid",
             Self::SourceChanged => "build_copy_source_changed",
             Self::TargetNotDirectory => "build_copy_target_not_directory",
@@ -94,6 +110,14 @@ impl Diagnostic for Error {
             Self::CopyTooLarge { .. } => "build_copy_too_large",
             Self::TooManyFiles { .. } => "build_copy_too_many_files",
             Self::PathsTooLong { .. } => "build_copy_paths_too_long",
+            Self::GitUnsupported => "build_add_git_unsupported",
+            Self::InvalidUrl(_) => "build_add_url_invalid",
+            Self::ChecksumWithoutUrl | Self::InvalidChecksum(_) => "build_add_checksum_invalid",
+            Self::WrongChecksum(_) => "build_add_checksum_mismatch",
+            Self::InvalidSignal(_) => "build_signal_invalid",
+            Self::InvalidMount(_) => "build_mount_invalid",
+            Self::SecretMissing(_) => "build_secret_missing",
+            Self::SecretInLayer { .. } => "build_secret_in_layer",
         }
     }
 
@@ -102,6 +126,7 @@ impl Diagnostic for Error {
             Self::Instruction { source, .. } | Self::Layer { source, .. } => source.details(),
             Self::Step { sandbox, .. } => Details::default().with("sandbox", sandbox),
             Self::StageNotFound { known, .. } => Details::default().with_list("known", known),
+            Self::SecretMissing(id) => Details::default().with("id", id),
             _ => Details::default(),
         }
     }

@@ -12,9 +12,10 @@ use belljar_policy::{HostName, NetworkRules, Verdict};
 use belljar_supervisor::real_path;
 
 use super::context::BuildContext;
-use super::dockerfile::{Action, Dockerfile, Expander, Mistake, StageDefinition};
+use super::dockerfile::{Action, Dockerfile, Expander, Instruction, Mistake, StageDefinition};
 use super::ignore::Ignore;
-use super::instructions::StageBuilder;
+use super::instructions::{Sources, StageBuilder};
+use super::secrets::BuildSecret;
 use super::stage::SharedStage;
 use super::step::StepRunner;
 use super::{Error as BuildError, abridged};
@@ -23,6 +24,15 @@ use crate::text_file::read_text;
 use crate::{Error, Event, Reporter, Result, printable, with_host_packages};
 
 const PLATFORM: &str = "linux/amd64";
+/// The other values of `FROM --platform` that mean [`PLATFORM`].
+const PLATFORM_ALIASES: [&str; 6] = [
+    "",
+    "amd64",
+    "linux",
+    "linux/amd64/v1",
+    "linux/x86_64",
+    "x86_64",
+];
 
 /// What to build. Begin with [`ImageBuild::new`].
 #[derive(Clone, Debug, Default)]
@@ -38,11 +48,16 @@ pub struct ImageBuild {
     pub target: Option<String>,
     /// Values for `ARG`s.
     pub arguments: BTreeMap<String, String>,
+    /// Values for `RUN --mount=type=secret`, by id. The step gets the real value.
+    pub secrets: BTreeMap<String, BuildSecret>,
     /// Whether to run every step again.
     pub no_cache: bool,
     /// Whether the reporter gets each step's output as it arrives. If not, the error of a failed
     /// step quotes its last lines.
     pub shows_output: bool,
+    /// Whether the build is part of a sandbox's start. Cached steps are then not reported, and a URL
+    /// is downloaded only once.
+    pub(super) is_implicit: bool,
 }
 
 impl ImageBuild {
@@ -57,7 +72,7 @@ impl ImageBuild {
 
 /// Builds a Dockerfile under the policy of `plan`, stores the image, and returns it with its name.
 pub(crate) async fn build_image(
-    plan: Plan,
+    plan: &Plan,
     request: ImageBuild,
     reporter: &Arc<dyn Reporter>,
 ) -> Result<(Tag, Image)> {
@@ -82,6 +97,7 @@ pub(crate) async fn build_image(
         context: Arc::new(context),
         expander: Expander::new(file.escape),
         global_arguments: platform_arguments(),
+        used_caches: BTreeSet::new(),
         built: BTreeMap::new(),
         request,
         runner,
@@ -99,7 +115,7 @@ pub(crate) async fn build_image(
     stored.await
 }
 
-/// What a `FROM` or a `COPY --from` names.
+/// What a `FROM`, a `COPY --from` or a mount names.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Origin {
     Stage(usize),
@@ -115,6 +131,8 @@ pub(super) struct Build {
     pub expander: Expander,
     /// The `ARG`s before the first `FROM`.
     pub global_arguments: BTreeMap<String, String>,
+    /// The keys of the cache mounts that steps have had.
+    pub used_caches: BTreeSet<String>,
     /// The finished stages, and the images that have been opened to copy from.
     built: BTreeMap<Origin, SharedStage>,
 }
@@ -122,51 +140,77 @@ pub(super) struct Build {
 /// The stages and images that one stage depends on.
 struct Dependencies {
     base: Origin,
-    /// What each `COPY --from` names, by its line number.
-    sources: BTreeMap<usize, Origin>,
+    /// What its instructions name, by the word that names each.
+    sources: BTreeMap<String, Origin>,
+}
+
+impl Dependencies {
+    /// Returns the index of each stage among them.
+    fn stages(&self) -> Vec<usize> {
+        let origins = self.sources.values().chain([&self.base]);
+        let stages = origins.filter_map(|origin| match origin {
+            Origin::Stage(index) => Some(*index),
+            _ => None,
+        });
+        stages.collect()
+    }
 }
 
 impl Build {
     /// Builds the target stage and those that it depends on, and returns the target.
     async fn build_stages(&mut self, file: &Dockerfile, path: &Path) -> Result<SharedStage> {
         let target = self.target_index(file)?;
-        let needed = self.needed_stages(file, target).map_err(in_file(path))?;
+        self.evaluate_global_arguments(file)
+            .map_err(in_file(path))?;
+        let mut pending = self.needed_stages(file, [target]).map_err(in_file(path))?;
         self.report_unused_arguments(file);
         let mut arguments = BTreeMap::new();
-        for (index, dependencies) in needed {
+        while let Some((index, mut dependencies)) = pending.pop_first() {
             let definition = &file.stages[index];
-            let error_at = |line, text: &str| {
-                let path = path.to_owned();
-                let instruction = abridged(text);
-                move |source: Error| BuildError::Instruction {
-                    path,
-                    line,
-                    instruction,
-                    source: source.into(),
-                }
-            };
-            let inherited = arguments
-                .get(&dependencies.base)
-                .cloned()
-                .unwrap_or_default();
             let opened = self.new_stage(&dependencies.base).await;
-            let opened = opened.and_then(|stage| StageBuilder::new(stage, inherited));
-            let mut builder = opened.map_err(error_at(definition.line, "FROM"))?;
-            for instruction in &definition.instructions {
-                let failed = || error_at(instruction.line, &instruction.text);
-                let source = match dependencies.sources.get(&instruction.line) {
-                    Some(origin) => Some(self.source_stage(origin).await.map_err(failed())?),
-                    None => None,
-                };
-                builder
-                    .apply(self, instruction, source)
-                    .await
-                    .map_err(failed())?;
+            let stage = opened.map_err(at_instruction(path, definition.line, "FROM"))?;
+
+            let triggers = stage.with_lock(|stage| stage.settings.on_build.clone());
+            let triggers = triggers.iter();
+            let triggers = triggers.map(|text| Instruction::from_trigger(text, definition.line));
+            let triggers = triggers.collect::<Result<Vec<_>, _>>();
+            let triggers = triggers.map_err(in_file(path))?;
+            let sources = self.sources(&file.stages, index, &triggers);
+            dependencies.sources.extend(sources.map_err(in_file(path))?);
+            // Only now is it known which stages the `ONBUILD` instructions need.
+            let missing = self.needed_stages(file, dependencies.stages());
+            let missing = missing.map_err(in_file(path))?;
+            if !missing.is_empty() {
+                pending.extend(missing);
+                pending.insert(index, dependencies);
+                continue;
+            }
+
+            let inherited = arguments.get(&dependencies.base).cloned();
+            let mut builder = StageBuilder::new(stage, inherited.unwrap_or_default());
+            for instruction in triggers.iter().chain(&definition.instructions) {
+                let applied = self.apply(&mut builder, instruction, &dependencies).await;
+                applied.map_err(at_instruction(path, instruction.line, &instruction.text))?;
             }
             arguments.insert(Origin::Stage(index), builder.arguments.clone());
             self.built.insert(Origin::Stage(index), builder.finish());
         }
         self.source_stage(&Origin::Stage(target)).await
+    }
+
+    /// Opens the stages and images that `instruction` reads, and applies it.
+    async fn apply(
+        &mut self,
+        builder: &mut StageBuilder,
+        instruction: &Instruction,
+        dependencies: &Dependencies,
+    ) -> Result<()> {
+        let mut sources = Sources::new();
+        for word in instruction.origins() {
+            let stage = self.source_stage(&dependencies.sources[word]).await?;
+            sources.insert(word.into(), stage);
+        }
+        builder.apply(self, instruction, &sources).await
     }
 
     /// Returns the index of the stage to build.
@@ -185,13 +229,8 @@ impl Build {
         Err(error.into())
     }
 
-    /// Evaluates the global `ARG`s, and returns `target` and every stage that it depends on, by
-    /// index.
-    fn needed_stages(
-        &mut self,
-        file: &Dockerfile,
-        target: usize,
-    ) -> Result<BTreeMap<usize, Dependencies>, Mistake> {
+    /// Evaluates the `ARG`s before the first `FROM`.
+    fn evaluate_global_arguments(&mut self, file: &Dockerfile) -> Result<(), Mistake> {
         for (line, (name, default)) in &file.arguments {
             let value = match (self.request.arguments.get(name), default) {
                 (Some(given), _) => given.clone(),
@@ -200,16 +239,24 @@ impl Build {
             };
             self.global_arguments.insert(name.clone(), value);
         }
+        Ok(())
+    }
 
+    /// Returns `wanted` and every stage that they depend on, by index, apart from those that have
+    /// been built.
+    fn needed_stages(
+        &mut self,
+        file: &Dockerfile,
+        wanted: impl IntoIterator<Item = usize>,
+    ) -> Result<BTreeMap<usize, Dependencies>, Mistake> {
         let mut needed = BTreeMap::new();
-        let mut pending = BTreeSet::from([target]);
+        let mut pending = BTreeSet::from_iter(wanted);
         while let Some(index) = pending.pop_last() {
-            let dependencies = self.dependencies(&file.stages, index)?;
-            for origin in dependencies.sources.values().chain([&dependencies.base]) {
-                if let Origin::Stage(earlier) = origin {
-                    pending.insert(*earlier);
-                }
+            if self.built.contains_key(&Origin::Stage(index)) {
+                continue;
             }
+            let dependencies = self.dependencies(&file.stages, index)?;
+            pending.extend(dependencies.stages());
             needed.insert(index, dependencies);
         }
         Ok(needed)
@@ -223,41 +270,45 @@ impl Build {
     ) -> Result<Dependencies, Mistake> {
         let definition = &stages[index];
         let earlier = &stages[..index];
-        if let Some(platform) = &definition.platform
-            && !["", PLATFORM].contains(&self.expand_global(platform, definition.line)?.as_str())
-        {
-            return Err(Mistake::new(
-                definition.line,
-                format!("only {PLATFORM} can be built"),
-            ));
+        if let Some(platform) = &definition.platform {
+            let platform = self.expand_global(platform, definition.line)?;
+            if platform != PLATFORM && !PLATFORM_ALIASES.contains(&platform.as_str()) {
+                let reason = format!("only {PLATFORM} can be built");
+                return Err(Mistake::new(definition.line, reason));
+            }
         }
         let base = parse_origin(
             earlier,
             &self.expand_global(&definition.base, definition.line)?,
             definition.line,
         )?;
-
-        let mut sources = BTreeMap::new();
-        for instruction in &definition.instructions {
-            let line = instruction.line;
-            let Action::Copy(copy) = &instruction.action else {
-                continue;
-            };
-            let Some(from) = &copy.from else { continue };
-            let from = self.expand_global(from, line)?;
-            let source = match from.parse().ok().or_else(|| find_stage(stages, &from)) {
-                Some(stage) if stage < index => Origin::Stage(stage),
-                Some(_) => {
-                    return Err(Mistake::new(
-                        line,
-                        "COPY --from can only name an earlier stage",
-                    ));
-                }
-                None => parse_origin(earlier, &from, line)?,
-            };
-            sources.insert(line, source);
-        }
+        let sources = self.sources(stages, index, &definition.instructions)?;
         Ok(Dependencies { base, sources })
+    }
+
+    /// Returns the stages and images that `instructions` read, in the stage at `index`.
+    fn sources(
+        &mut self,
+        stages: &[StageDefinition],
+        index: usize,
+        instructions: &[Instruction],
+    ) -> Result<BTreeMap<String, Origin>, Mistake> {
+        let mut sources = BTreeMap::new();
+        for instruction in instructions {
+            let line = instruction.line;
+            for word in instruction.origins() {
+                let from = self.expand_global(word, line)?;
+                let source = match from.parse().ok().or_else(|| find_stage(stages, &from)) {
+                    Some(stage) if stage < index => Origin::Stage(stage),
+                    Some(_) => {
+                        return Err(Mistake::new(line, "`from` can only name an earlier stage"));
+                    }
+                    None => parse_origin(&stages[..index], &from, line)?,
+                };
+                sources.insert(word.into(), source);
+            }
+        }
+        Ok(sources)
     }
 
     /// Expands `word` with the global `ARG`s.
@@ -327,7 +378,7 @@ impl Build {
 /// allow rule is needed.
 ///
 /// The host does the pull, but these rules apply because a guest may have written the Dockerfile.
-fn check_registry(rules: &NetworkRules, registry: &str) -> Result<(), BuildError> {
+pub(super) fn check_registry(rules: &NetworkRules, registry: &str) -> Result<(), BuildError> {
     let with_port = registry
         .rsplit_once(':')
         .and_then(|(host, port)| Some((host, port.parse().ok()?)));
@@ -397,4 +448,14 @@ fn read_ignore_file(context: &Path, dockerfile: &Path, project_dirs: &[PathBuf])
 fn in_file(path: &Path) -> impl FnOnce(Mistake) -> Error {
     let path = path.to_owned();
     move |mistake| BuildError::Dockerfile { path, mistake }.into()
+}
+
+/// Returns a function for `map_err` that adds the file, the line and the instruction to an error.
+fn at_instruction(path: &Path, line: usize, text: &str) -> impl FnOnce(Error) -> BuildError {
+    move |source| BuildError::Instruction {
+        path: path.into(),
+        line,
+        instruction: abridged(text),
+        source: source.into(),
+    }
 }

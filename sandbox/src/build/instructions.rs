@@ -2,30 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use belljar_images::{Files, Progress, Settings, Stage, StepLock};
-use serde_json::json;
+use belljar_images::{Settings, StepLock};
+use serde_json::{Value, json};
 
-use super::cache_key::logins;
-use super::copy::{Placement, Selection};
-use super::dockerfile::{Action, Argument, CopyArguments, Instruction, Lookup, Program};
+use super::dockerfile::{Action, Argument, Instruction, Program};
 use super::ignore::normalize;
 use super::image::Build;
-use super::overlay;
-use super::stage::{SharedStage, blocking};
-use super::step::Step;
-use super::{Error as BuildError, abridged};
-use crate::{Command, Event, Result};
+use super::stage::SharedStage;
+use super::{Error as BuildError, abridged, copy_steps, overlay, run};
+use crate::{Event, Result};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const DEFAULT_PATH: &str =
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// How error messages describe the build's context.
-const CONTEXT_DESCRIPTION: &str = "the build's context, which leaves out what .dockerignore names, what the \
-                       policy hides, and whatever a link leads to outside it";
+pub(super) const CONTEXT_DESCRIPTION: &str = "the build's context, which leaves out what \
+    .dockerignore names, what the policy hides, and whatever a link leads to outside it";
+/// How they describe another stage or an image.
+pub(super) const STAGE_DESCRIPTION: &str = "what --from names";
+/// The names of Linux's signals, apart from the real-time ones.
+const SIGNALS: &str = "ABRT ALRM BUS CHLD CLD CONT FPE HUP ILL INT IO IOT KILL PIPE POLL PROF PWR \
+    QUIT SEGV STKFLT STOP SYS TERM TRAP TSTP TTIN TTOU URG USR1 USR2 VTALRM WINCH XCPU XFSZ";
+
+/// The stages and images that an instruction reads, by the word with which it names each.
+pub(super) type Sources = BTreeMap<String, SharedStage>;
 
 /// One stage, with the instructions so far applied to it.
 pub(super) struct StageBuilder {
-    stage: SharedStage,
+    pub stage: SharedStage,
     /// The image's configuration. Its `env` is stale until [`finish`](Self::finish) sets it.
     settings: Settings,
     env: BTreeMap<String, String>,
@@ -36,19 +40,16 @@ pub(super) struct StageBuilder {
 }
 
 impl StageBuilder {
-    /// Starts from `stage`. Fails if its image has `ONBUILD` instructions.
-    pub fn new(stage: SharedStage, arguments: BTreeMap<String, String>) -> Result<Self> {
-        let settings = stage.with_lock(|stage| stage.settings.clone());
-        if !settings.on_build.is_empty() {
-            return Err(BuildError::OnBuildUnsupported.into());
-        }
-
+    /// Starts from `stage`. The caller applies its `ONBUILD` instructions, which are not passed on.
+    pub fn new(stage: SharedStage, arguments: BTreeMap<String, String>) -> Self {
+        let mut settings = stage.with_lock(|stage| stage.settings.clone());
+        settings.on_build.clear();
         let pairs = settings
             .env
             .iter()
             .filter_map(|entry| entry.split_once('='));
         let env = [("PATH", DEFAULT_PATH)].into_iter().chain(pairs);
-        Ok(Self {
+        Self {
             env: env
                 .map(|(name, value)| (name.into(), value.into()))
                 .collect(),
@@ -56,7 +57,7 @@ impl StageBuilder {
             settings,
             arguments,
             has_own_cmd: false,
-        })
+        }
     }
 
     /// Writes the configuration to the stage, and returns the stage.
@@ -66,18 +67,20 @@ impl StageBuilder {
         self.stage
     }
 
-    /// Applies one instruction, and adds its text to the image's history. `source` is the stage
-    /// that a `COPY --from` names.
+    /// Applies one instruction, and adds its text to the image's history.
     pub async fn apply(
         &mut self,
         build: &mut Build,
         instruction: &Instruction,
-        source: Option<SharedStage>,
+        sources: &Sources,
     ) -> Result<()> {
         let text = &instruction.text;
         match &instruction.action {
-            Action::Run(program) => self.run(build, text, program).await?,
-            Action::Copy(copy) => self.copy(build, text, copy, source).await?,
+            Action::Run(run) => Box::pin(run::apply(self, build, text, run, sources)).await?,
+            Action::Copy(copy) => {
+                let source = copy.from.as_ref().and_then(|from| sources.get(from));
+                Box::pin(copy_steps::apply(self, build, text, copy, source.cloned())).await?;
+            }
             Action::Workdir(path) => self.set_workdir(build, path).await?,
             Action::Env(pairs) => self.env.extend(self.expand_pairs(build, pairs)?),
             Action::Label(pairs) => self
@@ -88,6 +91,11 @@ impl StageBuilder {
             Action::User(user) => self.settings.user = self.expand(build, user)?,
             Action::Expose(words) => self.expose(build, words)?,
             Action::Shell(argv) => self.settings.shell.clone_from(argv),
+            Action::Healthcheck(check) => *self.field("Healthcheck") = check.clone(),
+            Action::Volume(words) => self.add_volumes(build, words)?,
+            Action::StopSignal(word) => self.set_stop_signal(build, word)?,
+            Action::Maintainer(name) => self.stage.with_lock(|it| it.author = Some(name.clone())),
+            Action::OnBuild(trigger) => self.settings.on_build.push(trigger.clone()),
             Action::Cmd(program) => {
                 self.settings.cmd = self.argv(program);
                 self.has_own_cmd = true;
@@ -104,118 +112,50 @@ impl StageBuilder {
         Ok(())
     }
 
-    /// Applies a `RUN`, in a sandbox of its own unless its result is cached.
-    async fn run(&self, build: &mut Build, text: &str, program: &Program) -> Result<()> {
-        let argv = self.argv(program);
-        let dir = self.absolute_path("");
+    /// Returns the variables of a `RUN`, as `NAME=VALUE`. An `ENV` takes precedence over an `ARG`.
+    pub fn run_environment(&self) -> Vec<String> {
         let mut variables = self.arguments.clone();
         variables.extend(self.env.clone());
-        let env: Vec<String> = env_entries(&variables).collect();
-        let user = &self.settings.user;
-        let description = json!({
-            "run": argv, "env": env, "user": user, "dir": dir, "logins": logins(&build.runner.planner.policy),
-        });
-        let Some(lock) = self
-            .begin(build, "RUN", text, description.to_string())
-            .await?
-        else {
-            return Ok(());
-        };
-
-        // The step's sandbox takes its variables and its user from the stage's settings.
-        self.stage.with_lock(|stage| {
-            stage.settings.env = env;
-            stage.settings.user = user.clone();
-        });
-        let step = Step {
-            // The error already quotes the instruction, and goes on with "it exited with 1".
-            commands: vec![("it".into(), Command::new(argv).dir(dir))],
-            user: None,
-            policy: build.runner.planner.policy.clone(),
-            activity: None,
-        };
-        build.runner.run(&self.stage, lock, step).await
+        env_entries(&variables).collect()
     }
 
-    /// Applies a `COPY`, from `source` or else from the build's context.
-    async fn copy(
-        &self,
-        build: &mut Build,
-        text: &str,
-        copy: &CopyArguments,
-        source: Option<SharedStage>,
-    ) -> Result<()> {
-        let placement = self.placement(build, copy)?;
-        let patterns = copy.sources.iter().map(|word| self.expand(build, word));
-        let patterns = patterns.collect::<Result<Vec<_>>>()?;
-        let Some(source) = source else {
-            return self
-                .copy_from_context(build, text, patterns, placement)
-                .await;
-        };
-
-        let origin = source.with_lock(|stage| stage.content_id());
-        let description = format!("copy {patterns:?} of {origin} {placement:?}");
-        let Some(lock) = self.begin(build, "COPY", text, description).await? else {
-            return Ok(());
-        };
-        let copied = self.stage.run_blocking(move |stage, reporter| {
-            source.with_lock(|source| {
-                let files = source.files(reporter)?;
-                let selection = Selection::find(files, &patterns, "what --from names")?;
-                write_copy_layer(stage, &lock, &selection, files, &placement, reporter)
-            })?;
-            Ok(stage.commit(lock, reporter)?)
-        });
-        copied.await
+    /// Returns the user of a `RUN`.
+    pub fn user(&self) -> &str {
+        &self.settings.user
     }
 
-    /// Copies from the context. The cache key has a digest of the files, so this fails if they
-    /// change between the lookup and the copy.
-    async fn copy_from_context(
-        &self,
-        build: &Build,
-        text: &str,
-        patterns: Vec<String>,
-        placement: Placement,
-    ) -> Result<()> {
-        let context = Arc::clone(&build.context);
-        let found = blocking(move || {
-            let selection = Selection::find(&*context, &patterns, CONTEXT_DESCRIPTION)?;
-            Ok((selection.fingerprint(&*context)?, selection, context))
-        });
-        let (fingerprint, selection, context) = found.await?;
-        let description = format!("copy {fingerprint} {placement:?}");
-        let Some(lock) = self.begin(build, "COPY", text, description).await? else {
-            return Ok(());
-        };
-        let copied = self.stage.run_blocking(move |stage, reporter| {
-            if write_copy_layer(stage, &lock, &selection, &*context, &placement, reporter)?
-                != fingerprint
-            {
-                return Err(BuildError::SourceChanged.into());
-            }
-            Ok(stage.commit(lock, reporter)?)
-        });
-        copied.await
+    /// Returns a field of the image's configuration that belljar only records.
+    fn field(&mut self, name: &str) -> &mut Value {
+        self.settings
+            .other_fields
+            .entry(name)
+            .or_insert(Value::Null)
     }
 
-    /// Expands a `COPY`'s target, `--chown` and `--chmod`.
-    fn placement(&self, build: &mut Build, copy: &CopyArguments) -> Result<Placement> {
-        let target = self.expand(build, &copy.target)?;
-        let mut expand_flag = |word: &Option<String>| {
-            word.as_ref()
-                .map(|word| self.expand(build, word))
-                .transpose()
-        };
-        let chown = expand_flag(&copy.chown)?;
-        let chmod = expand_flag(&copy.chmod)?;
-        Ok(Placement {
-            is_directory: matches!(target.rsplit('/').next(), Some("" | "." | "..")),
-            target: self.absolute_path(&target),
-            chown,
-            chmod: chmod.map(parse_mode).transpose()?,
-        })
+    /// Applies a `VOLUME`.
+    fn add_volumes(&mut self, build: &mut Build, words: &[String]) -> Result<()> {
+        let paths = self.expand_all(build, words)?;
+        let field = self.field("Volumes");
+        let mut volumes = field.as_object().cloned().unwrap_or_default();
+        volumes.extend(paths.into_iter().map(|path| (path, json!({}))));
+        *field = volumes.into();
+        Ok(())
+    }
+
+    /// Applies a `STOPSIGNAL`.
+    fn set_stop_signal(&mut self, build: &mut Build, word: &str) -> Result<()> {
+        let signal = self.expand(build, word)?;
+        let upper = signal.to_ascii_uppercase();
+        let name = upper.strip_prefix("SIG").unwrap_or(&upper);
+        let is_known = SIGNALS.split(' ').any(|known| known == name)
+            || name.starts_with("RTMIN")
+            || name.starts_with("RTMAX")
+            || matches!(signal.parse(), Ok(1..=64));
+        if !is_known {
+            return Err(BuildError::InvalidSignal(abridged(&signal)).into());
+        }
+        *self.field("StopSignal") = signal.into();
+        Ok(())
     }
 
     /// Applies a `WORKDIR`, which creates the directory if the image lacks it.
@@ -270,7 +210,7 @@ impl StageBuilder {
 
     /// Looks an instruction up in the cache, and reports the hit or miss. On a hit, adds the cached
     /// layer to the stage and returns `None`. On a miss, returns the lock to build the layer under.
-    async fn begin(
+    pub async fn begin(
         &self,
         build: &Build,
         keyword: &str,
@@ -286,10 +226,12 @@ impl StageBuilder {
                 !build.request.no_cache,
             )
             .await?;
-        build.runner.reporter.event(&Event::BuildInstruction {
-            instruction: abridged(text),
-            cached: lock.is_none(),
-        });
+        if lock.is_some() || !build.request.is_implicit {
+            build.runner.reporter.event(&Event::BuildInstruction {
+                instruction: abridged(text),
+                cached: lock.is_none(),
+            });
+        }
         Ok(lock)
     }
 
@@ -306,15 +248,31 @@ impl StageBuilder {
         pairs.iter().map(expand).collect()
     }
 
-    /// Expands `word` with the stage's variables. An `ENV` takes precedence over an `ARG`.
-    fn expand(&self, build: &mut Build, word: &str) -> Result<String> {
-        let lookup: Lookup = &|name| self.env.get(name).or(self.arguments.get(name)).cloned();
-        let expanded = build.expander.expand(word, lookup);
+    /// Expands `word` with the stage's variables.
+    pub fn expand(&self, build: &mut Build, word: &str) -> Result<String> {
+        let expanded = build.expander.expand(word, &|name| self.variable(name));
         Ok(expanded.map_err(BuildError::Expansion)?)
     }
 
+    /// Expands each of `words`.
+    pub fn expand_all(&self, build: &mut Build, words: &[String]) -> Result<Vec<String>> {
+        words.iter().map(|word| self.expand(build, word)).collect()
+    }
+
+    /// Expands the text of a here-document.
+    pub fn expand_document(&self, build: &mut Build, text: &str) -> Result<String> {
+        let expander = &mut build.expander;
+        let expanded = expander.expand_document(text, &|name| self.variable(name));
+        Ok(expanded.map_err(BuildError::Expansion)?)
+    }
+
+    /// Returns a variable's value. An `ENV` takes precedence over an `ARG`.
+    fn variable(&self, name: &str) -> Option<String> {
+        self.env.get(name).or(self.arguments.get(name)).cloned()
+    }
+
     /// Returns the arguments that run `program`. A script is passed to the stage's shell.
-    fn argv(&self, program: &Program) -> Vec<String> {
+    pub fn argv(&self, program: &Program) -> Vec<String> {
         match (program, &self.settings.shell[..]) {
             (Program::Argv(argv), _) => argv.clone(),
             (Program::Script(script), []) => vec!["/bin/sh".into(), "-c".into(), script.clone()],
@@ -323,21 +281,9 @@ impl StageBuilder {
     }
 
     /// Resolves `path` against the working directory.
-    fn absolute_path(&self, path: &str) -> PathBuf {
+    pub fn absolute_path(&self, path: &str) -> PathBuf {
         Path::new("/").join(normalize(Path::new(&self.settings.working_dir).join(path)))
     }
-}
-
-/// Writes a `COPY`'s layer to `lock`, and returns the fingerprint of the files that were read.
-fn write_copy_layer(
-    stage: &mut Stage,
-    lock: &StepLock,
-    selection: &Selection,
-    files: &dyn Files,
-    placement: &Placement,
-    progress: &dyn Progress,
-) -> Result<String> {
-    selection.write(files, stage.files(progress)?, placement, lock.file()?)
 }
 
 /// Formats each variable as `NAME=VALUE`.
@@ -345,12 +291,4 @@ fn env_entries(variables: &BTreeMap<String, String>) -> impl Iterator<Item = Str
     variables
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
-}
-
-/// Parses the octal value of a `--chmod`.
-fn parse_mode(text: String) -> Result<u32, BuildError> {
-    match u32::from_str_radix(&text, 8) {
-        Ok(mode) if mode <= 0o7777 => Ok(mode),
-        _ => Err(BuildError::InvalidMode(text)),
-    }
 }

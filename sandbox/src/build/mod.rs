@@ -4,18 +4,25 @@
 //! only adds files needs no guest. Each step's layer is cached, under a key made of the step's
 //! description and of everything beneath it.
 
+mod archive;
 mod boot;
 mod cache_key;
+mod chmod;
 mod context;
 mod copy;
+mod copy_steps;
 mod dockerfile;
 mod error;
 mod ignore;
 mod image;
 mod instructions;
 mod layer;
+mod lone_file;
+mod mounts;
 mod output;
 mod overlay;
+mod run;
+mod secrets;
 mod stage;
 mod step;
 
@@ -27,6 +34,7 @@ pub use self::error::Error;
 pub use self::image::ImageBuild;
 pub(crate) use self::image::build_image;
 pub(crate) use self::layer::{Layer, with_layers};
+pub use self::secrets::BuildSecret;
 pub(crate) use self::stage::blocking;
 pub(crate) use self::step::StepRunner;
 

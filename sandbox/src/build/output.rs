@@ -13,17 +13,22 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
+use super::secrets::SecretFinder;
 use crate::{Event, Reporter, printable};
 
 const MAX_KEPT_LINES: usize = 40;
 /// A longer line is split into several.
-const MAX_LINE_BYTES: u64 = 1000;
+const MAX_LINE_BYTES: usize = 1000;
+/// A step with secrets has its lines searched whole, and a longer one is not shown.
+const MAX_SEARCHED_BYTES: usize = 2 << 20;
 
 /// Passes one build step's output to a reporter, or else keeps only its last 40 lines.
 pub(super) struct Transcript<'a> {
     /// Receives each line as it arrives. If there is a reporter, no line is kept.
     reporter: Option<&'a dyn Reporter>,
     last_lines: Mutex<VecDeque<String>>,
+    /// Finds the secrets that must not be shown.
+    pub secrets: Option<SecretFinder>,
 }
 
 impl<'a> Transcript<'a> {
@@ -31,6 +36,7 @@ impl<'a> Transcript<'a> {
         Self {
             reporter,
             last_lines: Mutex::default(),
+            secrets: None,
         }
     }
 
@@ -40,13 +46,28 @@ impl<'a> Transcript<'a> {
         let Some(mut stream) = stream.map(BufReader::new) else {
             return;
         };
+        let limit = match self.secrets {
+            Some(_) => MAX_SEARCHED_BYTES,
+            None => MAX_LINE_BYTES,
+        };
         let mut line = Vec::new();
+        let mut follows_cut = false;
         while let Ok(1..) = (&mut stream)
-            .take(MAX_LINE_BYTES)
+            .take(limit as u64)
             .read_until(b'\n', &mut line)
             .await
         {
-            self.add_line(&String::from_utf8_lossy(&line));
+            let is_cut = line.len() == limit && !line.ends_with(b"\n");
+            match &self.secrets {
+                None => {}
+                // The cut may go through a secret.
+                Some(_) if is_cut || follows_cut => line = b"(a very long line)".into(),
+                Some(secrets) => line = secrets.redact(&line),
+            }
+            for piece in line.chunks(MAX_LINE_BYTES) {
+                self.add_line(&String::from_utf8_lossy(piece));
+            }
+            follows_cut = is_cut;
             line.clear();
         }
     }

@@ -17,6 +17,7 @@ use tokio::io::AsyncWriteExt;
 use tracing::{info, warn};
 
 use super::boot::{fetch_kernel, probe_backend};
+use super::mounts::StepMounts;
 use super::output::Transcript;
 use super::stage::{SharedStage, blocking};
 use crate::event::{Event, Reporter, supervisor_event_sink, with_host_packages};
@@ -59,18 +60,25 @@ impl StepRunner {
 
     /// Runs `step` in a new sandbox that boots from `stage`, and adds the changes to `stage` and to
     /// the cache. If the step fails, neither changes.
-    pub(super) async fn run(
+    pub(super) async fn run(&self, stage: &SharedStage, lock: StepLock, step: Step) -> Result<()> {
+        self.run_with_mounts(stage, lock, step, StepMounts::default())
+            .await
+    }
+
+    /// Like [`run`](Self::run), for a step that also sees `mounts`.
+    pub(super) async fn run_with_mounts(
         &self,
         stage: &SharedStage,
         mut lock: StepLock,
         step: Step,
+        mounts: StepMounts,
     ) -> Result<()> {
         let image = stage
             .run_blocking(|stage, reporter| Ok(stage.bootable_image(reporter)?))
             .await?;
         let activity = step.activity.as_deref();
         let progress = activity.map(|label| ProgressGuard::begin(&*self.reporter, label));
-        Box::pin(self.run_in_sandbox(image, &mut lock, step)).await?;
+        Box::pin(self.run_in_sandbox(image, &mut lock, step, mounts)).await?;
         drop(progress);
         stage
             .run_blocking(|stage, reporter| Ok(stage.commit(lock, reporter)?))
@@ -82,7 +90,13 @@ impl StepRunner {
     ///
     /// The sandbox's directory is then removed. It stays, for its logs, if a command failed or the
     /// network rules were not enforced.
-    async fn run_in_sandbox(&self, image: Image, lock: &mut StepLock, step: Step) -> Result<()> {
+    async fn run_in_sandbox(
+        &self,
+        image: Image,
+        lock: &mut StepLock,
+        step: Step,
+        mounts: StepMounts,
+    ) -> Result<()> {
         let started = Instant::now();
         let spec = self.planner.plan(step.policy, step.user)?;
         let max_layer_bytes = max_layer_bytes(&image, &spec)?;
@@ -92,18 +106,23 @@ impl StepRunner {
         let sandbox = self.start(spec, image).await?;
         directory.0 = Some(sandbox.stored().path().into());
 
-        let transcript = Transcript::new(self.streams_output.then_some(&*self.reporter));
+        let mut mounted = mounts.mount(&sandbox).await?;
+        let mut transcript = Transcript::new(self.streams_output.then_some(&*self.reporter));
+        transcript.secrets = mounted.finder.clone();
         let mut last_command = String::new();
         let mut status = ExitStatus::Code(0);
         for (name, command) in step.commands {
             last_command = name;
+            let command = mounted.add_variables(command);
             status = run_to_completion(&sandbox, command, &transcript).await?;
             if status != ExitStatus::Code(0) {
                 break;
             }
         }
         if status == ExitStatus::Code(0) {
-            sandbox.export_layer(lock.file()?, max_layer_bytes).await?;
+            mounted
+                .export(&sandbox, lock, max_layer_bytes, &*self.reporter)
+                .await?;
         }
         let finished = sandbox.shutdown().await?;
         // A step has no main command, so its sandbox has an outcome only after a timeout.

@@ -302,7 +302,7 @@ impl Builder {
         // A build shares nothing, and each step checks the back end, so blockers do not matter.
         let plan = self.plan()?;
         self.report_notices(&plan);
-        Box::pin(build::build_image(plan, build, &self.reporter)).await
+        Box::pin(build::build_image(&plan, build, &self.reporter)).await
     }
 
     /// Describes this host, with the builder's directories or else the default ones.

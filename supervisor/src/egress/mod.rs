@@ -106,6 +106,11 @@ impl Egress {
         self.proxy.guest_env()
     }
 
+    /// Replaces `text` in the sandbox's logs from now on.
+    pub fn keep_out_of_logs(&self, text: &str) {
+        self.proxy.keep_out_of_logs(text);
+    }
+
     /// Returns the files that the proxy needs in the guest, such as those with placeholders.
     pub fn guest_files(&self) -> impl Iterator<Item = GuestFile> {
         let files = self.proxy.guest_files().into_iter();

@@ -27,7 +27,7 @@ pub struct NetworkFlags {
     /// Let the guest use your variable NAME, or that key of a masked file, on these hosts, while it sees only a placeholder
     // Parsed later, because clap's error would print a secret that was typed here by mistake.
     #[arg(long, value_name = "NAME@HOST[,HOST]")]
-    secret: Vec<String>,
+    pub secret: Vec<String>,
     /// Publish a guest port on the host's 127.0.0.1 and ::1
     #[arg(short, long, value_name = "[HOST_PORT:]GUEST_PORT")]
     publish: Vec<Publish>,

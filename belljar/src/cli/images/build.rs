@@ -1,17 +1,19 @@
 //! `belljar image build`: builds a Dockerfile, and runs each `RUN` step in a sandbox.
 
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use belljar::build::ImageBuild;
+use anyhow::{Context, Result, bail};
+use belljar::build::{BuildSecret, ImageBuild};
 use belljar::images::Tag;
 use belljar::policy::Document;
 use belljar::policy::paths::{Disposition, check_pattern};
-use belljar::{Dirs, PolicyFiles, Sandbox};
+use belljar::{Dirs, PolicyFiles, Sandbox, printable};
 use clap::Args;
 use tracing::debug;
 
+use crate::command_error::CommandError;
 use crate::console::Console;
 use crate::flags::{MachineFlags, NetworkFlags, PolicyFlags};
 use crate::output;
@@ -40,6 +42,9 @@ pub struct Build {
     /// Set an ARG. Without VALUE, use the host's environment variable
     #[arg(long, value_name = "NAME[=VALUE]")]
     build_arg: Vec<String>,
+    /// Give RUN --mount=type=secret the real value of a file or a variable [default: the variable ID]
+    #[arg(long, value_name = "id=ID[,src=FILE|,env=NAME]")]
+    build_secret: Vec<String>,
     /// Let COPY take the real values of the matching files, which would be masked
     #[arg(long, value_name = "GLOB")]
     unmask: Vec<String>,
@@ -71,6 +76,11 @@ impl Build {
         let console = Arc::new(Console::default().quiet(self.quiet));
         let mut flags = Document::default();
         self.machine.add_to_policy(&mut flags);
+        if self.network.secret.iter().any(|flag| flag.contains("id=")) {
+            let message = "--secret takes NAME@HOST, and the step gets a placeholder. To give it the \
+                           real value, as Docker's --secret does, use --build-secret";
+            bail!(CommandError::new("build_secret_flag_invalid", message));
+        }
         self.network.add_to_policy(&mut flags)?;
         self.policy.add_to_policy(&mut flags);
         for pattern in &self.unmask {
@@ -82,17 +92,19 @@ impl Build {
             flags,
             held: Vec::new(),
         };
+        let project_dir = self.project_dir()?;
         let builder = Sandbox::builder()
             .dirs(dirs.clone())
-            .workspace(self.project_dir()?)
+            .workspace(&project_dir)
             .policy_files(policy)
             .machine(self.machine.options())
             .reporter(console.clone());
         let builder = self.network.apply(builder);
+        let request = self.into_request(&project_dir)?;
 
         let mut signals = Signals::catch()?;
         let (tag, image) = tokio::select! {
-            built = builder.build_image(self.into_request()) => built?,
+            built = builder.build_image(request) => built?,
             signal = signals.next() => return Ok(Signals::exit_code(signal)),
         };
         console.notice(&format!("stored as {tag}"));
@@ -111,7 +123,7 @@ impl Build {
     }
 
     /// Converts the flags to the library's description of a build.
-    fn into_request(self) -> ImageBuild {
+    fn into_request(self, project_dir: &Path) -> Result<ImageBuild> {
         let mut request = ImageBuild::new(self.context);
         request.dockerfile = self.file;
         request.tag = self.tag;
@@ -123,8 +135,43 @@ impl Build {
             .into_iter()
             .filter_map(parse_build_arg)
             .collect();
-        request
+        let secrets = self.build_secret.iter();
+        request.secrets = secrets
+            .map(|flag| read_build_secret(flag, project_dir))
+            .collect::<Result<_>>()?;
+        Ok(request)
     }
+}
+
+/// Reads the secret that a `--build-secret` names, in the syntax of Docker's `--secret`. No error
+/// quotes the flag, since a value may have been typed there by mistake.
+fn read_build_secret(flag: &str, project_dir: &Path) -> Result<(String, BuildSecret)> {
+    let invalid = || {
+        let message = "write --build-secret id=ID,src=FILE or --build-secret id=ID,env=NAME";
+        CommandError::new("build_secret_flag_invalid", message)
+    };
+    let mut id = None;
+    let mut source = None;
+    let mut variable = None;
+    let mut is_variable = false;
+    for field in flag.split(',') {
+        match field.split_once('=') {
+            Some(("id", value)) => id = Some(value),
+            Some(("src" | "source", value)) => source = Some(value),
+            Some(("env", value)) => variable = Some(value),
+            Some(("type", kind @ ("env" | "file"))) => is_variable = kind == "env",
+            _ => bail!(invalid()),
+        }
+    }
+    let id = id.ok_or_else(invalid)?;
+    if let Some(path) = source.filter(|_| !is_variable && variable.is_none()) {
+        return Ok((id.into(), BuildSecret::read(path.as_ref(), project_dir)?));
+    }
+    let Some(value) = std::env::var_os(variable.or(source).unwrap_or(id)) else {
+        let message = format!("the variable for the secret {} is not set", printable(id));
+        bail!(CommandError::new("build_secret_variable_unset", message));
+    };
+    Ok((id.into(), BuildSecret::new(value.into_vec())))
 }
 
 /// Splits `NAME[=VALUE]`. A name without a value gets the value of the host's environment variable.

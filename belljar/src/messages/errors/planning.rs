@@ -49,8 +49,12 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
         "dockerfile_names_image_path" => {
             "Give it a name with: belljar image import PATH --tag NAME".into()
         }
-        "dockerfile_needs_docker" => {
-            "Remove it, or build with Docker in a sandbox that has --docker".into()
+        "build_download_failed" => format!("To allow it: --allow {}", detail("rule")?),
+        "build_secret_missing" => {
+            format!("Give it with --build-secret id={},src=FILE", detail("id")?)
+        }
+        "build_secret_in_layer" => {
+            "Remove that in the same RUN. If the value belongs in the image, use --build-arg".into()
         }
         _ => return None,
     };

@@ -9,7 +9,16 @@ fn actions(text: &str) -> Vec<Action> {
 }
 
 fn script(text: &str) -> Action {
-    Action::Run(Program::Script(text.into()))
+    run(Program::Script(text.into()))
+}
+
+fn run(program: Program) -> Action {
+    Action::Run(RunArguments {
+        program,
+        script_file: None,
+        mounts: Vec::new(),
+        is_offline: false,
+    })
 }
 
 fn expand(word: &str) -> Result<String, String> {
@@ -28,7 +37,7 @@ fn line_continuations() {
     let text = "# syntax=any\nfrom a\n  run one \\  \n# comment\n\n  two # kept\nRUN\t[\"x\", \"y z\"]\nRUN [ -f x ]\\";
     let expected = [
         script("one   two # kept"),
-        Action::Run(Program::Argv(vec!["x".into(), "y z".into()])),
+        run(Program::Argv(vec!["x".into(), "y z".into()])),
         script("[ -f x ]"),
     ];
     assert_eq!(actions(text), expected);
@@ -41,6 +50,24 @@ fn line_continuations() {
         [script("a\\ b")]
     );
     assert_eq!(actions("\n# escape=`\nFROM a\nRUN a `"), [script("a `")]);
+}
+
+/// A here-document's lines are neither comments, continuations nor instructions.
+#[test]
+fn here_documents() {
+    let text = "FROM a\nRUN <<-EOF\n\t# kept \\\n\n\tFROM b\n\tEOF\n\
+                RUN cat << A >a && cat 3<<'B'\n1\nA\n2\nB\nONBUILD RUN <<C\n3\nC\nRUN a \\\\\nRUN b";
+    let expected = [
+        script("# kept \\\n\nFROM b\n"),
+        script("cat << A >a && cat 3<<'B'\n1\nA\n2\nB"),
+        Action::OnBuild("RUN <<C\n3\nC".into()),
+        script("a \\\\"),
+        script("b"),
+    ];
+    assert_eq!(actions(text), expected);
+    assert_eq!(actions(&text.replace('\n', "\r\n")), expected);
+    let trigger = Instruction::from_trigger("RUN <<C\n3\nC", 1).unwrap();
+    assert_eq!(trigger.action, script("3\n"));
 }
 
 #[test]
@@ -65,6 +92,14 @@ fn words_expand_as_in_a_shell() {
         ("${EMPTY:-a}${EMPTY-b}${UNSET-c}", "ac"),
         ("${EMPTY:+a}${EMPTY+b}${A:+c}${UNSET+d}", "bc"),
         ("${UNSET:-${A:?}}", "one two"),
+        (
+            "${A#*o}|${A##*o}|${A%o*}|${A%%o*}|${A#x}",
+            "ne two||one tw||one two",
+        ),
+        (
+            r"${A/o/0}|${A//o/$EMPTY}|${A/ */\/}|${A%\?}|${A%?}",
+            "0ne two|ne tw|one/|one two|one tw",
+        ),
         ("5$ \"it's\" ü}", "5$ it's ü}"),
     ] {
         assert_eq!(expand(word).as_deref(), Ok(expected), "{word}");
@@ -78,23 +113,36 @@ fn words_expand_as_in_a_shell() {
 #[test]
 fn mistakes_name_cause_and_line() {
     for (text, reason) in [
-        ("add a b", "ADD is not supported"),
-        ("HEALTHCHECK NONE", "HEALTHCHECK is not supported"),
-        ("VOLUME \\\n /data", "VOLUME is not supported"),
-        ("&& make", "`&&` is not an instruction"),
         (
-            "RUN --mount=type=cache,target=/c make",
-            "RUN --mount is not supported",
+            "add https://git.test/a.git#v1 b",
+            "a git repository is not supported",
         ),
-        ("RUN cat <<-'EOF'\nEOF", "here-document"),
+        ("ADD --from=a b c", "ADD --from is not supported"),
+        ("HEALTHCHECK true", "HEALTHCHECK CMD COMMAND"),
+        (
+            "HEALTHCHECK --timeout=3 CMD true",
+            "--timeout must be a duration",
+        ),
+        ("VOLUME \\\n", "VOLUME needs an argument"),
+        ("ONBUILD FROM b", "FROM cannot follow ONBUILD"),
+        ("ONBUILD COPY a", "a source and a target"),
+        ("&& make", "`&&` is not an instruction"),
+        ("RUN --mount=type=cache make", "needs a target"),
+        ("RUN --mount=type=disk,dst=/c make", "type must be bind"),
+        ("RUN --mount=taget=/c make", "no option `taget`"),
+        ("RUN --mount=type=ssh,required make", "no SSH agent"),
+        ("RUN --network=lan make", "must be default or host or none"),
+        ("RUN --device=gpu make", "RUN --device is not supported"),
+        ("RUN cat <<'EOF'\n EOF", "the here-document has no end"),
+        ("COPY <<A /a\n${x[1]}\nA", "quote the delimiter"),
         ("RUN", "RUN needs an argument"),
         ("RUN []", "names no program"),
-        ("COPY --parents a b", "COPY --parents is not supported"),
+        ("COPY --unpack a b", "COPY --unpack is not supported"),
         ("COPY --from a b", "--from needs =VALUE"),
         ("COPY a", "a source and a target"),
         ("ENV A=x y", "`y` is not NAME=VALUE"),
         ("ENV A=\"x", "a closing \" is missing"),
-        ("USER ${A#x}", "'#' is not supported"),
+        ("USER ${A:0:1}", "'0' is not supported"),
         ("SHELL bash -c", "a JSON list"),
         ("FROM b AS A", "an earlier stage is named a"),
         ("FROM b AS 1", "cannot name a stage"),
@@ -114,7 +162,10 @@ fn mistakes_name_cause_and_line() {
     ] {
         assert!(Dockerfile::parse(text).unwrap_err().reason.contains(reason));
     }
-    assert_eq!(actions("FROM a\nRUN echo '<<EOF' $((1<<2))").len(), 1);
+    assert_eq!(
+        actions("FROM a\nRUN echo '<<EOF' $((1<<2)) $(( 1 << 2 )) <<<x").len(),
+        1
+    );
 }
 
 #[test]
@@ -149,8 +200,41 @@ fn size_and_nesting_limits() {
 #[test]
 fn random_text_never_panics() {
     let pieces = [
-        "FROM a", "\nRUN ", "\nCOPY ", "\nENV ", "\nARG ", "--from=", "--", "\\", "\n", "\r", " ",
-        "\"", "'", "${", "$", "}", ":", "-", "=", "[", "]", "#", "<<", "é", "\u{a0}", "A", "\0",
+        "FROM a",
+        "\nRUN ",
+        "\nCOPY ",
+        "\nENV ",
+        "\nARG ",
+        "--from=",
+        "--",
+        "\\",
+        "\n",
+        "\r",
+        " ",
+        "\"",
+        "'",
+        "${",
+        "$",
+        "}",
+        ":",
+        "-",
+        "=",
+        "[",
+        "]",
+        "#",
+        "<<",
+        "é",
+        "\u{a0}",
+        "A",
+        "\0",
+        "\nADD ",
+        "\nONBUILD ",
+        "\nA\n",
+        "--mount=",
+        ",",
+        "%",
+        "/",
+        "*",
     ];
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..20_000 {

@@ -3,17 +3,7 @@
 //! `user()` has the image `small`, in which `/lib` links to `usr/lib`, the account `app` is 500:600
 //! and the group `staff` is 50.
 
-use super::{StoredImage, build, user};
-use crate::images::User;
-
-/// Builds `instructions` on top of the image `small`, and returns the result.
-#[track_caller]
-fn build_on_small(user: &User, instructions: &str) -> StoredImage {
-    let id = build(user, &format!("FROM small\n{instructions}"))
-        .output()
-        .success();
-    StoredImage::find(user, &id)
-}
+use super::{StoredImage, build, build_on_small, user};
 
 /// Sources and targets mean what they do in Docker.
 #[test]
@@ -30,6 +20,18 @@ fn paths_match_docker() {
         ("WORKDIR /w\nWORKDIR x\nCOPY ./src/lib .", "w/x/x.so"),
         ("ARG D='a dir'\nCOPY [\"$D\", \"/$D\"]", "a dir a dir/f"),
         ("COPY --from=small /lib/../../bin/sh /shell", "shell"),
+        ("COPY link /\nCOPY none* /new/", "link"),
+        ("COPY --link --parents src/*.c /", "src src/a.c src/b.c"),
+        ("COPY --parents ./src/./lib /etc", "etc/lib etc/lib/x.so"),
+        (
+            "COPY --parents **/*.so /p",
+            "p p/src p/src/lib p/src/lib/x.so",
+        ),
+        (
+            "COPY --exclude=*.c --exclude=!b.c src /etc",
+            "etc/b.c etc/lib etc/lib/x.so",
+        ),
+        ("COPY <<A <<B /etc\nA\nB", "etc/B"),
     ] {
         assert_eq!(
             build_on_small(&user, instructions).top_layer_names(),
@@ -39,7 +41,7 @@ fn paths_match_docker() {
     }
     for (instructions, cause) in [
         ("COPY src/*.c /one", "end the target with a /"),
-        ("COPY none* /", "nothing matches"),
+        ("COPY src/a.c <<A /one\nA", "end the target with a /"),
         (
             "COPY src /etc/passwd",
             "the image has a file at \"/etc/passwd\"",
@@ -48,7 +50,7 @@ fn paths_match_docker() {
             "COPY --chown=nobody src /",
             "\"nobody\" is not in the image's /etc/passwd",
         ),
-        ("COPY --chmod=u+x src /", "not an octal mode"),
+        ("COPY --chmod=u+y src /", "is not a mode"),
     ] {
         let dockerfile = format!("FROM small\n{instructions}");
         build(&user, &dockerfile)
@@ -65,6 +67,12 @@ fn owners_and_modes() {
     for (instructions, entry) in [
         ("COPY file /f", "640 0:0 text"),
         ("COPY --chown=app --chmod=4755 file /f", "4755 500:600 text"),
+        ("COPY --chmod=u+x,o=g file /f", "744 0:0 text"),
+        ("ARG A=1\nCOPY <<-E /f\n\t'$A' \\$A\n\tE", "644 0:0 '1' $A"),
+        (
+            "ARG A=1\nCOPY --chmod=755 <<'E' /f\n$A \\n\nE",
+            "755 0:0 $A \\n",
+        ),
         ("COPY --chown=7:staff file /f", "640 7:50 text"),
         (
             "COPY --chown=7 file /f\nFROM scratch\nCOPY --from=0 /f /f",
@@ -93,13 +101,14 @@ fn copy_cannot_leave_context() {
         "relative",
         "relative/canary",
         "../secrets/canary",
-        "rel*/*",
-        "abs*",
         "pipe",
     ] {
         let ran = build(&user, &format!("FROM scratch\nCOPY {source} /")).output();
         ran.assert_refused(&["in the build's context"]);
     }
+    // A pattern that matches nothing adds no layer.
+    let matched = build_on_small(&user, "COPY rel*/* abs* /\nCOPY --parents **/canary /");
+    assert_eq!(matched.layers.len(), 1);
     let all = build_on_small(&user, "COPY . /").top_layer();
     assert_eq!(all["relative"], "777 0:0 ../secrets");
     assert!(all.values().all(|entry| !entry.contains("made-up")));

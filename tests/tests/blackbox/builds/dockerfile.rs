@@ -5,7 +5,8 @@
 
 use serde_json::json;
 
-use super::{StoredImage, build, user};
+use super::{StoredImage, build, build_on_small, user};
+use crate::images::fixtures::digest;
 
 /// A multi-stage Dockerfile that uses most instructions. The stage `unused` would fail, so it shows
 /// that a stage which is not needed does not run.
@@ -117,6 +118,78 @@ fn config_survives_save_and_import() {
     assert_eq!(user.host("ls -A"), "Dockerfile\napp.tar\n");
 }
 
+/// These instructions are recorded in the fields that Docker reads. `ONBUILD` runs in the next build
+/// only, and can need a stage that nothing else does.
+#[test]
+fn recorded_settings_and_onbuild() {
+    let user = user();
+    let parent = r#"
+FROM small
+MAINTAINER A <a@a.test>
+ARG D=/data
+VOLUME $D /b
+VOLUME ["/c d"]
+STOPSIGNAL 9
+HEALTHCHECK --interval=1m30s --retries=2 --timeout=0s CMD test -e $A
+ONBUILD ENV A=1
+ONBUILD COPY --from=files /$A /"#;
+    let id = build(&user, parent).args(["-t", "parent"]).output();
+    let config = StoredImage::find(&user, &id.success()).config;
+    assert_eq!(config["author"], "A <a@a.test>");
+    let settings = &config["config"];
+    assert_eq!(
+        settings["Volumes"],
+        json!({ "/data": {}, "/b": {}, "/c d": {} })
+    );
+    assert_eq!(settings["StopSignal"], "9");
+    assert_eq!(
+        settings["Healthcheck"],
+        json!({ "Test": ["CMD-SHELL", "test -e $A"], "Interval": 90_000_000_000_u64, "Retries": 2 })
+    );
+    assert_eq!(
+        settings["OnBuild"],
+        json!(["ENV A=1", "COPY --from=files /$A /"])
+    );
+
+    let child = "FROM scratch AS files\nCOPY Dockerfile /1\nFROM parent\nHEALTHCHECK NONE";
+    let child = build_on_small(&user, child);
+    assert_eq!(child.top_layer_names(), "1");
+    assert_eq!(
+        child.config["config"]["Healthcheck"],
+        json!({ "Test": ["NONE"] })
+    );
+    assert_eq!(child.config["config"].get("OnBuild"), None);
+}
+
+/// Each step is found under the key that 0.1.0 gave it. The `RUN` would fail if it ran.
+#[test]
+fn steps_cached_by_first_release() {
+    let user = user();
+    user.host("echo text >file; chmod 644 file");
+    let base = build_on_small(&user, "").config;
+    let base = digest(base["rootfs"]["diff_ids"][0].as_str().unwrap().as_bytes());
+    let hex = |text: &str| digest(text.as_bytes()).replace("sha256:", "");
+    let files = hex("1 false\"file\" File(5) 644\ntext\n");
+    let placement =
+        r#"Placement { target: "/f", is_directory: false, chown: Some("7"), chmod: Some(493) }"#;
+    let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let argv = r#"["/bin/sh","-c","exit   1"]"#;
+    for description in [
+        format!(r#"{{"dir":"/","env":["{path}"],"logins":[],"run":{argv},"user":""}}"#),
+        format!("copy {files} {placement}"),
+        format!(r#"copy ["/bin/sh"] of {base} {placement}"#),
+    ] {
+        let key = hex(&format!("1 {base} {description}"));
+        let empty_layer = format!("steps/{key}/{}", hex(&"\0".repeat(1024)));
+        user.write(user.cache().join(empty_layer), [0; 1024]);
+    }
+    let dockerfile = "FROM small\nRUN exit \\\n  1\nCOPY --chown=7 --chmod=755 file /f\n\
+                      COPY --from=small --chown=7 --chmod=755 /bin/sh /f";
+    let ran = build(&user, dockerfile).output();
+    ran.success();
+    assert_eq!(ran.stderr.matches("(cached)").count(), 3, "{}", ran.stderr);
+}
+
 /// A mistake in the Dockerfile or the flags is reported before the first `RUN` starts. Each case is
 /// appended to two fixed lines, so its own lines count from 3.
 #[test]
@@ -129,7 +202,12 @@ fn mistakes_refused_before_any_step() {
         ran.assert_refused(phrases);
         assert!(!ran.stderr.contains("RUN true"));
     };
-    check("\nADD a b", &[], &["Dockerfile:4: ADD is not supported"]);
+    check(
+        "\nADD git@a.test:b.git c",
+        &[],
+        &["Dockerfile:4: ADD of a git repository"],
+    );
+    check("", &["--secret", "id=a,src=b"], &["use --build-secret"]);
     check(
         "COPY --from=one a b",
         &[],

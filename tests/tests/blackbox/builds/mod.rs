@@ -1,8 +1,10 @@
 //! The policy's `setup` commands, and `belljar image build`. Both run each command as a step in a
 //! sandbox of its own, and cache the step's changes as an image layer.
 
+mod add;
 mod copy;
 mod dockerfile;
+mod mounts;
 mod setup;
 mod slow;
 
@@ -38,6 +40,15 @@ fn user() -> User {
 fn build(user: &User, dockerfile: &str) -> TestCommand {
     user.write("Dockerfile", dockerfile);
     user.image(["build", "--vmm", &tools::vmm()])
+}
+
+/// Builds `instructions` on top of the image `small`, and returns the result.
+#[track_caller]
+fn build_on_small(user: &User, instructions: &str) -> StoredImage {
+    let id = build(user, &format!("FROM small\n{instructions}"))
+        .output()
+        .success();
+    StoredImage::find(user, &id)
 }
 
 /// Writes a policy file with these `setup` commands followed by `rest`. Returns its `--policy`
