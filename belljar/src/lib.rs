@@ -29,6 +29,7 @@ pub use belljar_jobs::add_jobs_to_inventory;
 pub use belljar_jobs::{
     Blocked, CancelReason, JobEvent, JobReporter, RunnerEvent, Shortage, job, runner,
 };
+pub use belljar_sandbox::download_cache;
 pub use belljar_sandbox::scaffold;
 pub use belljar_sandbox::tools;
 pub use belljar_sandbox::usage;

@@ -30,6 +30,7 @@ fn scan_package_index(bytes: &[u8]) {
         (IndexKind::Cargo, "json"),
         (IndexKind::Pip, "json"),
         (IndexKind::Pip, "html"),
+        (IndexKind::Dnf, "xml"),
     ] {
         let mut scanner = LinkScanner::new(kind, &path, content_type).unwrap();
         let found = bytes.chunks(9).flat_map(|piece| scanner.feed(piece));

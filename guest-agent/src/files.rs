@@ -122,6 +122,17 @@ pub fn write_guest_file(file: &GuestFile, user: &User) -> Result<()> {
     Ok(())
 }
 
+/// Writes a file under `~/` as [`write_guest_file`] does, unless something is at its path. The guest
+/// can do without the file, so a failure is only logged, as when the home is a share.
+pub fn write_default_file(file: &GuestFile, user: &User) {
+    let path = Path::new(&user.home).join(file.path.trim_start_matches("~/"));
+    if path.symlink_metadata().is_err()
+        && let Err(error) = write_guest_file(file, user)
+    {
+        warn!(%error, "cannot write a default file");
+    }
+}
+
 /// Makes each locale that `env` names an alias of `C.UTF-8`, if the image has no other locales.
 ///
 /// Programs would otherwise print a warning at every start, and fall back to ASCII.

@@ -88,6 +88,9 @@ impl Sandbox {
         crate::locks::start(&shares_root)?;
         timer.log_step("mounted the shares");
 
+        for file in &setup.default_files {
+            files::write_default_file(file, &user);
+        }
         for file in &setup.files {
             files::write_guest_file(file, &user)?;
         }

@@ -50,6 +50,7 @@ pub use layer_writer::LayerWriter;
 pub use mount_cache::MountCache;
 pub use progress::{NoProgress, Progress};
 pub use reference::{BASE, local_path};
+pub use rootfs::ImageFiles;
 pub use stage::{Settings, Stage, StepLock};
 pub use store::{PREVIOUS_BASE, Store, Tag};
 pub use tar_reader::TarReader;

@@ -82,6 +82,7 @@ impl Host {
         let mut builder = Sandbox::builder()
             .undo(false)
             .git_config(false)
+            .download_caches(false)
             .workspace(workspace)
             .policy(policy)
             .machine(self.machine.clone())

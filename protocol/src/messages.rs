@@ -166,6 +166,8 @@ pub struct Setup {
     pub mounts: Vec<Mount>,
     /// The root certificate of the host's HTTPS proxy, which the guest is to trust.
     pub ca_pem: String,
+    /// Files to write before `files`, unless the path exists or is in a share.
+    pub default_files: Vec<GuestFile>,
     /// Files to write once the shares are mounted.
     pub files: Vec<GuestFile>,
     /// The base environment of every process. A later entry overrides an earlier one.

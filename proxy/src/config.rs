@@ -37,6 +37,8 @@ pub struct Config {
     /// Where the guest has [`Proxy::ca_pem`](crate::Proxy::ca_pem), for the hint to a client that
     /// does not trust it.
     pub guest_ca_file: String,
+    /// The file that keeps, between runs, the download locations that package indexes have listed.
+    pub download_record: Option<PathBuf>,
     /// The host's environment: the values of secrets, `HTTPS_PROXY` and related variables, and
     /// `SSL_CERT_FILE`.
     pub env: HashMap<String, String>,
@@ -65,6 +67,7 @@ impl Config {
             seed: Self::random_seed(),
             audit_log: audit_log.into(),
             guest_ca_file: "the sandbox's CA".into(),
+            download_record: None,
             env: env.collect(),
             masked: None,
             resolver: Arc::new(SystemResolver),

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use belljar_supervisor::{Dirs, Error, Result, Staging, real_path};
+use belljar_supervisor::{Dirs, Error, Result, Staging, files, real_path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tracing::debug;
@@ -31,6 +31,8 @@ pub(crate) struct HostTools {
     pub directory: Staging,
     /// How long one command may take.
     pub timeout: Duration,
+    /// The directory that a guest may have written.
+    workspace: Option<PathBuf>,
 }
 
 /// What a tool that ran to its end printed.
@@ -55,6 +57,7 @@ impl HostTools {
             variables,
             directory,
             timeout: DEFAULT_TIMEOUT,
+            workspace: workspace.map(Into::into),
         })
     }
 
@@ -64,6 +67,53 @@ impl HostTools {
             .get(OsStr::new(name))
             .map(OsString::as_os_str)
             .filter(|value| !value.is_empty())
+    }
+
+    /// Returns the value of one of the tools' variables, unless it is empty or not UTF-8.
+    pub fn text(&self, name: &str) -> Option<String> {
+        Some(self.variable(name)?.to_str()?.into())
+    }
+
+    /// Returns the directories of the tools' `PATH`.
+    pub fn search_path(&self) -> Vec<PathBuf> {
+        let path = self.variable("PATH");
+        path.into_iter().flat_map(env::split_paths).collect()
+    }
+
+    /// Returns whether `program` is on the tools' `PATH`.
+    pub fn has(&self, program: &str) -> bool {
+        let mut directories = self.search_path().into_iter();
+        directories.any(|directory| directory.join(program).is_file())
+    }
+
+    /// Returns the user's `XDG_CONFIG_HOME`.
+    pub fn config_home(&self) -> PathBuf {
+        let named = self.variable("XDG_CONFIG_HOME").map(PathBuf::from);
+        named.unwrap_or_else(|| self.home.join(".config"))
+    }
+
+    /// Returns the text of a tool's configuration file, which is empty if there is no file. Fails
+    /// for a file that leads into the workspace, where a guest could choose its content.
+    pub fn read_settings(&self, path: &Path) -> ToolResult<String> {
+        let path = self.directory.path().join(path);
+        // `/dev/null` is how users turn a file off.
+        let Some(real) = path.canonicalize().ok().filter(|it| it.is_file()) else {
+            return Ok(String::new());
+        };
+        if self
+            .workspace
+            .as_ref()
+            .is_some_and(|it| real.starts_with(it))
+        {
+            return Err(format!(
+                "{path:?} is in the workspace, which guests can write"
+            ));
+        }
+        let bytes = files::open_regular(&real)
+            .and_then(|file| files::read_with_limit(file, MAX_OUTPUT_BYTES))
+            .map_err(|error| format!("cannot read {path:?}: {error}"))?;
+        // This follows a byte order mark, if there is one.
+        Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
     }
 
     /// Returns a command for `words`, with the tools' directory and variables.
@@ -79,6 +129,7 @@ impl HostTools {
             ("LC_ALL", "C.UTF-8"),
             ("COLUMNS", "2000"),
             ("NO_COLOR", "1"),
+            ("GOTOOLCHAIN", "local"),
             ("NPM_CONFIG_UPDATE_NOTIFIER", "false"),
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
             ("RUSTUP_AUTO_INSTALL", "0"),

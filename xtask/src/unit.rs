@@ -37,6 +37,7 @@ const NO_VM_TESTS: &[&str] = &[
     "policy::commands::",
     "policy::docs::",
     "policy::layers::",
+    "policy::packages::image_sources_",
     "runners::gitlab::stage_outside_gitlab",
     "sandboxes::newer_format_refused",
     "stopped::rm_kills_only_its_own_supervisor",

@@ -92,6 +92,7 @@ fn describe(part: &Part) -> String {
         Kind::HeldChanges => format!("held changes of {name}"),
         Kind::Journals => format!("undo journals ({})", part.paths.len()),
         Kind::LocalFiles => format!("local files {hash}"),
+        Kind::DownloadCaches => format!("download caches {hash}"),
         Kind::AgentHistory => format!("agents' history {hash}"),
         Kind::JobCopy => "a job's copy".into(),
         Kind::RunnerWorkspace => "a CI job's workspace".into(),
@@ -125,6 +126,10 @@ fn command_to_free(part: &Part, all: &[Part]) -> Option<String> {
             Some(project) => format!("belljar reset-local {}", quote(project)?),
             // The directory itself records that a guest could write the project.
             None => format!("rm -rf {}/*", quote(path)?),
+        },
+        Kind::DownloadCaches => match &part.project {
+            Some(project) => format!("belljar prune --downloads {}", quote(project)?),
+            None => "belljar prune --downloads".into(),
         },
         Kind::JobCopy if all.iter().any(is_running_there) => return None,
         Kind::JobCopy => "belljar prune --jobs".into(),

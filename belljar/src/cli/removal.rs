@@ -1,7 +1,9 @@
 //! Removes sandboxes and journals for `rm` and `prune`, and says what is dropped and what stays.
 
+use std::path::PathBuf;
+
 use belljar::workspace::{Expired, Expiry, journals};
-use belljar::{Dirs, Result, StoredSandbox};
+use belljar::{Dirs, Result, StoredSandbox, download_cache, printable};
 use indicatif::HumanBytes;
 use tracing::debug;
 
@@ -74,6 +76,22 @@ pub fn prune_journals(dirs: &Dirs, all: bool) -> Result<()> {
     Ok(())
 }
 
+/// Deletes the download caches of `projects`, or of every project if none is named.
+pub fn prune_downloads(dirs: &Dirs, projects: &[PathBuf]) -> Result<()> {
+    let removed = download_cache::remove(dirs, projects)?;
+    output::message(&format!(
+        "deleted the download caches of {}",
+        pluralize(removed.projects, "project")
+    ));
+    for project in removed.in_use {
+        output::message(&format!(
+            "kept those of {}, where a sandbox is running",
+            printable(project)
+        ));
+    }
+    Ok(())
+}
+
 fn print_dropped(dropped: &[Expired]) {
     let describe = |expired: &Expired| {
         let part = if expired.is_whole {
@@ -83,7 +101,7 @@ fn print_dropped(dropped: &[Expired]) {
         };
         format!(
             "{part}{} ({})",
-            belljar::printable(&expired.sandbox),
+            printable(&expired.sandbox),
             HumanBytes(expired.bytes)
         )
     };

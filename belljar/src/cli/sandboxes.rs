@@ -67,6 +67,9 @@ pub enum Command {
         /// Also drop the journal of every sandbox that is not running. Its runs can no longer be undone
         #[arg(long)]
         journals: bool,
+        /// Also delete the package managers' download caches: those of the project in DIR, or of all
+        #[arg(long, value_name = "DIR", num_args = 0..=1)]
+        downloads: Option<Vec<std::path::PathBuf>>,
     },
 }
 
@@ -102,11 +105,15 @@ impl Command {
                 force,
                 jobs,
                 journals,
+                downloads,
             } => {
                 TempPath::remove_stale(dirs);
                 let code = prune(dirs, force).await;
                 removal::prune_journals(dirs, journals)?;
                 job::prune_copies(dirs, jobs).await?;
+                if let Some(projects) = downloads {
+                    removal::prune_downloads(dirs, &projects)?;
+                }
                 code
             }
         }

@@ -258,6 +258,8 @@ pub fn policy_notices(notices: &[Notice]) -> Vec<String> {
         NoticeKind::Warning,
         NoticeKind::Ceiling,
         NoticeKind::Untrusted,
+        NoticeKind::Index,
+        NoticeKind::UntrustedImage,
     ] {
         let mut of_kind = notices.iter().filter(|notice| notice.kind == kind);
         let shown = of_kind.by_ref().take(MAX_NOTICES_PER_KIND);

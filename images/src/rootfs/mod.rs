@@ -20,6 +20,7 @@ pub(crate) mod rootfs_test;
 use std::io::Read;
 use std::path::Path;
 
+pub use self::lookup::ImageFiles;
 use self::tar_stream::{Entry, EntryKind, TarStream};
 use self::tree::{Directory, ImagePath, Node, NodeKind, Tree, bad_entry};
 use crate::{Error, Result, limits};

@@ -74,6 +74,29 @@ impl Store {
         })
     }
 
+    /// Returns what [`image`](Self::image) would, if that is stored. Fetches and builds nothing.
+    pub fn find(&self, reference: &str) -> Option<Image> {
+        let name = Self::full_name(reference).ok()?;
+        match LocalReference::parse(reference) {
+            Some(local) => {
+                let fingerprint = local_fingerprint(&local).ok()?;
+                self.index().get_by_name(&name, Some(&fingerprint))
+            }
+            None => self
+                .find_without_parsing(reference)
+                .or_else(|| self.index().get_by_name(&name, None)),
+        }
+    }
+
+    /// Returns one spelling for all the references that name the same image or path.
+    pub fn full_name(reference: &str) -> Result<String> {
+        match LocalReference::parse(reference) {
+            Some(local) => local_name(&local),
+            None if reference == BASE || reference.starts_with("sha256:") => Ok(reference.into()),
+            None => Ok(RegistryReference::parse(reference)?.name),
+        }
+    }
+
     /// Looks for a stored image by the usual spellings of its name, and then by id.
     ///
     /// This is the fast path, because parsing a reference compiles a regular expression.

@@ -14,6 +14,8 @@ pub enum IndexKind {
     Pip,
     /// In `dl` of a sparse index's `config.json`.
     Cargo,
+    /// In the lines of dnf's mirror list, or in the `<url>` elements of its metalink.
+    Dnf,
 }
 
 impl_keyword_enum!(IndexKind, "a kind of package index", {
@@ -21,4 +23,5 @@ impl_keyword_enum!(IndexKind, "a kind of package index", {
     Npm => "npm",
     Pip => "pip",
     Cargo => "cargo",
+    Dnf => "dnf",
 });

@@ -228,8 +228,8 @@ impl NetworkRules {
     /// allowed the index's response. Deny rules and the ceiling still take precedence.
     ///
     /// Does nothing if the download is already known, if a rule without limits allows its host, or
-    /// if `MAX_DOWNLOADS` have been added.
-    pub fn add_download(&mut self, download: Download, origin: &Origin) {
+    /// if `MAX_DOWNLOADS` have been added. Returns whether it has added a rule.
+    pub fn add_download(&mut self, download: Download, origin: &Origin) -> bool {
         // A download's rule also allows its redirects. A host that a plain rule already allows must
         // not gain that ability.
         let is_already_allowed = self
@@ -240,7 +240,7 @@ impl NetworkRules {
             || self.downloads.len() >= MAX_DOWNLOADS
             || self.known_downloads.contains(&download)
         {
-            return;
+            return false;
         }
 
         // A download may redirect once, for example to a storage bucket, and no further.
@@ -251,7 +251,7 @@ impl NetworkRules {
             ..origin.layer.into()
         };
         self.downloads.insert(Sourced { value, origin });
-        self.known_downloads.insert(download);
+        self.known_downloads.insert(download)
     }
 
     /// Returns the deny rule that refuses all traffic to `ip` and `port`, if any. Narrowed deny

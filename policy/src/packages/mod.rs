@@ -11,13 +11,14 @@ mod scanner;
 
 pub use mirrors::Mirrors;
 pub use scanner::LinkScanner;
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 pub use crate::network::IndexKind;
 use crate::{HostName, HostPattern, Method, PathPattern, Rule};
 
 /// A download location that a package index has listed.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Download {
     pub(crate) host: HostName,
     pub(crate) port: u16,

@@ -80,6 +80,23 @@ fn cargo_dl_templates() {
 }
 
 #[test]
+fn dnf_mirror_lists() {
+    let metalink = r#"<metalink xmlns="http://evil.test/a/b">
+        <url protocol="rsync" preference="100">rsync://one.test/linux/repomd.xml</url>
+        <url protocol="https" preference="99" >https://two.test/pub/linux/repomd.xml</url>
+        </metalink>"#;
+    assert_eq!(
+        scan(IndexKind::Dnf, "/metalink", "", metalink),
+        ["two.test:443/pub/**"]
+    );
+    let list = "# see http://evil.test/a/b\r\nhttp://three.test/linux/9/\r\n";
+    assert_eq!(
+        scan(IndexKind::Dnf, "/mirrorlist", "", list),
+        ["three.test:80/linux/**"]
+    );
+}
+
+#[test]
 fn scan_stops_on_bad_token() {
     let link = r#""versions": {"1": {"dist": {"tarball": "https://files.test/a/b"}}}}"#;
     for start in [

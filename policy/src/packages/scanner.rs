@@ -20,7 +20,7 @@ use html5gum::{Token, Tokenizer};
 use super::{Download, IndexKind};
 use crate::RequestPath;
 
-/// The longest JSON string or HTML tag that is kept in memory. A longer one ends the scan.
+/// The longest JSON string, HTML tag or line that is kept in memory. A longer one ends the scan.
 const MAX_TOKEN_BYTES: usize = 1 << 20;
 
 /// Scans one response of a package index.
@@ -36,6 +36,8 @@ enum Body {
     Json(Box<JsonScanner>),
     /// The bytes received so far of a tag that is not yet complete.
     Html(Vec<u8>),
+    /// The bytes received so far of a line that is not yet complete.
+    Lines(Vec<u8>),
 }
 
 struct JsonScanner {
@@ -59,6 +61,7 @@ impl LinkScanner {
                 .iter()
                 .any(|end| path.ends_with(end)),
             IndexKind::Cargo => path.ends_with("/config.json"),
+            IndexKind::Dnf => !path.ends_with(".rpm") && !path.contains("/repodata/"),
         }
     }
 
@@ -69,6 +72,8 @@ impl LinkScanner {
         }
         let body = if kind == IndexKind::Pip && content_type.to_ascii_lowercase().contains("html") {
             Body::Html(Vec::new())
+        } else if kind == IndexKind::Dnf {
+            Body::Lines(Vec::new())
         } else {
             let parser = JsonParser::new(PushJsonFeeder::new());
             Body::Json(Box::new(JsonScanner {
@@ -102,6 +107,7 @@ impl LinkScanner {
         let outcome = match &mut self.body {
             Some(Body::Json(json)) => json.feed(chunk, &mut on_link),
             Some(Body::Html(partial_tag)) => feed_html(partial_tag, chunk, &mut on_link),
+            Some(Body::Lines(partial_line)) => feed_lines(partial_line, chunk, &mut on_link),
             None => None,
         };
         if outcome.is_none() {
@@ -194,6 +200,33 @@ fn feed_html(
             }
             partial_tag.clear();
             partial_tag.push(b'<');
+        }
+    }
+    Some(())
+}
+
+/// Calls `on_link` with each complete line of a mirror list. A metalink has one element on a line,
+/// and `on_link` gets the text of each `<url>`. Returns `None` if the scan must stop because a line
+/// is too long.
+fn feed_lines(
+    partial_line: &mut Vec<u8>,
+    chunk: &[u8],
+    on_link: &mut impl FnMut(&str),
+) -> Option<()> {
+    for part in chunk.split_inclusive(|&byte| byte == b'\n') {
+        partial_line.extend_from_slice(part);
+        if partial_line.len() > MAX_TOKEN_BYTES {
+            return None;
+        }
+        if part.ends_with(b"\n") {
+            let line = String::from_utf8_lossy(partial_line);
+            let line = line.trim();
+            let element = line.strip_prefix("<url").and_then(|rest| {
+                let (_attributes, text) = rest.split_once('>')?;
+                text.strip_suffix("</url>")
+            });
+            on_link(element.unwrap_or(line));
+            partial_line.clear();
         }
     }
     Some(())

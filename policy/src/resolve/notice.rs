@@ -32,6 +32,12 @@ pub enum NoticeKind {
     Warning,
     /// Reports how a key in another tool's file was imported.
     Import,
+    /// Says where the preset `packages` found an index that the host's tools did not name.
+    Index,
+    /// An image names package sources that the user has not trusted. The text has their hosts, and
+    /// the origin's file is the image.
+    #[serde(rename = "untrusted_image")]
+    UntrustedImage,
 }
 
 impl Notice {
@@ -51,6 +57,12 @@ impl fmt::Display for Notice {
         match kind {
             NoticeKind::Untrusted => write!(f, "ignored until `belljar trust`: {text} ({origin})"),
             NoticeKind::Import => write!(f, "{text} ({origin})"),
+            NoticeKind::Index => f.write_str(text),
+            NoticeKind::UntrustedImage => write!(
+                f,
+                "not allowed until `belljar trust --image {}`: its package sources {text}",
+                Printable(origin.file.as_deref().unwrap_or_default())
+            ),
             NoticeKind::Ceiling | NoticeKind::Warning => write!(f, "warning: {text} ({origin})"),
         }
     }

@@ -6,6 +6,7 @@
 //! all other rules.
 
 mod ask;
+mod download_record;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -27,6 +28,7 @@ use crate::refusal::Refusal;
 use crate::target::{AddressScope, HTTPS_PORT, Target};
 pub use ask::Answer;
 use ask::Questions;
+use download_record::DownloadRecord;
 
 /// One sandbox's network rules and mode. Allow rules can be added while the sandbox runs.
 pub(crate) struct AccessControl {
@@ -36,6 +38,7 @@ pub(crate) struct AccessControl {
     /// The hosts of the allow rules that have been removed.
     removed: watch::Sender<Vec<HostPattern>>,
     questions: Questions,
+    download_record: Option<DownloadRecord>,
     log: Arc<AuditLog>,
 }
 
@@ -90,11 +93,17 @@ impl Subject {
 
 impl AccessControl {
     pub fn new(config: &Config, log: Arc<AuditLog>) -> Self {
+        let mut rules = NetworkRules::new(&config.policy);
+        let download_record = config.download_record.clone().map(DownloadRecord::new);
+        for download in download_record.iter().flat_map(DownloadRecord::read) {
+            rules.add_download(download, &Layer::User.into());
+        }
         Self {
             sandbox: config.sandbox.clone(),
             mode: config.policy.network.mode,
-            rules: Mutex::new(NetworkRules::new(&config.policy)),
             removed: watch::Sender::default(),
+            rules: Mutex::new(rules),
+            download_record,
             questions: Questions::new(config.limits.answer),
             log,
         }
@@ -290,6 +299,17 @@ impl AccessControl {
     pub fn allow_downloads(&self, downloads: impl IntoIterator<Item = Download>, origin: &Origin) {
         for download in downloads {
             lock(&self.rules).add_download(download, origin);
+        }
+    }
+
+    /// Like [`allow_downloads`](Self::allow_downloads), for the links in a page that the guest may
+    /// keep in a cache. Later runs allow them too.
+    pub fn allow_listed_downloads(&self, downloads: Vec<Download>, origin: &Origin) {
+        for download in downloads {
+            let is_new = lock(&self.rules).add_download(download.clone(), origin);
+            if is_new && let Some(record) = &self.download_record {
+                record.add(&download);
+            }
         }
     }
 

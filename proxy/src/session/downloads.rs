@@ -109,7 +109,7 @@ impl IndexRequest {
         let access = Arc::clone(access);
         let scanned = body.inspect_frame(move |frame| {
             if let Some(chunk) = frame.data_ref() {
-                access.allow_downloads(scanner.feed(chunk), &self.origin);
+                access.allow_listed_downloads(scanner.feed(chunk), &self.origin);
             }
         });
         scanned.boxed_unsync()

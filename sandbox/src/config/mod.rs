@@ -24,7 +24,8 @@ pub(crate) use self::enclosing::{add_enclosing_restrictions, find_checkout};
 pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};
-pub(crate) use self::packages::guest_files;
+pub use self::packages::ImageSources;
+pub(crate) use self::packages::{default_guest_files, guest_files, remember_tool_image};
 pub(crate) use self::store::{recipe_files, recipes_dir};
 pub use self::store::{remove_saved_allow, save_allow, save_preset};
 pub use self::trust::{ExistingFile, Project};
@@ -147,6 +148,32 @@ pub fn load_alone(
     )
 }
 
+/// Finds the package mirrors of `policy` again, for a policy that was resolved before its image was
+/// stored. Returns the notices about images.
+pub(crate) fn refresh_mirrors(
+    policy: &mut Policy,
+    dirs: &Dirs,
+    workspace: &Path,
+) -> Result<Vec<Notice>, Error> {
+    let mut notices = Vec::new();
+    let mut flags = Document::default();
+    let name = presets::PACKAGES.to_owned();
+    flags.network.presets.push(name.into());
+    let (preset, _) = Policy::resolve(&Layers {
+        flags,
+        mirrors: packages::find_mirrors(dirs, workspace, policy, &mut notices)?,
+        ..Layers::default()
+    })?;
+    for rule in preset.network.allow {
+        if policy.network.allow.iter().all(|it| it.value != rule.value) {
+            policy.network.allow.push(rule);
+        }
+    }
+    policy.mirrors = preset.mirrors;
+    notices.retain(|notice| notice.kind != NoticeKind::Warning);
+    Ok(notices)
+}
+
 /// Reads the system policy afresh, and limits `policy` by it. Every start does this, because a
 /// stored policy may be older than the system policy.
 pub(crate) fn apply_system_policy(policy: &mut Policy, dirs: &Dirs) -> Result<(), Error> {
@@ -220,7 +247,9 @@ fn resolve(
         .collect();
     layers.presets = store::read_presets(dirs, &named)?;
     if named.iter().any(|name| name == presets::PACKAGES) {
-        layers.mirrors = packages::find_mirrors(dirs, workspace, &mut notices)?;
+        // The indexes depend on the image and the tools, which any layer may choose.
+        let (policy, _) = Policy::resolve(&layers)?;
+        layers.mirrors = packages::find_mirrors(dirs, workspace, &policy, &mut notices)?;
     }
 
     let (policy, policy_notices) = Policy::resolve(&layers)?;

@@ -22,12 +22,16 @@ pub(crate) fn reduce_to_files(plan: &mut Plan, only_reads: bool, host: &HostInfo
         plan.blockers.clear();
         spec.shares = None;
     }
+    if let Some(shares) = &mut spec.shares {
+        shares.download_record = None;
+    }
     let mut policy = Policy::default();
     policy.files = std::mem::take(&mut spec.policy.files);
     spec.policy = policy;
     spec.network = NetworkOptions::default();
     spec.guest.purpose = Purpose::Files;
     spec.guest.signing = Signing::Off;
+    spec.guest.default_files.clear();
     spec.guest.files.clear();
     spec.guest.templates.clear();
     Ok(())

@@ -34,6 +34,7 @@ use tracing::debug;
 pub(crate) use self::files_only::reduce_to_files;
 pub(crate) use self::step::StepPlanner;
 use crate::config;
+use crate::download_cache;
 use crate::event::Event;
 use crate::host_info::HostInfo;
 use crate::recipe::{AppliedRecipe, GuestDirs, Recipe};
@@ -119,6 +120,9 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
     let machine = machine::plan(&request.machine, &policy, host)?;
     blockers.extend(machine::check_backend(&machine, &policy, host).err());
 
+    // What a run under review writes must not reach a later run without the user's consent.
+    request.no_download_caches |=
+        request.review || !download_cache::is_wanted(&host.dirs, &workspace, &policy);
     let shares = plan_shares(&request, &policy, recipe.as_ref());
     let volume_errors = shares
         .volumes
@@ -212,7 +216,14 @@ fn load_policy(
     host: &HostInfo,
 ) -> Result<(Policy, Vec<Notice>)> {
     let (mut policy, notices) = match source {
-        PolicySource::Given(policy) => (Policy::clone(policy), Vec::new()),
+        PolicySource::Given(policy) => {
+            let mut policy = Policy::clone(policy);
+            let mut notices = Vec::new();
+            if policy.mirrors.awaits_image {
+                notices = config::refresh_mirrors(&mut policy, &host.dirs, workspace)?;
+            }
+            (policy, notices)
+        }
         PolicySource::Files(layers) => {
             let flags = layers.flags.clone();
             let (mut policy, notices) = config::load(&host.dirs, workspace, &layers.files, flags)?;
@@ -237,6 +248,8 @@ fn plan_shares(request: &Request, policy: &Policy, recipe: Option<&AppliedRecipe
         review: request.review,
         undo: !request.no_undo,
         state_volumes: history.unwrap_or_default(),
+        download_record: download_cache::record_path(&request.workspace, policy)
+            .filter(|_| !request.no_download_caches),
         volumes: volumes.collect(),
         masked_source: request.masked_source.clone().map(|dir| MaskedSource {
             dir,
@@ -286,6 +299,7 @@ fn plan_guest(
         signing: Signing::Off,
         command: request.command.clone(),
         env,
+        default_files: config::default_guest_files(policy),
         files,
         templates,
     })

@@ -67,6 +67,7 @@ impl StepPlanner {
                 signing: Signing::Off,
                 command: Vec::new(),
                 env: environment::for_policy(&policy),
+                default_files: config::default_guest_files(&policy),
                 files: config::guest_files(&policy)?,
                 templates: Vec::new(),
             },

@@ -35,6 +35,7 @@ pub(crate) struct Request {
     pub machine: MachineOptions,
     pub review: bool,
     pub no_undo: bool,
+    pub no_download_caches: bool,
     /// The directory of which the workspace is a masked copy.
     pub masked_source: Option<PathBuf>,
     /// A relative source is taken from the workspace.

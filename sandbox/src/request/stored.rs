@@ -44,6 +44,8 @@ struct StoredFiles {
     volumes: Vec<Volume>,
     review: bool,
     no_undo: bool,
+    /// Without them, the sandbox has its caches on its own disk, and nothing may hide those.
+    download_caches: bool,
 }
 
 /// The fields of an [`AppliedRecipe`], if there is an `agent`.
@@ -78,6 +80,7 @@ impl StoredRequest {
                 volumes: request.volumes,
                 review: request.review,
                 no_undo: request.no_undo,
+                download_caches: !request.no_download_caches,
             },
             network: request.network,
             recipe: recipe.unwrap_or_default(),
@@ -140,6 +143,7 @@ impl StoredRequest {
             machine: self.machine,
             review: self.files.review,
             no_undo: self.files.no_undo,
+            no_download_caches: !self.files.download_caches,
             masked_source: None,
             volumes: self.files.volumes,
             network: self.network,

@@ -21,11 +21,12 @@ use tracing::{Instrument, info};
 use super::Sandbox;
 use crate::build::{self, ImageBuild};
 use crate::event::{Event, Quiet, Reporter, supervisor_event_sink};
-use crate::fetch;
+use crate::fetch_indexes::fetch_indexes;
 use crate::host_info::HostInfo;
 use crate::plan::{Plan, plan, reduce_to_files};
 use crate::recipe::Recipe;
 use crate::request::{Lifetime, PolicyFiles, PolicySource, RecipeSource, Request};
+use crate::{download_cache, fetch};
 
 /// The description of a sandbox. Begin with [`Sandbox::builder`].
 #[must_use]
@@ -154,6 +155,13 @@ impl Builder {
         self
     }
 
+    /// Sets whether the package managers' [downloads](crate::download_cache) are kept for the
+    /// workspace's later runs. The default is true. Turn it off for a throwaway copy.
+    pub fn download_caches(mut self, download_caches: bool) -> Self {
+        self.request.no_download_caches = !download_caches;
+        self
+    }
+
     /// Gives a host name a fixed address, which the proxy uses without a DNS lookup or a check of
     /// the address. The policy must still allow the name.
     pub fn add_host(mut self, host: AddHost) -> Self {
@@ -243,7 +251,8 @@ impl Builder {
     /// Installs, fetches and builds what a start will need, without starting the sandbox. Building
     /// an image's layers can boot other VMs. Fails if the plan has a blocker.
     pub async fn prefetch(&self) -> Result<()> {
-        let mut plan = self.plan()?;
+        let host = self.host()?;
+        let mut plan = Box::pin(self.plan_with_images(&host, &LogFile::new())).await?;
         fail_if_blocked(&mut plan)?;
         Box::pin(fetch::prepare_boot_files(&plan, &self.reporter)).await?;
         Ok(())
@@ -316,7 +325,7 @@ impl Builder {
     /// file.
     async fn prepare(self, host: HostInfo, log: &LogFile) -> Result<(Spec, Boot)> {
         let started = Instant::now();
-        let mut plan = log.span().in_scope(|| plan(self.request.clone(), &host))?;
+        let mut plan = Box::pin(self.plan_with_images(&host, log)).await?;
         log.span()
             .in_scope(|| info!(elapsed = ?started.elapsed(), "the sandbox is planned"));
         self.report_notices(&plan);
@@ -330,7 +339,25 @@ impl Builder {
 
         let fetch = Box::pin(fetch::prepare_boot_files(&plan, &self.reporter));
         match fetch.instrument(log.span()).await {
-            Ok(boot) => Ok((plan.spec, boot)),
+            Ok(boot) => {
+                download_cache::add_volumes(&mut plan.spec, &boot)?;
+                Ok((plan.spec, boot))
+            }
+            Err(error) => Err(save_failed_start(&host.dirs, log, error)),
+        }
+    }
+
+    /// Plans the sandbox. If the preset `packages` has to read an image that is not stored, fetches
+    /// that first.
+    async fn plan_with_images(&self, host: &HostInfo, log: &LogFile) -> Result<Plan> {
+        let make_plan = || log.span().in_scope(|| plan(self.request.clone(), host));
+        let first = make_plan()?;
+        if !first.spec.policy.mirrors.awaits_image || !first.blockers.is_empty() {
+            return Ok(first);
+        }
+        let fetch = Box::pin(fetch_indexes(first, &self.reporter));
+        match fetch.instrument(log.span()).await {
+            Ok(()) => make_plan(),
             Err(error) => Err(save_failed_start(&host.dirs, log, error)),
         }
     }

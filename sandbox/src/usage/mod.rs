@@ -23,10 +23,12 @@ use self::meter::Meter;
 use crate::recipe::HISTORY_DIR;
 use crate::{Dirs, Error, Result, Status, StoredSandbox};
 
+/// The directory of all projects' download caches, in the state directory.
+pub(crate) const DOWNLOADS_DIR: &str = "downloads";
 /// The directory of cached build steps, in the cache.
 const BUILD_STEPS: &str = "steps";
 /// The cache's directories whose content is made again when a start needs it.
-const REMADE_DIRS: [&str; 4] = ["initramfs", "kernels", "packages", "templates"];
+const REMADE_DIRS: [&str; 5] = ["indexes", "initramfs", "kernels", "packages", "templates"];
 
 /// The kinds of things that belljar stores.
 ///
@@ -53,6 +55,8 @@ pub enum Kind {
     Journals,
     /// A project's `local` files.
     LocalFiles,
+    /// What package managers have downloaded in a project's sandboxes.
+    DownloadCaches,
     /// The sessions that coding agents have saved for a project.
     AgentHistory,
     /// The copy of a project in which a job works, or which a job has kept.
@@ -190,6 +194,9 @@ impl Inventory {
         };
         for files in local_files.iter().filter(|files| files.has_files()) {
             add(Kind::LocalFiles, files.path());
+        }
+        for caches in entries(&dirs.state.join(DOWNLOADS_DIR))? {
+            add(Kind::DownloadCaches, &caches);
         }
         for history in entries(&dirs.state.join(HISTORY_DIR))? {
             add(Kind::AgentHistory, &history);

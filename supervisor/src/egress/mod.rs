@@ -59,6 +59,11 @@ impl Egress {
         let mut config = proxy_config(spec, dir.name().as_str(), audit_log(dir.path()));
         config.limits.audit_bytes = stored::audit_limit(dir.path(), config.limits.audit_bytes)?;
         config.masked = Some(masked);
+        let record = spec
+            .shares
+            .as_ref()
+            .and_then(|it| it.download_record.as_ref());
+        config.download_record = record.map(|path| spec.dirs.state.join(path));
         if dir.runs_command() {
             config.seed = stored::save_policy(dir.path(), &spec.policy)?;
         }

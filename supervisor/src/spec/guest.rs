@@ -28,6 +28,8 @@ pub struct GuestSpec {
     pub command: Vec<OsText>,
     /// Variables that override the image's. Later entries win, and placeholders win over all.
     pub env: Vec<(OsText, OsText)>,
+    /// Files for the user's home, each of which is written only if nothing is at its path.
+    pub default_files: Vec<GuestFile>,
     /// Files to write in the guest.
     pub files: Vec<GuestFile>,
     /// Files to write after those, with values that are known only during the start.

@@ -77,6 +77,9 @@ pub struct Shares {
     pub undo: bool,
     /// Writable volumes whose sources are relative to the state directory, and are made if missing.
     pub state_volumes: Vec<Volume>,
+    /// The file in which the proxy keeps the download locations that package indexes list. It goes
+    /// with the download caches among `state_volumes`, and is relative to the state directory too.
+    pub download_record: Option<PathBuf>,
     /// The user's volumes, with absolute sources.
     pub volumes: Vec<Volume>,
     /// Set if the workspace is a copy that is already masked.

@@ -53,6 +53,7 @@ pub(super) fn message(
         user: user.unwrap_or("root").into(),
         mounts: workspace.mounts(),
         ca_pem: egress.ca_pem(),
+        default_files: guest.default_files.clone(),
         files,
         env,
         log_level: LogLevel::from_name(belljar_logging::guest_level()),

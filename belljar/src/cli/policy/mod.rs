@@ -4,6 +4,7 @@ mod check;
 mod import;
 mod preset;
 mod trust;
+mod trust_image;
 
 use std::path::Path;
 

@@ -12,6 +12,7 @@ use belljar::policy::{Notice, NoticeKind};
 use belljar::{Dirs, printable};
 use clap::Args;
 
+use super::trust_image;
 use crate::command_error::CommandError;
 use crate::{console, output};
 
@@ -26,6 +27,9 @@ pub struct Trust {
     /// Print the rules that widen the policy as JSON
     #[arg(long)]
     json: bool,
+    /// Trust the package sources that this image names, for the preset `packages`
+    #[arg(long, value_name = "IMAGE", conflicts_with = "json")]
+    image: Option<String>,
 }
 
 impl Trust {
@@ -35,6 +39,11 @@ impl Trust {
     /// Asks for confirmation first, unless `--yes` is given, the file is trusted already, or there
     /// is no terminal. Returns the exit code: 1 if the user declines, and otherwise 0.
     pub fn run(self, dirs: &Dirs, current_dir: &Path) -> Result<u8> {
+        match &self.image {
+            Some(image) if self.revoke => return trust_image::revoke(dirs, image),
+            Some(image) => return trust_image::trust(dirs, image, self.yes),
+            None => {}
+        }
         if self.revoke {
             Project::distrust(dirs, current_dir)?;
             output::message(&format!(

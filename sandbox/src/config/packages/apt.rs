@@ -11,12 +11,13 @@ use std::path::{Path, PathBuf};
 use belljar_policy::packages::IndexKind;
 use tracing::warn;
 
-use super::MirrorCollector;
+use super::collector::MirrorCollector;
 use crate::host_tools::{HostTools, ToolResult};
 
 const GUEST_DIRECTORY: &str = "/etc/apt/host-sources.d";
 
 /// The host's apt sources.
+#[derive(Default)]
 pub(super) struct Sources {
     urls: BTreeSet<String>,
     /// The text of each sources file, and its extension, which tells apt its format.
@@ -28,6 +29,9 @@ impl Sources {
     /// Runs `apt-get indextargets`, and reads the sources files and mirror lists that it names. A
     /// file that cannot be read is skipped.
     pub fn query(host: &HostTools) -> ToolResult<Self> {
+        if !host.has("apt-get") {
+            return Ok(Self::default());
+        }
         let format = "$(REPO_URI) $(SOURCESENTRY)";
         let targets = host.stdout(&[
             "apt-get",
@@ -81,6 +85,7 @@ impl Sources {
             return;
         }
 
+        collector.replaces_apt_sources = true;
         let settings = format!(
             "Dir::Etc::sourcelist \"/dev/null\";\nDir::Etc::sourceparts \"{GUEST_DIRECTORY}\";\n"
         );

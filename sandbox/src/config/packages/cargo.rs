@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use belljar_policy::packages::IndexKind;
 use serde::Deserialize;
 
-use super::MirrorCollector;
-use crate::config::file;
+use super::built_in::BuiltIn;
+use super::collector::MirrorCollector;
+use super::installed::Setting;
 use crate::host_tools::{HostTools, ToolResult};
 
 /// cargo looks in every directory above a project, so this file applies to any user and any
@@ -35,8 +36,8 @@ struct Entry {
 
 /// The host's cargo registries, as index URLs.
 pub(super) struct Registries {
-    /// The index for dependencies without a `registry` key.
-    default: String,
+    /// The index for dependencies without a `registry` key, if it is known.
+    default: Option<String>,
     /// Whether the configuration replaces crates.io with `default`.
     is_replaced: bool,
     /// The other indexes, by registry name.
@@ -45,8 +46,8 @@ pub(super) struct Registries {
 
 impl Registries {
     /// Reads the indexes from cargo's configuration and variables. If those do not replace
-    /// crates.io, this runs cargo to learn its built-in index.
-    pub fn query(host: &HostTools) -> ToolResult<Self> {
+    /// crates.io, this runs the host's cargo, if it has one, to learn its built-in index.
+    pub fn query(host: &HostTools, built_in: &BuiltIn) -> ToolResult<Self> {
         let config = read_config(host)?;
         let indexes = config
             .registries
@@ -73,9 +74,11 @@ impl Registries {
                 .get(source)
                 .and_then(|entry| entry.index.as_ref());
             let index = index.or(named.get(source)).cloned();
-            index.ok_or_else(|| format!("its source `{source}` is not a registry"))?
+            Some(index.ok_or_else(|| format!("its source `{source}` is not a registry"))?)
+        } else if host.has("cargo") {
+            Some(built_in_index(host)?)
         } else {
-            built_in_index(host)?
+            built_in.get(Setting::CargoIndex)
         };
         Ok(Self {
             default,
@@ -92,12 +95,13 @@ impl Registries {
                 .strip_prefix("sparse+")
                 .and_then(|url| collector.add(IndexKind::Cargo, url));
             if url.is_none() {
-                collector.warnings.push(format!("cargo's registry `{name}` is not a sparse one, and git needs more than GET: allow it by name"));
+                collector.warn(format!("cargo's registry `{name}` is not a sparse one, and git needs more than GET: allow it by name"));
             }
             url.map(|url| toml::Value::from(format!("sparse+{url}")))
         };
         let mut text = String::new();
-        if let Some(index) = for_guest(DEFAULT_SOURCE, &self.default)
+        if let Some(default) = &self.default
+            && let Some(index) = for_guest(DEFAULT_SOURCE, default)
             && self.is_replaced
         {
             text += &format!(
@@ -124,8 +128,9 @@ fn read_config(host: &HostTools) -> ToolResult<Config> {
         .variable("CARGO_HOME")
         .map_or_else(|| host.home.join(".cargo"), PathBuf::from);
     // If both files exist, cargo reads the one with the older name.
-    for path in ["config", "config.toml"].map(|name| host.directory.path().join(&home).join(name)) {
-        if let Some(text) = file::read_if_present(&path).map_err(|error| error.to_string())? {
+    for path in ["config", "config.toml"].map(|name| home.join(name)) {
+        let text = host.read_settings(&path)?;
+        if !text.is_empty() {
             // The parser's message would quote a line, which may hold a token.
             return toml::from_str(&text)
                 .map_err(|_| format!("{path:?} is not a valid configuration"));

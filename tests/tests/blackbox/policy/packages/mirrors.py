@@ -12,6 +12,8 @@ import tarfile
 import zipfile
 
 FILES = "http://files.test"
+# Some package managers refuse a version that is new, or has no date.
+TIMES = {name: "2020-01-01T00:00:00.000Z" for name in ["created", "modified", "1.0.0"]}
 
 
 def write(path, data):
@@ -49,10 +51,19 @@ def apt():
 def npm():
     manifest = {"name": "jam", "version": "1.0.0"}
     members = {"package/package.json": json.dumps(manifest), "package/index.js": "console.log('jam from npm')"}
-    write("files/npm/jam.tgz", tarball(members))
-    manifest["dist"] = {"tarball": f"{FILES}/npm/jam.tgz"}
+    packed = write("files/npm/jam.tgz", tarball(members))
+    manifest["dist"] = {"tarball": f"{FILES}/npm/jam.tgz", "shasum": hashlib.sha1(packed.read_bytes()).hexdigest()}
     manifest["by_its_author"] = {"dist": {"tarball": "http://stranger.test/npm/jam.tgz"}}
-    write("index/npm/jam", json.dumps({"name": "jam", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest}}))
+    write("index/npm/jam", json.dumps({"name": "jam", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest}, "time": TIMES}))
+
+
+def corepack():
+    """A stand-in for pnpm, which Corepack downloads from the registry."""
+    manifest = {"name": "pnpm", "version": "9.0.0", "bin": {"pnpm": "bin/pnpm.cjs"}}
+    members = {"package/package.json": json.dumps(manifest), "package/bin/pnpm.cjs": "console.log('pnpm from the mirror')"}
+    write("index/npm/pnpm/-/pnpm-9.0.0.tgz", tarball(members))
+    manifest["dist"] = {"tarball": "http://index.test/npm/pnpm/-/pnpm-9.0.0.tgz"}
+    write("index/npm/pnpm/9.0.0", json.dumps(manifest))
 
 
 def pip():
@@ -75,5 +86,6 @@ def cargo():
 
 apt()
 npm()
+corepack()
 pip()
 cargo()
