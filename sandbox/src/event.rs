@@ -9,6 +9,8 @@ use belljar_images::{Progress, Store, packages};
 use belljar_policy::Notice;
 use belljar_supervisor::{Diagnostic, ErrorReport, EventSink, Name, Result, RunEvent};
 
+use crate::tools::{Unreadable, Used};
+
 /// Something that the user may want to know. Text from a guest or a project's file is escaped.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "each variant's comment describes its fields")]
@@ -48,6 +50,11 @@ pub enum Event {
     /// The coding agent's or git's files that could not be copied to the guest, as pairs of a path and the
     /// cause.
     FilesNotCopied(Vec<(String, String)>),
+
+    /// The guest's image has these tools.
+    ToolsAdded(Vec<Used>),
+    /// A project's file should have a tool's version, and cannot be understood.
+    VersionFileIgnored(Unreadable),
 
     /// A build has reached a Dockerfile's `instruction`. With `cached`, an earlier result is
     /// reused.

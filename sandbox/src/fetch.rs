@@ -8,18 +8,20 @@ use belljar_images::{BASE, Store};
 use belljar_protocol::Purpose;
 use belljar_supervisor::spec::{Boot, Storage};
 use belljar_supervisor::{Result, StoredSandbox};
-use tracing::info;
+use tracing::{debug, info};
 
 use crate::build::{self, Layer, StepRunner, blocking};
-use crate::event::{Reporter, upgrade_base, with_host_packages};
+use crate::event::{Event, Reporter, upgrade_base, with_host_packages};
 use crate::host_info::missing_packages;
 use crate::plan::Plan;
+use crate::real_path;
+use crate::tools::{self, Project, Toolset};
 
 /// Returns the files that the planned sandbox boots from. Fails early if the back end cannot run.
 ///
 /// A sandbox that is started again uses its own copies. For a new one, this downloads what is not
-/// cached, and adds Docker, the coding agent and the `setup` commands to the image as layers.
-/// Building a layer can boot a VM.
+/// cached, and adds Docker, the tools, the coding agent and the `setup` commands to the image as
+/// layers. Building a layer can boot a VM.
 pub(crate) async fn prepare_boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Boot> {
     let spec = &plan.spec;
     let started = Instant::now();
@@ -31,6 +33,10 @@ pub(crate) async fn prepare_boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>
     let mut layers = Vec::new();
     if spec.guest.purpose == (Purpose::Commands { docker: true }) {
         layers.push(Layer::docker());
+    }
+    let has_tools = !spec.policy.tools.is_empty();
+    if has_tools {
+        layers.push(Layer::for_tools(select_tools(plan, &**reporter)?));
     }
     if let Some(recipe) = plan.recipe.clone() {
         let steps = plan.steps.clone();
@@ -68,6 +74,30 @@ pub(crate) async fn prepare_boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>
 
     let runner = StepRunner::new(plan.steps.clone(), store, reporter);
     let image = build::with_layers(&runner, base, &layers).await?;
+    if has_tools {
+        reporter.event(&Event::ToolsAdded(tools::used::in_image(&image)?));
+    }
     info!(elapsed = ?started.elapsed(), layers = layers.len(), "the image and the kernel are ready");
     Ok(kernel.with_image(image))
+}
+
+/// Chooses the versions of the policy's tools, and reports the version files that are ignored.
+fn select_tools(plan: &Plan, reporter: &dyn Reporter) -> Result<Toolset> {
+    let spec = &plan.spec;
+    let started = Instant::now();
+    let volumes = spec.shares.iter().flat_map(|shares| &shares.volumes);
+    let mut writable = vec![spec.workspace.clone()];
+    writable.extend(
+        volumes
+            .filter(|it| !it.readonly)
+            .map(|it| real_path(&it.source)),
+    );
+
+    let project = Project::around(&spec.workspace, &spec.guest.workdir);
+    let toolset = Toolset::select(&spec.policy.tools, &project, writable, &plan.steps.host)?;
+    for file in &toolset.unreadable {
+        reporter.event(&Event::VersionFileIgnored(file.clone()));
+    }
+    debug!(elapsed = ?started.elapsed(), "chose the tools");
+    Ok(toolset)
 }

@@ -12,6 +12,7 @@ mod flags;
 mod images;
 mod init;
 mod job;
+mod missing_tools;
 mod network;
 mod output;
 mod policy;

@@ -16,7 +16,7 @@ use crate::errors::{self, FAILED};
 use crate::flags::{RecipeFlag, SandboxFlags};
 use crate::relay::Relay;
 use crate::signals::Signals;
-use crate::{desktop, init, network, output, resume, terminal, workspace};
+use crate::{desktop, init, missing_tools, network, output, resume, terminal, workspace};
 
 #[derive(Args)]
 pub struct Run {
@@ -60,6 +60,7 @@ impl Run {
         {
             console.notice(&suggestion);
         }
+        let argv = self.command.clone();
         let mut resume_hint = None;
         let mut builder = match &self.agent {
             Some(name) => {
@@ -89,6 +90,11 @@ impl Run {
             }
         });
         let status = run_main_command(dirs, &sandbox).await;
+        if !self.quiet && matches!(status, Ok(Some(ExitStatus::Code(missing_tools::NOT_FOUND)))) {
+            for line in missing_tools::advice(dirs, &sandbox, &argv).await {
+                console.notice(&line);
+            }
+        }
         let finished = sandbox.shutdown().await?;
         signal_forwarder.abort();
         if status? == Some(ExitStatus::OutOfMemory) {

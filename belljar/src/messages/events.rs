@@ -71,6 +71,9 @@ pub fn event(event: &Event) -> Vec<String> {
             format!("not copied: {}", join_limited(&files))
         }
 
+        Event::ToolsAdded(used) => return super::tools::added(used),
+        Event::VersionFileIgnored(file) => super::tools::ignored(file),
+
         Event::BuildInstruction {
             instruction,
             cached,

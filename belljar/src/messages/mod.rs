@@ -7,9 +7,11 @@ mod errors;
 mod events;
 #[cfg(feature = "jobs")]
 mod jobs;
+mod tools;
 
 pub use self::errors::{error, next_step};
 pub(crate) use self::events::run_event;
 pub use self::events::{event, policy_notices, step};
 #[cfg(feature = "jobs")]
 pub use self::jobs::job_event;
+pub use self::tools::missing_command;

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use crate::digest::Digest;
 use crate::error::{IoContext, printable};
 use crate::limits::{self, Limit};
-use crate::{Error, Result};
+use crate::{Error, Image, Result};
 
 const MAX_INDEX_DEPTH: Limit = Limit::new(8, "nested indexes");
 const MAX_PLATFORMS_IN_ERROR: usize = 16;
@@ -71,6 +71,15 @@ impl Layout<'_> {
 
     pub fn blob_path(self, digest: &Digest) -> PathBuf {
         self.0.join("blobs/sha256").join(digest.hex())
+    }
+}
+
+impl Image {
+    /// Returns the value of one of the stored image's labels.
+    pub fn label(&self, name: &str) -> Result<Option<String>> {
+        let (config, _) = Layout(self.layout()).read()?;
+        let config: serde_json::Value = parse(&config, "the configuration")?;
+        Ok(config["config"]["Labels"][name].as_str().map(String::from))
     }
 }
 

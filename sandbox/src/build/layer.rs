@@ -1,5 +1,5 @@
-//! Installs layers on a sandbox's image before it starts: Docker, a coding agent, and `setup`
-//! commands.
+//! Installs layers on a sandbox's image before it starts: Docker, tools, a coding agent, and
+//! `setup` commands.
 //!
 //! A layer is a cached set of changes to an image's files. A coding agent's layer comes from its
 //! recipe, the file that says how to install and start that coding agent.
@@ -13,16 +13,19 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tracing::debug;
 
-use super::abridged;
 use super::cache_key::{logins, rules};
 use super::stage::{SharedStage, blocking};
 use super::step::{Step, StepRunner};
+use super::{abridged, tool_layers};
 use crate::plan::StepPlanner;
 use crate::recipe::{Archive, Recipe};
+use crate::tools::Toolset;
 use crate::{Command, Dirs, Error, Reporter, Result, config, printable};
 
 /// The name of each layer that runs one of the policy's `setup` commands.
 const SETUP: &str = "setup";
+/// The name of the layer with the tools.
+const TOOLS: &str = "tools";
 
 /// Commands that run once, in a sandbox of their own, and whose changes are then cached.
 ///
@@ -34,6 +37,10 @@ pub(crate) struct Layer {
     pub name: String,
     /// Files that are added before the commands run. They need no guest.
     pub archives: Vec<Archive>,
+    /// Tools that are added before the commands run.
+    pub tools: Option<Toolset>,
+    /// What the user is told while the commands run, in place of their text.
+    pub activity: Option<String>,
     /// Each is run by `sh -c`, in order. If one fails, the start fails.
     pub commands: Vec<String>,
     /// `USER[:GROUP]`. The default is the image's.
@@ -50,6 +57,23 @@ impl Layer {
     /// Returns the layer with a Docker engine's programs. The guest agent starts them.
     pub fn docker() -> Self {
         Self::from_packages("docker", vec![include_str!("install_docker.sh").into()])
+    }
+
+    /// Returns the layers with a sandbox's tools.
+    pub fn for_tools(tools: Toolset) -> Self {
+        Self {
+            name: TOOLS.into(),
+            tools: Some(tools),
+            ..Self::default()
+        }
+    }
+
+    /// Returns a layer that runs one of the scripts that install the tool `name`.
+    pub(super) fn for_tool(name: &str, activity: String, script: String) -> Self {
+        Self {
+            activity: Some(activity),
+            ..Self::from_packages(name, vec![script])
+        }
     }
 
     /// Returns the layer with a coding agent, or `None` if its recipe installs nothing.
@@ -80,10 +104,10 @@ impl Layer {
         policy.network.presets.push(presets::PACKAGES.into());
         Self {
             name: name.into(),
-            archives: Vec::new(),
             commands,
             user: Some("root".into()),
             policy,
+            ..Self::default()
         }
     }
 
@@ -94,7 +118,10 @@ impl Layer {
             let file = fs::metadata(&archive.path).map_err(Error::file("read", &archive.path))?;
             Ok(json!([archive, file.len()]))
         });
-        let archives = json!({ "archives": archives.collect::<Result<Vec<_>>>()? });
+        let mut archives = json!({ "archives": archives.collect::<Result<Vec<_>>>()? });
+        if let Some(tools) = &self.tools {
+            archives[TOOLS] = tools.cache_key();
+        }
         let commands =
             json!({ "commands": self.commands, "user": self.user, "logins": logins(&self.policy) });
         Ok([archives.to_string(), commands.to_string()])
@@ -102,7 +129,7 @@ impl Layer {
 
     /// Adds the archives to `stage` and then runs the commands, unless their results are cached.
     async fn add_to(&self, stage: &SharedStage, runner: &StepRunner) -> Result<()> {
-        let [for_archives, for_commands] = self.descriptions()?;
+        let [for_archives, _] = self.descriptions()?;
         if !self.archives.is_empty() {
             let label = format!("{} archives", self.name);
             if let Some(lock) = stage.begin(&label, for_archives, None, true).await? {
@@ -115,7 +142,24 @@ impl Layer {
             }
         }
 
+        if let Some(tools) = &self.tools {
+            Box::pin(tool_layers::add(tools, stage, runner)).await?;
+        }
+        self.run_commands(stage, runner).await?;
+        stage.with_lock(|stage| {
+            stage.record(&format!("{}: {}", self.name, self.commands.join("; ")))
+        });
+        Ok(())
+    }
+
+    /// Runs the commands on `stage`, unless their result is cached.
+    pub(super) async fn run_commands(
+        &self,
+        stage: &SharedStage,
+        runner: &StepRunner,
+    ) -> Result<()> {
         if !self.commands.is_empty() {
+            let [_, for_commands] = self.descriptions()?;
             let label = format!("{} commands", self.name);
             let settings =
                 stage.with_lock(|stage| json!([stage.settings.env, stage.settings.user]));
@@ -126,10 +170,6 @@ impl Layer {
                 runner.run(stage, lock, step).await?;
             }
         }
-
-        stage.with_lock(|stage| {
-            stage.record(&format!("{}: {}", self.name, self.commands.join("; ")))
-        });
         Ok(())
     }
 
@@ -162,7 +202,11 @@ impl Layer {
         let commands = self.commands.iter().map(|text| {
             // Only the guest knows where the user's home is.
             let command = Command::new(["/bin/sh", "-c", &format!("cd 2>/dev/null; {text}")]);
-            (format!("`{}`", abridged(text)), command.dir("/"))
+            let what = match self.activity {
+                Some(_) => format!("the installation of {}", printable(&self.name)),
+                None => format!("`{}`", abridged(text)),
+            };
+            (what, command.dir("/"))
         });
         let activity = match &self.commands[..] {
             [command] if self.name == SETUP => {
@@ -174,7 +218,7 @@ impl Layer {
             commands: commands.collect(),
             user: self.user.clone(),
             policy,
-            activity: Some(activity),
+            activity: Some(self.activity.clone().unwrap_or(activity)),
         })
     }
 }
@@ -223,6 +267,7 @@ pub(crate) async fn with_layers(
         added.map_err(|source| super::Error::Layer {
             name: match layer.name.as_str() {
                 SETUP => "the policy's setup".into(),
+                TOOLS => "the tools".into(),
                 name => printable(name),
             },
             source: source.into(),

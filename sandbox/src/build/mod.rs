@@ -25,6 +25,8 @@ mod run;
 mod secrets;
 mod stage;
 mod step;
+mod tool_copy;
+mod tool_layers;
 
 pub(crate) use self::boot::{fetch_kernel, probe_backend};
 pub use self::dockerfile::Mistake;

@@ -133,16 +133,7 @@ fn look_up_ids(image: &dyn Files, file: &'static str, name: &str) -> Result<(u32
         return Ok((id, id));
     }
 
-    let mut bytes = Vec::new();
-    let read = image
-        .resolve(file.as_ref())
-        .and_then(|path| image.open(&path))
-        .and_then(|reader| reader.take(MAX_ACCOUNT_FILE_BYTES).read_to_end(&mut bytes));
-    if let Err(error) = read {
-        debug!(%error, file, "cannot read the image's account file, so it defines no names");
-    }
-
-    let text = String::from_utf8_lossy(&bytes);
+    let text = read_account_file(image, file);
     match text.lines().find_map(|line| parse_account(line, name)) {
         Some(ids) => Ok(ids),
         None if name == "root" => Ok((0, 0)),
@@ -152,6 +143,45 @@ fn look_up_ids(image: &dyn Files, file: &'static str, name: &str) -> Result<(u32
         }
         .into()),
     }
+}
+
+/// Returns the text of an account file, which is empty if the image lacks it.
+fn read_account_file(image: &dyn Files, file: &str) -> String {
+    let mut bytes = Vec::new();
+    let read = image
+        .resolve(file.as_ref())
+        .and_then(|path| image.open(&path))
+        .and_then(|reader| reader.take(MAX_ACCOUNT_FILE_BYTES).read_to_end(&mut bytes));
+    if let Err(error) = read {
+        debug!(%error, file, "cannot read the image's account file, so it defines no names");
+    }
+
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// A user of an image.
+pub(super) struct Account {
+    /// The user id and the group id.
+    pub ids: (u32, u32),
+    pub home: String,
+}
+
+/// Returns the account of an image's default `USER[:GROUP]`, if its `/etc/passwd` has one.
+pub(super) fn account_of(image: &dyn Files, spec: &str) -> Option<Account> {
+    let user = spec
+        .split(':')
+        .next()
+        .filter(|it| !it.is_empty())
+        .unwrap_or("root");
+    read_account_file(image, "/etc/passwd")
+        .lines()
+        .find_map(|line| match Vec::from_iter(line.split(':'))[..] {
+            [name, _, uid, gid, _, home, ..] if name == user || uid == user => Some(Account {
+                ids: (uid.parse().ok()?, gid.parse().ok()?),
+                home: home.into(),
+            }),
+            _ => None,
+        })
 }
 
 /// Returns the ids in a line of the form `name:password:id:gid:…`, if the line is for `name`.

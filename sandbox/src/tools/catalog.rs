@@ -90,12 +90,30 @@ pub(super) fn names(dirs: &Dirs) -> BTreeSet<String> {
         .collect()
 }
 
-/// Returns the name of the tool that brings `command`, if there is one.
-pub fn providing(dirs: &Dirs, command: &str) -> Option<String> {
-    names(dirs).into_iter().find(|name| {
-        // A tool that cannot be loaded is no help.
-        Tool::load(dirs, name).is_ok_and(|it| it.definition.commands.iter().any(|c| c == command))
-    })
+/// A command that a tool brings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KnownCommand {
+    /// The command's name.
+    pub command: String,
+    /// The tool's name.
+    pub tool: String,
+}
+
+/// Returns the commands of all tools that can be loaded. Each tool's main command comes first.
+pub fn commands(dirs: &Dirs) -> Vec<KnownCommand> {
+    let mut known = Vec::new();
+    for tool in names(dirs).iter().flat_map(|name| Tool::load(dirs, name)) {
+        known.extend(
+            tool.definition
+                .commands
+                .into_iter()
+                .map(|command| KnownCommand {
+                    command,
+                    tool: tool.name.clone(),
+                }),
+        );
+    }
+    known
 }
 
 fn users_dir(dirs: &Dirs) -> PathBuf {
@@ -109,8 +127,8 @@ fn not_found(dirs: &Dirs, name: &str) -> Error {
     let is_similar = |other: &&String| {
         typed.starts_with(other.as_str()) || strsim::damerau_levenshtein(other, &typed) <= 1
     };
-    let near = match providing(dirs, &typed) {
-        Some(tool) => vec![tool],
+    let near = match commands(dirs).into_iter().find(|it| it.command == typed) {
+        Some(command) => vec![command.tool],
         None => known.iter().filter(is_similar).cloned().collect(),
     };
     Error::Unknown {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::used::Obstacle;
 use crate::{Details, Diagnostic, printable};
 
 /// Why a tool cannot be added to a guest.
@@ -28,11 +29,13 @@ pub enum Error {
         printable(version)
     )]
     InvalidVersion { name: String, version: String },
-    #[error("{wanted} is not available. {}", describe(available))]
+    #[error("{wanted} is not available. {}", describe(obstacle.as_ref(), available))]
     Unavailable {
         name: String,
         /// The tool, with the version and the file that asks for it.
         wanted: String,
+        /// Why the host's own cannot be used, if it has the version.
+        obstacle: Option<Obstacle>,
         /// Each version that can be had, with its source. The text is escaped.
         available: Vec<String>,
     },
@@ -70,9 +73,11 @@ impl From<Error> for crate::Error {
     }
 }
 
-fn describe(available: &[String]) -> String {
-    if available.is_empty() {
-        return "Neither the host nor the image's distribution has any version".into();
-    }
-    format!("These are: {}", available.join(", "))
+fn describe(obstacle: Option<&Obstacle>, available: &[String]) -> String {
+    let cause = obstacle.map(|it| format!("The host's cannot be used, as {it}. "));
+    let rest = match available {
+        [] => "There is no other version".into(),
+        _ => format!("There is {}", available.join(", ")),
+    };
+    cause.unwrap_or_default() + &rest
 }

@@ -14,7 +14,7 @@ use super::definition::Setting;
 use super::paths::matches_in;
 use super::setting;
 use super::version::Requirement;
-use crate::{Dirs, Result};
+use crate::{Dirs, Result, real_path};
 
 /// What the files in one directory say about tools.
 #[derive(Clone, Debug, Default)]
@@ -61,14 +61,18 @@ pub(super) struct Pin {
 /// and runs nothing. It fails only if one of the user's own tool files has a mistake.
 pub fn wanted(dirs: &Dirs, directory: &Path) -> Result<ProjectTools> {
     let mut project = ProjectTools::default();
+    let files = Project {
+        root: directory.into(),
+        start: PathBuf::new(),
+    };
     let mut companions = Vec::new();
     for name in catalog::names(dirs) {
         let tool = Tool::load(dirs, &name)?;
-        let pin = pin(&tool, directory, &mut project.unreadable);
+        let pin = files.pin(&tool, &mut project.unreadable);
         let is_advisory = pin.as_ref().is_some_and(|it| it.is_advisory);
         let (version, file) = match pin {
             Some(pin) => (Some(pin.requirement.text), Some(pin.file)),
-            None => (None, marker(&tool, directory)),
+            None => (None, files.marker(&tool)),
         };
         if let Some(file) = file {
             companions.extend(tool.definition.with);
@@ -84,55 +88,92 @@ pub fn wanted(dirs: &Dirs, directory: &Path) -> Result<ProjectTools> {
     Ok(project)
 }
 
-/// Returns a file in `directory` that shows that the project uses `tool`.
-pub(super) fn marker(tool: &Tool, directory: &Path) -> Option<PathBuf> {
-    let mut markers = tool.definition.markers.iter();
-    let found = markers.find_map(|glob| matches_in(directory, glob).into_iter().next())?;
-    Some(found.strip_prefix(directory).unwrap_or(&found).into())
+/// The directories in which a project's files count.
+#[derive(Clone, Debug)]
+pub(crate) struct Project {
+    /// The top directory.
+    root: PathBuf,
+    /// The directory in which commands start, relative to the top.
+    start: PathBuf,
 }
 
-/// Returns the first version of `tool` that a file in `directory` states. Files that cannot be
-/// understood are added to `unreadable`, once each.
-pub(super) fn pin(tool: &Tool, directory: &Path, unreadable: &mut Vec<Unreadable>) -> Option<Pin> {
-    for setting in &tool.definition.version_files {
-        let file = PathBuf::from(setting.file.as_deref().unwrap_or_default());
-        let cause = match read(setting, directory) {
-            Ok(None) => continue,
-            Ok(Some(mut text)) => {
-                if setting.at_least {
-                    text.insert_str(0, ">=");
-                }
-                if let Some(requirement) = Requirement::parse(&text, &tool.definition.aliases) {
-                    return Some(Pin {
-                        requirement,
-                        file,
-                        is_advisory: setting.advisory,
-                    });
-                }
-                format!("what it says of {} is not a version", tool.name)
-            }
-            Err(cause) => cause,
+impl Project {
+    /// Returns the project of a sandbox. It reaches from `workdir` up to the top of the repository,
+    /// as version managers search upwards too. `workspace` is a real path.
+    pub fn around(workspace: &Path, workdir: &Path) -> Self {
+        let repository = workspace.ancestors().find(|it| it.join(".git").exists());
+        let root = repository.unwrap_or(workspace);
+        let workdir = real_path(workdir);
+        let start = if workdir.starts_with(workspace) {
+            &workdir
+        } else {
+            workspace
         };
-        if !unreadable.iter().any(|it| it.file == file) {
-            unreadable.push(Unreadable { file, cause });
+        Self {
+            root: root.into(),
+            start: start.strip_prefix(root).unwrap_or(Path::new("")).into(),
         }
     }
-    None
-}
 
-/// Returns the value of `setting` in the project in `directory`.
-pub(super) fn read(setting: &Setting, directory: &Path) -> Result<Option<String>, String> {
-    let Some(file) = &setting.file else {
-        return Ok(None);
-    };
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let opened = rustix::fs::open(directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-        .and_then(|root| openat2(root, file, flags, Mode::empty(), ResolveFlags::BENEATH));
-    match opened {
-        Ok(opened) => setting::read(setting, Path::new(file), File::from(opened)),
-        Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
-        Err(Errno::XDEV) => Err("it is a symlink that leads out of the project".into()),
-        Err(error) => Err(error.to_string()),
+    /// Returns a file that shows that the project uses `tool`.
+    pub(super) fn marker(&self, tool: &Tool) -> Option<PathBuf> {
+        let found = self.start.ancestors().find_map(|directory| {
+            let directory: PathBuf = self.root.join(directory).components().collect();
+            let mut markers = tool.definition.markers.iter();
+            markers.find_map(|glob| matches_in(&directory, glob).into_iter().next())
+        })?;
+        Some(found.strip_prefix(&self.root).unwrap_or(&found).into())
+    }
+
+    /// Returns the first version of `tool` that a file states. Files that cannot be understood are
+    /// added to `unreadable`, once each.
+    pub(super) fn pin(&self, tool: &Tool, unreadable: &mut Vec<Unreadable>) -> Option<Pin> {
+        let settings = tool.definition.version_files.iter();
+        for (setting, file) in settings.flat_map(|it| self.files(it).map(move |file| (it, file))) {
+            let cause = match self.read(setting, &file) {
+                Ok(None) => continue,
+                Ok(Some(mut text)) => {
+                    if setting.at_least {
+                        text.insert_str(0, ">=");
+                    }
+                    if let Some(requirement) = Requirement::parse(&text, &tool.definition.aliases) {
+                        return Some(Pin {
+                            requirement,
+                            file,
+                            is_advisory: setting.advisory,
+                        });
+                    }
+                    format!("what it says of {} is not a version", tool.name)
+                }
+                Err(cause) => cause,
+            };
+            if !unreadable.iter().any(|it| it.file == file) {
+                unreadable.push(Unreadable { file, cause });
+            }
+        }
+        None
+    }
+
+    /// Returns the nearest value of `setting` that can be read.
+    pub(super) fn value(&self, setting: &Setting) -> Option<String> {
+        (self.files(setting)).find_map(|file| self.read(setting, &file).ok().flatten())
+    }
+
+    /// Returns the paths at which `setting` may be, nearest first.
+    fn files(&self, setting: &Setting) -> impl Iterator<Item = PathBuf> {
+        (self.start.ancestors()).filter_map(|it| Some(it.join(setting.file.as_ref()?)))
+    }
+
+    fn read(&self, setting: &Setting, file: &Path) -> Result<Option<String>, String> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let opened = rustix::fs::open(&self.root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+            .and_then(|root| openat2(root, file, flags, Mode::empty(), ResolveFlags::BENEATH));
+        match opened {
+            Ok(opened) => setting::read(setting, file, File::from(opened)),
+            Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+            Err(Errno::XDEV) => Err("it is a symlink that leads out of the project".into()),
+            Err(error) => Err(error.to_string()),
+        }
     }
 }
 

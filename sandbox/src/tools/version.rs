@@ -133,9 +133,12 @@ pub(super) fn parse_version(text: &str) -> Option<Version> {
 
 /// Returns the first version in a program's output or a file's name, such as `1.22.1` in
 /// `go version go1.22.1 linux/amd64`.
-pub(crate) fn find_version(text: &str) -> Option<String> {
-    let start = text.find(|c: char| c.is_ascii_digit())?;
-    Some(join(&numbers(&text[start..]))).filter(|it| !it.is_empty())
+pub(super) fn find_version(text: &str) -> Option<String> {
+    let words = text.split(|c: char| !c.is_ascii_digit() && c != '.');
+    let mut versions = words.map(numbers).filter(|it| !it.is_empty());
+    // A lone number may be a part of a name, or of an escape sequence.
+    let dotted = versions.clone().find(|it| it.len() > 1);
+    dotted.or_else(|| versions.next()).map(|it| join(&it))
 }
 
 /// Returns up to three dotted numbers from the start of `text`, after an optional `v`.

@@ -295,6 +295,7 @@ impl Error {
                 let name = credentials.file_name().unwrap_or_default();
                 Details::default().with("name", belljar_logging::printable(name))
             }
+            Self::CommandNotFound(program) => Details::default().with("command", program),
             Self::Forbidden { what, origin } => Details::default()
                 .with("forbidden", what)
                 .with("origin", origin),

@@ -29,5 +29,6 @@ mod sandboxes;
 mod soak;
 mod start;
 mod stopped;
+mod tools;
 mod undo;
 mod workspace;

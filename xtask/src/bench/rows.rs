@@ -81,6 +81,14 @@ pub const ROWS: &[Row] = &[
         measure: Measure::Fixed(start::huge),
     },
     Row {
+        key: "tools",
+        name: "a second start with the host's Node.js, Python and Rust, beside none",
+        unit: "s",
+        target: Target::Ratio(1.1),
+        needs: Requirement::Nothing,
+        measure: Measure::Fixed(start::with_tools),
+    },
+    Row {
         key: "exec",
         name: "`belljar exec NAME -- true`, beside a cold `belljar run -- true`",
         unit: "s",

@@ -79,6 +79,16 @@ pub fn huge(programs: &Programs) -> Result<Comparison> {
     )
 }
 
+/// Compares a start with three tools with a start with none. The warm-up round makes their layers.
+pub fn with_tools(programs: &Programs) -> Result<Comparison> {
+    let dir = BenchDir::new(programs)?;
+    Comparison::time_commands(
+        ROUNDS,
+        &mut dir.belljar_run("--tool node,python,rust -- true"),
+        &mut dir.belljar_run("-- true"),
+    )
+}
+
 /// Builds an initramfs in `scratch` whose init calls `reboot(2)` with `command`. Returns its path.
 pub fn initramfs(scratch: &Path, command: u32) -> Result<PathBuf> {
     fs::write(

@@ -38,6 +38,23 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
             ),
         },
 
+        // Tools.
+        "command_not_found" => super::super::tools::for_command(detail("command")?)?,
+        "tool_not_found" => match did_you_mean(report) {
+            Some(question) => question,
+            None => format!(
+                "Choose one of {}, or describe it in ~/.config/belljar/tools/NAME.toml",
+                detail("known")?
+            ),
+        },
+        "tool_unavailable" => match detail("available") {
+            Some(_) => format!(
+                "Install it on the host, or choose another with --tool {}@VERSION",
+                detail("tool")?
+            ),
+            None => "Install it on the host, or choose an image that has it with --image".into(),
+        },
+
         // Builds.
         "build_step_failed" => format!("To see what it connected to: belljar audit {name}"),
         "layer_too_large" => "Remove that, or pass a larger --disk".into(),
