@@ -34,9 +34,10 @@ const SHARES_ROOT: &str = "/run/belljar/shares";
 const VIRTIO_FS_DEVICE_TYPE: &str = "0x001a";
 const DISK_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
-/// Without `redirect_dir`, package managers fail to rename the image's directories.
+/// Without `redirect_dir`, package managers fail to rename the image's directories. Without `xino`,
+/// `stat` gives a directory another inode number than a listing does.
 const OVERLAY_OPTIONS: &CStr =
-    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
+    c"lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on,xino=on";
 
 /// Mounts `/dev`, `/proc` and `/sys`, and the file systems that belong beneath them. Also creates
 /// the symlinks `/dev/fd`, `/dev/stdin`, `/dev/stdout` and `/dev/stderr`.
@@ -174,7 +175,7 @@ pub fn mount_shares(shares: &[Mount], user: &User) -> Result<OwnedFd> {
     } else {
         relay::mount_over_vsock(SHARES_ROOT)?;
     }
-    // The file server reports the owner of its root as the owner of every file.
+    // The file server reports the owner of its root as the owner of every file that has no other.
     chown(SHARES_ROOT, Some(user.uid), Some(user.gid)).context("set the owner of the shares")?;
     increase_read_ahead().context("set the read-ahead of the shares")?;
 
@@ -183,7 +184,7 @@ pub fn mount_shares(shares: &[Mount], user: &User) -> Result<OwnedFd> {
         let source = Path::new(SHARES_ROOT).join(&share.name);
         let is_dir = source.is_dir();
         let target = expand_target(share, is_dir, user)?;
-        bind_share(&source, &target, share.readonly)
+        bind_share(&source, &target, share.readonly, user)
             .with_context(|| format!("mount a share on {}", target.display()))?;
         if !is_dir && !share.readonly {
             writable_files.extend(fs::canonicalize(&target)?.file_name().map(OsString::from));
@@ -234,9 +235,17 @@ fn expand_target(share: &Mount, is_dir: bool, user: &User) -> Result<PathBuf> {
 }
 
 /// Bind-mounts the file or directory `source` on `target`, which is created if it is missing.
-fn bind_share(source: &Path, target: &Path, readonly: bool) -> io::Result<()> {
+/// What this creates in another share outlasts the run, so it belongs to `user` and not to root.
+fn bind_share(source: &Path, target: &Path, readonly: bool, user: &User) -> io::Result<()> {
+    let missing: Vec<&Path> = target
+        .ancestors()
+        .take_while(|path| !path.exists())
+        .collect();
     prepare_mount_point(source, target)
         .inspect_err(|error| syscalls::log_failure(source, target, "bind", error))?;
+    for created in missing.into_iter().filter(|path| !is_outside_shares(path)) {
+        chown(created, Some(user.uid), Some(user.gid))?;
+    }
     bind(source, target)?;
     if readonly {
         remount_read_only(target)?;

@@ -149,6 +149,8 @@ impl Recorder<'_> {
         let layout = Layout::find(self.workspace).await?;
         let sandbox = self
             .builder(Disposition::Readonly)
+            // The job may have given its files to any user.
+            .user("root")
             .reporter(Arc::new(Quiet))
             .env("GIT_DIR", "/var/tmp/result.git")
             .env("GIT_AUTHOR_NAME", COMMITTER_NAME)

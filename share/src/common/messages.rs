@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::disk::raw_path;
 use super::mask::MaskCall;
 use super::view::Layer;
+use super::xattrs::XattrCall;
 
 /// The size limit of an encoded [`Call`]. It fits the longest path with every byte escaped.
 pub(crate) const MAX_CALL_BYTES: usize = 32 << 10;
@@ -26,6 +27,18 @@ pub(crate) enum Call {
     /// Changes the mode or times of a file that has no name in any view. The file's descriptor is
     /// attached to the packet.
     ChangeOpen(MetadataChange),
+    /// Reads or changes extended attributes. Without a target, the file's descriptor is attached.
+    Xattr(Option<Target>, XattrCall),
+    /// Gives the owner full access to a path for a moment. In a store, the path starts at the
+    /// store's own directory.
+    Lend {
+        view: usize,
+        layer: Layer,
+        #[serde(with = "raw_path")]
+        path: PathBuf,
+    },
+    /// Ends the latest loan.
+    TakeBack,
     /// Opens the file that has the name of a single-file volume now, and attaches it to the reply.
     /// Attaches nothing if that is still the file with the device and inode number in `current`.
     OpenFileVolume {

@@ -15,6 +15,8 @@ pub(crate) mod mask;
 pub(crate) mod messages;
 pub(crate) mod ofd;
 pub(crate) mod other_checkouts;
+pub(crate) mod owners;
 pub(crate) mod sqlite;
 pub(crate) mod survey;
 pub(crate) mod view;
+pub(crate) mod xattrs;

@@ -3,21 +3,51 @@
 //! `supervisor/host/broker.rs`. A *view* is one shared directory as the guest sees it.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use tracing::debug;
+use tracing::{debug, warn};
 
-use crate::common::disk::fail;
+use crate::common::disk::{Lender, fail};
 use crate::common::mask::{MaskCall, MaskedName};
 use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target, WalClaim};
+use crate::common::view::Layer;
+use crate::common::xattrs::{MAX_READ_BYTES, XattrCall};
+
+/// Borrows from the broker the permissions that the server lacks in one layer of a view.
+#[derive(Debug)]
+pub(crate) struct BrokerLender {
+    pub(crate) broker: Arc<BrokerClient>,
+    pub(crate) view: usize,
+    pub(crate) layer: Layer,
+}
+
+impl Lender for BrokerLender {
+    fn lend(&self, path: &Path) -> io::Result<()> {
+        let call = Call::Lend {
+            view: self.view,
+            layer: self.layer,
+            path: path.into(),
+        };
+        self.broker.send(&call, &[])?;
+        self.broker.receive_reply()
+    }
+
+    fn take_back(&self) {
+        let sent = self.broker.send(&Call::TakeBack, &[]);
+        if let Err(error) = sent.and_then(|()| self.broker.receive_reply()) {
+            warn!(%error, "cannot give back a permission");
+        }
+    }
+}
 
 /// A connection to the broker. The server's lock ensures that only one call is in progress at a
 /// time. Each method except `watch` and `report_wal` blocks until the broker replies.
@@ -39,6 +69,31 @@ impl BrokerClient {
     pub(crate) fn change_open(&self, file: &File, change: MetadataChange) -> io::Result<()> {
         self.send(&Call::ChangeOpen(change), &[file.as_fd()])?;
         self.receive_reply()
+    }
+
+    /// Makes a call about the extended attributes of a file in a view, and returns the reply's bytes.
+    pub(crate) fn xattr(&self, target: Target, call: XattrCall) -> io::Result<Option<Vec<u8>>> {
+        self.send(&Call::Xattr(Some(target), call), &[])?;
+        self.receive_bytes()
+    }
+
+    /// Like [`xattr`](Self::xattr), for an open file that has no name in any view.
+    pub(crate) fn xattr_of_open(
+        &self,
+        file: &File,
+        call: XattrCall,
+    ) -> io::Result<Option<Vec<u8>>> {
+        self.send(&Call::Xattr(None, call), &[file.as_fd()])?;
+        self.receive_bytes()
+    }
+
+    fn receive_bytes(&self) -> io::Result<Option<Vec<u8>>> {
+        let Some(file) = self.receive_file()? else {
+            return Ok(None);
+        };
+        let mut bytes = Vec::new();
+        file.take(MAX_READ_BYTES as u64).read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
     }
 
     /// Opens the file that has the name of the single-file volume `share` now. Returns `None` if

@@ -97,6 +97,8 @@ pub(crate) struct Guest {
     pub(crate) host: Host,
     /// The node of the share that paths are relative to.
     pub(crate) top: u64,
+    /// The id of the user, and of the group, that sends the requests.
+    pub(crate) caller: u32,
 }
 
 fn parse<T: FromBytes>(body: &[u8]) -> T {
@@ -119,6 +121,7 @@ impl Guest {
             server: Server::new(handoff).unwrap(),
             host,
             top: TOP,
+            caller: 0,
         };
         let init = wire::InitIn {
             major: 7,
@@ -159,6 +162,8 @@ impl Guest {
                 .unwrap(),
             opcode,
             node,
+            uid: self.caller,
+            gid: self.caller,
             pid,
             ..Default::default()
         };
@@ -243,8 +248,24 @@ impl Guest {
         mode: u32,
     ) -> FuseResult<OpenFile> {
         let (dir, name) = self.parent_and_name(path)?;
+        self.send_create(op::CREATE, dir, &name, flags, mode)
+    }
+
+    /// Creates a file in the directory `dir` as `O_TMPFILE` does.
+    pub(crate) fn create_unnamed(&self, dir: u64) -> FuseResult<OpenFile> {
+        self.send_create(op::TMPFILE, dir, b"/\0", OFlags::TMPFILE, 0o644)
+    }
+
+    fn send_create(
+        &self,
+        opcode: u32,
+        dir: u64,
+        name: &[u8],
+        flags: OFlags,
+        mode: u32,
+    ) -> FuseResult<OpenFile> {
         let flags = (flags | OFlags::RDWR).bits();
-        let body = self.call(op::CREATE, dir, &[[flags, mode, 0, 0].as_bytes(), &name])?;
+        let body = self.call(opcode, dir, &[[flags, mode, 0, 0].as_bytes(), name])?;
         let node = parse(&body);
         let handle = parse(&body[size_of::<EntryOut>()..]);
         Ok(OpenFile {

@@ -180,7 +180,19 @@ impl Model {
         let mut writable = [(from, source), (to, source)]
             .into_iter()
             .chain(target.map(|item| (to, item)));
+        let may_move = |from: &Path, to: &Path| {
+            self.beneath(from).iter().all(|(inner, inode)| {
+                let [old, new]: [PathBuf; 2] =
+                    [from, to].map(|dir| dir.iter().chain(inner).collect());
+                let item = &self.items[*inode];
+                self.may_write(&old, item)
+                    .and(self.may_write(&new, item))
+                    .is_ok()
+            })
+        };
         fits && !to.starts_with(from)
+            && may_move(from, to)
+            && (!exchange || may_move(to, from))
             && writable.all(|(path, item)| self.may_write(path, item).is_ok())
     }
 
@@ -337,14 +349,42 @@ impl Run {
         };
         let item = self.model.at(&from)?;
         let copied = !exchange && self.model.rule(&from, item) != self.model.rule(to, item);
+        let is_single_file = !exchange && *item != Item::Dir;
+        // A name can be local or held for one kind of entry, and still be the host's for another.
+        let is_on_host = |path: &Path| fs::symlink_metadata(self.model.host.join(path)).is_ok();
+        let may_be_taken = is_on_host(to) || (exchange && is_on_host(&from));
         let got = self.guest.rename_with(&from, to, flags);
         let what = format!("rename {from:?} {to:?} {flags}: {got:?}");
         let legal = self.model.may_rename(&from, to, exchange);
-        assert!(got.is_ok() == legal || got == Err(Errno::XDEV), "{what}");
+        let is_taken = may_be_taken && matches!(got, Err(Errno::XDEV | Errno::EXIST));
+        assert!(got.is_ok() == legal || is_taken, "{what}");
         if got.is_ok() {
-            self.model.rename(&from, to, exchange, copied);
+            self.model
+                .rename(&from, to, exchange, copied && is_single_file);
+        }
+        if !is_single_file {
+            self.separate_copied_links();
         }
         Some(what)
+    }
+
+    /// Gives the model an inode for each of the server's nodes. Which link of a file keeps its node
+    /// when a directory is moved in pieces depends on the order of the entries.
+    fn separate_copied_links(&mut self) {
+        let Model {
+            names, items, open, ..
+        } = &mut self.model;
+        let mut by_node = BTreeMap::new();
+        let named = names
+            .iter_mut()
+            .map(|(path, inode)| (self.guest.node(path).unwrap(), inode));
+        let opened = open.iter_mut().map(|(file, inode)| (file.node, inode));
+        for (node, inode) in named.chain(opened) {
+            *inode = *by_node.entry((node, *inode)).or_insert_with(|| {
+                items.push(items[*inode].clone());
+                items.len() - 1
+            });
+        }
     }
 
     /// Closes a random open file, changes its mode, or appends to it.
@@ -358,7 +398,7 @@ impl Run {
             0 => self.guest.close(self.model.open.swap_remove(index).0),
             1 => {
                 *mode = 0o600 | self.rng.u32(..0o200);
-                self.guest.chmod(file.node, *mode | 0o6000).unwrap();
+                self.guest.chmod(file.node, *mode).unwrap();
             }
             _ => {
                 let data = format!("<{}>", self.rng.u16(..));

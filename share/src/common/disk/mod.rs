@@ -1,7 +1,9 @@
 //! Access to the host's file system, confined to directories that are already open.
 
 mod atime;
+mod file_id;
 mod json;
+mod lender;
 mod moved;
 mod observer;
 mod reserve;
@@ -11,7 +13,9 @@ mod temp_file;
 mod version;
 
 pub(crate) use self::atime::preserving_atime;
+pub(crate) use self::file_id::FileId;
 pub(crate) use self::json::{read_json, write_json};
+pub(crate) use self::lender::Lender;
 pub(crate) use self::moved::{Moved, MovedFiles, MovedKind};
 pub(crate) use self::observer::{NameChange, Observer, TreeId, TreePath};
 pub use self::reserve::FreeSpace;
@@ -23,6 +27,7 @@ pub(crate) use self::version::{Version, digest, hashed_bytes};
 
 /// The mode bits that a guest may set on the host: all except set-user-id and set-group-id.
 pub(crate) const SAFE_MODE: u32 = 0o1777;
+pub(crate) const SET_ID_BITS: u32 = libc::S_ISUID | libc::S_ISGID;
 
 /// The length limit of a path within a shared directory. It is the kernel's limit for one system
 /// call.

@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use tracing::debug;
 
 use super::atime::preserve_atime;
+use super::lender::{Borrower, Lender};
 use super::observer::{NameChange, Observed, Observer, TreeId, TreePath};
 use super::{MAX_PATH_BYTES, MAX_TEXT_BYTES, fail, is_errno, parent};
 
@@ -30,6 +31,7 @@ const MAX_DIR_ENTRIES: usize = 4_000_000;
 pub(crate) struct RootDir {
     fd: OwnedFd,
     observed: Option<Observed>,
+    borrower: Option<Borrower>,
 }
 
 /// Returns the kind that path rules see. Anything except a directory or a symlink is a file.
@@ -75,7 +77,28 @@ impl RootDir {
 
     /// Returns another handle to this directory, whose changes no observer sees.
     pub(crate) fn unobserved(&self) -> io::Result<Self> {
-        Ok(self.fd.try_clone()?.into())
+        let mut dir = Self::from(self.fd.try_clone()?);
+        dir.borrower.clone_from(&self.borrower);
+        Ok(dir)
+    }
+
+    /// Has this directory, and the subdirectories that are opened afterwards, borrow the
+    /// permissions that they lack from `lender`.
+    pub(crate) fn borrow_from(&mut self, lender: Arc<dyn Lender>) {
+        let top = PathBuf::new();
+        self.borrower = Some(Borrower { lender, top });
+    }
+
+    /// Makes one system call, which needs access to `path`.
+    fn with_access<T>(
+        &self,
+        path: &Path,
+        mut call: impl FnMut() -> io::Result<T>,
+    ) -> io::Result<T> {
+        match &self.borrower {
+            Some(borrower) => borrower.with_access(path, call),
+            None => call(),
+        }
     }
 
     /// Returns the name by which the observer knows `path`, if there is an observer.
@@ -83,13 +106,14 @@ impl RootDir {
         Some(self.observed.as_ref()?.top.join(path))
     }
 
-    /// Runs `make_change`, which changes `path`, under the observer if there is one.
+    /// Runs `call`, which changes `path`, under the observer if there is one.
     fn change(
         &self,
         path: &Path,
         describe: fn(TreePath) -> NameChange,
-        mut make_change: impl FnMut() -> io::Result<()>,
+        mut call: impl FnMut() -> io::Result<()>,
     ) -> io::Result<()> {
+        let mut make_change = || self.with_access(parent(path), &mut call);
         match &self.observed {
             Some(Observed { observer, top }) => {
                 observer.observe(describe(top.join(path)), &mut make_change)
@@ -110,13 +134,41 @@ impl RootDir {
 
     fn open_unobserved_subdir(&self, path: &Path) -> io::Result<Self> {
         let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
-        Ok(OwnedFd::from(dir).into())
+        let mut dir = Self::from(OwnedFd::from(dir));
+        dir.borrower = self.borrower.as_ref().map(|it| it.beneath(path));
+        Ok(dir)
     }
 
     /// Opens an existing entry. Fails if `path` is absolute, contains `..` or passes through a
     /// symlink. A final symlink can be opened only with `O_PATH`.
     pub(crate) fn open(&self, path: &Path, flags: OFlags) -> io::Result<File> {
-        self.open_with(path, flags, 0)
+        let needed = if flags.contains(OFlags::PATH) {
+            parent(path)
+        } else {
+            path
+        };
+        self.with_access(needed, || self.open_with(path, flags, 0))
+    }
+
+    /// Creates a file without a name in the directory `dir`, and opens it for reading and writing.
+    pub(crate) fn create_unnamed(&self, dir: &Path, mode: u32) -> io::Result<File> {
+        let flags = OFlags::RDWR | OFlags::TMPFILE;
+        self.with_access(dir, || self.open_with(dir, flags, mode))
+    }
+
+    /// Gives a file from [`create_unnamed`](Self::create_unnamed) its first name.
+    pub(crate) fn link_unnamed(&self, file: &File, path: &Path) -> io::Result<()> {
+        let (dir, name) = self.open_parent(path)?;
+        let from = proc_fd_path(file);
+        self.change(path, NameChange::Create, || {
+            Ok(fs::linkat(
+                fs::CWD,
+                &from,
+                &dir,
+                name,
+                AtFlags::SYMLINK_FOLLOW,
+            )?)
+        })
     }
 
     /// Creates a file and opens it for reading and writing. Fails if `path` exists.
@@ -234,7 +286,8 @@ impl RootDir {
 
     pub(crate) fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
         let (dir, name) = self.open_parent(path)?;
-        let target = fs::readlinkat(dir, name, Vec::new())?;
+        let read = || Ok(fs::readlinkat(&dir, name, Vec::new())?);
+        let target = self.with_access(parent(path), read)?;
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
@@ -359,14 +412,10 @@ impl RootDir {
     pub(crate) fn link_to(&self, from: &Path, other: &Self, to: &Path) -> io::Result<()> {
         let (from_dir, from_name) = self.open_parent(from)?;
         let (to_dir, to_name) = other.open_parent(to)?;
+        let flags = AtFlags::empty();
+        let link = || Ok(fs::linkat(&from_dir, from_name, &to_dir, to_name, flags)?);
         other.change(to, NameChange::Link, || {
-            Ok(fs::linkat(
-                &from_dir,
-                from_name,
-                &to_dir,
-                to_name,
-                AtFlags::empty(),
-            )?)
+            self.with_access(parent(from), link)
         })
     }
 
@@ -380,11 +429,15 @@ impl RootDir {
     ) -> io::Result<()> {
         let (from_dir, from_name) = self.open_parent(from)?;
         let (to_dir, to_name) = other.open_parent(to)?;
-        let mut rename = || {
+        let call = || {
             Ok(fs::renameat_with(
                 &from_dir, from_name, &to_dir, to_name, flags,
             )?)
         };
+        let with_parents =
+            || self.with_access(parent(from), || other.with_access(parent(to), call));
+        // A directory that gets another parent must itself be writable.
+        let mut rename = || self.with_access(from, with_parents);
         let Some(observed) = self.observed.as_ref().or(other.observed.as_ref()) else {
             return rename();
         };
@@ -482,7 +535,11 @@ impl RootDir {
 
 impl From<OwnedFd> for RootDir {
     fn from(fd: OwnedFd) -> Self {
-        Self { fd, observed: None }
+        Self {
+            fd,
+            observed: None,
+            borrower: None,
+        }
     }
 }
 

@@ -15,11 +15,12 @@ use rustix::io::Errno;
 use tracing::warn;
 
 use super::checksum::checksum_of_file;
-use super::record::{Fingerprint, Slot, Stat};
+use super::record::{Fingerprint, Record, Slot, Stat};
 use super::segment::{LinkedBlob, Segment, is_scratch};
 use crate::common::disk::{NameChange, Reserve, RootDir, TreeId, TreePath, fail, preserving_atime};
 use crate::common::git::staged_digest;
 use crate::common::messages::now_nanos;
+use crate::common::xattrs::XattrChange;
 
 /// A write to part of a file that is larger than this saves only the blocks that it replaces.
 const MAX_COPIED_BYTES: u64 = 16 << 20;
@@ -36,6 +37,8 @@ const MAX_RENAMED_ENTRIES: usize = 2_000_000;
 pub(crate) enum Overwritten {
     /// Only the permissions.
     Mode,
+    /// Only one extended attribute.
+    Xattr(XattrChange),
     /// The modification time, and these bytes. The range may be empty, or reach past the end.
     Bytes(Range<u64>),
 }
@@ -147,6 +150,14 @@ impl<'a> ChangeRecorder<'a> {
             self.add_entry_if_needed(at, stat)?;
         }
 
+        if let Overwritten::Xattr(change) = &change.overwritten {
+            let record = Record::Xattr {
+                tree: first.tree,
+                file: stat,
+                change: change.clone(),
+            };
+            self.segment.log.push(&record, Slot::default());
+        }
         let ino = stat.fingerprint.ino;
         if let Overwritten::Bytes(range) = &change.overwritten
             && stat.fingerprint.is_file()
@@ -164,7 +175,9 @@ impl<'a> ChangeRecorder<'a> {
             self.mark_changing(at, None, change.file.clone())?;
             if matches!(
                 change.overwritten,
-                Overwritten::Mode | Overwritten::Bytes(Range { end: 0, .. })
+                Overwritten::Mode
+                    | Overwritten::Xattr(_)
+                    | Overwritten::Bytes(Range { end: 0, .. })
             ) {
                 self.set_effect(at, Effect::Keeps);
             }

@@ -19,7 +19,8 @@
 //! | a small file is written, or any file is emptied or loses a name otherwise | a copy | content |
 //! | part of a large file is written | the blocks that are replaced | blocks |
 //!
-//! A file that was created or saved since the checkpoint needs nothing more.
+//! A file that was created or saved since the checkpoint needs nothing more. A change to an extended
+//! attribute has a record of its own, with both values.
 //!
 //! Each record also has a *slot*, which is rewritten in place with what the latest change left. If
 //! a path no longer matches its slot, the host has changed it. The recorder then writes another

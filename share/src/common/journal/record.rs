@@ -13,8 +13,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::common::disk::{TreeId, TreePath};
+use crate::common::disk::{FileId, TreeId, TreePath};
 use crate::common::git::path_from_bytes;
+use crate::common::xattrs::{XattrChange, check_name};
 
 const _: () = assert!(cfg!(target_endian = "little"));
 
@@ -87,6 +88,17 @@ pub(crate) struct Stat {
     pub(crate) nlink: u64,
     pub(crate) uid: u32,
     pub(crate) gid: u32,
+    /// The time of creation, as in [`FileId`].
+    pub(crate) born: u64,
+}
+
+impl Stat {
+    pub(crate) fn id(&self) -> FileId {
+        FileId {
+            ino: self.fingerprint.ino,
+            born: self.born,
+        }
+    }
 }
 
 impl From<&Metadata> for Stat {
@@ -104,6 +116,7 @@ impl From<&Metadata> for Stat {
             nlink: meta.nlink(),
             uid: meta.uid(),
             gid: meta.gid(),
+            born: FileId::of(meta).born,
         }
     }
 }
@@ -220,6 +233,12 @@ pub(crate) enum Record {
         file: Stat,
         blob: u64,
     },
+    /// An extended attribute of `file` is about to change.
+    Xattr {
+        tree: TreeId,
+        file: Stat,
+        change: XattrChange,
+    },
 }
 
 mod kind {
@@ -227,6 +246,8 @@ mod kind {
     pub(super) const ENTRY: u32 = 2;
     pub(super) const CONTENT: u32 = 3;
     pub(super) const BLOCKS: u32 = 4;
+    /// The path is the name. The text is the two values, and `blob` is the length of the first.
+    pub(super) const XATTR: u32 = 5;
 }
 
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
@@ -283,6 +304,15 @@ impl Record {
                 header.stat = *file;
                 header.blob = *blob;
             }
+            Self::Xattr { tree, file, change } => {
+                header.kind = kind::XATTR;
+                header.tree = *tree;
+                header.stat = *file;
+                path = &change.name;
+                text = encode_value(change.before.as_deref());
+                header.blob = text.len() as u64;
+                text.extend(encode_value(change.after.as_deref()));
+            }
         }
         header.path_bytes = path.len().try_into().unwrap_or(u32::MAX);
         header.text_bytes = text.len().try_into().unwrap_or(u32::MAX);
@@ -324,11 +354,29 @@ impl Record {
             },
             kind::CONTENT => Self::Content { tree, file, blob },
             kind::BLOCKS => Self::Blocks { tree, file, blob },
+            kind::XATTR if check_name(path).is_ok() => {
+                let (before, after) = text.split_at_checked(blob.try_into().ok()?)?;
+                let change = XattrChange {
+                    name: path.into(),
+                    before: decode_value(before),
+                    after: decode_value(after),
+                };
+                Self::Xattr { tree, file, change }
+            }
             _ => return None,
         };
         let slot = Some(header.slot).filter(|slot| slot.sealed() == *slot);
         Some((record, slot, length))
     }
+}
+
+/// Returns no bytes for a missing attribute, and otherwise `=` and the value.
+fn encode_value(value: Option<&[u8]>) -> Vec<u8> {
+    value.map_or_else(Vec::new, |value| [b"=", value].concat())
+}
+
+fn decode_value(bytes: &[u8]) -> Option<Vec<u8>> {
+    bytes.strip_prefix(b"=").map(Vec::from)
 }
 
 /// Returns whether `path` stays beneath its tree, and has only one spelling.
@@ -360,6 +408,7 @@ mod tests {
                 nlink: 8,
                 uid: 9,
                 gid: 10,
+                born: 11,
             },
             target: "to".into(),
         };
@@ -367,7 +416,7 @@ mod tests {
         record.encode(Slot::new(fingerprint), &mut bytes);
         assert_eq!(
             crate::common::disk::digest(&bytes),
-            "486fbf23bca86f84c6fc5cfc73f6464f3c3baa6ad6614fd71560fd8e74234a1e"
+            "90f6fbb2ea479b5854b10eeb9027e70a5e02cbd4626d6cd3e651f7677da2d90d"
         );
         assert!((0..bytes.len()).all(|length| Record::decode(&bytes[..length]).is_none()));
         assert!(Record::decode(&bytes).is_some());

@@ -65,6 +65,22 @@ impl<'a, R: Read> Args<'a, R> {
         Ok(strings.try_into().map_err(|_| Errno::INVAL)?)
     }
 
+    /// Reads the NUL-terminated name and the `length` bytes of value that end a `SETXATTR`.
+    pub(super) fn name_and_value(&mut self, length: u32) -> io::Result<(OsString, Vec<u8>)> {
+        if self.0.limit() > MAX_TEXT_BYTES {
+            return fail(Errno::NOSPC);
+        }
+        let mut text = Vec::new();
+        self.0.read_to_end(&mut text)?;
+        let mut parts = text.splitn(2, |&byte| byte == 0);
+        let name = parts.next().unwrap_or_default();
+        let value = parts.next().filter(|value| value.len() == length as usize);
+        Ok((
+            OsStr::from_bytes(name).into(),
+            value.ok_or(Errno::INVAL)?.into(),
+        ))
+    }
+
     /// Reads the file name that ends a request. Fails unless it is a valid [`FileName`].
     pub(super) fn name(&mut self) -> io::Result<FileName> {
         let [name] = self.strings()?;

@@ -15,8 +15,10 @@ use rustix::io::Errno;
 
 use super::caching::{SHORT_TIMEOUT_SECONDS, name_timeout};
 use super::nodes::{NodeId, Stamp};
+use super::owners::Identity;
 use super::state::{Location, State};
 use super::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, set};
+use crate::common::disk::SET_ID_BITS;
 use crate::common::journal::Overwritten;
 use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
@@ -55,6 +57,8 @@ impl State {
     /// in the node, so that `open` can tell whether the guest's cache is out of date. `merged` is
     /// true for a directory that exists in two layers.
     fn attr(&mut self, id: NodeId, meta: &Metadata, merged: bool) -> io::Result<Attr> {
+        let owner = self.owner(id, meta)?;
+        let Identity { uid, gid } = self.identity(owner);
         let node = self.nodes.get_mut(id)?;
         node.sent_stamp = Some(Stamp::of_content(meta));
         Ok(Attr {
@@ -67,15 +71,15 @@ impl State {
             atime_nsec: saturate_u32(meta.atime_nsec()),
             mtime_nsec: saturate_u32(meta.mtime_nsec()),
             ctime_nsec: saturate_u32(meta.ctime_nsec()),
-            mode: meta.mode(),
+            mode: meta.mode() | (owner.set_id & SET_ID_BITS),
             // For a directory, 1 means that the number of subdirectories is unknown.
             nlink: if merged {
                 1
             } else {
                 saturate_u32(meta.nlink())
             },
-            uid: self.owner_uid,
-            gid: self.owner_gid,
+            uid,
+            gid,
             blksize: PREFERRED_IO_BYTES,
             ..Default::default()
         })
@@ -99,6 +103,9 @@ impl State {
         let is_file_volume = self.nodes.is_top(id) && self.nodes.get(id)?.file_type.is_file();
         let seconds = if is_file_volume && attr.size <= MAX_UNCACHED_BYTES {
             0
+        } else if (attr.uid, attr.gid) != (self.user.uid, self.user.gid) {
+            // No watch reports a change of owner by another sandbox or by `undo`.
+            SHORT_TIMEOUT_SECONDS
         } else {
             self.cache_timeout(id, location)?
         };
@@ -122,8 +129,8 @@ impl State {
                     ino: u64::MAX,
                     mode: libc::S_IFDIR | 0o555,
                     nlink: 1,
-                    uid: self.owner_uid,
-                    gid: self.owner_gid,
+                    uid: self.user.uid,
+                    gid: self.user.gid,
                     ..Default::default()
                 },
             ));
@@ -137,18 +144,17 @@ impl State {
         Ok(attr_out(entry.attr_valid, entry.attr))
     }
 
-    /// Changes a node's size, mode or times. Returns the new attributes. A file that the guest may
-    /// not write directly is first copied into a store. A change of owner is ignored, except on the
-    /// root, where it sets the owner that the guest sees for every file. [`TOUCH_MTIME`] changes
-    /// nothing.
+    /// Changes a node's size, mode, owner or times. Returns the new attributes. A file that the guest
+    /// may not write directly is first copied into a store. The owner of the root is the sandbox's
+    /// user. [`TOUCH_MTIME`] changes nothing.
     pub(super) fn setattr(&mut self, id: NodeId, request: &SetattrIn) -> io::Result<AttrOut> {
         let has = |field| request.valid & field != 0;
         if id == ROOT {
             if has(set::UID) {
-                self.owner_uid = request.uid;
+                self.user.uid = request.uid;
             }
             if has(set::GID) {
-                self.owner_gid = request.gid;
+                self.user.gid = request.gid;
             }
             return self.getattr(id);
         }
@@ -168,8 +174,8 @@ impl State {
             out.attr.mtime_nsec = touch_nanos;
             return Ok(out);
         }
-        // A change of owner succeeds and does nothing, so that `tar` and `cp -a` work for root.
         if !has(set::MODE | set::SIZE | set::ATIME | set::MTIME) {
+            self.change_owner(id, request)?;
             return self.getattr(id);
         }
 
@@ -227,6 +233,9 @@ impl State {
                 location.as_ref(),
                 MetadataChange::Times([accessed, modified]),
             )?;
+        }
+        if has(set::MODE | set::UID | set::GID | set::KILL_SET_ID) {
+            self.change_owner(id, request)?;
         }
         self.finish_writing(id);
         self.getattr(id)

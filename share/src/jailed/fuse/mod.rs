@@ -28,8 +28,9 @@
 //! from those and looks it up in the view (`state`), so the rules apply again to every write. For
 //! the same reason a file handle owns nothing (`files`), and host descriptors are only a cache
 //! (`descriptors`). The guest caches an entry for 1 s, or for longer if the supervisor watches its
-//! directory (`caching`). The supervisor also makes all changes to modes and times, because the
-//! jail forbids them. File locks are taken on the host's file (`locks`).
+//! directory (`caching`). The supervisor also makes all changes to modes, times and extended
+//! attributes, because the jail forbids them. Owners exist only in a table (`owners`). File locks
+//! are taken on the host's file (`locks`).
 
 mod args;
 mod attributes;
@@ -45,13 +46,18 @@ mod journal;
 mod listing;
 mod locks;
 mod masked;
+#[cfg(test)]
+mod metadata_test;
 mod names;
 mod nodes;
+mod owners;
 mod reporter;
 #[cfg(test)]
 mod server_test;
 mod state;
+mod unnamed;
 pub(crate) mod wire;
+mod xattrs;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -70,14 +76,17 @@ use self::args::{Args, FileName};
 pub use self::attributes::TOUCH_MTIME;
 use self::journal::Journal;
 use self::locks::Replied;
+use self::owners::Identity;
 use self::reporter::ChangeReporter;
 use self::state::State;
 use self::wire::{InHeader, OutHeader, capability, op};
 use crate::common::config::Config;
 use crate::common::disk::{Reserve, RootDir, Store, fail, is_errno};
 use crate::common::journal::Recorder;
-use crate::common::view::View;
-use crate::jailed::broker_client::BrokerClient;
+use crate::common::owners::Owners;
+use crate::common::view::{Layer, View};
+use crate::common::xattrs::check_name;
+use crate::jailed::broker_client::{BrokerClient, BrokerLender};
 use crate::jailed::transport::MAX_DATA_BYTES;
 use crate::jailed::view::ServedView;
 use crate::{Error, Handoff, MAX_REQUEST_BYTES, Reply, Request, Result};
@@ -161,21 +170,39 @@ impl Server {
             trees = config.views.into_iter();
         }
         for view in config.views {
-            let host = next_dir(view.writable)?;
-            let mut next_store = || Store::open(next_dir(true)?).map_err(Error::Handoff);
-            let held = view.role.has_held_store().then(&mut next_store);
+            let mut next_layer = |layer, writable| -> Result<RootDir> {
+                let mut dir = next_dir(writable)?;
+                dir.borrow_from(Arc::new(BrokerLender {
+                    broker: Arc::clone(&broker),
+                    view: views.len(),
+                    layer,
+                }));
+                Ok(dir)
+            };
+            let host = next_layer(Layer::Host, view.writable)?;
+            let mut next_store =
+                |layer| Store::open(next_layer(layer, true)?).map_err(Error::Handoff);
+            let held = view.role.has_held_store().then(|| next_store(Layer::Held));
             let held = held.transpose()?;
-            let local = view.role.is_work_tree().then(next_store).transpose()?;
+            let local = view.role.is_work_tree().then(|| next_store(Layer::Local));
+            let local = local.transpose()?;
             let mut view = View::new(view, host, held, local)?;
             if let Some((journal, trees)) = journal.as_ref().zip(trees.next()) {
                 let observed = trees.observe(&mut view, &journal.recorder);
                 observed.map_err(Error::Handoff)?;
             }
+            let store = view
+                .local
+                .as_ref()
+                .map(|it| it.dir.open_subdir(Path::new("")));
+            let store = store.transpose().map_err(Error::Handoff)?;
+            let recorder = journal.as_ref().map(|it| Arc::clone(&it.recorder));
             views.push(ServedView::new(
                 view,
                 views.len(),
                 Arc::clone(&broker),
                 Arc::clone(&reserve),
+                Owners::new(store, recorder),
             ));
         }
 
@@ -268,6 +295,7 @@ impl Server {
                 // What the write has replaced must not be lost to a power cut that the write survives.
                 let recorder = self.lock(false)?.state.recorder();
                 recorder.map_or(Ok(()), |recorder| recorder.sync())?;
+                self.lock(false)?.state.sync_owners(node)?;
                 files::sync(&file, &args.get()?)
             }
             op::FSYNCDIR => {
@@ -301,6 +329,17 @@ impl Server {
                 let target = self.lock(false)?.state.read_link(node)?;
                 reply.write_all(target.as_os_str().as_bytes())
             }
+            op::GETXATTR => {
+                let size = args.get()?;
+                let [name] = args.strings()?;
+                check_name(name.as_bytes())?;
+                let value = self.lock(false)?.state.get_xattr(node, &name)?;
+                xattrs::send(reply, size, &value.ok_or(Errno::NODATA)?)
+            }
+            op::LISTXATTR => {
+                let names = self.lock(false)?.state.list_xattrs(node)?;
+                xattrs::send(reply, args.get()?, &names)
+            }
             op::STATFS => send(reply, self.lock(false)?.state.statfs(node)?),
             op::LSEEK => send(reply, self.lock(false)?.state.seek(node, &args.get()?)?),
             op::OPENDIR => send(reply, self.lock(false)?.state.open_dir(node)?),
@@ -319,6 +358,10 @@ impl Server {
                 let state = &mut self.lock(files::is_write_open(open.flags))?.state;
                 if let Some(opened) = state.locks.open_for_agent(pid) {
                     return send(reply, opened);
+                }
+                if open.open_flags & wire::OPEN_KILL_SET_ID != 0 && files::is_write_open(open.flags)
+                {
+                    state.drop_set_id(node);
                 }
                 let opened = state.open(node, open.flags, pid)?;
                 send(reply, state.locks.number_handle(node, open.flags, opened))
@@ -341,14 +384,16 @@ impl Server {
 /// Logs the outcome of a request. Errors that programs cause all the time, such as `ENOENT`, are
 /// logged only at `trace` level.
 fn log_request(header: &InHeader, result: &io::Result<Replied>) {
-    const ROUTINE_ERRORS: [Errno; 8] = [
+    const ROUTINE_ERRORS: [Errno; 10] = [
         Errno::AGAIN,
         Errno::EXIST,
+        Errno::NODATA,
         Errno::NOENT,
         Errno::NOSYS,
         Errno::NOTEMPTY,
         Errno::NOTTY,
         Errno::NXIO,
+        Errno::OPNOTSUPP,
         Errno::STALE,
     ];
 
@@ -370,7 +415,20 @@ fn dispatch_write(
     reply: &mut impl Reply,
 ) -> io::Result<()> {
     let node = header.node;
+    state.caller = Identity {
+        uid: header.uid,
+        gid: header.gid,
+    };
     match header.opcode {
+        op::SETXATTR => {
+            let set: wire::XattrSize = args.get()?;
+            let (name, value) = args.name_and_value(set.size)?;
+            state.set_xattr(node, &name, Some(&value), set.flags)
+        }
+        op::REMOVEXATTR => {
+            let [name] = args.strings()?;
+            state.set_xattr(node, &name, None, 0)
+        }
         op::SETATTR => send(reply, state.setattr(node, &args.get()?)?),
         op::WRITE => {
             let write: wire::TransferIn = args.get()?;
@@ -378,9 +436,13 @@ fn dispatch_write(
         }
         op::FALLOCATE => state.allocate(node, &args.get()?),
         op::COPY_FILE_RANGE => send(reply, state.copy_range(node, &args.get()?)?),
-        op::CREATE => {
+        op::CREATE | op::TMPFILE => {
             let create: wire::CreateIn = args.get()?;
-            let (entry, opened) = state.create(node, &create, args.name()?, header.pid)?;
+            let (entry, opened) = if header.opcode == op::CREATE {
+                state.create(node, &create, args.name()?, header.pid)?
+            } else {
+                state.create_unnamed(node, create.mode)?
+            };
             let opened = state.locks.number_handle(entry.node, create.flags, opened);
             send(reply, entry)?;
             send(reply, opened)
@@ -413,8 +475,7 @@ fn dispatch_write(
             let to = FileName::new(&to)?;
             state.rename((node, from), (new_dir, to), flags)
         }
-        // After `ENOSYS` the guest stops sending the opcode. For extended attributes, that saves a
-        // round trip on every write.
+        // After `ENOSYS` the guest stops sending the opcode.
         _ => fail(Errno::NOSYS),
     }
 }

@@ -9,9 +9,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use belljar_policy::paths::Kind;
+use belljar_policy::paths::{Disposition, Kind};
 use rustix::fs::{OFlags, RenameFlags};
 use rustix::io::Errno;
+use tracing::debug;
 
 use super::args::FileName;
 use super::caching::{SHORT_TIMEOUT_SECONDS, name_timeout};
@@ -20,6 +21,7 @@ use super::nodes::{Backing, Name, NodeId, share_top_id};
 use super::state::{Location, State};
 use super::wire::{CreateIn, EntryOut, OpenOut, ROOT};
 use crate::common::disk::{SAFE_MODE, fail, is_errno};
+use crate::common::view::Entry;
 
 /// The limit on a file's hard links, because each write to a file checks all of its names.
 const MAX_LINKS: u64 = 4096;
@@ -94,19 +96,28 @@ impl State {
 
     /// Returns the location of a directory whose entries are about to change, after bringing the
     /// rules up to date. Fails if its share is read-only or the node table is full.
-    fn locate_dir_for_change(&mut self, id: NodeId) -> io::Result<Location> {
+    pub(super) fn locate_dir_for_change(&mut self, id: NodeId) -> io::Result<Location> {
         self.prepare_for_change(id)?;
         self.nodes.check_room()?;
         self.locate_dir(id)
     }
 
     /// Creates the node for an entry that the guest has just created, reports the change to the
-    /// supervisor, and returns the reply for the entry.
-    fn register_created(&mut self, dir: &Location, name: Name) -> io::Result<EntryOut> {
+    /// supervisor, and returns the reply for the entry. `mode` is what the guest asked for, or
+    /// `None` for a hard link.
+    fn register_created(
+        &mut self,
+        dir: &Location,
+        name: Name,
+        mode: Option<u32>,
+    ) -> io::Result<EntryOut> {
         self.view_mut(dir.view)?
             .adopt_environment(&dir.child(&name.1)?)?;
         let location = self.find(dir, &name.1)?.ok_or(Errno::NOENT)?;
         self.reporter.record(&location);
+        if let Some(mode) = mode {
+            self.own_new_file(dir, &location.entry.meta, mode)?;
+        }
         let view = self.view_mut(dir.view)?;
         view.note_created(&location.entry);
         view.guest_worktrees
@@ -138,7 +149,7 @@ impl State {
             other => other?,
         };
 
-        let entry = self.register_created(&dir, (parent, name))?;
+        let entry = self.register_created(&dir, (parent, name), Some(request.mode))?;
         let node = self.nodes.get_mut(entry.node)?;
         if node.backing != Backing::new(node.backing.layer, &file.metadata()?) {
             // The host has already replaced the new file.
@@ -185,7 +196,7 @@ impl State {
         let dir = self.locate_dir_for_change(parent)?;
         let view = self.view(dir.view)?;
         view.make_dir(&dir.child(&name)?, mode & SAFE_MODE)?;
-        self.register_created(&dir, (parent, name))
+        self.register_created(&dir, (parent, name), Some(mode))
     }
 
     /// Handles `MKNOD`, which creates an empty file, a FIFO or a socket.
@@ -199,7 +210,7 @@ impl State {
         let path = dir.child(&name)?;
         let view = self.view(dir.view)?;
         view.create(&path, Kind::File, |root| root.make_node(&path, mode))?;
-        self.register_created(&dir, (parent, name))
+        self.register_created(&dir, (parent, name), Some(mode))
     }
 
     pub(super) fn make_symlink(
@@ -212,7 +223,7 @@ impl State {
         let path = dir.child(&name)?;
         let view = self.view(dir.view)?;
         view.create(&path, Kind::Symlink, |root| root.make_symlink(&path, to))?;
-        self.register_created(&dir, (parent, name))
+        self.register_created(&dir, (parent, name), Some(0))
     }
 
     /// Creates `name` in `parent` as a hard link to the node `id`. A guarded file is copied up
@@ -225,6 +236,13 @@ impl State {
     ) -> io::Result<EntryOut> {
         let dir = self.locate_dir_for_change(parent)?;
         self.prepare_for_change(id)?;
+        let node = self.nodes.get(id)?;
+        if node.share != dir.share {
+            return fail(Errno::XDEV);
+        }
+        if node.is_unnamed {
+            return self.link_unnamed(id, parent, &dir, name);
+        }
         let mut source = self.locate(id)?;
         let path = dir.child(&name)?;
         let kind = crate::common::disk::kind_of(&source.entry.meta);
@@ -235,9 +253,6 @@ impl State {
             return fail(Errno::MLINK);
         }
         let view = self.view(dir.view)?;
-        if source.share != dir.share {
-            return fail(Errno::XDEV);
-        }
         if source.entry.is_guarded_original()
             && view.disposition(&path, kind) == source.entry.disposition
         {
@@ -246,7 +261,7 @@ impl State {
         self.view(dir.view)?
             .link(&source.path, &source.entry, &path)?;
         self.nodes.index_by_backing(id);
-        self.register_created(&dir, (parent, name))
+        self.register_created(&dir, (parent, name), None)
     }
 
     /// Returns the node that has `name`. If the node has no other name, opens its file, so that the
@@ -351,6 +366,13 @@ impl State {
                 self.register_renamed(displaced, &from_dir, from)?;
             }
             self.register_renamed(moved, &to_dir, to)?;
+        } else if renamed.as_ref().is_err_and(may_have_copied) {
+            // What was moved and moved back may be a copy now.
+            for (id, dir, name) in [(moved, &from_dir, from), (displaced, &to_dir, to)] {
+                if let Err(error) = self.register_returned(id, dir, name) {
+                    debug!(%error, "cannot find the files of a rename that failed");
+                }
+            }
         }
         self.after_unlinking(displaced);
         renamed
@@ -369,25 +391,80 @@ impl State {
             return Ok(());
         };
         self.reporter.record(&location);
-        let Some(id) = id else {
+        let has_type = |id: &NodeId| {
+            self.nodes
+                .get(*id)
+                .is_ok_and(|it| it.has_file_type(&location.entry))
+        };
+        let Some(id) = id.filter(has_type) else {
             return Ok(());
         };
-        if location.entry.meta.is_dir() {
+        if location.entry.meta.is_dir() && location.entry.disposition != Disposition::Local {
             self.broker.watch(location.view, &location.path);
         }
-        if !self.nodes.get(id)?.is_backed_by(&location.entry) {
-            // The file was copied to another layer. Its other hard links still lead to the
-            // original.
-            for other in self.nodes.get(id)?.names.clone() {
-                self.nodes.remove_name(&other);
-            }
-            self.rebind(id, &location.entry)?;
-            if !location.entry.meta.is_dir() {
-                self.nodes.get_mut(id)?.ino = self.guest_ino(&location.entry.meta);
-            }
+        let is_remade = !self.nodes.get(id)?.is_backed_by(&location.entry);
+        if is_remade {
+            self.rebind_to_moved(id, &location.entry)?;
         }
         self.nodes.add_name(id, name);
+        if is_remade {
+            self.register_entries(id, &location)?;
+        }
         self.finish_writing(id);
         Ok(())
     }
+
+    /// Like [`register_renamed`](Self::register_renamed), for a node that is back at its own name.
+    fn register_returned(
+        &mut self,
+        id: Option<NodeId>,
+        dir: &Location,
+        name: Name,
+    ) -> io::Result<()> {
+        match (id, self.find(dir, &name.1)?) {
+            (Some(id), Some(location)) if self.nodes.get(id)?.is_backed_by(&location.entry) => {
+                self.register_entries(id, &location)
+            }
+            _ => self.register_renamed(id, dir, name),
+        }
+    }
+
+    /// If the node `id` is a directory whose entries were moved one at a time, points their nodes at
+    /// what they are now. So open files and working directories go along.
+    fn register_entries(&mut self, id: NodeId, dir: &Location) -> io::Result<()> {
+        if !dir.entry.meta.is_dir() {
+            return Ok(());
+        }
+        for name in self.view(dir.view)?.names(&dir.path, &dir.entry)? {
+            let name = (id, FileName::new(&name)?);
+            self.register_renamed(self.nodes.find_by_name(&name), dir, name)?;
+        }
+        Ok(())
+    }
+
+    /// Points a node at `copy`, which has taken its file's place. The file's other hard links still
+    /// lead to the original.
+    pub(super) fn rebind_to_moved(&mut self, id: NodeId, copy: &Entry) -> io::Result<()> {
+        for other in self.nodes.get(id)?.names.clone() {
+            self.nodes.remove_name(&other);
+        }
+        self.rebind(id, copy)?;
+        if !copy.meta.is_dir() {
+            self.nodes.get_mut(id)?.ino = self.guest_ino(&copy.meta);
+        }
+        Ok(())
+    }
+}
+
+/// Returns whether a rename that failed with `error` can have got as far as moving something.
+fn may_have_copied(error: &io::Error) -> bool {
+    let early = [
+        Errno::EXIST,
+        Errno::INVAL,
+        Errno::ISDIR,
+        Errno::NOENT,
+        Errno::NOTDIR,
+        Errno::NOTEMPTY,
+    ];
+    !early.into_iter().any(|errno| is_errno(error, errno))
 }

@@ -100,6 +100,8 @@ pub(super) struct Node {
     /// Whether the parent directory had a confirmed watch when the guest last looked this file up.
     pub(super) is_parent_watched: bool,
     pub(super) mask: NodeMask,
+    /// Whether the guest made this file with `O_TMPFILE`, and has not linked it yet.
+    pub(super) is_unnamed: bool,
 }
 
 impl Node {
@@ -120,6 +122,7 @@ impl Node {
             last_listing: None,
             is_parent_watched: false,
             mask: NodeMask::default(),
+            is_unnamed: false,
         }
     }
 

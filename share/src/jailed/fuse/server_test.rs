@@ -115,8 +115,10 @@ fn no_set_id_devices_or_owners() {
     assert_eq!(guest.mknod("fifo", libc::S_IFIFO | 0o666), Ok(()));
     assert_eq!(guest.open("fifo", OFlags::RDONLY).err(), Some(Errno::INVAL));
 
+    let seen = guest.stat("a").unwrap();
+    assert_eq!((seen.mode, seen.uid, seen.gid), (0o106711, 1234, 99));
     guest.setattr(ROOT, to).unwrap();
-    assert_eq!(guest.stat("a").unwrap().uid, 1234);
+    assert_eq!(guest.stat("fifo").unwrap().uid, 1234);
 }
 
 /// A write reaches the links that the guest made, but not links that are guarded or outside the
@@ -260,7 +262,6 @@ fn hide_and_readonly_are_enforced() {
     assert_eq!(guest.read("d/.env"), Err(Errno::NOENT));
     assert_eq!(guest.write("d/.env", ""), Err(Errno::ACCESS));
     assert_eq!(guest.rename("d/a", "d/.env"), Err(Errno::ACCESS));
-    assert_eq!(guest.rename("d", "e"), Err(Errno::XDEV));
     let reader = guest.open("vendor/a", OFlags::RDONLY).unwrap();
     assert_eq!(guest.write_at(reader, 0, "x"), Err(Errno::ROFS));
     assert_eq!(guest.link("vendor/a", "b"), Err(Errno::XDEV));
@@ -452,7 +453,9 @@ fn rename_cannot_move_hidden_file() {
     let fixture = Fixture::new(&[("d/sub/key", "secret")]).rule(Hide, "d/sub/key");
     let guest = fixture.start();
     guest.rmdir("d/sub").unwrap();
-    assert_eq!(guest.rename("d", "e"), Err(Errno::XDEV));
+    guest.rename("d", "e").unwrap();
+    assert_eq!(guest.snapshot().len(), 1);
+    assert_eq!(fixture.read("d/sub/key").unwrap(), "secret");
 }
 
 /// The host's installed packages move too, unless a rule covers something in them.
@@ -471,5 +474,7 @@ fn packages_move_with_their_dir() {
         (seen, fixture.path("c/node_modules/host").exists()),
         ([true, false], true)
     );
-    assert_eq!(guest.rename("b", "d"), Err(Errno::XDEV));
+    guest.rename("b", "d").unwrap();
+    assert_eq!(guest.node("d/node_modules/key"), Err(Errno::NOENT));
+    assert!(fixture.path("b/node_modules/key").exists());
 }

@@ -28,6 +28,7 @@ use super::listing::Listings;
 use super::locks::Locks;
 use super::masked::MaskedCopies;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
+use super::owners::Identity;
 use super::reporter::ChangeReporter;
 use crate::common::config::ShareConfig;
 use crate::common::disk::{MAX_PATH_BYTES, Reserve, check_path, fail, is_errno};
@@ -92,9 +93,10 @@ pub(super) struct State {
     pub(super) reporter: ChangeReporter,
     pub(super) journal: Option<Journal>,
     pub(super) reserve: Arc<Reserve>,
-    /// The user and group that every file appears to belong to.
-    pub(super) owner_uid: u32,
-    pub(super) owner_gid: u32,
+    /// The sandbox's user, who owns every file that has no other owner on record.
+    pub(super) user: Identity,
+    /// Who has sent the current request, if that writes.
+    pub(super) caller: Identity,
     /// The guest threads that were told to retry an `open`, and when.
     pub(super) retrying: VecDeque<(u32, Instant)>,
     /// A small number for each host device seen so far. See [`guest_ino`](Self::guest_ino).
@@ -124,8 +126,8 @@ impl State {
             reporter,
             journal: None,
             reserve,
-            owner_uid: 0,
-            owner_gid: 0,
+            user: Identity::default(),
+            caller: Identity::default(),
             retrying: VecDeque::new(),
             devices: HashMap::new(),
         };

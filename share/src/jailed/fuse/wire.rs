@@ -31,6 +31,10 @@ pub(crate) mod op {
     pub(crate) const STATFS: u32 = 17;
     pub(crate) const RELEASE: u32 = 18;
     pub(crate) const FSYNC: u32 = 20;
+    pub(crate) const SETXATTR: u32 = 21;
+    pub(crate) const GETXATTR: u32 = 22;
+    pub(crate) const LISTXATTR: u32 = 23;
+    pub(crate) const REMOVEXATTR: u32 = 24;
     pub(crate) const FLUSH: u32 = 25;
     pub(crate) const INIT: u32 = 26;
     pub(crate) const OPENDIR: u32 = 27;
@@ -50,6 +54,7 @@ pub(crate) mod op {
     pub(crate) const RENAME2: u32 = 45;
     pub(crate) const LSEEK: u32 = 46;
     pub(crate) const COPY_FILE_RANGE: u32 = 47;
+    pub(crate) const TMPFILE: u32 = 51;
 }
 
 /// The capability flags that `INIT` negotiates.
@@ -77,6 +82,8 @@ pub(crate) mod set {
     pub(crate) const MTIME: u32 = 1 << 5;
     pub(crate) const ATIME_NOW: u32 = 1 << 7;
     pub(crate) const MTIME_NOW: u32 = 1 << 8;
+    /// The change drops the set-id bits.
+    pub(crate) const KILL_SET_ID: u32 = 1 << 11;
 }
 
 /// In a reply to an open: the data that the guest has cached is still valid.
@@ -85,6 +92,8 @@ pub(crate) const OPEN_KEEP_CACHE: u32 = 1 << 1;
 pub(crate) const OPEN_CACHE_DIR: u32 = 1 << 3;
 /// In a reply to an open: a `close` sends no `FLUSH`, and does not wait for dirty mapped pages.
 pub(crate) const OPEN_NO_FLUSH: u32 = 1 << 5;
+/// In an open that empties the file: that drops the set-id bits.
+pub(crate) const OPEN_KILL_SET_ID: u32 = 1 << 0;
 /// Marks a lock request that comes from `flock` and not from `fcntl`.
 pub(crate) const LOCK_FLOCK: u32 = 1 << 0;
 /// Marks a write of a mapped page. The request's file handle and flags are only the kernel's guess.
@@ -157,5 +166,6 @@ layouts! {
         blocks: u64, free: u64, available: u64, files: u64, files_free: u64,
         block_size: u32, name_max: u32, fragment_size: u32, unused: [u32; 7],
     }
+    struct XattrSize { size: u32, flags: u32 }
     struct Dirent { ino: u64, offset: u64, name_len: u32, kind: u32 }
 }

@@ -4,6 +4,7 @@
 //! held store or the local store. A *guarded* file is one that the guest's writes must not reach.
 //! To *copy it up* is to copy it into a store, where a *whiteout* then hides the host's file.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -15,10 +16,11 @@ use tracing::debug;
 use super::ServedView;
 use super::other_checkouts::Change;
 use crate::common::disk::{
-    MAX_TEXT_BYTES, PendingWhiteout, RootDir, SAFE_MODE, TempFile, fail, is_errno, kind_of, parent,
+    MAX_TEXT_BYTES, PendingWhiteout, RootDir, SAFE_MODE, TempFile, copy_data, fail, is_errno,
+    kind_of, parent,
 };
-use crate::common::messages::{MetadataChange, Target};
 use crate::common::view::{Entry, Layer};
+use crate::common::xattrs::XattrCall;
 
 impl ServedView {
     /// Returns the entry that the guest sees at `path`. Fails with `ENOENT` if there is none.
@@ -61,12 +63,18 @@ impl ServedView {
             if root.has_dir(ancestor)? {
                 break;
             }
-            missing.push((ancestor, self.get(ancestor)?.meta));
+            missing.push((ancestor, self.get(ancestor)?));
         }
-        for (path, meta) in missing.into_iter().rev() {
+        for (path, entry) in missing.into_iter().rev() {
+            let meta = &entry.meta;
             match root.make_dir(path, (meta.mode() & SAFE_MODE) | 0o700) {
                 Err(error) if is_errno(&error, Errno::EXIST) => {}
                 other => other?,
+            }
+            self.copy_owner(layer, path, meta)?;
+            // A store has other directories only as the way to its files.
+            if Layer::for_writes(entry.disposition).ok() == Some(layer) {
+                self.copy_xattrs(layer, path, path, &entry);
             }
         }
         Ok(())
@@ -124,6 +132,53 @@ impl ServedView {
             return fail(Errno::XDEV);
         }
         self.create(to, kind, |root| root.link(from, to))
+    }
+
+    /// Creates a file without a name, for the directory `entry` at `dir`. Also returns its layer.
+    pub(crate) fn create_unnamed(
+        &self,
+        dir: &Path,
+        entry: &Entry,
+        mode: u32,
+    ) -> io::Result<(Layer, File)> {
+        let layer = Layer::for_writes(entry.disposition)?;
+        let dir = if layer == Layer::Host {
+            dir
+        } else {
+            Path::new("")
+        };
+        let root = self.root(layer)?;
+        self.reserve.take_new_file(root.open_subdir(dir)?, 0)?;
+        Ok((layer, root.create_unnamed(dir, mode)?))
+    }
+
+    /// Gives the unnamed `file` in `file_layer` the name `to`. A name in another layer gets a copy.
+    pub(crate) fn link_unnamed(&self, file: &File, file_layer: Layer, to: &Path) -> io::Result<()> {
+        let layer = self.layer_for(to, Kind::File)?;
+        self.create(to, Kind::File, |root| {
+            if layer == file_layer {
+                return root.link_unnamed(file, to);
+            }
+            let meta = file.metadata()?;
+            self.take_space_for_copy(layer, to, &meta, true)?;
+            let temp_file = self.temp_file_for(layer, to)?;
+            copy_data(file, &temp_file.write(&[], meta.mode())?)?;
+            temp_file.persist(root, to)?;
+            self.copy_owner_and_times(layer, to, &meta);
+            let call = XattrCall::CopyTo(self.target(layer, to)?);
+            if let Err(error) = self.broker.xattr_of_open(file, call) {
+                debug!(%error, path = ?to, "cannot give a copy the attributes of its original");
+            }
+            Ok(())
+        })
+    }
+
+    /// Returns a temporary name from which a file can be renamed to `path` in `layer`.
+    pub(super) fn temp_file_for(&self, layer: Layer, path: &Path) -> io::Result<TempFile<'_>> {
+        Ok(match layer {
+            Layer::Host => TempFile::new(&self.host, parent(path)),
+            _ => self.store(layer)?.temp_file(),
+        })
     }
 
     /// Prepares a whiteout for the host's entry at `path`, which the guest is replacing or
@@ -204,7 +259,8 @@ impl ServedView {
         // The copy goes first, so that a crash here leaves a conflict. With the whiteout first, a
         // crash would leave a deletion.
         temp_file.persist(&store.tree, path)?;
-        self.copy_times(layer, path, entry);
+        self.copy_xattrs(layer, path, path, entry);
+        self.copy_owner_and_times(layer, path, &entry.meta);
         whiteout.map_or(Ok(()), PendingWhiteout::commit)
     }
 
@@ -220,32 +276,15 @@ impl ServedView {
         self.take_space_for_copy(Layer::Host, first, &entry.meta, copy_content)?;
         let copy = TempFile::new(&self.host, parent(first));
         copy.copy(&self.host, first, &entry.meta, copy_content)?;
+        self.copy_xattrs(Layer::Host, copy.path(), first, entry);
         for other in others {
             let link = TempFile::new(&self.host, parent(other));
             self.host.link(copy.path(), link.path())?;
             link.persist(&self.host, other)?;
         }
         copy.persist(&self.host, first)?;
-        self.copy_times(Layer::Host, first, entry);
+        self.copy_owner_and_times(Layer::Host, first, &entry.meta);
         Ok(())
-    }
-
-    /// Gives `copy` the times of `original`. A failure is only logged, because a copy with later
-    /// times is still usable.
-    pub(super) fn copy_times(&self, layer: Layer, copy: &Path, original: &Entry) {
-        let meta = &original.meta;
-        let times = [
-            (meta.atime(), meta.atime_nsec()),
-            (meta.mtime(), meta.mtime_nsec()),
-        ];
-        let set_times = || {
-            let ino = self.root(layer)?.stat(copy)?.ok_or(Errno::NOENT)?.ino();
-            let target = Target::new(self.index, layer, copy, ino);
-            self.broker.change(target, MetadataChange::Times(times))
-        };
-        if let Err(error) = set_times() {
-            debug!(%error, path = ?copy, "cannot give a copy the times of its original");
-        }
     }
 
     /// Removes a file, or a directory that looks empty to the guest. A guarded host file stays on
@@ -253,7 +292,6 @@ impl ServedView {
     pub(crate) fn remove(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
         let layer = Layer::for_writes(entry.disposition)?;
         self.check_other_checkouts(path, Change::Remove)?;
-        self.keep_if_copied(path, entry)?;
         if entry.meta.is_dir() {
             self.remove_dir(path, entry, layer)?;
             self.forget_environments(path);

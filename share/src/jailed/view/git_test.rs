@@ -132,7 +132,9 @@ fn bare_repositories_are_guarded() {
         &["fake/HEAD", "bare/config", "bare/hooks/update"],
     );
     guest.put("d/config", "[core]\nfsmonitor = evil\n");
-    assert_eq!(guest.rename("d", ".git"), Err(Errno::XDEV));
+    guest.rename("d", ".git").unwrap();
+    assert!(guest.read(".git/config").unwrap().contains("evil"));
+    assert_eq!(fixture.read(".git/config"), None);
 }
 
 /// A pointer file is applied only if it points into a guarded git directory.

@@ -65,6 +65,7 @@ impl ServedView {
                 let copy = store.temp_file();
                 copy.copy(&self.host, path, meta, true)?;
                 copy.persist(&store.tree, path)?;
+                self.copy_owner(Layer::Local, path, meta)?;
             }
         }
         for (path, meta) in scaffold.iter().rev() {

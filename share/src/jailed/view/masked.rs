@@ -141,7 +141,7 @@ impl ServedView {
             let temp_file = TempFile::new(&self.host, parent(path));
             temp_file.copy(&store.tree, path, &entry.meta, true)?;
             temp_file.persist(&self.host, path)?;
-            self.copy_times(Layer::Host, path, entry);
+            self.copy_owner_and_times(Layer::Host, path, &entry.meta);
         }
         store.remove_whiteout(path)?;
         store.tree.remove(path, false)

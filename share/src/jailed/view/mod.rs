@@ -17,10 +17,14 @@ pub(crate) mod harmless;
 mod known;
 mod local_dirs;
 mod masked;
+mod metadata;
 mod moves;
 mod other_checkouts;
 #[cfg(test)]
 mod other_checkouts_test;
+mod piecewise;
+#[cfg(test)]
+mod piecewise_test;
 #[cfg(test)]
 mod planting_test;
 mod rename;
@@ -29,6 +33,7 @@ mod tracked;
 #[cfg(test)]
 mod tracked_test;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
@@ -49,6 +54,7 @@ use super::broker_client::BrokerClient;
 use crate::common::disk::Reserve;
 use crate::common::messages::now_nanos;
 use crate::common::other_checkouts::{LOCK_REASON_FILE, is_lock_file};
+use crate::common::owners::Owners;
 use crate::common::survey::is_relevant_name;
 use crate::common::view::{Entry, Layer, View};
 
@@ -70,6 +76,7 @@ pub(super) struct ServedView {
     started_at: i64,
     moves: Moves,
     checkouts: Checkouts,
+    owners: RefCell<Owners>,
 }
 
 impl ServedView {
@@ -78,6 +85,7 @@ impl ServedView {
         index: usize,
         broker: Arc<BrokerClient>,
         reserve: Arc<Reserve>,
+        owners: Owners,
     ) -> Self {
         Self {
             view,
@@ -90,6 +98,7 @@ impl ServedView {
             started_at: now_nanos() / 1_000_000_000 - 1,
             moves: Moves::default(),
             checkouts: Checkouts::default(),
+            owners: owners.into(),
         }
     }
 
@@ -129,7 +138,15 @@ impl ServedView {
         }
         self.note_written(path, &entry);
         self.land_masked(path, &entry)?;
-        self.auto_apply(path, &entry)
+        self.auto_apply(path, &entry)?;
+        if self
+            .held
+            .as_ref()
+            .is_some_and(|held| matches!(held.tree.stat(path), Ok(None)))
+        {
+            self.copy_owner(Layer::Host, path, &entry.meta)?;
+        }
+        Ok(())
     }
 
     /// Searches the workspace or a volume for guarded files, and guards what they refer to. Skips git

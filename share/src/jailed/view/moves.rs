@@ -1,22 +1,19 @@
 //! Notices when the guest moves one of the host's files to a held name, and keeps the original so
 //! that `discard` can give it back.
 //!
-//! A file moves by a rename. Renaming a directory into a hold fails with `EXDEV`, and `mv` then
-//! copies it and removes the originals, so those removals count as moves too.
-//!
 //! Many programs save a file by writing a temporary one and renaming it. Giving that back would
 //! litter the workspace, so a file that the guest has only just written is not kept.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use belljar_policy::paths::Disposition;
 
 use super::ServedView;
-use crate::common::disk::{MovedFiles, MovedKind, kind_of};
+use crate::common::disk::{MovedFiles, MovedKind};
 use crate::common::messages::now_nanos;
 use crate::common::view::{Entry, Layer};
 
@@ -25,15 +22,12 @@ const SECOND_NANOS: i64 = 1_000_000_000;
 const TEMPORARY_NANOS: i64 = 10 * SECOND_NANOS;
 /// The limit on the new files that are remembered. A forgotten one is kept like any other.
 const MAX_NEW_FILES: usize = 4096;
-const MAX_REFUSED_RENAMES: usize = 64;
 
 /// What the server remembers in order to recognise a move.
 #[derive(Debug, Default)]
 pub(super) struct Moves {
     /// When the guest last wrote each shared file that it has created, by device and inode number.
     new_files: HashMap<(u64, u64), i64>,
-    /// The latest renames of directories that failed with `EXDEV`, oldest first.
-    refused_renames: VecDeque<(PathBuf, PathBuf)>,
 }
 
 impl Moves {
@@ -57,14 +51,6 @@ impl Moves {
         } else {
             self.new_files.remove(&id);
         }
-    }
-
-    /// Records that the guest will probably move the directory `from` by copying it.
-    pub(super) fn note_refused_rename(&mut self, from: &Path, to: &Path) {
-        if self.refused_renames.len() >= MAX_REFUSED_RENAMES {
-            self.refused_renames.pop_front();
-        }
-        self.refused_renames.push_back((from.into(), to.into()));
     }
 }
 
@@ -110,26 +96,5 @@ impl ServedView {
         };
         self.take_space_for_copy(Layer::Held, Path::new(""), meta, true)?;
         MovedFiles(store).keep(&self.host, [from, to], meta, kind)
-    }
-
-    /// Call this before `entry` is removed. Keeps it, if the guest has copied it into the held
-    /// store after a rename was refused.
-    pub(super) fn keep_if_copied(&self, path: &Path, entry: &Entry) -> io::Result<()> {
-        let Some(store) = &self.held else {
-            return Ok(());
-        };
-        for (from, to) in self.moves.refused_renames.iter().rev() {
-            let Ok(relative) = path.strip_prefix(from) else {
-                continue;
-            };
-            let copy: PathBuf = to.iter().chain(relative).collect();
-            let disposition = self.disposition(&copy, kind_of(&entry.meta));
-            if Layer::for_writes(disposition).ok() == Some(Layer::Held)
-                && store.tree.stat(&copy)?.is_some()
-            {
-                return self.keep_moved(path, entry, &copy);
-            }
-        }
-        Ok(())
     }
 }

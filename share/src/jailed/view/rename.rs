@@ -4,7 +4,10 @@
 //! what the rules say about it, which selects the layer. A *guarded* file is one that the guest's
 //! writes must not reach. To *copy it up* is to copy it into a store, where a *whiteout* then hides
 //! the host's file.
+//!
+//! Within this module, `EXDEV` means that one rename cannot do the job. `piecewise` then does it.
 
+use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -16,11 +19,10 @@ use rustix::io::Errno;
 
 use super::ServedView;
 use super::other_checkouts::Change;
-use crate::common::disk::{PendingWhiteout, TempFile, check_path, fail, is_errno, kind_of, parent};
+use crate::common::disk::{PendingWhiteout, check_path, fail, is_errno, kind_of, parent};
 use crate::common::view::{Entry, Layer};
 
-/// Renaming a directory with more entries than this fails with `EXDEV`. `mv` then moves the files
-/// one at a time.
+/// A directory with more entries than this is moved in pieces.
 const MAX_MOVED_ENTRIES: usize = 1_000_000;
 
 /// The entries that the guest sees beneath a directory, parents first. The paths are relative to
@@ -29,7 +31,7 @@ pub(super) type Contents = Vec<(PathBuf, Entry)>;
 
 impl ServedView {
     /// Renames `from` to `to`, or swaps them if `flags` is `EXCHANGE`. Fails if the rules forbid
-    /// writing either name, and with `EXDEV` if the move would bypass a rule.
+    /// writing either name, or the old or new name of anything in a directory.
     pub(crate) fn rename(&mut self, from: &Path, to: &Path, flags: RenameFlags) -> io::Result<()> {
         let source = self.get(from)?;
         let target = self.find(to)?;
@@ -55,25 +57,26 @@ impl ServedView {
         if flags == RenameFlags::EXCHANGE {
             self.check_other_checkouts(from, Change::ReplaceWith(to))?;
             let target = target.ok_or(Errno::NOENT)?;
-            return self.exchange(from, &source, to, &target);
+            return match self.exchange(from, &source, to, &target) {
+                Err(error) if is_errno(&error, Errno::XDEV) => {
+                    self.exchange_in_steps([(from, &source), (to, &target)])
+                }
+                other => other,
+            };
         }
         match (source.meta.is_dir(), &target) {
             (true, Some(target)) if !target.meta.is_dir() => fail(Errno::NOTDIR),
             (true, Some(target)) if !self.is_empty(to, target)? => fail(Errno::NOTEMPTY),
-            (true, _) => {
-                let renamed = self.carrying_environments(from, to, |view| {
-                    view.carrying_tracked(from, to, |view| {
-                        view.rename_dir(from, &source, to, target, flags)
-                    })
-                });
-                if renamed
-                    .as_ref()
-                    .is_err_and(|error| is_errno(error, Errno::XDEV))
-                {
-                    self.moves.note_refused_rename(from, to);
-                }
-                renamed
-            }
+            (true, _) => self.carrying_environments(from, to, |view| {
+                view.carrying_tracked(from, to, |view| {
+                    match view.rename_dir(from, &source, to, target.clone(), flags) {
+                        Err(error) if is_errno(&error, Errno::XDEV) => {
+                            view.move_dir(from, &source, to, target)
+                        }
+                        other => other,
+                    }
+                })
+            }),
             (false, Some(target)) if target.meta.is_dir() => fail(Errno::ISDIR),
             (false, _) => self.rename_file(from, &source, to, target, flags),
         }
@@ -118,13 +121,11 @@ impl ServedView {
                 self.keep_moved(from, source, to)?;
             }
             self.take_space_for_copy(layer, to, &source.meta, true)?;
-            let temp_file = match layer {
-                Layer::Host => TempFile::new(root, parent(to)),
-                _ => self.store(layer)?.temp_file(),
-            };
+            let temp_file = self.temp_file_for(layer, to)?;
             self.copy_as_seen(&temp_file, from, source, true)?;
             temp_file.persist(root, to)?;
-            self.copy_times(layer, to, source);
+            self.copy_xattrs(layer, to, from, source);
+            self.copy_owner_and_times(layer, to, &source.meta);
         }
         whiteout.map_or(Ok(()), PendingWhiteout::commit)?;
 
@@ -161,7 +162,7 @@ impl ServedView {
         target: Option<Entry>,
         flags: RenameFlags,
     ) -> io::Result<()> {
-        let (contents, packages) = self.movable_contents(from, source, to)?;
+        let (contents, packages) = self.movable_contents(from, source, to, None)?;
         let layer = self.prepare_layer(to, Kind::Directory)?;
         if layer == Layer::Host {
             match self.host.rename(from, &self.host, to, flags) {
@@ -181,6 +182,50 @@ impl ServedView {
             }
         }
 
+        self.rename_in_stores(from, to)?;
+        self.move_records(from, to, &contents, packages)
+    }
+
+    /// Moves the host's guarded entry `name` from the shared directory `source` into the shared
+    /// directory `to`, if it would go along with a rename of `source`. Masked files and installed
+    /// packages do. Returns whether it has moved.
+    pub(super) fn move_along(
+        &mut self,
+        from: &Path,
+        source: &Entry,
+        to: &Path,
+        name: &OsStr,
+    ) -> io::Result<bool> {
+        let old = from.join(name);
+        let new = to.join(name);
+        let Some(meta) = self.host.stat(&old)? else {
+            return Ok(false);
+        };
+        let is_candidate = match self.disposition(&old, kind_of(&meta)) {
+            Disposition::Share => false,
+            Disposition::Mask => true,
+            _ => meta.is_dir(),
+        };
+        if !is_candidate
+            || source.disposition != Disposition::Share
+            || self.host.stat(&new)?.is_some()
+        {
+            return Ok(false);
+        }
+        let (contents, packages) = match self.movable_contents(from, source, to, Some(name)) {
+            Err(error) if is_errno(&error, Errno::XDEV) => return Ok(false),
+            other => other?,
+        };
+        self.host
+            .rename(&old, &self.host, &new, RenameFlags::empty())?;
+        self.report_moved_masks(from, to, &contents);
+        self.rename_in_stores(&old, &new)?;
+        self.move_records(from, to, &contents, packages)?;
+        Ok(true)
+    }
+
+    /// Renames the directory `from` in each store that has it.
+    fn rename_in_stores(&self, from: &Path, to: &Path) -> io::Result<()> {
         for (layer, store) in self.stores() {
             if store.tree.has_dir(from)? {
                 store.tree.remove_empty_dirs(to)?;
@@ -190,7 +235,17 @@ impl ServedView {
                     .rename(from, &store.tree, to, RenameFlags::empty())?;
             }
         }
+        Ok(())
+    }
 
+    /// Moves what is recorded by path about the entries that have moved from `from` to `to`.
+    fn move_records(
+        &mut self,
+        from: &Path,
+        to: &Path,
+        contents: &Contents,
+        packages: Vec<PathBuf>,
+    ) -> io::Result<()> {
         // Move the whiteouts of the host's installed packages along with the packages.
         for relative in packages {
             let store = self.store(Layer::Local)?;
@@ -200,7 +255,7 @@ impl ServedView {
                 store.remove_whiteout(&old)?;
             }
         }
-        for (relative, _) in &contents {
+        for (relative, _) in contents {
             if self.guest_configs.remove(&from.join(relative)) {
                 self.guest_configs.insert(to.join(relative));
             }
@@ -212,12 +267,13 @@ impl ServedView {
     /// paths of the host's installed packages (such as `node_modules`) in it, which move along.
     ///
     /// Fails with `EXDEV` if the rename would change any entry's disposition, or move any other
-    /// guarded host file. `mv` then copies, and the rules apply to each file separately.
+    /// guarded host file. If there is an `only`, looks at no other entry of `source` itself.
     fn movable_contents(
         &self,
         from: &Path,
         source: &Entry,
         to: &Path,
+        only: Option<&OsStr>,
     ) -> io::Result<(Contents, Vec<PathBuf>)> {
         let new_scope = self.rules.scope(to, kind_of(&source.meta));
         if self.rules.decision(new_scope).disposition != source.disposition {
@@ -233,7 +289,11 @@ impl ServedView {
         }
         while let Some((relative_dir, dir, new_scope)) = pending.pop() {
             let old_dir: PathBuf = from.iter().chain(&relative_dir).collect();
-            for name in self.names(&old_dir, &dir)? {
+            let names = match only.filter(|_| relative_dir.as_os_str().is_empty()) {
+                Some(name) => vec![name.to_owned()],
+                None => self.names(&old_dir, &dir)?,
+            };
+            for name in names {
                 let relative = relative_dir.join(name);
                 let old = from.join(&relative);
                 let new = to.join(&relative);
@@ -344,8 +404,8 @@ impl ServedView {
         Ok(())
     }
 
-    /// Swaps two entries (`RENAME_EXCHANGE`). The swap must be atomic, so it fails with `EXDEV`
-    /// unless both entries and all their contents are in one layer.
+    /// Swaps two entries (`RENAME_EXCHANGE`). Fails with `EXDEV` unless both entries and all their
+    /// contents are in one layer.
     fn exchange(&self, a: &Path, entry_a: &Entry, b: &Path, entry_b: &Entry) -> io::Result<()> {
         if a.starts_with(b) {
             return fail(Errno::INVAL);
@@ -357,8 +417,8 @@ impl ServedView {
         {
             return fail(Errno::XDEV);
         }
-        let (in_a, packages_a) = self.movable_contents(a, entry_a, b)?;
-        let (in_b, packages_b) = self.movable_contents(b, entry_b, a)?;
+        let (in_a, packages_a) = self.movable_contents(a, entry_a, b, None)?;
+        let (in_b, packages_b) = self.movable_contents(b, entry_b, a, None)?;
         if !packages_a.is_empty() || !packages_b.is_empty() {
             return fail(Errno::XDEV);
         }

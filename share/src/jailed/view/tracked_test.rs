@@ -128,9 +128,14 @@ fn parent_can_be_renamed() {
     let guest = fixture.start();
     guest.rename("app", "web").unwrap();
     guest.put("web/node_modules/a/i.js", "guest");
-    assert_eq!(guest.rename("web", "www"), Err(Errno::XDEV));
     guest.put(PACKAGE, "installed");
     assert_eq!(fixture.changes(), ["modified web/node_modules/a/i.js"]);
+
+    guest.rename("web", "www").unwrap();
+    assert_eq!(fixture.read("web/node_modules/a/i.js").unwrap(), "host");
+    assert_eq!(fixture.read("www/node_modules/a/i.js"), None);
+    fixture.apply(&[]).unwrap();
+    assert_eq!(fixture.read("www/node_modules/a/i.js").unwrap(), "guest");
 }
 
 /// The repository may be beneath the workspace, above it, or elsewhere.

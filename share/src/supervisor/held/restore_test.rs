@@ -5,8 +5,6 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use rustix::io::Errno;
-
 use crate::UndoOptions;
 use crate::testing::Fixture;
 
@@ -45,18 +43,14 @@ fn moved_file_comes_back() {
     assert_eq!(guest.read("d/notes.md").unwrap(), "mine");
 }
 
-/// `mv` copies a directory after `EXDEV`, and then removes the originals.
 #[test]
 fn moved_directory_comes_back() {
     let fixture = Fixture::new(&[("docs/a", "1"), ("docs/d/b", "2"), ("docs/empty/", "")]);
     fs::set_permissions(fixture.path("docs/d"), Permissions::from_mode(0o700)).unwrap();
     let before = fixture.snapshot();
     let guest = fixture.start();
-    assert_eq!(guest.rename("docs", ".claude"), Err(Errno::XDEV));
-    guest.put(".claude/a", "1");
-    guest.put(".claude/d/b", "2");
-    guest.mkdir(".claude/empty").unwrap();
-    guest.remove_all("docs");
+    guest.rename("docs", ".claude").unwrap();
+    assert_eq!(fixture.snapshot().len(), 0);
 
     assert_eq!(discard(&fixture, &[]), ["docs/a", "docs/d/b"]);
     assert_eq!(fixture.snapshot(), before);

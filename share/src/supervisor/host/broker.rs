@@ -5,7 +5,8 @@
 //! `utimensat`, even on a descriptor. So the jail's seccomp filter forbids those calls, and the
 //! server sends a [`Call`] over a Unix socket instead. The broker checks the call, makes the
 //! change, and replies with an errno. Calls are handled one at a time, in order. The same socket
-//! carries the requests to watch a directory, to open a single-file volume, and to make room.
+//! carries the requests for extended attributes and for loans of permissions, and those to watch a
+//! directory, to open a single-file volume, and to make room.
 //!
 //! The guest may have taken over the machine process. So the broker allows no more than the jail
 //! does elsewhere: changes to the user's own files, beneath the directories that the server can
@@ -27,7 +28,8 @@ use rustix::net::{
 use tracing::{debug, warn};
 
 use super::FileVolume;
-use crate::common::disk::{SAFE_MODE, fail, proc_fd_path};
+use super::loans::with_access;
+use crate::common::disk::{SAFE_MODE, fail, parent, proc_fd_path};
 use crate::common::messages::{Call, MAX_CALL_BYTES, MetadataChange, Target};
 use crate::common::view::{Layer, View};
 
@@ -75,7 +77,14 @@ pub(super) fn open_target(target: &Target, views: &[View]) -> io::Result<File> {
     if target.layer == Layer::Host && !view.config.writable {
         return fail(Errno::ROFS);
     }
-    let file = view.root(target.layer)?.open(&target.path, OFlags::PATH)?;
+    open_target_to_read(target, views)
+}
+
+/// Like [`open_target`], in any layer.
+pub(super) fn open_target_to_read(target: &Target, views: &[View]) -> io::Result<File> {
+    let view = views.get(target.view).ok_or(Errno::INVAL)?;
+    let open = || view.root(target.layer)?.open(&target.path, OFlags::PATH);
+    let file = with_access(views, target, parent(&target.path), open)?;
     if file.metadata()?.ino() != target.ino {
         return fail(Errno::STALE);
     }

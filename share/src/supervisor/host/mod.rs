@@ -4,10 +4,12 @@
 
 mod broker;
 mod file_volume;
+mod loans;
 mod refusals;
 mod shortage;
 mod wal;
 mod watch;
+mod xattrs;
 
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
@@ -23,6 +25,7 @@ use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use tracing::{Span, debug, error};
 
 pub(crate) use self::file_volume::FileVolume;
+use self::loans::Loans;
 use self::refusals::Refusals;
 use self::shortage::Shortages;
 pub use self::shortage::mount_point;
@@ -201,6 +204,7 @@ fn serve(
     mut watcher: Watcher,
     stopped: &PipeReader,
 ) {
+    let mut loans = Loans::default();
     loop {
         let mut fds = vec![
             PollFd::new(stopped, PollFlags::IN),
@@ -232,7 +236,15 @@ fn serve(
             let Some((call, passed)) = broker::receive(socket) else {
                 return;
             };
-            if let Some(result) = handle_call(call, passed, views, files, handlers, &mut watcher) {
+            if let Some(result) = handle_call(
+                call,
+                passed,
+                views,
+                files,
+                handlers,
+                &mut watcher,
+                &mut loans,
+            ) {
                 broker::reply(socket, &result);
             }
         }
@@ -256,6 +268,7 @@ fn handle_call(
         refusals,
     }: Handlers<'_>,
     watcher: &mut Watcher,
+    loans: &mut Loans,
 ) -> Option<io::Result<Option<File>>> {
     let result = match call {
         Call::Watch { view, dir } => {
@@ -293,6 +306,17 @@ fn handle_call(
             });
         }
         Call::Mask(call) => return Some(masks.handle(call, passed)),
+        Call::Xattr(target, call) => {
+            return Some(xattrs::handle(target.as_ref(), call, passed, views, files));
+        }
+        Call::Lend { view, layer, path } => match views.get(view) {
+            Some(view) => loans.lend(view, layer, &path),
+            None => Err(Errno::INVAL.into()),
+        },
+        Call::TakeBack => {
+            loans.take_back();
+            Ok(())
+        }
         Call::MakeRoom => shortages.make_room(passed),
         Call::ThinJournal => shortages.thin_journal(),
         Call::ConfirmWatch(dir) => watcher.confirm_watch(views, &dir).inspect_err(|error| {

@@ -126,7 +126,15 @@ pub(crate) fn last_changed_run(reader: &Reader<'_>) -> Option<u32> {
         })
         .collect();
 
-    let mut latest = None;
+    let xattrs = timeline.xattrs.iter().filter(|((tree, _), _)| {
+        let tree = reader.journal.manifest.tree(*tree);
+        tree.is_some_and(|tree| tree.layer != Layer::Local)
+    });
+    let xattrs = xattrs.filter_map(|(_, events)| events.iter().rfind(|it| it.is_guests));
+    let mut latest = xattrs
+        .map(|event| event.checkpoint)
+        .max()
+        .and_then(|it| timeline.start_of_run(it));
     for (at, entries) in timeline
         .paths
         .iter()

@@ -31,5 +31,5 @@ pub(crate) use self::reader::{Base, Reader, Source, have_same_bytes};
 pub(crate) use self::repository::{damaged_repositories, lost_files};
 pub(crate) use self::running::RunningJournal;
 pub(crate) use self::timeline::{
-    Author, Entry, Saved, Timeline, entry_at, last_host_entry, read_checkpoint,
+    Author, Entry, Saved, Timeline, XattrEvent, entry_at, last_host_entry, read_checkpoint,
 };

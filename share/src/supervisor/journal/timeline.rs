@@ -12,11 +12,12 @@ use tracing::warn;
 use super::dir::{JournalDir, SegmentId, Thinned};
 use super::running::MAX_LOG_BYTES;
 use crate::Result;
-use crate::common::disk::{TreeId, TreePath, is_errno};
+use crate::common::disk::{FileId, TreeId, TreePath, is_errno};
 use crate::common::journal::{
     CheckpointKind, CheckpointRecord, Fingerprint, LogEnd, MAX_CHECKSUMMED_BYTES, Record, Slot,
     Stat, checksum_of_file, is_scratch, number_name, read_log,
 };
+use crate::common::xattrs::XattrChange;
 
 /// Who made a recorded change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +104,14 @@ impl Saved {
     }
 }
 
+/// A recorded change to one of a file's extended attributes.
+#[derive(Debug)]
+pub(crate) struct XattrEvent {
+    pub(crate) checkpoint: u32,
+    pub(crate) is_guests: bool,
+    pub(crate) change: XattrChange,
+}
+
 /// Something that happened to a file's content.
 #[derive(Clone, Copy, Debug)]
 enum Event {
@@ -151,6 +160,8 @@ pub(crate) struct Timeline {
     pub(crate) paths: BTreeMap<TreePath, Vec<Entry>>,
     /// By inode, each file's events with their positions, oldest first.
     files: HashMap<(TreeId, u64), Vec<(u64, Event)>>,
+    /// Each file's changes to extended attributes, oldest first.
+    pub(crate) xattrs: HashMap<(TreeId, FileId), Vec<XattrEvent>>,
     /// The logs that have lost records.
     pub(crate) damaged: Vec<PathBuf>,
     /// The logs whose last record is incomplete. That is normal only while one is being written.
@@ -312,6 +323,15 @@ impl Timeline {
             }
             Record::Blocks { tree, file, blob } if open_tree(tree).is_some() => {
                 (tree, file.fingerprint.ino, Event::Blocks(saved(file, blob)))
+            }
+            Record::Xattr { tree, file, change } if open_tree(tree).is_some() => {
+                let events = self.xattrs.entry((tree, file.id())).or_default();
+                events.push(XattrEvent {
+                    checkpoint: segment.checkpoint,
+                    is_guests: segment.is_guests,
+                    change,
+                });
+                return true;
             }
             _ => return false,
         };

@@ -85,7 +85,9 @@ fn mask_and_unmask_rules() {
     let guest = fixture.start();
     assert_eq!(guest.read(".env").unwrap(), ENV);
     assert!(!guest.read("conf/app.yml").unwrap().contains("hunter"));
-    assert_eq!(guest.rename("conf", "other"), Err(Errno::XDEV));
+    guest.rename("conf", "other").unwrap();
+    assert!(!guest.read("other/app.yml").unwrap().contains("hunter"));
+    assert!(fixture.read("conf/app.yml").unwrap().contains("hunter"));
 }
 
 #[test]
@@ -103,14 +105,8 @@ fn no_other_way_to_the_content() {
             Ok(()) | Err(Errno::XDEV)
         ));
         guest.put("swapped", "");
-        assert!(matches!(
-            guest.rename_with("c/.env", "swapped", 2),
-            Ok(()) | Err(Errno::XDEV)
-        ));
-        assert!(matches!(
-            guest.rename(".docker", "dir"),
-            Ok(()) | Err(Errno::XDEV)
-        ));
+        guest.rename_with("c/.env", "swapped", 2).unwrap();
+        guest.rename(".docker", "dir").unwrap();
 
         // Overwriting the key's name would make the value look harmless.
         let file = guest.open("d/.env", OFlags::RDWR).unwrap();
@@ -434,7 +430,8 @@ fn tokens_in_gits_logs() {
         format!("{LOG}next\n")
     );
     assert_eq!(guest.link(".git/logs/HEAD", "linked"), Err(Errno::XDEV));
-    assert_eq!(guest.rename(".git/logs", ".git/other"), Err(Errno::XDEV));
+    fixture.put("b/.git/logs/HEAD", LOG);
+    guest.rename("b/.git/logs", "b/.git/other").unwrap();
 
     // Without its scheme, the URL would not be recognised.
     let scheme = LOG.find("://").unwrap() as u64;

@@ -12,6 +12,7 @@
 //! a crash the next one plans again from what it finds, and a rollback is an `undo` to that
 //! checkpoint.
 
+mod attributes;
 mod databases;
 mod files;
 mod git;

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use tracing::{info, warn};
 
+use super::attributes::Attributes;
 use super::databases::check_no_database_in_use;
 use super::files::{RestoredFile, choose_origins};
 use super::leftovers::TemporaryNames;
@@ -123,6 +124,16 @@ impl Journal {
         let changed = changed_steps(&plan, &files);
         undone.to = Some(target.checkpoint());
         undone.describe(&reader, &plan, &changed);
+        let attributes = Attributes {
+            reader: &reader,
+            target,
+            selection: &selection,
+            force: options.force,
+        };
+        let mut with_xattrs: Vec<_> = attributes.changes().into_iter().map(|(at, _)| at).collect();
+        with_xattrs.dedup();
+        with_xattrs.retain(|at| changed.binary_search_by_key(at, |(at, _)| at).is_err());
+        undone.add_modified(&reader, &with_xattrs);
         if matches!(target, Target::Version { .. }) {
             undone.version = changed.last().map(|(at, _)| reader.describe(at));
         }
@@ -135,7 +146,7 @@ impl Journal {
             });
         }
         check_no_database_in_use(&reader, &changed)?;
-        let has_work = !changed.is_empty() || !files.is_empty();
+        let has_work = !changed.is_empty() || !files.is_empty() || !with_xattrs.is_empty();
         if !has_work && !TemporaryNames::new(&self.dir).has_leftovers() {
             return Ok(undone);
         }
@@ -158,8 +169,9 @@ impl Journal {
         let checkpoint = recorder
             .make_checkpoint()
             .context("write to", self.path())?;
-        if let Err(error) =
-            Runner::new(&reader, &plan, &files, recorder).and_then(|it| it.run(progress))
+        if let Err(error) = Runner::new(&reader, &plan, &files, recorder)
+            .and_then(|it| it.run(progress))
+            .and_then(|()| attributes.restore(&plan, recorder))
         {
             warn!(code = error.code(), "the undo failed, rolling back");
             return match self.roll_back(recorder, checkpoint, &mut |_, _| {}) {
@@ -188,7 +200,14 @@ impl Journal {
         let target = Target::Checkpoint(checkpoint);
         let plan = Plan::new(&reader, target, &Selection::default(), false)?;
         let files = choose_origins(&reader, &plan, target);
-        Runner::new(&reader, &plan, &files, recorder)?.run(progress)
+        Runner::new(&reader, &plan, &files, recorder)?.run(progress)?;
+        let attributes = Attributes {
+            reader: &reader,
+            target,
+            selection: &Selection::default(),
+            force: false,
+        };
+        attributes.restore(&plan, recorder)
     }
 }
 
@@ -212,6 +231,18 @@ fn changed_steps<'a>(
 }
 
 impl Undone {
+    /// Adds the entries that only get their extended attributes back.
+    fn add_modified(&mut self, reader: &Reader<'_>, paths: &[&TreePath]) {
+        for at in paths {
+            match reader.journal.manifest.tree(at.tree) {
+                Some(tree) if tree.layer == Layer::Held => self.held_files += 1,
+                Some(tree) if tree.layer == Layer::Local => self.local_files += 1,
+                Some(tree) if is_git_internal(tree, &at.path) => self.git_files += 1,
+                _ => self.changes.push((Action::Modified, reader.describe(at))),
+            }
+        }
+    }
+
     fn describe(
         &mut self,
         reader: &Reader<'_>,

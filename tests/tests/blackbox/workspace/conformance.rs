@@ -79,18 +79,9 @@ fn fsx_relayed() {
 mod slow {
     use super::*;
 
-    /// The name suffixes of the pjdfstest cases that are expected to fail.
-    const FAIL_BY_DESIGN: &[&str] = &[
-        // Devices never reach the host, so `mknod` refuses them.
-        "::block",
-        "::char",
-        // `chown` changes nothing, so the case's second user never gets a file of its own.
-        "chmod::clear_isgid_bit",
-        "mkdir::uid_gid_eq_euid_egid",
-        "mkfifo::uid_gid_eq_euid_egid",
-        "mknod::uid_gid_eq_euid_egid",
-        "open::uid_gid_eq_euid_egid",
-    ];
+    /// The name suffixes of the pjdfstest cases that are expected to fail. Devices never reach the
+    /// host, so `mknod` refuses them.
+    const FAIL_BY_DESIGN: &[&str] = &["::block", "::char"];
 
     const PJDFSTEST_CONFIG: &str = r#"
 [features]
@@ -109,7 +100,7 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
         fsx(Scratch::run, 100_000);
     }
 
-    /// pjdfstest fails only on devices, owners and set-id bits.
+    /// pjdfstest fails only on devices.
     #[test]
     fn pjdfstest_direct() {
         pjdfstest(Scratch::run);
@@ -168,7 +159,7 @@ entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
                 "{}",
                 log.lines().rfind(|line| line.contains(" passed")).unwrap()
             );
-            assert!(log.contains(" 293 passed"), "{log}");
+            assert!(log.contains(" 298 passed"), "{log}");
         }
         running.finish().success();
     }

@@ -14,6 +14,7 @@ mod local;
 pub mod masked;
 mod naming;
 mod other_checkouts;
+mod owners;
 mod planting;
 mod recovery;
 mod review;
