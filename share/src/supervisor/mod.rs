@@ -11,6 +11,7 @@ pub(crate) mod git;
 pub(crate) mod held;
 pub(crate) mod host;
 pub(crate) mod journal;
+mod loan;
 pub(crate) mod local;
 pub(crate) mod mask;
 pub(crate) mod prepare;

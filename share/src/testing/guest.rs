@@ -129,7 +129,10 @@ impl Guest {
             max_readahead: 0,
             flags: u32::MAX,
         };
-        guest.call(op::INIT, 0, &[init.as_bytes()]).unwrap();
+        let flags2 = u32::MAX;
+        guest
+            .call(op::INIT, 0, &[init.as_bytes(), flags2.as_bytes()])
+            .unwrap();
         guest.switch_to(&guest.host.mounts()[0].name.clone());
         guest
     }

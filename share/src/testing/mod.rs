@@ -36,6 +36,16 @@ pub(crate) enum Item {
 
 pub(crate) type Snapshot = BTreeMap<PathBuf, Item>;
 
+/// Takes root's rights from this thread, and from the broker's that it starts.
+#[cfg(test)]
+pub(crate) fn become_ordinary_user() {
+    use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+    let mut sets = capabilities(None).unwrap();
+    sets.effective = CapabilitySet::empty();
+    set_capabilities(None, sets).unwrap();
+}
+
 /// Reads every entry beneath `root`.
 pub(crate) fn snapshot(root: &Path) -> Snapshot {
     let mut items = Snapshot::new();

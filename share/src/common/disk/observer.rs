@@ -2,6 +2,7 @@
 //! happens.
 
 use std::fmt::Debug;
+use std::fs::Metadata;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -63,6 +64,9 @@ pub(crate) trait Observer: Debug + Send + Sync {
         change: NameChange,
         make_change: &mut dyn FnMut() -> io::Result<()>,
     ) -> io::Result<()>;
+
+    /// Records that the mode of the entry at `at`, which has `meta`, is about to change.
+    fn before_mode_change(&self, at: TreePath, meta: &Metadata) -> io::Result<()>;
 }
 
 /// The observer of a directory, and that directory's place in its tree.

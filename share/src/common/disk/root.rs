@@ -522,6 +522,18 @@ impl RootDir {
         Ok((file, name))
     }
 
+    /// Sets a directory's permissions under the observer, and keeps its set-group-id bit. This method
+    /// does not work in the machine process's jail.
+    pub(crate) fn set_directory_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
+        let dir = self.open(path, OFlags::PATH | OFlags::DIRECTORY)?;
+        let meta = dir.metadata()?;
+        if let Some(Observed { observer, top }) = &self.observed {
+            observer.before_mode_change(top.join(path), &meta)?;
+        }
+        let mode = (mode & super::SAFE_MODE) | (meta.permissions().mode() & libc::S_ISGID);
+        std::fs::set_permissions(proc_fd_path(&dir), Permissions::from_mode(mode))
+    }
+
     /// Sets the mode of a file, which need not be readable. Fails for a symlink. This method does
     /// not work in the machine process's jail.
     pub(crate) fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {

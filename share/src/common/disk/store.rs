@@ -10,7 +10,8 @@
 //! | `moved/` | the originals of the host's files that the guest moved here (see `moved.rs`) |
 //!
 //! A whiteout hides the host's entry from the guest, and records the version that the entry had.
-//! A whiteout with no file in `tree/` is therefore a deletion.
+//! A whiteout with no file in `tree/` is therefore a deletion. A held directory whose mode the guest
+//! has changed has one too, which hides none of the directory's entries.
 //!
 //! Every change is one rename, and nothing is kept in memory. So a crash leaves the store
 //! consistent, and several processes can use it at once.
@@ -185,7 +186,11 @@ impl Store {
         } else {
             None
         };
-        let base = Version::of(host, path, meta)?;
+        let base = if meta.is_dir() {
+            Version::with_mode(meta)
+        } else {
+            Version::of(host, path, meta)?
+        };
         self.prepare_whiteout(path, base, &text.unwrap_or_default())
     }
 

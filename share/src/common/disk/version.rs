@@ -22,7 +22,8 @@ const MAX_HASHED_BYTES: u64 = 256 << 20;
 /// The type, permissions and content of a file at one moment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Version {
-    /// The file type and the permissions. As in git, a directory's permissions are not tracked.
+    /// The file type and the permissions. Of a directory, only [`with_mode`](Self::with_mode) gives
+    /// the permissions.
     pub(crate) mode: u32,
     /// The SHA-256 of the content or of a symlink's target. For a file that is too large or
     /// unreadable, this is `SIZE@MTIME`.
@@ -58,6 +59,14 @@ impl Version {
         mode: libc::S_IFDIR,
         content: String::new(),
     };
+
+    /// Returns the version of a directory, including its permissions.
+    pub(crate) fn with_mode(dir: &Metadata) -> Self {
+        Self {
+            mode: libc::S_IFDIR | (dir.mode() & SAFE_MODE),
+            ..Self::DIRECTORY
+        }
+    }
 
     /// Returns the version of the entry at `path`, or `None` if nothing is there.
     pub(crate) fn at(root: &RootDir, path: &Path) -> io::Result<Option<Self>> {

@@ -2,7 +2,7 @@
 //! makes checkpoints.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, statat};
 use rustix::io::Errno;
 use tracing::{debug, warn};
 
-use super::change::{ChangeRecorder, InPlaceChange, Unfinished};
+use super::change::{ChangeRecorder, InPlaceChange, Overwritten, Unfinished};
 use super::record::{CheckpointKind, CheckpointRecord, Record, Slot};
 use super::schedule::Schedule;
 use super::segment::{Segment, number_name};
@@ -190,6 +190,15 @@ impl Recorder {
 }
 
 impl Observer for Recorder {
+    fn before_mode_change(&self, at: TreePath, meta: &Metadata) -> io::Result<()> {
+        self.before_write(&InPlaceChange {
+            names: &[at],
+            before: meta.into(),
+            overwritten: Overwritten::Mode,
+            file: None,
+        })
+    }
+
     fn observe(
         &self,
         change: NameChange,

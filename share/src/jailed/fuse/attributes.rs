@@ -61,6 +61,8 @@ impl State {
         let Identity { uid, gid } = self.identity(owner);
         let node = self.nodes.get_mut(id)?;
         node.sent_stamp = Some(Stamp::of_content(meta));
+        let mode = meta.mode() | (owner.set_id & SET_ID_BITS);
+        node.has_set_id = mode & SET_ID_BITS != 0;
         Ok(Attr {
             ino: node.ino,
             size: meta.len(),
@@ -71,7 +73,7 @@ impl State {
             atime_nsec: saturate_u32(meta.atime_nsec()),
             mtime_nsec: saturate_u32(meta.mtime_nsec()),
             ctime_nsec: saturate_u32(meta.ctime_nsec()),
-            mode: meta.mode() | (owner.set_id & SET_ID_BITS),
+            mode,
             // For a directory, 1 means that the number of subdirectories is unknown.
             nlink: if merged {
                 1
@@ -202,7 +204,11 @@ impl State {
                 .as_ref()
                 .filter(|location| location.entry.meta.is_dir())
             {
-                Some(dir) => self.view(dir.view)?.directory_mode(&dir.path, request.mode),
+                Some(dir) => {
+                    let view = self.view(dir.view)?;
+                    view.note_directory_mode(&dir.path, &dir.entry)?;
+                    view.directory_mode(&dir.path, request.mode)
+                }
                 None => request.mode,
             };
             self.change_metadata(id, location.as_ref(), MetadataChange::Mode(mode))?;

@@ -281,7 +281,7 @@ impl State {
             return Ok(Arc::clone(&open.file));
         }
 
-        let file = Arc::new(self.open_backing(location.ok_or(Errno::STALE)?, write)?);
+        let file = Arc::new(self.open_backing(id, location.ok_or(Errno::STALE)?, write)?);
         if Backing::new(backing.layer, &file.metadata()?) != backing {
             return fail(Errno::STALE);
         }
@@ -298,7 +298,7 @@ impl State {
     /// The guest's kernel has already checked the mode, and it exempts root and files that are
     /// already open. The server has no such privilege. But the user owns the file, so the server
     /// can have the supervisor add the permission for the duration of the open.
-    fn open_backing(&self, location: &Location, write: bool) -> io::Result<File> {
+    fn open_backing(&self, id: NodeId, location: &Location, write: bool) -> io::Result<File> {
         let entry = &location.entry;
         let view = self.view(location.view)?;
         let access = if write { OFlags::RDWR } else { OFlags::RDONLY };
@@ -308,9 +308,10 @@ impl State {
             other => return other,
         };
 
-        // Changing the mode of a host file would also affect its other hard links. A file that is
-        // open for writing has already been separated from those.
-        let affects_no_other_link = write || entry.layer != Layer::Host || entry.meta.nlink() == 1;
+        // Changing the mode of a host file would also affect any hard links that the guest does not
+        // know. A file that is open for writing has already been separated from those.
+        let affects_no_other_link =
+            write || self.names_if_linked_elsewhere(id, location)?.is_none();
         let readonly = self
             .shares
             .get(location.share)
@@ -365,6 +366,9 @@ impl State {
             && request.transfer_flags & wire::WRITE_CACHE == 0;
         if append {
             self.follow_file_volume(id, false)?;
+        }
+        if request.transfer_flags & wire::WRITE_KILL_SET_ID != 0 && self.nodes.get(id)?.has_set_id {
+            self.drop_set_id(id);
         }
         let start = if append { APPEND } else { request.offset };
         let file = self.file_to_write(id, start, request.size.into())?;

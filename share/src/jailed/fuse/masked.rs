@@ -64,6 +64,13 @@ impl State {
         Ok(())
     }
 
+    /// Returns whether a node that has no location is one of the host's masked files.
+    pub(super) fn was_masked(&self, id: NodeId) -> io::Result<bool> {
+        let node = self.nodes.get(id)?;
+        let has_masked_name = node.mask.name.is_some() || self.share_of(id)?.mask.is_some();
+        Ok(node.backing.layer == Layer::Host && has_masked_name)
+    }
+
     /// Returns the file from which the guest may read a node's content.
     pub(super) fn file_to_read(&mut self, id: NodeId) -> io::Result<Arc<File>> {
         let file = self.file(id, false)?;

@@ -6,19 +6,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use belljar_policy::paths::Disposition::{Hide, Readonly};
 use rustix::fs::{OFlags, XattrFlags};
 use rustix::io::Errno;
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use zerocopy::IntoBytes;
 
 use super::wire::{ROOT, SetattrIn, op, set};
-use crate::testing::{Fixture, FuseResult, Guest, TOP};
+use crate::testing::{Fixture, FuseResult, Guest, TOP, become_ordinary_user};
 use crate::{UndoOptions, Undone};
-
-/// Takes root's rights from this thread, and from the broker's that it starts.
-fn become_ordinary_user() {
-    let mut sets = capabilities(None).unwrap();
-    sets.effective = CapabilitySet::empty();
-    set_capabilities(None, sets).unwrap();
-}
 
 fn undo(fixture: &Fixture, to: Option<&str>, paths: &[&str]) -> Undone {
     let options = UndoOptions {
@@ -165,6 +157,8 @@ fn root_passes_closed_modes() {
 
     assert_eq!(guest.read("m/sub/a").unwrap(), "mine");
     set_xattr(&guest, "m/sub/a", "user.a", "1").unwrap();
+    guest.link("m/sub/a", "m/twin").unwrap();
+    assert_eq!(guest.read("m/twin").unwrap(), "mine");
     guest.put("m/sub/new", "x");
     guest.put("node_modules/d/new", "x");
     guest.rename("m/sub", "other/sub").unwrap();
@@ -227,6 +221,59 @@ fn xattrs_follow_the_rules() {
     }
     let on_host = files.map(|(path, _)| host_xattr(&fixture, path, "user.a"));
     assert_eq!(on_host, [Some("2".into()), None, None, None]);
+}
+
+/// A file's attributes may repeat its secret. A file that is masked only by name is like any other.
+#[test]
+fn masked_files_show_no_xattrs() {
+    const SECRET: &str = "API_KEY=madeUp4Tests9x8y7z6w5v\n";
+    let paths = ["a/.env", "b/.env", "c/.env", "d/.env"];
+    let fixture = Fixture::new(&paths.map(|path| (path, SECRET)));
+    fixture.put(".env", "PORT=1\n");
+    for path in paths.into_iter().chain([".env"]) {
+        set_host_xattr(&fixture, path, "user.url", "token");
+    }
+    let guest = fixture.start();
+    guest.rename("b/.env", "renamed").unwrap();
+    let mut text = guest.read("c/.env").unwrap();
+    text.push_str("PORT=2\n");
+    guest.put("c/.env", text);
+    for path in ["a/.env", "renamed", "c/.env"] {
+        assert_eq!(get_xattr(&guest, path, "user.url"), Err(Errno::NODATA));
+    }
+    let deleted = guest.open("d/.env", OFlags::RDONLY).unwrap();
+    fs::remove_file(fixture.path("d/.env")).unwrap();
+    let listed = guest.call(op::LISTXATTR, deleted.node, &[[100u32, 0].as_bytes()]);
+    assert_eq!(listed.unwrap(), b"");
+
+    set_xattr(&guest, ".env", "user.a", "1").unwrap();
+    assert_eq!(get_xattr(&guest, ".env", "user.a").unwrap(), "1");
+    fixture.apply(&["c"]).unwrap();
+    for path in [".env", "c/.env"] {
+        assert_eq!(host_xattr(&fixture, path, "user.url").unwrap(), "token");
+    }
+}
+
+#[test]
+fn apply_lands_xattrs_with_their_file() {
+    let fixture = Fixture::new(&[("a", "old")]).review();
+    set_host_xattr(&fixture, "a", "user.host", "1");
+    let guest = fixture.start();
+    guest.put("a", "new");
+    guest.mkdir("d").unwrap();
+    for path in ["a", "d"] {
+        set_xattr(&guest, path, "user.a", "2").unwrap();
+    }
+    assert_eq!(set_xattr(&guest, "", "user.a", "2"), Err(Errno::OPNOTSUPP));
+    assert_eq!(host_xattr(&fixture, "a", "user.a"), None);
+    fixture.apply(&[]).unwrap();
+    for (path, name, value) in [
+        ("a", "user.host", "1"),
+        ("a", "user.a", "2"),
+        ("d", "user.a", "2"),
+    ] {
+        assert_eq!(host_xattr(&fixture, path, name).unwrap(), value);
+    }
 }
 
 /// A value that the host has set since stays, and the `undo` can be taken back too.

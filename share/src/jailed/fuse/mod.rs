@@ -38,6 +38,7 @@ mod caching;
 #[cfg(test)]
 mod caching_test;
 mod descriptors;
+mod direct_io;
 mod file_volume;
 #[cfg(test)]
 mod file_volume_test;
@@ -304,8 +305,14 @@ impl Server {
             }
 
             op::INIT => {
-                self.lock(false)?.state.reset();
-                send(reply, negotiate(&args.get()?)?)
+                let guest: wire::InitIn = args.get()?;
+                let has_flags2 = guest.flags & capability::INIT_EXT != 0;
+                let flags2 = if has_flags2 { args.get()? } else { 0 };
+                let agreed = negotiate(&guest, flags2)?;
+                let state = &mut self.lock(false)?.state;
+                state.reset();
+                state.can_map_direct_files = agreed.flags2 & capability::DIRECT_IO_ALLOW_MMAP != 0;
+                send(reply, agreed)
             }
             op::DESTROY | op::INTERRUPT => Ok(()),
             op::FORGET => {
@@ -364,6 +371,7 @@ impl Server {
                     state.drop_set_id(node);
                 }
                 let opened = state.open(node, open.flags, pid)?;
+                let opened = state.choose_io_mode(node, open.flags, opened)?;
                 send(reply, state.locks.number_handle(node, open.flags, opened))
             }
             op::RELEASE => {
@@ -443,6 +451,7 @@ fn dispatch_write(
             } else {
                 state.create_unnamed(node, create.mode)?
             };
+            let opened = state.choose_io_mode(entry.node, create.flags, opened)?;
             let opened = state.locks.number_handle(entry.node, create.flags, opened);
             send(reply, entry)?;
             send(reply, opened)
@@ -489,7 +498,7 @@ fn send(reply: &mut impl Reply, body: impl IntoBytes + Immutable) -> io::Result<
 /// `EPROTO` if the guest's version is not supported.
 ///
 /// The writeback cache stays off, because the host writes the same files.
-fn negotiate(guest: &wire::InitIn) -> io::Result<wire::InitOut> {
+fn negotiate(guest: &wire::InitIn, flags2: u32) -> io::Result<wire::InitOut> {
     debug!(
         major = guest.major,
         minor = guest.minor,
@@ -511,6 +520,7 @@ fn negotiate(guest: &wire::InitIn) -> io::Result<wire::InitOut> {
         | capability::DO_READDIRPLUS
         | capability::FLOCK_LOCKS
         | capability::HANDLE_KILLPRIV_V2
+        | capability::INIT_EXT
         | capability::MAX_PAGES
         | capability::PARALLEL_DIROPS
         | capability::POSIX_LOCKS;
@@ -519,6 +529,7 @@ fn negotiate(guest: &wire::InitIn) -> io::Result<wire::InitOut> {
         minor: wire::MINOR.min(guest.minor),
         max_readahead: guest.max_readahead,
         flags: guest.flags & wanted,
+        flags2: flags2 & capability::DIRECT_IO_ALLOW_MMAP,
         max_background: 64,
         congestion_threshold: 48,
         max_write: MAX_DATA_BYTES,

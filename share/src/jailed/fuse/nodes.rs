@@ -102,6 +102,10 @@ pub(super) struct Node {
     pub(super) mask: NodeMask,
     /// Whether the guest made this file with `O_TMPFILE`, and has not linked it yet.
     pub(super) is_unnamed: bool,
+    /// Whether the file's writers bypass the guest's page cache. See `direct_io`.
+    pub(super) is_direct: bool,
+    /// Whether the mode that the guest last got has a set-id bit.
+    pub(super) has_set_id: bool,
 }
 
 impl Node {
@@ -123,6 +127,8 @@ impl Node {
             is_parent_watched: false,
             mask: NodeMask::default(),
             is_unnamed: false,
+            is_direct: false,
+            has_set_id: false,
         }
     }
 

@@ -130,13 +130,13 @@ impl State {
         self.view(view)?.set_owner(&meta, new)
     }
 
-    /// Drops the set-id bits of a file that is about to be emptied.
+    /// Drops the set-id bits of a file that is about to be written or emptied.
     pub(super) fn drop_set_id(&mut self, id: NodeId) {
         let request = SetattrIn {
             valid: set::KILL_SET_ID,
             ..Default::default()
         };
-        // The open that follows meets the same obstacle, and handles it.
+        // The change that follows meets the same obstacle, and handles it.
         if let Err(error) = self.change_owner(id, &request) {
             debug!(%error, node = id, "cannot drop a file's set-id bits");
         }

@@ -97,6 +97,8 @@ pub(super) struct State {
     pub(super) user: Identity,
     /// Who has sent the current request, if that writes.
     pub(super) caller: Identity,
+    /// Whether the guest's kernel can map a file that bypasses its page cache, as from Linux 6.6.
+    pub(super) can_map_direct_files: bool,
     /// The guest threads that were told to retry an `open`, and when.
     pub(super) retrying: VecDeque<(u32, Instant)>,
     /// A small number for each host device seen so far. See [`guest_ino`](Self::guest_ino).
@@ -128,6 +130,7 @@ impl State {
             reserve,
             user: Identity::default(),
             caller: Identity::default(),
+            can_map_direct_files: false,
             retrying: VecDeque::new(),
             devices: HashMap::new(),
         };
@@ -483,7 +486,7 @@ impl State {
 
     /// Returns the known names of a shared file, if it also has other hard links. Those may be
     /// guarded or outside the share, so writes must not reach them.
-    fn names_if_linked_elsewhere(
+    pub(super) fn names_if_linked_elsewhere(
         &self,
         id: NodeId,
         location: &Location,

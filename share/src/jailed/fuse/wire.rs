@@ -70,6 +70,10 @@ pub(crate) mod capability {
     pub(crate) const PARALLEL_DIROPS: u32 = 1 << 18;
     pub(crate) const MAX_PAGES: u32 = 1 << 22;
     pub(crate) const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
+    /// The message has a second word of flags.
+    pub(crate) const INIT_EXT: u32 = 1 << 30;
+    /// In the second word: a file that bypasses the page cache can still be mapped.
+    pub(crate) const DIRECT_IO_ALLOW_MMAP: u32 = 1 << 4;
 }
 
 /// The bits of `SetattrIn::valid`, which say which attributes to change.
@@ -86,6 +90,8 @@ pub(crate) mod set {
     pub(crate) const KILL_SET_ID: u32 = 1 << 11;
 }
 
+/// In a reply to an open: reads and writes bypass the guest's page cache.
+pub(crate) const OPEN_DIRECT_IO: u32 = 1 << 0;
 /// In a reply to an open: the data that the guest has cached is still valid.
 pub(crate) const OPEN_KEEP_CACHE: u32 = 1 << 1;
 /// In a reply to `OPENDIR`: the guest may cache the listing.
@@ -98,6 +104,8 @@ pub(crate) const OPEN_KILL_SET_ID: u32 = 1 << 0;
 pub(crate) const LOCK_FLOCK: u32 = 1 << 0;
 /// Marks a write of a mapped page. The request's file handle and flags are only the kernel's guess.
 pub(crate) const WRITE_CACHE: u32 = 1 << 0;
+/// Marks a write that drops the set-id bits.
+pub(crate) const WRITE_KILL_SET_ID: u32 = 1 << 2;
 /// In an `FSYNC` request: flush the data but not the metadata, as `fdatasync` does.
 pub(crate) const FSYNC_DATA_ONLY: u32 = 1 << 0;
 
@@ -119,7 +127,7 @@ layouts! {
     struct InitOut {
         major: u32, minor: u32, max_readahead: u32, flags: u32,
         max_background: u16, congestion_threshold: u16, max_write: u32, time_gran: u32,
-        max_pages: u16, map_alignment: u16, unused: [u32; 8],
+        max_pages: u16, map_alignment: u16, flags2: u32, unused: [u32; 7],
     }
     struct Attr {
         ino: u64, size: u64, blocks: u64, atime: i64, mtime: i64, ctime: i64,

@@ -1,7 +1,7 @@
 //! The FUSE requests for extended attributes. The broker makes the system calls.
 //!
-//! The guest's kernel asks for `security.capability` before its first write to a file, and again
-//! only after it has refreshed the file's attributes. Such a name is refused without any lock.
+//! The guest's kernel asks for `security.capability` before its first cached write to a file, and
+//! again only after it has refreshed the file's attributes. Such a name is refused without any lock.
 
 use std::ffi::OsStr;
 use std::io;
@@ -49,22 +49,32 @@ impl State {
         }
     }
 
+    /// Like [`xattr_call`](Self::xattr_call), for a call that reads. A masked file shows nothing.
+    fn read_xattrs(&mut self, id: NodeId, call: XattrCall) -> io::Result<Option<Vec<u8>>> {
+        let location = self.locate_if_named(id)?;
+        let is_masked = match &location {
+            Some(at) => self.view(at.view)?.hides_xattrs(&at.path, &at.entry),
+            None => self.was_masked(id)?,
+        };
+        if is_masked {
+            return Ok(None);
+        }
+        self.xattr_call(id, location.as_ref(), call)
+    }
+
     /// Returns the names of a node's attributes, each with a NUL after it.
     pub(super) fn list_xattrs(&mut self, id: NodeId) -> io::Result<Vec<u8>> {
         if id == ROOT {
             return Ok(Vec::new());
         }
-        let location = self.locate_if_named(id)?;
-        let names = self.xattr_call(id, location.as_ref(), XattrCall::List);
+        let names = self.read_xattrs(id, XattrCall::List);
         // Programs that copy a file would stop at an error.
         let names = names.inspect_err(|error| debug!(%error, node = id, "cannot list attributes"));
         Ok(names.unwrap_or_default().unwrap_or_default())
     }
 
     pub(super) fn get_xattr(&mut self, id: NodeId, name: &OsStr) -> io::Result<Option<Vec<u8>>> {
-        let location = self.locate_if_named(id)?;
-        let call = XattrCall::Get(name.as_bytes().into());
-        self.xattr_call(id, location.as_ref(), call)
+        self.read_xattrs(id, XattrCall::Get(name.as_bytes().into()))
     }
 
     /// Sets an attribute, or removes it if `value` is `None`. That is a write like any other, so a
@@ -95,6 +105,14 @@ impl State {
         }
 
         let location = self.make_writable(id, true)?;
+        // The top of a held share has no copy, and nor has a masked file without a name.
+        let is_guarded = match &location {
+            Some(at) => at.entry.is_guarded_original(),
+            None => self.was_masked(id)?,
+        };
+        if is_guarded {
+            return fail(Errno::OPNOTSUPP);
+        }
         let change = XattrChange {
             name: name.as_bytes().into(),
             before,

@@ -67,13 +67,15 @@ impl ServedView {
         }
         for (path, entry) in missing.into_iter().rev() {
             let meta = &entry.meta;
-            match root.make_dir(path, (meta.mode() & SAFE_MODE) | 0o700) {
+            // A store has other directories only as the way to its files.
+            let is_copy = Layer::for_writes(entry.disposition).ok() == Some(layer);
+            let access = if is_copy { 0 } else { 0o700 };
+            match root.make_dir(path, (meta.mode() & SAFE_MODE) | access) {
                 Err(error) if is_errno(&error, Errno::EXIST) => {}
                 other => other?,
             }
             self.copy_owner(layer, path, meta)?;
-            // A store has other directories only as the way to its files.
-            if Layer::for_writes(entry.disposition).ok() == Some(layer) {
+            if is_copy {
                 self.copy_xattrs(layer, path, path, &entry);
             }
         }

@@ -97,7 +97,7 @@ impl ServedView {
 
     /// Returns whether the guest may replace or remove the host's file, with the metadata `meta`,
     /// without review. A token in one of git's logs is of no use to the host.
-    fn has_nothing_to_lose(&self, path: &Path, meta: &Metadata, format: Format) -> bool {
+    pub(super) fn has_nothing_to_lose(&self, path: &Path, meta: &Metadata, format: Format) -> bool {
         meta.is_file()
             && (format == Format::GitLog || self.check_nothing_masked(path, format).is_ok())
     }
@@ -130,7 +130,8 @@ impl ServedView {
             attributes(host) == attributes(&entry.meta)
         };
         let is_unchanged = on_host.as_ref().is_some_and(has_same_attributes)
-            && Version::at(&self.host, path)? == Version::at(&store.tree, path)?;
+            && Version::at(&self.host, path)? == Version::at(&store.tree, path)?
+            && self.xattrs(Layer::Host, path) == self.xattrs(Layer::Held, path);
         if !is_unchanged {
             if format != Format::GitLog {
                 let held = store.tree.open_regular(path)?;
@@ -140,6 +141,7 @@ impl ServedView {
             self.take_space_for_copy(Layer::Host, path, &entry.meta, true)?;
             let temp_file = TempFile::new(&self.host, parent(path));
             temp_file.copy(&store.tree, path, &entry.meta, true)?;
+            self.copy_xattrs(Layer::Host, temp_file.path(), path, entry);
             temp_file.persist(&self.host, path)?;
             self.copy_owner_and_times(Layer::Host, path, &entry.meta);
         }

@@ -1,6 +1,7 @@
 //! The owners that the guest sees, and what a copy takes over from its original besides the content
 //! and the mode.
 
+use std::collections::BTreeMap;
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -70,9 +71,40 @@ impl ServedView {
         }
     }
 
+    /// Returns whether `entry` is a file with masked values. Its attributes may hold secrets too,
+    /// such as the URL that it was downloaded from.
+    pub(crate) fn hides_xattrs(&self, path: &Path, entry: &Entry) -> bool {
+        let format = entry.host_mask();
+        format.is_some_and(|format| !self.has_nothing_to_lose(path, &entry.meta, format))
+    }
+
+    /// Returns the extended attributes of the entry at `path`, or `None` if they cannot be read.
+    pub(super) fn xattrs(&self, layer: Layer, path: &Path) -> Option<BTreeMap<Vec<u8>, Vec<u8>>> {
+        let call = |call| self.broker.xattr(self.target(layer, path).ok()?, call).ok();
+        let names = call(XattrCall::List)?.unwrap_or_default();
+        let names = names.split(|&byte| byte == 0).filter(|it| !it.is_empty());
+        let with_value = |name: &[u8]| Some((name.into(), call(XattrCall::Get(name.into()))??));
+        names.map(with_value).collect()
+    }
+
+    /// Call this before changing the mode of the directory `entry`. If that is a held copy of one of
+    /// the host's, a whiteout records the host's mode, from which `apply` tells who has changed it.
+    pub(crate) fn note_directory_mode(&self, path: &Path, entry: &Entry) -> io::Result<()> {
+        if entry.layer == Layer::Held
+            && !self.store(Layer::Held)?.has_whiteout(path)?
+            && let Some(whiteout) = self.prepare_whiteout_for(path, entry)?
+        {
+            whiteout.commit()?;
+        }
+        Ok(())
+    }
+
     /// Gives `copy` the extended attributes of `original`, which is still at `path`. A failure is
     /// only logged, because the copy's file system may have no such attributes.
     pub(super) fn copy_xattrs(&self, layer: Layer, copy: &Path, path: &Path, original: &Entry) {
+        if self.hides_xattrs(path, original) {
+            return;
+        }
         let from = Target::new(self.index, original.layer, path, original.meta.ino());
         let copied = self
             .target(layer, copy)

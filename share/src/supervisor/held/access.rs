@@ -1,4 +1,4 @@
-//! Reads the guest's held files, whatever modes it gave them.
+//! Reaches the guest's held files, whatever modes it gave them and their directories.
 //!
 //! Only root can read a file whose mode forbids it, so the mode changes for a moment. That happens
 //! under the lock of the held changes, which keeps the guest from changing or renaming the file
@@ -8,13 +8,49 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use belljar_policy::paths::Kind;
 
 use super::scan::HeldTree;
-use super::{LOCK_TIMEOUT, lock};
-use crate::common::disk::{RootDir, SAFE_MODE, Version, kind_of};
+use super::{HeldDir, LOCK_TIMEOUT, lock};
+use crate::common::disk::{Lender, RootDir, SAFE_MODE, Version, kind_of};
+use crate::supervisor::loan::Loan;
+
+/// Opens the directories of one tree to their owner, for one system call at a time.
+#[derive(Debug)]
+struct DirectoryLender {
+    root: RootDir,
+    held_dir: Arc<HeldDir>,
+    /// Each loan has the lock, and ends before that is released.
+    loans: Mutex<Vec<(Loan, Arc<File>)>>,
+}
+
+impl Lender for DirectoryLender {
+    fn lend(&self, path: &Path) -> io::Result<()> {
+        let lock = lock(&self.held_dir, LOCK_TIMEOUT).map_err(io::Error::other)?;
+        let loan = Loan::new(&self.root, path, |_, meta| meta.is_dir())?;
+        let mut loans = self.loans.lock().unwrap_or_else(PoisonError::into_inner);
+        loans.push((loan, lock));
+        Ok(())
+    }
+
+    fn take_back(&self) {
+        let mut loans = self.loans.lock().unwrap_or_else(PoisonError::into_inner);
+        loans.pop();
+    }
+}
+
+/// Returns `root` as a directory in which no mode of the user's own directories is an obstacle.
+pub(super) fn with_lender(mut root: RootDir, held_dir: &Arc<HeldDir>) -> io::Result<RootDir> {
+    let lender = DirectoryLender {
+        root: root.unobserved()?,
+        held_dir: Arc::clone(held_dir),
+        loans: Mutex::default(),
+    };
+    root.borrow_from(Arc::new(lender));
+    Ok(root)
+}
 
 /// If `path` is a directory, gives its owner full access, whatever mode the guest set.
 pub(super) fn make_dir_accessible(root: &RootDir, path: &Path, meta: &Metadata) -> io::Result<()> {
@@ -31,25 +67,6 @@ fn is_unreadable(meta: &Metadata) -> bool {
 impl HeldTree {
     fn lock(&self) -> io::Result<Arc<File>> {
         lock(&self.held_dir, LOCK_TIMEOUT).map_err(io::Error::other)
-    }
-
-    /// Lets a scan descend into the held directory at `path`. A command that has the lock goes on
-    /// to remove entries, so for it the directory also becomes writable.
-    pub(super) fn make_dir_searchable(&self, path: &Path, meta: &Metadata) -> io::Result<()> {
-        if !meta.is_dir() {
-            return Ok(());
-        }
-        let tree = &self.store()?.tree;
-        if self.held_dir.lock.get().is_some() {
-            return make_dir_accessible(tree, path, meta);
-        }
-        if meta.mode() & 0o500 != 0o500 {
-            let _lock = self.lock()?;
-            if let Some(meta) = tree.stat(path)?.filter(Metadata::is_dir) {
-                tree.set_mode(path, (meta.mode() & SAFE_MODE) | 0o500)?;
-            }
-        }
-        Ok(())
     }
 
     /// Calls `read` with the root of the held files, while the file at `path` is readable. Then

@@ -7,8 +7,8 @@
 //! 3. It copies the objects of the guest's commits (`commits`). No ref names them yet, so they have
 //!    no effect.
 //! 4. It stages each new file beside the host's files, and saves a [`Plan`] as `plan.json`.
-//! 5. It runs the plan's steps, each of which is one rename (`staging`). If a step fails, it rolls
-//!    back the earlier ones.
+//! 5. It runs the plan's steps, each of which is one rename or one change of a directory's mode
+//!    (`staging`). If a step fails, it rolls back the earlier ones.
 //! 6. It drops the applied files and their whiteouts from the stores, so that the guest sees the
 //!    host's files again. Then it deletes the plan.
 //!
@@ -297,7 +297,7 @@ impl Plan {
         // A rename can replace only a file with a file. In other cases the host's entry is removed
         // first.
         let must_remove_first =
-            |record: &Record| record.held.is_none() || is_dir(&record.held) || is_dir(&record.host);
+            |record: &Record| record.held.is_none() || is_dir(&record.held) != is_dir(&record.host);
         let differing = || records.iter().filter(|record| record.differs);
         for record in differing()
             .rev()
@@ -337,9 +337,11 @@ impl HeldTree {
                 needed.extend(record.path.ancestors());
             }
         }
+        let is_needed =
+            |record: &Record| needed.contains(&*record.path) && !record.is_directory_mode();
         self.records
             .iter()
-            .filter(|record| is_selected(record) || needed.contains(&*record.path))
+            .filter(|record| is_selected(record) || is_needed(record))
             .collect()
     }
 
@@ -352,7 +354,8 @@ impl HeldTree {
         let path = &source.path;
         let current = self.held_version(path)?;
         let has_whiteout = store.has_whiteout(path)?;
-        if current == source.held {
+        let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
+        if current == source.held || (is_dir(&current) && is_dir(&source.held)) {
             store.remove_whiteout(path)?;
             return match store.tree.stat(path)? {
                 Some(meta) if store.tree.list(path)?.is_empty() => {

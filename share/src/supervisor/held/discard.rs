@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::commits::IMPORTED_REFS_FILE;
 use super::restore::Restored;
-use super::scan::HeldTree;
+use super::scan::{HeldTree, Record};
 use super::{Held, LOCK_TIMEOUT, SHOWN_FILE, Selection, lock};
 use crate::common::disk::{MovedFiles, parent};
 use crate::common::journal::CheckpointKind;
@@ -115,7 +115,10 @@ impl HeldTree {
                 .ancestors()
                 .filter(|dir| dir.file_name().is_some())
             {
+                let record = self.records.binary_search_by(|it| (*it.path).cmp(dir));
+                let record = record.ok().and_then(|index| self.records.get(index));
                 match store.tree.stat(dir)? {
+                    Some(_) if record.is_some_and(Record::is_directory_mode) => break,
                     None => store.remove_whiteout(dir)?,
                     Some(meta) if meta.is_dir() && store.tree.list(dir)?.is_empty() => {
                         store.remove_whiteout(dir)?;

@@ -24,6 +24,8 @@ mod masked;
 mod merge;
 #[cfg(test)]
 mod merge_test;
+#[cfg(test)]
+mod modes_test;
 mod notable;
 mod patch;
 mod progress;
@@ -66,7 +68,7 @@ use self::shown::SHOWN_FILE;
 pub use self::summary::Summary;
 pub use self::transfer::Transfer;
 use crate::common::config::Role;
-use crate::common::disk::{RootDir, is_errno};
+use crate::common::disk::{RootDir, Store, is_errno};
 use crate::common::view::View;
 use crate::error::Context;
 use crate::supervisor::git;
@@ -138,6 +140,9 @@ impl Held {
                 }
                 other => other.context("open", &config.path)?,
             };
+            let host = access::with_lender(host, &held_dir).context("open", &config.path)?;
+            let store = store.map(|store| Store::open(access::with_lender(store.dir, &held_dir)?));
+            let store = store.transpose().context("open", dir)?;
             let view = View::new(config, host, store, None)?;
             trees.push(HeldTree::new(view, Arc::clone(&held_dir)));
         }

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
+use std::fs::Metadata;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -20,7 +21,9 @@ use super::progress::{Pass, ProgressListener};
 use super::{HeldDir, Selection};
 use crate::MaskedFiles;
 use crate::common::config::Role;
-use crate::common::disk::{MAX_TEXT_BYTES, Store, Version, Whiteout, hashed_bytes, parent};
+use crate::common::disk::{
+    MAX_TEXT_BYTES, RootDir, Store, Version, Whiteout, hashed_bytes, parent,
+};
 use crate::common::git::Config;
 use crate::common::view::{Layer, View};
 
@@ -135,6 +138,12 @@ impl Record {
             .or(self.host.as_ref())
             .is_some_and(Version::is_dir)
     }
+
+    /// Returns whether this changes the mode of a directory that both sides have.
+    pub(super) fn is_directory_mode(&self) -> bool {
+        let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
+        self.differs && is_dir(&self.host) && is_dir(&self.held)
+    }
 }
 
 /// A view with held changes, and the results of its last scan.
@@ -178,8 +187,7 @@ impl HeldTree {
     }
 
     /// Compares every file and whiteout in the store with the host, and updates `records` and
-    /// `repositories`. Also makes each directory in the store readable by its owner. Fails if the
-    /// store exceeds [`MAX_ENTRIES`] or [`MAX_BYTES`].
+    /// `repositories`. Fails if the store exceeds [`MAX_ENTRIES`] or [`MAX_BYTES`].
     pub(super) fn scan(&mut self, progress: &ProgressListener) -> io::Result<()> {
         let store = self.store()?;
         let mut paths: BTreeMap<PathBuf, Option<Whiteout>> = BTreeMap::new();
@@ -189,7 +197,6 @@ impl HeldTree {
             if paths.len() <= MAX_ENTRIES {
                 paths.insert(path.into(), None);
             }
-            self.make_dir_searchable(path, meta)?;
             Ok(true)
         })?;
         if paths.len() > MAX_ENTRIES || bytes > MAX_BYTES {
@@ -311,9 +318,16 @@ impl HeldTree {
         deleted: &HashSet<PathBuf>,
         needed: &HashSet<PathBuf>,
     ) -> io::Result<Record> {
-        let host = Version::at(&self.view.host, &path)?;
-        let held = self.held_version(&path)?;
-        let base = whiteout.as_ref().map(|whiteout| &whiteout.base);
+        let mut host = Version::at(&self.view.host, &path)?;
+        let mut held = self.held_version(&path)?;
+        let mut base = whiteout.map(|whiteout| whiteout.base);
+        if let Some(base) = base.as_mut().filter(|base| base.is_dir()) {
+            match self.changed_directory_modes(&path, base)? {
+                Some(modes) => [host, held] = modes.map(Some),
+                None => *base = Version::DIRECTORY,
+            }
+        }
+        let base = base.as_ref();
         let is_dir = |version: &Option<Version>| version.as_ref().is_some_and(Version::is_dir);
 
         let mut differs = held != host && held.as_ref() != base;
@@ -324,7 +338,7 @@ impl HeldTree {
             let is_held_itself = self.view.disposition(&path, Kind::Directory) == Disposition::Hold;
             differs = needed.contains(&path) || (differs && is_held_itself);
             conflict = conflict.filter(|_| host.is_some());
-        } else if differs && is_dir(&host) {
+        } else if differs && is_dir(&host) && !is_dir(&held) {
             // The host's directory can be removed only if the guest deleted everything in it.
             let names = self.view.host.list(&path)?;
             if !names.iter().all(|name| deleted.contains(&path.join(name))) {
@@ -355,6 +369,28 @@ impl HeldTree {
             record.conflict = Some(Conflict::Unseen);
         }
         Ok(record)
+    }
+
+    /// If both sides have a directory at `path`, and the guest has given it a mode that the host's
+    /// has neither now nor in `base`, returns the host's version and the guest's.
+    fn changed_directory_modes(
+        &self,
+        path: &Path,
+        base: &Version,
+    ) -> io::Result<Option<[Version; 2]>> {
+        let version = |root: &RootDir| -> io::Result<_> {
+            let dir = root.stat(path)?.filter(Metadata::is_dir);
+            Ok(dir.as_ref().map(Version::with_mode))
+        };
+        let Some((host, held)) = version(&self.view.host)?.zip(version(&self.store()?.tree)?)
+        else {
+            return Ok(None);
+        };
+        // Any other directory is in the store only as the way to its files.
+        let is_held = self.view.disposition(path, Kind::Directory) == Disposition::Hold;
+        let has_base_mode = *base != Version::DIRECTORY;
+        let is_changed = is_held && has_base_mode && held != *base && held != host;
+        Ok(is_changed.then_some([host, held]))
     }
 
     /// Returns whether `path` is a held file that the host would run, and that is too large for

@@ -7,7 +7,7 @@
 //! needs.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fs::Permissions;
+use std::fs::{Metadata, Permissions};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -24,8 +24,9 @@ use super::progress::Pass;
 use super::scan::{Conflict, HeldTree};
 use crate::common::config::Role;
 use crate::common::disk::{
-    RootDir, SAFE_MODE, TempFile, Version, copy_data, digest, parent, raw_path,
+    RootDir, SAFE_MODE, TempFile, Version, copy_data, digest, is_errno, parent, raw_path,
 };
+use crate::common::xattrs;
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -35,7 +36,8 @@ use crate::{Error, Result};
 const MAX_STEPS_SYNCED_SINGLY: usize = 100;
 
 /// One rename that creates, replaces or removes a host entry. A step never replaces a directory or
-/// replaces anything with one: that takes a removal and a creation.
+/// replaces anything with one: that takes a removal and a creation. A step from one directory to
+/// another changes only the mode.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Step {
     pub(super) role: Role,
@@ -48,6 +50,14 @@ pub(super) struct Step {
     /// The content to write, if it is not that of the held file: a merged config, or a ref.
     #[serde(skip)]
     pub(super) text: Option<Vec<u8>>,
+}
+
+impl Step {
+    /// If this step changes a directory's mode, returns the versions before and after.
+    fn directory_modes(&self) -> Option<[&Version; 2]> {
+        let before = self.before.as_ref().filter(|it| it.is_dir())?;
+        Some([before, self.after.as_ref()?])
+    }
 }
 
 /// One step's two paths in the staging directory.
@@ -199,16 +209,17 @@ impl StagingPaths<'_> {
     /// Returns false if the held file no longer has the version that the step expects.
     fn stage(&self, step: &Step, tree: &HeldTree, sync: bool) -> io::Result<bool> {
         let held = &tree.store()?.tree;
-        let Some(after) = &step.after else {
+        let after = step.after.as_ref();
+        let Some(after) = after.filter(|_| step.directory_modes().is_none()) else {
             return Ok(true);
         };
         match after.kind() {
             Kind::Directory => {
-                let meta = held.stat(&step.path)?;
-                self.host.make_dir(
-                    &self.new,
-                    meta.map_or(0o777, |meta| meta.mode() & SAFE_MODE) | 0o700,
-                )?;
+                self.host.make_dir(&self.new, 0o777)?;
+                if let Some(meta) = held.stat(&step.path)? {
+                    self.copy_xattrs(held, &step.path);
+                    self.host.set_directory_mode(&self.new, meta.mode())?;
+                }
                 return Ok(true);
             }
             Kind::Symlink => self
@@ -218,9 +229,11 @@ impl StagingPaths<'_> {
                 let mut file = self.host.create(&self.new, 0o600)?;
                 if let Some(text) = &step.text {
                     file.write_all(text)?;
+                    self.copy_xattrs(self.host, &step.path);
                 } else {
                     let source = tree.open_held(&step.path)?;
                     copy_data(&source, &file)?;
+                    self.copy_xattrs(held, &step.path);
                     // This file is too large to hash, so its version includes its modification
                     // time, which the copy must keep. Other files get the current time, so that
                     // `make` sees them as new.
@@ -238,6 +251,37 @@ impl StagingPaths<'_> {
             }
         }
         Ok(Version::at(self.host, &self.new)? == step.after)
+    }
+
+    /// Gives the new entry the extended attributes of the entry at `path` in `root`, if there is one.
+    /// A failure is only logged, because the host's file system may have no such attributes.
+    fn copy_xattrs(&self, root: &RootDir, path: &Path) {
+        let copy = || {
+            let original = root.open(path, OFlags::PATH)?;
+            for name in xattrs::list(&original)? {
+                let value = xattrs::get(&original, &name)?;
+                let new = self.host.open(&self.new, OFlags::PATH)?;
+                xattrs::set(&new, &name, value.as_deref())?;
+            }
+            io::Result::Ok(())
+        };
+        if let Err(error) = copy()
+            && !is_errno(&error, Errno::NOENT)
+        {
+            debug!(%error, ?path, "cannot apply a file's extended attributes");
+        }
+    }
+
+    /// Gives the directory at `path` the mode of `to`. Returns false if it has neither that nor the
+    /// mode of `from`.
+    fn change_mode(&self, path: &Path, from: &Version, to: &Version) -> io::Result<bool> {
+        let dir = self.host.stat(path)?.filter(Metadata::is_dir);
+        let now = dir.as_ref().map(Version::with_mode);
+        if now.as_ref() != Some(from) {
+            return Ok(now.as_ref() == Some(to));
+        }
+        self.host.set_directory_mode(path, to.mode)?;
+        Ok(true)
     }
 
     /// Returns whether the step's rename has happened: the new entry has left the staging directory
@@ -260,6 +304,9 @@ impl StagingPaths<'_> {
     fn run_step(&self, step: &Step) -> io::Result<bool> {
         let host = self.host;
         let path = &step.path;
+        if let Some([before, after]) = step.directory_modes() {
+            return self.change_mode(path, before, after);
+        }
         if self.is_done(step)? {
             return Ok(true);
         }
@@ -286,6 +333,9 @@ impl StagingPaths<'_> {
 
     /// Undoes the step, if it is done and the host has not changed the result.
     fn roll_back(&self, step: &Step) -> io::Result<()> {
+        if let Some([before, after]) = step.directory_modes() {
+            return self.change_mode(&step.path, after, before).map(drop);
+        }
         if !self.is_done(step)? || !self.host_has(step, step.after.as_ref())? {
             return Ok(());
         }

@@ -142,6 +142,7 @@ impl HeldTree {
     fn link_into(&self, other: &Store) -> io::Result<()> {
         let store = self.store()?;
         MovedFiles(store).link_into(other)?;
+        let mut modes = Vec::new();
         for Record { path, .. } in self.records_to_transfer() {
             if let Some(meta) = store.tree.stat(path)? {
                 let parents: Vec<_> = parent(path).ancestors().collect();
@@ -152,7 +153,7 @@ impl HeldTree {
                 }
                 if meta.is_dir() {
                     other.tree.ensure_dir(path)?;
-                    other.tree.set_mode(path, meta.mode() & SAFE_MODE)?;
+                    modes.push((path, meta.mode() & SAFE_MODE));
                 } else {
                     store.tree.link_to(path, &other.tree, path)?;
                 }
@@ -162,6 +163,10 @@ impl HeldTree {
                     .prepare_whiteout(path, whiteout.base, &whiteout.text)?
                     .commit()?;
             }
+        }
+        // The modes come last, because they may forbid adding entries.
+        for (path, mode) in modes.into_iter().rev() {
+            other.tree.set_mode(path, mode)?;
         }
         Ok(())
     }
