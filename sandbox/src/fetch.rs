@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use belljar_images::{BASE, Store};
 use belljar_protocol::Purpose;
+use belljar_proxy::BoxFuture;
 use belljar_supervisor::spec::{Boot, Storage};
 use belljar_supervisor::{Result, StoredSandbox};
 use tracing::{debug, info};
@@ -22,7 +23,16 @@ use crate::tools::{self, Project, Toolset};
 /// A sandbox that is started again uses its own copies. For a new one, this downloads what is not
 /// cached, and adds Docker, the tools, the coding agent and the `setup` commands to the image as
 /// layers. Building a layer can boot a VM.
-pub(crate) async fn prepare_boot_files(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Boot> {
+pub(crate) fn prepare_boot_files<'a>(
+    plan: &'a Plan,
+    reporter: &'a Arc<dyn Reporter>,
+) -> BoxFuture<'a, Result<Boot>> {
+    // With its type visible, this future would exceed the compiler's recursion limit in each crate
+    // that spawns a start.
+    Box::pin(fetch_and_build(plan, reporter))
+}
+
+async fn fetch_and_build(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Boot> {
     let spec = &plan.spec;
     let started = Instant::now();
     build::probe_backend(&spec.machine)?;

@@ -254,7 +254,7 @@ impl Builder {
         let host = self.host()?;
         let mut plan = Box::pin(self.plan_with_images(&host, &LogFile::new())).await?;
         fail_if_blocked(&mut plan)?;
-        Box::pin(fetch::prepare_boot_files(&plan, &self.reporter)).await?;
+        fetch::prepare_boot_files(&plan, &self.reporter).await?;
         Ok(())
     }
 
@@ -279,7 +279,7 @@ impl Builder {
         let mut plan = plan(self.request.clone(), &host)?;
         reduce_to_files(&mut plan, only_reads, &host)?;
         fail_if_blocked(&mut plan)?;
-        let boot = Box::pin(fetch::prepare_boot_files(&plan, &self.reporter)).await?;
+        let boot = fetch::prepare_boot_files(&plan, &self.reporter).await?;
         let events = supervisor_event_sink(&self.reporter);
         let started = belljar_supervisor::start(plan.spec, boot, events, LogFile::new());
         Ok(Sandbox(started.await?))
@@ -337,7 +337,7 @@ impl Builder {
             self.reporter.event(event);
         }
 
-        let fetch = Box::pin(fetch::prepare_boot_files(&plan, &self.reporter));
+        let fetch = fetch::prepare_boot_files(&plan, &self.reporter);
         match fetch.instrument(log.span()).await {
             Ok(boot) => {
                 download_cache::add_volumes(&mut plan.spec, &boot)?;
