@@ -15,15 +15,15 @@ pub fn terminal(input: &mut Unstructured<'_>) -> Result<()> {
         .collect();
     for shown in [TerminalFilter::default().filter(bytes), chunked] {
         for forbidden in [
-            "\x1bP", "\x1bX", "\x1b^", "\x1b_", "\x1b]52", "\x1b]4", "\x1b]7",
+            "\x1bP", "\x1bX", "\x1b^", "\x1b_", "\x1b]52", "\x1b]4", "\x1b]7;",
         ] {
             assert!(!shown.contains(forbidden), "{shown:?}");
         }
         let is_allowed = |c: char| !c.is_control() || matches!(c, '\x07'..='\x0f' | '\x1b');
         assert!(shown.chars().all(is_allowed), "{shown:?}");
         // Each invalid byte in a title becomes a 3-byte replacement character, which can make the
-        // title too long for a second pass.
-        if shown.len() < 4096 {
+        // title too long for a second pass. How many bells pass depends on the time.
+        if shown.len() < 4096 && shown.matches('\x07').count() < 8 {
             assert_eq!(TerminalFilter::default().filter(shown.as_bytes()), shown);
         }
     }

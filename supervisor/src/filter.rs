@@ -21,6 +21,7 @@ use base64::engine::general_purpose::STANDARD;
 use vte::{Params, Parser, Perform};
 
 use crate::desktop::MAX_CLIPBOARD_BYTES;
+use crate::notifications::Notifications;
 
 /// The limit on an OSC string, such as a title or a link. A longer string is dropped.
 const MAX_OSC_BYTES: usize = 4096;
@@ -30,13 +31,15 @@ const OSC_BUFFER_BYTES: usize = MAX_CLIPBOARD_BYTES / 2 * 3;
 
 /// Removes dangerous escape sequences from a guest's output.
 ///
-/// It passes text, colours, cursor movement, titles, links, and the mouse, paste and key modes.
+/// It passes text, colours, cursor movement, titles, links, and the mouse, paste and key modes. It
+/// passes bells and the text of desktop notifications too, at a limited rate.
 ///
-/// It drops the clipboard, file transfer, printing, window control, notifications, passing through
-/// to an outer terminal, and every query whose answer would type text of the guest's choosing.
+/// It drops the clipboard, file transfer, printing, window control, passing through to an outer
+/// terminal, and every query whose answer would type text of the guest's choosing.
 pub struct TerminalFilter {
     parser: Box<Parser<OSC_BUFFER_BYTES>>,
     copied: Option<String>,
+    notifications: Notifications,
 }
 
 impl Default for TerminalFilter {
@@ -44,6 +47,7 @@ impl Default for TerminalFilter {
         Self {
             parser: Box::new(Parser::new_with_size()),
             copied: None,
+            notifications: Notifications::default(),
         }
     }
 }
@@ -56,6 +60,7 @@ impl TerminalFilter {
         let mut writer = SafeWriter {
             safe_output: String::with_capacity(output.len()),
             copied: &mut self.copied,
+            notifications: &mut self.notifications,
         };
         self.parser.advance(&mut writer, output);
         writer.safe_output
@@ -72,6 +77,7 @@ impl TerminalFilter {
 struct SafeWriter<'a> {
     safe_output: String,
     copied: &'a mut Option<String>,
+    notifications: &'a mut Notifications,
 }
 
 impl SafeWriter<'_> {
@@ -105,9 +111,9 @@ impl Perform for SafeWriter<'_> {
     }
 
     fn execute(&mut self, byte: u8) {
-        // This is BEL, BS, HT, LF, VT, FF, CR, SO and SI. Among the other control characters, ENQ
-        // would make the terminal type its answerback message.
-        if (0x07..=0x0f).contains(&byte) {
+        // This is BEL, and then BS, HT, LF, VT, FF, CR, SO and SI. Among the other control
+        // characters, ENQ would make the terminal type its answerback message.
+        if (byte == 0x07 && self.notifications.allows_bell()) || (0x08..=0x0f).contains(&byte) {
             self.push_ascii([byte]);
         }
     }
@@ -189,15 +195,15 @@ impl Perform for SafeWriter<'_> {
             _ => false,
         };
         let within_limit = params.iter().map(|param| param.len()).sum::<usize>() < MAX_OSC_BYTES;
-        if harmless && within_limit {
-            self.safe_output.push_str("\x1b]");
-            self.safe_output.extend(
-                String::from_utf8_lossy(&params.join(&b';'))
-                    .chars()
-                    .filter(|character| !character.is_control()),
-            );
-            self.safe_output
-                .push_str(if bell_terminated { "\x07" } else { "\x1b\\" });
+        let string = if harmless && within_limit {
+            let string = String::from_utf8_lossy(&params.join(&b';')).into_owned();
+            Some(string.replace(char::is_control, ""))
+        } else {
+            self.notifications.rewrite(params)
+        };
+        if let Some(string) = string {
+            let terminator = if bell_terminated { "\x07" } else { "\x1b\\" };
+            self.safe_output.extend(["\x1b]", &string, terminator]);
         }
     }
 }

@@ -94,3 +94,44 @@ fn clipboard_writes_are_captured() {
         assert_eq!(filter.take_copied(), None);
     }
 }
+
+/// A notification keeps its protocol and its text, and nothing else.
+#[test]
+fn notifications_become_plain_text() {
+    let long = format!("9;{}", "é".repeat(3000));
+    let shortened = format!("9;[sandbox] {}", "é".repeat(246));
+    for (strings, expected) in [
+        (&["9;Done; 3 tests"][..], "9;[sandbox] Done; 3 tests"),
+        (&["9; 7;calc"], "9;[sandbox] 7;calc"),
+        (&[&long], &shortened),
+        (
+            &["777;notify;Agent;--icon=x <a href>a\u{202e}\u{9b}b"],
+            "777;notify;[sandbox] Agent;icon=x ‹a href>ab",
+        ),
+        (
+            &[
+                "99;i=1:d=0:a=report;Agent",
+                "99;i=1:d=0:p=buttons;Yes",
+                "99;i=1:p=body:e=1;b25lChtdNTI7Yzt0d28H",
+                "99;i=1:d=1:a=focus;",
+            ],
+            "99;;[sandbox] Agent: one ]52;c;two",
+        ),
+    ] {
+        let input: String = strings.iter().map(|it| format!("\x1b]{it}\x07")).collect();
+        check(input.as_bytes(), &format!("\x1b]{expected}\x07"));
+    }
+    check(
+        b"\x1b]99;i=1:p=?;\x1b\\\x1b]777;preexec\x07\x1b]9;9;/\x07",
+        "",
+    );
+}
+
+#[test]
+fn notifications_and_bells_are_rate_limited() {
+    let flood = "\x1b]9;a\x1b\\\x07\x1b]777;notify;b;c\x1b\\\x1b]99;;d\x1b\\".repeat(100);
+    let shown = TerminalFilter::default().filter(flood.as_bytes());
+    assert_eq!(shown.matches("[sandbox]").count(), 3);
+    // A slow machine may earn another bell meanwhile.
+    assert!((8..20).contains(&shown.matches('\x07').count()));
+}

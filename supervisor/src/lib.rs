@@ -27,6 +27,7 @@ mod guest;
 mod inbox;
 pub mod json;
 mod name;
+mod notifications;
 mod outcome;
 mod process;
 mod process_id;
