@@ -85,7 +85,7 @@ pub fn receive_in_background(id: Id, sink: impl Write + Send + 'static) -> io::R
 
 /// Logs why a stream ended early. It is routine for either side to close a stream, so that is
 /// logged only at `trace`.
-fn log_stream_error(error: &io::Error) {
+pub fn log_stream_error(error: &io::Error) {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected, UnexpectedEof};
     if matches!(
         error.kind(),

@@ -64,7 +64,7 @@ impl Sandbox {
 
         // The system files are written before the shares are mounted, so that none of these writes
         // can reach the host.
-        let user = User::find(&setup.user)?;
+        let user = User::log_in(&setup.user, is_build_step)?;
         files::configure_hostname_and_dns(&setup.hostname)?;
         if is_build_step {
             layer::expose_image_run_directory()?;
@@ -130,7 +130,8 @@ impl Sandbox {
             Request::Setup(_) => bail!("the guest is set up already"),
             Request::Exec(mut exec) => {
                 exec.dir = self.logical_dir.path_for(exec.dir);
-                let user = User::find(exec.user.as_ref().unwrap_or(&self.user))?;
+                let user = exec.user.as_ref().unwrap_or(&self.user);
+                let user = User::log_in(user, self.baseline.is_some())?;
                 return self.processes.exec(&exec, &user, &self.env);
             }
             Request::Wait(process) => return self.processes.wait(process).map(Outcome::Exited),

@@ -320,6 +320,9 @@ pub struct Exec {
     pub stdout: Id,
     /// The stream for standard error. With `None`, standard error goes to standard output.
     pub stderr: Option<Id>,
+    /// The listeners for the standard output and the standard error that the process's children
+    /// write after it has ended. With `None`, those writes fail, and a terminal hangs up.
+    pub late_output: Option<[Id; 2]>,
 }
 
 /// The size of a terminal, in characters.

@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, Span, error, info, warn};
 
 use crate::clock;
-use crate::console::Console;
+use crate::console::{Console, SharedLog, Source};
 use crate::egress::{self, Egress};
 use crate::error::{Diagnostic, Error, Result};
 use crate::event::{EventSink, RunEvent, Step};
@@ -80,7 +80,12 @@ impl RunningSandbox {
         reserve: Reserve,
         events: EventSink,
     ) -> Result<Self> {
+        let log = SharedLog::new(dir.path());
+        let [(stdout_id, late_stdout), (stderr_id, late_stderr)] =
+            [guest.expect_connections(), guest.expect_connections()];
         let spawner = Spawner {
+            late_output: [stdout_id, stderr_id],
+            log: log.clone(),
             guest: guest.clone(),
             defaults: Defaults::new(&spec.guest, &boot.image_config),
             signals: broadcast::Sender::new(4),
@@ -98,6 +103,9 @@ impl RunningSandbox {
         let mut guest_tasks = JoinSet::new();
         guest_tasks.spawn(clock::synchronize(guest.clone()).in_current_span());
         guest_tasks.spawn(reserve.attach(&guest).await.in_current_span());
+        for (source, streams) in [(Source::Stdout, late_stdout), (Source::Stderr, late_stderr)] {
+            guest_tasks.spawn(log.clone().record_all(source, streams).in_current_span());
+        }
         let inbox = Inbox::new(dir.name().clone(), events.clone());
         let start_listeners = async {
             egress.attach(&guest, &mut guest_tasks).await?;
@@ -159,6 +167,10 @@ impl RunningSandbox {
     /// Returns a handle to the sandbox's state on disk, like the one that other processes use.
     pub fn stored(&self) -> &StoredSandbox {
         &self.stored
+    }
+
+    pub(crate) fn output_log(&self) -> SharedLog {
+        self.spawner.log.clone()
     }
 
     /// Lets other processes attach to `console`.

@@ -80,6 +80,10 @@ impl Service {
                 }
                 Err(error) => channel.reply(Err(error)).await,
             },
+            Request::ExecDetached(command, time_limit) => {
+                let started = self.spawner.spawn_detached(command, time_limit).await;
+                channel.reply(started).await
+            }
             Request::Attach => match self.console.get() {
                 Some(console) => {
                     let (process, _attached) = console.attach()?;

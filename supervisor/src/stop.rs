@@ -12,12 +12,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::event::{EventSink, RunEvent};
-use crate::process::{ProcessHandle, Spawner};
-
-/// How long processes have between the signal that asks them to end and `SIGKILL`.
-const GRACE_PERIOD: Duration = Duration::from_secs(10);
-/// How long a guest has to act on `SIGKILL` before its machine is killed.
-const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::process::{GRACE_PERIOD, KILL_TIMEOUT, ProcessHandle, Spawner};
 
 /// Stops a sandbox, from any task.
 #[derive(Clone, Debug)]

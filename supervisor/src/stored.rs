@@ -240,7 +240,7 @@ impl StoredSandbox {
     }
 
     /// Reads a detached sandbox's output. With `follow`, reading goes on until the sandbox ends.
-    /// Fails if the sandbox was not detached.
+    /// The output of background processes is there too. Fails if the sandbox has neither.
     pub fn logs(&self, follow: bool) -> Result<Logs> {
         Logs::open(&self.path, follow)?.ok_or_else(|| Error::NotDetached(self.name.clone()))
     }
@@ -260,6 +260,18 @@ impl StoredSandbox {
     pub async fn exec(&self, command: Command) -> Result<Process> {
         self.call_and_receive(Request::Exec(command), control::remote_process)
             .await
+    }
+
+    /// Starts another process in the background, with no input. Its output goes to the
+    /// [`logs`](Self::logs). After `time_limit` it is [terminated](crate::ProcessHandle::terminate).
+    pub async fn exec_detached(
+        &self,
+        command: Command,
+        time_limit: Option<Duration>,
+    ) -> Result<()> {
+        self.call(Request::ExecDetached(command, time_limit))
+            .await?;
+        Ok(())
     }
 
     /// Attaches to the main command of a detached sandbox. Dropping the result leaves the command

@@ -6,9 +6,11 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use belljar::{Dirs, Name, Process, Source, StoredSandbox};
+use belljar::policy::Span;
+use belljar::{Dirs, Name, Process, Source, StoredSandbox, TIMED_OUT};
 use clap::Subcommand;
 use rustix::stdio;
 use tokio::sync::Notify;
@@ -24,6 +26,12 @@ pub enum Command {
     Exec {
         /// The sandbox's name
         name: Name,
+        /// Run in the background, with the output going to `belljar logs`
+        #[arg(short, long)]
+        detach: bool,
+        /// Stop the command after this long, such as 30s, and exit with 124
+        #[arg(long, value_name = "TIME")]
+        timeout: Option<Span>,
         #[command(flatten)]
         process: ProcessFlags,
         /// The command and its arguments
@@ -35,7 +43,7 @@ pub enum Command {
         /// The sandbox's name
         name: Name,
     },
-    /// Print a detached sandbox's output, or any sandbox's debug log
+    /// Print the output of a detached sandbox or of background commands, or the debug log
     Logs {
         /// Keep printing new output until the sandbox ends
         #[arg(short, long)]
@@ -63,9 +71,20 @@ impl Command {
         match self {
             Self::Exec {
                 name,
+                detach,
+                timeout,
                 process,
                 command,
-            } => exec(dirs, &open(&name)?, &process, command).await,
+            } => {
+                let sandbox = open(&name)?;
+                let command = with_flags(belljar::Command::new(command), &process)?;
+                let time_limit = timeout.map(Span::duration);
+                if !detach {
+                    return exec(dirs, &sandbox, command, time_limit).await;
+                }
+                sandbox.exec_detached(command, time_limit).await?;
+                Ok(0)
+            }
             Self::Attach { name } => attach(dirs, &open(&name)?).await,
             Self::Logs {
                 debug: true, name, ..
@@ -91,16 +110,8 @@ async fn wait(sandbox: &StoredSandbox) -> Result<u8> {
     })
 }
 
-/// Runs `argv` in the sandbox on the caller's streams, and returns its exit code. If the user
-/// disconnects first, the command gets SIGHUP, and the code is that of a process killed by SIGHUP.
-async fn exec(
-    dirs: &Dirs,
-    sandbox: &StoredSandbox,
-    flags: &ProcessFlags,
-    argv: Vec<OsString>,
-) -> Result<u8> {
-    let terminal = terminal::detect();
-    let mut command = belljar::Command::new(argv).terminal(terminal);
+/// Gives `command` the environment, the directory and the user that `flags` name.
+fn with_flags(mut command: belljar::Command, flags: &ProcessFlags) -> Result<belljar::Command> {
     for (name, value) in flags.variables()? {
         command = command.env(name, value);
     }
@@ -110,16 +121,54 @@ async fn exec(
     if let Some(user) = &flags.user {
         command = command.user(user);
     }
-    let process = sandbox.exec(command).await?;
+    Ok(command)
+}
+
+/// Runs `command` in the sandbox on the caller's streams, and returns its exit code. If the user
+/// disconnects first, the command gets SIGHUP, and the code is that of a process killed by SIGHUP.
+async fn exec(
+    dirs: &Dirs,
+    sandbox: &StoredSandbox,
+    command: belljar::Command,
+    time_limit: Option<Duration>,
+) -> Result<u8> {
+    /// How long to wait for the remaining output of a command that was stopped.
+    const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+    let terminal = terminal::detect();
+    let process = sandbox.exec(command.terminal(terminal)).await?;
+    let handle = process.handle.clone();
 
     // The first signal is forwarded. A second signal disconnects, which sends the command SIGHUP.
-    let handle = process.handle.clone();
     let mut signals = Signals::catch()?;
     let second_signal = async {
         handle.signal(signals.next().await);
         signals.next().await;
     };
-    let code = relay(dirs, sandbox, process, terminal.is_some(), second_signal).await?;
+    let mut timed_out = false;
+    let enforce_limit = async {
+        let time_limit = time_limit.unwrap_or(Duration::MAX);
+        if tokio::time::timeout(time_limit, handle.wait())
+            .await
+            .is_ok()
+        {
+            std::future::pending::<()>().await;
+        }
+        timed_out = true;
+        handle.terminate().await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
+    };
+    let disconnect = async {
+        tokio::select! {
+            () = second_signal => {}
+            () = enforce_limit => {}
+        }
+    };
+    let code = relay(dirs, sandbox, process, terminal.is_some(), disconnect).await?;
+    if timed_out {
+        output::message("the command was stopped at its time limit. Set the limit with --timeout");
+        return Ok(TIMED_OUT);
+    }
     Ok(code.unwrap_or(Signals::exit_code(libc::SIGHUP)))
 }
 
@@ -168,8 +217,8 @@ fn print_debug_log(sandbox: &StoredSandbox) -> Result<u8> {
     Ok(0)
 }
 
-/// Prints the stored output of the main command, each chunk on the stream that it came from. With
-/// `follow`, keeps printing until the sandbox ends.
+/// Prints the stored output, each chunk on the stream that it came from. With `follow`, keeps
+/// printing until the sandbox ends.
 async fn print_logs(sandbox: &StoredSandbox, follow: bool) -> Result<u8> {
     let mut logs = sandbox.logs(follow)?;
     let mut stdout = OutputWriter::new(stdio::stdout());

@@ -1,8 +1,8 @@
 //! Builds the [`Command`] for an exec request, with its environment, session and user.
 
 use std::ffi::OsString;
-use std::io;
-use std::os::fd::OwnedFd;
+use std::io::{self, PipeWriter};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -11,6 +11,7 @@ use belljar_protocol::Exec;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Gid, Uid};
 
+use super::leader;
 use crate::users::User;
 
 /// The `PATH` for an image that sets none.
@@ -20,7 +21,8 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 /// with its terminal, if any, as the controlling terminal.
 ///
 /// Its environment is a few defaults such as `PATH` and `HOME`, overridden by the sandbox's `env`
-/// and then by `exec.env`. `stdio` is the process's stdin, stdout and stderr.
+/// and then by `exec.env`. `stdio` is the process's stdin, stdout and stderr. With `leader_report`,
+/// the spawned child is only the session's [`leader`], and that pipe gets the command's id.
 #[expect(
     unsafe_code,
     reason = "sessions and groups can only be set between fork and exec"
@@ -30,6 +32,7 @@ pub fn command(
     user: &User,
     env: &[(OsString, OsString)],
     stdio: [OwnedFd; 3],
+    leader_report: Option<PipeWriter>,
 ) -> Result<Command> {
     let (program, arguments) = exec.argv.split_first().context("the command is empty")?;
     let [stdin, stdout, stderr] = stdio;
@@ -58,6 +61,9 @@ pub fn command(
         rustix::process::setsid()?;
         if has_terminal {
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        if let Some(report) = &leader_report {
+            leader::stay_behind(report.as_fd())?;
         }
         // The child must not inherit the guest agent's protection from the OOM killer.
         rustix::io::write(

@@ -3,6 +3,7 @@
 //! As PID 1, the guest agent also inherits every orphaned process, and must reap those too.
 
 mod launch;
+mod leader;
 mod stdio;
 
 use std::collections::HashMap;
@@ -98,7 +99,9 @@ impl Processes {
 
         let (child_ends, agent_ends) =
             stdio::open(exec, user).context("create the standard streams")?;
-        let mut command = launch::command(exec, user, env, child_ends)?;
+        let needs_leader = exec.terminal.is_some() && exec.late_output.is_some();
+        let (command_id, leader_report) = needs_leader.then(std::io::pipe).transpose()?.unzip();
+        let mut command = launch::command(exec, user, env, child_ends, leader_report)?;
         let (ended, alive) = std::io::pipe()?;
         // The streams are connected first, so that the command never runs if this request fails.
         let terminal = agent_ends.terminal();
@@ -109,7 +112,12 @@ impl Processes {
         // The lock is held during the spawn, so that the reaper never sees a child that is not in
         // the table yet.
         let mut table = self.lock_table();
-        let child = match command.spawn() {
+        let spawned = command.spawn();
+        // A command that cannot be run leaves a child to reap if it had a leader.
+        table.has_children = true;
+        self.changed.notify_all();
+        drop(command);
+        let child = match spawned {
             Ok(child) => child,
             Err(error) => {
                 warn!(%error, "cannot start a process");
@@ -121,14 +129,14 @@ impl Processes {
             }
         };
         let process = Process {
-            pid: Pid::from_child(&child),
+            pid: match command_id {
+                Some(report) => leader::read_command_id(report).context("start the command")?,
+                None => Pid::from_child(&child),
+            },
             terminal,
             state: State::Running { _alive: alive },
         };
         table.started.insert(exec.process, process);
-        table.has_children = true;
-        self.changed.notify_all();
-
         Ok(Outcome::Done)
     }
 

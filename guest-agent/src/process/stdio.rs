@@ -1,20 +1,21 @@
 //! A process's standard streams: pipes or a terminal, each relayed to the host as its own stream.
 
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use belljar_protocol::{Exec, Id, WindowSize};
+use belljar_protocol::{Exec, Id, Open, WindowSize};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
+use socket2::Socket;
 
-use crate::host;
 use crate::users::User;
+use crate::{host, threads};
 
 /// How much output is still read after a process has ended. This is more than a pipe or a terminal
 /// can buffer, so it covers everything that the process itself wrote.
@@ -28,6 +29,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct AgentEnds {
     stdin: (Id, OwnedFd),
     outputs: Vec<(Id, OwnedFd)>,
+    /// The listener for each of `outputs` once the process has ended.
+    late_output: Option<[Id; 2]>,
     terminal: Option<Arc<OwnedFd>>,
 }
 
@@ -66,6 +69,7 @@ pub fn open(exec: &Exec, user: &User) -> io::Result<([OwnedFd; 3], AgentEnds)> {
     let agent_ends = AgentEnds {
         stdin: (exec.stdin, agent_stdin),
         outputs,
+        late_output: exec.late_output,
         terminal,
     };
     Ok((child_ends, agent_ends))
@@ -118,13 +122,15 @@ impl AgentEnds {
         host::receive_in_background(id, File::from(input))?;
 
         let ended = Arc::new(ended);
-        for (id, source) in self.outputs {
+        for (index, (id, source)) in self.outputs.into_iter().enumerate() {
             let output = Output {
                 source,
                 ended: Arc::clone(&ended),
                 drain: None,
             };
-            host::send_in_background(id, output)?;
+            let listener = self.late_output.map(|listeners| listeners[index]);
+            let stream = host::open(&Open::Stream(id))?;
+            threads::spawn(move || output.send(stream, listener))?;
         }
         Ok(())
     }
@@ -143,6 +149,35 @@ struct Output {
 struct DrainBudget {
     bytes: usize,
     time: Duration,
+}
+
+impl Output {
+    /// Sends the process's output on `stream`, and what its children write later to `listener`.
+    fn send(mut self, stream: Socket, listener: Option<Id>) {
+        if let Err(error) = host::send(&mut self, stream) {
+            host::log_stream_error(&error);
+        }
+        if let Some(listener) = listener
+            && self.drain.is_some()
+            && let Err(error) = self.send_late_output(listener)
+        {
+            host::log_stream_error(&error);
+        }
+    }
+
+    /// Waits until a child writes, and only then connects to `listener`. Returns when the last
+    /// child has closed the output.
+    fn send_late_output(self, listener: Id) -> io::Result<()> {
+        let mut source = BufReader::new(File::from(self.source));
+        if source.fill_buf()?.is_empty() {
+            return Ok(());
+        }
+        let log = host::open(&Open::Accepted(listener));
+        let sent = log.and_then(|log| host::send(&mut source, log));
+        // Even if the host takes no more, a server must not die of its next write.
+        io::copy(&mut source, &mut io::sink())?;
+        sent
+    }
 }
 
 impl Read for Output {

@@ -1,4 +1,5 @@
-//! The on-disk log of a detached (background) sandbox's output.
+//! The on-disk log of a detached (background) sandbox's output, and of any sandbox's background
+//! processes.
 //!
 //! Each record is a byte for its stream, a 32-bit little-endian length, and that many bytes. When
 //! the file is full it is rotated. Only one rotated file is kept, which bounds the log's size.

@@ -6,11 +6,11 @@
 //! screen.
 
 mod log;
+mod shared_log;
 
 use std::io;
 use std::num::NonZeroU16;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -22,8 +22,8 @@ use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::timeout;
 use tracing::{Instrument, debug, warn};
 
-use self::log::Writer;
 pub use self::log::{Chunk, Logs, Source};
+pub(crate) use self::shared_log::SharedLog;
 use crate::error::{Error, Result};
 use crate::event::{EventFormatter, RunEvent};
 use crate::guest::Stream;
@@ -53,7 +53,7 @@ pub(crate) struct Console {
 
 /// The places that the command's output goes to.
 struct Output {
-    log: Writer,
+    log: SharedLog,
     /// The terminal emulator. `None` if the command has no terminal.
     screen: Option<vt100::Parser>,
     /// Carries new output to the attached clients. `None` once the output has ended.
@@ -61,14 +61,14 @@ struct Output {
 }
 
 impl Console {
-    /// Takes over the process's streams, opens the output log in `dir`, and spawns the task that
+    /// Takes over the process's streams, creates the file of `log`, and spawns the task that
     /// writes the process's input. `size` is that of the process's terminal, if it has one.
     ///
     /// The returned future records the output, and completes when the process has ended.
     pub fn start(
         process: Process,
         size: Option<WindowSize>,
-        dir: &Path,
+        log: SharedLog,
         formatter: EventFormatter,
     ) -> Result<(Self, impl Future<Output = ()> + use<>)> {
         let Process {
@@ -77,8 +77,9 @@ impl Console {
             stderr,
             handle,
         } = process;
+        log.create()?;
         let output = Output {
-            log: Writer::open(dir).map_err(Error::file("open the log in", dir))?,
+            log,
             screen: size
                 .map(clamp_size)
                 .map(|(rows, columns)| vt100::Parser::new(rows, columns, 0)),
@@ -120,21 +121,7 @@ impl Console {
 
     /// Adds everything that `stream` carries to the output.
     async fn record(&self, source: Source, stream: Option<Stream>) {
-        let Some(mut stream) = stream else { return };
-        let mut buffer = vec![0; CHUNK_BYTES];
-        loop {
-            match stream.read(&mut buffer).await {
-                Ok(0) => return,
-                Ok(length) => self.lock_output().add(Chunk {
-                    source,
-                    bytes: buffer[..length].to_vec(),
-                }),
-                Err(error) => {
-                    debug!(%error, ?source, "cannot read the command's output");
-                    return;
-                }
-            }
-        }
+        shared_log::for_each_chunk(source, stream, |chunk| self.lock_output().add(chunk)).await;
     }
 
     /// Returns the line that tells the user of `event`, if there is one.
@@ -237,10 +224,7 @@ impl Console {
 impl Output {
     /// Passes `chunk` to the output log, the screen and the attached clients.
     fn add(&mut self, chunk: Chunk) {
-        // A full disk loses some of the log, but must not stop the command.
-        if let Err(error) = self.log.append(&chunk) {
-            warn!(%error, "cannot write to the output log");
-        }
+        self.log.append(&chunk);
         if let Some(screen) = &mut self.screen {
             // The guest's bytes could make the third-party parser panic. That only clears the
             // screen.

@@ -60,6 +60,8 @@ pub(crate) enum Request {
     /// Starts a process. Its streams follow as descriptors, and then a [`RemoteExit`]. The client
     /// may send controls meanwhile. If the client disconnects, the process gets `SIGHUP`.
     Exec(Command),
+    /// Starts a process whose output goes to the log, with an optional time limit.
+    ExecDetached(Command, Option<std::time::Duration>),
     /// Attaches to a detached sandbox's main command. The messages are those of `Exec`, but
     /// disconnecting leaves the command running.
     Attach,

@@ -119,8 +119,8 @@ async fn run_main_command(
         shows_errors: true,
     });
     let process = sandbox.spawn_main(terminal).await?;
-    let dir = sandbox.stored().path();
-    let (console, record_output) = Console::start(process, size, dir, reporter.formatter)?;
+    let log = sandbox.output_log();
+    let (console, record_output) = Console::start(process, size, log, reporter.formatter)?;
     reporter.console.get_or_init(|| console.clone());
     sandbox.set_console(console);
     send_to_caller(&Report::Started(sandbox.name().clone()));

@@ -337,6 +337,12 @@ impl Guest {
         Ok(connections)
     }
 
+    /// Returns a new listener id to put in a request, and the connections that the guest agent opens
+    /// with that id.
+    pub fn expect_connections(&self) -> (Id, mpsc::Receiver<Stream>) {
+        self.exchange.expect_connections()
+    }
+
     /// Waits for a value that the guest is to send. Fails if the guest ends first.
     async fn wait_for<T>(&self, expected: oneshot::Receiver<T>) -> Result<T> {
         tokio::select! {

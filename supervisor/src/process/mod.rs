@@ -3,11 +3,13 @@
 mod spawner;
 
 use std::ffi::OsStr;
+use std::time::Duration;
 
 use belljar_protocol::{ExitStatus, WindowSize};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 
 pub(crate) use self::spawner::{Defaults, Spawner};
 use crate::error::{Death, Error, Result};
@@ -17,7 +19,13 @@ use crate::text::OsText;
 /// How much [`Process::output`] collects from each stream.
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 
-/// A program to run in a sandbox.
+/// How long a process has between the signal that asks it to end and `SIGKILL`.
+pub(crate) const GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// How long a guest has to act on `SIGKILL`.
+pub(crate) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A program to run in a sandbox. Children that it leaves behind run until the sandbox ends, and
+/// their output goes to the sandbox's log.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[must_use]
 pub struct Command {
@@ -26,6 +34,9 @@ pub struct Command {
     dir: Option<OsText>,
     user: Option<String>,
     terminal: Option<Terminal>,
+    /// Whether the sandbox ends with this command.
+    #[serde(skip)]
+    is_main: bool,
 }
 
 /// A terminal for a process's standard input and output.
@@ -174,6 +185,17 @@ impl ProcessHandle {
     /// Sends a signal to the process and its group. Unread output does not delay it.
     pub fn signal(&self, signal: i32) {
         self.control(Control::Signal(signal));
+    }
+
+    /// Sends `SIGTERM` to the process and its group, and `SIGKILL` ten seconds later. Returns when
+    /// the process has ended, or five seconds after that.
+    pub async fn terminate(&self) {
+        for (signal, time) in [(libc::SIGTERM, GRACE_PERIOD), (libc::SIGKILL, KILL_TIMEOUT)] {
+            self.signal(signal);
+            if timeout(time, self.wait()).await.is_ok() {
+                return;
+            }
+        }
     }
 
     /// Resizes the process's terminal.

@@ -24,6 +24,7 @@ mod library;
 mod logs;
 mod network;
 mod policy;
+mod processes;
 mod runners;
 mod sandboxes;
 mod soak;
