@@ -103,7 +103,7 @@ fn request_name(request: &Request) -> &'static str {
         Request::Resize(..) => "resize",
         Request::ReadClock => "read_clock",
         Request::AdjustClock(_) => "adjust_clock",
-        Request::NotifyChanged(_) => "touch",
+        Request::NotifyChanged(_) => "replay",
         Request::InvalidateCache => "forget_names",
         Request::Connect { .. } => "connect",
         Request::Listen(..) => "listen",

@@ -132,14 +132,21 @@ impl Sandbox {
                 exec.dir = self.logical_dir.path_for(exec.dir);
                 let user = exec.user.as_ref().unwrap_or(&self.user);
                 let user = User::log_in(user, self.baseline.is_some())?;
-                return self.processes.exec(&exec, &user, &self.env);
+                let mut env = self.env.clone();
+                if self.baseline.is_none() {
+                    env.splice(
+                        ..0,
+                        crate::pnpm::prepare(&user, exec.dir.as_ref(), &self.env),
+                    );
+                }
+                return self.processes.exec(&exec, &user, &env);
             }
             Request::Wait(process) => return self.processes.wait(process).map(Outcome::Exited),
             Request::Signal(process, signal) => self.processes.signal(process, signal)?,
             Request::Resize(process, size) => self.processes.resize(process, size)?,
             Request::ReadClock => return clock::read().map(Outcome::Clock),
             Request::AdjustClock(nanoseconds) => clock::adjust(nanoseconds)?,
-            Request::NotifyChanged(paths) => share_cache::refresh_and_notify(&paths),
+            Request::NotifyChanged(changes) => crate::replay::replay(&self.shares_root, &changes),
             Request::InvalidateCache => share_cache::invalidate_all(&self.shares_root)?,
             Request::Connect { port, stream } => net::ports::connect(port, stream)?,
             Request::Listen(id, address) => net::ports::listen(id, &address)?,

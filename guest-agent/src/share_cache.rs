@@ -1,47 +1,29 @@
-//! Updates the guest kernel's caches and file watchers after the host has changed files in a share
-//! (a directory of the host that is mounted in the guest).
+//! Updates the guest kernel's caches after the host has changed files in a share (a directory of the
+//! host that is mounted in the guest).
 //!
-//! virtio-fs gives the host no way to invalidate the guest's cache or to trigger inotify. So the
-//! host sends the changed paths, and the guest agent makes system calls that have those side
-//! effects.
+//! virtio-fs gives the host no way to invalidate the guest's cache. So the host sends the changed
+//! paths, and the guest agent makes system calls that have that side effect.
 
-use std::ffi::OsString;
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use belljar_protocol::TOUCH_MTIME;
-use rustix::fs::{AtFlags, CWD, StatxFlags, Timespec, Timestamps, UTIME_OMIT, statx};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fspick};
 
-/// Refreshes the cache for each path, and triggers the path's inotify watchers.
-///
-/// The watchers are triggered by setting a special modification time, which the file server
-/// ignores.
-pub fn refresh_and_notify(paths: &[OsString]) {
-    let (tv_sec, tv_nsec) = TOUCH_MTIME;
-    let times = Timestamps {
-        last_access: Timespec {
-            tv_sec: 0,
-            tv_nsec: UTIME_OMIT,
-        },
-        last_modification: Timespec { tv_sec, tv_nsec },
-    };
-    for path in paths {
-        refresh_attributes(path.as_ref(), AtFlags::SYMLINK_NOFOLLOW);
-        refresh_directory_entry(path.as_ref());
-        // This fails if the host deleted the file, which is one of the changes that it reports.
-        _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
-    }
+/// Refreshes the cache for `path`, which is relative to `dir`. Triggers no inotify watcher.
+pub fn refresh(dir: &OwnedFd, path: &Path) {
+    refresh_attributes(dir, path, AtFlags::SYMLINK_NOFOLLOW);
+    refresh_directory_entry_at(dir, path);
 }
 
 /// Refetches the attributes of the inode that is cached for `path`. A process may still have that
 /// inode open, even if the host has since moved or replaced the file.
-fn refresh_attributes(path: &Path, flags: AtFlags) {
+fn refresh_attributes(dir: impl AsFd, path: &Path, flags: AtFlags) {
     let flags = flags | AtFlags::STATX_FORCE_SYNC;
     // Only the side effect matters, and the file may be gone.
-    _ = statx(CWD, path, flags, StatxFlags::BASIC_STATS);
+    _ = statx(dir, path, flags, StatxFlags::BASIC_STATS);
 }
 
 /// Makes the kernel look `path` up on the host again. Creates nothing.
@@ -89,7 +71,7 @@ fn refresh_files_in_use(process: &Path) {
             if let Ok(path) = fs::read_link(link.path())
                 && let Ok(relative) = path.strip_prefix("/")
             {
-                refresh_attributes(&link.path(), AtFlags::empty());
+                refresh_attributes(CWD, &link.path(), AtFlags::empty());
                 refresh_directory_entry(&process.join("root").join(relative));
             }
         }

@@ -29,6 +29,7 @@ pub mod frame;
 pub mod git;
 pub mod locks;
 mod messages;
+pub mod replay;
 pub mod tree;
 
 pub use messages::*;
@@ -59,9 +60,3 @@ pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// The guest's file that holds only the sandbox's root certificate.
 pub const CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/belljar.crt";
-
-/// The modification time, in seconds and nanoseconds, that a [`Request::NotifyChanged`] sets.
-///
-/// Setting a time is how the guest agent triggers inotify. The value is arbitrary, but no real file
-/// is likely to have it. The host's file server recognises it, and does not change the host's file.
-pub const TOUCH_MTIME: (i64, i64) = (1, 424_242_424);

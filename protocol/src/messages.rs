@@ -70,9 +70,8 @@ pub enum Request {
     /// Moves the guest's clock forward by this many nanoseconds, which may be negative. A small
     /// change is spread over a few seconds, and the answer comes when it is complete.
     AdjustClock(i64),
-    /// Refreshes the guest's cache for paths that changed on the host, and triggers inotify events
-    /// for them.
-    NotifyChanged(Vec<OsString>),
+    /// Refreshes the guest's cache for the host's changes, and [replays](crate::replay) them.
+    NotifyChanged(Vec<crate::replay::HostChange>),
     /// Invalidates every cached directory entry in the shares. The host sends this when it does
     /// not know which paths changed.
     InvalidateCache,

@@ -38,7 +38,7 @@ pub use common::disk::FreeSpace;
 pub use common::git::GitSetting;
 pub use common::journal::CheckpointKind;
 pub use error::{Error, Result};
-pub use jailed::fuse::{Grant, Server, TOUCH_MTIME};
+pub use jailed::fuse::{Grant, Server};
 pub use jailed::syscalls::SYSCALLS;
 pub use jailed::transport::{DeferredReply, MAX_REQUEST_BYTES, Reply, Request};
 pub use supervisor::held::{
@@ -46,7 +46,7 @@ pub use supervisor::held::{
     Line, LineKind, MaskConflict, Notable, Pass, Patch, Pending, Progress, Restored, Summary,
     Transfer,
 };
-pub use supervisor::host::{Host, HostEdits, WalConflict, mount_point};
+pub use supervisor::host::{Host, HostEdits, OutdatedLocal, WalConflict, mount_point};
 pub use supervisor::journal::{Expired, Expiry, JournalSpec, Unrestorable};
 pub use supervisor::local::{LocalFiles, Reset};
 pub use supervisor::mask::{MaskedFile, MaskedFiles, Seen};

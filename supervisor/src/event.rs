@@ -88,6 +88,14 @@ pub enum RunEvent {
     SignedOnHost,
     /// The host's signing program failed. `cause` may contain any character.
     SigningFailed { cause: String },
+    /// The guest uses its own installed packages in the workspace or volume `dir`, although the host
+    /// has changed `path` there since. With `is_private` they are this sandbox's alone, and
+    /// otherwise the directory's `local` files. This is reported once for each directory.
+    LocalFilesOutdated {
+        dir: String,
+        path: String,
+        is_private: bool,
+    },
     /// An attached client read too slowly, and missed some of a detached command's output.
     OutputSkipped,
     /// A detached sandbox failed after its command had started.

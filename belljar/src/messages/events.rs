@@ -186,6 +186,20 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
             "cannot sign for the guest: {}. If the key has a passphrase, unlock it in your agent first",
             printable(cause)
         ),
+        RunEvent::LocalFilesOutdated {
+            dir,
+            path,
+            is_private,
+        } => {
+            let reset =
+                format!(", or use the host's from the next run on: belljar reset-local {dir:?}");
+            format!(
+                "the host's {} is newer than the packages that were installed in the sandbox, and \
+                 the guest still uses those. Install them again in the guest{}",
+                printable(path),
+                if *is_private { "" } else { &reset }
+            )
+        }
         RunEvent::OutputSkipped => "some output was skipped here. `belljar logs` has it".into(),
     };
     Some(line)

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::raw_path;
+use super::disk::{NameEffect, raw_path};
 use super::mask::MaskCall;
 use super::view::Layer;
 use super::xattrs::XattrCall;
@@ -62,6 +62,13 @@ pub(crate) enum Call {
     /// Says that the server has refused to change the file at this absolute path, because it belongs
     /// to a git checkout that the guest cannot see. This call has no reply.
     OtherCheckout(#[serde(with = "raw_path")] PathBuf),
+    /// Says that the guest has used its `local` version of this path, although the host's is newer.
+    /// This call has no reply.
+    OutdatedLocal {
+        view: usize,
+        #[serde(with = "raw_path")]
+        path: PathBuf,
+    },
     /// Watches a directory, and succeeds only if every change in it will be reported.
     ConfirmWatch(Target),
     /// Watches a directory that the guest has looked up. This call has no reply.
@@ -121,15 +128,18 @@ impl Target {
 }
 
 /// Tells the supervisor that the guest has just changed a path, so that the watcher does not report
-/// the change back to the guest. It holds a [`path_key`] and the time from [`now_nanos`].
+/// the change back to the guest. It holds a [`path_key`] or a [`name_key`], and the time from
+/// [`now_nanos`].
 pub(crate) type WriteNotice = [[u8; 8]; 2];
 
-/// Returns the notice for a change that the guest has just made at `path`.
-pub(crate) fn write_notice(view: usize, path: &Path) -> WriteNotice {
-    [
-        path_key(view, path).to_ne_bytes(),
-        now_nanos().to_ne_bytes(),
-    ]
+/// Returns the notice for the change with this key.
+pub(crate) fn write_notice(key: u64) -> WriteNotice {
+    [key.to_ne_bytes(), now_nanos().to_ne_bytes()]
+}
+
+/// Returns the key of a change to the name `path`.
+pub(crate) fn name_key(view: usize, path: &Path, effect: NameEffect) -> u64 {
+    path_key(view, path).wrapping_add(1 + effect as u64)
 }
 
 /// Returns a hash of a path in a view. The server and the supervisor compute the same value,

@@ -185,6 +185,17 @@ impl BrokerClient {
         }
     }
 
+    /// Reports a `local` file that is older than the host's, without waiting for a reply.
+    pub(crate) fn report_outdated(&self, view: usize, path: &Path) {
+        let call = Call::OutdatedLocal {
+            view,
+            path: path.into(),
+        };
+        if let Err(error) = self.send(&call, &[]) {
+            debug!(%error, ?path, "cannot report an outdated local file");
+        }
+    }
+
     /// Sends one call, with `fds` attached.
     fn send(&self, call: &Call, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let message = serde_json::to_vec(call)?;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use arbitrary::{Result, Unstructured};
 use belljar_policy::paths::Disposition;
+use belljar_protocol::replay::Role;
 
 use super::{Fixture, Item, Snapshot, snapshot};
 use crate::UndoOptions;
@@ -86,7 +87,7 @@ pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
     let fixture = fixture.rule(Disposition::Readonly, "/vendor/");
     let before = guarded_files(&fixture);
     let first = fixture.snapshot();
-    let guest = fixture.start();
+    let mut guest = fixture.start();
     // A journal with only its first checkpoint would be removed at the end.
     fixture.journal().checkpoint(None).unwrap();
     for path in [
@@ -101,6 +102,8 @@ pub fn fuse(input: &mut Unstructured<'_>) -> Result<()> {
         guest.node(path).unwrap();
     }
     while let Ok((opcode, node, body)) = arbitrary_request(input) {
+        // About one request in six is part of a replay.
+        guest.group = Some(Role::Create.group() + 31 - input.int_in_range(0..=31)?);
         let reply = guest.call(opcode, node, &[&body]).unwrap_or_default();
         assert!(
             !reply

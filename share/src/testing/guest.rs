@@ -99,6 +99,8 @@ pub(crate) struct Guest {
     pub(crate) top: u64,
     /// The id of the user, and of the group, that sends the requests.
     pub(crate) caller: u32,
+    /// Another group id than the caller's.
+    pub(crate) group: Option<u32>,
 }
 
 fn parse<T: FromBytes>(body: &[u8]) -> T {
@@ -122,6 +124,7 @@ impl Guest {
             host,
             top: TOP,
             caller: 0,
+            group: None,
         };
         let init = wire::InitIn {
             major: 7,
@@ -166,7 +169,7 @@ impl Guest {
             opcode,
             node,
             uid: self.caller,
-            gid: self.caller,
+            gid: self.group.unwrap_or(self.caller),
             pid,
             ..Default::default()
         };

@@ -1,12 +1,11 @@
 //! Tells the guest about edits on the host, so that it invalidates its caches and file watchers
 //! fire.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use belljar_protocol::Request;
+use belljar_protocol::replay::HostChange;
 use belljar_share::Host;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
@@ -16,14 +15,14 @@ use crate::guest::Guest;
 
 /// How many batches of edits can wait. If the guest falls further behind, its watchers miss some.
 const MAX_QUEUED_BATCHES: usize = 64;
-/// This many paths of the greatest length still fit in one message.
-const MAX_PATHS_PER_CALL: usize = 512;
+/// This many renames with the longest paths still fit in one message.
+const MAX_CHANGES_PER_CALL: usize = 256;
 
 /// Starts collecting the host's edits at once, and returns the task that sends them to `guest`.
 /// `host` is the host's side of the file server. If there are many edits or the guest falls behind,
 /// the task also has the guest invalidate its whole cache.
 pub(super) fn forward(host: &Host, guest: Guest) -> impl Future<Output = ()> + use<> {
-    let (sender, mut batches) = mpsc::channel::<Vec<PathBuf>>(MAX_QUEUED_BATCHES);
+    let (sender, mut batches) = mpsc::channel::<Vec<HostChange>>(MAX_QUEUED_BATCHES);
     let must_invalidate = Arc::new(AtomicBool::new(false));
 
     let flag = Arc::clone(&must_invalidate);
@@ -32,14 +31,14 @@ pub(super) fn forward(host: &Host, guest: Guest) -> impl Future<Output = ()> + u
         // Notifying the guest of many files takes a while, but invalidating its whole cache is
         // quick.
         let is_behind = sender.capacity() < MAX_QUEUED_BATCHES - 1;
-        if edits.is_partial || edits.paths.len() > MAX_PATHS_PER_CALL || is_behind {
+        if edits.is_partial || edits.changes.len() > MAX_CHANGES_PER_CALL || is_behind {
             flag.store(true, SeqCst);
         }
         // A closed queue means that the sandbox is shutting down.
-        if let Err(TrySendError::Full(paths)) = sender.try_send(edits.paths) {
+        if let Err(TrySendError::Full(changes)) = sender.try_send(edits.changes) {
             span.in_scope(|| {
                 debug!(
-                    count = paths.len(),
+                    count = changes.len(),
                     "the guest is behind; dropped some edits"
                 )
             });
@@ -47,15 +46,15 @@ pub(super) fn forward(host: &Host, guest: Guest) -> impl Future<Output = ()> + u
     });
 
     async move {
-        while let Some(paths) = batches.recv().await {
-            let mut chunks = paths.chunks(MAX_PATHS_PER_CALL);
+        while let Some(changes) = batches.recv().await {
+            let mut chunks = changes.chunks(MAX_CHANGES_PER_CALL);
             loop {
                 // This is checked before each chunk and after the last, even for an empty batch.
                 if must_invalidate.swap(false, SeqCst) {
                     notify(&guest, || Request::InvalidateCache).await;
                 }
                 let Some(chunk) = chunks.next() else { break };
-                let request = || Request::NotifyChanged(chunk.iter().map(OsString::from).collect());
+                let request = || Request::NotifyChanged(chunk.to_vec());
                 notify(&guest, request).await;
             }
         }

@@ -136,6 +136,14 @@ impl Workspace {
             events.send(RunEvent::OtherCheckoutProtected { path });
         });
         let events = self.events.clone();
+        self.host.on_outdated_local(move |found| {
+            events.send(RunEvent::LocalFilesOutdated {
+                dir: found.shared_dir.to_string_lossy().into(),
+                path: found.path.to_string_lossy().into(),
+                is_private: found.is_private,
+            });
+        });
+        let events = self.events.clone();
         self.masked_files
             .on_masked(move |files| events.send(files.into()));
         tasks.spawn(edits::forward(&self.host, guest.clone()).in_current_span());

@@ -11,6 +11,7 @@ mod root;
 mod store;
 mod temp_file;
 mod version;
+mod witness;
 
 pub(crate) use self::atime::preserving_atime;
 pub(crate) use self::file_id::FileId;
@@ -24,6 +25,7 @@ pub(crate) use self::root::{RootDir, kind_of, proc_fd_path};
 pub(crate) use self::store::{PendingWhiteout, Store, Whiteout, read_text};
 pub(crate) use self::temp_file::{TempFile, copy_data};
 pub(crate) use self::version::{Version, digest, hashed_bytes};
+pub(crate) use self::witness::{NameEffect, Witness};
 
 /// The mode bits that a guest may set on the host: all except set-user-id and set-group-id.
 pub(crate) const SAFE_MODE: u32 = 0o1777;

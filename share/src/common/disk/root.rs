@@ -20,6 +20,7 @@ use tracing::debug;
 use super::atime::preserve_atime;
 use super::lender::{Borrower, Lender};
 use super::observer::{NameChange, Observed, Observer, TreeId, TreePath};
+use super::witness::{NameEffect, Witness, Witnessed};
 use super::{MAX_PATH_BYTES, MAX_TEXT_BYTES, fail, is_errno, parent};
 
 /// The limit on the number of entries in a directory that is listed.
@@ -32,6 +33,7 @@ pub(crate) struct RootDir {
     fd: OwnedFd,
     observed: Option<Observed>,
     borrower: Option<Borrower>,
+    witnessed: Option<Witnessed>,
 }
 
 /// Returns the kind that path rules see. Anything except a directory or a symlink is a file.
@@ -75,6 +77,18 @@ impl RootDir {
         self.observed = Some(Observed { observer, top });
     }
 
+    /// Announces every later change to the names beneath this directory to `witness`.
+    pub(crate) fn announce_to(&mut self, witness: Arc<dyn Witness>) {
+        let top = PathBuf::new();
+        self.witnessed = Some(Witnessed { witness, top });
+    }
+
+    fn announce(&self, path: &Path, effect: NameEffect) {
+        if let Some(Witnessed { witness, top }) = &self.witnessed {
+            witness.before_change(&top.join(path), effect);
+        }
+    }
+
     /// Returns another handle to this directory, whose changes no observer sees.
     pub(crate) fn unobserved(&self) -> io::Result<Self> {
         let mut dir = Self::from(self.fd.try_clone()?);
@@ -113,7 +127,14 @@ impl RootDir {
         describe: fn(TreePath) -> NameChange,
         mut call: impl FnMut() -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut make_change = || self.with_access(parent(path), &mut call);
+        let effect = match describe(TreePath::new(0, "")) {
+            NameChange::Remove(_) => NameEffect::Removed,
+            _ => NameEffect::Added,
+        };
+        let mut make_change = || {
+            self.announce(path, effect);
+            self.with_access(parent(path), &mut call)
+        };
         match &self.observed {
             Some(Observed { observer, top }) => {
                 observer.observe(describe(top.join(path)), &mut make_change)
@@ -129,6 +150,7 @@ impl RootDir {
             observer: Arc::clone(&observed.observer),
             top: observed.top.join(path),
         });
+        dir.witnessed = self.witnessed.as_ref().map(|it| it.subdir(path));
         Ok(dir)
     }
 
@@ -430,6 +452,12 @@ impl RootDir {
         let (from_dir, from_name) = self.open_parent(from)?;
         let (to_dir, to_name) = other.open_parent(to)?;
         let call = || {
+            self.announce(from, NameEffect::Removed);
+            other.announce(to, NameEffect::Added);
+            if flags == RenameFlags::EXCHANGE {
+                other.announce(to, NameEffect::Removed);
+                self.announce(from, NameEffect::Added);
+            }
             Ok(fs::renameat_with(
                 &from_dir, from_name, &to_dir, to_name, flags,
             )?)
@@ -551,6 +579,7 @@ impl From<OwnedFd> for RootDir {
             fd,
             observed: None,
             borrower: None,
+            witnessed: None,
         }
     }
 }

@@ -7,7 +7,6 @@
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
 
 use belljar_policy::paths::Disposition;
 use rustix::fs::{OFlags, UTIME_NOW, UTIME_OMIT};
@@ -22,12 +21,6 @@ use crate::common::disk::SET_ID_BITS;
 use crate::common::journal::Overwritten;
 use crate::common::messages::MetadataChange;
 use crate::common::view::Layer;
-
-/// A special modification time. When the guest sets this time and no other attribute, the server
-/// leaves the file unchanged, but the guest's kernel still notifies the file's watchers. The guest
-/// agent uses this to announce the host's edits. The value is arbitrary, and unlikely to be set by
-/// chance.
-pub const TOUCH_MTIME: Duration = Duration::new(1, 424_242_424);
 
 /// The block size that the guest sees. Programs size their buffers by it, and each write is a round
 /// trip.
@@ -148,7 +141,7 @@ impl State {
 
     /// Changes a node's size, mode, owner or times. Returns the new attributes. A file that the guest
     /// may not write directly is first copied into a store. The owner of the root is the sandbox's
-    /// user. [`TOUCH_MTIME`] changes nothing.
+    /// user.
     pub(super) fn setattr(&mut self, id: NodeId, request: &SetattrIn) -> io::Result<AttrOut> {
         let has = |field| request.valid & field != 0;
         if id == ROOT {
@@ -161,21 +154,6 @@ impl State {
             return self.getattr(id);
         }
 
-        let touch_seconds = TOUCH_MTIME.as_secs().cast_signed();
-        let touch_nanos = TOUCH_MTIME.subsec_nanos();
-        if request.valid == set::MTIME
-            && request.mtime == touch_seconds
-            && request.mtime_nsec == touch_nanos
-        {
-            // The guest drops its cached pages when it sees the modification time change, except in
-            // the reply to a SETATTR. So reply with the special time and let it expire at once. The
-            // guest then sees a change on its next GETATTR.
-            let mut out = self.getattr(id)?;
-            out.valid = 0;
-            out.attr.mtime = touch_seconds;
-            out.attr.mtime_nsec = touch_nanos;
-            return Ok(out);
-        }
         if !has(set::MODE | set::SIZE | set::ATIME | set::MTIME) {
             self.change_owner(id, request)?;
             return self.getattr(id);

@@ -30,7 +30,8 @@
 //! (`descriptors`). The guest caches an entry for 1 s, or for longer if the supervisor watches its
 //! directory (`caching`). The supervisor also makes all changes to modes, times and extended
 //! attributes, because the jail forbids them. Owners exist only in a table (`owners`). File locks
-//! are taken on the host's file (`locks`).
+//! are taken on the host's file (`locks`). The guest agent's `replay` of the host's changes has a
+//! handler of its own, which never writes.
 
 mod args;
 mod attributes;
@@ -52,6 +53,9 @@ mod metadata_test;
 mod names;
 mod nodes;
 mod owners;
+mod replay;
+#[cfg(test)]
+mod replay_test;
 mod reporter;
 #[cfg(test)]
 mod server_test;
@@ -68,13 +72,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use belljar_protocol::replay::Role;
 use rustix::fs::{FlockOperation, Mode};
 use rustix::io::{Errno, retry_on_intr};
 use tracing::{debug, trace, warn};
 use zerocopy::{Immutable, IntoBytes};
 
 use self::args::{Args, FileName};
-pub use self::attributes::TOUCH_MTIME;
 use self::journal::Journal;
 use self::locks::Replied;
 use self::owners::Identity;
@@ -180,7 +184,8 @@ impl Server {
                 }));
                 Ok(dir)
             };
-            let host = next_layer(Layer::Host, view.writable)?;
+            let mut host = next_layer(Layer::Host, view.writable)?;
+            host.announce_to(reporter.witness(views.len()));
             let mut next_store =
                 |layer| Store::open(next_layer(layer, true)?).map_err(Error::Handoff);
             let held = view.role.has_held_store().then(|| next_store(Layer::Held));
@@ -239,6 +244,12 @@ impl Server {
         let length = (header.len as usize).checked_sub(size_of::<InHeader>());
         let capacity_before = reply.capacity();
         let result = match length.filter(|&length| length <= MAX_REQUEST_BYTES) {
+            Some(length) if let Some(role) = Role::of_group(header.gid) => {
+                let args = Args::new(request, length as u64);
+                self.lock(false)
+                    .and_then(|mut locked| locked.state.dispatch_replay(role, &header, args, reply))
+                    .map(|()| Replied::Now)
+            }
             Some(length) if locks::OPCODES.contains(&header.opcode) => {
                 let args = Args::new(request, length as u64);
                 self.lock(false)

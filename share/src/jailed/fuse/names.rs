@@ -52,6 +52,8 @@ impl State {
         let is_watched = self.ensure_watched(parent, &dir)?;
         let Some(location) = self.find(&dir, &name)? else {
             self.end_retry(pid);
+            self.view_mut(dir.view)?
+                .check_local_removal(dir.entry.scope, &dir.child(&name)?);
             // Node 0 lets the guest cache that the name is missing. That saves most of the round
             // trips of an interpreter that searches for its modules.
             return Ok(EntryOut {
@@ -90,6 +92,8 @@ impl State {
         let location = self.locate(id)?;
         self.view_mut(location.view)?
             .mask_link_target(&location.path, &location.entry)?;
+        self.view_mut(location.view)?
+            .check_local_copy(&location.path, &location.entry);
         let root = self.view(location.view)?.root(location.entry.layer)?;
         root.read_link(&location.path)
     }
@@ -278,7 +282,7 @@ impl State {
 
     /// Keeps the descriptor of an open node that has lost its last name from being evicted. Closes
     /// the descriptor of a node that still has a name and is not open.
-    fn after_unlinking(&mut self, id: Option<NodeId>) {
+    pub(super) fn after_unlinking(&mut self, id: Option<NodeId>) {
         let Some(id) = id else {
             return;
         };

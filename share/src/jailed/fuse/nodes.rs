@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -76,9 +76,15 @@ pub(super) struct Node {
     pub(super) names: Vec<Name>,
     pub(super) file_type: FileType,
     pub(super) backing: Backing,
+    /// The backing inode that the guest's watchers know. It stays when the host replaces the file.
+    pub(super) watched_inode: Backing,
+    /// When the first backing inode was made, which tells it from a later one with its number.
+    pub(super) created: Option<SystemTime>,
+    /// The number of names in this directory that nodes have.
+    children: usize,
     /// The inode number that the guest sees.
     pub(super) ino: u64,
-    /// The FUSE lookup count. The node is freed when this reaches zero.
+    /// The FUSE lookup count. The node is freed when this and `children` are zero.
     pub(super) lookups: u64,
     /// The number of open file handles.
     pub(super) opens: u64,
@@ -115,6 +121,9 @@ impl Node {
             names: Vec::new(),
             file_type: FileType::from_raw_mode(meta.mode()),
             backing: Backing::new(layer, meta),
+            watched_inode: Backing::new(layer, meta),
+            created: meta.created().ok(),
+            children: 0,
             ino,
             lookups: 0,
             opens: 0,
@@ -147,13 +156,16 @@ pub(super) fn share_top_id(share: usize) -> NodeId {
     wire::ROOT + 1 + share as u64
 }
 
-/// The node table. Ids are never reused, so a name whose parent was forgotten resolves to nothing.
+/// The node table. Ids are never reused.
+///
+/// An inotify watch keeps a file in the guest's cache, but not its parents. So a forgotten directory
+/// stays here while a node has a name in it, and a later lookup finds the watched node again.
 #[derive(Debug)]
 pub(super) struct Nodes {
     nodes: HashMap<NodeId, Box<Node>>,
     by_name: HashMap<Name, NodeId>,
-    /// Indexes only the files with several hard links. All links to a file must be one node, so
-    /// that they share cached pages and locks in the guest.
+    /// Indexes directories, which the host may move, and files with several hard links. All links to
+    /// a file must be one node, so that they share cached pages and locks in the guest.
     by_backing: HashMap<(usize, Backing), NodeId>,
     /// The first id after those of the shares' tops.
     first_dynamic_id: NodeId,
@@ -218,6 +230,13 @@ impl Nodes {
 
     /// Gives `name` to a node, and removes it from any node that had it.
     pub(super) fn add_name(&mut self, id: NodeId, name: Name) {
+        if !self.nodes.contains_key(&id) {
+            self.remove_name(&name);
+            return;
+        }
+        if let Some(dir) = self.nodes.get_mut(&name.0) {
+            dir.children += 1;
+        }
         self.remove_name(&name);
         if let Some(node) = self.nodes.get_mut(&id) {
             node.names.push(name.clone());
@@ -231,7 +250,33 @@ impl Nodes {
     pub(super) fn remove_name(&mut self, name: &Name) -> Option<NodeId> {
         let id = self.by_name.remove(name)?;
         self.nodes.get_mut(&id)?.names.retain(|other| other != name);
+        self.release_dirs(vec![name.0]);
         Some(id)
+    }
+
+    /// Records that each of `dirs` has lost a name, and frees those that nothing else keeps.
+    fn release_dirs(&mut self, mut dirs: Vec<NodeId>) {
+        while let Some(id) = dirs.pop() {
+            if let Some(dir) = self.nodes.get_mut(&id) {
+                dir.children = dir.children.saturating_sub(1);
+                dirs.extend(self.free_if_unused(id));
+            }
+        }
+    }
+
+    /// Removes a node that the guest has forgotten, with its names. Returns their directories.
+    fn free_if_unused(&mut self, id: NodeId) -> Vec<NodeId> {
+        let is_unused = |node: &Node| node.lookups == 0 && node.children == 0;
+        if self.is_top(id) || !self.get(id).is_ok_and(is_unused) {
+            return Vec::new();
+        }
+        self.unindex_by_backing(id);
+        let names = self.nodes.remove(&id).map(|node| node.names);
+        let names = names.unwrap_or_default();
+        for name in &names {
+            self.by_name.remove(name);
+        }
+        names.into_iter().map(|(dir, _)| dir).collect()
     }
 
     /// Indexes the node by its inode, so that other hard links to the inode find the same node.
@@ -259,8 +304,8 @@ impl Nodes {
         Ok(node)
     }
 
-    /// Subtracts `lookups` from a node's lookup count. At zero, removes the node and its names, and
-    /// returns true. Ignores an unknown id and the top of a share.
+    /// Subtracts `lookups` from a node's lookup count. At zero, frees the node if nothing else keeps
+    /// it, and returns true. Ignores an unknown id and the top of a share.
     pub(super) fn forget(&mut self, id: NodeId, lookups: u64) -> bool {
         let is_top = self.is_top(id);
         let Some(node) = self.nodes.get_mut(&id).filter(|_| !is_top) else {
@@ -270,11 +315,10 @@ impl Nodes {
         if node.lookups > 0 {
             return false;
         }
-        for name in std::mem::take(&mut node.names) {
-            self.by_name.remove(&name);
-        }
-        self.unindex_by_backing(id);
-        self.nodes.remove(&id);
+        // The guest's next inode for this node starts with nothing cached, and with no watcher.
+        node.watched_inode = node.backing;
+        let dirs = self.free_if_unused(id);
+        self.release_dirs(dirs);
         true
     }
 

@@ -1,13 +1,10 @@
 //! Tests that send FUSE requests to the server and check the host's files.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::mpsc;
-use std::time::Duration;
 
 use belljar_policy::paths::Disposition::{Hide, Readonly};
 use rustix::fs::OFlags;
@@ -15,8 +12,8 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::wire::{ROOT, SetattrIn, op, set};
+use crate::Volume;
 use crate::testing::{Fixture, TOP, snapshot};
-use crate::{TOUCH_MTIME, Volume};
 
 fn volume(fixture: &Fixture, source: &str, readonly: bool) -> Volume {
     Volume {
@@ -368,46 +365,6 @@ fn rule_bypassing_volumes_refused() {
     assert!(refusal(".env").contains("a `hide` rule covers it"));
     fixture.put("../state/", "");
     assert!(refusal("../state").contains("belljar keeps its state"));
-}
-
-#[test]
-fn only_visible_edits_are_reported() {
-    let fixture = Fixture::new(&[("d/gone", ""), ("d/edited", "")]).rule(Hide, ".env");
-    let guest = fixture.start();
-    let (sender, receiver) = mpsc::channel();
-    guest
-        .host
-        .on_change(move |edits| drop(sender.send(edits.paths)));
-    // The broker handles calls in order, so the directory is watched once this returns.
-    guest.chmod(guest.node("d/edited").unwrap(), 0o644).unwrap();
-    fixture.put(".env", "x");
-    fs::remove_file(fixture.path("d/gone")).unwrap();
-    fixture.put("new", "x");
-    let mut seen = BTreeSet::new();
-    while !seen.contains(&fixture.path("new")) {
-        seen.extend(receiver.recv_timeout(Duration::from_secs(60)).unwrap());
-    }
-    assert!(
-        seen.contains(&fixture.path("d")) && !seen.contains(&fixture.path(".env")),
-        "{seen:?}"
-    );
-}
-
-#[test]
-fn touch_mtime_changes_nothing() {
-    let fixture = Fixture::new(&[("a", ""), (".envrc", "")]);
-    let guest = fixture.start();
-    let touch = SetattrIn {
-        valid: set::MTIME,
-        mtime: TOUCH_MTIME.as_secs().cast_signed(),
-        mtime_nsec: TOUCH_MTIME.subsec_nanos(),
-        ..Default::default()
-    };
-    for path in ["a", ".envrc"] {
-        let before = guest.stat(path).unwrap();
-        guest.setattr(guest.node(path).unwrap(), touch).unwrap();
-        assert_eq!(guest.stat(path).unwrap().as_bytes(), before.as_bytes());
-    }
 }
 
 /// Every request gets a reply, and no guarded file changes.

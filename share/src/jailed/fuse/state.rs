@@ -29,6 +29,7 @@ use super::locks::Locks;
 use super::masked::MaskedCopies;
 use super::nodes::{Backing, Name, Node, NodeId, Nodes, share_top_id};
 use super::owners::Identity;
+use super::replay::Replay;
 use super::reporter::ChangeReporter;
 use crate::common::config::ShareConfig;
 use crate::common::disk::{MAX_PATH_BYTES, Reserve, check_path, fail, is_errno};
@@ -91,6 +92,7 @@ pub(super) struct State {
     pub(super) masked_copies: MaskedCopies,
     pub(super) broker: Arc<BrokerClient>,
     pub(super) reporter: ChangeReporter,
+    pub(super) replay: Replay,
     pub(super) journal: Option<Journal>,
     pub(super) reserve: Arc<Reserve>,
     /// The sandbox's user, who owns every file that has no other owner on record.
@@ -126,6 +128,7 @@ impl State {
             masked_copies: MaskedCopies::new(),
             broker,
             reporter,
+            replay: Replay::default(),
             journal: None,
             reserve,
             user: Identity::default(),
@@ -399,14 +402,14 @@ impl State {
                 let known = if has_links {
                     self.node_of_other_link(location)
                 } else {
-                    None
+                    self.take_moved_dir(location)
                 };
                 let id = known.unwrap_or_else(|| self.add_node(location));
                 self.nodes.add_name(id, name);
                 id
             }
         };
-        if has_links {
+        if has_links || entry.meta.is_dir() {
             self.nodes.index_by_backing(id);
         }
         let node = self.nodes.get_mut(id)?;

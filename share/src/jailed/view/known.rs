@@ -161,6 +161,7 @@ fn is_compared(entry: &Entry) -> bool {
 impl ServedView {
     /// Records that the guest is opening `path` in order to read it.
     pub(crate) fn note_read(&mut self, path: &Path, entry: &Entry) {
+        self.check_local_copy(path, entry);
         if !is_compared(entry) {
             return;
         }

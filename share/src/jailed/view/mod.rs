@@ -22,6 +22,7 @@ mod moves;
 mod other_checkouts;
 #[cfg(test)]
 mod other_checkouts_test;
+mod outdated;
 mod piecewise;
 #[cfg(test)]
 mod piecewise_test;
@@ -77,6 +78,7 @@ pub(super) struct ServedView {
     moves: Moves,
     checkouts: Checkouts,
     owners: RefCell<Owners>,
+    has_reported_outdated: bool,
 }
 
 impl ServedView {
@@ -99,6 +101,7 @@ impl ServedView {
             moves: Moves::default(),
             checkouts: Checkouts::default(),
             owners: owners.into(),
+            has_reported_outdated: false,
         }
     }
 

@@ -5,10 +5,13 @@
 mod broker;
 mod file_volume;
 mod loans;
+mod outdated;
+mod own_writes;
 mod refusals;
 mod shortage;
 mod wal;
 mod watch;
+mod watches;
 mod xattrs;
 
 use std::fs::File;
@@ -26,6 +29,8 @@ use tracing::{Span, debug, error};
 
 pub(crate) use self::file_volume::FileVolume;
 use self::loans::Loans;
+pub use self::outdated::OutdatedLocal;
+use self::outdated::OutdatedReports;
 use self::refusals::Refusals;
 use self::shortage::Shortages;
 pub use self::shortage::mount_point;
@@ -49,6 +54,7 @@ pub struct Host {
     listener: Arc<OnceLock<Listener>>,
     shortages: Arc<Shortages>,
     refusals: Arc<Refusals>,
+    outdated: Arc<OutdatedReports>,
     wal_listener: Arc<OnceLock<WalListener>>,
     masks: Arc<MaskedFiles>,
     /// The thread, and a pipe that stops the thread when it is closed.
@@ -90,6 +96,8 @@ impl Host {
         let thread_masks = Arc::clone(&masks);
         let refusals = Arc::new(Refusals::default());
         let thread_refusals = Arc::clone(&refusals);
+        let outdated = Arc::new(OutdatedReports::default());
+        let thread_outdated = Arc::clone(&outdated);
         let span = Span::current();
         let thread = thread::Builder::new()
             .name("share-host".into())
@@ -102,6 +110,7 @@ impl Host {
                             shortages: &thread_shortages,
                             masks: &thread_masks,
                             refusals: &thread_refusals,
+                            outdated: &thread_outdated,
                         },
                         &socket,
                         watcher,
@@ -117,6 +126,7 @@ impl Host {
             listener,
             shortages,
             refusals,
+            outdated,
             wal_listener,
             masks,
             running: Some((stop, thread)),
@@ -134,7 +144,7 @@ impl Host {
         &self.masks
     }
 
-    /// Registers `listener`, which is called with the paths that the host changes. The guest caches
+    /// Registers `listener`, which is called with the host's changes. The guest caches
     /// most files for minutes, so the listener must not drop a report.
     ///
     /// The listener must not wait for the guest, because it runs on the broker's thread, and the
@@ -157,6 +167,14 @@ impl Host {
     /// wait for the guest.
     pub fn on_other_checkout(&self, listener: impl FnOnce(&Path) + Send + 'static) {
         self.refusals.set_listener(Box::new(listener));
+    }
+
+    /// Registers `listener`, which is called once for each shared directory in which the guest uses
+    /// installed packages that are older than the host's. It must not wait for the guest.
+    pub fn on_outdated_local(&self, listener: impl Fn(OutdatedLocal) + Send + Sync + 'static) {
+        if self.outdated.listener.set(Box::new(listener)).is_err() {
+            debug!("ignoring a second listener for outdated local files");
+        }
     }
 
     /// Registers `listener`, which is called when one side is kept out of an SQLite database. The
@@ -192,6 +210,7 @@ struct Handlers<'a> {
     shortages: &'a Shortages,
     masks: &'a MaskedFiles,
     refusals: &'a Refusals,
+    outdated: &'a OutdatedReports,
 }
 
 /// Handles broker calls and inotify events until the [`Host`] is dropped, or the server exits or
@@ -232,6 +251,10 @@ fn serve(
         if should_stop {
             return;
         }
+        // A call's paths are those after the renames that came before it.
+        if has_events {
+            watcher.read_events(views);
+        }
         if has_call {
             let Some((call, passed)) = broker::receive(socket) else {
                 return;
@@ -248,9 +271,6 @@ fn serve(
                 broker::reply(socket, &result);
             }
         }
-        if has_events {
-            watcher.read_events();
-        }
         watcher.report_if_due(views);
     }
 }
@@ -266,6 +286,7 @@ fn handle_call(
         shortages,
         masks,
         refusals,
+        outdated,
     }: Handlers<'_>,
     watcher: &mut Watcher,
     loans: &mut Loans,
@@ -276,12 +297,16 @@ fn handle_call(
                 // The directory exists only among the guest's own copies, or has just been removed.
                 Err(error) if is_errno(&error, Errno::NOENT) => {}
                 Err(error) => debug!(%error, ?dir, "cannot watch a directory for host edits"),
-                Ok(_) => {}
+                Ok(()) => {}
             }
             return None;
         }
         Call::OtherCheckout(path) => {
             refusals.report(&path);
+            return None;
+        }
+        Call::OutdatedLocal { view, path } => {
+            outdated.report(views, view, path);
             return None;
         }
         Call::Wal { view, path, claim } => {

@@ -1,18 +1,13 @@
-//! Watches the directories that the guest has looked up, and reports the host's edits in them. A
+//! Reports the host's changes in the directories that the guest has looked up, in their order. A
 //! *view* is one shared directory with its rules, and a *share* is the part of a view that the
 //! guest mounts.
 //!
-//! inotify also reports the writes that the server makes for the guest, and programs in the guest
-//! have already had events for those. So the file server sends a *write notice*, with a path's hash
-//! and the time, for each path that it changes. The watcher drops the matching events.
-//!
-//! A write through a mapping raises no event, so the watcher also reports a file when a writer
-//! closes and unmaps it.
+//! The guest's own writes are left out (`own_writes`), and so are hidden names. A write through a
+//! mapping raises no event, but its writer's close does.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, Metadata};
-use std::io::{self, Read};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -20,57 +15,34 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use belljar_policy::paths::{Disposition, Kind};
-use rustix::fs::FsWord;
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::io::Errno;
+use belljar_protocol::replay::{ChangeKind, HostChange};
+use rustix::fs::inotify::ReadFlags;
 use tracing::{debug, trace, warn};
 
+use super::own_writes::{OwnWrites, ctime_nanos};
 use super::wal::{WalClaims, WalListener};
+use super::watches::{RawEvent, Watches};
 use crate::common::config::ShareConfig;
-use crate::common::disk::{fail, is_errno, kind_of, parent};
-use crate::common::git::path_from_bytes;
-use crate::common::messages::{Target, WalClaim, WriteNotice, now_nanos, path_key};
+use crate::common::disk::{NameEffect, check_path, kind_of};
+use crate::common::messages::{Target, WalClaim, now_nanos, path_key};
 use crate::common::view::View;
 
 /// The delay before events are reported. It groups the several events of an editor's save, and lets
 /// write notices arrive.
 const DEBOUNCE_TIME: Duration = Duration::from_millis(40);
-/// The kernel's limit on inotify watches is shared by all of the user's programs, so use only a
-/// part.
-const MAX_WATCHES: usize = 32_768;
-/// With this many changed paths, the report is sent without waiting for the delay.
+/// With this many events, the report is sent without waiting for the delay.
 const MAX_PENDING: usize = 16_384;
-/// Old write notices are dropped once there are more than this.
-const MAX_NOTICES: usize = 65_536;
-/// A removed file has no ctime to compare with a write notice. So the removal counts as the guest's
-/// own if the path has a notice that is at most this old.
-const NOTICE_LIFETIME_NANOS: i64 = 2_000_000_000;
-/// For how long after a write notice the guest is likely to write the same file again.
-const BURST_NANOS: i64 = 100_000_000;
+/// How many events can come between the two halves of a rename.
+const MAX_RENAME_GAP: usize = 64;
 /// A write through a mapping sets the file's ctime, unless the page is already dirty. Linux cleans
 /// a page well within this time.
 const DIRTY_PAGE_NANOS: i64 = 60_000_000_000;
 
-/// The `f_type` of the file systems that only this kernel changes: ext2 to ext4, XFS, Btrfs, tmpfs,
-/// overlayfs, F2FS, ZFS and bcachefs. On a network file system, inotify misses the changes that
-/// other computers make.
-const LOCAL_FILE_SYSTEMS: [FsWord; 8] = [
-    0xef53,
-    0x5846_5342,
-    0x9123_683e,
-    0x0102_1994,
-    0x794c_7630,
-    0xf2f5_2010,
-    0x2fc1_2fc1,
-    0xca45_1a4e,
-];
-
-/// A report of the paths that the host has changed.
+/// A report of what the host has changed.
 #[derive(Debug, Default)]
 pub struct HostEdits {
-    /// The paths, as the guest sees them. The guest must look each one up again, and then set its
-    /// modification time to [`TOUCH_MTIME`](crate::TOUCH_MTIME).
-    pub paths: Vec<PathBuf>,
+    /// The changes, oldest first, for the guest to [replay](belljar_protocol::replay).
+    pub changes: Vec<HostChange>,
     /// Whether other paths may have changed too. If so, the guest must drop every name that it has
     /// cached.
     pub is_partial: bool,
@@ -78,31 +50,23 @@ pub struct HostEdits {
 
 pub(super) type Listener = Box<dyn Fn(HostEdits) + Send + Sync>;
 
-/// A watched directory, and its last known path.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct WatchedDir {
+/// An unreported event. Its paths are those in the view when it happened.
+struct Event {
+    watch: i32,
     view: usize,
     path: PathBuf,
-    ino: u64,
+    is_dir: bool,
+    kind: ChangeKind,
+    /// The number that inotify gives both halves of a rename.
+    cookie: u32,
 }
 
-impl WatchedDir {
-    /// Returns whether this directory is at `path` now. Returns false if `path` cannot be examined.
-    fn is_at(&self, views: &[View], path: &Path) -> bool {
-        let meta = views
-            .get(self.view)
-            .and_then(|view| view.host.stat(path).ok()?);
-        meta.is_some_and(|meta| meta.ino() == self.ino)
+impl Event {
+    /// Returns whether the event leaves the directory's names as they are.
+    fn keeps_names(&self) -> bool {
+        use ChangeKind::{AttributesChanged, Closed, Modified, Outdated};
+        matches!(self.kind, Modified | AttributesChanged | Closed | Outdated)
     }
-}
-
-/// What has happened at a path since the last report.
-#[derive(Clone, Copy, Default)]
-struct Events {
-    /// Whether there was any event but a writer's close.
-    is_changed: bool,
-    /// Whether a directory was moved to or from the path.
-    is_moved_dir: bool,
 }
 
 /// Collects inotify events, and reports them to the listener in batches.
@@ -110,18 +74,15 @@ pub(super) struct Watcher {
     /// Each share, with its mount point in the guest.
     shares: Vec<(ShareConfig, PathBuf)>,
     listener: Arc<OnceLock<Listener>>,
-    /// `None` if the user has no inotify instance left. The guest's watchers then see no host
-    /// edits.
-    inotify: Option<OwnedFd>,
-    /// The watched directories, by watch descriptor.
-    watched: HashMap<i32, WatchedDir>,
-    notice_pipe: File,
-    /// The time of the latest write notice for each [`path_key`].
-    notices: HashMap<u64, i64>,
-    /// The directory and path of each unreported event.
-    pending: BTreeMap<(WatchedDir, PathBuf), Events>,
-    /// Whether the kernel has dropped events since the last report.
-    overflowed: bool,
+    watches: Watches,
+    own_writes: OwnWrites,
+    pending: Vec<Event>,
+    /// The kinds of `pending` for each [`path_key`], since its name last changed.
+    pending_kinds: HashMap<u64, Vec<ChangeKind>>,
+    /// The keys of the entries that were found in new directories, and whose events may follow.
+    found: HashSet<u64>,
+    /// Whether a change since the last report cannot be named.
+    is_partial: bool,
     /// When the next report is due.
     due: Option<Instant>,
     started_nanos: i64,
@@ -134,19 +95,15 @@ impl Watcher {
         notice_pipe: File,
         listener: Arc<OnceLock<Listener>>,
     ) -> Self {
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
-        if let Err(error) = &inotify {
-            warn!(%error, "cannot start inotify, so the guest's watchers will miss host edits");
-        }
         Self {
             shares,
             listener,
-            inotify: inotify.ok(),
-            watched: HashMap::new(),
-            notice_pipe,
-            notices: HashMap::new(),
-            pending: BTreeMap::new(),
-            overflowed: false,
+            watches: Watches::new(),
+            own_writes: OwnWrites::new(notice_pipe),
+            pending: Vec::new(),
+            pending_kinds: HashMap::new(),
+            found: HashSet::new(),
+            is_partial: false,
             due: None,
             started_nanos: now_nanos(),
             wal_claims: WalClaims::default(),
@@ -159,8 +116,8 @@ impl Watcher {
 
     /// Records a step in the guest's use of the SQLite database at `path`.
     pub(super) fn record_wal_claim(&mut self, view: usize, path: &Path, claim: WalClaim) {
-        let guest_path = self.guest_paths(view, path).next();
-        if let Some(guest_path) = guest_path {
+        let mut shares = self.shares.iter().filter(|(it, _)| it.view == Some(view));
+        if let Some(guest_path) = shares.find_map(|(it, target)| rebase(path, it, target)) {
             self.wal_claims
                 .record(path_key(view, path), guest_path, claim);
         }
@@ -169,7 +126,7 @@ impl Watcher {
     /// Returns the descriptor that becomes readable when [`read_events`](Self::read_events) has
     /// work to do.
     pub(super) fn inotify_fd(&self) -> Option<&OwnedFd> {
-        self.inotify.as_ref()
+        self.watches.inotify.as_ref()
     }
 
     /// Returns the time until the next report is due, or `None` if nothing is waiting.
@@ -178,271 +135,340 @@ impl Watcher {
         Some(due.saturating_duration_since(Instant::now()))
     }
 
-    /// Starts watching `dir`, or updates the path of its existing watch. Returns the open
-    /// directory. Fails if a limit on watches is reached, or if the directory is already watched
-    /// under another path that is still valid.
+    /// See [`Watches::add`].
     pub(super) fn add_watch(
         &mut self,
         views: &[View],
         view: usize,
         dir: PathBuf,
-    ) -> io::Result<File> {
-        let inotify = self.inotify.as_ref().ok_or(Errno::MFILE)?;
-        let host = &views.get(view).ok_or(Errno::INVAL)?.host;
-        let events = WatchFlags::MODIFY
-            | WatchFlags::ATTRIB
-            | WatchFlags::CLOSE_WRITE
-            | WatchFlags::CREATE
-            | WatchFlags::DELETE
-            | WatchFlags::MOVE
-            | WatchFlags::ONLYDIR
-            | WatchFlags::EXCL_UNLINK;
-        let (open, name) = host.open_proc_path(&dir)?;
-        let watch = inotify::add_watch(inotify, name, events)?;
-
-        let is_full = self.watched.len() >= MAX_WATCHES;
-        match self.watched.get(&watch).cloned() {
-            None if is_full => {
-                inotify::remove_watch(inotify, watch)?;
-                return fail(Errno::NOSPC);
-            }
-            None => {
-                let ino = open.metadata()?.ino();
-                self.watched.insert(
-                    watch,
-                    WatchedDir {
-                        view,
-                        path: dir,
-                        ino,
-                    },
-                );
-            }
-            Some(known) if known.view == view && known.path == dir => {}
-            // A watch records one path, but a bind mount can give a directory two.
-            Some(known) if known.view != view || known.is_at(views, &known.path) => {
-                return fail(Errno::EXIST);
-            }
-            Some(known) => self.update_moved_paths(views, &known, &dir),
-        }
-        Ok(open)
+    ) -> io::Result<()> {
+        self.watches.add(views, view, &dir).map(drop)
     }
 
-    /// Updates the paths of a moved directory and of the watched directories beneath it. Each is
-    /// checked at its new path first, because another directory may have taken the old path.
-    fn update_moved_paths(&mut self, views: &[View], moved: &WatchedDir, to: &Path) {
-        for dir in self
-            .watched
-            .values_mut()
-            .filter(|dir| dir.view == moved.view)
-        {
-            if let Ok(relative) = dir.path.strip_prefix(&moved.path) {
-                let path: PathBuf = to.iter().chain(relative).collect();
-                if dir.is_at(views, &path) {
-                    dir.path = path;
-                }
-            }
-        }
-    }
-
-    /// Watches `dir`. Succeeds only if it has the expected inode, and is on a file system where
-    /// inotify sees every change.
+    /// See [`Watches::confirm`].
     pub(super) fn confirm_watch(&mut self, views: &[View], dir: &Target) -> io::Result<()> {
-        let open = self.add_watch(views, dir.view, dir.path.clone())?;
-        let fs_type = rustix::fs::fstatfs(&open)?.f_type;
-        if open.metadata()?.ino() == dir.ino && LOCAL_FILE_SYSTEMS.contains(&fs_type) {
-            Ok(())
-        } else {
-            fail(Errno::NOTSUP)
+        self.watches.confirm(views, dir)
+    }
+
+    /// Reads the events and the write notices that have arrived, and schedules a report.
+    pub(super) fn read_events(&mut self, views: &[View]) {
+        let events = self.watches.read(MAX_PENDING);
+        self.own_writes.read();
+        for event in events {
+            self.due
+                .get_or_insert_with(|| Instant::now() + DEBOUNCE_TIME);
+            self.handle(views, event);
         }
     }
 
-    /// Reads one buffer of inotify events into `pending`, and schedules a report. Also reads the
-    /// write notices. If the kernel has dropped events, marks every watched directory as changed.
-    pub(super) fn read_events(&mut self) {
-        let Some(inotify) = &self.inotify else {
+    fn handle(&mut self, views: &[View], raw: RawEvent) {
+        if raw.flags.contains(ReadFlags::QUEUE_OVERFLOW) {
+            return self.handle_overflow();
+        }
+        if raw.flags.contains(ReadFlags::IGNORED) {
+            self.watches.dirs.remove(&raw.watch);
+        }
+        let (Some(dir), Some(name)) = (self.watches.dirs.get(&raw.watch), raw.name) else {
             return;
         };
-        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
-        let mut reader = inotify::Reader::new(inotify, &mut buffer);
-        // Every event in the buffer must be consumed, or it is lost.
-        loop {
-            let event = match reader.next() {
-                Ok(event) => event,
-                Err(Errno::AGAIN) => break,
-                Err(error) => {
-                    debug!(%error, "cannot read inotify events");
-                    break;
-                }
-            };
-            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                warn!("the inotify queue overflowed, so the guest must drop its cached names");
-                self.overflowed = true;
-                for dir in self.watched.values() {
-                    self.pending
-                        .entry((dir.clone(), dir.path.clone()))
-                        .or_default()
-                        .is_changed = true;
-                }
-            } else if event.events().contains(ReadFlags::IGNORED) {
-                self.watched.remove(&event.wd());
-            } else if let (Some(dir), Some(name)) =
-                (self.watched.get(&event.wd()), event.file_name())
-            {
-                let path = dir.path.join(path_from_bytes(name.to_bytes()));
-                let moves = ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO;
-                let is_close = event.events().contains(ReadFlags::CLOSE_WRITE);
-                if is_close {
-                    self.wal_claims.record_close(path_key(dir.view, &path));
-                }
-                let events = self.pending.entry((dir.clone(), path)).or_default();
-                events.is_changed |= !is_close;
-                events.is_moved_dir |=
-                    event.events().contains(ReadFlags::ISDIR) && event.events().intersects(moves);
-            }
-            // Stop after one buffer, so that a busy directory cannot keep broker calls waiting.
-            if reader.is_buffer_empty() {
-                break;
-            }
+        if dir.departure.is_some() {
+            // The directory may be in a hidden place now.
+            self.is_partial = true;
+            return;
         }
-        self.due
-            .get_or_insert_with(|| Instant::now() + DEBOUNCE_TIME);
-        self.read_notices();
+        let kinds = [
+            (ReadFlags::CREATE, ChangeKind::Created),
+            (ReadFlags::DELETE, ChangeKind::Deleted),
+            (ReadFlags::MOVED_FROM, ChangeKind::MovedOut),
+            (ReadFlags::MOVED_TO, ChangeKind::MovedIn),
+            (ReadFlags::MODIFY, ChangeKind::Modified),
+            (ReadFlags::ATTRIB, ChangeKind::AttributesChanged),
+            (ReadFlags::CLOSE_WRITE, ChangeKind::Closed),
+        ];
+        let Some((_, kind)) = kinds.into_iter().find(|(it, _)| raw.flags.contains(*it)) else {
+            return;
+        };
+        let event = Event {
+            watch: raw.watch,
+            view: dir.view,
+            path: dir.path.join(name),
+            is_dir: raw.flags.contains(ReadFlags::ISDIR),
+            kind,
+            cookie: raw.cookie,
+        };
+
+        let key = path_key(event.view, &event.path);
+        if event.kind == ChangeKind::Closed {
+            self.wal_claims.record_close(key);
+        }
+        if event.keeps_names() {
+            self.push_once(event);
+        } else if !(self.found.remove(&key) && event.kind == ChangeKind::Created) {
+            self.handle_name_change(views, event);
+        }
     }
 
-    /// Reads the write notices that have arrived, without waiting. If too many are stored, first
-    /// drops the old ones, or all of them if that is not enough.
-    fn read_notices(&mut self) {
-        let mut records = [[[0; 8]; 2]; 4096];
-        let buffer = records.as_flattened_mut().as_flattened_mut();
-        let bytes = match self.notice_pipe.read(buffer) {
-            Ok(bytes) => bytes,
-            Err(error) if is_errno(&error, Errno::AGAIN) => 0,
-            Err(error) => {
-                debug!(%error, "cannot read write notices");
-                0
-            }
+    /// Marks every watched directory as modified, because the kernel has dropped events.
+    fn handle_overflow(&mut self) {
+        warn!("the inotify queue overflowed, so the guest must drop its cached names");
+        self.is_partial = true;
+        let dirs = self.watches.dirs.iter();
+        self.pending.extend(dirs.map(|(watch, dir)| Event {
+            watch: *watch,
+            view: dir.view,
+            path: dir.path.clone(),
+            is_dir: true,
+            kind: ChangeKind::Modified,
+            cookie: 0,
+        }));
+    }
+
+    /// Adds an event that keeps the names, unless it repeats one.
+    fn push_once(&mut self, event: Event) {
+        let key = path_key(event.view, &event.path);
+        let kinds = self.pending_kinds.entry(key).or_default();
+        if !kinds.contains(&event.kind) {
+            kinds.push(event.kind.clone());
+            self.pending.push(event);
+        }
+    }
+
+    fn handle_name_change(&mut self, views: &[View], mut event: Event) {
+        let (view, cookie) = (event.view, event.cookie);
+        let effect = match event.kind {
+            ChangeKind::Created | ChangeKind::MovedIn => NameEffect::Added,
+            _ => NameEffect::Removed,
         };
-        let count = bytes / size_of::<WriteNotice>();
-        if self.notices.len() > MAX_NOTICES {
-            let oldest = now_nanos().saturating_sub(NOTICE_LIFETIME_NANOS);
-            self.notices.retain(|_, time| *time > oldest);
-            if self.notices.len() > MAX_NOTICES / 2 {
-                self.notices.clear();
+        match event.kind {
+            ChangeKind::MovedOut if event.is_dir => self.watches.depart(view, &event.path, cookie),
+            ChangeKind::MovedIn if event.is_dir => self.watches.arrive(view, &event.path, cookie),
+            _ => {}
+        }
+        if self.own_writes.take_name_change(view, &event.path, effect) {
+            // The server also replaces files by itself, and a notice can outlast a failed change.
+            if effect == NameEffect::Added && !event.is_dir {
+                event.kind = ChangeKind::Outdated;
+                self.push_once(event);
             }
+            return;
         }
 
-        for [key, time] in records.into_iter().take(count) {
-            self.notices
-                .insert(u64::from_ne_bytes(key), i64::from_ne_bytes(time));
+        self.pending_kinds.remove(&path_key(view, &event.path));
+        if event.kind == ChangeKind::MovedIn {
+            let is_first_half = |it: &Event| {
+                it.kind == ChangeKind::MovedOut && it.cookie == cookie && it.view == view
+            };
+            let mut recent = self.pending.iter().enumerate().rev().take(MAX_RENAME_GAP);
+            if let Some((index, _)) = recent.find(|(_, it)| is_first_half(it)) {
+                event.kind = ChangeKind::RenamedFrom(self.pending.remove(index).path.into());
+            }
         }
+        let new_dir = (event.is_dir && effect == NameEffect::Added).then(|| event.path.clone());
+        let is_created = event.kind == ChangeKind::Created;
+        self.pending.push(event);
+        if let Some(dir) = new_dir
+            && let Err(error) = self.watch_new_dir(views, view, &dir, is_created)
+        {
+            trace!(%error, ?dir, "cannot watch a new directory");
+        }
+    }
+
+    /// Watches a directory that the host has just put at `dir`. If it `is_created`, also adds the
+    /// events for the entries that came before the watch.
+    fn watch_new_dir(
+        &mut self,
+        views: &[View],
+        index: usize,
+        dir: &Path,
+        is_created: bool,
+    ) -> io::Result<()> {
+        check_path(dir)?;
+        let is_watchable = |view: &&View| {
+            let disposition = view.disposition(dir, Kind::Directory);
+            !matches!(disposition, Disposition::Hide | Disposition::Local)
+        };
+        let Some(view) = views.get(index).filter(is_watchable) else {
+            return Ok(());
+        };
+        let (watch, _) = self.watches.add(views, index, dir)?;
+        if !is_created {
+            return Ok(());
+        }
+        for name in view.host.list(dir)? {
+            let path = dir.join(name);
+            let meta = view.host.stat(&path)?;
+            let Some(meta) = meta.filter(|_| self.pending.len() < MAX_PENDING) else {
+                continue;
+            };
+            if !self.found.insert(path_key(index, &path)) {
+                continue;
+            }
+            let event = |kind| Event {
+                watch,
+                view: index,
+                path: path.clone(),
+                is_dir: meta.is_dir(),
+                kind,
+                cookie: 0,
+            };
+            self.handle_name_change(views, event(ChangeKind::Created));
+            if meta.is_file() {
+                if meta.len() > 0 {
+                    self.push_once(event(ChangeKind::Modified));
+                }
+                self.push_once(event(ChangeKind::Closed));
+            }
+        }
+        Ok(())
     }
 
     /// Sends the pending changes to the listener, if the delay has passed or too many are waiting.
-    /// Leaves out hidden paths and the guest's own writes, and postpones a path that the guest may
-    /// still be writing. If no listener is registered, the changes are dropped.
+    /// If no listener is registered, the changes are dropped.
     pub(super) fn report_if_due(&mut self, views: &[View]) {
         if self.time_until_report() != Some(Duration::ZERO) && self.pending.len() < MAX_PENDING {
             return;
         }
+        let found = self.found.clone();
+        self.read_events(views);
+        self.found.retain(|key| !found.contains(key));
         self.due = None;
-        self.read_notices();
+        self.pending_kinds.clear();
         self.wal_claims.report_closes();
+        let events = std::mem::take(&mut self.pending);
+        let misplaced = self.misplaced_watches(views, &events);
 
-        let mut changed = BTreeSet::new();
-        let mut is_partial = std::mem::take(&mut self.overflowed);
-        for ((dir, path), events) in std::mem::take(&mut self.pending) {
-            let index = dir.view;
-            let Some(view) = views.get(index) else {
-                continue;
-            };
-            let meta = match view.host.stat(&path) {
-                Ok(meta) => meta,
-                Err(error) => {
-                    debug!(%error, ?path, "cannot examine a path that the host changed");
-                    is_partial = true;
-                    continue;
-                }
-            };
-
-            // A writer that closes a file with such an old ctime has written nothing.
-            let is_recent =
-                |meta: &Metadata| ctime_nanos(meta) > self.started_nanos - DIRTY_PAGE_NANOS;
-            if !events.is_changed && !meta.as_ref().is_some_and(is_recent) {
-                continue;
-            }
-
-            // The guest must not learn a hidden name. A removed entry may have been of either kind.
-            let is_hidden = |kind_if_removed| {
-                let kind = meta.as_ref().map_or(kind_if_removed, kind_of);
-                view.disposition(&path, kind) == Disposition::Hide
-            };
-            if is_hidden(Kind::File) || self.is_guest_write(index, &path, meta.as_ref()) {
-                continue;
-            }
-
-            // The guest may be in the middle of another write, whose notice has not been sent yet.
-            // Check this path again in the next report.
-            let notice_time = self.notices.get(&path_key(index, &path));
-            if notice_time
-                .is_some_and(|&time| (0..BURST_NANOS).contains(&now_nanos().saturating_sub(time)))
+        let mut changes = Vec::new();
+        for event in events {
+            if misplaced.contains(&event.watch) {
+                self.is_partial = true;
+            } else if let Some(view) = views.get(event.view)
+                && let Err(error) = self.describe(view, event, &mut changes)
             {
-                self.pending.insert((dir, path), events);
-                self.due = Some(Instant::now() + DEBOUNCE_TIME);
-                continue;
-            }
-
-            // The contents of a moved directory and a file's other hard links change without an
-            // event.
-            is_partial |=
-                events.is_moved_dir || meta.as_ref().is_some_and(|m| !m.is_dir() && m.nlink() > 1);
-
-            // The guest may have cached this name, as a file or before its directory moved. The
-            // name may be hidden now, so make the report partial instead of naming it.
-            if is_hidden(Kind::Directory) || !dir.is_at(views, &dir.path) {
-                is_partial = true;
-                continue;
-            }
-            changed.extend(self.guest_paths(index, &path));
-            if meta.is_none() {
-                changed.extend(self.guest_paths(index, parent(&path)));
+                debug!(%error, "cannot examine a path that the host changed");
+                self.is_partial = true;
             }
         }
 
+        let is_partial = std::mem::take(&mut self.is_partial);
         if let Some(listener) = self.listener.get()
-            && (is_partial || !changed.is_empty())
+            && (is_partial || !changes.is_empty())
         {
-            trace!(paths = changed.len(), is_partial, "reporting host edits");
-            let paths = changed.into_iter().collect();
-            listener(HostEdits { paths, is_partial });
+            trace!(changes = changes.len(), is_partial, "reporting host edits");
+            listener(HostEdits {
+                changes,
+                is_partial,
+            });
         }
     }
 
-    /// Returns each path at which the guest sees `path`: one for each share that contains it.
-    fn guest_paths(&self, view: usize, path: &Path) -> impl Iterator<Item = PathBuf> {
-        let shares = self
-            .shares
-            .iter()
-            .filter(move |(s, _)| s.view == Some(view));
-        shares.filter_map(move |(share, target)| {
-            let relative = path.strip_prefix(&share.prefix).ok()?;
-            Some(target.iter().chain(relative).collect())
-        })
+    /// Returns the watches of `events` whose directories have moved without an event. They may be
+    /// in a hidden place.
+    fn misplaced_watches(&mut self, views: &[View], events: &[Event]) -> HashSet<i32> {
+        let keep_misplaced = |watches: &Watches, suspects: &mut HashSet<i32>| {
+            suspects.retain(|watch| {
+                let dir = watches.dirs.get(watch);
+                dir.is_some_and(|dir| dir.departure.is_none() && !dir.is_at(views, &dir.path))
+            });
+        };
+        let mut suspects = events.iter().map(|event| event.watch).collect();
+        keep_misplaced(&self.watches, &mut suspects);
+        if !suspects.is_empty() {
+            // The event that explains it may have just arrived.
+            self.read_events(views);
+            keep_misplaced(&self.watches, &mut suspects);
+        }
+        suspects
     }
 
-    /// Returns whether the guest itself made the last change at `path`. `meta` is the entry there
-    /// now, if any.
-    fn is_guest_write(&self, view: usize, path: &Path, meta: Option<&Metadata>) -> bool {
-        let changed = meta.map_or(
-            now_nanos().saturating_sub(NOTICE_LIFETIME_NANOS),
-            ctime_nanos,
-        );
-        self.notices
-            .get(&path_key(view, path))
-            .is_some_and(|&time| time >= changed)
+    /// Adds `event` to `changes` for each share that shows it, unless it is the guest's own or is
+    /// hidden. Postpones it if the guest may still be writing the file.
+    fn describe(
+        &mut self,
+        view: &View,
+        event: Event,
+        changes: &mut Vec<HostChange>,
+    ) -> io::Result<()> {
+        let meta = view.host.stat(&event.path)?;
+        let meta = meta.as_ref();
+        if event.keeps_names() {
+            // A writer that closes a file with such an old ctime has written nothing.
+            let is_old = |it: &Metadata| ctime_nanos(it) < self.started_nanos - DIRTY_PAGE_NANOS;
+            if (event.kind == ChangeKind::Closed && meta.is_some_and(is_old))
+                || (event.kind == ChangeKind::Outdated && meta.is_none())
+                || self.own_writes.is_last_write(event.view, &event.path, meta)
+            {
+                return Ok(());
+            }
+            if self
+                .own_writes
+                .may_be_writing(event.view, &event.path, meta)
+            {
+                self.due = Some(Instant::now() + DEBOUNCE_TIME);
+                self.push_once(event);
+                return Ok(());
+            }
+        }
+
+        let kind = meta.map(kind_of).filter(|kind| *kind != Kind::Directory);
+        let kind = event.is_dir.then_some(Kind::Directory).or(kind);
+        let path = self.if_visible(view, &event.path, kind);
+        let from = match &event.kind {
+            ChangeKind::RenamedFrom(from) => self.if_visible(view, from.as_ref(), kind),
+            _ => None,
+        };
+        // The contents of a moved directory and a file's other hard links change without an event.
+        let is_moved_dir = event.is_dir && event.cookie != 0;
+        let has_links = meta.is_some_and(|it| !it.is_dir() && it.nlink() > 1);
+        self.is_partial |= (is_moved_dir || has_links) && path.or(from).is_some();
+
+        let shares = self.shares.iter().map(|(share, _)| share);
+        for share in shares.filter(|share| share.view == Some(event.view)) {
+            let top = Path::new(&share.name);
+            let in_share = |path: Option<&Path>| rebase(path?, share, top);
+            let (path, kind) = match (in_share(from), in_share(path), &event.kind) {
+                // A share's top is a mount point in the guest, and so keeps its name.
+                (_, Some(path), _) if path == top && !event.keeps_names() => {
+                    (path, ChangeKind::Modified)
+                }
+                (Some(from), _, _) if from == top => (from, ChangeKind::Modified),
+                (Some(from), Some(path), _) => (path, ChangeKind::RenamedFrom(from.into())),
+                (Some(from), None, _) => (from, ChangeKind::MovedOut),
+                (None, Some(path), ChangeKind::RenamedFrom(_)) => (path, ChangeKind::MovedIn),
+                (None, Some(path), kind) => (path, kind.clone()),
+                (None, None, _) => continue,
+            };
+            changes.push(HostChange {
+                path: path.into(),
+                is_dir: event.is_dir,
+                kind,
+            });
+        }
+        Ok(())
+    }
+
+    /// Returns `path`, unless the guest must not learn that name. `kind` is `None` for a file or a
+    /// symlink that is gone.
+    fn if_visible<'a>(
+        &mut self,
+        view: &View,
+        path: &'a Path,
+        kind: Option<Kind>,
+    ) -> Option<&'a Path> {
+        let is_hidden = |kind| view.disposition(path, kind) == Disposition::Hide;
+        if is_hidden(kind.unwrap_or(Kind::File)) {
+            return None;
+        }
+        if kind.is_none() && is_hidden(Kind::Symlink) {
+            // The guest may have cached it as a file.
+            self.is_partial = true;
+            return None;
+        }
+        Some(path)
     }
 }
 
-fn ctime_nanos(meta: &Metadata) -> i64 {
-    let seconds = meta.ctime().saturating_mul(1_000_000_000);
-    seconds.saturating_add(meta.ctime_nsec())
+/// Returns the path beneath `top` of `path`, which is in the view of `share`, if the share has it.
+fn rebase(path: &Path, share: &ShareConfig, top: &Path) -> Option<PathBuf> {
+    let relative = path.strip_prefix(&share.prefix).ok()?;
+    Some(top.iter().chain(relative).collect())
 }

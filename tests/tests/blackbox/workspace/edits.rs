@@ -143,3 +143,53 @@ mmap.mmap(os.open("data", os.O_RDWR), 0)[:4] = b"NEW!"'"#,
     running.finish().success();
     assert_eq!(scratch.host("git show HEAD:data"), "NEW!text\n");
 }
+
+/// A program that watches the directories in its arguments, and prints each event's mask and name
+/// until it sees `last`.
+const WATCHER: &str = r#"
+import ctypes, os, struct, sys
+libc = ctypes.CDLL(None)
+events = libc.inotify_init()
+CREATE_OR_DELETE = 0x300
+for path in sys.argv[1:]: libc.inotify_add_watch(events, path.encode(), CREATE_OR_DELETE)
+print("ready", flush=True)
+while data := os.read(events, 4096):
+    while data:
+        _, mask, _, length = struct.unpack("iIII", data[:16])
+        name, data = data[16:16 + length].rstrip(b"\0").decode(), data[16 + length:]
+        print(hex(mask), name, flush=True)
+        if name == "last": sys.exit()
+"#;
+
+/// Watchers fire in read-only volumes too, but not for a hidden name. The replay of the host's
+/// changes leaves the host's files, the journal and the guest's own mounts as they are.
+#[test]
+fn replay_changes_nothing() {
+    for run in [Scratch::run, run_relayed] {
+        let scratch = Scratch::new();
+        scratch.write("watch.py", WATCHER);
+        scratch.host("mkdir covered ../volume; touch again covered/mine");
+        let script = "ls covered; mount -t tmpfs none covered; echo guest >covered/mine
+            python3 -S watch.py . /volume; cat covered/mine";
+        let options = [
+            "--name=box",
+            "--user=root",
+            "--hide=key",
+            "-v../volume:/volume:ro",
+        ];
+        let mut running = run(&scratch).args(options).sh(script).start();
+        running.expect("ready\n");
+        scratch.host("rm again covered/mine; echo host >again; touch key ../volume/new");
+        let stat = "stat -c '%i %a %s %y %z' again";
+        let before = scratch.host(stat);
+        scratch.write("last", "");
+
+        let finished = running.finish();
+        let events = "0x200 again\n0x100 again\n0x100 new\n0x100 last\n";
+        assert_eq!(finished.success(), format!("mine\nready\n{events}guest\n"));
+        assert_eq!(scratch.host(stat), before);
+        assert!(!finished.stderr.contains("changed"), "{}", finished.stderr);
+        let recorded = scratch.belljar(["diff", "--all", "box"]).output();
+        assert_eq!(recorded.text(), "");
+    }
+}

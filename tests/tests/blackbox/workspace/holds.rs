@@ -4,8 +4,6 @@
 //! the host at once. With `hold`, they wait for `belljar apply`. With `local`, only later runs see
 //! them. `readonly` forbids writes, and `hide` keeps the path from the guest.
 
-use std::fs;
-
 use belljar_tests::{Pty, Scratch, TestCommand, tools};
 
 use super::{exists, held, repository};
@@ -164,51 +162,6 @@ fn prompt_to_apply_on_terminal() {
     terminal.press("a\n");
     running.finish().exited(3);
     assert_eq!(scratch.read(".envrc"), "fine\n");
-}
-
-/// A program that watches files with inotify, and prints each change until it sees `last`.
-const WATCHER: &str = r#"
-import ctypes, os, struct
-libc = ctypes.CDLL(None)
-events = libc.inotify_init()
-IN_MODIFY = 2
-watches = {libc.inotify_add_watch(events, path.encode(), IN_MODIFY): path for path in ["src", "saved"]}
-with open("src/own", "w") as file: file.write("own")
-while True:
-    data = os.read(events, 4096)
-    while data:
-        watch, _, _, length = struct.unpack("iIII", data[:16])
-        name, data = data[16:16 + length].rstrip(b"\0").decode(), data[16 + length:]
-        path = os.path.join(watches[watch], name).rstrip("/")
-        print(path, open(path).read() if os.path.isfile(path) else sorted(os.listdir(path)), flush=True)
-        if name == "last": exit()
-"#;
-
-#[test]
-fn host_edits_fire_guest_inotify() {
-    let scratch = Scratch::new();
-    scratch.write("watch.py", WATCHER);
-    scratch.write("src/a", "old");
-    scratch.write("saved", "old");
-    let mut running = scratch
-        .run()
-        .args(["--hide", ".env"])
-        .sh("exec python3 watch.py")
-        .start();
-    running.expect("src/own own\n");
-    scratch.write("src/.env", "secret");
-    let edited = scratch.write("src/a", "new");
-    let modified = || fs::metadata(&edited).unwrap().modified().unwrap();
-    let before = modified();
-    running.expect("src/a new\n");
-    assert_eq!(modified(), before);
-    scratch.host("printf renamed > saved~ && mv saved~ saved && rm src/a");
-    running.expect("saved renamed\n");
-    running.expect("src ['own']\n");
-    scratch.write("src/last", "created");
-    let output = running.finish().success();
-    assert_eq!(output.matches("src/own").count(), 1, "{output}");
-    assert!(!output.contains(".env"), "{output}");
 }
 
 mod slow {

@@ -25,6 +25,11 @@ fn one_repository_and_one_mode() {
     assert_eq!(read_then_write(&[], "first"), "host\n");
     assert_eq!(read_then_write(&[], "second"), "first\n");
 
+    // The host installs the package again, so the guest's version is the older one.
+    scratch.write("node_modules/a/i.js", "host\n");
+    let outdated = scratch.run().sh(READ).output();
+    outdated.assert_stderr(&["node_modules/a/i.js is newer", "belljar reset-local"]);
+
     belljar("reset-local").assert_stderr(&["deleted the local files of"]);
     assert_eq!(read_then_write(&[], "third"), "host\n");
     scratch.host("rm -rf .git; git init -q");

@@ -4,6 +4,8 @@
 mod friction;
 mod host_tools;
 mod ignored_case;
+mod package_managers;
+mod watchers;
 
 use std::fs;
 
