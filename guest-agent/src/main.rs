@@ -26,6 +26,7 @@ mod jvms;
 mod layer;
 mod locks;
 mod logical_dir;
+mod login;
 mod modules;
 mod mounts;
 mod net;

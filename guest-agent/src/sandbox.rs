@@ -18,6 +18,7 @@ use crate::disks::Disks;
 use crate::docker::Engine;
 use crate::layer::{self, Baseline};
 use crate::logical_dir::LogicalDir;
+use crate::login::log_in;
 use crate::process::Processes;
 use crate::step_mounts::{self, StepMounts};
 use crate::users::User;
@@ -64,7 +65,7 @@ impl Sandbox {
 
         // The system files are written before the shares are mounted, so that none of these writes
         // can reach the host.
-        let user = User::log_in(&setup.user, is_build_step)?;
+        let user = log_in(&setup.user, is_build_step)?;
         files::configure_hostname_and_dns(&setup.hostname)?;
         if is_build_step {
             layer::expose_image_run_directory()?;
@@ -131,7 +132,7 @@ impl Sandbox {
             Request::Exec(mut exec) => {
                 exec.dir = self.logical_dir.path_for(exec.dir);
                 let user = exec.user.as_ref().unwrap_or(&self.user);
-                let user = User::log_in(user, self.baseline.is_some())?;
+                let user = log_in(user, self.baseline.is_some())?;
                 let mut env = self.env.clone();
                 if self.baseline.is_none() {
                     env.splice(

@@ -1,21 +1,15 @@
-//! Looks up users and groups in the image's `/etc/passwd` and `/etc/group`, and gives a user who is
-//! only a number a name and a home.
+//! Looks up users and groups in the image's `/etc/passwd` and `/etc/group`.
 //!
 //! The files are parsed here because a static binary cannot use the C library's name service (NSS).
 
-use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, lchown};
-use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::fs;
+use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
-use crate::mounts::is_outside_shares;
-
-const PASSWD: &str = "/etc/passwd";
-const GROUPS: &str = "/etc/group";
+pub const PASSWD: &str = "/etc/passwd";
+pub const GROUPS: &str = "/etc/group";
 
 /// The identity that a process runs as.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,68 +27,6 @@ impl User {
     /// image lacks, except `root`. An unknown numeric user gets group 0 and the home `/`.
     pub fn find(spec: &str) -> Result<Self> {
         Self::resolve(spec, &read_table(PASSWD), &read_table(GROUPS))
-    }
-
-    /// Like [`find`](Self::find), for a user who is to run programs. A user or a group that is only
-    /// a number gets a name, and such a user gets a writable home. A build step gets neither, so
-    /// that it behaves as in Docker and its layer has only its own changes.
-    pub fn log_in(spec: &str, is_build_step: bool) -> Result<Self> {
-        static EDITING: Mutex<()> = Mutex::new(());
-        let _editing = EDITING.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut user = Self::find(spec)?;
-        let is_number = |part: &str| part.parse::<u32>().is_ok();
-        if is_build_step || !spec.split(':').any(is_number) {
-            return Ok(user);
-        }
-        let mut provide = || {
-            add_row(GROUPS, user.gid, &format!("group{0}:x:{0}:", user.gid))?;
-            if spec.split(':').next().is_some_and(is_number) {
-                user.provide_name_and_home()?;
-            }
-            io::Result::Ok(())
-        };
-        // A full disk must not keep the user from logging in to free some space.
-        if let Err(error) = provide() {
-            warn!(%error, "cannot give a numeric user a name and a home");
-        }
-        Ok(user)
-    }
-
-    fn provide_name_and_home(&mut self) -> io::Result<()> {
-        if self.name.parse::<u32>().is_ok() {
-            self.name = format!("user{}", self.uid);
-        }
-        if self.uid != 0 && !fs::metadata(&self.home).is_ok_and(|home| self.can_write(&home)) {
-            let home = format!("/home/{}", self.name);
-            check_outside_shares(Path::new(&home))?;
-            fs::create_dir_all(&home)?;
-            lchown(&home, Some(self.uid), Some(self.gid))?;
-            self.home = home;
-        }
-        let Self {
-            name,
-            uid,
-            gid,
-            home,
-            ..
-        } = &*self;
-        // With `*` for a password, the account needs no entry in `/etc/shadow`.
-        add_row(
-            PASSWD,
-            *uid,
-            &format!("{name}:*:{uid}:{gid}::{home}:/bin/sh"),
-        )
-    }
-
-    fn can_write(&self, dir: &Metadata) -> bool {
-        let bit = if dir.uid() == self.uid {
-            0o200
-        } else if self.groups.contains(&dir.gid()) {
-            0o020
-        } else {
-            0o002
-        };
-        dir.is_dir() && dir.mode() & bit != 0
     }
 
     /// Resolves `spec` against the texts of `/etc/passwd` and `/etc/group`.
@@ -141,30 +73,6 @@ impl User {
     }
 }
 
-/// Appends `row` to the table at `path`, unless that has a row for `id`.
-fn add_row(path: &str, id: u32, row: &str) -> io::Result<()> {
-    let table = read_table(path);
-    if rows(&table).any(|row| row.get(2).is_some_and(|field| field.parse() == Ok(id))) {
-        return Ok(());
-    }
-    check_outside_shares(Path::new(path))?;
-    let is_line_open = !table.is_empty() && !table.ends_with('\n');
-    let text = format!("{}{row}\n", if is_line_open { "\n" } else { "" });
-    fs::create_dir_all("/etc")?;
-    let mut file = File::options().append(true).create(true).open(path)?;
-    file.write_all(text.as_bytes())
-}
-
-/// Fails if a write at `path` would reach the host.
-fn check_outside_shares(path: &Path) -> io::Result<()> {
-    let existing = path.ancestors().find(|it| it.symlink_metadata().is_ok());
-    if existing.is_some_and(is_outside_shares) {
-        Ok(())
-    } else {
-        Err(io::Error::other(format!("{path:?} is in a share")))
-    }
-}
-
 /// Returns the id of `group`, which is either a name in the table `groups` or a number.
 fn resolve_group(group: &str, groups: &str) -> Result<u32> {
     if let Some(row) = rows(groups).find(|row| row[0] == group)
@@ -191,7 +99,7 @@ fn supplementary_groups(user: &str, groups: &str) -> Vec<u32> {
 }
 
 /// Returns the text of the file at `path`, or an empty text if the image has no such file.
-fn read_table(path: &str) -> String {
+pub fn read_table(path: &str) -> String {
     match fs::read(path) {
         Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
         Err(error) => {
@@ -204,7 +112,7 @@ fn read_table(path: &str) -> String {
 }
 
 /// Splits each line of `table` into its colon-separated fields.
-fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+pub fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
     table.lines().map(|line| line.split(':').collect())
 }
 

@@ -50,6 +50,7 @@ pub struct RunningSandbox {
     /// The exit code for a main command that could not be started.
     spawn_failure: OnceLock<u8>,
     console: Arc<OnceLock<Console>>,
+    log: SharedLog,
     interrupter: Interrupter,
     stop_state: Arc<StopState>,
     egress: Egress,
@@ -85,7 +86,6 @@ impl RunningSandbox {
             [guest.expect_connections(), guest.expect_connections()];
         let spawner = Spawner {
             late_output: [stdout_id, stderr_id],
-            log: log.clone(),
             guest: guest.clone(),
             defaults: Defaults::new(&spec.guest, &boot.image_config),
             signals: broadcast::Sender::new(4),
@@ -131,6 +131,7 @@ impl RunningSandbox {
         let service = Service {
             name: dir.name().clone(),
             console: Arc::clone(&console),
+            log: log.clone(),
             spawner: spawner.clone(),
             interrupter: interrupter.clone(),
             egress: egress.controller(guest.clone()),
@@ -146,6 +147,7 @@ impl RunningSandbox {
             spawner,
             spawn_failure: OnceLock::new(),
             console,
+            log,
             interrupter,
             stop_state,
             egress,
@@ -170,7 +172,7 @@ impl RunningSandbox {
     }
 
     pub(crate) fn output_log(&self) -> SharedLog {
-        self.spawner.log.clone()
+        self.log.clone()
     }
 
     /// Lets other processes attach to `console`.

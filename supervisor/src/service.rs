@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug, info, warn};
 
-use crate::console::Console;
+use crate::console::{Console, SharedLog};
 use crate::control::{Channel, Client, Listener, RemoteExit, Request};
 use crate::error::{Error, Result};
 use crate::inbox::Inbox;
@@ -26,6 +26,7 @@ pub(crate) struct Service {
     pub name: Name,
     /// Set once a detached sandbox's main command runs.
     pub console: Arc<OnceLock<Console>>,
+    pub log: SharedLog,
     pub spawner: Spawner,
     pub interrupter: Interrupter,
     pub egress: egress::Controller,
@@ -81,8 +82,8 @@ impl Service {
                 Err(error) => channel.reply(Err(error)).await,
             },
             Request::ExecDetached(command, time_limit) => {
-                let started = self.spawner.spawn_detached(command, time_limit).await;
-                channel.reply(started).await
+                let started = self.log.spawn_detached(&self.spawner, command, time_limit);
+                channel.reply(started.await).await
             }
             Request::Attach => match self.console.get() {
                 Some(console) => {

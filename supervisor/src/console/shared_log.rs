@@ -4,15 +4,19 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tracing::{Instrument, debug, warn};
+use tokio::time::timeout;
+use tracing::{Instrument, debug, info, warn};
 
 use super::CHUNK_BYTES;
 use super::log::{Chunk, Source, Writer};
+use crate::error::{Error, Result};
 use crate::guest::Stream;
+use crate::process::{Command, Spawner};
 
 /// The limit on the streams of one listener that are recorded at once. The guest opens them.
 const MAX_LATE_STREAMS: usize = 256;
@@ -34,9 +38,9 @@ impl SharedLog {
     }
 
     /// Creates the file, so that a reader finds it before there is any output.
-    pub fn create(&self) -> crate::Result<()> {
+    pub fn create(&self) -> Result<()> {
         self.with_writer(|_| Ok(()))
-            .map_err(crate::Error::file("open the log in", &self.dir))
+            .map_err(Error::file("open the log in", &self.dir))
     }
 
     fn with_writer(&self, write: impl FnOnce(&mut Writer) -> io::Result<()>) -> io::Result<()> {
@@ -53,8 +57,37 @@ impl SharedLog {
         }
     }
 
+    /// Starts `command` with no input and with its output going here, and leaves a task that ends it
+    /// after `time_limit`.
+    pub async fn spawn_detached(
+        self,
+        spawner: &Spawner,
+        command: Command,
+        time_limit: Option<Duration>,
+    ) -> Result<()> {
+        self.create()?;
+        let mut process = spawner.spawn(command.terminal(None)).await?;
+        let task = async move {
+            // This fails only if the process has closed its input or has ended already.
+            let _ = process.stdin.shutdown().await;
+            tokio::join!(
+                self.clone().record(Source::Stdout, Some(process.stdout)),
+                self.record(Source::Stderr, process.stderr),
+                async {
+                    let time_limit = time_limit.unwrap_or(Duration::MAX);
+                    if timeout(time_limit, process.handle.wait()).await.is_err() {
+                        info!("a background process has reached its time limit");
+                        process.handle.terminate().await;
+                    }
+                },
+            );
+        };
+        tokio::spawn(task.in_current_span());
+        Ok(())
+    }
+
     /// Appends everything that `stream` carries.
-    pub async fn record(self, source: Source, stream: Option<Stream>) {
+    async fn record(self, source: Source, stream: Option<Stream>) {
         for_each_chunk(source, stream, |chunk| self.append(&chunk)).await;
     }
 

@@ -8,13 +8,11 @@ use std::time::{Duration, Instant};
 use belljar_images::ImageConfig;
 use belljar_logging::printable;
 use belljar_protocol::{Exec, Id, Outcome, Request};
-use tokio::io::AsyncWriteExt;
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::timeout;
 use tracing::{Instrument, debug, info};
 
 use super::{Command, Control, ExitResult, Process, ProcessHandle};
-use crate::console::{SharedLog, Source};
 use crate::error::{Death, Error, Result};
 use crate::guest::Guest;
 use crate::spec::GuestSpec;
@@ -63,9 +61,7 @@ pub(crate) struct Spawner {
     pub defaults: Defaults,
     /// Carries signals to every process that this spawner has started.
     pub signals: broadcast::Sender<i32>,
-    /// Takes the output that has no other reader.
-    pub log: SharedLog,
-    /// The listeners that pass to `log` what a process's children write after it has ended.
+    /// The listeners that pass to the output log what a process's children write after it has ended.
     pub late_output: [Id; 2],
 }
 
@@ -85,35 +81,6 @@ impl Spawner {
             debug!(code = error.code(), "cannot start a process");
         }
         result
-    }
-
-    /// Starts `command` with no input and with its output going to the log, and leaves a task that
-    /// ends it after `time_limit`.
-    pub async fn spawn_detached(
-        &self,
-        command: Command,
-        time_limit: Option<Duration>,
-    ) -> Result<()> {
-        self.log.create()?;
-        let mut process = self.spawn(command.terminal(None)).await?;
-        let log = self.log.clone();
-        let task = async move {
-            // This fails only if the process has closed its input or has ended already.
-            let _ = process.stdin.shutdown().await;
-            tokio::join!(
-                log.clone().record(Source::Stdout, Some(process.stdout)),
-                log.record(Source::Stderr, process.stderr),
-                async {
-                    let time_limit = time_limit.unwrap_or(Duration::MAX);
-                    if timeout(time_limit, process.handle.wait()).await.is_err() {
-                        info!("a background process has reached its time limit");
-                        process.handle.terminate().await;
-                    }
-                },
-            );
-        };
-        tokio::spawn(task.in_current_span());
-        Ok(())
     }
 
     /// Does the work of [`spawn`](Self::spawn), and leaves a task that forwards signals to the
