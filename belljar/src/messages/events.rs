@@ -191,8 +191,10 @@ pub(crate) fn run_event(event: &RunEvent) -> Option<String> {
             path,
             is_private,
         } => {
-            let reset =
-                format!(", or use the host's from the next run on: belljar reset-local {dir:?}");
+            let reset = format!(
+                ", or run `belljar reset-local` in {} to use the host's from the next run on",
+                printable(dir)
+            );
             format!(
                 "the host's {} is newer than the packages that were installed in the sandbox, and \
                  the guest still uses those. Install them again in the guest{}",

@@ -5,13 +5,13 @@ use belljar_tests::{Scratch, TestCommand, tools};
 use crate::workspace::{held, repository};
 
 const QUIET: &str = "export npm_config_audit=false npm_config_update_notifier=false npm_config_fund=false \
-    YARN_DISABLE_SELF_UPDATE_CHECK=true OPENSSL_CONF=/dev/null";
+    YARN_DISABLE_SELF_UPDATE_CHECK=true";
 
 /// A project that depends on the package `jam`, and has the archive of another one, `tea`.
 struct Project {
     scratch: Scratch,
-    /// The directories of Node.js and of the package managers.
-    tools: [String; 2],
+    /// The host's `PATH`, with Node.js and the package managers.
+    path: String,
 }
 
 impl Project {
@@ -34,27 +34,31 @@ impl Project {
                  tar czf $name.tgz package
                done; rm -r package; git add .; git commit -qm packages"#,
         );
-        let tools = [node, managers.display().to_string()];
-        Self { scratch, tools }
-    }
-
-    fn with_tools(&self, script: &str) -> String {
-        let [node, managers] = &self.tools;
-        format!("exec 2>&1; {QUIET}; PATH={managers}/node_modules/.bin:{node}/bin:$PATH; {script}")
+        let path = format!(
+            "{}/node_modules/.bin:{node}/bin:{}",
+            managers.display(),
+            std::env::var("PATH").unwrap()
+        );
+        Self { scratch, path }
     }
 
     fn on_host(&self, script: &str) -> String {
         let offline = TestCommand::from(self.scratch.command("unshare"));
         let offline = offline.args(["--map-root-user", "--net"]);
-        offline.sh(&self.with_tools(script)).output().success()
+        let script = format!("{QUIET}; {script}");
+        offline
+            .env("PATH", &self.path)
+            .sh(&script)
+            .output()
+            .success()
     }
 
     /// Runs `script` in a guest, and checks that it prints `works`, and that both sides then have
     /// the git `status`.
     fn check_in_guest(&self, script: &str, works: &str, status: &str) {
-        let volumes = self.tools.iter().map(|dir| format!("-v{dir}:{dir}:ro"));
-        let run = self.scratch.run().args(["--name", "box"]).args(volumes);
-        let script = self.with_tools(&format!("{script}; git status --porcelain"));
+        let run = self.scratch.run().env("PATH", &self.path);
+        let run = run.args(["--name=box", "--tool=node,pnpm,yarn"]);
+        let script = format!("exec 2>&1; {QUIET}; {script}; git status --porcelain");
         let output = run.sh(&script).timeout(1800).output().success();
         assert!(output.ends_with(&format!("{works}{status}")), "{output}");
         assert_eq!(self.scratch.host("git status --porcelain"), status);
