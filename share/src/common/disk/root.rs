@@ -452,12 +452,6 @@ impl RootDir {
         let (from_dir, from_name) = self.open_parent(from)?;
         let (to_dir, to_name) = other.open_parent(to)?;
         let call = || {
-            self.announce(from, NameEffect::Removed);
-            other.announce(to, NameEffect::Added);
-            if flags == RenameFlags::EXCHANGE {
-                other.announce(to, NameEffect::Removed);
-                self.announce(from, NameEffect::Added);
-            }
             Ok(fs::renameat_with(
                 &from_dir, from_name, &to_dir, to_name, flags,
             )?)
@@ -465,7 +459,15 @@ impl RootDir {
         let with_parents =
             || self.with_access(parent(from), || other.with_access(parent(to), call));
         // A directory that gets another parent must itself be writable.
-        let mut rename = || self.with_access(from, with_parents);
+        let mut rename = || {
+            self.announce(from, NameEffect::Removed);
+            other.announce(to, NameEffect::Added);
+            if flags == RenameFlags::EXCHANGE {
+                other.announce(to, NameEffect::Removed);
+                self.announce(from, NameEffect::Added);
+            }
+            self.with_access(from, with_parents)
+        };
         let Some(observed) = self.observed.as_ref().or(other.observed.as_ref()) else {
             return rename();
         };
