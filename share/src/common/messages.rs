@@ -36,6 +36,7 @@ pub(crate) enum Call {
         layer: Layer,
         #[serde(with = "raw_path")]
         path: PathBuf,
+        is_for_journal: bool,
     },
     /// Ends the latest loan.
     TakeBack,

@@ -31,11 +31,12 @@ pub(crate) struct BrokerLender {
 }
 
 impl Lender for BrokerLender {
-    fn lend(&self, path: &Path) -> io::Result<()> {
+    fn lend(&self, path: &Path, is_for_journal: bool) -> io::Result<()> {
         let call = Call::Lend {
             view: self.view,
             layer: self.layer,
             path: path.into(),
+            is_for_journal,
         };
         self.broker.send(&call, &[])?;
         self.broker.receive_reply()

@@ -17,8 +17,8 @@ use super::is_errno;
 /// Adds an owner's permissions to the entries of one tree, and removes them again.
 pub(crate) trait Lender: Debug + Send + Sync {
     /// Gives the owner full access to `path`, and lets it search the directories above. Fails if
-    /// that changes nothing.
-    fn lend(&self, path: &Path) -> io::Result<()>;
+    /// that changes nothing. A file with several links gets a loan only if `is_for_journal` is true.
+    fn lend(&self, path: &Path, is_for_journal: bool) -> io::Result<()>;
 
     /// Takes back the latest loan.
     fn take_back(&self);
@@ -29,6 +29,7 @@ pub(crate) trait Lender: Debug + Send + Sync {
 pub(super) struct Borrower {
     pub(super) lender: Arc<dyn Lender>,
     pub(super) top: PathBuf,
+    pub(super) is_for_journal: bool,
 }
 
 impl Borrower {
@@ -37,6 +38,7 @@ impl Borrower {
         Self {
             lender: Arc::clone(&self.lender),
             top: self.top.iter().chain(path).collect(),
+            is_for_journal: self.is_for_journal,
         }
     }
 
@@ -50,7 +52,10 @@ impl Borrower {
             Err(error) if is_errno(&error, Errno::ACCESS) => error,
             other => return other,
         };
-        if let Err(error) = self.lender.lend(&self.beneath(path).top) {
+        if let Err(error) = self
+            .lender
+            .lend(&self.beneath(path).top, self.is_for_journal)
+        {
             trace!(%error, ?path, "cannot borrow a permission");
             return Err(refused);
         }

@@ -99,8 +99,21 @@ impl RootDir {
     /// Has this directory, and the subdirectories that are opened afterwards, borrow the
     /// permissions that they lack from `lender`.
     pub(crate) fn borrow_from(&mut self, lender: Arc<dyn Lender>) {
-        let top = PathBuf::new();
-        self.borrower = Some(Borrower { lender, top });
+        self.borrower = Some(Borrower {
+            lender,
+            top: PathBuf::new(),
+            is_for_journal: false,
+        });
+    }
+
+    /// Like [`unobserved`](Self::unobserved), for the journal. What that reads never reaches a guest,
+    /// so it may also borrow the permission to read a file that has other links.
+    pub(crate) fn for_journal(&self) -> io::Result<Self> {
+        let mut dir = self.unobserved()?;
+        if let Some(borrower) = &mut dir.borrower {
+            borrower.is_for_journal = true;
+        }
+        Ok(dir)
     }
 
     /// Makes one system call, which needs access to `path`.

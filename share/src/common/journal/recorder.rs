@@ -113,7 +113,7 @@ impl Recorder {
         root: &mut RootDir,
         tree: TreeId,
     ) -> io::Result<()> {
-        self.lock()?.trees.insert(tree, root.unobserved()?);
+        self.lock()?.trees.insert(tree, root.for_journal()?);
         root.observe(Arc::clone(self) as Arc<dyn Observer>, tree);
         Ok(())
     }

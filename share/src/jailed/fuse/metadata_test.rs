@@ -192,6 +192,9 @@ fn guarded_modes_are_not_lifted() {
         fs::set_permissions(fixture.path(path), Permissions::from_mode(0o000)).unwrap();
         assert_eq!(guest.read(path), Err(Errno::ACCESS), "{path}");
     }
+    // Removing a name needs no permission on the file, though the journal must copy it.
+    guest.unlink("link").unwrap();
+    assert_eq!(host_mode(&fixture, "../outside/canary"), 0);
 }
 
 #[test]

@@ -27,7 +27,7 @@ struct DirectoryLender {
 }
 
 impl Lender for DirectoryLender {
-    fn lend(&self, path: &Path) -> io::Result<()> {
+    fn lend(&self, path: &Path, _: bool) -> io::Result<()> {
         let lock = lock(&self.held_dir, LOCK_TIMEOUT).map_err(io::Error::other)?;
         let loan = Loan::new(&self.root, path, |_, meta| meta.is_dir())?;
         let mut loans = self.loans.lock().unwrap_or_else(PoisonError::into_inner);

@@ -23,11 +23,17 @@ pub(super) struct Loans(Vec<Loan>);
 
 impl Loans {
     /// Makes a loan. In a store, `path` starts at the store's own directory.
-    pub(super) fn lend(&mut self, view: &View, layer: Layer, path: &Path) -> io::Result<()> {
+    pub(super) fn lend(
+        &mut self,
+        view: &View,
+        layer: Layer,
+        path: &Path,
+        is_for_journal: bool,
+    ) -> io::Result<()> {
         if self.0.len() >= MAX_LOANS {
             return fail(Errno::NOMEM);
         }
-        self.0.push(lend(view, layer, path)?);
+        self.0.push(lend(view, layer, path, is_for_journal)?);
         Ok(())
     }
 
@@ -53,12 +59,12 @@ pub(super) fn with_access<T>(
         Layer::Host => path.to_owned(),
         _ => Store::file(path),
     };
-    let _loan = lend(view, target.layer, &path).map_err(|_| refused)?;
+    let _loan = lend(view, target.layer, &path, false).map_err(|_| refused)?;
     call()
 }
 
 /// Fails with `EACCES` if there is nothing that may be lent.
-fn lend(view: &View, layer: Layer, path: &Path) -> io::Result<Loan> {
+fn lend(view: &View, layer: Layer, path: &Path, is_for_journal: bool) -> io::Result<Loan> {
     check_path(Store::shared_path(path).unwrap_or(path))?;
     let root = match layer {
         Layer::Host if !view.config.writable => return fail(Errno::ROFS),
@@ -66,8 +72,9 @@ fn lend(view: &View, layer: Layer, path: &Path) -> io::Result<Loan> {
         _ => &view.store(layer)?.dir,
     };
     Loan::new(root, path, |path, meta| {
-        // A file's other links may be guarded, or outside the share.
-        let is_plain = meta.is_dir() || (meta.nlink() == 1 && meta.mode() & SET_ID_BITS == 0);
+        // A file's other links may be guarded, or outside the share, so the guest must not read it.
+        let links_allow = meta.nlink() == 1 || is_for_journal;
+        let is_plain = meta.is_dir() || (links_allow && meta.mode() & SET_ID_BITS == 0);
         let is_shared = || view.disposition(path, kind_of(meta)) == Disposition::Share;
         layer != Layer::Host || (is_plain && is_shared())
     })

@@ -334,8 +334,13 @@ fn handle_call(
         Call::Xattr(target, call) => {
             return Some(xattrs::handle(target.as_ref(), call, passed, views, files));
         }
-        Call::Lend { view, layer, path } => match views.get(view) {
-            Some(view) => loans.lend(view, layer, &path),
+        Call::Lend {
+            view,
+            layer,
+            path,
+            is_for_journal,
+        } => match views.get(view) {
+            Some(view) => loans.lend(view, layer, &path, is_for_journal),
             None => Err(Errno::INVAL.into()),
         },
         Call::TakeBack => {
