@@ -90,14 +90,6 @@ fn host_toolchains() {
         ""
     );
 
-    let job = format!(
-        "directory = 'project'\nimage = 'small'\ntools = {}\ncommand = ['node']\n",
-        json!(Vec::from_iter(tools[7..].split(',')))
-    );
-    let job = user.own(crate::jobs::job(&user, &job));
-    job.output().success();
-    assert_eq!(user.read("../out/stdout.log"), "v20.1.0\n");
-
     // A kept sandbox has its tools even when the host no longer does.
     user.host("rm -r ../home/.nvm");
     user.own(user.belljar(["start", "kept"])).output().success();

@@ -12,6 +12,12 @@ fn path_with(directories: &[PathBuf]) -> OsString {
     env::join_paths(directories.iter().cloned().chain(env::split_paths(&rest))).unwrap()
 }
 
+/// Returns the host's shell for `script`, with no network.
+fn offline_shell(scratch: &Scratch, script: &str) -> TestCommand {
+    let unshare = TestCommand::from(scratch.command("unshare"));
+    unshare.args(["--map-current-user", "--net", "sh", "-ec", script])
+}
+
 const ADDON: &str = "#include <node_api.h>
 NAPI_MODULE_INIT() { napi_value answer; napi_create_int32(env, 42, &answer); return answer; }
 ";
@@ -30,8 +36,8 @@ fn host_environments_work() {
     scratch.write("addon.c", ADDON);
     scratch.write("native.c", EXTENSION);
     let on_host = |script: &str| {
-        let shell = TestCommand::from(scratch.command("sh")).env("PATH", &path);
-        shell.args(["-ec", script]).output().success()
+        let shell = offline_shell(&scratch, script).env("PATH", &path);
+        shell.output().success()
     };
     on_host(&format!(
         "python3 -m venv --without-pip .venv; mkdir -p node_modules/native
@@ -48,7 +54,35 @@ fn host_environments_work() {
     let ran = run.sh(script).timeout(900).output();
     assert_eq!(ran.success(), on_host(script));
     assert!(ran.text().contains("\n42 ") && ran.text().contains("\nfrom C "));
-    assert!(!ran.stderr.contains("distribution"), "{}", ran.stderr);
+    assert_only_copies(&ran.stderr);
+
+    let text = "directory = 'empty'\ntools = ['node', 'python']\ncommand = ['node', '--version']";
+    scratch.write("../empty/file", "");
+    let job = crate::jobs::job(&scratch, text).env("PATH", &path);
+    job.timeout(900).output().success();
+    assert_eq!(scratch.read("../out/stdout.log"), on_host("node --version"));
+}
+
+#[test]
+fn go_and_java_equal_the_hosts() {
+    let path = path_with(&[tools::conda("go-nocgo", "1"), tools::conda("openjdk", "21")]);
+    let scratch = Scratch::new();
+    let script = "go telemetry off; go version; go list -f '{{.Dir}} {{.GoFiles}}' errors
+        java --version; javac --version";
+    let run = scratch.run().env("PATH", &path).arg("--tool=go,java");
+    let ran = run.sh(script).timeout(900).output();
+    let host = offline_shell(&scratch, script).env("PATH", &path);
+    assert_eq!(ran.success(), host.output().success());
+    assert_only_copies(&ran.stderr);
+}
+
+/// Asserts that a start has installed no tool, which is the only way in which it downloads one.
+#[track_caller]
+fn assert_only_copies(stderr: &str) {
+    assert!(stderr.contains("(the host's, from "), "{stderr}");
+    for source in ["distribution", "downloaded", "the image's own"] {
+        assert!(!stderr.contains(source), "{stderr}");
+    }
 }
 
 /// Rust is rustup's, and the C compiler that it links with is the distribution's.
@@ -61,8 +95,8 @@ fn rust_builds_with_distributions_cc() {
     let script = "rustc --version; cargo --version; rustc main.rs; ./main";
     let run = scratch.run().env("RUSTUP_HOME", &rustup).arg("--tool=rust");
     let ran = run.sh(script).timeout(1800).output();
-    let host = TestCommand::from(scratch.command("sh")).env("RUSTUP_HOME", &rustup);
-    assert_eq!(ran.success(), host.args(["-ec", script]).output().success());
+    let host = offline_shell(&scratch, script).env("RUSTUP_HOME", &rustup);
+    assert_eq!(ran.success(), host.output().success());
     ran.assert_stderr(&["(from the image's distribution), rust "]);
 }
 
