@@ -302,8 +302,8 @@ fn users_tool_with_links() {
         host.write(file, "");
     }
     host.link("home/own-1/conf", "etc");
-    host.link("home/own-1/away", "home");
-    host.write("home/.private", "");
+    host.link("home/own-1/away", "private");
+    host.write("private/key", "");
     host.link("jars/a.jar", "jars/b.jar");
     host.link("home/own-1/lib/own-1.5.jar", "jars/a.jar");
     assert_eq!(host.chosen("own@1.5"), "own=1.5");
