@@ -11,9 +11,10 @@ use sha2::{Sha256, Sha384, Sha512};
 use url::Url;
 
 use super::cache_key::logins;
+use super::checkout::Checkout;
 use super::chmod::Chmod;
 use super::copy::{Filter, Placement, Selection};
-use super::dockerfile::{CopyArguments, HereDocument, is_git_url};
+use super::dockerfile::{CopyArguments, GitUrl, HereDocument};
 use super::image::Build;
 use super::instructions::{CONTEXT_DESCRIPTION, STAGE_DESCRIPTION, StageBuilder};
 use super::lone_file::LoneFile;
@@ -39,8 +40,8 @@ pub(super) async fn apply(
     let documents = documents.map(|document| write_document(builder, build, document));
     let documents = documents.collect::<Result<Vec<_>>>()?;
 
-    if copy.is_add && sources.iter().any(|source| is_git_url(source)) {
-        return Err(BuildError::GitUnsupported.into());
+    for source in sources.iter().filter(|_| copy.is_add) {
+        GitUrl::parse(source).map_err(BuildError::GitUnsupported)?;
     }
     let is_url = |it: &String| it.starts_with("http://") || it.starts_with("https://");
     let (urls, patterns): (Vec<_>, Vec<_>) = sources
@@ -61,19 +62,32 @@ pub(super) async fn apply(
     }
 
     let filter = Filter {
-        excludes,
+        excludes: excludes.clone(),
         parents: copy.parents,
         unpacks: copy.unpack.unwrap_or(copy.is_add),
     };
     match source {
         _ if patterns.is_empty() => {}
-        Some(source) => step.copy_stage(source, patterns, filter).await?,
+        Some(source) => {
+            let id = source.with_lock(|stage| stage.content_id());
+            step.copy_stage(source, &id, patterns, filter).await?;
+        }
         None => {
             let context = Arc::clone(&build.context);
             step.copy_files(context, patterns, filter).await?;
         }
     }
     for url in urls {
+        if let Ok(Some(url)) = GitUrl::parse(&url) {
+            let fetch = Checkout::fetch(build, &url, checksum.as_deref(), copy.keeps_git_dir);
+            let Checkout { stage, path, id } = Box::pin(fetch).await?;
+            let filter = Filter {
+                excludes: excludes.clone(),
+                ..Filter::default()
+            };
+            step.copy_stage(stage, &id, vec![path], filter).await?;
+            continue;
+        }
         let unpacks = copy.unpack == Some(true);
         Box::pin(step.add_url(&url, checksum.as_deref(), unpacks)).await?;
     }
@@ -162,14 +176,14 @@ impl CopyStep<'_> {
         found.await
     }
 
-    /// Copies from another stage or an image.
+    /// Copies from another stage or an image, whose files `origin` identifies.
     async fn copy_stage(
         &self,
         source: SharedStage,
+        origin: &str,
         patterns: Vec<String>,
         filter: Filter,
     ) -> Result<()> {
-        let origin = source.with_lock(|stage| stage.content_id());
         let placement = self.placement.clone();
         let mut description = format!("copy {patterns:?} of {origin} {placement:?}");
         if filter != Filter::default() {

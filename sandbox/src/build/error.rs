@@ -68,8 +68,9 @@ pub enum Error {
     #[error("the paths of the files to copy take over {} MiB", limit >> 20)]
     PathsTooLong { limit: usize },
 
-    #[error("ADD of a git repository is not supported. Use RUN git clone")]
-    GitUnsupported,
+    /// A git repository cannot be fetched, for this reason.
+    #[error("{0}")]
+    GitUnsupported(&'static str),
     #[error("the URL is not valid: {0}")]
     InvalidUrl(String),
     #[error("--checksum needs one URL as the only source")]
@@ -110,7 +111,7 @@ impl Diagnostic for Error {
             Self::CopyTooLarge { .. } => "build_copy_too_large",
             Self::TooManyFiles { .. } => "build_copy_too_many_files",
             Self::PathsTooLong { .. } => "build_copy_paths_too_long",
-            Self::GitUnsupported => "build_add_git_unsupported",
+            Self::GitUnsupported(_) => "build_add_git_unsupported",
             Self::InvalidUrl(_) => "build_add_url_invalid",
             Self::ChecksumWithoutUrl | Self::InvalidChecksum(_) => "build_add_checksum_invalid",
             Self::WrongChecksum(_) => "build_add_checksum_mismatch",

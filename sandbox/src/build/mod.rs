@@ -7,6 +7,7 @@
 mod archive;
 mod boot;
 mod cache_key;
+mod checkout;
 mod chmod;
 mod context;
 mod copy;

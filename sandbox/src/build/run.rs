@@ -127,8 +127,11 @@ impl PlannedMount {
         });
         let mount = mount.map_err(BuildError::InvalidMount)?;
         let target = builder.absolute_path(&mount.target);
-        if target == Path::new("/") && !mount.target.is_empty() {
-            return Err(BuildError::InvalidMount("a mount's target cannot be /".into()).into());
+        let needs_target = !matches!(mount.kind, MountKind::Secret | MountKind::Ssh);
+        if target == Path::new("/") && (needs_target || !mount.target.is_empty()) {
+            return Err(
+                BuildError::InvalidMount("a mount needs a target other than /".into()).into(),
+            );
         }
         let input = match (mount.kind, options.origin().and_then(|it| sources.get(it))) {
             (MountKind::Secret, _) => find_secret(build, &mount)?,

@@ -85,6 +85,20 @@ impl StepRunner {
             .await
     }
 
+    /// Like [`run`](Self::run), in a sandbox that boots from `image`. `stage` gets only the changes.
+    pub(super) async fn run_on_image(
+        &self,
+        image: Image,
+        stage: &SharedStage,
+        mut lock: StepLock,
+        step: Step,
+    ) -> Result<()> {
+        Box::pin(self.run_in_sandbox(image, &mut lock, step, StepMounts::default())).await?;
+        stage
+            .run_blocking(|stage, reporter| Ok(stage.commit(lock, reporter)?))
+            .await
+    }
+
     /// Boots `image`, runs the step's commands, and writes their changes to the file of `lock`.
     /// Fails at the first command that fails.
     ///

@@ -113,10 +113,8 @@ fn words_expand_as_in_a_shell() {
 #[test]
 fn mistakes_name_cause_and_line() {
     for (text, reason) in [
-        (
-            "add https://git.test/a.git#v1 b",
-            "a git repository is not supported",
-        ),
+        ("add git@git.test:a.git#v1 b", "only over HTTP"),
+        ("ADD https://git.test/a.git?tag=v1 b", "#REF:DIRECTORY"),
         ("ADD --from=a b c", "ADD --from is not supported"),
         ("HEALTHCHECK true", "HEALTHCHECK CMD COMMAND"),
         (
@@ -127,7 +125,6 @@ fn mistakes_name_cause_and_line() {
         ("ONBUILD FROM b", "FROM cannot follow ONBUILD"),
         ("ONBUILD COPY a", "a source and a target"),
         ("&& make", "`&&` is not an instruction"),
-        ("RUN --mount=type=cache make", "needs a target"),
         ("RUN --mount=type=disk,dst=/c make", "type must be bind"),
         ("RUN --mount=taget=/c make", "no option `taget`"),
         ("RUN --mount=type=ssh,required make", "no SSH agent"),

@@ -12,6 +12,7 @@
 mod flags;
 #[cfg(feature = "fuzz")]
 pub(crate) mod fuzz;
+mod git_url;
 mod healthcheck;
 mod here_document;
 mod lines;
@@ -20,6 +21,7 @@ mod parser;
 mod patterns;
 mod words;
 
+pub(super) use self::git_url::GitUrl;
 pub(super) use self::here_document::HereDocument;
 use self::lines::Line;
 pub(super) use self::mount::{Mount, MountKind, MountOptions};
@@ -145,6 +147,7 @@ pub(super) struct CopyArguments {
     pub checksum: Option<String>,
     pub excludes: Vec<String>,
     pub parents: bool,
+    pub keeps_git_dir: bool,
     pub unpack: Option<bool>,
     /// The paths and URLs.
     pub sources: Vec<String>,
@@ -253,14 +256,6 @@ impl Dockerfile {
         }
         Ok(())
     }
-}
-
-/// Whether a source of an `ADD` is a git repository.
-pub(super) fn is_git_url(source: &str) -> bool {
-    let is_http = source.starts_with("http://") || source.starts_with("https://");
-    let address = source.split(['#', '?']).next().unwrap_or_default();
-    let has_git_scheme = ["git@", "git://", "ssh://"].map(|start| source.starts_with(start));
-    has_git_scheme.contains(&true) || (is_http && address.ends_with(".git"))
 }
 
 #[cfg(test)]

@@ -19,7 +19,8 @@ pub(in crate::build) enum MountKind {
     Ssh,
 }
 
-/// A mount, with its variables replaced. Text that is not given is empty.
+/// A mount, with its variables replaced. Text that is not given is empty, and an empty target is the
+/// working directory.
 ///
 /// The `Debug` output is part of a cache key.
 #[derive(Debug, Default)]
@@ -119,8 +120,6 @@ impl MountOptions {
             MountKind::Ssh if mount.required => {
                 return Err("a build has no SSH agent. Use HTTPS with a secret".into());
             }
-            MountKind::Ssh => {}
-            _ if mount.target.is_empty() => return Err("--mount needs a target".into()),
             _ => {}
         }
         Ok(mount)

@@ -3,8 +3,8 @@
 use super::flags::Flags;
 use super::here_document::{self, HereDocument};
 use super::{
-    Action, Argument, CopyArguments, Expander, MountOptions, Program, RunArguments, SCRIPT_PATH,
-    StageDefinition, abridged, healthcheck, is_git_url, words,
+    Action, Argument, CopyArguments, Expander, GitUrl, MountOptions, Program, RunArguments,
+    SCRIPT_PATH, StageDefinition, abridged, healthcheck, words,
 };
 
 /// Splits off the first word, whatever quotes it has.
@@ -165,7 +165,7 @@ impl<'a> InstructionParser<'a> {
         if copy.is_add {
             copy.checksum = flags.value("checksum")?;
             copy.unpack = flags.switch("unpack")?;
-            flags.switch("keep-git-dir")?;
+            copy.keeps_git_dir = flags.switch("keep-git-dir")? == Some(true);
         } else {
             copy.from = flags.value("from")?;
             copy.parents = flags.switch("parents")? == Some(true);
@@ -190,8 +190,8 @@ impl<'a> InstructionParser<'a> {
         for document in self.documents.iter().filter(|it| it.expands) {
             Expander::new(self.escape).check_document(&document.content())?;
         }
-        if copy.is_add && copy.sources.iter().any(|source| is_git_url(source)) {
-            return Err("ADD of a git repository is not supported. Use RUN git clone".into());
+        for source in copy.sources.iter().filter(|_| copy.is_add) {
+            GitUrl::parse(source)?;
         }
         Ok(copy)
     }

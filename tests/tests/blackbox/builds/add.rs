@@ -1,4 +1,4 @@
-//! The Dockerfile instruction `ADD`, which needs no guest.
+//! The Dockerfile instruction `ADD`, with the sources that need no guest.
 
 use belljar_tests::mocks::{Mock, reply};
 

@@ -205,7 +205,7 @@ fn mistakes_refused_before_any_step() {
     check(
         "\nADD git@a.test:b.git c",
         &[],
-        &["Dockerfile:4: ADD of a git repository"],
+        &["Dockerfile:4: ADD fetches a git repository only"],
     );
     check("", &["--secret", "id=a,src=b"], &["use --build-secret"]);
     check(

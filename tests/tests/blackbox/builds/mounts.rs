@@ -2,7 +2,7 @@
 
 use belljar_tests::mocks::Mock;
 
-use super::{StoredImage, build, user};
+use super::{StoredImage, build, build_on_small, user};
 use crate::images::User;
 
 const SECRET: &str = "made-up-0123456789-secret";
@@ -63,6 +63,18 @@ END
     user.write("src/input", "two\n");
     let layer = StoredImage::find(&user, &built().success()).top_layer();
     assert_eq!(layer["out/result"], format!("644 0:0 one\ntwo\n{rest}"));
+}
+
+/// A mount without a target covers the working directory, which cannot be the root.
+#[test]
+fn default_target() {
+    let user = user();
+    user.write("input", "found");
+    let run = "RUN --mount=type=bind cat input >/output";
+    let ran = build(&user, &format!("FROM small\n{run}")).output();
+    ran.assert_refused(&["Dockerfile:2", "a target other than /"]);
+    let layer = build_on_small(&user, &format!("WORKDIR /w\n{run}")).top_layer();
+    assert_eq!(layer["output"], "644 0:0 found");
 }
 
 /// A step that stores a secret, or only the token in it, gets no layer. Its logs lack the secret.

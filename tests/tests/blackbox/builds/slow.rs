@@ -2,10 +2,11 @@
 //!
 //! A step is one `setup` command or one `RUN`, whose changes are cached as an image layer.
 
+use belljar_tests::mocks::{Mock, git_backend};
 use belljar_tests::{TestCommand, tools};
 
 use super::dockerfile::STAGES;
-use super::{build, setup, user};
+use super::{StoredImage, build, setup, user};
 use crate::images::slow::real_registry::program;
 
 #[test]
@@ -107,4 +108,48 @@ fn kept_sandbox_keeps_its_image() {
         user.belljar(["logs", "kept"]).output().success(),
         "one\n".repeat(4)
     );
+}
+
+/// `ADD` checks out a tag, a directory and a branch, which it follows when that moves.
+#[test]
+fn add_of_git_repository() {
+    let user = user();
+    let git = "git -c user.name=a -c user.email=a@a.test";
+    user.host(&format!(
+        "git init -qb main ../a.git; cd ../a.git; mkdir sub; echo 1 >sub/file; git add .
+         {git} commit -qm 1; {git} tag -am 1 v1; echo 2 >sub/file; {git} commit -qam 2"
+    ));
+    let root = user.outside("");
+    let mock = Mock::start(move |request| git_backend(&root, request));
+    // git runs on `base`, which only the shared cache has.
+    let shared = |arguments: &[&str]| user.belljar(["image"]).args(arguments);
+    let build = |instruction: &str| {
+        user.write("Dockerfile", format!("FROM scratch\n{instruction}"));
+        let command = shared(&["build", "--allow=git.test", "--vmm", &tools::vmm()]);
+        mock.route(&["git.test"], command).output()
+    };
+    let layer = |instruction: &str| {
+        let id = build(instruction).success();
+        let save = shared(&["save", id.trim(), "-o", "../saved.tar"]);
+        save.output().success();
+        shared(&["rm", id.trim()]).output().success();
+        let import = user.image(["import", "../saved.tar", "--tag", "saved"]);
+        import.output().success();
+        StoredImage::find(&user, &id).top_layer()
+    };
+
+    let tagged = layer("ADD --keep-git-dir https://me:made-up@git.test/a.git#v1 /src");
+    assert_eq!(tagged["src/sub/file"], "644 0:0 1");
+    assert!(tagged.contains_key("src/.git/refs/tags/v1"));
+    assert!(tagged.values().all(|entry| !entry.contains("made-up")));
+    for number in [2, 3] {
+        let files = Vec::from_iter(layer("ADD https://git.test/a.git#main:sub /"));
+        assert_eq!(files, [("file".into(), format!("644 0:0 {number}"))]);
+        user.host(&format!(
+            "cd ../a.git; echo {} >sub/file; {git} commit -qam next",
+            number + 1
+        ));
+    }
+    build("ADD --checksum=0000000 https://git.test/a.git /")
+        .assert_refused(&["Dockerfile:2", "--checksum is 0000000"]);
 }
