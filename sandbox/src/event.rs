@@ -56,6 +56,8 @@ pub enum Event {
     /// A project's file should have a tool's version, and cannot be understood.
     VersionFileIgnored(Unreadable),
 
+    /// The dev container in this file has settings that need trust.
+    DevContainerNotTrusted(std::path::PathBuf),
     /// A build has reached a Dockerfile's `instruction`. With `cached`, an earlier result is
     /// reused.
     BuildInstruction { instruction: String, cached: bool },

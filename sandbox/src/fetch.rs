@@ -11,7 +11,7 @@ use belljar_supervisor::spec::{Boot, Storage};
 use belljar_supervisor::{Result, StoredSandbox};
 use tracing::{debug, info};
 
-use crate::build::{self, Layer, StepRunner, blocking};
+use crate::build::{self, DevContainerImage, Layer, StepRunner, blocking};
 use crate::event::{Event, Reporter, upgrade_base, with_host_packages};
 use crate::host_info::missing_packages;
 use crate::plan::Plan;
@@ -39,6 +39,11 @@ async fn fetch_and_build(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Bo
     if let Storage::Existing(name) = &spec.storage {
         return StoredSandbox::open(&spec.dirs, name)?.pinned_boot();
     }
+
+    let dev_container = match &plan.dev_container {
+        Some(container) => Some(DevContainerImage::fetch(container, plan, reporter).await?),
+        None => None,
+    };
 
     let mut layers = Vec::new();
     if spec.guest.purpose == (Purpose::Commands { docker: true }) {
@@ -88,7 +93,11 @@ async fn fetch_and_build(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Bo
         reporter.event(&Event::ToolsAdded(tools::used::in_image(&image)?));
     }
     info!(elapsed = ?started.elapsed(), layers = layers.len(), "the image and the kernel are ready");
-    Ok(kernel.with_image(image))
+    let mut boot = kernel.with_image(image);
+    if let Some(dev_container) = dev_container {
+        dev_container.configure(&mut boot.image_config);
+    }
+    Ok(boot)
 }
 
 /// Chooses the versions of the policy's tools, and reports the version files that are ignored.

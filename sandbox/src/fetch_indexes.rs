@@ -24,7 +24,10 @@ pub(crate) async fn fetch_indexes(mut plan: Plan, reporter: &Arc<dyn Reporter>) 
         .image
         .as_deref()
         .is_none_or(|it| it == BASE);
-    if !is_own {
+    if is_own {
+        // A project's variables must not pass for those of belljar's own image.
+        plan.dev_container = None;
+    } else {
         plan.spec.policy.tools.clear();
         plan.steps.policy.tools.clear();
     }

@@ -82,6 +82,10 @@ pub fn event(event: &Event) -> Vec<String> {
         Event::UnusedBuildArgument(name) => {
             format!("no ARG is named {name}, so its value is not used")
         }
+        Event::DevContainerNotTrusted(path) => format!(
+            "to review and allow what the dev container asks of this host: belljar trust --devcontainer={}",
+            belljar_sandbox::printable(path)
+        ),
         Event::CacheHasSecret { target, secret } => {
             format!("the cache at {target} is not kept, because the secret {secret} is in it")
         }

@@ -92,7 +92,7 @@ pub(crate) async fn build_image(
     let store = Store::open(&dirs.cache)?;
     let mut runner = StepRunner::new(plan.steps.clone(), store.clone(), reporter);
     runner.streams_output = request.shows_output;
-    runner.reports_emulation = plan.falls_back_to_emulation().into();
+    runner.reports_emulation = (plan.falls_back_to_emulation() && !request.is_implicit).into();
     let mut build = Build {
         context: Arc::new(context),
         expander: Expander::new(file.escape),

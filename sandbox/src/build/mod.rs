@@ -12,6 +12,7 @@ mod chmod;
 mod context;
 mod copy;
 mod copy_steps;
+mod dev_container;
 mod dockerfile;
 mod error;
 mod ignore;
@@ -30,6 +31,7 @@ mod tool_copy;
 mod tool_layers;
 
 pub(crate) use self::boot::{fetch_kernel, probe_backend};
+pub(crate) use self::dev_container::DevContainerImage;
 pub use self::dockerfile::Mistake;
 #[cfg(feature = "fuzz")]
 pub(crate) use self::dockerfile::fuzz;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Diagnostic, printable};
+use crate::{Details, Diagnostic, printable};
 
 /// Why a `devcontainer.json` cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +36,13 @@ impl Diagnostic for Error {
             Self::LeadsOut(_) => "devcontainer_leads_out",
             Self::BuildNeedsTrust(_) => "devcontainer_needs_trust",
             Self::FileHidden(_) => "devcontainer_file_hidden",
+        }
+    }
+
+    fn details(&self) -> Details {
+        match self {
+            Self::BuildNeedsTrust(path) => Details::default().with("path", printable(path)),
+            _ => Details::default(),
         }
     }
 }

@@ -10,6 +10,7 @@ mod error;
 mod json;
 mod mounts;
 mod reader;
+mod startup;
 mod trust;
 mod variables;
 
@@ -22,6 +23,7 @@ use belljar_supervisor::real_path;
 use belljar_supervisor::spec::{Publish, Volume};
 
 pub use self::error::Error;
+pub(crate) use self::startup::METADATA_LABEL;
 pub use self::variables::HostVariables;
 use crate::Result;
 

@@ -8,6 +8,7 @@
 //! [`blockers`](Plan::blockers): it stops a start, but the policy can still be shown.
 
 mod credentials;
+mod dev_container;
 mod environment;
 mod files_only;
 mod git;
@@ -34,6 +35,7 @@ use tracing::debug;
 pub(crate) use self::files_only::reduce_to_files;
 pub(crate) use self::step::StepPlanner;
 use crate::config;
+use crate::devcontainer::DevContainer;
 use crate::download_cache;
 use crate::event::Event;
 use crate::host_info::HostInfo;
@@ -52,6 +54,8 @@ pub struct Plan {
     pub(crate) events: Vec<Event>,
     /// The recipe, which says how to install the coding agent in the image.
     pub(crate) recipe: Option<Recipe>,
+    /// The dev container, which says how to get the image and what runs before the command.
+    pub(crate) dev_container: Option<DevContainer>,
     /// Plans the sandboxes that build this one's image.
     pub(crate) steps: StepPlanner,
 }
@@ -115,6 +119,14 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
             Some(applied)
         }
     };
+    let dev_container = dev_container::apply(
+        &mut request,
+        &mut policy,
+        recipe.as_ref(),
+        host,
+        &mut notices,
+        &mut events,
+    )?;
     secrets::remove_secret_env(&mut request.env, &policy, host);
 
     let machine = machine::plan(&request.machine, &policy, host)?;
@@ -168,6 +180,7 @@ pub(crate) fn plan(mut request: Request, host: &HostInfo) -> Result<Plan> {
         blockers,
         events,
         recipe: recipe.map(|applied| applied.recipe),
+        dev_container,
         steps: StepPlanner::new(request, policy, host.clone()),
     })
 }
@@ -251,6 +264,7 @@ fn plan_shares(request: &Request, policy: &Policy, recipe: Option<&AppliedRecipe
         download_record: download_cache::record_path(&request.workspace, policy)
             .filter(|_| !request.no_download_caches),
         volumes: volumes.collect(),
+        workspace_alias: request.workspace_alias.clone(),
         masked_source: request.masked_source.clone().map(|dir| MaskedSource {
             dir,
             rules: policy.files.clone(),

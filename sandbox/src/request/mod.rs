@@ -25,8 +25,12 @@ pub(crate) struct Request {
     /// The directory that the user is in, as an absolute path that may have symlinks.
     pub start_dir: Option<PathBuf>,
     pub no_git_config: bool,
+    /// A second path in the guest for the workspace.
+    pub workspace_alias: Option<PathBuf>,
     pub policy: PolicySource,
     pub recipe: Option<RecipeSource>,
+    /// A `devcontainer.json` or a directory that has one, relative to the workspace.
+    pub dev_container: Option<PathBuf>,
     pub command: Vec<OsText>,
     pub env: Vec<(OsText, OsText)>,
     pub workdir: Option<OsText>,

@@ -46,6 +46,7 @@ struct StoredFiles {
     no_undo: bool,
     /// Without them, the sandbox has its caches on its own disk, and nothing may hide those.
     download_caches: bool,
+    workspace_alias: Option<PathBuf>,
 }
 
 /// The fields of an [`AppliedRecipe`], if there is an `agent`.
@@ -81,6 +82,7 @@ impl StoredRequest {
                 review: request.review,
                 no_undo: request.no_undo,
                 download_caches: !request.no_download_caches,
+                workspace_alias: request.workspace_alias,
             },
             network: request.network,
             recipe: recipe.unwrap_or_default(),
@@ -145,6 +147,8 @@ impl StoredRequest {
             no_undo: self.files.no_undo,
             no_download_caches: !self.files.download_caches,
             masked_source: None,
+            dev_container: None,
+            workspace_alias: self.files.workspace_alias,
             volumes: self.files.volumes,
             network: self.network,
         }

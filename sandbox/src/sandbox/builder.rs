@@ -120,6 +120,14 @@ impl Builder {
         self
     }
 
+    /// Takes the image, the user, the variables and the commands from a
+    /// [dev container](crate::devcontainer). `path` is its file or a directory that has one, relative
+    /// to the workspace. The lifecycle commands run as the first part of the main command.
+    pub fn dev_container(mut self, path: impl Into<PathBuf>) -> Self {
+        self.request.dev_container = Some(path.into());
+        self
+    }
+
     /// Gives the guest a Docker engine of its own, even if the policy does not ask for one.
     pub fn docker(mut self, docker: bool) -> Self {
         self.request.docker = docker;

@@ -82,6 +82,8 @@ pub struct Shares {
     pub download_record: Option<PathBuf>,
     /// The user's volumes, with absolute sources.
     pub volumes: Vec<Volume>,
+    /// A second path in the guest for the workspace, with all that is mounted in it.
+    pub workspace_alias: Option<PathBuf>,
     /// Set if the workspace is a copy that is already masked.
     pub masked_source: Option<MaskedSource>,
 }

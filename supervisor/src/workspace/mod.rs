@@ -45,6 +45,8 @@ pub(crate) struct Workspace {
     host: Host,
     masked_files: Arc<MaskedFiles>,
     sandbox_dir: PathBuf,
+    /// The workspace's path, and its second one in the guest.
+    alias: Option<(PathBuf, PathBuf)>,
     leftovers: Leftovers,
     events: EventSink,
 }
@@ -89,7 +91,12 @@ impl Workspace {
         for outer_git in host.mounts().iter().filter(|mount| mount.name == "git") {
             spec.dirs.record_shared(&outer_git.target)?;
         }
+        let alias = spec
+            .shares
+            .as_ref()
+            .and_then(|it| it.workspace_alias.clone());
         let workspace = Self {
+            alias: alias.map(|alias| (spec.workspace.clone(), alias)),
             masked_files: masked::for_proxy(spec, &host)?,
             host,
             sandbox_dir: dir.path().into(),
@@ -112,17 +119,24 @@ impl Workspace {
 
     /// Returns what the guest agent has to mount.
     pub fn mounts(&self) -> Vec<Mount> {
-        let mounts = self.host.mounts().iter();
-        mounts
-            .map(|mount| Mount {
+        let aliased = self.host.mounts().iter().filter_map(|mount| {
+            let (workspace, alias) = self.alias.as_ref()?;
+            let inside = mount.target.strip_prefix(workspace).ok()?;
+            Some(Mount {
                 name: mount.name.clone(),
-                target: match mount.target.strip_prefix(GUEST_HOME) {
-                    Ok(in_home) => Path::new("~").join(in_home).into(),
-                    Err(_) => mount.target.clone().into(),
-                },
+                target: PathBuf::from_iter(alias.iter().chain(inside)).into(),
                 readonly: mount.readonly,
             })
-            .collect()
+        });
+        let mounts = self.host.mounts().iter().map(|mount| Mount {
+            name: mount.name.clone(),
+            target: match mount.target.strip_prefix(GUEST_HOME) {
+                Ok(in_home) => Path::new("~").join(in_home).into(),
+                Err(_) => mount.target.clone().into(),
+            },
+            readonly: mount.readonly,
+        });
+        aliased.chain(mounts).collect()
     }
 
     /// Starts telling `guest` about the host's edits, and deletes the earlier runs' copies of the

@@ -7,7 +7,9 @@ mod policy;
 mod process;
 mod project;
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 use belljar::policy::Document;
 use belljar::{Builder, Dirs, PolicyFiles, Sandbox};
 use clap::Args;
@@ -43,6 +45,9 @@ struct ImageFlags {
     /// The image to run: a registry reference, oci:DIR, or the path of a tar file [default: base]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
+    /// Take the image, user, variables, ports and create commands from the project's devcontainer.json
+    #[arg(long, value_name = "PATH", require_equals = true)]
+    devcontainer: Option<Option<PathBuf>>,
     /// Add a toolchain: node, python, rust, go, java or cc, with an optional version, as in python@3.12
     #[arg(long, value_name = "NAME[@VERSION]", value_delimiter = ',')]
     tool: Vec<String>,
@@ -97,7 +102,19 @@ impl SandboxFlags {
         if let Some(user) = &self.process.user {
             builder = builder.user(user);
         }
+        if let Some(path) = &self.image.devcontainer {
+            builder = builder.dev_container(dev_container_path(path)?);
+        }
         builder = self.files.apply(self.project.apply(builder))?;
         Ok(self.network.apply(builder))
+    }
+}
+
+/// Returns the path that `--devcontainer` gives, from the current directory. Without one, returns
+/// the relative path of the workspace itself.
+pub fn dev_container_path(value: &Option<PathBuf>) -> Result<PathBuf> {
+    match value {
+        Some(path) => std::path::absolute(path).context("--devcontainer"),
+        None => Ok(".".into()),
     }
 }

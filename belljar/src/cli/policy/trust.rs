@@ -4,16 +4,18 @@
 //! Its *widenings* are the settings that give the guest more access, such as an allowed host. They
 //! apply only after the user has trusted the file, and until the file changes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use belljar::config::{PROJECT_FILE, Project};
+use belljar::devcontainer::DevContainer;
 use belljar::policy::{Notice, NoticeKind};
 use belljar::{Dirs, printable};
 use clap::Args;
 
 use super::trust_image;
 use crate::command_error::CommandError;
+use crate::flags::dev_container_path;
 use crate::{console, output};
 
 #[derive(Args)]
@@ -30,6 +32,14 @@ pub struct Trust {
     /// Trust the package sources that this image names, for the preset `packages`
     #[arg(long, value_name = "IMAGE", conflicts_with = "json")]
     image: Option<String>,
+    /// Trust the project's devcontainer.json instead
+    #[arg(
+        long,
+        value_name = "PATH",
+        require_equals = true,
+        conflicts_with = "image"
+    )]
+    devcontainer: Option<Option<PathBuf>>,
 }
 
 impl Trust {
@@ -43,6 +53,9 @@ impl Trust {
             Some(image) if self.revoke => return trust_image::revoke(dirs, image),
             Some(image) => return trust_image::trust(dirs, image, self.yes),
             None => {}
+        }
+        if let Some(path) = &self.devcontainer {
+            return self.trust_dev_container(dirs, current_dir, &dev_container_path(path)?);
         }
         if self.revoke {
             Project::distrust(dirs, current_dir)?;
@@ -72,6 +85,41 @@ impl Trust {
                 return Ok(1);
             }
             project.trust(dirs)?;
+        }
+        output::message("trusted, until the file is next changed");
+        Ok(0)
+    }
+
+    /// Like [`run`](Self::run), for the dev container that `given` names. `--revoke` applies to all
+    /// of the project's.
+    fn trust_dev_container(&self, dirs: &Dirs, current_dir: &Path, given: &Path) -> Result<u8> {
+        if self.revoke {
+            DevContainer::distrust(dirs, current_dir)?;
+            output::message("no dev container is trusted here");
+            return Ok(0);
+        }
+        let container =
+            DevContainer::read(current_dir, &DevContainer::locate(current_dir, given)?)?;
+        let path = printable(&container.path);
+        let must_ask = !self.yes && !container.is_trusted(dirs) && console::can_prompt();
+        if container.widenings.is_empty() && !self.json {
+            output::line(format!("{path} asks nothing of this host."))?;
+        } else if !self.json {
+            output::line(format!("With trust, {path} gets:"))?;
+            for notice in &container.widenings {
+                let line = notice.origin.line.unwrap_or(1);
+                output::line(format!("  line {line}: {}", notice.text))?;
+            }
+        } else if must_ask {
+            output::json(&container.widenings)?;
+        }
+        if must_ask && !console::confirm("trust it?") {
+            output::message("nothing has changed");
+            return Ok(1);
+        }
+        container.trust(dirs)?;
+        if self.json && !must_ask {
+            output::json(&container.widenings)?;
         }
         output::message("trusted, until the file is next changed");
         Ok(0)

@@ -66,6 +66,12 @@ pub(super) fn next_step(report: &ErrorReport) -> Option<String> {
         "dockerfile_names_image_path" => {
             "Give it a name with: belljar image import PATH --tag NAME".into()
         }
+        "devcontainer_ambiguous" => "Choose one with --devcontainer=PATH".into(),
+        "devcontainer_needs_trust" => format!(
+            "To allow it: belljar trust --devcontainer={}",
+            detail("path")?
+        ),
+        "devcontainer_file_hidden" => "To see the rule: belljar policy check PATH".into(),
         "build_download_failed" => format!("To allow it: --allow {}", detail("rule")?),
         "build_secret_missing" => {
             format!("Give it with --build-secret id={},src=FILE", detail("id")?)

@@ -3,6 +3,7 @@
 
 mod add;
 mod copy;
+mod dev_container;
 mod dockerfile;
 mod mounts;
 mod setup;

@@ -63,7 +63,9 @@ fn collect_commands(scratch: &Scratch, words: &[&str], lines: &mut Lines) {
             .filter(|line| !line.starts_with("       "));
         for entry in entries.filter_map(|line| line.trim().split("  ").next()) {
             if entry.starts_with('-') {
-                let flags = entry.split([' ', ',']).filter(|word| word.starts_with('-'));
+                let flags = entry
+                    .split([' ', ',', '['])
+                    .filter(|word| word.starts_with('-'));
                 let value = if entry.contains('<') { " VALUE" } else { "" };
                 lines.extend(
                     flags.map(|flag| format!("{command} {}{value}", flag.trim_end_matches('.'))),
