@@ -35,7 +35,7 @@ pub mod tree;
 pub use messages::*;
 
 /// The version of this protocol. Increase it whenever the encoding of a message changes.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// The vsock port on which the supervisor accepts connections.
 pub const PORT: u32 = 1024;
