@@ -86,7 +86,9 @@ fn take_documents<'a>(
                 break;
             }
             let name = abridged(&document.name);
-            return Err(format!("the here-document has no end. Add the line {name}"));
+            return Err(format!(
+                "the here-document has no end. Add the line {name}, with no spaces around it"
+            ));
         };
         let body = lines.by_ref().take(length);
         document.body = body.flat_map(|(_, line)| [line, "\n"]).collect();
