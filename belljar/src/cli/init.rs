@@ -50,10 +50,7 @@ impl Init {
     pub fn run(self, dirs: &Dirs) -> Result<u8> {
         let directory = std::env::current_dir().context("cannot find the current directory")?;
         let mut proposal = scaffold::propose(dirs, &directory)?;
-        for ignored in &proposal.ignored {
-            let (file, cause) = (printable(&ignored.file), &ignored.cause);
-            output::message(&format!("warning: {file}: {cause}"));
-        }
+        print_warnings(&proposal);
         if proposal.settings.is_empty() {
             bail!(
                 "{} has no manifest that belljar knows, such as package.json, pyproject.toml, \
@@ -112,9 +109,31 @@ impl Init {
 pub fn suggestion(dirs: &Dirs) -> Option<String> {
     let manifest = scaffold::first_manifest_once(dirs, &std::env::current_dir().ok()?)?;
     Some(format!(
-        "this project has a {manifest} and no {PROJECT_FILE}. To give the guest its tools and \
-         packages, run `belljar init`"
+        "this project has {} and no {PROJECT_FILE}. To give the guest its tools and packages, run \
+         `belljar init`",
+        printable(manifest)
     ))
+}
+
+/// Prints what the proposal leaves out.
+fn print_warnings(proposal: &Proposal) {
+    for ignored in &proposal.ignored {
+        let file = printable(&ignored.file);
+        output::message(&format!("warning: {file}: {}", ignored.cause));
+    }
+    for (tool, manifest) in &proposal.missing_tools {
+        output::message(&format!(
+            "warning: {}: belljar has no tool for {tool}. Install it with a `setup` command in \
+             {PROJECT_FILE}, or choose an `image` that has it",
+            printable(manifest)
+        ));
+    }
+    for key in &proposal.full_lists {
+        output::message(&format!(
+            "warning: the project names more values for `{key}` than are proposed. Add the others \
+             to {PROJECT_FILE} if you need them"
+        ));
+    }
 }
 
 /// Asks about each kind of setting that the project's own files chose.

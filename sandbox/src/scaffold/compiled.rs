@@ -1,6 +1,8 @@
 //! What the build files of Rust, Go, Java and C projects say.
 //!
-//! Only intermediate files are local, since the user expects the finished program on the host.
+//! The user expects a finished program or archive on the host, so only intermediate files are
+//! local. The build directories of CMake and Meson are the exception: they record the compiler that
+//! configured them, so the host and the guest each need their own.
 
 use super::findings::Findings;
 use super::tree::Directory;

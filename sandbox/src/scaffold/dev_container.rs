@@ -22,7 +22,7 @@ pub(super) struct Settings {
     pub tools: Vec<&'static str>,
     /// The ports, variables and mounts.
     pub others: Vec<Setting>,
-    /// A cause for each variable or mount that a policy cannot express.
+    /// A cause for each setting that belljar ignores, or that a policy cannot express.
     pub left_out: Vec<String>,
 }
 
@@ -33,14 +33,15 @@ pub(super) fn read(workspace: &Path, path: &Path, name: &str) -> Result<Settings
     let mark = |name: &str| (name != "USERPROFILE").then(|| format!("{MARK}{name}{MARK}"));
     let marked = DevContainer::read_with(workspace, path, &mark)?;
 
-    let has_feature = |tool: &&str| {
-        let mut ids = plain.features.iter();
-        ids.any(|id| id.rsplit('/').next().and_then(|it| it.split(':').next()) == Some(*tool))
-    };
+    let features = plain.features.iter();
+    let features = Vec::from_iter(features.filter_map(|id| Some((id, tool_of_feature(id)?))));
+    // A feature that becomes a tool is not left out.
+    let is_left_out = |text: &String| features.iter().all(|(id, _)| !text.contains(*id));
+    let unsupported = plain.unsupported.iter().map(|it| it.text.to_string());
     let mut settings = Settings {
-        tools: TOOL_FEATURES.into_iter().filter(has_feature).collect(),
+        tools: features.iter().map(|&(_, tool)| tool).collect(),
         others: Vec::new(),
-        left_out: Vec::new(),
+        left_out: unsupported.filter(is_left_out).collect(),
     };
     for port in &plain.ports {
         let (host, guest) = (port.host, port.guest);
@@ -71,6 +72,12 @@ pub(super) fn read(workspace: &Path, path: &Path, name: &str) -> Result<Settings
         }
     }
     Ok(settings)
+}
+
+/// Returns the tool that a feature such as `HOST/features/node:1` installs.
+fn tool_of_feature(id: &str) -> Option<&'static str> {
+    let name = id.rsplit('/').next()?.split(':').next()?;
+    TOOL_FEATURES.into_iter().find(|&tool| tool == name)
 }
 
 fn is_variable_name(name: &str) -> bool {

@@ -6,8 +6,12 @@ use super::findings::Findings;
 use super::tree::Directory;
 
 const MANIFEST: &str = "package.json";
+/// Bun is not one of the tools, but its makers publish it as an npm package.
+const BUN: &str = "npx --yes bun";
 
-pub(super) const LOCK_FILES: [&str; 4] = [
+pub(super) const LOCK_FILES: [&str; 6] = [
+    "bun.lock",
+    "bun.lockb",
     "pnpm-lock.yaml",
     "yarn.lock",
     "package-lock.json",
@@ -49,7 +53,8 @@ pub(super) fn describe(directory: &Directory) -> Findings {
     let lock_file = directory.first(&LOCK_FILES);
     add_commands(directory, &manifest, lock_file, &mut found);
 
-    if let Some(lock_file) = lock_file {
+    // Bun's older lock file is binary.
+    if let Some(lock_file) = lock_file.filter(|&name| name != "bun.lockb") {
         let text = directory.text(lock_file);
         if NATIVE_INSTALLERS.iter().any(|name| text.contains(name)) {
             found.tool("cc", lock_file);
@@ -84,13 +89,14 @@ fn add_commands(
     let is_pnpm_workspace = directory.has("pnpm-workspace.yaml");
     let (manager, file) = match (name, lock_file) {
         ("npm" | "pnpm" | "yarn", _) => (name, MANIFEST),
+        ("bun", _) | (_, Some("bun.lock" | "bun.lockb")) => (BUN, MANIFEST),
         (_, Some(file @ "pnpm-lock.yaml")) => ("pnpm", file),
         (_, Some(file @ "yarn.lock")) => ("yarn", file),
         _ if is_pnpm_workspace => ("pnpm", "pnpm-workspace.yaml"),
         _ => ("npm", MANIFEST),
     };
-    if manager != "npm" {
-        // A start reads versions only from the top of the project.
+    if ["pnpm", "yarn"].contains(&manager) {
+        // A start at the top of the project reads no subdirectory's version.
         let version = version.split('+').next().unwrap_or_default();
         let is_needed = !directory.path.as_os_str().is_empty() && name == manager;
         let is_plain = version.split('.').all(|it| it.parse::<u32>().is_ok());
@@ -101,7 +107,7 @@ fn add_commands(
         }
     }
 
-    let has_npm_lock = directory.first(&LOCK_FILES[2..]).is_some();
+    let has_npm_lock = directory.has("package-lock.json") || directory.has("npm-shrinkwrap.json");
     if manager == "npm" && has_npm_lock {
         found.command("npm ci");
     } else {
@@ -114,7 +120,9 @@ fn add_commands(
     let is_yarn_1 = !directory.has(".yarnrc.yml");
     match manager {
         _ if script.is_some_and(|it| !it.contains("no test specified")) => {
-            found.command(&format!("{manager} test"));
+            // `bun test` would ignore the script.
+            let verb = if manager == BUN { "run test" } else { "test" };
+            found.command(&format!("{manager} {verb}"));
         }
         "pnpm" if is_pnpm_workspace => found.command("pnpm --recursive test"),
         "npm" if has_workspaces => found.command("npm test --workspaces --if-present"),

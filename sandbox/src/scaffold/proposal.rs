@@ -1,5 +1,6 @@
 //! The settings that are proposed for a project, and their text as a policy file.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -36,6 +37,10 @@ pub struct Proposal {
     pub dev_container: Option<PathBuf>,
     /// The files, or parts of files, that were ignored.
     pub ignored: Vec<Unreadable>,
+    /// The tools that the project uses and that have no tool file, each with its manifest.
+    pub missing_tools: Vec<(&'static str, PathBuf)>,
+    /// The keys for which the project names more values than are proposed.
+    pub full_lists: BTreeSet<&'static str>,
 }
 
 /// The commands for one part of a project.
@@ -87,6 +92,12 @@ pub(super) enum Key {
 }
 
 impl Key {
+    /// Returns the key's name, or its table's if the table is the list.
+    pub(super) fn name(self) -> &'static str {
+        let (table, name, _) = self.parts();
+        if name.is_empty() { table } else { name }
+    }
+
     /// Returns the key's table, its name and the comment above it.
     fn parts(self) -> (&'static str, &'static str, &'static str) {
         match self {
@@ -212,10 +223,15 @@ impl Proposal {
 
     /// Adds `setting`, unless its key has that value already.
     pub(super) fn add(&mut self, setting: Setting) {
-        let is_same = |other: &Setting| other.key == setting.key && other.value == setting.value;
-        if !self.settings.iter().any(is_same) {
+        if !self.has(&setting) {
             self.settings.push(setting);
         }
+    }
+
+    /// Whether the setting's key has that value.
+    pub(super) fn has(&self, setting: &Setting) -> bool {
+        let is_same = |other: &Setting| other.key == setting.key && other.value == setting.value;
+        self.settings.iter().any(is_same)
     }
 }
 

@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::proposal::Key;
 use super::survey::read_project;
+use super::tree::Tree;
 use super::*;
 use crate::Dirs;
 
@@ -141,6 +142,10 @@ const PROJECTS: &[(Files, &str)] = &[
             ),
         ],
         r"node pnpm | .turbo/ /apps/my\ web/.next/ | 3001 5173 | pnpm install; pnpm --recursive test",
+    ),
+    (
+        &[("package.json", TESTED), ("bun.lockb", "\0")],
+        "node |  |  | npx --yes bun install; npx --yes bun run test",
     ),
     // Python
     (
@@ -330,7 +335,7 @@ fn dev_container_settings() {
     let text = r#"{ // a comment
         "image": "images.test/a",
         "features": { "features.test/all/node:1": {}, "features.test/all/other:1": {} },
-        "forwardPorts": [3000, 5432],
+        "forwardPorts": [3000, 5432, "db:5432"],
         "containerEnv": { "A": "old", "B": "${localEnv:MINE}", "a\nb": "c" },
         "remoteEnv": { "A": "x\"\n[network]", "PATH": "${containerEnv:PATH}:/a", "C": "a${localEnv:MINE}" },
         "mounts": [
@@ -344,7 +349,9 @@ fn dev_container_settings() {
     assert_eq!(summary(&proposal), "node |  | 3000 | ");
     let policy = policy_of(&proposal);
     assert!(policy.env.is_empty() && policy.volumes.is_empty() && policy.image.is_none());
-    assert_eq!(proposal.ignored.len(), 5, "{:?}", proposal.ignored);
+    let causes = Vec::from_iter(proposal.ignored.iter().map(|it| it.cause.as_str()));
+    assert_eq!(causes.len(), 7, "{causes:?}");
+    assert!(causes[0].contains("all/other:1") && causes[1].contains("db:5432"));
     for (access, expected) in [
         (Access::Port, &["5432"][..]),
         (
@@ -366,7 +373,13 @@ fn dev_container_settings() {
 fn text_stays_text() {
     let breakout = "\"]\nvolumes = ['..:x']\n\u{1b}[2J\u{202e}";
     let version = serde_json::json!({ "packageManager": format!("pnpm@{breakout}") });
+    let dev_container = serde_json::json!({
+        breakout: 1,
+        "containerEnv": { "A": breakout },
+        "mounts": [{ "type": "bind", "source": "/a\n\u{1b}\u{202e}", "target": "/b" }],
+    });
     let fixture = Fixture::new(&[
+        (".devcontainer.json", &dev_container.to_string()),
         (&format!("a{breakout}/go.mod"), ""),
         (&format!("requirements{breakout}.txt"), ""),
         ("web/package.json", &version.to_string()),
@@ -378,12 +391,13 @@ fn text_stays_text() {
         summary(&proposal),
         "python node pnpm |  |  | in web; pnpm install"
     );
-    let text = proposal.to_toml();
+    let mut text = proposal.to_toml();
+    text.extend(proposal.ignored.iter().map(|it| it.cause.as_str()));
     assert!(
         text.chars().all(|c| c == '\n' || (' '..='~').contains(&c)),
         "{text:?}"
     );
-    assert!(!text.contains("\nvolumes"), "{text}");
+    assert!(!text.contains("\nvolumes = ['"), "{text}");
 }
 
 #[test]
@@ -432,16 +446,55 @@ fn encodings_and_mistakes() {
     assert_eq!(proposal.ignored[0].cause, "line 2 is not valid JSON");
 }
 
+/// What does not fit in the proposal is named, and not dropped silently.
+#[test]
+fn omissions_are_named() {
+    let ports = serde_json::json!({ "forwardPorts": Vec::from_iter(7000..7021) });
+    let proposal = Fixture::new(&[
+        (".devcontainer.json", &ports.to_string()),
+        ("package.json", "{}"),
+        (".nvmrc", "20"),
+        ("old-ui/package.json", "{}"),
+        ("old-ui/package-lock.json", "{}"),
+        ("old-ui/.nvmrc", "14"),
+        ("api/Gemfile", ""),
+    ])
+    .propose();
+    assert_eq!(offers(&proposal, Access::Port).len(), 20);
+    assert_eq!(Vec::from_iter(proposal.full_lists.clone()), ["publish"]);
+    assert_eq!(proposal.missing_tools, [("ruby", "api/Gemfile".into())]);
+    assert!(proposal.to_toml().contains(".nvmrc: 20, but other"));
+}
+
+#[test]
+fn reading_has_a_budget() {
+    let fixture = Fixture::new(&[("a", "12345"), ("b", "12345"), ("c", "1")]);
+    let tree = Tree::open(&fixture.project).unwrap();
+    tree.budget.set(8);
+    let top = tree.list(PathBuf::new(), usize::MAX).unwrap();
+    assert_eq!(["a", "b", "c"].map(|it| top.text(it)), ["12345", "", "1"]);
+    assert!(tree.unreadable()[0].cause.contains("too large"));
+}
+
 #[test]
 fn suggested_once() {
-    let fixture = Fixture::new(&[("README.md", "")]);
-    let suggest =
-        |directory: &str| first_manifest_once(&fixture.dirs, &fixture.project.join(directory));
-    assert_eq!(suggest(""), None);
-    fixture.write("go.mod", "");
-    assert_eq!(suggest(""), Some("go.mod"));
-    assert_eq!(suggest(""), None);
-    fixture.write("belljar.toml", "");
-    fixture.write("web/package.json", "");
-    assert_eq!(suggest("web"), None);
+    let rows: &[(Files, Option<&str>)] = &[
+        (&[("go.mod", "")], Some("go.mod")),
+        (&[("Makefile", "CFLAGS = -O2")], Some("Makefile")),
+        (&[("web/package.json", "")], Some("web/package.json")),
+        (&[("Makefile", "all:"), ("docs/requirements.txt", "")], None),
+        (&[("clone/.git", ""), ("clone/go.mod", "")], None),
+        (&[("go.mod", ""), ("belljar.toml", "")], None),
+        (&[("go.mod", ""), ("../belljar.toml", "")], None),
+    ];
+    for (files, expected) in rows {
+        let fixture = Fixture::new(&[]);
+        let suggest = || first_manifest_once(&fixture.dirs, &fixture.project);
+        assert_eq!(suggest(), None);
+        for (name, text) in *files {
+            fixture.write(name, text);
+        }
+        assert_eq!(suggest(), expected.map(PathBuf::from), "{files:?}");
+        assert_eq!(suggest(), None, "{files:?}");
+    }
 }

@@ -66,6 +66,18 @@ pub(super) const ECOSYSTEMS: [Ecosystem; 7] = [
     },
 ];
 
+/// The manifests of other languages, each with the name that a user's own tool file would have.
+const OTHER_MANIFESTS: [(&str, &str); 8] = [
+    ("Gemfile", "ruby"),
+    ("Package.swift", "swift"),
+    ("build.sbt", "sbt"),
+    ("build.zig", "zig"),
+    ("composer.json", "php"),
+    ("deno.json", "deno"),
+    ("mix.exs", "elixir"),
+    ("pubspec.yaml", "dart"),
+];
+
 /// Reads the project in `directory`, and returns a policy for it. The policy has no settings if
 /// nothing was recognised. This asks the host's package managers for their indexes.
 ///
@@ -165,6 +177,14 @@ pub(super) fn read_project(
 
     proposal.ignored = tree.unreadable();
     add_dev_container(&mut proposal, &mut tools, workspace);
+    for (manifest, name) in OTHER_MANIFESTS {
+        if tools.0.iter().all(|tool| tool.name != name)
+            && let Some(directory) = directories.iter().find(|it| it.has(manifest))
+        {
+            let file = directory.path.join(manifest);
+            proposal.missing_tools.push((name, file));
+        }
+    }
     for tool in tools.0 {
         proposal.add(tool.into_setting());
     }
@@ -231,6 +251,8 @@ fn add_limited(proposal: &mut Proposal, setting: Setting) {
     let settings = proposal.settings.iter();
     if settings.filter(|other| other.key == setting.key).count() < MAX_VALUES {
         proposal.add(setting);
+    } else if !proposal.has(&setting) {
+        proposal.full_lists.insert(setting.key.name());
     }
 }
 
@@ -240,7 +262,7 @@ struct Tools(Vec<ToolUse>);
 
 struct ToolUse {
     name: String,
-    /// The versions that subdirectories require.
+    /// The versions that the project's directories require.
     versions: BTreeSet<String>,
     /// Whether the top of the project uses the tool, in which case its own files choose the version.
     is_top: bool,
@@ -272,16 +294,14 @@ impl Tools {
 }
 
 impl ToolUse {
-    /// A start reads versions only from the top of the project, so a subdirectory's is written out.
+    /// A start at the top of the project reads no subdirectory's version, so that is written out.
     fn into_setting(mut self) -> Setting {
-        match self.versions.first() {
-            Some(version) if !self.is_top && self.versions.len() == 1 => {
-                self.name += &format!("@{version}");
-            }
-            Some(_) if !self.is_top => {
-                self.reason += ", but other directories ask for other versions"
-            }
-            _ => {}
+        if self.versions.len() > 1 {
+            self.reason += ", but other directories ask for other versions";
+        } else if let Some(version) = self.versions.first()
+            && !self.is_top
+        {
+            self.name += &format!("@{version}");
         }
         Setting::new(Key::Tools, self.name, &self.reason)
     }

@@ -1,6 +1,6 @@
 //! Lists and reads a project's files, without leaving its directory.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
@@ -16,11 +16,15 @@ use tracing::debug;
 use crate::tools::{self, Unreadable, Wanted};
 use crate::{Dirs, Result, files, printable};
 
-/// Lock files can be large.
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_LOCK_FILE_BYTES: u64 = 64 << 20;
+/// The limit on all files together. Symlinks can make one large file stand for thousands.
+const MAX_TOTAL_BYTES: u64 = 512 << 20;
 /// This is deep enough for `packages/@scope/name`.
 const MAX_DEPTH: usize = 3;
 const MAX_DIRECTORIES: usize = 5000;
+/// The most files that are named as unreadable.
+const MAX_REPORTS: usize = 20;
 
 /// The directories whose manifests are not the project's own, or are not needed to test it.
 const SKIPPED: &str = "__fixtures__ __tests__ bench benches benchmark benchmarks build ci contrib \
@@ -32,6 +36,8 @@ const SKIPPED: &str = "__fixtures__ __tests__ bench benches benchmark benchmarks
 pub(super) struct Tree {
     root: OwnedFd,
     unreadable: RefCell<Vec<Unreadable>>,
+    /// How many more bytes may be read.
+    pub budget: Cell<u64>,
 }
 
 /// The project's directory, or one beneath it.
@@ -49,27 +55,27 @@ impl Tree {
         Ok(Self {
             root: rustix::fs::open(path, flags, Mode::empty())?,
             unreadable: RefCell::default(),
+            budget: Cell::new(MAX_TOTAL_BYTES),
         })
     }
 
     /// Returns the directories that may hold a part of the project, each after its parent. Fails if
     /// the project's own directory cannot be listed.
     pub fn directories(&self) -> io::Result<Vec<Directory<'_>>> {
-        let top = self.list(PathBuf::new())?;
+        let top = self.list(PathBuf::new(), usize::MAX)?;
         let ignored = top.gitignore();
         let mut found = Vec::new();
         let mut queue = VecDeque::from([top]);
         while let Some(directory) = queue.pop_front() {
-            for name in &directory.subdirectories {
+            for name in directory.subdirectories() {
                 let path = directory.path.join(name);
                 if path.iter().count() > MAX_DEPTH
                     || found.len() + queue.len() >= MAX_DIRECTORIES
-                    || is_skipped(name)
                     || ignored.matched(&path, true).is_ignore()
                 {
                     continue;
                 }
-                match self.list(path) {
+                match self.list(path, usize::MAX) {
                     // A submodule or a virtual environment is somebody else's code.
                     Ok(child) if child.has(".git") || child.has("pyvenv.cfg") => {}
                     Ok(child) => queue.push_back(child),
@@ -89,9 +95,25 @@ impl Tree {
     /// Notes that `file` is ignored. `cause` must quote nothing of the file.
     pub fn report(&self, file: PathBuf, cause: String) {
         let mut unreadable = self.unreadable.borrow_mut();
-        if unreadable.iter().all(|other| other.file != file) {
+        if unreadable.len() < MAX_REPORTS && unreadable.iter().all(|other| other.file != file) {
             unreadable.push(Unreadable { file, cause });
         }
+    }
+
+    /// Reads `file`, within the limit for its `name` and the budget.
+    fn read(&self, file: File, name: &str) -> io::Result<Vec<u8>> {
+        let is_lock_file = name.contains("lock") || name.contains("shrinkwrap");
+        let limit = if is_lock_file {
+            MAX_LOCK_FILE_BYTES
+        } else {
+            MAX_FILE_BYTES
+        };
+        let cost = file.metadata()?.len().min(limit);
+        let Some(rest) = self.budget.get().checked_sub(cost) else {
+            return Err(io::Error::other("the project's files are too large in all"));
+        };
+        self.budget.set(rest);
+        files::read_with_limit(file, limit)
     }
 
     fn open_beneath(&self, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
@@ -106,11 +128,12 @@ impl Tree {
         )
     }
 
-    fn list(&self, path: PathBuf) -> io::Result<Directory<'_>> {
+    /// Lists up to `max_entries` of the directory at `path`.
+    pub fn list(&self, path: PathBuf, max_entries: usize) -> io::Result<Directory<'_>> {
         let opened = self.open_beneath(&path, OFlags::DIRECTORY | OFlags::NOFOLLOW)?;
         let mut names = BTreeSet::new();
         let mut subdirectories = BTreeSet::new();
-        for entry in rustix::fs::Dir::new(opened)? {
+        for entry in rustix::fs::Dir::new(opened)?.take(max_entries) {
             let entry = entry?;
             let Ok(name) = entry.file_name().to_str() else {
                 continue;
@@ -144,6 +167,11 @@ impl Directory<'_> {
         self.names.contains(name)
     }
 
+    /// Returns the names of the subdirectories that may hold a part of the project.
+    pub fn subdirectories(&self) -> impl Iterator<Item = &String> {
+        self.subdirectories.iter().filter(|name| !is_skipped(name))
+    }
+
     /// Whether there is a file at `path`, which may be in a subdirectory.
     pub fn has_file(&self, path: &str) -> bool {
         let opened = self
@@ -174,7 +202,7 @@ impl Directory<'_> {
             )),
             Err(error) => Err(error.into()),
         };
-        let cause = match opened.and_then(|file| files::read_with_limit(file, MAX_FILE_BYTES)) {
+        let cause = match opened.and_then(|file| self.tree.read(file, name)) {
             Ok(bytes) => {
                 let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
                 if !text.contains('\0') {

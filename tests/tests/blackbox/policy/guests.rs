@@ -1,5 +1,8 @@
 //! Policies enforced on real guests.
 
+use std::io::Read;
+use std::net::TcpStream;
+
 use belljar_tests::Scratch;
 use belljar_tests::mocks::Mock;
 
@@ -147,4 +150,44 @@ fn preset_from_permissive_run() {
         .success();
     check(&scratch, "https://a.test/ --preset mine", 0);
     check(&scratch, "http://b.test/ --preset mine", 1);
+}
+
+/// A project's variables, volumes and ports reach the guest only with trust. Its `review` needs none.
+#[test]
+fn keys_that_flags_also_set() {
+    let scratch = Scratch::new();
+    let mock = Mock::text("service ");
+    let port = mock.port;
+    scratch.write(scratch.outside("data/f"), "volume ");
+    // The mock has taken the port that is to be published, so a free one is used.
+    let project = format!(
+        "volumes = ['../data:/data:ro']
+        env = {{ A = 'text', B = {{ variable = 'MINE' }} }}
+        files.review = true
+        network = {{ host_ports = [{port}], publish = ['{port}:3000'] }}"
+    );
+    scratch.write("belljar.toml", project);
+    let probe = format!(
+        "echo >written; cat /data/f || :; curl -fs localhost:{port} || :; echo \"[$A $B]\""
+    );
+    let run = |script: &str| scratch.run().env("MINE", "mine").sh(script);
+
+    let untrusted = run(&probe).output();
+    assert_eq!(untrusted.success(), "[ ]\n");
+    assert!(!untrusted.stderr.contains("port 3000 is at"));
+
+    scratch.belljar(["trust"]).output().success();
+    let server = "import socket; s = socket.create_server(('127.0.0.1', 3000)); \
+        print('listening', flush=True); s.accept()[0].sendall(b'published')";
+    let mut running = run(&format!("{probe}; python3 -c \"{server}\"")).start();
+    running.expect("volume service [text mine]\nlistening\n");
+    let stderr = running.stderr();
+    let (_, rest) = stderr.split_once("port 3000 is at ").expect(&stderr);
+    let address = rest.split([' ', ',', '\n']).next().unwrap();
+    let mut reply = String::new();
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    assert_eq!(reply, "published");
+    running.finish().success();
+    assert!(!scratch.workspace.join("written").exists());
 }

@@ -14,11 +14,11 @@ fn work(scratch: &Scratch, options: &[&str], script: &str) -> String {
     let ran = run.sh(&format!("exec 2>&1; {script}")).output();
     ran.success();
     assert_eq!(held(scratch, "box"), [""; 0]);
-    // The notice that the guest is emulated belongs to the start.
+    // The notices about emulation and `belljar init` belong to the start.
     let lines = ran
         .stderr
         .lines()
-        .filter(|line| !line.contains("no usable KVM"));
+        .filter(|line| !line.contains("no usable KVM") && !line.contains("belljar init"));
     let summary: Vec<_> = lines.collect();
     println!("{}", summary.join("\n"));
     assert!(summary.len() <= 5, "{}", ran.stderr);
