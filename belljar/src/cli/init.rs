@@ -100,6 +100,12 @@ impl Init {
 
         print_declined(&proposal)?;
         print_commands(&proposal.commands)?;
+        if let Some(file) = &proposal.dev_container {
+            output::line(format!(
+                "\nTo use the image and the create commands of {} too, add --devcontainer.",
+                printable(file)
+            ))?;
+        }
         Ok(0)
     }
 }

@@ -480,6 +480,7 @@ fn reading_has_a_budget() {
 fn suggested_once() {
     let rows: &[(Files, Option<&str>)] = &[
         (&[("go.mod", "")], Some("go.mod")),
+        (&[(".devcontainer.json", "")], Some(".devcontainer.json")),
         (&[("Makefile", "CFLAGS = -O2")], Some("Makefile")),
         (&[("web/package.json", "")], Some("web/package.json")),
         (&[("Makefile", "all:"), ("docs/requirements.txt", "")], None),

@@ -12,6 +12,7 @@ use super::survey::ECOSYSTEMS;
 use super::tree::Tree;
 use crate::Dirs;
 use crate::config::PROJECT_FILE;
+use crate::devcontainer::DevContainer;
 
 /// Every start in a directory without a manifest repeats the search, so these keep it short.
 const MAX_ENTRIES: usize = 500;
@@ -25,7 +26,10 @@ pub fn first_manifest_once(dirs: &Dirs, workspace: &Path) -> Option<PathBuf> {
     if workspace.ancestors().any(|dir| has(dir, PROJECT_FILE)) {
         return None;
     }
-    let manifest = find_manifest(&workspace)?;
+    let manifest = find_manifest(&workspace).or_else(|| {
+        let path = DevContainer::find(&workspace).into_iter().next()?;
+        Some(path.strip_prefix(&workspace).ok()?.into())
+    })?;
 
     // Without a record the hint would come at every start, so it is then left out.
     let records = dirs.private_dir("suggested").ok()?;

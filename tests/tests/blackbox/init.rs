@@ -148,6 +148,10 @@ fn hostile_project_gains_nothing() {
     );
 
     let policy = policy(&scratch);
+    assert_eq!(
+        policy["tools"],
+        serde_json::json!(["java", "node", "python"])
+    );
     assert_eq!(policy["volumes"], serde_json::json!([]));
     assert_eq!(policy["env"], serde_json::json!({}));
     assert_eq!(policy["image"], Value::Null);
@@ -156,7 +160,13 @@ fn hostile_project_gains_nothing() {
         let host = rule["value"]["host"].as_str().unwrap();
         assert!(!host.ends_with(".test") && printed.contains(host), "{host}");
     }
-    for offered in ["registry.test", "~/notes:/notes", "\"TOKEN\"", "5432"] {
+    for offered in [
+        "registry.test",
+        "~/notes:/notes",
+        "\"TOKEN\"",
+        "5432",
+        "--devcontainer",
+    ] {
         assert!(printed.contains(offered), "{printed}");
     }
 }

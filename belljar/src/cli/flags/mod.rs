@@ -75,9 +75,12 @@ impl SandboxFlags {
         Ok(document)
     }
 
-    /// Whether the user has named tools, or an image or a policy file that may have them.
+    /// Whether the user has named tools, or an image, a dev container or a policy file that may have them.
     pub fn chooses_tools(&self) -> bool {
-        !self.image.tool.is_empty() || self.image.image.is_some() || !self.policy.files.is_empty()
+        !self.image.tool.is_empty()
+            || self.image.image.is_some()
+            || self.image.devcontainer.is_some()
+            || !self.policy.files.is_empty()
     }
 
     /// Returns a builder for a sandbox in the current directory. Reads the env files now.
