@@ -1,6 +1,7 @@
 //! Finds a tool by its name, among those built in and the user's own.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use belljar_policy::presets;
@@ -8,7 +9,8 @@ use belljar_policy::presets;
 use super::Error;
 use super::definition::Definition;
 use super::paths::matches_in;
-use crate::{Dirs, Result, config};
+use super::setting::read_text;
+use crate::{Dirs, Result, files};
 
 macro_rules! built_in {
     ($($name:literal),*) => {
@@ -50,7 +52,7 @@ impl Tool {
             return Err(not_found(dirs, name).into());
         }
         let file = users_dir(dirs).join(format!("{name}.toml"));
-        let users = config::read_if_present(&file)?;
+        let users = read_if_present(&file)?;
         let mut definition = match BUILT_IN.iter().find(|(known, _)| *known == name) {
             Some((_, text)) => Definition::parse(Path::new(name), text)?,
             None if users.is_some() => Definition::default(),
@@ -114,6 +116,15 @@ pub fn commands(dirs: &Dirs) -> Vec<KnownCommand> {
         );
     }
     known
+}
+
+/// Reads a user's tool file. A broken symlink is an error.
+fn read_if_present(path: &Path) -> Result<Option<String>> {
+    if (path.symlink_metadata()).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(None);
+    }
+    let text = files::open_regular(path).and_then(read_text);
+    text.map(Some).map_err(crate::Error::file("read", path))
 }
 
 fn users_dir(dirs: &Dirs) -> PathBuf {

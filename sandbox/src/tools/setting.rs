@@ -1,6 +1,7 @@
 //! Reads one string, such as a version, out of a file.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 
 use regex::Regex;
@@ -14,15 +15,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 /// Returns the value of `setting` in `file`, whose name is `path`. The error is a cause for the
 /// user, and quotes nothing of the file.
 pub(super) fn read(setting: &Setting, path: &Path, file: File) -> Result<Option<String>, String> {
-    let bytes = files::require_regular(file)
-        .and_then(|file| files::read_with_limit(file, MAX_FILE_BYTES))
-        .map_err(|error| error.to_string())?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    if text.contains('\0') {
-        return Err("it is not text. Save it as UTF-8".into());
-    }
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-
+    let text = read_text(file).map_err(|error| error.to_string())?;
     let value = match (&setting.key, &setting.pattern) {
         (Some(key), _) => look_up(&parse(path, &text)?, key),
         (None, Some(_)) => Some(text),
@@ -35,6 +28,16 @@ pub(super) fn read(setting: &Setting, path: &Path, file: File) -> Result<Option<
     Ok(value
         .map(|value| value.trim().to_owned())
         .filter(|value| !value.is_empty()))
+}
+
+/// Reads a regular file of limited size as text, with its line endings made `\n`.
+pub(super) fn read_text(file: File) -> io::Result<String> {
+    let bytes = files::read_with_limit(files::require_regular(file)?, MAX_FILE_BYTES)?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    if text.contains('\0') {
+        return Err(io::Error::other("it is not text. Save it as UTF-8"));
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Parses a file that is named `*.json` as JSON, and any other as TOML.
