@@ -40,13 +40,16 @@ const FOR_TESTS: &[&str] = &[
 ];
 
 /// A browser for a job's report, the checker of systemd's units, a
-/// file system that ignores case, tools that run their configuration, GnuPG, and what it takes to
-/// unpack and build git's tests.
+/// file system that ignores case, tools that run their configuration, GnuPG, what it takes to
+/// unpack and build git's tests, and the toolchains for Go and Java projects.
 const FOR_SLOW_TESTS: &[&str] = &[
     "chromium",
+    "default-jdk-headless",
     "dpkg-dev",
     "gdb",
     "gnupg",
+    "golang-go",
+    "maven",
     "ntfs-3g",
     "systemd",
     "vim",

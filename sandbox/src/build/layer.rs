@@ -5,22 +5,22 @@
 //! recipe, the file that says how to install and start that coding agent.
 
 use std::fs::{self, File};
-use std::path::Path;
 
 use belljar_images::{BASE, Image, LayerWriter};
-use belljar_policy::{Document, Policy, presets};
+use belljar_policy::{Policy, presets};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tracing::debug;
 
 use super::cache_key::{logins, rules};
-use super::stage::{SharedStage, blocking};
+use super::stage::SharedStage;
 use super::step::{Step, StepRunner};
 use super::{abridged, tool_layers};
+use crate::event::Event;
 use crate::plan::StepPlanner;
 use crate::recipe::{Archive, Recipe};
 use crate::tools::Toolset;
-use crate::{Command, Dirs, Error, Reporter, Result, config, printable};
+use crate::{Command, Error, Reporter, Result, config, printable};
 
 /// The name of each layer that runs one of the policy's `setup` commands.
 const SETUP: &str = "setup";
@@ -166,7 +166,7 @@ impl Layer {
             let description = format!("{settings} {for_commands}");
             let policy = Some(&self.policy);
             if let Some(lock) = stage.begin(&label, description, policy, true).await? {
-                let step = self.step(&runner.planner).await?;
+                let step = self.step(stage, runner).await?;
                 runner.run(stage, lock, step).await?;
             }
         }
@@ -176,12 +176,11 @@ impl Layer {
     /// Returns the build step that runs the layer's commands. If the preset `packages` is still
     /// unresolved, this runs the host's package managers to find their mirrors, and adds the
     /// sandbox's own network rules.
-    async fn step(&self, planner: &StepPlanner) -> Result<Step> {
+    async fn step(&self, stage: &SharedStage, runner: &StepRunner) -> Result<Step> {
+        let planner = &runner.planner;
         let mut policy = self.policy.clone();
         if policy.network.presets == [presets::PACKAGES] && policy.network.allow.is_empty() {
-            let dirs = planner.host.dirs.clone();
-            let workspace = planner.workspace.clone();
-            let packages = blocking(move || packages_policy(&dirs, &workspace)).await?;
+            let packages = packages_policy(stage, planner, self.activity.is_some()).await?;
             policy.network.allow = packages.network.allow;
             policy.mirrors = packages.mirrors;
             // The sandbox's own rules apply too, because an image may use other mirrors than the
@@ -290,13 +289,28 @@ pub(crate) async fn with_layers(
 }
 
 /// Returns the policy of the preset `packages` alone. This runs the host's package managers.
-fn packages_policy(dirs: &Dirs, workspace: &Path) -> Result<Policy> {
-    let mut flags = Document::default();
-    flags
-        .network
-        .presets
-        .push(presets::PACKAGES.to_owned().into());
-    Ok(config::load_alone(dirs, workspace, &[], flags)?.0)
+async fn packages_policy(
+    stage: &SharedStage,
+    planner: &StepPlanner,
+    is_for_tool: bool,
+) -> Result<Policy> {
+    let planner = planner.clone();
+    let resolve = stage.run_blocking(move |stage, reporter| {
+        let with_tools = is_for_tool.then(|| stage.bootable_image(reporter));
+        let (policy, notices) = config::step_policy(
+            &planner.host.dirs,
+            &planner.workspace,
+            planner.policy.image.clone(),
+            with_tools.transpose()?.as_ref(),
+        )?;
+        // A sandbox that has the preset itself gets these notices with its plan.
+        let named = &planner.policy.network.presets;
+        if !notices.is_empty() && !named.iter().any(|name| name == presets::PACKAGES) {
+            reporter.event(&Event::PolicyNotices(notices));
+        }
+        Ok(policy)
+    });
+    resolve.await
 }
 
 /// Writes one layer with the contents of all `archives`.

@@ -25,7 +25,9 @@ pub(crate) use self::file::read_if_present;
 pub use self::file::{env_file, import};
 pub use self::guard::{hold_file, in_workspace};
 pub use self::packages::ImageSources;
-pub(crate) use self::packages::{default_guest_files, guest_files, remember_tool_image};
+pub(crate) use self::packages::{
+    default_guest_files, guest_files, refresh_mirrors, remember_tool_image, step_policy,
+};
 pub(crate) use self::store::{recipe_files, recipes_dir};
 pub use self::store::{remove_saved_allow, save_allow, save_preset};
 pub use self::trust::{ExistingFile, Project};
@@ -146,32 +148,6 @@ pub fn load_alone(
         },
         files,
     )
-}
-
-/// Finds the package mirrors of `policy` again, for a policy that was resolved before its image was
-/// stored. Returns the notices about images.
-pub(crate) fn refresh_mirrors(
-    policy: &mut Policy,
-    dirs: &Dirs,
-    workspace: &Path,
-) -> Result<Vec<Notice>, Error> {
-    let mut notices = Vec::new();
-    let mut flags = Document::default();
-    let name = presets::PACKAGES.to_owned();
-    flags.network.presets.push(name.into());
-    let (preset, _) = Policy::resolve(&Layers {
-        flags,
-        mirrors: packages::find_mirrors(dirs, workspace, policy, &mut notices)?,
-        ..Layers::default()
-    })?;
-    for rule in preset.network.allow {
-        if policy.network.allow.iter().all(|it| it.value != rule.value) {
-            policy.network.allow.push(rule);
-        }
-    }
-    policy.mirrors = preset.mirrors;
-    notices.retain(|notice| notice.kind != NoticeKind::Warning);
-    Ok(notices)
 }
 
 /// Reads the system policy afresh, and limits `policy` by it. Every start does this, because a

@@ -93,6 +93,26 @@ impl Images {
         Ok(images)
     }
 
+    /// Reads the images for a step that installs something on the image named `reference`.
+    /// `with_tools` stands for belljar's own image, if that is the one.
+    pub fn for_step(
+        dirs: &Dirs,
+        workspace: &Path,
+        reference: Option<String>,
+        with_tools: Option<&Image>,
+        host: &HostTools,
+    ) -> Result<Self, Error> {
+        let mut policy = Policy::default();
+        policy.image = reference;
+        let mut images = Self::find(dirs, workspace, &policy, host)?;
+        if let Some(image) = with_tools
+            && images.runs_own
+        {
+            images.own = Some(Record::of(dirs, image)?);
+        }
+        Ok(images)
+    }
+
     /// Allows the sources of the image that the guest runs, as far as they are trusted. Adds
     /// notices for the hosts that belljar's own image gave, and for those that need trust.
     pub fn apply(

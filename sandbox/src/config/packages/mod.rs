@@ -26,8 +26,9 @@ mod yarn;
 use std::path::Path;
 use std::thread;
 
+use belljar_images::Image;
 use belljar_policy::packages::Mirrors;
-use belljar_policy::{Notice, Policy};
+use belljar_policy::{Document, Layers, Notice, NoticeKind, Policy, presets};
 use belljar_protocol::GuestFile;
 use tracing::Span;
 
@@ -55,6 +56,54 @@ pub(super) fn find_mirrors(
     let host = HostTools::new(dirs, workspace).map_err(|error| Error::State(error.into()))?;
     let images = Images::find(dirs, workspace, policy, &host)?;
     Ok(collect(&host, &images, notices))
+}
+
+/// Returns the policy of the preset alone, for a step that installs something on the image named
+/// `reference`, and the notices about images. `with_tools` is that image with the layers of the
+/// earlier tools, one of which may be the package manager that the step runs.
+pub(crate) fn step_policy(
+    dirs: &Dirs,
+    workspace: &Path,
+    reference: Option<String>,
+    with_tools: Option<&Image>,
+) -> Result<(Policy, Vec<Notice>), Error> {
+    let host = HostTools::new(dirs, workspace).map_err(|error| Error::State(error.into()))?;
+    let images = Images::for_step(dirs, workspace, reference, with_tools, &host)?;
+    preset_alone(&host, &images)
+}
+
+/// Finds the indexes of `policy` again, for a policy that was resolved before its image was stored.
+/// Returns the notices about images.
+pub(crate) fn refresh_mirrors(
+    policy: &mut Policy,
+    dirs: &Dirs,
+    workspace: &Path,
+) -> Result<Vec<Notice>, Error> {
+    let host = HostTools::new(dirs, workspace).map_err(|error| Error::State(error.into()))?;
+    let images = Images::find(dirs, workspace, policy, &host)?;
+    let (preset, notices) = preset_alone(&host, &images)?;
+    for rule in preset.network.allow {
+        if policy.network.allow.iter().all(|it| it.value != rule.value) {
+            policy.network.allow.push(rule);
+        }
+    }
+    policy.mirrors = preset.mirrors;
+    Ok(notices)
+}
+
+/// Returns a policy with nothing but the preset, and the notices about images.
+fn preset_alone(host: &HostTools, images: &Images) -> Result<(Policy, Vec<Notice>), Error> {
+    let mut notices = Vec::new();
+    let mut flags = Document::default();
+    let name = presets::PACKAGES.to_owned();
+    flags.network.presets.push(name.into());
+    let (policy, _) = Policy::resolve(&Layers {
+        flags,
+        mirrors: collect(host, images, &mut notices),
+        ..Layers::default()
+    })?;
+    notices.retain(|notice| notice.kind != NoticeKind::Warning);
+    Ok((policy, notices))
 }
 
 fn collect(host: &HostTools, images: &Images, notices: &mut Vec<Notice>) -> Mirrors {

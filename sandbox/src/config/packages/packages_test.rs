@@ -6,8 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
-use belljar_images::{BASE, Image, NoProgress, Store};
-use belljar_policy::NoticeKind;
+use belljar_images::{BASE, NoProgress, Store};
 use tempfile::TempDir;
 
 use super::*;
@@ -211,6 +210,27 @@ fn own_image_gives_the_indexes() {
         "https://npm.test"
     );
     assert!(found.mirrors.default_files.is_empty(), "nothing is custom");
+}
+
+/// pnpm is installed by the npm of an earlier layer, and only belljar's own image may name its registry.
+#[test]
+fn step_reads_earlier_tools() {
+    let fixture = Fixture::new();
+    fixture.store_image(BASE, &[TOOLS[0]]);
+    fixture.store_image("theirs", &DISTRIBUTION);
+    let layered = fixture.store_image("layered", &TOOLS);
+    let allows = |reference: Option<&str>, with_tools| {
+        let Fixture {
+            dirs, workspace, ..
+        } = &fixture;
+        let reference = reference.map(String::from);
+        let images = Images::for_step(dirs, workspace, reference, with_tools, &fixture.host);
+        let (policy, _) = preset_alone(&fixture.host, &images.unwrap()).unwrap();
+        format!("{:?}", policy.network.allow).contains("npm.test")
+    };
+    assert!(!allows(None, None));
+    assert!(allows(None, Some(&layered)));
+    assert!(!allows(Some("theirs"), Some(&layered)));
 }
 
 /// The user's files name mirrors, so no built-in index is allowed. No password is passed on.

@@ -1,4 +1,4 @@
-"""Makes one tiny package each for apt, npm, pip and cargo, and their indexes.
+"""Makes one tiny package each for apt, npm, pip, cargo, Go and Maven, and their indexes.
 
 The indexes go in ./index and the packages in ./files, which every index says is on files.test.
 """
@@ -84,8 +84,28 @@ def cargo():
     write("index/cargo/3/j/jam", json.dumps(entry))
 
 
+def go():
+    module = "module jam.test/jam\n"
+    versions = "index/go/jam.test/jam/@v"
+    write(f"{versions}/list", "v1.0.0\n")
+    write(f"{versions}/v1.0.0.info", json.dumps({"Version": "v1.0.0"}))
+    write(f"{versions}/v1.0.0.mod", module)
+    with zipfile.ZipFile(write(f"{versions}/v1.0.0.zip", ""), "w") as archive:
+        archive.writestr("jam.test/jam@v1.0.0/go.mod", module)
+        archive.writestr("jam.test/jam@v1.0.0/jam.go", 'package jam\nconst Text = "jam from Go"\n')
+
+
+def maven():
+    names = "<groupId>test.jam</groupId><artifactId>jam</artifactId><version>1.0</version><packaging>pom</packaging>"
+    text = f"<project><modelVersion>4.0.0</modelVersion>{names}<properties><text>jam from Maven</text></properties></project>"
+    pom = write("index/maven/test/jam/jam/1.0/jam-1.0.pom", text)
+    write(f"{pom}.sha1", hashlib.sha1(pom.read_bytes()).hexdigest())
+
+
 apt()
 npm()
 corepack()
 pip()
 cargo()
+go()
+maven()

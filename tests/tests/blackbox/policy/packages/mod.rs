@@ -15,11 +15,13 @@ use serde_json::Value;
 
 use crate::policy::{assert_contains, policy};
 
-/// Starts a file server for `root`. A directory is answered with its `index.html`, and a file
-/// `NAME.redirect` holds the `Location` for `NAME`.
-fn serve_directory(root: PathBuf) -> Mock {
+/// Starts a file server for the first of `roots` that has a path. A directory is answered with its
+/// `index.html`, and a file `NAME.redirect` holds the `Location` for `NAME`.
+fn serve_directories(roots: Vec<PathBuf>) -> Mock {
     Mock::start(move |seen| {
-        let path = root.join(seen.path.trim_start_matches('/'));
+        let name = seen.path.trim_start_matches('/');
+        let root = roots.iter().find(|root| root.join(name).exists());
+        let path = root.unwrap_or(&roots[0]).join(name);
         match (
             fs::read_to_string(path.with_added_extension("redirect")),
             fs::read(path.join("index.html")),

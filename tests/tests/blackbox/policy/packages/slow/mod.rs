@@ -1,12 +1,14 @@
 //! The real package managers, on the host and in the guest.
 
+mod projects;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use belljar_tests::mocks::Mock;
 use belljar_tests::{Scratch, TestCommand, tools};
 
-use super::{route_allowed_hosts, serve_directory};
+use super::{route_allowed_hosts, serve_directories};
 use crate::policy::{assert_contains, policy};
 
 /// A user whose package managers are configured for the mirror `index`. Its indexes point to
@@ -25,11 +27,11 @@ impl MirrorUser {
         let scratch = Scratch::new();
         scratch.write(
             scratch.outside("mirrors/make.py"),
-            include_str!("mirrors.py"),
+            include_str!("../mirrors.py"),
         );
         scratch.host("cd ../mirrors; umask 022; python3 make.py");
-        let [index, files] =
-            ["index", "files"].map(|name| serve_directory(scratch.outside("mirrors").join(name)));
+        let [index, files] = ["index", "files"]
+            .map(|name| serve_directories(vec![scratch.outside("mirrors").join(name)]));
         let url = format!("http://{}", index_host(index.port));
         let sources = scratch.home.join("apt.list");
         for (name, text) in [
