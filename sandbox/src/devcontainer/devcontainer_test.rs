@@ -88,7 +88,7 @@ fn reads_each_key() {
                 "4: the host's variable NONE",
                 "6: publish 3000",
                 "6: publish 8000:80",
-                "7: mount source=${localEnv:HOME}/data,target=/data,type=bind,readonly",
+                "7: mount source=${localEnv:HOME}/data,target=/data,type=bind,readonly (here: /home/me/data)",
             ]
         );
         let unsupported = lines(&container.unsupported);

@@ -68,7 +68,8 @@ pub struct DevContainer {
     /// The settings that give the guest something of the host's, and so need trust.
     pub widenings: Vec<Notice>,
     workspace: PathBuf,
-    /// A digest of the paths and the texts of all the files that were read.
+    /// A digest of the paths and the texts of all the files that were read, and of what they get of
+    /// the host.
     digest: String,
 }
 
@@ -145,8 +146,8 @@ impl DevContainer {
         Self::read_with(workspace, path, &|_| None)
     }
 
-    /// Like [`read`](Self::read), with the values for `${localEnv:NAME}`. Use those only of a file
-    /// that [is trusted](Self::is_trusted).
+    /// Like [`read`](Self::read), with the values for `${localEnv:NAME}`. Show the result to the
+    /// user before [`trust`](Self::trust), and give it to a guest only if it [is trusted](Self::is_trusted).
     pub fn read_with(workspace: &Path, path: &Path, variables: HostVariables) -> Result<Self> {
         let workspace = real_path(workspace);
         reader::read(&workspace, &workspace.join(path), variables)

@@ -88,6 +88,7 @@ pub(super) fn read(workspace: &Path, path: &Path, host: HostVariables) -> Result
         directory: path.parent().unwrap_or(path).into(),
         host,
         host_variables: BTreeSet::new(),
+        has_host_values: false,
         total_bytes: 0,
         digest: Sha256::new_with_prefix(format!("{path:?} {text:?}")),
     };
@@ -103,6 +104,12 @@ pub(super) fn read(workspace: &Path, path: &Path, host: HostVariables) -> Result
     }
 
     let mut container = reader.container;
+    // The same text can name other paths and ports when the host's variables change.
+    let outside = container.build.iter().filter(|build| build.leaves_project);
+    let outside =
+        Vec::from_iter(outside.map(|it| [&it.dockerfile, &it.context].map(|it| real_path(it))));
+    let granted = format!("{:?} {:?} {outside:?}", container.mounts, container.ports);
+    reader.digest.update(granted);
     container.digest = format!("{:x}", reader.digest.finalize());
     container.unsupported.sort_by_key(|it| it.origin.line);
     container.widenings.sort_by_key(|it| it.origin.line);
@@ -116,6 +123,8 @@ struct Reader<'a> {
     host: HostVariables<'a>,
     /// The host's variables that are listed among the widenings.
     host_variables: BTreeSet<String>,
+    /// Whether any of those is set.
+    has_host_values: bool,
     total_bytes: usize,
     digest: Sha256,
 }
@@ -448,7 +457,8 @@ impl Reader<'_> {
         };
         if self.container.ports.iter().all(|it| it.guest != port.guest) {
             self.container.ports.push(port);
-            self.widen(node, format!("publish {written}"));
+            let shown = self.with_current_value(written, text);
+            self.widen(node, format!("publish {shown}"));
         }
     }
 
@@ -462,12 +472,23 @@ impl Reader<'_> {
         } else if !mount.target.is_absolute() {
             self.ignore(node, &what, "the target is not an absolute path");
         } else {
-            self.widen(node, format!("mount {written}"));
+            let source = self.container.workspace.join(mount.source);
+            let shown = self.with_current_value(written, &source.to_string_lossy());
+            self.widen(node, format!("mount {shown}"));
             self.container.mounts.push(Volume {
-                source: self.container.workspace.join(mount.source),
+                source,
                 target: mount.target,
                 readonly: mount.readonly,
             });
+        }
+    }
+
+    /// Returns `written` for the user, with `value` if the host's variables may have chosen that.
+    fn with_current_value(&self, written: &str, value: &str) -> String {
+        if self.has_host_values && !written.contains(value) {
+            format!("{written} (here: {value})")
+        } else {
+            written.into()
         }
     }
 
@@ -530,7 +551,9 @@ impl Reader<'_> {
         if self.host_variables.insert(name.into()) {
             self.widen(node, format!("the host's variable {name}"));
         }
-        (self.host)(name)
+        let value = (self.host)(name);
+        self.has_host_values |= value.is_some();
+        value
     }
 
     fn widen(&mut self, node: Node, setting: String) {

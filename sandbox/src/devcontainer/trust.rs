@@ -1,5 +1,5 @@
 //! The user's trust in a `devcontainer.json`. It covers the exact text of that file and of its
-//! Compose files, in one project.
+//! Compose files, in one project, and the paths and ports that its variables lead to.
 
 use std::fs;
 use std::io::ErrorKind;

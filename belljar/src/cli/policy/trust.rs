@@ -98,8 +98,8 @@ impl Trust {
             output::message("no dev container is trusted here");
             return Ok(0);
         }
-        let container =
-            DevContainer::read(current_dir, &DevContainer::locate(current_dir, given)?)?;
+        let path = DevContainer::locate(current_dir, given)?;
+        let container = DevContainer::read_with(current_dir, &path, &|it| std::env::var(it).ok())?;
         let path = printable(&container.path);
         let must_ask = !self.yes && !container.is_trusted(dirs) && console::can_prompt();
         if container.widenings.is_empty() && !self.json {

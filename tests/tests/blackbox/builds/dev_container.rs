@@ -127,6 +127,32 @@ fn ports_and_mounts_need_trust() {
     assert_eq!(show(&[]), "small [0, 0]");
 }
 
+/// Without the variable, this is a named volume, which needs no trust.
+#[test]
+fn trust_covers_what_variables_lead_to() {
+    let user = user();
+    user.write(user.outside("one/data/file"), "");
+    user.write(user.outside("two/data/file"), "");
+    let volume = "${localEnv:PLACE:name}/data:/data";
+    user.write(
+        FILE,
+        json!({ "image": "small", "runArgs": ["-v", volume] }).to_string(),
+    );
+    let belljar = |words: &str, place: &str| {
+        let command = user.belljar(words.split(' ')).arg("--devcontainer");
+        command.env("PLACE", user.outside(place)).output().success()
+    };
+    let is_mounted = |place| belljar("policy show --json", place).contains("/data");
+
+    let shown = belljar("trust", "one");
+    assert!(
+        shown.contains(user.outside("one/data").to_str().unwrap()),
+        "{shown}"
+    );
+    assert!(is_mounted("one"));
+    assert!(!is_mounted("two"));
+}
+
 /// None of these starts a guest, or contacts a registry.
 #[test]
 fn file_cannot_reach_host() {
