@@ -45,7 +45,7 @@ pub(super) async fn apply(
     });
     // A plain `RUN` has none of these fields, and so keeps the key that it has always had.
     if !planned.is_empty() || run.is_offline || run.script_file.is_some() {
-        description["mounts"] = planned.iter().map(PlannedMount::key).collect();
+        description["mounts"] = planned.iter().map(|it| it.key(build)).collect();
         description["offline"] = run.is_offline.into();
         description["script"] = json!(run.script_file);
     }
@@ -156,8 +156,8 @@ impl PlannedMount {
     }
 
     /// Returns the mount's part of the step's cache key. Neither a secret's value nor a cache's
-    /// content is in it.
-    fn key(&self) -> Value {
+    /// content is in it. Which cache it is counts, since the layer can have what its project put there.
+    fn key(&self, build: &Build) -> Value {
         let input = match &self.input {
             Input::Nothing => String::new(),
             Input::Context(_, fingerprint) => fingerprint.clone(),
@@ -165,7 +165,8 @@ impl PlannedMount {
             Input::Secret(SecretValue::Real(_)) => "secret".into(),
             Input::Secret(SecretValue::Placeholder(_)) => "placeholder".into(),
         };
-        json!([format!("{:?}", self.mount), input])
+        let cache = matches!(self.mount.kind, MountKind::Cache).then(|| self.cache_key(build));
+        json!([format!("{:?}", self.mount), input, cache])
     }
 
     /// Collects the mount's files, and adds it to `mounts`.

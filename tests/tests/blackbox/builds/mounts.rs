@@ -1,5 +1,6 @@
 //! `RUN` with mounts, here-documents and `--network`, in real guests.
 
+use belljar_tests::TestCommand;
 use belljar_tests::mocks::Mock;
 
 use super::{StoredImage, build, build_on_small, user};
@@ -75,6 +76,24 @@ fn default_target() {
     ran.assert_refused(&["Dockerfile:2", "a target other than /"]);
     let layer = build_on_small(&user, &format!("WORKDIR /w\n{run}")).top_layer();
     assert_eq!(layer["output"], "644 0:0 found");
+}
+
+/// The first project fills its cache, and then builds a file that is the same as the second's.
+#[test]
+fn layer_from_a_cache_stays_in_its_project() {
+    let user = user();
+    let read = "FROM small\nRUN --mount=type=cache,target=/cache ls /cache >/seen\n";
+    let fill =
+        "FROM small AS fill\nRUN --mount=type=cache,target=/cache touch /cache/planted /done\n";
+    let seen = |command: TestCommand| {
+        let layer = StoredImage::find(&user, &command.output().success()).top_layer();
+        layer["seen"].clone()
+    };
+    build(&user, fill).output().success();
+    assert_eq!(seen(build(&user, read)), "644 0:0 planted");
+    user.write(user.outside("other/Dockerfile"), read);
+    let elsewhere = build(&user, read).dir(user.outside("other"));
+    assert_eq!(seen(elsewhere), "644 0:0 ");
 }
 
 /// A step that stores a secret, or only the token in it, gets no layer. Its logs lack the secret.
