@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use belljar::workspace::{Journal, UndoOptions, journals};
-use belljar::{Dirs, Name, StoredSandbox, printable};
+use belljar::{Dirs, Name, StoredSandbox, download_cache, printable};
 use clap::{Args, Subcommand};
 use tracing::debug;
 
@@ -96,8 +96,30 @@ impl Undo {
         }
         let undone = undone?;
         report::print(&journals::name_of(dirs, &journal), &options, &undone)?;
+        if !options.dry_run && options.paths.is_empty() {
+            drop_download_caches(dirs, &journal)?;
+        }
         Ok(if undone.is_complete() { 0 } else { FAILED })
     }
+}
+
+/// Deletes the project's download caches. They have no journal, and a later build would run what
+/// the guest left in them.
+fn drop_download_caches(dirs: &Dirs, journal: &Journal) -> Result<()> {
+    let Some(workspace) = journal.workspace() else {
+        return Ok(());
+    };
+    let removed = download_cache::remove(dirs, &[workspace.into()])?;
+    if removed.projects > 0 {
+        output::message("deleted the project's download caches, which the run could write");
+    }
+    if !removed.in_use.is_empty() {
+        output::message(
+            "the project's download caches stay while a sandbox runs. To delete them afterwards: \
+             belljar prune --downloads .",
+        );
+    }
+    Ok(())
 }
 
 /// Makes a running guest see the restored files at once, rather than when its cache expires.

@@ -93,6 +93,11 @@ fn caches_are_kept_per_project() {
     assert_eq!(df().matches("download caches").count(), 1, "the other's");
     scratch.belljar(["prune", "--downloads"]).output().success();
     assert!(!df().contains("download caches"));
+
+    run().sh("touch file ~/.npm/planted").output().success();
+    assert!(df().contains("download caches"));
+    scratch.belljar(["undo"]).output().success();
+    assert!(!df().contains("download caches"), "undo takes them back");
 }
 
 #[test]
