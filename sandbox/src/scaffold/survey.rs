@@ -302,6 +302,7 @@ impl ToolUse {
             && !self.is_top
         {
             self.name += &format!("@{version}");
+            self.reason += ", which this overrides";
         }
         Setting::new(Key::Tools, self.name, &self.reason)
     }

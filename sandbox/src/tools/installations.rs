@@ -115,22 +115,42 @@ impl<'a> Finder<'a> {
         distinct
     }
 
+    /// Whether `installation` belongs to a manager that switches between versions.
+    pub fn is_managed(&self, tool: &Tool, installation: &Installation) -> bool {
+        let managers = tool.definition.managers.iter();
+        let switching = managers.filter(|it| !it.default.is_empty());
+        switching
+            .filter_map(|it| self.root(it))
+            .any(|root| installation.prefix.starts_with(real_path(&root)))
+    }
+
     /// Returns the installations in a manager's directories, newest first.
     fn installed_by(&self, tool: &Tool, manager: &Manager, root: &Path) -> Vec<Installation> {
         let mut installed = Vec::new();
+        let mut others = Vec::new();
         for path in manager.installs.iter().flat_map(|it| matches_in(root, it)) {
             let path: PathBuf = path.components().collect();
             let Ok(prefix) = path.canonicalize() else {
                 continue;
             };
             let mut layouts = tool.definition.layouts.iter();
-            if !self.is_exposed(&path)
-                && let Some(mut found) = layouts.find_map(|it| self.recognise(it, &prefix))
-            {
-                if path != prefix {
-                    found.aliases.insert(path);
-                }
-                installed.push(found);
+            if self.is_exposed(&path) {
+                continue;
+            }
+            let Some(mut found) = layouts.find_map(|it| self.recognise(it, &prefix)) else {
+                others.push((path, prefix));
+                continue;
+            };
+            if path != prefix {
+                found.aliases.insert(path);
+            }
+            installed.push(found);
+        }
+        // pyenv-virtualenv keeps an environment inside its interpreter's directory, and a link to
+        // it among the versions.
+        for (path, real) in others {
+            if let Some(base) = installed.iter_mut().find(|it| real.starts_with(&it.prefix)) {
+                base.aliases.insert(path);
             }
         }
         sort_newest_first(&mut installed);
@@ -205,6 +225,10 @@ impl<'a> Finder<'a> {
         if !has_all || is_system || !is_own || self.is_exposed(prefix) {
             return None;
         }
+        if self.is_shared_prefix(prefix) && takes_whole_directory(layout, prefix) {
+            debug!(?prefix, "a tool's files are mixed with other programs'");
+            return None;
+        }
         let version = match &layout.version {
             Some(setting) => Some(version_in(setting, prefix)?),
             // A manager's shim is a script, or a link to the manager.
@@ -217,6 +241,15 @@ impl<'a> Finder<'a> {
             version,
             layout: Some(layout.clone()),
         })
+    }
+
+    /// Whether programs of any kind are installed into the real path `prefix`.
+    fn is_shared_prefix(&self, prefix: &Path) -> bool {
+        let home = &self.host.dirs.home;
+        let of_user = [home.clone(), home.join(".local")];
+        let of_system = ["/", "/opt", "/usr/local"].map(PathBuf::from);
+        let mut all = of_user.iter().chain(&of_system);
+        all.any(|it| real_path(it) == prefix)
     }
 
     fn root(&self, manager: &Manager) -> Option<PathBuf> {
@@ -254,6 +287,14 @@ impl<'a> Finder<'a> {
         }
         is_exposed
     }
+}
+
+/// Whether `layout` copies all of a directory at the top of `prefix`, such as `bin`.
+fn takes_whole_directory(layout: &Layout, prefix: &Path) -> bool {
+    let at_top = layout.files.iter().filter(|it| !it.contains('/'));
+    at_top
+        .flat_map(|it| matches_in(prefix, it))
+        .any(|path| path.is_dir())
 }
 
 fn sort_newest_first(installations: &mut [Installation]) {

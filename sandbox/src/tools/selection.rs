@@ -210,6 +210,9 @@ impl Selector<'_> {
             }
         }
 
+        if requirement.as_ref().is_some_and(Requirement::is_system) {
+            on_host.retain(|it| !self.finder.is_managed(&tool, it));
+        }
         let position = match &requirement {
             Some(requirement) => best_match(&on_host, requirement),
             None => Some(0),

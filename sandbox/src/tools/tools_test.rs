@@ -182,6 +182,14 @@ fn shims_and_environments() {
     host.write("home/.pyenv/shims/python3", "#!/bin/sh");
     host.set("PATH", &["home/.pyenv/shims", "other/bin"]);
     assert_eq!(host.chosen("python"), "python=3.10.1");
+    host.write("project/.python-version", "system\n");
+    assert_eq!(host.chosen("python"), "python=3.13.0");
+    let environment = "home/.pyenv/versions/3.11.1/envs/app";
+    host.write(&format!("{environment}/pyvenv.cfg"), "");
+    host.link("home/.pyenv/versions/app", environment);
+    host.write("project/.python-version", "app\n");
+    assert_eq!(host.chosen("python"), "python=3.11.1");
+    host.sh("rm project/.python-version");
     host.write("home/.pyenv/version", "system\n");
     assert_eq!(host.chosen("python"), "python=3.13.0");
 
@@ -195,6 +203,20 @@ fn shims_and_environments() {
     assert_eq!(host.chosen("python"), "python=3.12.1");
     let copy = host.select("python").choices.remove(0).copy.unwrap();
     assert_eq!(copy.installation.aliases, [host.root.join(alias)].into());
+}
+
+/// Maven's layout has all of `bin` and `lib`, and Node's has only its own files.
+#[test]
+fn shared_prefix_is_not_copied() {
+    for (prefix, chosen) in [("home/maven", "maven=3.9.1"), ("home/.local", "maven")] {
+        let mut host = Host::new();
+        host.write(&format!("{prefix}/bin/mvn"), "");
+        host.write(&format!("{prefix}/lib/maven-core-3.9.1.jar"), "");
+        host.node(prefix, 20);
+        host.set("PATH", &[&format!("{prefix}/bin")]);
+        assert!(host.chosen("maven").split(' ').any(|it| it == chosen));
+        assert_eq!(host.chosen("node"), "node=20.1.2");
+    }
 }
 
 #[test]

@@ -72,6 +72,11 @@ impl Requirement {
             .is_some_and(|rest| rest.is_empty() || rest.starts_with("-x86_64"))
     }
 
+    /// Whether this is the managers' word for an installation that is none of theirs.
+    pub fn is_system(&self) -> bool {
+        self.text.eq_ignore_ascii_case("system")
+    }
+
     /// Returns the requirement if it is only numbers and dots.
     pub fn exact(&self) -> Option<&str> {
         let text = self.text.strip_prefix('v').unwrap_or(&self.text);
