@@ -173,6 +173,9 @@ fn is_covered(
     let inside = real.strip_prefix(top).ok().filter(|_| real != top);
     Ok(inside.is_some_and(|path| {
         let scope = rules.scope(path, kind);
-        scope.mask().is_some() || rules.decision(scope).disposition == Disposition::Hide
+        // At the top of a share this name is masked as Composer's, which says nothing of another
+        // program's file.
+        let is_masked = scope.mask().is_some() && path != Path::new("auth.json");
+        is_masked || rules.decision(scope).disposition == Disposition::Hide
     }))
 }
