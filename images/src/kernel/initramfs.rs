@@ -68,9 +68,11 @@ pub(crate) fn prepare(
     agent_id: &str,
 ) -> Result<PathBuf> {
     let release = kernel.modules.as_ref().map(|modules| &modules.release);
-    let digest = Digest::of(format!(
-        "{agent_id:?} {release:?} {BOOT_MODULES:?} {OPTIONAL_MODULES:?}"
-    ));
+    let mut inputs = format!("{agent_id:?} {release:?} {BOOT_MODULES:?}");
+    if kernel.modules.is_some() {
+        inputs += &format!(" {OPTIONAL_MODULES:?}");
+    }
+    let digest = Digest::of(inputs);
     let key = format!("initramfs/{}.cpio", digest.short());
     cache.get_or_create(&key, &NoProgress, |work, path| {
         fs::write(path, build_archive(kernel, agent, work)?).context("write", path)
