@@ -93,7 +93,7 @@ fn layer_from_a_cache_stays_in_its_project() {
     assert_eq!(seen(build(&user, read)), "644 0:0 planted");
     user.write(user.outside("other/Dockerfile"), read);
     let elsewhere = build(&user, read).dir(user.outside("other"));
-    assert_eq!(seen(elsewhere), "644 0:0 ");
+    assert_eq!(seen(elsewhere), "644 0:0");
 }
 
 /// A step that stores a secret, or only the token in it, gets no layer. Its logs lack the secret.
