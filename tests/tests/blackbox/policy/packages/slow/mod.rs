@@ -256,7 +256,9 @@ fn pnpm_yarn_and_corepack_follow_npm() {
         try pnpm10 node $m/pnpm10/bin/pnpm.cjs; node pnpm10/node_modules/jam
         try pnpm12 $m/@pnpm/exe.linux-x64/pnpm; node pnpm12/node_modules/jam
         try yarn1 node $m/yarn/bin/yarn.js --non-interactive; node yarn1/node_modules/jam
-        export YARN_NODE_LINKER=node-modules
+        # Yarn needs a list of hosts for plain HTTP. Ours has the index, and the user's replaces it.
+        node $m/@yarnpkg/cli-dist/bin/yarn.js config get unsafeHttpWhitelist | grep -q index.test
+        export YARN_NODE_LINKER=node-modules YARN_UNSAFE_HTTP_WHITELIST=index.test,files.test
         try yarn4 node $m/@yarnpkg/cli-dist/bin/yarn.js; node yarn4/node_modules/jam
         COREPACK_INTEGRITY_KEYS=0 node $m/corepack/dist/corepack.js pnpm@9.0.0"#;
     let volumes = [(tools::node(), "/opt/node"), (managers, "/opt/managers")];
