@@ -39,9 +39,9 @@ const FOR_TESTS: &[&str] = &[
     "tmux",
 ];
 
-/// A browser for a job's report, the checker of systemd's units, a
-/// file system that ignores case, tools that run their configuration, GnuPG, what it takes to
-/// unpack and build git's tests, and the toolchains for Go and Java projects.
+/// A browser for a job's report, the checker of systemd's units, a file system that ignores case,
+/// tools that run their configuration, GnuPG, what it takes to unpack and build git's tests, and
+/// the toolchains for Go and Java projects.
 const FOR_SLOW_TESTS: &[&str] = &[
     "chromium",
     "default-jdk-headless",

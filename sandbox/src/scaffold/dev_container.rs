@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use belljar_policy::{EnvValue, InlineValue, Mount, PortMapping};
-use belljar_supervisor::spec::Volume;
+use belljar_supervisor::spec::{Publish, Volume};
 
 use super::proposal::{Access, Key, Setting};
 use crate::devcontainer::DevContainer;
@@ -43,8 +43,7 @@ pub(super) fn read(workspace: &Path, path: &Path, name: &str) -> Result<Settings
         others: Vec::new(),
         left_out: unsupported.filter(is_left_out).collect(),
     };
-    for port in &plain.ports {
-        let (host, guest) = (port.host, port.guest);
+    for &Publish { host, guest } in &plain.ports {
         let setting = Setting::published(PortMapping { host, guest }, name);
         settings.others.push(setting);
     }

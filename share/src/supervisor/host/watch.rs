@@ -234,7 +234,8 @@ impl Watcher {
     }
 
     fn handle_name_change(&mut self, views: &[View], mut event: Event) {
-        let (view, cookie) = (event.view, event.cookie);
+        let view = event.view;
+        let cookie = event.cookie;
         let effect = match event.kind {
             ChangeKind::Created | ChangeKind::MovedIn => NameEffect::Added,
             _ => NameEffect::Removed,
